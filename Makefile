@@ -1,0 +1,44 @@
+# Each target sets up all that it needs, in .venv and web/node_modules.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NPM := $(BIN)/python scripts/build_page.py
+
+.PHONY: run test lint bench page types browser
+
+run: page
+	$(BIN)/rikugan serve $(ARGS)
+
+test: lint browser
+	$(NPM) run test
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev page
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(NPM) run lint
+
+bench: .venv/dev page browser
+	$(BIN)/python -m benchmarks $(ARGS)
+
+page: .venv/installed
+	$(BIN)/python scripts/build_page.py
+
+types: .venv/installed
+	$(BIN)/python scripts/generate_types.py
+
+browser: .venv/dev
+	$(BIN)/python scripts/find_browser.py
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Rikugan needs Python 3.11 or later: make PYTHON=python3.12 …")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev: .venv/installed
+	$(PIP) --editable '.[dev]'
+	touch $@

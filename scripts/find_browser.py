@@ -1,0 +1,46 @@
+"""Find a Chromium for the browser tests and benchmarks, installing one if there is none. Prints its path.
+
+In order: RIKUGAN_BROWSER, PATH, Debian's package (as root), Playwright's own build.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
+_MAC_CHROME = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+
+QUIET_FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def installed() -> str | None:
+    if setting := os.environ.get("RIKUGAN_BROWSER"):
+        return shutil.which(setting) or sys.exit(f"RIKUGAN_BROWSER is {setting!r}, which is not a program.")
+    return next(filter(None, map(shutil.which, (*_NAMES, _MAC_CHROME))), None) or _playwrights()
+
+
+def install() -> None:
+    if hasattr(os, "geteuid") and os.geteuid() == 0 and Path("/etc/debian_version").exists():
+        environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+        subprocess.run(["apt-get", "update", "-qq"], env=environment, check=False)
+        packages = ["--no-install-recommends", "chromium", "fonts-dejavu-core"]
+        subprocess.run(["apt-get", "install", "-y", "-qq", *packages], env=environment, check=False)
+    if installed() is None:
+        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=False)
+
+
+def _playwrights() -> str | None:
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        return shutil.which(playwright.chromium.executable_path)
+
+
+if __name__ == "__main__":
+    if installed() is None:
+        install()
+    print(installed() or sys.exit("No Chromium could be found or installed. Set RIKUGAN_BROWSER to one."))

@@ -1,0 +1,90 @@
+"""Rikugan: a debugger for transformers. Start with `rk.load("gpt2")`.
+
+Names are imported on first use, so that `rikugan --help` doesn't wait for torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rikugan.core.errors import (
+    ArgumentError,
+    CancelledError,
+    DetachedError,
+    EditError,
+    FileError,
+    MemoryBudgetError,
+    ModelLoadError,
+    NumericalError,
+    PromptError,
+    RikuganError,
+    RikuganWarning,
+    ServerError,
+    SiteError,
+    UnsupportedModelError,
+)
+from rikugan.core.version import __version__
+
+if TYPE_CHECKING:
+    from rikugan.check import CheckReport
+    from rikugan.core.edit import Edit, register_operation
+    from rikugan.core.metrics import LogitDiff, LogProb
+    from rikugan.core.result import ProbeResult
+    from rikugan.model.prompts import Prompt
+    from rikugan.model.spec import ModelSpec
+    from rikugan.prober import Prober, load
+    from rikugan.recording.recording import Recording
+
+_HOMES = {
+    "CheckReport": "check",
+    "Edit": "core.edit",
+    "LogProb": "core.metrics",
+    "LogitDiff": "core.metrics",
+    "ModelSpec": "model.spec",
+    "ProbeResult": "core.result",
+    "Prober": "prober",
+    "Prompt": "model.prompts",
+    "Recording": "recording.recording",
+    "load": "prober",
+    "register_operation": "core.edit",
+}
+
+__all__ = [
+    "ArgumentError",
+    "CancelledError",
+    "CheckReport",
+    "DetachedError",
+    "Edit",
+    "EditError",
+    "FileError",
+    "LogProb",
+    "LogitDiff",
+    "MemoryBudgetError",
+    "ModelLoadError",
+    "ModelSpec",
+    "NumericalError",
+    "ProbeResult",
+    "Prober",
+    "Prompt",
+    "PromptError",
+    "Recording",
+    "RikuganError",
+    "RikuganWarning",
+    "ServerError",
+    "SiteError",
+    "UnsupportedModelError",
+    "__version__",
+    "load",
+    "register_operation",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rikugan' has no attribute {name!r}")
+    return getattr(import_module(f"rikugan.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

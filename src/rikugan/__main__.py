@@ -1,0 +1,5 @@
+"""`python -m rikugan`"""
+
+from rikugan.cli import main
+
+main()

@@ -1,0 +1,75 @@
+"""What works on a model and why the rest doesn't, read from its shape with no forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+
+
+class Description(Mapping[str, Any]):
+    """Facts by name; `["capabilities"]` maps each one to {"available": bool, "reason": str or None}."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self._facts = facts
+
+    def __getitem__(self, name: str) -> Any:
+        return self._facts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._facts)
+
+    def __len__(self) -> int:
+        return len(self._facts)
+
+    def __repr__(self) -> str:
+        lines = [f"{name}: {value}" for name, value in self.items() if name != "capabilities"]
+        for name, state in self["capabilities"].items():
+            reason = f": {state['reason']}" if state["reason"] else ""
+            lines.append(f"  {'yes' if state['available'] else 'no ':<3}  {name}{reason}")
+        return "\n".join(lines)
+
+
+def describe(binding: Binding) -> Description:
+    shape, tokenizer = binding.shape, binding.vocabulary.tokenizer
+
+    def lacking(kind: str) -> tuple[bool, str | None]:
+        without = [index for index, layer in enumerate(shape.layers) if kind not in layer.paths]
+        if not without:
+            return True, None
+        why = shape.layers[without[0]].missing.get(kind, "")
+        everywhere = len(without) == shape.n_layers
+        return not everywhere, why if everywhere else f"not in layers {', '.join(map(str, without))}. {why}"
+
+    def only_if(condition: Any, reason: str) -> tuple[bool, str | None]:
+        return (True, None) if condition else (False, reason)
+
+    capabilities = {
+        **dict.fromkeys(("run", "generate", "branch", "edits", "collect", "grad", "weights", "check"), (True, None)),
+        "text": only_if(tokenizer is not None, "there is no tokenizer, so inputs must be token ids"),
+        "chat": only_if(getattr(tokenizer, "chat_template", None), "the tokenizer has no chat template"),
+        "attention patterns": lacking(sites.PATTERN),
+        "heads": lacking(sites.Z),
+        "neurons": lacking(sites.MLP_POST),
+    }
+    return Description(
+        {
+            "model": shape.name,
+            "revision": shape.revision,
+            "family": shape.family,
+            "dtype": shape.dtype,
+            "device": str(binding.device),
+            "n_parameters": shape.n_parameters,
+            "n_layers": shape.n_layers,
+            "d_model": shape.d_model,
+            **{
+                size: max(getattr(layer, size) for layer in shape.layers)
+                for size in ("n_heads", "n_kv_heads", "d_head", "d_mlp")
+            },
+            "vocab_size": shape.vocab_size,
+            "context_length": shape.context_length,
+            "capabilities": {name: {"available": works, "reason": why} for name, (works, why) in capabilities.items()},
+        }
+    )

@@ -1,0 +1,203 @@
+"""The tests of the self-check. Each yields (where, found, expected), and the worst relative error decides."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rikugan.check.report import CheckReport, CheckRow
+from rikugan.core.edit import Edit
+from rikugan.core.errors import RikuganWarning
+from rikugan.engine import runs
+from rikugan.engine.collecting import collect
+from rikugan.model import attention, sites
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded
+from rikugan.model.sites import Site
+from rikugan.recording.recipe import Sampling
+from rikugan.recording.recording import Recording
+
+Comparisons = Iterator[tuple[str, Tensor, Tensor]]
+
+_TEXT = "When Mary and John went to the old library, John gave a book to"
+_LENGTH = 12
+_EXACT = dict.fromkeys(("float64", "float32", "float16", "bfloat16"), 0.0)
+_ONE_STEP = {"float64": 1e-5, "float32": 1e-4, "float16": 8e-3, "bfloat16": 6e-2}
+_END_TO_END = {"float64": 1e-4, "float32": 1e-3, "float16": 3e-2, "bfloat16": 2e-1}
+"""Rounding differences grow through the layers."""
+
+
+class _Subject:
+    """The model with one short input, and what several tests share."""
+
+    def __init__(self, binding: Binding) -> None:
+        self.binding = binding
+        self.shape = binding.shape
+        self.final = Site(self.shape.n_layers - 1, sites.RESID_POST)
+        length = min(_LENGTH, (self.shape.context_length or _LENGTH + 1) - 1)
+        tokenizer = binding.vocabulary.tokenizer
+        ids = [] if tokenizer is None else tokenizer.encode(_TEXT)[:length]
+        if len(ids) < length or max(ids) >= self.shape.vocab_size:
+            ids = [(3 + 7 * position) % self.shape.vocab_size for position in range(length)]
+        self.prompt = Encoded(tuple(ids))
+
+    def run(self, edits: list[Edit], names: tuple[str, ...] | None = None) -> Recording:
+        return runs.run(self.binding, self.prompt, edits, names)
+
+    def layers_with(self, *kinds: str) -> list[int]:
+        return [index for index, layer in enumerate(self.shape.layers) if all(kind in layer.paths for kind in kinds)]
+
+    @cached_property
+    def recorded(self) -> Recording:
+        """With every site taken from its hook, so that no test compares a derivation with itself."""
+        return self.run([], ("*",))
+
+    @cached_property
+    def plain_logits(self) -> Tensor:
+        with self.binding.using():
+            return self.binding.plain_forward(torch.tensor([self.prompt.ids]))[0].cpu()
+
+    def read(self, layer: int, kind: str) -> Tensor:
+        return self.recorded[Site(layer, kind).name]
+
+
+def _logits_unchanged(subject: _Subject) -> Comparisons:
+    yield "", subject.recorded.logits([-1]), subject.plain_logits
+
+
+def _parts_sum(subject: _Subject) -> Comparisons:
+    for layer in range(subject.shape.n_layers):
+        mid = subject.read(layer, sites.RESID_PRE) + subject.read(layer, sites.ATTN_OUT)
+        if sites.RESID_MID in subject.shape.layers[layer].paths:
+            yield f"layer {layer}, after attention", mid, subject.read(layer, sites.RESID_MID)
+        yield f"layer {layer}", mid + subject.read(layer, sites.MLP_OUT), subject.read(layer, sites.RESID_POST)
+
+
+def _pattern_times_v(subject: _Subject) -> Comparisons:
+    for layer in subject.layers_with(sites.PATTERN, sites.Z):
+        pattern = subject.read(layer, sites.PATTERN)
+        values = attention.spread(subject.read(layer, sites.V).transpose(0, 1), len(pattern))
+        yield f"layer {layer}", (pattern @ values).transpose(0, 1), subject.read(layer, sites.Z)
+
+
+def _heads_sum(subject: _Subject) -> Comparisons:
+    """Each head alone through the real projection, which also works for offloaded and quantised weights."""
+    binding = subject.binding
+    for layer in subject.layers_with(sites.Z):
+        z, projection = subject.read(layer, sites.Z), binding.parts.blocks[layer].o_proj
+        assert projection is not None
+        alone = torch.cat([torch.zeros_like(z)[None], torch.eye(z.shape[1])[:, None, :, None] * z])
+        bias, *heads = binding.call(projection, alone.flatten(2).flatten(0, 1).to(binding.dtype)).float().split(len(z))
+        yield f"layer {layer}", sum((head - bias for head in heads), bias), subject.read(layer, sites.ATTN_OUT)
+
+
+def _neurons_sum(subject: _Subject) -> Comparisons:
+    binding = subject.binding
+    for layer in subject.layers_with(sites.MLP_POST):
+        projection = binding.parts.blocks[layer].mlp_down
+        assert projection is not None
+        found = binding.call(projection, subject.read(layer, sites.MLP_POST).to(binding.dtype))
+        yield f"layer {layer}", found, subject.read(layer, sites.MLP_OUT)
+
+
+def _derived_sites(subject: _Subject) -> Comparisons:
+    lean = subject.run([])
+    for site in subject.shape.sites:
+        if site.kind not in sites.SQUARE and site not in lean.segments[0].columns:
+            yield site.name, lean[site.name], subject.recorded[site.name]
+
+
+def _last_lens_row(subject: _Subject) -> Comparisons:
+    binding = subject.binding
+    stream = subject.recorded.read(subject.final.name, [-1]).to(binding.dtype)
+    yield "", binding.unembed(binding.call(binding.parts.final_norm, stream)), subject.plain_logits
+
+
+def _self_patch(subject: _Subject) -> Comparisons:
+    names = [site.name for site in subject.shape.sites if site.kind not in sites.SQUARE]
+    patched = subject.run([Edit.set(name, subject.recorded[name]) for name in names], (subject.final.name,))
+    yield "", patched.logits([-1]), subject.plain_logits
+
+
+def _edits_land(subject: _Subject) -> Comparisons:
+    """For each kind of site, once: the edit reads back, and the logits move."""
+    first_of_kind = {site.kind: site for site in reversed(subject.shape.sites)}
+    for site in first_of_kind.values():
+        edited = subject.run([Edit.zero(site.name)], (site.name,))
+        if torch.equal(edited.logits([-1]), subject.plain_logits.float()) and subject.recorded[site.name].any():
+            raise _FailedError(f"zeroing {site.name} left the logits as they were")
+        found = edited[site.name].nan_to_num(neginf=0)
+        yield site.name, found + 1, torch.ones_like(found)
+
+
+def _cached(subject: _Subject) -> Comparisons:
+    """With K and V edited, since those edits have to reach the cache."""
+    layers = subject.layers_with(sites.V)[:1]
+    edits = [Edit.scale(Site(layer, kind).name, -0.5, [1]) for layer in layers for kind in (sites.ROT_K, sites.V)]
+    length = len(subject.prompt.ids)
+    start = Encoded(subject.prompt.ids[: length // 2])
+    generated = runs.last(runs.generate(subject.binding, start, Sampling(length - length // 2), edits, None))
+    uncached = runs.run(subject.binding, Encoded(tuple(generated.token_ids[:-1])), edits, None)
+    yield "generation", generated[subject.final.name], uncached[subject.final.name]
+    again = runs.last(runs.branch(subject.binding, generated, len(generated.token_ids) - 2, Sampling(2), None))
+    yield "branch", again[subject.final.name], generated[subject.final.name]
+
+
+def _batched(subject: _Subject) -> Comparisons:
+    short = Encoded(subject.prompt.ids[-2:])
+    together = collect(subject.binding, [short, subject.prompt], [subject.final], None, None, None)[subject.final.name]
+    yield "short row", together[:2], runs.run(subject.binding, short, None, (subject.final.name,))[subject.final.name]
+    yield "long row", together[2:], subject.recorded[subject.final.name]
+
+
+_TESTS: tuple[tuple[str, Callable[[_Subject], Comparisons], dict[str, float]], ...] = (
+    ("logits unchanged", _logits_unchanged, _EXACT),
+    ("parts sum to the residual", _parts_sum, _ONE_STEP),
+    ("pattern × V gives the kernel's output", _pattern_times_v, _ONE_STEP),
+    ("heads sum to the attention output", _heads_sum, _ONE_STEP),
+    ("neurons sum to the MLP output", _neurons_sum, _ONE_STEP),
+    ("derived sites equal hooked ones", _derived_sites, _ONE_STEP),
+    ("the last lens row equals the logits", _last_lens_row, _ONE_STEP),
+    ("a self-patch changes nothing", _self_patch, _ONE_STEP),
+    ("a real edit changes the logits", _edits_land, _EXACT),
+    ("cached equals uncached", _cached, _END_TO_END),
+    ("batched equals single", _batched, _END_TO_END),
+)
+
+
+class _FailedError(Exception):
+    pass
+
+
+def check(binding: Binding) -> CheckReport:
+    subject = _Subject(binding)
+    with warnings.catch_warnings(action="ignore", category=RikuganWarning):
+        rows = tuple(_row(name, test(subject), limits[binding.shape.dtype]) for name, test, limits in _TESTS)
+    return CheckReport(binding.shape.name, binding.shape.dtype, rows)
+
+
+def _row(name: str, comparisons: Comparisons, tolerance: float) -> CheckRow:
+    try:
+        errors = [(_relative_error(found, expected), where) for where, found, expected in comparisons]
+    except Exception as error:  # a wrong spec can break anywhere, and that is a finding
+        return CheckRow(name, False, None, tolerance, str(error) or type(error).__name__)
+    if not errors:
+        return CheckRow(name, True, None, tolerance, "this model has no such sites")
+    worst, where = max(errors)
+    if not math.isfinite(worst):
+        return CheckRow(name, False, None, tolerance, f"NaN or infinity {where}".strip())
+    return CheckRow(name, worst <= tolerance, worst, tolerance, "" if worst <= tolerance else where)
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """Position by position, so that one huge activation can't hide a fault in the others."""
+    if found.shape != expected.shape:
+        raise _FailedError(f"the shapes {list(found.shape)} and {list(expected.shape)} differ")
+    found, expected = found.double().flatten(1), expected.double().flatten(1)
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)
+    return float(errors.nan_to_num(nan=math.inf, posinf=math.inf).max())

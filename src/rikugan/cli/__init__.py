@@ -1,0 +1,45 @@
+"""The `rikugan` command. Each command imports torch only once it runs, so help and mistakes answer at once."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from rikugan.cli.check import check
+from rikugan.cli.common import say
+from rikugan.cli.run import run
+from rikugan.cli.serve import serve
+from rikugan.cli.site import site
+from rikugan.cli.view import view
+from rikugan.core.errors import RikuganError
+from rikugan.core.version import __version__
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for command in (serve, run, view, site, check):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def start(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """A debugger for transformers. With no command, it serves GPT-2 and opens the browser."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        serve()
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+    try:
+        app(prog_name="rikugan")
+    except RikuganError as error:
+        say(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,33 @@
+"""What the commands share: the options for loading a model, and safe printing."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from rikugan.core.text import printable
+
+Model = Annotated[str, typer.Argument(help="A hub id, a short name such as gpt2, or a folder.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default the best there is.")]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Host = Annotated[str, typer.Option(help="The address to listen on. Any but loopback requires a token.")]
+Port = Annotated[int | None, typer.Option(help="By default the first free one from 8080; 0 takes any.")]
+NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Don't open the page.")]
+
+
+def show(text: str) -> None:
+    """A result. Whatever a prompt or a model wrote stays text, in any terminal encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def say(text: str) -> None:
+    """A message about the work, kept out of the result."""
+    print(printable(text), file=sys.stderr, flush=True)

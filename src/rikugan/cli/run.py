@@ -1,0 +1,74 @@
+"""`rikugan run`"""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rikugan.cli.common import AsJson, Device, Dtype, Model, Revision, TrustRemoteCode, say, show
+from rikugan.core.files import require_writable, size_text
+from rikugan.core.text import visible
+
+if TYPE_CHECKING:
+    from rikugan.recording.recording import Recording
+
+
+def run(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to run.")],
+    max_tokens: Annotated[
+        int | None, typer.Option("--max-tokens", "--max_tokens", min=1, help="Generate up to this many tokens.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a user's turn, through the chat template.")
+    ] = False,
+    out: Annotated[Path | None, typer.Option(help="Save the recording to this file.")] = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Run a prompt and print what the model predicts, or what it writes."""
+    if out is not None:
+        require_writable(out)
+    from rikugan.prober import load
+
+    prober = load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
+    x: Any = [{"role": "user", "content": prompt}] if chat else prompt
+    recording: Any = prober.run(x) if max_tokens is None else prober.generate(x, max_tokens, temperature, seed)
+    show(json.dumps(_as_json(recording), indent=1) if as_json else _as_text(recording))
+    if out is not None:
+        recording.save(out)
+        say(f"Saved {out} ({size_text(out.expanduser().stat().st_size)}).")
+
+
+def _as_text(recording: Recording) -> str:
+    if recording.stop_reason is not None:
+        return recording.text
+    rows = (f"  {found.prob:7.2%}  {visible(found.token)}" for found in recording.predictions())
+    return "\n".join([" | ".join(map(visible, recording.tokens)), "Next token:", *rows])
+
+
+def _as_json(recording: Recording) -> dict[str, Any]:
+    def number(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {
+        "model": recording.shape.name,
+        "revision": recording.shape.revision,
+        "dtype": recording.shape.dtype,
+        **{
+            name: getattr(recording, name)
+            for name in ("text", "continuation", "tokens", "token_ids", "prompt_length", "n_frames", "stop_reason")
+        },
+        "predictions": [
+            {name: number(value) for name, value in found._asdict().items()} for found in recording.predictions()
+        ],
+    }

@@ -1,0 +1,98 @@
+"""`rikugan serve`"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+import webbrowser
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rikugan.cli.common import Device, Dtype, Host, Model, NoBrowser, Port, Revision, TrustRemoteCode, say, show
+from rikugan.core.errors import CancelledError
+from rikugan.model.catalog import DEFAULT_MODEL
+from rikugan.server.address import claim, url_of
+from rikugan.server.settings import LoadOptions, Settings
+
+if TYPE_CHECKING:
+    from rikugan.server.workbench import Workbench
+
+
+def serve(
+    model: Model = DEFAULT_MODEL,
+    host: Host = "127.0.0.1",
+    port: Port = None,
+    no_browser: NoBrowser = False,
+    token: Annotated[
+        str | None, typer.Option(envvar="RIKUGAN_TOKEN", help="Require this token of every client.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="Let pages from this origin connect. May be repeated.")
+    ] = None,
+    folders: Annotated[
+        list[Path] | None,
+        typer.Option("--dir", help="A folder that clients may use; by default the current one. May be repeated."),
+    ] = None,
+    ring_mb: Annotated[
+        float, typer.Option(min=0, help="Memory for recordings. Past it, the oldest keep only their recipe.")
+    ] = 2000,
+    ack_timeout: Annotated[
+        float, typer.Option(min=0.1, help="Seconds until a client that doesn't acknowledge is dropped.")
+    ] = 30,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Load a model and open it in the browser."""
+    asked = Settings(
+        model=model,
+        options=LoadOptions(device, dtype, revision, trust_remote_code),
+        host=host,
+        port=port,
+        token=token,
+        allowed_origins=tuple(allow_origin or ()),
+        folders=tuple(folder.expanduser() for folder in folders or [Path.cwd()]),
+        ring_bytes=int(ring_mb * 1e6),
+        ack_timeout=ack_timeout,
+    )
+    listener, settings = claim(asked)
+    say("Starting…")
+    from rikugan.model import loading
+
+    loading.choose_device(device)
+    loading.parse_dtype(dtype or "auto")
+    loading.locate(model, revision)  # a wrong name ends the command here; the long download shows in the page
+    reports: list[asyncio.Task[None]] = []
+
+    async def load(bench: Workbench) -> None:
+        try:
+            await bench.host.load(model).wait()
+            say(f"{model} is ready.")
+        except CancelledError:
+            pass
+        except Exception as error:
+            say(f"Error: {error}\nThe server is still running, and can load another model from the page.")
+
+    say(f"Loading {model}. Press Ctrl+C to stop.")
+    run_server(listener, settings, lambda bench: reports.append(asyncio.create_task(load(bench))), no_browser)
+
+
+def run_server(
+    listener: socket.socket, settings: Settings, begin: Callable[[Workbench], None], no_browser: bool
+) -> None:
+    from rikugan.server.running import build
+
+    def on_start(bench: Workbench) -> None:
+        begin(bench)
+        show(f"Rikugan is at {url_of(settings)}")
+        if not no_browser:
+            threading.Thread(target=webbrowser.open, args=[url_of(settings)], daemon=True).start()
+
+    with suppress(KeyboardInterrupt):
+        build(settings, on_start).run([listener])

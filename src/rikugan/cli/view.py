@@ -1,0 +1,47 @@
+"""`rikugan view`"""
+
+from __future__ import annotations
+
+import webbrowser
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rikugan.cli.common import Host, NoBrowser, Port, say, show
+from rikugan.cli.serve import run_server
+from rikugan.core.errors import FileError
+from rikugan.server.address import claim
+from rikugan.server.settings import Settings
+
+
+def view(
+    file: Annotated[Path, typer.Argument(help="A .rikugan recording, or an HTML replay.")],
+    host: Host = "127.0.0.1",
+    port: Port = None,
+    no_browser: NoBrowser = False,
+) -> None:
+    """Open a saved recording in the browser. It needs no model; the page can load one to go on from it."""
+    file = file.expanduser()
+    if not file.is_file():
+        raise FileError(f"There is no file {file}. Check the path.")
+    if file.suffix.lower() in (".html", ".htm"):
+        return _open_replay(file, no_browser)
+    listener, settings = claim(Settings(host=host, port=port))
+    from rikugan.recording.recording import Recording
+
+    recording = Recording.load(file)
+    say(f"Showing {file.name}. Press Ctrl+C to stop.")
+    return run_server(listener, settings, lambda bench: bench.host.present(recording), no_browser)
+
+
+def _open_replay(file: Path, no_browser: bool) -> None:
+    """A replay is the whole page already, and needs no server."""
+    text = file.read_bytes()
+    if b'id="rikugan-replay"' not in text or b"</html>" not in text[-200:]:
+        raise FileError(
+            f"{file} is not a whole Rikugan replay. Copy it again, or make one with `export recording html`."
+        )
+    show(f"Rikugan is at {file.resolve().as_uri()}")
+    if not no_browser:
+        webbrowser.open(file.resolve().as_uri())

@@ -1,0 +1,1 @@
+"""Errors, edits, metrics and results: what every other layer speaks."""

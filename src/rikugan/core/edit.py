@@ -1,0 +1,206 @@
+"""An edit is data: a site, a selection of it, and the name of an operation with its parameters."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import EditError, did_you_mean, whole_number
+from rikugan.core.positions import PositionsLike, Selector, indices, selector
+
+Indices = int | Iterable[int] | None
+Operation = Callable[[Tensor, Mapping[str, Any], Mapping[str, Tensor]], Tensor]
+"""(selected values, JSON parameters, tensors) -> new values. The tensor named "value" arrives cut to the selection."""
+
+OPERATIONS: dict[str, Operation] = {
+    "zero": lambda x, params, tensors: torch.zeros_like(x),
+    "set": lambda x, params, tensors: tensors["value"].expand_as(x),
+    "add": lambda x, params, tensors: x + tensors["value"],
+    "scale": lambda x, params, tensors: x * tensors["value"],
+}
+_SPECIAL = ("skip", "fn")
+
+
+def register_operation(name: str, operation: Operation) -> None:
+    """Make `Edit(site, name, params=, tensors=)` available, in saved recordings too."""
+    if name in OPERATIONS or name in _SPECIAL:
+        raise EditError(f"The operation {name!r} is already registered. Choose another name.")
+    OPERATIONS[name] = operation
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Edit:
+    """A change to one site. Build it with `zero`, `set`, `add`, `scale`, `skip` or `fn`.
+
+    `positions=None` means every position, future ones too; negative ones count from the end of the prompt.
+    On a pattern, `positions` are the queries and `keys` the tokens attended to.
+    """
+
+    site: str
+    op: str
+    positions: Selector
+    heads: tuple[int, ...] | None
+    neurons: tuple[int, ...] | None
+    keys: Selector
+    params: Mapping[str, Any] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    function: Callable[[Tensor], Tensor] | None = None
+
+    def __init__(
+        self,
+        site: str,
+        op: str,
+        positions: PositionsLike = None,
+        *,
+        heads: Indices = None,
+        neurons: Indices = None,
+        keys: PositionsLike = None,
+        params: Mapping[str, Any] | None = None,
+        tensors: Mapping[str, Any] | None = None,
+        function: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        if not isinstance(site, str):
+            raise EditError(f"An edit's site is a name such as 'blocks.0.hook_resid_post', but it is {site!r}.")
+        try:
+            params = json.loads(json.dumps(dict(params or {})))
+        except (TypeError, ValueError) as error:
+            raise EditError(f"An edit's params must be plain JSON ({error}). Pass arrays in tensors=.") from error
+        self.__dict__.update(
+            site=site,
+            op=op,
+            positions=selector(positions, "positions", EditError),
+            heads=None if heads is None else indices(heads, "heads", EditError),
+            neurons=None if neurons is None else indices(neurons, "neurons", EditError),
+            keys=selector(keys, "keys", EditError),
+            params=params,
+            tensors={name: _own(value) for name, value in (tensors or {}).items()},
+            function=function,
+        )
+
+    @classmethod
+    def zero(cls, site: str, positions: PositionsLike = None, **selectors: Any) -> Edit:
+        """Set the selection to zero. Selectors: `heads`, `neurons`, `keys`."""
+        return cls(site, "zero", positions, **selectors)
+
+    @classmethod
+    def set(cls, site: str, value: Any, positions: PositionsLike = None, **selectors: Any) -> Edit:
+        """Replace the selection by `value`: a number, a tensor that broadcasts to it, or the whole site of a run."""
+        return cls(site, "set", positions, tensors={"value": value}, **selectors)
+
+    @classmethod
+    def add(cls, site: str, value: Any, positions: PositionsLike = None, **selectors: Any) -> Edit:
+        """Add `value` to the selection."""
+        return cls(site, "add", positions, tensors={"value": value}, **selectors)
+
+    @classmethod
+    def scale(cls, site: str, factor: Any, positions: PositionsLike = None, **selectors: Any) -> Edit:
+        """Multiply the selection by `factor`."""
+        return cls(site, "scale", positions, tensors={"value": factor}, **selectors)
+
+    @classmethod
+    def skip(cls, layer: int, positions: PositionsLike = None) -> Edit:
+        """Let the stream pass block `layer` unchanged: its attention and MLP add zero."""
+        return cls(f"blocks.{whole_number(layer, 'The layer', EditError)}", "skip", positions)
+
+    @classmethod
+    def fn(
+        cls, site: str, function: Callable[[Tensor], Tensor], positions: PositionsLike = None, **selectors: Any
+    ) -> Edit:
+        """Replace the selection by `function(selection)`, once per forward pass, on the positions in that pass."""
+        if not callable(function):
+            raise EditError(f"Edit.fn needs a function from tensor to tensor, but got {function!r}.")
+        return cls(site, "fn", positions, function=function, **selectors)
+
+    @property
+    def repeatable(self) -> bool:
+        """False when the edit holds Python code, which no file can."""
+        return self.op != "fn"
+
+    def operation(self) -> Operation:
+        """The function that carries the edit out."""
+        if self.op == "fn":
+            function = self.function
+            if function is None:
+                raise EditError(
+                    f"The edit of {self.site} was a Python function, which files don't keep. "
+                    "Run the prompt again with Edit.fn to continue from it."
+                )
+            return lambda x, params, tensors: function(x.clone())
+        name = "zero" if self.op == "skip" else self.op
+        if name not in OPERATIONS:
+            raise EditError(
+                f"No operation is called {name!r}.{did_you_mean(name, OPERATIONS)} Known: {list(OPERATIONS)}."
+            )
+        if name in ("set", "add", "scale") and "value" not in self.tensors:
+            raise EditError(f"The operation {name!r} on {self.site} needs a value.")
+        return OPERATIONS[name]
+
+    def replace(self, **changes: Any) -> Edit:
+        """A copy with some fields changed."""
+        return Edit(**{**self.__dict__, **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The edit as plain JSON, tensors as nested lists."""
+        return {
+            "site": self.site,
+            "op": self.op,
+            "positions": _selector_to_json(self.positions),
+            "heads": _selector_to_json(self.heads),
+            "neurons": _selector_to_json(self.neurons),
+            "keys": _selector_to_json(self.keys),
+            "params": dict(self.params),
+            "tensors": {name: tensor.tolist() for name, tensor in self.tensors.items()},
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Edit:
+        """The inverse of `to_dict`."""
+        slices = {
+            name: slice(data[name].get("start"), data[name].get("stop"))
+            for name in ("positions", "keys")
+            if isinstance(data.get(name), Mapping)
+        }
+        try:
+            return cls(**{**data, **slices})
+        except TypeError as error:
+            raise EditError(f"This is not an edit ({error}). It needs at least 'site' and 'op'.") from error
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Edit) or self.tensors.keys() != other.tensors.keys():
+            return False
+        same_tensors = all(torch.equal(tensor, other.tensors[name]) for name, tensor in self.tensors.items())
+        return same_tensors and {**vars(self), "tensors": None} == {**vars(other), "tensors": None}
+
+    def __hash__(self) -> int:
+        return hash((self.site, self.op, self.heads, self.neurons))
+
+    def __repr__(self) -> str:
+        parts = [repr(self.site)]
+        parts += [f"{t.item():g}" if t.ndim == 0 else f"<tensor {list(t.shape)}>" for t in self.tensors.values()]
+        for name in ("positions", "heads", "neurons", "keys"):
+            if (chosen := getattr(self, name)) is not None:
+                parts.append(f"{name}={list(chosen) if isinstance(chosen, tuple) else chosen!r}")
+        return f"Edit.{self.op}({', '.join(parts)})"
+
+
+def _own(value: Any) -> Tensor:
+    """A private copy, so that changing the caller's tensor later can't change a recipe."""
+    try:
+        tensor = torch.as_tensor(value).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise EditError(f"An edit's value must be a number or a tensor, but it is {type(value).__name__}.") from error
+    tensor = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
+    if tensor.isnan().any():
+        raise EditError("The edit's value holds NaN, which would spread through every later layer.")
+    return tensor
+
+
+def _selector_to_json(chosen: Selector) -> Any:
+    if isinstance(chosen, slice):
+        return {"start": chosen.start, "stop": chosen.stop}
+    return list(chosen) if isinstance(chosen, tuple) else chosen

@@ -1,0 +1,93 @@
+"""Every error that a user can cause. Each message says what was found and what to do."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+
+class RikuganError(Exception):
+    """The base of all errors that Rikugan raises on purpose."""
+
+
+class ModelLoadError(RikuganError):
+    """The checkpoint could not be found, fetched or read."""
+
+
+class UnsupportedModelError(RikuganError):
+    """The model loads, but its sites can't be proved to mean what their names say."""
+
+
+class PromptError(RikuganError, ValueError):
+    """The input can't be turned into tokens that the model accepts."""
+
+
+class ArgumentError(RikuganError, ValueError):
+    """An index or a setting is out of range, or of the wrong kind."""
+
+
+class SiteError(RikuganError, LookupError):
+    """The model has no such site, or the recording doesn't hold it."""
+
+
+class EditError(RikuganError, ValueError):
+    """An edit doesn't fit its site, or never fired.
+
+    When a generation ended before the edit was reached, `recording` holds what it produced.
+    """
+
+    recording: Any = None
+
+
+class DetachedError(RikuganError):
+    """The request needs weights, and the recording has no model."""
+
+
+class FileError(RikuganError):
+    """A file is missing, damaged, too new, or can't be written."""
+
+
+class MemoryBudgetError(RikuganError):
+    """The work was sized before it started, and would not fit."""
+
+
+class NumericalError(RikuganError):
+    """The model produced NaN or infinity, so no token can be chosen."""
+
+
+class CancelledError(RikuganError):
+    """The work was cancelled before it had anything to keep."""
+
+
+class ServerError(RikuganError):
+    """The server can't start."""
+
+
+class RikuganWarning(UserWarning):
+    """The result is right, but not all that was asked for."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known word, with a leading space; empty when none is near."""
+    near = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def whole_number(value: Any, what: str, error: type[RikuganError] = ArgumentError) -> int:
+    """`value` as an int. Floats and booleans are refused rather than rounded."""
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise error(f"{what} must be a whole number, but it is {value!r}.")
+
+
+def index_in(value: Any, size: int, what: str, *, negative: bool = False) -> int:
+    """`value` as an index into `size` things. With `negative`, −1 is the last."""
+    index = whole_number(value, f"The {what}")
+    if not (-size if negative else 0) <= index < size:
+        raise ArgumentError(f"There is no {what} {index}. Choose one from 0 to {size - 1}.")
+    return index % size

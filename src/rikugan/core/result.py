@@ -1,0 +1,62 @@
+"""The one type that every method returns: tensors with named axes, and how they were made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from rikugan.core import tensorfile
+from rikugan.core.errors import FileError, SiteError, did_you_mean
+from rikugan.core.files import PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+_FILE = "result.safetensors"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ProbeResult:
+    """`tensors[name]` has the axes `axes[name]`; `labels[axis]` names the entries of an axis that has names."""
+
+    tensors: dict[str, Tensor]
+    axes: dict[str, tuple[str, ...]]
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise SiteError(f"This result has no tensor {name!r}.{did_you_mean(str(name), self.tensors)}")
+        return self.tensors[name]
+
+    def plot(self, name: str | None = None) -> Figure:
+        """A heatmap of one tensor, by default the first."""
+        from rikugan.plots.heatmap import plot_result
+
+        return plot_result(self, name or next(iter(self.tensors)))
+
+    def save(self, folder: PathLike) -> None:
+        """Write the result into `folder`, which is created if need be."""
+        target = Path(folder).expanduser()
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FileError(f"Can't create the folder {target}: {error.strerror}.") from error
+        document = {"axes": self.axes, "labels": self.labels, "metadata": self.metadata}
+        tensorfile.write(target / _FILE, "result", FORMAT_VERSION, document, self.tensors)
+
+    @classmethod
+    def load(cls, folder: PathLike) -> ProbeResult:
+        document, tensors = tensorfile.read(Path(folder) / _FILE, "result", FORMAT_VERSION)
+        axes = {name: tuple(names) for name, names in document["axes"].items()}
+        return cls({name: tensors[name] for name in axes}, axes, document["labels"], document["metadata"])
+
+    def __repr__(self) -> str:
+        def shape(name: str) -> str:
+            return ", ".join(f"{axis}={n}" for axis, n in zip(self.axes[name], self.tensors[name].shape, strict=True))
+
+        return "ProbeResult(" + "; ".join(f"{name} [{shape(name)}]" for name in self.tensors) + ")"

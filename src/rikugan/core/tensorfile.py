@@ -1,0 +1,61 @@
+"""One safetensors file with a JSON document and a checksum in its header: the container of our tensor formats."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rikugan.core.errors import FileError
+from rikugan.core.files import PathLike, replacing, require_version
+
+
+def write(path: PathLike, kind: str, version: int, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    owned = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
+    text = json.dumps({"kind": kind, "format_version": version, **document})
+    with replacing(path) as temporary:
+        try:
+            save_file(owned, temporary, metadata={"rikugan": text, "crc32": _checksum(text, owned)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def read(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise FileError(f"There is no file {file}. Check the path.")
+    try:
+        with safe_open(file, framework="pt") as opened:
+            header = opened.metadata() or {}
+            document = json.loads(header.get("rikugan", "{}"))
+            if not isinstance(document, dict) or document.get("kind") != kind:
+                raise FileError(f"{file} is a safetensors file, but not a Rikugan {kind}.")
+            require_version(document.get("format_version"), newest, str(file))
+            tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise FileError(f"Can't read {file}: {error.strerror or error}.") from error
+    except (SafetensorError, ValueError) as error:
+        raise FileError(
+            f"{file} is truncated, damaged, or not a Rikugan {kind} ({error}). Copy or save it again."
+        ) from error
+    if header.get("crc32") != _checksum(header["rikugan"], tensors):
+        raise FileError(f"{file} is damaged: its contents don't match their checksum. Copy or save it again.")
+    return document, tensors
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    total = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(name.encode(), total)
+        if tensors[name].numel():
+            total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"

@@ -1,0 +1,1 @@
+"""The one place that runs a model: forward passes, edits, generation and gradients."""

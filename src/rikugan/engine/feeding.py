@@ -1,0 +1,173 @@
+"""A sequence being fed to the model pass by pass, and recorded as it goes."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from rikugan.core import positions as selection
+from rikugan.core.edit import Edit
+from rikugan.core.errors import RikuganWarning
+from rikugan.core.memory import require_memory
+from rikugan.engine import storage
+from rikugan.engine.applying import appliers, require_fired
+from rikugan.engine.forward import Pass, Row
+from rikugan.engine.placing import positions_of
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+from rikugan.model.sites import Site
+from rikugan.recording.recipe import Recipe
+from rikugan.recording.recording import Recording
+from rikugan.recording.segment import Segment, merged, prefix
+from rikugan.recording.summary import Summary
+
+_MERGE_EVERY = 32
+
+
+class Feeder:
+    """`recipe.passes` is the plan for the tokens already known; `horizon` is the most positions that will be fed.
+
+    The first `inherited` edits come from a parent, and needn't fire again.
+    """
+
+    def __init__(
+        self,
+        binding: Binding,
+        recipe: Recipe,
+        horizon: int,
+        *,
+        inherited: int = 0,
+        cancel: threading.Event | None = None,
+    ) -> None:
+        self.binding = binding
+        self.recipe = recipe
+        self.ids = list(recipe.token_ids)
+        self.passes: list[int] = []
+        self.cancel = cancel
+        self._horizon = horizon
+        self._keep = storage.stored_sites(binding.shape, recipe.sites)
+        self._required = appliers(recipe.edits[inherited:], binding.shape)
+        self._appliers = appliers(recipe.edits[:inherited], binding.shape) + self._required
+        self._segments: list[Segment] = []
+        self._unmerged: list[Segment] = []
+        self._cache: Any = None
+        self._logits: Tensor | None = None
+        self._known = Summary()
+        require_memory(
+            horizon * storage.bytes_per_position(binding.shape, self._keep)
+            + storage.edited_pattern_bytes(binding.shape, (applier.site for applier in self._appliers), horizon),
+            f"Recording {horizon:,} positions",
+            "Use fewer tokens, or record less, as in sites=['hook_resid_post'].",
+        )
+
+    @property
+    def n_fed(self) -> int:
+        return self.passes[-1] if self.passes else 0
+
+    @property
+    def logits(self) -> Tensor:
+        """[vocab], at the last position fed."""
+        if self._logits is None:
+            self._logits = self.snapshot().logits(-1)
+        return self._logits
+
+    def catch_up(self, parent: Recording | None = None) -> None:
+        """Feed the planned passes, taking from `parent` the positions that can't have changed."""
+        binding, plan = self.binding, list(self.recipe.passes)
+        stable = binding.stable_length(plan[-1])
+        exact = binding.dtype.itemsize < 4 and stable == binding.stable_length(plan[0])
+        shared = 0 if parent is None else self._shared_with(parent)
+        if exact and shared < plan[-1]:
+            # In half precision a pass cut differently rounds differently, and that would pass for the edit's effect.
+            shared = max((end for end in plan if end <= shared), default=0)
+        ends = [end for end in (plan if exact else plan[-1:]) if end > shared]
+        if shared or len(ends) > 1 or self._horizon > plan[-1]:
+            self._cache = binding.new_cache()
+        if parent is not None and shared:
+            self._adopt(parent, shared)
+        for end in ends:
+            self.feed(end)
+
+    def feed(self, stop: int) -> None:
+        row = Row(self.ids[self.n_fed : stop], self._appliers)
+        forward = Pass(self.binding, [row], self._keep, start=self.n_fed, cache=self._cache, cancel=self.cancel)
+        self._logits = forward.run()[0, -1].cpu()
+        if len(row.ids) > 1 or len(self._unmerged) >= _MERGE_EVERY:
+            self._merge()
+        (self._segments if len(row.ids) > 1 else self._unmerged).append(forward.segment())
+        self.passes.append(stop)
+
+    def snapshot(self, **changes: Any) -> Recording:
+        recipe = replace(self.recipe, token_ids=tuple(self.ids), passes=tuple(self.passes), **changes)
+        known = Summary(self._known.predictions, self._known.neuron_norms)
+        segments = [*self._segments, *self._unmerged]
+        return Recording(self.binding.shape, recipe, segments, self.binding, known, self._logits)
+
+    def finish(self, **changes: Any) -> Recording:
+        self._merge()
+        self._cache = None
+        return self.snapshot(**changes)
+
+    def require_edits_fired(self) -> None:
+        require_fired(self._required, self.n_fed)
+
+    def non_finite(self) -> str | None:
+        """Where NaN or infinity first appears, if the logits hold any."""
+        if self.logits.max().isfinite():
+            return None
+        recording = self.snapshot()
+        stored = (site for site in recording.shape.sites if site in self._keep)
+        broken = (site.name for site in stored if not recording.reader.read(site, 0, self.n_fed).isfinite().all())
+        advice = " float16 overflows easily: try dtype='bfloat16' or 'float32'." * (recording.shape.dtype == "float16")
+        return f"The logits are not finite. NaN or infinity first appears at {next(broken, 'the unembedding')}.{advice}"
+
+    def record(self, parent: Recording | None = None) -> Recording:
+        """Feed the plan and finish: a run that samples nothing."""
+        self.catch_up(parent)
+        self.require_edits_fired()
+        if problem := self.non_finite():
+            warnings.warn(problem, RikuganWarning, stacklevel=4)
+        return self.finish()
+
+    def _merge(self) -> None:
+        self._segments += merged(self._unmerged)
+        self._unmerged = []
+
+    def _shared_with(self, parent: Recording) -> int:
+        """How many of the parent's first positions are ours too. The caller has matched the tokens."""
+        binding, length = self.binding, self.recipe.n_positions
+        cached = (Site(layer, kind) for layer in range(binding.shape.n_layers) for kind in (sites.ROT_K, sites.V))
+        if not all(parent.reader.holds(site, with_weights=False) for site in cached):
+            return 0
+        if binding.stable_length(parent.n_positions) != binding.stable_length(length):
+            return 0
+        changed = _differing(parent.recipe.edits, self.recipe.edits)
+        return min(length, parent.n_positions, *(selection.first(positions_of(edit)) for edit in changed))
+
+    def _adopt(self, parent: Recording, stop: int) -> None:
+        """Share the parent's columns, and rebuild the cache from its K and V: `crop` can't rewind every cache."""
+        self._segments = prefix(parent.segments, stop)
+        self.passes = list(parent.recipe.passes_to(stop))
+        for layer in range(self.binding.shape.n_layers):
+            key, value = (
+                parent.reader.read(Site(layer, kind), 0, stop)
+                .transpose(0, 1)[None]
+                .to(self.binding.layer_device(layer))
+                for kind in (sites.ROT_K, sites.V)
+            )
+            self._cache.update(key, value, layer)
+        for applier in self._required:
+            applier.fired = applier.reaches(0, stop)
+
+
+def _differing(theirs: Sequence[Edit], ours: Sequence[Edit]) -> list[Edit]:
+    """Every edit from the first point at which two lists part."""
+    common = 0
+    while common < min(len(theirs), len(ours)) and theirs[common] == ours[common]:
+        common += 1
+    return [*theirs[common:], *ours[common:]]

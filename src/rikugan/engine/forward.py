@@ -1,0 +1,211 @@
+"""One forward pass with edits applied and sites kept. Every run, token, batch and gradient goes through here."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import CancelledError, EditError, UnsupportedModelError
+from rikugan.engine.applying import Applier
+from rikugan.model import attention, sites
+from rikugan.model.binding import Binding
+from rikugan.model.sites import Site
+from rikugan.model.tap import AttentionCall
+from rikugan.recording.segment import Segment
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence of a batch: the tokens of this pass, and its own edits."""
+
+    ids: Sequence[int]
+    appliers: Sequence[Applier] = ()
+
+
+class Pass:
+    """Shorter rows are padded on the right, which no real position of a causal model can see."""
+
+    def __init__(
+        self,
+        binding: Binding,
+        rows: Sequence[Row],
+        keep: Collection[Site],
+        *,
+        start: int = 0,
+        cache: Any = None,
+        differentiate: Collection[Site] = (),
+        cancel: threading.Event | None = None,
+    ) -> None:
+        self._binding = binding
+        self._rows = rows
+        self._keep = keep
+        self._start = start
+        self._length = max(len(row.ids) for row in rows)
+        self._cache = cache
+        self._differentiate = differentiate
+        self._cancel = cancel
+        self._edits: dict[Site, list[tuple[int, Applier]]] = {}
+        for index, row in enumerate(rows):
+            for applier in row.appliers:
+                if applier.reaches(start, start + len(row.ids)):
+                    self._edits.setdefault(applier.site, []).append((index, applier))
+        self._wanted = {*keep, *self._edits, *differentiate}
+        self._columns: dict[Site, Tensor] = {}
+        self._newest: tuple[Tensor, Tensor] | None = None
+        self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor, Tensor]] = {}
+        self._tapped: set[int] = set()
+        self._copying_from: set[torch.device] = set()
+        self.probes: dict[Site, Tensor] = {}
+        """A zero added at each differentiated site. Its gradient is the site's, even in a frozen model."""
+
+    def run(self, *, last_only: bool = True) -> Tensor:
+        """Logits [row, pos or 1, vocab]."""
+        ids = torch.tensor([[*row.ids, *[row.ids[-1]] * (self._length - len(row.ids))] for row in self._rows])
+        grad = bool(self._differentiate)
+        logits = self._binding.forward(ids, self, self._wanted, cache=self._cache, last_only=last_only, grad=grad)
+        for device in self._copying_from:
+            torch.cuda.synchronize(device)
+        for layer, shape in enumerate(self._binding.shape.layers):
+            if sites.PATTERN in shape.paths and layer not in self._tapped:
+                raise UnsupportedModelError(
+                    f"Layer {layer}'s attention went round the tap, so its edits and recordings would be wrong. "
+                    "Was the model changed after it was bound? Bind it again with rk.Prober(model, tokenizer)."
+                )
+        return logits
+
+    def segment(self, row: int = 0) -> Segment:
+        views: dict[int, Tensor] = {}
+        for column in self._columns.values():
+            if id(column) not in views:
+                views[id(column)] = column[row if len(column) > 1 else 0]
+        columns = {site: views[id(column)] for site, column in self._columns.items()}
+        whole = Segment(self._start, self._start + self._length, columns)
+        return whole.until(self._start + len(self._rows[row].ids))
+
+    # The listener
+
+    def visit(self, site: Site, value: Tensor) -> Tensor:
+        if self._cancel is not None and self._cancel.is_set():
+            raise CancelledError("The run was cancelled.")
+        if site not in self._wanted:
+            return value
+        shaped = value
+        if value.ndim != len(site.axes) + 1:
+            shaped = value.reshape(
+                len(self._rows), self._length, *(n or -1 for n in self._binding.shape.dims(site)[1:])
+            )
+        result = self._probe(site, self._edit(site, shaped))
+        if site in self._keep or site in self._edits:
+            self._store(site, result)
+        return value if result is shaped else result if shaped is value else result.reshape(value.shape)
+
+    def rotate(
+        self, layer: int, rotation: Callable[..., Any], query: Tensor, key: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        query, key = self._visit_heads(layer, query, sites.Q), self._visit_heads(layer, key, sites.K)
+        return rotation(query, key, *args, **kwargs)
+
+    def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
+        self._tapped.add(layer)
+        rotary = self._binding.shape.layers[layer].rotary
+        call.query = self._visit_heads(layer, call.query, *([] if rotary else [sites.Q]), sites.ROT_Q)
+        call.key = self._visit_cached(layer, call.key, *([] if rotary else [sites.K]), sites.ROT_K)
+        call.value = self._visit_cached(layer, call.value, sites.V)
+        if (mask := Site(layer, sites.KEY_RANGE)) in self._keep:
+            self._columns[mask] = self._key_range(call)[1]
+        squares = [Site(layer, kind) for kind in sites.SQUARE]
+        if any(site in self._edits or site in self._differentiate for site in squares):
+            return self._attend_eagerly(layer, call)
+        return call.run()
+
+    # Attention
+
+    def _visit_heads(self, layer: int, heads_first: Tensor, *kinds: str) -> Tensor:
+        before = after = heads_first.transpose(1, 2)
+        for kind in kinds:
+            after = self.visit(Site(layer, kind), after)
+        return heads_first if after is before else after.transpose(1, 2)
+
+    def _visit_cached(self, layer: int, whole: Tensor, *kinds: str) -> Tensor:
+        """K or V. The kernel is handed the cache's own tensor, so an edit in place is kept for later tokens."""
+        if self._cache is None:
+            return self._visit_heads(layer, whole, *kinds)
+        new = whole[:, :, -self._length :]
+        if any(Site(layer, kind) in self._edits for kind in kinds):
+            new.copy_(self._visit_heads(layer, new.clone(), *kinds))
+        else:
+            self._visit_heads(layer, new, *kinds)
+        return whole
+
+    def _key_range(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
+        """On the layer's device, and as stored. Layers that share a mask share the work."""
+        identity = call.mask_identity
+        if identity not in self._key_ranges:
+            found = call.key_range(self._start + self._length)
+            self._key_ranges[identity] = (call.mask, found, found[None].cpu())  # holding the mask keeps its id unique
+        return self._key_ranges[identity][1:]
+
+    def _attend_eagerly(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
+        shape, end = self._binding.shape.layers[layer], self._start + self._length
+        visible = attention.visible_keys(self._key_range(call)[0], end)
+
+        def from_position_zero(windowed: Tensor) -> Tensor:
+            padded = torch.nn.functional.pad(windowed, (0, 0, end - windowed.shape[2], 0))
+            return attention.widened(attention.spread(padded, shape.n_heads))
+
+        raw = attention.scores(call.query, from_position_zero(call.key), visible, shape.scale, shape.softcap)
+        scores = self._visit_square(Site(layer, sites.SCORES), raw, visible, -torch.inf)
+        weights = attention.pattern(scores, shape.sinks)
+        if scores is not raw and weights.isnan().any() and not raw.isnan().any():
+            raise EditError(f"The edits of blocks.{layer}.{sites.SCORES} leave a query with no key to attend to.")
+        edited = self._visit_square(Site(layer, sites.PATTERN), weights, visible, 0.0)
+        output = (edited @ from_position_zero(call.value)).transpose(1, 2).to(call.query.dtype)
+        if not self._differentiate:
+            # Rows that no edit changed keep the kernel's own bits, so a difference from the baseline is the edit's.
+            changed = ((scores != raw) | (edited != weights)).any(-1).transpose(1, 2)
+            output = torch.where(changed[..., None], output, call.run()[0])
+        return output.contiguous(), None
+
+    def _visit_square(self, site: Site, value: Tensor, visible: Tensor, masked: float) -> Tensor:
+        """An edit never lifts the mask: a token that could see the future would not be the same with a cache."""
+        if site in self._edits:
+            value = self._edit(site, value, visible).masked_fill(~visible, masked)
+            self._store(site, value)
+        return self._probe(site, value)
+
+    # Edits and storage
+
+    def _edit(self, site: Site, batch: Tensor, visible: Tensor | None = None) -> Tensor:
+        if site not in self._edits:
+            return batch
+        rows, axis = list(batch.unbind()), site.position_axis
+        for index, applier in self._edits[site]:
+            length = len(self._rows[index].ids)
+            real, padding = rows[index].split([length, self._length - length], axis)
+            edited = applier.apply(real, self._start, None if visible is None else visible[:length])
+            rows[index] = edited if length == self._length else torch.cat([edited, padding], axis)
+        return torch.stack(rows)
+
+    def _probe(self, site: Site, value: Tensor) -> Tensor:
+        if site not in self._differentiate:
+            return value
+        self.probes[site] = torch.zeros_like(value, requires_grad=True)
+        return value + self.probes[site]
+
+    def _store(self, site: Site, value: Tensor) -> None:
+        """Keep the tensor itself where that is safe and wastes nothing; a slice would keep its whole buffer alive."""
+        if self._newest is None or self._newest[0] is not value:
+            kept = value.detach()
+            if kept.is_cuda:
+                self._copying_from.add(kept.device)
+            if not kept.is_cpu:
+                kept = kept.to("cpu", non_blocking=kept.is_cuda)
+            elif self._binding.overwrites or kept.untyped_storage().nbytes() != kept.nbytes:
+                kept = kept.clone(memory_format=torch.contiguous_format)
+            self._newest = (value, kept)
+        self._columns[site] = self._newest[1]

@@ -1,0 +1,25 @@
+"""The metadata that every result carries, so that a number can be traced to what made it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rikugan.core.edit import Edit
+from rikugan.core.version import __version__
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded
+
+
+def provenance(binding: Binding, method: str, prompts: Sequence[Encoded], edits: Sequence[Edit] = ()) -> dict[str, Any]:
+    shape = binding.shape
+    return {
+        "method": method,
+        "model": shape.name,
+        "revision": shape.revision,
+        "precision": shape.dtype,
+        "token_ids": [list(prompt.ids) for prompt in prompts],
+        "bos": [prompt.bos for prompt in prompts],
+        "edits": [repr(edit) for edit in edits],
+        "rikugan": __version__,
+    }

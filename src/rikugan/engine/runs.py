@@ -1,0 +1,161 @@
+"""Run, generate, branch and rerun. Each checks and sizes its work at once, and only then touches the model."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from rikugan.core.edit import Edit
+from rikugan.core.errors import (
+    ArgumentError,
+    CancelledError,
+    EditError,
+    NumericalError,
+    PromptError,
+    RikuganWarning,
+    whole_number,
+)
+from rikugan.engine.feeding import Feeder
+from rikugan.engine.placing import place_all
+from rikugan.engine.sampling import choose
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded
+from rikugan.model.shape import ModelShape
+from rikugan.recording.recipe import Recipe, Sampling, StopReason
+from rikugan.recording.recording import Recording
+
+Edits = Edit | Iterable[Edit] | None
+Cancel = threading.Event | None
+
+
+def run(
+    binding: Binding, prompt: Encoded, edits: Edits, sites: tuple[str, ...] | None, cancel: Cancel = None
+) -> Recording:
+    length = len(prompt.ids)
+    return Feeder(binding, _recipe(binding, prompt, edits, sites, length), length, cancel=cancel).record()
+
+
+def generate(
+    binding: Binding,
+    prompt: Encoded,
+    sampling: Sampling,
+    edits: Edits,
+    sites: tuple[str, ...] | None,
+    cancel: Cancel = None,
+) -> Iterator[Recording]:
+    """The recording after each new token. The last one has a `stop_reason`."""
+    horizon = horizon_of(binding, len(prompt.ids), sampling.max_tokens)
+    recipe = replace(_recipe(binding, prompt, edits, sites, horizon), sampling=sampling)
+    return _sample(Feeder(binding, recipe, horizon, cancel=cancel), sampling, None)
+
+
+def branch(
+    binding: Binding, parent: Recording, at: int, sampling: Sampling, edits: Edits, cancel: Cancel = None
+) -> Iterator[Recording]:
+    """As `generate` on the parent's first `at` tokens, with its edits and then these."""
+    old = parent.recipe
+    if not 1 <= whole_number(at, "at") <= len(old.token_ids):
+        raise ArgumentError(f"at={at} is outside the recording. Keep from 1 to {len(old.token_ids)} of its tokens.")
+    horizon = horizon_of(binding, at, sampling.max_tokens)
+    prompt = Encoded(old.token_ids[:at], old.spans, old.bos)
+    recipe = replace(
+        old,
+        token_ids=prompt.ids,
+        prompt_length=int(at),
+        passes=old.passes_to(int(at)),
+        edits=old.edits + place_all(edits, binding.shape, prompt, horizon),
+        sampling=sampling,
+        stop_reason=None,
+    )
+    return _sample(Feeder(binding, recipe, horizon, inherited=len(old.edits), cancel=cancel), sampling, parent)
+
+
+def rerun(
+    binding: Binding, old: Recipe, edits: Edits, parent: Recording | None = None, cancel: Cancel = None
+) -> Recording:
+    """The same tokens and frames with `edits` in place of the recipe's own. None keeps them."""
+    prompt = Encoded(old.token_ids[: old.prompt_length], old.spans, old.bos)
+    listed = list(old.edits if edits is None else [edits] if isinstance(edits, Edit) else edits)
+    placed = tuple(
+        edit if edit in old.edits else place_all([edit], binding.shape, prompt, old.n_positions)[0] for edit in listed
+    )
+    inherited = next((index for index, edit in enumerate(placed) if edit not in old.edits), len(placed))
+    return Feeder(binding, replace(old, edits=placed), old.n_positions, inherited=inherited, cancel=cancel).record(
+        parent
+    )
+
+
+def horizon_of(binding: Binding, prompt_length: int, max_tokens: int) -> int:
+    """The most positions that a generation will feed."""
+    limit = binding.shape.context_length
+    if limit is not None and prompt_length >= limit:
+        raise PromptError(
+            f"The prompt has {prompt_length} tokens, and {binding.shape.name} holds at most {limit}, "
+            "so there is no room to generate. Shorten it."
+        )
+    bounds = (prompt_length + max_tokens - 1, limit and limit - 1, binding.stable_length(prompt_length))
+    return min(bound for bound in bounds if bound)
+
+
+def stop_notice(shape: ModelShape, recipe: Recipe) -> str | None:
+    """What to tell the user when a generation was cut short by the model's limits."""
+    added = f"Generation stopped after {len(recipe.token_ids) - recipe.prompt_length} new tokens"
+    if recipe.stop_reason == "context":
+        return f"{added}: {shape.name} holds at most {shape.context_length} tokens."
+    if recipe.stop_reason == "rotation":
+        return (
+            f"{added}: past {recipe.n_positions} positions this model rotates all earlier ones differently, so the "
+            f"recording would no longer be true. Branch at {len(recipe.token_ids)} to go on in a new one."
+        )
+    return None
+
+
+def last(stream: Iterator[Recording]) -> Recording:
+    """Run a generation to its end, and warn if the model's limits cut it short."""
+    for recording in stream:
+        if recording.stop_reason is not None:
+            if notice := stop_notice(recording.shape, recording.recipe):
+                warnings.warn(notice, RikuganWarning, stacklevel=3)
+            return recording
+    raise AssertionError("a generation always ends with a stop reason")
+
+
+def _recipe(binding: Binding, prompt: Encoded, edits: Edits, sites: tuple[str, ...] | None, horizon: int) -> Recipe:
+    length, placed = len(prompt.ids), place_all(edits, binding.shape, prompt, horizon)
+    return Recipe(prompt.ids, length, (length,), placed, spans=prompt.spans, bos=prompt.bos, sites=sites)
+
+
+def _sample(feeder: Feeder, sampling: Sampling, parent: Recording | None) -> Iterator[Recording]:
+    feeder.catch_up(parent)
+    while True:
+        if problem := feeder.non_finite():
+            raise NumericalError(problem)
+        feeder.ids.append(choose(feeder.logits, sampling, len(feeder.ids)))
+        if reason := _stop_reason(feeder, sampling):
+            break
+        yield feeder.snapshot()
+        try:
+            feeder.feed(len(feeder.ids))
+        except CancelledError:
+            yield feeder.finish(stop_reason="cancelled")
+            return
+    recording = feeder.finish(stop_reason=reason)
+    try:
+        feeder.require_edits_fired()
+    except EditError as error:
+        error.recording = recording
+        raise
+    yield recording
+
+
+def _stop_reason(feeder: Feeder, sampling: Sampling) -> StopReason | None:
+    length = len(feeder.ids)
+    if feeder.ids[-1] in sampling.stop_ids:
+        return "stop_token"
+    if length - feeder.recipe.prompt_length >= sampling.max_tokens:
+        return "max_tokens"
+    if length == feeder.binding.shape.context_length:
+        return "context"
+    return "rotation" if feeder.n_fed == feeder.binding.stable_length(feeder.n_fed) else None

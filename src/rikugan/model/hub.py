@@ -1,0 +1,116 @@
+"""Fetching a checkpoint's files, with progress, and saying plainly why a fetch failed."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, hf_hub_download, scan_cache_dir
+from tqdm import tqdm
+
+from rikugan.core.errors import ModelLoadError, did_you_mean
+from rikugan.model.catalog import ALIASES
+
+Progress = Callable[[str, int, int], None]
+"""(what is being fetched, bytes so far, bytes in all). It may raise to cancel."""
+
+# Downloads are all that leaves the machine: no usage data rides along with them.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
+
+def fetch_config(model_id: str, revision: str | None) -> Path:
+    try:
+        return Path(hf_hub_download(model_id, "config.json", revision=revision))
+    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+        raise explain(error, model_id, revision) from error
+
+
+def fetch_weights(model_id: str, revision: str | None, progress: Progress | None) -> bool:
+    """Download the safetensors files. False if the checkpoint has none."""
+
+    def fetch(file: str, label: str) -> Path | None:
+        bar = None if progress is None else _reporting_bar(label, progress)
+        try:
+            return Path(hf_hub_download(model_id, file, revision=revision, tqdm_class=bar))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError:
+            return None  # offline, and not in the cache: the other layout may be
+        except (OSError, ValueError) as error:
+            raise explain(error, model_id, revision) from error
+
+    if fetch("model.safetensors", "weights"):
+        return True
+    index = fetch("model.safetensors.index.json", "list of weights")
+    if index is None:
+        return False
+    shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+    for number, shard in enumerate(shards, 1):
+        fetch(shard, f"weights, part {number} of {len(shards)}")
+    return True
+
+
+def on_disk() -> dict[str, int]:
+    """The models in the Hugging Face cache whose weights are there, with their bytes."""
+    try:
+        repos = scan_cache_dir().repos
+    except errors.CacheNotFound:
+        return {}
+    return {
+        repo.repo_id: repo.size_on_disk
+        for repo in repos
+        if repo.repo_type == "model"
+        and any(file.file_name.endswith((".safetensors", ".bin")) for rev in repo.revisions for file in rev.files)
+    }
+
+
+def explain(error: BaseException, model_id: str, revision: str | None) -> ModelLoadError:
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__) is not None:
+        causes.append(cause)
+
+    def caused_by(kind: type[BaseException]) -> bool:
+        return any(isinstance(cause, kind) for cause in causes)
+
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    hint = did_you_mean(model_id, {*ALIASES, *ALIASES.values()} - {model_id})
+    if caused_by(errors.GatedRepoError):
+        return ModelLoadError(
+            f"{model_id} is gated. Accept its terms at https://huggingface.co/{model_id}, "
+            "then sign in with `hf auth login` or set HF_TOKEN."
+        )
+    if caused_by(errors.RevisionNotFoundError):
+        return ModelLoadError(f"{model_id} has no revision {revision!r}. Give a branch, a tag or a commit of it.")
+    if caused_by(errors.HFValidationError):
+        return ModelLoadError(f"{model_id!r} is neither a folder nor a hub id like 'openai-community/gpt2'.{hint}")
+    if caused_by(errors.RemoteEntryNotFoundError):
+        return ModelLoadError(f"{model_id} is on the hub, but it is not a transformers checkpoint: a file is missing.")
+    if caused_by(errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
+        return ModelLoadError(
+            f"The model {model_id!r} was not found: it is no folder here, and the hub doesn't offer it.{hint} "
+            "Check the spelling; for a private or gated model, sign in with `hf auth login`."
+        )
+    if caused_by(errors.LocalEntryNotFoundError):
+        why = "HF_HUB_OFFLINE is set" if constants.is_offline_mode() else "the Hugging Face hub can't be reached"
+        return ModelLoadError(
+            f"{model_id} is not on this machine, and {why}.{hint} Check the network, or load a folder that holds it."
+        )
+    return ModelLoadError(f"Can't fetch {model_id}: {error}")
+
+
+def _reporting_bar(label: str, progress: Progress) -> Any:
+    class Reporting(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+
+        def display(self, *args: Any, **kwargs: Any) -> None:
+            pass
+
+        def update(self, n: float = 1) -> None:
+            super().update(n)
+            progress(label, int(self.n), int(self.total or 0))
+
+    return Reporting

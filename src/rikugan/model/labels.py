@@ -1,0 +1,109 @@
+"""Readable labels for tokens, in any script.
+
+Tokens are runs of bytes, and a character can span several. Each of those tokens shows the character and which part of
+it it holds, as in 鬱(1/3). A byte that belongs to no character shows as <0xE9>.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from rikugan.core.errors import ArgumentError, whole_number
+
+_REPLACEMENT = "\ufffd"
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+"""Byte-level BPE spells each byte as one printable character."""
+
+
+class Vocabulary:
+    """Labels and lookups for a tokenizer. With none, a token's label is its id."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._bytes: dict[int, bytes] = {}
+
+    def labels(self, ids: Sequence[int]) -> list[str]:
+        """One label per token of a running text."""
+        pieces = [self._bytes_of(token) for token in ids]
+        owners = [index for index, piece in enumerate(pieces) for _ in piece]
+        labels = [""] * len(pieces)
+        offset = 0
+        for char in b"".join(pieces).decode(errors="surrogateescape"):
+            raw = char.encode(errors="surrogateescape")
+            holders = owners[offset : offset + len(raw)]
+            offset += len(raw)
+            if char == _REPLACEMENT or "\udc80" <= char <= "\udcff":
+                for holder, byte in zip(holders, raw, strict=True):
+                    labels[holder] += f"<0x{byte:02X}>"
+                continue
+            spanned = list(dict.fromkeys(holders))
+            for part, holder in enumerate(spanned, 1):
+                labels[holder] += char if len(spanned) == 1 else f"{char}({part}/{len(spanned)})"
+        return [label or f"#{token}" for label, token in zip(labels, ids, strict=True)]
+
+    def label(self, token: int) -> str:
+        """The label of a token that stands alone, such as a prediction."""
+        return self.labels([token])[0]
+
+    def text(self, ids: Sequence[int], *, continues: bool = False) -> str:
+        """The tokens as one string. `continues` keeps a first space that the tokenizer would strip."""
+        if self.tokenizer is None:
+            return " ".join(self.labels(ids))
+        decoded: str = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        if _REPLACEMENT not in decoded and not (continues and self._decoders & {"Metaspace", "Strip"}):
+            return decoded
+        joined = b"".join(self._bytes_of(token) for token in ids).decode(errors="surrogateescape")
+        return re.sub("[\udc80-\udcff]", lambda found: f"<0x{ord(found.group()) - 0xDC00:02X}>", joined)
+
+    def token_id(self, token: str | int, vocab_size: int) -> int:
+        """The id of text that must be exactly one token."""
+        if not isinstance(token, str):
+            if not 0 <= (token := whole_number(token, "A token id")) < vocab_size:
+                raise ArgumentError(f"There is no token {token}: ids run from 0 to {vocab_size - 1}.")
+            return token
+        if self.tokenizer is None:
+            raise ArgumentError(f"There is no tokenizer to look {token!r} up with. Pass a token id.")
+        ids: list[int] = self.tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) == 2 and self._bytes_of(ids[0]) == b" " and self._bytes_of(ids[1]) == token.encode():
+            return ids[1]  # SentencePiece put a space of its own in front
+        if len(ids) != 1:
+            raise ArgumentError(f"{token!r} must be one token here, but it is {len(ids)}: {self.labels(ids)}.")
+        return ids[0]
+
+    def _bytes_of(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = None if self.tokenizer is None else self.tokenizer.convert_ids_to_tokens(token)
+        if piece is None:  # also the unused rows that pad many embedding matrices
+            return f"#{token}".encode()
+        if token in self._added:
+            return piece.replace("▁", " ").encode() if set(piece) == {"▁"} else piece.encode()
+        if "ByteLevel" in self._decoders and all(char in _BYTE_OF for char in piece):
+            return bytes(_BYTE_OF[char] for char in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes([int(piece[3:5], 16)])
+        if "▁" in piece:
+            return piece.replace("▁", " ").encode()
+        return str(self.tokenizer.decode([token], clean_up_tokenization_spaces=False)).encode()
+
+    @cached_property
+    def _added(self) -> set[int]:
+        return set(self.tokenizer.added_tokens_decoder)
+
+    @cached_property
+    def _decoders(self) -> set[str]:
+        decoder = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "decoder", None)
+        if decoder is None:
+            return set()
+        described = json.loads(decoder.__getstate__())
+        return {step["type"] for step in described.get("decoders", [described])}

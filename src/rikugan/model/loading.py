@@ -1,0 +1,146 @@
+"""From a name or a folder to a model in memory, in two steps so that a bad name costs nothing already loaded."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging
+
+from rikugan.core.errors import ArgumentError, ModelLoadError, RikuganError
+from rikugan.core.files import PathLike
+from rikugan.model import hub
+from rikugan.model.catalog import full_id
+from rikugan.model.families import spec_for
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose files are on this machine."""
+
+    name: str
+    folder: Path
+    revision: str | None
+    trust_remote_code: bool
+    safetensors: bool
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's cache keeps each commit in a folder of that name."""
+        return self.folder.name if self.folder.parent.name == "snapshots" else None
+
+
+def is_folder_name(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(name)  # noqa: PTH112 (never raises)
+
+
+def locate(name: PathLike, revision: str | None = None) -> tuple[str, Path]:
+    """The checkpoint's full name and the folder of its config, having checked that it is a model that can be bound."""
+    if not isinstance(name, str | os.PathLike):
+        raise ArgumentError(
+            f"rk.load takes a name or a folder, not {type(name).__name__}. For a model in memory, use rk.Prober."
+        )
+    local = not isinstance(name, str) or is_folder_name(name)
+    source = str(Path(name).expanduser()) if local else full_id(str(name))
+    config_file = Path(source) / "config.json" if local else hub.fetch_config(source, revision)
+    try:
+        config = json.loads(config_file.read_bytes())
+    except (OSError, ValueError) as error:
+        cause = "is not valid JSON" if isinstance(error, ValueError) else "is missing"
+        raise ModelLoadError(f"{config_file} {cause}. Give a folder written by `save_pretrained`.") from error
+    spec_for(config.get("model_type", "") if isinstance(config, dict) else "")
+    return source, config_file.parent
+
+
+def fetch(
+    name: PathLike,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    progress: hub.Progress | None = None,
+) -> Checkpoint:
+    source, folder = locate(name, revision)
+    local = folder == Path(source)
+    safetensors = any(folder.glob("*.safetensors")) if local else hub.fetch_weights(source, revision, progress)
+    return Checkpoint(source, folder, revision, trust_remote_code, safetensors)
+
+
+def read(checkpoint: Checkpoint, *, device: Any = None, dtype: Any = None, device_map: Any = None) -> tuple[Any, Any]:
+    """The model and its tokenizer. Precision defaults to float32 on a CPU, and to the checkpoint's own elsewhere."""
+    if device is not None and device_map is not None:
+        raise ArgumentError("Give device= or device_map=, not both.")
+    place = choose_device(device)
+    precision = parse_dtype(dtype) if dtype is not None else torch.float32 if place.type == "cpu" else "auto"
+    common = {"revision": checkpoint.revision, "trust_remote_code": checkpoint.trust_remote_code}
+    with _reading(checkpoint):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.name,
+            dtype=precision,
+            device_map=device_map if device_map is not None or place.type == "cpu" else place,
+            # Left undecided, transformers asks the hub to convert a pickled checkpoint on the user's behalf.
+            use_safetensors=checkpoint.safetensors,
+            output_loading_info=True,
+            **common,
+        )
+        local_without = Path(checkpoint.name).is_dir() and not any(
+            (checkpoint.folder / f).exists() for f in _TOKENIZER_FILES
+        )
+        tokenizer = None if local_without else transformers.AutoTokenizer.from_pretrained(checkpoint.name, **common)
+    if missing := sorted(report["missing_keys"]):
+        raise ModelLoadError(
+            f"{checkpoint.name} lacks {len(missing)} of the model's weights (such as {missing[0]}), which would be "
+            "random. Is it a checkpoint for another task, or an incomplete copy?"
+        )
+    return model, tokenizer
+
+
+def choose_device(device: Any) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device in (None, "auto"):
+        return torch.device(next(kind for kind, there in available.items() if there))
+    try:
+        place = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{device!r} is not a device. Use cpu, cuda, cuda:N or mps.") from error
+    if not available.get(place.type) or (place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count()):
+        usable = ", ".join(kind for kind, there in available.items() if there)
+        raise ArgumentError(f"This machine has no {place} device that PyTorch can use. It has: {usable}.")
+    return place
+
+
+def parse_dtype(dtype: Any) -> torch.dtype | str:
+    name = str(dtype).removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name != "auto" and name not in _DTYPES:
+        raise ArgumentError(f"{dtype!r} is not a precision. Use one of: {', '.join(_DTYPES)}, auto.")
+    return _DTYPES.get(name, name)
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    """Quieten transformers, and turn its many kinds of failure into one."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except RikuganError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().splitlines() or [type(error).__name__]
+        raise ModelLoadError(f"Can't load {checkpoint.name}: {reason[0]}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

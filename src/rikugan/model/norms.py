@@ -1,0 +1,46 @@
+"""A norm with its scale frozen at an observed input, which makes it linear: y = gain ⊙ (x − mean x) / scale.
+
+Gain, centring and scale are measured by calling the module, so LayerNorm, RMSNorm and their variants need no cases.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rikugan.model.binding import Binding
+from rikugan.model.parts import Part
+
+_LARGE = 64.0  # makes the norm's epsilon negligible, and is exact in every precision
+
+
+@dataclass(frozen=True)
+class FrozenNorm:
+    gain: Tensor
+    """Already divided by the observed scale."""
+    centres: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """What x [..., d_model], as one part of the observed input, adds to the output."""
+        return self.gain * (x - x.mean(-1, keepdim=True) if self.centres else x)
+
+    def pull_back(self, direction: Tensor) -> Tensor:
+        """The transpose: x · pull_back(d) = self(x) · d."""
+        scaled = self.gain * direction
+        return scaled - scaled.mean(-1, keepdim=True) if self.centres else scaled
+
+
+def freeze(binding: Binding, norm: Part | None, observed: Tensor) -> FrozenNorm:
+    """`observed` [d_model] is the norm's real input. With no norm, the identity."""
+    width = len(observed)
+    if norm is None:
+        return FrozenNorm(torch.ones(width), centres=False)
+    signs = torch.ones(width).index_fill(0, torch.arange(0, width, 2), -1)
+    probes = torch.stack([torch.zeros(width), torch.ones(width) * _LARGE, signs * _LARGE, observed])
+    bias, of_ones, of_signs, of_observed = binding.call(norm, probes.to(binding.dtype)).float()
+    centres = bool((of_ones - bias).norm() < 0.01 * (of_signs - bias).norm())
+    unscaled = FrozenNorm((of_signs - bias) / (signs - signs.mean() * centres), centres)
+    ratio = (of_observed - bias).norm() / unscaled(observed).norm().clamp(min=1e-30)
+    return FrozenNorm(unscaled.gain * ratio, centres)

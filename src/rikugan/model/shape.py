@@ -1,0 +1,115 @@
+"""What a model is and which sites it has, as plain data. A recording keeps this, so it needs no model to be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from rikugan.core.errors import ArgumentError, SiteError
+from rikugan.model import sites
+from rikugan.model.sites import Site
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    paths: dict[str, str]
+    """The Hugging Face module behind each kind of site that this layer has."""
+    n_heads: int = 0
+    n_kv_heads: int = 0
+    d_head: int = 0
+    d_value: int = 0
+    d_mlp: int = 0
+    rotary: bool = False
+    scale: float = 1.0
+    softcap: float | None = None
+    sinks: list[float] | None = None
+    missing: dict[str, str] = field(default_factory=dict)
+    """Why each other kind of site is absent."""
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    name: str
+    revision: str | None
+    family: str
+    dtype: str
+    fingerprint: str
+    n_parameters: int
+    d_model: int
+    vocab_size: int
+    context_length: int | None
+    paths: dict[str, str]
+    layers: tuple[LayerShape, ...]
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.layers)
+
+    @cached_property
+    def sites(self) -> dict[Site, str]:
+        """Every site with its module path, in forward order."""
+        found = {Site(None, sites.EMBED): self.paths.get(sites.EMBED)}
+        for index, layer in enumerate(self.layers):
+            found.update({Site(index, kind): layer.paths.get(kind) for kind in sites.AXES})
+        found[Site(None, sites.FINAL_NORM)] = self.paths.get(sites.FINAL_NORM)
+        return {site: path for site, path in found.items() if path is not None}
+
+    def site(self, name: str) -> Site:
+        """The site called `name`, if this model has it."""
+        site = sites.parse(name)
+        if site in self.sites:
+            return site
+        if site.layer is not None and site.layer >= self.n_layers:
+            raise SiteError(f"There is no {name}: {self.name} has layers 0 to {self.n_layers - 1}.")
+        reason = "" if site.layer is None else self.layers[site.layer].missing.get(site.kind, "")
+        raise SiteError(f"{self.name} has no {name}. {reason}".strip())
+
+    def matching(self, names: str | Iterable[str]) -> list[Site]:
+        """The sites for full names, patterns with `*`, and bare kinds, which mean every layer that has one."""
+        found: list[Site] = []
+        for name in [names] if isinstance(names, str) else names:
+            in_block = name in sites.ALIASES or (name in sites.AXES and name not in sites.OUTSIDE_BLOCKS)
+            pattern = f"blocks.*.{name}" if in_block else name
+            if not isinstance(pattern, str) or "*" not in pattern:
+                found.append(self.site(pattern))
+                continue
+            for alias, kind in sites.ALIASES.items():
+                pattern = pattern.replace(alias, kind)
+            matches = [site for site in self.sites if fnmatchcase(site.name, pattern)]
+            if not matches:
+                raise SiteError(f"No site of {self.name} matches {name!r}. `p.sites()` lists them.")
+            found += matches
+        if not found:
+            raise SiteError("The list of sites is empty. Name at least one, such as 'blocks.0.hook_resid_post'.")
+        return list(dict.fromkeys(found))
+
+    def dims(self, site: Site) -> tuple[int | None, ...]:
+        """The site's shape, with None for the axes that run over tokens."""
+        if site.layer is None or site.axes[-1] == "d_model":
+            return (None, self.d_model)
+        layer = self.layers[site.layer]
+        if site.kind in sites.SQUARE:
+            return (layer.n_heads, None, None)
+        if site.axes[-1] == "neuron":
+            return (None, layer.d_mlp)
+        heads = layer.n_kv_heads if site.kind in (sites.K, sites.ROT_K, sites.V) else layer.n_heads
+        return (None, heads, layer.d_value if site.kind in (sites.V, sites.Z) else layer.d_head)
+
+    def require_same_model(self, other: ModelShape) -> None:
+        """Refuse to continue this model's recording on another."""
+        if (other.fingerprint, other.dtype) != (self.fingerprint, self.dtype):
+            differs = "another precision" if other.dtype != self.dtype else "other weights"
+            raise ArgumentError(
+                f"This recording was made by {self.name} in {self.dtype} (revision {self.revision or 'unknown'}), but "
+                f"{other.name} in {other.dtype} has {differs}. Load the model that made it."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> ModelShape:
+        return cls(**{**data, "layers": tuple(LayerShape(**layer) for layer in data["layers"])})

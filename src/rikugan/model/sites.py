@@ -1,0 +1,100 @@
+"""The names of the places in a model that can be read and edited, and the axes of each."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from rikugan.core.errors import SiteError, did_you_mean
+
+EMBED = "hook_embed"
+RESID_PRE = "hook_resid_pre"
+Q = "attn.hook_q"
+K = "attn.hook_k"
+V = "attn.hook_v"
+ROT_Q = "attn.hook_rot_q"
+ROT_K = "attn.hook_rot_k"
+SCORES = "attn.hook_attn_scores"
+PATTERN = "attn.hook_pattern"
+Z = "attn.hook_z"
+ATTN_OUT = "hook_attn_out"
+RESID_MID = "hook_resid_mid"
+MLP_IN = "mlp.hook_in"
+MLP_PRE = "mlp.hook_pre"
+MLP_POST = "mlp.hook_post"
+MLP_OUT = "hook_mlp_out"
+RESID_POST = "hook_resid_post"
+FINAL_NORM = "ln_final.hook_normalized"
+
+KEY_RANGE = "attn.key_range"
+"""Not a site, but stored like one: the layer's mask, as each query's first visible key and the one past its last."""
+
+_STREAM = ("pos", "d_model")
+_HEADS = ("pos", "head", "d_head")
+_SQUARE = ("head", "query", "key")
+
+AXES: dict[str, tuple[str, ...]] = {
+    EMBED: _STREAM,
+    RESID_PRE: _STREAM,
+    Q: _HEADS,
+    K: _HEADS,
+    V: _HEADS,
+    ROT_Q: _HEADS,
+    ROT_K: _HEADS,
+    SCORES: _SQUARE,
+    PATTERN: _SQUARE,
+    Z: _HEADS,
+    ATTN_OUT: _STREAM,
+    RESID_MID: _STREAM,
+    MLP_IN: _STREAM,
+    MLP_PRE: ("pos", "neuron"),
+    MLP_POST: ("pos", "neuron"),
+    MLP_OUT: _STREAM,
+    RESID_POST: _STREAM,
+    FINAL_NORM: _STREAM,
+}
+"""Every kind of site, in the order that a forward pass reaches it."""
+
+SQUARE = (SCORES, PATTERN)
+OUTSIDE_BLOCKS = (EMBED, FINAL_NORM)
+ALIASES = {"hook_resid_delta_attn": ATTN_OUT, "hook_resid_delta_mlp": MLP_OUT}
+
+
+class Site(NamedTuple):
+    layer: int | None
+    kind: str
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.layer is None else f"blocks.{self.layer}.{self.kind}"
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return AXES[self.kind]
+
+    @property
+    def position_axis(self) -> int:
+        return 1 if self.kind in SQUARE else 0
+
+    def sibling(self, kind: str) -> Site:
+        return Site(self.layer, kind)
+
+
+def split(name: str) -> Site:
+    """A name cut into layer and kind, with no check that either exists."""
+    found = re.fullmatch(r"blocks\.([0-9]{1,6})\.(.+)", name)
+    return Site(int(found[1]), ALIASES.get(found[2], found[2])) if found else Site(None, name)
+
+
+def parse(name: str) -> Site:
+    if not isinstance(name, str):
+        raise SiteError(f"A site is named by text, such as 'blocks.0.hook_resid_post', but this is {name!r}.")
+    site = split(name)
+    if site.kind in AXES and (site.layer is None) == (site.kind in OUTSIDE_BLOCKS):
+        return site
+    inside = [kind for kind in (*AXES, *ALIASES) if kind not in OUTSIDE_BLOCKS]
+    known = [*OUTSIDE_BLOCKS, *(f"blocks.{site.layer or 0}.{kind}" for kind in inside)]
+    raise SiteError(
+        f"There is no site {name!r}.{did_you_mean(name, known)} "
+        f"After 'blocks.<layer>.' comes one of: {', '.join(inside)}. Outside the blocks: {', '.join(OUTSIDE_BLOCKS)}."
+    )

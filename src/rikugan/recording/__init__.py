@@ -1,0 +1,1 @@
+"""Recordings: columns, frames, the file format and the ring that holds them."""

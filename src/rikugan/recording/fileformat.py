@@ -1,0 +1,81 @@
+"""The `.rikugan` file, described in docs/formats.md."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core import tensorfile
+from rikugan.core.errors import FileError, RikuganError
+from rikugan.core.files import PathLike
+from rikugan.model import sites
+from rikugan.model.shape import ModelShape
+from rikugan.recording.recipe import Recipe
+from rikugan.recording.segment import Segment, merged
+from rikugan.recording.summary import Prediction, Summary
+
+FORMAT_VERSION = 1
+
+
+def write(
+    path: PathLike, shape: ModelShape, recipe: Recipe, segments: Sequence[Segment], known: Summary, n_positions: int
+) -> None:
+    described, tensors = recipe.pack()
+    listed = []
+    for number, segment in enumerate(merged(segments)):
+        names: dict[int, str] = {}
+        for site, column in segment.columns.items():
+            tensors[names.setdefault(id(column), f"segment/{number}/{site.name}")] = column
+        columns = {site.name: names[id(column)] for site, column in segment.columns.items()}
+        listed.append({"start": segment.start, "stop": segment.stop, "columns": columns})
+
+    rows = [known.predictions[position] for position in range(n_positions)]
+    tensors["top/ids"] = torch.tensor([[p.id for p in row] for row in rows])
+    tensors["top/probs"] = torch.tensor([[p.prob for p in row] for row in rows])
+    tensors["top/logits"] = torch.tensor([[p.logit for p in row] for row in rows])
+    tensors.update({f"neuron_norms/{layer}": norms for layer, norms in known.neuron_norms.items()})
+    tensors.update({f"head_norms/{site.name}": norms for site, norms in known.head_norms.items()})
+    document = {
+        "model": shape.to_dict(),
+        "recipe": described,
+        "segments": listed,
+        "tokens": known.tokens,
+        "text": known.text,
+        "continuation": known.continuation,
+        "top_labels": {p.id: p.token for row in rows for p in row},
+    }
+    tensorfile.write(path, "recording", FORMAT_VERSION, document, tensors)
+
+
+def read(path: PathLike) -> tuple[ModelShape, Recipe, list[Segment], Summary]:
+    document, tensors = tensorfile.read(path, "recording", FORMAT_VERSION)
+    try:
+        segments = [
+            Segment(
+                part["start"], part["stop"], {sites.split(site): tensors[key] for site, key in part["columns"].items()}
+            )
+            for part in document["segments"]
+        ]
+        shape, recipe = ModelShape.from_dict(document["model"]), Recipe.unpack(document["recipe"], tensors)
+        return shape, recipe, segments, _summary(document, tensors)
+    except (KeyError, TypeError, ValueError, AttributeError, RikuganError) as error:
+        raise FileError(f"{path} is damaged: its contents are incomplete ({error!r}). Save it again.") from error
+
+
+def _summary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Summary:
+    def group(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+    labels = document["top_labels"]
+    rows = zip(*(tensors[f"top/{name}"].tolist() for name in ("ids", "probs", "logits")), strict=True)
+    predictions = {
+        position: [Prediction(token, labels[str(token)], prob, logit) for token, prob, logit in zip(*row, strict=True)]
+        for position, row in enumerate(rows)
+    }
+    texts = (document[name] for name in ("tokens", "text", "continuation"))
+    neuron_norms = {int(layer): norms for layer, norms in group("neuron_norms/").items()}
+    head_norms = {sites.split(name): norms for name, norms in group("head_norms/").items()}
+    return Summary(predictions, neuron_norms, head_norms, *texts)

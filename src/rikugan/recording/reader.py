@@ -1,0 +1,97 @@
+"""Reading any site from stored columns. What wasn't stored is rebuilt from what was.
+
+An edited site is always stored, so rebuilding never has to apply an edit again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import SiteError
+from rikugan.model import attention, sites
+from rikugan.model.binding import Binding
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+from rikugan.recording.segment import Segment, fit_keys, join, overlapping
+
+_NEEDS_WEIGHTS = (sites.EMBED, sites.MLP_IN, sites.MLP_PRE, sites.FINAL_NORM)
+_SOURCES = {
+    sites.RESID_MID: (sites.RESID_PRE, sites.ATTN_OUT),
+    sites.SCORES: (sites.ROT_Q, sites.ROT_K, sites.KEY_RANGE),
+    sites.PATTERN: (sites.SCORES,),
+    sites.MLP_IN: (sites.RESID_MID,),
+    sites.MLP_PRE: (sites.MLP_IN,),
+}
+DERIVED = {*_SOURCES, *_NEEDS_WEIGHTS}
+
+
+@dataclass(frozen=True)
+class Reader:
+    shape: ModelShape
+    segments: Sequence[Segment]
+    token_ids: Sequence[int]
+    binding: Callable[[str], Binding]
+    """Gives the model, or explains that the named thing needs one."""
+
+    def read(self, site: Site, start: int, stop: int, heads: Sequence[int] | None = None) -> Tensor:
+        """A new tensor over positions [start, stop), in stored precision. Only the given heads are computed."""
+        pieces = []
+        for segment in overlapping(self.segments, start, stop):
+            left, right = max(start, segment.start), min(stop, segment.stop)
+            column = segment.columns.get(site)
+            if column is None:
+                pieces.append(self._derive(site, left, right, heads))
+                continue
+            piece = column.narrow(site.position_axis, left - segment.start, right - left)
+            pieces.append(piece if heads is None else piece.index_select(site.axes.index("head"), torch.tensor(heads)))
+        if site.kind in sites.SQUARE:
+            pieces = [fit_keys(site, attention.widened(piece), self.segments[-1].stop) for piece in pieces]
+        return join(site, pieces)
+
+    def holds(self, site: Site, *, with_weights: bool) -> bool:
+        """Whether `read` can give the site at every position."""
+        if all(site in segment.columns for segment in self.segments):
+            return True
+        if site.kind not in DERIVED or (site.kind in _NEEDS_WEIGHTS and not with_weights):
+            return False
+        return all(self.holds(site.sibling(kind), with_weights=with_weights) for kind in _SOURCES.get(site.kind, ()))
+
+    def _derive(self, site: Site, start: int, stop: int, heads: Sequence[int] | None) -> Tensor:
+        if not self.holds(site, with_weights=True):
+            raise SiteError(f"{site.name} was not recorded. Run again with it in sites=, or with no sites= at all.")
+
+        def sibling(kind: str) -> Tensor:
+            return self.read(site.sibling(kind), start, stop)
+
+        if site.kind == sites.RESID_MID:
+            return sibling(sites.RESID_PRE) + sibling(sites.ATTN_OUT)
+        if site.layer is not None and site.kind in sites.SQUARE:
+            return self._square(site, site.layer, start, stop, heads)
+
+        binding = self.binding(site.name)
+        if site.layer is None:
+            if site.kind == sites.EMBED:
+                return binding.call(binding.parts.embed, torch.tensor(self.token_ids[start:stop]))
+            last = Site(self.shape.n_layers - 1, sites.RESID_POST)
+            return binding.call(binding.parts.final_norm, self.read(last, start, stop))
+        block = binding.parts.blocks[site.layer]
+        part = block.mlp_norm if site.kind == sites.MLP_IN else block.mlp_pre
+        source = sibling(_SOURCES[site.kind][0])
+        return source if part is None else binding.call(part, source)
+
+    def _square(self, site: Site, layer: int, start: int, stop: int, heads: Sequence[int] | None) -> Tensor:
+        shape = self.shape.layers[layer]
+        chosen = list(range(shape.n_heads) if heads is None else heads)
+        if site.kind == sites.PATTERN:
+            sinks = shape.sinks and [shape.sinks[head] for head in chosen]
+            return attention.pattern(self.read(site.sibling(sites.SCORES), start, stop, chosen), sinks)
+        key_range = self.read(site.sibling(sites.KEY_RANGE), start, stop)
+        n_keys = int(key_range[:, 1].max())
+        group = shape.n_heads // shape.n_kv_heads
+        query = self.read(site.sibling(sites.ROT_Q), start, stop, chosen).transpose(0, 1)
+        key = self.read(site.sibling(sites.ROT_K), 0, n_keys, [head // group for head in chosen]).transpose(0, 1)
+        return attention.scores(query, key, attention.visible_keys(key_range, n_keys), shape.scale, shape.softcap)

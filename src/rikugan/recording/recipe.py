@@ -1,0 +1,94 @@
+"""What it takes to make a recording again: tokens, edits, sampling, and how the tokens were fed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError, whole_number
+
+StopReason = Literal["max_tokens", "stop_token", "context", "rotation", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    stop_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if whole_number(self.max_tokens, "max_tokens") < 1:
+            raise ArgumentError(f"max_tokens is {self.max_tokens}, but it must be at least 1. To add none, use run.")
+        if not isinstance(self.temperature, int | float) or not 0 <= self.temperature < math.inf:
+            raise ArgumentError(f"temperature is {self.temperature!r}, but it must be 0 (greedy) or more.")
+        if self.top_k is not None and whole_number(self.top_k, "top_k") < 1:
+            raise ArgumentError(f"top_k is {self.top_k}, but it must be at least 1.")
+        if self.top_p is not None and not (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1):
+            raise ArgumentError(f"top_p is {self.top_p!r}, but it must be above 0 and at most 1.")
+        self.__dict__.update(
+            max_tokens=int(self.max_tokens), seed=whole_number(self.seed, "seed"), top_k=self.top_k and int(self.top_k)
+        )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    token_ids: tuple[int, ...]
+    prompt_length: int
+    passes: tuple[int, ...] = ()
+    """Where each forward pass ended. In half precision, only the same passes give the same numbers."""
+    edits: tuple[Edit, ...] = ()
+    """With absolute positions, and values cut to their selection."""
+    sampling: Sampling | None = None
+    """None for a plain run."""
+    stop_reason: StopReason | None = None
+    spans: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    bos: bool = False
+    sites: tuple[str, ...] | None = None
+    """The sites that were asked for; None for the default set."""
+
+    @property
+    def n_positions(self) -> int:
+        return self.passes[-1] if self.passes else 0
+
+    def passes_to(self, stop: int) -> tuple[int, ...]:
+        """The same passes, ending at `stop`."""
+        return (*(end for end in self.passes if end < stop), stop)
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """JSON, and the edits' tensors."""
+        tensors = {
+            f"edit/{i}/{name}": value for i, edit in enumerate(self.edits) for name, value in edit.tensors.items()
+        }
+        return {
+            **vars(self),
+            "edits": [edit.replace(tensors={}).to_dict() for edit in self.edits],
+            "sampling": self.sampling and asdict(self.sampling),
+        }, tensors
+
+    @classmethod
+    def unpack(cls, data: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Recipe:
+        def edit(index: int, described: Mapping[str, Any]) -> Edit:
+            prefix = f"edit/{index}/"
+            own = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+            return Edit.from_dict({**described, "tensors": own})
+
+        sampling = data["sampling"]
+        return cls(
+            token_ids=tuple(data["token_ids"]),
+            prompt_length=data["prompt_length"],
+            passes=tuple(data["passes"]),
+            edits=tuple(edit(index, described) for index, described in enumerate(data["edits"])),
+            sampling=sampling and Sampling(**{**sampling, "stop_ids": tuple(sampling["stop_ids"])}),
+            stop_reason=data["stop_reason"],
+            spans={name: tuple(positions) for name, positions in data["spans"].items()},
+            bos=data["bos"],
+            sites=data["sites"] and tuple(data["sites"]),
+        )

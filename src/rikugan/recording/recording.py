@@ -1,0 +1,318 @@
+"""A recording: every position that a model was fed, stored once. Frame t is a view of a prefix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rikugan.core import positions as selection
+from rikugan.core.edit import Edit, Indices
+from rikugan.core.errors import (
+    ArgumentError,
+    DetachedError,
+    RikuganError,
+    SiteError,
+    UnsupportedModelError,
+    index_in,
+    whole_number,
+)
+from rikugan.core.files import PathLike, size_text
+from rikugan.core.memory import require_memory
+from rikugan.core.positions import PositionsLike
+from rikugan.model import sites
+from rikugan.model.attention import widened
+from rikugan.model.binding import Binding
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+from rikugan.recording import fileformat, summary
+from rikugan.recording.reader import Reader
+from rikugan.recording.recipe import Recipe, StopReason
+from rikugan.recording.segment import Segment, prefix, storages
+from rikugan.recording.summary import TOP, Prediction, Summary
+
+_LOGIT_ROWS = 128
+
+
+class Recording:
+    """Made by `run`, `generate`, `branch` and `Recording.load`. Tensors come out as float32 copies on the CPU."""
+
+    def __init__(
+        self,
+        shape: ModelShape,
+        recipe: Recipe,
+        segments: Sequence[Segment],
+        binding: Binding | None,
+        known: Summary | None = None,
+        last_logits: Tensor | None = None,
+    ) -> None:
+        self.shape = shape
+        self.recipe = recipe
+        self.segments = tuple(segments)
+        self._binding = binding
+        self._summary = known or Summary()
+        self._last_logits = last_logits
+
+    # Tokens and frames
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Prompt and continuation. The last sampled token has no column, since it was never fed."""
+        return list(self.recipe.token_ids)
+
+    @property
+    def tokens(self) -> list[str]:
+        """A display label for each of `token_ids`."""
+        if self._summary.tokens is None:
+            self._summary.tokens = self.binding("Labels").vocabulary.labels(self.recipe.token_ids)
+        return list(self._summary.tokens)
+
+    @property
+    def text(self) -> str:
+        """Prompt and continuation."""
+        if self._summary.text is None:
+            self._summary.text = self.binding("Text").vocabulary.text(self.recipe.token_ids)
+        return self._summary.text
+
+    @property
+    def continuation(self) -> str:
+        """Only what the model added."""
+        if self._summary.continuation is None:
+            added = self.recipe.token_ids[self.prompt_length :]
+            self._summary.continuation = self.binding("Text").vocabulary.text(added, continues=True)
+        return self._summary.continuation
+
+    @property
+    def prompt_length(self) -> int:
+        return self.recipe.prompt_length
+
+    @property
+    def n_positions(self) -> int:
+        """How many positions were fed to the model."""
+        return self.recipe.n_positions
+
+    @property
+    def n_frames(self) -> int:
+        return self.n_positions - self.prompt_length + 1
+
+    @property
+    def edits(self) -> list[Edit]:
+        return list(self.recipe.edits)
+
+    @property
+    def repeatable(self) -> bool:
+        """False if an edit was a Python function, which a saved recipe can't hold."""
+        return all(edit.repeatable for edit in self.recipe.edits)
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why a generation ended. None for a run, and while it goes on."""
+        return self.recipe.stop_reason
+
+    def frame_position(self, frame: int) -> int:
+        """The last position of a frame."""
+        return self.prompt_length - 1 + index_in(frame, self.n_frames, "frame", negative=True)
+
+    def frame(self, frame: int) -> Recording:
+        """The recording as it stood at one frame, sharing memory with this one."""
+        stop = self.frame_position(frame) + 1
+        if stop == self.n_positions:
+            return self
+        recipe = replace(
+            self.recipe,
+            token_ids=self.recipe.token_ids[: stop + 1],
+            passes=self.recipe.passes_to(stop),
+            stop_reason=None,
+        )
+        whole = self._summary
+        known = Summary(dict(whole.predictions), whole.neuron_norms, {n: v[:stop] for n, v in whole.head_norms.items()})
+        if self._binding is None:
+            known.tokens = self.tokens[: stop + 1]
+            known.text, known.continuation = "".join(known.tokens), "".join(known.tokens[self.prompt_length :])
+        return Recording(self.shape, recipe, prefix(self.segments, stop), self._binding, known)
+
+    # Sites
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A site over every position fed to the model."""
+        return self.read(name)
+
+    def read(self, name: str, positions: PositionsLike = None, *, heads: Indices = None) -> Tensor:
+        """Part of a site; only that part is computed. Negative positions count from the last one fed."""
+        site = self.shape.site(name)
+        rows = self._positions(positions)
+        start, stop = min(rows), max(rows) + 1
+        chosen = None if heads is None else self._heads(site, heads)
+        if site.kind in sites.SQUARE:
+            cells = len(chosen or range(self.shape.dims(site)[0] or 0)) * (stop - start) * self.n_positions
+            require_memory(
+                cells * 4 * 3, f"Rebuilding {name}", "Read part of it: rec.read(site, positions, heads=[0])."
+            )
+        values = widened(self.reader.read(site, start, stop, chosen))
+        if rows == list(range(start, stop)):
+            return values
+        return values.index_select(site.position_axis, torch.tensor(rows) - start)
+
+    @property
+    def sites(self) -> list[str]:
+        """The names that can be read now, in forward order."""
+        return [site.name for site in self.shape.sites if self.reader.holds(site, with_weights=self.attached)]
+
+    def __contains__(self, name: object) -> bool:
+        site = sites.split(name) if isinstance(name, str) else None
+        return site is not None and site in self.shape.sites and self.reader.holds(site, with_weights=self.attached)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sites)
+
+    def hf_path(self, name: str) -> str:
+        """The Hugging Face module at which a site is read."""
+        return self.shape.sites[self.shape.site(name)]
+
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.shape, self.segments, self.recipe.token_ids, self.binding)
+
+    # What needs weights
+
+    def logits(self, position: PositionsLike = None) -> Tensor:
+        """Logits over the whole vocabulary: [vocab] for one position, [pos, vocab] for several or all."""
+        binding, rows = self.binding("Logits"), self._positions(position)
+        single = position is not None and hasattr(position, "__index__") and getattr(position, "ndim", 0) == 0
+        if rows == [self.n_positions - 1] and self._last_logits is not None:
+            found = self._last_logits[None].clone()
+        else:
+            require_memory(len(rows) * self.shape.vocab_size * 8, "These logits", "Ask for fewer positions at a time.")
+            normalized = self.reader.read(Site(None, sites.FINAL_NORM), min(rows), max(rows) + 1)
+            found = binding.unembed(normalized[torch.tensor(rows) - min(rows)])
+        return widened(found[0] if single else found)
+
+    def predictions(self, position: int = -1, k: int = 5) -> list[Prediction]:
+        """The k likeliest tokens to follow a position. Up to 20 need no model."""
+        position = index_in(position, self.n_positions, "position", negative=True)
+        if whole_number(k, "k") < 1:
+            raise ArgumentError(f"k is {k}, but it must be at least 1.")
+        if k > TOP:
+            return summary.top_predictions(self.binding(f"More than {TOP} predictions"), self.logits([position]), k)[0]
+        self.predict(range(position, position + 1))
+        return self._summary.predictions[position][:k]
+
+    def predict(self, positions: range) -> None:
+        """Work out the predictions of many positions together, which is faster than one by one."""
+        missing = [position for position in positions if position not in self._summary.predictions]
+        for first in range(0, len(missing), _LOGIT_ROWS):
+            rows = missing[first : first + _LOGIT_ROWS]
+            found = summary.top_predictions(self.binding("Predictions"), self.logits(rows), TOP)
+            self._summary.predictions.update(zip(rows, found, strict=True))
+
+    def neuron_norms(self, layer: int) -> Tensor:
+        """[neuron]: the length of what each neuron writes to the stream per unit of activation."""
+        self.shape.site(f"blocks.{layer}.{sites.MLP_POST}")
+        if layer not in self._summary.neuron_norms:
+            self._summary.neuron_norms[layer] = summary.neuron_norms(self.binding("Neuron norms"), layer)
+        return self._summary.neuron_norms[layer].clone()
+
+    def value_norms(self, layer: int) -> Tensor:
+        """[pos, head]: ‖v W_O‖, the length of what a head would write if it attended to that position alone."""
+        return self._through_output(layer, sites.V)
+
+    def head_norms(self, layer: int) -> Tensor:
+        """[pos, head]: ‖z W_O‖, the length of what each head wrote."""
+        return self._through_output(layer, sites.Z)
+
+    def _through_output(self, layer: int, kind: str) -> Tensor:
+        site = self.shape.site(f"blocks.{layer}.{kind}")
+        if site not in self._summary.head_norms:
+            values = self[site.name]
+            self._summary.head_norms[site] = summary.head_norms(self.binding("Head output norms"), layer, values)
+        return self._summary.head_norms[site].clone()
+
+    # The model, memory and files
+
+    @property
+    def attached(self) -> bool:
+        return self._binding is not None
+
+    def binding(self, needed_for: str) -> Binding:
+        binding = self._binding
+        if binding is None:
+            raise DetachedError(
+                f"{needed_for} can't be computed without the weights of {self.shape.name}, and this recording has no "
+                "model. Load that model and call p.attach(rec)."
+            )
+        return binding
+
+    def attach_to(self, binding: Binding) -> None:
+        self.shape.require_same_model(binding.shape)
+        self._binding = binding
+
+    def detach(self) -> Recording:
+        """Let go of the model, first keeping what is needed to view the recording without it."""
+        self._complete_summary()
+        self._binding = self._last_logits = None
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its tensors keep alive, including any shared with a parent or a branch."""
+        return sum(self.storages().values())
+
+    def storages(self) -> dict[int, int]:
+        known = self._summary
+        extras = [*known.neuron_norms.values(), *known.head_norms.values()]
+        extras += [] if self._last_logits is None else [self._last_logits]
+        return storages([*extras, *(column for segment in self.segments for column in segment.columns.values())])
+
+    def save(self, path: PathLike) -> None:
+        self._complete_summary()
+        fileformat.write(path, self.shape, self.recipe, self.segments, self._summary, self.n_positions)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Recording:
+        """A saved recording, with no model. `p.attach(rec)` gives it one."""
+        shape, recipe, segments, known = fileformat.read(path)
+        return cls(shape, recipe, segments, None, known)
+
+    def to_html(self, path: PathLike, *, max_mb: float = 15) -> list[str]:
+        """Write one file that opens with no server or network. Returns what was left out to stay within `max_mb`."""
+        from rikugan.views.html import write_file
+
+        return write_file(self, path, max_mb)
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, the replay itself. None leaves the plain description, where it would be too large."""
+        from rikugan.views.html import notebook_frame
+
+        try:
+            return notebook_frame(self)
+        except RikuganError:
+            return None
+
+    def __repr__(self) -> str:
+        return (
+            f"<Recording of {self.shape.name}: {len(self.recipe.token_ids)} tokens, {self.n_frames} frames, "
+            f"{len(self.recipe.edits)} edits, {size_text(self.nbytes)}>"
+        )
+
+    def _complete_summary(self) -> None:
+        if self._binding is None:
+            return
+        _ = self.tokens, self.text, self.continuation
+        self.predict(range(self.n_positions))
+        for layer in range(self.shape.n_layers):
+            for keep in (self.neuron_norms, self.value_norms, self.head_norms):
+                with suppress(SiteError, UnsupportedModelError):  # not recorded, or quantised: views say so
+                    keep(layer)
+
+    def _positions(self, positions: PositionsLike) -> list[int]:
+        chosen = selection.selector(positions, "positions")
+        return selection.within(selection.resolve(chosen, self.n_positions, self.recipe.spans), self.n_positions)
+
+    def _heads(self, site: Site, heads: Indices) -> list[int]:
+        if "head" not in site.axes:
+            raise ArgumentError(f"{site.name} has no head axis: its axes are {', '.join(site.axes)}.")
+        n_heads = self.shape.dims(site)[site.axes.index("head")] or 0
+        return [index_in(head, n_heads, "head") for head in selection.indices(heads, "heads")]

@@ -1,0 +1,87 @@
+"""Who may use the server. One middleware guards REST and WebSocket alike.
+
+On loopback, `Host` must be a loopback name (against DNS rebinding), and a browser's `Origin` must be the server's own
+or an allowed one (so that a web page can't drive it). With a token, the token takes the place of the `Host` check.
+"""
+
+from __future__ import annotations
+
+import secrets
+from urllib.parse import urlsplit
+
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rikugan.server.messages import Problem
+from rikugan.server.settings import MOST_BODY_BYTES, Settings, is_loopback
+
+_TOO_LARGE = f"The request is larger than the limit of {MOST_BODY_BYTES:,} bytes."
+
+
+class AccessControl:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if refusal := self._refusal(HTTPConnection(scope)):
+            status, code, detail = refusal
+            return await JSONResponse(Problem(code=code, detail=detail).model_dump(), status)(scope, receive, send)
+        received = 0
+
+        async def limited() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MOST_BODY_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        return await self._app(scope, limited, send)
+
+    def _refusal(self, request: HTTPConnection) -> tuple[int, str, str] | None:
+        settings, headers = self._settings, request.headers
+        host, origin, path = headers.get("host", ""), headers.get("origin"), request.scope["path"]
+        # The page's own files hold nothing private, and it must load in order to say that the token is missing.
+        public = path in ("/", "/health") or path.startswith("/assets/")
+        if settings.token is None and not is_loopback(_hostname(host)):
+            return (
+                403,
+                "ForeignHost",
+                f"This server answers to localhost, not to {host!r}. To reach it by name, start it with --token.",
+            )
+        if origin is not None and origin not in settings.allowed_origins and origin.partition("://")[2] != host:
+            return (
+                403,
+                "ForeignOrigin",
+                f"Pages from {origin} may not use this server. To allow them, start it with --allow-origin {origin}.",
+            )
+        if origin is None and not public and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            return 403, "ForeignOrigin", "Links and images on other sites may not use this server."
+        if settings.token is not None and not public and not _has_token(request, settings.token):
+            return (
+                401,
+                "BadToken",
+                (
+                    "The token is missing or wrong. Open the address that the server printed, with its ?token=…, "
+                    "or send the header 'Authorization: Bearer <token>'."
+                ),
+            )
+        length = headers.get("content-length", "")
+        return (413, "TooLarge", _TOO_LARGE) if length.isdecimal() and int(length) > MOST_BODY_BYTES else None
+
+
+def _hostname(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _has_token(request: HTTPConnection, token: str) -> bool:
+    offered = (request.query_params.get("token", ""), request.headers.get("authorization", "").partition(" ")[2])
+    return any(secrets.compare_digest(found.encode(), token.encode()) for found in offered)

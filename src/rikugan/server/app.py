@@ -1,0 +1,84 @@
+"""The FastAPI application: routes, the socket, the page, and the middleware around them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request, WebSocket
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import FileResponse, JSONResponse
+from starlette.staticfiles import StaticFiles
+
+from rikugan.core.errors import RikuganError
+from rikugan.core.version import __version__
+from rikugan.server.access import AccessControl
+from rikugan.server.errors import malformed, problem, status_of
+from rikugan.server.messages import Problem
+from rikugan.server.routes import Bench, files, inference, models, recordings
+from rikugan.server.settings import Settings
+from rikugan.server.socket import Connection
+from rikugan.server.workbench import Workbench
+from rikugan.views.bundle import page_folder
+
+_PAGE_HEADERS = {
+    # connect-src is open because the user may `connect` to another server, or open a replay by its address.
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' blob: data:; "
+    "worker-src 'self' blob:; connect-src * blob: data:; frame-ancestors 'self'; base-uri 'none'",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+def create_app(settings: Settings, on_start: Callable[[Workbench], None]) -> FastAPI:
+    """`on_start` runs on the event loop before the first request, and gives the workbench its model."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.bench = bench = Workbench(settings)
+        on_start(bench)
+        try:
+            yield
+        finally:
+            bench.close()
+
+    # FastAPI's documentation pages load from a CDN, so only /openapi.json is served.
+    app = FastAPI(title="Rikugan", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+    for module in (models, inference, recordings, files):
+        app.include_router(module.router, responses={"4XX": {"model": Problem}})
+    folder = page_folder()
+    app.mount("/assets", StaticFiles(directory=folder / "assets"))
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> FileResponse:
+        return FileResponse(folder / "index.html", headers=_PAGE_HEADERS)
+
+    @app.websocket("/ws")
+    async def socket(websocket: WebSocket, bench: Bench) -> None:
+        await Connection(websocket, bench).serve()
+
+    for kind in (RikuganError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(AccessControl, settings=settings)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[files.NOTES_HEADER],
+            allow_private_network=True,
+        )
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, HTTPException):
+        return JSONResponse(
+            Problem(code="HttpError", detail=error.detail).model_dump(), error.status_code, error.headers
+        )
+    if isinstance(error, RequestValidationError):
+        error = malformed(error.errors())
+    return JSONResponse(problem(error).model_dump(), status_of(error))

@@ -1,0 +1,147 @@
+"""The server's one model: loading it, unloading it, and telling every client."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+
+import torch
+
+from rikugan.core.errors import CancelledError, PromptError, RikuganError
+from rikugan.model import loading
+from rikugan.model.catalog import full_id
+from rikugan.prober import Prober
+from rikugan.recording.recording import Recording
+from rikugan.recording.ring import Ring
+from rikugan.server.errors import BusyError, NoModelError, log
+from rikugan.server.folders import model_source
+from rikugan.server.messages import Loading
+from rikugan.server.settings import OPENING_PROMPT, Settings
+from rikugan.server.worker import Task, Worker
+
+_SECONDS_BETWEEN_REPORTS = 0.2
+
+
+class ModelHost:
+    def __init__(self, settings: Settings, worker: Worker, ring: Ring, on_change: Callable[[], None]) -> None:
+        self.prober: Prober | None = None
+        self.loading: Loading | None = None
+        self.load_error: str | None = None
+        self.opening: str | None = None
+        """The id of the example run made when the model arrived, so that the page never opens empty."""
+        self._settings = settings
+        self._worker = worker
+        self._ring = ring
+        self._on_change = on_change
+        self._reported = 0.0
+
+    def require(self) -> Prober:
+        prober = self.prober
+        if prober is not None:
+            return prober
+        if self.loading is not None:
+            raise NoModelError(f"{self.loading.name} is still loading. Try again when it is ready.")
+        raise NoModelError("No model is loaded. Load one first, for example with `load gpt2`.")
+
+    def load(self, name: str) -> Task:
+        settings = self._settings
+        if self.loading is not None:
+            raise BusyError(f"{self.loading.name} is loading. Wait for it, or cancel it.")
+        trusted = settings.model is not None and full_id(name) == full_id(settings.model)
+        source = name if trusted else model_source(name, settings.folders)
+        options = settings.options if trusted else replace(settings.options, revision=None, trust_remote_code=False)
+        task = Task(secrets.token_hex(6))
+
+        def report(stage: str, done: int, total: int) -> None:
+            if task.cancel.is_set():
+                raise CancelledError(f"Loading {name} was cancelled.")
+            self.loading = Loading(name=name, stage=f"Downloading {stage}", done_bytes=done, total_bytes=total)
+            if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
+                self._reported = time.monotonic()
+                self._on_change()
+
+        def work() -> None:
+            try:
+                loading.choose_device(options.device)
+                found = loading.fetch(
+                    source, revision=options.revision, trust_remote_code=options.trust_remote_code, progress=report
+                )
+                self._release()  # only now, so that a misspelt name costs nothing and two models never share the memory
+                self.loading = Loading(name=name, stage="Reading the weights")
+                self._on_change()
+                self._install(
+                    Prober(*loading.read(found, device=options.device, dtype=options.dtype), revision=found.commit)
+                )
+            except RikuganError as error:
+                self.load_error = str(error)
+                raise
+
+        return self._change(task, Loading(name=name, stage="Finding the model"), work)
+
+    def adopt(self, prober: Prober, opening: Recording | None) -> Task:
+        """Serve a model that is already in memory."""
+        state = Loading(name=prober.shape.name, stage="Running the first prompt")
+        return self._change(Task(secrets.token_hex(6)), state, lambda: self._install(prober, opening))
+
+    def present(self, recording: Recording) -> None:
+        """Make a recording the one that a page opens on."""
+        key = secrets.token_hex(6)
+        self._ring.put(key, recording)
+        self.opening = key
+
+    def unload(self) -> Task:
+        self._worker.cancel()
+
+        def work() -> None:
+            self._release()
+            self._on_change()
+
+        return self._worker.submit(Task(secrets.token_hex(6)), work)
+
+    def _change(self, task: Task, state: Loading, work: Callable[[], None]) -> Task:
+        def settle() -> None:
+            self.loading = None
+            self._on_change()
+
+        self.loading, self.load_error = state, None
+        try:
+            self._worker.submit(task, work, settle)
+        except BusyError:
+            self.loading = None
+            raise
+        self._on_change()
+        return task
+
+    def _install(self, prober: Prober, opening: Recording | None = None) -> None:
+        for entry in self._ring.entries().values():
+            if entry.recording is not None and not entry.recording.attached:
+                with suppress(RikuganError):  # another model's
+                    prober.attach(entry.recording)
+        try:
+            self.present(prober.run(OPENING_PROMPT) if opening is None else copy(opening))
+        except PromptError:  # no tokenizer, or a tiny context
+            self.present(prober.run([0, 1]))
+        self.prober = prober
+
+    def _release(self) -> None:
+        """Recordings stay viewable, and nothing keeps the weights alive."""
+        if self.prober is None:
+            return
+        self.prober = None
+        for key, entry in self._ring.entries().items():
+            try:
+                if entry.recording is not None:
+                    entry.recording.detach()
+            except RikuganError as error:
+                log.warning("The recording %s still holds its model: %s", key, error)
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc keeps freed memory from the system until asked

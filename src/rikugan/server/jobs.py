@@ -1,0 +1,47 @@
+"""From a request to the library call that it means. Mistakes surface here, before the job joins the queue."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rikugan.core.edit import Edit
+from rikugan.engine.placing import place_all
+from rikugan.model.prompts import encode
+from rikugan.prober import Prober
+from rikugan.recording.recording import Recording
+from rikugan.server.messages import Branch, ChatMessage, EditSpec, Job, Run
+
+GENERATED_BY_DEFAULT = 40
+
+
+def edits_of(specs: Sequence[EditSpec]) -> list[Edit]:
+    return [Edit.from_dict(spec.model_dump()) for spec in specs]
+
+
+def prompt_of(job: Run) -> Any:
+    if isinstance(job.prompt, str):
+        return job.prompt
+    return [item.model_dump() if isinstance(item, ChatMessage) else item for item in job.prompt]
+
+
+def max_tokens_of(job: Run) -> int | None:
+    """None for a plain run."""
+    return job.max_tokens or (GENERATED_BY_DEFAULT if job.type == "generate" else None)
+
+
+def prepare(prober: Prober, job: Job, parent: Recording | None, cancel: threading.Event) -> Iterator[Recording]:
+    """Each state of the new recording. The model isn't touched until the first is asked for."""
+    edits = edits_of(job.edits)
+    if isinstance(job, Run):
+        prompt = prompt_of(job)
+        if (max_tokens := max_tokens_of(job)) is not None:
+            return prober.stream(prompt, max_tokens, job.temperature, job.seed, job.stop_at_eos, edits, cancel=cancel)
+        encoded = encode(prober.binding, prompt)
+        place_all(edits, prober.shape, encoded, len(encoded.ids))
+        return (prober.run(prompt, edits, cancel=cancel) for _ in range(1))
+    assert parent is not None
+    if isinstance(job, Branch):
+        return prober.stream_branch(parent, job.at, edits, job.max_tokens, cancel=cancel)
+    return (prober.rerun(parent, parent.edits[: job.keep] + edits, cancel=cancel) for _ in range(1))

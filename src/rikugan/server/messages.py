@@ -1,0 +1,238 @@
+"""Every message between the page and the server. The page's TypeScript is generated from these."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from rikugan.recording.recipe import StopReason
+from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
+
+RecordingId = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,40}$")]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+
+
+class Span(Strict):
+    start: int | None = None
+    stop: int | None = None
+
+
+class EditSpec(Strict):
+    """`Edit.to_dict()`"""
+
+    site: str
+    op: str
+    positions: list[int] | Span | str | None = None
+    heads: list[int] | None = None
+    neurons: list[int] | None = None
+    keys: list[int] | Span | str | None = None
+    params: dict[str, Any] = Field(default_factory=dict)
+    tensors: dict[str, Any] = Field(default_factory=dict)
+
+
+class ChatMessage(Strict):
+    role: str
+    content: str
+
+
+class Request(Strict):
+    request: int | None = None
+    """Any number of the client's choice; every answer repeats it."""
+
+
+class Work(Request):
+    """A request that makes a recording. It is answered by level 1 batches, of which the last is `final`."""
+
+    id: RecordingId | None = None
+    """The id for the new recording; by default a random one."""
+    edits: list[EditSpec] = Field(default=[], max_length=4096)
+
+
+class Run(Work):
+    """One forward pass, or with `max_tokens` a generation."""
+
+    type: Literal["run", "generate"] = "run"
+    prompt: str | list[int] | list[ChatMessage]
+    max_tokens: Count | None = None
+    temperature: float = 0.0
+    seed: int = 0
+    stop_at_eos: bool = True
+
+
+class Rerun(Work):
+    """The same tokens, with the first `keep` of the recording's own edits (by default all), and then `edits`."""
+
+    type: Literal["rerun"]
+    recording: RecordingId | None = None
+    keep: int | None = Field(default=None, ge=0)
+
+
+class Branch(Work):
+    type: Literal["branch"]
+    recording: RecordingId | None = None
+    at: int
+    max_tokens: Count | None = None
+
+
+class View(Request, ViewQuery):
+    type: Literal["view"]
+    recording: RecordingId | None = None
+    against: RecordingId | None = None
+    slot: str | None = Field(default=None, max_length=100)
+    """A newer request for the same slot replaces one that is still waiting. By default, the view's name."""
+
+
+class Follow(Request):
+    """A recording's level 1 batches, from the start until its generation ends."""
+
+    type: Literal["follow"]
+    recording: RecordingId | None = None
+
+
+class Cancel(Request):
+    """Stop the job that makes one recording, or by default every job."""
+
+    type: Literal["cancel"]
+    recording: RecordingId | None = None
+
+
+class AskStatus(Request):
+    type: Literal["status"]
+
+
+Job = Run | Rerun | Branch
+ClientMessage = Annotated[Run | Rerun | Branch | View | Follow | Cancel | AskStatus, Field(discriminator="type")]
+
+
+class Loading(BaseModel):
+    name: str
+    stage: str
+    done_bytes: int = 0
+    total_bytes: int = 0
+
+
+class Status(BaseModel):
+    """Sent to every client when the model changes."""
+
+    type: Literal["status"] = "status"
+    request: int | None = None
+    model: ModelInfo | None
+    device: str | None
+    chat: bool
+    loading: Loading | None
+    load_error: str | None
+    opening: str | None
+    """The id of the example run that was made when the model arrived."""
+    latest: str | None
+
+
+class Problem(BaseModel):
+    """The body of every REST error too."""
+
+    type: Literal["error"] = "error"
+    request: int | None = None
+    code: str
+    detail: str
+
+
+class Done(BaseModel):
+    type: Literal["cancelled", "superseded"]
+    request: int | None
+
+
+ServerMessage = Status | Problem | Done
+
+
+class RunBody(Run):
+    wait: bool | None = None
+    """Whether to answer only when the work is done. By default a run waits and a generation doesn't."""
+
+
+class InferenceState(BaseModel):
+    state: Literal["idle", "running", "complete", "cancelled", "failed"]
+    recording: str | None = None
+    n_frames: int = 0
+    stop_reason: StopReason | None = None
+    error: str | None = None
+
+
+class ModelEntry(BaseModel):
+    id: str
+    alias: str | None
+    note: str
+    size_mb: int
+    on_disk: bool
+    loaded: bool
+
+
+class SiteEntry(BaseModel):
+    hook: str
+    hook_hf: str
+    axes: list[str]
+    shape: list[int | None]
+
+
+class LayerEntry(BaseModel):
+    layer: int
+    sites: list[SiteEntry]
+
+
+class RecordingEntry(BaseModel):
+    id: str
+    model: str
+    n_tokens: int
+    stored: bool
+    """False if only its recipe is left, from which a request for it runs it again."""
+
+
+class FrameEntry(BaseModel):
+    timestep: int
+    seq_position: int
+    timestamp: float | None
+    """When the frame was computed, in seconds since 1970; None if that was before this server started."""
+    token: str
+    generated_token: str | None
+
+
+class FrameDetail(FrameEntry):
+    recording: str
+    tokens: list[str]
+    predictions: list[Candidate]
+    block_heat: list[float]
+
+
+class Step(Strict):
+    """One entry of a tab's log that made a recording, and the model that it ran on."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    job: Annotated[Run | Rerun | Branch, Field(discriminator="type")]
+
+
+class Reading(Strict):
+    """Something that was inspected."""
+
+    recording: RecordingId
+    unit: Unit
+    position: int
+
+
+class ScriptRequest(Strict):
+    steps: list[Step] = Field(max_length=10_000)
+    readings: list[Reading] = Field(default=[], max_length=10_000)
+    recordings: list[RecordingId] = Field(default=[], max_length=10_000)
+    """Any more that the script should make, such as one that another client started."""
+
+
+class Investigation(Strict):
+    recordings: list[RecordingId] = Field(max_length=1000)
+    page: dict[str, Any]
+    """The tab's own state, which the server only keeps."""
+
+
+class InvestigationEntry(BaseModel):
+    name: str
+    size_bytes: int
+    modified: float

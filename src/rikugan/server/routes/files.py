@@ -1,0 +1,134 @@
+"""Exports, which the client downloads, and investigations, which the server keeps."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from fastapi import APIRouter
+from starlette.background import BackgroundTask
+from starlette.responses import FileResponse, PlainTextResponse
+
+from rikugan.core.errors import ArgumentError, PromptError, RikuganError
+from rikugan.model.prompts import encode
+from rikugan.server import investigations
+from rikugan.server.errors import NotFoundError
+from rikugan.server.messages import EditSpec, Investigation, InvestigationEntry, Run, ScriptRequest, Step
+from rikugan.server.routes import Bench
+from rikugan.server.script import write_script
+from rikugan.server.workbench import Workbench
+from rikugan.views import activations, html
+
+router = APIRouter()
+NOTES_HEADER = "Rikugan-Notes"
+
+
+@router.get("/export/activations", response_class=FileResponse)
+async def export_activations(
+    bench: Bench,
+    recording: str | None = None,
+    first: int = 0,
+    last: int | None = None,
+    format: activations.Format = "safetensors",
+) -> FileResponse:
+    rec = await bench.recording(recording)
+    return await _download(
+        f"activations.{format}", lambda path: activations.write_activations(rec, path, first, last, format)
+    )
+
+
+@router.get("/export/recording", response_class=FileResponse)
+async def export_recording(
+    bench: Bench,
+    recording: str | None = None,
+    format: Literal["rikugan", "html"] = "rikugan",
+    max_mb: float = html.DEFAULT_MB,
+) -> FileResponse:
+    """For HTML, the header Rikugan-Notes lists what was left out to stay within `max_mb`."""
+    rec = await bench.recording(recording)
+    return await _download(
+        f"recording.{format}", rec.save if format == "rikugan" else lambda path: html.write_file(rec, path, max_mb)
+    )
+
+
+@router.post("/export/python", response_class=PlainTextResponse)
+async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
+    logged = {step.job.id for step in body.steps}
+    steps = [_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged] + body.steps
+    script = await asyncio.to_thread(lambda: write_script([_with_text(bench, step) for step in steps], body.readings))
+    return PlainTextResponse(script, media_type="text/x-python")
+
+
+@router.get("/investigations")
+async def list_investigations(bench: Bench) -> list[InvestigationEntry]:
+    return await asyncio.to_thread(investigations.listed, bench.settings.folders)
+
+
+@router.put("/investigations/{name:path}")
+async def save_investigation(name: str, body: Investigation, bench: Bench, replace: bool = False) -> InvestigationEntry:
+    path = investigations.path_of(name, bench.settings.folders)
+    if path.exists() and not replace:
+        raise ArgumentError(
+            f"There is an investigation called {name!r} already. Choose another name, or add --replace."
+        )
+    recordings = {key: await bench.recording(key) for key in body.recordings}
+    await asyncio.to_thread(investigations.save, path, body, recordings)
+    return investigations.entry_of(path)
+
+
+@router.post("/investigations/{name:path}/open")
+async def open_investigation(name: str, bench: Bench) -> Investigation:
+    """Put its recordings back under their ids, and return the tab's state."""
+    folders = bench.settings.folders
+    investigation, recordings = await asyncio.to_thread(
+        investigations.load, investigations.path_of(name, folders), folders
+    )
+    for key, recording in recordings.items():
+        with suppress(RikuganError):  # no model, or another one: it stays viewable
+            bench.host.require().attach(recording)
+        bench.ring.put(key, recording)
+    return investigation
+
+
+async def _download(name: str, write: Callable[[Path], Sequence[str] | None]) -> FileResponse:
+    """Written outside the views' thread, so that scrubbing goes on meanwhile."""
+    folder = tempfile.TemporaryDirectory(prefix="rikugan-")
+    try:
+        notes = await asyncio.to_thread(write, Path(folder.name) / name)
+    except BaseException:
+        folder.cleanup()
+        raise
+    headers = {NOTES_HEADER: json.dumps(notes or [])}
+    return FileResponse(
+        Path(folder.name) / name, headers=headers, filename=name, background=BackgroundTask(folder.cleanup)
+    )
+
+
+def _step_from_recipe(bench: Workbench, key: str) -> Step:
+    """For a recording that the tab didn't make: one run over its tokens has the same value at every position."""
+    entry = bench.ring.get(key)
+    if entry is None:
+        raise NotFoundError(
+            f"This server no longer has the recording {key}, and the tab's log doesn't say how it was made."
+        )
+    shape, recipe = entry.shape, entry.recipe
+    edits = [EditSpec.model_validate(edit.to_dict()) for edit in recipe.edits]
+    job = Run(id=key, prompt=list(recipe.token_ids[: recipe.n_positions]), edits=edits)
+    return Step(model=shape.name, revision=shape.revision, dtype=shape.dtype, job=job)
+
+
+def _with_text(bench: Workbench, step: Step) -> Step:
+    """Text reads better than ids, where it gives exactly those ids."""
+    prober, job = bench.host.prober, step.job
+    ids = [token for token in job.prompt if isinstance(token, int)] if isinstance(job, Run) else []
+    if ids and prober is not None and prober.shape.name == step.model:
+        with suppress(PromptError):
+            text = prober.binding.vocabulary.text(encode(prober.binding, ids).ids)
+            if list(encode(prober.binding, text).ids) == ids:
+                return step.model_copy(update={"job": job.model_copy(update={"prompt": text})})
+    return step

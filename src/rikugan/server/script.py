@@ -1,0 +1,105 @@
+"""A tab's steps as a Python script that gives the same numbers. Values are written by `repr`, so text stays text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rikugan.core.edit import Edit
+from rikugan.model import sites
+from rikugan.server.errors import NotFoundError
+from rikugan.server.jobs import edits_of, max_tokens_of, prompt_of
+from rikugan.server.messages import Branch, EditSpec, Job, Reading, Run, Step
+
+_HEADER = '''"""Repeats an investigation from Rikugan's page with the library."""
+
+import rikugan as rk
+
+
+def report(name, rec):
+    print(f"{name}: {rec.text!r}")
+    for found in rec.predictions():
+        print(f"  {found.prob:.6f}  {found.token!r}")
+'''
+
+
+def write_script(steps: Sequence[Step], readings: Sequence[Reading]) -> str:
+    lines, names, loaded = [_HEADER], dict[str | None, str](), None
+    for step in steps:
+        if (model := (step.model, step.revision, step.dtype)) != loaded:
+            loaded = model
+            lines += ["", f"p = rk.load({_arguments(step.model, revision=step.revision, dtype=step.dtype)})"]
+        name = f"rec{len(names) + 1}"
+        lines += ["", f"{name} = {_call(step.job, names)}", f"report({name!r}, {name})"]
+        lines += dict.fromkeys(_reading(name, reading) for reading in readings if reading.recording == step.job.id)
+        names[step.job.id] = name
+    return "\n".join(lines) + "\n"
+
+
+def _call(job: Job, names: dict[str | None, str]) -> str:
+    edits = f"[{', '.join(_edits(job.edits))}]"
+    with_edits = f", edits={edits}" if job.edits else ""
+    if isinstance(job, Run):
+        if (max_tokens := max_tokens_of(job)) is None:
+            return f"p.run({_literal(prompt_of(job))}{with_edits})"
+        options = {"max_tokens": max_tokens, "temperature": job.temperature, "seed": job.seed}
+        arguments = _arguments(prompt_of(job), **options, stop_at_eos=None if job.stop_at_eos else False)
+        return f"p.generate({arguments}{with_edits})"
+    if job.recording not in names:
+        raise NotFoundError(
+            f"The log doesn't say how the recording {job.recording} was made. Use `export recording` to keep it."
+        )
+    parent = names[job.recording]
+    if isinstance(job, Branch):
+        return f"p.branch({parent}, {_arguments(at=job.at, max_tokens=job.max_tokens)}{with_edits})"
+    kept = "" if job.keep == 0 else f"{parent}.edits{'' if job.keep is None else f'[:{job.keep}]'} + "
+    return f"p.rerun({parent}, edits={kept}{edits})"
+
+
+def _edits(specs: Sequence[EditSpec]) -> Iterator[str]:
+    for edit in edits_of(specs):
+        selectors = {name: getattr(edit, name) for name in ("positions", "heads", "neurons", "keys")}
+        if edit.op == "skip" and (layer := edit.site.removeprefix("blocks.")).isdecimal():
+            yield f"rk.Edit.skip({_arguments(int(layer), **selectors)})"
+        elif _has_constructor(edit):
+            values = (value.tolist() for value in edit.tensors.values())
+            yield f"rk.Edit.{edit.op}({_arguments(edit.site, *values, **selectors)})"
+        else:
+            yield f"rk.Edit.from_dict({_literal(edit.to_dict())})"
+
+
+def _has_constructor(edit: Edit) -> bool:
+    return (edit.op, list(edit.tensors)) in (("zero", []), ("set", ["value"]), ("add", ["value"]), ("scale", ["value"]))
+
+
+def _reading(name: str, reading: Reading) -> str:
+    unit, at = reading.unit, reading.position
+
+    def site(kind: str) -> str:
+        return f"{name}[{sites.Site(unit.layer, kind).name!r}]"
+
+    label, value = {
+        "layer": (f"layer {unit.layer}", f"({site(sites.RESID_POST)} - {site(sites.RESID_PRE)})[{at}].norm()"),
+        "head": (f"head {unit.layer}.{unit.index}", f"{name}.head_norms({unit.layer})[{at}, {unit.index}]"),
+        "neuron": (f"neuron {unit.layer} {unit.index}", f"{site(sites.MLP_POST)}[{at}, {unit.index}]"),
+        "edge": (
+            f"edge {unit.layer}.{unit.index} {unit.key}",
+            f"{site(sites.PATTERN)}[{unit.index}, {at}, {unit.key}]",
+        ),
+    }[unit.kind]
+    return f"print({f'  {label} at token {at}:'!r}, {value}.item())"
+
+
+def _arguments(*positional: Any, **named: Any) -> str:
+    return ", ".join(
+        [*map(_literal, positional), *(f"{key}={_literal(value)}" for key, value in named.items() if value is not None)]
+    )
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_literal(item)}' for key, item in value.items())}}}"
+    return f"float({str(value)!r})" if isinstance(value, float) and not math.isfinite(value) else repr(value)

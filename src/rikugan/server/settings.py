@@ -1,0 +1,44 @@
+"""How a server is set up, and its limits. This module imports no torch."""
+
+from __future__ import annotations
+
+import ipaddress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+DEFAULT_PORT = 8080
+MOST_BODY_BYTES = 32_000_000
+MOST_QUEUED_JOBS = 64
+MOST_OPEN_REQUESTS = 256
+ACK_WINDOW = 16
+OPENING_PROMPT = "The Eiffel Tower is located in the city of"
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: str | None = None
+    dtype: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = None
+    """Loaded at start. Only this model gets the `revision` and `trust_remote_code` of `options`."""
+    options: LoadOptions = field(default_factory=LoadOptions)
+    host: str = "127.0.0.1"
+    port: int | None = None
+    """None: the first free one from 8080. 0: any free one."""
+    token: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    folders: tuple[Path, ...] = field(default_factory=lambda: (Path.cwd(),))
+    ring_bytes: int = 2_000_000_000
+    ack_timeout: float = 30.0
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,151 @@
+"""What the server owns: the model, the recordings by id, and the jobs that make them."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from rikugan.core.errors import ArgumentError, CancelledError, EditError
+from rikugan.engine import runs
+from rikugan.recording.recording import Recording
+from rikugan.recording.ring import Ring
+from rikugan.server import jobs
+from rikugan.server.errors import NotFoundError
+from rikugan.server.host import ModelHost
+from rikugan.server.messages import InferenceState, Job, Run, Status
+from rikugan.server.settings import Settings
+from rikugan.server.worker import Task, Worker
+from rikugan.views.info import model_info
+
+T = TypeVar("T")
+
+
+class Workbench:
+    """Create and use it on the event loop."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.ring = Ring(settings.ring_bytes)
+        self.worker = Worker()
+        self.host = ModelHost(settings, self.worker, self.ring, self._announce)
+        self.watchers: set[asyncio.Event] = set()
+        """Each is set whenever the status changes."""
+        self.frame_times: dict[str, list[float]] = {}
+        self.state = InferenceState(state="idle")
+        """Of the job that was asked for last."""
+        self._latest: tuple[str | None, str | None] = (None, None)
+        self._loop = asyncio.get_running_loop()
+        self._viewer = ThreadPoolExecutor(1, thread_name_prefix="rikugan-views")
+
+    def close(self) -> None:
+        self.worker.close()
+        self._viewer.shutdown(wait=False, cancel_futures=True)
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Views have a thread of their own, so that scrubbing goes on during a generation or a download."""
+        return await self._loop.run_in_executor(self._viewer, work)
+
+    def status(self, request: int | None = None) -> Status:
+        prober = self.host.prober
+        return Status(
+            request=request,
+            model=None if prober is None else model_info(prober.shape),
+            device=None if prober is None else str(prober.binding.device),
+            chat=bool(prober and getattr(prober.binding.vocabulary.tokenizer, "chat_template", None)),
+            loading=self.host.loading,
+            load_error=self.host.load_error,
+            opening=self.host.opening,
+            latest=self.latest,
+        )
+
+    @property
+    def latest(self) -> str | None:
+        """The newest recording that a client asked for on this model, or else its opening run."""
+        key, opening_then = self._latest
+        return key if key is not None and opening_then == self.host.opening else self.host.opening
+
+    def resolve(self, key: str | None) -> str:
+        key = key or self.latest
+        if key is None:
+            self.host.require()
+            raise NotFoundError("Nothing has been recorded yet. Run a prompt first.")
+        return key
+
+    async def recording(self, key: str | None) -> Recording:
+        """A recording as it now stands. One that was evicted is run again from its recipe."""
+        key = self.resolve(key)
+        while (task := self.worker.tasks.get(key)) is not None:
+            if task.recording is not None:
+                return task.recording
+            await task.changed.wait()
+        entry = self.ring.get(key)
+        if entry is None:
+            raise NotFoundError(f"This server has no recording {key}. It may have restarted: run the prompt again.")
+        if entry.recording is not None:
+            return entry.recording
+        prober, task = self.host.require(), Task(key)
+        entry.shape.require_same_model(prober.shape)
+        self._submit(task, (runs.rerun(prober.binding, entry.recipe, None, None, task.cancel) for _ in range(1)))
+        await task.wait()
+        assert task.recording is not None
+        return task.recording
+
+    async def start(self, job: Job) -> Task:
+        prober, task = self.host.require(), Task(job.id or secrets.token_hex(6))
+        parent = None if isinstance(job, Run) else await self.recording(job.recording)
+        states = await asyncio.to_thread(jobs.prepare, prober, job, parent, task.cancel)
+        if task.key in self.worker.tasks or self.ring.get(task.key) is not None:
+            raise ArgumentError(f"There is a recording {task.key} already. Choose another id, or leave it out.")
+        if prober is not self.host.prober:
+            raise CancelledError("The model was changed before the job started.")
+        before, self.state = self.state, InferenceState(state="running", recording=task.key)
+        try:
+            return self._submit(task, states, asked=True)
+        except Exception:
+            self.state = before
+            raise
+
+    def _submit(self, task: Task, states: Iterator[Recording], *, asked: bool = False) -> Task:
+        prober, times = self.host.prober, list[float]()
+
+        def work() -> None:
+            if prober is not self.host.prober:
+                raise CancelledError("The model was changed before the job started.")
+            try:
+                for recording in states:
+                    recording.predictions()  # now, while the logits that the model just computed are at hand
+                    times.extend([time.time()] * (recording.n_frames - len(times)))
+                    task.recording = recording
+                    if asked:
+                        self.frame_times[task.key] = times
+                        self._latest = (task.key, self.host.opening)
+                    self._report(task, over=False)
+                    task.announce()
+            except EditError as error:
+                task.recording, error.recording = error.recording or task.recording, None
+                raise
+
+        def settle() -> None:
+            if task.recording is not None:
+                self.ring.put(task.key, task.recording)
+            for forgotten in self.frame_times.keys() - self.ring.entries().keys():
+                del self.frame_times[forgotten]
+            self._report(task, over=True)
+
+        return self.worker.submit(task, work, settle)
+
+    def _report(self, task: Task, *, over: bool) -> None:
+        if self.state.recording == task.key:
+            self.state = task.state(over=over)
+
+    def _announce(self) -> None:
+        def wake() -> None:
+            for watcher in self.watchers:
+                watcher.set()
+
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(wake)

@@ -1,0 +1,21 @@
+"""Matching the positions of two recordings by a diff of their tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+
+
+def align(ours: Sequence[int], theirs: Sequence[int]) -> list[int | None]:
+    """For each of our positions, theirs or None.
+
+    Equal runs match, and so does a replaced run of the same length: " France" against " Italy" is the point of a
+    comparison. Runs of unequal length have no true pairing, and stay unmatched.
+    """
+    if len(ours) == len(theirs) and sum(a != b for a, b in zip(ours, theirs, strict=True)) <= 1:
+        return list(range(len(ours)))  # a diff can pair repeated tokens across a single change
+    aligned: list[int | None] = [None] * len(ours)
+    for _, start, stop, their_start, their_stop in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
+        if stop - start == their_stop - their_start:
+            aligned[start:stop] = range(their_start, their_stop)
+    return aligned

@@ -1,0 +1,110 @@
+"""The page as files: one HTML file with a replay inside, a frame for a notebook, or a folder for any web host."""
+
+from __future__ import annotations
+
+import html
+import json
+import math
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from rikugan.core.errors import ArgumentError, FileError
+from rikugan.core.files import PathLike, replacing
+from rikugan.core.text import printable
+from rikugan.recording.recording import Recording
+from rikugan.views import replay
+from rikugan.views.bundle import page_folder
+
+DEFAULT_MB = 15.0
+NOTEBOOK_MB = 6.0
+_SITE_MARK = 'id="rikugan-site"'
+
+_TEMPLATE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="generator" content="Rikugan">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="dark">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{style}</style>
+</head>
+<body>
+<div id="root"><p style="margin:2em">Opening the replay. If this stays, scripts are blocked or the file is damaged:
+copy it again, or export it again.</p></div>
+<script type="module">{script}</script>
+<script type="application/json" id="rikugan-replay">{replay}</script>
+</body>
+</html>
+"""
+
+
+def single_file(rec: Recording, max_mb: float = DEFAULT_MB) -> tuple[str, list[str]]:
+    """The HTML, of at most `max_mb` megabytes, and what was left out of it."""
+    if not isinstance(max_mb, int | float) or not 0 < max_mb < math.inf:
+        raise ArgumentError(f"max_mb is {max_mb!r}, but it must be a positive number of megabytes.")
+    assets = page_folder() / "assets"
+    script, style = (next(assets.glob(pattern)).read_text("utf-8") for pattern in ("index-*.js", "*.css"))
+    # These would end or confuse the script element. They occur only in strings, where \x3c means the same.
+    script = re.sub(r"<(?=/?script|!--)", r"\\x3c", script, flags=re.IGNORECASE)
+    parts = {"title": html.escape(title_of(rec)), "style": style, "script": script}
+    built = replay.build(rec, int(max_mb * 1e6) - len(_TEMPLATE.format(**parts, replay="").encode()))
+    return _TEMPLATE.format(**parts, replay=replay.script_safe(built.model_dump_json())), built.omitted
+
+
+def write_file(rec: Recording, path: PathLike, max_mb: float = DEFAULT_MB) -> list[str]:
+    with replacing(path) as temporary:
+        text, omitted = single_file(rec, max_mb)
+        temporary.write_bytes(text.encode())
+    return omitted
+
+
+def notebook_frame(rec: Recording) -> str:
+    """Sandboxed, so that the page and the notebook can't reach each other."""
+    document = html.escape(single_file(rec, NOTEBOOK_MB)[0])
+    style = "width:100%;height:720px;border:0"
+    return f'<iframe sandbox="allow-scripts allow-downloads" style="{style}" srcdoc="{document}"></iframe>'
+
+
+def write_site(
+    folder: PathLike, recordings: Mapping[str, Recording], max_mb: float = DEFAULT_MB
+) -> dict[str, list[str]]:
+    """The page with a replay for each name, added to those that the folder has. Returns what each left out."""
+    target = Path(folder).expanduser()
+    index, omitted = target / "index.html", {}
+    try:
+        listed = _listed(index)
+        (target / "replays").mkdir(parents=True, exist_ok=True)
+        shutil.copytree(page_folder() / "assets", target / "assets", dirs_exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Can't write the site in {target}: {error.strerror or error}.") from error
+    for name, rec in recordings.items():
+        built, url = replay.build(rec, int(max_mb * 1e6)), f"replays/{name}.json"
+        with replacing(target / url) as temporary:
+            temporary.write_bytes(built.model_dump_json().encode())
+        listed[url], omitted[name] = title_of(rec), built.omitted
+    entries = replay.script_safe(json.dumps([{"title": title, "url": url} for url, title in listed.items()]))
+    page = (page_folder() / "index.html").read_text("utf-8")
+    with replacing(index) as temporary:
+        temporary.write_text(
+            page.replace("</body>", f'<script type="application/json" {_SITE_MARK}>{entries}</script></body>'), "utf-8"
+        )
+    return omitted
+
+
+def title_of(rec: Recording) -> str:
+    text = " ".join(printable(rec.text).split())
+    return text if len(text) <= 48 else f"{text[:47]}…"
+
+
+def _listed(index: Path) -> dict[str, str]:
+    """The replays of the site that is there already. Anyone else's index.html is left alone."""
+    if not index.exists():
+        return {}
+    found = re.search(f"{_SITE_MARK}>(.*?)</script>", index.read_text("utf-8", errors="replace"))
+    if found is None:
+        raise FileError(f"{index} exists and is not a Rikugan site, so it was left as it is. Choose another folder.")
+    return {entry["url"]: entry["title"] for entry in json.loads(found[1]) if (index.parent / entry["url"]).exists()}

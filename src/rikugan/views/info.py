@@ -1,0 +1,65 @@
+"""Models and recordings, described for the page."""
+
+from __future__ import annotations
+
+from rikugan.engine.runs import stop_notice
+from rikugan.model import sites
+from rikugan.model.shape import LayerShape, ModelShape
+from rikugan.recording.recording import Recording
+from rikugan.views.schema import Candidate, LayerInfo, ModelInfo, RecordingInfo
+
+SHOWN_PREDICTIONS = 10
+
+
+def model_info(shape: ModelShape) -> ModelInfo:
+    def absent(layer: LayerShape, kind: str) -> str | None:
+        return None if kind in layer.paths else layer.missing.get(kind, "This layer has no such site.")
+
+    return ModelInfo(
+        id=shape.name,
+        revision=shape.revision,
+        family=shape.family,
+        dtype=shape.dtype,
+        fingerprint=shape.fingerprint,
+        n_parameters=shape.n_parameters,
+        n_layers=shape.n_layers,
+        n_heads=max(layer.n_heads for layer in shape.layers),
+        d_model=shape.d_model,
+        d_mlp=max(layer.d_mlp for layer in shape.layers),
+        vocab_size=shape.vocab_size,
+        context_length=shape.context_length,
+        layers=[
+            LayerInfo(
+                n_heads=layer.n_heads,
+                n_kv_heads=layer.n_kv_heads,
+                d_mlp=layer.d_mlp,
+                no_attention=absent(layer, sites.PATTERN),
+                no_neurons=absent(layer, sites.MLP_POST),
+            )
+            for layer in shape.layers
+        ],
+    )
+
+
+def recording_info(key: str, rec: Recording) -> RecordingInfo:
+    return RecordingInfo(
+        id=key,
+        model=model_info(rec.shape),
+        tokens=rec.tokens,
+        token_ids=rec.token_ids,
+        text=rec.text,
+        continuation=rec.continuation,
+        prompt_length=rec.prompt_length,
+        n_positions=rec.n_positions,
+        n_frames=rec.n_frames,
+        edits=[repr(edit) for edit in rec.edits],
+        stop_reason=rec.stop_reason,
+        notice=stop_notice(rec.shape, rec.recipe),
+    )
+
+
+def candidates(rec: Recording, positions: range, k: int = SHOWN_PREDICTIONS) -> dict[int, list[Candidate]]:
+    rec.predict(positions)
+    return {
+        position: [Candidate(**found._asdict()) for found in rec.predictions(position, k)] for position in positions
+    }

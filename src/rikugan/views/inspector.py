@@ -1,0 +1,66 @@
+"""Everything that the inspector shows for one layer, head, neuron or edge at one position."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, DetachedError, UnsupportedModelError, index_in
+from rikugan.model import sites
+from rikugan.model.sites import Site
+from rikugan.recording.recording import Recording
+from rikugan.views import quantities
+from rikugan.views.connections import connections
+from rikugan.views.quantities import Moments
+from rikugan.views.schema import Histogram, Inspection, Unit
+
+_BINS = 24
+
+
+def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspection:
+    position = rec.n_positions - 1 if position is None else index_in(position, rec.n_positions, "position")
+    quantity, series, moments = _series(rec, unit, position)
+    value = series[unit.key if unit.kind == "edge" else position]
+    if value.isneginf():
+        raise ArgumentError(f"Position {position} can't attend to position {unit.key}: the mask hides it.")
+    try:
+        found, note = connections(rec, unit, position), None
+    except (DetachedError, UnsupportedModelError) as error:
+        found, note = None, str(error)
+    counts, edges = np.histogram(series[series.isfinite()].double().numpy(), _BINS)
+    return Inspection(
+        unit=unit,
+        position=position,
+        quantity=quantity,
+        value=float(value),
+        z_score=float(moments.z(value)),
+        series=series.masked_fill(series.isneginf(), 0).tolist(),
+        histogram=Histogram(edges=edges.tolist(), counts=counts.tolist()),
+        connections=found,
+        note=note,
+    )
+
+
+def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Moments]:
+    layer = index_in(unit.layer, rec.shape.n_layers, "layer")
+    if unit.kind == "layer":
+        heat = quantities.layer_heat(rec, layer)[0]
+        return "‖resid_post − resid_pre‖", heat, quantities.moments_past_first(heat)
+    if unit.kind == "neuron":
+        active = quantities.read(rec, layer, sites.MLP_POST)
+        return (
+            "activation",
+            active[:, index_in(unit.index, active.shape[1], "neuron")],
+            quantities.moments(rec, layer, sites.MLP_POST),
+        )
+    rec.shape.site(Site(layer, sites.PATTERN).name)
+    head = index_in(unit.index, rec.shape.layers[layer].n_heads, "head")
+    if unit.kind == "head":
+        norms = rec.head_norms(layer)
+        return "‖z W_O‖", norms[:, head], quantities.moments_past_first(norms)
+    index_in(unit.key, rec.n_positions, "position")
+    return (
+        "attention weight",
+        quantities.pattern(rec, layer, [position], head)[0, 0],
+        quantities.moments(rec, layer, sites.PATTERN),
+    )

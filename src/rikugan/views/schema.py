@@ -1,0 +1,186 @@
+"""The types of everything that the page draws. The page's TypeScript is generated from these."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rikugan.recording.recipe import StopReason
+
+ViewName = Literal["heat", "predictions", "attention", "heads", "mlp", "neurons", "sources", "stream"]
+Normalization = Literal["none", "zscore_intra_layer"]
+
+
+class Strict(BaseModel):
+    """What a client sends: an unknown field is a mistake, not something to ignore."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class Candidate(BaseModel):
+    id: int
+    token: str
+    prob: float
+    logit: float
+
+
+class LayerInfo(BaseModel):
+    n_heads: int
+    n_kv_heads: int
+    d_mlp: int
+    no_attention: str | None
+    """Why the layer has no pattern, if it has none."""
+    no_neurons: str | None
+
+
+class ModelInfo(BaseModel):
+    id: str
+    revision: str | None
+    family: str
+    dtype: str
+    fingerprint: str
+    n_parameters: int
+    n_layers: int
+    n_heads: int
+    d_model: int
+    d_mlp: int
+    vocab_size: int
+    context_length: int | None
+    layers: list[LayerInfo]
+
+
+class RecordingInfo(BaseModel):
+    id: str
+    model: ModelInfo
+    tokens: list[str]
+    token_ids: list[int]
+    text: str
+    continuation: str
+    prompt_length: int
+    n_positions: int
+    n_frames: int
+    edits: list[str]
+    stop_reason: StopReason | None
+    notice: str | None
+
+
+class ViewQuery(Strict):
+    """Positions are [start, stop), by default all. Views of one position take `position`, by default the last."""
+
+    view: ViewName
+    layer: int | None = None
+    head: int | None = None
+    start: int = Field(default=0, ge=0)
+    stop: int | None = None
+    position: int | None = None
+    normalization: Normalization | None = None
+    """By default only `mlp` is z-scored."""
+
+
+class BatchHeader(BaseModel):
+    """Describes one float32 array. −∞ marks a cell with no value: masked, or unmatched in a comparison."""
+
+    model: str
+    hook: str
+    hook_hf: str
+    dtype: Literal["float32"] = "float32"
+    shape: list[int]
+    axes: list[str]
+    timestep: int
+    seq_position: int
+    zoom_level: int
+    normalization: Normalization
+    view: ViewName
+    recording: str
+    start: int
+    parts: list[str] | None = None
+    """The names along the axis "part"."""
+    mean: float | None = None
+    std: float | None = None
+    """Of the layer's raw values, over the whole recording."""
+    info: RecordingInfo | None = None
+    predictions: dict[int, list[Candidate]] | None = None
+    aligned: list[int | None] | None = None
+    """In a comparison: for each position, the matching one of the other recording."""
+    request: int | None = None
+    final: bool = True
+
+
+class Unit(Strict):
+    """A layer, a head, a neuron, or an edge: one head's attention to the position `key`."""
+
+    kind: Literal["layer", "head", "neuron", "edge"]
+    layer: int
+    index: int = 0
+    key: int = 0
+
+
+class Link(BaseModel):
+    unit: Unit
+    position: int
+    via: str
+    value: float
+
+
+class LinkGroup(BaseModel):
+    title: str
+    meaning: str
+    links: list[Link]
+
+
+class TokenEffect(BaseModel):
+    token: str
+    effect: float
+
+
+class Connections(BaseModel):
+    upstream: list[LinkGroup]
+    downstream: list[LinkGroup]
+    promoted: list[TokenEffect]
+    suppressed: list[TokenEffect]
+
+
+class Histogram(BaseModel):
+    edges: list[float]
+    counts: list[int]
+
+
+class Inspection(BaseModel):
+    unit: Unit
+    position: int
+    quantity: str
+    value: float
+    z_score: float
+    series: list[float]
+    """The same quantity at every position; for an edge, at every key."""
+    histogram: Histogram
+    connections: Connections | None
+    note: str | None
+    """Why there are no connections."""
+
+
+class ReplayArray(BaseModel):
+    header: BatchHeader
+    stored_as: Literal["float32", "float16"]
+    data: str
+    """Little-endian values, deflated with zlib, in base64."""
+
+
+class ReplayConnections(BaseModel):
+    unit: Unit
+    position: int
+    connections: Connections
+
+
+class Replay(BaseModel):
+    """A recording's views, complete enough to be explored with no server."""
+
+    kind: Literal["replay"] = "replay"
+    format_version: int
+    info: RecordingInfo
+    predictions: dict[int, list[Candidate]]
+    arrays: dict[str, ReplayArray]
+    connections: list[ReplayConnections]
+    omitted: list[str]
+    """What was left out or rounded to fit the size budget, in sentences."""

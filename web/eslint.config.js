@@ -1,0 +1,21 @@
+import js from "@eslint/js";
+import hooks from "eslint-plugin-react-hooks";
+import { defineConfig } from "eslint/config";
+import ts from "typescript-eslint";
+
+export default defineConfig(
+  js.configs.recommended,
+  ts.configs.strict,
+  hooks.configs.flat.recommended,
+  {
+    files: ["src/**/*.{ts,tsx}"],
+    ignores: ["**/*.test.ts"],
+    languageOptions: { parserOptions: { projectService: true } },
+    rules: { "@typescript-eslint/no-floating-promises": "error", "@typescript-eslint/await-thenable": "error" },
+  },
+  {
+    // The store, the sources and the commands work without React.
+    files: ["src/{source,state,commands}/**"],
+    rules: { "no-restricted-imports": ["error", { patterns: ["react", "**/ui/*", "**/explore/*"] }] },
+  },
+);

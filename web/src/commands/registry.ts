@@ -1,0 +1,106 @@
+/** Every action is a command. Clicks, keys, the terminal and scripts all come through `dispatch`, which stamps the actor. */
+
+import { messageOf, Refusal } from "../source/source";
+import { detailsSettled } from "../state/details";
+import { ready } from "../state/opening";
+import { type Actor, getState, setState, type State } from "../state/store";
+import { Arguments, type Flags } from "./arguments";
+import { didYouMean, split } from "./parser";
+
+export interface Command {
+  name: string;
+  group: string;
+  usage: string;
+  summary: string;
+  flags?: Flags;
+  /** Words that may follow those typed so far. */
+  complete?(typed: string[], state: State): readonly string[];
+  /** Camera moves and scrubbing stay out of the log. */
+  unlogged?: boolean;
+  /** Runs at once: it waits neither for the connection nor, in the terminal, for the command before it. */
+  immediate?: boolean;
+  run(args: Arguments, actor: Actor): string | Promise<string>;
+}
+
+export interface Result {
+  ok: boolean;
+  text: string;
+}
+
+export type Output =
+  { kind: "echo"; text: string; actor: Actor } | { kind: "result" | "error"; text: string } | { kind: "clear" };
+
+const MOST_LOGGED = 2000;
+const commands = new Map<string, Command>();
+const listeners = new Set<(output: Output) => void>();
+
+/** What the scene lends to commands. Without WebGL it stays as it is here. */
+export const scene: { settled(): Promise<void>; screenshot: (() => Promise<Blob>) | null } = {
+  settled: () => Promise.resolve(),
+  screenshot: null,
+};
+
+export function register(...added: Command[]): void {
+  for (const command of added) commands.set(command.name, command);
+}
+
+export const allCommands = (): Command[] => [...commands.values()];
+
+export function findCommand(name: string): Command {
+  const found = commands.get(name.toLowerCase());
+  if (!found)
+    throw new Refusal(
+      `There is no command "${name}".${didYouMean(name, [...commands.keys()])} \`help\` lists them all.`,
+    );
+  return found;
+}
+
+export const isImmediate = (line: string): boolean =>
+  commands.get(line.trim().split(/\s/)[0] ?? "")?.immediate ?? false;
+
+export function onOutput(listener: (output: Output) => void): () => void {
+  listeners.add(listener);
+  return () => listeners.delete(listener);
+}
+
+export const print = (output: Output): void => listeners.forEach((listener) => listener(output));
+
+/** Resolves once the command has taken effect, and never rejects. `quiet` is for the steps of a drag. */
+export async function dispatch(line: string, actor: Actor, quiet = false): Promise<Result> {
+  let command: Command | undefined;
+  let result: Result;
+  try {
+    if (typeof line !== "string") throw new Refusal("A command is a line of text, such as: seek 3");
+    if (actor !== "terminal" && !quiet) print({ kind: "echo", text: withoutToken(line), actor });
+    const [name, ...words] = split(line);
+    if (!name) return { ok: true, text: "" };
+    command = findCommand(name.text);
+    if (!command.immediate || actor === "script") await ready();
+    if (getState().notice) setState({ notice: null });
+    result = { ok: true, text: await command.run(new Arguments(words, command.flags ?? {}, command.usage), actor) };
+  } catch (error) {
+    result = { ok: false, text: messageOf(error) };
+  }
+  if (command && !command.unlogged) {
+    const entry = { line: withoutToken(line), actor, ok: result.ok, time: Date.now() };
+    setState(({ log }) => ({ log: [...log.slice(-MOST_LOGGED), entry] }));
+  }
+  if (result.text && !quiet) print({ kind: result.ok ? "result" : "error", text: result.text });
+  if (!result.ok && !quiet && actor !== "terminal" && actor !== "script") setState({ notice: result.text });
+  if (result.ok && !getState().playing) await detailsSettled().then(() => scene.settled());
+  return result;
+}
+
+export const withoutToken = (line: string): string =>
+  /^\s*connect\b/i.test(line) ? line.replace(/([?&]token=)[^\s&"']+/, "$1…") : line;
+
+/** The words that could stand at the end of `line`. */
+export function completions(line: string): string[] {
+  const words = line.trimStart().split(/\s+/);
+  const [partial = "", command] = [words.pop(), commands.get(words[0] ?? "")];
+  const flags = partial.startsWith("-") ? Object.keys(command?.flags ?? {}).map((flag) => `--${flag}`) : [];
+  const known = words.length
+    ? [...(command?.complete?.(words.slice(1), getState()) ?? []), ...flags]
+    : [...commands.keys()];
+  return known.filter((word) => word.toLowerCase().startsWith(partial.toLowerCase()));
+}

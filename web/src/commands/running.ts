@@ -1,0 +1,194 @@
+/** Commands that run the model on a prompt. */
+
+import { percent, plural, shorten, visible } from "../picture/text";
+import type { RecordingInfo, Run as RunJob } from "../source/messages.generated";
+import { Refusal } from "../source/source";
+import { detailsSettled } from "../state/details";
+import { addBaseline, carriedEdits, requireRun } from "../state/editing";
+import { addRun, newId, perform, restore, showing, showRun } from "../state/recordings";
+import { predictionsAt } from "../state/select";
+import { server } from "../state/sources";
+import { getState, type Run, setState } from "../state/store";
+import { type Arguments, numberIn, requireLoaded, wholeIn } from "./arguments";
+import type { Command } from "./registry";
+
+const group = "Run";
+export const DEFAULT_TOKENS = 40;
+
+export const maxTokensOf = (args: Arguments, fallback: number): number =>
+  wholeIn(args.flag("max_tokens") ?? String(fallback), "--max_tokens", 1, 1_000_000);
+
+export function nextTokens(count = 5): string {
+  const found = predictionsAt(getState()) ?? [];
+  return found
+    .slice(0, count)
+    .map(({ token, prob }) => `${visible(token)} ${percent(prob)}`)
+    .join("  ");
+}
+
+export function generated(info: RecordingInfo): string {
+  const ending =
+    info.stop_reason === "cancelled"
+      ? ", then cancelled"
+      : info.stop_reason === "stop_token"
+        ? ", ending with a stop token"
+        : "";
+  return `${info.text}\n${info.notice ?? `${plural(info.tokens.length - info.prompt_length, "token")} generated${ending}.`}`;
+}
+
+async function start(
+  text: string,
+  chat: boolean,
+  options: Partial<RunJob>,
+): Promise<{ info: RecordingInfo; note: string }> {
+  const { edits, specs } = carriedEdits();
+  const job = {
+    type: "run" as const,
+    ...options,
+    id: newId(),
+    prompt: chat ? [{ role: "user", content: text }] : text,
+    edits: specs,
+  };
+  const label = options.max_tokens ? "Generating" : "Running";
+  const info = await perform(
+    job,
+    label,
+    showing("end", (state, first) => addRun(state, first, edits)),
+  );
+  await addBaseline();
+  return { info, note: edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "" };
+}
+
+function runNumbered(text: string): Run {
+  const { runs } = getState();
+  const found = runs.find((run) => String(run.number) === text.replace(/^#/, ""));
+  if (!found) throw new Refusal(`There is no run ${text}. \`runs\` lists them; a prompt goes in quotes.`);
+  return found;
+}
+
+async function compareWith(other: Run | "unedited"): Promise<string> {
+  const current = requireRun();
+  if (other === "unedited" && !current.baseline)
+    throw new Refusal("This run has no edits to compare. Try: ablate head 0.0");
+  if (other !== "unedited" && other.number === current.number)
+    throw new Refusal("That is the run on show. Choose another from `runs`.");
+  if (other !== "unedited") await restore(other.shown);
+  setState({ compare: other === "unedited" ? other : other.number });
+  await detailsSettled();
+  const { details, detailProblems } = getState();
+  if (detailProblems.difference) {
+    setState({ compare: null });
+    throw new Refusal(detailProblems.difference);
+  }
+  const unmatched = details.difference?.header.aligned?.filter((match) => match === null).length;
+  const what =
+    other === "unedited" ? "the edited run minus the unedited one" : `run ${current.number} minus run ${other.number}`;
+  return `Showing ${what}.${unmatched ? ` ${plural(unmatched, "token")} without a match.` : ""} \`compare off\` ends it.`;
+}
+
+export const runCommands: Command[] = [
+  {
+    name: "run",
+    group,
+    usage: 'run "<prompt>" [--chat]',
+    summary: "Run one forward pass. --chat sends the prompt through the model's chat template.",
+    flags: { chat: "switch" },
+    async run(args) {
+      const text = args.text("a prompt");
+      args.end();
+      const { info, note } = await start(text, args.flag("chat") !== undefined, {});
+      return `${plural(info.n_positions, "token")}. Next: ${nextTokens()}${note}`;
+    },
+  },
+  {
+    name: "generate",
+    group,
+    usage: 'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat]',
+    summary: `Continue a prompt, recording a frame for each token: ${DEFAULT_TOKENS} of them, greedily, unless told otherwise.`,
+    flags: { max_tokens: "value", temperature: "value", seed: "value", chat: "switch" },
+    async run(args) {
+      const text = args.text("a prompt");
+      args.end();
+      const { info, note } = await start(text, args.flag("chat") !== undefined, {
+        max_tokens: maxTokensOf(args, DEFAULT_TOKENS),
+        temperature: numberIn(args.flag("temperature") ?? "0", "--temperature", 0),
+        seed: wholeIn(args.flag("seed") ?? "0", "--seed", 0, Number.MAX_SAFE_INTEGER),
+      });
+      return generated(info) + note;
+    },
+  },
+  {
+    name: "cancel",
+    group,
+    usage: "cancel",
+    summary: "Stop the generation or download under way. Tokens so far are kept.",
+    immediate: true,
+    async run(args) {
+      args.end();
+      const { busy, status, loaded } = getState();
+      const following =
+        loaded && loaded.info.stop_reason === null && loaded.info.tokens.length > loaded.info.n_positions;
+      if (!busy && !status?.loading && !following) return "Nothing is running.";
+      await server().cancel(busy?.recording ?? (status?.loading ? null : (loaded?.info.id ?? null)));
+      return "";
+    },
+  },
+  {
+    name: "compare",
+    group,
+    usage: 'compare "<prompt A>" "<prompt B>" | compare <run> [<run>] | compare unedited | compare off',
+    summary: "Show B − A for every layer, head and neuron. With one run's number, B is the run on show.",
+    complete: (typed) => (typed.length ? [] : ["unedited", "off"]),
+    async run(args) {
+      const quoted = args.peek()?.quoted;
+      const first = args.next("two prompts in quotes, or a run's number");
+      const second = quoted || args.left ? args.next("a second prompt") : null;
+      args.end();
+      if (quoted && second !== null) {
+        if (!first || !second) throw new Refusal("Both prompts need some text.");
+        await start(first, false, {});
+        const a = requireRun();
+        await start(second, false, {});
+        return compareWith(a);
+      }
+      requireLoaded();
+      if (first === "off") return (setState({ compare: null }), "");
+      const other = first === "unedited" ? first : runNumbered(first);
+      if (second !== null) await showRun(runNumbered(second), "end");
+      return compareWith(other);
+    },
+  },
+  {
+    name: "runs",
+    group,
+    usage: "runs",
+    summary: "List this tab's runs and branches.",
+    unlogged: true,
+    run(args) {
+      args.end();
+      requireLoaded();
+      const { runs, run: current } = getState();
+      const line = ({ number, tokens, parent, at }: Run) =>
+        `${number === current ? "*" : " "} ${number}  ${parent === null ? "" : `from ${parent}: …`}${shorten(
+          tokens
+            .slice(at ?? 0)
+            .join("")
+            .replaceAll("\n", "↵"),
+          38,
+        )}`;
+      return runs.map(line).join("\n");
+    },
+  },
+  {
+    name: "show",
+    group,
+    usage: "show <run>",
+    summary: "Turn to another run or branch, by its number in `runs`.",
+    async run(args) {
+      const run = runNumbered(args.next("a run's number"));
+      args.end();
+      await showRun(run, "end");
+      return "";
+    },
+  },
+];

@@ -1,0 +1,84 @@
+/** The Explore workspace: the scene, with its toolbar, minimap and legend. */
+
+import { Component, type ReactNode, useState } from "react";
+import { useStore } from "zustand";
+
+import { Placeholder } from "../ui/Placeholder";
+import { Tour } from "../ui/Tour";
+import { useFields } from "../ui/useFields";
+import { Legend } from "./Legend";
+import { captionOf } from "./legends";
+import { Minimap } from "./Minimap";
+import { hover } from "./scene/pointer";
+import { Scene } from "./scene/Scene";
+import { Toolbar } from "./Toolbar";
+
+function hasWebGl(): boolean {
+  const context = document.createElement("canvas").getContext("webgl2");
+  context?.getExtension("WEBGL_lose_context")?.loseContext();
+  return context !== null;
+}
+
+function NoScene({ why }: { why: string }): ReactNode {
+  return (
+    <div className="placeholder">
+      <h2>The 3D view is unavailable</h2>
+      <p>{why} The timeline, the inspector, the minimap and every command still work. Try: inspect head 0.0</p>
+    </div>
+  );
+}
+
+class Guard extends Component<{ children: ReactNode }, { error: Error | null }> {
+  override state: { error: Error | null } = { error: null };
+  static getDerivedStateFromError = (error: Error) => ({ error });
+  override render = () =>
+    this.state.error ? (
+      <NoScene why={`It failed (${this.state.error.message}); reloading may mend it.`} />
+    ) : (
+      this.props.children
+    );
+}
+
+function Tooltip(): ReactNode {
+  const { hit, x, y } = useStore(hover);
+  if (!hit) return null;
+  return (
+    <div className="tooltip" role="tooltip" style={{ left: x + 16, top: y + 16 }}>
+      <b>{hit.title}</b>
+      {hit.lines.map((line) => (
+        <div key={line}>{line}</div>
+      ))}
+    </div>
+  );
+}
+
+export function Explore(): ReactNode {
+  const { loaded, view, detailProblems } = useFields("loaded", "view", "detailProblems");
+  const [webGl] = useState(hasWebGl);
+  if (!loaded) return <Placeholder />;
+  const slots = { 1: ["stream"], 2: ["attention", "mlp"], 3: [view.block === "mlp" ? "neurons" : "sources"] } as const;
+  const problem = slots[view.level].map((slot) => detailProblems[slot]).find(Boolean);
+  return (
+    <>
+      <div className="stage">
+        {webGl ? (
+          <Guard>
+            <Scene loaded={loaded} description={captionOf({ loaded, view })} />
+          </Guard>
+        ) : (
+          <NoScene why="This browser has WebGL 2 turned off; enable hardware acceleration in its settings." />
+        )}
+        <Toolbar loaded={loaded} />
+        <Minimap loaded={loaded} />
+        {problem && (
+          <p className="stage-problem" role="alert">
+            {problem}
+          </p>
+        )}
+        <Tooltip />
+      </div>
+      <Tour />
+      <Legend />
+    </>
+  );
+}

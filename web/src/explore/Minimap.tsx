@@ -1,0 +1,72 @@
+/** The whole model and every token, always at level 1, with the camera's view marked. A click jumps there. */
+
+import { type MouseEvent, type ReactNode, useEffect, useRef } from "react";
+import { useStore } from "zustand";
+
+import { paint } from "../picture/scale";
+import { heatScale } from "../picture/scales";
+import { strongest } from "../picture/statistics";
+import { heatAt, LAYER_WINDOW, MODEL_WINDOW, windowOf } from "../state/select";
+import type { Loaded } from "../state/store";
+import { click } from "../ui/controls";
+import { useFields } from "../ui/useFields";
+import { MODEL_HEIGHT } from "./scene/layout";
+import { sight } from "./scene/rig";
+
+const MOST_COLUMNS = 120;
+const unit = (value: number) => Math.min(1, Math.max(0, value));
+
+export function Minimap({ loaded }: { loaded: Loaded }): ReactNode {
+  const { display, view, position } = useFields("display", "view", "position");
+  const camera = useStore(sight);
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const [layers, length] = [loaded.info.model.n_layers, loaded.info.n_positions];
+  const group = Math.ceil(length / MOST_COLUMNS);
+  const columns = Math.ceil(length / group);
+
+  useEffect(() => {
+    const { rgba } = paint(
+      columns,
+      layers,
+      { ...heatScale(loaded, undefined, display), threshold: 0 },
+      (column, row) => {
+        const heat = (at: number) => heatAt(loaded, layers - 1 - row, 0, at);
+        return heat(strongest(column * group, Math.min(length, (column + 1) * group), heat));
+      },
+    );
+    const opaque = Uint8ClampedArray.from(rgba, (value, index) => (index % 4 === 3 ? 255 : value));
+    canvas.current?.getContext("2d")?.putImageData(new ImageData(opaque, columns, layers), 0, 0);
+  }, [loaded, display, columns, layers, group, length]);
+
+  const [start, stop] =
+    view.level === 3
+      ? [position, position + 1]
+      : windowOf(position, length, view.level === 1 ? MODEL_WINDOW : LAYER_WINDOW);
+  const across = (side: number) =>
+    view.level === 1 ? unit(0.5 + (camera.x + (side * camera.width) / 2) / camera.modelWidth) : (side + 1) / 2;
+  const up = (side: number) =>
+    view.level === 1 && view.cut === null
+      ? unit((camera.y + (side * camera.height) / 2) / MODEL_HEIGHT)
+      : (view.layer + (side + 1) / 2) / layers;
+  const [left, right] = [-1, 1].map((side) => (start + across(side) * (stop - start)) / length) as [number, number];
+  const frame = {
+    left: `${left * 100}%`,
+    width: `${(right - left) * 100}%`,
+    bottom: `${up(-1) * 100}%`,
+    height: `${(up(1) - up(-1)) * 100}%`,
+  };
+
+  const jump = (event: MouseEvent<HTMLElement>) => {
+    const box = event.currentTarget.getBoundingClientRect();
+    const layer = Math.min(layers - 1, Math.floor(unit((box.bottom - event.clientY) / box.height) * layers));
+    const token = Math.min(length - 1, Math.floor(unit((event.clientX - box.left) / box.width) * length));
+    if (token < start || token >= stop) click(`token ${token}`);
+    click(`goto layer ${layer}`);
+  };
+  return (
+    <div className="minimap" onClick={jump} title="The whole model: layers up, tokens across. Click to open a layer.">
+      <canvas ref={canvas} width={columns} height={layers} />
+      <div className="minimap-view" style={frame} />
+    </div>
+  );
+}

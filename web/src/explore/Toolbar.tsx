@@ -1,0 +1,112 @@
+/** Controls for where the camera is and what it shows. */
+
+import type { ReactNode } from "react";
+
+import { range } from "../picture/statistics";
+import type { Loaded, View } from "../state/store";
+import { Action, click } from "../ui/controls";
+import { useFields } from "../ui/useFields";
+
+/** The command that shows the same kind of view of another layer. */
+export function atLayer({ level, block, head, cut }: View, layer: number, loaded: Loaded): string {
+  const { no_attention, no_neurons, n_heads = 1 } = loaded.info.model.layers[layer] ?? {};
+  if (level === 1 && cut !== null) return `cut coronal ${layer}`;
+  if (level === 3 && block === "attn" && !no_attention && head < n_heads) return `goto head ${layer}.${head}`;
+  if (level === 3 && block === "mlp" && !no_neurons) return `zoom micro ${layer}`;
+  return `goto layer ${layer}${level === 2 && block ? ` ${block}` : ""}`;
+}
+
+function Picker({
+  label,
+  value,
+  count,
+  command,
+}: {
+  label: string;
+  value: number | null;
+  count: number;
+  command: (value: number) => string;
+}): ReactNode {
+  return (
+    <select aria-label={label} value={value ?? ""} onChange={(event) => click(command(Number(event.target.value)))}>
+      {value === null && <option value="">{label}…</option>}
+      {range(0, count).map((index) => (
+        <option key={index} value={index}>{`${label} ${index}`}</option>
+      ))}
+    </select>
+  );
+}
+
+export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
+  const { view, display, compare, run } = useFields("view", "display", "compare", "run");
+  const { level, layer, block, head, cut } = view;
+  const found = loaded.info.model.layers[layer];
+  const showsHeads = level > 1 && block !== "mlp" && !found?.no_attention;
+  return (
+    <div className="toolbar">
+      <div className="segments" role="group" aria-label="Zoom level">
+        <Action line="zoom macro" pressed={level === 1} hint="1">
+          Model
+        </Action>
+        <Action line="zoom meso" pressed={level === 2} hint="2">
+          Layer
+        </Action>
+        <Action line="zoom micro" pressed={level === 3} hint="3">
+          Detail
+        </Action>
+      </div>
+      <Picker
+        label="Layer"
+        value={level > 1 || cut !== null ? layer : null}
+        count={loaded.info.model.n_layers}
+        command={(next) => atLayer(view, next, loaded)}
+      />
+      {level === 1 && (
+        <Action line={cut === null ? `cut coronal ${layer}` : "cut off"} pressed={cut !== null}>
+          Cut
+        </Action>
+      )}
+      {level === 2 && (
+        <div className="segments" role="group" aria-label="Block">
+          <Action line={`goto layer ${layer}`} pressed={block === null}>
+            Both
+          </Action>
+          <Action line={`goto layer ${layer} attn`} pressed={block === "attn"}>
+            Heads
+          </Action>
+          <Action line={`goto layer ${layer} mlp`} pressed={block === "mlp"}>
+            MLP
+          </Action>
+        </div>
+      )}
+      {level === 3 && !found?.no_neurons && (
+        <Action line={`zoom micro ${layer}`} pressed={block === "mlp"}>
+          Neurons
+        </Action>
+      )}
+      {level === 3 && !found?.no_attention && (
+        <Picker
+          label="Head"
+          value={block === "mlp" ? null : head}
+          count={found?.n_heads ?? 0}
+          command={(next) => `goto head ${layer}.${next}`}
+        />
+      )}
+      {level === 2 && showsHeads && (
+        <>
+          <Action line={`sink ${display.dimSink ? "show" : "dim"}`} pressed={display.dimSink}>
+            Dim sink
+          </Action>
+          <Action line={`attention ${display.zScoredAttention ? "raw" : "zscore"}`} pressed={display.zScoredAttention}>
+            z-score
+          </Action>
+        </>
+      )}
+      {compare !== null && (
+        <Action line="compare off" pressed>
+          {compare === "unedited" ? "Edited − unedited" : `Run ${run} − run ${compare}`} ✕
+        </Action>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,35 @@
+/** The scales that the scene is drawn with, and a caption for it. */
+
+import type { Scale } from "../picture/scale";
+import { attentionScale, differenceOf, heatScale, neuronScale, streamScale } from "../picture/scales";
+import { number } from "../picture/text";
+import { layerOf } from "../state/select";
+import type { State } from "../state/store";
+
+export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "details">): Scale[] {
+  const { loaded, view, display, details } = state;
+  if (!loaded) return [];
+  const difference = differenceOf(loaded, details.difference);
+  if (view.level === 1)
+    return [
+      view.cut === null ? heatScale(loaded, difference, display) : streamScale(loaded, view.cut, difference, display),
+    ];
+  const layer = layerOf(state);
+  const attention = attentionScale(display, Boolean(difference), view.level === 2 && display.zScoredAttention);
+  const note = attention.threshold
+    ? `${view.level === 2 ? "arcs" : "edges"} from ${number(attention.threshold)}`
+    : undefined;
+  const showsHeads = view.block !== "mlp" && !layer?.no_attention;
+  const showsNeurons = (view.level === 2 ? view.block !== "attn" : view.block === "mlp") && !layer?.no_neurons;
+  return [
+    ...(showsHeads ? [{ ...attention, threshold: 0, note }] : []),
+    ...(showsNeurons ? [neuronScale(display, Boolean(difference))] : []),
+  ];
+}
+
+export function captionOf({ loaded, view }: Pick<State, "loaded" | "view">): string {
+  const { level, layer, block, head, cut } = view;
+  const opened =
+    level === 3 ? (block === "mlp" ? `the neurons of layer ${layer}` : `head ${layer}.${head}`) : `layer ${layer}`;
+  return `${loaded?.info.model.id}: ${level > 1 ? opened : cut === null ? "every layer and token" : `the stream after layer ${cut}`}`;
+}

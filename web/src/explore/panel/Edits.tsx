@@ -1,0 +1,36 @@
+/** The edits on the run, and what can be done with them. */
+
+import type { ReactNode } from "react";
+
+import { describeEdit } from "../../state/editing";
+import { currentRun } from "../../state/select";
+import { Action } from "../../ui/controls";
+import { useFields, useSelect } from "../../ui/useFields";
+
+export function Edits(): ReactNode {
+  const run = useSelect(currentRun);
+  const { compare, connection } = useFields("compare", "connection");
+  if (!run?.edits.length) return null;
+  return (
+    <section aria-label="Edits">
+      <header>
+        <h2>Edits</h2>
+        {run.baseline && (
+          <Action line={compare === "unedited" ? "compare off" : "compare unedited"} pressed={compare === "unedited"}>
+            Show change
+          </Action>
+        )}
+        {connection !== "replay" && (
+          <Action line="undo" hint="U">
+            Undo
+          </Action>
+        )}
+      </header>
+      <ol className="edits">
+        {run.edits.map((edit, index) => (
+          <li key={index}>{describeEdit(edit)}</li>
+        ))}
+      </ol>
+    </section>
+  );
+}

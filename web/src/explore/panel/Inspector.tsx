@@ -1,0 +1,142 @@
+/** One layer, head, neuron or edge: its numbers, its connections as links, and the buttons that test it. */
+
+import type { ReactNode } from "react";
+
+import type { Chart } from "../../picture/charts";
+import { number, signed, unitName, visible } from "../../picture/text";
+import type { LinkGroup, RecordingInfo, TokenEffect, Unit } from "../../source/messages.generated";
+import { ChartView } from "../../ui/ChartView";
+import { Action } from "../../ui/controls";
+import { useFields } from "../../ui/useFields";
+
+function Links({ group, tokens, position }: { group: LinkGroup; tokens: string[]; position: number }): ReactNode {
+  return (
+    <div className="links">
+      <h3>
+        {group.title} <span className="faint">{group.meaning}</span>
+      </h3>
+      {group.links.map((link, index) => (
+        <Action
+          key={index}
+          line={`inspect ${unitName(link.unit)}${link.position === position ? "" : ` --token ${link.position}`}`}
+          className="link"
+        >
+          <span>{unitName(link.unit)}</span>
+          <span className="faint grow">
+            {link.via === "input" ? "" : link.via}
+            {link.position === position ? "" : ` at ${visible(tokens[link.position])}`}
+          </span>
+          <span className="value">{number(link.value, 3)}</span>
+        </Action>
+      ))}
+    </div>
+  );
+}
+
+function Effects({ title, effects }: { title: string; effects: TokenEffect[] }): ReactNode {
+  return (
+    <div>
+      <h3>{title}</h3>
+      {effects.map(({ token, effect }, index) => (
+        <div className="row mono" key={index}>
+          <span className="grow clip">{visible(token)}</span>
+          <span className="faint">{signed(effect, 3)}</span>
+        </div>
+      ))}
+    </div>
+  );
+}
+
+export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingInfo; charts: Chart[] }): ReactNode {
+  const { details, detailProblems, connection, highlights, position } = useFields(
+    "details",
+    "detailProblems",
+    "connection",
+    "highlights",
+    "position",
+  );
+  const found = details.inspection && unitName(details.inspection.unit) === unitName(unit) ? details.inspection : null;
+  const part = unitName(unit.kind === "edge" ? { ...unit, kind: "head" } : unit);
+  const waiting =
+    unit.kind === "edge" && unit.key > position ? "The token in focus comes before this edge's key." : "Reading…";
+  const connections = found?.connections;
+  return (
+    <div className="inspector" role="region" aria-label="Inspector">
+      <section>
+        <header>
+          <h2 className="accent">{unit.kind === "edge" ? `${part} → ${visible(info.tokens[unit.key])}` : part}</h2>
+          <Action line="focus" hint="F">
+            Go there
+          </Action>
+          <Action line={`highlight ${part}`} pressed={highlights.some((each) => unitName(each) === part)}>
+            Highlight
+          </Action>
+          <Action line="deselect" hint="Esc" label="Close the inspector">
+            ✕
+          </Action>
+        </header>
+        {found ? (
+          <dl className="readings">
+            <div>
+              <dt>{found.quantity}</dt>
+              <dd data-reading="value">{number(found.value, 6)}</dd>
+            </div>
+            <div>
+              <dt>z-score in the layer</dt>
+              <dd data-reading="z">{signed(found.z_score, 3)}</dd>
+            </div>
+            <div>
+              <dt>at token {found.position}</dt>
+              <dd className="clip">{visible(info.tokens[found.position])}</dd>
+            </div>
+          </dl>
+        ) : (
+          <p className="faint">{detailProblems.inspection ?? waiting}</p>
+        )}
+        {connection !== "replay" && (
+          <div className="row">
+            <Action line={`ablate ${part}`} className="primary">
+              Ablate to zero
+            </Action>
+            {unit.kind !== "layer" &&
+              [0.5, 2, -1].map((factor) => (
+                <Action key={factor} line={`scale ${part} ${factor}`}>
+                  Scale ×{factor}
+                </Action>
+              ))}
+          </div>
+        )}
+      </section>
+      {charts.map((chart) => (
+        <ChartView key={chart.name} chart={chart} />
+      ))}
+      {found?.note && <section className="faint">{found.note}</section>}
+      {connections && (
+        <>
+          <section aria-label="Direct effect on the logits">
+            <header>
+              <h2>Direct effect on the logits</h2>
+            </header>
+            <div className="columns">
+              <Effects title="Promotes" effects={connections.promoted} />
+              <Effects title="Suppresses" effects={connections.suppressed} />
+            </div>
+          </section>
+          {(["upstream", "downstream"] as const).map(
+            (side) =>
+              connections[side].length > 0 && (
+                <section key={side} aria-label={side}>
+                  <header>
+                    <h2>{side === "downstream" ? "Downstream" : unit.kind === "layer" ? "Made of" : "Upstream"}</h2>
+                  </header>
+                  {connections[side].map((group) => (
+                    <Links key={group.title} group={group} tokens={info.tokens} position={found.position} />
+                  ))}
+                </section>
+              ),
+          )}
+        </>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,35 @@
+/** The side panel: exact numbers for what the scene shows. */
+
+import type { ReactNode } from "react";
+
+import { chartsOf } from "../../picture/charts";
+import { visible } from "../../picture/text";
+import { ChartView } from "../../ui/ChartView";
+import { useFields } from "../../ui/useFields";
+import { Edits } from "./Edits";
+import { Inspector } from "./Inspector";
+import { Starters } from "./Starters";
+
+export function Panel(): ReactNode {
+  const state = useFields("loaded", "details", "position", "selection", "display", "compare", "view");
+  const { loaded, selection, position } = state;
+  if (!loaded) return null;
+  const charts = chartsOf(state);
+  const named = (...names: string[]) => names.flatMap((name) => charts.filter((chart) => chart.name === name));
+  return (
+    <>
+      {named("predictions").map((chart) => (
+        <ChartView key={chart.name} chart={chart} title={`Next token after ${visible(loaded.info.tokens[position])}`} />
+      ))}
+      <Edits />
+      {named("layers", "stream").map((chart) => (
+        <ChartView key={chart.name} chart={chart} />
+      ))}
+      {selection ? (
+        <Inspector unit={selection} info={loaded.info} charts={named("pattern", "series", "histogram")} />
+      ) : (
+        <Starters />
+      )}
+    </>
+  );
+}

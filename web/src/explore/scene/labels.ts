@@ -1,0 +1,100 @@
+/** Labels on a 2D canvas over the scene, at a fixed size on screen. One that would collide with another is left out. */
+
+import * as THREE from "three";
+
+import { INK } from "../../picture/palettes";
+import type { Point, Viewport } from "./layout";
+import type { Label } from "./picture";
+import { activePictures, type Shown } from "./stage";
+
+export const MONOSPACE = 'ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace';
+const FONT_SIZE = 11.5;
+const SLANT = -Math.PI / 3.4;
+const BAR_WIDTH = 130;
+
+interface Placed {
+  label: Label;
+  x: number;
+  y: number;
+  width: number;
+  /** Pixels between neighbouring token columns. */
+  spacing: number;
+  shown: Shown;
+}
+
+type Box = [left: number, top: number, right: number, bottom: number];
+
+/** Returns the labels that were drawn. */
+export function paintLabels(context: CanvasRenderingContext2D, camera: THREE.Camera, viewport: Viewport): string[] {
+  const [width, height, density] = [
+    viewport.width / viewport.zoom,
+    viewport.height / viewport.zoom,
+    (context.canvas.width / viewport.width) * viewport.zoom,
+  ];
+  context.setTransform(density, 0, 0, density, 0, 0);
+  context.clearRect(0, 0, width, height);
+  context.font = `${FONT_SIZE}px ${MONOSPACE}`;
+  context.textBaseline = "middle";
+
+  const project = (shown: Shown, point: Point) => {
+    const { x, y, z } = shown.localToWorld(new THREE.Vector3(...point)).project(camera);
+    return { x: ((x + 1) / 2) * width, y: ((1 - y) / 2) * height, inFront: z < 1 };
+  };
+  const placed = activePictures().flatMap((shown) =>
+    shown.labels.flatMap((label): Placed[] => {
+      const { x, y, inFront } = project(shown, label.at);
+      const spacing = label.next ? Math.abs(project(shown, label.next).x - x) : Infinity;
+      const [dx, dy] = label.offset ?? [0, 0];
+      const inView = inFront && x > -50 && x < width + 50 && y > -20 && y < height + 20;
+      return inView
+        ? [{ label, shown, spacing, x: x + dx, y: y + dy, width: context.measureText(label.text).width }]
+        : [];
+    }),
+  );
+  const crowded = placed.some(({ width: own, spacing }) => own + 3 > spacing);
+  const taken: Box[] = [];
+  const drawn: string[] = [];
+  for (const each of placed.sort((a, b) => (b.label.priority ?? 0) - (a.label.priority ?? 0))) {
+    const slanted = crowded && each.label.next !== undefined;
+    const box = boxOf(each, slanted);
+    if (taken.some((other) => box[0] < other[2] && box[2] > other[0] && box[1] < other[3] && box[3] > other[1]))
+      continue;
+    taken.push(box);
+    drawn.push(each.label.text);
+    draw(context, each, box, slanted);
+  }
+  return drawn;
+}
+
+function boxOf({ label, x, y, width }: Placed, slanted: boolean): Box {
+  if (slanted) return [x - 5.8, y - 5, x + 5.8, y + 8];
+  const left = label.align === "left" ? x : label.align === "right" ? x - width : x - width / 2;
+  return [left - 1, y - 6, left + (label.bar === undefined ? width : BAR_WIDTH) + 1, y + 6];
+}
+
+function draw(
+  context: CanvasRenderingContext2D,
+  { label, x, y, shown }: Placed,
+  [left, top, right, bottom]: Box,
+  slanted: boolean,
+): void {
+  context.save();
+  context.globalAlpha = shown.place().opacity;
+  if (label.backed) {
+    context.fillStyle = `${INK.background}e6`;
+    context.fillRect(left - 2, top - 2, right - left + 4, bottom - top + 3);
+  }
+  const colour = INK[label.tone ?? "faint"];
+  if (label.bar !== undefined) {
+    context.fillStyle = INK.plate;
+    context.fillRect(left, bottom + 1, BAR_WIDTH, 3);
+    context.fillStyle = colour;
+    context.fillRect(left, bottom + 1, Math.max(1, BAR_WIDTH * label.bar), 3);
+  }
+  context.fillStyle = colour;
+  context.textAlign = slanted ? "right" : (label.align ?? "center");
+  context.translate(x, y - (slanted ? 4 : 0));
+  if (slanted) context.rotate(SLANT);
+  context.fillText(label.text, 0, 0);
+  context.restore();
+}

@@ -1,0 +1,341 @@
+/** Level 2: one layer, opened. Each head has a lane of arcs over the tokens and a matrix; the MLP's heatmap lies behind. */
+
+import { colourOf, Mark, markOf, paint, type Scale } from "../../picture/scale";
+import { range, strongest } from "../../picture/statistics";
+import { number, shorten, signed, visible } from "../../picture/text";
+import type { RecordingInfo } from "../../source/messages.generated";
+import type { Batch } from "../../source/source";
+import { frameEnd } from "../../state/select";
+import type { Display, View } from "../../state/store";
+import { OPENED, type Point } from "./layout";
+import {
+  COLOUR,
+  curve,
+  emptyPicture,
+  type Hit,
+  isHead,
+  markFor,
+  type Marks,
+  type Picture,
+  type Quad,
+  unitOf,
+} from "./picture";
+
+export interface LayerInputs extends Marks {
+  info: RecordingInfo;
+  layer: number;
+  block: View["block"];
+  position: number;
+  display: Display;
+  attention: { batch: Batch; scale: Scale } | null;
+  mlp: { batch: Batch; scale: Scale } | null;
+}
+
+/** A column is one token, or all the tokens between the first and the window, summed. */
+interface Column {
+  from: number;
+  to: number;
+}
+
+const [LEFT, RIGHT, BOTTOM, TOP] = [-OPENED.width / 2, OPENED.width / 2, -OPENED.height / 2, OPENED.height / 2];
+const RAKE = 0.22;
+const BANDS_PER_UNIT = 16;
+
+/** The stage on which tokens run across and whatever is further up is further back. */
+class Stage {
+  readonly cell: number;
+
+  constructor(
+    readonly columns: Column[],
+    readonly right: number,
+  ) {
+    this.cell = (right - LEFT) / columns.length;
+  }
+
+  x = (column: number): number => LEFT + (column + 0.5) * this.cell;
+  z = (y: number): number => -(y - BOTTOM) * RAKE;
+  at = (x: number, y: number, lift = 0): Point => [x, y, this.z(y) + lift];
+  columnOf = (position: number): number =>
+    this.columns.findIndex(({ from, to }) => from === position && to === from + 1);
+}
+
+export function layerPicture(inputs: LayerInputs): Picture {
+  const { info, layer, block, position } = inputs;
+  const picture = emptyPicture();
+  const [attention, mlp] = [block === "mlp" ? null : inputs.attention, block === "attn" ? null : inputs.mlp];
+  const { no_attention, no_neurons } = info.model.layers[layer] ?? {};
+  const absent = [block !== "mlp" && no_attention, block !== "attn" && no_neurons].filter(
+    (reason) => typeof reason === "string",
+  );
+  absent.forEach((text, row) =>
+    picture.labels.push({
+      text,
+      at: [0, TOP, 0],
+      offset: [0, -12 - 16 * row],
+      tone: "text",
+      priority: 9,
+      backed: true,
+    }),
+  );
+  const header = (attention ?? mlp)?.batch.header;
+  if (!header) return picture;
+
+  const [start, stop] = [header.start, header.start + (header.shape.at(-2) ?? 0)];
+  const earlier = attention && start > 0 ? [{ from: 0, to: 1 }, ...(start > 1 ? [{ from: 1, to: start }] : [])] : [];
+  const stage = new Stage(
+    [...earlier, ...range(start, stop).map((from) => ({ from, to: from + 1 }))],
+    attention ? 4.2 : RIGHT,
+  );
+  const split = attention && mlp ? TOP - 3.3 : attention ? TOP : BOTTOM;
+  if (attention) drawHeads(picture, inputs, stage, attention, mlp ? split - 0.35 : split);
+  if (mlp) drawMlp(picture, inputs, stage, mlp, split);
+
+  stage.columns.forEach(({ from, to }, column) => {
+    if (from > frameEnd(info, position)) return;
+    const focus = from === position && to === from + 1;
+    const text = to > from + 1 ? `(${to - from} more)` : shorten(visible(info.tokens[from]), 12);
+    const place = {
+      at: stage.at(stage.x(column), BOTTOM),
+      next: stage.at(stage.x(column + 1), BOTTOM),
+      offset: [0, 12] as const,
+    };
+    picture.labels.push({
+      ...place,
+      text,
+      tone: focus ? "accent" : to > from + 1 ? "faint" : "text",
+      priority: focus ? 4 : 2,
+    });
+  });
+  return picture;
+}
+
+function drawHeads(
+  picture: Picture,
+  inputs: LayerInputs,
+  stage: Stage,
+  shown: NonNullable<LayerInputs["attention"]>,
+  top: number,
+): void {
+  const { info, layer, position, display } = inputs;
+  const { header, data } = shown.batch;
+  const [heads = 0, queries = 0, keys = 0] = header.shape;
+  const firstQuery = stage.columns.length - queries;
+  const weight = (head: number, query: number, column: number): number => {
+    const { from, to } = stage.columns[column] ?? { from: 0, to: 0 };
+    const row = data
+      .subarray((head * queries + query) * keys + from, (head * queries + query) * keys + to)
+      .filter((value) => value !== -Infinity);
+    return row.length ? row.reduce((sum, value) => sum + value, 0) : -Infinity;
+  };
+  const zScore = (value: number) => (value - (header.mean ?? 0)) / (header.std || 1);
+  const drawn = (value: number) => (display.zScoredAttention ? zScore(value) : value);
+  const exists = (query: number) => header.start + query <= frameEnd(info, position);
+  const hit = (head: number, query: number, column: number): Hit => {
+    const [{ from, to } = { from: 0, to: 0 }, at, value] = [
+      stage.columns[column],
+      header.start + query,
+      weight(head, query, column),
+    ];
+    const single = to === from + 1;
+    const key = single ? `${from} ${visible(info.tokens[from])}` : `tokens ${from} to ${to - 1}, summed`;
+    const reading =
+      value === -Infinity
+        ? header.aligned
+          ? "masked or unmatched"
+          : "masked"
+        : `${header.aligned ? "change " + signed(value) : "weight " + number(value)}   z ${signed(zScore(value), 3)}`;
+    const unit = single && value !== -Infinity ? unitOf("edge", layer, head, from) : unitOf("head", layer, head);
+    return {
+      title: `head ${layer}.${head}`,
+      lines: [`${at} ${visible(info.tokens[at])}  →  ${key}`, reading],
+      unit,
+      position: at,
+      block: "attn",
+    };
+  };
+
+  const { shapes, labels } = picture;
+  const lane = (top - BOTTOM) / heads;
+  for (const head of range(0, heads)) {
+    const [floor, mark] = [BOTTOM + head * lane, markFor(inputs, isHead(layer, head))];
+    const z = stage.z(floor);
+    const whole = (): Hit => ({
+      title: `head ${layer}.${head}`,
+      lines: ["Click to inspect; double-click to open."],
+      unit: unitOf("head", layer, head),
+      block: "attn",
+    });
+    shapes.rect(LEFT, floor, stage.right, floor + lane * 0.94, z, COLOUR.plate, whole);
+    const focus = stage.columnOf(position);
+    if (focus >= 0)
+      shapes.rect(
+        stage.x(focus) - stage.cell / 2,
+        floor,
+        stage.x(focus) + stage.cell / 2,
+        floor + lane * 0.94,
+        z,
+        [30, 44, 56],
+        whole,
+      );
+    if (mark) shapes.outline(LEFT, floor, stage.right, floor + lane * 0.9, z + 0.01, 0.035, mark);
+    labels.push({
+      text: `${layer}.${head}`,
+      at: [LEFT, floor + lane / 2, z],
+      align: "right",
+      offset: [-6, 0],
+      tone: mark === COLOUR.accent ? "accent" : mark ? "text" : "faint",
+      priority: mark ? 4 : 1,
+    });
+
+    const arcs = range(0, queries)
+      .filter(exists)
+      .flatMap((query) => stage.columns.map((_, column) => ({ query, column, value: weight(head, query, column) })));
+    const faded = ({ column }: { column: number }) => display.dimSink && stage.columns[column]?.to === 1;
+    const visibleArcs = arcs.filter(
+      ({ value }) => markOf(shown.scale, drawn(value)) >= Mark.clipped && Math.abs(value) > 1e-3,
+    );
+    for (const arc of visibleArcs.sort(
+      (a, b) => Number(faded(b)) - Number(faded(a)) || Math.abs(a.value) - Math.abs(b.value),
+    )) {
+      const [from, to, base] = [stage.x(firstQuery + arc.query), stage.x(arc.column), floor + lane * 0.08];
+      const rise = lane * 1.05 * Math.min(1, 0.5 + Math.abs(from - to) / 10);
+      const spread = from === to ? Math.min(stage.cell, lane) * 0.55 : 0; // attention to itself is a loop
+      const points = curve(
+        [from, base, z],
+        [from + spread, base + rise, z],
+        [to - spread, base + rise, z],
+        [to, base, z],
+      );
+      const width = Math.min(1, lane / 0.6) * (0.03 + 0.07 * Math.min(1, Math.abs(arc.value)));
+      if (faded(arc)) shapes.ribbon(points, 0.02, COLOUR.faint);
+      else
+        shapes.ribbon(points, width, colourOf(shown.scale, drawn(arc.value)), () => hit(head, arc.query, arc.column));
+    }
+  }
+
+  const cells = paint(stage.columns.length, heads * queries, { ...shown.scale, threshold: 0 }, (column, row) =>
+    exists(row % queries) ? drawn(weight(Math.floor(row / queries), row % queries, column)) : null,
+  );
+  const quads = matrixGrid(picture, inputs, stage, heads, queries);
+  picture.sheets.push({
+    cells,
+    quads,
+    hit: (column, row) => (exists(row % queries) ? hit(Math.floor(row / queries), row % queries, column) : null),
+  });
+}
+
+/** Squares that face the viewer, with queries running down and keys across. */
+function matrixGrid(
+  { shapes, labels }: Picture,
+  inputs: LayerInputs,
+  stage: Stage,
+  heads: number,
+  queries: number,
+): Quad[] {
+  const left = stage.right + 0.5;
+  const pitchFor = (across: number) => Math.min((RIGHT - left) / across, (TOP - BOTTOM) / Math.ceil(heads / across));
+  const across = range(1, heads + 1).reduce((best, count) => (pitchFor(count) > pitchFor(best) ? count : best));
+  const [pitch, rows] = [pitchFor(across), Math.ceil(heads / across)];
+  const [size, rise] = [pitch * 0.92, Math.min(pitch * 1.2, (TOP - BOTTOM) / rows)];
+  return range(0, heads).map((head) => {
+    const [x, y] = [left + (head % across) * pitch, BOTTOM + Math.floor(head / across) * rise];
+    const mark = markFor(inputs, isHead(inputs.layer, head));
+    shapes.outline(x, y, x + size, y + size, 0, mark ? 0.05 : 0.015, mark ?? COLOUR.line);
+    const tone = mark === COLOUR.accent ? "accent" : "faint";
+    labels.push({
+      text: `${inputs.layer}.${head}`,
+      at: [x + size, y + size, 0],
+      align: "right",
+      offset: [-3, 9],
+      tone,
+      priority: 0,
+    });
+    return {
+      origin: [x, y + size, 0],
+      across: [size, 0, 0],
+      up: [0, -size, 0],
+      columns: [0, stage.columns.length],
+      rows: [head * queries, (head + 1) * queries],
+    };
+  });
+}
+
+/** There are more neurons than pixels, so each band shows its neuron with the largest z-score, and says which. */
+function drawMlp(
+  picture: Picture,
+  inputs: LayerInputs,
+  stage: Stage,
+  shown: NonNullable<LayerInputs["mlp"]>,
+  bottom: number,
+): void {
+  const { info, layer, position, selection, highlights } = inputs;
+  const { header, data } = shown.batch;
+  const [count = 0, neurons = 0] = header.shape;
+  const perBand = Math.ceil(neurons / ((TOP - bottom) * BANDS_PER_UNIT));
+  const [bands, left] = [Math.ceil(neurons / perBand), stage.right - count * stage.cell];
+  const find = (column: number, band: number) => {
+    if (header.start + column > frameEnd(info, position)) return null;
+    const zScore = (neuron: number) =>
+      ((data[column * neurons + neuron] ?? NaN) - (header.mean ?? 0)) / (header.std || 1);
+    const neuron = strongest(band * perBand, Math.min(neurons, (band + 1) * perBand), zScore);
+    return { neuron, z: zScore(neuron), value: data[column * neurons + neuron] };
+  };
+  picture.sheets.push({
+    cells: paint(count, bands, shown.scale, (column, band) => find(column, band)?.z ?? null),
+    quads: [
+      {
+        origin: stage.at(left, bottom),
+        across: [stage.right - left, 0, 0],
+        up: [0, TOP - bottom, stage.z(TOP) - stage.z(bottom)],
+        columns: [0, count],
+        rows: [0, bands],
+      },
+    ],
+    hit(column, band) {
+      const [found, at] = [find(column, band), header.start + column];
+      if (!found) return null;
+      const lines = [
+        `token ${at}  ${visible(info.tokens[at])}`,
+        `${header.aligned ? "change" : "activation"} ${number(found.value)}   z ${signed(found.z, 3)}`,
+        ...(perBand > 1 ? [`the largest of the ${perBand} neurons in this band`] : []),
+      ];
+      return {
+        title: `neuron ${layer} ${found.neuron}`,
+        lines,
+        unit: unitOf("neuron", layer, found.neuron),
+        position: at,
+        block: "mlp",
+      };
+    },
+  });
+
+  const { shapes, labels } = picture;
+  const heightOf = (neuron: number) => bottom + ((TOP - bottom) * (Math.floor(neuron / perBand) + 0.5)) / bands;
+  const beside = (text: string, y: number) => ({
+    text,
+    at: stage.at(left, y),
+    align: "right" as const,
+    offset: [-6, 0] as const,
+  });
+  labels.push(beside("0", heightOf(0) + 0.15), beside(String(neurons - 1), heightOf(neurons - 1)), {
+    ...beside("MLP", (bottom + TOP) / 2),
+    tone: "text",
+  });
+  const focus = stage.columnOf(position);
+  for (const side of focus < 0 ? [] : [-0.5, 0.5]) {
+    const x = stage.x(focus) + side * stage.cell;
+    shapes.ribbon([stage.at(x, bottom, 0.02), stage.at(x, TOP, 0.02)], 0.035, COLOUR.accent);
+  }
+  for (const unit of [...highlights, ...(selection ? [selection] : [])].filter(
+    (each) => each.kind === "neuron" && each.layer === layer,
+  )) {
+    const [y, chosen] = [heightOf(unit.index), unit === selection];
+    shapes.triangle(
+      stage.at(stage.right + 0.05, y),
+      stage.at(stage.right + 0.35, y + 0.15),
+      stage.at(stage.right + 0.35, y - 0.15),
+      chosen ? COLOUR.accent : COLOUR.highlight,
+    );
+    labels.push({ ...beside(String(unit.index), y), tone: chosen ? "accent" : "text", priority: 4 });
+  }
+}

@@ -1,0 +1,85 @@
+/** Where things stand. At every level layers go up (y), tokens across (x), and heads or neurons back (−z). */
+
+import type { View } from "../../state/store";
+
+export type Point = readonly [x: number, y: number, z: number];
+
+export const FIELD_OF_VIEW = 36;
+export const MODEL_HEIGHT = 30;
+export const SPINE_GAP = 3.4;
+export const SPINE_WIDTH = 1.7;
+/** An opened layer and a block's neurons are each smaller than the level above, so that distance can choose the level. */
+export const OPENED = { width: 24, height: 13.4, gap: 19 };
+export const MICRO = { width: 11, height: 6.4 };
+export const CUT_DEPTH = 26;
+
+export interface Viewport {
+  width: number;
+  height: number;
+  /** How much larger than normal the page's text is. */
+  zoom: number;
+}
+
+/** Pixels kept free for labels: left, right, top, bottom. */
+const MARGINS = { 1: [56, 200, 56, 78], 2: [52, 16, 56, 74], 3: [40, 40, 70, 56] } as const;
+
+function usable({ width, height, zoom }: Viewport, level: View["level"]): [number, number] {
+  const [left, right, top, bottom] = MARGINS[level];
+  return [Math.max(80, width - (left + right) * zoom), Math.max(80, height - (top + bottom) * zoom)];
+}
+
+/** The width of the token axis with which the model fills the viewport. */
+export function modelWidth(viewport: Viewport): number {
+  const [width, height] = usable(viewport, 1);
+  return Math.round(Math.min(80, Math.max(22, (MODEL_HEIGHT * width) / height - SPINE_GAP - SPINE_WIDTH)));
+}
+
+export const pitchOf = (layers: number): number => MODEL_HEIGHT / layers;
+export const layerCentre = (layer: number, layers: number): number => (layer + 0.5) * pitchOf(layers);
+
+export interface Pose {
+  target: Point;
+  distance: number;
+  azimuth: number;
+  /** From straight above. */
+  polar: number;
+}
+
+const radians = (degrees: number) => (degrees * Math.PI) / 180;
+
+export function poseOf(
+  { level, layer, cut }: Pick<View, "level" | "layer" | "cut">,
+  layers: number,
+  viewport: Viewport,
+): Pose {
+  const [width, height] = usable(viewport, level);
+  const [left, right, top, bottom] = MARGINS[level];
+  const spine = SPINE_GAP + SPINE_WIDTH;
+  const box =
+    level === 1 ? { width: modelWidth(viewport) + spine, height: MODEL_HEIGHT } : level === 2 ? OPENED : MICRO;
+  const unitsPerPixel = Math.max(box.width / width, box.height / height);
+  const shift = (pixels: number) => (pixels / 2) * viewport.zoom * unitsPerPixel;
+  const distance = (unitsPerPixel * viewport.height) / 2 / Math.tan(radians(FIELD_OF_VIEW / 2));
+  const [x, y] = [shift(right - left), shift(top - bottom)];
+  if (level > 1) return { target: [x, layerCentre(layer, layers) + y, 0], distance, azimuth: 0, polar: radians(90) };
+  if (cut !== null)
+    return {
+      target: [x / 2 + spine / 2, (cut + 1) * pitchOf(layers), 3],
+      distance: distance * 1.06,
+      azimuth: 0,
+      polar: radians(36),
+    };
+  return {
+    target: [x + spine / 2, MODEL_HEIGHT / 2 + y, 0],
+    distance: distance * 1.05,
+    azimuth: radians(-13),
+    polar: radians(79),
+  };
+}
+
+/** The level that a camera distance calls for. Coming out takes a little more than going in, so it never flickers. */
+export function levelAt(distance: number, current: View["level"], layers: number, viewport: Viewport): View["level"] {
+  const at = (level: View["level"]) => poseOf({ level, layer: 0, cut: null }, layers, viewport).distance;
+  const boundary = (outer: 1 | 2) => Math.sqrt(at(outer) * at((outer + 1) as 2 | 3)) * (current > outer ? 1.1 : 0.94);
+  return distance > boundary(1) ? 1 : distance > boundary(2) ? 2 : 3;
+}

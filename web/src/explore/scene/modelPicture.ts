@@ -1,0 +1,229 @@
+/** Level 1. Each layer is a storey: an attention slab below an MLP slab, with a cell per token. Both leave the spine and
+ * rejoin it, and the spine's colour is what the whole block adds for the token in focus. */
+
+import { paint, type Scale } from "../../picture/scale";
+import { moments, range } from "../../picture/statistics";
+import { number, percent, shorten, signed, unitName, visible } from "../../picture/text";
+import type { Candidate } from "../../source/messages.generated";
+import type { Batch } from "../../source/source";
+import { frameEnd, heatAt, MODEL_WINDOW, windowOf } from "../../state/select";
+import type { Loaded } from "../../state/store";
+import { MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
+import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, type Quad, unitOf } from "./picture";
+
+export interface ModelInputs extends Marks {
+  loaded: Loaded;
+  difference: Batch | undefined;
+  predictions: Candidate[] | null;
+  scale: Scale;
+  position: number;
+  /** How many positions there will be, so that the columns hold still while tokens arrive. */
+  planned: number;
+  width: number;
+}
+
+const SLABS = [
+  { part: 1, block: "attn", name: "attention", site: "hook_attn_out", bottom: 0.07, top: 0.39 },
+  { part: 2, block: "mlp", name: "MLP", site: "hook_mlp_out", bottom: 0.47, top: 0.79 },
+] as const;
+
+export function columnsOf({ position, planned, width }: Pick<ModelInputs, "position" | "planned" | "width">) {
+  const [start, stop] = windowOf(position, planned, MODEL_WINDOW);
+  const cell = width / (stop - start);
+  return { start, stop, cell, x: (at: number) => -width / 2 + (at - start) * cell };
+}
+
+const depthOf = (layers: number) => Math.min(1.2, pitchOf(layers) * 0.34);
+const spineLeft = (width: number) => width / 2 + SPINE_GAP;
+
+function valueOf({ loaded, difference }: ModelInputs, layer: number, part: number, position: number): number {
+  return difference
+    ? (difference.data[(layer * 5 + part) * loaded.info.n_positions + position] ?? NaN)
+    : heatAt(loaded, layer, part, position);
+}
+
+function hitAt(inputs: ModelInputs, layer: number, slab: (typeof SLABS)[number] | null, position: number): Hit {
+  const { info } = inputs.loaded;
+  const value = valueOf(inputs, layer, slab?.part ?? 0, position);
+  const others = range(info.n_positions > 1 ? 1 : 0, info.n_positions).map((at) =>
+    valueOf(inputs, layer, slab?.part ?? 0, at),
+  );
+  const { mean, std } = moments(others);
+  const reading = inputs.difference ? `change in norm ${signed(value)}` : `norm ${number(value)}`;
+  return {
+    title: slab ? `blocks.${layer}.${slab.site}` : `blocks.${layer}: resid_post − resid_pre`,
+    lines: [
+      `token ${position}  ${visible(info.tokens[position])}`,
+      value === -Infinity ? "no matching token" : `${reading}   z ${signed((value - mean) / (std || 1), 3)}`,
+      ...(slab || inputs.difference ? [] : [`stream norm ${number(heatAt(inputs.loaded, layer, 3, position))}`]),
+    ],
+    unit: unitOf("layer", layer),
+    position,
+    block: slab?.block,
+  };
+}
+
+/** The layers [from, to). The model is drawn in pieces so that they can part around an opened layer. */
+export function storeys(inputs: ModelInputs, from: number, to: number): Picture {
+  const picture = emptyPicture();
+  if (from >= to) return picture;
+  const { loaded, position, width, scale } = inputs;
+  const { start, stop } = columnsOf(inputs);
+  const [count, end] = [stop - start, frameEnd(loaded.info, position)];
+  const [pitch, depth] = [pitchOf(loaded.info.model.n_layers), depthOf(loaded.info.model.n_layers)];
+  // Two rows of cells for each layer. The extra column is the spine.
+  const locate = (column: number, row: number) => ({
+    layer: from + Math.floor(row / 2),
+    slab: column === count ? null : (SLABS[row % 2] ?? null),
+    at: column === count ? position : start + column,
+  });
+  const cells = paint(count + 1, 2 * (to - from), scale, (column, row) => {
+    const { layer, slab, at } = locate(column, row);
+    return at > end ? null : valueOf(inputs, layer, slab?.part ?? 0, at);
+  });
+  const quads: Quad[] = [];
+  const box = (left: number, right: number, bottom: number, top: number, columns: Quad["columns"], row: number) => {
+    const cellsShown = { across: [right - left, 0, 0] as Point, columns, rows: [row, row + 1] as const };
+    quads.push(
+      { ...cellsShown, origin: [left, bottom, 0], up: [0, top - bottom, 0] },
+      { ...cellsShown, origin: [left, top, 0], up: [0, 0, -depth] },
+    );
+    quads.push({ ...cellsShown, origin: [left, bottom, -depth], up: [0, top - bottom, 0] });
+    for (const [x, column] of [
+      [left, columns[0]],
+      [right, columns[1] - 1],
+    ] as const) {
+      quads.push({
+        ...cellsShown,
+        origin: [x, bottom, -depth],
+        across: [0, 0, depth],
+        up: [0, top - bottom, 0],
+        columns: [column, column + 1],
+      });
+    }
+  };
+  for (const layer of range(from, to)) {
+    const [floor, row] = [layer * pitch, 2 * (layer - from)];
+    SLABS.forEach((slab, index) =>
+      box(-width / 2, width / 2, floor + slab.bottom * pitch, floor + slab.top * pitch, [0, count], row + index),
+    );
+    box(spineLeft(width), spineLeft(width) + SPINE_WIDTH, floor, floor + pitch, [count, count + 1], row);
+    drawStorey(picture, inputs, layer);
+  }
+  const hit = (column: number, row: number) => {
+    const { layer, slab, at } = locate(column, row);
+    return at > end ? null : hitAt(inputs, layer, slab, at);
+  };
+  picture.sheets.push({ cells, quads, hit });
+  return picture;
+}
+
+function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: number): void {
+  const { width, position, loaded, selection, highlights } = inputs;
+  const layers = loaded.info.model.n_layers;
+  const [pitch, { x, cell }] = [pitchOf(layers), columnsOf(inputs)];
+  const [floor, edge, spine, line] = [layer * pitch, width / 2, spineLeft(width), Math.min(0.1, pitch * 0.07)];
+  for (const slab of SLABS) {
+    const [bottom, top] = [floor + slab.bottom * pitch, floor + slab.top * pitch];
+    const [inset, reach] = [(top - bottom) * 0.25, pitch * 0.13];
+    for (const [atSlab, atSpine] of [
+      [bottom + inset, bottom + inset - reach],
+      [top - inset, top - inset + reach],
+    ] as const) {
+      shapes.ribbon(
+        curve([edge, atSlab, 0], [edge + 2, atSlab, 0], [spine - 0.5, atSlab, 0], [spine, atSpine, 0], 6),
+        line * 0.8,
+        COLOUR.pipe,
+      );
+    }
+    const mark = markFor(
+      inputs,
+      (unit) => unit.layer === layer && (unit.kind === "layer" || (unit.kind === "neuron") === (slab.block === "mlp")),
+    );
+    if (mark) shapes.outline(-edge, bottom, edge, top, 0.02, line * 1.2, mark);
+    if (layer === layers - 1) {
+      labels.push({
+        text: slab.name,
+        at: [-edge, (bottom + top) / 2, 0],
+        align: "right",
+        offset: [-6, 0],
+        priority: -1,
+      });
+    }
+  }
+  for (const side of [x(position) - line, x(position) + cell])
+    shapes.rect(side, floor, side + line, floor + pitch, 0.03, COLOUR.accent);
+
+  const marked = [...(selection ? [selection] : []), ...highlights].filter(
+    (unit) => unit.layer === layer && unit.kind !== "layer",
+  );
+  const text = [String(layer), ...new Set(marked.slice(0, 2).map(unitName))].join("  ");
+  const tone =
+    selection?.layer === layer ? "accent" : highlights.some((unit) => unit.layer === layer) ? "text" : "faint";
+  const regular = layer % Math.ceil(layers / 16) === 0 || layer === layers - 1;
+  if (regular || tone !== "faint") {
+    labels.push({
+      text,
+      at: [spine + SPINE_WIDTH, floor + pitch / 2, 0],
+      align: "left",
+      offset: [7, 0],
+      tone,
+      priority: tone === "faint" ? 1 : 3,
+    });
+  }
+}
+
+/** The input end: a label under each column. */
+export function tokensEnd(inputs: ModelInputs, y = 0, z = 0): Picture {
+  const picture = emptyPicture();
+  const { loaded, position, width, difference } = inputs;
+  const { start, stop, cell, x } = columnsOf(inputs);
+  for (const at of range(start, Math.min(stop, frameEnd(loaded.info, position) + 1))) {
+    const unmatched = difference?.header.aligned?.[at] === null;
+    picture.labels.push({
+      text: (unmatched ? "∅" : "") + shorten(visible(loaded.info.tokens[at]), 12),
+      at: [x(at) + cell / 2, y, z],
+      next: [x(at) + 1.5 * cell, y, z],
+      offset: [0, 12],
+      tone: at === position ? "accent" : at < loaded.info.prompt_length ? "text" : "faint",
+      priority: at === position ? 3 : 2,
+    });
+  }
+  if (start > 0)
+    picture.labels.push({
+      text: `← ${start} more`,
+      at: [-width / 2, y, z],
+      align: "right",
+      offset: [-2, -4],
+      priority: 3,
+    });
+  if (y === 0)
+    picture.labels.push({
+      text: "stream",
+      at: [spineLeft(width) + SPINE_WIDTH / 2, 0, 0],
+      offset: [0, 12],
+      priority: 2,
+    });
+  return picture;
+}
+
+/** The output end: what the model predicts after the token in focus. */
+export function predictionsEnd({ predictions, width, loaded, position }: ModelInputs): Picture {
+  const picture = emptyPicture();
+  const [x, top] = [spineLeft(width) + SPINE_WIDTH / 2, MODEL_HEIGHT];
+  const tip: Point = [x + 2.6, top + 1.3, 0];
+  picture.shapes.ribbon(curve([x, top, 0], [x, top + 1.3, 0], [x, top + 1.3, 0], tip), 0.12, COLOUR.accent);
+  picture.shapes.triangle(
+    [tip[0], tip[1] + 0.35, 0],
+    [tip[0], tip[1] - 0.35, 0],
+    [tip[0] + 0.6, tip[1], 0],
+    COLOUR.accent,
+  );
+  const place = (row: number) => ({ at: tip, align: "left" as const, offset: [18, row * 21] as const, priority: 5 });
+  const chosen = loaded.info.token_ids[position + 1];
+  predictions?.slice(0, 5).forEach(({ id, token, prob }, row) => {
+    const text = `${percent(prob).padStart(6)} ${shorten(visible(token), 12)}`;
+    picture.labels.push({ ...place(row), text, bar: prob, tone: id === chosen ? "accent" : "text" });
+  });
+  return picture;
+}

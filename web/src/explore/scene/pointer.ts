@@ -1,0 +1,59 @@
+/** Hover gives the number, a click inspects, and a double click goes there. */
+
+import type * as THREE from "three";
+import { createStore } from "zustand/vanilla";
+
+import { dispatch } from "../../commands";
+import { unitName } from "../../picture/text";
+import { getState, store } from "../../state/store";
+import type { Hit } from "./picture";
+import type { Rig } from "./rig";
+import { hitAt } from "./stage";
+
+export const hover = createStore<{ hit: Hit | null; x: number; y: number }>(() => ({ hit: null, x: 0, y: 0 }));
+
+const DRAG_PIXELS = 4;
+
+export function watchPointer(canvas: HTMLCanvasElement, camera: THREE.Camera, rig: Rig): () => void {
+  const stop = new AbortController();
+  const on = <K extends keyof HTMLElementEventMap>(name: K, handler: (event: HTMLElementEventMap[K]) => void) =>
+    canvas.addEventListener(name, handler, { signal: stop.signal, capture: true, passive: true });
+  const under = (event: MouseEvent) => {
+    const { left, top, width, height } = canvas.getBoundingClientRect();
+    return hitAt(camera, ((event.clientX - left) / width) * 2 - 1, 1 - ((event.clientY - top) / height) * 2);
+  };
+  const hide = () => void (hover.getState().hit && hover.setState({ hit: null }));
+  let pressed = { x: 0, y: 0 };
+  let lastWheel = 0;
+
+  on("pointerdown", (event) => (pressed = { x: event.clientX, y: event.clientY }));
+  on("pointerleave", hide);
+  on("pointermove", (event) => {
+    const hit = event.buttons ? null : under(event);
+    canvas.style.cursor = hit ? "pointer" : "grab";
+    hover.setState({ hit, x: event.clientX, y: event.clientY });
+  });
+  on("wheel", (event) => {
+    // The scene slides under the pointer as it zooms, so what counts is what it was on when the wheel began.
+    if (event.timeStamp - lastWheel > 600 || !rig.pointed) rig.pointed = under(event);
+    lastWheel = event.timeStamp;
+    hide();
+  });
+  on("click", (event) => {
+    const hit =
+      Math.hypot(event.clientX - pressed.x, event.clientY - pressed.y) < DRAG_PIXELS && event.detail < 2
+        ? under(event)
+        : null;
+    if (!hit) return;
+    const elsewhere = hit.position !== undefined && hit.position !== getState().position;
+    void dispatch(`inspect ${unitName(hit.unit)}${elsewhere ? ` --token ${hit.position}` : ""}`, "click");
+  });
+  on("dblclick", (event) => {
+    const hit = under(event);
+    void dispatch(hit ? `goto ${unitName(hit.unit)}` : "focus", "click");
+  });
+  const unsubscribe = store.subscribe((state, before) => {
+    if ((["position", "view", "loaded", "compare"] as const).some((field) => state[field] !== before[field])) hide();
+  });
+  return () => (stop.abort(), unsubscribe());
+}

@@ -1,0 +1,35 @@
+/** The scene with its labels, caption and legends, as one PNG that can stand alone. */
+
+import { INK } from "../picture/palettes";
+import type { State } from "../state/store";
+import { paintColourBar, TICKS, tickText } from "./colourBar";
+import { captionOf, scalesOf } from "./legends";
+import { MONOSPACE } from "./scene/labels";
+
+const FOOTER = 76;
+const BAR = 256;
+
+/** Call it in the task that drew the frame: after that, a WebGL canvas reads as blank. */
+export function captureStage(layers: (HTMLCanvasElement | null)[], state: State): Promise<Blob> {
+  const [width, height] = [layers[0]?.clientWidth ?? 0, layers[0]?.clientHeight ?? 0];
+  const canvas = new OffscreenCanvas(width * devicePixelRatio, (height + FOOTER) * devicePixelRatio);
+  const context = canvas.getContext("2d") as unknown as CanvasRenderingContext2D;
+  context.scale(devicePixelRatio, devicePixelRatio);
+  context.fillStyle = INK.background;
+  context.fillRect(0, 0, width, height + FOOTER);
+  for (const layer of layers) if (layer) context.drawImage(layer, 0, 0, width, height);
+  context.font = `11px ${MONOSPACE}`;
+  const write = (text: string, x: number, y: number, colour: string, align: CanvasTextAlign = "left") => {
+    Object.assign(context, { fillStyle: colour, textAlign: align });
+    context.fillText(text, x, y);
+  };
+  write([captionOf(state), ...(state.loaded?.info.edits ?? [])].join("; "), 24, 20, INK.text);
+  scalesOf(state).forEach((scale, index) => {
+    const left = 24 + index * (BAR + 130);
+    write(`${scale.quantity} (${scale.units})`, left, height + 16, INK.text);
+    paintColourBar(context, scale, left, height + 23, BAR, 10);
+    for (const place of TICKS) write(tickText(scale, place), left + place * BAR, height + 46, INK.faint, "center");
+    write(scale.note ?? "", left, height + 63, INK.faint);
+  });
+  return canvas.convertToBlob({ type: "image/png" });
+}

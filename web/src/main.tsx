@@ -1,0 +1,32 @@
+import "./style.css";
+
+import { createRoot } from "react-dom/client";
+
+import { allCommands, dispatch } from "./commands";
+import { renderStats } from "./explore/scene/stats";
+import { quote } from "./picture/text";
+import { keepAddressAndTab, openFirstSource } from "./start";
+import { keepDetailsFresh } from "./state/details";
+import { keepTime } from "./state/playback";
+import { getState } from "./state/store";
+import { App } from "./ui/App";
+import { listenForKeys } from "./ui/keys";
+
+/** The page's scripting interface, described in docs/explore.md. */
+const rikugan = {
+  exec: (line: string) => dispatch(line, "script"),
+  connect: (url: string) => dispatch(`connect ${quote(url)}`, "script"),
+  commands: () => allCommands().map(({ name, group, usage, summary }) => ({ name, group, usage, summary })),
+  /** For tests and benchmarks. Their shape is not promised to stay. */
+  debug: { state: getState, stats: () => ({ ...renderStats }) },
+};
+Object.assign(window, { rikugan });
+
+keepDetailsFresh();
+keepTime();
+keepAddressAndTab();
+listenForKeys();
+openFirstSource();
+
+const root = document.getElementById("root");
+if (root) createRoot(root).render(<App />);

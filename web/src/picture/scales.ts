@@ -1,0 +1,94 @@
+/** The colour scale of each quantity. Ranges come from the whole recording or are fixed, so they hold still in playback. */
+
+import type { Batch } from "../source/source";
+import { heatAt } from "../state/select";
+import type { Display, Loaded, Quantity } from "../state/store";
+import type { Scale } from "./scale";
+import { range, robustRange } from "./statistics";
+
+const TAIL = 0.01;
+const Z_REACH = 8;
+
+const styled = ({ palette, contrast, thresholds }: Display, quantity: Quantity) => ({
+  palette,
+  contrast,
+  threshold: thresholds[quantity],
+});
+const centred = (reach: number) => ({ low: -reach, high: reach, mapping: "signed" as const });
+const ranges = new WeakMap<Float32Array, [number, number]>();
+
+/** Over the block, attention and MLP parts of [layer, part, pos], without position 0. */
+function heatRange(
+  data: Float32Array,
+  [layers = 0, parts = 0, length = 0]: number[],
+  signed: boolean,
+): [number, number] {
+  let found = ranges.get(data);
+  if (!found) {
+    const values: number[] = [];
+    for (let row = 0; row < layers * parts; row++) {
+      for (let position = length > 1 ? 1 : 0; row % parts < 3 && position < length; position++) {
+        const size = Math.abs(data[row * length + position] ?? NaN);
+        if (size > 0) values.push(size);
+      }
+    }
+    const [low, high] = robustRange(values, TAIL) ?? [0.1, 1];
+    ranges.set(data, (found = signed ? [0, Math.max(high, 1e-3)] : [low, Math.max(high, low * 1.01)]));
+  }
+  return found;
+}
+
+export function heatScale({ heat, info }: Loaded, difference: Batch | undefined, display: Display): Scale {
+  const common = { ...styled(display, "heat"), note: "token 0 is left out of the range" };
+  if (difference) {
+    const reach = heatRange(difference.data, difference.header.shape, true)[1];
+    return { ...common, ...centred(reach), quantity: "Change in what is added to the stream", units: "L2 norm, B − A" };
+  }
+  const [low, high] = heatRange(heat, [info.model.n_layers, 4, info.n_positions], false);
+  return { ...common, low, high, mapping: "log", quantity: "Added to the stream", units: "L2 norm, log scale" };
+}
+
+export function attentionScale(display: Display, comparing: boolean, zScored = false): Scale {
+  const common = styled(display, "attention");
+  if (zScored)
+    return {
+      ...common,
+      ...centred(Z_REACH),
+      quantity: comparing ? "Change in attention" : "Attention",
+      units: "z-score in the layer",
+    };
+  // A threshold that was set in z-scores means nothing for weights.
+  const threshold = display.zScoredAttention ? 0 : common.threshold;
+  if (comparing)
+    return { ...common, threshold, ...centred(0.5), quantity: "Change in attention", units: "weight, B − A" };
+  return { ...common, threshold, low: 0, high: 1, mapping: "linear", quantity: "Attention", units: "weight" };
+}
+
+export function neuronScale(display: Display, comparing: boolean): Scale {
+  const quantity = comparing ? "Change in neuron activation" : "Neuron activation";
+  return {
+    ...styled(display, "mlp"),
+    ...centred(Z_REACH),
+    quantity,
+    units: comparing ? "the layer's σ, B − A" : "z-score in the layer",
+  };
+}
+
+/** Three times the typical size of one coordinate of the stream, or of its change. */
+export function streamScale(loaded: Loaded, layer: number, difference: Batch | undefined, display: Display): Scale {
+  const { n_positions: length, model } = loaded.info;
+  const norm = (position: number) =>
+    difference ? (difference.data[(layer * 5 + 4) * length + position] ?? NaN) : heatAt(loaded, layer, 3, position);
+  const typical = robustRange(range(length > 1 ? 1 : 0, length).map(norm), difference ? 0 : 0.5 - 1e-9)?.[1] || 1;
+  const reach = Number(((3 * typical) / Math.sqrt(model.d_model)).toPrecision(2));
+  return {
+    ...styled(display, "stream"),
+    ...centred(reach),
+    quantity: `Stream after layer ${layer}`,
+    units: difference ? "B − A" : "raw value",
+  };
+}
+
+/** The comparison's level 1, if it belongs to the recording on show. */
+export const differenceOf = (loaded: Loaded, batch: Batch | undefined): Batch | undefined =>
+  batch?.header.recording === loaded.info.id && batch.header.shape[2] === loaded.info.n_positions ? batch : undefined;

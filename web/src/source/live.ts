@@ -1,0 +1,164 @@
+/** A live server: REST, and a socket that reconnects by itself. */
+
+import { type Address, socketUrl } from "./address";
+import type * as Wire from "./messages.generated";
+import type { FromWorker, ToWorker } from "./socket.worker";
+import SocketWorker from "./socket.worker?worker&inline";
+import { type Batch, type DataSource, hasCode, Refusal, type ViewRequest } from "./source";
+
+export type Job = Wire.Step["job"];
+
+export interface LiveEvents {
+  opened(status: Wire.Status): void;
+  status(status: Wire.Status): void;
+  /** `refusal` is set if the server answered and said no, which trying again won't mend. */
+  lost(refusal: string | null): void;
+}
+
+interface Pending {
+  onBatch?: (batch: Batch) => void;
+  resolve(answer: unknown): void;
+  reject(error: Error): void;
+}
+
+const RETRY_MS = [200, 500, 1000, 2000];
+
+export class LiveSource implements DataSource {
+  private readonly worker = new SocketWorker();
+  private readonly pending = new Map<number, Pending>();
+  private requests = 0;
+  private failures = 0;
+  private state: "down" | "open" | "closed" = "down";
+
+  constructor(
+    readonly address: Address,
+    private readonly events: LiveEvents,
+  ) {
+    this.worker.onmessage = ({ data }: MessageEvent<FromWorker>) => this.receive(data);
+    void this.connect();
+  }
+
+  view(request: ViewRequest): Promise<Batch> {
+    return this.ask({ type: "view", ...request });
+  }
+
+  inspect(recording: string, { kind, layer, index, key }: Wire.Unit, position: number): Promise<Wire.Inspection> {
+    const path = { layer: [layer], head: [layer, index], neuron: [layer, index], edge: [layer, index, key] }[kind];
+    return this.json("GET", `inspect/${kind}/${path.join("/")}?recording=${recording}&position=${position}`);
+  }
+
+  async follow(recording: string, onBatch: (batch: Batch) => void): Promise<void> {
+    await this.ask({ type: "follow", recording }, onBatch);
+  }
+
+  /** Make a recording, reporting its level 1 batches as they come. */
+  async start(job: Job, onBatch?: (batch: Batch) => void): Promise<void> {
+    await this.ask(job, onBatch);
+  }
+
+  async cancel(recording: string | null): Promise<void> {
+    await this.ask({ type: "cancel", recording });
+  }
+
+  status(): Promise<Wire.Status> {
+    return this.ask({ type: "status" });
+  }
+
+  async json<T>(method: string, path: string, body?: unknown): Promise<T> {
+    return (await rest(this.address, method, path, body)).json() as Promise<T>;
+  }
+
+  async file(method: string, path: string, body?: unknown): Promise<Response> {
+    return rest(this.address, method, path, body);
+  }
+
+  close(): void {
+    this.state = "closed";
+    this.worker.terminate();
+    this.rejectAll(new Refusal("The page moved to another source.", "Closed"));
+  }
+
+  /** REST goes first: a refused WebSocket never tells a page why. */
+  private async connect(): Promise<void> {
+    try {
+      if (this.state !== "closed") await rest(this.address, "GET", "status");
+      this.post({ connect: socketUrl(this.address) });
+    } catch (error) {
+      const refused = ["BadToken", "ForeignOrigin", "ForeignHost"].some((code) => hasCode(error, code));
+      this.fail(refused ? (error as Refusal).message : null);
+    }
+  }
+
+  private fail(refusal: string | null): void {
+    if (this.state === "closed") return;
+    this.state = "down";
+    this.events.lost(refusal);
+    this.rejectAll(disconnected(this.address));
+    if (!refusal) setTimeout(() => void this.connect(), RETRY_MS[Math.min(this.failures++, RETRY_MS.length - 1)]);
+  }
+
+  private receive(message: FromWorker): void {
+    if (message.kind === "closed") return this.fail(null);
+    if (message.kind === "open") {
+      this.state = "open";
+      this.failures = 0;
+      return void this.status().then(this.events.opened, () => undefined);
+    }
+    if (message.kind === "batch") {
+      const { header, data } = message;
+      this.pending.get(header.request ?? 0)?.onBatch?.({ header, data });
+      return header.final ? this.settle(header.request)?.resolve({ header, data }) : undefined;
+    }
+    const event = JSON.parse(message.text) as Wire.Status | Wire.Problem | Wire.Done;
+    if (event.type === "error") this.settle(event.request)?.reject(new Refusal(event.detail, event.code));
+    else if (event.type === "superseded") this.settle(event.request)?.reject(new Refusal("Replaced.", "Superseded"));
+    else if (event.request !== null) this.settle(event.request)?.resolve(event);
+    else if (event.type === "status") this.events.status(event);
+  }
+
+  private ask<T>(
+    message: Job | Wire.View | Wire.Follow | Wire.Cancel | Wire.AskStatus,
+    onBatch?: Pending["onBatch"],
+  ): Promise<T> {
+    if (this.state !== "open") return Promise.reject(disconnected(this.address));
+    const request = ++this.requests;
+    const text = JSON.stringify({ ...message, request }, (_, value: unknown) =>
+      // A lone surrogate would make the whole message unreadable, its request number included.
+      typeof value === "string" ? value.replace(/\p{Surrogate}/gu, "\ufffd") : value,
+    );
+    return new Promise<T>((resolve, reject) => {
+      this.pending.set(request, { onBatch, resolve: resolve as Pending["resolve"], reject });
+      this.post({ send: text });
+    });
+  }
+
+  private settle(request: number | null): Pending | undefined {
+    const found = this.pending.get(request ?? 0);
+    this.pending.delete(request ?? 0);
+    return found;
+  }
+
+  private rejectAll(error: Error): void {
+    for (const request of [...this.pending.keys()]) this.settle(request)?.reject(error);
+  }
+
+  private post(message: ToWorker): void {
+    this.worker.postMessage(message);
+  }
+}
+
+const disconnected = ({ base }: Address): Refusal =>
+  new Refusal(`The server at ${base} doesn't answer. Check that \`rikugan serve\` is running.`, "Disconnected");
+
+export async function rest(address: Address, method: string, path: string, body?: unknown): Promise<Response> {
+  const headers = new Headers(body === undefined ? {} : { "Content-Type": "application/json" });
+  if (address.token) headers.set("Authorization", `Bearer ${address.token}`);
+  const response = await fetch(address.base + path, { method, headers, body: JSON.stringify(body) }).catch(() => null);
+  if (!response) throw disconnected(address);
+  if (response.ok) return response;
+  const problem = (await response.json().catch(() => null)) as Wire.Problem | null;
+  throw new Refusal(
+    problem?.detail ?? `${address.base} answered ${response.status}. Is it a Rikugan server?`,
+    problem?.code,
+  );
+}

@@ -1,0 +1,106 @@
+/** Reading and checking a replay: the JSON itself, or an HTML file with it inside. The format is in docs/formats.md. */
+
+import * as z from "zod/mini";
+
+import type { Replay, ReplayArray } from "./messages.generated";
+import { type Batch, Refusal } from "./source";
+
+export const REPLAY_ELEMENT = "rikugan-replay";
+export const MOST_REPLAY_BYTES = 500e6;
+const FORMAT_VERSION = 1;
+
+export interface OpenedReplay extends Omit<Replay, "arrays"> {
+  arrays: Map<string, Batch>;
+}
+
+const count = z.int().check(z.minimum(0));
+const outline = z.object({
+  info: z.object({
+    id: z.string(),
+    tokens: z.array(z.string()),
+    edits: z.array(z.string()),
+    prompt_length: count,
+    n_positions: count,
+    n_frames: count,
+    model: z.object({ id: z.string(), n_layers: count, layers: z.array(z.object({ n_heads: count, d_mlp: count })) }),
+  }),
+  predictions: z.record(z.string(), z.array(z.object({ token: z.string() }))),
+  arrays: z.record(
+    z.string(),
+    z.object({
+      header: z.object({ shape: z.array(count), start: count }),
+      stored_as: z.enum(["float32", "float16"]),
+      data: z.string(),
+    }),
+  ),
+  connections: z.array(z.object({ position: count, unit: z.object({ layer: count }) })),
+  omitted: z.array(z.string()),
+});
+
+export async function readReplay(text: string, name: string): Promise<OpenedReplay> {
+  const damaged = (why: string) =>
+    new Refusal(`${name} is damaged: ${why}. Copy it again, or export it again with \`export recording html\`.`);
+  const json = embedded(text.replace(/^\ufeff/, "").trimStart());
+  if (json === null) {
+    throw new Refusal(
+      `${name} is not a replay. Open a file made by \`export recording html\`; for a .rikugan file, run \`rikugan view FILE\`.`,
+    );
+  }
+  let replay: Replay;
+  try {
+    replay = JSON.parse(json) as Replay;
+  } catch {
+    throw damaged("it is cut short or altered");
+  }
+  if (replay?.kind !== "replay")
+    throw new Refusal(`${name} is JSON, but not a replay. Make one with \`export recording html\`.`);
+  if (replay.format_version > FORMAT_VERSION) {
+    throw new Refusal(
+      `${name} has format version ${replay.format_version}, and this page reads up to ${FORMAT_VERSION}. Upgrade Rikugan.`,
+    );
+  }
+  const { info } = replay;
+  if (!outline.safeParse(replay).success || !("heat" in replay.arrays)) throw damaged("parts of it are missing");
+  if (info.tokens.length < info.n_positions || info.model.layers.length !== info.model.n_layers)
+    throw damaged("its sizes disagree");
+  const arrays = new Map<string, Batch>();
+  for (const [key, array] of Object.entries(replay.arrays)) {
+    const data = await decode(array).catch(() => null);
+    if (data?.length !== array.header.shape.reduce((a, b) => a * b, 1))
+      throw damaged(`the values of ${key} don't match their checksum`);
+    arrays.set(key, { header: array.header, data });
+  }
+  return { ...replay, arrays };
+}
+
+/** Found by text, so that no part of someone else's HTML is ever parsed, let alone run. */
+function embedded(text: string): string | null {
+  if (!text.startsWith("<")) return /^[{[]/.test(text) ? text : null;
+  const opening = new RegExp(`<script [^>]*id="${REPLAY_ELEMENT}"[^>]*>`).exec(text);
+  if (!opening) return text.includes('name="generator" content="Rikugan"') ? "" : null;
+  const start = opening.index + opening[0].length;
+  return text.slice(start, Math.max(start, text.indexOf("</script>", start)));
+}
+
+async function decode({ data, stored_as }: ReplayArray): Promise<Float32Array> {
+  const binary = atob(data);
+  const packed = new Uint8Array(binary.length);
+  for (let index = 0; index < binary.length; index++) packed[index] = binary.charCodeAt(index);
+  const bytes = await new Response(
+    new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate")),
+  ).arrayBuffer();
+  return stored_as === "float32" ? new Float32Array(bytes) : Float32Array.from(new Uint16Array(bytes), fromHalf);
+}
+
+export function fromHalf(bits: number): number {
+  const [exponent, fraction] = [(bits >> 10) & 31, (bits & 1023) / 1024];
+  const size =
+    exponent === 31
+      ? fraction
+        ? NaN
+        : Infinity
+      : exponent
+        ? (1 + fraction) * 2 ** (exponent - 15)
+        : fraction * 2 ** -14;
+  return bits & 0x8000 ? -size : size;
+}

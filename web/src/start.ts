@@ -1,0 +1,59 @@
+/** Deciding what the page opens on, and keeping the address and the tab's storage in step with it. */
+
+import { tourSeen } from "./commands/guidance";
+import { lastAddress } from "./commands/models";
+import { type Address, parseAddress } from "./source/address";
+import { REPLAY_ELEMENT } from "./source/replayFile";
+import { messageOf } from "./source/source";
+import { fromLink, toLink } from "./state/link";
+import { applyLink, openReplay, openReplayAt, openServer, saveTab } from "./state/opening";
+import { getState, setState, type State, store } from "./state/store";
+
+const SAVE_AFTER_MS = 250;
+
+function replaceAddress(change: (url: URL) => void): void {
+  try {
+    const url = new URL(location.href);
+    change(url);
+    history.replaceState(null, "", url);
+  } catch {
+    // a notebook's frame has no address of its own
+  }
+}
+
+export function openFirstSource(): void {
+  const query = new URLSearchParams(location.search);
+  const [embedded, listed] = [REPLAY_ELEMENT, "rikugan-site"].map((id) => document.getElementById(id)?.textContent);
+  const replays = JSON.parse(listed ?? "[]") as State["replays"];
+  const [linked, remembered] = [fromLink(location.hash), lastAddress.read() as Address | null];
+  const fail = (error: unknown) => setState({ connection: "none", sourceProblem: messageOf(error) });
+  const replayAt = query.get("replay") ?? (remembered ? undefined : replays[0]?.url);
+  setState({ replays, tourStep: tourSeen.read() ? null : 0 });
+
+  if (replayAt) openReplayAt(replayAt, linked).catch(fail);
+  else if (typeof embedded === "string") openReplay(embedded, document.title, linked).catch(fail);
+  else if (remembered && !query.has("token")) openServer(remembered, linked);
+  else if (listed || !location.protocol.startsWith("http")) setState({ connection: "none" });
+  else {
+    // The token moves out of the address, so that a link to the view can be shared without it.
+    const address = parseAddress(location.href);
+    if (address.token) lastAddress.write(address);
+    replaceAddress((url) => url.searchParams.delete("token"));
+    openServer(address, linked);
+  }
+}
+
+export function keepAddressAndTab(): void {
+  let timer: ReturnType<typeof setTimeout> | undefined;
+  const save = () => {
+    timer = undefined;
+    if (getState().loaded) replaceAddress((url) => (url.hash = toLink(getState())));
+    saveTab();
+  };
+  store.subscribe(() => (timer ??= setTimeout(save, SAVE_AFTER_MS)));
+  addEventListener("pagehide", save);
+  addEventListener("hashchange", () => {
+    const linked = fromLink(location.hash);
+    if (linked) applyLink(linked);
+  });
+}

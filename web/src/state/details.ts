@@ -1,0 +1,76 @@
+/** Keeps `state.details` in step with what the view needs. Each slot has one request in flight, so scrubbing skips ahead. */
+
+import { hasCode, messageOf } from "../source/source";
+import { type Needs, needs } from "./needs";
+import { source } from "./sources";
+import { type Details, getState, setState, store } from "./store";
+
+type Slot = keyof Details;
+
+const held = new Map<Slot, string>();
+const fetching = new Map<Slot, Promise<void>>();
+
+/** The same request means new values once a generation has grown. */
+function keyOf(slot: Slot): string | null {
+  const state = getState();
+  const need = needs(state)[slot];
+  return need ? JSON.stringify([need, state.loaded?.info.n_positions]) : null;
+}
+
+function put(slot: Slot, value: Details[Slot], problem?: string): void {
+  setState(({ details, detailProblems }) => ({
+    details: { ...details, [slot]: value },
+    detailProblems: { ...detailProblems, [slot]: problem },
+  }));
+}
+
+async function fetchSlot(slot: Slot, wanted: Needs, key: string): Promise<void> {
+  try {
+    const asked = wanted.inspection;
+    const request = slot === "inspection" ? undefined : wanted[slot];
+    const value = request
+      ? await source().view({ ...request, slot })
+      : asked && (await source().inspect(asked.recording, asked.unit, asked.position));
+    if (value && "header" in value) value.query = request;
+    held.set(slot, key);
+    put(slot, value);
+  } catch (error) {
+    const passing = ["Disconnected", "Closed", "Superseded"].some((code) => hasCode(error, code));
+    held.set(slot, key);
+    if (!passing) put(slot, undefined, messageOf(error));
+  }
+}
+
+function sync(): void {
+  const state = getState();
+  if (state.connection !== "open" && state.connection !== "replay") return held.clear();
+  const wanted = needs(state);
+  for (const slot of new Set([...Object.keys(wanted), ...Object.keys(state.details)] as Slot[])) {
+    const key = keyOf(slot);
+    if (fetching.has(slot) || key === (held.get(slot) ?? null)) continue;
+    if (key === null) {
+      held.delete(slot);
+      // The scene's own slots keep their last values, to fade out with.
+      if (!["attention", "mlp", "neurons", "sources"].includes(slot)) put(slot, undefined);
+      continue;
+    }
+    const done = Promise.resolve().then(() => fetchSlot(slot, wanted, key));
+    fetching.set(
+      slot,
+      done.then(() => (fetching.delete(slot), sync())),
+    );
+  }
+}
+
+export function keepDetailsFresh(): void {
+  store.subscribe((state, before) => {
+    const modelChanged = state.status?.model?.fingerprint !== before.status?.model?.fingerprint;
+    if (modelChanged) held.delete("inspection"); // connections come and go with the weights
+    sync();
+  });
+}
+
+/** Resolves when everything that the view needs has arrived, or has failed. */
+export async function detailsSettled(): Promise<void> {
+  for (let round = 0; round < 4 && fetching.size; round++) await Promise.all(fetching.values());
+}

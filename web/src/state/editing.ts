@@ -1,0 +1,81 @@
+/** Edits laid over a run. Its tokens stay as they are, so every position can be compared; `branch` lets them change. */
+
+import { scopeOf } from "../picture/text";
+import type { EditSpec } from "../source/messages.generated";
+import { Refusal } from "../source/source";
+import { addRun, newId, perform, showing, showRun } from "./recordings";
+import { updateRun } from "./reducers";
+import { currentRun } from "./select";
+import { getState, type PageEdit, type Run, setState } from "./store";
+
+export const describeEdit = ({ text, spec }: PageEdit): string => text + (spec ? scopeOf(spec) : "");
+
+const specsOf = (edits: PageEdit[]): EditSpec[] => edits.flatMap(({ spec }) => (spec ? [spec] : []));
+
+export function requireRun(): Run {
+  const run = currentRun(getState());
+  if (!run) throw new Refusal('Nothing has been run yet. Start with: run "The capital of France is"');
+  return run;
+}
+
+/** The edits that a new prompt runs under: those of the current run that aren't tied to its tokens. */
+export function carriedEdits(): { edits: PageEdit[]; specs: EditSpec[] } {
+  const state = getState();
+  const run = currentRun(state);
+  const kept = run && run.model === state.status?.model?.id ? run.edits : [];
+  const edits = kept.flatMap((edit) =>
+    edit.spec && !edit.spec.positions && !edit.spec.keys ? [{ ...edit, own: true }] : [],
+  );
+  return { edits, specs: specsOf(edits) };
+}
+
+/** The run's tokens under its first `keep` own edits and no others. */
+async function withOwnEdits(run: Run, keep: number): Promise<string> {
+  if (keep === run.originEdits) return run.origin;
+  if (keep === 0 && run.baseline) return run.baseline;
+  return (await perform({ type: "rerun", id: newId(), recording: run.origin, keep }, "Running without edits")).id;
+}
+
+/** Give the current run a baseline, if it has edits. */
+export async function addBaseline(): Promise<void> {
+  const run = requireRun();
+  if (!run.edits.length || run.baseline) return;
+  const baseline = await withOwnEdits(run, 0);
+  setState((state) => updateRun(state, run.number, { baseline }));
+}
+
+export async function setEdits(edits: PageEdit[]): Promise<void> {
+  const run = requireRun();
+  const [keep, added] = [edits.filter((edit) => edit.own).length, specsOf(edits.filter((edit) => !edit.own))];
+  const shown = added.length
+    ? (await perform({ type: "rerun", id: newId(), recording: run.origin, keep, edits: added }, "Running with edits"))
+        .id
+    : await withOwnEdits(run, keep);
+  const changes = { edits, shown, baseline: edits.length ? await withOwnEdits(run, 0) : null };
+  await showRun({ ...run, ...changes }, "keep", (state) => ({
+    ...updateRun(state, run.number, changes),
+    compare: state.compare === "unedited" && !edits.length ? null : state.compare,
+  }));
+}
+
+/** Keep the first `at` tokens and run on. Edits laid over the run apply from the last kept token on. */
+export async function branch(at: number, maxTokens: number): Promise<void> {
+  const run = requireRun();
+  const own = run.edits.filter((edit) => edit.own);
+  const added = run.edits.flatMap(({ text, spec, own }) =>
+    spec && !own ? [{ text, spec: { ...spec, positions: spec.positions ?? { start: at - 1 } }, own: true }] : [],
+  );
+  const late = added.find(
+    ({ spec }) => Array.isArray(spec.positions) && spec.positions.some((position) => position >= at + maxTokens - 1),
+  );
+  if (late)
+    throw new Refusal(`The branch would end before "${describeEdit(late)}". Undo that edit, or raise --max_tokens.`);
+  const recording = await withOwnEdits(run, own.length);
+  const job = { type: "branch" as const, id: newId(), recording, at, max_tokens: maxTokens, edits: specsOf(added) };
+  await perform(
+    job,
+    "Branching",
+    showing("end", (state, info) => addRun(state, info, [...own, ...added], { parent: run.number, at })),
+  );
+  await addBaseline();
+}

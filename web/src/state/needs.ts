@@ -1,0 +1,50 @@
+/** Which details the present view needs. Nothing else is fetched, and nothing else is kept. */
+
+import type { Unit } from "../source/messages.generated";
+import type { ViewRequest } from "../source/source";
+import { against, contrasted, LAYER_WINDOW, layerOf, MODEL_WINDOW, windowOf } from "./select";
+import type { BatchSlot, State } from "./store";
+
+export type Needs = Partial<
+  Record<BatchSlot, ViewRequest> & { inspection: { recording: string; unit: Unit; position: number } }
+>;
+
+export function needs(state: State): Needs {
+  const { loaded, view, position, selection, details } = state;
+  if (!loaded) return {};
+  const { id: recording, n_positions: length } = loaded.info;
+  const [other, contrast] = [against(state), contrasted(state)];
+  const layer = layerOf(state);
+  const inLayer = { recording, against: other, layer: view.layer };
+  const found: Needs = {};
+
+  if (!loaded.predictions[position]) found.predictions = { view: "predictions", recording, position };
+  if (other) found.difference = { view: "heat", recording, against: other };
+  else if (contrast) found.change = { view: "heat", recording, against: contrast };
+  const aligned = (other ? details.difference : details.change)?.header;
+  const theirs = aligned?.recording === recording ? aligned.aligned?.[position] : null;
+  if (contrast && typeof theirs === "number")
+    found.before = { view: "predictions", recording: contrast, position: theirs };
+
+  if (view.level === 1 && view.cut !== null) {
+    const [start, stop] = windowOf(position, length, MODEL_WINDOW);
+    found.stream = { ...inLayer, view: "stream", layer: view.cut, start, stop };
+  }
+  if (view.level === 2) {
+    const [start, stop] = windowOf(position, length, LAYER_WINDOW);
+    if (!layer?.no_attention) found.attention = { ...inLayer, view: "attention", start, stop };
+    if (!layer?.no_neurons) found.mlp = { ...inLayer, view: "mlp", start, stop, normalization: "none" };
+  }
+  if (view.level === 3 && view.block === "mlp" && !layer?.no_neurons)
+    found.neurons = { ...inLayer, view: "neurons", position };
+  if (view.level === 3 && view.block !== "mlp" && !layer?.no_attention) {
+    found.sources = { ...inLayer, view: "sources", head: view.head, position };
+  }
+
+  if (selection && (selection.kind !== "edge" || selection.key <= position))
+    found.inspection = { recording, unit: selection, position };
+  if (selection?.kind === "head" || selection?.kind === "edge") {
+    found.pattern = { view: "attention", recording, layer: selection.layer, head: selection.index };
+  }
+  return found;
+}

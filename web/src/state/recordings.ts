@@ -1,0 +1,151 @@
+/** Making and showing recordings. The tab's steps can make any of them again, should the server have lost it. */
+
+import type { Job } from "../source/live";
+import type { RecordingEntry, RecordingInfo } from "../source/messages.generated";
+import { type Batch, hasCode, Refusal } from "../source/source";
+import { receive } from "./reducers";
+import { server, serverWithModel, source } from "./sources";
+import { getState, type PageEdit, type Run, setState, type State, until } from "./store";
+
+const RECONNECT_MS = 20_000;
+
+export const newId = (): string =>
+  [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+
+/** Make a recording and log the step. If the connection drops, the job goes on, and this picks it up again. */
+export async function perform(
+  job: Job & { id: string },
+  label: string,
+  onBatch?: (batch: Batch) => void,
+): Promise<RecordingInfo> {
+  const live = serverWithModel();
+  if (getState().busy) throw new Refusal("The model is still working. Wait for it, or stop it with `cancel`.");
+  const maxTokens = "max_tokens" in job ? (job.max_tokens ?? 0) : 0;
+  const seen: { info?: RecordingInfo } = {};
+  const take = (batch: Batch) => {
+    const { info } = batch.header;
+    if (info && !seen.info) {
+      const { id: model, revision, dtype } = info.model;
+      setState(({ steps }) => ({ steps: [...steps, { model, revision, dtype, job }] }));
+    }
+    seen.info = info ?? seen.info;
+    onBatch?.(batch);
+  };
+  setState({ busy: { recording: job.id, label, maxTokens }, playing: false });
+  try {
+    if ("recording" in job && job.recording) await restore(job.recording);
+    await live.start(job, take).catch(async (error: unknown) => {
+      if (!hasCode(error, "Disconnected") || !seen.info) throw error;
+      await Promise.race([
+        until((state) => state.connection === "open"),
+        new Promise((done) => setTimeout(done, RECONNECT_MS)),
+      ]);
+      await restore(job.id);
+      await server().follow(job.id, take);
+    });
+  } finally {
+    const frames = seen.info?.stop_reason === "cancelled" ? seen.info.n_frames : null;
+    setState(({ steps }) => ({
+      busy: null,
+      steps: steps.map((step) =>
+        frames && step.job === job ? { ...step, job: { ...job, max_tokens: frames } } : step,
+      ),
+    }));
+  }
+  if (!seen.info) throw new Refusal("The server sent no recording.");
+  return seen.info;
+}
+
+/** See that the server has a recording, repeating the steps that made it if the server has restarted since. */
+export async function restore(id: string): Promise<void> {
+  if (getState().connection === "replay") return;
+  const stored = new Set((await server().json<RecordingEntry[]>("GET", "recordings")).map((entry) => entry.id));
+  const again = async (wanted: string): Promise<void> => {
+    if (stored.has(wanted)) return;
+    const { steps, status } = getState();
+    const step = steps.find(({ job }) => job.id === wanted);
+    if (!step) return;
+    if (step.model !== status?.model?.id || step.dtype !== status.model.dtype) {
+      throw new Refusal(`The server no longer has that recording. To make it again, first \`load ${step.model}\`.`);
+    }
+    if ("recording" in step.job && step.job.recording) await again(step.job.recording);
+    await server().start(step.job);
+  };
+  await again(id);
+}
+
+/** A handler for a recording's batches that shows them, with `arrive` applied along with the first. */
+export function showing(position: "end" | "keep", arrive: (state: State, info: RecordingInfo) => Partial<State>) {
+  let shown: string | null = null;
+  return (batch: Batch): void => {
+    const { info } = batch.header;
+    if (!info || (shown && getState().loaded?.info.id !== shown)) return; // the user has turned to another run
+    setState((state) => {
+      const changes = shown ? {} : arrive(state, info);
+      return { ...changes, ...receive({ ...state, ...changes }, batch, position) };
+    });
+    shown = info.id;
+  };
+}
+
+/** The state with one more run, which becomes the current one. */
+export function addRun(
+  state: State,
+  info: RecordingInfo,
+  edits: PageEdit[],
+  branch: Pick<Run, "parent" | "at"> | null = null,
+): Partial<State> {
+  const number = Math.max(0, ...state.runs.map((run) => run.number)) + 1;
+  const run: Run = {
+    number,
+    origin: info.id,
+    shown: info.id,
+    baseline: null,
+    edits,
+    originEdits: edits.length,
+    tokens: info.tokens,
+    model: info.model.id,
+    parent: branch?.parent ?? null,
+    at: branch?.at ?? null,
+  };
+  return { runs: [...state.runs, run], run: number, compare: null };
+}
+
+/** Show a recording that this tab didn't make: the opening run, another client's, or a replay. */
+export async function adopt(id: string): Promise<void> {
+  const arrive = (state: State, info: RecordingInfo): Partial<State> => {
+    const edits = info.edits.map((text) => ({ text, spec: null, own: true }));
+    const { id: model, revision, dtype } = info.model;
+    const plain = info.tokens.length === info.n_positions && !edits.length;
+    const steps = plain
+      ? [...state.steps, { model, revision, dtype, job: { type: "run" as const, id, prompt: info.token_ids } }]
+      : state.steps;
+    return { ...addRun(state, info, edits), steps };
+  };
+  const known = getState().runs.find((run) => run.origin === id);
+  await (known ? showRun(known, "end") : firstBatch(id, showing("end", arrive)));
+}
+
+export async function showRun(
+  run: Run,
+  position: "end" | "keep",
+  also?: (state: State) => Partial<State>,
+): Promise<void> {
+  for (const id of [run.shown, run.baseline]) if (id) await restore(id);
+  const arrive = (state: State) => ({
+    run: run.number,
+    compare: state.run === run.number ? state.compare : null,
+    playing: false,
+    ...also?.(state),
+  });
+  await firstBatch(run.shown, showing(position, arrive));
+}
+
+/** Resolves at the first batch. A generation that is still running goes on being shown. */
+function firstBatch(id: string, onBatch: (batch: Batch) => void): Promise<void> {
+  return new Promise((resolve, reject) => {
+    source()
+      .follow(id, (batch) => (onBatch(batch), resolve()))
+      .catch(reject);
+  });
+}

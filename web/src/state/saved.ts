@@ -1,0 +1,90 @@
+/** A tab's work as JSON, for reloads and for saved investigations. What comes back is checked before it is used. */
+
+import * as z from "zod/mini";
+
+import { PALETTE_NAMES } from "../picture/palettes";
+import { FRESH_WORK, type State, type Work } from "./store";
+
+const index = z.int().check(z.minimum(0));
+const id = z.string().check(z.regex(/^[\w-]{1,40}$/));
+const unit = z.object({ kind: z.enum(["layer", "head", "neuron", "edge"]), layer: index, index, key: index });
+const amount = z.number().check(z.minimum(0));
+
+export const viewSchema = z.object({
+  level: z.literal([1, 2, 3]),
+  layer: index,
+  block: z.nullable(z.enum(["attn", "mlp"])),
+  head: index,
+  cut: z.nullable(index),
+});
+
+export const displaySchema = z.object({
+  palette: z.enum(PALETTE_NAMES),
+  contrast: z.number().check(z.minimum(0.1), z.maximum(10)),
+  thresholds: z.object({ heat: amount, attention: amount, mlp: amount, stream: amount }),
+  dimSink: z.boolean(),
+  zScoredAttention: z.boolean(),
+});
+
+const workSchema = z.object({
+  investigation: z.nullable(z.string()),
+  runs: z.array(
+    z.object({
+      number: index,
+      origin: id,
+      shown: id,
+      baseline: z.nullable(id),
+      edits: z.array(
+        z.object({
+          text: z.string(),
+          spec: z.nullable(z.looseObject({ site: z.string(), op: z.string() })),
+          own: z.boolean(),
+        }),
+      ),
+      originEdits: index,
+      tokens: z.array(z.string()),
+      model: z.string(),
+      parent: z.nullable(index),
+      at: z.nullable(index),
+    }),
+  ),
+  run: z.nullable(index),
+  compare: z.nullable(z.union([index, z.literal("unedited")])),
+  steps: z.array(z.looseObject({ model: z.string(), job: z.looseObject({ id }) })),
+  readings: z.array(z.object({ recording: id, unit, position: index })),
+  log: z.array(z.looseObject({ line: z.string() })),
+  position: index,
+  view: viewSchema,
+  selection: z.nullable(unit),
+  highlights: z.array(unit),
+  display: displaySchema,
+});
+
+export const workOf = (state: State): Work =>
+  Object.fromEntries(Object.keys(FRESH_WORK).map((key) => [key, state[key as keyof Work]])) as unknown as Work;
+
+export function parseWork(data: unknown): Work | null {
+  const parsed = workSchema.safeParse(data);
+  const ordered = parsed.data?.runs.every((run) => run.parent === null || run.parent < run.number);
+  return ordered ? (parsed.data as unknown as Work) : null;
+}
+
+/** Browser storage, which a sandboxed frame or a full quota may refuse. The page works without it. */
+export function storage(kind: "sessionStorage" | "localStorage", key: string) {
+  return {
+    read(): unknown {
+      try {
+        return JSON.parse(globalThis[kind].getItem(`rikugan.${key}`) ?? "null");
+      } catch {
+        return null;
+      }
+    },
+    write(value: unknown): void {
+      try {
+        globalThis[kind].setItem(`rikugan.${key}`, JSON.stringify(value));
+      } catch {
+        // nothing is kept across this reload
+      }
+    },
+  };
+}

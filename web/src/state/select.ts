@@ -1,0 +1,74 @@
+/** What follows from the state. */
+
+import type { Candidate, LayerInfo, RecordingInfo } from "../source/messages.generated";
+import type { Loaded, Quantity, Run, State, View } from "./store";
+
+export const HEAT_PARTS = 4;
+export const MODEL_WINDOW = 96;
+export const LAYER_WINDOW = 24;
+
+export const currentRun = (state: State): Run | undefined => state.runs.find((run) => run.number === state.run);
+
+export const frameOf = (info: RecordingInfo, position: number): number =>
+  Math.max(0, position - info.prompt_length + 1);
+
+/** The last position that exists at the playhead. All of the prompt is there from frame 0. */
+export const frameEnd = (info: RecordingInfo, position: number): number => Math.max(position, info.prompt_length - 1);
+
+export const heatAt = ({ heat, info }: Loaded, layer: number, part: number, position: number): number =>
+  heat[(layer * HEAT_PARTS + part) * info.n_positions + position] ?? NaN;
+
+export const layerOf = (state: Pick<State, "loaded" | "view">): LayerInfo | undefined =>
+  state.loaded?.info.model.layers[state.view.layer];
+
+/** At most `size` positions around the focus. It moves by half its size at a time, so playback rarely shifts it. */
+export function windowOf(position: number, length: number, size: number): [start: number, stop: number] {
+  const stop = Math.min(length, Math.max(size, (Math.floor(position / (size / 2)) + 1) * (size / 2)));
+  return [Math.max(0, stop - size), stop];
+}
+
+/** The recording that the pictures subtract, if a comparison is on. */
+export function against(state: State): string | null {
+  if (state.compare === null) return null;
+  if (state.compare === "unedited") return currentRun(state)?.baseline ?? null;
+  return state.runs.find((run) => run.number === state.compare)?.shown ?? null;
+}
+
+/** The recording that the side panel contrasts with: the compared one, or else the run without its edits. */
+export const contrasted = (state: State): string | null => against(state) ?? currentRun(state)?.baseline ?? null;
+
+export function predictionsAt({
+  loaded,
+  position,
+  details,
+}: Pick<State, "loaded" | "position" | "details">): Candidate[] | null {
+  const fetched = details.predictions?.header;
+  return (
+    loaded?.predictions[position] ??
+    (fetched?.recording === loaded?.info.id ? fetched?.predictions?.[position] : null) ??
+    null
+  );
+}
+
+/** What the legend's threshold applies to. */
+export function quantityOf({ level, block, cut }: View): Quantity {
+  if (level === 1) return cut === null ? "heat" : "stream";
+  return block === "mlp" ? "mlp" : "attention";
+}
+
+/** A run's root and all that branched from it. */
+export function familyOf(state: State): Run[] {
+  const root = (run: Run): Run => {
+    const parent = state.runs.find((other) => other.number === run.parent);
+    return parent ? root(parent) : run;
+  };
+  const current = currentRun(state);
+  return current ? state.runs.filter((run) => root(run) === root(current)) : [];
+}
+
+/** How many positions a recording will have once its generation is over. */
+export function plannedLength(info: RecordingInfo, busy: State["busy"]): number {
+  const growing = busy?.recording === info.id && info.stop_reason === null;
+  const most = Math.min(info.prompt_length + (busy?.maxTokens ?? 0), info.model.context_length ?? Infinity) - 1;
+  return growing ? Math.max(info.n_positions, most) : info.n_positions;
+}

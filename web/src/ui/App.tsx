@@ -1,0 +1,58 @@
+/** The shell that the workspaces share. */
+
+import type { DragEvent, ReactNode } from "react";
+
+import { print } from "../commands/registry";
+import { messageOf } from "../source/source";
+import { openReplayFile } from "../state/opening";
+import { setState } from "../state/store";
+import { Banner } from "./Banner";
+import { Header } from "./Header";
+import { Help } from "./Help";
+import { TerminalPane } from "./TerminalPane";
+import { Timeline } from "./Timeline";
+import { useFields } from "./useFields";
+import { WORKSPACES } from "./workspaces";
+
+function openFile(file: File | undefined): void {
+  if (!file) return;
+  openReplayFile(file, file.name).then(
+    () => print({ kind: "result", text: `Opened ${file.name}.` }),
+    (error: unknown) => setState({ notice: messageOf(error) }),
+  );
+}
+
+function onDrag(event: DragEvent): void {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  if (event.type === "drop") openFile(event.dataTransfer.files[0]);
+}
+
+export function App(): ReactNode {
+  const { loaded } = useFields("loaded");
+  const [{ Stage, Panel }] = WORKSPACES;
+  return (
+    <div className="app" onDragOver={onDrag} onDrop={onDrag}>
+      <Header />
+      <main>
+        <Banner />
+        <Stage />
+        {loaded && <Timeline loaded={loaded} />}
+      </main>
+      <aside>
+        <div className="panel">
+          <Panel />
+        </div>
+        <TerminalPane />
+      </aside>
+      <Help />
+      <input
+        id="replay-file"
+        type="file"
+        accept=".html,.json"
+        hidden
+        onChange={({ target }) => (openFile(target.files?.[0]), (target.value = ""))}
+      />
+    </div>
+  );
+}

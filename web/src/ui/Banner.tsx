@@ -1,0 +1,54 @@
+/** One line over a workspace that is already showing something: a lost connection, a download, or a refusal. */
+
+import type { ReactNode } from "react";
+
+import { setState } from "../state/store";
+import { Action } from "./controls";
+import { Progress } from "./Placeholder";
+import { useFields } from "./useFields";
+
+export function Banner(): ReactNode {
+  const { connection, sourceProblem, status, notice, loaded } = useFields(
+    "connection",
+    "sourceProblem",
+    "status",
+    "notice",
+    "loaded",
+  );
+  if (notice) {
+    return (
+      <div className="banner problem" role="alert">
+        <span>{notice}</span>
+        <button type="button" aria-label="Dismiss" onClick={() => setState({ notice: null })}>
+          ✕
+        </button>
+      </div>
+    );
+  }
+  if (!loaded) return null;
+  if (connection === "lost" || connection === "refused") {
+    return (
+      <div className="banner problem" role="alert">
+        {sourceProblem ?? "Disconnected. Reconnecting by itself; check that `rikugan serve` is running."}
+      </div>
+    );
+  }
+  if (status?.loading)
+    return (
+      <div className="banner" role="status">
+        <Progress loading={status.loading} />
+      </div>
+    );
+  const { id, fingerprint } = loaded.info.model;
+  if (!status || status.model?.fingerprint === fingerprint) return null;
+  return (
+    <div className="banner" role="status">
+      <span>
+        {status.model
+          ? `This run was made by ${id}, which isn't loaded.`
+          : "No model is loaded. This run can be explored, but not changed."}
+      </span>
+      <Action line={`load ${JSON.stringify(id)}`}>Load {id.split("/").at(-1)}</Action>
+    </div>
+  );
+}

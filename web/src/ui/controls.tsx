@@ -1,0 +1,63 @@
+/** Controls that do nothing themselves: each dispatches a command, which the terminal echoes. */
+
+import type { ReactNode } from "react";
+
+import { dispatch } from "../commands";
+
+export const click = (line: string): void => void dispatch(line, "click");
+
+interface ActionProps {
+  line: string;
+  children: ReactNode;
+  pressed?: boolean;
+  disabled?: boolean;
+  /** Its key. */
+  hint?: string;
+  /** Its name, where it shows only a symbol. */
+  label?: string;
+  className?: string;
+}
+
+export function Action({ line, children, pressed, disabled, hint, label, className }: ActionProps): ReactNode {
+  return (
+    <button
+      type="button"
+      className={className}
+      aria-pressed={pressed}
+      aria-label={label}
+      disabled={disabled}
+      title={hint ? `${line}  (${hint})` : line}
+      onClick={() => click(line)}
+    >
+      {children}
+    </button>
+  );
+}
+
+/** Takes effect on Enter, on leaving it, and on its arrows; not at each keystroke. */
+export function NumberField({
+  label,
+  value,
+  step,
+  command,
+}: {
+  label: string;
+  value: number;
+  step: number;
+  command: (value: string) => string;
+}): ReactNode {
+  const attach = (input: HTMLInputElement | null) => {
+    if (!input) return;
+    if (document.activeElement !== input) input.value = String(value);
+    input.onchange = () =>
+      void dispatch(command(input.value), "click").then(({ ok }) => {
+        if (!ok) input.value = String(value);
+      });
+  };
+  return (
+    <label>
+      {label}
+      <input ref={attach} type="number" min={0} step={step} />
+    </label>
+  );
+}
