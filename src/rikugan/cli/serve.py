@@ -67,7 +67,7 @@ def serve(
 
     loading.choose_device(device)
     loading.parse_dtype(dtype or "auto")
-    loading.locate(model, revision)  # a wrong name ends the command here; the long download shows in the page
+    loading.locate(model, revision=revision)  # a wrong name ends the command here; the long download shows in the page
     reports: list[asyncio.Task[None]] = []
 
     async def load(bench: Workbench) -> None:

@@ -38,7 +38,7 @@ def listening(parts: Parts, namespaces: list[Namespace], listener: Listener, wan
     """The stream between blocks and the attention calls are always shown; other sites only if `wanted`."""
     hooks = _Hooks(parts, listener)
     try:
-        hooks.install(wanted)
+        hooks.install(wanted, rotary=bool(namespaces))
         with tapping(hooks, namespaces):
             yield
     finally:
@@ -52,13 +52,16 @@ class _Hooks:
         self._thread = threading.get_ident()
         self._handles: list[RemovableHandle] = []
         self._layer: int | None = None
+        self._attending = False
 
-    def install(self, wanted: Container[Site]) -> None:
+    def install(self, wanted: Container[Site], *, rotary: bool) -> None:
         parts = self._parts
         self._watch(parts.embed, self._on_output, Site(None, sites.EMBED), wanted)
         for layer, block in enumerate(parts.blocks):
             self._on_input(block.whole, partial(self._enter, layer))
             self._install_block(layer, block, wanted)
+            if rotary:
+                self._on_input(block.attn, self._begin_attention)
         self._on_input(parts.final_norm, partial(self._enter, len(parts.blocks)))
         self._watch(parts.final_norm, self._on_output, Site(None, sites.FINAL_NORM), wanted)
 
@@ -84,10 +87,16 @@ class _Hooks:
 
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
         """`resid_post` is read where the next block receives it, so that it holds anything added in between."""
+        self._attending = False
         if layer > 0:
             stream = self._listener.visit(Site(layer - 1, sites.RESID_POST), stream)
         self._layer = layer if layer < len(self._parts.blocks) else None
         return stream if self._layer is None else self._listener.visit(Site(layer, sites.RESID_PRE), stream)
+
+    def _begin_attention(self, x: Tensor) -> Tensor:
+        """A rotation names no module, so it is ours only between here and the kernel: an edit may run another model."""
+        self._attending = True
+        return x
 
     def _visit_in_place(self, site: Site, stream: Tensor) -> Tensor:
         """The block holds this very tensor as its skip connection, so only a change in place reaches both paths."""
@@ -117,9 +126,10 @@ class _Hooks:
     def attend(self, call: AttentionCall) -> tuple[Tensor, Any]:
         if self._layer is None or call.module is not self._parts.blocks[self._layer].attn.module:
             return call.run()
+        self._attending = False
         return self._listener.attend(self._layer, call)
 
     def rotate(self, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._layer is None:
+        if self._layer is None or not self._attending:
             return rotation(*args, **kwargs)
         return self._listener.rotate(self._layer, rotation, *args, **kwargs)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, scan_cache_dir
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, scan_cache_dir
 from tqdm import tqdm
 
 from rikugan.core.errors import ModelLoadError, did_you_mean
@@ -21,15 +21,26 @@ Progress = Callable[[str, int, int], None]
 constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
-def fetch_config(model_id: str, revision: str | None) -> Path:
+def is_reachable(model_id: str, revision: str | None) -> bool:
+    """Asked once, without retries. Otherwise each file would be retried for half a minute when there is no network."""
     try:
-        return Path(hf_hub_download(model_id, "config.json", revision=revision))
+        get_hf_file_metadata(hf_hub_url(model_id, "config.json", revision=revision))
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        pass  # an answer, which the real request will explain
+    except Exception:  # whatever the HTTP library of the day raises, and offline mode
+        return False
+    return True
+
+
+def fetch_config(model_id: str, revision: str | None, *, offline: bool) -> Path:
+    try:
+        return Path(hf_hub_download(model_id, "config.json", revision=revision, local_files_only=offline))
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
         raise explain(error, model_id, revision) from error
 
 
-def fetch_weights(model_id: str, revision: str | None, progress: Progress | None) -> bool:
-    """Download the safetensors files. False if the checkpoint has none."""
+def fetch_weights(model_id: str, revision: str | None, progress: Progress | None) -> None:
+    """Download the safetensors files, if the checkpoint has them."""
 
     def fetch(file: str, label: str) -> Path | None:
         bar = None if progress is None else _reporting_bar(label, progress)
@@ -37,20 +48,19 @@ def fetch_weights(model_id: str, revision: str | None, progress: Progress | None
             return Path(hf_hub_download(model_id, file, revision=revision, tqdm_class=bar))
         except errors.RemoteEntryNotFoundError:
             return None
-        except errors.LocalEntryNotFoundError:
-            return None  # offline, and not in the cache: the other layout may be
+        except errors.LocalEntryNotFoundError as error:
+            if isinstance(error.__cause__, errors.HfHubHTTPError):  # some mirrors answer 403 for a missing file
+                return None
+            raise explain(error, model_id, revision) from error
         except (OSError, ValueError) as error:
             raise explain(error, model_id, revision) from error
 
-    if fetch("model.safetensors", "weights"):
-        return True
-    index = fetch("model.safetensors.index.json", "list of weights")
+    index = None if fetch("model.safetensors", "weights") else fetch("model.safetensors.index.json", "list of weights")
     if index is None:
-        return False
+        return
     shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
     for number, shard in enumerate(shards, 1):
         fetch(shard, f"weights, part {number} of {len(shards)}")
-    return True
 
 
 def on_disk() -> dict[str, int]:

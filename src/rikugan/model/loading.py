@@ -27,13 +27,14 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint whose files are on this machine."""
+    """Where a checkpoint is."""
 
     name: str
     folder: Path
     revision: str | None
     trust_remote_code: bool
-    safetensors: bool
+    local: bool
+    """Whether to read only what is on this machine: a folder, or the cache when the hub can't be reached."""
 
     @property
     def commit(self) -> str | None:
@@ -45,22 +46,23 @@ def is_folder_name(name: str) -> bool:
     return name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(name)  # noqa: PTH112 (never raises)
 
 
-def locate(name: PathLike, revision: str | None = None) -> tuple[str, Path]:
-    """The checkpoint's full name and the folder of its config, having checked that it is a model that can be bound."""
+def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False) -> Checkpoint:
+    """Find the config, and see that it is a model that can be bound. No weights are downloaded."""
     if not isinstance(name, str | os.PathLike):
         raise ArgumentError(
             f"rk.load takes a name or a folder, not {type(name).__name__}. For a model in memory, use rk.Prober."
         )
-    local = not isinstance(name, str) or is_folder_name(name)
-    source = str(Path(name).expanduser()) if local else full_id(str(name))
-    config_file = Path(source) / "config.json" if local else hub.fetch_config(source, revision)
+    is_folder = not isinstance(name, str) or is_folder_name(name)
+    source = str(Path(name).expanduser()) if is_folder else full_id(str(name))
+    local = is_folder or not hub.is_reachable(source, revision)
+    config_file = Path(source) / "config.json" if is_folder else hub.fetch_config(source, revision, offline=local)
     try:
         config = json.loads(config_file.read_bytes())
     except (OSError, ValueError) as error:
         cause = "is not valid JSON" if isinstance(error, ValueError) else "is missing"
         raise ModelLoadError(f"{config_file} {cause}. Give a folder written by `save_pretrained`.") from error
     spec_for(config.get("model_type", "") if isinstance(config, dict) else "")
-    return source, config_file.parent
+    return Checkpoint(source, config_file.parent, revision, trust_remote_code, local)
 
 
 def fetch(
@@ -70,10 +72,10 @@ def fetch(
     trust_remote_code: bool = False,
     progress: hub.Progress | None = None,
 ) -> Checkpoint:
-    source, folder = locate(name, revision)
-    local = folder == Path(source)
-    safetensors = any(folder.glob("*.safetensors")) if local else hub.fetch_weights(source, revision, progress)
-    return Checkpoint(source, folder, revision, trust_remote_code, safetensors)
+    checkpoint = locate(name, revision=revision, trust_remote_code=trust_remote_code)
+    if not checkpoint.local:
+        hub.fetch_weights(checkpoint.name, revision, progress)
+    return checkpoint
 
 
 def read(checkpoint: Checkpoint, *, device: Any = None, dtype: Any = None, device_map: Any = None) -> tuple[Any, Any]:
@@ -82,14 +84,18 @@ def read(checkpoint: Checkpoint, *, device: Any = None, dtype: Any = None, devic
         raise ArgumentError("Give device= or device_map=, not both.")
     place = choose_device(device)
     precision = parse_dtype(dtype) if dtype is not None else torch.float32 if place.type == "cpu" else "auto"
-    common = {"revision": checkpoint.revision, "trust_remote_code": checkpoint.trust_remote_code}
+    common = {
+        "revision": checkpoint.revision,
+        "trust_remote_code": checkpoint.trust_remote_code,
+        "local_files_only": checkpoint.local,
+    }
     with _reading(checkpoint):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.name,
             dtype=precision,
             device_map=device_map if device_map is not None or place.type == "cpu" else place,
             # Left undecided, transformers asks the hub to convert a pickled checkpoint on the user's behalf.
-            use_safetensors=checkpoint.safetensors,
+            use_safetensors=any(checkpoint.folder.glob("*.safetensors")),
             output_loading_info=True,
             **common,
         )

@@ -14,7 +14,7 @@ from rikugan.core.files import PathLike
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recipe import Recipe
-from rikugan.recording.segment import Segment, merged
+from rikugan.recording.segment import Segment
 from rikugan.recording.summary import Prediction, Summary
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ def write(
 ) -> None:
     described, tensors = recipe.pack()
     listed = []
-    for number, segment in enumerate(merged(segments)):
+    for number, segment in enumerate(segments):
         names: dict[int, str] = {}
         for site, column in segment.columns.items():
             tensors[names.setdefault(id(column), f"segment/{number}/{site.name}")] = column

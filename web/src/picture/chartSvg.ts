@@ -153,7 +153,7 @@ function heatmap({ rows, columns, data, scale, rowAxis, columnAxis, markedRow }:
       index % every ? "" : draw(shorten(visible(label), 9), ((index + 0.5) * span) / labels.length),
     );
   };
-  const pooled = rowGroup * columnGroup > 1 ? `; each cell is the largest of ${rowGroup}×${columnGroup}` : "";
+  const pooled = rowGroup * columnGroup > 1 ? `; largest of each ${rowGroup}×${columnGroup}` : "";
   const body = [
     rect(left, 0, width, height, INK.plate),
     tag("g", { "shape-rendering": "crispEdges" }, cells.join("")),
@@ -171,7 +171,7 @@ function heatmap({ rows, columns, data, scale, rowAxis, columnAxis, markedRow }:
     ...ticks(columns, width, (label, x) =>
       text(left + x + 3, height + 7, label, { ...END, transform: `rotate(-55 ${left + x + 3} ${height + 7})` }),
     ),
-    text(0, height + 66, `rows: ${rowAxis}, columns: ${columnAxis}${pooled}`),
+    text(0, height + 66, `${rowAxis} ↓, ${columnAxis} →${pooled}`),
     legend(scale, left + width + 7, 0, Math.max(40, height - 50)),
   ];
   return [body.join(""), height + 70];

@@ -8,6 +8,7 @@ import { range, robustRange } from "./statistics";
 
 const TAIL = 0.01;
 const Z_REACH = 8;
+const NEURON_REACH = 16;
 
 const styled = ({ palette, contrast, thresholds }: Display, quantity: Quantity) => ({
   palette,
@@ -42,7 +43,7 @@ export function heatScale({ heat, info }: Loaded, difference: Batch | undefined,
   const common = { ...styled(display, "heat"), note: "token 0 is left out of the range" };
   if (difference) {
     const reach = heatRange(difference.data, difference.header.shape, true)[1];
-    return { ...common, ...centred(reach), quantity: "Change in what is added to the stream", units: "L2 norm, B − A" };
+    return { ...common, ...centred(reach), quantity: "Change in what is added", units: "L2 norm, B − A" };
   }
   const [low, high] = heatRange(heat, [info.model.n_layers, 4, info.n_positions], false);
   return { ...common, low, high, mapping: "log", quantity: "Added to the stream", units: "L2 norm, log scale" };
@@ -68,19 +69,19 @@ export function neuronScale(display: Display, comparing: boolean): Scale {
   const quantity = comparing ? "Change in neuron activation" : "Neuron activation";
   return {
     ...styled(display, "mlp"),
-    ...centred(Z_REACH),
+    ...centred(comparing ? Z_REACH : NEURON_REACH),
     quantity,
     units: comparing ? "the layer's σ, B − A" : "z-score in the layer",
   };
 }
 
-/** Three times the typical size of one coordinate of the stream, or of its change. */
+/** Five times the typical size of one coordinate of the stream, or of its change. */
 export function streamScale(loaded: Loaded, layer: number, difference: Batch | undefined, display: Display): Scale {
   const { n_positions: length, model } = loaded.info;
   const norm = (position: number) =>
     difference ? (difference.data[(layer * 5 + 4) * length + position] ?? NaN) : heatAt(loaded, layer, 3, position);
   const typical = robustRange(range(length > 1 ? 1 : 0, length).map(norm), difference ? 0 : 0.5 - 1e-9)?.[1] || 1;
-  const reach = Number(((3 * typical) / Math.sqrt(model.d_model)).toPrecision(2));
+  const reach = Number(((5 * typical) / Math.sqrt(model.d_model)).toPrecision(2));
   return {
     ...styled(display, "stream"),
     ...centred(reach),

@@ -5,7 +5,7 @@ import type { Loaded, Quantity, Run, State, View } from "./store";
 
 export const HEAT_PARTS = 4;
 export const MODEL_WINDOW = 96;
-export const LAYER_WINDOW = 24;
+export const LAYER_WINDOW = 48;
 
 export const currentRun = (state: State): Run | undefined => state.runs.find((run) => run.number === state.run);
 

@@ -88,6 +88,6 @@ async def layers(model_id: str, bench: Bench) -> list[LayerEntry]:
 
 def _loaded(bench: Workbench, model_id: str) -> ModelShape:
     shape = bench.host.require().shape
-    if full_id(model_id).strip("/") not in (shape.name.strip("/"), shape.name.rpartition("/")[2]):
+    if not any(f"/{shape.name}".endswith(f"/{name.strip('/')}") for name in (model_id, full_id(model_id))):
         raise NotFoundError(f"{model_id} is not loaded; {shape.name} is. Load it first.")
     return shape

@@ -11,7 +11,7 @@ import { useFields } from "../../ui/useFields";
 import { neuronsPicture, sourcesPicture } from "./blockPicture";
 import { cutPicture } from "./cutPicture";
 import { layerPicture } from "./layerPicture";
-import { layerCentre, OPENED } from "./layout";
+import { layerCentre, OPENED, pitchOf } from "./layout";
 import { type ModelInputs, predictionsEnd, storeys, tokensEnd } from "./modelPicture";
 import { emptyPicture, type Picture } from "./picture";
 import { fades, onStage, type Placement, Shown } from "./stage";
@@ -35,13 +35,13 @@ function Drawn({ picture, place }: { picture: Picture; place: () => Placement })
 }
 
 /** The model parts around the opened layer, and all above a cut is lifted away. */
-const around = (side: -1 | 0 | 1) => (): Placement => {
+const around = (side: -1 | 0 | 1, layers: number) => (): Placement => {
   const [opened, cut] = [eased(fades.opened), eased(fades.cut)];
-  const behind = side === 0 ? 1 - opened : (1 - 0.8 * opened) * (1 - fades.micro);
+  const behind = side === 0 ? 1 - opened : (1 - 0.84 * opened) * (1 - fades.micro);
   const lifted = side > 0 ? cut : 0;
   return {
     opacity: behind * (1 - lifted) * (1 - 0.55 * cut),
-    y: (side * opened * OPENED.gap) / 2 + lifted * 8,
+    y: side * opened * (OPENED.clearance - pitchOf(layers) / 2) + lifted * 8,
     active: opened < 0.5 && cut < 0.5,
   };
 };
@@ -124,8 +124,8 @@ export function Pictures({ loaded, width }: { loaded: Loaded; width: number }): 
   const y = layerCentre(layer, layers);
   const microShare = () => (micro ? fades.micro : 0);
   const waiting = level > 1 && !opened.labels.length && !micro;
-  const middle = waiting ? () => ({ opacity: 1, y: 0, active: false }) : around(0);
-  const places = [around(-1), around(-1), middle, around(1), around(1)];
+  const middle = waiting ? () => ({ opacity: 1, y: 0, active: false }) : around(0, layers);
+  const places = [around(-1, layers), around(-1, layers), middle, around(1, layers), around(1, layers)];
   return (
     <>
       {pieces.map((picture, index) => (

@@ -83,6 +83,7 @@ export function Scene({ loaded, description }: { loaded: Loaded; description: st
       <Canvas
         flat
         linear
+        legacy
         frameloop="demand"
         dpr={[1, 2]}
         camera={{ fov: FIELD_OF_VIEW, near: 0.5, far: 600 }}

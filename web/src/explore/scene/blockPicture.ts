@@ -166,7 +166,7 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
       block: "attn",
     });
     const valued = Number.isFinite(weight);
-    shapes.rect(x - half, floor, x + half, floor + 0.03 + MICRO.height * 0.48, 0, COLOUR.plate, hit);
+    shapes.rect(x - half, floor - 0.4, x + half, floor, 0, COLOUR.background, hit); // a low bar is reached by its label
     shapes.rect(x - half, floor, x + half, top, 0, valued ? colourOf(scale, weight) : COLOUR.line, hit);
     if (markOf(scale, weight) >= Mark.clipped)
       shapes.ribbon(rising([x, top, LIFT], x * 0.12), 0.012 + 0.1 * share, colourOf(scale, weight), hit);

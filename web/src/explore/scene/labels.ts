@@ -9,7 +9,6 @@ import { activePictures, type Shown } from "./stage";
 
 export const MONOSPACE = 'ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace';
 const FONT_SIZE = 11.5;
-const SLANT = -Math.PI / 3.4;
 const BAR_WIDTH = 130;
 
 interface Placed {
@@ -67,14 +66,14 @@ export function paintLabels(context: CanvasRenderingContext2D, camera: THREE.Cam
 }
 
 function boxOf({ label, x, y, width }: Placed, slanted: boolean): Box {
-  if (slanted) return [x - 5.8, y - 5, x + 5.8, y + 8];
+  if (slanted) return [x - 5, y - 5, x + 5, y + 8];
   const left = label.align === "left" ? x : label.align === "right" ? x - width : x - width / 2;
   return [left - 1, y - 6, left + (label.bar === undefined ? width : BAR_WIDTH) + 1, y + 6];
 }
 
 function draw(
   context: CanvasRenderingContext2D,
-  { label, x, y, shown }: Placed,
+  { label, x, y, shown, spacing }: Placed,
   [left, top, right, bottom]: Box,
   slanted: boolean,
 ): void {
@@ -94,7 +93,7 @@ function draw(
   context.fillStyle = colour;
   context.textAlign = slanted ? "right" : (label.align ?? "center");
   context.translate(x, y - (slanted ? 4 : 0));
-  if (slanted) context.rotate(SLANT);
+  if (slanted) context.rotate(-Math.asin(Math.min(1, Math.max(0.75, FONT_SIZE / spacing)))); // the tighter, the steeper
   context.fillText(label.text, 0, 0);
   context.restore();
 }

@@ -9,9 +9,9 @@ export const MODEL_HEIGHT = 30;
 export const SPINE_GAP = 3.4;
 export const SPINE_WIDTH = 1.7;
 /** An opened layer and a block's neurons are each smaller than the level above, so that distance can choose the level. */
-export const OPENED = { width: 24, height: 13.4, gap: 19 };
+export const OPENED = { width: 24, height: 13.4, clearance: 7.5 };
 export const MICRO = { width: 11, height: 6.4 };
-export const CUT_DEPTH = 26;
+export const CUT_DEPTH = 20;
 
 export interface Viewport {
   width: number;
@@ -21,7 +21,7 @@ export interface Viewport {
 }
 
 /** Pixels kept free for labels: left, right, top, bottom. */
-const MARGINS = { 1: [56, 200, 56, 78], 2: [52, 16, 56, 74], 3: [40, 40, 70, 56] } as const;
+const MARGINS = { 1: [62, 168, 52, 74], 2: [52, 16, 56, 74], 3: [40, 40, 66, 74] } as const;
 
 function usable({ width, height, zoom }: Viewport, level: View["level"]): [number, number] {
   const [left, right, top, bottom] = MARGINS[level];
@@ -64,16 +64,16 @@ export function poseOf(
   if (level > 1) return { target: [x, layerCentre(layer, layers) + y, 0], distance, azimuth: 0, polar: radians(90) };
   if (cut !== null)
     return {
-      target: [x / 2 + spine / 2, (cut + 1) * pitchOf(layers), 3],
+      target: [x / 2 + spine / 2, (cut + 1) * pitchOf(layers) - 2, 4],
       distance: distance * 1.06,
       azimuth: 0,
-      polar: radians(36),
+      polar: radians(50),
     };
   return {
     target: [x + spine / 2, MODEL_HEIGHT / 2 + y, 0],
-    distance: distance * 1.05,
-    azimuth: radians(-13),
-    polar: radians(79),
+    distance: distance * 1.03,
+    azimuth: radians(-9),
+    polar: radians(83),
   };
 }
 

@@ -6,10 +6,13 @@ import type { Hit, Shapes, Sheet } from "./picture";
 
 const VERTEX = `
   attribute vec3 tint;
+  attribute vec4 bounds;
+  flat varying vec4 vBounds;
   varying vec2 vCell;
   varying vec3 vTint;
   void main() {
     vCell = uv;
+    vBounds = bounds;
     vTint = tint / 255.0;
     gl_Position = projectionMatrix * modelViewMatrix * vec4(position, 1.0);
   }`;
@@ -19,11 +22,13 @@ const CELLS = `
   uniform sampler2D cells;
   uniform float opacity;
   uniform bool isRound;
+  flat varying vec4 vBounds;
   varying vec2 vCell;
   void main() {
-    vec4 cell = texelFetch(cells, ivec2(vCell), 0);
+    vec2 at = clamp(vCell, vBounds.xy, vBounds.zw - 1e-3); // antialiasing shades pixels just outside a quad
+    vec4 cell = texelFetch(cells, ivec2(at), 0);
     int mark = int(cell.a * 5.1 + 0.5);
-    vec2 within = fract(vCell);
+    vec2 within = fract(at);
     vec2 size = 1.0 / max(fwidth(vCell), 1e-5);
     vec2 pixel = within * size;
     vec3 background = vec3(0.067, 0.075, 0.090);
@@ -36,10 +41,10 @@ const CELLS = `
       colour = mix(colour, background, smoothstep(-0.5, 0.5, (length(within - 0.5) - 0.46) * size.x));
       if (mark == 4 && length(within - 0.5) < 0.14) colour = vec3(0.0);
     } else {
-      float corner = min(5.0, 0.5 * min(size.x, size.y));
+      float corner = min(4.0, 0.4 * min(size.x, size.y));
       if (mark == 4 && pixel.x + size.y - pixel.y < corner + 1.0) colour = dot(cell.rgb, vec3(0.3, 0.6, 0.1)) > 0.5 ? vec3(0.0) : vec3(1.0);
       vec2 inside = mix(vec2(1.0), min(pixel, size - pixel), step(6.5, size));
-      colour = mix(background, colour, smoothstep(0.0, 1.0, min(inside.x, inside.y)));
+      colour = mix(background, colour, 0.35 + 0.65 * smoothstep(0.0, 1.0, min(inside.x, inside.y)));
     }
     gl_FragColor = vec4(colour, opacity);
   }`;
@@ -84,8 +89,7 @@ export class PictureMesh extends THREE.Mesh<THREE.BufferGeometry, THREE.ShaderMa
   }
 
   showSheet(sheet: Sheet): void {
-    const [positions, uvs] = [[] as number[], [] as number[]];
-    const inset = 1e-3; // keeps a quad's edge out of the neighbouring cell
+    const [positions, uvs, bounds] = [[] as number[], [] as number[], [] as number[]];
     for (const { origin, across, up, columns, rows } of sheet.quads) {
       for (const [u, v] of [
         [0, 0],
@@ -96,10 +100,11 @@ export class PictureMesh extends THREE.Mesh<THREE.BufferGeometry, THREE.ShaderMa
         [0, 1],
       ] as const) {
         positions.push(...origin.map((start, axis) => start + u * (across[axis] ?? 0) + v * (up[axis] ?? 0)));
-        uvs.push(u ? columns[1] - inset : columns[0] + inset, v ? rows[1] - inset : rows[0] + inset);
+        uvs.push(columns[u], rows[v]);
+        bounds.push(columns[0], rows[0], columns[1], rows[1]);
       }
     }
-    this.replace({ position: [positions, 3], uv: [uvs, 2] });
+    this.replace({ position: [positions, 3], uv: [uvs, 2], bounds: [bounds, 4] });
     this.cells.value = new THREE.DataTexture(sheet.cells.rgba, sheet.cells.width, sheet.cells.height);
     this.cells.value.needsUpdate = true;
     this.isRound.value = sheet.round ?? false;

@@ -1,6 +1,7 @@
 /** Level 1. Each layer is a storey: an attention slab below an MLP slab, with a cell per token. Both leave the spine and
  * rejoin it, and the spine's colour is what the whole block adds for the token in focus. */
 
+import type { Rgb } from "../../picture/palettes";
 import { paint, type Scale } from "../../picture/scale";
 import { moments, range } from "../../picture/statistics";
 import { number, percent, shorten, signed, unitName, visible } from "../../picture/text";
@@ -23,8 +24,8 @@ export interface ModelInputs extends Marks {
 }
 
 const SLABS = [
-  { part: 1, block: "attn", name: "attention", site: "hook_attn_out", bottom: 0.07, top: 0.39 },
-  { part: 2, block: "mlp", name: "MLP", site: "hook_mlp_out", bottom: 0.47, top: 0.79 },
+  { part: 1, block: "attn", name: "attn", site: "hook_attn_out", bottom: 0.06, top: 0.41 },
+  { part: 2, block: "mlp", name: "MLP", site: "hook_mlp_out", bottom: 0.45, top: 0.8 },
 ] as const;
 
 export function columnsOf({ position, planned, width }: Pick<ModelInputs, "position" | "planned" | "width">) {
@@ -33,7 +34,7 @@ export function columnsOf({ position, planned, width }: Pick<ModelInputs, "posit
   return { start, stop, cell, x: (at: number) => -width / 2 + (at - start) * cell };
 }
 
-const depthOf = (layers: number) => Math.min(1.2, pitchOf(layers) * 0.34);
+const depthOf = (layers: number) => Math.min(1.4, pitchOf(layers) * 0.5);
 const spineLeft = (width: number) => width / 2 + SPINE_GAP;
 
 function valueOf({ loaded, difference }: ModelInputs, layer: number, part: number, position: number): number {
@@ -83,24 +84,19 @@ export function storeys(inputs: ModelInputs, from: number, to: number): Picture 
   });
   const quads: Quad[] = [];
   const box = (left: number, right: number, bottom: number, top: number, columns: Quad["columns"], row: number) => {
-    const cellsShown = { across: [right - left, 0, 0] as Point, columns, rows: [row, row + 1] as const };
-    quads.push(
-      { ...cellsShown, origin: [left, bottom, 0], up: [0, top - bottom, 0] },
-      { ...cellsShown, origin: [left, top, 0], up: [0, 0, -depth] },
-    );
-    quads.push({ ...cellsShown, origin: [left, bottom, -depth], up: [0, top - bottom, 0] });
-    for (const [x, column] of [
-      [left, columns[0]],
-      [right, columns[1] - 1],
-    ] as const) {
-      quads.push({
-        ...cellsShown,
-        origin: [x, bottom, -depth],
-        across: [0, 0, depth],
-        up: [0, top - bottom, 0],
-        columns: [column, column + 1],
-      });
-    }
+    quads.push({
+      origin: [left, bottom, 0],
+      across: [right - left, 0, 0],
+      up: [0, top - bottom, 0],
+      columns,
+      rows: [row, row + 1],
+    });
+    // Only the front is data. The other faces are grey, so that shading never passes for a value.
+    const face = (a: [number, number], b: [number, number], colour: Rgb) =>
+      picture.shapes.quad([...a, 0], [...b, 0], [...b, -depth], [...a, -depth], colour);
+    face([left, bottom], [right, bottom], COLOUR.plate);
+    face([left, top], [right, top], COLOUR.faint);
+    for (const x of [left, right]) face([x, bottom], [x, top], COLOUR.line);
   };
   for (const layer of range(from, to)) {
     const [floor, row] = [layer * pitch, 2 * (layer - from)];
@@ -185,7 +181,7 @@ export function tokensEnd(inputs: ModelInputs, y = 0, z = 0): Picture {
       at: [x(at) + cell / 2, y, z],
       next: [x(at) + 1.5 * cell, y, z],
       offset: [0, 12],
-      tone: at === position ? "accent" : at < loaded.info.prompt_length ? "text" : "faint",
+      tone: at === position ? "accent" : "text",
       priority: at === position ? 3 : 2,
     });
   }

@@ -54,6 +54,7 @@ export interface Picture {
 }
 
 export const COLOUR = {
+  background: parseColour(INK.background),
   plate: parseColour(INK.plate),
   line: parseColour(INK.line),
   faint: parseColour("#272b33"),

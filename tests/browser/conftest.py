@@ -1,0 +1,50 @@
+import pytest
+
+from support.browsing import FINDER, Tab, chromium
+from support.serving import server_process
+
+
+@pytest.fixture(scope="package")
+def browser(unavailable):
+    path = FINDER["installed"]() or unavailable("There is no Chromium. Run `make browser`.")
+    with chromium(path) as launched:
+        yield launched
+
+
+@pytest.fixture(scope="package")
+def server_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("served")
+
+
+@pytest.fixture(scope="package")
+def gpt2_url(gpt2, server_folder):
+    with server_process("serve", "--device", "cpu", cwd=server_folder) as url:
+        yield url
+
+
+@pytest.fixture
+def open_tab(browser):
+    """Opens tabs, and afterwards holds each to no console error and no outside request."""
+    tabs = []
+
+    def opened(url, *, refusals=False, **options):
+        tabs.append((Tab(browser, url, **options), refusals))
+        return tabs[-1][0]
+
+    yield opened
+    for tab, _ in tabs:
+        tab.context.close()
+    for tab, refusals in tabs:
+        # The browser itself logs a request that is refused or can't connect, which some tests provoke.
+        logged_by_browser = (
+            ("Failed to load resource", "WebSocket connection to", "Access to fetch") if refusals else ()
+        )
+        assert [error for error in tab.errors if not error.startswith(logged_by_browser)] == []
+        assert tab.outside_requests() == []
+
+
+@pytest.fixture
+def tab(open_tab, gpt2_url):
+    opened = open_tab(gpt2_url)
+    opened.do("tour off")
+    return opened

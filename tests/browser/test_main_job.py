@@ -1,0 +1,171 @@
+"""The main job, typed into the real terminal against GPT-2, and checked by value and by pixel."""
+
+import math
+import re
+
+import pytest
+from matplotlib import colormaps
+
+EIFFEL = "The Eiffel Tower is in"
+
+
+def cells_under(tab, points):
+    """For each point that is well inside a cell: its tooltip and its pixel."""
+    image, found = tab.pixels(), []
+    for x, y in points:
+        flat = {image.getpixel((x + dx, y + dy)) for dx in (-1, 0, 1) for dy in (-1, 0, 1)}
+        if len(flat) == 1 and (lines := tab.hover(x, y)):
+            found.append((lines, flat.pop()))
+    tab.page.mouse.move(0, 0)
+    return found
+
+
+def check_level_1(tab, rec, palette, gamma=1.0):
+    bar = tab.page.locator(".colour-bar")
+    low, high = (float(bar.get_attribute(f"data-{end}")) for end in ("low", "high"))
+    cells = cells_under(tab, [(90 + 13 * step, 130 + 9 * step) for step in range(36)])
+    assert len(cells) >= 5
+    for (site, token, reading), pixel in cells:
+        value = float(rec[site][int(token.split()[1])].norm())
+        assert float(reading.split()[1]) == pytest.approx(value, rel=2e-3)
+        place = min(1, max(0, math.log(value / low) / math.log(high / low)))
+        expected = colormaps[palette](round(place**gamma * 255), bytes=True)[:3]
+        assert max(abs(int(a) - b) for a, b in zip(expected, pixel, strict=True)) <= 4
+    legend = tab.page.evaluate(
+        "() => [...document.querySelector('.colour-bar canvas').getContext('2d').getImageData(128, 0, 1, 1).data]"
+    )
+    assert legend[:3] == pytest.approx(colormaps[palette](round((128 / 255) ** gamma * 255), bytes=True)[:3], abs=4)
+
+
+def test_generate_watch_and_scrub(tab, gpt2):
+    rec = gpt2.generate(EIFFEL, max_tokens=40)
+    tab.type("info")
+    tab.terminal_shows("12 layers, 12 heads, d_model 768")
+    tab.type(f'generate "{EIFFEL}" --max_tokens 40')
+    tab.until("s.busy && s.loaded.info.n_frames > 1 && s.loaded.info.n_frames < 40")  # it arrives token by token
+    tab.terminal_shows("40 tokens generated.")
+    assert tab.state("s.loaded.info.token_ids") == rec.token_ids
+    check_level_1(tab, rec, "viridis")
+
+    for line, frame in (("seek 12", 12), ("step", 13), ("step -4", 9), ("rewind", 0), ("seek 20", 20)):
+        tab.type(line)
+        tab.page.get_by_text(f"frame {frame}/39").wait_for()
+        top = rec.predictions(rec.frame_position(frame))[0]
+        shown = tab.page.locator("[data-chart=predictions] svg text").all_text_contents()[:2]
+        assert shown[0] == top.token.replace(" ", "·")
+        assert float(shown[1].rstrip("%")) == pytest.approx(100 * top.prob, abs=0.06)
+    assert tab.page.locator(".token.future").count() == 20
+
+    tab.do("seek 20")
+    picture = tab.pixels().crop((0, 80, 880, 590))
+    tab.type("play 4")
+    tab.until("s.position > 28")
+    tab.type("pause")
+    tab.until("!s.playing")
+    assert tab.pixels().crop((0, 80, 880, 590)) != picture
+    tab.do("seek 20")
+    assert tab.pixels().crop((0, 80, 880, 590)) == picture
+
+    for line in ("seek 39", "palette magma", "contrast 0.5"):
+        tab.type(line)
+    tab.terminal_shows("Contrast γ = 0.5")
+    tab.do("focus")
+    check_level_1(tab, rec, "magma", 0.5)
+    tab.type("threshold 10000")
+    tab.terminal_shows("Hiding heat below 10000")
+    tab.do("focus")
+    assert {pixel for _, pixel in cells_under(tab, [(300, y) for y in range(130, 460, 7)])} == {(27, 30, 36)}
+
+
+def test_the_terminal_has_history_completion_help_and_suggestions(tab):
+    keyboard = tab.page.keyboard
+    keyboard.press("`")
+    keyboard.type("pal\tciv\t\n")
+    tab.until("s.display.palette === 'cividis'")
+    keyboard.press("ArrowUp")
+    keyboard.press("Control+w")
+    keyboard.type("magma\n")
+    tab.until("s.display.palette === 'magma'")
+    keyboard.type("genrate\n")
+    tab.terminal_shows("Did you mean `generate`?")
+    keyboard.type("help seek\n")
+    tab.terminal_shows("seek <frame>")
+    keyboard.type(f'generate "{EIFFEL}" --max_tokens 900\n')
+    tab.until("s.busy && s.loaded.info.n_frames > 2")
+    keyboard.press("Control+c")
+    tab.terminal_shows("then cancelled")
+    assert 2 < tab.state("s.loaded.info.n_frames") < 200
+
+
+def test_controls_and_keys_do_it_all_and_echo_their_commands(tab):
+    page = tab.page
+    page.get_by_label("Prompt").fill('She said "hi" and')
+    page.get_by_label("Tokens to generate").fill("5")
+    page.get_by_role("button", name="Generate").click()
+    tab.terminal_shows('generate "She said \\"hi\\" and" --max_tokens 5')
+    tab.until("!s.busy && s.loaded.info.n_frames === 5")
+    for key, frame in (("Home", 0), ("ArrowRight", 1), ("End", 4), ("ArrowLeft", 3), ("Space", 4)):
+        page.keyboard.press(key)
+        page.get_by_text(f"frame {frame}/4").wait_for()
+    page.locator(".token").nth(1).click()
+    page.get_by_text("Next token after ·said").wait_for()
+    page.get_by_label("palette").select_option("magma")
+    page.get_by_label("contrast").fill("2")
+    page.get_by_label("contrast").press("Enter")
+    tab.until("s.display.contrast === 2 && s.display.palette === 'magma'")
+    assert set(tab.state("s.log.map(entry => entry.actor)")) == {"click"}
+    page.keyboard.press("Escape")
+    page.keyboard.press("?")
+    assert "ablate head" in page.get_by_role("dialog").inner_text()
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        {
+            "seek 1": "only one is 0",
+            "step +1": "-2 to +0",
+            "contrast 11": "from 0.1 to 10",
+            "palette virdis": "Did you mean `viridis`",
+            "threshold -1": "0 or more",
+            "goto layer 12": "from 0 to 11",
+            "inspect head 3.12": "no head 12. Choose one from 0 to 11",
+            "ablate neuron 0 3072": "from 0 to 3071",
+            "cut coronal 1.5": "from 0 to 11",
+            "export activations 3-12": "from 0 to 11",
+            "branch 9": "from 1 to 3",
+            "undo": "no edit",
+            'run ""': "empty",
+            'run "open': "never closed",
+            'generate "a" --max_token 3': "--max_tokens",
+            "rewind 3": "Usage: rewind",
+        }
+    ],
+)
+def test_a_mistake_names_its_fix_and_changes_nothing(tab, cases):
+    tab.do('run "One two three"')
+    snapshot = "JSON.stringify([s.position, s.view, s.display, s.runs, s.selection])"
+    before = tab.state(snapshot)
+    for line, fix in cases.items():
+        result = tab.attempt(line)
+        assert (result["ok"], fix in result["text"]) == (False, True), (line, result)
+    assert tab.attempt(None)["ok"] is False
+    assert tab.state(snapshot) == before
+
+
+def test_nothing_is_drawn_while_idle(tab):
+    for line in ("zoom macro", "goto layer 3", "zoom micro"):
+        tab.do(line)
+        tab.page.wait_for_timeout(300)
+        before = tab.stats()
+        tab.page.wait_for_timeout(700)
+        assert tab.stats()["frames"] == before["frames"]
+        assert 0 < before["drawCalls"] <= 60
+
+
+def test_the_manual_lists_every_command(tab):
+    from pathlib import Path
+
+    manual = (Path(__file__).parents[2] / "docs" / "explore.md").read_text()
+    commands = tab.page.evaluate("() => rikugan.commands()")
+    assert [c["name"] for c in commands if not re.search(rf"`{c['name']}[ `]", manual)] == []

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+
+import rikugan as rk
+from support import tiny
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skip for want of a model or a browser; in CI, that is a failure."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def real(unavailable):
+    def load(name, **options):
+        try:
+            return rk.load(name, device="cpu", **options)
+        except rk.ModelLoadError as error:
+            unavailable(str(error))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def gpt2(real):
+    return real("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm2(real):
+    return real("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(params=["gpt2", "llama"])
+def p(request):
+    return rk.Prober(getattr(tiny, request.param)(), tiny.tokenizer())
+
+
+@pytest.fixture
+def llama():
+    return rk.Prober(tiny.llama(), tiny.tokenizer())

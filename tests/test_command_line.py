@@ -1,0 +1,91 @@
+import json
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+import rikugan as rk
+from rikugan.cli import main
+from support import tiny
+from support.serving import COMMAND, server_process
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def rikugan(monkeypatch, capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["rikugan", *map(str, arguments)])
+        with pytest.raises(SystemExit) as raised:
+            main()
+        return raised.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_help_doesnt_import_torch():
+    done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True)
+    assert (done.returncode, "serve" in done.stdout) == (0, True)
+    assert "typer" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_run_prints_json_and_saves(rikugan, folder, tmp_path):
+    code, out, _ = rikugan("run", folder, "a b", "--max-tokens", 4, "--json", "--out", tmp_path / "a.rikugan")
+    expected = rk.load(folder).generate("a b", 4)
+    assert (code, json.loads(out)["token_ids"]) == (0, expected.token_ids)
+    assert rk.Recording.load(tmp_path / "a.rikugan").text == expected.text
+
+
+@pytest.mark.parametrize("options", [[], ["--max-tokens", 1], ["--json"]])
+def test_terminal_escapes_and_markup_stay_text(rikugan, folder, options):
+    code, out, _ = rikugan("run", folder, "\x1b[2J[red]a\x9b\r", *options)
+    assert code == 0
+    assert not set(out) & set("\x1b\x9b\r")
+    assert "[red]" in out.replace(" | ", "")
+
+
+def test_check_exits_by_its_result(rikugan, folder, monkeypatch):
+    code, out, _ = rikugan("check", folder, "--dtype", "bfloat16")
+    assert (code, "bfloat16: passed" in out) == (0, True)
+    monkeypatch.setattr("rikugan.model.attention.pattern", lambda scores, sinks: (2 * scores).softmax(-1))
+    code, out, _ = rikugan("check", folder, "--json")
+    assert (code, json.loads(out)["ok"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "{model}", ""], "empty"),
+        (["run", "{model}", "a", "--out", "{model}/no/a.rikugan"], "doesn't exist"),
+        (["run", "{model}", "a", "--dtype", "int3"], "not a precision"),
+        (["serve", "{model}/nowhere", "--port", "0"], "config.json is missing"),
+        (["serve", "--allow-origin", "*"], "not an origin"),
+        (["serve", "--dir", "{model}/nowhere"], "not a folder"),
+        (["view", "{model}/config.json", "--port", "0"], "not a Rikugan recording"),
+        (["site", "{model}/site", "{model}/none.rikugan"], "no file"),
+    ],
+)
+def test_a_mistake_prints_one_message(rikugan, folder, arguments, message):
+    code, _, err = rikugan(*(argument.format(model=folder) for argument in arguments))
+    assert code == 1
+    assert err.removeprefix("Starting…\n").count("\n") == 1
+    assert message in err
+
+
+def test_a_port_in_use_is_named(rikugan):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        code, _, err = rikugan("serve", "--port", holder.getsockname()[1])
+        assert (code, f"Port {holder.getsockname()[1]} is already in use" in err) == (1, True)
+
+
+def test_view_serves_a_recording_with_no_model(folder, tmp_path):
+    rk.load(folder).generate("a b", 4).save(tmp_path / "a.rikugan")
+    with server_process("view", tmp_path / "a.rikugan", ready=False) as url:
+        assert len(httpx.get(f"{url}recording/frames", trust_env=False).json()) == 4
