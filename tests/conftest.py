@@ -1,9 +1,9 @@
 import os
 
 import pytest
+from support import tiny
 
 import rikugan as rk
-from support import tiny
 
 
 @pytest.fixture(scope="session")

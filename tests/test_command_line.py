@@ -5,11 +5,11 @@ import sys
 
 import httpx
 import pytest
+from support import tiny
+from support.serving import COMMAND, server_process
 
 import rikugan as rk
 from rikugan.cli import main
-from support import tiny
-from support.serving import COMMAND, server_process
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,4 @@
 import pytest
-
 from support.browsing import FINDER, Tab, chromium
 from support.serving import server_process
 

@@ -4,10 +4,10 @@ import asyncio
 import threading
 
 import pytest
-
-import rikugan as rk
 from support import tiny
 from support.serving import server_process, serving
+
+import rikugan as rk
 
 WORK = "[s.loaded.info.id, s.loaded.info.token_ids, s.loaded.info.edits, s.position, s.view, s.selection, s.runs]"
 
@@ -56,10 +56,10 @@ def test_a_tabs_work_survives_a_reload_and_a_restart_and_can_be_saved(open_tab, 
         tab.do("save first try")
     tab.page.get_by_text("Reconnecting").wait_for()
     with server_process("serve", folder, "--port", url.split(":")[2].strip("/"), cwd=tmp_path):
-        tab.until("s.connection === 'open' && s.status.model")
+        tab.until("s.connection === 'open' && s.status.model && !s.status.loading")
         tab.do("inspect head 2.1", "undo", "scale neuron 0 3 9")
         assert tab.state(WORK)[1:6] == before[1:6]
-        fresh = open_tab(url)
+        fresh = open_tab(url, refusals=True)
         assert "3 runs" in fresh.do("open first try")
         assert fresh.state(WORK) == before
         assert "Undone: neuron 0 3" in fresh.do("undo")
@@ -68,7 +68,7 @@ def test_a_tabs_work_survives_a_reload_and_a_restart_and_can_be_saved(open_tab, 
 def test_unload_and_load_reach_every_tab(open_tab, folder, tmp_path):
     tiny.save(tmp_path / "other", tiny.gpt2(n_layer=2))
     with serving(rk.load(folder), folders=(tmp_path,)) as http:
-        tab, other = open_tab(str(http.base_url), refusals=True), open_tab(str(http.base_url))
+        tab, other = (open_tab(str(http.base_url), refusals=True) for _ in range(2))
         tab.do('generate "a" --max_tokens 3', "goto layer 2")
         tab.type("unload")
         other.page.get_by_text("No model is loaded").wait_for()

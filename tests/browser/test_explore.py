@@ -7,9 +7,8 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from browser.test_main_job import cells_under
-
 import rikugan as rk
+from browser.test_main_job import cells_under
 
 IOI = "When Mary and John went to the store, John gave a drink to"
 
@@ -93,7 +92,7 @@ def test_a_neurons_pixel_equals_its_legend_colour_and_a_click_inspects_it(tab, g
     legend = tab.page.evaluate(
         "() => [...document.querySelector('.colour-bar canvas').getContext('2d').getImageData(0, 0, 256, 1).data]"
     )
-    cells = cells_under(tab, [(x, 420 + x % 53) for x in range(150, 700, 5)])
+    cells = cells_under(tab, [(x, y) for x in range(200, 500) for y in range(420, 428)][::3], most=12)
     assert len(cells) >= 5
     for (title, *_), pixel in cells:
         place = round(min(1, max(0, (float(scores[-1, int(title.split()[2])]) + 16) / 32)) * 255)
@@ -162,7 +161,7 @@ def test_compare_subtracts_and_marks_unmatched_tokens(tab, gpt2):
     a, b = "The capital of France is", "The very old capital of Italy is"
     assert "2 tokens without a match" in tab.do(f'compare "{a}" "{b}"')
     assert tab.page.locator(".token.unmatched").all_inner_texts() == ["·very", "·old"]
-    lines = next(lines for y in range(200, 260, 3) if "hook_mlp_out" in "".join(lines := tab.hover(640, y)))
+    lines = next(lines for y in range(200, 260, 3) if "hook_mlp_out" in "".join(lines := tab.hover(600, y)))
     assert lines[1].split()[1] == "6"
     expected = gpt2.run(b)[lines[0]][-1].norm() - gpt2.run(a)[lines[0]][-1].norm()
     assert float(lines[2].split()[3]) == pytest.approx(float(expected), rel=2e-3, abs=1e-3)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import pytest
 from matplotlib import colormaps
@@ -9,15 +10,19 @@ from matplotlib import colormaps
 EIFFEL = "The Eiffel Tower is in"
 
 
-def cells_under(tab, points):
+def cells_under(tab, points, most=40):
     """For each point that is well inside a cell: its tooltip and its pixel."""
     image, found = tab.pixels(), []
     for x, y in points:
         flat = {image.getpixel((x + dx, y + dy)) for dx in (-1, 0, 1) for dy in (-1, 0, 1)}
-        if len(flat) == 1 and (lines := tab.hover(x, y)):
+        if len(flat) == 1 and len(found) < most and (lines := tab.hover(x, y)):
             found.append((lines, flat.pop()))
     tab.page.mouse.move(0, 0)
     return found
+
+
+def colour(palette, place):
+    return [255 * channel for channel in colormaps[palette](round(place * 255))[:3]]
 
 
 def check_level_1(tab, rec, palette, gamma=1.0):
@@ -29,12 +34,11 @@ def check_level_1(tab, rec, palette, gamma=1.0):
         value = float(rec[site][int(token.split()[1])].norm())
         assert float(reading.split()[1]) == pytest.approx(value, rel=2e-3)
         place = min(1, max(0, math.log(value / low) / math.log(high / low)))
-        expected = colormaps[palette](round(place**gamma * 255), bytes=True)[:3]
-        assert max(abs(int(a) - b) for a, b in zip(expected, pixel, strict=True)) <= 4
+        assert list(pixel) == pytest.approx(colour(palette, place**gamma), abs=4)
     legend = tab.page.evaluate(
         "() => [...document.querySelector('.colour-bar canvas').getContext('2d').getImageData(128, 0, 1, 1).data]"
     )
-    assert legend[:3] == pytest.approx(colormaps[palette](round((128 / 255) ** gamma * 255), bytes=True)[:3], abs=4)
+    assert legend[:3] == pytest.approx(colour(palette, (128 / 255) ** gamma), abs=4)
 
 
 def test_generate_watch_and_scrub(tab, gpt2):
@@ -42,7 +46,9 @@ def test_generate_watch_and_scrub(tab, gpt2):
     tab.type("info")
     tab.terminal_shows("12 layers, 12 heads, d_model 768")
     tab.type(f'generate "{EIFFEL}" --max_tokens 40')
-    tab.until("s.busy && s.loaded.info.n_frames > 1 && s.loaded.info.n_frames < 40")  # it arrives token by token
+    tab.until(
+        "s.busy?.recording === s.loaded.info.id && s.loaded.info.n_frames > 1 && s.loaded.info.n_frames < 40"
+    )  # it arrives token by token
     tab.terminal_shows("40 tokens generated.")
     assert tab.state("s.loaded.info.token_ids") == rec.token_ids
     check_level_1(tab, rec, "viridis")
@@ -91,7 +97,7 @@ def test_the_terminal_has_history_completion_help_and_suggestions(tab):
     keyboard.type("help seek\n")
     tab.terminal_shows("seek <frame>")
     keyboard.type(f'generate "{EIFFEL}" --max_tokens 900\n')
-    tab.until("s.busy && s.loaded.info.n_frames > 2")
+    tab.until("s.busy?.recording === s.loaded.info.id && s.loaded.info.n_frames > 2")
     keyboard.press("Control+c")
     tab.terminal_shows("then cancelled")
     assert 2 < tab.state("s.loaded.info.n_frames") < 200
@@ -164,8 +170,6 @@ def test_nothing_is_drawn_while_idle(tab):
 
 
 def test_the_manual_lists_every_command(tab):
-    from pathlib import Path
-
     manual = (Path(__file__).parents[2] / "docs" / "explore.md").read_text()
     commands = tab.page.evaluate("() => rikugan.commands()")
     assert [c["name"] for c in commands if not re.search(rf"`{c['name']}[ `]", manual)] == []

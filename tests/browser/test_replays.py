@@ -5,9 +5,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from support.serving import serving
 
 from rikugan.views import html
-from support.serving import serving
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.replay.json"
 

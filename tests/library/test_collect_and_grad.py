@@ -2,9 +2,9 @@ import io
 
 import pytest
 import torch
+from support.tiny import IDS, close
 
 import rikugan as rk
-from support.tiny import IDS, close
 
 INPUTS = [IDS, IDS[:2], IDS[3:]]
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 import torch
+from support import tiny
+from support.tiny import IDS, close, same_everywhere
 
 import rikugan as rk
 from rikugan.model import sites
-from support import tiny
-from support.tiny import IDS, close, same_everywhere
 
 SITES = [kind if kind in sites.OUTSIDE_BLOCKS else f"blocks.1.{kind}" for kind in sites.AXES]
 OPERATIONS = {

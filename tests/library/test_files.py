@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from support import tiny
+from support.tiny import IDS, close, same_everywhere
 
 import rikugan as rk
 from rikugan.recording.ring import Ring
-from support import tiny
-from support.tiny import IDS, close, same_everywhere
 
 DATA = Path(__file__).parents[1] / "data"
 

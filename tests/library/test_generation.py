@@ -3,12 +3,12 @@ from collections import Counter
 
 import pytest
 import torch
+from support import tiny
+from support.tiny import IDS, close, same_everywhere
 
 import rikugan as rk
 from rikugan.engine.sampling import choose
 from rikugan.recording.recipe import Sampling
-from support import tiny
-from support.tiny import IDS, close, same_everywhere
 
 
 def test_frames_are_prefixes(p):

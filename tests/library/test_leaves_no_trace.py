@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import tiny
+from support.tiny import IDS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import rikugan as rk
-from support import tiny
-from support.tiny import IDS
 
 
 def state_of(model):

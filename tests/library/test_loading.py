@@ -12,11 +12,11 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
+from support import tiny
+from support.serving import COMMAND
 
 import rikugan as rk
 from rikugan.model import loading
-from support import tiny
-from support.serving import COMMAND
 
 
 @pytest.fixture

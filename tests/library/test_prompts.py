@@ -2,10 +2,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import tiny
 
 import rikugan as rk
 from rikugan.model.labels import Vocabulary
-from support import tiny
 
 CHAT = [{"role": "user", "content": "a b"}]
 

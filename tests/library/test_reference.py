@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.tiny import same_everywhere
 
 import rikugan as rk
 from rikugan.views import quantities
-from support.tiny import same_everywhere
 
 
 @pytest.fixture(params=["gpt2", "smollm2"])

@@ -6,11 +6,11 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from support import tiny
+from support.tiny import IDS
 
 import rikugan as rk
 from rikugan.views import html, replay
-from support import tiny
-from support.tiny import IDS
 
 
 def values(array):

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support import tiny
+from support.tiny import IDS, close
 
 import rikugan as rk
 from rikugan.model.binding import Binding
 from rikugan.model.families import LLAMA
-from support import tiny
-from support.tiny import IDS, close
 
 
 @pytest.mark.parametrize("family", [tiny.gpt2, tiny.llama])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support.tiny import IDS, close
 
 import rikugan as rk
 from rikugan.views import connections
@@ -7,7 +8,6 @@ from rikugan.views.alignment import align
 from rikugan.views.batches import render
 from rikugan.views.inspector import inspect
 from rikugan.views.schema import Unit, ViewQuery
-from support.tiny import IDS, close
 
 
 def view(rec, name, against=None, **query):

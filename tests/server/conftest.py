@@ -1,7 +1,6 @@
 import threading
 
 import pytest
-
 from support.serving import serving
 
 

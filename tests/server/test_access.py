@@ -1,10 +1,10 @@
 import pytest
+from support import tiny
+from support.serving import serving, socket_to
 from websockets.exceptions import InvalidStatus
 
 from rikugan.server.address import claim, url_of
 from rikugan.server.settings import Settings
-from support import tiny
-from support.serving import serving, socket_to
 
 
 def refusal_of_socket(http, **options):

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-
-import rikugan as rk
 from support import tiny
 from support.serving import serving
+
+import rikugan as rk
 
 HOSTILE = 'a"""\'\n</b>\\\x1b[2J=1+1'
 

@@ -2,10 +2,10 @@ import gc
 import weakref
 
 import pytest
-
-import rikugan as rk
 from support import tiny
 from support.serving import serving, socket_to, wait_for
+
+import rikugan as rk
 
 
 def test_it_opens_ready_with_a_prompt_already_run(http):

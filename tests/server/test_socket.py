@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from support import tiny
+from support.serving import serving, socket_to
+from support.tiny import close
 from websockets.exceptions import ConnectionClosed
 
 import rikugan as rk
 from rikugan.views import quantities
-from support import tiny
-from support.serving import serving, socket_to
-from support.tiny import close
 
 
 @pytest.fixture(scope="module")

@@ -34,11 +34,23 @@ const MOST_LOGGED = 2000;
 const commands = new Map<string, Command>();
 const listeners = new Set<(output: Output) => void>();
 
-/** What the scene lends to commands. Without WebGL it stays as it is here. */
-export const scene: { settled(): Promise<void>; screenshot: (() => Promise<Blob>) | null } = {
+/** What the scene lends to commands. It is `absent` once the page knows that it can't draw one. */
+export const scene: { settled(): Promise<void>; screenshot: (() => Promise<Blob>) | null; absent: boolean } = {
   settled: () => Promise.resolve(),
   screenshot: null,
+  absent: false,
 };
+
+/** The scene starts a moment after the first recording arrives. */
+async function sceneStarted(): Promise<void> {
+  for (
+    let tries = 0;
+    tries < 100 && getState().loaded && !scene.screenshot && !scene.absent && !document.hidden;
+    tries++
+  ) {
+    await new Promise((done) => setTimeout(done, 30));
+  }
+}
 
 export function register(...added: Command[]): void {
   for (const command of added) commands.set(command.name, command);
@@ -75,7 +87,7 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
     const [name, ...words] = split(line);
     if (!name) return { ok: true, text: "" };
     command = findCommand(name.text);
-    if (!command.immediate || actor === "script") await ready();
+    if (!command.immediate || actor === "script") await ready().then(sceneStarted);
     if (getState().notice) setState({ notice: null });
     result = { ok: true, text: await command.run(new Arguments(words, command.flags ?? {}, command.usage), actor) };
   } catch (error) {
@@ -87,7 +99,10 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
   }
   if (result.text && !quiet) print({ kind: result.ok ? "result" : "error", text: result.text });
   if (!result.ok && !quiet && actor !== "terminal" && actor !== "script") setState({ notice: result.text });
-  if (result.ok && !getState().playing) await detailsSettled().then(() => scene.settled());
+  if (result.ok && !getState().playing)
+    await detailsSettled()
+      .then(sceneStarted)
+      .then(() => scene.settled());
   return result;
 }
 

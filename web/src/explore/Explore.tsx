@@ -1,8 +1,9 @@
 /** The Explore workspace: the scene, with its toolbar, minimap and legend. */
 
-import { Component, type ReactNode, useState } from "react";
+import { Component, type ReactNode, useEffect, useState } from "react";
 import { useStore } from "zustand";
 
+import { scene } from "../commands/registry";
 import { Placeholder } from "../ui/Placeholder";
 import { Tour } from "../ui/Tour";
 import { useFields } from "../ui/useFields";
@@ -20,6 +21,7 @@ function hasWebGl(): boolean {
 }
 
 function NoScene({ why }: { why: string }): ReactNode {
+  useEffect(() => void Object.assign(scene, { absent: true }), []);
   return (
     <div className="placeholder">
       <h2>The 3D view is unavailable</h2>

@@ -66,12 +66,12 @@ export function attentionScale(display: Display, comparing: boolean, zScored = f
 }
 
 export function neuronScale(display: Display, comparing: boolean): Scale {
-  const quantity = comparing ? "Change in neuron activation" : "Neuron activation";
+  const quantity = comparing ? "Change in activation" : "Neuron activation";
   return {
     ...styled(display, "mlp"),
     ...centred(comparing ? Z_REACH : NEURON_REACH),
     quantity,
-    units: comparing ? "the layer's σ, B − A" : "z-score in the layer",
+    units: comparing ? "layer σ, B − A" : "z-score in the layer",
   };
 }
 

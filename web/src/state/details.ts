@@ -26,11 +26,13 @@ function put(slot: Slot, value: Details[Slot], problem?: string): void {
 
 async function fetchSlot(slot: Slot, wanted: Needs, key: string): Promise<void> {
   try {
+    const from = source();
     const asked = wanted.inspection;
     const request = slot === "inspection" ? undefined : wanted[slot];
     const value = request
-      ? await source().view({ ...request, slot })
-      : asked && (await source().inspect(asked.recording, asked.unit, asked.position));
+      ? await from.view({ ...request, slot })
+      : asked && (await from.inspect(asked.recording, asked.unit, asked.position));
+    if (from !== source()) return;
     if (value && "header" in value) value.query = request;
     held.set(slot, key);
     put(slot, value);
@@ -66,6 +68,10 @@ export function keepDetailsFresh(): void {
   store.subscribe((state, before) => {
     const modelChanged = state.status?.model?.fingerprint !== before.status?.model?.fingerprint;
     if (modelChanged) held.delete("inspection"); // connections come and go with the weights
+    if (!state.loaded) held.clear(); // another source may use the same ids
+    // A recording that has just been made again may answer what failed before.
+    for (const slot of state.loaded === before.loaded ? [] : held.keys())
+      if (state.detailProblems[slot]) held.delete(slot);
     sync();
   });
 }

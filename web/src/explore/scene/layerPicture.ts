@@ -93,7 +93,7 @@ export function layerPicture(inputs: LayerInputs): Picture {
   stage.columns.forEach(({ from, to }, column) => {
     if (from > frameEnd(info, position)) return;
     const focus = from === position && to === from + 1;
-    const text = to > from + 1 ? `(${to - from} more)` : shorten(visible(info.tokens[from]), 12);
+    const text = to > from + 1 ? `(${to - from} more)` : shorten(visible(info.tokens[from]), 9);
     const place = {
       at: stage.at(stage.x(column), BOTTOM),
       next: stage.at(stage.x(column + 1), BOTTOM),

@@ -177,7 +177,7 @@ export function tokensEnd(inputs: ModelInputs, y = 0, z = 0): Picture {
   for (const at of range(start, Math.min(stop, frameEnd(loaded.info, position) + 1))) {
     const unmatched = difference?.header.aligned?.[at] === null;
     picture.labels.push({
-      text: (unmatched ? "∅" : "") + shorten(visible(loaded.info.tokens[at]), 12),
+      text: (unmatched ? "∅" : "") + shorten(visible(loaded.info.tokens[at]), 10),
       at: [x(at) + cell / 2, y, z],
       next: [x(at) + 1.5 * cell, y, z],
       offset: [0, 12],

@@ -1,0 +1,29 @@
+"""`python -m benchmarks [engine] [page]` prints a Markdown table, and fails if a target is missed."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import torch
+import transformers
+
+from benchmarks import engine, page
+
+SUITES = {"engine": engine.figures, "page": page.figures}
+
+
+def main() -> int:
+    if unknown := set(sys.argv[1:]) - SUITES.keys():
+        sys.exit(f"There is no benchmark {unknown.pop()!r}. Choose from: {', '.join(SUITES)}.")
+    print(f"{os.cpu_count()} cores, torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print("| Measure | Result | Target | Detail |\n|---|---|---|---|")
+    missed = 0
+    for name in sys.argv[1:] or SUITES:
+        for figure in SUITES[name]():
+            print(figure.row(), flush=True)
+            missed += not figure.met
+    return int(missed > 0)
+
+
+sys.exit(main())

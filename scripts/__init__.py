@@ -1,0 +1,1 @@
+"""Build and development scripts."""
