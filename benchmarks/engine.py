@@ -36,7 +36,7 @@ def figures() -> Iterator[Figure]:
         "Recorded generation of 32 tokens",
         lambda: p.generate(IDS[:16], 32, stop_at_eos=False),
         plain_generation,
-        16,
+        30,
         1.10,
     )
     rec = p.generate(IDS, max_tokens=200, stop_at_eos=False)

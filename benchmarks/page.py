@@ -47,7 +47,7 @@ _STEP = """async (line) => {
 
 
 def figures() -> Iterator[Figure]:
-    cases = {
+    cases: dict[str, dict[str, str | None]] = {
         "openai-community/gpt2": {
             "GPT-2, 40 tokens": 'generate "The Eiffel Tower is in" --max_tokens 40',
             "GPT-2, 1,000 tokens": None,

@@ -31,9 +31,10 @@ if TYPE_CHECKING:
     from rikugan.core.edit import Edit, register_operation
     from rikugan.core.metrics import LogitDiff, LogProb
     from rikugan.core.result import ProbeResult
+    from rikugan.model.families import register_spec
     from rikugan.model.prompts import Prompt
     from rikugan.model.spec import ModelSpec
-    from rikugan.prober import Prober, load
+    from rikugan.prober import Prober, estimate, load
     from rikugan.recording.recording import Recording
 
 _HOMES = {
@@ -46,7 +47,9 @@ _HOMES = {
     "Prober": "prober",
     "Prompt": "model.prompts",
     "Recording": "recording.recording",
+    "estimate": "prober",
     "load": "prober",
+    "register_spec": "model.families",
     "register_operation": "core.edit",
 }
 
@@ -75,8 +78,10 @@ __all__ = [
     "SiteError",
     "UnsupportedModelError",
     "__version__",
+    "estimate",
     "load",
     "register_operation",
+    "register_spec",
 ]
 
 

@@ -5,26 +5,28 @@ from __future__ import annotations
 import sys
 import threading
 import webbrowser
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 from torch import nn
 
 from rikugan.check import CheckReport, check
+from rikugan.check.admission import bind
 from rikugan.check.capabilities import Description, describe
-from rikugan.core.errors import ArgumentError, PromptError, index_in
+from rikugan.core.errors import ArgumentError, PromptError, index_in, whole_number
 from rikugan.core.files import PathLike
+from rikugan.core.memory import free_memory
 from rikugan.core.metrics import Answer, Metric, Score
-from rikugan.core.positions import PositionsLike
+from rikugan.core.positions import PositionsLike, indices
 from rikugan.core.result import ProbeResult
-from rikugan.engine import collecting, gradients, runs
+from rikugan.engine import collecting, gradients, runs, storage
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model import loading
-from rikugan.model.binding import Binding
-from rikugan.model.families import spec_for
 from rikugan.model.prompts import Encoded, Input, Prompt, encode, is_many
 from rikugan.model.shape import ModelShape
+from rikugan.model.sizing import Estimate
+from rikugan.model.spec import ModelSpec
 from rikugan.model.weights import LayerWeights, layer_weights
 from rikugan.recording.recipe import Sampling
 from rikugan.recording.recording import Recording
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from rikugan.server.background import Server
 
 Sites = str | Iterable[str]
+Layers = Iterable[int] | None
 Many = Sequence[Prompt] | Sequence[Sequence[int]] | list[str]
 _BRANCH_TOKENS = 20
 
@@ -45,26 +48,46 @@ def load(
     device_map: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    offload_folder: PathLike | None = None,
 ) -> Prober:
-    """Load a hub id, a short alias or a folder: on the best device, in float32 if that is a CPU."""
-    loading.choose_device(device)  # a mistake in these should show before a long download
+    """Load a hub id, a short alias or a folder: on the best device, in float32 if that is a CPU.
+
+    A model that won't fit is refused before it is downloaded, unless `device_map` says how to spread it.
+    """
+    loading.choose_device(device)  # a mistake in these should show before the network is asked
     loading.parse_dtype(dtype or "auto")
-    checkpoint = loading.fetch(name, revision=revision, trust_remote_code=trust_remote_code)
-    return Prober(
-        *loading.read(checkpoint, device=device, dtype=dtype, device_map=device_map), revision=checkpoint.commit
-    )
+    checkpoint = loading.locate(name, revision=revision, trust_remote_code=trust_remote_code)
+    loading.require_room(checkpoint, device, dtype, device_map)
+    loading.download(checkpoint)
+    offloading = {"max_memory": max_memory, "offload_folder": offload_folder and str(offload_folder)}
+    loaded = loading.read(checkpoint, device=device, dtype=dtype, device_map=device_map, **offloading)
+    return Prober(*loaded, revision=checkpoint.commit)
+
+
+def estimate(name: PathLike, *, device: Any = None, dtype: Any = None, revision: str | None = None) -> Estimate:
+    """The memory that loading a model would take. Only its config is downloaded."""
+    found = loading.estimate(loading.locate(name, revision=revision), device, dtype)
+    if found is None:
+        raise ArgumentError(f"{name} is quantised, so its config doesn't tell its size. Go by the size of its files.")
+    return found
 
 
 class Prober:
     """A model with named sites. The model is never altered: hooks exist only while one of these methods runs."""
 
-    def __init__(self, model: Any, processor: Any = None, *, revision: str | None = None) -> None:
-        """`revision` is noted in recordings and results; a model in memory doesn't know its own."""
+    def __init__(
+        self, model: Any, processor: Any = None, *, spec: ModelSpec | None = None, revision: str | None = None
+    ) -> None:
+        """A model of no listed family, or one given a `spec`, is used only if it passes the self-check.
+
+        `revision` is noted in recordings and results; a model in memory doesn't know its own.
+        """
         if not isinstance(model, nn.Module) or not hasattr(model, "config"):
             raise ArgumentError(
                 f"Prober takes a transformers model, not {type(model).__name__}. To load one by name, use rk.load."
             )
-        self.binding = Binding(model, processor, spec_for(getattr(model.config, "model_type", "")), revision)
+        self.binding = bind(model, processor, spec, revision)
 
     @property
     def model(self) -> Any:
@@ -72,7 +95,7 @@ class Prober:
 
     @property
     def processor(self) -> Any:
-        """The tokenizer, for a text model."""
+        """The tokenizer, for a text model; otherwise the processor."""
         return self.binding.processor
 
     @property
@@ -91,23 +114,54 @@ class Prober:
         """Prove on this checkpoint that the sites mean what their names say."""
         return check(self.binding)
 
+    def estimate(self, n_tokens: int, sites: Sites | None = None, layers: Layers = None) -> Estimate:
+        """The memory that a recording of so many tokens would take."""
+        per_position = storage.bytes_per_position(
+            self.shape, storage.stored_sites(self.shape, self._names(sites, layers))
+        )
+        advice = "Use fewer tokens, or record less with sites= or layers=."
+        return Estimate(
+            f"Recording {n_tokens:,} tokens", whole_number(n_tokens, "n_tokens") * per_position, free_memory(), advice
+        )
+
     def weights(self, layer: int) -> LayerWeights:
         """Copies of a layer's matrices, oriented so that activations multiply from the left."""
         return layer_weights(self.binding, index_in(layer, self.shape.n_layers, "layer", negative=True))
 
     @overload
     def run(
-        self, x: Many, edits: Edits = ..., *, bos: bool | None = ..., sites: Sites | None = ..., cancel: Cancel = ...
+        self,
+        x: Many,
+        edits: Edits = ...,
+        *,
+        bos: bool | None = ...,
+        sites: Sites | None = ...,
+        layers: Layers = ...,
+        cancel: Cancel = ...,
     ) -> list[Recording]: ...
     @overload
     def run(
-        self, x: Input, edits: Edits = ..., *, bos: bool | None = ..., sites: Sites | None = ..., cancel: Cancel = ...
+        self,
+        x: Input,
+        edits: Edits = ...,
+        *,
+        bos: bool | None = ...,
+        sites: Sites | None = ...,
+        layers: Layers = ...,
+        cancel: Cancel = ...,
     ) -> Recording: ...
     def run(
-        self, x: Any, edits: Edits = None, *, bos: bool | None = None, sites: Sites | None = None, cancel: Cancel = None
+        self,
+        x: Any,
+        edits: Edits = None,
+        *,
+        bos: bool | None = None,
+        sites: Sites | None = None,
+        layers: Layers = None,
+        cancel: Cancel = None,
     ) -> Recording | list[Recording]:
-        """Record one forward pass; for a list of inputs, one each. `sites` records those in place of the default."""
-        names, edits = _names(sites), list(edits) if isinstance(edits, Iterator) else edits
+        """Record one forward pass; for a list of inputs, one each. `sites` and `layers` choose what to keep."""
+        names, edits = self._names(sites, layers), list(edits) if isinstance(edits, Iterator) else edits
         recordings = [runs.run(self.binding, prompt, edits, names, cancel) for prompt in self._encode_all(x, bos)]
         return recordings if is_many(x) else recordings[0]
 
@@ -138,6 +192,7 @@ class Prober:
         stop_tokens: Iterable[Answer] = (),
         bos: bool | None = None,
         sites: Sites | None = None,
+        layers: Layers = None,
         cancel: Cancel = None,
     ) -> Iterator[Recording]:
         """Yield the recording after each new token. Setting the event `cancel` ends it within a token."""
@@ -145,7 +200,7 @@ class Prober:
         listed = [stop_tokens] if isinstance(stop_tokens, str | int) else stop_tokens
         stops |= {self.binding.vocabulary.token_id(token, self.shape.vocab_size) for token in listed}
         sampling = Sampling(max_tokens, temperature, seed, top_k, top_p, tuple(sorted(stops)))
-        return runs.generate(self.binding, self._encode(x, bos), sampling, edits, _names(sites), cancel)
+        return runs.generate(self.binding, self._encode(x, bos), sampling, edits, self._names(sites, layers), cancel)
 
     def branch(
         self, rec: Recording, at: int | None = None, edits: Edits = None, max_tokens: int | None = None, **options: Any
@@ -267,6 +322,6 @@ class Prober:
                 raise PromptError(f"Input {number}: {error}") from None
         return encoded
 
-
-def _names(sites: Sites | None) -> tuple[str, ...] | None:
-    return None if sites is None else (sites,) if isinstance(sites, str) else tuple(sites)
+    def _names(self, sites: Sites | None, layers: Layers) -> tuple[str, ...] | None:
+        names = None if sites is None else (sites,) if isinstance(sites, str) else tuple(sites)
+        return names if layers is None else storage.in_layers(self.shape, names, indices(layers, "layers"))

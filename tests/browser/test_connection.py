@@ -91,7 +91,7 @@ def test_a_page_without_its_token_says_so_and_the_token_leaves_the_address(open_
         assert "token is missing" in without.attempt('run "a"')["text"]
         without.type(f"connect {server.url}")
         without.until("s.loaded")
-        tab = open_tab(server.url)
+        tab = open_tab(server.url, refusals=True)
         tab.page.reload()
         assert "4 frames" in tab.do("info")
         assert "secret" not in tab.page.url

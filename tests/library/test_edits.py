@@ -8,7 +8,11 @@ from support.tiny import IDS, close, same_everywhere
 import rikugan as rk
 from rikugan.model import sites
 
-SITES = [kind if kind in sites.OUTSIDE_BLOCKS else f"blocks.1.{kind}" for kind in sites.AXES]
+SITES = [
+    kind if kind in sites.OUTSIDE_BLOCKS else f"blocks.1.{kind}"
+    for kind in sites.AXES
+    if kind not in (sites.GATE, sites.ROUTER, sites.DEEPSTACK)
+]
 OPERATIONS = {
     "zero": (lambda site, **at: rk.Edit.zero(site, **at), lambda x: x * 0),
     "set": (lambda site, **at: rk.Edit.set(site, 0.25, **at), lambda x: x * 0 + 0.25),

@@ -69,7 +69,7 @@ def closed_port():
 
 def test_a_download_reports_progress_and_sends_no_usage_data(hub):
     reports = []
-    checkpoint = loading.fetch("lab/tiny", progress=lambda *report: reports.append(report))
+    loading.download(checkpoint := loading.locate("lab/tiny"), lambda *report: reports.append(report))
     size = (checkpoint.folder / "model.safetensors").stat().st_size
     assert (reports[-1], checkpoint.commit) == (("weights", size, size), "c" * 40)
     assert not any("torch" in agent or "agent/" in agent for agent in hub)

@@ -116,7 +116,7 @@ def test_the_self_check_passes_in_every_precision(p, dtype):
     [
         ({"mlp_out": "mlp.act_fn"}, "parts sum to the residual"),
         ({"o_proj": "self_attn.q_proj"}, "pattern × V gives the kernel's output"),
-        ({"mlp_norm": "input_layernorm"}, "parts sum to the residual"),
+        ({"mlp_norm": "input_layernorm"}, "derived sites equal hooked ones"),
         ({"mlp_down": "mlp.up_proj"}, "neurons sum to the MLP output"),
     ],
 )

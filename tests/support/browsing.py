@@ -57,10 +57,8 @@ class Tab:
 
     def terminal_shows(self, text):
         """Whatever the line breaks."""
-        self.page.wait_for_function(
-            "text => document.querySelector('.xterm-rows').innerText.replace(/\\s/g, '').includes(text.replace(/\\s/g, ''))",
-            arg=text,
-        )
+        shows = "text => document.querySelector('.xterm-rows').innerText.replace(/\\s/g, '').includes(text)"
+        self.page.wait_for_function(shows, arg="".join(text.split()))
 
     def download(self, line, folder):
         with self.page.expect_download() as download:

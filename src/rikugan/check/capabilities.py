@@ -47,9 +47,17 @@ def describe(binding: Binding) -> Description:
         return (True, None) if condition else (False, reason)
 
     capabilities = {
-        **dict.fromkeys(("run", "generate", "branch", "edits", "collect", "grad", "weights", "check"), (True, None)),
-        "text": only_if(tokenizer is not None, "there is no tokenizer, so inputs must be token ids"),
-        "chat": only_if(getattr(tokenizer, "chat_template", None), "the tokenizer has no chat template"),
+        **dict.fromkeys(("run", "edits", "collect", "grad", "weights", "check"), (True, None)),
+        **dict.fromkeys(("generate", "branch"), only_if(not binding.classifies, "a classifier writes no tokens")),
+        "images": only_if(shape.task != "text", "this model reads text only"),
+        "expert routing": only_if(any(layer.n_experts for layer in shape.layers), "no layer is a mixture of experts"),
+        "text": only_if(
+            tokenizer is not None,
+            "a classifier reads only images"
+            if binding.classifies
+            else "there is no tokenizer, so inputs must be token ids",
+        ),
+        "chat": only_if(binding.chat_template_owner is not None, "there is no chat template"),
         "attention patterns": lacking(sites.PATTERN),
         "heads": lacking(sites.Z),
         "neurons": lacking(sites.MLP_POST),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -16,9 +17,13 @@ from rikugan.core.errors import RikuganWarning
 from rikugan.engine import runs
 from rikugan.engine.collecting import collect
 from rikugan.model import attention, sites
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding import Binding, Feed
+from rikugan.model.images import sample_image
+from rikugan.model.parts import Part
+from rikugan.model.prompts import Encoded, Prompt, encode
 from rikugan.model.sites import Site
+from rikugan.model.vision import blank_image
+from rikugan.model.weights import is_plain, qkv
 from rikugan.recording.recipe import Sampling
 from rikugan.recording.recording import Recording
 
@@ -35,16 +40,11 @@ _END_TO_END = {"float64": 1e-4, "float32": 1e-3, "float16": 3e-2, "bfloat16": 2e
 class _Subject:
     """The model with one short input, and what several tests share."""
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, prompt: Encoded) -> None:
         self.binding = binding
         self.shape = binding.shape
+        self.prompt = prompt
         self.final = Site(self.shape.n_layers - 1, sites.RESID_POST)
-        length = min(_LENGTH, (self.shape.context_length or _LENGTH + 1) - 1)
-        tokenizer = binding.vocabulary.tokenizer
-        ids = [] if tokenizer is None else tokenizer.encode(_TEXT)[:length]
-        if len(ids) < length or max(ids) >= self.shape.vocab_size:
-            ids = [(3 + 7 * position) % self.shape.vocab_size for position in range(length)]
-        self.prompt = Encoded(tuple(ids))
 
     def run(self, edits: list[Edit], names: tuple[str, ...] | None = None) -> Recording:
         return runs.run(self.binding, self.prompt, edits, names)
@@ -60,7 +60,7 @@ class _Subject:
     @cached_property
     def plain_logits(self) -> Tensor:
         with self.binding.using():
-            return self.binding.plain_forward(torch.tensor([self.prompt.ids]))[0].cpu()
+            return self.binding.plain_forward(Feed(torch.tensor([self.prompt.ids]), media=self.prompt.media))[0].cpu()
 
     def read(self, layer: int, kind: str) -> Tensor:
         return self.recorded[Site(layer, kind).name]
@@ -75,14 +75,20 @@ def _parts_sum(subject: _Subject) -> Comparisons:
         mid = subject.read(layer, sites.RESID_PRE) + subject.read(layer, sites.ATTN_OUT)
         if sites.RESID_MID in subject.shape.layers[layer].paths:
             yield f"layer {layer}, after attention", mid, subject.read(layer, sites.RESID_MID)
-        yield f"layer {layer}", mid + subject.read(layer, sites.MLP_OUT), subject.read(layer, sites.RESID_POST)
+        added = (kind for kind in (sites.MLP_OUT, sites.DEEPSTACK) if kind in subject.shape.layers[layer].paths)
+        yield (
+            f"layer {layer}",
+            sum((subject.read(layer, kind) for kind in added), mid),
+            subject.read(layer, sites.RESID_POST),
+        )
 
 
 def _pattern_times_v(subject: _Subject) -> Comparisons:
     for layer in subject.layers_with(sites.PATTERN, sites.Z):
         pattern = subject.read(layer, sites.PATTERN)
         values = attention.spread(subject.read(layer, sites.V).transpose(0, 1), len(pattern))
-        yield f"layer {layer}", (pattern @ values).transpose(0, 1), subject.read(layer, sites.Z)
+        gate = subject.read(layer, sites.GATE) if sites.GATE in subject.shape.layers[layer].paths else 1
+        yield f"layer {layer}", (pattern @ values).transpose(0, 1) * gate, subject.read(layer, sites.Z)
 
 
 def _heads_sum(subject: _Subject) -> Comparisons:
@@ -93,7 +99,32 @@ def _heads_sum(subject: _Subject) -> Comparisons:
         assert projection is not None
         alone = torch.cat([torch.zeros_like(z)[None], torch.eye(z.shape[1])[:, None, :, None] * z])
         bias, *heads = binding.call(projection, alone.flatten(2).flatten(0, 1).to(binding.dtype)).float().split(len(z))
-        yield f"layer {layer}", sum((head - bias for head in heads), bias), subject.read(layer, sites.ATTN_OUT)
+        total = _added(
+            binding, layer, binding.parts.blocks[layer].attn_post, sum((head - bias for head in heads), bias)
+        )
+        yield f"layer {layer}", total, subject.read(layer, sites.ATTN_OUT)
+
+
+def _added(binding: Binding, layer: int, post_norm: Part | None, output: Tensor) -> Tensor:
+    normed = output if post_norm is None else binding.call(post_norm, output.to(binding.dtype))
+    return normed * binding.parts.blocks[layer].multiplier
+
+
+def _values_from_the_stream(subject: _Subject) -> Comparisons:
+    """Connections and `weights` rely on the norm and the projection being the ones that attention reads through."""
+    binding = subject.binding
+    for layer in subject.layers_with(sites.V):
+        block, stream = binding.parts.blocks[layer], subject.read(layer, sites.RESID_PRE).to(binding.dtype)
+        normed = binding.call(block.attn_norm, stream) if block.attn_norm else stream
+        if getattr(binding.config, "clip_qkv", None):
+            continue
+        if block.v_proj is not None:
+            yield f"layer {layer}", binding.call(block.v_proj, normed), subject.read(layer, sites.V).flatten(1)
+        elif block.qkv_proj is not None and is_plain(block.qkv_proj):
+            with binding.using():
+                _, _, (weight, bias) = qkv(binding, layer)
+            found = normed.float() @ weight + (0 if bias is None else bias)
+            yield f"layer {layer}", found, subject.read(layer, sites.V).flatten(1)
 
 
 def _neurons_sum(subject: _Subject) -> Comparisons:
@@ -102,7 +133,8 @@ def _neurons_sum(subject: _Subject) -> Comparisons:
         projection = binding.parts.blocks[layer].mlp_down
         assert projection is not None
         found = binding.call(projection, subject.read(layer, sites.MLP_POST).to(binding.dtype))
-        yield f"layer {layer}", found, subject.read(layer, sites.MLP_OUT)
+        total = _added(binding, layer, binding.parts.blocks[layer].mlp_post, found)
+        yield f"layer {layer}", total, subject.read(layer, sites.MLP_OUT)
 
 
 def _derived_sites(subject: _Subject) -> Comparisons:
@@ -114,7 +146,7 @@ def _derived_sites(subject: _Subject) -> Comparisons:
 
 def _last_lens_row(subject: _Subject) -> Comparisons:
     binding = subject.binding
-    stream = subject.recorded.read(subject.final.name, [-1]).to(binding.dtype)
+    stream = subject.recorded.read(subject.final.name, [0 if binding.classifies else -1]).to(binding.dtype)
     yield "", binding.unembed(binding.call(binding.parts.final_norm, stream)), subject.plain_logits
 
 
@@ -137,18 +169,24 @@ def _edits_land(subject: _Subject) -> Comparisons:
 
 def _cached(subject: _Subject) -> Comparisons:
     """With K and V edited, since those edits have to reach the cache."""
-    layers = subject.layers_with(sites.V)[:1]
+    if subject.binding.classifies:
+        return
+    layers = sorted(subject.binding.cached_layers)[:1]
     edits = [Edit.scale(Site(layer, kind).name, -0.5, [1]) for layer in layers for kind in (sites.ROT_K, sites.V)]
-    length = len(subject.prompt.ids)
-    start = Encoded(subject.prompt.ids[: length // 2])
-    generated = runs.last(runs.generate(subject.binding, start, Sampling(length - length // 2), edits, None))
-    uncached = runs.run(subject.binding, Encoded(tuple(generated.token_ids[:-1])), edits, None)
+    prompt = subject.prompt
+    start = prompt if prompt.media else Encoded(prompt.ids[: len(prompt.ids) // 2])
+    generated = runs.last(
+        runs.generate(subject.binding, start, Sampling(max(3, len(prompt.ids) - len(start.ids))), edits, None)
+    )
+    uncached = runs.run(subject.binding, replace(start, ids=tuple(generated.token_ids[:-1])), edits, None)
     yield "generation", generated[subject.final.name], uncached[subject.final.name]
     again = runs.last(runs.branch(subject.binding, generated, len(generated.token_ids) - 2, Sampling(2), None))
     yield "branch", again[subject.final.name], generated[subject.final.name]
 
 
 def _batched(subject: _Subject) -> Comparisons:
+    if subject.binding.classifies:
+        return
     short = Encoded(subject.prompt.ids[-2:])
     together = collect(subject.binding, [short, subject.prompt], [subject.final], None, None, None)[subject.final.name]
     yield "short row", together[:2], runs.run(subject.binding, short, None, (subject.final.name,))[subject.final.name]
@@ -160,6 +198,7 @@ _TESTS: tuple[tuple[str, Callable[[_Subject], Comparisons], dict[str, float]], .
     ("parts sum to the residual", _parts_sum, _ONE_STEP),
     ("pattern × V gives the kernel's output", _pattern_times_v, _ONE_STEP),
     ("heads sum to the attention output", _heads_sum, _ONE_STEP),
+    ("V comes from the normed stream", _values_from_the_stream, _ONE_STEP),
     ("neurons sum to the MLP output", _neurons_sum, _ONE_STEP),
     ("derived sites equal hooked ones", _derived_sites, _ONE_STEP),
     ("the last lens row equals the logits", _last_lens_row, _ONE_STEP),
@@ -174,11 +213,37 @@ class _FailedError(Exception):
     pass
 
 
-def check(binding: Binding) -> CheckReport:
-    subject = _Subject(binding)
-    with warnings.catch_warnings(action="ignore", category=RikuganWarning):
-        rows = tuple(_row(name, test(subject), limits[binding.shape.dtype]) for name, test, limits in _TESTS)
-    return CheckReport(binding.shape.name, binding.shape.dtype, rows)
+def check(binding: Binding, *, images: bool = True) -> CheckReport:
+    """A vision-language model with a processor is also tested with an image, unless `images` is false."""
+    return CheckReport(binding.shape.name, binding.shape.dtype, tuple(_rows(binding, images=images)))
+
+
+def first_failure(binding: Binding) -> tuple[int, CheckRow] | None:
+    """How many tests passed before one failed, and that one."""
+    return next(((passed, row) for passed, row in enumerate(_rows(binding, images=True)) if not row.ok), None)
+
+
+def _rows(binding: Binding, *, images: bool) -> Iterator[CheckRow]:
+    subjects = {"": _Subject(binding, _short_input(binding))}
+    if images and binding.spec.task == "vision-language" and hasattr(binding.processor, "image_processor"):
+        subjects[", with an image"] = _Subject(binding, encode(binding, Prompt("a", sample_image(), tiles=False)))
+    for suffix, subject in subjects.items():
+        for name, test, limits in _TESTS:
+            if not suffix or test in (_logits_unchanged, _parts_sum, _pattern_times_v, _cached):
+                with warnings.catch_warnings(action="ignore", category=RikuganWarning):
+                    row = _row(name + suffix, test(subject), limits[binding.shape.dtype])
+                yield row
+
+
+def _short_input(binding: Binding) -> Encoded:
+    if binding.classifies:
+        return encode(binding, blank_image(binding.config))
+    shape, tokenizer = binding.shape, binding.vocabulary.tokenizer
+    length = min(_LENGTH, (shape.context_length or _LENGTH + 1) - 1)
+    ids = [] if tokenizer is None else tokenizer.encode(_TEXT)[:length]
+    if len(ids) < length or max(ids) >= shape.vocab_size:
+        ids = [(3 + 7 * position) % shape.vocab_size for position in range(length)]
+    return Encoded(tuple(ids))
 
 
 def _row(name: str, comparisons: Comparisons, tolerance: float) -> CheckRow:
@@ -187,7 +252,7 @@ def _row(name: str, comparisons: Comparisons, tolerance: float) -> CheckRow:
     except Exception as error:  # a wrong spec can break anywhere, and that is a finding
         return CheckRow(name, False, None, tolerance, str(error) or type(error).__name__)
     if not errors:
-        return CheckRow(name, True, None, tolerance, "this model has no such sites")
+        return CheckRow(name, True, None, tolerance, "doesn't apply to this model")
     worst, where = max(errors)
     if not math.isfinite(worst):
         return CheckRow(name, False, None, tolerance, f"NaN or infinity {where}".strip())

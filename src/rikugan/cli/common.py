@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,12 @@ from rikugan.core.text import printable
 Model = Annotated[str, typer.Argument(help="A hub id, a short name such as gpt2, or a folder.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default the best there is.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")]
+DeviceMap = Annotated[
+    str | None, typer.Option(help="'auto' spreads a large model over every GPU, then the CPU and the disk.")
+]
+OffloadFolder = Annotated[
+    Path | None, typer.Option(help="Where --device-map puts the weights that don't fit in memory.")
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")

@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import AsJson, Device, Dtype, Model, Revision, TrustRemoteCode, say, show
+from rikugan.cli.common import (
+    AsJson,
+    Device,
+    DeviceMap,
+    Dtype,
+    Model,
+    OffloadFolder,
+    Revision,
+    TrustRemoteCode,
+    say,
+    show,
+)
 from rikugan.core.files import require_writable, size_text
 from rikugan.core.text import visible
 
@@ -19,7 +30,7 @@ if TYPE_CHECKING:
 
 def run(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The text to run.")],
+    prompt: Annotated[str, typer.Argument(help="The text to run. For an image classifier, the image's file.")],
     max_tokens: Annotated[
         int | None, typer.Option("--max-tokens", "--max_tokens", min=1, help="Generate up to this many tokens.")
     ] = None,
@@ -28,20 +39,36 @@ def run(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a user's turn, through the chat template.")
     ] = False,
+    image: Annotated[Path | None, typer.Option(help="An image, for a vision-language model.")] = None,
+    tiles: Annotated[
+        bool | None, typer.Option(help="Whether to cut the image into tiles. By default as the model does.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Save the recording to this file.")] = None,
     as_json: AsJson = False,
     device: Device = None,
     dtype: Dtype = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
+    device_map: DeviceMap = None,
+    offload_folder: OffloadFolder = None,
 ) -> None:
     """Run a prompt and print what the model predicts, or what it writes."""
     if out is not None:
         require_writable(out)
+    from rikugan.model.prompts import Prompt
     from rikugan.prober import load
 
-    prober = load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
+    prober = load(
+        model,
+        device=device,
+        dtype=dtype,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        device_map=device_map,
+        offload_folder=offload_folder,
+    )
     x: Any = [{"role": "user", "content": prompt}] if chat else prompt
+    x = x if image is None else Prompt(x, image, tiles=tiles)
     recording: Any = prober.run(x) if max_tokens is None else prober.generate(x, max_tokens, temperature, seed)
     show(json.dumps(_as_json(recording), indent=1) if as_json else _as_text(recording))
     if out is not None:
@@ -53,6 +80,8 @@ def _as_text(recording: Recording) -> str:
     if recording.stop_reason is not None:
         return recording.text
     rows = (f"  {found.prob:7.2%}  {visible(found.token)}" for found in recording.predictions())
+    if recording.shape.task == "classify":
+        return "\n".join(f"{found.prob:7.2%}  {found.token}" for found in recording.predictions())
     return "\n".join([" | ".join(map(visible, recording.tokens)), "Next token:", *rows])
 
 

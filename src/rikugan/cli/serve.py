@@ -13,7 +13,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import Device, Dtype, Host, Model, NoBrowser, Port, Revision, TrustRemoteCode, say, show
+from rikugan.cli.common import (
+    Device,
+    DeviceMap,
+    Dtype,
+    Host,
+    Model,
+    NoBrowser,
+    OffloadFolder,
+    Port,
+    Revision,
+    TrustRemoteCode,
+    say,
+    show,
+)
 from rikugan.core.errors import CancelledError
 from rikugan.model.catalog import DEFAULT_MODEL
 from rikugan.server.address import claim, url_of
@@ -48,11 +61,13 @@ def serve(
     dtype: Dtype = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
+    device_map: DeviceMap = None,
+    offload_folder: OffloadFolder = None,
 ) -> None:
     """Load a model and open it in the browser."""
     asked = Settings(
         model=model,
-        options=LoadOptions(device, dtype, revision, trust_remote_code),
+        options=LoadOptions(device, dtype, revision, trust_remote_code, device_map, offload_folder),
         host=host,
         port=port,
         token=token,
@@ -67,7 +82,9 @@ def serve(
 
     loading.choose_device(device)
     loading.parse_dtype(dtype or "auto")
-    loading.locate(model, revision=revision)  # a wrong name ends the command here; the long download shows in the page
+    loading.locate(
+        model, revision=revision, trust_remote_code=trust_remote_code
+    )  # a wrong name ends the command here; the long download shows in the page
     reports: list[asyncio.Task[None]] = []
 
     async def load(bench: Workbench) -> None:

@@ -59,6 +59,7 @@ class Edit:
         *,
         heads: Indices = None,
         neurons: Indices = None,
+        experts: Indices = None,
         keys: PositionsLike = None,
         params: Mapping[str, Any] | None = None,
         tensors: Mapping[str, Any] | None = None,
@@ -70,6 +71,7 @@ class Edit:
             params = json.loads(json.dumps(dict(params or {})))
         except (TypeError, ValueError) as error:
             raise EditError(f"An edit's params must be plain JSON ({error}). Pass arrays in tensors=.") from error
+        neurons = experts if neurons is None else neurons  # experts stand where neurons would
         self.__dict__.update(
             site=site,
             op=op,
@@ -84,7 +86,7 @@ class Edit:
 
     @classmethod
     def zero(cls, site: str, positions: PositionsLike = None, **selectors: Any) -> Edit:
-        """Set the selection to zero. Selectors: `heads`, `neurons`, `keys`."""
+        """Set the selection to zero. Selectors: `heads`, `neurons` or `experts`, and `keys`."""
         return cls(site, "zero", positions, **selectors)
 
     @classmethod

@@ -9,7 +9,7 @@ from typing import Any
 from rikugan.core.errors import ArgumentError, RikuganError, did_you_mean, whole_number
 
 PositionsLike = int | str | slice | Iterable[int] | None
-"""None or "all"; "last"; the name of a span; an index; several; or a slice, whose open end takes in future tokens."""
+"""None or "all"; "last", "text" or "visual"; a span; indices; or a slice, whose open end takes in future tokens."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,13 @@ def resolve(
             raise error(f"Position {position} lies before the start of this {prompt_length}-token prompt.")
         return position + prompt_length if position < 0 else position
 
-    if chosen is None or chosen == "all":
+    visual = set(spans.get("visual", ()))
+    if chosen is None or chosen == "all" or (chosen == "text" and not visual):
         return Onward()
+    if chosen == "visual" and not visual:
+        raise error('"visual" selects the tokens of an image, and this prompt has none.')
     if isinstance(chosen, str):
-        named = {"last": (prompt_length - 1,), **spans}
+        named = {"last": [prompt_length - 1], "text": [p for p in range(prompt_length) if p not in visual], **spans}
         if chosen not in named:
             known = ["all", *named]
             raise error(f"No positions are called {chosen!r}.{did_you_mean(chosen, known)} The names are {known}.")

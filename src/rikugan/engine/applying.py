@@ -40,7 +40,7 @@ class Applier:
         picks: list[Pick] = []
         tensors = {name: tensor.to(x.device, x.dtype) for name, tensor in self.edit.tensors.items()}
         for axis, name in enumerate(self.site.axes):
-            fixed = {"head": self.edit.heads, "neuron": self.edit.neurons}.get(name)
+            fixed = {"head": self.edit.heads, "neuron": self.edit.neurons, "expert": self.edit.neurons}.get(name)
             if fixed is not None:
                 picks.append((axis, list(fixed)))
             elif name in ("pos", "query", "key"):

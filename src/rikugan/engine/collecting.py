@@ -52,7 +52,9 @@ def collect(
     placed = [place_all(edits, binding.shape, prompt, len(prompt.ids)) for prompt in prompts]
     pieces: dict[Site, dict[int, Tensor]] = {site: {} for site in wanted}
     for batch in _batches(binding, prompts):
-        rows = [Row(prompts[number].ids, appliers(placed[number], binding.shape)) for number in batch]
+        rows = [
+            Row(prompts[number].ids, appliers(placed[number], binding.shape), prompts[number].media) for number in batch
+        ]
         forward = Pass(binding, rows, storage.columns_for(wanted), cancel=cancel)
         forward.run()
         for index, (number, row) in enumerate(zip(batch, rows, strict=True)):
@@ -69,7 +71,7 @@ def collect(
     axes = {site.name: tuple("token" if axis in ("pos", "query") else axis for axis in site.axes) for site in wanted}
     tensors["example"] = torch.tensor([number for number, found in enumerate(picked) for _ in found])
     tensors["position"] = torch.tensor([position for found in picked for position in found])
-    labelled = zip((binding.vocabulary.labels(prompt.ids) for prompt in prompts), picked, strict=True)
+    labelled = zip((binding.labels(prompt.ids, prompt.media) for prompt in prompts), picked, strict=True)
     return ProbeResult(
         tensors,
         axes | {"example": ("token",), "position": ("token",)},
@@ -92,6 +94,8 @@ def _batches(binding: Binding, prompts: Sequence[Encoded]) -> Iterator[list[int]
         length = len(prompts[number].ids)
         if batch and (
             (len(batch) + 1) * length > _TOKENS_PER_BATCH
+            or prompts[number].media is not None
+            or prompts[batch[0]].media is not None
             or binding.stable_length(length) != binding.stable_length(len(prompts[batch[0]].ids))
         ):
             yield batch

@@ -80,11 +80,15 @@ class Feeder:
         """Feed the planned passes, taking from `parent` the positions that can't have changed."""
         binding, plan = self.binding, list(self.recipe.passes)
         stable = binding.stable_length(plan[-1])
-        exact = binding.dtype.itemsize < 4 and stable == binding.stable_length(plan[0])
+        exact = (binding.dtype.itemsize < 4 or self.recipe.media is not None) and stable == binding.stable_length(
+            plan[0]
+        )
         shared = 0 if parent is None else self._shared_with(parent)
         if exact and shared < plan[-1]:
             # In half precision a pass cut differently rounds differently, and that would pass for the edit's effect.
             shared = max((end for end in plan if end <= shared), default=0)
+        if self.recipe.media is not None and shared < self.recipe.media.end:
+            shared = 0
         ends = [end for end in (plan if exact else plan[-1:]) if end > shared]
         if shared or len(ends) > 1 or self._horizon > plan[-1]:
             self._cache = binding.new_cache()
@@ -94,7 +98,7 @@ class Feeder:
             self.feed(end)
 
     def feed(self, stop: int) -> None:
-        row = Row(self.ids[self.n_fed : stop], self._appliers)
+        row = Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)
         forward = Pass(self.binding, [row], self._keep, start=self.n_fed, cache=self._cache, cancel=self.cancel)
         self._logits = forward.run()[0, -1].cpu()
         if len(row.ids) > 1 or len(self._unmerged) >= _MERGE_EVERY:
@@ -142,7 +146,7 @@ class Feeder:
         """How many of the parent's first positions are ours too. The caller has matched the tokens."""
         binding, length = self.binding, self.recipe.n_positions
         cached = (Site(layer, kind) for layer in range(binding.shape.n_layers) for kind in (sites.ROT_K, sites.V))
-        if not all(parent.reader.holds(site, with_weights=False) for site in cached):
+        if not binding.resumable or not all(parent.reader.holds(site, with_weights=False) for site in cached):
             return 0
         if binding.stable_length(parent.n_positions) != binding.stable_length(length):
             return 0

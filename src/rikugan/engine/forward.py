@@ -13,7 +13,8 @@ from torch import Tensor
 from rikugan.core.errors import CancelledError, EditError, UnsupportedModelError
 from rikugan.engine.applying import Applier
 from rikugan.model import attention, sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding import Binding, Feed
+from rikugan.model.media import Media
 from rikugan.model.sites import Site
 from rikugan.model.tap import AttentionCall
 from rikugan.recording.segment import Segment
@@ -25,6 +26,8 @@ class Row:
 
     ids: Sequence[int]
     appliers: Sequence[Applier] = ()
+    media: Media | None = None
+    """A row with an image is alone in its batch."""
 
 
 class Pass:
@@ -55,6 +58,7 @@ class Pass:
                 if applier.reaches(start, start + len(row.ids)):
                     self._edits.setdefault(applier.site, []).append((index, applier))
         self._wanted = {*keep, *self._edits, *differentiate}
+        self._eager = {site.layer for site in (*self._edits, *differentiate) if site.kind in sites.SQUARE}
         self._columns: dict[Site, Tensor] = {}
         self._newest: tuple[Tensor, Tensor] | None = None
         self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor, Tensor]] = {}
@@ -66,8 +70,8 @@ class Pass:
     def run(self, *, last_only: bool = True) -> Tensor:
         """Logits [row, pos or 1, vocab]."""
         ids = torch.tensor([[*row.ids, *[row.ids[-1]] * (self._length - len(row.ids))] for row in self._rows])
-        grad = bool(self._differentiate)
-        logits = self._binding.forward(ids, self, self._wanted, cache=self._cache, last_only=last_only, grad=grad)
+        feed, grad = Feed(ids, self._start, self._rows[0].media, self._cache, last_only), bool(self._differentiate)
+        logits = self._binding.forward(feed, self, self._wanted, grad=grad)
         for device in self._copying_from:
             torch.cuda.synchronize(device)
         for layer, shape in enumerate(self._binding.shape.layers):
@@ -79,10 +83,9 @@ class Pass:
         return logits
 
     def segment(self, row: int = 0) -> Segment:
-        views: dict[int, Tensor] = {}
-        for column in self._columns.values():
-            if id(column) not in views:
-                views[id(column)] = column[row if len(column) > 1 else 0]
+        distinct = {id(column): column for column in self._columns.values()}
+        alone = len(self._rows) == 1
+        views = {key: column[0 if alone or len(column) == 1 else row] for key, column in distinct.items()}
         columns = {site: views[id(column)] for site, column in self._columns.items()}
         whole = Segment(self._start, self._start + self._length, columns)
         return whole.until(self._start + len(self._rows[row].ids))
@@ -95,20 +98,21 @@ class Pass:
         if site not in self._wanted:
             return value
         shaped = value
-        if value.ndim != len(site.axes) + 1:
-            shaped = value.reshape(
-                len(self._rows), self._length, *(n or -1 for n in self._binding.shape.dims(site)[1:])
-            )
+        if site.kind == sites.Z or value.ndim == 2:  # heads side by side, or tokens of all rows in one list
+            shaped = value.reshape(len(self._rows), self._length, *self._binding.shape.widths[site])
+        if not (self._edits or self._differentiate):
+            self._store(site, shaped)
+            return value
         result = self._probe(site, self._edit(site, shaped))
         if site in self._keep or site in self._edits:
             self._store(site, result)
         return value if result is shaped else result if shaped is value else result.reshape(value.shape)
 
-    def rotate(
-        self, layer: int, rotation: Callable[..., Any], query: Tensor, key: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        query, key = self._visit_heads(layer, query, sites.Q), self._visit_heads(layer, key, sites.K)
-        return rotation(query, key, *args, **kwargs)
+    def rotate(self, layer: int, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._binding.shape.layers[layer].rotary:
+            query, key = (self._visit_heads(layer, x, kind) for x, kind in zip(args, (sites.Q, sites.K), strict=False))
+            args = (query, key, *args[2:])
+        return rotation(*args, **kwargs)
 
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
         self._tapped.add(layer)
@@ -118,10 +122,7 @@ class Pass:
         call.value = self._visit_cached(layer, call.value, sites.V)
         if (mask := Site(layer, sites.KEY_RANGE)) in self._keep:
             self._columns[mask] = self._key_range(call)[1]
-        squares = [Site(layer, kind) for kind in sites.SQUARE]
-        if any(site in self._edits or site in self._differentiate for site in squares):
-            return self._attend_eagerly(layer, call)
-        return call.run()
+        return self._attend_eagerly(layer, call) if layer in self._eager else call.run()
 
     # Attention
 
@@ -135,8 +136,13 @@ class Pass:
         """K or V. The kernel is handed the cache's own tensor, so an edit in place is kept for later tokens."""
         if self._cache is None:
             return self._visit_heads(layer, whole, *kinds)
-        new = whole[:, :, -self._length :]
-        if any(Site(layer, kind) in self._edits for kind in kinds):
+        new = whole.narrow(2, -self._length, self._length)
+        if self._edits and any(Site(layer, kind) in self._edits for kind in kinds):
+            if layer not in self._binding.cached_layers:
+                raise EditError(
+                    f"Layer {layer} doesn't cache the K and V that it attends with, so they can't be edited in a "
+                    "generation. Edit them in a run, or edit attn.hook_pattern."
+                )
             new.copy_(self._visit_heads(layer, new.clone(), *kinds))
         else:
             self._visit_heads(layer, new, *kinds)
@@ -200,12 +206,11 @@ class Pass:
     def _store(self, site: Site, value: Tensor) -> None:
         """Keep the tensor itself where that is safe and wastes nothing; a slice would keep its whole buffer alive."""
         if self._newest is None or self._newest[0] is not value:
-            kept = value.detach()
-            if kept.is_cuda:
-                self._copying_from.add(kept.device)
+            kept = value.detach() if self._differentiate else value
             if not kept.is_cpu:
+                self._copying_from |= {kept.device} if kept.is_cuda else set()
                 kept = kept.to("cpu", non_blocking=kept.is_cuda)
-            elif self._binding.overwrites or kept.untyped_storage().nbytes() != kept.nbytes:
+            elif self._binding.overwrites or (kept._base is not None and kept._base.numel() != kept.numel()):
                 kept = kept.clone(memory_format=torch.contiguous_format)
             self._newest = (value, kept)
         self._columns[site] = self._newest[1]

@@ -43,7 +43,7 @@ def gradients(
         graph + 3 * storage.edited_pattern_bytes(shape, wanted, length), "This gradient", "Use fewer tokens."
     )
 
-    row = Row(prompt.ids, appliers(placed, shape))
+    row = Row(prompt.ids, appliers(placed, shape), prompt.media)
     forward = Pass(binding, [row], (), differentiate=set(wanted))
     with binding.using(grad=True):
         score = score_of(widened(forward.run(last_only=False)[0]))
@@ -55,7 +55,7 @@ def gradients(
         found = torch.autograd.grad(score.sum(), [forward.probes[site] for site in wanted], materialize_grads=True)
     require_fired(row.appliers, length)
 
-    labels = binding.vocabulary.labels(prompt.ids)
+    labels = binding.labels(prompt.ids, prompt.media)
     tensors = {site.name: widened(gradient[0]).cpu() for site, gradient in zip(wanted, found, strict=True)}
     return ProbeResult(
         tensors | {"score": score.detach().reshape(()).cpu()},

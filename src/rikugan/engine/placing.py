@@ -33,7 +33,28 @@ def place_all(
     for edit in listed:
         if not isinstance(edit, Edit):
             raise EditError(f"edits= takes a list of rk.Edit, but one is {edit!r:.100}.")
-    return tuple(_place(edit, shape, prompt, horizon) for edit in listed)
+    return tuple(
+        _place(part, shape, prompt, horizon) for edit in listed for part in _around_image(edit, prompt, horizon)
+    )
+
+
+def _around_image(edit: Edit, prompt: Encoded, horizon: int) -> list[Edit]:
+    """ "text" takes in future tokens too, so with an image it is two edits: the text before its end, and all after."""
+    if prompt.media is None or any(value.ndim > 1 for value in edit.tensors.values()):
+        return [edit]
+    end, visual, parts = prompt.media.end, set(prompt.media.layout.visual), [edit]
+    before = [position for position in range(end) if position not in visual]
+    pieces = [*[before] * bool(before), *[slice(end, None)] * (end < horizon)]
+    if edit.positions == "text":
+        parts = [edit.replace(positions=piece) for piece in pieces]
+    if edit.keys == "text":  # queries before the image can't see the keys after it
+        parts = [
+            part.replace(keys=piece)
+            for part in parts
+            for piece in pieces
+            if piece is before or part.positions != tuple(before)
+        ]
+    return parts
 
 
 def targets(edit: Edit, shape: ModelShape) -> list[Site]:
@@ -58,6 +79,15 @@ def _place(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) -> Edit
                 f"{edit} would never fire at position {needed - 1}: "
                 f"only positions 0 to {horizon - 1} are fed to the model."
             )
+    if (
+        site.kind == sites.EMBED
+        and isinstance(at := chosen["pos"], tuple)
+        and set(at) & set(prompt.spans.get("visual", ()))
+    ):
+        raise EditError(
+            f"{edit} would never fire at an image's positions, whose embeddings are replaced. "
+            "Edit blocks.0.hook_resid_pre."
+        )
     tensors = dict(edit.tensors)
     if "value" in tensors:
         if site.kind != sites.SCORES and not tensors["value"].isfinite().all():
@@ -77,10 +107,11 @@ def _choose(edit: Edit, site: Site, shape: ModelShape, prompt: Encoded) -> Chose
     chosen[site.axes[site.position_axis]] = selection.resolve(edit.positions, len(prompt.ids), prompt.spans, EditError)
     if "key" in chosen:
         chosen["key"] = selection.resolve(edit.keys, len(prompt.ids), prompt.spans, EditError)
-    for axis, picked in (("head", edit.heads), ("neuron", edit.neurons), ("key", edit.keys)):
+    unit = "expert" if "expert" in sizes else "neuron"
+    for axis, picked in (("head", edit.heads), (unit, edit.neurons), ("key", edit.keys)):
         if picked is not None and axis not in sizes:
             raise EditError(f"{site.name} has the axes ({', '.join(site.axes)}), so {axis}s= selects nothing there.")
-    for axis, indices in (("head", edit.heads), ("neuron", edit.neurons)):
+    for axis, indices in (("head", edit.heads), (unit, edit.neurons)):
         if indices is None:
             continue
         size = sizes[axis] or 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -59,7 +60,9 @@ def branch(
     if not 1 <= whole_number(at, "at") <= len(old.token_ids):
         raise ArgumentError(f"at={at} is outside the recording. Keep from 1 to {len(old.token_ids)} of its tokens.")
     horizon = horizon_of(binding, at, sampling.max_tokens)
-    prompt = Encoded(old.token_ids[:at], old.spans, old.bos)
+    if old.media is not None and at < old.media.end:
+        raise ArgumentError(f"at={at} cuts into the image. Keep at least {old.media.end} tokens.")
+    prompt = Encoded(old.token_ids[:at], old.spans, old.bos, old.media)
     recipe = replace(
         old,
         token_ids=prompt.ids,
@@ -76,11 +79,11 @@ def rerun(
     binding: Binding, old: Recipe, edits: Edits, parent: Recording | None = None, cancel: Cancel = None
 ) -> Recording:
     """The same tokens and frames with `edits` in place of the recipe's own. None keeps them."""
-    prompt = Encoded(old.token_ids[: old.prompt_length], old.spans, old.bos)
+    prompt = Encoded(old.token_ids[: old.prompt_length], old.spans, old.bos, old.media)
     listed = list(old.edits if edits is None else [edits] if isinstance(edits, Edit) else edits)
-    placed = tuple(
-        edit if edit in old.edits else place_all([edit], binding.shape, prompt, old.n_positions)[0] for edit in listed
-    )
+    placed: tuple[Edit, ...] = ()
+    for edit in listed:
+        placed += (edit,) if edit in old.edits else place_all([edit], binding.shape, prompt, old.n_positions)
     inherited = next((index for index, edit in enumerate(placed) if edit not in old.edits), len(placed))
     return Feeder(binding, replace(old, edits=placed), old.n_positions, inherited=inherited, cancel=cancel).record(
         parent
@@ -90,6 +93,8 @@ def rerun(
 def horizon_of(binding: Binding, prompt_length: int, max_tokens: int) -> int:
     """The most positions that a generation will feed."""
     limit = binding.shape.context_length
+    if binding.classifies:
+        raise ArgumentError(f"{binding.shape.name} is a classifier, so it can't generate or branch. Use run or rerun.")
     if limit is not None and prompt_length >= limit:
         raise PromptError(
             f"The prompt has {prompt_length} tokens, and {binding.shape.name} holds at most {limit}, "
@@ -124,15 +129,18 @@ def last(stream: Iterator[Recording]) -> Recording:
 
 def _recipe(binding: Binding, prompt: Encoded, edits: Edits, sites: tuple[str, ...] | None, horizon: int) -> Recipe:
     length, placed = len(prompt.ids), place_all(edits, binding.shape, prompt, horizon)
-    return Recipe(prompt.ids, length, (length,), placed, spans=prompt.spans, bos=prompt.bos, sites=sites)
+    return Recipe(
+        prompt.ids, length, (length,), placed, spans=prompt.spans, bos=prompt.bos, sites=sites, media=prompt.media
+    )
 
 
 def _sample(feeder: Feeder, sampling: Sampling, parent: Recording | None) -> Iterator[Recording]:
     feeder.catch_up(parent)
     while True:
-        if problem := feeder.non_finite():
-            raise NumericalError(problem)
-        feeder.ids.append(choose(feeder.logits, sampling, len(feeder.ids)))
+        token = choose(feeder.logits, sampling, len(feeder.ids))  # a NaN wins any argmax, so one value tells
+        if not math.isfinite(feeder.logits[token]) or (sampling.temperature and feeder.non_finite()):
+            raise NumericalError(feeder.non_finite())
+        feeder.ids.append(token)
         if reason := _stop_reason(feeder, sampling):
             break
         yield feeder.snapshot()

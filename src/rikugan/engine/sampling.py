@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rikugan.model.attention import widened
 from rikugan.recording.recipe import Sampling
 
 
 def choose(logits: Tensor, sampling: Sampling, position: int) -> int:
     """The token for `position`, from logits [vocab]."""
     if sampling.temperature == 0:
-        return int(logits.argmax())
+        return int(widened(logits).numpy().argmax())
     scaled = (logits.double() - logits.max()) / sampling.temperature
     if sampling.top_k is not None and sampling.top_k < len(scaled):
         scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[-1], -torch.inf)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
+from rikugan.core.errors import SiteError, index_in
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -16,11 +17,23 @@ _BYTES = {"float64": 8, "float32": 4}
 
 def stored_sites(shape: ModelShape, names: Iterable[str] | None) -> set[Site]:
     """For `sites=`. The last stream is always there, since the logits are rebuilt from it."""
-    asked = [DEFAULT] if names is None else list(names)
-    wanted = shape.matching(others) if (others := [name for name in asked if name != DEFAULT]) or not asked else []
-    if DEFAULT in asked:
-        wanted += [site for site in shape.sites if site.kind not in DERIVED or site.kind in sites.SQUARE]
+    wanted = [site for name in ([DEFAULT] if names is None else names) for site in _named(shape, name)]
+    if not wanted:
+        raise SiteError("sites= and layers= select nothing. Name at least one, such as 'blocks.0.hook_resid_post'.")
     return columns_for([*wanted, Site(shape.n_layers - 1, sites.RESID_POST)])
+
+
+def in_layers(shape: ModelShape, names: tuple[str, ...] | None, layers: Iterable[int]) -> tuple[str, ...]:
+    """`sites=` narrowed to some layers."""
+    chosen = {index_in(layer, shape.n_layers, "layer", negative=True) for layer in layers}
+    asked = {site for name in names or [DEFAULT] for site in _named(shape, name)}
+    return tuple(site.name for site in shape.sites if site in asked and site.layer in (*chosen, None))
+
+
+def _named(shape: ModelShape, name: str) -> list[Site]:
+    if name != DEFAULT:
+        return shape.matching(name)
+    return [site for site in shape.sites if site.kind not in DERIVED or site.kind in sites.SQUARE]
 
 
 def columns_for(wanted: Iterable[Site]) -> set[Site]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,16 +17,31 @@ from transformers import DynamicCache
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.hooks import Listener, listening
-from rikugan.model.labels import Vocabulary
+from rikugan.model.labels import ClassNames, Vocabulary
+from rikugan.model.media import PER_TOKEN, Media, TokenLayout
 from rikugan.model.parts import Part, find_parts
+from rikugan.model.readout import Readout, find_readout, probe_like
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.model.spec import ModelSpec
 from rikugan.model.survey import Survey
-from rikugan.model.tap import rotary_namespaces
+from rikugan.model.tap import mentions_rotation, rotary_namespaces
+from rikugan.model.vision import blank_image
 from rikugan.model.weights import parameter
 
 _SAMPLES_PER_WEIGHT = 1024
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What one forward pass is given."""
+
+    ids: Tensor
+    """[batch, pos]"""
+    start: int = 0
+    media: Media | None = None
+    cache: Any = None
+    last_only: bool = True
 
 
 class Binding:
@@ -34,16 +51,24 @@ class Binding:
         self.spec = spec
         self.config = model.config.get_text_config()
         self.parts = find_parts(model, spec)
-        self.vocabulary = Vocabulary(getattr(processor, "tokenizer", processor))
+        self.classifies = spec.task == "classify"
+        self.vocabulary = (
+            ClassNames(self.config.id2label)
+            if self.classifies
+            else Vocabulary(getattr(processor, "tokenizer", processor))
+        )
         self._lock = threading.RLock()
         self._modules = list(model.modules())
         self._namespaces = rotary_namespaces([block.attn.module for block in self.parts.blocks])
+        self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
-        survey = Survey()
-        logits = self.forward(torch.tensor([[1, 2, 3]]), survey, survey)
+        survey, self.readout, n_logits = self._survey()
         self.overwrites = survey.overwrites
+        self.cached_layers = survey.cached_layers
+        self.resumable = len(survey.cached_layers) == len(self.parts.blocks) and survey.cache_is_plain
+        """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
+        self.shape = self._measure(survey, n_logits, revision)
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
-        self.shape = self._measure(survey, logits, revision)
 
     @contextmanager
     def using(self, *, grad: bool = False) -> Iterator[None]:
@@ -58,34 +83,56 @@ class Binding:
                 for module in training:
                     module.training = True
 
-    def forward(
-        self,
-        ids: Tensor,
-        listener: Listener,
-        wanted: Container[Site],
-        *,
-        cache: Any = None,
-        last_only: bool = True,
-        grad: bool = False,
-    ) -> Tensor:
-        """One observed pass over ids [batch, pos]. Returns logits [batch, pos or 1, vocab]."""
+    def forward(self, feed: Feed, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Tensor:
+        """One observed pass."""
         with self.using(grad=grad), listening(self.parts, self._namespaces, listener, wanted):
-            return self.plain_forward(ids, cache=cache, last_only=last_only)
+            return self.plain_forward(feed)
 
-    def plain_forward(self, ids: Tensor, *, cache: Any = None, last_only: bool = True) -> Tensor:
-        """The model's own forward. Call it inside `using`."""
-        options = {"use_cache": False} if cache is None else {"use_cache": True, "cache": cache}
-        ids = ids.to(self.device)
-        output = self.model(
-            input_ids=ids,
-            logits_to_keep=int(last_only),
-            output_attentions=False,
-            output_hidden_states=False,
-            return_dict=True,
-            **options,
-        )
-        logits: Tensor = output.logits
-        return logits
+    def plain_forward(self, feed: Feed) -> Tensor:
+        """The model's own forward: logits [batch, pos or 1, vocab]. Call it inside `using`."""
+        given: dict[str, Any] = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
+        if feed.media is not None and feed.start == 0:
+            given |= self._image_inputs(feed.media, feed.ids.shape[1])
+        if self.classifies:
+            return self.model(**given).logits[:, None]
+        given |= {"use_cache": False} if feed.cache is None else {"use_cache": True, "cache": feed.cache}
+        if self._keeps_logits:
+            given["logits_to_keep"] = int(feed.last_only)
+        if self.parts.rope_index is not None:
+            given["position_ids"] = self._positions(feed).to(self.device)
+        logits = self.model(input_ids=feed.ids.to(self.device), **given).logits
+        return logits[:, -1:] if feed.last_only else logits
+
+    def _image_inputs(self, media: Media, length: int) -> dict[str, Tensor]:
+        def fitted(name: str, value: Tensor) -> Tensor:
+            value = torch.nn.functional.pad(value, (0, length - value.shape[1])) if name in PER_TOKEN else value
+            return value.to(self.device, self.model.dtype if value.is_floating_point() else None)
+
+        return {name: fitted(name, value) for name, value in media.inputs.items()}
+
+    def _positions(self, feed: Feed) -> Tensor:
+        """Always passed: left to itself, the model would go on from whichever image it saw last."""
+        stop = feed.start + feed.ids.shape[1]
+        if feed.media is None or self.parts.rope_index is None:
+            return torch.arange(feed.start, stop).expand(3, len(feed.ids), -1)
+        kinds = torch.zeros(1, stop, dtype=torch.long)
+        kinds[0, list(feed.media.layout.visual)] = 1
+        owner: Any = self.parts.rope_index.module
+        found = owner.get_rope_index(kinds, mm_token_type_ids=kinds, image_grid_thw=feed.media.inputs["image_grid_thw"])
+        return found[0][..., feed.start :]
+
+    def labels(self, ids: Sequence[int], media: Media | None) -> list[str]:
+        """A display label for each position. An image token's says where in the image it is."""
+        labels = ["[CLS]"] * len(ids) if self.classifies else self.vocabulary.labels(ids)
+        for position, label in zip(media.layout.visual, media.layout.labels, strict=True) if media else ():
+            labels[position] = label
+        return labels
+
+    @property
+    def chat_template_owner(self) -> Any:
+        """The processor or the tokenizer, whichever has a chat template; None if neither has."""
+        owners = (self.processor, self.vocabulary.tokenizer)
+        return next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self.model.config)
@@ -93,7 +140,7 @@ class Binding:
     @property
     def device(self) -> torch.device:
         """Where inputs go."""
-        return _home(self.parts.embed.module)
+        return _home((self.parts.embed or self.parts.blocks[0].whole).module)
 
     def layer_device(self, layer: int) -> torch.device:
         return _home(self.parts.blocks[layer].attn.module)
@@ -106,12 +153,14 @@ class Binding:
 
     def unembed(self, normalized: Tensor) -> Tensor:
         """The final norm's output [pos, d_model] -> logits [pos, vocab]."""
-        return self.call(self.parts.unembed, normalized)
+        return self.readout(self.call(self.parts.unembed, normalized))
 
     def stable_length(self, length: int) -> int | None:
         """How far a sequence of `length` tokens can grow before its earlier positions change; None for any length."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") != "longrope":
+        settings = getattr(self.config, "rope_parameters", None) or {}
+        by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
+        rope = next((each for each in (settings, *by_layer_type) if each.get("rope_type") == "longrope"), None)
+        if rope is None:
             return None
         switch: int = rope.get("original_max_position_embeddings") or self.config.original_max_position_embeddings
         return switch if length <= switch else None
@@ -123,25 +172,51 @@ class Binding:
             declared = getattr(self.vocabulary.tokenizer, "eos_token_id", None)
         return set() if declared is None else {declared} if isinstance(declared, int) else set(declared)
 
-    def _measure(self, survey: Survey, logits: Tensor, revision: str | None) -> ModelShape:
+    def _survey(self) -> tuple[Survey, Readout, int]:
+        image = Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,))) if self.classifies else None
+        feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=None if self.classifies else self.new_cache())
+        survey, probes, thread = Survey(feed.cache), [], threading.get_ident()
+
+        def probe(module: nn.Module, args: Any, raw: Tensor) -> Tensor | None:
+            if threading.get_ident() != thread:
+                return None
+            probes.append(probe_like(raw))
+            return probes[-1].clone()
+
+        with self.parts.unembed.module.register_forward_hook(probe):
+            logits = self.forward(feed, survey, survey)
+        if not probes:
+            raise UnsupportedModelError(f"The model never called {self.parts.unembed.path}, its supposed unembedding.")
+        return (
+            survey,
+            find_readout(self.config, probes[-1].reshape(-1, probes[-1].shape[-1])[-1], logits),
+            logits.shape[-1],
+        )
+
+    def _measure(self, survey: Survey, n_logits: int, revision: str | None) -> ModelShape:
         last = survey.seen.get(Site(len(self.parts.blocks) - 1, sites.RESID_POST))
         if last is None:
             raise UnsupportedModelError(
                 f"The model never called {self.parts.final_norm.path}, its supposed final norm."
             )
-        config = self.model.config
+        config, parts = self.model.config, self.parts
+        limit = last.shape[1] if self.classifies else getattr(self.config, "max_position_embeddings", None)
+        outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}
+        rotates = mentions_rotation([block.attn.module for block in parts.blocks])
+        options = {"own_attention": self.spec.own_attention, "rotates": rotates and self.spec.own_attention}
         return ModelShape(
             name=config.name_or_path or type(self.model).__name__,
             revision=revision,
             family=self.spec.name,
-            dtype=str(self.dtype).removeprefix("torch."),
+            dtype=str(last.dtype).removeprefix("torch."),
             fingerprint=self.fingerprint(),
             n_parameters=sum(weight.numel() for weight in self.model.parameters()),
             d_model=last.shape[-1],
-            vocab_size=logits.shape[-1],
-            context_length=getattr(self.config, "max_position_embeddings", None),
-            paths={sites.EMBED: self.parts.embed.path, sites.FINAL_NORM: self.parts.final_norm.path},
-            layers=tuple(survey.layer_shape(layer, block) for layer, block in enumerate(self.parts.blocks)),
+            vocab_size=n_logits,
+            context_length=limit if limit and limit > 0 else None,
+            paths={kind: part.path for kind, part in outside.items() if part and Site(None, kind) in survey.seen},
+            layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
+            task=self.spec.task,
         )
 
     def fingerprint(self) -> str:

@@ -19,6 +19,11 @@ CATALOG = (
     Listed("gpt2", DEFAULT_MODEL, 548, "The best-studied model: 12 layers"),
     Listed("distilgpt2", "distilbert/distilgpt2", 353, "Half of GPT-2: 6 layers"),
     Listed("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", 269, "A small chat model: 30 layers"),
+    Listed("pythia-70m", "EleutherAI/pythia-70m", 166, "Tiny, with checkpoints from all through training"),
+    Listed("smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct", 513, "Reads images and text"),
+    Listed("vit", "google/vit-base-patch16-224", 346, "Classifies images"),
+    Listed("qwen3-0.6b", "Qwen/Qwen3-0.6B", 1500, "A current chat model"),
+    Listed("gemma-3-1b", "google/gemma-3-1b-it", 2000, "Gated: accept its terms on the hub first"),
 )
 
 ALIASES = {entry.alias: entry.id for entry in CATALOG} | {"gpt2-small": DEFAULT_MODEL}

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, whole_number
+from rikugan.core.errors import ArgumentError, did_you_mean, whole_number
 
 _REPLACEMENT = "\ufffd"
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -107,3 +107,28 @@ class Vocabulary:
             return set()
         described = json.loads(decoder.__getstate__())
         return {step["type"] for step in described.get("decoders", [described])}
+
+
+class ClassNames(Vocabulary):
+    """A classifier's outputs, in place of tokens."""
+
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__(None)
+        self._names = {int(index): str(name) for index, name in names.items()}
+
+    def label(self, token: int) -> str:
+        return self._names.get(token, f"#{token}")
+
+    def text(self, ids: Sequence[int], *, continues: bool = False) -> str:
+        return ""
+
+    def token_id(self, token: str | int, vocab_size: int) -> int:
+        if not isinstance(token, str):
+            return super().token_id(token, vocab_size)
+        found = [index for index, name in self._names.items() if token == name or token in name.split(", ")]
+        if len(found) != 1:
+            hint = did_you_mean(token, self._names.values())
+            raise ArgumentError(
+                f"{token!r} names {len(found)} of this model's classes.{hint} A class number works too."
+            )
+        return found[0]

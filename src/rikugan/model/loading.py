@@ -12,17 +12,24 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging
 
-from rikugan.core.errors import ArgumentError, ModelLoadError, RikuganError
+from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
 from rikugan.core.files import PathLike
-from rikugan.model import hub
+from rikugan.model import families, hub
 from rikugan.model.catalog import full_id
-from rikugan.model.families import spec_for
+from rikugan.model.processors import load_processor
+from rikugan.model.sizing import Estimate, weights_estimate
+from rikugan.model.spec import Task
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+_AUTO = {
+    "text": "AutoModelForCausalLM",
+    "vision-language": "AutoModelForImageTextToText",
+    "classify": "AutoModelForImageClassification",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,11 @@ class Checkpoint:
     trust_remote_code: bool
     local: bool
     """Whether to read only what is on this machine: a folder, or the cache when the hub can't be reached."""
+    task: Task
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "local_files_only": self.local}
 
     @property
     def commit(self) -> str | None:
@@ -61,54 +73,82 @@ def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bo
     except (OSError, ValueError) as error:
         cause = "is not valid JSON" if isinstance(error, ValueError) else "is missing"
         raise ModelLoadError(f"{config_file} {cause}. Give a folder written by `save_pretrained`.") from error
-    spec_for(config.get("model_type", "") if isinstance(config, dict) else "")
-    return Checkpoint(source, config_file.parent, revision, trust_remote_code, local)
+    task = _task_of(source, config if isinstance(config, dict) else {}, trust_remote_code)
+    return Checkpoint(source, config_file.parent, revision, trust_remote_code, local, task)
 
 
-def fetch(
-    name: PathLike,
-    *,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    progress: hub.Progress | None = None,
-) -> Checkpoint:
-    checkpoint = locate(name, revision=revision, trust_remote_code=trust_remote_code)
+def _task_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Task:
+    model_type = str(config.get("model_type"))
+    if spec := families.registered(model_type) or families.listed(model_type):
+        return spec.task
+    if "auto_map" in config and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not trust_remote_code:
+        raise ModelLoadError(f"{name} brings its own Python code. If you trust it, load it with trust_remote_code.")
+    if config.get("is_encoder_decoder") or not (
+        model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
+    ):
+        raise UnsupportedModelError(
+            f"{name} is of type {model_type!r}. Rikugan runs decoder-only language models, the vision-language "
+            "families in docs/models.md, and ViT classifiers."
+        )
+    return "text"
+
+
+def estimate(checkpoint: Checkpoint, device: Any = None, dtype: Any = None) -> Estimate | None:
+    """None for a quantised checkpoint, whose size its config doesn't tell."""
+    place = choose_device(device)
+    with _reading(checkpoint):
+        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+        if getattr(config, "quantization_config", None):
+            return None
+        precision = _precision(dtype, place)
+        stored = precision if isinstance(precision, torch.dtype) else config.dtype or torch.float32
+        auto_class = getattr(transformers, _AUTO[checkpoint.task])
+        return weights_estimate(
+            checkpoint.name, auto_class, config, stored, place, trust_remote_code=checkpoint.trust_remote_code
+        )
+
+
+def require_room(checkpoint: Checkpoint, device: Any, dtype: Any, device_map: Any, *, to_be_freed: int = 0) -> None:
+    needed = estimate(checkpoint, device, dtype) if device_map is None else None
+    if needed is not None and needed.n_bytes > needed.free_bytes + to_be_freed:
+        raise MemoryBudgetError(repr(needed))
+
+
+def download(checkpoint: Checkpoint, progress: hub.Progress | None = None) -> None:
     if not checkpoint.local:
-        hub.fetch_weights(checkpoint.name, revision, progress)
-    return checkpoint
+        hub.fetch_weights(checkpoint.name, checkpoint.revision, progress)
 
 
-def read(checkpoint: Checkpoint, *, device: Any = None, dtype: Any = None, device_map: Any = None) -> tuple[Any, Any]:
-    """The model and its tokenizer. Precision defaults to float32 on a CPU, and to the checkpoint's own elsewhere."""
+def _precision(dtype: Any, place: torch.device) -> torch.dtype | str:
+    """By default float32 on a CPU, and the checkpoint's own elsewhere."""
+    return parse_dtype(dtype) if dtype is not None else torch.float32 if place.type == "cpu" else "auto"
+
+
+def read(
+    checkpoint: Checkpoint, *, device: Any = None, dtype: Any = None, device_map: Any = None, **offloading: Any
+) -> tuple[Any, Any]:
+    """The model and its processor. `offloading` is accelerate's `max_memory` and `offload_folder`."""
     if device is not None and device_map is not None:
         raise ArgumentError("Give device= or device_map=, not both.")
     place = choose_device(device)
-    precision = parse_dtype(dtype) if dtype is not None else torch.float32 if place.type == "cpu" else "auto"
-    common = {
-        "revision": checkpoint.revision,
-        "trust_remote_code": checkpoint.trust_remote_code,
-        "local_files_only": checkpoint.local,
-    }
     with _reading(checkpoint):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = getattr(transformers, _AUTO[checkpoint.task]).from_pretrained(
             checkpoint.name,
-            dtype=precision,
+            dtype=_precision(dtype, place),
             device_map=device_map if device_map is not None or place.type == "cpu" else place,
             # Left undecided, transformers asks the hub to convert a pickled checkpoint on the user's behalf.
             use_safetensors=any(checkpoint.folder.glob("*.safetensors")),
             output_loading_info=True,
-            **common,
+            **offloading,
+            **checkpoint.options,
         )
-        local_without = Path(checkpoint.name).is_dir() and not any(
-            (checkpoint.folder / f).exists() for f in _TOKENIZER_FILES
-        )
-        tokenizer = None if local_without else transformers.AutoTokenizer.from_pretrained(checkpoint.name, **common)
+        processor = load_processor(checkpoint.name, checkpoint.task, model.config, checkpoint.options)
     if missing := sorted(report["missing_keys"]):
         raise ModelLoadError(
             f"{checkpoint.name} lacks {len(missing)} of the model's weights (such as {missing[0]}), which would be "
             "random. Is it a checkpoint for another task, or an incomplete copy?"
         )
-    return model, tokenizer
+    return model, processor
 
 
 def choose_device(device: Any) -> torch.device:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -32,12 +32,26 @@ class Block:
     mlp: Part | None
     mlp_gate: Part | None
     mlp_up: Part | None
+    mlp_gate_up: Part | None
     mlp_down: Part | None
+    experts: Part | None
+    linear: bool
+    multiplier: float
+    deepstack: bool
 
     @property
     def mlp_pre(self) -> Part | None:
         """The projection whose output meets the nonlinearity."""
-        return self.mlp_gate or self.mlp_up
+        return self.mlp_gate_up or self.mlp_gate or self.mlp_up
+
+    @property
+    def attn_post(self) -> Part | None:
+        """The norm on attention's output, if there is one."""
+        return None if self.attn_out.module is self.attn.module else self.attn_out
+
+    @property
+    def mlp_post(self) -> Part | None:
+        return None if self.mlp_out in (self.mlp, self.mlp_down) else self.mlp_out
 
     @property
     def mid(self) -> Part | None:
@@ -47,39 +61,51 @@ class Block:
 
 @dataclass(frozen=True)
 class Parts:
-    embed: Part
+    embed: Part | None
     blocks: tuple[Block, ...]
     final_norm: Part
     unembed: Part
+    rope_index: Part | None
 
 
-_REQUIRED = ("attn", "attn_out", "mlp_out")
-_OPTIONAL = tuple(name for name in Block.__dataclass_fields__ if name not in (*_REQUIRED, "whole"))
+_OPTIONAL = [field.name for field in fields(Block) if field.type == "Part | None"]
 
 
-def find_parts(model: nn.Module, spec: ModelSpec) -> Parts:
+def find_parts(model: Any, spec: ModelSpec) -> Parts:
     root = Part("", model)
 
     def require(parent: Part, role: str) -> Part:
         path = getattr(spec, role)
         part = _find(parent, path)
         if part is None:
-            children = ", ".join(name for name, _ in parent.module.named_children())
+            children = ", ".join(
+                name for name, _ in parent.module.named_modules() if name and name.count(".") <= (parent is root)
+            )
             raise UnsupportedModelError(
-                f"The {spec.name} layout expects `{role}` at {path!r} in {parent.path or type(model).__name__}, "
-                f"but there is no such module (it has: {children})."
+                f"Its `{role}` was not found{f' at {path}' if isinstance(path, str) else ''}: "
+                f"{parent.path or type(model).__name__} has {children or 'no parts'}."
             )
         return part
 
-    def block(whole: Part) -> Block:
+    multiplier = getattr(model.config.get_text_config(), spec.multiplier or "", None) or 1.0
+    additions = len(getattr(getattr(model.config, "vision_config", None), spec.deepstack or "", ()))
+
+    def block(layer: int, whole: Part) -> Block:
         found: dict[str, Any] = {role: _find(whole, getattr(spec, role)) for role in _OPTIONAL}
-        return Block(whole, **found, **{role: require(whole, role) for role in _REQUIRED})
+        linear = None if _find(whole, spec.attn) else _find(whole, spec.linear_attn)
+        found |= {
+            "attn": linear or require(whole, "attn"),
+            **{end: require(whole, end) for end in ("attn_out", "mlp_out")},
+        }
+        return Block(whole, **found, linear=bool(linear), multiplier=multiplier, deepstack=layer < additions)
 
     stack = require(root, "blocks")
-    blocks = tuple(block(Part(f"{stack.path}.{name}", module)) for name, module in stack.module.named_children())
+    named = (Part(f"{stack.path}.{name}", module) for name, module in stack.module.named_children())
+    blocks = tuple(block(layer, whole) for layer, whole in enumerate(named))
     if not blocks:
         raise UnsupportedModelError(f"{stack.path} holds no blocks.")
-    return Parts(require(root, "embed"), blocks, require(root, "final_norm"), require(root, "unembed"))
+    embed = None if spec.embed is None else require(root, "embed")
+    return Parts(embed, blocks, require(root, "final_norm"), require(root, "unembed"), _find(root, spec.rope_index))
 
 
 def _find(parent: Part, path: Path) -> Part | None:

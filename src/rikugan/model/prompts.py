@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
+from PIL.Image import Image
 
 from rikugan.core.errors import PromptError, whole_number
+from rikugan.core.files import PathLike
+from rikugan.model import vision
+from rikugan.model.media import Media
 
 if TYPE_CHECKING:
     from rikugan.model.binding import Binding
@@ -22,14 +27,17 @@ class Prompt:
     """Text or chat messages, with an image and named parts.
 
     A span is a piece of the text that occurs once, or a pair (start, stop) of character offsets.
+    With an image, plain text becomes a user's turn, unless it holds the model's own image placeholder.
+    `tiles` turns the cutting of a large image into tiles on or off; by default the processor decides.
     """
 
-    text: str | Messages
+    text: str | Messages = ""
     image: Any = None
     spans: Mapping[str, str | tuple[int, int]] | None = None
+    tiles: bool | None = None
 
 
-Input = str | Sequence[int] | Messages | Prompt
+Input = str | Sequence[int] | Messages | Prompt | Mapping[str, Any] | Image | PathLike
 
 
 @dataclass(frozen=True)
@@ -37,22 +45,31 @@ class Encoded:
     ids: tuple[int, ...]
     spans: dict[str, tuple[int, ...]] = field(default_factory=dict)
     bos: bool = False
+    media: Media | None = None
 
 
 def is_many(x: Any) -> bool:
     """Whether `x` is a list of inputs, rather than one input that is a list."""
     if hasattr(x, "ndim"):
-        return bool(x.ndim == 2 and len(x) > 1)
+        pixels = hasattr(x, "is_floating_point") and x.is_floating_point()
+        return bool(x.ndim == (4 if pixels else 2) and len(x) > 1 and str(x.dtype) != "uint8")
     if not isinstance(x, list | tuple) or not x:
         return False
-    return isinstance(x[0], str | Prompt | list | tuple) or getattr(x[0], "ndim", 0) > 0
+    if isinstance(x[0], Mapping):
+        return "input_ids" in x[0] or "pixel_values" in x[0]
+    return isinstance(x[0], str | Prompt | list | tuple | Image | os.PathLike) or getattr(x[0], "ndim", 0) > 0
 
 
-def encode(binding: Binding, x: Input, bos: bool | None = None) -> Encoded:
+def encode(binding: Binding, x: Any, bos: bool | None = None) -> Encoded:
     """`bos`: None leaves it to the tokenizer or template, True ensures one, False removes it."""
     tokenizer = binding.vocabulary.tokenizer
-    prompt = x if isinstance(x, Prompt) else Prompt(x) if isinstance(x, str) or _is_chat(x) else None  # type: ignore[arg-type]
-    ids, spans = (_checked_ids(x), {}) if prompt is None else _tokenize(binding, prompt)
+    ids, spans, media = _read(binding, x)
+    if media is not None:
+        has_bos = not binding.classifies and ids[0] == getattr(tokenizer, "bos_token_id", None)
+        if bos not in (None, has_bos):
+            raise PromptError("With an image, the processor decides about BOS. Leave bos= out.")
+        _require_fit(binding, ids, skip=set(range(len(ids)) if binding.classifies else media.layout.visual))
+        return Encoded(tuple(ids), spans | {"visual": media.layout.visual}, has_bos, media)
 
     bos_id = getattr(tokenizer, "bos_token_id", None)
     if bos_id is None and bos is not None:
@@ -64,6 +81,56 @@ def encode(binding: Binding, x: Input, bos: bool | None = None) -> Encoded:
     _require_fit(binding, ids)
     moved = {name: tuple(p + shift for p in positions if p + shift >= 0) for name, positions in spans.items()}
     return Encoded(tuple(ids), moved, ids[0] == bos_id)
+
+
+def _read(binding: Binding, x: Any) -> tuple[list[int], dict[str, tuple[int, ...]], Media | None]:
+    prompt = Prompt(image=x) if isinstance(x, Image | os.PathLike) else x
+    if binding.spec.task == "text" and (getattr(prompt, "image", None) is not None or _has_pixels(x)):
+        raise PromptError(f"{binding.shape.name} reads text only, so it can't take an image.")
+    if _has_pixels(x):
+        ids, media = vision.from_processed(binding, x)
+        return ids, {}, media
+    if binding.classifies:
+        if isinstance(prompt, Prompt) and (prompt.text or prompt.image is None):
+            raise PromptError(f"{binding.shape.name} classifies images, and reads no text. Give just an image.")
+        ids, media = vision.to_classify(binding, prompt.image if isinstance(prompt, Prompt) else x)
+        return ids, {}, media
+    if isinstance(x, Mapping) and "input_ids" in x:
+        return vision.unpadded_ids(x), {}, None
+    if isinstance(x, str) or _is_chat(x):
+        prompt = Prompt(x)
+    if not isinstance(prompt, Prompt):
+        return _checked_ids(x), {}, None
+    return (*_tokenize(binding, prompt), None) if prompt.image is None else _tokenize_with_image(binding, prompt)
+
+
+def _has_pixels(x: Any) -> bool:
+    return isinstance(x, Mapping) and "pixel_values" in x
+
+
+def _tokenize_with_image(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tuple[int, ...]], Media]:
+    own, place = prompt.text, vision.placeholder(binding)
+    if isinstance(own, str) and (place in own or not binding.chat_template_owner):
+        text = own if place in own else f"{place}{own}"
+    else:
+        text = _render(binding, [{"role": "user", "content": own}] if isinstance(own, str) else own, image=True)
+    _require_text(binding, text)
+    ids, media = vision.with_image(binding, text, prompt.image, prompt.tiles)
+    if not prompt.spans:
+        return ids, {}, media
+    # The processor expands the placeholder, which moves every later token by the same amount.
+    found = binding.vocabulary.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    typed, origin = (own, text.rfind(own)) if isinstance(own, str) and own in text else (text, 0)
+    offsets = [(left - origin, right - origin) for left, right in found["offset_mapping"]]
+    spans, plain = {}, found["input_ids"]
+    for label, span in prompt.spans.items():
+        positions = _span(label, span, typed, offsets)
+        after = offsets[positions[0]][0] + origin > text.index(place)
+        shift = len(ids) - len(plain) if after else int(ids[0] != plain[0])
+        if any(ids[position + shift] != plain[position] for position in positions):
+            raise PromptError(f"The span {label!r} touches the image's tokens. Mark only text.")
+        spans[label] = tuple(position + shift for position in positions)
+    return ids, spans, media
 
 
 def _is_chat(x: Any) -> bool:
@@ -82,9 +149,7 @@ def _checked_ids(x: Any) -> list[int]:
 
 
 def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tuple[int, ...]]]:
-    tokenizer, name = binding.vocabulary.tokenizer, binding.shape.name
-    if prompt.image is not None:
-        raise PromptError(f"{name} reads text only, so it can't take an image.")
+    tokenizer = binding.vocabulary.tokenizer
     if tokenizer is None:
         raise PromptError("This Prober has no tokenizer. Pass token ids, or use rk.Prober(model, tokenizer).")
     is_chat = not isinstance(prompt.text, str)
@@ -99,9 +164,9 @@ def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tu
     return ids[doubled:], {label: _span(label, span, text, offsets) for label, span in (prompt.spans or {}).items()}
 
 
-def _render(binding: Binding, messages: Messages) -> str:
-    tokenizer = binding.vocabulary.tokenizer
-    if not tokenizer.chat_template:
+def _render(binding: Binding, messages: Messages, *, image: bool = False) -> str:
+    owner = binding.chat_template_owner
+    if owner is None:
         raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
     if not _is_chat(messages):
         raise PromptError("A Prompt's text must be a string, or a list of chat messages.")
@@ -110,15 +175,32 @@ def _render(binding: Binding, messages: Messages) -> str:
             raise PromptError(
                 f"Chat message {number} must be like {{'role': 'user', 'content': '…'}}: {message!r:.200}"
             )
+    if binding.spec.task == "vision-language" and owner is binding.processor:
+        messages = _in_parts(messages, image=image)
     prefilled = messages[-1]["role"] == "assistant"
     try:
         return str(
-            tokenizer.apply_chat_template(
+            owner.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
             )
         )
     except (TemplateError, TypeError, ValueError) as error:
         raise PromptError(f"The chat template of {binding.shape.name} refused these messages: {error}") from error
+
+
+def _in_parts(messages: Messages, *, image: bool) -> Messages:
+    """Contents as the lists that processors' templates take. An unplaced image opens the last user's turn."""
+
+    def parts(content: Any) -> list[Any]:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+    listed = [{**message, "content": parts(message["content"])} for message in messages]
+    placed = any(part.get("type") != "text" for message in listed for part in message["content"])
+    if placed and not image:
+        raise PromptError("These messages have a place for an image. Pass it as rk.Prompt(messages, image=…).")
+    if image and not placed:
+        next((m for m in reversed(listed) if m["role"] == "user"), listed[0])["content"].insert(0, {"type": "image"})
+    return listed
 
 
 def _require_text(binding: Binding, text: str) -> None:
@@ -138,7 +220,7 @@ def _require_text(binding: Binding, text: str) -> None:
         ) from error
 
 
-def _require_fit(binding: Binding, ids: list[int]) -> None:
+def _require_fit(binding: Binding, ids: list[int], skip: Container[int] = ()) -> None:
     shape = binding.shape
     if not ids:
         raise PromptError(_empty(shape.context_length))
@@ -147,7 +229,7 @@ def _require_fit(binding: Binding, ids: list[int]) -> None:
             f"The prompt has {len(ids)} tokens, but {shape.name} reads at most {shape.context_length}. Shorten it."
         )
     for position, token in enumerate(ids):
-        if not 0 <= token < shape.vocab_size:
+        if not 0 <= token < shape.vocab_size and position not in skip:
             raise PromptError(
                 f"Token {position} has the id {token}, but {shape.name} has ids from 0 to {shape.vocab_size - 1}."
             )

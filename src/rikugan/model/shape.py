@@ -11,6 +11,7 @@ from typing import Any
 from rikugan.core.errors import ArgumentError, SiteError
 from rikugan.model import sites
 from rikugan.model.sites import Site
+from rikugan.model.spec import Task
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,25 @@ class LayerShape:
     d_head: int = 0
     d_value: int = 0
     d_mlp: int = 0
+    n_experts: int = 0
     rotary: bool = False
+    rescaled: bool = False
+    """Whether a gate, a norm or a multiplier comes between what W_O or W_out gives and the stream."""
     scale: float = 1.0
     softcap: float | None = None
     sinks: list[float] | None = None
     missing: dict[str, str] = field(default_factory=dict)
     """Why each other kind of site is absent."""
+
+    @property
+    def mlp_source(self) -> str:
+        """The stream that the MLP reads."""
+        return sites.RESID_MID if sites.RESID_MID in self.paths else sites.RESID_PRE
+
+    @property
+    def mlp_units(self) -> str:
+        """The site of its neurons, or of the routing that stands in for them."""
+        return sites.ROUTER if self.n_experts else sites.MLP_POST
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,7 @@ class ModelShape:
     context_length: int | None
     paths: dict[str, str]
     layers: tuple[LayerShape, ...]
+    task: Task = "text"
 
     @property
     def n_layers(self) -> int:
@@ -56,6 +71,11 @@ class ModelShape:
             found.update({Site(index, kind): layer.paths.get(kind) for kind in sites.AXES})
         found[Site(None, sites.FINAL_NORM)] = self.paths.get(sites.FINAL_NORM)
         return {site: path for site, path in found.items() if path is not None}
+
+    @cached_property
+    def widths(self) -> dict[Site, tuple[int, ...]]:
+        """Each site's sizes after its position axis, ready for the hooks."""
+        return {site: tuple(n or -1 for n in self.dims(site)[1:]) for site in self.sites}
 
     def site(self, name: str) -> Site:
         """The site called `name`, if this model has it."""
@@ -93,10 +113,10 @@ class ModelShape:
         layer = self.layers[site.layer]
         if site.kind in sites.SQUARE:
             return (layer.n_heads, None, None)
-        if site.axes[-1] == "neuron":
-            return (None, layer.d_mlp)
+        if site.axes[-1] in ("neuron", "expert"):
+            return (None, layer.n_experts or layer.d_mlp)
         heads = layer.n_kv_heads if site.kind in (sites.K, sites.ROT_K, sites.V) else layer.n_heads
-        return (None, heads, layer.d_value if site.kind in (sites.V, sites.Z) else layer.d_head)
+        return (None, heads, layer.d_value if site.kind in (sites.V, sites.GATE, sites.Z) else layer.d_head)
 
     def require_same_model(self, other: ModelShape) -> None:
         """Refuse to continue this model's recording on another."""

@@ -16,13 +16,16 @@ ROT_Q = "attn.hook_rot_q"
 ROT_K = "attn.hook_rot_k"
 SCORES = "attn.hook_attn_scores"
 PATTERN = "attn.hook_pattern"
+GATE = "attn.hook_gate"
 Z = "attn.hook_z"
 ATTN_OUT = "hook_attn_out"
 RESID_MID = "hook_resid_mid"
 MLP_IN = "mlp.hook_in"
 MLP_PRE = "mlp.hook_pre"
 MLP_POST = "mlp.hook_post"
+ROUTER = "mlp.hook_router"
 MLP_OUT = "hook_mlp_out"
+DEEPSTACK = "hook_deepstack"
 RESID_POST = "hook_resid_post"
 FINAL_NORM = "ln_final.hook_normalized"
 
@@ -43,13 +46,16 @@ AXES: dict[str, tuple[str, ...]] = {
     ROT_K: _HEADS,
     SCORES: _SQUARE,
     PATTERN: _SQUARE,
+    GATE: _HEADS,
     Z: _HEADS,
     ATTN_OUT: _STREAM,
     RESID_MID: _STREAM,
     MLP_IN: _STREAM,
     MLP_PRE: ("pos", "neuron"),
     MLP_POST: ("pos", "neuron"),
+    ROUTER: ("pos", "expert"),
     MLP_OUT: _STREAM,
+    DEEPSTACK: _STREAM,
     RESID_POST: _STREAM,
     FINAL_NORM: _STREAM,
 }

@@ -8,6 +8,7 @@ Both are process-wide, so the wrappers pass through every call that isn't from t
 from __future__ import annotations
 
 import inspect
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -100,6 +101,12 @@ def rotary_namespaces(attention_modules: Sequence[nn.Module]) -> list[Namespace]
     """The globals of each modelling file whose attention rotates Q and K in the usual way."""
     spaces = (inspect.unwrap(kind.forward).__globals__ for kind in {type(module) for module in attention_modules})
     return list({id(space): space for space in spaces if _ROTATE in space}.values())
+
+
+def mentions_rotation(attention_modules: Sequence[nn.Module]) -> bool:
+    """Whether the code of any of them names something rotary."""
+    codes = (inspect.unwrap(kind.forward).__code__ for kind in {type(module) for module in attention_modules})
+    return any(re.search("rotary|rope|rotate", name) for code in codes for name in code.co_names)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rikugan.core.errors import UnsupportedModelError
+from rikugan.model import sites
 from rikugan.model.parts import Part
 
 if TYPE_CHECKING:
@@ -68,10 +69,15 @@ def parameter(module: nn.Module, name: str) -> Tensor:
     return value
 
 
+def is_plain(part: Part) -> bool:
+    """False for quantised layers and adapters, whose `weight` is not what they multiply by."""
+    return type(part.module) in (nn.Linear, Conv1D) and parameter(part.module, "weight").element_size() >= 2
+
+
 def linear(part: Part) -> Linear:
     """A projection in float32 on the CPU. It may share memory with the model, so never write to it."""
     module = part.module
-    if type(module) not in (nn.Linear, Conv1D) or parameter(module, "weight").element_size() < 2:
+    if not is_plain(part):
         raise UnsupportedModelError(
             f"{part.path} is a {type(module).__name__}, not a plain matrix, so its weights can't be read. "
             "Load the model unquantised, with any adapters merged. Activations and edits work as it is."
@@ -85,10 +91,13 @@ def attention_weights(binding: Binding, layer: int) -> dict[str, Tensor | None]:
     block, shape = binding.parts.blocks[layer], binding.shape.layers[layer]
     found: dict[str, Tensor | None] = {}
     heads = (shape.n_heads, shape.n_kv_heads, shape.n_kv_heads)
-    for letter, n_heads, (weight, bias) in zip("QKV", heads, _qkv(binding, layer), strict=False):
-        found[f"W_{letter}"] = weight.unflatten(1, (n_heads, -1)).transpose(0, 1)
-        found[f"b_{letter}"] = None if bias is None else bias.unflatten(0, (n_heads, -1))
-    if block.o_proj:
+    for letter, n_heads, (weight, bias) in zip("QKV", heads, qkv(binding, layer), strict=False):
+        size = shape.d_value if letter == "V" else shape.d_head
+        gated = letter == "Q" and sites.GATE in shape.paths  # each head's Q, then its gate
+        if weight.shape[1] == n_heads * size * (1 + gated):
+            found[f"W_{letter}"] = weight.unflatten(1, (n_heads, -1))[..., :size].transpose(0, 1)
+            found[f"b_{letter}"] = None if bias is None else bias.unflatten(0, (n_heads, -1))[..., :size]
+    if block.o_proj and sites.Z in shape.paths:
         weight, found["b_O"] = linear(block.o_proj)
         found["W_O"] = weight.unflatten(0, (shape.n_heads, -1))
     return found
@@ -97,6 +106,12 @@ def attention_weights(binding: Binding, layer: int) -> dict[str, Tensor | None]:
 def mlp_weights(binding: Binding, layer: int) -> dict[str, Tensor | None]:
     block = binding.parts.blocks[layer]
     found: dict[str, Tensor | None] = {}
+    if sites.MLP_POST not in binding.shape.layers[layer].paths:
+        return found
+    if block.mlp_gate_up:
+        weight, bias = linear(block.mlp_gate_up)
+        found["W_gate"], found["W_in"] = weight.chunk(2, 1)
+        found["b_gate"], found["b_in"] = (None, None) if bias is None else bias.chunk(2)
     for name, part in (("in", block.mlp_up), ("gate", block.mlp_gate), ("out", block.mlp_down)):
         if part:
             found[f"W_{name}"], found[f"b_{name}"] = linear(part)
@@ -109,8 +124,10 @@ def layer_weights(binding: Binding, layer: int) -> LayerWeights:
         return LayerWeights(**{name: value.clone() for name, value in found.items() if value is not None})
 
 
-def _qkv(binding: Binding, layer: int) -> list[Linear]:
+def qkv(binding: Binding, layer: int) -> list[Linear]:
     block, shape = binding.parts.blocks[layer], binding.shape.layers[layer]
+    if sites.V not in shape.paths:
+        return []
     if block.q_proj and block.k_proj and block.v_proj:
         return [linear(block.q_proj), linear(block.k_proj), linear(block.v_proj)]
     if block.qkv_proj is None:

@@ -23,7 +23,6 @@ _SOURCES = {
     sites.RESID_MID: (sites.RESID_PRE, sites.ATTN_OUT),
     sites.SCORES: (sites.ROT_Q, sites.ROT_K, sites.KEY_RANGE),
     sites.PATTERN: (sites.SCORES,),
-    sites.MLP_IN: (sites.RESID_MID,),
     sites.MLP_PRE: (sites.MLP_IN,),
 }
 DERIVED = {*_SOURCES, *_NEEDS_WEIGHTS}
@@ -58,7 +57,12 @@ class Reader:
             return True
         if site.kind not in DERIVED or (site.kind in _NEEDS_WEIGHTS and not with_weights):
             return False
-        return all(self.holds(site.sibling(kind), with_weights=with_weights) for kind in _SOURCES.get(site.kind, ()))
+        return all(self.holds(site.sibling(kind), with_weights=with_weights) for kind in self._sources(site))
+
+    def _sources(self, site: Site) -> tuple[str, ...]:
+        if site.layer is not None and site.kind == sites.MLP_IN:
+            return (self.shape.layers[site.layer].mlp_source,)
+        return _SOURCES.get(site.kind, ())
 
     def _derive(self, site: Site, start: int, stop: int, heads: Sequence[int] | None) -> Tensor:
         if not self.holds(site, with_weights=True):
@@ -74,14 +78,16 @@ class Reader:
 
         binding = self.binding(site.name)
         if site.layer is None:
-            if site.kind == sites.EMBED:
-                return binding.call(binding.parts.embed, torch.tensor(self.token_ids[start:stop]))
+            if site.kind == sites.EMBED and binding.parts.embed:
+                ids = torch.tensor(self.token_ids[start:stop])  # an image's placeholder may lie past the vocabulary
+                return binding.call(binding.parts.embed, ids.masked_fill(ids >= self.shape.vocab_size, 0))
             last = Site(self.shape.n_layers - 1, sites.RESID_POST)
             return binding.call(binding.parts.final_norm, self.read(last, start, stop))
         block = binding.parts.blocks[site.layer]
         part = block.mlp_norm if site.kind == sites.MLP_IN else block.mlp_pre
-        source = sibling(_SOURCES[site.kind][0])
-        return source if part is None else binding.call(part, source)
+        source = sibling(self._sources(site)[0])
+        derived = source if part is None else binding.call(part, source)
+        return derived[:, : self.shape.dims(site)[1]]  # a fused projection gives the gate first
 
     def _square(self, site: Site, layer: int, start: int, stop: int, heads: Sequence[int] | None) -> Tensor:
         shape = self.shape.layers[layer]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, whole_number
+from rikugan.model.media import Media
 
 StopReason = Literal["max_tokens", "stop_token", "context", "rotation", "cancelled"]
 
@@ -53,6 +54,7 @@ class Recipe:
     bos: bool = False
     sites: tuple[str, ...] | None = None
     """The sites that were asked for; None for the default set."""
+    media: Media | None = None
 
     @property
     def n_positions(self) -> int:
@@ -67,11 +69,13 @@ class Recipe:
         tensors = {
             f"edit/{i}/{name}": value for i, edit in enumerate(self.edits) for name, value in edit.tensors.items()
         }
+        layout, pixels = (None, {}) if self.media is None else self.media.pack()
         return {
             **vars(self),
+            "media": layout,
             "edits": [edit.replace(tensors={}).to_dict() for edit in self.edits],
             "sampling": self.sampling and asdict(self.sampling),
-        }, tensors
+        }, tensors | pixels
 
     @classmethod
     def unpack(cls, data: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Recipe:
@@ -91,4 +95,5 @@ class Recipe:
             spans={name: tuple(positions) for name, positions in data["spans"].items()},
             bos=data["bos"],
             sites=data["sites"] and tuple(data["sites"]),
+            media=Media.unpack(data["media"], tensors) if data.get("media") else None,
         )

@@ -26,6 +26,7 @@ from rikugan.core.positions import PositionsLike
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
+from rikugan.model.media import TokenLayout
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.recording import fileformat, summary
@@ -67,14 +68,16 @@ class Recording:
     def tokens(self) -> list[str]:
         """A display label for each of `token_ids`."""
         if self._summary.tokens is None:
-            self._summary.tokens = self.binding("Labels").vocabulary.labels(self.recipe.token_ids)
+            self._summary.tokens = self.binding("Labels").labels(self.recipe.token_ids, self.recipe.media)
         return list(self._summary.tokens)
 
     @property
     def text(self) -> str:
         """Prompt and continuation."""
         if self._summary.text is None:
-            self._summary.text = self.binding("Text").vocabulary.text(self.recipe.token_ids)
+            visual = set(self.layout.visual)  # a run of image tokens reads as one
+            ids = [token for at, token in enumerate(self.recipe.token_ids) if not {at, at - 1} <= visual]
+            self._summary.text = self.binding("Text").vocabulary.text(ids)
         return self._summary.text
 
     @property
@@ -84,6 +87,11 @@ class Recording:
             added = self.recipe.token_ids[self.prompt_length :]
             self._summary.continuation = self.binding("Text").vocabulary.text(added, continues=True)
         return self._summary.continuation
+
+    @property
+    def layout(self) -> TokenLayout:
+        """Which positions are an image's, and the pixels behind each."""
+        return TokenLayout(()) if self.recipe.media is None else self.recipe.media.layout
 
     @property
     def prompt_length(self) -> int:
@@ -179,9 +187,15 @@ class Recording:
     # What needs weights
 
     def logits(self, position: PositionsLike = None) -> Tensor:
-        """Logits over the whole vocabulary: [vocab] for one position, [pos, vocab] for several or all."""
+        """Logits over the whole vocabulary: [vocab] for one position, [pos, vocab] for several or all.
+
+        A classifier has one row of class logits, read at its class token, whichever position is asked for.
+        """
         binding, rows = self.binding("Logits"), self._positions(position)
         single = position is not None and hasattr(position, "__index__") and getattr(position, "ndim", 0) == 0
+        if binding.classifies:
+            classes = widened(binding.unembed(self.reader.read(Site(None, sites.FINAL_NORM), 0, 1)))
+            return classes[0] if single or position is None else classes.repeat(len(rows), 1)
         if rows == [self.n_positions - 1] and self._last_logits is not None:
             found = self._last_logits[None].clone()
         else:
@@ -264,6 +278,7 @@ class Recording:
         known = self._summary
         extras = [*known.neuron_norms.values(), *known.head_norms.values()]
         extras += [] if self._last_logits is None else [self._last_logits]
+        extras += [] if self.recipe.media is None else self.recipe.media.inputs.values()
         return storages([*extras, *(column for segment in self.segments for column in segment.columns.values())])
 
     def save(self, path: PathLike) -> None:

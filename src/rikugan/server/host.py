@@ -13,9 +13,12 @@ from dataclasses import replace
 
 import torch
 
+from rikugan.check import CheckReport, check
 from rikugan.core.errors import CancelledError, PromptError, RikuganError
 from rikugan.model import loading
 from rikugan.model.catalog import full_id
+from rikugan.model.images import sample_image
+from rikugan.model.vision import blank_image
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
@@ -31,6 +34,7 @@ _SECONDS_BETWEEN_REPORTS = 0.2
 class ModelHost:
     def __init__(self, settings: Settings, worker: Worker, ring: Ring, on_change: Callable[[], None]) -> None:
         self.prober: Prober | None = None
+        self.check: CheckReport | None = None
         self.loading: Loading | None = None
         self.load_error: str | None = None
         self.opening: str | None = None
@@ -66,18 +70,23 @@ class ModelHost:
                 self._reported = time.monotonic()
                 self._on_change()
 
+        def stage(text: str) -> None:
+            self.loading = Loading(name=name, stage=text)
+            self._on_change()
+
         def work() -> None:
             try:
-                loading.choose_device(options.device)
-                found = loading.fetch(
-                    source, revision=options.revision, trust_remote_code=options.trust_remote_code, progress=report
+                found = loading.locate(source, revision=options.revision, trust_remote_code=options.trust_remote_code)
+                loading.require_room(
+                    found, options.device, options.dtype, options.device_map, to_be_freed=self._held_bytes()
                 )
+                loading.download(found, report)
                 self._release()  # only now, so that a misspelt name costs nothing and two models never share the memory
-                self.loading = Loading(name=name, stage="Reading the weights")
-                self._on_change()
-                self._install(
-                    Prober(*loading.read(found, device=options.device, dtype=options.dtype), revision=found.commit)
-                )
+                stage("Reading the weights")
+                prober = Prober(*loading.read(found, **options.placement), revision=found.commit)
+                stage("Checking every site")
+                self.check = check(prober.binding, images=False)
+                self._install(prober)
             except RikuganError as error:
                 self.load_error = str(error)
                 raise
@@ -94,6 +103,19 @@ class ModelHost:
         key = secrets.token_hex(6)
         self._ring.put(key, recording)
         self.opening = key
+
+    def run_check(self) -> Task:
+        """The whole self-check, with an image where the model takes one."""
+        self.require()
+
+        def work() -> None:
+            self.check = self.require().check()
+            self._on_change()
+
+        return self._worker.submit(Task(secrets.token_hex(6)), work)
+
+    def _held_bytes(self) -> int:
+        return 0 if self.prober is None else self.prober.shape.n_parameters * self.prober.binding.dtype.itemsize
 
     def unload(self) -> Task:
         self._worker.cancel()
@@ -123,17 +145,14 @@ class ModelHost:
             if entry.recording is not None and not entry.recording.attached:
                 with suppress(RikuganError):  # another model's
                     prober.attach(entry.recording)
-        try:
-            self.present(prober.run(OPENING_PROMPT) if opening is None else copy(opening))
-        except PromptError:  # no tokenizer, or a tiny context
-            self.present(prober.run([0, 1]))
+        self.present(_opening_run(prober) if opening is None else copy(opening))
         self.prober = prober
 
     def _release(self) -> None:
         """Recordings stay viewable, and nothing keeps the weights alive."""
         if self.prober is None:
             return
-        self.prober = None
+        self.prober = self.check = None
         for key, entry in self._ring.entries().items():
             try:
                 if entry.recording is not None:
@@ -145,3 +164,11 @@ class ModelHost:
             torch.cuda.empty_cache()
         with suppress(OSError, AttributeError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc keeps freed memory from the system until asked
+
+
+def _opening_run(prober: Prober) -> Recording:
+    classifies = prober.binding.classifies
+    try:
+        return prober.run(sample_image() if classifies else OPENING_PROMPT)
+    except PromptError:  # no processor, or a tiny context
+        return prober.run({"pixel_values": blank_image(prober.binding.config)} if classifies else [0, 1])

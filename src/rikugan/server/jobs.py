@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rikugan.core.edit import Edit
+from rikugan.core.errors import PromptError
+from rikugan.engine import runs
 from rikugan.engine.placing import place_all
-from rikugan.model.prompts import encode
+from rikugan.model.prompts import Prompt, encode
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
 from rikugan.server.messages import Branch, ChatMessage, EditSpec, Job, Run
+from rikugan.server.uploads import ImageStore
 
 GENERATED_BY_DEFAULT = 40
 
@@ -31,16 +34,22 @@ def max_tokens_of(job: Run) -> int | None:
     return job.max_tokens or (GENERATED_BY_DEFAULT if job.type == "generate" else None)
 
 
-def prepare(prober: Prober, job: Job, parent: Recording | None, cancel: threading.Event) -> Iterator[Recording]:
+def prepare(
+    prober: Prober, job: Job, parent: Recording | None, images: ImageStore, cancel: threading.Event
+) -> Iterator[Recording]:
     """Each state of the new recording. The model isn't touched until the first is asked for."""
     edits = edits_of(job.edits)
     if isinstance(job, Run):
         prompt = prompt_of(job)
+        if job.image is not None:
+            prompt = Prompt(prompt, images.get(job.image), tiles=job.image.tiles)
+        elif prober.binding.classifies:  # never let a client's text be taken for a path
+            raise PromptError(f"{prober.shape.name} classifies images. Attach one first.")
         if (max_tokens := max_tokens_of(job)) is not None:
             return prober.stream(prompt, max_tokens, job.temperature, job.seed, job.stop_at_eos, edits, cancel=cancel)
         encoded = encode(prober.binding, prompt)
         place_all(edits, prober.shape, encoded, len(encoded.ids))
-        return (prober.run(prompt, edits, cancel=cancel) for _ in range(1))
+        return (runs.run(prober.binding, encoded, edits, None, cancel) for _ in range(1))
     assert parent is not None
     if isinstance(job, Branch):
         return prober.stream_branch(parent, job.at, edits, job.max_tokens, cancel=cancel)

@@ -36,6 +36,14 @@ class ChatMessage(Strict):
     content: str
 
 
+class Attachment(Strict):
+    """An image that `PUT /images` took."""
+
+    id: str = Field(max_length=64)
+    name: str = Field(default="image.png", max_length=255)
+    tiles: bool | None = None
+
+
 class Request(Strict):
     request: int | None = None
     """Any number of the client's choice; every answer repeats it."""
@@ -54,6 +62,7 @@ class Run(Work):
 
     type: Literal["run", "generate"] = "run"
     prompt: str | list[int] | list[ChatMessage]
+    image: Attachment | None = None
     max_tokens: Count | None = None
     temperature: float = 0.0
     seed: int = 0
@@ -112,6 +121,21 @@ class Loading(BaseModel):
     total_bytes: int = 0
 
 
+class UploadedImage(BaseModel):
+    id: str
+    width: int
+    height: int
+    preview: str
+
+
+class CheckedRow(BaseModel):
+    name: str
+    ok: bool
+    error: float | None
+    tolerance: float
+    detail: str
+
+
 class Status(BaseModel):
     """Sent to every client when the model changes."""
 
@@ -120,6 +144,8 @@ class Status(BaseModel):
     model: ModelInfo | None
     device: str | None
     chat: bool
+    tiling: bool
+    check: list[CheckedRow] | None
     loading: Loading | None
     load_error: str | None
     opening: str | None

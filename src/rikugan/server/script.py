@@ -41,11 +41,14 @@ def _call(job: Job, names: dict[str | None, str]) -> str:
     edits = f"[{', '.join(_edits(job.edits))}]"
     with_edits = f", edits={edits}" if job.edits else ""
     if isinstance(job, Run):
+        prompt = _literal(prompt_of(job))
+        if job.image is not None:
+            prompt = f"rk.Prompt({prompt}, {_arguments(image=job.image.name, tiles=job.image.tiles)})"
         if (max_tokens := max_tokens_of(job)) is None:
-            return f"p.run({_literal(prompt_of(job))}{with_edits})"
+            return f"p.run({prompt}{with_edits})"
         options = {"max_tokens": max_tokens, "temperature": job.temperature, "seed": job.seed}
-        arguments = _arguments(prompt_of(job), **options, stop_at_eos=None if job.stop_at_eos else False)
-        return f"p.generate({arguments}{with_edits})"
+        arguments = _arguments(**options, stop_at_eos=None if job.stop_at_eos else False)
+        return f"p.generate({prompt}, {arguments}{with_edits})"
     if job.recording not in names:
         raise NotFoundError(
             f"The log doesn't say how the recording {job.recording} was made. Use `export recording` to keep it."
@@ -83,6 +86,7 @@ def _reading(name: str, reading: Reading) -> str:
         "layer": (f"layer {unit.layer}", f"({site(sites.RESID_POST)} - {site(sites.RESID_PRE)})[{at}].norm()"),
         "head": (f"head {unit.layer}.{unit.index}", f"{name}.head_norms({unit.layer})[{at}, {unit.index}]"),
         "neuron": (f"neuron {unit.layer} {unit.index}", f"{site(sites.MLP_POST)}[{at}, {unit.index}]"),
+        "expert": (f"expert {unit.layer} {unit.index}", f"{site(sites.ROUTER)}[{at}, {unit.index}]"),
         "edge": (
             f"edge {unit.layer}.{unit.index} {unit.key}",
             f"{site(sites.PATTERN)}[{unit.index}, {at}, {unit.key}]",

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 DEFAULT_PORT = 8080
 MOST_BODY_BYTES = 32_000_000
 MOST_QUEUED_JOBS = 64
 MOST_OPEN_REQUESTS = 256
+MOST_IMAGE_BYTES = 256_000_000
 ACK_WINDOW = 16
 OPENING_PROMPT = "The Eiffel Tower is located in the city of"
 
@@ -20,6 +22,12 @@ class LoadOptions:
     dtype: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    device_map: str | None = None
+    offload_folder: Path | None = None
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("device", "dtype", "device_map", "offload_folder")}
 
 
 @dataclass(frozen=True)

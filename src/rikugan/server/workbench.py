@@ -16,8 +16,9 @@ from rikugan.recording.ring import Ring
 from rikugan.server import jobs
 from rikugan.server.errors import NotFoundError
 from rikugan.server.host import ModelHost
-from rikugan.server.messages import InferenceState, Job, Run, Status
+from rikugan.server.messages import CheckedRow, InferenceState, Job, Run, Status
 from rikugan.server.settings import Settings
+from rikugan.server.uploads import ImageStore
 from rikugan.server.worker import Task, Worker
 from rikugan.views.info import model_info
 
@@ -32,6 +33,7 @@ class Workbench:
         self.ring = Ring(settings.ring_bytes)
         self.worker = Worker()
         self.host = ModelHost(settings, self.worker, self.ring, self._announce)
+        self.images = ImageStore()
         self.watchers: set[asyncio.Event] = set()
         """Each is set whenever the status changes."""
         self.frame_times: dict[str, list[float]] = {}
@@ -50,12 +52,14 @@ class Workbench:
         return await self._loop.run_in_executor(self._viewer, work)
 
     def status(self, request: int | None = None) -> Status:
-        prober = self.host.prober
+        prober, report = self.host.prober, self.host.check
         return Status(
             request=request,
             model=None if prober is None else model_info(prober.shape),
             device=None if prober is None else str(prober.binding.device),
-            chat=bool(prober and getattr(prober.binding.vocabulary.tokenizer, "chat_template", None)),
+            chat=bool(prober and prober.binding.chat_template_owner is not None),
+            tiling=bool(prober and prober.binding.spec.tiling),
+            check=None if prober is None or report is None else [CheckedRow(**vars(row)) for row in report],
             loading=self.host.loading,
             load_error=self.host.load_error,
             opening=self.host.opening,
@@ -97,7 +101,7 @@ class Workbench:
     async def start(self, job: Job) -> Task:
         prober, task = self.host.require(), Task(job.id or secrets.token_hex(6))
         parent = None if isinstance(job, Run) else await self.recording(job.recording)
-        states = await asyncio.to_thread(jobs.prepare, prober, job, parent, task.cancel)
+        states = await asyncio.to_thread(jobs.prepare, prober, job, parent, self.images, task.cancel)
         if task.key in self.worker.tasks or self.ring.get(task.key) is not None:
             raise ArgumentError(f"There is a recording {task.key} already. Choose another id, or leave it out.")
         if prober is not self.host.prober:

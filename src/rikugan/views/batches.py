@@ -61,7 +61,10 @@ _VIEWS: dict[ViewName, _View] = {
     "attention": _View(2, sites.PATTERN, ("head", "query", "key"), quantities.pattern),
     "heads": _View(2, sites.Z, ("pos", "head"), lambda r, layer, at, _: r.head_norms(layer)[list(at)]),
     "mlp": _View(
-        2, sites.MLP_POST, ("pos", "neuron"), lambda r, layer, at, _: quantities.read(r, layer, sites.MLP_POST, at)
+        2,
+        sites.MLP_POST,
+        ("pos", "neuron"),
+        lambda r, layer, at, _: quantities.read(r, layer, r.shape.layers[layer].mlp_units, at),
     ),
     "stream": _View(
         2, sites.RESID_POST, ("pos", "d_model"), lambda r, layer, at, _: quantities.read(r, layer, sites.RESID_POST, at)
@@ -81,7 +84,9 @@ def render(key: str, rec: Recording, query: ViewQuery, against: Recording | None
     """With `against`, every value is this recording's minus the other's at the matching position."""
     view = _VIEWS[query.view]
     layer, positions = _layer(rec, query, view), _positions(rec, query, view)
-    site = rec.shape.site(Site(layer, view.kind).name)
+    site = rec.shape.site(
+        Site(layer, rec.shape.layers[layer].mlp_units if view.kind == sites.MLP_POST else view.kind).name
+    )
     data = view.compute(rec, layer, positions, query.head)
     header = BatchHeader(
         model=rec.shape.name,
@@ -101,7 +106,7 @@ def render(key: str, rec: Recording, query: ViewQuery, against: Recording | None
     if against is not None:
         data = _subtract(data, header, rec, against, query, positions)
     if query.view == "heat":
-        header.info = recording_info(key, rec)
+        header.info = recording_info(key, rec, with_image=positions[0] == 0)
         header.predictions = candidates(rec, range(max(positions[0], rec.prompt_length - 1), positions[-1] + 1))
     elif query.view == "predictions":
         header.predictions = candidates(rec, positions, TOP)

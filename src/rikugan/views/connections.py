@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.norms import FrozenNorm, freeze
 from rikugan.model.weights import attention_weights, mlp_weights
@@ -22,11 +23,16 @@ _SHOWN = 8
 
 
 def connections(rec: Recording, unit: Unit, position: int) -> Connections:
+    if unit.kind == "expert":
+        raise UnsupportedModelError(
+            "An expert's own output isn't recorded, so it has no connections. Ablate it to see its effect."
+        )
     binding = rec.binding("Connections")
     with binding.using():
         paths = _Paths(rec)
         written = paths.written_by(unit, position)
-        effects = paths.logit_effects(written, position)
+        # A classifier reads its class token only, so no other position has a direct path to the logits.
+        effects = torch.zeros(0) if binding.classifies and position else paths.logit_effects(written, position)
         ranked = (effects.topk(min(_SHOWN, len(effects)), largest=largest) for largest in (True, False))
         promoted, suppressed = (
             [
@@ -57,38 +63,52 @@ class _Paths:
     def weight(self, layer: int, name: str) -> Tensor | None:
         return (attention_weights if name[-1] in "QKVO" else mlp_weights)(self.binding, layer).get(name)
 
-    def head_writes(self, layer: int, z: Tensor) -> Tensor:
+    def head_writes(self, layer: int, z: Tensor, position: int) -> Tensor:
         """z [head, d_head] -> [head, d_model]"""
-        return torch.einsum("hd,hdm->hm", z, self.weight(layer, "W_O"))
+        return self.after(layer, sites.Z, position)(torch.einsum("hd,hdm->hm", z, self.weight(layer, "W_O")))
 
     def neuron_directions(self, layer: int) -> Tensor:
-        """[neuron, d_model]"""
+        """[neuron, d_model], before `after`."""
         directions = self.weight(layer, "W_out")
         assert directions is not None
         return directions
+
+    def after(self, layer: int, kind: str, position: int) -> FrozenNorm:
+        """What lies between the heads' or neurons' projection and the stream: any post-norm, and any multiplier."""
+        block = self.binding.parts.blocks[layer]
+        projection, norm = (block.o_proj, block.attn_post) if kind == sites.Z else (block.mlp_down, block.mlp_post)
+        projected = torch.zeros(self.rec.shape.d_model)
+        if norm and projection:
+            projected = self.binding.call(
+                projection, self.at(layer, kind, position).flatten()[None].to(self.binding.dtype)
+            )[0].float()
+        frozen = freeze(self.binding, norm, projected)
+        return FrozenNorm(frozen.gain * block.multiplier, frozen.centres)
 
     def written_by(self, unit: Unit, position: int) -> Tensor:
         layer, index = unit.layer, unit.index
         if unit.kind == "layer":
             return self.at(layer, sites.RESID_POST, position) - self.at(layer, sites.RESID_PRE, position)
         if unit.kind == "neuron":
-            return self.at(layer, sites.MLP_POST, position)[index] * self.neuron_directions(layer)[index]
+            direction = self.after(layer, sites.MLP_POST, position)(self.neuron_directions(layer)[index])
+            return self.at(layer, sites.MLP_POST, position)[index] * direction
         z = self.at(layer, sites.Z, position)
         if unit.kind == "edge":
             weight = quantities.pattern(self.rec, layer, [position], index)[0, 0, unit.key]
             values = self.at(layer, sites.V, unit.key)
             z = weight * values.repeat_interleave(len(z) // len(values), 0)
-        return self.head_writes(layer, z)[index]
+            z = z * self.at(layer, sites.GATE, position) if self.has(layer, sites.GATE) else z
+        return self.head_writes(layer, z, position)[index]
 
     def logit_effects(self, written: Tensor, position: int) -> Tensor:
-        """Less the mean over the vocabulary, which the softmax ignores."""
+        """Before any soft cap, and less the mean over the vocabulary, which the softmax ignores."""
         binding = self.binding
         stream = self.at(self.rec.shape.n_layers - 1, sites.RESID_POST, position)
         normed = freeze(binding, binding.parts.final_norm, stream)(written)
         with_it, without = binding.call(
             binding.parts.unembed, torch.stack([normed, normed * 0]).to(binding.dtype)
         ).float()
-        effects: Tensor = with_it - without
+        effects = binding.readout.uncapped(with_it - without)
         return effects - effects.mean()
 
     def attn_norm(self, layer: int, position: int) -> FrozenNorm:
@@ -97,7 +117,7 @@ class _Paths:
         )
 
     def mlp_norm(self, layer: int, position: int) -> FrozenNorm:
-        source = sites.RESID_MID if self.has(layer, sites.RESID_MID) else sites.RESID_PRE
+        source = self.rec.shape.layers[layer].mlp_source
         return freeze(self.binding, self.binding.parts.blocks[layer].mlp_norm, self.at(layer, source, position))
 
     def neuron_inputs(self, layer: int) -> Iterator[tuple[str, Tensor]]:
@@ -137,10 +157,11 @@ class _Paths:
             for layer in range(unit.layer + 1):
                 own_heads = unit.kind == "neuron" and self.has(layer, sites.RESID_MID)
                 if (layer < unit.layer or own_heads) and self.has(layer, sites.Z):
-                    found = self.head_writes(layer, self.at(layer, sites.Z, at)) @ reads
+                    found = self.head_writes(layer, self.at(layer, sites.Z, at), at) @ reads
                     heads += _strongest("head", layer, at, via, _size(found))
                 if layer < unit.layer and self.has(layer, sites.MLP_POST):
-                    found = self.at(layer, sites.MLP_POST, at)[:, None] * (self.neuron_directions(layer) @ reads)
+                    through = self.after(layer, sites.MLP_POST, at).pull_back(reads.T).T
+                    found = self.at(layer, sites.MLP_POST, at)[:, None] * (self.neuron_directions(layer) @ through)
                     neurons += _strongest("neuron", layer, at, via, _size(found))
         meaning = "added to this neuron's input" if unit.kind == "neuron" else "length added to this head's Q, K or V"
         return [_group("Earlier heads", meaning, heads), _group("Earlier neurons", meaning, neurons)]
@@ -164,13 +185,16 @@ class _Paths:
             yield via, at, self.attn_norm(unit.layer, at).pull_back(weight[unit.index].T).T
 
     def _parts_of(self, layer: int, position: int) -> list[LinkGroup]:
-        groups, meaning = [], "length written to the stream"
+        groups, meaning = [], "length of its output"
         if self.has(layer, sites.Z):
             groups.append(
                 _group(
                     "Its heads", meaning, _strongest("head", layer, position, "", self.rec.head_norms(layer)[position])
                 )
             )
+        if self.has(layer, sites.ROUTER):
+            routed = _strongest("expert", layer, position, "", self.at(layer, sites.ROUTER, position))
+            groups.append(_group("Its experts", "routing weight", routed))
         if self.has(layer, sites.MLP_POST):
             lengths = quantities.neurons(self.rec, layer, position)[2]
             groups.append(_group("Its neurons", meaning, _strongest("neuron", layer, position, "", lengths)))

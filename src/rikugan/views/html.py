@@ -96,7 +96,7 @@ def write_site(
 
 
 def title_of(rec: Recording) -> str:
-    text = " ".join(printable(rec.text).split())
+    text = " ".join(printable(rec.text).split()) or rec.predictions()[0].token
     return text if len(text) <= 48 else f"{text[:47]}…"
 
 

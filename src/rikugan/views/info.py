@@ -6,7 +6,7 @@ from rikugan.engine.runs import stop_notice
 from rikugan.model import sites
 from rikugan.model.shape import LayerShape, ModelShape
 from rikugan.recording.recording import Recording
-from rikugan.views.schema import Candidate, LayerInfo, ModelInfo, RecordingInfo
+from rikugan.views.schema import Candidate, ImageInfo, LayerInfo, ModelInfo, RecordingInfo
 
 SHOWN_PREDICTIONS = 10
 
@@ -19,6 +19,7 @@ def model_info(shape: ModelShape) -> ModelInfo:
         id=shape.name,
         revision=shape.revision,
         family=shape.family,
+        task=shape.task,
         dtype=shape.dtype,
         fingerprint=shape.fingerprint,
         n_parameters=shape.n_parameters,
@@ -33,15 +34,29 @@ def model_info(shape: ModelShape) -> ModelInfo:
                 n_heads=layer.n_heads,
                 n_kv_heads=layer.n_kv_heads,
                 d_mlp=layer.d_mlp,
+                n_experts=layer.n_experts,
+                rescaled=layer.rescaled,
                 no_attention=absent(layer, sites.PATTERN),
-                no_neurons=absent(layer, sites.MLP_POST),
+                no_neurons=absent(layer, layer.mlp_units),
             )
             for layer in shape.layers
         ],
     )
 
 
-def recording_info(key: str, rec: Recording) -> RecordingInfo:
+def recording_info(key: str, rec: Recording, *, with_image: bool = True) -> RecordingInfo:
+    layout, image = rec.layout, None
+    if with_image and layout.preview and layout.image_size:
+        width, height = layout.image_size
+        boxes = [[round(edge, 2) for edge in box] for box in layout.boxes]
+        image = ImageInfo(
+            width=width,
+            height=height,
+            preview=layout.preview,
+            positions=list(layout.visual),
+            boxes=boxes,
+            tiles=list(layout.tiles),
+        )
     return RecordingInfo(
         id=key,
         model=model_info(rec.shape),
@@ -55,6 +70,7 @@ def recording_info(key: str, rec: Recording) -> RecordingInfo:
         edits=[repr(edit) for edit in rec.edits],
         stop_reason=rec.stop_reason,
         notice=stop_notice(rec.shape, rec.recipe),
+        image=image,
     )
 
 

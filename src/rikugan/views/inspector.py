@@ -18,7 +18,8 @@ _BINS = 24
 
 
 def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspection:
-    position = rec.n_positions - 1 if position is None else index_in(position, rec.n_positions, "position")
+    last = 0 if rec.shape.task == "classify" else rec.n_positions - 1
+    position = last if position is None else index_in(position, rec.n_positions, "position")
     quantity, series, moments = _series(rec, unit, position)
     value = series[unit.key if unit.kind == "edge" else position]
     if value.isneginf():
@@ -46,12 +47,13 @@ def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Mom
     if unit.kind == "layer":
         heat = quantities.layer_heat(rec, layer)[0]
         return "‖resid_post − resid_pre‖", heat, quantities.moments_past_first(heat)
-    if unit.kind == "neuron":
-        active = quantities.read(rec, layer, sites.MLP_POST)
+    if unit.kind in ("neuron", "expert"):
+        kind, quantity = (sites.MLP_POST, "activation") if unit.kind == "neuron" else (sites.ROUTER, "routing weight")
+        active = quantities.read(rec, layer, kind)
         return (
-            "activation",
-            active[:, index_in(unit.index, active.shape[1], "neuron")],
-            quantities.moments(rec, layer, sites.MLP_POST),
+            quantity,
+            active[:, index_in(unit.index, active.shape[1], unit.kind)],
+            quantities.moments(rec, layer, kind),
         )
     rec.shape.site(Site(layer, sites.PATTERN).name)
     head = index_in(unit.index, rec.shape.layers[layer].n_heads, "head")

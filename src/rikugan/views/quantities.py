@@ -55,9 +55,11 @@ def pattern(rec: Recording, layer: int, queries: Sequence[int], head: int | None
 
 
 def neurons(rec: Recording, layer: int, position: int) -> Tensor:
-    """[part, neuron]"""
-    active = read(rec, layer, sites.MLP_POST, [position])[0]
-    return torch.stack([active, moments(rec, layer, sites.MLP_POST).z(active), active.abs() * rec.neuron_norms(layer)])
+    """[part, neuron]. An expert's routing weight stands for both its activation and its contribution."""
+    kind = rec.shape.layers[layer].mlp_units
+    active = read(rec, layer, kind, [position])[0]
+    norms = 1 if kind == sites.ROUTER else rec.neuron_norms(layer)
+    return torch.stack([active, moments(rec, layer, kind).z(active), active.abs() * norms])
 
 
 def sources(rec: Recording, layer: int, head: int, position: int) -> Tensor:

@@ -88,7 +88,8 @@ def _plans(rec: Recording, room: int) -> Iterator[_Plan]:
     for plan in plans:
         visible_keys = (plan.start + length) / 2
         per_position = sum(
-            layer.d_mlp + layer.n_heads * visible_keys + shape.d_model * plan.streams for layer in shape.layers
+            layer.d_mlp + layer.n_experts + layer.n_heads * visible_keys + shape.d_model * plan.streams
+            for layer in shape.layers
         )
         if per_position * (length - plan.start) * (2 if plan.half else 4) <= room:  # base64 outweighs compression
             yield plan
@@ -102,7 +103,9 @@ def _details(rec: Recording, plan: _Plan) -> Iterator[tuple[str, ReplayArray]]:
             with suppress(*_UNAVAILABLE):
                 batch = render(_ID, rec, query)
                 yield f"{view}/{layer}", _pack(batch, half=plan.half)
-                if view in ("attention", "mlp"):  # what level 3 multiplies them by
+                if view == "attention" or (
+                    view == "mlp" and not rec.shape.layers[layer].n_experts
+                ):  # what level 3 multiplies them by
                     name, norms = (
                         ("value", rec.value_norms(layer))
                         if view == "attention"
@@ -123,7 +126,7 @@ def _pack(batch: Batch, *, half: bool) -> ReplayArray:
 
 def _connections(rec: Recording) -> list[ReplayConnections]:
     """Each takes a pass over the weights, so only the strongest head and neuron of some layers get them."""
-    position, found = rec.n_positions - 1, []
+    position, found = 0 if rec.shape.task == "classify" else rec.n_positions - 1, []
     step = -(-rec.shape.n_layers // _MOST_CONNECTED_LAYERS)
     for layer in range(rec.shape.n_layers - 1, -1, -step) if rec.attached else ():
         paths = rec.shape.layers[layer].paths

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rikugan.model.spec import Task
 from rikugan.recording.recipe import StopReason
 
 ViewName = Literal["heat", "predictions", "attention", "heads", "mlp", "neurons", "sources", "stream"]
@@ -29,6 +30,8 @@ class LayerInfo(BaseModel):
     n_heads: int
     n_kv_heads: int
     d_mlp: int
+    n_experts: int
+    rescaled: bool
     no_attention: str | None
     """Why the layer has no pattern, if it has none."""
     no_neurons: str | None
@@ -38,6 +41,7 @@ class ModelInfo(BaseModel):
     id: str
     revision: str | None
     family: str
+    task: Task
     dtype: str
     fingerprint: str
     n_parameters: int
@@ -48,6 +52,17 @@ class ModelInfo(BaseModel):
     vocab_size: int
     context_length: int | None
     layers: list[LayerInfo]
+
+
+class ImageInfo(BaseModel):
+    """`TokenLayout`, for an image whose pixels are known."""
+
+    width: int
+    height: int
+    preview: str
+    positions: list[int]
+    boxes: list[list[float]]
+    tiles: list[int]
 
 
 class RecordingInfo(BaseModel):
@@ -63,6 +78,8 @@ class RecordingInfo(BaseModel):
     edits: list[str]
     stop_reason: StopReason | None
     notice: str | None
+    image: ImageInfo | None
+    """Only in a batch that starts at position 0."""
 
 
 class ViewQuery(Strict):
@@ -108,9 +125,9 @@ class BatchHeader(BaseModel):
 
 
 class Unit(Strict):
-    """A layer, a head, a neuron, or an edge: one head's attention to the position `key`."""
+    """A layer, a head, a neuron, an expert, or an edge: one head's attention to the position `key`."""
 
-    kind: Literal["layer", "head", "neuron", "edge"]
+    kind: Literal["layer", "head", "neuron", "expert", "edge"]
     layer: int
     index: int = 0
     key: int = 0

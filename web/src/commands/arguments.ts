@@ -2,6 +2,7 @@
 
 import type { ModelInfo, Unit } from "../source/messages.generated";
 import { Refusal } from "../source/source";
+import { mlpUnit } from "../state/select";
 import { getState, type Loaded } from "../state/store";
 import { didYouMean, type Word } from "./parser";
 
@@ -81,7 +82,7 @@ export class Arguments {
       throw this.mistake(`That is not the address of a ${kind}.`);
     const layer = indexIn(first, "layer", info.model.n_layers);
     if (kind === "layer") return { kind, layer, index: 0, key: 0 };
-    const noun = kind === "neuron" ? "neuron" : "head";
+    const noun = kind === "edge" ? "head" : kind;
     const index = indexIn(second ?? this.next(`the ${noun}'s number too`), noun, unitsIn(info.model, layer, noun));
     return { kind, layer, index, key: kind === "edge" ? this.index("token", info.n_positions) : 0 };
   }
@@ -97,11 +98,13 @@ export class Arguments {
   }
 }
 
-export function unitsIn(model: ModelInfo, layer: number, noun: "head" | "neuron"): number {
+export function unitsIn(model: ModelInfo, layer: number, noun: "head" | "neuron" | "expert"): number {
   const found = model.layers[layer];
   const absent = noun === "head" ? found?.no_attention : found?.no_neurons;
   if (absent) throw new Refusal(`Layer ${layer} has no ${noun}s to show. ${absent}`);
-  return (noun === "head" ? found?.n_heads : found?.d_mlp) ?? 0;
+  if (noun !== "head" && noun !== mlpUnit(found))
+    throw new Refusal(`Layer ${layer} has ${mlpUnit(found)}s, not ${noun}s. Use: ${mlpUnit(found)} ${layer} 0`);
+  return { head: found?.n_heads, neuron: found?.d_mlp, expert: found?.n_experts }[noun] ?? 0;
 }
 
 export function numberIn(text: string, what: string, low: number, high = Infinity): number {

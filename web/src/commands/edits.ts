@@ -13,13 +13,14 @@ import type { Command } from "./registry";
 import { generated, maxTokensOf, nextTokens } from "./running";
 
 const group = "Edit";
-const KINDS = ["head", "neuron", "layer"] as const;
+const KINDS = ["head", "neuron", "expert", "layer"] as const;
 const FEWEST_BRANCH_TOKENS = 20;
 const complete = (typed: string[]) => (typed.length ? [] : KINDS);
 
 function specFor({ kind, layer, index }: Unit, factor: number | null): EditSpec {
   const operation = factor === null ? { op: "zero" } : { op: "scale", tensors: { value: factor } };
   if (kind === "layer") return { site: `blocks.${layer}`, op: "skip" };
+  if (kind === "expert") return { site: `blocks.${layer}.mlp.hook_router`, neurons: [index], ...operation };
   if (kind === "neuron") return { site: `blocks.${layer}.mlp.hook_post`, neurons: [index], ...operation };
   return { site: `blocks.${layer}.attn.hook_z`, heads: [index], ...operation };
 }
@@ -44,7 +45,7 @@ export const editCommands: Command[] = [
   {
     name: "ablate",
     group,
-    usage: "ablate head <L>.<H> | neuron <L> <i> | layer <L> [--token N]",
+    usage: "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> [--token N]",
     summary: "Set a part's output to zero, at every token or at one, and run the same tokens again.",
     flags: { token: "value" },
     complete,
@@ -56,10 +57,10 @@ export const editCommands: Command[] = [
     usage: "scale head <L>.<H> <factor> | scale neuron <L> <i> <factor> [--token N]",
     summary: "Multiply a part's output, and run the same tokens again.",
     flags: { token: "value" },
-    complete: (typed) => complete(typed).slice(0, 2),
+    complete: (typed) => complete(typed).slice(0, 3),
     run: (args) => (
       serverWithModel(),
-      add(args, args.unit(KINDS.slice(0, 2)), numberIn(args.next("a factor"), "The factor", -1e6, 1e6))
+      add(args, args.unit(KINDS.slice(0, 3)), numberIn(args.next("a factor"), "The factor", -1e6, 1e6))
     ),
   },
   {

@@ -1,19 +1,33 @@
 /** Commands for the model and the connection. */
 
-import { plural } from "../picture/text";
+import { number, plural } from "../picture/text";
 import { parseAddress } from "../source/address";
 import { rest } from "../source/live";
-import type { ModelInfo } from "../source/messages.generated";
+import type { ModelInfo, UploadedImage } from "../source/messages.generated";
 import { hasCode, Refusal } from "../source/source";
 import { openReplayAt, openServer, ready, refreshStatus } from "../state/opening";
 import { storage } from "../state/saved";
-import { server } from "../state/sources";
-import { getState } from "../state/store";
+import { server, serverWithModel } from "../state/sources";
+import { getState, setState } from "../state/store";
 import { requireLoaded } from "./arguments";
 import type { Command } from "./registry";
 
 const group = "Model";
 export const lastAddress = storage("sessionStorage", "address");
+
+function requireImageModel(): void {
+  serverWithModel();
+  const model = getState().status?.model;
+  if (model?.task === "text")
+    throw new Refusal(`${model.id} reads text only. For images, try \`load smolvlm\` or \`load vit\`.`);
+}
+
+export async function attachImage(file: Blob, name: string): Promise<string> {
+  requireImageModel();
+  const image = await server().json<UploadedImage>("PUT", "images", file);
+  setState({ attached: { ...image, name } });
+  return `Attached ${name}, ${image.width}×${image.height}. It goes with each prompt until \`attach off\`.`;
+}
 
 function describe(model: ModelInfo): string[] {
   const size =
@@ -73,6 +87,42 @@ export const modelCommands: Command[] = [
           `Recording ${loaded.info.id}: ${plural(loaded.info.tokens.length, "token")}, ${plural(loaded.info.n_frames, "frame")}`,
         );
       return [...lines, ...omitted].join("\n");
+    },
+  },
+  {
+    name: "check",
+    group,
+    usage: "check",
+    summary: "Prove that every site of the model means what its name says.",
+    async run(args) {
+      args.end();
+      await serverWithModel().json("POST", "models/check");
+      await refreshStatus();
+      const rows = getState().status?.check ?? [];
+      const report = rows.map(
+        ({ ok, name, error, detail }) =>
+          `${ok ? "ok  " : "FAIL"} ${name}: ${[error === null ? "" : number(error, 2), detail].join(" ").trim()}`,
+      );
+      if (rows.some((row) => !row.ok))
+        throw new Refusal([...report, "Don't trust this model's numbers. Try it in float32."].join("\n"));
+      return [...report, `All ${rows.length} tests passed.`].join("\n");
+    },
+  },
+  {
+    name: "attach",
+    group,
+    usage: "attach [<data URL>|off]",
+    summary: "Choose an image for the next prompts, or drop one on the page. A script gives a data: URL.",
+    complete: (typed) => (typed.length ? [] : ["off"]),
+    async run(args) {
+      const word = args.left ? args.next("an image") : null;
+      args.end();
+      if (word === "off") return (setState({ attached: null }), "");
+      requireImageModel();
+      if (word === null) return (document.querySelector<HTMLElement>("#file-picker")?.click(), "");
+      if (!word.startsWith("data:"))
+        throw new Refusal("A page can't open a path. Type `attach` alone to choose a file, or drop one on the page.");
+      return attachImage(await (await fetch(word)).blob(), "image.png");
     },
   },
   {

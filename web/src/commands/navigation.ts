@@ -5,13 +5,14 @@ import type { Inspection, Unit } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { detailsSettled } from "../state/details";
 import { fly, viewOf } from "../state/reducers";
+import { inMlp } from "../state/select";
 import { getState, type Level, setState, type View } from "../state/store";
 import { indexIn, requireLoaded } from "./arguments";
 import type { Command } from "./registry";
 
 const group = "Look";
 const LEVELS: Record<string, Level> = { macro: 1, meso: 2, micro: 3, "1": 1, "2": 2, "3": 3 };
-const KINDS = ["layer", "head", "neuron", "edge"] as const;
+const KINDS = ["layer", "head", "neuron", "expert", "edge"] as const;
 
 const first = (words: readonly string[]) => (typed: string[]) => (typed.length ? [] : words);
 const go = (changes: Partial<View>): string => (setState((state) => fly(state, changes)), "");
@@ -21,7 +22,7 @@ function report({ unit, position, quantity, value, z_score, connections }: Inspe
   const lines = [
     `${unitName(unit)} at token ${position} (${visible(tokens[position])}): ${quantity} ${number(value, 6)}, z ${signed(z_score, 3)}`,
   ];
-  if (connections)
+  if (connections?.promoted.length)
     lines.push(
       `Promotes ${connections.promoted
         .slice(0, 5)
@@ -41,7 +42,7 @@ export const navigationCommands: Command[] = [
     summary: "Open a layer, or go to one head or neuron.",
     unlogged: true,
     complete: (typed) =>
-      typed.length === 0 ? KINDS.slice(0, 3) : typed[0] === "layer" && typed.length === 2 ? ["attn", "mlp"] : [],
+      typed.length === 0 ? KINDS.slice(0, 4) : typed[0] === "layer" && typed.length === 2 ? ["attn", "mlp"] : [],
     run(args) {
       const unit = args.unit(KINDS);
       const block = unit.kind === "layer" && args.left ? { block: args.choice("a block", ["attn", "mlp"]) } : {};
@@ -86,7 +87,7 @@ export const navigationCommands: Command[] = [
   {
     name: "inspect",
     group,
-    usage: "inspect layer <L> | head <L>.<H> | neuron <L> <i> | edge <L>.<H> <key token> [--token N]",
+    usage: "inspect layer <L> | head <L>.<H> | neuron <L> <i> | expert <L> <i> | edge <L>.<H> <key token> [--token N]",
     summary: "Open the inspector on a part, at the token in focus. An edge is one head's attention to one token.",
     flags: { token: "value" },
     complete: first(KINDS),
@@ -96,9 +97,9 @@ export const navigationCommands: Command[] = [
       const before = getState();
       const position = indexIn(args.flag("token") ?? String(before.position), "token", info.n_positions);
       args.end();
-      if (unit.kind === "edge" && unit.key > position)
+      if (unit.kind === "edge" && unit.key > position && info.model.task === "text")
         throw new Refusal(`Token ${position} can't attend to the later token ${unit.key}. Give --token.`);
-      const follows = unit.kind !== "layer" && unit.kind !== "neuron" && unit.layer === before.view.layer;
+      const follows = unit.kind !== "layer" && !inMlp(unit) && unit.layer === before.view.layer;
       setState({
         selection: unit,
         position,
@@ -131,9 +132,9 @@ export const navigationCommands: Command[] = [
     group,
     usage: "highlight layer <L> | head <L>.<H> | neuron <L> <i> | highlight off",
     summary: "Mark a part at every level, or unmark it if it is marked.",
-    complete: first([...KINDS.slice(0, 3), "off"]),
+    complete: first([...KINDS.slice(0, 4), "off"]),
     run(args) {
-      const unit = args.peek()?.text === "off" ? (args.next("off"), null) : args.unit(KINDS.slice(0, 3));
+      const unit = args.peek()?.text === "off" ? (args.next("off"), null) : args.unit(KINDS.slice(0, 4));
       args.end();
       const { highlights } = getState();
       const others = unit ? highlights.filter((other) => !sameUnit(other, unit)) : [];

@@ -106,8 +106,9 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
   return result;
 }
 
+/** A line as it may be shown and kept: without a token, or an image's data. */
 export const withoutToken = (line: string): string =>
-  /^\s*connect\b/i.test(line) ? line.replace(/([?&]token=)[^\s&"']+/, "$1…") : line;
+  line.replace(/^(\s*connect\b.*[?&]token=)[^\s&"']+/i, "$1…").replace(/^(\s*attach\s+"?data:).*/i, "$1…");
 
 /** The words that could stand at the end of `line`. */
 export function completions(line: string): string[] {

@@ -1,6 +1,6 @@
 /** Commands that run the model on a prompt. */
 
-import { percent, plural, shorten, visible } from "../picture/text";
+import { oneLine, percent, plural, shorten, visible } from "../picture/text";
 import type { RecordingInfo, Run as RunJob } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { detailsSettled } from "../state/details";
@@ -36,6 +36,18 @@ export function generated(info: RecordingInfo): string {
   return `${info.text}\n${info.notice ?? `${plural(info.tokens.length - info.prompt_length, "token")} generated${ending}.`}`;
 }
 
+/** The attached image, if the model reads images. */
+function imageFor(tiles: string | undefined): RunJob["image"] {
+  const { attached, status } = getState();
+  if (tiles !== undefined && tiles !== "on" && tiles !== "off")
+    throw new Refusal(`--tiles is on or off, not "${tiles}".`);
+  return attached && status?.model?.task !== "text"
+    ? { id: attached.id, name: attached.name, tiles: tiles ? tiles === "on" : null }
+    : null;
+}
+
+const promptOf = (args: Arguments): string => (getState().attached && !args.left ? "" : args.text("a prompt"));
+
 async function start(
   text: string,
   chat: boolean,
@@ -56,6 +68,7 @@ async function start(
     showing("end", (state, first) => addRun(state, first, edits)),
   );
   await addBaseline();
+  await detailsSettled();
   return { info, note: edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "" };
 }
 
@@ -90,26 +103,29 @@ export const runCommands: Command[] = [
   {
     name: "run",
     group,
-    usage: 'run "<prompt>" [--chat]',
+    usage: 'run "<prompt>" [--chat] [--tiles on|off]',
     summary: "Run one forward pass. --chat sends the prompt through the model's chat template.",
-    flags: { chat: "switch" },
+    flags: { chat: "switch", tiles: "value" },
     async run(args) {
-      const text = args.text("a prompt");
+      const text = promptOf(args);
       args.end();
-      const { info, note } = await start(text, args.flag("chat") !== undefined, {});
-      return `${plural(info.n_positions, "token")}. Next: ${nextTokens()}${note}`;
+      const { info, note } = await start(text, args.flag("chat") !== undefined, {
+        image: imageFor(args.flag("tiles")),
+      });
+      return `${plural(info.n_positions, "token")}. ${info.model.task === "classify" ? "Class" : "Next"}: ${nextTokens()}${note}`;
     },
   },
   {
     name: "generate",
     group,
-    usage: 'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat]',
+    usage: 'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat] [--tiles on|off]',
     summary: `Continue a prompt, recording a frame for each token: ${DEFAULT_TOKENS} of them, greedily, unless told otherwise.`,
-    flags: { max_tokens: "value", temperature: "value", seed: "value", chat: "switch" },
+    flags: { max_tokens: "value", temperature: "value", seed: "value", chat: "switch", tiles: "value" },
     async run(args) {
-      const text = args.text("a prompt");
+      const text = promptOf(args);
       args.end();
       const { info, note } = await start(text, args.flag("chat") !== undefined, {
+        image: imageFor(args.flag("tiles")),
         max_tokens: maxTokensOf(args, DEFAULT_TOKENS),
         temperature: numberIn(args.flag("temperature") ?? "0", "--temperature", 0),
         seed: wholeIn(args.flag("seed") ?? "0", "--seed", 0, Number.MAX_SAFE_INTEGER),
@@ -146,9 +162,9 @@ export const runCommands: Command[] = [
       args.end();
       if (quoted && second !== null) {
         if (!first || !second) throw new Refusal("Both prompts need some text.");
-        await start(first, false, {});
+        await start(first, false, { image: imageFor(undefined) });
         const a = requireRun();
-        await start(second, false, {});
+        await start(second, false, { image: imageFor(undefined) });
         return compareWith(a);
       }
       requireLoaded();
@@ -169,13 +185,7 @@ export const runCommands: Command[] = [
       requireLoaded();
       const { runs, run: current } = getState();
       const line = ({ number, tokens, parent, at }: Run) =>
-        `${number === current ? "*" : " "} ${number}  ${parent === null ? "" : `from ${parent}: …`}${shorten(
-          tokens
-            .slice(at ?? 0)
-            .join("")
-            .replaceAll("\n", "↵"),
-          38,
-        )}`;
+        `${number === current ? "*" : " "} ${number}  ${parent === null ? "" : `from ${parent}: …`}${shorten(oneLine(tokens.slice(at ?? 0)), 38)}`;
       return runs.map(line).join("\n");
     },
   },

@@ -12,7 +12,7 @@ const common = { group: "Timeline", unlogged: true };
 function moveTo(position: number): string {
   const { info } = requireLoaded();
   setState({ position, playing: false });
-  return `Frame ${frameOf(info, position)} of ${info.n_frames - 1}: token ${position}, ${visible(info.tokens[position])}`;
+  return `Frame ${frameOf(info, position)} of ${info.n_frames - 1}: token ${position} (${visible(info.tokens[position])})`;
 }
 
 /** A generation plays from frame 0. A run has just that frame, so it plays through its prompt. */

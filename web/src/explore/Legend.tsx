@@ -10,7 +10,7 @@ import { useFields } from "../ui/useFields";
 import { paintColourBar, TICKS, tickText } from "./colourBar";
 import { scalesOf } from "./legends";
 
-function ColourBar({ scale }: { scale: Scale }): ReactNode {
+export function ColourBar({ scale }: { scale: Scale }): ReactNode {
   const canvas = useRef<HTMLCanvasElement>(null);
   useEffect(() => {
     const context = canvas.current?.getContext("2d");

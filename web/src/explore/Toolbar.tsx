@@ -81,7 +81,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
       )}
       {level === 3 && !found?.no_neurons && (
         <Action line={`zoom micro ${layer}`} pressed={block === "mlp"}>
-          Neurons
+          {found?.n_experts ? "Experts" : "Neurons"}
         </Action>
       )}
       {level === 3 && !found?.no_attention && (

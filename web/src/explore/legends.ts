@@ -23,7 +23,7 @@ export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "det
   const showsNeurons = (view.level === 2 ? view.block !== "attn" : view.block === "mlp") && !layer?.no_neurons;
   return [
     ...(showsHeads ? [{ ...attention, threshold: 0, note }] : []),
-    ...(showsNeurons ? [neuronScale(display, Boolean(difference))] : []),
+    ...(showsNeurons ? [neuronScale(display, Boolean(difference), Boolean(layer?.n_experts))] : []),
   ];
 }
 

@@ -30,8 +30,9 @@ const rect = (x: number, y: number, width: number, height: number, fill: string,
   tag("rect", { x, y, width, height, fill }, tip ? tag("title", {}, escape(tip)) : "");
 const END = { "text-anchor": "end" };
 
-function ranking({ columns, rows }: Ranking): Drawn {
-  const [left, top, pitch, column] = [104, columns.length > 1 ? 14 : 0, 18, 62];
+function ranking({ columns, rows, title }: Ranking): Drawn {
+  const classes = title === "Class"; // names, where spaces needn't show
+  const [left, top, pitch, column] = [classes ? 170 : 104, columns.length > 1 ? 14 : 0, 18, 62];
   const room = WIDTH - left - columns.length * column;
   const most = Math.max(1e-9, ...rows.flatMap(({ probs }) => probs.map((prob) => prob ?? 0)));
   const right = (index: number) => WIDTH - (columns.length - 1 - index) * column;
@@ -39,7 +40,7 @@ function ranking({ columns, rows }: Ranking): Drawn {
   const lines = rows.flatMap(({ token, probs }, row) => {
     const [y, thickness] = [top + row * pitch, 12 / probs.length];
     return [
-      text(0, y + 12, shorten(visible(token), 14), { fill: INK.text, "font-size": 12 }),
+      text(0, y + 12, classes ? shorten(token, 22) : shorten(visible(token), 14), { fill: INK.text, "font-size": 12 }),
       ...probs.flatMap((prob, index) => {
         const last = index === probs.length - 1;
         return [

@@ -44,7 +44,13 @@ export interface Heatmap extends Named {
 export type Chart = Bars | Ranking | Heatmap;
 export type ChartInputs = Pick<State, "loaded" | "details" | "position" | "selection" | "display" | "compare" | "view">;
 
-function ranking(now: Candidate[], before: Candidate[] | undefined, columns: string[], count: number): Ranking {
+function ranking(
+  title: string,
+  now: Candidate[],
+  before: Candidate[] | undefined,
+  columns: string[],
+  count: number,
+): Ranking {
   const lists = before ? [before, now] : [now];
   const listed = before ? [...now.slice(0, count - 1), ...before.slice(0, 2)] : now.slice(0, count);
   const rows = [...new Map(listed.map(({ id, token }) => [id, token]))].map(([id, token]) => ({
@@ -54,7 +60,7 @@ function ranking(now: Candidate[], before: Candidate[] | undefined, columns: str
   return {
     kind: "ranking",
     name: "predictions",
-    title: "Next token",
+    title,
     columns: before ? columns : ["probability"],
     rows,
   };
@@ -112,7 +118,13 @@ export function chartsOf(state: ChartInputs): Chart[] {
   const before = typeof theirs === "number" ? details.before?.header.predictions?.[theirs] : undefined;
   if (now)
     charts.push(
-      ranking(now, before, typeof compare === "number" ? ["A", "B"] : ["unedited", "edited"], selection ? 3 : 5),
+      ranking(
+        loaded.info.model.task === "classify" ? "Class" : "Next token",
+        now,
+        before,
+        typeof compare === "number" ? ["A", "B"] : ["unedited", "edited"],
+        selection ? 3 : 5,
+      ),
     );
   if (change && typeof theirs === "number") charts.push(layerChange(change, position));
 

@@ -65,7 +65,13 @@ export function attentionScale(display: Display, comparing: boolean, zScored = f
   return { ...common, threshold, low: 0, high: 1, mapping: "linear", quantity: "Attention", units: "weight" };
 }
 
-export function neuronScale(display: Display, comparing: boolean): Scale {
+export function neuronScale(display: Display, comparing: boolean, routed: boolean): Scale {
+  const routing = {
+    ...styled(display, "mlp"),
+    quantity: comparing ? "Change in routing" : "Expert routing",
+    units: "weight",
+  };
+  if (routed) return comparing ? { ...routing, ...centred(1) } : { ...routing, low: 0, high: 1, mapping: "linear" };
   const quantity = comparing ? "Change in activation" : "Neuron activation";
   return {
     ...styled(display, "mlp"),

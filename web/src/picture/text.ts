@@ -19,6 +19,12 @@ export const visible = (token: string | undefined): string =>
     .replaceAll("\n", "↵")
     .replaceAll("\t", "⇥");
 
+/** Tokens as running text, with an image's as one word. */
+export const oneLine = (tokens: string[]): string =>
+  printable(tokens.join(""))
+    .replaceAll("\n", "↵")
+    .replace(/(▦[\d:,]+)+/g, "[image]");
+
 export function shorten(text: string, most: number): string {
   const chars = [...text];
   return chars.length <= most ? text : `${chars.slice(0, most - 1).join("")}…`;
@@ -53,6 +59,7 @@ export function unitName({ kind, layer, index, key }: Unit): string {
     layer: `layer ${layer}`,
     head: `head ${layer}.${index}`,
     neuron: `neuron ${layer} ${index}`,
+    expert: `expert ${layer} ${index}`,
     edge: `edge ${layer}.${index} ${key}`,
   }[kind];
 }

@@ -43,7 +43,13 @@ export class LiveSource implements DataSource {
   }
 
   inspect(recording: string, { kind, layer, index, key }: Wire.Unit, position: number): Promise<Wire.Inspection> {
-    const path = { layer: [layer], head: [layer, index], neuron: [layer, index], edge: [layer, index, key] }[kind];
+    const path = {
+      layer: [layer],
+      head: [layer, index],
+      neuron: [layer, index],
+      expert: [layer, index],
+      edge: [layer, index, key],
+    }[kind];
     return this.json("GET", `inspect/${kind}/${path.join("/")}?recording=${recording}&position=${position}`);
   }
 
@@ -151,9 +157,13 @@ const disconnected = ({ base }: Address): Refusal =>
   new Refusal(`The server at ${base} doesn't answer. Check that \`rikugan serve\` is running.`, "Disconnected");
 
 export async function rest(address: Address, method: string, path: string, body?: unknown): Promise<Response> {
-  const headers = new Headers(body === undefined ? {} : { "Content-Type": "application/json" });
+  const headers = new Headers(body === undefined || body instanceof Blob ? {} : { "Content-Type": "application/json" });
   if (address.token) headers.set("Authorization", `Bearer ${address.token}`);
-  const response = await fetch(address.base + path, { method, headers, body: JSON.stringify(body) }).catch(() => null);
+  const response = await fetch(address.base + path, {
+    method,
+    headers,
+    body: body instanceof Blob ? body : JSON.stringify(body),
+  }).catch(() => null);
   if (!response) throw disconnected(address);
   if (response.ok) return response;
   const problem = (await response.json().catch(() => null)) as Wire.Problem | null;

@@ -5,6 +5,12 @@ export interface AskStatus {
   type: "status";
 }
 
+export interface Attachment {
+  id: string;
+  name?: string;
+  tiles?: boolean | null;
+}
+
 export interface BatchHeader {
   model: string;
   hook: string;
@@ -55,6 +61,14 @@ export interface Candidate {
 export interface ChatMessage {
   role: string;
   content: string;
+}
+
+export interface CheckedRow {
+  name: string;
+  ok: boolean;
+  error: number | null;
+  tolerance: number;
+  detail: string;
 }
 
 export interface Connections {
@@ -111,6 +125,15 @@ export interface Histogram {
   counts: number[];
 }
 
+export interface ImageInfo {
+  width: number;
+  height: number;
+  preview: string;
+  positions: number[];
+  boxes: number[][];
+  tiles: number[];
+}
+
 export interface InferenceState {
   state: "idle" | "running" | "complete" | "cancelled" | "failed";
   recording: string | null;
@@ -151,6 +174,8 @@ export interface LayerInfo {
   n_heads: number;
   n_kv_heads: number;
   d_mlp: number;
+  n_experts: number;
+  rescaled: boolean;
   no_attention: string | null;
   no_neurons: string | null;
 }
@@ -188,6 +213,7 @@ export interface ModelInfo {
   id: string;
   revision: string | null;
   family: string;
+  task: "text" | "vision-language" | "classify";
   dtype: string;
   fingerprint: string;
   n_parameters: number;
@@ -233,6 +259,7 @@ export interface RecordingInfo {
   edits: string[];
   stop_reason: "max_tokens" | "stop_token" | "context" | "rotation" | "cancelled" | null;
   notice: string | null;
+  image: ImageInfo | null;
 }
 
 export interface Replay {
@@ -272,6 +299,7 @@ export interface Run {
   edits?: EditSpec[];
   type?: "run" | "generate";
   prompt: string | number[] | ChatMessage[];
+  image?: Attachment | null;
   max_tokens?: number | null;
   temperature?: number;
   seed?: number;
@@ -284,6 +312,7 @@ export interface RunBody {
   edits?: EditSpec[];
   type?: "run" | "generate";
   prompt: string | number[] | ChatMessage[];
+  image?: Attachment | null;
   max_tokens?: number | null;
   temperature?: number;
   seed?: number;
@@ -315,6 +344,8 @@ export interface Status {
   model: ModelInfo | null;
   device: string | null;
   chat: boolean;
+  tiling: boolean;
+  check: CheckedRow[] | null;
   loading: Loading | null;
   load_error: string | null;
   opening: string | null;
@@ -334,10 +365,17 @@ export interface TokenEffect {
 }
 
 export interface Unit {
-  kind: "layer" | "head" | "neuron" | "edge";
+  kind: "layer" | "head" | "neuron" | "expert" | "edge";
   layer: number;
   index: number;
   key: number;
+}
+
+export interface UploadedImage {
+  id: string;
+  width: number;
+  height: number;
+  preview: string;
 }
 
 export interface View {

@@ -82,7 +82,8 @@ export class ReplaySource implements DataSource {
 
   private neurons(layer: number, position: number): Batch {
     const { header, data } = this.rows(this.array(`mlp/${layer}`), position, position + 1);
-    const norms = this.array(`neuron_norms/${layer}`).data;
+    const routed = this.replay.info.model.layers[layer]?.n_experts;
+    const norms = routed ? data.map(() => 1) : this.array(`neuron_norms/${layer}`).data;
     const scores = data.map((value) => (value - (header.mean ?? 0)) / (header.std || 1));
     return parts(header, [data, scores, data.map((value, neuron) => Math.abs(value) * (norms[neuron] ?? NaN))]);
   }
@@ -114,9 +115,13 @@ export class ReplaySource implements DataSource {
         ...pastFirst(norms.data, norms.header.shape[1] ?? 0),
       };
     }
-    if (kind === "neuron") {
+    if (kind === "neuron" || kind === "expert") {
       const active = this.rows(this.array(`mlp/${layer}`), 0, length);
-      return { quantity: "activation", series: column(active, index), ...ofLayer(active.header) };
+      return {
+        quantity: kind === "neuron" ? "activation" : "routing weight",
+        series: column(active, index),
+        ...ofLayer(active.header),
+      };
     }
     const row = this.attention(layer, index, position, position + 1);
     return { quantity: "attention weight", series: [...row.data], ...ofLayer(row.header) };

@@ -13,7 +13,7 @@ const unitText = ({ kind, layer, index, key }: Unit): string =>
   [kind, layer, index, key].join("-").replace(/(-0){1,2}$/, "");
 
 function parseUnit(text: string): Unit[] {
-  const found = /^(layer|head|neuron|edge)(?:-(\d{1,7}))?(?:-(\d{1,7}))?(?:-(\d{1,7}))?$/.exec(text);
+  const found = /^(layer|head|neuron|expert|edge)(?:-(\d{1,7}))?(?:-(\d{1,7}))?(?:-(\d{1,7}))?$/.exec(text);
   const [layer = 0, index = 0, key = 0] = found?.slice(2).map((part) => Number(part ?? 0)) ?? [];
   return found ? [{ kind: found[1] as Unit["kind"], layer, index, key }] : [];
 }

@@ -9,6 +9,9 @@ export type Needs = Partial<
   Record<BatchSlot, ViewRequest> & { inspection: { recording: string; unit: Unit; position: number } }
 >;
 
+/** Past this, one head's whole pattern is more than 16 MB. */
+const MOST_PATTERN_TOKENS = 2048;
+
 export function needs(state: State): Needs {
   const { loaded, view, position, selection, details } = state;
   if (!loaded) return {};
@@ -41,9 +44,10 @@ export function needs(state: State): Needs {
     found.sources = { ...inLayer, view: "sources", head: view.head, position };
   }
 
-  if (selection && (selection.kind !== "edge" || selection.key <= position))
+  const causal = loaded.info.model.task === "text";
+  if (selection && !(causal && selection.kind === "edge" && selection.key > position))
     found.inspection = { recording, unit: selection, position };
-  if (selection?.kind === "head" || selection?.kind === "edge") {
+  if ((selection?.kind === "head" || selection?.kind === "edge") && length <= MOST_PATTERN_TOKENS) {
     found.pattern = { view: "attention", recording, layer: selection.layer, head: selection.index };
   }
   return found;

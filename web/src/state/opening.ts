@@ -40,6 +40,7 @@ function reset(sourceName: string, connection: "connecting" | "replay"): void {
   const blank = {
     status: null,
     loaded: null,
+    attached: null,
     busy: null,
     playing: false,
     details: {},

@@ -116,7 +116,8 @@ export async function adopt(id: string): Promise<void> {
   const arrive = (state: State, info: RecordingInfo): Partial<State> => {
     const edits = info.edits.map((text) => ({ text, spec: null, own: true }));
     const { id: model, revision, dtype } = info.model;
-    const plain = info.tokens.length === info.n_positions && !edits.length;
+    const plain =
+      info.tokens.length === info.n_positions && !edits.length && !info.image && info.model.task !== "classify";
     const steps = plain
       ? [...state.steps, { model, revision, dtype, job: { type: "run" as const, id, prompt: info.token_ids } }]
       : state.steps;

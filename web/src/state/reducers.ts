@@ -2,7 +2,7 @@
 
 import type { ModelInfo, Unit } from "../source/messages.generated";
 import type { Batch } from "../source/source";
-import { HEAT_PARTS } from "./select";
+import { HEAT_PARTS, outputPosition } from "./select";
 import type { Loaded, Run, State, View } from "./store";
 
 /** Level 1 after one more batch, which holds the positions from `header.start` on. */
@@ -16,7 +16,11 @@ export function extend(before: Loaded | null, { header, data }: Batch): Loaded {
     if (kept) heat.set(kept.heat.subarray(row * old, row * old + Math.min(old, start)), row * length);
     heat.set(data.subarray(row * added, (row + 1) * added), row * length + start);
   }
-  return { info, heat, predictions: { ...kept?.predictions, ...header.predictions } };
+  return {
+    info: { ...info, image: info.image ?? kept?.info.image ?? null },
+    heat,
+    predictions: { ...kept?.predictions, ...header.predictions },
+  };
 }
 
 /** Show a batch. A playhead at the end stays at the end; one that the user moved back stays where it is. */
@@ -29,7 +33,7 @@ export function receive(state: State, batch: Batch, position: "end" | "keep"): P
   const next = {
     loaded,
     runs,
-    position: atEnd ? info.n_positions - 1 : Math.min(state.position, info.n_positions - 1),
+    position: atEnd ? outputPosition(info) : Math.min(state.position, info.n_positions - 1),
   };
   return growing ? next : { ...next, ...fitTo(state, info.model, info.n_positions) };
 }
@@ -37,7 +41,8 @@ export function receive(state: State, batch: Batch, position: "end" | "keep"): P
 export function exists({ kind, layer, index, key }: Unit, model: ModelInfo, length: number): boolean {
   const found = model.layers[layer];
   if (!found || kind === "layer") return Boolean(found);
-  return index < (kind === "neuron" ? found.d_mlp : found.n_heads) && (kind !== "edge" || key < length);
+  const counts = { neuron: found.d_mlp, expert: found.n_experts, head: found.n_heads, edge: found.n_heads };
+  return index < counts[kind] && (kind !== "edge" || key < length);
 }
 
 /** Let go of whatever points past the end of another model or prompt. */
@@ -68,6 +73,6 @@ export const updateRun = (state: State, number: number, changes: Partial<Run>): 
 export function viewOf(unit: Unit): Partial<View> {
   const { kind, layer, index } = unit;
   if (kind === "layer") return { level: 2, layer, block: null, cut: null, head: 0 };
-  if (kind === "neuron") return { level: 3, layer, block: "mlp", cut: null, head: 0 };
+  if (kind === "neuron" || kind === "expert") return { level: 3, layer, block: "mlp", cut: null, head: 0 };
   return { level: kind === "edge" ? 3 : 2, layer, block: "attn", head: index, cut: null };
 }

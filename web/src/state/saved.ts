@@ -7,7 +7,7 @@ import { FRESH_WORK, type State, type Work } from "./store";
 
 const index = z.int().check(z.minimum(0));
 const id = z.string().check(z.regex(/^[\w-]{1,40}$/));
-const unit = z.object({ kind: z.enum(["layer", "head", "neuron", "edge"]), layer: index, index, key: index });
+const unit = z.object({ kind: z.enum(["layer", "head", "neuron", "expert", "edge"]), layer: index, index, key: index });
 const amount = z.number().check(z.minimum(0));
 
 export const viewSchema = z.object({

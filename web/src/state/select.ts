@@ -1,6 +1,6 @@
 /** What follows from the state. */
 
-import type { Candidate, LayerInfo, RecordingInfo } from "../source/messages.generated";
+import type { Candidate, LayerInfo, RecordingInfo, Unit } from "../source/messages.generated";
 import type { Loaded, Quantity, Run, State, View } from "./store";
 
 export const HEAT_PARTS = 4;
@@ -21,11 +21,20 @@ export const heatAt = ({ heat, info }: Loaded, layer: number, part: number, posi
 export const layerOf = (state: Pick<State, "loaded" | "view">): LayerInfo | undefined =>
   state.loaded?.info.model.layers[state.view.layer];
 
-/** At most `size` positions around the focus. It moves by half its size at a time, so playback rarely shifts it. */
-export function windowOf(position: number, length: number, size: number): [start: number, stop: number] {
-  const stop = Math.min(length, Math.max(size, (Math.floor(position / (size / 2)) + 1) * (size / 2)));
+/** At most `size` positions around the focus, with `ahead` after it. It moves in big steps, so playback rarely shifts it. */
+export function windowOf(position: number, length: number, size: number, ahead = 0): [start: number, stop: number] {
+  const stop = Math.min(length, Math.max(size, (Math.floor((position + ahead) / (size / 2)) + 1) * (size / 2)));
   return [Math.max(0, stop - size), stop];
 }
+
+export const inMlp = ({ kind }: Unit): boolean => kind === "neuron" || kind === "expert";
+
+/** A mixture of experts has experts where another layer has neurons. */
+export const mlpUnit = (layer: LayerInfo | undefined): "neuron" | "expert" => (layer?.n_experts ? "expert" : "neuron");
+
+/** Where the output is read: a classifier's class token, or else the last position. */
+export const outputPosition = (info: RecordingInfo): number =>
+  info.model.task === "classify" ? 0 : info.n_positions - 1;
 
 /** The recording that the pictures subtract, if a comparison is on. */
 export function against(state: State): string | null {

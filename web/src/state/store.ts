@@ -102,6 +102,8 @@ export interface State extends Work {
   models: Wire.ModelEntry[];
   investigations: string[];
   loaded: Loaded | null;
+  /** The image that the next prompt runs with. */
+  attached: (Wire.UploadedImage & { name: string }) | null;
   /** The job under way, and how many tokens it may still add. */
   busy: { recording: string; label: string; maxTokens: number } | null;
   details: Details;
@@ -148,6 +150,7 @@ export const store = createStore<State>(() => ({
   models: [],
   investigations: [],
   loaded: null,
+  attached: null,
   busy: null,
   details: {},
   detailProblems: {},

@@ -2,6 +2,7 @@
 
 import type { DragEvent, ReactNode } from "react";
 
+import { attachImage } from "../commands/models";
 import { print } from "../commands/registry";
 import { messageOf } from "../source/source";
 import { openReplayFile } from "../state/opening";
@@ -16,8 +17,11 @@ import { WORKSPACES } from "./workspaces";
 
 function openFile(file: File | undefined): void {
   if (!file) return;
-  openReplayFile(file, file.name).then(
-    () => print({ kind: "result", text: `Opened ${file.name}.` }),
+  const opening = file.type.startsWith("image/")
+    ? attachImage(file, file.name)
+    : openReplayFile(file, file.name).then(() => `Opened ${file.name}.`);
+  opening.then(
+    (text) => print({ kind: "result", text }),
     (error: unknown) => setState({ notice: messageOf(error) }),
   );
 }
@@ -47,9 +51,9 @@ export function App(): ReactNode {
       </aside>
       <Help />
       <input
-        id="replay-file"
+        id="file-picker"
         type="file"
-        accept=".html,.json"
+        accept=".html,.json,image/*"
         hidden
         onChange={({ target }) => (openFile(target.files?.[0]), (target.value = ""))}
       />

@@ -43,27 +43,59 @@ function ModelPicker(): ReactNode {
   );
 }
 
+function CheckBadge(): ReactNode {
+  const { status } = useFields("status");
+  if (!status?.model) return null;
+  const failed = status.check?.some((row) => !row.ok);
+  return (
+    <Action line="check" className={failed ? "problem" : "small"}>
+      {failed ? "✗ check failed" : status.check ? "✓ checked" : "check"}
+    </Action>
+  );
+}
+
 function PromptBox(): ReactNode {
-  const { status, busy } = useFields("status", "busy");
+  const { status, busy, attached } = useFields("status", "busy", "attached");
+  const [tiles, setTiles] = useState(false);
+  const task = status?.model?.task ?? "text";
+  const image = task === "text" ? null : attached;
   const [text, setText] = useState("");
   const [tokens, setTokens] = useState(String(DEFAULT_TOKENS));
   const [chat, setChat] = useState(false);
-  const prompt = `${quote(text)}${chat && status?.chat ? " --chat" : ""}`;
+  const tiling = image && status?.tiling ? ` --tiles ${tiles ? "on" : "off"}` : "";
+  const prompt = task === "classify" ? "" : `${quote(text)}${chat && status?.chat && !image ? " --chat" : ""}${tiling}`;
   const submit = (event: FormEvent) => {
     event.preventDefault();
     click(`run ${prompt}`);
   };
-  const unable = !text || busy !== null;
+  const unable = !(image || (text && task !== "classify")) || busy !== null;
   return (
     <form className="row grow" onSubmit={submit}>
+      {task !== "text" && (
+        <Action line={image ? "attach off" : "attach"} className="attachment">
+          {image ? (
+            <>
+              <img alt={image.name} src={`data:image/jpeg;base64,${image.preview}`} /> ✕
+            </>
+          ) : (
+            "Attach image"
+          )}
+        </Action>
+      )}
+      {tiling && (
+        <label className="row" title="Also cut the image into tiles: more detail, many more tokens">
+          <input type="checkbox" checked={tiles} onChange={(event) => setTiles(event.target.checked)} /> tiles
+        </label>
+      )}
       <input
         className="grow mono"
         aria-label="Prompt"
-        placeholder="Type a prompt, and press Enter"
+        disabled={task === "classify"}
+        placeholder={task === "classify" ? "Attach or drop an image, and press Run" : "Type a prompt, and press Enter"}
         value={text}
         onChange={(event) => setText(event.target.value)}
       />
-      {status?.chat && (
+      {status?.chat && !image && (
         <label className="row" title="Send the prompt as a user's turn, through the chat template">
           <input type="checkbox" checked={chat} onChange={(event) => setChat(event.target.checked)} /> chat
         </label>
@@ -76,7 +108,7 @@ function PromptBox(): ReactNode {
           {busy.label}… Stop
         </Action>
       ) : (
-        <Action line={`generate ${prompt} --max_tokens ${tokens}`} disabled={unable}>
+        <Action line={`generate ${prompt} --max_tokens ${tokens}`} disabled={unable || task === "classify"}>
           Generate
         </Action>
       )}
@@ -108,6 +140,7 @@ export function Header(): ReactNode {
         ))}
       </nav>
       {live && <ModelPicker />}
+      {live && <CheckBadge />}
       {live ? (
         <PromptBox />
       ) : (

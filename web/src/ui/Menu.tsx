@@ -67,7 +67,7 @@ export function Menu(): ReactNode {
         <button type="button" onClick={askToConnect}>
           Connect to a server…
         </button>
-        <button type="button" onClick={() => document.querySelector<HTMLElement>("#replay-file")?.click()}>
+        <button type="button" onClick={() => document.querySelector<HTMLElement>("#file-picker")?.click()}>
           Open a replay…
         </button>
       </div>

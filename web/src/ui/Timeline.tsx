@@ -4,8 +4,9 @@ import { memo, type ReactNode, useEffect, useRef } from "react";
 
 import { dispatch } from "../commands";
 import { firstPosition } from "../commands/timeline";
-import { shorten, visible } from "../picture/text";
-import { familyOf, frameEnd, frameOf } from "../state/select";
+import { range } from "../picture/statistics";
+import { oneLine, shorten, visible } from "../picture/text";
+import { familyOf, frameEnd, frameOf, windowOf } from "../state/select";
 import type { Loaded } from "../state/store";
 import { Action, click } from "./controls";
 import { useFields, useSelect } from "./useFields";
@@ -17,6 +18,7 @@ const ICONS = {
   play: "M4 2v12l10-6z",
   pause: "M3 2h4v12H3zM9 2h4v12H9z",
 };
+const STRIP_TOKENS = 160;
 const SPEEDS = [0.25, 0.5, 1, 2, 4];
 
 const Icon = ({ name }: { name: keyof typeof ICONS }) => (
@@ -63,9 +65,9 @@ function Branches(): ReactNode {
             <Action line={`show ${number}`} pressed={number === current} className="grow mono clip">
               <span className="faint">
                 {parent === null ? `${number} original` : `${number} from ${parent} at token ${from}`} …
-                {tokens.slice(Math.max(0, from - 3), from).join("")}
+                {oneLine(tokens.slice(Math.max(0, from - 3), from))}
               </span>
-              {shorten(tokens.slice(from).join("").replaceAll("\n", "↵"), 140)}
+              {shorten(oneLine(tokens.slice(from)), 140)}
             </Action>
             {number !== current && (
               <Action
@@ -92,9 +94,10 @@ export function Timeline({ loaded: { info } }: { loaded: Loaded }): ReactNode {
     "busy",
   );
   const aligned = useSelect((state) => state.details.difference?.header.aligned);
+  const [first, stop] = windowOf(position, info.tokens.length, STRIP_TOKENS, STRIP_TOKENS / 4);
   const strip = useRef<HTMLDivElement>(null);
   useEffect(() => {
-    const [row, token] = [strip.current, strip.current?.children[position] as HTMLElement | undefined];
+    const [row, token] = [strip.current, strip.current?.querySelector<HTMLElement>(".focus")];
     if (!row || !token) return;
     const left = token.offsetLeft - row.scrollLeft;
     if (left < 60 || left > row.clientWidth - 160) row.scrollLeft = token.offsetLeft - row.clientWidth * 0.7;
@@ -151,17 +154,18 @@ export function Timeline({ loaded: { info } }: { loaded: Loaded }): ReactNode {
         <output className="mono faint">
           frame {frameOf(info, position)}/{info.n_frames - 1} · token {position}
         </output>
-        {connection !== "replay" && (
+        {connection !== "replay" && info.model.task !== "classify" && (
           <Action line={`branch ${position + 1}`} disabled={busy !== null}>
             Branch here
           </Action>
         )}
       </div>
       <div className="tokens" ref={strip}>
-        {info.tokens.map((text, at) => (
+        {first > 0 && <Token text={`(${first} more)`} position={first - 1} classes="more" line={moveTo(first - 1)} />}
+        {range(first, stop).map((at) => (
           <Token
             key={at}
-            text={text}
+            text={info.tokens[at] ?? ""}
             position={at}
             classes={classesAt(at)}
             line={at < info.n_positions ? moveTo(at) : null}

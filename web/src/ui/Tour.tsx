@@ -8,7 +8,7 @@ import { useFields } from "./useFields";
 
 export function Tour(): ReactNode {
   const { tourStep, loaded, connection, busy } = useFields("tourStep", "loaded", "connection", "busy");
-  if (tourStep === null || connection !== "open") return null;
+  if (tourStep === null || connection !== "open" || loaded?.info.model.task === "classify") return null;
   const steps = tourSteps({ loaded });
   const step = steps[tourStep - 1];
   return (

@@ -59,7 +59,8 @@ async def export_recording(
 @router.post("/export/python", response_class=PlainTextResponse)
 async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
     logged = {step.job.id for step in body.steps}
-    steps = [_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged] + body.steps
+    others = (_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged)
+    steps = [*filter(None, others), *body.steps]
     script = await asyncio.to_thread(lambda: write_script([_with_text(bench, step) for step in steps], body.readings))
     return PlainTextResponse(script, media_type="text/x-python")
 
@@ -109,14 +110,19 @@ async def _download(name: str, write: Callable[[Path], Sequence[str] | None]) ->
     )
 
 
-def _step_from_recipe(bench: Workbench, key: str) -> Step:
-    """For a recording that the tab didn't make: one run over its tokens has the same value at every position."""
+def _step_from_recipe(bench: Workbench, key: str) -> Step | None:
+    """For a recording that the tab didn't make: one run over its tokens has the same value at every position.
+
+    None if it has an image, whose file the server doesn't know.
+    """
     entry = bench.ring.get(key)
     if entry is None:
         raise NotFoundError(
             f"This server no longer has the recording {key}, and the tab's log doesn't say how it was made."
         )
     shape, recipe = entry.shape, entry.recipe
+    if recipe.media is not None:
+        return None
     edits = [EditSpec.model_validate(edit.to_dict()) for edit in recipe.edits]
     job = Run(id=key, prompt=list(recipe.token_ids[: recipe.n_positions]), edits=edits)
     return Step(model=shape.name, revision=shape.revision, dtype=shape.dtype, job=job)

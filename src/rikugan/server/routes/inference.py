@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from fastapi import APIRouter
+import asyncio
+
+from fastapi import APIRouter, Request
 
 from rikugan.server.jobs import max_tokens_of
-from rikugan.server.messages import InferenceState, RunBody
+from rikugan.server.messages import InferenceState, RunBody, UploadedImage
 from rikugan.server.routes import Bench
 
-router = APIRouter(prefix="/inference")
+router = APIRouter()
 
 
-@router.post("/run")
+@router.put("/images")
+async def upload_image(request: Request, bench: Bench) -> UploadedImage:
+    """The body is the image's file."""
+    return await asyncio.to_thread(bench.images.put, await request.body())
+
+
+@router.post("/inference/run")
 async def run(body: RunBody, bench: Bench) -> InferenceState:
     task = await bench.start(body)
     if not (max_tokens_of(body) is None if body.wait is None else body.wait):
@@ -20,13 +28,13 @@ async def run(body: RunBody, bench: Bench) -> InferenceState:
     return task.state()
 
 
-@router.get("/state")
+@router.get("/inference/state")
 async def state(bench: Bench) -> InferenceState:
     """Of the job that was asked for last."""
     return bench.state
 
 
-@router.post("/cancel")
+@router.post("/inference/cancel")
 async def cancel(bench: Bench, recording: str | None = None) -> InferenceState:
     """Stop one job, or all. A generation keeps the tokens that it has."""
     bench.worker.cancel(recording)

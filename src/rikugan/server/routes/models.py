@@ -48,6 +48,12 @@ async def models(bench: Bench) -> list[ModelEntry]:
     ]
 
 
+@router.post("/models/check")
+async def check(bench: Bench) -> Status:
+    await bench.host.run_check().wait()
+    return bench.status()
+
+
 @router.post("/models/unload")
 async def unload(bench: Bench) -> Status:
     """Cancel every job and free the model. Its recordings stay viewable."""

@@ -78,6 +78,13 @@ async def inspect_neuron(
     return await _inspect(bench, recording, Unit(kind="neuron", layer=layer, index=index), position)
 
 
+@router.get("/inspect/expert/{layer}/{index}")
+async def inspect_expert(
+    layer: int, index: int, bench: Bench, recording: str | None = None, position: int | None = None
+) -> Inspection:
+    return await _inspect(bench, recording, Unit(kind="expert", layer=layer, index=index), position)
+
+
 @router.get("/inspect/edge/{layer}/{head}/{key}")
 async def inspect_edge(
     layer: int, head: int, key: int, bench: Bench, recording: str | None = None, position: int | None = None

@@ -58,7 +58,9 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
   const found = details.inspection && unitName(details.inspection.unit) === unitName(unit) ? details.inspection : null;
   const part = unitName(unit.kind === "edge" ? { ...unit, kind: "head" } : unit);
   const waiting =
-    unit.kind === "edge" && unit.key > position ? "The token in focus comes before this edge's key." : "Reading…";
+    unit.kind === "edge" && unit.key > position && info.model.task === "text"
+      ? "The token in focus comes before this edge's key."
+      : "Reading…";
   const connections = found?.connections;
   return (
     <div className="inspector" role="region" aria-label="Inspector">
@@ -113,7 +115,7 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
       {found?.note && <section className="faint">{found.note}</section>}
       {connections && (
         <>
-          <section aria-label="Direct effect on the logits">
+          <section aria-label="Direct effect on the logits" hidden={!connections.promoted.length}>
             <header>
               <h2>Direct effect on the logits</h2>
             </header>

@@ -7,6 +7,7 @@ import { visible } from "../../picture/text";
 import { ChartView } from "../../ui/ChartView";
 import { useFields } from "../../ui/useFields";
 import { Edits } from "./Edits";
+import { ImageGrid } from "./ImageGrid";
 import { Inspector } from "./Inspector";
 import { Starters } from "./Starters";
 
@@ -19,9 +20,18 @@ export function Panel(): ReactNode {
   return (
     <>
       {named("predictions").map((chart) => (
-        <ChartView key={chart.name} chart={chart} title={`Next token after ${visible(loaded.info.tokens[position])}`} />
+        <ChartView
+          key={chart.name}
+          chart={chart}
+          title={
+            loaded.info.model.task === "classify"
+              ? "Class"
+              : `Next token after ${visible(loaded.info.tokens[position])}`
+          }
+        />
       ))}
       <Edits />
+      {loaded.info.image && <ImageGrid loaded={loaded} image={loaded.info.image} />}
       {named("layers", "stream").map((chart) => (
         <ChartView key={chart.name} chart={chart} />
       ))}

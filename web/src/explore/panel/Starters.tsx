@@ -3,9 +3,9 @@
 import type { ReactNode } from "react";
 
 import { EXAMPLES } from "../../commands/guidance";
-import { quote, shorten } from "../../picture/text";
+import { oneLine, quote, shorten } from "../../picture/text";
 import { Action } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { useFields, useSelect } from "../../ui/useFields";
 
 const RUNS_SHOWN = 8;
 
@@ -18,9 +18,10 @@ export function Starters(): ReactNode {
     replays,
     compare,
   } = useFields("runs", "run", "connection", "omitted", "replays", "compare");
+  const readsText = useSelect((state) => state.status?.model?.task !== "classify");
   return (
     <>
-      {connection !== "replay" && (
+      {connection !== "replay" && readsText && (
         <section aria-label="Examples">
           <header>
             <h2>Try an example</h2>
@@ -46,7 +47,7 @@ export function Starters(): ReactNode {
               <div className="row run" key={number}>
                 <Action line={`show ${number}`} pressed={number === current} className="grow mono">
                   {number} {parent === null ? "" : `↳${parent} …`}
-                  {shorten(tokens.slice(at ?? 0).join(""), 60)}
+                  {shorten(oneLine(tokens.slice(at ?? 0)), 60)}
                 </Action>
                 {number !== current && (
                   <Action line={compare === number ? "compare off" : `compare ${number}`} pressed={compare === number}>

@@ -6,7 +6,7 @@ import { type ReactNode, useEffect, useLayoutEffect, useMemo, useState } from "r
 import { attentionScale, differenceOf, heatScale, neuronScale, streamScale } from "../../picture/scales";
 import type { Batch } from "../../source/source";
 import { plannedLength, predictionsAt } from "../../state/select";
-import type { Loaded } from "../../state/store";
+import type { Details, Loaded, View } from "../../state/store";
 import { useFields } from "../../ui/useFields";
 import { neuronsPicture, sourcesPicture } from "./blockPicture";
 import { cutPicture } from "./cutPicture";
@@ -46,7 +46,19 @@ const around = (side: -1 | 0 | 1, layers: number) => (): Placement => {
   };
 };
 
-export function Pictures({ loaded, width }: { loaded: Loaded; width: number }): ReactNode {
+/** A batch of another layer or model would be a wrong picture; one of an earlier state is only briefly late. */
+const ofLayer = (batch: Batch | undefined, { info }: Loaded, layer: number) =>
+  batch?.query?.layer === layer && batch.header.model === info.model.id ? batch : undefined;
+
+function microBatch(details: Details, loaded: Loaded, { block, head, layer }: View): Batch | undefined {
+  return ofLayer(
+    block === "mlp" ? details.neurons : details.sources?.query?.head === head ? details.sources : undefined,
+    loaded,
+    layer,
+  );
+}
+
+function WholeModel({ loaded, width }: { loaded: Loaded; width: number }): ReactNode {
   const { position, view, display, details, selection, highlights, busy } = useFields(
     "position",
     "view",
@@ -56,46 +68,77 @@ export function Pictures({ loaded, width }: { loaded: Loaded; width: number }): 
     "highlights",
     "busy",
   );
-  const { info } = loaded;
-  const { layer, level, block, head, cut } = view;
-  const [layers, difference, predictions] = [
-    info.model.n_layers,
-    differenceOf(loaded, details.difference),
-    predictionsAt({ loaded, position, details }),
-  ];
-  const planned = plannedLength(info, busy);
+  const { layer, level, cut } = view;
+  const [layers, planned] = [loaded.info.model.n_layers, plannedLength(loaded.info, busy)];
+  const [difference, stream] = [differenceOf(loaded, details.difference), ofLayer(details.stream, loaded, layer)];
+  const predictions = predictionsAt({ loaded, position, details });
 
   const model = useMemo((): ModelInputs => {
     const scale = heatScale(loaded, difference, display);
-    return { loaded, difference, predictions, scale, position, planned, width, selection, highlights };
-  }, [loaded, difference, display, predictions, position, planned, width, selection, highlights]);
-  const pieces = useMemo(
-    () => [
-      tokensEnd(model),
-      storeys(model, 0, layer),
-      storeys(model, layer, layer + 1),
-      storeys(model, layer + 1, layers),
-      predictionsEnd(model),
-    ],
+    return { loaded, difference, scale, position, planned, width, selection, highlights };
+  }, [loaded, difference, display, position, planned, width, selection, highlights]);
+  const [tokens, below, at, above] = useMemo(
+    () =>
+      [
+        tokensEnd(model),
+        storeys(model, 0, layer),
+        storeys(model, layer, layer + 1),
+        storeys(model, layer + 1, layers),
+      ] as const,
     [model, layer, layers],
   );
-
-  // A batch of another layer or model would be a wrong picture; one of an earlier state is only briefly late.
-  const current = (batch: Batch | undefined) =>
-    batch?.query?.layer === layer && batch.header.model === info.model.id ? batch : undefined;
-  const [attention, mlp, stream] = [current(details.attention), current(details.mlp), current(details.stream)];
-  const micro = current(
-    block === "mlp" ? details.neurons : details.sources?.query?.head === head ? details.sources : undefined,
+  const output = useMemo(() => predictionsEnd(model, predictions), [model, predictions]);
+  const plane = useMemo(
+    () => (stream && cut !== null ? cutPicture(model, stream, streamScale(loaded, cut, difference, display)) : EMPTY),
+    [model, stream, loaded, cut, difference, display],
   );
+
+  // The layer stays until there is something to show in its place.
+  const detail =
+    ofLayer(details.mlp, loaded, layer) ??
+    ofLayer(details.attention, loaded, layer) ??
+    microBatch(details, loaded, view);
+  return (
+    <>
+      <Drawn picture={tokens} place={around(-1, layers)} />
+      <Drawn picture={below} place={around(-1, layers)} />
+      <Drawn
+        picture={at}
+        place={level > 1 && !detail ? () => ({ opacity: 1, y: 0, active: false }) : around(0, layers)}
+      />
+      <Drawn picture={above} place={around(1, layers)} />
+      <Drawn picture={output} place={around(1, layers)} />
+      <Drawn picture={plane} place={() => ({ opacity: fades.cut, y: 0, active: fades.cut > 0.5 })} />
+    </>
+  );
+}
+
+function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
+  const {
+    position: focus,
+    view,
+    display,
+    details,
+    selection,
+    highlights,
+  } = useFields("position", "view", "display", "details", "selection", "highlights");
+  const [{ info }, { layer, level, block }] = [loaded, view];
+  const [attention, mlp, micro] = [
+    ofLayer(details.attention, loaded, layer),
+    ofLayer(details.mlp, loaded, layer),
+    microBatch(details, loaded, view),
+  ];
+  const routed = Boolean(info.model.layers[layer]?.n_experts);
+  // At other levels this picture only fades, so scrubbing needn't build it again.
+  const position = level === 2 ? focus : ((attention ?? mlp)?.header.seq_position ?? 0);
+
   const opened = useMemo(() => {
     const comparing = Boolean((attention ?? mlp)?.query?.against);
     const heads = attention
       ? { batch: attention, scale: attentionScale(display, comparing, display.zScoredAttention) }
       : null;
-    const neurons =
-      mlp && (!attention || mlp.header.start === attention.header.start)
-        ? { batch: mlp, scale: neuronScale(display, comparing) }
-        : null;
+    const inStep = !attention || mlp?.header.start === attention.header.start;
+    const neurons = mlp && inStep ? { batch: mlp, scale: neuronScale(display, comparing, routed) } : null;
     return layerPicture({
       info,
       layer,
@@ -107,30 +150,19 @@ export function Pictures({ loaded, width }: { loaded: Loaded; width: number }): 
       attention: heads,
       mlp: neurons,
     });
-  }, [info, layer, block, position, display, selection, highlights, attention, mlp]);
+  }, [info, layer, block, position, display, selection, highlights, attention, mlp, routed]);
   const inside = useMemo(() => {
     if (!micro) return EMPTY;
     const [comparing, common] = [Boolean(micro.query?.against), { info, batch: micro, selection, highlights }];
     return block === "mlp"
-      ? neuronsPicture({ ...common, scale: neuronScale(display, comparing) })
+      ? neuronsPicture({ ...common, scale: neuronScale(display, comparing, routed) })
       : sourcesPicture({ ...common, scale: attentionScale(display, comparing) });
-  }, [micro, info, block, display, selection, highlights]);
-  const plane = useMemo(
-    () => (stream && cut !== null ? cutPicture(model, stream, streamScale(loaded, cut, difference, display)) : EMPTY),
-    [model, stream, loaded, cut, difference, display],
-  );
+  }, [micro, info, block, display, selection, highlights, routed]);
 
-  // The coarser level stays until the finer one has something to show.
-  const y = layerCentre(layer, layers);
+  const y = layerCentre(layer, info.model.n_layers);
   const microShare = () => (micro ? fades.micro : 0);
-  const waiting = level > 1 && !opened.labels.length && !micro;
-  const middle = waiting ? () => ({ opacity: 1, y: 0, active: false }) : around(0, layers);
-  const places = [around(-1, layers), around(-1, layers), middle, around(1, layers), around(1, layers)];
   return (
     <>
-      {pieces.map((picture, index) => (
-        <Drawn key={index} picture={picture} place={places[index] ?? middle} />
-      ))}
       <Drawn
         picture={opened}
         place={() => ({
@@ -140,7 +172,13 @@ export function Pictures({ loaded, width }: { loaded: Loaded; width: number }): 
         })}
       />
       <Drawn picture={inside} place={() => ({ opacity: fades.micro, y, active: fades.micro > 0.5 })} />
-      <Drawn picture={plane} place={() => ({ opacity: fades.cut, y: 0, active: fades.cut > 0.5 })} />
     </>
   );
 }
+
+export const Pictures = ({ loaded, width }: { loaded: Loaded; width: number }): ReactNode => (
+  <>
+    <WholeModel loaded={loaded} width={width} />
+    <OpenedLayer loaded={loaded} />
+  </>
+);

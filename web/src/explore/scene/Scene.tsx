@@ -20,7 +20,7 @@ import { renderStats } from "./stats";
 const LONGEST_WAIT_MS = 3000;
 
 function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTMLCanvasElement | null> }): ReactNode {
-  const { gl, camera, size, invalidate, advance } = useThree();
+  const { gl, camera, size, invalidate, advance, get } = useThree();
   const rig = useRef<Rig | null>(null);
   const waiting = useRef<(() => void)[]>([]);
   const width = modelWidth({ ...size, zoom: pageZoom() });
@@ -31,11 +31,13 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
       watchPointer(gl.domElement, camera, own),
       store.subscribe((state, before) => state.flights !== before.flights && own.fly(true)),
     ];
+    // It asks for no frame of its own. The delay lets React commit the change, and a hidden tab draws no frames.
     lent.settled = () =>
       new Promise((resolve) => {
-        // A hidden tab draws no frames. The short delay lets React commit the change first.
         setTimeout(resolve, document.hidden ? 0 : LONGEST_WAIT_MS);
-        setTimeout(() => (waiting.current.push(resolve), invalidate()));
+        setTimeout(() =>
+          get().internal.frames > 0 || !renderStats.frames ? waiting.current.push(resolve) : resolve(),
+        );
       });
     lent.screenshot = () => {
       advance(performance.now());
@@ -46,7 +48,7 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
       stops.forEach((stop) => stop());
       own.controls.dispose();
     };
-  }, [gl, camera, invalidate, advance, overlay]);
+  }, [gl, camera, invalidate, advance, get, overlay]);
 
   useEffect(() => {
     if (overlay.current)

@@ -5,6 +5,7 @@ import { largest } from "../../picture/statistics";
 import { number, shorten, signed, visible } from "../../picture/text";
 import type { RecordingInfo } from "../../source/messages.generated";
 import type { Batch } from "../../source/source";
+import { mlpUnit } from "../../state/select";
 import { MICRO, type Point } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, unitOf } from "./picture";
 
@@ -19,6 +20,9 @@ const SOURCES = 20;
 const [LEFT, BOTTOM, TOP] = [-MICRO.width / 2, -MICRO.height / 2, MICRO.height / 2];
 const STREAM_Y = TOP - 0.15;
 const LIFT = 0.03;
+
+const before = ({ model }: RecordingInfo, layer: number) =>
+  model.layers[layer]?.rescaled ? ", before the block rescales it" : "";
 
 function part({ header, data }: Batch, index: number): Float32Array {
   const width = header.shape[1] ?? 0;
@@ -47,7 +51,9 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
   ];
   const [activations, scores, contributions] = [part(batch, 0), part(batch, 1), part(batch, 2)];
   const [count, room] = [activations.length, MICRO.height * 0.64];
-  const across = Math.min(count, Math.ceil(Math.sqrt((count * MICRO.width) / room) / 8) * 8);
+  const kind = mlpUnit(info.model.layers[layer]);
+  const drawn = kind === "expert" ? activations : scores;
+  const across = Math.ceil(Math.sqrt((count * MICRO.width) / room) / 8) * 8;
   const [rows, cell] = [Math.ceil(count / across), MICRO.width / across];
   const centre = (neuron: number): Point => [
     LEFT + ((neuron % across) + 0.5) * cell,
@@ -55,20 +61,20 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
     LIFT,
   ];
   const hit = (neuron: number): Hit => ({
-    title: `neuron ${layer} ${neuron}`,
+    title: `${kind} ${layer} ${neuron}`,
     lines: [
       `token ${position}  ${visible(info.tokens[position])}`,
-      `${comparing ? "change" : "activation"} ${number(activations[neuron])}   z ${signed(scores[neuron] ?? NaN, 3)}`,
+      `${comparing ? "change" : kind === "expert" ? "routing weight" : "activation"} ${number(activations[neuron])}   z ${signed(scores[neuron] ?? NaN, 3)}`,
       `${comparing ? "change in " : ""}contribution ${number(contributions[neuron])}`,
     ],
-    unit: unitOf("neuron", layer, neuron),
+    unit: unitOf(kind, layer, neuron),
     position,
     block: "mlp",
   });
 
   const picture = emptyPicture();
   picture.sheets.push({
-    cells: paint(across, rows, scale, (column, row) => scores[row * across + column]),
+    cells: paint(across, rows, scale, (column, row) => drawn[row * across + column]),
     quads: [
       {
         origin: [LEFT, BOTTOM, 0],
@@ -82,7 +88,7 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
     hit: (column, row) => (row * across + column < count ? hit(row * across + column) : null),
   });
   const { shapes, labels } = picture;
-  const shown = largest(contributions, EDGES).filter((neuron) => markOf(scale, scores[neuron] ?? NaN) >= Mark.clipped);
+  const shown = largest(contributions, EDGES).filter((neuron) => markOf(scale, drawn[neuron] ?? NaN) >= Mark.clipped);
   const most = Math.abs(contributions[shown[0] ?? 0] ?? 1);
   shown
     .sort((a, b) => (a % across) - (b % across))
@@ -91,10 +97,10 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
       shapes.ribbon(
         rising(centre(neuron), x),
         0.008 + (0.06 * Math.abs(size)) / most,
-        colourOf(scale, scores[neuron] ?? 0),
+        colourOf(scale, drawn[neuron] ?? 0),
         () => hit(neuron),
       );
-      shapes.disc(centre(neuron), Math.max(cell * 0.62, 0.05), colourOf(scale, scores[neuron] ?? 0), () => hit(neuron));
+      shapes.disc(centre(neuron), Math.max(cell * 0.46, 0.06), colourOf(scale, drawn[neuron] ?? 0), () => hit(neuron));
       const place = { at: [x, STREAM_Y, LIFT] as Point, backed: true, priority: 2 + Math.abs(size) / most };
       labels.push(
         { ...place, text: `#${neuron}`, offset: [0, 16] },
@@ -102,9 +108,9 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
       );
     });
   for (const unit of [...highlights, ...(selection ? [selection] : [])].filter(
-    (each) => each.kind === "neuron" && each.layer === layer,
+    (each) => each.kind === kind && each.layer === layer,
   )) {
-    const [[x, y], reach, chosen] = [centre(unit.index), cell * 0.7, unit === selection];
+    const [[x, y], reach, chosen] = [centre(unit.index), cell * 0.5 + 0.03, unit === selection];
     shapes.outline(
       x - reach,
       y - reach,
@@ -125,13 +131,16 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
     });
   }
   labels.push({
-    text: `neuron 0 is at the bottom left; ${across} to a row, ${count} in all`,
+    text: `${kind} 0 is at the bottom left; ${across} to a row, ${count} in all`,
     at: [0, BOTTOM, 0],
     offset: [0, 14],
   });
+  const routing = `${comparing ? "Change in where" : "Where"} layer ${layer} routes ${shorten(visible(info.tokens[position]), 14)}: each expert's weight`;
   drawStream(
     picture,
-    `${comparing ? "Change in what" : "What"} layer ${layer}'s neurons write at ${shorten(visible(info.tokens[position]), 14)}: ‖activation × W_out‖`,
+    kind === "expert"
+      ? routing
+      : `${comparing ? "Change in what" : "What"} layer ${layer}'s neurons write at ${shorten(visible(info.tokens[position]), 14)}: ‖activation × W_out‖${before(info, layer)}`,
   );
   return picture;
 }
@@ -140,9 +149,14 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
   const { info, batch, scale } = inputs;
   const [layer, head, position] = [batch.query?.layer ?? 0, batch.query?.head ?? 0, batch.query?.position ?? 0];
   const [weights, contributions, comparing] = [part(batch, 0), part(batch, 1), Boolean(batch.query?.against)];
+  const reach =
+    Math.max(
+      position,
+      weights.findLastIndex((weight) => weight !== -Infinity),
+    ) + 1;
   const keys =
-    position < SOURCES
-      ? Array.from({ length: position + 1 }, (_, key) => key)
+    reach <= SOURCES
+      ? Array.from({ length: reach }, (_, key) => key)
       : largest(contributions, SOURCES).sort((a, b) => a - b);
   const most = Math.abs(contributions[largest(contributions, 1)[0] ?? 0] ?? 0) || 1;
   const pitch = Math.min(1.2, MICRO.width / Math.max(1, keys.length));
@@ -194,10 +208,10 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
         priority: 2 + share,
       });
   });
-  const which = position < SOURCES ? "" : `, the ${keys.length} largest`;
+  const which = reach <= SOURCES ? "" : `, the ${keys.length} largest`;
   drawStream(
     picture,
-    `${comparing ? "Change in what" : "What"} head ${layer}.${head} copies to ${shorten(visible(info.tokens[position]), 14)}: ‖weight × v W_O‖${which}`,
+    `${comparing ? "Change in what" : "What"} head ${layer}.${head} copies to ${shorten(visible(info.tokens[position]), 14)}: ‖weight × v W_O‖${before(info, layer)}${which}`,
   );
   return picture;
 }

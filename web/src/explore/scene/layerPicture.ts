@@ -5,7 +5,7 @@ import { range, strongest } from "../../picture/statistics";
 import { number, shorten, signed, visible } from "../../picture/text";
 import type { RecordingInfo } from "../../source/messages.generated";
 import type { Batch } from "../../source/source";
-import { frameEnd } from "../../state/select";
+import { frameEnd, mlpUnit } from "../../state/select";
 import type { Display, View } from "../../state/store";
 import { OPENED, type Point } from "./layout";
 import {
@@ -71,7 +71,7 @@ export function layerPicture(inputs: LayerInputs): Picture {
     picture.labels.push({
       text,
       at: [0, TOP, 0],
-      offset: [0, -12 - 16 * row],
+      offset: [0, -4 - 16 * row],
       tone: "text",
       priority: 9,
       backed: true,
@@ -82,8 +82,12 @@ export function layerPicture(inputs: LayerInputs): Picture {
 
   const [start, stop] = [header.start, header.start + (header.shape.at(-2) ?? 0)];
   const earlier = attention && start > 0 ? [{ from: 0, to: 1 }, ...(start > 1 ? [{ from: 1, to: start }] : [])] : [];
+  // Where attention looks both ways, the tokens after the window get a column too.
+  const keys = header.shape.at(-1) ?? 0;
+  const looksAhead = attention?.batch.data.some((value, at) => value !== -Infinity && at % keys >= stop);
+  const later = looksAhead ? [{ from: stop, to: keys }] : [];
   const stage = new Stage(
-    [...earlier, ...range(start, stop).map((from) => ({ from, to: from + 1 }))],
+    [...earlier, ...range(start, stop).map((from) => ({ from, to: from + 1 })), ...later],
     attention ? 4.2 : RIGHT,
   );
   const split = attention && mlp ? TOP - 3.3 : attention ? TOP : BOTTOM;
@@ -119,7 +123,7 @@ function drawHeads(
   const { info, layer, position, display } = inputs;
   const { header, data } = shown.batch;
   const [heads = 0, queries = 0, keys = 0] = header.shape;
-  const firstQuery = stage.columns.length - queries;
+  const firstQuery = stage.columnOf(header.start);
   const weight = (head: number, query: number, column: number): number => {
     const { from, to } = stage.columns[column] ?? { from: 0, to: 0 };
     const row = data
@@ -190,7 +194,11 @@ function drawHeads(
     const arcs = range(0, queries)
       .filter(exists)
       .flatMap((query) => stage.columns.map((_, column) => ({ query, column, value: weight(head, query, column) })));
-    const faded = ({ column }: { column: number }) => display.dimSink && stage.columns[column]?.to === 1;
+    // An arc to a summed column says little, and would drown the rest. The matrix has its value.
+    const faded = ({ column }: { column: number }) => {
+      const { from = 0, to = 0 } = stage.columns[column] ?? {};
+      return to > from + 1 || (display.dimSink && from === 0);
+    };
     const visibleArcs = arcs.filter(
       ({ value }) => markOf(shown.scale, drawn(value)) >= Mark.clipped && Math.abs(value) > 1e-3,
     );
@@ -272,20 +280,27 @@ function drawMlp(
   const { header, data } = shown.batch;
   const [count = 0, neurons = 0] = header.shape;
   const perBand = Math.ceil(neurons / ((TOP - bottom) * BANDS_PER_UNIT));
-  const [bands, left] = [Math.ceil(neurons / perBand), stage.right - count * stage.cell];
+  const [bands, left] = [Math.ceil(neurons / perBand), stage.x(stage.columnOf(header.start)) - stage.cell / 2];
+  const kind = mlpUnit(info.model.layers[layer]);
   const find = (column: number, band: number) => {
     if (header.start + column > frameEnd(info, position)) return null;
     const zScore = (neuron: number) =>
       ((data[column * neurons + neuron] ?? NaN) - (header.mean ?? 0)) / (header.std || 1);
-    const neuron = strongest(band * perBand, Math.min(neurons, (band + 1) * perBand), zScore);
+    const drawn = kind === "expert" ? (at: number) => data[column * neurons + at] ?? NaN : zScore;
+    const neuron = strongest(band * perBand, Math.min(neurons, (band + 1) * perBand), drawn);
     return { neuron, z: zScore(neuron), value: data[column * neurons + neuron] };
   };
   picture.sheets.push({
-    cells: paint(count, bands, shown.scale, (column, band) => find(column, band)?.z ?? null),
+    cells: paint(
+      count,
+      bands,
+      shown.scale,
+      (column, band) => find(column, band)?.[kind === "expert" ? "value" : "z"] ?? null,
+    ),
     quads: [
       {
         origin: stage.at(left, bottom),
-        across: [stage.right - left, 0, 0],
+        across: [count * stage.cell, 0, 0],
         up: [0, TOP - bottom, stage.z(TOP) - stage.z(bottom)],
         columns: [0, count],
         rows: [0, bands],
@@ -296,13 +311,13 @@ function drawMlp(
       if (!found) return null;
       const lines = [
         `token ${at}  ${visible(info.tokens[at])}`,
-        `${header.aligned ? "change" : "activation"} ${number(found.value)}   z ${signed(found.z, 3)}`,
-        ...(perBand > 1 ? [`the largest of the ${perBand} neurons in this band`] : []),
+        `${header.aligned ? "change" : kind === "expert" ? "routing weight" : "activation"} ${number(found.value)}   z ${signed(found.z, 3)}`,
+        ...(perBand > 1 ? [`the largest of the ${perBand} ${kind}s in this band`] : []),
       ];
       return {
-        title: `neuron ${layer} ${found.neuron}`,
+        title: `${kind} ${layer} ${found.neuron}`,
         lines,
-        unit: unitOf("neuron", layer, found.neuron),
+        unit: unitOf(kind, layer, found.neuron),
         position: at,
         block: "mlp",
       };
@@ -318,7 +333,7 @@ function drawMlp(
     offset: [-6, 0] as const,
   });
   labels.push(beside("0", heightOf(0) + 0.15), beside(String(neurons - 1), heightOf(neurons - 1)), {
-    ...beside("MLP", (bottom + TOP) / 2),
+    ...beside(kind === "expert" ? "experts" : "MLP", (bottom + TOP) / 2),
     tone: "text",
   });
   const focus = stage.columnOf(position);
@@ -327,7 +342,7 @@ function drawMlp(
     shapes.ribbon([stage.at(x, bottom, 0.02), stage.at(x, TOP, 0.02)], 0.035, COLOUR.accent);
   }
   for (const unit of [...highlights, ...(selection ? [selection] : [])].filter(
-    (each) => each.kind === "neuron" && each.layer === layer,
+    (each) => each.kind === kind && each.layer === layer,
   )) {
     const [y, chosen] = [heightOf(unit.index), unit === selection];
     shapes.triangle(

@@ -21,7 +21,7 @@ export interface Viewport {
 }
 
 /** Pixels kept free for labels: left, right, top, bottom. */
-const MARGINS = { 1: [62, 168, 52, 74], 2: [52, 16, 56, 74], 3: [40, 40, 66, 74] } as const;
+const MARGINS = { 1: [74, 164, 52, 74], 2: [52, 16, 56, 74], 3: [40, 40, 66, 74] } as const;
 
 function usable({ width, height, zoom }: Viewport, level: View["level"]): [number, number] {
   const [left, right, top, bottom] = MARGINS[level];

@@ -7,7 +7,7 @@ import { moments, range } from "../../picture/statistics";
 import { number, percent, shorten, signed, unitName, visible } from "../../picture/text";
 import type { Candidate } from "../../source/messages.generated";
 import type { Batch } from "../../source/source";
-import { frameEnd, heatAt, MODEL_WINDOW, windowOf } from "../../state/select";
+import { frameEnd, heatAt, inMlp, MODEL_WINDOW, windowOf } from "../../state/select";
 import type { Loaded } from "../../state/store";
 import { MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, type Quad, unitOf } from "./picture";
@@ -15,7 +15,7 @@ import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Pictur
 export interface ModelInputs extends Marks {
   loaded: Loaded;
   difference: Batch | undefined;
-  predictions: Candidate[] | null;
+
   scale: Scale;
   position: number;
   /** How many positions there will be, so that the columns hold still while tokens arrive. */
@@ -127,14 +127,14 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
       [top - inset, top - inset + reach],
     ] as const) {
       shapes.ribbon(
-        curve([edge, atSlab, 0], [edge + 2, atSlab, 0], [spine - 0.5, atSlab, 0], [spine, atSpine, 0], 6),
+        curve([edge, atSlab, 0], [edge + 2, atSlab, 0], [spine - 0.5, atSlab, 0], [spine, atSpine, 0], 4),
         line * 0.8,
         COLOUR.pipe,
       );
     }
     const mark = markFor(
       inputs,
-      (unit) => unit.layer === layer && (unit.kind === "layer" || (unit.kind === "neuron") === (slab.block === "mlp")),
+      (unit) => unit.layer === layer && (unit.kind === "layer" || inMlp(unit) === (slab.block === "mlp")),
     );
     if (mark) shapes.outline(-edge, bottom, edge, top, 0.02, line * 1.2, mark);
     if (layer === layers - 1) {
@@ -204,7 +204,7 @@ export function tokensEnd(inputs: ModelInputs, y = 0, z = 0): Picture {
 }
 
 /** The output end: what the model predicts after the token in focus. */
-export function predictionsEnd({ predictions, width, loaded, position }: ModelInputs): Picture {
+export function predictionsEnd({ width, loaded, position }: ModelInputs, predictions: Candidate[] | null): Picture {
   const picture = emptyPicture();
   const [x, top] = [spineLeft(width) + SPINE_WIDTH / 2, MODEL_HEIGHT];
   const tip: Point = [x + 2.6, top + 1.3, 0];
@@ -216,7 +216,7 @@ export function predictionsEnd({ predictions, width, loaded, position }: ModelIn
     COLOUR.accent,
   );
   const place = (row: number) => ({ at: tip, align: "left" as const, offset: [18, row * 21] as const, priority: 5 });
-  const chosen = loaded.info.token_ids[position + 1];
+  const chosen = loaded.info.model.task === "classify" ? null : loaded.info.token_ids[position + 1];
   predictions?.slice(0, 5).forEach(({ id, token, prob }, row) => {
     const text = `${percent(prob).padStart(6)} ${shorten(visible(token), 12)}`;
     picture.labels.push({ ...place(row), text, bar: prob, tone: id === chosen ? "accent" : "text" });

@@ -1,0 +1,78 @@
+"""Reading an image as people save them: any mode, with or without transparency, turned upright by its EXIF tag."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+
+from rikugan.core.errors import PromptError
+
+MOST_PIXELS = 150_000_000
+_PREVIEW_SIDE = 512
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+
+def read_image(source: Any) -> Image.Image:
+    """A path, a file's bytes, a PIL image, or an array of bytes [height, width(, channel)], as RGB."""
+    name = str(source) if isinstance(source, str | os.PathLike) else "The image"
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = _open(source)
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            return _as_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        raise PromptError(f"{name} has more than {MOST_PIXELS // 10**6} million pixels. Scale it down.") from None
+    except PromptError:
+        raise
+    except FileNotFoundError:
+        raise PromptError(f"There is no image {name}. Give a file on this machine: nothing is downloaded.") from None
+    except UnidentifiedImageError:
+        raise PromptError(f"{name} is damaged, or in none of these formats: {', '.join(_FORMATS)}.") from None
+    except (OSError, ValueError, SyntaxError, TypeError) as error:
+        raise PromptError(f"{name} can't be read as an image ({error}). Copy or save it again.") from error
+
+
+def preview(image: Image.Image) -> str:
+    small, buffer = ImageOps.contain(image, (_PREVIEW_SIDE, _PREVIEW_SIDE)), io.BytesIO()
+    small.save(buffer, "JPEG", quality=85)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def sample_image() -> Image.Image:
+    """Something to show a model when the user has brought nothing: a ball under a sky."""
+    image = ImageOps.colorize(Image.linear_gradient("L").resize((112, 84)), "#3b78c4", "#d6ecff")
+    drawing = ImageDraw.Draw(image)
+    drawing.rectangle((0, 62, 112, 84), fill="#4c9a3f")
+    drawing.ellipse((52, 30, 92, 70), fill="#e2462f")
+    return image
+
+
+def _open(source: Any) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8:
+        return Image.fromarray(source)
+    if not isinstance(source, bytes | str | os.PathLike):
+        raise PromptError(f"An image is one path, PIL image, uint8 array or file's bytes, not {type(source).__name__}.")
+    data = source if isinstance(source, bytes) else Path(source).expanduser().read_bytes()
+    Image.init()
+    return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these to white
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        most = float(values.max())
+        full = 65535 if image.mode.startswith("I;16") else next((top for top in (1, 255, 65535) if most <= top), most)
+        image = Image.fromarray((values * (255 / full)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:  # on white, as a viewer shows it, not on whatever colour the hidden pixels have
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,40 @@
+"""How much memory a checkpoint will take, from its config alone, before anything large is downloaded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rikugan.core.files import size_text
+from rikugan.core.memory import free_memory
+
+
+@dataclass(frozen=True, repr=False)
+class Estimate:
+    what: str
+    n_bytes: int
+    free_bytes: int
+    advice: str
+
+    @property
+    def fits(self) -> bool:
+        return self.n_bytes <= self.free_bytes
+
+    def __repr__(self) -> str:
+        verdict = "" if self.fits else f" {self.advice}"
+        needed, free = size_text(self.n_bytes), size_text(self.free_bytes)
+        return f"{self.what} would take about {needed}, and {free} is free.{verdict}"
+
+
+def weights_estimate(
+    name: str, auto_class: Any, config: Any, dtype: torch.dtype, device: torch.device, **options: Any
+) -> Estimate:
+    with torch.device("meta"):
+        count = sum(weight.numel() for weight in auto_class.from_config(config, **options).parameters())
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    halved = f"dtype='bfloat16' would take {size_text(2 * count)}; " * (dtype.itemsize > 2)
+    advice = f"{halved}device_map='auto' with offload_folder= spreads it over every device and the disk."
+    what = f"{name} in {str(dtype).removeprefix('torch.')} on {device}"
+    return Estimate(what, count * dtype.itemsize, free, advice)
