@@ -109,7 +109,7 @@ def render(key: str, rec: Recording, query: ViewQuery, against: Recording | None
         header.info = recording_info(key, rec, with_image=positions[0] == 0)
         header.predictions = candidates(rec, range(max(positions[0], rec.prompt_length - 1), positions[-1] + 1))
     elif query.view == "predictions":
-        header.predictions = candidates(rec, positions, TOP)
+        header.predictions = candidates(rec, positions if query.stop is None else _span(rec, query), TOP)
     data = _normalize(
         data, header, rec, site, with_moments=query.view == "mlp" or (query.view == "attention" and query.head is None)
     )
@@ -130,7 +130,13 @@ def _positions(rec: Recording, query: ViewQuery, view: _View) -> range:
     if view.position_axis is None:
         position = length - 1 if query.position is None else index_in(query.position, length, "position")
         return range(position, position + 1)
+    return _span(rec, query)
+
+
+def _span(rec: Recording, query: ViewQuery) -> range:
+    length = rec.n_positions
     stop = length if query.stop is None else query.stop
+
     if not query.start < stop <= length:
         raise ArgumentError(f"Positions {query.start} to {stop} are not a range within this recording's {length}.")
     return range(query.start, stop)

@@ -121,33 +121,39 @@ function legend(scale: Scale, x: number, y: number, height: number): string {
   ].join("");
 }
 
+const drawnCells = new WeakMap<Float32Array, { style: string; markup: string }>();
+
 function heatmap({ rows, columns, data, scale, rowAxis, columnAxis, markedRow }: Heatmap): Drawn {
   const [left, width] = [74, 250];
   const [rowGroup, columnGroup] = [Math.ceil(rows.length / MOST_CELLS), Math.ceil(columns.length / MOST_CELLS)];
   const [nRows, nColumns] = [Math.ceil(rows.length / rowGroup), Math.ceil(columns.length / columnGroup)];
   const height = Math.min(190, nRows * 16);
   const [dx, dy] = [width / nColumns, height / nRows];
-  const cells = range(0, nRows * nColumns).map((cell) => {
-    const [row, column] = [Math.floor(cell / nColumns), cell % nColumns];
-    const source = (k: number) =>
-      Math.min(rows.length - 1, row * rowGroup + Math.floor(k / columnGroup)) * columns.length +
-      Math.min(columns.length - 1, column * columnGroup + (k % columnGroup));
-    const at = source(strongest(0, rowGroup * columnGroup, (k) => data[source(k)] ?? NaN));
-    const value = data[at] ?? NaN;
-    const mark = markOf(scale, value);
-    if (mark === Mark.masked || mark === Mark.hidden) return "";
-    const [r, c] = [Math.floor(at / columns.length), at % columns.length];
-    const tip = `${rowAxis} ${visible(rows[r])}, ${columnAxis} ${visible(columns[c])}: ${number(value)}`;
-    const drawn = rect(
-      left + column * dx,
-      row * dy,
-      dx,
-      dy,
-      mark === Mark.nan ? NAN : css(colourOf(scale, value)),
-      tip,
-    );
-    return mark === Mark.clipped && dx > 4 ? drawn + rect(left + column * dx, row * dy, 2, 2, "#ffffff") : drawn;
-  });
+  const drawCells = () =>
+    range(0, nRows * nColumns).map((cell) => {
+      const [row, column] = [Math.floor(cell / nColumns), cell % nColumns];
+      const source = (k: number) =>
+        Math.min(rows.length - 1, row * rowGroup + Math.floor(k / columnGroup)) * columns.length +
+        Math.min(columns.length - 1, column * columnGroup + (k % columnGroup));
+      const at = source(strongest(0, rowGroup * columnGroup, (k) => data[source(k)] ?? NaN));
+      const value = data[at] ?? NaN;
+      const mark = markOf(scale, value);
+      if (mark === Mark.masked || mark === Mark.hidden) return "";
+      const [r, c] = [Math.floor(at / columns.length), at % columns.length];
+      const tip = `${rowAxis} ${visible(rows[r])}, ${columnAxis} ${visible(columns[c])}: ${number(value)}`;
+      const drawn = rect(
+        left + column * dx,
+        row * dy,
+        dx,
+        dy,
+        mark === Mark.nan ? NAN : css(colourOf(scale, value)),
+        tip,
+      );
+      return mark === Mark.clipped && dx > 4 ? drawn + rect(left + column * dx, row * dy, 2, 2, "#ffffff") : drawn;
+    });
+  // Pooling a long prompt's pattern is slow, and a step only moves the marked row.
+  const style = JSON.stringify(scale);
+  if (drawnCells.get(data)?.style !== style) drawnCells.set(data, { style, markup: drawCells().join("") });
   const ticks = (labels: string[], span: number, draw: (label: string, at: number) => string) => {
     const every = Math.ceil(10.5 / (span / labels.length));
     return labels.map((label, index) =>
@@ -157,7 +163,7 @@ function heatmap({ rows, columns, data, scale, rowAxis, columnAxis, markedRow }:
   const pooled = rowGroup * columnGroup > 1 ? `; largest of each ${rowGroup}×${columnGroup}` : "";
   const body = [
     rect(left, 0, width, height, INK.plate),
-    tag("g", { "shape-rendering": "crispEdges" }, cells.join("")),
+    tag("g", { "shape-rendering": "crispEdges" }, drawnCells.get(data)?.markup),
     markedRow === undefined
       ? ""
       : tag("rect", {

@@ -16,6 +16,7 @@ export const printable = (text: string): string =>
 export const visible = (token: string | undefined): string =>
   printable(token ?? "")
     .replaceAll(" ", "·")
+    .replaceAll("\u00a0", "⍽")
     .replaceAll("\n", "↵")
     .replaceAll("\t", "⇥");
 

@@ -12,6 +12,9 @@ export type Needs = Partial<
 /** Past this, one head's whole pattern is more than 16 MB. */
 const MOST_PATTERN_TOKENS = 2048;
 
+/** Inside a prompt, predictions are worked out on demand: for many tokens at once, so that most steps wait for none. */
+const PREDICTED_TOGETHER = 32;
+
 export function needs(state: State): Needs {
   const { loaded, view, position, selection, details } = state;
   if (!loaded) return {};
@@ -21,7 +24,10 @@ export function needs(state: State): Needs {
   const inLayer = { recording, against: other, layer: view.layer };
   const found: Needs = {};
 
-  if (!loaded.predictions[position]) found.predictions = { view: "predictions", recording, position };
+  if (!loaded.predictions[position]) {
+    const start = position - (position % PREDICTED_TOGETHER);
+    found.predictions = { view: "predictions", recording, start, stop: Math.min(length, start + PREDICTED_TOGETHER) };
+  }
   if (other) found.difference = { view: "heat", recording, against: other };
   else if (contrast) found.change = { view: "heat", recording, against: contrast };
   const aligned = (other ? details.difference : details.change)?.header;

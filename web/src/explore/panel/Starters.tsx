@@ -73,7 +73,10 @@ export function Starters(): ReactNode {
         </section>
       )}
       <section className="faint">
-        <p>Click a cell to inspect it. Scroll to zoom into a layer, and on into its neurons or a head. Drag to turn.</p>
+        <p>
+          Each layer is two rows: attention, and the MLP above it. Click a cell to inspect it. Scroll to zoom into a
+          layer, and on into its neurons or a head. Drag to turn.
+        </p>
         {omitted.map((line) => (
           <p key={line}>{line}</p>
         ))}

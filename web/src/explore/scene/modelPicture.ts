@@ -187,10 +187,10 @@ export function tokensEnd(inputs: ModelInputs, y = 0, z = 0): Picture {
   }
   if (start > 0)
     picture.labels.push({
-      text: `← ${start} more`,
+      text: `← ${start}`,
       at: [-width / 2, y, z],
       align: "right",
-      offset: [-2, -4],
+      offset: [-6, -4],
       priority: 3,
     });
   if (y === 0)
