@@ -91,8 +91,9 @@ def table(verdicts: dict[str, tuple[str, str]]) -> str:
     counts = {outcome: len(having(outcome)) for outcome in ("accepted", "refused", "not built")}
     return f"""# Every causal language model
 
-Written by `python scripts/survey_architectures.py` on transformers {transformers.__version__}. It builds each class as a tiny
-random model and hands it to `rk.Prober`. **{counts["accepted"]} are accepted** and pass `check()`, {counts["refused"]} are refused, and
+Written by `python scripts/survey_architectures.py` on transformers {transformers.__version__}.
+It builds each class as a tiny random model and hands it to `rk.Prober`.
+**{counts["accepted"]} are accepted** and pass `check()`, {counts["refused"]} are refused, and
 {counts["not built"]} couldn't be built tiny. Your own checkpoint is checked again when it is loaded.
 
 ## Accepted

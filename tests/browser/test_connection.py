@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from pathlib import Path
 
 import pytest
 from support import tiny
@@ -95,3 +96,13 @@ def test_a_page_without_its_token_says_so_and_the_token_leaves_the_address(open_
         tab.page.reload()
         assert "4 frames" in tab.do("info")
         assert "secret" not in tab.page.url
+
+
+def test_a_format_1_investigation_still_opens(open_tab, llama):
+    with serving(llama, folders=(Path(__file__).parents[1] / "data",)) as http:
+        tab = open_tab(str(http.base_url), refusals=True)
+        assert "3 runs" in tab.do("open format-1")
+        assert tab.do("edits") == "1. head 0.1 set to zero from token 3 on"
+        assert tab.state("[s.view.level, s.loaded.info.n_frames, s.runs[2].parent]") == [2, 2, 2]
+        tab.do("show 2", "compare unedited", "inspect head 0.1")
+        assert tab.state("s.details.inspection.value") == 0

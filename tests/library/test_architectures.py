@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers as hf
+from support import families, tiny
+from support.tiny import close, same_everywhere
 
 import rikugan as rk
 from rikugan.model import families as table
-from support import families, tiny
-from support.tiny import close, same_everywhere
 
 IDS = list(range(40, 52))
 

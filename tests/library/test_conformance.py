@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from support import families
+from support.tiny import close, same_everywhere
 
 import rikugan as rk
 from rikugan.model import families as table
@@ -9,8 +11,6 @@ from rikugan.model.images import sample_image
 from rikugan.views import connections, replay
 from rikugan.views.inspector import inspect
 from rikugan.views.schema import Unit
-from support import families
-from support.tiny import close, same_everywhere
 
 IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from support import families
+from support.tiny import close
 
 import rikugan as rk
 from rikugan.model.images import read_image, sample_image
-from support import families
-from support.tiny import close
 
 CAT = Path(__file__).parents[3] / "shared" / "media" / "cat.png"
 

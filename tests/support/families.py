@@ -89,7 +89,8 @@ def tokenizer(**names):
 def _template(place):
     return (
         "{% for m in messages %}{{ m.role[0] }}:{% for part in m.content %}"
-        f"{{% if part.type == 'image' %}}{place}{{% else %}}{{{{ part.text }}}}{{% endif %}}{{% endfor %}}{{% endfor %}}>"
+        f"{{% if part.type == 'image' %}}{place}{{% else %}}{{{{ part.text }}}}{{% endif %}}"
+        "{% endfor %}{% endfor %}>"
     )
 
 

@@ -1,4 +1,6 @@
 import "./style.css";
+import "./explore/explore.css";
+import "./ui/shell.css";
 
 import { createRoot } from "react-dom/client";
 

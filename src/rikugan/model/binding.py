@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import threading
 from collections.abc import Container, Iterator, Sequence
@@ -27,9 +26,7 @@ from rikugan.model.spec import ModelSpec
 from rikugan.model.survey import Survey
 from rikugan.model.tap import mentions_rotation, rotary_namespaces
 from rikugan.model.vision import blank_image
-from rikugan.model.weights import parameter
-
-_SAMPLES_PER_WEIGHT = 1024
+from rikugan.model.weights import fingerprint
 
 
 @dataclass(frozen=True)
@@ -209,7 +206,7 @@ class Binding:
             revision=revision,
             family=self.spec.name,
             dtype=str(last.dtype).removeprefix("torch."),
-            fingerprint=self.fingerprint(),
+            fingerprint=fingerprint(self.model),
             n_parameters=sum(weight.numel() for weight in self.model.parameters()),
             d_model=last.shape[-1],
             vocab_size=n_logits,
@@ -218,16 +215,6 @@ class Binding:
             layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
             task=self.spec.task,
         )
-
-    def fingerprint(self) -> str:
-        """A digest of evenly spaced values from every weight, rounded so that float32 and bfloat16 loads agree."""
-        digests = set()
-        for module in self._modules:
-            for name, _ in module.named_parameters(recurse=False):
-                flat = parameter(module, name).reshape(-1)
-                sample = flat[:: max(1, len(flat) // _SAMPLES_PER_WEIGHT) | 1].to("cpu", torch.bfloat16, copy=True)
-                digests.add(hashlib.sha256(sample.contiguous().view(torch.int16).numpy().tobytes()).digest())
-        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 
 
 def _home(module: nn.Module) -> torch.device:

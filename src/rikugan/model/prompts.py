@@ -7,18 +7,17 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import TemplateError
 from PIL.Image import Image
 
 from rikugan.core.errors import PromptError, whole_number
 from rikugan.core.files import PathLike
-from rikugan.model import vision
+from rikugan.model import chat, vision
+from rikugan.model.chat import Messages
 from rikugan.model.media import Media
 
 if TYPE_CHECKING:
     from rikugan.model.binding import Binding
 
-Messages = Sequence[Mapping[str, Any]]
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 
@@ -97,7 +96,7 @@ def _read(binding: Binding, x: Any) -> tuple[list[int], dict[str, tuple[int, ...
         return ids, {}, media
     if isinstance(x, Mapping) and "input_ids" in x:
         return vision.unpadded_ids(x), {}, None
-    if isinstance(x, str) or _is_chat(x):
+    if isinstance(x, str) or chat.is_chat(x):
         prompt = Prompt(x)
     if not isinstance(prompt, Prompt):
         return _checked_ids(x), {}, None
@@ -113,7 +112,7 @@ def _tokenize_with_image(binding: Binding, prompt: Prompt) -> tuple[list[int], d
     if isinstance(own, str) and (place in own or not binding.chat_template_owner):
         text = own if place in own else f"{place}{own}"
     else:
-        text = _render(binding, [{"role": "user", "content": own}] if isinstance(own, str) else own, image=True)
+        text = chat.render(binding, [{"role": "user", "content": own}] if isinstance(own, str) else own, image=True)
     _require_text(binding, text)
     ids, media = vision.with_image(binding, text, prompt.image, prompt.tiles)
     if not prompt.spans:
@@ -133,10 +132,6 @@ def _tokenize_with_image(binding: Binding, prompt: Prompt) -> tuple[list[int], d
     return ids, spans, media
 
 
-def _is_chat(x: Any) -> bool:
-    return isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Mapping)
-
-
 def _checked_ids(x: Any) -> list[int]:
     if hasattr(x, "tolist"):
         x = x.tolist()
@@ -153,7 +148,7 @@ def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tu
     if tokenizer is None:
         raise PromptError("This Prober has no tokenizer. Pass token ids, or use rk.Prober(model, tokenizer).")
     is_chat = not isinstance(prompt.text, str)
-    text = prompt.text if isinstance(prompt.text, str) else _render(binding, prompt.text)
+    text = prompt.text if isinstance(prompt.text, str) else chat.render(binding, prompt.text)
     _require_text(binding, text)
     found = tokenizer(text, add_special_tokens=not is_chat, return_offsets_mapping=bool(prompt.spans), verbose=False)
     ids: list[int] = list(found["input_ids"])
@@ -162,45 +157,6 @@ def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tu
     )
     offsets = found["offset_mapping"][doubled:] if prompt.spans else []
     return ids[doubled:], {label: _span(label, span, text, offsets) for label, span in (prompt.spans or {}).items()}
-
-
-def _render(binding: Binding, messages: Messages, *, image: bool = False) -> str:
-    owner = binding.chat_template_owner
-    if owner is None:
-        raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
-    if not _is_chat(messages):
-        raise PromptError("A Prompt's text must be a string, or a list of chat messages.")
-    for number, message in enumerate(messages):
-        if not isinstance(message, Mapping) or "role" not in message or "content" not in message:
-            raise PromptError(
-                f"Chat message {number} must be like {{'role': 'user', 'content': '…'}}: {message!r:.200}"
-            )
-    if binding.spec.task == "vision-language" and owner is binding.processor:
-        messages = _in_parts(messages, image=image)
-    prefilled = messages[-1]["role"] == "assistant"
-    try:
-        return str(
-            owner.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
-            )
-        )
-    except (TemplateError, TypeError, ValueError) as error:
-        raise PromptError(f"The chat template of {binding.shape.name} refused these messages: {error}") from error
-
-
-def _in_parts(messages: Messages, *, image: bool) -> Messages:
-    """Contents as the lists that processors' templates take. An unplaced image opens the last user's turn."""
-
-    def parts(content: Any) -> list[Any]:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
-
-    listed = [{**message, "content": parts(message["content"])} for message in messages]
-    placed = any(part.get("type") != "text" for message in listed for part in message["content"])
-    if placed and not image:
-        raise PromptError("These messages have a place for an image. Pass it as rk.Prompt(messages, image=…).")
-    if image and not placed:
-        next((m for m in reversed(listed) if m["role"] == "user"), listed[0])["content"].insert(0, {"type": "image"})
-    return listed
 
 
 def _require_text(binding: Binding, text: str) -> None:

@@ -1,0 +1,58 @@
+"""Chat messages as text, through the model's own template."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import TemplateError
+
+from rikugan.core.errors import PromptError
+
+if TYPE_CHECKING:
+    from rikugan.model.binding import Binding
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def is_chat(x: Any) -> bool:
+    return isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Mapping)
+
+
+def render(binding: Binding, messages: Messages, *, image: bool = False) -> str:
+    owner = binding.chat_template_owner
+    if owner is None:
+        raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
+    if not is_chat(messages):
+        raise PromptError("A Prompt's text must be a string, or a list of chat messages.")
+    for number, message in enumerate(messages):
+        if not isinstance(message, Mapping) or "role" not in message or "content" not in message:
+            raise PromptError(
+                f"Chat message {number} must be like {{'role': 'user', 'content': '…'}}: {message!r:.200}"
+            )
+    if binding.spec.task == "vision-language" and owner is binding.processor:
+        messages = _in_parts(messages, image=image)
+    prefilled = messages[-1]["role"] == "assistant"
+    try:
+        return str(
+            owner.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
+            )
+        )
+    except (TemplateError, TypeError, ValueError) as error:
+        raise PromptError(f"The chat template of {binding.shape.name} refused these messages: {error}") from error
+
+
+def _in_parts(messages: Messages, *, image: bool) -> Messages:
+    """Contents as the lists that processors' templates take. An unplaced image opens the last user's turn."""
+
+    def parts(content: Any) -> list[Any]:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+    listed = [{**message, "content": parts(message["content"])} for message in messages]
+    placed = any(part.get("type") != "text" for message in listed for part in message["content"])
+    if placed and not image:
+        raise PromptError("These messages have a place for an image. Pass it as rk.Prompt(messages, image=…).")
+    if image and not placed:
+        next((m for m in reversed(listed) if m["role"] == "user"), listed[0])["content"].insert(0, {"type": "image"})
+    return listed
