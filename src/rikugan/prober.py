@@ -87,6 +87,9 @@ class Prober:
             raise ArgumentError(
                 f"Prober takes a transformers model, not {type(model).__name__}. To load one by name, use rk.load."
             )
+        if isinstance(processor, str):
+            raise ArgumentError(f"The processor must be a loaded tokenizer or processor, not the name {processor!r}.")
+        model = getattr(model, "_orig_mod", model)  # torch.compile's graphs may not see hooks that come and go
         self.binding = bind(model, processor, spec, revision)
 
     @property
@@ -222,10 +225,10 @@ class Prober:
     ) -> Iterator[Recording]:
         """`branch`, token by token. What isn't given is the parent's: its prompt, its length and its sampling."""
         self._require_own(rec)
-        at = rec.prompt_length if at is None else at
+        at = rec.prompt_length if at is None else whole_number(at, "at")
         eos = self.binding.stop_ids()
         inherited = rec.recipe.sampling or Sampling(_BRANCH_TOKENS, stop_ids=tuple(sorted(eos)))
-        if max_tokens is None and rec.recipe.sampling and isinstance(at, int):
+        if max_tokens is None and rec.recipe.sampling:
             remaining = rec.prompt_length + inherited.max_tokens - at
             max_tokens = remaining if remaining > 0 else _BRANCH_TOKENS
         stops = set(inherited.stop_ids)
@@ -251,7 +254,7 @@ class Prober:
         cancel: Cancel = None,
     ) -> ProbeResult:
         """Sites at the chosen positions of all inputs, along one `token` axis that "example" and "position" index."""
-        prompts = self._encode_all(inputs, bos)
+        prompts = self._encode_all(list(inputs) if isinstance(inputs, Iterator) else inputs, bos)
         return collecting.collect(self.binding, prompts, self.shape.matching(sites), positions, edits, cancel)
 
     def grad(

@@ -1,6 +1,7 @@
 import threading
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from support import tiny
@@ -131,3 +132,9 @@ def test_a_branch_is_refused_outside_the_recording_or_on_another_model(llama):
         llama.branch(rec, at=10)
     with pytest.raises(rk.ArgumentError, match="other weights"):
         rk.Prober(tiny.llama(seed=1)).branch(rec, at=5)
+
+
+def test_numpy_numbers_work_as_numbers(llama, tmp_path):
+    rec = llama.generate(IDS, np.int64(5), temperature=np.float32(0.5), seed=np.int64(2))
+    rec.save(tmp_path / "a.rikugan")
+    assert llama.branch(rec, np.int64(10)).token_ids == rec.token_ids == llama.generate(IDS, 5, 0.5, 2).token_ids

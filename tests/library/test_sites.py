@@ -132,3 +132,21 @@ def test_a_wrong_spec_fails_the_self_check(mistake, failing):
 def test_attention_that_goes_round_the_tap_is_refused():
     with pytest.raises(rk.UnsupportedModelError, match="reorder_and_upcast_attn"):
         rk.Prober(tiny.gpt2(attention="eager", reorder_and_upcast_attn=True))
+
+
+def test_a_compiled_model_is_observed_through_its_original():
+    model = tiny.llama()
+    assert rk.Prober(torch.compile(model, backend="eager")).model is model
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda p: p.run(IDS, sites=[3]), "named by text"),
+        (lambda p: rk.Prober(p.model, "gpt2"), "loaded tokenizer"),
+        (lambda p: rk.Prober(p.model.model), "no output head"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_explained(llama, mistake, message):
+    with pytest.raises(rk.RikuganError, match=message):
+        mistake(llama)

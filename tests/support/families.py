@@ -139,7 +139,7 @@ def _internvl():
 
 
 class _PixtralProcessor(hf.ProcessorMixin):
-    """The real one needs torchvision. This writes the same rows of tokens around the real image processor."""
+    """For where the real one, which needs torchvision, is missing. It writes the same rows of tokens."""
 
     image_token = "<img>"
 
@@ -158,9 +158,10 @@ def _pixtral():
     config = hf.Mistral3Config(
         text_config=text_config("mistral"), vision_config=tower, image_token_id=IMAGE, spatial_merge_size=2
     )
-    return config, _PixtralProcessor(
-        hf.PixtralImageProcessorPil(size={"longest_edge": 32}), tokenizer(), _template("<img>")
-    )
+    images, template = hf.PixtralImageProcessorPil(size={"longest_edge": 32}), _template("<img>")
+    if hf.utils.is_torchvision_available():
+        return config, hf.PixtralProcessor(images, tokenizer(), 4, 2, template, image_token="<img>")
+    return config, _PixtralProcessor(images, tokenizer(), template)
 
 
 def _smolvlm(model_type):
@@ -174,6 +175,15 @@ def _smolvlm(model_type):
         pad_token_id=0,
     )
     images = hf.Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
+    if model_type == "smolvlm" and hf.utils.is_torchvision_available():
+        videos = hf.SmolVLMVideoProcessor()
+        return config, hf.SmolVLMProcessor(
+            hf.SmolVLMImageProcessor(size=images.size, max_image_size=images.max_image_size),
+            tokenizer(),
+            videos,
+            4,
+            _template("<image>"),
+        )
     return config, hf.Idefics3Processor(images, tokenizer(), image_seq_len=4, chat_template=_template("<image>"))
 
 

@@ -20,6 +20,10 @@ _HOW = (
 
 def bind(model: Any, processor: Any, spec: ModelSpec | None, revision: str | None) -> Binding:
     model_type = getattr(model.config, "model_type", "")
+    if getattr(model, "base_model", None) is model and families.listed(model_type):
+        raise UnsupportedModelError(
+            f"{type(model).__name__} has no output head. Pass the whole model, as rk.load gives it."
+        )
     given = spec or getattr(model, "rikugan_spec", None) or families.registered(model_type)
     if given is not None and not isinstance(given, ModelSpec):
         raise ArgumentError(f"A spec must be an rk.ModelSpec, not {type(given).__name__}.")

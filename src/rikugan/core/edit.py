@@ -182,7 +182,7 @@ class Edit:
         return hash((self.site, self.op, self.heads, self.neurons))
 
     def __repr__(self) -> str:
-        parts = [repr(self.site)]
+        parts = [self.site.removeprefix("blocks.") if self.op == "skip" else repr(self.site)]
         parts += [f"{t.item():g}" if t.ndim == 0 else f"<tensor {list(t.shape)}>" for t in self.tensors.values()]
         for name in ("positions", "heads", "neurons", "keys"):
             if (chosen := getattr(self, name)) is not None:

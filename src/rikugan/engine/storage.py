@@ -32,7 +32,7 @@ def in_layers(shape: ModelShape, names: tuple[str, ...] | None, layers: Iterable
 
 def _named(shape: ModelShape, name: str) -> list[Site]:
     if name != DEFAULT:
-        return shape.matching(name)
+        return shape.matching([name])
     return [site for site in shape.sites if site.kind not in DERIVED or site.kind in sites.SQUARE]
 
 

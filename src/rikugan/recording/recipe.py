@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from numbers import Real
 from typing import Any, Literal
 
 from torch import Tensor
@@ -28,14 +29,18 @@ class Sampling:
     def __post_init__(self) -> None:
         if whole_number(self.max_tokens, "max_tokens") < 1:
             raise ArgumentError(f"max_tokens is {self.max_tokens}, but it must be at least 1. To add none, use run.")
-        if not isinstance(self.temperature, int | float) or not 0 <= self.temperature < math.inf:
+        if not isinstance(self.temperature, Real) or not 0 <= float(self.temperature) < math.inf:
             raise ArgumentError(f"temperature is {self.temperature!r}, but it must be 0 (greedy) or more.")
         if self.top_k is not None and whole_number(self.top_k, "top_k") < 1:
             raise ArgumentError(f"top_k is {self.top_k}, but it must be at least 1.")
-        if self.top_p is not None and not (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1):
+        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < float(self.top_p) <= 1):
             raise ArgumentError(f"top_p is {self.top_p!r}, but it must be above 0 and at most 1.")
         self.__dict__.update(
-            max_tokens=int(self.max_tokens), seed=whole_number(self.seed, "seed"), top_k=self.top_k and int(self.top_k)
+            temperature=float(self.temperature),
+            top_p=self.top_p and float(self.top_p),
+            max_tokens=int(self.max_tokens),
+            seed=whole_number(self.seed, "seed"),
+            top_k=self.top_k and int(self.top_k),
         )
 
 

@@ -97,7 +97,10 @@ async function catchUp(status: Status, reconnected: boolean): Promise<void> {
   void refreshLists().catch(() => undefined);
   const state = getState();
   const [run, returning] = [currentRun(state), lostTrack];
-  const newModel = !returning && status.opening !== seenOpening;
+  // A run that the new model itself made stays on show: that is what the user loaded it for.
+  const [ours, theirs] = [state.loaded?.info.model, status.model];
+  const same = ours?.fingerprint === theirs?.fingerprint && ours?.dtype === theirs?.dtype;
+  const newModel = !returning && status.opening !== seenOpening && !same;
   [lostTrack, seenOpening] = [false, status.opening];
   if (returning && state.busy) return; // the job picks itself up
 

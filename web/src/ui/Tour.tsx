@@ -7,8 +7,8 @@ import { Action } from "./controls";
 import { useFields } from "./useFields";
 
 export function Tour(): ReactNode {
-  const { tourStep, loaded, connection, busy } = useFields("tourStep", "loaded", "connection", "busy");
-  if (tourStep === null || connection !== "open" || loaded?.info.model.task === "classify") return null;
+  const { tourStep, loaded, connection, busy, status } = useFields("status", "tourStep", "loaded", "connection", "busy");
+  if (tourStep === null || connection !== "open" || !status?.model || status.model.task === "classify") return null;
   const steps = tourSteps({ loaded });
   const step = steps[tourStep - 1];
   return (
