@@ -122,10 +122,10 @@ class Prober:
         per_position = storage.bytes_per_position(
             self.shape, storage.stored_sites(self.shape, self._names(sites, layers))
         )
+        if whole_number(n_tokens, "n_tokens") < 1:
+            raise ArgumentError(f"n_tokens is {n_tokens}, but it must be at least 1.")
         advice = "Use fewer tokens, or record less with sites= or layers=."
-        return Estimate(
-            f"Recording {n_tokens:,} tokens", whole_number(n_tokens, "n_tokens") * per_position, free_memory(), advice
-        )
+        return Estimate(f"Recording {n_tokens:,} tokens", n_tokens * per_position, free_memory(), advice)
 
     def weights(self, layer: int) -> LayerWeights:
         """Copies of a layer's matrices, oriented so that activations multiply from the left."""

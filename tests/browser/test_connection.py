@@ -82,7 +82,7 @@ def test_unload_and_load_reach_every_tab(open_tab, folder, tmp_path):
         for each in (tab, other):
             each.until("s.loaded.info.model.family === 'GPT-2' && s.view.layer === 0")
         tab.do("show 2")
-        tab.page.get_by_text("which isn't loaded").wait_for()
+        tab.page.get_by_text("This run was made by").wait_for()
 
 
 def test_a_page_without_its_token_says_so_and_the_token_leaves_the_address(open_tab, llama):
@@ -106,3 +106,20 @@ def test_a_format_1_investigation_still_opens(open_tab, llama):
         assert tab.state("[s.view.level, s.loaded.info.n_frames, s.runs[2].parent]") == [2, 2, 2]
         tab.do("show 2", "compare unedited", "inspect head 0.1")
         assert tab.state("s.details.inspection.value") == 0
+
+
+def test_a_reload_in_mid_generation_follows_it_and_one_straight_after_a_run_keeps_that_run(open_tab, llama):
+    permits = threading.Semaphore(3)
+    with serving(llama) as http:
+        llama.model.register_forward_pre_hook(lambda *_: permits.acquire(timeout=60) and None)
+        tab = open_tab(str(http.base_url), refusals=True)
+        tab.page.evaluate("() => void rikugan.exec('generate a --max_tokens 8')")
+        tab.until("s.loaded?.info.n_frames === 3")
+        tab.page.reload()
+        assert "3 frames" in tab.do("info")
+        permits.release(20)
+        tab.until("s.loaded.info.n_frames === 8")
+        with tab.page.expect_navigation():
+            tab.page.evaluate("() => void rikugan.exec('run b').then(() => location.reload())")
+        tab.page.wait_for_function("() => window.rikugan && rikugan.debug.state().loaded")
+        assert tab.state("[s.loaded.info.text, s.runs.length]") == ["<s> b", 3]

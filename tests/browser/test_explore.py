@@ -227,3 +227,16 @@ def test_without_webgl_the_panels_work_and_the_page_says_why(open_tab, gpt2_url)
     tab.do(f'run "{IOI}"', "goto layer 4", "inspect head 4.11")
     assert "WebGL" in tab.page.locator(".placeholder").inner_text()
     assert tab.page.locator("[data-chart=pattern] svg").is_visible()
+
+
+def test_edits_say_where_they_apply_and_a_pasted_line_break_is_kept(tab):
+    tab.do(f'run "{IOI}"', "goto head 9.9", "ablate head 9.9")
+    assert any("before an edit" in label for label in tab.stats()["labels"])
+    assert "Promotes" not in tab.do("inspect head 9.9")
+    assert "from token 13 on" in tab.do("ablate neuron 0 0 --token 13", "branch --max_tokens 2")
+    assert "With 1 edit still on" in (reply := tab.do('run "Hello there"'))
+    assert "1 edit tied to a token" in reply
+    assert tab.do('run "Hello" --no_edits', "edits") == "No edits."
+    tab.page.get_by_label("Prompt").fill("a\nb")
+    tab.page.get_by_label("Prompt").press("Enter")
+    tab.until("s.loaded.info.text === 'a\\nb'")

@@ -143,6 +143,8 @@ def test_named_spans_select_positions(llama):
         (lambda: rk.Edit.set("blocks.1.attn.hook_attn_scores", -torch.inf, [0]), "no key"),
         (lambda: rk.Edit.fn("blocks.1.hook_resid_post", lambda x: None), "must return a tensor"),
         (lambda: rk.Edit("blocks.1.hook_resid_post", "scael"), "Did you mean 'scale'"),
+        (lambda: rk.Edit.set("blocks.1.attn.hook_z", torch.ones(9, 4, 12), heads=[3, 2, 1, 0]), "rising order"),
+        (lambda: rk.Edit.zero("hook_z"), "Did you mean 'blocks.0.attn.hook_z'"),
         (lambda: rk.Edit.skip(3), "layers 0 to 2"),
     ],
 )

@@ -87,7 +87,8 @@ def test_a_saved_folder_loads_with_its_processor(name, tmp_path):
     model, processor = families.build(name)
     model.save_pretrained(tmp_path), processor.save_pretrained(tmp_path)
     x = sample_image() if name == "vit" else rk.Prompt("a", sample_image())
-    close(rk.load(tmp_path, device="cpu").run(x).logits(-1), rk.Prober(model, processor).run(x).logits(-1))
+    # With torchvision installed, the loaded processor resamples a little differently.
+    close(rk.load(tmp_path, device="cpu").run(x).logits(-1), rk.Prober(model, processor).run(x).logits(-1), 1e-2)
 
 
 def saved(image, **options):

@@ -98,3 +98,17 @@ def test_without_a_model_the_inspector_keeps_its_numbers_and_says_what_is_missin
     assert (detached.value, detached.z_score, detached.connections) == (attached.value, attached.z_score, None)
     assert "weights" in detached.note
     assert sum(detached.histogram.counts) == len(IDS)
+
+
+def test_what_an_edit_silenced_has_no_effects_and_feeds_nothing(llama):
+    rec = llama.run(IDS, [rk.Edit.zero("blocks.1.attn.hook_z", heads=[2]), rk.Edit.skip(0)])
+    for unit in (
+        Unit(kind="head", layer=1, index=2),
+        Unit(kind="edge", layer=1, index=2),
+        Unit(kind="neuron", layer=0),
+    ):
+        found = inspect(rec, unit)
+        assert (found.connections.promoted, found.connections.downstream) == ([], [])
+        assert (found.note is None) == (unit.kind == "head")
+    upstream = inspect(rec, Unit(kind="neuron", layer=2)).connections.upstream
+    assert {link.unit.layer for group in upstream for link in group.links} == {1, 2}

@@ -26,20 +26,23 @@ export function openFirstSource(): void {
   const [embedded, listed] = [REPLAY_ELEMENT, "rikugan-site"].map((id) => document.getElementById(id)?.textContent);
   const replays = JSON.parse(listed ?? "[]") as State["replays"];
   const [linked, remembered] = [fromLink(location.hash), lastAddress.read() as Address | null];
+  // The address lags a moment behind the page, so on a reload the tab's own saved state is the truer one.
+  const reloaded =
+    (performance.getEntriesByType("navigation")[0] as PerformanceNavigationTiming | undefined)?.type === "reload";
   const fail = (error: unknown) => setState({ connection: "none", sourceProblem: messageOf(error) });
   const replayAt = query.get("replay") ?? (remembered ? undefined : replays[0]?.url);
   setState({ replays, tourStep: tourSeen.read() ? null : 0 });
 
   if (replayAt) openReplayAt(replayAt, linked).catch(fail);
   else if (typeof embedded === "string") openReplay(embedded, document.title, linked).catch(fail);
-  else if (remembered && !query.has("token")) openServer(remembered, linked);
+  else if (remembered && !query.has("token")) openServer(remembered, reloaded ? null : linked);
   else if (listed || !location.protocol.startsWith("http")) setState({ connection: "none" });
   else {
     // The token moves out of the address, so that a link to the view can be shared without it.
     const address = parseAddress(location.href);
     if (address.token) lastAddress.write(address);
     replaceAddress((url) => url.searchParams.delete("token"));
-    openServer(address, linked);
+    openServer(address, reloaded ? null : linked);
   }
 }
 

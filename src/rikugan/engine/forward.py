@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import CancelledError, EditError, UnsupportedModelError
+from rikugan.core.errors import ArgumentError, CancelledError, EditError, UnsupportedModelError
 from rikugan.engine.applying import Applier
 from rikugan.model import attention, sites
 from rikugan.model.binding import Binding, Feed
@@ -51,6 +51,10 @@ class Pass:
         self._length = max(len(row.ids) for row in rows)
         self._cache = cache
         self._differentiate = differentiate
+        if cancel is not None and not hasattr(cancel, "is_set"):
+            raise ArgumentError(
+                f"cancel= takes a threading.Event, to be set when the work should stop, not {cancel!r}."
+            )
         self._cancel = cancel
         self._edits: dict[Site, list[tuple[int, Applier]]] = {}
         for index, row in enumerate(rows):

@@ -150,9 +150,14 @@ def _fit_value(edit: Edit, site: Site, shape: ModelShape, chosen: Chosen, prompt
             continue
         if isinstance(picked, Onward):
             picked = chosen[axis] = tuple(range(picked.start, reach[axis]))
-        if found == _count(picked, size, horizon):
-            continue
         whole = (size,) if size is not None else (prompt_length, horizon, reach[axis])
+        if found == _count(picked, size, horizon):
+            if may_be_whole and found in whole and picked and picked != tuple(sorted(picked)) == tuple(range(found)):
+                raise EditError(
+                    f"The value for {site.name} could be in the order of the selection {list(picked)} or of the whole "
+                    "site. List the selection in rising order."
+                )
+            continue
         if picked is None or not may_be_whole or found not in whole or max(picked) >= found:
             raise problem
         value = value.index_select(index, torch.tensor(picked))

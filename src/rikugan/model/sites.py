@@ -100,7 +100,9 @@ def parse(name: str) -> Site:
         return site
     inside = [kind for kind in (*AXES, *ALIASES) if kind not in OUTSIDE_BLOCKS]
     known = [*OUTSIDE_BLOCKS, *(f"blocks.{site.layer or 0}.{kind}" for kind in inside)]
+    ending = [full for full in known if full.endswith(f".{site.kind}")]
+    hint = f" Did you mean {ending[0]!r}?" if ending else did_you_mean(name, known)
     raise SiteError(
-        f"There is no site {name!r}.{did_you_mean(name, known)} "
+        f"There is no site {name!r}.{hint} "
         f"After 'blocks.<layer>.' comes one of: {', '.join(inside)}. Outside the blocks: {', '.join(OUTSIDE_BLOCKS)}."
     )

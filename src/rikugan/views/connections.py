@@ -17,6 +17,7 @@ from rikugan.model.norms import FrozenNorm, freeze
 from rikugan.model.weights import attention_weights, mlp_weights
 from rikugan.recording.recording import Recording
 from rikugan.views import quantities
+from rikugan.views.overrides import overridden
 from rikugan.views.schema import Connections, Link, LinkGroup, TokenEffect, Unit
 
 _SHOWN = 8
@@ -30,9 +31,13 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
     binding = rec.binding("Connections")
     with binding.using():
         paths = _Paths(rec)
-        written = paths.written_by(unit, position)
+        written = paths.written_by(unit, position) * (not is_overridden(rec, unit))
         # A classifier reads its class token only, so no other position has a direct path to the logits.
-        effects = torch.zeros(0) if binding.classifies and position else paths.logit_effects(written, position)
+        effects = (
+            paths.logit_effects(written, position)
+            if written.any() and not (binding.classifies and position)
+            else torch.zeros(0)
+        )
         ranked = (effects.topk(min(_SHOWN, len(effects)), largest=largest) for largest in (True, False))
         promoted, suppressed = (
             [
@@ -47,6 +52,13 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
             promoted=promoted,
             suppressed=suppressed,
         )
+
+
+def is_overridden(rec: Recording, unit: Unit) -> bool:
+    """Whether an edit changed the unit's output after the values that it is computed from."""
+    attention = [f"{unit.layer}.attn"]
+    later = {"neuron": [f"{unit.layer}.mlp"], "head": attention, "edge": [*attention, f"{unit.layer}.{unit.index}"]}
+    return not overridden(rec).isdisjoint(later.get(unit.kind, ()))
 
 
 class _Paths:
@@ -164,6 +176,9 @@ class _Paths:
                     found = self.at(layer, sites.MLP_POST, at)[:, None] * (self.neuron_directions(layer) @ through)
                     neurons += _strongest("neuron", layer, at, via, _size(found))
         meaning = "added to this neuron's input" if unit.kind == "neuron" else "length added to this head's Q, K or V"
+        heads, neurons = (
+            [link for link in links if not is_overridden(self.rec, link.unit)] for links in (heads, neurons)
+        )
         return [_group("Earlier heads", meaning, heads), _group("Earlier neurons", meaning, neurons)]
 
     def _reads(self, unit: Unit, position: int) -> Iterator[tuple[str, int, Tensor]]:

@@ -6,6 +6,7 @@ from rikugan.engine.runs import stop_notice
 from rikugan.model import sites
 from rikugan.model.shape import LayerShape, ModelShape
 from rikugan.recording.recording import Recording
+from rikugan.views.overrides import overridden
 from rikugan.views.schema import Candidate, ImageInfo, LayerInfo, ModelInfo, RecordingInfo
 
 SHOWN_PREDICTIONS = 10
@@ -68,6 +69,7 @@ def recording_info(key: str, rec: Recording, *, with_image: bool = True) -> Reco
         n_positions=rec.n_positions,
         n_frames=rec.n_frames,
         edits=[repr(edit) for edit in rec.edits],
+        overridden=sorted(overridden(rec)),
         stop_reason=rec.stop_reason,
         notice=stop_notice(rec.shape, rec.recipe),
         image=image,

@@ -10,7 +10,8 @@ from rikugan.model import sites
 from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
 from rikugan.views import quantities
-from rikugan.views.connections import connections
+from rikugan.views.connections import connections, is_overridden
+from rikugan.views.overrides import overridden
 from rikugan.views.quantities import Moments
 from rikugan.views.schema import Histogram, Inspection, Unit
 
@@ -25,8 +26,10 @@ def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspecti
     if value.isneginf():
         raise ArgumentError(f"Position {position} can't attend to position {unit.key}: the mask hides it.")
     try:
-        found, note = connections(rec, unit, position), None
-    except (DetachedError, UnsupportedModelError) as error:
+        found, note = connections(rec, unit, position), _caveat(rec, unit)
+    except DetachedError:
+        found, note = None, f"Connections need the weights of {rec.shape.name}, which isn't loaded."
+    except UnsupportedModelError as error:
         found, note = None, str(error)
     counts, edges = np.histogram(series[series.isfinite()].double().numpy(), _BINS)
     return Inspection(
@@ -40,6 +43,14 @@ def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspecti
         connections=found,
         note=note,
     )
+
+
+def _caveat(rec: Recording, unit: Unit) -> str | None:
+    if is_overridden(rec, unit):
+        return "An edit changes this part's output later on. These values are from before it, so no effects are shown."
+    if "stream" in overridden(rec):
+        return "An edit replaces or scales the stream, and connections don't follow a path through it."
+    return None
 
 
 def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Moments]:

@@ -76,6 +76,8 @@ class RecordingInfo(BaseModel):
     n_positions: int
     n_frames: int
     edits: list[str]
+    overridden: list[str] = Field(default_factory=list)
+    """See `views/overrides.py`."""
     stop_reason: StopReason | None
     notice: str | None
     image: ImageInfo | None
@@ -174,7 +176,7 @@ class Inspection(BaseModel):
     histogram: Histogram
     connections: Connections | None
     note: str | None
-    """Why there are no connections."""
+    """Why there are no connections, or what they leave out."""
 
 
 class ReplayArray(BaseModel):

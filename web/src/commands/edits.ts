@@ -110,8 +110,9 @@ export const editCommands: Command[] = [
         : getState().position + 1;
       args.end();
       await branch(at, maxTokensOf(args, Math.max(FEWEST_BRANCH_TOKENS, tokens.length - at)));
-      const { number, parent } = requireRun();
-      return `${generated(requireLoaded().info)} This is run ${number}; \`compare ${parent}\` shows what differs.`;
+      const { number, parent, edits } = requireRun();
+      const applied = edits.map((edit) => `\nEdit: ${describeEdit(edit)}.`).join("");
+      return `${generated(requireLoaded().info)} This is run ${number}; \`compare ${parent}\` shows what differs.${applied}`;
     },
   },
 ];

@@ -77,7 +77,7 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
   },
   chart(args) {
     requireLoaded();
-    const charts = chartsOf(getState());
+    const charts = chartsOf(getState(), true);
     const name = args.choice(
       "a chart on show",
       charts.map((chart) => chart.name),

@@ -32,12 +32,12 @@ export function tourSteps({ loaded }: Pick<State, "loaded">): TourStep[] {
   return [
     {
       text: "Each column is a token and each storey a layer. Colour is how much it adds to the stream. Watch the model write.",
-      lines: ["zoom macro", 'generate "The Eiffel Tower is in" --max_tokens 20'],
+      lines: ["zoom macro", 'generate "The Eiffel Tower is in" --max_tokens 20 --no_edits'],
     },
     { text: "Every token was recorded. Play it back, or drag the timeline.", lines: ["play"] },
     {
       text: `Open a layer to see its heads.${known ? " Head 4.11 always looks at the previous token." : ""}`,
-      lines: [`run ${quote(IOI)}`, `goto layer ${parseInt(early)}`, `inspect head ${early}`],
+      lines: [`run ${quote(IOI)} --no_edits`, `goto layer ${parseInt(early)}`, `inspect head ${early}`],
     },
     {
       text: `Go down to one head, and see which tokens it reads from.${known ? " Head 9.9 fetches the name." : ""}`,

@@ -50,10 +50,12 @@ const promptOf = (args: Arguments): string => (getState().attached && !args.left
 
 async function start(
   text: string,
-  chat: boolean,
+  args: Arguments,
   options: Partial<RunJob>,
 ): Promise<{ info: RecordingInfo; note: string }> {
-  const { edits, specs } = carriedEdits();
+  const chat = args.flag("chat") !== undefined;
+  const { edits, specs, left } =
+    args.flag("no_edits") === undefined ? carriedEdits() : { edits: [], specs: [], left: 0 };
   const job = {
     type: "run" as const,
     ...options,
@@ -69,7 +71,8 @@ async function start(
   );
   await addBaseline();
   await detailsSettled();
-  return { info, note: edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "" };
+  const carried = edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "";
+  return { info, note: carried + (left ? `\nWithout the last run's ${plural(left, "edit")} tied to a token.` : "") };
 }
 
 function runNumbered(text: string): Run {
@@ -81,6 +84,11 @@ function runNumbered(text: string): Run {
 
 async function compareWith(other: Run | "unedited"): Promise<string> {
   const current = requireRun();
+  if (other === "unedited" && current.edits.length && !current.baseline) {
+    throw new Refusal(
+      "This recording came with its edits, and without the unedited run. Run its prompt with --no_edits, and compare the two runs.",
+    );
+  }
   if (other === "unedited" && !current.baseline)
     throw new Refusal("This run has no edits to compare. Try: ablate head 0.0");
   if (other !== "unedited" && other.number === current.number)
@@ -103,13 +111,13 @@ export const runCommands: Command[] = [
   {
     name: "run",
     group,
-    usage: 'run "<prompt>" [--chat] [--tiles on|off]',
+    usage: 'run "<prompt>" [--chat] [--no_edits] [--tiles on|off]',
     summary: "Run one forward pass. --chat sends the prompt through the model's chat template.",
-    flags: { chat: "switch", tiles: "value" },
+    flags: { chat: "switch", no_edits: "switch", tiles: "value" },
     async run(args) {
       const text = promptOf(args);
       args.end();
-      const { info, note } = await start(text, args.flag("chat") !== undefined, {
+      const { info, note } = await start(text, args, {
         image: imageFor(args.flag("tiles")),
       });
       return `${plural(info.n_positions, "token")}. ${info.model.task === "classify" ? "Class" : "Next"}: ${nextTokens()}${note}`;
@@ -118,13 +126,20 @@ export const runCommands: Command[] = [
   {
     name: "generate",
     group,
-    usage: 'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat] [--tiles on|off]',
+    usage: 'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat] [--no_edits] [--tiles on|off]',
     summary: `Continue a prompt, recording a frame for each token: ${DEFAULT_TOKENS} of them, greedily, unless told otherwise.`,
-    flags: { max_tokens: "value", temperature: "value", seed: "value", chat: "switch", tiles: "value" },
+    flags: {
+      max_tokens: "value",
+      temperature: "value",
+      seed: "value",
+      chat: "switch",
+      no_edits: "switch",
+      tiles: "value",
+    },
     async run(args) {
       const text = promptOf(args);
       args.end();
-      const { info, note } = await start(text, args.flag("chat") !== undefined, {
+      const { info, note } = await start(text, args, {
         image: imageFor(args.flag("tiles")),
         max_tokens: maxTokensOf(args, DEFAULT_TOKENS),
         temperature: numberIn(args.flag("temperature") ?? "0", "--temperature", 0),
@@ -162,9 +177,9 @@ export const runCommands: Command[] = [
       args.end();
       if (quoted && second !== null) {
         if (!first || !second) throw new Refusal("Both prompts need some text.");
-        await start(first, false, { image: imageFor(undefined) });
+        await start(first, args, { image: imageFor(undefined) });
         const a = requireRun();
-        await start(second, false, { image: imageFor(undefined) });
+        await start(second, args, { image: imageFor(undefined) });
         return compareWith(a);
       }
       requireLoaded();

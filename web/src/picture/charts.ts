@@ -52,7 +52,7 @@ function ranking(
   count: number,
 ): Ranking {
   const lists = before ? [before, now] : [now];
-  const listed = before ? [...now.slice(0, count - 1), ...before.slice(0, 2)] : now.slice(0, count);
+  const listed = before ? [...now.slice(0, count), ...before.slice(0, 2)] : now.slice(0, count);
   const rows = [...new Map(listed.map(({ id, token }) => [id, token]))].map(([id, token]) => ({
     token,
     probs: lists.map((list) => list.find((candidate) => candidate.id === id)?.prob ?? null),
@@ -107,7 +107,8 @@ function layerChange({ header, data }: Batch, position: number): Bars {
   };
 }
 
-export function chartsOf(state: ChartInputs): Chart[] {
+/** The panel has room for a few predictions; an export takes them `all`. */
+export function chartsOf(state: ChartInputs, all = false): Chart[] {
   const { loaded, details, position, selection, display, compare } = state;
   if (!loaded) return [];
   const { tokens } = loaded.info;
@@ -123,7 +124,7 @@ export function chartsOf(state: ChartInputs): Chart[] {
         now,
         before,
         typeof compare === "number" ? ["A", "B"] : ["unedited", "edited"],
-        selection ? 3 : 5,
+        all ? now.length : selection && !before ? 3 : 5,
       ),
     );
   if (change && typeof theirs === "number") charts.push(layerChange(change, position));

@@ -257,6 +257,7 @@ export interface RecordingInfo {
   n_positions: number;
   n_frames: number;
   edits: string[];
+  overridden: string[];
   stop_reason: "max_tokens" | "stop_token" | "context" | "rotation" | "cancelled" | null;
   notice: string | null;
   image: ImageInfo | null;

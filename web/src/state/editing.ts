@@ -18,15 +18,17 @@ export function requireRun(): Run {
   return run;
 }
 
-/** The edits that a new prompt runs under: those of the current run that aren't tied to its tokens. */
-export function carriedEdits(): { edits: PageEdit[]; specs: EditSpec[] } {
+/** The edits that a new prompt runs under: those of the current run that aren't tied to one of its tokens. */
+export function carriedEdits(): { edits: PageEdit[]; specs: EditSpec[]; left: number } {
   const state = getState();
   const run = currentRun(state);
   const kept = run && run.model === state.status?.model?.id ? run.edits : [];
   const edits = kept.flatMap((edit) =>
-    edit.spec && !edit.spec.positions && !edit.spec.keys ? [{ ...edit, own: true }] : [],
+    edit.spec && !Array.isArray(edit.spec.positions)
+      ? [{ ...edit, spec: { ...edit.spec, positions: null }, own: true }]
+      : [],
   );
-  return { edits, specs: specsOf(edits) };
+  return { edits, specs: specsOf(edits), left: kept.length - edits.length };
 }
 
 /** The run's tokens under its first `keep` own edits and no others. */

@@ -1,6 +1,6 @@
 /** The top bar: workspaces, the model picker, the prompt box and the menu. */
 
-import { type FormEvent, type ReactNode, useState } from "react";
+import { type ReactNode, type SyntheticEvent, useState } from "react";
 
 import { DEFAULT_TOKENS } from "../commands/running";
 import { bytes, quote } from "../picture/text";
@@ -64,9 +64,9 @@ function PromptBox(): ReactNode {
   const [chat, setChat] = useState(false);
   const tiling = image && status?.tiling ? ` --tiles ${tiles ? "on" : "off"}` : "";
   const prompt = task === "classify" ? "" : `${quote(text)}${chat && status?.chat && !image ? " --chat" : ""}${tiling}`;
-  const submit = (event: FormEvent) => {
+  const submit = (event: SyntheticEvent) => {
     event.preventDefault();
-    click(`run ${prompt}`);
+    if (!unable) click(`run ${prompt}`);
   };
   const unable = !(image || (text && task !== "classify")) || busy !== null;
   return (
@@ -87,8 +87,12 @@ function PromptBox(): ReactNode {
           <input type="checkbox" checked={tiles} onChange={(event) => setTiles(event.target.checked)} /> tiles
         </label>
       )}
-      <input
+      <textarea
+        rows={1}
         className="grow mono"
+        onKeyDown={(event) =>
+          event.key === "Enter" && !event.shiftKey && !event.nativeEvent.isComposing && submit(event)
+        }
         aria-label="Prompt"
         disabled={task === "classify"}
         placeholder={task === "classify" ? "Attach or drop an image, and press Run" : "Type a prompt, and press Enter"}

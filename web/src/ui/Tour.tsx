@@ -7,7 +7,13 @@ import { Action } from "./controls";
 import { useFields } from "./useFields";
 
 export function Tour(): ReactNode {
-  const { tourStep, loaded, connection, busy, status } = useFields("status", "tourStep", "loaded", "connection", "busy");
+  const { tourStep, loaded, connection, busy, status } = useFields(
+    "status",
+    "tourStep",
+    "loaded",
+    "connection",
+    "busy",
+  );
   if (tourStep === null || connection !== "open" || !status?.model || status.model.task === "classify") return null;
   const steps = tourSteps({ loaded });
   const step = steps[tourStep - 1];

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fastapi import APIRouter
 
 from rikugan.recording.recording import Recording
+from rikugan.recording.ring import Entry
 from rikugan.server.errors import NotFoundError
 from rikugan.server.messages import FrameDetail, FrameEntry, RecordingEntry
 from rikugan.server.routes import Bench
@@ -19,12 +20,16 @@ router = APIRouter()
 
 @router.get("/recordings")
 async def recordings(bench: Bench) -> list[RecordingEntry]:
-    """Oldest first."""
+    """Oldest first, and then those still being made."""
+    growing = {key: task.recording for key, task in list(bench.worker.tasks.items())}
+    entries = bench.ring.entries() | {
+        key: Entry(rec.shape, rec.recipe, rec) for key, rec in growing.items() if rec is not None
+    }
     return [
         RecordingEntry(
             id=key, model=entry.shape.name, n_tokens=len(entry.recipe.token_ids), stored=entry.recording is not None
         )
-        for key, entry in bench.ring.entries().items()
+        for key, entry in entries.items()
     ]
 
 

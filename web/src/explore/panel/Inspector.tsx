@@ -96,7 +96,7 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
           <p className="faint">{detailProblems.inspection ?? waiting}</p>
         )}
         {connection !== "replay" && (
-          <div className="row">
+          <div className="row wrap">
             <Action line={`ablate ${part}`} className="primary">
               Ablate to zero
             </Action>

@@ -21,8 +21,12 @@ const [LEFT, BOTTOM, TOP] = [-MICRO.width / 2, -MICRO.height / 2, MICRO.height /
 const STREAM_Y = TOP - 0.15;
 const LIFT = 0.03;
 
-const before = ({ model }: RecordingInfo, layer: number) =>
-  model.layers[layer]?.rescaled ? ", before the block rescales it" : "";
+const before = ({ model, overridden }: RecordingInfo, layer: number, ...outputs: (string | number)[]) =>
+  outputs.some((output) => overridden?.includes(`${layer}.${output}`))
+    ? ", before an edit of its output"
+    : model.layers[layer]?.rescaled
+      ? ", before the block rescales it"
+      : "";
 
 function part({ header, data }: Batch, index: number): Float32Array {
   const width = header.shape[1] ?? 0;
@@ -140,7 +144,7 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
     picture,
     kind === "expert"
       ? routing
-      : `${comparing ? "Change in what" : "What"} layer ${layer}'s neurons write at ${shorten(visible(info.tokens[position]), 14)}: ‖activation × W_out‖${before(info, layer)}`,
+      : `${comparing ? "Change in what" : "What"} layer ${layer}'s neurons write at ${shorten(visible(info.tokens[position]), 14)}: ‖activation × W_out‖${before(info, layer, "mlp")}`,
   );
   return picture;
 }
@@ -211,7 +215,7 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
   const which = reach <= SOURCES ? "" : `, the ${keys.length} largest`;
   drawStream(
     picture,
-    `${comparing ? "Change in what" : "What"} head ${layer}.${head} copies to ${shorten(visible(info.tokens[position]), 14)}: ‖weight × v W_O‖${before(info, layer)}${which}`,
+    `${comparing ? "Change in what" : "What"} head ${layer}.${head} copies to ${shorten(visible(info.tokens[position]), 14)}: ‖weight × v W_O‖${before(info, layer, "attn", head)}${which}`,
   );
   return picture;
 }
