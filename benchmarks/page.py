@@ -36,8 +36,9 @@ _ORBIT = """async () => {
 
 # Reading a pixel waits for the software renderer, so the time includes the drawing itself.
 _STEP = """async (line) => {
-  const start = performance.now();
+  const [frames, start] = [rikugan.debug.stats().frames, performance.now()];
   await rikugan.exec(line);
+  while (rikugan.debug.stats().frames === frames) await new Promise(requestAnimationFrame);
   const gl = document.querySelector(".scene canvas").getContext("webgl2");
   gl.readPixels(0, 0, 1, 1, gl.RGBA, gl.UNSIGNED_BYTE, new Uint8Array(4));
   const elapsed = performance.now() - start;
