@@ -116,3 +116,16 @@ def test_experts_linear_layers_and_the_badge(open_tab, tmp_path):
         assert any("linear-attention" in label for label in tab.stats()["labels"])
         assert "linear-attention" in tab.attempt("inspect head 1.0")["text"]
         assert tab.page.get_by_role("button", name="✓ checked").is_visible()
+
+
+@pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
+def test_nan_is_shown_as_nan_at_every_level(open_tab, llama):
+    llama.model.model.layers[1].mlp.up_proj.weight.data[3] = float("nan")
+    with serving(llama) as http:
+        tab = open_tab(str(http.base_url), refusals=True)
+        tab.do('run "a b"')
+        assert (255, 61, 242) in {colour for _, colour in tab.pixels().crop((100, 100, 600, 400)).getcolors(10**6)}
+        assert "NaN" in tab.page.locator("[data-chart=predictions]").inner_text()
+        for line in ("inspect neuron 1 3", "inspect head 2.0", "inspect layer 2"):
+            assert "NaN" in tab.do("goto layer 2", "zoom micro", line)
+        assert "blocks.1.mlp.hook_post" in tab.attempt('generate "a"')["text"]

@@ -1,12 +1,15 @@
 import json
+import math
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from support import tiny
 from support.serving import serving
 
+import rikugan as rk
 from rikugan.views import html
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.replay.json"
@@ -108,3 +111,13 @@ def test_a_recording_displays_itself_in_a_notebook(open_tab, llama, tmp_path):
     assert frame.evaluate(
         "async () => [(await rikugan.exec('goto layer 1')).ok, rikugan.debug.stats().labels.includes('1.3')]"
     ) == [True, True]
+
+
+def test_what_a_replay_left_out_has_no_value_rather_than_zero(open_tab, tmp_path):
+    rec = rk.Prober(tiny.llama(intermediate_size=2048)).run(list(range(60)))
+    assert "only" in " ".join(rec.to_html(tmp_path / "a.html", max_mb=2.3))
+    tab = open_tab((tmp_path / "a.html").as_uri())
+    tab.do("inspect neuron 1 5")
+    first, *_, last = tab.state("s.details.inspection.series")
+    assert (first, last) == (-math.inf, pytest.approx(float(rec["blocks.1.mlp.hook_post"][-1, 5]), rel=2e-3))
+    assert "left out" in tab.attempt("inspect neuron 1 5 --token 0")["text"]

@@ -174,3 +174,8 @@ def test_pythia_with_real_weights(real):
         rec.token_ids
         == p.model.generate(torch.tensor([rec.token_ids[:5]]), max_new_tokens=8, do_sample=False)[0].tolist()
     )
+
+
+def test_a_listed_family_that_is_not_causal_is_refused():
+    with pytest.raises(rk.UnsupportedModelError, match="later tokens"):
+        rk.Prober(tiny.build(families.text_config("gemma3_text", use_bidirectional_attention=True)))

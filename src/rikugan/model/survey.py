@@ -51,7 +51,12 @@ class Survey:
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
         if layer in self._attention:
             raise UnsupportedModelError(f"Layer {layer} attends more than once, so it has no one pattern.")
-        call.key_range(call.query.shape[2])  # refuses a mask that can't be stored
+        first_query = call.key_range(call.query.shape[2])[0]  # refuses a mask that can't be stored
+        if self._cache is not None and first_query[1] > 1:
+            raise UnsupportedModelError(
+                f"In layer {layer}, text attends to later tokens. Recordings, batches and branches of a language model "
+                "rely on its being causal."
+            )
         self._attention[layer] = {
             "n_heads": call.query.shape[1],
             "n_kv_heads": call.key.shape[1],

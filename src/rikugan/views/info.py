@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from rikugan.engine.runs import stop_notice
 from rikugan.model import sites
 from rikugan.model.shape import LayerShape, ModelShape
@@ -77,7 +79,9 @@ def recording_info(key: str, rec: Recording, *, with_image: bool = True) -> Reco
 
 
 def candidates(rec: Recording, positions: range, k: int = SHOWN_PREDICTIONS) -> dict[int, list[Candidate]]:
+    """A position whose logits are NaN has none: their order would mean nothing."""
     rec.predict(positions)
     return {
-        position: [Candidate(**found._asdict()) for found in rec.predictions(position, k)] for position in positions
+        position: [Candidate(**found._asdict()) for found in rec.predictions(position, k) if math.isfinite(found.prob)]
+        for position in positions
     }

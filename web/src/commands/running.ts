@@ -20,6 +20,7 @@ export const maxTokensOf = (args: Arguments, fallback: number): number =>
 
 export function nextTokens(count = 5): string {
   const found = predictionsAt(getState()) ?? [];
+  if (predictionsAt(getState())?.length === 0) return "none, since the logits are NaN";
   return found
     .slice(0, count)
     .map(({ token, prob }) => `${visible(token)} ${percent(prob)}`)

@@ -31,6 +31,7 @@ const rect = (x: number, y: number, width: number, height: number, fill: string,
 const END = { "text-anchor": "end" };
 
 function ranking({ columns, rows, title }: Ranking): Drawn {
+  if (!rows.length) return [text(0, 12, "The logits are NaN. The scene marks where that begins.", { fill: NAN }), 18];
   const classes = title === "Class"; // names, where spaces needn't show
   const [left, top, pitch, column] = [classes ? 170 : 104, columns.length > 1 ? 14 : 0, 18, 62];
   const room = WIDTH - left - columns.length * column;

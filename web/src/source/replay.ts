@@ -41,7 +41,8 @@ export class ReplaySource implements DataSource {
       quantity,
       value,
       z_score: (value - mean) / (std || 1),
-      series: series.map((each) => (each === -Infinity ? 0 : each)),
+      // A masked key has no weight, but a token that the replay left out has no value at all.
+      series: series.map((each) => (each === -Infinity && unit.kind === "edge" ? 0 : each)),
       histogram: histogram(series),
       connections: stored?.connections ?? null,
       note: stored

@@ -14,7 +14,7 @@ const EXPORTS = [
   ["Python script of this work", "export python"],
 ] as const;
 
-export function ask(question: string, command: string, suggestion = ""): void {
+function ask(question: string, command: string, suggestion = ""): void {
   const answer = prompt(question, suggestion)?.trim();
   if (answer) click(`${command} ${quote(answer)}`);
 }

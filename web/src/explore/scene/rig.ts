@@ -15,7 +15,7 @@ const LONGEST_MOVE_MS = 650;
 const FADE_MS = 300;
 
 /** Where the camera looks and how much it sees, for the minimap. */
-export const sight = createStore(() => ({ x: 0, y: 0, width: 0, height: 0, azimuth: 0, modelWidth: 1 }));
+export const sight = createStore(() => ({ x: 0, y: 0, width: 0, height: 0, modelWidth: 1 }));
 
 export class Rig {
   readonly controls: CameraControls;
@@ -138,7 +138,7 @@ export class Rig {
   private report(): void {
     const { x, y } = this.controls.getTarget(new THREE.Vector3(), false);
     const height = 2 * this.controls.distance * Math.tan((FIELD_OF_VIEW * Math.PI) / 360);
-    sight.setState({ x, y, height, width: height * this.camera.aspect, azimuth: this.controls.azimuthAngle });
+    sight.setState({ x, y, height, width: height * this.camera.aspect });
   }
 }
 
