@@ -8,6 +8,7 @@ import pytest
 from matplotlib import colormaps
 
 EIFFEL = "The Eiffel Tower is in"
+SPREAD = [(100 + 137 * n % 460, 130 + 71 * n % 330) for n in range(2000)]  # points all over the model
 
 
 def cells_under(tab, points, most=40):
@@ -28,8 +29,8 @@ def colour(palette, place):
 def check_level_1(tab, rec, palette, gamma=1.0):
     bar = tab.page.locator(".colour-bar")
     low, high = (float(bar.get_attribute(f"data-{end}")) for end in ("low", "high"))
-    cells = cells_under(tab, [(90 + 13 * step, 130 + 9 * step) for step in range(36)])
-    assert len(cells) >= 5
+    cells = cells_under(tab, SPREAD, most=20)
+    assert len(cells) == 20
     for (site, token, reading), pixel in cells:
         value = float(rec[site][int(token.split()[1])].norm())
         assert float(reading.split()[1]) == pytest.approx(value, rel=2e-3)
@@ -80,7 +81,7 @@ def test_generate_watch_and_scrub(tab, gpt2):
     tab.type("threshold 10000")
     tab.terminal_shows("Hiding heat below 10000")
     tab.do("focus")
-    assert {pixel for _, pixel in cells_under(tab, [(300, y) for y in range(130, 460, 7)])} == {(27, 30, 36)}
+    assert {pixel for _, pixel in cells_under(tab, SPREAD, most=20)} == {(27, 30, 36)}
 
 
 def test_the_terminal_has_history_completion_help_and_suggestions(tab):
