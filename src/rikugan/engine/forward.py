@@ -88,8 +88,7 @@ class Pass:
 
     def segment(self, row: int = 0) -> Segment:
         distinct = {id(column): column for column in self._columns.values()}
-        alone = len(self._rows) == 1
-        views = {key: column[0 if alone or len(column) == 1 else row] for key, column in distinct.items()}
+        views = {key: column[0 if len(column) == 1 else row] for key, column in distinct.items()}
         columns = {site: views[id(column)] for site, column in self._columns.items()}
         whole = Segment(self._start, self._start + self._length, columns)
         return whole.until(self._start + len(self._rows[row].ids))

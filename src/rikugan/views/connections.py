@@ -31,7 +31,7 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
     binding = rec.binding("Connections")
     with binding.using():
         paths = _Paths(rec)
-        written = paths.written_by(unit, position) * (not is_overridden(rec, unit))
+        written = paths.written_by(unit, position) * (not is_overridden(unit, paths.overridden))
         # A classifier reads its class token only, so no other position has a direct path to the logits.
         effects = (
             paths.logit_effects(written, position)
@@ -54,17 +54,18 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         )
 
 
-def is_overridden(rec: Recording, unit: Unit) -> bool:
+def is_overridden(unit: Unit, outputs: set[str]) -> bool:
     """Whether an edit changed the unit's output after the values that it is computed from."""
     attention = [f"{unit.layer}.attn"]
     later = {"neuron": [f"{unit.layer}.mlp"], "head": attention, "edge": [*attention, f"{unit.layer}.{unit.index}"]}
-    return not overridden(rec).isdisjoint(later.get(unit.kind, ()))
+    return not outputs.isdisjoint(later.get(unit.kind, ()))
 
 
 class _Paths:
     def __init__(self, rec: Recording) -> None:
         self.rec = rec
         self.binding = rec.binding("Connections")
+        self.overridden = overridden(rec)
 
     def at(self, layer: int, kind: str, position: int) -> Tensor:
         return quantities.read(self.rec, layer, kind, [position])[0]
@@ -177,7 +178,7 @@ class _Paths:
                     neurons += _strongest("neuron", layer, at, via, _size(found))
         meaning = "added to this neuron's input" if unit.kind == "neuron" else "length added to this head's Q, K or V"
         heads, neurons = (
-            [link for link in links if not is_overridden(self.rec, link.unit)] for links in (heads, neurons)
+            [link for link in links if not is_overridden(link.unit, self.overridden)] for links in (heads, neurons)
         )
         return [_group("Earlier heads", meaning, heads), _group("Earlier neurons", meaning, neurons)]
 

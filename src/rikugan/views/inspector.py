@@ -46,9 +46,10 @@ def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspecti
 
 
 def _caveat(rec: Recording, unit: Unit) -> str | None:
-    if is_overridden(rec, unit):
+    outputs = overridden(rec)
+    if is_overridden(unit, outputs):
         return "An edit changes this part's output later on. These values are from before it, so no effects are shown."
-    if "stream" in overridden(rec):
+    if "stream" in outputs:
         return "An edit replaces or scales the stream, and connections don't follow a path through it."
     return None
 
