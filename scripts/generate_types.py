@@ -10,15 +10,16 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from rikugan.server import messages
-from rikugan.views import schema
+from rikugan.views import chat_schema, schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "source" / "messages.generated.ts"
 _PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
-_BASES = (BaseModel, schema.Strict, messages.Request, messages.Work)
+_BASES = (BaseModel, schema.Strict, messages.Request, messages.Work, messages.Spoken)
 
 
 def typescript() -> str:
-    found = {value for module in (schema, messages) for value in vars(module).values() if isinstance(value, type)}
+    modules = (schema, chat_schema, messages)
+    found = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
     models = [model for model in found if issubclass(model, BaseModel) and model not in _BASES]
     definitions = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
     # A client may leave out a field that has a default, but the server always sends every field.

@@ -6,6 +6,12 @@ from support import tiny
 import rikugan as rk
 
 
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    """Lenses that a test fits never reach the developer's own, nor another test."""
+    monkeypatch.setenv("RIKUGAN_HOME", str(tmp_path_factory.mktemp("home")))
+
+
 @pytest.fixture(scope="session")
 def unavailable():
     """Skip for want of a model or a browser; in CI, that is a failure."""

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from rikugan.core.edit import Edit, register_operation
     from rikugan.core.metrics import LogitDiff, LogProb
     from rikugan.core.result import ProbeResult
+    from rikugan.jobs.corpus import Corpus
     from rikugan.model.families import register_spec
     from rikugan.model.prompts import Prompt
     from rikugan.model.spec import ModelSpec
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "CheckReport": "check",
+    "Corpus": "jobs.corpus",
     "Edit": "core.edit",
     "LogProb": "core.metrics",
     "LogitDiff": "core.metrics",
@@ -57,6 +59,7 @@ __all__ = [
     "ArgumentError",
     "CancelledError",
     "CheckReport",
+    "Corpus",
     "DetachedError",
     "Edit",
     "EditError",

@@ -22,8 +22,11 @@ from rikugan.core.positions import PositionsLike, indices
 from rikugan.core.result import ProbeResult
 from rikugan.engine import collecting, gradients, runs, storage
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.methods.lenses.facade import Lenses
+from rikugan.methods.steering import SteeringVector, stream_control
 from rikugan.model import loading
-from rikugan.model.prompts import Encoded, Input, Prompt, encode, is_many
+from rikugan.model.chat import Messages
+from rikugan.model.prompts import Encoded, Input, Prompt, conversation, encode, is_many
 from rikugan.model.shape import ModelShape
 from rikugan.model.sizing import Estimate
 from rikugan.model.spec import ModelSpec
@@ -104,6 +107,15 @@ class Prober:
     @property
     def shape(self) -> ModelShape:
         return self.binding.shape
+
+    @property
+    def lens(self) -> Lenses:
+        """`p.lens.logit()`, `.tuned()`, `.jacobian()`, `.embed()` and `.patchscope()`."""
+        return Lenses(self)
+
+    def steering_vector(self, positive: Any, negative: Any, layers: Layers = None, **options: Any) -> SteeringVector:
+        """The mean stream of some prompts minus that of others. `options` are `positions` and `bos`."""
+        return SteeringVector.from_contrast(self, positive, negative, layers, **options)
 
     def sites(self) -> dict[str, str]:
         """Every site's name and its Hugging Face module path, in forward order."""
@@ -196,14 +208,37 @@ class Prober:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        after: Recording | None = None,
         cancel: Cancel = None,
     ) -> Iterator[Recording]:
-        """Yield the recording after each new token. Setting the event `cancel` ends it within a token."""
+        """Yield the recording after each new token. Setting the event `cancel` ends it within a token.
+
+        `after` is an earlier recording, such as a chat's last turn, whose cache serves as far as the tokens agree.
+        """
+        if after is not None:
+            self._require_own(after)
         stops = self.binding.stop_ids() if stop_at_eos else set()
         listed = [stop_tokens] if isinstance(stop_tokens, str | int) else stop_tokens
         stops |= {self.binding.vocabulary.token_id(token, self.shape.vocab_size) for token in listed}
         sampling = Sampling(max_tokens, temperature, seed, top_k, top_p, tuple(sorted(stops)))
-        return runs.generate(self.binding, self._encode(x, bos), sampling, edits, self._names(sites, layers), cancel)
+        prompt, names = self._encode(x, bos), self._names(sites, layers)
+        return runs.generate(self.binding, prompt, sampling, edits, names, cancel, after)
+
+    def chat(self, messages: Messages, max_tokens: int = 200, **options: Any) -> Recording:
+        """The next reply. With no chat template, the model continues the joined messages. `options` are `stream`'s."""
+        return runs.last(self.stream_chat(messages, max_tokens, **options))
+
+    def stream_chat(self, messages: Messages, max_tokens: int = 200, **options: Any) -> Iterator[Recording]:
+        try:
+            return self.stream(conversation(self.binding, messages), max_tokens, **options)
+        except PromptError as error:
+            if error.too_long and len(messages) > 1:
+                cause = str(error).removesuffix("Shorten it.")
+                raise PromptError(
+                    f"This chat has outgrown the context. {cause}Nothing was dropped: start a new chat to go on.",
+                    too_long=True,
+                ) from None
+            raise
 
     def branch(
         self, rec: Recording, at: int | None = None, edits: Edits = None, max_tokens: int | None = None, **options: Any
@@ -215,7 +250,7 @@ class Prober:
         self,
         rec: Recording,
         at: int | None = None,
-        edits: Edits = None,
+        edits: Edits | runs.Growing = None,
         max_tokens: int | None = None,
         *,
         temperature: float | None = None,
@@ -237,6 +272,20 @@ class Prober:
         changes = {name: value for name, value in given.items() if value is not None}
         sampling = replace(inherited, stop_ids=tuple(sorted(stops)), **changes)
         return runs.branch(self.binding, rec, at, sampling, edits, cancel)
+
+    def control(
+        self,
+        original: Recording,
+        changed: Recording,
+        seed: int = 0,
+        max_tokens: int | None = None,
+        *,
+        cancel: Cancel = None,
+    ) -> Recording:
+        """The branch `changed` again, with the stream moved as far at every layer and token, in a random direction."""
+        self._require_own(original)
+        self._require_own(changed)
+        return runs.last(stream_control(self, original, changed, seed, max_tokens, cancel))
 
     def rerun(self, rec: Recording, edits: Edits = None, *, cancel: Cancel = None) -> Recording:
         """The same tokens and frames with `edits` in place of the recording's own, so every position compares."""

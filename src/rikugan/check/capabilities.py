@@ -49,6 +49,11 @@ def describe(binding: Binding) -> Description:
     capabilities = {
         **dict.fromkeys(("run", "edits", "collect", "grad", "weights", "check"), (True, None)),
         **dict.fromkeys(("generate", "branch"), only_if(not binding.classifies, "a classifier writes no tokens")),
+        "lens.logit": (True, None),
+        **dict.fromkeys(
+            ("lens.tuned", "lens.jacobian", "lens.embed", "lens.patchscope"),
+            only_if(not binding.classifies, "a classifier has no words"),
+        ),
         "images": only_if(shape.task != "text", "this model reads text only"),
         "expert routing": only_if(any(layer.n_experts for layer in shape.layers), "no layer is a mixture of experts"),
         "text": only_if(

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from rikugan.cli import lens
 from rikugan.cli.check import check
 from rikugan.cli.common import say
 from rikugan.cli.run import run
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 for command in (serve, run, view, site, check):
     app.command()(command)
+app.add_typer(lens.app, name="lens")
 
 
 @app.callback(invoke_without_command=True)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import math
 import operator
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 
@@ -22,6 +24,10 @@ class UnsupportedModelError(RikuganError):
 
 class PromptError(RikuganError, ValueError):
     """The input can't be turned into tokens that the model accepts."""
+
+    def __init__(self, message: str, *, too_long: bool = False) -> None:
+        super().__init__(message)
+        self.too_long = too_long
 
 
 class ArgumentError(RikuganError, ValueError):
@@ -83,6 +89,18 @@ def whole_number(value: Any, what: str, error: type[RikuganError] = ArgumentErro
     except TypeError:
         pass
     raise error(f"{what} must be a whole number, but it is {value!r}.")
+
+
+def at_least(value: Any, least: int, what: str) -> int:
+    if (number := whole_number(value, what)) < least:
+        raise ArgumentError(f"{what} is {number}, but it must be at least {least}.")
+    return number
+
+
+def finite_number(value: Any, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ArgumentError(f"{what} must be a finite number, but it is {value!r}.")
+    return float(value)
 
 
 def index_in(value: Any, size: int, what: str, *, negative: bool = False) -> int:

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from rikugan.core.errors import FileError
 
 PathLike = str | os.PathLike[str]
@@ -42,6 +44,20 @@ def replacing(path: PathLike) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def data_folder(name: str) -> Path:
+    """Where Rikugan keeps what the user made with it. It may not exist yet."""
+    return Path(os.environ.get("RIKUGAN_HOME") or platformdirs.user_data_path("rikugan")).expanduser() / name
+
+
+def make_folder(path: PathLike) -> Path:
+    folder = Path(path).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Can't create the folder {folder}: {error.strerror}.") from error
+    return folder
 
 
 def require_version(found: Any, newest: int, what: str) -> None:

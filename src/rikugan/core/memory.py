@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import psutil
+import torch
 
 from rikugan.core.errors import ArgumentError, MemoryBudgetError
 from rikugan.core.files import size_text
@@ -14,13 +15,19 @@ _SETTING = "RIKUGAN_MEMORY_MB"
 _ALWAYS_FITS = 32_000_000
 
 
-def free_memory() -> int:
-    """The bytes that one piece of work may take: the setting, or what is free on the machine or in its container."""
+def free_memory(device: torch.device | None = None) -> int:
+    """The bytes that one piece of work may take: the setting, or what is free on the GPU, machine or container."""
     if setting := os.environ.get(_SETTING):
         try:
             return int(float(setting) * 1e6)
         except (ValueError, OverflowError) as error:
             raise ArgumentError(f"{_SETTING} is {setting!r}, but it must be a number of megabytes.") from error
+    if device is not None and device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
     free: int = psutil.virtual_memory().available
     try:
         return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from rikugan.core import tensorfile
-from rikugan.core.errors import FileError, SiteError, did_you_mean
-from rikugan.core.files import PathLike
+from rikugan.core.errors import SiteError, did_you_mean
+from rikugan.core.files import PathLike, make_folder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,21 +33,16 @@ class ProbeResult:
             raise SiteError(f"This result has no tensor {name!r}.{did_you_mean(str(name), self.tensors)}")
         return self.tensors[name]
 
-    def plot(self, name: str | None = None) -> Figure:
-        """A heatmap of one tensor, by default the first."""
-        from rikugan.plots.heatmap import plot_result
+    def plot(self, name: str | None = None, **options: Any) -> Figure:
+        """The method's own figure, another of its figures by name, or a heatmap of the tensor so named."""
+        from rikugan.plots.figures import figure_of
 
-        return plot_result(self, name or next(iter(self.tensors)))
+        return figure_of(self, name, **options)
 
     def save(self, folder: PathLike) -> None:
         """Write the result into `folder`, which is created if need be."""
-        target = Path(folder).expanduser()
-        try:
-            target.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"Can't create the folder {target}: {error.strerror}.") from error
         document = {"axes": self.axes, "labels": self.labels, "metadata": self.metadata}
-        tensorfile.write(target / _FILE, "result", FORMAT_VERSION, document, self.tensors)
+        tensorfile.write(make_folder(folder) / _FILE, "result", FORMAT_VERSION, document, self.tensors)
 
     @classmethod
     def load(cls, folder: PathLike) -> ProbeResult:

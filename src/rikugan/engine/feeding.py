@@ -15,7 +15,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import RikuganWarning
 from rikugan.core.memory import require_memory
 from rikugan.engine import storage
-from rikugan.engine.applying import appliers, require_fired
+from rikugan.engine.applying import Applier, appliers, require_fired
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.placing import positions_of
 from rikugan.model import sites
@@ -45,14 +45,15 @@ class Feeder:
         cancel: threading.Event | None = None,
     ) -> None:
         self.binding = binding
-        self.recipe = recipe
+        self.recipe = replace(recipe, reused=0)
         self.ids = list(recipe.token_ids)
         self.passes: list[int] = []
         self.cancel = cancel
         self._horizon = horizon
         self._keep = storage.stored_sites(binding.shape, recipe.sites)
+        self._n_inherited = inherited
+        self._inherited = appliers(recipe.edits[:inherited], binding.shape)
         self._required = appliers(recipe.edits[inherited:], binding.shape)
-        self._appliers = appliers(recipe.edits[:inherited], binding.shape) + self._required
         self._segments: list[Segment] = []
         self._unmerged: list[Segment] = []
         self._cache: Any = None
@@ -66,6 +67,17 @@ class Feeder:
         )
 
     @property
+    def _appliers(self) -> list[Applier]:
+        return self._inherited + self._required
+
+    def revise(self, edits: tuple[Edit, ...]) -> None:
+        """Put placed edits in place of our own. They must do the same at every position fed so far."""
+        self.recipe = replace(self.recipe, edits=self.recipe.edits[: self._n_inherited] + edits)
+        self._required = appliers(edits, self.binding.shape)
+        for applier in self._required:
+            applier.fired = applier.reaches(0, self.n_fed)
+
+    @property
     def n_fed(self) -> int:
         return self.passes[-1] if self.passes else 0
 
@@ -76,13 +88,15 @@ class Feeder:
             self._logits = self.snapshot().logits(-1)
         return self._logits
 
-    def catch_up(self, parent: Recording | None = None) -> None:
-        """Feed the planned passes, taking from `parent` the positions that can't have changed."""
+    def catch_up(self, parent: Recording | None = None, *, comparable: bool = True) -> None:
+        """Feed the planned passes, taking from `parent` the positions that can't have changed.
+
+        `comparable` keeps the plan's own cuts where they matter, so that the result can be set against the parent.
+        """
         binding, plan = self.binding, list(self.recipe.passes)
         stable = binding.stable_length(plan[-1])
-        exact = (binding.dtype.itemsize < 4 or self.recipe.media is not None) and stable == binding.stable_length(
-            plan[0]
-        )
+        sensitive = (comparable and binding.dtype.itemsize < 4) or self.recipe.media is not None
+        exact = sensitive and stable == binding.stable_length(plan[0])
         shared = 0 if parent is None else self._shared_with(parent)
         if exact and shared < plan[-1]:
             # In half precision a pass cut differently rounds differently, and that would pass for the edit's effect.
@@ -94,6 +108,7 @@ class Feeder:
             self._cache = binding.new_cache()
         if parent is not None and shared:
             self._adopt(parent, shared)
+            self.recipe = replace(self.recipe, reused=shared)
         for end in ends:
             self.feed(end)
 
@@ -143,13 +158,17 @@ class Feeder:
         self._unmerged = []
 
     def _shared_with(self, parent: Recording) -> int:
-        """How many of the parent's first positions are ours too. The caller has matched the tokens."""
+        """How many of the parent's first positions are ours too."""
         binding, length = self.binding, self.recipe.n_positions
         cached = (Site(layer, kind) for layer in range(binding.shape.n_layers) for kind in (sites.ROT_K, sites.V))
         if not binding.resumable or not all(parent.reader.holds(site, with_weights=False) for site in cached):
             return 0
         if binding.stable_length(parent.n_positions) != binding.stable_length(length):
             return 0
+        if parent.recipe.media is not self.recipe.media or parent.recipe.sites != self.recipe.sites:
+            return 0
+        pairs = enumerate(zip(parent.recipe.token_ids, self.ids, strict=False))
+        length = min(length, next((position for position, (theirs, ours) in pairs if theirs != ours), length))
         changed = _differing(parent.recipe.edits, self.recipe.edits)
         return min(length, parent.n_positions, *(selection.first(positions_of(edit)) for edit in changed))
 

@@ -70,6 +70,8 @@ class Pass:
         self._copying_from: set[torch.device] = set()
         self.probes: dict[Site, Tensor] = {}
         """A zero added at each differentiated site. Its gradient is the site's, even in a frozen model."""
+        self.live: dict[Site, Tensor] = {}
+        """The value of each differentiated site, as a node of the graph."""
 
     def run(self, *, last_only: bool = True) -> Tensor:
         """Logits [row, pos or 1, vocab]."""
@@ -204,7 +206,8 @@ class Pass:
         if site not in self._differentiate:
             return value
         self.probes[site] = torch.zeros_like(value, requires_grad=True)
-        return value + self.probes[site]
+        self.live[site] = value + self.probes[site]
+        return self.live[site]
 
     def _store(self, site: Site, value: Tensor) -> None:
         """Keep the tensor itself where that is safe and wastes nothing; a slice would keep its whole buffer alive."""

@@ -20,6 +20,7 @@ from rikugan.engine.runs import Edits
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded
+from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
 
@@ -33,12 +34,17 @@ def scorer(binding: Binding, metric: Metric | Score) -> Score:
     return metric
 
 
+def graph_bytes(shape: ModelShape, n_tokens: int) -> int:
+    """About what a backward pass through every block keeps."""
+    return 3 * n_tokens * storage.bytes_per_position(shape, storage.stored_sites(shape, None))
+
+
 def gradients(
     binding: Binding, prompt: Encoded, metric: Metric | Score, wanted: Sequence[Site], edits: Edits
 ) -> ProbeResult:
     shape, length, score_of = binding.shape, len(prompt.ids), scorer(binding, metric)
     placed = place_all(edits, shape, prompt, length)
-    graph = length * (3 * storage.bytes_per_position(shape, storage.stored_sites(shape, None)) + 8 * shape.vocab_size)
+    graph = graph_bytes(shape, length) + 8 * length * shape.vocab_size
     require_memory(
         graph + 3 * storage.edited_pattern_bytes(shape, wanted, length), "This gradient", "Use fewer tokens."
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rikugan.core.edit import Edit
@@ -28,6 +28,8 @@ from rikugan.recording.recipe import Recipe, Sampling, StopReason
 from rikugan.recording.recording import Recording
 
 Edits = Edit | Iterable[Edit] | None
+Growing = Callable[[Sequence[int]], Edits]
+"""Edits that are known only as tokens come: given the tokens about to be fed, the edits of all those positions."""
 Cancel = threading.Event | None
 
 
@@ -45,15 +47,16 @@ def generate(
     edits: Edits,
     sites: tuple[str, ...] | None,
     cancel: Cancel = None,
+    after: Recording | None = None,
 ) -> Iterator[Recording]:
-    """The recording after each new token. The last one has a `stop_reason`."""
+    """The recording after each new token. The last one has a `stop_reason`. It shares what it can with `after`."""
     horizon = horizon_of(binding, len(prompt.ids), sampling.max_tokens)
     recipe = replace(_recipe(binding, prompt, edits, sites, horizon), sampling=sampling)
-    return _sample(Feeder(binding, recipe, horizon, cancel=cancel), sampling, None)
+    return _sample(Feeder(binding, recipe, horizon, cancel=cancel), sampling, after, comparable=False)
 
 
 def branch(
-    binding: Binding, parent: Recording, at: int, sampling: Sampling, edits: Edits, cancel: Cancel = None
+    binding: Binding, parent: Recording, at: int, sampling: Sampling, edits: Edits | Growing, cancel: Cancel = None
 ) -> Iterator[Recording]:
     """As `generate` on the parent's first `at` tokens, with its edits and then these."""
     old = parent.recipe
@@ -63,16 +66,21 @@ def branch(
     if old.media is not None and at < old.media.end:
         raise ArgumentError(f"at={at} cuts into the image. Keep at least {old.media.end} tokens.")
     prompt = Encoded(old.token_ids[:at], old.spans, old.bos, old.media)
+
+    def placed(ids: Sequence[int]) -> tuple[Edit, ...]:
+        return place_all(edits(ids) if callable(edits) else edits, binding.shape, prompt, horizon)
+
     recipe = replace(
         old,
         token_ids=prompt.ids,
         prompt_length=int(at),
         passes=old.passes_to(int(at)),
-        edits=old.edits + place_all(edits, binding.shape, prompt, horizon),
+        edits=old.edits + (() if callable(edits) else placed(prompt.ids)),
         sampling=sampling,
         stop_reason=None,
     )
-    return _sample(Feeder(binding, recipe, horizon, inherited=len(old.edits), cancel=cancel), sampling, parent)
+    feeder = Feeder(binding, recipe, horizon, inherited=len(old.edits), cancel=cancel)
+    return _sample(feeder, sampling, parent, placed if callable(edits) else None)
 
 
 def rerun(
@@ -98,7 +106,8 @@ def horizon_of(binding: Binding, prompt_length: int, max_tokens: int) -> int:
     if limit is not None and prompt_length >= limit:
         raise PromptError(
             f"The prompt has {prompt_length} tokens, and {binding.shape.name} holds at most {limit}, "
-            "so there is no room to generate. Shorten it."
+            "so there is no room to generate. Shorten it.",
+            too_long=True,
         )
     bounds = (prompt_length + max_tokens - 1, limit and limit - 1, binding.stable_length(prompt_length))
     return min(bound for bound in bounds if bound)
@@ -134,8 +143,17 @@ def _recipe(binding: Binding, prompt: Encoded, edits: Edits, sites: tuple[str, .
     )
 
 
-def _sample(feeder: Feeder, sampling: Sampling, parent: Recording | None) -> Iterator[Recording]:
-    feeder.catch_up(parent)
+def _sample(
+    feeder: Feeder,
+    sampling: Sampling,
+    parent: Recording | None,
+    growing: Callable[[Sequence[int]], tuple[Edit, ...]] | None = None,
+    *,
+    comparable: bool = True,
+) -> Iterator[Recording]:
+    if growing is not None:
+        feeder.revise(growing(feeder.ids))
+    feeder.catch_up(parent, comparable=comparable)
     while True:
         token = choose(feeder.logits, sampling, len(feeder.ids))  # a NaN wins any argmax, so one value tells
         if not math.isfinite(feeder.logits[token]) or (sampling.temperature and feeder.non_finite()):
@@ -144,9 +162,13 @@ def _sample(feeder: Feeder, sampling: Sampling, parent: Recording | None) -> Ite
         if reason := _stop_reason(feeder, sampling):
             break
         yield feeder.snapshot()
+        fired = feeder.recipe
         try:
+            if growing is not None:
+                feeder.revise(growing(feeder.ids))
             feeder.feed(len(feeder.ids))
         except CancelledError:
+            feeder.recipe = fired
             yield feeder.finish(stop_reason="cancelled")
             return
     recording = feeder.finish(stop_reason=reason)

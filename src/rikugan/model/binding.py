@@ -15,6 +15,7 @@ from transformers import DynamicCache
 
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
+from rikugan.model.attention import widened
 from rikugan.model.hooks import Listener, listening
 from rikugan.model.labels import ClassNames, Vocabulary
 from rikugan.model.media import PER_TOKEN, Media, TokenLayout
@@ -151,6 +152,13 @@ class Binding:
     def unembed(self, normalized: Tensor) -> Tensor:
         """The final norm's output [pos, d_model] -> logits [pos, vocab]."""
         return self.readout(self.call(self.parts.unembed, normalized))
+
+    def decode(self, stream: Tensor, *, grad: bool = False) -> Tensor:
+        """Any stream [rows, d_model] as if it were the last: float32 logits [rows, vocab], on the model's device."""
+        norm, head = self.parts.final_norm.module, self.parts.unembed.module
+        with self.using(grad=grad):
+            normalized = norm(stream[None].to(_home(norm), self.dtype))
+            return widened(self.readout(head(normalized.to(_home(head)))[0]))
 
     def stable_length(self, length: int) -> int | None:
         """How far a sequence of `length` tokens can grow before its earlier positions change; None for any length."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
@@ -19,17 +21,23 @@ def is_chat(x: Any) -> bool:
     return isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Mapping)
 
 
-def render(binding: Binding, messages: Messages, *, image: bool = False) -> str:
-    owner = binding.chat_template_owner
-    if owner is None:
-        raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
+def require_messages(messages: Any) -> None:
     if not is_chat(messages):
-        raise PromptError("A Prompt's text must be a string, or a list of chat messages.")
+        raise PromptError(
+            f"A chat is a list of messages like {{'role': 'user', 'content': '…'}}, not {messages!r:.80}."
+        )
     for number, message in enumerate(messages):
         if not isinstance(message, Mapping) or "role" not in message or "content" not in message:
             raise PromptError(
                 f"Chat message {number} must be like {{'role': 'user', 'content': '…'}}: {message!r:.200}"
             )
+
+
+def render(binding: Binding, messages: Messages, *, image: bool = False) -> str:
+    owner = binding.chat_template_owner
+    if owner is None:
+        raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
+    require_messages(messages)
     if binding.spec.task == "vision-language" and owner is binding.processor:
         messages = _in_parts(messages, image=image)
     prefilled = messages[-1]["role"] == "assistant"
@@ -41,6 +49,19 @@ def render(binding: Binding, messages: Messages, *, image: bool = False) -> str:
         )
     except (TemplateError, TypeError, ValueError) as error:
         raise PromptError(f"The chat template of {binding.shape.name} refused these messages: {error}") from error
+
+
+def last_message_span(binding: Binding, messages: Messages, text: str) -> tuple[int, int]:
+    """The characters of `text`, the rendered chat, that the last message put there. None of them, unless it is text."""
+    if not isinstance(messages[-1]["content"], str):
+        return 0, 0
+    other = render(binding, [*messages[:-1], {**messages[-1], "content": "\ue000"}])
+    start = _shared_length(text, other)
+    return start, len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
+
+
+def _shared_length(one: str, other: str) -> int:
+    return sum(1 for _ in takewhile(bool, map(eq, one, other)))
 
 
 def _in_parts(messages: Messages, *, image: bool) -> Messages:

@@ -8,10 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, scan_cache_dir
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    scan_cache_dir,
+    try_to_load_from_cache,
+)
 from tqdm import tqdm
 
-from rikugan.core.errors import ModelLoadError, did_you_mean
+from rikugan.core.errors import FileError, ModelLoadError, did_you_mean
 from rikugan.model.catalog import ALIASES
 
 Progress = Callable[[str, int, int], None]
@@ -61,6 +69,26 @@ def fetch_weights(model_id: str, revision: str | None, progress: Progress | None
     shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
     for number, shard in enumerate(shards, 1):
         fetch(shard, f"weights, part {number} of {len(shards)}")
+
+
+def fetch_file(repository: str, file: str, revision: str, progress: Progress | None = None) -> Path:
+    """One file that is no part of a checkpoint."""
+    if (cached := cached_file(repository, file, revision)) is not None:
+        return cached
+    failure = f"Can't fetch {file} from {repository}"
+    if not is_reachable(repository, revision):
+        raise FileError(f"{failure}: the Hugging Face hub can't be reached, or HF_HUB_OFFLINE is set.")
+    try:
+        bar = None if progress is None else _reporting_bar(Path(file).name, progress)
+        return Path(hf_hub_download(repository, file, revision=revision, tqdm_class=bar))
+    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise FileError(f"{failure}: {cause} Download it yourself, and load it by its path.") from error
+
+
+def cached_file(repository: str, file: str, revision: str) -> Path | None:
+    found = try_to_load_from_cache(repository, file, revision=revision)
+    return Path(found) if isinstance(found, str) else None
 
 
 def on_disk() -> dict[str, int]:

@@ -6,9 +6,11 @@ it it holds, as in 鬱(1/3). A byte that belongs to no character shows as <0xE9>
 
 from __future__ import annotations
 
+import codecs
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +33,7 @@ class Vocabulary:
 
     def labels(self, ids: Sequence[int]) -> list[str]:
         """One label per token of a running text."""
-        pieces = [self._bytes_of(token) for token in ids]
+        pieces = [self.bytes_of(token) for token in ids]
         owners = [index for index, piece in enumerate(pieces) for _ in piece]
         labels = [""] * len(pieces)
         offset = 0
@@ -59,8 +61,12 @@ class Vocabulary:
         decoded: str = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
         if _REPLACEMENT not in decoded and not (continues and self._decoders & {"Metaspace", "Strip"}):
             return decoded
-        joined = b"".join(self._bytes_of(token) for token in ids).decode(errors="surrogateescape")
-        return re.sub("[\udc80-\udcff]", lambda found: f"<0x{ord(found.group()) - 0xDC00:02X}>", joined)
+        return _spelt_out(b"".join(self.bytes_of(token) for token in ids).decode(errors="surrogateescape"))
+
+    def additions(self, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the text. A character belongs to the token that completes it."""
+        decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        return [_spelt_out(decoder.decode(self.bytes_of(token))) for token in ids]
 
     def token_id(self, token: str | int, vocab_size: int) -> int:
         """The id of text that must be exactly one token."""
@@ -71,13 +77,20 @@ class Vocabulary:
         if self.tokenizer is None:
             raise ArgumentError(f"There is no tokenizer to look {token!r} up with. Pass a token id.")
         ids: list[int] = self.tokenizer.encode(token, add_special_tokens=False)
-        if len(ids) == 2 and self._bytes_of(ids[0]) == b" " and self._bytes_of(ids[1]) == token.encode():
+        if len(ids) == 2 and self.bytes_of(ids[0]) == b" " and self.bytes_of(ids[1]) == token.encode():
             return ids[1]  # SentencePiece put a space of its own in front
         if len(ids) != 1:
             raise ArgumentError(f"{token!r} must be one token here, but it is {len(ids)}: {self.labels(ids)}.")
         return ids[0]
 
-    def _bytes_of(self, token: int) -> bytes:
+    def word_id(self, word: str | int, vocab_size: int) -> int:
+        """As `token_id`, but a bare word means the token that starts it in running text: "Paris" is " Paris"."""
+        if isinstance(word, str) and self.tokenizer is not None and word[:1].isalpha():
+            with suppress(ArgumentError):
+                return self.token_id(f" {word}", vocab_size)
+        return self.token_id(word, vocab_size)
+
+    def bytes_of(self, token: int) -> bytes:
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
@@ -107,6 +120,11 @@ class Vocabulary:
             return set()
         described = json.loads(decoder.__getstate__())
         return {step["type"] for step in described.get("decoders", [described])}
+
+
+def _spelt_out(text: str) -> str:
+    """With each byte that belongs to no character in hex."""
+    return re.sub("[\udc80-\udcff]", lambda found: f"<0x{ord(found.group()) - 0xDC00:02X}>", text)
 
 
 class ClassNames(Vocabulary):

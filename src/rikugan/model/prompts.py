@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from rikugan.model.binding import Binding
 
 _MOST_CHARACTERS_PER_TOKEN = 256
+MESSAGE, TURN = "last_message", "last_turn"
+"""Spans that every chat has: its last message, and that with the rest of the prompt."""
 
 
 @dataclass(frozen=True)
@@ -150,13 +153,34 @@ def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tu
     is_chat = not isinstance(prompt.text, str)
     text = prompt.text if isinstance(prompt.text, str) else chat.render(binding, prompt.text)
     _require_text(binding, text)
-    found = tokenizer(text, add_special_tokens=not is_chat, return_offsets_mapping=bool(prompt.spans), verbose=False)
+    placed = bool(prompt.spans) or (is_chat and tokenizer.is_fast)
+    found = tokenizer(text, add_special_tokens=not is_chat, return_offsets_mapping=placed, verbose=False)
     ids: list[int] = list(found["input_ids"])
     doubled = int(
         not is_chat and ids[:2] == [tokenizer.bos_token_id] * 2 and not text.startswith(tokenizer.bos_token * 2)
     )
-    offsets = found["offset_mapping"][doubled:] if prompt.spans else []
-    return ids[doubled:], {label: _span(label, span, text, offsets) for label, span in (prompt.spans or {}).items()}
+    ids, offsets = ids[doubled:], found["offset_mapping"][doubled:] if placed else []
+    spans = {label: _span(label, span, text, offsets) for label, span in (prompt.spans or {}).items()}
+    if placed and not isinstance(prompt.text, str) and MESSAGE not in spans:
+        with suppress(PromptError):  # the message is empty, or not plain text
+            spans[MESSAGE] = _span(MESSAGE, chat.last_message_span(binding, prompt.text, text), text, offsets)
+    if MESSAGE in spans:
+        spans[TURN] = tuple(range(spans[MESSAGE][0], len(ids)))
+    return ids, spans
+
+
+def conversation(binding: Binding, messages: Messages) -> Prompt:
+    """The chat itself, or for a model with no template, its messages joined into one text to continue."""
+    if binding.chat_template_owner is not None:
+        return Prompt(messages)
+    chat.require_messages(messages)
+    text, start = "", 0
+    for message in messages:
+        content = str(message["content"])
+        gap = message["role"] != "assistant" and text[-1:].strip() and content[:1].strip()
+        text, start = f"{text}{' ' if gap else ''}{content}", len(text)
+    placed = text[start:].strip() and getattr(binding.vocabulary.tokenizer, "is_fast", False)
+    return Prompt(text, spans={MESSAGE: (start, len(text))} if placed else None)
 
 
 def _require_text(binding: Binding, text: str) -> None:
@@ -166,7 +190,8 @@ def _require_text(binding: Binding, text: str) -> None:
     if limit is not None and len(text) > limit * _MOST_CHARACTERS_PER_TOKEN:
         raise PromptError(
             f"The prompt has {len(text):,} characters, far past the {limit} tokens that {binding.shape.name} reads. "
-            "Shorten it."
+            "Shorten it.",
+            too_long=True,
         )
     try:
         text.encode()
@@ -182,7 +207,8 @@ def _require_fit(binding: Binding, ids: list[int], skip: Container[int] = ()) ->
         raise PromptError(_empty(shape.context_length))
     if shape.context_length is not None and len(ids) > shape.context_length:
         raise PromptError(
-            f"The prompt has {len(ids)} tokens, but {shape.name} reads at most {shape.context_length}. Shorten it."
+            f"The prompt has {len(ids)} tokens, but {shape.name} reads at most {shape.context_length}. Shorten it.",
+            too_long=True,
         )
     for position, token in enumerate(ids):
         if not 0 <= token < shape.vocab_size and position not in skip:

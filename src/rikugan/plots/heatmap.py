@@ -34,11 +34,11 @@ def plot_result(result: ProbeResult, name: str) -> Figure:
     )
     figure.colorbar(image, label=name)
     plot.set(ylabel=axes[0], xlabel=" × ".join(axes[1:]))
-    _name_ticks(plot.yaxis, result.labels.get(axes[0]), rotation=0)
-    _name_ticks(plot.xaxis, result.labels.get(axes[1]) if len(axes) == 2 else None, rotation=90)
+    name_ticks(plot.yaxis, result.labels.get(axes[0]), rotation=0)
+    name_ticks(plot.xaxis, result.labels.get(axes[1]) if len(axes) == 2 else None, rotation=90)
     return figure
 
 
-def _name_ticks(axis: Any, labels: list[str] | None, rotation: int) -> None:
+def name_ticks(axis: Any, labels: list[str] | None, rotation: int) -> None:
     if labels and len(labels) <= _MOST_TICKS:
         axis.set_ticks(range(len(labels)), [visible(label) for label in labels], parse_math=False, rotation=rotation)

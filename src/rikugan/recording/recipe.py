@@ -60,6 +60,8 @@ class Recipe:
     sites: tuple[str, ...] | None = None
     """The sites that were asked for; None for the default set."""
     media: Media | None = None
+    reused: int = field(default=0, compare=False)
+    """How many positions came from another recording's cache. It is not saved."""
 
     @property
     def n_positions(self) -> int:
@@ -76,7 +78,7 @@ class Recipe:
         }
         layout, pixels = (None, {}) if self.media is None else self.media.pack()
         return {
-            **vars(self),
+            **{name: value for name, value in vars(self).items() if name != "reused"},
             "media": layout,
             "edits": [edit.replace(tensors={}).to_dict() for edit in self.edits],
             "sampling": self.sampling and asdict(self.sampling),

@@ -151,7 +151,7 @@ class Recording:
     def read(self, name: str, positions: PositionsLike = None, *, heads: Indices = None) -> Tensor:
         """Part of a site; only that part is computed. Negative positions count from the last one fed."""
         site = self.shape.site(name)
-        rows = self._positions(positions)
+        rows = self.positions(positions)
         start, stop = min(rows), max(rows) + 1
         chosen = None if heads is None else self._heads(site, heads)
         if site.kind in sites.SQUARE:
@@ -191,7 +191,7 @@ class Recording:
 
         A classifier has one row of class logits, read at its class token, whichever position is asked for.
         """
-        binding, rows = self.binding("Logits"), self._positions(position)
+        binding, rows = self.binding("Logits"), self.positions(position)
         single = position is not None and hasattr(position, "__index__") and getattr(position, "ndim", 0) == 0
         if binding.classifies:
             classes = widened(binding.unembed(self.reader.read(Site(None, sites.FINAL_NORM), 0, 1)))
@@ -322,7 +322,8 @@ class Recording:
                 with suppress(SiteError, UnsupportedModelError):  # not recorded, or quantised: views say so
                     keep(layer)
 
-    def _positions(self, positions: PositionsLike) -> list[int]:
+    def positions(self, positions: PositionsLike) -> list[int]:
+        """A selection, listed. Negative ones count from the last position fed."""
         chosen = selection.selector(positions, "positions")
         return selection.within(selection.resolve(chosen, self.n_positions, self.recipe.spans), self.n_positions)
 

@@ -24,6 +24,7 @@ from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
 from rikugan.server.errors import BusyError, NoModelError, log
 from rikugan.server.folders import model_source
+from rikugan.server.lenses import Lenses
 from rikugan.server.messages import Loading
 from rikugan.server.settings import OPENING_PROMPT, Settings
 from rikugan.server.worker import Task, Worker
@@ -34,6 +35,7 @@ _SECONDS_BETWEEN_REPORTS = 0.2
 class ModelHost:
     def __init__(self, settings: Settings, worker: Worker, ring: Ring, on_change: Callable[[], None]) -> None:
         self.prober: Prober | None = None
+        self.lenses: Lenses | None = None
         self.check: CheckReport | None = None
         self.loading: Loading | None = None
         self.load_error: str | None = None
@@ -52,6 +54,13 @@ class ModelHost:
         if self.loading is not None:
             raise NoModelError(f"{self.loading.name} is still loading. Try again when it is ready.")
         raise NoModelError("No model is loaded. Load one first, for example with `load gpt2`.")
+
+    def require_lenses(self) -> Lenses:
+        lenses = self.lenses
+        self.require()
+        if lenses is None:
+            raise NoModelError("The model is being changed. Try again when it is ready.")
+        return lenses
 
     def load(self, name: str) -> Task:
         settings = self._settings
@@ -78,7 +87,7 @@ class ModelHost:
             try:
                 found = loading.locate(source, revision=options.revision, trust_remote_code=options.trust_remote_code)
                 loading.require_room(
-                    found, options.device, options.dtype, options.device_map, to_be_freed=self._held_bytes()
+                    found, options.device, options.dtype, options.device_map, to_be_freed=self.held_bytes
                 )
                 loading.download(found, report)
                 self._release()  # only now, so that a misspelt name costs nothing and two models never share the memory
@@ -114,7 +123,8 @@ class ModelHost:
 
         return self._worker.submit(Task(secrets.token_hex(6)), work)
 
-    def _held_bytes(self) -> int:
+    @property
+    def held_bytes(self) -> int:
         return 0 if self.prober is None else self.prober.shape.n_parameters * self.prober.binding.dtype.itemsize
 
     def unload(self) -> Task:
@@ -146,13 +156,16 @@ class ModelHost:
                 with suppress(RikuganError):  # another model's
                     prober.attach(entry.recording)
         self.present(_opening_run(prober) if opening is None else copy(opening))
+        self.lenses = Lenses(prober, self._on_change)
         self.prober = prober
 
     def _release(self) -> None:
         """Recordings stay viewable, and nothing keeps the weights alive."""
         if self.prober is None:
             return
-        self.prober = self.check = None
+        if self.lenses is not None:
+            self.lenses.stop_fit()
+        self.prober = self.check = self.lenses = None
         for key, entry in self._ring.entries().items():
             try:
                 if entry.recording is not None:

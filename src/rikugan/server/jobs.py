@@ -10,10 +10,13 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import PromptError
 from rikugan.engine import runs
 from rikugan.engine.placing import place_all
+from rikugan.methods import steering
+from rikugan.methods.lenses.thoughts import STRENGTH, Thought
 from rikugan.model.prompts import Prompt, encode
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
-from rikugan.server.messages import Branch, ChatMessage, EditSpec, Job, Run
+from rikugan.server.lenses import Lenses
+from rikugan.server.messages import Branch, Chat, ChatMessage, Control, EditSpec, Rerun, Rethink, Run
 from rikugan.server.uploads import ImageStore
 
 GENERATED_BY_DEFAULT = 40
@@ -35,7 +38,7 @@ def max_tokens_of(job: Run) -> int | None:
 
 
 def prepare(
-    prober: Prober, job: Job, parent: Recording | None, images: ImageStore, cancel: threading.Event
+    prober: Prober, job: Run | Rerun | Branch, parent: Recording | None, images: ImageStore, cancel: threading.Event
 ) -> Iterator[Recording]:
     """Each state of the new recording. The model isn't touched until the first is asked for."""
     edits = edits_of(job.edits)
@@ -54,3 +57,20 @@ def prepare(
     if isinstance(job, Branch):
         return prober.stream_branch(parent, job.at, edits, job.max_tokens, cancel=cancel)
     return (prober.rerun(parent, parent.edits[: job.keep] + edits, cancel=cancel) for _ in range(1))
+
+
+def prepare_spoken(
+    prober: Prober, job: Chat | Rethink | Control, lenses: Lenses, parents: Sequence[Recording], cancel: threading.Event
+) -> Iterator[Recording]:
+    """`parents` are the recordings that the job names: for a control, the original first."""
+    if isinstance(job, Chat):
+        if not job.messages[-1].content.strip():
+            raise PromptError("The message is empty. Type something first.")
+        messages, after = [message.model_dump() for message in job.messages], next(iter(parents), None)
+        options = {"temperature": job.temperature, "seed": job.seed, "after": after, "cancel": cancel}
+        return prober.stream_chat(messages, job.max_tokens, **options)
+    if isinstance(job, Control):
+        return steering.stream_control(prober, parents[0], parents[1], job.seed, job.max_tokens, cancel)
+    thought = Thought(job.action, job.word, job.to, STRENGTH if job.strength is None else job.strength)
+    plan = thought.plan(lenses.reader(job.lens).lens, parents[0], job.position)
+    return steering.stream_changed(prober, parents[0], plan, job.max_tokens, cancel)

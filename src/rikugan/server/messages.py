@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from rikugan.recording.recipe import StopReason
+from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, Words
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 
 RecordingId = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,40}$")]
@@ -84,6 +85,61 @@ class Branch(Work):
     max_tokens: Count | None = None
 
 
+class Spoken(Request):
+    """A request that makes a recording. It is answered by `Words` for each of `lenses`, from the turn's start."""
+
+    id: RecordingId | None = None
+    lenses: list[LensId] = Field(default=[], max_length=3)
+    """By default the best one that the model has."""
+
+
+class Chat(Spoken):
+    """The next reply. `messages` is the whole chat; a model with no template continues their joined text."""
+
+    type: Literal["chat"]
+    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
+    after: RecordingId | None = None
+    """The previous turn, whose cache is reused as far as the tokens agree. It is ignored if the server lost it."""
+    max_tokens: Count = 200
+    temperature: float = 0.0
+    seed: int = 0
+
+
+class Rethink(Spoken):
+    """Change a word of `lens` from `position` on, and let the reply branch there. A word is text or a token id."""
+
+    type: Literal["rethink"]
+    recording: RecordingId
+    lens: LensId
+    position: int
+    action: Literal["steer", "ablate", "swap"]
+    word: int | str
+    to: int | str | None = None
+    """For a swap."""
+    strength: float | None = None
+    """For steering, in median residual norms at each layer."""
+    max_tokens: Count | None = None
+    """Of the whole reply. By default the original's."""
+
+
+class Control(Spoken):
+    """The branch `recording` of `original` again, moved as far at every layer and token, but in a random direction."""
+
+    type: Literal["control"]
+    recording: RecordingId
+    original: RecordingId
+    seed: int = 0
+    max_tokens: Count | None = None
+
+
+class FollowWords(Request):
+    """`Words` of any recording of the loaded model, until its generation ends."""
+
+    type: Literal["words"]
+    recording: RecordingId | None = None
+    lenses: list[LensId] = Field(default=[], max_length=3)
+
+
 class View(Request, ViewQuery):
     type: Literal["view"]
     recording: RecordingId | None = None
@@ -110,8 +166,8 @@ class AskStatus(Request):
     type: Literal["status"]
 
 
-Job = Run | Rerun | Branch
-ClientMessage = Annotated[Run | Rerun | Branch | View | Follow | Cancel | AskStatus, Field(discriminator="type")]
+Job = Run | Rerun | Branch | Chat | Rethink | Control
+ClientMessage = Annotated[Job | View | Follow | FollowWords | Cancel | AskStatus, Field(discriminator="type")]
 
 
 class Loading(BaseModel):
@@ -136,8 +192,42 @@ class CheckedRow(BaseModel):
     detail: str
 
 
+class FitRequest(Strict):
+    lens: Literal["jacobian", "tuned"] = "jacobian"
+    prompts: int = Field(default=16, ge=1, le=10_000)
+    """Of text that the model samples itself."""
+
+
+class FitState(BaseModel):
+    lens: LensId
+    state: Literal["running", "complete", "cancelled", "failed"]
+    done: float
+    """Prompts, with the share of the one under way."""
+    total: int
+    seconds_left: float | None
+    detail: str
+    """What it is doing, how far it has converged, or why it failed."""
+
+
+class Recommendation(BaseModel):
+    """The chat model that suits this machine."""
+
+    id: str
+    size_mb: int
+    on_disk: bool
+    note: str
+    fetch_lens: bool
+    """Whether its lens is a download too: `POST /lenses/fetch`, once it is loaded."""
+
+
+class ChatExport(Strict):
+    turns: list[ChatTurn] = Field(min_length=1, max_length=1000)
+    lenses: list[LensId] = Field(default=[], max_length=3)
+    max_mb: float = 15.0
+
+
 class Status(BaseModel):
-    """Sent to every client when the model changes."""
+    """Sent to every client when the model or its lenses change."""
 
     type: Literal["status"] = "status"
     request: int | None = None
@@ -151,6 +241,13 @@ class Status(BaseModel):
     opening: str | None
     """The id of the example run that was made when the model arrived."""
     latest: str | None
+    lenses: list[LensInfo]
+    """Those that Chat can read the model with, best first. Empty for a model that can't chat."""
+    published_lens: bool
+    """Whether the model has a published lens that is not on this machine yet."""
+    lens_problem: str | None
+    """Why a lens file on this machine couldn't be used."""
+    fit: FitState | None
 
 
 class Problem(BaseModel):
@@ -167,7 +264,7 @@ class Done(BaseModel):
     request: int | None
 
 
-ServerMessage = Status | Problem | Done
+ServerMessage = Status | Problem | Done | Words
 
 
 class RunBody(Run):
@@ -234,7 +331,7 @@ class Step(Strict):
     model: str
     revision: str | None
     dtype: str
-    job: Annotated[Run | Rerun | Branch, Field(discriminator="type")]
+    job: Annotated[Job, Field(discriminator="type")]
 
 
 class Reading(Strict):

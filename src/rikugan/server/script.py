@@ -10,7 +10,7 @@ from rikugan.core.edit import Edit
 from rikugan.model import sites
 from rikugan.server.errors import NotFoundError
 from rikugan.server.jobs import edits_of, max_tokens_of, prompt_of
-from rikugan.server.messages import Branch, EditSpec, Job, Reading, Run, Step
+from rikugan.server.messages import Branch, Chat, Control, EditSpec, Job, Reading, Rethink, Run, Spoken, Step
 
 _HEADER = '''"""Repeats an investigation from Rikugan's page with the library."""
 
@@ -37,7 +37,30 @@ def write_script(steps: Sequence[Step], readings: Sequence[Reading]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _made(key: str | None, names: dict[str | None, str]) -> str:
+    if key not in names:
+        raise NotFoundError(f"The log doesn't say how the recording {key} was made. Use `export recording` to keep it.")
+    return names[key]
+
+
+def _spoken(job: Chat | Rethink | Control, names: dict[str | None, str]) -> str:
+    if isinstance(job, Chat):
+        messages = [message.model_dump() for message in job.messages]
+        arguments = _arguments(messages, max_tokens=job.max_tokens, temperature=job.temperature, seed=job.seed)
+        return f"p.chat({arguments}{f', after={names[job.after]}' if job.after in names else ''})"
+    parent = _made(job.recording, names)
+    if isinstance(job, Control):
+        return (
+            f"p.control({_made(job.original, names)}, {parent}, {_arguments(seed=job.seed, max_tokens=job.max_tokens)})"
+        )
+    own = {"strength": job.strength if job.action == "steer" else None, "to": job.to if job.action == "swap" else None}
+    arguments = _arguments(job.word, **own, position=job.position, max_tokens=job.max_tokens, control=False)
+    return f"p.lens.{job.lens}(){'' if job.lens == 'logit' else '.load()'}.{job.action}({parent}, {arguments}).changed"
+
+
 def _call(job: Job, names: dict[str | None, str]) -> str:
+    if isinstance(job, Spoken):
+        return _spoken(job, names)
     edits = f"[{', '.join(_edits(job.edits))}]"
     with_edits = f", edits={edits}" if job.edits else ""
     if isinstance(job, Run):
@@ -49,11 +72,7 @@ def _call(job: Job, names: dict[str | None, str]) -> str:
         options = {"max_tokens": max_tokens, "temperature": job.temperature, "seed": job.seed}
         arguments = _arguments(**options, stop_at_eos=None if job.stop_at_eos else False)
         return f"p.generate({prompt}, {arguments}{with_edits})"
-    if job.recording not in names:
-        raise NotFoundError(
-            f"The log doesn't say how the recording {job.recording} was made. Use `export recording` to keep it."
-        )
-    parent = names[job.recording]
+    parent = _made(job.recording, names)
     if isinstance(job, Branch):
         return f"p.branch({parent}, {_arguments(at=job.at, max_tokens=job.max_tokens)}{with_edits})"
     kept = "" if job.keep == 0 else f"{parent}.edits{'' if job.keep is None else f'[:{job.keep}]'} + "

@@ -7,6 +7,7 @@ import json
 import struct
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from fastapi import WebSocket
@@ -15,8 +16,9 @@ from pydantic import TypeAdapter, ValidationError
 from rikugan.recording.recording import Recording
 from rikugan.server.channel import Channel, ChannelClosedError
 from rikugan.server.errors import BusyError, MessageError, malformed, problem
-from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, View
+from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, FollowWords, View
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
+from rikugan.server.transcripts import Transcript
 from rikugan.server.workbench import Workbench
 from rikugan.server.worker import Task
 from rikugan.views import wire
@@ -24,6 +26,7 @@ from rikugan.views.batches import render
 from rikugan.views.schema import ViewQuery
 
 _PARSER: TypeAdapter[ClientMessage] = TypeAdapter(ClientMessage)
+_COLUMNS_PER_MESSAGE = 32
 
 
 class Connection:
@@ -108,10 +111,17 @@ class Connection:
                 await self._follow(task, message.request)
             else:
                 await self._send_heat(key, await bench.recording(key), 0, message.request, final=True)
+        elif isinstance(message, FollowWords):
+            key = bench.resolve(message.recording)
+            transcripts = bench.host.require_lenses().transcripts(key, message.lenses)
+            await self._follow_words(bench.worker.tasks.get(key), transcripts, message.request)
         else:
             async with self._starting:
                 task = await bench.start(message)
-            await self._follow(task, message.request)
+            if task.transcripts:
+                await self._follow_words(task, task.transcripts, message.request)
+            else:
+                await self._follow(task, message.request)
 
     async def _view(self, message: View) -> None:
         bench, slot = self._bench, message.slot or message.view
@@ -149,6 +159,38 @@ class Connection:
             if finished:
                 return await task.wait()
             await changed.wait()
+
+    async def _follow_words(self, task: Task | None, transcripts: list[Transcript], request: int | None) -> None:
+        """Each lens's new columns as they come. Its last message says why the generation stopped."""
+        bench, sent = self._bench, dict.fromkeys(transcripts, 0)
+
+        async def send(transcript: Transcript, rec: Recording, *, ending: bool) -> None:
+            stop = min(len(transcript.columns), sent[transcript] + _COLUMNS_PER_MESSAGE)
+            words = transcript.message(rec, sent[transcript], stop)
+            words.request, words.final, sent[transcript] = request, ending and transcript is transcripts[-1], stop
+            await self._channel.tell(words)
+
+        while True:
+            changed, finished = task and task.changed, task is None or task.finished
+            rec = await bench.readable(transcripts[0].key) if task is None else task.recording
+            behind = False
+            for transcript in transcripts if rec is not None else ():
+                assert rec is not None
+                if not transcript.driven and (finished or transcript.is_due(rec)):
+                    await bench.compute(partial(transcript.read_some, rec))
+                if sent[transcript] < len(transcript.columns):
+                    await send(transcript, rec, ending=False)
+                unread = not transcript.driven and (transcript.missing(rec) if finished else transcript.is_due(rec))
+                behind = behind or bool(unread) or sent[transcript] < len(transcript.columns)
+            if finished and not behind:
+                break
+            if changed is not None and not behind:
+                await changed.wait()
+        if task is not None:
+            await task.wait()
+        assert rec is not None
+        for transcript in transcripts:
+            await send(transcript, rec, ending=True)
 
     async def _send_heat(self, key: str, recording: Recording, start: int, request: int | None, *, final: bool) -> None:
         def encode() -> bytes:

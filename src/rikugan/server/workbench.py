@@ -11,13 +11,15 @@ from typing import TypeVar
 
 from rikugan.core.errors import ArgumentError, CancelledError, EditError
 from rikugan.engine import runs
+from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
 from rikugan.server import jobs
 from rikugan.server.errors import NotFoundError
 from rikugan.server.host import ModelHost
-from rikugan.server.messages import CheckedRow, InferenceState, Job, Run, Status
+from rikugan.server.messages import Chat, CheckedRow, Control, InferenceState, Job, Run, Spoken, Status
 from rikugan.server.settings import Settings
+from rikugan.server.transcripts import Transcript
 from rikugan.server.uploads import ImageStore
 from rikugan.server.worker import Task, Worker
 from rikugan.views.info import model_info
@@ -32,7 +34,7 @@ class Workbench:
         self.settings = settings
         self.ring = Ring(settings.ring_bytes)
         self.worker = Worker()
-        self.host = ModelHost(settings, self.worker, self.ring, self._announce)
+        self.host = ModelHost(settings, self.worker, self.ring, self.announce)
         self.images = ImageStore()
         self.watchers: set[asyncio.Event] = set()
         """Each is set whenever the status changes."""
@@ -44,6 +46,8 @@ class Workbench:
         self._viewer = ThreadPoolExecutor(1, thread_name_prefix="rikugan-views")
 
     def close(self) -> None:
+        if self.host.lenses is not None:
+            self.host.lenses.stop_fit()
         self.worker.close()
         self._viewer.shutdown(wait=False, cancel_futures=True)
 
@@ -52,7 +56,7 @@ class Workbench:
         return await self._loop.run_in_executor(self._viewer, work)
 
     def status(self, request: int | None = None) -> Status:
-        prober, report = self.host.prober, self.host.check
+        prober, report, lenses = self.host.prober, self.host.check, self.host.lenses
         return Status(
             request=request,
             model=None if prober is None else model_info(prober.shape),
@@ -64,6 +68,10 @@ class Workbench:
             load_error=self.host.load_error,
             opening=self.host.opening,
             latest=self.latest,
+            lenses=[] if lenses is None else lenses.infos,
+            published_lens=lenses is not None and lenses.can_fetch,
+            lens_problem=None if lenses is None else lenses.problem,
+            fit=None if lenses is None else lenses.fit,
         )
 
     @property
@@ -98,10 +106,27 @@ class Workbench:
         assert task.recording is not None
         return task.recording
 
+    async def readable(self, key: str | None) -> Recording:
+        """A recording of the loaded model."""
+        return self.host.require().attach(await self.recording(key))
+
+    async def _prepare(self, prober: Prober, job: Job, task: Task) -> Iterator[Recording]:
+        if not isinstance(job, Spoken):
+            parent = None if isinstance(job, Run) else await self.recording(job.recording)
+            return await asyncio.to_thread(jobs.prepare, prober, job, parent, self.images, task.cancel)
+        lenses = self.host.require_lenses()
+        task.transcripts = [Transcript(task.key, reader, driven=True) for reader in lenses.readers(job.lenses)]
+        if isinstance(job, Chat):
+            entry = self.ring.get(job.after or "")
+            parents = [entry.recording] if entry and entry.recording is not None and entry.recording.attached else []
+        else:
+            keys = [job.original, job.recording] if isinstance(job, Control) else [job.recording]
+            parents = [await self.readable(key) for key in keys]
+        return await asyncio.to_thread(jobs.prepare_spoken, prober, job, lenses, parents, task.cancel)
+
     async def start(self, job: Job) -> Task:
         prober, task = self.host.require(), Task(job.id or secrets.token_hex(6))
-        parent = None if isinstance(job, Run) else await self.recording(job.recording)
-        states = await asyncio.to_thread(jobs.prepare, prober, job, parent, self.images, task.cancel)
+        states = await self._prepare(prober, job, task)
         if task.key in self.worker.tasks or self.ring.get(task.key) is not None:
             raise ArgumentError(f"There is a recording {task.key} already. Choose another id, or leave it out.")
         if prober is not self.host.prober:
@@ -129,24 +154,35 @@ class Workbench:
                         self._latest = (task.key, self.host.opening)
                     self._report(task, over=False)
                     task.announce()
+                    while not task.cancel.is_set() and (due := [t for t in task.transcripts if t.is_due(recording)]):
+                        for transcript in due:
+                            transcript.read_some(recording)
+                        task.announce()
             except EditError as error:
                 task.recording, error.recording = error.recording or task.recording, None
                 raise
 
         def settle() -> None:
+            for transcript in task.transcripts:
+                transcript.driven = False
             if task.recording is not None:
                 self.ring.put(task.key, task.recording)
             for forgotten in self.frame_times.keys() - self.ring.entries().keys():
                 del self.frame_times[forgotten]
             self._report(task, over=True)
 
-        return self.worker.submit(task, work, settle)
+        self.worker.submit(task, work, settle)
+        if task.transcripts:
+            self.host.require_lenses().keep(task.transcripts)
+        return task
 
     def _report(self, task: Task, *, over: bool) -> None:
         if self.state.recording == task.key:
             self.state = task.state(over=over)
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
+        """Tell every client the status. Any thread may call this."""
+
         def wake() -> None:
             for watcher in self.watchers:
                 watcher.set()

@@ -13,6 +13,7 @@ from rikugan.recording.recording import Recording
 from rikugan.server.errors import BusyError, log
 from rikugan.server.messages import InferenceState
 from rikugan.server.settings import MOST_QUEUED_JOBS
+from rikugan.server.transcripts import Transcript
 
 
 class Task:
@@ -24,6 +25,8 @@ class Task:
         self.finished = False
         self.error: Exception | None = None
         self.recording: Recording | None = None
+        self.transcripts: list[Transcript] = []
+        """For a chat: what is read from the recording as it grows."""
         self._loop = asyncio.get_running_loop()
         self.changed = asyncio.Event()
         """Set at the next announcement. Take it before reading the fields, so that no change is missed."""

@@ -16,6 +16,7 @@ from rikugan.core.text import printable
 from rikugan.recording.recording import Recording
 from rikugan.views import replay
 from rikugan.views.bundle import page_folder
+from rikugan.views.chat_schema import ChatReplay
 
 DEFAULT_MB = 15.0
 NOTEBOOK_MB = 6.0
@@ -42,7 +43,7 @@ copy it again, or export it again.</p></div>
 """
 
 
-def single_file(rec: Recording, max_mb: float = DEFAULT_MB) -> tuple[str, list[str]]:
+def single_file(rec: Recording, max_mb: float = DEFAULT_MB, chat: ChatReplay | None = None) -> tuple[str, list[str]]:
     """The HTML, of at most `max_mb` megabytes, and what was left out of it."""
     if not isinstance(max_mb, int | float) or not 0 < max_mb < math.inf:
         raise ArgumentError(f"max_mb is {max_mb!r}, but it must be a positive number of megabytes.")
@@ -50,14 +51,14 @@ def single_file(rec: Recording, max_mb: float = DEFAULT_MB) -> tuple[str, list[s
     script, style = (next(assets.glob(pattern)).read_text("utf-8") for pattern in ("index-*.js", "*.css"))
     # These would end or confuse the script element. They occur only in strings, where \x3c means the same.
     script = re.sub(r"<(?=/?script|!--)", r"\\x3c", script, flags=re.IGNORECASE)
-    parts = {"title": html.escape(title_of(rec)), "style": style, "script": script}
-    built = replay.build(rec, int(max_mb * 1e6) - len(_TEMPLATE.format(**parts, replay="").encode()))
+    parts = {"title": html.escape(title_of(rec, chat)), "style": style, "script": script}
+    built = replay.build(rec, int(max_mb * 1e6) - len(_TEMPLATE.format(**parts, replay="").encode()), chat)
     return _TEMPLATE.format(**parts, replay=replay.script_safe(built.model_dump_json())), built.omitted
 
 
-def write_file(rec: Recording, path: PathLike, max_mb: float = DEFAULT_MB) -> list[str]:
+def write_file(rec: Recording, path: PathLike, max_mb: float = DEFAULT_MB, chat: ChatReplay | None = None) -> list[str]:
     with replacing(path) as temporary:
-        text, omitted = single_file(rec, max_mb)
+        text, omitted = single_file(rec, max_mb, chat)
         temporary.write_bytes(text.encode())
     return omitted
 
@@ -95,8 +96,8 @@ def write_site(
     return omitted
 
 
-def title_of(rec: Recording) -> str:
-    text = " ".join(printable(rec.text).split()) or rec.predictions()[0].token
+def title_of(rec: Recording, chat: ChatReplay | None = None) -> str:
+    text = " ".join(printable(rec.text if chat is None else chat.turns[0].user).split()) or rec.predictions()[0].token
     return text if len(text) <= 48 else f"{text[:47]}…"
 
 

@@ -20,6 +20,7 @@ from rikugan.model import sites
 from rikugan.recording.recording import Recording
 from rikugan.views import quantities
 from rikugan.views.batches import Batch, render
+from rikugan.views.chat_schema import ChatReplay
 from rikugan.views.connections import connections
 from rikugan.views.info import candidates, recording_info
 from rikugan.views.schema import Replay, ReplayArray, ReplayConnections, Unit, ViewQuery
@@ -38,7 +39,7 @@ class _Plan:
     """The first position with detail."""
 
 
-def build(rec: Recording, budget_bytes: int) -> Replay:
+def build(rec: Recording, budget_bytes: int, chat: ChatReplay | None = None) -> Replay:
     length = rec.n_positions
     heat = render(_ID, rec, ViewQuery(view="heat"))
     heat.header.info = heat.header.predictions = None
@@ -49,11 +50,13 @@ def build(rec: Recording, budget_bytes: int) -> Replay:
         arrays={"heat": _pack(heat, half=False)},
         connections=[],
         omitted=[],
+        chat=chat,
     )
     if (least := _size(replay)) + 1000 > budget_bytes:
         raise ArgumentError(
-            f"Level 1 of this recording alone needs {size_text(least)} beside the page itself, and the budget leaves "
-            f"{size_text(max(0, budget_bytes))}. Raise max_mb, or export a shorter recording."
+            f"Level 1 of this recording{' and its chat' if chat else ''} alone needs {size_text(least)} beside the "
+            f"page itself, and the budget leaves {size_text(max(0, budget_bytes))}. "
+            "Raise max_mb, or export a shorter recording."
         )
     linked = _connections(rec)
     for plan in _plans(rec, budget_bytes - least):

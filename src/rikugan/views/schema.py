@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rikugan.model.spec import Task
 from rikugan.recording.recipe import StopReason
+from rikugan.views.chat_schema import ChatReplay
 
 ViewName = Literal["heat", "predictions", "attention", "heads", "mlp", "neurons", "sources", "stream"]
 Normalization = Literal["none", "zscore_intra_layer"]
@@ -203,3 +204,5 @@ class Replay(BaseModel):
     connections: list[ReplayConnections]
     omitted: list[str]
     """What was left out or rounded to fit the size budget, in sentences."""
+    chat: ChatReplay | None = None
+    """For a chat: its turns. The other fields are then those of the reply that it ends on."""

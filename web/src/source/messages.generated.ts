@@ -58,9 +58,46 @@ export interface Candidate {
   logit: number;
 }
 
+export interface Chat {
+  request?: number | null;
+  id?: string | null;
+  lenses?: ("jacobian" | "tuned" | "logit")[];
+  type: "chat";
+  messages: ChatMessage[];
+  after?: string | null;
+  max_tokens?: number;
+  temperature?: number;
+  seed?: number;
+}
+
+export interface ChatExport {
+  turns: ChatTurn[];
+  lenses?: ("jacobian" | "tuned" | "logit")[];
+  max_mb?: number;
+}
+
 export interface ChatMessage {
   role: string;
   content: string;
+}
+
+export interface ChatReplay {
+  turns: ChatTurn[];
+  words: Words[];
+}
+
+export interface ChatReply {
+  recording: string;
+  kind: "original" | "changed" | "control";
+  label: string;
+  parent: string | null;
+  position: number | null;
+}
+
+export interface ChatTurn {
+  user: string;
+  replies: ChatReply[];
+  chosen: number;
 }
 
 export interface CheckedRow {
@@ -71,11 +108,32 @@ export interface CheckedRow {
   detail: string;
 }
 
+export interface Column {
+  position: number;
+  token: string;
+  phase: "reading" | "generating";
+  template: boolean;
+  said: string | null;
+  text: string;
+  words: Word[][];
+}
+
 export interface Connections {
   upstream: LinkGroup[];
   downstream: LinkGroup[];
   promoted: TokenEffect[];
   suppressed: TokenEffect[];
+}
+
+export interface Control {
+  request?: number | null;
+  id?: string | null;
+  lenses?: ("jacobian" | "tuned" | "logit")[];
+  type: "control";
+  recording: string;
+  original: string;
+  seed?: number;
+  max_tokens?: number | null;
 }
 
 export interface Done {
@@ -94,10 +152,31 @@ export interface EditSpec {
   tensors?: Record<string, unknown>;
 }
 
+export interface FitRequest {
+  lens?: "jacobian" | "tuned";
+  prompts?: number;
+}
+
+export interface FitState {
+  lens: "jacobian" | "tuned" | "logit";
+  state: "running" | "complete" | "cancelled" | "failed";
+  done: number;
+  total: number;
+  seconds_left: number | null;
+  detail: string;
+}
+
 export interface Follow {
   request?: number | null;
   type: "follow";
   recording?: string | null;
+}
+
+export interface FollowWords {
+  request?: number | null;
+  type: "words";
+  recording?: string | null;
+  lenses?: ("jacobian" | "tuned" | "logit")[];
 }
 
 export interface FrameDetail {
@@ -180,6 +259,15 @@ export interface LayerInfo {
   no_neurons: string | null;
 }
 
+export interface LensInfo {
+  id: "jacobian" | "tuned" | "logit";
+  title: string;
+  n_prompts: number | null;
+  origin: string;
+  layers: number[];
+  depths: number[];
+}
+
 export interface Link {
   unit: Unit;
   position: number;
@@ -239,6 +327,14 @@ export interface Reading {
   position: number;
 }
 
+export interface Recommendation {
+  id: string;
+  size_mb: number;
+  on_disk: boolean;
+  note: string;
+  fetch_lens: boolean;
+}
+
 export interface RecordingEntry {
   id: string;
   model: string;
@@ -271,6 +367,7 @@ export interface Replay {
   arrays: Record<string, ReplayArray>;
   connections: ReplayConnections[];
   omitted: string[];
+  chat: ChatReplay | null;
 }
 
 export interface ReplayArray {
@@ -292,6 +389,21 @@ export interface Rerun {
   type: "rerun";
   recording?: string | null;
   keep?: number | null;
+}
+
+export interface Rethink {
+  request?: number | null;
+  id?: string | null;
+  lenses?: ("jacobian" | "tuned" | "logit")[];
+  type: "rethink";
+  recording: string;
+  lens: "jacobian" | "tuned" | "logit";
+  position: number;
+  action: "steer" | "ablate" | "swap";
+  word: number | string;
+  to?: number | string | null;
+  strength?: number | null;
+  max_tokens?: number | null;
 }
 
 export interface Run {
@@ -351,18 +463,31 @@ export interface Status {
   load_error: string | null;
   opening: string | null;
   latest: string | null;
+  lenses: LensInfo[];
+  published_lens: boolean;
+  lens_problem: string | null;
+  fit: FitState | null;
 }
 
 export interface Step {
   model: string;
   revision: string | null;
   dtype: string;
-  job: Run | Rerun | Branch;
+  job: Run | Rerun | Branch | Chat | Rethink | Control;
 }
 
 export interface TokenEffect {
   token: string;
   effect: number;
+}
+
+export interface Trace {
+  id: number;
+  text: string;
+  lens: LensInfo;
+  start: number;
+  prob: number[][];
+  rank: number[][];
 }
 
 export interface Unit {
@@ -402,4 +527,25 @@ export interface ViewQuery {
   stop?: number | null;
   position?: number | null;
   normalization?: "none" | "zscore_intra_layer" | null;
+}
+
+export interface Word {
+  id: number;
+  text: string;
+  prob: number;
+  weight: number;
+  echo: boolean;
+}
+
+export interface Words {
+  type: "words";
+  request: number | null;
+  recording: string;
+  lens: LensInfo;
+  columns: Column[];
+  reply: string;
+  reused: number;
+  stop_reason: "max_tokens" | "stop_token" | "context" | "rotation" | "cancelled" | null;
+  notice: string | null;
+  final: boolean;
 }

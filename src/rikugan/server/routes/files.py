@@ -18,11 +18,12 @@ from rikugan.core.errors import ArgumentError, PromptError, RikuganError
 from rikugan.model.prompts import encode
 from rikugan.server import investigations
 from rikugan.server.errors import NotFoundError
-from rikugan.server.messages import EditSpec, Investigation, InvestigationEntry, Run, ScriptRequest, Step
+from rikugan.server.messages import ChatExport, EditSpec, Investigation, InvestigationEntry, Run, ScriptRequest, Step
 from rikugan.server.routes import Bench
 from rikugan.server.script import write_script
 from rikugan.server.workbench import Workbench
 from rikugan.views import activations, html
+from rikugan.views.chat_schema import ChatReplay
 
 router = APIRouter()
 NOTES_HEADER = "Rikugan-Notes"
@@ -54,6 +55,23 @@ async def export_recording(
     return await _download(
         f"recording.{format}", rec.save if format == "rikugan" else lambda path: html.write_file(rec, path, max_mb)
     )
+
+
+@router.post("/export/chat", response_class=FileResponse)
+async def export_chat(body: ChatExport, bench: Bench) -> FileResponse:
+    """One HTML file with every reply's words. Explore gets the reply that the chat ends on."""
+    if any(turn.chosen >= len(turn.replies) for turn in body.turns):
+        raise ArgumentError("A turn's `chosen` is not one of its replies.")
+    keys = dict.fromkeys(reply.recording for turn in body.turns for reply in turn.replies)
+    recordings, lenses = {key: await bench.readable(key) for key in keys}, bench.host.require_lenses()
+    transcripts = [transcript for key in keys for transcript in lenses.transcripts(key, body.lenses)]
+
+    def write(path: Path) -> list[str]:
+        words = [transcript.whole(recordings[transcript.key]) for transcript in transcripts]
+        last = body.turns[-1].replies[body.turns[-1].chosen].recording
+        return html.write_file(recordings[last], path, body.max_mb, ChatReplay(turns=body.turns, words=words))
+
+    return await _download("chat.html", write)
 
 
 @router.post("/export/python", response_class=PlainTextResponse)
@@ -93,6 +111,8 @@ async def open_investigation(name: str, bench: Bench) -> Investigation:
         with suppress(RikuganError):  # no model, or another one: it stays viewable
             bench.host.require().attach(recording)
         bench.ring.put(key, recording)
+        if bench.host.lenses is not None:
+            bench.host.lenses.forget(key)
     return investigation
 
 

@@ -1,0 +1,131 @@
+"""`rikugan lens`"""
+
+from __future__ import annotations
+
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rikugan.cli.common import Device, DeviceMap, Dtype, Model, OffloadFolder, Revision, TrustRemoteCode, say, show
+from rikugan.core.errors import ArgumentError
+from rikugan.core.files import make_folder, require_writable
+
+if TYPE_CHECKING:
+    from rikugan.methods.lenses.fitted import FittedLens
+
+app = typer.Typer(help="Fit, merge and fetch lenses.", no_args_is_help=True)
+
+
+class Kind(StrEnum):
+    jacobian = "jacobian"
+    tuned = "tuned"
+
+
+@app.command()
+def fit(
+    model: Model,
+    corpus: Annotated[
+        list[str] | None,
+        typer.Argument(help="Files, folders or hf:owner/dataset. By default, text that the model samples itself."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The lens file, written after every prompt. By default where Chat finds it.")
+    ] = None,
+    lens: Annotated[Kind, typer.Option(help="Which lens to fit.")] = Kind.jacobian,
+    layers: Annotated[str | None, typer.Option(help="Such as 4,7,10, or all. By default Chat's nine depths.")] = None,
+    prompts: Annotated[
+        int | None, typer.Option(min=1, help="Stop after this many. By default the whole corpus, or 16 sampled ones.")
+    ] = None,
+    window: Annotated[int | None, typer.Option(min=2, help="The most tokens in a prompt. By default 128.")] = None,
+    column: Annotated[str | None, typer.Option(help="The column or field that holds the text.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")] = None,
+    split: Annotated[str, typer.Option(help="Of a dataset.")] = "train",
+    seed: Annotated[int, typer.Option(help="For sampled text.")] = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    device_map: DeviceMap = None,
+    offload_folder: OffloadFolder = None,
+) -> None:
+    """Fit a lens. Stop it at any time: the file is usable after every prompt, and the same command resumes."""
+    if out is not None:
+        require_writable(out)
+    chosen = _layers(layers)
+    from rikugan.core.progress import reporting
+    from rikugan.jobs.corpus import Corpus
+    from rikugan.jobs.sampled import SampledCorpus
+    from rikugan.methods.lenses import fitted, shelf
+    from rikugan.prober import load
+
+    if corpus:
+        named = [name if name.startswith("hf:") else Path(name) for name in corpus]
+        texts = Corpus(named, window, prompts, column=column, encoding=encoding, split=split)
+    else:
+        texts = SampledCorpus(prompts or fitted.SAMPLED_PROMPTS, window, seed)
+        say(f"No corpus was given, so this uses {texts.description}.")
+    prober = load(
+        model,
+        device=device,
+        dtype=dtype,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        device_map=device_map,
+        offload_folder=offload_folder,
+    )
+    shape = prober.shape
+    if out is None:
+        out = shelf.own_file(lens.value, shape)
+        make_folder(out.parent)
+    if layers is None:
+        chosen = list(fitted.FittedLens.nine_layers(shape))
+    made: FittedLens = getattr(prober.lens, lens.value)(chosen)
+    say(f"Resuming {out}." if out.expanduser().exists() else f"Writing {out} after every prompt.")
+    started = time.monotonic()
+    with reporting(True, "Prompts") as report:
+        for _ in made.fitting(texts, checkpoint=out, report=report):
+            show(f"Prompt {made.n_prompts} after {time.monotonic() - started:.0f} s: {made.convergence}")
+    show(f"{out}: a {lens.value} lens of {made.n_prompts} prompts, at layers {', '.join(map(str, made.layers))}.")
+
+
+@app.command()
+def merge(
+    model: Model,
+    lenses: Annotated[list[Path], typer.Argument(help="Jacobian lenses, ours or in the reference format.")],
+    out: Annotated[Path, typer.Option(help="The result. A name that ends in .pt gets the reference format.")],
+    half: Annotated[bool, typer.Option("--half", help="Round to float16, which halves the file.")] = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Average Jacobian lenses by their numbers of prompts. With one lens, this converts it."""
+    require_writable(out)
+    from rikugan.prober import load
+
+    prober = load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)
+    first, *others = (prober.lens.jacobian().load(path) for path in lenses)
+    merged = first.merge(*others) if others else first
+    if out.suffix == ".pt":
+        merged.export(out)
+    else:
+        merged.save(out, half=half)
+    show(f"{out}: {merged.n_prompts or 'an unknown number of'} prompts.")
+
+
+@app.command()
+def fetch(model: Annotated[str, typer.Argument(help="The model's hub id or short name.")]) -> None:
+    """Download a model's published Jacobian lens, so that Chat and `load()` find it."""
+    from rikugan.methods.lenses import shelf
+
+    show(str(shelf.download(model)))
+
+
+def _layers(text: str | None) -> list[int] | None:
+    try:
+        return None if text in (None, "all") else [int(part) for part in str(text).replace(",", " ").split()]
+    except ValueError as error:
+        raise ArgumentError(f"--layers is {text!r}. Give numbers with commas, such as 4,7,10, or all.") from error

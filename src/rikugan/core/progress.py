@@ -1,0 +1,43 @@
+"""How long work reports: to a function of the caller's, or by default as a bar once it has taken a few seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from rikugan.core.errors import ArgumentError
+
+
+class Progress(NamedTuple):
+    done: float
+    total: int | None
+    """None for a stream of unknown length."""
+    detail: str = ""
+
+
+Report = Callable[[Progress], None]
+Reporting = Report | bool
+_QUIET_SECONDS = 3
+
+
+@contextmanager
+def reporting(progress: Reporting, title: str) -> Iterator[Report]:
+    if callable(progress):
+        yield progress
+        return
+    if not isinstance(progress, bool):
+        raise ArgumentError(f"progress= takes True, False or a function of one argument, not {progress!r:.80}.")
+    layout = "{desc}: {n:.1f}/{total_fmt} {bar} {elapsed}<{remaining}{postfix}"
+    with tqdm(
+        desc=title, delay=_QUIET_SECONDS, disable=None if progress else True, leave=False, bar_format=layout
+    ) as bar:
+
+        def report(state: Progress) -> None:
+            bar.total = state.total
+            bar.set_postfix_str(state.detail, refresh=False)
+            bar.update(state.done - bar.n)
+
+        yield report

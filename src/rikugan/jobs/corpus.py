@@ -1,0 +1,172 @@
+"""A corpus: documents cut into consecutive windows of tokens, streamed, so that its size never matters."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from rikugan.core.errors import ArgumentError, FileError, PromptError, at_least
+from rikugan.jobs import records
+from rikugan.jobs.documents import DATASET_PREFIX, SUFFIXES, Document, Reading, files_in
+from rikugan.model import chat
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import encode
+
+Window = tuple[int, ...]
+_MOST_COUNTED = 300_000
+_CONTEXT = 2048
+"""Characters on each side of a cut between pieces, so that tokens come out as if the text were read whole."""
+
+
+class Corpus:
+    """`source` is a file, a folder, "hf:owner/dataset[:subset]", a dataset, or a list of files, texts or chats.
+
+    A window never spans two documents, so the last of each may be shorter. It starts with BOS if a run would.
+    `window` is by default what the job that reads the corpus prefers.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        window: int | None = None,
+        max_windows: int | None = None,
+        *,
+        column: str | None = None,
+        encoding: str | None = None,
+        split: str = "train",
+        bos: bool | None = None,
+    ) -> None:
+        self.window = None if window is None else at_least(window, 2, "window")
+        self.max_windows = None if max_windows is None else at_least(max_windows, 1, "max_windows")
+        self.bos = bos
+        try:
+            self._reading = Reading(column, encoding and codecs.lookup(encoding).name, split)
+        except LookupError as error:
+            raise ArgumentError(f"No encoding is called {encoding!r}. Try utf-8, cp1252 or latin-1.") from error
+        if isinstance(source, Mapping):  # a dataset's splits
+            if split not in source:
+                raise ArgumentError(f"This dataset has no split {split!r}. Choose one of {list(source)} with split=.")
+            source = source[split]
+        if not isinstance(source, str | os.PathLike | Iterable):
+            raise ArgumentError(f"A corpus is a file, a folder, a dataset or a list of texts, not {source!r:.80}.")
+        one_chat = isinstance(source, list) and chat.is_chat(source) and "role" in source[0]
+        self._items: Any = [source] if one_chat else source
+        self._named = _named_sources(source)
+        for named in self._named:
+            if isinstance(named, Path):
+                files_in(named)
+
+    @property
+    def description(self) -> str:
+        """Names only, never a whole path: this goes into files that people share."""
+        if self._named:
+            return ", ".join(named.resolve().name if isinstance(named, Path) else named for named in self._named)
+        return f"a list of {len(self._items)} texts" if isinstance(self._items, list | tuple) else "a dataset"
+
+    def documents(self) -> Iterator[Document]:
+        if not self._named:
+            yield from self._reading.of_items(self._items, "The corpus")
+        for named in self._named:
+            if isinstance(named, Path):
+                yield from self._reading.of_path(named)
+            else:
+                yield from self._reading.of_dataset(named.removeprefix(DATASET_PREFIX))
+
+    def windows(self, model: Any, window: int = 256) -> Iterator[Window]:
+        """Token ids for a Prober's model. `window` serves if the corpus names none, up to what the model reads."""
+        binding: Binding = getattr(model, "binding", model)
+        if binding.classifies:
+            raise ArgumentError(f"{binding.shape.name} classifies images, so it can't read a corpus of text.")
+        limit = binding.shape.context_length
+        size = self.window or min(window, limit or window)
+        if limit is not None and size > limit:
+            raise ArgumentError(f"window={size}, but {binding.shape.name} reads at most {limit} tokens. Lower it.")
+        found = islice(self._windows(binding, size), self.max_windows)
+        if (first := next(found, None)) is None:
+            used = " A generator can be read only once: pass a list." * isinstance(self._items, Iterator)
+            raise FileError(f"The corpus ({self.description}) holds no text.{used}")
+        return chain([first], found)
+
+    def count(self, binding: Binding, window: int, *, least: int = 1) -> int | None:
+        """How many windows have at least so many tokens. None where it would take long to tell.
+
+        A small corpus is so read through before the work starts, and a bad row in it is met at once.
+        """
+        if isinstance(self._items, Iterator) or not (self._named or isinstance(self._items, list | tuple)):
+            return self.max_windows
+        if any(isinstance(named, str) for named in self._named):
+            return self.max_windows
+        found = tokens = 0
+        for ids in self.windows(binding, window):
+            found, tokens = found + (len(ids) >= least), tokens + len(ids)
+            if tokens > _MOST_COUNTED:
+                return self.max_windows
+        return found
+
+    def _windows(self, binding: Binding, size: int) -> Iterator[Window]:
+        for place, content in self.documents():
+            try:
+                opening, tokens = _tokens(binding, content, self.bos)
+                while body := tuple(islice(tokens, size - len(opening))):
+                    yield encode(binding, [*opening, *body]).ids
+            except PromptError as error:
+                raise PromptError(f"{place}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<Corpus of {self.description}, window={self.window}, max_windows={self.max_windows}>"
+
+
+def _named_sources(source: Any) -> list[Path | str]:
+    """Paths and dataset names. In a list, strings are texts unless every one of them reads as such a name."""
+
+    def is_name(item: Any) -> bool:
+        if not isinstance(item, str):
+            return isinstance(item, os.PathLike)
+        bare = len(item.split()) == 1 and (item.startswith(DATASET_PREFIX) or records.suffix_of(Path(item)) in SUFFIXES)
+        return bare or (os.path.exists(item) and any(mark in item for mark in "./\\") and len(item) > 2)  # noqa: PTH110
+
+    if isinstance(source, str) and ("\n" in source or len(source) > 255):
+        raise FileError("A corpus given as one string is a file's name. To use this text itself, put it in a list.")
+    single = isinstance(source, str | os.PathLike)
+    if not single and not (isinstance(source, list | tuple) and all(map(is_name, source))):
+        return []
+    listed = [source] if single else source
+    return [str(item) if str(item).startswith(DATASET_PREFIX) else Path(item).expanduser() for item in listed]
+
+
+def _tokens(binding: Binding, content: Any, bos: bool | None) -> tuple[Window, Iterator[int]]:
+    """What every window of a document opens with, and the rest of its tokens."""
+    if isinstance(content, list) and not chat.is_chat(content):
+        return (), iter(content)
+    tokenizer = binding.vocabulary.tokenizer
+    sample = encode(binding, [{"role": "user", "content": "a"}] if chat.is_chat(content) else "a", bos)
+    opening = sample.ids[:1] if sample.bos else ()
+    tokens = _tokenized(tokenizer, [chat.render(binding, content)] if chat.is_chat(content) else content)
+    first = list(islice(tokens, 1))
+    own_bos = first == [tokenizer.bos_token_id] and (sample.bos or bos is False)
+    return opening, chain(first[own_bos:], tokens)
+
+
+def _tokenized(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:
+    def between(text: str, start: int, stop: float) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError("The text is not valid Unicode. Was it read with the wrong encoding?") from error
+        if (start, stop) == (0, len(text) + 1):
+            return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        placed = zip(found["input_ids"], found["offset_mapping"], strict=True)
+        return [token for token, (left, _) in placed if start <= left < stop]
+
+    text, start = "", 0
+    for piece in pieces:
+        if len(text) > 4 * _CONTEXT and tokenizer.is_fast:
+            yield from between(text, start, len(text) - _CONTEXT)
+            text, start = text[-2 * _CONTEXT :], _CONTEXT
+        text += piece
+    yield from between(text, start, len(text) + 1)

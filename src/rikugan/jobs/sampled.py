@@ -1,0 +1,54 @@
+"""The corpus for a job that was given none: seeded text that the model writes itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rikugan.core.errors import PromptError, whole_number
+from rikugan.engine import runs
+from rikugan.jobs.corpus import Corpus, Window
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded, encode
+from rikugan.model.sites import Site
+from rikugan.recording.recipe import Sampling
+
+_OPENINGS = ("The", "In", "When", "She", "A", "Why", "Scientists", "It", "We", "def", "After", "How", "My", "During")
+_QUESTIONS = ("Tell me a short story.", "Explain something from science.", "Give me some advice.", "Describe a place.")
+_CHAT_EVERY = 4
+
+
+class SampledCorpus(Corpus):
+    """Window n depends only on the seed and n. With a chat template, every fourth is a chat."""
+
+    def __init__(self, n_windows: int, window: int | None = None, seed: int = 0, cancel: runs.Cancel = None) -> None:
+        super().__init__([], window, n_windows)
+        self._seed = whole_number(seed, "seed")
+        self._cancel = cancel
+
+    @property
+    def description(self) -> str:
+        return f"text sampled from the model itself (seed {self._seed})"
+
+    def count(self, binding: Binding, window: int, *, least: int = 1) -> int | None:
+        return self.max_windows
+
+    def _windows(self, binding: Binding, size: int) -> Iterator[Window]:
+        keep = (Site(binding.shape.n_layers - 1, sites.RESID_POST).name,)
+        for number in range(self.max_windows or 0):
+            prompt = _opening(binding, number, size)
+            sampling = Sampling(size - len(prompt.ids), 1.0, self._seed * 1_000_003 + number, top_p=0.95)
+            *_, written = runs.generate(binding, prompt, sampling, None, keep, self._cancel)
+            yield written.recipe.token_ids
+
+
+def _opening(binding: Binding, number: int, size: int) -> Encoded:
+    question = [{"role": "user", "content": _QUESTIONS[number // _CHAT_EVERY % len(_QUESTIONS)]}]
+    for x in (*[question] * (number % _CHAT_EVERY == _CHAT_EVERY - 1), _OPENINGS[number % len(_OPENINGS)]):
+        try:
+            prompt = encode(binding, x)
+        except PromptError:  # no template, or no tokenizer
+            continue
+        if len(prompt.ids) < size * 0.75:
+            return prompt
+    return Encoded((number % binding.shape.vocab_size,))

@@ -1,0 +1,1 @@
+"""Lenses read a block's `resid_post` as words. `p.lens` makes them."""

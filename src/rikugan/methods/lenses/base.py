@@ -1,0 +1,188 @@
+"""What every lens shares: which layers and tokens it reads, and the one shape of its result."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core import positions as selection
+from rikugan.core.errors import ArgumentError, at_least, index_in
+from rikugan.core.memory import require_memory
+from rikugan.core.metrics import Answer
+from rikugan.core.positions import PositionsLike
+from rikugan.core.result import ProbeResult
+from rikugan.engine.provenance import provenance
+from rikugan.engine.runs import Cancel, Edits
+from rikugan.model import sites
+from rikugan.model.prompts import Encoded, is_many
+from rikugan.model.sites import Site
+from rikugan.recording.recording import Recording
+
+if TYPE_CHECKING:
+    from rikugan.prober import Prober
+
+Layers = int | Iterable[int] | None
+Tracked = Answer | Iterable[Answer] | None
+DEPTHS = (0.16, 0.26, 0.36, 0.46, 0.56, 0.66, 0.76, 0.86, 0.93)
+_CELLS_AT_ONCE = 8_000_000
+
+
+def depth_of(layer: int, n_layers: int) -> float:
+    """The share of the blocks that the stream has passed."""
+    return (layer + 1) / n_layers
+
+
+def at_depths(available: Iterable[int], n_layers: int) -> tuple[int, ...]:
+    """For each of the nine depths, the nearest layer that is still free."""
+    free, chosen = sorted(available), []
+    for depth in DEPTHS[: len(free)]:
+        chosen.append(min(free, key=lambda layer: abs(depth_of(layer, n_layers) - depth)))
+        free.remove(chosen[-1])
+    return tuple(sorted(chosen))
+
+
+def chosen_layers(layers: int | Iterable[int], n_layers: int) -> tuple[int, ...]:
+    found = tuple(index_in(layer, n_layers, "layer", negative=True) for layer in selection.indices(layers, "layers"))
+    if len(set(found)) < len(found):
+        raise ArgumentError(f"layers={list(found)} names one layer twice. List each once.")
+    return found
+
+
+def stream_site(layer: int) -> Site:
+    return Site(layer, sites.RESID_POST)
+
+
+def streams(rec: Recording, layers: Sequence[int], positions: Sequence[int]) -> Tensor:
+    """[layer, pos, d_model]"""
+    return torch.stack([rec.read(stream_site(layer).name, positions) for layer in layers])
+
+
+class Lens(ABC):
+    kind: str
+    quantity = "probs"
+    """What `scores` gives, as it is named in results."""
+
+    def __init__(self, prober: Prober, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
+        self.prober = prober
+        self.tokens = selection.selector(tokens, "tokens")
+        self.top_k = min(at_least(top_k, 1, "top_k"), prober.shape.vocab_size)
+        self._asked = None if layers is None else chosen_layers(layers, prober.shape.n_layers)
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self._asked or tuple(range(self.prober.shape.n_layers))
+
+    @abstractmethod
+    def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
+        """The stream [layer, pos, d_model] -> a score for every token [layer, pos, vocab]."""
+
+    def facts(self) -> dict[str, Any]:
+        """What a result says about the lens that made it."""
+        return {"lens": self.kind}
+
+    def run(
+        self, x: Any, edits: Edits = None, *, track: Tracked = None, bos: bool | None = None, cancel: Cancel = None
+    ) -> ProbeResult:
+        """Read a prompt, a recording, or a list of either.
+
+        `rank` (from 1) and the score follow the `track` tokens: by default the model's own choice at the last position.
+        """
+        many = is_many(x) or (isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Recording))
+        edits = list(edits) if isinstance(edits, Iterator) else edits
+        track = list(track) if isinstance(track, Iterator) else track
+        kept = [stream_site(layer).name for layer in self.layers]
+
+        def read(one: Any) -> ProbeResult:
+            if not isinstance(one, Recording):
+                return self._read(self.prober.run(one, edits, bos=bos, sites=kept, cancel=cancel), track)
+            if edits is not None or bos is not None:
+                raise ArgumentError("A recording is read as it is. For other edits, read p.rerun(rec, edits).")
+            return self._read(self.prober.attach(one), track)
+
+        return _stacked([read(one) for one in x]) if many else read(x)
+
+    def score_pieces(self, rec: Recording, layers: Sequence[int], positions: Sequence[int]) -> Iterator[Tensor]:
+        """`scores` of a recording, some positions at a time, so that memory stays bounded."""
+        step = max(1, _CELLS_AT_ONCE // (len(layers) * rec.shape.vocab_size))
+        for first in range(0, len(positions), step):
+            yield self.scores(streams(rec, layers, positions[first : first + step]), layers)
+
+    def _read(self, rec: Recording, track: Tracked) -> ProbeResult:
+        binding, layers, recipe = self.prober.binding, self.layers, rec.recipe
+        chosen = selection.resolve(self.tokens, rec.n_positions, recipe.spans)
+        positions = selection.within(chosen, rec.n_positions)
+        tracked = self._tracked(rec, track)
+        require_memory(24 * len(layers) * len(positions) * self.top_k, "This readout", "Lower top_k, or read less.")
+        found = [summarize(scores, self.top_k, tracked) for scores in self.score_pieces(rec, layers, positions)]
+        top_ids, top_scores, rank, score = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+        grid, label = ("layer", "pos"), binding.vocabulary.label
+        named = {
+            "top_ids": (top_ids, (*grid, "k")),
+            f"top_{self.quantity}": (top_scores, (*grid, "k")),
+            "rank": (rank, (*grid, "token")),
+            self.quantity: (score, (*grid, "token")),
+            "layer": (torch.tensor(layers), ("layer",)),
+            "position": (torch.tensor(positions), ("pos",)),
+            "token_id": (torch.tensor(tracked), ("token",)),
+        }
+        tokens, prompt = rec.tokens, Encoded(recipe.token_ids[: rec.n_positions], bos=recipe.bos)
+        names = {str(token): label(token) for token in {*top_ids.unique().tolist(), *tracked} if token >= 0}
+        return ProbeResult(
+            {name: tensor for name, (tensor, _) in named.items()},
+            {name: axes for name, (_, axes) in named.items()},
+            {"layer": list(map(str, layers)), "pos": [tokens[p] for p in positions], "token": [*map(label, tracked)]},
+            provenance(binding, f"lens.{self.kind}", [prompt], recipe.edits)
+            | self.facts()
+            | {"layers": list(layers), "quantity": self.quantity, "vocabulary": names},
+        )
+
+    def _tracked(self, rec: Recording, track: Tracked) -> list[int]:
+        if track is None:
+            return [int(rec.logits(-1).argmax())]
+        listed = list(track) if isinstance(track, Iterable) and not isinstance(track, str) else [track]
+        if not listed:
+            raise ArgumentError("track= is empty. Name at least one token, or leave it out.")
+        return [self.prober.binding.vocabulary.token_id(token, rec.shape.vocab_size) for token in listed]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.prober.shape.name}: layers {list(self.layers)}>"
+
+
+def summarize(scores: Tensor, top_k: int, tracked: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The top ids and scores, and the tracked tokens' ranks and scores. Where scores are NaN, ids and ranks are −1."""
+    top, own = scores.topk(top_k), scores[..., list(tracked)]
+    ranks = [(scores > own[..., [index]]).sum(-1) + 1 for index in range(len(tracked))]
+    rank = torch.stack(ranks, -1) if ranks else own.long()
+    ids, rank = top.indices.masked_fill(top.values.isnan(), -1), rank.masked_fill(own.isnan(), -1)
+    return ids.cpu(), top.values.cpu(), rank.cpu(), own.cpu()
+
+
+def _stacked(results: Sequence[ProbeResult]) -> ProbeResult:
+    """With an example axis. Past a shorter example's end, `position`, ids and ranks are −1, and scores are NaN."""
+    first, longest = results[0], max(len(result["position"]) for result in results)
+
+    def padded(result: ProbeResult, name: str) -> Tensor:
+        tensor = result[name]
+        if "pos" not in first.axes[name]:
+            return tensor
+        after = tensor.ndim - 1 - first.axes[name].index("pos")
+        widths = (0, 0) * after + (0, longest - len(result["position"]))
+        return torch.nn.functional.pad(tensor, widths, value=torch.nan if tensor.is_floating_point() else -1)
+
+    each = [name for name in first.tensors if name != "layer"]
+    metadata = first.metadata | {
+        **{name: [result.metadata[name][0] for result in results] for name in ("token_ids", "bos")},
+        "tokens": [result.labels["pos"] for result in results],
+        "vocabulary": {key: name for result in results for key, name in result.metadata["vocabulary"].items()},
+    }
+    shared = {axis: names for axis, names in first.labels.items() if all(r.labels[axis] == names for r in results)}
+    return ProbeResult(
+        first.tensors | {name: torch.stack([padded(result, name) for result in results]) for name in each},
+        first.axes | {name: ("example", *first.axes[name]) for name in each},
+        shared | {"example": ["".join(result.labels["pos"]) for result in results]},
+        metadata,
+    )

@@ -1,0 +1,187 @@
+"""What the tuned and Jacobian lenses share: a matrix for each layer, tied to one model, and a fit that resumes."""
+
+from __future__ import annotations
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, FileError, RikuganWarning
+from rikugan.core.files import PathLike, require_writable
+from rikugan.core.positions import PositionsLike
+from rikugan.core.progress import Report, Reporting, reporting
+from rikugan.engine.runs import Cancel
+from rikugan.jobs.corpus import Corpus
+from rikugan.jobs.folding import Ledger
+from rikugan.jobs.sampled import SampledCorpus
+from rikugan.methods.lenses import shelf
+from rikugan.methods.lenses.base import Layers, at_depths
+from rikugan.methods.lenses.lensfile import LensData, ModelStamp
+from rikugan.methods.lenses.logit import LogitLens
+from rikugan.model.shape import ModelShape
+
+if TYPE_CHECKING:
+    from rikugan.prober import Prober
+
+WINDOW = 128
+SAMPLED_PROMPTS = 16
+
+
+class FittedLens(LogitLens):
+    def __init__(self, prober: Prober, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
+        super().__init__(prober, layers, tokens, top_k)
+        self._data: LensData | None = None
+        self._resident: dict[int, Tensor] = {}
+
+    @property
+    def data(self) -> LensData:
+        if self._data is None:
+            raise ArgumentError(f"This {self.kind} lens has no matrices yet. Call .fit(corpus) or .load(path) first.")
+        return self._data
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self._asked or (super().layers if self._data is None else tuple(sorted(self._data.matrices)))
+
+    @property
+    def matrices(self) -> Mapping[int, Tensor]:
+        """By layer, [d_model, d_model]. Rows index the output."""
+        return {layer: self.data.matrices[layer] for layer in self.layers}
+
+    @property
+    def n_prompts(self) -> int | None:
+        """None if it came from a file that doesn't say."""
+        return self.data.n_prompts
+
+    @property
+    @abstractmethod
+    def convergence(self) -> str:
+        """How far the fit has come, in a few words."""
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"n_prompts": self.n_prompts, "origin": self.data.origin}
+
+    def holding(self, data: LensData) -> Self:
+        """This lens with other contents, which must be of this kind and this model."""
+        if data.kind != self.kind:
+            raise FileError(f"This is a {data.kind} lens, not a {self.kind} one. Load it with p.lens.{data.kind}().")
+        data.model.require_same(self.prober.shape)
+        if missing := [layer for layer in self._asked or () if layer not in data.matrices]:
+            raise ArgumentError(f"This lens has no layer {missing[0]}. It has {sorted(data.matrices)}.")
+        self._data, self._resident = data, {}
+        return self
+
+    def matrix_on(self, layer: int, like: Tensor) -> Tensor:
+        """Kept where it was last used, so that a GPU gets it once."""
+        if layer not in self.data.matrices:
+            raise ArgumentError(f"This lens has no layer {layer}. It has {sorted(self.data.matrices)}.")
+        self._resident[layer] = self._resident.get(layer, self.data.matrices[layer]).to(like)
+        return self._resident[layer]
+
+    # Files
+
+    def load(self, path: PathLike | None = None) -> Self:
+        """A file of ours or of the method's authors. By default the best lens that this machine has for the model."""
+        if path is None:
+            return self.holding(shelf.best(self.kind, self.prober.shape) or self._elsewhere())
+        return self.holding(shelf.read(Path(path).expanduser(), self.prober.shape))
+
+    def _elsewhere(self) -> LensData:
+        raise FileError(
+            f"There is no {self.kind} lens for {self.prober.shape.name}. "
+            f"Fit one with .fit(corpus), or with `rikugan lens fit --lens {self.kind}`."
+        )
+
+    def save(self, path: PathLike, *, half: bool = False) -> None:
+        """`half` rounds to float16, which halves the file. A fit can't go on from such a file."""
+        self.data.write(path, half=half)
+
+    # Fitting
+
+    @staticmethod
+    def nine_layers(shape: ModelShape) -> tuple[int, ...]:
+        """What Chat needs fitted."""
+        return at_depths(range(max(1, shape.n_layers - 1)), shape.n_layers)
+
+    def fit(self, corpus: Any = None, *, progress: Reporting = True, **options: Any) -> Self:
+        """Fit on a `Corpus`, or on anything that makes one. `options` are those of `fitting`."""
+        with reporting(progress, f"Fitting the {self.kind} lens") as report:
+            for _ in self.fitting(corpus, report=report, **options):
+                pass
+        return self
+
+    def fitting(
+        self,
+        corpus: Any = None,
+        *,
+        checkpoint: PathLike | None = None,
+        report: Report = lambda progress: None,
+        cancel: Cancel = None,
+        **settings: Any,
+    ) -> Iterator[Self]:
+        """Yield this lens after each prompt, ready for use.
+
+        `checkpoint` is a lens file that is written after each prompt, and that the same call resumes from.
+        With no corpus, the model samples one.
+        """
+        if corpus is None:
+            corpus = SampledCorpus(SAMPLED_PROMPTS, cancel=cancel)
+            warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=3)
+        corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        shape = self.prober.shape
+        start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), **settings)
+        if checkpoint is not None:
+            require_writable(checkpoint)
+            start = _resumed(Path(checkpoint).expanduser(), start, self)
+        if start.n_prompts:
+            self.holding(start)
+        ledger = Ledger(**start.fit["ledger"])
+        for data, reached in self._fold(corpus, start, ledger, report, cancel):
+            origin = f"Fitted on {corpus.description}."
+            self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
+            if checkpoint is not None:
+                self.data.write(checkpoint)
+            yield self
+
+    def _empty(self, matrices: dict[int, Tensor], settings: dict[str, Any], **more: Any) -> LensData:
+        fit = {"settings": settings, "ledger": asdict(Ledger())}
+        return LensData(self.kind, ModelStamp.of(self.prober.shape), matrices, 0, "", fit=fit, **more)
+
+    @abstractmethod
+    def _blank(self, layers: tuple[int, ...], **settings: Any) -> LensData:
+        """The lens before its first prompt."""
+
+    @abstractmethod
+    def _fold(
+        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, cancel: Cancel
+    ) -> Iterator[tuple[LensData, Ledger]]: ...
+
+    def __repr__(self) -> str:
+        state = "not fitted" if self._data is None else f"{self.n_prompts or 'unknown'} prompts"
+        return f"{super().__repr__()[:-1]}, {state}>"
+
+
+def _resumed(file: Path, blank: LensData, lens: FittedLens) -> LensData:
+    if not file.exists():
+        return blank
+    saved = LensData.read(file)
+    saved.model.require_same(lens.prober.shape)
+    theirs, ours = (
+        {
+            "kind": data.kind,
+            "layers": sorted(data.matrices),
+            "precision": data.model.dtype,
+            **data.fit.get("settings", {}),
+        }
+        for data in (saved, blank)
+    )
+    differing = [f"{name} {theirs.get(name)}, not {value}" for name, value in ours.items() if theirs.get(name) != value]
+    if differing or "ledger" not in saved.fit:
+        why = f"has {differing[0]}" if differing else "was merged, imported or rounded"
+        raise FileError(f"{file} holds a lens that {why}, so this fit can't go on from it. Choose another file.")
+    return saved

@@ -1,0 +1,204 @@
+"""The Jacobian lens (Anthropic, 2026): the logit lens of J h, where J is the mean linear effect of h on the last block.
+
+For one prompt, J = (1/|V|) Σ_{p∈V} Σ_{q∈V, q≥p} ∂z[q]/∂h[p], with V the positions from 16 to the last but one and z the
+last block's output. Prompts count equally. One backward pass gives one row for all layers, so a prompt costs d_model.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning, at_least
+from rikugan.core.files import PathLike
+from rikugan.core.memory import free_memory, require_memory
+from rikugan.core.progress import Progress, Report
+from rikugan.engine.forward import Pass, Row
+from rikugan.engine.gradients import graph_bytes
+from rikugan.engine.runs import Cancel
+from rikugan.jobs.corpus import Corpus, Window
+from rikugan.jobs.folding import Ledger, Shard, fold, shards_of, stop_if_cancelled
+from rikugan.methods.lenses import foreign, shelf
+from rikugan.methods.lenses.base import stream_site
+from rikugan.methods.lenses.fitted import WINDOW, FittedLens
+from rikugan.methods.lenses.lensfile import LensData
+from rikugan.model.binding import Binding
+
+SKIP_FIRST = 16
+_TOKENS_PER_PASS = {"cpu": 512, "cuda": 4096}
+
+
+class JacobianLens(FittedLens):
+    kind = "jacobian"
+
+    def transport(self, stream: Tensor, layer: int) -> Tensor:
+        return stream @ self.matrix_on(layer, stream).T
+
+    def pull_back(self, direction: Tensor, layer: int) -> Tensor:
+        direction = direction.to(self.prober.binding.device)
+        return direction @ self.matrix_on(layer, direction)
+
+    @property
+    def standard_errors(self) -> dict[int, float]:
+        """By layer, the standard error of J over prompts, as a share of its norm. Empty where it can't be known."""
+        count, scatter = self.n_prompts or 0, self.data.fit.get("scatter")
+        if count < 2 or scatter is None:
+            return {}
+        return {
+            layer: math.sqrt(scatter[str(layer)] / (count * (count - 1))) / float(matrix.norm())
+            for layer, matrix in self.matrices.items()
+        }
+
+    @property
+    def convergence(self) -> str:
+        if not (errors := self.standard_errors):
+            return "its error is known from the second prompt on"
+        first, last = min(errors), max(errors)
+        return f"standard error {errors[first]:.0%} at layer {first}" + f", {errors[last]:.0%} at {last}" * (
+            last > first
+        )
+
+    def merge(self, *others: JacobianLens) -> JacobianLens:
+        """A new lens, as if one fit had seen the prompts of all."""
+        total, seen = self.data, {_digest(self.data)}
+        for other in others:
+            if not isinstance(other, JacobianLens):
+                raise ArgumentError(f"A Jacobian lens merges only with others, not with {other!r:.80}.")
+            _require_mergeable(total, other.data, self.prober.binding)
+            if _digest(other.data) in seen - {None}:
+                raise ArgumentError(
+                    "Two of these lenses were fitted on the very same prompts, which would count twice."
+                )
+            seen.add(_digest(other.data))
+            total = _averaged(total, other.data)
+        fit = {name: value for name, value in total.fit.items() if name != "ledger"}
+        origin = " ".join(
+            dict.fromkeys([f"Merged from {len(others) + 1} lenses.", *(x.data.origin for x in (self, *others))])
+        )
+        return JacobianLens(self.prober, self._asked, self.tokens, self.top_k).holding(
+            replace(total, fit=fit, origin=origin)
+        )
+
+    def export(self, path: PathLike) -> None:
+        """Write the format of Anthropic's jacobian-lens package, which is float16."""
+        foreign.write_jacobian(replace(self.data, matrices=dict(self.matrices)), path)
+
+    def fetch(self, model: str | None = None) -> Self:
+        """Download the published lens of this model, or for a local copy, of the model so named on the hub."""
+        return self.holding(shelf.fetch(model or self.prober.shape.name, self.prober.shape))
+
+    def _elsewhere(self) -> LensData:
+        return shelf.fetch(self.prober.shape.name, self.prober.shape)
+
+    def _blank(self, layers: tuple[int, ...], skip_first: int = SKIP_FIRST, **unknown: Any) -> LensData:
+        if unknown:
+            raise ArgumentError(f"A Jacobian fit has no option {next(iter(unknown))}=. Its own is skip_first=.")
+        width = self.prober.shape.d_model
+        require_memory(16 * len(layers) * width**2, "This lens", "Fit fewer layers.")
+        zeros = {layer: torch.zeros(width, width) for layer in layers}
+        blank = self._empty(zeros, {"skip_first": at_least(skip_first, 0, "skip_first")})
+        return replace(blank, fit=blank.fit | {"scatter": dict.fromkeys(map(str, layers), 0.0)})
+
+    def _fold(
+        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, cancel: Cancel
+    ) -> Iterator[tuple[LensData, Ledger]]:
+        binding, skip, layers = self.prober.binding, start.fit["settings"]["skip_first"], sorted(start.matrices)
+        total, done = corpus.count(binding, WINDOW, least=skip + 2), ledger.shards
+
+        def within(share: float) -> None:
+            stop_if_cancelled(cancel)
+            report(Progress(done + share, total, self.convergence if done else ""))
+
+        def work(shard: Shard) -> LensData:
+            matrices = jacobians(binding, shard[0], layers, skip, within)
+            bos = shard[0][0] == getattr(binding.vocabulary.tokenizer, "bos_token_id", None)
+            fit = {"scatter": dict.fromkeys(map(str, layers), 0.0), "with_bos": int(bos)}
+            return replace(start, matrices=matrices, n_prompts=1, fit=fit)
+
+        shards = shards_of(_long_enough(corpus.windows(binding, WINDOW), skip + 2), 1)
+        for data, reached in fold(shards, work, _averaged, start, ledger, cancel):
+            done = reached.shards
+            yield data, reached
+
+
+def jacobians(
+    binding: Binding, ids: Sequence[int], layers: Sequence[int], skip: int, within: Callable[[float], None]
+) -> dict[int, Tensor]:
+    """One prompt's J for each layer. Copies of the prompt in a batch each carry another row's gradient."""
+    shape, target = binding.shape, stream_site(binding.shape.n_layers - 1)
+    # Nothing outside V is differentiated, so the first tokens go into a cache and the last is left out.
+    cached = skip if binding.resumable and binding.stable_length(skip) == binding.stable_length(len(ids)) else 0
+    fed = ids[cached:-1] if cached else ids
+    graph = graph_bytes(shape, len(fed))
+    require_memory(graph, "One prompt's gradients", "Use a shorter window.")
+    most = _TOKENS_PER_PASS.get(binding.device.type, 512) // len(fed)
+    copies = max(1, min(most, shape.d_model, free_memory(binding.device) // (2 * graph)))
+    cache = binding.new_cache() if cached else None
+    if cached:
+        Pass(binding, [Row(ids[:cached])] * copies, (), cache=cache).run()
+    sources = [stream_site(layer) for layer in layers]
+    forward = Pass(binding, [Row(fed)] * copies, (), start=cached, cache=cache, differentiate={*sources, target})
+    forward.run()
+
+    output, valid = forward.live[target], slice(skip - cached, len(ids) - 1 - cached)
+    found = torch.empty(len(layers), shape.d_model, shape.d_model)
+    for first in range(0, shape.d_model, copies):
+        within(first / shape.d_model)
+        rows = torch.arange(first, min(first + copies, shape.d_model))
+        seed = torch.zeros_like(output)
+        seed[rows - first, valid, rows] = 1
+        gradients = torch.autograd.grad(output, [forward.probes[site] for site in sources], seed, retain_graph=True)
+        for index, gradient in enumerate(gradients):
+            found[index, rows] = gradient[: len(rows), valid].float().mean(1).cpu()
+    if not found.isfinite().all():
+        raise NumericalError(f"A prompt's Jacobian is not finite in {shape.dtype}. Fit in float32 or bfloat16.")
+    return dict(zip(layers, found.unbind(), strict=True))
+
+
+def _long_enough(windows: Iterator[Window], least: int) -> Iterator[Window]:
+    kept = short = 0
+    for window in windows:
+        kept, short = kept + (len(window) >= least), short + (len(window) < least)
+        if len(window) >= least:
+            yield window
+    why = f"A Jacobian fit skips the first {least - 2} tokens and the last, so a prompt needs at least {least}."
+    if not kept:
+        raise ArgumentError(f"All {short} prompts are too short. {why}")
+    if short:
+        warnings.warn(f"{short} of {short + kept} prompts were too short to use. {why}", RikuganWarning, stacklevel=2)
+
+
+def _averaged(ours: LensData, theirs: LensData) -> LensData:
+    """The weighted mean, with each layer's sum of squared distances from it (Chan's update)."""
+    n, m = ours.n_prompts or 0, theirs.n_prompts or 0
+    matrices, scatter = {}, {}
+    for layer, mean in ours.matrices.items():
+        gap = theirs.matrices[layer] - mean
+        matrices[layer] = mean + gap * (m / (n + m))
+        if all(data.fit.get("scatter") for data in (ours, theirs)):
+            apart = float(gap.square().sum()) * n * m / (n + m)
+            scatter[str(layer)] = ours.fit["scatter"][str(layer)] + theirs.fit["scatter"][str(layer)] + apart
+    with_bos = ours.fit.get("with_bos", 0) + theirs.fit.get("with_bos", 0)
+    fit = ours.fit | {"scatter": scatter or None, "with_bos": with_bos}
+    return replace(ours, matrices=matrices, n_prompts=n + m, fit=fit)
+
+
+def _digest(data: LensData) -> str | None:
+    return data.fit.get("ledger", {}).get("digest")
+
+
+def _require_mergeable(ours: LensData, theirs: LensData, binding: Binding) -> None:
+    theirs.model.require_same(binding.shape)
+    if sorted(ours.matrices) != sorted(theirs.matrices):
+        raise ArgumentError(f"One lens has the layers {sorted(ours.matrices)}, and another {sorted(theirs.matrices)}.")
+    if not (ours.n_prompts and theirs.n_prompts):
+        raise ArgumentError("A lens doesn't say how many prompts fitted it, so it can't be weighed against another.")
+    settings = [data.fit["settings"] for data in (ours, theirs) if "settings" in data.fit]
+    if settings and settings[0] != settings[-1]:
+        raise ArgumentError(f"One lens was fitted with {settings[0]}, and another with {settings[-1]}.")

@@ -1,0 +1,86 @@
+"""A fitted lens as data, and its file, described in docs/formats.md."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core import tensorfile
+from rikugan.core.errors import ArgumentError, FileError
+from rikugan.core.files import PathLike
+from rikugan.model.shape import ModelShape
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelStamp:
+    name: str
+    revision: str | None
+    fingerprint: str
+    dtype: str
+
+    @classmethod
+    def of(cls, shape: ModelShape) -> ModelStamp:
+        return cls(shape.name, shape.revision, shape.fingerprint, shape.dtype)
+
+    def matches(self, shape: ModelShape) -> bool:
+        """A lens serves its checkpoint in any precision. float16 changes the fingerprint, but not the hub's commit."""
+        same_commit = self.revision is not None and self.revision == shape.revision
+        return self.fingerprint == shape.fingerprint or (same_commit and self.dtype != shape.dtype)
+
+    def require_same(self, shape: ModelShape) -> None:
+        if not self.matches(shape):
+            raise ArgumentError(
+                f"This lens was fitted on {self.name} (revision {self.revision or 'unknown'}), and the weights of "
+                f"{shape.name} (revision {shape.revision or 'unknown'}) are others. Load that model, or fit a new lens."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class LensData:
+    kind: str
+    model: ModelStamp
+    matrices: dict[int, Tensor]
+    n_prompts: int | None
+    origin: str
+    biases: dict[int, Tensor] = field(default_factory=dict)
+    fit: dict[str, Any] = field(default_factory=dict)
+    """Settings, convergence, and the ledger to resume from."""
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    """What only a resumed fit needs."""
+
+    def write(self, path: PathLike, *, half: bool = False) -> None:
+        tensors = {f"matrix/{layer}": halved(matrix) if half else matrix for layer, matrix in self.matrices.items()}
+        tensors |= {f"bias/{layer}": bias for layer, bias in self.biases.items()}
+        tensors |= {} if half else {f"carried/{name}": value for name, value in self.carried.items()}
+        document = {
+            "lens": self.kind,
+            "model": asdict(self.model),
+            "n_prompts": self.n_prompts,
+            "origin": self.origin,
+            "fit": {name: value for name, value in self.fit.items() if not (half and name == "ledger")},
+        }
+        tensorfile.write(path, "lens", FORMAT_VERSION, document, tensors)
+
+    @classmethod
+    def read(cls, path: PathLike) -> LensData:
+        document, tensors = tensorfile.read(path, "lens", FORMAT_VERSION)
+
+        def group(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): t.float() for name, t in tensors.items() if name.startswith(prefix)}
+
+        matrices, biases = ({int(layer): t for layer, t in group(prefix).items()} for prefix in ("matrix/", "bias/"))
+        model, fit = ModelStamp(**document["model"]), document["fit"]
+        return cls(
+            document["lens"], model, matrices, document["n_prompts"], document["origin"], biases, fit, group("carried/")
+        )
+
+
+def halved(matrix: Tensor) -> Tensor:
+    if not (rounded := matrix.to(torch.float16)).isfinite().all():
+        raise FileError(f"This lens has the entry {matrix.abs().max():g}, too large for float16. Save it in float32.")
+    return rounded

@@ -1,0 +1,78 @@
+"""A lens over a generation as it goes. Positions are read a few at a time, since ten cost little more than one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+
+from rikugan.methods.lenses.base import summarize
+from rikugan.model.prompts import TURN
+from rikugan.recording.recording import Recording
+
+if TYPE_CHECKING:
+    from rikugan.methods.lenses.logit import LogitLens
+
+Phase = Literal["reading", "generating"]
+_MOST_WAITING = 8
+_LONGEST_WAIT = 0.4
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    position: int
+    token: str
+    """What the model was given at this position."""
+    phase: Phase
+    said: str | None
+    """While generating, the token that it chose here."""
+    layers: tuple[int, ...]
+    top_ids: Tensor = field(repr=False)
+    """[layer, k]"""
+    top_probs: Tensor = field(repr=False)
+    top_tokens: list[list[str]]
+    recording: Recording
+    """As far as it had come, which is at least to this position."""
+
+
+def turn_of(rec: Recording) -> range:
+    """The prompt's part of the turn: for a chat, from its last message on. A branch keeps its parent's."""
+    span = rec.recipe.spans.get(TURN)
+    return range(rec.prompt_length) if not span else range(span[0], span[-1] + 1)
+
+
+def phase_at(rec: Recording, position: int) -> Phase:
+    """The prompt's last position already chooses the reply's first token."""
+    return "reading" if position < turn_of(rec).stop - 1 else "generating"
+
+
+def reply_pieces(rec: Recording) -> list[str]:
+    """What each token written since the prompt adds to the reply, in a branch too. A stop token adds nothing."""
+    ids = rec.recipe.token_ids[turn_of(rec).stop :]
+    return rec.binding("Text").vocabulary.additions(ids[:-1] if rec.stop_reason == "stop_token" else ids)
+
+
+def is_due(rec: Recording, waiting: int, since: float) -> bool:
+    """Whether to read the positions that are waiting, the last reading having ended at the time `since`."""
+    return rec.stop_reason is not None or waiting >= _MOST_WAITING or time.monotonic() - since > _LONGEST_WAIT
+
+
+def steps(lens: LogitLens, states: Iterator[Recording]) -> Iterator[Step]:
+    layers, label = lens.live_layers, lens.prober.binding.vocabulary.label
+    position, since = None, 0.0
+    for rec in states:
+        position = turn_of(rec).start if position is None else position
+        if not is_due(rec, rec.n_positions - position, since):
+            continue
+        tokens = rec.tokens
+        for scores in lens.score_pieces(rec, layers, range(position, rec.n_positions)):
+            ids, probs, *_ = summarize(scores, lens.top_k, ())
+            for own_ids, own_probs in zip(ids.unbind(1), probs.unbind(1), strict=True):
+                phase, words = phase_at(rec, position), [list(map(label, row)) for row in own_ids.tolist()]
+                said = tokens[position + 1] if phase == "generating" else None
+                yield Step(position, tokens[position], phase, said, layers, own_ids, own_probs, words, rec)
+                position += 1
+        since = time.monotonic()

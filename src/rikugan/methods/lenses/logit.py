@@ -1,0 +1,116 @@
+"""The logit lens: softmax(head(final_norm(h))), each vector normed by its own statistics, with any scale or soft cap.
+
+The tuned and Jacobian lenses are this lens after a linear map, so they share what follows from being linear: each word
+has a direction in the stream, which can be pushed, removed or exchanged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
+from rikugan.core.memory import require_memory
+from rikugan.core.metrics import Answer
+from rikugan.core.positions import PositionsLike
+from rikugan.methods.lenses import live, thoughts
+from rikugan.methods.lenses.base import Layers, Lens, at_depths, streams
+from rikugan.methods.lenses.thoughts import Thought
+from rikugan.methods.steering import Rethought
+from rikugan.model.prompts import Input
+from rikugan.model.weights import is_plain, parameter
+from rikugan.recording.recording import Recording
+
+
+class LogitLens(Lens):
+    kind = "logit"
+
+    def transport(self, stream: Tensor, layer: int) -> Tensor:
+        """The stream [..., d_model] of `layer`, as the last block's."""
+        return stream
+
+    def pull_back(self, direction: Tensor, layer: int) -> Tensor:
+        """The transpose of `transport`'s linear part."""
+        return direction
+
+    def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
+        return self._decode(stream, layers).softmax(-1)
+
+    def logits(self, rec: Recording, positions: PositionsLike = None) -> Tensor:
+        """[layer, pos, vocab]"""
+        chosen = self.prober.attach(rec).positions(positions)
+        size = 8 * len(self.layers) * len(chosen) * rec.shape.vocab_size
+        require_memory(size, "These logits", "Ask for fewer positions at a time.")
+        return self._decode(streams(rec, self.layers, chosen), self.layers).cpu()
+
+    def _decode(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
+        """One product for all layers and positions: the unembedding is bound by memory, not arithmetic."""
+        stream = stream.to(self.prober.binding.device)
+        moved = torch.stack([self.transport(rows, layer) for rows, layer in zip(stream, layers, strict=True)])
+        return self.prober.binding.decode(moved.flatten(0, 1)).unflatten(0, moved.shape[:2])
+
+    # Chat
+
+    @property
+    def live_layers(self) -> tuple[int, ...]:
+        """The layers that were asked for, or else those nearest to the nine depths."""
+        return self._asked or at_depths(self.layers, self.prober.shape.n_layers)
+
+    def stream(self, x: Input, max_tokens: int = 200, *args: Any, **options: Any) -> Iterator[live.Step]:
+        """Each position with its readouts: those of the prompt (of a chat, its last message), then one for each token
+        written. It takes the options of `Prober.stream`."""
+        return live.steps(self, self.prober.stream(x, max_tokens, *args, **options))
+
+    # Changing a thought
+
+    def direction(self, word: Answer, layer: int) -> Tensor:
+        """The unit vector in `layer`'s stream that this lens reads as `word`: Jᵀ(w − the vocabulary's mean w)."""
+        binding = self.prober.binding
+        token = binding.vocabulary.word_id(word, binding.shape.vocab_size)
+        mean = self._mean_row
+        row = parameter(binding.parts.unembed.module, "weight")[token].to("cpu", torch.float32)
+        found = self.pull_back(row - mean, index_in(layer, binding.shape.n_layers, "layer", negative=True)).cpu()
+        if not found.norm() > 0:
+            raise ArgumentError(f"This lens gives {word!r} no direction at layer {layer}. Choose another word.")
+        return found / found.norm()
+
+    @cached_property
+    def _mean_row(self) -> Tensor:
+        head = self.prober.binding.parts.unembed
+        if not is_plain(head):
+            raise UnsupportedModelError(f"{head.path} is quantised or adapted, so words' directions can't be read.")
+        weight = parameter(head.module, "weight")
+        return sum((rows.float().sum(0).cpu() for rows in weight.split(4096)), torch.zeros(())) / len(weight)
+
+    def steer(
+        self, x: Input | Recording, word: Answer, strength: float = thoughts.STRENGTH, **options: Any
+    ) -> Rethought:
+        """Add strength × the median residual norm along a word's direction. `options` are those of `rethink`."""
+        return self.rethink(x, Thought("steer", word, strength=strength), **options)
+
+    def ablate(self, x: Input | Recording, word: Answer, **options: Any) -> Rethought:
+        """Project a word's direction out."""
+        return self.rethink(x, Thought("ablate", word), **options)
+
+    def swap(self, x: Input | Recording, word: Answer, to: Answer, **options: Any) -> Rethought:
+        """Give each of two words the other's coordinate, as an unedited run of the same tokens has it."""
+        return self.rethink(x, Thought("swap", word, to), **options)
+
+    def rethink(
+        self,
+        x: Input | Recording,
+        thought: Thought,
+        *,
+        position: int | None = None,
+        layers: Layers = None,
+        **options: Any,
+    ) -> Rethought:
+        """The reply again with the thought changed from `position` on, beside the original and a random control.
+
+        `x` is a generation, or a prompt for one. `options` are `max_tokens`, `control`, `seed` and `cancel`.
+        """
+        return Rethought.of(self.prober, x, lambda rec: thought.plan(self, rec, position, layers), **options)

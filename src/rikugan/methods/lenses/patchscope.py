@@ -1,0 +1,78 @@
+"""Patchscope (Ghandeharioun et al., 2024): put the stream into a target prompt, and let the model say what it holds.
+
+Each layer and position costs one forward pass of the target. The default target asks for the token itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.positions import PositionsLike, resolve, selector, within
+from rikugan.engine.applying import appliers
+from rikugan.engine.forward import Pass, Row
+from rikugan.engine.placing import place_all
+from rikugan.methods.lenses.base import Layers, Lens, stream_site, streams
+from rikugan.model.attention import widened
+from rikugan.model.prompts import Input, encode
+from rikugan.recording.recording import Recording
+
+if TYPE_CHECKING:
+    from rikugan.prober import Prober
+
+IDENTITY = "tree -> tree; 407 -> 407; quiet -> quiet; x"
+_TOKENS_AT_ONCE = 1024
+
+
+class Patchscope(Lens):
+    kind = "patchscope"
+
+    def __init__(
+        self,
+        prober: Prober,
+        layers: Layers,
+        tokens: PositionsLike,
+        top_k: int,
+        target: Input,
+        at: int | str,
+        target_layer: int | None,
+    ) -> None:
+        super().__init__(prober, layers, tokens, top_k)
+        if prober.binding.classifies:
+            raise ArgumentError(
+                f"{prober.shape.name} writes no text, so it can't describe a stream. Use the logit lens."
+            )
+        self._target, self._prompt = target, encode(prober.binding, target)
+        length = len(self._prompt.ids)
+        self._at = within(resolve(selector(at, "at"), length, self._prompt.spans), length)
+        n_layers = prober.shape.n_layers
+        self._layer = None if target_layer is None else index_in(target_layer, n_layers, "layer", negative=True)
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"target_ids": list(self._prompt.ids), "at": self._at, "target_layer": self._layer}
+
+    def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
+        binding, prompt = self.prober.binding, self._prompt
+        edits = [self._edit(vector, layer) for rows, layer in zip(stream, layers, strict=True) for vector in rows]
+        placed = (place_all(edit, binding.shape, prompt, len(prompt.ids)) for edit in edits)
+        rows = [Row(prompt.ids, appliers(one, binding.shape), prompt.media) for one in placed]
+        step = 1 if prompt.media else max(1, _TOKENS_AT_ONCE // len(prompt.ids))
+        logits = [Pass(binding, rows[first : first + step], ()).run()[:, -1] for first in range(0, len(rows), step)]
+        return widened(torch.cat(logits)).softmax(-1).unflatten(0, stream.shape[:2])
+
+    def decode(self, x: Input | Recording, position: int = -1, max_tokens: int = 12) -> dict[int, str]:
+        """By layer, the target's greedy continuation with one position's stream put into it."""
+        rec: Any = self.prober.attach(x) if isinstance(x, Recording) else self.prober.run(x)
+        vectors = streams(rec, self.layers, rec.positions(position))[:, 0]
+        return {
+            layer: self.prober.generate(self._target, max_tokens, edits=self._edit(vector, layer)).continuation
+            for layer, vector in zip(self.layers, vectors, strict=True)
+        }
+
+    def _edit(self, vector: Tensor, layer: int) -> Edit:
+        return Edit.set(stream_site(layer if self._layer is None else self._layer).name, vector, self._at)

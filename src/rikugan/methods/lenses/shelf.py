@@ -1,0 +1,72 @@
+"""Where a model's lenses are found: in the package, among the user's own fits, and in the hub's cache."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rikugan.core.errors import FileError
+from rikugan.core.files import data_folder
+from rikugan.methods.lenses import foreign, published
+from rikugan.methods.lenses.lensfile import LensData
+from rikugan.model import hub
+from rikugan.model.shape import ModelShape
+
+SHIPPED = Path(__file__).parent / "shipped"
+
+
+def own_file(kind: str, shape: ModelShape) -> Path:
+    """Where a fit goes by default, and where Chat looks."""
+    return data_folder("lenses") / f"{shape.fingerprint}-{kind}.lens"
+
+
+def read(path: Path, shape: ModelShape) -> LensData:
+    """A lens of any known format, told by its contents."""
+    if path.is_dir() or (path.name in ("params.pt", "config.json") and path.exists()):
+        return foreign.read_tuned(path if path.is_dir() else path.parent, shape)
+    if zipfile.is_zipfile(path) or (path.suffix in (".pt", ".pth") and path.exists()):
+        return foreign.read_jacobian(path, shape)
+    return LensData.read(path)
+
+
+def best(kind: str, shape: ModelShape) -> LensData | None:
+    """Of those on this machine, the one fitted on the most prompts. Nothing is downloaded."""
+    return max(_on_this_machine(kind, shape), key=lambda data: data.n_prompts or 0, default=None)
+
+
+def _on_this_machine(kind: str, shape: ModelShape) -> Iterator[LensData]:
+    for file in sorted(SHIPPED.glob(f"*-{kind}.lens")):
+        if (data := LensData.read(file)).model.matches(shape):
+            yield replace(data, origin=f"Shipped with Rikugan. {data.origin}")
+    if kind == "jacobian" and (cached := _cached(shape)) is not None:
+        yield _as_published(cached, shape.name, shape)
+    if (own := own_file(kind, shape)).exists():
+        yield LensData.read(own)
+
+
+def can_fetch(shape: ModelShape) -> bool:
+    return published.published_for(shape.name) is not None and _cached(shape) is None
+
+
+def fetch(model: str, shape: ModelShape) -> LensData:
+    return _as_published(download(model), model, shape)
+
+
+def download(model: str, progress: hub.Progress | None = None) -> Path:
+    """The lens that is published under a model's name."""
+    entry = published.published_for(model)
+    if entry is None:
+        raise FileError(f"No Jacobian lens is published for {model}. Fit one with .fit(corpus) or `rikugan lens fit`.")
+    return hub.fetch_file(published.REPOSITORY, *entry, progress)
+
+
+def _cached(shape: ModelShape) -> Path | None:
+    entry = published.published_for(shape.name)
+    return None if entry is None else hub.cached_file(published.REPOSITORY, *entry)
+
+
+def _as_published(file: Path, model: str, shape: ModelShape) -> LensData:
+    origin = f"Published in {published.REPOSITORY} under the name {model}, and fitted on WikiText."
+    return replace(foreign.read_jacobian(file, shape), origin=origin)

@@ -1,0 +1,155 @@
+"""The tuned lens (Belrose et al., 2023): the logit lens of h + hWᵀ + b, trained from zero to lower KL(final ‖ lens).
+
+Each prompt is one step of SGD with momentum and a clipped gradient, and costs two unembeddings a layer. A prompt is
+scored before it is trained on, so the running KL is on unseen text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, NumericalError, finite_number
+from rikugan.core.memory import require_memory
+from rikugan.core.progress import Progress, Report
+from rikugan.core.result import ProbeResult
+from rikugan.engine.forward import Pass, Row
+from rikugan.engine.provenance import provenance
+from rikugan.engine.runs import Cancel
+from rikugan.jobs.corpus import Corpus
+from rikugan.jobs.folding import Ledger, Shard, fold, shards_of, stop_if_cancelled
+from rikugan.methods.lenses.base import stream_site
+from rikugan.methods.lenses.fitted import WINDOW, FittedLens
+from rikugan.methods.lenses.lensfile import LensData
+from rikugan.model.binding import Binding
+
+LEARNING_RATE = 0.05
+_MOMENTUM = 0.8
+_HALVED_AFTER = 100
+_RECENT = 8
+
+
+class TunedLens(FittedLens):
+    """`matrices` are the residual terms W."""
+
+    kind = "tuned"
+
+    @property
+    def biases(self) -> dict[int, Tensor]:
+        return {layer: self.data.biases[layer] for layer in self.layers}
+
+    def transport(self, stream: Tensor, layer: int) -> Tensor:
+        return stream + stream @ self.matrix_on(layer, stream).T + self.data.biases[layer].to(stream)
+
+    def pull_back(self, direction: Tensor, layer: int) -> Tensor:
+        direction = direction.to(self.prober.binding.device)
+        return direction + direction @ self.matrix_on(layer, direction)
+
+    def holding(self, data: LensData) -> TunedLens:
+        """The last layer is the model's own output, so it is always there and needs no translator."""
+        last, width = self.prober.shape.n_layers - 1, self.prober.shape.d_model
+        if data.kind == self.kind and last not in data.matrices:
+            matrices, biases = (
+                data.matrices | {last: torch.zeros(width, width)},
+                data.biases | {last: torch.zeros(width)},
+            )
+            data = replace(data, matrices=matrices, biases=biases)
+        return super().holding(data)
+
+    @property
+    def convergence(self) -> str:
+        recent = self.data.fit.get("recent_kl")
+        return (
+            f"KL on the last {len(recent)} prompts, before training on them: {sum(recent) / len(recent):.3f}"
+            if recent
+            else ""
+        )
+
+    def evaluate(self, corpus: Any, *, cancel: Cancel = None) -> ProbeResult:
+        """By layer, the mean KL(final ‖ lens) in nats a token: `kl` of this lens, `logit_kl` of the logit lens."""
+        binding, layers = self.prober.binding, self.layers
+        corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        totals, n_tokens = torch.zeros(2, len(layers)), 0
+        for window in corpus.windows(binding, WINDOW):
+            stop_if_cancelled(cancel)
+            found, target = _observed(binding, window, layers)
+            for index, layer in enumerate(layers):
+                for row, stream in enumerate((self.transport(found[layer], layer), found[layer])):
+                    totals[row, index] += float(_kl(target, binding.decode(stream))) * len(window)
+            n_tokens += len(window)
+        return ProbeResult(
+            {"kl": totals[0] / n_tokens, "logit_kl": totals[1] / n_tokens},
+            {"kl": ("layer",), "logit_kl": ("layer",)},
+            {"layer": list(map(str, layers))},
+            provenance(binding, "lens_kl", []) | self.facts() | {"corpus": corpus.description, "n_tokens": n_tokens},
+        )
+
+    def _blank(self, layers: tuple[int, ...], learning_rate: float = LEARNING_RATE, **unknown: Any) -> LensData:
+        if unknown:
+            raise ArgumentError(f"A tuned fit has no option {next(iter(unknown))}=. Its own is learning_rate=.")
+        if finite_number(learning_rate, "learning_rate") <= 0:
+            raise ArgumentError(f"learning_rate is {learning_rate}, but it must be above 0.")
+        shape = self.prober.shape
+        width, layers = shape.d_model, tuple({*layers, shape.n_layers - 1})
+        require_memory(24 * len(layers) * width**2, "This lens", "Fit fewer layers.")
+        return self._empty(
+            {layer: torch.zeros(width, width) for layer in layers},
+            {"learning_rate": float(learning_rate)},
+            biases={layer: torch.zeros(width) for layer in layers},
+        )
+
+    def _fold(
+        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, cancel: Cancel
+    ) -> Iterator[tuple[LensData, Ledger]]:
+        binding, total = self.prober.binding, corpus.count(self.prober.binding, WINDOW)
+        layers = [layer for layer in sorted(start.matrices) if layer < binding.shape.n_layers - 1]
+        if not layers:
+            raise ArgumentError("The last layer is the model's own output, so there is nothing to tune. Add another.")
+
+        def observe(shard: Shard) -> tuple[dict[int, Tensor], Tensor]:
+            return _observed(binding, shard[0], layers)
+
+        shards = shards_of(corpus.windows(binding, WINDOW), 1)
+        for data, reached in fold(shards, observe, lambda now, seen: _step(binding, now, *seen), start, ledger, cancel):
+            yield data, reached
+            report(Progress(reached.shards, total, self.convergence))
+
+
+def _observed(binding: Binding, ids: Sequence[int], layers: Sequence[int]) -> tuple[dict[int, Tensor], Tensor]:
+    """Each layer's stream [pos, d_model], and the model's own log-probabilities [pos, vocab]."""
+    forward = Pass(binding, [Row(ids)], {stream_site(layer) for layer in layers})
+    target = forward.run(last_only=False)[0].float().log_softmax(-1)
+    columns = forward.segment().columns
+    return {layer: columns[stream_site(layer)].to(binding.device, torch.float32) for layer in layers}, target
+
+
+def _kl(target: Tensor, logits: Tensor) -> Tensor:
+    return (target.softmax(-1) * (target - logits.log_softmax(-1))).sum(-1).mean()
+
+
+def _step(binding: Binding, data: LensData, found: dict[int, Tensor], target: Tensor) -> LensData:
+    """b is stepped as if it were one more column of W, on an input as long as the stream, so one rate suits both."""
+    count = data.n_prompts or 0
+    rate = data.fit["settings"]["learning_rate"] / (1 + count / _HALVED_AFTER)
+    matrices, biases, carried, losses = dict(data.matrices), dict(data.biases), {}, []
+    for layer, stream in found.items():
+        with binding.using(grad=True):
+            moved = (stream + stream @ matrices[layer].to(stream).T + biases[layer].to(stream)).requires_grad_()
+            loss = _kl(target, binding.decode(moved, grad=True))
+            (error,) = torch.autograd.grad(loss, moved)
+        length = stream.norm(dim=-1).median()
+        gradient = (error.T @ torch.cat([stream, length.expand(len(stream), 1)], 1)).cpu()
+        if not gradient.isfinite().all():
+            raise NumericalError(f"Layer {layer}'s gradient is not finite in {binding.shape.dtype}. Fit in float32.")
+        velocity = _MOMENTUM * data.carried.get(str(layer), 0) + gradient / gradient.norm().clamp(min=1)
+        matrices[layer] = matrices[layer] - rate * velocity[:, :-1]
+        biases[layer] = biases[layer] - rate * velocity[:, -1] * length.cpu()
+        carried[str(layer)] = velocity
+        losses.append(float(loss.detach()))
+    recent = [*data.fit.get("recent_kl", []), sum(losses) / len(losses)][-_RECENT:]
+    fit = data.fit | {"recent_kl": recent}
+    return replace(data, matrices=matrices, biases=biases, n_prompts=count + 1, carried=carried, fit=fit)

@@ -1,0 +1,194 @@
+"""A reply made again under a change to the stream, beside the original and a control; and vectors to steer with.
+
+The control moves the stream exactly as far as the change did, at every layer and token, in a random direction.
+If it alters the reply as much, the change's direction is not what mattered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rikugan.core.edit import Edit, register_operation
+from rikugan.core.errors import ArgumentError, at_least, finite_number, index_in, whole_number
+from rikugan.core.positions import PositionsLike, first
+from rikugan.engine import runs
+from rikugan.engine.placing import positions_of
+from rikugan.engine.runs import Cancel, Edits, Growing
+from rikugan.methods.lenses.base import Layers, chosen_layers, stream_site
+from rikugan.methods.lenses.live import reply_pieces, turn_of
+from rikugan.model.prompts import Input
+from rikugan.recording.recording import Recording
+
+if TYPE_CHECKING:
+    from rikugan.prober import Prober
+
+_TOKENS = 48
+
+register_operation("push", lambda x, params, tensors: x + tensors["value"] * tensors["direction"])
+
+
+class Plan(NamedTuple):
+    position: int
+    """The first one that is edited."""
+    edits: Edits | Growing
+
+
+def first_edited(rec: Recording, position: int | None) -> int:
+    """By default where the turn starts, but never position 0, whose huge stream the whole model leans on."""
+    if position is None:
+        return min(max(1, turn_of(rec).start), rec.n_positions - 1)
+    position = whole_number(position, "position")
+    return index_in(position + rec.prompt_length if position < 0 else position, rec.n_positions, "position")
+
+
+def stream_changed(
+    prober: Prober, rec: Recording, plan: Plan, max_tokens: int | None = None, cancel: Cancel = None
+) -> Iterator[Recording]:
+    """The whole prompt is kept; of the reply, the tokens up to the first edited position."""
+    at = max(plan.position + 1, turn_of(rec).stop)
+    return prober.stream_branch(rec, at, plan.edits, _remaining(rec, at, max_tokens), cancel=cancel)
+
+
+def _remaining(rec: Recording, at: int, max_tokens: int | None) -> int | None:
+    """`max_tokens` counts the whole reply, with the tokens that a branch keeps."""
+    kept = at - turn_of(rec).stop
+    return None if max_tokens is None else at_least(max_tokens, kept + 1, "max_tokens") - kept
+
+
+def stream_control(
+    prober: Prober,
+    original: Recording,
+    changed: Recording,
+    seed: int = 0,
+    max_tokens: int | None = None,
+    cancel: Cancel = None,
+) -> Iterator[Recording]:
+    """Past the end of the changed reply, the control goes on at that reply's mean distance."""
+    inherited, at = len(original.edits), changed.prompt_length
+    added = changed.edits[inherited:]
+    if changed.edits[:inherited] != original.edits or changed.token_ids[:at] != original.token_ids[:at] or not added:
+        raise ArgumentError("A control needs a recording, and a branch of it that has more edits.")
+    start = min(first(positions_of(edit)) for edit in added)
+    distances = _distances(prober, changed, inherited, start, cancel)
+    noise = np.random.default_rng(whole_number(seed, "seed") % 2**64).standard_normal(prober.shape.d_model)
+    direction = torch.nn.functional.normalize(torch.from_numpy(noise).float(), dim=0)
+
+    def edits(ids: Sequence[int]) -> list[Edit]:
+        def lengths(moved: Tensor) -> Tensor:
+            return torch.cat([moved, moved.mean().expand(len(ids))])[: len(ids) - start, None]
+
+        return [
+            Edit(site, "push", range(start, len(ids)), tensors={"value": lengths(moved), "direction": direction})
+            for site, moved in distances.items()
+        ]
+
+    sampling = changed.recipe.sampling
+    length = _remaining(changed, at, max_tokens) or (sampling.max_tokens if sampling else None)
+    yield from prober.stream_branch(original, at, edits, length, cancel=cancel)
+
+
+def _distances(prober: Prober, changed: Recording, inherited: int, start: int, cancel: Cancel) -> dict[str, Tensor]:
+    """By site, [pos]: how far the branch's own edits moved the stream, measured on both sides of them."""
+    seen: dict[tuple[str, int], list[Tensor]] = {}
+
+    def watch(site: str, side: int) -> Edit:
+        def note(x: Tensor) -> Tensor:
+            seen.setdefault((site, side), []).append(x.to("cpu", torch.float32))
+            return x
+
+        return Edit.fn(site, note, slice(start, None))
+
+    old, added = changed.edits[:inherited], changed.edits[inherited:]
+    edited = list(dict.fromkeys(edit.site for edit in added))
+    if other := [site for site in edited if "hook_resid" not in site]:
+        raise ArgumentError(f"A random control is for edits of the stream, and this branch edits {other[0]}.")
+    before, after = ([watch(site, side) for site in edited] for side in (0, 1))
+    prober.rerun(changed, [*old, *before, *added, *after], cancel=cancel)
+    return {site: (torch.cat(seen[site, 1]) - torch.cat(seen[site, 0])).norm(dim=-1) for site in edited}
+
+
+@dataclass(frozen=True, repr=False)
+class Rethought:
+    original: Recording
+    changed: Recording
+    control: Recording | None
+
+    @classmethod
+    def of(
+        cls,
+        prober: Prober,
+        x: Input | Recording,
+        planner: Callable[[Recording], Plan],
+        *,
+        max_tokens: int | None = None,
+        control: bool = True,
+        seed: int = 0,
+        cancel: Cancel = None,
+    ) -> Rethought:
+        """`seed` draws the control's direction; sampling is the original's."""
+        if isinstance(x, Recording):
+            rec = prober.attach(x)
+        else:
+            rec = prober.generate(x, _TOKENS if max_tokens is None else max_tokens, cancel=cancel)
+        changed = runs.last(stream_changed(prober, rec, planner(rec), max_tokens, cancel))
+        return cls(rec, changed, prober.control(rec, changed, seed, cancel=cancel) if control else None)
+
+    @property
+    def replies(self) -> dict[str, str]:
+        return {name: "".join(reply_pieces(rec)) for name, rec in vars(self).items() if rec is not None}
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name + ':':<9} {reply!r}" for name, reply in self.replies.items())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SteeringVector:
+    prober: Prober
+    vectors: dict[int, Tensor]
+    """By layer, [d_model]."""
+
+    @classmethod
+    def from_contrast(
+        cls,
+        prober: Prober,
+        positive: Any,
+        negative: Any,
+        layers: Layers = None,
+        *,
+        positions: PositionsLike = -1,
+        bos: bool | None = None,
+    ) -> SteeringVector:
+        """By default at the middle layer, from each prompt's last token."""
+        chosen = chosen_layers(prober.shape.n_layers // 2 if layers is None else layers, prober.shape.n_layers)
+        names = {layer: stream_site(layer).name for layer in chosen}
+        towards, away = (prober.collect(side, names.values(), positions, bos=bos) for side in (positive, negative))
+        vectors = {layer: towards[name].mean(0) - away[name].mean(0) for layer, name in names.items()}
+        if not any(vector.any() for vector in vectors.values()):
+            raise ArgumentError("The two sets of prompts give the same stream at those positions, so nothing differs.")
+        return cls(prober, vectors)
+
+    def edits(self, strength: float = 1.0, positions: PositionsLike = slice(1, None)) -> list[Edit]:
+        """Add `strength` times the difference, for `run`, `generate` or `branch`."""
+        strength = finite_number(strength, "strength")
+        return [Edit.add(stream_site(layer).name, strength * v, positions) for layer, v in self.vectors.items()]
+
+    def steer(
+        self, x: Input | Recording, strength: float = 1.0, *, position: int | None = None, **options: Any
+    ) -> Rethought:
+        """The reply with the vector added from `position` on. `options` are those of a lens's `rethink`."""
+
+        def plan(rec: Recording) -> Plan:
+            start = first_edited(rec, position)
+            return Plan(start, self.edits(strength, slice(start, None)))
+
+        return Rethought.of(self.prober, x, plan, **options)
+
+    def __repr__(self) -> str:
+        norms = ", ".join(f"layer {layer}: norm {vector.norm():.3g}" for layer, vector in self.vectors.items())
+        return f"<SteeringVector of {self.prober.shape.name}; {norms}>"

@@ -1,0 +1,30 @@
+"""Which figure a result gets. A method's first is its default, and any tensor's name gives a plain heatmap."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from rikugan.core.errors import ArgumentError
+from rikugan.core.result import ProbeResult
+from rikugan.plots import lens
+from rikugan.plots.heatmap import plot_result
+
+FIGURES: dict[str, dict[str, Callable[..., Figure]]] = {
+    "lens": {"grid": lens.plot_grid, "rank": lens.plot_rank},
+    "lens_kl": {"curve": lens.plot_divergence},
+}
+"""By a result's method, or by the part of it before the dot."""
+
+
+def figure_of(result: ProbeResult, name: str | None, **options: Any) -> Figure:
+    method = result.metadata.get("method", "")
+    own = FIGURES.get(method) or FIGURES.get(method.partition(".")[0], {})
+    name = name or next(iter(own or result.tensors))
+    draw, given = (own[name], options) if name in own else (plot_result, {"name": name, **options})
+    if unknown := options.keys() - inspect.signature(draw).parameters.keys():
+        raise ArgumentError(f"The figure {name!r} has no option {unknown.pop()}=.")
+    return draw(result, **given)
