@@ -16,6 +16,6 @@ export default defineConfig(
   {
     // The store, the sources and the commands work without React.
     files: ["src/{source,state,commands}/**"],
-    rules: { "no-restricted-imports": ["error", { patterns: ["react", "**/ui/*", "**/explore/*"] }] },
+    rules: { "no-restricted-imports": ["error", { patterns: ["react", "**/ui/*", "**/explore/*", "../chat/*"] }] },
   },
 );

@@ -1,6 +1,8 @@
 import "./style.css";
 import "./explore/explore.css";
 import "./ui/shell.css";
+import "./chat/chat.css";
+import "./chat/conversation.css";
 
 import { createRoot } from "react-dom/client";
 
@@ -8,6 +10,8 @@ import { allCommands, dispatch } from "./commands";
 import { renderStats } from "./explore/scene/stats";
 import { quote } from "./picture/text";
 import { keepAddressAndTab, openFirstSource } from "./start";
+import { keepWordsFresh } from "./state/chat/listening";
+import { keepPace } from "./state/chat/pace";
 import { keepDetailsFresh } from "./state/details";
 import { keepTime } from "./state/playback";
 import { getState } from "./state/store";
@@ -25,7 +29,9 @@ const rikugan = {
 Object.assign(window, { rikugan });
 
 keepDetailsFresh();
+keepWordsFresh();
 keepTime();
+keepPace();
 keepAddressAndTab();
 listenForKeys();
 openFirstSource();

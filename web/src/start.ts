@@ -50,7 +50,9 @@ export function keepAddressAndTab(): void {
   let timer: ReturnType<typeof setTimeout> | undefined;
   const save = () => {
     timer = undefined;
-    if (getState().loaded) replaceAddress((url) => (url.hash = toLink(getState())));
+    const { loaded, status } = getState();
+    if (loaded || (status && !status.loading && !status.model))
+      replaceAddress((url) => (url.hash = toLink(getState())));
     saveTab();
   };
   store.subscribe(() => (timer ??= setTimeout(save, SAVE_AFTER_MS)));

@@ -11,6 +11,7 @@ import { getState } from "../state/store";
 import { type Arguments, indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 import { generated, maxTokensOf, nextTokens } from "./running";
+import { ablateWord } from "./thoughts";
 
 const group = "Edit";
 const KINDS = ["head", "neuron", "expert", "layer"] as const;
@@ -45,11 +46,18 @@ export const editCommands: Command[] = [
   {
     name: "ablate",
     group,
-    usage: "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> [--token N]",
-    summary: "Set a part's output to zero, at every token or at one, and run the same tokens again.",
+    usage: "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> | word <word> [--token N]",
+    summary:
+      "Set a part's output to zero, at every token or at one, and run the same tokens again. In Chat, project a word out of the stream and let the reply branch.",
     flags: { token: "value" },
-    complete,
-    run: (args) => (serverWithModel(), add(args, args.unit(KINDS), null)),
+    complete: (typed) => (typed.length ? [] : [...KINDS, "word"]),
+    workspace: (first) => (first === "word" ? "chat" : "explore"),
+    run(args) {
+      serverWithModel();
+      if (args.peek()?.text.toLowerCase() !== "word") return add(args, args.unit(KINDS), null);
+      args.next("word");
+      return ablateWord(args);
+    },
   },
   {
     name: "scale",

@@ -3,13 +3,15 @@
 import { chartCsv, chartsOf } from "../picture/charts";
 import { chartSvg } from "../picture/chartSvg";
 import { bytes, plural } from "../picture/text";
-import type { Investigation, InvestigationEntry, ScriptRequest } from "../source/messages.generated";
+import type { ChatExport, Investigation, InvestigationEntry, ScriptRequest } from "../source/messages.generated";
 import { Refusal } from "../source/source";
+import { lensesOf, requireChat } from "../state/chat/select";
+import { IDLE_CHAT } from "../state/chat/types";
 import { refreshLists } from "../state/opening";
-import { restore, showRun } from "../state/recordings";
+import { requireIdle, restore, showRun } from "../state/recordings";
 import { parseWork, workOf } from "../state/saved";
-import { server } from "../state/sources";
-import { getState, setState } from "../state/store";
+import { server, serverWithModel } from "../state/sources";
+import { getState, setState, type Work } from "../state/store";
 import { type Arguments, indexIn, requireLoaded } from "./arguments";
 import { type Command, scene } from "./registry";
 
@@ -28,17 +30,24 @@ async function fetchAndDownload(method: string, path: string, name: string, body
   return [download(await response.blob(), name), ...notes].join("\n");
 }
 
+const fileName = (model: string): string => model.replace(/.*\//, "").replace(/[^\w.-]/g, "_");
+
 const stem = (): string => {
   const { id, model } = requireLoaded().info;
-  return `${model.id
-    .split("/")
-    .at(-1)
-    ?.replace(/[^\w.-]/g, "_")}-${id}`;
+  return `${fileName(model.id)}-${id}`;
 };
 
-const recordingIds = (): string[] => [
-  ...new Set(getState().runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin])),
-];
+function recordingIds(): string[] {
+  const { runs, chat } = getState();
+  const replies = [...chat.earlier.flat(), ...chat.turns].flatMap((turn) => turn.replies);
+  const ofRuns = runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin]);
+  return [...new Set([...ofRuns, ...replies.map((reply) => reply.recording)])];
+}
+
+function contents({ runs, chat }: Work): string {
+  const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);
+  return plural(runs.length, "run") + (chats ? ` and ${plural(chats, "chat")}` : "");
+}
 
 const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
   activations(args) {
@@ -75,6 +84,25 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
     const body: ScriptRequest = { steps, readings, recordings: recordingIds() };
     return fetchAndDownload("POST", "export/python", "investigation.py", body);
   },
+  async chat(args) {
+    args.end();
+    serverWithModel();
+    const { reply: shown } = requireChat(getState());
+    requireIdle();
+    const turns = getState().chat.turns.map((turn) => ({
+      ...turn,
+      replies: turn.replies.map(({ recording, kind, label, parent, position }) => ({
+        recording,
+        kind,
+        label,
+        parent,
+        position,
+      })),
+    }));
+    for (const { recording } of turns.flatMap((turn) => turn.replies)) await restore(recording);
+    const body: ChatExport = { turns, lenses: lensesOf(getState()).map((lens) => lens.id) };
+    return fetchAndDownload("POST", "export/chat", `${fileName(shown.model)}-chat-${shown.recording}.html`, body);
+  },
   chart(args) {
     requireLoaded();
     const charts = chartsOf(getState(), true);
@@ -99,9 +127,9 @@ export const fileCommands: Command[] = [
     name: "export",
     group,
     usage:
-      "export activations [<L>-<L>] [safetensors|npz] | recording [rikugan|html] | screenshot | python | chart <name> [svg|csv]",
+      "export activations [<L>-<L>] [safetensors|npz] | recording [rikugan|html] | chat | screenshot | python | chart <name> [svg|csv]",
     summary:
-      "Download tensors, the recording, a replay that opens anywhere, a picture, a chart, or a script that repeats this tab's work.",
+      "Download tensors, the recording, a replay of it or of the chat that opens anywhere, a picture, a chart, or a script that repeats this tab's work.",
     complete(typed, state) {
       const charts = () => (typed.length === 1 ? chartsOf(state).map((chart) => chart.name) : ["svg", "csv"]);
       if (!typed.length) return Object.keys(EXPORTS);
@@ -109,13 +137,14 @@ export const fileCommands: Command[] = [
         { recording: ["rikugan", "html"], activations: ["safetensors", "npz"], chart: charts() }[typed[0] ?? ""] ?? []
       );
     },
+    workspace: (first) => (first === "chat" ? "chat" : first === "python" ? null : "explore"),
     run: (args) => EXPORTS[args.choice("something to export", Object.keys(EXPORTS))]?.(args) ?? "",
   },
   {
     name: "save",
     group,
     usage: "save <name> [--replace]",
-    summary: "Keep this tab's prompts, edits, branches and results on the server, across restarts.",
+    summary: "Keep this tab's prompts, edits, branches, chats and results on the server, across restarts.",
     flags: { replace: "switch" },
     complete: (typed, { investigations }) => (typed.length ? [] : investigations),
     async run(args) {
@@ -134,7 +163,7 @@ export const fileCommands: Command[] = [
       );
       setState({ investigation: name });
       await refreshLists();
-      return `Saved ${plural(getState().runs.length, "run")} as ${saved.name} (${bytes(saved.size_bytes)}). \`open ${name}\` brings them back.`;
+      return `Saved ${contents(getState())} as ${saved.name} (${bytes(saved.size_bytes)}). \`open ${name}\` brings them back.`;
     },
   },
   {
@@ -150,7 +179,7 @@ export const fileCommands: Command[] = [
       }
       const name = args.text("a name");
       args.end();
-      if (getState().busy) throw new Refusal("The model is still working. Wait for it, or stop it with `cancel`.");
+      requireIdle();
       const work = parseWork(
         (await server().json<Investigation>("POST", `investigations/${encodeURIComponent(name)}/open`)).page,
       );
@@ -161,13 +190,14 @@ export const fileCommands: Command[] = [
         );
       await showRun(run, "keep", ({ flights }) => ({
         ...work,
+        ...IDLE_CHAT,
         investigation: name,
         loaded: null,
         flights: flights + 1,
       }));
       const needed =
         run.model === getState().status?.model?.id ? "" : ` To edit or run more, first \`load ${run.model}\`.`;
-      return `Opened ${name}: ${plural(work.runs.length, "run")}.${needed}`;
+      return `Opened ${name}: ${contents(work)}.${needed}`;
     },
   },
 ];

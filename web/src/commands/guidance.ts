@@ -73,6 +73,7 @@ export const guidanceCommands: Command[] = [
   {
     ...common,
     immediate: false,
+    workspace: (first) => (first === "off" ? null : "explore"),
     name: "tour",
     usage: "tour [1-5|off]",
     summary: "Take a step of the tour, which is made of real commands.",

@@ -1,22 +1,27 @@
 /** Importing this registers every command. */
 
+import { chatCommands } from "./chat";
 import { displayCommands } from "./display";
 import { editCommands } from "./edits";
 import { fileCommands } from "./files";
 import { guidanceCommands } from "./guidance";
+import { lensCommands } from "./lenses";
 import { modelCommands } from "./models";
 import { navigationCommands } from "./navigation";
-import { register } from "./registry";
+import { register, shownIn } from "./registry";
 import { runCommands } from "./running";
+import { thoughtCommands } from "./thoughts";
 import { timelineCommands } from "./timeline";
+import { workspaceCommands } from "./workspace";
 
 register(
+  ...workspaceCommands,
   ...modelCommands,
-  ...runCommands,
+  ...shownIn("explore", runCommands),
   ...timelineCommands,
-  ...navigationCommands,
-  ...editCommands,
+  ...shownIn("explore", [...navigationCommands, ...editCommands]),
   ...displayCommands,
+  ...shownIn("chat", [...chatCommands, ...lensCommands, ...thoughtCommands]),
   ...fileCommands,
   ...guidanceCommands,
 );

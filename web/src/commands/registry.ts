@@ -1,9 +1,10 @@
 /** Every action is a command. Clicks, keys, the terminal and scripts all come through `dispatch`, which stamps the actor. */
 
 import { messageOf, Refusal } from "../source/source";
+import { traceSettled, wordsSettled } from "../state/chat/listening";
 import { detailsSettled } from "../state/details";
 import { ready } from "../state/opening";
-import { type Actor, getState, setState, type State } from "../state/store";
+import { type Actor, getState, setState, type State, type WorkspaceName } from "../state/store";
 import { Arguments, type Flags } from "./arguments";
 import { didYouMean, split } from "./parser";
 
@@ -19,6 +20,8 @@ export interface Command {
   unlogged?: boolean;
   /** Runs at once: it waits neither for the connection nor, in the terminal, for the command before it. */
   immediate?: boolean;
+  /** The workspace that shows its effect, given its first word. The page turns to it. */
+  workspace?(first: string | undefined): WorkspaceName | null;
   run(args: Arguments, actor: Actor): string | Promise<string>;
 }
 
@@ -43,17 +46,32 @@ export const scene: { settled(): Promise<void>; screenshot: (() => Promise<Blob>
 
 /** The scene starts a moment after the first recording arrives. */
 async function sceneStarted(): Promise<void> {
-  for (
-    let tries = 0;
-    tries < 100 && getState().loaded && !scene.screenshot && !scene.absent && !document.hidden;
-    tries++
-  ) {
+  const expected = () => getState().loaded && getState().workspace === "explore" && !scene.absent && !document.hidden;
+  for (let tries = 0; tries < 100 && expected() && !scene.screenshot; tries++) {
     await new Promise((done) => setTimeout(done, 30));
   }
 }
 
 export function register(...added: Command[]): void {
   for (const command of added) commands.set(command.name, command);
+}
+
+/** Commands whose effect shows in one workspace, unless they say otherwise themselves. */
+export const shownIn = (name: WorkspaceName, list: Command[]): Command[] =>
+  list.map((command) => ({ workspace: () => name, ...command }));
+
+/** A command that is refused leaves the page where it was. */
+async function runInItsWorkspace(command: Command, args: Arguments, actor: Actor): Promise<string> {
+  const [from, to] = [getState().workspace, command.workspace?.(args.peek()?.text.toLowerCase())];
+  if (!to || to === from) return command.run(args, actor);
+  setState({ workspace: to, playing: false });
+  try {
+    await sceneStarted().then(() => wordsSettled("any"));
+    return await command.run(args, actor);
+  } catch (error) {
+    setState({ workspace: from });
+    throw error;
+  }
 }
 
 export const allCommands = (): Command[] => [...commands.values()];
@@ -87,9 +105,13 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
     const [name, ...words] = split(line);
     if (!name) return { ok: true, text: "" };
     command = findCommand(name.text);
-    if (!command.immediate || actor === "script") await ready().then(sceneStarted);
+    if (!command.immediate || actor === "script")
+      await ready()
+        .then(sceneStarted)
+        .then(() => wordsSettled("any"));
     if (getState().notice) setState({ notice: null });
-    result = { ok: true, text: await command.run(new Arguments(words, command.flags ?? {}, command.usage), actor) };
+    const args = new Arguments(words, command.flags ?? {}, command.usage);
+    result = { ok: true, text: await runInItsWorkspace(command, args, actor) };
   } catch (error) {
     result = { ok: false, text: messageOf(error) };
   }
@@ -101,6 +123,8 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
   if (!result.ok && !quiet && actor !== "terminal" && actor !== "script") setState({ notice: result.text });
   if (result.ok && !getState().playing)
     await detailsSettled()
+      .then(() => wordsSettled("all"))
+      .then(traceSettled)
       .then(sceneStarted)
       .then(() => scene.settled());
   return result;

@@ -3,6 +3,8 @@
 import { oneLine, percent, plural, shorten, visible } from "../picture/text";
 import type { RecordingInfo, Run as RunJob } from "../source/messages.generated";
 import { Refusal } from "../source/source";
+import { unfinishedReply } from "../state/chat/select";
+import type { Sampling } from "../state/chat/types";
 import { detailsSettled } from "../state/details";
 import { addBaseline, carriedEdits, requireRun } from "../state/editing";
 import { addRun, newId, perform, restore, showing, showRun } from "../state/recordings";
@@ -17,6 +19,12 @@ export const DEFAULT_TOKENS = 40;
 
 export const maxTokensOf = (args: Arguments, fallback: number): number =>
   wholeIn(args.flag("max_tokens") ?? String(fallback), "--max_tokens", 1, 1_000_000);
+
+export const samplingOf = (args: Arguments, fallback: Sampling): Sampling => ({
+  max_tokens: maxTokensOf(args, fallback.max_tokens),
+  temperature: numberIn(args.flag("temperature") ?? String(fallback.temperature), "--temperature", 0),
+  seed: wholeIn(args.flag("seed") ?? String(fallback.seed), "--seed", 0, Number.MAX_SAFE_INTEGER),
+});
 
 export function nextTokens(count = 5): string {
   const found = predictionsAt(getState()) ?? [];
@@ -142,9 +150,7 @@ export const runCommands: Command[] = [
       args.end();
       const { info, note } = await start(text, args, {
         image: imageFor(args.flag("tiles")),
-        max_tokens: maxTokensOf(args, DEFAULT_TOKENS),
-        temperature: numberIn(args.flag("temperature") ?? "0", "--temperature", 0),
-        seed: wholeIn(args.flag("seed") ?? "0", "--seed", 0, Number.MAX_SAFE_INTEGER),
+        ...samplingOf(args, { max_tokens: DEFAULT_TOKENS, temperature: 0, seed: 0 }),
       });
       return generated(info) + note;
     },
@@ -155,13 +161,15 @@ export const runCommands: Command[] = [
     usage: "cancel",
     summary: "Stop the generation or download under way. Tokens so far are kept.",
     immediate: true,
+    workspace: () => null,
     async run(args) {
       args.end();
       const { busy, status, loaded } = getState();
       const following =
         loaded && loaded.info.stop_reason === null && loaded.info.tokens.length > loaded.info.n_positions;
-      if (!busy && !status?.loading && !following) return "Nothing is running.";
-      await server().cancel(busy?.recording ?? (status?.loading ? null : (loaded?.info.id ?? null)));
+      const followed = unfinishedReply(getState())?.recording ?? (following ? loaded.info.id : null);
+      if (!busy && !status?.loading && !followed) return "Nothing is running.";
+      await server().cancel(busy?.recording ?? (status?.loading ? null : followed));
       return "";
     },
   },

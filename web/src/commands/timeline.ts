@@ -2,23 +2,35 @@
 
 import { visible } from "../picture/text";
 import { Refusal } from "../source/source";
-import { frameOf } from "../state/select";
+import { requireChat } from "../state/chat/select";
 import { getState, setState } from "../state/store";
-import { numberIn, requireLoaded, wholeIn } from "./arguments";
+import { type Track, trackOf } from "../state/track";
+import { indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 
 const common = { group: "Timeline", unlogged: true };
 
-function moveTo(position: number): string {
-  const { info } = requireLoaded();
-  setState({ position, playing: false });
-  return `Frame ${frameOf(info, position)} of ${info.n_frames - 1}: token ${position} (${visible(info.tokens[position])})`;
+export function requireTrack(): Track {
+  const state = getState();
+  const track = trackOf(state);
+  if (track) return track;
+  if (state.workspace === "chat") requireChat(state);
+  else requireLoaded();
+  throw new Refusal("The words of this reply aren't here. The stage says why.");
 }
 
-/** A generation plays from frame 0. A run has just that frame, so it plays through its prompt. */
-export function firstPosition(): number {
-  const { info } = requireLoaded();
-  return info.n_frames > 1 ? info.prompt_length - 1 : 0;
+export function positionIn(text: string, { first, last }: Track): number {
+  return first === 0
+    ? indexIn(text, "token", last + 1)
+    : wholeIn(text, "In this turn, a token's position", first, last);
+}
+
+const frameAt = ({ origin }: Track, position: number): number => Math.max(0, position - origin);
+
+function moveTo(position: number): string {
+  const track = requireTrack();
+  setState({ ...track.moveTo(position), playing: false });
+  return `Frame ${frameAt(track, position)} of ${track.frames - 1}: token ${position} (${visible(track.tokenAt(position))})`;
 }
 
 export const timelineCommands: Command[] = [
@@ -28,13 +40,13 @@ export const timelineCommands: Command[] = [
     usage: "play [speed]",
     summary: "Play token by token, at 5 a second times the speed (0.05 to 20). At the end, it starts over.",
     run(args) {
-      const { info } = requireLoaded();
+      const track = requireTrack();
       const speed = args.left
         ? numberIn(args.next("a speed").replace(/[x×]$/, ""), "The speed", 0.05, 20)
         : getState().speed;
       args.end();
-      const { position } = getState();
-      setState({ speed, playing: true, position: position === info.n_positions - 1 ? firstPosition() : position });
+      const { position, last } = track;
+      setState({ ...(position === last ? track.startOver() : track.moveTo(position)), speed, playing: true });
       return "";
     },
   },
@@ -45,7 +57,7 @@ export const timelineCommands: Command[] = [
     summary: "Stop playback where it is.",
     run(args) {
       args.end();
-      return moveTo(getState().position);
+      return moveTo(requireTrack().position);
     },
   },
   {
@@ -54,16 +66,13 @@ export const timelineCommands: Command[] = [
     usage: "step [+N|-N]",
     summary: "Move N frames on or back; by default one on.",
     run(args) {
-      const { info } = requireLoaded();
+      const track = requireTrack();
       const by = args.left ? wholeIn(args.next("a step"), "The step", -1_000_000, 1_000_000) : 1;
       args.end();
-      const { position } = getState();
-      const [back, on] = [
-        position - (position < firstPosition() ? 0 : firstPosition()),
-        info.n_positions - 1 - position,
-      ];
+      const { position, first, opening, last } = track;
+      const [back, on] = [position - (position < opening ? first : opening), last - position];
       if (by < -back || by > on)
-        throw new Refusal(`From frame ${frameOf(info, position)}, a step can go from -${back} to +${on}.`);
+        throw new Refusal(`From frame ${frameAt(track, position)}, a step can go from -${back} to +${on}.`);
       return moveTo(position + by);
     },
   },
@@ -71,12 +80,13 @@ export const timelineCommands: Command[] = [
     ...common,
     name: "seek",
     usage: "seek <frame>",
-    summary: "Jump to a frame. Frame 0 is the prompt, and each generated token adds one.",
+    summary:
+      "Jump to a frame. Frame 0 is the prompt, and each generated token adds one. In Chat, frame 0 is the first token of the turn.",
     run(args) {
-      const { info } = requireLoaded();
-      const frame = args.index("frame", info.n_frames);
+      const { origin, frames } = requireTrack();
+      const frame = args.index("frame", frames);
       args.end();
-      return moveTo(info.prompt_length - 1 + frame);
+      return moveTo(origin + frame);
     },
   },
   {
@@ -86,7 +96,7 @@ export const timelineCommands: Command[] = [
     summary: "Go back to frame 0.",
     run(args) {
       args.end();
-      return moveTo(requireLoaded().info.prompt_length - 1);
+      return moveTo(requireTrack().origin);
     },
   },
   {
@@ -95,7 +105,7 @@ export const timelineCommands: Command[] = [
     usage: "token <position>",
     summary: "Focus on one token, also inside the prompt.",
     run(args) {
-      const position = args.index("token", requireLoaded().info.n_positions);
+      const position = positionIn(args.next("the token's number"), requireTrack());
       args.end();
       return moveTo(position);
     },

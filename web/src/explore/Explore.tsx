@@ -10,6 +10,7 @@ import { useFields } from "../ui/useFields";
 import { Legend } from "./Legend";
 import { captionOf } from "./legends";
 import { Minimap } from "./Minimap";
+import { RunTimeline } from "./RunTimeline";
 import { hover } from "./scene/pointer";
 import { Scene } from "./scene/Scene";
 import { Toolbar } from "./Toolbar";
@@ -81,6 +82,7 @@ export function Explore(): ReactNode {
       </div>
       <Tour />
       <Legend />
+      <RunTimeline />
     </>
   );
 }

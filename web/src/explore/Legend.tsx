@@ -1,35 +1,13 @@
 /** What the colours mean, and the controls that change them. */
 
-import { type ReactNode, useEffect, useRef } from "react";
+import type { ReactNode } from "react";
 
 import { PALETTE_NAMES } from "../picture/palettes";
-import type { Scale } from "../picture/scale";
 import { quantityOf } from "../state/select";
+import { ColourBar } from "../ui/ColourBar";
 import { click, NumberField } from "../ui/controls";
 import { useFields } from "../ui/useFields";
-import { paintColourBar, TICKS, tickText } from "./colourBar";
 import { scalesOf } from "./legends";
-
-export function ColourBar({ scale }: { scale: Scale }): ReactNode {
-  const canvas = useRef<HTMLCanvasElement>(null);
-  useEffect(() => {
-    const context = canvas.current?.getContext("2d");
-    if (context) paintColourBar(context, scale, 0, 0, 256, 1);
-  }, [scale]);
-  return (
-    <figure className="colour-bar" data-low={scale.low} data-high={scale.high} data-mapping={scale.mapping}>
-      <figcaption>
-        {scale.quantity} <span className="faint">{scale.units}</span>
-      </figcaption>
-      <canvas ref={canvas} width={256} height={1} />
-      <div className="ticks">
-        {TICKS.map((place) => (
-          <span key={place}>{tickText(scale, place)}</span>
-        ))}
-      </div>
-    </figure>
-  );
-}
 
 export function Legend(): ReactNode {
   const state = useFields("loaded", "view", "display", "details");

@@ -1,8 +1,8 @@
 /** The scene with its labels, caption and legends, as one PNG that can stand alone. */
 
+import { paintColourBar, TICKS, tickText } from "../picture/colourBar";
 import { INK } from "../picture/palettes";
 import type { State } from "../state/store";
-import { paintColourBar, TICKS, tickText } from "./colourBar";
 import { captionOf, scalesOf } from "./legends";
 import { MONOSPACE } from "./scene/labels";
 

@@ -7,6 +7,7 @@ import SocketWorker from "./socket.worker?worker&inline";
 import { type Batch, type DataSource, hasCode, Refusal, type ViewRequest } from "./source";
 
 export type Job = Wire.Step["job"];
+export type SpokenJob = Wire.Chat | Wire.Rethink | Wire.Control;
 
 export interface LiveEvents {
   opened(status: Wire.Status): void;
@@ -17,6 +18,7 @@ export interface LiveEvents {
 
 interface Pending {
   onBatch?: (batch: Batch) => void;
+  onWords?: (words: Wire.Words) => void;
   resolve(answer: unknown): void;
   reject(error: Error): void;
 }
@@ -54,12 +56,23 @@ export class LiveSource implements DataSource {
   }
 
   async follow(recording: string, onBatch: (batch: Batch) => void): Promise<void> {
-    await this.ask({ type: "follow", recording }, onBatch);
+    await this.ask({ type: "follow", recording }, { onBatch });
   }
 
   /** Make a recording, reporting its level 1 batches as they come. */
   async start(job: Job, onBatch?: (batch: Batch) => void): Promise<void> {
-    await this.ask(job, onBatch);
+    await this.ask(job, { onBatch });
+  }
+
+  /** Make a reply or read an existing one, reporting what the lenses see as it comes. */
+  async listen(request: SpokenJob | Wire.FollowWords, onWords: (words: Wire.Words) => void): Promise<void> {
+    await this.ask(request, { onWords });
+  }
+
+  /** `word` is a token's id, or text for which the server finds the token. */
+  trace(recording: string, lens: string, word: number | string): Promise<Wire.Trace> {
+    const query = new URLSearchParams({ recording, lens, [typeof word === "number" ? "token" : "word"]: String(word) });
+    return this.json("GET", `chat/trace?${query}`);
   }
 
   async cancel(recording: string | null): Promise<void> {
@@ -115,16 +128,19 @@ export class LiveSource implements DataSource {
       this.pending.get(header.request ?? 0)?.onBatch?.({ header, data });
       return header.final ? this.settle(header.request)?.resolve({ header, data }) : undefined;
     }
-    const event = JSON.parse(message.text) as Wire.Status | Wire.Problem | Wire.Done;
-    if (event.type === "error") this.settle(event.request)?.reject(new Refusal(event.detail, event.code));
+    const event = JSON.parse(message.text) as Wire.Status | Wire.Problem | Wire.Done | Wire.Words;
+    if (event.type === "words") {
+      this.pending.get(event.request ?? 0)?.onWords?.(event);
+      if (event.final) this.settle(event.request)?.resolve(event);
+    } else if (event.type === "error") this.settle(event.request)?.reject(new Refusal(event.detail, event.code));
     else if (event.type === "superseded") this.settle(event.request)?.reject(new Refusal("Replaced.", "Superseded"));
     else if (event.request !== null) this.settle(event.request)?.resolve(event);
     else if (event.type === "status") this.events.status(event);
   }
 
   private ask<T>(
-    message: Job | Wire.View | Wire.Follow | Wire.Cancel | Wire.AskStatus,
-    onBatch?: Pending["onBatch"],
+    message: Job | Wire.View | Wire.Follow | Wire.FollowWords | Wire.Cancel | Wire.AskStatus,
+    listeners: Pick<Pending, "onBatch" | "onWords"> = {},
   ): Promise<T> {
     if (this.state !== "open") return Promise.reject(disconnected(this.address));
     const request = ++this.requests;
@@ -133,7 +149,7 @@ export class LiveSource implements DataSource {
       typeof value === "string" ? value.replace(/\p{Surrogate}/gu, "\ufffd") : value,
     );
     return new Promise<T>((resolve, reject) => {
-      this.pending.set(request, { onBatch, resolve: resolve as Pending["resolve"], reject });
+      this.pending.set(request, { ...listeners, resolve: resolve as Pending["resolve"], reject });
       this.post({ send: text });
     });
   }

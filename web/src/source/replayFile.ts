@@ -14,7 +14,40 @@ export interface OpenedReplay extends Omit<Replay, "arrays"> {
 }
 
 const count = z.int().check(z.minimum(0));
+const word = z.object({ id: count, text: z.string(), prob: z.nullable(z.number()), weight: z.number() });
+const reply = z.object({ recording: z.string(), label: z.string(), kind: z.string() });
+const chat = z.object({
+  turns: z.array(
+    z
+      .object({ user: z.string(), chosen: count, replies: z.array(reply) })
+      .check(z.refine((turn) => turn.chosen < turn.replies.length)),
+  ),
+  words: z.array(
+    z.object({
+      recording: z.string(),
+      reply: z.string(),
+      notice: z.nullable(z.string()),
+      lens: z.object({
+        id: z.string(),
+        title: z.string(),
+        origin: z.string(),
+        layers: z.array(count),
+        depths: z.array(z.number()),
+      }),
+      columns: z.array(
+        z.object({
+          position: count,
+          token: z.string(),
+          said: z.nullable(z.string()),
+          text: z.string(),
+          words: z.array(z.array(word)),
+        }),
+      ),
+    }),
+  ),
+});
 const outline = z.object({
+  chat: z.nullish(chat),
   info: z.object({
     id: z.string(),
     tokens: z.array(z.string()),

@@ -1,12 +1,14 @@
 /** The view in the address's fragment. It is view state only: opening a link never loads, runs or exports anything. */
 
 import type { Unit } from "../source/messages.generated";
+import { type ChatLink, chatFields, readChatFields } from "./chat/link";
 import { displaySchema, viewSchema } from "./saved";
-import { FRESH_WORK, type State, type Work } from "./store";
+import { FRESH_WORK, type State, type Work, WORKSPACE_NAMES } from "./store";
 
-export type Linked = Pick<Work, "view" | "display" | "selection" | "highlights"> & {
+export type Linked = Pick<Work, "workspace" | "view" | "display" | "selection" | "highlights"> & {
   recording: string | null;
   position: number | null;
+  chat: ChatLink | null;
 };
 
 const unitText = ({ kind, layer, index, key }: Unit): string =>
@@ -23,6 +25,8 @@ export function toLink(state: State): string {
   const { thresholds, ...display } = state.display;
   const fresh: Record<string, unknown> = { ...FRESH_WORK.view, ...FRESH_WORK.display };
   const fields: [string, unknown][] = [
+    ["workspace", state.workspace === FRESH_WORK.workspace ? null : state.workspace],
+    ...(state.workspace === "chat" ? chatFields(state) : []),
     ["recording", state.connection === "replay" ? null : state.loaded?.info.id],
     ["token", state.position],
     ...Object.entries({ ...state.view, ...display }).filter(([name, value]) => value !== fresh[name]),
@@ -51,6 +55,8 @@ export function fromLink(fragment: string): Linked | null {
   const display = { ...over(FRESH_WORK.display), thresholds: over(FRESH_WORK.display.thresholds, "threshold.") };
   const token = fields.get("token") ?? "";
   return {
+    workspace: WORKSPACE_NAMES.find((name) => name === fields.get("workspace")) ?? FRESH_WORK.workspace,
+    chat: readChatFields(fields),
     view: viewSchema.safeParse(over(FRESH_WORK.view)).data ?? FRESH_WORK.view,
     display: displaySchema.safeParse(display).data ?? FRESH_WORK.display,
     selection: parseUnit(fields.get("select") ?? "")[0] ?? null,

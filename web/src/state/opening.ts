@@ -6,6 +6,9 @@ import type { InvestigationEntry, ModelEntry, RecordingEntry, Status } from "../
 import { ReplaySource } from "../source/replay";
 import { MOST_REPLAY_BYTES, readReplay } from "../source/replayFile";
 import { hasCode, messageOf, Refusal } from "../source/source";
+import { followChatLink } from "./chat/link";
+import { chatOfReplay } from "./chat/reducers";
+import { IDLE_CHAT } from "./chat/types";
 import type { Linked } from "./link";
 import { adopt, showRun } from "./recordings";
 import { fitTo } from "./reducers";
@@ -22,7 +25,8 @@ const tabWork = (base: string) => storage("sessionStorage", `work ${base}`);
 
 export function saveTab(): void {
   const state = getState();
-  if (state.connection !== "replay" && state.loaded) tabWork(state.sourceName).write(workOf(state));
+  if (state.connection !== "replay" && (state.loaded || state.chat.turns.length))
+    tabWork(state.sourceName).write(workOf(state));
 }
 
 /** Resolves once there is something to show, or it is known that there won't be. */
@@ -50,6 +54,7 @@ function reset(sourceName: string, connection: "connecting" | "replay"): void {
   };
   setState({
     ...FRESH_WORK,
+    ...IDLE_CHAT,
     ...blank,
     display,
     flights: flights + 1,
@@ -63,6 +68,7 @@ function reset(sourceName: string, connection: "connecting" | "replay"): void {
 export function openServer(address: Address, linked: Linked | null = null): void {
   reset(address.base, "connecting");
   setState(parseWork(tabWork(address.base).read()) ?? {});
+  if (linked) setState({ workspace: linked.workspace });
   [link, seenOpening] = [linked, null];
   const update = (status: Status, reconnected: boolean) => {
     arriving = arriving.then(() => catchUp(status, reconnected)).catch(report);
@@ -116,11 +122,20 @@ async function catchUp(status: Status, reconnected: boolean): Promise<void> {
   if (link && getState().loaded) applyLink(link);
 }
 
-export function applyLink({ view, display, selection, highlights, position }: Linked): void {
+export function applyLink({ workspace, chat, view, display, selection, highlights, position }: Linked): void {
   link = null;
   setState((state) => {
     const info = state.loaded?.info;
-    const linked = { ...state, view, display, selection, highlights, flights: state.flights + 1 };
+    const linked = {
+      ...state,
+      ...followChatLink(state, chat),
+      workspace,
+      view,
+      display,
+      selection,
+      highlights,
+      flights: state.flights + 1,
+    };
     if (!info) return linked;
     const focus = position !== null && position < info.n_positions ? position : state.position;
     return { ...linked, ...fitTo(linked, info.model, info.n_positions), position: focus };
@@ -138,7 +153,7 @@ export async function openReplay(text: string, name: string, linked: Linked | nu
   const replay = await readReplay(text, name);
   reset(name, "replay");
   switchSource(new ReplaySource(replay), null);
-  setState({ omitted: replay.omitted });
+  setState({ omitted: replay.omitted, ...(replay.chat && chatOfReplay(replay.chat, replay.info.model.id)) });
   await (arriving = adopt(replay.info.id));
   if (linked) applyLink(linked);
 }

@@ -2,6 +2,7 @@
 
 import { detailsSettled } from "./details";
 import { getState, setState, store } from "./store";
+import { trackOf } from "./track";
 
 const FRAMES_PER_SECOND = 5;
 
@@ -11,11 +12,11 @@ export function keepTime(): void {
     const wait = new Promise((done) => setTimeout(done, 1000 / (FRAMES_PER_SECOND * getState().speed)));
     // It also waits for the frame's details, so that no frame is skipped at a deep zoom.
     void Promise.all([wait, detailsSettled()]).then(() => {
-      const { playing, position, loaded, busy } = getState();
-      if (own !== clock || !playing) return;
-      const last = (loaded?.info.n_positions ?? 0) - 1;
-      const next = Math.min(last, position + 1);
-      setState({ position: next, playing: next < last || busy !== null });
+      if (own !== clock || !getState().playing) return;
+      const track = trackOf(getState());
+      if (!track) return setState({ playing: false });
+      const next = Math.min(track.last, track.position + 1);
+      setState({ ...track.moveTo(next), playing: next < track.last || track.growing });
       tick(own);
     });
   };

@@ -1,7 +1,7 @@
 /** Making and showing recordings. The tab's steps can make any of them again, should the server have lost it. */
 
-import type { Job } from "../source/live";
-import type { RecordingEntry, RecordingInfo } from "../source/messages.generated";
+import type { Job, LiveSource } from "../source/live";
+import type { ModelInfo, RecordingEntry, RecordingInfo } from "../source/messages.generated";
 import { type Batch, hasCode, Refusal } from "../source/source";
 import { receive } from "./reducers";
 import { server, serverWithModel, source } from "./sources";
@@ -12,39 +12,43 @@ const RECONNECT_MS = 20_000;
 export const newId = (): string =>
   [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 
-/** Make a recording and log the step. If the connection drops, the job goes on, and this picks it up again. */
-export async function perform(
-  job: Job & { id: string },
-  label: string,
-  onBatch?: (batch: Batch) => void,
-): Promise<RecordingInfo> {
-  const live = serverWithModel();
+/** How one kind of job is started and listened to. */
+export interface Undertaking {
+  /** `begin` is to be called with each answer: at the first, the server has taken the job. */
+  start(live: LiveSource, begin: (model: ModelInfo) => void): Promise<void>;
+  follow(live: LiveSource): Promise<void>;
+  /** How many tokens it had made, if it was cancelled. */
+  cutAt(): number | null;
+}
+
+export function requireIdle(): void {
   if (getState().busy) throw new Refusal("The model is still working. Wait for it, or stop it with `cancel`.");
+}
+
+/** Make a recording and log the step. If the connection drops, the job goes on, and this picks it up again. */
+export async function undertake(job: Job & { id: string }, label: string, work: Undertaking): Promise<void> {
+  const live = serverWithModel();
+  requireIdle();
   const maxTokens = "max_tokens" in job ? (job.max_tokens ?? 0) : 0;
-  const seen: { info?: RecordingInfo } = {};
-  const take = (batch: Batch) => {
-    const { info } = batch.header;
-    if (info && !seen.info) {
-      const { id: model, revision, dtype } = info.model;
-      setState(({ steps }) => ({ steps: [...steps, { model, revision, dtype, job }] }));
-    }
-    seen.info = info ?? seen.info;
-    onBatch?.(batch);
+  let begun = false;
+  const begin = ({ id: model, revision, dtype }: ModelInfo) => {
+    if (!begun) setState(({ steps }) => ({ steps: [...steps, { model, revision, dtype, job }] }));
+    begun = true;
   };
   setState({ busy: { recording: job.id, label, maxTokens }, playing: false });
   try {
-    if ("recording" in job && job.recording) await restore(job.recording);
-    await live.start(job, take).catch(async (error: unknown) => {
-      if (!hasCode(error, "Disconnected") || !seen.info) throw error;
+    for (const id of madeFrom(job)) await restore(id);
+    await work.start(live, begin).catch(async (error: unknown) => {
+      if (!hasCode(error, "Disconnected") || !begun) throw error;
       await Promise.race([
         until((state) => state.connection === "open"),
         new Promise((done) => setTimeout(done, RECONNECT_MS)),
       ]);
       await restore(job.id);
-      await server().follow(job.id, take);
+      await work.follow(server());
     });
   } finally {
-    const frames = seen.info?.stop_reason === "cancelled" ? seen.info.n_frames : null;
+    const frames = work.cutAt();
     setState(({ steps }) => ({
       busy: null,
       steps: steps.map((step) =>
@@ -52,6 +56,33 @@ export async function perform(
       ),
     }));
   }
+}
+
+const madeFrom = (job: Job): string[] => [
+  ...(job.type === "control" ? [job.original] : []),
+  ...("recording" in job && job.recording ? [job.recording] : []),
+];
+
+/** A job that is answered by level 1 batches. */
+export async function perform(
+  job: Job & { id: string },
+  label: string,
+  onBatch?: (batch: Batch) => void,
+): Promise<RecordingInfo> {
+  const seen: { info?: RecordingInfo } = {};
+  const take = (batch: Batch) => {
+    seen.info = batch.header.info ?? seen.info;
+    onBatch?.(batch);
+  };
+  await undertake(job, label, {
+    start: (live, begin) =>
+      live.start(job, (batch) => {
+        if (batch.header.info) begin(batch.header.info.model);
+        take(batch);
+      }),
+    follow: (live) => live.follow(job.id, take),
+    cutAt: () => (seen.info?.stop_reason === "cancelled" ? seen.info.n_frames : null),
+  });
   if (!seen.info) throw new Refusal("The server sent no recording.");
   return seen.info;
 }
@@ -68,8 +99,9 @@ export async function restore(id: string): Promise<void> {
     if (step.model !== status?.model?.id || step.dtype !== status.model.dtype) {
       throw new Refusal(`The server no longer has that recording. To make it again, first \`load ${step.model}\`.`);
     }
-    if ("recording" in step.job && step.job.recording) await again(step.job.recording);
+    for (const earlier of madeFrom(step.job)) await again(earlier);
     await server().start(step.job);
+    stored.add(wanted);
   };
   await again(id);
 }

@@ -3,7 +3,8 @@
 import * as z from "zod/mini";
 
 import { PALETTE_NAMES } from "../picture/palettes";
-import { FRESH_WORK, type State, type Work } from "./store";
+import { FRESH_CHAT, LENS_IDS } from "./chat/types";
+import { FRESH_WORK, type State, type Work, WORKSPACE_NAMES } from "./store";
 
 const index = z.int().check(z.minimum(0));
 const id = z.string().check(z.regex(/^[\w-]{1,40}$/));
@@ -26,8 +27,49 @@ export const displaySchema = z.object({
   zScoredAttention: z.boolean(),
 });
 
+const turnsSchema = z.array(
+  z
+    .object({
+      user: z.string(),
+      chosen: index,
+      replies: z.array(
+        z.object({
+          recording: id,
+          kind: z.enum(["original", "changed", "control"]),
+          label: z.string(),
+          parent: z.nullable(id),
+          position: z.nullable(index),
+          model: z.string(),
+          text: z.string(),
+          ending: z.nullable(z.string()),
+          notice: z.nullable(z.string()),
+        }),
+      ),
+    })
+    .check(z.refine((turn) => turn.chosen < turn.replies.length)),
+);
+
+const chatSchema = z.object({
+  turns: turnsSchema,
+  earlier: z.array(turnsSchema),
+  shown: z.nullable(id),
+  position: index,
+  lenses: z.array(z.enum(LENS_IDS)),
+  word: z.nullable(z.object({ id: index, text: z.string() })),
+  view: z.enum(["cloud", "trace"]),
+  damping: z.boolean(),
+  calligram: z.boolean(),
+  hold: z.boolean(),
+  withheld: z.array(id),
+  sampling: z.object({ max_tokens: index, temperature: amount, seed: index }),
+  draft: z.string(),
+});
+
 const workSchema = z.object({
   investigation: z.nullable(z.string()),
+  // Work that was saved before there were workspaces has neither of these.
+  workspace: z._default(z.enum(WORKSPACE_NAMES), "explore"),
+  chat: z._default(chatSchema, FRESH_CHAT),
   runs: z.array(
     z.object({
       number: index,

@@ -62,7 +62,13 @@ test("a link and a saved tab read back as they were written, and nonsense is ign
     display: { ...FRESH_WORK.display, dimSink: false, thresholds: { heat: 2.5, attention: 0, mlp: 0, stream: 1e-7 } },
   };
   const state = { ...after(getState(), batch(0, 3)), ...changes };
-  expect(fromLink(toLink(state))).toEqual({ ...changes, recording: "a", position: 2 });
+  expect(fromLink(toLink(state))).toEqual({
+    ...changes,
+    recording: "a",
+    position: 2,
+    workspace: "explore",
+    chat: null,
+  });
   expect(fromLink("#level=9&contrast=0&select=x")).toMatchObject({
     view: FRESH_WORK.view,
     display: FRESH_WORK.display,

@@ -5,6 +5,10 @@ import { createStore } from "zustand/vanilla";
 import type { PaletteName } from "../picture/palettes";
 import type * as Wire from "../source/messages.generated";
 import type { Batch } from "../source/source";
+import { type ChatState, type ChatWork, FRESH_CHAT, IDLE_CHAT } from "./chat/types";
+
+export const WORKSPACE_NAMES = ["explore", "chat"] as const;
+export type WorkspaceName = (typeof WORKSPACE_NAMES)[number];
 
 export type Level = 1 | 2 | 3;
 export type Actor = "terminal" | "click" | "key" | "script" | "tour";
@@ -63,6 +67,8 @@ export interface Display {
 export interface Work {
   /** The name that it was last saved or opened under. */
   investigation: string | null;
+  workspace: WorkspaceName;
+  chat: ChatWork;
   runs: Run[];
   run: number | null;
   /** The run that the current one is compared with, or "unedited" for its own baseline. */
@@ -91,7 +97,7 @@ export type BatchSlot =
   | "pattern";
 export type Details = Partial<Record<BatchSlot, Batch> & { inspection: Wire.Inspection }>;
 
-export interface State extends Work {
+export interface State extends Work, ChatState {
   connection: "connecting" | "open" | "lost" | "refused" | "replay" | "none";
   /** The server's address or the replay's name; and why the connection failed, if it did. */
   sourceName: string;
@@ -120,6 +126,8 @@ export interface State extends Work {
 
 export const FRESH_WORK: Work = {
   investigation: null,
+  workspace: "explore",
+  chat: FRESH_CHAT,
   runs: [],
   run: null,
   compare: null,
@@ -141,6 +149,7 @@ export const FRESH_WORK: Work = {
 
 export const store = createStore<State>(() => ({
   ...FRESH_WORK,
+  ...IDLE_CHAT,
   connection: "connecting",
   sourceName: "",
   sourceProblem: null,

@@ -11,7 +11,6 @@ import { Banner } from "./Banner";
 import { Header } from "./Header";
 import { Help } from "./Help";
 import { TerminalPane } from "./TerminalPane";
-import { Timeline } from "./Timeline";
 import { useFields } from "./useFields";
 import { WORKSPACES } from "./workspaces";
 
@@ -33,15 +32,14 @@ function onDrag(event: DragEvent): void {
 }
 
 export function App(): ReactNode {
-  const { loaded } = useFields("loaded");
-  const [{ Stage, Panel }] = WORKSPACES;
+  const { workspace } = useFields("workspace");
+  const { Stage, Panel } = WORKSPACES[workspace];
   return (
-    <div className="app" onDragOver={onDrag} onDrop={onDrag}>
+    <div className="app" data-workspace={workspace} onDragOver={onDrag} onDrop={onDrag}>
       <Header />
       <main>
         <Banner />
         <Stage />
-        {loaded && <Timeline loaded={loaded} />}
       </main>
       <aside>
         <div className="panel">

@@ -2,19 +2,22 @@
 
 import type { ReactNode } from "react";
 
+import { shownPlace } from "../state/chat/select";
 import { setState } from "../state/store";
 import { Action } from "./controls";
 import { Progress } from "./Placeholder";
-import { useFields } from "./useFields";
+import { useFields, useSelect } from "./useFields";
 
 export function Banner(): ReactNode {
-  const { connection, sourceProblem, status, notice, loaded } = useFields(
+  const { connection, sourceProblem, status, notice, loaded, workspace } = useFields(
+    "workspace",
     "connection",
     "sourceProblem",
     "status",
     "notice",
     "loaded",
   );
+  const replyModel = useSelect((state) => shownPlace(state)?.reply.model);
   if (notice) {
     return (
       <div className="banner problem" role="alert">
@@ -39,14 +42,16 @@ export function Banner(): ReactNode {
         <Progress loading={status.loading} />
       </div>
     );
-  const { id, fingerprint } = loaded.info.model;
-  if (!status || status.model?.fingerprint === fingerprint) return null;
+  const { model } = loaded.info;
+  const [noun, id] = workspace === "chat" ? ["reply", replyModel] : ["run", model.id];
+  const same = workspace === "chat" ? status?.model?.id === id : status?.model?.fingerprint === model.fingerprint;
+  if (!status || !id || same) return null;
   return (
     <div className="banner" role="status">
       <span>
         {status.model
-          ? `This run was made by ${id}, which isn't loaded.`
-          : "No model is loaded. This run can be explored, but not changed."}
+          ? `This ${noun} was made by ${id}, which isn't loaded.`
+          : `No model is loaded. This ${noun} can be explored, but not changed.`}
       </span>
       <Action line={`load ${JSON.stringify(id)}`}>Load {id.split("/").at(-1)}</Action>
     </div>

@@ -7,9 +7,10 @@ import { setState } from "../state/store";
 import { Action } from "./controls";
 import { KEYS } from "./keys";
 import { useFields } from "./useFields";
+import { WORKSPACES } from "./workspaces";
 
 export function Help(): ReactNode {
-  const { helpOpen, connection } = useFields("helpOpen", "connection");
+  const { helpOpen, connection, workspace } = useFields("helpOpen", "connection", "workspace");
   const dialog = useRef<HTMLDialogElement>(null);
   useEffect(() => (helpOpen ? dialog.current?.showModal() : dialog.current?.close()), [helpOpen]);
   const close = () => setState({ helpOpen: false });
@@ -28,7 +29,7 @@ export function Help(): ReactNode {
           <button type="button">Close</button>
         </header>
         <dl className="keys">
-          {KEYS.map(([key, meaning]) => (
+          {[...KEYS, ...WORKSPACES[workspace].keys.meanings].map(([key, meaning]) => (
             <div key={key}>
               <dt>
                 <kbd>{key}</kbd>

@@ -3,49 +3,33 @@
 import type { ReactNode } from "react";
 
 import { quote } from "../picture/text";
-import { Action, click } from "./controls";
+import { ask, askToConnect } from "./ask";
+import { Action } from "./controls";
 import { useFields } from "./useFields";
-
-const EXPORTS = [
-  ["Replay that opens anywhere (HTML)", "export recording html"],
-  ["Recording (.rikugan)", "export recording"],
-  ["Activations (safetensors)", "export activations"],
-  ["Activations (npz)", "export activations npz"],
-  ["Python script of this work", "export python"],
-] as const;
-
-function ask(question: string, command: string, suggestion = ""): void {
-  const answer = prompt(question, suggestion)?.trim();
-  if (answer) click(`${command} ${quote(answer)}`);
-}
-
-export const askToConnect = (): void =>
-  ask("The address that `rikugan serve` printed:", "connect", "http://localhost:8080/");
+import { WORKSPACES } from "./workspaces";
 
 export function Menu(): ReactNode {
-  const { connection, loaded, investigations, investigation } = useFields(
+  const { connection, loaded, investigations, investigation, workspace } = useFields(
+    "workspace",
     "connection",
     "loaded",
     "investigations",
     "investigation",
   );
   const live = connection === "open";
+  const exports = WORKSPACES[workspace].exports.filter(({ offline }) => live || offline);
   return (
     <>
       <button type="button" popoverTarget="menu">
         File ▾
       </button>
       <div id="menu" className="menu" popover="auto" onClick={(event) => event.currentTarget.hidePopover()}>
-        <h3>Export</h3>
-        {live &&
-          EXPORTS.map(([title, line]) => (
-            <Action key={line} line={line} disabled={!loaded}>
-              {title}
-            </Action>
-          ))}
-        <Action line="export screenshot" disabled={!loaded}>
-          Screenshot (PNG)
-        </Action>
+        {exports.length > 0 && <h3>Export</h3>}
+        {exports.map(({ title, line }) => (
+          <Action key={line} line={line} disabled={!loaded}>
+            {title}
+          </Action>
+        ))}
         {live && (
           <>
             <h3>Investigation</h3>

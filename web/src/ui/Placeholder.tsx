@@ -4,8 +4,8 @@ import type { ReactNode } from "react";
 
 import { bytes, quote } from "../picture/text";
 import type { Loading } from "../source/messages.generated";
+import { askToConnect } from "./ask";
 import { Action } from "./controls";
-import { askToConnect } from "./Menu";
 import { useFields } from "./useFields";
 
 export function Progress({ loading: { name, stage, done_bytes, total_bytes } }: { loading: Loading }): ReactNode {

@@ -1,47 +1,35 @@
 /** The keyboard. Each key is a command, but for those that only move the focus or open the help. */
 
 import { dispatch } from "../commands";
-import { firstPosition } from "../commands/timeline";
-import { atLayer } from "../explore/Toolbar";
 import { getState, setState, type State } from "../state/store";
+import { stepBack, trackOf } from "../state/track";
+import { WORKSPACES } from "./workspaces";
 
+/** Those that every workspace has. */
 export const KEYS: [key: string, meaning: string][] = [
   ["`", "Go to the terminal, or leave it"],
+  ["/", "Go to the prompt or message box"],
   ["Space", "Play or pause"],
   ["← →", "Step one token"],
-  ["↑ ↓", "The layer above or below"],
   ["Home, End", "First frame, last frame"],
-  ["1 2 3", "Model, layer, detail"],
-  ["F", "Go to the selection"],
-  ["U", "Undo the last edit"],
   ["I", "Describe the model"],
-  ["Esc", "Deselect"],
   ["?", "This help"],
 ];
 
 /** Null where the key has nowhere to go: holding an arrow at the end is no mistake. */
-function lineFor(key: string, { loaded, position, playing, view, selection }: State): string | null {
-  if (!loaded) return null;
-  const { n_positions, n_frames, model } = loaded.info;
-  const layer = view.layer + (view.level === 1 && view.cut === null ? 0 : key === "ArrowUp" ? 1 : -1);
-  const otherLayer = layer >= 0 && layer < model.n_layers ? atLayer(view, layer, loaded) : null;
+function lineFor(key: string, state: State): string | null {
+  const track = trackOf(state);
+  if (!track) return null;
   const lines: Record<string, string | null> = {
-    " ": playing ? "pause" : "play",
-    ArrowRight: position < n_positions - 1 ? "step" : null,
-    ArrowLeft: position === 0 ? null : position === firstPosition() ? `token ${position - 1}` : "step -1",
-    ArrowUp: otherLayer,
-    ArrowDown: otherLayer,
+    " ": state.playing ? "pause" : "play",
+    ArrowRight: track.position < track.last ? "step" : null,
+    ArrowLeft: stepBack(track),
     Home: "rewind",
-    End: `seek ${n_frames - 1}`,
-    "1": "zoom macro",
-    "2": "zoom meso",
-    "3": "zoom micro",
-    f: "focus",
-    u: "undo",
+    End: `seek ${track.frames - 1}`,
     i: "info",
-    Escape: selection ? "deselect" : null,
   };
-  return lines[key.length === 1 ? key.toLowerCase() : key] ?? null;
+  const name = key.length === 1 ? key.toLowerCase() : key;
+  return lines[name] ?? WORKSPACES[state.workspace].keys.lineFor(name, state);
 }
 
 function onKey(event: KeyboardEvent): void {
@@ -57,6 +45,8 @@ function onKey(event: KeyboardEvent): void {
     const focus = () => document.querySelector<HTMLElement>(".xterm textarea")?.focus();
     focus();
     setTimeout(focus); // it may have been hidden until now
+  } else if (key === "/") {
+    document.querySelector<HTMLElement>("form textarea")?.focus();
   } else if (key === "?") {
     setState({ helpOpen: true });
   } else {

@@ -8,9 +8,9 @@ import { attentionScale } from "../../picture/scales";
 import { number, unitName, visible } from "../../picture/text";
 import type { ImageInfo } from "../../source/messages.generated";
 import type { Loaded } from "../../state/store";
+import { ColourBar } from "../../ui/ColourBar";
 import { click } from "../../ui/controls";
 import { useFields } from "../../ui/useFields";
-import { ColourBar } from "../Legend";
 
 export function ImageGrid({ loaded: { info }, image }: { loaded: Loaded; image: ImageInfo }): ReactNode {
   const { position, selection, details, display } = useFields("position", "selection", "details", "display");

@@ -1,8 +1,8 @@
 /** A scale's strip of colours and its ticks, for the legend and for screenshots. */
 
-import { css, INK } from "../picture/palettes";
-import { colourAt, type Scale, valueAt } from "../picture/scale";
-import { number } from "../picture/text";
+import { css, INK } from "./palettes";
+import { colourAt, type Scale, valueAt } from "./scale";
+import { number } from "./text";
 
 export function paintColourBar(
   context: CanvasRenderingContext2D,

@@ -1,0 +1,63 @@
+/** The Chat workspace: the lens above, the timeline, and the conversation below. */
+
+import type { ReactNode } from "react";
+
+import { columnAt, columnsOf, playheadOf, shownLenses, shownPlace } from "../state/chat/select";
+import { Placeholder } from "../ui/Placeholder";
+import { Timeline } from "../ui/Timeline";
+import { useFields } from "../ui/useFields";
+import { Composer } from "./Composer";
+import { Conversation } from "./Conversation";
+import { CloudLegend, TraceLegend } from "./legends";
+import { LensPane } from "./LensPane";
+import { Moment } from "./Moment";
+import { Welcome } from "./Welcome";
+
+function ChatTimeline(): ReactNode {
+  const state = useFields("chat", "heard", "following");
+  const [columns, playhead, edited] = [columnsOf(state), playheadOf(state), shownPlace(state)?.reply.position];
+  const marksAt = (at: number) => {
+    const column = columnAt(columns, at);
+    return [column?.phase, column?.template && "template", at > playhead && "future", at === edited && "edited"];
+  };
+  // While the playhead follows the words, the strip doesn't run ahead of it.
+  const last = state.following ? playhead : columns.at(-1)?.position;
+  if (last === undefined || !columns.length) return <div className="timeline waiting" />;
+  return <Timeline stop={last + 1} marksAt={marksAt} />;
+}
+
+function Lenses(): ReactNode {
+  const state = useFields("chat", "heard", "status");
+  const lenses = shownLenses(state);
+  const tracing = state.chat.view === "trace" && state.chat.word;
+  return (
+    <>
+      <div className="stage lenses">
+        {lenses.map((lens, index) => (
+          <LensPane key={index} lenses={lenses} lens={lens} />
+        ))}
+        {!lenses.length && (
+          <div className="placeholder" role="status">
+            <p>The words of this reply are read with {shownPlace(state)?.reply.model}, which isn't loaded.</p>
+          </div>
+        )}
+        {lenses.length > 0 && !tracing && <Moment />}
+      </div>
+      {tracing ? <TraceLegend /> : <CloudLegend />}
+      <ChatTimeline />
+    </>
+  );
+}
+
+export function Chat(): ReactNode {
+  const { chat, connection, status, sending } = useFields("chat", "connection", "status", "sending");
+  const begun = chat.turns.length > 0;
+  if (!begun && connection !== "replay" && (!status || (status.loading && !status.model))) return <Placeholder />;
+  return (
+    <>
+      {begun ? <Lenses /> : <Welcome />}
+      {(begun || sending !== null) && <Conversation />}
+      {connection !== "replay" && <Composer />}
+    </>
+  );
+}

@@ -1,0 +1,79 @@
+/** The words on their depth rails, deepest at the top. Where each stands is worked out in picture/cloud.ts. */
+
+import type { ReactNode } from "react";
+
+import { wordArgument } from "../commands/thoughts";
+import { litWords, type Placed, placeWords } from "../picture/cloud";
+import { plural, printable } from "../picture/text";
+import { chance, depthOf } from "../picture/words";
+import { playheadOf } from "../state/chat/select";
+import type { Heard } from "../state/chat/types";
+import { click } from "../ui/controls";
+import { pageZoom } from "../ui/pageZoom";
+import { useFields } from "../ui/useFields";
+import { useSize } from "../ui/useSize";
+import { widthOf } from "./lettering";
+
+/** The room for a rail's label, at a page zoom of 1. */
+const LABEL = 74;
+
+function describe({ word, age }: Placed, layer: number): string {
+  return [
+    `${word.text.trim()}: ${chance(word.prob)} at layer ${layer}`,
+    age ? `${plural(age, "token")} ago` : "",
+    word.weight < 1 ? `damped × ${word.weight.toPrecision(2)}` : "",
+    word.echo ? "an echo" : "",
+  ]
+    .filter(Boolean)
+    .join(", ");
+}
+
+function SilentWord({ placed, layer, picked }: { placed: Placed; layer: number; picked: boolean }): ReactNode {
+  const { word, phase, left, width, size, opacity, age } = placed;
+  return (
+    <button
+      type="button"
+      className={`word ${phase}${word.echo ? " echo" : ""}`}
+      aria-pressed={picked}
+      tabIndex={age ? -1 : 0}
+      title={describe(placed, layer)}
+      style={{ left, width, fontSize: size, opacity: picked && !age ? 1 : opacity }}
+      onClick={() => click(`word ${wordArgument(word)}`)}
+    >
+      {printable(word.text.trim())}
+    </button>
+  );
+}
+
+export function Cloud({ heard: { lens, columns } }: { heard: Heard }): ReactNode {
+  const state = useFields("chat", "heard", "playing", "following");
+  const [ref, width, height] = useSize();
+  const { damping, word } = state.chat;
+  const index = playheadOf(state) - (columns[0]?.position ?? 0);
+  const [zoom, pitch] = [pageZoom(), Math.floor(height / lens.layers.length)];
+  const largest = Math.min(pitch * 0.86, 44 * zoom);
+  const label = Math.round(LABEL * zoom);
+  const measure = (text: string) => widthOf(printable(text));
+  const rail = { width: width - label, smallest: Math.min(11.5 * zoom, largest), largest, measure };
+  const rails = lens.layers.map((layer, number) => (
+    <div className="rail" key={layer} role="group" aria-label={`Layer ${layer}`} style={{ height: pitch }}>
+      <span className="rail-label mono" style={{ width: label }}>
+        L{layer} <span className="faint">{depthOf(lens, number)}</span>
+      </span>
+      <div className="rail-words">
+        {width > label &&
+          placeWords(litWords(columns, index, number, damping), rail)
+            .sort((a, b) => a.word.id - b.word.id)
+            .map((placed) => (
+              <SilentWord key={placed.word.id} placed={placed} layer={layer} picked={placed.word.id === word?.id} />
+            ))}
+      </div>
+    </div>
+  ));
+  // Words ease from token to token only while it plays. A scrub draws its picture at once.
+  return (
+    <div className={`cloud${state.playing || state.following ? " moving" : ""}`} ref={ref}>
+      {rails.reverse()}
+    </div>
+  );
+}

@@ -1,0 +1,67 @@
+/** The message box. Its text stays until the server has taken it, so a refusal loses nothing. */
+
+import type { ReactNode, SyntheticEvent } from "react";
+
+import { quote } from "../picture/text";
+import { withChat } from "../state/chat/reducers";
+import { unfinishedReply } from "../state/chat/select";
+import { setState } from "../state/store";
+import { Action, click, NumberField } from "../ui/controls";
+import { useFields } from "../ui/useFields";
+
+const SETTINGS = [
+  { name: "max_tokens", label: "tokens", step: 1 },
+  { name: "temperature", label: "temp.", step: 0.1 },
+  { name: "seed", label: "seed", step: 1 },
+] as const;
+
+export function Composer(): ReactNode {
+  const state = useFields("chat", "heard", "status", "busy", "connection", "following");
+  const { chat, status, busy, connection } = state;
+  const working = busy?.label ?? (state.following && unfinishedReply(state) ? "Replying" : null);
+  const able = connection === "open" && Boolean(status?.lenses.length) && !working && chat.draft.trim() !== "";
+  const submit = (event: SyntheticEvent) => {
+    event.preventDefault();
+    if (able) click(`chat ${quote(chat.draft)}`);
+  };
+  const plain = status?.model && status.lenses.length > 0 && !status.chat;
+  return (
+    <div className="composer row">
+      <form className="row grow" onSubmit={submit}>
+        <textarea
+          rows={1}
+          className="grow"
+          aria-label="Message"
+          dir="auto"
+          placeholder={plain ? "Text to continue (no chat template)" : "Type a message, and press Enter"}
+          value={chat.draft}
+          onChange={({ target }) => setState((now) => withChat(now, { draft: target.value }))}
+          onKeyDown={(event) =>
+            event.key === "Enter" && !event.shiftKey && !event.nativeEvent.isComposing && submit(event)
+          }
+        />
+        {working ? (
+          <Action line="cancel" className="working">
+            {working}… Stop
+          </Action>
+        ) : (
+          <button type="submit" className="primary" disabled={!able}>
+            Send
+          </button>
+        )}
+      </form>
+      {SETTINGS.map(({ name, label, step }) => (
+        <NumberField
+          key={name}
+          label={label}
+          value={chat.sampling[name]}
+          step={step}
+          command={(value) => `sampling --${name} ${value || '""'}`}
+        />
+      ))}
+      <Action line="chat new" disabled={!chat.turns.length || busy !== null}>
+        New chat
+      </Action>
+    </div>
+  );
+}

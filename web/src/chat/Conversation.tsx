@@ -1,0 +1,163 @@
+/** The turns. A changed reply and its control stand beside the reply that they branched from. */
+
+import { memo, type ReactNode, useEffect, useMemo, useRef } from "react";
+
+import { endingOf, explorable } from "../commands/chat";
+import { differences, type Piece, recut } from "../picture/difference";
+import { printable } from "../picture/text";
+import * as select from "../state/chat/select";
+import type { Reply, Turn } from "../state/chat/types";
+import { Action, click } from "../ui/controls";
+import { useFields } from "../ui/useFields";
+
+const KINDS = { original: "Original", changed: "Changed", control: "Control" };
+
+const Marked = memo(function Marked({ pieces }: { pieces: Piece[] }) {
+  return pieces.map(({ text, differs }, index) =>
+    differs ? <mark key={index}>{printable(text)}</mark> : printable(text),
+  );
+});
+
+/** The reply on show, token by token: it keeps step with the playhead, and a click goes to where a token was chosen. */
+function Spoken({ pieces }: { pieces: Piece[] }): ReactNode {
+  const state = useFields("chat", "heard", "following");
+  const [columns, playhead] = [select.columnsOf(state), select.playheadOf(state)];
+  if (!columns.length) return <Marked pieces={pieces} />;
+  const cuts = recut(
+    pieces,
+    columns.map(({ text }) => text),
+  );
+  return columns.map(({ position, text }, index) => {
+    if (!text || (state.following && position > playhead)) return null;
+    const Tag = cuts[index]?.differs ? "mark" : "span";
+    const when = position > playhead ? "future" : position === playhead ? "now" : "past";
+    return (
+      <Tag
+        key={position}
+        className={when}
+        onClick={() => getSelection()?.isCollapsed !== false && click(`token ${position}`)}
+      >
+        {printable(text)}
+      </Tag>
+    );
+  });
+}
+
+const usePieces = (text: string, against: string | undefined): Piece[] =>
+  useMemo(() => (against === undefined ? [{ text, differs: false }] : differences(text, against)), [text, against]);
+
+function ReplyCard({ turn, reply, address }: select.Place): ReactNode {
+  const state = useFields("chat", "connection", "busy", "following");
+  const original = select.originalOf(turn, reply);
+  const [shown, withheld] = [reply.recording === state.chat.shown, select.isWithheld(state, reply)];
+  const against = select.isWithheld(state, original) ? undefined : original?.text;
+  const pieces = usePieces(reply.text, against);
+  const ended = reply.ending !== null && !withheld && !(shown && state.following);
+  const [last, chosen, alone] = [
+    turn === state.chat.turns.at(-1),
+    select.chosenOf(turn) === reply,
+    turn.replies.length === 1,
+  ];
+  const notes = [
+    reply.text === against && "The same as the original.",
+    !reply.text && "It said nothing.",
+    endingOf(reply),
+  ];
+  return (
+    <article className={`reply ${reply.kind}`} aria-current={shown} aria-label={`Reply ${address}`}>
+      <header className="row">
+        <Action line={`reply ${address}`} pressed={shown} className="small">
+          {address} {alone ? "Reply" : KINDS[reply.kind]}
+        </Action>
+        <span className="grow" />
+        {state.connection !== "replay" && !(alone && last) && (
+          <Action
+            line={`reply ${address} continue`}
+            className="small"
+            pressed={chosen && !alone}
+            disabled={state.busy !== null}
+          >
+            {chosen && last ? "✓ Continues" : "Continue"}
+          </Action>
+        )}
+        {explorable(state, reply) && (
+          <Action line={`reply ${address} explore`} className="small" disabled={withheld}>
+            Open in Explore
+          </Action>
+        )}
+      </header>
+      {reply.label && (
+        <p className="reply-label">
+          {printable(reply.label)}
+          {reply.kind === "changed" && `, from token ${reply.position}`}
+          {reply.kind === "changed" &&
+            original &&
+            original !== turn.replies[0] &&
+            `, on top of ${address.split(".")[0]}.${turn.replies.indexOf(original) + 1}`}
+        </p>
+      )}
+      <p
+        className="reply-text"
+        dir="auto"
+        onClick={() => !shown && getSelection()?.isCollapsed !== false && click(`reply ${address}`)}
+      >
+        {withheld ? (
+          <span className="faint">Held back until the playhead reaches the end.</span>
+        ) : shown ? (
+          <Spoken pieces={pieces} />
+        ) : (
+          <Marked pieces={pieces} />
+        )}
+      </p>
+      {ended && notes.some(Boolean) && (
+        <p className={reply.notice ? "reply-note problem" : "reply-note faint"}>{notes.filter(Boolean).join(" ")}</p>
+      )}
+    </article>
+  );
+}
+
+const UserMessage = ({ text }: { text: string }): ReactNode => (
+  <p className="user-message" dir="auto">
+    {printable(text)}
+  </p>
+);
+
+/** The original stays in the first column, and each change and its control take the two beside it. */
+function TurnView({ turn, number }: { turn: Turn; number: number }): ReactNode {
+  const card = (reply: Reply, index: number) => (
+    <ReplyCard key={reply.recording} turn={turn} reply={reply} address={`${number}.${index + 1}`} />
+  );
+  return (
+    <li>
+      <UserMessage text={turn.user} />
+      <div className={turn.replies.length > 1 ? "replies branched" : "replies"}>{turn.replies.map(card)}</div>
+    </li>
+  );
+}
+
+export function Conversation(): ReactNode {
+  const { chat, sending, following, playing } = useFields("chat", "sending", "following", "playing");
+  const list = useRef<HTMLOListElement>(null);
+  const moving = following || playing ? chat.position : null;
+  useEffect(() => {
+    const card = list.current?.querySelector("[aria-current=true]");
+    const said = moving === null ? null : card?.querySelector(".now");
+    const target = sending === null ? (said ?? card) : list.current?.lastElementChild;
+    target?.scrollIntoView({ block: "nearest" });
+  }, [chat.shown, sending, moving]);
+  return (
+    <ol className="conversation" aria-label="Conversation" ref={list}>
+      {chat.turns.map((turn, index) => (
+        <TurnView key={turn.replies[0]?.recording} turn={turn} number={index + 1} />
+      ))}
+      {sending !== null && (
+        <li>
+          <UserMessage text={sending} />
+          <p className="faint" role="status">
+            Reading…
+          </p>
+        </li>
+      )}
+    </ol>
+  );
+}

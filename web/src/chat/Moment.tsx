@@ -1,0 +1,61 @@
+/** Beside the cloud: what the model is given and says at the playhead, and the calligram. */
+
+import { type ReactNode, useEffect, useRef } from "react";
+
+import { wordArgument } from "../commands/thoughts";
+import { type Dominant, dominantWord } from "../picture/cloud";
+import { printable, visible } from "../picture/text";
+import * as select from "../state/chat/select";
+import { click } from "../ui/controls";
+import { useFields } from "../ui/useFields";
+import { useSize } from "../ui/useSize";
+import { paintCalligram } from "./calligram";
+import { PHASE_INK } from "./lettering";
+
+function Calligram({ word, phase, from, to, age }: Dominant): ReactNode {
+  const [ref, width, height] = useSize();
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const [text, side] = [printable(word.text.trim()), Math.min(width, height)];
+  useEffect(() => {
+    if (canvas.current && side > 0) paintCalligram(canvas.current, text, PHASE_INK[phase], side);
+  }, [text, phase, side]);
+  return (
+    <figure className="calligram" style={{ opacity: 1 - 0.12 * age }}>
+      <div ref={ref}>
+        <canvas ref={canvas} role="img" aria-label={`A calligram of ${text}`} style={{ width: side, height: side }} />
+      </div>
+      <figcaption className="faint">
+        <button type="button" className={`word ${phase}`} onClick={() => click(`word ${wordArgument(word)}`)}>
+          {text}
+        </button>{" "}
+        led at tokens {from}–{to}
+      </figcaption>
+    </figure>
+  );
+}
+
+export function Moment(): ReactNode {
+  const state = useFields("chat", "heard", "status");
+  const [columns, playhead, withheld] = [
+    select.columnsOf(state),
+    select.playheadOf(state),
+    select.shownIsWithheld(state),
+  ];
+  const column = select.columnAt(columns, playhead);
+  const read = select.heardOf(state, select.shownLenses(state)[0])?.columns ?? [];
+  const index = playhead - (read[0]?.position ?? 0);
+  const dominant = state.chat.calligram ? dominantWord(read, index, state.chat.damping) : null;
+  return (
+    <div className="moment">
+      {column && (
+        <dl>
+          <dt className={column.phase}>{column.phase === "reading" ? "Reading" : "Generating, after"}</dt>
+          <dd className="clip">{visible(select.tokenAt(columns, playhead, withheld))}</dd>
+          <dt className="faint">{column.said === null ? "" : "it says"}</dt>
+          <dd className="clip">{column.said === null ? "" : withheld ? "•••" : visible(column.said)}</dd>
+        </dl>
+      )}
+      {dominant && <Calligram {...dominant} />}
+    </div>
+  );
+}

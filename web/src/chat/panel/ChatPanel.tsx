@@ -1,0 +1,45 @@
+/** Chat's side panel: exact numbers for what the cloud shows, and the means to change it. */
+
+import type { ReactNode } from "react";
+
+import { titleOf } from "../../commands/chat";
+import { heardOf, shownLenses } from "../../state/chat/select";
+import { Action } from "../../ui/controls";
+import { useFields } from "../../ui/useFields";
+import { Recommended } from "../Welcome";
+import { Ledger } from "./Ledger";
+import { LensCard } from "./LensCard";
+import { WordFinder, WordInspector } from "./WordInspector";
+
+function EarlierChats(): ReactNode {
+  const { chat, busy } = useFields("chat", "busy");
+  if (!chat.earlier.length) return null;
+  const rows = chat.earlier.map((turns, index) => (
+    <Action key={index} line={`chats ${index + 1}`} className="grow clip" disabled={busy !== null}>
+      {titleOf(turns)}
+    </Action>
+  ));
+  return (
+    <section aria-label="Earlier chats">
+      <h2>Earlier chats</h2>
+      {rows.reverse()}
+    </section>
+  );
+}
+
+export function ChatPanel(): ReactNode {
+  const state = useFields("chat", "heard", "status");
+  const heard = shownLenses(state).flatMap((lens) => heardOf(state, lens) ?? []);
+  const { word, turns } = state.chat;
+  return (
+    <>
+      {heard[0] && (word ? <WordInspector word={word} heard={heard} /> : <WordFinder />)}
+      {heard.map((each) => (
+        <Ledger key={each.lens.id} heard={each} />
+      ))}
+      <LensCard />
+      {turns.length > 0 && <Recommended />}
+      <EarlierChats />
+    </>
+  );
+}

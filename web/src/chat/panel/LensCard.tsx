@@ -1,0 +1,90 @@
+/** The lenses that there are, where they came from, and how to get a better one. */
+
+import type { ReactNode } from "react";
+
+import { FIT_PROMPTS } from "../../commands/lenses";
+import { fittedOn } from "../../picture/words";
+import type { FitState, Status } from "../../source/messages.generated";
+import { lensesOf } from "../../state/chat/select";
+import { Action } from "../../ui/controls";
+import { useFields } from "../../ui/useFields";
+
+const timeLeft = (seconds: number): string =>
+  seconds < 90
+    ? `${Math.ceil(seconds)} s`
+    : seconds < 5400
+      ? `${Math.round(seconds / 60)} min`
+      : `${(seconds / 3600).toFixed(1)} h`;
+
+function Fitting({ lens, state, done, total, seconds_left, detail }: FitState): ReactNode {
+  const progress = `${Math.floor(done)} of ${total} prompts`;
+  if (state === "complete") return <p className="faint">The fit is complete. {detail}</p>;
+  return (
+    <div className="fitting" role="status">
+      <div className="row">
+        <progress className="grow" aria-label={`Fitting the ${lens} lens`} value={done / total} />
+        {state === "running" ? (
+          <Action line="lens cancel">Cancel</Action>
+        ) : (
+          <Action line={`lens fit ${lens} --prompts ${total}`}>Resume</Action>
+        )}
+      </div>
+      <p className={state === "failed" ? "problem" : "faint"}>
+        {state === "running"
+          ? `Fitting: ${progress}`
+          : `The fit ${state === "failed" ? "failed" : "was stopped"} at ${progress}`}
+        {state === "running" && seconds_left !== null ? `, about ${timeLeft(seconds_left)} left` : ""}. {detail}
+      </p>
+    </div>
+  );
+}
+
+function Offers({ lenses, published_lens, fit }: Status): ReactNode {
+  const unfinished = fit && fit.state !== "complete" ? fit.lens : null;
+  const missing = (["jacobian", "tuned"] as const).filter(
+    (id) => id !== unfinished && !lenses.some((lens) => lens.id === id),
+  );
+  return (
+    <div className="row wrap">
+      {published_lens && (
+        <Action line="lens fetch" className="primary">
+          Download the published lens
+        </Action>
+      )}
+      {missing.map((id) => (
+        <Action key={id} line={`lens fit ${id} --prompts ${FIT_PROMPTS}`} disabled={fit?.state === "running"}>
+          Fit a {id === "jacobian" ? "Jacobian" : id} lens
+        </Action>
+      ))}
+    </div>
+  );
+}
+
+export function LensCard(): ReactNode {
+  const state = useFields("chat", "heard", "status", "connection");
+  const { status } = state;
+  const lenses = status?.lenses.length ? status.lenses : lensesOf(state);
+  if (!lenses.length) return null;
+  const live = state.connection === "open" && status?.lenses.length ? status : null;
+  return (
+    <section aria-label="Lenses">
+      <h2>Lenses</h2>
+      {live && lenses.every(({ id }) => id === "logit") && (
+        <p>This model has only the logit lens, which reads early and middle layers poorly.</p>
+      )}
+      {live?.fit && <Fitting {...live.fit} />}
+      {live && <Offers {...live} />}
+      {live?.lens_problem && <p className="problem">{live.lens_problem}</p>}
+      {lenses.map((lens) => (
+        <p key={lens.id} className="small-print">
+          {lens.title}, {fittedOn(lens)}. <span className="faint">{lens.origin}</span>
+        </p>
+      ))}
+      {live && !live.chat && (
+        <p className="faint small-print">
+          This model has no chat template: a reply is plain continuation of the joined text.
+        </p>
+      )}
+    </section>
+  );
+}

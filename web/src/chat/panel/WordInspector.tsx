@@ -1,0 +1,141 @@
+/** The picked word: its story through the turn, its trace, and the three ways to change it. */
+
+import { Fragment, type ReactNode, type SyntheticEvent, useState } from "react";
+
+import { changeFrom, DEFAULT_STRENGTH, typedWord, wordArgument } from "../../commands/thoughts";
+import { printable, quote, visible } from "../../picture/text";
+import { SEEN, storyLines, storyOf } from "../../picture/wordStory";
+import * as select from "../../state/chat/select";
+import type { Heard, Picked } from "../../state/chat/types";
+import { Action, click } from "../../ui/controls";
+import { useTrack } from "../../ui/Timeline";
+import { useFields } from "../../ui/useFields";
+import { TraceLegend } from "../legends";
+import { TraceMap } from "../TraceMap";
+
+const sending = (line: string | false) => (event: SyntheticEvent) => {
+  event.preventDefault();
+  if (line) click(line);
+};
+
+export function WordFinder(): ReactNode {
+  const [text, setText] = useState("");
+  return (
+    <section aria-label="Pick a word">
+      <p className="faint">Click a word to trace it, and to steer, ablate or swap it.</p>
+      <form className="row" onSubmit={sending(text.trim() !== "" && `word ${typedWord(text.trim())}`)}>
+        <input
+          className="grow"
+          aria-label="Any word"
+          placeholder="Or type any word"
+          value={text}
+          onChange={(event) => setText(event.target.value)}
+        />
+        <button type="submit" disabled={!text.trim()}>
+          Pick
+        </button>
+      </form>
+    </section>
+  );
+}
+
+function Changes({ word }: { word: Picked }): ReactNode {
+  const state = useFields("chat", "heard", "status", "busy", "connection");
+  const track = useTrack();
+  const [strength, setStrength] = useState(String(DEFAULT_STRENGTH));
+  const [other, setOther] = useState("");
+  if (!track || state.connection === "replay") return null;
+  const from = changeFrom(track);
+  const unable = state.busy !== null || state.connection !== "open" || !select.readable(state);
+  const [name, at] = [wordArgument(word), `--token ${from}`];
+  const swappable = !unable && other.trim() !== "";
+  return (
+    <div className="changes" role="group" aria-label="Change this thought">
+      <div className="row">
+        <form className="row grow" onSubmit={sending(swappable && `swap ${name} ${typedWord(other.trim())} ${at}`)}>
+          <input
+            className="grow"
+            aria-label="Swap with"
+            placeholder="other word"
+            value={other}
+            onChange={(event) => setOther(event.target.value)}
+          />
+          <button type="submit" className="primary" disabled={!swappable}>
+            Swap
+          </button>
+        </form>
+        <form className="row" onSubmit={sending(!unable && `steer ${name} ${strength || quote("")} ${at}`)}>
+          <input
+            type="number"
+            step="any"
+            aria-label="Steering strength"
+            title="In median residual norms. Negative steers away."
+            value={strength}
+            onChange={(event) => setStrength(event.target.value)}
+          />
+          <button type="submit" className="primary" disabled={unable}>
+            Steer
+          </button>
+        </form>
+        <Action line={`ablate word ${name} ${at}`} className="primary" disabled={unable}>
+          Ablate
+        </Action>
+      </div>
+      <p className="faint small-print clip">
+        From token {from} <span className="mono">{visible(track.tokenAt(from))}</span> on
+        {from === track.position ? ", beside a random control." : ". Scrub back to start later."}
+      </p>
+    </div>
+  );
+}
+
+function Story({ word, heard }: { word: Picked; heard: Heard }): ReactNode {
+  const state = useFields("chat", "heard", "traces");
+  const story = storyOf(heard, word, select.traceOf(state, heard), select.playheadOf(state));
+  const held = state.traces[heard.lens.id];
+  return (
+    <>
+      <dl className="story">
+        {storyLines(story, heard, select.shownIsWithheld(state)).map(({ name, text, position }) => (
+          <Fragment key={name}>
+            <dt
+              className="faint"
+              title={name === "First seen" ? `The first token at which a layer gives it ${SEEN * 100}%` : undefined}
+            >
+              {name}
+            </dt>
+            <dd className="clip">
+              {position === undefined ? text : <Action line={`token ${position}`}>{text}</Action>}
+            </dd>
+          </Fragment>
+        ))}
+      </dl>
+      {held?.problem && held.key === select.traceKey(state, heard) && <p className="problem">{held.problem}</p>}
+    </>
+  );
+}
+
+export function WordInspector({ word, heard }: { word: Picked; heard: Heard[] }): ReactNode {
+  const { view } = useFields("chat").chat;
+  return (
+    <section className="word-inspector" aria-label="Word">
+      <header>
+        <h2>
+          <span className="word">{printable(word.text)}</span> <span className="faint">#{word.id}</span>
+        </h2>
+        <Action line="word off" hint="Esc" label="Close" className="small">
+          ✕
+        </Action>
+      </header>
+      <Changes word={word} />
+      {heard.map((each) => (
+        <Fragment key={each.lens.id}>
+          {heard.length > 1 && <h3>{each.lens.title}</h3>}
+          <Story word={word} heard={each} />
+          {view === "cloud" && <TraceMap heard={each} word={word} />}
+        </Fragment>
+      ))}
+      {view === "cloud" && <TraceLegend />}
+    </section>
+  );
+}

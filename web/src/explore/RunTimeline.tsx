@@ -1,0 +1,64 @@
+/** Explore's timeline. Branches hang under it, from the token at which they part. */
+
+import type { ReactNode } from "react";
+
+import { oneLine, shorten } from "../picture/text";
+import { familyOf, frameEnd } from "../state/select";
+import { Action } from "../ui/controls";
+import { Timeline } from "../ui/Timeline";
+import { useFields, useSelect } from "../ui/useFields";
+
+function Branches(): ReactNode {
+  const family = useSelect(familyOf);
+  const { run: current, compare } = useFields("run", "compare");
+  if (family.length < 2) return null;
+  return (
+    <div className="branches" aria-label="Branches">
+      {family.map(({ number, parent, at, tokens }) => {
+        const from = at ?? Math.min(...family.flatMap((run) => run.at ?? []));
+        return (
+          <div className="row" key={number}>
+            <Action line={`show ${number}`} pressed={number === current} className="grow mono clip">
+              <span className="faint">
+                {parent === null ? `${number} original` : `${number} from ${parent} at token ${from}`} …
+                {oneLine(tokens.slice(Math.max(0, from - 3), from))}
+              </span>
+              {shorten(oneLine(tokens.slice(from)), 140)}
+            </Action>
+            {number !== current && (
+              <Action
+                line={compare === number ? "compare off" : `compare ${number}`}
+                pressed={compare === number}
+                className="small"
+              >
+                Compare
+              </Action>
+            )}
+          </div>
+        );
+      })}
+    </div>
+  );
+}
+
+export function RunTimeline(): ReactNode {
+  const { loaded, position, connection, busy } = useFields("loaded", "position", "connection", "busy");
+  const aligned = useSelect((state) => state.details.difference?.header.aligned);
+  if (!loaded) return null;
+  const { info } = loaded;
+  const marksAt = (at: number) => [
+    at < info.prompt_length ? "prompt" : "generated",
+    at > frameEnd(info, position) && "future",
+    aligned?.[at] === null && "unmatched",
+  ];
+  const branch = connection !== "replay" && info.model.task !== "classify" && (
+    <Action line={`branch ${position + 1}`} disabled={busy !== null}>
+      Branch here
+    </Action>
+  );
+  return (
+    <Timeline stop={info.tokens.length} marksAt={marksAt} actions={branch}>
+      <Branches />
+    </Timeline>
+  );
+}

@@ -1,0 +1,30 @@
+/** Explore's own keys. */
+
+import type { Keys } from "../ui/workspaces";
+import { atLayer } from "./Toolbar";
+
+export const exploreKeys: Keys = {
+  meanings: [
+    ["↑ ↓", "The layer above or below"],
+    ["1 2 3", "Model, layer, detail"],
+    ["F", "Go to the selection"],
+    ["U", "Undo the last edit"],
+    ["Esc", "Deselect"],
+  ],
+  lineFor(key, { loaded, view, selection }) {
+    if (!loaded) return null;
+    const layer = view.layer + (view.level === 1 && view.cut === null ? 0 : key === "ArrowUp" ? 1 : -1);
+    const otherLayer = layer >= 0 && layer < loaded.info.model.n_layers ? atLayer(view, layer, loaded) : null;
+    const lines: Record<string, string | null> = {
+      ArrowUp: otherLayer,
+      ArrowDown: otherLayer,
+      "1": "zoom macro",
+      "2": "zoom meso",
+      "3": "zoom micro",
+      f: "focus",
+      u: "undo",
+      Escape: selection ? "deselect" : null,
+    };
+    return lines[key] ?? null;
+  },
+};

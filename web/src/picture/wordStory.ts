@@ -1,0 +1,127 @@
+/** One word through a turn: its probability at each layer and token, its peak, and how long before it was said it was seen. */
+
+import type { Column, Trace } from "../source/messages.generated";
+import { tokenAt } from "../state/chat/select";
+import type { Heard, Picked } from "../state/chat/types";
+import { number, plural, visible } from "./text";
+import { chance } from "./words";
+
+/** A word counts as seen once some layer gives it this probability. */
+export const SEEN = 0.01;
+
+export interface Cell {
+  rail: number;
+  position: number;
+  prob: number;
+  /** In the whole vocabulary, where it is known. */
+  rank: number | null;
+}
+
+/** Without a trace, a cell in which the word isn't listed has no value: it is not zero. */
+export function cellOf(columns: Column[], id: number, trace: Trace | null, rail: number, index: number): Cell | null {
+  const column = columns[index];
+  if (!column) return null;
+  const { position } = column;
+  const at = position - (trace?.start ?? 0);
+  const prob = trace ? trace.prob[rail]?.[at] : column.words[rail]?.find((word) => word.id === id)?.prob;
+  return prob === undefined ? null : { rail, position, prob: prob ?? NaN, rank: trace?.rank[rail]?.[at] ?? null };
+}
+
+/** Letters that run on into one word. Scripts written without spaces have no such boundary. */
+const JOINS = /^(?![\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}])[\p{L}\p{N}\p{M}]/u;
+
+/** The position at which the model first chose the word: as that one token, or spelled in several. Case is ignored. */
+export function saidAt(columns: Column[], text: string): number | null {
+  const word = text.trim().toLowerCase();
+  const pieces = columns.map((column) => column.text.toLowerCase());
+  const whole = pieces.join("");
+  let offset = 0;
+  for (const [index, piece] of pieces.entries()) {
+    const start = offset + piece.length - piece.trimStart().length;
+    offset += piece.length;
+    if (!word || !piece.trim() || !whole.startsWith(word, start)) continue;
+    const joined = (at: number) => at > 0 && JOINS.test(whole.charAt(at - 1)) && JOINS.test(whole.charAt(at));
+    if (!joined(start) && (piece.trim() === word || !joined(start + word.length)))
+      return columns[index]?.position ?? null;
+  }
+  return null;
+}
+
+export interface Story {
+  exact: boolean;
+  here: Cell | null;
+  peak: Cell | null;
+  seen: Cell | null;
+  said: number | null;
+  /** Whether the text already held the word when it was first seen; null where the lists don't say. */
+  echo: boolean | null;
+  /** The least and the most that damping leaves of it, over the layers that list it. */
+  weights: [number, number] | null;
+}
+
+const likeliest = (cells: (Cell | null)[]): Cell | null =>
+  cells.reduce((best, cell) => (cell && cell.prob > (best?.prob ?? -1) ? cell : best), null);
+
+export function storyOf({ lens, columns }: Heard, word: Picked, trace: Trace | null, position: number): Story {
+  const best = columns.map((_, index) =>
+    likeliest(lens.layers.map((_layer, rail) => cellOf(columns, word.id, trace, rail, index))),
+  );
+  const seen = best.find((cell) => cell && cell.prob >= SEEN) ?? null;
+  const listed = columns.flatMap(({ words, position: at }) =>
+    words.flat().flatMap((each) => (each.id === word.id ? [{ ...each, at }] : [])),
+  );
+  const weights = [...new Set(listed.map(({ weight }) => weight))];
+  // The text only grows, so an echo stays one, and a word that is none yet was none before.
+  const when = seen?.position ?? position;
+  const echoed = listed.some(({ at, echo }) => echo && at <= when);
+  const fresh = listed.some(({ at, echo }) => !echo && at >= when);
+  return {
+    exact: trace !== null,
+    here: best[position - (columns[0]?.position ?? 0)] ?? null,
+    peak: likeliest(best),
+    seen,
+    said: saidAt(columns, word.text),
+    echo: echoed ? true : fresh ? false : null,
+    weights: weights.length ? [Math.min(...weights), Math.max(...weights)] : null,
+  };
+}
+
+export interface StoryLine {
+  name: string;
+  text: string;
+  /** The token that it is about. */
+  position?: number;
+}
+
+function saidText({ said, seen }: Story, complete: boolean): string {
+  if (said === null) return complete ? "never, in this reply" : "not so far";
+  const lead = seen ? said - seen.position : -1;
+  if (lead < 0) return `at token ${said}, without being seen first`;
+  return `at token ${said}, ${lead ? `${plural(lead, "token")} after it was seen` : "as soon as it was seen"}`;
+}
+
+export function storyLines(story: Story, { lens, columns, complete }: Heard, withheld: boolean): StoryLine[] {
+  const { here, peak, seen, said, echo, weights, exact } = story;
+  const value = ({ prob, rank, rail }: Cell) => `${chance(prob)}${rank ? `, rank ${rank}` : ""}, L${lens.layers[rail]}`;
+  const where = ({ position }: Cell) => `token ${position} ${visible(tokenAt(columns, position, withheld))}`;
+  const [least, most] = (weights ?? []).map((weight) => number(weight, 2));
+  const unknown = "not among the listed words";
+  const damping = least === "1" ? "none" : `× ${least === most ? least : `${least} to ${most}, by layer`}`;
+  const echoText = echo ? "yes, the text already held it" : "no, not in the text";
+  return [
+    { name: "Here", text: here ? value(here) : unknown },
+    { name: "Peak", text: peak ? `${value(peak)}, ${where(peak)}` : unknown, position: peak?.position },
+    {
+      name: "First seen",
+      text: seen
+        ? `${where(seen)}, L${lens.layers[seen.rail]}`
+        : `never ${exact ? "reaches" : "listed at"} ${SEEN * 100}%`,
+      position: seen?.position,
+    },
+    withheld
+      ? { name: "Said", text: "held back" }
+      : { name: "Said", text: saidText(story, complete), position: said ?? undefined },
+    { name: "Echo", text: echo === null ? unknown : `${echoText} ${seen ? "when first seen" : "here"}` },
+    { name: "Damping", text: weights ? damping : unknown },
+  ];
+}

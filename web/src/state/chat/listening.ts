@@ -1,0 +1,141 @@
+/** Keeps the columns of the reply on show, and the picked word's trace, in step with the lenses on show. */
+
+import type { LensInfo, Recommendation, Words } from "../../source/messages.generated";
+import { hasCode, messageOf } from "../../source/source";
+import { restore } from "../recordings";
+import { server } from "../sources";
+import { getState, setState, type State, store } from "../store";
+import { gather, hear } from "./reducers";
+import { editionOf, furthest, heardOf, readable, shownLenses, shownPlace, traceKey } from "./select";
+import type { Heard, LensId } from "./types";
+
+/** The recordings and lenses for which a request is open, with a promise of something to show. */
+const open = new Map<string, Promise<void>>();
+/** What each was last asked for, so that a refusal isn't asked for again and again. */
+const asked = new Map<string, string>();
+const tracing = new Map<LensId, Promise<void>>();
+let recommendedFor: string | null = null;
+
+const passing = (error: unknown) => ["Disconnected", "Closed"].some((code) => hasCode(error, code));
+
+/** A handler for one request's messages. Columns that are being read again stay on show until the new ones are whole. */
+export function collector(): (words: Words) => Heard {
+  const gathered = new Map<LensId, Heard>();
+  return (words) => {
+    const heard = gather(gathered.get(words.lens.id), words);
+    gathered.set(words.lens.id, heard);
+    const before = getState().heard[words.recording]?.[words.lens.id];
+    if (heard.complete || heard.columns.length > (before?.columns.length ?? -1))
+      setState((state) => hear(state, words, heard));
+    return heard;
+  };
+}
+
+/** While `job` runs it brings these columns itself. */
+export async function bringing(recording: string, lenses: LensId[], job: () => Promise<void>): Promise<void> {
+  const keys = lenses.map((lens) => `${recording}/${lens}`);
+  for (const key of keys) open.set(key, Promise.resolve());
+  try {
+    await job();
+  } finally {
+    for (const key of keys) open.delete(key);
+    sync();
+  }
+}
+
+function fetchWords(recording: string, lens: LensId, underWay: boolean): void {
+  const key = `${recording}/${lens}`;
+  const note = (problem?: string) =>
+    setState(({ heardProblems }) => ({ heardProblems: { ...heardProblems, [key]: problem } }));
+  const read = async (showable: () => void) => {
+    const take = collector();
+    try {
+      await restore(recording);
+      if (getState().heardProblems[key]) note();
+      if (underWay && !heardOf(getState(), shownLenses(getState())[0])) setState({ following: true });
+      await server().listen({ type: "words", recording, lenses: [lens] }, (words) => {
+        take(words);
+        if (underWay) showable();
+      });
+    } catch (error) {
+      if (!passing(error)) note(messageOf(error));
+    }
+    open.delete(key);
+    sync();
+    showable();
+  };
+  open.set(key, new Promise((showable) => queueMicrotask(() => void read(showable))));
+}
+
+function syncWords(state: State, lens: LensInfo): void {
+  const reply = shownPlace(state)?.reply;
+  if (!reply) return;
+  const [key, heard] = [`${reply.recording}/${lens.id}`, heardOf(state, lens)];
+  if (heard?.complete && editionOf(heard.lens) === editionOf(lens)) return void asked.delete(key);
+  if (open.has(key) || asked.get(key) === editionOf(lens)) return;
+  asked.set(key, editionOf(lens));
+  fetchWords(reply.recording, lens.id, reply.ending === null);
+}
+
+function syncTrace(state: State, lens: LensInfo): void {
+  const [heard, { word, shown }] = [heardOf(state, lens), state.chat];
+  if (!heard?.complete || !word || !shown || tracing.has(lens.id)) return;
+  const key = traceKey(state, heard);
+  if (state.traces[lens.id]?.key === key) return;
+  const fetched = restore(shown)
+    .then(() => server().trace(shown, lens.id, word.id))
+    .then(
+      (trace) => ({ key, trace, problem: null }),
+      (error: unknown) => ({ key, trace: null, problem: messageOf(error) }),
+    )
+    .then((result) => {
+      tracing.delete(lens.id);
+      setState(({ traces }) => ({ traces: { ...traces, [lens.id]: result } }));
+    });
+  tracing.set(lens.id, fetched);
+}
+
+function syncRecommendation({ status, recommended }: State): void {
+  // Whether it is on disk may change with each load.
+  const key = `${status?.model?.id} ${recommended === null}`;
+  if (key === recommendedFor) return;
+  recommendedFor = key;
+  server()
+    .json<Recommendation>("GET", "chat/recommended")
+    .then((found) => {
+      recommendedFor = `${status?.model?.id} false`;
+      setState({ recommended: found });
+    })
+    .catch(() => undefined); // the model picker still works
+}
+
+function sync(): void {
+  const state = getState();
+  if (state.connection !== "open" || state.workspace !== "chat") return;
+  syncRecommendation(state);
+  for (const lens of readable(state) ? shownLenses(state) : []) {
+    syncWords(state, lens);
+    syncTrace(state, lens);
+  }
+}
+
+export function keepWordsFresh(): void {
+  store.subscribe((state, before) => {
+    const changed =
+      state.connection !== before.connection || state.status?.model?.fingerprint !== before.status?.model?.fingerprint;
+    if (changed || state.chat.shown !== before.chat.shown || state.chat.lenses !== before.chat.lenses) asked.clear();
+    if (changed && Object.values(state.traces).some((held) => held.problem)) setState({ traces: {} });
+    else sync();
+  });
+}
+
+/** Resolves when the reply on show can be drawn through any lens, or through all on show; or has failed. */
+export async function wordsSettled(through: "any" | "all"): Promise<void> {
+  const state = getState();
+  if (state.workspace !== "chat" || (through === "any" && furthest(state)?.complete)) return;
+  await Promise.all(shownLenses(state).flatMap((lens) => open.get(`${state.chat.shown}/${lens.id}`) ?? []));
+}
+
+export async function traceSettled(): Promise<void> {
+  for (let round = 0; round < 3 && tracing.size; round++) await Promise.all(tracing.values());
+}

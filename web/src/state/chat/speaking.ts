@@ -1,0 +1,132 @@
+/** Making replies: the next turn, or a changed thought with its control. */
+
+import type { SpokenJob } from "../../source/live";
+import type { ChatMessage, ChatReply, ModelInfo, Rethink, Words } from "../../source/messages.generated";
+import { Refusal } from "../../source/source";
+import { newId, requireIdle, undertake } from "../recordings";
+import { serverWithModel } from "../sources";
+import { getState, setState, type State, until } from "../store";
+import { bringing, collector } from "./listening";
+import { addReply, withChat } from "./reducers";
+import { chosenOf, placesOf, requireChat, shownLenses } from "./select";
+import type { Heard, Reply, Sampling, Turn } from "./types";
+
+/** What a replay of one turn can hold. */
+const MOST_REPLIES = 100;
+
+export function requireChatModel(): ModelInfo {
+  serverWithModel();
+  const { status, connection } = getState();
+  if (!status?.model || connection !== "open")
+    throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.", "Disconnected");
+  if (!status.lenses.length)
+    throw new Refusal(`${status.model.id} doesn't write text, so it can't chat. Load a language model.`);
+  return status.model;
+}
+
+function arrive(state: State, reply: Reply, user: string): Partial<State> {
+  const { chat } = state;
+  const changes = {
+    turns: addReply(chat, reply, user),
+    withheld: chat.hold ? [...chat.withheld, reply.recording] : [],
+    draft: reply.parent === null && chat.draft === user ? "" : chat.draft,
+  };
+  // A control is written beside the change, which stays on show.
+  if (reply.kind === "control") return withChat(state, changes);
+  const shown = { shown: reply.recording, position: reply.position ?? 0 };
+  return { ...withChat(state, { ...changes, ...shown }), following: true, playing: false, sending: null };
+}
+
+/** The reply joins the chat with its first words, so one that the server refuses leaves no mark. */
+async function speak(
+  job: SpokenJob & { id: string },
+  label: string,
+  about: Omit<ChatReply, "recording">,
+  user = "",
+): Promise<Reply> {
+  const model = requireChatModel();
+  const lenses = shownLenses(getState(), getState().status?.lenses).map((lens) => lens.id);
+  const reply: Reply = { ...about, recording: job.id, model: model.id, text: "", ending: null, notice: null };
+  const seen: { heard?: Heard; ending?: Words["stop_reason"] } = {};
+  const listener = () => {
+    const take = collector();
+    return (words: Words) => {
+      if (!seen.heard) setState((state) => arrive(state, reply, user));
+      Object.assign(seen, { heard: take(words), ending: words.stop_reason });
+    };
+  };
+  await bringing(job.id, lenses, () =>
+    undertake(job, label, {
+      start(live, begin) {
+        const take = listener();
+        return live.listen({ ...job, lenses }, (words) => (begin(model), take(words)));
+      },
+      follow: (live) => live.listen({ type: "words", recording: job.id, lenses }, listener()),
+      cutAt: () =>
+        seen.ending === "cancelled" ? (seen.heard?.columns.filter(({ said }) => said !== null).length ?? null) : null,
+    }),
+  ).catch((error: unknown) => {
+    if (getState().chat.shown === job.id) setState({ following: false });
+    throw error;
+  });
+  return placesOf(getState().chat.turns).find((place) => place.reply.recording === job.id)?.reply ?? reply;
+}
+
+export const historyOf = (turns: Turn[]): ChatMessage[] =>
+  turns.flatMap((turn) => [
+    { role: "user", content: turn.user },
+    { role: "assistant", content: chosenOf(turn)?.text ?? "" },
+  ]);
+
+const caughtUp = (): Promise<void> => until((state) => !state.following);
+
+export async function send(text: string, sampling: Sampling): Promise<Reply> {
+  const model = requireChatModel();
+  requireIdle();
+  const { chat, following } = getState();
+  const last = chosenOf(chat.turns.at(-1));
+  if (last?.ending === null && following)
+    throw new Refusal("The last reply is still being written. Wait for it, or stop it with `cancel`.");
+  const messages = [...historyOf(chat.turns), { role: "user", content: text }];
+  const after = last?.model === model.id ? last.recording : null;
+  setState({ sending: text });
+  try {
+    const job = { type: "chat" as const, id: newId(), messages, after, ...sampling };
+    const reply = await speak(job, "Replying", { kind: "original", label: "", parent: null, position: null }, text);
+    await caughtUp();
+    return reply;
+  } finally {
+    if (getState().sending === text) setState({ sending: null });
+  }
+}
+
+export type Change = Pick<Rethink, "action" | "word" | "to" | "strength" | "position">;
+
+/** Branch the reply on show, then do so again in a random direction. A change that was stopped gets no control. */
+export async function rethink(change: Change, label: string): Promise<{ changed: Reply; control: Reply | null }> {
+  const model = requireChatModel();
+  const { turn, reply } = requireChat(getState());
+  if (reply.model !== model.id)
+    throw new Refusal(`That reply was made by ${reply.model}. First \`load ${reply.model}\`.`);
+  if (turn.replies.length + 2 > MOST_REPLIES)
+    throw new Refusal(
+      `This turn has ${turn.replies.length} replies, which is all it can hold. Ask again in a new chat.`,
+    );
+  const [lens] = shownLenses(getState());
+  const [original, { position }] = [reply.recording, change];
+  const changed = await speak(
+    { type: "rethink", id: newId(), recording: original, lens: lens?.id ?? "logit", ...change },
+    "Changing",
+    { kind: "changed", label: `${label} (${lens?.id} lens)`, parent: original, position },
+  );
+  const control =
+    changed.ending === "cancelled"
+      ? null
+      : await speak(
+          { type: "control", id: newId(), recording: changed.recording, original, seed: getState().chat.sampling.seed },
+          "Running the control",
+          { kind: "control", label: "a random direction, equal norm", parent: changed.recording, position },
+        );
+  await caughtUp();
+  return { changed, control };
+}
