@@ -1,4 +1,4 @@
-"""`python -m benchmarks [engine] [page]` prints a Markdown table, and fails if a target is missed."""
+"""`python -m benchmarks [SUITE…]` prints a Markdown table, and fails if a target is missed."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import sys
 import torch
 import transformers
 
-from benchmarks import engine, page
+from benchmarks import engine, lenses, page
 
-SUITES = {"engine": engine.figures, "page": page.figures}
+SUITES = {"engine": engine.figures, "lenses": lenses.figures, "page": page.figures}
 
 
 def main() -> int:

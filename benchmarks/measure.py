@@ -6,6 +6,11 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+"""Other people's data, beside the project and no part of it."""
+Work = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -27,19 +32,21 @@ class Figure:
         return f"| {self.name} | {self.value:.3g}{self.unit}{'' if self.met else ' MISSED'} | {target} | {self.note} |"
 
 
-def ratio(name: str, ours: Callable[[], object], plain: Callable[[], object], pairs: int, at_most: float) -> Figure:
-    """The median over pairs run back to back in alternating order, so that a machine's drift hits both alike."""
+def ratio(
+    name: str, over: Work, under: Work, pairs: int, at_most: float | None = None, at_least: float | None = None
+) -> Figure:
+    """One time over another: the median of pairs run back to back in alternating order, so that drift hits both."""
 
-    def seconds(work: Callable[[], object]) -> float:
+    def seconds(work: Work) -> float:
         start = time.perf_counter()
         kept = work()
         elapsed = time.perf_counter() - start
         del kept
         return elapsed
 
-    ours(), plain()
-    timings = [{work: seconds(work) for work in (ours, plain)[:: 1 if pair % 2 else -1]} for pair in range(pairs)]
-    low, median, high = statistics.quantiles((timing[ours] / timing[plain] for timing in timings), n=4)
-    baseline = statistics.median(timing[plain] for timing in timings)
-    note = f"quartiles {low:.2f} to {high:.2f} over {pairs} pairs; plain takes {baseline * 1000:.0f} ms"
-    return Figure(name, median, "×", at_most=at_most, note=note)
+    over(), under()
+    timings = [{work: seconds(work) for work in (over, under)[:: 1 if pair % 2 else -1]} for pair in range(pairs)]
+    low, median, high = statistics.quantiles((timing[over] / timing[under] for timing in timings), n=4)
+    times = " over ".join(f"{statistics.median(t[work] for t in timings) * 1000:.0f} ms" for work in (over, under))
+    note = f"quartiles {low:.2f} to {high:.2f} over {pairs} pairs; {times}"
+    return Figure(name, median, "×", at_most=at_most, at_least=at_least, note=note)

@@ -1,9 +1,11 @@
 import os
+import sys
 
 import pytest
 from support import tiny
 
 import rikugan as rk
+from rikugan.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +49,17 @@ def p(request):
 @pytest.fixture
 def llama():
     return rk.Prober(tiny.llama(), tiny.tokenizer())
+
+
+@pytest.fixture
+def rikugan(monkeypatch, capsys):
+    """The command line, in this process: (exit code, stdout, stderr)."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["rikugan", *map(str, arguments)])
+        with pytest.raises(SystemExit) as raised:
+            main()
+        return raised.value.code or 0, *capsys.readouterr()
+
+    return run

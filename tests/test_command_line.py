@@ -9,24 +9,11 @@ from support import tiny
 from support.serving import COMMAND, server_process
 
 import rikugan as rk
-from rikugan.cli import main
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def rikugan(monkeypatch, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["rikugan", *map(str, arguments)])
-        with pytest.raises(SystemExit) as raised:
-            main()
-        return raised.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_help_doesnt_import_torch():

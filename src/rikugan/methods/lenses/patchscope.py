@@ -1,6 +1,7 @@
 """Patchscope (Ghandeharioun et al., 2024): put the stream into a target prompt, and let the model say what it holds.
 
-Each layer and position costs one forward pass of the target. The default target asks for the token itself.
+Each layer and position costs one forward pass of the target. The default target is a few examples of repeating
+a token, which draw out the next token that the stream stands for.
 """
 
 from __future__ import annotations
