@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rikugan.core.errors import (
+    AlignmentError,
     ArgumentError,
     CancelledError,
     DetachedError,
@@ -29,9 +30,10 @@ from rikugan.core.version import __version__
 if TYPE_CHECKING:
     from rikugan.check import CheckReport
     from rikugan.core.edit import Edit, register_operation
-    from rikugan.core.metrics import LogitDiff, LogProb
+    from rikugan.core.metrics import KL, ClassScore, Logit, LogitDiff, LogProb
     from rikugan.core.result import ProbeResult
     from rikugan.jobs.corpus import Corpus
+    from rikugan.methods.causal.pairs import Pair, read_pairs
     from rikugan.model.families import register_spec
     from rikugan.model.prompts import Prompt
     from rikugan.model.spec import ModelSpec
@@ -42,6 +44,11 @@ _HOMES = {
     "CheckReport": "check",
     "Corpus": "jobs.corpus",
     "Edit": "core.edit",
+    "ClassScore": "core.metrics",
+    "KL": "core.metrics",
+    "Logit": "core.metrics",
+    "Pair": "methods.causal.pairs",
+    "read_pairs": "methods.causal.pairs",
     "LogProb": "core.metrics",
     "LogitDiff": "core.metrics",
     "ModelSpec": "model.spec",
@@ -56,20 +63,25 @@ _HOMES = {
 }
 
 __all__ = [
+    "KL",
+    "AlignmentError",
     "ArgumentError",
     "CancelledError",
     "CheckReport",
+    "ClassScore",
     "Corpus",
     "DetachedError",
     "Edit",
     "EditError",
     "FileError",
     "LogProb",
+    "Logit",
     "LogitDiff",
     "MemoryBudgetError",
     "ModelLoadError",
     "ModelSpec",
     "NumericalError",
+    "Pair",
     "ProbeResult",
     "Prober",
     "Prompt",
@@ -83,6 +95,7 @@ __all__ = [
     "__version__",
     "estimate",
     "load",
+    "read_pairs",
     "register_operation",
     "register_spec",
 ]

@@ -34,6 +34,10 @@ class ArgumentError(RikuganError, ValueError):
     """An index or a setting is out of range, or of the wrong kind."""
 
 
+class AlignmentError(ArgumentError):
+    """Two prompts' positions can't be matched."""
+
+
 class SiteError(RikuganError, LookupError):
     """The model has no such site, or the recording doesn't hold it."""
 

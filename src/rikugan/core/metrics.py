@@ -1,45 +1,156 @@
-"""Metrics turn logits [pos, vocab] into one number. Any callable of that shape is a metric too."""
+"""Metrics turn a run into one number. Any function from logits [pos, vocab] to a number is a metric too.
+
+An answer of several tokens is scored whole, by feeding it after the prompt. So a metric is a sum of terms, each with
+the tokens that it needs fed.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-Answer = str | int
-"""A token, by its text (mind the leading space) or its id."""
+from rikugan.core.errors import ArgumentError
 
+Answer = str | int
+"""Text (mind the leading space), or one token's id. For a classifier, a class's name or number."""
 Score = Callable[[Tensor], Tensor]
+Spell = Callable[[Answer], tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    score: Callable[[Tensor, Tensor | None], Tensor]
+    """(logits [run, row, vocab], the reference run's [row, vocab]) -> [run]. Rows start at the prompt's last token."""
+    suffix: tuple[int, ...] = ()
+    weights: Mapping[int, float] | None = None
+    """Given if the score is just this sum of the last logits, so that no others need be computed."""
+    every_row: bool = False
+    """Whether the rows start at position 0 instead."""
+    needs_reference: bool = False
 
 
 class Metric(ABC):
-    """A metric that names tokens, and so needs a vocabulary before it can score."""
-
     @abstractmethod
-    def bind(self, token_id: Callable[[Answer], int]) -> Score:
-        """The scoring function for the vocabulary behind `token_id`."""
+    def terms(self, spell: Spell) -> list[Term]:
+        """No two have the same suffix."""
+
+
+def _linear(weights: Mapping[int, float]) -> Term:
+    return Term(lambda logits, _: logits[:, -1, list(weights)] @ logits.new_tensor([*weights.values()]), (), weights)
+
+
+def _log_probability(logits: Tensor, ids: tuple[int, ...]) -> Tensor:
+    return logits.log_softmax(-1)[:, range(len(ids)), ids].sum(-1)
+
+
+def _one_token(spell: Spell, answer: Answer, what: str) -> int:
+    if len(ids := spell(answer)) != 1:
+        raise ArgumentError(f"{what} reads one token, and {answer!r} is {len(ids)}. Use rk.LogProb or rk.LogitDiff.")
+    return ids[0]
 
 
 @dataclass(frozen=True)
 class LogitDiff(Metric):
-    """logit(correct) − logit(incorrect) at the last position. Each answer must be one token."""
+    """log p(correct) − log p(incorrect) over whole answers. For one token each, that is the difference of logits."""
 
     correct: Answer
     incorrect: Answer
 
-    def bind(self, token_id: Callable[[Answer], int]) -> Score:
-        correct, incorrect = token_id(self.correct), token_id(self.incorrect)
-        return lambda logits: logits[-1, correct] - logits[-1, incorrect]
+    def terms(self, spell: Spell) -> list[Term]:
+        right, wrong = spell(self.correct), spell(self.incorrect)
+        if right == wrong:
+            raise ArgumentError(f"Both answers are {self.correct!r}, so their difference is always 0. Change one.")
+        if len(right) == len(wrong) == 1:
+            return [_linear({right[0]: 1.0, wrong[0]: -1.0})]
+        if right[:-1] == wrong[:-1]:
+            return [Term(lambda logits, _: logits[:, -1, right[-1]] - logits[:, -1, wrong[-1]], right[:-1])]
+        return [
+            Term(lambda logits, _: _log_probability(logits, right), right[:-1]),
+            Term(lambda logits, _: -_log_probability(logits, wrong), wrong[:-1]),
+        ]
 
 
 @dataclass(frozen=True)
 class LogProb(Metric):
-    """The log-probability of a one-token answer at the last position."""
+    """The log-probability of the whole answer."""
 
-    answer: Answer
+    answer: Answer | tuple[int, ...]
 
-    def bind(self, token_id: Callable[[Answer], int]) -> Score:
-        answer = token_id(self.answer)
-        return lambda logits: logits[-1].log_softmax(-1)[answer]
+    def terms(self, spell: Spell) -> list[Term]:
+        listed = self.answer if isinstance(self.answer, tuple | list) else [self.answer]
+        ids = tuple(token for piece in listed for token in spell(piece))
+        if not ids:
+            raise ArgumentError("The answer is empty. Give at least one token.")
+        return [Term(lambda logits, _: _log_probability(logits, ids), ids[:-1])]
+
+
+@dataclass(frozen=True)
+class Logit(Metric):
+    """One token's logit."""
+
+    token: Answer
+
+    def terms(self, spell: Spell) -> list[Term]:
+        return [_linear({_one_token(spell, self.token, "rk.Logit"): 1.0})]
+
+
+@dataclass(frozen=True)
+class ClassScore(Metric):
+    """A class's logit, or with `probability` its softmax probability."""
+
+    label: Answer
+    probability: bool = False
+
+    def terms(self, spell: Spell) -> list[Term]:
+        index = _one_token(spell, self.label, "rk.ClassScore")
+        return [Term(lambda x, _: x[:, -1].softmax(-1)[:, index]) if self.probability else _linear({index: 1.0})]
+
+
+@dataclass(frozen=True)
+class KL(Metric):
+    """KL(clean ‖ run) in nats, at the next token or summed along an answer. With no pair, clean is the unedited run."""
+
+    along: Answer | None = None
+
+    def terms(self, spell: Spell) -> list[Term]:
+        def score(logits: Tensor, reference: Tensor | None) -> Tensor:
+            assert reference is not None
+            expected = reference.to(logits).log_softmax(-1)
+            return (expected.softmax(-1) * (expected - logits.log_softmax(-1))).sum((-2, -1))
+
+        return [Term(score, () if self.along is None else spell(self.along)[:-1], needs_reference=True)]
+
+
+@dataclass(frozen=True)
+class Function(Metric):
+    """A function of the user's, which gets the logits of every position."""
+
+    function: Score
+
+    def terms(self, spell: Spell) -> list[Term]:
+        def one(logits: Tensor) -> Tensor:
+            found = self.function(logits)
+            found = logits.new_tensor(found) if isinstance(found, int | float) else found
+            if not isinstance(found, Tensor) or found.numel() != 1:
+                raise ArgumentError(f"The metric must return one number, but it gave {found!r:.80}.")
+            return found.reshape(())
+
+        return [Term(lambda logits, _: torch.stack([one(run) for run in logits]), every_row=True)]
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
+def as_metric(metric: Metric | Score) -> Metric:
+    if isinstance(metric, Metric):
+        return metric
+    if not callable(metric) or isinstance(metric, type):
+        raise ArgumentError(
+            "A metric is rk.LogitDiff(…), rk.LogProb(…), rk.KL(), rk.Logit(…), rk.ClassScore(…) or a function of "
+            f"logits [pos, vocab], not {metric!r:.80}."
+        )
+    return Function(metric)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from rikugan.core.errors import ArgumentError
+from rikugan.core.result import ProbeResult
 
 
 class Progress(NamedTuple):
@@ -16,6 +17,8 @@ class Progress(NamedTuple):
     total: int | None
     """None for a stream of unknown length."""
     detail: str = ""
+    partial: Callable[[], ProbeResult] | None = None
+    """For a sweep: gives the result so far, with NaN in the cells still to come."""
 
 
 Report = Callable[[Progress], None]

@@ -1,22 +1,24 @@
-"""The gradient of a metric at any sites. One forward and one backward pass; no weight's `.grad` is touched."""
+"""The gradient of a metric at any sites. One forward and one backward pass a term; no weight's `.grad` is touched."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.core.memory import require_memory
-from rikugan.core.metrics import Metric, Score
+from rikugan.core.metrics import Metric, Score, Term, as_metric
 from rikugan.core.result import ProbeResult
-from rikugan.engine import storage
+from rikugan.engine import scoring, storage
 from rikugan.engine.applying import appliers, require_fired
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.placing import place_all
 from rikugan.engine.provenance import provenance
-from rikugan.engine.runs import Edits
+from rikugan.engine.runs import Cancel, Edits
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded
@@ -24,14 +26,12 @@ from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
 
-def scorer(binding: Binding, metric: Metric | Score) -> Score:
-    if isinstance(metric, Metric):
-        return metric.bind(lambda answer: binding.vocabulary.token_id(answer, binding.shape.vocab_size))
-    if not callable(metric):
-        raise ArgumentError(
-            f"A metric is rk.LogitDiff, rk.LogProb or a function of logits [pos, vocab], not {metric!r}."
-        )
-    return metric
+class Slopes(NamedTuple):
+    """In float32 on the CPU, over every position fed."""
+
+    score: Tensor
+    gradients: dict[Site, Tensor]
+    values: dict[Site, Tensor]
 
 
 def graph_bytes(shape: ModelShape, n_tokens: int) -> int:
@@ -39,33 +39,62 @@ def graph_bytes(shape: ModelShape, n_tokens: int) -> int:
     return 3 * n_tokens * storage.bytes_per_position(shape, storage.stored_sites(shape, None))
 
 
-def gradients(
-    binding: Binding, prompt: Encoded, metric: Metric | Score, wanted: Sequence[Site], edits: Edits
-) -> ProbeResult:
-    shape, length, score_of = binding.shape, len(prompt.ids), scorer(binding, metric)
-    placed = place_all(edits, shape, prompt, length)
-    graph = graph_bytes(shape, length) + 8 * length * shape.vocab_size
+def slopes(
+    binding: Binding,
+    fed: Encoded,
+    term: Term,
+    wanted: Sequence[Site],
+    placed: Sequence[Edit] = (),
+    *,
+    reference: Tensor | None = None,
+    cancel: Cancel = None,
+) -> Slopes:
+    """`fed` is the prompt with the term's suffix."""
+    shape, length, rows = binding.shape, len(fed.ids), scoring.rows_of(binding, fed, term)
+    if term.needs_reference and reference is None:
+        raise ArgumentError("A run's KL from itself is at its minimum, so its gradient is zero. Use another metric.")
+    graph = graph_bytes(shape, length) + 8 * length * shape.vocab_size * (len(rows) > 1)
     require_memory(
         graph + 3 * storage.edited_pattern_bytes(shape, wanted, length), "This gradient", "Use fewer tokens."
     )
 
-    row = Row(prompt.ids, appliers(placed, shape), prompt.media)
-    forward = Pass(binding, [row], (), differentiate=set(wanted))
+    row = Row(fed.ids, appliers(placed, shape), fed.media)
+    forward = Pass(binding, [row], (), differentiate=set(wanted), cancel=cancel)
     with binding.using(grad=True):
-        score = score_of(widened(forward.run(last_only=False)[0]))
-        if not isinstance(score, Tensor) or score.numel() != 1 or not score.requires_grad:
+        score = term.score(widened(forward.run(last_only=len(rows) == 1)[:, -len(rows) :]), reference)[0]
+        if not score.requires_grad:
             raise ArgumentError(
-                f"The metric must return one number as a tensor computed from the logits, but it gave {score!r:.80}. "
-                "Leave out .item() and .detach()."
+                "The metric's number must be computed from the logits. Leave out .item() and .detach()."
             )
-        found = torch.autograd.grad(score.sum(), [forward.probes[site] for site in wanted], materialize_grads=True)
+        found = torch.autograd.grad(score, [forward.probes[site] for site in wanted], materialize_grads=True)
     require_fired(row.appliers, length)
+    return Slopes(
+        score.detach().cpu(),
+        {site: widened(gradient[0]).cpu() for site, gradient in zip(wanted, found, strict=True)},
+        {site: widened(forward.live[site][0].detach()).cpu() for site in wanted},
+    )
 
+
+def within_prompt(site: Site, value: Tensor, length: int) -> Tensor:
+    """Without the positions of an answer."""
+    return value[tuple(slice(length if axis in ("pos", "query", "key") else None) for axis in site.axes)]
+
+
+def gradients(
+    binding: Binding, prompt: Encoded, metric: Metric | Score, wanted: Sequence[Site], edits: Edits
+) -> ProbeResult:
+    length = len(prompt.ids)
+    placed = place_all(edits, binding.shape, prompt, length)
+    terms = scoring.terms_of(binding, metric, prompt)
+    found = [slopes(binding, scoring.extended(binding, prompt, term), term, wanted, placed) for term in terms]
     labels = binding.labels(prompt.ids, prompt.media)
-    tensors = {site.name: widened(gradient[0]).cpu() for site, gradient in zip(wanted, found, strict=True)}
+    tensors = {
+        site.name: torch.stack([within_prompt(site, each.gradients[site], length) for each in found]).sum(0)
+        for site in wanted
+    }
     return ProbeResult(
-        tensors | {"score": score.detach().reshape(()).cpu()},
+        tensors | {"score": torch.stack([each.score for each in found]).sum()},
         {site.name: site.axes for site in wanted} | {"score": ()},
         {axis: labels for axis in ("pos", "query", "key") if any(axis in site.axes for site in wanted)},
-        provenance(binding, "grad", [prompt], placed) | {"metric": getattr(metric, "__name__", repr(metric))},
+        provenance(binding, "grad", [prompt], placed) | {"metric": repr(as_metric(metric))},
     )

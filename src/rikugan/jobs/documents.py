@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -16,7 +15,6 @@ from rikugan.model.chat import is_chat
 DATASET_PREFIX = "hf:"
 SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _COLUMNS = ("text", "messages", "content", "prompt")
-_NOT_TEXT = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".pdf", ".zip", ".arrow")
 _NAME_THE_COLUMN = "Name the one that holds the text with column= or --column."
 
 
@@ -101,8 +99,7 @@ def files_in(path: Path) -> list[Path]:
         return found
     if not path.is_file():
         raise FileError(f"There is no file or folder {path}. To use this as text, put it in a list.")
-    if records.suffix_of(path) in _NOT_TEXT:
-        raise FileError(f"{path} is not a text file. Save it as one of {', '.join(SUFFIXES)}.")
+    records.require_text_file(path)
     return [path]
 
 
@@ -118,14 +115,7 @@ def _json_list(path: Path, encoding: str | None) -> list[Any] | None:
     """None if the file is JSON Lines under another name."""
     with records.opened(path, encoding) as file:
         text = file.read(records.MOST_LINE_CHARACTERS + 1)
-    if not text.lstrip().startswith("["):
-        return None
-    if len(text) > records.MOST_LINE_CHARACTERS:
-        raise FileError(f"{path} is one JSON list, too long to read at once. Save it as JSON Lines.")
-    try:
-        return list(json.loads(text))
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is not valid JSON: {error}.") from error
+    return records.json_list(text, str(path)) if text.lstrip().startswith("[") else None
 
 
 def _parquet_rows(path: Path, columns: tuple[str, ...]) -> Iterator[dict[str, Any]]:

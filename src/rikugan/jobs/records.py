@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from rikugan.core.errors import FileError
 
 _MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".pdf", ".zip", ".arrow")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
@@ -32,6 +33,11 @@ class Record(NamedTuple):
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def require_text_file(path: Path) -> None:
+    if suffix_of(path) in _NOT_TEXT:
+        raise FileError(f"{path} is not a text file. Save it as CSV, JSON Lines or plain text.")
 
 
 def normal_name(name: Any) -> str:
@@ -89,6 +95,15 @@ def json_rows(source: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
                 raise FileError(
                     f"{name}, line {number} is not JSON ({cause}). JSON Lines has one whole value on each line."
                 ) from error
+
+
+def json_list(text: str, name: str) -> list[Any]:
+    if len(text) > MOST_LINE_CHARACTERS:
+        raise FileError(f"{name} is one JSON list, too long to read at once. Save it as JSON Lines.")
+    try:
+        return list(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{name} is not valid JSON: {error}.") from error
 
 
 def table_rows(source: Iterable[str], name: str, wanted: Sequence[str], advice: str) -> Iterator[Record]:

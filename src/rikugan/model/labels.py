@@ -83,6 +83,17 @@ class Vocabulary:
             raise ArgumentError(f"{token!r} must be one token here, but it is {len(ids)}: {self.labels(ids)}.")
         return ids[0]
 
+    def answer_ids(self, answer: str | int, vocab_size: int) -> tuple[int, ...]:
+        """The tokens of text that continues other text, so with no space or BOS of the tokenizer's own in front."""
+        if not isinstance(answer, str) or self.tokenizer is None:
+            return (self.token_id(answer, vocab_size),)
+        anchor, joined = (self.tokenizer.encode(text, add_special_tokens=False) for text in ("\n", f"\n{answer}"))
+        apart = joined[: len(anchor)] == anchor
+        ids = joined[len(anchor) :] if apart else self.tokenizer.encode(answer, add_special_tokens=False)
+        if not ids:
+            raise ArgumentError(f"The answer {answer!r} has no tokens. Give the text that should follow the prompt.")
+        return tuple(self.token_id(token, vocab_size) for token in ids)
+
     def word_id(self, word: str | int, vocab_size: int) -> int:
         """As `token_id`, but a bare word means the token that starts it in running text: "Paris" is " Paris"."""
         if isinstance(word, str) and self.tokenizer is not None and word[:1].isalpha():

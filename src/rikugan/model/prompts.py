@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from rikugan.model.binding import Binding
 
 _MOST_CHARACTERS_PER_TOKEN = 256
+_MARK = re.compile(r"\[\[(\w{1,40}):(.{1,2000}?)\]\]", re.DOTALL)
 MESSAGE, TURN = "last_message", "last_turn"
 """Spans that every chat has: its last message, and that with the rest of the prompt."""
 
@@ -37,6 +39,18 @@ class Prompt:
     image: Any = None
     spans: Mapping[str, str | tuple[int, int]] | None = None
     tiles: bool | None = None
+
+    @classmethod
+    def marked(cls, text: str, **options: Any) -> Prompt:
+        """From text whose spans are written in place, as in "When [[subject:Tom]] came home"."""
+        plain, spans = "", {}
+        for index, piece in enumerate(pieces := _MARK.split(text)):
+            if index % 3 == 2:
+                if pieces[index - 1] in spans:
+                    raise PromptError(f"The span {pieces[index - 1]!r} is marked twice. Give each its own name.")
+                spans[pieces[index - 1]] = (len(plain), len(plain) + len(piece))
+            plain += piece if index % 3 != 1 else ""
+        return cls(plain, spans=spans or None, **options)
 
 
 Input = str | Sequence[int] | Messages | Prompt | Mapping[str, Any] | Image | PathLike

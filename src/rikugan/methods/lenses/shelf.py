@@ -39,7 +39,7 @@ def best(kind: str, shape: ModelShape) -> LensData | None:
 def _on_this_machine(kind: str, shape: ModelShape) -> Iterator[LensData]:
     for file in sorted(SHIPPED.glob(f"*-{kind}.lens")):
         if (data := LensData.read(file)).model.matches(shape):
-            yield replace(data, origin=f"Shipped with Rikugan. {data.origin}")
+            yield replace(data, origin="Shipped with Rikugan, and fitted on model-written passages and chats.")
     if kind == "jacobian" and (cached := _cached(shape)) is not None:
         yield _as_published(cached, shape.name, shape)
     if (own := own_file(kind, shape)).exists():

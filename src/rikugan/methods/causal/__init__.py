@@ -1,0 +1,1 @@
+"""Causal methods change one thing at a time and measure what follows. `p.causal` makes them."""

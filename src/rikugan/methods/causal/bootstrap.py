@@ -1,0 +1,41 @@
+"""Means and ratios of means over examples, with 95% percentile intervals from resampling the examples."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+RESAMPLES = 1000
+LEVEL = 0.95
+_CELLS_AT_ONCE = 4096
+
+
+class Estimate(NamedTuple):
+    value: Tensor
+    low: Tensor
+    """NaN where fewer than two examples have the cell, since one says nothing of the spread."""
+    high: Tensor
+
+
+def ratio_of_means(values: Tensor, over: Tensor | None = None, seed: int = 0) -> Estimate:
+    """mean(values) / mean(over), for values [example, ...] and `over` [example], by default ones.
+
+    A cell that an example lacks (NaN) is averaged over the others, above and below the line.
+    """
+    n, flat = len(values), values.reshape(len(values), -1).double()
+    below = (torch.ones(n) if over is None else over).double()[:, None]
+    counts = torch.from_numpy(np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), RESAMPLES)).double()
+    tails = torch.tensor([(1 - LEVEL) / 2, (1 + LEVEL) / 2], dtype=torch.float64)
+    found = []
+    for cells in flat.split(_CELLS_AT_ONCE, 1):
+        present = ~cells.isnan()
+        top, bottom = cells.where(present, 0), below.where(present, 0)
+        bounds = torch.full((2, cells.shape[1]), torch.nan, dtype=torch.float64)
+        if n > 1:
+            bounds = ((counts @ top) / (counts @ bottom)).nanquantile(tails, 0).where(present.sum(0) > 1, torch.nan)
+        found.append(torch.cat([(top.sum(0) / bottom.sum(0))[None], bounds]))
+    whole = torch.cat(found, 1).float()
+    return Estimate(*whole.where(whole.isfinite(), torch.nan).reshape(3, *values.shape[1:]))
