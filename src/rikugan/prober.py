@@ -22,6 +22,8 @@ from rikugan.core.positions import PositionsLike, indices
 from rikugan.core.result import ProbeResult
 from rikugan.engine import collecting, gradients, runs, storage
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.methods.attention.readings import AttentionReadings
+from rikugan.methods.circuits.facade import CircuitMethods
 from rikugan.methods.lenses.facade import Lenses
 from rikugan.methods.steering import SteeringVector, stream_control
 from rikugan.model import loading
@@ -112,6 +114,16 @@ class Prober:
     def lens(self) -> Lenses:
         """`p.lens.logit()`, `.tuned()`, `.jacobian()`, `.embed()` and `.patchscope()`."""
         return Lenses(self)
+
+    @property
+    def attention(self) -> AttentionReadings:
+        """Profiles, head scores, direct logit attribution, relevance maps, and edits of attention."""
+        return AttentionReadings(self)
+
+    @property
+    def causal(self) -> CircuitMethods:
+        """Patching, ablation, steering, knockout and circuits."""
+        return CircuitMethods(self)
 
     def steering_vector(self, positive: Any, negative: Any, layers: Layers = None, **options: Any) -> SteeringVector:
         """The mean stream of some prompts minus that of others. `options` are `positions` and `bos`."""

@@ -10,12 +10,14 @@ from matplotlib.figure import Figure
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.result import ProbeResult
-from rikugan.plots import lens
+from rikugan.plots import attention, circuits, lens
 from rikugan.plots.heatmap import plot_result
 
 FIGURES: dict[str, dict[str, Callable[..., Figure]]] = {
     "lens": {"grid": lens.plot_grid, "rank": lens.plot_rank},
     "lens_kl": {"curve": lens.plot_divergence},
+    **attention.FIGURES,
+    **circuits.FIGURES,
 }
 """By a result's method, or by the part of it before the dot."""
 

@@ -82,7 +82,7 @@ def _rows(lines: Iterator[str], name: str) -> Iterable[tuple[str, Any]]:
 def _pair(place: str, row: Any) -> Pair:
     if not isinstance(row, Mapping):
         raise FileError(f"{place} is {row!r:.80}, but it must be an object. {_ADVICE}")
-    fields, found = {records.normal_name(name): value for name, value in row.items()}, {}
+    fields, found = {records.normal_name(name): value for name, value in row.items()}, dict[str, Any]()
     for role, names in _COLUMNS.items():
         given = [fields[name] for name in names if fields.get(name) not in (None, "")]
         if len(given) > 1:
@@ -91,7 +91,7 @@ def _pair(place: str, row: Any) -> Pair:
             raise FileError(f"{place} has no {role} prompt. {_ADVICE}")
         if given and not isinstance(given[0], str | list if role in ("clean", "corrupt") else str):
             raise FileError(f"{place}: its {role} is {given[0]!r:.80}, but it must be text. Put it in quotes.")
-        found[role] = given[0] if given else None
+        found[role] = next(iter(given), None)
     if found["answer"] is None and found["wrong"] is not None:
         raise FileError(f"{place} has a wrong answer, but no right one. {_ADVICE}")
     try:

@@ -1,0 +1,1 @@
+"""Methods that read attention. `p.attention` makes them."""

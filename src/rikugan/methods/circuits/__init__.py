@@ -1,0 +1,1 @@
+"""Circuits: the edges between heads and MLPs, scored by attribution and tested by running them alone."""
