@@ -2,7 +2,7 @@
 
 import type { ReactNode } from "react";
 
-import { columnAt, columnsOf, playheadOf, shownLenses, shownPlace } from "../state/chat/select";
+import { columnAt, columnsOf, playheadOf, shownIsWithheld, shownLenses, shownPlace } from "../state/chat/select";
 import { Placeholder } from "../ui/Placeholder";
 import { Timeline } from "../ui/Timeline";
 import { useFields } from "../ui/useFields";
@@ -23,7 +23,7 @@ function ChatTimeline(): ReactNode {
   // While the playhead follows the words, the strip doesn't run ahead of it.
   const last = state.following ? playhead : columns.at(-1)?.position;
   if (last === undefined || !columns.length) return <div className="timeline waiting" />;
-  return <Timeline stop={last + 1} marksAt={marksAt} />;
+  return <Timeline subject={`${state.chat.shown} ${shownIsWithheld(state)}`} stop={last + 1} marksAt={marksAt} />;
 }
 
 function Lenses(): ReactNode {

@@ -3,7 +3,7 @@
 import type { ReactNode } from "react";
 
 import { wordArgument } from "../commands/thoughts";
-import { litWords, type Placed, placeWords } from "../picture/cloud";
+import { FAINTEST, litWords, type Placed, placeWords } from "../picture/cloud";
 import { plural, printable } from "../picture/text";
 import { chance, depthOf } from "../picture/words";
 import { playheadOf } from "../state/chat/select";
@@ -15,7 +15,7 @@ import { useSize } from "../ui/useSize";
 import { widthOf } from "./lettering";
 
 /** The room for a rail's label, at a page zoom of 1. */
-const LABEL = 74;
+const LABEL = 62;
 
 function describe({ word, age }: Placed, layer: number): string {
   return [
@@ -55,24 +55,34 @@ export function Cloud({ heard: { lens, columns } }: { heard: Heard }): ReactNode
   const label = Math.round(LABEL * zoom);
   const measure = (text: string) => widthOf(printable(text));
   const rail = { width: width - label, smallest: Math.min(11.5 * zoom, largest), largest, measure };
+  const wordsOn = (layer: number, number: number) => {
+    const lit = litWords(columns, index, number, damping);
+    const habitual = litWords(columns, index, number, false).length > 0;
+    if (!lit.length)
+      return (
+        <span className="rail-empty">
+          {habitual ? "only habitual words; Raw shows them" : `no word reaches ${FAINTEST * 100}%`}
+        </span>
+      );
+    // In a fixed order, so that no word's element is moved, which would restart its fade.
+    return placeWords(lit, rail)
+      .sort((a, b) => a.word.id - b.word.id)
+      .map((placed) => (
+        <SilentWord key={placed.word.id} placed={placed} layer={layer} picked={placed.word.id === word?.id} />
+      ));
+  };
   const rails = lens.layers.map((layer, number) => (
     <div className="rail" key={layer} role="group" aria-label={`Layer ${layer}`} style={{ height: pitch }}>
       <span className="rail-label mono" style={{ width: label }}>
         L{layer} <span className="faint">{depthOf(lens, number)}</span>
       </span>
-      <div className="rail-words">
-        {width > label &&
-          placeWords(litWords(columns, index, number, damping), rail)
-            .sort((a, b) => a.word.id - b.word.id)
-            .map((placed) => (
-              <SilentWord key={placed.word.id} placed={placed} layer={layer} picked={placed.word.id === word?.id} />
-            ))}
-      </div>
+      <div className="rail-words">{width > label && wordsOn(layer, number)}</div>
     </div>
   ));
   // Words ease from token to token only while it plays. A scrub draws its picture at once.
   return (
     <div className={`cloud${state.playing || state.following ? " moving" : ""}`} ref={ref}>
+      <span className="rail-heading faint">layer, depth</span>
       {rails.reverse()}
     </div>
   );

@@ -1,12 +1,12 @@
 /** The message box. Its text stays until the server has taken it, so a refusal loses nothing. */
 
-import type { ReactNode, SyntheticEvent } from "react";
+import type { ReactNode } from "react";
 
 import { quote } from "../picture/text";
 import { withChat } from "../state/chat/reducers";
 import { unfinishedReply } from "../state/chat/select";
 import { setState } from "../state/store";
-import { Action, click, NumberField } from "../ui/controls";
+import { Action, NumberField, submitting } from "../ui/controls";
 import { useFields } from "../ui/useFields";
 
 const SETTINGS = [
@@ -16,14 +16,11 @@ const SETTINGS = [
 ] as const;
 
 export function Composer(): ReactNode {
-  const state = useFields("chat", "heard", "status", "busy", "connection", "following");
+  const state = useFields("chat", "heardProblems", "status", "busy", "connection");
   const { chat, status, busy, connection } = state;
-  const working = busy?.label ?? (state.following && unfinishedReply(state) ? "Replying" : null);
+  const working = busy?.label ?? (unfinishedReply(state) ? "Replying" : null);
   const able = connection === "open" && Boolean(status?.lenses.length) && !working && chat.draft.trim() !== "";
-  const submit = (event: SyntheticEvent) => {
-    event.preventDefault();
-    if (able) click(`chat ${quote(chat.draft)}`);
-  };
+  const submit = submitting(able && `chat ${quote(chat.draft)}`);
   const plain = status?.model && status.lenses.length > 0 && !status.chat;
   return (
     <div className="composer row">

@@ -43,6 +43,12 @@ function Spoken({ pieces }: { pieces: Piece[] }): ReactNode {
   });
 }
 
+function captionOf({ turn, reply, address }: select.Place): string {
+  if (reply.kind !== "changed") return reply.label;
+  const parent = turn.replies.findIndex((other) => other.recording === reply.parent);
+  return `${reply.label}, from token ${reply.position}${parent > 0 ? ` of ${parseInt(address)}.${parent + 1}` : ""}`;
+}
+
 const usePieces = (text: string, against: string | undefined): Piece[] =>
   useMemo(() => (against === undefined ? [{ text, differs: false }] : differences(text, against)), [text, against]);
 
@@ -86,16 +92,6 @@ function ReplyCard({ turn, reply, address }: select.Place): ReactNode {
           </Action>
         )}
       </header>
-      {reply.label && (
-        <p className="reply-label">
-          {printable(reply.label)}
-          {reply.kind === "changed" && `, from token ${reply.position}`}
-          {reply.kind === "changed" &&
-            original &&
-            original !== turn.replies[0] &&
-            `, on top of ${address.split(".")[0]}.${turn.replies.indexOf(original) + 1}`}
-        </p>
-      )}
       <p
         className="reply-text"
         dir="auto"
@@ -109,6 +105,7 @@ function ReplyCard({ turn, reply, address }: select.Place): ReactNode {
           <Marked pieces={pieces} />
         )}
       </p>
+      {reply.label && <p className="reply-label">{printable(captionOf({ turn, reply, address }))}</p>}
       {ended && notes.some(Boolean) && (
         <p className={reply.notice ? "reply-note problem" : "reply-note faint"}>{notes.filter(Boolean).join(" ")}</p>
       )}

@@ -26,6 +26,7 @@ function Caption({ lens, lenses }: PaneProps): ReactNode {
     const ids = lenses.map((each) => (each.id === lens.id ? id : each.id === id ? lens.id : each.id));
     click(`lens ${ids.join(" ")}`);
   };
+  const fit = state.status?.fit;
   const other = offered.find(({ id }) => id !== lens.id);
   return (
     <header className="row">
@@ -39,6 +40,7 @@ function Caption({ lens, lenses }: PaneProps): ReactNode {
       <span className="faint clip" title={read.origin}>
         {fittedOn(read)}
         {!other && lens.id === "logit" && state.status ? "; this model has no other lens yet" : ""}
+        {fit?.state === "running" && `; fitting, ${Math.floor(fit.done)} of ${fit.total}`}
       </span>
       {beside ? (
         <Action line={`lens ${beside.id}`} className="small" label={`Close the ${lens.title}`}>

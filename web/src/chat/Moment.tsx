@@ -27,8 +27,10 @@ function Calligram({ word, phase, from, to, age }: Dominant): ReactNode {
       <figcaption className="faint">
         <button type="button" className={`word ${phase}`} onClick={() => click(`word ${wordArgument(word)}`)}>
           {text}
-        </button>{" "}
-        led at tokens {from}–{to}
+        </button>
+        <div>
+          led at tokens {from}–{to}
+        </div>
       </figcaption>
     </figure>
   );

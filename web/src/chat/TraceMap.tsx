@@ -35,7 +35,10 @@ function Cells({ heard: { lens, columns }, id, trace, start, stop }: CellsProps)
   const canvas = useRef<HTMLCanvasElement>(null);
   const [width, height] = [stop - start, lens.layers.length];
   useEffect(() => {
-    const value = (x: number, y: number) => cellOf(columns, id, trace, height - 1 - y, start + x)?.prob;
+    const value = (x: number, y: number) => {
+      const cell = cellOf(columns, id, trace, height - 1 - y, start + x);
+      return cell ? 100 * cell.prob : undefined;
+    };
     const { rgba } = paint(width, height, traceScale(display), value);
     for (let at = 3; at < rgba.length; at += 4) {
       if (rgba[at] === Mark.nan) rgba.set(NAN_COLOUR, at - 3);

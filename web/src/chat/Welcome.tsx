@@ -4,7 +4,7 @@ import type { ReactNode } from "react";
 
 import { dispatch } from "../commands";
 import { bytes, quote } from "../picture/text";
-import { fittedOn } from "../picture/words";
+
 import type { Status } from "../source/messages.generated";
 import { shownLenses } from "../state/chat/select";
 import { getState } from "../state/store";
@@ -67,7 +67,7 @@ function Invitation({ status }: { status: Status }): ReactNode {
       </h2>
       <p>
         As it reads and replies, a lens turns {lens.layers.length} of its layers into words. Rewind to any token, change
-        one of them, and see what it says instead. {lens.title}, {fittedOn(lens)}.
+        one of them, and see what it says instead.
       </p>
       {!status.chat && <p>This model has no chat template, so this is plain continuation: it carries on your text.</p>}
       <div className="examples" role="group" aria-label="Examples">

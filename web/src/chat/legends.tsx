@@ -8,12 +8,12 @@ import type { Display } from "../state/store";
 import { ColourBar } from "../ui/ColourBar";
 import { useFields } from "../ui/useFields";
 
-/** The same for every word and lens, so that traces can be compared. */
+/** In per cent, and the same for every word and lens, so that traces can be compared. */
 export const traceScale = ({ palette }: Display): Scale => ({
   quantity: "Raw probability",
-  units: "log scale",
-  low: 1e-4,
-  high: 1,
+  units: "%, log scale",
+  low: 0.01,
+  high: 100,
   mapping: "log",
   palette,
   contrast: 1,
@@ -46,7 +46,7 @@ export function TraceLegend(): ReactNode {
         <div>
           <i className="mark masked" /> not among the listed words
         </div>
-        <div>▾ said here; below 1e-4 is darkest</div>
+        <div>▾ where it is said</div>
       </div>
     </div>
   );

@@ -37,7 +37,10 @@ const ACTIONS: Record<string, (args: Arguments) => Promise<string>> = {
   async fetch(args) {
     args.end();
     requireChatModel();
-    await server().json("POST", "lenses/fetch");
+    setState({ fetchingLens: true });
+    await server()
+      .json("POST", "lenses/fetch")
+      .finally(() => setState({ fetchingLens: false }));
     await refreshStatus();
     return listing();
   },

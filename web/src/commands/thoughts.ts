@@ -20,7 +20,7 @@ import { positionIn, requireTrack } from "./timeline";
 
 const group = "Thought";
 const flags = { token: "value" } as const;
-export const DEFAULT_STRENGTH = 0.25;
+export const DEFAULT_STRENGTH = 0.05;
 const MOST_STRENGTH = 100;
 
 /** Typed text stays as it is. */

@@ -4,7 +4,7 @@ import { visible } from "../picture/text";
 import { Refusal } from "../source/source";
 import { requireChat } from "../state/chat/select";
 import { getState, setState } from "../state/store";
-import { type Track, trackOf } from "../state/track";
+import { isMoving, type Track, trackOf } from "../state/track";
 import { indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 
@@ -57,7 +57,9 @@ export const timelineCommands: Command[] = [
     summary: "Stop playback where it is.",
     run(args) {
       args.end();
-      return moveTo(requireTrack().position);
+      const text = moveTo(requireTrack().position);
+      if (isMoving(getState())) setState({ following: false });
+      return text;
     },
   },
   {

@@ -57,7 +57,7 @@ export function RunTimeline(): ReactNode {
     </Action>
   );
   return (
-    <Timeline stop={info.tokens.length} marksAt={marksAt} actions={branch}>
+    <Timeline subject={info} stop={info.tokens.length} marksAt={marksAt} actions={branch}>
       <Branches />
     </Timeline>
   );

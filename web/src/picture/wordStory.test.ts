@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 
 import type { Column, LensInfo, Trace } from "../source/messages.generated";
-import { cellOf, saidAt, storyLines, storyOf } from "./wordStory";
+import { cellOf, notableWords, saidAt, storyLines, storyOf } from "./wordStory";
 
 const lens = { layers: [3, 7] } as LensInfo;
 const paris = { id: 9, text: "Paris" };
@@ -49,6 +49,14 @@ test("the lead counts from the first token at 1%, and a held reply gives nothing
   const story = storyOf(heard, paris, null, 12);
   expect([story.seen?.position, story.peak?.position, story.here?.prob, story.echo]).toEqual([11, 13, 0.3, false]);
   const text = (withheld: boolean) => JSON.stringify(storyLines(story, heard, withheld));
-  expect(text(false)).toContain("at token 13, 2 tokens after it was seen");
+  expect(text(false)).toContain("at token 13, 2 tokens after it was listed");
   expect(text(true)).not.toMatch(/The|·is|after/);
+});
+
+test("a strong word is notable if it was seen well before it was said, or was never said", () => {
+  const names = (texts: string[]) =>
+    Object.values(notableWords(spoken(texts, [0.5, 0.5, 0.5]), 3)).map((words) => words.map(({ text }) => text));
+  expect(names(["It", " is", " Paris"])).toEqual([["Paris"], []]);
+  expect(names(["It", " is", " Rome"])).toEqual([[], ["Paris"]]);
+  expect(names(["Paris", " it", " is"])).toEqual([[], []]);
 });

@@ -1,10 +1,10 @@
 /** One word through a turn: its probability at each layer and token, its peak, and how long before it was said it was seen. */
 
-import type { Column, Trace } from "../source/messages.generated";
+import type { Column, Trace, Word } from "../source/messages.generated";
 import { tokenAt } from "../state/chat/select";
 import type { Heard, Picked } from "../state/chat/types";
 import { number, plural, visible } from "./text";
-import { chance } from "./words";
+import { chance, strengthOf } from "./words";
 
 /** A word counts as seen once some layer gives it this probability. */
 export const SEEN = 0.01;
@@ -93,11 +93,12 @@ export interface StoryLine {
   position?: number;
 }
 
-function saidText({ said, seen }: Story, complete: boolean): string {
+function saidText({ said, seen, exact }: Story, complete: boolean): string {
+  const verb = exact ? "seen" : "listed";
   if (said === null) return complete ? "never, in this reply" : "not so far";
   const lead = seen ? said - seen.position : -1;
-  if (lead < 0) return `at token ${said}, without being seen first`;
-  return `at token ${said}, ${lead ? `${plural(lead, "token")} after it was seen` : "as soon as it was seen"}`;
+  if (lead < 0) return `at token ${said}, without being ${verb} first`;
+  return `at token ${said}, ${lead ? `${plural(lead, "token")} after it was ${verb}` : `as soon as it was ${verb}`}`;
 }
 
 export function storyLines(story: Story, { lens, columns, complete }: Heard, withheld: boolean): StoryLine[] {
@@ -107,12 +108,17 @@ export function storyLines(story: Story, { lens, columns, complete }: Heard, wit
   const [least, most] = (weights ?? []).map((weight) => number(weight, 2));
   const unknown = "not among the listed words";
   const damping = least === "1" ? "none" : `× ${least === most ? least : `${least} to ${most}, by layer`}`;
-  const echoText = echo ? "yes, the text already held it" : "no, not in the text";
+  const echoText = echo ? "yes, in the text" : "no, not in the text";
   return [
     { name: "Here", text: here ? value(here) : unknown },
-    { name: "Peak", text: peak ? `${value(peak)}, ${where(peak)}` : unknown, position: peak?.position },
+    // The lists have gaps, so what is found from them alone goes by another name.
     {
-      name: "First seen",
+      name: exact ? "Peak" : "Peak listed",
+      text: peak ? `${value(peak)}, ${where(peak)}` : unknown,
+      position: peak?.position,
+    },
+    {
+      name: exact ? "First seen" : "First listed",
       text: seen
         ? `${where(seen)}, L${lens.layers[seen.rail]}`
         : `never ${exact ? "reaches" : "listed at"} ${SEEN * 100}%`,
@@ -121,7 +127,39 @@ export function storyLines(story: Story, { lens, columns, complete }: Heard, wit
     withheld
       ? { name: "Said", text: "held back" }
       : { name: "Said", text: saidText(story, complete), position: said ?? undefined },
-    { name: "Echo", text: echo === null ? unknown : `${echoText} ${seen ? "when first seen" : "here"}` },
+    { name: "Echo", text: echo === null ? unknown : `${echoText} ${seen ? `by token ${seen.position}` : "so far"}` },
     { name: "Damping", text: weights ? damping : unknown },
   ];
+}
+
+/** A notable word is not from the prompt, is no echo when first seen, and its damped strengths add up to this. */
+const NOTABLE = 0.1;
+
+/** The strongest words of a turn that were seen well before they were said, or that were never said. */
+export function notableWords(columns: Column[], most: number): { early: Picked[]; unsaid: Picked[] } {
+  const found = new Map<number, { word: Word; first: number; strength: number }>();
+  const prompted = new Set<number>();
+  for (const { words, position, template, phase } of columns) {
+    for (const word of words.flat()) if (word.echo && phase === "reading") prompted.add(word.id);
+    for (const word of words.flat().filter(({ prob }) => prob >= SEEN)) {
+      const entry = found.get(word.id) ?? { word, first: position, strength: 0 };
+      // Over the template's own tokens the lens shows much the same in any chat.
+      if (!template && !word.echo) entry.strength += strengthOf(word, true);
+      found.set(word.id, entry);
+    }
+  }
+  const ranked = [...found.values()]
+    .filter(
+      ({ word, strength }) =>
+        !word.echo && !prompted.has(word.id) && strength >= NOTABLE && !/^[a-z]{1,2}$/i.test(word.text.trim()),
+    )
+    .sort((a, b) => b.strength - a.strength)
+    .slice(0, 20 * most)
+    .map(({ word, first }) => {
+      const said = saidAt(columns, word.text);
+      return { word, lead: said === null ? null : said - first };
+    });
+  const those = (fits: (lead: number | null) => boolean) =>
+    ranked.flatMap(({ word, lead }) => (fits(lead) ? [word] : [])).slice(0, most);
+  return { early: those((lead) => lead !== null && lead > 1), unsaid: those((lead) => lead === null) };
 }

@@ -25,8 +25,7 @@ const tabWork = (base: string) => storage("sessionStorage", `work ${base}`);
 
 export function saveTab(): void {
   const state = getState();
-  if (state.connection !== "replay" && (state.loaded || state.chat.turns.length))
-    tabWork(state.sourceName).write(workOf(state));
+  if (state.connection !== "replay" && (state.loaded || state.status)) tabWork(state.sourceName).write(workOf(state));
 }
 
 /** Resolves once there is something to show, or it is known that there won't be. */
@@ -119,7 +118,8 @@ async function catchUp(status: Status, reconnected: boolean): Promise<void> {
   if (wanted && stored) await adopt(wanted);
   else if (run && returning) await showRun(run, "keep").catch((error: unknown) => (report(error), latest()));
   else if (!state.loaded || (newModel && status.model)) await latest();
-  if (link && getState().loaded) applyLink(link);
+  // The link's workspace was shown at once, and the user may have left it while the model loaded.
+  if (link && getState().loaded) applyLink({ ...link, workspace: getState().workspace });
 }
 
 export function applyLink({ workspace, chat, view, display, selection, highlights, position }: Linked): void {

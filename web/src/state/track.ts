@@ -48,17 +48,18 @@ function ofChat(state: TrackInputs): Track | null {
   const first = columns[0]?.position;
   if (first === undefined) return null;
   const { hold, shown } = state.chat;
-  const withheld = shownIsWithheld(state);
+  const [withheld, growing, last] = [shownIsWithheld(state), !furthest(state)?.complete, first + columns.length - 1];
   return {
     first,
-    last: first + columns.length - 1,
+    last,
     origin: first,
     frames: columns.length,
     opening: first,
     position: playheadOf(state),
-    growing: !furthest(state)?.complete,
+    growing,
     tokenAt: (at) => tokenAt(columns, at, withheld),
-    moveTo: (position) => ({ ...withChat(state, { position }), following: false }),
+    // Going to the last token of a reply that is under way follows it again.
+    moveTo: (position) => ({ ...withChat(state, { position }), following: growing && position === last }),
     startOver: () => ({
       ...withChat(state, { position: first, withheld: hold && shown ? [shown] : [] }),
       following: false,
@@ -69,6 +70,13 @@ function ofChat(state: TrackInputs): Track | null {
 const TRACKS: Record<WorkspaceName, (state: TrackInputs) => Track | null> = { explore: ofRun, chat: ofChat };
 
 export const trackOf = (state: TrackInputs): Track | null => TRACKS[state.workspace](state);
+
+/** Whether the playhead moves by itself. */
+export const isMoving = ({
+  playing,
+  following,
+  workspace,
+}: Pick<State, "playing" | "following" | "workspace">): boolean => playing || (following && workspace === "chat");
 
 /** The command for one step back, if there is anywhere to go. */
 export const stepBack = ({ position, first, opening }: Track): string | null =>

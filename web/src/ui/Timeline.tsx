@@ -6,9 +6,9 @@ import { dispatch } from "../commands";
 import { range } from "../picture/statistics";
 import { visible } from "../picture/text";
 import { windowOf } from "../state/select";
-import { stepBack, type Track, trackOf } from "../state/track";
+import { isMoving, stepBack, type Track, trackOf } from "../state/track";
 import { Action, click } from "./controls";
-import { useFields } from "./useFields";
+import { useFields, useSelect } from "./useFields";
 
 const ICONS = {
   rewind: "M3 3h2v10H3zM13 3v10L6 8z",
@@ -58,7 +58,7 @@ export function useTrack(): Track | null {
 const lineTo = ({ origin }: Track, at: number): string => (at >= origin ? `seek ${at - origin}` : `token ${at}`);
 
 function Transport({ track, children }: { track: Track; children: ReactNode }): ReactNode {
-  const { playing, speed } = useFields("playing", "speed");
+  const [{ speed }, playing] = [useFields("speed"), useSelect(isMoving)];
   const { first, last, position, origin, frames } = track;
   return (
     <div className="row">
@@ -101,6 +101,8 @@ function Transport({ track, children }: { track: Track; children: ReactNode }): 
 }
 
 interface TimelineProps {
+  /** Changes whenever the tokens do, and the strip then finds the playhead again. */
+  subject: unknown;
   /** One past the last position that the strip shows. */
   stop: number;
   /** The class names of a token. */
@@ -109,7 +111,7 @@ interface TimelineProps {
   children?: ReactNode;
 }
 
-export function Timeline({ stop, marksAt, actions, children }: TimelineProps): ReactNode {
+export function Timeline({ subject, stop, marksAt, actions, children }: TimelineProps): ReactNode {
   const track = useTrack();
   const strip = useRef<HTMLDivElement>(null);
   useEffect(() => {
@@ -117,7 +119,7 @@ export function Timeline({ stop, marksAt, actions, children }: TimelineProps): R
     if (!row || !token) return;
     const left = token.offsetLeft - row.scrollLeft;
     if (left < 60 || left > row.clientWidth - 160) row.scrollLeft = token.offsetLeft - row.clientWidth * 0.7;
-  }, [track?.position, track?.first, stop]);
+  }, [track?.position, subject]);
   if (!track) return null;
 
   const { first, last, position } = track;

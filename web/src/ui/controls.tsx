@@ -1,10 +1,16 @@
 /** Controls that do nothing themselves: each dispatches a command, which the terminal echoes. */
 
-import type { ReactNode } from "react";
+import type { ReactNode, SyntheticEvent } from "react";
 
 import { dispatch } from "../commands";
 
 export const click = (line: string): void => void dispatch(line, "click");
+
+/** A form's handler that dispatches `line`, if there is one. */
+export const submitting = (line: string | false) => (event: SyntheticEvent) => {
+  event.preventDefault();
+  if (line) click(line);
+};
 
 interface ActionProps {
   line: string;

@@ -2,7 +2,7 @@
 
 import { dispatch } from "../commands";
 import { getState, setState, type State } from "../state/store";
-import { stepBack, trackOf } from "../state/track";
+import { isMoving, stepBack, trackOf } from "../state/track";
 import { WORKSPACES } from "./workspaces";
 
 /** Those that every workspace has. */
@@ -21,7 +21,7 @@ function lineFor(key: string, state: State): string | null {
   const track = trackOf(state);
   if (!track) return null;
   const lines: Record<string, string | null> = {
-    " ": state.playing ? "pause" : "play",
+    " ": isMoving(state) ? "pause" : "play",
     ArrowRight: track.position < track.last ? "step" : null,
     ArrowLeft: stepBack(track),
     Home: "rewind",

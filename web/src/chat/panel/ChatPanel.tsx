@@ -9,7 +9,8 @@ import { useFields } from "../../ui/useFields";
 import { Recommended } from "../Welcome";
 import { Ledger } from "./Ledger";
 import { LensCard } from "./LensCard";
-import { WordFinder, WordInspector } from "./WordInspector";
+import { WordFinder } from "./WordFinder";
+import { WordInspector } from "./WordInspector";
 
 function EarlierChats(): ReactNode {
   const { chat, busy } = useFields("chat", "busy");
@@ -33,7 +34,7 @@ export function ChatPanel(): ReactNode {
   const { word, turns } = state.chat;
   return (
     <>
-      {heard[0] && (word ? <WordInspector word={word} heard={heard} /> : <WordFinder />)}
+      {heard[0] && (word ? <WordInspector word={word} heard={heard} /> : <WordFinder heard={heard[0]} />)}
       {heard.map((each) => (
         <Ledger key={each.lens.id} heard={each} />
       ))}

@@ -58,7 +58,7 @@ export function Ledger({ heard: { lens, columns } }: { heard: Heard }): ReactNod
           top six
         </button>
       </header>
-      <div className="ledger">{rows.reverse()}</div>
+      <div className={all ? "ledger all" : "ledger"}>{rows.reverse()}</div>
       <p className="faint small-print">
         Word starts only, with raw probabilities over the whole vocabulary{damping ? ", in damped order" : ""}.
       </p>

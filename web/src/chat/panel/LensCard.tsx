@@ -40,6 +40,13 @@ function Fitting({ lens, state, done, total, seconds_left, detail }: FitState): 
 }
 
 function Offers({ lenses, published_lens, fit }: Status): ReactNode {
+  const { fetchingLens } = useFields("fetchingLens");
+  if (fetchingLens)
+    return (
+      <p className="row" role="status">
+        Downloading the published lens… <progress className="grow" />
+      </p>
+    );
   const unfinished = fit && fit.state !== "complete" ? fit.lens : null;
   const missing = (["jacobian", "tuned"] as const).filter(
     (id) => id !== unfinished && !lenses.some((lens) => lens.id === id),

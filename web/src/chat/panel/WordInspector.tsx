@@ -1,43 +1,17 @@
 /** The picked word: its story through the turn, its trace, and the three ways to change it. */
 
-import { Fragment, type ReactNode, type SyntheticEvent, useState } from "react";
+import { Fragment, type ReactNode, useState } from "react";
 
 import { changeFrom, DEFAULT_STRENGTH, typedWord, wordArgument } from "../../commands/thoughts";
 import { printable, quote, visible } from "../../picture/text";
 import { SEEN, storyLines, storyOf } from "../../picture/wordStory";
 import * as select from "../../state/chat/select";
 import type { Heard, Picked } from "../../state/chat/types";
-import { Action, click } from "../../ui/controls";
+import { Action, submitting } from "../../ui/controls";
 import { useTrack } from "../../ui/Timeline";
 import { useFields } from "../../ui/useFields";
 import { TraceLegend } from "../legends";
 import { TraceMap } from "../TraceMap";
-
-const sending = (line: string | false) => (event: SyntheticEvent) => {
-  event.preventDefault();
-  if (line) click(line);
-};
-
-export function WordFinder(): ReactNode {
-  const [text, setText] = useState("");
-  return (
-    <section aria-label="Pick a word">
-      <p className="faint">Click a word to trace it, and to steer, ablate or swap it.</p>
-      <form className="row" onSubmit={sending(text.trim() !== "" && `word ${typedWord(text.trim())}`)}>
-        <input
-          className="grow"
-          aria-label="Any word"
-          placeholder="Or type any word"
-          value={text}
-          onChange={(event) => setText(event.target.value)}
-        />
-        <button type="submit" disabled={!text.trim()}>
-          Pick
-        </button>
-      </form>
-    </section>
-  );
-}
 
 function Changes({ word }: { word: Picked }): ReactNode {
   const state = useFields("chat", "heard", "status", "busy", "connection");
@@ -52,11 +26,11 @@ function Changes({ word }: { word: Picked }): ReactNode {
   return (
     <div className="changes" role="group" aria-label="Change this thought">
       <div className="row">
-        <form className="row grow" onSubmit={sending(swappable && `swap ${name} ${typedWord(other.trim())} ${at}`)}>
+        <form className="row grow" onSubmit={submitting(swappable && `swap ${name} ${typedWord(other.trim())} ${at}`)}>
           <input
             className="grow"
             aria-label="Swap with"
-            placeholder="other word"
+            placeholder="swap with…"
             value={other}
             onChange={(event) => setOther(event.target.value)}
           />
@@ -64,7 +38,7 @@ function Changes({ word }: { word: Picked }): ReactNode {
             Swap
           </button>
         </form>
-        <form className="row" onSubmit={sending(!unable && `steer ${name} ${strength || quote("")} ${at}`)}>
+        <form className="row" onSubmit={submitting(!unable && `steer ${name} ${strength || quote("")} ${at}`)}>
           <input
             type="number"
             step="any"
@@ -100,13 +74,11 @@ function Story({ word, heard }: { word: Picked; heard: Heard }): ReactNode {
           <Fragment key={name}>
             <dt
               className="faint"
-              title={name === "First seen" ? `The first token at which a layer gives it ${SEEN * 100}%` : undefined}
+              title={name.startsWith("First") ? `The first token at which a layer gives it ${SEEN * 100}%` : undefined}
             >
               {name}
             </dt>
-            <dd className="clip">
-              {position === undefined ? text : <Action line={`token ${position}`}>{text}</Action>}
-            </dd>
+            <dd>{position === undefined ? text : <Action line={`token ${position}`}>{text}</Action>}</dd>
           </Fragment>
         ))}
       </dl>

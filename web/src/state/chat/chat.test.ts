@@ -71,3 +71,10 @@ test("a link leads back to the same moment, and one to another chat changes noth
   expect(followChatLink(opened, linked?.chat ?? null).chat).toMatchObject(moment);
   expect(followChatLink(opened, fromLink("#workspace=chat&reply=other")?.chat ?? null)).toEqual({});
 });
+
+test("a reply that was made again and came out differently drops what other lenses read of the old one", () => {
+  const again = (reply: string) => words([4, 5, 6], { lens: { id: "jacobian" } as Words["lens"], reply });
+  const lenses = (reply: string) =>
+    Object.keys(hear(opened, again(reply), gather(undefined, again(reply))).heard.r ?? {});
+  expect([lenses("t7t8"), lenses("other")]).toEqual([["logit", "jacobian"], ["jacobian"]]);
+});

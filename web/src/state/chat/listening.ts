@@ -6,8 +6,8 @@ import { restore } from "../recordings";
 import { server } from "../sources";
 import { getState, setState, type State, store } from "../store";
 import { gather, hear } from "./reducers";
-import { editionOf, furthest, heardOf, readable, shownLenses, shownPlace, traceKey } from "./select";
-import type { Heard, LensId } from "./types";
+import { editionOf, furthest, heardOf, readable, shownLenses, shownPlace, traceKey, unfinishedReply } from "./select";
+import type { Heard, LensId, Reply } from "./types";
 
 /** The recordings and lenses for which a request is open, with a promise of something to show. */
 const open = new Map<string, Promise<void>>();
@@ -52,7 +52,7 @@ function fetchWords(recording: string, lens: LensId, underWay: boolean): void {
     try {
       await restore(recording);
       if (getState().heardProblems[key]) note();
-      if (underWay && !heardOf(getState(), shownLenses(getState())[0])) setState({ following: true });
+      if (underWay && recording === getState().chat.shown && !furthest(getState())) setState({ following: true });
       await server().listen({ type: "words", recording, lenses: [lens] }, (words) => {
         take(words);
         if (underWay) showable();
@@ -67,10 +67,9 @@ function fetchWords(recording: string, lens: LensId, underWay: boolean): void {
   open.set(key, new Promise((showable) => queueMicrotask(() => void read(showable))));
 }
 
-function syncWords(state: State, lens: LensInfo): void {
-  const reply = shownPlace(state)?.reply;
-  if (!reply) return;
-  const [key, heard] = [`${reply.recording}/${lens.id}`, heardOf(state, lens)];
+function syncWords(state: State, reply: Reply | undefined, lens: LensInfo | undefined): void {
+  if (!reply || !lens) return;
+  const [key, heard] = [`${reply.recording}/${lens.id}`, state.heard[reply.recording]?.[lens.id]];
   if (heard?.complete && editionOf(heard.lens) === editionOf(lens)) return void asked.delete(key);
   if (open.has(key) || asked.get(key) === editionOf(lens)) return;
   asked.set(key, editionOf(lens));
@@ -114,9 +113,11 @@ function sync(): void {
   if (state.connection !== "open" || state.workspace !== "chat") return;
   syncRecommendation(state);
   for (const lens of readable(state) ? shownLenses(state) : []) {
-    syncWords(state, lens);
+    syncWords(state, shownPlace(state)?.reply, lens);
     syncTrace(state, lens);
   }
+  // After a reload, the text of a reply that was under way comes with its words, on show or not.
+  if (!state.busy) syncWords(state, unfinishedReply(state), shownLenses(state, state.status?.lenses)[0]);
 }
 
 export function keepWordsFresh(): void {

@@ -2,7 +2,7 @@
 
 import type { ChatReplay, Words } from "../../source/messages.generated";
 import type { State } from "../store";
-import { chosenOf } from "./select";
+import { chosenOf, placesOf } from "./select";
 import { type ChatWork, FRESH_CHAT, type Heard, type Reply, type Turn } from "./types";
 
 /** A position that means the last one, whatever that turns out to be. */
@@ -35,7 +35,10 @@ export function hear(state: Pick<State, "chat" | "heard">, words: Words, heard: 
         }
       : turn,
   );
-  const lenses = { ...state.heard[words.recording], [words.lens.id]: heard };
+  // A lost reply that was made again may have come out differently, and the other lenses then read the old one.
+  const before = placesOf(state.chat.turns).find(({ reply }) => reply.recording === words.recording)?.reply;
+  const remade = words.stop_reason !== null && before?.ending && before.text !== words.reply;
+  const lenses = { ...(!remade && state.heard[words.recording]), [words.lens.id]: heard };
   return { ...withChat(state, { turns }), heard: { ...state.heard, [words.recording]: lenses } };
 }
 

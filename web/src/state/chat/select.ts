@@ -36,11 +36,14 @@ export function originalOf(turn: Turn, reply: Reply): Reply | undefined {
   return reply.kind === "control" ? turn.replies.find((other) => other.recording === parent?.parent) : parent;
 }
 
-/** The reply on show, if the server is still writing it. */
-export function unfinishedReply(state: ChatInputs): Reply | undefined {
-  const reply = shownPlace(state)?.reply;
-  return reply?.ending === null && reply.model === state.status?.model?.id ? reply : undefined;
-}
+type Progress = Pick<State, "chat" | "status" | "heardProblems">;
+
+/** A reply with no ending is still being written, unless its model has gone or the server can't find it. */
+export const isUnderWay = ({ status, heardProblems }: Progress, { ending, model, recording }: Reply): boolean =>
+  ending === null && model === status?.model?.id && !LENS_IDS.some((lens) => heardProblems[`${recording}/${lens}`]);
+
+export const unfinishedReply = (state: Progress): Reply | undefined =>
+  state.chat.turns.flatMap((turn) => turn.replies).find((reply) => isUnderWay(state, reply));
 
 /** Whether the loaded model is the one that can read the reply on show. */
 export const readable = (state: ChatInputs): boolean =>

@@ -8,7 +8,7 @@ import { serverWithModel } from "../sources";
 import { getState, setState, type State, until } from "../store";
 import { bringing, collector } from "./listening";
 import { addReply, withChat } from "./reducers";
-import { chosenOf, placesOf, requireChat, shownLenses } from "./select";
+import { chosenOf, isUnderWay, placesOf, requireChat, shownLenses } from "./select";
 import type { Heard, Reply, Sampling, Turn } from "./types";
 
 /** What a replay of one turn can hold. */
@@ -83,9 +83,9 @@ const caughtUp = (): Promise<void> => until((state) => !state.following);
 export async function send(text: string, sampling: Sampling): Promise<Reply> {
   const model = requireChatModel();
   requireIdle();
-  const { chat, following } = getState();
+  const { chat } = getState();
   const last = chosenOf(chat.turns.at(-1));
-  if (last?.ending === null && following)
+  if (last && isUnderWay(getState(), last))
     throw new Refusal("The last reply is still being written. Wait for it, or stop it with `cancel`.");
   const messages = [...historyOf(chat.turns), { role: "user", content: text }];
   const after = last?.model === model.id ? last.recording : null;
@@ -117,7 +117,7 @@ export async function rethink(change: Change, label: string): Promise<{ changed:
   const changed = await speak(
     { type: "rethink", id: newId(), recording: original, lens: lens?.id ?? "logit", ...change },
     "Changing",
-    { kind: "changed", label: `${label} (${lens?.id} lens)`, parent: original, position },
+    { kind: "changed", label: `${label} in the ${lens?.title}`, parent: original, position },
   );
   const control =
     changed.ending === "cancelled"

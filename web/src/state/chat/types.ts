@@ -68,6 +68,7 @@ export interface ChatState {
   /** A message that the server hasn't begun to answer. */
   sending: string | null;
   recommended: Wire.Recommendation | null;
+  fetchingLens: boolean;
 }
 
 export const FRESH_CHAT: ChatWork = {
@@ -93,4 +94,5 @@ export const IDLE_CHAT: ChatState = {
   following: false,
   sending: null,
   recommended: null,
+  fetchingLens: false,
 };
