@@ -1,0 +1,192 @@
+"""Edge attribution patching, with integrated gradients.
+
+score[u → v] = Σ (out_u clean − out_u corrupt) · mean over k = 1 … steps of ∂S/∂(input v), in a run whose embedding
+is k/steps of the way from corrupt to clean. One step is plain EAP. A pair costs two forward passes, and a forward and a
+backward one for each step, however many edges there are.
+"""
+
+from __future__ import annotations
+
+import random
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.memory import require_memory
+from rikugan.core.progress import Reporting, reporting
+from rikugan.core.result import ProbeResult
+from rikugan.engine.runs import Cancel
+from rikugan.methods.causal.alignment import Align, Uneven, require_rule
+from rikugan.methods.causal.bootstrap import ratio_of_means
+from rikugan.methods.causal.examples import Examples, Metrics, gather, listed
+from rikugan.methods.causal.pairs import Pair
+from rikugan.methods.circuits.batches import Batch, Row, Tally, grouped, rows_of, tokens_at_once
+from rikugan.methods.circuits.faithfulness import Trial, prefixes
+from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, differences
+from rikugan.methods.circuits.proof import prove
+from rikugan.methods.circuits.selection import Ranking, Selection, Sizes, counts, pairs_in, ranked, require_selection
+from rikugan.methods.circuits.wiring import Wiring
+from rikugan.model.attention import widened
+from rikugan.model.binding import Binding
+
+_MOST_LABELS = 500_000
+
+
+class EdgeAttribution:
+    def __init__(self, binding: Binding, steps: int, align: Align, uneven: Uneven) -> None:
+        require_rule(align, uneven)
+        self.steps = at_least(steps, 1, "steps")
+        self._binding, self._wiring, self._align, self._uneven = binding, Wiring(binding), align, uneven
+
+    def run(
+        self,
+        x: Any,
+        corrupt: Any = None,
+        metric: Metrics = None,
+        *,
+        per_example: bool = False,
+        bos: bool | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> ProbeResult:
+        """A score for every edge. `x` is `rk.Pair`s, or clean prompts with `corrupt` and `metric`."""
+        examples = self._gather(x, corrupt, metric, bos)
+        rows = rows_of(self._binding, examples)
+        with reporting(progress, "Scoring edges") as report:
+            return self._scored(examples, rows, Tally(report, len(rows) * self.steps), cancel, per_example)
+
+    def discover(
+        self,
+        x: Any,
+        corrupt: Any = None,
+        metric: Metrics = None,
+        *,
+        held_out: Any = None,
+        sizes: Sizes = None,
+        selection: Selection = "connected",
+        bos: bool | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> ProbeResult:
+        """Scores, the order of selection, and the curve on `held_out`: other pairs, or a share of these."""
+        require_selection(selection)
+        graph, wanted = self._wiring.graph, counts(self._wiring.graph, sizes)
+        examples, tested = self._split(self._gather(x, corrupt, metric, bos), held_out, metric, bos)
+        rows, trial = rows_of(self._binding, examples), Trial(self._wiring, tested)
+        with reporting(progress, "Finding a circuit") as report:
+            tally = Tally(report, len(rows) * self.steps + len(trial.rows) * len(wanted))
+            scored = self._scored(examples, rows, tally, cancel, per_example=False)
+            ranking = ranked(graph, scored["score"], selection)
+            circuits = prefixes(ranking, wanted)
+
+            def whole(scores: Tensor) -> ProbeResult:
+                return _joined(scored, ranking, selection, trial.result(circuits, scores, pairs_in(scored.metadata)))
+
+            tally.total = tally.done + len(trial.rows) * len(circuits)
+            tally.partial = lambda: whole(torch.full((len(tested), 2 + len(circuits)), torch.nan))
+            tally(0, "running circuits")
+            return whole(trial.measure(circuits, tally, cancel))
+
+    def _gather(self, x: Any, corrupt: Any, metric: Metrics, bos: bool | None) -> Examples:
+        return gather(
+            self._binding, x, corrupt, metric, direction="noise", align=self._align, uneven=self._uneven, bos=bos
+        )
+
+    def _split(self, examples: Examples, held_out: Any, metric: Metrics, bos: bool | None) -> tuple[Examples, Examples]:
+        if held_out is None:
+            return examples, examples
+        if not isinstance(held_out, int | float):
+            given = listed(held_out)
+            if not all(isinstance(pair, Pair) for pair in given):
+                raise ArgumentError(f"held_out takes rk.Pair objects or a fraction such as 0.5, not {held_out!r:.80}.")
+            if isinstance(metric, list | tuple):
+                raise ArgumentError(
+                    "A list of metrics can't serve other pairs. Put the answers in the rk.Pair objects."
+                )
+            return examples, self._gather(given, None, metric, bos)
+        n = len(examples)
+        if not 0 < held_out < 1 or n < 2:
+            raise ArgumentError(
+                f"held_out is {held_out!r} of {n} pairs, but it takes a fraction between 0 and 1 of two pairs or more. "
+                "Leave it out to test on the same pairs."
+            )
+        aside = set(random.Random(0).sample(range(n), min(n - 1, max(1, round(held_out * n)))))
+        kept, tested = (tuple(x for at, x in enumerate(examples) if (at in aside) == side) for side in (False, True))
+        return replace(examples, items=kept), replace(examples, items=tested)
+
+    def _scored(
+        self, examples: Examples, rows: list[Row], tally: Tally, cancel: Cancel, per_example: bool
+    ) -> ProbeResult:
+        wiring, graph, n = self._wiring, self._wiring.graph, len(examples)
+        if self.steps == 1 and any(row.case.term.needs_reference for row in rows):
+            raise ArgumentError("KL is at its minimum in the clean run, so one step finds no gradient. Use eap_ig().")
+        require_memory(4 * (n + 24) * graph.n_edges, f"Scoring {graph.n_edges:,} edges on {n:,} pairs", "Use fewer.")
+        tokens = tokens_at_once(wiring, rows, grad=True)
+        prove(wiring, rows[0].case.base, cancel)
+        scores, ends = torch.zeros(n, graph.n_edges), torch.zeros(n, 2)
+        for some in grouped(self._binding, rows, tokens // min(self.steps, 2)):
+            with self._binding.using():
+                batch = Batch(wiring, some, cancel)
+            found = self._attributed(batch, 1 if some[0].alone else max(1, tokens // batch.n_tokens), tally, cancel)
+            batch.require_finite(found, "gradient")
+            scores.index_add_(0, batch.examples, found)
+            ends.index_add_(0, batch.examples, torch.stack([batch.clean_score, batch.corrupt_score], 1))
+            del batch
+        return self._result(examples, scores, ends, per_example)
+
+    def _attributed(self, batch: Batch, steps_at_once: int, tally: Tally, cancel: Cancel) -> Tensor:
+        """[row, edge]"""
+        wiring, n = self._wiring, len(batch.examples)
+        with self._binding.using():
+            written = differences(wiring, batch.clean, batch.corrupt).flatten(2)
+        clean, corrupt = (widened(trace[EMBEDDING]) for trace in (batch.clean, batch.corrupt))
+        found = written.new_zeros(n, wiring.graph.n_edges)
+        for shares in (torch.arange(1, self.steps + 1) / self.steps).split(steps_at_once):
+            between = torch.cat([corrupt.lerp(clean, share) for share in shares.tolist()])
+            with self._binding.using():
+                run = Differentiating(wiring, cancel, between)
+                with self._binding.using(grad=True):
+                    score = batch.score(run.run(batch.feed(len(shares)), grad=True)[FINAL]).sum()
+                for reader, gradient in run.gradients(score):
+                    summed = gradient.to(written).reshape(len(gradient), len(shares), n, -1).sum(1).transpose(0, 1)
+                    dots = summed @ written[:, : reader.n_sources].transpose(1, 2)
+                    found[:, wiring.graph.edges_of(reader.inputs)] += dots.flatten(1)
+            del run, score
+            tally(n * len(shares), "scoring edges")
+        return (found / self.steps).float().cpu()
+
+    def _result(self, examples: Examples, scores: Tensor, ends: Tensor, per_example: bool) -> ProbeResult:
+        graph = self._wiring.graph
+        edges = dict(zip(("score", "score_low", "score_high"), ratio_of_means(scores), strict=True))
+        edges |= {"source": graph.source.clone(), "input": graph.input.clone()}
+        pairs = {"clean_score": ends[:, 0].clone(), "corrupt_score": ends[:, 1].clone()}
+        both = {"example_score": scores} if per_example else {}
+        axes: dict[str, tuple[str, ...]] = dict.fromkeys(edges, ("edge",)) | dict.fromkeys(pairs, ("example",))
+        labels = {"example": list(map(str, range(len(examples))))}
+        settings = {"steps": self.steps, "n_chosen_on": len(examples)}
+        return ProbeResult(
+            edges | pairs | both,
+            axes | dict.fromkeys(both, ("example", "edge")),
+            labels | ({"edge": graph.names(slice(None))} if graph.n_edges <= _MOST_LABELS else {}),
+            examples.metadata(self._binding, "circuit.scores") | graph.metadata() | settings,
+        )
+
+
+def _joined(scored: ProbeResult, ranking: Ranking, selection: str, curve: ProbeResult) -> ProbeResult:
+    tested = curve.metadata
+    metadata = scored.metadata | {
+        "method": "circuit.discover",
+        "selection": selection,
+        "notices": list(dict.fromkeys([*scored.metadata["notices"], *tested["notices"]])),
+        "tested": {name: tested[name] for name in ("token_ids", "source_ids", "metric")},
+        **{name: tested[name] for name in ("n_tested_on", "held_out")},
+    }
+    return ProbeResult(
+        scored.tensors | curve.tensors | {"order": ranking.order, "joins": ranking.joins},
+        scored.axes | curve.axes | {"order": ("rank",), "joins": ("edge",)},
+        scored.labels | curve.labels,
+        metadata,
+    )

@@ -1,0 +1,210 @@
+"""Pairs in batches of bounded size, each with its clean and its corrupt run.
+
+Rows are padded on the right, which no real position can see. Before a pair's first differing token both runs agree and
+no edge carries anything, so those positions are computed once, and later passes start from their K and V.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import AlignmentError, ArgumentError, NumericalError, UnsupportedModelError
+from rikugan.core.memory import free_memory, require_memory
+from rikugan.core.progress import Progress, Report
+from rikugan.core.result import ProbeResult
+from rikugan.engine import scoring
+from rikugan.engine.gradients import graph_bytes
+from rikugan.engine.runs import Cancel
+from rikugan.methods.causal.alignment import Alignment
+from rikugan.methods.causal.examples import Case, Examples
+from rikugan.methods.circuits.passes import FINAL, Trace, Tracing
+from rikugan.methods.circuits.wiring import Wiring
+from rikugan.model.binding import Binding, Feed
+from rikugan.model.prompts import Encoded
+
+_TOKENS_ON_A_CPU = 320
+_TOKENS_ELSEWHERE = 4096
+
+
+@dataclass
+class Tally:
+    """Counts passes over rows, for a progress report."""
+
+    report: Report
+    total: int
+    done: int = 0
+    partial: Callable[[], ProbeResult] | None = None
+
+    def __call__(self, passes: int, detail: str) -> None:
+        self.done += passes
+        self.report(Progress(self.done, self.total, detail, self.partial))
+
+
+class Row(NamedTuple):
+    example: int
+    case: Case
+    corrupt: Encoded
+    alignment: Alignment
+    start: int
+    """The first position that must be computed."""
+    reads: range
+    corrupt_reads: range
+
+    @property
+    def length(self) -> int:
+        return max(len(self.case.base.ids), len(self.corrupt.ids))
+
+    @property
+    def alone(self) -> bool:
+        return self.case.base.media is not None or self.corrupt.media is not None
+
+
+def rows_of(binding: Binding, examples: Examples) -> list[Row]:
+    """One for each term of each example's metric, sorted so that neighbours batch well."""
+    rows = []
+    for number, example in enumerate(examples):
+        for case in example.cases:
+            assert case.source is not None
+            assert case.alignment is not None
+            reads, theirs = (scoring.rows_of(binding, fed, case.term) for fed in (case.base, case.source))
+            row = Row(number, case, case.source, case.alignment, 0, reads, theirs)
+            if [case.alignment.sources[position] for position in reads] != [(position,) for position in theirs]:
+                raise AlignmentError(
+                    f"In pair {number}, the positions that the metric reads don't match one to one, so a circuit with "
+                    "no edges would not give the corrupt score. Use prompts of one length, or end both with the same "
+                    "token and score an answer."
+                )
+            if row.alone and any(block.deepstack for block in binding.parts.blocks):
+                raise UnsupportedModelError(
+                    f"{binding.shape.name} adds image features between its blocks, and no edge carries those. "
+                    "Use prompts with no image."
+                )
+            rows.append(row._replace(start=_shared(binding, row)))
+    return sorted(rows, key=lambda row: (row.alone, row.start, row.length))
+
+
+def _shared(binding: Binding, row: Row) -> int:
+    if row.alone or not binding.resumable or binding.stable_length(1) is not None:
+        return 0
+    clean, corrupt, last = row.case.base.ids, row.corrupt.ids, min(row.reads.start, row.corrupt_reads.start)
+    return next((at for at in range(last) if clean[at] != corrupt[at] or row.alignment.sources[at] != (at,)), last)
+
+
+def tokens_at_once(wiring: Wiring, rows: Sequence[Row], *, grad: bool) -> int:
+    """How many positions a pass may hold. Refuses if one pair alone won't fit."""
+    binding, shape = wiring.binding, wiring.binding.shape
+    streams = wiring.logits.n_sources + 12 * shape.n_layers + 6 * max(layer.n_heads for layer in shape.layers)
+    per_token = 4 * shape.d_model * streams + grad * graph_bytes(shape, 1)
+    per_token += int(16 * shape.vocab_size * max(len(row.reads) / (row.length - row.start) for row in rows))
+    longest = max(row.length - row.start for row in rows)
+    require_memory(longest * per_token, f"Following every edge over {longest:,} tokens", "Use shorter prompts.")
+    most = _TOKENS_ON_A_CPU if binding.device.type == "cpu" else _TOKENS_ELSEWHERE
+    return min(most, free_memory(binding.device) // (2 * per_token))
+
+
+def grouped(binding: Binding, rows: Sequence[Row], tokens: int) -> Iterator[list[Row]]:
+    def kind(row: Row) -> tuple[int | None, ...]:
+        return tuple(binding.stable_length(len(fed.ids)) for fed in (row.case.base, row.corrupt))
+
+    batch: list[Row] = []
+    for row in sorted(rows, key=lambda row: str(kind(row))):
+        if batch:
+            fed = (len(batch) + 1) * (max(each.length for each in (*batch, row)) - batch[0].start)
+            if fed > tokens or row.alone or batch[0].alone or kind(row) != kind(batch[0]):
+                yield batch
+                batch = []
+        batch.append(row)
+    yield batch
+
+
+class Batch:
+    """Use it while holding the model. Traces begin at `start`, and `corrupt` is at the clean prompts' positions."""
+
+    def __init__(self, wiring: Wiring, rows: Sequence[Row], cancel: Cancel) -> None:
+        self._binding, self._rows = wiring.binding, rows
+        self.examples = torch.tensor([row.example for row in rows])
+        self.start = min(row.start for row in rows)
+        self._prefix = None
+        if self.start:
+            self._prefix = self._binding.new_cache()
+            shared = torch.tensor([row.corrupt.ids[: self.start] for row in rows])
+            Tracing(wiring, cancel).run(Feed(shared, cache=self._prefix))
+        self.clean = Tracing(wiring, cancel).run(self.feed())
+        corrupt = Tracing(wiring, cancel).run(self._feed([row.corrupt for row in rows], 1))
+        logits = self._logits(self.clean[FINAL], [row.reads for row in rows])
+        self._references = [each[0] for each in logits]
+        self.clean_score = self._score(logits)[0]
+        self.corrupt_score = self._score(self._logits(corrupt[FINAL], [row.corrupt_reads for row in rows]))[0]
+        self.corrupt = self._carried(corrupt)
+
+    @property
+    def n_tokens(self) -> int:
+        return self.clean[FINAL].shape[:2].numel()
+
+    def feed(self, copies: int = 1) -> Feed:
+        """The clean prompts, one whole batch after another."""
+        return self._feed([row.case.base for row in self._rows], copies)
+
+    def score(self, final: Tensor) -> Tensor:
+        """The last stream [copy × row, pos, d_model] -> each row's term of its metric, [copy, row]."""
+        return self._score(self._logits(final, [row.reads for row in self._rows]))
+
+    def _feed(self, prompts: Sequence[Encoded], copies: int) -> Feed:
+        length = max(len(prompt.ids) for prompt in prompts)
+        ids = torch.tensor([[*each.ids, *[each.ids[-1]] * (length - len(each.ids))] for each in prompts])
+        return Feed(ids[:, self.start :].repeat(copies, 1), self.start, prompts[0].media, self._cache(copies))
+
+    def _cache(self, copies: int) -> Any:
+        if self._prefix is None:
+            return None
+        cache = copy.copy(self._prefix)
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys.repeat(copies, 1, 1, 1), layer.values.repeat(copies, 1, 1, 1)
+        return cache
+
+    def _logits(self, final: Tensor, reads: Sequence[range]) -> Sequence[Tensor]:
+        """[copy, position read, vocab] for each row."""
+        by_row = final.unflatten(0, (-1, len(reads))).unbind(1)
+        read = torch.cat(
+            [x[:, at.start - self.start : at.stop - self.start] for x, at in zip(by_row, reads, strict=True)], 1
+        )
+        logits = self._binding.decode(read.flatten(0, 1), grad=final.requires_grad)
+        return logits.unflatten(0, read.shape[:2]).split([len(at) for at in reads], 1)
+
+    def _score(self, logits: Sequence[Tensor]) -> Tensor:
+        terms = zip(self._rows, logits, self._references, strict=True)
+        found = [row.case.term.score(each, reference) for row, each, reference in terms]
+        if logits[0].requires_grad and not all(each.requires_grad for each in found):
+            raise ArgumentError(
+                "The metric's number must be computed from the logits. Leave out .item() and .detach()."
+            )
+        scores = torch.stack(found, 1).float().cpu()
+        self.require_finite(scores.T, "metric")
+        return scores
+
+    def require_finite(self, by_row: Tensor, what: str) -> None:
+        if len(bad := self.examples[~by_row.isfinite().all(1)]):
+            raise NumericalError(
+                f"The {what} of pair {int(bad[0])} is NaN or infinite. Check the metric, or load the model in float32."
+            )
+
+    def _carried(self, corrupt: Trace) -> Trace:
+        """A position with no match keeps its clean values."""
+        if all(row.alignment.one_to_one for row in self._rows):
+            return corrupt
+        weights = torch.zeros(*self.clean[FINAL].shape[:2], corrupt[FINAL].shape[1])
+        for own, row in zip(weights, self._rows, strict=True):
+            for position, matches in enumerate(row.alignment.sources[self.start :]):
+                own[position, [at - self.start for at in matches]] = 1 / max(1, len(matches))
+        matched = weights.any(-1, keepdim=True)
+        return {
+            site: (weights.to(value) @ value).where(matched.to(value.device), self.clean[site])
+            for site, value in corrupt.items()
+        }

@@ -1,0 +1,157 @@
+"""Faithfulness = (S_circuit − S_corrupt) / (S_clean − S_corrupt), a ratio of means over pairs.
+
+S_circuit comes from a real run of the clean prompt in which every dropped edge carries its source's output from the
+corrupt run. A pair costs two passes, and one more for each circuit.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, RikuganWarning
+from rikugan.core.progress import Reporting, reporting
+from rikugan.core.result import ProbeResult
+from rikugan.engine.runs import Cancel
+from rikugan.methods.causal.alignment import Align, Uneven, require_rule
+from rikugan.methods.causal.bootstrap import ratio_of_means
+from rikugan.methods.causal.examples import Examples, Metrics, gather
+from rikugan.methods.circuits.batches import Batch, Tally, grouped, rows_of, tokens_at_once
+from rikugan.methods.circuits.passes import Links, Restricted
+from rikugan.methods.circuits.proof import prove
+from rikugan.methods.circuits.selection import (
+    Circuit,
+    Ranking,
+    Selection,
+    Sizes,
+    Tokens,
+    counts,
+    pairs_in,
+    ranking_of,
+    selection_of,
+)
+from rikugan.methods.circuits.wiring import Wiring
+from rikugan.model.binding import Binding
+
+
+class Trial:
+    """Pairs on which circuits are run. Making one checks and sizes the work."""
+
+    def __init__(self, wiring: Wiring, examples: Examples) -> None:
+        self._wiring, self.examples = wiring, examples
+        self.rows = rows_of(wiring.binding, examples)
+        self._tokens = tokens_at_once(wiring, self.rows, grad=False)
+
+    def measure(self, circuits: Sequence[Tensor], advance: Tally, cancel: Cancel) -> Tensor:
+        """[example, 2 + circuit]: the clean score, the corrupt one, and each circuit's."""
+        wiring, found = self._wiring, torch.zeros(len(self.examples), 2 + len(circuits))
+        prove(wiring, self.rows[0].case.base, cancel)
+        every = [Links.of(wiring, edges) for edges in circuits]
+        for rows in grouped(wiring.binding, self.rows, self._tokens):
+            with wiring.binding.using():
+                batch = Batch(wiring, rows, cancel)
+            scores = [batch.clean_score, batch.corrupt_score]
+            for edges, links in zip(circuits, every, strict=True):
+                with wiring.binding.using():
+                    scores.append(batch.score(Restricted(wiring, cancel, batch.corrupt, links).final(batch.feed()))[0])
+                advance(len(rows), f"running {len(edges):,} edges")
+            found.index_add_(0, batch.examples, torch.stack(scores, 1))
+            del batch
+        return found
+
+    def result(self, circuits: Sequence[Tensor], scores: Tensor, chosen_on: Sequence[Tokens] | None) -> ProbeResult:
+        clean, corrupt, each = scores[:, 0], scores[:, 1], scores[:, 2:]
+        metadata = self.examples.metadata(self._wiring.binding, "circuit.faithfulness")
+        value, low, high = ratio_of_means(each - corrupt[:, None], clean - corrupt)
+        if notice := _weak_contrast(clean, corrupt):
+            warnings.warn(notice, RikuganWarning, stacklevel=3)
+            metadata["notices"].append(notice)
+        if (clean - corrupt).mean().abs() <= 1e-6 * scores[:, :2].abs().max():
+            value, low, high = torch.full((3, len(circuits)), torch.nan)
+        sizes = [len(edges) for edges in circuits]
+        curve = {"size": torch.tensor(sizes), "faithfulness": value, "faithfulness_low": low, "faithfulness_high": high}
+        ends = {"clean_score": clean.clone(), "corrupt_score": corrupt.clone()}
+        metadata |= {
+            "n_edges": self._wiring.graph.n_edges,
+            "n_chosen_on": None if chosen_on is None else len(chosen_on),
+            "n_tested_on": len(scores),
+            "held_out": None if chosen_on is None else set(chosen_on).isdisjoint(pairs_in(metadata)),
+        }
+        return ProbeResult(
+            curve | ends | {"circuit_score": each.clone()},
+            dict.fromkeys(curve, ("size",))
+            | dict.fromkeys(ends, ("example",))
+            | {"circuit_score": ("example", "size")},
+            {"size": list(map(str, sizes)), "example": list(map(str, range(len(scores))))},
+            metadata,
+        )
+
+
+def _weak_contrast(clean: Tensor, corrupt: Tensor) -> str | None:
+    gap, low, high = map(float, ratio_of_means(clean - corrupt))
+    if low <= 0 <= high or abs(gap) <= 1e-6 * float(clean.abs().max()):
+        return (
+            f"The clean and corrupt scores differ by {gap:.3g} on average, which can't be told from zero. Faithfulness "
+            "divides by that, so it means little here. Use more pairs, or pairs that change the answer."
+        )
+    return None
+
+
+def prefixes(ranking: Ranking, sizes: Sequence[int]) -> list[Tensor]:
+    """The distinct circuits of at most those sizes."""
+    return list({len(edges): edges for edges in map(ranking.first, sizes)}.values())
+
+
+class Faithfulness:
+    def __init__(
+        self,
+        binding: Binding,
+        of: Circuit | ProbeResult,
+        sizes: Sizes,
+        selection: Selection | None,
+        align: Align,
+        uneven: Uneven,
+    ) -> None:
+        require_rule(align, uneven)
+        self._wiring, self._align, self._uneven = Wiring(binding), align, uneven
+        self._settings: dict[str, Any] = {}
+        if isinstance(of, Circuit):
+            if sizes is not None or selection is not None:
+                raise ArgumentError("A circuit has one size. For a curve, give the edge scores in its place.")
+            graph, self._chosen_on = of.graph, of.chosen_on
+            self._circuits = [torch.tensor(of.indices, dtype=torch.long)]
+        else:
+            graph, ranking = ranking_of(of, selection)
+            self._circuits, self._chosen_on = prefixes(ranking, counts(graph, sizes)), pairs_in(of.metadata)
+            self._settings = {"selection": selection_of(of, selection), "steps": of.metadata["steps"]}
+        if graph != self._wiring.graph:
+            raise ArgumentError(
+                f"These edges belong to a graph of {graph.n_edges:,} edges that is not {binding.shape.name}'s, which "
+                f"has {self._wiring.graph.n_edges:,}. Load the model that they were found in."
+            )
+
+    def run(
+        self,
+        x: Any,
+        corrupt: Any = None,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> ProbeResult:
+        """`x` is `rk.Pair`s, or clean prompts with `corrupt` and `metric`."""
+        binding = self._wiring.binding
+        examples = gather(
+            binding, x, corrupt, metric, direction="noise", align=self._align, uneven=self._uneven, bos=bos
+        )
+        trial = Trial(self._wiring, examples)
+        with reporting(progress, "Faithfulness") as report:
+            scores = trial.measure(self._circuits, Tally(report, len(trial.rows) * len(self._circuits)), cancel)
+        result = trial.result(self._circuits, scores, self._chosen_on)
+        result.metadata.update(self._settings)
+        return result

@@ -1,0 +1,150 @@
+"""From edge scores to circuits: one order of all the edges, of which every circuit is a prefix.
+
+"magnitude" orders them by |score|. "connected" goes down that list too, but holds an edge back until it lies on a path
+of earlier edges from the embedding to the logits, so no place is spent on an edge that leads nowhere.
+That moment is the best path's worst rank, which one sweep forwards and one backwards find for all edges.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, finite_number, whole_number
+from rikugan.core.result import ProbeResult
+from rikugan.methods.circuits.graph import Graph, Node
+
+Selection = Literal["connected", "magnitude"]
+Sizes = Iterable[int | float] | None
+Tokens = tuple[tuple[int, ...], tuple[int, ...]]
+"""A pair's clean and corrupt ids."""
+_FRACTIONS = (0.0, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.3, 1.0)
+
+
+@dataclass(frozen=True, repr=False)
+class Circuit:
+    """Some edges of a model's graph."""
+
+    graph: Graph
+    indices: tuple[int, ...]
+    chosen_on: tuple[Tokens, ...] | None = field(default=None, compare=False)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def edges(self) -> tuple[str, ...]:
+        return tuple(self.graph.names(torch.tensor(self.indices, dtype=torch.long)))
+
+    @property
+    def fraction(self) -> float:
+        return len(self) / self.graph.n_edges
+
+    @property
+    def heads(self) -> tuple[tuple[int, int], ...]:
+        """(layer, head) of those that an edge leaves, or enters by an input of their own."""
+        return tuple((node.layer or 0, node.head) for node in self._nodes() if node.head is not None)
+
+    @property
+    def mlps(self) -> tuple[int, ...]:
+        return tuple(node.layer or 0 for node in self._nodes() if node.kind == "mlp")
+
+    def _nodes(self) -> list[Node]:
+        graph, edges = self.graph, list(self.indices)
+        fed = (graph.inputs[index].nodes for index in graph.input[edges].unique().tolist())
+        touched = {*graph.source[edges].tolist(), *(nodes[0] for nodes in fed if len(nodes) == 1)}
+        return [graph.nodes[index] for index in sorted(touched)]
+
+    def __repr__(self) -> str:
+        share = f"{len(self):,} of {self.graph.n_edges:,} edges ({self.fraction:.2%})"
+        return f"<Circuit of {share}, {len(self.heads)} heads, {len(self.mlps)} MLPs>"
+
+
+class Ranking(NamedTuple):
+    order: Tensor
+    """[rank] edge indices."""
+    joins: Tensor
+    """[edge] the size of the first circuit that holds it."""
+
+    def first(self, most: int) -> Tensor:
+        return self.order[: int((self.joins <= most).sum())]
+
+
+def require_selection(selection: Any) -> None:
+    if selection not in get_args(Selection):
+        raise ArgumentError(f"selection is {selection!r}, but it must be 'connected' or 'magnitude'.")
+
+
+def ranked(graph: Graph, score: Tensor, selection: str) -> Ranking:
+    require_selection(selection)
+    by_size = score.abs().argsort(descending=True, stable=True)
+    rank = by_size.argsort()
+    due = rank if selection == "magnitude" else _when_connected(graph, rank)
+    order = by_size[due[by_size].argsort(stable=True)]
+    return Ranking(order, torch.searchsorted(due[order], due, right=True))
+
+
+def _when_connected(graph: Graph, rank: Tensor) -> Tensor:
+    reached, needed = torch.full((2, len(graph.nodes)), len(rank))
+    reached[0] = needed[-1] = 0
+    groups = list(zip(graph.inputs, rank.split([each.n_sources for each in graph.inputs]), strict=True))
+    for each, ranks in groups:
+        fed = list(each.nodes)
+        reached[fed] = reached[fed].minimum(ranks.maximum(reached[: len(ranks)]).min())
+    due = []
+    for each, ranks in reversed(groups):
+        onward = ranks.maximum(needed[list(each.nodes)].min())
+        needed[: len(ranks)] = needed[: len(ranks)].minimum(onward)
+        due.append(onward.maximum(reached[: len(ranks)]))
+    return torch.cat(due[::-1])
+
+
+def counts(graph: Graph, sizes: Sizes) -> list[int]:
+    """Whole numbers count edges, and floats are fractions of the graph."""
+    given = list(_FRACTIONS if sizes is None else sizes if isinstance(sizes, Iterable) else [sizes])
+    if not given:
+        raise ArgumentError("The list of sizes is empty. Give at least one, such as 100 or 0.03.")
+    found = set[int]()
+    for size in (each.item() if isinstance(each, Tensor) else each for each in given):
+        whole = isinstance(size, Integral)
+        if (
+            isinstance(size, bool)
+            or not isinstance(size, Real)
+            or not 0 <= float(size) <= (graph.n_edges if whole else 1)
+        ):
+            raise ArgumentError(
+                f"A circuit's size is {size!r:.40}, but it must be a whole number of edges from 0 to "
+                f"{graph.n_edges:,}, or a fraction from 0.0 to 1.0."
+            )
+        found.add(math.floor(float(size) * (1 if whole else graph.n_edges) + 1e-6))
+    return sorted(found)
+
+
+def ranking_of(result: ProbeResult, selection: str | None) -> tuple[Graph, Ranking]:
+    """By default, the selection that the result was made with."""
+    if not isinstance(result, ProbeResult) or result.axes.get("score") != ("edge",):
+        raise ArgumentError(f"This needs edge scores, from p.causal.eap_ig().run(pairs), not {result!r:.80}.")
+    graph = Graph.from_metadata(result.metadata)
+    return graph, ranked(graph, result["score"], selection_of(result, selection))
+
+
+def selection_of(result: ProbeResult, selection: str | None) -> str:
+    return result.metadata.get("selection", "connected") if selection is None else selection
+
+
+def pairs_in(metadata: dict[str, Any]) -> tuple[Tokens, ...]:
+    return tuple(zip(map(tuple, metadata["token_ids"]), map(tuple, metadata["source_ids"]), strict=True))
+
+
+def select(result: ProbeResult, count: int | None, fraction: float | None, selection: str | None) -> Circuit:
+    graph, ranking = ranking_of(result, selection)
+    if (count is None) == (fraction is None):
+        raise ArgumentError("Give the circuit's size as count= or as fraction=, such as count=100 or fraction=0.03.")
+    size = whole_number(count, "count") if fraction is None else finite_number(fraction, "fraction")
+    return Circuit(graph, tuple(ranking.first(counts(graph, [size])[0]).tolist()), pairs_in(result.metadata))
