@@ -1,0 +1,23 @@
+"""An image's layout as JSON, so that a figure or the page can paint on it without the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from rikugan.model.media import Media
+
+
+def image_facts(media: Media | None, sinks: Iterable[int] = ()) -> dict[str, Any] | None:
+    """For `metadata["image"]`. None without an image, or if only a processor's output was seen, and not its pixels."""
+    if media is None or not media.layout.boxes:
+        return None
+    layout = media.layout
+    return {
+        "positions": list(layout.visual),
+        "boxes": [list(box) for box in layout.boxes],
+        "tiles": list(layout.tiles),
+        "size": list(layout.image_size or ()),
+        "preview": layout.preview,
+        "sinks": sorted(set(sinks) & set(layout.visual)),
+    }
