@@ -35,11 +35,7 @@ def plot_overlay(result: ProbeResult, name: str = "map", example: int = 0, layer
         raise ArgumentError(
             "This result has no image to paint on. Run the method on an image, or an rk.Prompt with one."
         )
-    values, axes = of_example(result, name if layer is None or name != "map" else "by_layer", example)
-    if layer is not None and axes[:1] == ("layer",):
-        if str(layer) not in result.labels["layer"]:
-            raise ArgumentError(f"Layer {layer} was not read. The layers are {', '.join(result.labels['layer'])}.")
-        values, axes = values[result.labels["layer"].index(str(layer))], axes[1:]
+    values, axes = values_of(result, name, example, layer)
     label, title = result.metadata.get("quantity", name), title_of(result, example, layer)
     if axes == ("region",) and "regions" in image:
         return paint_regions(image, image["regions"], values, label, title=title)
@@ -102,8 +98,8 @@ def colour_scale(values: np.ndarray, outliers: np.ndarray | None = None) -> tupl
 
 def facts_of(result: ProbeResult, example: int) -> Mapping[str, Any]:
     """The metadata, with that of one example of a list on top."""
-    each = result.metadata.get("examples") or [{}]
-    own = each[index_in(example, len(each), "example", negative=True)] if "examples" in result.metadata else {}
+    each = result.metadata.get("examples")
+    own = each[index_in(example, len(each), "example", negative=True)] if isinstance(each, list) else {}
     return {**result.metadata, **own}
 
 
@@ -112,6 +108,17 @@ def of_example(result: ProbeResult, name: str, example: int) -> tuple[Tensor, tu
     if axes[:1] != ("example",):
         tensor, axes = tensor[None], ("example", *axes)
     return tensor[index_in(example, len(tensor), "example", negative=True)], axes[1:]
+
+
+def values_of(result: ProbeResult, name: str, example: int, layer: int | None) -> tuple[Tensor, tuple[str, ...]]:
+    """One example's tensor, or one layer of it. The layers of "map" are in "by_layer"."""
+    values, axes = of_example(result, "by_layer" if name == "map" and layer is not None else name, example)
+    if layer is None:
+        return values, axes
+    layers = result.labels.get("layer", []) if axes[:1] == ("layer",) else []
+    if str(layer) not in layers:
+        raise ArgumentError(f"{name!r} has no layer {layer}. It has {', '.join(layers) or 'no layer axis'}.")
+    return values[layers.index(str(layer))], axes[1:]
 
 
 def title_of(result: ProbeResult, example: int, layer: int | None = None) -> str:

@@ -1,0 +1,237 @@
+"""What the methods that read attention share: their inputs, their choice of layers, and the shape of their results."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError
+from rikugan.core.metrics import Logit, Metric, Term
+from rikugan.core.progress import Progress, Reporting, reporting
+from rikugan.core.result import ProbeResult
+from rikugan.engine.provenance import provenance
+from rikugan.engine.runs import Cancel
+from rikugan.methods.causal.examples import Metrics, gather, listed
+from rikugan.methods.causal.pairs import Pair
+from rikugan.methods.lenses.base import Layers, chosen_layers
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded, encode
+from rikugan.model.shape import ModelShape
+
+Named = dict[str, tuple[Tensor, tuple[str, ...]]]
+"""Tensors, each with its axes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """One input. With no metric, a method that needs one takes the model's top prediction."""
+
+    prompt: Encoded
+    metric: Metric | None = None
+    terms: tuple[Term, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """What a method found for one input."""
+
+    named: Named
+    facts: dict[str, Any] = field(default_factory=dict)
+    notices: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Work:
+    cancel: Cancel
+    report: Callable[[float, str], None]
+    """Takes the share of this input that is done."""
+
+
+class Reading(ABC):
+    kind: ClassVar[str]
+    title: ClassVar[str]
+    quantity: ClassVar[str]
+
+    def __init__(self, binding: Binding, layers: Layers = None) -> None:
+        self.binding = binding
+        n_layers = binding.shape.n_layers
+        self.layers = tuple(range(n_layers) if layers is None else sorted(chosen_layers(layers, n_layers)))
+        if reason := self.obstacle(binding, self.layers):
+            raise UnsupportedModelError(f"{self.title} can't read {binding.shape.name}. {reason}")
+
+    @classmethod
+    def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
+        """Why the method can't read these layers, with no forward pass."""
+        missing = lacking(binding.shape, layers, sites.PATTERN)
+        if len(missing) < len(layers):
+            return None
+        others = len(missing) < binding.shape.n_layers
+        return f"Layer {layers[0]} has no pattern. {missing[str(layers[0])]}" + " Choose other layers." * others
+
+    @property
+    def patterned(self) -> list[int]:
+        return [layer for layer in self.layers if sites.PATTERN in self.binding.shape.layers[layer].paths]
+
+    def settings(self) -> dict[str, Any]:
+        """What a result says about how the method was configured."""
+        return {"missing": lacking(self.binding.shape, self.layers, sites.PATTERN)}
+
+    def by_layer(self, found: dict[int, Tensor]) -> Tensor:
+        """[layer, ...], with NaN for a layer that gave nothing."""
+        nothing = torch.full_like(next(iter(found.values())), torch.nan)
+        return padded_stack([found.get(layer, nothing) for layer in self.layers])
+
+    def _each(
+        self, asked: Sequence[Question], read: Callable[[Question, Work], Finding], cancel: Cancel, progress: Reporting
+    ) -> list[Finding]:
+        findings: list[Finding] = []
+        with reporting(progress, self.title) as report:
+            work = Work(cancel, lambda share, detail: report(Progress(len(findings) + share, len(asked), detail)))
+            for question in asked:
+                findings.append(read(question, work))
+                work.report(0, "")
+        return findings
+
+    def _result(
+        self, asked: Sequence[Question], findings: Sequence[Finding], many: bool, given: Sequence[str] = ()
+    ) -> ProbeResult:
+        """`given` are notices that were already warned of."""
+        binding, prompts = self.binding, [question.prompt for question in asked]
+        axes = {name: own for finding in findings for name, (_, own) in finding.named.items()}
+        tensors = {name: _over_examples(findings, name) for name in axes}
+        tokens = [binding.labels(prompt.ids, prompt.media) for prompt in prompts]
+        sizes = {axis: n for name in axes for axis, n in zip(axes[name], tensors[name].shape[1:], strict=True)}
+        labels = {axis: list(map(str, self.layers if axis == "layer" else range(n))) for axis, n in sizes.items()}
+        if all(own == tokens[0] for own in tokens):
+            labels |= {axis: tokens[0] for axis in ("query", "key") if axis in sizes}
+
+        each = [{"tokens": own, **finding.facts} for own, finding in zip(tokens, findings, strict=True)]
+        metadata = provenance(binding, f"attention.{self.kind}", prompts) | self.settings()
+        metadata |= {"title": self.title, "quantity": self.quantity, "layers": list(self.layers)}
+        metadata["notices"] = [*given, *_announced(findings)]
+        if not many:
+            return ProbeResult({name: tensor[0] for name, tensor in tensors.items()}, axes, labels, metadata | each[0])
+        if metrics := [facts["metric"] for facts in each if "metric" in facts]:
+            metadata["metric"] = metrics[0] if len(set(metrics)) == 1 else metrics
+        labels["example"] = [_caption(binding, number, prompt) for number, prompt in enumerate(prompts)]
+        axes = {name: ("example", *own) for name, own in axes.items()}
+        return ProbeResult(tensors, axes, labels, metadata | {"examples": each})
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.binding.shape.name}: layers {list(self.layers)}>"
+
+
+class ScoredReading(Reading):
+    """One that explains a metric."""
+
+    def run(
+        self,
+        x: Any,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        cancel: Cancel = None,
+        progress: Reporting = True,
+    ) -> ProbeResult:
+        """`x` is an input, an `rk.Pair`, or a list of either. By default the metric is the top prediction's logit."""
+        inputs, many = one_or_many(x)
+        if metric is None and not any(isinstance(each, Pair) and each.metric for each in inputs):
+            clean = [each.clean if isinstance(each, Pair) else each for each in inputs]
+            asked, notices = questions(self.binding, clean, bos), tuple[str, ...]()
+        else:
+            examples = gather(self.binding, inputs if many else inputs[0], metric=metric, bos=bos)
+            asked = [Question(each.base, each.metric, tuple(case.term for case in each.cases)) for each in examples]
+            notices = examples.notices
+        for question in asked:
+            self.admit(question)
+        return self._result(asked, self.read_all(asked, cancel, progress), many, notices)
+
+    @abstractmethod
+    def admit(self, question: Question) -> None:
+        """Refuse what the method can't explain, before any work."""
+
+    @abstractmethod
+    def read_all(self, asked: Sequence[Question], cancel: Cancel, progress: Reporting) -> list[Finding]: ...
+
+
+def one_or_many(x: Any) -> tuple[list[Any], bool]:
+    x = list(x) if isinstance(x, Iterator) else x
+    inputs = listed(x)
+    return inputs, inputs[0] is not x
+
+
+def questions(binding: Binding, inputs: Sequence[Any], bos: bool | None) -> list[Question]:
+    found = []
+    for number, x in enumerate(inputs):
+        if isinstance(x, Pair):
+            raise ArgumentError("This method reads one prompt and scores no answer. Pass pair.clean or pair.corrupt.")
+        try:
+            found.append(Question(encode(binding, x, bos)))
+        except PromptError as error:
+            raise error if len(inputs) == 1 else PromptError(f"Input {number}: {error}") from None
+    return found
+
+
+def settled(question: Question, logits: Tensor) -> Question:
+    """With a metric for certain. `logits` [vocab] are the prompt's own."""
+    if question.metric is not None:
+        return question
+    metric = Logit(top := int(logits.argmax()))
+    return Question(question.prompt, metric, tuple(metric.terms(lambda _: (top,))))
+
+
+def metric_facts(binding: Binding, question: Question) -> dict[str, Any]:
+    target = repr(question.metric)
+    if weights := question.terms[0].weights:
+        names = map(binding.vocabulary.label, weights)
+        target = " − ".join(repr(name.partition(", ")[0] if binding.classifies else name) for name in names)
+    return {"metric": repr(question.metric), "target": target}
+
+
+def lacking(shape: ModelShape, layers: Sequence[int], kind: str) -> dict[str, str]:
+    """Why each of the layers that lack a kind of site does."""
+    without = [layer for layer in layers if kind not in shape.layers[layer].paths]
+    return {str(layer): shape.layers[layer].missing.get(kind, f"It has no {kind}.") for layer in without}
+
+
+def padded_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """In float32, with NaN where one is smaller than another."""
+    sizes = [max(along) for along in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    whole = torch.full((len(tensors), *sizes), torch.nan)
+    for index, tensor in enumerate(tensors):
+        whole[index][tuple(map(slice, tensor.shape))] = tensor
+    return whole
+
+
+def _over_examples(findings: Sequence[Finding], name: str) -> Tensor:
+    found = {index: finding.named[name][0] for index, finding in enumerate(findings) if name in finding.named}
+    nothing = torch.full((1,) * next(iter(found.values())).ndim, torch.nan)
+    return padded_stack([found.get(index, nothing) for index in range(len(findings))])
+
+
+def _caption(binding: Binding, number: int, prompt: Encoded) -> str:
+    visual = set(prompt.spans.get("visual", ()))
+    words = [token for position, token in enumerate(prompt.ids) if position not in visual]
+    return f"image {number}" if binding.classifies else "".join(binding.vocabulary.labels(words))
+
+
+def _announced(findings: Sequence[Finding]) -> list[str]:
+    """A notice that only some examples have says which."""
+    holders: dict[str, list[int]] = {}
+    for number, finding in enumerate(findings):
+        for notice in finding.notices:
+            holders.setdefault(notice, []).append(number)
+    notices = [
+        notice if len(who) == len(findings) else f"In {len(who)} of {len(findings)} inputs (first: {who[0]}): {notice}"
+        for notice, who in holders.items()
+    ]
+    for notice in notices:
+        warnings.warn(notice, RikuganWarning, stacklevel=4)
+    return notices

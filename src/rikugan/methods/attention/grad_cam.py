@@ -1,0 +1,45 @@
+"""Grad-CAM with heads as the channels: relu(mean_h w_h A_h), where w_h is the mean of G_h.
+
+The mean leaves out masked cells, whose gradient is not zero although no attention can ever be there.
+A plain pass, and a backward one for each answer.
+"""
+
+from __future__ import annotations
+
+from rikugan.methods.attention.base import Finding, Question, Work
+from rikugan.methods.attention.graded import Graded, GradientMap
+from rikugan.methods.attention.observed import Observed
+from rikugan.methods.lenses.base import Layers
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+from rikugan.model.sites import Site
+
+
+class GradCam(GradientMap):
+    kind, title, quantity = "grad_cam", "Grad-CAM", "attention × mean gradient"
+
+    def __init__(self, binding: Binding, layers: Layers = None) -> None:
+        super().__init__(binding, layers)
+        if layers is None:
+            self.layers = (self.patterned[-1],)
+
+    def graded_sites(self) -> list[Site]:
+        return [Site(layer, kind) for layer in self.patterned for kind in sites.SQUARE]
+
+    def squares_kept(self) -> int:
+        return 0
+
+    def explain(self, question: Question, seen: Observed, found: Graded, work: Work) -> Finding:
+        weights, rows = {}, {}
+        for layer in self.patterned:
+            visible = found.visible(layer)
+            weights[layer] = (found.gradient(layer) * visible).sum((1, 2)) / visible.sum((1, 2))
+            rows[layer] = found.row((weights[layer][:, None, None] * found.pattern(layer)).mean(0).relu())
+        by_layer = self.by_layer(rows)
+        named = {
+            "map": (by_layer.nanmean(0), ("key",)),
+            "by_layer": (by_layer, ("layer", "key")),
+            "weight": (self.by_layer(weights), ("layer", "head")),
+        }
+        empty = "No key gets a positive weight, so the map is all zeros. Try other layers, or relevance."
+        return Finding(named, notices=[] if by_layer.nansum() > 0 else [empty])

@@ -1,0 +1,99 @@
+"""Which heads attend to the previous token, to earlier copies of the present one, or to what followed those copies.
+
+With E(q) the earlier positions that hold q's token: duplicate = Σ_{k ∈ E(q)} A[q, k] and induction = Σ A[q, k + 1],
+averaged over the queries that have any; previous = the mean of A[q, q − 1]. One forward pass.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, at_least, whole_number
+from rikugan.core.progress import Reporting
+from rikugan.core.result import ProbeResult
+from rikugan.engine.runs import Cancel
+from rikugan.methods.attention.base import Finding, Question, Reading, Work, one_or_many, questions
+from rikugan.methods.attention.observed import Observed
+from rikugan.methods.lenses.base import Layers
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import encode
+
+KINDS = ("induction", "previous_token", "duplicate_token")
+_LENGTH = 50
+_TOP = 5
+_NO_REPEATS = (
+    "No token repeats, so the induction and duplicate-token scores are NaN. "
+    "Give text with repeats, or no input at all for a random repeated sequence."
+)
+
+
+class HeadScores(Reading):
+    kind, title, quantity = "head_scores", "Head scores", "mean attention weight"
+
+    def __init__(self, binding: Binding, layers: Layers = None, length: int | None = None, seed: int = 0) -> None:
+        super().__init__(binding, layers)
+        self.length = None if length is None else at_least(length, 2, "length")
+        self.seed = whole_number(seed, "seed")
+
+    @classmethod
+    def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
+        if binding.classifies:
+            return "A classifier has no tokens that could repeat. Use profile."
+        return super().obstacle(binding, layers)
+
+    def run(
+        self, x: Any = None, *, bos: bool | None = None, cancel: Cancel = None, progress: Reporting = True
+    ) -> ProbeResult:
+        """With no input, a random sequence is read twice."""
+        if x is None and bos is None and self.binding.vocabulary.tokenizer is not None:
+            bos = encode(self.binding, "a").bos
+        inputs, many = one_or_many(self._random_half(bool(bos)) * 2 if x is None else x)
+        asked = questions(self.binding, inputs, bos)
+        result = self._result(asked, self._each(asked, self._read, cancel, progress), many)
+        result.metadata["seed"] = self.seed if x is None else None
+        return result
+
+    def _random_half(self, bos: bool) -> list[int]:
+        shape, tokenizer, config = self.binding.shape, self.binding.vocabulary.tokenizer, self.binding.model.config
+        special = {getattr(config, f"{name}_token_id", None) for name in ("bos", "image", "video")}
+        special |= set(() if tokenizer is None else tokenizer.added_tokens_decoder)
+        known = shape.vocab_size if tokenizer is None else min(shape.vocab_size, len(tokenizer))
+        ordinary = [token for token in range(known) if token not in special]
+        most = len(ordinary) if shape.context_length is None else min(len(ordinary), (shape.context_length - bos) // 2)
+        if self.length is not None and self.length > most:
+            raise ArgumentError(f"length is {self.length}, but {shape.name} can read at most {most} tokens twice.")
+        return random.Random(self.seed).sample(ordinary, self.length or min(_LENGTH, most))
+
+    def _read(self, question: Question, work: Work) -> Finding:
+        prompt = question.prompt
+        ids, visual = torch.tensor(prompt.ids), torch.tensor(prompt.spans.get("visual", ()), dtype=torch.long)
+        ids[visual] = -1 - visual  # one placeholder stands for every patch, but they are not copies
+        repeats = len(ids) - len(ids.unique())
+        seen, found = Observed(self.binding, prompt, work.cancel), {}
+        for layer in self.patterned:
+            sums = torch.stack([_sums(ids, at, rows) for at, rows in seen.rows(layer)]).sum(0)
+            found[layer] = sums / torch.tensor([repeats, len(ids) - 1, repeats])  # 0 / 0 where nothing was scored
+            work.report(len(found) / (len(self.patterned) + 1), f"layer {layer}")
+        scores = dict(zip(KINDS, self.by_layer(found).unbind(-1), strict=True))
+        return Finding(
+            {name: (grid, ("layer", "head")) for name, grid in scores.items()},
+            {"repeats": repeats, "top": {name: self._best(grid) for name, grid in scores.items()}},
+            [] if repeats else [_NO_REPEATS],
+        )
+
+    def _best(self, grid: Tensor) -> list[list[float]]:
+        cells = [[self.layers[row], head, float(grid[row, head])] for row, head in grid.isfinite().nonzero().tolist()]
+        return sorted(cells, key=lambda cell: -cell[2])[:_TOP]
+
+
+def _sums(ids: Tensor, queries: Tensor, rows: Tensor) -> Tensor:
+    """[head, kind]"""
+    keys, at = torch.arange(len(ids)), queries[:, None]
+    copies = (ids[at] == ids) & (keys < at)
+    targets = torch.stack([copies.roll(1, 1), keys == at - 1, copies])  # the last key is no copy, so none wraps round
+    return torch.einsum("hqk,tqk->ht", rows, targets.to(rows.dtype))

@@ -1,0 +1,122 @@
+"""How each head spreads its attention: entropy, largest weight, distance, and the weight on groups of keys.
+
+Each is a mean over the chosen queries. One forward pass; patterns are rebuilt in pieces, so memory is linear in length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core import positions as selection
+from rikugan.core.errors import ArgumentError
+from rikugan.core.positions import PositionsLike, Selector
+from rikugan.core.progress import Reporting
+from rikugan.core.result import ProbeResult
+from rikugan.engine.runs import Cancel
+from rikugan.methods.attention.base import Finding, Named, Question, Reading, Work, one_or_many, questions
+from rikugan.methods.attention.observed import Observed
+from rikugan.methods.lenses.base import Layers
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded
+
+_FIRST, _SELF, _SINKS, _LEARNED = _BUILT_IN = ("first", "self", "sinks", "learned sink")
+_HEADS = ("layer", "head")
+
+
+class Profile(Reading):
+    kind, title, quantity = "profile", "Attention profile", "mean attention weight"
+
+    def __init__(
+        self,
+        binding: Binding,
+        layers: Layers = None,
+        queries: PositionsLike = "all",
+        groups: Mapping[str, PositionsLike] | None = None,
+    ) -> None:
+        super().__init__(binding, layers)
+        if not isinstance(groups, Mapping | None) or not all(isinstance(name, str) for name in groups or ()):
+            raise ArgumentError(f"groups= maps names to positions, as in {{'names': [1, 3]}}, not {groups!r:.80}.")
+        self.queries = selection.selector(queries, "queries")
+        self.groups = {name: selection.selector(keys, f"the group {name!r}") for name, keys in (groups or {}).items()}
+
+    def run(self, x: Any, *, bos: bool | None = None, cancel: Cancel = None, progress: Reporting = True) -> ProbeResult:
+        inputs, many = one_or_many(x)
+        asked = questions(self.binding, inputs, bos)
+        for question in asked:
+            _listed(self.queries, question.prompt)
+        learned = any(self.binding.shape.layers[layer].sinks for layer in self.layers)
+        own = dict.fromkeys(name for question in asked for name in self._members(question.prompt))
+        names = [_FIRST, _SELF, _SINKS, *[_LEARNED] * learned, *own]
+        result = self._result(asked, self._each(asked, partial(self._read, names), cancel, progress), many)
+        result.labels["group"] = names
+        return result
+
+    def _members(self, prompt: Encoded) -> dict[str, list[int]]:
+        named: dict[str, Selector] = {"text": "text"} if prompt.media and not self.binding.classifies else {}
+        named |= {name: positions for name, positions in prompt.spans.items() if positions}
+        if taken := [name for name in self.groups if name in named] + [*{*named, *self.groups} & {*_BUILT_IN}]:
+            raise ArgumentError(f"There is already a group called {taken[0]!r}. Give your span or group another name.")
+        return {name: _listed(chosen, prompt) for name, chosen in (named | self.groups).items()}
+
+    def _read(self, names: Sequence[str], question: Question, work: Work) -> Finding:
+        prompt = question.prompt
+        seen, queries = Observed(self.binding, prompt, work.cancel), _listed(self.queries, prompt)
+        found: dict[int, dict[str, Tensor]] = {}
+        for layer in self.patterned:
+            found[layer] = _statistics(seen, layer, queries)
+            work.report(len(found) / (len(self.patterned) + 1), f"layer {layer}")
+        stats = {name: self.by_layer({n: own[name] for n, own in found.items()}) for name in found[self.patterned[0]]}
+        received, itself, total = stats.pop("received"), stats.pop(_SELF), stats.pop("total")
+        members = {_FIRST: [0], _SINKS: seen.sinks} | self._members(prompt)
+        mass = {name: received[..., keys].sum(-1) + 0 * total for name, keys in members.items()}  # NaN stays NaN
+        mass |= {_SELF: itself, _LEARNED: 1 - total}
+        named: Named = {name: (values, _HEADS) for name, values in stats.items()}
+        named["mass"] = torch.stack([mass.get(name, total * torch.nan) for name in names], -1), (*_HEADS, "group")
+        named["received"] = received, (*_HEADS, "key")
+        named["by_layer"] = received.nanmean(1), ("layer", "key")
+        named["map"] = received.nanmean((0, 1)), ("key",)
+        return Finding(named, seen.facts(queries))
+
+
+def _listed(chosen: Selector, prompt: Encoded) -> list[int]:
+    return selection.within(selection.resolve(chosen, len(prompt.ids), prompt.spans), len(prompt.ids))
+
+
+def _statistics(seen: Observed, layer: int, queries: Sequence[int]) -> dict[str, Tensor]:
+    """[head] each, and "received" [head, key]."""
+    sums: dict[str, Tensor] = {}
+    keys, centres = torch.arange(seen.length), _centres(seen.prompt)
+    placed = ~centres[:, 0].isnan()
+    for at, rows in seen.rows(layer, queries):
+        shares = _normalised(rows)
+        found = {
+            "entropy": torch.special.entr(shares).sum(-1),
+            "concentration": shares.amax(-1),
+            "distance": (shares * (at[:, None] - keys).abs()).sum(-1),
+            _SELF: rows[:, torch.arange(len(at)), at],
+            "total": rows.sum(-1),
+            "received": rows,
+        }
+        if (on_image := placed[at]).any():
+            apart = (centres[at[on_image], None] - centres[placed]).norm(dim=-1)
+            found["pixel_distance"] = (_normalised(rows[:, on_image][..., placed]) * apart).sum(-1)
+        sums |= {name: sums.get(name, 0) + values.sum(1) for name, values in found.items()}
+    counts = {"pixel_distance": int(placed[list(queries)].sum())}
+    return {name: total / counts.get(name, len(queries)) for name, total in sums.items()}
+
+
+def _normalised(rows: Tensor) -> Tensor:
+    return rows / rows.sum(-1, keepdim=True).clamp(min=torch.finfo(rows.dtype).tiny)
+
+
+def _centres(prompt: Encoded) -> Tensor:
+    """[pos, 2] in pixels; NaN for text."""
+    centres = torch.full((len(prompt.ids), 2), torch.nan)
+    if prompt.media and (layout := prompt.media.layout).boxes:
+        centres[list(layout.visual)] = torch.tensor(layout.boxes, dtype=centres.dtype).view(-1, 2, 2).mean(1)
+    return centres
