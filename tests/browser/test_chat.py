@@ -242,6 +242,10 @@ def test_a_replay_plays_offline_and_hostile_text_stays_text(chat, open_tab, room
     replay.page.locator(".trace[data-exact=false]").wait_for()
     cells = "canvas => [...canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height).data]"
     assert set(replay.page.locator(".trace canvas").evaluate(cells)[3::4]) == {0, 255}, "unlisted cells stay clear"
+    replay.page.wait_for_url(re.compile("word="))
+    linked = open_tab(replay.page.url, offline=True)
+    assert linked.do("ledger") == replay.do("ledger")
+    assert linked.state("[s.chat.shown, s.chat.word]") == replay.state("[s.chat.shown, s.chat.word]")
     replay.do("play 20")
     replay.until(f"!s.playing && s.chat.position === {COLUMNS}.at(-1).position")
     for line, reason in {"chat a": "needs a model", "steer a": "needs a model", "reply 1.2 explore": "only"}.items():

@@ -99,7 +99,8 @@ let lostTrack = false;
 async function catchUp(status: Status, reconnected: boolean): Promise<void> {
   lostTrack ||= reconnected;
   if (status.loading && !(reconnected && status.model)) return;
-  void refreshLists().catch(() => undefined);
+  // A fit reports its progress twice a second, which changes neither list.
+  if (reconnected || status.fit?.state !== "running") void refreshLists().catch(() => undefined);
   const state = getState();
   const [run, returning] = [currentRun(state), lostTrack];
   // A run that the new model itself made stays on show: that is what the user loaded it for.
