@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -51,7 +52,7 @@ def plot_sublayers(result: ProbeResult, example: int | None = None) -> Figure:
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     plot, layers, width = figure.subplots(), np.arange(parts.shape[1]), 0.8 / len(names)
     for index, (name, values) in enumerate(zip(names, parts, strict=True)):
-        plot.bar(layers + (index + 0.5) * width - 0.4, values, width, label=name)
+        plot.bar(layers + (index + 0.5) * width - 0.4, values.numpy(), width, label=name)
     plot.bar([-1], [start], width, color="grey", label="embedding and final bias")
     plot.plot([-1, *layers], np.cumsum([start, *parts.sum(0).tolist()]), "k.-", label="running sum")
     plot.axhline(0, color="black", linewidth=0.5)
@@ -92,8 +93,7 @@ def plot_tokens(result: ProbeResult, example: int = 0, layer: int | None = None)
     figure = Figure(figsize=(min(12, max(6, 2 + 0.3 * len(tokens))), 4), layout="constrained")
     plot, is_sink = figure.subplots(), np.isin(np.arange(len(tokens)), sinks)
     plot.bar(range(len(tokens)), values, color=np.where(is_sink, _MUTED, np.where(values < 0, _NEGATIVE, _POSITIVE)))
-    scale = colour_scale(values, is_sink)[0].norm
-    low, high = 1.15 * (scale.vmin or 0), 1.15 * (scale.vmax or 1)
+    low, high = (1.15 * end for end in colour_scale(values, is_sink)[0].get_clim())
     for sink in sinks:
         if not low <= values[sink] <= high:
             plot.text(sink, (high if values[sink] > 0 else low) / 2, f"{values[sink]:.3g}", rotation=90, ha="center")
@@ -142,11 +142,10 @@ def _heatmap(
     """Layers run up. NaN is left hatched."""
     values = grid.numpy()
     colours, extend = colour_scale(values, np.broadcast_to(np.isin(np.arange(values.shape[1]), outliers), values.shape))
-    if top is not None:
-        colours.set_clim(0, top)
+    scale = Normalize(*colours.get_clim()) if top is None else Normalize(0, top)
     palette = colours.cmap if top is None and (values < 0).any() else "viridis"
     plot.patch.set(hatch="///", edgecolor=_MUTED)
-    image = plot.imshow(values, palette, colours.norm, aspect="auto", origin="lower", interpolation="nearest")
+    image = plot.imshow(values, palette, scale, aspect="auto", origin="lower", interpolation="nearest")
     plot.figure.colorbar(image, ax=plot, label=unit, extend=extend)
     stride = _stride(len(layers))
     plot.set_yticks(range(0, len(layers), stride), layers[::stride])

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rikugan.core.errors import NumericalError
+from rikugan.core.errors import NumericalError, UnsupportedModelError
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine import scoring
@@ -57,6 +57,8 @@ class DirectLogits(ScoredReading):
     def __init__(self, binding: Binding, neurons: bool = False) -> None:
         super().__init__(binding)
         self._split = (_ATTENTION, _MLP) if neurons else (_ATTENTION,)
+        if neurons and (reason := unreadable([block.mlp_down for block in binding.parts.blocks])):
+            raise UnsupportedModelError(f"The neurons of {binding.shape.name} can't be read. {reason}")
 
     @classmethod
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
@@ -135,10 +137,13 @@ class DirectLogits(ScoredReading):
     def _readout(self, mix: Tensor, streams: Tensor) -> tuple[Tensor, Tensor]:
         """Each example's direction in the stream, and the part of its logit that no stream changes."""
         binding, norm, used = self.binding, self.binding.parts.final_norm, mix.any(0)
-        with binding.using():
-            matrix, own = weights.linear(binding.parts.unembed)
-            outputs = binding.readout.uncapped(mix[:, used] @ matrix[:, used].T)
-            bias = outputs @ self._offset(norm) + (0 if own is None else binding.readout.uncapped(mix @ own))
+        unembed = binding.parts.unembed
+        with binding.using():  # only the rows that are used: in float32, the whole matrix can take gigabytes
+            matrix = weights.parameter(unembed.module, "weight")
+            rows = (matrix if isinstance(unembed.module, nn.Linear) else matrix.T)[used].to("cpu", torch.float32)
+        own = binding.call(unembed, torch.zeros(1, binding.shape.d_model, dtype=binding.dtype))[0].float()
+        outputs = binding.readout.uncapped(mix[:, used] @ rows)
+        bias = outputs @ self._offset(norm) + binding.readout.uncapped(mix @ own)
         return self._pulled_back(norm, streams, outputs), bias
 
     def _units(
