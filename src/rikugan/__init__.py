@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from rikugan.core.result import ProbeResult
     from rikugan.jobs.corpus import Corpus
     from rikugan.methods.causal.pairs import Pair, read_pairs
+    from rikugan.methods.circuits.selection import Circuit
     from rikugan.model.families import register_spec
     from rikugan.model.prompts import Prompt
     from rikugan.model.spec import ModelSpec
@@ -47,6 +48,7 @@ _HOMES = {
     "ClassScore": "core.metrics",
     "KL": "core.metrics",
     "Logit": "core.metrics",
+    "Circuit": "methods.circuits.selection",
     "Pair": "methods.causal.pairs",
     "read_pairs": "methods.causal.pairs",
     "LogProb": "core.metrics",
@@ -68,6 +70,7 @@ __all__ = [
     "ArgumentError",
     "CancelledError",
     "CheckReport",
+    "Circuit",
     "ClassScore",
     "Corpus",
     "DetachedError",

@@ -7,7 +7,7 @@ import threading
 import webbrowser
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from torch import nn
 
@@ -22,8 +22,11 @@ from rikugan.core.positions import PositionsLike, indices
 from rikugan.core.result import ProbeResult
 from rikugan.engine import collecting, gradients, runs, storage
 from rikugan.engine.runs import Cancel, Edits
-from rikugan.methods.attention.readings import AttentionReadings
-from rikugan.methods.circuits.facade import CircuitMethods
+from rikugan.methods.attention.facade import Attention
+from rikugan.methods.causal.examples import Metrics
+from rikugan.methods.causal.facade import Causal
+from rikugan.methods.causal.grid import Running
+from rikugan.methods.causal.variants import Variants, sweep_variants
 from rikugan.methods.lenses.facade import Lenses
 from rikugan.methods.steering import SteeringVector, stream_control
 from rikugan.model import loading
@@ -116,14 +119,14 @@ class Prober:
         return Lenses(self)
 
     @property
-    def attention(self) -> AttentionReadings:
+    def attention(self) -> Attention:
         """Profiles, head scores, direct logit attribution, relevance maps, and edits of attention."""
-        return AttentionReadings(self)
+        return Attention(self)
 
     @property
-    def causal(self) -> CircuitMethods:
+    def causal(self) -> Causal:
         """Patching, ablation, steering, knockout and circuits."""
-        return CircuitMethods(self)
+        return Causal(self)
 
     def steering_vector(self, positive: Any, negative: Any, layers: Layers = None, **options: Any) -> SteeringVector:
         """The mean stream of some prompts minus that of others. `options` are `positions` and `bos`."""
@@ -323,6 +326,15 @@ class Prober:
     ) -> ProbeResult:
         """d metric / d site, shaped like the site. A plain function gets the logits [pos, vocab]."""
         return gradients.gradients(self.binding, self._encode(x, bos), metric, self.shape.matching(sites), edits)
+
+    def sweep(
+        self, x: Any, variants: Variants, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+    ) -> ProbeResult:
+        """The metric under each variant, which is an edit or a list of them: `score` [example, variant].
+
+        A mapping names the variants. Each costs only what lies after its first edit.
+        """
+        return sweep_variants(self.binding, x, variants, metric, bos, **options)
 
     def attach(self, rec: Recording) -> Recording:
         """Give a loaded or detached recording its model back. Another model's recording is refused."""

@@ -9,7 +9,7 @@ from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.methods.lenses import words
+from rikugan.methods.lenses import live, words
 from rikugan.model.images import sample_image
 
 DATA = Path(__file__).parents[1] / "data"
@@ -151,13 +151,13 @@ def test_the_live_path_reads_as_an_uncached_one_on_a_real_chat(smollm2):
     first = smollm2.chat(TOWER, 24)
     history = [*TOWER, {"role": "assistant", "content": first.continuation.removesuffix("<|im_end|>")}]
     steps = list(lens.stream([*history, {"role": "user", "content": "And its river?"}], 12, after=first))
-    live, positions = steps[-1].recording, [step.position for step in steps]
-    assert live.recipe.reused == first.n_positions
+    cached, positions = steps[-1].recording, [step.position for step in steps]
+    assert cached.recipe.reused == first.n_positions
     assert "".join(step.token for step in steps).startswith("And its river?<|im_end|>")
-    assert "".join(step.said for step in steps if step.phase == "generating") == live.continuation
-    uncached = lens.logits(smollm2.run(live.token_ids[:-1]), positions)
+    assert "".join(step.said for step in steps if step.phase == "generating") == cached.continuation
+    uncached = lens.logits(smollm2.run(cached.token_ids[:-1]), positions)
     assert torch.equal(torch.stack([step.top_ids for step in steps], 1), uncached.topk(5).indices)
-    assert torch.cosine_similarity(lens.logits(live, positions).double(), uncached.double(), -1).min() >= 0.99998
+    assert torch.cosine_similarity(lens.logits(cached, positions).double(), uncached.double(), -1).min() >= 0.99998
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the evaluation prompts are not part of this project")
@@ -209,3 +209,13 @@ def test_shown_words_keep_their_whole_vocabulary_probability_and_constant_ones_a
     assert (own.echo, own.weight) == (True, 1)
     assert rec.tokens[marker] == "<|im_start|>"
     assert columns[-1][0][0].weight < 0.05
+
+
+def test_a_character_split_over_tokens_is_labelled_whole_while_streaming(llama, monkeypatch):
+    monkeypatch.setattr(live, "_MOST_WAITING", 1)
+    script = iter([*(3 + byte for byte in "鬱x🧪".encode()), 3 + 0xE9])
+    llama.model.lm_head.register_forward_hook(
+        lambda _, x, y: y.index_fill(-1, torch.tensor(next(script)), 99) if x[0].shape[1] == 1 else y
+    )
+    said = [step.said for step in llama.lens.logit().stream(IDS, 9) if step.said]
+    assert said == ["鬱(1/3)", "鬱(2/3)", "鬱(3/3)", "x", *(f"🧪({n}/4)" for n in range(1, 5)), "<0xE9>"]

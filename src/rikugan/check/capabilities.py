@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rikugan.methods.attention.readings import obstacles
+from rikugan.methods.causal.path import why_no_paths
+from rikugan.methods.circuits import wiring
 from rikugan.model import sites
 from rikugan.model.binding import Binding
 
@@ -46,6 +49,9 @@ def describe(binding: Binding) -> Description:
     def only_if(condition: Any, reason: str) -> tuple[bool, str | None]:
         return (True, None) if condition else (False, reason)
 
+    def unless(reason: str | None) -> tuple[bool, str | None]:
+        return reason is None, reason
+
     capabilities = {
         **dict.fromkeys(("run", "edits", "collect", "grad", "weights", "check"), (True, None)),
         **dict.fromkeys(("generate", "branch"), only_if(not binding.classifies, "a classifier writes no tokens")),
@@ -66,6 +72,15 @@ def describe(binding: Binding) -> Description:
         "attention patterns": lacking(sites.PATTERN),
         "heads": lacking(sites.Z),
         "neurons": lacking(sites.MLP_POST),
+        **{f"attention.{name}": unless(reason) for name, reason in obstacles(binding).items()},
+        **dict.fromkeys(("attention.reweight", "attention.temperature", "causal.knockout"), lacking(sites.PATTERN)),
+        **dict.fromkeys(
+            ("sweep", "causal.patch", "causal.attribution_patch", "causal.ablate", "causal.steer"), (True, None)
+        ),
+        "causal.path": unless(why_no_paths(shape)),
+        **dict.fromkeys(("causal.eap", "causal.eap_ig"), unless(wiring.refusal(binding))),
+        "causal.regions": only_if(shape.task != "text", "this model reads text only"),
+        "causal.visual_steering": only_if(shape.task == "vision-language", "it needs a model of both images and text"),
     }
     return Description(
         {

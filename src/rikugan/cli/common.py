@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from rikugan.core.errors import ArgumentError
 from rikugan.core.text import printable
 
 Model = Annotated[str, typer.Argument(help="A hub id, a short name such as gpt2, or a folder.")]
@@ -38,3 +39,10 @@ def show(text: str) -> None:
 def say(text: str) -> None:
     """A message about the work, kept out of the result."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def layer_list(text: str | None) -> list[int] | None:
+    try:
+        return None if text in (None, "all") else [int(part) for part in str(text).replace(",", " ").split()]
+    except ValueError as error:
+        raise ArgumentError(f"--layers is {text!r}. Give numbers with commas, such as 4,7,10, or all.") from error

@@ -9,8 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import Device, DeviceMap, Dtype, Model, OffloadFolder, Revision, TrustRemoteCode, say, show
-from rikugan.core.errors import ArgumentError
+from rikugan.cli.common import (
+    Device,
+    DeviceMap,
+    Dtype,
+    Model,
+    OffloadFolder,
+    Revision,
+    TrustRemoteCode,
+    layer_list,
+    say,
+    show,
+)
 from rikugan.core.files import make_folder, require_writable
 
 if TYPE_CHECKING:
@@ -54,7 +64,7 @@ def fit(
     """Fit a lens. Stop it at any time: the file is usable after every prompt, and the same command resumes."""
     if out is not None:
         require_writable(out)
-    chosen = _layers(layers)
+    chosen = layer_list(layers)
     from rikugan.core.progress import reporting
     from rikugan.jobs.corpus import Corpus
     from rikugan.jobs.sampled import SampledCorpus
@@ -122,10 +132,3 @@ def fetch(model: Annotated[str, typer.Argument(help="The model's hub id or short
     from rikugan.methods.lenses import shelf
 
     show(str(shelf.download(model)))
-
-
-def _layers(text: str | None) -> list[int] | None:
-    try:
-        return None if text in (None, "all") else [int(part) for part in str(text).replace(",", " ").split()]
-    except ValueError as error:
-        raise ArgumentError(f"--layers is {text!r}. Give numbers with commas, such as 4,7,10, or all.") from error

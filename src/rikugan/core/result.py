@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from rikugan.core import tensorfile
-from rikugan.core.errors import SiteError, did_you_mean
+from rikugan.core import tables, tensorfile
+from rikugan.core.errors import SiteError, at_least, did_you_mean
 from rikugan.core.files import PathLike, make_folder
 
 if TYPE_CHECKING:
@@ -39,6 +39,22 @@ class ProbeResult:
 
         return figure_of(self, name, **options)
 
+    def top(self, n: int = 10, name: str | None = None) -> list[dict[str, Any]]:
+        """The cells of a tensor that are largest in magnitude, with their labels and all tensors of the same axes."""
+        name, n = name or self._headline, at_least(n, 1, "n")
+        header, *cells = tables.rows(self, name)
+        sizes = self[name].flatten().double().abs()
+        order = sizes.nan_to_num(-1).argsort(descending=True, stable=True)[: min(n, int((~sizes.isnan()).sum()))]
+        return [dict(zip(map(str, header), cells[index], strict=True)) for index in order.tolist()]
+
+    def to_csv(self, path: PathLike, name: str | None = None) -> None:
+        """A row for each cell of a tensor, with all tensors of the same axes. By default a sweep's means."""
+        tables.write_csv(self, name or self._headline, path)
+
+    @property
+    def _headline(self) -> str:
+        return "mean_effect" if "mean_effect" in self.tensors else next(iter(self.tensors))
+
     def save(self, folder: PathLike) -> None:
         """Write the result into `folder`, which is created if need be."""
         document = {"axes": self.axes, "labels": self.labels, "metadata": self.metadata}
@@ -46,7 +62,10 @@ class ProbeResult:
 
     @classmethod
     def load(cls, folder: PathLike) -> ProbeResult:
-        document, tensors = tensorfile.read(Path(folder) / _FILE, "result", FORMAT_VERSION)
+        """From the folder, or from its one file."""
+        document, tensors = tensorfile.read(
+            folder if Path(folder).is_file() else Path(folder) / _FILE, "result", FORMAT_VERSION
+        )
         axes = {name: tuple(names) for name, names in document["axes"].items()}
         return cls({name: tensors[name] for name in axes}, axes, document["labels"], document["metadata"])
 

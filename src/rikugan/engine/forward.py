@@ -30,6 +30,13 @@ class Row:
     """A row with an image is alone in its batch."""
 
 
+def softmax_of_edited(layer: int, raw: Tensor, edited: Tensor, sinks: Sequence[float] | None) -> Tensor:
+    """A key at the lowest finite score, which is how masks are often written, counts as none."""
+    if edited is not raw and (edited.amax(-1) <= torch.finfo(edited.dtype).min).any() and raw.amax(-1).isfinite().all():
+        raise EditError(f"The edits of blocks.{layer}.{sites.SCORES} leave a query with no key to attend to.")
+    return attention.pattern(edited, sinks)
+
+
 class Pass:
     """Shorter rows are padded on the right, which no real position of a causal model can see."""
 
@@ -43,8 +50,10 @@ class Pass:
         cache: Any = None,
         differentiate: Collection[Site] = (),
         cancel: threading.Event | None = None,
+        keep_edited: bool = True,
     ) -> None:
         self._binding = binding
+        self._keep_edited = keep_edited
         self._rows = rows
         self._keep = keep
         self._start = start
@@ -109,7 +118,7 @@ class Pass:
             self._store(site, shaped)
             return value
         result = self._probe(site, self._edit(site, shaped))
-        if site in self._keep or site in self._edits:
+        if site in self._keep or (self._keep_edited and site in self._edits):
             self._store(site, result)
         return value if result is shaped else result if shaped is value else result.reshape(value.shape)
 
@@ -171,9 +180,7 @@ class Pass:
 
         raw = attention.scores(call.query, from_position_zero(call.key), visible, shape.scale, shape.softcap)
         scores = self._visit_square(Site(layer, sites.SCORES), raw, visible, -torch.inf)
-        weights = attention.pattern(scores, shape.sinks)
-        if scores is not raw and weights.isnan().any() and not raw.isnan().any():
-            raise EditError(f"The edits of blocks.{layer}.{sites.SCORES} leave a query with no key to attend to.")
+        weights = softmax_of_edited(layer, raw, scores, shape.sinks)
         edited = self._visit_square(Site(layer, sites.PATTERN), weights, visible, 0.0)
         output = (edited @ from_position_zero(call.value)).transpose(1, 2).to(call.query.dtype)
         if not self._differentiate:
@@ -186,7 +193,8 @@ class Pass:
         """An edit never lifts the mask: a token that could see the future would not be the same with a cache."""
         if site in self._edits:
             value = self._edit(site, value, visible).masked_fill(~visible, masked)
-            self._store(site, value)
+            if self._keep_edited:
+                self._store(site, value)
         return self._probe(site, value)
 
     # Edits and storage

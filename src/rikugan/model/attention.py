@@ -18,7 +18,7 @@ def widened(x: Tensor) -> Tensor:
 
 def spread(grouped: Tensor, n_heads: int) -> Tensor:
     """K or V [..., kv head, pos, d] repeated, so that each query head has its own."""
-    return grouped.repeat_interleave(n_heads // grouped.shape[-3], dim=-3)
+    return grouped if n_heads == grouped.shape[-3] else grouped.repeat_interleave(n_heads // grouped.shape[-3], dim=-3)
 
 
 def visible_keys(key_range: Tensor, n_keys: int) -> Tensor:

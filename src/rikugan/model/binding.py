@@ -83,8 +83,14 @@ class Binding:
 
     def forward(self, feed: Feed, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Tensor:
         """One observed pass."""
-        with self.using(grad=grad), listening(self.parts, self._namespaces, listener, wanted):
+        with self.observing(listener, wanted, grad=grad):
             return self.plain_forward(feed)
+
+    @contextmanager
+    def observing(self, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Iterator[None]:
+        """Show the listener whatever of the model is called meanwhile."""
+        with self.using(grad=grad), listening(self.parts, self._namespaces, listener, wanted):
+            yield
 
     def plain_forward(self, feed: Feed) -> Tensor:
         """The model's own forward: logits [batch, pos or 1, vocab]. Call it inside `using`."""
@@ -155,10 +161,14 @@ class Binding:
 
     def decode(self, stream: Tensor, *, grad: bool = False) -> Tensor:
         """Any stream [rows, d_model] as if it were the last: float32 logits [rows, vocab], on the model's device."""
-        norm, head = self.parts.final_norm.module, self.parts.unembed.module
+        norm = self.parts.final_norm.module
         with self.using(grad=grad):
-            normalized = norm(stream[None].to(_home(norm), self.dtype))
-            return widened(self.readout(head(normalized.to(_home(head)))[0]))
+            return self.head(norm(stream[None].to(_home(norm), self.dtype))[0])
+
+    def head(self, normalized: Tensor) -> Tensor:
+        """As `unembed`, but in float32 and on the model's device. Call it inside `using`."""
+        module = self.parts.unembed.module
+        return widened(self.readout(module(normalized[None].to(_home(module)))[0]))
 
     def stable_length(self, length: int) -> int | None:
         """How far a sequence of `length` tokens can grow before its earlier positions change; None for any length."""

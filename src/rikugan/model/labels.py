@@ -12,6 +12,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from rikugan.core.errors import ArgumentError, did_you_mean, whole_number
@@ -63,10 +64,17 @@ class Vocabulary:
             return decoded
         return _spelt_out(b"".join(self.bytes_of(token) for token in ids).decode(errors="surrogateescape"))
 
+    def unfinished(self, ids: Sequence[int]) -> int:
+        """How many of the last tokens hold bytes of a character that the next token may complete."""
+        decoder, pieces = codecs.getincrementaldecoder("utf-8")("ignore"), [self.bytes_of(token) for token in ids[-3:]]
+        decoder.decode(b"".join(pieces))
+        waiting = len(decoder.getstate()[0])
+        return sum(after < waiting for after in accumulate(map(len, pieces[:0:-1]), initial=0))
+
     def additions(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character belongs to the token that completes it."""
         decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        return [_spelt_out(decoder.decode(self.bytes_of(token))) for token in ids]
+        return [_spelt_out(decoder.decode(self.bytes_of(token), n == len(ids))) for n, token in enumerate(ids, 1)]
 
     def token_id(self, token: str | int, vocab_size: int) -> int:
         """The id of text that must be exactly one token."""

@@ -42,15 +42,25 @@ class Prompt:
 
     @classmethod
     def marked(cls, text: str, **options: Any) -> Prompt:
-        """From text whose spans are written in place, as in "When [[subject:Tom]] came home"."""
+        """From text whose spans are written in place, as in "When [[subject:Tom]] came home". A space before one joins
+        it."""
         plain, spans = "", {}
         for index, piece in enumerate(pieces := _MARK.split(text)):
             if index % 3 == 2:
                 if pieces[index - 1] in spans:
                     raise PromptError(f"The span {pieces[index - 1]!r} is marked twice. Give each its own name.")
-                spans[pieces[index - 1]] = (len(plain), len(plain) + len(piece))
+                spans[pieces[index - 1]] = (len(plain) - plain.endswith(" "), len(plain) + len(piece))
             plain += piece if index % 3 != 1 else ""
         return cls(plain, spans=spans or None, **options)
+
+    @property
+    def with_marks(self) -> str:
+        """The inverse of `marked`."""
+        text = str(self.text)
+        for name, (start, stop) in reversed(dict[str, Any](self.spans or {}).items()):
+            start += text[start] == " "
+            text = f"{text[:start]}[[{name}:{text[start:stop]}]]{text[stop:]}"
+        return text
 
 
 Input = str | Sequence[int] | Messages | Prompt | Mapping[str, Any] | Image | PathLike
@@ -78,6 +88,8 @@ def is_many(x: Any) -> bool:
 
 def encode(binding: Binding, x: Any, bos: bool | None = None) -> Encoded:
     """`bos`: None leaves it to the tokenizer or template, True ensures one, False removes it."""
+    if isinstance(x, Encoded):
+        return x
     tokenizer = binding.vocabulary.tokenizer
     ids, spans, media = _read(binding, x)
     if media is not None:

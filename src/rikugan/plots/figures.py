@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.result import ProbeResult
-from rikugan.plots import attention, circuits, lens
+from rikugan.plots import attention, circuits, lens, sweeps
 from rikugan.plots.heatmap import plot_result
 
 FIGURES: dict[str, dict[str, Callable[..., Figure]]] = {
@@ -18,13 +18,18 @@ FIGURES: dict[str, dict[str, Callable[..., Figure]]] = {
     "lens_kl": {"curve": lens.plot_divergence},
     **attention.FIGURES,
     **circuits.FIGURES,
+    **sweeps.FIGURES,
 }
 """By a result's method, or by the part of it before the dot."""
 
 
-def figure_of(result: ProbeResult, name: str | None, **options: Any) -> Figure:
+def figures_of(result: ProbeResult) -> dict[str, Callable[..., Figure]]:
     method = result.metadata.get("method", "")
-    own = FIGURES.get(method) or FIGURES.get(method.partition(".")[0], {})
+    return FIGURES.get(method) or FIGURES.get(method.partition(".")[0], {})
+
+
+def figure_of(result: ProbeResult, name: str | None, **options: Any) -> Figure:
+    own = figures_of(result)
     name = name or next(iter(own or result.tensors))
     draw, given = (own[name], options) if name in own else (plot_result, {"name": name, **options})
     if unknown := options.keys() - inspect.signature(draw).parameters.keys():

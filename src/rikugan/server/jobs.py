@@ -15,8 +15,9 @@ from rikugan.methods.lenses.thoughts import STRENGTH, Thought
 from rikugan.model.prompts import Prompt, encode
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
+from rikugan.server.common_messages import ChatMessage, EditSpec
 from rikugan.server.lenses import Lenses
-from rikugan.server.messages import Branch, Chat, ChatMessage, Control, EditSpec, Rerun, Rethink, Run
+from rikugan.server.messages import Branch, Chat, Control, Rerun, Rethink, Run
 from rikugan.server.uploads import ImageStore
 
 GENERATED_BY_DEFAULT = 40

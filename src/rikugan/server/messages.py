@@ -1,4 +1,4 @@
-"""Every message between the page and the server. The page's TypeScript is generated from these."""
+"""The messages between the page and the server. The page's TypeScript is generated from these."""
 
 from __future__ import annotations
 
@@ -7,47 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from rikugan.recording.recipe import StopReason
+from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, RecordingId, Request
+from rikugan.server.probe_messages import FollowProbe, Probe, ProbeUpdate
 from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, Words
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 
-RecordingId = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,40}$")]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
-
-
-class Span(Strict):
-    start: int | None = None
-    stop: int | None = None
-
-
-class EditSpec(Strict):
-    """`Edit.to_dict()`"""
-
-    site: str
-    op: str
-    positions: list[int] | Span | str | None = None
-    heads: list[int] | None = None
-    neurons: list[int] | None = None
-    keys: list[int] | Span | str | None = None
-    params: dict[str, Any] = Field(default_factory=dict)
-    tensors: dict[str, Any] = Field(default_factory=dict)
-
-
-class ChatMessage(Strict):
-    role: str
-    content: str
-
-
-class Attachment(Strict):
-    """An image that `PUT /images` took."""
-
-    id: str = Field(max_length=64)
-    name: str = Field(default="image.png", max_length=255)
-    tiles: bool | None = None
-
-
-class Request(Strict):
-    request: int | None = None
-    """Any number of the client's choice; every answer repeats it."""
 
 
 class Work(Request):
@@ -167,7 +132,9 @@ class AskStatus(Request):
 
 
 Job = Run | Rerun | Branch | Chat | Rethink | Control
-ClientMessage = Annotated[Job | View | Follow | FollowWords | Cancel | AskStatus, Field(discriminator="type")]
+ClientMessage = Annotated[
+    Job | Probe | View | Follow | FollowWords | FollowProbe | Cancel | AskStatus, Field(discriminator="type")
+]
 
 
 class Loading(BaseModel):
@@ -264,7 +231,7 @@ class Done(BaseModel):
     request: int | None
 
 
-ServerMessage = Status | Problem | Done | Words
+ServerMessage = Status | Problem | Done | Words | ProbeUpdate
 
 
 class RunBody(Run):
@@ -334,6 +301,15 @@ class Step(Strict):
     job: Annotated[Job, Field(discriminator="type")]
 
 
+class ProbeStep(Strict):
+    """One entry of a tab's log that ran a method."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    probe: Probe
+
+
 class Reading(Strict):
     """Something that was inspected."""
 
@@ -344,6 +320,7 @@ class Reading(Strict):
 
 class ScriptRequest(Strict):
     steps: list[Step] = Field(max_length=10_000)
+    probes: list[ProbeStep] = Field(default=[], max_length=1000)
     readings: list[Reading] = Field(default=[], max_length=10_000)
     recordings: list[RecordingId] = Field(default=[], max_length=10_000)
     """Any more that the script should make, such as one that another client started."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from rikugan.core.edit import Edit
 from rikugan.model import sites
+from rikugan.server.calls import arguments, literal
+from rikugan.server.common_messages import EditSpec
 from rikugan.server.errors import NotFoundError
 from rikugan.server.jobs import edits_of, max_tokens_of, prompt_of
-from rikugan.server.messages import Branch, Chat, Control, EditSpec, Job, Reading, Rethink, Run, Spoken, Step
+from rikugan.server.messages import Branch, Chat, Control, Job, ProbeStep, Reading, Rethink, Run, Spoken, Step
+from rikugan.server.probe_calls import call_of
 
 _HEADER = '''"""Repeats an investigation from Rikugan's page with the library."""
 
@@ -24,16 +25,27 @@ def report(name, rec):
 '''
 
 
-def write_script(steps: Sequence[Step], readings: Sequence[Reading]) -> str:
+def write_script(steps: Sequence[Step], readings: Sequence[Reading], probes: Sequence[ProbeStep] = ()) -> str:
     lines, names, loaded = [_HEADER], dict[str | None, str](), None
-    for step in steps:
+
+    def load(step: Step | ProbeStep) -> None:
+        nonlocal loaded
         if (model := (step.model, step.revision, step.dtype)) != loaded:
             loaded = model
-            lines += ["", f"p = rk.load({_arguments(step.model, revision=step.revision, dtype=step.dtype)})"]
+            lines.extend(["", f"p = rk.load({arguments(step.model, revision=step.revision, dtype=step.dtype)})"])
+
+    for step in steps:
+        load(step)
         name = f"rec{len(names) + 1}"
         lines += ["", f"{name} = {_call(step.job, names)}", f"report({name!r}, {name})"]
         lines += dict.fromkeys(_reading(name, reading) for reading in readings if reading.recording == step.job.id)
         names[step.job.id] = name
+    for number, probed in enumerate(probes, 1):
+        load(probed)
+        made = call_of(
+            probed.probe, classifies=probed.probe.image is not None and not any(x.clean for x in probed.probe.pairs)
+        )
+        lines += ["", f"result{number} = {made!r}", f"print(result{number}, *result{number}.top(5), sep='\\n  ')"]
     return "\n".join(lines) + "\n"
 
 
@@ -46,16 +58,16 @@ def _made(key: str | None, names: dict[str | None, str]) -> str:
 def _spoken(job: Chat | Rethink | Control, names: dict[str | None, str]) -> str:
     if isinstance(job, Chat):
         messages = [message.model_dump() for message in job.messages]
-        arguments = _arguments(messages, max_tokens=job.max_tokens, temperature=job.temperature, seed=job.seed)
-        return f"p.chat({arguments}{f', after={names[job.after]}' if job.after in names else ''})"
+        given = arguments(messages, max_tokens=job.max_tokens, temperature=job.temperature, seed=job.seed)
+        return f"p.chat({given}{f', after={names[job.after]}' if job.after in names else ''})"
     parent = _made(job.recording, names)
     if isinstance(job, Control):
         return (
-            f"p.control({_made(job.original, names)}, {parent}, {_arguments(seed=job.seed, max_tokens=job.max_tokens)})"
+            f"p.control({_made(job.original, names)}, {parent}, {arguments(seed=job.seed, max_tokens=job.max_tokens)})"
         )
     own = {"strength": job.strength if job.action == "steer" else None, "to": job.to if job.action == "swap" else None}
-    arguments = _arguments(job.word, **own, position=job.position, max_tokens=job.max_tokens, control=False)
-    return f"p.lens.{job.lens}(){'' if job.lens == 'logit' else '.load()'}.{job.action}({parent}, {arguments}).changed"
+    given = arguments(job.word, **own, position=job.position, max_tokens=job.max_tokens, control=False)
+    return f"p.lens.{job.lens}(){'' if job.lens == 'logit' else '.load()'}.{job.action}({parent}, {given}).changed"
 
 
 def _call(job: Job, names: dict[str | None, str]) -> str:
@@ -64,17 +76,17 @@ def _call(job: Job, names: dict[str | None, str]) -> str:
     edits = f"[{', '.join(_edits(job.edits))}]"
     with_edits = f", edits={edits}" if job.edits else ""
     if isinstance(job, Run):
-        prompt = _literal(prompt_of(job))
+        prompt = literal(prompt_of(job))
         if job.image is not None:
-            prompt = f"rk.Prompt({prompt}, {_arguments(image=job.image.name, tiles=job.image.tiles)})"
+            prompt = f"rk.Prompt({prompt}, {arguments(image=job.image.name, tiles=job.image.tiles)})"
         if (max_tokens := max_tokens_of(job)) is None:
             return f"p.run({prompt}{with_edits})"
         options = {"max_tokens": max_tokens, "temperature": job.temperature, "seed": job.seed}
-        arguments = _arguments(**options, stop_at_eos=None if job.stop_at_eos else False)
-        return f"p.generate({prompt}, {arguments}{with_edits})"
+        given = arguments(**options, stop_at_eos=None if job.stop_at_eos else False)
+        return f"p.generate({prompt}, {given}{with_edits})"
     parent = _made(job.recording, names)
     if isinstance(job, Branch):
-        return f"p.branch({parent}, {_arguments(at=job.at, max_tokens=job.max_tokens)}{with_edits})"
+        return f"p.branch({parent}, {arguments(at=job.at, max_tokens=job.max_tokens)}{with_edits})"
     kept = "" if job.keep == 0 else f"{parent}.edits{'' if job.keep is None else f'[:{job.keep}]'} + "
     return f"p.rerun({parent}, edits={kept}{edits})"
 
@@ -83,12 +95,12 @@ def _edits(specs: Sequence[EditSpec]) -> Iterator[str]:
     for edit in edits_of(specs):
         selectors = {name: getattr(edit, name) for name in ("positions", "heads", "neurons", "keys")}
         if edit.op == "skip" and (layer := edit.site.removeprefix("blocks.")).isdecimal():
-            yield f"rk.Edit.skip({_arguments(int(layer), **selectors)})"
+            yield f"rk.Edit.skip({arguments(int(layer), **selectors)})"
         elif _has_constructor(edit):
             values = (value.tolist() for value in edit.tensors.values())
-            yield f"rk.Edit.{edit.op}({_arguments(edit.site, *values, **selectors)})"
+            yield f"rk.Edit.{edit.op}({arguments(edit.site, *values, **selectors)})"
         else:
-            yield f"rk.Edit.from_dict({_literal(edit.to_dict())})"
+            yield f"rk.Edit.from_dict({literal(edit.to_dict())})"
 
 
 def _has_constructor(edit: Edit) -> bool:
@@ -112,17 +124,3 @@ def _reading(name: str, reading: Reading) -> str:
         ),
     }[unit.kind]
     return f"print({f'  {label} at token {at}:'!r}, {value}.item())"
-
-
-def _arguments(*positional: Any, **named: Any) -> str:
-    return ", ".join(
-        [*map(_literal, positional), *(f"{key}={_literal(value)}" for key, value in named.items() if value is not None)]
-    )
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_literal, value))}]"
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{key!r}: {_literal(item)}' for key, item in value.items())}}}"
-    return f"float({str(value)!r})" if isinstance(value, float) and not math.isfinite(value) else repr(value)

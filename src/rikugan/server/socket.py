@@ -13,10 +13,13 @@ from typing import Any
 from fastapi import WebSocket
 from pydantic import TypeAdapter, ValidationError
 
+from rikugan.core.errors import CancelledError
 from rikugan.recording.recording import Recording
 from rikugan.server.channel import Channel, ChannelClosedError
 from rikugan.server.errors import BusyError, MessageError, malformed, problem
 from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, FollowWords, View
+from rikugan.server.probe_messages import FollowProbe, Probe
+from rikugan.server.probes import ProbeRun
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
 from rikugan.server.transcripts import Transcript
 from rikugan.server.workbench import Workbench
@@ -111,6 +114,10 @@ class Connection:
                 await self._follow(task, message.request)
             else:
                 await self._send_heat(key, await bench.recording(key), 0, message.request, final=True)
+        elif isinstance(message, Probe):
+            await self._follow_probe(bench.probes.start(message), message.request)
+        elif isinstance(message, FollowProbe):
+            await self._follow_probe(bench.probes.get(message.id), message.request)
         elif isinstance(message, FollowWords):
             key = bench.resolve(message.recording)
             transcripts = bench.host.require_lenses().transcripts(key, message.lenses)
@@ -191,6 +198,19 @@ class Connection:
         assert rec is not None
         for transcript in transcripts:
             await send(transcript, rec, ending=True)
+
+    async def _follow_probe(self, run: ProbeRun, request: int | None) -> None:
+        """A slow client skips updates, and never misses the last."""
+        sent = None
+        while True:
+            changed, finished, result = run.task.changed, run.task.finished, run.result
+            if finished and not isinstance(run.task.error, CancelledError):
+                await run.task.wait()
+            fresh, sent = result if finished or result is not sent else None, result
+            await self._channel.tell(await self._bench.compute(partial(run.update, request, fresh, final=finished)))
+            if finished:
+                return
+            await changed.wait()
 
     async def _send_heat(self, key: str, recording: Recording, start: int, request: int | None, *, final: bool) -> None:
         def encode() -> bytes:

@@ -49,7 +49,7 @@ class Transcript:
         self._read_at = 0.0
 
     def missing(self, rec: Recording) -> range:
-        return range(live.turn_of(rec).start + len(self.columns), rec.n_positions)
+        return range(live.turn_of(rec).start + len(self.columns), live.settled(rec))
 
     def is_due(self, rec: Recording) -> bool:
         waiting = len(self.missing(rec))

@@ -6,8 +6,9 @@ import hashlib
 import threading
 
 from rikugan.model.images import preview, read_image
+from rikugan.server.common_messages import Attachment
 from rikugan.server.errors import NotFoundError
-from rikugan.server.messages import Attachment, UploadedImage
+from rikugan.server.messages import UploadedImage
 from rikugan.server.settings import MOST_IMAGE_BYTES
 
 

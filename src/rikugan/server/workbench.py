@@ -18,6 +18,7 @@ from rikugan.server import jobs
 from rikugan.server.errors import NotFoundError
 from rikugan.server.host import ModelHost
 from rikugan.server.messages import Chat, CheckedRow, Control, InferenceState, Job, Run, Spoken, Status
+from rikugan.server.probes import Probes
 from rikugan.server.settings import Settings
 from rikugan.server.transcripts import Transcript
 from rikugan.server.uploads import ImageStore
@@ -36,6 +37,7 @@ class Workbench:
         self.worker = Worker()
         self.host = ModelHost(settings, self.worker, self.ring, self.announce)
         self.images = ImageStore()
+        self.probes = Probes(self.host, self.worker, self.images)
         self.watchers: set[asyncio.Event] = set()
         """Each is set whenever the status changes."""
         self.frame_times: dict[str, list[float]] = {}

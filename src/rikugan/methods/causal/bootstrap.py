@@ -20,7 +20,7 @@ class Estimate(NamedTuple):
     high: Tensor
 
 
-def ratio_of_means(values: Tensor, over: Tensor | None = None, seed: int = 0) -> Estimate:
+def ratio_of_means(values: Tensor, over: Tensor | None = None, seed: int = 0, *, intervals: bool = True) -> Estimate:
     """mean(values) / mean(over), for values [example, ...] and `over` [example], by default ones.
 
     A cell that an example lacks (NaN) is averaged over the others, above and below the line.
@@ -34,7 +34,7 @@ def ratio_of_means(values: Tensor, over: Tensor | None = None, seed: int = 0) ->
         present = ~cells.isnan()
         top, bottom = cells.where(present, 0), below.where(present, 0)
         bounds = torch.full((2, cells.shape[1]), torch.nan, dtype=torch.float64)
-        if n > 1:
+        if n > 1 and intervals:
             bounds = ((counts @ top) / (counts @ bottom)).nanquantile(tails, 0).where(present.sum(0) > 1, torch.nan)
         found.append(torch.cat([(top.sum(0) / bottom.sum(0))[None], bounds]))
     whole = torch.cat(found, 1).float()

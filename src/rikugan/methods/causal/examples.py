@@ -41,6 +41,7 @@ class Example:
     alignment: Alignment | None
     metric: Metric
     cases: tuple[Case, ...]
+    label: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +122,11 @@ def gather(
             cases = tuple(_case(binding, base, other, alignment, term) for term in terms)
         except RikuganError as error:
             raise error if place is None else type(error)(f"{place}: {error}") from None
-        items.append(Example(base, other, alignment, as_metric(chosen), cases))
+        items.append(
+            Example(
+                base, other, alignment, as_metric(chosen), cases, "".join(binding.labels(base.ids, base.media))[-80:]
+            )
+        )
     return Examples(tuple(items), direction, align, uneven, _announced(notices + _oddities(items)))
 
 

@@ -85,15 +85,21 @@ class FittedLens(LogitLens):
 
     # Files
 
-    def load(self, path: PathLike | None = None) -> Self:
-        """A file of ours or of the method's authors. By default the best lens that this machine has for the model."""
+    def load(self, path: PathLike | None = None, *, download: bool = True) -> Self:
+        """A file of ours or of the method's authors. By default the model's best on this machine, or its published
+        one."""
         if path is None:
-            return self.holding(shelf.best(self.kind, self.prober.shape) or self._elsewhere())
+            return self.holding(
+                shelf.best(self.kind, self.prober.shape) or (self._elsewhere() if download else self._absent())
+            )
         return self.holding(shelf.read(Path(path).expanduser(), self.prober.shape))
 
     def _elsewhere(self) -> LensData:
+        return self._absent()
+
+    def _absent(self) -> LensData:
         raise FileError(
-            f"There is no {self.kind} lens for {self.prober.shape.name}. "
+            f"There is no {self.kind} lens for {self.prober.shape.name} on this machine. "
             f"Fit one with .fit(corpus), or with `rikugan lens fit --lens {self.kind}`."
         )
 

@@ -55,6 +55,12 @@ def reply_pieces(rec: Recording) -> list[str]:
     return rec.binding("Text").vocabulary.additions(ids[:-1] if rec.stop_reason == "stop_token" else ids)
 
 
+def settled(rec: Recording) -> int:
+    """How many positions can be shown. One that ends inside a character waits, so that its label never changes."""
+    growing = rec.recipe.sampling is not None and rec.stop_reason is None
+    return rec.n_positions - (rec.binding("Text").vocabulary.unfinished(rec.recipe.token_ids) if growing else 0)
+
+
 def is_due(rec: Recording, waiting: int, since: float) -> bool:
     """Whether to read the positions that are waiting, the last reading having ended at the time `since`."""
     return rec.stop_reason is not None or waiting >= _MOST_WAITING or time.monotonic() - since > _LONGEST_WAIT
@@ -65,10 +71,10 @@ def steps(lens: LogitLens, states: Iterator[Recording]) -> Iterator[Step]:
     position, since = None, 0.0
     for rec in states:
         position = turn_of(rec).start if position is None else position
-        if not is_due(rec, rec.n_positions - position, since):
+        if not is_due(rec, (stop := settled(rec)) - position, since):
             continue
         tokens = rec.tokens
-        for scores in lens.score_pieces(rec, layers, range(position, rec.n_positions)):
+        for scores in lens.score_pieces(rec, layers, range(position, stop)):
             ids, probs, *_ = summarize(scores, lens.top_k, ())
             for own_ids, own_probs in zip(ids.unbind(1), probs.unbind(1), strict=True):
                 phase, words = phase_at(rec, position), [list(map(label, row)) for row in own_ids.tolist()]

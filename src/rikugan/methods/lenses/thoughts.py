@@ -27,7 +27,7 @@ from rikugan.recording.recording import Recording
 if TYPE_CHECKING:
     from rikugan.methods.lenses.logit import LogitLens
 
-STRENGTH = 0.25
+STRENGTH = 0.05
 BAND = (0.5, 0.95)
 """Shallower layers are mostly noise to a lens, and the last one is the output itself."""
 _MOST_ALIKE = 0.999

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import PromptError
+from rikugan.jobs import neutral
 from rikugan.methods.lenses.base import stream_site
 from rikugan.methods.lenses.live import turn_of
 from rikugan.methods.lenses.logit import LogitLens
@@ -28,20 +29,6 @@ from rikugan.recording.recording import Recording
 SHOWN = 6
 _LEAST_WEIGHT = 0.001
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-_UNRELATED = (
-    "The committee will publish its report on housing next spring.",
-    "How do I remove a coffee stain from a wool jumper?",
-    "Glaciers carve valleys as they grind slowly downhill.",
-    "Tell me a joke about a penguin who runs a bakery.",
-    "He missed the last bus and walked home through the rain.",
-    "What is the difference between a violin and a viola?",
-    "The function returns null when the list has no items.",
-    "Please suggest a name for my new sailing boat.",
-    "Shares fell sharply after the airline cut its forecast.",
-    "Why did the ancient Egyptians build pyramids?",
-    "She planted tulips along the fence behind the school.",
-    "Is it safe to run with a sore knee?",
-)
 
 
 class Shown(NamedTuple):
@@ -125,7 +112,7 @@ class WordReader:
         """[layer, word]"""
         prober, counts, n_prompts = self.lens.prober, torch.zeros(len(self.layers), len(self._ids)), 0
         chats = prober.binding.chat_template_owner is not None
-        for text in _UNRELATED:
+        for text in neutral.SENTENCES:
             with suppress(PromptError):  # a context too short even for these
                 x = [{"role": "user", "content": text}] if chats else text
                 rec = prober.run(x, sites=[stream_site(layer).name for layer in self.layers])

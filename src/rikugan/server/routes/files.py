@@ -17,8 +17,9 @@ from starlette.responses import FileResponse, PlainTextResponse
 from rikugan.core.errors import ArgumentError, PromptError, RikuganError
 from rikugan.model.prompts import encode
 from rikugan.server import investigations
+from rikugan.server.common_messages import EditSpec
 from rikugan.server.errors import NotFoundError
-from rikugan.server.messages import ChatExport, EditSpec, Investigation, InvestigationEntry, Run, ScriptRequest, Step
+from rikugan.server.messages import ChatExport, Investigation, InvestigationEntry, Run, ScriptRequest, Step
 from rikugan.server.routes import Bench
 from rikugan.server.script import write_script
 from rikugan.server.workbench import Workbench
@@ -38,7 +39,7 @@ async def export_activations(
     format: activations.Format = "safetensors",
 ) -> FileResponse:
     rec = await bench.recording(recording)
-    return await _download(
+    return await download(
         f"activations.{format}", lambda path: activations.write_activations(rec, path, first, last, format)
     )
 
@@ -52,7 +53,7 @@ async def export_recording(
 ) -> FileResponse:
     """For HTML, the header Rikugan-Notes lists what was left out to stay within `max_mb`."""
     rec = await bench.recording(recording)
-    return await _download(
+    return await download(
         f"recording.{format}", rec.save if format == "rikugan" else lambda path: html.write_file(rec, path, max_mb)
     )
 
@@ -71,7 +72,7 @@ async def export_chat(body: ChatExport, bench: Bench) -> FileResponse:
         last = body.turns[-1].replies[body.turns[-1].chosen].recording
         return html.write_file(recordings[last], path, body.max_mb, ChatReplay(turns=body.turns, words=words))
 
-    return await _download("chat.html", write)
+    return await download("chat.html", write)
 
 
 @router.post("/export/python", response_class=PlainTextResponse)
@@ -79,7 +80,9 @@ async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
     logged = {step.job.id for step in body.steps}
     others = (_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged)
     steps = [*filter(None, others), *body.steps]
-    script = await asyncio.to_thread(lambda: write_script([_with_text(bench, step) for step in steps], body.readings))
+    script = await asyncio.to_thread(
+        lambda: write_script([_with_text(bench, step) for step in steps], body.readings, body.probes)
+    )
     return PlainTextResponse(script, media_type="text/x-python")
 
 
@@ -116,7 +119,7 @@ async def open_investigation(name: str, bench: Bench) -> Investigation:
     return investigation
 
 
-async def _download(name: str, write: Callable[[Path], Sequence[str] | None]) -> FileResponse:
+async def download(name: str, write: Callable[[Path], Sequence[str] | None]) -> FileResponse:
     """Written outside the views' thread, so that scrubbing goes on meanwhile."""
     folder = tempfile.TemporaryDirectory(prefix="rikugan-")
     try:

@@ -1,0 +1,160 @@
+"""Ablation: replace a part of a site by zeros, by its mean over reference prompts, or by its value in one of them.
+
+Zeros are simple, but no run ever has them, so they can overstate a part's role. Position 0 is an outlier in most
+models, so it is averaged apart from the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import cycle, islice
+from typing import Any, Literal, Unpack, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError, PromptError, whole_number
+from rikugan.core.positions import Onward, resolve, within
+from rikugan.core.result import ProbeResult
+from rikugan.engine.baseline import Baseline
+from rikugan.engine.runs import Cancel
+from rikugan.jobs import neutral
+from rikugan.methods.causal.examples import Metrics, gather, listed
+from rikugan.methods.causal.grid import Running, Trial, run_grid
+from rikugan.methods.causal.pairs import Pair
+from rikugan.methods.causal.replacing import Over, Replacing, replacing_edit
+from rikugan.methods.lenses.base import Layers
+from rikugan.model import sites
+from rikugan.model.attention import widened
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded, encode
+from rikugan.model.sites import Site
+
+Mode = Literal["zero", "mean", "resample"]
+
+
+class Ablation(Replacing):
+    def __init__(
+        self, binding: Binding, site: str, over: Over, layers: Layers, mode: Mode, seed: int = 0, **choice: Any
+    ) -> None:
+        super().__init__(binding, site, over, layers, **choice)
+        if mode not in get_args(Mode):
+            raise ArgumentError(f"mode is {mode!r}, but it must be one of {', '.join(get_args(Mode))}.")
+        if mode != "zero" and self.kind in sites.SQUARE:
+            raise ArgumentError(f"Other prompts' {self.kind} has other keys. Ablate z, or patch between a pair.")
+        if self.kind == sites.SCORES:
+            raise ArgumentError("Scores of zero mean even attention, not none. Use knockout, or temperature.")
+        self.mode, self.seed = mode, whole_number(seed, "seed")
+        self._reference: Reference | None = None
+
+    def run(
+        self,
+        x: Any,
+        metric: Metrics = None,
+        *,
+        reference: Any = None,
+        bos: bool | None = None,
+        **options: Unpack[Running],
+    ) -> ProbeResult:
+        """`reference` is by default the corrupt prompts of `rk.Pair`s, and otherwise some neutral sentences."""
+        inputs = listed(x)
+        examples = gather(self.binding, inputs, None, metric, bos=bos)
+        if reference is None and isinstance(inputs[0], Pair):
+            reference = [pair.corrupt for pair in inputs]
+        longest = max(len(case.base.ids) for example in examples for case in example.cases)
+        facts = {
+            "mode": self.mode,
+            "seed": self.seed,
+            "reference": self._refer(reference, longest, bos, options.get("cancel")),
+        }
+        layout = self.lay_out(examples, "ablate", facts)
+        return run_grid(self.binding, examples, layout.grid, partial(self.experiment, layout), **options)
+
+    def edits(self, x: Any, *, reference: Any = None, bos: bool | None = None) -> list[Edit]:
+        """All the chosen layers and units ablated at once. Zeros and means reach future tokens too; resampling
+        can't."""
+        prompt = encode(self.binding, x, bos)
+        length, chosen = len(prompt.ids), resolve(self.positions, len(prompt.ids), prompt.spans)
+        self._refer(reference, length, bos, None)
+        edits = []
+        for site in self.layers.present.values():
+            values = self._values(site, length if self.mode == "resample" else max(2, length), 0)
+            if not isinstance(chosen, Onward) or self.mode == "resample":
+                edits.append(replacing_edit(site, values, sorted(within(chosen, length)), self.units))
+                continue
+            edits += [replacing_edit(site, values, [0], self.units)] * (chosen.start == 0)
+            edits.append(
+                replacing_edit(site, values, [1], self.units).replace(positions=slice(max(1, chosen.start), None))
+            )
+        return edits
+
+    def _refer(self, given: Any, length: int, bos: bool | None, cancel: Cancel) -> str | None:
+        if self.mode == "zero":
+            return None
+        binding = self.binding
+        prompts = _neutral(binding, length, bos) if given is None else [encode(binding, x, bos) for x in listed(given)]
+        self._reference = Reference(binding, prompts, list(self.layers.present.values()), self.seed, cancel)
+        return "neutral sentences" if given is None else f"{len(prompts)} given prompts"
+
+    def replacement(self, trial: Trial, site: Site) -> Tensor | None:
+        return self._values(site, len(trial.case.base.ids), trial.number)
+
+    def _values(self, site: Site, length: int, number: int) -> Tensor | None:
+        if self._reference is None:
+            return None
+        return self._reference.mean(site, length) if self.mode == "mean" else self._reference.draw(site, length, number)
+
+
+class Reference:
+    def __init__(
+        self, binding: Binding, prompts: Sequence[Encoded], wanted: list[Site], seed: int, cancel: Cancel
+    ) -> None:
+        self._run = partial(Baseline, binding, keep=wanted, cancel=cancel)
+        self._prompts, self._wanted, self._seed = prompts, wanted, seed
+        self._means: dict[Site, tuple[Tensor, Tensor]] = {}
+        self._drawn: tuple[int, Baseline] | None = None
+
+    def mean(self, site: Site, length: int) -> Tensor:
+        if not self._means:
+            n_later = sum(len(prompt.ids) - 1 for prompt in self._prompts)
+            if not n_later:
+                raise ArgumentError("Every reference prompt is one token long, so there is no mean. Give longer ones.")
+            totals = dict.fromkeys(self._wanted, torch.zeros((), dtype=torch.float64))
+            for run in map(self._run, self._prompts):
+                for each in self._wanted:
+                    values = run.read(each).double()
+                    totals[each] = totals[each] + torch.stack(
+                        [values[0] / len(self._prompts), values[1:].sum(0) / n_later]
+                    )
+            self._means = {each: (total[:1].float(), total[1:].float()) for each, total in totals.items()}
+        first, later = self._means[site]
+        return torch.cat([first, later.expand(length - 1, *later.shape[1:])])
+
+    def draw(self, site: Site, length: int, number: int) -> Tensor:
+        """From one reference prompt for each example: its first position, and its last ones. A shorter one repeats."""
+        if self._drawn is None or self._drawn[0] != number:
+            index = np.random.default_rng([self._seed % 2**64, number]).integers(len(self._prompts))
+            self._drawn = (number, self._run(self._prompts[int(index)]))
+        values = widened(self._drawn[1].read(site))
+        if len(values) == 1:
+            raise ArgumentError(
+                "A reference prompt is one token long, so there is nothing to resample. Give longer ones."
+            )
+        return values[[0, *(1 + back % (len(values) - 1) for back in range(1 - length, 0))]]
+
+
+def _neutral(binding: Binding, length: int, bos: bool | None) -> list[Encoded]:
+    """Each starts at another sentence."""
+    if binding.classifies or binding.vocabulary.tokenizer is None:
+        raise PromptError(
+            f"{binding.shape.name} can't read neutral text here. Give reference= some inputs of your own."
+        )
+    found, opening = [], encode(binding, "a", bos)
+    for first in range(0, len(neutral.SENTENCES), 2):
+        text = " ".join(islice(cycle(neutral.SENTENCES), first, first + 2 + length // 8))
+        ids = [*opening.ids[: opening.bos], *binding.vocabulary.tokenizer.encode(text, add_special_tokens=False)]
+        found.append(encode(binding, ids[: min(max(length, 16), binding.shape.context_length or len(ids))]))
+    return found

@@ -1,0 +1,134 @@
+"""The axes of a sweep: layers, heads or neurons, and positions or spans, with what each entry means in each example."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rikugan.core import positions as selection
+from rikugan.core.edit import Indices
+from rikugan.core.errors import AlignmentError, ArgumentError, SiteError, did_you_mean, index_in
+from rikugan.core.positions import Selector
+from rikugan.methods.causal.alignment import parts_of
+from rikugan.methods.causal.examples import Case, Examples
+from rikugan.methods.lenses.base import Layers, chosen_layers
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+
+SHORT_NAMES = {kind.rpartition("hook_")[2]: kind for kind in sites.AXES if not kind.startswith("mlp.")} | {
+    **{f"mlp_{kind.rpartition('hook_')[2]}": kind for kind in sites.AXES if kind.startswith("mlp.")},
+    **{"resid": sites.RESID_PRE, "scores": sites.SCORES, "neurons": sites.MLP_POST, "router": sites.ROUTER},
+}
+_GROUPED = (sites.K, sites.ROT_K, sites.V)
+
+
+@dataclass(frozen=True)
+class LayerAxis:
+    sites: tuple[Site, ...]
+    missing: dict[str, str]
+    """By layer, why it has no such site. Its row stays NaN."""
+
+    @classmethod
+    def of(cls, shape: ModelShape, name: str, layers: Layers = None) -> LayerAxis:
+        """`name` is a short name such as "z", a kind such as "attn.hook_z", or one layer's site."""
+        if not isinstance(name, str):
+            raise SiteError(f"site= takes a name such as 'z' or 'resid_pre', not {name!r:.80}.")
+        layer, kind = sites.split(SHORT_NAMES.get(name, sites.ALIASES.get(name, name)))
+        if kind not in sites.AXES:
+            raise SiteError(
+                f"There is no site {name!r}.{did_you_mean(name, SHORT_NAMES)} Use: {', '.join(SHORT_NAMES)}."
+            )
+        if layer is not None or kind in sites.OUTSIDE_BLOCKS:
+            if layers is not None:
+                raise ArgumentError(f"{name} is one place, so layers= selects nothing. Leave it out.")
+            return cls((shape.site(Site(layer, kind).name),), {})
+        if layers is not None:
+            return cls(tuple(shape.site(Site(n, kind).name) for n in chosen_layers(layers, shape.n_layers)), {})
+        lacking = (n for n, found in enumerate(shape.layers) if kind not in found.paths)
+        missing = {str(n): shape.layers[n].missing.get(kind, "This layer has no such site.") for n in lacking}
+        if len(missing) == shape.n_layers:
+            shape.site(Site(0, kind).name)
+        return cls(tuple(Site(n, kind) for n in range(shape.n_layers)), missing)
+
+    @property
+    def present(self) -> dict[int, Site]:
+        """By row."""
+        return {row: site for row, site in enumerate(self.sites) if str(site.layer) not in self.missing}
+
+    @property
+    def labels(self) -> list[str]:
+        return [site.kind if site.layer is None else str(site.layer) for site in self.sites]
+
+
+def unit_axis(site: Site) -> str | None:
+    return next((axis for axis in ("head", "neuron", "expert") if axis in site.axes), None)
+
+
+def unit_count(shape: ModelShape, site: Site) -> int:
+    return shape.dims(site)[site.axes.index(unit_axis(site) or "")] or 0
+
+
+def chosen_units(shape: ModelShape, layers: LayerAxis, units: Indices) -> dict[int, str]:
+    """Each with its label. A shared K or V head names the query heads that it serves."""
+    site = max(layers.present.values(), key=lambda site: unit_count(shape, site))
+    size, what = unit_count(shape, site), unit_axis(site) or ""
+    listed = range(size) if units is None else [index_in(n, size, what) for n in selection.indices(units, f"{what}s")]
+    group = shape.layers[site.layer or 0].n_heads // size if site.kind in _GROUPED else 1
+    return {
+        n: str(n) if group == 1 else f"{n} (heads {', '.join(map(str, range(n * group, (n + 1) * group)))})"
+        for n in listed
+    }
+
+
+def positions_in(case: Case, chosen: Selector) -> list[int]:
+    """With no choice, or an open range, these run on through the answer."""
+    return selection.within(selection.resolve(chosen, case.prompt_length, case.base.spans), len(case.base.ids))
+
+
+@dataclass(frozen=True)
+class TokenAxis:
+    labels: list[str]
+    positions: list[list[Sequence[int]]]
+    """By example and column. Empty where an example lacks the column."""
+
+    @classmethod
+    def by_position(cls, binding: Binding, examples: Examples, chosen: Selector = None) -> TokenAxis:
+        """Where lengths differ, columns count from the end."""
+        lengths = sorted({len(example.base.ids) for example in examples})
+        if len(lengths) > 1 and examples.align != "end":
+            raise AlignmentError(
+                f"The examples have from {lengths[0]} to {lengths[-1]} tokens, so a position means something else in "
+                "each. Sweep over named spans, or align from the end."
+            )
+        longest = max(examples, key=lambda example: len(example.base.ids))
+        names = binding.labels(longest.base.ids, longest.base.media)
+        allowed = [set(positions_in(example.cases[0], chosen)) for example in examples]
+        columns: dict[int, list[Sequence[int]]] = {}
+        for back in range(-lengths[-1], 0):
+            cells = [[len(x.base.ids) + back] for x in examples]
+            columns[back] = [cell if cell[0] in own else [] for cell, own in zip(cells, allowed, strict=True)]
+        kept = {back: column for back, column in columns.items() if any(column)}
+        labels = [f"{back if len(lengths) > 1 else back + lengths[0]} {names[back]}" for back in kept]
+        return cls(labels, [list(row) for row in zip(*kept.values(), strict=True)])
+
+    @classmethod
+    def by_span(cls, binding: Binding, examples: Examples) -> TokenAxis:
+        """The spans, the text between them, and the last token by itself."""
+        parted = [parts_of(example.base) for example in examples]
+        names = [[part.name for part in parts if part.name] for parts in parted]
+        if not names[0]:
+            raise AlignmentError("To sweep over spans, mark them in the prompts, as spans= or [[name:text]].")
+        if odd := [number for number, found in enumerate(names) if found != names[0]]:
+            raise AlignmentError(
+                f"Example {odd[0]} has the spans {names[odd[0]]}, and example 0 has {names[0]}. "
+                "Mark the same, in one order."
+            )
+        labels = [f"before {names[0][0]}", *(x for name in names[0] for x in (name, f"after {name}")), "last token"]
+        rows = [
+            [*(part.positions for part in parts[:-1]), parts[-1].positions[:-1], parts[-1].positions[-1:]]
+            for parts in parted
+        ]
+        kept = [index for index in range(len(labels)) if any(row[index] for row in rows)]
+        return cls([labels[index] for index in kept], [[row[index] for index in kept] for row in rows])

@@ -1,0 +1,89 @@
+"""Activation patching: run one prompt with a part of a site taken from another's run. Each cell is its own experiment.
+
+It costs what lies after the patch: the later layers, at the positions from the first that differs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import AlignmentError
+from rikugan.core.result import ProbeResult
+from rikugan.methods.causal.alignment import Align, Uneven
+from rikugan.methods.causal.examples import Direction, Examples, Metrics, gather
+from rikugan.methods.causal.grid import Running, Trial, run_grid
+from rikugan.methods.causal.replacing import Layout, Over, Replacing
+from rikugan.methods.lenses.base import Layers
+from rikugan.model import sites
+from rikugan.model.attention import widened
+from rikugan.model.binding import Binding
+from rikugan.model.sites import Site
+
+
+@dataclass(frozen=True)
+class Pairing:
+    direction: Direction
+    align: Align
+    uneven: Uneven
+
+    def gather(self, binding: Binding, x: Any, source: Any, metric: Metrics, bos: bool | None) -> Examples:
+        return gather(
+            binding, x, source, metric, direction=self.direction, align=self.align, uneven=self.uneven, bos=bos
+        )
+
+
+class Patching(Replacing):
+    def __init__(
+        self, binding: Binding, site: str, over: Over, layers: Layers, pairing: Pairing, **choice: Any
+    ) -> None:
+        super().__init__(binding, site, over, layers, **choice)
+        self.pairing = pairing
+
+    def run(
+        self, x: Any, source: Any = None, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+    ) -> ProbeResult:
+        """Run `x` with values from `source`; or give `rk.Pair`s, whose sides `direction` chooses."""
+        examples, layout = self.prepare(x, source, metric, bos, "patch")
+        return run_grid(self.binding, examples, layout.grid, partial(self.experiment, layout), **options)
+
+    def prepare(self, x: Any, source: Any, metric: Metrics, bos: bool | None, method: str) -> tuple[Examples, Layout]:
+        examples = self.pairing.gather(self.binding, x, source, metric, bos)
+        if self.kind in sites.SQUARE and not all(one.alignment and one.alignment.one_to_one for one in examples):
+            raise AlignmentError("A pattern has a column for each key, so it needs prompts that match token for token.")
+        needed: Collection[Site] = list(self.layers.present.values())
+        return examples, self.lay_out(examples, method, {}, source_sites=needed)
+
+    def replacement(self, trial: Trial, site: Site) -> Tensor:
+        return from_source(trial, site)
+
+    def unchanged_until(self, trial: Trial) -> int:
+        return shared_prefix(trial)
+
+
+def from_source(trial: Trial, site: Site) -> Tensor:
+    assert trial.source is not None
+    assert trial.case.alignment is not None
+    return trial.case.alignment.carry(widened(trial.source.read(site)))
+
+
+def shared_prefix(trial: Trial) -> int:
+    """How many first positions hold the same values in both runs, since nothing up to them differs."""
+    base, source, alignment = trial.case.base, trial.case.source, trial.case.alignment
+    assert source is not None
+    assert alignment is not None
+    stable = trial.binding.stable_length
+    if trial.base.edits or stable(len(base.ids)) != stable(len(source.ids)):
+        return 0
+    if base.media is not None or source.media is not None:
+        ours, theirs = (x.media.inputs.get("pixel_values") if x.media else None for x in (base, source))
+        if ours is None or theirs is None or not torch.equal(ours, theirs):
+            return 0
+    pairs = enumerate(zip(base.ids, source.ids, alignment.sources, strict=False))
+    differing = (position for position, (own, other, at) in pairs if own != other or at != (position,))
+    return next(differing, min(len(base.ids), len(source.ids)))

@@ -1,0 +1,146 @@
+"""Path patching (Wang et al., 2022): what a head does to a receiver directly or through MLPs, but through no other
+head.
+
+Four runs: the clean prompt; the donor; the clean prompt with the sender from the donor and every other head frozen,
+which gives the receivers' new values; and the clean prompt with only those. To the final residual the third run is the
+fourth, and since frozen heads move nothing between positions, it computes only the positions that the metric reads.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, Unpack
+
+from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
+from rikugan.core.positions import PositionsLike, selector
+from rikugan.core.result import ProbeResult
+from rikugan.engine.scoring import rows_of
+from rikugan.methods.causal.axes import positions_in
+from rikugan.methods.causal.examples import Examples, Metrics
+from rikugan.methods.causal.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.patching import Pairing, from_source, shared_prefix
+from rikugan.methods.causal.replacing import replacing_edit
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+
+Head = str | tuple[int, int]
+Receiver = str | tuple[int, int, str]
+Senders = dict[Cell, dict[int, list[int]]]
+"""For each cell, its heads by layer."""
+_INPUTS = {"q": sites.Q, "k": sites.K, "v": sites.V}
+
+
+def why_no_paths(shape: ModelShape) -> str | None:
+    lacking = [str(n) for n, layer in enumerate(shape.layers) if not {sites.Z, sites.PATTERN} <= layer.paths.keys()]
+    return f"layers {', '.join(lacking)} have no attention heads to freeze" if lacking else None
+
+
+class PathPatching:
+    def __init__(
+        self, binding: Binding, to: Receiver | Iterable[Receiver] | None, positions: PositionsLike, pairing: Pairing
+    ) -> None:
+        if reason := why_no_paths(binding.shape):
+            raise UnsupportedModelError(f"Path patching can't work on {binding.shape.name}: {reason}. Use patch.")
+        self.binding, self.pairing, self.positions = binding, pairing, selector(positions, "positions")
+        self.receivers: dict[Site, list[int]] = {}
+        self._names: list[str] = []
+        for receiver in [] if to in (None, "final") else _several(to):
+            layer, head, letter = _parsed(binding.shape, receiver, 3)
+            sizes = binding.shape.layers[layer]
+            group = 1 if letter == "q" else sizes.n_heads // sizes.n_kv_heads
+            site, served = (
+                binding.shape.site(Site(layer, _INPUTS[letter]).name),
+                range(head - head % group, head - head % group + group),
+            )
+            self.receivers[site] = sorted({*self.receivers.get(site, []), head // group})
+            self._names.append(f"{layer}.{head}.{letter}" + f" (shared by heads {list(served)})" * (group > 1))
+        self._depth = max((site.layer or 0 for site in self.receivers), default=binding.shape.n_layers)
+        if not self._depth:
+            raise ArgumentError("No head comes before layer 0, so nothing can send to it. Choose a later receiver.")
+
+    def sweep(
+        self, x: Any, donor: Any = None, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+    ) -> ProbeResult:
+        """Every head before the last receiver as the sender, in turn. `x` is the clean prompt, or `rk.Pair`s."""
+        counts = [layer.n_heads for layer in self.binding.shape.layers[: self._depth]]
+        labels = {"layer": list(map(str, range(self._depth))), "head": list(map(str, range(max(counts))))}
+        cells: Senders = {(layer, head): {layer: [head]} for layer, count in enumerate(counts) for head in range(count)}
+        return self._run(labels, cells, self.pairing.gather(self.binding, x, donor, metric, bos), options)
+
+    def run(
+        self,
+        x: Any,
+        donor: Any = None,
+        metric: Metrics = None,
+        *,
+        senders: Head | Iterable[Head],
+        bos: bool | None = None,
+        **options: Unpack[Running],
+    ) -> ProbeResult:
+        """These senders together, as "9.9" or (9, 9)."""
+        heads: dict[int, list[int]] = {}
+        for layer, head, _ in dict.fromkeys(_parsed(self.binding.shape, sender, 2) for sender in _several(senders)):
+            if layer >= self._depth:
+                raise ArgumentError(f"Head {layer}.{head} doesn't come before any receiver, so there is no such path.")
+            heads.setdefault(layer, []).append(head)
+        label = ", ".join(f"{layer}.{head}" for layer, listed in heads.items() for head in listed)
+        return self._run(
+            {"senders": [label]}, {(0,): heads}, self.pairing.gather(self.binding, x, donor, metric, bos), options
+        )
+
+    def _run(self, labels: dict[str, list[str]], cells: Senders, examples: Examples, options: Running) -> ProbeResult:
+        heads = [Site(layer, sites.Z) for layer in range(self.binding.shape.n_layers)]
+        facts = {"site": sites.Z, "receivers": self._names or ["final residual"], "positions": repr(self.positions)}
+        grid = Grid("path", labels, facts, [*heads, *self.receivers], heads[: self._depth])
+        return run_grid(self.binding, examples, grid, partial(self._experiment, cells), **options)
+
+    def _experiment(self, cells: Senders, trial: Trial) -> Measured:
+        assert trial.case.alignment is not None
+        chosen = set(positions_in(trial.case, self.positions)) & set(trial.case.alignment.matched)
+        if not self.receivers:
+            chosen &= set(rows_of(self.binding, trial.case.base, trial.case.term))
+        positions = sorted(chosen - set(range(shared_prefix(trial))))
+        donors = {site: from_source(trial, site) for site in (Site(layer, sites.Z) for layer in range(self._depth))}
+
+        def sending(heads: dict[int, list[int]]) -> list[Edit]:
+            picked = ((Site(layer, sites.Z), listed) for layer, listed in heads.items() if positions)
+            return [replacing_edit(site, donors[site], positions, listed) for site, listed in picked]
+
+        if not self.receivers:
+            return trial.measure(((cell, sending(heads)) for cell, heads in cells.items()), frozen=True)
+        arrived = trial.sweep(frozen=True).values((trial.placed(sending(h)) for h in cells.values()), self.receivers)
+
+        def receiving() -> Iterator[tuple[Cell, list[Edit]]]:
+            for (cell, heads), seen in zip(cells.items(), arrived, strict=True):
+                later = [site for site in self.receivers if (site.layer or 0) > min(heads)]
+                yield (
+                    cell,
+                    [replacing_edit(site, seen[site], positions, self.receivers[site]) for site in later if seen],
+                )
+
+        return trial.measure(receiving())
+
+
+def _several(given: Any) -> Sequence[Any]:
+    single = isinstance(given, str) or (isinstance(given, tuple) and given and isinstance(given[0], int))
+    found = given.replace(",", " ").split() if isinstance(given, str) else [given] if single else list(given)
+    if not found:
+        raise ArgumentError("The list of heads is empty. Name at least one.")
+    return found
+
+
+def _parsed(shape: ModelShape, given: Any, n_parts: int) -> tuple[int, int, str]:
+    text = ".".join(map(str, given)) if isinstance(given, tuple | list) else given
+    found = re.fullmatch(r"(\d{1,6})\.(\d{1,6})(?:\.([qkv]))?", text.lower()) if isinstance(text, str) else None
+    if found is None or bool(found[3]) != (n_parts == 3):
+        like = "'9.9.q' or (9, 9, 'q'), with q, k or v" if n_parts == 3 else "'9.9' or (9, 9)"
+        raise ArgumentError(
+            f"{given!r:.60} doesn't name a {'receiver' if n_parts == 3 else 'head'}. Write it as {like}."
+        )
+    layer = index_in(int(found[1]), shape.n_layers, "layer")
+    return layer, index_in(int(found[2]), shape.layers[layer].n_heads, "head"), found[3] or ""

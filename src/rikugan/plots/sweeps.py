@@ -1,0 +1,125 @@
+"""A sweep's result: means over examples as a heatmap, or with one axis as a curve, with their intervals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.result import ProbeResult
+from rikugan.core.text import visible
+from rikugan.plots.heatmap import name_ticks
+from rikugan.plots.overlay import paint_regions
+
+_MOST_MARKED = 2000
+
+
+def _shown(result: ProbeResult, quantity: str | None, example: int | None) -> tuple[Tensor, Tensor, Tensor, str]:
+    """Values, the ends of their intervals, and their legend."""
+    if example is not None:
+        one = result["effect"][index_in(example, len(result["effect"]), "example", negative=True)]
+        return one, one * float("nan"), one * float("nan"), f"effect on the metric in example {example}"
+    usable = "normalized" in result.tensors and not result["normalized"].isnan().all()
+    quantity = quantity or ("normalized" if usable else "effect")
+    if quantity not in ("normalized", "effect"):
+        raise ArgumentError(f"quantity is {quantity!r}, but it must be 'normalized' or 'effect'.")
+    legend = "effect ÷ (clean − corrupt)" if quantity == "normalized" else "mean effect on the metric"
+    values = result[quantity if quantity == "normalized" else "mean_effect"]
+    return values, result[f"{quantity}_low"], result[f"{quantity}_high"], legend
+
+
+def _title(result: ProbeResult) -> str:
+    facts, n = result.metadata, len(result["baseline"])
+    what = facts["method"].replace("_", " ") + f" ({facts.get('mode') or facts['direction']})" * bool(
+        facts.get("mode") or facts["direction"]
+    )
+    where = f" of {facts['site']}" if "site" in facts else ""
+    to = f" to {', '.join(facts['receivers'])}" if "receivers" in facts else ""
+    return f"{what}{where}{to}, {n} example{'s' * (n > 1)}"[:110]
+
+
+def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | None = None) -> Figure:
+    """A dot marks a cell whose 95% interval excludes zero, and a ring one that was confirmed by exact patching."""
+    values, low, high, legend = _shown(result, quantity, example)
+    axes = result.axes["mean_effect"]
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    plot = figure.subplots()
+    plot.set_title(_title(result), parse_math=False)
+    if len(axes) < 2 or axes[-1] == "strength":
+        _curves(plot, result, *(x.reshape(-1, x.shape[-1] if x.ndim else 1) for x in (values, low, high)))
+        plot.set(ylabel=legend)
+        return figure
+    grid, clear = values.flatten(1).numpy(), ((low > 0) | (high < 0)).flatten(1).numpy()
+    reach = float(np.abs(np.nan_to_num(grid)).max()) or 1.0
+    colours = colormaps["RdBu_r"].with_extremes(bad="0.6")
+    image = plot.imshow(grid, aspect="auto", interpolation="nearest", cmap=colours, vmin=-reach, vmax=reach)
+    figure.colorbar(image, label=legend + ", estimated" * bool(result.metadata.get("estimated")))
+    notes = ["grey: no such cell"] * bool(np.isnan(grid).any())
+    if clear.any() and grid.size <= _MOST_MARKED:
+        rows, columns = clear.nonzero()
+        plot.scatter(columns, rows, s=5, color="black", edgecolors="white", linewidths=0.4)
+        notes.append("dot: the 95% interval excludes 0")
+    if "exact_effect" in result.tensors:
+        rows, columns = (~result["exact_mean_effect"].isnan()).flatten(1).numpy().nonzero()
+        plot.scatter(columns, rows, s=90, facecolors="none", edgecolors="black")
+        notes.append("ring: patched exactly")
+    plot.set(ylabel=axes[0], xlabel=" × ".join(axes[1:]) + f"\n{'; '.join(notes)}" * bool(notes))
+    name_ticks(plot.yaxis, result.labels[axes[0]], rotation=0)
+    across = result.labels[axes[1]] if len(axes) == 2 else None
+    name_ticks(plot.xaxis, across, rotation=90 if across and max(map(len, across)) > 3 else 0)
+    return figure
+
+
+def _curves(plot: Axes, result: ProbeResult, values: Tensor, low: Tensor, high: Tensor) -> None:
+    axes = result.axes["mean_effect"]
+    names = result.labels[axes[-1]] if axes else ["all at once"]
+    steps = np.array(names, float) if axes[-1:] == ("strength",) else np.arange(len(names))
+    order, shades = steps.argsort(), colormaps["viridis"](np.linspace(0, 0.9, len(values)))
+    for row, shade in enumerate(shades):
+        line = "-" if axes[-1:] in (("strength",), ("layer",)) else ""
+        label = f"layer {result.labels['layer'][row]}" if len(axes) == 2 else None
+        plot.plot(steps[order], values[row].numpy()[order], marker="o", linestyle=line, color=shade, label=label)
+        plot.vlines(steps, low[row], high[row], color=shade)
+    plot.axhline(0, color="0.6", linewidth=0.8)
+    plot.set(xlabel="".join(axes[-1:]) + "\nbars: 95% intervals" * bool(not low.isnan().all()))
+    if len(axes) == 2:
+        plot.legend(fontsize="small", ncols=1 + len(values) // 12)
+    if axes[-1:] != ("strength",):
+        name_ticks(plot.xaxis, [name[:40] for name in names], rotation=90 * (max(map(len, names)) > 3))
+
+
+def plot_regions(result: ProbeResult) -> Figure:
+    image, legend = result.metadata["image"], "change in the metric without the region"
+    return paint_regions(
+        image, result.metadata["boxes"], result["mean_effect"], legend, title=result.metadata["target"]
+    )
+
+
+def plot_attention_to_image(result: ProbeResult) -> Figure:
+    image, legend = result.metadata["image"], "attention, averaged over layers and heads"
+    title = result.metadata["target"]
+    return paint_regions(image, image["boxes"], result["attention"], legend, title=title, groups=image["tiles"])
+
+
+def plot_answers(result: ProbeResult) -> Figure:
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    plot, names = figure.subplots(), result.labels["token"]
+    plot.plot(result["logprob"], "o-", label="with the image")
+    plot.plot(result["logprob_without_image"], "o-", label="without it")
+    plot.set_xticks(range(len(names)), list(map(visible, names)), rotation=90, parse_math=False)
+    plot.set(ylabel="log-probability")
+    plot.legend()
+    return figure
+
+
+_SWEEPS = ("sweep", "patch", "attribution_patch", "ablate", "path", "steer", "visual_steering")
+FIGURES: dict[str, dict[str, Callable[..., Figure]]] = {
+    **{method: {"sweep": plot_sweep} for method in (*_SWEEPS, "knockout", "reweight", "temperature")},
+    "regions": {"regions": plot_regions, "attention": plot_attention_to_image},
+    "answers": {"answers": plot_answers},
+}

@@ -1,0 +1,133 @@
+"""The messages of the Probe workspace. The page's TypeScript is generated from these."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, RecordingId, Request
+from rikugan.views.schema import Strict
+
+MOST_PAIRS = 5000
+Text = str | list[int] | list[ChatMessage]
+"""In text, [[name:some words]] marks a span."""
+OptionValue = bool | int | float | str | list[int] | list[float]
+
+
+class PairSpec(Strict):
+    clean: Text
+    corrupt: Text | None = None
+    """Methods that read one prompt take `clean`, and need no `corrupt`."""
+    answer: str | None = None
+    """For a classifier, a class's name or number."""
+    wrong: str | None = None
+
+
+class Probe(Request):
+    """Run a method. It is answered by `ProbeUpdate`s, of which the last is `final`. `cancel` takes its id."""
+
+    type: Literal["probe"] = "probe"
+    id: RecordingId | None = None
+    method: str = Field(max_length=60)
+    options: dict[str, OptionValue] = Field(default={}, max_length=40)
+    """By the names in its `MethodInfo`. One that is left out has its default."""
+    pairs: list[PairSpec] = Field(default=[], max_length=MOST_PAIRS)
+    image: Attachment | None = None
+    """It goes with every prompt. A classifier reads only this, so `clean` is then empty."""
+    metric: Literal["auto", "logit_diff", "log_prob", "kl"] = "auto"
+    """`auto`: the logit difference with two answers; with one, its log-probability, or its logit where the method or a
+    classifier needs that; with none, the model's own choice if the method has such a default."""
+
+
+class FollowProbe(Request):
+    """The updates of a method that is running, or the result of one that has ended."""
+
+    type: Literal["follow_probe"]
+    id: RecordingId
+
+
+class OptionInfo(BaseModel):
+    name: str
+    kind: Literal["choice", "switch", "integer", "number", "integers", "numbers", "positions", "text"]
+    """`positions` is a list of numbers, or a name: a span's, last, text or visual."""
+    default: OptionValue | None
+    choices: list[str]
+    help: str
+
+
+class MethodInfo(BaseModel):
+    id: str
+    title: str
+    group: Literal["Causal", "Circuits", "Attention", "Lenses", "Images"]
+    question: str
+    reads: Literal["pairs", "prompts", "prompt", "nothing"]
+    """Both prompts of every pair; the clean ones; the first clean one; or, unless one is given, none."""
+    answer: Literal["required", "optional", "unused"]
+    needs_image: bool
+    options: list[OptionInfo]
+    unavailable: str | None
+    """Why it can't run on the loaded model."""
+
+
+class TensorData(BaseModel):
+    axes: list[str]
+    shape: list[int]
+    data: str
+    """Little-endian float32 in C order, in base64. NaN marks a cell with no value, or none yet."""
+
+
+class ResultData(BaseModel):
+    """An `rk.ProbeResult`."""
+
+    tensors: dict[str, TensorData]
+    labels: dict[str, list[str]]
+    metadata: dict[str, Any]
+    figures: list[str]
+    """The names that `/probe/{id}/figure` takes."""
+    omitted: list[str]
+    """Tensors that are too large for the page. The download has them."""
+
+
+class ProbeUpdate(BaseModel):
+    type: Literal["probe"] = "probe"
+    request: int | None = None
+    id: str
+    done: float
+    total: int | None
+    detail: str
+    result: ResultData | None
+    """While a sweep runs, its means so far, with no intervals. Null if there is nothing new to draw."""
+    final: bool
+    cancelled: bool
+    """If so, `result` is as far as it came."""
+    seconds: float
+
+
+class AlignRequest(Strict):
+    pairs: list[PairSpec] = Field(max_length=MOST_PAIRS)
+    align: Literal["auto", "end"] = "auto"
+    uneven: Literal["end", "mean", "refuse"] = "end"
+
+
+class AlignedPair(BaseModel):
+    clean: list[str]
+    corrupt: list[str]
+    """Token labels. Empty if the prompt is missing or was refused."""
+    clean_spans: dict[str, list[int]]
+    corrupt_spans: dict[str, list[int]]
+    sources: list[list[int]] | None
+    """For each corrupt position, the clean ones that stand for it. Null if they can't be aligned."""
+    answer: list[str]
+    wrong: list[str]
+    notices: list[str]
+    problem: str | None
+
+
+class AblationRequest(Strict):
+    """Turn an edit that zeroes or skips into edits that put a mean, or another text's values, there."""
+
+    recording: RecordingId | None = None
+    edit: EditSpec
+    mode: Literal["mean", "resample"]
+    seed: int = 0
