@@ -69,6 +69,19 @@ def test_a_planted_sink_is_listed_marked_and_kept_out_of_the_colour_range():
     assert regions.axes[1].lines
 
 
+def test_a_patch_on_which_later_text_parks_its_attention_is_a_sink():
+    p, prompt = rk.Prober(*families.build("llava")), rk.Prompt("abcdef", Image.new("RGB", (64, 64), "grey"))
+    plain = p.attention.rollout().run(prompt).metadata["image"]
+    assert plain["sinks"] == []
+    p.model.config.get_text_config().sliding_window = None
+    patch, at = plain["positions"][5], torch.arange(len(p.run(prompt).tokens))[:, None]
+    slowest = (torch.arange(64) % 16 == 7).float()  # a coordinate that hardly rotates
+    for block in p.binding.parts.blocks:
+        block.q_proj.module.register_forward_hook(lambda _, __, out: slowest.expand_as(out).clone())
+        block.k_proj.module.register_forward_hook(lambda _, __, out: (20 * slowest[:32] * (at == patch))[None])
+    assert p.attention.rollout().run(prompt).metadata["image"]["sinks"] == [patch]
+
+
 @pytest.mark.skipif(not MEDIA.exists(), reason="needs the shared photographs")
 def test_vits_relevance_and_dtd_follow_the_class_asked_for(real):
     p, both = real("google/vit-base-patch16-224"), Image.new("RGB", (900, 300))

@@ -2,6 +2,8 @@
 
 A sink is a token whose stream is far longer than the others', and on which most queries put far more than an even
 share. Attention alone would also flag punctuation and the last few tokens, which only their neighbours can see.
+A vision-language model also parks attention on patches of ordinary length (SmolVLM: the last, whatever the picture).
+So a patch counts too if most of the later text, in most layers, gives it far more than the others of its crop.
 """
 
 from __future__ import annotations
@@ -27,6 +29,8 @@ from rikugan.recording.reader import Reader
 
 SINK_NORM = 5
 SINK_SHARE = 2
+PATCH_SHARE = 5
+_FEWEST_WORDS = 4
 _CELLS_AT_ONCE = 4_000_000
 _BYTES_PER_CELL = 32
 
@@ -71,7 +75,7 @@ class Observed:
             norms = self.read(layer, sites.RESID_PRE).norm(dim=1)
             if len(suspects := ((norms > SINK_NORM * norms.median()) & ~found).nonzero().flatten()):
                 found[suspects] = self._draw_attention(layer, suspects)
-        return found.nonzero().flatten().tolist()
+        return sorted({*found.nonzero().flatten().tolist(), *self._parked_patches()})
 
     def facts(self, read: Sequence[int]) -> dict[str, Any]:
         """What a map needs beside its values."""
@@ -82,6 +86,19 @@ class Observed:
         sees = (first <= keys) & (keys < stop) & (torch.arange(self.length)[:, None] != keys)
         shares = torch.cat([rows[..., keys].mean(0) for _, rows in self.rows(layer)]) * (stop - first)
         return 2 * ((shares > SINK_SHARE) & sees).sum(0) > sees.sum(0)
+
+    def _parked_patches(self) -> list[int]:
+        media = self.prompt.media
+        if media is None or self.length - media.end < _FEWEST_WORDS:
+            return []
+        visual, words = torch.tensor(media.layout.visual), range(media.end, self.length)
+        crops = torch.nn.functional.one_hot(torch.tensor(media.layout.tiles or [0] * len(visual))).float()
+        votes = torch.zeros(len(visual))
+        for layer in self._layers:
+            weights = torch.cat([rows[..., visual].mean(0) for _, rows in self.rows(layer, words)]).float()
+            even = (weights @ crops / crops.sum(0)) @ crops.T
+            votes += 2 * (weights > PATCH_SHARE * even).sum(0) > len(words)
+        return visual[2 * votes > len(self._layers)].tolist()
 
     def _check_cancel(self) -> None:
         if self._cancel is not None and self._cancel.is_set():
