@@ -121,7 +121,7 @@ class Differentiating(Tracing):
 
     def __init__(self, wiring: Wiring, cancel: Cancel, embedding: Tensor) -> None:
         super().__init__(wiring, cancel)
-        self._embedding = embedding.detach().requires_grad_()
+        self._embedding = embedding.detach().clone().requires_grad_()
         self._points: list[tuple[list[Reader], Site, Tensor]] = []
         self.at_embedding = torch.empty(0)
 
