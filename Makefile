@@ -20,7 +20,7 @@ lint: .venv/dev page
 	$(BIN)/lint-imports
 	$(NPM) run lint
 
-bench: .venv/dev page browser
+bench: .venv/dev .venv/peers/installed page browser
 	$(BIN)/python -m benchmarks $(ARGS)
 
 page: .venv/installed
@@ -37,6 +37,12 @@ browser: .venv/dev
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(PIP) --editable .
+	touch $@
+
+# TransformerLens caps transformers, so the peer of the sweep benchmark has an environment of its own.
+.venv/peers/installed: .venv/installed
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/python -m pip install --quiet $$(grep '^torch==' constraints.txt) transformer-lens==4.5.0
 	touch $@
 
 .venv/dev: .venv/installed

@@ -8,9 +8,9 @@ import sys
 import torch
 import transformers
 
-from benchmarks import engine, lenses, page
+from benchmarks import circuits, engine, lenses, page, sweeps
 
-SUITES = {"engine": engine.figures, "lenses": lenses.figures, "page": page.figures}
+SUITES = {suite.__name__.rpartition(".")[2]: suite.figures for suite in (engine, lenses, sweeps, circuits, page)}
 
 
 def main() -> int:

@@ -69,7 +69,7 @@ def test_profile_and_maps_equal_their_formulas(name):
         close(profile["distance"][layer], (shares * (at[:, None] - at).abs()).sum(-1).mean(1))
         close(profile["received"][layer], a.mean(1))
         mass = dict(zip(profile.labels["group"], profile["mass"][layer].T, strict=True))
-        close(mass["first"], a[..., 0].mean(1))
+        close(mass["position 0"], a[..., 0].mean(1))
         close(mass["self"], a.diagonal(0, 1, 2).mean(1))
         close(mass.get("learned sink", torch.zeros(len(a))), 1 - a.sum(-1).mean(1))
         if name in families.VISION:
@@ -367,7 +367,7 @@ def test_mistakes_are_explained(llama):
         (lambda: attention.rollout([1, 2]), r"prefix, such as layers=range\(3\)"),
         (lambda: attention.rollout(position=9).run(IDS), "no position 9"),
         (lambda: attention.profile(queries="subject").run(IDS), "No positions are called"),
-        (lambda: attention.profile(groups={"first": [1]}).run(IDS), "already a group"),
+        (lambda: attention.profile(groups={"self": [1]}).run(IDS), "already a group"),
         (lambda: attention.profile().run(["a", ""]), "Input 1: The prompt is empty"),
         (lambda: attention.profile().run([]), "empty"),
         (lambda: attention.head_scores(length=40).run(), "at most 31"),

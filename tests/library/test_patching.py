@@ -79,7 +79,7 @@ def test_kl_is_from_the_clean_run_in_both_directions(p):
 
 def test_unequal_prompts_are_aligned_by_spans_or_refused_with_both_tokenisations(gpt2):
     metric, site, layer = rk.LogitDiff(" he", " she"), "blocks.3.hook_resid_pre", {"layers": [3]}
-    with pytest.raises(rk.AlignmentError, match=r"(?s)␣Maxim\|ilian\|a\|.*Then\|␣Tom\|"):
+    with pytest.raises(rk.AlignmentError, match=r"(?s)␣Max\|imil\|iana\|.*Then\|␣Tom\|"):
         gpt2.causal.patch().run(MAX.text, TOM.text, metric)
     short, long = gpt2.run(TOM)[site], gpt2.run(MAX)[site]
 
@@ -120,7 +120,7 @@ def test_a_shared_value_head_names_the_heads_that_it_serves(llama):
 
 
 def test_an_answer_without_its_space_is_warned_of_with_both_tokenisations(gpt2):
-    with pytest.warns(rk.RikuganWarning, match=r"\['Max', 'im', 'ilian'\].*\[' Maxim', 'ilian'\]"):
+    with pytest.warns(rk.RikuganWarning, match=r"\['Max', 'imil', 'ian'\].*\[' Max', 'imil', 'ian'\]"):
         found = gpt2.sweep("Her name is", [[]], rk.LogProb("Maximilian"))
     assert "no leading space" in found.metadata["notices"][0]
 
@@ -150,13 +150,14 @@ def test_every_sweep_has_a_figure_and_a_table_in_which_text_stays_text(llama, tm
     assert float(rows[1]["mean_effect"]) == pytest.approx(float(variants["effect"][0, 1]))
 
 
-ROWS = 'clean,corrupt,answer,wrong\n"a, [[x:b]]","a, [[x:c]]", a, b\nb b,b c, b,\n'
+ROWS = 'clean,corrupt,answer,wrong\n"a, [[x:b]]","a, [[x:c]]", a, b\nb b,b a, b,\n'
 
 
 @pytest.mark.parametrize(
     "text",
     [
         ROWS,
+        'clean, corrupt, answer, wrong\n"a, [[x:b]]", "a, [[x:c]]",  a, " b"\n,,,\nb b, b a,  b, \n',
         ROWS.replace('"', "").replace(",", ";").replace("a; [", "a, ["),
         ROWS.replace('"', "").replace(",", "\t").replace("a\t [", "a, ["),
         "Pairs\n\n"
@@ -164,12 +165,12 @@ ROWS = 'clean,corrupt,answer,wrong\n"a, [[x:b]]","a, [[x:c]]", a, b\nb b,b c, b,
             "\n", "\n\n,,,\n"
         ),
         '\n{"Clean": "a, [[x:b]]", "corrupt": "a, [[x:c]]", "answer": " a", "wrong": " b"}\n\n'
-        '{"clean": "b b", "corrupt": "b c", "answer": " b"}',
+        '{"clean": "b b", "corrupt": "b a", "answer": " b"}',
     ],
 )
 def test_pair_files_read_the_same_however_they_were_saved(text, tmp_path):
     expected = [rk.Pair(*(rk.Prompt(f"a, {x}", spans={"x": (2, 4)}) for x in "bc"), " a", " b")]
-    expected.append(rk.Pair(rk.Prompt("b b"), rk.Prompt("b c"), " b"))
+    expected.append(rk.Pair(rk.Prompt("b b"), rk.Prompt("b a"), " b"))
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / "pairs.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
         assert rk.read_pairs(tmp_path / "pairs.txt") == expected

@@ -29,6 +29,8 @@ def _missing_space(binding: Binding, answer: Answer, ids: tuple[int, ...], promp
         return None
     ending = vocabulary.label(prompt.ids[-1])[-1]
     spaced = vocabulary.answer_ids(f" {answer}", binding.shape.vocab_size)
+    if answer[0] == " " and " " in (ending, answer[1:2]) and answer.strip():
+        return f"Two spaces come before the answer {answer!r}, so it is scored as {vocabulary.labels(ids)}."
     if ending == " " and answer[0].isalpha() and vocabulary.label(spaced[0]).strip():
         return (
             f"The prompt ends in a space, which a model rarely sees alone, so {answer!r} is {vocabulary.labels(ids)}. "

@@ -7,6 +7,7 @@ import csv
 import gzip
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -18,7 +19,7 @@ from rikugan.core.errors import FileError
 _MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".pdf", ".zip", ".arrow")
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
+_STAND_IN = "\x1f"
 _LINES_ABOVE_HEADER = 20
 MOST_LINE_CHARACTERS = 20_000_000
 _PIECE = 65_536
@@ -112,26 +113,38 @@ def table_rows(source: Iterable[str], name: str, wanted: Sequence[str], advice: 
     top = list(islice(source, _LINES_ABOVE_HEADER))
     above, separator, header = _find_header(top, name, wanted, advice)
     csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_CHARACTERS))
-    reader, start = csv.reader(chain(top[above + 1 :], source), delimiter=separator, strict=True), above + 2
+    reader, start = _reader(chain(top[above + 1 :], source), separator, strict=True), above + 2
     try:
-        for cells in reader:
+        for read in reader:
             place, start = f"{name}, line {start}", above + 2 + reader.line_num
-            if not any(cell.strip() for cell in cells) or list(map(normal_name, cells)) == header:
+            cells = [cell.replace(_STAND_IN, separator) for cell in read]
+            if not "".join(cells).replace(separator[0], "").strip() or list(map(normal_name, cells)) == header:
                 continue
-            if any(cell.strip() for cell in cells[len(header) :]):
+            if "".join(cells[len(header) :]).strip() or (len(separator) > 1 and len(cells) < len(header)):
                 raise FileError(
                     f"{place} has {len(cells)} cells, and the header has {len(header)}. "
-                    f"Put text that holds {separator!r} in double quotes."
+                    f"Separate cells by {separator!r} as the header does, and put text that holds it in double quotes."
                 )
             yield Record(place, dict(zip(header, cells, strict=False)))
     except csv.Error as error:
         raise FileError(f"{name}, line {start} has a stray or unclosed double quote ({error}).") from error
 
 
+def _reader(source: Iterable[str], separator: str, *, strict: bool = False) -> Any:
+    """A separator may be two characters, as in "a, b". Only that one space goes: any other may start a token."""
+    return csv.reader((line.replace(separator, _STAND_IN) for line in source), delimiter=_STAND_IN, strict=strict)
+
+
+def _always_spaced(sample: list[str], mark: str) -> bool:
+    unquoted = (re.sub(r'"[^"]*"', "x", line).rstrip().rstrip(mark) for line in sample)
+    return all(line.count(f"{mark} ") == line.count(mark) for line in unquoted)
+
+
 def _find_header(top: list[str], name: str, wanted: Sequence[str], advice: str) -> tuple[int, str, list[str]]:
     for index, line in enumerate(top):
-        for separator in (_NO_SEPARATOR, *_SEPARATORS):
-            header = [normal_name(cell) for cell in next(csv.reader([line[:10_000]], delimiter=separator), [])]
+        spaced = [f"{mark} " for mark in _SEPARATORS if mark in line and _always_spaced(top[index:], mark)]
+        for separator in (_STAND_IN, *spaced, *_SEPARATORS):
+            header = [normal_name(cell) for cell in next(_reader([line[:10_000]], separator), [])]
             if found := [column for column in header if column in wanted]:
                 if len(set(found)) < len(found):
                     raise FileError(

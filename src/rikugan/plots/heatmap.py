@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -39,6 +40,6 @@ def plot_result(result: ProbeResult, name: str) -> Figure:
     return figure
 
 
-def name_ticks(axis: Any, labels: list[str] | None, rotation: int) -> None:
+def name_ticks(axis: Any, labels: list[str] | None, rotation: int, show: Callable[[str], str] = visible) -> None:
     if labels and len(labels) <= _MOST_TICKS:
-        axis.set_ticks(range(len(labels)), [visible(label) for label in labels], parse_math=False, rotation=rotation)
+        axis.set_ticks(range(len(labels)), list(map(show, labels)), parse_math=False, rotation=rotation)

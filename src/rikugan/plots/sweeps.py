@@ -33,6 +33,11 @@ def _shown(result: ProbeResult, quantity: str | None, example: int | None) -> tu
     return values, result[f"{quantity}_low"], result[f"{quantity}_high"], legend
 
 
+def _plain(label: str) -> str:
+    """Spaces between words stay spaces. A token's own, as in "3  John", shows."""
+    return visible(label).replace("␣", " ").replace("  ", " ␣")
+
+
 def _title(result: ProbeResult) -> str:
     facts, n = result.metadata, len(result["baseline"])
     what = facts["method"].replace("_", " ") + f" ({facts.get('mode') or facts['direction']})" * bool(
@@ -69,9 +74,9 @@ def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | 
         plot.scatter(columns, rows, s=90, facecolors="none", edgecolors="black")
         notes.append("ring: patched exactly")
     plot.set(ylabel=axes[0], xlabel=" × ".join(axes[1:]) + f"\n{'; '.join(notes)}" * bool(notes))
-    name_ticks(plot.yaxis, result.labels[axes[0]], rotation=0)
+    name_ticks(plot.yaxis, result.labels[axes[0]], rotation=0, show=_plain)
     across = result.labels[axes[1]] if len(axes) == 2 else None
-    name_ticks(plot.xaxis, across, rotation=90 if across and max(map(len, across)) > 3 else 0)
+    name_ticks(plot.xaxis, across, rotation=90 if across and max(map(len, across)) > 3 else 0, show=_plain)
     return figure
 
 
@@ -90,7 +95,7 @@ def _curves(plot: Axes, result: ProbeResult, values: Tensor, low: Tensor, high: 
     if len(axes) == 2:
         plot.legend(fontsize="small", ncols=1 + len(values) // 12)
     if axes[-1:] != ("strength",):
-        name_ticks(plot.xaxis, [name[:40] for name in names], rotation=90 * (max(map(len, names)) > 3))
+        name_ticks(plot.xaxis, [name[:40] for name in names], rotation=90 * (max(map(len, names)) > 3), show=_plain)
 
 
 def plot_regions(result: ProbeResult) -> Figure:

@@ -24,7 +24,7 @@ from rikugan.methods.lenses.base import Layers
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded
 
-_FIRST, _SELF, _SINKS, _LEARNED = _BUILT_IN = ("first", "self", "sinks", "learned sink")
+_FIRST, _SELF, _SINKS, _LEARNED = _BUILT_IN = ("position 0", "self", "sinks", "learned sink")
 _HEADS = ("layer", "head")
 
 

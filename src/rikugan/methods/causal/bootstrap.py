@@ -28,14 +28,20 @@ def ratio_of_means(values: Tensor, over: Tensor | None = None, seed: int = 0, *,
     n, flat = len(values), values.reshape(len(values), -1).double()
     below = (torch.ones(n) if over is None else over).double()[:, None]
     counts = torch.from_numpy(np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), RESAMPLES)).double()
-    tails = torch.tensor([(1 - LEVEL) / 2, (1 + LEVEL) / 2], dtype=torch.float64)
     found = []
     for cells in flat.split(_CELLS_AT_ONCE, 1):
         present = ~cells.isnan()
         top, bottom = cells.where(present, 0), below.where(present, 0)
         bounds = torch.full((2, cells.shape[1]), torch.nan, dtype=torch.float64)
         if n > 1 and intervals:
-            bounds = ((counts @ top) / (counts @ bottom)).nanquantile(tails, 0).where(present.sum(0) > 1, torch.nan)
+            bounds = _tails((top.T @ counts.T) / (bottom.T @ counts.T)).where(present.sum(0) > 1, torch.nan)
         found.append(torch.cat([(top.sum(0) / bottom.sum(0))[None], bounds]))
     whole = torch.cat(found, 1).float()
     return Estimate(*whole.where(whole.isfinite(), torch.nan).reshape(3, *values.shape[1:]))
+
+
+def _tails(draws: Tensor) -> Tensor:
+    """[cell, resample] -> [2, cell], leaving out NaN. NumPy sorts many times faster than `nanquantile` does."""
+    ordered = torch.from_numpy(np.sort(draws.numpy(), 1))
+    at = ordered.new_tensor([1 - LEVEL, 1 + LEVEL]) / 2 * ((~ordered.isnan()).sum(1, keepdim=True) - 1).clamp(min=0)
+    return ordered.gather(1, at.floor().long()).lerp(ordered.gather(1, at.ceil().long()), at.frac()).T
