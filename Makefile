@@ -11,7 +11,7 @@ run: page
 
 test: lint browser
 	$(NPM) run test
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev page
 	$(BIN)/ruff check .

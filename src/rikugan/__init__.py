@@ -30,7 +30,7 @@ from rikugan.core.version import __version__
 if TYPE_CHECKING:
     from rikugan.check import CheckReport
     from rikugan.core.edit import Edit, register_operation
-    from rikugan.core.metrics import KL, ClassScore, Logit, LogitDiff, LogProb
+    from rikugan.core.metrics import KL, ClassScore, Logit, LogitDiff, LogOdds, LogProb
     from rikugan.core.result import ProbeResult
     from rikugan.jobs.corpus import Corpus
     from rikugan.methods.causal.pairs import Pair, read_pairs
@@ -47,6 +47,7 @@ _HOMES = {
     "Edit": "core.edit",
     "ClassScore": "core.metrics",
     "KL": "core.metrics",
+    "LogOdds": "core.metrics",
     "Logit": "core.metrics",
     "Circuit": "methods.circuits.selection",
     "Pair": "methods.causal.pairs",
@@ -77,6 +78,7 @@ __all__ = [
     "Edit",
     "EditError",
     "FileError",
+    "LogOdds",
     "LogProb",
     "Logit",
     "LogitDiff",

@@ -139,7 +139,8 @@ def test_a_published_lens_is_fetched_by_the_models_name(llama, tmp_path, monkeyp
     monkeypatch.setattr(
         hub, "hf_hub_download", lambda *a, revision, **_: asked.append((*a, revision)) or tmp_path / "a.pt"
     )
-    assert llama.lens.jacobian().fetch("Qwen/Qwen3.5-4B").n_prompts == 1000
+    with pytest.warns(rk.RikuganWarning, match="can't tell whether these weights are"):
+        assert llama.lens.jacobian().fetch("Qwen/Qwen3.5-4B").n_prompts == 1000
     file = "qwen3.5-4b/jlens/Salesforce-wikitext/Qwen3.5-4B_jacobian_lens_n1000.pt"
     assert asked == [("neuronpedia/jacobian-lens", file, "qwen-n1000")]
     assert published.published_for("gpt2").file == "gpt2-small/jlens/Salesforce-wikitext/gpt2_jacobian_lens.pt"

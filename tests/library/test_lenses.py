@@ -199,7 +199,7 @@ def test_an_echo_is_a_whole_word_that_the_text_already_holds(gpt2):
 
 def test_shown_words_keep_their_whole_vocabulary_probability_and_constant_ones_are_damped(smollm2):
     lens, rec = smollm2.lens.jacobian().load(), smollm2.chat(TOWER, 1)
-    reader = words.WordReader(lens, words.word_starts(smollm2.binding.vocabulary, 49152))
+    reader = words.WordReader(lens)
     tower, marker = rec.tokens.index(" Tower"), rec.n_positions - 4
     columns = list(reader.read(rec, range(tower, marker + 1)))
     probs = lens.logits(rec, tower).softmax(-1)[:, 0]

@@ -206,13 +206,16 @@ def test_visual_steering_keeps_the_norm_and_follows_the_image():
 def test_a_region_is_its_tokens_taken_away(name):
     p = rk.Prober(*families.build(name))
     x = sample_image() if name == "vit" else rk.Prompt("what?", sample_image())
-    rec, found = p.run(x), p.causal.regions(2, "knockout").run(x, rk.Logit(2))
+    rec, found = p.run(x), p.causal.regions(2, "knockout").run(x)
     left, top, right, bottom = found.metadata["boxes"][-1]
     keys = found.metadata["region_positions"][-1]
     assert set(rec.layout.at((left + right) / 2 + 1, (top + bottom) / 2 + 1)) <= set(keys)
     others = [position for position in range(rec.n_positions) if position not in keys]
     edits = [rk.Edit.set(f"blocks.{n}.attn.hook_attn_scores", -torch.inf, others, keys=keys) for n in range(4)]
-    close(found["score"][0, -1], p.run(x, edits).logits(-1)[2])
+    close(found["score"][0, -1], p.run(x, edits).logits(-1).softmax(-1)[rec.logits(-1).argmax()].logit())
+    row = 0 if name == "vit" else -1
+    looks = torch.stack([rec[f"blocks.{n}.attn.hook_pattern"][:, row, rec.layout.visual] for n in range(4)])
+    close(found["attention"], looks.mean((0, 1)))
     assert found.plot().axes and found.plot("attention").axes  # noqa: PT018
 
 

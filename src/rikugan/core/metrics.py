@@ -99,6 +99,24 @@ class Logit(Metric):
 
 
 @dataclass(frozen=True)
+class LogOdds(Metric):
+    """log p/(1 − p) of one token or class. Unlike log p, it still moves when the model is almost certain."""
+
+    token: Answer
+
+    def terms(self, spell: Spell) -> list[Term]:
+        index = _one_token(spell, self.token, "rk.LogOdds")
+
+        def score(logits: Tensor, reference: Tensor | None) -> Tensor:
+            last = logits[:, -1]
+            return last[:, index] - last.index_fill(-1, torch.tensor(index, device=last.device), -torch.inf).logsumexp(
+                -1
+            )
+
+        return [Term(score)]
+
+
+@dataclass(frozen=True)
 class ClassScore(Metric):
     """A class's logit, or with `probability` its softmax probability."""
 

@@ -31,7 +31,7 @@ _TOKENS_AT_ONCE = {"cpu": 640, "cuda": 32_768, "mps": 4096}
 """On a CPU, more would fall out of the processor's cache."""
 _MOST_VARIANTS = 4096
 _SHARE_OF_MEMORY = 0.25
-_TOLERANCE = {4: 2e-3, 2: 0.08}
+_TOLERANCE = {4: 2e-4, 2: 0.08}
 
 
 class Sweep:

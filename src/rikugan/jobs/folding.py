@@ -49,6 +49,11 @@ def fold(
     for shard in islice(remaining, ledger.shards):
         stop_if_cancelled(cancel)
         seen = seen.with_shard(shard)
+    if seen.shards < ledger.shards:
+        raise ArgumentError(
+            f"The saved work covers {ledger.shards} shards already, and this corpus has only {seen.shards}. "
+            "Give the same corpus or a longer one, or choose another file to save to."
+        )
     if seen != ledger:
         raise ArgumentError(
             f"The saved work covers {ledger.shards} shards of a corpus that this one doesn't start with, so it can't "

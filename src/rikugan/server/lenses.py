@@ -15,7 +15,7 @@ from rikugan.methods.lenses import shelf
 from rikugan.methods.lenses.base import at_depths
 from rikugan.methods.lenses.fitted import FittedLens
 from rikugan.methods.lenses.lensfile import LensData
-from rikugan.methods.lenses.words import WordReader, word_starts
+from rikugan.methods.lenses.words import WordReader
 from rikugan.prober import Prober
 from rikugan.server.errors import BusyError, NotFoundError, problem
 from rikugan.server.messages import FitRequest, FitState
@@ -42,8 +42,7 @@ class Lenses:
         self._fitter: threading.Thread | None = None
         binding = prober.binding
         if not binding.classifies and binding.vocabulary.tokenizer is not None:
-            self._words = word_starts(binding.vocabulary, prober.shape.vocab_size)
-            self._readers["logit"] = WordReader(prober.lens.logit(), self._words)
+            self._readers["logit"] = WordReader(prober.lens.logit())
             self.look_again()
 
     def look_again(self) -> None:
@@ -62,7 +61,7 @@ class Lenses:
             return
         layers = at_depths(data.matrices, self._prober.shape.n_layers)
         kept = replace(data, matrices={layer: data.matrices[layer] for layer in layers}, carried={})
-        self._readers[data.kind] = WordReader(getattr(self._prober.lens, data.kind)(layers).holding(kept), self._words)
+        self._readers[data.kind] = WordReader(getattr(self._prober.lens, data.kind)(layers).holding(kept))
 
     @property
     def infos(self) -> list[LensInfo]:

@@ -100,12 +100,16 @@ class Ablation(Replacing):
         return "neutral sentences" if given is None else f"{len(prompts)} given prompts"
 
     def replacement(self, trial: Trial, site: Site) -> Tensor | None:
-        return self._values(site, len(trial.case.base.ids), trial.number)
+        return self._values(site, len(trial.case.base.ids), trial.number, len(trial.case.term.suffix))
 
-    def _values(self, site: Site, length: int, number: int) -> Tensor | None:
+    def _values(self, site: Site, length: int, number: int, answer: int = 0) -> Tensor | None:
         if self._reference is None:
             return None
-        return self._reference.mean(site, length) if self.mode == "mean" else self._reference.draw(site, length, number)
+        return (
+            self._reference.mean(site, length)
+            if self.mode == "mean"
+            else self._reference.draw(site, length, number, answer)
+        )
 
 
 class Reference:
@@ -133,8 +137,11 @@ class Reference:
         first, later = self._means[site]
         return torch.cat([first, later.expand(length - 1, *later.shape[1:])])
 
-    def draw(self, site: Site, length: int, number: int) -> Tensor:
-        """From one reference prompt for each example: its first position, and its last ones. A shorter one repeats."""
+    def draw(self, site: Site, length: int, number: int, answer: int) -> Tensor:
+        """From one reference prompt for each example: its first position, and its last ones. A shorter one repeats.
+
+        The ends that meet are the prompts', so that every answer of an example sees the same experiment.
+        """
         if self._drawn is None or self._drawn[0] != number:
             index = np.random.default_rng([self._seed % 2**64, number]).integers(len(self._prompts))
             self._drawn = (number, self._run(self._prompts[int(index)]))
@@ -143,7 +150,7 @@ class Reference:
             raise ArgumentError(
                 "A reference prompt is one token long, so there is nothing to resample. Give longer ones."
             )
-        return values[[0, *(1 + back % (len(values) - 1) for back in range(1 - length, 0))]]
+        return values[[0, *(1 + back % (len(values) - 1) for back in range(1 - length + answer, answer))]]
 
 
 def _neutral(binding: Binding, length: int, bos: bool | None) -> list[Encoded]:

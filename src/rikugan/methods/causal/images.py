@@ -12,14 +12,14 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import ArgumentError, PromptError, at_least, finite_number
-from rikugan.core.metrics import ClassScore, LogProb
+from rikugan.core.metrics import LogOdds
 from rikugan.core.result import ProbeResult
 from rikugan.engine import runs
-from rikugan.engine.baseline import FINAL, Baseline
+from rikugan.engine.baseline import Baseline
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
-from rikugan.engine.scoring import rows_of
 from rikugan.methods.attention.layout import image_facts
+from rikugan.methods.attention.observed import Observed
 from rikugan.methods.causal.examples import Metrics, gather
 from rikugan.methods.causal.grid import Cell, Grid, Measured, Running, Trial, run_grid
 from rikugan.methods.lenses.base import Layers, chosen_layers, stream_site
@@ -28,7 +28,7 @@ from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
 from rikugan.model.media import Box, TokenLayout
-from rikugan.model.prompts import Encoded, Input, Prompt, encode
+from rikugan.model.prompts import Input, Prompt, encode
 from rikugan.model.sites import Site
 from rikugan.model.vision import placeholder
 from rikugan.recording.recipe import Sampling
@@ -112,6 +112,7 @@ class Regions:
 
     "knockout" hides them from every other token at every layer. "mean" replaces them by the mean of the image's tokens
     as they enter the first block. Either way, what the vision tower has already spread to other tokens stays.
+    Attention sinks belong to no region: taking one away upsets the model whatever the picture shows there.
     """
 
     def __init__(self, binding: Binding, across: int, by: Literal["knockout", "mean"]) -> None:
@@ -120,30 +121,28 @@ class Regions:
         if at_least(across, 1, "across") > _MOST_REGIONS_ACROSS or by not in ("knockout", "mean"):
             raise ArgumentError(f"across= is at most {_MOST_REGIONS_ACROSS}, and by= is 'knockout' or 'mean'.")
         self.binding, self.across, self.by = binding, across, by
-        self._patterns = [site for site in binding.shape.sites if site.kind == sites.PATTERN]
+        self._layers = [n for n, layer in enumerate(binding.shape.layers) if sites.PATTERN in layer.paths]
         self._entries = [Site(0, sites.RESID_PRE), *(s for s in binding.shape.sites if s.kind == sites.DEEPSTACK)]
-        if by == "knockout" and len(self._patterns) < binding.shape.n_layers:
+        if by == "knockout" and len(self._layers) < binding.shape.n_layers:
             raise ArgumentError("Some layers have no attention to knock out, so the image would leak. Use by='mean'.")
 
     def run(
         self, x: Input, metric: Metrics = None, *, said: Sequence[int] = (), **options: Unpack[Running]
     ) -> ProbeResult:
-        """`said` are the ids of the answer so far. The metric is by default the log-probability of the model's next
-        choice."""
+        """`said` are the ids of the answer so far. The metric is by default the log-odds of the model's next choice."""
         binding = self.binding
         prompt = encode(binding, x)
         if prompt.media is None or not prompt.media.layout.boxes:
             raise PromptError("Regions need the image itself, as in rk.Prompt(text, image=…).")
         later = tuple(binding.vocabulary.token_id(token, binding.shape.vocab_size) for token in said)
         layout, prompt = prompt.media.layout, replace(prompt, ids=prompt.ids + later)
-        metric, target = self._own_choice(prompt) if metric is None else (metric, repr(metric))
-        regions, attention = _regions(layout, self.across), torch.zeros(len(layout.visual))
+        seen, row = Observed(binding, prompt, options.get("cancel")), 0 if binding.classifies else len(prompt.ids) - 1
+        choice = int(seen.logits.argmax())
+        target = f"the log-odds of {binding.vocabulary.label(choice)!r}" if metric is None else repr(metric)
+        rows = [next(seen.rows(layer, [row]))[1][:, 0, layout.visual].mean(0) for layer in self._layers]
+        regions = _regions(layout, self.across, seen.sinks)
 
         def experiment(trial: Trial) -> Measured:
-            row = rows_of(binding, trial.case.base, trial.case.term)[0 if not trial.case.term.every_row else -1]
-            attention[:] = torch.stack(
-                [trial.base.read(s)[:, row, layout.visual].mean(0) for s in self._patterns]
-            ).mean(0)
             return trial.measure(self._removals(trial, layout, list(regions.values())))
 
         labels = {"region": [f"{box[0]:.0f}, {box[1]:.0f}" for box in regions]}
@@ -151,14 +150,13 @@ class Regions:
             "by": self.by,
             "boxes": list(map(list, regions)),
             "region_positions": list(regions.values()),
-            "image": image_facts(prompt.media),
+            "image": image_facts(prompt.media, seen.sinks),
             "target": target,
         }
-        grid = Grid("regions", labels, facts, [*self._patterns, *self._entries])
-        result = run_grid(binding, gather(binding, prompt, None, metric), grid, experiment, **options)
-        return replace(
-            result, tensors=result.tensors | {"attention": attention}, axes=result.axes | {"attention": ("visual",)}
-        )
+        examples = gather(binding, prompt, None, LogOdds(choice) if metric is None else metric)
+        result = run_grid(binding, examples, Grid("regions", labels, facts, self._entries), experiment, **options)
+        result.tensors["attention"], result.axes["attention"] = torch.stack(rows).mean(0).float(), ("visual",)
+        return result
 
     def answers(self, x: Prompt, max_tokens: int = 24, *, cancel: Cancel = None) -> ProbeResult:
         """The greedy answer, with each token's log-probability with and without the image, and the answer without
@@ -183,14 +181,6 @@ class Regions:
             provenance(binding, "answers", [seeing]) | texts | {"image": image_facts(seeing.media)},
         )
 
-    def _own_choice(self, prompt: Encoded) -> tuple[Metrics, str]:
-        final = Baseline(self.binding, prompt).read(FINAL)
-        choice = int(self.binding.unembed(final[:1] if self.binding.classifies else final[-1:]).argmax())
-        label = self.binding.vocabulary.label(choice)
-        if self.binding.classifies:
-            return ClassScore(choice), f"the logit of {label!r}"
-        return LogProb(choice), f"the log-probability of {label!r}"
-
     def _removals(
         self, trial: Trial, layout: TokenLayout, regions: list[list[int]]
     ) -> Iterator[tuple[Cell, list[Edit]]]:
@@ -200,18 +190,18 @@ class Regions:
                 0 if self.binding.classifies or trial.base.calls is None else trial.base.first_to_differ(positions[0])
             )
             others = [position for position in range(first, trial.base.length) if position not in positions]
-            hiding = (Edit.set(s.sibling(sites.SCORES).name, -math.inf, others, keys=positions) for s in self._patterns)
+            hiding = (Edit.set(Site(n, sites.SCORES).name, -math.inf, others, keys=positions) for n in self._layers)
             blurring = (Edit.set(site.name, mean, positions) for site, mean in means.items())
             yield (index,), list(hiding if self.by == "knockout" else blurring)
 
 
-def _regions(layout: TokenLayout, across: int) -> dict[Box, list[int]]:
+def _regions(layout: TokenLayout, across: int, sinks: Sequence[int]) -> dict[Box, list[int]]:
     """The tokens whose centres lie in each cell of the grid, by the box that they cover. Padding belongs to none."""
     assert layout.image_size is not None
     (width, height), cells = layout.image_size, dict[tuple[int, int], list[int]]()
     for index, (left, top, right, bottom) in enumerate(layout.boxes):
         x, y = (left + right) / 2 / width, (top + bottom) / 2 / height
-        if 0 <= x < 1 and 0 <= y < 1:
+        if 0 <= x < 1 and 0 <= y < 1 and layout.visual[index] not in sinks:
             cells.setdefault((int(y * across), int(x * across)), []).append(index)
 
     def covered(members: list[int]) -> Box:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import FileError, RikuganWarning
 from rikugan.core.files import data_folder
 from rikugan.methods.lenses import foreign, published
 from rikugan.methods.lenses.lensfile import LensData
@@ -68,5 +69,8 @@ def _cached(shape: ModelShape) -> Path | None:
 
 
 def _as_published(file: Path, model: str, shape: ModelShape) -> LensData:
+    if shape.revision is None:
+        message = f"The published lens is for {model} as it is on the hub, and can't tell whether these weights are."
+        warnings.warn(message, RikuganWarning, stacklevel=4)
     origin = f"Published in {published.REPOSITORY} under the name {model}, and fitted on WikiText."
     return replace(foreign.read_jacobian(file, shape), origin=origin)

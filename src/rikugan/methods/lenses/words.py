@@ -75,12 +75,17 @@ class Echoes:
 
 
 class WordReader:
-    def __init__(self, lens: LogitLens, words: dict[int, str]) -> None:
-        """`words` are the model's `word_starts`."""
+    def __init__(self, lens: LogitLens) -> None:
         self.lens = lens
         self.layers = lens.live_layers
-        self._words = words
-        self._ids = torch.tensor(list(words), dtype=torch.long)
+
+    @cached_property
+    def _words(self) -> dict[int, str]:
+        return word_starts(self.lens.prober.binding.vocabulary, self.lens.prober.shape.vocab_size)
+
+    @cached_property
+    def _ids(self) -> Tensor:
+        return torch.tensor(list(self._words), dtype=torch.long)
 
     def read(self, rec: Recording, positions: range) -> Iterator[list[list[Shown]]]:
         """For each position and layer, the likeliest words and the strongest after damping, by falling probability."""
