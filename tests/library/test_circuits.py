@@ -10,8 +10,9 @@ from support import families, tiny
 
 import rikugan as rk
 from examples.ioi_pairs import pairs as ioi_pairs
-from rikugan.methods.circuits import batches
-from rikugan.methods.circuits.wiring import refusal
+from rikugan.methods.causal.examples import gather
+from rikugan.methods.circuits import batches, growing
+from rikugan.methods.circuits.wiring import Wiring, refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:The clean and corrupt scores")
 
@@ -109,12 +110,12 @@ class Naive:
         slopes = dict(zip(probes, torch.autograd.grad(total / steps, list(probes.values())), strict=True))
         return torch.stack([((clean[source] - corrupt[source]) * slopes[into]).sum() for source, into in ends])
 
-    @torch.no_grad()
-    def without(self, edges, share=1.0):
-        corrupt, ends = self.run(CORRUPT)[1], [edge.split("->") for edge in edges]
+    def without(self, edges, shares=1.0):
+        corrupt = {name: value.detach() for name, value in self.run(CORRUPT)[1].items()}
+        ends = [(*edge.split("->"), x) for edge, x in zip(edges, shares * torch.ones(len(edges)), strict=True)]
 
         def offset(name, now):
-            return share * sum(corrupt[source] - now[source] for source, into in ends if into == name)
+            return sum(share * (corrupt[source] - now[source]) for source, into, share in ends if into == name)
 
         return self.run(CLEAN, offset)[0]
 
@@ -129,13 +130,20 @@ def test_scores_and_circuit_runs_equal_the_naive_graph(family):
         tiny.close(score, naive.without([edges[edge] for edge in found["order"][size:]]))
     tiny.close(found["faithfulness"][[0, -1]], torch.tensor([0.0, 1.0]), 1e-3)
 
+    weights = (0.3 + 0.7 * (found["joins"] < 100)).requires_grad_()
+    rows = batches.rows_of(p.binding, gather(p.binding, CLEAN, CORRUPT, METRIC, direction="noise"))
+    slopes, shortfall = growing._measured(Wiring(p.binding), rows, weights.detach(), lambda *_: None, None)
+    score = naive.without(edges, 1 - weights)
+    tiny.close(shortfall, found["clean_score"] - score)
+    tiny.close(slopes[0], torch.autograd.grad(score, weights)[0])
+
 
 def test_a_score_is_the_slope_of_corrupting_that_edge():
     p = rk.Prober(tiny.gpt2().double())
     found, naive = p.causal.eap().run(CLEAN, CORRUPT, METRIC), Naive(p)
     for edge in ("embed->0.1.k", "0.2->mlp0", "mlp0->2.3.q", "1.0->2.1.v", "2.2->logits"):
         slope = (naive.without([edge], -1e-4) - naive.without([edge], 1e-4)) / 2e-4
-        assert found["score"][found.labels["edge"].index(edge)] == pytest.approx(float(slope), rel=1e-4)
+        assert found["score"][found.labels["edge"].index(edge)] == pytest.approx(slope.item(), rel=1e-4)
 
 
 def test_the_embeddings_edges_sum_to_the_whole_effect(p):
@@ -154,7 +162,7 @@ def test_all_edges_give_one_and_none_zero_on_models_that_see(family):
         with pytest.raises(rk.UnsupportedModelError, match="adds image features between its blocks"):
             p.causal.eap().run(*prompts, metric)
         prompts = [CLEAN, CORRUPT]
-    found = p.causal.eap_ig(2).discover(*prompts, metric, sizes=[0, 1.0])
+    found = p.causal.eap_ig(2).discover(*prompts, metric, sizes=[0, 1.0], selection="grown")
     tiny.close(found["faithfulness"], torch.tensor([0.0, 1.0]), 1e-3)
     tiny.close(found["corrupt_score"][0], p.grad(prompts[1], metric, "blocks.0.hook_resid_pre")["score"])
 
@@ -201,6 +209,11 @@ def test_prompts_of_unequal_length_are_aligned_or_refused(p, uneven):
         p.causal.eap().run(short, long, lambda logits: logits.mean())
 
 
+def feeds_of(found):
+    nodes, inputs = found.metadata["nodes"], found.metadata["inputs"]
+    return {each["name"]: {nodes[index]["name"] for index in each["nodes"]} for each in inputs}
+
+
 def pruned(edges, feeds):
     while True:
         fed = {"embed"} | {node for _, into in edges for node in feeds[into]}
@@ -213,8 +226,7 @@ def pruned(edges, feeds):
 
 def test_a_connected_circuit_is_the_largest_pruned_top_that_fits(llama):
     found = llama.causal.eap().discover(CLEAN, CORRUPT, METRIC, sizes=[0])
-    nodes, inputs = found.metadata["nodes"], found.metadata["inputs"]
-    feeds = {each["name"]: {nodes[index]["name"] for index in each["nodes"]} for each in inputs}
+    feeds = feeds_of(found)
     assert feeds["1.2-3.v"] == {"1.2", "1.3"}
     strongest = [found.labels["edge"][edge] for edge in found["score"].abs().argsort(descending=True, stable=True)]
     tops = [pruned({tuple(edge.split("->")) for edge in strongest[:n]}, feeds) for n in range(len(strongest) + 1)]
@@ -223,6 +235,29 @@ def test_a_connected_circuit_is_the_largest_pruned_top_that_fits(llama):
         assert {tuple(edge.split("->")) for edge in circuit.edges} == max((x for x in tops if len(x) <= count), key=len)
         assert set(circuit.indices) == set((found["joins"] <= count).nonzero()[:, 0].tolist())
         assert list(llama.causal.circuit(found, count, selection="magnitude").edges) == strongest[:count]
+
+
+def test_a_grown_circuit_is_nested_and_connected(p):
+    sizes, reports = [0, 40, 50, 60, 1.0], []
+    plain = p.causal.eap().discover(CLEANS, CORRUPTS, METRIC, sizes=sizes)
+    found = p.causal.eap().discover(CLEANS, CORRUPTS, METRIC, sizes=sizes, selection="grown", progress=reports.append)
+    assert reports[-1].done == reports[-1].total
+    assert sorted(found["order"].tolist()) == list(range(found.metadata["n_edges"]))
+    for count in range(0, 70, 3):
+        circuit = p.causal.circuit(found, count)
+        edges = {tuple(edge.split("->")) for edge in circuit.edges}
+        assert pruned(edges, feeds_of(found)) == edges
+        assert set(circuit.indices) == set((found["joins"] <= count).nonzero()[:, 0].tolist())
+    again = p.causal.faithfulness(found, sizes).run(CLEANS, CORRUPTS, METRIC)
+    tiny.close(again["circuit_score"], found["circuit_score"])
+    with pytest.raises(rk.ArgumentError, match="can't be grown from scores alone"):
+        p.causal.circuit(plain, 10, selection="grown")
+
+
+def test_growth_takes_the_sign_that_the_circuit_lacks():
+    slopes, kept = torch.tensor([[9.0, -5, 1, 4, -2, 0, 3]]), torch.tensor([0])
+    assert growing._after(kept, slopes, torch.tensor([3.0])).tolist() == [0, 3, 6, 2, 1, 4, 5]
+    assert growing._after(kept, slopes, torch.tensor([-1.0])).tolist() == [0, 1, 3, 4, 6, 2, 5]
 
 
 def test_discover_says_whether_its_pairs_were_held_out(llama, tmp_path):
@@ -252,9 +287,12 @@ def test_a_cancel_leaves_nothing_behind(llama):
 
 def test_offloaded_frozen_and_half_precision_models_agree(llama, tmp_path):
     def discover(p):
-        return p.causal.eap_ig(2).discover(CLEAN, CORRUPT, METRIC, sizes=[0, 80, 1.0])
+        return p.causal.eap_ig(2).discover(CLEAN, CORRUPT, METRIC, sizes=[0, 80, 1.0], selection="grown")
 
-    expected, places = discover(llama), dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), "cpu")
+    expected, places = (
+        discover(llama),
+        dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), "cpu"),
+    )
     places |= dict.fromkeys(("model.layers.1", "model.layers.2", "model.norm", "lm_head"), "disk")
     offloaded = rk.load(tiny.save(tmp_path / "model"), device_map=places, offload_folder=tmp_path / "weights")
     with torch.inference_mode():
@@ -269,7 +307,7 @@ def test_offloaded_frozen_and_half_precision_models_agree(llama, tmp_path):
 def test_a_model_that_the_graph_does_not_describe_is_refused(llama):
     hybrid = rk.Prober(*families.build("qwen3_5_text"))
     assert refusal(llama.binding) is None
-    with pytest.raises(rk.UnsupportedModelError, match="layer 0 has no head sites. It is a linear-attention"):
+    with pytest.raises(rk.UnsupportedModelError, match=r"layer 0 has no head sites\. It is a linear-attention"):
         hybrid.causal.eap_ig()
     biased = rk.Prober(tiny.build(families.text_config("olmo2", attention_bias=True)))
     assert "together with a bias" in refusal(biased.binding)
@@ -293,7 +331,7 @@ def test_mistakes_are_named(llama, monkeypatch):
         (lambda: causal.eap().discover(CLEAN, CORRUPT, METRIC, held_out=0.5), "two pairs or more"),
         (lambda: causal.circuit(found), "as count= or as fraction="),
         (lambda: causal.circuit(found, fraction=3), "a fraction from 0.0 to 1.0"),
-        (lambda: causal.circuit(found, 5, selection="best"), "'connected' or 'magnitude'"),
+        (lambda: causal.circuit(found, 5, selection="best"), "'magnitude' or 'grown'"),
         (lambda: causal.circuit(["1.0->1.1.q"]), "no edge '1.0->1.1.q'"),
         (lambda: rk.Prober(tiny.gpt2()).causal.faithfulness(found), "Load the model that they were found in"),
     ):

@@ -70,7 +70,7 @@ def plot_diagram(result: ProbeResult, count: int | None = None, selection: Selec
 def _places(nodes: Sequence[Node], lines: Sequence[_Line]) -> dict[int, Point]:
     """One row for a layer's heads and one for its MLP. Rows are staggered, so that few edges pass behind a node."""
     shown = sorted({0, len(nodes) - 1, *(line.source for line in lines), *(line.target for line in lines)})
-    places = {}
+    places = dict[int, Point]()
     for y, (_, group) in enumerate(groupby(shown, lambda index: (nodes[index].layer, nodes[index].kind))):
         row = list(group)
         shift = {"mlp": -2.6 - 0.5 * (y % 3), "head": 1.3 * (y % 3 - 0.6)}.get(nodes[row[0]].kind, 0.0)
@@ -114,8 +114,8 @@ def plot_curve(result: ProbeResult) -> Figure:
         plot.axhline(level, color="grey", lw=0.8, ls=style, label=name)
     (line,) = plot.plot(sizes, result["faithfulness"].numpy(), marker="o", ms=4, label="the circuit")
     if result["faithfulness_low"].isfinite().any():
-        bounds = (result[f"faithfulness_{end}"].numpy() for end in ("low", "high"))
-        plot.vlines(sizes, *bounds, color=line.get_color(), alpha=0.35, lw=4, label="95% interval")
+        low, high = (result[f"faithfulness_{end}"].numpy() for end in ("low", "high"))
+        plot.vlines(sizes, low, high, color=line.get_color(), alpha=0.35, lw=4, label="95% interval")
     plot.set_xscale("symlog", linthresh=10, linscale=0.4)
     plot.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     plot.set(xlim=(-2, 1.3 * facts["n_edges"]), xlabel=f"edges kept, of {facts['n_edges']:,}", ylabel="faithfulness")

@@ -25,6 +25,7 @@ from rikugan.methods.causal.examples import Examples, Metrics, gather, listed
 from rikugan.methods.causal.pairs import Pair
 from rikugan.methods.circuits.batches import Batch, Row, Tally, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.faithfulness import Trial, prefixes
+from rikugan.methods.circuits.growing import STAGES, grown
 from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, differences
 from rikugan.methods.circuits.proof import prove
 from rikugan.methods.circuits.selection import Ranking, Selection, Sizes, counts, pairs_in, ranked, require_selection
@@ -41,6 +42,7 @@ class EdgeAttribution:
         self.steps = at_least(steps, 1, "steps")
         self._binding, self._wiring, self._align, self._uneven = binding, Wiring(binding), align, uneven
 
+    @torch.inference_mode(False)
     def run(
         self,
         x: Any,
@@ -58,6 +60,7 @@ class EdgeAttribution:
         with reporting(progress, "Scoring edges") as report:
             return self._scored(examples, rows, Tally(report, len(rows) * self.steps), cancel, per_example)
 
+    @torch.inference_mode(False)
     def discover(
         self,
         x: Any,
@@ -76,10 +79,13 @@ class EdgeAttribution:
         graph, wanted = self._wiring.graph, counts(self._wiring.graph, sizes)
         examples, tested = self._split(self._gather(x, corrupt, metric, bos), held_out, metric, bos)
         rows, trial = rows_of(self._binding, examples), Trial(self._wiring, tested)
+        if grows := selection == "grown":
+            tokens_at_once(self._wiring, rows, grad=True, split=True)  # refuses before any work
         with reporting(progress, "Finding a circuit") as report:
-            tally = Tally(report, len(rows) * self.steps + len(trial.rows) * len(wanted))
+            tally = Tally(report, len(rows) * (self.steps + grows * STAGES) + len(trial.rows) * len(wanted))
             scored = self._scored(examples, rows, tally, cancel, per_example=False)
-            ranking = ranked(graph, scored["score"], selection)
+            score = scored["score"]
+            ranking = grown(self._wiring, rows, score, tally, cancel) if grows else ranked(graph, score, selection)
             circuits = prefixes(ranking, wanted)
 
             def whole(scores: Tensor) -> ProbeResult:

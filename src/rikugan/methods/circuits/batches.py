@@ -96,16 +96,17 @@ def _shared(binding: Binding, row: Row) -> int:
     return next((at for at in range(last) if clean[at] != corrupt[at] or row.alignment.sources[at] != (at,)), last)
 
 
-def tokens_at_once(wiring: Wiring, rows: Sequence[Row], *, grad: bool) -> int:
-    """How many positions a pass may hold. Refuses if one pair alone won't fit."""
+def tokens_at_once(wiring: Wiring, rows: Sequence[Row], *, grad: bool, split: bool = False) -> int:
+    """How many positions a pass may hold, refusing if one pair won't fit. `split` keeps a stream for every input."""
     binding, shape = wiring.binding, wiring.binding.shape
     streams = wiring.logits.n_sources + 12 * shape.n_layers + 6 * max(layer.n_heads for layer in shape.layers)
+    streams += split * (wiring.logits.n_sources + 3 * len(wiring.graph.inputs))
     per_token = 4 * shape.d_model * streams + grad * graph_bytes(shape, 1)
     per_token += int(16 * shape.vocab_size * max(len(row.reads) / (row.length - row.start) for row in rows))
     longest = max(row.length - row.start for row in rows)
     require_memory(longest * per_token, f"Following every edge over {longest:,} tokens", "Use shorter prompts.")
     most = _TOKENS_ON_A_CPU if binding.device.type == "cpu" else _TOKENS_ELSEWHERE
-    return min(most, free_memory(binding.device) // (2 * per_token))
+    return min(most // (1 + split), free_memory(binding.device) // (2 * per_token))
 
 
 def grouped(binding: Binding, rows: Sequence[Row], tokens: int) -> Iterator[list[Row]]:

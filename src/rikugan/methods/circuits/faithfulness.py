@@ -66,12 +66,13 @@ class Trial:
     def result(self, circuits: Sequence[Tensor], scores: Tensor, chosen_on: Sequence[Tokens] | None) -> ProbeResult:
         clean, corrupt, each = scores[:, 0], scores[:, 1], scores[:, 2:]
         metadata = self.examples.metadata(self._wiring.binding, "circuit.faithfulness")
-        value, low, high = ratio_of_means(each - corrupt[:, None], clean - corrupt)
-        if notice := _weak_contrast(clean, corrupt):
+        gaps = clean - corrupt
+        value, low, high = (x + 0.0 for x in ratio_of_means(each - corrupt[:, None], gaps))  # no −0
+        if vanishes := bool(gaps.mean().abs() <= 1e-6 * scores[:, :2].abs().max()):
+            value, low, high = (torch.full_like(value, torch.nan) for _ in range(3))
+        if notice := _weak_contrast(gaps, vanishes):
             warnings.warn(notice, RikuganWarning, stacklevel=3)
             metadata["notices"].append(notice)
-        if (clean - corrupt).mean().abs() <= 1e-6 * scores[:, :2].abs().max():
-            value, low, high = torch.full((3, len(circuits)), torch.nan)
         sizes = [len(edges) for edges in circuits]
         curve = {"size": torch.tensor(sizes), "faithfulness": value, "faithfulness_low": low, "faithfulness_high": high}
         ends = {"clean_score": clean.clone(), "corrupt_score": corrupt.clone()}
@@ -91,9 +92,9 @@ class Trial:
         )
 
 
-def _weak_contrast(clean: Tensor, corrupt: Tensor) -> str | None:
-    gap, low, high = map(float, ratio_of_means(clean - corrupt))
-    if low <= 0 <= high or abs(gap) <= 1e-6 * float(clean.abs().max()):
+def _weak_contrast(gaps: Tensor, vanishes: bool) -> str | None:
+    gap, low, high = map(float, ratio_of_means(gaps))
+    if vanishes or low <= 0 <= high:
         return (
             f"The clean and corrupt scores differ by {gap:.3g} on average, which can't be told from zero. Faithfulness "
             "divides by that, so it means little here. Use more pairs, or pairs that change the answer."

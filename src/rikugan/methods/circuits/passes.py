@@ -69,11 +69,11 @@ class Tracing:
             value = self._at_stream(site, value)
             self.trace[site] = self._kept(value)
         elif site.kind == sites.Z:
-            self._z = value.detach()
+            self._z = self._kept(value)
         elif site.kind == sites.ATTN_OUT:
             stream = self.trace[site.sibling(sites.RESID_PRE)]
             self.trace[site.sibling(sites.RESID_MID)] = stream if layer.parallel else stream + value.detach().to(stream)
-            self.trace[site.sibling(sites.Z)] = layer.rescaled(self._z, self._projected, value.detach())
+            self.trace[site.sibling(sites.Z)] = layer.rescaled(self._z, self._projected, self._kept(value))
             self._wrote(site.sibling(sites.Z))
         elif site.kind == sites.MLP_IN:
             return self._at_mlp(site.layer, value)
@@ -175,14 +175,14 @@ class Restricted(Tracing):
         self._links = links
         self._changes = widened(corrupt[EMBEDDING]).new_empty(len(links.sources), *corrupt[EMBEDDING].shape)
 
-    def final(self, feed: Feed) -> Tensor:
-        self.run(feed)
+    def final(self, feed: Feed, *, grad: bool = False) -> Tensor:
+        self.run(feed, grad=grad)
         chosen, streams = self._read(self.wiring.logits, FINAL)
         return streams[0] if len(chosen) else self._corrupt[FINAL]
 
     def _at_stream(self, site: Site, stream: Tensor) -> Tensor:
         if site == EMBEDDING and (place := self._places(range(1))).stop:
-            self._changes[place] = widened(stream) - self._corrupt[site]
+            self._note(place, widened(stream) - self._corrupt[site])
         return self._corrupt[site].to(stream, copy=True)
 
     def _at_projection(self, layer: int, readers: list[Reader], projected: Tensor) -> Tensor:
@@ -204,7 +204,10 @@ class Restricted(Tracing):
         if place.stop > place.start:
             change = widened(self.trace[site]) - self._corrupt[site]
             heads = self._links.sources[place] - nodes.start
-            self._changes[place] = layer.written(change, heads) if site.kind == sites.Z else change
+            self._note(place, layer.written(change, heads) if site.kind == sites.Z else change)
+
+    def _note(self, place: slice, change: Tensor) -> None:
+        self._changes[place] = change
 
     def _places(self, nodes: range) -> slice:
         return slice(*torch.searchsorted(self._links.sources, torch.tensor([nodes.start, nodes.stop])).tolist())

@@ -20,7 +20,7 @@ from rikugan.core.errors import ArgumentError, finite_number, whole_number
 from rikugan.core.result import ProbeResult
 from rikugan.methods.circuits.graph import Graph, Node
 
-Selection = Literal["connected", "magnitude"]
+Selection = Literal["connected", "magnitude", "grown"]
 Sizes = Iterable[int | float] | None
 Tokens = tuple[tuple[int, ...], tuple[int, ...]]
 """A pair's clean and corrupt ids."""
@@ -78,7 +78,7 @@ class Ranking(NamedTuple):
 
 def require_selection(selection: Any) -> None:
     if selection not in get_args(Selection):
-        raise ArgumentError(f"selection is {selection!r}, but it must be 'connected' or 'magnitude'.")
+        raise ArgumentError(f"selection is {selection!r}, but it must be 'connected', 'magnitude' or 'grown'.")
 
 
 def ranked(graph: Graph, score: Tensor, selection: str) -> Ranking:
@@ -131,7 +131,11 @@ def ranking_of(result: ProbeResult, selection: str | None) -> tuple[Graph, Ranki
     if not isinstance(result, ProbeResult) or result.axes.get("score") != ("edge",):
         raise ArgumentError(f"This needs edge scores, from p.causal.eap_ig().run(pairs), not {result!r:.80}.")
     graph = Graph.from_metadata(result.metadata)
-    return graph, ranked(graph, result["score"], selection_of(result, selection))
+    if selection_of(result, selection) != "grown":
+        return graph, ranked(graph, result["score"], selection_of(result, selection))
+    if result.metadata.get("selection") != "grown":
+        raise ArgumentError("A circuit can't be grown from scores alone. Use discover(pairs, selection='grown').")
+    return graph, Ranking(result["order"], result["joins"])
 
 
 def selection_of(result: ProbeResult, selection: str | None) -> str:

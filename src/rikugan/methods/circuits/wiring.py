@@ -150,6 +150,7 @@ class LayerWiring:
 
 
 class Wiring:
+    @torch.inference_mode(False)
     def __init__(self, binding: Binding) -> None:
         if reason := refusal(binding):
             raise UnsupportedModelError(f"Circuits can't be found in {binding.shape.name}: {reason}")
