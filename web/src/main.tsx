@@ -3,6 +3,8 @@ import "./explore/explore.css";
 import "./ui/shell.css";
 import "./chat/chat.css";
 import "./chat/conversation.css";
+import "./probe/probe.css";
+import "./probe/pictures.css";
 
 import { createRoot } from "react-dom/client";
 
@@ -14,6 +16,7 @@ import { keepWordsFresh } from "./state/chat/listening";
 import { keepPace } from "./state/chat/pace";
 import { keepDetailsFresh } from "./state/details";
 import { keepTime } from "./state/playback";
+import { keepProbeFresh } from "./state/probe/fresh";
 import { getState } from "./state/store";
 import { App } from "./ui/App";
 import { listenForKeys } from "./ui/keys";
@@ -30,6 +33,7 @@ Object.assign(window, { rikugan });
 
 keepDetailsFresh();
 keepWordsFresh();
+keepProbeFresh();
 keepTime();
 keepPace();
 keepAddressAndTab();

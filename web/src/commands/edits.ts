@@ -1,13 +1,15 @@
 /** Commands that change the model's activations and run it again. */
 
+import type { Part } from "../picture/results/parts";
 import { percent, unitName, visible } from "../picture/text";
-import type { EditSpec, Unit } from "../source/messages.generated";
+import type { AblationRequest, EditSpec, Unit } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { detailsSettled } from "../state/details";
 import { branch, describeEdit, requireRun, setEdits } from "../state/editing";
+import { requireIdle, restore } from "../state/recordings";
 import { predictionsAt } from "../state/select";
-import { serverWithModel } from "../state/sources";
-import { getState } from "../state/store";
+import { server, serverWithModel } from "../state/sources";
+import { getState, type PageEdit } from "../state/store";
 import { type Arguments, indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 import { generated, maxTokensOf, nextTokens } from "./running";
@@ -18,43 +20,96 @@ const KINDS = ["head", "neuron", "expert", "layer"] as const;
 const FEWEST_BRANCH_TOKENS = 20;
 const complete = (typed: string[]) => (typed.length ? [] : KINDS);
 
-function specFor({ kind, layer, index }: Unit, factor: number | null): EditSpec {
-  const operation = factor === null ? { op: "zero" } : { op: "scale", tensors: { value: factor } };
-  if (kind === "layer") return { site: `blocks.${layer}`, op: "skip" };
-  if (kind === "expert") return { site: `blocks.${layer}.mlp.hook_router`, neurons: [index], ...operation };
-  if (kind === "neuron") return { site: `blocks.${layer}.mlp.hook_post`, neurons: [index], ...operation };
-  return { site: `blocks.${layer}.attn.hook_z`, heads: [index], ...operation };
+const MODES = ["zero", "mean", "resample"] as const;
+const REPLACED = {
+  mean: "set to its mean over built-in neutral sentences",
+  resample: "resampled from a neutral sentence, in this recording only,",
+};
+
+export interface Change extends Pick<Part, "heads" | "block"> {
+  unit: Unit;
+  token: number | null;
+  /** Null to ablate. */
+  factor: number | null;
+  mode: (typeof MODES)[number];
 }
 
-async function add(args: Arguments, unit: Unit, factor: number | null): Promise<string> {
-  const token = args.flag("token");
-  const positions =
-    token === undefined ? {} : { positions: [indexIn(token, "token", requireLoaded().info.n_positions)] };
-  args.end();
-  const what =
-    factor !== null ? `scaled by ${factor}` : unit.kind === "layer" ? "skipped (it adds zero)" : "set to zero";
-  const edit = { text: `${unitName(unit)} ${what}`, spec: { ...specFor(unit, factor), ...positions }, own: false };
+export function ablationMode(args: Arguments): Change["mode"] {
+  const given = args.flag("with") ?? "zero";
+  const mode = MODES.find((name) => name === given);
+  if (!mode) throw new Refusal(`--with is one of ${MODES.join(", ")}, not "${given}".`);
+  return mode;
+}
+
+function specFor({ unit: { kind, layer, index }, heads = [index], block, factor }: Change): EditSpec {
+  const operation = factor === null ? { op: "zero" } : { op: "scale", tensors: { value: factor } };
+  if (kind === "layer")
+    return block
+      ? { site: `blocks.${layer}.hook_${block}_out`, ...operation }
+      : { site: `blocks.${layer}`, op: "skip" };
+  if (kind === "expert") return { site: `blocks.${layer}.mlp.hook_router`, neurons: [index], ...operation };
+  if (kind === "neuron") return { site: `blocks.${layer}.mlp.hook_post`, neurons: [index], ...operation };
+  return { site: `blocks.${layer}.attn.hook_z`, heads, ...operation };
+}
+
+function textFor({ unit, heads, block, factor, mode }: Change): string {
+  const half = block ? `'s ${block === "mlp" ? "MLP" : "attention"}` : "";
+  const name = heads ? `heads ${heads.map((head) => `${unit.layer}.${head}`).join(", ")}` : unitName(unit) + half;
+  if (factor !== null) return `${name} scaled by ${factor}`;
+  if (mode !== "zero") return `${name} ${REPLACED[mode]}`;
+  return `${name} ${unit.kind === "layer" && !block ? "skipped (it adds zero)" : "set to zero"}`;
+}
+
+/** A mean or a sample comes from the server. A sample is of the tokens that there are, so it is tied to them. */
+async function replaced(
+  spec: EditSpec,
+  mode: AblationRequest["mode"],
+): Promise<Pick<PageEdit, "spec" | "replacements">> {
+  requireIdle();
+  const recording = requireRun().shown;
+  await restore(recording);
+  const body: AblationRequest = { recording, edit: spec, mode };
+  const replacements = await server().json<EditSpec[]>("POST", "probe/ablation", body);
+  const listed = replacements.map(({ positions }) => positions);
+  const tokens = listed.every((positions) => Array.isArray(positions)) ? [...new Set(listed.flat())] : null;
+  return { spec: { ...spec, positions: tokens }, replacements };
+}
+
+export async function addEdit(change: Change): Promise<string> {
+  const { token, mode } = change;
+  const spec = { ...specFor(change), ...(token !== null && { positions: [token] }) };
+  const edit = { text: textFor(change), own: false, ...(mode === "zero" ? { spec } : await replaced(spec, mode)) };
   await detailsSettled();
   const before = predictionsAt(getState())?.[0];
   await setEdits([...requireRun().edits, edit]);
   await detailsSettled();
   const was = before ? `\nBefore: ${visible(before.token)} ${percent(before.prob)}` : "";
-  return `Edit: ${describeEdit(edit)}${token === undefined ? ", at every token" : ""}.${was}\nNow: ${nextTokens(3)}`;
+  return `Edit: ${describeEdit(edit)}${edit.spec?.positions ? "" : ", at every token"}.${was}\nNow: ${nextTokens(3)}`;
+}
+
+function add(args: Arguments, unit: Unit, factor: number | null): Promise<string> {
+  const given = args.flag("token");
+  const token = given === undefined ? null : indexIn(given, "token", requireLoaded().info.n_positions);
+  const block = unit.kind === "layer" && args.left ? args.choice("a block", ["attn", "mlp"]) : undefined;
+  args.end();
+  return addEdit({ unit, block, token, factor, mode: ablationMode(args) });
 }
 
 export const editCommands: Command[] = [
   {
     name: "ablate",
     group,
-    usage: "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> | word <word> [--token N]",
+    usage:
+      "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> [attn|mlp] | word <word> [--token N] [--with zero|mean|resample]",
     summary:
-      "Set a part's output to zero, at every token or at one, and run the same tokens again. In Chat, project a word out of the stream and let the reply branch.",
-    flags: { token: "value" },
-    complete: (typed) => (typed.length ? [] : [...KINDS, "word"]),
+      "Set a part's output to zero, its mean or another text's value, at every token or at one, and run the same tokens again. In Chat, project a word out of the stream and let the reply branch.",
+    flags: { token: "value", with: "value" },
+    complete: (typed) => (typed.at(-1) === "--with" ? MODES : typed.length ? [] : [...KINDS, "word"]),
     workspace: (first) => (first === "word" ? "chat" : "explore"),
     run(args) {
       serverWithModel();
       if (args.peek()?.text.toLowerCase() !== "word") return add(args, args.unit(KINDS), null);
+      if (args.flag("with") !== undefined) throw args.mistake("A word is projected out, so it takes no --with.");
       args.next("word");
       return ablateWord(args);
     },

@@ -8,12 +8,15 @@ import { Refusal } from "../source/source";
 import { lensesOf, requireChat } from "../state/chat/select";
 import { IDLE_CHAT } from "../state/chat/types";
 import { refreshLists } from "../state/opening";
+import { probeSteps, shownOf } from "../state/probe/select";
+import { NO_OUTCOMES } from "../state/probe/types";
 import { requireIdle, restore, showRun } from "../state/recordings";
 import { parseWork, workOf } from "../state/saved";
 import { server, serverWithModel } from "../state/sources";
 import { getState, setState, type Work } from "../state/store";
 import { type Arguments, indexIn, requireLoaded } from "./arguments";
 import { type Command, scene } from "./registry";
+import { requireShown } from "./results";
 
 const group = "Keep";
 
@@ -44,10 +47,25 @@ function recordingIds(): string[] {
   return [...new Set([...ofRuns, ...replies.map((reply) => reply.recording)])];
 }
 
-function contents({ runs, chat }: Work): string {
+function contents({ runs, chat, probe }: Work): string {
   const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);
-  return plural(runs.length, "run") + (chats ? ` and ${plural(chats, "chat")}` : "");
+  const probes = probe.entries.length ? `, with the settings of ${plural(probe.entries.length, "probe")}` : "";
+  return plural(runs.length, "run") + (chats ? ` and ${plural(chats, "chat")}` : "") + probes;
 }
+
+/** From the server, which has all of the result. `name` is one of its figures or tensors. */
+async function exportResult(route: string, format: string, name: string | null): Promise<string> {
+  const { entry } = await requireShown();
+  if (entry.ending !== "done")
+    throw new Refusal(`Result ${entry.number} is incomplete. Let it finish, or use \`result again\`.`);
+  const { id, method } = entry.request;
+  const query = new URLSearchParams({ ...(name && { name }), ...(route === "figure" && { format }) });
+  const file = `${fileName(entry.model)}-${fileName(method)}-${entry.number}${name ? `-${fileName(name)}` : ""}.${format}`;
+  return fetchAndDownload("GET", `probe/${id}/${route}?${query}`, file);
+}
+
+const OF_RESULTS = ["figure", "table", "result"];
+const PICTURES = ["png", "svg"];
 
 const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
   activations(args) {
@@ -80,8 +98,8 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
   python(args) {
     args.end();
     requireLoaded();
-    const { steps, readings } = getState();
-    const body: ScriptRequest = { steps, readings, recordings: recordingIds() };
+    const { steps, readings, probe } = getState();
+    const body: ScriptRequest = { steps, readings, probes: probeSteps(probe), recordings: recordingIds() };
     return fetchAndDownload("POST", "export/python", "investigation.py", body);
   },
   async chat(args) {
@@ -103,6 +121,18 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
     const body: ChatExport = { turns, lenses: lensesOf(getState()).map((lens) => lens.id) };
     return fetchAndDownload("POST", "export/chat", `${fileName(shown.model)}-chat-${shown.recording}.html`, body);
   },
+  figure(args) {
+    const name = args.left && !PICTURES.includes(args.peek()?.text ?? "") ? args.next("a figure") : null;
+    const format = args.left ? args.choice("a format", PICTURES) : "png";
+    args.end();
+    return exportResult("figure", format, name);
+  },
+  table(args) {
+    const name = args.left ? args.next("a tensor") : null;
+    args.end();
+    return exportResult("table", "csv", name);
+  },
+  result: (args) => (args.end(), exportResult("file", "safetensors", null)),
   chart(args) {
     requireLoaded();
     const charts = chartsOf(getState(), true);
@@ -127,17 +157,21 @@ export const fileCommands: Command[] = [
     name: "export",
     group,
     usage:
-      "export activations [<L>-<L>] [safetensors|npz] | recording [rikugan|html] | chat | screenshot | python | chart <name> [svg|csv]",
+      "export activations [<L>-<L>] [safetensors|npz] | recording [rikugan|html] | chat | screenshot | python | chart <name> [svg|csv] | figure [<name>] [png|svg] | table [<tensor>] | result",
     summary:
-      "Download tensors, the recording, a replay of it or of the chat that opens anywhere, a picture, a chart, or a script that repeats this tab's work.",
+      "Download tensors, the recording, a replay of it or of the chat that opens anywhere, a picture, a chart, Probe's result, or a script that repeats this tab's work.",
     complete(typed, state) {
       const charts = () => (typed.length === 1 ? chartsOf(state).map((chart) => chart.name) : ["svg", "csv"]);
       if (!typed.length) return Object.keys(EXPORTS);
+      const result = shownOf(state)?.result;
+      if (typed[0] === "figure") return [...(typed.length === 1 ? (result?.figures ?? []) : []), ...PICTURES];
+      if (typed[0] === "table") return Object.keys(result?.tensors ?? {});
       return (
         { recording: ["rikugan", "html"], activations: ["safetensors", "npz"], chart: charts() }[typed[0] ?? ""] ?? []
       );
     },
-    workspace: (first) => (first === "chat" ? "chat" : first === "python" ? null : "explore"),
+    workspace: (first = "") =>
+      first === "chat" ? "chat" : first === "python" ? null : OF_RESULTS.includes(first) ? "probe" : "explore",
     run: (args) => EXPORTS[args.choice("something to export", Object.keys(EXPORTS))]?.(args) ?? "",
   },
   {
@@ -191,6 +225,7 @@ export const fileCommands: Command[] = [
       await showRun(run, "keep", ({ flights }) => ({
         ...work,
         ...IDLE_CHAT,
+        ...NO_OUTCOMES,
         investigation: name,
         loaded: null,
         flights: flights + 1,

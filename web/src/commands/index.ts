@@ -8,7 +8,10 @@ import { guidanceCommands } from "./guidance";
 import { lensCommands } from "./lenses";
 import { modelCommands } from "./models";
 import { navigationCommands } from "./navigation";
+import { pairCommands } from "./pairs";
+import { probeCommands } from "./probing";
 import { register, shownIn } from "./registry";
+import { resultCommands } from "./results";
 import { runCommands } from "./running";
 import { thoughtCommands } from "./thoughts";
 import { timelineCommands } from "./timeline";
@@ -22,6 +25,7 @@ register(
   ...shownIn("explore", [...navigationCommands, ...editCommands]),
   ...displayCommands,
   ...shownIn("chat", [...chatCommands, ...lensCommands, ...thoughtCommands]),
+  ...shownIn("probe", [...pairCommands, ...probeCommands, ...resultCommands]),
   ...fileCommands,
   ...guidanceCommands,
 );

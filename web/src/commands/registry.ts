@@ -4,6 +4,7 @@ import { messageOf, Refusal } from "../source/source";
 import { traceSettled, wordsSettled } from "../state/chat/listening";
 import { detailsSettled } from "../state/details";
 import { ready } from "../state/opening";
+import { probeSettled } from "../state/probe/fresh";
 import { type Actor, getState, setState, type State, type WorkspaceName } from "../state/store";
 import { Arguments, type Flags } from "./arguments";
 import { didYouMean, split } from "./parser";
@@ -14,6 +15,10 @@ export interface Command {
   usage: string;
   summary: string;
   flags?: Flags;
+  /** In place of `flags`, where they depend on its first word. It may refuse that word. */
+  flagsFor?(first: string | undefined): Flags;
+  /** What must have arrived before its arguments can be read. */
+  ready?(): Promise<void>;
   /** Words that may follow those typed so far. */
   complete?(typed: string[], state: State): readonly string[];
   /** Camera moves and scrubbing stay out of the log. */
@@ -110,7 +115,8 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
         .then(sceneStarted)
         .then(() => wordsSettled("any"));
     if (getState().notice) setState({ notice: null });
-    const args = new Arguments(words, command.flags ?? {}, command.usage);
+    if (command.ready) await command.ready();
+    const args = new Arguments(words, command.flagsFor?.(words[0]?.text) ?? command.flags ?? {}, command.usage);
     result = { ok: true, text: await runInItsWorkspace(command, args, actor) };
   } catch (error) {
     result = { ok: false, text: messageOf(error) };
@@ -125,20 +131,31 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
     await detailsSettled()
       .then(() => wordsSettled("all"))
       .then(traceSettled)
+      .then(probeSettled)
       .then(sceneStarted)
       .then(() => scene.settled());
   return result;
 }
 
-/** A line as it may be shown and kept: without a token, or an image's data. */
+/** A line as it may be shown and kept: without a token, or a file's data. */
 export const withoutToken = (line: string): string =>
-  line.replace(/^(\s*connect\b.*[?&]token=)[^\s&"']+/i, "$1…").replace(/^(\s*attach\s+"?data:).*/i, "$1…");
+  line
+    .replace(/^(\s*connect\b.*[?&]token=)[^\s&"']+/i, "$1…")
+    .replace(/^(\s*(?:attach|pairs\s+load)\s+"?data:).*/i, "$1…");
+
+function flagNames(command: Command | undefined, first: string | undefined): string[] {
+  try {
+    return Object.keys(command?.flagsFor?.(first) ?? command?.flags ?? {});
+  } catch {
+    return [];
+  }
+}
 
 /** The words that could stand at the end of `line`. */
 export function completions(line: string): string[] {
   const words = line.trimStart().split(/\s+/);
   const [partial = "", command] = [words.pop(), commands.get(words[0] ?? "")];
-  const flags = partial.startsWith("-") ? Object.keys(command?.flags ?? {}).map((flag) => `--${flag}`) : [];
+  const flags = partial.startsWith("-") ? flagNames(command, words[1]).map((flag) => `--${flag}`) : [];
   const known = words.length
     ? [...(command?.complete?.(words.slice(1), getState()) ?? []), ...flags]
     : [...commands.keys()];

@@ -159,7 +159,7 @@ export const runCommands: Command[] = [
     name: "cancel",
     group,
     usage: "cancel",
-    summary: "Stop the generation or download under way. Tokens so far are kept.",
+    summary: "Stop the generation, method or download under way. What there is so far is kept.",
     immediate: true,
     workspace: () => null,
     async run(args) {

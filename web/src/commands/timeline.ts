@@ -8,7 +8,12 @@ import { isMoving, type Track, trackOf } from "../state/track";
 import { indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 
-const common = { group: "Timeline", unlogged: true };
+/** Probe has no timeline, so from there these turn to Explore's. */
+const common = {
+  group: "Timeline",
+  unlogged: true,
+  workspace: () => (getState().workspace === "probe" ? ("explore" as const) : null),
+};
 
 export function requireTrack(): Track {
   const state = getState();

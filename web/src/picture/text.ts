@@ -69,6 +69,9 @@ export function unitName({ kind, layer, index, key }: Unit): string {
 export const quote = (text: string): string => JSON.stringify(text);
 
 export function scopeOf({ positions }: EditSpec): string {
+  const run =
+    Array.isArray(positions) && positions.length > 2 && positions.every((at, step) => at - step === positions[0]);
+  if (run) return ` at tokens ${positions[0]} to ${positions.at(-1)}`;
   if (Array.isArray(positions)) return ` at token ${positions.join(", ")}`;
   return positions && typeof positions === "object" ? ` from token ${positions.start} on` : "";
 }

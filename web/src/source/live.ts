@@ -19,6 +19,7 @@ export interface LiveEvents {
 interface Pending {
   onBatch?: (batch: Batch) => void;
   onWords?: (words: Wire.Words) => void;
+  onUpdate?: (update: Wire.ProbeUpdate) => void;
   resolve(answer: unknown): void;
   reject(error: Error): void;
 }
@@ -67,6 +68,11 @@ export class LiveSource implements DataSource {
   /** Make a reply or read an existing one, reporting what the lenses see as it comes. */
   async listen(request: SpokenJob | Wire.FollowWords, onWords: (words: Wire.Words) => void): Promise<void> {
     await this.ask(request, { onWords });
+  }
+
+  /** Run a method or follow one, reporting its progress and its result so far. */
+  async probe(request: Wire.Probe | Wire.FollowProbe, onUpdate: (update: Wire.ProbeUpdate) => void): Promise<void> {
+    await this.ask(request, { onUpdate });
   }
 
   /** `word` is a token's id, or text for which the server finds the token. */
@@ -128,9 +134,11 @@ export class LiveSource implements DataSource {
       this.pending.get(header.request ?? 0)?.onBatch?.({ header, data });
       return header.final ? this.settle(header.request)?.resolve({ header, data }) : undefined;
     }
-    const event = JSON.parse(message.text) as Wire.Status | Wire.Problem | Wire.Done | Wire.Words;
-    if (event.type === "words") {
-      this.pending.get(event.request ?? 0)?.onWords?.(event);
+    const event = JSON.parse(message.text) as Wire.Status | Wire.Problem | Wire.Done | Wire.Words | Wire.ProbeUpdate;
+    if (event.type === "words" || event.type === "probe") {
+      const waiting = this.pending.get(event.request ?? 0);
+      if (event.type === "words") waiting?.onWords?.(event);
+      else waiting?.onUpdate?.(event);
       if (event.final) this.settle(event.request)?.resolve(event);
     } else if (event.type === "error") this.settle(event.request)?.reject(new Refusal(event.detail, event.code));
     else if (event.type === "superseded") this.settle(event.request)?.reject(new Refusal("Replaced.", "Superseded"));
@@ -139,8 +147,9 @@ export class LiveSource implements DataSource {
   }
 
   private ask<T>(
-    message: Job | Wire.View | Wire.Follow | Wire.FollowWords | Wire.Cancel | Wire.AskStatus,
-    listeners: Pick<Pending, "onBatch" | "onWords"> = {},
+    message:
+      Job | Wire.View | Wire.Follow | Wire.FollowWords | Wire.Probe | Wire.FollowProbe | Wire.Cancel | Wire.AskStatus,
+    listeners: Pick<Pending, "onBatch" | "onWords" | "onUpdate"> = {},
   ): Promise<T> {
     if (this.state !== "open") return Promise.reject(disconnected(this.address));
     const request = ++this.requests;

@@ -5,12 +5,10 @@ import type { EditSpec } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { addRun, newId, perform, showing, showRun } from "./recordings";
 import { updateRun } from "./reducers";
-import { currentRun } from "./select";
+import { currentRun, serverEdits, specsOf } from "./select";
 import { getState, type PageEdit, type Run, setState } from "./store";
 
 export const describeEdit = ({ text, spec }: PageEdit): string => text + (spec ? scopeOf(spec) : "");
-
-const specsOf = (edits: PageEdit[]): EditSpec[] => edits.flatMap(({ spec }) => (spec ? [spec] : []));
 
 export function requireRun(): Run {
   const run = currentRun(getState());
@@ -48,7 +46,7 @@ export async function addBaseline(): Promise<void> {
 
 export async function setEdits(edits: PageEdit[]): Promise<void> {
   const run = requireRun();
-  const [keep, added] = [edits.filter((edit) => edit.own).length, specsOf(edits.filter((edit) => !edit.own))];
+  const [keep, added] = [serverEdits(edits.filter((edit) => edit.own)), specsOf(edits.filter((edit) => !edit.own))];
   const shown = added.length
     ? (await perform({ type: "rerun", id: newId(), recording: run.origin, keep, edits: added }, "Running with edits"))
         .id
@@ -64,15 +62,15 @@ export async function setEdits(edits: PageEdit[]): Promise<void> {
 export async function branch(at: number, maxTokens: number): Promise<void> {
   const run = requireRun();
   const own = run.edits.filter((edit) => edit.own);
-  const added = run.edits.flatMap(({ text, spec, own }) =>
-    spec && !own ? [{ text, spec: { ...spec, positions: spec.positions ?? { start: at - 1 } }, own: true }] : [],
+  const added = run.edits.flatMap(({ spec, own, ...rest }) =>
+    spec && !own ? [{ ...rest, spec: { ...spec, positions: spec.positions ?? { start: at - 1 } }, own: true }] : [],
   );
   const late = added.find(
     ({ spec }) => Array.isArray(spec.positions) && spec.positions.some((position) => position >= at + maxTokens - 1),
   );
   if (late)
     throw new Refusal(`The branch would end before "${describeEdit(late)}". Undo that edit, or raise --max_tokens.`);
-  const recording = await withOwnEdits(run, own.length);
+  const recording = await withOwnEdits(run, serverEdits(own));
   const job = { type: "branch" as const, id: newId(), recording, at, max_tokens: maxTokens, edits: specsOf(added) };
   await perform(
     job,

@@ -10,6 +10,7 @@ import { followChatLink } from "./chat/link";
 import { chatOfReplay } from "./chat/reducers";
 import { IDLE_CHAT } from "./chat/types";
 import type { Linked } from "./link";
+import { IDLE_PROBE } from "./probe/types";
 import { adopt, showRun } from "./recordings";
 import { fitTo } from "./reducers";
 import { parseWork, storage, workOf } from "./saved";
@@ -43,7 +44,6 @@ function reset(sourceName: string, connection: "connecting" | "replay"): void {
   const blank = {
     status: null,
     loaded: null,
-    attached: null,
     busy: null,
     playing: false,
     details: {},
@@ -54,6 +54,7 @@ function reset(sourceName: string, connection: "connecting" | "replay"): void {
   setState({
     ...FRESH_WORK,
     ...IDLE_CHAT,
+    ...IDLE_PROBE,
     ...blank,
     display,
     flights: flights + 1,

@@ -4,6 +4,7 @@ import type { Job, LiveSource } from "../source/live";
 import type { ModelInfo, RecordingEntry, RecordingInfo } from "../source/messages.generated";
 import { type Batch, hasCode, Refusal } from "../source/source";
 import { receive } from "./reducers";
+import { serverEdits } from "./select";
 import { server, serverWithModel, source } from "./sources";
 import { getState, type PageEdit, type Run, setState, type State, until } from "./store";
 
@@ -20,6 +21,10 @@ export interface Undertaking {
   /** How many tokens it had made, if it was cancelled. */
   cutAt(): number | null;
 }
+
+/** Resolves when the connection is back, or after a while without it. */
+export const reconnection = (): Promise<unknown> =>
+  Promise.race([until((state) => state.connection === "open"), new Promise((done) => setTimeout(done, RECONNECT_MS))]);
 
 export function requireIdle(): void {
   if (getState().busy) throw new Refusal("The model is still working. Wait for it, or stop it with `cancel`.");
@@ -40,10 +45,7 @@ export async function undertake(job: Job & { id: string }, label: string, work: 
     for (const id of madeFrom(job)) await restore(id);
     await work.start(live, begin).catch(async (error: unknown) => {
       if (!hasCode(error, "Disconnected") || !begun) throw error;
-      await Promise.race([
-        until((state) => state.connection === "open"),
-        new Promise((done) => setTimeout(done, RECONNECT_MS)),
-      ]);
+      await reconnection();
       await restore(job.id);
       await work.follow(server());
     });
@@ -134,7 +136,7 @@ export function addRun(
     shown: info.id,
     baseline: null,
     edits,
-    originEdits: edits.length,
+    originEdits: serverEdits(edits),
     tokens: info.tokens,
     model: info.model.id,
     parent: branch?.parent ?? null,

@@ -4,11 +4,14 @@ import * as z from "zod/mini";
 
 import { PALETTE_NAMES } from "../picture/palettes";
 import { FRESH_CHAT, LENS_IDS } from "./chat/types";
+import { probeSchema } from "./probe/saved";
+import { FRESH_PROBE } from "./probe/types";
 import { FRESH_WORK, type State, type Work, WORKSPACE_NAMES } from "./store";
 
 const index = z.int().check(z.minimum(0));
 const id = z.string().check(z.regex(/^[\w-]{1,40}$/));
 const unit = z.object({ kind: z.enum(["layer", "head", "neuron", "expert", "edge"]), layer: index, index, key: index });
+const spec = z.looseObject({ site: z.string(), op: z.string() });
 const amount = z.number().check(z.minimum(0));
 
 export const viewSchema = z.object({
@@ -67,9 +70,14 @@ const chatSchema = z.object({
 
 const workSchema = z.object({
   investigation: z.nullable(z.string()),
-  // Work that was saved before there were workspaces has neither of these.
+  // Work that was saved before there were workspaces has none of these.
   workspace: z._default(z.enum(WORKSPACE_NAMES), "explore"),
   chat: z._default(chatSchema, FRESH_CHAT),
+  probe: z._default(probeSchema, FRESH_PROBE),
+  attached: z._default(
+    z.nullable(z.object({ id, width: index, height: index, preview: z.string(), name: z.string() })),
+    null,
+  ),
   runs: z.array(
     z.object({
       number: index,
@@ -79,7 +87,8 @@ const workSchema = z.object({
       edits: z.array(
         z.object({
           text: z.string(),
-          spec: z.nullable(z.looseObject({ site: z.string(), op: z.string() })),
+          spec: z.nullable(spec),
+          replacements: z.optional(z.array(spec)),
           own: z.boolean(),
         }),
       ),

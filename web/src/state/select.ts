@@ -1,13 +1,34 @@
 /** What follows from the state. */
 
-import type { Candidate, LayerInfo, RecordingInfo, Unit } from "../source/messages.generated";
-import type { Loaded, Quantity, Run, State, View } from "./store";
+import type { Candidate, EditSpec, LayerInfo, RecordingInfo, Unit } from "../source/messages.generated";
+import type { Loaded, PageEdit, Quantity, Run, State, View } from "./store";
 
 export const HEAT_PARTS = 4;
 export const MODEL_WINDOW = 96;
 export const LAYER_WINDOW = 48;
 
 export const currentRun = (state: State): Run | undefined => state.runs.find((run) => run.number === state.run);
+
+/** The part of an edit from one position on. */
+function from(start: number, spec: EditSpec): EditSpec[] {
+  const { positions } = spec;
+  if (Array.isArray(positions)) return positions.some((position) => position >= start) ? [spec] : [];
+  const own = positions && typeof positions === "object" ? positions : null;
+  return [{ ...spec, positions: { ...own, start: Math.max(start, own?.start ?? 0) } }];
+}
+
+/** What the server is sent for these edits. */
+export const specsOf = (edits: PageEdit[]): EditSpec[] =>
+  edits.flatMap(({ spec, replacements }) => {
+    if (!spec || !replacements) return spec ?? [];
+    const { positions } = spec;
+    const start = positions && typeof positions === "object" && !Array.isArray(positions) ? positions.start : null;
+    return start ? replacements.flatMap((each) => from(start, each)) : replacements;
+  });
+
+/** How many edits the server has for these. One that came with a recording has no spec, and is one. */
+export const serverEdits = (edits: PageEdit[]): number =>
+  specsOf(edits).length + edits.filter(({ spec }) => !spec).length;
 
 export const frameOf = (info: RecordingInfo, position: number): number =>
   Math.max(0, position - info.prompt_length + 1);

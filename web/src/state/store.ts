@@ -6,8 +6,9 @@ import type { PaletteName } from "../picture/palettes";
 import type * as Wire from "../source/messages.generated";
 import type { Batch } from "../source/source";
 import { type ChatState, type ChatWork, FRESH_CHAT, IDLE_CHAT } from "./chat/types";
+import { FRESH_PROBE, IDLE_PROBE, type ProbeState, type ProbeWork } from "./probe/types";
 
-export const WORKSPACE_NAMES = ["explore", "chat"] as const;
+export const WORKSPACE_NAMES = ["explore", "chat", "probe"] as const;
 export type WorkspaceName = (typeof WORKSPACE_NAMES)[number];
 
 export type Level = 1 | 2 | 3;
@@ -26,6 +27,8 @@ export interface PageEdit {
   text: string;
   /** Null for one that came with a recording from elsewhere. */
   spec: Wire.EditSpec | null;
+  /** For a mean or a sample: the edits that are sent in place of `spec`, which then says only where they apply. */
+  replacements?: Wire.EditSpec[];
   /** Whether the run's tokens were generated under it. These come first. */
   own: boolean;
 }
@@ -38,6 +41,7 @@ export interface Run {
   shown: string;
   baseline: string | null;
   edits: PageEdit[];
+  /** How many edits the server has for `origin`. */
   originEdits: number;
   tokens: string[];
   model: string;
@@ -69,6 +73,9 @@ export interface Work {
   investigation: string | null;
   workspace: WorkspaceName;
   chat: ChatWork;
+  probe: ProbeWork;
+  /** The image that the next prompt runs with. */
+  attached: (Wire.UploadedImage & { name: string }) | null;
   runs: Run[];
   run: number | null;
   /** The run that the current one is compared with, or "unedited" for its own baseline. */
@@ -97,7 +104,7 @@ export type BatchSlot =
   | "pattern";
 export type Details = Partial<Record<BatchSlot, Batch> & { inspection: Wire.Inspection }>;
 
-export interface State extends Work, ChatState {
+export interface State extends Work, ChatState, ProbeState {
   connection: "connecting" | "open" | "lost" | "refused" | "replay" | "none";
   /** The server's address or the replay's name; and why the connection failed, if it did. */
   sourceName: string;
@@ -108,8 +115,6 @@ export interface State extends Work, ChatState {
   models: Wire.ModelEntry[];
   investigations: string[];
   loaded: Loaded | null;
-  /** The image that the next prompt runs with. */
-  attached: (Wire.UploadedImage & { name: string }) | null;
   /** The job under way, and how many tokens it may still add. */
   busy: { recording: string; label: string; maxTokens: number } | null;
   details: Details;
@@ -128,6 +133,8 @@ export const FRESH_WORK: Work = {
   investigation: null,
   workspace: "explore",
   chat: FRESH_CHAT,
+  probe: FRESH_PROBE,
+  attached: null,
   runs: [],
   run: null,
   compare: null,
@@ -150,6 +157,7 @@ export const FRESH_WORK: Work = {
 export const store = createStore<State>(() => ({
   ...FRESH_WORK,
   ...IDLE_CHAT,
+  ...IDLE_PROBE,
   connection: "connecting",
   sourceName: "",
   sourceProblem: null,
@@ -159,7 +167,6 @@ export const store = createStore<State>(() => ({
   models: [],
   investigations: [],
   loaded: null,
-  attached: null,
   busy: null,
   details: {},
   detailProblems: {},

@@ -67,7 +67,11 @@ function ofChat(state: TrackInputs): Track | null {
   };
 }
 
-const TRACKS: Record<WorkspaceName, (state: TrackInputs) => Track | null> = { explore: ofRun, chat: ofChat };
+const TRACKS: Record<WorkspaceName, (state: TrackInputs) => Track | null> = {
+  explore: ofRun,
+  chat: ofChat,
+  probe: () => null,
+};
 
 export const trackOf = (state: TrackInputs): Track | null => TRACKS[state.workspace](state);
 

@@ -3,10 +3,11 @@
 import type { DragEvent, ReactNode } from "react";
 
 import { attachImage } from "../commands/models";
+import { loadPairs } from "../commands/pairs";
 import { print } from "../commands/registry";
 import { messageOf } from "../source/source";
 import { openReplayFile } from "../state/opening";
-import { setState } from "../state/store";
+import { getState, setState } from "../state/store";
 import { Banner } from "./Banner";
 import { Header } from "./Header";
 import { Help } from "./Help";
@@ -14,11 +15,18 @@ import { TerminalPane } from "./TerminalPane";
 import { useFields } from "./useFields";
 import { WORKSPACES } from "./workspaces";
 
-function openFile(file: File | undefined): void {
+/** A replay can be JSON too, so a .json file is taken for pairs only in Probe. */
+const holdsPairs = ({ name }: File): boolean =>
+  /\.(csv|tsv|jsonl|ndjson)$/i.test(name) || (getState().workspace === "probe" && !/\.html?$/i.test(name));
+
+function openFile(file: File | undefined, asPairs = false): void {
   if (!file) return;
   const opening = file.type.startsWith("image/")
     ? attachImage(file, file.name)
-    : openReplayFile(file, file.name).then(() => `Opened ${file.name}.`);
+    : asPairs
+      ? loadPairs(file, file.name)
+      : openReplayFile(file, file.name).then(() => `Opened ${file.name}.`);
+  setState({ notice: null });
   opening.then(
     (text) => print({ kind: "result", text }),
     (error: unknown) => setState({ notice: messageOf(error) }),
@@ -28,7 +36,8 @@ function openFile(file: File | undefined): void {
 function onDrag(event: DragEvent): void {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
-  if (event.type === "drop") openFile(event.dataTransfer.files[0]);
+  const file = event.dataTransfer.files[0];
+  if (event.type === "drop" && file) openFile(file, holdsPairs(file));
 }
 
 export function App(): ReactNode {
@@ -54,6 +63,13 @@ export function App(): ReactNode {
         accept=".html,.json,image/*"
         hidden
         onChange={({ target }) => (openFile(target.files?.[0]), (target.value = ""))}
+      />
+      <input
+        id="pairs-picker"
+        type="file"
+        accept=".csv,.tsv,.txt,.json,.jsonl,.ndjson"
+        hidden
+        onChange={({ target }) => (openFile(target.files?.[0], true), (target.value = ""))}
       />
     </div>
   );

@@ -3,6 +3,7 @@
 import type { ReactNode } from "react";
 
 import { shownPlace } from "../state/chat/select";
+import { shownEntry } from "../state/probe/select";
 import { setState } from "../state/store";
 import { Action } from "./controls";
 import { Progress } from "./Placeholder";
@@ -18,7 +19,10 @@ export function Banner(): ReactNode {
     "loaded",
   );
   const replyModel = useSelect((state) => shownPlace(state)?.reply.model);
-  if (notice) {
+  const resultModel = useSelect((state) => shownEntry(state)?.model);
+  // Probe shows a method's refusal itself, with its line breaks.
+  const shownBelow = useSelect((state) => state.workspace === "probe" && state.refusal === state.notice);
+  if (notice && !shownBelow) {
     return (
       <div className="banner problem" role="alert">
         <span>{notice}</span>
@@ -43,8 +47,10 @@ export function Banner(): ReactNode {
       </div>
     );
   const { model } = loaded.info;
-  const [noun, id] = workspace === "chat" ? ["reply", replyModel] : ["run", model.id];
-  const same = workspace === "chat" ? status?.model?.id === id : status?.model?.fingerprint === model.fingerprint;
+  const [noun, id] = { explore: ["run", model.id], chat: ["reply", replyModel], probe: ["result", resultModel] }[
+    workspace
+  ];
+  const same = workspace === "explore" ? status?.model?.fingerprint === model.fingerprint : status?.model?.id === id;
   if (!status || !id || same) return null;
   return (
     <div className="banner" role="status">

@@ -18,8 +18,9 @@ export const KEYS: [key: string, meaning: string][] = [
 
 /** Null where the key has nowhere to go: holding an arrow at the end is no mistake. */
 function lineFor(key: string, state: State): string | null {
+  const name = key.length === 1 ? key.toLowerCase() : key;
   const track = trackOf(state);
-  if (!track) return null;
+  if (!track) return state.workspace === "probe" ? WORKSPACES.probe.keys.lineFor(name, state) : null;
   const lines: Record<string, string | null> = {
     " ": isMoving(state) ? "pause" : "play",
     ArrowRight: track.position < track.last ? "step" : null,
@@ -28,7 +29,6 @@ function lineFor(key: string, state: State): string | null {
     End: `seek ${track.frames - 1}`,
     i: "info",
   };
-  const name = key.length === 1 ? key.toLowerCase() : key;
   return lines[name] ?? WORKSPACES[state.workspace].keys.lineFor(name, state);
 }
 

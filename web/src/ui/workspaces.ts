@@ -10,6 +10,10 @@ import { Explore } from "../explore/Explore";
 import { exploreKeys } from "../explore/keys";
 import { Panel } from "../explore/panel/Panel";
 import { PromptBox } from "../explore/PromptBox";
+import { probeKeys } from "../probe/keys";
+import { ProbePanel } from "../probe/panel/ProbePanel";
+import { Probe } from "../probe/Probe";
+import { ProbeBar } from "../probe/ProbeBar";
 import type { State, WorkspaceName } from "../state/store";
 
 export interface Keys {
@@ -60,5 +64,21 @@ export const WORKSPACES: Record<WorkspaceName, Workspace> = {
     Panel: ChatPanel,
     keys: chatKeys,
     exports: [{ title: "Replay of this chat (HTML)", line: "export chat" }, SCRIPT],
+  },
+  probe: {
+    title: "Probe",
+    question: "What causes this answer?",
+    Bar: ProbeBar,
+    liveOnly: true,
+    Stage: Probe,
+    Panel: ProbePanel,
+    keys: probeKeys,
+    exports: [
+      { title: "Figure (PNG)", line: "export figure" },
+      { title: "Figure (SVG)", line: "export figure svg" },
+      { title: "Table (CSV)", line: "export table" },
+      { title: "Whole result (safetensors)", line: "export result" },
+      SCRIPT,
+    ],
   },
 };

@@ -100,6 +100,8 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
             <Action line={`ablate ${part}`} className="primary">
               Ablate to zero
             </Action>
+            <Action line={`ablate ${part} --with mean`}>To its mean</Action>
+            <Action line={`ablate ${part} --with resample`}>Resample</Action>
             {unit.kind !== "layer" &&
               [0.5, 2, -1].map((factor) => (
                 <Action key={factor} line={`scale ${part} ${factor}`}>

@@ -1,0 +1,127 @@
+/** Commands for the prompts and answers that methods read. */
+
+import { plural, quote, shorten } from "../picture/text";
+import type { PairSpec } from "../source/messages.generated";
+import { Refusal } from "../source/source";
+import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "../state/probe/examples";
+import { probeSettled } from "../state/probe/fresh";
+import { withPair, withPairs, withProbe } from "../state/probe/reducers";
+import { pairIndex, pairsOf, taskOf } from "../state/probe/select";
+import { server } from "../state/sources";
+import { getState, setState } from "../state/store";
+import type { Arguments } from "./arguments";
+import type { Command } from "./registry";
+
+const group = "Probe";
+const FIELDS = ["clean", "corrupt", "answer", "wrong"] as const;
+const MOST_LISTED = 20;
+
+function requireText(): void {
+  if (taskOf(getState()) === "classify")
+    throw new Refusal('A classifier reads an image, not prompts. Attach one, and name a class with: pair --answer "…"');
+}
+
+/** What is wrong with the pair in the form, and how many others have a problem. */
+async function remarks(): Promise<string[]> {
+  await probeSettled();
+  const state = getState();
+  const rows = state.aligned?.pairs === pairsOf(state) ? state.aligned.rows : [];
+  const own = rows[pairIndex(state)];
+  const others = rows.flatMap((row, index) => (row.problem && row !== own ? [index] : []));
+  return [
+    ...(own?.problem ? [own.problem] : []),
+    ...(own?.notices ?? []),
+    ...(others.length
+      ? [`There is a problem in ${plural(others.length, "pair")}. See \`pairs show ${others[0]}\`.`]
+      : []),
+  ];
+}
+
+async function take(pairs: PairSpec[], index = 0): Promise<string> {
+  setState((state) => withPairs(state, pairs, index));
+  return [`${plural(pairs.length, "pair")}.`, ...(await remarks())].join("\n");
+}
+
+export async function loadPairs(file: Blob, name: string): Promise<string> {
+  requireText();
+  const pairs = await server().json<PairSpec[]>("PUT", `probe/pairs?name=${encodeURIComponent(name)}`, file);
+  setState({ workspace: "probe", playing: false });
+  return `${name}: ${await take(pairs)}`;
+}
+
+const ACTIONS: Record<string, (args: Arguments, pairs: PairSpec[]) => string | Promise<string>> = {
+  example(args) {
+    const name = args.choice("an example", EXAMPLE_NAMES);
+    args.end();
+    return take(EXAMPLE_PAIRS[name].pairs);
+  },
+  async load(args) {
+    const word = args.left ? args.next("a file") : null;
+    args.end();
+    if (word === null) return (document.querySelector<HTMLElement>("#pairs-picker")?.click(), "");
+    if (!word.startsWith("data:"))
+      throw new Refusal("A page can't open a path. Type `pairs load` alone to choose a file, or drop one on the page.");
+    return loadPairs(await (await fetch(word)).blob(), "pairs");
+  },
+  async show(args, pairs) {
+    const pair = args.index("pair", pairs.length);
+    args.end();
+    setState((state) => withProbe(state, { pair }));
+    return (await remarks()).join("\n");
+  },
+  add(args, pairs) {
+    args.end();
+    return take([...pairs, { clean: "", ...pairs[pairIndex(getState())] }], pairs.length);
+  },
+  remove(args, pairs) {
+    const index = args.index("pair", pairs.length);
+    args.end();
+    if (pairs.length === 1) throw new Refusal("That is the only pair. Change it with `pair` instead.");
+    return take(pairs.toSpliced(index, 1), Math.max(0, index - 1));
+  },
+};
+
+export const pairCommands: Command[] = [
+  {
+    name: "pair",
+    group,
+    usage:
+      'pair "<clean>" ["<corrupt>" ["<answer>" ["<wrong>"]]] [--add] | pair --clean|--corrupt|--answer|--wrong "<text>"',
+    summary:
+      "Set the one pair that methods read, add one to the set, or change a part of the pair in the form. [[name:words]] marks a span.",
+    flags: { add: "switch", ...Object.fromEntries(FIELDS.map((field) => [field, "value" as const])) },
+    async run(args) {
+      if (args.left && !args.peek()?.quoted) throw args.mistake("Put each prompt and answer in quotes.");
+      const whole = args.left > 0;
+      const given = FIELDS.flatMap((field) => {
+        const text = args.left ? args.next(field) : args.flag(field);
+        return text === undefined ? [] : [[field, text] as const];
+      });
+      args.end();
+      const [pair, adding] = [Object.fromEntries(given), args.flag("add") !== undefined];
+      if (!given.length || (adding && !whole)) throw args.mistake("Give a prompt.");
+      if ("clean" in pair || "corrupt" in pair) requireText();
+      const before = adding ? pairsOf(getState()) : [];
+      if (whole) return take([...before, { clean: "", ...pair }], before.length);
+      setState((state) => withPair(state, pair));
+      return (await remarks()).join("\n");
+    },
+  },
+  {
+    name: "pairs",
+    group,
+    usage: `pairs [example ${EXAMPLE_NAMES.join("|")} | load [<data URL>] | show <N> | add | remove <N>]`,
+    summary:
+      "List the pairs, take an example, load a CSV or JSON Lines file, or show, copy or remove one. They count from 0.",
+    complete: (typed) => (!typed.length ? Object.keys(ACTIONS) : typed.join() === "example" ? EXAMPLE_NAMES : []),
+    run(args) {
+      requireText();
+      const pairs = pairsOf(getState());
+      if (args.left) return ACTIONS[args.choice("an action", Object.keys(ACTIONS))]?.(args, pairs) ?? "";
+      const lines = pairs
+        .slice(0, MOST_LISTED)
+        .map(({ clean, answer }, index) => `${index}  ${shorten(JSON.stringify(clean), 70)} → ${quote(answer ?? "")}`);
+      return [...lines, ...(pairs.length > MOST_LISTED ? [`and ${pairs.length - MOST_LISTED} more`] : [])].join("\n");
+    },
+  },
+];

@@ -1,0 +1,64 @@
+/** The chosen method's options, as the server's table describes them. */
+
+import type { ReactNode } from "react";
+
+import type { OptionInfo } from "../source/messages.generated";
+import { asWord, chosenOptions, optionsOf, valueText } from "../state/probe/request";
+import { methodOf } from "../state/probe/select";
+import type { Options } from "../state/probe/types";
+import { useFields } from "../ui/useFields";
+import { commit, runForm } from "./runForm";
+
+function Field({ option, given }: { option: OptionInfo; given: Options[string] | undefined }): ReactNode {
+  const { name, kind, choices, help } = option;
+  const set = (text: string) => commit(`option ${name} ${text && asWord(text)}`.trim());
+  if (kind === "choice" || kind === "switch") {
+    const choose = (text: string) => void set(text === valueText(option.default) ? "" : text);
+    const value = valueText(given ?? option.default);
+    return kind === "switch" ? (
+      <input type="checkbox" checked={value === "on"} onChange={({ target }) => choose(valueText(target.checked))} />
+    ) : (
+      <select value={value} onChange={({ target }) => choose(target.value)}>
+        {choices.map((choice) => (
+          <option key={choice}>{choice}</option>
+        ))}
+      </select>
+    );
+  }
+  const text = valueText(given);
+  const leave = (input: HTMLInputElement) => {
+    if (input.value !== text) void set(input.value).then((taken) => taken || (input.value = text));
+  };
+  const attach = (input: HTMLInputElement | null) => {
+    if (input && document.activeElement !== input) input.value = text;
+  };
+  return (
+    <input
+      ref={attach}
+      className={`mono ${kind}`}
+      placeholder={valueText(option.default) || (/by default all\b(?! later)/i.test(help) ? "all" : "")}
+      spellCheck={false}
+      onBlur={({ target }) => leave(target)}
+      onKeyDown={(event) =>
+        event.key === "Enter" && !event.nativeEvent.isComposing && (event.currentTarget.blur(), runForm())
+      }
+    />
+  );
+}
+
+export function OptionsForm(): ReactNode {
+  const state = useFields("probe", "status", "methods");
+  const method = methodOf(state);
+  if (!method) return null;
+  const chosen = chosenOptions(method, state);
+  return (
+    <div className="options" role="group" aria-label="Options">
+      {optionsOf(method, state).map((option) => (
+        <label key={`${method.id} ${option.name}`} title={option.help}>
+          <span className="faint">{option.name.replaceAll("_", " ")}</span>
+          <Field option={option} given={chosen[option.name]} />
+        </label>
+      ))}
+    </div>
+  );
+}

@@ -1,0 +1,148 @@
+/** The prompts and answers. Typing changes them at once, for the tokens below; leaving a box logs the command. */
+
+import { type KeyboardEvent, type ReactNode, useRef } from "react";
+
+import { plural, quote } from "../picture/text";
+import type { PairSpec } from "../source/messages.generated";
+import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "../state/probe/examples";
+import { withPair } from "../state/probe/reducers";
+import { readsAll } from "../state/probe/request";
+import { imageOf, methodOf, pairIndex, pairsOf, taskOf } from "../state/probe/select";
+import { setState } from "../state/store";
+import { Action } from "../ui/controls";
+import { useFields, useSelect } from "../ui/useFields";
+import { AlignedTokens } from "./AlignedTokens";
+import { commit, runForm } from "./runForm";
+
+interface BoxProps {
+  field: keyof PairSpec;
+  label: string;
+  hint: string;
+  /** The method in the form doesn't read it. */
+  idle?: boolean;
+}
+
+function Box({ field, label, hint, idle }: BoxProps): ReactNode {
+  const value = useSelect((state) => pairsOf(state)[pairIndex(state)]?.[field] ?? "");
+  const entered = useRef(value);
+  const leave = () => {
+    if (value !== entered.current && typeof value === "string") void commit(`pair --${field} ${quote(value)}`);
+    entered.current = value;
+  };
+  const onKeyDown = (event: KeyboardEvent) => {
+    if (event.key !== "Enter" || event.shiftKey || event.nativeEvent.isComposing) return;
+    event.preventDefault();
+    leave();
+    runForm();
+  };
+  return (
+    <label className={idle ? "idle" : undefined} title={idle ? "This method doesn't read it" : hint}>
+      <span className="faint">{label}</span>
+      <textarea
+        rows={1}
+        className="mono"
+        spellCheck={false}
+        placeholder={hint}
+        // A file's token ids or chat messages would turn into text if they were typed over.
+        readOnly={typeof value !== "string"}
+        value={typeof value === "string" ? value : JSON.stringify(value)}
+        onFocus={() => (entered.current = value)}
+        onChange={({ target }) => setState((state) => withPair(state, { [field]: target.value }))}
+        onBlur={leave}
+        onKeyDown={onKeyDown}
+      />
+    </label>
+  );
+}
+
+function PairPicker(): ReactNode {
+  const [count, index] = [useSelect((state) => pairsOf(state).length), useSelect(pairIndex)];
+  const method = useSelect(methodOf);
+  return (
+    <div className="row pair-picker">
+      {count > 1 && (
+        <>
+          <Action line={`pairs show ${index - 1}`} label="Previous pair" className="small" disabled={index === 0}>
+            ‹
+          </Action>
+          <span>pair {index}</span>
+          <Action line={`pairs show ${index + 1}`} label="Next pair" className="small" disabled={index === count - 1}>
+            ›
+          </Action>
+          <span className="faint clip">
+            of {plural(count, "pair")}
+            {method && !readsAll(method) ? "; this method reads only this one" : ""}
+          </span>
+          <Action line={`pairs remove ${index}`} className="small">
+            Remove
+          </Action>
+        </>
+      )}
+      <Action line="pairs add" className="small">
+        Add a pair
+      </Action>
+      <Action line="pairs load" className="small">
+        Load a file…
+      </Action>
+      <span className="grow" />
+      <span className="faint">Examples</span>
+      {EXAMPLE_NAMES.map((name) => (
+        <Action key={name} line={`pairs example ${name}`} className="small">
+          {EXAMPLE_PAIRS[name].title}
+        </Action>
+      ))}
+    </div>
+  );
+}
+
+function Attachment(): ReactNode {
+  const image = useSelect(imageOf);
+  return (
+    <Action line={image ? "attach off" : "attach"} className="attachment">
+      {image ? (
+        <>
+          <img alt={image.name} src={`data:image/jpeg;base64,${image.preview}`} /> ✕
+        </>
+      ) : (
+        "Attach image"
+      )}
+    </Action>
+  );
+}
+
+export function PairForm(): ReactNode {
+  const state = useFields("status", "attached");
+  const [task, method] = [taskOf(state), useSelect(methodOf)];
+  const unscored = method?.answer === "unused";
+  const unpaired = method && method.reads !== "pairs" && method.id !== "ablate";
+  return (
+    <>
+      {task !== "classify" && <PairPicker />}
+      <div className="row">
+        {task !== "text" && <Attachment />}
+        <form className={`pair grow ${task}`} aria-label="Pair">
+          {task === "classify" ? (
+            <>
+              <Box field="answer" label="Class" hint="A name or number; by default the top one" idle={unscored} />
+              <Box field="wrong" label="Against" hint="Another class, if any" idle={unscored} />
+            </>
+          ) : (
+            <>
+              <Box field="clean" label="Clean" hint="A prompt. [[name:some words]] marks a span" />
+              <Box field="answer" label="Answer" hint="with its space" idle={unscored} />
+              <Box
+                field="corrupt"
+                label="Corrupt"
+                hint="The same prompt, changed so that the answer changes"
+                idle={unpaired}
+              />
+              <Box field="wrong" label="Wrong" hint="optional" idle={unscored} />
+            </>
+          )}
+        </form>
+      </div>
+      {/* With an image the prompt goes through the model's template, so its tokens are other than these. */}
+      {task !== "classify" && !imageOf(state) && <AlignedTokens />}
+    </>
+  );
+}

@@ -1,0 +1,56 @@
+/** The Probe workspace: the inputs and options above, and a result below. */
+
+import type { ReactNode } from "react";
+
+import { shownEntry } from "../state/probe/select";
+import { setState } from "../state/store";
+import { askToConnect } from "../ui/ask";
+import { Action } from "../ui/controls";
+import { Placeholder } from "../ui/Placeholder";
+import { useFields, useSelect } from "../ui/useFields";
+import { OptionsForm } from "./OptionsForm";
+import { PairForm } from "./PairForm";
+import { ResultView } from "./ResultView";
+import { Starters } from "./Starters";
+
+const InReplay = (): ReactNode => (
+  <div className="stage">
+    <div className="placeholder" role="status">
+      <h2>Probe needs a model</h2>
+      <p>
+        A replay holds one recording, and each method here runs the model many times. Start <code>rikugan serve</code>,
+        and connect to it.
+      </p>
+      <button type="button" onClick={askToConnect}>
+        Connect to a server…
+      </button>
+      <Action line="workspace explore">Back to the recording</Action>
+    </div>
+  </div>
+);
+
+export function Probe(): ReactNode {
+  const { connection, refusal } = useFields("connection", "refusal");
+  const [entry, hasModel] = [useSelect(shownEntry), useSelect((state) => Boolean(state.status?.model))];
+  if (connection === "replay") return <InReplay />;
+  if (!hasModel && !(entry && connection === "open")) return <Placeholder />;
+  return (
+    <>
+      {hasModel && (
+        <div className="inputs">
+          <PairForm />
+          <OptionsForm />
+        </div>
+      )}
+      {refusal && (
+        <div className="refusal problem row" role="alert">
+          <pre className="grow">{refusal}</pre>
+          <button type="button" aria-label="Dismiss" onClick={() => setState({ refusal: null, notice: null })}>
+            ✕
+          </button>
+        </div>
+      )}
+      {entry ? <ResultView entry={entry} /> : <Starters />}
+    </>
+  );
+}

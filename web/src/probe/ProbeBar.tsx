@@ -1,0 +1,50 @@
+/** Probe's part of the header: the method, and the button that runs it. */
+
+import type { ReactNode } from "react";
+
+import { runLine } from "../state/probe/request";
+import { methodOf } from "../state/probe/select";
+import { getState } from "../state/store";
+import { Action } from "../ui/controls";
+import { useFields, useSelect } from "../ui/useFields";
+import { Methods } from "./Methods";
+import { runForm } from "./runForm";
+
+export function ProbeBar(): ReactNode {
+  const { busy, connection } = useFields("busy", "connection");
+  const method = useSelect(methodOf);
+  if (!method) return <span className="grow" />;
+  return (
+    <div className="row grow">
+      <button type="button" popoverTarget="methods" aria-label={`Method: ${method.title}`}>
+        {method.title} ▾
+      </button>
+      <div
+        id="methods"
+        className="menu"
+        popover="auto"
+        onClick={({ target, currentTarget }) =>
+          (target as HTMLElement).closest("button") && currentTarget.hidePopover()
+        }
+      >
+        <Methods />
+      </div>
+      {busy ? (
+        <Action line="cancel" className="working">
+          Running… Stop
+        </Action>
+      ) : (
+        <button
+          type="button"
+          className="primary"
+          title={`${runLine(method, getState())}  (R)`}
+          disabled={connection !== "open"}
+          onClick={runForm}
+        >
+          Run
+        </button>
+      )}
+      <span className="faint clip">{method.question}</span>
+    </div>
+  );
+}

@@ -1,0 +1,154 @@
+/** The result on show: its heading and progress, then its picture, or why there is none. */
+
+import type { ReactNode } from "react";
+
+import { quantitiesOf } from "../picture/results/quantities";
+import { examplesIn, kindOf } from "../picture/results/result";
+import { oneLine, plural, shorten } from "../picture/text";
+import { asWord, inForm } from "../state/probe/request";
+import { answerOf, type Shown, shownOf } from "../state/probe/select";
+import type { Entry, Outcome } from "../state/probe/types";
+import { Action, click } from "../ui/controls";
+import { useFields, useSelect } from "../ui/useFields";
+import { Answers } from "./Answers";
+import { Diagram } from "./Diagram";
+import { Picture } from "./Maps";
+import { Sheets } from "./Sheets";
+
+function Choices({ shown: { result, sheet, entry } }: { shown: Shown }): ReactNode {
+  const pairs = useSelect((state) => state.probe.sets[entry.set]);
+  const promptOf = (index: number) => {
+    const clean = pairs?.[index]?.clean;
+    return typeof clean === "string" ? clean : null;
+  };
+  if (!sheet) return null;
+  const [quantities, count] = [quantitiesOf(result), examplesIn(result)];
+  return (
+    <>
+      {quantities.length > 1 && (
+        <select
+          aria-label="Quantity"
+          value={sheet.quantity.name}
+          onChange={({ target }) => click(`quantity ${asWord(target.value)}`)}
+        >
+          {quantities.map(({ name, title }) => (
+            <option key={name} value={name}>
+              {title}
+            </option>
+          ))}
+        </select>
+      )}
+      {count > 1 && (
+        <select
+          aria-label="Example"
+          value={sheet.example ?? "mean"}
+          onChange={({ target }) => click(`example ${target.value}`)}
+        >
+          {sheet.averages && <option value="mean">mean of {plural(count, "example")}</option>}
+          {result.labels.example?.map((label, index) => (
+            <option key={index} value={index}>
+              {index}: {shorten(oneLine([promptOf(index) ?? label]), 70)}
+            </option>
+          ))}
+        </select>
+      )}
+    </>
+  );
+}
+
+function Progress({ outcome }: { outcome: Outcome | undefined }): ReactNode {
+  const share = outcome?.total ? outcome.done / outcome.total : undefined;
+  return (
+    <>
+      <span className="faint clip" role="status">
+        {[share === undefined ? "Working…" : `${Math.floor(share * 100)}%`, outcome?.detail]
+          .filter(Boolean)
+          .join(" · ")}
+      </span>
+      <progress value={share} />
+    </>
+  );
+}
+
+function Body({ shown }: { shown: Shown }): ReactNode {
+  const { result, sheet } = shown;
+  const { image } = result.facts;
+  if (sheet) return <Sheets shown={shown} sheet={sheet} />;
+  if (kindOf(result) === "circuit" && result.tensors.joins) return <Diagram shown={shown} />;
+  if (kindOf(result) !== "answers" || !image)
+    return (
+      <Note title="Too large to draw">
+        This result has more values than the page takes. Narrow it with its options, or download it.
+      </Note>
+    );
+  return (
+    <div className="figure" data-form="answers">
+      <p className="faint">
+        Click a word of the answer to see which regions it depends on. Its bar is the probability that the image adds.
+      </p>
+      <div className="image-map plot">
+        <svg viewBox={`0 0 ${image.size.join(" ")}`} role="img" aria-label="The image">
+          <Picture layout={image} />
+        </svg>
+      </div>
+    </div>
+  );
+}
+
+const Note = ({ title, children, again }: { title: string; children?: ReactNode; again?: boolean }): ReactNode => (
+  <div className="stage">
+    <div className="placeholder" role="status">
+      <h2>{title}</h2>
+      {children && <p>{children}</p>}
+      {again && <Action line="result again">Run it again</Action>}
+    </div>
+  </div>
+);
+
+export function ResultView({ entry }: { entry: Entry }): ReactNode {
+  const state = useFields("probe", "outcomes", "outcomeProblems", "connection", "status", "attached");
+  const [shown, answer] = [shownOf(state), answerOf(state)];
+  const [outcome, lost] = [state.outcomes[entry.request.id], state.outcomeProblems[entry.request.id]];
+  const { said } = entry.request.options ?? {};
+  const absence = () => {
+    if (lost)
+      return (
+        <Note title="This result is gone" again>
+          {lost}
+        </Note>
+      );
+    if (state.connection !== "open")
+      return <Note title="Waiting for the server">The result appears when the connection is back.</Note>;
+    if (outcome?.final) return <Note title="Cancelled before there was anything to show" again />;
+    return <Note title={entry.ending ? "Fetching the result…" : `${entry.title} is running…`} />;
+  };
+  return (
+    <section className="result" aria-label="Result" aria-busy={!entry.ending && !lost}>
+      <header className="row">
+        <h2 className="grow clip">
+          <span className="faint">{entry.number}</span> {entry.title}{" "}
+          <span className="faint mono">{entry.settings}</span>
+        </h2>
+        {!entry.ending && !lost && <Progress outcome={outcome} />}
+        {shown && (entry.ending === "cancelled" || lost) && (
+          <Action line="result again" className="problem">
+            Incomplete: run again
+          </Action>
+        )}
+        {state.status?.model?.id === entry.model && !inForm(state, entry) && (
+          <Action line="result inputs" className="small stale">
+            Made from other inputs: restore
+          </Action>
+        )}
+        {shown && <Choices shown={shown} />}
+        <Action line="result off" label="Put this result away" className="small">
+          ✕
+        </Action>
+      </header>
+      {answer && (
+        <Answers result={answer.result} explained={entry.parent !== null && Array.isArray(said) ? said.length : null} />
+      )}
+      {shown ? <Body shown={shown} /> : absence()}
+    </section>
+  );
+}

@@ -1,0 +1,25 @@
+/** A box of the form becomes a command when it is left. Running waits for that, so it never runs an older form. */
+
+import { dispatch } from "../commands";
+import { runLine } from "../state/probe/request";
+import { methodOf } from "../state/probe/select";
+import { getState } from "../state/store";
+import { click } from "../ui/controls";
+
+let committing: Promise<boolean> | null = null;
+
+/** Resolves to whether the command was taken. */
+export function commit(line: string): Promise<boolean> {
+  const taken = dispatch(line, "click").then(({ ok }) => ok);
+  committing = taken;
+  // The press on Run that made the box lose its focus must still find a refusal here.
+  void taken.then(() => setTimeout(() => committing === taken && (committing = null), 500));
+  return taken;
+}
+
+export function runForm(): void {
+  void (committing ?? Promise.resolve(true)).then((taken) => {
+    const method = methodOf(getState());
+    if (taken && method) click(runLine(method, getState()));
+  });
+}

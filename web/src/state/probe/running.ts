@@ -1,0 +1,124 @@
+/** Running a method, and picking its result up again after a reload or a lost connection. */
+
+import type { FollowProbe, PairSpec, Probe } from "../../source/messages.generated";
+import { hasCode, messageOf, Refusal } from "../../source/source";
+import { newId, reconnection, requireIdle } from "../recordings";
+import { server, serverWithModel } from "../sources";
+import { getState, setState, type State } from "../store";
+import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
+import { entryNumbered, requestOf, shownEntry } from "./select";
+import { type Entry, FRESH_LOOK } from "./types";
+
+/** The results for which a request is open, with a promise of the first answer. */
+const open = new Map<string, Promise<void>>();
+
+const busyWith = ({ request, title }: Entry): State["busy"] => ({ recording: request.id, label: title, maxTokens: 0 });
+const release = (id: string) => setState(({ busy }) => ({ busy: busy?.recording === id ? null : busy }));
+
+const listen = (message: Probe | FollowProbe, heard?: (final: boolean) => void): Promise<void> =>
+  server().probe(message, (update) => {
+    setState((state) => hearUpdate(state, update));
+    heard?.(update.final);
+  });
+
+export function requireModelOf({ model, dtype, number }: Entry): void {
+  serverWithModel();
+  const loaded = getState().status?.model;
+  if (loaded?.id !== model || loaded.dtype !== dtype)
+    throw new Refusal(
+      `Result ${number} was made by ${model} in ${dtype}, which isn't loaded. First \`load ${model}\`.`,
+    );
+}
+
+/** `undo` takes the entry back if the server refuses it. If the connection drops, the method goes on. */
+async function perform(entry: Entry, undo: (state: State) => Partial<State>): Promise<void> {
+  const { id } = entry.request;
+  try {
+    await listen(requestOf(getState().probe, entry)).catch(async (error: unknown) => {
+      if (!hasCode(error, "Disconnected")) throw error;
+      await reconnection();
+      await listen({ type: "follow_probe", id });
+    });
+  } catch (error) {
+    if (!hasCode(error, "Disconnected") && !hasCode(error, "Closed"))
+      setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
+    throw error;
+  } finally {
+    open.delete(id);
+    release(id);
+  }
+}
+
+function requireReady() {
+  serverWithModel();
+  requireIdle();
+  const { status, connection } = getState();
+  if (connection !== "open" || !status?.model)
+    throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.");
+  return status.model;
+}
+
+export type Asked = Pick<Entry, "title" | "settings" | "parent"> & { request: Omit<Probe, "pairs">; pairs: PairSpec[] };
+
+export async function runProbe({ pairs, request, ...named }: Asked): Promise<void> {
+  const { id: model, revision, dtype } = requireReady();
+  const before = getState().probe;
+  const [sets, set] = withSet(before.sets, pairs);
+  const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
+  const made = { number, model, revision, dtype, set, ending: null, look: FRESH_LOOK };
+  const entry: Entry = { ...named, ...made, request: { ...request, id: newId() } };
+  open.set(entry.request.id, Promise.resolve());
+  setState((state) => ({
+    ...withProbe(state, { sets, entries: [...before.entries, entry], shown: number }),
+    busy: busyWith(entry),
+    refusal: null,
+  }));
+  await perform(entry, (state) =>
+    withProbe(state, {
+      sets: before.sets,
+      entries: state.probe.entries.filter((other) => other.number !== number),
+      shown: before.shown,
+    }),
+  );
+}
+
+/** In its old place, for a result that was cancelled or that the server has lost. */
+export async function runAgain(old: Entry): Promise<void> {
+  requireReady();
+  requireModelOf(old);
+  const entry = { ...old, request: { ...old.request, id: newId() }, ending: null };
+  open.set(entry.request.id, Promise.resolve());
+  setState((state) => ({ ...withEntry(state, old.number, entry), busy: busyWith(entry), refusal: null }));
+  await perform(entry, (state) => withEntry(state, old.number, old));
+}
+
+function follow(entry: Entry): void {
+  const { id } = entry.request;
+  const read = async (answered: () => void) => {
+    try {
+      await listen({ type: "follow_probe", id }, (final) => {
+        if (!final && !getState().busy) setState({ busy: busyWith(entry) });
+        answered();
+      });
+    } catch (error) {
+      if (!hasCode(error, "Disconnected") && !hasCode(error, "Closed"))
+        setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: messageOf(error) } }));
+    }
+    release(id);
+    open.delete(id);
+    answered();
+  };
+  open.set(id, new Promise((answered) => queueMicrotask(() => void read(answered))));
+}
+
+/** Ask for the result on show, the answer that it explains, and any that was under way. */
+export function syncOutcomes(state: State): void {
+  const shown = state.workspace === "probe" ? shownEntry(state) : undefined;
+  const unfinished = state.probe.entries.filter((entry) => entry.ending === null);
+  for (const entry of [shown, entryNumbered(state.probe, shown?.parent ?? null), ...unfinished]) {
+    const id = entry?.request.id ?? "";
+    if (entry && !open.has(id) && !state.outcomes[id]?.final && !state.outcomeProblems[id]) follow(entry);
+  }
+}
+
+export const outcomesSettled = async (): Promise<void> => void (await Promise.all(open.values()));
