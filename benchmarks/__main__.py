@@ -8,9 +8,11 @@ import sys
 import torch
 import transformers
 
-from benchmarks import circuits, engine, lenses, page, sweeps
+from benchmarks import circuits, engine, lenses, page, pruning, sweeps
 
-SUITES = {suite.__name__.rpartition(".")[2]: suite.figures for suite in (engine, lenses, sweeps, circuits, page)}
+SUITES = {
+    suite.__name__.rpartition(".")[2]: suite.figures for suite in (engine, lenses, sweeps, circuits, pruning, page)
+}
 
 
 def main() -> int:

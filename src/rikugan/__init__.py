@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from rikugan.jobs.corpus import Corpus
     from rikugan.methods.causal.pairs import Pair, read_pairs
     from rikugan.methods.circuits.selection import Circuit
+    from rikugan.methods.pruning.plan import PrunePlan
     from rikugan.model.families import register_spec
     from rikugan.model.prompts import Prompt
     from rikugan.model.spec import ModelSpec
@@ -50,6 +51,7 @@ _HOMES = {
     "LogOdds": "core.metrics",
     "Logit": "core.metrics",
     "Circuit": "methods.circuits.selection",
+    "PrunePlan": "methods.pruning.plan",
     "Pair": "methods.causal.pairs",
     "read_pairs": "methods.causal.pairs",
     "LogProb": "core.metrics",
@@ -91,6 +93,7 @@ __all__ = [
     "Prober",
     "Prompt",
     "PromptError",
+    "PrunePlan",
     "Recording",
     "RikuganError",
     "RikuganWarning",

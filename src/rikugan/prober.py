@@ -28,6 +28,7 @@ from rikugan.methods.causal.facade import Causal
 from rikugan.methods.causal.grid import Running
 from rikugan.methods.causal.variants import Variants, sweep_variants
 from rikugan.methods.lenses.facade import Lenses
+from rikugan.methods.pruning.facade import Pruning
 from rikugan.methods.steering import SteeringVector, stream_control
 from rikugan.model import loading
 from rikugan.model.chat import Messages
@@ -127,6 +128,11 @@ class Prober:
     def causal(self) -> Causal:
         """Patching, ablation, steering, knockout and circuits."""
         return Causal(self)
+
+    @property
+    def prune(self) -> Pruning:
+        """Score layers, choose some to drop, heal the cuts, evaluate, and export."""
+        return Pruning(self.binding)
 
     def steering_vector(self, positive: Any, negative: Any, layers: Layers = None, **options: Any) -> SteeringVector:
         """The mean stream of some prompts minus that of others. `options` are `positions` and `bos`."""

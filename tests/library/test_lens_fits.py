@@ -64,6 +64,9 @@ def test_with_no_corpus_the_model_samples_a_seeded_one_and_says_so(tmp_path, rik
     code, _, err = rikugan("lens", "fit", folder)
     assert (code, "sampled from the model itself" in err) == (0, True)
     same(p.lens.jacobian().load(), lens)
+    own, merged = shelf.own_file("jacobian", p.shape), tmp_path / "merged.pt"
+    assert [rikugan("lens", "merge", folder, own, "--out", merged)[0] for _ in range(2)] == [0, 1]
+    same(p.lens.jacobian().load(merged), lens, 1e-2)
     assert "sampled from the model itself" in lens.run(IDS).metadata["origin"]
 
 
@@ -87,6 +90,8 @@ def test_short_prompts_are_left_out_aloud(llama):
 
 def test_a_lens_refuses_another_model_but_not_another_precision(llama, tmp_path):
     lens = llama.lens.jacobian().fit(TEXTS[:1])
+    lens.save(tmp_path / "ours.pt")
+    same(llama.lens.jacobian().load(tmp_path / "ours.pt"), lens)
     lens.save(tmp_path / "a.lens")
     lens.export(tmp_path / "a.pt")
     for name in ("a.lens", "a.pt"):

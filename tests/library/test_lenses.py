@@ -88,6 +88,7 @@ def test_a_list_gets_an_example_axis_and_each_row_equals_its_solo_run(p, tmp_pat
     assert both["top_probs"][1, :, 2:].isnan().all()
     order = lens.logits(p.run(IDS[:2])).argsort(-1, descending=True)
     assert torch.equal(short["rank"][..., 1], (order == 9).int().argmax(-1) + 1)
+    assert short.top(1)[0]["top_probs"] == short["top_probs"].max()
     both.save(tmp_path)
     assert rk.ProbeResult.load(tmp_path).plot(example=1).axes[0].images[0].get_array().shape == (2, 2)
 

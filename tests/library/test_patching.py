@@ -225,3 +225,12 @@ def test_knocking_out_attention_to_the_image_changes_smolvlms_answer(real):
     x = rk.Prompt("What animal is this? One word.", Image.open(SHARED / "media" / "cat.png"), tiles=False)
     assert "cat" in p.generate(x, 3).continuation.lower()
     assert "cat" not in p.causal.knockout("visual", joint=True).generate(x, 3).continuation.lower()
+
+
+def test_a_change_of_metric_or_a_literal_mark_is_never_silent(llama, tmp_path):
+    (tmp_path / "a.csv").write_text("clean,corrupt,answer,wrong_token\na,b, a, b")
+    with pytest.warns(rk.RikuganWarning, match="wrong_token"):
+        rk.read_pairs(tmp_path / "a.csv")
+    with pytest.warns(rk.RikuganWarning) as warned:
+        llama.causal.patch("z", "layer").run([rk.Pair("[[x:a]]", "[[x:b]]", 7, 9), rk.Pair("a", "b", 7)])
+    assert all(any(part in str(w.message) for w in warned) for part in ("LogProb and LogitDiff", "Prompt.marked"))

@@ -107,10 +107,14 @@ def test_neurons_by_position_jointly_and_under_standing_edits(p):
     close(found["baseline"][0], naive(p, CORRUPT, standing))
 
 
-def test_a_model_that_mixes_positions_outside_attention_is_run_whole(llama):
-    llama.model.model.layers[1].mlp.register_forward_hook(
-        lambda _, __, y: y + y.roll(1, 1) * (torch.arange(y.shape[1]) > 0)[:, None]
-    )
+@pytest.mark.parametrize("by", ["its own code", "a hook on the last position"])
+def test_a_model_that_minds_positions_outside_attention_is_run_whole(llama, by):
+    block = llama.model.model.layers[1]
+    plain = block.mlp.forward
+    if by == "its own code":
+        block.mlp.forward = lambda x: plain(x) + x.roll(1, 1) * (torch.arange(x.shape[1]) > 0)[:, None]
+    else:
+        block.register_forward_hook(lambda _, __, y: y.index_add(1, torch.tensor([y.shape[1] - 1]), y[:, -1:] / 2))
     source, found = llama.run(CLEAN), llama.causal.patch("resid_pre", "position", [0]).run(CORRUPT, CLEAN, METRIC)
     assert found.metadata["engine"] == "whole"
     close(found["score"][0, 0, 5], naive(llama, CORRUPT, patch_of(source, "blocks.0.hook_resid_pre", [5])))
@@ -219,3 +223,33 @@ def test_attribution_is_the_slope_of_patching_and_its_best_cells_are_confirmed(p
     exact, confirmed = p.causal.patch(site, over).run(CORRUPT, CLEAN, METRIC), ~found["exact_mean_effect"].isnan()
     close(found["exact_mean_effect"][confirmed], exact["mean_effect"][confirmed])
     assert found["mean_effect"][confirmed].abs().min() == found["mean_effect"].abs().flatten().topk(3).values[-1]
+
+
+@pytest.mark.parametrize("site", ["hook_resid_post", "hook_mlp_out", "attn.hook_z"])
+def test_an_edit_that_mixes_positions_sees_them_all(p, site):
+    mixing = rk.Edit.fn(f"blocks.2.{site}", lambda x: x.mean(0, keepdim=True).expand_as(x))
+    early = rk.Edit.zero("blocks.0.attn.hook_z", [3], heads=[1])
+    for found in (p.sweep(CLEAN, [[early, mixing]], METRIC), p.sweep(CLEAN, [early], METRIC, edits=mixing)):
+        close(found["score"][0, 0], naive(p, CLEAN, early, mixing))
+
+
+def test_a_vector_with_a_row_for_each_layer_is_not_taken_for_positions(p):
+    rows = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
+    expected = p.causal.steer(dict(enumerate(rows))).run(CLEAN[:4], METRIC)["score"]
+    for vector in (rows, list(rows)):
+        close(p.causal.steer(vector).run(CLEAN[:4], METRIC)["score"], expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda c: c.ablate().run(CLEAN, METRIC, mode="mean"), "no option mode="),
+        (lambda c: c.patch().run(CORRUPT, CLEAN, METRIC, edit=[]), "Did you mean 'edits'"),
+        (lambda c: c.attribution_patch(joint=True), "count an effect again"),
+        (lambda c: c.patch(positions=[8]).run(CORRUPT, CLEAN, rk.LogProb((7, 9))), "no position 8"),
+        (lambda c: c.steer(torch.ones(2, 32)), r"shape \[2, 32\]"),
+    ],
+)
+def test_mistakes_are_named(llama, call, message):
+    with pytest.raises(rk.ArgumentError, match=message):
+        call(llama.causal)

@@ -131,3 +131,9 @@ def test_swapping_a_country_changes_its_capital_and_the_control_does_not(smollm2
 def test_mistakes_are_named(llama, call, message):
     with pytest.raises(rk.ArgumentError, match=message):
         call(llama.lens.logit())
+
+
+@pytest.mark.parametrize(("x", "position"), [(IDS, 11), (IDS[:1], None)])
+def test_a_reply_is_whole_wherever_it_branched(llama, x, position):
+    replies = llama.lens.logit().steer(x, 7, 0.0, position=position, max_tokens=6, temperature=0.8).replies
+    assert replies["original"] == replies["changed"] == replies["control"] != ""

@@ -10,6 +10,7 @@ from rikugan.methods.causal.path import why_no_paths
 from rikugan.methods.circuits import wiring
 from rikugan.model import sites
 from rikugan.model.binding import Binding
+from rikugan.model.surgery import why_not_prunable
 
 
 class Description(Mapping[str, Any]):
@@ -79,6 +80,7 @@ def describe(binding: Binding) -> Description:
         ),
         "causal.path": unless(why_no_paths(shape)),
         **dict.fromkeys(("causal.eap", "causal.eap_ig"), unless(wiring.refusal(binding))),
+        "prune": unless(why_not_prunable(binding)),
         "causal.regions": only_if(shape.task != "text", "this model reads text only"),
         "causal.visual_steering": only_if(shape.task == "vision-language", "it needs a model of both images and text"),
     }

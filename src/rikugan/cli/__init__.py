@@ -12,6 +12,7 @@ from rikugan.cli import lens
 from rikugan.cli.check import check
 from rikugan.cli.common import say
 from rikugan.cli.patch import patch
+from rikugan.cli.prune import prune
 from rikugan.cli.run import run
 from rikugan.cli.serve import serve
 from rikugan.cli.site import site
@@ -22,7 +23,7 @@ from rikugan.core.version import __version__
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (serve, run, view, site, check, patch):
+for command in (serve, run, view, site, check, patch, prune):
     app.command()(command)
 app.add_typer(lens.app, name="lens")
 

@@ -41,8 +41,8 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def layer_list(text: str | None) -> list[int] | None:
+def layer_list(text: str | None, option: str = "--layers") -> list[int] | None:
     try:
         return None if text in (None, "all") else [int(part) for part in str(text).replace(",", " ").split()]
     except ValueError as error:
-        raise ArgumentError(f"--layers is {text!r}. Give numbers with commas, such as 4,7,10, or all.") from error
+        raise ArgumentError(f"{option} is {text!r}. Give numbers with commas, such as 4,7,10, or all.") from error

@@ -21,6 +21,7 @@ from rikugan.cli.common import (
     say,
     show,
 )
+from rikugan.core.errors import FileError
 from rikugan.core.files import make_folder, require_writable
 
 if TYPE_CHECKING:
@@ -107,6 +108,7 @@ def merge(
     lenses: Annotated[list[Path], typer.Argument(help="Jacobian lenses, ours or in the reference format.")],
     out: Annotated[Path, typer.Option(help="The result. A name that ends in .pt gets the reference format.")],
     half: Annotated[bool, typer.Option("--half", help="Round to float16, which halves the file.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Overwrite --out if it exists.")] = False,
     device: Device = None,
     dtype: Dtype = None,
     revision: Revision = None,
@@ -114,6 +116,8 @@ def merge(
 ) -> None:
     """Average Jacobian lenses by their numbers of prompts. With one lens, this converts it."""
     require_writable(out)
+    if out.expanduser().exists() and not replace:
+        raise FileError(f"{out} exists already. Choose another name, or add --replace.")
     from rikugan.prober import load
 
     prober = load(model, device=device, dtype=dtype, revision=revision, trust_remote_code=trust_remote_code)

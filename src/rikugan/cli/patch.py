@@ -75,7 +75,6 @@ def patch(
     if method != Method.path and to is not None:
         raise ArgumentError("--to names the receivers of path patching. Add --method path.")
     from rikugan.core.metrics import KL, LogProb
-    from rikugan.methods.causal.axes import LayerAxis, unit_axis
     from rikugan.methods.causal.pairs import read_pairs
     from rikugan.prober import load
 
@@ -98,9 +97,8 @@ def patch(
     if method == Method.path:
         result = prober.causal.path(to, **rule).sweep(pairs, metric=scored)
     else:
-        axes = over or unit_axis(LayerAxis.of(prober.shape, site).sites[0]) or "position"
         make = prober.causal.patch if method == Method.exact else prober.causal.attribution_patch
-        result = make(site, axes.split(","), chosen, **rule).run(pairs, metric=scored)
+        result = make(site, over.split(",") if over else "auto", chosen, **rule).run(pairs, metric=scored)
     show(json.dumps(_as_json(result, top), indent=1) if as_json else _as_text(_as_json(result, top)))
     if folder is not None:
         result.save(folder)
@@ -116,7 +114,9 @@ def _as_json(result: ProbeResult, top: int) -> dict[str, Any]:
     cells = [
         {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in cell.items()} for cell in result.top(top)
     ]
-    axes = list(result.axes["mean_effect"])
+    axes, metrics = list(result.axes["mean_effect"]), result.metadata["metric"]
+    kinds = {name.partition("(")[0] for name in ([metrics] if isinstance(metrics, str) else metrics)}
+    facts["metric"] = " and ".join(sorted(kinds))
     return facts | {
         "n_pairs": len(result["baseline"]),
         "clean": clean,
@@ -147,5 +147,5 @@ def _as_text(found: dict[str, Any]) -> str:
         for cell in found["cells"]
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    heading = "{n_pairs} pairs, {direction}. Mean metric: clean {clean:.3f}, corrupt {corrupt:.3f}.".format(**found)
+    heading = "{n_pairs} pairs, {direction}. Mean {metric}: clean {clean:.3f}, corrupt {corrupt:.3f}.".format(**found)
     return "\n".join([heading, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)])

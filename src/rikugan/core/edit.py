@@ -123,6 +123,11 @@ class Edit:
         """False when the edit holds Python code, which no file can."""
         return self.op != "fn"
 
+    @property
+    def cellwise(self) -> bool:
+        """Whether each value's result is known to depend on that value alone."""
+        return self.op in ("zero", "set", "add", "scale", "skip")
+
     def operation(self) -> Operation:
         """The function that carries the edit out."""
         if self.op == "fn":

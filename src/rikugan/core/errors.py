@@ -95,6 +95,13 @@ def whole_number(value: Any, what: str, error: type[RikuganError] = ArgumentErro
     raise error(f"{what} must be a whole number, but it is {value!r}.")
 
 
+def require_known(options: Iterable[str], known: Iterable[str], advice: str = "") -> None:
+    """For `**options`, where Python itself would let any name through."""
+    known = sorted(known)
+    for name in (name for name in options if name not in known):
+        raise ArgumentError(f"There is no option {name}= here.{did_you_mean(name, known)} There are {known}.{advice}")
+
+
 def at_least(value: Any, least: int, what: str) -> int:
     if (number := whole_number(value, what)) < least:
         raise ArgumentError(f"{what} is {number}, but it must be at least {least}.")

@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -152,7 +153,7 @@ class Function(Metric):
     def terms(self, spell: Spell) -> list[Term]:
         def one(logits: Tensor) -> Tensor:
             found = self.function(logits)
-            found = logits.new_tensor(found) if isinstance(found, int | float) else found
+            found = logits.new_tensor(float(found)) if isinstance(found, Real) else found
             if not isinstance(found, Tensor) or found.numel() != 1:
                 raise ArgumentError(f"The metric must return one number, but it gave {found!r:.80}.")
             return found.reshape(())

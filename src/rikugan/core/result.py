@@ -53,7 +53,8 @@ class ProbeResult:
 
     @property
     def _headline(self) -> str:
-        return "mean_effect" if "mean_effect" in self.tensors else next(iter(self.tensors))
+        scores = (name for name, tensor in self.tensors.items() if tensor.is_floating_point() and tensor.ndim)
+        return "mean_effect" if "mean_effect" in self.tensors else next(scores, next(iter(self.tensors)))
 
     def save(self, folder: PathLike) -> None:
         """Write the result into `folder`, which is created if need be."""

@@ -27,6 +27,16 @@ def write(path: PathLike, kind: str, version: int, document: Mapping[str, Any], 
             save_file(owned, temporary, metadata={"rikugan": text, "crc32": _checksum(text, owned)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
+        _order_header(temporary)
+
+
+def _order_header(file: Path) -> None:
+    """safetensors writes metadata in a random order, and the same contents should give the same bytes."""
+    with file.open("rb+") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        ordered = json.dumps(json.loads(opened.read(length)), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        opened.seek(8)
+        opened.write(ordered.encode().ljust(length))
 
 
 def read(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -18,7 +18,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
-from rikugan.model.blockcalls import BlockCalls
+from rikugan.model.blockcalls import BlockCalls, hooked_by_others
 from rikugan.model.prompts import Encoded
 from rikugan.model.sites import Site
 from rikugan.model.weights import is_plain, parameter
@@ -43,7 +43,10 @@ class Baseline:
         shape = binding.shape
         self.binding, self.prompt, self.edits, self.cancel = binding, prompt, tuple(edits), cancel
         self.length = len(prompt.ids)
-        forks = forks and all(sites.PATTERN in layer.paths for layer in shape.layers)
+        with binding.using():  # or another thread's hooks would look like the user's
+            forks = (
+                forks and all(sites.PATTERN in x.paths for x in shape.layers) and not hooked_by_others(binding.parts)
+            )
         shared = (sites.ROT_K, sites.V, sites.KEY_RANGE) if forks else ()
         kept = {FINAL, *storage.columns_for(keep), *(Site(n, kind) for n in range(shape.n_layers) for kind in shared)}
         held = storage.bytes_per_position(shape, storage.stored_sites(shape, None) | kept if forks else kept)

@@ -99,7 +99,7 @@ class Pass:
 
     def segment(self, row: int = 0) -> Segment:
         distinct = {id(column): column for column in self._columns.values()}
-        views = {key: column[0 if len(column) == 1 else row] for key, column in distinct.items()}
+        views = {key: column[row and row % column.shape[0]] for key, column in distinct.items()}  # a mask has one row
         columns = {site: views[id(column)] for site, column in self._columns.items()}
         whole = Segment(self._start, self._start + self._length, columns)
         return whole.until(self._start + len(self._rows[row].ids))

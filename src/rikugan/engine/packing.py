@@ -115,6 +115,8 @@ class Pack:
         block, positions, n_layers = self._base.binding.parts.blocks[layer], self._positions, self._shape.n_layers
         inside = any(Site(layer, kind) in self._watched for kind in _INSIDE_MLP)
         read = (positions >= self._rows.start) & (positions < self._rows.stop)
+        if not all(applier.edit.cellwise for fork in self._forks for applier in fork.appliers):
+            read[:] = True  # an edit may look at the positions that nothing else reads
         with ExitStack() as hooks:
             for part, kind in local_parts(block):
                 if kind == sites.MLP_IN and (part is block.mlp) == inside:

@@ -22,7 +22,7 @@ from rikugan.engine.feeding import Feeder
 from rikugan.engine.placing import place_all
 from rikugan.engine.sampling import choose
 from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.prompts import TURN, Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recipe import Recipe, Sampling, StopReason
 from rikugan.recording.recording import Recording
@@ -74,6 +74,7 @@ def branch(
         old,
         token_ids=prompt.ids,
         prompt_length=int(at),
+        spans={TURN: tuple(range(old.prompt_length))} | old.spans,  # where the reply began
         passes=old.passes_to(int(at)),
         edits=old.edits + (() if callable(edits) else placed(prompt.ids)),
         sampling=sampling,

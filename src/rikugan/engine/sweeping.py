@@ -87,7 +87,7 @@ class Sweep:
             return None
         own = appliers(variant, self._shape)
         start = min(selection.first(applier.positions) for applier in own)
-        whole = not self._can_pack or any(not edit.repeatable for edit in self._base.edits)
+        whole = not self._can_pack or any(not edit.cellwise for edit in self._base.edits)
         moment = min(moment_of(applier.site, self._shape.n_layers) for applier in own)
         start = 0 if whole else self._base.first_to_differ(start)
         return Fork([*self._inherited(), *own], moment, start)

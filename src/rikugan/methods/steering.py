@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
-from rikugan.core.errors import ArgumentError, at_least, finite_number, index_in, whole_number
+from rikugan.core.errors import ArgumentError, at_least, finite_number, index_in, require_known, whole_number
 from rikugan.core.positions import PositionsLike, first
 from rikugan.engine import runs
 from rikugan.engine.placing import positions_of
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from rikugan.prober import Prober
 
 _TOKENS = 48
+_WRITING = ("temperature", "top_k", "top_p", "stop_at_eos", "stop_tokens", "bos")
 
 register_operation("push", lambda x, params, tensors: x + tensors["value"] * tensors["direction"])
 
@@ -130,12 +131,15 @@ class Rethought:
         control: bool = True,
         seed: int = 0,
         cancel: Cancel = None,
+        **writing: Any,
     ) -> Rethought:
-        """`seed` draws the control's direction; sampling is the original's."""
+        """`seed` draws the control's direction. `writing` is for `generate`, if `x` is a prompt; branches inherit
+        it."""
+        require_known(writing, () if isinstance(x, Recording) else _WRITING, " A recording keeps its own sampling.")
         if isinstance(x, Recording):
             rec = prober.attach(x)
         else:
-            rec = prober.generate(x, _TOKENS if max_tokens is None else max_tokens, cancel=cancel)
+            rec = prober.generate(x, _TOKENS if max_tokens is None else max_tokens, seed=seed, cancel=cancel, **writing)
         changed = runs.last(stream_changed(prober, rec, planner(rec), max_tokens, cancel))
         return cls(rec, changed, prober.control(rec, changed, seed, cancel=cancel) if control else None)
 
@@ -181,7 +185,8 @@ class SteeringVector:
     def steer(
         self, x: Input | Recording, strength: float = 1.0, *, position: int | None = None, **options: Any
     ) -> Rethought:
-        """The reply with the vector added from `position` on. `options` are those of a lens's `rethink`."""
+        """The reply with the vector added from `position` on. `options` are `max_tokens`, `control`, `seed`,
+        `cancel`."""
 
         def plan(rec: Recording) -> Plan:
             start = first_edited(rec, position)

@@ -138,8 +138,9 @@ class Binding:
         owners = (self.processor, self.vocabulary.tokenizer)
         return next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
 
-    def new_cache(self) -> Any:
-        return DynamicCache(config=self.model.config)
+    def new_cache(self, model: Any = None) -> Any:
+        """For this model, or for one made from it."""
+        return DynamicCache(config=(self.model if model is None else model).config)
 
     @property
     def device(self) -> torch.device:

@@ -28,9 +28,23 @@ def local_parts(block: Block) -> list[tuple[Part, str]]:
     return [(part, kind) for part, kind in (*reading, (block.o_proj, sites.Z), *inner) if part is not None]
 
 
+def hooked_by_others(parts: Parts) -> bool:
+    """A hook of the user's expects one row for each sequence. Those that transformers leaves behind only watch."""
+    modules = (
+        module for part in (*(b.whole for b in parts.blocks), parts.final_norm) for module in part.module.modules()
+    )
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+    hooks = (hook for table in tables for hook in table.values())
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
 class BlockCalls:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, *, local: bool = True) -> None:
+        """`local` notes what `computing_only` needs."""
         self._parts = parts
+        self._local = local
         self._thread = threading.get_ident()
         self._calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self.inputs: dict[int, Tensor] = {}
@@ -46,7 +60,8 @@ class BlockCalls:
                 note = partial(self._note_call, layer)
                 hooks.enter_context(part.module.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
             for block in self._parts.blocks:
-                for part in (block.whole, *(part for part, _ in local_parts(block))):
+                hooks.enter_context(block.whole.module.register_forward_hook(self._note_output))
+                for part, _ in local_parts(block) if self._local else ():
                     hooks.enter_context(part.module.register_forward_hook(self._note_output, prepend=True))
             yield
 

@@ -31,6 +31,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._bytes: dict[int, bytes] = {}
+        self._alone: dict[int, str] = {}
 
     def labels(self, ids: Sequence[int]) -> list[str]:
         """One label per token of a running text."""
@@ -53,7 +54,9 @@ class Vocabulary:
 
     def label(self, token: int) -> str:
         """The label of a token that stands alone, such as a prediction."""
-        return self.labels([token])[0]
+        if token not in self._alone:
+            self._alone[token] = self.labels([token])[0]
+        return self._alone[token]
 
     def text(self, ids: Sequence[int], *, continues: bool = False) -> str:
         """The tokens as one string. `continues` keeps a first space that the tokenizer would strip."""

@@ -174,19 +174,27 @@ def parse_dtype(dtype: Any) -> torch.dtype | str:
 
 
 @contextmanager
-def _reading(checkpoint: Checkpoint) -> Iterator[None]:
-    """Quieten transformers, and turn its many kinds of failure into one."""
+def quietly() -> Iterator[None]:
+    """Without transformers' notes and progress bars."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turn transformers' many kinds of failure into one."""
+    try:
+        with quietly():
+            yield
     except RikuganError:
         raise
     except Exception as error:
         reason = str(error).strip().splitlines() or [type(error).__name__]
         raise ModelLoadError(f"Can't load {checkpoint.name}: {reason[0]}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rikugan.model.binding import Binding
 
 _MOST_CHARACTERS_PER_TOKEN = 256
-_MARK = re.compile(r"\[\[(\w{1,40}):(.{1,2000}?)\]\]", re.DOTALL)
+SPAN_MARK = re.compile(r"\[\[(\w{1,40}):(.{1,2000}?)\]\]", re.DOTALL)
 MESSAGE, TURN = "last_message", "last_turn"
 """Spans that every chat has: its last message, and that with the rest of the prompt."""
 
@@ -44,8 +44,10 @@ class Prompt:
     def marked(cls, text: str, **options: Any) -> Prompt:
         """From text whose spans are written in place, as in "When [[subject:Tom]] came home". A space before one joins
         it."""
+        if not isinstance(text, str):
+            raise PromptError("Only plain text can be marked. For a chat, use rk.Prompt(messages, spans={name: text}).")
         plain, spans = "", {}
-        for index, piece in enumerate(pieces := _MARK.split(text)):
+        for index, piece in enumerate(pieces := SPAN_MARK.split(text)):
             if index % 3 == 2:
                 if pieces[index - 1] in spans:
                     raise PromptError(f"The span {pieces[index - 1]!r} is marked twice. Give each its own name.")

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.result import ProbeResult
-from rikugan.plots import attention, circuits, lens, sweeps
+from rikugan.plots import attention, circuits, lens, pruning, sweeps
 from rikugan.plots.heatmap import plot_result
 
 FIGURES: dict[str, dict[str, Callable[..., Figure]]] = {
@@ -19,6 +19,7 @@ FIGURES: dict[str, dict[str, Callable[..., Figure]]] = {
     **attention.FIGURES,
     **circuits.FIGURES,
     **sweeps.FIGURES,
+    **pruning.FIGURES,
 }
 """By a result's method, or by the part of it before the dot."""
 

@@ -46,7 +46,11 @@ LAYERS = _option("layers", "integers", "By default all")
 POSITIONS = _option("positions", "positions", "Only these positions, or this span. By default all")
 JOINT = _option("joint", "switch", "Edit all the layers at once", False)
 HEADS = _option("heads", "integers", "By default all")
-OVER = _choice("over", "head position span layer neuron", "What each column is")
+OVER = _choice(
+    "over",
+    "auto head position span layer neuron",
+    "What each column is. auto: the site's heads or neurons, or positions",
+)
 ALIGNING = (
     _choice(
         "align", "auto end", "auto: token for token, or by the spans marked in both prompts. end: from the last token"
@@ -90,7 +94,10 @@ METHODS = {
         "Causal",
         "The same, estimated from one gradient, with the best cells confirmed",
         "causal.attribution_patch",
-        (*PATCHING, _option("confirm", "integer", "How many of the largest cells to patch exactly", 10)),
+        (
+            *(o for o in PATCHING if o is not JOINT),
+            _option("confirm", "integer", "How many of the largest cells to patch exactly", 10),
+        ),
         "pairs",
     ),
     "path": Method(
@@ -151,7 +158,11 @@ METHODS = {
         (
             _option("steps", "integer", "Of integration; 1 is plain EAP", 5),
             _option("held_out", "number", "The share of pairs kept back to test the circuit, such as 0.5"),
-            _choice("selection", "connected magnitude", "Whether to keep only edges on a path to the output"),
+            _choice(
+                "selection",
+                "connected grown magnitude",
+                "connected: only edges on a path to the output. grown: slower, and better on hard tasks",
+            ),
             *ALIGNING,
         ),
         "pairs",
@@ -218,7 +229,7 @@ METHODS = {
         (
             _option("temperature", "number", "Above 1 flattens", 2.0),
             _option("queries", "positions", "By default all"),
-            _choice("over", "head layer", OVER.help),
+            _choice("over", "head layer", "What each column is"),
             LAYERS,
             HEADS,
             JOINT,

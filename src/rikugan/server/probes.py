@@ -23,7 +23,8 @@ from rikugan.server.uploads import ImageStore
 from rikugan.server.worker import Task, Worker
 
 MOST_RESULTS = 32
-MOST_VALUES = 300_000
+MOST_VALUES = 1_000_000
+_MOST_BY_EXAMPLE = 300_000
 _MOST_LABELS = 50_000
 _SECONDS_BETWEEN_UPDATES = 0.15
 _SHARE_FOR_DRAWING = 0.1
@@ -113,7 +114,11 @@ def result_data(result: ProbeResult) -> ResultData:
         data = base64.b64encode(values.tobytes()).decode()
         return TensorData(axes=list(result.axes[name]), shape=list(result[name].shape), data=data)
 
-    omitted = [name for name, tensor in result.tensors.items() if tensor.numel() > MOST_VALUES]
+    omitted = [
+        name
+        for name, tensor in result.tensors.items()
+        if tensor.numel() > (_MOST_BY_EXAMPLE if "example" in result.axes[name] else MOST_VALUES)
+    ]
     return ResultData(
         tensors={name: packed(name) for name in result.tensors if name not in omitted},
         labels={axis: names for axis, names in result.labels.items() if len(names) <= _MOST_LABELS},

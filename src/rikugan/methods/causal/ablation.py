@@ -62,7 +62,7 @@ class Ablation(Replacing):
         """`reference` is by default the corrupt prompts of `rk.Pair`s, and otherwise some neutral sentences."""
         inputs = listed(x)
         examples = gather(self.binding, inputs, None, metric, bos=bos)
-        if reference is None and isinstance(inputs[0], Pair):
+        if reference is None and all(isinstance(given, Pair) for given in inputs):
             reference = [pair.corrupt for pair in inputs]
         longest = max(len(case.base.ids) for example in examples for case in example.cases)
         facts = {

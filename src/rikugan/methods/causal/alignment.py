@@ -94,7 +94,8 @@ def aligned(
         if lengths[0] != lengths[1]:
             raise refusal(
                 f"The prompts have {lengths[0]} and {lengths[1]} tokens, so positions don't line up",
-                "Mark the parts that correspond in both, as spans= or [[name:text]], or align them from the end.",
+                "Mark the parts that correspond in both as [[name:text]] (in Python, through rk.Prompt.marked), or "
+                "align them from the end.",
             )
         return Alignment(tuple((position,) for position in range(lengths[0])), lengths[1])
     names = [[part.name for part in parts if part.name] for parts in (ours, theirs)]

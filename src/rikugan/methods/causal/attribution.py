@@ -38,6 +38,10 @@ _EXACT = (
 class AttributionPatching(Patching):
     def __init__(self, *arguments: Any, confirm: int, **choice: Any) -> None:
         super().__init__(*arguments, **choice)
+        if self.joint:
+            raise ArgumentError(
+                "A gradient would count an effect again at each of several layers. Use patch(joint=True)."
+            )
         self.confirm = at_least(confirm, 0, "confirm")
 
     def run(
@@ -86,5 +90,5 @@ class AttributionPatching(Patching):
         for part in self.parts(trial, layout):
             units = slice(None) if part.units is None else list(part.units)
             cells.append(part.cell)
-            effects.append(sum(float(gains[site][:, units][list(part.positions)].sum()) for site in part.sites))
+            effects.append(float(gains[part.sites[0]][:, units][list(part.positions)].sum()))
         yield cells, base.score(case.term, trial.reference) + torch.tensor(effects)

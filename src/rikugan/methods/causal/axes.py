@@ -84,7 +84,9 @@ def chosen_units(shape: ModelShape, layers: LayerAxis, units: Indices) -> dict[i
 
 def positions_in(case: Case, chosen: Selector) -> list[int]:
     """With no choice, or an open range, these run on through the answer."""
-    return selection.within(selection.resolve(chosen, case.prompt_length, case.base.spans), len(case.base.ids))
+    found = selection.resolve(chosen, case.prompt_length, case.base.spans)
+    selection.within(found, case.prompt_length)
+    return selection.within(found, len(case.base.ids))
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class TokenAxis:
     def by_position(cls, binding: Binding, examples: Examples, chosen: Selector = None) -> TokenAxis:
         """Where lengths differ, columns count from the end."""
         lengths = sorted({len(example.base.ids) for example in examples})
-        if len(lengths) > 1 and examples.align != "end":
+        if len(lengths) > 1 and examples.direction is not None and examples.align != "end":
             raise AlignmentError(
                 f"The examples have from {lengths[0]} to {lengths[-1]} tokens, so a position means something else in "
                 "each. Sweep over named spans, or align from the end."
@@ -119,7 +121,9 @@ class TokenAxis:
         parted = [parts_of(example.base) for example in examples]
         names = [[part.name for part in parts if part.name] for parts in parted]
         if not names[0]:
-            raise AlignmentError("To sweep over spans, mark them in the prompts, as spans= or [[name:text]].")
+            raise AlignmentError(
+                "To sweep over spans, mark them in the prompts, as [[name:text]] (in Python, through rk.Prompt.marked)."
+            )
         if odd := [number for number, found in enumerate(names) if found != names[0]]:
             raise AlignmentError(
                 f"Example {odd[0]} has the spans {names[odd[0]]}, and example 0 has {names[0]}. "

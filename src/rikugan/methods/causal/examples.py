@@ -14,7 +14,7 @@ from rikugan.engine.provenance import provenance
 from rikugan.methods.causal.alignment import Align, Alignment, Uneven, aligned, require_rule
 from rikugan.methods.causal.pairs import Pair
 from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded, encode, is_many
+from rikugan.model.prompts import SPAN_MARK, Encoded, encode, is_many
 
 Direction = Literal["denoise", "noise"]
 """Denoising runs the corrupt prompt with values from the clean one; noising is the reverse."""
@@ -116,6 +116,8 @@ def gather(
                 raise ArgumentError("This method needs a second prompt to take values from, or rk.Pair objects.")
             if chosen is None:
                 raise ArgumentError("There is no answer to score. Give one, or a metric such as rk.LogitDiff(a, b).")
+            if any(SPAN_MARK.search(str(side)) for side in (given, donor) if isinstance(side, str | list)):
+                notices.append("A prompt holds [[name:text]], which is read as it stands. Use rk.Prompt.marked(text).")
             base, other = encode(binding, given, bos), None if direction is None else encode(binding, donor, bos)
             alignment = None if other is None else aligned(binding, base, other, align, uneven)
             terms = scoring.terms_of(binding, chosen, base, notices)
@@ -144,7 +146,10 @@ def _one_each(values: list[Any], count: int, what: str) -> list[Any]:
 
 def _oddities(items: Sequence[Example]) -> list[str]:
     same = [n for n, x in enumerate(items) if x.source and x.base.ids == x.source.ids and x.base.media is None]
-    return [f"Both prompts are the same in {len(same)} of {len(items)} pairs (first: {same[0]})."] if same else []
+    found = [f"Both prompts are the same in {len(same)} of {len(items)} pairs (first: {same[0]})."] if same else []
+    if len(kinds := sorted({type(x.metric).__name__ for x in items})) > 1:
+        found.append(f"The means mix the metrics {' and '.join(kinds)}. Does some pair lack its wrong answer?")
+    return found
 
 
 def _announced(notices: list[str]) -> tuple[str, ...]:

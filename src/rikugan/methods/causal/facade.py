@@ -26,7 +26,7 @@ class Causal(CircuitMethods):
     def patch(
         self,
         site: str = "resid_pre",
-        over: Over = "position",
+        over: Over = "auto",
         layers: Layers = None,
         *,
         direction: Direction = "denoise",
@@ -40,7 +40,7 @@ class Causal(CircuitMethods):
     def attribution_patch(
         self,
         site: str = "resid_pre",
-        over: Over = "position",
+        over: Over = "auto",
         layers: Layers = None,
         *,
         confirm: int = 10,
@@ -56,7 +56,7 @@ class Causal(CircuitMethods):
     def ablate(
         self,
         site: str = "z",
-        over: Over = "head",
+        over: Over = "auto",
         layers: Layers = None,
         *,
         mode: Mode = "zero",

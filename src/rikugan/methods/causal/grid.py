@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import NumericalError, RikuganWarning
+from rikugan.core.errors import EditError, NumericalError, RikuganWarning, require_known
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.result import ProbeResult
@@ -75,7 +75,14 @@ class Trial:
     def placed(self, edits: Edits) -> tuple[Edit, ...]:
         """Negative positions count from the end of the prompt, not of the answer after it."""
         prompt: Encoded = self.example.base
-        return place_all(edits, self.binding.shape, prompt, len(self.case.base.ids))
+        try:
+            return place_all(edits, self.binding.shape, prompt, len(self.case.base.ids))
+        except EditError as error:
+            if not self.case.term.suffix:
+                raise
+            raise EditError(
+                f"{error} Here an answer of several tokens is fed after the prompt, as if generated."
+            ) from None
 
     def sweep(self, **options: bool) -> Sweep:
         self.sweeps.append(Sweep(self.base, **options))
@@ -101,6 +108,7 @@ def run_grid(
     **options: Unpack[Running],
 ) -> ProbeResult:
     """A cell that an example doesn't have stays NaN."""
+    require_known(options, Running.__optional_keys__, " What to sweep is chosen in the call that makes the method.")
     n, cells = len(examples), math.prod(grid.shape)
     require_memory(24 * n * cells, "These scores", "Sweep fewer layers or units at a time.")
     if isinstance(edits := options.get("edits"), Iterator):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rikugan.core.errors import FileError, PromptError
+from rikugan.core.errors import FileError, PromptError, RikuganWarning
 from rikugan.core.files import PathLike
 from rikugan.core.metrics import Answer, LogitDiff, LogProb, Metric
 from rikugan.jobs import records
@@ -54,12 +55,18 @@ def read_pairs(path: PathLike, *, encoding: str | None = None) -> list[Pair]:
 def parse_pairs(lines: Iterable[str], name: str) -> list[Pair]:
     """The format is told by the contents, since files are often misnamed."""
     pairs: list[Pair] = []
+    seen: set[str] = set()
     for place, row in _rows(iter(lines), name):
         if len(pairs) == MOST_PAIRS:
             raise FileError(f"{name} has more than {MOST_PAIRS:,} pairs. Split it.")
         pairs.append(_pair(place, row))
+        seen |= set(map(records.normal_name, row))
     if not pairs:
         raise FileError(f"{name} holds no pairs. {_ADVICE}")
+    unknown = sorted(seen - {"", "id", *chain(*_COLUMNS.values())})
+    if unknown and not seen & set(_COLUMNS["wrong"]):
+        message = f"{name} has no wrong answers, and its columns {unknown} are ignored. {_ADVICE}"
+        warnings.warn(message, RikuganWarning, stacklevel=3)
     return pairs
 
 

@@ -41,7 +41,8 @@ class Layout:
 
 
 class Replacing(ABC):
-    """`over` is "layer", or one or two of "head" or "neuron", and "position" or "span". Layers are always the rows."""
+    """`over` is "layer", or one or two of "head" or "neuron", and "position" or "span". "auto" takes the site's units
+    if it has any, and otherwise positions."""
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class Replacing(ABC):
         self.layers = LayerAxis.of(binding.shape, site, layers)
         self.positions = selector(positions, "positions")
         self.kind, self.unit = self.layers.sites[0].kind, unit_axis(self.layers.sites[0])
+        over = (self.unit or "position") if over == "auto" else over
         asked = [axis for axis in ([over] if isinstance(over, str) else over) if axis != "layer"]
         self.over = ["expert" if axis == "neuron" and self.unit == "expert" else axis for axis in asked]
         allowed = ["layer", *filter(None, [self.unit]), *_TOKEN_AXES]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 import torch
+from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, finite_number
@@ -18,6 +19,7 @@ from rikugan.methods.causal.grid import Cell, Grid, Running, run_grid
 from rikugan.methods.lenses.base import Layers
 from rikugan.methods.steering import SteeringVector
 from rikugan.model.binding import Binding
+from rikugan.model.sites import Site
 
 Variants = Iterable[Edits] | Mapping[str, Edits]
 
@@ -62,9 +64,13 @@ class Steering:
             lacking := [site.layer for site in self.layers.present.values() if site.layer not in by_layer]
         ):
             raise ArgumentError(f"There is no vector for layer {lacking[0]}. There are ones for {list(by_layer)}.")
-        self._vectors = {
-            row: by_layer[site.layer or 0] if by_layer else vector for row, site in self.layers.present.items()
-        }
+        present = self.layers.present
+        each = (
+            [by_layer[site.layer or 0] for site in present.values()]
+            if by_layer
+            else _one_each(vector, present, binding)
+        )
+        self._vectors = dict(zip(present, each, strict=True))
 
     def edits(self, strength: float = 1.0, rows: Iterable[int] | None = None) -> list[Edit]:
         """The vector added at all the chosen layers, for `run` or `generate`."""
@@ -88,3 +94,21 @@ class Steering:
         grid = Grid("steer", labels | {"strength": [f"{strength:g}" for strength in self.strengths]}, facts)
         examples = gather(self.binding, x, None, metric, bos=bos)
         return run_grid(self.binding, examples, grid, lambda trial: trial.measure(cells), **options)
+
+
+def _one_each(vector: Any, present: Mapping[int, Site], binding: Binding) -> list[Tensor]:
+    """One vector for all layers, or a row for each. Never a row for each position, which would look the same."""
+    width = binding.shape.widths[next(iter(present.values()))]
+    try:
+        found = (
+            torch.stack([torch.as_tensor(x) for x in vector])
+            if isinstance(vector, list | tuple)
+            else torch.as_tensor(vector)
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"The vector must be a tensor, or one for each layer, not {vector!r:.80}.") from error
+    if found.shape not in (width, (len(present), *width)):
+        raise ArgumentError(
+            f"The vector has shape {list(found.shape)}. Give {list(width)}, or {[len(present), *width]} for each layer."
+        )
+    return list(found.expand(len(present), *width))

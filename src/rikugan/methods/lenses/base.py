@@ -143,6 +143,7 @@ class Lens(ABC):
     def _tracked(self, rec: Recording, track: Tracked) -> list[int]:
         if track is None:
             return [int(rec.logits(-1).argmax())]
+        track = track.tolist() if hasattr(track, "tolist") else track
         listed = list(track) if isinstance(track, Iterable) and not isinstance(track, str) else [track]
         if not listed:
             raise ArgumentError("track= is empty. Name at least one token, or leave it out.")

@@ -21,9 +21,10 @@ from rikugan.jobs.folding import Ledger
 from rikugan.jobs.sampled import SampledCorpus
 from rikugan.methods.lenses import shelf
 from rikugan.methods.lenses.base import Layers, at_depths
-from rikugan.methods.lenses.lensfile import LensData, ModelStamp
+from rikugan.methods.lenses.lensfile import LensData
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.model.shape import ModelShape
+from rikugan.model.stamp import ModelStamp
 
 if TYPE_CHECKING:
     from rikugan.prober import Prober

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from rikugan.core.errors import FileError, RikuganWarning
 from rikugan.core.files import PathLike, replacing
-from rikugan.methods.lenses.lensfile import LensData, ModelStamp, halved
+from rikugan.methods.lenses.lensfile import LensData, halved
 from rikugan.model.catalog import full_id
 from rikugan.model.shape import ModelShape
+from rikugan.model.stamp import ModelStamp
 
 _OUR_KEY = "rikugan_model"
 

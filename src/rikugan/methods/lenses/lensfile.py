@@ -9,35 +9,11 @@ import torch
 from torch import Tensor
 
 from rikugan.core import tensorfile
-from rikugan.core.errors import ArgumentError, FileError
+from rikugan.core.errors import FileError
 from rikugan.core.files import PathLike
-from rikugan.model.shape import ModelShape
+from rikugan.model.stamp import ModelStamp
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class ModelStamp:
-    name: str
-    revision: str | None
-    fingerprint: str
-    dtype: str
-
-    @classmethod
-    def of(cls, shape: ModelShape) -> ModelStamp:
-        return cls(shape.name, shape.revision, shape.fingerprint, shape.dtype)
-
-    def matches(self, shape: ModelShape) -> bool:
-        """A lens serves its checkpoint in any precision. float16 changes the fingerprint, but not the hub's commit."""
-        same_commit = self.revision is not None and self.revision == shape.revision
-        return self.fingerprint == shape.fingerprint or (same_commit and self.dtype != shape.dtype)
-
-    def require_same(self, shape: ModelShape) -> None:
-        if not self.matches(shape):
-            raise ArgumentError(
-                f"This lens was fitted on {self.name} (revision {self.revision or 'unknown'}), and the weights of "
-                f"{shape.name} (revision {shape.revision or 'unknown'}) are others. Load that model, or fit a new lens."
-            )
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ class Step:
 
 def turn_of(rec: Recording) -> range:
     """The prompt's part of the turn: for a chat, from its last message on. A branch keeps its parent's."""
-    span = rec.recipe.spans.get(TURN)
+    span = [position for position in rec.recipe.spans.get(TURN, ()) if position < rec.prompt_length]
     return range(rec.prompt_length) if not span else range(span[0], span[-1] + 1)
 
 

@@ -111,6 +111,7 @@ class LogitLens(Lens):
     ) -> Rethought:
         """The reply again with the thought changed from `position` on, beside the original and a random control.
 
-        `x` is a generation, or a prompt for one. `options` are `max_tokens`, `control`, `seed` and `cancel`.
+        `x` is a generation, or a prompt for one. `options` are `max_tokens`, `control`, `seed` and `cancel`, and for a
+        prompt those of `generate`.
         """
         return Rethought.of(self.prober, x, lambda rec: thought.plan(self, rec, position, layers), **options)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,9 +27,11 @@ def read(path: Path, shape: ModelShape) -> LensData:
     """A lens of any known format, told by its contents."""
     if path.is_dir() or (path.name in ("params.pt", "config.json") and path.exists()):
         return foreign.read_tuned(path if path.is_dir() else path.parent, shape)
-    if zipfile.is_zipfile(path) or (path.suffix in (".pt", ".pth") and path.exists()):
-        return foreign.read_jacobian(path, shape)
-    return LensData.read(path)
+    start = b""
+    with suppress(OSError), path.open("rb") as file:  # our own reader says why a file can't be read
+        start = file.read(9)
+    pickled = start.startswith((b"PK", b"\x80")) and not start.endswith(b"{")
+    return foreign.read_jacobian(path, shape) if pickled else LensData.read(path)
 
 
 def best(kind: str, shape: ModelShape) -> LensData | None:

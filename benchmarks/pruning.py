@@ -1,0 +1,19 @@
+"""Six of SmolLM2's 30 layers, chosen and healed on one book and scored on another. It needs `../shared`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import rikugan as rk
+from benchmarks.measure import SHARED, Figure
+
+
+def figures() -> Iterator[Figure]:
+    if not SHARED.is_dir():
+        return
+    prune, book = rk.load("HuggingFaceTB/SmolLM2-135M-Instruct").prune, SHARED / "corpus" / "pride-and-prejudice.txt"
+    held_out = rk.Corpus(SHARED / "corpus" / "the-time-machine.txt", 256, 4)
+    plan = prune.search(6, rk.Corpus(book, 256, 4))
+    plain, healed = (prune.evaluate(x, held_out).metadata for x in (plan, prune.heal(plan, rk.Corpus(book, 256, 24))))
+    note = f"layers {list(plan.drop)}; unhealed {plain['perplexity']:.1f}, whole {plain['original_perplexity']:.1f}"
+    yield Figure("Perplexity without 6 of 30 layers", healed["perplexity"], at_most=50, note=note)

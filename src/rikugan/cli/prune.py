@@ -1,0 +1,125 @@
+"""`rikugan prune`"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rikugan.cli.common import (
+    AsJson,
+    Device,
+    DeviceMap,
+    Dtype,
+    Model,
+    OffloadFolder,
+    Revision,
+    TrustRemoteCode,
+    layer_list,
+    say,
+    show,
+)
+from rikugan.core.errors import ArgumentError
+
+_SEARCH_WINDOWS = 4
+
+
+def prune(
+    model: Model,
+    corpus: Annotated[
+        str | None, typer.Option(help="The text to choose and heal on. By default the model samples some.")
+    ] = None,
+    remove: Annotated[int | None, typer.Option(min=1, help="Search for this many layers to drop.")] = None,
+    drop: Annotated[str | None, typer.Option(help="Drop these layers, such as 3,4.")] = None,
+    heal: Annotated[bool, typer.Option(help="Repair the cuts by linear regression.")] = True,
+    held_out: Annotated[
+        str | None, typer.Option(help="Other text to evaluate on. By default the model samples some.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the pruned model.")] = None,
+    window: Annotated[int | None, typer.Option(min=2, help="Tokens in a window. By default 256.")] = None,
+    windows: Annotated[int, typer.Option(min=1, help="Windows to score, search and evaluate on.")] = _SEARCH_WINDOWS,
+    heal_windows: Annotated[int, typer.Option(min=1, help="Windows to heal on.")] = 24,
+    column: Annotated[str | None, typer.Option(help="The column or field that holds the text.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")] = None,
+    as_json: AsJson = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+    device_map: DeviceMap = None,
+    offload_folder: OffloadFolder = None,
+) -> None:
+    """Score a model's layers; or with --remove or --drop, prune it, measure what that costs, and export it."""
+    chosen = layer_list(drop, "--drop")
+    if remove is not None and drop is not None:
+        raise ArgumentError("Give --remove to search for layers, or --drop to name them, not both.")
+    if out is not None and not (remove or chosen):
+        raise ArgumentError("There is nothing to export. Add --remove N or --drop LAYERS.")
+    from rikugan.jobs.corpus import Corpus
+    from rikugan.jobs.sampled import SampledCorpus
+    from rikugan.methods.pruning.export import require_new_folder
+    from rikugan.methods.pruning.plan import PrunePlan
+    from rikugan.prober import load
+
+    def text(name: str | None, count: int, seed: int = 0) -> Corpus:
+        return (
+            SampledCorpus(count, window, seed)
+            if name is None
+            else Corpus(name, window, count, column=column, encoding=encoding)
+        )
+
+    choosing, healing, testing = text(corpus, windows), text(corpus, heal_windows), text(held_out, windows, seed=1)
+    if out is not None:
+        require_new_folder(out, model)
+    pruning = load(
+        model,
+        device=device,
+        dtype=dtype,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        device_map=device_map,
+        offload_folder=offload_folder,
+    ).prune
+    say(f"Reading {choosing.description}.")
+    if not (remove or chosen):
+        influence, damage = pruning.block_influence(choosing), pruning.damage(choosing)
+        scores = {"block_influence": influence["score"].tolist(), "kl": damage["score"].tolist()}
+        found = damage.metadata | scores | {"perplexity": damage["perplexity"].tolist()}
+        show(json.dumps(found, indent=1) if as_json else _scores_as_text(found))
+        return
+    plan = pruning.search(remove, choosing) if remove else PrunePlan(chosen or ())
+    plan = pruning.heal(plan, healing) if heal else plan
+    result = pruning.evaluate(plan, testing)
+    show(json.dumps(result.metadata, indent=1) if as_json else _evaluation_as_text(result.metadata))
+    if out is not None:
+        say(f"Wrote {pruning.export(plan, out, evaluation=result)}, and verified it by loading it.")
+
+
+def _scores_as_text(found: dict[str, Any]) -> str:
+    rows = enumerate(zip(found["block_influence"], found["kl"], found["perplexity"], strict=True))
+    return "\n".join(
+        [
+            "layer  Block Influence  KL without it  perplexity without it (with all: "
+            f"{found['original_perplexity']:.1f})",
+            *(f"{layer:>5}  {influence:>15.4f}  {kl:>13.4f}  {loss:>10.1f}" for layer, (influence, kl, loss) in rows),
+            found["caveat"],
+        ]
+    )
+
+
+def _evaluation_as_text(found: dict[str, Any]) -> str:
+    lines = [
+        "Without layers {drop}, on {n_tokens:,} tokens of {corpus}:",
+        "  perplexity {original_perplexity:.1f} -> {perplexity:.1f}, KL {kl:.3f}, same top token {top1_agreement:.0%}",
+        "  parameters {original_n_parameters:,} -> {n_parameters:,}, generation {speedup:.2f} times as fast",
+    ]
+    lines = [line.format(**found) for line in lines]
+    for kind in found["mechanisms"]:
+        went = f"{', '.join(kind['removed']) or 'none'} removed of {kind['of']}"
+        lines.append(
+            f"  {kind['kind']} heads: {went}; best score {kind['best_before']:.2f} -> {kind['best_after']:.2f}"
+        )
+    lines += [f"{name:>10}: {text!r}" for sample in found["samples"] for name, text in sample.items()]
+    return "\n".join([*lines, found["caveat"]])

@@ -1,0 +1,59 @@
+"""A plan as a real model, proved to compute what its preview does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import UnsupportedModelError
+from rikugan.engine import runs
+from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.model import surgery
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded
+
+_TOKENS = 24
+_STEPS = 3
+_TOLERANCE = {2: 0.1, 4: 1e-3, 8: 1e-6}
+
+
+def build(binding: Binding, plan: PrunePlan) -> Any:
+    with binding.using():
+        model = surgery.without_layers(binding, plan.kept(binding.shape), plan.corrections)
+    verify(binding, plan, model)
+    return model
+
+
+@torch.no_grad()
+def verify(binding: Binding, plan: PrunePlan, model: Any) -> float:
+    """The logits' distance from the preview's, as a share of their spread: in one pass, and token by token."""
+    shape = binding.shape
+    length = min(_TOKENS, shape.context_length or _TOKENS)
+    ids = torch.randint(
+        shape.vocab_size // 4, shape.vocab_size // 2, (1, length), generator=torch.Generator().manual_seed(0)
+    )
+    expected = runs.run(binding, Encoded(tuple(ids[0].tolist())), plan.edits, None).logits()
+    ids = ids.to(model.device)
+
+    def distance(logits: Tensor) -> float:
+        wanted = expected[-len(logits) :]
+        return float((logits.cpu().float() - wanted).norm() / (wanted - wanted.mean(-1, keepdim=True)).norm())
+
+    try:
+        gaps = [distance(model(ids, use_cache=False).logits[0])]
+        cache, steps = binding.new_cache(model), []
+        for piece in ids.split([length - _STEPS, *[1] * _STEPS], 1):
+            steps.append(model(piece, use_cache=True, cache=cache).logits[0])
+        gaps.append(distance(torch.cat(steps)))
+    except Exception as error:  # a family may need one of the dropped layers in any number of ways
+        raise UnsupportedModelError(
+            f"{shape.name} doesn't run without the layers {list(plan.drop)}: {error}"
+        ) from error
+    if not all(gap <= _TOLERANCE[binding.dtype.itemsize] for gap in gaps):
+        raise UnsupportedModelError(
+            f"Without the layers {list(plan.drop)}, {shape.name} doesn't compute what the preview does (off by "
+            f"{gaps[0]:.1%} in one pass and {gaps[1]:.1%} with the cache), so it can't be pruned safely."
+        )
+    return max(gaps)

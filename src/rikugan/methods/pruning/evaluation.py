@@ -1,0 +1,89 @@
+"""What a plan really costs and saves, measured on the pruned model itself beside the original."""
+
+from __future__ import annotations
+
+import statistics
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from rikugan.core.errors import RikuganWarning
+from rikugan.engine import runs
+from rikugan.engine.forward import Pass, Row
+from rikugan.jobs.corpus import Window
+from rikugan.methods.attention.heads import HeadScores
+from rikugan.methods.lenses.base import stream_site
+from rikugan.methods.pruning.building import build
+from rikugan.methods.pruning.measuring import Measured, Reading, Sums
+from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.pruning.stack import divergence
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded
+from rikugan.recording.recipe import Sampling
+
+_CAVEAT = "This is one corpus. Perplexity can hold while a skill is lost, so test the tasks that you care about."
+_KINDS = ("induction", "previous_token", "duplicate_token")
+_CLEAR_SCORE = 0.4
+_OPENING, _WRITTEN, _SAMPLES = 12, 20, 3
+
+
+def evaluate(reading: Reading, plan: PrunePlan) -> Measured:
+    whole = reading.binding
+    pruned = Binding(build(whole, plan), whole.processor, whole.spec)
+    openings: list[Window] = []
+
+    def work(ids: Sequence[int]) -> Sums:
+        openings.extend([tuple(ids[:_OPENING])] * (len(openings) < _SAMPLES))
+        before, after = (
+            Pass(side, [Row(ids)], (), cancel=reading.cancel).run(last_only=False)[0, :-1].cpu().float().log_softmax(-1)
+            for side in (whole, pruned)
+        )
+        losses = {name: -x[range(len(x)), ids[1:]].sum() for name, x in (("before", before), ("after", after))}
+        return losses | {"kl": divergence(before, after), "same": (before.argmax(-1) == after.argmax(-1)).sum()}
+
+    sums = reading.total(work)
+    n = sums["tokens"] - sums["windows"]
+    tensors = {"perplexity": (sums["after"] / n).exp(), "original_perplexity": (sums["before"] / n).exp()}
+    tensors |= {"kl": sums["kl"] / n, "top1_agreement": sums["same"] / n}
+    held_out = all(step.get("corpus_digest") != reading.facts["corpus_digest"] for step in plan.history)
+    if not held_out:
+        warnings.warn("The plan was made on this very text, so these figures flatter it.", RikuganWarning, stacklevel=3)
+    facts = {name: float(value) for name, value in tensors.items()} | _writing(whole, pruned, openings, reading.cancel)
+    facts |= {"n_parameters": pruned.shape.n_parameters, "original_n_parameters": whole.shape.n_parameters}
+    lost = _mechanisms(whole, pruned, plan, reading.cancel)
+    return reading.result(
+        "evaluate", _CAVEAT, tensors, (), **facts, drop=list(plan.drop), held_out=held_out, mechanisms=lost
+    )
+
+
+def _writing(whole: Binding, pruned: Binding, openings: Sequence[Window], cancel: runs.Cancel) -> dict[str, Any]:
+    """Greedy continuations by both, back to back. The speed-up is the median ratio of their times."""
+    samples, ratios = [], []
+    for ids in openings:
+        texts, seconds = {"prompt": whole.vocabulary.text(ids)}, []
+        for name, side in (("original", whole), ("pruned", pruned)):
+            started, keep = time.perf_counter(), (stream_site(side.shape.n_layers - 1).name,)
+            *_, written = runs.generate(side, Encoded(ids), Sampling(_WRITTEN), None, keep, cancel)
+            seconds.append(time.perf_counter() - started)
+            texts[name] = written.continuation
+        samples.append(texts)
+        ratios.append(seconds[0] / seconds[1])
+    return {"samples": samples, "speedup": statistics.median(ratios)}
+
+
+def _mechanisms(whole: Binding, pruned: Binding, plan: PrunePlan, cancel: runs.Cancel) -> list[dict[str, Any]]:
+    """For each kind of head: the clear ones that went, and the best score before and after. A kept head can fail
+    too."""
+    sides = [side for side in (whole, pruned) if not HeadScores.obstacle(side, range(side.shape.n_layers))]
+    surveys = [HeadScores(side).run(cancel=cancel, progress=False) for side in sides]
+    found = []
+    for kind in _KINDS if surveys else ():
+        scores = [survey[kind].nan_to_num(0) for survey in surveys]
+        clear = (scores[0] >= _CLEAR_SCORE).nonzero().tolist()
+        removed = [f"{layer}.{head}" for layer, head in clear if layer in plan.drop]
+        best = [float(each.max()) for each in scores] + [0.0]
+        found.append(
+            {"kind": kind, "removed": removed, "of": len(clear), "best_before": best[0], "best_after": best[1]}
+        )
+    return found

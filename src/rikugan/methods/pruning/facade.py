@@ -1,0 +1,88 @@
+"""`p.prune`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from rikugan.core.errors import UnsupportedModelError, require_known
+from rikugan.core.files import PathLike
+from rikugan.core.progress import Reporting, reporting
+from rikugan.core.result import ProbeResult
+from rikugan.engine.runs import Cancel
+from rikugan.methods.pruning import building, evaluation, export, healing, scores, search
+from rikugan.methods.pruning.measuring import Reading
+from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.model.binding import Binding
+from rikugan.model.surgery import why_not_prunable
+
+Plan = PrunePlan | Iterable[int]
+
+
+class Running(TypedDict, total=False):
+    progress: Reporting
+    cancel: Cancel
+
+
+class Pruning:
+    """A corpus is a `Corpus`, or anything that makes one; all of it is read. With none, the model samples its own."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+
+    def block_influence(self, corpus: Any = None, **options: Unpack[Running]) -> ProbeResult:
+        """`score` [layer]: how far each block turns the stream."""
+        with self._reading(corpus, "Block Influence", options) as reading:
+            return scores.block_influence(reading)
+
+    def angular_distance(self, corpus: Any = None, n: int = 1, **options: Unpack[Running]) -> ProbeResult:
+        """`score` [layer]: the angle across the n blocks from each on, over π."""
+        with self._reading(corpus, "Angular distance", options) as reading:
+            return scores.angular_distance(reading, n)
+
+    def damage(self, corpus: Any = None, **options: Unpack[Running]) -> ProbeResult:
+        """`score` [layer], the KL from the whole model without that layer, and its `perplexity`."""
+        with self._reading(corpus, "Damage", options) as reading:
+            return scores.damage(reading)
+
+    def search(
+        self, count: int, corpus: Any = None, *, shortlist: int | None = search.SHORTLIST, **options: Unpack[Running]
+    ) -> PrunePlan:
+        """Choose `count` layers greedily. After the first round, `shortlist` candidates are tried; None tries all."""
+        with self._reading(corpus, "Searching", options) as reading:
+            return search.search(reading, count, shortlist)
+
+    def heal(
+        self, plan: Plan, corpus: Any = None, *, ridge: float = healing.RIDGE, **options: Unpack[Running]
+    ) -> PrunePlan:
+        """The plan, with a linear correction before each cut."""
+        with self._reading(corpus, "Healing", options) as reading:
+            return healing.heal(reading, self._plan(plan), ridge)
+
+    def evaluate(self, plan: Plan, corpus: Any = None, **options: Unpack[Running]) -> ProbeResult:
+        """Quality, size, speed, samples and lost mechanisms, in `metadata`. Use text that the plan wasn't made on."""
+        with self._reading(corpus, "Evaluating", options) as reading:
+            return evaluation.evaluate(reading, self._plan(plan))
+
+    def build(self, plan: Plan) -> Any:
+        """The pruned transformers model, in memory. It shares its unchanged weights with the original."""
+        return building.build(self._binding, self._plan(plan))
+
+    def export(self, plan: Plan, folder: PathLike, *, evaluation: ProbeResult | None = None) -> Path:
+        """Write a new Hugging Face folder, and verify it by loading it. `evaluation` goes on its model card."""
+        return export.export(self._binding, self._plan(plan), folder, evaluation)
+
+    def _plan(self, given: Plan) -> PrunePlan:
+        if reason := why_not_prunable(self._binding):
+            raise UnsupportedModelError(f"{self._binding.shape.name} can't be pruned: {reason}.")
+        plan = given if isinstance(given, PrunePlan) else PrunePlan(given)
+        plan.kept(self._binding.shape)
+        return plan
+
+    @contextmanager
+    def _reading(self, corpus: Any, title: str, options: Running) -> Iterator[Reading]:
+        require_known(options, Running.__optional_keys__)
+        with reporting(options.get("progress", True), title) as report:
+            yield Reading(self._binding, corpus, report, options.get("cancel"))

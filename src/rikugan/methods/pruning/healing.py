@@ -1,0 +1,82 @@
+"""Healing without training (after ReplaceMe, Shopkhoev et al., 2025): let the MLP before a cut stand in for what went.
+
+For each cut, front to back, M is that MLP's output and E the original stream after the cut minus the present one. Ridge
+regression M D ≈ E gives a matrix that folds into the MLP's down projection. It costs two passes a window and cut.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number
+from rikugan.engine.baseline import Baseline
+from rikugan.engine.placing import place_all
+from rikugan.methods.pruning.measuring import Reading, Sums
+from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.model import sites
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded
+from rikugan.model.sites import Site
+from rikugan.model.stamp import ModelStamp
+from rikugan.model.weights import is_plain
+
+RIDGE = 0.1
+
+
+def cuts_of(drop: Sequence[int]) -> list[list[int]]:
+    """Runs of neighbouring layers."""
+    return [[layer for _, layer in run] for _, run in groupby(enumerate(drop), lambda pair: pair[1] - pair[0])]
+
+
+def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
+    if cut[0] == 0:
+        return "no MLP comes before it"
+    block = binding.parts.blocks[cut[0] - 1]
+    if block.mlp_post is not None:
+        return "a norm follows the MLP before it, and a correction can't be folded through a norm"
+    if block.experts is not None or block.mlp_down is None or not is_plain(block.mlp_down):
+        return "the MLP before it has no single plain down projection to fold a correction into"
+    return None
+
+
+def heal(reading: Reading, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
+    """`ridge` is in medians of the diagonal of MᵀM. Any corrections that the plan had are fitted anew."""
+    binding, cuts = reading.binding, cuts_of(plan.drop)
+    plan.kept(binding.shape)
+    if finite_number(ridge, "ridge") <= 0:
+        raise ArgumentError(f"ridge is {ridge}, but it must be above 0.")
+    corrections, explained, notices = dict[int, Tensor](), {}, []
+    for step, cut in enumerate(cuts):
+        if reason := why_not_healable(binding, cut):
+            notices.append(f"The cut of layers {cut} is not healed: {reason}.")
+            warnings.warn(notices[-1], RikuganWarning, stacklevel=3)
+            continue
+        work = partial(_moments, reading, PrunePlan(plan.drop, corrections), cut)
+        sums = reading.total(work, step, len(cuts), f"healing the cut of {cut}")
+        gram, cross = sums["gram"], sums["cross"]
+        damping = ridge * gram.diagonal().median() + torch.finfo(torch.float32).tiny
+        solved = torch.linalg.solve(gram + damping * torch.eye(len(gram)), cross)
+        corrections[cut[0] - 1] = solved.float()
+        explained[str(cut[0] - 1)] = float(
+            (solved * (2 * cross - gram @ solved)).sum() / sums["error"].clamp(min=1e-30)
+        )
+    step_made = {"step": "heal", **reading.facts, "ridge": ridge, "explained": explained, "notices": notices}
+    history = [*(made for made in plan.history if made["step"] != "heal"), step_made]
+    return PrunePlan(plan.drop, corrections, ModelStamp.of(binding.shape), history)
+
+
+def _moments(reading: Reading, so_far: PrunePlan, cut: Sequence[int], ids: Sequence[int]) -> Sums:
+    """Position 0 is left out: its huge stream would be all that the fit saw."""
+    binding, prompt = reading.binding, Encoded(tuple(ids))
+    output, after = Site(cut[0] - 1, sites.MLP_OUT), Site(cut[-1], sites.RESID_POST)
+    edits = place_all(so_far.edits, binding.shape, prompt, len(ids))
+    whole = Baseline(binding, prompt, [after], cancel=reading.cancel)
+    pruned = Baseline(binding, prompt, [output, after], edits, cancel=reading.cancel)
+    written, error = pruned.read(output)[1:].double(), whole.read(after)[1:].double() - pruned.read(after)[1:].double()
+    return {"gram": written.T @ written, "cross": written.T @ error, "error": error.square().sum()}

@@ -1,0 +1,83 @@
+"""Sums over a corpus, and the record of what was read: no score exists without one."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning
+from rikugan.core.progress import Progress, Report
+from rikugan.core.result import ProbeResult
+from rikugan.engine.provenance import provenance
+from rikugan.engine.runs import Cancel
+from rikugan.jobs.corpus import Corpus
+from rikugan.jobs.folding import Ledger, fold, shards_of
+from rikugan.jobs.sampled import SampledCorpus
+from rikugan.model.binding import Binding
+
+WINDOW = 256
+SAMPLED_WINDOWS = 4
+Sums = dict[str, Tensor]
+_EVIDENCE = ("model", "corpus", "corpus_digest", "n_tokens", "caveat")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Measured(ProbeResult):
+    def __post_init__(self) -> None:
+        if lacking := [name for name in _EVIDENCE if not self.metadata.get(name)]:
+            raise ArgumentError(f"A pruning score needs the measurement behind it, and this has no {lacking[0]}.")
+
+
+class Reading:
+    """A corpus, read as often as a method needs."""
+
+    def __init__(self, binding: Binding, corpus: Any, report: Report, cancel: Cancel) -> None:
+        self.binding, self.cancel, self._report = binding, cancel, report
+        self._sampled = corpus is None or isinstance(corpus, SampledCorpus)
+        if corpus is None:
+            corpus = SampledCorpus(SAMPLED_WINDOWS, cancel=cancel)
+            warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=4)
+        self.corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        self.facts: dict[str, Any] = {"corpus": self.corpus.description, "self_sampled": self._sampled}
+        if self._sampled:  # once is slow enough
+            self.corpus = Corpus(list(self.corpus.windows(binding, WINDOW)), self.corpus.window)
+        self._count = self.corpus.count(binding, WINDOW, least=2)
+
+    def total(self, work: Callable[[Sequence[int]], Sums], step: int = 0, steps: int = 1, detail: str = "") -> Sums:
+        """The sum over windows, as the `step`-th of `steps` passes. A window of one token predicts nothing."""
+        usable = (window for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
+
+        def counted(shard: Sequence[Sequence[int]]) -> Sums:
+            return work(shard[0]) | {"tokens": torch.tensor(len(shard[0])), "windows": torch.tensor(1)}
+
+        def added(ours: Sums, theirs: Sums) -> Sums:
+            return {name: ours.get(name, 0) + value.cpu().double() for name, value in theirs.items()}
+
+        sums, ledger = Sums(), Ledger()
+        for sums, ledger in fold(shards_of(usable, 1), counted, added, Sums(), Ledger(), self.cancel):  # noqa: B007
+            count = self._count or 0
+            self._report(Progress(step * count + ledger.shards, steps * count or None, detail))
+        if not sums:
+            raise ArgumentError("Every text of this corpus is a single token, so there is nothing to predict.")
+        if any(value.isnan().any() for value in sums.values()):
+            raise NumericalError(
+                f"The model gives NaN on this corpus in {self.binding.shape.dtype}. Load it in float32."
+            )
+        self.facts |= {"corpus_digest": ledger.digest, "n_windows": ledger.shards, "n_tokens": int(sums["tokens"])}
+        return sums
+
+    def result(self, method: str, caveat: str, tensors: Sums, layers: Sequence[str] = (), **more: Any) -> Measured:
+        """Tensors are by layer, or single numbers."""
+        easier = " The text is the model's own, which it finds easier than real text." * self._sampled
+        metadata = provenance(self.binding, f"prune.{method}", []) | self.facts | {"caveat": caveat + easier} | more
+        return Measured(
+            {name: tensor.float() for name, tensor in tensors.items()},
+            {name: ("layer",) * tensor.ndim for name, tensor in tensors.items()},
+            {"layer": list(layers)} if layers else {},
+            metadata,
+        )

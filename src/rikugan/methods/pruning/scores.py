@@ -1,0 +1,77 @@
+"""Three scores for each layer, from the cheapest guess to the measurement.
+
+Block Influence = 1 − mean over tokens of cos(block input, block output). Angular distance = arccos/π of the same cosine
+across n blocks, at each window's last token. Both take one pass a window. Damage runs the model without each layer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from rikugan.core.errors import ArgumentError, at_least
+from rikugan.methods.pruning.measuring import Measured, Reading, Sums
+from rikugan.methods.pruning.stack import Stack, divergence
+
+_DIRECTION_ONLY = (
+    "It sees direction only, so a low score suggests a layer to test; it doesn't show that the layer can go."
+)
+_ONE_AT_A_TIME = "Each layer was removed alone, on this corpus. Damages don't add up: evaluate a plan as a whole."
+
+
+def _streams(reading: Reading, ids: Sequence[int]) -> torch.Tensor:
+    return torch.stack(
+        [stream.to("cpu", torch.float32) for stream in Stack(reading.binding, ids, reading.cancel).streams]
+    )
+
+
+def block_influence(reading: Reading) -> Measured:
+    def work(ids: Sequence[int]) -> Sums:
+        streams = _streams(reading, ids)
+        return {"cosine": torch.cosine_similarity(streams[:-1], streams[1:], -1).double().sum(1)}
+
+    sums = reading.total(work)
+    score = 1 - sums["cosine"] / sums["tokens"]
+    return reading.result("block_influence", _DIRECTION_ONLY, {"score": score}, list(map(str, range(len(score)))))
+
+
+def angular_distance(reading: Reading, n: int) -> Measured:
+    if at_least(n, 1, "n") >= (n_layers := reading.binding.shape.n_layers):
+        raise ArgumentError(f"n is {n}, but a run of blocks to drop must be shorter than all {n_layers}.")
+
+    def work(ids: Sequence[int]) -> Sums:
+        last = _streams(reading, ids)[:, -1].double()
+        return {"angle": torch.cosine_similarity(last[:-n], last[n:], -1).clamp(-1, 1).arccos() / math.pi}
+
+    sums = reading.total(work)
+    labels = [str(first) if n == 1 else f"{first}–{first + n - 1}" for first in range(n_layers - n + 1)]
+    return reading.result("angular_distance", _DIRECTION_ONLY, {"score": sums["angle"] / sums["windows"]}, labels, n=n)
+
+
+def removals(stack: Stack, kept: Sequence[int], candidates: Sequence[int], *, with_kl: bool = False) -> Sums:
+    """The loss of the `kept` layers, and without each candidate too. Each starts from the stream before its cut."""
+    original = stack.log_probs(stack.streams[-1]) if with_kl else None
+    stream, losses, divergences = stack.streams[0], {}, {}
+    for index, layer in enumerate(kept):
+        if layer in candidates:
+            found = stack.log_probs(stack.through(stream, kept[index + 1 :]))
+            losses[layer] = stack.loss(found)
+            divergences[layer] = found.new_zeros(()) if original is None else divergence(original, found)
+        stream = stack.streams[layer + 1] if index == layer else stack.through(stream, [layer])
+    each = {
+        name: torch.stack([values[n] for n in candidates]) for name, values in (("loss", losses), ("kl", divergences))
+    }
+    return each | {"present_loss": stack.loss(stack.log_probs(stream))}
+
+
+def damage(reading: Reading) -> Measured:
+    layers = range(reading.binding.shape.n_layers)
+    sums = reading.total(
+        lambda ids: removals(Stack(reading.binding, ids, reading.cancel), layers, layers, with_kl=True)
+    )
+    n = sums["tokens"] - sums["windows"]
+    tensors = {"score": sums["kl"] / n, "perplexity": (sums["loss"] / n).exp()}
+    whole = float((sums["present_loss"] / n).exp())
+    return reading.result("damage", _ONE_AT_A_TIME, tensors, list(map(str, layers)), original_perplexity=whole)

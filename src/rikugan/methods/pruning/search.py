@@ -1,0 +1,41 @@
+"""Greedy search (SLEB, Song et al., 2024): drop the layer whose loss is least, measure again, and repeat.
+
+The first round tries every layer. Later ones try only those that were least harmful when they were last measured.
+"""
+
+from __future__ import annotations
+
+from rikugan.core.errors import ArgumentError, at_least
+from rikugan.methods.pruning.measuring import Reading
+from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.pruning.scores import removals
+from rikugan.methods.pruning.stack import Stack
+from rikugan.model.stamp import ModelStamp
+
+SHORTLIST = 12
+
+
+def search(reading: Reading, count: int, shortlist: int | None = SHORTLIST) -> PrunePlan:
+    binding = reading.binding
+    kept = list(range(binding.shape.n_layers))
+    harm = {layer: 0.0 for layer in kept if not binding.parts.blocks[layer].deepstack}
+    if at_least(count, 1, "The number of layers") > min(len(kept) - 1, len(harm)):
+        raise ArgumentError(
+            f"{binding.shape.name} can lose at most {min(len(kept) - 1, len(harm))} layers, not {count}."
+        )
+    shortlist, rounds = None if shortlist is None else at_least(shortlist, 1, "shortlist"), []
+    for step in range(count):
+        tried = sorted(harm, key=harm.__getitem__)[: shortlist if step else None]
+        sums = reading.total(
+            lambda ids, tried=tried: removals(Stack(binding, ids, reading.cancel), kept, tried),  # type: ignore[misc]
+            step,
+            count,
+            f"choosing layer {step + 1} of {count}",
+        )
+        n, best = sums["tokens"] - sums["windows"], int(sums["loss"].argmin())
+        harm |= dict(zip(tried, ((sums["loss"] - sums["present_loss"]) / n).tolist(), strict=True))
+        rounds.append({"layer": tried[best], "perplexity": float((sums["loss"][best] / n).exp())})
+        kept.remove(tried[best])
+        del harm[tried[best]]
+    history = [{"step": "search", **reading.facts, "shortlist": shortlist, "rounds": rounds}]
+    return PrunePlan([int(found["layer"]) for found in rounds], None, ModelStamp.of(binding.shape), history)

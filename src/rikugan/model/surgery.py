@@ -1,0 +1,116 @@
+"""A new model without some of the blocks, which shares its other weights with the old one.
+
+Slicing the list of blocks reloads without error and is wrong, so the model is built anew from a config that describes
+just the kept layers. Each rebuilt block must then have the settings of the block whose weights it gets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rikugan.core.errors import UnsupportedModelError
+from rikugan.model.binding import Binding
+from rikugan.model.parts import Part, find_parts
+from rikugan.model.weights import is_plain, linear, parameter
+
+_BY_INDEX = "scale_attn_by_inverse_layer_idx"
+_MAY_DIFFER = ("training", "layer_idx")
+
+
+def why_not_prunable(binding: Binding) -> str | None:
+    if binding.classifies:
+        return "damage is measured on text, and this model classifies images"
+    if getattr(binding.model.config, "quantization_config", None) or not is_plain(binding.parts.unembed):
+        return "its weights are quantised or adapted"
+    return None
+
+
+def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[int, Tensor]) -> Any:
+    """`corrections` has, by old layer, a matrix D: that MLP's output y becomes y + y D."""
+    source, blocks = binding.model, binding.parts.blocks
+    if any(block.deepstack and layer not in kept for layer, block in enumerate(blocks)):
+        raise UnsupportedModelError("Image features are added after the first blocks by number, so those must stay.")
+    config = deepcopy(source.config)
+    _keep_settings(config.get_text_config(), binding, kept)
+    try:
+        with torch.device("meta"):
+            model = type(source)(config)
+    except Exception as error:  # each family checks its config in its own way
+        raise UnsupportedModelError(f"{binding.shape.name} can't be built with only those layers: {error}") from error
+    rebuilt = find_parts(model, binding.spec).blocks
+    if len(rebuilt) != len(kept):
+        raise UnsupportedModelError(f"{binding.shape.name} doesn't take its depth from num_hidden_layers.")
+    rescaled = bool(getattr(binding.config, _BY_INDEX, False))
+    for block, layer in zip(rebuilt, kept, strict=True):
+        _require_alike(blocks[layer].whole, block.whole.module, (*_MAY_DIFFER, *["scaling"] * rescaled))
+    _share_weights(
+        source, model, {new.whole.path: blocks[old].whole.path for new, old in zip(rebuilt, kept, strict=True)}
+    )
+    for index, (block, layer) in enumerate(zip(rebuilt, kept, strict=True)):
+        if rescaled and block.qkv_proj is not None and index != layer:
+            factors = torch.ones(3, binding.shape.d_model).index_fill(0, torch.tensor(0), (index + 1) / (layer + 1))
+            _rewrite(block.qkv_proj, lambda x, factors=factors: x * factors.flatten())
+        if layer in corrections and block.mlp_down is not None:
+            _rewrite(block.mlp_down, lambda x, matrix=corrections[layer]: x + x @ matrix)
+    model.generation_config = deepcopy(source.generation_config)
+    return model.eval()
+
+
+def _keep_settings(config: Any, binding: Binding, kept: Sequence[int]) -> None:
+    n_layers, dense = binding.shape.n_layers, [not binding.shape.layers[layer].n_experts for layer in kept]
+    for name, value in list(vars(config).items()):
+        if isinstance(value, list | tuple) and len(value) == n_layers and "layer" in name:
+            setattr(config, name, [value[layer] for layer in kept])
+    config.num_hidden_layers = len(kept)
+    if hasattr(config, "mlp_only_layers"):
+        config.mlp_only_layers, config.decoder_sparse_step = [n for n, plain in enumerate(dense) if plain], 1
+    if hasattr(config, "first_k_dense_replace"):
+        config.first_k_dense_replace = sum(layer < config.first_k_dense_replace for layer in kept)
+
+
+def _require_alike(old: Part, new: nn.Module, ignored: Sequence[str]) -> None:
+    def settings(block: nn.Module) -> dict[str, Any]:
+        found: dict[str, Any] = {name: tuple(weight.shape) for name, weight in block.named_parameters()}
+        for path, module in block.named_modules():
+            plain = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | None)}
+            found |= {f"{path}.{k}".lstrip("."): v for k, v in plain.items() if k not in ignored and k[0] != "_"}
+        return found
+
+    before, after = settings(old.module), settings(new)
+    if differing := sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name)):
+        name = differing[0]
+        raise UnsupportedModelError(
+            f"{old.path} would change its {name} from {before.get(name)} to {after.get(name)} on moving up, since this "
+            "model sets that by a layer's number. It can't be pruned safely."
+        )
+
+
+def _share_weights(source: nn.Module, model: nn.Module, old_paths: Mapping[str, str]) -> None:
+    """A model that is spread over devices or offloaded is gathered on the CPU."""
+    places = {weight.device for weight in source.parameters()}
+    device, shared = places.pop() if len(places) == 1 and not next(source.parameters()).is_meta else "cpu", {}
+    for path, module in model.named_modules():
+        block = next((new for new in old_paths if f"{path}.".startswith(f"{new}.")), None)
+        old = source.get_submodule(path if block is None else old_paths[block] + path.removeprefix(block))
+        for name, _ in list(module.named_parameters(recurse=False)):
+            key = id(getattr(old, name))  # tied weights stay one
+            if key not in shared:
+                shared[key] = getattr(old, name), nn.Parameter(parameter(old, name).to(device), requires_grad=False)
+            setattr(module, name, shared[key][1])
+        for name, _ in list(module.named_buffers(recurse=False)):
+            setattr(module, name, parameter(old, name).to(device))
+
+
+def _rewrite(part: Part, change: Any) -> None:
+    """Apply a linear map to a projection's outputs. The weights are replaced, since the old model shares them."""
+    module: Any = part.module
+    (weight, bias), like = linear(part), module.weight
+    changed = change(weight).to(like)
+    module.weight = nn.Parameter((changed.T if isinstance(module, nn.Linear) else changed).contiguous(), False)
+    if bias is not None:
+        module.bias = nn.Parameter(change(bias).to(like), False)
