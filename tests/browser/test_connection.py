@@ -119,7 +119,7 @@ def test_a_reload_in_mid_generation_follows_it_and_one_straight_after_a_run_keep
         assert "3 frames" in tab.do("info")
         permits.release(20)
         tab.until("s.loaded.info.n_frames === 8")
-        with tab.page.expect_navigation():
+        with tab.page.expect_event("load"):  # the page rewriting its own address would count as a navigation
             tab.page.evaluate("() => void rikugan.exec('run b').then(() => location.reload())")
         tab.page.wait_for_function("() => window.rikugan && rikugan.debug.state().loaded")
         assert tab.state("[s.loaded.info.text, s.runs.length]") == ["<s> b", 3]
