@@ -35,7 +35,7 @@ function methodNamed(id: string | undefined): MethodInfo {
 
 function usable(id: string | undefined): MethodInfo {
   const method = methodNamed(id);
-  if (method.unavailable) throw new Refusal(`${method.title} can't run on this model. ${method.unavailable}`);
+  if (method.unavailable) throw new Refusal(`${method.title} can't run on this model: ${method.unavailable}`);
   return method;
 }
 
@@ -96,7 +96,7 @@ function describe(method: MethodInfo): string {
     const takes =
       option.kind === "choice" ? option.choices.join("|") : option.kind === "switch" ? "" : `<${option.kind}>`;
     const fallback = valueText(option.default);
-    return `--${option.name} ${takes}\n    ${option.help}${fallback && ` Default: ${fallback}.`}`;
+    return `--${option.name} ${takes}\n    ${option.help.replace(/\.?$/, ".")}${fallback && ` Default: ${fallback}.`}`;
   });
   return [`${method.title}. ${method.question}`, ...(method.unavailable ? [method.unavailable] : options)].join("\n");
 }

@@ -249,7 +249,8 @@ export const resultCommands: Command[] = [
         args.flag("ablate") !== undefined || args.flag("with") !== undefined,
       ];
       const { part, example } = select(args, shown);
-      if (!part) throw new Refusal("That is no one part of the model, or no token of this example. Choose another.");
+      if (!part)
+        throw new Refusal("That stands for no one part of this model, or no token of this example. Choose another.");
       const { unit, position } = part;
       if (ablating && !(unit && part.ablatable))
         throw new Refusal("Switching a part off wouldn't test what this cell shows. Open it without --ablate.");

@@ -3,12 +3,13 @@
 import { type MouseEvent, type ReactNode, useEffect, useMemo, useRef } from "react";
 
 import { cellAt, labelsOf, reading, topCells, cellName, wordsAt } from "../picture/results/cells";
+import { extentOf, type Grid } from "../picture/results/grid";
 import { kindOf, valuesOf } from "../picture/results/result";
 import type { Sheet } from "../picture/results/sheet";
 import { placeOf, type Scale } from "../picture/scale";
 import { number, visible } from "../picture/text";
 import type { Shown } from "../state/probe/select";
-import { click } from "../ui/controls";
+import { Action, click } from "../ui/controls";
 import { pageZoom } from "../ui/pageZoom";
 import { useSize } from "../ui/useSize";
 import { cellWords } from "./lines";
@@ -47,6 +48,28 @@ export function tipOf({ result, outcome }: Shown, sheet: Sheet, cell: number): s
     ({ word, score }) => `${visible(word).padEnd(14)} ${number(score, 3)}`,
   );
   return [...reading(sheet, cell), ...words.slice(0, 8)];
+}
+
+/** A page follows the selection, so turning it selects the top layer's cell just beyond its edge. */
+function Pager({ shown, sheet, grid }: Pick<PictureProps, "shown" | "sheet"> & { grid: Grid }): ReactNode {
+  const [rows, columns] = extentOf(sheet);
+  if (grid.columns === columns) return null;
+  const turn = (column: number, label: string, symbol: string) => (
+    <Action
+      line={`cell ${cellWords(shown, sheet, (rows - 1) * columns + column)}`}
+      label={label}
+      className="small"
+      disabled={column < 0 || column >= columns}
+    >
+      {symbol}
+    </Action>
+  );
+  return (
+    <div className="pager row">
+      {turn(grid.first - 1, "Earlier tokens", "‹ earlier")}
+      {turn(grid.first + grid.columns, "Later tokens", "later ›")}
+    </div>
+  );
 }
 
 export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
@@ -105,6 +128,7 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
           style={{ left: x * zoom, top: y * zoom, width: frame.width * zoom - 1, height: frame.height * zoom - 1 }}
         />
       )}
+      {frame && worded && <Pager shown={shown} sheet={sheet} grid={frame.grid} />}
       {tooltip}
     </div>
   );

@@ -143,7 +143,7 @@ function paintAxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Frame
   const names = sheet.axes.map(({ name }) => nounOf(name));
   const pooling =
     grid.rowGroup * grid.columnGroup > 1 ? ` (each box is the largest of ${grid.rowGroup * grid.columnGroup})` : "";
-  const page = labels.length < columns ? ` (${labels.length} of ${columns}; ← → for the others)` : "";
+  const page = labels.length < columns ? ` (${labels.length} of ${columns})` : "";
   write(names.slice(0, -1).join("."), 7, bottom / 2, -Math.PI / 2, "center");
   write(
     `${axisTitle(sheet.axes.at(-1))}${pooling}${page}`,

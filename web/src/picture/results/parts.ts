@@ -29,6 +29,7 @@ function cleanPosition({ facts }: Result, example: number, position: number): nu
 
 export function partOfCell(result: Result, sheet: Sheet, cell: number): Part | null {
   const [address, labels] = [addressOf(sheet, cell), labelsOf(sheet, cell)];
+  if (Number.isNaN(sheet.values[cell]) && (labels.layer ?? "") in result.facts.missing) return null;
   const token =
     address.position ?? address.pos ?? address.key ?? result.facts.region_positions[address.region ?? -1]?.[0];
   const position = token === undefined ? null : cleanPosition(result, sheet.example ?? 0, token);

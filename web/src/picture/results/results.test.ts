@@ -67,6 +67,11 @@ test("cells go by real layer numbers, and a shared V stands for all the heads th
   expect([neighbour(effect, 1, 1, 0), neighbour(effect, 1, 0, 1)]).toEqual([null, 3]);
 });
 
+test("a layer that lacks the site leads nowhere", () => {
+  const of = result({ mean_effect: [{ layer: 2 }, [NaN, 1]] }, {}, { missing: { 0: "It is recurrent." } });
+  expect([0, 1].map((cell) => partOfCell(of, sheet(of, "effect"), cell)?.unit?.layer)).toEqual([undefined, 1]);
+});
+
 test("a position of the corrupt prompt leads to the clean token that stands for it", () => {
   const of = result(
     { mean_effect: [{ layer: 1, position: 3 }, [1, 2, 3]] },

@@ -51,7 +51,7 @@ export function CircuitPanel({ shown }: { shown: Shown }): ReactNode {
   const found = faithfulnessAt(result, count);
   const picked = edges.some((edge) => touches(edge, entry.look.picked)) ? entry.look.picked : null;
   const node = result.facts.nodes.find(({ name }) => name === picked);
-  const unmeasured = outcome.final ? "not measured at this size" : "being measured";
+  const unmeasured = outcome.final ? "not measured" : "being measured";
   return (
     <>
       <section aria-label="Faithfulness">

@@ -2,21 +2,21 @@
 
 import type { PairSpec } from "../../source/messages.generated";
 
-const NAMES = "Mary John Tom Alice Sarah David Paul Laura Emma Mark James Kate Anna Peter Eric Lisa".split(" ");
-const PLACES = "store park office station library market garden museum".split(" ");
-const THINGS = "drink ball letter ticket book coin key map".split(" ");
+const NAMES = "Paul Laura Emma Mark James Kate Anna Peter Eric Lisa Mary John Tom Alice Sarah David".split(" ");
+const PLACES = "station library market garden museum store park office".split(" ");
+const THINGS = "ticket book coin key map drink ball letter".split(" ");
 
 /** The answer is the name that comes once. The corrupt prompt has three other names, so it favours neither answer. */
 const errands = PLACES.map((place, index): PairSpec => {
   const name = (offset: number) => NAMES[(2 * index + offset) % NAMES.length];
   const story = (first: number, second: number, giver: number) =>
     `When ${name(first)} and ${name(second)} went to the ${place}, ${name(giver)} gave a ${THINGS[index]} to`;
-  const [receiver, giver] = index % 2 ? [1, 0] : [0, 1];
+  const [receiver, giver] = index % 2 ? [0, 1] : [1, 0];
   return { clean: story(0, 1, giver), corrupt: story(2, 3, 4), answer: ` ${name(receiver)}`, wrong: ` ${name(giver)}` };
 });
 
 export const EXAMPLE_PAIRS = {
-  names: { title: "Who gets the ticket?", pairs: errands.slice(3, 4) },
+  names: { title: "Who gets the ticket?", pairs: errands.slice(0, 1) },
   eight: { title: "Eight like it", pairs: errands },
   spans: {
     title: "Unequal lengths",

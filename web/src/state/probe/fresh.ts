@@ -22,7 +22,7 @@ function syncMethods(state: State): void {
   listedFor = key;
   const asked = state.status?.model ? server().json<MethodInfo[]>("GET", "probe/methods") : Promise.resolve([]);
   listing = asked.then(
-    (methods) => void (key === listedFor && setState({ methods })),
+    (methods) => void (key === listedFor && setState({ methods, refusal: null })),
     (error: unknown) => void (key === listedFor && setState({ methods: [], refusal: messageOf(error) })),
   );
 }
