@@ -169,7 +169,10 @@ class Binding:
     def head(self, normalized: Tensor) -> Tensor:
         """As `unembed`, but in float32 and on the model's device. Call it inside `using`."""
         module = self.parts.unembed.module
-        return widened(self.readout(module(normalized[None].to(_home(module)))[0]))
+        given = normalized.to(_home(module))
+        if _suits_onednn(module, given):
+            return self.readout(module(given.to_mkldnn()).to_dense())
+        return widened(self.readout(module(given[None])[0]))
 
     def stable_length(self, length: int) -> int | None:
         """How far a sequence of `length` tokens can grow before its earlier positions change; None for any length."""
@@ -234,6 +237,15 @@ class Binding:
             layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
             task=self.spec.task,
         )
+
+
+def _suits_onednn(module: nn.Module, rows: Tensor) -> bool:
+    """For tens of rows by a whole vocabulary, torch's default CPU kernel takes up to twice as long as oneDNN's."""
+    plain = type(module) is nn.Linear and not (
+        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    )
+    fits = rows.is_cpu and rows.dtype == torch.float32 and 1 < len(rows) <= 128 and not torch.is_grad_enabled()
+    return plain and fits and torch.backends.mkldnn.is_available()
 
 
 def _home(module: nn.Module) -> torch.device:

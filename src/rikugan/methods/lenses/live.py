@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Phase = Literal["reading", "generating"]
 _MOST_WAITING = 8
-_LONGEST_WAIT = 0.4
+_LONGEST_WAIT = 0.75
 
 
 @dataclass(frozen=True, eq=False)
