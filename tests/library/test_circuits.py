@@ -168,7 +168,9 @@ def test_all_edges_give_one_and_none_zero_on_models_that_see(family):
 
 
 @pytest.mark.parametrize(
-    "metric", [rk.LogitDiff("cd", "xyz"), rk.LogProb("cd"), rk.KL("cd"), lambda logits: logits[:, 7].mean()], ids=repr
+    "metric",
+    [rk.LogitDiff("cd", "xyz"), rk.LogProb("cd"), rk.KL("cd"), lambda logits: logits[:, 7].mean()],
+    ids=lambda metric: type(metric).__name__,
 )
 @pytest.mark.filterwarnings("ignore:The answer")
 def test_a_batch_of_mixed_lengths_equals_its_pairs_alone(p, metric, monkeypatch):

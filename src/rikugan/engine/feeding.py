@@ -115,7 +115,8 @@ class Feeder:
     def feed(self, stop: int) -> None:
         row = Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)
         forward = Pass(self.binding, [row], self._keep, start=self.n_fed, cache=self._cache, cancel=self.cancel)
-        self._logits = forward.run()[0, -1].cpu()
+        lean = len(row.ids) == 1 and self.binding.resumable and not row.appliers  # edits write to the cache
+        self._logits = forward.run(lean=lean)[0, -1].cpu()
         if len(row.ids) > 1 or len(self._unmerged) >= _MERGE_EVERY:
             self._merge()
         (self._segments if len(row.ids) > 1 else self._unmerged).append(forward.segment())

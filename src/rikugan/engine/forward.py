@@ -82,10 +82,13 @@ class Pass:
         self.live: dict[Site, Tensor] = {}
         """The value of each differentiated site, as a node of the graph."""
 
-    def run(self, *, last_only: bool = True) -> Tensor:
+    def run(self, *, last_only: bool = True, lean: bool = False) -> Tensor:
         """Logits [row, pos or 1, vocab]."""
         ids = torch.tensor([[*row.ids, *[row.ids[-1]] * (self._length - len(row.ids))] for row in self._rows])
-        feed, grad = Feed(ids, self._start, self._rows[0].media, self._cache, last_only), bool(self._differentiate)
+        feed, grad = (
+            Feed(ids, self._start, self._rows[0].media, self._cache, last_only, lean),
+            bool(self._differentiate),
+        )
         logits = self._binding.forward(feed, self, self._wanted, grad=grad)
         for device in self._copying_from:
             torch.cuda.synchronize(device)
@@ -224,7 +227,7 @@ class Pass:
             if not kept.is_cpu:
                 self._copying_from |= {kept.device} if kept.is_cuda else set()
                 kept = kept.to("cpu", non_blocking=kept.is_cuda)
-            elif self._binding.overwrites or (kept._base is not None and kept._base.numel() != kept.numel()):
+            elif self._binding.overwrites or kept.untyped_storage().nbytes() != kept.nbytes:
                 kept = kept.clone(memory_format=torch.contiguous_format)
             self._newest = (value, kept)
         self._columns[site] = self._newest[1]

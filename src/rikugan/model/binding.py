@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,8 @@ class Feed:
     media: Media | None = None
     cache: Any = None
     last_only: bool = True
+    lean: bool = False
+    """Run in inference mode, which makes every small operation cheaper. Nothing may later write to what it makes."""
 
 
 class Binding:
@@ -83,7 +85,7 @@ class Binding:
 
     def forward(self, feed: Feed, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Tensor:
         """One observed pass."""
-        with self.observing(listener, wanted, grad=grad):
+        with self.observing(listener, wanted, grad=grad), torch.inference_mode() if feed.lean else nullcontext():
             return self.plain_forward(feed)
 
     @contextmanager

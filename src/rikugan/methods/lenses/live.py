@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from rikugan.methods.lenses.logit import LogitLens
 
 Phase = Literal["reading", "generating"]
-_MOST_WAITING = 8
-_LONGEST_WAIT = 0.75
+_MOST_WAITING = 12
+_LONGEST_WAIT = 1.0
 
 
 @dataclass(frozen=True, eq=False)

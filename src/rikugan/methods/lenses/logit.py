@@ -38,7 +38,8 @@ class LogitLens(Lens):
         return direction
 
     def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
-        return self._decode(stream, layers).softmax(-1)
+        logits = self._decode(stream, layers)
+        return torch.softmax(logits, -1, out=logits)
 
     def logits(self, rec: Recording, positions: PositionsLike = None) -> Tensor:
         """[layer, pos, vocab]"""
