@@ -1,23 +1,34 @@
 # Each target sets up all that it needs, in .venv and web/node_modules.
 PYTHON ?= python3
+CHOSEN ?= not slow
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 NPM := $(BIN)/python scripts/build_page.py
 
-.PHONY: run test lint bench page types browser
+.PHONY: run test test-all test-page lint lint-python lint-page bench page types browser
 
 run: page
 	$(BIN)/rikugan serve $(ARGS)
 
-test: lint browser
-	$(NPM) run test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: .venv/dev page
+	$(MAKE) --jobs 3 lint-python lint-page test-page browser
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(CHOSEN)" $(ARGS)
 
-lint: .venv/dev page
+test-all:
+	$(MAKE) test CHOSEN=
+
+test-page: lint-page
+	$(NPM) run test
+
+lint: lint-python lint-page
+
+lint-python: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-page: page
 	$(NPM) run lint
 
 bench: .venv/dev .venv/peers/installed page browser

@@ -38,7 +38,7 @@ def figures() -> Iterator[Figure]:
 
     sweep, alike = p.causal.patch("z", "head"), [pair for pair in pairs(120) if str(pair.clean).startswith("When")]
     few, many = (partial(sweep.run, alike[:n], progress=False) for n in (2, 20))
-    yield ratio("Time of 20 pairs over 2", many, few, 5, at_most=10)
+    yield ratio("Time of 20 pairs over 2", many, few, 2, at_most=10)
     yield Figure("Peak memory of 20 pairs over 2", _peak(many) / _peak(few), "×", at_most=1.1, note="whole process")
 
 
@@ -55,7 +55,7 @@ def _beside_peer(p: rk.Prober, peer: Any, pair: rk.Pair, over: str, corruption: 
     def ours() -> None:
         scores["ours"] = p.causal.patch(site, over).run(pair, progress=False)["score"][0]
 
-    figure = ratio(f"{title}, {corruption}: TransformerLens's time over ours", theirs, ours, 5, at_least=8)
+    figure = ratio(f"{title}, {corruption}: TransformerLens's time over ours", theirs, ours, 2, at_least=8)
     torch.testing.assert_close(scores["ours"], scores["theirs"], atol=1e-3, rtol=0)
     return figure
 

@@ -9,7 +9,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "README.md"))
+        for page in PAGES
+        if "```python" in page.read_text()
+    ],
 )
 def test_the_snippets_run(page, gpt2, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

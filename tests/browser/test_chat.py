@@ -188,6 +188,7 @@ def test_a_reply_survives_a_dropped_socket_and_a_reload(chat, roomy, monkeypatch
         assert tab.page.get_by_label("Message").input_value() == "a draft"
 
 
+@pytest.mark.slow
 def test_a_chat_outlives_its_server_and_is_saved_with_the_investigation(chat, open_tab, roomy, tmp_path):
     work = f"[s.workspace, s.chat, {COLUMNS}]"
     with serving(roomy, folders=(tmp_path,)) as http:
@@ -254,6 +255,7 @@ def test_a_replay_plays_offline_and_hostile_text_stays_text(chat, open_tab, room
     assert [url for url in replay.requests if not url.startswith(("blob:", "data:"))] == [file.as_uri()]
 
 
+@pytest.mark.slow
 def test_a_model_with_only_the_logit_lens_says_so_and_can_fit_one(chat, tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = None

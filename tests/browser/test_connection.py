@@ -39,6 +39,7 @@ def test_a_dropped_socket_is_picked_up_in_mid_generation(open_tab, llama, monkey
         assert (len(connections), tab.state("s.loaded.info.token_ids")) == (2, expected)
 
 
+@pytest.mark.slow
 def test_a_tabs_work_survives_a_reload_and_a_restart_and_can_be_saved(open_tab, folder, tmp_path):
     with server_process("serve", folder, cwd=tmp_path) as url:
         tab = open_tab(url, refusals=True)

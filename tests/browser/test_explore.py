@@ -205,6 +205,7 @@ def test_a_screenshot_holds_the_scene_and_its_legend(tab, tmp_path):
     assert image.getpixel((24, image.height - 48)) == (68, 1, 84)
 
 
+@pytest.mark.slow
 def test_the_tour_and_the_examples_are_real_commands(open_tab, gpt2_url):
     tab = open_tab(gpt2_url)
     tab.page.get_by_role("button", name="Take the tour").click()

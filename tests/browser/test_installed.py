@@ -44,7 +44,7 @@ def repository_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel_by_way_of_the_sdist, repository_url])
+@pytest.mark.parametrize("source", [wheel_by_way_of_the_sdist, pytest.param(repository_url, marks=pytest.mark.slow)])
 def test_the_installed_command_serves_the_page(source, open_tab, tmp_path):
     home = tmp_path / "venv"
     venv.create(home)

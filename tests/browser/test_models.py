@@ -28,6 +28,7 @@ def attach(tab, file):
     chooser.value.set_files(file)
 
 
+@pytest.mark.slow
 def test_vit_shows_transformers_top_five_and_its_tokens_over_the_image(open_tab, real, picture):
     p = real("vit")
     rec = p.run(picture)
@@ -51,6 +52,7 @@ def test_vit_shows_transformers_top_five_and_its_tokens_over_the_image(open_tab,
         assert "attention weight" in tab.do("inspect edge 11.2 100", "goto layer 11", "inspect edge 11.2 100")
 
 
+@pytest.mark.slow
 def test_smolvlm_answers_in_the_page(open_tab, real, picture):
     question, answer = (
         ("What animal is this? Answer in one word.", "Cat") if picture == CAT else ("What colour is the circle?", "red")

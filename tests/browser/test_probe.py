@@ -106,6 +106,7 @@ def test_a_typed_pair_leads_to_head_9_9_and_to_its_ablation(open_tab, gpt2_url, 
     assert tab.state("s.loaded.predictions[s.position][0].prob") == pytest.approx(ablated.prob, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_every_method_runs_is_drawn_and_is_in_the_script(open_tab, tmp_path):
     p = rk.load(tiny.save(tmp_path / "model"))
     with serving(p) as http:
@@ -145,6 +146,7 @@ def test_every_method_runs_is_drawn_and_is_in_the_script(open_tab, tmp_path):
         tab.terminal_shows("layer 1's MLP set to zero")
 
 
+@pytest.mark.slow
 def test_pair_files_hostile_text_reloads_and_lost_results(open_tab, llama, tmp_path):
     slow = threading.Event()
     llama.model.model.layers[-1].mlp.register_forward_pre_hook(
@@ -201,6 +203,7 @@ def test_pair_files_hostile_text_reloads_and_lost_results(open_tab, llama, tmp_p
         assert "needs a model" in tab.attempt("probe patch")["text"]
 
 
+@pytest.mark.slow
 def test_a_word_of_an_answer_leads_to_its_regions(open_tab, tmp_path):
     p, image = rk.Prober(*families.build("idefics3")), tmp_path / "image.png"
     with serving(p) as http:

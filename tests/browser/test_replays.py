@@ -31,6 +31,7 @@ def drop(tab, name, text):
     tab.page.dispatch_event(".app", "drop", {"dataTransfer": transfer})
 
 
+@pytest.mark.slow
 def test_a_replay_of_40_tokens_fits_15_mb_and_plays_offline_with_the_servers_numbers(tab, open_tab, tmp_path):
     tab.do('generate "The Eiffel Tower is in" --max_tokens 40')
     file = tab.download("export recording html", tmp_path)
@@ -83,6 +84,7 @@ def test_a_dropped_replay_opens_and_a_damaged_one_says_what_to_do(tab, llama, tm
         tab.do("goto layer 0", "inspect head 0.0", "zoom micro")
 
 
+@pytest.mark.slow
 def test_a_site_plays_replays_and_connects_to_a_server_on_another_origin(open_tab, llama, static_host, tmp_path):
     html.write_site(tmp_path / "site", {"one": llama.run("a b"), "two": llama.generate("c", 5)})
     llama.run("d e f").to_html(tmp_path / "single.html")

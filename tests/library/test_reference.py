@@ -81,6 +81,7 @@ def test_in_bfloat16_a_branch_repeats_its_parent_exactly(real):
         assert torch.equal(branch["blocks.29.hook_resid_post"], parent["blocks.29.hook_resid_post"])
 
 
+@pytest.mark.slow
 def test_a_long_generation_fits_150_mb_with_every_site_readable_at_every_frame(gpt2):
     rec = gpt2.generate(list(range(1000, 1128)), max_tokens=200, stop_at_eos=False)
     assert (rec.n_frames, rec.n_positions) == (200, 327)
@@ -127,5 +128,5 @@ def test_a_short_and_a_long_prompt_in_one_batch_equal_their_solo_runs(gpt2):
 
 
 def test_a_one_token_metric_refuses_longer_answers(gpt2):
-    with pytest.raises(rk.ArgumentError, match=r"one token.*' New', ' York'"):
-        gpt2.grad("I live in", rk.LogitDiff(" New York", " New Delhi"), "hook_embed")
+    with pytest.raises(rk.ArgumentError, match="two one-token answers.*New York"):
+        gpt2.attention.direct_logits().run("I live in", rk.LogitDiff(" New York", " New Delhi"))
