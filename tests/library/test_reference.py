@@ -128,5 +128,5 @@ def test_a_short_and_a_long_prompt_in_one_batch_equal_their_solo_runs(gpt2):
 
 
 def test_a_one_token_metric_refuses_longer_answers(gpt2):
-    with pytest.raises(rk.ArgumentError, match="two one-token answers.*New York"):
+    with pytest.raises(rk.ArgumentError, match=r"two one-token answers.*New York"):
         gpt2.attention.direct_logits().run("I live in", rk.LogitDiff(" New York", " New Delhi"))
