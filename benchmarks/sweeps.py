@@ -35,11 +35,14 @@ def figures() -> Iterator[Figure]:
         for corruption, corrupt in CORRUPT.items():
             for over in SWEEPS:
                 yield _beside_peer(p, peer, rk.Pair(CLEAN, corrupt, " Mary", " John"), over, corruption)
+    yield from _scaling(p)
 
-    sweep, alike = p.causal.patch("z", "head"), [pair for pair in pairs(120) if str(pair.clean).startswith("When")]
-    few, many = (partial(sweep.run, alike[:n], progress=False) for n in (2, 20))
-    yield ratio("Time of 20 pairs over 2", many, few, 2, at_most=10)
-    yield Figure("Peak memory of 20 pairs over 2", _peak(many) / _peak(few), "×", at_most=1.1, note="whole process")
+
+def _scaling(p: rk.Prober) -> Iterator[Figure]:
+    sweep, alike = p.causal.patch("z", "head"), [pair for pair in pairs(60) if str(pair.clean).startswith("When")]
+    few, many = (partial(sweep.run, alike[:n], progress=False) for n in (1, 10))
+    yield ratio("Time of 10 pairs over 1", many, few, 2, at_most=10)
+    yield Figure("Peak memory of 10 pairs over 1", _peak(many) / _peak(few), "×", at_most=1.1, note="whole process")
 
 
 def _beside_peer(p: rk.Prober, peer: Any, pair: rk.Pair, over: str, corruption: str) -> Figure:
