@@ -1,8 +1,13 @@
 /** The data source that the page is reading. */
 
 import type { LiveSource } from "../source/live";
+import type { ModelInfo } from "../source/messages.generated";
+import type { ModelInfo } from "../source/messages.generated";
 import { type DataSource, Refusal } from "../source/source";
 import { getState } from "./store";
+
+export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or use `connect <url>` to reach a server.";
+export const NO_MODEL = "No model is loaded. Load one first, for example with `load gpt2`.";
 
 let current: DataSource | null = null;
 let live: LiveSource | null = null;
@@ -13,8 +18,7 @@ export function switchSource(next: DataSource, asServer: LiveSource | null): voi
 }
 
 export function source(): DataSource {
-  if (!current)
-    throw new Refusal("Nothing is open. Drop a replay on the page, or use `connect <url>` to reach a server.");
+  if (!current) throw new Refusal(NOTHING_OPEN);
   return current;
 }
 
@@ -36,8 +40,24 @@ export function serverWithModel(): LiveSource {
     throw new Refusal(
       loading
         ? `${loading} is still loading. Try again when it is ready.`
-        : "No model is loaded. Load one first, for example with `load gpt2`.",
+        : NO_MODEL,
     );
   }
   return found;
+}
+
+export function requireModel(): ModelInfo {
+  serverWithModel();
+  const model = getState().status?.model;
+  if (!model) throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.");
+  return model;
+}
+
+/** The loaded model, for work that is to start now. */
+export function requireModel(): ModelInfo {
+  serverWithModel();
+  const { status, connection } = getState();
+  if (!status?.model || connection !== "open")
+    throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.", "Disconnected");
+  return status.model;
 }
