@@ -36,8 +36,5 @@ export class Refusal extends Error {
 export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
 export const hasCode = (error: unknown, code: string): boolean => error instanceof Refusal && error.code === code;
 
-/** The connection went. That is no fault of the request, which may be made again. */
-export const isPassing = (error: unknown): boolean => hasCode(error, "Disconnected") || hasCode(error, "Closed");
-
 /** The connection dropped, or the page moved on: no fault of what was asked. */
 export const isPassing = (error: unknown): boolean => hasCode(error, "Disconnected") || hasCode(error, "Closed");

@@ -2,7 +2,6 @@
 
 import type { LiveSource } from "../source/live";
 import type { ModelInfo } from "../source/messages.generated";
-import type { ModelInfo } from "../source/messages.generated";
 import { type DataSource, Refusal } from "../source/source";
 import { getState } from "./store";
 
@@ -44,13 +43,6 @@ export function serverWithModel(): LiveSource {
     );
   }
   return found;
-}
-
-export function requireModel(): ModelInfo {
-  serverWithModel();
-  const model = getState().status?.model;
-  if (!model) throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.");
-  return model;
 }
 
 /** The loaded model, for work that is to start now. */
