@@ -15,3 +15,8 @@ def printable(text: str) -> str:
 def visible(token: str) -> str:
     """A token label on one line, with its whitespace showing."""
     return printable(token).replace(" ", "␣").replace("\n", "↵").replace("\t", "⇥")
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote inside a sentence."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
