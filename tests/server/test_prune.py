@@ -13,7 +13,7 @@ MEASURED, LATER = {"window": 16, "windows": 2}, {"window": 16, "windows": 6, "sk
 
 
 def prune(client, **message):
-    client.send(type="prune", **message)
+    client.send(**{"type": "prune"} | message)
     while (update := client.receive())["type"] == "status" or not update.get("final", True):
         pass
     return update
@@ -75,17 +75,30 @@ def test_a_measurement_can_be_cancelled(http, gate, book):
     assert (update["cancelled"], update["result"]) == (True, None)
 
 
+def test_a_run_that_waits_for_its_plan_to_be_healed_can_be_cancelled(http, gate, book):
+    with socket_to(http) as client:
+        client.send(type="run", id="slow", request=1, prompt="a bad cab", plan={"drop": [1], "heal": book.later})
+        assert gate.waiting.wait(60)
+        assert http.post("/inference/cancel?recording=slow").status_code == 200
+        gate.release(100)
+        answer = client.receive()
+    assert (answer["request"], answer["code"]) == (1, "CancelledError")
+    assert "slow" not in [entry["id"] for entry in http.get("/recordings").json()]
+
+
 def test_the_preview_and_its_script_equal_the_export(http, llama, book, tmp_path, monkeypatch):
     plan, acts = {"drop": [1], "heal": book.later}, [{"actor": "person", "input": "hand", "action": "drop 1"}]
     run = {"type": "run", "id": "run", "prompt": "a bad cab", "plan": plan}
     chat = {"type": "chat", "id": "chat", "messages": [{"role": "user", "content": "a"}], "max_tokens": 4, "plan": plan}
     with socket_to(http) as client:
-        done = prune(client, task="export", corpus=book.measured, plan=plan, folder="small", acts=acts)["result"]
+        done = prune(client, id="x", task="export", corpus=book.measured, plan=plan, folder="small", acts=acts)
+        assert prune(client, type="follow_prune", id="x") == done
+        assert prune(client, type="follow_prune", id="y")["code"] == "NotFoundError"
         for job in (run, chat):
             client.send(**job)
             while not ((found := client.receive())[0] if job is run else (found := client.receive())).get("final"):
                 pass
-    small = rk.load(done["exported"]["folder"], device="cpu")
+    small = rk.load(done["result"]["exported"]["folder"], device="cpu")
     assert json.loads((tmp_path / "small/provenance.json").read_text())["history"][0]["acts"] == acts
     assert (
         found["reply"] == small.chat(chat["messages"], 4).continuation != llama.chat(chat["messages"], 4).continuation

@@ -13,14 +13,13 @@ from rikugan.engine.placing import place_all
 from rikugan.methods import steering
 from rikugan.methods.index.using import steering_plan
 from rikugan.methods.lenses.thoughts import STRENGTH, Thought
-from rikugan.methods.pruning.facade import Running
 from rikugan.model.prompts import Prompt, encode
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
 from rikugan.server.common_messages import ChatMessage, EditSpec
 from rikugan.server.host import ModelHost
 from rikugan.server.indexes import INDEXED
-from rikugan.server.messages import Branch, Chat, Control, Rerun, Rethink, Run, SteerUnit, Work
+from rikugan.server.messages import Branch, Chat, Control, Rerun, Rethink, Run, SteerUnit
 from rikugan.server.uploads import ImageStore
 
 GENERATED_BY_DEFAULT = 40
@@ -41,26 +40,22 @@ def max_tokens_of(job: Run) -> int | None:
     return job.max_tokens or (GENERATED_BY_DEFAULT if job.type == "generate" else None)
 
 
-def _edits(prober: Prober, job: Work | Chat, host: ModelHost, cancel: threading.Event) -> list[Edit]:
-    """Those of its plan, which may have to be healed first, and then its own."""
-    edits: list[Edit] = []
-    if isinstance(job, Run | Chat) and job.plan is not None:
-        edits += host.require_pruner().plan(job.plan, Running(progress=False, cancel=cancel)).edits
-    for spec in job.edits if isinstance(job, Work) else ():
-        edits += [host.indexes.edit(prober, spec)] if spec.op == INDEXED else edits_of([spec])
-    return edits
-
-
 def prepare(
     prober: Prober,
     job: Run | Rerun | Branch,
     parent: Recording | None,
+    planned: list[Edit],
     host: ModelHost,
     images: ImageStore,
     cancel: threading.Event,
 ) -> Iterator[Recording]:
-    """Each state of the new recording. The model isn't run for it until the first is asked for."""
-    edits = _edits(prober, job, host, cancel)
+    """Each state of the new recording. The model isn't run for it until the first is asked for.
+
+    `planned` are the edits of the job's plan, which go before its own.
+    """
+    edits = list(planned)
+    for spec in job.edits:
+        edits += [host.indexes.edit(prober, spec)] if spec.op == INDEXED else edits_of([spec])
     if isinstance(job, Run):
         prompt = prompt_of(job)
         if job.image is not None:
@@ -81,8 +76,9 @@ def prepare(
 def prepare_spoken(
     prober: Prober,
     job: Chat | Rethink | SteerUnit | Control,
-    host: ModelHost,
     parents: Sequence[Recording],
+    planned: list[Edit],
+    host: ModelHost,
     cancel: threading.Event,
 ) -> Iterator[Recording]:
     """`parents` are the recordings that the job names: for a control, the original first."""
@@ -91,7 +87,7 @@ def prepare_spoken(
             raise PromptError("The message is empty. Type something first.")
         messages, after = [message.model_dump() for message in job.messages], next(iter(parents), None)
         options = {"temperature": job.temperature, "seed": job.seed, "after": after, "cancel": cancel}
-        return prober.stream_chat(messages, job.max_tokens, edits=_edits(prober, job, host, cancel), **options)
+        return prober.stream_chat(messages, job.max_tokens, edits=planned, **options)
     if isinstance(job, Control):
         return steering.stream_control(prober, parents[0], parents[1], job.seed, job.max_tokens, cancel)
     if isinstance(job, SteerUnit):

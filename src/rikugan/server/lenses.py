@@ -18,6 +18,7 @@ from rikugan.methods.lenses.lensfile import LensData
 from rikugan.methods.lenses.words import WordReader
 from rikugan.prober import Prober
 from rikugan.server.errors import BusyError, NotFoundError, problem
+from rikugan.server.kept import Kept
 from rikugan.server.messages import FitRequest, FitState
 from rikugan.server.transcripts import Transcript, lens_info
 from rikugan.views.chat_schema import LensInfo
@@ -37,7 +38,7 @@ class Lenses:
         self._prober = prober
         self._on_change = on_change
         self._readers: dict[str, WordReader] = {}
-        self._transcripts: dict[tuple[str, str], Transcript] = {}
+        self._transcripts = Kept[tuple[str, str], Transcript](_MOST_TRANSCRIPTS)
         self._cancel = threading.Event()
         self._fitter: threading.Thread | None = None
         binding = prober.binding
@@ -89,13 +90,10 @@ class Lenses:
         return self.keep([one(reader) for reader in self.readers(kinds)])
 
     def keep(self, transcripts: list[Transcript]) -> list[Transcript]:
-        new = {(transcript.key, transcript.reader.lens.kind): transcript for transcript in transcripts}
-        others = [(held, kept) for held, kept in self._transcripts.items() if held not in new]
-        self._transcripts = dict(others[-_MOST_TRANSCRIPTS:]) | new
-        return transcripts
+        return [self._transcripts.put((each.key, each.reader.lens.kind), each) for each in transcripts]
 
     def forget(self, key: str) -> None:
-        self._transcripts = {held: kept for held, kept in self._transcripts.items() if held[0] != key}
+        self._transcripts.forget(lambda held: held[0] == key)
 
     def start_fit(self, request: FitRequest) -> None:
         self.reader()

@@ -16,6 +16,7 @@ from rikugan.core.result import ProbeResult
 from rikugan.plots.figures import figures_of
 from rikugan.server.errors import NotFoundError
 from rikugan.server.host import ModelHost
+from rikugan.server.kept import Kept
 from rikugan.server.probe_calls import call_of
 from rikugan.server.probe_messages import Probe, ProbeUpdate, ResultData, TensorData
 from rikugan.server.probe_methods import METHODS
@@ -77,7 +78,7 @@ class ProbeRun:
 class Probes:
     def __init__(self, host: ModelHost, worker: Worker, images: ImageStore) -> None:
         self._host, self._worker, self._images = host, worker, images
-        self._runs: dict[str, ProbeRun] = {}
+        self._runs = Kept[str, ProbeRun](MOST_RESULTS)
 
     def start(self, probe: Probe) -> ProbeRun:
         prober, run = self._host.require(), ProbeRun(Task(probe.id or secrets.token_hex(6)))
@@ -92,14 +93,12 @@ class Probes:
             return made.evaluate(prober, self._images, **more)
 
         self._worker.submit(run.task, lambda: run.perform(work))
-        others = [(key, kept) for key, kept in self._runs.items() if key != run.task.key]
-        self._runs = dict(others[1 - MOST_RESULTS :]) | {run.task.key: run}
-        return run
+        return self._runs.put(run.task.key, run)
 
     def get(self, key: str) -> ProbeRun:
-        if key not in self._runs:
+        if (run := self._runs.get(key)) is None:
             raise NotFoundError(f"This server no longer has the result {key}. Run the method again.")
-        return self._runs[key]
+        return run
 
     def result(self, key: str) -> ProbeResult:
         run = self.get(key)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
-import threading
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress
 from rikugan.core.result import ProbeResult
@@ -20,6 +20,7 @@ from rikugan.prober import Prober
 from rikugan.server import corpora
 from rikugan.server.common_messages import CorpusChoice, PlanSpec
 from rikugan.server.folders import new_folder
+from rikugan.server.kept import Kept
 from rikugan.server.prune_messages import (
     Behaviour,
     Evidence,
@@ -33,49 +34,43 @@ from rikugan.server.prune_messages import (
 )
 from rikugan.server.sidejobs import SideJobs, SideRun
 
-T = TypeVar("T")
 _QUICK = ("block_influence", "angular_distance", "measure")
 _MOST_RESULTS, _MOST_PLANS = 512, 8
-
-
-class Kept:
-    """The latest values by key. Two threads may make the same one, which wastes only time."""
-
-    def __init__(self, most: int) -> None:
-        self._most, self._lock, self._values = most, threading.Lock(), dict[str, Any]()
-
-    def get(self, key: str) -> Any:
-        return self._values.get(key)
-
-    def remember(self, key: str, make: Callable[[], T]) -> T:
-        value = self.get(key) or make()
-        with self._lock:
-            others = [(held, kept) for held, kept in self._values.items() if held != key]
-            self._values = dict(others[1 - self._most :]) | {key: value}
-        return value
 
 
 class Pruner:
     def __init__(self, prober: Prober, side: SideJobs) -> None:
         self._prober, self._side = prober, side
-        self._results, self._plans = Kept(_MOST_RESULTS), Kept(_MOST_PLANS)
+        self._results, self._plans = Kept[str, PruneResult](_MOST_RESULTS), Kept[str, PrunePlan](_MOST_PLANS)
 
     def start(self, asked: Prune) -> SideRun:
         PrunePlan(asked.plan.drop).kept(self._prober.shape)
         run = SideRun(asked.id, PruneUpdate)
         options = Running(progress=run.report, cancel=run.task.cancel)
         if asked.task == "export":
-            work = partial(self._export, asked, self._destination(asked), options)
-        else:
-            key = asked.model_dump_json(include={"task", "count"}) + self._key(asked.plan, asked.corpus)
-            work = partial(self._results.remember, key, partial(self._measure, asked, options))
-            run.result = self._results.get(key)
+            write = partial(self._export, asked, self._destination(asked), options)
+            return self._side.exports.put(run.task.key, self._side.submit(run, "prune", asked.corpus, write))
+        key = asked.model_dump_json(include={"task", "count"}) + self._key(asked.plan, asked.corpus)
+        work = partial(self._results.remember, key, partial(self._measure, asked, options))
+        run.result = self._results.get(key)
         if run.result is not None:
             run.task.finished = True
             return run
         return self._side.submit(run, "measure" if asked.task in _QUICK else "prune", asked.corpus, work)
 
-    def plan(self, spec: PlanSpec, options: Running) -> PrunePlan:
+    async def edits(self, spec: PlanSpec, key: str) -> list[Edit]:
+        """For the job `key`. Healing that is still to do takes its turn in a lane, where that id cancels it."""
+        run = SideRun(key, PruneUpdate)
+
+        def make() -> list[Edit]:
+            return self._plan(spec, Running(progress=False, cancel=run.task.cancel)).edits
+
+        if spec.heal is None or self._plans.get(self._key(spec, spec.heal)) is not None:
+            return await asyncio.to_thread(make)
+        await self._side.submit(run, "measure", spec.heal, make).task.wait()
+        return list(run.result)
+
+    def _plan(self, spec: PlanSpec, options: Running) -> PrunePlan:
         plan, choice = PrunePlan(spec.drop), spec.heal
         plan.kept(self._prober.shape)
         if choice is None or not plan.drop:
@@ -92,7 +87,7 @@ class Pruner:
     def _measure(self, asked: Prune, options: Running) -> PruneResult:
         pruning, corpus, gone = self._prober.prune, self._side.corpus(asked.corpus, options["cancel"]), asked.plan.drop
         if asked.task in ("measure", "evaluate"):
-            plan = self.plan(asked.plan, options)
+            plan = self._plan(asked.plan, options)
             return self._evaluated(plan, pruning.evaluate(plan, corpus, quick=asked.task == "measure", **options))
         if asked.task == "search":
             step = pruning.search(asked.count, corpus, without=gone, **options).history[-1]
@@ -110,7 +105,7 @@ class Pruner:
         return require_new_folder(new_folder(asked.folder, self._side.folders[0]), self._prober.shape.name)
 
     def _export(self, asked: Prune, folder: Path, options: Running) -> PruneResult:
-        pruning, plan = self._prober.prune, self.plan(asked.plan, options)
+        pruning, plan = self._prober.prune, self._plan(asked.plan, options)
         chosen = {"step": "choose", "acts": [act.model_dump() for act in asked.acts]}
         plan = PrunePlan(plan.drop, plan.corrections, plan.model, [chosen] * bool(asked.acts) + list(plan.history))
         evaluation = pruning.evaluate(plan, self._side.corpus(asked.corpus, options["cancel"]), **options)

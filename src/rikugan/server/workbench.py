@@ -117,9 +117,13 @@ class Workbench:
         return self.host.require().attach(await self.recording(key))
 
     async def _prepare(self, prober: Prober, job: Job, task: Task) -> Iterator[Recording]:
+        plan = job.plan if isinstance(job, Run | Chat) else None
+        planned = [] if plan is None else await self.host.require_pruner().edits(plan, task.key)
         if not isinstance(job, Spoken):
             parent = None if isinstance(job, Run) else await self.recording(job.recording)
-            return await asyncio.to_thread(jobs.prepare, prober, job, parent, self.host, self.images, task.cancel)
+            return await asyncio.to_thread(
+                jobs.prepare, prober, job, parent, planned, self.host, self.images, task.cancel
+            )
         lenses = self.host.require_lenses()
         task.transcripts = [Transcript(task.key, reader, driven=True) for reader in lenses.readers(job.lenses)]
         if isinstance(job, Chat):
@@ -128,7 +132,7 @@ class Workbench:
         else:
             keys = [job.original, job.recording] if isinstance(job, Control) else [job.recording]
             parents = [await self.readable(key) for key in keys]
-        return await asyncio.to_thread(jobs.prepare_spoken, prober, job, self.host, parents, task.cancel)
+        return await asyncio.to_thread(jobs.prepare_spoken, prober, job, parents, planned, self.host, task.cancel)
 
     async def start(self, job: Job) -> Task:
         prober, task = self.host.require(), Task(job.id or secrets.token_hex(6))
