@@ -145,6 +145,7 @@ def test_named_spans_select_positions(llama):
         (lambda: rk.Edit("blocks.1.hook_resid_post", "scael"), "Did you mean 'scale'"),
         (lambda: rk.Edit.set("blocks.1.attn.hook_z", torch.ones(9, 4, 12), heads=[3, 2, 1, 0]), "rising order"),
         (lambda: rk.Edit.zero("hook_z"), "Did you mean 'blocks.0.attn.hook_z'"),
+        (lambda: rk.Edit.zero("blocks.1.mlp.hook_post", neurons=[0], experts=[1]), "never both"),
         (lambda: rk.Edit.skip(3), "layers 0 to 2"),
     ],
 )

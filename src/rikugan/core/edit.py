@@ -71,6 +71,8 @@ class Edit:
             params = json.loads(json.dumps(dict(params or {})))
         except (TypeError, ValueError) as error:
             raise EditError(f"An edit's params must be plain JSON ({error}). Pass arrays in tensors=.") from error
+        if neurons is not None and experts is not None:
+            raise EditError("A site has neurons or experts, never both. Give one of neurons= and experts=.")
         neurons = experts if neurons is None else neurons  # experts stand where neurons would
         self.__dict__.update(
             site=site,

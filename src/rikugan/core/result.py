@@ -64,7 +64,8 @@ class ProbeResult:
     @classmethod
     def load(cls, folder: PathLike) -> ProbeResult:
         """From the folder, or from its one file."""
-        file = folder if Path(folder).is_file() else Path(folder) / _FILE
+        path = Path(folder).expanduser()
+        file = path if path.is_file() else path / _FILE
         with tensorfile.reading(file, "result", FORMAT_VERSION) as (document, tensors):
             axes = {name: tuple(names) for name, names in document["axes"].items()}
             return cls({name: tensors[name] for name in axes}, axes, document["labels"], document["metadata"])

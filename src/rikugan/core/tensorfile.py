@@ -19,9 +19,7 @@ from rikugan.core.files import PathLike, replacing, require_version
 
 
 def write(path: PathLike, kind: str, version: int, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    owned = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-    }
+    owned = dict(_apart(tensors))
     text = json.dumps({"kind": kind, "format_version": version, **document})
     with replacing(path) as temporary:
         try:
@@ -29,6 +27,17 @@ def write(path: PathLike, kind: str, version: int, document: Mapping[str, Any], 
         except SafetensorError as error:
             raise OSError(str(error)) from error
         _order_header(temporary)
+
+
+def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Contiguous and sharing no memory, as safetensors wants them. Only those that aren't are copied."""
+    seen = set()
+    for name, given in tensors.items():
+        tensor = given.detach().cpu()
+        address = tensor.untyped_storage().data_ptr()
+        fit = tensor.is_contiguous() and tensor.numel() > 1 and address not in seen  # one value may have any stride
+        yield name, tensor if fit else tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(address)
 
 
 def _order_header(file: Path) -> None:
