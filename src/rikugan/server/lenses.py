@@ -134,7 +134,7 @@ class Lenses:
             lens: FittedLens = getattr(self._prober.lens, request.lens)(FittedLens.nine_layers(shape))
             make_folder((file := shelf.own_file(request.lens, shape)).parent)
             corpus = SampledCorpus(request.prompts, cancel=self._cancel)
-            for _ in lens.fitting(corpus, checkpoint=file, report=report, cancel=self._cancel):
+            for _ in lens.fitting(corpus, checkpoint=file, progress=report, cancel=self._cancel):
                 self._offer(lens.data)
                 update(done=lens.n_prompts, detail=_described(lens.convergence))
             update(state="complete", done=request.prompts, seconds_left=None, detail=_described(lens.convergence))
