@@ -163,7 +163,8 @@ class Workbench:
                         self.frame_times[task.key] = times
                         self._latest = (task.key, self.host.opening)
                     self._report(task, over=False)
-                    task.announce()
+                    if not task.transcripts:  # a chat has news only when words were read, and waking costs it time
+                        task.announce()
                     while not task.cancel.is_set() and (due := [t for t in task.transcripts if t.is_due(recording)]):
                         for transcript in due:
                             transcript.read_some(recording)
