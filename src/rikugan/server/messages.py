@@ -10,7 +10,7 @@ from rikugan.recording.recipe import StopReason
 from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, PlanSpec, RecordingId, Request
 from rikugan.server.index_messages import BuildIndex, IndexUpdate
 from rikugan.server.probe_messages import FollowProbe, Probe, ProbeUpdate
-from rikugan.server.prune_messages import Prune, PruneUpdate
+from rikugan.server.prune_messages import FollowPrune, Prune, PruneUpdate
 from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, Words
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 
@@ -153,7 +153,7 @@ class AskStatus(Request):
 
 Job = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control
 ClientMessage = Annotated[
-    Job | Probe | Prune | BuildIndex | View | Follow | FollowWords | FollowProbe | Cancel | AskStatus,
+    Job | Probe | Prune | BuildIndex | View | Follow | FollowWords | FollowProbe | FollowPrune | Cancel | AskStatus,
     Field(discriminator="type"),
 ]
 

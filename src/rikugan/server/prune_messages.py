@@ -38,6 +38,13 @@ class Prune(Request):
     acts: list[Act] = Field(default=[], max_length=10_000)
 
 
+class FollowPrune(Request):
+    """The updates of an export that is running, or the outcome of one that has ended."""
+
+    type: Literal["follow_prune"]
+    id: RecordingId
+
+
 class Evidence(BaseModel):
     """The measurement behind a number."""
 

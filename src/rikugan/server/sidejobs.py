@@ -15,10 +15,13 @@ from rikugan.jobs.corpus import Corpus
 from rikugan.jobs.sampled import SampledCorpus, Written
 from rikugan.server import corpora
 from rikugan.server.common_messages import CorpusChoice, JobUpdate
+from rikugan.server.errors import NotFoundError
+from rikugan.server.kept import Kept
 from rikugan.server.worker import Task, Worker
 
 Lane = Literal["measure", "prune", "index"]
 _SECONDS_BETWEEN_UPDATES = 0.15
+_MOST_EXPORTS = 16
 
 
 class SideRun:
@@ -52,6 +55,7 @@ class SideJobs:
         self.folders = folders
         self._lanes = {lane: Worker(f"rikugan-{lane}") for lane in get_args(Lane)}
         self._written = Written()
+        self.exports = Kept[str, SideRun](_MOST_EXPORTS)
 
     def submit(self, run: SideRun, lane: Lane, corpus: CorpusChoice, work: Callable[[], Any]) -> SideRun:
         if any(run.task.key in worker.tasks for worker in self._lanes.values()):
@@ -62,6 +66,11 @@ class SideJobs:
             run.result = work()
 
         self._lanes[lane].submit(run.task, perform)
+        return run
+
+    def export(self, key: str) -> SideRun:
+        if (run := self.exports.get(key)) is None:
+            raise NotFoundError(f"This server knows of no export {key}. It may have restarted: look for the folder.")
         return run
 
     def corpus(self, choice: CorpusChoice, cancel: Cancel) -> Corpus:

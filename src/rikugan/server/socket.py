@@ -18,7 +18,7 @@ from rikugan.server.following import Follower
 from rikugan.server.index_messages import BuildIndex
 from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, FollowWords, View
 from rikugan.server.probe_messages import FollowProbe, Probe
-from rikugan.server.prune_messages import Prune
+from rikugan.server.prune_messages import FollowPrune, Prune
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
 from rikugan.server.workbench import Workbench
 from rikugan.views import wire
@@ -114,6 +114,8 @@ class Connection:
             await self._follow.probe(bench.probes.start(message), message.request)
         elif isinstance(message, Prune):
             await self._follow.side_job(bench.host.require_pruner().start(message), message.request)
+        elif isinstance(message, FollowPrune):
+            await self._follow.side_job(bench.host.side.export(message.id), message.request)
         elif isinstance(message, BuildIndex):
             run = bench.host.indexes.build(bench.host.require(), bench.host.side, message)
             await self._follow.side_job(run, message.request)
