@@ -8,11 +8,11 @@ import sys
 import torch
 import transformers
 
-from benchmarks import circuits, engine, index, lenses, page, pruning, sae, sweeps
+from benchmarks import circuits, engine, index, lenses, manual, page, pruning, sae, sweeps
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite.figures
-    for suite in (engine, lenses, sweeps, circuits, pruning, sae, index, page)
+    for suite in (engine, lenses, sweeps, circuits, pruning, sae, index, page, manual)
 }
 SUITES["sae-quality"] = sae.quality
 

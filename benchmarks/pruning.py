@@ -16,4 +16,7 @@ def figures() -> Iterator[Figure]:
     plan = prune.search(6, rk.Corpus(book, 256, 4))
     plain, healed = (prune.evaluate(x, held_out).metadata for x in (plan, prune.heal(plan, rk.Corpus(book, 256, 24))))
     note = f"layers {list(plan.drop)}; unhealed {plain['perplexity']:.1f}, whole {plain['original_perplexity']:.1f}"
+    lowest = prune.block_influence(rk.Corpus(book, 256, 4))["score"].argsort()[:6].sort().values.tolist()
+    by_influence = prune.evaluate(lowest, held_out, quick=True).metadata["perplexity"]
+    yield Figure("Perplexity without the six lowest by Block Influence", by_influence, note=f"layers {lowest}")
     yield Figure("Perplexity without 6 of 30 layers", healed["perplexity"], at_most=50, note=note)
