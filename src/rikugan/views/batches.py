@@ -177,6 +177,10 @@ def _subtract(
         rows = (slice(None),) * (view.position_axis or 0) + ([p - positions[0] for p in matched],)
         where = ... if view.position_axis is None else rows
         difference[where] = (data[where] - theirs).masked_fill(data[where].isneginf() | theirs.isneginf(), -torch.inf)
+    if query.view == "neurons":  # each recording has its own moments, so their z-scores can't be subtracted
+        layer = query.layer or 0
+        spread = quantities.moments(rec, layer, rec.shape.layers[layer].mlp_units)._replace(mean=0.0)
+        difference[1] = spread.z(difference[0])
     if query.view != "heat":
         return difference
     header.parts = [*quantities.HEAT_PARTS, "moved"]
