@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
+from support.serving import serving
 
 import rikugan as rk
 from browser.test_main_job import cells_under
@@ -165,6 +166,9 @@ def test_compare_subtracts_and_marks_unmatched_tokens(tab, gpt2):
     assert lines[1].split()[1] == "6"
     expected = gpt2.run(b)[lines[0]][-1].norm() - gpt2.run(a)[lines[0]][-1].norm()
     assert float(lines[2].split()[3]) == pytest.approx(float(expected), rel=2e-3, abs=1e-3)
+    tab.do("token 0", "zoom micro 9")
+    assert tab.state("Math.max(...s.details.neurons.data.map(Math.abs))") < 1e-3  # the prompts still agree here
+    tab.do("token 6")
     for line in ("goto layer 9", "goto head 9.8", "zoom micro 9", "cut coronal 9"):
         tab.do(line)
         assert tab.page.locator(".colour-bar").first.get_attribute("data-mapping") == "signed"
@@ -217,6 +221,7 @@ def test_the_tour_and_the_examples_are_real_commands(open_tab, gpt2_url):
     tab.do("undo", "deselect")
     tab.page.get_by_role("button", name="A fact").click()
     tab.terminal_shows("Paris 6.38%")
+    assert tab.page.get_by_label("Prompt").input_value() == "The Eiffel Tower is located in the city of"
 
 
 def test_without_webgl_the_panels_work_and_the_page_says_why(open_tab, gpt2_url):
@@ -263,3 +268,42 @@ def test_escape_closes_an_open_menu_and_does_nothing_else(tab):
     assert tab.state("s.selection") is not None
     tab.page.keyboard.press("Escape")
     tab.until("s.selection === null")
+
+
+@pytest.mark.slow
+def test_the_prompt_box_the_runs_and_a_pasted_link_follow_the_run_on_show(open_tab, llama):
+    with serving(llama) as http:
+        tab = open_tab(str(http.base_url))
+        box, runs = tab.page.get_by_label("Prompt"), tab.page.get_by_role("region", name="Runs")
+        tab.do("tour off", 'run "a cab"', 'run "a bee" --chat', "inspect head 1.0")
+        assert (box.input_value(), tab.page.get_by_label("chat", exact=True).is_checked()) == ("a bee", True)
+        runs.locator("summary").click()
+        runs.get_by_role("button", name="a cab").click()
+        tab.until("s.run === 2")
+        tab.do("branch --max_tokens 2")
+        assert (box.input_value(), tab.page.get_by_label("chat", exact=True).is_checked()) == ("a cab", False)
+        box.fill("half typed")
+        tab.do("show 3")
+        assert box.input_value() == "half typed"
+        assert "takes no value" in tab.attempt('run "a" --chat=off')["text"]
+
+        http.post("/inference/run", json={"id": "theirs", "prompt": "a dab of jam"}).raise_for_status()
+        tab.page.evaluate("location.hash = 'recording=theirs&token=2&level=2&layer=1'")
+        tab.until("s.loaded.info.id === 'theirs' && s.position === 2 && s.view.layer === 1")
+        tab.page.goto("about:blank")
+
+
+@pytest.mark.slow
+def test_no_number_of_another_run_shows_while_the_answer_is_on_its_way(open_tab, llama):
+    with serving(llama) as http:
+        tab, held = open_tab(str(http.base_url)), []
+        tab.do("tour off", 'run "a cab"', "goto layer 1", "zoom macro", "inspect head 1.0")
+        tab.page.route("**/inspect/**", lambda route: held.append(route))
+        with tab.page.expect_request("**/inspect/**"):
+            tab.page.evaluate("() => void rikugan.exec('run \"the quiz\"')")
+        tab.page.get_by_role("region", name="Inspector").get_by_text("Reading…").wait_for()
+        assert tab.page.locator("[data-reading], [data-chart=series]").count() == 0
+        assert tab.state("s.details.attention ?? null") is None
+        held[0].continue_()
+        assert reading(tab) == pytest.approx(float(llama.run("the quiz").head_norms(1)[-1, 0]), rel=1e-4)
+        tab.page.goto("about:blank")

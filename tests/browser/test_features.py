@@ -1,14 +1,17 @@
 """Indexes in the page: building one, a unit's card, labels, what is active, an ablation and a steered reply."""
 
+import base64
+import runpy
 import threading
 from types import SimpleNamespace
 
 import pytest
-from support import tiny
+from support import families, tiny
 from support.serving import serving
 
 import rikugan as rk
 from rikugan.methods.index.scanning import Scan
+from rikugan.model.images import sample_image
 
 from .test_prune import NO_WEBGL, button, region
 from .test_replays import FORMAT_1, drop
@@ -249,3 +252,65 @@ def test_the_card_outlives_a_reload_but_not_its_model_and_mistakes_are_named(ope
     tab.do("inspect neuron 0 0")
     assert (button(tab, "Features").count(), region(tab, "What it responds to").count()) == (0, 0)
     assert "needs a model" in tab.attempt("features on")["text"]
+
+
+@pytest.mark.slow
+def test_a_transcoder_is_picked_from_the_list_indexed_ablated_and_steered_with(open_tab, site):
+    (site.folder / "coders").mkdir()
+    coder = site.p.sae.transcoder(1, features=24, k=4, skip=True).fit([TEXT], tokens=2000, progress=False)
+    coder.save(site.folder / "coders" / "mlp 1.sae")
+    tab = opened(open_tab, site)
+    assert tab.attempt("index build dictionary")["text"].splitlines()[1:] == ["coders/mlp 1.sae", "small.sae"]
+    tab.do("features on")
+    tab.page.get_by_label("What to index").select_option("dictionary:coders/mlp 1.sae")
+    button(tab, "Build the index").click()
+    assert "blocks.1.mlp.hook_in → hook_mlp_out" in tab.page.get_by_label("Index", exact=True).inner_text()
+    (index,), rec = site.p.indexes(), site.p.run(PROMPT)
+    values = coder.encode(rec[coder.site])
+    tab.do("token 3")
+    assert_active(tab, values[3])
+
+    unit = int(values[3].argmax())
+    tab.do(f"feature {unit}", f"ablate feature {unit}")
+    assert_examples(tab, "Top examples", index.unit(unit).top)
+    assert group(tab, "Promotes").locator(".effect").count() > 0
+    assert "taken out of blocks.1.hook_mlp_out" in region(tab, "Features").inner_text()
+    assert_active(tab, values[3])
+    edited = site.p.run(PROMPT, edits=[index.edit(unit, clamp=0)])
+    best = tab.state("s.details.predictions.header.predictions[3][0].prob")
+    assert best == pytest.approx(edited.predictions(3)[0].prob, rel=1e-4) != rec.predictions(3)[0].prob
+    made = runpy.run_path(str(tab.download("export python", site.folder)))
+    assert [x.predictions(3)[0].prob for x in made.values() if isinstance(x, rk.Recording) and x.edits] == [
+        pytest.approx(best, rel=1e-4)
+    ]
+
+    tab.do('chat "a cab" --max_tokens 5', f"steer feature {unit} 30")
+    turn = site.p.chat([{"role": "user", "content": "a cab"}], max_tokens=5)
+    assert tab.state("s.chat.turns[0].replies[1].text") == index.steer(site.p, turn, unit, 30).changed.continuation
+
+
+@pytest.mark.slow
+def test_an_index_of_text_is_read_on_an_images_tokens_and_a_classifier_is_offered_none(open_tab, tmp_path):
+    for family in ("idefics3", "vit"):
+        for part in families.build(family):
+            part.save_pretrained(tmp_path / family)
+    (tmp_path / "book.txt").write_text(TEXT)
+    sample_image().save(image := tmp_path / "image.png")
+    p = rk.load(tmp_path / "idefics3")
+    sae = p.sae.topk(site=STREAM, features=24, k=4).fit([image] * 4, tokens=500, progress=False)
+    sae.save(tmp_path / "seen.sae")
+    rec = p.run(rk.Prompt("a", image=image))
+    with serving(p, folders=(tmp_path,)) as http:
+        tab = open_tab(str(http.base_url), refusals=True)
+        tab.do(f"attach data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}", 'run "a"')
+        at = tab.state("s.loaded.info.image.positions[5]")
+        tab.do("index build dictionary seen.sae --corpus book.txt --window 16 --windows 8 --wait", f"token {at}")
+        assert "special" not in tab.do("feature active")
+        values = sae.encode(rec[STREAM])[at]
+        assert_active(tab, values)
+        tab.do(f"feature {int(values.argmax())}")
+        assert float(tab.page.locator("[data-figure=here]").inner_text()) == printed(values.max())
+        tab.do(f"ablate feature {int(values.argmax())}", "features off", "load vit", "inspect neuron 0 1")
+        assert (button(tab, "Features").count(), region(tab, "What it responds to").count()) == (0, 0)
+        assert "classifies images" in tab.attempt("index build layer 0 --corpus book.txt --wait")["text"]
+        tab.page.goto("about:blank")

@@ -123,3 +123,38 @@ def test_what_a_replay_left_out_has_no_value_rather_than_zero(open_tab, tmp_path
     first, *_, last = tab.state("s.details.inspection.series")
     assert (first, last) == (-math.inf, pytest.approx(float(rec["blocks.1.mlp.hook_post"][-1, 5]), rel=2e-3))
     assert "left out" in tab.attempt("inspect neuron 1 5 --token 0")["text"]
+
+
+MISPLACED = """() => {
+    const shown = [...document.querySelectorAll('button, select, input, textarea, summary, .colour-bar, .minimap')]
+        .filter(each => each.checkVisibility() && !each.closest('.tokens, .xterm'));
+    const misplaced = each => {
+        each.scrollIntoView({block: 'center'});
+        const {left, right, top, bottom} = each.getBoundingClientRect();
+        const middle = (top + bottom) / 2;
+        const covered = [left + 3, right - 3].some(x => !each.contains(document.elementFromPoint(x, middle)));
+        return covered || right - left < 12 || document.scrollingElement.scrollLeft > 0;
+    };
+    return shown.filter(misplaced).map(each => each.outerHTML.slice(0, 120));
+}"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [390, 800])
+def test_a_narrow_window_reaches_every_control_and_a_tap_gives_the_number(open_tab, llama, tmp_path, width):
+    llama.generate("a bad cab", 8).to_html(tmp_path / "a.html")
+    with serving(llama) as http:
+        for url in ((tmp_path / "a.html").as_uri(), str(http.base_url)):
+            tab = open_tab(url, has_touch=True)
+            tab.page.set_viewport_size({"width": width, "height": 700})
+            for line in ("goto layer 1", "goto head 1.2", "goto neuron 1 3", "cut coronal 1", "zoom macro"):
+                tab.do(line)
+                assert tab.page.evaluate(MISPLACED) == [], line
+                assert tab.page.evaluate("document.scrollingElement.scrollWidth") == width
+            tab.do("deselect")
+            scene = tab.page.locator(".scene")
+            scene.tap(position={"x": 200, "y": scene.bounding_box()["height"] * 0.56})
+            tip = tab.page.get_by_role("tooltip")
+            assert "norm" in tip.inner_text()
+            assert 0 <= tip.bounding_box()["x"] <= width - tip.bounding_box()["width"]
+        tab.page.goto("about:blank")

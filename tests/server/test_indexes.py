@@ -1,9 +1,11 @@
 import pytest
 import torch
-from support.serving import socket_to
+from support import indexing
+from support.serving import serving, socket_to
 from support.tiny import close
 
 import rikugan as rk
+from rikugan.server import holdings
 
 TEXT = "a bad cab dabbed a babe and a bee bade a dab of jam on the quiz " * 8
 CORPUS = {"source": "file:book.txt", "window": 16, "windows": 20}
@@ -98,3 +100,29 @@ def test_a_mistaken_index_is_named(http, tmp_path, units, said):
         told = answer(client, type="index", corpus=CORPUS, **units)
     assert told["code"] != "InternalError"
     assert said in told["detail"]
+
+
+def test_dictionaries_and_indexes_are_found_inside_the_folders_and_nowhere_else(llama, tmp_path, monkeypatch):
+    first, second, outside = (tmp_path / name for name in ("first", "second", "outside"))
+    scope, own = "scope/layer_1/width_16k/l0_7", indexing.dictionary()
+    for file in (f"{scope}/params.npz", "a.sae", "notes.txt", ".hidden/b.sae", "1/2/3/4/5/6/deep.sae"):
+        (first / file).parent.mkdir(parents=True, exist_ok=True)
+        (first / file).write_bytes(b"abc")
+    for folder in (second, outside):
+        folder.mkdir()
+        own.write(folder / "a.sae")
+    (first / "link").symlink_to(outside)
+    (first / "link.sae").symlink_to(outside / "a.sae")
+    for units, out in ((own, first / "runs" / "kept"), (own, first / "damaged"), (indexing.SITE, outside)):
+        llama.index(units, indexing.documents(4), out, progress=False)
+    (first / "damaged" / "dictionary.sae").write_bytes(b"")
+    with serving(llama, folders=(first, second)) as http:
+        assert {each["name"]: each["size_bytes"] for each in http.get("/dictionaries").json()} == {
+            "a.sae": 3,
+            scope: 3,
+            str(second / "a.sae"): (second / "a.sae").stat().st_size,
+        }
+        with pytest.warns(rk.RikuganWarning, match="passed over"):
+            assert [each["site"] for each in http.get("/indexes").json()] == [indexing.STREAM]
+        monkeypatch.setattr(holdings, "MOST_LOOKED_AT", len(list(first.iterdir())))
+        assert scope not in [each["name"] for each in http.get("/dictionaries").json()]

@@ -6,7 +6,7 @@ import { type Address, parseAddress } from "./source/address";
 import { REPLAY_ELEMENT } from "./source/replayFile";
 import { messageOf } from "./source/source";
 import { fromLink, toLink } from "./state/link";
-import { applyLink, openReplay, openReplayAt, openServer, saveTab } from "./state/opening";
+import { followLink, openReplay, openReplayAt, openServer, saveTab } from "./state/opening";
 import { getState, setState, type State, store } from "./state/store";
 
 const SAVE_AFTER_MS = 250;
@@ -59,6 +59,6 @@ export function keepAddressAndTab(): void {
   addEventListener("pagehide", save);
   addEventListener("hashchange", () => {
     const linked = fromLink(location.hash);
-    if (linked) applyLink(linked);
+    if (linked) followLink(linked);
   });
 }

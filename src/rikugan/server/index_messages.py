@@ -29,6 +29,12 @@ class IndexEntry(BaseModel):
     """That the dictionary fits poorly. Show it before any chart."""
 
 
+class DictionaryEntry(BaseModel):
+    name: str
+    """As `BuildIndex.dictionary` takes it. Whether it fits the model is found when it is loaded."""
+    size_bytes: int
+
+
 class UnitSummary(BaseModel):
     unit: int
     label: str | None

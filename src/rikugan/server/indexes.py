@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, EditError, require_known
+from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
 from rikugan.engine import harvest
 from rikugan.methods.index import using
 from rikugan.methods.index.reading import Index
@@ -19,9 +20,9 @@ from rikugan.model import sites
 from rikugan.model.prompts import Encoded
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
+from rikugan.server import holdings
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.errors import NotFoundError
-from rikugan.server.folders import within
 from rikugan.server.index_messages import ActiveUnit, ActiveUnits, BuildIndex, IndexEntry, IndexUpdate, UnitCard
 from rikugan.server.sidejobs import SideJobs, SideRun
 from rikugan.views.schema import TokenEffect
@@ -38,7 +39,13 @@ class Indexes:
         self._open: dict[str, Index] = {}
 
     def listed(self, prober: Prober) -> list[IndexEntry]:
-        return [self._entry(index) for index in prober.indexes(*self._folders)]
+        entries = []
+        for index in prober.indexes(*holdings.index_folders(self._folders)):
+            try:
+                entries.append(self._entry(index))
+            except FileError as error:
+                warnings.warn(f"An index was passed over. {error}", RikuganWarning, stacklevel=2)
+        return entries
 
     def get(self, prober: Prober, key: str) -> Index:
         if key not in self._open:
@@ -65,12 +72,10 @@ class Indexes:
             raise ArgumentError("Give either a site, for its neurons, or a dictionary, for its features.")
         run = SideRun(asked.id, IndexUpdate)
         corpus = side.corpus(asked.corpus, run.task.cancel)
-        file = next((path for path in within(asked.dictionary or "", self._folders) if path.exists()), None)
-        if asked.dictionary is not None and file is None:
-            raise NotFoundError(f"This server's folders have no dictionary {asked.dictionary:.200}.")
+        file = None if asked.dictionary is None else holdings.dictionary_at(asked.dictionary, self._folders)
 
         def work() -> IndexEntry:
-            units = asked.site or prober.sae.load(file or "")
+            units = asked.site if file is None else prober.sae.load(file, cancel=run.task.cancel)
             options = {"rebuild": asked.rebuild, "progress": run.report, "cancel": run.task.cancel}
             return self._entry(prober.index(units, corpus, None, **options))
 

@@ -3,10 +3,14 @@
 import type { ModelInfo, Unit } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { mlpUnit } from "../state/select";
+import { NO_MODEL, NOTHING_OPEN } from "../state/sources";
 import { getState, type Loaded } from "../state/store";
 import { didYouMean, type Word } from "./parser";
 
 export type Flags = Record<string, "value" | "switch">;
+
+/** Completion for a command whose first word is one of these. */
+export const atFirst = (words: readonly string[]) => (typed: string[]) => (typed.length ? [] : words);
 
 export class Arguments {
   private readonly words: Word[] = [];
@@ -28,6 +32,8 @@ export class Arguments {
       const names = Object.keys(known).map((each) => `--${each}`);
       if (!Object.hasOwn(known, name))
         throw this.mistake(`There is no option --${flag[1]}.${didYouMean(`--${name}`, names)}`);
+      if (known[name] === "switch" && flag[2] !== undefined)
+        throw this.mistake(`--${name} takes no value. Give it alone, or leave it out.`);
       const value = known[name] === "switch" ? "" : (flag[2] ?? rest.shift()?.text);
       if (value === undefined) throw this.mistake(`--${name} needs a value.`);
       this.flags.set(name, value);
@@ -129,11 +135,6 @@ export function indexIn(text: string, what: string, count: number): number {
 export function requireLoaded(): Loaded {
   const { loaded, status, connection } = getState();
   if (loaded) return loaded;
-  if (connection !== "open")
-    throw new Refusal("Nothing is open. Drop a replay on the page, or use `connect <url>` to reach a server.");
-  throw new Refusal(
-    status?.model
-      ? 'Nothing has been run yet. Start with: run "Hello"'
-      : "No model is loaded. Load one first, for example with `load gpt2`.",
-  );
+  if (connection !== "open") throw new Refusal(NOTHING_OPEN);
+  throw new Refusal(status?.model ? 'Nothing has been run yet. Start with: run "Hello"' : NO_MODEL);
 }

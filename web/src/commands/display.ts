@@ -3,7 +3,7 @@
 import { PALETTE_NAMES } from "../picture/palettes";
 import { quantityOf } from "../state/select";
 import { type Display, getState, type Quantity, setState } from "../state/store";
-import { numberIn } from "./arguments";
+import { atFirst, numberIn } from "./arguments";
 import type { Command } from "./registry";
 
 const group = "Display";
@@ -11,7 +11,6 @@ const QUANTITIES: Quantity[] = ["heat", "attention", "mlp", "stream"];
 
 const change = (changes: Partial<Display>): void =>
   setState(({ display }) => ({ display: { ...display, ...changes } }));
-const first = (words: readonly string[]) => (typed: string[]) => (typed.length ? [] : words);
 
 export const displayCommands: Command[] = [
   {
@@ -31,7 +30,7 @@ export const displayCommands: Command[] = [
     group,
     usage: `palette <${PALETTE_NAMES.join("|")}>`,
     summary: "Choose the colour map. Signed data always gets a diverging one.",
-    complete: first(PALETTE_NAMES),
+    complete: atFirst(PALETTE_NAMES),
     run(args) {
       const palette = args.choice("a palette", PALETTE_NAMES);
       args.end();
@@ -65,7 +64,7 @@ export const displayCommands: Command[] = [
     group,
     usage: "sink <dim|show>",
     summary: "Dim or show the arcs to the first token, where idle heads park their attention.",
-    complete: first(["dim", "show"]),
+    complete: atFirst(["dim", "show"]),
     run(args) {
       const dimSink = args.choice("a setting", ["dim", "show"]) === "dim";
       args.end();
@@ -78,7 +77,7 @@ export const displayCommands: Command[] = [
     group,
     usage: "attention <raw|zscore>",
     summary: "Draw level 2's attention as raw weights, or z-scored within the layer.",
-    complete: first(["raw", "zscore"]),
+    complete: atFirst(["raw", "zscore"]),
     run(args) {
       const zScoredAttention = args.choice("a form", ["raw", "zscore"]) === "zscore";
       args.end();

@@ -8,7 +8,7 @@ import { branch, describeEdit, requireRun, setEdits } from "../state/editing";
 import { requireIdle, restore } from "../state/recordings";
 import { server, serverWithModel } from "../state/sources";
 import { getState, type PageEdit } from "../state/store";
-import { type Arguments, indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
+import { type Arguments, atFirst, indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
 import { ablateUnit } from "./features";
 import { indexNames } from "./indexes";
 import { layEdit } from "./intervening";
@@ -19,7 +19,6 @@ import { ablateWord } from "./thoughts";
 const group = "Edit";
 const KINDS = ["head", "neuron", "expert", "layer"] as const;
 const FEWEST_BRANCH_TOKENS = 20;
-const complete = (typed: string[]) => (typed.length ? [] : KINDS);
 
 const MODES = ["zero", "mean", "resample"] as const;
 const REPLACED = {
@@ -122,7 +121,7 @@ export const editCommands: Command[] = [
     usage: "scale head <L>.<H> <factor> | scale neuron <L> <i> <factor> [--token N]",
     summary: "Multiply a part's output, and run the same tokens again.",
     flags: { token: "value" },
-    complete: (typed) => complete(typed).slice(0, 3),
+    complete: atFirst(KINDS.slice(0, 3)),
     run: (args) => (
       serverWithModel(),
       add(args, args.unit(KINDS.slice(0, 3)), numberIn(args.next("a factor"), "The factor", -1e6, 1e6))
@@ -133,7 +132,7 @@ export const editCommands: Command[] = [
     group,
     usage: "edits [clear]",
     summary: "List the edits of the run on show, or remove them all. New prompts run under them too.",
-    complete: (typed) => (typed.length ? [] : ["clear"]),
+    complete: atFirst(["clear"]),
     async run(args) {
       const clear = args.left > 0 && args.choice("an action", ["clear"]);
       args.end();

@@ -10,7 +10,7 @@ import * as select from "../state/features/select";
 import type { FeaturesWork, Slot, Values } from "../state/features/types";
 import { server, serverWithModel } from "../state/sources";
 import { getState, setState, type State } from "../state/store";
-import { type Arguments, indexIn, numberIn, requireLoaded } from "./arguments";
+import { type Arguments, atFirst, indexIn, numberIn, requireLoaded } from "./arguments";
 import { choose, indexCommand, indexNamed, indexNames, warningOf } from "./indexes";
 import { changeReply, layEdit } from "./intervening";
 import type { Command } from "./registry";
@@ -163,7 +163,7 @@ export const featureCommands: Command[] = [
     summary: "Open the Features view over Explore's scene, or close it.",
     unlogged: true,
     workspace: (first) => (first === "off" ? null : "explore"),
-    complete: (typed) => (typed.length ? [] : ["on", "off"]),
+    complete: atFirst(["on", "off"]),
     run(args) {
       const open = !args.left || args.choice("a setting", ["on", "off"]) === "on";
       args.end();

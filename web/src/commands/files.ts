@@ -1,24 +1,19 @@
-/** Commands that export results, and that save and open investigations. */
+/** The command that exports results as files. */
 
 import { chartCsv, chartsOf } from "../picture/charts";
 import { chartSvg } from "../picture/chartSvg";
-import { bytes, plural } from "../picture/text";
-import type { ChatExport, Investigation, InvestigationEntry, ScriptRequest } from "../source/messages.generated";
+import { bytes } from "../picture/text";
+import type { ChatExport, ScriptRequest } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { lensesOf, requireChat } from "../state/chat/select";
-import { IDLE_CHAT } from "../state/chat/types";
-import { refreshLists } from "../state/opening";
 import { probeSteps, shownOf } from "../state/probe/select";
-import { NO_OUTCOMES } from "../state/probe/types";
-import { requireIdle, restore, showRun } from "../state/recordings";
-import { parseWork, workOf } from "../state/saved";
+import { requireIdle, restore } from "../state/recordings";
+import { recordingIds } from "../state/select";
 import { server, serverWithModel } from "../state/sources";
-import { getState, setState, type Work } from "../state/store";
+import { getState } from "../state/store";
 import { type Arguments, indexIn, requireLoaded } from "./arguments";
 import { type Command, scene } from "./registry";
 import { requireShown } from "./results";
-
-const group = "Keep";
 
 export function download(file: Blob, name: string): string {
   const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: name });
@@ -39,19 +34,6 @@ const stem = (): string => {
   const { id, model } = requireLoaded().info;
   return `${fileName(model.id)}-${id}`;
 };
-
-function recordingIds(): string[] {
-  const { runs, chat } = getState();
-  const replies = [...chat.earlier.flat(), ...chat.turns].flatMap((turn) => turn.replies);
-  const ofRuns = runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin]);
-  return [...new Set([...ofRuns, ...replies.map((reply) => reply.recording)])];
-}
-
-function contents({ runs, chat, probe }: Work): string {
-  const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);
-  const probes = probe.entries.length ? `, with the settings of ${plural(probe.entries.length, "probe")}` : "";
-  return plural(runs.length, "run") + (chats ? ` and ${plural(chats, "chat")}` : "") + probes;
-}
 
 /** From the server, which has all of the result. `name` is one of its figures or tensors. */
 async function exportResult(route: string, format: string, name: string | null): Promise<string> {
@@ -99,7 +81,7 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
     args.end();
     requireLoaded();
     const { steps, readings, probe } = getState();
-    const body: ScriptRequest = { steps, readings, probes: probeSteps(probe), recordings: recordingIds() };
+    const body: ScriptRequest = { steps, readings, probes: probeSteps(probe), recordings: recordingIds(getState()) };
     return fetchAndDownload("POST", "export/python", "investigation.py", body);
   },
   async chat(args) {
@@ -155,7 +137,7 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
 export const fileCommands: Command[] = [
   {
     name: "export",
-    group,
+    group: "Keep",
     usage:
       "export activations [<L>-<L>] [safetensors|npz] | recording [rikugan|html] | chat | screenshot | python | chart <name> [svg|csv] | figure [<name>] [png|svg] | table [<tensor>] | result",
     summary:
@@ -173,66 +155,5 @@ export const fileCommands: Command[] = [
     workspace: (first = "") =>
       first === "chat" ? "chat" : first === "python" ? null : OF_RESULTS.includes(first) ? "probe" : "explore",
     run: (args) => EXPORTS[args.choice("something to export", Object.keys(EXPORTS))]?.(args) ?? "",
-  },
-  {
-    name: "save",
-    group,
-    usage: "save <name> [--replace]",
-    summary: "Keep this tab's prompts, edits, branches, chats and results on the server, across restarts.",
-    flags: { replace: "switch" },
-    complete: (typed, { investigations }) => (typed.length ? [] : investigations),
-    async run(args) {
-      const name = args.text("a name");
-      args.end();
-      const live = server();
-      requireLoaded();
-      const recordings = recordingIds();
-      for (const id of recordings) await restore(id).catch(() => undefined);
-      const replace = args.flag("replace") !== undefined || getState().investigation === name;
-      const body: Investigation = { recordings, page: { ...workOf(getState()), investigation: name } };
-      const saved = await live.json<InvestigationEntry>(
-        "PUT",
-        `investigations/${encodeURIComponent(name)}?replace=${replace}`,
-        body,
-      );
-      setState({ investigation: name });
-      await refreshLists();
-      return `Saved ${contents(getState())} as ${saved.name} (${bytes(saved.size_bytes)}). \`open ${name}\` brings them back.`;
-    },
-  },
-  {
-    name: "open",
-    group,
-    usage: "open [<name>]",
-    summary: "Open a saved investigation in place of this tab's work, or list them.",
-    complete: (typed, { investigations }) => (typed.length ? [] : investigations),
-    async run(args) {
-      if (!args.left) {
-        await refreshLists();
-        return getState().investigations.join("\n") || "Nothing is saved yet. Use: save <name>";
-      }
-      const name = args.text("a name");
-      args.end();
-      requireIdle();
-      const work = parseWork(
-        (await server().json<Investigation>("POST", `investigations/${encodeURIComponent(name)}/open`)).page,
-      );
-      const run = work?.runs.find((each) => each.number === work.run);
-      if (!work || !run)
-        throw new Refusal(
-          `The investigation ${name} is damaged: its list of runs can't be read. Restore it from a copy.`,
-        );
-      await showRun(run, "keep", ({ flights }) => ({
-        ...work,
-        ...IDLE_CHAT,
-        ...NO_OUTCOMES,
-        investigation: name,
-        loaded: null,
-        flights: flights + 1,
-      }));
-      const needed =
-        run.model === getState().status?.model?.id ? "" : ` To edit or run more, first \`load ${run.model}\`.`;
-      return `Opened ${name}: ${contents(work)}.${needed}`;
-    },
   },
 ];

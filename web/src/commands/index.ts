@@ -6,6 +6,7 @@ import { editCommands } from "./edits";
 import { featureCommands } from "./features";
 import { fileCommands } from "./files";
 import { guidanceCommands } from "./guidance";
+import { investigationCommands } from "./investigations";
 import { lensCommands } from "./lenses";
 import { modelCommands } from "./models";
 import { navigationCommands } from "./navigation";
@@ -31,6 +32,7 @@ register(
   ...shownIn("probe", [...pairCommands, ...probeCommands, ...resultCommands]),
   ...shownIn("prune", pruneCommands),
   ...fileCommands,
+  ...investigationCommands,
   ...guidanceCommands,
 );
 

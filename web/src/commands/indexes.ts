@@ -1,13 +1,13 @@
 /** The command that builds, lists and chooses indexes. */
 
 import { coverageText, fitText, indexTitle } from "../picture/units";
-import type { IndexEntry } from "../source/messages.generated";
+import type { DictionaryEntry, IndexEntry } from "../source/messages.generated";
 import { messageOf, Refusal } from "../source/source";
 import { build, type Recipe, stopBuilding, subjectOf } from "../state/features/building";
 import { listIndexes, lookAgain } from "../state/features/fresh";
 import { chosenIndex, indexesOf, nameOf, neuronSite, nounOf, withFeatures } from "../state/features/select";
 import { SAMPLED } from "../state/prune/acting";
-import { serverWithModel } from "../state/sources";
+import { requireModel, server } from "../state/sources";
 import { getState, setState, type State, until } from "../state/store";
 import { type Arguments, type Flags, unitsIn, wholeIn } from "./arguments";
 import { didYouMean } from "./parser";
@@ -57,14 +57,22 @@ async function list(): Promise<string> {
   return all.map(line).join("\n") || NONE_YET;
 }
 
+async function dictionaryIn(args: Arguments): Promise<string> {
+  if (args.left) return args.next("the dictionary's file");
+  const names = (await server().json<DictionaryEntry[]>("GET", "dictionaries")).map(({ name }) => name);
+  throw new Refusal(
+    names.length
+      ? `Give the dictionary's file. The server's --dir has:\n${names.join("\n")}`
+      : "Give the dictionary's file. None was found in the server's --dir; `rikugan sae train` makes one.",
+  );
+}
+
 async function readRecipe(args: Arguments): Promise<Recipe> {
-  serverWithModel();
-  const model = getState().status?.model;
-  if (!model) throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.");
+  const model = requireModel();
   const word = args.next("what to index: layer <L>, dictionary <file>, or a site");
   const layer = word === "layer" ? args.index("layer", model.n_layers) : null;
   if (layer !== null) unitsIn(model, layer, "neuron");
-  const dictionary = word === "dictionary" ? args.next("the dictionary's file") : null;
+  const dictionary = word === "dictionary" ? await dictionaryIn(args) : null;
   args.end();
   const { source } = await corpusNamed(args.flag("corpus") ?? SAMPLED);
   const [usual, longest] = [usualExtent(source, getState()), Math.min(32_768, model.context_length ?? Infinity)];
@@ -92,6 +100,7 @@ async function start(args: Arguments): Promise<string> {
 function complete([verb, ...rest]: string[], state: State): readonly string[] {
   if (verb === undefined) return VERBS;
   if (rest.at(-1) === "--corpus") return state.corpora.map(({ source, name }) => (source === SAMPLED ? source : name));
+  if (rest.join() === "dictionary") return (state.indexAnswers.dictionaries?.value ?? []).map(({ name }) => name);
   return rest.length ? [] : verb === "use" ? indexNames(state) : verb === "build" ? ["layer", "dictionary"] : [];
 }
 

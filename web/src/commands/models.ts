@@ -7,18 +7,17 @@ import type { ModelInfo, UploadedImage } from "../source/messages.generated";
 import { hasCode, Refusal } from "../source/source";
 import { openReplayAt, openServer, ready, refreshStatus } from "../state/opening";
 import { storage } from "../state/saved";
-import { server, serverWithModel } from "../state/sources";
+import { NO_MODEL, requireModel, server, serverWithModel } from "../state/sources";
 import { getState, setState } from "../state/store";
-import { requireLoaded } from "./arguments";
+import { atFirst, requireLoaded } from "./arguments";
 import type { Command } from "./registry";
 
 const group = "Model";
 export const lastAddress = storage("sessionStorage", "address");
 
 function requireImageModel(): void {
-  serverWithModel();
-  const model = getState().status?.model;
-  if (model?.task === "text")
+  const model = requireModel();
+  if (model.task === "text")
     throw new Refusal(`${model.id} reads text only. For images, try \`load smolvlm\` or \`load vit\`.`);
 }
 
@@ -78,8 +77,7 @@ export const modelCommands: Command[] = [
     run(args) {
       args.end();
       const { status, loaded, omitted, connection } = getState();
-      if (connection === "open" && !status?.model)
-        throw new Refusal("No model is loaded. Load one first, for example with `load gpt2`.");
+      if (connection === "open" && !status?.model) throw new Refusal(NO_MODEL);
       const lines = describe(status?.model ?? requireLoaded().info.model);
       if (status?.device) lines.push(`Device ${status.device}`);
       if (loaded)
@@ -113,7 +111,7 @@ export const modelCommands: Command[] = [
     group,
     usage: "attach [<data URL>|off]",
     summary: "Choose an image for the next prompts, or drop one on the page. A script gives a data: URL.",
-    complete: (typed) => (typed.length ? [] : ["off"]),
+    complete: atFirst(["off"]),
     async run(args) {
       const word = args.left ? args.next("an image") : null;
       args.end();

@@ -1,21 +1,19 @@
 /** Commands that move the camera and choose what to look at. */
 
-import { number, signed, unitName, visible } from "../picture/text";
-import type { Inspection, Unit } from "../source/messages.generated";
+import { number, sameUnit, signed, unitName, visible } from "../picture/text";
+import type { Inspection } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { detailsSettled } from "../state/details";
 import { withFeatures } from "../state/features/select";
 import { fly, viewOf } from "../state/reducers";
-import { inMlp } from "../state/select";
+import { inHead } from "../state/select";
 import { getState, type Level, setState, type View } from "../state/store";
-import { indexIn, requireLoaded } from "./arguments";
+import { atFirst, indexIn, requireLoaded } from "./arguments";
 import type { Command } from "./registry";
 
 const group = "Look";
 const LEVELS: Record<string, Level> = { macro: 1, meso: 2, micro: 3, "1": 1, "2": 2, "3": 3 };
 const KINDS = ["layer", "head", "neuron", "expert", "edge"] as const;
-
-const first = (words: readonly string[]) => (typed: string[]) => (typed.length ? [] : words);
 
 /** The Features view covers the scene, so it makes way. */
 function go(changes: Partial<View>): string {
@@ -37,8 +35,6 @@ function report({ unit, position, quantity, value, z_score, connections }: Inspe
     );
   return lines.join("\n");
 }
-
-export const sameUnit = (a: Unit, b: Unit): boolean => unitName(a) === unitName(b);
 
 export const navigationCommands: Command[] = [
   {
@@ -63,7 +59,7 @@ export const navigationCommands: Command[] = [
     usage: "zoom <macro|meso|micro> [<L>]",
     summary: "Show the whole model, one layer, or the neurons or head of one block. 1, 2 and 3 do too.",
     unlogged: true,
-    complete: first(["macro", "meso", "micro"]),
+    complete: atFirst(["macro", "meso", "micro"]),
     run(args) {
       const { info } = requireLoaded();
       const level = LEVELS[args.choice("a level", Object.keys(LEVELS))] ?? 1;
@@ -96,7 +92,7 @@ export const navigationCommands: Command[] = [
     usage: "inspect layer <L> | head <L>.<H> | neuron <L> <i> | expert <L> <i> | edge <L>.<H> <key token> [--token N]",
     summary: "Open the inspector on a part, at the token in focus. An edge is one head's attention to one token.",
     flags: { token: "value" },
-    complete: first(KINDS),
+    complete: atFirst(KINDS),
     async run(args) {
       const { info } = requireLoaded();
       const unit = args.unit(KINDS);
@@ -105,7 +101,7 @@ export const navigationCommands: Command[] = [
       args.end();
       if (unit.kind === "edge" && unit.key > position && info.model.task === "text")
         throw new Refusal(`Token ${position} can't attend to the later token ${unit.key}. Give --token.`);
-      const follows = unit.kind !== "layer" && !inMlp(unit) && unit.layer === before.view.layer;
+      const follows = inHead(unit) && unit.layer === before.view.layer;
       setState({
         selection: unit,
         position,
@@ -115,7 +111,7 @@ export const navigationCommands: Command[] = [
       await detailsSettled();
       const { details, detailProblems } = getState();
       const found = details.inspection;
-      if (!found || !sameUnit(found.unit, unit))
+      if (found?.position !== position || !sameUnit(found.unit, unit))
         throw new Refusal(detailProblems.inspection ?? "The inspector's data didn't arrive. Try again.");
       setState(({ readings }) => ({ readings: [...readings.slice(-500), { recording: info.id, unit, position }] }));
       return report(found);
@@ -138,7 +134,7 @@ export const navigationCommands: Command[] = [
     group,
     usage: "highlight layer <L> | head <L>.<H> | neuron <L> <i> | highlight off",
     summary: "Mark a part at every level, or unmark it if it is marked.",
-    complete: first([...KINDS.slice(0, 4), "off"]),
+    complete: atFirst([...KINDS.slice(0, 4), "off"]),
     run(args) {
       const unit = args.peek()?.text === "off" ? (args.next("off"), null) : args.unit(KINDS.slice(0, 4));
       args.end();
@@ -155,7 +151,7 @@ export const navigationCommands: Command[] = [
     usage: "cut coronal <L> | cut off",
     summary: "Cut the model after layer L, and show the stream there as tokens × dimensions.",
     unlogged: true,
-    complete: first(["coronal", "off"]),
+    complete: atFirst(["coronal", "off"]),
     run(args) {
       const { info } = requireLoaded();
       const cut =

@@ -94,7 +94,7 @@ export function findCommand(name: string): Command {
 }
 
 export const isImmediate = (line: string): boolean =>
-  commands.get(line.trim().split(/\s/)[0] ?? "")?.immediate ?? false;
+  commands.get(line.trim().toLowerCase().split(/\s/)[0] ?? "")?.immediate ?? false;
 
 export function onOutput(listener: (output: Output) => void): () => void {
   listeners.add(listener);

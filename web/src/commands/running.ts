@@ -14,7 +14,7 @@ import { addRun, newId, perform, restore, showing, showRun } from "../state/reco
 import { predictionsAt } from "../state/select";
 import { server } from "../state/sources";
 import { getState, type Run, setState } from "../state/store";
-import { type Arguments, numberIn, requireLoaded, wholeIn } from "./arguments";
+import { type Arguments, atFirst, numberIn, requireLoaded, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 
 const group = "Run";
@@ -83,7 +83,7 @@ async function start(
     label,
     showing("end", (state, first) => addRun(state, first, edits)),
   );
-  await addBaseline();
+  await addBaseline(info.id);
   await detailsSettled();
   const carried = edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "";
   const pruned = plan ? `\nBy the pruned model, ${planText(plan)}.` : "";
@@ -178,7 +178,7 @@ export const runCommands: Command[] = [
         loaded && loaded.info.stop_reason === null && loaded.info.tokens.length > loaded.info.n_positions;
       const followed = unfinishedReply(getState())?.recording ?? (following ? loaded.info.id : null);
       if (getState().workspace === "prune" && stopSlowWork()) return "";
-      if (!busy && !status?.loading && !followed) return stopBuilding() ? "" : "Nothing is running.";
+      if (!busy && !status?.loading && !followed) return stopBuilding() || stopSlowWork() ? "" : "Nothing is running.";
       await server().cancel(busy?.recording ?? (status?.loading ? null : followed));
       return "";
     },
@@ -188,7 +188,7 @@ export const runCommands: Command[] = [
     group,
     usage: 'compare "<prompt A>" "<prompt B>" | compare <run> [<run>] | compare unedited | compare off',
     summary: "Show B − A for every layer, head and neuron. With one run's number, B is the run on show.",
-    complete: (typed) => (typed.length ? [] : ["unedited", "off"]),
+    complete: atFirst(["unedited", "off"]),
     async run(args) {
       const quoted = args.peek()?.quoted;
       const first = args.next("two prompts in quotes, or a run's number");

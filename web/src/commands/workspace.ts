@@ -1,6 +1,7 @@
 /** The command that turns from one workspace to another. */
 
 import { getState, setState, WORKSPACE_NAMES } from "../state/store";
+import { atFirst } from "./arguments";
 import type { Command } from "./registry";
 
 export const workspaceCommands: Command[] = [
@@ -10,7 +11,7 @@ export const workspaceCommands: Command[] = [
     usage: `workspace [${WORKSPACE_NAMES.join("|")}]`,
     summary: "Turn to another workspace. They share the model, and each keeps its place.",
     unlogged: true,
-    complete: (typed) => (typed.length ? [] : WORKSPACE_NAMES),
+    complete: atFirst(WORKSPACE_NAMES),
     run(args) {
       if (!args.left) return getState().workspace;
       const workspace = args.choice("a workspace", WORKSPACE_NAMES);

@@ -30,8 +30,14 @@ function NoScene({ why }: { why: string }): ReactNode {
 function Tooltip(): ReactNode {
   const { hit, x, y } = useStore(hover);
   if (!hit) return null;
+  const place = (box: HTMLElement | null) => {
+    if (!box) return;
+    const { clientWidth, clientHeight } = document.documentElement;
+    box.style.left = `${Math.max(0, Math.min(x + 16, clientWidth - box.offsetWidth - 4))}px`;
+    box.style.top = `${y + 16 + box.offsetHeight > clientHeight ? y - 16 - box.offsetHeight : y + 16}px`;
+  };
   return (
-    <div className="tooltip" role="tooltip" style={{ left: x + 16, top: y + 16 }}>
+    <div className="tooltip" role="tooltip" ref={place}>
       <b>{hit.title}</b>
       {hit.lines.map((line) => (
         <div key={line}>{line}</div>
@@ -46,7 +52,7 @@ export function Explore(): ReactNode {
   const covered = useSelect(({ features }) => features.open);
   if (!loaded) return <Placeholder />;
   const slots = { 1: ["stream"], 2: ["attention", "mlp"], 3: [view.block === "mlp" ? "neurons" : "sources"] } as const;
-  const problem = slots[view.level].map((slot) => detailProblems[slot]).find(Boolean);
+  const problem = !covered && slots[view.level].map((slot) => detailProblems[slot]).find(Boolean);
   return (
     <>
       <div className="stage">

@@ -10,7 +10,7 @@ import { useFields } from "../ui/useFields";
 import { scalesOf } from "./legends";
 
 export function Legend(): ReactNode {
-  const state = useFields("loaded", "view", "display", "details");
+  const state = useFields("loaded", "view", "display", "details", "compare");
   const { display, view } = state;
   const scales = scalesOf(state);
   return (
@@ -27,7 +27,7 @@ export function Legend(): ReactNode {
           </span>
           <span>
             <i className="mark masked" />
-            {state.details.difference ? "no match" : "masked"}
+            {state.compare !== null ? "no match" : "masked"}
           </span>
           <span>
             <i className="mark nan" />

@@ -3,7 +3,8 @@
 import { type MouseEvent, type ReactNode, useEffect, useRef } from "react";
 import { useStore } from "zustand";
 
-import { paint } from "../picture/scale";
+import { INK, parseColour } from "../picture/palettes";
+import { Mark, paint } from "../picture/scale";
 import { heatScale } from "../picture/scales";
 import { strongest } from "../picture/statistics";
 import { heatAt, LAYER_WINDOW, MODEL_WINDOW, windowOf } from "../state/select";
@@ -14,6 +15,7 @@ import { MODEL_HEIGHT } from "./scene/layout";
 import { sight } from "./scene/rig";
 
 const MOST_COLUMNS = 120;
+const NAN = parseColour(INK.nan);
 const unit = (value: number) => Math.min(1, Math.max(0, value));
 
 export function Minimap({ loaded }: { loaded: Loaded }): ReactNode {
@@ -34,7 +36,9 @@ export function Minimap({ loaded }: { loaded: Loaded }): ReactNode {
         return heat(strongest(column * group, Math.min(length, (column + 1) * group), heat));
       },
     );
-    const opaque = Uint8ClampedArray.from(rgba, (value, index) => (index % 4 === 3 ? 255 : value));
+    const opaque = Uint8ClampedArray.from(rgba, (value, index) =>
+      index % 4 === 3 ? 255 : rgba[index | 3] === Mark.nan ? (NAN[index % 4] ?? 0) : value,
+    );
     canvas.current?.getContext("2d")?.putImageData(new ImageData(opaque, columns, layers), 0, 0);
   }, [loaded, display, columns, layers, group, length]);
 

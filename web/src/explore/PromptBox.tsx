@@ -4,68 +4,39 @@ import { type ReactNode, type SyntheticEvent, useState } from "react";
 
 import { DEFAULT_TOKENS } from "../commands/running";
 import { quote } from "../picture/text";
+import { typedPrompt } from "../state/select";
+import { Attachment } from "../ui/Attachment";
 import { Action, click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { useFields, useSelect } from "../ui/useFields";
 
-export function PromptBox(): ReactNode {
-  const { status, busy, attached } = useFields("status", "busy", "attached");
-  const [tiles, setTiles] = useState(false);
-  const task = status?.model?.task ?? "text";
-  const image = task === "text" ? null : attached;
-  const [text, setText] = useState("");
-  const [tokens, setTokens] = useState(String(DEFAULT_TOKENS));
-  const [chat, setChat] = useState(false);
-  const tiling = image && status?.tiling ? ` --tiles ${tiles ? "on" : "off"}` : "";
-  const prompt = task === "classify" ? "" : `${quote(text)}${chat && status?.chat && !image ? " --chat" : ""}${tiling}`;
-  const submit = (event: SyntheticEvent) => {
-    event.preventDefault();
-    if (!unable) click(`run ${prompt}`);
-  };
-  const unable = !(image || (text && task !== "classify")) || busy !== null;
+/** The box follows the run on show, except while it is being typed in. */
+function useDraft() {
+  const shown = useSelect(typedPrompt);
+  const [draft, setDraft] = useState({ ...shown, typing: false });
+  if (draft.origin !== shown.origin) setDraft({ ...draft, ...(draft.typing ? { origin: shown.origin } : shown) });
+  return [draft, (changes: Partial<typeof draft>) => setDraft((before) => ({ ...before, ...changes }))] as const;
+}
+
+function Check(props: { name: string; meaning: string; on: boolean; set(on: boolean): void }): ReactNode {
   return (
-    <form className="row grow" onSubmit={submit}>
-      {task !== "text" && (
-        <Action line={image ? "attach off" : "attach"} className="attachment">
-          {image ? (
-            <>
-              <img alt={image.name} src={`data:image/jpeg;base64,${image.preview}`} /> ✕
-            </>
-          ) : (
-            "Attach image"
-          )}
-        </Action>
-      )}
-      {tiling && (
-        <label className="row" title="Also cut the image into tiles: more detail, many more tokens">
-          <input type="checkbox" checked={tiles} onChange={(event) => setTiles(event.target.checked)} /> tiles
-        </label>
-      )}
-      <textarea
-        rows={1}
-        className="grow mono"
-        onKeyDown={(event) =>
-          event.key === "Enter" && !event.shiftKey && !event.nativeEvent.isComposing && submit(event)
-        }
-        aria-label="Prompt"
-        disabled={task === "classify"}
-        placeholder={task === "classify" ? "Attach or drop an image, and press Run" : "Type a prompt, and press Enter"}
-        value={text}
-        onChange={(event) => setText(event.target.value)}
-      />
-      {status?.chat && !image && (
-        <label className="row" title="Send the prompt as a user's turn, through the chat template">
-          <input type="checkbox" checked={chat} onChange={(event) => setChat(event.target.checked)} /> chat
-        </label>
-      )}
-      <button type="submit" className="primary" disabled={unable}>
-        Run
-      </button>
+    <label className="row" title={props.meaning}>
+      <input type="checkbox" checked={props.on} onChange={({ target }) => props.set(target.checked)} /> {props.name}
+    </label>
+  );
+}
+
+/** `prompt` is the command's arguments, or null if there is nothing to continue. */
+function Generate({ prompt }: { prompt: string | null }): ReactNode {
+  const { busy } = useFields("busy");
+  const [tokens, setTokens] = useState(String(DEFAULT_TOKENS));
+  return (
+    <>
       {busy ? (
         <Action line="cancel" className="working">
           {busy.label}… Stop
         </Action>
       ) : (
-        <Action line={`generate ${prompt} --max_tokens ${tokens}`} disabled={unable || task === "classify"}>
+        <Action line={`generate ${prompt ?? '""'} --max_tokens ${tokens}`} disabled={prompt === null}>
           Generate
         </Action>
       )}
@@ -75,10 +46,53 @@ export function PromptBox(): ReactNode {
           aria-label="Tokens to generate"
           min={1}
           value={tokens}
-          onChange={(event) => setTokens(event.target.value)}
+          onChange={({ target }) => setTokens(target.value)}
         />{" "}
         tokens
       </label>
+    </>
+  );
+}
+
+const TILES = "Also cut the image into tiles: more detail, many more tokens";
+const CHAT = "Send the prompt as a user's turn, through the chat template";
+
+export function PromptBox(): ReactNode {
+  const { status, busy, attached } = useFields("status", "busy", "attached");
+  const [[draft, change], [tiles, setTiles]] = [useDraft(), useState(false)];
+  const task = status?.model?.task ?? "text";
+  const [image, classifies] = [task === "text" ? null : attached, task === "classify"];
+  const [text, chats] = [classifies ? "" : (draft.text ?? ""), status?.chat && !image];
+  const tiling = image && status?.tiling ? ` --tiles ${tiles ? "on" : "off"}` : "";
+  const prompt = classifies ? "" : `${quote(text)}${draft.chat && chats ? " --chat" : ""}${tiling}`;
+  const able = Boolean(image ?? text) && busy === null;
+  const submit = (event: SyntheticEvent) => {
+    event.preventDefault();
+    if (able) click(`run ${prompt}`);
+  };
+  return (
+    <form className="row grow prompt-box" onSubmit={submit}>
+      {task !== "text" && <Attachment image={image} />}
+      {tiling && <Check name="tiles" meaning={TILES} on={tiles} set={setTiles} />}
+      <textarea
+        rows={1}
+        className="grow mono"
+        onKeyDown={(event) =>
+          event.key === "Enter" && !event.shiftKey && !event.nativeEvent.isComposing && submit(event)
+        }
+        aria-label="Prompt"
+        disabled={classifies}
+        placeholder={classifies ? "Attach or drop an image, and press Run" : "Type a prompt, and press Enter"}
+        value={text}
+        onChange={({ target }) => change({ text: target.value })}
+        onFocus={() => change({ typing: true })}
+        onBlur={() => change({ typing: false })}
+      />
+      {chats && <Check name="chat" meaning={CHAT} on={draft.chat} set={(chat) => change({ chat })} />}
+      <button type="submit" className="primary" disabled={!able}>
+        Run
+      </button>
+      <Generate prompt={able && !classifies ? prompt : null} />
     </form>
   );
 }

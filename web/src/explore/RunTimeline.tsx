@@ -7,10 +7,11 @@ import { familyOf, frameEnd } from "../state/select";
 import { Action } from "../ui/controls";
 import { Timeline } from "../ui/Timeline";
 import { useFields, useSelect } from "../ui/useFields";
+import { CompareWith } from "./panel/Runs";
 
 function Branches(): ReactNode {
   const family = useSelect(familyOf);
-  const { run: current, compare } = useFields("run", "compare");
+  const { run: current } = useFields("run");
   if (family.length < 2) return null;
   return (
     <div className="branches" aria-label="Branches">
@@ -25,15 +26,7 @@ function Branches(): ReactNode {
               </span>
               {shorten(oneLine(tokens.slice(from)), 140)}
             </Action>
-            {number !== current && (
-              <Action
-                line={compare === number ? "compare off" : `compare ${number}`}
-                pressed={compare === number}
-                className="small"
-              >
-                Compare
-              </Action>
-            )}
+            {number !== current && <CompareWith run={number} className="small" />}
           </div>
         );
       })}

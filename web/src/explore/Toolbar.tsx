@@ -102,7 +102,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
           </Action>
         </>
       )}
-      {connection !== "replay" && <Action line="features on">Features</Action>}
+      {connection !== "replay" && loaded.info.model.task !== "classify" && <Action line="features on">Features</Action>}
       {compare !== null && (
         <Action line="compare off" pressed>
           {compare === "unedited" ? "Edited − unedited" : `Run ${run} − run ${compare}`} ✕

@@ -6,16 +6,17 @@ import { number } from "../picture/text";
 import { layerOf } from "../state/select";
 import type { State } from "../state/store";
 
-export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "details">): Scale[] {
-  const { loaded, view, display, details } = state;
+export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "details" | "compare">): Scale[] {
+  const { loaded, view, display, details, compare } = state;
   if (!loaded) return [];
   const difference = differenceOf(loaded, details.difference);
   if (view.level === 1)
     return [
       view.cut === null ? heatScale(loaded, difference, display) : streamScale(loaded, view.cut, difference, display),
     ];
-  const layer = layerOf(state);
-  const attention = attentionScale(display, Boolean(difference), view.level === 2 && display.zScoredAttention);
+  // These levels draw their own differences, which may arrive before level 1's.
+  const [layer, comparing] = [layerOf(state), compare !== null];
+  const attention = attentionScale(display, comparing, view.level === 2 && display.zScoredAttention);
   const note = attention.threshold
     ? `${view.level === 2 ? "arcs" : "edges"} from ${number(attention.threshold)}`
     : undefined;
@@ -23,7 +24,7 @@ export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "det
   const showsNeurons = (view.level === 2 ? view.block !== "attn" : view.block === "mlp") && !layer?.no_neurons;
   return [
     ...(showsHeads ? [{ ...attention, threshold: 0, note }] : []),
-    ...(showsNeurons ? [neuronScale(display, Boolean(difference), Boolean(layer?.n_experts))] : []),
+    ...(showsNeurons ? [neuronScale(display, comparing, Boolean(layer?.n_experts))] : []),
   ];
 }
 

@@ -85,8 +85,6 @@ export function Builder({ target }: { target: Target }): ReactNode {
   const [typed, setTyped] = useState<string | null>(null);
   const { corpora, status, connection, indexFailure } = state;
   useEffect(() => void (connection === "open" && listCorpora().catch(() => undefined)), [connection]);
-  if (status?.model?.task === "classify")
-    return <p className="faint">The page indexes text, and this model reads only images.</p>;
   const source = chosen ?? corpora.find(({ kind }) => kind !== "sampled")?.source ?? SAMPLED;
   const usual = usualExtent(source, state);
   const windows = typed ?? String(usual.windows);

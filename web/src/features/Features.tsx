@@ -1,53 +1,17 @@
 /** The Features view, which covers Explore's scene: an index, ways into it, and one unit's card. */
 
-import { type ReactNode, useState } from "react";
+import type { ReactNode } from "react";
 
 import { coverageText, fitText } from "../picture/units";
 import type { IndexEntry } from "../source/messages.generated";
 import * as select from "../state/features/select";
-import { mlpUnit } from "../state/select";
 import { Action } from "../ui/controls";
 import { useFields, useSelect } from "../ui/useFields";
-import { Builder, Progress } from "./Builder";
+import { Progress } from "./Builder";
 import { Awaited, Card, Warning } from "./Card";
 import { useAnswer, useIndexFlag } from "./hooks";
 import { Active, IndexPicker, Search } from "./Lists";
-
-const DICTIONARY = "dictionary";
-
-function NewIndex(): ReactNode {
-  const { status, view } = useFields("status", "view");
-  const layers = (status?.model?.layers ?? []).flatMap((layer, at) =>
-    layer.no_neurons || mlpUnit(layer) !== "neuron" ? [] : [String(at)],
-  );
-  const [chosen, setChosen] = useState(String(view.layer));
-  const [dictionary, setDictionary] = useState("");
-  const units = chosen === DICTIONARY || layers.includes(chosen) ? chosen : (layers[0] ?? DICTIONARY);
-  return (
-    <div className="new-index">
-      <h2>Build an index</h2>
-      <p className="faint">
-        One pass over a text finds what each neuron of a layer, or each feature of a sparse autoencoder, responds to.
-        Building an index again on the same text extends it.
-      </p>
-      <select aria-label="What to index" value={units} onChange={({ target }) => setChosen(target.value)}>
-        {layers.map((layer) => (
-          <option key={layer} value={layer}>{`The neurons of layer ${layer}`}</option>
-        ))}
-        <option value={DICTIONARY}>The features of a dictionary…</option>
-      </select>
-      {units === DICTIONARY && (
-        <input
-          aria-label="Dictionary"
-          placeholder="Its file or folder in the server's --dir, such as layer6.sae"
-          value={dictionary}
-          onChange={({ target }) => setDictionary(target.value)}
-        />
-      )}
-      <Builder target={units === DICTIONARY ? { dictionary: dictionary.trim() } : { layer: Number(units) }} />
-    </div>
-  );
-}
+import { NewIndex } from "./NewIndex";
 
 function Picked({ entry, unit }: { entry: IndexEntry; unit: number }): ReactNode {
   const { status, busy } = useFields("status", "busy");
@@ -70,7 +34,9 @@ function Picked({ entry, unit }: { entry: IndexEntry; unit: number }): ReactNode
       </header>
       {ablated && noun === "feature" && (
         <p className="faint small-print">
-          Its part is taken out of this run. Any value that it still has is what its encoder reads in the rest.
+          {select.isTranscoder(entry)
+            ? `Its part is taken out of ${entry.output_site}. Its values here stay, since it reads an earlier site.`
+            : "Its part is taken out of this run. Any value that it still has is what its encoder reads in the rest."}
         </p>
       )}
       <Card entry={entry} slot="card" />
@@ -104,6 +70,8 @@ function Empty(): ReactNode {
   const { value, problem } = useAnswer("indexes");
   const { status } = useFields("status");
   if (!status?.model) return <p className="faint">An index belongs to a model. Load one to see its indexes.</p>;
+  if (status.model.task === "classify")
+    return <p className="faint">An index is built from text, and this model reads only images.</p>;
   if (!value) return <Awaited problem={problem} />;
   return (
     <>

@@ -2,7 +2,7 @@
 
 import type { ReactNode } from "react";
 
-import { coverageText } from "../picture/units";
+import { coverageText, placeText } from "../picture/units";
 import type { IndexEntry, Unit } from "../source/messages.generated";
 import * as select from "../state/features/select";
 import { Action } from "../ui/controls";
@@ -29,11 +29,12 @@ function Indexed({ entry, unit }: { entry: IndexEntry; unit: number }): ReactNod
   );
 }
 
-/** A replay, or another model's run, has no index to look in. */
+/** A replay, another model's run and a model that reads no text have no index to look in. */
 export function NeuronSection({ unit }: { unit: Unit }): ReactNode {
   const [entry, own] = [useSelect(select.neuronIndex), useSelect(select.ownRecording)];
   const { value, problem } = useAnswer("indexes");
-  if (!own) return null;
+  const classifies = useSelect(({ status }) => status?.model?.task === "classify");
+  if (!own || classifies) return null;
   return (
     <section aria-label="What it responds to">
       {entry ? (
@@ -61,7 +62,7 @@ export function LayerFeatures(): ReactNode {
       {among.length > 1 ? (
         <IndexPicker entry={entry} among={among} />
       ) : (
-        <h2 className="clip">Features of {entry.site}</h2>
+        <h2 className="clip">Features of {placeText(entry)}</h2>
       )}
       <Warning entry={entry} />
       <Active entry={entry} />

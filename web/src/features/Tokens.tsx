@@ -8,7 +8,6 @@ import { number, printable, quote, visible } from "../picture/text";
 import { joined, promptOf } from "../picture/units";
 import type { UnitExample } from "../source/messages.generated";
 import { Action } from "../ui/controls";
-import { useSelect } from "../ui/useFields";
 
 interface TokenProps {
   text: string;
@@ -69,16 +68,10 @@ interface ExamplesProps {
 }
 
 export function Examples({ title, note, examples, scale, first, runnable = true }: ExamplesProps): ReactNode {
-  const readsText = useSelect(({ status }) => status?.model?.task !== "classify");
   const list = (some: UnitExample[]) => (
     <ol className="examples">
       {some.map((each) => (
-        <Example
-          key={`${each.window} ${each.position}`}
-          example={each}
-          scale={scale}
-          runnable={runnable && readsText}
-        />
+        <Example key={`${each.window} ${each.position}`} example={each} scale={scale} runnable={runnable} />
       ))}
     </ol>
   );

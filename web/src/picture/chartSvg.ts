@@ -1,7 +1,7 @@
 /** A chart as SVG text, for the panel and for export alike. Every piece of text goes through `escape`. */
 
 import type { Bars, Chart, Heatmap, Ranking } from "./charts";
-import { css, INK } from "./palettes";
+import { css, INK, MONOSPACE } from "./palettes";
 import { colourAt, colourOf, Mark, markOf, type Scale, valueAt } from "./scale";
 import { range, robustRange, strongest } from "./statistics";
 import { number, percent, printable, shorten, visible } from "./text";
@@ -10,7 +10,6 @@ const WIDTH = 372;
 const MOST_CELLS = 96;
 const MOST_BARS = 160;
 const BAR = "#79828f";
-const NAN = "#ff3df2";
 
 type Drawn = [body: string, height: number];
 type Attributes = Record<string, string | number>;
@@ -31,7 +30,8 @@ const rect = (x: number, y: number, width: number, height: number, fill: string,
 const END = { "text-anchor": "end" };
 
 function ranking({ columns, rows, title }: Ranking): Drawn {
-  if (!rows.length) return [text(0, 12, "The logits are NaN. The scene marks where that begins.", { fill: NAN }), 18];
+  if (!rows.length)
+    return [text(0, 12, "The logits are NaN. The scene marks where that begins.", { fill: INK.nan }), 18];
   const classes = title === "Class"; // names, where spaces needn't show
   const [left, top, pitch, column] = [classes ? 170 : 104, columns.length > 1 ? 14 : 0, 18, 62];
   const room = WIDTH - left - columns.length * column;
@@ -82,7 +82,7 @@ function bars({ labels, values, marked, quantity, axis }: Bars): Drawn {
       : strongest(slot * group, Math.min(values.length, (slot + 1) * group), (at) => values[at] ?? NaN);
     const [value, x, width] = [values[index] ?? NaN, left + slot * pitch, Math.max(1, pitch - 1)];
     const tip = `${axis} ${axis === "token" ? `${index} ${visible(labels[index])}` : labels[index]}: ${quantity} ${number(value)}`;
-    if (!Number.isFinite(value)) return [rect(x, y(0) - 2, width, 2, Number.isNaN(value) ? NAN : INK.line, tip)];
+    if (!Number.isFinite(value)) return [rect(x, y(0) - 2, width, 2, Number.isNaN(value) ? INK.nan : INK.line, tip)];
     const bar = rect(x, Math.min(y(0), y(value)), width, Math.abs(y(value) - y(0)), holdsMarked ? INK.accent : BAR);
     return [
       bar,
@@ -147,7 +147,7 @@ function heatmap({ rows, columns, data, scale, rowAxis, columnAxis, markedRow }:
         row * dy,
         dx,
         dy,
-        mark === Mark.nan ? NAN : css(colourOf(scale, value)),
+        mark === Mark.nan ? INK.nan : css(colourOf(scale, value)),
         tip,
       );
       return mark === Mark.clipped && dx > 4 ? drawn + rect(left + column * dx, row * dy, 2, 2, "#ffffff") : drawn;
@@ -200,7 +200,7 @@ export function chartSvg(chart: Chart, standalone = false): string {
     viewBox: `${-margin} ${-top} ${outerWidth} ${outerHeight}`,
     role: "img",
     "aria-label": chart.title,
-    "font-family": "ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace",
+    "font-family": MONOSPACE,
     "font-size": 10,
   };
   return tag(

@@ -1,11 +1,11 @@
 /** The 2D charts on show, as data. The panel draws them, and `export chart` writes them, from this one description. */
 
-import type { Candidate, Inspection } from "../source/messages.generated";
+import type { Candidate, Inspection, Unit } from "../source/messages.generated";
 import type { Batch } from "../source/source";
-import { predictionsAt } from "../state/select";
+import { changeAt, HEAT_PARTS, inspectionOf, patternOf, predictionsAt } from "../state/select";
 import type { State } from "../state/store";
 import type { Scale } from "./scale";
-import { attentionScale, differenceOf, streamScale } from "./scales";
+import { attentionScale, cutOf, differenceOf } from "./scales";
 import { range } from "./statistics";
 import { number, unitName } from "./text";
 
@@ -94,86 +94,73 @@ function inspected({ unit, position, quantity, series, histogram }: Inspection, 
   ];
 }
 
-function layerChange({ header, data }: Batch, position: number): Bars {
-  const [layers = 0, parts = 0, length = 0] = header.shape;
+function layerChange(change: Batch, position: number): Bars {
+  const layers = range(0, change.header.shape[0] ?? 0);
   return {
     kind: "bars",
     name: "layers",
     title: "How far each layer's output moved",
     axis: "layer",
     quantity: "‖Δ resid_post‖",
-    labels: range(0, layers).map(String),
-    values: range(0, layers).map((layer) => data[(layer * parts + parts - 1) * length + position] ?? NaN),
+    labels: layers.map(String),
+    values: layers.map((layer) => changeAt(change, layer, HEAT_PARTS, position)),
+  };
+}
+
+function pattern({ header, data }: Batch, head: Unit, tokens: string[], state: ChartInputs): Heatmap {
+  const labels = tokens.slice(0, header.shape[2]);
+  return {
+    kind: "heatmap",
+    name: "pattern",
+    title: `Pattern of ${unitName({ ...head, kind: "head" })}`,
+    rowAxis: "query",
+    columnAxis: "key",
+    rows: labels,
+    columns: labels,
+    data,
+    scale: { ...attentionScale(state.display, false), threshold: 0 },
+    markedRow: state.position,
+  };
+}
+
+function stream({ header, data }: Batch, scale: Scale, tokens: string[], position: number): Heatmap {
+  const [count = 0, width = 0] = header.shape;
+  return {
+    kind: "heatmap",
+    name: "stream",
+    title: scale.quantity,
+    rowAxis: "token",
+    columnAxis: "dimension",
+    rows: tokens.slice(header.start, header.start + count),
+    columns: range(0, width).map(String),
+    data,
+    scale,
+    markedRow: position - header.start,
   };
 }
 
 /** The panel has room for a few predictions; an export takes them `all`. */
 export function chartsOf(state: ChartInputs, all = false): Chart[] {
-  const { loaded, details, position, selection, display, compare } = state;
+  const { loaded, details, position, selection, display, compare, view } = state;
   if (!loaded) return [];
-  const { tokens } = loaded.info;
+  const { tokens, model } = loaded.info;
   const charts: Chart[] = [];
 
   const change = differenceOf(loaded, details.difference ?? details.change);
   const [now, theirs] = [predictionsAt(state), change?.header.aligned?.[position]];
   const before = typeof theirs === "number" ? details.before?.header.predictions?.[theirs] : undefined;
-  if (now)
-    charts.push(
-      ranking(
-        loaded.info.model.task === "classify" ? "Class" : "Next token",
-        now,
-        before,
-        typeof compare === "number" ? ["A", "B"] : ["unedited", "edited"],
-        all ? now.length : selection && !before ? 3 : 5,
-      ),
-    );
+  if (now) {
+    const columns = typeof compare === "number" ? ["A", "B"] : ["unedited", "edited"];
+    const count = all ? now.length : selection && !before ? 3 : 5;
+    charts.push(ranking(model.task === "classify" ? "Class" : "Next token", now, before, columns, count));
+  }
   if (change && typeof theirs === "number") charts.push(layerChange(change, position));
 
-  const { pattern, inspection, stream } = details;
-  if (
-    selection &&
-    pattern?.query?.layer === selection.layer &&
-    pattern.query.head === selection.index &&
-    pattern.header.recording === loaded.info.id
-  ) {
-    const labels = tokens.slice(0, pattern.header.shape[2]);
-    const scale = { ...attentionScale(display, false), threshold: 0 };
-    const title = `Pattern of ${unitName({ ...selection, kind: "head" })}`;
-    charts.push({
-      kind: "heatmap",
-      name: "pattern",
-      title,
-      rowAxis: "query",
-      columnAxis: "key",
-      rows: labels,
-      columns: labels,
-      data: pattern.data,
-      scale,
-      markedRow: position,
-    });
-  }
-  if (selection && inspection && unitName(inspection.unit) === unitName(selection))
-    charts.push(...inspected(inspection, tokens));
-  if (stream?.header.recording === loaded.info.id) {
-    const {
-      start,
-      shape: [count = 0, width = 0],
-    } = stream.header;
-    const scale = streamScale(loaded, stream.query?.layer ?? 0, differenceOf(loaded, details.difference), display);
-    const [rows, columns] = [tokens.slice(start, start + count), range(0, width).map(String)];
-    charts.push({
-      kind: "heatmap",
-      name: "stream",
-      title: scale.quantity,
-      rowAxis: "token",
-      columnAxis: "dimension",
-      rows,
-      columns,
-      data: stream.data,
-      scale,
-      markedRow: position - start,
-    });
-  }
+  const [weights, inspection] = [patternOf(state), inspectionOf(state)];
+  if (selection && weights) charts.push(pattern(weights, selection, tokens, state));
+  if (inspection) charts.push(...inspected(inspection, tokens));
+  const cut = cutOf(loaded, details, view.cut, display);
+  if (cut) charts.push(stream(cut.batch, cut.scale, tokens, position));
   return charts;
 }
 

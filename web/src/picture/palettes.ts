@@ -65,4 +65,7 @@ export const INK = {
   faint: "#8a919e",
   text: "#d9dde4",
   accent: "#7cd4ff",
+  nan: "#ff3df2",
 } as const;
+
+export const MONOSPACE = 'ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace';

@@ -1,8 +1,8 @@
 /** The colour scale of each quantity. Ranges come from the whole recording or are fixed, so they hold still in playback. */
 
 import type { Batch } from "../source/source";
-import { heatAt } from "../state/select";
-import type { Display, Loaded, Quantity } from "../state/store";
+import { changeAt, HEAT_PARTS, heatAt } from "../state/select";
+import type { Details, Display, Loaded, Quantity } from "../state/store";
 import type { Scale } from "./scale";
 import { range, robustRange } from "./statistics";
 
@@ -45,7 +45,7 @@ export function heatScale({ heat, info }: Loaded, difference: Batch | undefined,
     const reach = heatRange(difference.data, difference.header.shape, true)[1];
     return { ...common, ...centred(reach), quantity: "Change in what is added", units: "L2 norm, B − A" };
   }
-  const [low, high] = heatRange(heat, [info.model.n_layers, 4, info.n_positions], false);
+  const [low, high] = heatRange(heat, [info.model.n_layers, HEAT_PARTS, info.n_positions], false);
   return { ...common, low, high, mapping: "log", quantity: "Added to the stream", units: "L2 norm, log scale" };
 }
 
@@ -85,7 +85,7 @@ export function neuronScale(display: Display, comparing: boolean, routed: boolea
 export function streamScale(loaded: Loaded, layer: number, difference: Batch | undefined, display: Display): Scale {
   const { n_positions: length, model } = loaded.info;
   const norm = (position: number) =>
-    difference ? (difference.data[(layer * 5 + 4) * length + position] ?? NaN) : heatAt(loaded, layer, 3, position);
+    difference ? changeAt(difference, layer, HEAT_PARTS, position) : heatAt(loaded, layer, 3, position);
   const typical = robustRange(range(length > 1 ? 1 : 0, length).map(norm), difference ? 0 : 0.5 - 1e-9)?.[1] || 1;
   const reach = Number(((5 * typical) / Math.sqrt(model.d_model)).toPrecision(2));
   return {
@@ -99,3 +99,16 @@ export function streamScale(loaded: Loaded, layer: number, difference: Batch | u
 /** The comparison's level 1, if it belongs to the recording on show. */
 export const differenceOf = (loaded: Loaded, batch: Batch | undefined): Batch | undefined =>
   batch?.header.recording === loaded.info.id && batch.header.shape[2] === loaded.info.n_positions ? batch : undefined;
+
+/** The stream at the cut, with its scale. In a comparison that takes level 1's difference, so it waits for that. */
+export function cutOf(
+  loaded: Loaded,
+  { stream, difference: held }: Details,
+  cut: number | null,
+  display: Display,
+): { batch: Batch; scale: Scale } | null {
+  const difference = differenceOf(loaded, held);
+  if (cut === null || stream?.query?.layer !== cut || Boolean(stream.query.against) !== Boolean(difference))
+    return null;
+  return { batch: stream, scale: streamScale(loaded, cut, difference, display) };
+}

@@ -65,6 +65,8 @@ export function unitName({ kind, layer, index, key }: Unit): string {
   }[kind];
 }
 
+export const sameUnit = (a: Unit, b: Unit): boolean => unitName(a) === unitName(b);
+
 /** An argument that the command parser reads back as exactly `text`. */
 export const quote = (text: string): string => JSON.stringify(text);
 

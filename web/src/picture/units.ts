@@ -1,7 +1,7 @@
 /** An index and its units, as the page prints and colours them. */
 
 import type { IndexEntry, UnitCard, UnitExample, UnitSummary } from "../source/messages.generated";
-import { nounOf } from "../state/features/select";
+import { isTranscoder, nounOf } from "../state/features/select";
 import type { Scale } from "./scale";
 import { number, oneLine, printable, visible } from "./text";
 
@@ -10,8 +10,12 @@ export const count = (value: number): string => value.toLocaleString("en-US");
 /** Densities run down to one in a million, so this keeps digits where `percent` keeps places. */
 export const share = (value: number): string => `${Number((value * 100).toPrecision(value < 0.1 ? 2 : 3))}%`;
 
+/** A transcoder's two sites are in one block. */
+export const placeText = (entry: IndexEntry): string =>
+  entry.site + (isTranscoder(entry) ? ` → ${entry.output_site.replace(/^blocks\.\d+\./, "")}` : "");
+
 export const indexTitle = (entry: IndexEntry): string =>
-  `${entry.site} · ${count(entry.n_units)} ${nounOf(entry) === "neuron" ? "neurons" : `${entry.units} features`}`;
+  `${placeText(entry)} · ${count(entry.n_units)} ${nounOf(entry) === "neuron" ? "neurons" : `${entry.units} features`}`;
 
 export const coverageText = ({ n_tokens, corpus, complete }: IndexEntry): string =>
   `${count(n_tokens)} tokens of ${printable(corpus)}${complete ? "" : " (unfinished)"}`;

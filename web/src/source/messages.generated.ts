@@ -216,6 +216,11 @@ export interface CorpusEntry {
   size_bytes: number | null;
 }
 
+export interface DictionaryEntry {
+  name: string;
+  size_bytes: number;
+}
+
 export interface Done {
   type: "cancelled" | "superseded";
   request: number | null;
@@ -272,6 +277,12 @@ export interface Follow {
 export interface FollowProbe {
   request?: number | null;
   type: "follow_probe";
+  id: string;
+}
+
+export interface FollowPrune {
+  request?: number | null;
+  type: "follow_prune";
   id: string;
 }
 

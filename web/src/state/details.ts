@@ -1,11 +1,14 @@
 /** Keeps `state.details` in step with what the view needs. Each slot has one request in flight, so scrubbing skips ahead. */
 
-import { hasCode, messageOf } from "../source/source";
-import { type Needs, needs } from "./needs";
+import { type DataSource, hasCode, isPassing, messageOf } from "../source/source";
+import { isOutdated, type Needs, needs } from "./needs";
 import { source } from "./sources";
 import { type Details, getState, setState, store } from "./store";
 
 type Slot = keyof Details;
+
+/** The scene's own slots keep their last values, to fade out with. */
+const FADING: Slot[] = ["attention", "mlp", "neurons", "sources"];
 
 const held = new Map<Slot, string>();
 const fetching = new Map<Slot, Promise<void>>();
@@ -24,27 +27,35 @@ function put(slot: Slot, value: Details[Slot], problem?: string): void {
   }));
 }
 
+async function read(from: DataSource, slot: Slot, wanted: Needs): Promise<Details[Slot]> {
+  if (slot !== "inspection") {
+    const query = wanted[slot];
+    return query && { ...(await from.view({ ...query, slot })), query };
+  }
+  const asked = wanted.inspection;
+  return asked && { ...(await from.inspect(asked.recording, asked.unit, asked.position)), recording: asked.recording };
+}
+
 async function fetchSlot(slot: Slot, wanted: Needs, key: string): Promise<void> {
   try {
     const from = source();
-    const asked = wanted.inspection;
-    const request = slot === "inspection" ? undefined : wanted[slot];
-    const value = request
-      ? await from.view({ ...request, slot })
-      : asked && (await from.inspect(asked.recording, asked.unit, asked.position));
+    const value = await read(from, slot, wanted);
     if (from !== source()) return;
-    if (value && "header" in value) value.query = request;
     held.set(slot, key);
     put(slot, value);
   } catch (error) {
-    const passing = ["Disconnected", "Closed", "Superseded"].some((code) => hasCode(error, code));
     held.set(slot, key);
-    if (!passing) put(slot, undefined, messageOf(error));
+    if (!isPassing(error) && !hasCode(error, "Superseded")) put(slot, undefined, messageOf(error));
   }
 }
 
 function sync(): void {
   const state = getState();
+  const outdated = (Object.keys(state.details) as Slot[]).find((slot) => isOutdated(state, slot));
+  if (outdated) {
+    held.delete(outdated);
+    return put(outdated, undefined); // which calls this again
+  }
   if (state.connection !== "open" && state.connection !== "replay") return held.clear();
   const wanted = needs(state);
   for (const slot of new Set([...Object.keys(wanted), ...Object.keys(state.details)] as Slot[])) {
@@ -52,8 +63,7 @@ function sync(): void {
     if (fetching.has(slot) || key === (held.get(slot) ?? null)) continue;
     if (key === null) {
       held.delete(slot);
-      // The scene's own slots keep their last values, to fade out with.
-      if (!["attention", "mlp", "neurons", "sources"].includes(slot)) put(slot, undefined);
+      if (!FADING.includes(slot) || state.detailProblems[slot]) put(slot, undefined);
       continue;
     }
     const done = Promise.resolve().then(() => fetchSlot(slot, wanted, key));

@@ -53,10 +53,10 @@ async function withOwnEdits(run: Run, keep: number): Promise<string> {
   return (await perform(rerun(run, keep), "Running without edits")).id;
 }
 
-/** Give the current run a baseline, if it has edits. */
-export async function addBaseline(): Promise<void> {
-  const run = requireRun();
-  if (!run.edits.length || run.baseline) return;
+/** Give the run that made a recording a baseline, if it has edits. The user may have turned to another meanwhile. */
+export async function addBaseline(origin: string): Promise<void> {
+  const run = getState().runs.find((each) => each.origin === origin);
+  if (!run?.edits.length || run.baseline) return;
   const baseline = await withOwnEdits(run, 0);
   setState((state) => updateRun(state, run.number, { baseline }));
 }
@@ -93,5 +93,5 @@ export async function branch(at: number, maxTokens: number): Promise<void> {
     "Branching",
     showing("end", (state, info) => addRun(state, info, [...own, ...added], { parent: run.number, at })),
   );
-  await addBaseline();
+  await addBaseline(job.id);
 }

@@ -2,8 +2,8 @@
 
 import type { Unit } from "../source/messages.generated";
 import type { ViewRequest } from "../source/source";
-import { against, contrasted, LAYER_WINDOW, layerOf, MODEL_WINDOW, windowOf } from "./select";
-import type { BatchSlot, State } from "./store";
+import { against, contrasted, inHead, LAYER_WINDOW, layerOf, MODEL_WINDOW, windowOf } from "./select";
+import type { BatchSlot, Details, State } from "./store";
 
 export type Needs = Partial<
   Record<BatchSlot, ViewRequest> & { inspection: { recording: string; unit: Unit; position: number } }
@@ -53,8 +53,20 @@ export function needs(state: State): Needs {
   const causal = loaded.info.model.task === "text";
   if (selection && !(causal && selection.kind === "edge" && selection.key > position))
     found.inspection = { recording, unit: selection, position };
-  if ((selection?.kind === "head" || selection?.kind === "edge") && length <= MOST_PATTERN_TOKENS) {
+  if (selection && inHead(selection) && length <= MOST_PATTERN_TOKENS) {
     found.pattern = { view: "attention", recording, layer: selection.layer, head: selection.index };
   }
   return found;
+}
+
+/** Whether a detail is of another recording or comparison than the one on show, so that it would pass for this one's. */
+export function isOutdated(state: State, slot: keyof Details): boolean {
+  const { details, loaded } = state;
+  if (!details[slot]) return false;
+  if (slot === "inspection") return details.inspection?.recording !== loaded?.info.id;
+  const { recording, against: subtracted = null } = details[slot].query ?? {};
+  if (slot === "before") return recording !== contrasted(state);
+  if (recording !== loaded?.info.id) return true;
+  if (slot === "predictions" || slot === "pattern") return false;
+  return subtracted !== (slot === "change" ? contrasted(state) : against(state));
 }

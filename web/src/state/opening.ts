@@ -5,7 +5,7 @@ import { LiveSource } from "../source/live";
 import type { InvestigationEntry, ModelEntry, RecordingEntry, Status } from "../source/messages.generated";
 import { ReplaySource } from "../source/replay";
 import { MOST_REPLAY_BYTES, readReplay } from "../source/replayFile";
-import { hasCode, messageOf, Refusal } from "../source/source";
+import { isPassing, messageOf, Refusal } from "../source/source";
 import { followChatLink } from "./chat/link";
 import { chatOfReplay } from "./chat/reducers";
 import { IDLE_CHAT } from "./chat/types";
@@ -95,7 +95,7 @@ export async function refreshStatus(): Promise<void> {
 }
 
 function report(error: unknown): void {
-  if (!hasCode(error, "Disconnected") && !hasCode(error, "Closed")) setState({ notice: messageOf(error) });
+  if (!isPassing(error)) setState({ notice: messageOf(error) });
 }
 
 let lostTrack = false;
@@ -128,7 +128,16 @@ async function catchUp(status: Status, reconnected: boolean): Promise<void> {
   if (link && getState().loaded) applyLink({ ...link, workspace: getState().workspace });
 }
 
-export function applyLink({ workspace, chat, view, display, selection, highlights, position }: Linked): void {
+/** A link that was pasted into an open tab. It may name another of the server's recordings. */
+export function followLink(linked: Linked): void {
+  const { connection, loaded } = getState();
+  if (connection !== "open" || !linked.recording || linked.recording === loaded?.info.id) return applyLink(linked);
+  link = linked;
+  setState({ workspace: linked.workspace });
+  refreshStatus().catch(report);
+}
+
+function applyLink({ workspace, chat, view, display, selection, highlights, position }: Linked): void {
   link = null;
   setState((state) => {
     const info = state.loaded?.info;

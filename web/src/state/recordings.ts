@@ -4,7 +4,7 @@ import type { Job, LiveSource } from "../source/live";
 import type { ModelInfo, RecordingEntry, RecordingInfo } from "../source/messages.generated";
 import { type Batch, hasCode, Refusal } from "../source/source";
 import { planOfRecording } from "./prune/select";
-import { receive } from "./reducers";
+import { cutShort, receive } from "./reducers";
 import { serverEdits } from "./select";
 import { server, serverWithModel, source } from "./sources";
 import { getState, type PageEdit, type Run, setState, type State, until } from "./store";
@@ -19,8 +19,6 @@ export interface Undertaking {
   /** `begin` is to be called with each answer: at the first, the server has taken the job. */
   start(live: LiveSource, begin: (model: ModelInfo) => void): Promise<void>;
   follow(live: LiveSource): Promise<void>;
-  /** How many tokens it had made, if it was cancelled. */
-  cutAt(): number | null;
 }
 
 /** Resolves when the connection is back, or after a while without it. */
@@ -51,13 +49,7 @@ export async function undertake(job: Job & { id: string }, label: string, work: 
       await work.follow(server());
     });
   } finally {
-    const frames = work.cutAt();
-    setState(({ steps }) => ({
-      busy: null,
-      steps: steps.map((step) =>
-        frames && step.job === job ? { ...step, job: { ...job, max_tokens: frames } } : step,
-      ),
-    }));
+    setState({ busy: null });
   }
 }
 
@@ -84,7 +76,6 @@ export async function perform(
         take(batch);
       }),
     follow: (live) => live.follow(job.id, take),
-    cutAt: () => (seen.info?.stop_reason === "cancelled" ? seen.info.n_frames : null),
   });
   if (!seen.info) throw new Refusal("The server sent no recording.");
   return seen.info;
@@ -109,11 +100,19 @@ export async function restore(id: string): Promise<void> {
   await again(id);
 }
 
+/** A changed reply's limit counts the whole reply, not its frames, so Chat cuts those itself. */
+function noteCancelled({ id, n_frames }: RecordingInfo): void {
+  const { steps } = getState();
+  const type = steps.find(({ job }) => job.id === id)?.job.type;
+  if (type === "run" || type === "branch") setState({ steps: cutShort(steps, id, n_frames) });
+}
+
 /** A handler for a recording's batches that shows them, with `arrive` applied along with the first. */
 export function showing(position: "end" | "keep", arrive: (state: State, info: RecordingInfo) => Partial<State>) {
   let shown: string | null = null;
   return (batch: Batch): void => {
     const { info } = batch.header;
+    if (info?.stop_reason === "cancelled") noteCancelled(info);
     if (!info || (shown && getState().loaded?.info.id !== shown)) return; // the user has turned to another run
     setState((state) => {
       const changes = shown ? {} : arrive(state, info);

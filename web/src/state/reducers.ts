@@ -1,6 +1,6 @@
 /** Pure changes of state. */
 
-import type { ModelInfo, Unit } from "../source/messages.generated";
+import type { ModelInfo, Step, Unit } from "../source/messages.generated";
 import type { Batch } from "../source/source";
 import { HEAT_PARTS, outputPosition } from "./select";
 import type { Loaded, Run, State, View } from "./store";
@@ -22,6 +22,12 @@ export function extend(before: Loaded | null, { header, data }: Batch): Loaded {
     predictions: { ...kept?.predictions, ...header.predictions },
   };
 }
+
+/** The steps, with a cancelled one asking for just the tokens that it made, so that repeating it gives the same text. */
+export const cutShort = (steps: Step[], id: string, frames: number): Step[] =>
+  steps.map((step) =>
+    step.job.id === id && step.job.type !== "rerun" ? { ...step, job: { ...step.job, max_tokens: frames } } : step,
+  );
 
 /** Show a batch. A playhead at the end stays at the end; one that the user moved back stays where it is. */
 export function receive(state: State, batch: Batch, position: "end" | "keep"): Partial<State> {

@@ -1,6 +1,8 @@
 /** What follows from the state. */
 
-import type { Candidate, EditSpec, LayerInfo, RecordingInfo, Unit } from "../source/messages.generated";
+import { sameUnit } from "../picture/text";
+import type { Candidate, EditSpec, Inspection, LayerInfo, RecordingInfo, Unit } from "../source/messages.generated";
+import type { Batch } from "../source/source";
 import type { Loaded, PageEdit, Quantity, Run, State, View } from "./store";
 
 export const HEAT_PARTS = 4;
@@ -30,14 +32,15 @@ export const specsOf = (edits: PageEdit[]): EditSpec[] =>
 export const serverEdits = (edits: PageEdit[]): number =>
   specsOf(edits).length + edits.filter(({ spec }) => !spec).length;
 
-export const frameOf = (info: RecordingInfo, position: number): number =>
-  Math.max(0, position - info.prompt_length + 1);
-
 /** The last position that exists at the playhead. All of the prompt is there from frame 0. */
 export const frameEnd = (info: RecordingInfo, position: number): number => Math.max(position, info.prompt_length - 1);
 
 export const heatAt = ({ heat, info }: Loaded, layer: number, part: number, position: number): number =>
   heat[(layer * HEAT_PARTS + part) * info.n_positions + position] ?? NaN;
+
+/** Level 1 of a comparison. It has one more part, how far the stream moved. */
+export const changeAt = ({ header, data }: Batch, layer: number, part: number, position: number): number =>
+  data[(layer * (HEAT_PARTS + 1) + part) * (header.shape[2] ?? 0) + position] ?? NaN;
 
 export const layerOf = (state: Pick<State, "loaded" | "view">): LayerInfo | undefined =>
   state.loaded?.info.model.layers[state.view.layer];
@@ -48,6 +51,7 @@ export function windowOf(position: number, length: number, size: number, ahead =
   return [Math.max(0, stop - size), stop];
 }
 
+export const inHead = ({ kind }: Unit): boolean => kind === "head" || kind === "edge";
 export const inMlp = ({ kind }: Unit): boolean => kind === "neuron" || kind === "expert";
 
 /** A mixture of experts has experts where another layer has neurons. */
@@ -80,20 +84,44 @@ export function predictionsAt({
   );
 }
 
+type Selecting = Pick<State, "selection" | "details">;
+
+/** The selected head's whole pattern. In a generation it may be a few tokens behind. */
+export const patternOf = ({ selection, details: { pattern } }: Selecting): Batch | undefined =>
+  selection && inHead(selection) && pattern?.query?.layer === selection.layer && pattern.query.head === selection.index
+    ? pattern
+    : undefined;
+
+export const inspectionOf = ({ selection, details: { inspection } }: Selecting): Inspection | undefined =>
+  selection && inspection && sameUnit(inspection.unit, selection) ? inspection : undefined;
+
 /** What the legend's threshold applies to. */
 export function quantityOf({ level, block, cut }: View): Quantity {
   if (level === 1) return cut === null ? "heat" : "stream";
   return block === "mlp" ? "mlp" : "attention";
 }
 
+function rootOf(runs: Run[], run: Run): Run {
+  const parent = run.parent === null ? undefined : runs.find((other) => other.number === run.parent);
+  return parent ? rootOf(runs, parent) : run;
+}
+
 /** A run's root and all that branched from it. */
 export function familyOf(state: State): Run[] {
-  const root = (run: Run): Run => {
-    const parent = state.runs.find((other) => other.number === run.parent);
-    return parent ? root(parent) : run;
-  };
   const current = currentRun(state);
-  return current ? state.runs.filter((run) => root(run) === root(current)) : [];
+  const root = current && rootOf(state.runs, current);
+  return state.runs.filter((run) => rootOf(state.runs, run) === root);
+}
+
+/** What was typed for the run on show, or for the one that it branched from. Null if it came from elsewhere. */
+export function typedPrompt(state: State): { origin: string | null; text: string | null; chat: boolean } {
+  const current = currentRun(state);
+  const origin = current ? rootOf(state.runs, current).origin : null;
+  const job = state.steps.find((step) => step.job.id === origin)?.job;
+  const prompt = job && "prompt" in job ? job.prompt : [];
+  if (typeof prompt === "string") return { origin, text: prompt, chat: false };
+  const [only] = prompt.length === 1 ? prompt : [];
+  return typeof only === "object" ? { origin, text: only.content, chat: true } : { origin, text: null, chat: false };
 }
 
 /** How many positions a recording will have once its generation is over. */
@@ -101,4 +129,11 @@ export function plannedLength(info: RecordingInfo, busy: State["busy"]): number 
   const growing = busy?.recording === info.id && info.stop_reason === null;
   const most = Math.min(info.prompt_length + (busy?.maxTokens ?? 0), info.model.context_length ?? Infinity) - 1;
   return growing ? Math.max(info.n_positions, most) : info.n_positions;
+}
+
+/** Every recording that the tab's runs and chats need. */
+export function recordingIds({ runs, chat }: State): string[] {
+  const replies = [...chat.earlier.flat(), ...chat.turns].flatMap((turn) => turn.replies);
+  const ofRuns = runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin]);
+  return [...new Set([...ofRuns, ...replies.map((reply) => reply.recording)])];
 }

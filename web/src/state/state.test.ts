@@ -1,12 +1,14 @@
 import { expect, test } from "vitest";
 
+import { cutOf } from "../picture/scales";
 import type { Batch } from "../source/source";
 import { fromLink, toLink } from "./link";
-import { needs } from "./needs";
+import { isOutdated, needs } from "./needs";
+import { showing } from "./recordings";
 import { receive } from "./reducers";
 import { parseWork, workOf } from "./saved";
 import { heatAt, windowOf } from "./select";
-import { FRESH_WORK, getState, type State } from "./store";
+import { type Details, FRESH_WORK, getState, setState, type State, store } from "./store";
 
 const model = { n_layers: 2, layers: [0, 1].map(() => ({ n_heads: 4, d_mlp: 8 })) };
 
@@ -76,4 +78,41 @@ test("a link and a saved tab read back as they were written, and nonsense is ign
   });
   expect(parseWork(JSON.parse(JSON.stringify(workOf(state))))).toEqual(workOf(state));
   expect(parseWork({ ...workOf(state), runs: 3 })).toBeNull();
+});
+
+test("a detail of another recording or comparison is outdated, and one of another token is not", () => {
+  const runs = [
+    { number: 1, shown: "old", baseline: null },
+    { number: 2, shown: "a", baseline: "plain" },
+  ] as State["runs"];
+  const state = { ...after(getState(), batch(0, 3)), runs, run: 2 };
+  const outdated = (slot: keyof Details, query: object, compare: State["compare"] = null) =>
+    isOutdated({ ...state, compare, details: { [slot]: { query, ...query } } }, slot);
+  for (const slot of ["attention", "neurons", "stream", "difference", "pattern", "inspection"] as const) {
+    expect([outdated(slot, { recording: "a", position: 0 }), outdated(slot, { recording: "old" })]).toEqual([
+      false,
+      true,
+    ]);
+  }
+  const minus = { recording: "a", against: "old" };
+  expect([null, 1, "unedited" as const].map((compare) => outdated("mlp", minus, compare))).toEqual([true, false, true]);
+  expect([outdated("mlp", { recording: "a" }, 1), outdated("pattern", { recording: "a" }, 1)]).toEqual([true, false]);
+  expect([null, 1].map((compare) => outdated("before", { recording: "plain" }, compare))).toEqual([false, true]);
+});
+
+test("a comparison's cut waits for the scale that it is drawn with", () => {
+  const { loaded, display } = after(getState(), batch(0, 3));
+  const stream = { query: { layer: 1, against: "b" } } as Batch;
+  const difference = { header: { recording: "a", shape: [2, 5, 3] }, data: new Float32Array(30) } as Batch;
+  expect(cutOf(loaded, { stream }, 1, display)).toBeNull();
+  expect(cutOf(loaded, { stream, difference }, 1, display)?.scale.units).toBe("B − A");
+});
+
+test("a generation that is seen to end cancelled is logged with the length that it reached", () => {
+  setState({ steps: [{ job: { type: "run", id: "a", max_tokens: 40 } }] as State["steps"] });
+  const last = batch(0, 5);
+  Object.assign(last.header.info, { stop_reason: "cancelled", n_frames: 3 });
+  showing("end", () => ({}))(last);
+  expect(getState().steps[0].job).toMatchObject({ max_tokens: 3 });
+  store.setState(store.getInitialState());
 });

@@ -108,7 +108,7 @@ export type BatchSlot =
   | "sources"
   | "stream"
   | "pattern";
-export type Details = Partial<Record<BatchSlot, Batch> & { inspection: Wire.Inspection }>;
+export type Details = Partial<Record<BatchSlot, Batch> & { inspection: Wire.Inspection & { recording: string } }>;
 
 export interface State extends Work, ChatState, ProbeState, PruneState, FeaturesState {
   connection: "connecting" | "open" | "lost" | "refused" | "replay" | "none";

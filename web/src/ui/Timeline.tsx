@@ -9,6 +9,7 @@ import { windowOf } from "../state/select";
 import { isMoving, stepBack, type Track, trackOf } from "../state/track";
 import { Action, click } from "./controls";
 import { useFields, useSelect } from "./useFields";
+import { useSize } from "./useSize";
 
 const ICONS = {
   rewind: "M3 3h2v10H3zM13 3v10L6 8z",
@@ -46,7 +47,7 @@ const Token = memo(function Token({
       disabled={!line}
       onClick={() => line && click(line)}
     >
-      {visible(text)}
+      {classes === "more" ? text : visible(text)}
     </button>
   );
 });
@@ -114,19 +115,20 @@ interface TimelineProps {
 export function Timeline({ subject, stop, marksAt, actions, children }: TimelineProps): ReactNode {
   const track = useTrack();
   const strip = useRef<HTMLDivElement>(null);
+  const [sized, width] = useSize();
   useEffect(() => {
     const [row, token] = [strip.current, strip.current?.querySelector<HTMLElement>(".focus")];
     if (!row || !token) return;
     const left = token.offsetLeft - row.scrollLeft;
     if (left < 60 || left > row.clientWidth - 160) row.scrollLeft = token.offsetLeft - row.clientWidth * 0.7;
-  }, [track?.position, subject]);
+  }, [track?.position, subject, width]);
   if (!track) return null;
 
   const { first, last, position } = track;
   const [hidden, end] = windowOf(position - first, stop - first, STRIP_TOKENS, STRIP_TOKENS / 4);
   const from = first + hidden;
   return (
-    <div className="timeline" role="group" aria-label="Timeline">
+    <div className="timeline" role="group" aria-label="Timeline" ref={sized}>
       <Transport track={track}>{actions}</Transport>
       <div className="tokens" ref={strip}>
         {hidden > 0 && (

@@ -19,6 +19,7 @@ export const KEYS: [key: string, meaning: string][] = [
 /** Null where the key has nowhere to go: holding an arrow at the end is no mistake. */
 function lineFor(key: string, state: State): string | null {
   const name = key.length === 1 ? key.toLowerCase() : key;
+  if (name === "i") return "info";
   const track = trackOf(state);
   if (!track)
     return ["probe", "prune"].includes(state.workspace) ? WORKSPACES[state.workspace].keys.lineFor(name, state) : null;
@@ -28,7 +29,6 @@ function lineFor(key: string, state: State): string | null {
     ArrowLeft: stepBack(track),
     Home: "rewind",
     End: `seek ${track.frames - 1}`,
-    i: "info",
   };
   return lines[name] ?? WORKSPACES[state.workspace].keys.lineFor(name, state);
 }

@@ -4,7 +4,7 @@ import { FitAddon } from "@xterm/addon-fit";
 import { Terminal } from "@xterm/xterm";
 
 import { completions, dispatch, isImmediate, onOutput, type Output, withoutToken } from "../commands/registry";
-import { INK } from "../picture/palettes";
+import { INK, MONOSPACE } from "../picture/palettes";
 import { printable } from "../picture/text";
 import { storage } from "../state/saved";
 import { getState } from "../state/store";
@@ -32,7 +32,7 @@ function wrap(text: string, columns: number): string {
 
 export class TerminalSession {
   private readonly terminal = new Terminal({
-    fontFamily: 'ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace',
+    fontFamily: MONOSPACE,
     theme: { background: "#0c0e11", foreground: INK.text, cursor: INK.accent, selectionBackground: "#2c4a5c" },
     scrollback: 2000,
     lineHeight: 1.15,
@@ -42,6 +42,7 @@ export class TerminalSession {
   private readonly editor: LineEditor;
   private readonly stops: (() => void)[];
   private queue: Promise<unknown> = Promise.resolve();
+  private unfinished = 0;
   private unprinted = `${STYLE.echo}Type \`help\`. Clicks show up here as commands.${STYLE.reset}\r\n`;
   private promptRow: { line: number; dispose(): void } | undefined;
   private drawing: "idle" | "busy" | "again" = "idle";
@@ -50,7 +51,7 @@ export class TerminalSession {
     const history = savedHistory.read();
     this.editor = new LineEditor(Array.isArray(history) ? history.map(String) : [], {
       submit: (line) => this.submit(line),
-      interrupt: () => void ((getState().busy || getState().status?.loading) && dispatch("cancel", "key")),
+      interrupt: () => this.interrupt(),
       complete: completions,
       list: (choices) => this.print({ kind: "result", text: choices.join("  ") }),
     });
@@ -86,8 +87,15 @@ export class TerminalSession {
   private submit(line: string): void {
     this.unprinted += `${STYLE.accent}${PROMPT}${STYLE.reset}${printable(line)}\r\n`;
     savedHistory.write(this.editor.history.filter((entry) => entry === withoutToken(entry)));
-    if (isImmediate(line)) void dispatch(line, "terminal");
-    else this.queue = this.queue.then(() => dispatch(line, "terminal"));
+    if (isImmediate(line)) return void dispatch(line, "terminal");
+    this.unfinished++;
+    this.queue = this.queue.then(() => dispatch(line, "terminal")).then(() => this.unfinished--);
+  }
+
+  /** Work in the background goes on: Ctrl+C also just clears the line. */
+  private interrupt(): void {
+    const { busy, status } = getState();
+    if (this.unfinished || busy || status?.loading) void dispatch("cancel", "key");
   }
 
   private print(output: Output): void {

@@ -28,6 +28,8 @@ _READERS = {
     gemma_scope.WEIGHTS_2: gemma_scope.read_2,
     gemma_scope.WEIGHTS_1: gemma_scope.read_1,
 }
+WEIGHT_FILES = tuple(_READERS)
+"""A folder that holds one of these is a dictionary of another format."""
 _MOST_INPUTS = 16
 
 
@@ -110,6 +112,10 @@ def _scaled(dictionary: Dictionary, scale: float | None) -> Dictionary:
     """For one that was trained on activations times `scale`."""
     if scale is None:
         return dictionary
+    if dictionary.normalize not in ("none", "center"):
+        raise ArgumentError(
+            f"This dictionary normalises its input ({dictionary.normalize}), so scale= doesn't apply. Leave it out."
+        )
     factors = {"W_enc": scale, "b_in": 1 / scale, "W_dec": 1 / scale, "b_dec": 1 / scale}
     return replace(dictionary, tensors={name: x * factors.get(name, 1) for name, x in dictionary.tensors.items()})
 

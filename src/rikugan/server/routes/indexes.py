@@ -9,11 +9,11 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query
 
 from rikugan.methods.index.reading import Index
-from rikugan.server import indexes
-from rikugan.server.index_messages import ActiveUnits, IndexEntry, Label, UnitCard, UnitSummary
+from rikugan.server import holdings, indexes
+from rikugan.server.index_messages import ActiveUnits, DictionaryEntry, IndexEntry, Label, UnitCard, UnitSummary
 from rikugan.server.routes import Bench
 
-router = APIRouter(prefix="/indexes")
+router = APIRouter()
 Most = Annotated[int, Query(ge=1, le=1000)]
 
 
@@ -24,20 +24,26 @@ def _index(key: str, bench: Bench) -> Index:
 Chosen = Annotated[Index, Depends(_index)]
 
 
-@router.get("")
+@router.get("/dictionaries")
+def list_dictionaries(bench: Bench) -> list[DictionaryEntry]:
+    """Those in the `--dir` folders, of any model."""
+    return holdings.dictionaries(bench.settings.folders)
+
+
+@router.get("/indexes")
 def list_indexes(bench: Bench) -> list[IndexEntry]:
     """The loaded model's, from the data folder and the `--dir` folders."""
     return bench.host.indexes.listed(bench.host.require())
 
 
-@router.get("/{key}/search")
+@router.get("/indexes/{key}/search")
 def search(index: Chosen, q: Annotated[str, Query(max_length=500)] = "", most: Most = 20) -> list[UnitSummary]:
     """By label or by token. With no `q`, the units that have labels."""
     found = index.search(q, most) if q else index.summaries(sorted(index.labels)[:most])
     return [UnitSummary(**asdict(each)) for each in found]
 
 
-@router.get("/{key}/active")
+@router.get("/indexes/{key}/active")
 async def active(
     index: Chosen, bench: Bench, recording: str | None = None, position: int | None = None, most: Most = 40
 ) -> ActiveUnits:
@@ -45,13 +51,13 @@ async def active(
     return await bench.compute(lambda: indexes.active(prober, index, rec, position, most))
 
 
-@router.get("/{key}/units/{unit}")
+@router.get("/indexes/{key}/units/{unit}")
 async def unit_card(index: Chosen, unit: int, bench: Bench, recording: str | None = None) -> UnitCard:
     rec = None if recording is None else await bench.readable(recording)
     return await asyncio.to_thread(indexes.card, bench.host.require(), index, unit, rec)
 
 
-@router.put("/{key}/units/{unit}/label")
+@router.put("/indexes/{key}/units/{unit}/label")
 def label(index: Chosen, unit: int, body: Label) -> UnitSummary:
     index.label(unit, body.text)
     return UnitSummary(**asdict(index.summaries([unit])[0]))

@@ -7,6 +7,7 @@ import { colourOf } from "../../picture/scale";
 import { attentionScale } from "../../picture/scales";
 import { number, unitName, visible } from "../../picture/text";
 import type { ImageInfo } from "../../source/messages.generated";
+import { patternOf } from "../../state/select";
 import type { Loaded } from "../../state/store";
 import { ColourBar } from "../../ui/ColourBar";
 import { click } from "../../ui/controls";
@@ -29,12 +30,9 @@ export function ImageGrid({ loaded: { info }, image }: { loaded: Loaded; image: 
   const whole = !tiled || (focused ? focused.tile === coarsest : showWhole);
   const shown = cells.filter((cell) => (cell.tile === coarsest) === whole);
 
-  const { pattern } = details;
-  const current =
-    pattern?.header.recording === info.id &&
-    pattern.query?.layer === selection?.layer &&
-    pattern.query?.head === selection?.index;
-  const weight = (at: number) => (current ? (pattern.data[position * info.n_positions + at] ?? NaN) : NaN);
+  const pattern = patternOf({ selection, details });
+  const keys = pattern?.header.shape[2] ?? 0;
+  const weight = (at: number) => pattern?.data[position * keys + at] ?? NaN;
   const most = Math.max(0, ...shown.map(({ at }) => weight(at)).filter(Number.isFinite));
   const scale = { ...attentionScale(display, false), threshold: 0, high: most };
   return (

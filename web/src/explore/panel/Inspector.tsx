@@ -5,10 +5,11 @@ import type { ReactNode } from "react";
 import { NeuronSection } from "../../features/Sections";
 import type { Chart } from "../../picture/charts";
 import { number, signed, unitName, visible } from "../../picture/text";
-import type { LinkGroup, RecordingInfo, TokenEffect, Unit } from "../../source/messages.generated";
+import type { Inspection, LinkGroup, RecordingInfo, TokenEffect, Unit } from "../../source/messages.generated";
+import { inspectionOf } from "../../state/select";
 import { ChartView } from "../../ui/ChartView";
 import { Action } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { useFields, useSelect } from "../../ui/useFields";
 
 function Links({ group, tokens, position }: { group: LinkGroup; tokens: string[]; position: number }): ReactNode {
   return (
@@ -48,21 +49,77 @@ function Effects({ title, effects }: { title: string; effects: TokenEffect[] }):
   );
 }
 
-export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingInfo; charts: Chart[] }): ReactNode {
-  const { details, detailProblems, connection, highlights, position } = useFields(
-    "details",
-    "detailProblems",
-    "connection",
-    "highlights",
-    "position",
+function Connected({ found, tokens }: { found: Inspection; tokens: string[] }): ReactNode {
+  const { connections, unit, position } = found;
+  if (!connections) return null;
+  return (
+    <>
+      <section aria-label="Direct effect on the logits" hidden={!connections.promoted.length}>
+        <header>
+          <h2>Direct effect on the logits</h2>
+        </header>
+        <div className="columns">
+          <Effects title="Promotes" effects={connections.promoted} />
+          <Effects title="Suppresses" effects={connections.suppressed} />
+        </div>
+      </section>
+      {(["upstream", "downstream"] as const).map(
+        (side) =>
+          connections[side].length > 0 && (
+            <section key={side} aria-label={side}>
+              <header>
+                <h2>{side === "downstream" ? "Downstream" : unit.kind === "layer" ? "Made of" : "Upstream"}</h2>
+              </header>
+              {connections[side].map((group) => (
+                <Links key={group.title} group={group} tokens={tokens} position={position} />
+              ))}
+            </section>
+          ),
+      )}
+    </>
   );
-  const found = details.inspection && unitName(details.inspection.unit) === unitName(unit) ? details.inspection : null;
+}
+
+const Readings = ({ found, tokens }: { found: Inspection; tokens: string[] }): ReactNode => (
+  <dl className="readings">
+    <div>
+      <dt>{found.quantity}</dt>
+      <dd data-reading="value">{number(found.value, 6)}</dd>
+    </div>
+    <div>
+      <dt>z-score in the layer</dt>
+      <dd data-reading="z">{signed(found.z_score, 3)}</dd>
+    </div>
+    <div>
+      <dt>at token {found.position}</dt>
+      <dd className="clip">{visible(tokens[found.position])}</dd>
+    </div>
+  </dl>
+);
+
+const Tests = ({ part, scalable }: { part: string; scalable: boolean }): ReactNode => (
+  <div className="row wrap">
+    <Action line={`ablate ${part}`} className="primary">
+      Ablate to zero
+    </Action>
+    <Action line={`ablate ${part} --with mean`}>To its mean</Action>
+    <Action line={`ablate ${part} --with resample`}>Resample</Action>
+    {(scalable ? [0.5, 2, -1] : []).map((factor) => (
+      <Action key={factor} line={`scale ${part} ${factor}`}>
+        Scale ×{factor}
+      </Action>
+    ))}
+  </div>
+);
+
+export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingInfo; charts: Chart[] }): ReactNode {
+  const state = useFields("detailProblems", "connection", "highlights", "position");
+  const [{ detailProblems, connection, highlights, position }, found] = [state, useSelect(inspectionOf)];
   const part = unitName(unit.kind === "edge" ? { ...unit, kind: "head" } : unit);
   const waiting =
     unit.kind === "edge" && unit.key > position && info.model.task === "text"
       ? "The token in focus comes before this edge's key."
       : "Reading…";
-  const connections = found?.connections;
   return (
     <div className="inspector" role="region" aria-label="Inspector">
       <section>
@@ -79,70 +136,18 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
           </Action>
         </header>
         {found ? (
-          <dl className="readings">
-            <div>
-              <dt>{found.quantity}</dt>
-              <dd data-reading="value">{number(found.value, 6)}</dd>
-            </div>
-            <div>
-              <dt>z-score in the layer</dt>
-              <dd data-reading="z">{signed(found.z_score, 3)}</dd>
-            </div>
-            <div>
-              <dt>at token {found.position}</dt>
-              <dd className="clip">{visible(info.tokens[found.position])}</dd>
-            </div>
-          </dl>
+          <Readings found={found} tokens={info.tokens} />
         ) : (
           <p className="faint">{detailProblems.inspection ?? waiting}</p>
         )}
-        {connection !== "replay" && (
-          <div className="row wrap">
-            <Action line={`ablate ${part}`} className="primary">
-              Ablate to zero
-            </Action>
-            <Action line={`ablate ${part} --with mean`}>To its mean</Action>
-            <Action line={`ablate ${part} --with resample`}>Resample</Action>
-            {unit.kind !== "layer" &&
-              [0.5, 2, -1].map((factor) => (
-                <Action key={factor} line={`scale ${part} ${factor}`}>
-                  Scale ×{factor}
-                </Action>
-              ))}
-          </div>
-        )}
+        {connection !== "replay" && <Tests part={part} scalable={unit.kind !== "layer"} />}
       </section>
       {unit.kind === "neuron" && <NeuronSection unit={unit} />}
       {charts.map((chart) => (
         <ChartView key={chart.name} chart={chart} />
       ))}
       {found?.note && <section className="faint">{found.note}</section>}
-      {connections && (
-        <>
-          <section aria-label="Direct effect on the logits" hidden={!connections.promoted.length}>
-            <header>
-              <h2>Direct effect on the logits</h2>
-            </header>
-            <div className="columns">
-              <Effects title="Promotes" effects={connections.promoted} />
-              <Effects title="Suppresses" effects={connections.suppressed} />
-            </div>
-          </section>
-          {(["upstream", "downstream"] as const).map(
-            (side) =>
-              connections[side].length > 0 && (
-                <section key={side} aria-label={side}>
-                  <header>
-                    <h2>{side === "downstream" ? "Downstream" : unit.kind === "layer" ? "Made of" : "Upstream"}</h2>
-                  </header>
-                  {connections[side].map((group) => (
-                    <Links key={group.title} group={group} tokens={info.tokens} position={found.position} />
-                  ))}
-                </section>
-              ),
-          )}
-        </>
-      )}
+      {found && <Connected found={found} tokens={info.tokens} />}
     </div>
   );
 }

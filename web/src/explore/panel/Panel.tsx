@@ -10,6 +10,7 @@ import { useFields } from "../../ui/useFields";
 import { Edits } from "./Edits";
 import { ImageGrid } from "./ImageGrid";
 import { Inspector } from "./Inspector";
+import { Runs } from "./Runs";
 import { Starters } from "./Starters";
 
 export function Panel(): ReactNode {
@@ -37,6 +38,7 @@ export function Panel(): ReactNode {
       {named("layers", "stream").map((chart) => (
         <ChartView key={chart.name} chart={chart} />
       ))}
+      <Runs folded={selection !== null} />
       {selection ? (
         <Inspector unit={selection} info={loaded.info} charts={named("pattern", "series", "histogram")} />
       ) : (

@@ -3,7 +3,7 @@
 import { useThree } from "@react-three/fiber";
 import { type ReactNode, useEffect, useLayoutEffect, useMemo, useState } from "react";
 
-import { attentionScale, differenceOf, heatScale, neuronScale, streamScale } from "../../picture/scales";
+import { attentionScale, cutOf, differenceOf, heatScale, neuronScale } from "../../picture/scales";
 import type { Batch } from "../../source/source";
 import { plannedLength, predictionsAt } from "../../state/select";
 import type { Details, Loaded, View } from "../../state/store";
@@ -46,19 +46,23 @@ const around = (side: -1 | 0 | 1, layers: number) => (): Placement => {
   };
 };
 
-/** A batch of another layer or model would be a wrong picture; one of an earlier state is only briefly late. */
-const ofLayer = (batch: Batch | undefined, { info }: Loaded, layer: number) =>
-  batch?.query?.layer === layer && batch.header.model === info.model.id ? batch : undefined;
+/** A batch of another layer would be a wrong picture. One of another token names that token. */
+const ofLayer = (batch: Batch | undefined, layer: number) => (batch?.query?.layer === layer ? batch : undefined);
 
-function microBatch(details: Details, loaded: Loaded, { block, head, layer }: View): Batch | undefined {
+function microBatch(details: Details, { block, head, layer }: View): Batch | undefined {
   return ofLayer(
     block === "mlp" ? details.neurons : details.sources?.query?.head === head ? details.sources : undefined,
-    loaded,
     layer,
   );
 }
 
-function WholeModel({ loaded, width }: { loaded: Loaded; width: number }): ReactNode {
+interface Staging {
+  loaded: Loaded;
+  width: number;
+  narrow: boolean;
+}
+
+function WholeModel({ loaded, width, narrow }: Staging): ReactNode {
   const { position, view, display, details, selection, highlights, busy } = useFields(
     "position",
     "view",
@@ -70,7 +74,7 @@ function WholeModel({ loaded, width }: { loaded: Loaded; width: number }): React
   );
   const { layer, level, cut } = view;
   const [layers, planned] = [loaded.info.model.n_layers, plannedLength(loaded.info, busy)];
-  const [difference, stream] = [differenceOf(loaded, details.difference), ofLayer(details.stream, loaded, layer)];
+  const [difference, stream] = [differenceOf(loaded, details.difference), details.stream];
   const predictions = predictionsAt({ loaded, position, details });
 
   const model = useMemo((): ModelInputs => {
@@ -88,16 +92,13 @@ function WholeModel({ loaded, width }: { loaded: Loaded; width: number }): React
     [model, layer, layers],
   );
   const output = useMemo(() => predictionsEnd(model, predictions), [model, predictions]);
-  const plane = useMemo(
-    () => (stream && cut !== null ? cutPicture(model, stream, streamScale(loaded, cut, difference, display)) : EMPTY),
-    [model, stream, loaded, cut, difference, display],
-  );
+  const plane = useMemo(() => {
+    const found = cutOf(loaded, { stream, difference }, cut, display);
+    return found ? cutPicture(model, found.batch, found.scale) : EMPTY;
+  }, [model, stream, loaded, cut, difference, display]);
 
   // The layer stays until there is something to show in its place.
-  const detail =
-    ofLayer(details.mlp, loaded, layer) ??
-    ofLayer(details.attention, loaded, layer) ??
-    microBatch(details, loaded, view);
+  const detail = ofLayer(details.mlp, layer) ?? ofLayer(details.attention, layer) ?? microBatch(details, view);
   return (
     <>
       <Drawn picture={tokens} place={around(-1, layers)} />
@@ -107,7 +108,7 @@ function WholeModel({ loaded, width }: { loaded: Loaded; width: number }): React
         place={level > 1 && !detail ? () => ({ opacity: 1, y: 0, active: false }) : around(0, layers)}
       />
       <Drawn picture={above} place={around(1, layers)} />
-      <Drawn picture={output} place={around(1, layers)} />
+      <Drawn picture={narrow ? EMPTY : output} place={around(1, layers)} />
       <Drawn picture={plane} place={() => ({ opacity: fades.cut, y: 0, active: fades.cut > 0.5 })} />
     </>
   );
@@ -124,9 +125,9 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
   } = useFields("position", "view", "display", "details", "selection", "highlights");
   const [{ info }, { layer, level, block }] = [loaded, view];
   const [attention, mlp, micro] = [
-    ofLayer(details.attention, loaded, layer),
-    ofLayer(details.mlp, loaded, layer),
-    microBatch(details, loaded, view),
+    ofLayer(details.attention, layer),
+    ofLayer(details.mlp, layer),
+    microBatch(details, view),
   ];
   const routed = Boolean(info.model.layers[layer]?.n_experts);
   // At other levels this picture only fades, so scrubbing needn't build it again.
@@ -176,9 +177,9 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
   );
 }
 
-export const Pictures = ({ loaded, width }: { loaded: Loaded; width: number }): ReactNode => (
+export const Pictures = (staging: Staging): ReactNode => (
   <>
-    <WholeModel loaded={loaded} width={width} />
-    <OpenedLayer loaded={loaded} />
+    <WholeModel {...staging} />
+    <OpenedLayer loaded={staging.loaded} />
   </>
 );

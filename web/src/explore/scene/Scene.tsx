@@ -10,7 +10,7 @@ import { getState, type Loaded, store } from "../../state/store";
 import { pageZoom } from "../../ui/pageZoom";
 import { captureStage } from "../screenshot";
 import { paintLabels } from "./labels";
-import { FIELD_OF_VIEW, modelWidth } from "./layout";
+import { FIELD_OF_VIEW, isNarrow, modelWidth } from "./layout";
 import { Pictures } from "./Pictures";
 import { watchPointer } from "./pointer";
 import { Rig, sight } from "./rig";
@@ -23,7 +23,8 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
   const { gl, camera, size, invalidate, advance, get } = useThree();
   const rig = useRef<Rig | null>(null);
   const waiting = useRef<(() => void)[]>([]);
-  const width = modelWidth({ ...size, zoom: pageZoom() });
+  const viewport = { ...size, zoom: pageZoom() };
+  const width = modelWidth(viewport);
 
   useEffect(() => {
     const own = (rig.current = new Rig(camera as THREE.PerspectiveCamera, gl.domElement, invalidate));
@@ -75,7 +76,7 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
     else waiting.current.splice(0).forEach((resolve) => resolve());
   }, 1);
 
-  return <Pictures loaded={loaded} width={width} />;
+  return <Pictures loaded={loaded} width={width} narrow={isNarrow(viewport)} />;
 }
 
 export function Scene({ loaded, description }: { loaded: Loaded; description: string }): ReactNode {

@@ -106,9 +106,10 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
       );
       shapes.disc(centre(neuron), Math.max(cell * 0.46, 0.06), colourOf(scale, drawn[neuron] ?? 0), () => hit(neuron));
       const place = { at: [x, STREAM_Y, LIFT] as Point, backed: true, priority: 2 + Math.abs(size) / most };
+      const [name, figure] = [`#${neuron}`, (comparing ? signed : number)(size, 3)];
       labels.push(
-        { ...place, text: `#${neuron}`, offset: [0, 16] },
-        { ...place, text: (comparing ? signed : number)(size, 3), offset: [0, 31], tone: "text" },
+        { ...place, text: name, partner: figure, offset: [0, 16] },
+        { ...place, text: figure, partner: name, offset: [0, 31], tone: "text" },
       );
     });
   for (const unit of [...highlights, ...(selection ? [selection] : [])].filter(

@@ -2,12 +2,11 @@
 
 import * as THREE from "three";
 
-import { INK } from "../../picture/palettes";
+import { INK, MONOSPACE } from "../../picture/palettes";
 import type { Point, Viewport } from "./layout";
 import type { Label } from "./picture";
 import { activePictures, type Shown } from "./stage";
 
-export const MONOSPACE = 'ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace';
 const FONT_SIZE = 11.5;
 const BAR_WIDTH = 130;
 
@@ -45,9 +44,10 @@ export function paintLabels(context: CanvasRenderingContext2D, camera: THREE.Cam
       const spacing = label.next ? Math.abs(project(shown, label.next).x - x) : Infinity;
       const [dx, dy] = label.offset ?? [0, 0];
       const inView = inFront && x > -50 && x < width + 50 && y > -20 && y < height + 20;
-      return inView
-        ? [{ label, shown, spacing, x: x + dx, y: y + dy, width: context.measureText(label.text).width }]
-        : [];
+      if (!inView) return [];
+      const needed = Math.max(...[label.text, label.partner ?? ""].map((text) => context.measureText(text).width));
+      const length = Math.min(needed, width - 12); // a long caption is condensed
+      return [{ label, shown, spacing, x: x + dx, y: y + dy, width: length }];
     }),
   );
   const crowded = placed.some(({ width: own, spacing }) => own + 3 > spacing);
@@ -73,7 +73,7 @@ function boxOf({ label, x, y, width }: Placed, slanted: boolean): Box {
 
 function draw(
   context: CanvasRenderingContext2D,
-  { label, x, y, shown, spacing }: Placed,
+  { label, x, y, shown, spacing, width }: Placed,
   [left, top, right, bottom]: Box,
   slanted: boolean,
 ): void {
@@ -94,6 +94,6 @@ function draw(
   context.textAlign = slanted ? "right" : (label.align ?? "center");
   context.translate(x, y - (slanted ? 4 : 0));
   if (slanted) context.rotate(-Math.asin(Math.min(1, Math.max(0.75, FONT_SIZE / spacing)))); // the tighter, the steeper
-  context.fillText(label.text, 0, 0);
+  context.fillText(label.text, 0, 0, Math.max(1, width));
   context.restore();
 }

@@ -22,9 +22,15 @@ export interface Viewport {
 
 /** Pixels kept free for labels: left, right, top, bottom. */
 const MARGINS = { 1: [74, 164, 52, 74], 2: [52, 16, 56, 74], 3: [40, 40, 66, 74] } as const;
+const NARROW_MARGINS = { 1: [40, 84, 76, 70], 2: [40, 8, 76, 74], 3: [20, 20, 76, 74] } as const;
 
-function usable({ width, height, zoom }: Viewport, level: View["level"]): [number, number] {
-  const [left, right, top, bottom] = MARGINS[level];
+/** Then the toolbar takes two rows, and the predictions are left to the panel. */
+export const isNarrow = ({ width, zoom }: Viewport): boolean => width / zoom < 500;
+
+const marginsOf = (viewport: Viewport, level: View["level"]) => (isNarrow(viewport) ? NARROW_MARGINS : MARGINS)[level];
+
+function usable(viewport: Viewport, level: View["level"]): [number, number] {
+  const [{ width, height, zoom }, [left, right, top, bottom]] = [viewport, marginsOf(viewport, level)];
   return [Math.max(80, width - (left + right) * zoom), Math.max(80, height - (top + bottom) * zoom)];
 }
 
@@ -53,7 +59,7 @@ export function poseOf(
   viewport: Viewport,
 ): Pose {
   const [width, height] = usable(viewport, level);
-  const [left, right, top, bottom] = MARGINS[level];
+  const [left, right, top, bottom] = marginsOf(viewport, level);
   const spine = SPINE_GAP + SPINE_WIDTH;
   const box =
     level === 1 ? { width: modelWidth(viewport) + spine, height: MODEL_HEIGHT } : level === 2 ? OPENED : MICRO;

@@ -7,7 +7,7 @@ import { moments, range } from "../../picture/statistics";
 import { number, percent, shorten, signed, unitName, visible } from "../../picture/text";
 import type { Candidate } from "../../source/messages.generated";
 import type { Batch } from "../../source/source";
-import { frameEnd, heatAt, inMlp, MODEL_WINDOW, windowOf } from "../../state/select";
+import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW, windowOf } from "../../state/select";
 import type { Loaded } from "../../state/store";
 import { MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, type Quad, unitOf } from "./picture";
@@ -15,7 +15,6 @@ import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Pictur
 export interface ModelInputs extends Marks {
   loaded: Loaded;
   difference: Batch | undefined;
-
   scale: Scale;
   position: number;
   /** How many positions there will be, so that the columns hold still while tokens arrive. */
@@ -38,9 +37,7 @@ const depthOf = (layers: number) => Math.min(1.4, pitchOf(layers) * 0.5);
 const spineLeft = (width: number) => width / 2 + SPINE_GAP;
 
 function valueOf({ loaded, difference }: ModelInputs, layer: number, part: number, position: number): number {
-  return difference
-    ? (difference.data[(layer * 5 + part) * loaded.info.n_positions + position] ?? NaN)
-    : heatAt(loaded, layer, part, position);
+  return difference ? changeAt(difference, layer, part, position) : heatAt(loaded, layer, part, position);
 }
 
 function hitAt(inputs: ModelInputs, layer: number, slab: (typeof SLABS)[number] | null, position: number): Hit {

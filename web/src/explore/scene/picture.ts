@@ -3,6 +3,7 @@
 import { INK, parseColour, type Rgb } from "../../picture/palettes";
 import type { Cells } from "../../picture/scale";
 import type { Unit } from "../../source/messages.generated";
+import { inHead } from "../../state/select";
 import type { Point } from "./layout";
 
 /** What the pointer is over. */
@@ -42,6 +43,8 @@ export interface Label {
   tone?: "faint" | "text" | "accent";
   /** Where labels collide, the higher one stays. */
   priority?: number;
+  /** A text that it stands or falls with: it takes as much room as the longer of the two. */
+  partner?: string;
   backed?: boolean;
   /** A bar under the text, from 0 to 1. */
   bar?: number;
@@ -146,4 +149,4 @@ export function markFor({ selection, highlights }: Marks, matches: (unit: Unit) 
 }
 
 export const isHead = (layer: number, head: number) => (unit: Unit) =>
-  (unit.kind === "head" || unit.kind === "edge") && unit.layer === layer && unit.index === head;
+  inHead(unit) && unit.layer === layer && unit.index === head;

@@ -23,11 +23,15 @@ export function watchPointer(canvas: HTMLCanvasElement, camera: THREE.Camera, ri
     return hitAt(camera, ((event.clientX - left) / width) * 2 - 1, 1 - ((event.clientY - top) / height) * 2);
   };
   const hide = () => void (hover.getState().hit && hover.setState({ hit: null }));
-  let pressed = { x: 0, y: 0 };
+  let pressed = { x: 0, y: 0, touch: false };
   let lastWheel = 0;
 
-  on("pointerdown", (event) => (pressed = { x: event.clientX, y: event.clientY }));
+  on(
+    "pointerdown",
+    (event) => (pressed = { x: event.clientX, y: event.clientY, touch: event.pointerType === "touch" }),
+  );
   on("pointerleave", hide);
+  addEventListener("scroll", hide, { signal: stop.signal, passive: true });
   on("pointermove", (event) => {
     const hit = event.buttons ? null : under(event);
     canvas.style.cursor = hit ? "pointer" : "grab";
@@ -46,7 +50,11 @@ export function watchPointer(canvas: HTMLCanvasElement, camera: THREE.Camera, ri
         : null;
     if (!hit) return;
     const elsewhere = hit.position !== undefined && hit.position !== getState().position;
-    void dispatch(`inspect ${unitName(hit.unit)}${elsewhere ? ` --token ${hit.position}` : ""}`, "click");
+    const line = `inspect ${unitName(hit.unit)}${elsewhere ? ` --token ${hit.position}` : ""}`;
+    // A finger can't hover, and on a phone the inspector is out of sight.
+    void dispatch(line, "click").then(
+      () => pressed.touch && hover.setState({ hit: under(event), x: event.clientX, y: event.clientY }),
+    );
   });
   on("dblclick", (event) => {
     const hit = under(event);

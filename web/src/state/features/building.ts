@@ -1,9 +1,9 @@
 /** Building an index in the background. The server saves what it has when stopped, and the same request resumes. */
 
 import type { IndexEntry } from "../../source/messages.generated";
-import { hasCode, messageOf, Refusal } from "../../source/source";
+import { isPassing, messageOf, Refusal } from "../../source/source";
 import { newId } from "../recordings";
-import { server, serverWithModel } from "../sources";
+import { requireModel, server } from "../sources";
 import { getState, setState, type State } from "../store";
 import { withFeatures } from "./select";
 import type { Building } from "./types";
@@ -39,7 +39,7 @@ async function follow(building: Building, rebuild: boolean, earlier?: string): P
     finish(building, result, null);
     return result;
   } catch (error) {
-    if (!hasCode(error, "Disconnected") && !hasCode(error, "Closed")) finish(building, null, messageOf(error));
+    if (!isPassing(error)) finish(building, null, messageOf(error));
     throw error;
   } finally {
     following = false;
@@ -48,11 +48,10 @@ async function follow(building: Building, rebuild: boolean, earlier?: string): P
 
 /** Resolves to the index, or to null if it was stopped. It refuses at once if another is being built. */
 export function build(recipe: Recipe, rebuild: boolean): Promise<IndexEntry | null> {
-  serverWithModel();
-  const { status, features } = getState();
-  if (features.building || following)
+  const { fingerprint } = requireModel();
+  if (getState().features.building || following)
     throw new Refusal("An index is being built already. Wait for it, or stop it with `index cancel`.");
-  return follow({ ...recipe, id: newId(), fingerprint: status?.model?.fingerprint ?? "" }, rebuild);
+  return follow({ ...recipe, id: newId(), fingerprint }, rebuild);
 }
 
 export function resumeBuilding({ features: { building }, status }: State): void {

@@ -12,6 +12,7 @@ export const withFeatures = ({ features }: State, changes: Partial<FeaturesWork>
 });
 
 export const nounOf = ({ units }: IndexEntry): "neuron" | "feature" => (units === "neurons" ? "neuron" : "feature");
+export const isTranscoder = ({ site, output_site }: IndexEntry): boolean => site !== output_site;
 export const neuronSite = (layer: number): string => `blocks.${layer}.mlp.hook_post`;
 
 const fingerprintOf = ({ status }: State): string | undefined => status?.model?.fingerprint;
@@ -83,6 +84,8 @@ const QUESTIONS: Record<Slot, (state: State) => Question | null> = {
     const inExplore = state.features.open || state.selection?.kind === "neuron" || state.view.level === 3;
     return state.workspace === "chat" || inExplore ? listQuestion(state) : null;
   },
+  dictionaries: (state) =>
+    browsing(state) && pickedUnit(state) === null ? question(state, "dictionaries", ["dictionaries"]) : null,
   found(state) {
     const entry = state.workspace === "chat" || browsing(state) ? chosenIndex(state) : undefined;
     const query = new URLSearchParams({ q: state.features.query, most: String(MOST_FOUND) });

@@ -24,6 +24,7 @@ export interface FeaturesWork {
 /** What the page asks the server for. `card` is the picked unit's, and `neuron` that of the inspector's neuron. */
 export interface Values {
   indexes: Wire.IndexEntry[];
+  dictionaries: Wire.DictionaryEntry[];
   found: Wire.UnitSummary[];
   active: Wire.ActiveUnits;
   card: Wire.UnitCard;
