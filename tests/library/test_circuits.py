@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import warnings
 
 import pytest
 import torch
@@ -276,6 +277,28 @@ def test_discover_says_whether_its_pairs_were_held_out(llama, tmp_path):
     assert "1 held-out pair" in loaded.plot("curve").axes[0].get_title()
     for figure in (loaded.plot(), loaded.plot(count=0), method.run(pairs).plot(count=10)):
         figure.savefig(tmp_path / "figure.png", dpi=30)
+
+
+def test_held_out_pairs_are_never_scored_by_another_pairs_answers(llama):
+    method, other = llama.causal.eap(), rk.Pair(CLEAN, CORRUPT, 70, 71)
+    with pytest.raises(rk.ArgumentError, match="can't serve the held-out pairs"):
+        method.discover(CLEAN, CORRUPT, rk.LogitDiff(40, 41), held_out=other)
+    found = method.discover(CLEAN, CORRUPT, rk.Logit(40), held_out=other, sizes=[0])
+    assert found.metadata["tested"]["metric"] == repr(rk.Logit(40))
+
+
+def test_a_contrast_that_is_lost_in_rounding_is_warned_of():
+    def metric(logits):
+        return 1000 + logits[-1, 40]
+
+    exact, rounded = (rk.Prober(tiny.llama().to(dtype)).causal for dtype in (torch.float32, torch.bfloat16))
+    for causal, count in ((exact, 0), (rounded, 1)):
+        with warnings.catch_warnings(action="ignore"):
+            results = (
+                causal.eap().discover(CLEAN, CORRUPT, metric, sizes=[0]),
+                causal.patch().run(CORRUPT, CLEAN, metric),
+            )
+        assert [len(result.metadata["notices"]) for result in results] == [count, count]
 
 
 def test_a_cancel_leaves_nothing_behind(llama):

@@ -143,7 +143,10 @@ def test_every_sweep_has_a_figure_and_a_table_in_which_text_stays_text(llama, tm
         llama.causal.knockout([1], joint=True).run(pairs),
     ):
         result.plot().draw_without_rendering()
-    assert (heads.plot().axes[0].images[0].get_array() == heads["normalized"].numpy()).all()
+    assert (heads.plot(quantity="normalized").axes[0].images[0].get_array() == heads["normalized"].numpy()).all()
+    for given, legend in ((pairs[0], "effect ÷"), ([pairs[0], rk.Pair(IDS, IDS[::-1], 9, 7)], "mean effect")):
+        curve = llama.causal.attribution_patch("z", "layer").run(given).plot().axes[0].get_ylabel()
+        assert (curve.startswith(legend), curve.endswith("estimated")) == (True, True)
     variants.to_csv(tmp_path / "a.csv")
     rows = list(csv.DictReader((tmp_path / "a.csv").open(encoding="utf-8-sig")))
     assert [row["variant"] for row in rows] == ["'=1+1", "$_\\x1b"]

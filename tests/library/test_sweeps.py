@@ -175,6 +175,16 @@ def test_attention_edits_equal_whole_runs(p, method, edit):
     close(found["score"][0, 1, 2], naive(p, CLEAN, edit.replace(site="blocks.1.attn.hook_attn_scores", heads=[2])))
 
 
+def test_a_joint_knockout_leaves_no_way_round_through_the_tokens_between_its_keys(name, model, prompts):
+    knockout = model.causal.knockout([2, 5] if name in families.LANGUAGE else "visual", joint=True)
+    if "qwen3_5" in name:
+        with pytest.warns(rk.RikuganWarning, match="Layers 0, 1, 2 have no scores to edit"):
+            knockout.edits(prompts[0])
+    elif name in ("llama", "gemma2", "idefics3", "mistral3"):
+        found = knockout.run(list(prompts), METRIC)["score"]
+        close(found, naive(model, prompts[0], *knockout.edits(prompts[0])).expand(2))
+
+
 def test_reweighting_multiplies_a_weight_and_renormalises(p):
     site = "blocks.0.attn.hook_pattern"
     expected = p.run(CLEAN)[site][:, -1] * torch.tensor([1, 3, 1, 1, 1, 1, 1, 1])
@@ -184,7 +194,7 @@ def test_reweighting_multiplies_a_weight_and_renormalises(p):
 
 def test_joint_edits_are_one_experiment(p):
     vector = torch.randn(32, generator=torch.Generator().manual_seed(0))
-    steered = p.causal.steer(vector, [0, 1], [0, 2], joint=True).run(CLEAN, METRIC)
+    steered = p.causal.steer(vector, [0, 1], torch.tensor([0.0, 2.0]), joint=True).run(CLEAN, METRIC)
     edits = [rk.Edit.add(f"blocks.{layer}.hook_resid_post", 2 * vector, slice(1, None)) for layer in (0, 1)]
     close(steered["score"][0], torch.stack([naive(p, CLEAN), naive(p, CLEAN, *edits)]))
     knocked = p.causal.knockout(over="key", joint=True).run(CLEAN, METRIC)
@@ -245,9 +255,12 @@ def test_a_vector_with_a_row_for_each_layer_is_not_taken_for_positions(p):
     [
         (lambda c: c.ablate().run(CLEAN, METRIC, mode="mean"), "no option mode="),
         (lambda c: c.patch().run(CORRUPT, CLEAN, METRIC, edit=[]), "Did you mean 'edits'"),
+        (lambda c: c.patch("z", head=[1]), "Did you mean 'heads'"),
+        (lambda c: c.knockout([1], positions=[2]), "no option positions="),
         (lambda c: c.attribution_patch(joint=True), "count an effect again"),
         (lambda c: c.patch(positions=[8]).run(CORRUPT, CLEAN, rk.LogProb((7, 9))), "no position 8"),
         (lambda c: c.steer(torch.ones(2, 32)), r"shape \[2, 32\]"),
+        (lambda c: c.steer({0: torch.ones(7, 32)}), r"shape \[1, 7, 32\]"),
     ],
 )
 def test_mistakes_are_named(llama, call, message):

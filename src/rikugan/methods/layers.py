@@ -1,4 +1,4 @@
-"""How a method is told which layers to use."""
+"""How a method is told which layers and positions to use."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from rikugan.core import positions as selection
 from rikugan.core.errors import ArgumentError, index_in
 from rikugan.model import sites
+from rikugan.model.prompts import Encoded
 from rikugan.model.sites import Site
 
 Layers = int | Iterable[int] | None
@@ -17,6 +18,10 @@ def chosen_layers(layers: int | Iterable[int], n_layers: int) -> tuple[int, ...]
     if len(set(found)) < len(found):
         raise ArgumentError(f"layers={list(found)} names one layer twice. List each once.")
     return found
+
+
+def chosen_positions(chosen: selection.Selector, prompt: Encoded) -> list[int]:
+    return selection.within(selection.resolve(chosen, len(prompt.ids), prompt.spans), len(prompt.ids))
 
 
 def stream_site(layer: int) -> Site:

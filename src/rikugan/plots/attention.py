@@ -17,7 +17,8 @@ from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.result import ProbeResult
 from rikugan.core.text import printable
 from rikugan.plots.heatmap import name_ticks
-from rikugan.plots.overlay import colour_scale, facts_of, of_example, plot_overlay, title_of, values_of
+from rikugan.plots.overlay import colour_scale, paint_regions
+from rikugan.plots.picking import facts_of, map_of, of_example, title_of
 
 _UNITS = {"entropy": "nats", "concentration": "largest weight", "distance": "tokens", "pixel_distance": "pixels"}
 _MOST_LAYER_TICKS = 16
@@ -62,11 +63,11 @@ def plot_sublayers(result: ProbeResult, example: int | None = None) -> Figure:
     return figure
 
 
-def plot_neurons(result: ProbeResult, example: int | None = None, top: int = 20) -> Figure:
+def plot_neurons(result: ProbeResult, example: int | None = None, count: int = 20) -> Figure:
     if "neuron" not in result.tensors:
         raise ArgumentError("This result has no neurons. Run p.attention.direct_logits(neurons=True).")
     grid = _mean(result, "neuron", example)
-    best = grid.nan_to_num().abs().flatten().topk(min(at_least(top, 1, "top"), int(grid.isfinite().sum()))).indices
+    best = grid.nan_to_num().abs().flatten().topk(min(at_least(count, 1, "count"), int(grid.isfinite().sum()))).indices
     values, width = grid.flatten()[best].tolist(), grid.shape[1]
     figure = Figure(figsize=(6.5, 1.5 + 0.22 * len(values)), layout="constrained")
     plot = figure.subplots()
@@ -80,16 +81,17 @@ def plot_neurons(result: ProbeResult, example: int | None = None, top: int = 20)
 
 def plot_map(result: ProbeResult, example: int = 0, layer: int | None = None) -> Figure:
     """On the image if there is one."""
-    if facts_of(result, example).get("image"):
-        return plot_overlay(result, "map", example, layer)
-    return plot_tokens(result, example, layer)
+    if not (image := facts_of(result, example).get("image")):
+        return plot_tokens(result, example, layer)
+    values, title = map_of(result, example, layer)[image["positions"]], title_of(result, example, layer)
+    return paint_regions(image, image["boxes"], values, result.metadata["quantity"], title=title, groups=image["tiles"])
 
 
 def plot_tokens(result: ProbeResult, example: int = 0, layer: int | None = None) -> Figure:
     """A bar a token. A sink's may run off the scale, so it carries its value."""
     facts = facts_of(result, example)
     tokens, sinks = facts["tokens"], facts["sinks"]
-    values = values_of(result, "map", example, layer)[0][: len(tokens)].numpy()
+    values = map_of(result, example, layer)[: len(tokens)].numpy()
     figure = Figure(figsize=(min(12, max(6, 2 + 0.3 * len(tokens))), 4), layout="constrained")
     plot, is_sink = figure.subplots(), np.isin(np.arange(len(tokens)), sinks)
     plot.bar(range(len(tokens)), values, color=np.where(is_sink, _MUTED, np.where(values < 0, _NEGATIVE, _POSITIVE)))
@@ -108,7 +110,7 @@ def plot_tokens(result: ProbeResult, example: int = 0, layer: int | None = None)
 def plot_layers(result: ProbeResult, example: int = 0) -> Figure:
     facts = facts_of(result, example)
     tokens, sinks = facts["tokens"], facts["sinks"]
-    grid = of_example(result, "by_layer", example)[0][:, : len(tokens)]
+    grid = of_example(result, "by_layer", example)[:, : len(tokens)]
     figure = Figure(figsize=(min(12, max(6, 2.5 + 0.3 * len(tokens))), 4.6), layout="constrained")
     plot = figure.subplots()
     _heatmap(plot, grid, result.labels["layer"], result.metadata["quantity"], outliers=sinks)
@@ -160,7 +162,7 @@ def _stride(n_layers: int) -> int:
 def _mean(result: ProbeResult, name: str, example: int | None) -> Tensor:
     if example is None and result.axes[name][:1] == ("example",):
         return result[name].nanmean(0)
-    return of_example(result, name, example or 0)[0]
+    return of_example(result, name, example or 0)
 
 
 def _title(result: ProbeResult, example: int | None) -> str:

@@ -24,12 +24,13 @@ def _captioned(result: ProbeResult, caption: str, height: float) -> Figure:
     return figure
 
 
-def plot_tokens(result: ProbeResult, n: int = 24) -> Figure:
-    """The n features that are strongest anywhere. Position 0 and special tokens set neither those nor the colours."""
+def plot_tokens(result: ProbeResult, count: int = 24) -> Figure:
+    """The features that are strongest anywhere. Position 0 and special tokens set neither those nor the colours."""
     codes, ordinary = result["codes"], result["ordinary"]
     judged = codes[ordinary] if ordinary.any() else codes
     peaks, where = judged.abs().nan_to_num(0, 0, 0).max(0)
-    chosen = peaks.argsort(descending=True, stable=True)[: max(1, min(at_least(n, 1, "n"), int(peaks.count_nonzero())))]
+    count = max(1, min(at_least(count, 1, "count"), int(peaks.count_nonzero())))
+    chosen = peaks.argsort(descending=True, stable=True)[:count]
     chosen = chosen[where[chosen].argsort(stable=True)]
     sizes = judged[:, chosen].abs().nan_to_num(0, 0, 0)
     active = sizes[sizes > 0]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
-from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, index_in
 from rikugan.core.result import ProbeResult
 from rikugan.core.text import visible
 from rikugan.plots.heatmap import name_ticks
+from rikugan.plots.picking import of_example
 
 _MOST_WORDED_COLUMNS = 32
 _LONGEST_WORD = 11
@@ -19,7 +19,7 @@ def plot_grid(result: ProbeResult, example: int = 0) -> Figure:
     """Colour is the top word's score. Past 32 tokens there is no room for the words themselves."""
     quantity, names = result.metadata["quantity"], result.metadata["vocabulary"]
     tokens = _tokens(result, example)
-    ids, scores = (_of(result, name, example)[:, : len(tokens), 0] for name in ("top_ids", f"top_{quantity}"))
+    ids, scores = (of_example(result, name, example)[:, : len(tokens), 0] for name in ("top_ids", f"top_{quantity}"))
     worded = len(tokens) <= _MOST_WORDED_COLUMNS
     size = (max(5, 2.2 + 0.85 * len(tokens)) if worded else 12, 1.8 + 0.27 * len(ids))
     figure = Figure(figsize=size, layout="constrained")
@@ -42,16 +42,17 @@ def plot_grid(result: ProbeResult, example: int = 0) -> Figure:
 def plot_rank(result: ProbeResult, position: int = -1, example: int = 0) -> Figure:
     """The tracked tokens at one of the positions that were read, by default the last."""
     tokens = _tokens(result, example)
-    read = _of(result, "position", example)[: len(tokens)].tolist()
+    read = of_example(result, "position", example)[: len(tokens)].tolist()
     if position >= 0 and position not in read:
         raise ArgumentError(f"Position {position} was not read. The lens read {read[0]} to {read[-1]}.")
     column = read.index(position) if position >= 0 else index_in(position, len(read), "position", negative=True)
     layers, order = result["layer"].sort()
     figure = Figure(figsize=(7, 4), layout="constrained")
     plot = figure.subplots()
-    ranks = _of(result, "rank", example)[order, column].float()
+    ranks = of_example(result, "rank", example)[order, column].float()
     lines = plot.plot(layers, ranks.masked_fill(ranks < 1, float("nan")), marker="o")
-    names = [visible(result.metadata["vocabulary"][str(token)]) for token in _of(result, "token_id", example).tolist()]
+    tracked = of_example(result, "token_id", example).tolist()
+    names = [visible(result.metadata["vocabulary"][str(token)]) for token in tracked]
     for text in plot.legend(lines, names).get_texts():
         text.set_parse_math(False)
     plot.set(yscale="log", xlabel="layer", ylabel="rank in the vocabulary")
@@ -71,11 +72,6 @@ def plot_divergence(result: ProbeResult) -> Figure:
     plot.xaxis.set_major_locator(MaxNLocator(integer=True))
     plot.legend()
     return figure
-
-
-def _of(result: ProbeResult, name: str, example: int) -> Tensor:
-    tensor = result[name] if result.axes[name][0] == "example" else result[name][None]
-    return tensor[index_in(example, len(tensor), "example", negative=True)]
 
 
 def _tokens(result: ProbeResult, example: int) -> list[str]:

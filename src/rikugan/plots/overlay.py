@@ -20,29 +20,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, index_in
-from rikugan.core.result import ProbeResult
+from rikugan.core.errors import ArgumentError
 
 _OPACITY = 0.68
 _PANEL_INCHES = 4.6
-
-
-def plot_overlay(result: ProbeResult, name: str = "map", example: int = 0, layer: int | None = None) -> Figure:
-    """A tensor over positions, or over the regions whose boxes are in `metadata["image"]["regions"]`."""
-    facts = facts_of(result, example)
-    image = facts.get("image")
-    if not image:
-        raise ArgumentError(
-            "This result has no image to paint on. Run the method on an image, or an rk.Prompt with one."
-        )
-    values, axes = values_of(result, name, example, layer)
-    label, title = result.metadata.get("quantity", name), title_of(result, example, layer)
-    if axes == ("region",) and "regions" in image:
-        return paint_regions(image, image["regions"], values, label, title=title)
-    if axes not in (("key",), ("pos",)):
-        raise ArgumentError(f"An overlay takes one value for each token, but {name!r} has the axes {list(axes)}.")
-    positions = image["positions"]
-    return paint_regions(image, image["boxes"], values[positions], label, title=title, groups=image["tiles"])
 
 
 def paint_regions(
@@ -94,37 +75,6 @@ def colour_scale(values: np.ndarray, outliers: np.ndarray | None = None) -> tupl
     below, above = bool((values[finite] < -reach).any()), bool((values[finite] > reach).any())
     extend = "both" if below and above else "min" if below else "max" if above else "neither"
     return ScalarMappable(Normalize(-reach if signed else 0, reach), "RdBu_r" if signed else "inferno"), extend
-
-
-def facts_of(result: ProbeResult, example: int) -> Mapping[str, Any]:
-    """The metadata, with that of one example of a list on top."""
-    each = result.metadata.get("examples")
-    own = each[index_in(example, len(each), "example", negative=True)] if isinstance(each, list) else {}
-    return {**result.metadata, **own}
-
-
-def of_example(result: ProbeResult, name: str, example: int) -> tuple[Tensor, tuple[str, ...]]:
-    tensor, axes = result[name], result.axes[name]
-    if axes[:1] != ("example",):
-        tensor, axes = tensor[None], ("example", *axes)
-    return tensor[index_in(example, len(tensor), "example", negative=True)], axes[1:]
-
-
-def values_of(result: ProbeResult, name: str, example: int, layer: int | None) -> tuple[Tensor, tuple[str, ...]]:
-    """One example's tensor, or one layer of it. The layers of "map" are in "by_layer"."""
-    values, axes = of_example(result, "by_layer" if name == "map" and layer is not None else name, example)
-    if layer is None:
-        return values, axes
-    layers = result.labels.get("layer", []) if axes[:1] == ("layer",) else []
-    if str(layer) not in layers:
-        raise ArgumentError(f"{name!r} has no layer {layer}. It has {', '.join(layers) or 'no layer axis'}.")
-    return values[layers.index(str(layer))], axes[1:]
-
-
-def title_of(result: ProbeResult, example: int, layer: int | None = None) -> str:
-    facts = facts_of(result, example)
-    target = f" for {facts['target']}" if facts.get("target") else ""
-    return f"{facts.get('title', facts.get('method', ''))}{target}{'' if layer is None else f', layer {layer}'}"
 
 
 def _panels(boxes: np.ndarray, groups: np.ndarray) -> list[np.ndarray]:

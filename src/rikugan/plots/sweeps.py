@@ -10,11 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.errors import ArgumentError
 from rikugan.core.result import ProbeResult
 from rikugan.core.text import visible
+from rikugan.methods.causal.grid import NO_CONTRAST
 from rikugan.plots.heatmap import name_ticks
 from rikugan.plots.overlay import paint_regions
+from rikugan.plots.picking import of_example
 
 _MOST_MARKED = 2000
 
@@ -22,10 +24,12 @@ _MOST_MARKED = 2000
 def _shown(result: ProbeResult, quantity: str | None, example: int | None) -> tuple[Tensor, Tensor, Tensor, str]:
     """Values, the ends of their intervals, and their legend."""
     if example is not None:
-        one = result["effect"][index_in(example, len(result["effect"]), "example", negative=True)]
+        if quantity not in (None, "effect"):
+            raise ArgumentError(f"One example has only its effect, not {quantity!r}. Leave out quantity= or example=.")
+        one = of_example(result, "effect", example)
         return one, one * float("nan"), one * float("nan"), f"effect on the metric in example {example}"
     usable = "normalized" in result.tensors and not result["normalized"].isnan().all()
-    quantity = quantity or ("normalized" if usable else "effect")
+    quantity = quantity or ("normalized" if usable and NO_CONTRAST not in result.metadata["notices"] else "effect")
     if quantity not in ("normalized", "effect"):
         raise ArgumentError(f"quantity is {quantity!r}, but it must be 'normalized' or 'effect'.")
     legend = "effect ÷ (clean − corrupt)" if quantity == "normalized" else "mean effect on the metric"
@@ -51,7 +55,7 @@ def _title(result: ProbeResult) -> str:
 def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | None = None) -> Figure:
     """A dot marks a cell whose 95% interval excludes zero, and a ring one that was confirmed by exact patching."""
     values, low, high, legend = _shown(result, quantity, example)
-    axes = result.axes["mean_effect"]
+    axes, legend = result.axes["mean_effect"], legend + ", estimated" * bool(result.metadata.get("estimated"))
     figure = Figure(figsize=(8, 5), layout="constrained")
     plot = figure.subplots()
     plot.set_title(_title(result), parse_math=False)
@@ -63,7 +67,7 @@ def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | 
     reach = float(np.abs(np.nan_to_num(grid)).max()) or 1.0
     colours = colormaps["RdBu_r"].with_extremes(bad="0.6")
     image = plot.imshow(grid, aspect="auto", interpolation="nearest", cmap=colours, vmin=-reach, vmax=reach)
-    figure.colorbar(image, label=legend + ", estimated" * bool(result.metadata.get("estimated")))
+    figure.colorbar(image, label=legend)
     notes = ["grey: no such cell"] * bool(np.isnan(grid).any())
     if clear.any() and grid.size <= _MOST_MARKED:
         rows, columns = clear.nonzero()

@@ -20,7 +20,7 @@ from rikugan.core.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, Reading, Work, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
-from rikugan.methods.layers import Layers
+from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded
 
@@ -48,7 +48,7 @@ class Profile(Reading):
         inputs, many = one_or_many(x)
         asked = questions(self.binding, inputs, bos)
         for question in asked:
-            _listed(self.queries, question.prompt)
+            chosen_positions(self.queries, question.prompt)
         learned = any(self.binding.shape.layers[layer].sinks for layer in self.layers)
         own = dict.fromkeys(name for question in asked for name in self._members(question.prompt))
         names = [_FIRST, _SELF, _SINKS, *[_LEARNED] * learned, *own]
@@ -61,11 +61,11 @@ class Profile(Reading):
         named |= {name: positions for name, positions in prompt.spans.items() if positions}
         if taken := [name for name in self.groups if name in named] + [*{*named, *self.groups} & {*_BUILT_IN}]:
             raise ArgumentError(f"There is already a group called {taken[0]!r}. Give your span or group another name.")
-        return {name: _listed(chosen, prompt) for name, chosen in (named | self.groups).items()}
+        return {name: chosen_positions(chosen, prompt) for name, chosen in (named | self.groups).items()}
 
     def _read(self, names: Sequence[str], question: Question, work: Work) -> Finding:
         prompt = question.prompt
-        seen, queries = Observed(self.binding, prompt, work.cancel), _listed(self.queries, prompt)
+        seen, queries = Observed(self.binding, prompt, work.cancel), chosen_positions(self.queries, prompt)
         found: dict[int, dict[str, Tensor]] = {}
         for layer in self.patterned:
             found[layer] = _statistics(seen, layer, queries)
@@ -81,10 +81,6 @@ class Profile(Reading):
         named["by_layer"] = received.nanmean(1), ("layer", "key")
         named["map"] = received.nanmean((0, 1)), ("key",)
         return Finding(named, seen.facts(queries))
-
-
-def _listed(chosen: Selector, prompt: Encoded) -> list[int]:
-    return selection.within(selection.resolve(chosen, len(prompt.ids), prompt.spans), len(prompt.ids))
 
 
 def _statistics(seen: Observed, layer: int, queries: Sequence[int]) -> dict[str, Tensor]:

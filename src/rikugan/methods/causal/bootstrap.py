@@ -11,6 +11,7 @@ from torch import Tensor
 RESAMPLES = 1000
 LEVEL = 0.95
 _CELLS_AT_ONCE = 4096
+_LEAST_GAP = 1e-5
 
 
 class Estimate(NamedTuple):
@@ -38,6 +39,13 @@ def ratio_of_means(values: Tensor, over: Tensor | None = None, seed: int = 0, *,
         found.append(torch.cat([(top.sum(0) / bottom.sum(0))[None], bounds]))
     whole = torch.cat(found, 1).float()
     return Estimate(*whole.where(whole.isfinite(), torch.nan).reshape(3, *values.shape[1:]))
+
+
+def lacks_contrast(clean: Tensor, corrupt: Tensor, precision: str) -> bool:
+    """Whether the mean gap of the scores [example] is lost in their spread, or in the model's rounding."""
+    gap, low, high = map(float, ratio_of_means(clean - corrupt))
+    rounding = 4 * torch.finfo(getattr(torch, precision)).eps * float(torch.cat([clean, corrupt]).abs().mean())
+    return abs(gap) < max(_LEAST_GAP, rounding) or low <= 0 <= high
 
 
 def _tails(draws: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -93,15 +93,16 @@ def gather(
     align: Align = "auto",
     uneven: Uneven = "end",
     bos: bool | None = None,
+    notices: Iterable[str] = (),
 ) -> Examples:
     """`x` is inputs, with as many in `source` or one for all; or it is `Pair`s, of which `direction` picks each side.
 
-    With no `direction`, there are no sources, and a pair's clean prompt is run.
+    With no `direction`, there are no sources, and a pair's clean prompt is run. `notices` are the method's own.
     """
     if direction not in (None, "denoise", "noise"):
         raise ArgumentError(f"direction is {direction!r}, but it must be 'denoise' or 'noise'.")
     require_rule(align, uneven)
-    inputs, notices, items = listed(x), list[str](), []
+    inputs, notices, items = listed(x), list(notices), []
     sources = _one_each([None] if source is None else listed(source), len(inputs), "sources")
     metrics = _one_each(list(metric) if isinstance(metric, list | tuple) else [metric], len(inputs), "metrics")
     for number, (given, donor, chosen) in enumerate(zip(inputs, sources, metrics, strict=True)):

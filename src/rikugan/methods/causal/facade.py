@@ -15,14 +15,14 @@ from rikugan.methods.causal.knockout import AttentionEdit
 from rikugan.methods.causal.patching import Pairing, Patching
 from rikugan.methods.causal.path import PathPatching, Receiver
 from rikugan.methods.causal.replacing import Over
-from rikugan.methods.causal.variants import Steering
+from rikugan.methods.causal.steering import Steering
 from rikugan.methods.causal.visual_steering import VisualSteering
 from rikugan.methods.circuits.facade import CircuitMethods
 from rikugan.methods.layers import Layers
 
 
 class Causal(CircuitMethods):
-    """`**choice` narrows a sweep with `positions`, `heads` or `neurons`; `joint=True` edits all its layers at once."""
+    """`**choice` is `positions`, and `heads`, `neurons` or `experts`; and `joint=True`, for all layers at once."""
 
     def patch(
         self,

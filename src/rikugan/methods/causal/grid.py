@@ -36,6 +36,7 @@ Cell = tuple[Any, ...]
 """An index into the grid."""
 Measured = Iterator[tuple[list[Cell], Tensor]]
 """Some cells and their scores at a time."""
+NO_CONTRAST = "The clean and corrupt prompts' scores don't clearly differ, so read `effect`, not `normalized`."
 
 
 class Running(TypedDict, total=False):
@@ -217,11 +218,8 @@ def summarize(
         ratio = bootstrap.ratio_of_means(effect, gap, intervals=finished)
         summed |= dict(zip(("normalized", "normalized_low", "normalized_high"), ratio, strict=True))
         named["source_score"], axes["source_score"] = source, ("example",)
-        mean, low, high = bootstrap.ratio_of_means(gap)
-        if finished and (abs(mean) < 1e-5 or low <= 0 <= high):
-            notices.append(
-                "The clean and corrupt prompts' scores don't clearly differ, so read `effect`, not `normalized`."
-            )
+        if finished and bootstrap.lacks_contrast(baseline, source, facts["precision"]):
+            notices.append(NO_CONTRAST)
     if finished and (lacking := int(((count > 0) & (count < len(examples))).sum())):
         notices.append(f"{lacking} cells are missing from some examples, and are means of the rest: see `count`.")
     summed["count"] = count

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import Literal, Unpack
 
 import torch
 
@@ -30,9 +30,6 @@ from rikugan.model.media import Box, TokenLayout
 from rikugan.model.prompts import Input, Prompt, encode
 from rikugan.model.sites import Site
 from rikugan.recording.recipe import Sampling
-
-if TYPE_CHECKING:
-    pass
 
 _MOST_REGIONS_ACROSS = 16
 

@@ -6,20 +6,21 @@ Knockout sets chosen query-key scores to −∞. Reweighting adds log(factor) to
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any, Unpack
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit, Indices
-from rikugan.core.errors import ArgumentError, finite_number
-from rikugan.core.positions import PositionsLike
+from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number, require_known
+from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.result import ProbeResult
 from rikugan.methods.causal.axes import LayerAxis, TokenAxis, chosen_units
 from rikugan.methods.causal.examples import Metrics, gather
 from rikugan.methods.causal.grid import Cell, Grid, Measured, Running, Trial, run_grid
-from rikugan.methods.layers import Layers
+from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.model import sites
 from rikugan.model.prompts import Encoded, Input, encode
 from rikugan.model.sites import Site
@@ -44,8 +45,10 @@ class AttentionEdit:
         heads: Indices = None,
         over: str = "layer",
         joint: bool = False,
+        **unknown: Any,
     ) -> None:
-        """`queries` are by default all that come after the last key; for a temperature, and in a classifier, all."""
+        """`queries` are by default the other tokens after the first key; for a temperature or a classifier, all."""
+        require_known(unknown, ("heads", "over", "joint"))
         self.prober, self.method, self.over, self.joint = prober, method, over, joint
         self.amount = finite_number(amount, "The factor" if method != "temperature" else "The temperature")
         if self.amount < 0 or (method == "temperature" and not self.amount):
@@ -62,7 +65,9 @@ class AttentionEdit:
         """At all the chosen layers and heads at once, for `run` or `generate` on this prompt."""
         prompt = encode(self.prober.binding, x, bos)
         heads = None if self._heads is None else list(self._heads)
-        return [self._edit(site, heads, prompt, self._keys_in(prompt)) for site in self.layers.present.values()]
+        for notice in self._leaks():
+            warnings.warn(notice, RikuganWarning, stacklevel=2)
+        return self._edits(self.layers.present.values(), heads, prompt, self._keys_in(prompt))
 
     def generate(self, x: Input, max_tokens: int = 40, **options: Any) -> Recording:
         return self.prober.generate(x, max_tokens, edits=self.edits(x, bos=options.get("bos")), **options)
@@ -71,7 +76,7 @@ class AttentionEdit:
         self, x: Any, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
     ) -> ProbeResult:
         binding = self.prober.binding
-        examples = gather(binding, x, None, metric, bos=bos)
+        examples = gather(binding, x, None, metric, bos=bos, notices=self._leaks() if self.joint else ())
         labels = {} if self.joint else {"layer": self.layers.labels}
         tokens = TokenAxis.by_position(binding, examples, self.keys) if self.over == "key" else None
         if tokens is not None:
@@ -88,33 +93,44 @@ class AttentionEdit:
         rows = [((), list(present.values()))] if self.joint else [((row,), [site]) for row, site in present.items()]
         columns: list[tuple[Cell, Any, Sequence[int] | None]] = [((), heads, self._keys_in(prompt))]
         if tokens is not None:
-            last = len(prompt.ids) - (
-                self.queries is None and not trial.binding.classifies
-            )  # which no later token sees
+            unseen = self.queries is None and not trial.binding.classifies  # no later token sees the last
+            last = len(prompt.ids) - unseen
             columns = [((n,), heads, at) for n, at in enumerate(tokens.positions[trial.number]) if at and at[0] < last]
         elif self.over == "head":
             columns = [((n,), [head], columns[0][2]) for n, head in enumerate(heads or ())]
 
         def experiments() -> Iterator[tuple[Cell, list[Edit]]]:
             for (row, chosen), (column, own, keys) in product(rows, columns):
-                yield (*row, *column), [self._edit(site, own, prompt, keys) for site in chosen]
+                yield (*row, *column), self._edits(chosen, own, prompt, keys)
 
         return trial.measure(experiments())
 
-    def _keys_in(self, prompt: Encoded) -> list[int] | None:
-        length = len(prompt.ids)
-        return (
-            None if self.keys is None else selection.within(selection.resolve(self.keys, length, prompt.spans), length)
-        )
+    def _leaks(self) -> list[str]:
+        """For all layers at once, which reads as cutting the keys off."""
+        if self.method != "knockout" or not self.layers.missing:
+            return []
+        return [f"Layers {', '.join(self.layers.missing)} have no scores to edit, so the keys get through them."]
 
-    def _edit(self, site: Site, heads: Sequence[int] | None, prompt: Encoded, keys: Sequence[int] | None) -> Edit:
-        queries = self.queries
-        if queries is None and keys is not None and not self.prober.binding.classifies:
-            if max(keys) == len(prompt.ids) - 1:
-                raise ArgumentError("No token comes after the last key. Say whose attention to change with queries=.")
-            queries = slice(max(keys) + 1, None)
-        if self.method == "temperature":
-            return Edit.scale(site.name, 1 / self.amount, queries, heads=heads)
-        if not self.amount:
-            return Edit.set(site.name, -math.inf, queries, heads=heads, keys=keys)
-        return Edit.add(site.name, math.log(self.amount), queries, heads=heads, keys=keys)
+    def _keys_in(self, prompt: Encoded) -> list[int] | None:
+        return None if self.keys is None else chosen_positions(self.keys, prompt)
+
+    def _queries_in(self, prompt: Encoded, keys: Sequence[int] | None) -> list[Selector]:
+        """Tokens between the keys count, such as those between an image's tiles, or they would pass the keys on."""
+        if self.queries is not None or keys is None or self.prober.binding.classifies:
+            return [self.queries]
+        if max(keys) == len(prompt.ids) - 1:
+            raise ArgumentError("No token comes after the last key. Say whose attention to change with queries=.")
+        between, later = tuple(sorted(set(range(min(keys), max(keys))) - set(keys))), slice(max(keys) + 1, None)
+        return [between, later] if between else [later]
+
+    def _edits(
+        self, chosen: Iterable[Site], heads: Sequence[int] | None, prompt: Encoded, keys: Sequence[int] | None
+    ) -> list[Edit]:
+        def edit(site: Site, queries: Selector) -> Edit:
+            if self.method == "temperature":
+                return Edit.scale(site.name, 1 / self.amount, queries, heads=heads)
+            if not self.amount:
+                return Edit.set(site.name, -math.inf, queries, heads=heads, keys=keys)
+            return Edit.add(site.name, math.log(self.amount), queries, heads=heads, keys=keys)
+
+        return [edit(site, queries) for site, queries in product(chosen, self._queries_in(prompt, keys))]

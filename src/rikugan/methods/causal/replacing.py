@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit, Indices
-from rikugan.core.errors import ArgumentError
+from rikugan.core.errors import ArgumentError, require_known
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.methods.causal.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
 from rikugan.methods.causal.examples import Examples
@@ -54,8 +54,12 @@ class Replacing(ABC):
         positions: PositionsLike = None,
         heads: Indices = None,
         neurons: Indices = None,
+        experts: Indices = None,
         joint: bool = False,
+        **unknown: Any,
     ) -> None:
+        require_known(unknown, ("positions", "heads", "neurons", "experts", "joint"))
+        neurons = experts if neurons is None else neurons  # experts stand where neurons would, as in an edit
         self.binding, self.joint = binding, joint
         self.layers = LayerAxis.of(binding.shape, site, layers)
         self.positions = selector(positions, "positions")

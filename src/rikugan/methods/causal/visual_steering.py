@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from rikugan.core.result import ProbeResult
 from rikugan.engine.baseline import Baseline
 from rikugan.methods.causal.examples import Metrics, gather
 from rikugan.methods.causal.grid import Grid, Running, run_grid
+from rikugan.methods.causal.steering import listed_strengths
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
@@ -73,12 +74,12 @@ class VisualSteering:
         return self.prober.generate(x, max_tokens, edits=self.edits(x), **options)
 
     def run(
-        self, x: Prompt, metric: Metrics, strengths: Sequence[float] | None = None, **options: Unpack[Running]
+        self, x: Prompt, metric: Metrics, strengths: float | Iterable[float] | None = None, **options: Unpack[Running]
     ) -> ProbeResult:
         """The metric at each strength; by default at 0, half, once and twice this one's."""
-        tried = [self.strength * times for times in (0, 0.5, 1, 2)] if strengths is None else list(strengths)
+        tried = listed_strengths([self.strength * x for x in (0, 0.5, 1, 2)] if strengths is None else strengths)
         vectors, binding = self.vectors(x), self.prober.binding
-        cells = [((n,), _steering(vectors, s) if finite_number(s, "A strength") else []) for n, s in enumerate(tried)]
+        cells = [((n,), _steering(vectors, s) if s else []) for n, s in enumerate(tried)]
         grid = Grid(
             "visual_steering", {"strength": [f"{s:g}" for s in tried]}, {"layers": [s.layer for s in self.sites]}
         )

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.memory import require_memory
+from rikugan.core.metrics import LogitDiff, LogProb
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.runs import Cancel
@@ -108,9 +109,10 @@ class EdgeAttribution:
             given = listed(held_out)
             if not all(isinstance(pair, Pair) for pair in given):
                 raise ArgumentError(f"held_out takes rk.Pair objects or a fraction such as 0.5, not {held_out!r:.80}.")
-            if isinstance(metric, list | tuple):
+            answers = isinstance(metric, LogitDiff | LogProb) and any(x.metric not in (None, metric) for x in given)
+            if answers or isinstance(metric, list | tuple):
                 raise ArgumentError(
-                    "A list of metrics can't serve other pairs. Put the answers in the rk.Pair objects."
+                    "The answers in metric= can't serve the held-out pairs. Put all answers in rk.Pair objects."
                 )
             return examples, self._gather(given, None, metric, bos)
         n = len(examples)
@@ -171,7 +173,7 @@ class EdgeAttribution:
         pairs = {"clean_score": ends[:, 0].clone(), "corrupt_score": ends[:, 1].clone()}
         both = {"example_score": scores} if per_example else {}
         axes: dict[str, tuple[str, ...]] = dict.fromkeys(edges, ("edge",)) | dict.fromkeys(pairs, ("example",))
-        labels = {"example": list(map(str, range(len(examples))))}
+        labels = {"example": [example.label for example in examples]}
         settings = {"steps": self.steps, "n_chosen_on": len(examples)}
         return ProbeResult(
             edges | pairs | both,

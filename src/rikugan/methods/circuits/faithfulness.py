@@ -18,7 +18,7 @@ from rikugan.core.progress import Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.alignment import Align, Uneven, require_rule
-from rikugan.methods.causal.bootstrap import ratio_of_means
+from rikugan.methods.causal.bootstrap import lacks_contrast, ratio_of_means
 from rikugan.methods.causal.examples import Examples, Metrics, gather
 from rikugan.methods.circuits.batches import Batch, Tally, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.passes import Links, Restricted
@@ -36,6 +36,8 @@ from rikugan.methods.circuits.selection import (
 )
 from rikugan.methods.circuits.wiring import Wiring
 from rikugan.model.binding import Binding
+
+_MOST_ROUNDING = 0.05
 
 
 class Trial:
@@ -70,10 +72,10 @@ class Trial:
         value, low, high = (x + 0.0 for x in ratio_of_means(each - corrupt[:, None], gaps))  # no −0
         if vanishes := bool(gaps.mean().abs() <= 1e-6 * scores[:, :2].abs().max()):
             value, low, high = (torch.full_like(value, torch.nan) for _ in range(3))
-        if notice := _weak_contrast(gaps, vanishes):
+        sizes = [len(edges) for edges in circuits]
+        if notice := self._doubt(clean, corrupt, dict(zip(sizes, value.tolist(), strict=True)), vanishes):
             warnings.warn(notice, RikuganWarning, stacklevel=3)
             metadata["notices"].append(notice)
-        sizes = [len(edges) for edges in circuits]
         curve = {"size": torch.tensor(sizes), "faithfulness": value, "faithfulness_low": low, "faithfulness_high": high}
         ends = {"clean_score": clean.clone(), "corrupt_score": corrupt.clone()}
         metadata |= {
@@ -87,19 +89,21 @@ class Trial:
             dict.fromkeys(curve, ("size",))
             | dict.fromkeys(ends, ("example",))
             | {"circuit_score": ("example", "size")},
-            {"size": list(map(str, sizes)), "example": list(map(str, range(len(scores))))},
+            {"size": list(map(str, sizes)), "example": [example.label for example in self.examples]},
             metadata,
         )
 
-
-def _weak_contrast(gaps: Tensor, vanishes: bool) -> str | None:
-    gap, low, high = map(float, ratio_of_means(gaps))
-    if vanishes or low <= 0 <= high:
-        return (
-            f"The clean and corrupt scores differ by {gap:.3g} on average, which can't be told from zero. Faithfulness "
-            "divides by that, so it means little here. Use more pairs, or pairs that change the answer."
-        )
-    return None
+    def _doubt(self, clean: Tensor, corrupt: Tensor, by_size: dict[int, float], vanishes: bool) -> str | None:
+        precision = self._wiring.binding.shape.dtype
+        if vanishes or lacks_contrast(clean, corrupt, precision):
+            return (
+                f"The clean and corrupt scores differ by {(clean - corrupt).mean():.3g} on average, which can't be "
+                "told from zero. Faithfulness divides by that, so it means little here. Use more pairs, or pairs that "
+                "change the answer."
+            )
+        if abs((whole := by_size.get(self._wiring.graph.n_edges, 1)) - 1) > _MOST_ROUNDING:
+            return f"All edges give {whole:.2f}, not 1, so rounding in {precision} moves the curve. Load in float32."
+        return None
 
 
 def prefixes(ranking: Ranking, sizes: Sequence[int]) -> list[Tensor]:
