@@ -172,6 +172,18 @@ def test_an_export_is_the_same_each_time_and_never_overwrites_or_leaves_half(tmp
     assert sorted(file.name for file in tmp_path.iterdir()) == ["a", "b", "source"]
 
 
+def test_an_evaluation_knows_shared_text_and_serves_only_its_own_plan(llama, tmp_path):
+    healed = llama.prune.heal([1], TEXTS[1:4])
+    for texts in (TEXTS[1:2], TEXTS):
+        with pytest.warns(rk.RikuganWarning, match="made on this very text"):
+            assert not llama.prune.evaluate(healed, texts, quick=True).metadata["held_out"]
+    found = llama.prune.evaluate(healed, TEXTS[4:], quick=True)
+    assert found.metadata["held_out"]
+    for p, plan in ((llama, [1]), (llama, llama.prune.heal([1], TEXTS[:1])), (rk.Prober(tiny.llama(seed=1)), [1])):
+        with pytest.raises(rk.ArgumentError, match="the model card would be wrong"):
+            p.prune.export(plan, tmp_path / "out", evaluation=found)
+
+
 def test_format_1_opens_and_refuses_another_model(llama):
     plan = rk.PrunePlan.load(DATA / "format-1.plan")
     close(plan.corrections[0][0, :3], torch.tensor([-0.1755, -0.3485, -0.3264]))

@@ -15,17 +15,16 @@ from rikugan.engine.forward import Pass, Row
 from rikugan.jobs.corpus import Window
 from rikugan.jobs.crew import Worker
 from rikugan.jobs.folding import stop_if_cancelled
-from rikugan.methods.attention.heads import HeadScores
+from rikugan.methods.attention.heads import KINDS, HeadScores
 from rikugan.methods.layers import stream_site
 from rikugan.methods.pruning.building import build
-from rikugan.methods.pruning.measuring import Measured, Reading, Sums
+from rikugan.methods.pruning.measuring import Measured, Reading, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded
 from rikugan.recording.recipe import Sampling
 
 _CAVEAT = "This is one corpus. Perplexity can hold while a skill is lost, so test the tasks that you care about."
-_KINDS = ("induction", "previous_token", "duplicate_token")
 _CLEAR_SCORE = 0.4
 _OPENING, _WRITTEN, _SAMPLES = 12, 20, 3
 
@@ -34,9 +33,11 @@ def evaluate(reading: Reading, plan: PrunePlan, *, quick: bool = False) -> Measu
     whole = reading.binding
     pruned = Binding(build(whole, plan), whole.processor, whole.spec)
     openings: list[Window] = []
+    made_on, shared = {step.get("first_window") for step in plan.history}, set[str]()
 
     def work(worker: Worker, ids: Sequence[int]) -> Sums:
         openings.extend([tuple(ids[:_OPENING])] * (len(openings) < _SAMPLES))
+        shared.update({window_digest(ids)} & made_on)
         before, after = (
             Pass(side, [Row(ids)], (), cancel=worker.cancel).run(last_only=False)[0, :-1].cpu().float().log_softmax(-1)
             for side in (whole, pruned)
@@ -48,7 +49,7 @@ def evaluate(reading: Reading, plan: PrunePlan, *, quick: bool = False) -> Measu
     n = sums["tokens"] - sums["windows"]
     tensors = {"perplexity": (sums["after"] / n).exp(), "original_perplexity": (sums["before"] / n).exp()}
     tensors |= {"kl": sums["kl"] / n, "top1_agreement": sums["same"] / n}
-    held_out = all(step.get("corpus_digest") != reading.facts["corpus_digest"] for step in plan.history)
+    held_out = not shared and all(step.get("corpus_digest") != reading.facts["corpus_digest"] for step in plan.history)
     if not held_out:
         warnings.warn("The plan was made on this very text, so these figures flatter it.", RikuganWarning, stacklevel=3)
     facts: dict[str, Any] = {name: float(value) for name, value in tensors.items()}
@@ -56,7 +57,8 @@ def evaluate(reading: Reading, plan: PrunePlan, *, quick: bool = False) -> Measu
     if not quick:
         facts |= _writing(whole, pruned, openings, reading.cancel)
         facts["mechanisms"] = _mechanisms(whole, pruned, plan, reading.cancel)
-    return reading.result("evaluate", _CAVEAT, tensors, (), **facts, drop=list(plan.drop), held_out=held_out)
+    facts |= {"drop": list(plan.drop), "plan_digest": plan.digest(whole.shape), "held_out": held_out}
+    return reading.result("evaluate", _CAVEAT, tensors, (), **facts)
 
 
 def _writing(whole: Binding, pruned: Binding, openings: Sequence[Window], cancel: runs.Cancel) -> dict[str, Any]:
@@ -81,7 +83,7 @@ def _mechanisms(whole: Binding, pruned: Binding, plan: PrunePlan, cancel: runs.C
     sides = [side for side in (whole, pruned) if not HeadScores.obstacle(side, range(side.shape.n_layers))]
     surveys = [HeadScores(side).run(cancel=cancel, progress=False) for side in sides]
     found = []
-    for kind in _KINDS if surveys else ():
+    for kind in KINDS if surveys else ():
         scores = [survey[kind].nan_to_num(0) for survey in surveys]
         clear = (scores[0] >= _CLEAR_SCORE).nonzero().tolist()
         removed = [f"{layer}.{head}" for layer, head in clear if layer in plan.drop]

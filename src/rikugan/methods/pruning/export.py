@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike, size_text
 from rikugan.core.memory import require_memory
 from rikugan.core.result import ProbeResult
@@ -46,14 +46,14 @@ def require_new_folder(folder: PathLike, source: str) -> Path:
 
 
 def export(binding: Binding, plan: PrunePlan, folder: PathLike, evaluation: ProbeResult | None = None) -> Path:
-    target, model = require_new_folder(folder, binding.shape.name), build(binding, plan)
+    target, record = require_new_folder(folder, binding.shape.name), _provenance(binding, plan, evaluation)
+    model = build(binding, plan)
     size = sum(weight.nbytes for weight in model.parameters())
     if size > (free := shutil.disk_usage(target.parent).free):
         raise FileError(
             f"The model takes {size_text(size)}, and the disk of {target.parent} has {size_text(free)} free."
         )
     require_memory(size, "Reloading the export to verify it", "Export on a machine with more memory.")
-    record = _provenance(binding, plan, evaluation)
     draft = target.parent / f".rikugan-{secrets.token_hex(6)}.tmp"
     try:
         with quietly():
@@ -80,7 +80,12 @@ def _provenance(binding: Binding, plan: PrunePlan, evaluation: ProbeResult | Non
     """With no time and no path, so that it is the same on every run and safe to share."""
     shape, facts = binding.shape, None if evaluation is None else evaluation.metadata
     if facts is not None and facts.get("drop") != list(plan.drop):
-        raise FileError(f"The evaluation is of dropping {facts.get('drop')}, and this plan drops {list(plan.drop)}.")
+        raise ArgumentError(f"The evaluation is of dropping {facts.get('drop')}, and the plan drops {list(plan.drop)}.")
+    if facts is not None and facts.get("plan_digest") != plan.digest(shape):
+        raise ArgumentError(
+            "The evaluation is of another model, or of these cuts healed differently, so the model card would be "
+            "wrong. Evaluate this very plan."
+        )
     return {
         "source": Path(shape.name).resolve().name if Path(shape.name).is_dir() else shape.name,
         "revision": shape.revision,

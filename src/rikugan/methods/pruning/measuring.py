@@ -53,6 +53,8 @@ class Reading:
         usable = (window for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
         sums, ledger = Sums(), Ledger()
         for sums, ledger in self._crew.fold(usable, partial(_counted, work), _added, Sums(), Ledger()):  # noqa: B007
+            if ledger.shards == 1:
+                self.facts["first_window"] = ledger.digest
             count = self._count or 0
             self._report(Progress(step * count + ledger.shards, steps * count or None, detail))
         if not sums:
@@ -74,6 +76,11 @@ class Reading:
             {"layer": list(layers)} if layers else {},
             metadata,
         )
+
+
+def window_digest(ids: Sequence[int]) -> str:
+    """As `first_window` has it, which tells that two corpora share text even if they differ in length."""
+    return Ledger().with_window(ids).digest
 
 
 def _counted(work: Work, worker: Worker, shard: Shard) -> Sums:

@@ -3,6 +3,7 @@ docs/formats.md."""
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -63,6 +64,13 @@ class PrunePlan:
         """The plan as a preview, for `run` and `generate` on the whole model."""
         mixes = [Edit(Site(n, sites.MLP_OUT).name, "mix", tensors={"matrix": d}) for n, d in self.corrections.items()]
         return [*map(Edit.skip, self.drop), *mixes]
+
+    def digest(self, shape: ModelShape) -> str:
+        """Of all that decides the pruned model."""
+        total = hashlib.sha256(f"{shape.fingerprint} {self.drop} {sorted(self.corrections)}".encode())
+        for _, matrix in sorted(self.corrections.items()):
+            total.update(matrix.detach().cpu().float().contiguous().numpy().data)
+        return total.hexdigest()[:16]
 
     def describe(self) -> dict[str, Any]:
         model = None if self.model is None else asdict(self.model)
