@@ -1,6 +1,7 @@
 """Readouts, against references computed elsewhere and against the arithmetic written out."""
 
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.methods.lenses import live, words
+from rikugan.methods.lenses import live, shelf, words
 from rikugan.model.images import sample_image
 
 DATA = Path(__file__).parents[1] / "data"
@@ -119,6 +120,12 @@ def test_a_patchscope_is_the_target_run_with_the_stream_put_in(p):
     assert scope.decode(IDS, 5, 4) == {1: p.generate(target, 4, edits=edit).continuation}
 
 
+def test_a_half_precision_stream_does_not_round_the_lens_for_later_ones(llama):
+    lens, stream = llama.lens.jacobian(layers=[0]).fit([IDS], skip_first=1), torch.ones(1, 32)
+    lens.transport(stream.bfloat16(), 0)
+    assert torch.equal(lens.transport(stream, 0), stream @ lens.matrices[0].T)
+
+
 def test_nan_is_never_given_a_word(llama):
     with pytest.warns(rk.RikuganWarning, match="not finite"):
         found = llama.lens.logit().run(IDS, rk.Edit.fn("blocks.1.hook_resid_post", lambda x: x * torch.nan))
@@ -139,6 +146,7 @@ def test_nan_is_never_given_a_word(llama):
         (lambda p: p.lens.jacobian().load(), "No Jacobian lens is published"),
         (lambda p: p.lens.tuned().load(), "no tuned lens"),
         (lambda p: p.lens.tuned().fit(["a"], epochs=2), "no option epochs="),
+        (lambda p: p.lens.jacobian().fit(["a"], chekpoint="a"), "Did you mean 'checkpoint'"),
     ],
 )
 def test_mistakes_are_named(llama, call, message):
@@ -220,3 +228,13 @@ def test_a_character_split_over_tokens_is_labelled_whole_while_streaming(llama, 
     )
     said = [step.said for step in llama.lens.logit().stream(IDS, 9) if step.said]
     assert said == ["鬱(1/3)", "鬱(2/3)", "鬱(3/3)", "x", *(f"🧪({n}/4)" for n in range(1, 5)), "<0xE9>"]
+
+
+def test_a_published_lens_is_silent_only_on_the_revision_that_it_was_fitted_on(llama, tmp_path, monkeypatch):
+    torch.save({"J": {1: torch.eye(32)}}, tmp_path / "lens.pt")
+    monkeypatch.setattr(shelf, "download", lambda model: tmp_path / "lens.pt")
+    monkeypatch.setattr(shelf.hub, "cached_file", lambda *_: tmp_path / "final" / "config.json")
+    with warnings.catch_warnings(action="error"):
+        rk.Prober(llama.model, revision="final").lens.jacobian().fetch("gpt2")
+    with pytest.warns(rk.RikuganWarning, match="can't tell whether these weights are"):
+        rk.Prober(llama.model, revision="step1000").lens.jacobian().fetch("gpt2")

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -178,3 +179,11 @@ def test_a_site_with_no_path_promotes_nothing(model, tmp_path):
     found = bound(model, replace(CASES["relu"], site=MLP_IN), tmp_path).profile(["a b"])
     assert "promoted_ids" not in found.tensors
     assert "no linear path" in found.metadata["no_promotion"]
+
+
+def test_a_scale_is_refused_where_normalising_would_undo_it_and_measuring_reports(model):
+    folder, texts, told = Path(__file__).parents[1] / "data" / "sae" / "saelens-layer-norm", [[5, 17, 3, 42]] * 2, []
+    with pytest.raises(rk.ArgumentError, match="scale= doesn't apply"):
+        model.sae.load(folder, scale=2.0)
+    model.sae.load(folder, corpus=texts, progress=False).measure(texts, progress=told.append)
+    assert told[-1][:2] == (2, 2)

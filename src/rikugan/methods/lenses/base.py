@@ -78,6 +78,7 @@ class Lens(ABC):
 
         `rank` (from 1) and the score follow the `track` tokens: by default the model's own choice at the last position.
         """
+        x = list(x) if isinstance(x, Iterator) else x
         many = is_many(x) or (isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Recording))
         edits = list(edits) if isinstance(edits, Iterator) else edits
         track = list(track) if isinstance(track, Iterator) else track
@@ -100,9 +101,7 @@ class Lens(ABC):
 
     def _read(self, rec: Recording, track: Tracked) -> ProbeResult:
         binding, layers, recipe = self.prober.binding, self.layers, rec.recipe
-        chosen = selection.resolve(self.tokens, rec.n_positions, recipe.spans)
-        positions = selection.within(chosen, rec.n_positions)
-        tracked = self._tracked(rec, track)
+        positions, tracked = rec.positions(self.tokens), self._tracked(rec, track)
         require_memory(24 * len(layers) * len(positions) * self.top_k, "This readout", "Lower top_k, or read less.")
         found = [summarize(scores, self.top_k, tracked) for scores in self.score_pieces(rec, layers, positions)]
         top_ids, top_scores, rank, score = (torch.cat(parts, 1) for parts in zip(*found, strict=True))

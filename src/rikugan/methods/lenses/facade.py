@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Lenses:
-    """Row L of every lens reads block L's `resid_post`. `tokens` chooses positions, as an edit's `positions` does."""
+    """Row L of every lens reads block L's `resid_post`. `tokens` chooses positions, as `Recording.read` does."""
 
     def __init__(self, prober: Prober) -> None:
         self._prober = prober

@@ -7,11 +7,11 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, FileError, RikuganWarning
+from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, require_known
 from rikugan.core.files import PathLike, require_writable
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Report, Reporting, reporting
@@ -37,6 +37,9 @@ SAMPLED_PROMPTS = 16
 
 
 class FittedLens(LogitLens):
+    _options: ClassVar[dict[str, Any]]
+    """The options of this kind's fit, with their defaults."""
+
     def __init__(self, prober: Prober, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
         super().__init__(prober, layers, tokens, top_k)
         self._data: LensData | None = None
@@ -84,8 +87,8 @@ class FittedLens(LogitLens):
         """Kept where it was last used, so that a GPU gets it once."""
         if layer not in self.data.matrices:
             raise ArgumentError(f"This lens has no layer {layer}. It has {sorted(self.data.matrices)}.")
-        self._resident[layer] = self._resident.get(layer, self.data.matrices[layer]).to(like)
-        return self._resident[layer]
+        self._resident[layer] = self._resident.get(layer, self.data.matrices[layer]).to(like.device)
+        return self._resident[layer].to(like.dtype)
 
     # Files
 
@@ -118,11 +121,10 @@ class FittedLens(LogitLens):
         """What Chat needs fitted."""
         return at_depths(range(max(1, shape.n_layers - 1)), shape.n_layers)
 
-    def fit(self, corpus: Any = None, *, progress: Reporting = True, **options: Any) -> Self:
+    def fit(self, corpus: Any = None, **options: Any) -> Self:
         """Fit on a `Corpus`, or on anything that makes one. `options` are those of `fitting`."""
-        with reporting(progress, f"Fitting the {self.kind} lens") as report:
-            for _ in self.fitting(corpus, report=report, **options):
-                pass
+        for _ in self.fitting(corpus, **options):
+            pass
         return self
 
     def fitting(
@@ -130,7 +132,7 @@ class FittedLens(LogitLens):
         corpus: Any = None,
         *,
         checkpoint: PathLike | None = None,
-        report: Report = lambda progress: None,
+        progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
         **settings: Any,
@@ -140,19 +142,23 @@ class FittedLens(LogitLens):
         `checkpoint` is a lens file that is written after each prompt, and that the same call resumes from.
         With no corpus, the model samples one.
         """
+        require_known(settings, ("checkpoint", "progress", "cancel", "cluster", *self._options))
         if corpus is None:
             corpus = SampledCorpus(SAMPLED_PROMPTS, cancel=cancel)
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=3)
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         shape = self.prober.shape
-        start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), **settings)
+        start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), self._options | settings)
         if checkpoint is not None:
             require_writable(checkpoint)
             start = _resumed(Path(checkpoint).expanduser(), start, self)
         if start.n_prompts:
             self.holding(start)
         ledger = Ledger(**start.fit["ledger"])
-        with hired(self.prober.binding, cluster, cancel) as crew:
+        with (
+            hired(self.prober.binding, cluster, cancel) as crew,
+            reporting(progress, f"Fitting the {self.kind} lens") as report,
+        ):
             for data, reached in self._fold(corpus, start, ledger, report, crew):
                 origin = f"Fitted on {corpus.description}."
                 self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
@@ -165,7 +171,7 @@ class FittedLens(LogitLens):
         return LensData(self.kind, ModelStamp.of(self.prober.shape), matrices, 0, "", fit=fit, **more)
 
     @abstractmethod
-    def _blank(self, layers: tuple[int, ...], **settings: Any) -> LensData:
+    def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
         """The lens before its first prompt."""
 
     @abstractmethod

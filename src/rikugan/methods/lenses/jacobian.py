@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ _TOKENS_PER_PASS = {"cpu": 512, "cuda": 4096}
 
 class JacobianLens(FittedLens):
     kind = "jacobian"
+    _options: ClassVar[dict[str, Any]] = {"skip_first": SKIP_FIRST}
 
     def transport(self, stream: Tensor, layer: int) -> Tensor:
         return stream @ self.matrix_on(layer, stream).T
@@ -98,13 +99,11 @@ class JacobianLens(FittedLens):
     def _elsewhere(self) -> LensData:
         return shelf.fetch(self.prober.shape.name, self.prober.shape)
 
-    def _blank(self, layers: tuple[int, ...], skip_first: int = SKIP_FIRST, **unknown: Any) -> LensData:
-        if unknown:
-            raise ArgumentError(f"A Jacobian fit has no option {next(iter(unknown))}=. Its own is skip_first=.")
+    def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
         width = self.prober.shape.d_model
         require_memory(16 * len(layers) * width**2, "This lens", "Fit fewer layers.")
         zeros = {layer: torch.zeros(width, width) for layer in layers}
-        blank = self._empty(zeros, {"skip_first": at_least(skip_first, 0, "skip_first")})
+        blank = self._empty(zeros, {"skip_first": at_least(settings["skip_first"], 0, "skip_first")})
         return replace(blank, fit=blank.fit | {"scatter": dict.fromkeys(map(str, layers), 0.0)})
 
     def _fold(

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, index_in
-from rikugan.core.positions import PositionsLike, resolve, selector, within
+from rikugan.core.positions import PositionsLike, selector
 from rikugan.engine.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.placing import place_all
-from rikugan.methods.layers import Layers, stream_site
+from rikugan.methods.layers import Layers, chosen_positions, stream_site
 from rikugan.methods.lenses.base import Lens, streams
 from rikugan.model.attention import widened
 from rikugan.model.prompts import Input, encode
@@ -50,8 +50,7 @@ class Patchscope(Lens):
                 f"{prober.shape.name} writes no text, so it can't describe a stream. Use the logit lens."
             )
         self._target, self._prompt = target, encode(prober.binding, target)
-        length = len(self._prompt.ids)
-        self._at = within(resolve(selector(at, "at"), length, self._prompt.spans), length)
+        self._at = chosen_positions(selector(at, "at"), self._prompt)
         n_layers = prober.shape.n_layers
         self._layer = None if target_layer is None else index_in(target_layer, n_layers, "layer", negative=True)
 

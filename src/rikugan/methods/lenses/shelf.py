@@ -13,6 +13,7 @@ from rikugan.core.files import data_folder
 from rikugan.methods.lenses import foreign, published
 from rikugan.methods.lenses.lensfile import LensData
 from rikugan.model import hub
+from rikugan.model.catalog import full_id
 from rikugan.model.shape import ModelShape
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -71,7 +72,8 @@ def _cached(shape: ModelShape) -> Path | None:
 
 
 def _as_published(file: Path, model: str, shape: ModelShape) -> LensData:
-    if shape.revision is None:
+    main = hub.cached_file(full_id(model), "config.json", "main")
+    if main is None or main.parent.name != shape.revision:  # a local copy, a fine-tune, or a step of the training
         message = f"The published lens is for {model} as it is on the hub, and can't tell whether these weights are."
         warnings.warn(message, RikuganWarning, stacklevel=4)
     origin = f"Published in {published.REPOSITORY} under the name {model}, and fitted on WikiText."

@@ -6,10 +6,10 @@ scored before it is trained on, so the running KL is on unseen text.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError, finite_number
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import divergence
-from rikugan.core.progress import Progress, Report
+from rikugan.core.progress import Progress, Report, Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.provenance import provenance
@@ -40,6 +40,7 @@ class TunedLens(FittedLens):
     """`matrices` are the residual terms W."""
 
     kind = "tuned"
+    _options: ClassVar[dict[str, Any]] = {"lr": LEARNING_RATE}
 
     @property
     def biases(self) -> dict[int, Tensor]:
@@ -72,18 +73,20 @@ class TunedLens(FittedLens):
             else ""
         )
 
-    def evaluate(self, corpus: Any, *, cancel: Cancel = None) -> ProbeResult:
+    def evaluate(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
         """By layer, the mean KL(final ‖ lens) in nats a token: `kl` of this lens, `logit_kl` of the logit lens."""
         binding, layers = self.prober.binding, self.layers
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
-        totals, n_tokens = torch.zeros(2, len(layers)), 0
-        for window in corpus.windows(binding, WINDOW):
-            stop_if_cancelled(cancel)
-            found, target = _with_target(binding, _streams(binding, window, layers))
-            for index, layer in enumerate(layers):
-                for row, stream in enumerate((self.transport(found[layer], layer), found[layer])):
-                    totals[row, index] += float(_kl(target, binding.decode(stream))) * len(window)
-            n_tokens += len(window)
+        totals, n_tokens, total = torch.zeros(2, len(layers)), 0, corpus.count(binding, WINDOW)
+        with reporting(progress, "Evaluating the lens") as report:
+            for done, window in enumerate(corpus.windows(binding, WINDOW), 1):
+                stop_if_cancelled(cancel)
+                found, target = _with_target(binding, _streams(binding, window, layers))
+                for index, layer in enumerate(layers):
+                    for row, stream in enumerate((self.transport(found[layer], layer), found[layer])):
+                        totals[row, index] += float(_kl(target, binding.decode(stream))) * len(window)
+                n_tokens += len(window)
+                report(Progress(done, total))
         return ProbeResult(
             {"kl": totals[0] / n_tokens, "logit_kl": totals[1] / n_tokens},
             {"kl": ("layer",), "logit_kl": ("layer",)},
@@ -91,17 +94,15 @@ class TunedLens(FittedLens):
             provenance(binding, "lens_kl", []) | self.facts() | {"corpus": corpus.description, "n_tokens": n_tokens},
         )
 
-    def _blank(self, layers: tuple[int, ...], learning_rate: float = LEARNING_RATE, **unknown: Any) -> LensData:
-        if unknown:
-            raise ArgumentError(f"A tuned fit has no option {next(iter(unknown))}=. Its own is learning_rate=.")
-        if finite_number(learning_rate, "learning_rate") <= 0:
-            raise ArgumentError(f"learning_rate is {learning_rate}, but it must be above 0.")
+    def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
+        if (rate := finite_number(settings["lr"], "lr")) <= 0:
+            raise ArgumentError(f"lr is {rate}, but it must be above 0.")
         shape = self.prober.shape
         width, layers = shape.d_model, tuple({*layers, shape.n_layers - 1})
         require_memory(24 * len(layers) * width**2, "This lens", "Fit fewer layers.")
         return self._empty(
             {layer: torch.zeros(width, width) for layer in layers},
-            {"learning_rate": float(learning_rate)},
+            {"learning_rate": rate},
             biases={layer: torch.zeros(width) for layer in layers},
         )
 

@@ -107,10 +107,12 @@ class SparseAutoencoder:
             found = reading.profile(self._binding, self.dictionary, inputs, chosen, top_k, report, cancel)
         return self._with_quality(found)
 
-    def measure(self, corpus: Any, *, cancel: Cancel = None) -> quality.Quality:
+    def measure(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> quality.Quality:
         """Its explained variance, L0 and spliced loss on all of a corpus."""
         inputs = inputs_of(self._binding, corpus)
-        return quality.measure(self._binding, self.dictionary, inputs.read(), inputs.description, cancel=cancel)
+        with reporting(progress, "Measuring the fit") as report:
+            prompts = inputs.reported(report)
+            return quality.measure(self._binding, self.dictionary, prompts, inputs.description, cancel=cancel)
 
     def save(self, path: PathLike) -> None:
         """One file, by custom with the suffix .sae."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from rikugan.core.errors import ArgumentError, SiteError, at_least, did_you_mean, index_in, require_known
 from rikugan.core.files import PathLike
+from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.engine.runs import Cancel
 from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.learners.abstopk import AbsTopK
@@ -22,7 +24,6 @@ from rikugan.methods.sae.loading import load, require_transcodable
 from rikugan.methods.sae.recipe import Recipe
 from rikugan.model import sites
 from rikugan.model.binding import Binding
-from rikugan.model.hub import Progress
 
 LEARNERS: dict[str, type[Learner]] = {
     learner.kind: learner for learner in (ReLU, Gated, TopK, AbsTopK, BatchTopK, Matryoshka, JumpReLU)
@@ -107,7 +108,7 @@ class Dictionaries:
         corpus: Any = None,
         revision: str | None = None,
         other_model: bool = False,
-        progress: Progress | None = None,
+        progress: Reporting = True,
         cancel: Cancel = None,
     ) -> SparseAutoencoder:
         """A file of ours, or one of SAELens, sparsify or Gemma Scope: a path, or "owner/repository/folder" on the hub.
@@ -115,7 +116,12 @@ class Dictionaries:
         Its fit is measured, on `corpus` or a built-in sample, and a poor one is warned of. `site`, `center` and `scale`
         say what the file doesn't. `other_model` allows one of ours on other weights, such as a fine-tune's.
         """
-        return load(self._binding, source, site, center, scale, corpus, revision, other_model, progress, cancel)
+        with reporting(progress, "Downloading, MB") as report:
+
+            def arrived(name: str, done: int, total: int) -> None:
+                report(Progress(done / 1e6, math.ceil(total / 1e6) or None, name))
+
+            return load(self._binding, source, site, center, scale, corpus, revision, other_model, arrived, cancel)
 
 
 def _learner(kind: str, features: int, k: int, options: dict[str, Any]) -> Learner:

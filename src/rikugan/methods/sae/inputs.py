@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from rikugan.core.errors import ArgumentError, FileError, PromptError
+from rikugan.core.progress import Progress, Report
 from rikugan.jobs.corpus import Corpus
 from rikugan.jobs.neutral import SENTENCES
 from rikugan.jobs.sampled import SampledCorpus
@@ -44,6 +45,13 @@ class Inputs(ABC):
 
     @abstractmethod
     def count(self) -> int | None: ...
+
+    def reported(self, report: Report) -> Iterator[Encoded]:
+        """`read`, telling how many have been taken."""
+        total = self.count()
+        for done, prompt in enumerate(self.read(), 1):
+            yield prompt
+            report(Progress(done, total))
 
 
 class _Text(Inputs):
