@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from support import tiny
+from support.hub import running, unplug
 from support.serving import COMMAND, wait_for
 from support.tiny import IDS, close
 
 import rikugan as rk
 from rikugan.methods.lenses import published, shelf
-from rikugan.model import hub
 
 ROOT = Path(__file__).parents[2]
 TEXTS = [f"{word} is a word that we say, and again {word}" for word in ("cat", "zebra", "oak", "quiz", "hymn", "bob")]
@@ -138,18 +138,15 @@ def test_a_wrong_file_is_refused_by_name(llama, tmp_path, content, message):
 
 
 def test_a_published_lens_is_fetched_by_the_models_name(llama, tmp_path, monkeypatch):
-    torch.save({"J": {1: torch.eye(32)}, "n_prompts": 1000}, tmp_path / "a.pt")
-    asked = []
-    monkeypatch.setattr(hub, "is_reachable", lambda *_: True)
-    monkeypatch.setattr(
-        hub, "hf_hub_download", lambda *a, revision, **_: asked.append((*a, revision)) or tmp_path / "a.pt"
-    )
-    with pytest.warns(rk.RikuganWarning, match="can't tell whether these weights are"):
-        assert llama.lens.jacobian().fetch("Qwen/Qwen3.5-4B").n_prompts == 1000
-    file = "qwen3.5-4b/jlens/Salesforce-wikitext/Qwen3.5-4B_jacobian_lens_n1000.pt"
-    assert asked == [("neuronpedia/jacobian-lens", file, "qwen-n1000")]
+    file = tmp_path / "qwen3.5-4b/jlens/Salesforce-wikitext/Qwen3.5-4B_jacobian_lens_n1000.pt"
+    file.parent.mkdir(parents=True)
+    torch.save({"J": {1: torch.eye(32)}, "n_prompts": 1000}, file)
+    with running(monkeypatch, tmp_path) as hub:
+        hub.folders, hub.branches = {"neuronpedia/jacobian-lens": tmp_path}, {"qwen-n1000"}
+        with pytest.warns(rk.RikuganWarning, match="can't tell whether these weights are"):
+            assert llama.lens.jacobian().fetch("Qwen/Qwen3.5-4B").n_prompts == 1000
     assert published.published_for("gpt2").file == "gpt2-small/jlens/Salesforce-wikitext/gpt2_jacobian_lens.pt"
-    monkeypatch.setattr(hub, "is_reachable", lambda *_: False)
+    unplug(monkeypatch)
     with pytest.raises(rk.FileError, match="can't be reached"):
         shelf.download("google/gemma-2-2b")
 

@@ -1,20 +1,17 @@
-import hashlib
 import json
 import shutil
 import subprocess
 import sys
-import threading
 import warnings
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from support import families, tiny
+from support.hub import running
 
 import rikugan as rk
 from rikugan.methods.sae.dictionary import Dictionary
@@ -198,43 +195,17 @@ def test_gemma_scope_2_finds_its_site_in_its_config(gemma, tmp_path, reads):
 
 
 def test_the_hub_is_read_and_then_the_cache(model, tmp_path, monkeypatch):
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            repo, _, name = self.path.strip("/").partition("/resolve/main/")
-            found = (200, "") if (DATA / name).is_file() else (404, "EntryNotFound")
-            status, code = {"lab/saes": found, "lab/gated": (401, "GatedRepo")}.get(repo, (401, "RepoNotFound"))
-            body = (DATA / name).read_bytes() if status == 200 else b""
-            self.send_response(status)
-            headers = {"X-Error-Code": code, "X-Repo-Commit": "c" * 40, "Content-Length": len(body)}
-            for header in (headers | {"ETag": hashlib.sha256(body).hexdigest()}).items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
     names = ("saelens-old-topk", "sparsify-transcoder/layers.1.mlp")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with running(monkeypatch, tmp_path) as hub:
+        hub.folders, hub.gated = {"lab/saes": DATA, "lab/gated": DATA}, {"lab/gated"}
         for name in names:
             agrees(load(model, f"lab/saes/{name}"), DATA / name)
         assert load(model, "lab/saes/format-1.sae", other_model=True).kind == "jumprelu"
-        for name, message in {"lab/saes": "one dictionary's folder", "lab/none/a": "doesn't offer lab/none"}.items():
+        for name, message in {"lab/saes": "one dictionary's folder", "lab/none/a": "'lab/none' was not found"}.items():
             with pytest.raises(rk.FileError, match=message):
                 load(model, name)
         with pytest.raises(rk.FileError, match="gated"):
             load(model, "lab/gated/a")
-        server.shutdown()
     for name in names:
         agrees(load(model, f"lab/saes/{name}"), DATA / name)
     with pytest.raises(rk.FileError, match="can't be reached"):

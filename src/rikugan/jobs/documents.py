@@ -8,8 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rikugan.core.errors import ArgumentError, FileError
-from rikugan.jobs import records
+from rikugan.core.errors import FileError
+from rikugan.jobs import records, streaming
 from rikugan.model.chat import is_chat
 
 DATASET_PREFIX = "hf:"
@@ -40,14 +40,7 @@ class Reading:
 
     def of_dataset(self, name: str) -> Iterator[Document]:
         """`name` is owner/dataset, or owner/dataset:subset."""
-        datasets = _optional("datasets", "Hugging Face datasets")
-        try:
-            rows = datasets.load_dataset(*name.rsplit(":", 1), split=self.split, streaming=True)
-            yield from self.of_items(rows, name)
-        except (FileError, ArgumentError):
-            raise
-        except Exception as error:  # the library has no base class for its errors
-            raise FileError(f"Can't read the dataset {name}: {str(error).strip().splitlines()[0]}") from error
+        return self.of_items(streaming.rows(_optional("datasets", "Hugging Face datasets"), name, self.split), name)
 
     def of_items(self, items: Iterable[Any], name: str) -> Iterator[Document]:
         return self._of_rows((f"{name}, item {number}", item) for number, item in enumerate(items))

@@ -1,14 +1,19 @@
-"""Fetching a checkpoint's files, with progress, and saying plainly why a fetch failed."""
+"""Requests to the Hugging Face hub, and its cache. Nothing is retried here: huggingface_hub does that."""
 
 from __future__ import annotations
 
 import io
-import json
+import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
+    _CACHED_NO_EXIST,
     constants,
     errors,
     get_hf_file_metadata,
@@ -19,76 +24,105 @@ from huggingface_hub import (
 )
 from tqdm import tqdm
 
-from rikugan.core.errors import FileError, ModelLoadError, did_you_mean
-from rikugan.model.catalog import ALIASES
+from rikugan.core.errors import FileError, RikuganError
+from rikugan.model.refusals import answer_in, explain
 
 Progress = Callable[[str, int, int], None]
 """(what is being fetched, bytes so far, bytes in all). It may raise to cancel."""
 
-# Downloads are all that leaves the machine: no usage data rides along with them.
+_SECONDS_BETWEEN_REPORTS = 0.1
+_SECONDS_TO_TIDY_UP = 2
+
+# Downloads are all that leaves the machine. No usage data rides along with them, and transformers doesn't ask the hub
+# to convert a pickled checkpoint, which it otherwise does even when told to read only local files.
 constants.HF_HUB_DISABLE_TELEMETRY = True
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DISABLE_SAFETENSORS_CONVERSION="1")
 
 
-def is_reachable(model_id: str, revision: str | None) -> bool:
-    """Asked once, without retries. Otherwise each file would be retried for half a minute when there is no network."""
-    try:
-        get_hf_file_metadata(hf_hub_url(model_id, "config.json", revision=revision))
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        pass  # an answer, which the real request will explain
-    except Exception:  # whatever the HTTP library of the day raises, and offline mode
-        return False
-    return True
+class NoSuchFileError(FileError):
+    """The repository is there, without that file."""
 
 
-def fetch_config(model_id: str, revision: str | None, *, offline: bool) -> Path:
-    try:
-        return Path(hf_hub_download(model_id, "config.json", revision=revision, local_files_only=offline))
-    except (OSError, ValueError, errors.EntryNotFoundError) as error:
-        raise explain(error, model_id, revision) from error
+def commit_of(name: str, file: str, revision: str | None, *, patient: bool, repo_type: str | None = None) -> str | None:
+    """The commit that a revision stands for now. None if `file` is missing and the hub doesn't tell.
 
-
-def fetch_weights(model_id: str, revision: str | None, progress: Progress | None) -> None:
-    """Download the safetensors files, if the checkpoint has them."""
-
-    def fetch(file: str, label: str) -> Path | None:
-        bar = None if progress is None else _reporting_bar(label, progress)
+    No network, or a rate limit, is an error at once. A fault of the hub's own is retried if `patient`.
+    """
+    url = hf_hub_url(name, file, repo_type=repo_type, revision=revision)
+    for retrying in (False, True):
         try:
-            return Path(hf_hub_download(model_id, file, revision=revision, tqdm_class=bar))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.LocalEntryNotFoundError as error:
-            if isinstance(error.__cause__, errors.HfHubHTTPError):  # some mirrors answer 403 for a missing file
-                return None
-            raise explain(error, model_id, revision) from error
-        except (OSError, ValueError) as error:
-            raise explain(error, model_id, revision) from error
+            found = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=retrying)
+            break
+        except errors.RemoteEntryNotFoundError as error:
+            return error.response.headers.get("X-Repo-Commit")
+        except errors.HfHubHTTPError as error:
+            if retrying or not patient or error.response.status_code < 500:
+                raise
+    if found.commit_hash is None:
+        raise errors.FileMetadataError
+    return found.commit_hash
 
-    index = None if fetch("model.safetensors", "weights") else fetch("model.safetensors.index.json", "list of weights")
-    if index is None:
-        return
-    shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-    for number, shard in enumerate(shards, 1):
-        fetch(shard, f"weights, part {number} of {len(shards)}")
+
+def download(name: str, file: str, revision: str | None, label: str, progress: Progress | None) -> Path | None:
+    """None if there is no such file. Errors are the library's own, for `explain`."""
+    if is_commit(revision) and was_missing(name, file, revision):
+        return None
+    fetch = partial(hf_hub_download, name, file, revision=revision)
+    try:
+        return Path(fetch() if progress is None else _watched(fetch, partial(progress, label)))
+    except Exception as error:
+        if is_absence(error):
+            return None
+        raise
+
+
+def is_commit(revision: str | None) -> bool:
+    return revision is not None and len(revision) == 40 and set(revision) <= set("0123456789abcdef")
+
+
+def is_absence(error: BaseException) -> bool:
+    """Mirrors answer for a missing file with a bare 404 or 403, where the hub itself gives a code."""
+    if (answer := answer_in(error)) is None:
+        return False
+    if code := answer.headers.get("X-Error-Code"):
+        return code == "EntryNotFound"
+    bare_refusal = answer.status_code == 403 and "X-Error-Message" not in answer.headers
+    return answer.request.method == "HEAD" and (answer.status_code == 404 or bare_refusal)
 
 
 def fetch_file(repository: str, file: str, revision: str, progress: Progress | None = None) -> Path:
-    """One file that is no part of a checkpoint."""
+    """One file that is no part of a checkpoint. Once it is in the cache, the hub is not asked again."""
     if (cached := cached_file(repository, file, revision)) is not None:
         return cached
-    failure = f"Can't fetch {file} from {repository}"
-    if not is_reachable(repository, revision):
-        raise FileError(f"{failure}: the Hugging Face hub can't be reached, or HF_HUB_OFFLINE is set.")
+    found = None
     try:
-        bar = None if progress is None else _reporting_bar(Path(file).name, progress)
-        return Path(hf_hub_download(repository, file, revision=revision, tqdm_class=bar))
-    except (OSError, ValueError, errors.EntryNotFoundError) as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise FileError(f"{failure}: {cause} Download it yourself, and load it by its path.") from error
+        commit_of(repository, file, revision, patient=True)
+        found = download(repository, file, revision, Path(file).name, progress)
+    except RikuganError:
+        raise
+    except Exception as error:  # the HTTP library and Xet have errors of their own
+        if not (is_absence(error) or was_missing(repository, file, revision)):
+            raise FileError(explain(error, repository, revision, "repository")) from error
+    if found is None:
+        raise NoSuchFileError(f"The hub has no {file} in {repository}. Check the name.")
+    return found
 
 
-def cached_file(repository: str, file: str, revision: str) -> Path | None:
-    found = try_to_load_from_cache(repository, file, revision=revision)
+def cached_file(repository: str, file: str, revision: str | None) -> Path | None:
+    found = _in_cache(repository, file, revision)
     return Path(found) if isinstance(found, str) else None
+
+
+def was_missing(repository: str, file: str, revision: str | None) -> bool:
+    """Whether the cache remembers the hub saying that there is no such file."""
+    return _in_cache(repository, file, revision) is _CACHED_NO_EXIST
+
+
+def _in_cache(repository: str, file: str, revision: str | None) -> Any:
+    try:
+        return try_to_load_from_cache(repository, file, revision=revision)
+    except (ValueError, OSError):  # a bad name, or a cache that can't be read: the request that follows explains it
+        return None
 
 
 def on_disk() -> dict[str, int]:
@@ -105,50 +139,58 @@ def on_disk() -> dict[str, int]:
     }
 
 
-def explain(error: BaseException, model_id: str, revision: str | None) -> ModelLoadError:
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__) is not None:
-        causes.append(cause)
+def _watched(fetch: Callable[..., Any], report: Callable[[int, int], None]) -> Any:
+    """On a thread of its own, so that `report` can cancel while the library sleeps, stalls or waits for a lock."""
+    bars: list[Any] = []
+    outcome: Future[Any] = Future()
+    abandoned = threading.Event()
 
-    def caused_by(kind: type[BaseException]) -> bool:
-        return any(isinstance(cause, kind) for cause in causes)
+    def work() -> None:
+        try:
+            outcome.set_result(fetch(tqdm_class=partial(_Meter, bars, abandoned)))
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-    hint = did_you_mean(model_id, {*ALIASES, *ALIASES.values()} - {model_id})
-    if caused_by(errors.GatedRepoError):
-        return ModelLoadError(
-            f"{model_id} is gated. Accept its terms at https://huggingface.co/{model_id}, "
-            "then sign in with `hf auth login` or set HF_TOKEN."
-        )
-    if caused_by(errors.RevisionNotFoundError):
-        return ModelLoadError(f"{model_id} has no revision {revision!r}. Give a branch, a tag or a commit of it.")
-    if caused_by(errors.HFValidationError):
-        return ModelLoadError(f"{model_id!r} is neither a folder nor a hub id like 'openai-community/gpt2'.{hint}")
-    if caused_by(errors.RemoteEntryNotFoundError):
-        return ModelLoadError(f"{model_id} is on the hub, but it is not a transformers checkpoint: a file is missing.")
-    if caused_by(errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
-        return ModelLoadError(
-            f"The model {model_id!r} was not found: it is no folder here, and the hub doesn't offer it.{hint} "
-            "Check the spelling; for a private or gated model, sign in with `hf auth login`."
-        )
-    if caused_by(errors.LocalEntryNotFoundError):
-        why = "HF_HUB_OFFLINE is set" if constants.is_offline_mode() else "the Hugging Face hub can't be reached"
-        return ModelLoadError(
-            f"{model_id} is not on this machine, and {why}.{hint} Check the network, or load a folder that holds it."
-        )
-    return ModelLoadError(f"Can't fetch {model_id}: {error}")
+    threading.Thread(target=work, name="rikugan-download", daemon=True).start()
+    try:
+        while True:
+            over = wait([outcome], _SECONDS_BETWEEN_REPORTS).done
+            if bars or not over:
+                report(max((bar.done for bar in bars), default=0), int(bars[0].total or 0) if bars else 0)
+            if over:
+                return outcome.result()
+    finally:
+        if not outcome.done():
+            abandoned.set()
+            if len(bars) > 1:
+                _abort_xet()
+            wait([outcome], _SECONDS_TO_TIDY_UP)
 
 
-def _reporting_bar(label: str, progress: Progress) -> Any:
-    class Reporting(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+def _abort_xet() -> None:
+    """Xet ignores an error from its bars. This is what huggingface_hub does on Ctrl+C, and it has no public name."""
+    with suppress(ImportError):
+        from huggingface_hub.utils._xet import abort_xet_session
 
-        def display(self, *args: Any, **kwargs: Any) -> None:
-            pass
+        abort_xet_session()
 
-        def update(self, n: float = 1) -> None:
-            super().update(n)
-            progress(label, int(self.n), int(self.total or 0))
 
-    return Reporting
+class _Meter(tqdm):  # type: ignore[misc]
+    """A bar that shows nothing. Xet makes two for a file: bytes received, and bytes written."""
+
+    def __init__(self, bars: list[Any], abandoned: threading.Event, **settings: Any) -> None:
+        super().__init__(**{**settings, "file": io.StringIO(), "disable": False})
+        self._abandoned = abandoned
+        bars.append(self)
+
+    @property
+    def done(self) -> int:
+        return int(min(self.n, self.total or self.n))
+
+    def display(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def update(self, n: float = 1) -> None:
+        if self._abandoned.is_set():
+            raise InterruptedError
+        super().update(n)

@@ -17,7 +17,8 @@ from transformers.utils import logging
 
 from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
 from rikugan.core.files import PathLike
-from rikugan.model import families, hub, origin
+from rikugan.core.text import first_line
+from rikugan.model import families, hub, origin, refusals, snapshot
 from rikugan.model.catalog import full_id
 from rikugan.model.processors import load_processor
 from rikugan.model.sizing import Estimate, weights_estimate
@@ -40,18 +41,19 @@ class Checkpoint:
     folder: Path
     revision: str | None
     trust_remote_code: bool
-    local: bool
-    """Whether to read only what is on this machine: a folder, or the cache when the hub can't be reached."""
+    online: bool
+    """False for a folder, and for a copy in the cache when the hub doesn't answer."""
     task: Task
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "local_files_only": self.local}
 
     @property
     def commit(self) -> str | None:
         """The hub's cache keeps each commit in a folder of that name."""
-        return self.folder.name if self.folder.parent.name == "snapshots" else None
+        return self.folder.name if self.folder.parent.name == "snapshots" and hub.is_commit(self.folder.name) else None
+
+    def options(self, *, may_fetch: bool = False) -> dict[str, Any]:
+        """For transformers. It goes to the hub only for what `download` can't know of, such as a model's own code."""
+        local = not (self.online and (may_fetch or self.trust_remote_code))
+        return {"revision": self.commit, "trust_remote_code": self.trust_remote_code, "local_files_only": local}
 
 
 def is_folder_name(name: str) -> bool:
@@ -65,16 +67,24 @@ def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bo
             f"rk.load takes a name or a folder, not {type(name).__name__}. For a model in memory, use rk.Prober."
         )
     is_folder = not isinstance(name, str) or is_folder_name(name)
-    source = str(Path(name).expanduser()) if is_folder else full_id(str(name))
-    local = is_folder or not hub.is_reachable(source, revision)
-    config_file = Path(source) / "config.json" if is_folder else hub.fetch_config(source, revision, offline=local)
+    source = str(Path(os.path.expanduser(name))) if is_folder else full_id(str(name))  # noqa: PTH111 (never raises)
+    folder, online = (Path(source), False) if is_folder else snapshot.find(source, revision)
+    task = _task_of(source, _config_in(folder), trust_remote_code)
+    if is_folder and revision not in (None, folder.name):
+        raise ArgumentError(f"{source} is a folder, so it has no revision {revision!r}. Leave the revision out.")
+    return Checkpoint(source, folder, revision, trust_remote_code, online, task)
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    file = folder / snapshot.CONFIG
     try:
-        config = json.loads(config_file.read_bytes())
+        config = json.loads(file.read_bytes())
+    except PermissionError as error:
+        raise ModelLoadError(f"Can't read {file}: {error.strerror}. Check its permissions.") from error
     except (OSError, ValueError) as error:
         cause = "is not valid JSON" if isinstance(error, ValueError) else "is missing"
-        raise ModelLoadError(f"{config_file} {cause}. Give a folder written by `save_pretrained`.") from error
-    task = _task_of(source, config if isinstance(config, dict) else {}, trust_remote_code)
-    return Checkpoint(source, config_file.parent, revision, trust_remote_code, local, task)
+        raise ModelLoadError(f"{file} {cause}. Give a folder written by `save_pretrained`.") from error
+    return config if isinstance(config, dict) else {}
 
 
 def _task_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Task:
@@ -97,7 +107,7 @@ def estimate(checkpoint: Checkpoint, device: Any = None, dtype: Any = None) -> E
     """None for a quantised checkpoint, whose size its config doesn't tell."""
     place = choose_device(device)
     with _reading(checkpoint):
-        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options())
         if getattr(config, "quantization_config", None):
             return None
         precision = _precision(dtype, place)
@@ -109,14 +119,20 @@ def estimate(checkpoint: Checkpoint, device: Any = None, dtype: Any = None) -> E
 
 
 def require_room(checkpoint: Checkpoint, device: Any, dtype: Any, device_map: Any, *, to_be_freed: int = 0) -> None:
+    _require_one_place(device, device_map)
     needed = estimate(checkpoint, device, dtype) if device_map is None else None
     if needed is not None and needed.n_bytes > needed.free_bytes + to_be_freed:
         raise MemoryBudgetError(repr(needed))
 
 
 def download(checkpoint: Checkpoint, progress: hub.Progress | None = None) -> None:
-    if not checkpoint.local:
-        hub.fetch_weights(checkpoint.name, checkpoint.revision, progress)
+    if checkpoint.online:
+        snapshot.complete(checkpoint.name, checkpoint.revision, checkpoint.folder, checkpoint.task, progress)
+
+
+def _require_one_place(device: Any, device_map: Any) -> None:
+    if device is not None and device_map is not None:
+        raise ArgumentError("Give device= or device_map=, not both.")
 
 
 def _precision(dtype: Any, place: torch.device) -> torch.dtype | str:
@@ -128,27 +144,26 @@ def read(
     checkpoint: Checkpoint, *, device: Any = None, dtype: Any = None, device_map: Any = None, **offloading: Any
 ) -> tuple[Any, Any]:
     """The model and its processor. `offloading` is accelerate's `max_memory` and `offload_folder`."""
-    if device is not None and device_map is not None:
-        raise ArgumentError("Give device= or device_map=, not both.")
-    place = choose_device(device)
+    _require_one_place(device, device_map)
+    place, folder = choose_device(device), checkpoint.folder
     with _reading(checkpoint):
         model, report = getattr(transformers, _AUTO[checkpoint.task]).from_pretrained(
             checkpoint.name,
             dtype=_precision(dtype, place),
             device_map=device_map if device_map is not None or place.type == "cpu" else place,
-            # Left undecided, transformers asks the hub to convert a pickled checkpoint on the user's behalf.
-            use_safetensors=any(checkpoint.folder.glob("*.safetensors")),
             output_loading_info=True,
             **offloading,
-            **checkpoint.options,
+            **checkpoint.options(),
         )
-        processor = load_processor(checkpoint.name, checkpoint.task, model.config, checkpoint.options)
+        unusual = checkpoint.task != "classify" and not (folder / "tokenizer.json").exists()
+        options = checkpoint.options(may_fetch=unusual)
+        processor = load_processor(checkpoint.name, folder, checkpoint.task, model.config, options)
     if missing := sorted(report["missing_keys"]):
         raise ModelLoadError(
             f"{checkpoint.name} lacks {len(missing)} of the model's weights (such as {missing[0]}), which would be "
             "random. Is it a checkpoint for another task, or an incomplete copy?"
         )
-    name = str(checkpoint.folder.resolve()) if is_folder_name(checkpoint.name) else checkpoint.name
+    name = str(folder.resolve()) if is_folder_name(checkpoint.name) else checkpoint.name
     origin.note(model, name, checkpoint.commit, checkpoint.trust_remote_code, spread=device_map is not None)
     return model, processor
 
@@ -198,5 +213,6 @@ def _reading(checkpoint: Checkpoint) -> Iterator[None]:
     except RikuganError:
         raise
     except Exception as error:
-        reason = str(error).strip().splitlines() or [type(error).__name__]
-        raise ModelLoadError(f"Can't load {checkpoint.name}: {reason[0]}") from error
+        if refusals.is_the_hubs(error):
+            raise ModelLoadError(refusals.explain(error, checkpoint.name, checkpoint.revision)) from error
+        raise ModelLoadError(f"Can't load {checkpoint.name}: {first_line(error)}.") from error

@@ -11,19 +11,32 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from rikugan.core.errors import ModelLoadError
 from rikugan.model.spec import Task
 
-_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "preprocessor_config.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+)
+IMAGE_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 
-def load_processor(name: str, task: Task, config: Any, options: dict[str, Any]) -> Any:
-    """None for a folder that holds only a model."""
-    folder = Path(name)
-    if folder.is_dir() and not any((folder / file).exists() for file in _FILES):
+def has_processor(folder: Path) -> bool:
+    return any((folder / file).exists() for file in (*_VOCABULARIES, "tokenizer_config.json", *IMAGE_FILES[:2]))
+
+
+def load_processor(name: str, folder: Path, task: Task, config: Any, options: dict[str, Any]) -> Any:
+    """None for a checkpoint that is only a model, for which transformers would make up an empty tokenizer."""
+    if not has_processor(folder):
         return None
     if task == "text":
         return transformers.AutoTokenizer.from_pretrained(name, **options)
     if task == "classify":
         return transformers.AutoImageProcessor.from_pretrained(name, **options)
-    if folder.is_dir() and not any(folder.glob("*processor_config.json")):
+    if not any(folder.glob("*processor_config.json")):
         return transformers.AutoTokenizer.from_pretrained(name, **options)
     try:
         try:
@@ -32,8 +45,7 @@ def load_processor(name: str, task: Task, config: Any, options: dict[str, Any]) 
             return without_video(PROCESSOR_MAPPING[type(config)]).from_pretrained(name, **options)
     except ImportError as error:
         raise ModelLoadError(
-            f"The processor of {name} needs torchvision or num2words. Install Rikugan's `vision` extra: "
-            "pip install '.[vision]' in its folder."
+            f"The processor of {name} needs the `vision` extra: pip install 'rikugan-workbench[vision]'."
         ) from error
 
 

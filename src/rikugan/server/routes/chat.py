@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 
 from fastapi import APIRouter
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.memory import free_memory
+from rikugan.jobs.folding import stop_if_cancelled
 from rikugan.methods.lenses import shelf
 from rikugan.methods.lenses.published import published_for
 from rikugan.model import catalog, hub
@@ -69,7 +71,11 @@ async def cancel_fit(bench: Bench) -> Status:
 async def fetch(bench: Bench) -> Status:
     """Download the loaded model's published lens."""
     lenses = bench.host.require_lenses()
-    await asyncio.to_thread(shelf.download, bench.host.require().shape.name)
+    given_up = threading.Event()  # when the server stops, which would otherwise wait for the whole download
+    try:
+        await asyncio.to_thread(shelf.download, bench.host.require().shape.name, lambda *_: stop_if_cancelled(given_up))
+    finally:
+        given_up.set()
     await asyncio.to_thread(lenses.look_again)
     bench.announce()
     return bench.status()

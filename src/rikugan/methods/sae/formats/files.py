@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import errors
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -51,21 +50,12 @@ class Folder:
     def find(self, name: str) -> Path | None:
         if self.repository is None:
             return self.path / name if (self.path / name).is_file() else None
+        if name in self.known and not self._cached(name) and any(map(self._cached, self.known)):
+            return None  # it is of another format, so the hub needn't be asked
         try:
             return hub.fetch_file(self.repository, (self.path / name).as_posix(), self.revision, self.progress)
-        except FileError as error:
-            cause = error.__cause__
-            answer = getattr(getattr(cause, "__cause__", None), "response", None)
-            refused = isinstance(cause, errors.LocalEntryNotFoundError) and getattr(answer, "status_code", 0) == 403
-            if isinstance(cause, errors.RemoteEntryNotFoundError) or refused:  # some mirrors answer 403 for 404
-                return None
-            if cause is None and any(self._cached(other) for other in self.known):  # offline, and it is another format
-                return None
-            if isinstance(cause, errors.RepositoryNotFoundError) and not isinstance(cause, errors.GatedRepoError):
-                raise FileError(
-                    f"It is no file or folder here, and the hub doesn't offer {self.repository}."
-                ) from error
-            raise
+        except hub.NoSuchFileError:
+            return None
 
     def _cached(self, name: str) -> bool:
         return hub.cached_file(self.repository or "", (self.path / name).as_posix(), self.revision) is not None
