@@ -2,10 +2,12 @@
 
 import os
 import socket
+import sys
 import threading
 import time
 from contextlib import contextmanager
 
+import dask
 import pytest
 import torch
 from distributed import Client, LocalCluster
@@ -27,10 +29,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 
 
 @contextmanager
-def started(n_workers):
+def started(n_workers, memory_limit=0):
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
     options = {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}, "silence_logs": 50}
-    with LocalCluster(n_workers=n_workers, threads_per_worker=2, memory_limit=0, **loopback, **options) as cluster:
+    with LocalCluster(
+        n_workers=n_workers, threads_per_worker=2, memory_limit=memory_limit, **loopback, **options
+    ) as cluster:
         yield cluster
 
 
@@ -202,6 +206,43 @@ def test_an_unreachable_scheduler_is_a_quick_error_that_costs_no_work(model, tmp
     with pytest.raises(rk.ArgumentError, match="takes an address"):
         model.index(SITE, DOCS, tmp_path, cluster=True)
     assert rk.Index(tmp_path).info == before
+
+
+@pytest.mark.parametrize(("package", "version"), [("python", "3.99.0.final.0"), ("distributed", "2099.1.0")])
+def test_another_python_or_dask_is_refused_before_any_code_is_sent(model, client, package, version):
+    def pretend(changes, dask_scheduler=None, dask_worker=None):
+        node = dask_scheduler or dask_worker
+        node.handlers["versions"] = lambda: {"packages": node.versions()["packages"] | changes}
+
+    for who, run in (("worker", client.run), ("scheduler", client.run_on_scheduler)):
+        run(pretend, {package: version})
+        try:
+            with pytest.raises(
+                rk.ClusterError, match=rf"The {who} at .*{version[:4]}.*Python 3.{sys.version_info[1]} "
+            ):
+                model.prune.block_influence(DOCS, cluster=client)
+        finally:
+            run(pretend, {})
+
+
+@pytest.mark.slow
+def test_a_shard_that_kills_four_workers_ends_the_job(model, tmp_path):
+    def die(worker, n):
+        (tmp_path / str(os.getpid())).touch()
+        os._exit(1)
+
+    ended = pytest.raises(rk.ClusterError, match="Several workers died on the same shard")
+    with started(1) as cluster, hired(model.binding, cluster) as crew, ended:
+        list(crew.map(die, [0]))
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+@pytest.mark.slow
+def test_a_worker_that_its_model_leaves_paused_is_not_waited_for_for_ever(model, monkeypatch):
+    monkeypatch.setenv("RIKUGAN_CLUSTER_WAIT", "3")
+    ended = pytest.raises(rk.ClusterError, match=r"has been paused for 3 s.*--memory-limit")
+    with dask.config.set({"distributed.worker.memory.terminate": False}), started(1, "250MB") as cluster, ended:
+        model.prune.block_influence(DOCS, cluster=cluster)
 
 
 def test_results_are_the_same_when_a_worker_is_killed(model, client, tmp_path, small_shards):

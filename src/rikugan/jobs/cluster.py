@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 import secrets
+import sys
 import threading
 import time
 import warnings
@@ -18,10 +19,13 @@ from itertools import islice
 from pickle import dumps, loads
 from typing import Any, NamedTuple
 
+import distributed
 from distributed import Client, KilledWorker, Security
 from distributed.comm import connect
+from distributed.versions import VersionMismatchWarning
 
 from rikugan.core.errors import ArgumentError, ClusterError, RikuganError
+from rikugan.core.text import first_line
 from rikugan.jobs.crew import Crew, Item, Part, Within, Worker
 from rikugan.jobs.folding import stop_if_cancelled
 from rikugan.jobs.remote import Wanted, packed
@@ -55,10 +59,11 @@ def connected(cluster: Any) -> Iterator[Any]:
         if isinstance(cluster, str):
             with ThreadPoolExecutor(1) as apart:  # a notebook has an event loop running already
                 apart.submit(asyncio.run, _greet(address)).result()
-        client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
+        with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):  # the crew checks what matters
+            client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
     except Exception as error:  # whatever answers there, if anything does, may not be Dask
         raise ClusterError(
-            f"Can't reach a Dask scheduler at {address} ({_first_line(error)}). Start one with `dask scheduler` and "
+            f"Can't reach a Dask scheduler at {address} ({first_line(error)}). Start one with `dask scheduler` and "
             "give the address that it prints, or leave out the cluster to work in this process."
         ) from error
     try:
@@ -86,6 +91,8 @@ class ClusterCrew(Crew):
             self._patience = max(_POLL_SECONDS, float(setting := os.environ.get(_PATIENCE) or 60))
         except ValueError as error:
             raise ArgumentError(f"{_PATIENCE} is {setting!r}, but it must be a number of seconds.") from error
+        self._compared: set[str] = set()
+        _require_same_versions(f"The scheduler at {self._address}", self._ask("versions"))
 
     def n_workers(self) -> int:
         return len(self._workers())
@@ -130,21 +137,45 @@ class ClusterCrew(Crew):
                     return future.result(timeout=self._patience)
             self._workers()
 
+    def _ask(self, question: str, **details: Any) -> Any:
+        with self._talking():
+            asking = getattr(self._client.scheduler, question)
+            return self._client.sync(asking, callback_timeout=self._patience, **details)
+
     def _workers(self) -> list[str]:
-        """At least one. They may be starting, restarting or queued, so they are waited for."""
+        """At least one that takes work. They may be starting, restarting, queued or paused, so they are waited for."""
         deadline = time.monotonic() + self._patience
         while True:
             stop_if_cancelled(self.cancel)
-            with self._talking():
-                found = self._client.sync(self._client.scheduler.ncores, callback_timeout=self._patience)
-            if found:
-                return sorted(found)
+            if found := sorted(self._ask("ncores_running") or self._busy()):
+                self._compare(found)
+                return found
             if time.monotonic() > deadline:
-                raise ClusterError(
-                    f"The scheduler at {self._address} has had no workers for {self._patience:g} s. Start some with "
-                    f"`dask worker {self._address}`, or set {_PATIENCE} to wait longer. {_KEPT}"
-                )
+                raise ClusterError(f"{self._why_no_workers()} {_KEPT}")
             time.sleep(_POLL_SECONDS)
+
+    def _busy(self) -> list[str]:
+        """A worker that pauses for lack of memory still finishes its shard, and may then go on."""
+        stacks = self._ask("broadcast", msg={"op": "call_stack"}, on_error="ignore")
+        return [worker for worker, stack in stacks.items() if stack]
+
+    def _compare(self, workers: list[str]) -> None:
+        if new := sorted(set(workers) - self._compared):
+            answers = self._ask("broadcast", msg={"op": "versions"}, workers=new, on_error="ignore")
+            for worker, versions in answers.items():
+                _require_same_versions(f"The worker at {worker}", versions)
+                self._compared.add(worker)
+
+    def _why_no_workers(self) -> str:
+        if self._ask("ncores"):
+            return (
+                f"Every worker at {self._address} has been paused for {self._patience:g} s, which Dask does when one "
+                "holds 80% of its memory limit. Start fewer on a machine, or raise their --memory-limit."
+            )
+        return (
+            f"The scheduler at {self._address} has had no workers for {self._patience:g} s. Start some with "
+            f"`dask worker {self._address}`, or set {_PATIENCE} to wait longer."
+        )
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
@@ -157,6 +188,15 @@ class ClusterCrew(Crew):
             if self._client.status == "running" and not isinstance(error, OSError | FutureCancelled):
                 raise
             raise ClusterError(f"The scheduler at {self._address} was lost, or dropped this job. {_KEPT}") from error
+
+
+def _require_same_versions(who: str, versions: Any) -> None:
+    """Dask only warns. But its messages change between releases, and code sent to another Python can crash it."""
+    python, dask = (str(versions["packages"][name]) for name in ("python", "distributed"))
+    theirs = f"Python {'.'.join(python.split('.')[:2])} and distributed {dask}"
+    ours = f"Python {sys.version_info.major}.{sys.version_info.minor} and distributed {distributed.__version__}"
+    if theirs != ours:
+        raise ClusterError(f"{who} has {theirs}, but this process has {ours}. Install the same on every machine.")
 
 
 def _entry() -> Callable[..., bytes]:
@@ -178,11 +218,7 @@ def _explained(error: BaseException) -> RikuganError:
     elif isinstance(error, ImportError):
         cause = f"A worker lacks a package ({error}). Install the same environment on every machine"
     else:
-        cause = f"A worker failed with {type(error).__name__}: {_first_line(error)}"
+        cause = f"A worker failed with {type(error).__name__}: {first_line(error)}"
     explained = ClusterError(f"{cause}. {_KEPT}")
     explained.__cause__ = error
     return explained
-
-
-def _first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
