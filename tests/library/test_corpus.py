@@ -47,6 +47,8 @@ def test_every_way_of_saving_gives_the_same_windows(llama, tmp_path, name):
         for end in ("\n", "\r\n", "\r"):
             (tmp_path / name).write_bytes(FILES[name].replace("\n", end).encode(encoding))
             assert windows(llama, tmp_path / name) == expected
+    (tmp_path / name).write_bytes(FILES[name].encode("utf-8-sig"))
+    assert windows(llama, tmp_path / name, encoding="utf-8") == expected
 
 
 def test_folders_archives_parquet_and_datasets(llama, tmp_path):
@@ -103,6 +105,7 @@ def test_a_chat_has_the_templates_own_ids(llama, tmp_path):
         ("a.jsonl", b'{"body": "x"}\n', "line 1 has no field called text"),
         ("a.jsonl", b'{"text": 5}\n', "line 1 is 5"),
         ("a.jsonl", b'{"text": "\\ud800"}\n', "line 1: The text is not valid Unicode"),
+        ("a.txt.gz", gzip.compress(b"text", mtime=0)[:10] + b"\xff" * 20, "Can't read.*decompressing"),
         ("a.parquet", b"PAR1", "damaged"),
         ("a.xlsx", b"PK", "not a text file"),
     ],

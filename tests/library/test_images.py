@@ -114,7 +114,7 @@ def test_images_as_people_save_them_give_the_same_pixels():
     assert read_image(saved(Image.new("RGBA", (2, 2), (0, 0, 0, 0)), format="PNG")).getpixel((0, 0)) == (255, 255, 255)
 
 
-@pytest.mark.parametrize("size", [(6000, 4000), (1, 1), (3, 700)])
+@pytest.mark.parametrize("size", [(6000, 4000), (1, 1), (3, 700), (2, 2100)])
 def test_huge_and_tiny_images_work(size):
     layout = prober("vit").run(Image.new("L", size)).layout
     assert layout.boxes[-1][2:] == pytest.approx(size, rel=0.003, abs=0.5)
@@ -134,6 +134,14 @@ def test_huge_and_tiny_images_work(size):
 def test_a_bad_image_is_explained(image, message):
     with pytest.raises(rk.PromptError, match=message):
         prober("vit").run(rk.Prompt(image=image))
+
+
+def test_a_processors_output_without_tensors_and_a_malformed_message_are_explained():
+    p = prober("vit")
+    with pytest.raises(rk.PromptError, match="return_tensors='pt'"):
+        p.run(p.processor(images=[sample_image()]))
+    with pytest.raises(rk.PromptError, match="a list of parts"):
+        prober("llava").run([{"role": "user", "content": ["a"]}])
 
 
 def test_real_vit_gives_transformers_own_top_five(real):

@@ -62,9 +62,10 @@ def test_any_tokens_get_a_printable_label_each(ids):
         ([{"role": "user"}], "message 0"),
         (["a", ""], "Input 1: The prompt is empty"),
         (rk.Prompt("a a", spans={"x": "a"}), "occurs 2 times"),
+        (rk.Prompt("a a", spans={"x": 1}), r"or \(start, stop\)"),
         (rk.Prompt("a", image="cat.png"), "text only"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_prompt_is_explained(llama, x, message):
     with pytest.raises(rk.PromptError, match=message):

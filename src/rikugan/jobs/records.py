@@ -8,6 +8,7 @@ import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -16,7 +17,11 @@ from typing import Any, NamedTuple
 
 from rikugan.core.errors import FileError
 
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".pdf", ".zip", ".arrow")
 _SEPARATORS = ",;\t|"
 _STAND_IN = "\x1f"
@@ -47,18 +52,18 @@ def normal_name(name: Any) -> str:
 
 @contextmanager
 def opened(path: Path, encoding: str | None = None) -> Iterator[io.TextIOWrapper]:
-    """UTF-8, or what a byte-order mark says. Every kind of line end reads as a newline."""
+    """As a byte-order mark says, or else `encoding`, or else UTF-8. Every kind of line end reads as a newline."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
             start = raw.peek(4)[:4]
             marked = next((name for name, marks in _MARKS.items() if start.startswith(marks)), None)
-            yield io.TextIOWrapper(raw, marked or encoding or "utf-8-sig")
+            yield io.TextIOWrapper(raw, marked or encoding or "utf-8")
     except UnicodeError as error:
         raise FileError(
             f"{path} is not {encoding or 'UTF-8'} text ({error}). "
             "Save it as UTF-8, or name its encoding, such as cp1252."
         ) from error
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise FileError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 

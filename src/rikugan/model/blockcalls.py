@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.model import sites
+from rikugan.model.hooks import count_foreign
 from rikugan.model.parts import Block, Part, Parts
 
 _POSITION_AXES = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1}
@@ -29,15 +30,9 @@ def local_parts(block: Block) -> list[tuple[Part, str]]:
 
 
 def hooked_by_others(parts: Parts) -> bool:
-    """A hook of the user's expects one row for each sequence. Those that transformers leaves behind only watch."""
-    modules = (
-        module for part in (*(b.whole for b in parts.blocks), parts.final_norm) for module in part.module.modules()
-    )
-    everywhere = torch.nn.modules.module
-    tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
-    tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
-    hooks = (hook for table in tables for hook in table.values())
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    """A hook of the user's expects one row for each sequence."""
+    wholes = (*(block.whole for block in parts.blocks), parts.final_norm)
+    return count_foreign(module for part in wholes for module in part.module.modules()) > 0
 
 
 class BlockCalls:

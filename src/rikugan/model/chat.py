@@ -68,7 +68,11 @@ def _in_parts(messages: Messages, *, image: bool) -> Messages:
     """Contents as the lists that processors' templates take. An unplaced image opens the last user's turn."""
 
     def parts(content: Any) -> list[Any]:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}]
+        if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
+            raise PromptError(f"A message holds text, or a list of parts like {{'type': 'image'}}: {content!r:.80}")
+        return list(content)
 
     listed = [{**message, "content": parts(message["content"])} for message in messages]
     placed = any(part.get("type") != "text" for message in listed for part in message["content"])

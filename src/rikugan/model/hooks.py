@@ -6,7 +6,7 @@ They exist only inside `listening`, and ignore other threads, so the user's own 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -44,6 +44,15 @@ def listening(parts: Parts, namespaces: list[Namespace], listener: Listener, wan
             yield
     finally:
         hooks.remove()
+
+
+def count_foreign(modules: Iterable[nn.Module]) -> int:
+    """The user's hooks that reach these modules. Those that transformers leaves behind only watch."""
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+    homes = (str(getattr(hook, "__module__", "")) for table in tables for hook in table.values())
+    return sum(not home.startswith("transformers.") for home in homes)
 
 
 class _Hooks:

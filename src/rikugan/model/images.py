@@ -41,8 +41,9 @@ def read_image(source: Any) -> Image.Image:
 
 
 def preview(image: Image.Image) -> str:
-    small, buffer = ImageOps.contain(image, (_PREVIEW_SIDE, _PREVIEW_SIDE)), io.BytesIO()
-    small.save(buffer, "JPEG", quality=85)
+    width, height = (max(1, round(side * _PREVIEW_SIDE / max(image.size))) for side in image.size)
+    buffer = io.BytesIO()
+    image.resize((width, height)).save(buffer, "JPEG", quality=85)
     return base64.b64encode(buffer.getvalue()).decode()
 
 

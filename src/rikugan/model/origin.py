@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from rikugan.model.hooks import count_foreign
 from rikugan.model.weights import parameter
 
 _BYTES_AT_ONCE, _WORDS_PER_SUM = 2**22, 1024
@@ -44,13 +45,11 @@ def changed_part(model: nn.Module) -> str | None:
 
 
 def _outline(model: Any) -> dict[str, Any]:
-    hooks = (hook for x in model.modules() for hook in (*x._forward_hooks.values(), *x._forward_pre_hooks.values()))
     return {
         "config": {name: value for name, value in model.config.to_dict().items() if name != "use_cache"},
         "precision": model.dtype,
         "modules": [(name, type(module), "forward" in vars(module)) for name, module in model.named_modules()],
-        # transformers leaves hooks of its own after a call that asked for hidden states
-        "hooks": sum(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks),
+        "hooks": count_foreign(model.modules()),
     }
 
 

@@ -259,7 +259,9 @@ def _span(name: str, span: str | tuple[int, int], text: str, offsets: list[tuple
                 "Give a piece that occurs once, or (start, stop) character offsets."
             )
         span = (text.index(span), text.index(span) + len(span))
-    start, stop = span
+    if not isinstance(span, list | tuple) or len(span) != 2:
+        raise PromptError(f"The span {name!r} is {span!r:.80}. Give a piece of the text, or (start, stop) offsets.")
+    start, stop = (whole_number(end, f"Each end of the span {name!r}", PromptError) for end in span)
     positions = tuple(p for p, (left, right) in enumerate(offsets) if left < stop and right > start)
     if not positions or not 0 <= start < stop <= len(text):
         raise PromptError(f"The span {name!r} is characters {start} to {stop}, but the prompt has {len(text)}.")

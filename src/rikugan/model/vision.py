@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from rikugan.core.errors import PromptError
@@ -36,12 +37,26 @@ def with_image(binding: Binding, text: str, source: Any, tiles: bool | None) -> 
     bos = getattr(processor.tokenizer, "bos_token", None)
     options["add_special_tokens"] = not (bos and text.startswith(bos))
 
-    def process(picture: Any, **more: Any) -> Any:
+    def process(picture: Image, **more: Any) -> Any:
         try:
             return processor(images=[picture], text=[text], return_tensors="pt", **options, **more)
         except (ValueError, ZeroDivisionError) as error:
             raise PromptError(f"The processor refused this {image.width}×{image.height} image: {error}") from error
 
+    return _laid_out(binding, image, process)
+
+
+def to_classify(binding: Binding, source: Any) -> tuple[list[int], Media]:
+    if isinstance(source, Tensor) and source.is_floating_point():
+        return from_processed(binding, {"pixel_values": source if source.ndim == 4 else source[None]})
+
+    def process(picture: Image, **options: Any) -> Any:
+        return _processor(binding)(images=[picture], return_tensors="pt", **options)
+
+    return _laid_out(binding, read_image(source), process)
+
+
+def _laid_out(binding: Binding, image: Image, process: Callable[..., Any]) -> tuple[list[int], Media]:
     ids, media = from_processed(binding, process(image))
     if binding.spec.image_tokens == "merged":
         crops = geometry.merged_crops(media.inputs)
@@ -50,24 +65,13 @@ def with_image(binding: Binding, text: str, source: Any, tiles: bool | None) -> 
     return ids, replace(media, layout=geometry.lay_out(image, media.layout.visual, crops))
 
 
-def to_classify(binding: Binding, source: Any) -> tuple[list[int], Media]:
-    if isinstance(source, Tensor) and source.is_floating_point():
-        return from_processed(binding, {"pixel_values": source if source.ndim == 4 else source[None]})
-    image = read_image(source)
-
-    def process(picture: Any, **options: Any) -> Any:
-        return _processor(binding)(images=[picture], return_tensors="pt", **options)
-
-    ids, media = from_processed(binding, process(image))
-    crops = geometry.measured_crops(image.size, lambda ruler: process(ruler, **_RAW)["pixel_values"])
-    return ids, replace(media, layout=geometry.lay_out(image, media.layout.visual, crops))
-
-
 def from_processed(binding: Binding, processed: Mapping[str, Any]) -> tuple[list[int], Media]:
     """A processor's own output. The image's positions are known, but not its pixels."""
     inputs = {name: value.detach().cpu().clone() for name, value in processed.items() if isinstance(value, Tensor)}
-    if binding.spec.task == "classify":
-        expected = list(blank_image(binding.config).shape)
+    if "pixel_values" not in inputs:
+        raise PromptError("The processor's output holds no tensors. Call it with return_tensors='pt'.")
+    if binding.classifies:
+        expected = _pixel_shape(binding.config)
         if list(inputs["pixel_values"].shape) != expected:
             raise PromptError(f"The pixel values have shape {list(inputs['pixel_values'].shape)}, not {expected}.")
         ids, visual = [0] * (binding.shape.context_length or 0), tuple(range(1, binding.shape.context_length or 0))
@@ -89,9 +93,12 @@ def unpadded_ids(processed: Mapping[str, Any]) -> list[int]:
 
 def blank_image(config: Any) -> Tensor:
     """Pixel values of the size that a classifier takes, with some structure in them."""
+    return torch.randn(_pixel_shape(config), generator=torch.Generator().manual_seed(0))
+
+
+def _pixel_shape(config: Any) -> list[int]:
     size = config.image_size
-    shape = (1, config.num_channels, *((size, size) if isinstance(size, int) else size))
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return [1, config.num_channels, *((size, size) if isinstance(size, int) else size)]
 
 
 def _processor(binding: Binding) -> Any:
