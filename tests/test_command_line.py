@@ -1,12 +1,15 @@
 import json
+import logging
+import signal
 import socket
 import subprocess
 import sys
+import time
 
 import httpx
 import pytest
 from support import tiny
-from support.serving import COMMAND, server_process
+from support.serving import COMMAND, server_process, socket_to, wait_for
 
 import rikugan as rk
 
@@ -52,6 +55,10 @@ def test_check_exits_by_its_result(rikugan, folder, monkeypatch):
         (["run", "{model}", ""], "empty"),
         (["run", "{model}", "a", "--out", "{model}/no/a.rikugan"], "doesn't exist"),
         (["run", "{model}", "a", "--dtype", "int3"], "not a precision"),
+        (["run", "{model}", "a", "--temperature", "1"], "Add --max-tokens"),
+        (["run", "{model}", "a", "--no-tiles"], "Add --image"),
+        (["prune", "{model}", "--drop", "all"], "numbers with commas"),
+        (["prune", "{model}", "--corpus", "missing.txt", "--corpus", "{model}/config.json"], "folder missing.txt"),
         (["serve", "{model}/nowhere", "--port", "0"], "config.json is missing"),
         (["serve", "--allow-origin", "*"], "not an origin"),
         (["serve", "--dir", "{model}/nowhere"], "not a folder"),
@@ -70,6 +77,53 @@ def test_a_port_in_use_is_named(rikugan):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         code, _, err = rikugan("serve", "--port", holder.getsockname()[1])
         assert (code, f"Port {holder.getsockname()[1]} is already in use" in err) == (1, True)
+
+
+def test_with_no_command_it_serves_with_the_environments_token(rikugan, monkeypatch):
+    def claim(settings):
+        raise rk.ServerError(f"{settings.model} {settings.token}")
+
+    monkeypatch.setenv("RIKUGAN_TOKEN", "secret")
+    monkeypatch.setattr(sys.modules["rikugan.cli.serve"], "claim", claim)
+    assert rikugan() == (1, "", "Error: openai-community/gpt2 secret\n")
+
+
+def test_serving_from_a_script_leaves_its_log_open_and_frees_the_port(llama, tmp_path):
+    log = logging.Logger("a script's")
+    log.addHandler(handler := logging.FileHandler(tmp_path / "log", "w"))
+    with llama.serve(port=0, open_browser=False, block=False) as server:
+        log.error("kept")
+    handler.close()
+    assert (tmp_path / "log").read_text() == "kept\n"
+    socket.create_server(("127.0.0.1", httpx.URL(server.url).port)).close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGINT] * 2, [signal.SIGTERM]], ids=["1", "2", "term"])
+def test_a_signal_ends_a_busy_server_quietly(tmp_path, signals):
+    line = [
+        *COMMAND,
+        "serve",
+        tiny.save(tmp_path, tiny.llama(max_position_embeddings=9000)),
+        "--port",
+        "0",
+        "--no-browser",
+    ]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            with httpx.Client(base_url=process.stdout.readline().split()[-1], trust_env=False) as http:
+                wait_for(lambda: http.get("health").json()["ready"])
+                with socket_to(http) as client, socket.create_connection(("127.0.0.1", http.base_url.port)) as upload:
+                    upload.sendall(b"POST /inference/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+                    client.ask(type="generate", prompt="a", max_tokens=2000)
+                    for each in signals:
+                        process.send_signal(each)
+                        time.sleep(0.3)
+                    said = process.communicate(timeout=15)[1]
+        finally:
+            process.kill()
+    assert process.returncode == (0 if signal.SIGINT in signals else -signal.SIGTERM)
+    assert said.endswith("is ready.\n"), said
 
 
 def test_view_serves_a_recording_with_no_model(folder, tmp_path):

@@ -39,13 +39,13 @@ def start(
         print(__version__)
         raise typer.Exit
     if context.invoked_subcommand is None:
-        serve()
+        context.fail("Missing command.")
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
     try:
-        app(prog_name="rikugan")
+        app(sys.argv[1:] or ["serve"], prog_name="rikugan")
     except RikuganError as error:
         say(f"Error: {error}")
         sys.exit(1)

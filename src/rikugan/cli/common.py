@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import wraps
 from pathlib import Path
@@ -24,6 +25,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Host = Annotated[str, typer.Option(help="The address to listen on. Any but loopback requires a token.")]
 Port = Annotated[int | None, typer.Option(help="By default the first free one from 8080; 0 takes any.")]
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Don't open the page.")]
+Token = Annotated[str | None, typer.Option(envvar="RIKUGAN_TOKEN", help="Require this token of every client.")]
+Window = Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")]
+Column = Annotated[str | None, typer.Option(help="The column or field that holds the text.")]
+Encoding = Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")]
+Split = Annotated[str, typer.Option(help="Of a dataset.")]
 Cluster = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler, as in tcp://host:8786."),
@@ -50,7 +56,7 @@ def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def with_options(**given: Any) -> None:
-        loading = LoadOptions(**{name: given.pop(name) for name in _LOAD_OPTIONS if name in given})
+        loading = LoadOptions(**{name: given.pop(name) for name in _LOAD_OPTIONS})
         command(**given, loading=loading)
 
     own = [each for name, each in inspect.signature(command, eval_str=True).parameters.items() if name != "loading"]
@@ -80,8 +86,19 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def layer_list(text: str | None, option: str = "--layers") -> list[int] | None:
-    try:
-        return None if text in (None, "all") else [int(part) for part in str(text).replace(",", " ").split()]
-    except ValueError as error:
-        raise ArgumentError(f"{option} is {text!r}. Give numbers with commas, such as 4,7,10, or all.") from error
+def sources(names: list[str]) -> list[Path | str]:
+    """On a command line each names a file, a folder or a dataset, and is never the text itself."""
+    return [name if name.startswith("hf:") else Path(name) for name in names]
+
+
+def number_list(text: str | None, option: str, also: str = "") -> list[int] | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if numbers := [int(part) for part in text.replace(",", " ").split()]:
+            return numbers
+    raise ArgumentError(f"{option} is {text!r}. Give numbers with commas, such as 4,7,10{also}.")
+
+
+def layer_list(text: str | None) -> list[int] | None:
+    return None if text == "all" else number_list(text, "--layers", ", or all")

@@ -7,7 +7,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, Cluster, Model, load, loads_a_model, say, show
+from rikugan.cli.common import (
+    USUAL,
+    Cluster,
+    Column,
+    Encoding,
+    Model,
+    Split,
+    Window,
+    load,
+    loads_a_model,
+    say,
+    show,
+    sources,
+)
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
@@ -27,14 +40,14 @@ def index(
     center: Annotated[bool, typer.Option("--center", help="The dictionary was trained on centred values.")] = False,
     out: Annotated[Path | None, typer.Option(help="The index's folder. By default where the page finds it.")] = None,
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Start again, and keep only the labels.")] = False,
-    window: Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")] = None,
+    window: Window = None,
     windows: Annotated[int | None, typer.Option(min=1, help="Stop after this many. By default all.")] = None,
     top: Annotated[int, typer.Option(min=1, help="Top examples for each unit.")] = 20,
     samples: Annotated[int, typer.Option(min=1, help="Samples for each unit, over all quantiles.")] = 40,
     seed: Annotated[int, typer.Option(min=0, help="For the samples.")] = 0,
-    column: Annotated[str | None, typer.Option(help="The column or field that holds the text.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")] = None,
-    split: Annotated[str, typer.Option(help="Of a dataset.")] = "train",
+    column: Column = None,
+    encoding: Encoding = None,
+    split: Split = "train",
     search: Annotated[str | None, typer.Option(help="Afterwards, list the units that peak on this token.")] = None,
     unit: Annotated[int | None, typer.Option(help="Afterwards, print this unit's examples.")] = None,
     cluster: Cluster = None,
@@ -47,8 +60,7 @@ def index(
         raise ArgumentError("--center describes a dictionary, so it needs --sae.")
     from rikugan.jobs.corpus import Corpus
 
-    named = [name if name.startswith("hf:") else Path(name) for name in corpus]
-    texts = Corpus(named, window, windows, column=column, encoding=encoding, split=split)
+    texts = Corpus(sources(corpus), window, windows, column=column, encoding=encoding, split=split)
     prober = load(model, loading)
     stated: dict[str, Any] = {name: value for name, value in (("site", site), ("center", center)) if value}
     units = site if sae is None else prober.sae.load(sae, **stated)

@@ -9,7 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import USUAL, Cluster, Model, layer_list, load, loads_a_model, say, show
+from rikugan.cli.common import (
+    USUAL,
+    Cluster,
+    Column,
+    Encoding,
+    Model,
+    Split,
+    layer_list,
+    load,
+    loads_a_model,
+    say,
+    show,
+    sources,
+)
 from rikugan.core.errors import FileError
 from rikugan.core.files import make_folder, require_writable
 from rikugan.server.settings import LoadOptions
@@ -42,9 +55,9 @@ def fit(
         int | None, typer.Option(min=1, help="Stop after this many. By default the whole corpus, or 16 sampled ones.")
     ] = None,
     window: Annotated[int | None, typer.Option(min=2, help="The most tokens in a prompt. By default 128.")] = None,
-    column: Annotated[str | None, typer.Option(help="The column or field that holds the text.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")] = None,
-    split: Annotated[str, typer.Option(help="Of a dataset.")] = "train",
+    column: Column = None,
+    encoding: Encoding = None,
+    split: Split = "train",
     seed: Annotated[int, typer.Option(help="For sampled text.")] = 0,
     cluster: Cluster = None,
     loading: LoadOptions = USUAL,
@@ -59,8 +72,7 @@ def fit(
     from rikugan.methods.lenses import fitted, shelf
 
     if corpus:
-        named = [name if name.startswith("hf:") else Path(name) for name in corpus]
-        texts = Corpus(named, window, prompts, column=column, encoding=encoding, split=split)
+        texts = Corpus(sources(corpus), window, prompts, column=column, encoding=encoding, split=split)
     else:
         texts = SampledCorpus(prompts or fitted.SAMPLED_PROMPTS, window, seed)
         say(f"No corpus was given, so this uses {texts.description}.")
@@ -75,7 +87,7 @@ def fit(
     say(f"Resuming {out}." if out.expanduser().exists() else f"Writing {out} after every prompt.")
     started = time.monotonic()
     with reporting(True, "Prompts") as report:
-        for _ in made.fitting(texts, checkpoint=out, report=report, cluster=cluster):
+        for _ in made.fitting(texts, checkpoint=out, progress=report, cluster=cluster):
             show(f"Prompt {made.n_prompts} after {time.monotonic() - started:.0f} s: {made.convergence}")
     show(f"{out}: a {lens.value} lens of {made.n_prompts} prompts, at layers {', '.join(map(str, made.layers))}.")
 

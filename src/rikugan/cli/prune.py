@@ -8,7 +8,21 @@ from typing import Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Cluster, Model, layer_list, load, loads_a_model, say, show
+from rikugan.cli.common import (
+    USUAL,
+    AsJson,
+    Cluster,
+    Column,
+    Encoding,
+    Model,
+    Split,
+    load,
+    loads_a_model,
+    number_list,
+    say,
+    show,
+    sources,
+)
 from rikugan.core.errors import ArgumentError
 from rikugan.server.settings import LoadOptions
 
@@ -19,13 +33,15 @@ _SEARCH_WINDOWS = 4
 def prune(
     model: Model,
     corpus: Annotated[
-        str | None, typer.Option(help="The text to choose and heal on. By default the model samples some.")
+        list[str] | None,
+        typer.Option(help="Text to choose and heal on; may be repeated. By default the model samples some."),
     ] = None,
     remove: Annotated[int | None, typer.Option(min=1, help="Search for this many layers to drop.")] = None,
     drop: Annotated[str | None, typer.Option(help="Drop these layers, such as 3,4.")] = None,
     heal: Annotated[bool, typer.Option(help="Repair the cuts by linear regression.")] = True,
     held_out: Annotated[
-        str | None, typer.Option(help="Other text to evaluate on. By default the model samples some.")
+        list[str] | None,
+        typer.Option(help="Other text to evaluate on; may be repeated. By default the model samples some."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A new folder for the pruned model.")] = None,
     window: Annotated[int | None, typer.Option(min=2, help="Tokens in a window. By default 256.")] = None,
@@ -34,14 +50,15 @@ def prune(
     skip: Annotated[
         int, typer.Option(min=0, help="Set the corpus's first windows aside. Without --held-out, evaluate on them.")
     ] = 0,
-    column: Annotated[str | None, typer.Option(help="The column or field that holds the text.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")] = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    split: Split = "train",
     as_json: AsJson = False,
     cluster: Cluster = None,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Score a model's layers; or with --remove or --drop, prune it, measure what that costs, and export it."""
-    chosen = layer_list(drop, "--drop")
+    chosen = number_list(drop, "--drop")
     if remove is not None and drop is not None:
         raise ArgumentError("Give --remove to search for layers, or --drop to name them, not both.")
     if out is not None and not (remove or chosen):
@@ -51,15 +68,13 @@ def prune(
     from rikugan.methods.pruning.export import require_new_folder
     from rikugan.methods.pruning.plan import PrunePlan
 
-    def text(name: str | None, count: int, seed: int = 0, skip: int = 0) -> Corpus:
-        return (
-            SampledCorpus(count, window, seed)
-            if name is None
-            else Corpus(name, window, count, skip=skip, column=column, encoding=encoding)
-        )
+    def text(names: list[str] | None, count: int, seed: int = 0, skip: int = 0) -> Corpus:
+        if not names:
+            return SampledCorpus(count, window, seed)
+        return Corpus(sources(names), window, count, skip=skip, column=column, encoding=encoding, split=split)
 
     choosing, healing = (text(corpus, count, seed=skip, skip=skip) for count in (windows, heal_windows))
-    testing = text(corpus, skip) if skip and held_out is None else text(held_out, windows, seed=1)
+    testing = text(corpus, skip) if skip and not held_out else text(held_out, windows, seed=1)
     if out is not None:
         require_new_folder(out, model)
     pruning = load(model, loading).prune

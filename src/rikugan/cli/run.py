@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
+from rikugan.core.errors import ArgumentError
 from rikugan.core.files import require_writable, size_text
 from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
@@ -39,6 +40,10 @@ def run(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Run a prompt and print what the model predicts, or what it writes."""
+    if temperature and max_tokens is None:
+        raise ArgumentError("--temperature is for generating. Add --max-tokens N.")
+    if tiles is not None and image is None:
+        raise ArgumentError("--tiles and --no-tiles are for a vision-language model's image. Add --image FILE.")
     if out is not None:
         require_writable(out)
     from rikugan.model.prompts import Prompt
@@ -56,9 +61,9 @@ def run(
 def _as_text(recording: Recording) -> str:
     if recording.stop_reason is not None:
         return recording.text
-    rows = (f"  {found.prob:7.2%}  {visible(found.token)}" for found in recording.predictions())
     if recording.shape.task == "classify":
         return "\n".join(f"{found.prob:7.2%}  {found.token}" for found in recording.predictions())
+    rows = (f"  {found.prob:7.2%}  {visible(found.token)}" for found in recording.predictions())
     return "\n".join([" | ".join(map(visible, recording.tokens)), "Next token:", *rows])
 
 

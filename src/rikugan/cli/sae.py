@@ -9,7 +9,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Model, layer_list, load, loads_a_model, say, show
+from rikugan.cli.common import (
+    USUAL,
+    AsJson,
+    Column,
+    Encoding,
+    Model,
+    Split,
+    Window,
+    load,
+    loads_a_model,
+    number_list,
+    say,
+    show,
+    sources,
+)
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import require_writable
 from rikugan.core.text import visible
@@ -26,10 +40,6 @@ Texts = Annotated[list[str], typer.Argument(help="Files or folders of text or im
 Stated = Annotated[str | None, typer.Option(help="Its site, if the file doesn't say, or says wrongly.")]
 Center = Annotated[bool, typer.Option("--center", help="It was trained on centred activations.")]
 Scale = Annotated[float | None, typer.Option(help="It was trained on activations times this.")]
-Window = Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")]
-Column = Annotated[str | None, typer.Option(help="The column or field that holds the text.")]
-Encoding = Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")]
-Split = Annotated[str, typer.Option(help="Of a dataset.")]
 
 
 class Kind(StrEnum):
@@ -77,7 +87,7 @@ def train(
     require_writable(out)
     if skip and not transcoder:
         raise ArgumentError("--skip is for transcoders. Add --transcoder.")
-    given = {"penalty": penalty, "prefixes": layer_list(prefixes, "--prefixes")}
+    given = {"penalty": penalty, "prefixes": number_list(prefixes, "--prefixes")}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     prober = load(model, loading)
     if transcoder:
@@ -101,12 +111,17 @@ def check(
     site: Stated = None,
     center: Center = False,
     scale: Scale = None,
+    window: Window = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    split: Split = "train",
     as_json: AsJson = False,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Measure how well a dictionary fits a model, and print its card. A poor fit exits with 1."""
     prober = load(model, loading)
-    sae = _open(prober, dictionary, site, center, scale, _corpus(prober, corpus) if corpus else None)
+    texts = _corpus(prober, corpus, window=window, column=column, encoding=encoding, split=split) if corpus else None
+    sae = _open(prober, dictionary, site, center, scale, texts)
     facts = {"kind": sae.kind, "site": sae.site, "features": sae.n_features, "digest": sae.digest}
     show(json.dumps(facts | sae.quality.to_dict()) if as_json else f"{sae.card}\nNow: {sae.quality}")
     raise typer.Exit(int(sae.quality.warning is not None))
@@ -160,7 +175,7 @@ def profile(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Print how often features are active, and the tokens that they promote."""
-    chosen, prober = layer_list(features, "--features"), load(model, loading)
+    chosen, prober = number_list(features, "--features"), load(model, loading)
     texts = _corpus(prober, corpus, window=window, max_windows=windows, column=column, encoding=encoding, split=split)
     found = _open(prober, dictionary, site, center, scale).profile(texts, chosen)
     facts, density = found.metadata, found["density"]
@@ -205,5 +220,5 @@ def _corpus(prober: Prober, names: list[str], **reading: Any) -> Any:
     from rikugan.jobs.corpus import Corpus
     from rikugan.methods.sae.inputs import holds_images
 
-    named = [name if name.startswith("hf:") else Path(name) for name in names]
+    named = sources(names)
     return named if holds_images(prober.binding, named) else Corpus(named, **reading)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import USUAL, Host, Model, NoBrowser, Port, loads_a_model, say, show
+from rikugan.cli.common import USUAL, Host, Model, NoBrowser, Port, Token, loads_a_model, say, show
 from rikugan.core.errors import CancelledError
 from rikugan.model.catalog import DEFAULT_MODEL
 from rikugan.server.address import claim, url_of
@@ -29,9 +29,7 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = None,
     no_browser: NoBrowser = False,
-    token: Annotated[
-        str | None, typer.Option(envvar="RIKUGAN_TOKEN", help="Require this token of every client.")
-    ] = None,
+    token: Token = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="Let pages from this origin connect. May be repeated.")
     ] = None,

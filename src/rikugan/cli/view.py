@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rikugan.cli.common import Host, NoBrowser, Port, say, show
+from rikugan.cli.common import Host, NoBrowser, Port, Token, say, show
 from rikugan.cli.serve import run_server
 from rikugan.core.errors import FileError
 from rikugan.server.address import claim
@@ -20,6 +20,7 @@ def view(
     host: Host = "127.0.0.1",
     port: Port = None,
     no_browser: NoBrowser = False,
+    token: Token = None,
 ) -> None:
     """Open a saved recording in the browser. It needs no model; the page can load one to go on from it."""
     file = file.expanduser()
@@ -27,7 +28,7 @@ def view(
         raise FileError(f"There is no file {file}. Check the path.")
     if file.suffix.lower() in (".html", ".htm"):
         return _open_replay(file, no_browser)
-    listener, settings = claim(Settings(host=host, port=port))
+    listener, settings = claim(Settings(host=host, port=port, token=token))
     from rikugan.recording.recording import Recording
 
     recording = Recording.load(file)

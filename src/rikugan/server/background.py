@@ -31,11 +31,15 @@ class Server:
         self._server = build(settings, on_start)
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], name="rikugan-server", daemon=True)
         self._thread.start()
-        while self._thread.is_alive() and not (self._server.started and adopting[0].finished):
-            time.sleep(0.01)
-        if not self._thread.is_alive() or adopting[0].error is not None:
+        try:
+            while self._thread.is_alive() and not (self._server.started and adopting[0].finished):
+                time.sleep(0.01)
+            if not self._thread.is_alive() or adopting[0].error is not None:
+                raise ServerError(f"The server didn't start: {adopting[0].error if adopting else 'see the log above'}")
+        except BaseException:  # also Ctrl+C, after which nothing could stop it
             self.stop()
-            raise ServerError(f"The server didn't start: {adopting[0].error if adopting else 'see the log above'}")
+            listener.close()
+            raise
 
     def stop(self) -> None:
         self._server.should_exit = True
