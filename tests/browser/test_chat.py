@@ -271,7 +271,7 @@ def test_a_model_with_only_the_logit_lens_says_so_and_can_fit_one(chat, tmp_path
         button(tab, "+ Logit lens beside it").click()
         page.locator(".cloud").nth(1).wait_for()
         tab.do("lens fit --prompts 5000")
-        button(tab, "Cancel").click()
+        button(tab, "Stop").click()
         button(tab, "Resume").wait_for()
 
 
@@ -327,3 +327,37 @@ def test_a_classifier_says_that_it_cant_chat(chat):
         tab = chat(http)
         tab.page.get_by_role("heading", name="This model can't chat").wait_for()
         assert "can't chat" in tab.attempt("chat a")["text"]
+
+
+@pytest.mark.slow
+def test_the_script_repeats_a_reply_that_was_stopped_after_a_reload_and_its_changes(chat, roomy, tmp_path):
+    p = rk.load(tiny.save(tmp_path / "tiny", roomy.model))
+    with serving(p) as http:
+        tab = chat(http)
+        tab.do("sampling --max_tokens 60")
+        permits = gate(p, 30)
+        send(tab, "a b")
+        tab.until(f"s.heard[s.chat.shown] && {COLUMNS}.some(c => c.said)")
+        tab.page.reload()
+        tab.page.get_by_role("button", name="Stop").click()
+        tab.terminal_shows("cancel")
+        tab.do("cancel")
+        permits.release(10_000)
+        finished(tab)
+        assert tab.state("s.chat.turns[0].replies[0].ending") == "cancelled"
+        tab.do("seek 1", "steer b 8")
+        made = runpy.run_path(str(tab.download("export python", tmp_path))).values()
+        assert [[whole(rec) for rec in made if isinstance(rec, rk.Recording)][-3:]] == tab.state(REPLIES)
+
+
+@pytest.mark.slow
+def test_a_picked_word_is_not_carried_to_another_models_reply(chat, roomy, tmp_path):
+    first, second = (tiny.save(tmp_path / name, roomy.model) for name in ("first", "second"))
+    with serving(rk.load(first), folders=(tmp_path,)) as http:
+        tab = chat(http)
+        tab.do("chat a", "word b", "chat b", "reply 1")
+        assert tab.state("s.chat.word.text") == "b"
+        tab.do(f"load {second}", "chat a")
+        assert tab.state("s.chat.word") is None
+        tab.do("word a", "view trace", "reply 1")
+        assert tab.state("[s.chat.word, s.chat.view]") == [None, "cloud"]

@@ -66,10 +66,12 @@ function ReplyCard({ turn, reply, address }: select.Place): ReactNode {
     select.chosenOf(turn) === reply,
     turn.replies.length === 1,
   ];
+  const controlled = turn.replies.some((other) => other.kind === "control" && other.parent === reply.recording);
   const notes = [
     reply.text === against && "The same as the original.",
     !reply.text && "It said nothing.",
     endingOf(reply),
+    reply.kind === "changed" && !controlled && !state.busy && "No control was run.",
   ];
   return (
     <article className={`reply ${reply.kind}`} aria-current={shown} aria-label={`Reply ${address}`}>

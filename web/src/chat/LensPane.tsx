@@ -57,7 +57,7 @@ function Caption({ lens, lenses }: PaneProps): ReactNode {
   );
 }
 
-function Picture({ lens }: Pick<PaneProps, "lens">): ReactNode {
+function Picture({ lens, lenses }: PaneProps): ReactNode {
   const state = useFields("chat", "heard", "heardProblems", "status", "connection");
   const { view, word, shown } = state.chat;
   const heard = heardOf(state, lens);
@@ -66,7 +66,7 @@ function Picture({ lens }: Pick<PaneProps, "lens">): ReactNode {
     return (
       <div className="pane-note" role="alert">
         <p>{problem}</p>
-        <Action line={`lens ${lens.id}`}>Try again</Action>
+        <Action line={`lens ${lenses.map(({ id }) => id).join(" ")}`}>Try again</Action>
       </div>
     );
   if (!heard || !columnAt(heard.columns, playheadOf(state)))
@@ -82,7 +82,7 @@ export function LensPane({ lens, lenses }: PaneProps): ReactNode {
   return (
     <section className="lens-pane" aria-label={lens.title}>
       <Caption lens={lens} lenses={lenses} />
-      <Picture lens={lens} />
+      <Picture lens={lens} lenses={lenses} />
     </section>
   );
 }

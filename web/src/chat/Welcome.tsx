@@ -4,10 +4,10 @@ import type { ReactNode } from "react";
 
 import { dispatch } from "../commands";
 import { bytes, quote } from "../picture/text";
-
 import type { Status } from "../source/messages.generated";
 import { shownLenses } from "../state/chat/select";
 import { getState } from "../state/store";
+import { askToConnect } from "../ui/ask";
 import { Action } from "../ui/controls";
 import { useFields } from "../ui/useFields";
 
@@ -92,9 +92,12 @@ export function Welcome(): ReactNode {
           <>
             <h2>This replay holds no chat</h2>
             <p>
-              It is one recording. To chat, start <code>rikugan serve</code> and connect to it from the File menu.
+              It is one recording. To chat, start <code>rikugan serve</code> and connect to it.
             </p>
-            <Action line="workspace explore">Explore it</Action>
+            <button type="button" onClick={askToConnect}>
+              Connect to a server…
+            </button>
+            <Action line="workspace explore">Back to the recording</Action>
           </>
         )}
         <Recommended />

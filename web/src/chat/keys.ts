@@ -21,7 +21,7 @@ export const chatKeys: Keys = {
     ["↑ ↓", "Pick each layer's strongest word"],
     ["T", "The word's trace, or the cloud"],
     ["R", "Raw or damped"],
-    ["Esc", "Let go of the word"],
+    ["Esc", "Deselect the word"],
   ],
   lineFor(key, state) {
     const { word, view, damping } = state.chat;

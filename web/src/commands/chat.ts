@@ -2,14 +2,14 @@
 
 import { oneLine, plural, shorten } from "../picture/text";
 import { Refusal } from "../source/source";
-import { THE_END, turnTo, withChat } from "../state/chat/reducers";
+import { showing, THE_END, turnTo, withChat } from "../state/chat/reducers";
 import { chosenOf, isWithheld, type Place, placesOf, playheadOf, requireChat } from "../state/chat/select";
 import { send } from "../state/chat/speaking";
 import type { Reply, Turn } from "../state/chat/types";
 import { adopt, requireIdle, restore } from "../state/recordings";
 import { server } from "../state/sources";
 import { getState, setState, type State } from "../state/store";
-import { wholeIn } from "./arguments";
+import { atFirst, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 import { samplingOf } from "./running";
 
@@ -41,7 +41,7 @@ function show({ turn, reply }: Place): void {
     const position = stays ? state.chat.position : THE_END;
     const withheld = isWithheld(state, reply) && !stays;
     return {
-      ...withChat(state, { shown: reply.recording, position: withheld ? 0 : position }),
+      ...withChat(state, { ...showing(state, reply), position: withheld ? 0 : position }),
       following: reply.ending === null,
       playing: false,
     };
@@ -90,7 +90,7 @@ export const chatCommands: Command[] = [
     usage: 'chat "<text>" [--max_tokens N] [--temperature T] [--seed N] | chat new',
     summary: "Send a message, and watch the lens as the model reads it and replies. `chat new` puts the chat aside.",
     flags,
-    complete: (typed) => (typed.length ? [] : ["new"]),
+    complete: atFirst(["new"]),
     async run(args) {
       const bare = args.peek()?.quoted === false;
       const text = args.text("a message");

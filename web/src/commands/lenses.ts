@@ -10,7 +10,7 @@ import { type ChatWork, LENS_IDS, type LensId } from "../state/chat/types";
 import { refreshStatus } from "../state/opening";
 import { server } from "../state/sources";
 import { getState, setState } from "../state/store";
-import { type Arguments, wholeIn } from "./arguments";
+import { type Arguments, atFirst, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 
 const group = "Lens";
@@ -84,7 +84,7 @@ function toggle(
     usage: `${name} <on|off>`,
     summary,
     immediate: name === "hold",
-    complete: (typed) => (typed.length ? [] : ["on", "off"]),
+    complete: atFirst(["on", "off"]),
     run(args) {
       const on = args.choice("a setting", ["on", "off"]) === "on";
       args.end();
@@ -123,7 +123,7 @@ export const lensCommands: Command[] = [
     usage: "view <cloud|trace>",
     summary: "Fill the stage with the cloud of words, or with the picked word's trace over layers and tokens.",
     unlogged: true,
-    complete: (typed) => (typed.length ? [] : ["cloud", "trace"]),
+    complete: atFirst(["cloud", "trace"]),
     run(args) {
       const view = args.choice("a view", ["cloud", "trace"]);
       args.end();

@@ -24,7 +24,7 @@ function Fitting({ lens, state, done, total, seconds_left, detail }: FitState): 
       <div className="row">
         <progress className="grow" aria-label={`Fitting the ${lens} lens`} value={done / total} />
         {state === "running" ? (
-          <Action line="lens cancel">Cancel</Action>
+          <Action line="lens cancel">Stop</Action>
         ) : (
           <Action line={`lens fit ${lens} --prompts ${total}`}>Resume</Action>
         )}

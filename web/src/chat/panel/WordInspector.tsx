@@ -96,7 +96,7 @@ export function WordInspector({ word, heard }: { word: Picked; heard: Heard[] })
         <h2>
           <span className="word">{printable(word.text)}</span> <span className="faint">#{word.id}</span>
         </h2>
-        <Action line="word off" hint="Esc" label="Close" className="small">
+        <Action line="word off" hint="Esc" label="Deselect" className="small">
           ✕
         </Action>
       </header>

@@ -1,8 +1,8 @@
 /** A moment of a chat in the address. It means something where that chat is open: in a replay, or in the same tab. */
 
 import type { State } from "../store";
-import { withChat } from "./reducers";
-import { columnsOf, playheadOf } from "./select";
+import { showing, withChat } from "./reducers";
+import { columnsOf, placesOf, playheadOf } from "./select";
 import { type ChatWork, LENS_IDS } from "./types";
 
 export type ChatLink = Pick<ChatWork, "shown" | "position" | "lenses" | "word" | "view" | "damping">;
@@ -37,12 +37,13 @@ export function readChatFields(fields: URLSearchParams): ChatLink | null {
 
 /** A link gives a word by its id alone, so that it can't put another word's name on the numbers. */
 export function followChatLink(state: State, link: ChatLink | null): Partial<State> {
-  if (!link || !state.chat.turns.some((turn) => turn.replies.some((reply) => reply.recording === link.shown)))
-    return {};
+  const reply = placesOf(state.chat.turns).find((place) => place.reply.recording === link?.shown)?.reply;
+  if (!link || !reply) return {};
   const listed = Object.values(state.heard[link.shown ?? ""] ?? {}).flatMap(({ columns }) =>
     columns.flatMap((column) => column.words.flat()),
   );
-  const found = [state.chat.word, ...listed].find((word) => word && word.id === link.word?.id);
+  const { word: picked } = { ...state.chat, ...showing(state, reply) };
+  const found = [picked, ...listed].find((word) => word && word.id === link.word?.id);
   const word = found ? { id: found.id, text: found.text.trim() } : null;
   return { ...withChat(state, { ...link, word, view: word ? link.view : "cloud" }), following: false };
 }

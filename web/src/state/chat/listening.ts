@@ -1,12 +1,23 @@
 /** Keeps the columns of the reply on show, and the picked word's trace, in step with the lenses on show. */
 
 import type { LensInfo, Recommendation, Words } from "../../source/messages.generated";
-import { hasCode, messageOf } from "../../source/source";
+import { isPassing, messageOf } from "../../source/source";
 import { restore } from "../recordings";
+import { cutShort } from "../reducers";
 import { server } from "../sources";
 import { getState, setState, type State, store } from "../store";
 import { gather, hear } from "./reducers";
-import { editionOf, furthest, heardOf, readable, shownLenses, shownPlace, traceKey, unfinishedReply } from "./select";
+import {
+  editionOf,
+  furthest,
+  heardOf,
+  readable,
+  shownLenses,
+  shownPlace,
+  tokensSaid,
+  traceKey,
+  unfinishedReply,
+} from "./select";
 import type { Heard, LensId, Reply } from "./types";
 
 /** The recordings and lenses for which a request is open, with a promise of something to show. */
@@ -16,10 +27,8 @@ const asked = new Map<string, string>();
 const tracing = new Map<LensId, Promise<void>>();
 let recommendedFor: string | null = null;
 
-const passing = (error: unknown) => ["Disconnected", "Closed"].some((code) => hasCode(error, code));
-
 /** A handler for one request's messages. Columns that are being read again stay on show until the new ones are whole. */
-export function collector(): (words: Words) => Heard {
+export function collector(): (words: Words) => void {
   const gathered = new Map<LensId, Heard>();
   return (words) => {
     const heard = gather(gathered.get(words.lens.id), words);
@@ -27,7 +36,8 @@ export function collector(): (words: Words) => Heard {
     const before = getState().heard[words.recording]?.[words.lens.id];
     if (heard.complete || heard.columns.length > (before?.columns.length ?? -1))
       setState((state) => hear(state, words, heard));
-    return heard;
+    const kept = words.stop_reason === "cancelled" && tokensSaid(heard.columns);
+    if (kept) setState(({ steps }) => ({ steps: cutShort(steps, words.recording, kept) }));
   };
 }
 
@@ -58,7 +68,7 @@ function fetchWords(recording: string, lens: LensId, underWay: boolean): void {
         if (underWay) showable();
       });
     } catch (error) {
-      if (!passing(error)) note(messageOf(error));
+      if (!isPassing(error)) note(messageOf(error));
     }
     open.delete(key);
     sync();

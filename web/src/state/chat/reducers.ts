@@ -2,7 +2,7 @@
 
 import type { ChatReplay, Words } from "../../source/messages.generated";
 import type { State } from "../store";
-import { chosenOf, placesOf } from "./select";
+import { chosenOf, placesOf, shownPlace } from "./select";
 import { type ChatWork, FRESH_CHAT, type Heard, type Reply, type Turn } from "./types";
 
 /** A position that means the last one, whatever that turns out to be. */
@@ -11,6 +11,12 @@ export const THE_END = 1e9;
 export const withChat = (state: Pick<State, "chat">, changes: Partial<ChatWork>): Pick<State, "chat"> => ({
   chat: { ...state.chat, ...changes },
 });
+
+/** A word is a token id, which means another word to another model, so it stays picked only within one. */
+export function showing(state: Pick<State, "chat">, reply: Reply): Partial<ChatWork> {
+  const foreign = shownPlace(state)?.reply.model !== reply.model;
+  return { shown: reply.recording, ...(foreign && { word: null, view: "cloud" }) };
+}
 
 /** One lens's columns after one more message of the same request. */
 export const gather = (before: Heard | undefined, words: Words): Heard => ({

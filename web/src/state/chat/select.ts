@@ -74,6 +74,8 @@ export function furthest({ chat, heard }: Pick<State, "chat" | "heard">): Heard 
 
 export const columnsOf = (state: Pick<State, "chat" | "heard">): Column[] => furthest(state)?.columns ?? NO_COLUMNS;
 
+export const tokensSaid = (columns: Column[]): number => columns.filter(({ said }) => said !== null).length;
+
 /** The playhead, within the columns that have arrived. */
 export function playheadOf(state: Pick<State, "chat" | "heard">): number {
   const columns = columnsOf(state);
@@ -100,8 +102,9 @@ export function tokenAt(columns: Column[], position: number, withheld: boolean):
 /** A lens that is being fitted changes under the same id. */
 export const editionOf = ({ n_prompts, origin }: LensInfo): string => `${n_prompts} ${origin}`;
 
+/** It holds the reply's text, since one that was made again may have come out differently. */
 export const traceKey = ({ chat }: Pick<State, "chat">, heard: Heard): string =>
-  [chat.shown, chat.word?.id, heard.columns.length, editionOf(heard.lens)].join("/");
+  [chat.shown, chat.word?.id, heard.columns.length, editionOf(heard.lens), shownPlace({ chat })?.reply.text].join("/");
 
 /** The picked word's exact numbers, if they are in and are of these very columns. */
 export function traceOf(state: Pick<State, "chat" | "traces">, heard: Heard): Trace | null {

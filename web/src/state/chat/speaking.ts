@@ -5,24 +5,21 @@ import type { ChatMessage, ChatReply, ModelInfo, Rethink, SteerUnit, Words } fro
 import { Refusal } from "../../source/source";
 import { planOfRecording, previewPlan, samePlan } from "../prune/select";
 import { newId, requireIdle, undertake } from "../recordings";
-import { serverWithModel } from "../sources";
+import { requireModel } from "../sources";
 import { getState, setState, type State, until } from "../store";
 import { bringing, collector } from "./listening";
-import { addReply, withChat } from "./reducers";
-import { chosenOf, isUnderWay, placesOf, requireChat, shownLenses } from "./select";
-import type { Heard, Reply, Sampling, Turn } from "./types";
+import { addReply, showing, withChat } from "./reducers";
+import { chosenOf, columnsOf, isUnderWay, placesOf, requireChat, shownLenses, tokensSaid } from "./select";
+import type { Reply, Sampling, Turn } from "./types";
 
 /** What a replay of one turn can hold. */
 const MOST_REPLIES = 100;
 
 export function requireChatModel(): ModelInfo {
-  serverWithModel();
-  const { status, connection } = getState();
-  if (!status?.model || connection !== "open")
-    throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.", "Disconnected");
-  if (!status.lenses.length)
-    throw new Refusal(`${status.model.id} doesn't write text, so it can't chat. Load a language model.`);
-  return status.model;
+  const model = requireModel();
+  if (!getState().status?.lenses.length)
+    throw new Refusal(`${model.id} doesn't write text, so it can't chat. Load a language model.`);
+  return model;
 }
 
 function arrive(state: State, reply: Reply, user: string): Partial<State> {
@@ -34,7 +31,7 @@ function arrive(state: State, reply: Reply, user: string): Partial<State> {
   };
   // A control is written beside the change, which stays on show.
   if (reply.kind === "control") return withChat(state, changes);
-  const shown = { shown: reply.recording, position: reply.position ?? 0 };
+  const shown = { ...showing(state, reply), position: reply.position ?? 0 };
   return { ...withChat(state, { ...changes, ...shown }), following: true, playing: false, sending: null };
 }
 
@@ -48,12 +45,13 @@ async function speak(
   const model = requireChatModel();
   const lenses = shownLenses(getState(), getState().status?.lenses).map((lens) => lens.id);
   const reply: Reply = { ...about, recording: job.id, model: model.id, text: "", ending: null, notice: null };
-  const seen: { heard?: Heard; ending?: Words["stop_reason"] } = {};
+  let arrived = false;
   const listener = () => {
     const take = collector();
     return (words: Words) => {
-      if (!seen.heard) setState((state) => arrive(state, reply, user));
-      Object.assign(seen, { heard: take(words), ending: words.stop_reason });
+      if (!arrived) setState((state) => arrive(state, reply, user));
+      arrived = true;
+      take(words);
     };
   };
   await bringing(job.id, lenses, () =>
@@ -63,8 +61,6 @@ async function speak(
         return live.listen({ ...job, lenses }, (words) => (begin(model), take(words)));
       },
       follow: (live) => live.listen({ type: "words", recording: job.id, lenses }, listener()),
-      cutAt: () =>
-        seen.ending === "cancelled" ? (seen.heard?.columns.filter(({ said }) => said !== null).length ?? null) : null,
     }),
   ).catch((error: unknown) => {
     if (getState().chat.shown === job.id) setState({ following: false });
@@ -123,7 +119,10 @@ async function alter(change: Alteration, label: string): Promise<Changed> {
       `This turn has ${turn.replies.length} replies, which is all it can hold. Ask again in a new chat.`,
     );
   const [original, { position = null }] = [reply.recording, change];
-  const changed = await speak({ ...change, id: newId(), recording: original }, "Changing", {
+  // A branch inherits its parent's limit, and a stopped parent has a lower one in a script than it had here.
+  const limit = Math.max(getState().chat.sampling.max_tokens, tokensSaid(columnsOf(getState())) + 1);
+  const length = reply.ending === "cancelled" && { max_tokens: limit };
+  const changed = await speak({ ...change, ...length, id: newId(), recording: original }, "Changing", {
     kind: "changed",
     label,
     parent: original,
