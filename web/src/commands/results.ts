@@ -12,13 +12,13 @@ import { Refusal } from "../source/source";
 import { probeSettled } from "../state/probe/fresh";
 import { withLook, withPairs, withProbe } from "../state/probe/reducers";
 import { requireModelOf, runAgain } from "../state/probe/running";
-import { entryNumbered, type Shown, shownEntry, shownOf } from "../state/probe/select";
+import { entryNumbered, madeBy, type Shown, shownEntry, shownOf } from "../state/probe/select";
 import type { Entry, Look } from "../state/probe/types";
 import { addRun, newId, perform, showing } from "../state/recordings";
 import { fly, viewOf } from "../state/reducers";
-import { currentRun, outputPosition } from "../state/select";
+import { outputPosition } from "../state/select";
 import { getState, setState, type State } from "../state/store";
-import { type Arguments, indexIn, requireLoaded, wholeIn } from "./arguments";
+import { type Arguments, atFirst, indexIn, requireLoaded, wholeIn } from "./arguments";
 import { ablationMode, addEdit } from "./edits";
 import { summary } from "./probing";
 import type { Command } from "./registry";
@@ -108,8 +108,9 @@ function select(args: Arguments, shown: Shown): { lines: string[]; part: Part | 
 async function showPrompt({ entry, result }: Shown, example: number): Promise<void> {
   const state = getState();
   const [{ image }, ids, info] = [entry.request, cleanIds(result, example), state.loaded?.info];
-  const same = !image && info?.model.id === entry.model && info.token_ids.join() === ids?.join();
-  if (same && !currentRun(state)?.edits.length) return;
+  const same = !image && info && madeBy(entry, info.model) && info.token_ids.join() === ids?.join();
+  // The recording's own list, since the page's leaves out a pruning plan.
+  if (same && !info.edits.length && info.n_positions === ids?.length) return;
   // An image's tokens come from its processor, so there the text is run in place of the ids.
   const typed = state.probe.sets[entry.set]?.[example]?.clean ?? "";
   const plain = typeof typed === "string" ? typed.replace(/\[\[\w{1,40}:(.{1,2000}?)\]\]/gs, "$1") : typed;
@@ -153,7 +154,7 @@ export const resultCommands: Command[] = [
     usage: "result [<N> | again | inputs | off]",
     summary:
       "List this tab's results, turn to one, run the one on show again, put its pairs back in the form, or put it away.",
-    complete: (typed) => (typed.length ? [] : ["again", "inputs", "off"]),
+    complete: atFirst(["again", "inputs", "off"]),
     async run(args) {
       const { probe } = getState();
       const line = ({ number, title, settings }: Entry) =>
@@ -190,7 +191,7 @@ export const resultCommands: Command[] = [
     name: "example",
     usage: "example <N>|mean",
     summary: "Draw one example's values, counted from 0, or the mean over all.",
-    complete: (typed) => (typed.length ? [] : ["mean"]),
+    complete: atFirst(["mean"]),
     async run(args) {
       const shown = await requireShown();
       const { quantity, averages } = sheetNamed(shown, undefined);

@@ -9,6 +9,7 @@ import { withPair } from "../state/probe/reducers";
 import { readsAll } from "../state/probe/request";
 import { imageOf, methodOf, pairIndex, pairsOf, taskOf } from "../state/probe/select";
 import { setState } from "../state/store";
+import { Attachment } from "../ui/Attachment";
 import { Action } from "../ui/controls";
 import { useFields, useSelect } from "../ui/useFields";
 import { AlignedTokens } from "./AlignedTokens";
@@ -95,21 +96,6 @@ function PairPicker(): ReactNode {
   );
 }
 
-function Attachment(): ReactNode {
-  const image = useSelect(imageOf);
-  return (
-    <Action line={image ? "attach off" : "attach"} className="attachment">
-      {image ? (
-        <>
-          <img alt={image.name} src={`data:image/jpeg;base64,${image.preview}`} /> ✕
-        </>
-      ) : (
-        "Attach image"
-      )}
-    </Action>
-  );
-}
-
 export function PairForm(): ReactNode {
   const state = useFields("status", "attached");
   const [task, method] = [taskOf(state), useSelect(methodOf)];
@@ -119,7 +105,7 @@ export function PairForm(): ReactNode {
     <>
       {task !== "classify" && <PairPicker />}
       <div className="row">
-        {task !== "text" && <Attachment />}
+        {task !== "text" && <Attachment image={imageOf(state)} />}
         <form className={`pair grow ${task}`} aria-label="Pair">
           {task === "classify" ? (
             <>

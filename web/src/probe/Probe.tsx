@@ -4,8 +4,7 @@ import type { ReactNode } from "react";
 
 import { shownEntry } from "../state/probe/select";
 import { setState } from "../state/store";
-import { askToConnect } from "../ui/ask";
-import { Action } from "../ui/controls";
+import { NeedsModel } from "../ui/NeedsModel";
 import { Placeholder } from "../ui/Placeholder";
 import { useFields, useSelect } from "../ui/useFields";
 import { OptionsForm } from "./OptionsForm";
@@ -13,26 +12,10 @@ import { PairForm } from "./PairForm";
 import { ResultView } from "./ResultView";
 import { Starters } from "./Starters";
 
-const InReplay = (): ReactNode => (
-  <div className="stage">
-    <div className="placeholder" role="status">
-      <h2>Probe needs a model</h2>
-      <p>
-        A replay holds one recording, and each method here runs the model many times. Start <code>rikugan serve</code>,
-        and connect to it.
-      </p>
-      <button type="button" onClick={askToConnect}>
-        Connect to a server…
-      </button>
-      <Action line="workspace explore">Back to the recording</Action>
-    </div>
-  </div>
-);
-
 export function Probe(): ReactNode {
   const { connection, refusal } = useFields("connection", "refusal");
   const [entry, hasModel] = [useSelect(shownEntry), useSelect((state) => Boolean(state.status?.model))];
-  if (connection === "replay") return <InReplay />;
+  if (connection === "replay") return <NeedsModel name="Probe" because="each method here runs the model many times" />;
   if (!hasModel && !(entry && connection === "open")) return <Placeholder />;
   return (
     <>

@@ -6,7 +6,7 @@ import { quantitiesOf } from "../picture/results/quantities";
 import { examplesIn, kindOf } from "../picture/results/result";
 import { oneLine, plural, shorten } from "../picture/text";
 import { asWord, inForm } from "../state/probe/request";
-import { answerOf, type Shown, shownOf } from "../state/probe/select";
+import { answerOf, madeBy, type Shown, shownOf } from "../state/probe/select";
 import type { Entry, Outcome } from "../state/probe/types";
 import { Action, click } from "../ui/controls";
 import { useFields, useSelect } from "../ui/useFields";
@@ -100,7 +100,11 @@ const Note = ({ title, children, again }: { title: string; children?: ReactNode;
     <div className="placeholder" role="status">
       <h2>{title}</h2>
       {children && <p>{children}</p>}
-      {again && <Action line="result again">Run it again</Action>}
+      {again && (
+        <Action line="result again" className="primary">
+          Run it again
+        </Action>
+      )}
     </div>
   </div>
 );
@@ -113,7 +117,7 @@ export function ResultView({ entry }: { entry: Entry }): ReactNode {
   const absence = () => {
     if (lost)
       return (
-        <Note title="This result is gone" again>
+        <Note title="This result has to be run again" again>
           {lost}
         </Note>
       );
@@ -135,7 +139,7 @@ export function ResultView({ entry }: { entry: Entry }): ReactNode {
             Incomplete: run again
           </Action>
         )}
-        {state.status?.model?.id === entry.model && !inForm(state, entry) && (
+        {madeBy(entry, state.status?.model) && !inForm(state, entry) && (
           <Action line="result inputs" className="small stale">
             Made from other inputs: restore
           </Action>

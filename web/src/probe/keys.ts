@@ -61,7 +61,6 @@ export const probeKeys: Keys = {
     const selected = shown?.entry.look.cell ?? shown?.entry.look.picked;
     const lines: Record<string, string | null> = {
       r: method && !state.busy ? runLine(method, state) : null,
-      i: "info",
       ...(selected && { e: "explore", a: "explore --ablate", Escape: "cell off" }),
     };
     return lines[key] ?? null;

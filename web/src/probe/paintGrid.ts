@@ -1,6 +1,6 @@
 /** A heatmap on a canvas: boxes, their marks and texts, and both axes. */
 
-import { css, INK, type Rgb } from "../picture/palettes";
+import { css, INK, MONOSPACE, type Rgb } from "../picture/palettes";
 import { axisTitle, excludesZero, isSink, nounOf } from "../picture/results/cells";
 import { extentOf, type Grid, pageOf, pooled, rowLabel } from "../picture/results/grid";
 import type { Sheet } from "../picture/results/sheet";
@@ -14,7 +14,7 @@ const SMALLEST_BOX = 2;
 const WORD_BOX = 54;
 const LARGEST_BOX = [170, 70] as const;
 const LONGEST_LABEL = 16;
-const FONT = "11px ui-monospace, Menlo, Consolas, 'DejaVu Sans Mono', monospace";
+const FONT = `11px ${MONOSPACE}`;
 
 export interface Frame {
   grid: Grid;

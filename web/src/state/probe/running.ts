@@ -1,13 +1,16 @@
 /** Running a method, and picking its result up again after a reload or a lost connection. */
 
 import type { FollowProbe, PairSpec, Probe } from "../../source/messages.generated";
-import { hasCode, messageOf, Refusal } from "../../source/source";
+import { hasCode, isPassing, messageOf, Refusal } from "../../source/source";
 import { newId, reconnection, requireIdle } from "../recordings";
-import { server, serverWithModel } from "../sources";
+import { requireModel, server } from "../sources";
 import { getState, setState, type State } from "../store";
 import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
-import { entryNumbered, requestOf, shownEntry } from "./select";
+import { entryNumbered, madeBy, requestOf, shownEntry } from "./select";
 import { type Entry, FRESH_LOOK } from "./types";
+
+const NOT_KEPT =
+  "Its pairs and settings were kept, but not its numbers: the server holds only its latest results, and only until it stops.";
 
 /** The results for which a request is open, with a promise of the first answer. */
 const open = new Map<string, Promise<void>>();
@@ -21,13 +24,15 @@ const listen = (message: Probe | FollowProbe, heard?: (final: boolean) => void):
     heard?.(update.final);
   });
 
-export function requireModelOf({ model, dtype, number }: Entry): void {
-  serverWithModel();
-  const loaded = getState().status?.model;
-  if (loaded?.id !== model || loaded.dtype !== dtype)
-    throw new Refusal(
-      `Result ${number} was made by ${model} in ${dtype}, which isn't loaded. First \`load ${model}\`.`,
-    );
+export function requireModelOf(entry: Entry): void {
+  const [loaded, { number, model, revision, dtype }] = [requireModel(), entry];
+  if (madeBy(entry, loaded)) return;
+  if (loaded.id !== model)
+    throw new Refusal(`Result ${number} was made by ${model}, which isn't loaded. First \`load ${model}\`.`);
+  const flags = `--dtype ${dtype}${revision ? ` --revision ${revision}` : ""}`;
+  throw new Refusal(
+    `Result ${number} was made by ${model} in another precision or revision. Start the server with ${flags}, or run the method anew.`,
+  );
 }
 
 /** `undo` takes the entry back if the server refuses it. If the connection drops, the method goes on. */
@@ -40,8 +45,7 @@ async function perform(entry: Entry, undo: (state: State) => Partial<State>): Pr
       await listen({ type: "follow_probe", id });
     });
   } catch (error) {
-    if (!hasCode(error, "Disconnected") && !hasCode(error, "Closed"))
-      setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
+    if (!isPassing(error)) setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
     throw error;
   } finally {
     open.delete(id);
@@ -49,19 +53,11 @@ async function perform(entry: Entry, undo: (state: State) => Partial<State>): Pr
   }
 }
 
-function requireReady() {
-  serverWithModel();
-  requireIdle();
-  const { status, connection } = getState();
-  if (connection !== "open" || !status?.model)
-    throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.");
-  return status.model;
-}
-
 export type Asked = Pick<Entry, "title" | "settings" | "parent"> & { request: Omit<Probe, "pairs">; pairs: PairSpec[] };
 
 export async function runProbe({ pairs, request, ...named }: Asked): Promise<void> {
-  const { id: model, revision, dtype } = requireReady();
+  const { id: model, revision, dtype } = requireModel();
+  requireIdle();
   const before = getState().probe;
   const [sets, set] = withSet(before.sets, pairs);
   const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
@@ -84,8 +80,8 @@ export async function runProbe({ pairs, request, ...named }: Asked): Promise<voi
 
 /** In its old place, for a result that was cancelled or that the server has lost. */
 export async function runAgain(old: Entry): Promise<void> {
-  requireReady();
   requireModelOf(old);
+  requireIdle();
   const entry = { ...old, request: { ...old.request, id: newId() }, ending: null };
   open.set(entry.request.id, Promise.resolve());
   setState((state) => ({ ...withEntry(state, old.number, entry), busy: busyWith(entry), refusal: null }));
@@ -101,8 +97,9 @@ function follow(entry: Entry): void {
         answered();
       });
     } catch (error) {
-      if (!hasCode(error, "Disconnected") && !hasCode(error, "Closed"))
-        setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: messageOf(error) } }));
+      const problem = hasCode(error, "NotFoundError") ? NOT_KEPT : messageOf(error);
+      if (!isPassing(error))
+        setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: problem } }));
     }
     release(id);
     open.delete(id);

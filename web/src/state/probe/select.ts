@@ -3,7 +3,7 @@
 import { quantitiesOf } from "../../picture/results/quantities";
 import type { Result } from "../../picture/results/result";
 import { type Sheet, sheetOf } from "../../picture/results/sheet";
-import type { MethodInfo, PairSpec, ProbeStep } from "../../source/messages.generated";
+import type { MethodInfo, ModelInfo, PairSpec, ProbeStep } from "../../source/messages.generated";
 import type { State } from "../store";
 import type { Entry, Outcome, ProbeWork, Task } from "./types";
 
@@ -26,6 +26,9 @@ export function methodOf(state: Inputs & Pick<State, "methods">): MethodInfo | u
 
 export const entryNumbered = ({ entries }: ProbeWork, number: number | null): Entry | undefined =>
   entries.find((entry) => entry.number === number);
+
+export const madeBy = ({ model, revision, dtype }: Entry, by: ModelInfo | null | undefined): boolean =>
+  by?.id === model && by.revision === (revision ?? null) && by.dtype === dtype;
 
 export const shownEntry = ({ probe }: Pick<State, "probe">): Entry | undefined => entryNumbered(probe, probe.shown);
 
