@@ -6,6 +6,7 @@ import threading
 import pytest
 from support import tiny
 from support.flagged import BENCH, prune_tab
+from support.manual import ROOT, blocks
 from support.serving import serving, wait_for
 
 import rikugan as rk
@@ -62,7 +63,7 @@ def shared_tab(browser, url, frames):
 @pytest.fixture
 def tab(shared_tab):
     yield shared_tab
-    for line in ("cancel", "dismiss", "restore all", "drawer close", "select none"):
+    for line in ("cancel", "dismiss", "restore all", "drawer close", "select off"):
         shared_tab.attempt(f"prune {line}")
 
 
@@ -168,3 +169,14 @@ def test_without_webmcp_the_page_says_so_and_the_stand_in_works(browser, url):
         card.get_by_text('"corpus_digest"').wait_for()
         tab.page.evaluate("() => rikugan.agent.executeTool('preview_pruning_plan', { layers: [2] })")
         assert tab.state(f"{BENCH}.proposal") == {"layers": [2], "reason": "", "by": "agent"}
+
+
+@pytest.mark.slow
+def test_the_manuals_script_runs(tab, prober):
+    [script] = blocks(ROOT / "docs/agent.md", "js")
+    tools, layers, caveat = tab.page.evaluate(f"async () => {{ {script} return [tools, layers, caveat] }}")
+    chosen = tab.state(f"{BENCH}.corpus")
+    damage = prober.prune.damage(rk.Corpus([TEXT], chosen["window"], chosen["windows"]))
+    assert {tool["name"] for tool in tools} == ALWAYS
+    assert [row["value"] for row in layers] == pytest.approx(sorted(damage["score"].tolist())[:3], rel=1e-4)
+    assert caveat == damage.metadata["caveat"]

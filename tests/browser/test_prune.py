@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import shutil
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 TEXT = "a bad cab dabbed a babe and a bee bade a dab, so a deaf ace faced a faded cafe. " * 12
 BOOK = "prune corpus book.txt --window 16 --windows 2 --heal_windows 8"
 BENCH = "s.prune.benches[s.status.model.fingerprint]"
+ROWS = ".layer-row"
 NO_WEBGL = """const real = HTMLCanvasElement.prototype.getContext;
 HTMLCanvasElement.prototype.getContext = function (kind, ...rest) {
     return kind === "2d" ? real.call(this, kind, ...rest) : null;
@@ -83,6 +85,28 @@ def settled(tab):
 
 def changes(tab):
     return tab.state(f"{BENCH}.log.filter(e => e.commits).map(e => [e.actor, e.input, e.text].join(' '))")
+
+
+def stalled(monkeypatch, method):
+    """The server's calls of that method wait until the event is set or they are cancelled. The list has their stops."""
+    real, proceed, stops = getattr(Pruning, method), threading.Event(), []
+
+    def waiting(self, *given, cancel=None, **options):
+        if cancel is not None:
+            stops.append(cancel)
+            wait_for(lambda: proceed.is_set() or cancel.is_set(), 120)
+        return real(self, *given, cancel=cancel, **options)
+
+    monkeypatch.setattr(Pruning, method, waiting)
+    return proceed, stops
+
+
+def assert_scores(tab, expected):
+    tab.page.locator(".colour-bar").wait_for()
+    shown = {row.get_attribute("id"): float(row.locator(".score").inner_text()) for row in tab.page.locator(ROWS).all()}
+    known = {f"layer-{layer}": value for layer, value in enumerate(expected.tolist()) if f"layer-{layer}" in shown}
+    assert shown
+    assert shown == pytest.approx(known, rel=0.005)
 
 
 def assert_perplexity(tab, site, plan):
@@ -216,7 +240,7 @@ def test_chat_runs_the_pruned_model_and_says_which_replies_are_its(open_tab, sit
 
 
 @pytest.mark.slow
-def test_a_search_is_only_a_proposal_and_slow_findings_belong_to_their_plan(open_tab, site):
+def test_a_search_is_only_a_proposal_and_slow_findings_belong_to_their_plan(open_tab, site, monkeypatch):
     tab = pruning(open_tab, site)
     button(tab, "Suggest").click()
     found = list(site.p.prune.search(2, site.later(2)).drop)
@@ -234,9 +258,82 @@ def test_a_search_is_only_a_proposal_and_slow_findings_belong_to_their_plan(open
     assert float(tab.page.locator(f"#layer-{kept} .score").inner_text()) == pytest.approx(
         float(damage[kept]), rel=0.005
     )
+    tab.do(f"prune select {kept}")
+    assert "of 3, lowest first" in region(tab, "Selected layer").get_by_text("Block Influence").inner_text()
+
+    proceed, stops = stalled(monkeypatch, "damage")
+    legend = tab.page.locator(".score-legend")
     button(tab, f"Restore layer {found[0]}").click()
-    button(tab, "Measure it").wait_for()
+    legend.get_by_text("Measuring Damage for this plan").wait_for()
     assert tab.page.locator(".samples, .bar i").count() == 0
+    wait_for(lambda: stops)
+    tab.do("prune evaluate")  # it would never end if the scan didn't give way
+    wait_for(lambda: len(stops) == 2)
+    legend.get_by_role("button", name="Stop").click()
+    assert stops[1].wait(30)
+    tab.page.reload()
+    legend.get_by_text("Its scan was stopped").wait_for()
+    proceed.set()
+    button(tab, "Measure it").click()
+    assert_scores(tab, site.p.prune.damage(site.measured, without=found[1:])["score"])
+    tab.do("prune restore all")
+    assert_scores(tab, site.p.prune.damage(site.measured)["score"])
+
+
+@pytest.mark.slow
+def test_an_export_outlives_a_reload_and_only_its_own_button_stops_it(open_tab, site, tmp_path, monkeypatch):
+    tab = pruning(open_tab, site, 1)
+    tab.do("prune measure", "prune drawer open")
+    drawer, (proceed, stops) = region(tab, "Export"), stalled(monkeypatch, "evaluate")
+
+    def begin(folder):
+        tab.page.get_by_label("New folder").fill(folder)
+        button(tab, "Export").click()
+        wait_for(lambda: stops)
+        tab.page.reload()
+        drawer.get_by_text(f"verifying {folder}").wait_for()
+        return stops.pop()
+
+    begin("stopped")
+    assert "under way" in tab.attempt("prune export other")["text"]
+    tab.do("workspace explore", "cancel", "workspace prune")
+    drawer.get_by_text("was stopped").wait_for()
+
+    stop = begin("small")
+    button(tab, "Suggest").click()
+    region(tab, "Search").get_by_role("button", name="Stop").click()
+    tab.until("!s.prune.search")
+    assert (button(tab, "Exporting…").count(), stop.wait(1)) == (1, False)
+    proceed.set()
+    drawer.get_by_text("verified it").wait_for()
+    tab.page.reload()
+    assert str(tmp_path / "small") in drawer.locator(".written").inner_text()
+    assert tab.do("prune log").count("exported to") == 1
+    assert [(tmp_path / name).exists() for name in ("stopped", "small")] == [False, True]
+
+    forgotten = "s.prune.lastExport = { ...s.prune.lastExport, id: 'other', outcome: null }"
+    tab.state(forgotten)
+    tab.page.reload()
+    assert "no longer knows" in drawer.get_by_role("alert").inner_text()
+
+
+@pytest.mark.slow
+def test_a_rewritten_corpus_leaves_no_figure_of_the_old_text(open_tab, site, tmp_path):
+    tab = pruning(open_tab, site)
+    (tmp_path / "book.txt").write_text(TEXT[::-1])
+    tab.do("prune hold 1", "prune drop", "prune measure")
+    assert_scores(tab, site.p.prune.block_influence(site.measured)["score"])
+    (tmp_path / "book.txt").write_text(TEXT[7:])
+    tab.do(BOOK, "prune score angle", "prune score damage", "prune evaluate")
+    assert_perplexity(tab, site, [1])
+    tab.until("Object.values(s.findings).filter(({ state }) => state === 'done').length === 5")
+
+
+@pytest.mark.slow
+def test_a_probes_cell_opens_on_the_whole_model_after_a_preview(open_tab, site):
+    tab = pruning(open_tab, site, 1)
+    tab.do('run "a b"', "prune open explore", 'pair "a b" "b b" " a" " b"', "probe patch", "explore 2.0")
+    assert tab.state("[s.loaded.info.edits, s.runs.length]") == [[], 4]
 
 
 @pytest.mark.slow

@@ -6,12 +6,12 @@ import { dispatch } from "../commands";
 import { quote } from "../picture/text";
 import { Refusal } from "../source/source";
 import { requireBench } from "../state/prune/acting";
-import { planDocument, pythonCode, shellCommand } from "../state/prune/exporting";
+import { planDocument, pythonCode, shellCommand } from "../state/prune/documents";
 import { MOST_REASON, without } from "../state/prune/reducer";
-import { findingOf, planQuestion, resultOf } from "../state/prune/select";
+import { findingOf, planQuestion, removable, resultOf } from "../state/prune/select";
 import { SCORES } from "../state/prune/types";
 import { getState } from "../state/store";
-import { measured, qualityReport, removable, scoreReport } from "./reports";
+import { measured, qualityReport, scoreReport } from "./reports";
 import { defineTool } from "./tool";
 
 const RECENT = 10;

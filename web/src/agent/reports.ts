@@ -1,9 +1,9 @@
 /** Measurements as an agent is told them. A number leaves here only beside its evidence and its caveat. */
 
-import type { Evidence, LayerScores, PruneResult } from "../source/messages.generated";
+import type { Evidence, PruneResult } from "../source/messages.generated";
 import { ask, present } from "../state/prune/measuring";
-import { keptLayers, planQuestion, scoresQuestion } from "../state/prune/select";
-import type { Bench, Plan, ScoreKind } from "../state/prune/types";
+import { planQuestion, ranked, scoresQuestion } from "../state/prune/select";
+import type { Plan, ScoreKind } from "../state/prune/types";
 import type { Call } from "./tool";
 
 const MEANINGS: Record<ScoreKind, string> = {
@@ -22,14 +22,6 @@ export interface Row {
 }
 
 const backing = ({ caveat, ...evidence }: Evidence) => ({ evidence, caveat });
-
-export const removable = (bench: Bench): number[] =>
-  keptLayers(bench).filter((layer) => !bench.subject.fixed.includes(layer));
-
-function ranked(bench: Bench, { score }: LayerScores): number[] {
-  const scored = removable(bench).filter((layer) => typeof score[layer] === "number");
-  return scored.sort((a, b) => (score[a] ?? 0) - (score[b] ?? 0));
-}
 
 /** One score, for the layers that `choose` picks from those in order of rank. */
 export async function scoreReport({ bench, signal }: Call, kind: ScoreKind, choose: (order: number[]) => number[]) {

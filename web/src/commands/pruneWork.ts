@@ -2,17 +2,19 @@
 
 import { evidenceText, kindText, lossText, qualityText, SCORE_NAMES } from "../picture/damage";
 import { bytes, number, plural, quote } from "../picture/text";
-import type { CorpusEntry, ModelInfo } from "../source/messages.generated";
-import { hasCode, Refusal } from "../source/source";
+import type { CorpusEntry } from "../source/messages.generated";
+import { Refusal } from "../source/source";
 import { act, corpusFor, openBench, requireBench, SAMPLED, SAMPLED_NAME, withPrune } from "../state/prune/acting";
-import { defaultFolder, exportModel, planJson, pythonCode, shellCommand } from "../state/prune/exporting";
+import { defaultFolder, planJson, pythonCode, shellCommand } from "../state/prune/documents";
+import { exportModel } from "../state/prune/exporting";
 import { listCorpora } from "../state/prune/fresh";
+import { forget as forgetFindings } from "../state/prune/measuring";
 import { runPromptUnder, setPreview } from "../state/prune/previewing";
 import { layersText } from "../state/prune/reducer";
 import * as select from "../state/prune/select";
 import { type Bench, type Corpus, type Input, SCORES } from "../state/prune/types";
-import { outcomeOf, request } from "../state/prune/wishes";
-import { server } from "../state/sources";
+import { outcomeOf, request, type SlowWork, STOPS } from "../state/prune/wishes";
+import { requireModel, server } from "../state/sources";
 import { getState, setState, until } from "../state/store";
 import { type Arguments, wholeIn } from "./arguments";
 import { download } from "./files";
@@ -33,12 +35,6 @@ function requireCut({ plan }: Bench): void {
   if (!plan.drop.length) throw new Refusal("No layer is removed yet. Carry one to the tray, or try `prune suggest 2`.");
 }
 
-function loadedModel(): ModelInfo {
-  const model = getState().status?.model;
-  if (!model) throw new Refusal("No model is loaded. Load one first, for example with `load gpt2`.");
-  return model;
-}
-
 const corpusText = ({ name, window, windows, healWindows }: Corpus): string =>
   `${name}: ${plural(windows, "window")} of ${window} tokens are measured, and ${healWindows} after them heal.`;
 
@@ -51,7 +47,7 @@ export async function putCorpus(file: Blob, name: string): Promise<CorpusEntry> 
 export async function uploadCorpus(file: Blob, name: string, input: Input): Promise<string> {
   await openBench();
   const entry = await putCorpus(file, name);
-  return corpusText(act({ type: "corpus", corpus: corpusFor(loadedModel(), entry) }, input).corpus);
+  return corpusText(act({ type: "corpus", corpus: corpusFor(requireModel(), entry) }, input).corpus);
 }
 
 export async function corpusNamed(name: string): Promise<Pick<Corpus, "source" | "name">> {
@@ -72,7 +68,7 @@ const corpus: Verb = async (args, { corpus: now }, input) => {
       `${source === now.source ? "*" : " "} ${source === SAMPLED ? SAMPLED : `${name}  ${bytes(size_bytes ?? 0)}`}`;
     return [...(await listCorpora()).map(line), corpusText(now)].join("\n");
   }
-  const model = loadedModel();
+  const model = requireModel();
   const longest = Math.min(32_768, model.context_length ?? Infinity);
   const size = window === undefined ? undefined : wholeIn(window, "--window", 2, longest);
   const usual =
@@ -82,6 +78,8 @@ const corpus: Verb = async (args, { corpus: now }, input) => {
     windows: wholeIn(windows ?? String((name === null ? now : usual).windows), "--windows", 1, 4096),
     healWindows: wholeIn(healWindows ?? String(usual.healWindows), "--heal_windows", 1, 4096),
   };
+  // Its file may have changed since. If not, the server answers at once.
+  if (name !== null) forgetFindings(({ state }) => state === "done");
   return corpusText(act({ type: "corpus", corpus: chosen }, input).corpus);
 };
 
@@ -93,7 +91,7 @@ const forget: Verb = async (args, _, input) => {
   setState({ corpora: await server().json<CorpusEntry[]>("DELETE", `corpora?${new URLSearchParams({ source })}`) });
   const deleted = `Deleted the server's copy of ${name}.`;
   if (requireBench().corpus.source !== source) return deleted;
-  const sampled = corpusFor(loadedModel(), await corpusNamed(SAMPLED));
+  const sampled = corpusFor(requireModel(), await corpusNamed(SAMPLED));
   return `${deleted}\n${corpusText(act({ type: "corpus", corpus: sampled }, input).corpus)}`;
 };
 
@@ -107,12 +105,8 @@ const score: Verb = async (args, bench) => {
   if (kind === "damage") request(question);
   const scores = (await outcomeOf(question))?.scores;
   if (!scores) return STOPPED;
-  const lowest = select
-    .keptLayers(bench)
-    .flatMap((layer) => (typeof scores.score[layer] === "number" ? [{ layer, value: scores.score[layer] }] : []))
-    .sort((a, b) => a.value - b.value)
-    .slice(0, 5);
-  const listed = lowest.map(({ layer, value }) => `${layer} (${number(value, 3)})`).join(", ");
+  const lowest = select.ranked(bench, scores).slice(0, 5);
+  const listed = lowest.map((layer) => `${layer} (${number(scores.score[layer], 3)})`).join(", ");
   return `${SCORE_NAMES[kind].title} on ${evidenceText(scores.evidence)} is lowest at layers ${listed}.`;
 };
 
@@ -169,13 +163,17 @@ const write: Verb = async (args, bench, input) => {
   args.end();
   requireCut(bench);
   act({ type: "open_export" }, input);
-  try {
-    const { folder: path, files, size_bytes } = await exportModel(folder, input);
-    return `Wrote ${quote(path)} (${plural(files.length, "file")}, ${bytes(size_bytes)}), and verified it by loading it.`;
-  } catch (error) {
-    if (hasCode(error, "Cancelled")) return STOPPED;
-    throw error;
-  }
+  const outcome = await exportModel(folder, input);
+  if (outcome.state === "failed") throw new Refusal(outcome.problem);
+  if (outcome.state === "stopped") return STOPPED;
+  const { folder: path, files, size_bytes } = outcome.exported;
+  return `Wrote ${quote(path)} (${plural(files.length, "file")}, ${bytes(size_bytes)}), and verified it by loading it.`;
+};
+
+const stop: Verb = (args) => {
+  const work = args.choice("something to stop", Object.keys(STOPS) as SlowWork[]);
+  args.end();
+  return STOPS[work]() ? "" : "That isn't running.";
 };
 
 function documentOf(args: Arguments, bench: Bench): { text: string; file: string } {
@@ -202,4 +200,16 @@ const save: Verb = (args, bench) => {
   return download(new Blob([text], { type: "text/plain" }), file);
 };
 
-export const WORK = { corpus, forget, score, measure, evaluate, suggest, open, copy, download: save, export: write };
+export const WORK = {
+  corpus,
+  forget,
+  score,
+  measure,
+  evaluate,
+  suggest,
+  stop,
+  open,
+  copy,
+  download: save,
+  export: write,
+};

@@ -5,7 +5,7 @@ import { act, actAsAgent, openBench } from "../state/prune/acting";
 import { layersText } from "../state/prune/reducer";
 import { benchOf, keptLayers, planSpec, planText } from "../state/prune/select";
 import type { Action, AgentAction, Input } from "../state/prune/types";
-import { retry } from "../state/prune/wishes";
+import { retry, STOPS } from "../state/prune/wishes";
 import type { Actor, State } from "../state/store";
 import { indexIn } from "./arguments";
 import { DOCUMENTS, type Verb, WORK } from "./pruneWork";
@@ -50,8 +50,8 @@ const drop: Verb = (args, bench, input) => {
 
 const VERBS: Record<string, Verb> = {
   select: acting((args, { subject }) => {
-    const word = args.next("the layer's number, or none");
-    return { type: "select", layer: word === "none" ? null : indexIn(word, "layer", subject.layers) };
+    const word = args.next("the layer's number, or off");
+    return { type: "select", layer: word === "off" ? null : indexIn(word, "layer", subject.layers) };
   }),
   hold: acting((args, { subject }) => ({ type: "hold", layer: args.index("layer", subject.layers) })),
   drop,
@@ -90,7 +90,7 @@ function choices(verb: string, state: State): string[] {
   const bench = benchOf(state);
   const kept = bench ? keptLayers(bench).map(String) : [];
   const known: Record<string, string[]> = {
-    select: [...kept, "none"],
+    select: [...kept, "off"],
     hold: kept,
     restore: [...(bench?.plan.drop.map(String) ?? []), "all"],
     heal: ["on", "off"],
@@ -98,6 +98,7 @@ function choices(verb: string, state: State): string[] {
     score: Object.values(SCORE_NAMES).map(({ word }) => word),
     corpus: state.corpora.map(({ kind, name }) => (kind === "sampled" ? "sampled" : name)),
     forget: state.corpora.filter(({ kind }) => kind === "upload").map(({ name }) => name),
+    stop: Object.keys(STOPS),
     open: ["explore", "chat", "off"],
     copy: Object.keys(DOCUMENTS),
     download: Object.keys(DOCUMENTS),
@@ -110,7 +111,7 @@ export const pruneCommands: Command[] = [
     name: "prune",
     group: "Prune",
     usage:
-      "prune [select|hold|restore <L> | drop | cancel | undo | redo | propose <L,L> | suggest <N> | accept | dismiss | score [influence|angle|damage] | corpus [<name>] | forget <name> | heal on|off | measure | evaluate | retry | open explore|chat|off | drawer open|close | copy|download plan|command|python | export [<folder>] | log]",
+      "prune [select <L>|off | hold <L> | restore <L>|all | drop | cancel | undo | redo | propose <L,L> | suggest <N> | accept | dismiss | score [influence|angle|damage] | corpus [<name>] | forget <name> | heal on|off | measure | evaluate | stop search|evaluation|export|damage | retry | open explore|chat|off | drawer open|close | copy|download plan|command|python | export [<folder>] | log]",
     summary:
       "Lift layers out of the model, measure what that breaks, and export what is left. Alone, it shows the plan.",
     flagsFor: (first) => (Object.hasOwn(FLAGS, first?.toLowerCase() ?? "") && FLAGS[first?.toLowerCase() ?? ""]) || {},

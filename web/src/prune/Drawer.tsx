@@ -6,8 +6,8 @@ import { dispatch } from "../commands";
 import { type DocumentName, DOCUMENTS } from "../commands/pruneWork";
 import { bytes, plural, quote } from "../picture/text";
 import { SAMPLED } from "../state/prune/acting";
-import { defaultFolder } from "../state/prune/exporting";
-import { planSpec, planText, resultOf } from "../state/prune/select";
+import { defaultFolder } from "../state/prune/documents";
+import { isExporting, planSpec, planText } from "../state/prune/select";
 import type { Bench } from "../state/prune/types";
 import { useFields, useSelect } from "../ui/useFields";
 import { Do, lastActor, perform } from "./input";
@@ -16,22 +16,27 @@ import { Pending } from "./Pending";
 const TITLES: Record<DocumentName, string> = { plan: "Plan", command: "Command", python: "Python" };
 
 function Outcome({ bench }: { bench: Bench }): ReactNode {
-  const { lastExport, findings } = useFields("lastExport", "findings");
-  const finding = lastExport?.fingerprint === bench.subject.fingerprint ? findings[lastExport.key] : undefined;
-  const exported = resultOf(finding)?.exported;
-  if (!finding || !lastExport) return null;
-  if (finding.state === "failed") {
+  const [job, progress] = [useSelect((state) => state.prune.lastExport), useSelect((state) => state.exportProgress)];
+  if (!job) return null;
+  const { outcome, folder } = job;
+  if (!outcome)
+    return (
+      <Pending finding={progress ?? undefined} doing={`Evaluating, writing and verifying ${folder}`} stops="export" />
+    );
+  if (job.fingerprint !== bench.subject.fingerprint) return null;
+  if (outcome.state === "stopped") return <p role="status">The export to {folder} was stopped, and left nothing.</p>;
+  if (outcome.state === "failed") {
     return (
       <p className="failure problem" role="alert">
-        {finding.problem} Your plan is unchanged.
+        {outcome.problem} Your plan is unchanged.
       </p>
     );
   }
-  if (!exported) return <Pending finding={finding} doing="Evaluating, writing and verifying" stoppable />;
+  const { exported } = outcome;
   return (
     <div className="written" role="status">
       <p>
-        ✓ Wrote the model {planText(lastExport.plan)}, and verified it by loading it.{" "}
+        ✓ Wrote the model {planText(job.plan)}, and verified it by loading it.{" "}
         <span className="faint" title={exported.files.join("\n")}>
           {plural(exported.files.length, "file")}, {bytes(exported.size_bytes)}
         </span>
@@ -77,7 +82,7 @@ function Forms({ bench, folder }: { bench: Bench; folder: string }): ReactNode {
 function Contents({ bench }: { bench: Bench }): ReactNode {
   const [typed, setTyped] = useState<string | null>(null);
   const place = useSelect((state) => state.prunable?.export_folder);
-  const busy = useSelect(({ lastExport, findings }) => findings[lastExport?.key ?? ""]?.state === "running");
+  const busy = useSelect(isExporting);
   const folder = (typed ?? defaultFolder(bench)).trim();
   return (
     <>
@@ -123,7 +128,10 @@ export function Drawer({ bench }: { bench: Bench }): ReactNode {
       {bench.plan.drop.length ? (
         <Contents bench={bench} />
       ) : (
-        <p className="faint">No layer is removed yet. Close this, and carry one to the tray.</p>
+        <>
+          <p className="faint">No layer is removed yet. Close this, and carry one to the tray.</p>
+          <Outcome bench={bench} />
+        </>
       )}
     </section>
   );

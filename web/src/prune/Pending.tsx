@@ -4,6 +4,7 @@ import type { ReactNode } from "react";
 
 import { findingOf } from "../state/prune/select";
 import type { Finding, Question } from "../state/prune/types";
+import type { SlowWork } from "../state/prune/wishes";
 import { useSelect } from "../ui/useFields";
 import { Do } from "./input";
 
@@ -13,11 +14,11 @@ export const useFinding = (question: Question | null): Finding | undefined =>
 interface Props {
   finding: Finding | undefined;
   doing: string;
-  /** Whether `cancel` stops it. */
-  stoppable?: boolean;
+  /** What its Stop button stops, if it has one. */
+  stops?: SlowWork;
 }
 
-export function Pending({ finding, doing, stoppable }: Props): ReactNode {
+export function Pending({ finding, doing, stops }: Props): ReactNode {
   const connected = useSelect((state) => state.connection === "open");
   if (finding?.state === "done") return null;
   if (finding?.state === "failed") {
@@ -37,8 +38,8 @@ export function Pending({ finding, doing, stoppable }: Props): ReactNode {
         {doing}…
       </span>
       <progress value={finding?.total && finding.done ? finding.done / finding.total : undefined} />
-      {stoppable && (
-        <Do line="cancel" className="small">
+      {stops && (
+        <Do line={`prune stop ${stops}`} className="small">
           Stop
         </Do>
       )}

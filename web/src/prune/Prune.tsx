@@ -7,8 +7,8 @@ import { HandControl } from "../hand/HandControl";
 import { scaleOf, SCORE_NAMES } from "../picture/damage";
 import { benchOf, scoresOf } from "../state/prune/select";
 import { type Bench, SCORES } from "../state/prune/types";
-import { askToConnect } from "../ui/ask";
 import { Action } from "../ui/controls";
+import { NeedsModel } from "../ui/NeedsModel";
 import { Placeholder } from "../ui/Placeholder";
 import { useFields, useSelect } from "../ui/useFields";
 import { Cards } from "./Cards";
@@ -60,20 +60,7 @@ export function Prune(): ReactNode {
   const { connection, status, prunable, benchProblem } = state;
   const bench = benchOf(state);
   if (bench) return <Workbench bench={bench} />;
-  if (connection === "replay") {
-    return (
-      <Instead title="Prune needs a model">
-        <p>
-          A replay holds one recording, and pruning measures the model itself. Start <code>rikugan serve</code>, and
-          connect to it.
-        </p>
-        <button type="button" onClick={askToConnect}>
-          Connect to a server…
-        </button>
-        <Action line="workspace explore">Back to the recording</Action>
-      </Instead>
-    );
-  }
+  if (connection === "replay") return <NeedsModel name="Prune" because="pruning measures the model itself" />;
   if (!status?.model || status.loading || connection !== "open") return <Placeholder />;
   if (prunable?.problem && prunable.fingerprint === status.model.fingerprint) {
     return (

@@ -4,7 +4,7 @@ import { type ReactNode, useRef } from "react";
 
 import { bytes, quote } from "../picture/text";
 import { SAMPLED, SAMPLED_NAME } from "../state/prune/acting";
-import { benchOf } from "../state/prune/select";
+import { benchOf, isExporting } from "../state/prune/select";
 import type { Corpus } from "../state/prune/types";
 import { useFields, useSelect } from "../ui/useFields";
 import { openCorpus } from "./corpusFile";
@@ -47,14 +47,14 @@ function CorpusPicker({ corpus }: { corpus: Corpus }): ReactNode {
 }
 
 export function PruneBar(): ReactNode {
-  const bench = useSelect(benchOf);
+  const [bench, exporting] = [useSelect(benchOf), useSelect(isExporting)];
   if (!bench) return <span className="grow" />;
   return (
     <div className="row grow prune-bar">
       <CorpusPicker corpus={bench.corpus} />
       <span className="grow" />
       <div className="segments">
-        <Do line="prune undo" hint="Z" disabled={!bench.past.length}>
+        <Do line="prune undo" hint="U" disabled={!bench.past.length}>
           Undo
         </Do>
         <Do line="prune redo" hint="Y" disabled={!bench.future.length}>
@@ -67,7 +67,7 @@ export function PruneBar(): ReactNode {
         className="primary"
         pressed={bench.exportOpen}
       >
-        Export…
+        {exporting ? "Exporting…" : "Export…"}
       </Do>
     </div>
   );

@@ -7,31 +7,42 @@ import type { Scale } from "../picture/scale";
 import { SAMPLED } from "../state/prune/acting";
 import { keyOf, resultOf, scoresQuestion } from "../state/prune/select";
 import type { Bench, ScoreKind } from "../state/prune/types";
+import { wishesOf } from "../state/prune/wishes";
 import { ColourBar } from "../ui/ColourBar";
 import { useSelect } from "../ui/useFields";
 import { Do } from "./input";
 import { Pending, useFinding } from "./Pending";
 
-export function ScoreLegend({ bench, kind, scale }: { bench: Bench; kind: ScoreKind; scale: Scale | null }): ReactNode {
+/** No figure stands in for a score that isn't known, so the stack is grey meanwhile. */
+function Unmeasured({ bench, kind }: { bench: Bench; kind: ScoreKind }): ReactNode {
   const question = scoresQuestion(bench, kind);
   const finding = useFinding(question);
-  const requested = useSelect((state) => kind !== "damage" || state.prune.requested.includes(keyOf(state, question)));
-  const evidence = resultOf(finding)?.scores?.evidence;
-  const { title } = SCORE_NAMES[kind];
+  const [wished, stopped] = useSelect((state) => {
+    const key = keyOf(state, question);
+    return [wishesOf(state).has(key), state.prune.damageStopped === key];
+  });
+  const subject = kind === "damage" && bench.plan.drop.length ? " for this plan" : "";
+  const sampling = bench.corpus.source === SAMPLED ? ", on text that the model first writes" : "";
+  const doing = `Measuring ${SCORE_NAMES[kind].title}${subject}${sampling}`;
+  if (wished) return <Pending finding={finding} doing={doing} stops={kind === "damage" ? kind : undefined} />;
+  return (
+    <>
+      <span>
+        Damage isn't known{subject}. {stopped ? "Its scan was stopped." : "It is measured after the work under way."}
+      </span>
+      <Do line="prune score damage" className="primary">
+        Measure it
+      </Do>
+    </>
+  );
+}
+
+export function ScoreLegend({ bench, kind, scale }: { bench: Bench; kind: ScoreKind; scale: Scale | null }): ReactNode {
+  const evidence = resultOf(useFinding(scoresQuestion(bench, kind)))?.scores?.evidence;
   if (!evidence) {
-    const sampling = bench.corpus.source === SAMPLED ? ", on text that the model first writes" : "";
     return (
       <div className="legend score-legend">
-        {requested ? (
-          <Pending finding={finding} doing={`Measuring ${title}${sampling}`} stoppable={kind === "damage"} />
-        ) : (
-          <>
-            <span className="faint">
-              Each layer's damage depends on the plan and the corpus, and isn't known for these.
-            </span>
-            <Do line="prune score damage">Measure it</Do>
-          </>
-        )}
+        <Unmeasured bench={bench} kind={kind} />
       </div>
     );
   }
@@ -39,7 +50,7 @@ export function ScoreLegend({ bench, kind, scale }: { bench: Bench; kind: ScoreK
   const scope = !bench.plan.drop.length
     ? ""
     : kind === "damage"
-      ? "The plan, unhealed, less one more layer. "
+      ? "On top of the plan, unhealed. "
       : "Before pruning. ";
   return (
     <div className="legend score-legend">

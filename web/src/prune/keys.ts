@@ -19,26 +19,28 @@ export const pruneKeys: Keys = {
   meanings: [
     ["↑ ↓", "Select a layer"],
     ["Enter", "Pick it up; again, drop it in the tray"],
-    ["Esc", "Put it back"],
+    ["Esc", "Put it back, or deselect"],
     ["R", "Restore the selected layer"],
-    ["Z, Y", "Undo, redo"],
+    ["U or Z", "Undo"],
+    ["Y", "Redo"],
     ["E", "Open or close the export drawer"],
   ],
   lineFor(key, state) {
     const bench = benchOf(state);
     if (!bench) return null;
     const { selected, held, plan, past, future, exportOpen } = bench;
-    if (key === "i") return "info";
     if (held) return key === "Enter" || key === " " ? "prune drop" : key === "Escape" ? "prune cancel" : null;
     if (exportOpen) return key === "Escape" || key === "e" ? "prune drawer close" : null;
     const removed = selected !== null && plan.drop.includes(selected);
     const hold = selected === null || removed ? null : `prune hold ${selected}`;
+    const undo = past.length ? "prune undo" : null;
     const lines: Record<string, string | null> = {
       Enter: hold,
       " ": hold,
-      Escape: selected === null ? null : "prune select none",
+      Escape: selected === null ? null : "prune select off",
       r: removed ? `prune restore ${selected}` : null,
-      z: past.length ? "prune undo" : null,
+      u: undo,
+      z: undo,
       y: future.length ? "prune redo" : null,
       e: "prune drawer open",
     };

@@ -17,6 +17,7 @@ type Asked =
   | Wire.Probe
   | Wire.FollowProbe
   | Wire.Prune
+  | Wire.FollowPrune
   | Wire.BuildIndex
   | Wire.Cancel
   | Wire.AskStatus;
@@ -91,8 +92,11 @@ export class LiveSource implements DataSource {
     await this.ask(request, { onUpdate });
   }
 
-  /** Score, measure, search or export, reporting progress. The last update has the result. */
-  prune(request: Wire.Prune, onPruning: (update: Wire.PruneUpdate) => void): Promise<Wire.PruneUpdate> {
+  /** Score, measure, search, export or follow an export, reporting progress. The last update has the result. */
+  prune(
+    request: Wire.Prune | Wire.FollowPrune,
+    onPruning: (update: Wire.PruneUpdate) => void,
+  ): Promise<Wire.PruneUpdate> {
     return this.ask(request, { onPruning });
   }
 

@@ -87,7 +87,7 @@ export function Evaluation({ bench }: { bench: Bench }): ReactNode {
           <p className="faint note">{quality?.evidence.caveat}</p>
         </>
       ) : requested ? (
-        <Pending finding={finding} doing="Running both models" stoppable />
+        <Pending finding={finding} doing="Running both models" stops="evaluation" />
       ) : (
         <p className="faint">Evaluate sets samples side by side, times both models, and says which known heads went.</p>
       )}

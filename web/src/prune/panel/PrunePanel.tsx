@@ -4,7 +4,7 @@ import { type ReactNode, useState } from "react";
 
 import { count, SCORE_NAMES } from "../../picture/damage";
 import { number } from "../../picture/text";
-import { benchOf, mostRemovable, scoresOf } from "../../state/prune/select";
+import { benchOf, mostRemovable, ranked, scoresOf } from "../../state/prune/select";
 import { type Bench, SCORES } from "../../state/prune/types";
 import { useSelect } from "../../ui/useFields";
 import { Do, perform } from "../input";
@@ -41,17 +41,22 @@ function Selected({ bench, layer }: { bench: Bench; layer: number }): ReactNode 
   const scores = useSelect((state) => SCORES.map((kind) => scoresOf(state, kind)));
   const parameters = useSelect((state) => state.prunable?.layer_parameters[layer]);
   const facts = SCORES.flatMap((kind, index) => {
-    const all = scores[index]?.score.filter((other) => other !== null) ?? [];
-    const value = scores[index]?.score[layer] ?? null;
-    if (value === null) return [];
-    const rank = all.filter((other) => other < value).length + 1;
-    return [`${SCORE_NAMES[kind].title} ${number(value, 3)} (rank ${rank} of ${all.length}, lowest first)`];
+    const found = scores[index];
+    if (typeof found?.score[layer] !== "number") return [];
+    const order = ranked(bench, found);
+    const rank = order.includes(layer) ? ` (rank ${order.indexOf(layer) + 1} of ${order.length}, lowest first)` : "";
+    return [`${SCORE_NAMES[kind].title} ${number(found.score[layer], 3)}${rank}`];
   });
   return (
     <section aria-label="Selected layer">
       <header>
         <h2>Layer {layer}</h2>
         <LayerActions bench={bench} layer={layer} />
+        {!bench.held && (
+          <Do line="prune select off" hint="Esc" label="Deselect" className="small">
+            ✕
+          </Do>
+        )}
       </header>
       <div>
         {facts.map((fact) => (
@@ -85,7 +90,7 @@ function Search({ bench }: { bench: Bench }): ReactNode {
           Suggest
         </button>
       </form>
-      {search && <Pending finding={finding} doing="Searching" stoppable />}
+      {search && <Pending finding={finding} doing="Searching" stops="search" />}
     </section>
   );
 }

@@ -6,7 +6,7 @@ import { serverWithModel } from "../sources";
 import { getState, setState, type State } from "../store";
 import { freshBench, reduce } from "./reducer";
 import { benchOf } from "./select";
-import type { Action, AgentAction, Bench, Corpus, Input, PruneWork, Stamp } from "./types";
+import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
 
 export const SAMPLED = "sampled";
 export const SAMPLED_NAME = "Self-sampled text";
@@ -61,15 +61,15 @@ export async function openBench(): Promise<Bench> {
   return requireBench();
 }
 
-function apply(action: Action, stamp: Omit<Stamp, "time">): Bench {
-  const before = requireBench();
-  const after = reduce(before, action, { ...stamp, time: Date.now() });
+/** On any model's bench, loaded or not. */
+export function actOn(before: Bench, action: Action, input: Input): Bench {
+  const actor = input === "agent" || input === "script" ? input : "person";
+  const after = reduce(before, action, { actor, input, time: Date.now() });
   if (after !== before) setState((state) => withBench(state, after));
   return after;
 }
 
-export const act = (action: Action, input: Input): Bench =>
-  apply(action, { actor: input === "agent" || input === "script" ? input : "person", input });
+export const act = (action: Action, input: Input): Bench => actOn(requireBench(), action, input);
 
 /** Whatever it is given, it is recorded as the agent's, and the reducer refuses all but the four actions. */
 export const actAsAgent = (action: AgentAction): Bench => act(structuredClone(action), "agent");

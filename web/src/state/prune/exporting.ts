@@ -1,109 +1,76 @@
-/** The plan as a document, as a command and as Python, and the export itself. The same plan gives the same text. */
+/** Writing the pruned model, and picking the export up again after a reload or a lost connection. */
 
-import type { Act, CorpusChoice, Exported, ModelInfo } from "../../source/messages.generated";
-import { Refusal } from "../../source/source";
+import type { FollowPrune, Prune } from "../../source/messages.generated";
+import { hasCode, isPassing, messageOf, Refusal } from "../../source/source";
+import { newId } from "../recordings";
+import { requireModel, server } from "../sources";
 import { getState, setState, type State } from "../store";
-import { act, requireBench, SAMPLED } from "./acting";
-import { ask, present } from "./measuring";
-import { benchOf, keptLayers, keyOf, measuredText, planQuestion, planSpec } from "./select";
-import type { Bench, Input } from "./types";
+import { actOn, requireBench, withPrune } from "./acting";
+import { actsOf } from "./documents";
+import { isExporting, planQuestion, planSpec } from "./select";
+import type { Export, Input } from "./types";
 
-type Inputs = Pick<State, "status" | "prune" | "prunable">;
+type Outcome = NonNullable<Export["outcome"]>;
 
-function subjectOf(state: Inputs): [Bench, ModelInfo] {
-  const [bench, model] = [benchOf(state), state.status?.model];
-  if (!bench || !model) throw new Refusal("No model that can be pruned is loaded.");
-  return [bench, model];
+const listening = new Set<string>();
+
+const isLatest = ({ id }: Export): boolean => getState().prune.lastExport?.id === id;
+
+async function outcomeOf(job: Export, message: Prune | FollowPrune): Promise<Outcome> {
+  try {
+    const { result } = await server().prune(message, ({ done, total, detail }) => {
+      if (isLatest(job)) setState({ exportProgress: { state: "running", done, total, detail } });
+    });
+    return result?.exported ? { state: "written", exported: result.exported } : { state: "stopped" };
+  } catch (error) {
+    if (isPassing(error)) throw error;
+    const unknown = message.type === "follow_prune" && hasCode(error, "NotFoundError");
+    const problem = unknown
+      ? `The server no longer knows of this export, as after a restart. If the folder ${job.folder} is there, it is complete.`
+      : messageOf(error);
+    return { state: "failed", problem };
+  }
 }
 
-export const actsOf = ({ log }: Bench): Act[] =>
-  log
-    .filter(({ commits }) => commits)
-    .slice(-10_000)
-    .map(({ actor, input, text }) => ({ actor, input, action: text.slice(0, 200) }));
-
-export function planDocument(state: Inputs) {
-  const [bench, { id, revision, fingerprint, dtype, n_layers }] = subjectOf(state);
-  const { drop, heal } = planSpec(bench.plan, bench.corpus);
-  return {
-    model: { id, revision, fingerprint, dtype, n_layers },
-    drop,
-    keep: keptLayers(bench),
-    heal,
-    evaluate: measuredText(bench.corpus),
-    acts: actsOf(bench),
-  };
-}
-
-/** Lists of numbers stay on one line. */
-export const planJson = (state: Inputs): string =>
-  JSON.stringify(planDocument(state), null, 2).replace(/\[\n[\d,\s]+\]/g, (list) =>
-    list.replace(/\s/g, "").replaceAll(",", ", "),
-  ) + "\n";
-
-export function defaultFolder({ subject, plan }: Bench): string {
-  const name = subject.id.replace(/.*[/\\]/, "").replace(/[^\w.-]/g, "_");
-  return `${name}-${subject.layers - plan.drop.length}-layers`;
-}
-
-const shellWord = (text: string): string =>
-  /^[\w./:,=@+-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
-
-export function shellCommand(state: Inputs, folder?: string): string {
-  const [bench, { id, revision, dtype }] = subjectOf(state);
-  const { plan, corpus } = bench;
-  const words = [
-    ...["rikugan", "prune", id, "--drop", plan.drop.join(",")],
-    ...(corpus.source === SAMPLED ? [] : ["--corpus", corpus.name]),
-    ...["--window", corpus.window, "--skip", corpus.windows],
-    ...(plan.heal ? ["--heal-windows", corpus.healWindows] : ["--no-heal"]),
-    ...(revision ? ["--revision", revision] : []),
-    ...["--dtype", dtype, "--out", folder || defaultFolder(bench)],
-  ];
-  return words.map((word) => shellWord(String(word))).join(" ") + "\n";
-}
-
-export function pythonCode(state: Inputs, folder?: string): string {
-  const [bench, { id, revision, dtype }] = subjectOf(state);
-  const [{ drop = [], heal }, sampled] = [planSpec(bench.plan, bench.corpus), bench.corpus.source === SAMPLED];
-  const literal = JSON.stringify;
-  const text = ({ window, windows, skip }: CorpusChoice) =>
-    sampled
-      ? `rk.SampledCorpus(${windows}, window=${window}${skip ? `, seed=${skip}` : ""})`
-      : `rk.Corpus(${literal(bench.corpus.name)}, window=${window}, max_windows=${windows}${skip ? `, skip=${skip}` : ""})`;
-  return [
-    "import rikugan as rk",
-    "",
-    `p = rk.load(${literal(id)}${revision ? `, revision=${literal(revision)}` : ""}, dtype=${literal(dtype)})`,
-    `plan = rk.PrunePlan([${drop.join(", ")}])`,
-    ...(heal ? [`plan = p.prune.heal(plan, ${text(heal)})`] : []),
-    `found = p.prune.evaluate(plan, ${text(measuredText(bench.corpus))})`,
-    `p.prune.export(plan, ${literal(folder || defaultFolder(bench))}, evaluation=found)`,
-    "",
-  ].join("\n");
-}
-
-let exporting: AbortController | null = null;
-
-export function stopExport(): boolean {
-  exporting?.abort();
-  return exporting !== null;
+/** It rejects only if the connection goes. */
+async function listen(job: Export, message: Prune | FollowPrune): Promise<Outcome> {
+  listening.add(job.id);
+  const outcome = await outcomeOf(job, message).finally(() => listening.delete(job.id));
+  if (!isLatest(job)) return outcome;
+  setState((state) => ({ ...withPrune(state, { lastExport: { ...job, outcome } }), exportProgress: null }));
+  const bench = getState().prune.benches[job.fingerprint];
+  if (bench && outcome.state === "written")
+    actOn(bench, { type: "exported", folder: outcome.exported.folder }, job.input);
+  return outcome;
 }
 
 /** Writes the plan as it is now, whatever happens to it meanwhile. */
-export async function exportModel(folder: string, input: Input): Promise<Exported> {
-  const bench = requireBench();
-  if (exporting) throw new Refusal("An export is under way. Wait for it, or stop it with `cancel`.");
-  const { fingerprint } = bench.subject;
-  const question = { ...planQuestion(bench, "export"), folder, acts: actsOf(bench) };
-  exporting = new AbortController();
-  setState({ lastExport: { key: keyOf(getState(), question), fingerprint, plan: question.plan ?? {} } });
-  try {
-    const exported = present((await ask(question, exporting.signal)).exported);
-    if (benchOf(getState())?.subject.fingerprint === fingerprint)
-      act({ type: "exported", folder: exported.folder }, input);
-    return exported;
-  } finally {
-    exporting = null;
-  }
+export function exportModel(folder: string, input: Input): Promise<Outcome> {
+  const [{ fingerprint }, bench] = [requireModel(), requireBench()];
+  if (isExporting(getState())) throw new Refusal("An export is under way. Wait for it, or stop it with `cancel`.");
+  const job = { id: newId(), fingerprint, plan: planSpec(bench.plan, bench.corpus), folder, input, outcome: null };
+  const ending = listen(job, {
+    type: "prune",
+    id: job.id,
+    ...planQuestion(bench, "export"),
+    folder,
+    acts: actsOf(bench),
+  });
+  setState((state) => ({ ...withPrune(state, { lastExport: job }), exportProgress: null }));
+  return ending;
+}
+
+export function syncExport({ prune: { lastExport: job }, connection }: State): void {
+  if (job && !job.outcome && connection === "open" && !listening.has(job.id))
+    listen(job, { type: "follow_prune", id: job.id }).catch(() => undefined);
+}
+
+/** The server has the last word: one that is nearly done is written all the same. */
+export function stopExport(): boolean {
+  const job = getState().prune.lastExport;
+  if (!job || job.outcome) return false;
+  server()
+    .cancel(job.id)
+    .catch(() => undefined);
+  return true;
 }

@@ -6,6 +6,7 @@ import { hasCode, messageOf } from "../../source/source";
 import { server } from "../sources";
 import { getState, setState, type State, store } from "../store";
 import { act, openBench, withPrune } from "./acting";
+import { syncExport } from "./exporting";
 import { ask } from "./measuring";
 import { MOST_REASON } from "./reducer";
 import { benchOf, resultOf } from "./select";
@@ -59,6 +60,7 @@ function sync(): void {
     running.delete(key);
     job.abort();
   }
+  syncExport(state);
   syncSearch(state, wishes.has(state.prune.search?.key ?? ""));
   if (!shown || state.status?.loading) return void (listed = false);
   syncBench(state);

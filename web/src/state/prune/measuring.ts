@@ -1,14 +1,12 @@
 /** Asking the server for a measurement. Those who ask the same question share one job, which stops when all have left. */
 
-import type { LayerScores, PruneResult, Quality } from "../../source/messages.generated";
-import { hasCode, messageOf, Refusal } from "../../source/source";
+import type { Evidence, PruneResult } from "../../source/messages.generated";
+import { isPassing, messageOf, Refusal } from "../../source/source";
 import { newId } from "../recordings";
 import { serverWithModel } from "../sources";
 import { getState, setState } from "../store";
-import { requireBench } from "./acting";
-import { ascending, without } from "./reducer";
-import { keyOf, planQuestion, resultOf, scoresQuestion } from "./select";
-import type { Finding, Question, ScoreKind } from "./types";
+import { keyOf, resultOf } from "./select";
+import type { Finding, Question } from "./types";
 
 interface Job {
   answer: Promise<PruneResult>;
@@ -20,15 +18,31 @@ const jobs = new Map<string, Job>();
 
 const cancelled = (): Refusal => new Refusal("The measurement was cancelled.", "Cancelled");
 
-export function file(key: string, finding: Finding | null): void {
-  setState(({ findings }) => {
-    const others = Object.fromEntries(Object.entries(findings).filter(([other]) => other !== key));
-    return { findings: finding ? { ...others, [key]: finding } : others };
-  });
+const evidenceOf = ({ scores, quality, found }: PruneResult): Evidence | undefined =>
+  (scores ?? quality ?? found)?.evidence;
+
+export const forget = (unwanted: (finding: Finding, key: string) => boolean): void =>
+  setState(({ findings }) => ({
+    findings: Object.fromEntries(Object.entries(findings).filter(([key, finding]) => !unwanted(finding, key))),
+  }));
+
+/** Whether the corpus's file was rewritten between two measurements. */
+function disagree(a: Finding, b: Finding): boolean {
+  if (a.state !== "done" || b.state !== "done" || a.text !== b.text) return false;
+  const [first, second] = [evidenceOf(a.result), evidenceOf(b.result)];
+  return !first?.self_sampled && first?.corpus_digest !== second?.corpus_digest;
+}
+
+function file(key: string, finding: Finding | null): void {
+  if (!finding) return forget((_, other) => other === key);
+  if (Object.values(getState().findings).some((other) => disagree(finding, other)))
+    forget(({ state }) => state === "done");
+  setState(({ findings }) => ({ findings: { ...findings, [key]: finding } }));
 }
 
 function start(key: string, question: Question): Job {
   const [live, id, fingerprint] = [serverWithModel(), newId(), getState().status?.model?.fingerprint];
+  const text = JSON.stringify([fingerprint, question.corpus]);
   const report = (finding: Finding | null) => {
     if (jobs.get(key) !== job) return;
     if (finding?.state !== "running") jobs.delete(key);
@@ -39,15 +53,14 @@ function start(key: string, question: Question): Job {
       const { result } = await live.prune({ type: "prune", id, ...question }, ({ done, total, detail, final }) => {
         if (!final) report({ state: "running", done, total, detail });
       });
-      const evidence = (result?.scores ?? result?.quality ?? result?.found)?.evidence;
       if (!result) throw cancelled();
-      if (evidence?.fingerprint !== fingerprint) throw new Refusal("The model changed while it was being measured.");
-      report({ state: "done", result });
+      if (evidenceOf(result)?.fingerprint !== fingerprint)
+        throw new Refusal("The model changed while it was being measured.");
+      report({ state: "done", result, text });
       return result;
     } catch (error) {
-      const passing = hasCode(error, "Disconnected") || hasCode(error, "Closed");
       await Promise.resolve();
-      report(passing ? null : { state: "failed", problem: messageOf(error) });
+      report(isPassing(error) ? null : { state: "failed", problem: messageOf(error) });
       throw error;
     }
   };
@@ -66,7 +79,7 @@ function start(key: string, question: Question): Job {
 export async function ask(question: Question, signal?: AbortSignal): Promise<PruneResult> {
   if (signal?.aborted) throw cancelled();
   const key = keyOf(getState(), question);
-  const known = question.task === "export" ? null : resultOf(getState().findings[key]);
+  const known = resultOf(getState().findings[key]);
   if (known) return known;
   const job = jobs.get(key) ?? start(key, question);
   job.waiting++;
@@ -84,15 +97,4 @@ export async function ask(question: Question, signal?: AbortSignal): Promise<Pru
 export function present<T>(part: T | null): T {
   if (part === null) throw new Refusal("The server's answer lacks the measurement. Is it the page's own version?");
   return part;
-}
-
-/** The damage of removing exactly `drop`, on the bench's corpus. It changes neither the plan nor the log. */
-export async function measurePlan(drop: readonly number[], signal?: AbortSignal, heal?: boolean): Promise<Quality> {
-  const bench = requireBench();
-  const plan = without({ ...bench, plan: { drop: [], heal: heal ?? bench.plan.heal } }, ascending(drop));
-  return present((await ask(planQuestion(bench, "measure", plan), signal)).quality);
-}
-
-export async function measureScores(kind: ScoreKind, signal?: AbortSignal): Promise<LayerScores> {
-  return present((await ask(scoresQuestion(requireBench(), kind), signal)).scores);
 }

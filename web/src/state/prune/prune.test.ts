@@ -3,7 +3,7 @@ import { describe, expect, test } from "vitest";
 import type { Status, Step } from "../../source/messages.generated";
 import { parseWork } from "../saved";
 import { FRESH_WORK, getState, type State } from "../store";
-import { planJson, shellCommand } from "./exporting";
+import { planJson, shellCommand } from "./documents";
 import { freshBench, reduce, replay } from "./reducer";
 import { benchOf, keyOf, planOfRecording, planQuestion } from "./select";
 import { type Action, AGENT_ACTIONS, type Bench, FRESH_PRUNE, type Stamp, type Subject } from "./types";

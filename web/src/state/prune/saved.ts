@@ -56,12 +56,32 @@ function replayed(saved: Record<string, z.infer<typeof bench>>): Record<string, 
 }
 
 const text = z.object({ source: z.string(), window: index, windows: index, skip: index });
-export const planSchema: z.ZodMiniType<PlanSpec> = z.object({ drop: z.array(index), heal: z.nullable(text) });
+const planSchema: z.ZodMiniType<PlanSpec> = z.object({ drop: z.array(index), heal: z.nullable(text) });
+
+const lastExport = z.object({
+  id: z.string().check(z.regex(/^[\w-]{1,40}$/)),
+  fingerprint: z.string(),
+  plan: planSchema,
+  folder: z.string(),
+  input: z.enum(INPUTS),
+  outcome: z.nullable(
+    z.union([
+      z.object({
+        state: z.literal("written"),
+        exported: z.object({ folder: z.string(), files: z.array(z.string()), size_bytes: index }),
+      }),
+      z.object({ state: z.literal("stopped") }),
+      z.object({ state: z.literal("failed"), problem: z.string() }),
+    ]),
+  ),
+});
 
 export const pruneSchema = z.object({
   benches: z.pipe(z.record(z.string(), bench), z.transform(replayed)),
   score: z.enum(SCORES),
   requested: z.array(z.string()),
+  damageStopped: z._default(z.nullable(z.string()), null),
   search: z.nullable(z.object({ key: z.string(), count: index, input: z.enum(INPUTS) })),
   preview: z.nullable(z.object({ fingerprint: z.string(), plan: planSchema })),
+  lastExport: z._default(z.nullable(lastExport), null),
 });

@@ -17,6 +17,17 @@ export function benchOf({ status, prune, prunable }: Pick<State, "status" | "pru
 export const keptLayers = ({ subject, plan }: Bench): number[] =>
   Array.from({ length: subject.layers }, (_, layer) => layer).filter((layer) => !plan.drop.includes(layer));
 
+export const removable = (bench: Bench): number[] =>
+  keptLayers(bench).filter((layer) => !bench.subject.fixed.includes(layer));
+
+/** The layers that could be removed now, from the lowest score up. Every rank is a place in this list. */
+export const ranked = (bench: Bench, { score }: LayerScores): number[] =>
+  removable(bench)
+    .filter((layer) => typeof score[layer] === "number")
+    .sort((a, b) => (score[a] ?? 0) - (score[b] ?? 0));
+
+export const isExporting = ({ prune }: Pick<State, "prune">): boolean => prune.lastExport?.outcome === null;
+
 /** How many more layers could go. */
 export const mostRemovable = ({ subject, plan }: Bench): number =>
   subject.layers - plan.drop.length - Math.max(1, subject.fixed.length);
@@ -56,8 +67,8 @@ export const searchQuestion = ({ corpus, plan }: Bench, count: number): Question
 });
 
 /** A finding is filed under all that it depends on, so that it can't be taken for another's. */
-export const keyOf = ({ status }: Model, { task, corpus, plan, count, folder }: Question): string =>
-  JSON.stringify([status?.model?.fingerprint, status?.model?.dtype, task, corpus, plan, count, folder]);
+export const keyOf = ({ status }: Model, { task, corpus, plan, count }: Question): string =>
+  JSON.stringify([status?.model?.fingerprint, status?.model?.dtype, task, corpus, plan, count]);
 
 export const findingOf = (state: Model & Pick<State, "findings">, question: Question): Finding | undefined =>
   state.findings[keyOf(state, question)];

@@ -1,6 +1,6 @@
 /** Prune's state. Each model has a bench, which is nothing but the replay of its log. */
 
-import type { CorpusEntry, PlanSpec, Prunable, Prune, PruneResult } from "../../source/messages.generated";
+import type { CorpusEntry, Exported, PlanSpec, Prunable, Prune, PruneResult } from "../../source/messages.generated";
 
 export const INPUTS = ["mouse", "touch", "keyboard", "hand", "terminal", "script", "agent"] as const;
 export type Input = (typeof INPUTS)[number];
@@ -93,23 +93,47 @@ export interface Preview {
   plan: PlanSpec;
 }
 
+/** The server goes on writing when the tab leaves, so this is kept, and its outcome is asked for by `id`. */
+export interface Export {
+  id: string;
+  fingerprint: string;
+  plan: PlanSpec;
+  folder: string;
+  input: Input;
+  /** Null while it is under way. */
+  outcome: { state: "written"; exported: Exported } | { state: "stopped" } | Failure | null;
+}
+
 export interface PruneWork {
   /** By the model's fingerprint. */
   benches: Record<string, Bench>;
   score: ScoreKind;
   /** The keys of slow findings that were asked for. They are asked for again after a reload. */
   requested: string[];
+  /** The key of the damage scan that was stopped, so that it doesn't start again by itself. */
+  damageStopped: string | null;
   /** The search under way, and the input that asked for it. */
   search: { key: string; count: number; input: Input } | null;
   preview: Preview | null;
+  lastExport: Export | null;
 }
 
 export type Question = Omit<Prune, "type" | "id" | "request">;
 
-export type Finding =
-  | { state: "running"; done: number; total: number | null; detail: string }
-  | { state: "done"; result: PruneResult }
-  | { state: "failed"; problem: string };
+export interface Progress {
+  state: "running";
+  done: number;
+  total: number | null;
+  detail: string;
+}
+
+export interface Failure {
+  state: "failed";
+  problem: string;
+}
+
+/** `text` says which tokens were read, so that two results with the same one must have the same digest. */
+export type Finding = Progress | { state: "done"; result: PruneResult; text: string } | Failure;
 
 export interface PruneState {
   /** What the server says of the model with this fingerprint. */
@@ -119,20 +143,22 @@ export interface PruneState {
   corpora: CorpusEntry[];
   /** By `keyOf` their question, which names the model, the corpus and the plan. */
   findings: Record<string, Finding>;
-  lastExport: { key: string; fingerprint: string; plan: PlanSpec } | null;
+  exportProgress: Progress | null;
 }
 
 export const FRESH_PRUNE: PruneWork = {
   benches: {},
   score: "block_influence",
   requested: [],
+  damageStopped: null,
   search: null,
   preview: null,
+  lastExport: null,
 };
 export const IDLE_PRUNE: PruneState = {
   prunable: null,
   benchProblem: null,
   corpora: [],
   findings: {},
-  lastExport: null,
+  exportProgress: null,
 };

@@ -5,38 +5,53 @@ import { Refusal } from "../../source/source";
 import { getState, setState, type State, until } from "../store";
 import { withPrune } from "./acting";
 import { stopExport } from "./exporting";
-import { benchOf, keyOf, planQuestion, planWithout, scoresQuestion, searchQuestion } from "./select";
-import type { Question } from "./types";
+import { forget } from "./measuring";
+import {
+  benchOf,
+  findingOf,
+  isExporting,
+  keyOf,
+  planQuestion,
+  planWithout,
+  scoresQuestion,
+  searchQuestion,
+} from "./select";
+import type { Bench, Finding, Question } from "./types";
 
 const MOST_REQUESTED = 50;
+
+const isAwaited = (finding: Finding | undefined): boolean => (finding?.state ?? "running") === "running";
 
 /** By key, the most urgent first. */
 export function wishesOf(state: State): Map<string, Question> {
   const bench = benchOf(state);
   if (!bench) return new Map();
   const { plan, held, proposal } = bench;
-  const { score, requested, search } = state.prune;
+  const { score, requested, damageStopped, search } = state.prune;
   const plans = [plan, held && planWithout(bench, [held.layer]), proposal && planWithout(bench, proposal.layers)];
   const quick = [
     scoresQuestion(bench, score === "damage" ? "block_influence" : score),
     ...plans.flatMap((each) => (each?.drop.length ? [planQuestion(bench, "measure", each)] : [])),
   ];
-  const slow = [scoresQuestion(bench, "damage"), planQuestion(bench, "evaluate")];
+  const damage = scoresQuestion(bench, "damage");
   const searching = search ? [searchQuestion(bench, search.count)] : [];
-  const wishes = [
-    ...quick,
-    ...slow.filter((question) => requested.includes(keyOf(state, question))),
+  const slow = [
+    ...[damage, planQuestion(bench, "evaluate")].filter((question) => requested.includes(keyOf(state, question))),
     ...searching.filter((question) => keyOf(state, question) === search?.key),
   ];
+  // Damage on show follows the plan. It is slow, so it gives way to the plan's own figures and to what was asked for.
+  const first = plan.drop.length ? [planQuestion(bench, "measure"), ...slow] : slow;
+  const free = !isExporting(state) && !first.some((question) => isAwaited(findingOf(state, question)));
+  const follows = score === "damage" && free && damageStopped !== keyOf(state, damage);
+  const wishes = [...quick, ...slow, ...(follows ? [damage] : [])];
   return new Map(wishes.map((question) => [keyOf(state, question), question]));
 }
 
 /** Forget what failed, so that it is asked for again. */
-export const retry = (): void =>
-  setState(({ findings }) => ({
-    benchProblem: null,
-    findings: Object.fromEntries(Object.entries(findings).filter(([, { state }]) => state !== "failed")),
-  }));
+export function retry(): void {
+  setState({ benchProblem: null });
+  forget(({ state }) => state === "failed");
+}
 
 export function request(question: Question): void {
   const key = keyOf(getState(), question);
@@ -49,9 +64,8 @@ export function request(question: Question): void {
 /** Waits for a wish. Null if it was dropped first. */
 export async function outcomeOf(question: Question): Promise<PruneResult | null> {
   const key = keyOf(getState(), question);
-  const over = ({ findings }: State) => (findings[key]?.state ?? "running") !== "running";
   if (getState().findings[key]?.state === "failed") retry();
-  await until((state) => over(state) || state.connection !== "open" || !wishesOf(state).has(key));
+  await until((state) => !isAwaited(state.findings[key]) || state.connection !== "open" || !wishesOf(state).has(key));
   const { findings, connection } = getState();
   const finding = findings[key];
   if (finding?.state === "failed") throw new Refusal(finding.problem);
@@ -60,11 +74,35 @@ export async function outcomeOf(question: Question): Promise<PruneResult | null>
   return null;
 }
 
-/** Stops the search, the export, and what was requested. Returns whether any was under way. */
-export function stopSlowWork(): boolean {
-  const { findings, prune } = getState();
-  const requested = prune.requested.filter((key) => findings[key]?.state !== "running");
-  setState((state) => withPrune(state, { requested, search: null }));
-  const searching = prune.search !== null && findings[prune.search.key]?.state === "running";
-  return stopExport() || searching || requested.length < prune.requested.length;
+/** Whether it is under way, or is about to be. */
+const isWanted = (state: State, key: string): boolean => wishesOf(state).has(key) && isAwaited(state.findings[key]);
+
+function withdraw(questionOf: (bench: Bench) => Question): boolean {
+  const state = getState();
+  const bench = benchOf(state);
+  const question = bench && questionOf(bench);
+  const key = question ? keyOf(state, question) : "";
+  if (!isWanted(state, key)) return false;
+  const requested = state.prune.requested.filter((other) => other !== key);
+  setState(withPrune(state, { requested, ...(question?.task === "damage" && { damageStopped: key }) }));
+  return true;
 }
+
+/** Each returns whether there was anything to stop. */
+export const STOPS = {
+  search(): boolean {
+    const state = getState();
+    setState(withPrune(state, { search: null }));
+    return isWanted(state, state.prune.search?.key ?? "");
+  },
+  evaluation: () => withdraw((bench) => planQuestion(bench, "evaluate")),
+  export: stopExport,
+  // Last, since it would start as soon as the others had stopped.
+  damage: () => withdraw((bench) => scoresQuestion(bench, "damage")),
+};
+export type SlowWork = keyof typeof STOPS;
+
+export const stopSlowWork = (): boolean =>
+  Object.values(STOPS)
+    .map((stop) => stop())
+    .includes(true);
