@@ -193,6 +193,17 @@ def test_the_command_prints_the_top_cells_and_names_a_bad_row(rikugan, tmp_path)
         assert (code, cause in err) == (1, True)
 
 
+def test_the_same_patches_in_another_grid_are_another_image():
+    p = rk.Prober(*families.build("qwen2_vl"))
+    wide, tall = (rk.Prompt("what?", Image.new("RGB", size, "red")) for size in ((112, 56), (56, 112)))
+    assert p.run(wide).recipe.media.inputs["pixel_values"].equal(p.run(tall).recipe.media.inputs["pixel_values"])
+    found = p.causal.patch("resid_pre", "layer", layers=[1]).run(wide, source=tall, metric=rk.Logit(5))
+    site = "blocks.1.hook_resid_pre"
+    expected = p.run(wide, rk.Edit.set(site, p.run(tall)[site])).logits(-1)[5]
+    assert found["score"].item() == pytest.approx(expected.item(), abs=1e-5)
+    assert abs(found["effect"].item()) > 1e-3
+
+
 def test_visual_steering_keeps_the_norm_and_follows_the_image():
     p, x = rk.Prober(*families.build("llava")), rk.Prompt("what?", sample_image())
     site, plain = "blocks.0.hook_resid_post", p.run(x)

@@ -52,4 +52,4 @@ def skip_finished(
 
 def stop_if_cancelled(cancel: threading.Event | None) -> None:
     if cancel is not None and cancel.is_set():
-        raise CancelledError("The job was cancelled. What it had finished is kept.")
+        raise CancelledError("The job was cancelled. An index, or a fit with a checkpoint, goes on from here.")

@@ -1,4 +1,4 @@
-"""A reply made again under a change to the stream, beside the original and a control; and vectors to steer with.
+"""A reply made again under a change to the stream, beside the original and a control.
 
 The control moves each edited site exactly as far as the change did, at every token, in a random direction.
 If it alters the reply as much, the change's direction is not what mattered.
@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
-from rikugan.core.errors import ArgumentError, at_least, finite_number, index_in, require_known, whole_number
-from rikugan.core.positions import PositionsLike, first
+from rikugan.core.errors import ArgumentError, at_least, index_in, require_known, whole_number
+from rikugan.core.positions import first
 from rikugan.engine import runs
 from rikugan.engine.placing import positions_of
 from rikugan.engine.runs import Cancel, Edits, Growing
-from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.methods.lenses.live import reply_pieces, turn_of
 from rikugan.model import sites
 from rikugan.model.prompts import Input
@@ -156,51 +155,3 @@ class Rethought:
 
     def __repr__(self) -> str:
         return "\n".join(f"{name + ':':<9} {reply!r}" for name, reply in self.replies.items())
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class SteeringVector:
-    prober: Prober
-    vectors: dict[int, Tensor]
-    """By layer, [d_model]."""
-
-    @classmethod
-    def from_contrast(
-        cls,
-        prober: Prober,
-        positive: Any,
-        negative: Any,
-        layers: Layers = None,
-        *,
-        positions: PositionsLike = -1,
-        bos: bool | None = None,
-    ) -> SteeringVector:
-        """By default at the middle layer, from each prompt's last token."""
-        chosen = chosen_layers(prober.shape.n_layers // 2 if layers is None else layers, prober.shape.n_layers)
-        names = {layer: stream_site(layer).name for layer in chosen}
-        towards, away = (prober.collect(side, names.values(), positions, bos=bos) for side in (positive, negative))
-        vectors = {layer: towards[name].mean(0) - away[name].mean(0) for layer, name in names.items()}
-        if not any(vector.any() for vector in vectors.values()):
-            raise ArgumentError("The two sets of prompts give the same stream at those positions, so nothing differs.")
-        return cls(prober, vectors)
-
-    def edits(self, strength: float = 1.0, positions: PositionsLike = slice(1, None)) -> list[Edit]:
-        """Add `strength` times the difference, for `run`, `generate` or `branch`."""
-        strength = finite_number(strength, "strength")
-        return [Edit.add(stream_site(layer).name, strength * v, positions) for layer, v in self.vectors.items()]
-
-    def steer(
-        self, x: Input | Recording, strength: float = 1.0, *, position: int | None = None, **options: Any
-    ) -> Rethought:
-        """The reply with the vector added from `position` on. `options` are `max_tokens`, `control`, `seed`,
-        `cancel`."""
-
-        def plan(rec: Recording) -> Plan:
-            start = first_edited(rec, position)
-            return Plan(start, self.edits(strength, slice(start, None)))
-
-        return Rethought.of(self.prober, x, plan, **options)
-
-    def __repr__(self) -> str:
-        norms = ", ".join(f"layer {layer}: norm {vector.norm():.3g}" for layer, vector in self.vectors.items())
-        return f"<SteeringVector of {self.prober.shape.name}; {norms}>"

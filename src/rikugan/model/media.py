@@ -46,6 +46,11 @@ class Media:
         """One past the last image position. An image is fed whole, so no pass can start before this but at 0."""
         return self.layout.visual[-1] + 1
 
+    def same_image(self, other: Media) -> bool:
+        """The same patches may be laid out in another grid, so everything that describes the image counts."""
+        names = {*self.inputs, *other.inputs} - {*PER_TOKEN}
+        return all(n in self.inputs and n in other.inputs and self.inputs[n].equal(other.inputs[n]) for n in names)
+
     def pack(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return asdict(self.layout), {f"media/{name}": value for name, value in self.inputs.items()}
 

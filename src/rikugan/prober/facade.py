@@ -31,7 +31,8 @@ from rikugan.methods.index.reading import Index
 from rikugan.methods.lenses.facade import Lenses
 from rikugan.methods.pruning.facade import Pruning
 from rikugan.methods.sae.facade import Dictionaries
-from rikugan.methods.steering import SteeringVector, stream_control
+from rikugan.methods.steering import stream_control
+from rikugan.methods.vectors import SteeringVector
 from rikugan.model.prompts import Input
 from rikugan.model.sizing import Estimate
 from rikugan.model.spec import ModelSpec

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
 from rikugan.core.errors import AlignmentError
@@ -80,10 +79,8 @@ def shared_prefix(trial: Trial) -> int:
     stable = trial.binding.stable_length
     if trial.base.edits or stable(len(base.ids)) != stable(len(source.ids)):
         return 0
-    if base.media is not None or source.media is not None:
-        ours, theirs = (x.media.inputs.get("pixel_values") if x.media else None for x in (base, source))
-        if ours is None or theirs is None or not torch.equal(ours, theirs):
-            return 0
+    if base.media is not source.media and not (base.media and source.media and base.media.same_image(source.media)):
+        return 0
     pairs = enumerate(zip(base.ids, source.ids, alignment.sources, strict=False))
     differing = (position for position, (own, other, at) in pairs if own != other or at != (position,))
     return next(differing, min(len(base.ids), len(source.ids)))

@@ -16,7 +16,7 @@ from rikugan.methods.causal.axes import LayerAxis
 from rikugan.methods.causal.examples import Metrics, gather
 from rikugan.methods.causal.grid import Cell, Grid, Running, run_grid
 from rikugan.methods.layers import Layers
-from rikugan.methods.steering import SteeringVector
+from rikugan.methods.vectors import SteeringVector
 from rikugan.model.binding import Binding
 from rikugan.model.sites import Site
 

@@ -106,23 +106,23 @@ class Index:
         numbers = [index_in(unit, edition.info.n_units, "unit") for unit in units]
         return [edition.summary(unit, named.get(unit)) for unit in numbers]
 
-    def search(self, token: str, most: int = 20) -> list[Summary]:
+    def search(self, token: str, count: int = 20) -> list[Summary]:
         """Units whose label holds the text, then those whose top examples peak on it, most often first.
 
         Case and spaces around a token don't count. Among units that peak on it as often, the stronger comes first.
         """
         if not isinstance(token, str) or not token:
             raise ArgumentError(f"Search for some text, such as a word, not {token!r:.80}.")
-        edition, named, most = self._newest(), self.labels, at_least(most, 1, "most")
+        edition, named, count = self._newest(), self.labels, at_least(count, 1, "count")
         peaks = edition.tensors["peaks/ids"]
         hits = torch.isin(peaks, torch.tensor(edition.matching(token), dtype=peaks.dtype))
         order = (edition.tensors["peaks/values"] * hits).amax(1).argsort(descending=True, stable=True)
         counts = hits.sum(1)
-        order = order[counts[order].argsort(descending=True, stable=True)][: min(most, int(counts.count_nonzero()))]
+        order = order[counts[order].argsort(descending=True, stable=True)][: min(count, int(counts.count_nonzero()))]
         by_label = [n for n, text in named.items() if 0 <= n < len(peaks) and token.strip() and _holds(text, token)]
         return [
             edition.summary(unit, named.get(unit), int(counts[unit]) / max(1, int((peaks[unit] >= 0).sum())))
-            for unit in list(dict.fromkeys([*by_label, *order.tolist()]))[:most]
+            for unit in list(dict.fromkeys([*by_label, *order.tolist()]))[:count]
         ]
 
     @property

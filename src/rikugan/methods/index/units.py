@@ -69,13 +69,13 @@ class Unit:
     quantiles: list[Quantile]
     """Highest first."""
 
-    def text(self, most: int = 10) -> str:
+    def text(self, count: int = 10) -> str:
         """With at most so many top examples, and a third as many of each other kind."""
         named = f" “{printable(self.label)}”" if self.label else ""
         lines = [f"Unit {self.unit}{named}: above zero on {self.density:.3%} of tokens, at most {self.maximum:.3g}"]
         groups = [(f"From {part.low:.3g} to {part.high:.3g}", part.examples) for part in self.quantiles]
         for title, examples in (("Top", self.top), *groups, ("Most negative", self.bottom)):
-            shown = examples[:most] if examples is self.top else examples[: max(1, most // 3)]
+            shown = examples[:count] if examples is self.top else examples[: max(1, count // 3)]
             lines += [title, *map(str, shown)] if shown else []
         return "\n".join(lines)
 
