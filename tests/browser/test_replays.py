@@ -151,7 +151,10 @@ def test_a_narrow_window_reaches_every_control_and_a_tap_gives_the_number(open_t
                 tab.do(line)
                 assert tab.page.evaluate(MISPLACED) == [], line
                 assert tab.page.evaluate("document.scrollingElement.scrollWidth") == width
-            tab.do("deselect")
+            if url.startswith("http"):
+                tab.do("index build layer 1 --window 8 --windows 2 --wait", "feature 3")
+                assert tab.page.evaluate(MISPLACED) == []
+            tab.do("deselect", "features off")
             scene = tab.page.locator(".scene")
             scene.tap(position={"x": 200, "y": scene.bounding_box()["height"] * 0.56})
             tip = tab.page.get_by_role("tooltip")

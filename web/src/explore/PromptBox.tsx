@@ -12,8 +12,9 @@ import { useFields, useSelect } from "../ui/useFields";
 /** The box follows the run on show, except while it is being typed in. */
 function useDraft() {
   const shown = useSelect(typedPrompt);
-  const [draft, setDraft] = useState({ ...shown, typing: false });
-  if (draft.origin !== shown.origin) setDraft({ ...draft, ...(draft.typing ? { origin: shown.origin } : shown) });
+  const [draft, setDraft] = useState({ ...shown, typing: false, touched: false });
+  if (draft.origin !== shown.origin)
+    setDraft({ ...draft, ...(draft.typing ? { origin: shown.origin } : { ...shown, touched: false }) });
   return [draft, (changes: Partial<typeof draft>) => setDraft((before) => ({ ...before, ...changes }))] as const;
 }
 
@@ -76,7 +77,7 @@ export function PromptBox(): ReactNode {
       {tiling && <Check name="tiles" meaning={TILES} on={tiles} set={setTiles} />}
       <textarea
         rows={1}
-        className="grow mono"
+        className={draft.touched ? "grow mono" : "grow mono one-line"}
         onKeyDown={(event) =>
           event.key === "Enter" && !event.shiftKey && !event.nativeEvent.isComposing && submit(event)
         }
@@ -85,7 +86,7 @@ export function PromptBox(): ReactNode {
         placeholder={classifies ? "Attach or drop an image, and press Run" : "Type a prompt, and press Enter"}
         value={text}
         onChange={({ target }) => change({ text: target.value })}
-        onFocus={() => change({ typing: true })}
+        onFocus={() => change({ typing: true, touched: true })}
         onBlur={() => change({ typing: false })}
       />
       {chats && <Check name="chat" meaning={CHAT} on={draft.chat} set={(chat) => change({ chat })} />}

@@ -73,12 +73,14 @@ export function Header(): ReactNode {
           </button>
         ))}
       </nav>
-      {live && <ModelPicker />}
-      {live && <CheckBadge />}
-      {!live && (
-        <span className="grow faint clip">{loaded && `Replay of ${loaded.info.model.id} · ${sourceName}`}</span>
-      )}
-      {(live || !liveOnly) && <Bar />}
+      <div className="bar">
+        {live && <ModelPicker />}
+        {live && <CheckBadge />}
+        {!live && (
+          <span className="grow faint clip">{loaded && `Replay of ${loaded.info.model.id} · ${sourceName}`}</span>
+        )}
+        {(live || !liveOnly) && <Bar />}
+      </div>
       <Menu />
       <button
         type="button"
