@@ -182,6 +182,15 @@ def test_a_build_goes_on_after_a_reload_and_can_be_stopped_and_resumed(open_tab,
     assert "unfinished" not in tab.do(f"{line} --wait")
     assert site.p.indexes()[0].info.n_windows == 400
 
+    while gate.acquire(blocking=False):
+        pass
+    tab.type(f"{line} --rebuild --wait")
+    tab.until("s.features.building")
+    tab.page.keyboard.press("Control+c")
+    tab.until("s.log.at(-1).line === 'cancel'")
+    gate.release(1000)
+    tab.terminal_shows("Indexing stopped")
+
 
 @pytest.mark.slow
 def test_no_number_of_another_token_shows_while_the_answer_is_on_its_way(open_tab, site):

@@ -13,6 +13,8 @@ export function Legend(): ReactNode {
   const state = useFields("loaded", "view", "display", "details", "compare");
   const { display, view } = state;
   const scales = scalesOf(state);
+  // Level 3 draws weights, so a threshold in z-scores does nothing there.
+  const inOtherUnits = view.level === 3 && view.block !== "mlp" && display.zScoredAttention;
   return (
     <div className="legend">
       {scales.map((scale) => (
@@ -45,12 +47,14 @@ export function Legend(): ReactNode {
           </select>
         </label>
         <NumberField label="contrast" value={display.contrast} step={0.1} command={(value) => `contrast ${value}`} />
-        <NumberField
-          label="threshold"
-          value={display.thresholds[quantityOf(view)]}
-          step={view.level === 1 ? 1 : 0.05}
-          command={(value) => `threshold ${value}`}
-        />
+        {!inOtherUnits && (
+          <NumberField
+            label="threshold"
+            value={display.thresholds[quantityOf(view)]}
+            step={view.level === 1 ? 1 : 0.05}
+            command={(value) => `threshold ${value}`}
+          />
+        )}
       </div>
     </div>
   );
