@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # Packages are compiled on first use. Without bytecode, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 OLDEST := transformers|huggingface_hub|safetensors|fastapi|starlette|uvicorn|websockets|pydantic|typer|distributed
-OLDEST_TESTS := tests/server tests/test_command_line.py $(addprefix tests/library/test_,conformance.py loading.py cluster.py)
+OLDEST_TESTS := tests/server tests/test_command_line.py $(addprefix tests/library/test_,conformance.py loading.py hub.py cluster.py)
 NPM := $(BIN)/python scripts/build_page.py
 
 .PHONY: run test test-all test-gpu test-oldest test-page generated early-browser lint lint-python lint-page bench page types browser
@@ -20,7 +20,7 @@ test:
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(CHOSEN)" $(ARGS)
 
 test-all: .venv/dev
-	$(PIP) schemathesis
+	$(PIP) schemathesis dask-jobqueue cryptography
 	$(MAKE) test CHOSEN=
 
 test-gpu: .venv/dev page
@@ -53,6 +53,7 @@ types: .venv/installed
 	$(BIN)/python scripts/generate_types.py
 
 generated: types
+	$(BIN)/python scripts/list_interface.py
 	$(NPM) run test -- manual --update
 
 # Debian's Chromium needs nothing from .venv, so it installs meanwhile. If this finds none, `browser` tries again.

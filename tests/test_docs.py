@@ -1,23 +1,76 @@
+"""Every fenced block of the manual is run, here or by the test that `runner_of` names."""
+
+import inspect
 import json
 import re
 import runpy
-import shlex
+import shutil
+import subprocess
+import tomllib
 
 import pytest
+import torch
 from support import tiny
-from support.manual import BOOK, PAGES, ROOT, blocks
+from support.hub import running
+from support.manual import BOOK, PAGES, ROOT, TERMINAL_PAGES, blocks, fences, shell_lines
+from support.serving import server_process
 from typer.main import get_command
 
 import rikugan as rk
 from rikugan.cli import app
+from rikugan.methods.lenses import published
+from rikugan.methods.sae.dictionary import Dictionary
+from rikugan.model.catalog import full_id
 
-COMMANDS = {
-    page.name: [shlex.split(line, comments=True)[1:] for line in lines]
-    for page in PAGES
-    if (lines := re.findall(r"^rikugan .*", "".join(blocks(page, "sh")), re.MULTILINE))
+SHELL = {page.name: lines for page in PAGES if (lines := shell_lines(*blocks(page, "sh")))}
+ONLY_CHECKED = {"make run", "make test", "pip install .[cluster]"}
+"""They install from a registry, and one of them runs this test."""
+WIKITEXT = "---\nconfigs:\n- config_name: wikitext-103-raw-v1\n  data_files: train.jsonl\n---\n"
+OF_ONE_PAGE = {
+    ("docs/agent.md", "js"): "tests/browser/test_agent.py",
+    ("docs/cluster.md", "py"): "tests/test_docs_cluster.py",
+    ("docs/cluster.md", "sh"): "tests/test_docs_cluster.py",
+    ("docs/cluster.md", "yaml"): "tests/test_docs_cluster.py",
+    ("docs/commands.md", ""): "web/src/commands/manual.test.ts",  # usage lines, generated from the registry
+    ("docs/causal.md", ""): "tests/test_docs.py",
+    ("docs/circuits.md", "text"): "tests/test_docs.py",
+    ("docs/tutorial.md", "py"): "tests/test_docs.py",
 }
-ONLY_PARSED = re.compile(r"^serve|fetch|--cluster|hf:|owner/|lens-prompts|shipped/")
-"""These need the network, a cluster or the checkout, or never end."""
+
+
+def runner_of(page, language):
+    if language in ("", "text") and page in TERMINAL_PAGES:
+        return "tests/browser/test_manual.py"
+    return OF_ONE_PAGE.get((page, language)) or ("tests/test_docs.py" if language in ("python", "sh") else None)
+
+
+def arguments_of(words):
+    """Of `rikugan`, also at the far end of ssh. None for any other line."""
+    return words[words.index("rikugan") + 1 :] if words[0] in ("rikugan", "ssh") else None
+
+
+def test_no_block_or_shell_line_is_of_a_kind_that_no_test_runs():
+    found = set()
+    for page in PAGES:
+        marks = re.findall(r"^[\s>]*(?:```|~~~)", page.read_text(), re.MULTILINE)
+        assert len(marks) == 2 * len(fences(page)), f"{page.name} has a block that is indented, or fenced another way"
+        found |= {(page.relative_to(ROOT).as_posix(), language) for language, _ in fences(page)}
+    assert [kind for kind in found if runner_of(*kind) is None or not (ROOT / runner_of(*kind)).exists()] == []
+    assert set(OF_ONE_PAGE) <= found
+    others = {
+        " ".join(words)
+        for name, lines in SHELL.items()
+        for words in lines
+        if arguments_of(words) is None and not (name == "cluster.md" and words[0] in ("dask", "openssl"))
+    }
+    assert others == ONLY_CHECKED
+
+
+def test_the_lines_that_install_name_real_targets_and_extras():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for program, *_, last in map(str.split, ONLY_CHECKED):
+        assert last in targets if program == "make" else last.strip(".[]") in extras
 
 
 @pytest.mark.parametrize(
@@ -36,30 +89,79 @@ def test_the_snippets_run(page, gpt2, tmp_path, monkeypatch):
     assert names["p"].shape.n_layers > 0
 
 
+def test_the_listed_signatures_of_circuits_are_the_real_ones(llama):
+    [listing] = blocks(ROOT / "docs" / "circuits.md", "text")
+    makers = {"faithfulness": lambda: llama.causal.faithfulness(llama.causal.circuit(["embed->mlp0"]))}
+    made = None
+    for owner, name, written in re.findall(r"(p\.causal)?\.(\w+)\((.*?)\)", listing):
+        parameters = inspect.signature(getattr(llama.causal if owner else made, name)).parameters
+        for keyword, default in re.findall(r"(\w+)=([^,]*)", written):
+            assert not default or parameters[keyword].default == eval(default), (name, keyword)
+            assert keyword in parameters
+        made = makers.get(name, llama.causal.eap)() if owner else made
+    assert made is not None
+
+
 def test_every_shell_command_parses():
-    for words in (words for lines in COMMANDS.values() for words in lines):
-        command, rest = get_command(app), list(words)
+    for rest in filter(None, (arguments_of(words) for lines in SHELL.values() for words in lines)):
+        command = get_command(app)
         while hasattr(command, "commands"):
             command = command.commands[rest.pop(0)]
-        assert command.make_context("rikugan", rest).params, words
+        assert command.make_context("rikugan", rest).params
+
+
+@pytest.fixture(scope="module")
+def belongings(tmp_path_factory):
+    """What the manual's reader is supposed to have: their own files, and the hub's repositories."""
+    own, served = tmp_path_factory.mktemp("own"), tmp_path_factory.mktemp("served")
+    p = rk.load(tiny.save(served / "model", tiny.gpt2(n_layer=10, n_head=12, n_embd=24, n_positions=256)))
+    pair = {"clean": "a b a", "corrupt": "b b a", "answer": " a", "wrong": " b"}
+    lens, row = published.published_for("gpt2"), json.dumps({"text": BOOK[:60]})
+    files = {
+        own / "book.txt": BOOK[:1500],
+        own / "other.txt": BOOK[:400].upper(),
+        own / "books" / "one.txt": BOOK[60:120],
+        own / "corpus.jsonl": row,
+        own / "pairs.jsonl": json.dumps(pair),
+        own / "pairs.csv": "".join(blocks(ROOT / "docs" / "causal.md", "")),
+        own / "src/rikugan/methods/lenses/shipped/smollm2-135m-instruct-jacobian.lens": "",
+        own / "scripts" / "lens-prompts.jsonl": (ROOT / "scripts" / "lens-prompts.jsonl").read_text(),
+        served / "text" / "README.md": WIKITEXT,
+        served / "text" / "train.jsonl": row,
+        served / "lenses" / lens.file: "",
+    }
+    for file, text in files.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    for file, text in (("a.lens", BOOK[:40]), ("b.lens", BOOK[40:80])):
+        (fitted := p.lens.jacobian([4]).fit([text])).save(own / file)
+    fitted.export(served / "lenses" / lens.file)
+    signed, zeros = torch.cat([torch.eye(24), -torch.eye(24)]), torch.zeros(24)  # relu(x) − relu(−x) is any x
+    tensors = {"W_enc": signed.T, "W_dec": signed, "b_enc": torch.zeros(48), "b_dec": zeros, "b_in": zeros}
+    Dictionary("relu", "blocks.6.hook_resid_post", tensors).write(own / "layer6.sae")
+    p.sae.load(own / "layer6.sae").export(served / "dictionaries" / "folder")
+    repositories = {"owner/repository": "dictionaries", "datasets/Salesforce/wikitext": "text"}
+    repositories |= {published.REPOSITORY: "lenses", full_id("gpt2"): "model", full_id("smollm2"): "model"}
+    return own, {name: served / folder for name, folder in repositories.items()}, lens.revision
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "cluster.md"])
-def test_the_shell_commands_run_on_a_small_model(name, rikugan, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tiny.save(tmp_path / "tiny", tiny.gpt2(n_layer=10, n_head=12, n_embd=24, n_positions=256))
-    p, pair = rk.load("./tiny"), {"clean": "a b a", "corrupt": "b b a", "answer": " a", "wrong": " b"}
-    files = {"book.txt": BOOK[:1500], "other.txt": BOOK[:400].upper(), "pairs.jsonl": json.dumps(pair)}
-    for file, text in (files | {"pairs.csv": f"{','.join(pair)}\n{','.join(pair.values())}"}).items():
-        (tmp_path / file).write_text(text)
-    p.sae.topk("blocks.6.hook_resid_post", 16, 4).fit([BOOK], tokens=2000).save("layer6.sae")
-    for file, text in (("a.lens", BOOK[:40]), ("b.lens", BOOK[40:80])):
-        p.lens.jacobian([4]).fit([text]).save(file)
-    smaller = {"gpt2": "./tiny", "smollm2": "./tiny", "MODEL": "./tiny", "10": "0.05"}
-    for words in (words for words in COMMANDS[name] if not ONLY_PARSED.search(" ".join(words))):
-        code, _, said = rikugan(*(smaller.get(word, word) for word in words))
-        assert code == 0, (words, said)
+@pytest.mark.parametrize("name", [name for name in SHELL if name != "cluster.md"])
+def test_the_shell_commands_run_with_a_hub_of_small_models(name, belongings, rikugan, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(belongings[0], tmp_path / "own"))
+    with running(monkeypatch, tmp_path / "hf") as hub:
+        hub.folders, hub.commit = belongings[1:]
+        for words in SHELL[name]:
+            if (arguments := arguments_of(words)) is None:
+                continue
+            arguments = [{"MODEL": "gpt2", "10": "0.05"}.get(word, word) for word in arguments]  # minutes
+            if words[0] == "ssh" and shutil.which("ssh"):  # -G reads the options, and connects to nothing
+                assert "localforward 8080 " in subprocess.check_output(["ssh", "-G", *words[1:]], text=True)
+            if arguments[0] == "serve":
+                with server_process(*arguments):
+                    continue
+            code, _, said = rikugan(*arguments)
+            assert code == 0, (words, said)
 
 
 @pytest.mark.slow

@@ -1,11 +1,9 @@
 import pytest
-from support.manual import BOOK, ROOT, blocks
-
-PAGES = ["README.md", "docs/chat.md", "docs/probe.md", "docs/features-in-the-page.md", "docs/prune-workspace.md"]
+from support.manual import BOOK, ROOT, TERMINAL_PAGES, blocks
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", TERMINAL_PAGES)
 def test_the_manuals_terminal_commands_run(page, tab, server_folder):
     (server_folder / "book.txt").write_text(BOOK)
     if "prune" in page:
