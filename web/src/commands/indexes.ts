@@ -11,7 +11,7 @@ import { requireModel, server } from "../state/sources";
 import { getState, setState, type State, until } from "../state/store";
 import { type Arguments, type Flags, unitsIn, wholeIn } from "./arguments";
 import { didYouMean } from "./parser";
-import { corpusNamed } from "./pruneWork";
+import { corpusNamed } from "./corpora";
 import { type Command, print } from "./registry";
 
 const VERBS = ["list", "use", "build", "cancel"] as const;

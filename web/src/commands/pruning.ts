@@ -8,6 +8,7 @@ import type { Action, AgentAction, Input } from "../state/prune/types";
 import { retry, STOPS } from "../state/prune/wishes";
 import type { Actor, State } from "../state/store";
 import { indexIn } from "./arguments";
+import { CORPUS_VERBS } from "./corpora";
 import { DOCUMENTS, type Verb, WORK } from "./pruneWork";
 import type { Command } from "./registry";
 
@@ -78,13 +79,14 @@ const VERBS: Record<string, Verb> = {
     const lines = log.map(({ actor, input, text }) => `${actor.padEnd(7)}${input.padEnd(9)}${text}`);
     return lines.join("\n") || "Nothing yet.";
   },
+  ...CORPUS_VERBS,
   ...WORK,
 };
 
-const FLAGS: Record<string, Command["flags"]> = {
-  propose: { reason: "value" },
-  corpus: { window: "value", windows: "value", heal_windows: "value" },
-};
+const FLAGS = new Map<string, Command["flags"]>([
+  ["propose", { reason: "value" }],
+  ["corpus", { window: "value", windows: "value", heal_windows: "value" }],
+]);
 
 function choices(verb: string, state: State): string[] {
   const bench = benchOf(state);
@@ -114,7 +116,7 @@ export const pruneCommands: Command[] = [
       "prune [select <L>|off | hold <L> | restore <L>|all | drop | cancel | undo | redo | propose <L,L> | suggest <N> | accept | dismiss | score [influence|angle|damage] | corpus [<name>] | forget <name> | heal on|off | measure | evaluate | stop search|evaluation|export|damage | retry | open explore|chat|off | drawer open|close | copy|download plan|command|python | export [<folder>] | log]",
     summary:
       "Lift layers out of the model, measure what that breaks, and export what is left. Alone, it shows the plan.",
-    flagsFor: (first) => (Object.hasOwn(FLAGS, first?.toLowerCase() ?? "") && FLAGS[first?.toLowerCase() ?? ""]) || {},
+    flagsFor: (first = "") => FLAGS.get(first.toLowerCase()) ?? {},
     complete: ([verb, ...rest], state) =>
       verb === undefined ? [...Object.keys(VERBS), "retry"] : rest.length ? [] : choices(verb, state),
     forAgents: ([verb = ""]) => ["propose", "dismiss", "drawer"].includes(verb),

@@ -3,7 +3,7 @@
 import { type ReactNode, useEffect, useRef, useState } from "react";
 
 import { MOST_WINDOWS, usualExtent } from "../commands/indexes";
-import { putCorpus } from "../commands/pruneWork";
+import { putCorpus } from "../commands/corpora";
 import { bytes, printable, quote } from "../picture/text";
 import { count } from "../picture/units";
 import type { CorpusEntry } from "../source/messages.generated";

@@ -7,10 +7,10 @@
 import type { Pose } from "./pose";
 import { atRest, type Point, smooth, type Smoothed } from "./smoothing";
 
-export const CLOSED_UNDER = 0.25;
-export const OPEN_OVER = 0.45;
-export const DWELL_MS = 200;
-export const LOST_AFTER_MS = 400;
+const CLOSED_UNDER = 0.25;
+const OPEN_OVER = 0.45;
+const DWELL_MS = 200;
+const LOST_AFTER_MS = 400;
 /** With no frame at all for so long, nobody knows what the hand did. */
 export const STALLED_AFTER_MS = 1500;
 /** A step of this share of the stage in one frame may be another hand. */

@@ -1,6 +1,6 @@
 /** A text that was picked or dropped becomes the corpus. */
 
-import { uploadCorpus } from "../commands/pruneWork";
+import { uploadCorpus } from "../commands/corpora";
 import { INPUT_OF } from "../commands/pruning";
 import { print } from "../commands/registry";
 import { messageOf } from "../source/source";

@@ -69,7 +69,7 @@ async function speak(
   return placesOf(getState().chat.turns).find((place) => place.reply.recording === job.id)?.reply ?? reply;
 }
 
-export const historyOf = (turns: Turn[]): ChatMessage[] =>
+const historyOf = (turns: Turn[]): ChatMessage[] =>
   turns.flatMap((turn) => [
     { role: "user", content: turn.user },
     { role: "assistant", content: chosenOf(turn)?.text ?? "" },
