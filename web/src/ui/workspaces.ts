@@ -96,7 +96,7 @@ export const WORKSPACES: Record<WorkspaceName, Workspace> = {
     exports: [
       { title: "Pruned model…", line: "prune drawer open" },
       { title: "Plan (JSON)", line: "prune download plan" },
-      SCRIPT,
+      { title: "Python script of this plan", line: "prune download python" },
     ],
   },
 };
