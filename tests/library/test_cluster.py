@@ -209,7 +209,7 @@ def test_an_unreachable_scheduler_is_a_quick_error_that_costs_no_work(model, tmp
 
 
 @pytest.mark.parametrize(("package", "version"), [("python", "3.99.0.final.0"), ("distributed", "2099.1.0")])
-def test_another_python_or_dask_is_refused_before_any_code_is_sent(model, client, package, version):
+def test_another_python_or_dask_is_refused_before_any_code_is_sent(model, client, package, version, monkeypatch):
     def pretend(changes, dask_scheduler=None, dask_worker=None):
         node = dask_scheduler or dask_worker
         node.handlers["versions"] = lambda: {"packages": node.versions()["packages"] | changes}
@@ -221,6 +221,10 @@ def test_another_python_or_dask_is_refused_before_any_code_is_sent(model, client
                 rk.ClusterError, match=rf"The {who} at .*{version[:4]}.*Python 3.{sys.version_info[1]} "
             ):
                 model.prune.block_influence(DOCS, cluster=client)
+            if who == "scheduler":  # by its address, before a Client is made that could trip over it
+                monkeypatch.setattr(Client, "__init__", None)
+                with pytest.raises(rk.ClusterError, match="Install the same"):
+                    model.prune.block_influence(DOCS, cluster=client.scheduler.address)
         finally:
             run(pretend, {})
 

@@ -61,6 +61,8 @@ def connected(cluster: Any) -> Iterator[Any]:
                 apart.submit(asyncio.run, _greet(address)).result()
         with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):  # the crew checks what matters
             client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
+    except ClusterError:
+        raise
     except Exception as error:  # whatever answers there, if anything does, may not be Dask
         raise ClusterError(
             f"Can't reach a Dask scheduler at {address} ({first_line(error)}). Start one with `dask scheduler` and "
@@ -80,7 +82,11 @@ def connected(cluster: Any) -> Iterator[Any]:
 async def _greet(address: str) -> None:
     """A `Client` that meets a malformed address, or lacks its certificates, stays half open and hangs at exit."""
     line = await connect(address, timeout=CONNECT_SECONDS, **Security().get_connection_args("client"))
-    await line.close()
+    try:  # nor does one get far with a scheduler of another release
+        await line.write({"op": "versions", "reply": True})
+        _require_same_versions(f"The scheduler at {address}", await asyncio.wait_for(line.read(), CONNECT_SECONDS))
+    finally:
+        await line.close()
 
 
 class ClusterCrew(Crew):
@@ -174,7 +180,7 @@ class ClusterCrew(Crew):
             )
         return (
             f"The scheduler at {self._address} has had no workers for {self._patience:g} s. Start some with "
-            f"`dask worker {self._address}`, or set {_PATIENCE} to wait longer."
+            f"`dask worker {self._address}` from the same version of Dask, or set {_PATIENCE} to wait longer."
         )
 
     @contextmanager
