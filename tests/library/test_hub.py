@@ -27,6 +27,10 @@ SAES = Path(__file__).parents[1] / "data" / "sae"
 LENS = published.published_for("gpt2")
 SAMPLE = rk.Corpus([tiny.IDS])
 TEXTS = ["a b", "c d"]
+OWN_CODE = """from transformers import LlamaConfig, LlamaForCausalLM
+class Config(LlamaConfig): model_type = "own"
+class Model(LlamaForCausalLM): config_class = Config
+"""
 
 
 @pytest.fixture(scope="module")
@@ -246,6 +250,20 @@ def test_what_is_not_there_is_named(hub, model, served, tmp_path, monkeypatch):
     hub.gated.add("lab/tiny")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert "with the account that your token belongs to" in refusal(rk.load, "lab/tiny")
+
+
+@pytest.mark.slow
+def test_a_models_own_code_is_fetched_only_if_trusted(hub, model, served, tmp_path, monkeypatch):
+    hub.folders["lab/tiny"] = folder = shutil.copytree(served["lab/tiny"], tmp_path / "own")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(OWN_CODE)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    assert ("brings its own Python code" in refusal(rk.load, "lab/tiny"), hub.count("own.py")) == (True, 0)
+    assert rk.load("lab/tiny", trust_remote_code=True).shape.fingerprint == model.shape.fingerprint
+    unplug(monkeypatch)
+    assert type(rk.load("lab/tiny", trust_remote_code=True).model).__name__ == "Model"
 
 
 def test_a_cache_that_cant_be_written_is_named(hub, tmp_path, monkeypatch):
