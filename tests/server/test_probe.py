@@ -1,4 +1,5 @@
 import base64
+import weakref
 
 import numpy as np
 import pytest
@@ -116,3 +117,19 @@ def test_an_ablation_becomes_the_librarys_edits(llama, http, mode):
     edits = http.post("/probe/ablation", json={"edit": edit, "mode": mode}).json()
     expected = llama.causal.ablate(mode=mode).run(tiny.IDS, rk.Logit(7))["score"][0, 1, 2]
     tiny.close(llama.run(tiny.IDS, list(map(rk.Edit.from_dict, edits))).logits(-1)[7], expected)
+
+
+def test_a_failure_that_is_kept_lets_go_of_the_model():
+    def fail(module, *_):
+        try:
+            raise ValueError
+        except ValueError as error:
+            raise rk.NumericalError("It overflowed.") from error
+
+    probers = [rk.Prober(tiny.llama(), tiny.tokenizer())]
+    model = weakref.ref(probers[0].model)
+    with serving(probers.pop()) as http, socket_to(http) as client:
+        with model().register_forward_pre_hook(fail):
+            assert probe(client, method="patch", pairs=PAIRS)["detail"] == "It overflowed."
+        assert http.post("/models/unload").json()["model"] is None
+        assert model() is None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,7 +95,7 @@ class Worker:
         except Exception as error:
             if not isinstance(error, RikuganError):
                 log.exception("A job failed")
-            traceback.clear_frames(error.__traceback__)  # their locals would keep the model alive
+            error.__cause__ = error.__context__ = None  # their frames and its own would keep the model alive
             task.error = error.with_traceback(None)
         finally:
             if settle is not None:
