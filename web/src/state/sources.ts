@@ -36,11 +36,7 @@ export function serverWithModel(): LiveSource {
   const { status, connection } = getState();
   if (connection === "open" && !status?.model) {
     const loading = status?.loading?.name;
-    throw new Refusal(
-      loading
-        ? `${loading} is still loading. Try again when it is ready.`
-        : NO_MODEL,
-    );
+    throw new Refusal(loading ? `${loading} is still loading. Try again when it is ready.` : NO_MODEL);
   }
   return found;
 }
