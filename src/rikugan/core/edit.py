@@ -33,6 +33,13 @@ def register_operation(name: str, operation: Operation) -> None:
     OPERATIONS[name] = operation
 
 
+def neurons_or_experts(neurons: Indices, experts: Indices) -> Indices:
+    """Experts stand where neurons would."""
+    if neurons is not None and experts is not None:
+        raise EditError("A site has neurons or experts, never both. Give one of neurons= and experts=.")
+    return experts if neurons is None else neurons
+
+
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Edit:
     """A change to one site. Build it with `zero`, `set`, `add`, `scale`, `skip` or `fn`.
@@ -71,9 +78,7 @@ class Edit:
             params = json.loads(json.dumps(dict(params or {})))
         except (TypeError, ValueError) as error:
             raise EditError(f"An edit's params must be plain JSON ({error}). Pass arrays in tensors=.") from error
-        if neurons is not None and experts is not None:
-            raise EditError("A site has neurons or experts, never both. Give one of neurons= and experts=.")
-        neurons = experts if neurons is None else neurons  # experts stand where neurons would
+        neurons = neurons_or_experts(neurons, experts)
         self.__dict__.update(
             site=site,
             op=op,

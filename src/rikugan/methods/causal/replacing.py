@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rikugan.core.edit import Edit, Indices
+from rikugan.core.edit import Edit, Indices, neurons_or_experts
 from rikugan.core.errors import ArgumentError, require_known
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.methods.causal.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
@@ -59,7 +59,7 @@ class Replacing(ABC):
         **unknown: Any,
     ) -> None:
         require_known(unknown, ("positions", "heads", "neurons", "experts", "joint"))
-        neurons = experts if neurons is None else neurons  # experts stand where neurons would, as in an edit
+        neurons = neurons_or_experts(neurons, experts)
         self.binding, self.joint = binding, joint
         self.layers = LayerAxis.of(binding.shape, site, layers)
         self.positions = selector(positions, "positions")
