@@ -166,7 +166,9 @@ def test_compare_subtracts_and_marks_unmatched_tokens(tab, gpt2):
     assert lines[1].split()[1] == "6"
     expected = gpt2.run(b)[lines[0]][-1].norm() - gpt2.run(a)[lines[0]][-1].norm()
     assert float(lines[2].split()[3]) == pytest.approx(float(expected), rel=2e-3, abs=1e-3)
-    tab.do("token 0", "zoom micro 9")
+    tab.page.get_by_text(f"A: run {tab.state('s.compare')}").wait_for()
+    assert tab.do("rewind") == "Token 0 (The)"
+    tab.do("zoom micro 9")
     assert tab.state("Math.max(...s.details.neurons.data.map(Math.abs))") < 1e-3  # the prompts still agree here
     tab.do("token 6")
     for line in ("goto layer 9", "goto head 9.8", "zoom micro 9", "cut coronal 9"):
@@ -176,7 +178,8 @@ def test_compare_subtracts_and_marks_unmatched_tokens(tab, gpt2):
 
 
 def test_the_address_carries_the_view_and_runs_nothing(tab, open_tab):
-    tab.do(f'run "{IOI}"', "token 9", "goto head 9.6", "highlight head 4.11", "palette magma", "threshold 0.3")
+    tab.do(f'run "{IOI}"', "ablate head 9.9")
+    tab.do("token 9", "goto head 9.6", "highlight head 4.11", "palette magma", "threshold 0.3")
     tab.page.wait_for_url(re.compile("threshold"))
     recordings = tab.page.request.get(tab.page.url.partition("#")[0] + "recordings").json()
     other = open_tab(tab.page.url)
@@ -184,6 +187,7 @@ def test_the_address_carries_the_view_and_runs_nothing(tab, open_tab):
     view = "[s.loaded.info.id, s.position, s.view, s.selection, s.highlights, s.display]"
     assert other.state(view) == tab.state(view)
     assert tab.page.request.get(tab.page.url.partition("#")[0] + "recordings").json() == recordings
+    assert "1 edit made elsewhere" in other.do('run "a"')
 
 
 def test_hostile_text_stays_text_everywhere(tab, open_tab, tmp_path):

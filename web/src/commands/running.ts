@@ -67,7 +67,7 @@ async function start(
 ): Promise<{ info: RecordingInfo; note: string }> {
   const chat = args.flag("chat") !== undefined;
   const { edits, specs, left } =
-    args.flag("no_edits") === undefined ? carriedEdits() : { edits: [], specs: [], left: 0 };
+    args.flag("no_edits") === undefined ? carriedEdits() : { edits: [], specs: [], left: [] };
   const plan = previewPlan(getState());
   const job = {
     type: "run" as const,
@@ -87,10 +87,9 @@ async function start(
   await detailsSettled();
   const carried = edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "";
   const pruned = plan ? `\nBy the pruned model, ${planText(plan)}.` : "";
-  return {
-    info,
-    note: pruned + carried + (left ? `\nWithout the last run's ${plural(left, "edit")} tied to a token.` : ""),
-  };
+  const why = left.every(({ spec }) => spec) ? "tied to a token" : "made elsewhere or tied to a token";
+  const without = left.length ? `\nWithout the last run's ${plural(left.length, "edit")} ${why}.` : "";
+  return { info, note: pruned + carried + without };
 }
 
 function runNumbered(text: string): Run {

@@ -35,7 +35,10 @@ const frameAt = ({ origin }: Track, position: number): number => Math.max(0, pos
 function moveTo(position: number): string {
   const track = requireTrack();
   setState({ ...track.moveTo(position), playing: false });
-  return `Frame ${frameAt(track, position)} of ${track.frames - 1}: token ${position} (${visible(track.tokenAt(position))})`;
+  const token = `${position} (${visible(track.tokenAt(position))})`;
+  return track.frames > 1
+    ? `Frame ${frameAt(track, position)} of ${track.frames - 1}: token ${token}`
+    : `Token ${token}`;
 }
 
 export const timelineCommands: Command[] = [
@@ -100,10 +103,10 @@ export const timelineCommands: Command[] = [
     ...common,
     name: "rewind",
     usage: "rewind",
-    summary: "Go back to frame 0.",
+    summary: "Go back to frame 0, or in a run, which has only that frame, to its first token.",
     run(args) {
       args.end();
-      return moveTo(requireTrack().origin);
+      return moveTo(requireTrack().opening);
     },
   },
   {

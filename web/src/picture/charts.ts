@@ -42,7 +42,10 @@ export interface Heatmap extends Named {
 }
 
 export type Chart = Bars | Ranking | Heatmap;
-export type ChartInputs = Pick<State, "loaded" | "details" | "position" | "selection" | "display" | "compare" | "view">;
+export type ChartInputs = Pick<
+  State,
+  "loaded" | "details" | "position" | "selection" | "display" | "compare" | "run" | "view"
+>;
 
 function ranking(
   title: string,
@@ -150,7 +153,7 @@ export function chartsOf(state: ChartInputs, all = false): Chart[] {
   const [now, theirs] = [predictionsAt(state), change?.header.aligned?.[position]];
   const before = typeof theirs === "number" ? details.before?.header.predictions?.[theirs] : undefined;
   if (now) {
-    const columns = typeof compare === "number" ? ["A", "B"] : ["unedited", "edited"];
+    const columns = typeof compare === "number" ? [`A: run ${compare}`, `B: run ${state.run}`] : ["unedited", "edited"];
     const count = all ? now.length : selection && !before ? 3 : 5;
     charts.push(ranking(model.task === "classify" ? "Class" : "Next token", now, before, columns, count));
   }

@@ -26,8 +26,8 @@ export function requireRun(): Run {
   return run;
 }
 
-/** The edits that a new prompt runs under: those of the current run that aren't tied to one of its tokens. */
-export function carriedEdits(): { edits: PageEdit[]; specs: EditSpec[]; left: number } {
+/** The edits that a new prompt runs under: this tab's, of the current run, that aren't tied to one of its tokens. */
+export function carriedEdits(): { edits: PageEdit[]; specs: EditSpec[]; left: PageEdit[] } {
   const state = getState();
   const run = currentRun(state);
   const kept = run && run.model === state.status?.model?.id ? run.edits : [];
@@ -36,7 +36,8 @@ export function carriedEdits(): { edits: PageEdit[]; specs: EditSpec[]; left: nu
       ? [{ ...edit, spec: { ...edit.spec, positions: null }, own: true }]
       : [],
   );
-  return { edits, specs: specsOf(edits), left: kept.length - edits.length };
+  const left = kept.filter(({ spec }) => !spec || Array.isArray(spec.positions));
+  return { edits, specs: specsOf(edits), left };
 }
 
 const rerun = (run: Run, keep: number) => ({

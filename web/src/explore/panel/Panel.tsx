@@ -14,7 +14,7 @@ import { Runs } from "./Runs";
 import { Starters } from "./Starters";
 
 export function Panel(): ReactNode {
-  const state = useFields("loaded", "details", "position", "selection", "display", "compare", "view");
+  const state = useFields("loaded", "details", "position", "selection", "display", "compare", "run", "view");
   const { loaded, selection, position } = state;
   if (!loaded) return null;
   const charts = chartsOf(state);

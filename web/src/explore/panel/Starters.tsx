@@ -7,9 +7,16 @@ import { quote } from "../../picture/text";
 import { Action } from "../../ui/controls";
 import { useFields, useSelect } from "../../ui/useFields";
 
+const HINTS = {
+  1: "Each layer is two rows: attention, and the MLP above it. Click a cell to inspect it. Scroll or pinch to zoom into a layer, and on into its neurons or a head. Drag to turn.",
+  2: "An arc joins a token to one that a head attends to. Click a head or a neuron to inspect it, and double-click to go there.",
+  3: "Hover for a number, and click to inspect. Scroll or pinch to zoom out to the layer.",
+};
+
 export function Starters(): ReactNode {
   const { connection, omitted, replays } = useFields("connection", "omitted", "replays");
   const readsText = useSelect((state) => state.status?.model?.task !== "classify");
+  const hint = useSelect(({ view, features }) => (features.open ? null : HINTS[view.level]));
   return (
     <>
       {connection !== "replay" && readsText && (
@@ -41,10 +48,7 @@ export function Starters(): ReactNode {
         </section>
       )}
       <section className="faint">
-        <p>
-          Each layer is two rows: attention, and the MLP above it. Click a cell to inspect it. Scroll or pinch to zoom
-          into a layer, and on into its neurons or a head. Drag to turn.
-        </p>
+        {hint && <p>{hint}</p>}
         {omitted.map((line) => (
           <p key={line}>{line}</p>
         ))}
