@@ -7,6 +7,7 @@ import torch
 from support.serving import socket_to
 
 import rikugan as rk
+from rikugan.methods.pruning.facade import Pruning
 
 TEXT = "a bad cab dabbed a babe and a bee bade a dab " * 12
 MEASURED, LATER = {"window": 16, "windows": 2}, {"window": 16, "windows": 6, "skip": 2}
@@ -73,6 +74,22 @@ def test_a_measurement_can_be_cancelled(http, gate, book):
         while not (update := client.receive()).get("final"):
             pass
     assert (update["cancelled"], update["result"]) == (True, None)
+
+
+def test_an_export_waits_for_the_healing_that_is_under_way(http, gate, book, monkeypatch):
+    healed, heal = [], Pruning.heal
+    monkeypatch.setattr(Pruning, "heal", lambda *args, **options: healed.append(1) or heal(*args, **options))
+    asked = {"type": "prune", "corpus": book.measured, "plan": {"drop": [1], "heal": book.later}}
+    with socket_to(http) as client:
+        client.send(**asked, task="measure")
+        assert gate.waiting.wait(60)
+        client.send(**asked, task="export", folder="small")
+        while client.receive().get("detail") != "waiting for healing":
+            pass
+        gate.release(10_000)
+        finals = (update for update in iter(client.receive, None) if update.get("final"))
+        results = [next(finals)["result"] for _ in range(2)]
+    assert (healed, [result["quality"]["healed"] for result in results]) == ([1], [[0], [0]])
 
 
 def test_a_run_that_waits_for_its_plan_to_be_healed_can_be_cancelled(http, gate, book):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress
 from rikugan.core.result import ProbeResult
+from rikugan.jobs.folding import stop_if_cancelled
 from rikugan.methods.pruning.export import require_new_folder
 from rikugan.methods.pruning.facade import Running
 from rikugan.methods.pruning.plan import PrunePlan
@@ -36,12 +38,14 @@ from rikugan.server.sidejobs import SideJobs, SideRun
 
 _QUICK = ("block_influence", "angular_distance", "measure")
 _MOST_RESULTS, _MOST_PLANS = 512, 8
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class Pruner:
     def __init__(self, prober: Prober, side: SideJobs) -> None:
         self._prober, self._side = prober, side
         self._results, self._plans = Kept[str, PruneResult](_MOST_RESULTS), Kept[str, PrunePlan](_MOST_PLANS)
+        self._healing = threading.Lock()
 
     def start(self, asked: Prune) -> SideRun:
         PrunePlan(asked.plan.drop).kept(self._prober.shape)
@@ -75,8 +79,17 @@ class Pruner:
         plan.kept(self._prober.shape)
         if choice is None or not plan.drop:
             return plan
+        if (known := self._plans.get(key := self._key(spec, choice))) is not None:
+            return known
         corpus = self._side.corpus(choice, options["cancel"])
-        return self._plans.remember(self._key(spec, choice), lambda: self._prober.prune.heal(plan, corpus, **options))
+        while not self._healing.acquire(timeout=_SECONDS_BETWEEN_LOOKS):  # another lane may be healing this very plan
+            stop_if_cancelled(options["cancel"])
+            if callable(report := options["progress"]):
+                report(Progress(0, None, "waiting for healing"))
+        try:
+            return self._plans.remember(key, lambda: self._prober.prune.heal(plan, corpus, **options))
+        finally:
+            self._healing.release()
 
     def _key(self, plan: PlanSpec, corpus: CorpusChoice) -> str:
         """A file that was changed since is another corpus."""
