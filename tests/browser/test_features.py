@@ -208,6 +208,19 @@ def test_no_number_of_another_token_shows_while_the_answer_is_on_its_way(open_ta
 
 
 @pytest.mark.slow
+def test_the_features_view_makes_way_for_what_is_opened_in_explore(open_tab, site):
+    tab, _ = with_features(open_tab, site)
+    for lines in (
+        ['chat "a bad" --max_tokens 2', "reply 1.1 explore"],
+        ["prune hold 1", "prune drop", "prune open explore"],
+    ):
+        tab.do("features", *lines[:-1])
+        assert tab.state("s.features.open")
+        tab.do(lines[-1])
+        assert tab.state("[s.workspace, s.features.open]") == ["explore", False]
+
+
+@pytest.mark.slow
 def test_a_poor_fit_is_told_before_its_charts_and_two_indexes_of_a_site_go_by_their_ids(open_tab, site):
     tab, _ = with_features(open_tab, site)
     poor = site.p.sae.topk(site=STREAM, features=2, k=1).fit([TEXT], tokens=500, progress=False)

@@ -63,7 +63,7 @@ export function AgentStatus(): ReactNode {
         popoverTarget="agent-card"
         title="What an agent in the browser can do here"
       >
-        {native ? `Agent: ${offered.length} tools` : "Agent: no WebMCP, stand-in"}
+        {native ? `Agent: ${offered.length} tools` : "Agent: off (no WebMCP)"}
       </button>
       <section id="agent-card" className="agent-card" popover="auto" aria-label="Agent tools">
         <h2>Agent tools</h2>

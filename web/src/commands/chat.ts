@@ -6,6 +6,7 @@ import { showing, THE_END, turnTo, withChat } from "../state/chat/reducers";
 import { chosenOf, isWithheld, type Place, placesOf, playheadOf, requireChat } from "../state/chat/select";
 import { send } from "../state/chat/speaking";
 import type { Reply, Turn } from "../state/chat/types";
+import { toScene } from "../state/features/select";
 import { adopt, requireIdle, restore } from "../state/recordings";
 import { server } from "../state/sources";
 import { getState, setState, type State } from "../state/store";
@@ -76,7 +77,7 @@ async function explore({ reply }: Place): Promise<string> {
   if (state.connection !== "replay") await restore(reply.recording).then(() => adopt(reply.recording));
   const last = (getState().loaded?.info.n_positions ?? 1) - 1;
   const position = reply.recording === state.chat.shown ? Math.min(last, playheadOf(state)) : last;
-  setState({ workspace: "explore", position, playing: false });
+  setState((now) => ({ ...toScene(now), position }));
   return "";
 }
 

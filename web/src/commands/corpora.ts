@@ -14,7 +14,7 @@ import { didYouMean } from "./parser";
 import type { Verb } from "./pruneWork";
 
 const corpusText = ({ name, window, windows, healWindows }: Corpus): string =>
-  `${name}: ${plural(windows, "window")} of ${window} tokens are measured, and ${healWindows} after them heal.`;
+  `${name}: ${plural(windows, "window")} of ${window} tokens are measured, and up to ${healWindows} after them heal.`;
 
 export async function putCorpus(file: Blob, name: string): Promise<CorpusEntry> {
   const entry = await server().json<CorpusEntry>("PUT", `corpora?${new URLSearchParams({ name })}`, file);

@@ -3,6 +3,7 @@
 import { evidenceText, kindText, lossText, qualityText, SCORE_NAMES } from "../picture/damage";
 import { bytes, number, plural, quote } from "../picture/text";
 import { Refusal } from "../source/source";
+import { toScene } from "../state/features/select";
 import { act, requireBench, withPrune } from "../state/prune/acting";
 import { defaultFolder, planJson, pythonCode, shellCommand } from "../state/prune/documents";
 import { exportModel } from "../state/prune/exporting";
@@ -89,7 +90,7 @@ const open: Verb = async (args, bench) => {
   const shown = select.planOfRecording(getState().steps, getState().loaded?.info.id);
   if (workspace === "explore" && !select.samePlan(plan, shown)) await runPromptUnder(plan);
   setPreview(plan && { fingerprint: bench.subject.fingerprint, plan });
-  setState({ workspace, playing: false });
+  setState(place === "explore" ? toScene : { workspace, playing: false });
   return `Explore and Chat now run the ${plan ? `model ${select.planText(plan)}` : "whole model"}.`;
 };
 

@@ -9,6 +9,7 @@ import { type Sheet, sheetOf } from "../picture/results/sheet";
 import { number, plural, signed, unitName, visible } from "../picture/text";
 import type { Run as RunJob } from "../source/messages.generated";
 import { Refusal } from "../source/source";
+import { toScene } from "../state/features/select";
 import { probeSettled } from "../state/probe/fresh";
 import { withLook, withPairs, withProbe } from "../state/probe/reducers";
 import { requireModelOf, runAgain } from "../state/probe/running";
@@ -258,7 +259,7 @@ export const resultCommands: Command[] = [
       requireModelOf(shown.entry);
       await showPrompt(shown, example);
       goTo(part);
-      setState({ workspace: "explore", playing: false });
+      setState(toScene);
       const { info } = requireLoaded();
       const where = `${examplesIn(shown.result) > 1 ? `example ${example}'s` : "the"} clean prompt (${plural(info.n_positions, "token")})`;
       if (!ablating || !unit) return `Showing ${unit ? unitName(unit) : `token ${position}`} on ${where}.`;

@@ -88,7 +88,8 @@ export async function send(text: string, sampling: Sampling): Promise<Reply> {
   const plan = previewPlan(getState());
   const continues = last?.model === model.id && samePlan(plan, planOfRecording(getState().steps, last.recording));
   const after = continues ? last.recording : null;
-  setState({ sending: text });
+  // Until its first words come, the message waits in the box, where a reload or a refusal leaves it.
+  setState((state) => ({ ...withChat(state, { draft: state.chat.draft || text }), sending: text }));
   try {
     const job = { type: "chat" as const, id: newId(), messages, after, ...sampling, ...(plan && { plan }) };
     const reply = await speak(job, "Replying", { kind: "original", label: "", parent: null, position: null }, text);

@@ -11,6 +11,13 @@ export const withFeatures = ({ features }: State, changes: Partial<FeaturesWork>
   features: { ...features, ...changes },
 });
 
+/** Explore, with its scene on show: the Features view would cover it. */
+export const toScene = (state: State): Partial<State> => ({
+  workspace: "explore",
+  playing: false,
+  ...withFeatures(state, { open: false }),
+});
+
 export const nounOf = ({ units }: IndexEntry): "neuron" | "feature" => (units === "neurons" ? "neuron" : "feature");
 export const isTranscoder = ({ site, output_site }: IndexEntry): boolean => site !== output_site;
 export const neuronSite = (layer: number): string => `blocks.${layer}.mlp.hook_post`;
