@@ -22,7 +22,10 @@ from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__
 
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its tables cut long flags short
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (serve, run, view, site, check, patch, prune, index):
     app.command()(command)
