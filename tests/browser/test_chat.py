@@ -222,6 +222,7 @@ def test_a_chat_that_outgrows_the_context_says_so_and_keeps_its_history_and_draf
         assert tab.state("[s.chat.turns[0].user, s.chat.draft, s.chat.earlier]") == ["b a b", "", [before]]
 
 
+@pytest.mark.slow
 def test_a_replay_plays_offline_and_hostile_text_stays_text(chat, open_tab, roomy, tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([f" word{letter}" for letter in "abcdefghijk"])  # more than a layer lists

@@ -67,6 +67,7 @@ def test_a_tabs_work_survives_a_reload_and_a_restart_and_can_be_saved(open_tab, 
         assert "Undone: neuron 0 3" in fresh.do("undo")
 
 
+@pytest.mark.slow
 def test_unload_and_load_reach_every_tab(open_tab, folder, tmp_path):
     tiny.save(tmp_path / "other", tiny.gpt2(n_layer=2))
     with serving(rk.load(folder), folders=(tmp_path,)) as http:

@@ -172,6 +172,7 @@ def test_every_other_end_of_a_carry_puts_the_layer_back(hand, ending):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.skipif(not MEDIA.exists(), reason="needs the shared signing clip")
 def test_the_signing_clip_commits_nothing(hand):
     clip = json.loads((MEDIA / "signing-hand-landmarks.json").read_text())

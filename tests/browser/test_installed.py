@@ -59,3 +59,4 @@ def test_the_installed_command_serves_the_page(source, open_tab, tmp_path):
         tab = open_tab(url)
         assert "3 tokens generated" in tab.do('generate "a b" --max_tokens 3')
         assert "·a" in tab.stats()["labels"]
+        tab.page.goto("about:blank")  # or it would try to reconnect while the server stops

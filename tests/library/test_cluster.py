@@ -249,6 +249,7 @@ def test_a_worker_that_its_model_leaves_paused_is_not_waited_for_for_ever(model,
         model.prune.block_influence(DOCS, cluster=cluster)
 
 
+@pytest.mark.slow
 def test_results_are_the_same_when_a_worker_is_killed(model, client, tmp_path, small_shards):
     docs, pids = documents(200), list(client.run(os.getpid).values())
 

@@ -42,6 +42,7 @@ def test_a_cancelled_fit_is_usable_and_resumes_to_the_same_lens(llama, kind, tmp
     assert file.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_lens(tmp_path, rikugan):
     folder, file = tiny.save(tmp_path / "model"), tmp_path / "a.lens"
     (corpus := tmp_path / "book.txt").write_text("".join(TEXTS * 25))
@@ -165,6 +166,7 @@ def test_a_tuned_lens_folder_reads_each_blocks_input(tmp_path):
     close(found[2], rec.logits())
 
 
+@pytest.mark.slow
 def test_a_tuned_lens_beats_the_logit_lens_on_unseen_text_at_every_layer_but_the_last(gpt2):
     rows = [json.loads(line) for line in (ROOT / "scripts" / "lens-prompts.jsonl").read_text().splitlines()]
     texts = [" ".join(row["text"].split()[:24]) for row in rows if "text" in row]

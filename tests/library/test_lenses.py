@@ -169,6 +169,7 @@ def test_the_live_path_reads_as_an_uncached_one_on_a_real_chat(smollm2):
     assert torch.cosine_similarity(lens.logits(cached, positions).double(), uncached.double(), -1).min() >= 0.99998
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the evaluation prompts are not part of this project")
 @pytest.mark.parametrize(("name", "least"), [("typo", 0.25), ("multihop", 0.30)])
 def test_the_shipped_lens_reads_words_that_are_never_said(smollm2, name, least):
