@@ -2,7 +2,7 @@
 
 import type { ReactNode } from "react";
 
-import { PALETTE_NAMES } from "../picture/palettes";
+import { PALETTE_NAMES, paletteFor } from "../picture/palettes";
 import { quantityOf } from "../state/select";
 import { ColourBar } from "../ui/ColourBar";
 import { click, NumberField } from "../ui/controls";
@@ -15,6 +15,10 @@ export function Legend(): ReactNode {
   const scales = scalesOf(state);
   // Level 3 draws weights, so a threshold in z-scores does nothing there.
   const inOtherUnits = view.level === 3 && view.block !== "mlp" && display.zScoredAttention;
+  const overruled =
+    paletteFor(display.palette, true) !== paletteFor(display.palette, false) &&
+    scales.every((scale) => scale.mapping === "signed") &&
+    scales.length > 0;
   return (
     <div className="legend">
       {scales.map((scale) => (
@@ -45,6 +49,7 @@ export function Legend(): ReactNode {
               <option key={name}>{name}</option>
             ))}
           </select>
+          {overruled && <span className="faint">signed values diverge</span>}
         </label>
         <NumberField label="contrast" value={display.contrast} step={0.1} command={(value) => `contrast ${value}`} />
         {!inOtherUnits && (
