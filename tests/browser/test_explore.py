@@ -240,6 +240,7 @@ def test_without_webgl_the_panels_work_and_the_page_says_why(open_tab, gpt2_url)
     assert tab.page.locator("[data-chart=pattern] svg").is_visible()
 
 
+@pytest.mark.slow
 def test_edits_say_where_they_apply_and_a_pasted_line_break_is_kept(tab):
     tab.do(f'run "{IOI}"', "goto head 9.9", "ablate head 9.9")
     assert any("before an edit" in label for label in tab.stats()["labels"])

@@ -66,6 +66,7 @@ def test_smolvlm_answers_in_the_page(open_tab, real, picture):
         assert tab.page.locator(".image-grid g").count() == 64
 
 
+@pytest.mark.slow
 def test_a_tiled_image_exports_as_a_replay_and_a_script_and_a_damaged_one_is_refused(open_tab, tmp_path, monkeypatch):
     model, processor = families.build("idefics3")
     model.save_pretrained(tmp_path / "model"), processor.save_pretrained(tmp_path / "model")
@@ -94,6 +95,7 @@ def test_a_tiled_image_exports_as_a_replay_and_a_script_and_a_damaged_one_is_ref
         assert replay.page.locator(".image-grid circle").count() == 36
 
 
+@pytest.mark.slow
 def test_experts_linear_layers_and_the_badge(open_tab, tmp_path):
     p = rk.Prober(*families.build("qwen3_moe"))
     model, tokenizer = families.build("qwen3_5_text")

@@ -60,6 +60,7 @@ def test_a_replay_of_40_tokens_fits_15_mb_and_plays_offline_with_the_servers_num
     assert [url for url in replay.requests if not url.startswith(("blob:", "data:"))] == [file.as_uri()]
 
 
+@pytest.mark.slow
 def test_a_dropped_replay_opens_and_a_damaged_one_says_what_to_do(tab, llama, tmp_path):
     llama.generate("a b", 3).to_html(tmp_path / "a.html")
     whole, replay = (tmp_path / "a.html").read_text(), json.loads(FORMAT_1.read_text())

@@ -83,6 +83,7 @@ def test_a_patch_on_which_later_text_parks_its_attention_is_a_sink():
 
 
 @pytest.mark.skipif(not MEDIA.exists(), reason="needs the shared photographs")
+@pytest.mark.slow
 def test_vits_relevance_and_dtd_follow_the_class_asked_for(real):
     p, both = real("google/vit-base-patch16-224"), Image.new("RGB", (900, 300))
     for left, name in ((0, "cat"), (450, "coffee")):

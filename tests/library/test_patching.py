@@ -234,6 +234,7 @@ def test_a_region_is_its_tokens_taken_away(name):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the photographs are not part of this project")
+@pytest.mark.slow
 def test_knocking_out_attention_to_the_image_changes_smolvlms_answer(real):
     p = real("HuggingFaceTB/SmolVLM-256M-Instruct")
     x = rk.Prompt("What animal is this? One word.", Image.open(SHARED / "media" / "cat.png"), tiles=False)
