@@ -187,11 +187,17 @@ class Binding:
         return switch if length <= switch else None
 
     def stop_ids(self) -> set[int]:
-        """The tokens on which the checkpoint's own `generate` ends."""
-        declared = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
-        if declared is None:
-            declared = getattr(self.vocabulary.tokenizer, "eos_token_id", None)
-        return set() if declared is None else {declared} if isinstance(declared, int) else set(declared)
+        """Every end-of-sequence token that the generation config, the config or the tokenizer names.
+
+        They often differ: a chat model's config may name the end of a document, and its tokenizer the end of a turn.
+        """
+        generation = getattr(self.model, "generation_config", None)
+        found: set[int] = set()
+        for source in (generation, self.model.config, self.config, self.vocabulary.tokenizer):
+            declared = getattr(source, "eos_token_id", None)
+            if declared is not None:
+                found.update([declared] if isinstance(declared, int) else declared)
+        return found
 
     def _survey(self) -> tuple[Survey, Readout, int]:
         image = Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,))) if self.classifies else None
