@@ -35,7 +35,7 @@ def test_head_residual_and_path_patching_agree_with_the_reference(gpt2):
     agrees(paths["score"].mean(0), "path_patching_raw")
     agrees(paths["normalized"], "path_patching_normalised")
     best = heads.top(1)[0]
-    assert (best["layer"], best["head"], 0 < best["normalized_low"] < best["normalized"]) == ("9", "9", True)
+    assert (best["layer"], best["head"], 0 < best["normalized_low"] < best["normalized"]) == (9, 9, True)
 
 
 def whole_answer(p, prompt, answer):
@@ -88,7 +88,7 @@ def test_unequal_prompts_are_aligned_by_spans_or_refused_with_both_tokenisations
         return logits[339] - logits[673]
 
     found = gpt2.causal.patch("resid_pre", "span", **layer).run(MAX, TOM, metric)
-    assert found.labels["span"] == ["before name", "name", "after name", "last token"]
+    assert found.labels["span"] == ["before name", "name (last 1 of 3 tokens)", "after name", "last token"]
     close(
         found["score"][0, 0, 1:],
         torch.stack([score(MAX, short[1], [3]), score(MAX, short[2:5], [4, 5, 6]), score(MAX, short[5], [7])]),

@@ -122,7 +122,10 @@ def _as_text(found: dict[str, Any]) -> str:
     ]
     table = [[*found["axes"], *(ends for _, ends in columns)]]
     table += [
-        [*(cell[axis].replace("\n", "↵") for axis in found["axes"]), *(estimate(cell, *column) for column in columns)]
+        [
+            *(str(cell[axis]).replace("\n", "↵") for axis in found["axes"]),
+            *(estimate(cell, *column) for column in columns),
+        ]
         for cell in found["cells"]
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -54,7 +54,8 @@ class ProbeResult:
     @property
     def _headline(self) -> str:
         scores = (name for name, tensor in self.tensors.items() if tensor.is_floating_point() and tensor.ndim)
-        return "mean_effect" if "mean_effect" in self.tensors else next(scores, next(iter(self.tensors)))
+        usual = "mean_effect" if "mean_effect" in self.tensors else next(scores, next(iter(self.tensors)))
+        return str(self.metadata.get("headline", usual))
 
     def save(self, folder: PathLike) -> None:
         """Write the result into `folder`, which is created if need be."""

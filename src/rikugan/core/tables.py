@@ -15,20 +15,38 @@ if TYPE_CHECKING:
     from rikugan.core.result import ProbeResult
 
 _FORMULA_MARKS = tuple("=+-@")
+_NUMBERED_AXES = ("layer", "head", "neuron", "expert", "feature", "size", "strength")
+"""The labels of other axes are text, even a token such as "9"."""
 
 
 def rows(result: ProbeResult, name: str) -> Iterator[list[str | float]]:
-    """A header, then a row for each cell of the tensor `name`, with every tensor that has the same axes."""
+    """A header, then a row for each cell of the tensor `name`, with every tensor that has the same axes.
+
+    A tensor named after one of its axes, such as "head", gets the column "head_value", unless it repeats that axis.
+    """
     shape, axes = result[name].shape, result.axes[name]
-    alike = {
-        other: tensor.flatten().tolist()
-        for other, tensor in result.tensors.items()
-        if result.axes[other] == axes and other not in axes
-    }
-    labels = [result.labels.get(axis) or range(size) for axis, size in zip(axes, shape, strict=True)]
-    yield [*axes, *alike]
-    for cell, *values in zip(product(*labels), *alike.values(), strict=True):
+    entries = [_entries(result, axis, size) for axis, size in zip(axes, shape, strict=True)]
+    columns = {}
+    for other in (other for other in result.tensors if result.axes[other] == axes):
+        values = result[other].flatten().tolist()
+        if other not in axes:
+            columns[other] = values
+        elif result[other].is_floating_point() or [values] != entries:
+            columns[f"{other}_value"] = values
+    yield [*axes, *columns]
+    for cell, *values in zip(product(*entries), *columns.values(), strict=True):
         yield [*cell, *values]
+
+
+def _entries(result: ProbeResult, axis: str, size: int) -> list[str | float]:
+    labels = result.labels.get(axis)
+    if not labels:
+        return list(range(size))
+    if axis not in _NUMBERED_AXES:
+        return list(labels)
+    if axis == "strength":
+        return [float(label) for label in labels]
+    return [int(label) if label.isdecimal() else label for label in labels]
 
 
 def write_csv(result: ProbeResult, name: str, path: PathLike) -> None:

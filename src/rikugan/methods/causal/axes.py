@@ -10,7 +10,7 @@ from rikugan.core.edit import Indices
 from rikugan.core.errors import AlignmentError, ArgumentError, SiteError, did_you_mean, index_in
 from rikugan.core.positions import Selector
 from rikugan.methods.causal.alignment import parts_of
-from rikugan.methods.causal.examples import Case, Examples
+from rikugan.methods.causal.examples import Case, Example, Examples
 from rikugan.methods.layers import Layers, chosen_layers
 from rikugan.model import sites
 from rikugan.model.binding import Binding
@@ -117,7 +117,7 @@ class TokenAxis:
 
     @classmethod
     def by_span(cls, binding: Binding, examples: Examples) -> TokenAxis:
-        """The spans, the text between them, and the last token by itself."""
+        """The spans, the text between them, and the last token by itself. A label says if less than that is patched."""
         parted = [parts_of(example.base) for example in examples]
         names = [[part.name for part in parts if part.name] for parts in parted]
         if not names[0]:
@@ -135,4 +135,25 @@ class TokenAxis:
             for parts in parted
         ]
         kept = [index for index in range(len(labels)) if any(row[index] for row in rows)]
+        for index in kept:
+            notes = [_unevenness(x, labels[index], row[index]) for x, row in zip(examples, rows, strict=True)]
+            if len(set(notes)) > 1:
+                labels[index] += f" (uneven in {sum(map(bool, notes))} of {len(notes)} pairs)"
+            elif notes[0]:
+                labels[index] += f" ({notes[0]})"
         return cls([labels[index] for index in kept], [[row[index] for index in kept] for row in rows])
+
+
+def _unevenness(example: Example, name: str, positions: Sequence[int]) -> str | None:
+    """What a patch of these positions carries, where that isn't all of the source's span, token for token."""
+    if example.alignment is None or example.source is None or not positions:
+        return None
+    matches = [found for position in positions if (found := example.alignment.sources[position])]
+    if len(matches) < len(positions):
+        return f"last {len(matches)} of {len(positions)} tokens"
+    used, theirs = sorted({source for found in matches for source in found}), example.source.spans.get(name, ())
+    if len(used) != len(positions):
+        return f"mean of {len(used)} source tokens" if len(used) > 1 else f"1 source token in all {len(positions)}"
+    if len(used) < len(theirs) and used[-1] == theirs[-1]:
+        return f"from the last {len(used)} of {len(theirs)} tokens"
+    return None
