@@ -44,21 +44,22 @@ function Spoken({ pieces }: { pieces: Piece[] }): ReactNode {
   });
 }
 
-function captionOf({ turn, reply, address }: select.Place): string {
-  if (reply.kind !== "changed") return reply.label;
-  const parent = turn.replies.findIndex((other) => other.recording === reply.parent);
-  return `${reply.label}, from token ${reply.position}${parent > 0 ? ` of ${parseInt(address)}.${parent + 1}` : ""}`;
+function captionOf(place: select.Place, base: Reply | undefined): string {
+  const { kind, label, position } = place.reply;
+  const stacked = base && base.kind !== "original" ? `, on top of ${select.nameIn(place, base)}` : "";
+  return (kind === "changed" ? `${label}, from token ${position}` : label) + stacked;
 }
 
 const usePieces = (text: string, against: string | undefined): Piece[] =>
   useMemo(() => (against === undefined ? [{ text, differs: false }] : differences(text, against)), [text, against]);
 
-function ReplyCard({ turn, reply, address }: select.Place): ReactNode {
+function ReplyCard(place: select.Place): ReactNode {
+  const { turn, reply, address } = place;
   const state = useFields("chat", "connection", "busy", "following");
   const plan = useSelect(({ steps }) => planOfRecording(steps, reply.recording));
-  const original = select.originalOf(turn, reply);
+  const base = select.baseOf(turn, reply);
   const [shown, withheld] = [reply.recording === state.chat.shown, select.isWithheld(state, reply)];
-  const against = select.isWithheld(state, original) ? undefined : original?.text;
+  const against = select.isWithheld(state, base) ? undefined : base?.text;
   const pieces = usePieces(reply.text, against);
   const ended = reply.ending !== null && !withheld && !(shown && state.following);
   const [last, chosen, alone] = [
@@ -68,7 +69,7 @@ function ReplyCard({ turn, reply, address }: select.Place): ReactNode {
   ];
   const controlled = turn.replies.some((other) => other.kind === "control" && other.parent === reply.recording);
   const notes = [
-    reply.text === against && "The same as the original.",
+    base && reply.text === against && `The same as ${select.nameIn(place, base)}.`,
     !reply.text && "It said nothing.",
     endingOf(reply),
     reply.kind === "changed" && !controlled && !state.busy && "No control was run.",
@@ -114,7 +115,7 @@ function ReplyCard({ turn, reply, address }: select.Place): ReactNode {
           <Marked pieces={pieces} />
         )}
       </p>
-      {reply.label && <p className="reply-label">{printable(captionOf({ turn, reply, address }))}</p>}
+      {reply.label && <p className="reply-label">{printable(captionOf(place, base))}</p>}
       {ended && notes.some(Boolean) && (
         <p className={reply.notice ? "reply-note problem" : "reply-note faint"}>{notes.filter(Boolean).join(" ")}</p>
       )}

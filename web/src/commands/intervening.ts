@@ -1,7 +1,7 @@
 /** Making a change and telling what it did: to the run on show, or to the reply on show. */
 
 import { percent, visible } from "../picture/text";
-import { isWithheld, requireChat } from "../state/chat/select";
+import { isWithheld, nameIn, type Place, requireChat, stackingNote } from "../state/chat/select";
 import type { Changed } from "../state/chat/speaking";
 import type { Reply } from "../state/chat/types";
 import { detailsSettled } from "../state/details";
@@ -27,9 +27,9 @@ export async function layEdit(edit: PageEdit, everywhere = "at every token"): Pr
 /** At the last token there is nothing left to change, so a change from there begins with the turn. */
 export const changeFrom = ({ position, first, last }: Track): number => (position === last ? first : position);
 
-function verdict(reply: Reply, original: Reply): string {
-  const same = reply.text === original.text && !isWithheld(getState(), reply);
-  return same ? "the same as the original." : replyText(reply);
+function verdict(reply: Reply, base: Place): string {
+  const same = reply.text === base.reply.text && !isWithheld(getState(), reply);
+  return same ? `the same as ${nameIn(base, base.reply)}.` : replyText(reply);
 }
 
 export async function changeReply(
@@ -40,11 +40,13 @@ export async function changeReply(
   const [track, token] = [requireTrack(), args.flag("token")];
   const position = token === undefined ? changeFrom(track) : positionIn(token, track);
   args.end();
-  const { reply: original } = requireChat(getState());
+  const base = requireChat(getState());
+  const stacked = stackingNote(base);
   const { changed, control } = await make(position);
   return [
     `From token ${position} (${visible(track.tokenAt(position))}): ${label}.`,
-    `Changed: ${verdict(changed, original)}`,
-    control ? `Control: ${verdict(control, original)}` : "No control was run.",
+    ...(stacked ? [`${stacked} \`reply ${parseInt(base.address)}.1\` goes back to the original.`] : []),
+    `Changed: ${verdict(changed, base)}`,
+    control ? `Control: ${verdict(control, base)}` : "No control was run.",
   ].join("\n");
 }

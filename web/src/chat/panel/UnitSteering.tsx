@@ -11,17 +11,17 @@ import { Examples } from "../../features/Tokens";
 import { number, printable, quote, visible } from "../../picture/text";
 import { unitScale } from "../../picture/units";
 import type { IndexEntry, UnitCard } from "../../source/messages.generated";
-import { readable, shownPlace } from "../../state/chat/select";
+import { readable } from "../../state/chat/select";
 import { chosenIndex, indexesOf, nounOf, pickedUnit } from "../../state/features/select";
 import { Action, submitting } from "../../ui/controls";
 import { useTrack } from "../../ui/Timeline";
 import { useFields, useSelect } from "../../ui/useFields";
+import { Stacking } from "./Stacking";
 
 function Strength({ entry, card }: { entry: IndexEntry; card: UnitCard }): ReactNode {
   const state = useFields("chat", "heard", "status", "busy", "connection");
   const [track, flag] = [useTrack(), useIndexFlag(entry)];
   const [strength, setStrength] = useState(String(DEFAULT_UNIT_STRENGTH));
-  const place = shownPlace(state);
   const from = track && changeFrom(track);
   const able = track !== null && state.busy === null && state.connection === "open" && readable(state);
   const line = `steer feature ${card.unit} ${strength || quote("")} --token ${from} ${flag}`;
@@ -48,14 +48,7 @@ function Strength({ entry, card }: { entry: IndexEntry; card: UnitCard }): React
           ? `From token ${from} (${visible(track.tokenAt(from))}) on, beside a random control.`
           : "Send a message first, and then steer its reply."}
       </p>
-      {place && place.reply.kind !== "original" && (
-        <p className="row faint small-print">
-          <span className="grow">It adds to the change in reply {place.address}.</span>
-          <Action line={`reply ${parseInt(place.address)}.1`} className="small">
-            Start from the original
-          </Action>
-        </p>
-      )}
+      <Stacking />
     </>
   );
 }

@@ -13,6 +13,7 @@ import { useTrack } from "../../ui/Timeline";
 import { useFields } from "../../ui/useFields";
 import { TraceLegend } from "../legends";
 import { TraceMap } from "../TraceMap";
+import { Stacking } from "./Stacking";
 
 function Changes({ word }: { word: Picked }): ReactNode {
   const state = useFields("chat", "heard", "status", "busy", "connection");
@@ -60,6 +61,7 @@ function Changes({ word }: { word: Picked }): ReactNode {
         From token {from} <span className="mono">{visible(track.tokenAt(from))}</span> on
         {from === track.position ? ", beside a random control." : ". Scrub back to start later."}
       </p>
+      <Stacking />
     </div>
   );
 }

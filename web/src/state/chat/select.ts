@@ -30,11 +30,21 @@ export function requireChat(state: State): Place {
 
 export const chosenOf = (turn: Turn | undefined): Reply | undefined => turn?.replies[turn.chosen];
 
-/** What a branch is set beside: for a control, the same reply as for the change that it matches. */
-export function originalOf(turn: Turn, reply: Reply): Reply | undefined {
+/** What a branch is set beside: the reply that was changed, which may hold a change itself. A control has its change's. */
+export function baseOf(turn: Turn, reply: Reply): Reply | undefined {
   const parent = turn.replies.find((other) => other.recording === reply.parent);
   return reply.kind === "control" ? turn.replies.find((other) => other.recording === parent?.parent) : parent;
 }
+
+/** As a caption names a reply of the turn at `address`. Only the unchanged one is "the original". */
+export const nameIn = ({ turn, address }: Place, reply: Reply): string =>
+  reply.kind === "original" ? "the original" : `reply ${parseInt(address)}.${turn.replies.indexOf(reply) + 1}`;
+
+/** What a change to this reply is made on top of, unless it is the original. */
+export const stackingNote = ({ reply, address }: Place): string | null =>
+  reply.kind === "original"
+    ? null
+    : `It adds to the ${reply.kind === "control" ? "random change" : "change"} in reply ${address}.`;
 
 type Progress = Pick<State, "chat" | "status" | "heardProblems">;
 
