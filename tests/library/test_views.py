@@ -42,6 +42,7 @@ def test_levels_2_and_3_follow_their_definitions(p):
         ([1, 7, 8, 3], [1, 9, 3], [0, None, None, 2]),
         ([5, 1, 2], [1, 2, 6], [None, 0, 1]),
         ([1, 2, 2, 2], [2, 2, 2, 2], [0, 1, 2, 3]),
+        ([1, 2, 9, 1, 2, 3, 4], [1, 2, 3, 4], [0, 1, None, None, None, 2, 3]),
     ],
 )
 def test_tokens_are_aligned_by_a_diff(ours, theirs, expected):

@@ -1,7 +1,7 @@
 /** Commands that change the model's activations and run it again. */
 
 import type { Part } from "../picture/results/parts";
-import { unitName } from "../picture/text";
+import { plural, unitName } from "../picture/text";
 import type { AblationRequest, EditSpec, Unit } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { branch, describeEdit, requireRun, setEdits } from "../state/editing";
@@ -173,11 +173,13 @@ export const editCommands: Command[] = [
         ? wholeIn(args.next("N"), "The number of tokens to keep", 1, tokens.length)
         : getState().position + 1;
       args.end();
+      const moved = requireRun().edits.filter(({ own }) => !own).length;
       await branch(at, maxTokensOf(args, Math.max(FEWEST_BRANCH_TOKENS, tokens.length - at)));
       const { number, parent, edits } = requireRun();
       const { info } = requireLoaded();
       const applied = edits.map((edit) => `\nEdit: ${describeEdit(edit, info.n_positions)}.`).join("");
-      return `${generated(info)} This is run ${number}; \`compare ${parent}\` shows what differs.${applied}`;
+      const left = moved ? `\n${plural(moved, "edit")} moved here from run ${parent}.` : "";
+      return `${generated(info)} This is run ${number}; \`compare ${parent}\` shows what differs.${applied}${left}`;
     },
   },
 ];

@@ -11,7 +11,7 @@ import { planText, previewPlan } from "../state/prune/select";
 import { stopBuilding } from "../state/features/building";
 import { stopSlowWork } from "../state/prune/wishes";
 import { addRun, newId, perform, restore, showing, showRun } from "../state/recordings";
-import { predictionsAt } from "../state/select";
+import { comparedRuns, predictionsAt } from "../state/select";
 import { server } from "../state/sources";
 import { getState, type Run, setState } from "../state/store";
 import { type Arguments, atFirst, numberIn, requireLoaded, wholeIn } from "./arguments";
@@ -120,7 +120,7 @@ async function compareWith(other: Run | "unedited"): Promise<string> {
   }
   const unmatched = details.difference?.header.aligned?.filter((match) => match === null).length;
   const what =
-    other === "unedited" ? "the edited run minus the unedited one" : `run ${current.number} minus run ${other.number}`;
+    other === "unedited" ? "the edited run minus the unedited one" : comparedRuns(getState()).join(" minus ");
   return `Showing ${what}.${unmatched ? ` ${plural(unmatched, "token")} without a match.` : ""} \`compare off\` ends it.`;
 }
 

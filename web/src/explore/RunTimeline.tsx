@@ -3,7 +3,7 @@
 import type { ReactNode } from "react";
 
 import { oneLine, shorten } from "../picture/text";
-import { familyOf, frameEnd } from "../state/select";
+import { alterationsOf, familyOf, frameEnd } from "../state/select";
 import { Action } from "../ui/controls";
 import { Timeline } from "../ui/Timeline";
 import { useFields, useSelect } from "../ui/useFields";
@@ -15,14 +15,16 @@ function Branches(): ReactNode {
   if (family.length < 2) return null;
   return (
     <div className="branches" aria-label="Branches">
-      {family.map(({ number, parent, at, tokens }) => {
-        const from = at ?? Math.min(...family.flatMap((run) => run.at ?? []));
+      {family.map((run) => {
+        const { number, parent, at, tokens, edits } = run;
+        const first = edits.length ? "" : " original";
+        const from = at ?? Math.min(...family.flatMap((each) => each.at ?? []));
         return (
           <div className="row" key={number}>
             <Action line={`show ${number}`} pressed={number === current} className="grow mono clip">
               <span className="faint">
-                {parent === null ? `${number} original` : `${number} from ${parent} at token ${from}`} …
-                {oneLine(tokens.slice(Math.max(0, from - 3), from))}
+                {parent === null ? `${number}${first}` : `${number} from ${parent} at token ${from}`}
+                {alterationsOf(run)} …{oneLine(tokens.slice(Math.max(0, from - 3), from))}
               </span>
               {shorten(oneLine(tokens.slice(from)), 140)}
             </Action>

@@ -3,6 +3,7 @@
 import type { ReactNode } from "react";
 
 import { range } from "../picture/statistics";
+import { comparedRuns } from "../state/select";
 import type { Loaded, View } from "../state/store";
 import { Action, click } from "../ui/controls";
 import { useFields } from "../ui/useFields";
@@ -38,7 +39,8 @@ function Picker({
 }
 
 export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
-  const { view, display, compare, run, connection } = useFields("view", "display", "compare", "run", "connection");
+  const state = useFields("view", "display", "compare", "run", "runs", "connection");
+  const { view, display, compare, connection } = state;
   const { level, layer, block, head, cut } = view;
   const found = loaded.info.model.layers[layer];
   const showsHeads = level > 1 && block !== "mlp" && !found?.no_attention;
@@ -105,7 +107,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
       {connection !== "replay" && loaded.info.model.task !== "classify" && <Action line="features on">Features</Action>}
       {compare !== null && (
         <Action line="compare off" pressed>
-          {compare === "unedited" ? "Edited − unedited" : `Run ${run} − run ${compare}`} ✕
+          {compare === "unedited" ? "Edited − unedited" : comparedRuns(state).join(" − ").replace("run", "Run")} ✕
         </Action>
       )}
     </div>

@@ -75,24 +75,50 @@ export async function setEdits(edits: PageEdit[]): Promise<void> {
   }));
 }
 
-/** Keep the first `at` tokens and run on. Edits laid over the run apply from the last kept token on. */
+/** A resample of the whole recording, cut to the positions from `start` to before `stop`. It has a row for each. */
+function resampledWithin(edit: PageEdit, spec: EditSpec, start: number, stop: number): PageEdit {
+  const cut = <T>(rows: T[]) => rows.slice(start, stop);
+  const positions = cut(spec.positions as number[]);
+  if (!positions.length)
+    throw new Refusal(`The branch would begin after "${describeEdit(edit)}". Undo that edit, or branch earlier.`);
+  const replacements = edit.replacements?.map((each) => ({
+    ...each,
+    positions,
+    tensors: { value: cut(each.tensors?.value as unknown[]) },
+  }));
+  return { ...edit, spec: { ...spec, positions }, replacements };
+}
+
+/** A laid edit as it applies to a branch that feeds these positions. One that was given a token stays at it. */
+function inBranch(edit: PageEdit, start: number, stop: number): PageEdit {
+  const { spec } = edit;
+  if (!spec) return edit;
+  if (!Array.isArray(spec.positions)) return { ...edit, spec: { ...spec, positions: spec.positions ?? { start } } };
+  if (edit.replacements && spec.positions.length > 1) return resampledWithin(edit, spec, start, stop);
+  if (spec.positions.some((position) => position >= stop))
+    throw new Refusal(`The branch would end before "${describeEdit(edit)}". Undo that edit, or raise --max_tokens.`);
+  return edit;
+}
+
+/**
+ * Keep the first `at` tokens and run on. Edits laid over the run move to the branch, and apply from the last kept token
+ * on. The run is left as the branch found it, without them, so that comparing the two shows what they did.
+ */
 export async function branch(at: number, maxTokens: number): Promise<void> {
   const run = requireRun();
   const own = run.edits.filter((edit) => edit.own);
-  const added = run.edits.flatMap(({ spec, own, ...rest }) =>
-    spec && !own ? [{ ...rest, spec: { ...spec, positions: spec.positions ?? { start: at - 1 } }, own: true }] : [],
-  );
-  const late = added.find(
-    ({ spec }) => Array.isArray(spec.positions) && spec.positions.some((position) => position >= at + maxTokens - 1),
-  );
-  if (late)
-    throw new Refusal(`The branch would end before "${describeEdit(late)}". Undo that edit, or raise --max_tokens.`);
+  const added = run.edits
+    .filter((edit) => !edit.own)
+    .map((edit) => ({ ...inBranch(edit, at - 1, at + maxTokens - 1), own: true }));
   const recording = await withOwnEdits(run, serverEdits(own));
   const job = { type: "branch" as const, id: newId(), recording, at, max_tokens: maxTokens, edits: specsOf(added) };
+  const left = { edits: own, shown: recording, baseline: own.length ? run.baseline : null };
   await perform(
     job,
     "Branching",
-    showing("end", (state, info) => addRun(state, info, [...own, ...added], { parent: run.number, at })),
+    showing("end", (state, info) =>
+      addRun({ ...state, ...updateRun(state, run.number, left) }, info, [...own, ...added], { parent: run.number, at }),
+    ),
   );
   await addBaseline(job.id);
 }

@@ -1,6 +1,6 @@
 /** What follows from the state. */
 
-import { sameUnit } from "../picture/text";
+import { plural, sameUnit } from "../picture/text";
 import type { Candidate, EditSpec, Inspection, LayerInfo, RecordingInfo, Unit } from "../source/messages.generated";
 import type { Batch } from "../source/source";
 import type { Loaded, PageEdit, Quantity, Run, State, View } from "./store";
@@ -10,6 +10,17 @@ export const MODEL_WINDOW = 96;
 export const LAYER_WINDOW = 48;
 
 export const currentRun = (state: State): Run | undefined => state.runs.find((run) => run.number === state.run);
+
+/** What sets a run apart from the plain model, such as " (pruned, 2 edits)". Empty if nothing does. */
+export function alterationsOf(run: Run | undefined): string {
+  const marks = [run?.planEdits && "pruned", run?.edits.length && plural(run.edits.length, "edit")].filter(Boolean);
+  return marks.length ? ` (${marks.join(", ")})` : "";
+}
+
+/** The two sides of a comparison, B first. */
+export function comparedRuns({ runs, run, compare }: Pick<State, "runs" | "run" | "compare">): string[] {
+  return [run, compare].map((side) => `run ${side}${alterationsOf(runs.find(({ number }) => number === side))}`);
+}
 
 /** The part of an edit from one position on. */
 function from(start: number, spec: EditSpec): EditSpec[] {
