@@ -59,6 +59,14 @@ class FileError(RikuganError):
     """A file is missing, damaged, too new, or can't be written."""
 
 
+class ColumnError(FileError):
+    """A file can be read, but not what its columns mean. `cause` is the message without the advice on arguments."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause} {advice}".strip())
+        self.cause = cause
+
+
 class MemoryBudgetError(RikuganError):
     """The work was sized before it started, and would not fit."""
 
