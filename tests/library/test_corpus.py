@@ -95,7 +95,7 @@ def test_a_chat_has_the_templates_own_ids(llama, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "café".encode("cp1252"), "not UTF-8 text"),
+        ("a.txt", "é".encode() + b" " * 70_000 + b"\xe9", "not UTF-8, UTF-16, UTF-32 or Windows-1252 text"),
         ("a.txt", "cafe".encode("utf-16-le"), "UTF-16 with no mark"),
         ("a.txt", b" \n", "holds no text"),
         ("a.csv", b"id,body\n1,x\n", "no header with a column called text.*id,body"),

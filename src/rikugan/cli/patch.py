@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 from enum import StrEnum
@@ -10,16 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Cluster, Model, layer_list, load, loads_a_model, say, show
+from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, say, show
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import make_folder
 from rikugan.server.settings import LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.core.result import ProbeResult
+    from rikugan.methods.causal.pairs import Pair
+    from rikugan.prober import Prober
 
 Method = StrEnum("Method", ["exact", "attribution", "path"])
 Metric = StrEnum("Metric", ["answers", "log_prob", "kl"])
+Answers = StrEnum("Answers", ["auto", "text", "ids"])
 Direction = StrEnum("Direction", ["denoise", "noise"])
 
 
@@ -27,7 +31,7 @@ Direction = StrEnum("Direction", ["denoise", "noise"])
 def patch(
     model: Model,
     pairs_file: Annotated[
-        Path, typer.Argument(help="CSV or JSON Lines with the fields clean, corrupt, answer and wrong.")
+        Path, typer.Argument(help="CSV, JSON or JSON Lines with the fields clean, corrupt, answer and wrong.")
     ],
     site: Annotated[str, typer.Option(help="z, resid_pre, attn_out, mlp_out, mlp_post, q, k, v, pattern, …")] = "z",
     over: Annotated[
@@ -47,7 +51,25 @@ def patch(
         str, typer.Option(help="auto: token for token, or by [[name:text]] spans. end: from the end.")
     ] = "auto",
     uneven: Annotated[str, typer.Option(help="For spans of different lengths: end, mean or refuse.")] = "end",
-    encoding: Annotated[str | None, typer.Option(help="For a file that is not UTF-8, such as cp1252.")] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PART=NAME", help="The file's column for clean, corrupt, answer or wrong. May be repeated."
+        ),
+    ] = None,
+    answers: Annotated[
+        Answers, typer.Option(help="Whether the file's answers are text or token ids. auto goes by the column's name.")
+    ] = Answers.auto,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model whose token ids the file holds, if it is another.")
+    ] = None,
+    add_spaces: Annotated[
+        bool, typer.Option("--add-spaces", help="Put a space before each answer that lacks one.")
+    ] = False,
+    bos: Annotated[
+        bool | None, typer.Option(help="Whether prompts start with a BOS token. By default as the tokenizer does.")
+    ] = None,
+    encoding: Encoding = None,
     top: Annotated[int, typer.Option(min=1, help="How many cells to print.")] = 10,
     out: Annotated[Path | None, typer.Option(help="A folder for the result, a table and a figure.")] = None,
     as_json: AsJson = False,
@@ -60,23 +82,25 @@ def patch(
         raise ArgumentError("Path patching always sweeps every head, so leave out --site, --over and --layers.")
     if method != Method.path and to is not None:
         raise ArgumentError("--to names the receivers of path patching. Add --method path.")
-    from rikugan.core.metrics import KL, LogProb
+    columns = _columns(column or [])
+    from rikugan.core.metrics import KL
     from rikugan.methods.causal.pairs import read_pairs
 
-    pairs = read_pairs(pairs_file, encoding=encoding)
+    reading: dict[str, Any] = {"answers": answers.value, "tokenizer": tokenizer, "add_spaces": add_spaces}
+    pairs = _for_metric(read_pairs(pairs_file, columns=columns, encoding=encoding, **reading), metric)
     folder = None if out is None else make_folder(out)
     prober = load(model, loading)
-    alone: Any = [None if pair.answer is None else LogProb(pair.answer) for pair in pairs]
-    scored = KL() if metric == Metric.kl else alone if metric == Metric.log_prob else None
+    _say_ids(pairs[0], prober)
+    scored = KL() if metric == Metric.kl else None
     rule: dict[str, Any] = {"align": align, "uneven": uneven} | (
         {} if direction is None else {"direction": direction.value}
     )
     if method == Method.path:
-        result = prober.causal.path(to, **rule).sweep(pairs, metric=scored, cluster=cluster)
+        result = prober.causal.path(to, **rule).sweep(pairs, metric=scored, bos=bos, cluster=cluster)
     else:
         make = prober.causal.patch if method == Method.exact else prober.causal.attribution_patch
         result = make(site, over.split(",") if over else "auto", chosen, **rule).run(
-            pairs, metric=scored, cluster=cluster
+            pairs, metric=scored, bos=bos, cluster=cluster
         )
     show(json.dumps(_as_json(result, top), indent=1) if as_json else _as_text(_as_json(result, top)))
     if folder is not None:
@@ -84,6 +108,34 @@ def patch(
         result.to_csv(folder / "cells.csv")
         result.plot().savefig(folder / "figure.png", dpi=150)
         say(f"Saved result.safetensors, cells.csv and figure.png in {folder}.")
+
+
+def _columns(options: list[str]) -> dict[str, str]:
+    for option in (option for option in options if "=" not in option):
+        raise ArgumentError(f"--column is {option!r}. Give a part and its column, as in --column answer={option}.")
+    return {part.strip(): name for part, _, name in (option.partition("=") for option in options)}
+
+
+def _for_metric(pairs: list[Pair], metric: Metric) -> list[Pair]:
+    """The pairs with only the answers that the metric reads."""
+    if metric == Metric.kl:
+        return [dataclasses.replace(pair, answer=None, wrong=None) for pair in pairs]
+    for pair in pairs:
+        if pair.answer is None:
+            raise ArgumentError(
+                f"{pair.place} has no answer to score. Name its column with --column answer=NAME, or use --metric kl."
+            )
+        if metric == Metric.log_prob and isinstance(pair.answer, tuple):
+            raise ArgumentError(f"{pair.place} has several answers, which only --metric answers can score.")
+    return [dataclasses.replace(pair, wrong=None) for pair in pairs] if metric == Metric.log_prob else pairs
+
+
+def _say_ids(pair: Pair, prober: Prober) -> None:
+    from rikugan.methods.causal.answer_ids import ids_in
+
+    if ids := [token for token in ids_in(pair.answer)[:1] + ids_in(pair.wrong)[:1] if token < prober.shape.vocab_size]:
+        spelled = " and ".join(f"{token} as {prober.binding.vocabulary.label(token)!r}" for token in ids)
+        say(f"The answers are token ids. In the first pair, {prober.shape.name} reads {spelled}.")
 
 
 def _as_json(result: ProbeResult, top: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning
 from rikugan.core.metrics import Answer, Metric, Score, Term, as_metric
+from rikugan.core.spacing import lacks_space
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded
 
@@ -36,7 +37,7 @@ def _missing_space(binding: Binding, answer: Answer, ids: tuple[int, ...], promp
             f"The prompt ends in a space, which a model rarely sees alone, so {answer!r} is {vocabulary.labels(ids)}. "
             f"Move the space to the answer: {f' {answer}'!r} is {vocabulary.labels(spaced)}."
         )
-    if answer[0].isalnum() and ending.isascii() and (ending.isalnum() or ending in ".,:;!?)"):
+    if lacks_space(ending, answer):
         return (
             f"The answer {answer!r} has no leading space, so it is scored as {vocabulary.labels(ids)}, joined to the "
             f"prompt's last word. {f' {answer}'!r} would be {vocabulary.labels(spaced)}."

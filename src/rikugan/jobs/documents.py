@@ -8,14 +8,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rikugan.core.errors import FileError
-from rikugan.jobs import records, streaming
+from rikugan.core.errors import ColumnError, FileError
+from rikugan.jobs import conversations, records, streaming
+from rikugan.jobs.conversations import CHAT_COLUMNS, EXCHANGE_COLUMNS
+from rikugan.jobs.json_rows import json_rows, list_in
 from rikugan.model.chat import is_chat
 
 DATASET_PREFIX = "hf:"
 SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_COLUMNS = ("text", "messages", "content", "prompt")
-NAME_THE_COLUMN = "Name the one that holds the text with column= or --column."
+_ID_COLUMNS = ("input_ids", "token_ids", "tokens", "ids")
+_COLUMNS = ("text", *CHAT_COLUMNS, "content", "prompt", *_ID_COLUMNS)
+_NAME_THE_COLUMN = "Name the one that holds the text with column= or --column."
 
 
 class Document(NamedTuple):
@@ -34,9 +37,17 @@ class Reading:
     def columns(self) -> tuple[str, ...]:
         return _COLUMNS if self.column is None else (records.normal_name(self.column),)
 
+    @property
+    def _telling(self) -> tuple[str, ...]:
+        """The fields by which a header or a row is known."""
+        return self.columns if self.column else (*_COLUMNS, "instruction", "question", "input", "role")
+
     def of_path(self, path: Path) -> Iterator[Document]:
-        for file in files_in(path):
-            yield from self._of_file(file)
+        try:
+            for file in files_in(path):
+                yield from self._of_file(file)
+        except ColumnError as error:
+            raise ColumnError(error.cause, _NAME_THE_COLUMN) from None
 
     def of_dataset(self, name: str) -> Iterator[Document]:
         """`name` is owner/dataset, or owner/dataset:subset."""
@@ -46,39 +57,65 @@ class Reading:
         return self._of_rows((f"{name}, item {number}", item) for number, item in enumerate(items))
 
     def _of_file(self, path: Path) -> Iterator[Document]:
-        suffix, name = records.suffix_of(path), str(path)
+        suffix, name, text = records.suffix_of(path), str(path), records.pieces(path, self.encoding)
         if suffix in (".csv", ".tsv"):
-            table = records.table_rows(records.lines(path, self.encoding), name, self.columns, NAME_THE_COLUMN)
-            return self._of_rows((place, dict.fromkeys(self.columns) | row) for place, row in _filled(table))
-        if suffix == ".json" and (listed := _json_list(path, self.encoding)) is not None:
-            return self.of_items(listed, name)
+            return self._of_rows(self._with_lists(records.table_rows(records.lines(text, name), name, self._telling)))
         if suffix in (".jsonl", ".ndjson", ".json"):
-            return self._of_rows(records.json_rows(records.lines(path, self.encoding), name))
+            return self._of_rows(json_rows(text, name, self._telling))
         if suffix == ".parquet":
-            return self.of_items(_parquet_rows(path, self.columns), name)
-        return iter([Document(name, _trimmed(records.pieces(path, self.encoding)))])
+            beside = () if self.column else (*EXCHANGE_COLUMNS, "conversation_id", "chat_id", "thread_id")
+            return self.of_items(_parquet_rows(path, (*self._telling, *beside, "attention_mask")), name)
+        return iter([Document(name, _trimmed(text))])
+
+    def _with_lists(self, table: Iterable[records.Record]) -> Iterator[records.Record]:
+        """A table's cells are all text. A column holds lists if its name says so, or if its first cell is one."""
+        holds_lists = dict.fromkeys((*CHAT_COLUMNS, "input_ids", "token_ids", "attention_mask"), True)
+        read = {*self.columns, *(() if self.column else EXCHANGE_COLUMNS), "attention_mask"}
+        for place, fields in table:
+            for column in (column for column in fields if column in read and fields[column].strip()):
+                if column not in holds_lists:
+                    holds_lists[column] = _is_list(column, fields[column])
+                if not holds_lists[column]:
+                    continue
+                if (found := list_in(fields[column])) is None:
+                    raise FileError(
+                        f"{place}: its {column} is {fields[column]!r:.80}, but that column holds lists. "
+                        "Write token ids as [464, 3290], and messages as JSON."
+                    )
+                fields[column] = found
+            yield records.Record(place, fields)
 
     def _of_rows(self, rows: Iterable[tuple[str, Any]]) -> Iterator[Document]:
-        for place, row in rows:
-            content = self._field(place, row) if isinstance(row, Mapping) else row
-            content = content.tolist() if hasattr(content, "tolist") else content
+        for place, row in rows if self.column else conversations.joined_turns(rows):
+            content = _plain(self._field(place, row) if isinstance(row, Mapping) else row)
             if content is None or (isinstance(content, str) and not content.strip()):
                 continue
             if isinstance(content, str):
                 yield Document(place, iter([content]))
-            elif is_chat(content) or (isinstance(content, list | tuple) and all(type(x) is int for x in content)):
+            elif is_chat(content):
+                yield Document(place, conversations.messages_of(place, content))
+            elif isinstance(content, list | tuple) and all(type(x) is int for x in content):
                 yield Document(place, list(content))
             else:
                 raise FileError(f"{place} is {content!r:.80}, but it must be text, chat messages or token ids.")
 
     def _field(self, place: str, row: Mapping[Any, Any]) -> Any:
         fields = {records.normal_name(name): value for name, value in row.items()}
-        present = [fields[column] for column in self.columns if column in fields]
-        if not present:
-            raise FileError(
-                f"{place} has no field called {' or '.join(self.columns)}: it has {list(row)!r:.200}. {NAME_THE_COLUMN}"
-            )
-        return next((value for value in present if value is not None), None)
+        given = [name for name in self.columns if _plain(fields.get(name)) not in (None, "")]
+        whole = self.column is not None or {"text", *CHAT_COLUMNS} & set(given)
+        if not whole and (exchange := conversations.exchange_in(place, fields)) is not None:
+            return exchange
+        if not given:
+            if any(name in fields for name in self.columns):
+                return None
+            cause = f"{place} has no field called {self.columns[0]}: it has {list(row)!r:.200}."
+            raise ColumnError(cause, _NAME_THE_COLUMN)
+        content, mask = _plain(fields[given[0]]), _plain(fields.get("attention_mask"))
+        if is_chat(content):
+            return conversations.messages_of(place, content, fields.get("system"))
+        if isinstance(content, list) and isinstance(mask, list) and len(mask) == len(content):
+            return [token for token, attended in zip(content, mask, strict=True) if attended]
+        return content
 
 
 def files_in(path: Path) -> list[Path]:
@@ -95,19 +132,17 @@ def files_in(path: Path) -> list[Path]:
     return [path]
 
 
-def _filled(table: Iterable[records.Record]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A table's cells are all text, so a chat is there as JSON."""
-    for place, fields in table:
-        if fields.get("messages", "").strip():
-            fields["messages"] = next(records.json_rows([fields["messages"]], f"{place}, the cell of messages"))[1]
-        yield place, {name: value for name, value in fields.items() if value != ""}
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _json_list(path: Path, encoding: str | None) -> list[Any] | None:
-    """None if the file is JSON Lines under another name."""
-    with records.opened(path, encoding) as file:
-        text = file.read(records.MOST_LINE_CHARACTERS + 1)
-    return records.json_list(text, str(path)) if text.lstrip().startswith("[") else None
+def _is_list(column: str, cell: str) -> bool:
+    """Text such as "[1]" or "1, 2" stays text."""
+    found = list_in(cell) if column in _ID_COLUMNS or cell.lstrip().startswith("[") else None
+    if not found:
+        return False
+    ids = all(type(item) is int for item in found) and (len(found) > 1 or column in _ID_COLUMNS)
+    return ids or conversations.is_message(found[0])
 
 
 def _parquet_rows(path: Path, columns: tuple[str, ...]) -> Iterator[dict[str, Any]]:

@@ -12,11 +12,11 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import ColumnError, FileError
 from rikugan.core.files import data_folder, make_folder, replacing, size_text
 from rikugan.jobs.corpus import Corpus
-from rikugan.jobs.documents import NAME_THE_COLUMN, SUFFIXES
-from rikugan.jobs.records import suffix_of
+from rikugan.jobs.documents import SUFFIXES
+from rikugan.jobs.records import NAME_THE_ENCODING, suffix_of
 from rikugan.server.calls import Call, call
 from rikugan.server.common_messages import CorpusChoice
 from rikugan.server.errors import NotFoundError
@@ -105,7 +105,7 @@ def _require_text(data: bytes, name: str) -> None:
                 temporary.write_bytes(data)
             found = sum(bool(deque(document.content, maxlen=1)) for document in Corpus(file).documents())
         except FileError as error:
-            said = str(error).replace(str(file), name).replace(NAME_THE_COLUMN, "Call the one with the text `text`.")
-            raise FileError(said.replace(", or name its encoding, such as cp1252", "")) from None
+            said = f"{error.cause} Call the one with the text `text`." if isinstance(error, ColumnError) else str(error)
+            raise FileError(said.replace(str(file), name).replace(NAME_THE_ENCODING, "")) from None
     if not found:
         raise FileError(f"{name} holds no text.")

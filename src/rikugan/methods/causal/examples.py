@@ -12,6 +12,7 @@ from rikugan.core.metrics import Metric, Score, Term, as_metric
 from rikugan.engine import scoring
 from rikugan.engine.provenance import provenance
 from rikugan.methods.causal.alignment import Align, Alignment, Uneven, aligned, require_rule
+from rikugan.methods.causal.answer_ids import require_own_ids
 from rikugan.methods.causal.pairs import Pair
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import SPAN_MARK, Encoded, encode, is_many
@@ -103,6 +104,8 @@ def gather(
         raise ArgumentError(f"direction is {direction!r}, but it must be 'denoise' or 'noise'.")
     require_rule(align, uneven)
     inputs, notices, items = listed(x), list(notices), []
+    if metric is None:
+        require_own_ids(binding, inputs)
     sources = _one_each([None] if source is None else listed(source), len(inputs), "sources")
     metrics = _one_each(list(metric) if isinstance(metric, list | tuple) else [metric], len(inputs), "metrics")
     for number, (given, donor, chosen) in enumerate(zip(inputs, sources, metrics, strict=True)):

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rikugan.core.errors import FileError, PromptError, RikuganWarning
+import transformers
+
+from rikugan.core.errors import FileError, ModelLoadError, PromptError, RikuganWarning
 from rikugan.core.files import PathLike
 from rikugan.core.metrics import Answer, LogitDiff, LogProb, Metric
+from rikugan.core.text import first_line
 from rikugan.jobs import records
+from rikugan.jobs.pair_table import NAME_THE_COLUMNS, Answers, PairRow, PairTable, with_spaces
+from rikugan.methods.causal.answer_ids import as_text
+from rikugan.model.catalog import full_id
+from rikugan.model.labels import Vocabulary
 from rikugan.model.prompts import Input, Prompt
-
-MOST_PAIRS = 100_000
-_COLUMNS = {
-    "clean": ("clean", "clean_prompt"),
-    "corrupt": ("corrupt", "corrupted", "corrupt_prompt", "corrupted_prompt"),
-    "answer": ("answer", "correct", "correct_answer", "clean_answer"),
-    "wrong": ("wrong", "incorrect", "wrong_answer", "incorrect_answer", "corrupt_answer"),
-}
-_ADVICE = "The columns are clean, corrupt, answer and wrong."
 
 
 @dataclass(frozen=True)
 class Pair:
-    """`answer` is what should follow `clean`, and `wrong` what it is set against, after either prompt."""
+    """`answer` is what should follow `clean`, and `wrong` what it is set against, after either prompt.
+
+    With both given, either may be a tuple of several answers, as in `LogitDiff`.
+    """
 
     clean: Input
     corrupt: Input
-    answer: Answer | None = None
-    wrong: Answer | None = None
+    answer: Answer | tuple[Answer, ...] | None = None
+    wrong: Answer | tuple[Answer, ...] | None = None
     place: str | None = field(default=None, compare=False, repr=False)
     """Where it was read, for messages."""
 
@@ -40,69 +40,73 @@ class Pair:
     def metric(self) -> Metric | None:
         if self.answer is None:
             return None
-        return LogProb(self.answer) if self.wrong is None else LogitDiff(self.answer, self.wrong)
+        return LogProb(self.answer) if self.wrong is None else LogitDiff(self.answer, self.wrong)  # type: ignore[arg-type]
 
 
-def read_pairs(path: PathLike, *, encoding: str | None = None) -> list[Pair]:
-    """From CSV or JSON Lines with the fields clean, corrupt, answer and wrong. Spans are marked as [[name:text]]."""
+def read_pairs(
+    path: PathLike,
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    answers: Answers = "auto",
+    tokenizer: Any = None,
+    add_spaces: bool = False,
+    encoding: str | None = None,
+) -> list[Pair]:
+    """Pairs from CSV, JSON or JSON Lines. Spans are marked as [[name:text]]. A warning names the columns left unread.
+
+    Args:
+        columns: The file's column for any of clean, corrupt, answer and wrong, as in {"answer": "country"}. None
+            leaves a part out. The names that published files use are known already.
+        answers: Whether answers are "text" or token "ids". By default they are ids in a column named like correct_idx.
+        tokenizer: The tokenizer that the file's ids belong to, or its model's name. They then become text.
+        add_spaces: Put a space before each answer that starts a new word and lacks one.
+        encoding: For a file that is neither Unicode nor Windows-1252.
+    """
     file = Path(path).expanduser()
     if not file.is_file():
         raise FileError(f"There is no file {file}. Check the path.")
     records.require_text_file(file)
-    return parse_pairs(records.lines(file, encoding), str(file))
+    table = PairTable.read(file, encoding, columns)
+    rows = table.rows(answers)
+    advice = "" if table.roles["wrong"] else f" {NAME_THE_COLUMNS}"
+    for number, notice in enumerate(table.notices()):
+        warnings.warn(notice + (advice if table.ignored and not number else ""), RikuganWarning, stacklevel=2)
+    spaced = [PairRow(row.place, *with_spaces(*row[1:])) for row in rows]
+    if add_spaces:
+        rows = spaced
+    elif (lacking := sum(one != other for one, other in zip(rows, spaced, strict=True))) > 1:
+        message = f"In {lacking:,} pairs, an answer has no leading space. add_spaces=True or --add-spaces adds them."
+        warnings.warn(message, RikuganWarning, stacklevel=2)
+    if tokenizer is not None:
+        vocabulary = Vocabulary(_tokenizer_of(tokenizer))
+        rows = [_in_text(row, vocabulary) for row in rows]
+    return [pair_of(row) for row in rows]
 
 
-def parse_pairs(lines: Iterable[str], name: str) -> list[Pair]:
-    """The format is told by the contents, since files are often misnamed."""
-    pairs: list[Pair] = []
-    seen: set[str] = set()
-    for place, row in _rows(iter(lines), name):
-        if len(pairs) == MOST_PAIRS:
-            raise FileError(f"{name} has more than {MOST_PAIRS:,} pairs. Split it.")
-        pairs.append(_pair(place, row))
-        seen |= set(map(records.normal_name, row))
-    if not pairs:
-        raise FileError(f"{name} holds no pairs. {_ADVICE}")
-    unknown = sorted(seen - {"", "id", *chain(*_COLUMNS.values())})
-    if unknown and not seen & set(_COLUMNS["wrong"]):
-        message = f"{name} has no wrong answers, and its columns {unknown} are ignored. {_ADVICE}"
-        warnings.warn(message, RikuganWarning, stacklevel=3)
-    return pairs
-
-
-def _rows(lines: Iterator[str], name: str) -> Iterable[tuple[str, Any]]:
-    top = []
-    for line in lines:
-        top.append(line)
-        if line.strip():
-            break
-    opening, whole = "".join(top).lstrip()[:1], chain(top, lines)
-    if opening == "[":
-        return (
-            (f"{name}, item {number}", row) for number, row in enumerate(records.json_list("".join(whole), name), 1)
-        )
-    if opening == "{":
-        return records.json_rows(whole, name)
-    return records.table_rows(whole, name, _COLUMNS["clean"], _ADVICE)
-
-
-def _pair(place: str, row: Any) -> Pair:
-    if not isinstance(row, Mapping):
-        raise FileError(f"{place} is {row!r:.80}, but it must be an object. {_ADVICE}")
-    fields, found = {records.normal_name(name): value for name, value in row.items()}, dict[str, Any]()
-    for role, names in _COLUMNS.items():
-        given = [fields[name] for name in names if fields.get(name) not in (None, "")]
-        if len(given) > 1:
-            raise FileError(f"{place} gives its {role} twice, under two of the names {', '.join(names)}. Keep one.")
-        if not given and role in ("clean", "corrupt"):
-            raise FileError(f"{place} has no {role} prompt. {_ADVICE}")
-        if given and not isinstance(given[0], str | list if role in ("clean", "corrupt") else str):
-            raise FileError(f"{place}: its {role} is {given[0]!r:.80}, but it must be text. Put it in quotes.")
-        found[role] = next(iter(given), None)
-    if found["answer"] is None and found["wrong"] is not None:
-        raise FileError(f"{place} has a wrong answer, but no right one. {_ADVICE}")
+def pair_of(row: PairRow) -> Pair:
     try:
-        clean, corrupt = (Prompt.marked(x) if isinstance(x, str) else x for x in (found["clean"], found["corrupt"]))
+        clean, corrupt = (Prompt.marked(x) if isinstance(x, str) else x for x in (row.clean, row.corrupt))
     except PromptError as error:
-        raise FileError(f"{place}: {error}") from None
-    return Pair(clean, corrupt, found["answer"], found["wrong"], place)
+        raise FileError(f"{row.place}: {error}") from None
+    return Pair(clean, corrupt, row.answer, row.wrong, row.place)
+
+
+def _tokenizer_of(given: Any) -> Any:
+    if hasattr(given, "convert_ids_to_tokens"):
+        return given
+    try:
+        return transformers.AutoTokenizer.from_pretrained(full_id(str(given)), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ModelLoadError(f"Can't load the tokenizer of {given}: {first_line(error)}.") from error
+
+
+def _in_text(row: PairRow, vocabulary: Vocabulary) -> PairRow:
+    def prompt(x: Any) -> Any:
+        if not isinstance(x, list) or not all(type(token) is int for token in x):
+            return x
+        if not all(0 <= token < len(vocabulary.tokenizer) for token in x):
+            raise FileError(f"{row.place} has a prompt with token ids that this tokenizer doesn't have.")
+        return vocabulary.text(x[1:] if x[0] == vocabulary.tokenizer.bos_token_id else x)
+
+    answer, wrong = (as_text(vocabulary, row.place, x) for x in (row.answer, row.wrong))
+    return PairRow(row.place, prompt(row.clean), prompt(row.corrupt), answer, wrong)

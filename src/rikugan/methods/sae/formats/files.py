@@ -74,8 +74,7 @@ class Folder:
         if (file := self.find(name)) is None:
             raise FileError(f"It has no {name} beside its weights.")
         try:
-            with records.opened(file) as text:
-                found = json.load(text, object_pairs_hook=_without_repeats)
+            found = json.loads("".join(records.pieces(file)), object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             raise FileError(f"Its {name} is not valid JSON: {error}.") from error
         if not isinstance(found, dict):
