@@ -108,6 +108,18 @@ def _scores_as_text(found: dict[str, Any]) -> str:
     )
 
 
+def _mechanism_as_text(found: dict[str, Any]) -> str:
+    def named(heads: list[str]) -> str:
+        return f"(head{'s' if len(heads) > 1 else ''} {', '.join(heads)})"
+
+    removed, weakened, total = found["removed"], found["weakened"], found["of"]
+    parts = [f"lost {len(removed)} of {total} {named(removed)}" if removed else f"lost none of {total}"]
+    if weakened:
+        parts.append(f"{len(weakened)} kept but under half as strong {named(weakened)}")
+    scores = f"best score {found['best_before']:.2f} -> {found['best_after']:.2f}"
+    return f"{found['kind'].replace('_', '-')} heads: {'; '.join(parts) if total else 'none found'}; {scores}"
+
+
 def _evaluation_as_text(found: dict[str, Any]) -> str:
     lines = [
         "Without layers {drop}, on {n_tokens:,} tokens of {corpus}:",
@@ -115,10 +127,6 @@ def _evaluation_as_text(found: dict[str, Any]) -> str:
         "  parameters {original_n_parameters:,} -> {n_parameters:,}, generation {speedup:.2f} times as fast",
     ]
     lines = [line.format(**found) for line in lines]
-    for kind in found["mechanisms"]:
-        went = f"{', '.join(kind['removed']) or 'none'} removed of {kind['of']}"
-        lines.append(
-            f"  {kind['kind']} heads: {went}; best score {kind['best_before']:.2f} -> {kind['best_after']:.2f}"
-        )
+    lines += [f"  {_mechanism_as_text(kind)}" for kind in found["mechanisms"]]
     lines += [f"{name:>10}: {text!r}" for sample in found["samples"] for name, text in sample.items()]
     return "\n".join([*lines, found["caveat"]])

@@ -89,6 +89,8 @@ class Mechanism(BaseModel):
     kind: str
     removed: list[str]
     """Heads, as layer.head."""
+    weakened: list[str]
+    """Heads that were kept, but now score under half as much. They have their numbers in the whole model."""
     of: int
     best_before: float
     best_after: float

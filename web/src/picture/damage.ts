@@ -49,5 +49,10 @@ export const qualityText = (found: Quality): string =>
 
 export const kindText = ({ kind }: Mechanism): string => kind.replaceAll("_", "-");
 
-export const lossText = ({ removed, of }: Mechanism): string =>
-  removed.length ? `lost ${removed.join(", ")} of ${of}` : of ? `none lost of ${of}` : "none found";
+const named = (heads: string[]): string => `(${heads.length > 1 ? "heads" : "head"} ${heads.join(", ")})`;
+
+export function lossText({ removed, weakened, of }: Mechanism): string {
+  if (!of) return "none found";
+  const lost = removed.length ? `lost ${removed.length} of ${of} ${named(removed)}` : `lost none of ${of}`;
+  return weakened.length ? `${lost}; ${weakened.length} kept but under half as strong ${named(weakened)}` : lost;
+}

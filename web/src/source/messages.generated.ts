@@ -20,6 +20,7 @@ export interface ActiveUnit {
   maximum: number;
   tokens: string[];
   share: number | null;
+  matched: string[][];
   value: number;
 }
 
@@ -448,6 +449,7 @@ export interface Loading {
 export interface Mechanism {
   kind: string;
   removed: string[];
+  weakened: string[];
   of: number;
   best_before: number;
   best_after: number;
@@ -866,6 +868,7 @@ export interface UnitSummary {
   maximum: number;
   tokens: string[];
   share: number | null;
+  matched: string[][];
 }
 
 export interface UploadedImage {

@@ -78,17 +78,21 @@ def _writing(whole: Binding, pruned: Binding, openings: Sequence[Window], cancel
 
 
 def _mechanisms(whole: Binding, pruned: Binding, plan: PrunePlan, cancel: runs.Cancel) -> list[dict[str, Any]]:
-    """For each kind of head: the clear ones that went, and the best score before and after. A kept head can fail
-    too."""
+    """For each kind of head: the clear ones that went, those that stayed but score under half as much, and the best
+    score before and after."""
     sides = [side for side in (whole, pruned) if not HeadScores.obstacle(side, range(side.shape.n_layers))]
     surveys = [HeadScores(side).run(cancel=cancel, progress=False) for side in sides]
-    found = []
+    rows, found = {layer: row for row, layer in enumerate(plan.kept(whole.shape))}, []
     for kind in KINDS if surveys else ():
         scores = [survey[kind].nan_to_num(0) for survey in surveys]
         clear = (scores[0] >= _CLEAR_SCORE).nonzero().tolist()
         removed = [f"{layer}.{head}" for layer, head in clear if layer in plan.drop]
+        weakened = [
+            f"{layer}.{head}"
+            for layer, head in clear
+            if layer in rows and scores[-1][rows[layer], head] < scores[0][layer, head] / 2
+        ]
         best = [float(each.max()) for each in scores] + [0.0]
-        found.append(
-            {"kind": kind, "removed": removed, "of": len(clear), "best_before": best[0], "best_after": best[1]}
-        )
+        heads = {"removed": removed, "weakened": weakened, "of": len(clear)}
+        found.append({"kind": kind, **heads, "best_before": best[0], "best_after": best[1]})
     return found

@@ -28,7 +28,7 @@ const Findings = ({ speedup, mechanisms, samples }: Behaviour): ReactNode => (
           {mechanisms.map((found) => (
             <tr key={found.kind}>
               <td>{kindText(found)}</td>
-              <td className={found.removed.length ? "warning" : "faint"}>{lossText(found)}</td>
+              <td className={found.removed.length || found.weakened.length ? "warning" : "faint"}>{lossText(found)}</td>
               <td>
                 {found.best_before.toFixed(2)} → {found.best_after.toFixed(2)}
               </td>
