@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import html
 import re
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKDOWN = re.compile(
+    r"""[\\`*\[\]|~$@]                   # anywhere
+    | (?<![^\W_])_ | _(?![^\W_])        # an underscore, except inside a word
+    | :(?=//) | (?<=[wW]{3})\.          # what makes an address a link
+    | ^[-+#=] | (?<=\d)[.)](?=\ |$)     # what would open a heading or a list""",
+    re.VERBOSE,
+)
 
 
 def printable(text: str) -> str:
@@ -15,6 +23,12 @@ def printable(text: str) -> str:
 def visible(token: str) -> str:
     """A token label on one line, with its whitespace showing."""
     return printable(token).replace(" ", "␣").replace("\n", "↵").replace("\t", "⇥")
+
+
+def markdown_text(text: object) -> str:
+    """One line of Markdown that a viewer shows as this very text, also inside a table."""
+    line = printable(" ".join(str(text).split()))
+    return html.escape(_MARKDOWN.sub(r"\\\g<0>", line), quote=False)
 
 
 def first_line(error: BaseException) -> str:

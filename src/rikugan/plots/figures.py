@@ -36,4 +36,15 @@ def figure_of(result: ProbeResult, name: str | None, **options: Any) -> Figure:
     draw, given = (own[name], options) if name in own else (plot_result, {"name": name, **options})
     if unknown := options.keys() - inspect.signature(draw).parameters.keys():
         raise ArgumentError(f"The figure {name!r} has no option {unknown.pop()}=.")
-    return draw(result, **given)
+    return _with_plain_text(draw(result, **given))
+
+
+def _with_plain_text(figure: Figure) -> Figure:
+    """Matplotlib reads what stands between two dollar signs as mathematics, and a token or a name can hold those."""
+    texts, legends = list(figure.texts), list(figure.legends)
+    for plot in figure.axes:
+        texts += [plot.title, plot.xaxis.label, plot.yaxis.label, *plot.texts]
+        legends += filter(None, [plot.get_legend()])
+    for text in texts + [text for legend in legends for text in legend.get_texts()]:
+        text.set_parse_math(False)
+    return figure

@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike, replacing
@@ -84,8 +85,8 @@ def write_site(
     except OSError as error:
         raise FileError(f"Can't write the site in {target}: {error.strerror or error}.") from error
     for name, rec in recordings.items():
-        built, url = replay.build(rec, int(max_mb * 1e6)), f"replays/{name}.json"
-        with replacing(target / url) as temporary:
+        built, url = replay.build(rec, int(max_mb * 1e6)), f"replays/{quote(name)}.json"
+        with replacing(target / unquote(url)) as temporary:
             temporary.write_bytes(built.model_dump_json().encode())
         listed[url], omitted[name] = title_of(rec), built.omitted
     entries = replay.script_safe(json.dumps([{"title": title, "url": url} for url, title in listed.items()]))
@@ -109,4 +110,5 @@ def _listed(index: Path) -> dict[str, str]:
     found = re.search(f"{_SITE_MARK}>(.*?)</script>", index.read_text("utf-8", errors="replace"))
     if found is None:
         raise FileError(f"{index} exists and is not a Rikugan site, so it was left as it is. Choose another folder.")
-    return {entry["url"]: entry["title"] for entry in json.loads(found[1]) if (index.parent / entry["url"]).exists()}
+    titles = {entry["url"]: entry["title"] for entry in json.loads(found[1])}
+    return {url: title for url, title in titles.items() if (index.parent / unquote(url)).exists()}

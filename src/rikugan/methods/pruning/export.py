@@ -15,6 +15,7 @@ from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike, size_text
 from rikugan.core.memory import require_memory
 from rikugan.core.result import ProbeResult
+from rikugan.core.text import markdown_text
 from rikugan.core.version import __version__
 from rikugan.methods.pruning.building import build, verify
 from rikugan.methods.pruning.plan import PrunePlan
@@ -99,9 +100,6 @@ def _provenance(binding: Binding, plan: PrunePlan, evaluation: ProbeResult | Non
 
 
 def _card(record: dict[str, Any]) -> str:
-    def code(text: Any) -> str:
-        return f"`{' '.join(str(text).replace('`', ' ').split())}`"
-
     source, found, n_kept = record["source"], record["evaluation"], len(record["kept"])
     base = f"base_model: {json.dumps(source)}\n" * (record["revision"] is not None)
     healed = f"The MLPs of layers {record['healed']} were refitted by ridge regression to stand in for them."
@@ -109,14 +107,15 @@ def _card(record: dict[str, Any]) -> str:
     if found is not None:
         quality = (
             f"On {found['n_tokens']:,} tokens of "
-            f"{code(found['corpus'])}{'' if found['held_out'] else ', which made the plan'}, "
+            f"{markdown_text(found['corpus'])}{'' if found['held_out'] else ', which made the plan'}, "
             f"perplexity is {found['perplexity']:.1f} against the original's {found['original_perplexity']:.1f}, "
             f"and the top token agrees at {found['top1_agreement']:.0%} of positions."
         )
     return (
-        f"---\nlibrary_name: transformers\n{base}tags: [pruned]\n---\n\n# {code(source)} with {n_kept} of its "
-        f"{n_kept + len(record['drop'])} layers\n\nLayers {record['drop']} were removed with Rikugan, counting from 0. "
-        f"{healed if record['healed'] else 'Nothing else was changed.'}\n\n{quality} Pruning can remove a skill, or a "
-        "safety behaviour, that perplexity doesn't show. The original's licence applies.\n\n"
+        f"---\nlibrary_name: transformers\n{base}tags: [pruned]\n---\n\n# {markdown_text(source)} with {n_kept} of "
+        f"its {n_kept + len(record['drop'])} layers\n\nLayers {record['drop']} were removed with Rikugan, "
+        f"counting from 0. {healed if record['healed'] else 'Nothing else was changed.'}\n\n{quality} "
+        "Pruning can remove a skill, or a safety behaviour, that perplexity doesn't show. "
+        "The original's licence applies.\n\n"
         f"`provenance.json` says how the layers were chosen, and `{PLAN_FILE}` repeats the change on the original.\n"
     )

@@ -1,9 +1,10 @@
-"""A dictionary's model card."""
+"""A dictionary's model card. Its facts can come from someone else's file, so each is written as plain text."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from rikugan.core.text import markdown_text
 from rikugan.methods.sae.dictionary import Dictionary
 
 _FIGURES = {
@@ -19,15 +20,15 @@ def model_card(dictionary: Dictionary) -> str:
     model, card = dictionary.model, dictionary.card
     facts: dict[str, Any] = {
         "Model": model and f"{model.name}, revision {model.revision or 'unknown'}, in {model.dtype}",
-        "Reads": f"`{dictionary.site}`",
-        "Predicts": dictionary.target and f"`{dictionary.target}`",
+        "Reads": dictionary.site,
+        "Predicts": dictionary.target,
         "Features": f"{dictionary.n_features:,}",
         "k": dictionary.k,
         "Normalisation": dictionary.normalize,
         "Digest": dictionary.digest,
     }
     what = "sparse autoencoder" if dictionary.target is None else "transcoder"
-    parts = [f"# A {what} ({dictionary.kind})", card.get("origin", ""), _table(facts)]
+    parts = [f"# A {what} ({dictionary.kind})", markdown_text(card.get("origin", "")), _table(facts)]
     if training := card.get("training"):
         settings = training["settings"]
         rows = {
@@ -45,9 +46,11 @@ def model_card(dictionary: Dictionary) -> str:
         parts += ["## Training", _table(rows)]
     if fit := card.get("quality"):
         figures = {title: f"{fit[name]:{form}}" for name, (title, form) in _FIGURES.items() if fit[name] is not None}
-        parts += ["## Fit", f"On {fit['n_tokens']:,} tokens: {fit['sample']}.", _table(figures), fit["warning"]]
+        sample = f"On {fit['n_tokens']:,} tokens: {markdown_text(fit['sample'])}."
+        parts += ["## Fit", sample, _table(figures), markdown_text(fit["warning"] or "")]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _table(rows: dict[str, Any]) -> str:
-    return "\n".join(["| | |", "|---|---|", *(f"| {name} | {x} |" for name, x in rows.items() if x is not None)])
+    lines = [f"| {name} | {markdown_text(x)} |" for name, x in rows.items() if x is not None]
+    return "\n".join(["| | |", "|---|---|", *lines])
