@@ -27,6 +27,7 @@ from rikugan.server.settings import LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.methods.index.reading import Index
+    from rikugan.prober import Prober
 
 
 @loads_a_model
@@ -48,7 +49,7 @@ def index(
     column: Column = None,
     encoding: Encoding = None,
     split: Split = "train",
-    search: Annotated[str | None, typer.Option(help="Afterwards, list the units that peak on this token.")] = None,
+    search: Annotated[str | None, typer.Option(help="Afterwards, list the units that peak on this word.")] = None,
     unit: Annotated[int | None, typer.Option(help="Afterwards, print this unit's examples.")] = None,
     cluster: Cluster = None,
     loading: LoadOptions = USUAL,
@@ -69,15 +70,27 @@ def index(
     show(f"{built.folder}: {info.subject}.")
     show(f"{info.n_units:,} units over {info.n_tokens:,} tokens of {info.corpus}; {silent:,} are never above zero.")
     if search is not None:
-        _show_search(built, search)
+        _show_search(prober, built, search)
     if unit is not None:
         show(built.unit(unit).text())
     say(f"To browse it: rikugan serve {model}" + ("" if out is None else f" --dir {built.folder}"))
 
 
-def _show_search(built: Index, token: str) -> None:
-    found = built.search(token)
-    show("  Unit  Share  Maximum  Density  Peaks on" if found else f"No unit's top examples peak on {token!r}.")
+def _show_search(prober: Prober, built: Index, text: str) -> None:
+    from rikugan.methods.index.matching import tokens_of
+
+    def spelt(tokens: list[str]) -> str:
+        return "|".join(map(visible, tokens))
+
+    found = built.search(text)
+    if spellings := dict.fromkeys(spelt(run) for hit in found for run in hit.matched):
+        show(f"Found as: {', '.join(spellings)}")
+    else:
+        tokens = tokens_of(prober.binding.vocabulary, text, prober.shape.vocab_size)
+        reading = f", which the model reads as {spelt(tokens)}" if tokens else ""
+        show(f"No unit's top examples peak on {text!r}{reading}.")
+    if found:
+        show("  Unit  Share  Maximum  Density  Peaks on")
     for hit in found:
         peaks = " ".join(map(visible, hit.tokens)) + (f"  “{hit.label}”" if hit.label else "")
         show(f"{hit.unit:6}  {hit.share:5.0%}  {hit.maximum:7.3g}  {hit.density:7.2%}  {peaks}")

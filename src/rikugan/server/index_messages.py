@@ -43,7 +43,9 @@ class UnitSummary(BaseModel):
     tokens: list[str]
     """What its top examples most often peak on."""
     share: float | None
-    """From a search: the share of its top examples that peak on a token that matched."""
+    """From a search: the share of its top examples that peak on the text."""
+    matched: list[list[str]]
+    """From a search: the tokens that spell the text in those examples, the commonest spelling first."""
 
 
 class ActiveUnit(UnitSummary):

@@ -1,7 +1,7 @@
 /** Commands on the units of an index: looking at one, naming it, ablating it and steering with it. */
 
 import { number, printable, shorten, visible } from "../picture/text";
-import { count, exampleText, gistOf, share } from "../picture/units";
+import { count, exampleText, gistOf, searchText, share } from "../picture/units";
 import type { EditSpec, IndexEntry, UnitSummary } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { steerUnit } from "../state/chat/speaking";
@@ -72,10 +72,10 @@ async function pick(args: Arguments): Promise<string> {
 async function search(args: Arguments): Promise<string> {
   const query = args.left ? readText(args, "a token or a label") : "";
   show(await indexNamed(args.flag("index")), { query, ...(!inChat() && { open: true }) });
-  const lines = listed(await arrived("found"), ({ maximum }) => `max ${number(maximum, 3)}`);
-  return (
-    lines.join("\n") || (query ? `Nothing peaks on "${printable(query)}", or has it in its label.` : "No labels yet.")
-  );
+  const found = await arrived("found");
+  const lines = listed(found, ({ maximum }) => `max ${number(maximum, 3)}`);
+  if (!query) return lines.join("\n") || "No labels yet.";
+  return [searchText(query, found, select.answerOf(getState(), "spelling").value), ...lines].join("\n");
 }
 
 function requireOwnRecording(): void {

@@ -3,8 +3,8 @@
 import { type ReactNode, useState } from "react";
 
 import { MOST_TEXT } from "../commands/features";
-import { number, printable, quote, visible } from "../picture/text";
-import { count, gistOf, indexTitle, share } from "../picture/units";
+import { number, quote, visible } from "../picture/text";
+import { count, gistOf, indexTitle, searchText, share } from "../picture/units";
 import type { IndexEntry, UnitSummary } from "../source/messages.generated";
 import { MOST_FOUND, nameOf, nounOf, pickedUnit } from "../state/features/select";
 import { getState } from "../state/store";
@@ -93,15 +93,14 @@ function SearchField({ entry, query }: { entry: IndexEntry; query: string }): Re
 export function Search({ entry }: { entry: IndexEntry }): ReactNode {
   const { query } = useFields("features").features;
   const { value: found, problem } = useAnswer("found");
+  const own = useAnswer("spelling").value;
   const numbered = /^\d+$/.test(query) && Number(query) < entry.n_units;
   return (
     <div className="finder" role="group" aria-label="Search results">
       <SearchField entry={entry} query={query} />
       {numbered && <Action line={`feature ${query}`}>{`Open ${nounOf(entry)} ${query}`}</Action>}
       {!found && (query || problem) && <Awaited problem={problem} />}
-      {found?.length === 0 && query && (
-        <p className="faint">No top example peaks on “{printable(query)}”, and no label holds it.</p>
-      )}
+      {found && query && <p className="faint">{searchText(query, found, own)}</p>}
       {found && (
         <Units
           entry={entry}

@@ -30,6 +30,15 @@ export const fitText = ({ explained_variance, l0 }: IndexEntry): string =>
 export const gistOf = ({ label, tokens }: UnitSummary): string =>
   label ? printable(label) : tokens.map(visible).join(" ") || "never active in the corpus";
 
+/** Which tokens a search found its text as; or, if no unit peaks on it, which tokens the model makes of it. */
+export function searchText(query: string, found: UnitSummary[], own: string[] | null): string {
+  const spelt = (tokens: string[]) => tokens.map(visible).join("|");
+  const spellings = [...new Set(found.flatMap(({ matched }) => matched.map(spelt)))];
+  if (spellings.length) return `Found as: ${spellings.join(", ")}`;
+  const reading = own?.length ? `, which the model reads as ${spelt(own)}` : "";
+  return `No top example peaks on “${printable(query)}”${reading}. ${found.length ? "These have it in their labels" : "No label holds it"}.`;
+}
+
 /** A character that is spread over several tokens is labelled "é(1/2)", "é(2/2)". In running text the first holds it. */
 export const joined = (token: string): string =>
   token.replace(/(\P{ASCII})\((\d)\/\d\)/gu, (_, char: string, part: string) => (part === "1" ? char : ""));

@@ -135,6 +135,11 @@ class Opened:
         rows = {name.removeprefix(_PER_UNIT): self._handle.get_slice(name)[unit] for name in names}
         return self._checked(rows, checksum)
 
+    def top_tokens(self, places: Tensor) -> Tensor:
+        """[place, context]: the token ids of top examples, each given by its unit and its rank there."""
+        ids: Tensor = self._handle.get_tensor(f"{_PER_UNIT}{TOP}/ids")
+        return ids[places[:, 0], places[:, 1]]
+
     def _checked(self, tensors: dict[str, Tensor], expected: int) -> dict[str, Tensor]:
         if _checksum(x.numpy() for x in tensors.values()) != expected:
             raise FileError(f"{self._file} is damaged: it doesn't match its checksum. Copy it again, or rebuild it.")

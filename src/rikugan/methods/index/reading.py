@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, FileError, at_least, index_in
 from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
-from rikugan.methods.index import indexfile, labels, using
+from rikugan.methods.index import indexfile, labels, matching, using
 from rikugan.methods.index.indexfile import IndexInfo, Opened, Spellings
 from rikugan.methods.index.units import Unit, unit_from
 from rikugan.methods.sae.dictionary import Dictionary
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from rikugan.prober import Prober
 
 _SHOWN_TOKENS = 3
-_LEAST_STEM = 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,9 @@ class Summary:
     tokens: list[str]
     """What its top examples most often peak on."""
     share: float | None = None
-    """From a search: the share of its top examples that peak on a token that matched."""
+    """From a search: the share of its top examples that peak on the text."""
+    matched: list[list[str]] = field(default_factory=list)
+    """From a search: the tokens that spell the text in those examples, the commonest spelling first."""
 
 
 class _Edition:
@@ -50,25 +51,26 @@ class _Edition:
         self.name, self.info, self.tensors = file.edition, file.info, file.shared()
         self.spelling = Spellings(*(self.tensors[f"tokens/{name}"] for name in ("ids", "ends", "bytes")))
 
-    @cached_property
-    def words(self) -> dict[int, str]:
-        peaks = self.tensors["peaks/ids"].unique().tolist()
-        return {token: _plain(self.spelling.label(token)) for token in peaks if token >= 0}
+    def matches(self, file: Opened, query: str) -> dict[int, dict[int, tuple[int, ...]]]:
+        """By unit and then by top example, the tokens that spell the query around that example's peak."""
+        word, peaks, spell = matching.plain(query), self.tensors["peaks/ids"], self.spelling.bytes_of
+        parts = [token for token in self.spelling.ids.tolist() if matching.may_be_part(spell(token), word)]
+        places = torch.isin(peaks, torch.tensor(parts, dtype=peaks.dtype)).nonzero()
+        pieces = {token: spell(token) for token in parts}
+        found: dict[int, dict[int, tuple[int, ...]]] = {}
+        for (unit, example), ids in zip(places.tolist(), file.top_tokens(places).tolist(), strict=True):
+            if run := matching.run_spelling(word, [pieces.get(token) for token in ids], self.info.settings.before):
+                found.setdefault(unit, {})[example] = tuple(ids[run])
+        return found
 
-    def matching(self, query: str) -> list[int]:
-        """The first of these that finds any: the word itself, tokens that hold it, the longest that starts it."""
-        word = _plain(query)
-        exact = [token for token, text in self.words.items() if text == word]
-        holding = [token for token, text in self.words.items() if word in text]
-        stems = {token: len(text) for token, text in self.words.items() if word.startswith(text)}
-        longest = max([_LEAST_STEM, *stems.values()])
-        return exact or holding or [token for token, length in stems.items() if length == longest]
-
-    def summary(self, unit: int, label: str | None, share: float | None = None) -> Summary:
+    def summary(self, unit: int, label: str | None, runs: Collection[tuple[int, ...]] | None = None) -> Summary:
+        """`runs` are a search's matches among this unit's top examples."""
         peaks = Counter(token for token in self.tensors["peaks/ids"][unit].tolist() if token >= 0)
         tokens = [self.spelling.label(token) for token, _ in peaks.most_common(_SHOWN_TOKENS)]
         density = int(self.tensors["positive"][unit]) / max(1, self.info.n_tokens)
-        return Summary(unit, label, density, float(self.tensors["peaks/values"][unit, 0]), tokens, share)
+        share = None if runs is None else len(runs) / max(1, peaks.total())
+        matched = [self.spelling.labels(run) for run, _ in Counter(runs or ()).most_common()]
+        return Summary(unit, label, density, float(self.tensors["peaks/values"][unit, 0]), tokens, share, matched)
 
 
 class Index:
@@ -109,20 +111,21 @@ class Index:
     def search(self, token: str, count: int = 20) -> list[Summary]:
         """Units whose label holds the text, then those whose top examples peak on it, most often first.
 
-        Case and spaces around a token don't count. Among units that peak on it as often, the stronger comes first.
+        A text of several tokens matches a peak on any of them, where the example holds them all. Case and spaces
+        around it don't count. Among units that peak on it as often, the stronger comes first.
         """
         if not isinstance(token, str) or not token:
             raise ArgumentError(f"Search for some text, such as a word, not {token!r:.80}.")
-        edition, named, count = self._newest(), self.labels, at_least(count, 1, "count")
-        peaks = edition.tensors["peaks/ids"]
-        hits = torch.isin(peaks, torch.tensor(edition.matching(token), dtype=peaks.dtype))
-        order = (edition.tensors["peaks/values"] * hits).amax(1).argsort(descending=True, stable=True)
-        counts = hits.sum(1)
-        order = order[counts[order].argsort(descending=True, stable=True)][: min(count, int(counts.count_nonzero()))]
-        by_label = [n for n, text in named.items() if 0 <= n < len(peaks) and token.strip() and _holds(text, token)]
+        named, count = self.labels, at_least(count, 1, "count")
+        with indexfile.opened(self.folder) as file:
+            edition = self._edition(file)
+            found = edition.matches(file, token)
+        values = edition.tensors["peaks/values"].numpy()
+        order = sorted(found, key=lambda unit: (-len(found[unit]), -values[unit, list(found[unit])].max()))
+        by_label = [n for n, text in named.items() if 0 <= n < len(values) and token.strip() and _holds(text, token)]
         return [
-            edition.summary(unit, named.get(unit), int(counts[unit]) / max(1, int((peaks[unit] >= 0).sum())))
-            for unit in list(dict.fromkeys([*by_label, *order.tolist()]))[:count]
+            edition.summary(unit, named.get(unit), found.get(unit, {}).values())
+            for unit in list(dict.fromkeys([*by_label, *order]))[:count]
         ]
 
     @property
@@ -183,9 +186,5 @@ class Index:
         return f"<Index of {info.subject}: {state}>"
 
 
-def _plain(text: str) -> str:
-    return text.strip().casefold() or text
-
-
 def _holds(label: str, query: str) -> bool:
-    return _plain(query) in label.casefold()
+    return matching.plain(query) in label.casefold()

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
 
+from rikugan.methods.index.matching import tokens_of
 from rikugan.methods.index.reading import Index
 from rikugan.server import holdings, indexes
 from rikugan.server.index_messages import ActiveUnits, DictionaryEntry, IndexEntry, Label, UnitCard, UnitSummary
@@ -41,6 +42,13 @@ def search(index: Chosen, q: Annotated[str, Query(max_length=500)] = "", most: M
     """By label or by token. With no `q`, the units that have labels."""
     found = index.search(q, most) if q else index.summaries(sorted(index.labels)[:most])
     return [UnitSummary(**asdict(each)) for each in found]
+
+
+@router.get("/tokens")
+def tokens(bench: Bench, text: Annotated[str, Query(max_length=500)]) -> list[str]:
+    """How the model reads a word in running text."""
+    prober = bench.host.require()
+    return tokens_of(prober.binding.vocabulary, text, prober.shape.vocab_size)
 
 
 @router.get("/indexes/{key}/active")

@@ -99,6 +99,10 @@ const QUESTIONS: Record<Slot, (state: State) => Question | null> = {
     const path = `indexes/${entry?.id}/search?${query}`;
     return entry ? question(state, path, [path]) : null;
   },
+  spelling(state) {
+    const path = `tokens?${new URLSearchParams({ text: state.features.query })}`;
+    return state.features.query && QUESTIONS.found(state) ? question(state, path, [path]) : null;
+  },
   active(state) {
     const [entry, recording] = [activeIndex(state), ownRecording(state)];
     if (!entry || !recording || state.workspace !== "explore") return null;

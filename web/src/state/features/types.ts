@@ -26,6 +26,8 @@ export interface Values {
   indexes: Wire.IndexEntry[];
   dictionaries: Wire.DictionaryEntry[];
   found: Wire.UnitSummary[];
+  /** The tokens of the text that is searched for. */
+  spelling: string[];
   active: Wire.ActiveUnits;
   card: Wire.UnitCard;
   neuron: Wire.UnitCard;
