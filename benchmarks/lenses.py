@@ -57,7 +57,7 @@ def _speed(p: rk.Prober) -> Iterator[Figure]:
     name = "Tokens a second with nine live depths, over model.generate's"
     yield ratio(f"{name}: library", plain, lambda: list(lens.stream(CHAT, TOKENS)), 6, at_least=0.75)
     with Server(p, None, Settings(port=0, ring_bytes=1)) as server:
-        address = f"{server.url.replace('http', 'ws', 1)}ws"
+        address = server.url.replace("http", "ws", 1).replace("/?", "/ws?")
         with connect(address, max_size=None, proxy=None) as socket:
 
             def served() -> None:

@@ -9,7 +9,7 @@ import time
 import httpx
 import pytest
 from support import tiny
-from support.serving import COMMAND, server_process, socket_to, wait_for
+from support.serving import COMMAND, client_for, server_process, socket_to, wait_for
 
 import rikugan as rk
 
@@ -111,10 +111,11 @@ def test_a_signal_ends_a_busy_server_quietly(tmp_path, signals):
     ]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            with httpx.Client(base_url=process.stdout.readline().split()[-1], trust_env=False) as http:
+            with client_for(process.stdout.readline().split()[-1]) as http:
                 wait_for(lambda: http.get("health").json()["ready"])
                 with socket_to(http) as client, socket.create_connection(("127.0.0.1", http.base_url.port)) as upload:
-                    upload.sendall(b"POST /inference/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+                    headers = f"Host: localhost\r\nAuthorization: {http.headers['Authorization']}\r\nContent-Length: 9"
+                    upload.sendall(f"POST /inference/run HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
                     client.ask(type="generate", prompt="a", max_tokens=2000)
                     for each in signals:
                         process.send_signal(each)
@@ -128,5 +129,6 @@ def test_a_signal_ends_a_busy_server_quietly(tmp_path, signals):
 
 def test_view_serves_a_recording_with_no_model(folder, tmp_path):
     rk.load(folder).generate("a b", 4).save(tmp_path / "a.rikugan")
-    with server_process("view", tmp_path / "a.rikugan", ready=False) as url:
-        assert len(httpx.get(f"{url}recording/frames", trust_env=False).json()) == 4
+    with server_process("view", tmp_path / "a.rikugan", ready=False) as url, client_for(url) as http:
+        assert len(http.get("recording/frames").json()) == 4
+        assert http.get("recording/frames", headers={"Authorization": ""}).status_code == 401

@@ -2,7 +2,7 @@ import os
 
 import pytest
 from support.browsing import FINDER, Tab, chromium
-from support.serving import server_process
+from support.serving import server_process, signed
 
 
 @pytest.fixture(scope="package")
@@ -26,11 +26,11 @@ def gpt2_url(gpt2, server_folder, tmp_path_factory):
 
 @pytest.fixture
 def open_tab(browser):
-    """Opens tabs, and afterwards holds each to no console error and no outside request."""
+    """Opens tabs as the server's owner, and afterwards holds each to no console error and no outside request."""
     tabs = []
 
     def opened(url, *, refusals=False, **options):
-        tabs.append((Tab(browser, url, **options), refusals))
+        tabs.append((Tab(browser, signed(url), **options), refusals))
         return tabs[-1][0]
 
     yield opened

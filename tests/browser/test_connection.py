@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 from support import tiny
@@ -57,7 +58,7 @@ def test_a_tabs_work_survives_a_reload_and_a_restart_and_can_be_saved(open_tab, 
         assert tab.state(WORK) == before
         tab.do("save first try")
     tab.page.get_by_text("Reconnecting").wait_for()
-    with server_process("serve", folder, "--port", url.split(":")[2].strip("/"), cwd=tmp_path):
+    with server_process("serve", folder, "--port", urlsplit(url).port, cwd=tmp_path):
         tab.until("s.connection === 'open' && s.status.model && !s.status.loading")
         tab.do("inspect head 2.1", "undo", "scale neuron 0 3 9")
         assert tab.state(WORK)[1:6] == before[1:6]

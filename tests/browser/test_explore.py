@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
-from support.serving import serving
+from support.serving import serving, signed
 
 import rikugan as rk
 from browser.test_main_job import cells_under
@@ -182,12 +182,13 @@ def test_the_address_carries_the_view_and_runs_nothing(tab, open_tab):
     tab.do(f'run "{IOI}"', "ablate head 9.9")
     tab.do("token 9", "goto head 9.6", "highlight head 4.11", "palette magma", "threshold 0.3")
     tab.page.wait_for_url(re.compile("threshold"))
-    recordings = tab.page.request.get(tab.page.url.partition("#")[0] + "recordings").json()
+    listing = signed(tab.page.url.partition("#")[0] + "recordings")
+    recordings = tab.page.request.get(listing).json()
     other = open_tab(tab.page.url)
     other.do("info")
     view = "[s.loaded.info.id, s.position, s.view, s.selection, s.highlights, s.display]"
     assert other.state(view) == tab.state(view)
-    assert tab.page.request.get(tab.page.url.partition("#")[0] + "recordings").json() == recordings
+    assert tab.page.request.get(listing).json() == recordings
     assert "1 edit made elsewhere" in other.do('run "a"')
 
 

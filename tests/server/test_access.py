@@ -32,6 +32,7 @@ def test_a_foreign_host_or_a_cross_site_link_is_refused(http):
 
 def test_an_allowed_origin_gets_cors_headers(llama):
     with serving(llama, allowed_origins=("https://Example.org/",), token="t") as http:
+        del http.headers["Authorization"]
         origin = {"Origin": "https://example.org"}
         assert http.options("/status", headers=origin | {"Access-Control-Request-Method": "GET"}).status_code == 200
         refused = http.get("/status", headers=origin)
@@ -42,6 +43,7 @@ def test_an_allowed_origin_gets_cors_headers(llama):
 
 def test_a_missing_or_wrong_token_is_refused(llama):
     with serving(llama, token="secret") as http:
+        del http.headers["Authorization"]
         for answer in (http.get("/status"), http.get("/status?token=sécret"), http.post("/models/unload")):
             assert (answer.status_code, "token" in answer.json()["detail"]) == (401, True)
         assert refusal_of_socket(http) == refusal_of_socket(http, query="?token=x") == 401
@@ -50,15 +52,15 @@ def test_a_missing_or_wrong_token_is_refused(llama):
         assert http.get("/health").status_code == 200
 
 
-def test_any_address_but_loopback_gets_a_token_in_its_url(monkeypatch):
+def test_any_address_gets_a_token_in_its_url(monkeypatch):
     import socket
 
     create = socket.create_server
     monkeypatch.setattr(socket, "create_server", lambda address, **_: create(("127.0.0.1", 0)))
-    for host, needed in (("0.0.0.0", True), ("gpu-box", True), ("localhost", False)):
+    for host in ("0.0.0.0", "gpu-box", "localhost"):
         listener, settings = claim(Settings(host=host))
         listener.close()
-        assert (len(settings.token or "") >= 32, "?token=" in url_of(settings)) == (needed, needed)
+        assert (len(settings.token) >= 32, url_of(settings).endswith(f"?token={settings.token}")) == (True, True)
 
 
 def test_a_client_cant_reach_outside_the_folders(llama, tmp_path, monkeypatch):

@@ -14,9 +14,11 @@ def test_generated_requests_get_documented_answers(tmp_path):
     pytest.importorskip("schemathesis")
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # a made-up name must never reach the hub
     with server_process("serve", tiny.save(tmp_path / "tiny"), "--device", "cpu", cwd=tmp_path, env=offline) as url:
+        base, _, token = url.partition("?token=")
         checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
-        command += [f"{url}openapi.json", "--checks", checks, "--seed", "0", "--phases", "coverage,fuzzing"]
+        command += [f"{base}openapi.json", "--header", f"Authorization: Bearer {token}"]
+        command += ["--checks", checks, "--seed", "0", "--phases", "coverage,fuzzing"]
         command += ["--max-examples", os.environ.get("EXAMPLES", "15"), "--exclude-path-regex", "unload$|^/lenses/fit$"]
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=offline | {"NO_PROXY": "*"})
     assert done.returncode == 0, done.stdout

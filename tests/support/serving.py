@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from urllib.parse import urlencode, urlsplit
 
 import httpx
 import numpy as np
@@ -15,6 +16,8 @@ from rikugan.server.background import Server
 from rikugan.server.settings import Settings
 
 COMMAND = [sys.executable, "-m", "rikugan"]
+TOKENS = {}
+"""Of the servers that `serving` and `server_process` started, by port."""
 
 
 def wait_for(condition, seconds=120):
@@ -25,12 +28,33 @@ def wait_for(condition, seconds=120):
     return found
 
 
+def signed(url):
+    """`url` with the token of its server, if that is one of these and it names none."""
+    parts = urlsplit(url)
+    if parts.port not in TOKENS or parts.query:
+        return url
+    return parts._replace(query=urlencode({"token": TOKENS[parts.port]})).geturl()
+
+
+@contextmanager
+def client_for(url):
+    """An HTTP client that sends the token in `url`."""
+    url = httpx.URL(url)
+    TOKENS[url.port] = token = url.params.get("token", "")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
+        with httpx.Client(base_url=url.copy_with(query=None), headers=headers, timeout=120, trust_env=False) as http:
+            yield http
+    finally:
+        TOKENS.pop(url.port, None)
+
+
 @contextmanager
 def serving(prober, **settings):
     """An HTTP client for a server in this process."""
     with Server(prober, None, Settings(port=0, **settings)) as server:
         del prober
-        with httpx.Client(base_url=server.url.partition("?")[0], timeout=120, trust_env=False) as http:
+        with client_for(server.url) as http:
             yield http
 
 
@@ -42,9 +66,9 @@ def server_process(*arguments, command=COMMAND, ready=True, **options):
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             url = process.stdout.readline().split()[-1]
-            health = url.partition("?")[0] + "health"
-            wait_for(lambda: httpx.get(health, trust_env=False).json()["ready"] or not ready)
-            yield url
+            with client_for(url) as http:
+                wait_for(lambda: http.get("health").json()["ready"] or not ready)
+                yield url
         finally:
             process.terminate()
 
@@ -91,7 +115,7 @@ class Client:
 
 @contextmanager
 def socket_to(http, query="", **options):
-    with connect(
-        f"{str(http.base_url).replace('http', 'ws', 1)}ws{query}", max_size=None, proxy=None, **options
-    ) as socket:
+    address = f"{str(http.base_url).replace('http', 'ws', 1)}ws{query}"
+    headers = {name: value for name, value in http.headers.items() if name == "authorization"}
+    with connect(address, additional_headers=headers, max_size=None, proxy=None, **options) as socket:
         yield Client(socket)

@@ -5,6 +5,7 @@ import { lastAddress } from "./commands/models";
 import { type Address, parseAddress } from "./source/address";
 import { REPLAY_ELEMENT } from "./source/replayFile";
 import { messageOf } from "./source/source";
+import { knownToken } from "./source/tokens";
 import { fromLink, toLink } from "./state/link";
 import { followLink, openReplay, openReplayAt, openServer, saveTab } from "./state/opening";
 import { getState, setState, type State, store } from "./state/store";
@@ -21,6 +22,8 @@ function replaceAddress(change: (url: URL) => void): void {
   }
 }
 
+const withLatestToken = ({ base, token }: Address): Address => ({ base, token: knownToken(base) ?? token });
+
 export function openFirstSource(): void {
   const query = new URLSearchParams(location.search);
   const [embedded, listed] = [REPLAY_ELEMENT, "rikugan-site"].map((id) => document.getElementById(id)?.textContent);
@@ -35,14 +38,14 @@ export function openFirstSource(): void {
 
   if (replayAt) openReplayAt(replayAt, linked).catch(fail);
   else if (typeof embedded === "string") openReplay(embedded, document.title, linked).catch(fail);
-  else if (remembered && !query.has("token")) openServer(remembered, reloaded ? null : linked);
+  else if (remembered && !query.has("token")) openServer(withLatestToken(remembered), reloaded ? null : linked);
   else if (listed || !location.protocol.startsWith("http")) setState({ connection: "none" });
   else {
     // The token moves out of the address, so that a link to the view can be shared without it.
     const address = parseAddress(location.href);
     if (address.token) lastAddress.write(address);
     replaceAddress((url) => url.searchParams.delete("token"));
-    openServer(address, reloaded ? null : linked);
+    openServer(address.token ? address : withLatestToken(address), reloaded ? null : linked);
   }
 }
 
@@ -57,6 +60,12 @@ export function keepAddressAndTab(): void {
   };
   store.subscribe(() => (timer ??= setTimeout(save, SAVE_AFTER_MS)));
   addEventListener("pagehide", save);
+  // A server that came back with another token has let another tab in, so this one can follow.
+  addEventListener("storage", (event) => {
+    const { connection, sourceName: base } = getState();
+    const token = knownToken(base);
+    if (["refused", "lost"].includes(connection) && token && token === event.newValue) openServer({ base, token });
+  });
   addEventListener("hashchange", () => {
     const linked = fromLink(location.hash);
     if (linked) followLink(linked);

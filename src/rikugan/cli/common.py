@@ -15,17 +15,19 @@ import typer
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import printable
-from rikugan.server.settings import LoadOptions
+from rikugan.server.settings import TOKEN_VARIABLE, LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.prober import Prober
 
 Model = Annotated[str, typer.Argument(help="A hub id, a short name such as gpt2, or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Host = Annotated[str, typer.Option(help="The address to listen on. Any but loopback requires a token.")]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int | None, typer.Option(help="By default the first free one from 8080; 0 takes any.")]
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Don't open the page.")]
-Token = Annotated[str | None, typer.Option(envvar="RIKUGAN_TOKEN", help="Require this token of every client.")]
+Token = Annotated[
+    str | None, typer.Option(envvar=TOKEN_VARIABLE, help="What every client must send. By default one is made for you.")
+]
 Window = Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")]
 Column = Annotated[str | None, typer.Option(help="The column or field that holds the text.")]
 Encoding = Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import socket
-import threading
-import webbrowser
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -88,8 +87,6 @@ def run_server(
     def on_start(bench: Workbench) -> None:
         begin(bench)
         show(f"Rikugan is at {url_of(settings)}")
-        if not no_browser:
-            threading.Thread(target=webbrowser.open, args=[url_of(settings)], daemon=True).start()
 
     with suppress(KeyboardInterrupt):
-        build(settings, on_start).run([listener])
+        build(replace(settings, open_browser=not no_browser), on_start).run([listener])

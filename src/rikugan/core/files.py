@@ -33,11 +33,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
     require_writable(target)
     try:
         temporary.touch()
-        mode = temporary.stat().st_mode  # some writers replace the file with a private one
+        # A private file stays private. Some writers replace the temporary one, so its mode is set again afterwards.
+        mode = (target if target.exists() else temporary).stat().st_mode
+        temporary.chmod(0o600)
         yield temporary
-        temporary.chmod(mode)
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
+        temporary.chmod(mode)
         temporary.replace(target)
     except OSError as error:
         raise FileError(f"Can't write {target}: {error.strerror or error}. Nothing there was changed.") from error
@@ -48,16 +50,34 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def data_folder(name: str) -> Path:
     """Where Rikugan keeps what the user made with it. It may not exist yet."""
-    return Path(os.environ.get("RIKUGAN_HOME") or platformdirs.user_data_path("rikugan")).expanduser() / name
+    return _home() / name
+
+
+def _home() -> Path:
+    return Path(os.environ.get("RIKUGAN_HOME") or platformdirs.user_data_path("rikugan")).expanduser()
 
 
 def make_folder(path: PathLike) -> Path:
     folder = Path(path).expanduser()
     try:
+        _keep_private(folder)
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise FileError(f"Can't create the folder {folder}: {error.strerror}.") from error
     return folder
+
+
+def _keep_private(folder: Path) -> None:
+    """The data folder holds the user's text, so other users are kept out of it.
+
+    What exists in a `RIKUGAN_HOME` is left as its owner set it, since a team may share it on purpose.
+    """
+    home = _home()
+    if home in folder.parents:
+        home.mkdir(0o700, parents=True, exist_ok=True)
+        (home / folder.relative_to(home).parts[0]).mkdir(0o700, exist_ok=True)
+        if not os.environ.get("RIKUGAN_HOME"):
+            home.chmod(0o700)
 
 
 def require_version(found: Any, newest: int, what: str) -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
-import webbrowser
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -194,14 +192,14 @@ class Prober(Runner):
         """Open the page on this model, and on `rec` if given.
 
         In a notebook or a shell it returns at once. In a script it blocks until Ctrl+C, unless `block=False`.
+        Clients need `token`, or else `RIKUGAN_TOKEN`, or else one that is made for you. It is in the server's `url`.
         """
         from rikugan.server.background import Server
         from rikugan.server.settings import Settings
 
-        server = Server(self, None if rec is None else self.attach(rec), Settings(host=host, port=port, token=token))
+        settings = Settings(host=host, port=port, token=token, open_browser=open_browser)
+        server = Server(self, None if rec is None else self.attach(rec), settings)
         print(f"Rikugan is at {server.url}", flush=True)
-        if open_browser:
-            threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
         if block is None:
             block = not (hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules)
         if block:

@@ -1,7 +1,7 @@
 """Who may use the server. One middleware guards REST and WebSocket alike.
 
-On loopback, `Host` must be a loopback name (against DNS rebinding), and a browser's `Origin` must be the server's own
-or an allowed one (so that a web page can't drive it). With a token, the token takes the place of the `Host` check.
+Every request but those for the page's own files needs the token, and a browser's `Origin` must be the server's own or
+an allowed one. A default server also wants a loopback name in `Host`, against DNS rebinding.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class AccessControl:
         host, origin, path = headers.get("host", ""), headers.get("origin"), request.scope["path"]
         # The page's own files hold nothing private, and it must load in order to say that the token is missing.
         public = path in ("/", "/health") or path.startswith("/assets/")
-        if settings.token is None and not is_loopback(_hostname(host)):
+        if settings.local_only and not is_loopback(_hostname(host)):
             return (
                 403,
                 "ForeignHost",
@@ -62,7 +62,7 @@ class AccessControl:
             )
         if origin is None and not public and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             return 403, "ForeignOrigin", "Links and images on other sites may not use this server."
-        if settings.token is not None and not public and not _has_token(request, settings.token):
+        if not public and not _has_token(request, settings.token):
             return (
                 401,
                 "BadToken",
@@ -82,6 +82,6 @@ def _hostname(host: str) -> str:
         return ""
 
 
-def _has_token(request: HTTPConnection, token: str) -> bool:
+def _has_token(request: HTTPConnection, token: str | None) -> bool:
     offered = (request.query_params.get("token", ""), request.headers.get("authorization", "").partition(" ")[2])
-    return any(secrets.compare_digest(found.encode(), token.encode()) for found in offered)
+    return token is not None and any(secrets.compare_digest(found.encode(), token.encode()) for found in offered)

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import errno
 import os
-import secrets
 import socket
 from dataclasses import replace
 from urllib.parse import quote, urlsplit
 
 from rikugan.core.errors import ServerError
-from rikugan.server.settings import DEFAULT_PORT, Settings, is_loopback
+from rikugan.server.settings import DEFAULT_PORT, TOKEN_VARIABLE, Settings, is_loopback
+from rikugan.server.tokens import fresh_token, lasting_token
 
 _PORTS_TRIED = 20
 
 
 def claim(settings: Settings) -> tuple[socket.socket, Settings]:
-    """A listening socket, and the settings with its port and any token that the address calls for."""
-    token = settings.token or (None if is_loopback(settings.host) else secrets.token_urlsafe(24))
+    """A listening socket, and the settings with its port and its token."""
     origins = tuple(_origin(origin) for origin in settings.allowed_origins)
     for folder in settings.folders:
         if not folder.is_dir():
@@ -35,16 +34,24 @@ def claim(settings: Settings) -> tuple[socket.socket, Settings]:
                     f"Can't listen on {settings.host}, port {port}: {reason}. Check --host and --port."
                 ) from error
         else:
-            return listener, replace(settings, port=listener.getsockname()[1], token=token, allowed_origins=origins)
+            return listener, _on_port(replace(settings, allowed_origins=origins), listener.getsockname()[1])
     raise ServerError(
         f"Port {ports[0]} is already in use. Stop what holds it, or choose another with --port (0 takes any)."
     )
 
 
+def _on_port(settings: Settings, port: int) -> Settings:
+    if given := settings.token or os.environ.get(TOKEN_VARIABLE):
+        return replace(settings, port=port, token=given)
+    if is_loopback(settings.host):
+        return replace(settings, port=port, token=lasting_token(port), local_only=True)
+    return replace(settings, port=port, token=fresh_token())
+
+
 def url_of(settings: Settings) -> str:
     host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    query = "" if settings.token is None else f"?token={quote(settings.token, safe='')}"
-    return f"http://{f'[{host}]' if ':' in host else host}:{settings.port}/{query}"
+    token = quote(settings.token or "", safe="")
+    return f"http://{f'[{host}]' if ':' in host else host}:{settings.port}/?token={token}"
 
 
 def _origin(given: str) -> str:

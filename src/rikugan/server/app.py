@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, JSONResponse
-from starlette.staticfiles import StaticFiles
 
 from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__
 from rikugan.server.access import AccessControl
+from rikugan.server.address import url_of
+from rikugan.server.browser import opened_in_browser
 from rikugan.server.errors import malformed, problem, status_of
+from rikugan.server.mediatypes import PageFiles, media_type
 from rikugan.server.messages import Problem
 from rikugan.server.routes import Bench, chat, files, indexes, inference, models, probe, prune, recordings
 from rikugan.server.settings import Settings
@@ -42,7 +44,8 @@ def create_app(settings: Settings, on_start: Callable[[Workbench], None]) -> Fas
         app.state.bench = bench = Workbench(settings)
         on_start(bench)
         try:
-            yield
+            with opened_in_browser(url_of(settings)) if settings.open_browser else nullcontext():
+                yield
         finally:
             bench.close()
 
@@ -51,11 +54,11 @@ def create_app(settings: Settings, on_start: Callable[[Workbench], None]) -> Fas
     for module in (models, inference, recordings, chat, probe, prune, indexes, files):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     folder = page_folder()
-    app.mount("/assets", StaticFiles(directory=folder / "assets"))
+    app.mount("/assets", PageFiles(directory=folder / "assets"))
 
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:
-        return FileResponse(folder / "index.html", headers=_PAGE_HEADERS)
+        return FileResponse(folder / "index.html", headers=_PAGE_HEADERS, media_type=media_type("index.html"))
 
     @app.websocket("/ws")
     async def socket(websocket: WebSocket, bench: Bench) -> None:

@@ -22,6 +22,8 @@ class Server:
     def __init__(self, prober: Prober, recording: Recording | None, settings: Settings) -> None:
         listener, settings = claim(settings)
         self.url = url_of(settings)
+        """The address to open, with the token."""
+        self.token = settings.token
         adopting: list[Task] = []
         waiting = [(prober, recording)]  # emptied on use, so that `unload` can free the model
 

@@ -1,4 +1,4 @@
-"""What a client may reach on disk: the server's `--dir` folders, and nothing else."""
+"""What a client may reach on disk: the server's `--dir` folders, less what is hidden in them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rikugan.server.errors import ForbiddenError
 
 
 def within(name: str, folders: Sequence[Path]) -> list[Path]:
-    """What a name may mean in each folder, with links followed. Whatever leads outside them all is left out."""
+    """What a name may mean in each folder, with links followed. Whatever leads out of reach is left out."""
     roots = [folder.resolve() for folder in folders]
     try:
         candidates = [(root / Path(name).expanduser()).resolve() for root in roots]
@@ -19,13 +19,19 @@ def within(name: str, folders: Sequence[Path]) -> list[Path]:
             path.exists()  # raises for a name that is too long
     except (OSError, ValueError, RuntimeError) as error:
         raise ForbiddenError(f"{name!r:.200} is not a usable name.") from error
-    return [path for path in candidates if any(path.is_relative_to(root) for root in roots)]
+    return [path for path in candidates if any(_is_visible(path, root) for root in roots)]
+
+
+def _is_visible(path: Path, root: Path) -> bool:
+    return path.is_relative_to(root) and not any(part.startswith(".") for part in path.relative_to(root).parts)
 
 
 def new_folder(name: str, root: Path) -> Path:
     found = within(name.strip(), [root])
     if not found or found[0] == root.resolve():
-        raise ForbiddenError(f"Name a new folder inside {root.resolve()}. The server may write nowhere else.")
+        raise ForbiddenError(
+            f"Name a new folder inside {root.resolve()}, not a hidden one. The server may write nowhere else."
+        )
     return found[0]
 
 
@@ -38,6 +44,7 @@ def model_source(name: str, folders: Sequence[Path]) -> str:
     # transformers prefers a folder of the same name in the working directory to the hub, for an alias's id too
     if not inside or is_folder_name(full_id(name)):
         raise ForbiddenError(
-            f"{name} is not a folder inside those that this server may read. Start the server with --dir to allow it."
+            f"{name} is not a folder inside those that this server may read, or it is hidden. "
+            "Start the server with --dir to allow it."
         )
     return name

@@ -16,6 +16,7 @@ from rikugan.core.errors import ArgumentError, FileError, did_you_mean
 from rikugan.core.files import replacing, require_version
 from rikugan.recording.recording import Recording
 from rikugan.server.errors import ForbiddenError, NotFoundError
+from rikugan.server.folders import within
 from rikugan.server.messages import Investigation, InvestigationEntry
 
 FORMAT_VERSION = 1
@@ -41,8 +42,8 @@ def path_of(name: str, folders: Sequence[Path]) -> Path:
         )
     candidates = [folder / f"{name}{_SUFFIX}" for folder in folders]
     path = next((file for file in candidates if file.exists()), candidates[0])
-    if not any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):
-        raise ForbiddenError(f"{path.name} is a link to somewhere outside the server's folders.")
+    if not within(str(path.absolute()), folders):
+        raise ForbiddenError(f"{path.name} is a link to somewhere hidden, or outside the server's folders.")
     return path
 
 

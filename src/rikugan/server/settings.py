@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT_PORT = 8080
+TOKEN_VARIABLE = "RIKUGAN_TOKEN"
 MOST_BODY_BYTES = 32_000_000
 MOST_QUEUED_JOBS = 64
 MOST_OPEN_REQUESTS = 256
@@ -40,6 +41,10 @@ class Settings:
     port: int | None = None
     """None: the first free one from 8080. 0: any free one."""
     token: str | None = None
+    """None: `claim` finds one."""
+    local_only: bool = False
+    """Answer only to loopback names. `claim` sets it for a server on loopback that was given no token."""
+    open_browser: bool = False
     allowed_origins: tuple[str, ...] = ()
     folders: tuple[Path, ...] = field(default_factory=lambda: (Path.cwd(),))
     ring_bytes: int = 2_000_000_000

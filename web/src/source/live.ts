@@ -5,6 +5,7 @@ import type * as Wire from "./messages.generated";
 import type { FromWorker, ToWorker } from "./socket.worker";
 import SocketWorker from "./socket.worker?worker&inline";
 import { type Batch, type DataSource, hasCode, Refusal, type ViewRequest } from "./source";
+import { rememberToken } from "./tokens";
 
 export type Job = Wire.Step["job"];
 export type SpokenJob = Wire.Chat | Wire.Rethink | Wire.SteerUnit | Wire.Control;
@@ -137,6 +138,7 @@ export class LiveSource implements DataSource {
   private async connect(): Promise<void> {
     try {
       if (this.state !== "closed") await rest(this.address, "GET", "status");
+      rememberToken(this.address);
       this.post({ connect: socketUrl(this.address) });
     } catch (error) {
       const refused = ["BadToken", "ForeignOrigin", "ForeignHost"].some((code) => hasCode(error, code));

@@ -19,6 +19,7 @@ from rikugan.model.prompts import encode
 from rikugan.server import investigations
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.errors import NotFoundError
+from rikugan.server.mediatypes import media_type
 from rikugan.server.messages import ChatExport, Investigation, InvestigationEntry, Run, ScriptRequest, Step
 from rikugan.server.routes import Bench
 from rikugan.server.script import write_script
@@ -131,7 +132,11 @@ async def download(name: str, write: Callable[[Path], Sequence[str] | None]) -> 
         raise
     headers = {NOTES_HEADER: json.dumps(notes or [])}
     return FileResponse(
-        Path(folder.name) / name, headers=headers, filename=name, background=BackgroundTask(folder.cleanup)
+        Path(folder.name) / name,
+        headers=headers,
+        filename=name,
+        media_type=media_type(name),
+        background=BackgroundTask(folder.cleanup),
     )
 
 
