@@ -4,7 +4,6 @@ import csv
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -13,7 +12,6 @@ from support.tiny import IDS, close
 
 import rikugan as rk
 from benchmarks.measure import SHARED
-from rikugan.methods.causal.bootstrap import ratio_of_means
 from rikugan.model.images import sample_image
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "gpt2_ioi.json").read_text())
@@ -123,13 +121,6 @@ def test_an_answer_without_its_space_is_warned_of_with_both_tokenisations(gpt2):
     with pytest.warns(rk.RikuganWarning, match=r"\['Max', 'imil', 'ian'\].*\[' Max', 'imil', 'ian'\]"):
         found = gpt2.sweep("Her name is", [[]], rk.LogProb("Maximilian"))
     assert "no leading space" in found.metadata["notices"][0]
-
-
-def test_intervals_cover_the_true_mean_and_one_example_has_none():
-    values = torch.from_numpy(np.random.default_rng(1).normal(2, 1, (60, 1000)))
-    _, low, high = ratio_of_means(values, torch.full((60,), 4.0))
-    assert 0.92 < ((low < 0.5) & (high > 0.5)).float().mean() < 0.97
-    assert ratio_of_means(values[:1]).low.isnan().all()
 
 
 def test_every_sweep_has_a_figure_and_a_table_in_which_text_stays_text(llama, tmp_path):

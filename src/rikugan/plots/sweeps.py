@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -19,6 +20,7 @@ from rikugan.plots.overlay import paint_regions
 from rikugan.plots.picking import of_example
 
 _MOST_MARKED = 2000
+_FADED = 0.3
 
 
 def _shown(result: ProbeResult, quantity: str | None, example: int | None) -> tuple[Tensor, Tensor, Tensor, str]:
@@ -37,6 +39,21 @@ def _shown(result: ProbeResult, quantity: str | None, example: int | None) -> tu
     return values, result[f"{quantity}_low"], result[f"{quantity}_high"], legend
 
 
+def _within_rounding(result: ProbeResult, example: int | None) -> Tensor:
+    if "rounding" not in result.tensors:
+        return torch.zeros_like(result["mean_effect"], dtype=torch.bool)
+    if example is None:
+        return result["within_rounding"]
+    return of_example(result, "effect", example).abs() <= of_example(result, "rounding", example)
+
+
+def _reach_note(result: ProbeResult) -> list[str]:
+    if "reach" not in result.tensors or not (reach := result["reach"][result["reach"].isfinite()]).numel():
+        return []
+    ends = dict.fromkeys(f"{float(end):.2f}" for end in (reach.min(), reach.max()))
+    return [f"uneven prompts: patching every match reaches {' to '.join(ends)} of the gap"]
+
+
 def _plain(label: str) -> str:
     """Spaces between words stay spaces. A token's own, as in "3  John", shows."""
     return visible(label).replace("␣", " ").replace("  ", " ␣")
@@ -53,38 +70,52 @@ def _title(result: ProbeResult) -> str:
 
 
 def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | None = None) -> Figure:
-    """A dot marks a cell whose 95% interval excludes zero, and a ring one that was confirmed by exact patching."""
+    """A dot marks a cell that differs from zero, a ring one that was patched exactly, and ~ one within rounding."""
     values, low, high, legend = _shown(result, quantity, example)
+    rounded = _within_rounding(result, example)
+    notes = _reach_note(result) if example is None else []
     axes, legend = result.axes["mean_effect"], legend + ", estimated" * bool(result.metadata.get("estimated"))
     figure = Figure(figsize=(8, 5), layout="constrained")
     plot = figure.subplots()
     plot.set_title(_title(result), parse_math=False)
     if len(axes) < 2 or axes[-1] == "strength":
-        _curves(plot, result, *(x.reshape(-1, x.shape[-1] if x.ndim else 1) for x in (values, low, high)))
-        plot.set(ylabel=legend)
+        _curves(plot, result, *(x.reshape(-1, x.shape[-1] if x.ndim else 1) for x in (values, low, high, rounded)))
+        if low.isfinite().any():
+            notes.append("bars: 95% intervals")
+        if rounded.any():
+            notes.append(f"hollow: within the rounding of {result.metadata['precision']}")
+        plot.set(ylabel=legend, xlabel="\n".join([*axes[-1:], *notes]))
         return figure
-    grid, clear = values.flatten(1).numpy(), ((low > 0) | (high < 0)).flatten(1).numpy()
+    grid, faint = values.flatten(1).numpy(), rounded.flatten(1).numpy()
     reach = float(np.abs(np.nan_to_num(grid)).max()) or 1.0
     colours = colormaps["RdBu_r"].with_extremes(bad="0.6")
     image = plot.imshow(grid, aspect="auto", interpolation="nearest", cmap=colours, vmin=-reach, vmax=reach)
     figure.colorbar(image, label=legend)
-    notes = ["grey: no such cell"] * bool(np.isnan(grid).any())
-    if clear.any() and grid.size <= _MOST_MARKED:
-        rows, columns = clear.nonzero()
+    if np.isnan(grid).any():
+        notes.append("grey: no such cell")
+    if faint.any():
+        image.set_alpha(np.where(faint, _FADED, 1.0))
+        if grid.size <= _MOST_MARKED:
+            rows, columns = faint.nonzero()
+            plot.scatter(columns, rows, s=20, marker=r"$\sim$", color="0.5", linewidths=0)
+        notes.append(f"faded: within the rounding of {result.metadata['precision']}")
+    clear = result.tensors.get("significant")
+    if example is None and clear is not None and clear.any() and grid.size <= _MOST_MARKED:
+        rows, columns = clear.flatten(1).numpy().nonzero()
         plot.scatter(columns, rows, s=5, color="black", edgecolors="white", linewidths=0.4)
-        notes.append("dot: the 95% interval excludes 0")
+        notes.append("dot: differs from 0 at the 5% level, allowing for the number of cells")
     if "exact_effect" in result.tensors:
         rows, columns = (~result["exact_mean_effect"].isnan()).flatten(1).numpy().nonzero()
         plot.scatter(columns, rows, s=90, facecolors="none", edgecolors="black")
         notes.append("ring: patched exactly")
-    plot.set(ylabel=axes[0], xlabel=" × ".join(axes[1:]) + f"\n{'; '.join(notes)}" * bool(notes))
+    plot.set(ylabel=axes[0], xlabel="\n".join([" × ".join(axes[1:]), *notes]))
     name_ticks(plot.yaxis, result.labels[axes[0]], rotation=0, show=_plain)
     across = result.labels[axes[1]] if len(axes) == 2 else None
     name_ticks(plot.xaxis, across, rotation=90 if across and max(map(len, across)) > 3 else 0, show=_plain)
     return figure
 
 
-def _curves(plot: Axes, result: ProbeResult, values: Tensor, low: Tensor, high: Tensor) -> None:
+def _curves(plot: Axes, result: ProbeResult, values: Tensor, low: Tensor, high: Tensor, rounded: Tensor) -> None:
     axes = result.axes["mean_effect"]
     names = result.labels[axes[-1]] if axes else ["all at once"]
     steps = np.array(names, float) if axes[-1:] == ("strength",) else np.arange(len(names))
@@ -94,8 +125,9 @@ def _curves(plot: Axes, result: ProbeResult, values: Tensor, low: Tensor, high: 
         label = f"layer {result.labels['layer'][row]}" if len(axes) == 2 else None
         plot.plot(steps[order], values[row].numpy()[order], marker="o", linestyle=line, color=shade, label=label)
         plot.vlines(steps, low[row], high[row], color=shade)
+        hollow = rounded[row].numpy()
+        plot.scatter(steps[hollow], values[row].numpy()[hollow], s=16, color="white", zorder=3)
     plot.axhline(0, color="0.6", linewidth=0.8)
-    plot.set(xlabel="".join(axes[-1:]) + "\nbars: 95% intervals" * bool(not low.isnan().all()))
     if len(axes) == 2:
         plot.legend(fontsize="small", ncols=1 + len(values) // 12)
     if axes[-1:] != ("strength",):
@@ -104,9 +136,10 @@ def _curves(plot: Axes, result: ProbeResult, values: Tensor, low: Tensor, high: 
 
 def plot_regions(result: ProbeResult) -> Figure:
     image, legend = result.metadata["image"], "change in the metric without the region"
-    return paint_regions(
-        image, result.metadata["boxes"], result["mean_effect"], legend, title=result.metadata["target"]
-    )
+    if (rounded := _within_rounding(result, None)).any():
+        legend += f"\n(shown as 0 in {int(rounded.sum())} regions that are within rounding)"
+    values = result["mean_effect"].masked_fill(rounded, 0)
+    return paint_regions(image, result.metadata["boxes"], values, legend, title=result.metadata["target"])
 
 
 def plot_attention_to_image(result: ProbeResult) -> Figure:

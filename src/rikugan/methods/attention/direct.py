@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.core.errors import NumericalError, UnsupportedModelError
+from rikugan.core.intervals import ratio_of_means
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine import scoring
@@ -28,7 +29,6 @@ from rikugan.methods.attention.base import (
     padded_stack,
     settled,
 )
-from rikugan.methods.causal.bootstrap import ratio_of_means
 from rikugan.model import sites, weights
 from rikugan.model.binding import Binding
 from rikugan.model.norms import freeze

@@ -6,22 +6,28 @@ So the cells with the largest guesses are then patched for real.
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
 import torch
+from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError, RikuganWarning, at_least
 from rikugan.core.metrics import KL
 from rikugan.core.progress import Progress, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.gradients import slopes
+from rikugan.methods.causal import rounding
 from rikugan.methods.causal.axes import unit_axis
 from rikugan.methods.causal.examples import Metrics
-from rikugan.methods.causal.grid import Measured, Running, Trial, run_grid
-from rikugan.methods.causal.patching import Patching, from_source
+from rikugan.methods.causal.grid import Cell, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.patching import STREAMS, Patching, from_source
 from rikugan.methods.causal.replacing import Layout
+from rikugan.model import sites
 
 _EXACT = (
     "score",
@@ -32,6 +38,13 @@ _EXACT = (
     "normalized",
     "normalized_low",
     "normalized_high",
+    "rounding",
+    "within_rounding",
+)
+_NULL_ESTIMATES = 4
+_FAR_FROM_LINEAR = (
+    "The whole stream is too large a change for one gradient, which can miss a cell's effect altogether, above all in "
+    "early layers. Use exact patching at this site, or estimate heads or neurons."
 )
 
 
@@ -51,10 +64,14 @@ class AttributionPatching(Patching):
         examples, layout = self.prepare(x, source, metric, bos, "attribution_patch")
         if examples.direction == "noise" and any(isinstance(example.metric, KL) for example in examples):
             raise ArgumentError("The clean run's KL from itself has no gradient. Denoise, or use another metric.")
+        if self.kind in (sites.EMBED, *STREAMS):
+            warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=2)
+            examples = replace(examples, notices=(*examples.notices, _FAR_FROM_LINEAR))
         n, phases = len(examples), 1 + bool(self.confirm)
         with reporting(options.get("progress", True), "Examples") as report:
             options["progress"] = lambda state: report(state._replace(total=n * phases))
-            guessed = run_grid(self.binding, examples, layout.grid, partial(self._estimate, layout), **options)
+            grid = replace(layout.grid, null_scores=partial(self._null_scores, layout))
+            guessed = run_grid(self.binding, examples, grid, partial(self._estimate, layout), **options)
             guessed.metadata["estimated"] = True
             if not self.confirm:
                 return guessed
@@ -62,27 +79,37 @@ class AttributionPatching(Patching):
             best = size.flatten().topk(min(self.confirm, int((size >= 0).sum()))).indices
             cells = [tuple(int(index) for index in torch.unravel_index(flat, size.shape)) for flat in best]
             options["progress"] = lambda state: report(Progress(n + state.done, 2 * n, "Confirming", lambda: guessed))
-            exact = run_grid(
-                self.binding, examples, layout.grid, partial(self.experiment, layout, only=set(cells)), **options
-            )
+            confirming = partial(self.experiment, layout, only=set(cells))
+            exact = run_grid(self.binding, examples, replace(layout.grid, reach=None), confirming, **options)
+        copied = [name for name in _EXACT if name in exact.tensors]
         return replace(
             guessed,
-            tensors=guessed.tensors | {f"exact_{name}": exact[name] for name in _EXACT},
-            axes=guessed.axes | {f"exact_{name}": exact.axes[name] for name in _EXACT},
+            tensors=guessed.tensors | {f"exact_{name}": exact[name] for name in copied},
+            axes=guessed.axes | {f"exact_{name}": exact.axes[name] for name in copied},
             metadata=guessed.metadata | {"confirmed": [list(cell) for cell in cells]},
         )
 
     def _estimate(self, layout: Layout, trial: Trial) -> Measured:
+        cells, effects = self._effects(layout, trial, ())
+        yield cells, trial.base.score(trial.case.term, trial.reference) + effects
+
+    def _null_scores(self, layout: Layout, trial: Trial) -> Tensor:
+        """[cells, repeat]: the unedited score, plus how far each estimate moves when the run is rounded otherwise."""
+        cells, effects = self._effects(layout, trial, ())
+        moves = torch.zeros(*layout.grid.shape, _NULL_ESTIMATES)
+        for repeat, nudge in enumerate(rounding.nudges(self.binding, len(trial.case.base.ids), _NULL_ESTIMATES)):
+            index = torch.tensor(cells, dtype=torch.long).reshape(len(cells), len(layout.grid.shape)).unbind(1)
+            moves[..., repeat][index] = self._effects(layout, trial, trial.placed(nudge))[1] - effects
+        return trial.base.score(trial.case.term, trial.reference) + moves
+
+    def _effects(self, layout: Layout, trial: Trial, nudges: Sequence[Edit]) -> tuple[list[Cell], Tensor]:
         case, base, wanted = trial.case, trial.base, list(self.layers.present.values())
-        found = slopes(
-            self.binding, case.base, case.term, wanted, base.edits, reference=trial.reference, cancel=base.cancel
-        )
+        edits = (*base.edits, *nudges)
+        found = slopes(self.binding, case.base, case.term, wanted, edits, reference=trial.reference, cancel=base.cancel)
         gains = {}
         for site in wanted:
-            gain = (from_source(trial, site) - found.values[site]).nan_to_num(0) * found.gradients[
-                site
-            ]  # masked scores
-            gain = gain.transpose(0, site.position_axis)
+            change = (from_source(trial, site) - found.values[site]).nan_to_num(0)  # masked scores
+            gain = (change * found.gradients[site]).transpose(0, site.position_axis)
             gains[site] = (
                 gain.flatten(2).sum(2) if gain.ndim == 3 else gain if unit_axis(site) else gain.sum(1, True)
             ).numpy()
@@ -91,4 +118,4 @@ class AttributionPatching(Patching):
             units = slice(None) if part.units is None else list(part.units)
             cells.append(part.cell)
             effects.append(float(gains[part.sites[0]][:, units][list(part.positions)].sum()))
-        yield cells, base.score(case.term, trial.reference) + torch.tensor(effects)
+        return cells, torch.tensor(effects)

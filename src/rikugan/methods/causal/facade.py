@@ -40,7 +40,7 @@ class Causal(CircuitMethods):
 
     def attribution_patch(
         self,
-        site: str = "resid_pre",
+        site: str = "z",
         over: Over = "auto",
         layers: Layers = None,
         *,

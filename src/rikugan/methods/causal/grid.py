@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import torch
 from torch import Tensor
 
-from rikugan.core import metrics
+from rikugan.core import intervals, metrics
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ClusterError, EditError, NumericalError, RikuganWarning, require_known
 from rikugan.core.memory import require_memory
@@ -26,7 +26,7 @@ from rikugan.engine.runs import Cancel, Edits
 from rikugan.engine.sweeping import Sweep
 from rikugan.jobs.crew import Worker
 from rikugan.jobs.hiring import Cluster, hired
-from rikugan.methods.causal import bootstrap
+from rikugan.methods.causal import rounding
 from rikugan.methods.causal.examples import Case, Direction, Example, Examples
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded
@@ -37,6 +37,8 @@ Cell = tuple[Any, ...]
 Measured = Iterator[tuple[list[Cell], Tensor]]
 """Some cells and their scores at a time."""
 NO_CONTRAST = "The clean and corrupt prompts' scores don't clearly differ, so read `effect`, not `normalized`."
+_LARGEST_CELLS = 10
+_NEARLY_ALL = 0.05
 
 
 class Running(TypedDict, total=False):
@@ -57,6 +59,10 @@ class Grid:
     facts: dict[str, Any] = field(default_factory=dict)
     base_sites: Collection[Site] = ()
     source_sites: Collection[Site] = ()
+    null_scores: Callable[[Trial], Tensor] | None = None
+    """For cells that are estimated, not run: in place of `Trial.null_scores`, a row of its own for each cell."""
+    reach: Callable[[Trial], Measured] | None = None
+    """For prompts that don't match token for token: each layer's score with all that can be patched there."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -103,6 +109,11 @@ class Trial:
         for scores in self.sweep(**options).scores(variants(), self.case.term, self.reference):
             yield [waiting.popleft() for _ in scores], scores
 
+    def null_scores(self) -> Tensor:
+        """[experiment], of some that change only the rounding."""
+        variants = (self.placed(edit) for edit in rounding.nudges(self.binding, len(self.case.base.ids)))
+        return torch.cat(list(self.sweep().scores(variants, self.case.term, self.reference)))
+
 
 class _Scored(NamedTuple):
     score: Tensor
@@ -110,6 +121,8 @@ class _Scored(NamedTuple):
     """The unedited score, and the source's."""
     edits: list[str]
     packed: bool
+    controls: dict[str, Tensor]
+    """Scores that the cells are judged against, where there is a need: "null" and "reach"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +136,7 @@ class _Job:
 
     def __call__(self, worker: Worker, shard: tuple[int, Example]) -> _Scored:
         (number, example), shape = shard, self.grid.shape
-        found, so_far = _Scored(torch.full(shape, torch.nan), torch.zeros(2), [], True), torch.zeros(shape)
+        found, so_far = _Scored(torch.full(shape, torch.nan), torch.zeros(2), [], True, {}), torch.zeros(shape)
         for step, case in enumerate(example.cases):
             trial, done = Trial(worker, self, number, example, case), 0
             found = found._replace(edits=found.edits or [repr(edit) for edit in trial.base.edits])
@@ -137,8 +150,16 @@ class _Job:
                         found.score[cell] = so_far[cell]
                 done += scores.numel()
                 worker.within((step + done / math.prod(shape)) / len(example.cases), number, found)
+            for name, scores in self._controls(trial):
+                found.controls[name] = found.controls.get(name, 0) + _finite(scores, number)
             found = found._replace(packed=found.packed and all(sweep.packed for sweep in trial.sweeps))
         return found
+
+    def _controls(self, trial: Trial) -> Iterator[tuple[str, Tensor]]:
+        if rounding.is_coarse(trial.binding):
+            yield "null", (self.grid.null_scores or Trial.null_scores)(trial)
+        if self.grid.reach is not None:
+            yield "reach", torch.cat([scores for _, scores in self.grid.reach(trial)])
 
 
 def run_grid(
@@ -158,7 +179,8 @@ def run_grid(
         _require_built_in(examples)
     score, ends = torch.full((n, *grid.shape), torch.nan), torch.zeros(2, n)
     facts = examples.metadata(binding, grid.method) | grid.facts | {"engine": "packed"}
-    so_far_summed = partial(summarize, examples, grid, score, ends, facts, finished=False)
+    controls: dict[str, Tensor] = {}
+    so_far_summed = partial(summarize, examples, grid, score, ends, facts, {}, finished=False)
 
     def note(share: float, number: int, found: _Scored) -> None:
         score[number], ends[:, number], facts["edits"] = found.score, found.ends, facts["edits"] or found.edits
@@ -172,7 +194,11 @@ def run_grid(
     ):
         for (number, _), found in results:
             note(1, number, found)
-    result = summarize(examples, grid, score, ends, facts, finished=True)
+            for name, scores in found.controls.items():
+                effects = scores - found.ends[0]
+                kept = rounding.limit_of(effects) if name == "null" else effects
+                controls.setdefault(name, torch.zeros(n, *kept.shape))[number] = kept
+    result = summarize(examples, grid, score, ends, facts, controls, finished=True)
     for notice in result.metadata["notices"][len(facts["notices"]) :]:
         warnings.warn(notice, RikuganWarning, stacklevel=3)
     return result
@@ -197,33 +223,71 @@ def _finite(scores: Tensor, number: int) -> Tensor:
 
 
 def summarize(
-    examples: Examples, grid: Grid, score: Tensor, ends: Tensor, facts: dict[str, Any], *, finished: bool
+    examples: Examples,
+    grid: Grid,
+    score: Tensor,
+    ends: Tensor,
+    facts: dict[str, Any],
+    controls: dict[str, Tensor],
+    *,
+    finished: bool,
 ) -> ProbeResult:
-    """`ends` holds each example's unedited score, and its source's."""
+    """`ends` holds each example's unedited score, and its source's; `controls`, its limit of rounding and its reach."""
     cells, (baseline, source) = tuple(grid.labels), ends.clone()
     effect = score - baseline.reshape(-1, *[1] * len(cells))
     named = {"score": score.clone(), "effect": effect, "baseline": baseline}
     axes = {"score": ("example", *cells), "effect": ("example", *cells), "baseline": ("example",)}
-    count = (~score.isnan()).sum(0)
-    summed = dict(
-        zip(
-            ("mean_effect", "effect_low", "effect_high"),
-            bootstrap.ratio_of_means(effect, intervals=finished),
-            strict=True,
-        )
-    )
-    notices = list(facts["notices"])
+    count, notices = (~score.isnan()).sum(0), list(facts["notices"])
+    mean = intervals.ratio_of_means(effect, intervals=finished)
+    summed = dict(zip(("mean_effect", "effect_low", "effect_high"), mean, strict=True))
+    limit = controls.get("null")
     if examples.direction is not None:
         gap = source - baseline if examples.direction == "denoise" else baseline - source
-        ratio = bootstrap.ratio_of_means(effect, gap, intervals=finished)
+        ratio = intervals.ratio_of_means(effect, gap, intervals=finished)
         summed |= dict(zip(("normalized", "normalized_low", "normalized_high"), ratio, strict=True))
         named["source_score"], axes["source_score"] = source, ("example",)
-        if finished and bootstrap.lacks_contrast(baseline, source, facts["precision"]):
+        if finished and rounding.lacks_contrast(
+            baseline, source, facts["precision"], None if grid.null_scores else limit
+        ):
             notices.append(NO_CONTRAST)
+        if "reach" in controls:
+            reach = intervals.ratio_of_means(controls["reach"], gap, intervals=False).value
+            summed["reach"] = reach.repeat_interleave(count.numel() // len(reach)).reshape(count.shape)
+            notices += [] if NO_CONTRAST in notices else _short_reach(reach, grid.labels.get("layer"))
     if finished and (lacking := int(((count > 0) & (count < len(examples))).sum())):
         notices.append(f"{lacking} cells are missing from some examples, and are means of the rest: see `count`.")
     summed["count"] = count
-    interval = {"level": bootstrap.LEVEL, "resamples": bootstrap.RESAMPLES}
+    if finished:
+        summed["significant"] = intervals.significant(effect)
+    if limit is not None:
+        limit = (limit if grid.null_scores else limit.reshape(-1, *[1] * len(cells))).expand_as(effect)
+        named["rounding"], axes["rounding"] = limit.where(~effect.isnan(), torch.nan), axes["effect"]
+        summed["within_rounding"] = rounding.within_rounding(effect, limit)
+        summed["significant"] &= ~summed["within_rounding"]
+        notices += _lost_in_rounding(mean.value, summed["within_rounding"], facts["precision"])
     labels = {"example": [example.label for example in examples], **grid.labels}
-    metadata = facts | {"notices": notices, "interval": interval}
+    metadata = facts | {"notices": notices, "interval": {"level": intervals.LEVEL, "method": "t"}}
     return ProbeResult(named | summed, axes | dict.fromkeys(summed, cells), labels, metadata)
+
+
+def _short_reach(reach: Tensor, layers: Sequence[str] | None) -> list[str]:
+    worst = int((reach.abs() - 1).abs().nan_to_num(0).argmax())
+    if not abs(abs(float(reach[worst])) - 1) > _NEARLY_ALL:
+        return []
+    where = f" at layer {layers[worst]}" if layers and layers[worst].isdecimal() else ""
+    return [
+        f"The prompts don't match token for token, so patching all that does match{where} moves the score by "
+        f"{float(reach[worst]):.2f} of the gap, not by the whole. Read each cell against its `reach`."
+    ]
+
+
+def _lost_in_rounding(mean: Tensor, marked: Tensor, precision: str) -> list[str]:
+    """Small cells are nearly always within rounding, and their marks say enough. The largest deserve a notice."""
+    sizes = mean.abs().nan_to_num(0).flatten()
+    largest = sizes.topk(min(_LARGEST_CELLS, int(sizes.count_nonzero()))).indices
+    if not (lost := int(marked.flatten()[largest].sum())):
+        return []
+    return [
+        f"Rounding in {precision} could explain {lost} of the {len(largest)} largest effects. "
+        "Load the model in float32 to measure them."
+    ]

@@ -1,12 +1,15 @@
 """Activation patching: run one prompt with a part of a site taken from another's run. Each cell is its own experiment.
 
 It costs what lies after the patch: the later layers, at the positions from the first that differs.
+
+Where the prompts don't match token for token, some of the difference between them is never patched. One more experiment
+for each layer patches the whole stream there, to show how much is within reach.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -16,13 +19,15 @@ from rikugan.core.errors import AlignmentError
 from rikugan.core.result import ProbeResult
 from rikugan.methods.causal.alignment import Align, Uneven
 from rikugan.methods.causal.examples import Direction, Examples, Metrics, gather
-from rikugan.methods.causal.grid import Running, Trial, run_grid
-from rikugan.methods.causal.replacing import Layout, Over, Replacing
+from rikugan.methods.causal.grid import Measured, Running, Trial, run_grid
+from rikugan.methods.causal.replacing import Layout, Over, Replacing, replacing_edit
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
 from rikugan.model.sites import Site
+
+STREAMS = (sites.RESID_PRE, sites.RESID_MID, sites.RESID_POST)
 
 
 @dataclass(frozen=True)
@@ -53,16 +58,39 @@ class Patching(Replacing):
 
     def prepare(self, x: Any, source: Any, metric: Metrics, bos: bool | None, method: str) -> tuple[Examples, Layout]:
         examples = self.pairing.gather(self.binding, x, source, metric, bos)
-        if self.kind in sites.SQUARE and not all(one.alignment and one.alignment.one_to_one for one in examples):
+        even = all(one.alignment and one.alignment.one_to_one for one in examples)
+        if self.kind in sites.SQUARE and not even:
             raise AlignmentError("A pattern has a column for each key, so it needs prompts that match token for token.")
         needed: Collection[Site] = list(self.layers.present.values())
-        return examples, self.lay_out(examples, method, {}, source_sites=needed)
+        if even:
+            return examples, self.lay_out(examples, method, {}, source_sites=needed)
+        streams = [_stream_of(site) for site in self.layers.sites]
+        layout = self.lay_out(examples, method, {}, source_sites=[*needed, *streams])
+        reach = partial(_whole_streams, [streams] if self.joint else [[stream] for stream in streams])
+        return examples, replace(layout, grid=replace(layout.grid, reach=reach))
 
     def replacement(self, trial: Trial, site: Site) -> Tensor:
         return from_source(trial, site)
 
     def unchanged_until(self, trial: Trial) -> int:
         return shared_prefix(trial)
+
+
+def _stream_of(site: Site) -> Site:
+    """The first site that holds the whole stream, with all that a patch of this site can bring."""
+    if site.layer is None or site.kind in STREAMS:
+        return site
+    return Site(site.layer, sites.RESID_POST)
+
+
+def _whole_streams(rows: Sequence[Sequence[Site]], trial: Trial) -> Measured:
+    """Each row's streams, patched at every position that has a match."""
+    assert trial.case.alignment is not None
+    matched = trial.case.alignment.matched
+    return trial.measure(
+        ((row,), [replacing_edit(site, from_source(trial, site), matched, None) for site in streams])
+        for row, streams in enumerate(rows)
+    )
 
 
 def from_source(trial: Trial, site: Site) -> Tensor:

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.intervals import ratio_of_means
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import LogitDiff, LogProb
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.alignment import Align, Uneven, require_rule
-from rikugan.methods.causal.bootstrap import ratio_of_means
 from rikugan.methods.causal.examples import Examples, Metrics, gather, listed
 from rikugan.methods.causal.pairs import Pair
 from rikugan.methods.circuits.batches import Batch, Row, Tally, grouped, rows_of, tokens_at_once

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, RikuganWarning
+from rikugan.core.intervals import ratio_of_means
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.alignment import Align, Uneven, require_rule
-from rikugan.methods.causal.bootstrap import lacks_contrast, ratio_of_means
 from rikugan.methods.causal.examples import Examples, Metrics, gather
+from rikugan.methods.causal.rounding import lacks_contrast
 from rikugan.methods.circuits.batches import Batch, Tally, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.passes import Links, Restricted
 from rikugan.methods.circuits.proof import prove
