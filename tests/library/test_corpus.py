@@ -70,10 +70,10 @@ def test_a_long_text_is_cut_as_if_it_were_tokenised_whole(name, request, tmp_pat
     p = request.getfixturevalue(name)
     text = "".join(f"Line {n}:  鬱蒼 naïve 🧪, isn't it?{chr(10) * (n % 3)} " for n in range(6000)).strip()
     (tmp_path / "book.txt").write_bytes(f"\n\n{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))
-    found, bos = windows(p, tmp_path / "book.txt", 50), int(name == "llama")
+    found = windows(p, tmp_path / "book.txt", 50)
     whole = p.processor(text, add_special_tokens=False, verbose=False)["input_ids"]
-    assert [token for window in found for token in window[bos:]] == whole
-    assert {(len(window), window[0] == p.processor.bos_token_id) for window in found[:-1]} == {(50, bool(bos))}
+    assert [token for window in found for token in window[1:]] == whole
+    assert {(len(window), window[0] == p.processor.bos_token_id) for window in found[:-1]} == {(50, True)}
 
 
 def test_a_large_file_is_streamed(llama, tmp_path):
@@ -88,8 +88,9 @@ def test_a_large_file_is_streamed(llama, tmp_path):
 def test_a_chat_has_the_templates_own_ids(llama, tmp_path):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat}))
-    assert windows(llama, tmp_path / "a.jsonl") == windows(llama, [chat]) == [tuple(llama.run(chat).token_ids)]
-    assert windows(llama, [chat], bos=False) == [tuple(llama.run(chat, bos=False).token_ids)]
+    own = tuple(llama.processor.apply_chat_template(chat)["input_ids"])
+    assert windows(llama, tmp_path / "a.jsonl") == windows(llama, [chat]) == [own]
+    assert windows(llama, [chat], bos=False) == [own[1:]]
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rikugan.core.errors import ArgumentError, FileError, PromptError, at_least
+from rikugan.engine.harvest import special_ids
 from rikugan.jobs import records
 from rikugan.jobs.documents import DATASET_PREFIX, SUFFIXES, Document, Reading, files_in
 from rikugan.model import chat
 from rikugan.model.binding import Binding
-from rikugan.model.prompts import encode
+from rikugan.model.chat import TemplateOptions
+from rikugan.model.prompts import bos_id_of, encode, opening_id
 
 Window = tuple[int, ...]
 _MOST_COUNTED = 300_000
@@ -25,8 +27,11 @@ _CONTEXT = 2048
 class Corpus:
     """`source` is a file, a folder, "hf:owner/dataset[:subset]", a dataset, or a list of files, texts or chats.
 
-    A window never spans two documents, so the last of each may be shorter. It starts with BOS if a run would.
+    A window never spans two documents, so the last of each may be shorter. Every window of a text or a chat starts
+    with BOS, since a word at position 0 would become the attention sink. Token ids get one only if their document
+    starts with one. `bos=True` ensures it and `bos=False` removes it.
     `window` is by default what the job that reads the corpus prefers. `skip` leaves out the first windows.
+    `template_options` go to the chat template, for the documents that are chats.
     """
 
     def __init__(
@@ -40,10 +45,12 @@ class Corpus:
         encoding: str | None = None,
         split: str = "train",
         bos: bool | None = None,
+        template_options: TemplateOptions | None = None,
     ) -> None:
         self.window = None if window is None else at_least(window, 2, "window")
         self.max_windows = None if max_windows is None else at_least(max_windows, 1, "max_windows")
         self.skip, self.bos = at_least(skip, 0, "skip"), bos
+        self.template_options = template_options
         try:
             self._reading = Reading(column, encoding and codecs.lookup(encoding).name, split)
         except LookupError as error:
@@ -117,11 +124,31 @@ class Corpus:
     def _windows(self, binding: Binding, size: int) -> Iterator[Window]:
         for place, content in self.documents():
             try:
-                opening, tokens = _tokens(binding, content, self.bos)
-                while body := tuple(islice(tokens, size - len(opening))):
-                    yield encode(binding, [*opening, *body]).ids
+                for window in self._cut(binding, content, size):
+                    yield encode(binding, window).ids
             except PromptError as error:
                 raise PromptError(f"{place}: {error}") from None
+
+    def _cut(self, binding: Binding, content: Any, size: int) -> Iterator[Window]:
+        """One document's windows. The opening token is added only where the document doesn't have it itself."""
+        is_chat = chat.is_chat(content)
+        is_ids = isinstance(content, list) and not is_chat
+        pieces = [chat.render(binding, content, self.template_options, transcript=True)] if is_chat else content
+        tokens = iter(content) if is_ids else _tokenized(binding.vocabulary.tokenizer, pieces)
+        if (first := next(tokens, None)) is None:
+            return
+        has_bos = first == bos_id_of(binding)
+        if self.bos is False or (self.bos is None and is_ids and not has_bos):
+            opening = None
+        else:
+            opening = encode(binding, [0], bos=True).ids[0] if self.bos else opening_id(binding)
+        if is_chat and self.bos is None and first in special_ids(binding):  # the template's own opening will do
+            yield (first, *islice(tokens, size - 1))
+        elif not (has_bos and self.bos is False):
+            tokens = chain([first], tokens)
+        for token in tokens:
+            start = (token,) if opening in (None, token) else (opening, token)
+            yield (*start, *islice(tokens, size - len(start)))
 
     def __repr__(self) -> str:
         return f"<Corpus of {self.description}, window={self.window}, max_windows={self.max_windows}>"
@@ -145,20 +172,10 @@ def _named_sources(source: Any) -> list[Path | str]:
     return [str(item) if str(item).startswith(DATASET_PREFIX) else Path(item).expanduser() for item in listed]
 
 
-def _tokens(binding: Binding, content: Any, bos: bool | None) -> tuple[Window, Iterator[int]]:
-    """What every window of a document opens with, and the rest of its tokens."""
-    if isinstance(content, list) and not chat.is_chat(content):
-        return (), iter(content)
-    tokenizer = binding.vocabulary.tokenizer
-    sample = encode(binding, [{"role": "user", "content": "a"}] if chat.is_chat(content) else "a", bos)
-    opening = sample.ids[:1] if sample.bos else ()
-    tokens = _tokenized(tokenizer, [chat.render(binding, content)] if chat.is_chat(content) else content)
-    first = list(islice(tokens, 1))
-    own_bos = first == [tokenizer.bos_token_id] and (sample.bos or bos is False)
-    return opening, chain(first[own_bos:], tokens)
-
-
 def _tokenized(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:
+    if tokenizer is None:
+        raise PromptError("This Prober has no tokenizer. Pass token ids, or use rk.Prober(model, tokenizer).")
+
     def between(text: str, start: int, stop: float) -> list[int]:
         try:
             text.encode()

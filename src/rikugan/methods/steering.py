@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from rikugan.prober import Prober
 
 _TOKENS = 48
-_WRITING = ("temperature", "top_k", "top_p", "stop_at_eos", "stop_tokens", "bos")
+_WRITING = ("temperature", "top_k", "top_p", "stop_at_eos", "stop_tokens", "bos", "template_options")
 
 register_operation("push", lambda x, params, tensors: x + tensors["value"] * tensors["direction"])
 

@@ -2,60 +2,134 @@
 
 from __future__ import annotations
 
+import inspect
+import re
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from operator import eq
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from rikugan.core.errors import PromptError
+from rikugan.core.errors import PromptError, RikuganWarning, did_you_mean
+from rikugan.model import messages as layout
+from rikugan.model import replies
+from rikugan.model.messages import Message, Messages
 
 if TYPE_CHECKING:
     from rikugan.model.binding import Binding
 
-Messages = Sequence[Mapping[str, Any]]
+TemplateOptions = Mapping[str, Any]
+"""The template's own variables, such as `enable_thinking`, and `tools` and `documents`."""
+_ENDINGS = ("add_generation_prompt", "continue_final_message")
+_MARK = "\ue000"
+_SWITCH = {"off": False, "on": True}
+_THINKING_OPTIONS: dict[str, Mapping[str, bool | str]] = {
+    "enable_thinking": _SWITCH,
+    "thinking": _SWITCH,
+    "reasoning_effort": {effort: effort for effort in ("low", "medium", "high")},
+}
 
 
 def is_chat(x: Any) -> bool:
     return isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Mapping)
 
 
-def require_messages(messages: Any) -> None:
-    if not is_chat(messages):
-        raise PromptError(
-            f"A chat is a list of messages like {{'role': 'user', 'content': '…'}}, not {messages!r:.80}."
-        )
-    for number, message in enumerate(messages):
-        if not isinstance(message, Mapping) or "role" not in message or "content" not in message:
-            raise PromptError(
-                f"Chat message {number} must be like {{'role': 'user', 'content': '…'}}: {message!r:.200}"
-            )
+def render(
+    binding: Binding,
+    messages: Messages,
+    options: TemplateOptions | None = None,
+    *,
+    image: bool = False,
+    transcript: bool = False,
+) -> str:
+    """The text of a prompt: it ends where the assistant speaks next, which may be inside its own last message.
+
+    A last message that calls a tool is finished, and so is the last message of a `transcript`.
+    """
+    owner, listed = _owner(binding), layout.checked(messages)
+    source = _source(owner)
+    answered = listed[-1]["role"] == "assistant"
+    prefilled = answered and not transcript and "tool_calls" not in listed[-1]
+    given = _read_options(binding, options)
+    ending = {"add_generation_prompt": not answered, "continue_final_message": prefilled}
+    if given.keys() & set(_ENDINGS):
+        ending = {name: given.pop(name, False) for name in _ENDINGS}
+    if replies.CHANNEL in source:
+        finished = len(listed) - bool(ending["continue_final_message"])
+        listed[:finished] = map(_without_channels, listed[:finished])
+    if "tool_calls" not in source and any("tool_calls" in message for message in listed):
+        _warn(f"The chat template of {binding.shape.name} has no place for tool calls, so it leaves them out.")
+    if binding.spec.task != "vision-language":
+        layout.require_text_only(listed, binding.shape.name)
+    elif owner is binding.processor:
+        listed = layout.in_parts(listed, image=image)
+    # Some templates print arguments that come as JSON text. The others escape, drop or refuse them.
+    if arguments := list(layout.json_arguments(listed)):
+        with suppress(PromptError):
+            text = _apply(binding, listed, given | ending)
+            if all(each in text for each in arguments):
+                return text
+        listed = layout.with_parsed_arguments(listed)
+    return _apply(binding, listed, given | ending)
 
 
-def render(binding: Binding, messages: Messages, *, image: bool = False) -> str:
-    owner = binding.chat_template_owner
-    if owner is None:
-        raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
-    require_messages(messages)
-    if binding.spec.task == "vision-language" and owner is binding.processor:
-        messages = _in_parts(messages, image=image)
-    prefilled = messages[-1]["role"] == "assistant"
+def _apply(binding: Binding, messages: Sequence[Message], options: TemplateOptions) -> str:
     try:
-        return str(
-            owner.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
-            )
-        )
-    except (TemplateError, TypeError, ValueError) as error:
+        return str(_owner(binding).apply_chat_template(list(messages), tokenize=False, **options))
+    except (TemplateError, TypeError, ValueError, LookupError) as error:
         raise PromptError(f"The chat template of {binding.shape.name} refused these messages: {error}") from error
 
 
-def last_message_span(binding: Binding, messages: Messages, text: str) -> tuple[int, int]:
-    """The characters of `text`, the rendered chat, that the last message put there. None of them, unless it is text."""
-    if not isinstance(messages[-1]["content"], str):
-        return 0, 0
-    other = render(binding, [*messages[:-1], {**messages[-1], "content": "\ue000"}])
+def _owner(binding: Binding) -> Any:
+    if (owner := binding.chat_template_owner) is None:
+        raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
+    return owner
+
+
+def _source(owner: Any) -> str:
+    """The template's text. A tokenizer may have several, such as one for tools."""
+    template = owner.chat_template
+    return "\n".join(template.values()) if isinstance(template, Mapping) else str(template)
+
+
+def _read_options(binding: Binding, options: TemplateOptions | None) -> dict[str, Any]:
+    """The options that the template reads. transformers would pass over a misspelt one in silence."""
+    if options is None:
+        return {}
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise PromptError(f"template_options is a dict such as {{'enable_thinking': False}}, not {options!r:.80}.")
+    owner = _owner(binding)
+    words = {*re.findall(r"\w+", _source(owner)), *_ENDINGS}
+    reserved = {"self", "messages", *inspect.signature(owner.apply_chat_template).parameters}
+    for name in options:
+        if name in reserved - {"tools", "documents", *_ENDINGS}:
+            raise PromptError(f"{name!r:.80} can't be a template option. Give the template's own variables, or tools.")
+        if name not in words:
+            hint = did_you_mean(name, sorted(words))
+            _warn(f"The chat template of {binding.shape.name} doesn't read {name!r:.80}, so it has no effect.{hint}")
+    return {name: value for name, value in options.items() if name in words}
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RikuganWarning, stacklevel=2)
+
+
+def _without_channels(message: Message) -> Message:
+    """A reply that was sent back as the model wrote it, with each channel in the field that the template wants."""
+    content = message["content"]
+    if message["role"] != "assistant" or not isinstance(content, str) or replies.CHANNEL not in content:
+        return message
+    return layout.checked([message | replies.message_of(replies.split_reply(content))])[0]
+
+
+def last_message_span(
+    binding: Binding, messages: Messages, text: str, options: TemplateOptions | None = None
+) -> tuple[int, int]:
+    """The characters of `text`, the rendered chat, that the last message's content put there."""
+    other = render(binding, [*messages[:-1], {**messages[-1], "content": _MARK}], options)
     start = _shared_length(text, other)
     return start, len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
 
@@ -64,20 +138,35 @@ def _shared_length(one: str, other: str) -> int:
     return sum(1 for _ in takewhile(bool, map(eq, one, other)))
 
 
-def _in_parts(messages: Messages, *, image: bool) -> Messages:
-    """Contents as the lists that processors' templates take. An unplaced image opens the last user's turn."""
+def turn_end_ids(binding: Binding) -> set[int]:
+    """The special token with which the template ends a reply, if any. Many checkpoints don't list it as an EOS."""
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+    try:
+        after = render(binding, chat, transcript=True).partition(_MARK)[2].lstrip()
+    except PromptError:  # no template, or one that refuses this chat
+        return set()
+    tokenizer = binding.vocabulary.tokenizer
+    added = tokenizer.added_tokens_decoder
+    return {token for token, each in added.items() if each.special and after.startswith(each.content)}
 
-    def parts(content: Any) -> list[Any]:
-        if isinstance(content, str):
-            return [{"type": "text", "text": content}]
-        if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
-            raise PromptError(f"A message holds text, or a list of parts like {{'type': 'image'}}: {content!r:.80}")
-        return list(content)
 
-    listed = [{**message, "content": parts(message["content"])} for message in messages]
-    placed = any(part.get("type") != "text" for message in listed for part in message["content"])
-    if placed and not image:
-        raise PromptError("These messages have a place for an image. Pass it as rk.Prompt(messages, image=…).")
-    if image and not placed:
-        next((m for m in reversed(listed) if m["role"] == "user"), listed[0])["content"].insert(0, {"type": "image"})
-    return listed
+class ThinkingChoice(NamedTuple):
+    name: str
+    options: dict[str, bool | str]
+
+
+def thinking_choices(binding: Binding) -> list[ThinkingChoice]:
+    """How much the template lets the model reason, least first: off and on, or three efforts. Empty if it is fixed."""
+    if (owner := binding.chat_template_owner) is None:
+        return []
+    for option, values in _THINKING_OPTIONS.items():
+        if not re.search(rf"\b{option}\b", _source(owner)):
+            continue
+        by_text: dict[str, ThinkingChoice] = {}
+        for name, value in values.items():
+            with suppress(PromptError):
+                text = render(binding, [{"role": "user", "content": "a"}], {option: value})
+                by_text[text] = ThinkingChoice(name, {option: value})
+        if len(by_text) > 1:
+            return list(by_text.values())
+    return []

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
@@ -14,8 +14,10 @@ from PIL.Image import Image
 from rikugan.core.errors import PromptError, whole_number
 from rikugan.core.files import PathLike
 from rikugan.model import chat, vision
-from rikugan.model.chat import Messages
+from rikugan.model import messages as layout
+from rikugan.model.chat import TemplateOptions
 from rikugan.model.media import Media
+from rikugan.model.messages import Messages
 
 if TYPE_CHECKING:
     from rikugan.model.binding import Binding
@@ -33,12 +35,14 @@ class Prompt:
     A span is a piece of the text that occurs once, or a pair (start, stop) of character offsets.
     With an image, plain text becomes a user's turn, unless it holds the model's own image placeholder.
     `tiles` turns the cutting of a large image into tiles on or off; by default the processor decides.
+    `template_options` go to the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
     """
 
     text: str | Messages = ""
     image: Any = None
     spans: Mapping[str, str | tuple[int, int]] | None = None
     tiles: bool | None = None
+    template_options: TemplateOptions | None = None
 
     @classmethod
     def marked(cls, text: str, **options: Any) -> Prompt:
@@ -88,8 +92,12 @@ def is_many(x: Any) -> bool:
     return isinstance(x[0], str | Prompt | list | tuple | Image | os.PathLike) or getattr(x[0], "ndim", 0) > 0
 
 
-def encode(binding: Binding, x: Any, bos: bool | None = None) -> Encoded:
+def encode(
+    binding: Binding, x: Any, bos: bool | None = None, template_options: TemplateOptions | None = None
+) -> Encoded:
     """`bos`: None leaves it to the tokenizer or template, True ensures one, False removes it."""
+    if template_options is not None:
+        x = _with_options(x, template_options)
     if isinstance(x, Encoded):
         return x
     tokenizer = binding.vocabulary.tokenizer
@@ -101,9 +109,7 @@ def encode(binding: Binding, x: Any, bos: bool | None = None) -> Encoded:
         _require_fit(binding, ids, skip=set(range(len(ids)) if binding.classifies else media.layout.visual))
         return Encoded(tuple(ids), spans | {"visual": media.layout.visual}, has_bos, media)
 
-    bos_id = getattr(tokenizer, "bos_token_id", None)
-    if bos_id is None and bos is not None:
-        bos_id = getattr(binding.config, "bos_token_id", None)
+    bos_id = getattr(tokenizer, "bos_token_id", None) if bos is None else bos_id_of(binding)
     if bos and bos_id is None:
         raise PromptError(f"bos=True, but {binding.shape.name} has no beginning-of-sequence token.")
     shift = 0 if bos is None else int(bos) - (ids[:1] == [bos_id])
@@ -111,6 +117,38 @@ def encode(binding: Binding, x: Any, bos: bool | None = None) -> Encoded:
     _require_fit(binding, ids)
     moved = {name: tuple(p + shift for p in positions if p + shift >= 0) for name, positions in spans.items()}
     return Encoded(tuple(ids), moved, ids[0] == bos_id)
+
+
+def bos_id_of(binding: Binding) -> int | None:
+    found = getattr(binding.vocabulary.tokenizer, "bos_token_id", None)
+    return getattr(binding.config, "bos_token_id", None) if found is None else found
+
+
+def opening_id(binding: Binding) -> int | None:
+    """A token to stand before a text and be its attention sink: BOS, or else the one that ends a document."""
+    ends = (getattr(source, "eos_token_id", None) for source in (binding.config, binding.vocabulary.tokenizer))
+    named = (bos_id_of(binding), *(end[0] if isinstance(end, list) and end else end for end in ends))
+    return next((token for token in named if isinstance(token, int) and 0 <= token < binding.shape.vocab_size), None)
+
+
+def _with_options(x: Any, options: TemplateOptions) -> Any:
+    """They are added to a Prompt's own, and win over them."""
+    if not isinstance(options, Mapping):
+        raise PromptError(f"template_options is a dict such as {{'enable_thinking': False}}, not {options!r:.80}.")
+    if isinstance(x, Prompt):
+        return replace(x, template_options={**(x.template_options or {}), **options})
+    if chat.is_chat(x):
+        return Prompt(x, template_options=options)
+    _require_no_options(options)
+    return x
+
+
+def _require_no_options(options: TemplateOptions | None) -> None:
+    if options:
+        raise PromptError(
+            "Template options are for chat messages, and this input doesn't go through a chat template. "
+            "Give [{'role': 'user', 'content': '…'}], or leave them out."
+        )
 
 
 def _read(binding: Binding, x: Any) -> tuple[list[int], dict[str, tuple[int, ...]], Media | None]:
@@ -141,9 +179,11 @@ def _has_pixels(x: Any) -> bool:
 def _tokenize_with_image(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tuple[int, ...]], Media]:
     own, place = prompt.text, vision.placeholder(binding)
     if isinstance(own, str) and (place in own or not binding.chat_template_owner):
+        _require_no_options(prompt.template_options)
         text = own if place in own else f"{place}{own}"
     else:
-        text = chat.render(binding, [{"role": "user", "content": own}] if isinstance(own, str) else own, image=True)
+        messages = [{"role": "user", "content": own}] if isinstance(own, str) else own
+        text = chat.render(binding, messages, prompt.template_options, image=True)
     _require_text(binding, text)
     ids, media = vision.with_image(binding, text, prompt.image, prompt.tiles)
     if not prompt.spans:
@@ -178,20 +218,28 @@ def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tu
     tokenizer = binding.vocabulary.tokenizer
     if tokenizer is None:
         raise PromptError("This Prober has no tokenizer. Pass token ids, or use rk.Prober(model, tokenizer).")
-    is_chat = not isinstance(prompt.text, str)
-    text = prompt.text if isinstance(prompt.text, str) else chat.render(binding, prompt.text)
+    is_chat, options = not isinstance(prompt.text, str), prompt.template_options
+    if not is_chat:
+        _require_no_options(options)
+    text = prompt.text if isinstance(prompt.text, str) else chat.render(binding, prompt.text, options)
     _require_text(binding, text)
     placed = bool(prompt.spans) or (is_chat and tokenizer.is_fast)
-    found = tokenizer(text, add_special_tokens=not is_chat, return_offsets_mapping=placed, verbose=False)
-    ids: list[int] = list(found["input_ids"])
-    doubled = int(
-        not is_chat and ids[:2] == [tokenizer.bos_token_id] * 2 and not text.startswith(tokenizer.bos_token * 2)
+    found = tokenizer(
+        text,
+        add_special_tokens=not is_chat,
+        return_offsets_mapping=placed,
+        return_special_tokens_mask=True,
+        verbose=False,
     )
+    ids: list[int] = list(found["input_ids"])
+    # The mask marks only what the tokenizer added. Its BOS goes if the text brings one.
+    doubled = int(ids[:2] == [tokenizer.bos_token_id] * 2 and found["special_tokens_mask"][0])
     ids, offsets = ids[doubled:], found["offset_mapping"][doubled:] if placed else []
     spans = {label: _span(label, span, text, offsets) for label, span in (prompt.spans or {}).items()}
     if placed and not isinstance(prompt.text, str) and MESSAGE not in spans:
         with suppress(PromptError):  # the message is empty, or not plain text
-            spans[MESSAGE] = _span(MESSAGE, chat.last_message_span(binding, prompt.text, text), text, offsets)
+            span = chat.last_message_span(binding, prompt.text, text, options)
+            spans[MESSAGE] = _span(MESSAGE, span, text, offsets)
     if MESSAGE in spans:
         spans[TURN] = tuple(range(spans[MESSAGE][0], len(ids)))
     return ids, spans
@@ -201,10 +249,10 @@ def conversation(binding: Binding, messages: Messages) -> Prompt:
     """The chat itself, or for a model with no template, its messages joined into one text to continue."""
     if binding.chat_template_owner is not None:
         return Prompt(messages)
-    chat.require_messages(messages)
-    text, start = "", 0
-    for message in messages:
-        content = str(message["content"])
+    listed, text, start = layout.checked(messages), "", 0
+    layout.require_text_only(listed, f"{binding.shape.name}, which has no chat template,")
+    for message in listed:
+        content = layout.as_text(message)
         gap = message["role"] != "assistant" and text[-1:].strip() and content[:1].strip()
         text, start = f"{text}{' ' if gap else ''}{content}", len(text)
     placed = text[start:].strip() and getattr(binding.vocabulary.tokenizer, "is_fast", False)

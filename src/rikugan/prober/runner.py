@@ -11,9 +11,12 @@ from rikugan.core.metrics import Answer
 from rikugan.core.positions import indices
 from rikugan.engine import runs, storage
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.methods.lenses.live import reply_parts
 from rikugan.model.binding import Binding
-from rikugan.model.chat import Messages
-from rikugan.model.prompts import Encoded, Input, Prompt, conversation, encode, is_many
+from rikugan.model.chat import TemplateOptions, is_chat, turn_end_ids
+from rikugan.model.messages import Messages
+from rikugan.model.prompts import TURN, Encoded, Input, Prompt, conversation, encode, is_many
+from rikugan.model.replies import message_of
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recipe import Sampling
 from rikugan.recording.recording import Recording
@@ -40,6 +43,7 @@ class Runner:
         bos: bool | None = ...,
         sites: Sites | None = ...,
         layers: Layers = ...,
+        template_options: TemplateOptions | None = ...,
         cancel: Cancel = ...,
     ) -> list[Recording]: ...
     @overload
@@ -51,6 +55,7 @@ class Runner:
         bos: bool | None = ...,
         sites: Sites | None = ...,
         layers: Layers = ...,
+        template_options: TemplateOptions | None = ...,
         cancel: Cancel = ...,
     ) -> Recording: ...
     def run(
@@ -61,11 +66,13 @@ class Runner:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        template_options: TemplateOptions | None = None,
         cancel: Cancel = None,
     ) -> Recording | list[Recording]:
         """Record one forward pass; for a list of inputs, one each. `sites` and `layers` choose what to keep."""
         names, edits = self._names(sites, layers), list(edits) if isinstance(edits, Iterator) else edits
-        recordings = [runs.run(self.binding, prompt, edits, names, cancel) for prompt in self._encode_all(x, bos)]
+        prompts = self._encode_all(x, bos, template_options)
+        recordings = [runs.run(self.binding, prompt, edits, names, cancel) for prompt in prompts]
         return recordings if is_many(x) else recordings[0]
 
     def generate(
@@ -76,9 +83,12 @@ class Runner:
         seed: int = 0,
         stop_at_eos: bool = True,
         edits: Edits = None,
+        *,
+        template_options: TemplateOptions | None = None,
         **options: Any,
     ) -> Recording:
         """Continue a prompt with the KV cache, recording every position. `options` are those of `stream`."""
+        options["template_options"] = template_options
         return runs.last(self.stream(x, max_tokens, temperature, seed, stop_at_eos, edits, **options))
 
     def stream(
@@ -96,6 +106,7 @@ class Runner:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
     ) -> Iterator[Recording]:
@@ -105,20 +116,42 @@ class Runner:
         """
         if after is not None:
             self._require_own(after)
-        stops = self.binding.stop_ids() if stop_at_eos else set()
+        chats = is_chat(x) or (isinstance(x, Prompt) and (is_chat(x.text) or x.image is not None))
+        stops = self._end_ids(chat=chats) if stop_at_eos else set()
         listed = [stop_tokens] if isinstance(stop_tokens, str | int) else stop_tokens
         stops |= {self.binding.vocabulary.token_id(token, self.shape.vocab_size) for token in listed}
         sampling = Sampling(max_tokens, temperature, seed, top_k, top_p, tuple(sorted(stops)))
-        prompt, names = self._encode(x, bos), self._names(sites, layers)
+        prompt, names = self._encode(x, bos, template_options), self._names(sites, layers)
         return runs.generate(self.binding, prompt, sampling, edits, names, cancel, after)
 
-    def chat(self, messages: Messages, max_tokens: int = 200, **options: Any) -> Recording:
-        """The next reply. With no chat template, the model continues the joined messages. `options` are `stream`'s."""
-        return runs.last(self.stream_chat(messages, max_tokens, **options))
+    def chat(
+        self,
+        messages: Messages,
+        max_tokens: int = 200,
+        *,
+        template_options: TemplateOptions | None = None,
+        **options: Any,
+    ) -> Recording:
+        """The next reply. With no chat template, the model continues the joined messages.
 
-    def stream_chat(self, messages: Messages, max_tokens: int = 200, **options: Any) -> Iterator[Recording]:
+        `template_options` go to the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+        `options` are `stream`'s. To go on with the chat, append `p.reply(rec)` to the messages.
+        """
+        return runs.last(self.stream_chat(messages, max_tokens, template_options=template_options, **options))
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        max_tokens: int = 200,
+        *,
+        template_options: TemplateOptions | None = None,
+        **options: Any,
+    ) -> Iterator[Recording]:
+        if template_options and self.binding.chat_template_owner is None:
+            raise PromptError(f"{self.shape.name} has no chat template, so it takes no template options.")
         try:
-            return self.stream(conversation(self.binding, messages), max_tokens, **options)
+            prompt = conversation(self.binding, messages)
+            return self.stream(prompt, max_tokens, template_options=template_options, **options)
         except PromptError as error:
             if error.too_long and len(messages) > 1:
                 cause = str(error).removesuffix("Shorten it.")
@@ -127,6 +160,14 @@ class Runner:
                     too_long=True,
                 ) from None
             raise
+
+    def reply(self, rec: Recording) -> dict[str, Any]:
+        """What the model wrote in `rec`, as the assistant's message to append to the chat.
+
+        `content` is the answer, without the stop token. A model that reasons first has that in `reasoning_content`,
+        and a tool call that is made on a channel of its own (gpt-oss) is in `tool_calls`.
+        """
+        return message_of(reply_parts(self.attach(rec)))
 
     def branch(
         self, rec: Recording, at: int | None = None, edits: Edits = None, max_tokens: int | None = None, **options: Any
@@ -149,7 +190,7 @@ class Runner:
         """`branch`, token by token. What isn't given is the parent's: its prompt, its length and its sampling."""
         self._require_own(rec)
         at = rec.prompt_length if at is None else whole_number(at, "at")
-        eos = self.binding.stop_ids()
+        eos = self._end_ids(chat=TURN in rec.recipe.spans or rec.recipe.media is not None)
         inherited = rec.recipe.sampling or Sampling(_BRANCH_TOKENS, stop_ids=tuple(sorted(eos)))
         if max_tokens is None and rec.recipe.sampling:
             remaining = rec.prompt_length + inherited.max_tokens - at
@@ -179,18 +220,23 @@ class Runner:
             )
         rec.shape.require_same_model(self.shape)
 
-    def _encode(self, x: Input, bos: bool | None) -> Encoded:
+    def _end_ids(self, *, chat: bool) -> set[int]:
+        return self.binding.stop_ids() | (turn_end_ids(self.binding) if chat else set())
+
+    def _encode(self, x: Input, bos: bool | None, template_options: TemplateOptions | None = None) -> Encoded:
         if is_many(x):
             raise PromptError("This method takes one input, but got a list of them. Call it once for each.")
-        return encode(self.binding, x, bos)
+        return encode(self.binding, x, bos, template_options)
 
-    def _encode_all(self, inputs: Any, bos: bool | None) -> list[Encoded]:
+    def _encode_all(
+        self, inputs: Any, bos: bool | None, template_options: TemplateOptions | None = None
+    ) -> list[Encoded]:
         if not is_many(inputs):
-            return [encode(self.binding, inputs, bos)]
+            return [encode(self.binding, inputs, bos, template_options)]
         encoded = []
         for number, x in enumerate(inputs):
             try:
-                encoded.append(encode(self.binding, x, bos))
+                encoded.append(encode(self.binding, x, bos, template_options))
             except PromptError as error:
                 raise PromptError(f"Input {number}: {error}") from None
         return encoded

@@ -17,6 +17,7 @@ from rikugan.methods.causal.steering import listed_strengths
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
+from rikugan.model.messages import checked, has_parts
 from rikugan.model.prompts import Prompt, encode
 from rikugan.model.sites import Site
 from rikugan.model.vision import placeholder
@@ -31,14 +32,13 @@ def without_image(binding: Binding, x: Any) -> Prompt:
     if not isinstance(x, Prompt) or x.image is None or binding.classifies:
         raise PromptError("This needs a vision-language model, and rk.Prompt(text, image=…).")
     if not isinstance(x.text, str):
-        kept = [
-            [p for p in m["content"] if p.get("type") == "text"] if isinstance(m["content"], list) else m["content"]
-            for m in x.text
-        ]
-        return Prompt([{**message, "content": content} for message, content in zip(x.text, kept, strict=True)])
+        messages = checked(x.text)
+        for message in filter(has_parts, messages):
+            message["content"] = [part for part in message["content"] if part["type"] == "text"]
+        return Prompt(messages, template_options=x.template_options)
     if placeholder(binding) in x.text or binding.chat_template_owner is None:
         return Prompt(x.text.replace(placeholder(binding), ""))
-    return Prompt([{"role": "user", "content": x.text}])
+    return Prompt([{"role": "user", "content": x.text}], template_options=x.template_options)
 
 
 def _keeping_norm(x: Tensor, params: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:

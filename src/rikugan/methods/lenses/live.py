@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rikugan.methods.lenses.base import summarize
 from rikugan.model.prompts import TURN
+from rikugan.model.replies import ReplyPart, split_reply
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 Phase = Literal["reading", "generating"]
 _MOST_WAITING = 12
 _LONGEST_WAIT = 1.0
+_OPENER_TOKENS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,13 @@ def reply_pieces(rec: Recording) -> list[str]:
     """What each token written since the prompt adds to the reply, in a branch too. A stop token adds nothing."""
     ids = rec.recipe.token_ids[turn_of(rec).stop :]
     return rec.binding("Text").vocabulary.additions(ids[:-1] if rec.stop_reason == "stop_token" else ids)
+
+
+def reply_parts(rec: Recording, reply: str | None = None) -> list[ReplyPart]:
+    """The reply, or as much of it as is given, taken apart into reasoning and answer."""
+    prompt_end = rec.recipe.token_ids[: turn_of(rec).stop][-_OPENER_TOKENS:]
+    prompt = "".join(rec.binding("Text").vocabulary.additions(prompt_end))
+    return split_reply("".join(reply_pieces(rec)) if reply is None else reply, prompt)
 
 
 def settled(rec: Recording) -> int:
