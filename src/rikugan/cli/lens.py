@@ -23,7 +23,7 @@ from rikugan.cli.common import (
     show,
     sources,
 )
-from rikugan.core.errors import FileError
+from rikugan.cli.output import Replace, output_file
 from rikugan.core.files import make_folder, require_writable
 from rikugan.server.settings import LoadOptions
 
@@ -63,14 +63,15 @@ def fit(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Fit a lens. Stop it at any time: the file is usable after every prompt, and the same command resumes."""
-    if out is not None:
-        require_writable(out)
     chosen = layer_list(layers)
     from rikugan.core.progress import reporting
+    from rikugan.core.tensorfile import file_kind
     from rikugan.jobs.corpus import Corpus
     from rikugan.jobs.sampled import SampledCorpus
     from rikugan.methods.lenses import fitted, shelf
 
+    if out is not None:
+        require_writable(out, file_kind("lens"))
     if corpus:
         texts = Corpus(sources(corpus), window, prompts, column=column, encoding=encoding, split=split)
     else:
@@ -99,20 +100,18 @@ def merge(
     lenses: Annotated[list[Path], typer.Argument(help="Jacobian lenses, ours or in the reference format.")],
     out: Annotated[Path, typer.Option(help="The result. A name that ends in .pt gets the reference format.")],
     half: Annotated[bool, typer.Option("--half", help="Round to float16, which halves the file.")] = False,
-    replace: Annotated[bool, typer.Option("--replace", help="Overwrite --out if it exists.")] = False,
+    replace: Replace = False,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Average Jacobian lenses by their numbers of prompts. With one lens, this converts it."""
-    require_writable(out)
-    if out.expanduser().exists() and not replace:
-        raise FileError(f"{out} exists already. Choose another name, or add --replace.")
-    prober = load(model, loading)
-    first, *others = (prober.lens.jacobian().load(path) for path in lenses)
-    merged = first.merge(*others) if others else first
-    if out.suffix == ".pt":
-        merged.export(out)
-    else:
-        merged.save(out, half=half)
+    with output_file(out, replace) as file:
+        prober = load(model, loading)
+        first, *others = (prober.lens.jacobian().load(path) for path in lenses)
+        merged = first.merge(*others) if others else first
+        if out.suffix == ".pt":
+            merged.export(file)
+        else:
+            merged.save(file, half=half)
     show(f"{out}: {merged.n_prompts or 'an unknown number of'} prompts.")
 
 

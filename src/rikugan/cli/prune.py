@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +25,7 @@ from rikugan.cli.common import (
     sources,
 )
 from rikugan.core.errors import ArgumentError
+from rikugan.core.files import locked
 from rikugan.server.settings import LoadOptions
 
 _SEARCH_WINDOWS = 4
@@ -75,25 +77,24 @@ def prune(
 
     choosing, healing = (text(corpus, count, seed=skip, skip=skip) for count in (windows, heal_windows))
     testing = text(corpus, skip) if skip and not held_out else text(held_out, windows, seed=1)
-    if out is not None:
-        require_new_folder(out, model)
-    pruning = load(model, loading).prune
-    say(f"Reading {choosing.description}.")
-    if not (remove or chosen):
-        influence, damage = (
-            pruning.block_influence(choosing, cluster=cluster),
-            pruning.damage(choosing, cluster=cluster),
-        )
-        scores = {"block_influence": influence["score"].tolist(), "kl": damage["score"].tolist()}
-        found = damage.metadata | scores | {"perplexity": damage["perplexity"].tolist()}
-        show(json.dumps(found, indent=1) if as_json else _scores_as_text(found))
-        return
-    plan = pruning.search(remove, choosing, cluster=cluster) if remove else PrunePlan(chosen or ())
-    plan = pruning.heal(plan, healing, cluster=cluster) if heal else plan
-    result = pruning.evaluate(plan, testing)
-    show(json.dumps(result.metadata, indent=1) if as_json else _evaluation_as_text(result.metadata))
-    if out is not None:
-        say(f"Wrote {pruning.export(plan, out, evaluation=result)}, and verified it by loading it.")
+    with nullcontext() if out is None else locked(require_new_folder(out, model)):
+        pruning = load(model, loading).prune
+        say(f"Reading {choosing.description}.")
+        if not (remove or chosen):
+            influence, damage = (
+                pruning.block_influence(choosing, cluster=cluster),
+                pruning.damage(choosing, cluster=cluster),
+            )
+            scores = {"block_influence": influence["score"].tolist(), "kl": damage["score"].tolist()}
+            found = damage.metadata | scores | {"perplexity": damage["perplexity"].tolist()}
+            show(json.dumps(found, indent=1) if as_json else _scores_as_text(found))
+            return
+        plan = pruning.search(remove, choosing, cluster=cluster) if remove else PrunePlan(chosen or ())
+        plan = pruning.heal(plan, healing, cluster=cluster) if heal else plan
+        result = pruning.evaluate(plan, testing)
+        show(json.dumps(result.metadata, indent=1) if as_json else _evaluation_as_text(result.metadata))
+        if out is not None:
+            say(f"Wrote {pruning.export(plan, out, evaluation=result)}, and verified it by loading it.")
 
 
 def _scores_as_text(found: dict[str, Any]) -> str:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
+from rikugan.cli.output import Replace, output_file
 from rikugan.core.errors import ArgumentError
-from rikugan.core.files import require_writable, size_text
+from rikugan.core.files import size_text
 from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
 
@@ -36,6 +38,7 @@ def run(
         bool | None, typer.Option(help="Whether to cut the image into tiles. By default as the model does.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Save the recording to this file.")] = None,
+    replace: Replace = False,
     as_json: AsJson = False,
     loading: LoadOptions = USUAL,
 ) -> None:
@@ -44,18 +47,17 @@ def run(
         raise ArgumentError("--temperature is for generating. Add --max-tokens N.")
     if tiles is not None and image is None:
         raise ArgumentError("--tiles and --no-tiles are for a vision-language model's image. Add --image FILE.")
-    if out is not None:
-        require_writable(out)
-    from rikugan.model.prompts import Prompt
+    with nullcontext() if out is None else output_file(out, replace) as file:
+        from rikugan.model.prompts import Prompt
 
-    prober = load(model, loading)
-    x: Any = [{"role": "user", "content": prompt}] if chat else prompt
-    x = x if image is None else Prompt(x, image, tiles=tiles)
-    recording: Any = prober.run(x) if max_tokens is None else prober.generate(x, max_tokens, temperature, seed)
-    show(json.dumps(_as_json(recording), indent=1) if as_json else _as_text(recording))
-    if out is not None:
-        recording.save(out)
-        say(f"Saved {out} ({size_text(out.expanduser().stat().st_size)}).")
+        prober = load(model, loading)
+        x: Any = [{"role": "user", "content": prompt}] if chat else prompt
+        x = x if image is None else Prompt(x, image, tiles=tiles)
+        recording: Any = prober.run(x) if max_tokens is None else prober.generate(x, max_tokens, temperature, seed)
+        show(json.dumps(_as_json(recording), indent=1) if as_json else _as_text(recording))
+        if file is not None:
+            recording.save(file)
+            say(f"Saved {out} ({size_text(file.path.stat().st_size)}).")
 
 
 def _as_text(recording: Recording) -> str:

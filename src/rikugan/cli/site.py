@@ -15,7 +15,8 @@ from rikugan.core.errors import ArgumentError
 def site(
     folder: Annotated[Path, typer.Argument(help="Where to write it. Replays already there are kept.")],
     recordings: Annotated[list[Path] | None, typer.Argument(help=".rikugan files to publish as replays.")] = None,
-    max_mb: Annotated[float, typer.Option(min=0.01, max=400, help="The size budget of each replay.")] = 15,
+    max_mb: Annotated[float, typer.Option(min=0.01, max=500, help="The size budget of each replay.")] = 15,
+    replace: Annotated[bool, typer.Option("--replace", help="Overwrite replays of the same names.")] = False,
 ) -> None:
     """Write the page as static files for any web host. It plays replays, and can connect to a server."""
     files: dict[str, Path] = {}
@@ -26,6 +27,7 @@ def site(
     from rikugan.recording.recording import Recording
     from rikugan.views.html import write_site
 
-    for name, notes in write_site(folder, {name: Recording.load(file) for name, file in files.items()}, max_mb).items():
+    loaded = {name: Recording.load(file) for name, file in files.items()}
+    for name, notes in write_site(folder, loaded, max_mb, replace=replace).items():
         say(f"{name}: {' '.join(notes)}")
     show(f"Wrote {folder}. To look at it: python -m http.server --bind 127.0.0.1 --directory {folder}")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import math
 from collections.abc import Iterator
 from itertools import product
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rikugan.core.files import PathLike, replacing
+from rikugan.core.files import FileKind, PathLike, replacing
 from rikugan.core.text import printable
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 _FORMULA_MARKS = tuple("=+-@")
 _NUMBERED_AXES = ("layer", "head", "neuron", "expert", "feature", "size", "strength")
 """The labels of other axes are text, even a token such as "9"."""
+_OTHER_AXES = ("pos", "key", "query", "token", "example", "edge", "rank", "site", "span", "variant")
 
 
 def rows(result: ProbeResult, name: str) -> Iterator[list[str | float]]:
@@ -49,11 +52,29 @@ def _entries(result: ProbeResult, axis: str, size: int) -> list[str | float]:
     return [int(label) if label.isdecimal() else label for label in labels]
 
 
+def _is_table(file: Path, result: ProbeResult) -> bool:
+    """Ours begin with a byte order mark, their first column is an axis, and their last holds numbers."""
+    with file.open("rb") as opened:
+        start = opened.read(65_536)
+    if not start.startswith(codecs.BOM_UTF8):
+        return False
+    own = {*_NUMBERED_AXES, *_OTHER_AXES, *result.tensors, *(axis for axes in result.axes.values() for axis in axes)}
+    try:
+        lines = csv.reader(start.decode("utf-8-sig", "replace").splitlines(keepends=True))
+        header, last = next(lines), next(lines, [""])[-1]
+        if last not in ("", "True", "False"):
+            float(last)
+        return header[0] in own
+    except (csv.Error, ValueError, IndexError, StopIteration):
+        return False
+
+
 def write_csv(result: ProbeResult, name: str, path: PathLike) -> None:
     def cell(value: str | float) -> str:
         if isinstance(value, str):
             return "'" * value.lstrip().startswith(_FORMULA_MARKS) + printable(value)
         return str(value) if isinstance(value, int) else "" if math.isnan(value) else f"{value:.7g}"
 
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8-sig", newline="") as file:
+    kind = FileKind("table", lambda file: _is_table(file, result))
+    with replacing(path, kind) as temporary, temporary.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows(map(cell, row) for row in rows(result, name))

@@ -15,13 +15,19 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rikugan.core.errors import FileError, RikuganError
-from rikugan.core.files import PathLike, replacing, require_version
+from rikugan.core.files import FileKind, PathLike, replacing, require_version, starting_with
+
+
+def file_kind(kind: str) -> FileKind:
+    """The document begins with its kind, and is quoted as a string near the start of the header."""
+    quoted = json.dumps(json.dumps({"kind": kind}).removesuffix("}")).removesuffix('"')
+    return starting_with(kind, f'"rikugan":{quoted}'.encode(), 65_536)
 
 
 def write(path: PathLike, kind: str, version: int, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     owned = dict(_apart(tensors))
     text = json.dumps({"kind": kind, "format_version": version, **document})
-    with replacing(path) as temporary:
+    with replacing(path, file_kind(kind)) as temporary:
         try:
             save_file(owned, temporary, metadata={"rikugan": text, "crc32": _checksum(text, owned)})
         except SafetensorError as error:

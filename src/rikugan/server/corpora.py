@@ -8,12 +8,12 @@ import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import chain, islice
 from pathlib import Path
 
 from rikugan.core.errors import ColumnError, FileError
-from rikugan.core.files import data_folder, make_folder, replacing, size_text
+from rikugan.core.files import data_folder, locked, make_folder, replacing, size_text
 from rikugan.jobs.corpus import Corpus
 from rikugan.jobs.documents import SUFFIXES
 from rikugan.jobs.records import NAME_THE_ENCODING, suffix_of
@@ -26,6 +26,7 @@ from rikugan.server.settings import MOST_CORPUS_BYTES
 
 SAMPLED = "sampled"
 _MOST_LISTED = 200
+_WAIT_SECONDS = 20
 
 
 def entries(folders: Sequence[Path]) -> list[CorpusEntry]:
@@ -38,19 +39,26 @@ def upload(data: bytes, name: str) -> CorpusEntry:
     safe = re.sub(r"[^\w. ()-]", "_", name.replace("\\", "/").rpartition("/")[2])[-60:].lstrip(". ") or "corpus.txt"
     target = data_folder("corpora") / hashlib.sha256(data).hexdigest()[:16] / safe
     _require_text(data, safe)
-    if not target.exists() and sum(file.stat().st_size for file in _uploads()) + len(data) > MOST_CORPUS_BYTES:
-        raise FileError(f"Uploaded corpora may take {size_text(MOST_CORPUS_BYTES)} in all. Remove one first.")
-    make_folder(target.parent)
-    with replacing(target) as temporary:
-        temporary.write_bytes(data)
-    return _upload_entry(target)
+    with _taking_turns():
+        if not target.exists() and sum(file.stat().st_size for file in _uploads()) + len(data) > MOST_CORPUS_BYTES:
+            raise FileError(f"Uploaded corpora may take {size_text(MOST_CORPUS_BYTES)} in all. Remove one first.")
+        make_folder(target.parent)
+        with replacing(target) as temporary:
+            temporary.write_bytes(data)
+        return _upload_entry(target)
 
 
 def remove(source: str) -> None:
-    file = _uploaded(source)
-    file.unlink()
-    if not any(file.parent.iterdir()):
-        shutil.rmtree(file.parent, ignore_errors=True)
+    with _taking_turns():
+        file = _uploaded(source)
+        file.unlink()
+        if not any(file.parent.iterdir()):
+            shutil.rmtree(file.parent, ignore_errors=True)
+
+
+def _taking_turns() -> AbstractContextManager[None]:
+    """Every server of this user shares the folder, and its allowance."""
+    return locked(make_folder(data_folder("corpora")) / "uploads", wait=_WAIT_SECONDS)
 
 
 def path_of(source: str, folders: Sequence[Path]) -> Path:

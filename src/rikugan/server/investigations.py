@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rikugan.core.errors import ArgumentError, FileError, did_you_mean
-from rikugan.core.files import replacing, require_version
+from rikugan.core.files import PathLike, replacing, require_version
 from rikugan.recording.recording import Recording
 from rikugan.server.errors import ForbiddenError, NotFoundError
 from rikugan.server.folders import within
@@ -47,7 +47,7 @@ def path_of(name: str, folders: Sequence[Path]) -> Path:
     return path
 
 
-def save(path: Path, investigation: Investigation, recordings: Mapping[str, Recording]) -> None:
+def save(path: PathLike, investigation: Investigation, recordings: Mapping[str, Recording]) -> None:
     manifest = {
         "kind": "investigation",
         "format_version": FORMAT_VERSION,

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import filecmp
 import html
 import json
-import math
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from rikugan.core.errors import ArgumentError, FileError
-from rikugan.core.files import PathLike, replacing
+from rikugan.core.files import PathLike, make_folder, replacing, reserved, starting_with
 from rikugan.core.text import printable
 from rikugan.recording.recording import Recording
 from rikugan.views import replay
@@ -21,7 +21,9 @@ from rikugan.views.chat_schema import ChatReplay
 
 DEFAULT_MB = 15.0
 NOTEBOOK_MB = 6.0
+MOST_MB = 500  # the page opens no larger replay
 _SITE_MARK = 'id="rikugan-site"'
+_REPLAY = starting_with("replay", b'<meta name="generator" content="Rikugan">', 200)
 
 _TEMPLATE = """<!doctype html>
 <html lang="en">
@@ -46,19 +48,17 @@ copy it again, or export it again.</p></div>
 
 def single_file(rec: Recording, max_mb: float = DEFAULT_MB, chat: ChatReplay | None = None) -> tuple[str, list[str]]:
     """The HTML, of at most `max_mb` megabytes, and what was left out of it."""
-    if not isinstance(max_mb, int | float) or not 0 < max_mb < math.inf:
-        raise ArgumentError(f"max_mb is {max_mb!r}, but it must be a positive number of megabytes.")
-    assets = page_folder() / "assets"
+    budget, assets = _budget(max_mb), page_folder() / "assets"
     script, style = (next(assets.glob(pattern)).read_text("utf-8") for pattern in ("index-*.js", "*.css"))
     # These would end or confuse the script element. They occur only in strings, where \x3c means the same.
     script = re.sub(r"<(?=/?script|!--)", r"\\x3c", script, flags=re.IGNORECASE)
     parts = {"title": html.escape(title_of(rec, chat)), "style": style, "script": script}
-    built = replay.build(rec, int(max_mb * 1e6) - len(_TEMPLATE.format(**parts, replay="").encode()), chat)
+    built = replay.build(rec, budget - len(_TEMPLATE.format(**parts, replay="").encode()), chat)
     return _TEMPLATE.format(**parts, replay=replay.script_safe(built.model_dump_json())), built.omitted
 
 
 def write_file(rec: Recording, path: PathLike, max_mb: float = DEFAULT_MB, chat: ChatReplay | None = None) -> list[str]:
-    with replacing(path) as temporary:
+    with replacing(path, _REPLAY) as temporary:
         text, omitted = single_file(rec, max_mb, chat)
         temporary.write_bytes(text.encode())
     return omitted
@@ -72,30 +72,50 @@ def notebook_frame(rec: Recording) -> str:
 
 
 def write_site(
-    folder: PathLike, recordings: Mapping[str, Recording], max_mb: float = DEFAULT_MB
+    folder: PathLike, recordings: Mapping[str, Recording], max_mb: float = DEFAULT_MB, *, replace: bool = False
 ) -> dict[str, list[str]]:
     """The page with a replay for each name, added to those that the folder has. Returns what each left out."""
-    target = Path(folder).expanduser()
-    index, omitted = target / "index.html", {}
-    try:
-        listed = _listed(index)
-        (target / "replays").mkdir(parents=True, exist_ok=True)
-        without = shutil.ignore_patterns(HAND_TRACKER)
-        shutil.copytree(page_folder() / "assets", target / "assets", ignore=without, dirs_exist_ok=True)
-    except OSError as error:
-        raise FileError(f"Can't write the site in {target}: {error.strerror or error}.") from error
-    for name, rec in recordings.items():
-        built, url = replay.build(rec, int(max_mb * 1e6)), f"replays/{quote(name)}.json"
-        with replacing(target / unquote(url)) as temporary:
-            temporary.write_bytes(built.model_dump_json().encode())
-        listed[url], omitted[name] = title_of(rec), built.omitted
-    entries = replay.script_safe(json.dumps([{"title": title, "url": url} for url, title in listed.items()]))
-    page = (page_folder() / "index.html").read_text("utf-8")
-    with replacing(index) as temporary:
-        temporary.write_text(
-            page.replace("</body>", f'<script type="application/json" {_SITE_MARK}>{entries}</script></body>'), "utf-8"
-        )
+    budget, target, omitted = _budget(max_mb), make_folder(folder), {}
+    files = {name: f"replays/{name}.json" for name in recordings}
+    with reserved(target / "index.html") as index:
+        try:
+            listed = _listed(index.path)
+            if not replace:
+                _require_free(target, files.values())
+            (target / "replays").mkdir(exist_ok=True)
+            without = shutil.ignore_patterns(HAND_TRACKER)
+            shutil.copytree(page_folder() / "assets", target / "assets", ignore=without, dirs_exist_ok=True)
+        except OSError as error:
+            raise FileError(f"Can't write the site in {target}: {error.strerror or error}.") from error
+        for name, rec in recordings.items():
+            built = replay.build(rec, budget)
+            with replacing(target / files[name]) as temporary:
+                temporary.write_bytes(built.model_dump_json().encode())
+            listed[quote(files[name])], omitted[name] = title_of(rec), built.omitted
+        entries = replay.script_safe(json.dumps([{"title": title, "url": url} for url, title in listed.items()]))
+        listing = f'<script type="application/json" {_SITE_MARK}>{entries}</script></body>'
+        with replacing(index) as temporary:
+            temporary.write_text((page_folder() / "index.html").read_text("utf-8").replace("</body>", listing), "utf-8")
     return omitted
+
+
+def _require_free(target: Path, replays: Iterable[str]) -> None:
+    """A site's own page may be brought up to date. Its replays, and another site's assets, are the user's."""
+    taken = [target / url for url in replays if (target / url).exists()]
+    if not (target / "index.html").exists():
+        ours = (file for file in (page_folder() / "assets").iterdir() if file.is_file())
+        pairs = ((file, target / "assets" / file.name) for file in ours)
+        taken += [there for file, there in pairs if there.exists() and not filecmp.cmp(file, there)]
+    if taken:
+        raise FileError(f"{taken[0]} exists already, and was left as it is. Choose another name, or add --replace.")
+
+
+def _budget(max_mb: float) -> int:
+    if not isinstance(max_mb, int | float) or not 0 < max_mb <= MOST_MB:
+        raise ArgumentError(
+            f"max_mb is {max_mb!r:.40}, but it must be a positive number of megabytes, up to {MOST_MB}."
+        )
+    return int(max_mb * 1e6)
 
 
 def title_of(rec: Recording, chat: ChatReplay | None = None) -> str:

@@ -7,7 +7,7 @@ import { IDLE_CHAT } from "../state/chat/types";
 import { refreshLists } from "../state/opening";
 import { NO_OUTCOMES } from "../state/probe/types";
 import { requireIdle, restore, showRun } from "../state/recordings";
-import { parseWork, workOf } from "../state/saved";
+import { parseWork, storage, workOf } from "../state/saved";
 import { recordingIds } from "../state/select";
 import { server } from "../state/sources";
 import { getState, setState, type Work } from "../state/store";
@@ -17,6 +17,9 @@ import type { Command } from "./registry";
 const group = "Keep";
 const NUMBERS_LEFT_OUT =
   "\nProbe's numbers are not saved. `result again` makes them again, and `export result` downloads them.";
+
+/** When the file that this tab last saved or opened was written. Saving over a later one would lose another's work. */
+const lastSeen = (name: string) => storage("sessionStorage", `investigation ${getState().sourceName} ${name}`);
 
 function contents({ runs, chat, probe }: Work): string {
   const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);
@@ -40,13 +43,16 @@ export const investigationCommands: Command[] = [
       requireLoaded();
       const recordings = recordingIds(getState());
       for (const id of recordings) await restore(id).catch(() => undefined);
-      const replace = args.flag("replace") !== undefined || getState().investigation === name;
+      const query = new URLSearchParams({ replace: String(args.flag("replace") !== undefined) });
+      const seen = lastSeen(name).read();
+      if (getState().investigation === name && typeof seen === "number") query.set("over", String(seen));
       const body: Investigation = { recordings, page: { ...workOf(getState()), investigation: name } };
       const saved = await live.json<InvestigationEntry>(
         "PUT",
-        `investigations/${encodeURIComponent(name)}?replace=${replace}`,
+        `investigations/${encodeURIComponent(name)}?${query}`,
         body,
       );
+      lastSeen(name).write(saved.modified);
       setState({ investigation: name });
       await refreshLists();
       const numbers = getState().probe.entries.length ? NUMBERS_LEFT_OUT : "";
@@ -67,6 +73,7 @@ export const investigationCommands: Command[] = [
       const name = args.text("a name");
       args.end();
       requireIdle();
+      const listed = await server().json<InvestigationEntry[]>("GET", "investigations");
       const work = parseWork(
         (await server().json<Investigation>("POST", `investigations/${encodeURIComponent(name)}/open`)).page,
       );
@@ -83,6 +90,7 @@ export const investigationCommands: Command[] = [
         loaded: null,
         flights: flights + 1,
       }));
+      lastSeen(name).write(listed.find((entry) => entry.name === name)?.modified ?? null);
       const needed =
         run.model === getState().status?.model?.id ? "" : ` To edit or run more, first \`load ${run.model}\`.`;
       return `Opened ${name}: ${contents(work)}.${needed}`;

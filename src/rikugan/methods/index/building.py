@@ -12,9 +12,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rikugan.core.errors import ArgumentError, FileError, require_known
-from rikugan.core.files import PathLike, make_folder
+from rikugan.core.files import PathLike, make_folder, require_writable, reserved
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Report, Reporting, reporting
+from rikugan.core.tensorfile import file_kind
 from rikugan.engine.harvest import width_of
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.corpus import Corpus
@@ -61,6 +62,8 @@ def build(
     require_memory(size, f"An index of {scan.n_units:,} units", "Keep fewer examples, or less context around them.")
     folder = shelf.own_folder(info) if out is None else Path(out).expanduser()
     with hired(binding, cluster, cancel) as crew, _alone_in(folder), reporting(progress, "Indexing") as report:
+        if out is not None:
+            _require_nothing_in_the_way(folder, scan)
         saved = _saved(folder, info, binding.shape, rebuild)
         try:
             _extend(folder, saved or info, scan, corpus, crew, report)
@@ -101,6 +104,19 @@ def _alone_in(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _require_nothing_in_the_way(folder: Path, scan: Scan) -> None:
+    """A folder that the user chose may hold other things under an index's names."""
+    require_writable(folder / indexfile.INDEX, file_kind("index"))
+    copy = folder / indexfile.DICTIONARY
+    if scan.dictionary is None or (folder / indexfile.INDEX).exists() or not copy.exists():
+        return
+    require_writable(copy, file_kind("dictionary"))
+    if Dictionary.read(copy).digest != scan.dictionary.digest:
+        raise FileError(
+            f"{copy} is another dictionary, and the index keeps its own by that name. Choose another folder."
+        )
+
+
 def _saved(folder: Path, wanted: IndexInfo, shape: ModelShape, rebuild: bool) -> IndexInfo | None:
     """What there is to go on from."""
     if not (folder / indexfile.INDEX).exists():
@@ -108,9 +124,11 @@ def _saved(folder: Path, wanted: IndexInfo, shape: ModelShape, rebuild: bool) ->
     try:
         saved = Index(folder).info
     except FileError:
-        if rebuild:
-            return None
-        raise
+        if not rebuild:
+            raise
+        if not file_kind("index").recognises(folder / indexfile.INDEX):
+            (folder / indexfile.INDEX).unlink()  # in Rikugan's own folder, and damaged past recognition
+        return None
     if not saved.model.matches(shape) or (saved.site, saved.dictionary) != (wanted.site, wanted.dictionary):
         weights = "" if saved.model.matches(shape) else ", whose weights are others"
         raise FileError(f"{folder} holds the index and labels of {saved.subject}{weights}. Choose another folder.")
@@ -120,6 +138,15 @@ def _saved(folder: Path, wanted: IndexInfo, shape: ModelShape, rebuild: bool) ->
     for name in (name for name in ours if theirs[name] != ours[name]):
         raise ArgumentError(f"The index in {folder} has {name} {theirs[name]}, not {ours[name]}. {_REBUILD}")
     return saved
+
+
+def _keep_copy(dictionary: Dictionary, file: Path) -> None:
+    """One that is there already may be the user's own file, with a training to go on from."""
+    with suppress(FileError):
+        if Dictionary.read(file).digest == dictionary.digest:
+            return
+    with reserved(file) as copy:
+        dictionary.write(copy)
 
 
 def _extend(folder: Path, start: IndexInfo, scan: Scan, corpus: Corpus, crew: Crew, report: Report) -> None:
@@ -135,7 +162,7 @@ def _extend(folder: Path, start: IndexInfo, scan: Scan, corpus: Corpus, crew: Cr
             return
         began = time.monotonic()
         if scan.dictionary is not None and written is start:
-            scan.dictionary.write(folder / indexfile.DICTIONARY)
+            _keep_copy(scan.dictionary, folder / indexfile.DICTIONARY)
         info = replace(start, corpus=corpus.description, n_tokens=tally.n_tokens, ledger=ledger, complete=complete)
         indexfile.write(folder, info, tally, binding.vocabulary)
         written, due = info, time.monotonic() + max(SAVE_SECONDS, 20 * (time.monotonic() - began))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, MemoryBudgetError, RikuganWarning, at_least, finite_number, whole_number
-from rikugan.core.files import PathLike, size_text
+from rikugan.core.files import PathLike, reserved, size_text
 from rikugan.core.memory import free_memory
 from rikugan.core.progress import Reporting, reporting
+from rikugan.core.tensorfile import file_kind
 from rikugan.engine.harvest import width_of
 from rikugan.engine.runs import Cancel
 from rikugan.methods.sae import quality, stream
@@ -79,11 +81,12 @@ class Recipe:
         if isinstance(kept_back, Inputs) and kept_back.repeatable:
             next(kept_back.read())  # a mistake in it should show before the training, not after
         self._require_room(settings, buffered=isinstance(data, Inputs))
-        with reporting(progress, "Training, %") as report, torch.inference_mode(False):
-            learner = copy.deepcopy(self._learner)
-            training = Training(self._binding, learner, self._sites, settings, checkpoint, minutes, report)
-            made = training.run(self._buffers(data, settings, training, cancel), _facts(data), cancel)
-        return self._finish(made, data, kept_back, settings, checkpoint)
+        with nullcontext() if checkpoint is None else reserved(checkpoint, file_kind("dictionary")) as file:
+            with reporting(progress, "Training, %") as report, torch.inference_mode(False):
+                learner = copy.deepcopy(self._learner)
+                training = Training(self._binding, learner, self._sites, settings, file, minutes, report)
+                made = training.run(self._buffers(data, settings, training, cancel), _facts(data), cancel)
+            return self._finish(made, data, kept_back, settings, file)
 
     def _buffers(self, data: Inputs | Batch, settings: Settings, training: Training, cancel: Cancel) -> stream.Buffers:
         if isinstance(data, Batch):
@@ -116,9 +119,9 @@ class Recipe:
             part = chosen if kept_back else chosen.rows(slice(SAMPLE))
             found = quality.of_activations(made, part, "held-out activations" if kept_back else "training activations")
         else:
-            reserved = chosen.reserved() if kept_back is None else []
-            held = kept_back is not None or bool(reserved)
-            prompts: Iterable[Any] = reserved or islice(chosen.read(), None if held else 16)
+            set_aside = chosen.reserved() if kept_back is None else []
+            held = kept_back is not None or bool(set_aside)
+            prompts: Iterable[Any] = set_aside or islice(chosen.read(), None if held else 16)
             sample = f"{'held-out' if held else 'training'} inputs from {chosen.description}"
             found = quality.measure(
                 self._binding, made, prompts, sample, first=settings.first, special=settings.special

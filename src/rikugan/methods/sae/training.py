@@ -19,7 +19,7 @@ from rikugan.core.errors import (
     FileError,
     NumericalError,
 )
-from rikugan.core.files import PathLike, require_writable
+from rikugan.core.files import Reserved
 from rikugan.core.progress import Progress, Report
 from rikugan.core.version import __version__
 from rikugan.engine.runs import Cancel
@@ -64,12 +64,12 @@ class Training:
         learner: Learner,
         sites: list[Site],
         settings: Settings,
-        checkpoint: PathLike | None,
+        checkpoint: Reserved | None,
         minutes: float | None,
         report: Report,
     ) -> None:
         self._binding, self._learner, self._sites, self._settings = binding, learner, sites, settings
-        self._file = None if checkpoint is None else Path(checkpoint).expanduser()
+        self._file = checkpoint
         self._limit, self._report = 60 * (minutes or math.inf), report
         self._descent: Descent | None = None
         self.cursor, self._steps, self._tokens = stream.Cursor(), 0, 0
@@ -79,10 +79,8 @@ class Training:
         self._carried: dict[str, Tensor] = {}
         self._corpus: dict[str, Any] = {}
         self._finished: Dictionary | None = None
-        if self._file is not None:
-            require_writable(self._file)
-            if self._file.exists():
-                self._resume(self._file)
+        if checkpoint is not None and checkpoint.path.exists():
+            self._resume(checkpoint.path)
 
     def run(self, buffers: stream.Buffers, corpus: dict[str, Any], cancel: Cancel) -> Dictionary:
         """Whatever interrupts it, the checkpoint gets the last whole step."""

@@ -15,6 +15,7 @@ from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
 from rikugan.core.errors import ArgumentError, PromptError, RikuganError
+from rikugan.core.files import reserved
 from rikugan.model.prompts import encode
 from rikugan.server import investigations
 from rikugan.server.common_messages import EditSpec
@@ -95,15 +96,20 @@ async def list_investigations(bench: Bench) -> list[InvestigationEntry]:
 
 
 @router.put("/investigations/{name:path}")
-async def save_investigation(name: str, body: Investigation, bench: Bench, replace: bool = False) -> InvestigationEntry:
+async def save_investigation(
+    name: str, body: Investigation, bench: Bench, replace: bool = False, over: float | None = None
+) -> InvestigationEntry:
+    """`replace` overwrites any investigation of that name, and `over` only the one that was `modified` at that time."""
     path = investigations.path_of(name, bench.settings.folders)
-    if path.exists() and not replace:
-        raise ArgumentError(
-            f"There is an investigation called {name!r} already. Choose another name, or add --replace."
-        )
-    recordings = {key: await bench.recording(key) for key in body.recordings}
-    await asyncio.to_thread(investigations.save, path, body, recordings)
-    return investigations.entry_of(path)
+    with reserved(path) as file:
+        if path.exists() and not replace and investigations.entry_of(path).modified != over:
+            why = "exists already" if over is None else "has been saved from elsewhere since this tab last had it"
+            raise ArgumentError(
+                f"The investigation {name!r} {why}. Choose another name, or type `save {name} --replace`."
+            )
+        recordings = {key: await bench.recording(key) for key in body.recordings}
+        await asyncio.to_thread(investigations.save, file, body, recordings)
+        return investigations.entry_of(path)
 
 
 @router.post("/investigations/{name:path}/open")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 from safetensors.torch import save
@@ -17,6 +17,8 @@ from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.formats.saelens import CONFIG, NORMALIZATIONS, WEIGHTS
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
+
+FILES = (WEIGHTS, "README.md", CONFIG)
 
 
 def write_saelens(dictionary: Dictionary, shape: ModelShape, folder: PathLike) -> None:
@@ -46,11 +48,13 @@ def write_saelens(dictionary: Dictionary, shape: ModelShape, folder: PathLike) -
         "README.md": model_card(dictionary).encode(),
         CONFIG: json.dumps(config, indent=2).encode(),
     }
-    for name in (name for name in files if (Path(folder).expanduser() / name).exists()):
-        raise FileError(f"{folder} holds a {name} already. Choose a new folder.")
-    for name, content in files.items():
-        with replacing(make_folder(folder) / name) as temporary:
-            temporary.write_bytes(content)
+    target = make_folder(folder)
+    with ExitStack() as stack:
+        drafts = {name: stack.enter_context(replacing(target / name)) for name in reversed(FILES)}
+        for name in (name for name in FILES if (target / name).exists()):
+            raise FileError(f"{folder} holds a {name} already. Choose a new folder.")
+        for name, draft in drafts.items():
+            draft.write_bytes(files[name])
 
 
 def _architecture(dictionary: Dictionary) -> str:
