@@ -31,7 +31,7 @@ from rikugan.core.version import __version__
 if TYPE_CHECKING:
     from rikugan.check import CheckReport
     from rikugan.core.edit import Edit, register_operation
-    from rikugan.core.metrics import KL, ClassScore, Logit, LogitDiff, LogOdds, LogProb
+    from rikugan.core.metrics import KL, CenteredLogit, ClassScore, Logit, LogitDiff, LogOdds, LogProb
     from rikugan.core.result import ProbeResult
     from rikugan.jobs.corpus import Corpus
     from rikugan.jobs.sampled import SampledCorpus
@@ -50,6 +50,7 @@ _HOMES = {
     "Corpus": "jobs.corpus",
     "SampledCorpus": "jobs.sampled",
     "Edit": "core.edit",
+    "CenteredLogit": "core.metrics",
     "ClassScore": "core.metrics",
     "Index": "methods.index.reading",
     "KL": "core.metrics",
@@ -77,6 +78,7 @@ __all__ = [
     "AlignmentError",
     "ArgumentError",
     "CancelledError",
+    "CenteredLogit",
     "CheckReport",
     "Circuit",
     "ClassScore",

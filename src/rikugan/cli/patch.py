@@ -143,7 +143,8 @@ def _as_json(result: ProbeResult, top: int) -> dict[str, Any]:
     clean, corrupt = ends if result.metadata["direction"] == "noise" else ends[::-1]
     facts = {name: result.metadata[name] for name in ("model", "revision", "precision", "method", "site", "direction")}
     cells = [
-        {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in cell.items()} for cell in result.top(top)
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in cell.items()}
+        for cell in result.top(top)
     ]
     axes, metrics = list(result.axes["mean_effect"]), result.metadata["metric"]
     kinds = {name.partition("(")[0] for name in ([metrics] if isinstance(metrics, str) else metrics)}
@@ -154,7 +155,16 @@ def _as_json(result: ProbeResult, top: int) -> dict[str, Any]:
         "corrupt": corrupt,
         "axes": axes,
         "cells": cells,
+        "notices": result.metadata["notices"],
     }
+
+
+def _verdict(cell: dict[str, Any]) -> str:
+    """Of an estimate that was confirmed, rounding is judged by the exact patch."""
+    confirmed = cell.get("exact_mean_effect") is not None
+    if cell.get("exact_within_rounding" if confirmed else "within_rounding"):
+        return "within rounding"
+    return "significant" if cell["significant"] else ""
 
 
 def _as_text(found: dict[str, Any]) -> str:
@@ -172,11 +182,14 @@ def _as_text(found: dict[str, Any]) -> str:
         for x in prefixes
         for value, ends in (("normalized", "normalized"), ("mean_effect", "effect"))
     ]
-    table = [[*found["axes"], *(ends for _, ends in columns)]]
+    reach = ["reach"] if any("reach" in cell for cell in found["cells"]) else []
+    table = [[*found["axes"], *(ends for _, ends in columns), *reach, ""]]
     table += [
         [
             *(str(cell[axis]).replace("\n", "↵") for axis in found["axes"]),
             *(estimate(cell, *column) for column in columns),
+            *("" if cell[name] is None else f"{cell[name]:+.3f}" for name in reach),
+            _verdict(cell),
         ]
         for cell in found["cells"]
     ]

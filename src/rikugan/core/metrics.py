@@ -32,6 +32,8 @@ class Term:
     every_row: bool = False
     """Whether the rows start at position 0 instead."""
     needs_reference: bool = False
+    centered: int | None = None
+    """Given if the score is just this token's last logit, less the mean of them all."""
 
 
 class Metric(ABC):
@@ -97,6 +99,17 @@ class Logit(Metric):
 
     def terms(self, spell: Spell) -> list[Term]:
         return [_linear({_one_token(spell, self.token, "rk.Logit"): 1.0})]
+
+
+@dataclass(frozen=True)
+class CenteredLogit(Metric):
+    """One token's logit less the vocabulary's mean. It ignores a shift of all logits, as the softmax does."""
+
+    token: Answer
+
+    def terms(self, spell: Spell) -> list[Term]:
+        index = _one_token(spell, self.token, "rk.CenteredLogit")
+        return [Term(lambda logits, _: logits[:, -1, index] - logits[:, -1].mean(-1), centered=index)]
 
 
 @dataclass(frozen=True)

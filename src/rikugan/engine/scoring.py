@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from dataclasses import replace
 
-from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning
+from rikugan.core.errors import PromptError, RikuganWarning
 from rikugan.core.metrics import Answer, Metric, Score, Term, as_metric
 from rikugan.core.spacing import lacks_space
 from rikugan.model.binding import Binding
@@ -58,14 +58,3 @@ def rows_of(binding: Binding, fed: Encoded, term: Term) -> range:
     if binding.classifies:
         return range(1)
     return range(0 if term.every_row else len(fed.ids) - 1 - len(term.suffix), len(fed.ids))
-
-
-def linear_weights(binding: Binding, metric: Metric | Score, prompt: Encoded, method: str) -> dict[int, float]:
-    """For a method that explains logits themselves."""
-    weights = terms_of(binding, metric, prompt)[0].weights
-    if weights is None:
-        raise ArgumentError(
-            f"{method} reads single logits, so it takes rk.Logit, rk.ClassScore, or rk.LogitDiff of two one-token "
-            f"answers, not {metric!r:.100}. To score whole answers, use patching or ablation."
-        )
-    return dict(weights)

@@ -103,7 +103,7 @@ METHODS = {
     "path": Method(
         "Path patching",
         "Causal",
-        "Which heads act on the output, or on a later head, directly?",
+        "Which heads reach the output, or a later head, through no other head?",
         "causal.path",
         (
             _option("to", "text", "Receivers, such as 9.9.q 9.6.q. By default the final residual"),
@@ -157,7 +157,11 @@ METHODS = {
         "causal.eap_ig",
         (
             _option("steps", "integer", "Of integration; 1 is plain EAP", 5),
-            _option("held_out", "number", "The share of pairs kept back to test the circuit, such as 0.5"),
+            _option(
+                "held_out",
+                "number",
+                "The share of pairs kept back to test the circuit. By default a third of six or more",
+            ),
             _choice(
                 "selection",
                 "connected grown magnitude",

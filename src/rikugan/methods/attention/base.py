@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError
-from rikugan.core.metrics import Logit, Metric, Term
+from rikugan.core.metrics import CenteredLogit, Logit, Metric, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.provenance import provenance
@@ -140,7 +140,10 @@ class ScoredReading(Reading):
         cancel: Cancel = None,
         progress: Reporting = True,
     ) -> ProbeResult:
-        """`x` is an input, an `rk.Pair`, or a list of either. By default the metric is the top prediction's logit."""
+        """`x` is an input, an `rk.Pair`, or a list of either.
+
+        By default the metric is the top prediction's logit: for a token, less the vocabulary's mean.
+        """
         inputs, many = one_or_many(x)
         if metric is None and not any(isinstance(each, Pair) and each.metric for each in inputs):
             clean = [each.clean if isinstance(each, Pair) else each for each in inputs]
@@ -179,18 +182,22 @@ def questions(binding: Binding, inputs: Sequence[Any], bos: bool | None) -> list
     return found
 
 
-def settled(question: Question, logits: Tensor) -> Question:
-    """With a metric for certain. `logits` [vocab] are the prompt's own."""
+def settled(binding: Binding, question: Question, logits: Tensor) -> Question:
+    """With a metric for certain. `logits` [vocab] are the prompt's own.
+
+    Most of a language model's logit can be an offset that all tokens share, which explains no prediction.
+    """
     if question.metric is not None:
         return question
-    metric = Logit(top := int(logits.argmax()))
+    top = int(logits.argmax())
+    metric = Logit(top) if binding.classifies else CenteredLogit(top)
     return Question(question.prompt, metric, tuple(metric.terms(lambda _: (top,))))
 
 
 def metric_facts(binding: Binding, question: Question) -> dict[str, Any]:
-    target = repr(question.metric)
-    if weights := question.terms[0].weights:
-        names = map(binding.vocabulary.label, weights)
+    target, term = repr(question.metric), question.terms[0]
+    if tokens := list(term.weights or ()) if term.centered is None else [term.centered]:
+        names = map(binding.vocabulary.label, tokens)
         target = " − ".join(repr(name.partition(", ")[0] if binding.classifies else name) for name in names)
     return {"metric": repr(question.metric), "target": target}
 

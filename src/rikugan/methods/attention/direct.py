@@ -2,6 +2,9 @@
 
 With the final norm frozen at its observed scale, the logit is a bias plus d · stream, and the stream is a sum of parts.
 A post-norm is frozen likewise, so a head gives (z W_O) · d′ and a neuron a (W_out d′). One batched forward pass.
+
+A part can move every logit alike, which changes no probability. So by default d is a token's direction less the mean of
+all tokens'.
 """
 
 from __future__ import annotations
@@ -12,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rikugan.core.errors import NumericalError, UnsupportedModelError
+from rikugan.core.errors import ArgumentError, NumericalError, UnsupportedModelError
 from rikugan.core.intervals import ratio_of_means
+from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.result import ProbeResult
-from rikugan.engine import scoring
 from rikugan.engine.collecting import collect
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import (
@@ -36,6 +39,7 @@ from rikugan.model.parts import Part
 from rikugan.model.sites import Site
 
 _EXAMPLES_AT_ONCE = 64
+_ROWS_AT_ONCE = 4096
 _SLACK = 1e-4
 """Of the parts' total size; in half precision, a few roundings."""
 
@@ -71,8 +75,12 @@ class DirectLogits(ScoredReading):
         return found | ({"missing_neurons": lacking(shape, self.layers, sites.MLP_POST)} if _MLP in self._split else {})
 
     def admit(self, question: Question) -> None:
-        if question.metric is not None and question.terms[0].weights is None:
-            scoring.linear_weights(self.binding, question.metric, question.prompt, self.title)
+        if any(term.weights is None and term.centered is None for term in question.terms):
+            raise ArgumentError(
+                f"{self.title} reads single logits, so it takes rk.CenteredLogit, rk.Logit, rk.ClassScore, or "
+                f"rk.LogitDiff of two one-token answers, not {question.metric!r:.100}. To score whole answers, use "
+                "patching or ablation."
+            )
 
     def read_all(self, asked: Sequence[Question], cancel: Cancel, progress: Reporting) -> list[Finding]:
         findings: list[Finding] = []
@@ -86,6 +94,7 @@ class DirectLogits(ScoredReading):
         self, asked: Sequence[Question], findings: Sequence[Finding], many: bool, given: Sequence[str] = ()
     ) -> ProbeResult:
         result = super()._result(asked, findings, many, given)
+        result.metadata["headline"] = "head_mean" if many else "head"
         result.metadata["sum_error"] = max(finding.facts["sum_error"] for finding in findings)
         for name in ("head", "mlp") if many else ():
             for end, tensor in zip(("mean", "low", "high"), ratio_of_means(result[name]), strict=True):
@@ -96,11 +105,8 @@ class DirectLogits(ScoredReading):
         """Until the end, every tensor has an example axis."""
         binding, seen = self.binding, self._collect(asked, cancel)
         raw = binding.call(binding.parts.unembed, seen[Site(None, sites.FINAL_NORM)].to(binding.dtype)).float()
-        asked = [settled(question, logits) for question, logits in zip(asked, raw, strict=True)]
-        mix = torch.zeros_like(raw)
-        for row, question in zip(mix, asked, strict=True):
-            for token, weight in (question.terms[0].weights or {}).items():
-                row[token] = weight
+        asked = [settled(binding, question, logits) for question, logits in zip(asked, raw, strict=True)]
+        mix = torch.stack([_mix_of(question.terms[0], raw.shape[1]) for question in asked])
         directions, bias = self._readout(mix, seen[Site(self.layers[-1], sites.RESID_POST)])
         named: Named = {
             "logit": ((binding.readout.uncapped(raw) * mix).sum(1), ()),
@@ -121,7 +127,7 @@ class DirectLogits(ScoredReading):
             Finding(
                 {name: (tensor[index], axes) for name, (tensor, axes) in named.items()},
                 metric_facts(binding, question) | {"sum_error": float(errors[index])},
-                self._cap_notice(),
+                [*self._cap_notice(), *self._offset_notice(question)],
             )
             for index, question in enumerate(asked)
         ]
@@ -136,13 +142,15 @@ class DirectLogits(ScoredReading):
 
     def _readout(self, mix: Tensor, streams: Tensor) -> tuple[Tensor, Tensor]:
         """Each example's direction in the stream, and the part of its logit that no stream changes."""
-        binding, norm, used = self.binding, self.binding.parts.final_norm, mix.any(0)
-        unembed = binding.parts.unembed
-        with binding.using():  # only the rows that are used: in float32, the whole matrix can take gigabytes
+        binding, norm, unembed = self.binding, self.binding.parts.final_norm, self.binding.parts.unembed
+        mixed = torch.zeros(len(mix), binding.shape.d_model)
+        with binding.using():  # some of the used rows at a time: in float32, the whole matrix can take gigabytes
             matrix = weights.parameter(unembed.module, "weight")
-            rows = (matrix if isinstance(unembed.module, nn.Linear) else matrix.T)[used].to("cpu", torch.float32)
+            rows = matrix if isinstance(unembed.module, nn.Linear) else matrix.T
+            for used in mix.any(0).nonzero().flatten().split(_ROWS_AT_ONCE):
+                mixed += (mix[:, used].to(rows.device) @ rows[used].float()).cpu()
         own = binding.call(unembed, torch.zeros(1, binding.shape.d_model, dtype=binding.dtype))[0].float()
-        outputs = binding.readout.uncapped(mix[:, used] @ rows)
+        outputs = binding.readout.uncapped(mixed)
         bias = outputs @ self._offset(norm) + binding.readout.uncapped(mix @ own)
         return self._pulled_back(norm, streams, outputs), bias
 
@@ -195,6 +203,26 @@ class DirectLogits(ScoredReading):
             f"This model soft-caps its logits at {cap:g}. The parts sum to the logit before the cap ('logit'), "
             "not to the metric ('score')."
         ]
+
+    def _offset_notice(self, question: Question) -> list[str]:
+        if self.binding.classifies or not isinstance(question.metric, Logit):
+            return []
+        return [
+            "rk.Logit also counts what a part adds to all logits alike, which changes no probability and can outweigh "
+            "the rest. rk.CenteredLogit leaves that out."
+        ]
+
+
+def _mix_of(term: Term, vocab_size: int) -> Tensor:
+    """[vocab]: the weight of each logit in the score."""
+    if term.centered is not None:
+        mix = torch.full((vocab_size,), -1 / vocab_size)
+        mix[term.centered] += 1
+        return mix
+    mix = torch.zeros(vocab_size)
+    for token, weight in (term.weights or {}).items():
+        mix[token] = weight
+    return mix
 
 
 def unreadable(parts: Sequence[Part | None]) -> str | None:

@@ -124,7 +124,7 @@ class GradientMap(ScoredReading):
 
     def _read(self, question: Question, work: Work) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel, self.observed_sites())
-        question = settled(question, seen.logits)
+        question = settled(self.binding, question, seen.logits)
         found = graded(self.binding, question, self.graded_sites(), work.cancel)
         own = self.explain(question, seen, found, work)
         named: Named = own.named | {"score": (found.score, ())}

@@ -209,7 +209,7 @@ def _require_built_in(examples: Examples) -> None:
         if isinstance(metric, metrics.Function) or type(metric).__module__ != metrics.__name__:
             raise ClusterError(
                 f"The metric {metric!r:.80} is your own Python code, which may rest on things that workers don't have. "
-                "Use rk.LogitDiff, rk.LogProb, rk.Logit, rk.LogOdds, rk.KL or rk.ClassScore, or leave out cluster=."
+                "Use a built-in one, such as rk.LogitDiff, rk.LogProb or rk.KL, or leave out cluster=."
             )
 
 

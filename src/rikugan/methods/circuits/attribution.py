@@ -8,13 +8,14 @@ backward one for each step, however many edges there are.
 from __future__ import annotations
 
 import random
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.errors import ArgumentError, RikuganWarning, at_least
 from rikugan.core.intervals import ratio_of_means
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import LogitDiff, LogProb
@@ -22,7 +23,7 @@ from rikugan.core.progress import Reporting, reporting
 from rikugan.core.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.alignment import Align, Uneven, require_rule
-from rikugan.methods.causal.examples import Examples, Metrics, gather, listed
+from rikugan.methods.causal.examples import Example, Examples, Metrics, gather, listed
 from rikugan.methods.causal.pairs import Pair
 from rikugan.methods.circuits.batches import Batch, Row, Tally, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.faithfulness import Trial, prefixes
@@ -35,6 +36,9 @@ from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
 
 _MOST_LABELS = 500_000
+_FEWEST_TO_SPLIT = 6
+"""Distinct pairs. A third of them is two, the fewest that give an interval."""
+_USUAL_SHARE = 1 / 3
 
 
 class EdgeAttribution:
@@ -75,7 +79,10 @@ class EdgeAttribution:
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> ProbeResult:
-        """Scores, the order of selection, and the curve on `held_out`: other pairs, or a share of these."""
+        """Scores, the order of selection, and the curve on `held_out`: other pairs, or a share of these.
+
+        By default a third of six pairs or more is held out. With 0, the same pairs choose the edges and test them.
+        """
         require_selection(selection)
         graph, wanted = self._wiring.graph, counts(self._wiring.graph, sizes)
         examples, tested = self._split(self._gather(x, corrupt, metric, bos), held_out, metric, bos)
@@ -103,9 +110,7 @@ class EdgeAttribution:
         )
 
     def _split(self, examples: Examples, held_out: Any, metric: Metrics, bos: bool | None) -> tuple[Examples, Examples]:
-        if held_out is None:
-            return examples, examples
-        if not isinstance(held_out, int | float):
+        if held_out is not None and not isinstance(held_out, int | float):
             given = listed(held_out)
             if not all(isinstance(pair, Pair) for pair in given):
                 raise ArgumentError(f"held_out takes rk.Pair objects or a fraction such as 0.5, not {held_out!r:.80}.")
@@ -115,14 +120,25 @@ class EdgeAttribution:
                     "The answers in metric= can't serve the held-out pairs. Put all answers in rk.Pair objects."
                 )
             return examples, self._gather(given, None, metric, bos)
-        n = len(examples)
-        if not 0 < held_out < 1 or n < 2:
-            raise ArgumentError(
-                f"held_out is {held_out!r} of {n} pairs, but it takes a fraction between 0 and 1 of two pairs or more. "
-                "Leave it out to test on the same pairs."
+        distinct = list(dict.fromkeys(map(_identity, examples)))  # copies of a pair stay on one side
+        n = len(distinct)
+        if held_out is None and n < _FEWEST_TO_SPLIT:
+            notice = (
+                "The curve is measured on the pairs that chose the edges, which flatters it. "
+                f"Give {_FEWEST_TO_SPLIT} different pairs or more, and some are held out."
             )
-        aside = set(random.Random(0).sample(range(n), min(n - 1, max(1, round(held_out * n)))))
-        kept, tested = (tuple(x for at, x in enumerate(examples) if (at in aside) == side) for side in (False, True))
+            warnings.warn(notice, RikuganWarning, stacklevel=4)
+            return examples, replace(examples, notices=(*examples.notices, notice))
+        if held_out == 0:
+            return examples, examples
+        share = _USUAL_SHARE if held_out is None else held_out
+        if not 0 < share < 1 or n < 2:
+            raise ArgumentError(
+                f"held_out is {held_out!r} of {n} different pairs, but it takes a fraction between 0 and 1 of two "
+                "pairs or more. Give 0 to test on the same pairs."
+            )
+        aside = set(random.Random(0).sample(distinct, min(n - 1, max(1, round(share * n)))))
+        kept, tested = (tuple(x for x in examples if (_identity(x) in aside) == side) for side in (False, True))
         return replace(examples, items=kept), replace(examples, items=tested)
 
     def _scored(
@@ -181,6 +197,13 @@ class EdgeAttribution:
             labels | ({"edge": graph.names(slice(None))} if graph.n_edges <= _MOST_LABELS else {}),
             examples.metadata(self._binding, "circuit.scores") | graph.metadata() | settings,
         )
+
+
+def _identity(example: Example) -> tuple[object, ...]:
+    """Different images can have the same tokens, so a pair with one is only ever itself."""
+    assert example.source is not None
+    with_image = example.base.media is not None or example.source.media is not None
+    return (example,) if with_image else (example.base.ids, example.source.ids)
 
 
 def _joined(scored: ProbeResult, ranking: Ranking, selection: str, curve: ProbeResult) -> ProbeResult:
