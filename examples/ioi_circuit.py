@@ -48,13 +48,19 @@ shifters = strongest(p.causal.path("5.5.k 6.9.k").sweep(pairs), 1)
 survey = p.attention.head_scores().run()
 print(survey["induction"][5, 5], survey["duplicate_token"][3, 0], survey["previous_token"][4, 11])
 
-unseen = [pair("Amy Kevin Kevin", "Jane Brian Steve"), pair("Daniel Julia Daniel", "Linda George Rachel")]
+unseen = [
+    pair("Amy Kevin Kevin", "Jane Brian Steve"),
+    pair("Daniel Julia Daniel", "Linda George Rachel"),
+    pair("Claire Robert Robert", "Michael Linda Brian"),
+    pair("George Rachel George", "Steve Amy Jane"),
+]
 silence = []
 for layer, head in (map(int, name.split(".")) for name in inhibitors):
     ablation = p.causal.ablate(f"blocks.{layer}.attn.hook_z", "layer", mode="mean", heads=[head])
     silence += ablation.edits(unseen[0].clean, reference=[each.corrupt for each in pairs])
 test = p.sweep(unseen, {"without the inhibitors": silence})
 print(test["baseline"], "becomes", test["score"][:, 0])
+print(test["mean_effect"], "from", test["effect_low"], "to", test["effect_high"])
 
 edges = p.causal.eap_ig(steps=3).run(pairs)
 edges.plot("diagram", count=40).savefig("circuit.png")

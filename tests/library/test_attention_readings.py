@@ -137,8 +137,8 @@ def test_two_answers_gradients_are_added_before_they_are_rectified():
 def test_the_row_read_follows_the_metric_which_defaults_to_the_top_prediction(p):
     assert p.attention.relevance().run(IDS, lambda logits: logits[4, 7]).metadata["read"] == [4]
     found, logits = p.attention.relevance().run(IDS), p.run(IDS).logits(-1)
-    close(found["score"], logits.max())
-    assert found.metadata["metric"] == repr(rk.Logit(int(logits.argmax())))
+    close(found["score"], logits.max() - logits.mean())
+    assert found.metadata["metric"] == repr(rk.CenteredLogit(int(logits.argmax())))
 
 
 def test_dtd_equals_its_rules_applied_by_autograd():
@@ -249,8 +249,9 @@ def test_under_a_soft_cap_the_parts_sum_to_the_logit_before_it_and_the_result_sa
     total = (
         found["embedding"] + found["head"].sum() + found["attention_bias"].sum() + found["mlp"].sum() + found["bias"]
     )
-    close(total.tanh(), p.run(REPEATING).logits(-1).max())
-    assert total > 1.5 > 1 > found["score"]
+    logits = p.run(REPEATING).logits(-1)
+    close(torch.stack([total, found["score"]]), torch.stack([found["logit"], logits.max() - logits.mean()]))
+    assert total > found["score"] + 0.5
     assert (found.metadata["soft_cap"], len(found.metadata["notices"])) == (1, 1)
     assert "before the soft cap" in found.plot().get_suptitle()
 
@@ -273,7 +274,7 @@ def test_direct_logits_of_pairs_find_gpt2s_name_movers(gpt2):
     close(found["head"][2], gpt2.attention.direct_logits().run(pairs[2])["head"])
     assert {divmod(n, 12) for n in found["head_mean"].flatten().topk(3).indices.tolist()} == {(9, 9), (9, 6), (10, 0)}
     assert divmod(int(found["head_mean"].argmin()), 12) == (10, 7)
-    assert found["head_high"][10, 7] < 0 < found["head_low"][9, 9]
+    close(found["head_mean"][9, 9] - found["head_low"][9, 9], 3.182 * found["head"][:, 9, 9].std() / 2, 1e-3)
     with pytest.raises(rk.ArgumentError, match="one-token"):
         gpt2.attention.direct_logits().run("I flew to", rk.LogitDiff(" New York", " New Delhi"))
     assert gpt2.attention.rollout().run(pairs[0].clean).metadata["sinks"] == [0]

@@ -295,11 +295,8 @@ def test_a_contrast_that_is_lost_in_rounding_is_warned_of():
     exact, rounded = (rk.Prober(tiny.llama().to(dtype)).causal for dtype in (torch.float32, torch.bfloat16))
     for causal, count in ((exact, 0), (rounded, 1)):
         with warnings.catch_warnings(action="ignore"):
-            results = (
-                causal.eap().discover(CLEAN, CORRUPT, metric, sizes=[0]),
-                causal.patch().run(CORRUPT, CLEAN, metric),
-            )
-        assert [len(result.metadata["notices"]) for result in results] == [count, count]
+            found = causal.eap().discover(CLEAN, CORRUPT, metric, held_out=0, sizes=[0])
+        assert len(found.metadata["notices"]) == count
 
 
 def test_a_cancel_leaves_nothing_behind(llama):

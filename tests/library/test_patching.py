@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -175,7 +176,8 @@ def test_the_command_prints_the_top_cells_and_names_a_bad_row(rikugan, tmp_path)
     file.write_text(ROWS)
     code, out, _ = rikugan("patch", folder, file, "--json", "--top", 2, "--out", tmp_path / "out")
     expected = rk.load(folder).causal.patch("z", "head").run(rk.read_pairs(file))
-    assert (code, json.loads(out)["cells"]) == (0, expected.top(2))
+    cells = [{name: None if x in (math.inf, -math.inf) else x for name, x in cell.items()} for cell in expected.top(2)]
+    assert (code, json.loads(out)["cells"]) == (0, cells)
     assert torch.equal(rk.ProbeResult.load(tmp_path / "out")["score"], expected["score"])
     assert "2 pairs, noise" in rikugan("patch", folder, file, "--method", "path", "--to", "2.1.q")[1]
     for row, cause in (("\nb,, a,\n", "line 5 has no corrupt prompt"), ("a,a b c, a,\n", "line 4: The prompts have")):

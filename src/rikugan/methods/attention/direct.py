@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.core.errors import ArgumentError, NumericalError, UnsupportedModelError
-from rikugan.core.intervals import ratio_of_means
+from rikugan.core.intervals import ratio_of_means, significant
 from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.result import ProbeResult
@@ -97,7 +97,8 @@ class DirectLogits(ScoredReading):
         result.metadata["headline"] = "head_mean" if many else "head"
         result.metadata["sum_error"] = max(finding.facts["sum_error"] for finding in findings)
         for name in ("head", "mlp") if many else ():
-            for end, tensor in zip(("mean", "low", "high"), ratio_of_means(result[name]), strict=True):
+            summed = (*ratio_of_means(result[name]), significant(result[name]))
+            for end, tensor in zip(("mean", "low", "high", "significant"), summed, strict=True):
                 result.tensors[f"{name}_{end}"], result.axes[f"{name}_{end}"] = tensor, result.axes[name][1:]
         return result
 

@@ -1,6 +1,6 @@
 """Attribution patching: effect ≈ (h_source − h) · dS/dh, for every cell from one backward pass.
 
-It is a first-order guess, and fails where the model is far from linear, as in early residuals and saturated attention.
+It is a first-order guess: good for heads, the default, and poor for a whole early stream or saturated attention.
 So the cells with the largest guesses are then patched for real.
 """
 
@@ -64,15 +64,15 @@ class AttributionPatching(Patching):
         examples, layout = self.prepare(x, source, metric, bos, "attribution_patch")
         if examples.direction == "noise" and any(isinstance(example.metric, KL) for example in examples):
             raise ArgumentError("The clean run's KL from itself has no gradient. Denoise, or use another metric.")
-        if self.kind in (sites.EMBED, *STREAMS):
-            warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=2)
-            examples = replace(examples, notices=(*examples.notices, _FAR_FROM_LINEAR))
         n, phases = len(examples), 1 + bool(self.confirm)
         with reporting(options.get("progress", True), "Examples") as report:
             options["progress"] = lambda state: report(state._replace(total=n * phases))
             grid = replace(layout.grid, null_scores=partial(self._null_scores, layout))
             guessed = run_grid(self.binding, examples, grid, partial(self._estimate, layout), **options)
             guessed.metadata["estimated"] = True
+            if self.kind in (sites.EMBED, *STREAMS):
+                warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=2)
+                guessed.metadata["notices"].append(_FAR_FROM_LINEAR)
             if not self.confirm:
                 return guessed
             size = guessed["mean_effect"].abs().nan_to_num(-1)
