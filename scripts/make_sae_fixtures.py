@@ -1,4 +1,4 @@
-"""Writes tests/data/sae with the real sae-lens and sparsify: tiny dictionaries, and what each package computes.
+"""Writes tests/data/sae with the real sae-lens, sparsify and dictionary_learning: tiny files, and what each computes.
 
 Run it in the peers' environment. Under sae-lens 5.11 it writes only the folders with the old, flat config.
 With `--verify FOLDER…` it instead checks that sae-lens gives the expected.safetensors in each.
@@ -6,6 +6,7 @@ With `--verify FOLDER…` it instead checks that sae-lens gives the expected.saf
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -26,7 +27,8 @@ def randomized(module: Any) -> Any:
     """No bias is zero and no decoder row has length 1, so that each setting shows."""
     torch.manual_seed(0)
     for name, weight in module.state_dict().items():
-        weight.copy_(0.5 * torch.rand_like(weight) if "threshold" in name else 0.2 * torch.randn_like(weight))
+        if weight.is_floating_point():
+            weight.copy_(0.5 * torch.rand_like(weight) if "threshold" in name else 0.2 * torch.randn_like(weight))
     return module
 
 
@@ -98,6 +100,30 @@ def write_sparsify() -> None:
         note(folder, torch.zeros(8, FEATURES).scatter(1, found.latent_indices, found.latent_acts), found.sae_out)
 
 
+def write_dictionary_learning() -> None:
+    """The two files as its `trainSAE` writes them, and the codes after its own `from_pretrained`."""
+    classes: dict[str, tuple[str, str, tuple[Any, ...]]] = {
+        "standard": ("dictionary", "AutoEncoder", ()),
+        "new": ("dictionary", "AutoEncoderNew", ()),
+        "gated": ("dictionary", "GatedAutoEncoder", ()),
+        "jumprelu": ("dictionary", "JumpReluAutoEncoder", ()),
+        "topk": ("trainers.top_k", "AutoEncoderTopK", (K,)),
+        "batchtopk": ("trainers.batch_top_k", "BatchTopKSAE", (K,)),
+        "matryoshka": ("trainers.matryoshka_batch_top_k", "MatryoshkaBatchTopKSAE", (K, [K, FEATURES - K])),
+    }
+    for name, (module, dict_class, more) in classes.items():
+        (folder := FOLDER / f"dictionary_learning-{name}").mkdir(exist_ok=True)
+        kind = getattr(import_module(f"dictionary_learning.{module}"), dict_class)
+        torch.save(randomized(kind(WIDTH, FEATURES, *more)).state_dict(), folder / "ae.pt")
+        trainer = {"dict_class": dict_class, "activation_dim": WIDTH, "dict_size": FEATURES} | (
+            {"k": K} if more else {}
+        )
+        trainer |= {"layer": 1, "lm_name": "tiny", "submodule_name": "resid_post_layer_1"}
+        (folder / "config.json").write_text(json.dumps({"trainer": trainer, "buffer": {"io": "out"}}))
+        loaded = kind.from_pretrained(folder / "ae.pt", **({"k": K} if more else {}))
+        note(folder, codes := loaded.encode(activations()), loaded.decode(codes))
+
+
 def verify(folder: Path) -> None:
     sae, expected = lens.SAE.load_from_disk(folder), load_file(folder / EXPECTED)
     torch.testing.assert_close(sae.encode(expected["x"]), expected["codes"], atol=1e-4, rtol=1e-4)
@@ -115,6 +141,7 @@ def main() -> None:
         write_saelens(name, sae)
     if not is_old:
         write_sparsify()
+        write_dictionary_learning()
 
 
 if __name__ == "__main__":

@@ -35,7 +35,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Train, import, read and export sparse autoencoders.", no_args_is_help=True)
 
-Source = Annotated[str, typer.Argument(help="A .sae file, a folder of SAELens, sparsify or Gemma Scope, or a hub id.")]
+Source = Annotated[
+    str,
+    typer.Argument(help="A .sae file, a folder of SAELens, sparsify, dictionary_learning or Gemma Scope, or a hub id."),
+]
 Texts = Annotated[list[str], typer.Argument(help="Files or folders of text or images, or hf:owner/dataset.")]
 Stated = Annotated[str | None, typer.Option(help="Its site, if the file doesn't say, or says wrongly.")]
 Center = Annotated[bool, typer.Option("--center", help="It was trained on centred activations.")]

@@ -99,7 +99,7 @@ class FittedLens(LogitLens):
             return self.holding(
                 shelf.best(self.kind, self.prober.shape) or (self._elsewhere() if download else self._absent())
             )
-        return self.holding(shelf.read(Path(path).expanduser(), self.prober.shape))
+        return self.holding(shelf.read(Path(path).expanduser(), self.prober.binding))
 
     def _elsewhere(self) -> LensData:
         return self._absent()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import FileError, RikuganWarning
+from rikugan.core.errors import FileError
 from rikugan.core.files import PathLike, replacing
 from rikugan.methods.lenses.lensfile import LensData, halved
-from rikugan.model.catalog import full_id
+from rikugan.methods.lenses.tuned_base import require_base
+from rikugan.model.binding import Binding
 from rikugan.model.shape import ModelShape
 from rikugan.model.stamp import ModelStamp
 
@@ -24,6 +24,8 @@ _OUR_KEY = "rikugan_model"
 def read_jacobian(file: Path, shape: ModelShape) -> LensData:
     """The format names no model, so only its sizes can be checked, unless we wrote the file."""
     content = _unpickled(file)
+    if "J" not in content and isinstance(content.get("jacobian_sum"), dict):
+        content = _averaged(file, content)
     if not isinstance(content.get("J"), dict) or not content["J"]:
         raise FileError(f"{file} is not a jacobian-lens file: it has {list(content)[:8]}, and no matrices under 'J'.")
     if outside := [layer for layer in content["J"] if layer not in range(shape.n_layers)]:
@@ -34,6 +36,15 @@ def read_jacobian(file: Path, shape: ModelShape) -> LensData:
     origin = f"Imported from {file.name}{'' if named else ', which names no model'}."
     count = content.get("n_prompts")
     return LensData("jacobian", model, matrices, count if isinstance(count, int) and count > 0 else None, origin)
+
+
+def _averaged(file: Path, checkpoint: dict[Any, Any]) -> dict[Any, Any]:
+    """A fit's checkpoint holds the sum over its prompts so far."""
+    count = checkpoint.get("n_done")
+    if not isinstance(count, int) or count < 1:
+        raise FileError(f"{file} is the checkpoint of a fit that has finished no prompt: its n_done is {count!r:.40}.")
+    sums = checkpoint["jacobian_sum"].items()
+    return {"J": {layer: x.float() / count if isinstance(x, Tensor) else x for layer, x in sums}, "n_prompts": count}
 
 
 def write_jacobian(data: LensData, path: PathLike) -> None:
@@ -49,14 +60,14 @@ def write_jacobian(data: LensData, path: PathLike) -> None:
         torch.save(content, file)
 
 
-def read_tuned(folder: Path, shape: ModelShape) -> LensData:
+def read_tuned(folder: Path, binding: Binding) -> LensData:
     """Translator i reads block i's input, so it is our layer i − 1. The last layer needs none."""
     try:
         config = dict(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise FileError(f"{folder} is not a tuned-lens folder: its config.json is missing or not JSON.") from error
-    _require_model(folder, config, shape)
-    content, file = _unpickled(folder / "params.pt"), folder / "params.pt"
+    require_base(folder, config, binding)
+    shape, content, file = binding.shape, _unpickled(folder / "params.pt"), folder / "params.pt"
     matrices, biases = {}, {}
     for layer in range(shape.n_layers - 1):
         weight, bias = (f"{layer + 1}.{name}" for name in ("weight", "bias"))
@@ -65,18 +76,6 @@ def read_tuned(folder: Path, shape: ModelShape) -> LensData:
         biases[layer] = _tensor(file, bias, content.get(bias, unbiased), shape, 1)
     origin = f"Imported from the tuned-lens folder {folder.resolve().name}."
     return LensData("tuned", ModelStamp.of(shape), matrices, None, origin, biases)
-
-
-def _require_model(folder: Path, config: dict[str, Any], shape: ModelShape) -> None:
-    if config.get("num_hidden_layers") != shape.n_layers:
-        raise FileError(f"{folder} is for {config.get('num_hidden_layers')} layers; {shape.name} has {shape.n_layers}.")
-    theirs = full_id(str(config.get("base_model_name_or_path")))
-    if Path(theirs).name.lower() == Path(shape.name).name.lower():
-        return
-    if shape.revision is not None and theirs.count("/") <= 1:
-        raise FileError(f"{folder} holds a lens for {theirs}, not for {shape.name}. Load that model.")
-    message = f"{folder} holds a lens for {theirs}. It is right only if {shape.name} is a copy of that model."
-    warnings.warn(message, RikuganWarning, stacklevel=5)
 
 
 def _unpickled(file: Path) -> dict[Any, Any]:

@@ -94,10 +94,10 @@ class JacobianLens(FittedLens):
 
     def fetch(self, model: str | None = None) -> Self:
         """Download the published lens of this model, or for a local copy, of the model so named on the hub."""
-        return self.holding(shelf.fetch(model or self.prober.shape.name, self.prober.shape))
+        return self.holding(shelf.fetch(model, self.prober.shape))
 
     def _elsewhere(self) -> LensData:
-        return shelf.fetch(self.prober.shape.name, self.prober.shape)
+        return shelf.fetch(None, self.prober.shape)
 
     def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
         width = self.prober.shape.d_model

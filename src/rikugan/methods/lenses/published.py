@@ -16,8 +16,12 @@ _NAMED_ALIKE = [
     *(f"Qwen/Qwen3-{size}" for size in ("1.7B", "4B", "8B", "14B", "32B")),
     *(f"Qwen/Qwen3.5-{size}" for size in ("0.8B", "27B")),
     *("google/gemma-2-27b", "google/gemma-3-270m", "openai/gpt-oss-20b", "EleutherAI/pythia-70m-deduped"),
-    *("allenai/Olmo-3-1025-7B", "allenai/Olmo-3-1125-32B"),
 ]
+WITHDRAWN = dict.fromkeys(
+    ("allenai/olmo-3-1025-7b", "allenai/olmo-3-1125-32b"),
+    "The published lens of this model was fitted under a transformers that applied YaRN to the wrong layers.",
+)
+"""By model, why its lens is not offered. See https://github.com/hijohnnylin/neuronpedia/issues/235."""
 _FOLDERS = {
     **{model: model.split("/")[1].lower() for model in _NAMED_ALIKE},
     **{f"google/gemma-3-{size}-pt": f"gemma-3-{size}" for size in ("1b", "4b", "12b", "27b")},

@@ -111,8 +111,9 @@ class Dictionaries:
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> SparseAutoencoder:
-        """A file of ours, or one of SAELens, sparsify or Gemma Scope: a path, or "owner/repository/folder" on the hub.
+        """A file of ours, or one of SAELens, sparsify, dictionary_learning or Gemma Scope.
 
+        `source` is a path, or "owner/repository/folder" on the hub.
         Its fit is measured, on `corpus` or a built-in sample, and a poor one is warned of. `site`, `center` and `scale`
         say what the file doesn't. `other_model` allows one of ours on other weights, such as a fine-tune's.
         """

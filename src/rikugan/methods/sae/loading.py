@@ -13,7 +13,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.sae import quality
 from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.dictionary import Dictionary
-from rikugan.methods.sae.formats import gemma_scope, saelens, sparsify
+from rikugan.methods.sae.formats import dictionary_learning, gemma_scope, saelens, sparsify
 from rikugan.methods.sae.formats.files import Folder, locate
 from rikugan.methods.sae.inputs import inputs_of, usual_sample
 from rikugan.model.binding import Binding
@@ -27,6 +27,7 @@ _READERS = {
     sparsify.WEIGHTS: sparsify.read,
     gemma_scope.WEIGHTS_2: gemma_scope.read_2,
     gemma_scope.WEIGHTS_1: gemma_scope.read_1,
+    dictionary_learning.WEIGHTS: dictionary_learning.read,
 }
 WEIGHT_FILES = tuple(_READERS)
 """A folder that holds one of these is a dictionary of another format."""

@@ -1,4 +1,4 @@
-"""The folder of a published dictionary, here or on the hub, and reading its files. Nothing is unpickled."""
+"""The folder of a published dictionary, here or on the hub, and reading its files. No code in them is run."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from rikugan.model import hub
 
 _HUB_ID = re.compile(r"([\w-][\w.-]*/[\w-][\w.-]*)((?:/[\w-][\w.=-]*)*)/?")
 _CONFIGS = ("cfg.json", "config.json")
+STATE_DICT = "ae.pt"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Folder:
     progress: hub.Progress | None = None
     known: tuple[str, ...] = ()
     """The names of every format's weights."""
+    state_dict: Path | None = None
+    """A file that stands for ae.pt, such as a checkpoint of its training."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,6 +51,8 @@ class Folder:
         return "/".join(self.names) if self.repository else self.path.name
 
     def find(self, name: str) -> Path | None:
+        if self.state_dict is not None and name not in _CONFIGS:
+            return self.state_dict if name == STATE_DICT else None
         if self.repository is None:
             return self.path / name if (self.path / name).is_file() else None
         if name in self.known and not self._cached(name) and any(map(self._cached, self.known)):
@@ -84,6 +89,8 @@ class Folder:
     def tensors(self, name: str) -> dict[str, Tensor]:
         file = self.find(name)
         assert file is not None
+        if name == STATE_DICT:
+            return _state_dict(file)
         try:
             if name.endswith(".npz"):
                 with np.load(file, allow_pickle=False) as arrays:
@@ -91,6 +98,16 @@ class Folder:
             return {key: tensor.to(torch.float32, copy=True) for key, tensor in load_file(file).items()}
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, SafetensorError) as error:
             raise FileError(f"Its {name} is truncated or damaged ({error}). Copy or download it again.") from error
+
+
+def _state_dict(file: Path) -> dict[str, Tensor]:
+    try:
+        found = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # unpickling can raise anything
+        raise FileError(f"Its {file.name} is damaged, or holds code, which is never run.") from error
+    if not isinstance(found, Mapping) or not all(isinstance(value, Tensor) for value in found.values()):
+        raise FileError(f"Its {file.name} holds something else than named tensors. Save the module's state_dict().")
+    return {str(key): tensor.detach().float() for key, tensor in found.items()}
 
 
 def locate(
@@ -102,6 +119,9 @@ def locate(
     path = Path(source).expanduser()
     if os.path.isdir(path):  # noqa: PTH112 (never raises)
         return Folder(Path(os.path.abspath(path)))  # noqa: PTH100 (a link's own name may hold the site)
+    if os.path.isfile(path) and path.suffix == ".pt":  # noqa: PTH113
+        parent = Path(os.path.abspath(path)).parent  # noqa: PTH100
+        return Folder(parent.parent if parent.name == "checkpoints" else parent, state_dict=path)
     if os.path.isfile(path):  # noqa: PTH113
         return Folder(Path(os.path.abspath(path)).parent) if path.name in (*known, *_CONFIGS) else path  # noqa: PTH100
     named = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
