@@ -4,8 +4,10 @@ import csv
 import io
 import json
 import tracemalloc
+import warnings
 
 import pytest
+from support import tiny
 
 import rikugan as rk
 
@@ -25,7 +27,7 @@ def table(*rows):
 
 def contents(source, **options):
     documents = rk.Corpus(source, **options).documents()
-    return [content if isinstance(content, list) else "".join(content) for _, content in documents]
+    return [content if isinstance(content, list) else "".join(content) for _, content, _ in documents]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,11 @@ def contents(source, **options):
     [
         ("a.json", json.dumps([{"id": 1, "conversations": SHARE_GPT}] * 2, indent=1), [CHAT] * 2),
         ("a.jsonl", lines({"system": "be", "conversations": SHARE_GPT[1:]}), [CHAT]),
+        (
+            "a.jsonl",
+            lines({"conversations": [SHARE_GPT[1], {"from": "function_call", "value": '{"name": "f"}'}]}),
+            [[CHAT[1], {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f"}}]}]],
+        ),
         ("a.json", json.dumps(CHAT, indent=1), [CHAT]),
         ("a.json", json.dumps(SHARE_GPT), [CHAT]),
         ("a.json", json.dumps({"model": "m", "messages": CHAT}, indent=1), [CHAT]),
@@ -72,6 +79,28 @@ def test_parquet_and_lists_have_the_same_layouts(tmp_path):
     assert contents(tmp_path / "a.parquet", column="prompt") == ["a"]
 
 
+def test_a_chats_tools_are_part_of_it(llama, tmp_path):
+    llama.processor.chat_template = "{{ tools[0].name }} " + llama.processor.chat_template
+    (tmp_path / "a.jsonl").write_text(lines({"messages": CHAT, "tools": [{"name": "clock"}]}))
+    assert "clock" in llama.processor.decode(next(rk.Corpus(tmp_path / "a.jsonl").windows(llama)))
+
+
+def test_a_model_with_no_template_reads_a_chats_words():
+    (tokenizer := tiny.tokenizer()).chat_template = None
+    p = rk.Prober(tiny.llama(), tokenizer)
+    assert list(rk.Corpus([SHARE_GPT]).windows(p)) == [tuple(p.run("be\n\nhi\n\nyo").token_ids)]
+
+
+def test_ids_that_the_tokenizer_would_never_write_are_pointed_out(llama, tmp_path):
+    own = llama.processor("a bad cab " * 20)["input_ids"]
+    (tmp_path / "a.csv").write_text(table({"input_ids": own}))
+    with warnings.catch_warnings(action="error"):
+        list(rk.Corpus(tmp_path / "a.csv").windows(llama))
+    (tmp_path / "a.csv").write_text(table({"input_ids": [token % 26 + 100 for token in own]}))
+    with pytest.warns(rk.RikuganWarning, match="another tokenizer's ids"):
+        list(rk.Corpus(tmp_path / "a.csv").windows(llama))
+
+
 def test_ids_that_numpy_cut_short_are_refused(tmp_path):
     (tmp_path / "a.csv").write_text("input_ids\n[1 2 3 ... 7 8 9]\n")
     with pytest.raises(rk.FileError, match="line 2: its input_ids is"):
@@ -82,7 +111,7 @@ def test_one_long_json_list_is_streamed(tmp_path):
     rows = [{"text": f"{number} " + "word " * 2000} for number in range(2500)]
     (tmp_path / "a.json").write_text(json.dumps(rows))
     tracemalloc.start()
-    numbers = [int(next(iter(text)).split()[0]) for _, text in rk.Corpus(tmp_path / "a.json").documents()]
+    numbers = [int(next(iter(text)).split()[0]) for _, text, _ in rk.Corpus(tmp_path / "a.json").documents()]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (numbers, peak < 10_000_000) == (list(range(2500)), True)

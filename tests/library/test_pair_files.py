@@ -88,6 +88,13 @@ def test_a_number_that_may_be_an_id_is_never_guessed_at(read):
     assert read("clean,corrupt,answer\n143*2=,143*3=,286\n")[0][2] == "286"
 
 
+def test_ids_that_a_spreadsheet_formatted_are_never_scored_as_text(read):
+    assert read('clean,corrupt,correct_idx\nx,y,"14,533"\n')[0][2] == 14533
+    for cell in ("1.45E+04", "14.000"):
+        with pytest.raises(rk.FileError, match="must be a token id"):
+            read(f"clean;corrupt;correct_idx\nx;y;{cell}\n")
+
+
 def test_a_number_out_of_the_prompt_is_no_token_id(read):
     table = "clean,corrupted,correct_idx\nfrom 1562 to 15,from 1501 to 15,62\nfrom 1207 to 12,from 1201 to 12,7\n"
     with pytest.warns(rk.RikuganWarning) as warned:

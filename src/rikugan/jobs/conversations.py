@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rikugan.core.errors import FileError
+from rikugan.jobs.json_rows import list_in
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _REPLIES = {
@@ -29,11 +30,15 @@ def messages_of(place: str, turns: Iterable[Any], system: Any = None) -> list[An
     def message(turn: Any) -> Any:
         if not isinstance(turn, Mapping) or "role" in turn or "from" not in turn:
             return turn
-        speaker = str(turn["from"]).lower()
+        speaker, value = str(turn["from"]).strip().lower(), turn.get("value")
+        if not isinstance(value, str):
+            raise FileError(f"{place} has a turn whose value is {value!r:.80}, but it must be text.")
+        if speaker == "function_call" and (calls := list_in(value if value.startswith("[") else f"[{value}]")):
+            return {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
         role = _ROLES.get(speaker, speaker)
         if role not in ("system", "user", "assistant", "tool"):
             raise FileError(f"{place} has a turn from {speaker!r:.80}. Call it human, gpt, system or tool.")
-        return {"role": role, "content": turn.get("value")}
+        return {"role": role, "content": value}
 
     found = [message(turn) for turn in turns]
     has_own = isinstance(found[0], Mapping) and found[0].get("role") == "system"

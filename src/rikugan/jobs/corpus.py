@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import codecs
 import os
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, FileError, PromptError, at_least
+from rikugan.core.errors import ArgumentError, FileError, PromptError, RikuganWarning, at_least
 from rikugan.engine.harvest import special_ids
 from rikugan.jobs import records
 from rikugan.jobs.documents import DATASET_PREFIX, SUFFIXES, Document, Reading, files_in
 from rikugan.model import chat
 from rikugan.model.binding import Binding
 from rikugan.model.chat import TemplateOptions
-from rikugan.model.prompts import bos_id_of, encode, opening_id
+from rikugan.model.prompts import bos_id_of, conversation, encode, opening_id
 
 Window = tuple[int, ...]
 _MOST_COUNTED = 300_000
+_FEWEST_TO_CHECK = 64
 _CONTEXT = 2048
 """Characters on each side of a cut between pieces, so that tokens come out as if the text were read whole."""
 
@@ -122,18 +125,32 @@ class Corpus:
         return found
 
     def _windows(self, binding: Binding, size: int) -> Iterator[Window]:
-        for place, content in self.documents():
+        unchecked = bool(self._named)
+        for document in self.documents():
+            place, content, _ = document
+            if (
+                unchecked
+                and isinstance(content, list)
+                and len(content) >= _FEWEST_TO_CHECK
+                and not chat.is_chat(content)
+            ):
+                unchecked = False
+                _warn_of_foreign_ids(binding, place, content)
             try:
-                for window in self._cut(binding, content, size):
+                for window in self._cut(binding, document, size):
                     yield encode(binding, window).ids
             except PromptError as error:
                 raise PromptError(f"{place}: {error}") from None
 
-    def _cut(self, binding: Binding, content: Any, size: int) -> Iterator[Window]:
+    def _cut(self, binding: Binding, document: Document, size: int) -> Iterator[Window]:
         """One document's windows. The opening token is added only where the document doesn't have it itself."""
+        content: Any = document.content
+        if chat.is_chat(content) and binding.chat_template_owner is None:
+            content = iter(["\n\n".join(str(conversation(binding, [message]).text) for message in content)])
         is_chat = chat.is_chat(content)
         is_ids = isinstance(content, list) and not is_chat
-        pieces = [chat.render(binding, content, self.template_options, transcript=True)] if is_chat else content
+        options = {**({"tools": document.tools} if document.tools else {}), **(self.template_options or {})}
+        pieces = [chat.render(binding, content, options, transcript=True)] if is_chat else content
         tokens = iter(content) if is_ids else _tokenized(binding.vocabulary.tokenizer, pieces)
         if (first := next(tokens, None)) is None:
             return
@@ -170,6 +187,18 @@ def _named_sources(source: Any) -> list[Path | str]:
         return []
     listed = [source] if single else source
     return [str(item) if str(item).startswith(DATASET_PREFIX) else Path(item).expanduser() for item in listed]
+
+
+def _warn_of_foreign_ids(binding: Binding, place: str, ids: list[Any]) -> None:
+    """A tokenizer's own ids come back from their text. Of another's, 5% to 20% don't. Random ids may be meant."""
+    tokenizer, sample = binding.vocabulary.tokenizer, ids[:1024]
+    if tokenizer is None or not all(0 <= token < len(tokenizer) for token in sample):
+        return
+    text = binding.vocabulary.text(sample)
+    lost = Counter(sample) - Counter(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    if lost.total() > 0.04 * len(sample):
+        message = f"{place} seems to hold another tokenizer's ids: {binding.shape.name} reads them as {text[:60]!r}…"
+        warnings.warn(f"{message} Give the text instead.", RikuganWarning, stacklevel=2)
 
 
 def _tokenized(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:

@@ -25,6 +25,8 @@ class Document(NamedTuple):
     place: str
     content: Iterable[str] | list[dict[str, Any]] | list[int]
     """Pieces of one text, chat messages, or token ids."""
+    tools: list[Any] | None = None
+    """What a chat's row offers the model to call."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Reading:
         if suffix in (".jsonl", ".ndjson", ".json"):
             return self._of_rows(json_rows(text, name, self._telling))
         if suffix == ".parquet":
-            beside = () if self.column else (*EXCHANGE_COLUMNS, "conversation_id", "chat_id", "thread_id")
+            beside = () if self.column else (*EXCHANGE_COLUMNS, "tools", "conversation_id", "chat_id", "thread_id")
             return self.of_items(_parquet_rows(path, (*self._telling, *beside, "attention_mask")), name)
         return iter([Document(name, _trimmed(text))])
 
@@ -93,7 +95,7 @@ class Reading:
             if isinstance(content, str):
                 yield Document(place, iter([content]))
             elif is_chat(content):
-                yield Document(place, conversations.messages_of(place, content))
+                yield Document(place, conversations.messages_of(place, content), _tools_in(row))
             elif isinstance(content, list | tuple) and all(type(x) is int for x in content):
                 yield Document(place, list(content))
             else:
@@ -134,6 +136,11 @@ def files_in(path: Path) -> list[Path]:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _tools_in(row: Any) -> list[Any] | None:
+    tools = _plain(row.get("tools")) if isinstance(row, Mapping) else None
+    return (list_in(tools) if isinstance(tools, str) else tools) or None
 
 
 def _is_list(column: str, cell: str) -> bool:

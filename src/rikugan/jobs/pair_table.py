@@ -38,7 +38,9 @@ _ID_COLUMNS = {
     role: [stem + end for stem in stems for end in _ID_ENDINGS if stem + end not in ("patch_id", "clean_id")]
     for role, stems in _STEMS.items()
 }
-_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9})(?:\.0*)?\s*")
+_JSON_LINE = re.compile(r"^[{\[]", re.MULTILINE)
+_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9}|[0-9]{1,3}[,\s][0-9]{3})(?:\.00?)?\s*")
+"""As a spreadsheet or pandas may write one. 14.000 could be either of two."""
 NAME_THE_COLUMNS = (
     "Say which columns are clean, corrupt, answer and wrong, with columns={'answer': 'NAME'} or --column answer=NAME."
 )
@@ -73,7 +75,8 @@ class PairTable:
         known = {role: [x] if (x := named.get(role)) else _TEXT_COLUMNS[role] + _ID_COLUMNS[role] for role in ROLES}
         text = records.pieces(path, encoding)
         opening = next((piece for piece in text if piece.strip()), "")
-        if typed := opening.lstrip().startswith(("{", "[")):
+        named_json = "json" in records.suffix_of(path) and _JSON_LINE.search(opening) is not None
+        if typed := named_json or opening.lstrip().startswith(("{", "[")):
             found: Iterable[Record] = (_record(*row) for row in json_rows(chain([opening], text), name, known["clean"]))
         else:
             lines, answers = records.lines(chain([opening], text), name), known["answer"] + known["wrong"]
@@ -156,13 +159,15 @@ class PairTable:
     def _holds_ids(self, column: str, answers: Answers, prompts: list[Any]) -> bool:
         if answers != "auto":
             return answers == "ids"
+        if column.endswith(_ID_ENDINGS):
+            return True
         cells = [row.fields[column] for row in self.records if row.fields.get(column) not in (None, "", [])]
         values = list(chain.from_iterable(_listed(column, cell, self.typed) for cell in cells))
         if not values or not all(_number(value) is not None for value in values):
-            return column.endswith(_ID_ENDINGS) and any(_number(value) is not None for value in values)
+            return False
         numbers = self.typed and not any(isinstance(value, str) for value in values)
         tokenized = all(isinstance(prompt, list) and type(prompt[0]) is int for prompt in prompts)
-        if column.endswith(_ID_ENDINGS) or tokenized or (numbers and column.endswith("answers")):
+        if tokenized or (numbers and column.endswith("answers")):
             return True
         about_numbers = any(re.search("[0-9]", str(prompt)) for prompt in prompts)
         bare = not self.typed and all(value.isdigit() for value in values) and max(map(len, values)) > 2
@@ -265,7 +270,7 @@ def _listed(column: str, cell: Any, typed: bool) -> list[Any]:
 
 def _number(value: Any) -> int | None:
     found = _WHOLE_NUMBER.fullmatch(str(value))
-    return None if found is None else int(found[1])
+    return None if found is None else int(re.sub(r"\D", "", found[1]))
 
 
 def _answer(place: str, column: str, value: Any, is_id: bool) -> str | int:

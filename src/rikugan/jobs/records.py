@@ -186,7 +186,7 @@ def _cells(read: list[str], separator: str) -> tuple[list[str], list[int]]:
 
 def _find_header(top: list[str], name: str, wanted: Sequence[str], *, any_header: bool) -> tuple[int, str, list[str]]:
     def split(line: str, separator: str) -> list[str]:
-        read = next(_reader([line[:10_000]], separator, spaced=separator != _STAND_IN), [])
+        read: list[str] = next(_reader([line[:10_000]], separator, spaced=separator != _STAND_IN), [])
         return [normal_name(cell) for cell in _cells(read, separator)[0]]
 
     tried = [(index, mark, split(line, mark)) for index, line in enumerate(top) for mark in (_STAND_IN, *_SEPARATORS)]
