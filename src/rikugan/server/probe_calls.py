@@ -59,7 +59,9 @@ def prompt_of(text: Text, image: Attachment | None, classifies: bool = False) ->
 
 
 def _metric(probe: Probe, method: Method, number: int, pair: PairSpec, classifies: bool) -> Call | None:
-    answer, wrong = (int(x) if classifies and x and x.isdecimal() else x or None for x in (pair.answer, pair.wrong))
+    answer, wrong = (
+        int(x) if classifies and isinstance(x, str) and x.isdecimal() else x or None for x in (pair.answer, pair.wrong)
+    )
     if probe.metric == "kl":
         return call("rk.KL")
     if answer is None and (method.answer == "required" or wrong is not None):
@@ -70,6 +72,8 @@ def _metric(probe: Probe, method: Method, number: int, pair: PairSpec, classifie
         raise ArgumentError(f"A logit difference needs two answers, and pair {number} has one.")
     if probe.metric != "log_prob" and wrong is not None:
         return call("rk.LogitDiff", answer, wrong)
+    if isinstance(answer, list):
+        raise ArgumentError(f"Pair {number} has several answers, which only a logit difference can score.")
     if probe.metric == "auto" and (classifies or method.linear):
         return call("rk.ClassScore" if classifies else "rk.Logit", answer)
     return call("rk.LogProb", answer)

@@ -19,9 +19,30 @@ class PairSpec(Strict):
     clean: Text
     corrupt: Text | None = None
     """Methods that read one prompt take `clean`, and need no `corrupt`."""
+    answer: str | list[str] | None = None
+    """For a classifier, a class's name or number. Of a list of answers, a logit difference takes the mean."""
+    wrong: str | list[str] | None = None
+
+
+class PairColumns(BaseModel):
+    """How to read a file of pairs. A column that isn't named is found by its name, and an empty name means none."""
+
+    name: str = Field(default="pairs.csv", max_length=255)
+    clean: str | None = None
+    corrupt: str | None = None
     answer: str | None = None
-    """For a classifier, a class's name or number."""
     wrong: str | None = None
+    answers: Literal["auto", "text", "ids"] = "auto"
+
+
+class PairFile(BaseModel):
+    columns: list[str]
+    roles: dict[str, str]
+    """The column that was read for each of clean, corrupt, answer and wrong. Empty if there is none."""
+    pairs: list[PairSpec]
+    notices: list[str]
+    problem: str | None
+    """Why there are no pairs."""
 
 
 class Probe(Request):
@@ -122,6 +143,8 @@ class AlignedPair(BaseModel):
     wrong: list[str]
     notices: list[str]
     problem: str | None
+    spaced: PairSpec | None
+    """The pair with a leading space for each answer that lacks one. Null if none does."""
 
 
 class AblationRequest(Strict):

@@ -5,15 +5,15 @@ import type { PairSpec } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "../state/probe/examples";
 import { probeSettled } from "../state/probe/fresh";
-import { withPair, withPairs, withProbe } from "../state/probe/reducers";
+import { withEditedPairs, withPair, withPairs, withProbe } from "../state/probe/reducers";
 import { pairIndex, pairsOf, taskOf } from "../state/probe/select";
-import { server } from "../state/sources";
+import { type ColumnChoice, PAIR_PARTS } from "../state/probe/types";
 import { getState, setState } from "../state/store";
 import type { Arguments } from "./arguments";
+import { columnChoice, readPairFile, requirePairFile } from "./pairFiles";
 import type { Command } from "./registry";
 
 const group = "Probe";
-const FIELDS = ["clean", "corrupt", "answer", "wrong"] as const;
 const MOST_LISTED = 20;
 
 function requireText(): void {
@@ -42,11 +42,10 @@ async function take(pairs: PairSpec[], index = 0): Promise<string> {
   return [`${plural(pairs.length, "pair")}.`, ...(await remarks())].join("\n");
 }
 
-export async function loadPairs(file: Blob, name: string): Promise<string> {
+export async function loadPairs(file: Blob, name: string, chosen: ColumnChoice = {}): Promise<string> {
   requireText();
-  const pairs = await server().json<PairSpec[]>("PUT", `probe/pairs?name=${encodeURIComponent(name)}`, file);
-  setState({ workspace: "probe", playing: false });
-  return `${name}: ${await take(pairs)}`;
+  const notices = await readPairFile(file, name, chosen);
+  return [`${name}: ${plural(pairsOf(getState()).length, "pair")}.`, ...notices, ...(await remarks())].join("\n");
 }
 
 const ACTIONS: Record<string, (args: Arguments, pairs: PairSpec[]) => string | Promise<string>> = {
@@ -58,10 +57,34 @@ const ACTIONS: Record<string, (args: Arguments, pairs: PairSpec[]) => string | P
   async load(args) {
     const word = args.left ? args.next("a file") : null;
     args.end();
+    if (word === null && Object.keys(columnChoice(args)).length)
+      throw args.mistake("Choose the file first, then name its columns with `pairs columns`.");
     if (word === null) return (document.querySelector<HTMLElement>("#pairs-picker")?.click(), "");
     if (!word.startsWith("data:"))
       throw new Refusal("A page can't open a path. Type `pairs load` alone to choose a file, or drop one on the page.");
-    return loadPairs(await (await fetch(word)).blob(), "pairs");
+    return loadPairs(await (await fetch(word)).blob(), "pairs", columnChoice(args));
+  },
+  columns(args) {
+    const closing = args.left > 0 && args.choice("an action", ["off"]);
+    args.end();
+    if (closing) return (setState({ pairFile: null }), "");
+    const [{ file, name, chosen, columns, roles }, changes] = [requirePairFile(), columnChoice(args)];
+    if (Object.keys(changes).length) return loadPairs(file, name, { ...chosen, ...changes });
+    const read = PAIR_PARTS.map((part) => `${part}: ${roles[part] || "(none)"}`);
+    return [`${name} has the columns ${columns.join(", ")}.`, ...read].join("\n");
+  },
+  async space(args, pairs) {
+    args.end();
+    setState({ workspace: "probe", playing: false });
+    await probeSettled();
+    const { aligned } = getState();
+    if (aligned?.pairs !== pairs || aligned.problem)
+      throw new Refusal(aligned?.problem ?? "These pairs have not been checked against a model. Try again.");
+    const count = aligned.rows.filter((row) => row.spaced).length;
+    if (!count) return "No answer lacks its leading space.";
+    const spaced = pairs.map((pair, index) => aligned.rows[index]?.spaced ?? pair);
+    setState((state) => withEditedPairs(state, spaced));
+    return [`Added the missing spaces in ${plural(count, "pair")}.`, ...(await remarks())].join("\n");
   },
   async show(args, pairs) {
     const pair = args.index("pair", pairs.length);
@@ -89,11 +112,11 @@ export const pairCommands: Command[] = [
       'pair "<clean>" ["<corrupt>" ["<answer>" ["<wrong>"]]] [--add] | pair --clean|--corrupt|--answer|--wrong "<text>"',
     summary:
       "Set the one pair that methods read, add one to the set, or change a part of the pair in the form. [[name:words]] marks a span.",
-    flags: { add: "switch", ...Object.fromEntries(FIELDS.map((field) => [field, "value" as const])) },
+    flags: { add: "switch", ...Object.fromEntries(PAIR_PARTS.map((field) => [field, "value" as const])) },
     async run(args) {
       if (args.left && !args.peek()?.quoted) throw args.mistake("Put each prompt and answer in quotes.");
       const whole = args.left > 0;
-      const given = FIELDS.flatMap((field) => {
+      const given = PAIR_PARTS.flatMap((field) => {
         const text = args.left ? args.next(field) : args.flag(field);
         return text === undefined ? [] : [[field, text] as const];
       });
@@ -110,17 +133,23 @@ export const pairCommands: Command[] = [
   {
     name: "pairs",
     group,
-    usage: `pairs [example ${EXAMPLE_NAMES.join("|")} | load [<data URL>] | show <N> | add | remove <N>]`,
+    usage: `pairs [example ${EXAMPLE_NAMES.join("|")} | load [<data URL>] | columns [off] | space | show <N> | add | remove <N>] [--clean|--corrupt|--answer|--wrong <column>] [--answers auto|text|ids]`,
     summary:
-      "List the pairs, take an example, load a CSV or JSON Lines file, or show, copy or remove one. They count from 0.",
+      "List the pairs, take an example, load a CSV or JSON file, name its columns, add the spaces that answers lack, or show, copy or remove one. They count from 0.",
+    flags: Object.fromEntries([...PAIR_PARTS, "answers"].map((name) => [name, "value" as const])),
     complete: (typed) => (!typed.length ? Object.keys(ACTIONS) : typed.join() === "example" ? EXAMPLE_NAMES : []),
     run(args) {
       requireText();
       const pairs = pairsOf(getState());
+      if (Object.keys(columnChoice(args)).length && !["load", "columns"].includes(args.peek()?.text ?? ""))
+        throw args.mistake("Only `pairs columns` and `pairs load` take options.");
       if (args.left) return ACTIONS[args.choice("an action", Object.keys(ACTIONS))]?.(args, pairs) ?? "";
       const lines = pairs
         .slice(0, MOST_LISTED)
-        .map(({ clean, answer }, index) => `${index}  ${shorten(JSON.stringify(clean), 70)} → ${quote(answer ?? "")}`);
+        .map(
+          ({ clean, answer }, index) =>
+            `${index}  ${shorten(JSON.stringify(clean), 70)} → ${[answer ?? ""].flat().map(quote).join(" ")}`,
+        );
       return [...lines, ...(pairs.length > MOST_LISTED ? [`and ${pairs.length - MOST_LISTED} more`] : [])].join("\n");
     },
   },

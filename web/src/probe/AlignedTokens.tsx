@@ -56,6 +56,7 @@ export function AlignedTokens(): ReactNode {
   const pair = aligned?.rows[index];
   const faulty =
     aligned?.rows.flatMap((row, at) => (at !== index && (row.problem || row.notices.length) ? [at] : [])) ?? [];
+  const unspaced = (current && aligned?.rows.filter((row) => row.spaced).length) || 0;
   const problem = aligned?.problem ?? pair?.problem;
   return (
     <div className="tokenised" aria-busy={!current}>
@@ -70,6 +71,13 @@ export function AlignedTokens(): ReactNode {
           {notice}
         </p>
       ))}
+      {unspaced > 0 && (
+        <p>
+          <Action line="pairs space" className="small">
+            Add the missing spaces in {plural(unspaced, "pair")}
+          </Action>
+        </p>
+      )}
       {faulty.length > 0 && current && (
         <p className="caution">
           {plural(faulty.length, "other pair")} with a problem or a warning:{" "}

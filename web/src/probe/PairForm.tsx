@@ -13,6 +13,7 @@ import { Attachment } from "../ui/Attachment";
 import { Action } from "../ui/controls";
 import { useFields, useSelect } from "../ui/useFields";
 import { AlignedTokens } from "./AlignedTokens";
+import { PairColumns } from "./PairColumns";
 import { commit, runForm } from "./runForm";
 
 interface BoxProps {
@@ -44,7 +45,7 @@ function Box({ field, label, hint, idle }: BoxProps): ReactNode {
         className="mono"
         spellCheck={false}
         placeholder={hint}
-        // A file's token ids or chat messages would turn into text if they were typed over.
+        // A file's token ids, chat messages or list of answers would turn into text if they were typed over.
         readOnly={typeof value !== "string"}
         value={typeof value === "string" ? value : JSON.stringify(value)}
         onFocus={() => (entered.current = value)}
@@ -104,6 +105,7 @@ export function PairForm(): ReactNode {
   return (
     <>
       {task !== "classify" && <PairPicker />}
+      {task !== "classify" && <PairColumns />}
       <div className="row">
         {task !== "text" && <Attachment image={imageOf(state)} />}
         <form className={`pair grow ${task}`} aria-label="Pair">

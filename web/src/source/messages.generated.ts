@@ -48,6 +48,7 @@ export interface AlignedPair {
   wrong: string[];
   notices: string[];
   problem: string | null;
+  spaced: PairSpec | null;
 }
 
 export interface AskStatus {
@@ -501,11 +502,28 @@ export interface OptionInfo {
   help: string;
 }
 
+export interface PairColumns {
+  name: string;
+  clean: string | null;
+  corrupt: string | null;
+  answer: string | null;
+  wrong: string | null;
+  answers: "auto" | "text" | "ids";
+}
+
+export interface PairFile {
+  columns: string[];
+  roles: Record<string, string>;
+  pairs: PairSpec[];
+  notices: string[];
+  problem: string | null;
+}
+
 export interface PairSpec {
   clean: string | number[] | ChatMessage[];
   corrupt?: string | number[] | ChatMessage[] | null;
-  answer?: string | null;
-  wrong?: string | null;
+  answer?: string | string[] | null;
+  wrong?: string | string[] | null;
 }
 
 export interface PlanSpec {

@@ -3,6 +3,7 @@
 import type { DragEvent, ReactNode } from "react";
 
 import { attachImage } from "../commands/models";
+import { UnreadPairs } from "../commands/pairFiles";
 import { loadPairs } from "../commands/pairs";
 import { print } from "../commands/registry";
 import { openCorpus } from "../prune/corpusFile";
@@ -31,7 +32,7 @@ function openFile(file: File | undefined, asPairs = false): void {
   setState({ notice: null });
   opening.then(
     (text) => print({ kind: "result", text }),
-    (error: unknown) => setState({ notice: messageOf(error) }),
+    (error: unknown) => error instanceof UnreadPairs || setState({ notice: messageOf(error) }),
   );
 }
 

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-import tempfile
-from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from starlette.responses import FileResponse
 
 from rikugan.core.errors import ArgumentError, FileError, RikuganError
 from rikugan.core.metrics import LogProb
 from rikugan.engine.placing import targets
 from rikugan.engine.scoring import terms_of
+from rikugan.jobs.pair_table import ROLES, with_spaces
 from rikugan.methods.causal.alignment import aligned, parts_of
-from rikugan.methods.causal.pairs import read_pairs
 from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded, Prompt, encode
+from rikugan.model.prompts import Encoded, encode
 from rikugan.server.calls import Call
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.jobs import edits_of
+from rikugan.server.pair_files import pair_file
 from rikugan.server.probe_calls import prompt_of
-from rikugan.server.probe_messages import MOST_PAIRS, AblationRequest, AlignedPair, AlignRequest, MethodInfo, PairSpec
+from rikugan.server.probe_messages import (
+    AblationRequest,
+    AlignedPair,
+    AlignRequest,
+    MethodInfo,
+    PairColumns,
+    PairFile,
+    PairSpec,
+)
 from rikugan.server.probe_methods import METHODS
 from rikugan.server.routes import Bench
 from rikugan.server.routes.files import download
@@ -69,7 +76,8 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
         "answer": [],
         "wrong": [],
     }
-    shown |= {"sources": None, "notices": [], "problem": None}
+    spaced = pair.model_copy(update=dict(zip(ROLES, with_spaces(*(getattr(pair, x) for x in ROLES)), strict=True)))
+    shown |= {"sources": None, "notices": [], "problem": None, "spaced": None if spaced == pair else spaced}
     prompts: dict[str, Encoded] = {}
     try:
         for side, text in (("clean", pair.clean), ("corrupt", pair.corrupt)):
@@ -79,9 +87,11 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
                 shown[side] = binding.labels(prompts[side].ids, None)
                 shown[f"{side}_spans"] = {name: list(at) for name, at in parts_of(prompts[side]) if name}
         for side, answer in (("answer", pair.answer), ("wrong", pair.wrong)):
-            if answer and "clean" in prompts:
-                terms_of(binding, LogProb(answer), prompts["clean"], shown["notices"])
-                shown[side] = binding.labels(binding.vocabulary.answer_ids(answer, binding.shape.vocab_size), None)
+            for text in [answer] if isinstance(answer, str) else answer or []:
+                if text and "clean" in prompts:
+                    terms_of(binding, LogProb(text), prompts["clean"], shown["notices"])
+                    shown[side] += binding.labels(binding.vocabulary.answer_ids(text, binding.shape.vocab_size), None)
+        shown["notices"] = shown["notices"][:2]
         if len(prompts) == 2:
             shown["sources"] = aligned(binding, prompts["corrupt"], prompts["clean"], rule.align, rule.uneven).sources
     except RikuganError as error:
@@ -89,31 +99,19 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
     return AlignedPair(**shown)
 
 
+@router.put("/pair-file")
+async def upload_pair_file(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> PairFile:
+    """The body is a file of pairs. The answer also says how its columns were read."""
+    return await asyncio.to_thread(pair_file, await request.body(), chosen, bench.host.require)
+
+
 @router.put("/pairs")
-async def upload_pairs(request: Request, name: str = "pairs.csv") -> list[PairSpec]:
+async def upload_pairs(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> list[PairSpec]:
     """The body is a file of pairs."""
-    return await asyncio.to_thread(_parsed, await request.body(), name)
-
-
-def _parsed(data: bytes, name: str) -> list[PairSpec]:
-    with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
-        file = Path(folder) / f"pairs{''.join(c for c in Path(name).suffix if c.isalnum() or c == '.')[:10]}"
-        file.write_bytes(data)
-        try:
-            pairs = read_pairs(file)
-        except FileError as error:
-            raise FileError(str(error).replace(str(file), name[:200])) from None
-    if len(pairs) > MOST_PAIRS:
-        raise FileError(f"{name} has {len(pairs):,} pairs, and the page takes {MOST_PAIRS:,}. Use `rikugan patch`.")
-    try:
-        return [
-            PairSpec.model_validate(
-                {k: v.with_marks if isinstance(v, Prompt) else v for k, v in vars(pair).items() if k != "place"}
-            )
-            for pair in pairs
-        ]
-    except ValueError as error:
-        raise FileError(f"{name} has a prompt that is neither text, token ids nor chat messages.") from error
+    found = await upload_pair_file(request, chosen, bench)
+    if found.problem is not None:
+        raise FileError(found.problem)
+    return found.pairs
 
 
 @router.post("/ablation")

@@ -16,12 +16,19 @@ export const withProbe = ({ probe }: State, changes: Partial<ProbeWork>): Pick<S
 export const withPairs = (state: State, pairs: PairSpec[], pair = 0): Partial<State> => ({
   ...withProbe(state, { pairs: { ...state.probe.pairs, [taskOf(state)]: pairs }, pair }),
   refusal: null,
+  pairFile: null,
+});
+
+/** The same set of pairs with changes, so the file that it came from stays open. */
+export const withEditedPairs = (state: State, pairs: PairSpec[], pair = pairIndex(state)): Partial<State> => ({
+  ...withPairs(state, pairs, pair),
+  pairFile: state.pairFile,
 });
 
 /** Change the pair in the form. */
 export function withPair(state: State, changes: Partial<PairSpec>): Partial<State> {
   const [pairs, index] = [pairsOf(state), pairIndex(state)];
-  return withPairs(state, pairs.with(index, { clean: "", ...pairs[index], ...changes }), index);
+  return withEditedPairs(state, pairs.with(index, { clean: "", ...pairs[index], ...changes }));
 }
 
 export const withEntry = (state: State, number: number, changes: Partial<Entry>): Pick<State, "probe"> =>

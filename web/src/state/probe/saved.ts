@@ -4,11 +4,12 @@ import * as z from "zod/mini";
 
 const index = z.int().check(z.minimum(0));
 const prompt = z.union([z.string(), z.array(index), z.array(z.object({ role: z.string(), content: z.string() }))]);
+const answer = z.nullish(z.union([z.string(), z.array(z.string())]));
 const pair = z.object({
   clean: prompt,
   corrupt: z.nullish(prompt),
-  answer: z.nullish(z.string()),
-  wrong: z.nullish(z.string()),
+  answer,
+  wrong: answer,
 });
 const pairs = z.array(pair).check(z.minLength(1));
 const options = z.record(z.string(), z.union([z.boolean(), z.number(), z.string(), z.array(z.number())]));

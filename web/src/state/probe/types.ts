@@ -50,7 +50,13 @@ export interface Outcome extends Pick<Wire.ProbeUpdate, "done" | "total" | "deta
   result: Result | null;
 }
 
+export const PAIR_PARTS = ["clean", "corrupt", "answer", "wrong"] as const;
+/** What the user said about a file's columns. The server finds the rest by their names. */
+export type ColumnChoice = Partial<Record<(typeof PAIR_PARTS)[number] | "answers", string>>;
+
 export interface ProbeState {
+  /** The file that was loaded last, kept so that it can be read with other columns. */
+  pairFile: (Omit<Wire.PairFile, "pairs"> & { file: Blob; name: string; chosen: ColumnChoice }) | null;
   methods: Wire.MethodInfo[];
   /** The tokens of these pairs, which the form may have moved on from. */
   aligned: { pairs: Wire.PairSpec[]; rows: Wire.AlignedPair[]; problem: string | null } | null;
@@ -77,5 +83,5 @@ export const FRESH_PROBE: ProbeWork = {
   shown: null,
 };
 
-export const NO_OUTCOMES = { outcomes: {}, outcomeProblems: {}, refusal: null };
+export const NO_OUTCOMES = { outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null };
 export const IDLE_PROBE: ProbeState = { methods: [], aligned: null, ...NO_OUTCOMES };

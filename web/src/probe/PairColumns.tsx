@@ -1,0 +1,67 @@
+/** The file that the pairs came from: which column plays which part, and what was left unread. */
+
+import type { ReactNode } from "react";
+
+import { ANSWER_KINDS } from "../commands/pairFiles";
+import { printable, quote } from "../picture/text";
+import { PAIR_PARTS } from "../state/probe/types";
+import { Action, click } from "../ui/controls";
+import { useFields } from "../ui/useFields";
+
+const LABELS = { clean: "Clean", corrupt: "Corrupt", answer: "Answer", wrong: "Wrong" };
+const KINDS = { auto: "automatic", text: "text", ids: "token ids" };
+
+export function PairColumns(): ReactNode {
+  const { pairFile } = useFields("pairFile");
+  if (!pairFile) return null;
+  const { name, columns, roles, chosen, notices, problem } = pairFile;
+  return (
+    <div className="pair-file" role="group" aria-label="Columns of the file">
+      <div className="row wrap">
+        <b className="clip">{printable(name)}</b>
+        {PAIR_PARTS.map((part) => (
+          <label key={part}>
+            <span className="faint">{LABELS[part]}</span>
+            <select
+              aria-label={`${LABELS[part]} column`}
+              value={roles[part]}
+              onChange={({ target }) => click(`pairs columns --${part} ${quote(target.value)}`)}
+            >
+              <option value="">(none)</option>
+              {columns.map((column) => (
+                <option key={column} value={column}>
+                  {printable(column)}
+                </option>
+              ))}
+            </select>
+          </label>
+        ))}
+        <label>
+          <span className="faint">Answers as</span>
+          <select
+            aria-label="Answers as"
+            value={chosen.answers ?? "auto"}
+            onChange={({ target }) => click(`pairs columns --answers ${target.value}`)}
+          >
+            {ANSWER_KINDS.map((kind) => (
+              <option key={kind} value={kind}>
+                {KINDS[kind]}
+              </option>
+            ))}
+          </select>
+        </label>
+        <span className="grow" />
+        <Action line="pairs columns off" className="small">
+          Done
+        </Action>
+      </div>
+      {problem ? (
+        <p className="problem" role="alert">
+          {problem} The form below is unchanged.
+        </p>
+      ) : (
+        notices.length > 0 && <p className={roles.answer ? "faint" : "caution"}>{notices.join(" ")}</p>
+      )}
+    </div>
+  );
+}
