@@ -4,10 +4,11 @@ import warnings
 
 import pytest
 import torch
-from support import tiny
+from support import families, tiny
 from support.tiny import IDS
 
 import rikugan as rk
+from rikugan.model.images import sample_image
 
 PAIRS = [rk.Pair(IDS, IDS[::-1], 7, 9), rk.Pair(IDS, [*IDS[1:], 4], 7, 9)]
 WEAK = 1
@@ -67,6 +68,25 @@ def test_a_notice_and_the_figure_say_when_the_largest_effects_are_rounding():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert not p.sweep(IDS, [rk.Edit.skip(0)], rk.LogitDiff(7, 9))["within_rounding"].any()
+
+
+def test_every_kind_of_sweep_measures_its_rounding():
+    p, (short, long) = prober(torch.bfloat16), (rk.Prompt.marked(f"x[[name:{x}]]y") for x in ("q", "klm"))
+    results = [
+        p.causal.knockout([1], joint=True).run(PAIRS),
+        p.causal.steer(torch.ones(32)).run(IDS, rk.KL()),
+        p.causal.patch("resid_pre", "span").run(long, short, rk.LogitDiff("ab", "cde")),
+        p.causal.attribution_patch("mlp_out", "position", align="end").run(long, short, rk.LogProb("ab")),
+        p.causal.path("2.1.q").sweep(PAIRS),
+    ]
+    for name in ("vit", "llava"):
+        model, processor = families.build(name)
+        x = sample_image() if name == "vit" else rk.Prompt("what?", sample_image())
+        results.append(rk.Prober(model.bfloat16(), processor).causal.regions(2).run(x))
+    for found in results:
+        assert torch.equal(found["rounding"].isnan(), found["effect"].isnan())
+        assert found["rounding"].nan_to_num().max() > 0
+        found.plot().draw_without_rendering()
 
 
 def test_the_command_marks_them(rikugan, tmp_path):

@@ -97,8 +97,8 @@ class AttributionPatching(Patching):
         """[cells, repeat]: the unedited score, plus how far each estimate moves when the run is rounded otherwise."""
         cells, effects = self._effects(layout, trial, ())
         moves = torch.zeros(*layout.grid.shape, _NULL_ESTIMATES)
+        index = torch.tensor(cells, dtype=torch.long).reshape(len(cells), len(layout.grid.shape)).unbind(1)
         for repeat, nudge in enumerate(rounding.nudges(self.binding, len(trial.case.base.ids), _NULL_ESTIMATES)):
-            index = torch.tensor(cells, dtype=torch.long).reshape(len(cells), len(layout.grid.shape)).unbind(1)
             moves[..., repeat][index] = self._effects(layout, trial, trial.placed(nudge))[1] - effects
         return trial.base.score(trial.case.term, trial.reference) + moves
 
