@@ -75,7 +75,7 @@ def _metric(probe: Probe, method: Method, number: int, pair: PairSpec, classifie
     if isinstance(answer, list):
         raise ArgumentError(f"Pair {number} has several answers, which only a logit difference can score.")
     if probe.metric == "auto" and (classifies or method.linear):
-        return call("rk.ClassScore" if classifies else "rk.Logit", answer)
+        return call("rk.ClassScore" if classifies else "rk.CenteredLogit", answer)
     return call("rk.LogProb", answer)
 
 
