@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, say, show
+from rikugan.cli.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError
-from rikugan.core.files import make_folder
 from rikugan.server.settings import LoadOptions
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ Method = StrEnum("Method", ["exact", "attribution", "path"])
 Metric = StrEnum("Metric", ["answers", "log_prob", "kl"])
 Answers = StrEnum("Answers", ["auto", "text", "ids"])
 Direction = StrEnum("Direction", ["denoise", "noise"])
+_FILES = ("result.safetensors", "cells.csv", "figure.png")
 
 
 @loads_a_model
@@ -72,6 +74,7 @@ def patch(
     encoding: Encoding = None,
     top: Annotated[int, typer.Option(min=1, help="How many cells to print.")] = 10,
     out: Annotated[Path | None, typer.Option(help="A folder for the result, a table and a figure.")] = None,
+    replace: Replace = False,
     as_json: AsJson = False,
     cluster: Cluster = None,
     loading: LoadOptions = USUAL,
@@ -88,26 +91,27 @@ def patch(
 
     reading: dict[str, Any] = {"answers": answers.value, "tokenizer": tokenizer, "add_spaces": add_spaces}
     pairs = _for_metric(read_pairs(pairs_file, columns=columns, encoding=encoding, **reading), metric)
-    folder = None if out is None else make_folder(out)
-    prober = load(model, loading)
-    _say_ids(pairs[0], prober)
-    scored = KL() if metric == Metric.kl else None
-    rule: dict[str, Any] = {"align": align, "uneven": uneven} | (
-        {} if direction is None else {"direction": direction.value}
-    )
-    if method == Method.path:
-        result = prober.causal.path(to, **rule).sweep(pairs, metric=scored, bos=bos, cluster=cluster)
-    else:
-        make = prober.causal.patch if method == Method.exact else prober.causal.attribution_patch
-        result = make(site, over.split(",") if over else "auto", chosen, **rule).run(
-            pairs, metric=scored, bos=bos, cluster=cluster
+    with nullcontext() if out is None else output_folder(out, _FILES, replace) as folder:
+        prober = load(model, loading)
+        _say_ids(pairs[0], prober)
+        scored = KL() if metric == Metric.kl else None
+        rule: dict[str, Any] = {"align": align, "uneven": uneven} | (
+            {} if direction is None else {"direction": direction.value}
         )
-    show(json.dumps(_as_json(result, top), indent=1) if as_json else _as_text(_as_json(result, top)))
-    if folder is not None:
-        result.save(folder)
-        result.to_csv(folder / "cells.csv")
-        result.plot().savefig(folder / "figure.png", dpi=150)
-        say(f"Saved result.safetensors, cells.csv and figure.png in {folder}.")
+        if method == Method.path:
+            result = prober.causal.path(to, **rule).sweep(pairs, metric=scored, bos=bos, cluster=cluster)
+        else:
+            make = prober.causal.patch if method == Method.exact else prober.causal.attribution_patch
+            result = make(site, over.split(",") if over else "auto", chosen, **rule).run(
+                pairs, metric=scored, bos=bos, cluster=cluster
+            )
+        show(json.dumps(_as_json(result, top), indent=1) if as_json else _as_text(_as_json(result, top)))
+        if folder is not None:
+            result.save(folder)
+            result.to_csv(folder / "cells.csv")
+            result.plot().savefig(folder / "figure.png", dpi=150)
+    if out is not None:
+        say(f"Saved result.safetensors, cells.csv and figure.png in {out}.")
 
 
 def _columns(options: list[str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,7 +25,8 @@ from rikugan.cli.common import (
     show,
     sources,
 )
-from rikugan.core.errors import ArgumentError, FileError
+from rikugan.cli.output import Replace, output_file, output_folder
+from rikugan.core.errors import ArgumentError
 from rikugan.core.files import require_writable
 from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
@@ -87,7 +89,9 @@ def train(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Train a dictionary. Stop it at any time: the same command resumes."""
-    require_writable(out)
+    from rikugan.core.tensorfile import file_kind
+
+    require_writable(out, file_kind("dictionary"))
     if skip and not transcoder:
         raise ArgumentError("--skip is for transcoders. Add --transcoder.")
     given = {"penalty": penalty, "prefixes": number_list(prefixes, "--prefixes")}
@@ -167,6 +171,7 @@ def profile(
     corpus: Texts,
     features: Annotated[str | None, typer.Option(help="Such as 12,40. By default the 20 most often active.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder for the whole result.")] = None,
+    replace: Replace = False,
     windows: Annotated[int | None, typer.Option(min=1, help="Read at most so many windows of text.")] = None,
     site: Stated = None,
     center: Center = False,
@@ -178,12 +183,16 @@ def profile(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Print how often features are active, and the tokens that they promote."""
-    chosen, prober = number_list(features, "--features"), load(model, loading)
-    texts = _corpus(prober, corpus, window=window, max_windows=windows, column=column, encoding=encoding, split=split)
-    found = _open(prober, dictionary, site, center, scale).profile(texts, chosen)
+    chosen = number_list(features, "--features")
+    with nullcontext() if out is None else output_folder(out, ["result.safetensors"], replace) as folder:
+        prober = load(model, loading)
+        texts = _corpus(
+            prober, corpus, window=window, max_windows=windows, column=column, encoding=encoding, split=split
+        )
+        found = _open(prober, dictionary, site, center, scale).profile(texts, chosen)
+        if folder is not None:
+            found.save(folder)
     facts, density = found.metadata, found["density"]
-    if out is not None:
-        found.save(out)
     show(f"{facts['n_tokens']:,} tokens. {facts['n_silent']:,} of {len(density):,} features were never active.")
     show(f"{'feature':>7} {'density':>8} {'max':>8}  {'on':<16} promotes")
     for row in range(len(density)) if chosen else density.argsort(descending=True, stable=True)[:20].tolist():
@@ -198,18 +207,19 @@ def convert(
     model: Model,
     dictionary: Source,
     out: Annotated[Path, typer.Option(help="A name that ends in .sae gets our format; any other, a SAELens folder.")],
+    replace: Replace = False,
     site: Stated = None,
     center: Center = False,
     scale: Scale = None,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Import a dictionary into our format, or export one to SAELens."""
-    if out.suffix == ".sae":
-        require_writable(out)
-        if out.expanduser().exists():
-            raise FileError(f"{out} exists already. Choose another name.")
-    sae = _open(load(model, loading), dictionary, site, center, scale)
-    sae.save(out) if out.suffix == ".sae" else sae.export(out)
+    from rikugan.methods.sae.formats.export import FILES
+
+    ours = out.suffix == ".sae"
+    with output_file(out, replace) if ours else output_folder(out, FILES, replace) as place:
+        sae = _open(load(model, loading), dictionary, site, center, scale)
+        sae.save(place) if ours else sae.export(place)
     show(f"{out}: {sae.n_features:,} features at {sae.output_site}. {sae.quality}")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -12,9 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, require_known
-from rikugan.core.files import PathLike, require_writable
+from rikugan.core.files import PathLike, reserved
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Report, Reporting, reporting
+from rikugan.core.tensorfile import file_kind
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.corpus import Corpus
 from rikugan.jobs.crew import Crew
@@ -140,6 +142,7 @@ class FittedLens(LogitLens):
         """Yield this lens after each prompt, ready for use.
 
         `checkpoint` is a lens file that is written after each prompt, and that the same call resumes from.
+        Until this ends or is closed, nothing else may write it.
         With no corpus, the model samples one.
         """
         require_known(settings, ("checkpoint", "progress", "cancel", "cluster", *self._options))
@@ -149,22 +152,22 @@ class FittedLens(LogitLens):
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         shape = self.prober.shape
         start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), self._options | settings)
-        if checkpoint is not None:
-            require_writable(checkpoint)
-            start = _resumed(Path(checkpoint).expanduser(), start, self)
-        if start.n_prompts:
-            self.holding(start)
-        ledger = Ledger(**start.fit["ledger"])
-        with (
-            hired(self.prober.binding, cluster, cancel) as crew,
-            reporting(progress, f"Fitting the {self.kind} lens") as report,
-        ):
-            for data, reached in self._fold(corpus, start, ledger, report, crew):
-                origin = f"Fitted on {corpus.description}."
-                self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
-                if checkpoint is not None:
-                    self.data.write(checkpoint)
-                yield self
+        with nullcontext() if checkpoint is None else reserved(checkpoint, file_kind("lens")) as file:
+            if file is not None:
+                start = _resumed(file.path, start, self)
+            if start.n_prompts:
+                self.holding(start)
+            ledger = Ledger(**start.fit["ledger"])
+            with (
+                hired(self.prober.binding, cluster, cancel) as crew,
+                reporting(progress, f"Fitting the {self.kind} lens") as report,
+            ):
+                for data, reached in self._fold(corpus, start, ledger, report, crew):
+                    origin = f"Fitted on {corpus.description}."
+                    self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
+                    if file is not None:
+                        self.data.write(file)
+                    yield self
 
     def _empty(self, matrices: dict[int, Tensor], settings: dict[str, Any], **more: Any) -> LensData:
         fit = {"settings": settings, "ledger": asdict(Ledger())}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zipfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import FileError
-from rikugan.core.files import PathLike, replacing
+from rikugan.core.files import FileKind, PathLike, replacing
 from rikugan.methods.lenses.lensfile import LensData, halved
 from rikugan.methods.lenses.tuned_base import require_base
 from rikugan.model.binding import Binding
@@ -47,6 +48,16 @@ def _averaged(file: Path, checkpoint: dict[Any, Any]) -> dict[Any, Any]:
     return {"J": {layer: x.float() / count if isinstance(x, Tensor) else x for layer, x in sums}, "n_prompts": count}
 
 
+def _is_reference_lens(file: Path) -> bool:
+    """torch.save writes a zip file, whose pickle has the keys as plain text."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return any(b"source_layers" in archive.read(name) for name in names)
+    except zipfile.BadZipFile:
+        return False
+
+
 def write_jacobian(data: LensData, path: PathLike) -> None:
     layers = sorted(data.matrices)
     content = {
@@ -56,7 +67,10 @@ def write_jacobian(data: LensData, path: PathLike) -> None:
         "d_model": len(data.matrices[layers[0]]),
         _OUR_KEY: asdict(data.model),
     }
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with (
+        replacing(path, FileKind("export of a lens", _is_reference_lens)) as temporary,
+        temporary.open("wb") as file,
+    ):
         torch.save(content, file)
 
 
