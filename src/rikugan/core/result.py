@@ -11,6 +11,7 @@ from torch import Tensor
 from rikugan.core import tables, tensorfile
 from rikugan.core.errors import SiteError, at_least, did_you_mean
 from rikugan.core.files import PathLike, make_folder
+from rikugan.core.slicing import ExampleChoice, sliced
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,23 +40,32 @@ class ProbeResult:
 
         return figure_of(self, name, **options)
 
-    def top(self, n: int = 10, name: str | None = None) -> list[dict[str, Any]]:
-        """The cells of a tensor that are largest in magnitude, with their labels and all tensors of the same axes."""
+    def top(self, n: int = 10, name: str | None = None, *, example: ExampleChoice = None) -> list[dict[str, Any]]:
+        """The cells of a tensor that are largest in magnitude, with their labels and all tensors of the same axes.
+
+        `example` is as for `to_csv`.
+        """
+        if example is not None:
+            return sliced(self, example).top(n, name)
         name, n = name or self._headline, at_least(n, 1, "n")
         header, *cells = tables.rows(self, name)
         sizes = self[name].flatten().double().abs()
         order = sizes.nan_to_num(-1).argsort(descending=True, stable=True)[: min(n, int((~sizes.isnan()).sum()))]
         return [dict(zip(map(str, header), cells[index], strict=True)) for index in order.tolist()]
 
-    def to_csv(self, path: PathLike, name: str | None = None) -> None:
-        """A row for each cell of a tensor, with all tensors of the same axes. By default a sweep's means."""
-        tables.write_csv(self, name or self._headline, path)
+    def to_csv(self, path: PathLike, name: str | None = None, *, example: ExampleChoice = None) -> None:
+        """A row for each cell of a tensor, with all tensors of the same axes. By default a sweep's means.
+
+        `example` takes one example's values, labelled with its own tokens; or with "mean", every tensor's mean.
+        """
+        chosen = sliced(self, example)
+        tables.write_csv(chosen, name or chosen._headline, path)
 
     @property
     def _headline(self) -> str:
         scores = (name for name, tensor in self.tensors.items() if tensor.is_floating_point() and tensor.ndim)
-        usual = "mean_effect" if "mean_effect" in self.tensors else next(scores, next(iter(self.tensors)))
-        return str(self.metadata.get("headline", usual))
+        usual = "effect" if "baseline" in self.tensors else next(scores, next(iter(self.tensors)))
+        return next(name for name in (self.metadata.get("headline"), "mean_effect", usual) if name in self.tensors)
 
     def save(self, folder: PathLike) -> None:
         """Write the result into `folder`, which is created if need be."""

@@ -9,13 +9,15 @@ from matplotlib.figure import Figure
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.result import ProbeResult
+from rikugan.core.slicing import sliced
 from rikugan.core.text import visible
 
 _MOST_TICKS = 40
 
 
-def plot_result(result: ProbeResult, name: str) -> Figure:
+def plot_result(result: ProbeResult, name: str, example: int | None = None) -> Figure:
     """The first axis runs down, and the others are laid side by side across."""
+    result = sliced(result, example)
     tensor, axes = result[name], result.axes[name]
     if tensor.ndim == 0:
         raise ArgumentError(f"{name!r} is the single number {tensor.item():g}, so there is nothing to draw.")

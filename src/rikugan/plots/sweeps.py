@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.result import ProbeResult
+from rikugan.core.slicing import sliced
 from rikugan.core.text import visible
 from rikugan.methods.causal.grid import NO_CONTRAST
 from rikugan.plots.heatmap import name_ticks
@@ -21,22 +25,31 @@ from rikugan.plots.picking import of_example
 
 _MOST_MARKED = 2000
 _FADED = 0.3
+_LEGENDS = {
+    "normalized": "effect ÷ (clean − corrupt)",
+    "effect": "effect on the metric",
+    "score": "value of the metric",
+    "exact_normalized": "effect ÷ (clean − corrupt)",
+    "exact_effect": "effect on the metric",
+}
 
 
 def _shown(result: ProbeResult, quantity: str | None, example: int | None) -> tuple[Tensor, Tensor, Tensor, str]:
     """Values, the ends of their intervals, and their legend."""
-    if example is not None:
-        if quantity not in (None, "effect"):
-            raise ArgumentError(f"One example has only its effect, not {quantity!r}. Leave out quantity= or example=.")
-        one = of_example(result, "effect", example)
-        return one, one * float("nan"), one * float("nan"), f"effect on the metric in example {example}"
     usable = "normalized" in result.tensors and not result["normalized"].isnan().all()
-    quantity = quantity or ("normalized" if usable and NO_CONTRAST not in result.metadata["notices"] else "effect")
-    if quantity not in ("normalized", "effect"):
-        raise ArgumentError(f"quantity is {quantity!r}, but it must be 'normalized' or 'effect'.")
-    legend = "effect ÷ (clean − corrupt)" if quantity == "normalized" else "mean effect on the metric"
-    values = result[quantity if quantity == "normalized" else "mean_effect"]
-    return values, result[f"{quantity}_low"], result[f"{quantity}_high"], legend
+    contrast = usable and NO_CONTRAST not in result.metadata["notices"]
+    quantity = quantity or ("normalized" if contrast and example is None else "effect")
+    if quantity not in (known := [name for name in _LEGENDS if name in result.tensors]):
+        raise ArgumentError(f"quantity is {quantity!r}, but this result has {', '.join(known)}.")
+    averaged = example is None and "normalized" not in quantity
+    legend = f"mean {_LEGENDS[quantity]}" if averaged else _LEGENDS[quantity]
+    if result.metadata.get("estimated"):
+        legend += ", patched exactly" if quantity.startswith("exact_") else ", estimated"
+    if example is None and quantity != "score":
+        values = result[quantity.replace("effect", "mean_effect")]
+        return values, result[f"{quantity}_low"], result[f"{quantity}_high"], legend
+    values = sliced(result, "mean" if example is None else example)[quantity]
+    return values, values * torch.nan, values * torch.nan, legend
 
 
 def _within_rounding(result: ProbeResult, example: int | None) -> Tensor:
@@ -59,14 +72,20 @@ def _plain(label: str) -> str:
     return visible(label).replace("␣", " ").replace("  ", " ␣")
 
 
-def _title(result: ProbeResult) -> str:
+def _title(result: ProbeResult, example: int | None) -> str:
     facts, n = result.metadata, len(result["baseline"])
     what = facts["method"].replace("_", " ") + f" ({facts.get('mode') or facts['direction']})" * bool(
         facts.get("mode") or facts["direction"]
     )
     where = f" of {facts['site']}" if "site" in facts else ""
     to = f" to {', '.join(facts['receivers'])}" if "receivers" in facts else ""
-    return f"{what}{where}{to}, {n} example{'s' * (n > 1)}"[:110]
+    if example is not None:
+        which = f"example {example % n} of {n}"
+    elif (finished := facts.get("n_finished", n)) < n:
+        which = f"stopped with {finished} of {n} examples done"
+    else:
+        which = f"mean of {n} examples" if n > 1 else "1 example"
+    return f"{textwrap.shorten(what + where + to, 70, placeholder='…')}, {which}"
 
 
 def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | None = None) -> Figure:
@@ -74,10 +93,10 @@ def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | 
     values, low, high, legend = _shown(result, quantity, example)
     rounded = _within_rounding(result, example)
     notes = _reach_note(result) if example is None else []
-    axes, legend = result.axes["mean_effect"], legend + ", estimated" * bool(result.metadata.get("estimated"))
+    axes, result = result.axes["mean_effect"], replace(result, labels=sliced(result, example).labels)
     figure = Figure(figsize=(8, 5), layout="constrained")
     plot = figure.subplots()
-    plot.set_title(_title(result), parse_math=False)
+    plot.set_title(_title(result, example), parse_math=False)
     if len(axes) < 2 or axes[-1] == "strength":
         _curves(plot, result, *(x.reshape(-1, x.shape[-1] if x.ndim else 1) for x in (values, low, high, rounded)))
         if low.isfinite().any():
@@ -88,8 +107,9 @@ def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | 
         return figure
     grid, faint = values.flatten(1).numpy(), rounded.flatten(1).numpy()
     reach = float(np.abs(np.nan_to_num(grid)).max()) or 1.0
-    colours = colormaps["RdBu_r"].with_extremes(bad="0.6")
-    image = plot.imshow(grid, aspect="auto", interpolation="nearest", cmap=colours, vmin=-reach, vmax=reach)
+    palette, scale = ("viridis", Normalize()) if quantity == "score" else ("RdBu_r", Normalize(-reach, reach))
+    colours = colormaps[palette].with_extremes(bad="0.6")
+    image = plot.imshow(grid, colours, scale, aspect="auto", interpolation="nearest")
     figure.colorbar(image, label=legend)
     if np.isnan(grid).any():
         notes.append("grey: no such cell")
@@ -99,7 +119,7 @@ def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | 
             rows, columns = faint.nonzero()
             plot.scatter(columns, rows, s=20, marker=r"$\sim$", color="0.5", linewidths=0)
         notes.append(f"faded: within the rounding of {result.metadata['precision']}")
-    clear = result.tensors.get("significant")
+    clear = result.tensors.get("significant") if quantity in (None, "normalized", "effect") else None
     if example is None and clear is not None and clear.any() and grid.size <= _MOST_MARKED:
         rows, columns = clear.flatten(1).numpy().nonzero()
         plot.scatter(columns, rows, s=5, color="black", edgecolors="white", linewidths=0.4)

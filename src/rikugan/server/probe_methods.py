@@ -49,7 +49,7 @@ HEADS = _option("heads", "integers", "By default all")
 OVER = _choice(
     "over",
     "auto head position span layer neuron",
-    "What each column is. auto: the site's heads or neurons, or positions",
+    "What each column is. auto: the site's heads or neurons; or positions, or spans where those move between pairs",
 )
 ALIGNING = (
     _choice(

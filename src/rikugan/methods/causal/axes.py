@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Indices
 from rikugan.core.errors import AlignmentError, ArgumentError, SiteError, did_you_mean, index_in
 from rikugan.core.positions import Selector
-from rikugan.methods.causal.alignment import parts_of
+from rikugan.methods.causal.columns import parted, shared_word, span_at
 from rikugan.methods.causal.examples import Case, Example, Examples
 from rikugan.methods.layers import Layers, chosen_layers
 from rikugan.model import sites
@@ -22,6 +23,7 @@ SHORT_NAMES = {kind.rpartition("hook_")[2]: kind for kind in sites.AXES if not k
     **{"resid": sites.RESID_PRE, "scores": sites.SCORES, "neurons": sites.MLP_POST, "router": sites.ROUTER},
 }
 _GROUPED = (sites.K, sites.ROT_K, sites.V)
+_MOST_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,11 @@ class TokenAxis:
     labels: list[str]
     positions: list[list[Sequence[int]]]
     """By example and column. Empty where an example lacks the column."""
+    own_labels: list[list[str]]
+    """By example and column, with that example's tokens. `labels` name a token only if all the examples have it."""
+
+    def facts(self, axis: str) -> dict[str, Any]:
+        return {"example_labels": {axis: self.own_labels}}
 
     @classmethod
     def by_position(cls, binding: Binding, examples: Examples, chosen: Selector = None) -> TokenAxis:
@@ -102,46 +109,47 @@ class TokenAxis:
         if len(lengths) > 1 and examples.direction is not None and examples.align != "end":
             raise AlignmentError(
                 f"The examples have from {lengths[0]} to {lengths[-1]} tokens, so a position means something else in "
-                "each. Sweep over named spans, or align from the end."
+                "each. Sweep over spans, or align from the end."
             )
-        longest = max(examples, key=lambda example: len(example.base.ids))
-        names = binding.labels(longest.base.ids, longest.base.media)
+        names = [binding.labels(example.base.ids, example.base.media) for example in examples]
         allowed = [set(positions_in(example.cases[0], chosen)) for example in examples]
         columns: dict[int, list[Sequence[int]]] = {}
         for back in range(-lengths[-1], 0):
             cells = [[len(x.base.ids) + back] for x in examples]
             columns[back] = [cell if cell[0] in own else [] for cell, own in zip(cells, allowed, strict=True)]
         kept = {back: column for back, column in columns.items() if any(column)}
-        labels = [f"{back if len(lengths) > 1 else back + lengths[0]} {names[back]}" for back in kept]
-        return cls(labels, [list(row) for row in zip(*kept.values(), strict=True)])
+        numbers = {back: back if len(lengths) > 1 else back + lengths[0] for back in kept}
+        labels = []
+        for back, column in kept.items():
+            present = [(own, x.base, cell[0]) for own, x, cell in zip(names, examples, column, strict=True) if cell]
+            words, spans = [own[at] for own, _, at in present], [span_at(prompt, at) for _, prompt, at in present]
+            labels.append(f"{numbers[back]} {shared_word(words, spans)}")
+        own_labels = [[f"{numbers[back]} {own[back] if -back <= len(own) else ''}" for back in kept] for own in names]
+        return cls(labels, [list(row) for row in zip(*kept.values(), strict=True)], own_labels)
 
     @classmethod
     def by_span(cls, binding: Binding, examples: Examples) -> TokenAxis:
         """The spans, the text between them, and the last token by itself. A label says if less than that is patched."""
-        parted = [parts_of(example.base) for example in examples]
-        names = [[part.name for part in parts if part.name] for parts in parted]
-        if not names[0]:
-            raise AlignmentError(
-                "To sweep over spans, mark them in the prompts, as [[name:text]] (in Python, through rk.Prompt.marked)."
-            )
-        if odd := [number for number, found in enumerate(names) if found != names[0]]:
-            raise AlignmentError(
-                f"Example {odd[0]} has the spans {names[odd[0]]}, and example 0 has {names[0]}. "
-                "Mark the same, in one order."
-            )
-        labels = [f"before {names[0][0]}", *(x for name in names[0] for x in (name, f"after {name}")), "last token"]
+        cuts = parted(examples)
+        names = [part.name for part in cuts[0] if part.name]
+        labels = [f"before {names[0]}", *(x for name in names for x in (name, f"after {name}")), "last token"]
         rows = [
             [*(part.positions for part in parts[:-1]), parts[-1].positions[:-1], parts[-1].positions[-1:]]
-            for parts in parted
+            for parts in cuts
         ]
         kept = [index for index in range(len(labels)) if any(row[index] for row in rows)]
+        tokens = [binding.labels(example.base.ids, example.base.media) for example in examples]
+        own_labels: list[list[str]] = [[] for _ in rows]
         for index in kept:
             notes = [_unevenness(x, labels[index], row[index]) for x, row in zip(examples, rows, strict=True)]
+            for own, words, row, note in zip(own_labels, tokens, rows, notes, strict=True):
+                text = "".join(words[position] for position in row[index]).strip(" ")[-_MOST_CHARACTERS:]
+                own.append(f"{text} ({', '.join(filter(None, [labels[index], note]))})".lstrip(" "))
             if len(set(notes)) > 1:
                 labels[index] += f" (uneven in {sum(map(bool, notes))} of {len(notes)} pairs)"
             elif notes[0]:
                 labels[index] += f" ({notes[0]})"
-        return cls([labels[index] for index in kept], [[row[index] for index in kept] for row in rows])
+        return cls([labels[index] for index in kept], [[row[index] for index in kept] for row in rows], own_labels)
 
 
 def _unevenness(example: Example, name: str, positions: Sequence[int]) -> str | None:

@@ -177,7 +177,7 @@ def run_grid(
     job = _Job(grid, experiment, examples.direction, list(edits) if isinstance(edits, Iterator) else edits)
     if cluster is not None:
         _require_built_in(examples)
-    score, ends = torch.full((n, *grid.shape), torch.nan), torch.zeros(2, n)
+    score, ends = torch.full((n, *grid.shape), torch.nan), torch.full((2, n), torch.nan)
     facts = examples.metadata(binding, grid.method) | grid.facts | {"engine": "packed"}
     controls: dict[str, Tensor] = {}
     so_far_summed = partial(summarize, examples, grid, score, ends, facts, {}, finished=False)
@@ -185,6 +185,7 @@ def run_grid(
     def note(share: float, number: int, found: _Scored) -> None:
         score[number], ends[:, number], facts["edits"] = found.score, found.ends, facts["edits"] or found.edits
         facts["engine"] = facts["engine"] if found.packed else "whole"
+        facts["n_finished"] = number + int(share >= 1)
         report(Progress(number + share, n, "", so_far_summed))
 
     with (

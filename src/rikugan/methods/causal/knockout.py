@@ -85,6 +85,7 @@ class AttentionEdit:
             labels["head"] = list(self._heads.values())
         facts = {"site": sites.SCORES, "amount": self.amount, "keys": repr(self.keys), "queries": repr(self.queries)}
         facts |= {"joint": self.joint, "missing": self.layers.missing, "layers": [s.layer for s in self.layers.sites]}
+        facts |= {} if tokens is None else tokens.facts("key")
         grid = Grid(self.method, labels, facts | {"units": self._heads and list(self._heads)})
         return run_grid(binding, examples, grid, partial(self._experiment, tokens), **options)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit, Indices, neurons_or_experts
-from rikugan.core.errors import ArgumentError, require_known
+from rikugan.core.errors import ArgumentError, RikuganWarning, require_known
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.methods.causal.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
+from rikugan.methods.causal.columns import spans_move
 from rikugan.methods.causal.examples import Examples
 from rikugan.methods.causal.grid import Cell, Grid, Measured, Trial
 from rikugan.methods.layers import Layers
@@ -23,6 +25,10 @@ from rikugan.model.sites import Site
 
 Over = str | Sequence[str]
 _TOKEN_AXES = ("position", "span")
+_MIXED_COLUMNS = (
+    "The words that matter are at different positions from one example to the next, so a column's mean mixes unlike "
+    "words. Sweep over spans, or look at one example."
+)
 
 
 class Part(NamedTuple):
@@ -42,7 +48,7 @@ class Layout:
 
 class Replacing(ABC):
     """`over` is "layer", or one or two of "head" or "neuron", and "position" or "span". "auto" takes the site's units
-    if it has any, and otherwise positions."""
+    if it has any; otherwise positions, or spans if those are in different places from one example to the next."""
 
     def __init__(
         self,
@@ -64,6 +70,7 @@ class Replacing(ABC):
         self.layers = LayerAxis.of(binding.shape, site, layers)
         self.positions = selector(positions, "positions")
         self.kind, self.unit = self.layers.sites[0].kind, unit_axis(self.layers.sites[0])
+        self._chooses_columns = over == "auto" and self.unit is None and self.positions is None
         over = (self.unit or "position") if over == "auto" else over
         asked = [axis for axis in ([over] if isinstance(over, str) else over) if axis != "layer"]
         self.over = ["expert" if axis == "neuron" and self.unit == "expert" else axis for axis in asked]
@@ -82,11 +89,17 @@ class Replacing(ABC):
         labels, tokens = {} if self.joint else {"layer": self.layers.labels}, None
         if self.unit in self.over and self.unit and self._units:
             labels[self.unit] = list(self._units.values())
-        if "position" in self.over:
-            labels["position"] = (tokens := TokenAxis.by_position(self.binding, examples, self.positions)).labels
-        if "span" in self.over:
-            labels["span"] = (tokens := TokenAxis.by_span(self.binding, examples)).labels
         own = {"site": self.kind, "joint": self.joint, "missing": self.layers.missing, "units": self.units}
+        moving = "position" in self.over and spans_move(examples)
+        if "span" in self.over or (moving and self._chooses_columns and examples.align != "end"):
+            labels["span"] = (tokens := TokenAxis.by_span(self.binding, examples)).labels
+            own |= tokens.facts("span")
+        elif "position" in self.over:
+            labels["position"] = (tokens := TokenAxis.by_position(self.binding, examples, self.positions)).labels
+            own |= tokens.facts("position")
+            if moving and self.positions is None:
+                warnings.warn(_MIXED_COLUMNS, RikuganWarning, stacklevel=4)
+                own["notices"] = [*examples.notices, _MIXED_COLUMNS]
         own |= {"layers": [site.layer for site in self.layers.sites], "positions": repr(self.positions)}
         return Layout(Grid(method, labels, own | facts, **sites), tokens)
 
