@@ -13,7 +13,6 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 from matplotlib.ticker import StrMethodFormatter
 
-from rikugan.core.errors import ArgumentError
 from rikugan.core.result import ProbeResult
 from rikugan.methods.circuits.graph import Node
 from rikugan.methods.circuits.selection import Selection, select
@@ -38,9 +37,9 @@ def plot_diagram(result: ProbeResult, count: int | None = None, selection: Selec
     """The circuit of at most `count` edges, flowing upwards. An edge into a shared K or V goes to each head shown."""
     count = min(_DEFAULT_EDGES, len(result["score"])) if count is None else count
     circuit = select(result, count, None, selection)
-    if len(circuit) > _MOST_EDGES:
-        raise ArgumentError(f"{len(circuit):,} edges can't be told apart. Draw at most {_MOST_EDGES:,}.")
-    graph, edges = circuit.graph, list(circuit.indices)
+    graph, sizes = circuit.graph, result["score"].abs().tolist()
+    edges = sorted(circuit.indices, key=lambda edge: -sizes[edge])[:_MOST_EDGES]
+    drawn = f", of which the strongest {len(edges):,} are drawn" if len(edges) < len(circuit) else ""
     sources, inputs = graph.source[edges].tolist(), [graph.inputs[at] for at in graph.input[edges].tolist()]
     lines = [
         _Line(source, target, into.kind, score)
@@ -60,7 +59,7 @@ def plot_diagram(result: ProbeResult, count: int | None = None, selection: Selec
     middle = (max(xs) + min(xs)) / 2
     plot.set(xlim=(middle - width / 2, middle + width / 2), ylim=(-0.6, top + 0.6))
     plot.set_axis_off()
-    plot.set_title(f"{len(circuit):,} of {graph.n_edges:,} edges\n{_metric(result)}", size=10, parse_math=False)
+    plot.set_title(f"{len(circuit):,} of {graph.n_edges:,} edges{drawn}\n{_metric(result)}", size=10, parse_math=False)
     scores = (reach, reach / 4, -reach / 4, -reach)
     keys = [Line2D([], [], color=_colour(x), lw=_width(x, reach), label=f"{x:+.2g}") for x in scores]
     figure.legend(handles=keys, loc="outside right upper", title="metric lost if\nthe edge is corrupted", frameon=False)

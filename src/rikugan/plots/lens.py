@@ -15,8 +15,13 @@ _MOST_WORDED_COLUMNS = 32
 _LONGEST_WORD = 11
 
 
-def plot_grid(result: ProbeResult, example: int = 0) -> Figure:
-    """Colour is the top word's score. Past 32 tokens there is no room for the words themselves."""
+def plot_grid(result: ProbeResult, example: int = 0, quantity: str | None = None) -> Figure:
+    """Colour is the top word's score. Past 32 tokens there is no room for the words themselves.
+
+    With a `quantity`, "rank" or the lens's score, it is that of the first tracked token.
+    """
+    if quantity is not None:
+        return _tracked_grid(result, example, quantity)
     quantity, names = result.metadata["quantity"], result.metadata["vocabulary"]
     tokens = _tokens(result, example)
     ids, scores = (of_example(result, name, example)[:, : len(tokens), 0] for name in ("top_ids", f"top_{quantity}"))
@@ -36,6 +41,23 @@ def plot_grid(result: ProbeResult, example: int = 0) -> Figure:
     plot.set_yticks(range(len(ids)), result.labels["layer"])
     name_ticks(plot.xaxis, tokens, rotation=0 if worded else 90)
     plot.set_title(_title(result), parse_math=False)
+    return figure
+
+
+def _tracked_grid(result: ProbeResult, example: int, quantity: str) -> Figure:
+    if quantity not in (known := ("rank", result.metadata["quantity"])):
+        raise ArgumentError(f"quantity is {quantity!r}, but it must be {known[0]!r} or {known[1]!r}.")
+    tokens = _tokens(result, example)
+    values = of_example(result, quantity, example)[:, : len(tokens), 0].float()
+    word = visible(result.metadata["vocabulary"][str(int(of_example(result, "token_id", example)[0]))])
+    figure = Figure(figsize=(min(12, max(5, 2.2 + 0.5 * len(tokens))), 1.8 + 0.27 * len(values)), layout="constrained")
+    plot = figure.subplots()
+    palette, scale = ("viridis_r", "log") if quantity == "rank" else ("viridis", "linear")
+    image = plot.imshow(values.numpy(), palette, scale, aspect="auto", origin="lower")
+    figure.colorbar(image, label=f"{'probability' if quantity == 'probs' else quantity} of {word}")
+    plot.set(ylabel="layer", xlabel="token", title=_title(result))
+    plot.set_yticks(range(len(values)), result.labels["layer"])
+    name_ticks(plot.xaxis, tokens, rotation=90)
     return figure
 
 

@@ -322,6 +322,17 @@ class Step(Strict):
     job: Annotated[Job, Field(discriminator="type")]
 
 
+class ResultView(Strict):
+    """What is on show of a result, in the terms of `plot` and `to_csv`."""
+
+    figure: str | None = None
+    quantity: str | None = None
+    tensor: str | None = None
+    example: int | Literal["mean"] | None = None
+    edges: int | None = None
+    """The size of a circuit."""
+
+
 class ProbeStep(Strict):
     """One entry of a tab's log that ran a method."""
 
@@ -329,6 +340,7 @@ class ProbeStep(Strict):
     revision: str | None
     dtype: str
     probe: Probe
+    view: ResultView | None = None
 
 
 class Reading(Strict):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rikugan.core.edit import Edit
 from rikugan.model import sites
-from rikugan.server import corpora
+from rikugan.server import corpora, result_views
 from rikugan.server.calls import arguments, call, literal
 from rikugan.server.common_messages import EditSpec, PlanSpec
 from rikugan.server.errors import NotFoundError
@@ -61,7 +61,7 @@ def write_script(
         made = call_of(
             probed.probe, classifies=probed.probe.image is not None and not any(x.clean for x in probed.probe.pairs)
         )
-        lines += ["", f"result{number} = {made!r}", f"print(result{number}, *result{number}.top(5), sep='\\n  ')"]
+        lines += ["", f"result{number} = {made!r}", *result_views.python(number, probed.view)]
     return "\n".join(lines) + "\n"
 
 

@@ -2,11 +2,12 @@
 
 import { chartCsv, chartsOf } from "../picture/charts";
 import { chartSvg } from "../picture/chartSvg";
+import { viewOf } from "../picture/results/download";
 import { bytes } from "../picture/text";
 import type { ChatExport, ScriptRequest } from "../source/messages.generated";
 import { Refusal } from "../source/source";
 import { lensesOf, requireChat } from "../state/chat/select";
-import { probeSteps, shownOf } from "../state/probe/select";
+import { probeSteps, type Shown, shownOf } from "../state/probe/select";
 import { requireIdle, restore } from "../state/recordings";
 import { recordingIds } from "../state/select";
 import { server, serverWithModel } from "../state/sources";
@@ -35,15 +36,40 @@ const stem = (): string => {
   return `${fileName(model.id)}-${id}`;
 };
 
-/** From the server, which has all of the result. `name` is one of its figures or tensors. */
+/** The query for what is on show. `name` is another of the result's figures or tensors, which keeps the example. */
+function queryFor(route: string, { result, sheet, entry }: Shown, name: string | null): Record<string, string> {
+  const { figure, quantity, tensor, example, edges } = viewOf(result, sheet, entry.look);
+  const own = route === "figure" ? figure : tensor;
+  const chosen = typeof example === "number" ? example : null;
+  const byExample = result.tensors[name ?? ""]?.axes.includes("example") ?? route === "figure";
+  const asked =
+    name === null || (route === "figure" && name === own)
+      ? { name: own, example: route === "figure" ? chosen : example, edges, ...(route === "figure" && { quantity }) }
+      : { name, example: byExample ? chosen : null };
+  const given = Object.entries(asked).filter(([, value]) => value !== null && value !== undefined);
+  return Object.fromEntries(given.map(([key, value]) => [key, String(value)]));
+}
+
+/** From the server, which has all of the result. */
 async function exportResult(route: string, format: string, name: string | null): Promise<string> {
-  const { entry } = await requireShown();
+  const shown = await requireShown();
+  const { entry } = shown;
   if (entry.ending !== "done")
     throw new Refusal(`Result ${entry.number} is incomplete. Let it finish, or use \`result again\`.`);
   const { id, method } = entry.request;
-  const query = new URLSearchParams({ ...(name && { name }), ...(route === "figure" && { format }) });
-  const file = `${fileName(entry.model)}-${fileName(method)}-${entry.number}${name ? `-${fileName(name)}` : ""}.${format}`;
+  const asked = route === "file" ? {} : queryFor(route, shown, name);
+  const example = asked.example && asked.example !== "mean" && `example-${asked.example}`;
+  const parts = [entry.model, method, String(entry.number), name, example, asked.edges && `${asked.edges}-edges`];
+  const file = `${parts.flatMap((part) => (part ? fileName(part) : [])).join("-")}.${format}`;
+  const query = new URLSearchParams({ ...asked, ...(route === "figure" && { format }) });
   return fetchAndDownload("GET", `probe/${id}/${route}?${query}`, file);
+}
+
+/** A file of a recording holds no comparison, though one may be on show. */
+async function ofOneRun(downloading: Promise<string>): Promise<string> {
+  const { compare, run } = getState();
+  const note = compare === null ? "" : `\nIt holds run ${run}'s own values, not the difference that is on show.`;
+  return (await downloading) + note;
 }
 
 const OF_RESULTS = ["figure", "table", "result"];
@@ -59,16 +85,13 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
     const format = args.left ? args.choice("a format", ["safetensors", "npz"]) : "safetensors";
     args.end();
     const path = `export/activations?recording=${id}&first=${first}&last=${last}&format=${format}`;
-    return fetchAndDownload("GET", path, `${stem()}-layers-${first}-${last}.${format}`);
+    return ofOneRun(fetchAndDownload("GET", path, `${stem()}-layers-${first}-${last}.${format}`));
   },
   recording(args) {
     const format = args.left ? args.choice("a format", ["rikugan", "html"]) : "rikugan";
     args.end();
-    return fetchAndDownload(
-      "GET",
-      `export/recording?recording=${requireLoaded().info.id}&format=${format}`,
-      `${stem()}.${format}`,
-    );
+    const path = `export/recording?recording=${requireLoaded().info.id}&format=${format}`;
+    return ofOneRun(fetchAndDownload("GET", path, `${stem()}.${format}`));
   },
   async screenshot(args) {
     args.end();
@@ -80,8 +103,9 @@ const EXPORTS: Record<string, (args: Arguments) => string | Promise<string>> = {
   python(args) {
     args.end();
     requireLoaded();
-    const { steps, readings, probe } = getState();
-    const body: ScriptRequest = { steps, readings, probes: probeSteps(probe), recordings: recordingIds(getState()) };
+    const state = getState();
+    const { steps, readings } = state;
+    const body: ScriptRequest = { steps, readings, probes: probeSteps(state), recordings: recordingIds(state) };
     return fetchAndDownload("POST", "export/python", "investigation.py", body);
   },
   async chat(args) {

@@ -2,6 +2,7 @@
 
 import { cellName, intervalText, spanText, topCells, valueText as cellValue, wordsAt } from "../picture/results/cells";
 import { circuitOf, edgesIn, faithfulnessAt, openingSize } from "../picture/results/circuit";
+import { coverageOf } from "../picture/results/coverage";
 import { kindOf, valuesOf } from "../picture/results/result";
 import { number, quote, visible } from "../picture/text";
 import type { MethodInfo } from "../source/messages.generated";
@@ -86,7 +87,9 @@ export function summary(): string {
   const shown = shownOf(getState());
   if (!shown) return "Cancelled before there was anything to show.";
   const { entry, outcome, result } = shown;
-  const ending = { done: `in ${number(outcome.seconds, 2)} s`, cancelled: "cancelled, so incomplete", null: "running" };
+  const reached = kindOf(result) === "sweep" ? ` after ${coverageOf(result)}` : "";
+  const cancelled = `cancelled${reached}, so incomplete`;
+  const ending = { done: `in ${number(outcome.seconds, 2)} s`, cancelled, null: "running" };
   const heading = `Result ${entry.number}: ${entry.title}, ${ending[entry.ending ?? "null"]}.`;
   return [heading, ...findings(shown), ...result.facts.notices].join("\n");
 }

@@ -2,9 +2,10 @@
 
 import type { ReactNode } from "react";
 
+import { coverageOf, isMeasured } from "../picture/results/coverage";
 import { quantitiesOf } from "../picture/results/quantities";
 import { examplesIn, kindOf } from "../picture/results/result";
-import { oneLine, plural, shorten } from "../picture/text";
+import { oneLine, shorten } from "../picture/text";
 import { asWord, inForm } from "../state/probe/request";
 import { answerOf, madeBy, type Shown, shownOf } from "../state/probe/select";
 import type { Entry, Outcome } from "../state/probe/types";
@@ -44,9 +45,9 @@ function Choices({ shown: { result, sheet, entry } }: { shown: Shown }): ReactNo
           value={sheet.example ?? "mean"}
           onChange={({ target }) => click(`example ${target.value}`)}
         >
-          {sheet.averages && <option value="mean">mean of {plural(count, "example")}</option>}
+          {sheet.averages && <option value="mean">mean of {coverageOf(result)}</option>}
           {result.labels.example?.map((label, index) => (
-            <option key={index} value={index}>
+            <option key={index} value={index} disabled={!isMeasured(result, index)}>
               {index}: {shorten(oneLine([promptOf(index) ?? label]), 70)}
             </option>
           ))}

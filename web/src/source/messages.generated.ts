@@ -547,6 +547,7 @@ export interface ProbeStep {
   revision: string | null;
   dtype: string;
   probe: Probe;
+  view?: ResultView | null;
 }
 
 export interface ProbeUpdate {
@@ -697,6 +698,14 @@ export interface ResultData {
   metadata: Record<string, unknown>;
   figures: string[];
   omitted: string[];
+}
+
+export interface ResultView {
+  figure?: string | null;
+  quantity?: string | null;
+  tensor?: string | null;
+  example?: number | "mean" | null;
+  edges?: number | null;
 }
 
 export interface Rethink {

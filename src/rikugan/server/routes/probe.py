@@ -16,9 +16,11 @@ from rikugan.jobs.pair_table import ROLES, with_spaces
 from rikugan.methods.causal.alignment import aligned, parts_of
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import Encoded, encode
+from rikugan.server import result_views
 from rikugan.server.calls import Call
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.jobs import edits_of
+from rikugan.server.messages import ResultView
 from rikugan.server.pair_files import pair_file
 from rikugan.server.probe_calls import prompt_of
 from rikugan.server.probe_messages import (
@@ -134,16 +136,30 @@ async def ablation(body: AblationRequest, bench: Bench) -> list[EditSpec]:
 
 @router.get("/{key}/figure", response_class=FileResponse)
 async def figure(
-    key: str, bench: Bench, name: str | None = None, format: Literal["png", "svg"] = "png"
+    key: str,
+    bench: Bench,
+    name: str | None = None,
+    format: Literal["png", "svg"] = "png",
+    quantity: str | None = None,
+    example: int | None = None,
+    edges: int | None = None,
 ) -> FileResponse:
-    result = bench.probes.result(key)
-    return await download(f"figure.{format}", lambda path: result.plot(name).savefig(path, dpi=150))
+    """By default the method's first figure, of the mean. `edges` is a circuit's size."""
+    result, view = bench.probes.result(key), ResultView(figure=name, quantity=quantity, example=example, edges=edges)
+    return await download(f"figure.{format}", lambda path: result_views.figure(result, view).savefig(path, dpi=150))
 
 
 @router.get("/{key}/table", response_class=FileResponse)
-async def table(key: str, bench: Bench, name: str | None = None) -> FileResponse:
-    result = bench.probes.result(key)
-    return await download("result.csv", lambda path: result.to_csv(path, name))
+async def table(
+    key: str,
+    bench: Bench,
+    name: str | None = None,
+    example: int | Literal["mean"] | None = None,
+    edges: int | None = None,
+) -> FileResponse:
+    """With `edges`, only those of the circuit of that size."""
+    result, view = bench.probes.result(key), ResultView(tensor=name, example=example, edges=edges)
+    return await download("result.csv", lambda path: result_views.write_table(result, view, path))
 
 
 @router.get("/{key}/file", response_class=FileResponse)

@@ -43,6 +43,9 @@ const factsSchema = z.object({
   estimated: z.catch(z.boolean(), false),
   notices: listOf(z.string()),
   missing: z.catch(z.record(z.string(), z.string()), {}),
+  /** By axis and example, where the examples have tokens of their own. */
+  example_labels: z.catch(z.record(z.string(), z.array(texts)), {}),
+  n_finished: maybe(z.number()),
   token_ids: listOf(numbers),
   source_ids: listOf(numbers),
   alignment: listOf(z.array(numbers)),

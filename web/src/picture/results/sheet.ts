@@ -1,7 +1,7 @@
 /** One quantity of a result, for one example or their mean, as cells with addresses. Every picture is drawn from one. */
 
 import { range } from "../statistics";
-import { visible } from "../text";
+import { oneLine, visible } from "../text";
 import type { Quantity } from "./quantities";
 import { examplesIn, factsOf, kindOf, type Layout, meanOver, pick, type Result, type Tensor, valuesOf } from "./result";
 
@@ -33,19 +33,14 @@ export interface Sheet {
 
 const NUMBERED = ["layer", "head", "neuron", "expert", "position", "strength"];
 
-/** A sweep labels its positions with the longest of the prompts that it ran. */
-function tokensNote({ facts: { direction, token_ids } }: Result): string | undefined {
-  const longest = token_ids.reduce(
-    (best, ids, index) => (ids.length > (token_ids[best]?.length ?? 0) ? index : best),
-    0,
-  );
-  const prompt = direction === "denoise" ? "corrupt prompt" : "clean prompt";
-  return token_ids.length > 1 ? `named as in pair ${longest}'s ${prompt}` : direction ? `of the ${prompt}` : undefined;
-}
+/** A sweep's tokens are those of the prompt that it ran. */
+const tokensNote = ({ facts: { direction } }: Result): string | undefined =>
+  direction ? `of the ${direction === "denoise" ? "corrupt" : "clean"} prompt` : undefined;
 
 function axisOf(result: Result, name: string, size: number, example: number | null): Axis {
   const indices = range(0, size);
-  const given = result.labels[name] ?? indices.map(String);
+  const own = example === null ? undefined : result.facts.example_labels[name]?.[example];
+  const given = own ?? result.labels[name] ?? indices.map(String);
   const sweep = kindOf(result) === "sweep";
   if (name === "pos" || (name === "key" && !sweep)) {
     const positions = name === "pos" && result.tensors.position;
@@ -60,8 +55,9 @@ function axisOf(result: Result, name: string, size: number, example: number | nu
   return {
     name,
     numbers: numbered ? read : indices,
-    labels: name === "position" || name === "key" ? given.map(token) : given,
-    note: name === "position" || name === "key" ? tokensNote(result) : undefined,
+    labels:
+      name === "position" || name === "key" ? given.map(token) : own ? own.map((label) => oneLine([label])) : given,
+    note: name === "position" || name === "key" || own ? tokensNote(result) : undefined,
   };
 }
 

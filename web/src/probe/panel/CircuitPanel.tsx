@@ -69,7 +69,8 @@ export function CircuitPanel({ shown }: { shown: Shown }): ReactNode {
           rules={[0, 1]}
         />
         <p className="faint">
-          {percent(count / edgesIn(result))} of {edgesIn(result).toLocaleString("en")} edges. {testedOn(result)}
+          {percent(count / edgesIn(result))} of {edgesIn(result).toLocaleString("en")} edges.{" "}
+          {entry.ending === "done" && testedOn(result)}
         </p>
       </section>
       <section aria-label="Edges" className="ranked">

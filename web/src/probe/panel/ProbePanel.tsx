@@ -2,6 +2,7 @@
 
 import { Fragment, type ReactNode } from "react";
 
+import { coverageOf } from "../../picture/results/coverage";
 import { metricName } from "../../picture/results/quantities";
 import { examplesIn, factsOf, kindOf, meanOver, pick, type Result } from "../../picture/results/result";
 import { number, plural, printable, shorten } from "../../picture/text";
@@ -41,6 +42,8 @@ function rowsOf({ result, entry, outcome, sheet }: Shown, pairs: PairSpec[]): [s
     examplesIn(result),
   ];
   const lone = count === 1 && (kind === "sweep" || kind === "circuit");
+  const measured =
+    lone && entry.ending === "done" ? "1 example, so there are no intervals" : count > 1 && coverageOf(result);
   const pair = pairs.length === 1 ? pairs[0] : example === null ? undefined : pairs[example];
   const text = (prompt: PairSpec["corrupt"]) =>
     Boolean(prompt) && shorten(typeof prompt === "string" ? prompt : JSON.stringify(prompt), 200);
@@ -61,7 +64,7 @@ function rowsOf({ result, entry, outcome, sheet }: Shown, pairs: PairSpec[]): [s
     ["Site", site],
     ["Receivers", receivers.join(", ")],
     ["Estimated", estimated && "from one gradient; confirmed cells are exact"],
-    [kind === "circuit" ? "Tested on" : "Examples", lone ? "1, so there are no intervals" : count > 1 && String(count)],
+    [kind === "circuit" ? "Tested on" : "Measured", (kind !== "circuit" || entry.ending === "done") && measured],
     ...(entry.ending === "done" ? totalsOf(result, example) : []),
     ["Model", `${entry.model}, ${entry.dtype}`],
     ["Took", outcome.final && `${number(outcome.seconds, 2)} s`],

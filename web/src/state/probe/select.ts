@@ -1,5 +1,6 @@
 /** What follows from Probe's state. */
 
+import { viewOf } from "../../picture/results/download";
 import { quantitiesOf } from "../../picture/results/quantities";
 import type { Result } from "../../picture/results/result";
 import { type Sheet, sheetOf } from "../../picture/results/sheet";
@@ -40,8 +41,8 @@ export interface Shown {
   sheet: Sheet | null;
 }
 
-export function shownOf(state: Pick<State, "probe" | "outcomes">): Shown | null {
-  const entry = shownEntry(state);
+/** An entry as it is drawn, by default the one on show. */
+export function shownOf(state: Pick<State, "probe" | "outcomes">, entry = shownEntry(state)): Shown | null {
   const outcome = entry && state.outcomes[entry.request.id];
   if (!entry || !outcome?.result) return null;
   const { result } = outcome;
@@ -64,12 +65,12 @@ export const requestOf = ({ sets }: ProbeWork, { request, set }: Entry): ProbeSt
 });
 
 /** For `export python`. A cancelled run is left out, since a script would not stop where it did. */
-export const probeSteps = (work: ProbeWork): ProbeStep[] =>
-  work.entries
+export const probeSteps = (state: Pick<State, "probe" | "outcomes">): ProbeStep[] =>
+  state.probe.entries
     .filter((entry) => entry.ending === "done")
-    .map((entry) => ({
-      model: entry.model,
-      revision: entry.revision,
-      dtype: entry.dtype,
-      probe: requestOf(work, entry),
-    }));
+    .map((entry) => {
+      const [{ model, revision, dtype, look }, shown] = [entry, shownOf(state, entry)];
+      // Of a result that this tab no longer holds, only what the user chose is known.
+      const view = shown ? viewOf(shown.result, shown.sheet, look) : { example: look.example, edges: look.size };
+      return { model, revision, dtype, probe: requestOf(state.probe, entry), view };
+    });
