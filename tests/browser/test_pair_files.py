@@ -17,7 +17,7 @@ def choose(tab, file):
 
 
 def test_a_files_columns_are_chosen_and_its_spaces_added_by_clicks(llama, open_tab, tmp_path):
-    rows = [f"é {n % 9},é {n % 9 + 1},a,b,{A},{B}" for n in range(500)]
+    rows = [f"café {n % 9},café {n % 9 + 1},a,b,{A},{B}" for n in range(500)]
     (file := tmp_path / "mine.csv").write_bytes("\r\n".join(["one,corrupt,yes,no,a_idx,b_idx", *rows]).encode("cp1252"))
     with serving(llama) as http:
         tab = probing(open_tab, http)
@@ -30,7 +30,7 @@ def test_a_files_columns_are_chosen_and_its_spaces_added_by_clicks(llama, open_t
         button(tab, "Add the missing spaces in 500 pairs").click()
         tab.until("s.probe.pairs.text.every((pair) => pair.answer === ' a' && pair.wrong === ' b')")
         spaced = tab.state("s.probe.pairs.text")
-        assert (len(spaced), spaced[0]["clean"]) == (500, "é 0")
+        assert (len(spaced), spaced[0]["clean"]) == (500, "café 0")
 
         tab.do("pairs columns --answer a_idx --wrong b_idx")
         assert tab.state("s.probe.pairs.text") == spaced

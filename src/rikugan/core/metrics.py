@@ -7,9 +7,10 @@ the tokens that it needs fed.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,6 +51,13 @@ def _log_probability(logits: Tensor, ids: tuple[int, ...]) -> Tensor:
     return logits.log_softmax(-1)[:, range(len(ids)), ids].sum(-1)
 
 
+def _weighted(answers: Mapping[tuple[int, ...], float], suffix: tuple[int, ...]) -> Term:
+    """A weighted sum of the log-probabilities of answers that differ only in their last token."""
+    return Term(
+        lambda logits, _: torch.stack([x * _log_probability(logits, ids) for ids, x in answers.items()]).sum(0), suffix
+    )
+
+
 def _one_token(spell: Spell, answer: Answer, what: str) -> int:
     if len(ids := spell(answer)) != 1:
         raise ArgumentError(f"{what} reads one token, and {answer!r} is {len(ids)}. Use rk.LogProb or rk.LogitDiff.")
@@ -58,12 +66,37 @@ def _one_token(spell: Spell, answer: Answer, what: str) -> int:
 
 @dataclass(frozen=True)
 class LogitDiff(Metric):
-    """log p(correct) − log p(incorrect) over whole answers. For one token each, that is the difference of logits."""
+    """log p(correct) − log p(incorrect) over whole answers. For one token each, that is the difference of logits.
 
-    correct: Answer
-    incorrect: Answer
+    Either may be a list of answers, of whose log-probabilities the mean is taken.
+    """
+
+    correct: Answer | Sequence[Answer]
+    incorrect: Answer | Sequence[Answer]
+
+    def __post_init__(self) -> None:
+        for name, given in list(vars(self).items()):
+            if isinstance(given, list):
+                object.__setattr__(self, name, tuple(given))
 
     def terms(self, spell: Spell) -> list[Term]:
+        if not (isinstance(self.correct, tuple) or isinstance(self.incorrect, tuple)):
+            return self._of_two(spell)
+        weights: dict[tuple[int, ...], float] = {}
+        for sign, given in ((1, self.correct), (-1, self.incorrect)):
+            answers: tuple[Any, ...] = given if isinstance(given, tuple) else (given,)
+            if not answers:
+                raise ArgumentError("A list of answers is empty. Give at least one on each side.")
+            for ids in map(spell, answers):
+                weights[ids] = weights.get(ids, 0.0) + sign / len(answers)
+        if all(abs(weight) < 1e-9 for weight in weights.values()):
+            raise ArgumentError("Both lists have the same answers, so their difference is always 0. Change one.")
+        if all(len(ids) == 1 for ids in weights):
+            return [_linear({ids[0]: weight for ids, weight in weights.items()})]
+        suffixes = dict.fromkeys(ids[:-1] for ids in weights)
+        return [_weighted({ids: x for ids, x in weights.items() if ids[:-1] == suffix}, suffix) for suffix in suffixes]
+
+    def _of_two(self, spell: Callable[[Any], tuple[int, ...]]) -> list[Term]:
         right, wrong = spell(self.correct), spell(self.incorrect)
         if right == wrong:
             raise ArgumentError(f"Both answers are {self.correct!r}, so their difference is always 0. Change one.")

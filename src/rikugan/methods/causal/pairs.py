@@ -40,7 +40,7 @@ class Pair:
     def metric(self) -> Metric | None:
         if self.answer is None:
             return None
-        return LogProb(self.answer) if self.wrong is None else LogitDiff(self.answer, self.wrong)  # type: ignore[arg-type]
+        return LogProb(self.answer) if self.wrong is None else LogitDiff(self.answer, self.wrong)
 
 
 def read_pairs(
