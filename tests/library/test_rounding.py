@@ -61,7 +61,7 @@ def test_a_notice_and_the_figure_say_when_the_largest_effects_are_rounding():
     p = prober(torch.bfloat16)
     with pytest.warns(rk.RikuganWarning, match="Rounding in bfloat16 could explain"):
         found = p.causal.patch("z", heads=[WEAK]).run(PAIRS)
-    assert all(cell["within_rounding"] for cell in found.top(3))
+    assert all(cell["within_rounding"] for cell in [*found.top(3), *found.top(3, example=1)])
     for figure in (found.plot(), found.plot(example=1), p.causal.patch("z", "layer", heads=[WEAK]).run(PAIRS).plot()):
         figure.draw_without_rendering()
         assert "within the rounding of bfloat16" in figure.axes[0].get_xlabel()

@@ -21,7 +21,6 @@ from rikugan.core.text import visible
 from rikugan.methods.causal.grid import NO_CONTRAST
 from rikugan.plots.heatmap import name_ticks
 from rikugan.plots.overlay import paint_regions
-from rikugan.plots.picking import of_example
 
 _MOST_MARKED = 2000
 _FADED = 0.3
@@ -52,12 +51,11 @@ def _shown(result: ProbeResult, quantity: str | None, example: int | None) -> tu
     return values, values * torch.nan, values * torch.nan, legend
 
 
-def _within_rounding(result: ProbeResult, example: int | None) -> Tensor:
-    if "rounding" not in result.tensors:
+def _within_rounding(result: ProbeResult, quantity: str | None, example: int | None) -> Tensor:
+    name = "exact_within_rounding" if quantity and quantity.startswith("exact_") else "within_rounding"
+    if name not in result.tensors or quantity == "score":
         return torch.zeros_like(result["mean_effect"], dtype=torch.bool)
-    if example is None:
-        return result["within_rounding"]
-    return of_example(result, "effect", example).abs() <= of_example(result, "rounding", example)
+    return sliced(result, example)[name]
 
 
 def _reach_note(result: ProbeResult) -> list[str]:
@@ -91,7 +89,7 @@ def _title(result: ProbeResult, example: int | None) -> str:
 def plot_sweep(result: ProbeResult, quantity: str | None = None, example: int | None = None) -> Figure:
     """A dot marks a cell that differs from zero, a ring one that was patched exactly, and ~ one within rounding."""
     values, low, high, legend = _shown(result, quantity, example)
-    rounded = _within_rounding(result, example)
+    rounded = _within_rounding(result, quantity, example)
     notes = _reach_note(result) if example is None else []
     axes, result = result.axes["mean_effect"], replace(result, labels=sliced(result, example).labels)
     figure = Figure(figsize=(8, 5), layout="constrained")
@@ -156,7 +154,7 @@ def _curves(plot: Axes, result: ProbeResult, values: Tensor, low: Tensor, high: 
 
 def plot_regions(result: ProbeResult) -> Figure:
     image, legend = result.metadata["image"], "change in the metric without the region"
-    if (rounded := _within_rounding(result, None)).any():
+    if (rounded := _within_rounding(result, None, None)).any():
         legend += f"\n(shown as 0 in {int(rounded.sum())} regions that are within rounding)"
     values = result["mean_effect"].masked_fill(rounded, 0)
     return paint_regions(image, result.metadata["boxes"], values, legend, title=result.metadata["target"])

@@ -1,6 +1,14 @@
 /** Commands that choose a method and run it. They are built from the server's table of methods. */
 
-import { cellName, intervalText, spanText, topCells, valueText as cellValue, wordsAt } from "../picture/results/cells";
+import {
+  cellName,
+  intervalText,
+  isRounding,
+  spanText,
+  topCells,
+  valueText as cellValue,
+  wordsAt,
+} from "../picture/results/cells";
 import { circuitOf, edgesIn, faithfulnessAt, openingSize } from "../picture/results/circuit";
 import { coverageOf } from "../picture/results/coverage";
 import { kindOf, valuesOf } from "../picture/results/result";
@@ -78,7 +86,8 @@ function findings({ result, sheet, entry }: Shown): string[] {
   }
   const cells = sheet.form === "number" ? [0] : topCells(sheet).slice(0, LISTED);
   const line = (cell: number) =>
-    `  ${cellName(sheet, cell)}  ${cellValue(sheet, cell)} ${intervalText(sheet, cell)}`.trimEnd();
+    `  ${cellName(sheet, cell)}  ${cellValue(sheet, cell)} ${intervalText(sheet, cell)}`.trimEnd() +
+    (isRounding(sheet, cell) ? "  within rounding" : "");
   return [`${sheet.quantity.title}:`, ...cells.map(line)];
 }
 

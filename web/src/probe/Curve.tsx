@@ -18,6 +18,8 @@ export interface Point {
   tip: string[];
   line: string;
   selected: boolean;
+  /** Whether the model's rounding could explain the value. */
+  rounding?: boolean;
   /** A bar's colour. Points without one are joined. */
   fill?: string;
 }
@@ -112,10 +114,10 @@ export function Curve(props: CurveProps): ReactNode {
             {across}
           </text>
           {!known[0]?.fill && <polyline points={known.map((each) => `${x(each.x)},${y(each.value)}`).join(" ")} />}
-          {known.map(({ x: at, value, low = NaN, high = NaN, fill, selected, line, tip }, index) => (
+          {known.map(({ x: at, value, low = NaN, high = NaN, fill, selected, rounding, line, tip }, index) => (
             <g
               key={index}
-              className={selected ? "point selected" : "point"}
+              className={["point", selected && "selected", rounding && "rounding"].filter(Boolean).join(" ")}
               data-line={line}
               onClick={() => click(line)}
               onMouseMove={(event) => point(event, tip)}

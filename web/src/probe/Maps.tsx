@@ -3,7 +3,7 @@
 import type { ReactNode } from "react";
 
 import { css } from "../picture/palettes";
-import { cellAt, isSink, topCells } from "../picture/results/cells";
+import { cellAt, isRounding, isSink, topCells } from "../picture/results/cells";
 import type { Layout } from "../picture/results/result";
 import { colourOf } from "../picture/scale";
 import { range } from "../picture/statistics";
@@ -87,12 +87,13 @@ export function ImageMap({ shown, sheet, scale }: PictureProps): ReactNode {
   const patch = (cell: number) => {
     const [left = 0, top = 0, right = 0, bottom = 0] = layout.boxes[cell] ?? [];
     const [value, sink] = [sheet.values[cell] ?? NaN, isSink(sheet, cell)];
-    const mark = sink ? "×" : ranked.includes(cell) ? ranked.indexOf(cell) + 1 : null;
+    const rounding = isRounding(sheet, cell);
+    const mark = sink ? "×" : rounding ? "~" : ranked.includes(cell) ? ranked.indexOf(cell) + 1 : null;
     const size = Math.min(right - left, bottom - top, Math.max(width, height) / 12);
     return (
       <g
         key={cell}
-        className={cell === selected ? "selected" : undefined}
+        className={[cell === selected && "selected", rounding && "rounding"].filter(Boolean).join(" ")}
         onClick={() => click(`cell ${cellWords(shown, sheet, cell)}`)}
         onMouseMove={(event) => point(event, tipOf(shown, sheet, cell))}
       >

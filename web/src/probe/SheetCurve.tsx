@@ -3,7 +3,7 @@
 import type { ReactNode } from "react";
 
 import { css } from "../picture/palettes";
-import { axisTitle, cellAt, indicesOf } from "../picture/results/cells";
+import { axisTitle, cellAt, indicesOf, isRounding } from "../picture/results/cells";
 import type { Sheet } from "../picture/results/sheet";
 import { colourOf, type Scale } from "../picture/scale";
 import type { Shown } from "../state/probe/select";
@@ -35,6 +35,7 @@ export function SheetCurve({ shown, sheet, cells, along, scale }: Props): ReactN
       tip: tipOf(shown, sheet, cell),
       line: `cell ${cellWords(shown, sheet, cell)}`,
       selected: cell === selected,
+      rounding: isRounding(sheet, cell),
       fill: scale && Number.isFinite(value) ? css(colourOf(scale, value)) : undefined,
     };
   });

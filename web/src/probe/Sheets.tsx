@@ -2,7 +2,7 @@
 
 import { type ReactNode, useMemo } from "react";
 
-import { cellName, intervalText, scaleOf, topCells, valueText } from "../picture/results/cells";
+import { cellName, intervalText, scaleOf, topCells, valueText, verdicts } from "../picture/results/cells";
 import { quantitiesOf } from "../picture/results/quantities";
 import { factsOf } from "../picture/results/result";
 import { type Sheet, sheetOf } from "../picture/results/sheet";
@@ -39,6 +39,7 @@ const OneNumber = ({ sheet }: PictureProps): ReactNode => (
       {sheet.quantity.title}, with all the layers edited at once <span className="faint">{sheet.quantity.units}</span>
     </p>
     {sheet.low && <p className="faint">95% interval {intervalText(sheet, 0, 4)}</p>}
+    <p className="faint">{verdicts(sheet, 0).join(" ")}</p>
   </div>
 );
 
@@ -53,7 +54,8 @@ const FORMS: Record<Sheet["form"], (props: PictureProps) => ReactNode> = {
 function Legend({ shown: { result, outcome }, sheet, scale }: PictureProps): ReactNode {
   const grid = sheet.form === "grid";
   const marks: [kind: string, meaning: string, present: unknown][] = [
-    ["sure", "95% interval excludes zero", grid && sheet.low],
+    ["sure", "differs from zero, allowing for the number of cells", grid && sheet.significant],
+    ["rounding", "within the model's rounding", sheet.rounded?.includes(1)],
     [
       "confirmed",
       "also patched exactly",
@@ -104,7 +106,13 @@ function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: 
       {coloured && <Legend shown={shown} sheet={sheet} scale={scale} />}
       {!coloured && sheet.form === "curve" && (
         <p className="legend faint">
-          {[sheet.quantity.units, sheet.low && "whiskers are 95% intervals"].filter(Boolean).join("; ")}
+          {[
+            sheet.quantity.units,
+            sheet.low && "whiskers are 95% intervals",
+            sheet.rounded?.includes(1) && "faded: within the model's rounding",
+          ]
+            .filter(Boolean)
+            .join("; ")}
         </p>
       )}
     </div>

@@ -1,7 +1,7 @@
 /** A heatmap on a canvas: boxes, their marks and texts, and both axes. */
 
 import { css, INK, MONOSPACE, type Rgb } from "../picture/palettes";
-import { axisTitle, excludesZero, isSink, nounOf } from "../picture/results/cells";
+import { axisTitle, isRounding, isSignificant, isSink, nounOf } from "../picture/results/cells";
 import { extentOf, type Grid, pageOf, pooled, rowLabel } from "../picture/results/grid";
 import type { Sheet } from "../picture/results/sheet";
 import { colourOf, type Scale } from "../picture/scale";
@@ -14,6 +14,7 @@ const SMALLEST_BOX = 2;
 const WORD_BOX = 54;
 const LARGEST_BOX = [170, 70] as const;
 const LONGEST_LABEL = 16;
+const FADED = 0.35;
 const FONT = `11px ${MONOSPACE}`;
 
 export interface Frame {
@@ -93,18 +94,21 @@ function paintBoxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Fram
     const pending = !colour && marks.isPending(cell);
     context.fillStyle = colour ? css(colour) : pending ? INK.line : hatch;
     const [left, top] = [Math.round(x), Math.round(y)];
+    const rounding = colour !== null && isRounding(sheet, cell);
+    context.globalAlpha = rounding ? FADED : 1;
     if (pending) context.fillRect(x + width / 2 - 1, y + height / 2 - 1, 2, 2);
     else context.fillRect(left, top, Math.round(x + width) - left - gap, Math.round(y + height) - top - gap);
+    context.globalAlpha = 1;
     if (!colour || height < 7) continue;
-    context.fillStyle = inkOn(colour);
-    const text = height >= 12 && roomy ? marks.textOf(cell) : "";
+    context.fillStyle = rounding ? INK.faint : inkOn(colour);
+    const text = height >= 12 && roomy ? (rounding ? "~" : marks.textOf(cell)) : "";
     const letters = Math.floor((width - 3) / LETTER);
     // A number is whole or absent: cut short, it would read as another.
     const fitted =
       text.length <= letters ? text : Number.isNaN(Number(text)) && letters > 3 ? shorten(text, letters) : "";
     if (isSink(sheet, cell) && roomy) context.fillText("×", x + width / 2, y + height / 2);
     else if (fitted) context.fillText(fitted, x + width / 2, y + height / 2);
-    if (excludesZero(sheet, cell)) context.fillRect(left + 2 * gap, top + 2, 2 + gap, 2 + gap);
+    if (isSignificant(sheet, cell)) context.fillRect(left + 2 * gap, top + 2, 2 + gap, 2 + gap);
     if (marks.isConfirmed(cell)) confirmed.push([left, top]);
   }
   context.strokeStyle = INK.text;

@@ -60,14 +60,29 @@ export function valueText({ values, quantity }: Sheet, cell: number, digits = 4)
   return Number.isNaN(value) ? "no value" : (quantity.range === "signed" ? signed : number)(value, digits);
 }
 
+/** For lists, where a cell has one line. */
+export const markedValueText = (sheet: Sheet, cell: number, digits = 4): string =>
+  (isRounding(sheet, cell) ? "~" : "") + valueText(sheet, cell, digits);
+
 export const spanText = (low = NaN, high = NaN, digits = 3): string =>
-  Number.isNaN(low + high) ? "" : `[${number(low, digits)}, ${number(high, digits)}]`;
+  high === Infinity ? "[−∞, ∞]" : Number.isNaN(low + high) ? "" : `[${number(low, digits)}, ${number(high, digits)}]`;
 
 export const intervalText = ({ low, high }: Sheet, cell: number, digits = 3): string =>
   spanText(low?.[cell], high?.[cell], digits);
 
-export const excludesZero = ({ low, high }: Sheet, cell: number): boolean =>
-  (low?.[cell] ?? NaN) > 0 || (high?.[cell] ?? NaN) < 0;
+export const isSignificant = ({ significant }: Sheet, cell: number): boolean => significant?.[cell] === 1;
+
+export const isRounding = ({ rounded }: Sheet, cell: number): boolean => rounded?.[cell] === 1;
+
+/** What to make of a cell's value, in sentences. */
+export function verdicts(sheet: Sheet, cell: number): string[] {
+  const reach = sheet.reach?.[cell] ?? NaN;
+  const reached = Number.isNaN(reach) ? [] : [`Patching every matched token at this layer gives ${signed(reach, 3)}.`];
+  if (isRounding(sheet, cell)) return ["Within the model's rounding: load it in float32 to measure this.", ...reached];
+  if (!sheet.significant || !sheet.values[cell]) return reached;
+  const allowing = sheet.values.length > 1 ? ", allowing for the number of cells" : "";
+  return [`${isSignificant(sheet, cell) ? "Differs from zero" : "May be chance"}${allowing}.`, ...reached];
+}
 
 export const isSink = ({ sinks, axes }: Sheet, cell: number): boolean =>
   sinks.has(cell % (axes.at(-1)?.numbers.length ?? 1));
@@ -78,7 +93,8 @@ export function reading(sheet: Sheet, cell: number): string[] {
   return [
     cellName(sheet, cell),
     `${sheet.quantity.title} ${valueText(sheet, cell, 5)}`,
-    ...(interval ? [`95% interval ${interval}, which ${excludesZero(sheet, cell) ? "excludes" : "holds"} zero`] : []),
+    ...(interval ? [`95% interval ${interval}`] : []),
+    ...verdicts(sheet, cell),
     ...(isSink(sheet, cell) ? ["an attention sink"] : []),
   ];
 }

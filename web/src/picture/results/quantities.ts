@@ -11,6 +11,10 @@ export interface Quantity {
   /** The tensor with each example's values; and those with their mean and its interval, if the method gives them. */
   each: string;
   summary?: [mean: string, low: string, high: string];
+  /** The tensor that says which means differ from zero, allowing for the number of cells. */
+  significant?: string;
+  /** In half precision: the tensors with each example's limit of rounding, and with the means that are within theirs. */
+  rounding?: [limit: string, within: string];
   /** One example's values are divided by its clean score minus its corrupt one. */
   normalized?: boolean;
   /** Indices that are held fixed, by axis. */
@@ -31,6 +35,7 @@ export function metricName({ facts }: Result): string {
     ["LogitDiff", "logit difference"],
     ["LogProb", "log-probability"],
     ["Logit", "logit"],
+    ["CenteredLogit", "centred logit"],
     ["LogOdds", "log-odds"],
     ["ClassScore", "class score"],
     ["KL", "KL divergence"],
@@ -42,7 +47,12 @@ function ofSweep(result: Result): Quantity[] {
   const { method, direction, estimated, notices } = result.facts;
   const metric = metricName(result);
   const effects = (prefix: string, adjective: string): Quantity[] => {
-    const shared = { each: `${prefix}effect`, range: "signed" as const };
+    const shared: Pick<Quantity, "each" | "range" | "significant" | "rounding"> = {
+      each: `${prefix}effect`,
+      range: "signed",
+      significant: `${prefix}significant`,
+      rounding: [`${prefix}rounding`, `${prefix}within_rounding`],
+    };
     const effect = {
       ...shared,
       name: `${prefix}effect`,
@@ -113,8 +123,14 @@ const READINGS: Record<string, Row[]> = {
     ["pixel_distance", "distance on the image", "pixels", "positive"],
   ],
   "attention.direct_logits": [
-    ["head", "heads", LOGITS, "signed", { summary: interval("head_mean", "head") }],
-    ["mlp", "MLPs", LOGITS, "signed", { summary: interval("mlp_mean", "mlp"), site: "hook_mlp_out" }],
+    ["head", "heads", LOGITS, "signed", { summary: interval("head_mean", "head"), significant: "head_significant" }],
+    [
+      "mlp",
+      "MLPs",
+      LOGITS,
+      "signed",
+      { summary: interval("mlp_mean", "mlp"), significant: "mlp_significant", site: "hook_mlp_out" },
+    ],
     ["attention", "attention layers", LOGITS, "signed", { site: "hook_attn_out" }],
     ["neuron", "neurons", LOGITS, "signed"],
   ],

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 
 import { FRESH_WORK } from "../../state/store";
-import { cellAt, cellName, excludesZero, scaleOf, spelled, topCells } from "./cells";
+import { cellAt, cellName, isRounding, isSignificant, reading, scaleOf, spanText, spelled, topCells } from "./cells";
 import { circuitOf, faithfulnessAt } from "./circuit";
 import { neighbour, pageOf, pooled } from "./grid";
 import { partOfCell } from "./parts";
@@ -37,6 +37,10 @@ const grouped = (direction: string) =>
       mean_effect: [cells, [2, 2, -3, 4]],
       effect_low: [cells, [1, -1, -9, NaN]],
       effect_high: [cells, [3, 3, -1, NaN]],
+      significant: [cells, [1, 0, 0, 0]],
+      rounding: [{ example: 2, ...cells }, [2, 2, 2, NaN, 3, 3, 3, 3]],
+      within_rounding: [cells, [0, 1, 0, 0]],
+      reach: [cells, [0.5, 0.5, 1, 1]],
       normalized: [cells, [1, 1, -1.5, 2]],
       baseline: [{ example: 2 }, [0, 1]],
       source_score: [{ example: 2 }, [2, 3]],
@@ -62,9 +66,35 @@ test("cells go by real layer numbers, and a shared V stands for all the heads th
   expect([cellAt(effect, { layer: 7, head: 1 }), cellAt(effect, { layer: 1, head: 1 })]).toEqual([3, null]);
   expect([spelled(effect, 3), cellName(effect, 3)]).toEqual(["7.1", "head 7.1 (heads 2, 3)"]);
   expect(partOfCell(of, effect, 3)).toMatchObject({ unit: { layer: 7, index: 2 }, heads: [2, 3] });
-  expect([0, 1, 2, 3].map((cell) => excludesZero(effect, cell))).toEqual([true, false, true, false]);
   expect(scaleOf(effect, FRESH_WORK.display)).toMatchObject({ mapping: "signed", low: -4, high: 4 });
   expect([neighbour(effect, 1, 1, 0), neighbour(effect, 1, 0, 1)]).toEqual([null, 3]);
+});
+
+test("a dot needs more than an interval that excludes zero, and one example has none", () => {
+  const dots = (example: number | null) =>
+    [0, 1, 2, 3].map((cell) => isSignificant(sheet(grouped("denoise"), "effect", example), cell));
+  expect([dots(null), dots(0)]).toEqual([
+    [true, false, false, false],
+    [false, false, false, false],
+  ]);
+  expect(reading(sheet(grouped("denoise"), "effect"), 2).slice(2)).toEqual([
+    "95% interval [-9, -1]",
+    "May be chance, allowing for the number of cells.",
+  ]);
+});
+
+test("an example is within rounding by its own effect and limit, also where it is shown normalized", () => {
+  const marks = (example: number | null) =>
+    [0, 1, 2, 3].map((cell) => isRounding(sheet(grouped("denoise"), "normalized", example), cell));
+  expect([marks(null), marks(1)]).toEqual([
+    [false, true, false, false],
+    [true, true, false, false],
+  ]);
+});
+
+test("a normalized cell says what is within reach, and an unbounded interval says so", () => {
+  expect(reading(sheet(grouped("denoise"), "normalized"), 0).at(-1)).toContain("this layer gives +0.5");
+  expect(spanText(-Infinity, Infinity)).toBe("[−∞, ∞]");
 });
 
 test("a layer that lacks the site leads nowhere", () => {

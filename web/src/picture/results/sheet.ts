@@ -25,6 +25,12 @@ export interface Sheet {
   values: Float32Array;
   low: Float32Array | null;
   high: Float32Array | null;
+  /** 1 where the mean differs from zero, allowing for the number of cells. Null if that wasn't tested. */
+  significant: Float32Array | null;
+  /** 1 where the model's rounding could explain the effect. Null in full precision. */
+  rounded: Float32Array | null;
+  /** For prompts that don't match token for token, the most that patching can reach at each cell's layer. */
+  reach: Float32Array | null;
   /** The entries of the last axis that are attention sinks. */
   sinks: Set<number>;
   /** On an image: each cell's box and crop. */
@@ -72,7 +78,7 @@ function read(result: Result, quantity: Quantity, asked: number | null) {
   const averages = Boolean(mean) || !whole?.axes.some((axis) => axis === "key" || axis === "pos");
   const example = !whole ? null : averages ? asked : (asked ?? 0);
   if (mean && example === null) {
-    const bounded = low?.data.some(Number.isFinite) && high;
+    const bounded = low?.data.some((end) => !Number.isNaN(end)) && high;
     return {
       tensor: mean,
       low: bounded ? (low?.data ?? null) : null,
@@ -87,6 +93,20 @@ function read(result: Result, quantity: Quantity, asked: number | null) {
   const gap = quantity.normalized ? gapOf(result, example ?? 0) : 1;
   const data = tensor.data.map((value) => (!gap || (quantity.range === "rank" && value < 1) ? NaN : value / gap));
   return { tensor: { ...tensor, data }, low: null, high: null, example, averages };
+}
+
+function judged(result: Result, quantity: Quantity, example: number | null, bounded: boolean) {
+  const [limit, within] = (quantity.rounding ?? []).map((name) => result.tensors[name]);
+  const effects = result.tensors[quantity.each];
+  if (example === null)
+    return {
+      significant: (bounded && result.tensors[quantity.significant ?? ""]?.data) || null,
+      rounded: within?.data ?? null,
+      reach: (quantity.normalized && result.tensors.reach?.data) || null,
+    };
+  const [own, limits] = [effects, limit].map((tensor) => tensor && pick(tensor, "example", example).data);
+  const rounded = own && limits ? own.map((effect, cell) => Number(Math.abs(effect) <= (limits[cell] ?? NaN))) : null;
+  return { significant: null, rounded, reach: null };
 }
 
 /** Only some entries of a sheet's one axis. */
@@ -106,6 +126,7 @@ function build(result: Result, quantity: Quantity, asked: number | null): Sheet 
   const last = axes.at(-1);
   const sheet: Sheet = {
     ...rest,
+    ...judged(result, quantity, rest.example, examplesIn(result) > 1),
     quantity,
     form: !last
       ? "number"

@@ -5,12 +5,13 @@ import { Fragment, type ReactNode } from "react";
 import {
   cellAt,
   cellName,
-  excludesZero,
   intervalText,
   isSink,
   labelsOf,
+  markedValueText,
   topCells,
   valueText,
+  verdicts,
   wordsAt,
 } from "../../picture/results/cells";
 import { extentOf } from "../../picture/results/grid";
@@ -68,11 +69,11 @@ function Selected({ shown, sheet, cell }: Props & { cell: number }): ReactNode {
           </Fragment>
         ))}
       </dl>
-      {intervalText(sheet, cell) && (
-        <p className="faint">
-          The 95% interval {excludesZero(sheet, cell) ? "excludes zero" : "holds zero, so this may be chance"}.
+      {verdicts(sheet, cell).map((verdict) => (
+        <p key={verdict} className="faint">
+          {verdict}
         </p>
-      )}
+      ))}
       {isSink(sheet, cell) && <p className="faint">An attention sink: it lights up whatever is asked.</p>}
       {missing && <p className="faint">{missing}</p>}
     </section>
@@ -100,7 +101,7 @@ function Top({ shown, sheet, selected }: Props & { selected: number | null }): R
             <li key={cell} className="row">
               <Action line={`cell ${words}`} pressed={cell === selected} className="link grow">
                 <span className="grow clip">{name.replace("layer ", "L")}</span>
-                <span>{valueText(sheet, cell, 3)}</span>
+                <span>{markedValueText(sheet, cell, 3)}</span>
                 {sheet.low && <span className="faint">{intervalText(sheet, cell, 2)}</span>}
               </Action>
               <Leads part={partOfCell(shown.result, sheet, cell)} words={words} name={name} small />

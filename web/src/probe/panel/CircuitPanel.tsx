@@ -42,7 +42,7 @@ function testedOn({ facts: { held_out, n_chosen_on, n_tested_on } }: Result): st
   if (n_tested_on === null) return "";
   return held_out
     ? `Chosen on ${plural(n_chosen_on ?? 0, "pair")}, and tested on ${plural(n_tested_on, "other")}.`
-    : `Tested on the ${plural(n_tested_on, "pair")} that chose the edges, which flatters it. Set held_out to test on others.`;
+    : `Tested on the ${plural(n_tested_on, "pair")} that chose the edges, which flatters it.`;
 }
 
 export function CircuitPanel({ shown }: { shown: Shown }): ReactNode {
