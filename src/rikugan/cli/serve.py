@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rikugan.cli.common import USUAL, Host, Model, NoBrowser, Port, Token, loads_a_model, say, show
-from rikugan.core.errors import CancelledError
+from rikugan.core.errors import CancelledError, finite_number
 from rikugan.model.catalog import DEFAULT_MODEL
 from rikugan.server.address import claim, url_of
 from rikugan.server.settings import LoadOptions, Settings
@@ -45,6 +45,8 @@ def serve(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Load a model and open it in the browser."""
+    finite_number(ring_mb, "--ring-mb")
+    finite_number(ack_timeout, "--ack-timeout")
     asked = Settings(
         model=model,
         options=loading,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import EditError, did_you_mean, whole_number
+from rikugan.core.limits import bounded, require_shallow
 from rikugan.core.positions import PositionsLike, Selector, indices, selector
 
 Indices = int | Iterable[int] | None
@@ -74,6 +75,7 @@ class Edit:
     ) -> None:
         if not isinstance(site, str):
             raise EditError(f"An edit's site is a name such as 'blocks.0.hook_resid_post', but it is {site!r}.")
+        require_shallow(params, "An edit's params", EditError)
         try:
             params = json.loads(json.dumps(dict(params or {})))
         except (TypeError, ValueError) as error:
@@ -204,9 +206,12 @@ class Edit:
 
 def _own(value: Any) -> Tensor:
     """A private copy, so that changing the caller's tensor later can't change a recipe."""
+    require_shallow(value, "An edit's value", EditError)
+    if isinstance(value, range):
+        value = bounded(value, "values", EditError)
     try:
         tensor = torch.as_tensor(value).detach()
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise EditError(f"An edit's value must be a number or a tensor, but it is {type(value).__name__}.") from error
     tensor = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
     if tensor.isnan().any():

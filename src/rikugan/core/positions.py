@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rikugan.core.errors import ArgumentError, RikuganError, did_you_mean, whole_number
+from rikugan.core.limits import MOST_ITEMS, bounded
 
 PositionsLike = int | str | slice | Iterable[int] | None
 """None or "all"; "last", "text" or "visual"; a span; indices; or a slice, whose open end takes in future tokens."""
@@ -27,7 +28,8 @@ def indices(value: Any, what: str, error: type[RikuganError] = ArgumentError) ->
     """One index or several, as a non-empty tuple."""
     value = value.tolist() if hasattr(value, "tolist") else value
     several = isinstance(value, Iterable) and not isinstance(value, str)
-    found = tuple(whole_number(item, f"Each of {what}", error) for item in (value if several else [value]))
+    items = bounded(value, what, error) if several else [value]
+    found = tuple(whole_number(item, f"Each of {what}", error) for item in items)
     if not found:
         raise error(f"{what}= is empty, so it selects nothing. Pass None to select all.")
     return found
@@ -44,6 +46,8 @@ def selector(value: PositionsLike, what: str, error: type[RikuganError] = Argume
             None if end is None else whole_number(end, f"Each end of {what}", error)
             for end in (value.start, value.stop)
         )
+        if stop is not None and stop > MOST_ITEMS:
+            raise error(f"The {what} end at {stop:,}, but the limit is {MOST_ITEMS:,}. Leave the end open to take all.")
         return slice(start, stop)
     return indices(value, what, error)
 
@@ -72,7 +76,7 @@ def resolve(
     elif isinstance(chosen, slice):
         if chosen.stop is None:
             return Onward(absolute(chosen.start or 0))
-        found = tuple(range(absolute(chosen.start or 0), min(absolute(chosen.stop), 1 << 24)))
+        found = tuple(range(absolute(chosen.start or 0), absolute(chosen.stop)))
     else:
         found = tuple(absolute(position) for position in chosen)
     if not found:

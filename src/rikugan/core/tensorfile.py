@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rikugan.core.errors import FileError, RikuganError
 from rikugan.core.files import FileKind, PathLike, replacing, require_version, starting_with
+from rikugan.core.limits import parse_json, require_shallow
 
 
 def file_kind(kind: str) -> FileKind:
@@ -25,6 +26,7 @@ def file_kind(kind: str) -> FileKind:
 
 
 def write(path: PathLike, kind: str, version: int, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    require_shallow(dict(document), f"The {kind}'s description")  # or it couldn't be read again
     owned = dict(_apart(tensors))
     text = json.dumps({"kind": kind, "format_version": version, **document})
     with replacing(path, file_kind(kind)) as temporary:
@@ -62,7 +64,7 @@ def read(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Any], dict[s
     try:
         with safe_open(file, framework="pt") as opened:
             header = opened.metadata() or {}
-            document = json.loads(header.get("rikugan", "{}"))
+            document = parse_json(header.get("rikugan", "{}"))
             if not isinstance(document, dict) or document.get("kind") != kind:
                 raise FileError(f"{file} is a safetensors file, but not a Rikugan {kind}.")
             require_version(document.get("format_version"), newest, str(file))

@@ -15,6 +15,7 @@ from torch import Tensor
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
 from rikugan.core.errors import EditError
+from rikugan.core.limits import bounded
 from rikugan.core.positions import Onward, Positions
 from rikugan.model import sites
 from rikugan.model.prompts import Encoded
@@ -29,7 +30,7 @@ def place_all(
     edits: Edit | Iterable[Edit] | None, shape: ModelShape, prompt: Encoded, horizon: int
 ) -> tuple[Edit, ...]:
     """`horizon` is the most positions that will be fed."""
-    listed = list(edits) if isinstance(edits, Iterable) else [] if edits is None else [edits]
+    listed = bounded(edits, "edits", EditError) if isinstance(edits, Iterable) else [] if edits is None else [edits]
     for edit in listed:
         if not isinstance(edit, Edit):
             raise EditError(f"edits= takes a list of rk.Edit, but one is {edit!r:.100}.")

@@ -10,7 +10,8 @@ from contextlib import suppress
 from itertools import chain, count, islice
 from typing import Any
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import ArgumentError, FileError
+from rikugan.core.limits import MOST_DEPTH, parse_json, require_shallow
 from rikugan.jobs.records import MOST_LINE_CHARACTERS, lines, normal_name
 
 _OPENING = 1_000_000
@@ -87,8 +88,8 @@ def _of_lines(source: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(source, 1):
         if line.strip():
             try:
-                yield f"{name}, line {number}", json.loads(line)
-            except (ValueError, RecursionError) as error:
+                yield f"{name}, line {number}", parse_json(line)
+            except ValueError as error:
                 raise FileError(
                     f"{name}, line {number} is not JSON ({_cause(error)}). JSON Lines has one whole value on each line."
                 ) from error
@@ -97,7 +98,8 @@ def _of_lines(source: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
 def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"{error.msg}: column {error.colno}"
-    return "it is nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
+    too_deep = isinstance(error, RecursionError | ArgumentError)
+    return f"it is nested too deeply: the limit is {MOST_DEPTH} levels" if too_deep else "a number is too long"
 
 
 class _Stream:
@@ -142,6 +144,7 @@ class _Stream:
         while True:
             try:
                 value, self._at = json.JSONDecoder().raw_decode(self.text, self._at)
+                require_shallow(value, "It")
                 return value
             except json.JSONDecodeError as error:
                 fault, held = self._fault(error.pos, _cause(error)), len(self.text) - self._at

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jinja2 import TemplateError
 
 from rikugan.core.errors import PromptError, RikuganWarning, did_you_mean
+from rikugan.core.limits import require_shallow
 from rikugan.model import messages as layout
 from rikugan.model import replies
 from rikugan.model.messages import Message, Messages
@@ -99,6 +100,7 @@ def _read_options(binding: Binding, options: TemplateOptions | None) -> dict[str
     """The options that the template reads. transformers would pass over a misspelt one in silence."""
     if options is None:
         return {}
+    require_shallow(options, "template_options", PromptError)
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
         raise PromptError(f"template_options is a dict such as {{'enable_thinking': False}}, not {options!r:.80}.")
     owner = _owner(binding)

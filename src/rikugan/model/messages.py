@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from rikugan.core.errors import PromptError
+from rikugan.core.limits import parse_json, require_shallow
 
 Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
@@ -18,6 +19,7 @@ _TOOL_ROLES = ("tool", "ipython")
 
 def checked(messages: Any) -> list[Message]:
     """Copies that all have a `content`. It is a string, unless it holds an image's place or a tool's data."""
+    require_shallow(messages, "The chat", PromptError)
     if not isinstance(messages, list | tuple) or not messages or not isinstance(messages[0], Mapping):
         raise PromptError(
             f"A chat is a list of messages like {{'role': 'user', 'content': '…'}}, not {messages!r:.80}."
@@ -111,6 +113,6 @@ def _parsed_call(call: Any) -> Any:
     if "function" in call:
         return {**call, "function": _parsed_call(call["function"])}
     if isinstance(call.get("arguments"), str):
-        with suppress(ValueError, RecursionError):
-            return {**call, "arguments": json.loads(call["arguments"])}
+        with suppress(ValueError):
+            return {**call, "arguments": parse_json(call["arguments"])}
     return call

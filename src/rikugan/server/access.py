@@ -14,10 +14,14 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rikugan.server.errors import MessageError
 from rikugan.server.messages import Problem
+from rikugan.server.nesting import require_shallow_json
 from rikugan.server.settings import MOST_BODY_BYTES, Settings, is_loopback
 
 _TOO_LARGE = f"The request is larger than the limit of {MOST_BODY_BYTES:,} bytes."
+_UPLOADS = ("/images", "/corpora", "/probe/pairs")
+"""Routes whose body is a file, which its own reader checks."""
 
 
 class AccessControl:
@@ -31,7 +35,11 @@ class AccessControl:
         if refusal := self._refusal(HTTPConnection(scope)):
             status, code, detail = refusal
             return await JSONResponse(Problem(code=code, detail=detail).model_dump(), status)(scope, receive, send)
-        received = 0
+        received, parts = 0, []
+        is_json = (
+            "json" in HTTPConnection(scope).headers.get("content-type", "json").lower()
+            and scope["path"] not in _UPLOADS
+        )
 
         async def limited() -> Message:
             nonlocal received
@@ -39,6 +47,10 @@ class AccessControl:
             received += len(message.get("body", b""))
             if received > MOST_BODY_BYTES:
                 raise HTTPException(413, _TOO_LARGE)
+            if is_json and message["type"] == "http.request":
+                parts.append(message.get("body", b""))
+                if not message.get("more_body"):
+                    _require_shallow(b"".join(parts))
             return message
 
         return await self._app(scope, limited, send)
@@ -73,6 +85,13 @@ class AccessControl:
             )
         length = headers.get("content-length", "")
         return (413, "TooLarge", _TOO_LARGE) if length.isdecimal() and int(length) > MOST_BODY_BYTES else None
+
+
+def _require_shallow(body: bytes) -> None:
+    try:
+        require_shallow_json(body)
+    except MessageError as error:  # FastAPI lets only its own kind of error out of the reading of a body
+        raise HTTPException(422, str(error)) from None
 
 
 def _hostname(host: str) -> str:

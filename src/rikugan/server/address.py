@@ -8,7 +8,7 @@ import socket
 from dataclasses import replace
 from urllib.parse import quote, urlsplit
 
-from rikugan.core.errors import ServerError
+from rikugan.core.errors import ServerError, whole_number
 from rikugan.server.settings import DEFAULT_PORT, TOKEN_VARIABLE, Settings, is_loopback
 from rikugan.server.tokens import fresh_token, lasting_token
 
@@ -22,12 +22,14 @@ def claim(settings: Settings) -> tuple[socket.socket, Settings]:
         if not folder.is_dir():
             raise ServerError(f"--dir {folder} is not a folder. Create it, or give another.")
     ports = range(DEFAULT_PORT, DEFAULT_PORT + _PORTS_TRIED) if settings.port is None else [settings.port]
+    if not 0 <= whole_number(ports[0], "The port") <= 65_535:
+        raise ServerError(f"There is no port {ports[0]}: the limit is 65535. Check --port.")
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     for port in ports:
         try:
             listener = socket.create_server((settings.host, port), family=family, backlog=512)
-        except (OSError, OverflowError) as error:
-            code = getattr(error, "errno", None)
+        except OSError as error:
+            code = error.errno
             if code != errno.EADDRINUSE:
                 reason = os.strerror(code) if code and code > 0 else error
                 raise ServerError(

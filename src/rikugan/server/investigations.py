@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rikugan.core.errors import ArgumentError, FileError, did_you_mean
 from rikugan.core.files import PathLike, replacing, require_version
+from rikugan.core.limits import parse_json
 from rikugan.recording.recording import Recording
 from rikugan.server.errors import ForbiddenError, NotFoundError
 from rikugan.server.folders import within
@@ -69,7 +70,7 @@ def load(path: Path, folders: Sequence[Path]) -> tuple[Investigation, dict[str, 
         )
     try:
         with zipfile.ZipFile(path) as archive, _scratch() as scratch:
-            manifest = json.loads(archive.read(_MANIFEST))
+            manifest = parse_json(archive.read(_MANIFEST))
             require_version(manifest["format_version"], FORMAT_VERSION, path.name)
             investigation, recordings = Investigation(recordings=manifest["recordings"], page=manifest["page"]), {}
             for key in investigation.recordings:

@@ -17,6 +17,7 @@ from rikugan.server.errors import BusyError, MessageError, malformed, problem
 from rikugan.server.following import Follower
 from rikugan.server.index_messages import BuildIndex
 from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, FollowWords, View
+from rikugan.server.nesting import require_shallow_json
 from rikugan.server.probe_messages import FollowProbe, Probe
 from rikugan.server.prune_messages import FollowPrune, Prune
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
@@ -160,6 +161,7 @@ class Connection:
 def _parse(text: str) -> ClientMessage:
     if len(text) > MOST_BODY_BYTES:
         raise MessageError(f"The message has {len(text):,} characters, and the limit is {MOST_BODY_BYTES:,}.")
+    require_shallow_json(text.encode(errors="replace"))
     try:
         return _PARSER.validate_json(text)
     except ValidationError as error:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 from rikugan.core.errors import ArgumentError
+from rikugan.core.limits import bounded
 from rikugan.core.result import ProbeResult
 from rikugan.engine.runs import Edits
 from rikugan.methods.causal.examples import Metrics, gather
@@ -21,7 +22,7 @@ def sweep_variants(
     if not isinstance(variants, Iterable):
         raise ArgumentError(f"variants= is a list, of which each is an edit or a list of edits, not {variants!r:.80}.")
     each = variants.values() if isinstance(variants, Mapping) else variants
-    listed = [list(edits) if isinstance(edits, Iterator) else edits for edits in each]
+    listed = [list(edits) if isinstance(edits, Iterator) else edits for edits in bounded(each, "variants")]
     if not listed:
         raise ArgumentError("The list of variants is empty. Give at least one.")
     grid = Grid("sweep", {"variant": list(map(str, variants if isinstance(variants, Mapping) else listed))})

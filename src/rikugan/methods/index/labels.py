@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import replacing, require_version
+from rikugan.core.limits import parse_json
 from rikugan.methods.index.indexfile import FORMAT_VERSION, LABELS
 
 MOST_CHARACTERS = 500
@@ -18,7 +19,7 @@ _WAIT_SECONDS = 20
 def read(folder: Path) -> dict[int, str]:
     file = folder / LABELS
     try:
-        document = json.loads(file.read_bytes())
+        document = parse_json(file.read_bytes())
         require_version(document.get("format_version"), FORMAT_VERSION, str(file))
         return {int(unit): str(text) for unit, text in document["labels"].items()}
     except FileNotFoundError:

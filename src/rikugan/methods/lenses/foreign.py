@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from rikugan.core.errors import FileError
 from rikugan.core.files import FileKind, PathLike, replacing
+from rikugan.core.limits import parse_json
 from rikugan.methods.lenses.lensfile import LensData, halved
 from rikugan.methods.lenses.tuned_base import require_base
 from rikugan.model.binding import Binding
@@ -77,7 +77,7 @@ def write_jacobian(data: LensData, path: PathLike) -> None:
 def read_tuned(folder: Path, binding: Binding) -> LensData:
     """Translator i reads block i's input, so it is our layer i − 1. The last layer needs none."""
     try:
-        config = dict(json.loads((folder / "config.json").read_bytes()))
+        config = dict(parse_json((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise FileError(f"{folder} is not a tuned-lens folder: its config.json is missing or not JSON.") from error
     require_base(folder, config, binding)

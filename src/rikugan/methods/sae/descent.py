@@ -42,7 +42,7 @@ class Descent:
                 raise ArgumentError("Every token has the same activations here. Give a longer, more varied corpus.")
         x, y = self._scaled(sample.rows(slice(SAMPLE)))
         linear = _ridge(x, y) if skip else None
-        learner.begin(x, y if linear is None else y - x @ linear, torch.Generator().manual_seed(seed))
+        learner.begin(x, y if linear is None else y - x @ linear, torch.Generator().manual_seed(seed % 2**64))
         learner.weights |= {} if linear is None else {"W_skip": linear}
         self._state |= {"silent": x.new_zeros(learner.features, dtype=torch.long), "recent": x.new_zeros(2)}
         self.lr = 0.06 / x.shape[1] ** 0.5 if lr is None else lr

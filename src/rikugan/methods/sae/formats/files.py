@@ -20,6 +20,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike
+from rikugan.core.limits import parse_json
 from rikugan.jobs import records
 from rikugan.model import hub
 
@@ -79,8 +80,8 @@ class Folder:
         if (file := self.find(name)) is None:
             raise FileError(f"It has no {name} beside its weights.")
         try:
-            found = json.loads("".join(records.pieces(file)), object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
+            found = parse_json("".join(records.pieces(file)), object_pairs_hook=_without_repeats)
+        except ValueError as error:
             raise FileError(f"Its {name} is not valid JSON: {error}.") from error
         if not isinstance(found, dict):
             raise FileError(f"Its {name} holds a {type(found).__name__}, not an object with settings.")
