@@ -71,7 +71,7 @@ def test_rerun_and_branch_carry_their_edits(http, llama):
     ("message", "cause"),
     [
         ("{", "Invalid JSON"),
-        ("[" * 100_000, "Invalid JSON"),
+        ("[" * 100_000, "the limit is 64 levels"),
         ("[1]", "object"),
         ('{"type": "dance", "request": 3}', "dance"),
         ('{"type": "run"}', "prompt"),

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, finite_number, whole_number
+from rikugan.core.limits import bounded
 from rikugan.core.result import ProbeResult
 from rikugan.methods.circuits.graph import Graph, Node
 
@@ -107,12 +108,14 @@ def _when_connected(graph: Graph, rank: Tensor) -> Tensor:
 
 def counts(graph: Graph, sizes: Sizes) -> list[int]:
     """Whole numbers count edges, and floats are fractions of the graph."""
-    given = list(_FRACTIONS if sizes is None else sizes if isinstance(sizes, Iterable) else [sizes])
+    given = bounded(_FRACTIONS if sizes is None else sizes if isinstance(sizes, Iterable) else [sizes], "sizes")
     if not given:
         raise ArgumentError("The list of sizes is empty. Give at least one, such as 100 or 0.03.")
     found = set[int]()
     for size in (each.item() if isinstance(each, Tensor) else each for each in given):
         whole = isinstance(size, Integral)
+        if whole and not isinstance(size, bool):
+            whole_number(size, "A circuit's size")
         if (
             isinstance(size, bool)
             or not isinstance(size, Real)
