@@ -148,6 +148,16 @@ def test_spaces_after_most_commas_are_no_part_of_the_prompts(read):
         read("id,clean,corrupt\n1, p, q\n")
 
 
+@pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
+def test_a_word_that_the_tokenizer_cuts_differently_is_matched_as_a_span(llama, read, tmp_path):
+    read("clean,corrupt,answer,wrong\nx cats y,x cat y, a, b\nx men z,x man z, a, b\n")
+    found = llama.causal.patch().run(rk.read_pairs(tmp_path / "pairs.csv"))
+    texts = (["x [[w:cats]] y", "x [[w:cat]] y"], ["x [[w:men]] z", "x [[w:man]] z"])
+    expected = llama.causal.patch().run([rk.Pair(*map(rk.Prompt.marked, both), " a", " b") for both in texts])
+    assert "In 1 of 2 pairs" in found.metadata["notices"][0]
+    torch.testing.assert_close(found["score"], expected["score"], equal_nan=True)
+
+
 def test_the_command_takes_columns_spaces_and_bos(rikugan, tmp_path):
     folder, file = tiny.save(tmp_path / "model"), tmp_path / "pairs.csv"
     file.write_text("clean,corrupt,one,other,note\nx y,x z,a,b,hm\n")
@@ -171,5 +181,7 @@ def test_the_published_tasks_load_as_they_are(gpt2):
         right, wrong = (int(first[column]) for column in first if column.endswith("_idx"))
         logits = gpt2.run(first["clean"]).logits(-1)
         tiny.close(clean_scores(gpt2, pairs[:1]), (logits[right] - logits[wrong])[None], 1e-3)
-    assert rk.read_pairs(PUBLISHED / "agreement.json")[0].metric == rk.LogitDiff(" do", " does")
+    logits, (do, does) = gpt2.run("The uncles behind the dogs").logits(-1), gpt2.processor(" do does")["input_ids"]
+    found = clean_scores(gpt2, rk.read_pairs(PUBLISHED / "agreement.json")[:1])
+    tiny.close(found, (logits[do] - logits[does])[None], 1e-3)
     assert {pair.answer for pair in rk.read_pairs(PUBLISHED / "greater-than.csv")} == {None}

@@ -10,14 +10,19 @@ def put(http, content, **chosen):
 
 
 def test_a_file_is_read_with_the_columns_that_a_client_names(http):
-    file = f"one,corrupted,correct_idx,other_idx,note\ncafé,thé,{A},{B},hm\n".encode("cp1252")
+    file = f"one,corrupted,correct_idx,other_idx,note\ncafé,cafè,{A},{B},hm\n".encode("cp1252")
     found = put(http, file)
     assert found["roles"] == {"clean": "", "corrupt": "corrupted", "answer": "correct_idx", "wrong": ""}
     assert found["problem"].endswith("Its columns are one, corrupted, correct_idx, other_idx, note.")
     found = put(http, file, clean="one", wrong="other_idx")
-    assert found["pairs"] == [{"clean": "café", "corrupt": "thé", "answer": " a", "wrong": " b"}]
+    assert found["pairs"] == [{"clean": "café", "corrupt": "cafè", "answer": " a", "wrong": " b"}]
     assert found["notices"][0] == "mine.csv is read without note."
     assert put(http, file, clean="one", answer="")["pairs"][0]["answer"] is None
+
+
+def test_a_word_of_two_lengths_is_marked_where_the_user_sees_it(http):
+    (pair,) = put(http, b"clean,corrupt\nthe cats sit,the cat sit\n")["pairs"]
+    assert (pair["clean"], pair["corrupt"]) == ("the [[difference:cats]] sit", "the [[difference:cat]] sit")
 
 
 def test_advice_is_for_the_page(http):

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from rikugan.core.errors import ColumnError, FileError
-from rikugan.jobs.pair_table import ROLES, PairTable
+from rikugan.jobs.pair_table import ANSWERS, ROLES, PairTable
 from rikugan.jobs.records import NAME_THE_ENCODING, require_text_file
 from rikugan.methods.causal.answer_ids import as_text, ids_in, require_own_ids
-from rikugan.methods.causal.pairs import pair_of
-from rikugan.prober import Prober
+from rikugan.methods.causal.pairs import Pair, pair_of
+from rikugan.methods.causal.word_spans import with_word_spans
+from rikugan.model.prompts import Prompt
+from rikugan.server.host import ModelHost
 from rikugan.server.probe_messages import MOST_PAIRS, PairColumns, PairFile, PairSpec
 
 _LOAD_THEIR_MODEL = "Load the file with the model that it was made for. Its answers then become text, for any model."
 
 
-def pair_file(data: bytes, chosen: PairColumns, model: Callable[[], Prober]) -> PairFile:
+def pair_file(data: bytes, chosen: PairColumns, host: ModelHost) -> PairFile:
     """Raises if the file is no table at all. A problem that other columns might mend is part of the answer."""
     named = {role: column for role in ROLES if (column := getattr(chosen, role)) is not None}
     with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
@@ -38,7 +41,7 @@ def pair_file(data: bytes, chosen: PairColumns, model: Callable[[], Prober]) -> 
         raise FileError(f"{chosen.name} has {count:,} pairs, and the page takes {MOST_PAIRS:,}. Use `rikugan patch`.")
     pairs, notices, problem = list[PairSpec](), table.notices(), None
     try:
-        pairs = _pairs(table, chosen, model, notices)
+        pairs = _pairs(table, chosen, host, notices)
     except FileError as error:
         problem = in_the_page(error.cause if isinstance(error, ColumnError) else str(error))
     return PairFile(
@@ -50,25 +53,29 @@ def pair_file(data: bytes, chosen: PairColumns, model: Callable[[], Prober]) -> 
     )
 
 
-def _pairs(table: PairTable, chosen: PairColumns, model: Callable[[], Prober], notices: list[str]) -> list[PairSpec]:
-    rows = table.rows(chosen.answers)
-    pairs = [pair_of(row) for row in rows]
-    if any(ids_in(row.answer) + ids_in(row.wrong) for row in rows):
-        binding = model().binding
+def _pairs(table: PairTable, chosen: PairColumns, host: ModelHost, notices: list[str]) -> list[PairSpec]:
+    pairs = [pair_of(row) for row in table.rows(chosen.answers)]
+    if any(ids_in(pair.answer) + ids_in(pair.wrong) for pair in pairs):
+        binding = host.require().binding
         try:
             require_own_ids(binding, pairs)
         except ColumnError as error:
             raise FileError(f"{error.cause} {_LOAD_THEIR_MODEL}") from None
         notices.append(f"Its answers are token ids, spelled out here as {binding.shape.name} reads them.")
-        rows = [
-            row._replace(**{x: as_text(binding.vocabulary, row.place, getattr(row, x)) for x in ("answer", "wrong")})
-            for row in rows
+        pairs = [
+            replace(pair, **{role: as_text(binding.vocabulary, pair.place, getattr(pair, role)) for role in ANSWERS})
+            for pair in pairs
         ]
-    specs = []
-    for place, *parts in rows:
-        try:
-            plain = (list(part) if isinstance(part, tuple) else part for part in parts)
-            specs.append(PairSpec.model_validate(dict(zip(ROLES, plain, strict=True))))
-        except ValidationError:
-            raise FileError(f"{place} has a prompt that is neither text, token ids nor chat messages.") from None
-    return specs
+    if (prober := host.prober) is not None:
+        pairs = with_word_spans(prober.binding, pairs, notices)
+    return list(map(_spec, pairs))
+
+
+def _spec(pair: Pair) -> PairSpec:
+    def plain(part: Any) -> Any:
+        return part.with_marks if isinstance(part, Prompt) else list(part) if isinstance(part, tuple) else part
+
+    try:
+        return PairSpec.model_validate({role: plain(getattr(pair, role)) for role in ROLES})
+    except ValidationError:
+        raise FileError(f"{pair.place} has a prompt that is neither text, token ids nor chat messages.") from None

@@ -66,18 +66,16 @@ export function AlignedTokens(): ReactNode {
           {problem}
         </pre>
       )}
+      {unspaced > 0 && (
+        <p>
+          <Action line="pairs space">Add the missing spaces in {plural(unspaced, "pair")}</Action>
+        </p>
+      )}
       {pair?.notices.map((notice) => (
         <p key={notice} className="caution">
           {notice}
         </p>
       ))}
-      {unspaced > 0 && (
-        <p>
-          <Action line="pairs space" className="small">
-            Add the missing spaces in {plural(unspaced, "pair")}
-          </Action>
-        </p>
-      )}
       {faulty.length > 0 && current && (
         <p className="caution">
           {plural(faulty.length, "other pair")} with a problem or a warning:{" "}

@@ -14,6 +14,7 @@ from rikugan.engine.provenance import provenance
 from rikugan.methods.causal.alignment import Align, Alignment, Uneven, aligned, require_rule
 from rikugan.methods.causal.answer_ids import require_own_ids
 from rikugan.methods.causal.pairs import Pair
+from rikugan.methods.causal.word_spans import with_word_spans
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import SPAN_MARK, Encoded, encode, is_many
 
@@ -106,6 +107,8 @@ def gather(
     inputs, notices, items = listed(x), list(notices), []
     if metric is None:
         require_own_ids(binding, inputs)
+    if direction is not None and align == "auto":
+        inputs = with_word_spans(binding, inputs, notices)
     sources = _one_each([None] if source is None else listed(source), len(inputs), "sources")
     metrics = _one_each(list(metric) if isinstance(metric, list | tuple) else [metric], len(inputs), "metrics")
     for number, (given, donor, chosen) in enumerate(zip(inputs, sources, metrics, strict=True)):

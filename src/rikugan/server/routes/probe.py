@@ -104,7 +104,7 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
 @router.put("/pair-file")
 async def upload_pair_file(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> PairFile:
     """The body is a file of pairs. The answer also says how its columns were read."""
-    return await asyncio.to_thread(pair_file, await request.body(), chosen, bench.host.require)
+    return await asyncio.to_thread(pair_file, await request.body(), chosen, bench.host)
 
 
 @router.put("/pairs")
