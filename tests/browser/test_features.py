@@ -82,9 +82,9 @@ def test_a_feature_is_found_at_level_3_read_labelled_ablated_and_steered_with(op
     tab.do("zoom micro 0")
     assert region(tab, "Active features").count() == 0
     tab.do("zoom micro 1", "token 0")
-    assert "first or special token" in region(tab, "Active features").inner_text()
+    assert "attention sink or a special token" in region(tab, "Active features").inner_text()
     tab.do("token 3")
-    assert "first or special token" not in region(tab, "Active features").inner_text()
+    assert "attention sink or a special token" not in region(tab, "Active features").inner_text()
     assert_active(tab, values[3])
 
     unit = int(values[3].argmax())

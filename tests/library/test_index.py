@@ -143,7 +143,7 @@ def test_special_tokens_stay_out_and_one_huge_activation_leaves_colours_readable
     weights, docs = tiny.llama(), [*documents(), [1, 260, 100, 261]]
     with torch.no_grad():
         weights.model.embed_tokens.weight[[1, 2, 100], 0] = torch.tensor([1e7, 1e7, 1e6])
-    unit = rk.Prober(weights, tiny.tokenizer()).index("blocks.0.hook_resid_post", docs).unit(0)
+    unit = rk.Prober(weights, tiny.tokenizer()).index("blocks.0.hook_resid_pre", docs).unit(0)
     examples = [*unit.top, *unit.bottom, *(x for part in unit.quantiles for x in part.examples)]
     assert all(x.position > 0 and x.token_ids[x.peak] not in SPECIAL for x in examples)
     assert any("<s>" in x.tokens[1:] for x in examples)
@@ -224,7 +224,7 @@ def test_mistakes_are_refused_and_change_nothing(model, tmp_path):
         "of a site, such as": lambda: model.index(3, docs),
         "Did you mean 'samples'": lambda: model.index(SITE, docs, sample=3),
         "top is 0": lambda: model.index(SITE, docs, top=0),
-        "only first and special tokens": lambda: model.index(SITE, [[5], [7, 1]]),
+        "only attention sinks and special tokens": lambda: model.index(SITE, [[5], [7, 1]]),
         "Another job is writing": lambda: model.index(SITE, docs, progress=meanwhile),
         "no unit 48": lambda: rk.Index(tmp_path).unit(48),
         "at most 500": lambda: rk.Index(tmp_path).label(0, "x" * 501),

@@ -100,16 +100,17 @@ def test_dead_features_come_back(model, kind, tmp_path):
     assert sae.encode(x)[:, :15].any(0).sum() >= 12
 
 
-def test_a_harvest_equals_a_whole_pass_and_ends_at_the_site(p):
+def test_a_harvest_equals_a_whole_pass_and_ends_with_the_sites_block(p):
     batch, ran = [tiny.IDS, tiny.IDS[:4]], []
     wanted = [site for site in p.shape.sites if site.axes[0] == "pos"]
-    found, expected = harvest.harvest(p.binding, batch, wanted), p.run(batch[1], sites=[site.name for site in wanted])
+    found, _ = harvest.harvest(p.binding, batch, wanted)
+    expected = p.run(batch[1], sites=[site.name for site in wanted])
     for site in wanted:
         tiny.close(found[site][1, :4], expected[site.name].flatten(1))
-    with p.binding.parts.blocks[1].mlp_down.module.register_forward_hook(lambda *_: ran.append(1)):
+    with p.binding.parts.blocks[2].mlp_down.module.register_forward_hook(lambda *_: ran.append(1)):
         harvest.harvest(p.binding, batch, [p.shape.site("blocks.1.mlp.hook_post")])
         assert not ran
-        harvest.harvest(p.binding, batch, [p.shape.site("blocks.1.hook_mlp_out")])
+        harvest.harvest(p.binding, batch, [p.shape.site("blocks.2.hook_mlp_out")])
         assert ran
 
 

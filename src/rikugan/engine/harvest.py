@@ -5,18 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, SiteError, UnsupportedModelError
+from rikugan.engine import sinks
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
 from rikugan.model import sites
 from rikugan.model.binding import Binding
+from rikugan.model.chat import is_chat
 from rikugan.model.media import Media
-from rikugan.model.prompts import Encoded
+from rikugan.model.prompts import Encoded, Prompt, encode, opening_id
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
@@ -30,23 +34,43 @@ class _Reached(BaseException):
 
 
 class _Harvest(Pass):
-    def __init__(self, binding: Binding, rows: Sequence[Row], wanted: Collection[Site], cancel: Cancel) -> None:
-        super().__init__(binding, rows, set(wanted), cancel=cancel)
+    def __init__(
+        self, binding: Binding, rows: Sequence[Row], wanted: Collection[Site], watched: Collection[Site], cancel: Cancel
+    ) -> None:
+        super().__init__(binding, rows, {*wanted, *watched}, cancel=cancel)
+        self._whole, self._watched, self._waiting = wanted, watched, {*wanted, *watched}
         self.found: dict[Site, Tensor] = {}
+        self.lengths: list[Tensor] = []
+        """[row, pos] for each watched stream."""
 
     def _store(self, site: Site, value: Tensor) -> None:
-        last = len(self.found) + 1 == len(self._keep)
-        self.found[site] = (value.clone() if self._binding.overwrites and not last else value).flatten(2)
-        if last:
+        self._waiting.discard(site)
+        if site in self._watched:
+            self.lengths.append(sinks.lengths_of(value))
+        if site in self._whole:
+            self.found[site] = (value.clone() if self._binding.overwrites and self._waiting else value).flatten(2)
+        if not self._waiting:
             raise _Reached
 
 
-def harvest(
-    binding: Binding, batch: Sequence[Window], wanted: Collection[Site], cancel: Cancel = None
-) -> dict[Site, Tensor]:
-    """Each site as [row, pos, width], heads side by side, in the model's precision and on its layer's device.
+class Harvested(NamedTuple):
+    values: dict[Site, Tensor]
+    """Each site as [row, pos, width], heads side by side, in the model's precision and on its layer's device."""
+    sinks: Tensor
+    """[row, pos], on the CPU: the attention sinks. With an image, whose tokens may be long, only the first."""
 
-    `batch` is one of `batches`. Shorter rows are padded on the right, and `ordinary` tells which cells to use.
+
+def harvest(
+    binding: Binding,
+    batch: Sequence[Window],
+    wanted: Collection[Site],
+    cancel: Cancel = None,
+    *,
+    watch: Collection[Site] | None = None,
+) -> Harvested:
+    """`batch` is one of `batches`. Shorter rows are padded on the right, and `ordinary` tells which cells to use.
+
+    `watch` are the streams in which to look for sinks: by default those around the wanted sites.
     """
     for site in wanted:
         width_of(binding.shape, site)
@@ -57,12 +81,17 @@ def harvest(
     if media is not None and len(prompts) > 1:
         pixels = torch.cat([prompt.media.inputs["pixel_values"] for prompt in prompts if prompt.media])
         media = Media({"pixel_values": pixels}, media.layout)
-    forward = _Harvest(binding, [Row(prompt.ids, (), media) for prompt in prompts], wanted, cancel)
+    watched = () if media is not None else sinks.streams_around(wanted) if watch is None else watch
+    forward = _Harvest(binding, [Row(prompt.ids, (), media) for prompt in prompts], wanted, watched, cancel)
     with suppress(_Reached):
         forward.run()
     for site in (site for site in wanted if site not in forward.found):
         raise UnsupportedModelError(f"{binding.shape.name} never computed {site.name} for this input.")
-    return forward.found
+    lengths = [each.cpu() for each in forward.lengths]
+    found = torch.zeros(len(prompts), max(len(prompt.ids) for prompt in prompts), dtype=torch.bool)
+    for row, length in enumerate(len(prompt.ids) for prompt in prompts):
+        found[row, :length] = sinks.find_sinks(length, (each[row, :length] for each in lengths))
+    return Harvested(forward.found, found)
 
 
 def batches(binding: Binding, windows: Iterable[Window], tokens: int | None = None) -> Iterator[list[Encoded]]:
@@ -80,9 +109,31 @@ def batches(binding: Binding, windows: Iterable[Window], tokens: int | None = No
         yield batch
 
 
-def ordinary(binding: Binding, batch: Sequence[Window], *, first: bool = False, special: bool = False) -> Tensor:
-    """[row, pos], on the CPU: False for padding, and unless asked for, position 0 and special tokens.
+def after_bos(binding: Binding, x: Any, bos: bool | None = None) -> Encoded:
+    """`x` encoded so that no word is the attention sink: if a text would start with one, BOS goes before it.
 
+    Token ids and images are taken as they are, and so is any input for which `bos` is given.
+    """
+    prompt, opening = encode(binding, x, bos), opening_id(binding)
+    is_text = (isinstance(x, str | Prompt) or is_chat(x)) and prompt.media is None
+    full = len(prompt.ids) == binding.shape.context_length
+    if bos is not None or opening is None or not is_text or full or prompt.ids[0] in special_ids(binding):
+        return prompt
+    spans = {name: tuple(position + 1 for position in positions) for name, positions in prompt.spans.items()}
+    return replace(prompt, ids=(opening, *prompt.ids), spans=spans, bos=True)
+
+
+def ordinary(
+    binding: Binding,
+    batch: Sequence[Window],
+    sinks: Tensor | None = None,
+    *,
+    first: bool = False,
+    special: bool = False,
+) -> Tensor:
+    """[row, pos], on the CPU: False for padding, and unless asked for, attention sinks and special tokens.
+
+    Before the model has run there are no `sinks`, and only position 0 is known to be one.
     An image's positions are ordinary, whatever token stands in for them.
     """
     prompts = [_encoded(window) for window in batch]
@@ -93,7 +144,7 @@ def ordinary(binding: Binding, batch: Sequence[Window], *, first: bool = False, 
         if prompt.media is not None:
             row[list(prompt.media.layout.visual)] = True
     chosen[:, 0] &= first
-    return chosen
+    return chosen if first or sinks is None else chosen & ~sinks
 
 
 def special_ids(binding: Binding) -> set[int]:

@@ -159,7 +159,7 @@ class Corpus:
             opening = None
         else:
             opening = encode(binding, [0], bos=True).ids[0] if self.bos else opening_id(binding)
-        if is_chat and self.bos is None and first in special_ids(binding):  # the template's own opening will do
+        if self.bos is None and (has_bos or (is_chat and first in special_ids(binding))):  # its own opening will do
             yield (first, *islice(tokens, size - 1))
         elif not (has_bos and self.bos is False):
             tokens = chain([first], tokens)

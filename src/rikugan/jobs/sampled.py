@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from rikugan.core.errors import PromptError, whole_number
 from rikugan.engine import runs
+from rikugan.engine.harvest import after_bos
 from rikugan.jobs.corpus import Corpus, Window
 from rikugan.jobs.folding import stop_if_cancelled
 from rikugan.model import sites
 from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded, encode
+from rikugan.model.prompts import Encoded
 from rikugan.model.sites import Site
 from rikugan.recording.recipe import Sampling
 
@@ -63,7 +64,7 @@ def _opening(binding: Binding, number: int, size: int) -> Encoded:
     question = [{"role": "user", "content": _QUESTIONS[number // _CHAT_EVERY % len(_QUESTIONS)]}]
     for x in (*[question] * (number % _CHAT_EVERY == _CHAT_EVERY - 1), _OPENINGS[number % len(_OPENINGS)]):
         try:
-            prompt = encode(binding, x)
+            prompt = after_bos(binding, x)
         except PromptError:  # no template, or no tokenizer
             continue
         if len(prompt.ids) < size * 0.75:

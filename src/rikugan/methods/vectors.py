@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
+from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, finite_number
+from rikugan.core.errors import ArgumentError, PromptError, finite_number
 from rikugan.core.positions import PositionsLike
-from rikugan.methods.layers import Layers, chosen_layers, stream_site
+from rikugan.engine import harvest
+from rikugan.engine.sinks import find_sinks, lengths_of
+from rikugan.methods.layers import Layers, chosen_layers, chosen_positions, stream_site
 from rikugan.methods.steering import Plan, Rethought, first_edited
-from rikugan.model.prompts import Input
+from rikugan.model.binding import Binding
+from rikugan.model.prompts import Encoded, Input, encode, is_many
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
     from rikugan.prober import Prober
+
+_LAST = ((-1,), "last")
+"""If the last token is a sink, as a full stop can be, the one before it stands in."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,11 +45,15 @@ class SteeringVector:
         positions: PositionsLike = -1,
         bos: bool | None = None,
     ) -> SteeringVector:
-        """By default at the middle layer, from each prompt's last token."""
+        """By default at the middle layer, from each prompt's last token.
+
+        Attention sinks are left out, and text is read after BOS so that its first word isn't one. `positions` count
+        the tokens that `run` would give it.
+        """
         chosen = chosen_layers(prober.shape.n_layers // 2 if layers is None else layers, prober.shape.n_layers)
-        names = {layer: stream_site(layer).name for layer in chosen}
-        towards, away = (prober.collect(side, names.values(), positions, bos=bos) for side in (positive, negative))
-        vectors = {layer: towards[name].mean(0) - away[name].mean(0) for layer, name in names.items()}
+        picked = selection.selector(positions, "positions")
+        towards, away = (_mean_streams(prober.binding, side, chosen, picked, bos) for side in (positive, negative))
+        vectors = {layer: (towards[layer] - away[layer]).float() for layer in chosen}
         if not any(vector.any() for vector in vectors.values()):
             raise ArgumentError("The two sets of prompts give the same stream at those positions, so nothing differs.")
         return cls(prober, vectors)
@@ -65,3 +78,46 @@ class SteeringVector:
     def __repr__(self) -> str:
         norms = ", ".join(f"layer {layer}: norm {vector.norm():.3g}" for layer, vector in self.vectors.items())
         return f"<SteeringVector of {self.prober.shape.name}; {norms}>"
+
+
+def _mean_streams(
+    binding: Binding, inputs: Any, layers: Sequence[int], picked: selection.Selector, bos: bool | None
+) -> dict[int, Tensor]:
+    """By layer, [d_model]: the mean over the picked tokens of all the inputs."""
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+    prompts, candidates = [], []
+    for number, x in enumerate(inputs if is_many(inputs) else [inputs]):
+        try:
+            as_run, prompt = encode(binding, x, bos), harvest.after_bos(binding, x, bos)
+            added = len(prompt.ids) - len(as_run.ids)
+            candidates.append([position + added for position in chosen_positions(picked, as_run)])
+        except (ArgumentError, PromptError) as error:
+            raise type(error)(f"Input {number}: {error}") from None
+        prompts.append(prompt)
+
+    wanted = {layer: stream_site(layer) for layer in layers}
+    sums = dict.fromkeys(layers, torch.zeros((), dtype=torch.float64))
+    counts, number = dict.fromkeys(layers, 0), 0
+    for batch in harvest.batches(binding, prompts):
+        found = harvest.harvest(binding, batch, wanted.values(), watch=()).values
+        for row, prompt in enumerate(batch):
+            for layer, site in wanted.items():
+                stream = found[site][row, : len(prompt.ids)]
+                content = _content(binding, prompt, stream)
+                used = content[-1:] if picked in _LAST else sorted({*content} & {*candidates[number]})
+                if not used:
+                    raise ArgumentError(
+                        f"Input {number} has only an attention sink at those positions, which says nothing of its "
+                        "text. Choose other positions, or if its first token is a word, pass bos=True."
+                    )
+                sums[layer] = sums[layer] + stream[used].cpu().double().sum(0)
+                counts[layer] += len(used)
+            number += 1
+    return {layer: sums[layer] / counts[layer] for layer in layers}
+
+
+def _content(binding: Binding, prompt: Encoded, stream: Tensor) -> list[int]:
+    """The positions that are no sink in this stream. A classifier's first is its class token."""
+    if binding.classifies:
+        return list(range(len(stream)))
+    return (~find_sinks(len(stream), [] if prompt.media else [lengths_of(stream)])).nonzero()[:, 0].tolist()

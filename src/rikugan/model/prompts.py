@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rikugan.model.binding import Binding
 
 _MOST_CHARACTERS_PER_TOKEN = 256
+_SEPARATOR = "<|endoftext|>"
 SPAN_MARK = re.compile(r"\[\[(\w{1,40}):(.{1,2000}?)\]\]", re.DOTALL)
 MESSAGE, TURN = "last_message", "last_turn"
 """Spans that every chat has: its last message, and that with the rest of the prompt."""
@@ -125,9 +126,15 @@ def bos_id_of(binding: Binding) -> int | None:
 
 
 def opening_id(binding: Binding) -> int | None:
-    """A token to stand before a text and be its attention sink: BOS, or else the one that ends a document."""
-    ends = (getattr(source, "eos_token_id", None) for source in (binding.config, binding.vocabulary.tokenizer))
-    named = (bos_id_of(binding), *(end[0] if isinstance(end, list) and end else end for end in ends))
+    """A token to stand before a text and be its attention sink: BOS, or else the one that separates documents.
+
+    Where the tokenizer adds no BOS the separator comes first, since the BOS of some chat models opens a turn.
+    """
+    tokenizer, separator = binding.vocabulary.tokenizer, None
+    if tokenizer is not None and tokenizer("a")["input_ids"][0] != tokenizer.bos_token_id:
+        separator = tokenizer.get_added_vocab().get(_SEPARATOR)
+    ends = (getattr(source, "eos_token_id", None) for source in (binding.config, tokenizer))
+    named = (separator, bos_id_of(binding), *(end[0] if isinstance(end, list) and end else end for end in ends))
     return next((token for token in named if isinstance(token, int) and 0 <= token < binding.shape.vocab_size), None)
 
 

@@ -55,7 +55,7 @@ class ActiveUnit(UnitSummary):
 class ActiveUnits(BaseModel):
     position: int
     ordinary: bool
-    """False at position 0 and on special tokens, which indexes and most dictionaries leave out."""
+    """False on attention sinks and special tokens, which indexes and most dictionaries leave out."""
     n_active: int
     error: float | None
     """How much of the site the dictionary misses here, as a share of its norm."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
-from rikugan.engine import harvest
+from rikugan.engine import harvest, sinks
 from rikugan.methods.index import using
 from rikugan.methods.index.reading import Index
 from rikugan.methods.sae import promotion
@@ -88,7 +88,8 @@ class Indexes:
         quality: Any = {} if dictionary is None else dictionary.card.get("quality", {})
         return IndexEntry(
             **{name: getattr(info, name) for name in IndexEntry.model_fields.keys() & vars(info).keys()},
-            **{name: quality.get(name) for name in ("explained_variance", "l0", "warning")},
+            **{name: quality.get(name) for name in ("explained_variance", "l0")},
+            warning=" ".join(filter(None, (info.warning, quality.get("warning")))) or None,
             id=key,
             output_site=info.site if dictionary is None else dictionary.output_site,
             layer=sites.split(info.site).layer,
@@ -126,9 +127,11 @@ def active(prober: Prober, index: Index, rec: Recording, position: int | None, m
     n_active = int(values.count_nonzero())
     units = values.abs().topk(min(most, n_active)).indices.tolist()
     fed = Encoded(rec.recipe.token_ids[: rec.n_positions], media=rec.recipe.media)
+    watched = [] if fed.media else [x.name for x in sinks.streams_around([prober.shape.site(index.info.site)])]
+    lengths = (sinks.lengths_of(rec[name]) for name in watched if name in rec.sites)
     return ActiveUnits(
         position=at,
-        ordinary=bool(harvest.ordinary(prober.binding, [fed])[0, at]),
+        ordinary=bool(harvest.ordinary(prober.binding, [fed], sinks.find_sinks(rec.n_positions, lengths)[None])[0, at]),
         n_active=n_active,
         error=None if error is None else _finite(float(error)),
         units=[ActiveUnit(**asdict(each), value=float(values[each.unit])) for each in index.summaries(units)],

@@ -97,7 +97,7 @@ async function active(args: Arguments): Promise<string> {
   return [
     ...warningOf(entry),
     `${count(n_active)} active at token ${position} (${visible(requireLoaded().info.tokens[position])}) in ${entry.site}`,
-    ...(ordinary ? [] : ["Indexes leave out first and special tokens, so these may not mean what they do elsewhere."]),
+    ...(ordinary ? [] : ["Indexes leave out attention sinks and special tokens, so these may mean little."]),
     ...listed(units, ({ value }) => number(value)),
   ].join("\n");
 }

@@ -129,8 +129,8 @@ export function Active({ entry }: { entry: IndexEntry }): ReactNode {
       {!active && <Awaited problem={problem} />}
       {active && fresh && !active.ordinary && (
         <p className="poor-fit">
-          This is a first or special token. Indexes and most dictionaries leave those out, so these values may not mean
-          what they do elsewhere.
+          This is an attention sink or a special token. Indexes and most dictionaries leave those out, so these values
+          may not mean what they do elsewhere.
         </p>
       )}
       {active && (

@@ -13,7 +13,7 @@ const upTo = (peak: number, ...tokens: string[]) =>
   });
 
 test("an example runs as the text that it was made of, up to its peak", () => {
-  expect(upTo(3, "<s>", " “(1/2)", "“(2/2)", "a(1/2)", " later")).toBe(" “a(1/2)");
+  expect(upTo(3, "<s>", " “(1/2)", "“(2/2)", "a(1/2)", " later")).toBe("<s> “a(1/2)");
   expect(upTo(1, "The", " end")).toBe("The end");
 });
 

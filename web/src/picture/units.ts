@@ -43,11 +43,13 @@ export function searchText(query: string, found: UnitSummary[], own: string[] | 
 export const joined = (token: string): string =>
   token.replace(/(\P{ASCII})\((\d)\/\d\)/gu, (_, char: string, part: string) => (part === "1" ? char : ""));
 
-/** An example up to its peak, without a leading BOS. Null if it holds what can't be typed: stray bytes, or an image. */
-export function promptOf({ tokens, activations, peak }: UnitExample): string | null {
-  const start = activations[0] === null && /^<.+>$/.test(tokens[0] ?? "") ? 1 : 0;
+/**
+ * An example up to its peak. Null if it holds what can't be typed: stray bytes, or an image.
+ * Its BOS stays, since without one its first word would be the attention sink.
+ */
+export function promptOf({ tokens, peak }: UnitExample): string | null {
   const text = tokens
-    .slice(start, peak + 1)
+    .slice(0, peak + 1)
     .map(joined)
     .join("");
   return /<0x[0-9A-F]{2}>|▦/.test(text) ? null : text;

@@ -20,6 +20,7 @@ from rikugan.core.memory import free_memory, require_memory
 from rikugan.engine import storage
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
+from rikugan.engine.sinks import SINK_NORM
 from rikugan.methods.attention.layout import image_facts
 from rikugan.model import attention, sites
 from rikugan.model.binding import Binding
@@ -27,7 +28,6 @@ from rikugan.model.prompts import Encoded
 from rikugan.model.sites import Site
 from rikugan.recording.reader import Reader
 
-SINK_NORM = 5
 SINK_SHARE = 2
 PATCH_SHARE = 5
 _FEWEST_WORDS = 4

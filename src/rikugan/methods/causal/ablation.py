@@ -1,12 +1,12 @@
 """Ablation: replace a part of a site by zeros, by its mean over reference prompts, or by its value in one of them.
 
-Zeros are simple, but no run ever has them, so they can overstate a part's role. Position 0 is an outlier in most
-models, so it is averaged apart from the rest.
+Zeros are simple, but no run ever has them, so they can overstate a part's role. Position 0 is an attention sink, so it
+is replaced only by other first positions, and no other position is given a sink's values.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, Literal, Unpack, get_args
@@ -20,7 +20,9 @@ from rikugan.core.errors import ArgumentError, PromptError, whole_number
 from rikugan.core.positions import Onward, resolve, within
 from rikugan.core.result import ProbeResult
 from rikugan.engine.baseline import Baseline
+from rikugan.engine.harvest import after_bos
 from rikugan.engine.runs import Cancel
+from rikugan.engine.sinks import every_stream, find_sinks, lengths_of, streams_around
 from rikugan.jobs import neutral
 from rikugan.methods.causal.examples import Metrics, gather, listed
 from rikugan.methods.causal.grid import Running, Trial, run_grid
@@ -95,9 +97,10 @@ class Ablation(Replacing):
         if self.mode == "zero":
             return None
         binding = self.binding
-        prompts = _neutral(binding, length, bos) if given is None else [encode(binding, x, bos) for x in listed(given)]
-        self._reference = Reference(binding, prompts, list(self.layers.present.values()), self.seed, cancel)
-        return "neutral sentences" if given is None else f"{len(prompts)} given prompts"
+        inputs = _neutral(binding, length, bos) if given is None else listed(given)
+        wanted = list(self.layers.present.values())
+        self._reference = Reference(binding, inputs, bos, wanted, self.seed, cancel, parallel=given is not None)
+        return "neutral sentences" if given is None else f"{len(inputs)} given prompts"
 
     def replacement(self, trial: Trial, site: Site) -> Tensor | None:
         return self._values(site, len(trial.case.base.ids), trial.number, len(trial.case.term.suffix))
@@ -114,43 +117,72 @@ class Ablation(Replacing):
 
 class Reference:
     def __init__(
-        self, binding: Binding, prompts: Sequence[Encoded], wanted: list[Site], seed: int, cancel: Cancel
+        self,
+        binding: Binding,
+        inputs: Sequence[Any],
+        bos: bool | None,
+        wanted: list[Site],
+        seed: int,
+        cancel: Cancel,
+        *,
+        parallel: bool,
     ) -> None:
-        self._run = partial(Baseline, binding, keep=wanted, cancel=cancel)
-        self._prompts, self._wanted, self._seed = prompts, wanted, seed
+        """`parallel`: whether an input as long as the prompt is its counterpart, to be matched position by position."""
+        self._streams = every_stream(binding.shape)
+        self._run = partial(Baseline, binding, keep=[*wanted, *self._streams], cancel=cancel)
+        self._as_run = [encode(binding, x, bos) for x in inputs]
+        self._after_bos = [after_bos(binding, x, bos) for x in inputs]
+        self._wanted, self._seed, self._parallel = wanted, seed, parallel
         self._means: dict[Site, tuple[Tensor, Tensor]] = {}
-        self._drawn: tuple[int, Baseline] | None = None
+        self._drawn: tuple[Baseline, Tensor] | None = None
 
     def mean(self, site: Site, length: int) -> Tensor:
-        if not self._means:
-            n_later = sum(len(prompt.ids) - 1 for prompt in self._prompts)
-            if not n_later:
-                raise ArgumentError("Every reference prompt is one token long, so there is no mean. Give longer ones.")
-            totals = dict.fromkeys(self._wanted, torch.zeros((), dtype=torch.float64))
-            for run in map(self._run, self._prompts):
-                for each in self._wanted:
-                    values = run.read(each).double()
-                    totals[each] = totals[each] + torch.stack(
-                        [values[0] / len(self._prompts), values[1:].sum(0) / n_later]
-                    )
-            self._means = {each: (total[:1].float(), total[1:].float()) for each, total in totals.items()}
+        """[length, ...]: the mean of the prompts' first positions, and then that of all their words."""
+        self._means = self._means or self._find_means()
         first, later = self._means[site]
         return torch.cat([first, later.expand(length - 1, *later.shape[1:])])
 
+    def _find_means(self) -> dict[Site, tuple[Tensor, Tensor]]:
+        totals = dict.fromkeys(self._wanted, torch.zeros((), dtype=torch.float64))
+        counts = dict.fromkeys(self._wanted, 0)
+        for as_run, prompt in zip(self._as_run, self._after_bos, strict=True):
+            run = self._run(prompt)
+            opening = run if prompt.ids == as_run.ids else self._run(Encoded(as_run.ids[:1]))
+            for site in self._wanted:
+                later = run.read(site)[_content(run, streams_around([site]))].double()
+                totals[site] = totals[site] + torch.stack([opening.read(site)[0].double(), later.sum(0)])
+                counts[site] += len(later)
+        if not all(counts.values()):
+            raise ArgumentError("Every reference prompt is one token long, so there is no mean. Give longer ones.")
+        return {
+            site: ((total[:1] / len(self._as_run)).float(), (total[1:] / counts[site]).float())
+            for site, total in totals.items()
+        }
+
     def draw(self, site: Site, length: int, number: int, answer: int) -> Tensor:
-        """From one reference prompt for each example: its first position, and its last ones. A shorter one repeats.
+        """From one reference prompt for each example: its first position, and its last words. Too few repeat.
 
         The ends that meet are the prompts', so that every answer of an example sees the same experiment.
         """
-        if self._drawn is None or self._drawn[0] != number:
-            index = np.random.default_rng([self._seed % 2**64, number]).integers(len(self._prompts))
-            self._drawn = (number, self._run(self._prompts[int(index)]))
-        values = widened(self._drawn[1].read(site))
-        if len(values) == 1:
+        index = int(np.random.default_rng([self._seed % 2**64, number]).integers(len(self._as_run)))
+        spare = len(self._as_run[index].ids) - (length - answer)
+        prompt = (self._as_run if spare >= 0 else self._after_bos)[index]
+        if self._drawn is None or self._drawn[0].prompt is not prompt:
+            run = self._run(prompt)
+            self._drawn = (run, _content(run, self._streams))
+        run, content = self._drawn
+        later = list(range(1, run.length)) if spare == 0 and self._parallel else content.tolist()
+        if not later and length > 1:
             raise ArgumentError(
                 "A reference prompt is one token long, so there is nothing to resample. Give longer ones."
             )
-        return values[[0, *(1 + back % (len(values) - 1) for back in range(1 - length + answer, answer))]]
+        return widened(run.read(site))[[0, *(later[back % len(later)] for back in range(1 - length + answer, answer))]]
+
+
+def _content(run: Baseline, streams: Iterable[Site]) -> Tensor:
+    """The positions that are no attention sink in these streams."""
+    lengths = [] if run.prompt.media else [lengths_of(run.read(site)) for site in streams]
+    return (~find_sinks(run.length, lengths)).nonzero()[:, 0]
 
 
 def _neutral(binding: Binding, length: int, bos: bool | None) -> list[Encoded]:

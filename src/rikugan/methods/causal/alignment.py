@@ -109,8 +109,14 @@ def aligned(
             advice = "Mark it as a span too." if name is None else "Choose the rule 'end' or 'mean' for uneven spans."
             raise refusal(f"{what} has {len(own)} tokens in one prompt and {len(other)} in the other", advice)
         averaged = len(own) != len(other) and uneven == "mean"
-        sources += [tuple(other)] * len(own) if averaged else _from_the_end(own, other)
+        sources += _averaged(own, other) if averaged else _from_the_end(own, other)
     return Alignment(tuple(sources), lengths[1])
+
+
+def _averaged(own: range, other: range) -> tuple[tuple[int, ...], ...]:
+    """Position 0 is the attention sink, so it stands only for position 0, and is no part of a mean."""
+    later = tuple(position for position in other if position)
+    return tuple((0,) if position == 0 and 0 in other else later for position in own)
 
 
 def _from_the_end(own: range, other: range) -> tuple[tuple[int, ...], ...]:

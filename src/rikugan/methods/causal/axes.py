@@ -160,6 +160,8 @@ def _unevenness(example: Example, name: str, positions: Sequence[int]) -> str | 
     if len(matches) < len(positions):
         return f"last {len(matches)} of {len(positions)} tokens"
     used, theirs = sorted({source for found in matches for source in found}), example.source.spans.get(name, ())
+    if positions[0] == 0 == used[0] and matches[0] == (0,) and len(theirs) not in (0, len(positions)):
+        return f"first of {len(theirs)} source tokens" + (", then the mean of the rest" if positions[1:] else "")
     if len(used) != len(positions):
         return f"mean of {len(used)} source tokens" if len(used) > 1 else f"1 source token in all {len(positions)}"
     if len(used) < len(theirs) and used[-1] == theirs[-1]:

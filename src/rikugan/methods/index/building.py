@@ -134,6 +134,8 @@ def _saved(folder: Path, wanted: IndexInfo, shape: ModelShape, rebuild: bool) ->
         raise FileError(f"{folder} holds the index and labels of {saved.subject}{weights}. Choose another folder.")
     if rebuild:
         return None
+    if saved.warning:
+        raise ArgumentError(f"The index in {folder} can't be extended or reused. {saved.warning} {_REBUILD}")
     theirs, ours = ({"precision": x.model.dtype, **asdict(x.settings)} for x in (saved, wanted))
     for name in (name for name in ours if theirs[name] != ours[name]):
         raise ArgumentError(f"The index in {folder} has {name} {theirs[name]}, not {ours[name]}. {_REBUILD}")
@@ -180,5 +182,5 @@ def _extend(folder: Path, start: IndexInfo, scan: Scan, corpus: Corpus, crew: Cr
                 save(complete=False)
         raise
     if not tally.n_tokens:
-        raise ArgumentError(f"The corpus ({corpus.description}) has only first and special tokens, which are left out.")
+        raise ArgumentError(f"The corpus ({corpus.description}) has only attention sinks and special tokens.")
     save(complete=True)

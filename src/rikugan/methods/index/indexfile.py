@@ -23,7 +23,7 @@ from rikugan.methods.index.tally import TOP, Settings, Tally
 from rikugan.model.labels import Vocabulary
 from rikugan.model.stamp import ModelStamp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, LABELS, DICTIONARY = "index.safetensors", "labels.json", "dictionary.sae"
 _PER_UNIT = "unit/"
 
@@ -41,10 +41,21 @@ class IndexInfo:
     settings: Settings
     corpus: str = ""
     n_tokens: int = 0
-    """Without position 0 and special tokens."""
+    """Without attention sinks and special tokens."""
     ledger: Ledger = Ledger()  # noqa: RUF009 (frozen)
     complete: bool = False
     """False if the run that wrote it had not reached the end of its corpus."""
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def warning(self) -> str | None:
+        """Version 1 put no BOS before a window, and knew of no attention sink but position 0."""
+        if self.format_version > 1:
+            return None
+        return (
+            "An earlier Rikugan made this index. It may lack the first word of each text and count attention sinks "
+            "as words, so build it again."
+        )
 
     @property
     def n_windows(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, FileError, at_least, index_in
+from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, at_least, index_in
 from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
 from rikugan.methods.index import indexfile, labels, matching, using
@@ -120,6 +121,8 @@ class Index:
         with indexfile.opened(self.folder) as file:
             edition = self._edition(file)
             found = edition.matches(file, token)
+        if edition.info.warning:
+            warnings.warn(edition.info.warning, RikuganWarning, stacklevel=2)
         values = edition.tensors["peaks/values"].numpy()
         order = sorted(found, key=lambda unit: (-len(found[unit]), -values[unit, list(found[unit])].max()))
         by_label = [n for n, text in named.items() if 0 <= n < len(values) and token.strip() and _holds(text, token)]
@@ -183,6 +186,8 @@ class Index:
     def __repr__(self) -> str:
         info = self.info
         state = f"{info.n_units:,} units over {info.n_tokens:,} tokens{'' if info.complete else ', unfinished'}"
+        if info.warning:
+            state += ", made by an earlier Rikugan"
         return f"<Index of {info.subject}: {state}>"
 
 

@@ -65,8 +65,8 @@ class Scan:
         order = sorted(range(len(shard.windows)), key=lambda n: len(shard.windows[n]))  # so that little is padded
         windows = [shard.windows[n] for n in order]
         for batch in batches(binding, windows):
-            usable = ordinary(binding, batch)
-            values = harvest(binding, batch, [self.site], worker.cancel)[self.site].flatten(0, 1)
+            harvested, sinks = harvest(binding, batch, [self.site], worker.cancel)
+            usable, values = ordinary(binding, batch, sinks), harvested[self.site].flatten(0, 1)
             values = values.index_select(0, usable.flatten().nonzero()[:, 0].to(values.device)).float()
             if not values.sum(1).isfinite().all():
                 raise NumericalError(

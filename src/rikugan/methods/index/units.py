@@ -25,7 +25,7 @@ class Example:
     """The same as running text: a character that spans tokens is whole in the last. The peak's is never empty."""
     token_ids: list[int]
     activations: list[float | None]
-    """The unit's value on each token. None at position 0 and on special tokens."""
+    """The unit's value on each token. None on attention sinks and special tokens."""
     peak: int
     """Which of `tokens` this is an example of."""
     window: int

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -22,7 +23,8 @@ from rikugan.core.result import ProbeResult
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.corpus import Corpus
+from rikugan.engine.sinks import find_sinks, lengths_of
+from rikugan.jobs.corpus import Corpus, Window
 from rikugan.jobs.crew import Crew, Shard, Worker
 from rikugan.jobs.folding import Ledger, stop_if_cancelled
 from rikugan.methods.layers import stream_site
@@ -77,15 +79,15 @@ class TunedLens(FittedLens):
         """By layer, the mean KL(final ‖ lens) in nats a token: `kl` of this lens, `logit_kl` of the logit lens."""
         binding, layers = self.prober.binding, self.layers
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
-        totals, n_tokens, total = torch.zeros(2, len(layers)), 0, corpus.count(binding, WINDOW)
+        totals, n_tokens, total = torch.zeros(2, len(layers)), 0, corpus.count(binding, WINDOW, least=2)
         with reporting(progress, "Evaluating the lens") as report:
-            for done, window in enumerate(corpus.windows(binding, WINDOW), 1):
+            for done, window in enumerate(_windows(binding, corpus), 1):
                 stop_if_cancelled(cancel)
                 found, target = _with_target(binding, _streams(binding, window, layers))
                 for index, layer in enumerate(layers):
                     for row, stream in enumerate((self.transport(found[layer], layer), found[layer])):
-                        totals[row, index] += float(_kl(target, binding.decode(stream))) * len(window)
-                n_tokens += len(window)
+                        totals[row, index] += float(_kl(target, binding.decode(stream))) * len(target)
+                n_tokens += len(target)
                 report(Progress(done, total))
         return ProbeResult(
             {"kl": totals[0] / n_tokens, "logit_kl": totals[1] / n_tokens},
@@ -102,22 +104,30 @@ class TunedLens(FittedLens):
         require_memory(24 * len(layers) * width**2, "This lens", "Fit fewer layers.")
         return self._empty(
             {layer: torch.zeros(width, width) for layer in layers},
-            {"learning_rate": rate},
+            {"learning_rate": rate, "attention_sinks": "left out"},
             biases={layer: torch.zeros(width) for layer in layers},
         )
 
     def _fold(
         self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, crew: Crew
     ) -> Iterator[tuple[LensData, Ledger]]:
-        binding, total = self.prober.binding, corpus.count(self.prober.binding, WINDOW)
+        binding, total = self.prober.binding, corpus.count(self.prober.binding, WINDOW, least=2)
         layers = [layer for layer in sorted(start.matrices) if layer < binding.shape.n_layers - 1]
         if not layers:
             raise ArgumentError("The last layer is the model's own output, so there is nothing to tune. Add another.")
 
-        windows, work = corpus.windows(binding, WINDOW), partial(_of_one_prompt, layers)
+        windows, work = _windows(binding, corpus), partial(_of_one_prompt, layers)
         for data, reached in crew.fold(windows, work, partial(_step, binding, layers), start, ledger):
             yield data, reached
             report(Progress(reached.shards, total, self.convergence))
+
+
+def _windows(binding: Binding, corpus: Corpus) -> Iterator[Window]:
+    """A window of one token holds only the attention sink."""
+    usable = (window for window in corpus.windows(binding, WINDOW) if len(window) > 1)
+    if (first := next(usable, None)) is None:
+        raise ArgumentError("Every text of this corpus is a single token, which is only an attention sink.")
+    return chain([first], usable)
 
 
 def _of_one_prompt(layers: Sequence[int], worker: Worker, shard: Shard) -> dict[int, Tensor]:
@@ -126,12 +136,13 @@ def _of_one_prompt(layers: Sequence[int], worker: Worker, shard: Shard) -> dict[
 
 
 def _streams(binding: Binding, ids: Sequence[int], layers: Sequence[int]) -> dict[int, Tensor]:
-    """[pos, d_model] on the CPU, at these layers and the last."""
+    """[token, d_model] on the CPU, at these layers and the last, without the attention sinks."""
     wanted = {layer: stream_site(layer) for layer in (*layers, binding.shape.n_layers - 1)}
     forward = Pass(binding, [Row(ids)], set(wanted.values()))
     forward.run()
     columns = forward.segment().columns
-    return {layer: columns[site] for layer, site in wanted.items()}
+    sinks = find_sinks(len(ids), (lengths_of(columns[site]) for site in wanted.values()))
+    return {layer: columns[site][~sinks] for layer, site in wanted.items()}
 
 
 def _with_target(binding: Binding, streams: dict[int, Tensor]) -> tuple[dict[int, Tensor], Tensor]:

@@ -17,12 +17,13 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number
 from rikugan.engine.baseline import Baseline
 from rikugan.engine.placing import place_all
+from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.crew import Worker
 from rikugan.methods.pruning.measuring import Reading, Sums
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import sites
 from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.prompts import Encoded, encode, opening_id
 from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp
 from rikugan.model.weights import is_plain
@@ -62,7 +63,7 @@ def heal(reading: Reading, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
         sums = reading.total(work, step, len(cuts), f"healing the cut of {cut}")
         gram, cross = sums["gram"], sums["cross"]
         damping = ridge * gram.diagonal().median() + torch.finfo(torch.float32).tiny
-        solved = torch.linalg.solve(gram + sums["first"] + damping * torch.eye(len(gram)), cross)
+        solved = torch.linalg.solve(gram + sums["held"] + damping * torch.eye(len(gram)), cross)
         corrections[cut[0] - 1] = solved.float()
         explained[str(cut[0] - 1)] = float(
             (solved * (2 * cross - gram @ solved)).sum() / sums["error"].clamp(min=1e-30)
@@ -73,19 +74,32 @@ def heal(reading: Reading, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
 
 
 def _moments(so_far: PrunePlan, cut: Sequence[int], worker: Worker, ids: Sequence[int]) -> Sums:
-    """Position 0 is fitted to no change. Its huge error would be all that the fit saw, yet it can't be left out: where
-    this MLP writes the attention sink, a thousand times the usual size, any D that is free there wrecks the model.
+    """Attention sinks are fitted to no change. Their huge error would be all that the fit saw, yet they can't be left
+    out: where this MLP writes a sink, a thousand times the usual size, any D that is free there wrecks the model.
     """
     binding, prompt = worker.binding, Encoded(tuple(ids))
     output, after = Site(cut[0] - 1, sites.MLP_OUT), Site(cut[-1], sites.RESID_POST)
-    edits = place_all(so_far.edits, binding.shape, prompt, len(ids))
-    whole = Baseline(binding, prompt, [after], cancel=worker.cancel)
-    pruned = Baseline(binding, prompt, [output, after], edits, cancel=worker.cancel)
-    first, written = pruned.read(output).double().tensor_split([1])
-    error = whole.read(after)[1:].double() - pruned.read(after)[1:].double()
+    streams = [Site(layer, sites.RESID_POST) for layer in (cut[0] - 1, *cut)]
+
+    def run_pruned(given: Encoded) -> Baseline:
+        edits = place_all(so_far.edits, binding.shape, given, len(given.ids))
+        return Baseline(binding, given, [output, after], edits, cancel=worker.cancel)
+
+    whole, pruned = Baseline(binding, prompt, streams, cancel=worker.cancel), run_pruned(prompt)
+    sinks = find_sinks(len(ids), (lengths_of(whole.read(site)) for site in streams))
+    held, written = pruned.read(output)[sinks].double(), pruned.read(output)[~sinks].double()
+    if _is_added_bos(binding, ids[0]):  # in use, such a model makes the sink of a prompt's first word
+        held = torch.cat([held, run_pruned(Encoded(prompt.ids[1:2])).read(output).double()])
+    error = whole.read(after)[~sinks].double() - pruned.read(after)[~sinks].double()
     return {
         "gram": written.T @ written,
-        "first": first.T @ first,
+        "held": held.T @ held,
         "cross": written.T @ error,
         "error": error.square().sum(),
     }
+
+
+def _is_added_bos(binding: Binding, token: int) -> bool:
+    """Whether a corpus starts its windows with this token, though the tokenizer starts no prompt with it."""
+    has_tokenizer = binding.vocabulary.tokenizer is not None
+    return has_tokenizer and token == opening_id(binding) and not encode(binding, "a").bos

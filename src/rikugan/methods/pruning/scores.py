@@ -1,7 +1,8 @@
 """Three scores for each layer, from the cheapest guess to the measurement.
 
 Block Influence = 1 − mean over tokens of cos(block input, block output). Angular distance = arccos/π of the same cosine
-across n blocks, at each window's last token. Both take one pass a window. Damage runs the model without each layer.
+across n blocks, at each window's last token. Both leave out attention sinks, and take one pass a window. Damage runs
+the model without each layer.
 """
 
 from __future__ import annotations
@@ -11,9 +12,11 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.metrics import divergence
+from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.crew import Worker
 from rikugan.methods.pruning.measuring import Measured, Reading, Sums
 from rikugan.methods.pruning.plan import PrunePlan
@@ -25,25 +28,29 @@ _DIRECTION_ONLY = (
 _ONE_AT_A_TIME = "Each layer was removed alone, on this corpus. Damages don't add up: evaluate a plan as a whole."
 
 
-def _streams(worker: Worker, ids: Sequence[int]) -> torch.Tensor:
-    return torch.stack(
-        [stream.to("cpu", torch.float32) for stream in Stack(worker.binding, ids, worker.cancel).streams]
-    )
+def _streams(worker: Worker, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The streams [layer + 1, pos, d_model], and the attention sinks [layer + 1, pos] in each."""
+    streams = [stream.to("cpu", torch.float32) for stream in Stack(worker.binding, ids, worker.cancel).streams]
+    sinks = [find_sinks(len(ids), [lengths_of(stream)] if n else []) for n, stream in enumerate(streams)]
+    return torch.stack(streams), torch.stack(sinks)
 
 
 def _cosines(worker: Worker, ids: Sequence[int]) -> Sums:
-    streams = _streams(worker, ids)
-    return {"cosine": torch.cosine_similarity(streams[:-1], streams[1:], -1).double().sum(1)}
+    streams, sinks = _streams(worker, ids)
+    counted = ~(sinks[:-1] | sinks[1:])
+    cosines = torch.cosine_similarity(streams[:-1], streams[1:], -1).double()
+    return {"cosine": (cosines * counted).sum(1), "counted": counted.sum(1)}
 
 
 def _angles(n: int, worker: Worker, ids: Sequence[int]) -> Sums:
-    last = _streams(worker, ids)[:, -1].double()
+    streams, sinks = _streams(worker, ids)
+    last = streams[:, max((~sinks.any(0)).nonzero()[:, 0].tolist(), default=-1)].double()
     return {"angle": torch.cosine_similarity(last[:-n], last[n:], -1).clamp(-1, 1).arccos() / math.pi}
 
 
 def block_influence(reading: Reading) -> Measured:
     sums = reading.total(_cosines)
-    score = 1 - sums["cosine"] / sums["tokens"]
+    score = 1 - sums["cosine"] / sums["counted"]
     return reading.result("block_influence", _DIRECTION_ONLY, {"score": score}, list(map(str, range(len(score)))))
 
 

@@ -39,7 +39,9 @@ def model_card(dictionary: Dictionary) -> str:
             "Time": f"{training['seconds']:.0f} s",
             "Learning rate": f"{training['lr']:.2g}",
             "Seed": settings["seed"],
-            "Position 0": "included" if settings["first"] else "left out",
+            "Attention sinks" if settings.get("finds_sinks") else "Position 0": "included"
+            if settings["first"]
+            else "left out",
             "Special tokens": "included" if settings["special"] else "left out",
             "Dead features": training["dead"],
         }

@@ -14,12 +14,13 @@ from PIL import Image, ImageOps
 
 from rikugan.core.errors import ArgumentError, FileError, PromptError
 from rikugan.core.progress import Progress, Report
+from rikugan.engine.harvest import after_bos
 from rikugan.jobs.corpus import Corpus
 from rikugan.jobs.neutral import SENTENCES
 from rikugan.jobs.sampled import SampledCorpus
 from rikugan.model.binding import Binding
 from rikugan.model.images import sample_image
-from rikugan.model.prompts import Encoded, Prompt, encode
+from rikugan.model.prompts import Encoded, Prompt
 
 WINDOW = 128
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
@@ -103,7 +104,7 @@ class _Prompts(Inputs):
         if isinstance(item, Mapping) and "image" in item:  # a dataset's row
             item = Prompt("" if self._binding.classifies else item.get("text") or "", image=item["image"])
         try:
-            return encode(self._binding, Path(item) if _is_image_file(item) else item)
+            return after_bos(self._binding, Path(item) if _is_image_file(item) else item)
         except PromptError as error:
             raise PromptError(f"Input {number}: {error}") from None
 

@@ -19,6 +19,7 @@ from rikugan.engine import harvest
 from rikugan.engine.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
+from rikugan.engine.sinks import streams_around
 from rikugan.methods.sae.descent import Batch
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.stream import require_finite
@@ -118,10 +119,11 @@ def measure(
     others = {advice: _Sums(other) for advice, other in _alternatives(binding, dictionary).items()} if diagnose else {}
     tried = [own, *others.values()]
     wanted = {name: shape.site(name) for sums in tried for name in (sums.dictionary.site, sums.dictionary.output_site)}
+    watch = streams_around(wanted[name] for name in (dictionary.site, dictionary.output_site))
     losses, scored, spliced = torch.zeros(3, dtype=torch.float64), 0, 0
     for batch in harvest.batches(binding, prompts):
-        found = harvest.harvest(binding, batch, {*wanted.values()}, cancel)
-        chosen = harvest.ordinary(binding, batch, first=first, special=special)
+        found, sinks = harvest.harvest(binding, batch, {*wanted.values()}, cancel, watch=watch)
+        chosen = harvest.ordinary(binding, batch, sinks, first=first, special=special)
         rows = {name: found[site][chosen.to(found[site].device)] for name, site in wanted.items()}
         for name in (dictionary.site, dictionary.output_site):
             require_finite(binding, wanted[name], rows[name])

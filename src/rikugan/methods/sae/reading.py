@@ -16,6 +16,7 @@ from rikugan.engine import harvest
 from rikugan.engine.collecting import collect
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.engine.sinks import find_sinks, lengths_of, streams_around
 from rikugan.methods.sae import promotion
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.inputs import Inputs
@@ -31,7 +32,10 @@ def per_token(
 ) -> ProbeResult:
     require_memory(12 * len(prompt.ids) * dictionary.n_features, "The codes of this prompt", "Use a shorter one.")
     names = (dictionary.site, dictionary.output_site)
-    found = collect(binding, [prompt], binding.shape.matching(names), None, edits, cancel)
+    wanted = binding.shape.matching(names)
+    watched = () if prompt.media else streams_around(wanted)
+    found = collect(binding, [prompt], list({*wanted, *watched}), None, edits, cancel)
+    sinks = find_sinks(len(prompt.ids), (lengths_of(found[site.name]) for site in watched))
     x, y = (found[name].flatten(1).float() for name in names)
     z = dictionary.encode(x)
     strongest = z.abs().topk(min(top_k, dictionary.n_features)).indices
@@ -42,7 +46,7 @@ def per_token(
         "top_values": values,
         "l0": z.count_nonzero(1),
         "error": (y - dictionary.decode(z, x)).norm(dim=1) / y.norm(dim=1),
-        "ordinary": harvest.ordinary(binding, [prompt])[0],
+        "ordinary": harvest.ordinary(binding, [prompt], sinks[None])[0],
     }
     axes: dict[str, tuple[str, ...]] = {**dict.fromkeys(tensors, ("pos",)), "codes": ("pos", "feature")}
     axes |= dict.fromkeys(("top_features", "top_values"), ("pos", "k"))
@@ -70,7 +74,7 @@ def profile(
         higher = best.abs() > peak.abs()
         peak, peak_token = best.where(higher, peak), tokens[where.cpu()].where(higher, peak_token)
     if not n_tokens:
-        raise ArgumentError("The corpus has no token to read, once position 0 and special tokens are left out.")
+        raise ArgumentError("The corpus has no token to read, once attention sinks and special tokens are left out.")
     tensors = {"density": counts / n_tokens, "mean": (sums / counts).float(), "max": peak, "max_token": peak_token}
     axes: dict[str, tuple[str, ...]] = dict.fromkeys(tensors, ("feature",))
     metadata = provenance(binding, "sae.profile", []) | _facts(dictionary)
@@ -93,7 +97,8 @@ def _codes(
     site, total, done = binding.shape.site(dictionary.site), inputs.count(), 0
     step = max(1, _CODES_AT_ONCE // dictionary.n_features)
     for batch in harvest.batches(binding, inputs.read()):
-        x, chosen = harvest.harvest(binding, batch, [site], cancel)[site], harvest.ordinary(binding, batch)
+        found, sinks = harvest.harvest(binding, batch, [site], cancel)
+        x, chosen = found[site], harvest.ordinary(binding, batch, sinks)
         ids = torch.full(chosen.shape, -1)
         for row, prompt in zip(ids, batch, strict=True):
             row[: len(prompt.ids)] = torch.tensor(prompt.ids)

@@ -60,7 +60,7 @@ class Recipe:
         """Train on a corpus, on images or prompts, or on activations [token, width] (a transcoder: a pair of them).
 
         It goes over them again until `tokens` are seen. `minutes` alone sets the length; with `tokens` it is a limit.
-        `first` and `special` take in position 0 and special tokens. The same call resumes from `checkpoint`.
+        `first` and `special` take in attention sinks and special tokens. The same call resumes from `checkpoint`.
         """
         if minutes is not None and finite_number(minutes, "minutes") <= 0:
             raise ArgumentError(f"minutes is {minutes}, but it must be above 0.")

@@ -82,7 +82,7 @@ def dealt(buffers: Buffers, start: Cursor, batch: int, seed: int) -> Iterator[De
             for index in range(start.dealt if resumed else 0, max(1, size // batch)):
                 yield Deal(filled.values, order[index * batch :], replace(here, dealt=index + 1))
         if not found:
-            nothing = "The corpus has no token to train on, once position 0 and special tokens are left out."
+            nothing = "The corpus has no token to train on, once attention sinks and special tokens are left out."
             raise _other_corpus() if start.dealt else ArgumentError(nothing)
 
 
@@ -138,8 +138,8 @@ class Harvester:
     def _fill(self, stores: list[Tensor], feed: _Feed) -> int:
         size = 0
         for batch in harvest.batches(self.binding, feed.take()):
-            found = harvest.harvest(self.binding, batch, self.sites, self.cancel)
-            chosen = harvest.ordinary(self.binding, batch, first=self.first, special=self.special)
+            found, sinks = harvest.harvest(self.binding, batch, self.sites, self.cancel)
+            chosen = harvest.ordinary(self.binding, batch, sinks, first=self.first, special=self.special)
             like = found[self.sites[0]]
             stores[:] = stores or [like.new_empty(self.capacity, found[site].shape[-1]) for site in self.sites]
             for store, site in zip(stores, self.sites, strict=True):

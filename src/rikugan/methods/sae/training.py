@@ -179,7 +179,7 @@ class Training:
     @property
     def _identity(self) -> dict[str, Any]:
         where = {"sites": [site.name for site in self._sites], "precision": self._binding.shape.dtype}
-        return where | self._learner.settings | asdict(self._settings)
+        return where | self._learner.settings | asdict(self._settings) | {"finds_sinks": True}
 
     def _save(self) -> None:
         if self._file is not None and self._descent is not None and self._steps:
@@ -192,6 +192,11 @@ class Training:
         if training is None or not (self._carried or training["finished"]):
             raise FileError(f"{file} holds a dictionary, but no training to go on with. Choose another file.")
         saved.require_model(self._binding.shape)
+        if "finds_sinks" not in training["settings"]:
+            raise FileError(
+                f"{file} was trained by an earlier Rikugan, which left out first words and only the first attention "
+                "sink. It still loads, but this training can't go on from it. Choose another file."
+            )
         for name, ours in self._identity.items():
             if (theirs := training["settings"].get(name)) != ours:
                 raise FileError(
