@@ -1,5 +1,7 @@
 """Small chat templates that behave as those of well-known models do, and a model that says what it is told to."""
 
+from itertools import islice
+
 import rikugan as rk
 from support import tiny
 
@@ -79,20 +81,20 @@ def prober(template):
 def scripted(template, reply):
     """A Prober whose model answers a prompt's text with `reply(prompt)`, and then with what it likes."""
     p = prober(template)
-    vocabulary, script = p.binding.vocabulary, []
+    vocabulary, scripts, next_token = p.binding.vocabulary, {}, []
 
-    def read(module, args):
-        if args[0].shape[1] > 1:
-            script[:] = vocabulary.answer_ids(reply("".join(vocabulary.additions(args[0][0].tolist()))), VOCAB)
-        else:
-            del script[:1]
+    def read(module, args, kwargs):
+        """Other runs may come between a generation's passes, so each cache has a script of its own."""
+        ids, cache = kwargs["input_ids"][0].tolist(), id(kwargs.get("cache"))
+        if len(ids) > 1:
+            scripts[cache] = iter(vocabulary.answer_ids(reply("".join(vocabulary.additions(ids))), VOCAB))
+        next_token[:] = islice(scripts.get(cache, ()), 1)
 
     def choose(module, args, logits):
-        if script:
-            logits = logits.clone()
-            logits[..., script[0]] = logits.max() + 20
+        logits = logits.clone()
+        logits[..., next_token] = logits.max() + 20
         return logits
 
-    p.model.get_input_embeddings().register_forward_pre_hook(read)
+    p.model.model.register_forward_pre_hook(read, with_kwargs=True)
     p.model.get_output_embeddings().register_forward_hook(choose)
     return p

@@ -21,6 +21,7 @@ from rikugan.cli.common import (
     show,
     sources,
 )
+from rikugan.cli.templates import TemplateOption, WindowBos, template_options
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
@@ -49,6 +50,8 @@ def index(
     column: Column = None,
     encoding: Encoding = None,
     split: Split = "train",
+    bos: WindowBos = None,
+    template_option: TemplateOption = None,
     search: Annotated[str | None, typer.Option(help="Afterwards, list the units that peak on this word.")] = None,
     unit: Annotated[int | None, typer.Option(help="Afterwards, print this unit's examples.")] = None,
     cluster: Cluster = None,
@@ -61,7 +64,16 @@ def index(
         raise ArgumentError("--center describes a dictionary, so it needs --sae.")
     from rikugan.jobs.corpus import Corpus
 
-    texts = Corpus(sources(corpus), window, windows, column=column, encoding=encoding, split=split)
+    texts = Corpus(
+        sources(corpus),
+        window,
+        windows,
+        column=column,
+        encoding=encoding,
+        split=split,
+        bos=bos,
+        template_options=template_options(template_option),
+    )
     prober = load(model, loading)
     stated: dict[str, Any] = {name: value for name, value in (("site", site), ("center", center)) if value}
     units = site if sae is None else prober.sae.load(sae, **stated)

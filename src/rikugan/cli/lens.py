@@ -24,6 +24,7 @@ from rikugan.cli.common import (
     sources,
 )
 from rikugan.cli.output import Replace, output_file
+from rikugan.cli.templates import TemplateOption, WindowBos, template_options
 from rikugan.core.files import make_folder, require_writable
 from rikugan.server.settings import LoadOptions
 
@@ -58,6 +59,8 @@ def fit(
     column: Column = None,
     encoding: Encoding = None,
     split: Split = "train",
+    bos: WindowBos = None,
+    template_option: TemplateOption = None,
     seed: Annotated[int, typer.Option(help="For sampled text.")] = 0,
     cluster: Cluster = None,
     loading: LoadOptions = USUAL,
@@ -73,7 +76,16 @@ def fit(
     if out is not None:
         require_writable(out, file_kind("lens"))
     if corpus:
-        texts = Corpus(sources(corpus), window, prompts, column=column, encoding=encoding, split=split)
+        texts = Corpus(
+            sources(corpus),
+            window,
+            prompts,
+            column=column,
+            encoding=encoding,
+            split=split,
+            bos=bos,
+            template_options=template_options(template_option),
+        )
     else:
         texts = SampledCorpus(prompts or fitted.SAMPLED_PROMPTS, window, seed)
         say(f"No corpus was given, so this uses {texts.description}.")

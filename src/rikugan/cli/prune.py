@@ -24,6 +24,7 @@ from rikugan.cli.common import (
     show,
     sources,
 )
+from rikugan.cli.templates import TemplateOption, WindowBos, template_options
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import locked
 from rikugan.server.settings import LoadOptions
@@ -55,6 +56,8 @@ def prune(
     column: Column = None,
     encoding: Encoding = None,
     split: Split = "train",
+    bos: WindowBos = None,
+    template_option: TemplateOption = None,
     as_json: AsJson = False,
     cluster: Cluster = None,
     loading: LoadOptions = USUAL,
@@ -73,7 +76,17 @@ def prune(
     def text(names: list[str] | None, count: int, seed: int = 0, skip: int = 0) -> Corpus:
         if not names:
             return SampledCorpus(count, window, seed)
-        return Corpus(sources(names), window, count, skip=skip, column=column, encoding=encoding, split=split)
+        return Corpus(
+            sources(names),
+            window,
+            count,
+            skip=skip,
+            column=column,
+            encoding=encoding,
+            split=split,
+            bos=bos,
+            template_options=template_options(template_option),
+        )
 
     choosing, healing = (text(corpus, count, seed=skip, skip=skip) for count in (windows, heal_windows))
     testing = text(corpus, skip) if skip and not held_out else text(held_out, windows, seed=1)

@@ -12,6 +12,7 @@ import typer
 
 from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
 from rikugan.cli.output import Replace, output_file
+from rikugan.cli.templates import TemplateOption, template_options
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import size_text
 from rikugan.core.text import visible
@@ -33,6 +34,7 @@ def run(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a user's turn, through the chat template.")
     ] = False,
+    template_option: TemplateOption = None,
     image: Annotated[Path | None, typer.Option(help="An image, for a vision-language model.")] = None,
     tiles: Annotated[
         bool | None, typer.Option(help="Whether to cut the image into tiles. By default as the model does.")
@@ -47,14 +49,18 @@ def run(
         raise ArgumentError("--temperature is for generating. Add --max-tokens N.")
     if tiles is not None and image is None:
         raise ArgumentError("--tiles and --no-tiles are for a vision-language model's image. Add --image FILE.")
+    if template_option and not chat and image is None:
+        raise ArgumentError("--template-option is for a prompt that goes through the chat template. Add --chat.")
+    options = template_options(template_option)
     with nullcontext() if out is None else output_file(out, replace) as file:
         from rikugan.model.prompts import Prompt
 
         prober = load(model, loading)
         x: Any = [{"role": "user", "content": prompt}] if chat else prompt
-        x = x if image is None else Prompt(x, image, tiles=tiles)
+        x = x if image is None and not chat else Prompt(x, image, tiles=tiles, template_options=options)
         recording: Any = prober.run(x) if max_tokens is None else prober.generate(x, max_tokens, temperature, seed)
-        show(json.dumps(_as_json(recording), indent=1) if as_json else _as_text(recording))
+        reply = {"reply": prober.reply(recording)} if chat and max_tokens else {}
+        show(json.dumps(_as_json(recording) | reply, indent=1) if as_json else _as_text(recording))
         if file is not None:
             recording.save(file)
             say(f"Saved {out} ({size_text(file.path.stat().st_size)}).")

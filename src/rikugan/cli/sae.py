@@ -26,6 +26,7 @@ from rikugan.cli.common import (
     sources,
 )
 from rikugan.cli.output import Replace, output_file, output_folder
+from rikugan.cli.templates import TemplateOption, WindowBos, template_options
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import require_writable
 from rikugan.core.text import visible
@@ -79,13 +80,15 @@ def train(
     batch: Annotated[int, typer.Option(min=2, help="Tokens in a step.")] = 1024,
     lr: Annotated[float | None, typer.Option(help="The learning rate. By default it goes by the width.")] = None,
     buffer: Annotated[int | None, typer.Option(min=2, help="Tokens shuffled together. By default up to 1 GB.")] = None,
-    first: Annotated[bool, typer.Option("--first", help="Train on position 0 too.")] = False,
+    first: Annotated[bool, typer.Option("--first", help="Train on attention sinks too.")] = False,
     special: Annotated[bool, typer.Option("--special", help="Train on special tokens too.")] = False,
     seed: Annotated[int, typer.Option(help="For the first weights and the order of tokens.")] = 0,
     window: Window = None,
     column: Column = None,
     encoding: Encoding = None,
     split: Split = "train",
+    bos: WindowBos = None,
+    template_option: TemplateOption = None,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Train a dictionary. Stop it at any time: the same command resumes."""
@@ -101,7 +104,8 @@ def train(
         recipe = prober.sae.transcoder(site, features, k, kind=kind.value, skip=skip, **options)
     else:
         recipe = prober.sae.of_kind(kind.value, site, features, k, **options)
-    reading = {"window": window, "column": column, "encoding": encoding, "split": split}
+    reading: dict[str, Any] = {"window": window, "column": column, "encoding": encoding, "split": split}
+    reading |= {"bos": bos, "template_options": template_options(template_option)}
     texts, kept_back = _corpus(prober, corpus, **reading), _corpus(prober, held_out, **reading) if held_out else None
     say(f"Resuming {out}." if out.expanduser().exists() else f"Writing {out} every two minutes, and on Ctrl+C.")
     length: dict[str, Any] = {"tokens": tokens, "minutes": minutes, "batch": batch, "lr": lr, "buffer": buffer}
@@ -122,12 +126,27 @@ def check(
     column: Column = None,
     encoding: Encoding = None,
     split: Split = "train",
+    bos: WindowBos = None,
+    template_option: TemplateOption = None,
     as_json: AsJson = False,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Measure how well a dictionary fits a model, and print its card. A poor fit exits with 1."""
     prober = load(model, loading)
-    texts = _corpus(prober, corpus, window=window, column=column, encoding=encoding, split=split) if corpus else None
+    texts = (
+        _corpus(
+            prober,
+            corpus,
+            window=window,
+            column=column,
+            encoding=encoding,
+            split=split,
+            bos=bos,
+            template_options=template_options(template_option),
+        )
+        if corpus
+        else None
+    )
     sae = _open(prober, dictionary, site, center, scale, texts)
     facts = {"kind": sae.kind, "site": sae.site, "features": sae.n_features, "digest": sae.digest}
     show(json.dumps(facts | sae.quality.to_dict()) if as_json else f"{sae.card}\nNow: {sae.quality}")
@@ -180,6 +199,8 @@ def profile(
     column: Column = None,
     encoding: Encoding = None,
     split: Split = "train",
+    bos: WindowBos = None,
+    template_option: TemplateOption = None,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Print how often features are active, and the tokens that they promote."""

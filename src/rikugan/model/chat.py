@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from operator import eq
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
@@ -152,23 +152,20 @@ def turn_end_ids(binding: Binding) -> set[int]:
     return {token for token, each in added.items() if each.special and after.startswith(each.content)}
 
 
-class ThinkingChoice(NamedTuple):
-    name: str
-    options: dict[str, bool | str]
+def thinking_choices(binding: Binding) -> dict[str, dict[str, bool | str]]:
+    """The template options for each amount of reasoning, least first: off and on, or three efforts.
 
-
-def thinking_choices(binding: Binding) -> list[ThinkingChoice]:
-    """How much the template lets the model reason, least first: off and on, or three efforts. Empty if it is fixed."""
+    Empty if the template offers no choice.
+    """
     if (owner := binding.chat_template_owner) is None:
-        return []
+        return {}
     for option, values in _THINKING_OPTIONS.items():
         if not re.search(rf"\b{option}\b", _source(owner)):
             continue
-        by_text: dict[str, ThinkingChoice] = {}
+        names_by_prompt = {}
         for name, value in values.items():
-            with suppress(PromptError):
-                text = render(binding, [{"role": "user", "content": "a"}], {option: value})
-                by_text[text] = ThinkingChoice(name, {option: value})
-        if len(by_text) > 1:
-            return list(by_text.values())
-    return []
+            with suppress(PromptError):  # a value that this template refuses
+                names_by_prompt[render(binding, [{"role": "user", "content": "a"}], {option: value})] = name
+        if len(names_by_prompt) > 1:
+            return {name: {option: values[name]} for name in names_by_prompt.values()}
+    return {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -29,9 +29,23 @@ class EditSpec(Strict):
     tensors: dict[str, Any] = Field(default_factory=dict)
 
 
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
 class ChatMessage(Strict):
     role: str
-    content: str
+    content: str | list[TextPart] | None = None
+    """It may be left out of a message that calls a tool."""
+    reasoning_content: str | None = None
+    """What the assistant thought before it answered. The chat template decides whether the model sees it again."""
+    tool_calls: list[dict[str, Any]] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 class Attachment(Strict):

@@ -13,6 +13,7 @@ from rikugan.engine.placing import place_all
 from rikugan.methods import steering
 from rikugan.methods.index.using import steering_plan
 from rikugan.methods.lenses.thoughts import STRENGTH, Thought
+from rikugan.model.messages import checked
 from rikugan.model.prompts import Prompt, encode
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
@@ -32,7 +33,7 @@ def edits_of(specs: Sequence[EditSpec]) -> list[Edit]:
 def prompt_of(job: Run) -> Any:
     if isinstance(job.prompt, str):
         return job.prompt
-    return [item.model_dump() if isinstance(item, ChatMessage) else item for item in job.prompt]
+    return [item.as_dict() if isinstance(item, ChatMessage) else item for item in job.prompt]
 
 
 def max_tokens_of(job: Run) -> int | None:
@@ -63,8 +64,9 @@ def prepare(
         elif prober.binding.classifies:  # never let a client's text be taken for a path
             raise PromptError(f"{prober.shape.name} classifies images. Attach one first.")
         if (max_tokens := max_tokens_of(job)) is not None:
-            return prober.stream(prompt, max_tokens, job.temperature, job.seed, job.stop_at_eos, edits, cancel=cancel)
-        encoded = encode(prober.binding, prompt)
+            sampling = (max_tokens, job.temperature, job.seed, job.stop_at_eos)
+            return prober.stream(prompt, *sampling, edits, template_options=job.template_options, cancel=cancel)
+        encoded = encode(prober.binding, prompt, template_options=job.template_options)
         place_all(edits, prober.shape, encoded, len(encoded.ids))
         return (runs.run(prober.binding, encoded, edits, None, cancel) for _ in range(1))
     assert parent is not None
@@ -83,11 +85,20 @@ def prepare_spoken(
 ) -> Iterator[Recording]:
     """`parents` are the recordings that the job names: for a control, the original first."""
     if isinstance(job, Chat):
-        if not job.messages[-1].content.strip():
+        messages = [message.as_dict() for message in job.messages]
+        last = checked(messages)[-1]
+        if last["role"] == "user" and not last["content"].strip():
             raise PromptError("The message is empty. Type something first.")
-        messages, after = [message.model_dump() for message in job.messages], next(iter(parents), None)
-        options = {"temperature": job.temperature, "seed": job.seed, "after": after, "cancel": cancel}
-        return prober.stream_chat(messages, job.max_tokens, edits=planned, **options)
+        return prober.stream_chat(
+            messages,
+            job.max_tokens,
+            template_options=job.template_options,
+            edits=planned,
+            temperature=job.temperature,
+            seed=job.seed,
+            after=next(iter(parents), None),
+            cancel=cancel,
+        )
     if isinstance(job, Control):
         return steering.stream_control(prober, parents[0], parents[1], job.seed, job.max_tokens, cancel)
     if isinstance(job, SteerUnit):

@@ -11,7 +11,7 @@ from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, Pl
 from rikugan.server.index_messages import BuildIndex, IndexUpdate
 from rikugan.server.probe_messages import FollowProbe, Probe, ProbeUpdate
 from rikugan.server.prune_messages import FollowPrune, Prune, PruneUpdate
-from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, Words
+from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice, Words
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -30,6 +30,8 @@ class Run(Work):
 
     type: Literal["run", "generate"] = "run"
     prompt: str | list[int] | list[ChatMessage]
+    template_options: dict[str, Any] | None = None
+    """Variables of the chat template, such as `enable_thinking`, and `tools`."""
     image: Attachment | None = None
     max_tokens: Count | None = None
     temperature: float = 0.0
@@ -67,6 +69,8 @@ class Chat(Spoken):
 
     type: Literal["chat"]
     messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
+    template_options: dict[str, Any] | None = None
+    """Variables of the chat template, such as `enable_thinking`, and `tools`."""
     after: RecordingId | None = None
     """The previous turn, whose cache is reused as far as the tokens agree. It is ignored if the server lost it."""
     max_tokens: Count = 200
@@ -222,6 +226,8 @@ class Status(BaseModel):
     model: ModelInfo | None
     device: str | None
     chat: bool
+    thinking: list[ThinkingChoice]
+    """How much the chat template lets the model reason, least first. Empty if it offers no choice."""
     tiling: bool
     check: list[CheckedRow] | None
     loading: Loading | None

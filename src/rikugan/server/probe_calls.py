@@ -51,7 +51,7 @@ def call_of(probe: Probe, *, classifies: bool) -> Call:
 def prompt_of(text: Text, image: Attachment | None, classifies: bool = False) -> Any:
     if classifies:  # never let a client's text be taken for a path
         return call("rk.Prompt", image=image)
-    plain = text if isinstance(text, str) else [x.model_dump() if isinstance(x, ChatMessage) else x for x in text]
+    plain = text if isinstance(text, str) else [x.as_dict() if isinstance(x, ChatMessage) else x for x in text]
     marked = isinstance(plain, str) and Prompt.marked(plain).spans
     if image is None and not marked:
         return plain

@@ -73,8 +73,9 @@ def _made(key: str | None, names: dict[str | None, str]) -> str:
 
 def _spoken(job: Chat | Rethink | SteerUnit | Control, names: dict[str | None, str], indexes: Indexes) -> str:
     if isinstance(job, Chat):
-        messages = [message.model_dump() for message in job.messages]
+        messages = [message.as_dict() for message in job.messages]
         given = arguments(messages, max_tokens=job.max_tokens, temperature=job.temperature, seed=job.seed)
+        given += _templated(job)
         given += "" if job.plan is None else f", edits={_pruned(job.plan)}"
         return f"p.chat({given}{f', after={names[job.after]}' if job.after in names else ''})"
     parent = _made(job.recording, names)
@@ -102,15 +103,19 @@ def _call(job: Job, names: dict[str | None, str], indexes: Indexes) -> str:
         if job.image is not None:
             prompt = f"rk.Prompt({prompt}, {arguments(image=job.image.name, tiles=job.image.tiles)})"
         if (max_tokens := max_tokens_of(job)) is None:
-            return f"p.run({prompt}{with_edits})"
+            return f"p.run({prompt}{_templated(job)}{with_edits})"
         options = {"max_tokens": max_tokens, "temperature": job.temperature, "seed": job.seed}
         given = arguments(**options, stop_at_eos=None if job.stop_at_eos else False)
-        return f"p.generate({prompt}, {given}{with_edits})"
+        return f"p.generate({prompt}, {given}{_templated(job)}{with_edits})"
     parent = _made(job.recording, names)
     if isinstance(job, Branch):
         return f"p.branch({parent}, {arguments(at=job.at, max_tokens=job.max_tokens)}{with_edits})"
     kept = "" if job.keep == 0 else f"{parent}.edits{'' if job.keep is None else f'[:{job.keep}]'} + "
     return f"p.rerun({parent}, edits={kept}{edits})"
+
+
+def _templated(job: Run | Chat) -> str:
+    return f", {arguments(template_options=job.template_options)}" if job.template_options else ""
 
 
 def _pruned(plan: PlanSpec) -> str:

@@ -17,7 +17,7 @@ from rikugan.methods.lenses.fitted import FittedLens
 from rikugan.methods.lenses.words import Shown, WordReader
 from rikugan.model.prompts import MESSAGE
 from rikugan.recording.recording import Recording
-from rikugan.views.chat_schema import Column, LensInfo, Trace, Word, Words
+from rikugan.views.chat_schema import Column, LensInfo, Section, Trace, Word, Words
 
 _TITLES = {"jacobian": "Jacobian lens", "tuned": "Tuned lens", "logit": "Logit lens"}
 _UNFITTED = "The model's own unembedding, with nothing fitted. It reads little before the last layers."
@@ -70,11 +70,14 @@ class Transcript:
         """Columns `start` to `stop`. The reply is only what they and earlier ones have said."""
         columns = self.columns[:stop]
         whole = live.turn_of(rec).start + len(columns) == rec.n_positions
+        reply = "".join(column.text for column in columns)
+        sections = [Section(kind=part.kind, text=part.text) for part in live.reply_parts(rec, reply)]
         return Words(
             recording=self.key,
             lens=lens_info(self.reader),
             columns=columns[start:],
-            reply="".join(column.text for column in columns),
+            reply=reply,
+            sections=sections if any(section.kind != "content" for section in sections) else [],
             reused=rec.recipe.reused,
             stop_reason=rec.stop_reason if whole else None,
             notice=stop_notice(rec.shape, rec.recipe) if whole else None,

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from rikugan.core.errors import ArgumentError, CancelledError, EditError
 from rikugan.engine import runs
+from rikugan.model.chat import thinking_choices
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
@@ -23,6 +24,7 @@ from rikugan.server.settings import Settings
 from rikugan.server.transcripts import Transcript
 from rikugan.server.uploads import ImageStore
 from rikugan.server.worker import Task, Worker
+from rikugan.views.chat_schema import ThinkingChoice
 from rikugan.views.info import model_info
 
 T = TypeVar("T")
@@ -63,11 +65,13 @@ class Workbench:
 
     def status(self, request: int | None = None) -> Status:
         prober, report, lenses = self.host.prober, self.host.check, self.host.lenses
+        thinking = {} if prober is None else thinking_choices(prober.binding)
         return Status(
             request=request,
             model=None if prober is None else model_info(prober.shape),
             device=None if prober is None else str(prober.binding.device),
             chat=bool(prober and prober.binding.chat_template_owner is not None),
+            thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
             tiling=bool(prober and prober.binding.spec.tiling),
             check=None if prober is None or report is None else [CheckedRow(**vars(row)) for row in report],
             loading=self.host.loading,

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rikugan.model.replies import PartKind
 from rikugan.recording.recipe import StopReason
 
 LensId = Literal["jacobian", "tuned", "logit"]
@@ -52,6 +53,19 @@ class Column(BaseModel):
     """For each layer: the six likeliest words and the six strongest after damping, by falling `prob`."""
 
 
+class Section(BaseModel):
+    """A stretch of a reply: its reasoning, its answer, a call of a tool, or the markers between those."""
+
+    kind: PartKind
+    text: str
+
+
+class ThinkingChoice(BaseModel):
+    name: str
+    """off or on; or low, medium or high."""
+    template_options: dict[str, bool | str]
+
+
 class Words(BaseModel):
     """Consecutive columns of one recording, through one lens."""
 
@@ -62,6 +76,8 @@ class Words(BaseModel):
     columns: list[Column]
     reply: str
     """The whole reply so far, without its stop token."""
+    sections: list[Section] = []
+    """`reply` taken apart, in order. Empty if it is all answer."""
     reused: int
     """How many positions came from the previous turn's cache."""
     stop_reason: StopReason | None

@@ -8,6 +8,7 @@ import { unfinishedReply } from "../state/chat/select";
 import { setState } from "../state/store";
 import { Action, NumberField, submitting } from "../ui/controls";
 import { useFields } from "../ui/useFields";
+import { ThinkingSwitch } from "./ThinkingSwitch";
 
 const SETTINGS = [
   { name: "max_tokens", label: "tokens", step: 1 },
@@ -47,6 +48,7 @@ export function Composer(): ReactNode {
           </button>
         )}
       </form>
+      <ThinkingSwitch />
       {SETTINGS.map(({ name, label, step }) => (
         <NumberField
           key={name}

@@ -1,48 +1,18 @@
 /** The turns. A changed reply and its control stand beside the reply that they branched from. */
 
-import { memo, type ReactNode, useEffect, useMemo, useRef } from "react";
+import { type ReactNode, useEffect, useMemo, useRef } from "react";
 
 import { endingOf, explorable } from "../commands/chat";
-import { differences, type Piece, recut } from "../picture/difference";
+import { differences, type Piece } from "../picture/difference";
 import { printable } from "../picture/text";
 import * as select from "../state/chat/select";
 import type { Reply, Turn } from "../state/chat/types";
 import { planOfRecording, planText } from "../state/prune/select";
 import { Action, click } from "../ui/controls";
 import { useFields, useSelect } from "../ui/useFields";
+import { SpokenText, WrittenText } from "./ReplyText";
 
 const KINDS = { original: "Original", changed: "Changed", control: "Control" };
-
-const Marked = memo(function Marked({ pieces }: { pieces: Piece[] }) {
-  return pieces.map(({ text, differs }, index) =>
-    differs ? <mark key={index}>{printable(text)}</mark> : printable(text),
-  );
-});
-
-/** The reply on show, token by token: it keeps step with the playhead, and a click goes to where a token was chosen. */
-function Spoken({ pieces }: { pieces: Piece[] }): ReactNode {
-  const state = useFields("chat", "heard", "following");
-  const [columns, playhead] = [select.columnsOf(state), select.playheadOf(state)];
-  if (!columns.length) return <Marked pieces={pieces} />;
-  const cuts = recut(
-    pieces,
-    columns.map(({ text }) => text),
-  );
-  return columns.map(({ position, text }, index) => {
-    if (!text || (state.following && position > playhead)) return null;
-    const Tag = cuts[index]?.differs ? "mark" : "span";
-    const when = position > playhead ? "future" : position === playhead ? "now" : "past";
-    return (
-      <Tag
-        key={position}
-        className={when}
-        onClick={() => getSelection()?.isCollapsed !== false && click(`token ${position}`)}
-      >
-        {printable(text)}
-      </Tag>
-    );
-  });
-}
 
 function captionOf(place: select.Place, base: Reply | undefined): string {
   const { kind, label, position } = place.reply;
@@ -102,19 +72,15 @@ function ReplyCard(place: select.Place): ReactNode {
           </Action>
         )}
       </header>
-      <p
-        className="reply-text"
-        dir="auto"
-        onClick={() => !shown && getSelection()?.isCollapsed !== false && click(`reply ${address}`)}
-      >
+      <div onClick={() => !shown && getSelection()?.isCollapsed !== false && click(`reply ${address}`)}>
         {withheld ? (
-          <span className="faint">Held back until the playhead reaches the end.</span>
+          <p className="reply-text faint">Held back until the playhead reaches the end.</p>
         ) : shown ? (
-          <Spoken pieces={pieces} />
+          <SpokenText pieces={pieces} sections={reply.sections} />
         ) : (
-          <Marked pieces={pieces} />
+          <WrittenText pieces={pieces} sections={reply.sections} />
         )}
-      </p>
+      </div>
       {reply.label && <p className="reply-label">{printable(captionOf(place, base))}</p>}
       {ended && notes.some(Boolean) && (
         <p className={reply.notice ? "reply-note problem" : "reply-note faint"}>{notes.filter(Boolean).join(" ")}</p>

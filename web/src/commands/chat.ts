@@ -2,13 +2,14 @@
 
 import { oneLine, plural, shorten } from "../picture/text";
 import { Refusal } from "../source/source";
+import { answerOf, reasoningOf, thinkingOf } from "../state/chat/reasoning";
 import { showing, THE_END, turnTo, withChat } from "../state/chat/reducers";
 import { chosenOf, isWithheld, type Place, placesOf, playheadOf, requireChat } from "../state/chat/select";
 import { send } from "../state/chat/speaking";
 import type { Reply, Turn } from "../state/chat/types";
 import { toScene } from "../state/features/select";
 import { adopt, requireIdle, restore } from "../state/recordings";
-import { server } from "../state/sources";
+import { requireModel, server } from "../state/sources";
 import { getState, setState, type State } from "../state/store";
 import { atFirst, wholeIn } from "./arguments";
 import type { Command } from "./registry";
@@ -19,12 +20,22 @@ const flags = { max_tokens: "value", temperature: "value", seed: "value" } as co
 const ENDINGS: Record<string, string> = { cancelled: "Stopped.", max_tokens: "Cut off at the token limit." };
 
 /** Why a reply ends where it does, unless the model itself ended it. */
-export const endingOf = ({ notice, ending }: Reply): string | null => notice ?? ENDINGS[ending ?? ""] ?? null;
+export function endingOf(reply: Reply): string | null {
+  if (reply.ending === "max_tokens" && reply.sections.length && !answerOf(reply))
+    return "Cut off at the token limit while still reasoning. Allow more tokens to get an answer.";
+  return reply.notice ?? ENDINGS[reply.ending ?? ""] ?? null;
+}
 
 export function replyText(reply: Reply): string {
   if (isWithheld(getState(), reply)) return "(held back until the playhead reaches the end)";
-  return [reply.text || "(nothing)", endingOf(reply)].filter(Boolean).join("\n");
+  const [reasoning, answer] = [reasoningOf(reply), answerOf(reply)];
+  const said = reasoning ? [`Reasoning: ${reasoning}`, answer && `Answer: ${answer}`] : [answer || "(nothing)"];
+  return [...said, endingOf(reply)].filter(Boolean).join("\n");
 }
+
+/** For a list, where reasoning would crowd out the answer. */
+const gistOf = (reply: Reply): string =>
+  replyText(answerOf(reply) ? { ...reply, text: answerOf(reply), sections: [] } : reply);
 
 function placeAt(address: string): Place {
   requireChat(getState());
@@ -120,6 +131,25 @@ export const chatCommands: Command[] = [
     },
   },
   {
+    name: "thinking",
+    group,
+    usage: "thinking [off|on|low|medium|high]",
+    summary: "Set how much a reasoning model thinks before it answers, in Chat and with --chat. At first, the least.",
+    workspace: () => null,
+    complete: (typed, { status }) => (typed.length ? [] : (status?.thinking.map(({ name }) => name) ?? [])),
+    run(args) {
+      const model = requireModel();
+      const names = getState().status?.thinking.map(({ name }) => name) ?? [];
+      if (!names.length) throw new Refusal(`${model.id} has no chat template with a switch for thinking.`);
+      if (args.left) {
+        const thinking = args.choice("a choice that this model offers", names);
+        args.end();
+        setState((state) => withChat(state, { thinking }));
+      }
+      return `Thinking is ${thinkingOf(getState())?.name} for the next replies.`;
+    },
+  },
+  {
     name: "reply",
     group,
     usage: "reply [<turn>.<n> [continue|explore]]",
@@ -131,7 +161,7 @@ export const chatCommands: Command[] = [
       const state = getState();
       const { reply: shown } = requireChat(state);
       const line = ({ reply, address }: Place) =>
-        `${reply === shown ? "*" : " "} ${address} ${reply.kind.padEnd(9)}${shorten(oneLine([replyText(reply)]), 32)}`;
+        `${reply === shown ? "*" : " "} ${address} ${reply.kind.padEnd(9)}${shorten(oneLine([gistOf(reply)]), 32)}`;
       if (!args.left) return placesOf(state.chat.turns).map(line).join("\n");
       const place = placeAt(args.next("a reply"));
       const action = args.left ? args.choice("something to do with a reply", ["continue", "explore"]) : null;

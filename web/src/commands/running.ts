@@ -3,6 +3,7 @@
 import { oneLine, percent, plural, shorten, visible } from "../picture/text";
 import type { RecordingInfo, Run as RunJob } from "../source/messages.generated";
 import { Refusal } from "../source/source";
+import { thinkingOptions } from "../state/chat/reasoning";
 import { unfinishedReply } from "../state/chat/select";
 import type { Sampling } from "../state/chat/types";
 import { detailsSettled } from "../state/details";
@@ -74,6 +75,7 @@ async function start(
     ...options,
     id: newId(),
     prompt: chat ? [{ role: "user", content: text }] : text,
+    ...((chat || options.image) && thinkingOptions(getState())),
     edits: specs,
     ...(plan && { plan }),
   };

@@ -2,6 +2,7 @@
 
 import { type ReactNode, type SyntheticEvent, useState } from "react";
 
+import { ThinkingSwitch } from "../chat/ThinkingSwitch";
 import { DEFAULT_TOKENS } from "../commands/running";
 import { quote } from "../picture/text";
 import { typedPrompt } from "../state/select";
@@ -90,6 +91,7 @@ export function PromptBox(): ReactNode {
         onBlur={() => change({ typing: false })}
       />
       {chats && <Check name="chat" meaning={CHAT} on={draft.chat} set={(chat) => change({ chat })} />}
+      {(image ?? (chats && draft.chat)) && <ThinkingSwitch />}
       <button type="submit" className="primary" disabled={!able}>
         Run
       </button>

@@ -131,6 +131,7 @@ export interface Chat {
   lenses?: ("jacobian" | "tuned" | "logit")[];
   type: "chat";
   messages: ChatMessage[];
+  template_options?: Record<string, unknown> | null;
   after?: string | null;
   max_tokens?: number;
   temperature?: number;
@@ -146,7 +147,11 @@ export interface ChatExport {
 
 export interface ChatMessage {
   role: string;
-  content: string;
+  content?: string | TextPart[] | null;
+  reasoning_content?: string | null;
+  tool_calls?: (Record<string, unknown>)[] | null;
+  name?: string | null;
+  tool_call_id?: string | null;
 }
 
 export interface ChatReplay {
@@ -734,6 +739,7 @@ export interface Run {
   edits?: EditSpec[];
   type?: "run" | "generate";
   prompt: string | number[] | ChatMessage[];
+  template_options?: Record<string, unknown> | null;
   image?: Attachment | null;
   max_tokens?: number | null;
   temperature?: number;
@@ -748,6 +754,7 @@ export interface RunBody {
   edits?: EditSpec[];
   type?: "run" | "generate";
   prompt: string | number[] | ChatMessage[];
+  template_options?: Record<string, unknown> | null;
   image?: Attachment | null;
   max_tokens?: number | null;
   temperature?: number;
@@ -770,6 +777,11 @@ export interface ScriptRequest {
   recordings?: string[];
 }
 
+export interface Section {
+  kind: "reasoning" | "content" | "call" | "marker";
+  text: string;
+}
+
 export interface SiteEntry {
   hook: string;
   hook_hf: string;
@@ -788,6 +800,7 @@ export interface Status {
   model: ModelInfo | null;
   device: string | null;
   chat: boolean;
+  thinking: ThinkingChoice[];
   tiling: boolean;
   check: CheckedRow[] | null;
   loading: Loading | null;
@@ -824,6 +837,16 @@ export interface TensorData {
   axes: string[];
   shape: number[];
   data: string;
+}
+
+export interface TextPart {
+  type: "text";
+  text: string;
+}
+
+export interface ThinkingChoice {
+  name: string;
+  template_options: Record<string, boolean | string>;
 }
 
 export interface TokenEffect {
@@ -945,6 +968,7 @@ export interface Words {
   lens: LensInfo;
   columns: Column[];
   reply: string;
+  sections: Section[];
   reused: number;
   stop_reason: "max_tokens" | "stop_token" | "context" | "rotation" | "cancelled" | null;
   notice: string | null;

@@ -26,6 +26,7 @@ const chat = z.object({
     z.object({
       recording: z.string(),
       reply: z.string(),
+      sections: z.optional(z.array(z.object({ kind: z.string(), text: z.string() }))),
       notice: z.nullable(z.string()),
       lens: z.object({
         id: z.string(),

@@ -3,6 +3,7 @@
 import * as z from "zod/mini";
 
 import { PALETTE_NAMES } from "../picture/palettes";
+import { sectionSchema } from "./chat/reasoning";
 import { FRESH_CHAT, LENS_IDS } from "./chat/types";
 import { featuresSchema } from "./features/saved";
 import { probeSchema } from "./probe/saved";
@@ -47,6 +48,7 @@ const turnsSchema = z.array(
           position: z.nullable(index),
           model: z.string(),
           text: z.string(),
+          sections: z._default(z.array(sectionSchema), []),
           ending: z.nullable(z.string()),
           notice: z.nullable(z.string()),
         }),
@@ -68,6 +70,7 @@ const chatSchema = z.object({
   hold: z.boolean(),
   withheld: z.array(id),
   sampling: z.object({ max_tokens: index, temperature: amount, seed: index }),
+  thinking: z._default(z.string(), FRESH_CHAT.thinking),
   draft: z.string(),
 });
 

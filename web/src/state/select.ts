@@ -132,7 +132,8 @@ export function typedPrompt(state: State): { origin: string | null; text: string
   const prompt = job && "prompt" in job ? job.prompt : [];
   if (typeof prompt === "string") return { origin, text: prompt, chat: false };
   const [only] = prompt.length === 1 ? prompt : [];
-  return typeof only === "object" ? { origin, text: only.content, chat: true } : { origin, text: null, chat: false };
+  const text = typeof only === "object" && typeof only.content === "string" ? only.content : null;
+  return { origin, text, chat: text !== null };
 }
 
 /** How many positions a recording will have once its generation is over. */

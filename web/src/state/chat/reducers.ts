@@ -27,9 +27,9 @@ export const gather = (before: Heard | undefined, words: Words): Heard => ({
 });
 
 /** Lenses arrive one after another, so a reply's text only grows until its last word is in. */
-function withText(reply: Reply, { reply: text, stop_reason, notice }: Words): Reply {
-  if (stop_reason !== null) return { ...reply, text, ending: stop_reason, notice };
-  return reply.ending === null && text.length > reply.text.length ? { ...reply, text } : reply;
+function withText(reply: Reply, { reply: text, sections = [], stop_reason, notice }: Words): Reply {
+  if (stop_reason !== null) return { ...reply, text, sections, ending: stop_reason, notice };
+  return reply.ending === null && text.length > reply.text.length ? { ...reply, text, sections } : reply;
 }
 
 export function hear(state: Pick<State, "chat" | "heard">, words: Words, heard: Heard): Pick<State, "chat" | "heard"> {
@@ -79,7 +79,7 @@ export function turnTo(state: State, turns: Turn[], earlier = state.chat.earlier
 
 /** A replay holds every column of its chat, so nothing is left to fetch. It opens where the last reply begins. */
 export function chatOfReplay({ turns, words }: ChatReplay, model: string): Partial<State> {
-  const blank = { model, text: "", ending: "max_tokens", notice: null };
+  const blank = { model, text: "", sections: [], ending: "max_tokens", notice: null };
   const filled = turns.map((turn) => ({ ...turn, replies: turn.replies.map((reply) => ({ ...reply, ...blank })) }));
   const shown = chosenOf(filled.at(-1))?.recording ?? null;
   const columns = words.find((each) => each.recording === shown)?.columns;

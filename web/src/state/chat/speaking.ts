@@ -8,6 +8,7 @@ import { newId, requireIdle, undertake } from "../recordings";
 import { requireModel } from "../sources";
 import { getState, setState, type State, until } from "../store";
 import { bringing, collector } from "./listening";
+import { asMessage, thinkingOptions } from "./reasoning";
 import { addReply, showing, withChat } from "./reducers";
 import { chosenOf, columnsOf, isUnderWay, placesOf, requireChat, shownLenses, tokensSaid } from "./select";
 import type { Reply, Sampling, Turn } from "./types";
@@ -44,7 +45,8 @@ async function speak(
 ): Promise<Reply> {
   const model = requireChatModel();
   const lenses = shownLenses(getState(), getState().status?.lenses).map((lens) => lens.id);
-  const reply: Reply = { ...about, recording: job.id, model: model.id, text: "", ending: null, notice: null };
+  const blank = { text: "", sections: [], ending: null, notice: null };
+  const reply: Reply = { ...about, ...blank, recording: job.id, model: model.id };
   let arrived = false;
   const listener = () => {
     const take = collector();
@@ -70,10 +72,7 @@ async function speak(
 }
 
 const historyOf = (turns: Turn[]): ChatMessage[] =>
-  turns.flatMap((turn) => [
-    { role: "user", content: turn.user },
-    { role: "assistant", content: chosenOf(turn)?.text ?? "" },
-  ]);
+  turns.flatMap((turn) => [{ role: "user", content: turn.user }, asMessage(chosenOf(turn))]);
 
 const caughtUp = (): Promise<void> => until((state) => !state.following);
 
@@ -91,7 +90,8 @@ export async function send(text: string, sampling: Sampling): Promise<Reply> {
   // Until its first words come, the message waits in the box, where a reload or a refusal leaves it.
   setState((state) => ({ ...withChat(state, { draft: state.chat.draft || text }), sending: text }));
   try {
-    const job = { type: "chat" as const, id: newId(), messages, after, ...sampling, ...(plan && { plan }) };
+    const settings = { ...sampling, ...thinkingOptions(getState()), ...(plan && { plan }) };
+    const job = { type: "chat" as const, id: newId(), messages, after, ...settings };
     const reply = await speak(job, "Replying", { kind: "original", label: "", parent: null, position: null }, text);
     await caughtUp();
     return reply;

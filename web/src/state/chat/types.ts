@@ -10,6 +10,8 @@ export type LensId = (typeof LENS_IDS)[number];
 export interface Reply extends Wire.ChatReply {
   model: string;
   text: string;
+  /** `text` taken apart, if the model reasons before it answers. */
+  sections: Wire.Section[];
   /** The stop reason. Null while it is being written. */
   ending: string | null;
   notice: string | null;
@@ -45,6 +47,8 @@ export interface ChatWork {
   /** The replies that `hold` hides until the playhead reaches the end. */
   withheld: string[];
   sampling: Sampling;
+  /** The name of a thinking choice. If the model doesn't offer it, the least that it does offer holds. */
+  thinking: string;
   draft: string;
 }
 
@@ -84,6 +88,7 @@ export const FRESH_CHAT: ChatWork = {
   hold: false,
   withheld: [],
   sampling: { max_tokens: 80, temperature: 0, seed: 0 },
+  thinking: "off",
   draft: "",
 };
 

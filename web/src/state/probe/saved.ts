@@ -3,7 +3,15 @@
 import * as z from "zod/mini";
 
 const index = z.int().check(z.minimum(0));
-const prompt = z.union([z.string(), z.array(index), z.array(z.object({ role: z.string(), content: z.string() }))]);
+const message = z.object({
+  role: z.string(),
+  content: z.nullish(z.union([z.string(), z.array(z.object({ type: z.literal("text"), text: z.string() }))])),
+  reasoning_content: z.nullish(z.string()),
+  tool_calls: z.nullish(z.array(z.record(z.string(), z.unknown()))),
+  name: z.nullish(z.string()),
+  tool_call_id: z.nullish(z.string()),
+});
+const prompt = z.union([z.string(), z.array(index), z.array(message)]);
 const answer = z.nullish(z.union([z.string(), z.array(z.string())]));
 const pair = z.object({
   clean: prompt,
