@@ -1,8 +1,8 @@
 """Attention sinks: the tokens on which a model parks its attention, whose activations say nothing of the text.
 
-Position 0 is one whatever stands there, with a stream 10 to 200 times the usual length. Some models (Pythia, Llama 2)
-make a second of the first full stop or line break. Whatever averages, contrasts or indexes activations leaves them out,
-and reads text after a BOS, so that no word stands at position 0.
+Position 0 is one whatever stands there, with a stream tens or hundreds of times the usual length. Some models make
+more, as Pythia does of the first full stop. Whatever averages, contrasts or indexes activations leaves them out, and
+reads text after a BOS, so that no word stands at position 0.
 """
 
 from __future__ import annotations
