@@ -173,9 +173,10 @@ def test_what_workers_could_not_repeat_is_refused(model, folder, client, tmp_pat
     with model.model.lm_head.register_forward_hook(lambda *_: None), pytest.raises(rk.ClusterError, match="hooks"):
         score(model)
     changed = rk.load(folder)
-    changed.model.lm_head.weight.data[5, 6] += 1e-4  # far too little for the fingerprint to see
-    with pytest.raises(rk.ClusterError, match="has changed since it was loaded, or"):
+    changed.model.lm_head.weight.data[5, 6] += 1e-4
+    with pytest.raises(rk.ClusterError, match="has changed since it was loaded: it has other weights"):
         score(changed)
+    changed = rk.load(folder)
     changed.model.config.rms_norm_eps = 0.1
     with pytest.raises(rk.ClusterError, match="its config"):
         score(changed)

@@ -72,7 +72,7 @@ def test_a_branch_equals_generate_and_computes_from_the_first_edited_position(p,
     lengths = []
     p.binding.parts.blocks[0].whole.module.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
     branch = p.branch(parent, at=at, edits=[new], max_tokens=5)
-    assert sum(lengths) == fed + 4
+    assert (lengths[0], sum(lengths[1:])) == (1, fed + 4)  # the first proves that the parent is this model's
     assert branch.token_ids == expected.token_ids
     same_everywhere(branch, expected)
     assert torch.equal(parent["blocks.2.hook_resid_post"], before)

@@ -1,24 +1,41 @@
-"""Which spec a model gets. A listed family is trusted; any other spec has to pass the self-check first."""
+"""Which spec a model gets. A listed family is trusted while it is as transformers built it; all else is checked."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from rikugan.check.report import CheckRow
 from rikugan.check.suite import first_failure
 from rikugan.core.errors import ArgumentError, UnsupportedModelError
 from rikugan.model import families
 from rikugan.model.binding import Binding
+from rikugan.model.identity.inventory import own_forward
+from rikugan.model.identity.watch import Watch
 from rikugan.model.layouts import LAYOUTS
-from rikugan.model.parts import find_parts
+from rikugan.model.parts import Parts, find_parts
 from rikugan.model.spec import ModelSpec
 
 _HOW = (
     "To describe its layout, pass rk.Prober(model, processor, spec=rk.ModelSpec(...)), "
     "or call rk.register_spec before rk.load: see docs/models.md."
 )
+_TRUSTED = ("torch.", "transformers.", "peft.")
 
 
 def bind(model: Any, processor: Any, spec: ModelSpec | None, revision: str | None) -> Binding:
+    admit = partial(_admitted, model, processor, spec)
+    binding = admit(Watch(model), revision)
+    binding.admit = admit
+    return binding
+
+
+def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, revision: str | None) -> Binding:
+    def bound(chosen: ModelSpec) -> Binding:
+        _require_numbered(model, find_parts(model, chosen))
+        return Binding(model, processor, chosen, revision, watch)
+
     model_type = getattr(model.config, "model_type", "")
     if getattr(model, "base_model", None) is model and families.listed(model_type):
         raise UnsupportedModelError(
@@ -31,14 +48,54 @@ def bind(model: Any, processor: Any, spec: ModelSpec | None, revision: str | Non
     if row is not None and row.task == "vision-language":
         inner = families.listed(model.config.get_text_config().model_type)
         if inner is None:
-            return _proved(model, processor, [families.with_blocks_of(row, layout) for layout in LAYOUTS], revision)
+            return _proved(model, bound, [families.with_blocks_of(row, layout) for layout in LAYOUTS])
         row = families.with_blocks_of(row, inner)
     if row is not None:
-        return Binding(model, processor, row, revision)
-    return _proved(model, processor, [given] if given else list(LAYOUTS), revision)
+        return _checked_if_altered(bound(row))
+    return _proved(model, bound, [given] if given else list(LAYOUTS))
 
 
-def _proved(model: Any, processor: Any, candidates: list[ModelSpec], revision: str | None) -> Binding:
+def _numbers(parts: Parts) -> list[int]:
+    """The slot of the cache that each block uses."""
+    own = (getattr(block.attn.module, "layer_idx", None) for block in parts.blocks)
+    return [layer if number is None else number for layer, number in enumerate(own)]
+
+
+def _require_numbered(model: Any, parts: Parts) -> None:
+    """Positions are counted in the cache's first slot, and a layer's kind goes by its place in the list."""
+    numbers = _numbers(parts)
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or []
+    moved = any(kinds[n : n + 1] != kinds[layer : layer + 1] for layer, n in enumerate(numbers))
+    if 0 not in numbers or len(set(numbers)) < len(numbers) or moved:
+        raise UnsupportedModelError(
+            f"{type(model).__name__} is refused. Its blocks were removed, copied or moved, but keep the numbers "
+            f"{numbers}, so its own generation would be wrong. To remove layers, use p.prune.build(layers) on the "
+            "whole model. Or set each attention's layer_idx, and the config's num_hidden_layers and layer_types."
+        )
+
+
+def _checked_if_altered(binding: Binding) -> Binding:
+    blocks = [block.whole.module for block in binding.parts.blocks]
+    foreign = (
+        own_forward(module) or not type(module).__module__.startswith(_TRUSTED)
+        for block in blocks
+        for module in block.modules()
+    )
+    altered = _numbers(binding.parts) != list(range(len(blocks))) or any(foreign)
+    if altered and (failed := first_failure(binding, essential=True)):
+        raise UnsupportedModelError(
+            f"{type(binding.model).__name__} is refused. Its blocks are not as transformers built them. "
+            + _failure(failed[1])
+        )
+    return binding
+
+
+def _failure(row: CheckRow) -> str:
+    measured = "" if row.error is None else f"error {row.error:.1e}, limit {row.tolerance:.0e}; "
+    return f"It fails the test “{row.name}” ({measured}{row.detail[:200]})."
+
+
+def _proved(model: Any, bound: Callable[[ModelSpec], Binding], candidates: list[ModelSpec]) -> Binding:
     """The first candidate that passes. The refusal names the one that came furthest."""
     failures: list[tuple[int, str]] = []
     for spec in candidates:
@@ -46,15 +103,13 @@ def _proved(model: Any, processor: Any, candidates: list[ModelSpec], revision: s
         try:
             find_parts(model, spec)
             stage = 1
-            binding = Binding(model, processor, spec, revision)
+            binding = bound(spec)
         except Exception as error:  # a wrong guess can break anywhere in someone else's forward
             reason = str(error) if isinstance(error, UnsupportedModelError) else f"A trial run failed: {error!r:.200}."
             failures.append((stage, reason))
             continue
         if (failed := first_failure(binding)) is None:
             return binding
-        passed, row = failed
-        measured = "" if row.error is None else f"error {row.error:.1e}, limit {row.tolerance:.0e}; "
-        failures.append((2 + passed, f"It fails the test “{row.name}” ({measured}{row.detail[:200]})."))
+        failures.append((2 + failed[0], _failure(failed[1])))
     reason = max(failures, key=lambda failure: failure[0])[1]
     raise UnsupportedModelError(f"{type(model).__name__} is refused. {reason}\n{_HOW}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,8 +14,10 @@ from torch import Tensor
 from rikugan.check.report import CheckReport, CheckRow
 from rikugan.core.edit import Edit
 from rikugan.core.errors import RikuganWarning
-from rikugan.engine import runs
+from rikugan.core.metrics import ClassScore, Logit
+from rikugan.engine import runs, scoring
 from rikugan.engine.collecting import collect
+from rikugan.engine.gradients import slopes
 from rikugan.model import attention, sites
 from rikugan.model.binding import Binding, Feed
 from rikugan.model.images import sample_image
@@ -35,6 +37,9 @@ _EXACT = dict.fromkeys(("float64", "float32", "float16", "bfloat16"), 0.0)
 _ONE_STEP = {"float64": 1e-5, "float32": 1e-4, "float16": 8e-3, "bfloat16": 6e-2}
 _END_TO_END = {"float64": 1e-4, "float32": 1e-3, "float16": 3e-2, "bfloat16": 2e-1}
 """Rounding differences grow through the layers."""
+_STEP = 0.02
+"""In logits: far above their rounding, and small enough for the model to be nearly linear."""
+_SLOPE = dict.fromkeys(_EXACT, 5e-2)
 
 
 class _Subject:
@@ -193,6 +198,27 @@ def _batched(subject: _Subject) -> Comparisons:
     yield "long row", together[2:], subject.recorded[subject.final.name]
 
 
+def _gradients(subject: _Subject) -> Comparisons:
+    """The backward pass refuses a part that cuts the graph. Its slope is then set against a real step."""
+    binding, first = subject.binding, Site(0, sites.RESID_PRE)
+    token = int(subject.plain_logits[0].abs().argmin())  # the furthest from any soft cap
+    (term,) = scoring.terms_of(binding, ClassScore(token) if binding.classifies else Logit(token), subject.prompt)
+    found = slopes(binding, subject.prompt, term, [first])
+    gradient, stream = found.gradients[first], found.values[first]
+    if binding.rounding not in ("float32", "float64") or any(layer.n_experts for layer in subject.shape.layers):
+        # A step would be lost in rounding, or cross to another expert.
+        yield "", (gradient.isfinite().all() & gradient.any()).view(1, 1), torch.ones(1, 1)
+        return
+    longest = min(_STEP / float(gradient.norm()), float(stream.norm()) * _STEP / 10)
+
+    def predicted_and_found(length: float) -> tuple[Tensor, Tensor]:
+        step = gradient / gradient.norm() * length
+        up, down = (subject.run([Edit.add(first.name, sign * step)], (first.name,)).logits([-1]) for sign in (1, -1))
+        return (gradient * step).sum().view(1, 1), (up - down)[:, [token]] / 2
+
+    yield "", *min(map(predicted_and_found, (longest, longest / 8)), key=lambda pair: _relative_error(*pair))
+
+
 _TESTS: tuple[tuple[str, Callable[[_Subject], Comparisons], dict[str, float]], ...] = (
     ("logits unchanged", _logits_unchanged, _EXACT),
     ("parts sum to the residual", _parts_sum, _ONE_STEP),
@@ -206,7 +232,10 @@ _TESTS: tuple[tuple[str, Callable[[_Subject], Comparisons], dict[str, float]], .
     ("a real edit changes the logits", _edits_land, _EXACT),
     ("cached equals uncached", _cached, _END_TO_END),
     ("batched equals single", _batched, _END_TO_END),
+    ("gradients predict a small step", _gradients, _SLOPE),
 )
+_ESSENTIAL = (_parts_sum, _pattern_times_v, _derived_sites, _last_lens_row, _cached, _batched)
+"""What a listed family must still pass after its owner has altered it."""
 
 
 class _FailedError(Exception):
@@ -215,23 +244,26 @@ class _FailedError(Exception):
 
 def check(binding: Binding, *, images: bool = True) -> CheckReport:
     """A vision-language model with a processor is also tested with an image, unless `images` is false."""
-    return CheckReport(binding.shape.name, binding.shape.dtype, tuple(_rows(binding, images=images)))
+    rows = _rows(binding, [test for _, test, _ in _TESTS], images=images)
+    return CheckReport(binding.shape.name, binding.shape.dtype, tuple(rows))
 
 
-def first_failure(binding: Binding) -> tuple[int, CheckRow] | None:
-    """How many tests passed before one failed, and that one."""
-    return next(((passed, row) for passed, row in enumerate(_rows(binding, images=True)) if not row.ok), None)
+def first_failure(binding: Binding, *, essential: bool = False) -> tuple[int, CheckRow] | None:
+    """How many tests passed before one failed, and that one. A model without gradients is still of use."""
+    tests = _ESSENTIAL if essential else [test for _, test, _ in _TESTS if test is not _gradients]
+    rows = _rows(binding, tests, images=not essential)
+    return next(((passed, row) for passed, row in enumerate(rows) if not row.ok), None)
 
 
-def _rows(binding: Binding, *, images: bool) -> Iterator[CheckRow]:
+def _rows(binding: Binding, tests: Container[object], *, images: bool) -> Iterator[CheckRow]:
     subjects = {"": _Subject(binding, _short_input(binding))}
     if images and binding.spec.task == "vision-language" and hasattr(binding.processor, "image_processor"):
         subjects[", with an image"] = _Subject(binding, encode(binding, Prompt("a", sample_image(), tiles=False)))
     for suffix, subject in subjects.items():
         for name, test, limits in _TESTS:
-            if not suffix or test in (_logits_unchanged, _parts_sum, _pattern_times_v, _cached):
-                with warnings.catch_warnings(action="ignore", category=RikuganWarning):
-                    row = _row(name + suffix, test(subject), limits[binding.shape.dtype])
+            if test in tests and (not suffix or test in (_logits_unchanged, _parts_sum, _pattern_times_v, _cached)):
+                with binding.watch.alone(), warnings.catch_warnings(action="ignore", category=RikuganWarning):
+                    row = _row(name + suffix, test(subject), limits[binding.rounding])
                 yield row
 
 

@@ -39,7 +39,7 @@ Cluster = Annotated[
 USUAL = LoadOptions()
 _LOAD_OPTIONS = {
     "device": Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default the best there is.")],
-    "dtype": Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default float32 on a CPU.")],
+    "dtype": Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default float32 if it fits.")],
     "revision": Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")],
     "trust_remote_code": Annotated[
         bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
@@ -49,6 +49,9 @@ _LOAD_OPTIONS = {
     ],
     "offload_folder": Annotated[
         Path | None, typer.Option(help="Where --device-map puts the weights that don't fit in memory.")
+    ],
+    "dequantize": Annotated[
+        bool, typer.Option("--dequantize", help="Unpack MXFP4 or FP8 weights, whose kernels pass no gradients.")
     ],
 }
 

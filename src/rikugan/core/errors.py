@@ -38,6 +38,10 @@ class AlignmentError(ArgumentError):
     """Two prompts' positions can't be matched."""
 
 
+class OtherModelError(ArgumentError):
+    """Something that one model made was given to another, or to the same one after it has changed."""
+
+
 class SiteError(RikuganError, LookupError):
     """The model has no such site, or the recording doesn't hold it."""
 

@@ -67,10 +67,14 @@ class Applier:
         return _rewrite(x, picks, lambda selected: self._operate(selected, tensors))
 
     def _tensors_for(self, x: Tensor) -> dict[str, Tensor]:
+        def moved(dtype: torch.dtype) -> dict[str, Tensor]:
+            """Autograd can't keep a tensor that was made in inference mode, but can keep its copy."""
+            return {name: t.to(x.device, dtype, copy=t.is_inference()) for name, t in self.edit.tensors.items()}
+
         if not self.edit.params.get("float32"):
-            return {name: tensor.to(x.device, x.dtype) for name, tensor in self.edit.tensors.items()}
+            return moved(x.dtype)
         if x.device not in self._resident:
-            self._resident[x.device] = {name: t.to(x.device, torch.float32) for name, t in self.edit.tensors.items()}
+            self._resident[x.device] = moved(torch.float32)
         return dict(self._resident[x.device])
 
     def _operate(self, selected: Tensor, tensors: dict[str, Tensor]) -> Tensor:

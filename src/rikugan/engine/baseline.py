@@ -13,7 +13,7 @@ from rikugan.core.memory import require_memory
 from rikugan.core.metrics import Term
 from rikugan.engine import scoring, storage
 from rikugan.engine.applying import appliers, require_fired
-from rikugan.engine.forward import Pass, Row
+from rikugan.engine.forward import FINAL, Pass, Row
 from rikugan.engine.runs import Cancel
 from rikugan.model import sites
 from rikugan.model.attention import widened
@@ -21,10 +21,9 @@ from rikugan.model.binding import Binding
 from rikugan.model.blockcalls import BlockCalls, hooked_by_others
 from rikugan.model.prompts import Encoded
 from rikugan.model.sites import Site
-from rikugan.model.weights import is_plain, parameter
+from rikugan.model.weights import parameter
 from rikugan.recording.reader import Reader
 
-FINAL = Site(None, sites.FINAL_NORM)
 _LOGITS_AT_ONCE = 8_000_000
 
 
@@ -73,7 +72,8 @@ class Baseline:
 
     def logits(self, term: Term) -> Tensor:
         """[row, vocab], of the rows that the term reads."""
-        return widened(self.binding.unembed(self.read(FINAL)[scoring.rows_of(self.binding, self.prompt, term)]))
+        with self.binding.using():
+            return self.binding.head(self.read(FINAL)[scoring.rows_of(self.binding, self.prompt, term)]).cpu()
 
     def score(self, term: Term, reference: Tensor | None = None) -> Tensor:
         normalized = self.read(FINAL)[scoring.rows_of(self.binding, self.prompt, term)]
@@ -94,12 +94,11 @@ def scores(binding: Binding, term: Term, normalized: Tensor, reference: Tensor |
     """The final norm's output [run, row, d_model] -> [run]. Only what the term reads is unembedded."""
     head = binding.parts.unembed
     with binding.using():
-        if term.weights is not None and is_plain(head) and not head.module.weight.is_meta:
+        if term.weights is not None and binding.has_bare_head and not head.module.weight.is_meta:
             ids, weight = list(term.weights), parameter(head.module, "weight")
-            bias = None if head.module.bias is None else parameter(head.module, "bias")[ids]
-            logits = widened(
-                binding.readout(torch.nn.functional.linear(normalized[:, -1].to(weight), weight[ids], bias))
-            )
+            bias = None if head.module.bias is None else widened(parameter(head.module, "bias")[ids])
+            rows = widened(weight[ids])
+            logits = binding.readout(torch.nn.functional.linear(normalized[:, -1].to(rows), rows, bias))
             return (logits @ logits.new_tensor([*term.weights.values()])).cpu()
         step = max(1, _LOGITS_AT_ONCE // (normalized.shape[1] * binding.shape.vocab_size))
         pieces = (binding.head(some.flatten(0, 1)).unflatten(0, some.shape[:2]) for some in normalized.split(step))

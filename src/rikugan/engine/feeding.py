@@ -20,6 +20,7 @@ from rikugan.engine.forward import Pass, Row
 from rikugan.engine.placing import positions_of
 from rikugan.model import sites
 from rikugan.model.binding import Binding
+from rikugan.model.precision import HALVES
 from rikugan.model.sites import Site
 from rikugan.recording.recipe import Recipe
 from rikugan.recording.recording import Recording
@@ -45,7 +46,7 @@ class Feeder:
         cancel: threading.Event | None = None,
     ) -> None:
         self.binding = binding
-        self.recipe = replace(recipe, reused=0)
+        self.recipe = replace(recipe, reused=0, hooked=binding.hooked)
         self.ids = list(recipe.token_ids)
         self.passes: list[int] = []
         self.cancel = cancel
@@ -95,7 +96,7 @@ class Feeder:
         """
         binding, plan = self.binding, list(self.recipe.passes)
         stable = binding.stable_length(plan[-1])
-        sensitive = (comparable and binding.dtype.itemsize < 4) or self.recipe.media is not None
+        sensitive = (comparable and binding.rounding in HALVES) or self.recipe.media is not None
         exact = sensitive and stable == binding.stable_length(plan[0])
         shared = 0 if parent is None else self._shared_with(parent)
         if exact and shared < plan[-1]:
@@ -111,6 +112,26 @@ class Feeder:
             self.recipe = replace(self.recipe, reused=shared)
         for end in ends:
             self.feed(end)
+
+    def repeat(self) -> int:
+        """Feed the planned passes just as they are cut. Returns the first position computed."""
+        plan = self.recipe.passes
+        self._cache = self.binding.new_cache() if len(plan) > 1 else None
+        for end in plan:
+            self.feed(end)
+        return 0
+
+    def repeat_last(self, parent: Recording) -> int:
+        """Feed only the last planned position, after the parent's cache; if that can't be used, only the first."""
+        stop, media = self.recipe.n_positions, self.recipe.media
+        first = stop if self.binding.classifies else 1 if media is None else media.end
+        if stop <= first or self._shared_with(parent) < stop:
+            self.feed(first if self.binding.stable_length(first) == self.binding.stable_length(stop) else stop)
+            return 0
+        self._cache = self.binding.new_cache()
+        self._adopt(parent, stop - 1)
+        self.feed(stop)
+        return stop - 1
 
     def feed(self, stop: int) -> None:
         row = Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)

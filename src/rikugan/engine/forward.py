@@ -19,6 +19,8 @@ from rikugan.model.sites import Site
 from rikugan.model.tap import AttentionCall
 from rikugan.recording.segment import Segment
 
+FINAL = Site(None, sites.FINAL_NORM)
+
 
 @dataclass(frozen=True)
 class Row:
@@ -75,6 +77,7 @@ class Pass:
         self._columns: dict[Site, Tensor] = {}
         self._newest: tuple[Tensor, Tensor] | None = None
         self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor, Tensor]] = {}
+        self._normalized: Tensor | None = None
         self._tapped: set[int] = set()
         self._copying_from: set[torch.device] = set()
         self.probes: dict[Site, Tensor] = {}
@@ -100,6 +103,15 @@ class Pass:
                 )
         return logits
 
+    def run_for_metric(self, positions: Sequence[int]) -> Tensor:
+        """Logits [row, pos, vocab] at some positions of this pass, unembedded in float32."""
+        self._wanted.add(FINAL)
+        with self._binding.using(grad=bool(self._differentiate)):
+            self.run()
+            assert self._normalized is not None
+            chosen = self._normalized[:, list(positions)]
+            return self._binding.head(chosen.flatten(0, 1)).unflatten(0, chosen.shape[:2])
+
     def segment(self, row: int = 0) -> Segment:
         distinct = {id(column): column for column in self._columns.values()}
         views = {key: column[row and row % column.shape[0]] for key, column in distinct.items()}  # a mask has one row
@@ -117,10 +129,9 @@ class Pass:
         shaped = value
         if site.kind == sites.Z or value.ndim == 2:  # heads side by side, or tokens of all rows in one list
             shaped = value.reshape(len(self._rows), self._length, *self._binding.shape.widths[site])
-        if not (self._edits or self._differentiate):
-            self._store(site, shaped)
-            return value
-        result = self._probe(site, self._edit(site, shaped))
+        result = self._probe(site, self._edit(site, shaped)) if self._edits or self._differentiate else shaped
+        if site.kind == sites.FINAL_NORM:
+            self._normalized = result
         if site in self._keep or (self._keep_edited and site in self._edits):
             self._store(site, result)
         return value if result is shaped else result if shaped is value else result.reshape(value.shape)
@@ -223,7 +234,7 @@ class Pass:
     def _store(self, site: Site, value: Tensor) -> None:
         """Keep the tensor itself where that is safe and wastes nothing; a slice would keep its whole buffer alive."""
         if self._newest is None or self._newest[0] is not value:
-            kept = value.detach() if self._differentiate else value
+            kept = value.detach() if value.requires_grad else value
             if not kept.is_cpu:
                 self._copying_from |= {kept.device} if kept.is_cuda else set()
                 kept = kept.to("cpu", non_blocking=kept.is_cuda)

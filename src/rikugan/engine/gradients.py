@@ -21,6 +21,7 @@ from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
+from rikugan.model.differentiable import no_gradient
 from rikugan.model.prompts import Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -61,12 +62,17 @@ def slopes(
     row = Row(fed.ids, appliers(placed, shape), fed.media)
     forward = Pass(binding, [row], (), differentiate=set(wanted), cancel=cancel)
     with binding.using(grad=True):
-        score = term.score(widened(forward.run(last_only=len(rows) == 1)[:, -len(rows) :]), reference)[0]
+        logits = forward.run_for_metric(rows)
+        if not logits.requires_grad:
+            raise no_gradient(f"what follows {wanted[-1].name}")
+        score = term.score(logits, None if reference is None else reference.clone())[0]
         if not score.requires_grad:
             raise ArgumentError(
                 "The metric's number must be computed from the logits. Leave out .item() and .detach()."
             )
-        found = torch.autograd.grad(score, [forward.probes[site] for site in wanted], materialize_grads=True)
+        found = torch.autograd.grad(score, [forward.probes[site] for site in wanted], allow_unused=True)
+    for site in (site for site, gradient in zip(wanted, found, strict=True) if gradient is None):
+        raise no_gradient(f"what follows {site.name}")
     require_fired(row.appliers, length)
     return Slopes(
         score.detach().cpu(),

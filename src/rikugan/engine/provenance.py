@@ -17,6 +17,7 @@ def provenance(binding: Binding, method: str, prompts: Sequence[Encoded], edits:
         "method": method,
         "model": shape.name,
         "revision": shape.revision,
+        "fingerprint": shape.fingerprint,
         "precision": shape.dtype,
         "token_ids": [list(prompt.ids) for prompt in prompts],
         "bos": [prompt.bos for prompt in prompts],

@@ -17,8 +17,8 @@ from rikugan.core.memory import free_memory, require_memory
 from rikugan.core.metrics import Term
 from rikugan.engine import scoring
 from rikugan.engine.applying import Applier, appliers, require_fired
-from rikugan.engine.baseline import FINAL, Baseline, scores
-from rikugan.engine.forward import Pass, Row
+from rikugan.engine.baseline import Baseline, scores
+from rikugan.engine.forward import FINAL, Pass, Row
 from rikugan.engine.packing import UNPACKABLE, Fork, Pack, moment_of
 from rikugan.model import sites
 from rikugan.model.sites import Site
@@ -31,7 +31,7 @@ _TOKENS_AT_ONCE = {"cpu": 640, "cuda": 32_768, "mps": 4096}
 """On a CPU, more would fall out of the processor's cache."""
 _MOST_VARIANTS = 4096
 _SHARE_OF_MEMORY = 0.25
-_TOLERANCE = {4: 2e-4, 2: 0.08}
+_TOLERANCE = {"bfloat16": 0.08, "float16": 0.08, "float32": 2e-4, "float64": 1e-6}
 
 
 class Sweep:
@@ -139,7 +139,7 @@ class Sweep:
 
     def _agrees(self, site: Site, value: Tensor, rows: range) -> bool:
         expected = self._base.on(site, value.device)[rows.start : rows.stop].float()
-        return bool((value.float() - expected).norm() <= _TOLERANCE.get(value.itemsize, 1e-6) * expected.norm())
+        return bool((value.float() - expected).norm() <= _TOLERANCE[self._base.binding.rounding] * expected.norm())
 
     def _whole(self, forks: list[Fork], observed: Collection[Site], rows: range) -> Iterator[Seen]:
         base, length = self._base, self._base.length

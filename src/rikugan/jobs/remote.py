@@ -43,13 +43,16 @@ class Wanted:
             raise ClusterError(
                 f"{name} is held only in memory: rk.load didn't load it, so workers can't either. {_SAVE_IT}"
             )
-        with binding.using():
-            if part := origin.changed_part(binding.model):
-                raise ClusterError(
-                    f"{name} has changed since it was loaded (its {part}), and workers would load it as it was. "
-                    + ("Remove the hooks, or leave out cluster=." if part == "hooks" else _SAVE_IT)
-                )
-            return cls(found, binding.spec, origin.weights_digest(binding.model), __version__)
+        if binding.hooked:
+            raise ClusterError(f"{name} has hooks, which workers wouldn't. Remove them, or leave out cluster=.")
+        now = binding.latest(read=True).state.identity
+        loaded = origin.first_identity(binding.model, now)
+        if difference := loaded.difference(now, (found.dtype, found.dtype)):
+            raise ClusterError(
+                f"{name} has changed since it was loaded: it has {difference}, and workers would load it as it was. "
+                + _SAVE_IT
+            )
+        return cls(found, binding.spec, now.weights["exact"], __version__)
 
 
 def packed(value: Any, binding: Binding) -> bytes:
@@ -114,17 +117,21 @@ def _loaded(wanted: Wanted) -> Binding:
     device_map = "auto" if source.spread else None
     try:
         checkpoint = loading.locate(source.name, revision=source.commit, trust_remote_code=source.trust_remote_code)
-        loading.require_room(checkpoint, None, source.dtype, device_map)
+        loading.require_room(checkpoint, None, source.dtype, device_map, dequantize=source.dequantize)
         loading.download(checkpoint)
-        model, processor = loading.read(checkpoint, dtype=source.dtype, device_map=device_map)
+        model, processor = loading.read(
+            checkpoint, dtype=source.dtype, device_map=device_map, dequantize=source.dequantize
+        )
     except ModelLoadError as error:
         raise ClusterError(
             f"A worker can't load {source.name}. Each needs a folder at the same path, or a model of the hub in its "
             f"cache or within reach. It says: {error}"
         ) from error
-    if origin.weights_digest(model) != wanted.digest:
+    binding = Binding(model, processor, wanted.spec, source.commit)
+    if binding.state.identity.weights["exact"] != wanted.digest:
         raise ClusterError(
-            f"The weights that a worker loads from {source.name} are not the ones in this process: the model has "
-            f"changed since it was loaded, or the worker has another copy. {_SAVE_IT}"
+            f"The weights that a worker loads from {source.name} are not the ones in this process: the files have "
+            f"changed since, or the worker has another copy. {_SAVE_IT}"
         )
-    return Binding(model, processor, wanted.spec, source.commit)
+    binding.watch.private = True
+    return binding

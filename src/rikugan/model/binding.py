@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from rikugan.core.errors import UnsupportedModelError
-from rikugan.model import sites
+from rikugan.core.errors import OtherModelError, UnsupportedModelError
+from rikugan.model import differentiable, sites
 from rikugan.model.attention import widened
-from rikugan.model.hooks import Listener, listening
+from rikugan.model.hooks import Listener, count_foreign, listening
+from rikugan.model.identity.inventory import own_forward
+from rikugan.model.identity.watch import Watch
 from rikugan.model.labels import ClassNames, Vocabulary
 from rikugan.model.media import PER_TOKEN, Media, TokenLayout
+from rikugan.model.origin import commit_of
 from rikugan.model.parts import Part, find_parts
+from rikugan.model.precision import linear_in_float32, rounding_of
 from rikugan.model.readout import Readout, find_readout, probe_like
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -27,7 +32,7 @@ from rikugan.model.spec import ModelSpec
 from rikugan.model.survey import Survey
 from rikugan.model.tap import mentions_rotation, rotary_namespaces
 from rikugan.model.vision import blank_image
-from rikugan.model.weights import fingerprint
+from rikugan.model.weights import parameter
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,22 @@ class Feed:
     """Run in inference mode, which makes every small operation cheaper. Nothing may later write to what it makes."""
 
 
+Admit = Callable[[Watch, str | None], "Binding"]
+"""Binds a model whose modules or config have changed, checking it as the first binding did."""
+
+
 class Binding:
-    def __init__(self, model: Any, processor: Any, spec: ModelSpec, revision: str | None = None) -> None:
+    """Of the model in one state. Once that changes, this binding refuses to run it; `latest` gives the next."""
+
+    def __init__(
+        self, model: Any, processor: Any, spec: ModelSpec, revision: str | None = None, watch: Watch | None = None
+    ) -> None:
+        self.watch = watch or Watch(model)
+        self.state = self.watch.state
+        self.admit: Admit | None = None
+        revision = revision or commit_of(model, self.state.identity)
+        self._revisions = {self.state.identity.fingerprint: revision}
+        self._siblings: WeakSet[Binding] = WeakSet([self])
         self.model = model
         self.processor = processor
         self.spec = spec
@@ -57,9 +76,9 @@ class Binding:
             if self.classifies
             else Vocabulary(getattr(processor, "tokenizer", processor))
         )
-        self._lock = threading.RLock()
         self._modules = list(model.modules())
         self._namespaces = rotary_namespaces([block.attn.module for block in self.parts.blocks])
+        self._has_inference_weights = any(weight.is_inference() for weight in model.state_dict().values())
         self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
         survey, self.readout, n_logits = self._survey()
@@ -70,10 +89,36 @@ class Binding:
         self.shape = self._measure(survey, n_logits, revision)
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
 
+    def latest(self, *, read: bool = False) -> Binding:
+        """The binding of the model as it is now. `read` looks at every weight's values, and so also finds a write
+        through `.data`. Whatever is stored under the model's name, or was, is checked that way.
+        """
+        if self.watch.look(read=read).equals(self.state):
+            return self
+        with self.watch.lock:
+            state = self.watch.look()
+            return next((known for known in self._siblings if state.equals(known.state)), None) or self._successor()
+
+    def _successor(self) -> Binding:
+        was, now = self.state, self.watch.state
+        revision = self._revisions.get(now.identity.fingerprint)
+        only_values = (was.modules, was.settings, was.identity.config) == (
+            now.modules,
+            now.settings,
+            now.identity.config,
+        )
+        if only_values or self.admit is None:
+            found = Binding(self.model, self.processor, self.spec, revision, self.watch)
+        else:
+            found = self.admit(self.watch, revision)
+        found.admit, found._revisions, found._siblings = self.admit, self._revisions, self._siblings
+        self._siblings.add(found)
+        return found
+
     @contextmanager
-    def using(self, *, grad: bool = False) -> Iterator[None]:
-        """Hold the model alone, in evaluation mode. Training flags are put back afterwards."""
-        with self._lock, torch.inference_mode(False), torch.set_grad_enabled(grad):
+    def holding(self, *, grad: bool = False) -> Iterator[None]:
+        """Hold the model alone, in evaluation mode, whether or not it has changed. Training flags are put back."""
+        with self.watch.holding(), torch.inference_mode(False), torch.set_grad_enabled(grad):
             training = [module for module in self._modules if module.training]
             try:
                 for module in training:
@@ -82,6 +127,28 @@ class Binding:
             finally:
                 for module in training:
                     module.training = True
+
+    @contextmanager
+    def using(self, *, grad: bool = False) -> Iterator[None]:
+        """Hold the model, which must be as it was bound."""
+        with self.watch.lock, ExitStack() as held:
+            if not self.watch.look().equals(self.state):
+                raise OtherModelError(
+                    f"{self.model.config.name_or_path or type(self.model).__name__} has changed since this work was "
+                    "begun or set up, and the result would be a mixture of two models. Start it again."
+                )
+            held.enter_context(self.holding(grad=grad))
+            if grad:
+                held.enter_context(differentiable.guarded(self.parts))
+            if self._has_inference_weights:
+                held.enter_context(differentiable.ordinary_weights(self._modules))
+            yield
+
+    @property
+    def hooked(self) -> bool:
+        """Whether the user has hooks on the model."""
+        with self.watch.lock:  # or another thread's pass would lend it ours
+            return count_foreign(self._modules) > 0
 
     def forward(self, feed: Feed, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Tensor:
         """One observed pass."""
@@ -154,7 +221,7 @@ class Binding:
 
     def call(self, part: Part, x: Tensor) -> Tensor:
         """One module on values [pos, ...] from a recording. Calling it is the only safe use of offloaded weights."""
-        with self.using():
+        with self.holding():
             y: Tensor = part.module(x[None].to(_home(part.module)))
         return y[0].cpu()
 
@@ -169,12 +236,30 @@ class Binding:
             return self.head(norm(stream[None].to(_home(norm), self.dtype))[0])
 
     def head(self, normalized: Tensor) -> Tensor:
-        """As `unembed`, but in float32 and on the model's device. Call it inside `using`."""
+        """As `unembed`, but on the model's device, and multiplied in float32. Call it inside `using`.
+
+        Logits of 1,000 in float16 are whole numbers, so every metric and lens takes its logits from here.
+        """
         module = self.parts.unembed.module
         given = normalized.to(_home(module))
         if _suits_onednn(module, given):
             return self.readout(module(given.to_mkldnn()).to_dense())
+        if self.dtype.itemsize < 4 and self.has_bare_head:
+            bias = None if module.bias is None else parameter(module, "bias")
+            return self.readout(linear_in_float32(given, parameter(module, "weight"), bias))
         return widened(self.readout(module(given[None])[0]))
+
+    @property
+    def has_bare_head(self) -> bool:
+        """Whether the unembedding is just its matrix and bias, so that it can be multiplied by without calling it."""
+        module: Any = self.parts.unembed.module
+        plain = type(module) is nn.Linear and own_forward(module) is None and not count_foreign([module])
+        return plain and module.weight.element_size() >= 2
+
+    @property
+    def rounding(self) -> str:
+        """The precision whose tolerances apply: the model's, or a lower one that PyTorch was told to multiply in."""
+        return rounding_of(self.shape.dtype, self.device)
 
     def stable_length(self, length: int) -> int | None:
         """How far a sequence of `length` tokens can grow before its earlier positions change; None for any length."""
@@ -236,7 +321,7 @@ class Binding:
             revision=revision,
             family=self.spec.name,
             dtype=str(last.dtype).removeprefix("torch."),
-            fingerprint=fingerprint(self.model),
+            fingerprint=self.state.identity.fingerprint,
             n_parameters=sum(weight.numel() for weight in self.model.parameters()),
             d_model=last.shape[-1],
             vocab_size=n_logits,
@@ -244,6 +329,7 @@ class Binding:
             paths={kind: part.path for kind, part in outside.items() if part and Site(None, kind) in survey.seen},
             layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
             task=self.spec.task,
+            identity=self.state.identity,
         )
 
 

@@ -13,19 +13,24 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import logging
 
 from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
 from rikugan.core.files import PathLike
+from rikugan.core.memory import free_memory
 from rikugan.core.text import first_line
 from rikugan.model import families, hub, origin, refusals, snapshot
 from rikugan.model.catalog import full_id
+from rikugan.model.leftovers import require_whole
 from rikugan.model.processors import load_processor
-from rikugan.model.sizing import Estimate, weights_estimate
+from rikugan.model.sizing import Estimate, count_weights, weights_estimate
 from rikugan.model.spec import Task
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_SHARE_FOR_WEIGHTS = 0.6
+"""Of an accelerator's free memory. The rest is for activations and gradients."""
 _AUTO = {
     "text": "AutoModelForCausalLM",
     "vision-language": "AutoModelForImageTextToText",
@@ -103,24 +108,33 @@ def _task_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Task
     return "text"
 
 
-def estimate(checkpoint: Checkpoint, device: Any = None, dtype: Any = None) -> Estimate | None:
-    """None for a quantised checkpoint, whose size its config doesn't tell."""
-    place = choose_device(device)
+def estimate(
+    checkpoint: Checkpoint, device: Any = None, dtype: Any = None, *, dequantize: bool = False
+) -> Estimate | None:
+    """None for a checkpoint that stays quantised, whose size its config doesn't tell."""
+    place, (count, stored) = choose_device(device), _size_of(checkpoint, dequantize)
+    if count is None:
+        return None
+    precision = _precision(dtype, place, count, free_memory(place))
+    return weights_estimate(checkpoint.name, count, precision if isinstance(precision, torch.dtype) else stored, place)
+
+
+def _size_of(checkpoint: Checkpoint, dequantize: bool) -> tuple[int | None, torch.dtype]:
+    """How many weights it has, and in what precision they are stored."""
     with _reading(checkpoint):
         config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options())
-        if getattr(config, "quantization_config", None):
-            return None
-        precision = _precision(dtype, place)
-        stored = precision if isinstance(precision, torch.dtype) else config.dtype or torch.float32
+        stored = config.dtype or torch.float32
+        if getattr(config, "quantization_config", None) and not dequantize:
+            return None, stored
         auto_class = getattr(transformers, _AUTO[checkpoint.task])
-        return weights_estimate(
-            checkpoint.name, auto_class, config, stored, place, trust_remote_code=checkpoint.trust_remote_code
-        )
+        return count_weights(auto_class, config, trust_remote_code=checkpoint.trust_remote_code), stored
 
 
-def require_room(checkpoint: Checkpoint, device: Any, dtype: Any, device_map: Any, *, to_be_freed: int = 0) -> None:
+def require_room(
+    checkpoint: Checkpoint, device: Any, dtype: Any, device_map: Any, *, dequantize: bool = False, to_be_freed: int = 0
+) -> None:
     _require_one_place(device, device_map)
-    needed = estimate(checkpoint, device, dtype) if device_map is None else None
+    needed = estimate(checkpoint, device, dtype, dequantize=dequantize) if device_map is None else None
     if needed is not None and needed.n_bytes > needed.free_bytes + to_be_freed:
         raise MemoryBudgetError(repr(needed))
 
@@ -135,37 +149,73 @@ def _require_one_place(device: Any, device_map: Any) -> None:
         raise ArgumentError("Give device= or device_map=, not both.")
 
 
-def _precision(dtype: Any, place: torch.device) -> torch.dtype | str:
-    """By default float32 on a CPU, and the checkpoint's own elsewhere."""
-    return parse_dtype(dtype) if dtype is not None else torch.float32 if place.type == "cpu" else "auto"
+def _precision(dtype: Any, place: torch.device, count: int | None, room: int) -> torch.dtype | str:
+    """By default float32, since half precision rounds small effects away. On an accelerator that it would crowd, the
+    checkpoint's own.
+    """
+    if dtype is not None:
+        return parse_dtype(dtype)
+    fits = count is not None and 4 * count <= _SHARE_FOR_WEIGHTS * room
+    return torch.float32 if fits or place.type == "cpu" else "auto"
+
+
+def _room_for(place: torch.device, device_map: Any, max_memory: Any) -> int:
+    """The accelerators' free memory. Whoever rations it has a model that doesn't fit with ease."""
+    if max_memory is not None:
+        return 0
+    if place.type == "cuda" and device_map in ("auto", "balanced", "sequential"):
+        return sum(free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
+    return free_memory(place)
 
 
 def read(
-    checkpoint: Checkpoint, *, device: Any = None, dtype: Any = None, device_map: Any = None, **offloading: Any
+    checkpoint: Checkpoint,
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    device_map: Any = None,
+    dequantize: bool = False,
+    max_memory: Any = None,
+    offload_folder: PathLike | None = None,
 ) -> tuple[Any, Any]:
-    """The model and its processor. `offloading` is accelerate's `max_memory` and `offload_folder`."""
+    """The model and its processor."""
     _require_one_place(device, device_map)
     place, folder = choose_device(device), checkpoint.folder
-    with _reading(checkpoint):
+    count = None if dtype is not None or place.type == "cpu" else _size_of(checkpoint, dequantize)[0]
+    with _reading(checkpoint), torch.inference_mode(False):
         model, report = getattr(transformers, _AUTO[checkpoint.task]).from_pretrained(
             checkpoint.name,
-            dtype=_precision(dtype, place),
+            dtype=_precision(dtype, place, count, _room_for(place, device_map, max_memory)),
             device_map=device_map if device_map is not None or place.type == "cpu" else place,
+            max_memory=max_memory,
+            offload_folder=offload_folder and str(offload_folder),
             output_loading_info=True,
-            **offloading,
+            **(_dequantizing(checkpoint) if dequantize else {}),
             **checkpoint.options(),
         )
         unusual = checkpoint.task != "classify" and not (folder / "tokenizer.json").exists()
         options = checkpoint.options(may_fetch=unusual)
         processor = load_processor(checkpoint.name, folder, checkpoint.task, model.config, options)
-    if missing := sorted(report["missing_keys"]):
-        raise ModelLoadError(
-            f"{checkpoint.name} lacks {len(missing)} of the model's weights (such as {missing[0]}), which would be "
-            "random. Is it a checkpoint for another task, or an incomplete copy?"
-        )
+    require_whole(checkpoint.name, model, report)
     name = str(folder.resolve()) if is_folder_name(checkpoint.name) else checkpoint.name
-    origin.note(model, name, checkpoint.commit, checkpoint.trust_remote_code, spread=device_map is not None)
+    spread = device_map is not None
+    source = origin.Origin(name, checkpoint.commit, str(model.dtype), checkpoint.trust_remote_code, spread, dequantize)
+    origin.note(model, source, folder)
     return model, processor
+
+
+def _dequantizing(checkpoint: Checkpoint) -> dict[str, Any]:
+    stored = _config_in(checkpoint.folder).get("quantization_config")
+    if not stored:
+        return {}
+    settings = AutoQuantizationConfig.from_dict(stored)
+    if not hasattr(settings, "dequantize"):
+        raise ModelLoadError(
+            f"{checkpoint.name} is quantised by {stored.get('quant_method')}, which transformers can't undo while "
+            "loading. Load it as it is, or load the checkpoint that it was made from."
+        )
+    settings.dequantize = True
+    return {"quantization_config": settings}
 
 
 def choose_device(device: Any) -> torch.device:

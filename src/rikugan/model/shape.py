@@ -8,10 +8,12 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, SiteError
+from rikugan.core.errors import OtherModelError, SiteError
 from rikugan.model import sites
+from rikugan.model.identity.fingerprint import Identity
 from rikugan.model.sites import Site
 from rikugan.model.spec import Task
+from rikugan.model.stamp import ModelStamp
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class ModelShape:
     paths: dict[str, str]
     layers: tuple[LayerShape, ...]
     task: Task = "text"
+    identity: Identity | None = None
+    """None in a recording of format version 1, whose fingerprint only samples the weights."""
 
     @property
     def n_layers(self) -> int:
@@ -120,11 +124,12 @@ class ModelShape:
 
     def require_same_model(self, other: ModelShape) -> None:
         """Refuse to continue this model's recording on another."""
-        if (other.fingerprint, other.dtype) != (self.fingerprint, self.dtype):
-            differs = "another precision" if other.dtype != self.dtype else "other weights"
-            raise ArgumentError(
+        difference = "another precision" if other.dtype != self.dtype else ModelStamp.of(self).difference(other)
+        if difference:
+            raise OtherModelError(
                 f"This recording was made by {self.name} in {self.dtype} (revision {self.revision or 'unknown'}), but "
-                f"{other.name} in {other.dtype} has {differs}. Load the model that made it."
+                f"{other.name} in {other.dtype} has {difference}: the model has changed since, or is another. "
+                "Load the model that made it, or record again."
             )
 
     def to_dict(self) -> dict[str, Any]:
@@ -132,4 +137,5 @@ class ModelShape:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ModelShape:
-        return cls(**{**data, "layers": tuple(LayerShape(**layer) for layer in data["layers"])})
+        layers = tuple(LayerShape(**layer) for layer in data["layers"])
+        return cls(**{**data, "layers": layers, "identity": Identity.from_dict(data.get("identity"))})

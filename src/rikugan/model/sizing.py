@@ -28,12 +28,13 @@ class Estimate:
         return f"{self.what} would take about {needed}, and {free} is free.{verdict}"
 
 
-def weights_estimate(
-    name: str, auto_class: Any, config: Any, dtype: torch.dtype, device: torch.device, **options: Any
-) -> Estimate:
+def count_weights(auto_class: Any, config: Any, **options: Any) -> int:
     with torch.device("meta"):
-        count = sum(weight.numel() for weight in auto_class.from_config(config, **options).parameters())
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+        return sum(weight.numel() for weight in auto_class.from_config(config, **options).parameters())
+
+
+def weights_estimate(name: str, count: int, dtype: torch.dtype, device: torch.device) -> Estimate:
+    free = free_memory(device)
     halved = f"dtype='bfloat16' would take {size_text(2 * count)}; " * (dtype.itemsize > 2)
     advice = f"{halved}device_map='auto' with offload_folder= spreads it over every device and the disk."
     what = f"{name} in {str(dtype).removeprefix('torch.')} on {device}"

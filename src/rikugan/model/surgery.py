@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model.binding import Binding
+from rikugan.model.identity.inventory import has_effect
 from rikugan.model.parts import Part, find_parts
 from rikugan.model.weights import is_plain, linear, parameter
 
 _BY_INDEX = "scale_attn_by_inverse_layer_idx"
-_MAY_DIFFER = ("training", "layer_idx")
 
 
 def why_not_prunable(binding: Binding) -> str | None:
@@ -47,7 +47,9 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
         raise UnsupportedModelError(f"{binding.shape.name} doesn't take its depth from num_hidden_layers.")
     rescaled = bool(getattr(binding.config, _BY_INDEX, False))
     for block, layer in zip(rebuilt, kept, strict=True):
-        _require_alike(blocks[layer].whole, block.whole.module, (*_MAY_DIFFER, *["scaling"] * rescaled))
+        _require_alike(
+            blocks[layer].whole, block.whole.module, ("layer_idx", "scaling") if rescaled else ("layer_idx",)
+        )
     _share_weights(
         source, model, {new.whole.path: blocks[old].whole.path for new, old in zip(rebuilt, kept, strict=True)}
     )
@@ -78,7 +80,7 @@ def _require_alike(old: Part, new: nn.Module, ignored: Sequence[str]) -> None:
         found: dict[str, Any] = {name: tuple(weight.shape) for name, weight in block.named_parameters()}
         for path, module in block.named_modules():
             plain = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | None)}
-            found |= {f"{path}.{k}".lstrip("."): v for k, v in plain.items() if k not in ignored and k[0] != "_"}
+            found |= {f"{path}.{k}".lstrip("."): v for k, v in plain.items() if k not in ignored and has_effect(k)}
         return found
 
     before, after = settings(old.module), settings(new)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
@@ -19,7 +18,6 @@ from rikugan.model.parts import Part
 if TYPE_CHECKING:
     from rikugan.model.binding import Binding
 
-_SAMPLES_PER_WEIGHT = 1024
 Linear = tuple[Tensor, Tensor | None]
 """A weight [in, out] and its bias."""
 
@@ -69,17 +67,6 @@ def parameter(module: nn.Module, name: str) -> Tensor:
     if value.is_meta:
         raise UnsupportedModelError("This model's weights are on the `meta` device, so they have no values. Load them.")
     return value
-
-
-def fingerprint(model: nn.Module) -> str:
-    """A digest of evenly spaced values from every weight, rounded so that float32 and bfloat16 loads agree."""
-    digests = set()
-    for module in model.modules():
-        for name, _ in module.named_parameters(recurse=False):
-            flat = parameter(module, name).reshape(-1)
-            sample = flat[:: max(1, len(flat) // _SAMPLES_PER_WEIGHT) | 1].to("cpu", torch.bfloat16, copy=True)
-            digests.add(hashlib.sha256(sample.contiguous().view(torch.int16).numpy().tobytes()).digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 
 
 def is_plain(part: Part) -> bool:

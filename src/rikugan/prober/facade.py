@@ -60,15 +60,16 @@ class Prober(Runner):
             raise ArgumentError(f"The processor must be a loaded tokenizer or processor, not the name {processor!r}.")
         model = getattr(model, "_orig_mod", model)  # torch.compile's graphs may not see hooks that come and go
         self.binding = bind(model, processor, spec, revision)
+        self._model, self._processor = model, processor
 
     @property
     def model(self) -> Any:
-        return self.binding.model
+        return self._model
 
     @property
     def processor(self) -> Any:
         """The tokenizer, for a text model; otherwise the processor."""
-        return self.binding.processor
+        return self._processor
 
     @property
     def lens(self) -> Lenses:
@@ -100,11 +101,11 @@ class Prober(Runner):
 
         `options` are `top`, `samples`, `before`, `after`, `seed`, `rebuild`, `cluster`, `progress` and `cancel`.
         """
-        return building.build(self.binding, units, corpus, out, **options)
+        return building.build(self.binding.latest(read=True), units, corpus, out, **options)
 
     def indexes(self, *elsewhere: PathLike) -> list[Index]:
         """This model's indexes in the data folder, and in any other folders given."""
-        return shelf.indexes(self.shape, elsewhere)
+        return shelf.indexes(self.binding.latest(read=True).shape, elsewhere)
 
     def steering_vector(self, positive: Any, negative: Any, layers: Layers = None, **options: Any) -> SteeringVector:
         """The mean stream of some prompts minus that of others. `options` are `positions` and `bos`."""

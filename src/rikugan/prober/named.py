@@ -20,20 +20,29 @@ def load(
     device_map: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    dequantize: bool = False,
     max_memory: Mapping[int | str, int | str] | None = None,
     offload_folder: PathLike | None = None,
 ) -> Prober:
-    """Load a hub id, a short alias or a folder: on the best device, in float32 if that is a CPU.
+    """Load a hub id, a short alias or a folder: on the best device, in float32 if that fits with room to work.
 
     A model that won't fit is refused before it is downloaded, unless `device_map` says how to spread it.
+    `dequantize` unpacks MXFP4 or FP8 weights, whose kernels pass no gradients.
     """
     loading.choose_device(device)  # a mistake in these should show before the network is asked
     loading.parse_dtype(dtype or "auto")
     checkpoint = loading.locate(name, revision=revision, trust_remote_code=trust_remote_code)
-    loading.require_room(checkpoint, device, dtype, device_map)
+    loading.require_room(checkpoint, device, dtype, device_map, dequantize=dequantize)
     loading.download(checkpoint)
-    offloading = {"max_memory": max_memory, "offload_folder": offload_folder and str(offload_folder)}
-    loaded = loading.read(checkpoint, device=device, dtype=dtype, device_map=device_map, **offloading)
+    loaded = loading.read(
+        checkpoint,
+        device=device,
+        dtype=dtype,
+        device_map=device_map,
+        dequantize=dequantize,
+        max_memory=max_memory,
+        offload_folder=offload_folder,
+    )
     return Prober(*loaded, revision=checkpoint.commit)
 
 

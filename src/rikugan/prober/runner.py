@@ -9,11 +9,12 @@ from typing import Any, overload
 from rikugan.core.errors import ArgumentError, PromptError, whole_number
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import indices
-from rikugan.engine import runs, storage
+from rikugan.engine import replaying, runs, storage
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.lenses.live import reply_parts
 from rikugan.model.binding import Binding
 from rikugan.model.chat import TemplateOptions, is_chat, turn_end_ids
+from rikugan.model.following import Following
 from rikugan.model.messages import Messages
 from rikugan.model.prompts import TURN, Encoded, Input, Prompt, conversation, encode, is_many
 from rikugan.model.replies import message_of
@@ -28,7 +29,8 @@ _BRANCH_TOKENS = 20
 
 
 class Runner:
-    binding: Binding
+    binding = Following[Binding]()
+    """Of the model as it is now. After its owner has changed it, it is bound again."""
 
     @property
     def shape(self) -> ModelShape:
@@ -167,7 +169,7 @@ class Runner:
         `content` is the answer, without the stop token. A model that reasons first has that in `reasoning_content`,
         and a tool call that is made on a channel of its own (gpt-oss) is in `tool_calls`.
         """
-        return message_of(reply_parts(self.attach(rec)))
+        return message_of(reply_parts(rec if rec.attached else self.attach(rec)))
 
     def branch(
         self, rec: Recording, at: int | None = None, edits: Edits = None, max_tokens: int | None = None, **options: Any
@@ -209,16 +211,15 @@ class Runner:
 
     def attach(self, rec: Recording) -> Recording:
         """Give a loaded or detached recording its model back. Another model's recording is refused."""
-        self._require_own(rec)
-        rec.attach_to(self.binding)
+        rec.attach_to(self._require_own(rec, reuse=False))
         return rec
 
-    def _require_own(self, rec: Recording) -> None:
+    def _require_own(self, rec: Recording, *, reuse: bool = True) -> Binding:
         if not isinstance(rec, Recording):
             raise ArgumentError(
                 f"This needs a Recording, from run, generate or Recording.load, not {type(rec).__name__}."
             )
-        rec.shape.require_same_model(self.shape)
+        return replaying.own_binding(self.binding, rec, reuse=reuse)
 
     def _end_ids(self, *, chat: bool) -> set[int]:
         return self.binding.stop_ids() | (turn_end_ids(self.binding) if chat else set())

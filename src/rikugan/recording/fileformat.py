@@ -16,7 +16,7 @@ from rikugan.recording.recipe import Recipe
 from rikugan.recording.segment import Segment
 from rikugan.recording.summary import Prediction, Summary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write(
@@ -31,7 +31,9 @@ def write(
         columns = {site.name: names[id(column)] for site, column in segment.columns.items()}
         listed.append({"start": segment.start, "stop": segment.stop, "columns": columns})
 
-    rows = [known.predictions[position] for position in range(n_positions)]
+    predicted = [position for position in range(n_positions) if position in known.predictions]
+    rows = [known.predictions[position] for position in predicted]
+    tensors["top/positions"] = torch.tensor(predicted, dtype=torch.long)
     tensors["top/ids"] = torch.tensor([[p.id for p in row] for row in rows])
     tensors["top/probs"] = torch.tensor([[p.prob for p in row] for row in rows])
     tensors["top/logits"] = torch.tensor([[p.logit for p in row] for row in rows])
@@ -67,9 +69,10 @@ def _summary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Summ
 
     labels = document["top_labels"]
     rows = zip(*(tensors[f"top/{name}"].tolist() for name in ("ids", "probs", "logits")), strict=True)
+    predicted = tensors.get("top/positions", torch.arange(len(tensors["top/ids"])))  # version 1 has every position
     predictions = {
         position: [Prediction(token, labels[str(token)], prob, logit) for token, prob, logit in zip(*row, strict=True)]
-        for position, row in enumerate(rows)
+        for position, row in zip(predicted.tolist(), rows, strict=True)
     }
     texts = (document[name] for name in ("tokens", "text", "continuation"))
     neuron_norms = {int(layer): norms for layer, norms in group("neuron_norms/").items()}

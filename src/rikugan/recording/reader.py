@@ -14,6 +14,7 @@ from torch import Tensor
 from rikugan.core.errors import SiteError
 from rikugan.model import attention, sites
 from rikugan.model.binding import Binding
+from rikugan.model.parts import Part, Parts
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.recording.segment import Segment, fit_keys, join, overlapping
@@ -33,8 +34,8 @@ class Reader:
     shape: ModelShape
     segments: Sequence[Segment]
     token_ids: Sequence[int]
-    binding: Callable[[str], Binding]
-    """Gives the model, or explains that the named thing needs one."""
+    binding: Callable[[Site], Binding]
+    """Gives the model to derive a site with, or explains why there is none."""
 
     def read(self, site: Site, start: int, stop: int, heads: Sequence[int] | None = None) -> Tensor:
         """A new tensor over positions [start, stop), in stored precision. Only the given heads are computed."""
@@ -76,16 +77,15 @@ class Reader:
         if site.layer is not None and site.kind in sites.SQUARE:
             return self._square(site, site.layer, start, stop, heads)
 
-        binding = self.binding(site.name)
-        if site.layer is None:
-            if site.kind == sites.EMBED and binding.parts.embed:
-                ids = torch.tensor(self.token_ids[start:stop])  # an image's placeholder may lie past the vocabulary
-                return binding.call(binding.parts.embed, ids.masked_fill(ids >= self.shape.vocab_size, 0))
-            last = Site(self.shape.n_layers - 1, sites.RESID_POST)
-            return binding.call(binding.parts.final_norm, self.read(last, start, stop))
-        block = binding.parts.blocks[site.layer]
-        part = block.mlp_norm if site.kind == sites.MLP_IN else block.mlp_pre
-        source = sibling(self._sources(site)[0])
+        binding = self.binding(site)
+        part = maker_of(site, binding.parts)
+        if site.kind == sites.EMBED:
+            ids = torch.tensor(self.token_ids[start:stop])  # an image's placeholder may lie past the vocabulary
+            source = ids.masked_fill(ids >= self.shape.vocab_size, 0)
+        elif site.kind == sites.FINAL_NORM:
+            source = self.read(Site(self.shape.n_layers - 1, sites.RESID_POST), start, stop)
+        else:
+            source = sibling(self._sources(site)[0])
         derived = source if part is None else binding.call(part, source)
         return derived[:, : self.shape.dims(site)[1]]  # a fused projection gives the gate first
 
@@ -101,3 +101,11 @@ class Reader:
         query = self.read(site.sibling(sites.ROT_Q), start, stop, chosen).transpose(0, 1)
         key = self.read(site.sibling(sites.ROT_K), 0, n_keys, [head // group for head in chosen]).transpose(0, 1)
         return attention.scores(query, key, attention.visible_keys(key_range, n_keys), shape.scale, shape.softcap)
+
+
+def maker_of(site: Site, parts: Parts) -> Part | None:
+    """The module that derives a site. An MLP with no norm before it has none for its input."""
+    if site.layer is None:
+        return parts.embed if site.kind == sites.EMBED else parts.final_norm
+    block = parts.blocks[site.layer]
+    return block.mlp_norm if site.kind == sites.MLP_IN else block.mlp_pre

@@ -60,6 +60,8 @@ class Recipe:
     sites: tuple[str, ...] | None = None
     """The sites that were asked for; None for the default set."""
     media: Media | None = None
+    hooked: bool = field(default=False, compare=False)
+    """Whether the user had hooks on the model, whose effects no recipe holds."""
     reused: int = field(default=0, compare=False)
     """How many positions came from another recording's cache. It is not saved."""
 
@@ -101,6 +103,7 @@ class Recipe:
             stop_reason=data["stop_reason"],
             spans={name: tuple(positions) for name, positions in data["spans"].items()},
             bos=data["bos"],
+            hooked=data.get("hooked", False),
             sites=data["sites"] and tuple(data["sites"]),
             media=Media.unpack(data["media"], tensors) if data.get("media") else None,
         )

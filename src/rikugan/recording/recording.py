@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,7 @@ from rikugan.core.edit import Edit, Indices
 from rikugan.core.errors import (
     ArgumentError,
     DetachedError,
+    OtherModelError,
     RikuganError,
     SiteError,
     UnsupportedModelError,
@@ -26,13 +28,15 @@ from rikugan.core.positions import PositionsLike
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
+from rikugan.model.labels import Vocabulary
 from rikugan.model.media import TokenLayout
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.recording import fileformat, summary
-from rikugan.recording.reader import Reader
+from rikugan.recording.reader import Reader, maker_of
 from rikugan.recording.recipe import Recipe, StopReason
 from rikugan.recording.segment import Segment, prefix, storages
+from rikugan.recording.source import Needs, Source
 from rikugan.recording.summary import TOP, Prediction, Summary
 
 _LOGIT_ROWS = 128
@@ -53,7 +57,7 @@ class Recording:
         self.shape = shape
         self.recipe = recipe
         self.segments = tuple(segments)
-        self._binding = binding
+        self.source = None if binding is None else Source(binding, confirmed=binding.watch.private)
         self._summary = known or Summary()
         self._last_logits = last_logits
 
@@ -68,7 +72,7 @@ class Recording:
     def tokens(self) -> list[str]:
         """A display label for each of `token_ids`."""
         if self._summary.tokens is None:
-            self._summary.tokens = self.binding("Labels").labels(self.recipe.token_ids, self.recipe.media)
+            self._summary.tokens = self._bound("labels").labels(self.recipe.token_ids, self.recipe.media)
         return list(self._summary.tokens)
 
     @property
@@ -77,7 +81,7 @@ class Recording:
         if self._summary.text is None:
             visual = set(self.layout.visual)  # a run of image tokens reads as one
             ids = [token for at, token in enumerate(self.recipe.token_ids) if not {at, at - 1} <= visual]
-            self._summary.text = self.binding("Text").vocabulary.text(ids)
+            self._summary.text = self.vocabulary.text(ids)
         return self._summary.text
 
     @property
@@ -85,8 +89,12 @@ class Recording:
         """Only what the model added."""
         if self._summary.continuation is None:
             added = self.recipe.token_ids[self.prompt_length :]
-            self._summary.continuation = self.binding("Text").vocabulary.text(added, continues=True)
+            self._summary.continuation = self.vocabulary.text(added, continues=True)
         return self._summary.continuation
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._bound("text").vocabulary
 
     @property
     def layout(self) -> TokenLayout:
@@ -137,10 +145,12 @@ class Recording:
         )
         whole = self._summary
         known = Summary(dict(whole.predictions), whole.neuron_norms, {n: v[:stop] for n, v in whole.head_norms.items()})
-        if self._binding is None:
+        if self.source is None:
             known.tokens = self.tokens[: stop + 1]
             known.text, known.continuation = "".join(known.tokens), "".join(known.tokens[self.prompt_length :])
-        return Recording(self.shape, recipe, prefix(self.segments, stop), self._binding, known)
+        earlier = Recording(self.shape, recipe, prefix(self.segments, stop), None, known)
+        earlier.source = copy(self.source)
+        return earlier
 
     # Sites
 
@@ -182,7 +192,10 @@ class Recording:
 
     @property
     def reader(self) -> Reader:
-        return Reader(self.shape, self.segments, self.recipe.token_ids, self.binding)
+        def binding(site: Site) -> Binding:
+            return self.binding(site.name, lambda parts: [maker_of(site, parts)])
+
+        return Reader(self.shape, self.segments, self.recipe.token_ids, binding)
 
     # What needs weights
 
@@ -191,18 +204,28 @@ class Recording:
 
         A classifier has one row of class logits, read at its class token, whichever position is asked for.
         """
-        binding, rows = self.binding("Logits"), self.positions(position)
+        binding, rows = self._bound("logits"), self.positions(position)
         single = position is not None and hasattr(position, "__index__") and getattr(position, "ndim", 0) == 0
         if binding.classifies:
-            classes = widened(binding.unembed(self.reader.read(Site(None, sites.FINAL_NORM), 0, 1)))
+            classes = widened(self._unembedded(self.reader.read(Site(None, sites.FINAL_NORM), 0, 1)))
             return classes[0] if single or position is None else classes.repeat(len(rows), 1)
         if rows == [self.n_positions - 1] and self._last_logits is not None:
             found = self._last_logits[None].clone()
         else:
             require_memory(len(rows) * self.shape.vocab_size * 8, "These logits", "Ask for fewer positions at a time.")
             normalized = self.reader.read(Site(None, sites.FINAL_NORM), min(rows), max(rows) + 1)
-            found = binding.unembed(normalized[torch.tensor(rows) - min(rows)])
+            found = self._unembedded(normalized[torch.tensor(rows) - min(rows)])
         return widened(found[0] if single else found)
+
+    def _unembedded(self, normalized: Tensor) -> Tensor:
+        return self.binding("logits", lambda parts: [parts.unembed]).unembed(normalized)
+
+    def known_logits(self, position: int) -> tuple[Tensor, Tensor] | None:
+        """The ids and values of the logits at a position that are held, and so need no model."""
+        if position == self.n_positions - 1 and self._last_logits is not None:
+            return torch.arange(len(self._last_logits)), self._last_logits
+        top = self._summary.predictions.get(position)
+        return None if top is None else (torch.tensor([p.id for p in top]), torch.tensor([p.logit for p in top]))
 
     def predictions(self, position: int = -1, k: int = 5) -> list[Prediction]:
         """The k likeliest tokens to follow a position. Up to 20 need no model."""
@@ -210,7 +233,7 @@ class Recording:
         if whole_number(k, "k") < 1:
             raise ArgumentError(f"k is {k}, but it must be at least 1.")
         if k > TOP:
-            return summary.top_predictions(self.binding(f"More than {TOP} predictions"), self.logits([position]), k)[0]
+            return summary.top_predictions(self._bound(f"more than {TOP} predictions"), self.logits([position]), k)[0]
         self.predict(range(position, position + 1))
         return self._summary.predictions[position][:k]
 
@@ -219,14 +242,15 @@ class Recording:
         missing = [position for position in positions if position not in self._summary.predictions]
         for first in range(0, len(missing), _LOGIT_ROWS):
             rows = missing[first : first + _LOGIT_ROWS]
-            found = summary.top_predictions(self.binding("Predictions"), self.logits(rows), TOP)
+            found = summary.top_predictions(self._bound("predictions"), self.logits(rows), TOP)
             self._summary.predictions.update(zip(rows, found, strict=True))
 
     def neuron_norms(self, layer: int) -> Tensor:
         """[neuron]: the length of what each neuron writes to the stream per unit of activation."""
         self.shape.site(f"blocks.{layer}.{sites.MLP_POST}")
         if layer not in self._summary.neuron_norms:
-            self._summary.neuron_norms[layer] = summary.neuron_norms(self.binding("Neuron norms"), layer)
+            binding = self.binding("neuron norms", lambda parts: [parts.blocks[layer].mlp_down])
+            self._summary.neuron_norms[layer] = summary.neuron_norms(binding, layer)
         return self._summary.neuron_norms[layer].clone()
 
     def value_norms(self, layer: int) -> Tensor:
@@ -241,32 +265,47 @@ class Recording:
         site = self.shape.site(f"blocks.{layer}.{kind}")
         if site not in self._summary.head_norms:
             values = self[site.name]
-            self._summary.head_norms[site] = summary.head_norms(self.binding("Head output norms"), layer, values)
+            binding = self.binding("head output norms", lambda parts: [parts.blocks[layer].o_proj])
+            self._summary.head_norms[site] = summary.head_norms(binding, layer, values)
         return self._summary.head_norms[site].clone()
 
     # The model, memory and files
 
     @property
     def attached(self) -> bool:
-        return self._binding is not None
+        return self.source is not None
 
-    def binding(self, needed_for: str) -> Binding:
-        binding = self._binding
-        if binding is None:
+    def binding(self, needed_for: str, needs: Needs | None = None) -> Binding:
+        """The model, to compute with. It is refused if it has changed, or with `needs`, if those parts have."""
+        return self._tie(needed_for).weights_for(self, needed_for, needs)
+
+    def _bound(self, needed_for: str) -> Binding:
+        """The model, for what doesn't depend on its weights."""
+        return self._tie(needed_for).binding
+
+    def _tie(self, needed_for: str) -> Source:
+        if (source := self.source) is None:
             raise DetachedError(
-                f"{needed_for} can't be computed without the weights of {self.shape.name}, and this recording has no "
-                "model. Load that model and call p.attach(rec)."
+                f"This recording has no model, and so can't give {needed_for}. "
+                f"Load {self.shape.name} and call p.attach(rec)."
             )
-        return binding
+        return source
+
+    def settled_shape(self) -> ModelShape:
+        """`shape`, once it is sure to name the model that made the recording."""
+        if self.source is not None:
+            self.source.settle(self)
+        return self.shape
 
     def attach_to(self, binding: Binding) -> None:
-        self.shape.require_same_model(binding.shape)
-        self._binding = binding
+        """The caller has made sure that this is its model."""
+        if self.source is None or self.source.binding is not binding:
+            self.shape, self.source = binding.shape, Source(binding, confirmed=False)
 
     def detach(self) -> Recording:
         """Let go of the model, first keeping what is needed to view the recording without it."""
         self._complete_summary()
-        self._binding = self._last_logits = None
+        self.source = self._last_logits = None
         return self
 
     @property
@@ -313,13 +352,16 @@ class Recording:
         )
 
     def _complete_summary(self) -> None:
-        if self._binding is None:
+        if self.source is None:
             return
+        self.source.settle(self)
         _ = self.tokens, self.text, self.continuation
-        self.predict(range(self.n_positions))
+        for positions in (range(self.n_positions), range(self.n_positions)[-1:]):
+            with suppress(OtherModelError):  # the rest is still worth keeping
+                self.predict(positions)
         for layer in range(self.shape.n_layers):
             for keep in (self.neuron_norms, self.value_norms, self.head_norms):
-                with suppress(SiteError, UnsupportedModelError):  # not recorded, or quantised: views say so
+                with suppress(SiteError, UnsupportedModelError, OtherModelError):  # views say why it is missing
                     keep(layer)
 
     def positions(self, positions: PositionsLike) -> list[int]:

@@ -52,7 +52,7 @@ def top_predictions(binding: Binding, logits: Tensor, k: int) -> list[list[Predi
 def neuron_norms(binding: Binding, layer: int) -> Tensor:
     down = binding.parts.blocks[layer].mlp_down
     assert down is not None
-    with binding.using():
+    with binding.holding():
         return torch.linalg.vector_norm(linear(down)[0], dim=1)
 
 
@@ -60,7 +60,7 @@ def head_norms(binding: Binding, layer: int, values: Tensor) -> Tensor:
     """V or Z [pos, head, d] -> [pos, head]. Through W_O W_Oᵀ, so no [pos, head, d_model] tensor is built."""
     out, n_heads = binding.parts.blocks[layer].o_proj, binding.shape.layers[layer].n_heads
     assert out is not None
-    with binding.using():
+    with binding.holding():
         w_o = linear(out)[0].unflatten(0, (n_heads, -1))
     per_head = attention.spread(values.float().transpose(0, 1), n_heads)
     return ((per_head @ (w_o @ w_o.mT)) * per_head).sum(-1).clamp(min=0).sqrt().T.contiguous()

@@ -54,23 +54,37 @@ class ModelHost:
         self._ring = ring
         self._on_change = on_change
         self._reported = 0.0
+        self._served = ""
+        """The fingerprint of the model that `lenses`, `pruner` and `check` are for."""
 
     def require(self) -> Prober:
         prober = self.prober
         if prober is not None:
+            self._follow(prober)
             return prober
         if self.loading is not None:
             raise NoModelError(f"{self.loading.name} is still loading. Try again when it is ready.")
         raise NoModelError("No model is loaded. Load one first, for example with `load gpt2`.")
 
+    def _follow(self, prober: Prober) -> None:
+        """A model that a notebook shares with the page can change, and nothing measured before then is of it."""
+        fingerprint = prober.shape.fingerprint
+        if fingerprint != self._served:
+            self._served, stale = fingerprint, self.lenses
+            self.check, self.lenses, self.pruner = None, Lenses(prober, self._on_change), Pruner(prober, self.side)
+            if stale is not None:
+                stale.stop_fit()
+            self._on_change()
+
     def require_lenses(self) -> Lenses:
+        self.require()
         return self._of_the_model(self.lenses)
 
     def require_pruner(self) -> Pruner:
+        self.require()
         return self._of_the_model(self.pruner)
 
     def _of_the_model(self, companion: T | None) -> T:
-        self.require()
         if companion is None:
             raise NoModelError("The model is being changed. Try again when it is ready.")
         return companion
@@ -100,12 +114,18 @@ class ModelHost:
             try:
                 found = loading.locate(source, revision=options.revision, trust_remote_code=options.trust_remote_code)
                 loading.require_room(
-                    found, options.device, options.dtype, options.device_map, to_be_freed=self.held_bytes
+                    found,
+                    options.device,
+                    options.dtype,
+                    options.device_map,
+                    dequantize=options.dequantize,
+                    to_be_freed=self.held_bytes,
                 )
                 loading.download(found, report)
                 self._release()  # only now, so that a misspelt name costs nothing and two models never share the memory
                 stage("Reading the weights")
                 prober = Prober(*loading.read(found, **options.placement), revision=found.commit)
+                prober.binding.watch.private = True
                 stage("Checking every site")
                 self.check = check(prober.binding, images=False)
                 self._install(prober)
@@ -171,7 +191,7 @@ class ModelHost:
         self.present(_opening_run(prober) if opening is None else copy(opening))
         self.lenses = Lenses(prober, self._on_change)
         self.pruner = Pruner(prober, self.side)
-        self.prober = prober
+        self.prober, self._served = prober, prober.shape.fingerprint
 
     def close(self) -> None:
         """Returns once the jobs with threads of their own have let go of the model."""

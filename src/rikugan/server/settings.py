@@ -26,10 +26,11 @@ class LoadOptions:
     trust_remote_code: bool = False
     device_map: str | None = None
     offload_folder: Path | None = None
+    dequantize: bool = False
 
     @property
     def placement(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("device", "dtype", "device_map", "offload_folder")}
+        return {name: getattr(self, name) for name in ("device", "dtype", "device_map", "offload_folder", "dequantize")}
 
 
 @dataclass(frozen=True)

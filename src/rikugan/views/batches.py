@@ -11,6 +11,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, index_in
 from rikugan.model import sites
 from rikugan.model.sites import Site
+from rikugan.model.stamp import ModelStamp
 from rikugan.recording.recording import Recording
 from rikugan.recording.summary import TOP
 from rikugan.views import quantities
@@ -158,7 +159,7 @@ def _normalize(data: Tensor, header: BatchHeader, rec: Recording, site: Site, *,
 def _subtract(
     data: Tensor, header: BatchHeader, rec: Recording, other: Recording, query: ViewQuery, positions: range
 ) -> Tensor:
-    if rec.shape.fingerprint != other.shape.fingerprint:
+    if not ModelStamp.of(rec.shape).matches(other.shape):
         raise ArgumentError(
             f"These recordings come from {other.shape.name} and {rec.shape.name}. Compare runs of one model."
         )

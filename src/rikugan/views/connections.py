@@ -28,7 +28,7 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         raise UnsupportedModelError(
             "An expert's own output isn't recorded, so it has no connections. Ablate it to see its effect."
         )
-    binding = rec.binding("Connections")
+    binding = rec.binding("connections")
     with binding.using():
         paths = _Paths(rec)
         written = paths.written_by(unit, position) * (not is_overridden(unit, paths.overridden))
@@ -64,7 +64,7 @@ def is_overridden(unit: Unit, outputs: set[str]) -> bool:
 class _Paths:
     def __init__(self, rec: Recording) -> None:
         self.rec = rec
-        self.binding = rec.binding("Connections")
+        self.binding = rec.binding("connections")
         self.overridden = overridden(rec)
 
     def at(self, layer: int, kind: str, position: int) -> Tensor:

@@ -112,13 +112,13 @@ def _scaled(
     binding: Binding, fed: Encoded, term: Term, site: Site, factors: Sequence[float], cancel: Cancel
 ) -> tuple[Tensor, Tensor]:
     """Scores [factor], and gradients at the scaled pattern [factor, head, query, key]."""
-    shape, media, n_rows = binding.shape, fed.media, len(scoring.rows_of(binding, fed, term))
+    shape, media = binding.shape, fed.media
     if media is not None and binding.classifies:
         media = replace(media, inputs={name: x.repeat_interleave(len(factors), 0) for name, x in media.inputs.items()})
     edits = (place_all([Edit.scale(site.name, factor)], shape, fed, len(fed.ids)) for factor in factors)
     rows = [Row(fed.ids, appliers(placed, shape), media) for placed in edits]
     forward = Pass(binding, rows, (), differentiate={site}, cancel=cancel)
     with binding.using(grad=True):
-        scores = term.score(widened(forward.run(last_only=n_rows == 1)[:, -n_rows:]), None)
+        scores = term.score(forward.run_for_metric(scoring.rows_of(binding, fed, term)), None)
         (gradient,) = torch.autograd.grad(scores.sum(), forward.probes[site], materialize_grads=True)
     return scores.detach().cpu(), widened(gradient).cpu()

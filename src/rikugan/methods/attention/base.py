@@ -22,6 +22,7 @@ from rikugan.methods.causal.pairs import Pair
 from rikugan.methods.layers import Layers, chosen_layers
 from rikugan.model import sites
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 from rikugan.model.prompts import Encoded, encode
 from rikugan.model.shape import ModelShape
 
@@ -58,6 +59,7 @@ class Reading(ABC):
     kind: ClassVar[str]
     title: ClassVar[str]
     quantity: ClassVar[str]
+    binding = Following[Binding]()
 
     def __init__(self, binding: Binding, layers: Layers = None) -> None:
         self.binding = binding

@@ -26,6 +26,7 @@ from rikugan.methods.lenses.live import reply_pieces
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 from rikugan.model.media import Box, TokenLayout
 from rikugan.model.prompts import Input, Prompt, encode
 from rikugan.model.sites import Site
@@ -41,6 +42,8 @@ class Regions:
     as they enter the first block. Either way, what the vision tower has already spread to other tokens stays.
     Attention sinks belong to no region: taking one away upsets the model whatever the picture shows there.
     """
+
+    binding = Following[Binding]()
 
     def __init__(self, binding: Binding, across: int, by: Literal["knockout", "mean"]) -> None:
         if binding.shape.task == "text":
@@ -97,7 +100,8 @@ class Regions:
         ids = answer.token_ids[answer.prompt_length :]
         forced = runs.run(binding, encode(binding, [*blind.ids, *ids[:-1]]), None, keep, cancel)
         with_it, without_it = (
-            rec.logits(range(-len(ids), 0)).log_softmax(-1)[range(len(ids)), ids] for rec in (answer, forced)
+            binding.decode(rec.read(keep[0], range(-len(ids), 0))).cpu().log_softmax(-1)[range(len(ids)), ids]
+            for rec in (answer, forced)
         )
         tensors = {"logprob": with_it, "logprob_without_image": without_it, "token_id": torch.tensor(ids)}
         texts = {"answer": "".join(reply_pieces(answer)), "answer_without_image": "".join(reply_pieces(guess))}

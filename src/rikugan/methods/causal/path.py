@@ -25,6 +25,7 @@ from rikugan.methods.causal.patching import Pairing, from_source, shared_prefix
 from rikugan.methods.causal.replacing import replacing_edit
 from rikugan.model import sites
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
@@ -41,6 +42,8 @@ def why_no_paths(shape: ModelShape) -> str | None:
 
 
 class PathPatching:
+    binding = Following[Binding]()
+
     def __init__(
         self, binding: Binding, to: Receiver | Iterable[Receiver] | None, positions: PositionsLike, pairing: Pairing
     ) -> None:

@@ -21,6 +21,7 @@ from rikugan.methods.causal.examples import Examples
 from rikugan.methods.causal.grid import Cell, Grid, Measured, Trial
 from rikugan.methods.layers import Layers
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 from rikugan.model.sites import Site
 
 Over = str | Sequence[str]
@@ -49,6 +50,8 @@ class Layout:
 class Replacing(ABC):
     """`over` is "layer", or one or two of "head" or "neuron", and "position" or "span". "auto" takes the site's units
     if it has any; otherwise positions, or spans if those are in different places from one example to the next."""
+
+    binding = Following[Binding]()
 
     def __init__(
         self,

@@ -18,10 +18,13 @@ from rikugan.methods.causal.grid import Cell, Grid, Running, run_grid
 from rikugan.methods.layers import Layers
 from rikugan.methods.vectors import SteeringVector
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 from rikugan.model.sites import Site
 
 
 class Steering:
+    binding = Following[Binding]()
+
     def __init__(
         self,
         binding: Binding,

@@ -34,6 +34,7 @@ from rikugan.methods.circuits.selection import Ranking, Selection, Sizes, counts
 from rikugan.methods.circuits.wiring import Wiring
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 
 _MOST_LABELS = 500_000
 _FEWEST_TO_SPLIT = 6
@@ -42,6 +43,9 @@ _USUAL_SHARE = 1 / 3
 
 
 class EdgeAttribution:
+    _binding = Following[Binding]()
+    _wiring = Following[Wiring]()
+
     def __init__(self, binding: Binding, steps: int, align: Align, uneven: Uneven) -> None:
         require_rule(align, uneven)
         self.steps = at_least(steps, 1, "steps")

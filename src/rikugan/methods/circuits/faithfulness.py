@@ -37,6 +37,7 @@ from rikugan.methods.circuits.selection import (
 )
 from rikugan.methods.circuits.wiring import Wiring
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 
 _MOST_ROUNDING = 0.05
 
@@ -113,6 +114,8 @@ def prefixes(ranking: Ranking, sizes: Sequence[int]) -> list[Tensor]:
 
 
 class Faithfulness:
+    _wiring = Following[Wiring]()
+
     def __init__(
         self,
         binding: Binding,

@@ -43,7 +43,7 @@ def prove(wiring: Wiring, prompt: Encoded, cancel: Cancel) -> None:
         (written, widened(final.detach()) - plain[FINAL], "its heads and MLPs are not all that writes to the stream"),
         (total, moved.at_embedding, "its Q, K, V and MLP inputs are not all that reads the stream"),
     ):
-        if not (error := _relative_error(found, expected)) <= _TOLERANCE.get(binding.shape.dtype, 1e-3):
+        if not (error := _relative_error(found, expected)) <= _TOLERANCE.get(binding.rounding, 1e-3):
             raise UnsupportedModelError(
                 f"Circuits can't be found in {binding.shape.name}: {claim} (relative error {error:.2g} in "
                 f"{binding.shape.dtype}). Activation patching makes no such assumption."

@@ -162,6 +162,10 @@ class Wiring:
         self.layers = [self._layer(index) for index in range(binding.shape.n_layers)]
         self.logits = Reader(*self._span(None, "logits"), None)
 
+    def latest(self) -> Wiring:
+        binding = self.binding.latest()
+        return self if binding is self.binding else Wiring(binding)
+
     def _span(self, layer: int | None, kind: str) -> tuple[range, int]:
         found = self._inputs[layer, kind]
         return range(found[0], found[-1] + 1), self.graph.inputs[found[0]].n_sources

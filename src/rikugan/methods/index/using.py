@@ -39,7 +39,7 @@ class Values(NamedTuple):
 
 def values_on(index: Index, rec: Recording, positions: PositionsLike) -> Values:
     info, dictionary = index.info, index.dictionary
-    info.model.require_same(rec.shape, "index")
+    info.model.require_same(rec.settled_shape(), "index")
     require_memory(12 * len(rec.positions(positions)) * info.n_units, "These values", "Read fewer positions.")
     x = rec.read(info.site, positions).flatten(1).float()
     if dictionary is None:
@@ -60,7 +60,7 @@ def edit_of(index: Index, unit: int, clamp: float | None, steer: float | None, p
 
 
 def steering_plan(index: Index, rec: Recording, unit: int, strength: float, position: int | None) -> Plan:
-    index.info.model.require_same(rec.shape, "index")
+    index.info.model.require_same(rec.settled_shape(), "index")
     card, start = index.unit(unit), first_edited(rec, position)
     if not (usual := card.robust_maximum or -card.robust_minimum):
         raise ArgumentError(f"Unit {unit} was never active on this corpus, so it has no strength to go by.")

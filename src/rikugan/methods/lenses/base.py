@@ -57,11 +57,19 @@ class Lens(ABC):
         self.prober = prober
         self.tokens = selection.selector(tokens, "tokens")
         self.top_k = min(at_least(top_k, 1, "top_k"), prober.shape.vocab_size)
+        self._fingerprint = prober.shape.fingerprint
+        self._from_weights: Tensor | None = None
         self._asked = None if layers is None else chosen_layers(layers, prober.shape.n_layers)
 
     @property
     def layers(self) -> tuple[int, ...]:
         return self._asked or tuple(range(self.prober.shape.n_layers))
+
+    def require_current(self) -> None:
+        """Read the model's weights, and forget what was worked out from any earlier ones."""
+        fingerprint = self.prober.binding.latest(read=True).shape.fingerprint
+        if fingerprint != self._fingerprint:
+            self._fingerprint, self._from_weights = fingerprint, None
 
     @abstractmethod
     def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
@@ -78,6 +86,7 @@ class Lens(ABC):
 
         `rank` (from 1) and the score follow the `track` tokens: by default the model's own choice at the last position.
         """
+        self.require_current()
         x = list(x) if isinstance(x, Iterator) else x
         many = is_many(x) or (isinstance(x, list | tuple) and bool(x) and isinstance(x[0], Recording))
         edits = list(edits) if isinstance(edits, Iterator) else edits

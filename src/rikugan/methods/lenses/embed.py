@@ -4,7 +4,6 @@ tokens of an image, which predict nothing."""
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,9 +19,10 @@ class EmbedLens(Lens):
     quantity = "cosines"
 
     def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
-        return normalize(stream.float(), dim=-1) @ self._table.T
+        if (table := self._from_weights) is None:
+            table = self._from_weights = self._table()
+        return normalize(stream.float(), dim=-1) @ table.T
 
-    @cached_property
     def _table(self) -> Tensor:
         binding, shape = self.prober.binding, self.prober.shape
         if binding.classifies or binding.parts.embed is None:

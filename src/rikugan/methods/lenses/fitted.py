@@ -85,6 +85,11 @@ class FittedLens(LogitLens):
         self._data, self._resident = data, {}
         return self
 
+    def require_current(self) -> None:
+        super().require_current()
+        if self._data is not None and not self._data.model.matches(self.prober.shape):
+            self._data.model.require_same(self.prober.shape)
+
     def matrix_on(self, layer: int, like: Tensor) -> Tensor:
         """Kept where it was last used, so that a GPU gets it once."""
         if layer not in self.data.matrices:
@@ -97,6 +102,7 @@ class FittedLens(LogitLens):
     def load(self, path: PathLike | None = None, *, download: bool = True) -> Self:
         """A file of ours or of the method's authors. By default the model's best on this machine, or its published
         one."""
+        self.prober.binding.latest(read=True)
         if path is None:
             return self.holding(
                 shelf.best(self.kind, self.prober.shape) or (self._elsewhere() if download else self._absent())
@@ -150,7 +156,7 @@ class FittedLens(LogitLens):
             corpus = SampledCorpus(SAMPLED_PROMPTS, cancel=cancel)
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=3)
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
-        shape = self.prober.shape
+        shape = self.prober.binding.latest(read=True).shape
         start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), self._options | settings)
         with nullcontext() if checkpoint is None else reserved(checkpoint, file_kind("lens")) as file:
             if file is not None:

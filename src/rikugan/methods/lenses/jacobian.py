@@ -94,7 +94,7 @@ class JacobianLens(FittedLens):
 
     def fetch(self, model: str | None = None) -> Self:
         """Download the published lens of this model, or for a local copy, of the model so named on the hub."""
-        return self.holding(shelf.fetch(model, self.prober.shape))
+        return self.holding(shelf.fetch(model, self.prober.binding.latest(read=True).shape))
 
     def _elsewhere(self) -> LensData:
         return shelf.fetch(None, self.prober.shape)
@@ -131,6 +131,7 @@ def _of_one_prompt(layers: Sequence[int], skip: int, worker: Worker, shard: Shar
     return LensData(JacobianLens.kind, ModelStamp.of(binding.shape), matrices, 1, "", fit=fit)
 
 
+@torch.inference_mode(False)
 def jacobians(
     binding: Binding, ids: Sequence[int], layers: Sequence[int], skip: int, within: Callable[[float], None]
 ) -> dict[int, Tensor]:

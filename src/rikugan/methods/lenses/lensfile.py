@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rikugan.core import tensorfile
@@ -13,7 +16,7 @@ from rikugan.core.errors import FileError
 from rikugan.core.files import PathLike
 from rikugan.model.stamp import ModelStamp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,13 @@ class LensData:
             "fit": {name: value for name, value in self.fit.items() if not (half and name == "ledger")},
         }
         tensorfile.write(path, "lens", FORMAT_VERSION, document, tensors)
+
+    @staticmethod
+    def stamp_in(path: PathLike) -> ModelStamp | None:
+        """Which model a file is for, from its header alone. None if that can't be read."""
+        with suppress(OSError, SafetensorError, LookupError, TypeError, ValueError), safe_open(path, "pt") as opened:
+            return ModelStamp(**json.loads(opened.metadata()["rikugan"])["model"])
+        return None
 
     @classmethod
     def read(cls, path: PathLike) -> LensData:

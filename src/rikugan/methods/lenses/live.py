@@ -54,20 +54,20 @@ def phase_at(rec: Recording, position: int) -> Phase:
 def reply_pieces(rec: Recording) -> list[str]:
     """What each token written since the prompt adds to the reply, in a branch too. A stop token adds nothing."""
     ids = rec.recipe.token_ids[turn_of(rec).stop :]
-    return rec.binding("Text").vocabulary.additions(ids[:-1] if rec.stop_reason == "stop_token" else ids)
+    return rec.vocabulary.additions(ids[:-1] if rec.stop_reason == "stop_token" else ids)
 
 
 def reply_parts(rec: Recording, reply: str | None = None) -> list[ReplyPart]:
     """The reply, or as much of it as is given, taken apart into reasoning and answer."""
     prompt_end = rec.recipe.token_ids[: turn_of(rec).stop][-_OPENER_TOKENS:]
-    prompt = "".join(rec.binding("Text").vocabulary.additions(prompt_end))
+    prompt = "".join(rec.vocabulary.additions(prompt_end))
     return split_reply("".join(reply_pieces(rec)) if reply is None else reply, prompt)
 
 
 def settled(rec: Recording) -> int:
     """How many positions can be shown. One that ends inside a character waits, so that its label never changes."""
     growing = rec.recipe.sampling is not None and rec.stop_reason is None
-    return rec.n_positions - (rec.binding("Text").vocabulary.unfinished(rec.recipe.token_ids) if growing else 0)
+    return rec.n_positions - (rec.vocabulary.unfinished(rec.recipe.token_ids) if growing else 0)
 
 
 def is_due(rec: Recording, waiting: int, since: float) -> bool:

@@ -7,7 +7,6 @@ has a direction in the stream, which can be pushed, removed or exchanged.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from rikugan.methods.layers import Layers
 from rikugan.methods.lenses import live, thoughts
 from rikugan.methods.lenses.base import Lens, at_depths, streams
 from rikugan.methods.lenses.thoughts import Thought
-from rikugan.methods.steering import Rethought
+from rikugan.methods.steering import Plan, Rethought
 from rikugan.model.prompts import Input
 from rikugan.model.weights import is_plain, parameter
 from rikugan.recording.recording import Recording
@@ -44,6 +43,7 @@ class LogitLens(Lens):
 
     def logits(self, rec: Recording, positions: PositionsLike = None) -> Tensor:
         """[layer, pos, vocab]"""
+        self.require_current()
         chosen = self.prober.attach(rec).positions(positions)
         size = 8 * len(self.layers) * len(chosen) * rec.shape.vocab_size
         require_memory(size, "These logits", "Ask for fewer positions at a time.")
@@ -65,22 +65,24 @@ class LogitLens(Lens):
     def stream(self, x: Input, max_tokens: int = 200, *args: Any, **options: Any) -> Iterator[live.Step]:
         """Each position with its readouts: those of the prompt (of a chat, its last message), then one for each token
         written. It takes the options of `Prober.stream`."""
+        self.require_current()
         return live.steps(self, self.prober.stream(x, max_tokens, *args, **options))
 
     # Changing a thought
 
     def direction(self, word: Answer, layer: int) -> Tensor:
         """The unit vector in `layer`'s stream that this lens reads as `word`: Jᵀ(w − the vocabulary's mean w)."""
+        self.require_current()
         binding = self.prober.binding
         token = binding.vocabulary.word_id(word, binding.shape.vocab_size)
-        mean = self._mean_row
+        if (mean := self._from_weights) is None:
+            mean = self._from_weights = self._mean_row()
         row = parameter(binding.parts.unembed.module, "weight")[token].to("cpu", torch.float32)
         found = self.pull_back(row - mean, index_in(layer, binding.shape.n_layers, "layer", negative=True)).cpu()
         if not found.norm() > 0:
             raise ArgumentError(f"This lens gives {word!r} no direction at layer {layer}. Choose another word.")
         return found / found.norm()
 
-    @cached_property
     def _mean_row(self) -> Tensor:
         head = self.prober.binding.parts.unembed
         if not is_plain(head):
@@ -116,4 +118,10 @@ class LogitLens(Lens):
         `x` is a generation, or a prompt for one. `options` are `max_tokens`, `control`, `seed` and `cancel`, and for a
         prompt those of `generate`.
         """
-        return Rethought.of(self.prober, x, lambda rec: thought.plan(self, rec, position, layers), **options)
+        self.require_current()
+
+        def plan(rec: Recording) -> Plan:
+            with self.prober.binding.watch.alone():  # the weights were just read, and needn't be for each layer
+                return thought.plan(self, rec, position, layers)
+
+        return Rethought.of(self.prober, x, plan, **options)

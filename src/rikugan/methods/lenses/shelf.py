@@ -58,8 +58,10 @@ def _on_this_machine(kind: str, shape: ModelShape) -> Iterator[LensData]:
             yield replace(data, origin="Shipped with Rikugan, and fitted on model-written passages and chats.")
     if kind == "jacobian" and (cached := _cached(shape)) is not None:
         yield _as_published(cached, shape.name, shape)
-    if (own := own_file(kind, shape)).exists():
-        yield LensData.read(own)
+    own = own_file(kind, shape)
+    for file in sorted(own.parent.glob(f"[!.]*-{kind}.lens")):  # a fit in another precision has another name
+        if file == own or ((stamp := LensData.stamp_in(file)) is not None and stamp.matches(shape)):
+            yield LensData.read(file)
 
 
 def can_fetch(shape: ModelShape) -> bool:
@@ -70,7 +72,8 @@ def fetch(model: str | None, shape: ModelShape) -> LensData:
     """Naming the `model` vouches that these weights are its own."""
     if model is None and published.published_for(shape.name) is not None and _entry_for(shape) is None:
         raise FileError(
-            f"The published lens is for the main revision of {shape.name}, and this is {shape.revision}. "
+            f"The published lens is for the main revision of {shape.name}, and this is "
+            f"{shape.revision or 'a model that was changed, or not loaded by rk.load'}. "
             f"Fit one with .fit(corpus), or if the weights are the same, use .fetch({shape.name!r})."
         )
     model = model or shape.name
@@ -87,8 +90,8 @@ def download(model: str, progress: hub.Progress | None = None) -> Path:
 
 
 def _entry_for(shape: ModelShape) -> published.Published | None:
-    """A step of a model's training has its name, but not its lens."""
-    is_other = shape.revision is not None and not stands_for(shape.name, "main", shape.revision)
+    """A step of a model's training has its name, but not its lens. So has a model that was changed in memory."""
+    is_other = shape.revision is None or not stands_for(shape.name, "main", shape.revision)
     return None if is_other else published.published_for(shape.name)
 
 

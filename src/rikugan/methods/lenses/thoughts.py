@@ -91,7 +91,7 @@ def _swapping(rec: Recording, pairs: dict[int, Tensor], start: int) -> Growing:
         nonlocal coordinates, twin
         if twin is None:
             recipe = replace(rec.recipe, token_ids=tuple(ids), passes=rec.recipe.passes_to(len(ids)))
-            twin = Feeder(rec.binding("A swap"), recipe, len(ids) + 1, inherited=len(recipe.edits))
+            twin = Feeder(rec.binding("a swap"), recipe, len(ids) + 1, inherited=len(recipe.edits))
             twin.catch_up(rec)
         else:
             twin.ids = list(ids)

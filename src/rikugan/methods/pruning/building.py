@@ -16,7 +16,7 @@ from rikugan.model.prompts import Encoded
 
 _TOKENS = 24
 _STEPS = 3
-_TOLERANCE = {2: 0.1, 4: 1e-3, 8: 1e-6}
+_TOLERANCE = {"bfloat16": 0.1, "float16": 0.1, "float32": 1e-3, "float64": 1e-6}
 
 
 def build(binding: Binding, plan: PrunePlan) -> Any:
@@ -51,7 +51,7 @@ def verify(binding: Binding, plan: PrunePlan, model: Any) -> float:
         raise UnsupportedModelError(
             f"{shape.name} doesn't run without the layers {list(plan.drop)}: {error}"
         ) from error
-    if not all(gap <= _TOLERANCE[binding.dtype.itemsize] for gap in gaps):
+    if not all(gap <= _TOLERANCE[binding.rounding] for gap in gaps):
         raise UnsupportedModelError(
             f"Without the layers {list(plan.drop)}, {shape.name} doesn't compute what the preview does (off by "
             f"{gaps[0]:.1%} in one pass and {gaps[1]:.1%} with the cache), so it can't be pruned safely."

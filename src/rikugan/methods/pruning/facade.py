@@ -17,6 +17,7 @@ from rikugan.methods.pruning import building, evaluation, export, healing, score
 from rikugan.methods.pruning.measuring import Reading
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 from rikugan.model.surgery import why_not_prunable
 
 Plan = PrunePlan | Iterable[int]
@@ -30,6 +31,8 @@ class Running(TypedDict, total=False):
 
 class Pruning:
     """A corpus is a `Corpus`, or anything that makes one; all of it is read. With none, the model samples its own."""
+
+    _binding = Following[Binding]()
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
@@ -86,14 +89,16 @@ class Pruning:
 
     def build(self, plan: Plan) -> Any:
         """The pruned transformers model, in memory. It shares its unchanged weights with the original."""
-        return building.build(self._binding, self._plan(plan))
+        checked = self._plan(plan)
+        return building.build(self._binding, checked)
 
     def export(self, plan: Plan, folder: PathLike, *, evaluation: ProbeResult | None = None) -> Path:
         """Write a new Hugging Face folder, and verify it by loading it. `evaluation` goes on its model card."""
-        return export.export(self._binding, self._plan(plan), folder, evaluation)
+        checked = self._plan(plan)
+        return export.export(self._binding, checked, folder, evaluation)
 
     def _plan(self, given: Plan) -> PrunePlan:
-        if reason := why_not_prunable(self._binding):
+        if reason := why_not_prunable(self._binding.latest(read=True)):
             raise UnsupportedModelError(f"{self._binding.shape.name} can't be pruned: {reason}.")
         plan = _as_plan(given)
         plan.kept(self._binding.shape)
@@ -103,7 +108,7 @@ class Pruning:
     def _reading(self, corpus: Any, title: str, options: Running) -> Iterator[Reading]:
         require_known(options, Running.__optional_keys__)
         with (
-            hired(self._binding, options.get("cluster"), options.get("cancel")) as crew,
+            hired(self._binding.latest(read=True), options.get("cluster"), options.get("cancel")) as crew,
             reporting(options.get("progress", True), title) as report,
         ):
             yield Reading(crew, corpus, report)

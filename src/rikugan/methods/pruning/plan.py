@@ -19,7 +19,7 @@ from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 register_operation("mix", lambda x, params, tensors: x + x @ tensors["matrix"])
 

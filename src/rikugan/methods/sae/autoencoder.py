@@ -23,6 +23,7 @@ from rikugan.methods.sae.formats.export import write_saelens
 from rikugan.methods.sae.inputs import inputs_of
 from rikugan.model.binding import Binding
 from rikugan.model.prompts import encode, is_many
+from rikugan.model.stamp import ModelStamp
 
 
 class SparseAutoencoder:
@@ -79,6 +80,7 @@ class SparseAutoencoder:
         positions: PositionsLike = AFTER_FIRST,
     ) -> Edit:
         """Set features to zero, hold them at values, or add to them. By default at every position after the first."""
+        self._own_binding()
         return self.dictionary.edit(ablate, clamp=clamp, steer=steer, positions=positions)
 
     def run(
@@ -86,8 +88,9 @@ class SparseAutoencoder:
     ) -> Any:
         """`codes` [pos, feature], and the strongest of them at each position. For a list of inputs, a result each."""
         top_k, edits = at_least(top_k, 1, "top_k"), list(edits) if isinstance(edits, Iterator) else edits
-        prompts = [encode(self._binding, one, bos) for one in (x if is_many(x) else [x])]
-        found = [reading.per_token(self._binding, self.dictionary, one, top_k, edits, cancel) for one in prompts]
+        binding = self._own_binding()
+        prompts = [encode(binding, one, bos) for one in (x if is_many(x) else [x])]
+        found = [reading.per_token(binding, self.dictionary, one, top_k, edits, cancel) for one in prompts]
         return list(map(self._with_quality, found)) if is_many(x) else self._with_quality(found[0])
 
     def profile(
@@ -102,17 +105,17 @@ class SparseAutoencoder:
         """Each feature's `density`, `mean` when active and `max` over a corpus, and the tokens that it promotes."""
         asked = range(self.n_features) if features is None else indices(features, "features")
         chosen, top_k = [index_in(n, self.n_features, "feature") for n in asked], at_least(top_k, 0, "top_k")
-        inputs = inputs_of(self._binding, corpus)
+        inputs = inputs_of(binding := self._own_binding(), corpus)
         with reporting(progress, "Profiling features") as report:
-            found = reading.profile(self._binding, self.dictionary, inputs, chosen, top_k, report, cancel)
+            found = reading.profile(binding, self.dictionary, inputs, chosen, top_k, report, cancel)
         return self._with_quality(found)
 
     def measure(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> quality.Quality:
         """Its explained variance, L0 and spliced loss on all of a corpus."""
-        inputs = inputs_of(self._binding, corpus)
+        inputs = inputs_of(binding := self._own_binding(), corpus)
         with reporting(progress, "Measuring the fit") as report:
             prompts = inputs.reported(report)
-            return quality.measure(self._binding, self.dictionary, prompts, inputs.description, cancel=cancel)
+            return quality.measure(binding, self.dictionary, prompts, inputs.description, cancel=cancel)
 
     def save(self, path: PathLike) -> None:
         """One file, by custom with the suffix .sae."""
@@ -121,6 +124,12 @@ class SparseAutoencoder:
     def export(self, folder: PathLike) -> None:
         """A new folder that SAELens loads with `SAE.load_from_disk`."""
         write_saelens(self.dictionary, self._binding.shape, folder)
+
+    def _own_binding(self) -> Binding:
+        """The model as it is now, which must still be the one that this was trained or loaded for."""
+        binding = self._binding.latest(read=True)
+        ModelStamp.of(self._binding.shape).require_same(binding.shape, "dictionary")
+        return binding
 
     def _with_quality(self, result: ProbeResult) -> ProbeResult:
         return replace(result, metadata=result.metadata | {"quality": self.quality.to_dict()})

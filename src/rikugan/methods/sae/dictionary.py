@@ -23,7 +23,7 @@ from rikugan.methods.sae.editing import AFTER_FIRST, Values, feature_edit
 from rikugan.model.shape import ModelShape
 from rikugan.model.stamp import ModelStamp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _AXES = {"W_enc": "if", "b_enc": "f", "W_dec": "fo", "b_dec": "o", "b_in": "i", "W_skip": "io"}
 _AXES |= dict.fromkeys(("threshold", "b_gate", "r_mag"), "f")
 """i: the input's width, f: features, o: the output's width."""

@@ -24,6 +24,7 @@ from rikugan.methods.sae.loading import load, require_transcodable
 from rikugan.methods.sae.recipe import Recipe
 from rikugan.model import sites
 from rikugan.model.binding import Binding
+from rikugan.model.following import Following
 
 LEARNERS: dict[str, type[Learner]] = {
     learner.kind: learner for learner in (ReLU, Gated, TopK, AbsTopK, BatchTopK, Matryoshka, JumpReLU)
@@ -33,6 +34,8 @@ _FEATURES, _K = 4096, 32
 
 class Dictionaries:
     """Each kind gives something to `fit`. `k` is how many features are active on a token: exactly, or on average."""
+
+    _binding = Following[Binding]()
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding

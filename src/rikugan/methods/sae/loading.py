@@ -46,6 +46,7 @@ def load(
     progress: Progress | None,
     cancel: Cancel,
 ) -> SparseAutoencoder:
+    binding = binding.latest(read=True)
     shape = binding.shape
     stated = None if site is None else shape.site(site)
     if scale is not None and finite_number(scale, "scale") <= 0:
@@ -62,11 +63,8 @@ def load(
         raise type(error)(f"Can't load {source}. {error}") from None
     if dictionary.model is None or (other_model and not dictionary.model.matches(shape)):
         dictionary = dictionary.moved(model=ModelStamp.of(shape), card=_with_note(dictionary))
-    elif not dictionary.model.matches(shape):
-        raise ArgumentError(
-            f"This dictionary was made for {dictionary.model.name}, and the weights of {shape.name} are others. "
-            "Load that model, or pass other_model=True to try it on this one."
-        )
+    else:
+        dictionary.model.require_same(shape, "dictionary", "Load that model, or pass other_model=True to try it here.")
     training = dictionary.card.get("training", {})
     inputs = inputs or usual_sample(binding, images=training.get("images", False))
     prompts = islice(inputs.read(), _MOST_INPUTS)

@@ -1,0 +1,27 @@
+"""An attribute that keeps up with a model, for an object that is set up once and used many times."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+
+class _OfOneState(Protocol):
+    def latest(self) -> Self: ...
+
+
+T = TypeVar("T", bound=_OfOneState)
+
+
+class Following(Generic[T]):
+    """It holds a binding, or something made from one, and always gives that of the model as it is now."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, holder: Any, value: T) -> None:
+        vars(holder)[self._name] = value
+
+    def __get__(self, holder: Any, owner: type) -> T:
+        value: T = vars(holder)[self._name].latest()
+        self.__set__(holder, value)
+        return value
