@@ -79,8 +79,8 @@ class AccessControl:
                 401,
                 "BadToken",
                 (
-                    "The token is missing or wrong. Open the address that the server printed, with its ?token=…, "
-                    "or send the header 'Authorization: Bearer <token>'."
+                    "The token is missing or wrong. Open the whole address, with its ?token=…, that Rikugan printed "
+                    "where you started it. A script sends the token as 'Authorization: Bearer …'."
                 ),
             )
         length = headers.get("content-length", "")

@@ -1,10 +1,11 @@
 /** Commands for the model and the connection. */
 
 import { number, plural } from "../picture/text";
-import { parseAddress } from "../source/address";
+import { asNamedBy, parseAddress } from "../source/address";
 import { rest } from "../source/live";
 import type { ModelInfo, UploadedImage } from "../source/messages.generated";
 import { hasCode, Refusal } from "../source/source";
+import { knownToken } from "../source/tokens";
 import { openReplayAt, openServer, ready, refreshStatus } from "../state/opening";
 import { storage } from "../state/saved";
 import { NO_MODEL, requireModel, server, serverWithModel } from "../state/sources";
@@ -130,7 +131,8 @@ export const modelCommands: Command[] = [
     summary: "Use the server at an address, with its ?token=… if it has one.",
     immediate: true,
     async run(args) {
-      const address = parseAddress(args.next("the server's address"));
+      const { base, token } = asNamedBy(location.origin, parseAddress(args.next("the server's address")));
+      const address = { base, token: token ?? knownToken(base) };
       args.end();
       await rest(address, "GET", "status").catch((error: unknown) => {
         if (!hasCode(error, "Disconnected") || address.base.startsWith(`${location.origin}/`)) throw error;

@@ -18,6 +18,15 @@ export function parseAddress(text: string): Address {
   return { base: `${url.origin}${folder}/`, token: url.searchParams.get("token") };
 }
 
+const LOOPBACK = /^(https?:\/\/)(localhost|127\.0\.0\.1|\[::1\])(?=[:/])/;
+
+/** The server prints 127.0.0.1, and a page that was opened as localhost may reach it only by that name. */
+export function asNamedBy(origin: string, address: Address): Address {
+  const name = LOOPBACK.exec(`${origin}/`)?.[2];
+  const base = name ? address.base.replace(LOOPBACK, `$1${name}`) : address.base;
+  return base.startsWith(`${origin}/`) ? { ...address, base } : address;
+}
+
 export function socketUrl({ base, token }: Address): string {
   return `${base.replace(/^http/, "ws")}ws${token ? `?token=${encodeURIComponent(token)}` : ""}`;
 }

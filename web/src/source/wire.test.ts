@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
 
-import { parseAddress, socketUrl } from "./address";
+import { asNamedBy, parseAddress, socketUrl } from "./address";
 import { Assembler } from "./wire";
 
 function chunksOf(id: number, shape: number[], values: Float32Array): ArrayBuffer[] {
@@ -82,3 +82,12 @@ test.each([
   ["wss://box/lab/ws", "wss://box/lab/ws"],
   ["localhost:9/?token=a%26b#level=2", "ws://localhost:9/ws?token=a%26b"],
 ])("the address %s has its socket at %s", (typed, socket) => expect(socketUrl(parseAddress(typed))).toBe(socket));
+
+test.each([
+  ["http://localhost:8080", "http://localhost:8080/"],
+  ["http://localhost:9000", "http://127.0.0.1:8080/"],
+  ["https://example.org", "http://127.0.0.1:8080/"],
+  ["null", "http://127.0.0.1:8080/"],
+])("a page from %s reaches the printed address as %s", (origin, base) => {
+  expect(asNamedBy(origin, parseAddress("http://127.0.0.1:8080/?token=t"))).toEqual({ base, token: "t" });
+});

@@ -9,4 +9,4 @@ export function ask(question: string, command: string, suggestion = ""): void {
 }
 
 export const askToConnect = (): void =>
-  ask("The address that `rikugan serve` printed:", "connect", "http://localhost:8080/");
+  ask("The address that `rikugan serve` printed:", "connect", "http://127.0.0.1:8080/?token=");
