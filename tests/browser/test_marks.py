@@ -31,7 +31,7 @@ def test_dots_reach_and_defaults_are_the_librarys(open_tab):
         tab = probing(open_tab, http)
         tab.do('pair "x[[who:q]]y" "x[[who:klm]]y" " a" " b"')
         assert "who (last 1 of 3 tokens)" in tab.do("probe patch --site resid_pre --over span")
-        assert "Patching every matched token at this layer gives" in tab.do("cell 0 1")
+        assert "This layer's reach" in tab.do("cell 0 1")
 
         tab.do('pair "x y" "z y" " a"', "probe direct_logits")
         centered = p.attention.direct_logits().run("x y", rk.CenteredLogit(" a"))

@@ -118,6 +118,14 @@ def test_chance_marks_a_cell_in_one_grid_of_twenty(n):
     assert 0.02 <= np.mean([bool(significant(grid).any()) for grid in grids]) <= 0.09
 
 
+def test_at_most_one_dot_in_twenty_is_chance_among_real_effects():
+    grids = torch.from_numpy(np.random.default_rng(4).normal(size=(200, 8, 144)))
+    grids[..., :20] += 2
+    dots = torch.stack([significant(grid) for grid in grids])
+    assert (dots[:, 20:].sum(1) / dots.sum(1).clamp(min=1)).mean() <= 0.05
+    assert dots[:, :20].float().mean() > 0.8
+
+
 def test_real_effects_get_dots_and_copies_of_one_pair_get_none(prober, pool):
     values = torch.from_numpy(np.random.default_rng(3).normal(size=(16, 144)))
     values[:, 7] += 2
@@ -126,7 +134,7 @@ def test_real_effects_get_dots_and_copies_of_one_pair_get_none(prober, pool):
 
 
 def test_the_figure_dots_only_what_survives_the_number_of_cells(prober, pool):
-    found = prober.causal.patch("z", "head").run(pool[:16])
-    dots = found.plot().axes[0].collections[0].get_offsets().tolist()
-    assert dots == found["significant"].nonzero().flip(1).tolist()
-    assert len(dots) < int(((found["effect_low"] > 0) | (found["effect_high"] < 0)).sum())
+    found = prober.causal.patch("z", ("head", "position")).run(pool[:32])
+    dots = [at for marks in found.plot().axes[0].collections for at in marks.get_offsets().tolist()]
+    assert dots == found["significant"].flatten(1).nonzero().flip(1).tolist()
+    assert 0 < len(dots) < int(((found["effect_low"] > 0) | (found["effect_high"] < 0)).sum())

@@ -68,17 +68,24 @@ def ratio_of_means(values: Tensor, over: Tensor | None = None, *, intervals: boo
 
 
 def significant(values: Tensor) -> Tensor:
-    """[example, ...] -> the cells whose mean differs from zero, allowing for how many there are (Bonferroni).
+    """[example, ...] -> the cells whose mean differs from zero, allowing for how many there are.
 
-    With no true effect anywhere, some cell passes in one grid of twenty. A cell whose examples all have the very same
-    value, as copies of one example do, has no spread to judge by: it neither passes nor counts.
+    This is Benjamini and Hochberg's rule: the most cells, k of m, that all pass a t test at 5% × k / m. On average at
+    most one in twenty of them is there by chance, and with no true effect anywhere, nineteen grids of twenty have none.
+    A cell whose examples all have the very same value, as copies of one example do, has no spread to judge by: it
+    neither passes nor counts.
     """
     pieces = [_Sample.of(cells.double()) for cells in values.reshape(len(values), -1).split(_CELLS_AT_ONCE, 1)]
     sample = _Sample(*map(torch.cat, zip(*pieces, strict=True)))
     tested = sample.error > 0
-    t = _critical_values(sample.n, (1 - LEVEL) / max(1, int(tested.sum())))
     low, high = sample.mean + _margins(sample)
-    return (tested & (sample.mean.abs() > t * sample.error) & ((low > 0) | (high < 0))).reshape(values.shape[1:])
+    passing = tested & ((low > 0) | (high < 0))
+    while count := int(passing.sum()):
+        t = _critical_values(sample.n, (1 - LEVEL) * count / int(tested.sum()))
+        passing &= sample.mean.abs() > t * sample.error
+        if passing.sum() == count:
+            break
+    return passing.reshape(values.shape[1:])
 
 
 def cancels_out(values: Tensor) -> Tensor:

@@ -290,5 +290,5 @@ def _lost_in_rounding(mean: Tensor, marked: Tensor, precision: str) -> list[str]
         return []
     return [
         f"Rounding in {precision} could explain {lost} of the {len(largest)} largest effects. "
-        "Load the model in float32 to measure them."
+        "To measure them, load the model with dtype float32 (for a command or a server, --dtype float32)."
     ]

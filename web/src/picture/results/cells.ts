@@ -77,8 +77,11 @@ export const isRounding = ({ rounded }: Sheet, cell: number): boolean => rounded
 /** What to make of a cell's value, in sentences. */
 export function verdicts(sheet: Sheet, cell: number): string[] {
   const reach = sheet.reach?.[cell] ?? NaN;
-  const reached = Number.isNaN(reach) ? [] : [`Patching every matched token at this layer gives ${signed(reach, 3)}.`];
-  if (isRounding(sheet, cell)) return ["Within the model's rounding: load it in float32 to measure this.", ...reached];
+  const reached = Number.isNaN(reach)
+    ? []
+    : [`This layer's reach, with every matched token patched, is ${signed(reach, 3)}.`];
+  if (isRounding(sheet, cell))
+    return ["Within the model's rounding. To measure it, serve with --dtype float32.", ...reached];
   if (!sheet.significant || !sheet.values[cell]) return reached;
   const allowing = sheet.values.length > 1 ? ", allowing for the number of cells" : "";
   return [`${isSignificant(sheet, cell) ? "Differs from zero" : "May be chance"}${allowing}.`, ...reached];

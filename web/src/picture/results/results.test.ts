@@ -93,7 +93,7 @@ test("an example is within rounding by its own effect and limit, also where it i
 });
 
 test("a normalized cell says what is within reach, and an unbounded interval says so", () => {
-  expect(reading(sheet(grouped("denoise"), "normalized"), 0).at(-1)).toContain("this layer gives +0.5");
+  expect(reading(sheet(grouped("denoise"), "normalized"), 0).at(-1)).toContain("every matched token patched, is +0.5");
   expect(spanText(-Infinity, Infinity)).toBe("[−∞, ∞]");
 });
 
