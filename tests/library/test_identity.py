@@ -95,6 +95,21 @@ def test_a_changed_model_gets_an_index_and_a_lens_of_its_own(llama):
         llama.lens.jacobian().load(download=False)
 
 
+def test_saved_work_goes_on_under_a_hook_only_if_that_changes_nothing(llama, tmp_path):
+    jobs = (
+        lambda: llama.index(SITE, TEXTS, progress=False),
+        lambda: llama.lens.jacobian([0]).fit(TEXTS[:1], checkpoint=tmp_path / "a.lens", progress=False),
+        lambda: llama.sae.topk(SITE, 16, 2).fit(TEXTS, tokens=64, batch=16, checkpoint=tmp_path / "a.sae"),
+    )
+    mlp = llama.model.model.layers[0].mlp
+    for job in jobs:
+        job()
+        with mlp.register_forward_hook(lambda *_: None):
+            job()
+        with mlp.register_forward_hook(lambda *given: given[2] + 1), pytest.raises(rk.OtherModelError, match="hook"):
+            job()
+
+
 def own_lens(p):
     (file := shelf.own_file("jacobian", p.shape)).parent.mkdir(parents=True, exist_ok=True)
     return file

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rikugan.core.errors import OtherModelError, RikuganWarning
@@ -22,6 +22,8 @@ class ModelStamp:
     dtype: str
     identity: Identity | None = None
     """None in a file of format version 1, whose fingerprint only samples the weights."""
+    outputs: list[float] | None = field(default=None, compare=False)
+    """For work that can be resumed: see `jobs/resuming.py`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.identity, Mapping):

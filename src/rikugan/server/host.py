@@ -19,6 +19,7 @@ from rikugan.core.errors import CancelledError, PromptError, RikuganError
 from rikugan.model import loading
 from rikugan.model.catalog import full_id
 from rikugan.model.images import sample_image
+from rikugan.model.shape import ModelShape
 from rikugan.model.vision import blank_image
 from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
@@ -49,6 +50,8 @@ class ModelHost:
         self.load_error: str | None = None
         self.opening: str | None = None
         """The id of the example run made when the model arrived, so that the page never opens empty."""
+        self.altered: dict[tuple[str, str | None, str], str] = {}
+        """By name, revision and precision, the fingerprint of a served model that `rk.load` may not give again."""
         self._settings = settings
         self._worker = worker
         self._ring = ring
@@ -71,10 +74,15 @@ class ModelHost:
         fingerprint = prober.shape.fingerprint
         if fingerprint != self._served:
             self._served, stale = fingerprint, self.lenses
+            self._note_if_altered(prober.shape)
             self.check, self.lenses, self.pruner = None, Lenses(prober, self._on_change), Pruner(prober, self.side)
             if stale is not None:
                 stale.stop_fit()
             self._on_change()
+
+    def _note_if_altered(self, shape: ModelShape) -> None:
+        if shape.identity is not None and shape.identity.checkpoint is None:
+            self.altered[shape.name, shape.revision, shape.dtype] = shape.fingerprint
 
     def require_lenses(self) -> Lenses:
         self.require()
@@ -191,6 +199,7 @@ class ModelHost:
         self.present(_opening_run(prober) if opening is None else copy(opening))
         self.lenses = Lenses(prober, self._on_change)
         self.pruner = Pruner(prober, self.side)
+        self._note_if_altered(prober.shape)
         self.prober, self._served = prober, prober.shape.fingerprint
 
     def close(self) -> None:

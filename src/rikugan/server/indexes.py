@@ -42,7 +42,7 @@ class Indexes:
         entries = []
         for index in prober.indexes(*holdings.index_folders(self._folders)):
             try:
-                entries.append(self._entry(index))
+                entries.append(self._entry(index, prober))
             except FileError as error:
                 warnings.warn(f"An index was passed over. {error}", RikuganWarning, stacklevel=2)
         return entries
@@ -77,19 +77,20 @@ class Indexes:
         def work() -> IndexEntry:
             units = asked.site if file is None else prober.sae.load(file, cancel=run.task.cancel)
             options = {"rebuild": asked.rebuild, "progress": run.report, "cancel": run.task.cancel}
-            return self._entry(prober.index(units, corpus, None, **options))
+            return self._entry(prober.index(units, corpus, None, **options), prober)
 
         return side.submit(run, "index", asked.corpus, work)
 
-    def _entry(self, found: Index) -> IndexEntry:
+    def _entry(self, found: Index, prober: Prober) -> IndexEntry:
         info = found.info
+        doubt = info.model.doubt(prober.shape, "index")
         key = hashlib.sha256(f"{found.folder.resolve()}{info.site}{info.dictionary}".encode()).hexdigest()[:12]
         self._places[key], dictionary = found.folder.resolve(), self._open.setdefault(key, found).dictionary
         quality: Any = {} if dictionary is None else dictionary.card.get("quality", {})
         return IndexEntry(
             **{name: getattr(info, name) for name in IndexEntry.model_fields.keys() & vars(info).keys()},
             **{name: quality.get(name) for name in ("explained_variance", "l0")},
-            warning=" ".join(filter(None, (info.warning, quality.get("warning")))) or None,
+            warning=" ".join(filter(None, (info.warning, doubt, quality.get("warning")))) or None,
             id=key,
             output_site=info.site if dictionary is None else dictionary.output_site,
             layer=sites.split(info.site).layer,

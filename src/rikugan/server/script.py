@@ -10,6 +10,7 @@ from rikugan.server import corpora, result_views
 from rikugan.server.calls import arguments, call, literal
 from rikugan.server.common_messages import EditSpec, PlanSpec
 from rikugan.server.errors import NotFoundError
+from rikugan.server.host import ModelHost
 from rikugan.server.indexes import INDEXED, Indexes, named_by
 from rikugan.server.jobs import edits_of, max_tokens_of, prompt_of
 from rikugan.server.messages import (
@@ -37,18 +38,21 @@ def report(name, rec):
     for found in rec.predictions():
         print(f"  {found.prob:.6f}  {found.token!r}")
 '''
+_IN_MEMORY = "The page ran a model that differs from this one. Make p an rk.Prober of that model."
 
 
 def write_script(
-    steps: Sequence[Step], readings: Sequence[Reading], probes: Sequence[ProbeStep], indexes: Indexes
+    steps: Sequence[Step], readings: Sequence[Reading], probes: Sequence[ProbeStep], host: ModelHost
 ) -> str:
-    lines, names, loaded = [_HEADER], dict[str | None, str](), None
+    lines, names, loaded, indexes = [_HEADER], dict[str | None, str](), None, host.indexes
 
     def load(step: Step | ProbeStep) -> None:
         nonlocal loaded
         if (model := (step.model, step.revision, step.dtype)) != loaded:
             loaded = model
             lines.extend(["", f"p = rk.load({arguments(step.model, revision=step.revision, dtype=step.dtype)})"])
+            if fingerprint := host.altered.get(model):
+                lines.append(f"assert p.shape.fingerprint == {fingerprint!r}, {_IN_MEMORY!r}")
 
     for step in steps:
         load(step)

@@ -31,11 +31,15 @@ def lens_info(reader: WordReader) -> LensInfo:
             "id": lens.kind,
             "title": _TITLES[lens.kind],
             "n_prompts": lens.n_prompts if isinstance(lens, FittedLens) else None,
-            "origin": lens.data.origin if isinstance(lens, FittedLens) else _UNFITTED,
+            "origin": _origin_of(lens) if isinstance(lens, FittedLens) else _UNFITTED,
             "layers": reader.layers,
             "depths": [depth_of(layer, lens.prober.shape.n_layers) for layer in reader.layers],
         }
     )
+
+
+def _origin_of(lens: FittedLens) -> str:
+    return " ".join(filter(None, (lens.data.origin, lens.data.model.doubt(lens.prober.shape, "lens"))))
 
 
 class Transcript:

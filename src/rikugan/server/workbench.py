@@ -132,7 +132,8 @@ class Workbench:
         task.transcripts = [Transcript(task.key, reader, driven=True) for reader in lenses.readers(job.lenses)]
         if isinstance(job, Chat):
             entry = self.ring.get(job.after or "")
-            parents = [entry.recording] if entry and entry.recording is not None and entry.recording.attached else []
+            earlier = entry.recording if entry and entry.shape.fingerprint == prober.shape.fingerprint else None
+            parents = [earlier] if earlier is not None and earlier.attached else []
         else:
             keys = [job.original, job.recording] if isinstance(job, Control) else [job.recording]
             parents = [await self.readable(key) for key in keys]

@@ -25,6 +25,7 @@ def model_info(shape: ModelShape) -> ModelInfo:
         task=shape.task,
         dtype=shape.dtype,
         fingerprint=shape.fingerprint,
+        sampled_fingerprint=shape.identity and shape.identity.sampled,
         n_parameters=shape.n_parameters,
         n_layers=shape.n_layers,
         n_heads=max(layer.n_heads for layer in shape.layers),

@@ -45,6 +45,8 @@ class ModelInfo(BaseModel):
     task: Task
     dtype: str
     fingerprint: str
+    sampled_fingerprint: str | None = None
+    """What the first release called this model, by which its investigations name their work."""
     n_parameters: int
     n_layers: int
     n_heads: int

@@ -489,6 +489,7 @@ export interface ModelInfo {
   task: "text" | "vision-language" | "classify";
   dtype: string;
   fingerprint: string;
+  sampled_fingerprint: string | null;
   n_parameters: number;
   n_layers: number;
   n_heads: number;

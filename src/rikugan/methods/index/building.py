@@ -22,6 +22,7 @@ from rikugan.jobs.corpus import Corpus
 from rikugan.jobs.crew import Crew
 from rikugan.jobs.folding import OtherCorpusError
 from rikugan.jobs.hiring import Cluster, hired
+from rikugan.jobs.resuming import job_stamp, require_same_outputs
 from rikugan.methods.index import indexfile, shelf
 from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index
@@ -30,7 +31,6 @@ from rikugan.methods.index.tally import Settings, Tally
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model.binding import Binding
 from rikugan.model.shape import ModelShape
-from rikugan.model.stamp import ModelStamp
 
 WINDOW = 128
 SAVE_SECONDS = 30.0
@@ -55,9 +55,7 @@ def build(
     scan = _scan_of(binding.shape, units, Settings(**settings))
     corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
     digest, kind = (None, "neurons") if scan.dictionary is None else (scan.dictionary.digest, scan.dictionary.kind)
-    info = IndexInfo(
-        ModelStamp.of(binding.shape), scan.site.name, digest, kind, scan.n_units, scan.signed, scan.settings
-    )
+    info = IndexInfo(job_stamp(binding), scan.site.name, digest, kind, scan.n_units, scan.signed, scan.settings)
     size = 3 * scan.n_units * scan.settings.bytes_per_unit(signed=scan.signed)
     require_memory(size, f"An index of {scan.n_units:,} units", "Keep fewer examples, or less context around them.")
     folder = shelf.own_folder(info) if out is None else Path(out).expanduser()
@@ -65,6 +63,10 @@ def build(
         if out is not None:
             _require_nothing_in_the_way(folder, scan)
         saved = _saved(folder, info, binding.shape, rebuild)
+        if saved is not None:
+            require_same_outputs(saved.model, info.model, binding, _REBUILD)
+        elif out is None:
+            shelf.inherit_labels(folder, info, binding.shape, asked=rebuild)
         try:
             _extend(folder, saved or info, scan, corpus, crew, report)
         except OtherCorpusError:
@@ -130,7 +132,7 @@ def _saved(folder: Path, wanted: IndexInfo, shape: ModelShape, rebuild: bool) ->
             (folder / indexfile.INDEX).unlink()  # in Rikugan's own folder, and damaged past recognition
         return None
     if not saved.model.matches(shape) or (saved.site, saved.dictionary) != (wanted.site, wanted.dictionary):
-        weights = "" if saved.model.matches(shape) else ", whose weights are others"
+        weights = "" if saved.model.matches(shape) else ", whose weights are others, or which has changed since"
         raise FileError(f"{folder} holds the index and labels of {saved.subject}{weights}. Choose another folder.")
     if rebuild:
         return None

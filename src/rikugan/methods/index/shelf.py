@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import shutil
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rikugan.core.errors import FileError, RikuganWarning
 from rikugan.core.files import PathLike, data_folder
-from rikugan.methods.index.indexfile import INDEX, IndexInfo
+from rikugan.methods.index.indexfile import INDEX, LABELS, IndexInfo
 from rikugan.methods.index.reading import Index
 from rikugan.model.shape import ModelShape
 
 
 def own_folder(info: IndexInfo) -> Path:
     return data_folder("indexes") / f"{info.model.fingerprint}-{info.site}-{info.dictionary or 'neurons'}"
+
+
+def inherit_labels(folder: Path, info: IndexInfo, shape: ModelShape, *, asked: bool) -> None:
+    """An index of format version 1 lies under another name. Unless `asked`, it must be sure to be this model's."""
+    sampled = shape.identity and shape.identity.sampled
+    older = own_folder(replace(info, model=replace(info.model, fingerprint=sampled or "")))
+    if sampled and (older / LABELS).exists() and not (folder / LABELS).exists():
+        with suppress(FileError):
+            if asked or Index(older).info.model.doubt(shape, "index") is None:
+                shutil.copy(older / LABELS, folder / LABELS)
 
 
 def indexes(shape: ModelShape, elsewhere: Iterable[PathLike] = ()) -> list[Index]:
@@ -26,6 +39,7 @@ def indexes(shape: ModelShape, elsewhere: Iterable[PathLike] = ()) -> list[Index
         try:
             index = Index(folder)
             if (info := index.info).model.matches(shape) and info.site in order:
+                info.model.require_same(shape, "index")  # warns where it can't be sure
                 found.append((order.index(info.site), index))
         except FileError as error:
             warnings.warn(f"An index was passed over. {error}", RikuganWarning, stacklevel=2)

@@ -22,6 +22,7 @@ from rikugan.jobs.corpus import Corpus
 from rikugan.jobs.crew import Crew
 from rikugan.jobs.folding import Ledger
 from rikugan.jobs.hiring import Cluster, hired
+from rikugan.jobs.resuming import job_stamp, require_same_outputs
 from rikugan.jobs.sampled import SampledCorpus
 from rikugan.methods.layers import Layers
 from rikugan.methods.lenses import shelf
@@ -29,7 +30,6 @@ from rikugan.methods.lenses.base import at_depths
 from rikugan.methods.lenses.lensfile import LensData
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.model.shape import ModelShape
-from rikugan.model.stamp import ModelStamp
 
 if TYPE_CHECKING:
     from rikugan.prober import Prober
@@ -177,7 +177,7 @@ class FittedLens(LogitLens):
 
     def _empty(self, matrices: dict[int, Tensor], settings: dict[str, Any], **more: Any) -> LensData:
         fit = {"settings": settings, "ledger": asdict(Ledger())}
-        return LensData(self.kind, ModelStamp.of(self.prober.shape), matrices, 0, "", fit=fit, **more)
+        return LensData(self.kind, job_stamp(self.prober.binding), matrices, 0, "", fit=fit, **more)
 
     @abstractmethod
     def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
@@ -211,4 +211,5 @@ def _resumed(file: Path, blank: LensData, lens: FittedLens) -> LensData:
     if differing or "ledger" not in saved.fit:
         why = f"has {differing[0]}" if differing else "was merged, imported or rounded"
         raise FileError(f"{file} holds a lens that {why}, so this fit can't go on from it. Choose another file.")
+    require_same_outputs(saved.model, blank.model, lens.prober.binding, "Choose another file.")
     return saved

@@ -20,6 +20,7 @@ from rikugan.model.shape import ModelShape
 from rikugan.model.stamp import ModelStamp
 
 _OUR_KEY = "rikugan_model"
+_STAMP_NEEDS = {"name", "revision", "fingerprint", "dtype"}
 
 
 def read_jacobian(file: Path, shape: ModelShape) -> LensData:
@@ -32,7 +33,8 @@ def read_jacobian(file: Path, shape: ModelShape) -> LensData:
     if outside := [layer for layer in content["J"] if layer not in range(shape.n_layers)]:
         raise FileError(f"{file} has a layer {outside[0]!r}, but {shape.name} has {shape.n_layers}. Is it another's?")
     matrices = {layer: _tensor(file, f"J[{layer}]", value, shape, 2) for layer, value in content["J"].items()}
-    named = isinstance(content.get(_OUR_KEY), dict) and content[_OUR_KEY].keys() == asdict(ModelStamp.of(shape)).keys()
+    stamp = content.get(_OUR_KEY)
+    named = isinstance(stamp, dict) and _STAMP_NEEDS <= stamp.keys() <= ModelStamp.__dataclass_fields__.keys()
     model = ModelStamp(**content[_OUR_KEY]) if named else ModelStamp.of(shape)
     origin = f"Imported from {file.name}{'' if named else ', which names no model'}."
     count = content.get("n_prompts")

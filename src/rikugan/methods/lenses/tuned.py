@@ -77,6 +77,7 @@ class TunedLens(FittedLens):
 
     def evaluate(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
         """By layer, the mean KL(final ‖ lens) in nats a token: `kl` of this lens, `logit_kl` of the logit lens."""
+        self.require_current()
         binding, layers = self.prober.binding, self.layers
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         totals, n_tokens, total = torch.zeros(2, len(layers)), 0, corpus.count(binding, WINDOW, least=2)

@@ -151,7 +151,7 @@ def _losses(
     found = []
     for edits in ([], [Edit.set(site.name, shaped, at)], [Edit.zero(site.name, at)]):
         row = Row(prompt.ids, appliers(edits, binding.shape), prompt.media)
-        logits = Pass(binding, [row], (), cancel=cancel, keep_edited=False).run(last_only=False)[0, read].float()
+        logits = Pass(binding, [row], (), cancel=cancel, keep_edited=False).run_for_metric(read)[0]
         answers = logits.argmax(-1) if answers is None else answers.to(logits.device)
         found.append(torch.nn.functional.cross_entropy(logits, answers, reduction="none").cpu())
     return torch.stack(found).double()

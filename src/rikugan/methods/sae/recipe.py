@@ -75,6 +75,7 @@ class Recipe:
         flags = bool(first), bool(special), held_out is None, self._skip
         settings = Settings(tokens, batch, lr, buffer, whole_number(seed, "seed"), *flags)
 
+        self._binding = self._binding.latest(read=True)
         data, kept_back = self._data(corpus), None if held_out is None else self._data(held_out)
         if isinstance(data, Inputs) and not data.repeatable:
             raise ArgumentError("A training reads its corpus more than once, and a generator can't be. Pass a list.")

@@ -24,13 +24,13 @@ from rikugan.core.progress import Progress, Report
 from rikugan.core.version import __version__
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.folding import stop_if_cancelled
+from rikugan.jobs.resuming import job_stamp, require_same_outputs
 from rikugan.methods.sae import codes, stream
 from rikugan.methods.sae.descent import SAMPLE, Batch, Descent
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.learners.base import Learner
 from rikugan.model.binding import Binding
 from rikugan.model.sites import Site
-from rikugan.model.stamp import ModelStamp
 
 _CHECKPOINT_SECONDS = 120
 _REPORT_STEPS = 10
@@ -71,6 +71,7 @@ class Training:
         self._binding, self._learner, self._sites, self._settings = binding, learner, sites, settings
         self._file = checkpoint
         self._limit, self._report = 60 * (minutes or math.inf), report
+        self._stamp = job_stamp(binding)
         self._descent: Descent | None = None
         self.cursor, self._steps, self._tokens = stream.Cursor(), 0, 0
         self._earlier = self._lead_in = 0.0
@@ -172,7 +173,7 @@ class Training:
             descent.tensors(),
             learner.k if learner.kind in codes.COMPETING else None,
             self._sites[1].name if len(self._sites) > 1 else None,
-            model=ModelStamp.of(self._binding.shape),
+            model=self._stamp,
             card={"origin": f"Trained by Rikugan {__version__} on {self._corpus['corpus']}.", "training": training},
         )
 
@@ -203,6 +204,7 @@ class Training:
                     f"{file} was trained with {name} {theirs}, not {ours}, so this training can't go on from it. "
                     "Give the same settings, or choose another file."
                 )
+        require_same_outputs(saved.model or self._stamp, self._stamp, self._binding, "Choose another file.")
         self.cursor, self._earlier = stream.Cursor(**training["cursor"]), training["seconds"]
         self._steps, self._tokens, self._lead_in = training["steps"], training["tokens"], training.get("lead_in", 0)
         self._finished = saved if training["finished"] else None

@@ -83,9 +83,7 @@ async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
     others = (_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged)
     steps = [*filter(None, others), *body.steps]
     script = await asyncio.to_thread(
-        lambda: write_script(
-            [_with_text(bench, step) for step in steps], body.readings, body.probes, bench.host.indexes
-        )
+        lambda: write_script([_with_text(bench, step) for step in steps], body.readings, body.probes, bench.host)
     )
     return PlainTextResponse(script, media_type="text/x-python")
 

@@ -52,7 +52,11 @@ export async function openBench(): Promise<Bench> {
     setState({ prunable: { ...prunable, fingerprint } });
     if (!prunable.problem && !getState().prune.benches[fingerprint]) {
       const corpus = corpusFor(model, { source: SAMPLED, name: SAMPLED_NAME });
-      setState((state) => withBench(state, freshBench({ id, fingerprint, layers, fixed: prunable.fixed, corpus })));
+      const older = getState().prune.benches[model.sampled_fingerprint ?? ""]; // its choices hold; all is measured anew
+      const bench = older
+        ? { ...older, subject: { ...older.subject, fingerprint } }
+        : freshBench({ id, fingerprint, layers, fixed: prunable.fixed, corpus });
+      setState((state) => withBench(state, bench));
     }
   } else if (model && !benchOf(getState()) && !getState().prunable?.problem) {
     setState({ prunable: null }); // an investigation was opened over the benches
