@@ -80,3 +80,12 @@ def test_a_second_change_says_what_it_adds_to_and_is_compared_with_that(tab):
     assert "The same as the original." in card("1.6")
     tab.do("reply 1.3")
     assert "It adds to the random change in reply 1.3." in changes.inner_text()
+
+
+def test_a_change_to_a_whole_turn_spares_position_0(open_tab):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = None
+    with serving(rk.Prober(tiny.llama(max_position_embeddings=256), tokenizer)) as http:
+        tab = open_tab(f"{http.base_url}#workspace=chat", refusals=True)
+        assert tab.do("sampling --max_tokens 3", 'chat "a cab"', "steer a").startswith("From token 1 ")
+        tab.page.goto("about:blank")

@@ -24,8 +24,12 @@ export async function layEdit(edit: PageEdit, everywhere = "at every token"): Pr
   return `Edit: ${describeEdit(edit)}${edit.spec?.positions ? "" : `, ${everywhere}`}.${was}\nNow: ${nextTokens(3)}`;
 }
 
-/** At the last token there is nothing left to change, so a change from there begins with the turn. */
-export const changeFrom = ({ position, first, last }: Track): number => (position === last ? first : position);
+/**
+ * At the last token there is nothing left to change, so a change from there begins with the turn. As in the library,
+ * that is never position 0, whose huge stream the whole model leans on.
+ */
+export const changeFrom = ({ position, first, last }: Track): number =>
+  position === last ? Math.min(Math.max(1, first), last) : position;
 
 function verdict(reply: Reply, base: Place): string {
   const same = reply.text === base.reply.text && !isWithheld(getState(), reply);
