@@ -44,8 +44,12 @@ def picture(tab, folder):
 
 
 def test_columns_go_by_span_and_an_example_has_its_own_tokens(tab):
-    assert "layer 0, span difference  +1 " in tab.do("probe patch --site resid_pre --layers 0", "quantity normalized")
+    assert ":\n  layer 0, span difference  +1" in tab.do(
+        "probe patch --site resid_pre --layers 0", "quantity normalized"
+    )
     assert tab.do("example 2", "cell 0 1").startswith("layer 0, span kl (difference)\n")
+    tab.do("explore")
+    assert tab.state("s.loaded.info.tokens[s.position]") == "j"
     assert "mixes unlike words" in tab.do("probe patch --site resid_pre --over position --layers 0")
     tab.do("quantity normalized")
     assert tab.do("cell 0 4").startswith("layer 0, token 4 (varies)\n")
@@ -75,7 +79,7 @@ def test_the_chosen_example_and_quantity_are_downloaded(tab, tmp_path, capsys):
     whole, alone = (tab.p.causal.patch("z").run(pairs) for pairs in (PAIRS, PAIRS[2]))
     tab.do("probe patch", "quantity normalized", "example 2")
     assert column(table(tab, tmp_path), "normalized") == pytest.approx(alone["normalized"].flatten().tolist(), abs=1e-3)
-    assert "example 2 of 3" in picture(tab, tmp_path)
+    assert "example 2 alone" in picture(tab, tmp_path)
     with tab.page.expect_download() as download:
         button(tab, "PNG").click()
     assert download.value.suggested_filename == "model-patch-1-example-2.png"

@@ -69,7 +69,7 @@ def test_one_example_of_a_sweep_is_the_sweep_of_that_example(llama, direction):
     whole, alone = patch.run(MARKED), patch.run(MARKED[1])
     drawn = whole.plot(quantity="normalized", example=1).axes[0]
     close(drawn.images[0].get_array().data, alone["normalized"].numpy())
-    assert drawn.get_title().endswith("example 1 of 3")
+    assert drawn.get_title().endswith("example 1 alone")
     close(whole.plot(quantity="score").axes[0].images[0].get_array().data, whole["score"].mean(0).numpy())
 
 

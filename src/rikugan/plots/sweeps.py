@@ -78,7 +78,7 @@ def _title(result: ProbeResult, example: int | None) -> str:
     where = f" of {facts['site']}" if "site" in facts else ""
     to = f" to {', '.join(facts['receivers'])}" if "receivers" in facts else ""
     if example is not None:
-        which = f"example {example % n} of {n}"
+        which = f"example {example % n} alone"
     elif (finished := facts.get("n_finished", n)) < n:
         which = f"stopped with {finished} of {n} examples done"
     else:

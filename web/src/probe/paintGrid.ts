@@ -139,8 +139,9 @@ function paintAxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Frame
   };
   context.fillStyle = INK.faint;
   for (const row of ticks(rows, up, 12)) write(rowLabel(sheet, row), left - 5, bottom - (row + 0.5) * up, 0, "right");
+  const letters = Math.max(LONGEST_LABEL, slanted ? 0 : Math.floor((across - 6) / LETTER));
   for (const column of ticks(labels.length, across, slanted ? 22 : LETTER * lengthOf(labels) + 6)) {
-    const [label, x] = [shorten(labels[column] ?? "", LONGEST_LABEL), left + (column + 0.5) * across];
+    const [label, x] = [shorten(labels[column] ?? "", letters), left + (column + 0.5) * across];
     if (slanted) write(label, x + 6, bottom + 9, -Math.PI / 6, "right");
     else write(label, x, bottom + 9, 0, "center");
   }

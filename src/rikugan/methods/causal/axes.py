@@ -100,7 +100,10 @@ class TokenAxis:
     """By example and column, with that example's tokens. `labels` name a token only if all the examples have it."""
 
     def facts(self, axis: str) -> dict[str, Any]:
-        return {"example_labels": {axis: self.own_labels}}
+        facts: dict[str, Any] = {"example_labels": {axis: self.own_labels}}
+        if axis == "span":
+            facts["span_ends"] = [[at[-1] if at else None for at in row] for row in self.positions]
+        return facts
 
     @classmethod
     def by_position(cls, binding: Binding, examples: Examples, chosen: Selector = None) -> TokenAxis:

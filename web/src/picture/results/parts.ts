@@ -30,8 +30,9 @@ function cleanPosition({ facts }: Result, example: number, position: number): nu
 export function partOfCell(result: Result, sheet: Sheet, cell: number): Part | null {
   const [address, labels] = [addressOf(sheet, cell), labelsOf(sheet, cell)];
   if (Number.isNaN(sheet.values[cell]) && (labels.layer ?? "") in result.facts.missing) return null;
-  const token =
-    address.position ?? address.pos ?? address.key ?? result.facts.region_positions[address.region ?? -1]?.[0];
+  const { span_ends, region_positions } = result.facts;
+  const ofGroup = span_ends[sheet.example ?? 0]?.[address.span ?? -1] ?? region_positions[address.region ?? -1]?.[0];
+  const token = address.position ?? address.pos ?? address.key ?? ofGroup;
   const position = token === undefined ? null : cleanPosition(result, sheet.example ?? 0, token);
   if (token !== undefined && position === null) return null;
   const { layer } = address;

@@ -45,6 +45,8 @@ const factsSchema = z.object({
   missing: z.catch(z.record(z.string(), z.string()), {}),
   /** By axis and example, where the examples have tokens of their own. */
   example_labels: z.catch(z.record(z.string(), z.array(texts)), {}),
+  /** By example and span column, its last position. */
+  span_ends: listOf(z.array(z.nullable(z.number()))),
   n_finished: maybe(z.number()),
   token_ids: listOf(numbers),
   source_ids: listOf(numbers),
