@@ -5,9 +5,14 @@ from __future__ import annotations
 import difflib
 import math
 import operator
+import reprlib
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
+
+LARGEST = 10**12
+"""Of a count or a setting that has no limit of its own."""
+_MOST_BITS = 128  # NumPy's own seeds have so many
 
 
 class RikuganError(Exception):
@@ -104,11 +109,14 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def whole_number(value: Any, what: str, error: type[RikuganError] = ArgumentError) -> int:
     """`value` as an int. Floats and booleans are refused rather than rounded."""
     try:
-        if not isinstance(value, bool):
-            return operator.index(value)
+        number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
-        pass
-    raise error(f"{what} must be a whole number, but it is {value!r}.")
+        number = None
+    if number is None:
+        raise error(f"{what} must be a whole number, but it is {reprlib.repr(value)}.")
+    if number.bit_length() > _MOST_BITS:
+        raise error(f"{what} is too large: the limit of any whole number is 2^{_MOST_BITS}.")
+    return number
 
 
 def require_known(options: Iterable[str], known: Iterable[str], advice: str = "") -> None:
@@ -118,15 +126,19 @@ def require_known(options: Iterable[str], known: Iterable[str], advice: str = ""
         raise ArgumentError(f"There is no option {name}= here.{did_you_mean(name, known)} There are {known}.{advice}")
 
 
-def at_least(value: Any, least: int, what: str) -> int:
+def at_least(value: Any, least: int, what: str, most: int = LARGEST) -> int:
     if (number := whole_number(value, what)) < least:
         raise ArgumentError(f"{what} is {number}, but it must be at least {least}.")
+    if number > most:
+        raise ArgumentError(f"{what} is {number:,}, but the limit is {most:,}.")
     return number
 
 
 def finite_number(value: Any, what: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise ArgumentError(f"{what} must be a finite number, but it is {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
+        raise ArgumentError(f"{what} must be a finite number, but it is {reprlib.repr(value)}.")
+    if int(abs(value)) > LARGEST:
+        raise ArgumentError(f"{what} is too large: the limit is {LARGEST:,}, either side of zero.")
     return float(value)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rikugan.core.errors import PromptError, whole_number
+from rikugan.core.errors import PromptError, at_least, whole_number
+from rikugan.core.limits import MOST_ITEMS
 from rikugan.engine import runs
 from rikugan.engine.harvest import after_bos
 from rikugan.jobs.corpus import Corpus, Window
@@ -33,7 +34,7 @@ class SampledCorpus(Corpus):
         written: Written | None = None,
     ) -> None:
         """Corpora that share a `written` sample each window only once."""
-        super().__init__([], window, n_windows)
+        super().__init__([], window, at_least(n_windows, 1, "The number of sampled windows", MOST_ITEMS))
         self._seed = whole_number(seed, "seed")
         self._cancel = cancel
         self._written = {} if written is None else written

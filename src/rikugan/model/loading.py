@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from transformers.utils import logging
 
 from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
 from rikugan.core.files import PathLike
+from rikugan.core.limits import parse_json
 from rikugan.core.memory import free_memory
 from rikugan.core.text import first_line
 from rikugan.model import families, hub, origin, refusals, snapshot
@@ -83,7 +83,7 @@ def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bo
 def _config_in(folder: Path) -> dict[str, Any]:
     file = folder / snapshot.CONFIG
     try:
-        config = json.loads(file.read_bytes())
+        config = parse_json(file.read_bytes())
     except PermissionError as error:
         raise ModelLoadError(f"Can't read {file}: {error.strerror}. Check its permissions.") from error
     except (OSError, ValueError) as error:

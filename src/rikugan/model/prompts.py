@@ -13,6 +13,7 @@ from PIL.Image import Image
 
 from rikugan.core.errors import PromptError, whole_number
 from rikugan.core.files import PathLike
+from rikugan.core.limits import bounded
 from rikugan.model import chat, vision
 from rikugan.model import messages as layout
 from rikugan.model.chat import TemplateOptions
@@ -218,7 +219,7 @@ def _checked_ids(x: Any) -> list[int]:
         raise PromptError(
             f"A prompt is text, a list of token ids, chat messages or an rk.Prompt, but this is {type(x).__name__}."
         )
-    return [whole_number(token, "Each token id", PromptError) for token in x]
+    return [whole_number(token, "Each token id", PromptError) for token in bounded(x, "token ids", PromptError)]
 
 
 def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tuple[int, ...]]]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, overload
 
 from rikugan.core.errors import ArgumentError, PromptError, whole_number
+from rikugan.core.limits import bounded
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import indices
 from rikugan.engine import replaying, runs, storage
@@ -243,5 +244,5 @@ class Runner:
         return encoded
 
     def _names(self, sites: Sites | None, layers: Layers) -> tuple[str, ...] | None:
-        names = None if sites is None else (sites,) if isinstance(sites, str) else tuple(sites)
+        names = None if sites is None else (sites,) if isinstance(sites, str) else tuple(bounded(sites, "sites"))
         return names if layers is None else storage.in_layers(self.shape, names, indices(layers, "layers"))

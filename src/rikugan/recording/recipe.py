@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from numbers import Real
@@ -11,7 +10,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, whole_number
+from rikugan.core.errors import LARGEST, ArgumentError, at_least, whole_number
 from rikugan.model.media import Media
 
 StopReason = Literal["max_tokens", "stop_token", "context", "rotation", "cancelled"]
@@ -29,18 +28,20 @@ class Sampling:
     def __post_init__(self) -> None:
         if whole_number(self.max_tokens, "max_tokens") < 1:
             raise ArgumentError(f"max_tokens is {self.max_tokens}, but it must be at least 1. To add none, use run.")
-        if not isinstance(self.temperature, Real) or not 0 <= float(self.temperature) < math.inf:
-            raise ArgumentError(f"temperature is {self.temperature!r}, but it must be 0 (greedy) or more.")
+        if not isinstance(self.temperature, Real) or not 0 <= self.temperature <= LARGEST:
+            raise ArgumentError(
+                f"temperature is {self.temperature!r:.40}, but it must be 0 (greedy) or more, up to {LARGEST:,}."
+            )
         if self.top_k is not None and whole_number(self.top_k, "top_k") < 1:
             raise ArgumentError(f"top_k is {self.top_k}, but it must be at least 1.")
-        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < float(self.top_p) <= 1):
-            raise ArgumentError(f"top_p is {self.top_p!r}, but it must be above 0 and at most 1.")
+        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise ArgumentError(f"top_p is {self.top_p!r:.40}, but it must be above 0 and at most 1.")
         self.__dict__.update(
             temperature=float(self.temperature),
             top_p=self.top_p and float(self.top_p),
-            max_tokens=int(self.max_tokens),
+            max_tokens=at_least(self.max_tokens, 1, "max_tokens"),
             seed=whole_number(self.seed, "seed"),
-            top_k=self.top_k and int(self.top_k),
+            top_k=self.top_k and at_least(self.top_k, 1, "top_k"),
         )
 
 

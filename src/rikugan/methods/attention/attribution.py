@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import NumericalError, at_least
+from rikugan.core.limits import MOST_STEPS
 from rikugan.core.memory import free_memory, require_memory
 from rikugan.core.metrics import Term
 from rikugan.engine import scoring, storage
@@ -43,7 +44,7 @@ class Attribution(GradientMap):
 
     def __init__(self, binding: Binding, layers: Layers = None, steps: int = 16, full: bool = False) -> None:
         super().__init__(binding, layers)
-        self.steps, self.full = at_least(steps, 1, "steps"), bool(full)
+        self.steps, self.full = at_least(steps, 1, "steps", MOST_STEPS), bool(full)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"steps": self.steps}

@@ -15,6 +15,7 @@ from typing import Any, Unpack
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
+from rikugan.core.limits import bounded
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.core.result import ProbeResult
 from rikugan.engine.scoring import rows_of
@@ -131,7 +132,9 @@ class PathPatching:
 
 def _several(given: Any) -> Sequence[Any]:
     single = isinstance(given, str) or (isinstance(given, tuple) and given and isinstance(given[0], int))
-    found = given.replace(",", " ").split() if isinstance(given, str) else [given] if single else list(given)
+    found = (
+        given.replace(",", " ").split() if isinstance(given, str) else [given] if single else bounded(given, "heads")
+    )
     if not found:
         raise ArgumentError("The list of heads is empty. Name at least one.")
     return found

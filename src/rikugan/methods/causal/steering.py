@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, finite_number
+from rikugan.core.limits import MOST_STEPS, bounded
 from rikugan.core.positions import PositionsLike
 from rikugan.core.result import ProbeResult
 from rikugan.methods.causal.axes import LayerAxis
@@ -95,7 +96,8 @@ def _one_each(vector: Any, present: Mapping[int, Site], binding: Binding) -> lis
 def listed_strengths(given: Any) -> list[float]:
     """One number or several, in a list or a tensor."""
     given = given.tolist() if hasattr(given, "tolist") else given
-    found = [finite_number(each, "A strength") for each in (given if isinstance(given, Iterable) else [given])]
+    given = bounded(given, "strengths", most=MOST_STEPS) if isinstance(given, Iterable) else [given]
+    found = [finite_number(each, "A strength") for each in given]
     if not found:
         raise ArgumentError("strengths= is empty. Give at least one.")
     return found

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, RikuganWarning, at_least
 from rikugan.core.intervals import ratio_of_means
+from rikugan.core.limits import MOST_STEPS
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import LogitDiff, LogProb
 from rikugan.core.progress import Reporting, reporting
@@ -48,7 +49,7 @@ class EdgeAttribution:
 
     def __init__(self, binding: Binding, steps: int, align: Align, uneven: Uneven) -> None:
         require_rule(align, uneven)
-        self.steps = at_least(steps, 1, "steps")
+        self.steps = at_least(steps, 1, "steps", MOST_STEPS)
         self._binding, self._wiring, self._align, self._uneven = binding, Wiring(binding), align, uneven
 
     @torch.inference_mode(False)

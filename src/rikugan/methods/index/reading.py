@@ -16,6 +16,7 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, at_least, index_in
 from rikugan.core.files import PathLike
+from rikugan.core.limits import MOST_STEPS
 from rikugan.core.positions import PositionsLike
 from rikugan.methods.index import indexfile, labels, matching, using
 from rikugan.methods.index.indexfile import IndexInfo, Opened, Spellings
@@ -96,7 +97,9 @@ class Index:
             edition, number = self._edition(file), index_in(unit, file.info.n_units, "unit")
             rows = file.unit(number, int(edition.tensors["checksums"][number]))
         label = self.labels.get(number)
-        return unit_from(number, rows, edition.info, edition.spelling, label, at_least(quantiles, 1, "quantiles"))
+        return unit_from(
+            number, rows, edition.info, edition.spelling, label, at_least(quantiles, 1, "quantiles", MOST_STEPS)
+        )
 
     @property
     def density(self) -> Tensor:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import at_least
+from rikugan.core.errors import LARGEST, at_least
 from rikugan.methods.index.bins import BINS
 
 TOP, BOTTOM, SAMPLES = "top", "bottom", "samples"
@@ -32,7 +32,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
-            object.__setattr__(self, name, at_least(getattr(self, name), int(name in (TOP, SAMPLES)), name))
+            most = 2**64 if name == "seed" else LARGEST
+            object.__setattr__(self, name, at_least(getattr(self, name), int(name in (TOP, SAMPLES)), name, most))
 
     @property
     def context(self) -> int:

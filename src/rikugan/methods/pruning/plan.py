@@ -14,6 +14,7 @@ from rikugan.core import tensorfile
 from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import ArgumentError, at_least, index_in
 from rikugan.core.files import PathLike
+from rikugan.core.limits import bounded, require_shallow
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -44,7 +45,8 @@ class PrunePlan:
         listed = drop.tolist() if hasattr(drop, "tolist") else drop
         if not isinstance(listed, Iterable) or isinstance(listed, str):
             raise ArgumentError(f"A plan takes a list of layers, such as [3, 4], not {drop!r:.80}.")
-        layers = sorted(at_least(layer, 0, "A layer") for layer in listed)
+        layers = sorted(at_least(layer, 0, "A layer") for layer in bounded(listed, "layers"))
+        require_shallow(history, "A plan's history")
         if len(set(layers)) < len(layers):
             raise ArgumentError(f"The layers {layers} name one twice. List each once.")
         self.__dict__.update(drop=tuple(layers), corrections=dict(corrections or {}), model=model, history=(*history,))

@@ -141,7 +141,9 @@ class Harvester:
             found, sinks = harvest.harvest(self.binding, batch, self.sites, self.cancel)
             chosen = harvest.ordinary(self.binding, batch, sinks, first=self.first, special=self.special)
             like = found[self.sites[0]]
-            stores[:] = stores or [like.new_empty(self.capacity, found[site].shape[-1]) for site in self.sites]
+            # The last input may overshoot what is wanted, by no more than its own length.
+            room = min(self.capacity, self.wanted + max(self.binding.shape.context_length or 0, 2**17))
+            stores[:] = stores or [like.new_empty(room, found[site].shape[-1]) for site in self.sites]
             for store, site in zip(stores, self.sites, strict=True):
                 rows = require_finite(self.binding, site, found[site][chosen.to(found[site].device)])
                 store[size : size + len(rows)] = rows
