@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import rikugan as rk
 from benchmarks.measure import Figure, ratio
+from rikugan.model import hub
+from rikugan.model.identity.watch import Watch
 
 IDS = list(range(1000, 1128))
 
@@ -39,8 +42,30 @@ def figures() -> Iterator[Figure]:
         30,
         1.10,
     )
+    yield from _identity(p)
     rec = p.generate(IDS, max_tokens=200, stop_at_eos=False)
     yield Figure("Recording of 128 + 200 tokens", rec.nbytes / 1e6, " MB", at_most=150)
     with tempfile.TemporaryDirectory() as folder:
         p.generate("The Eiffel Tower is in", max_tokens=40).to_html(file := Path(folder) / "replay.html")
         yield Figure("HTML replay of 40 tokens", file.stat().st_size / 1e6, " MB", at_most=15)
+
+
+def _identity(p: rk.Prober) -> Iterator[Figure]:
+    file = hub.cached_file(p.shape.name, "model.safetensors", "main")
+    assert file is not None
+    yield ratio(
+        "Taking the identity, over reading the checkpoint's file", lambda: Watch(p.model), file.read_bytes, 10, 1
+    )
+    yield ratio(
+        "Reading every weight again, over a run of 8 tokens",
+        partial(p.binding.latest, read=True),
+        partial(p.run, IDS[:8]),
+        20,
+    )
+    watch = p.binding.watch
+
+    def unchecked() -> object:
+        with watch.alone():
+            return p.run(IDS[:8])
+
+    yield ratio("A run of 8 tokens, over the same with no check", partial(p.run, IDS[:8]), unchecked, 300, 1.03)

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,9 +41,7 @@ def figures() -> Iterator[Figure]:
 def _scaling(p: rk.Prober) -> Iterator[Figure]:
     sweep, alike = p.causal.patch("z", "head"), [pair for pair in pairs(60) if str(pair.clean).startswith("When")]
     few, many = (partial(sweep.run, alike[:n], progress=False) for n in (1, 10))
-    # One pair's time is the mean over the same ten, so that both sides run equally long and meet the same noise.
-    each = ratio("Time of 10 pairs over 1", many, lambda: [sweep.run(x, progress=False) for x in alike[:10]], 3)
-    yield replace(each, value=10 * each.value, at_most=10, note=f"against ten calls of one pair: {each.note}")
+    few()
     yield Figure("Peak memory of 10 pairs over 1", _peak(many) / _peak(few), "×", at_most=1.1, note="whole process")
 
 

@@ -341,13 +341,24 @@ def test_a_list_equals_its_inputs_alone_survives_saving_and_leaves_no_trace(meth
     assert all(weight.grad is None for weight in p.model.parameters())
 
 
-def test_the_other_figures_are_drawn(llama):
-    for result, names in (
-        (llama.attention.direct_logits(neurons=True).run(IDS), ["layers", "neurons"]),
-        (llama.attention.profile().run(rk.Prompt("$^$a", spans={"$^$": "a"})), ["mass", "layers"]),
-    ):
-        for name in names:
-            result.plot(name).draw_without_rendering()
+def test_the_other_figures_draw_the_results_values(llama):
+    def first_plot(result, name):
+        (figure := result.plot(name)).draw_without_rendering()
+        return figure.axes[0]
+
+    direct = llama.attention.direct_logits(neurons=True).run(IDS)
+    by_layer = first_plot(direct, "layers")
+    heights = [[bar.get_height() for bar in bars] for bars in by_layer.containers[:2]]
+    close(torch.tensor(heights).float(), torch.stack([direct["attention"], direct["mlp"]]))
+    assert by_layer.lines[0].get_ydata()[-1] == pytest.approx(float(direct["logit"]), abs=1e-4)
+    neurons, (layer, neuron) = first_plot(direct, "neurons"), divmod(int(direct["neuron"].abs().argmax()), 48)
+    assert neurons.get_yticklabels()[0].get_text() == f"{layer}.{neuron}"
+    assert neurons.patches[0].get_width() == direct["neuron"][layer, neuron]
+
+    profile = llama.attention.profile().run(rk.Prompt("$^$a", spans={"$^$": "a"}))
+    for name, drawn in (("mass", profile["mass"][..., 0]), ("layers", profile["by_layer"])):
+        close(torch.tensor(first_plot(profile, name).images[0].get_array().data), drawn)
+    assert "$^$" in [plot.get_title() for plot in profile.plot("mass").axes]
 
 
 def test_offloaded_weights_give_the_same_numbers_and_unreadable_ones_are_refused(tmp_path):
