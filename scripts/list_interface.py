@@ -1,8 +1,12 @@
-"""List what programs may rely on, a fact to a line. Lines are only ever added, and a test fails when one is untrue."""
+"""List what the manual shows of the library, the commands and the server, a fact to a line.
+
+Lines are only ever added, and a test fails when one is untrue. To break one, delete it and say so in CHANGELOG.md.
+"""
 
 from __future__ import annotations
 
 import inspect
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator
@@ -21,68 +25,149 @@ from rikugan.server.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = ROOT / "tests" / "data" / "interface.txt"
+_NOT_OF_THE_LIBRARY = (
+    *("agent", "architecture", "architectures", "benchmarks", "chat", "commands", "explore", "features-in-the-page"),
+    *("formats", "hand", "probe", "protocol", "prune-workspace", "server"),
+)
+_INTERNAL = re.compile(
+    r"(Binding|Dictionary|Finding|LensData|Site)\.|\.(by_layer|data|explain|kind|quantity|scores|settings|title)$"
+    r"|^ModelShape\.(layers|sites?|to_dict|from_dict)$|^ModelSpec\."
+)
+"""Members whose names the manual uses for something else."""
+
+_STREAM, _RETHINK = "prober.runner:Runner.stream", "methods.steering:Rethought.of"
+_FITTING, _EDIT = "methods.lenses.fitted:FittedLens.fitting", "methods.causal.knockout:AttentionEdit"
+_PASSED_ON = {
+    r"Runner\.(generate|chat|stream_chat)|LogitLens\.stream|(AttentionEdit|VisualSteering)\.generate": [_STREAM],
+    r"Runner\.branch": ["prober.runner:Runner.stream_branch"],
+    r"Prober\.index": ["methods.index.building:build", "methods.index.tally:Settings"],
+    r"Prober\.steering_vector": ["methods.vectors:SteeringVector.from_contrast"],
+    r"ProbeResult\.plot": ["plots.figures:FIGURES"],
+    r"Edit\.\w+": ["core.edit:Edit"],
+    r"Prompt\.marked": ["model.prompts:Prompt"],
+    r"LogitLens\.(steer|ablate|swap)": ["methods.lenses.logit:LogitLens.rethink"],
+    r"LogitLens\.rethink|(Index|SteeringVector)\.steer": [_RETHINK],
+    r"FittedLens\.fit": [_FITTING],
+    r"FittedLens\.fitting": [],
+    r"Causal\.(patch|attribution_patch|ablate)": ["methods.causal.replacing:Replacing"],
+    r"(Causal|Attention)\.(knockout|reweight|temperature)": [_EDIT],
+    r"Dictionaries\.(transcoder|of_kind)": [
+        f"methods.sae.facade:Dictionaries.{kind}" for kind in ("relu", "matryoshka")
+    ],
+}
+"""For each function that takes `**options`, where they go."""
 
 
-def facts() -> set[str]:
+def facts(*, shown_only: bool = False) -> set[str]:
+    """All that is true of the code; or of that, what the manual shows."""
     socket = TypeAdapter(ClientMessage).json_schema()["$defs"]
     rest = create_app(Settings(), lambda _: None).openapi()
-    return {
+    found = (
         *_library(),
         *_command("rikugan", get_command(command_line)),
         *_routes(rest["paths"]),
         *_fields(socket | rest["components"]["schemas"]),
-    }
+    )
+    return {fact for fact, shown in found if shown or not shown_only}
 
 
 def released() -> set[str]:
     return set(TARGET.read_text("utf-8").splitlines())
 
 
-def _library() -> Iterator[str]:
-    """The names in `rk` and the classes that they return, with the members that the manual names."""
-    waiting, seen = [getattr(rk, name) for name in rk.__all__ if name != "__version__"], set()
-    yield from (f"rk.{name}" for name in rk.__all__)
-    while waiting:
-        if (owner := waiting.pop()) in seen:
-            continue
-        seen.add(owner)
-        for name, function in _members(owner):
-            yield name
-            if function is not None:
-                yield from _arguments(name, function)
-                waiting += _returned(function)
+Facts = Iterator[tuple[str, bool]]
+"""Each with whether the manual shows it."""
 
 
 @cache
-def _in_the_manual() -> set[str]:
-    pages = (page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
-    code = (found[0] for page in pages for found in re.finditer(r"```python.*?```|(?<!`)`[^`\n]+`", page, re.DOTALL))
-    return {word for piece in code for word in re.findall(r"[.`]([A-Za-z]\w*)", piece)}
+def _code_in(*, only: str = "", but: tuple[str, ...] = ()) -> str:
+    """The blocks and the inline code of some of the manual's pages."""
+    pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if page.stem not in but]
+    texts = (page.read_text("utf-8") for page in pages if only in ("", page.stem))
+    return "\n".join(found[0] for text in texts for found in re.finditer(r"```.*?```|`[^`\n]+`", text, re.DOTALL))
+
+
+def _library_shows(pattern: str) -> bool:
+    return re.search(pattern, _code_in(but=_NOT_OF_THE_LIBRARY)) is not None
+
+
+def _library() -> Facts:
+    """The names in `rk`, and the members of the classes that they return."""
+    waiting = [(getattr(rk, name), True) for name in rk.__all__ if name != "__version__"]
+    seen = set()
+    yield from ((f"rk.{name}", True) for name in rk.__all__)
+    while waiting:
+        owner, reached = state = waiting.pop()
+        if state in seen:
+            continue
+        seen.add(state)
+        for name, function in _members(owner):
+            named = name.startswith("rk.") or _library_shows(rf"[.`]{name.split('.')[1]}\b(?!=)")
+            shown = reached and named and not _INTERNAL.search(name)
+            yield name, shown
+            if function is not None:
+                if (
+                    shown
+                    and re.search(r"\*\*\w+: 'Any'", str(inspect.signature(function)))
+                    and _passed_on(function) is None
+                ):
+                    raise LookupError(f"{name} hides arguments. Spell them out, or say in _PASSED_ON where they go.")
+                yield from ((fact, shown and used) for fact, used in _arguments(name, function, owner))
+                waiting += [(kind, shown) for kind in _returned(function)]
 
 
 def _members(owner: Any) -> Iterator[tuple[str, Any]]:
     if not inspect.isclass(owner):
         yield f"rk.{owner.__name__}", owner
         return
-    if owner.__name__ in rk.__all__ and not issubclass(owner, BaseException):
+    if owner.__name__ in rk.__all__ and _library_shows(rf"\b{owner.__name__}\("):
         yield f"rk.{owner.__name__}", owner.__init__
     ours = [base for base in reversed(owner.__mro__) if base.__module__.startswith("rikugan.")]
     members = {name: x for base in ours for name, x in (inspect.get_annotations(base) | vars(base)).items()}
     for name, member in members.items():
-        if name in _in_the_manual():
+        if not name.startswith("_"):
             getter = member.func if isinstance(member, cached_property) else getattr(member, "fget", member)
             function = getattr(getter, "__func__", getter)
             yield f"{owner.__name__}.{name}", function if inspect.isfunction(function) else None
 
 
-def _arguments(name: str, function: Any) -> Iterator[str]:
+def _arguments(name: str, function: Any, owner: Any) -> Facts:
+    """An argument is shown if it is needed, or if the manual names it."""
     given = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
     named = [each for each in given if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    for place, each in enumerate(named):
+    options = {each.name: each for each in _options_of(function, owner)}
+    for place, each in enumerate([*named, *(options[key] for key in options.keys() - {own.name for own in named})]):
         default = f"={each.default!r}" if isinstance(each.default, int | float | str) else ""
-        yield f"{name}({'*' if each.kind == each.KEYWORD_ONLY else place}: {each.name}{default})"
+        by_place = place < len(named) and each.kind != each.KEYWORD_ONLY
+        shown = (by_place and each.default is each.empty) or _library_shows(rf"\b{each.name}=|[`(]{each.name}[`,)]")
+        yield f"{name}({place if by_place else '*'}: {each.name}{default})", shown
     if named:
-        yield f"{name} needs {sum(each.default is each.empty for each in named)}"
+        yield f"{name} needs {sum(each.default is each.empty for each in named)}", True
+
+
+def _options_of(function: Any, owner: Any) -> Iterator[inspect.Parameter]:
+    """The keywords that hide in a function's `**options`."""
+    rest = [each for each in inspect.signature(function).parameters.values() if each.kind == each.VAR_KEYWORD]
+    if not rest:
+        return
+    if typed := re.fullmatch(r"Unpack\[(\w+)\]", str(rest[0].annotation)):
+        keys = inspect.unwrap(function).__globals__[typed[1]].__annotations__
+        yield from (inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in keys)
+        return
+    if function.__qualname__ == "FittedLens.fitting":
+        yield from (inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in owner._options.items())
+    paths = _passed_on(function) or []
+    for target in (pkgutil.resolve_name(f"rikugan.{path}") for path in paths):
+        figures = [draw for kinds in target.values() for draw in kinds.values()] if isinstance(target, dict) else []
+        for callee in figures or [target]:
+            yield from (
+                each for each in inspect.signature(callee).parameters.values() if each.default is not each.empty
+            )
+            yield from _options_of(callee, owner) if inspect.isfunction(callee) else ()
+
+
+def _passed_on(function: Any) -> list[str] | None:
+    return next((paths for pattern, paths in _PASSED_ON.items() if re.fullmatch(pattern, function.__qualname__)), None)
 
 
 def _returned(function: Any) -> list[type]:
@@ -91,23 +176,38 @@ def _returned(function: Any) -> list[type]:
     return [kind for kind in found if inspect.isclass(kind) and kind.__module__.startswith("rikugan.")]
 
 
-def _command(name: str, command: Any) -> Iterator[str]:
-    yield name
-    yield from (f"{name} {flag}" for each in command.params for flag in (*each.opts, *each.secondary_opts))
+def _command(name: str, command: Any) -> Facts:
+    yield name, True
+    for flag in (flag for each in command.params for flag in (*each.opts, *each.secondary_opts)):
+        if flag.startswith("-"):
+            yield f"{name} {flag}", re.search(rf"{flag}(?![\w-])", _code_in(but=("commands",))) is not None
     for word, below in getattr(command, "commands", {}).items():
         yield from _command(f"{name} {word}", below)
 
 
-def _routes(paths: dict[str, Any]) -> Iterator[str]:
+def _in_the_protocol(word: str) -> bool:
+    return re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", _code_in(only="protocol")) is not None
+
+
+def _routes(paths: dict[str, Any]) -> Facts:
     for path, methods in paths.items():
+        shown = all(_in_the_protocol(part) for part in path.split("/") if part and not part.startswith("{"))
         for method, operation in methods.items():
-            yield (route := f"{method.upper()} {path}")
-            yield from (f"{route} ?{each['name']}" for each in operation.get("parameters", ()) if each["in"] == "query")
+            yield (route := f"{method.upper()} {path}"), shown
+            asked = (each["name"] for each in operation.get("parameters", ()) if each["in"] == "query")
+            yield from ((f"{route} ?{name}", shown and _in_the_protocol(name)) for name in asked)
 
 
-def _fields(schemas: dict[str, Any]) -> Iterator[str]:
-    return (f"JSON {name}.{field}" for name, schema in schemas.items() for field in schema.get("properties", ()))
+def _fields(schemas: dict[str, Any]) -> Facts:
+    """A message goes by its `type`, since the name of its class is internal."""
+    for schema in schemas.values():
+        fields = schema.get("properties", {})
+        kind = fields.get("type", {})
+        for name in kind.get("enum", [kind["const"]] if "const" in kind else []):
+            yield from (
+                (f"message {name}: {field}", _in_the_protocol(name) and _in_the_protocol(field)) for field in fields
+            )
 
 
 if __name__ == "__main__":
-    TARGET.write_text("".join(f"{line}\n" for line in sorted(released() | facts())), "utf-8")
+    TARGET.write_text("".join(f"{line}\n" for line in sorted(released() | facts(shown_only=True))), "utf-8")

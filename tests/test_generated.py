@@ -12,5 +12,9 @@ def test_the_pages_message_types_match_the_servers():
 def test_every_released_name_argument_flag_and_route_is_still_there():
     interface = runpy.run_path(str(SCRIPTS / "list_interface.py"))
     released = interface["released"]()
-    assert "Prober.generate(1: max_tokens=200)" in released
+    assert {
+        "Prober.generate(1: max_tokens=200)",
+        "Prober.generate(*: top_p)",
+        "Prober.index(*: rebuild=False)",
+    } <= released
     assert sorted(released - interface["facts"]()) == []
