@@ -128,7 +128,7 @@ export const modelCommands: Command[] = [
     name: "connect",
     group,
     usage: "connect <url>",
-    summary: "Use the server at an address, with its ?token=… if it has one.",
+    summary: "Use the server at the address that it printed, with its ?token=…",
     immediate: true,
     async run(args) {
       const { base, token } = asNamedBy(location.origin, parseAddress(args.next("the server's address")));

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from torch import Tensor
 from rikugan.core import tensorfile
 from rikugan.core.errors import FileError
 from rikugan.core.files import require_version
+from rikugan.core.limits import parse_json
 from rikugan.jobs.folding import Ledger
 from rikugan.methods.index.bins import BINS
 from rikugan.methods.index.tally import TOP, Settings, Tally
@@ -128,7 +128,7 @@ class Opened:
     def __init__(self, file: Path, handle: Any) -> None:
         self._file, self._handle = file, handle
         header = handle.metadata() or {}
-        self._document = json.loads(header.get("rikugan", "{}"))
+        self._document = parse_json(header.get("rikugan", "{}"))
         if not isinstance(self._document, dict) or self._document.get("kind") != "index":
             raise FileError(f"{file} is a safetensors file, but not a Rikugan index.")
         require_version(self._document.get("format_version"), FORMAT_VERSION, str(file))

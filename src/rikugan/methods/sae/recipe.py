@@ -67,9 +67,9 @@ class Recipe:
         if lr is not None and finite_number(lr, "lr") <= 0:
             raise ArgumentError(f"lr is {lr}, but it must be above 0.")
         batch = at_least(batch, 2, "batch")
+        tokens = None if tokens is None else at_least(tokens, 1, "tokens")
         if tokens is None and minutes is None:
             tokens = batch * max(_USUAL_STEPS, self._learner.features // 4)
-        tokens = None if tokens is None else at_least(tokens, 1, "tokens")
         fitting = min(_MOST_BUFFERED, _BUFFER_BYTES // (sum(self._widths) * self._binding.dtype.itemsize))
         buffer = at_least(max(batch, fitting) if buffer is None else buffer, batch, "buffer")
         flags = bool(first), bool(special), held_out is None, self._skip
