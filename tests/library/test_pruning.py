@@ -181,7 +181,7 @@ def test_an_export_is_the_same_each_time_and_never_overwrites_or_leaves_half(tmp
 
 def test_an_evaluation_knows_shared_text_and_serves_only_its_own_plan(llama, tmp_path):
     healed = llama.prune.heal([1], TEXTS[1:4])
-    for texts in (TEXTS[1:2], TEXTS):
+    for texts in (TEXTS[1:2], TEXTS[3:], TEXTS):
         with pytest.warns(rk.RikuganWarning, match="made on this very text"):
             assert not llama.prune.evaluate(healed, texts, quick=True).metadata["held_out"]
     found = llama.prune.evaluate(healed, TEXTS[4:], quick=True)

@@ -85,11 +85,11 @@ class Pass:
         self.live: dict[Site, Tensor] = {}
         """The value of each differentiated site, as a node of the graph."""
 
-    def run(self, *, last_only: bool = True, lean: bool = False) -> Tensor:
-        """Logits [row, pos or 1, vocab]."""
+    def run(self, *, lean: bool = False) -> Tensor:
+        """The model's own logits at the last position, [row, 1, vocab]."""
         ids = torch.tensor([[*row.ids, *[row.ids[-1]] * (self._length - len(row.ids))] for row in self._rows])
         feed, grad = (
-            Feed(ids, self._start, self._rows[0].media, self._cache, last_only, lean),
+            Feed(ids, self._start, self._rows[0].media, self._cache, lean),
             bool(self._differentiate),
         )
         logits = self._binding.forward(feed, self, self._wanted, grad=grad)

@@ -44,7 +44,6 @@ class Feed:
     start: int = 0
     media: Media | None = None
     cache: Any = None
-    last_only: bool = True
     lean: bool = False
     """Run in inference mode, which makes every small operation cheaper. Nothing may later write to what it makes."""
 
@@ -162,7 +161,7 @@ class Binding:
             yield
 
     def plain_forward(self, feed: Feed) -> Tensor:
-        """The model's own forward: logits [batch, pos or 1, vocab]. Call it inside `using`."""
+        """The model's own forward: the last logits, [batch, 1, vocab]. Call it inside `using`."""
         given: dict[str, Any] = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
         if feed.media is not None and feed.start == 0:
             given |= self._image_inputs(feed.media, feed.ids.shape[1])
@@ -170,11 +169,10 @@ class Binding:
             return self.model(**given).logits[:, None]
         given |= {"use_cache": False} if feed.cache is None else {"use_cache": True, "cache": feed.cache}
         if self._keeps_logits:
-            given["logits_to_keep"] = int(feed.last_only)
+            given["logits_to_keep"] = 1
         if self.parts.rope_index is not None:
             given["position_ids"] = self._positions(feed).to(self.device)
-        logits = self.model(input_ids=feed.ids.to(self.device), **given).logits
-        return logits[:, -1:] if feed.last_only else logits
+        return self.model(input_ids=feed.ids.to(self.device), **given).logits[:, -1:]
 
     def _image_inputs(self, media: Media, length: int) -> dict[str, Tensor]:
         def fitted(name: str, value: Tensor) -> Tensor:

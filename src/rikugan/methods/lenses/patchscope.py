@@ -63,7 +63,8 @@ class Patchscope(Lens):
         placed = (place_all(edit, binding.shape, prompt, len(prompt.ids)) for edit in edits)
         rows = [Row(prompt.ids, appliers(one, binding.shape), prompt.media) for one in placed]
         step = 1 if prompt.media else max(1, _TOKENS_AT_ONCE // len(prompt.ids))
-        logits = [Pass(binding, rows[first : first + step], ()).run()[:, -1] for first in range(0, len(rows), step)]
+        passes = (Pass(binding, rows[first : first + step], ()) for first in range(0, len(rows), step))
+        logits = [each.run_for_metric([-1])[:, 0] for each in passes]
         return widened(torch.cat(logits)).softmax(-1).unflatten(0, stream.shape[:2])
 
     def decode(self, x: Input | Recording, position: int = -1, max_tokens: int = 12) -> dict[int, str]:

@@ -33,13 +33,18 @@ def evaluate(reading: Reading, plan: PrunePlan, *, quick: bool = False) -> Measu
     whole = reading.binding
     pruned = Binding(build(whole, plan), whole.processor, whole.spec)
     openings: list[Window] = []
-    made_on, shared = {step.get("first_window") for step in plan.history}, set[str]()
+    shared = set[str]()
+    # A plan of format version 1 knows only its first window.
+    made_on = {digest for step in plan.history for digest in step.get("windows", [step.get("first_window")])}
 
     def work(worker: Worker, ids: Sequence[int]) -> Sums:
         openings.extend([tuple(ids[:_OPENING])] * (len(openings) < _SAMPLES))
         shared.update({window_digest(ids)} & made_on)
         before, after = (
-            Pass(side, [Row(ids)], (), cancel=worker.cancel).run(last_only=False)[0, :-1].cpu().float().log_softmax(-1)
+            Pass(side, [Row(ids)], (), cancel=worker.cancel)
+            .run_for_metric(range(len(ids) - 1))[0]
+            .cpu()
+            .log_softmax(-1)
             for side in (whole, pruned)
         )
         losses = {name: -x[range(len(x)), ids[1:]].sum() for name, x in (("before", before), ("after", after))}

@@ -68,7 +68,7 @@ def heal(reading: Reading, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
         explained[str(cut[0] - 1)] = float(
             (solved * (2 * cross - gram @ solved)).sum() / sums["error"].clamp(min=1e-30)
         )
-    step_made = {"step": "heal", **reading.facts, "ridge": ridge, "explained": explained, "notices": notices}
+    step_made = {**reading.step("heal"), "ridge": ridge, "explained": explained, "notices": notices}
     history = [*(made for made in plan.history if made["step"] != "heal"), step_made]
     return PrunePlan(plan.drop, corrections, ModelStamp.of(binding.shape), history)
 

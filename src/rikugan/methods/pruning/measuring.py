@@ -46,15 +46,14 @@ class Reading:
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=4)
         self.corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         self.facts: dict[str, Any] = {"corpus": self.corpus.description, "self_sampled": self._sampled}
+        self._windows: set[str] = set()
         self._count = self.corpus.count(self.binding, WINDOW, least=2)
 
     def total(self, work: Work, step: int = 0, steps: int = 1, detail: str = "") -> Sums:
         """The sum over windows, as the `step`-th of `steps` passes. A window of one token predicts nothing."""
-        usable = (window for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
+        usable = (self._noted(window) for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
         sums, ledger = Sums(), Ledger()
         for sums, ledger in self._crew.fold(usable, partial(_counted, work), _added, Sums(), Ledger()):  # noqa: B007
-            if ledger.shards == 1:
-                self.facts["first_window"] = ledger.digest
             count = self._count or 0
             self._report(Progress(step * count + ledger.shards, steps * count or None, detail))
         if not sums:
@@ -65,6 +64,14 @@ class Reading:
             )
         self.facts |= {"corpus_digest": ledger.digest, "n_windows": ledger.shards, "n_tokens": int(sums["tokens"])}
         return sums
+
+    def _noted(self, window: Sequence[int]) -> Sequence[int]:
+        self._windows.add(window_digest(window))
+        return window
+
+    def step(self, name: str) -> dict[str, Any]:
+        """For a plan's history, from which an evaluation tells whether its text is held out."""
+        return {"step": name, **self.facts, "windows": sorted(self._windows)}
 
     def result(self, method: str, caveat: str, tensors: Sums, layers: Sequence[str] = (), **more: Any) -> Measured:
         """Tensors are by layer, or single numbers."""
@@ -79,7 +86,6 @@ class Reading:
 
 
 def window_digest(ids: Sequence[int]) -> str:
-    """As `first_window` has it, which tells that two corpora share text even if they differ in length."""
     return Ledger().with_window(ids).digest
 
 

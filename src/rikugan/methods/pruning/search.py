@@ -34,6 +34,6 @@ def search(reading: Reading, count: int, shortlist: int | None, without: PrunePl
         kept.remove(tried[best])
         del harm[tried[best]]
     earlier = [made for made in without.history if made["step"] != "heal"]
-    history = [*earlier, {"step": "search", **reading.facts, "shortlist": shortlist, "rounds": rounds}]
+    history = [*earlier, {**reading.step("search"), "shortlist": shortlist, "rounds": rounds}]
     drop = [*without.drop, *(int(found["layer"]) for found in rounds)]
     return PrunePlan(drop, None, ModelStamp.of(binding.shape), history)
