@@ -37,6 +37,18 @@ def test_the_parts_sum_to_the_logit_less_the_mean_and_heads_lead_the_table(p):
     close(p.sweep(IDS, [[]], rk.CenteredLogit(7))["baseline"][0], logits[7] - logits.mean())
 
 
+def test_an_offset_that_drowns_half_precision_logits_leaves_the_parts_readable():
+    """Like Pythia's, whose logits are near 1,000."""
+    model = tiny.gpt2(tie_word_embeddings=False)
+    with torch.no_grad():
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0], model.lm_head.weight[:, 0] = 0, 32, 32
+    exact, found = (
+        rk.Prober(model.bfloat16().to(dtype)).attention.direct_logits().run(IDS, rk.CenteredLogit(7))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    close(found["logit"], exact["logit"], 0.1)
+
+
 def test_a_raw_logit_is_given_when_asked_for_with_its_trap_named(llama):
     with pytest.warns(rk.RikuganWarning, match="rk.CenteredLogit"):
         found = llama.attention.direct_logits().run(IDS, rk.Logit(7))

@@ -46,7 +46,7 @@ def _one(result: ProbeResult, each: dict[str, tuple[str, ...]], example: int) ->
             normalized = name.replace("effect", "normalized")
             tensors[normalized], axes[normalized] = tensors[name] / gap, axes[name]
     for prefix in [prefix for prefix in ("", "exact_") if f"{prefix}rounding" in tensors]:
-        name = f"{prefix}within_rounding"
-        tensors[name], axes[name] = tensors[f"{prefix}effect"].abs() <= tensors[f"{prefix}rounding"], axes["effect"]
+        marks = f"{prefix}within_rounding"
+        tensors[marks], axes[marks] = tensors[f"{prefix}effect"].abs() <= tensors[f"{prefix}rounding"], axes["effect"]
     own = {axis: labels[number] for axis, labels in result.metadata.get("example_labels", {}).items()}
     return replace(result, tensors=tensors, axes=axes, labels=result.labels | own)

@@ -40,6 +40,7 @@ from rikugan.model.sites import Site
 
 _EXAMPLES_AT_ONCE = 64
 _ROWS_AT_ONCE = 4096
+_ROUNDINGS = 16
 _SLACK = 1e-4
 """Of the parts' total size; in half precision, a few roundings."""
 
@@ -105,15 +106,19 @@ class DirectLogits(ScoredReading):
     def _read(self, asked: Sequence[Question], cancel: Cancel) -> list[Finding]:
         """Until the end, every tensor has an example axis."""
         binding, seen = self.binding, self._collect(asked, cancel)
-        raw = binding.call(binding.parts.unembed, seen[Site(None, sites.FINAL_NORM)].to(binding.dtype)).float()
-        asked = [settled(binding, question, logits) for question, logits in zip(asked, raw, strict=True)]
-        mix = torch.stack([_mix_of(question.terms[0], raw.shape[1]) for question in asked])
-        directions, bias = self._readout(mix, seen[Site(self.layers[-1], sites.RESID_POST)])
+        normalized, norm = seen[Site(None, sites.FINAL_NORM)], binding.parts.final_norm
+        with binding.using():
+            logits = binding.head(normalized.to(binding.dtype)).float().cpu()
+        asked = [settled(binding, question, own) for question, own in zip(asked, logits, strict=True)]
+        mix = torch.stack([_mix_of(question.terms[0], logits.shape[1]) for question in asked])
+        outputs, constant = self._readout(mix)
+        directions = self._pulled_back(norm, seen[Site(self.layers[-1], sites.RESID_POST)], outputs)
+        score = (logits * mix).sum(1)
         named: Named = {
-            "logit": ((binding.readout.uncapped(raw) * mix).sum(1), ()),
-            "score": ((binding.readout(raw) * mix).sum(1), ()),
+            "logit": (score if binding.readout.cap is None else (normalized * outputs).sum(1) + constant, ()),
+            "score": (score, ()),
             "embedding": ((seen[Site(0, sites.RESID_PRE)] * directions).sum(1), ()),
-            "bias": (bias, ()),
+            "bias": (outputs @ self._offset(norm) + constant, ()),
         }
         for name, kind in (("attention", sites.ATTN_OUT), ("mlp", sites.MLP_OUT), ("deepstack", sites.DEEPSTACK)):
             if any(site.kind == kind for site in seen):
@@ -123,7 +128,8 @@ class DirectLogits(ScoredReading):
             units, biases = zip(*(self._units(n, sublayer, seen, directions) for n in self.layers), strict=True)
             named[sublayer.unit] = padded_stack(units).transpose(0, 1), ("layer", sublayer.unit)
             named[f"{sublayer.name}_bias"] = torch.stack(biases, 1), ("layer",)
-        errors = self._check({name: tensor for name, (tensor, _) in named.items()}, seen, directions)
+        rounding = _ROUNDINGS * torch.finfo(logits.dtype).eps * (logits * mix).abs().sum(1)
+        errors = self._check({name: tensor for name, (tensor, _) in named.items()}, seen, directions, rounding)
         return [
             Finding(
                 {name: (tensor[index], axes) for name, (tensor, axes) in named.items()},
@@ -141,9 +147,9 @@ class DirectLogits(ScoredReading):
         found = collect(self.binding, prompts, wanted, position, None, cancel)
         return {site: found[site.name].float() for site in wanted}
 
-    def _readout(self, mix: Tensor, streams: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's direction in the stream, and the part of its logit that no stream changes."""
-        binding, norm, unembed = self.binding, self.binding.parts.final_norm, self.binding.parts.unembed
+    def _readout(self, mix: Tensor) -> tuple[Tensor, Tensor]:
+        """In float32: each example's direction in the final norm's output, and what the unembedding's bias adds."""
+        binding, unembed = self.binding, self.binding.parts.unembed
         mixed = torch.zeros(len(mix), binding.shape.d_model)
         with binding.using():  # some of the used rows at a time: in float32, the whole matrix can take gigabytes
             matrix = weights.parameter(unembed.module, "weight")
@@ -151,9 +157,7 @@ class DirectLogits(ScoredReading):
             for used in mix.any(0).nonzero().flatten().split(_ROWS_AT_ONCE):
                 mixed += (mix[:, used].to(rows.device) @ rows[used].float()).cpu()
         own = binding.call(unembed, torch.zeros(1, binding.shape.d_model, dtype=binding.dtype))[0].float()
-        outputs = binding.readout.uncapped(mixed)
-        bias = outputs @ self._offset(norm) + binding.readout.uncapped(mix @ own)
-        return self._pulled_back(norm, streams, outputs), bias
+        return binding.readout.uncapped(mixed), binding.readout.uncapped(mix @ own)
 
     def _units(
         self, layer: int, sublayer: _Sublayer, seen: dict[Site, Tensor], directions: Tensor
@@ -180,8 +184,13 @@ class DirectLogits(ScoredReading):
         zeros = torch.zeros(1, self.binding.shape.d_model, dtype=self.binding.dtype)
         return self.binding.call(norm, zeros)[0].float()
 
-    def _check(self, found: dict[str, Tensor], seen: dict[Site, Tensor], directions: Tensor) -> Tensor:
-        """Each example's worst gap between a whole that the model computed and the sum of its parts."""
+    def _check(
+        self, found: dict[str, Tensor], seen: dict[Site, Tensor], directions: Tensor, rounding: Tensor
+    ) -> Tensor:
+        """Each example's worst gap between a whole that the model computed and the sum of its parts.
+
+        `rounding` is that of the logits themselves, which may be far larger than their difference.
+        """
         names = [name for name in ("embedding", "bias", "attention", "mlp", "deepstack") if name in found]
         parts = torch.cat([found[name].view(len(directions), -1) for name in names], 1)
         gaps = [(parts.sum(1) - found["logit"])[:, None]]
@@ -190,7 +199,7 @@ class DirectLogits(ScoredReading):
             gaps.append(gap[:, [Site(layer, sub.units) in seen for layer in self.layers]])
         errors = torch.cat(gaps, 1).abs().amax(1)
         size = parts.abs().sum(1) + (seen[Site(self.layers[-1], sites.RESID_POST)] * directions).norm(dim=1)
-        if not (errors <= max(_SLACK, 4 * torch.finfo(self.binding.dtype).eps) * size).all():
+        if not (errors <= rounding + max(_SLACK, 4 * torch.finfo(self.binding.dtype).eps) * size).all():
             raise NumericalError(
                 f"The parts miss the logit by {float(errors.max()):.3g}, which rounding doesn't explain, so they can't "
                 "be trusted. Run p.check(), and remove any hook of your own that changes the stream."

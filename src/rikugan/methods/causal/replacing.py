@@ -88,7 +88,9 @@ class Replacing(ABC):
         self._units = chosen_units(binding.shape, self.layers, chosen) if swept else None
         self.units = None if self._units is None else list(self._units)
 
-    def lay_out(self, examples: Examples, method: str, facts: dict[str, Any], **sites: Collection[Site]) -> Layout:
+    def lay_out(
+        self, examples: Examples, method: str, facts: dict[str, Any], source_sites: Collection[Site] = ()
+    ) -> Layout:
         labels, tokens = {} if self.joint else {"layer": self.layers.labels}, None
         if self.unit in self.over and self.unit and self._units:
             labels[self.unit] = list(self._units.values())
@@ -104,7 +106,7 @@ class Replacing(ABC):
                 warnings.warn(_MIXED_COLUMNS, RikuganWarning, stacklevel=4)
                 own["notices"] = [*examples.notices, _MIXED_COLUMNS]
         own |= {"layers": [site.layer for site in self.layers.sites], "positions": repr(self.positions)}
-        return Layout(Grid(method, labels, own | facts, **sites), tokens)
+        return Layout(Grid(method, labels, own | facts, source_sites=source_sites), tokens)
 
     def parts(self, trial: Trial, layout: Layout) -> Iterator[Part]:
         present, alignment = self.layers.present, trial.case.alignment
