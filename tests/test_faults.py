@@ -82,6 +82,7 @@ def test_a_whole_file_with_a_wrong_field_gets_our_error_and_no_other(name, scrat
     del holder[field]
     if holder is not tensors and data.draw(st.booleans()):
         holder[field] = data.draw(values)
+    (scratch / "wrong").unlink(missing_ok=True)
     tensorfile.write(scratch / "wrong", kind, 1, document, tensors)
     with suppress(rk.FileError):
         assert READERS[name](scratch / "wrong") is not None

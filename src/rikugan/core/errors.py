@@ -137,7 +137,7 @@ def at_least(value: Any, least: int, what: str, most: int = LARGEST) -> int:
 def finite_number(value: Any, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
         raise ArgumentError(f"{what} must be a finite number, but it is {reprlib.repr(value)}.")
-    if int(abs(value)) > LARGEST:
+    if abs(value if isinstance(value, int) else float(value)) > LARGEST:
         raise ArgumentError(f"{what} is too large: the limit is {LARGEST:,}, either side of zero.")
     return float(value)
 
