@@ -86,6 +86,11 @@ def test_reasoning_is_kept_apart_and_goes_back_as_the_template_wants(template, w
     assert (cut_off["content"], cut_off["reasoning_content"][0]) == ("", "a")
 
 
+def test_the_end_of_a_channel_never_ends_the_reply():
+    p = templates.scripted(GPT_OSS.replace("<|return|>", "<|end|>"), lambda prompt: f"{CHANNELS}</s>")
+    assert p.reply(p.chat(HELLO))["content"] == "hi there"
+
+
 def test_with_thinking_off_the_whole_reply_is_the_answer():
     p = templates.scripted(QWEN35, lambda prompt: "hi there<|im_end|>")
     assert p.reply(p.chat(HELLO, template_options=NO_THINKING)) == {"role": "assistant", "content": "hi there"}

@@ -71,9 +71,10 @@ def test_a_long_text_is_cut_as_if_it_were_tokenised_whole(name, request, tmp_pat
     text = "".join(f"Line {n}:  鬱蒼 naïve 🧪, isn't it?{chr(10) * (n % 3)} " for n in range(6000)).strip()
     (tmp_path / "book.txt").write_bytes(f"\n\n{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))
     found = windows(p, tmp_path / "book.txt", 50)
+    opening = "<s>" if name == "llama" else "<|endoftext|>"
     whole = p.processor(text, add_special_tokens=False, verbose=False)["input_ids"]
     assert [token for window in found for token in window[1:]] == whole
-    assert {(len(window), window[0] == p.processor.bos_token_id) for window in found[:-1]} == {(50, True)}
+    assert {(len(window), p.processor.decode(window[0])) for window in found[:-1]} == {(50, opening)}
 
 
 def test_a_large_file_is_streamed(llama, tmp_path):

@@ -11,8 +11,6 @@ from itertools import takewhile
 from operator import eq
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import TemplateError
-
 from rikugan.core.errors import PromptError, RikuganWarning, did_you_mean
 from rikugan.core.limits import require_shallow
 from rikugan.model import messages as layout
@@ -80,7 +78,7 @@ def render(
 def _apply(binding: Binding, messages: Sequence[Message], options: TemplateOptions) -> str:
     try:
         return str(_owner(binding).apply_chat_template(list(messages), tokenize=False, **options))
-    except (TemplateError, TypeError, ValueError, LookupError) as error:
+    except Exception as error:  # a template is a program, and can raise anything
         raise PromptError(f"The chat template of {binding.shape.name} refused these messages: {error}") from error
 
 
@@ -147,8 +145,9 @@ def turn_end_ids(binding: Binding) -> set[int]:
         after = render(binding, chat, transcript=True).partition(_MARK)[2].lstrip()
     except PromptError:  # no template, or one that refuses this chat
         return set()
-    tokenizer = binding.vocabulary.tokenizer
-    added = tokenizer.added_tokens_decoder
+    if after.startswith("<|end|>") and replies.CHANNEL in _source(_owner(binding)):
+        return set()  # it ends each channel, so also the reasoning before the answer
+    added = binding.vocabulary.tokenizer.added_tokens_decoder
     return {token for token, each in added.items() if each.special and after.startswith(each.content)}
 
 

@@ -107,9 +107,17 @@ class Prober(Runner):
         """This model's indexes in the data folder, and in any other folders given."""
         return shelf.indexes(self.binding.latest(read=True).shape, elsewhere)
 
-    def steering_vector(self, positive: Any, negative: Any, layers: Layers = None, **options: Any) -> SteeringVector:
-        """The mean stream of some prompts minus that of others. `options` are `positions` and `bos`."""
-        return SteeringVector.from_contrast(self, positive, negative, layers, **options)
+    def steering_vector(
+        self,
+        positive: Any,
+        negative: Any,
+        layers: Layers = None,
+        *,
+        positions: PositionsLike = -1,
+        bos: bool | None = None,
+    ) -> SteeringVector:
+        """The mean stream of some prompts minus that of others. Texts are read after BOS, without attention sinks."""
+        return SteeringVector.from_contrast(self, positive, negative, layers, positions=positions, bos=bos)
 
     def sites(self) -> dict[str, str]:
         """Every site's name and its Hugging Face module path, in forward order."""

@@ -26,6 +26,7 @@ from rikugan.methods.lenses.live import reply_pieces
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import Binding
+from rikugan.model.chat import turn_end_ids
 from rikugan.model.following import Following
 from rikugan.model.media import Box, TokenLayout
 from rikugan.model.prompts import Input, Prompt, encode
@@ -92,7 +93,7 @@ class Regions:
         """The greedy answer, with each token's log-probability with and without the image, and the answer without
         it."""
         binding, keep = self.binding, (stream_site(self.binding.shape.n_layers - 1).name,)
-        sampling = Sampling(max_tokens, stop_ids=tuple(binding.stop_ids()))
+        sampling = Sampling(max_tokens, stop_ids=tuple(sorted(binding.stop_ids() | turn_end_ids(binding))))
         blind, seeing = (encode(binding, one) for one in (without_image(binding, x), x))
         guess, answer = (
             runs.last(runs.generate(binding, one, sampling, None, keep, cancel)) for one in (blind, seeing)

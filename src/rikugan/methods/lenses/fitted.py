@@ -207,7 +207,11 @@ def _resumed(file: Path, blank: LensData, lens: FittedLens) -> LensData:
         }
         for data in (saved, blank)
     )
-    differing = [f"{name} {theirs.get(name)}, not {value}" for name, value in ours.items() if theirs.get(name) != value]
+    differing = [
+        f"{name} {theirs[name]}, not {value}" if name in theirs else "an earlier Rikugan's way of fitting"
+        for name, value in ours.items()
+        if theirs.get(name) != value and (name in theirs or "ledger" in saved.fit)
+    ]
     if differing or "ledger" not in saved.fit:
         why = f"has {differing[0]}" if differing else "was merged, imported or rounded"
         raise FileError(f"{file} holds a lens that {why}, so this fit can't go on from it. Choose another file.")
