@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rikugan.core.result import ProbeResult
 
 ExampleChoice = int | Literal["mean"] | None
+_NORMALIZED = {"effect": "normalized", "exact_effect": "exact_normalized"}
 
 
 def sliced(result: ProbeResult, example: ExampleChoice) -> ProbeResult:
@@ -42,9 +43,9 @@ def _one(result: ProbeResult, each: dict[str, tuple[str, ...]], example: int) ->
     if "source_score" in tensors:
         gap = tensors["source_score"] - tensors["baseline"]
         gap = gap.where(gap != 0, torch.nan) * (1 if result.metadata["direction"] == "denoise" else -1)
-        for name in [name for name in ("effect", "exact_effect") if name in tensors]:
-            normalized = name.replace("effect", "normalized")
-            tensors[normalized], axes[normalized] = tensors[name] / gap, axes[name]
+        for effect, normalized in _NORMALIZED.items():
+            if effect in tensors:
+                tensors[normalized], axes[normalized] = tensors[effect] / gap, axes[effect]
     for prefix in [prefix for prefix in ("", "exact_") if f"{prefix}rounding" in tensors]:
         marks = f"{prefix}within_rounding"
         tensors[marks], axes[marks] = tensors[f"{prefix}effect"].abs() <= tensors[f"{prefix}rounding"], axes["effect"]
