@@ -26,8 +26,8 @@ def table(*rows):
 
 
 def contents(source, **options):
-    documents = rk.Corpus(source, **options).documents()
-    return [content if isinstance(content, list) else "".join(content) for _, content, _ in documents]
+    found = (document.content for document in rk.Corpus(source, **options).documents())
+    return [content if isinstance(content, list) else "".join(content) for content in found]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_one_long_json_list_is_streamed(tmp_path):
     rows = [{"text": f"{number} " + "word " * 2000} for number in range(2500)]
     (tmp_path / "a.json").write_text(json.dumps(rows))
     tracemalloc.start()
-    numbers = [int(next(iter(text)).split()[0]) for _, text, _ in rk.Corpus(tmp_path / "a.json").documents()]
+    numbers = [int(next(iter(row.content)).split()[0]) for row in rk.Corpus(tmp_path / "a.json").documents()]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (numbers, peak < 10_000_000) == (list(range(2500)), True)

@@ -30,7 +30,7 @@ Token = Annotated[
 ]
 Window = Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")]
 Column = Annotated[str | None, typer.Option(help="The column or field that holds the text.")]
-Encoding = Annotated[str | None, typer.Option(help="For files that are not UTF-8, such as cp1252.")]
+Encoding = Annotated[str | None, typer.Option(help="For files that are neither Unicode nor cp1252, such as cp1251.")]
 Split = Annotated[str, typer.Option(help="Of a dataset.")]
 Cluster = Annotated[
     str | None,
