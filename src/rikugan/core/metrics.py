@@ -114,7 +114,7 @@ class LogitDiff(Metric):
 class LogProb(Metric):
     """The log-probability of the whole answer."""
 
-    answer: Answer | tuple[int, ...]
+    answer: Answer | tuple[Answer, ...]
 
     def terms(self, spell: Spell) -> list[Term]:
         listed = self.answer if isinstance(self.answer, tuple | list) else [self.answer]
