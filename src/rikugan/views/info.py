@@ -25,7 +25,7 @@ def model_info(shape: ModelShape) -> ModelInfo:
         task=shape.task,
         dtype=shape.dtype,
         fingerprint=shape.fingerprint,
-        sampled_fingerprint=shape.identity and shape.identity.sampled,
+        sampled_fingerprint=shape.identity.sampled if shape.identity else None,
         n_parameters=shape.n_parameters,
         n_layers=shape.n_layers,
         n_heads=max(layer.n_heads for layer in shape.layers),
