@@ -134,8 +134,12 @@ def at_least(value: Any, least: int, what: str, most: int = LARGEST) -> int:
     return number
 
 
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int) or math.isfinite(value)  # an int may be too large to become a float
+
+
 def finite_number(value: Any, what: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
         raise ArgumentError(f"{what} must be a finite number, but it is {reprlib.repr(value)}.")
     if abs(value if isinstance(value, int) else float(value)) > LARGEST:
         raise ArgumentError(f"{what} is too large: the limit is {LARGEST:,}, either side of zero.")
