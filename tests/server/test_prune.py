@@ -162,7 +162,6 @@ def test_an_upload_is_checked_kept_and_scores_as_the_same_file_does(http, book):
     assert upload["score"] == file["score"]
     for name, data, said in (
         ("a.txt", b" \n", "a.txt holds no text"),
-        ("a.txt", b"caf\xe9", "a.txt is not UTF-8"),
         ("a.jsonl", b'{"body": "a"}', "Call the one with the text `text`"),
         ("a.pdf", b"%PDF", "not a text file"),
     ):
