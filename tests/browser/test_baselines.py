@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import tiny
 from support.serving import serving
+from tokenizers import processors
 
 import rikugan as rk
 
@@ -85,6 +86,7 @@ def test_a_second_change_says_what_it_adds_to_and_is_compared_with_that(tab):
 def test_a_change_to_a_whole_turn_spares_position_0(open_tab):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = None
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single="$A")  # no BOS, like GPT-2
     with serving(rk.Prober(tiny.llama(max_position_embeddings=256), tokenizer)) as http:
         tab = open_tab(f"{http.base_url}#workspace=chat", refusals=True)
         assert tab.do("sampling --max_tokens 3", 'chat "a cab"', "steer a").startswith("From token 1 ")
