@@ -58,8 +58,13 @@ class AttentionEdit:
         if keys is None and method != "temperature" and over != "key":
             raise ArgumentError("Say which tokens' attention to change with keys=, or sweep over='key'.")
         self.keys, self.queries = selection.selector(keys, "keys"), selection.selector(queries, "queries")
+        self._classifies = prober.binding.classifies
         self.layers = LayerAxis.of(prober.shape, sites.SCORES, layers)
         self._heads = chosen_units(prober.shape, self.layers, heads) if heads is not None or over == "head" else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A sweep goes to a cluster without the prober, since each worker has its own model."""
+        return {name: value for name, value in vars(self).items() if name != "prober"}
 
     def edits(self, x: Input, *, bos: bool | None = None) -> list[Edit]:
         """At all the chosen layers and heads at once, for `run` or `generate` on this prompt."""
@@ -117,7 +122,7 @@ class AttentionEdit:
 
     def _queries_in(self, prompt: Encoded, keys: Sequence[int] | None) -> list[Selector]:
         """Tokens between the keys count, such as those between an image's tiles, or they would pass the keys on."""
-        if self.queries is not None or keys is None or self.prober.binding.classifies:
+        if self.queries is not None or keys is None or self._classifies:
             return [self.queries]
         if max(keys) == len(prompt.ids) - 1:
             raise ArgumentError("No token comes after the last key. Say whose attention to change with queries=.")
