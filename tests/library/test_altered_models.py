@@ -32,7 +32,7 @@ def test_a_model_without_its_first_block_is_refused(bound_before):
     del model.model.layers[0]
     with pytest.raises(rk.UnsupportedModelError, match=r"keep the numbers \[1, 2\].*p.prune.build"):
         (p if bound_before else rk.Prober(model)).generate(IDS, 3)
-    for number, layer in enumerate(model.model.layers):
+    for number, layer in enumerate(p.model.model.layers):
         layer.self_attn.layer_idx = number
     model.config.num_hidden_layers = 2
     assert p.shape.n_layers == 2

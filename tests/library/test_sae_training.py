@@ -180,7 +180,7 @@ def test_a_checkpoint_refuses_other_settings_and_another_corpus(model, tmp_path,
         model.sae.topk(SITE, 24, 4).fit(CORPUS, **options)
     with pytest.raises(rk.ArgumentError, match="another corpus"):
         recipe.fit(rk.Corpus(WINDOWS[1:]), **options)
-    with pytest.raises(rk.ArgumentError, match=r"weights of .* are others"):
+    with pytest.raises(rk.ArgumentError, match=r"has other weights"):
         rk.Prober(tiny.llama(seed=1)).sae.topk(SITE, 24, 3).fit(CORPUS, **options)
     assert (tmp_path / "a.sae").read_bytes() == before
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar, overload
 
 
 class _OfOneState(Protocol):
@@ -21,7 +21,17 @@ class Following(Generic[T]):
     def __set__(self, holder: Any, value: T) -> None:
         vars(holder)[self._name] = value
 
-    def __get__(self, holder: Any, owner: type) -> T:
-        value: T = vars(holder)[self._name].latest()
-        self.__set__(holder, value)
+    @overload
+    def __get__(self, holder: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, holder: object, owner: type) -> T: ...
+    def __get__(self, holder: object, owner: type) -> Self | T:
+        if holder is None:
+            return self
+        self.__set__(holder, self.held_by(holder).latest())
+        return self.held_by(holder)
+
+    def held_by(self, holder: object) -> T:
+        """The last one, without looking at the model."""
+        value: T = vars(holder)[self._name]
         return value

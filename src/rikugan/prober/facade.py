@@ -60,16 +60,15 @@ class Prober(Runner):
             raise ArgumentError(f"The processor must be a loaded tokenizer or processor, not the name {processor!r}.")
         model = getattr(model, "_orig_mod", model)  # torch.compile's graphs may not see hooks that come and go
         self.binding = bind(model, processor, spec, revision)
-        self._model, self._processor = model, processor
 
     @property
     def model(self) -> Any:
-        return self._model
+        return Runner.binding.held_by(self).model  # also of a model that is now refused, so that it can be mended
 
     @property
     def processor(self) -> Any:
         """The tokenizer, for a text model; otherwise the processor."""
-        return self._processor
+        return Runner.binding.held_by(self).processor
 
     @property
     def lens(self) -> Lenses:

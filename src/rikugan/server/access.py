@@ -20,7 +20,7 @@ from rikugan.server.nesting import require_shallow_json
 from rikugan.server.settings import MOST_BODY_BYTES, Settings, is_loopback
 
 _TOO_LARGE = f"The request is larger than the limit of {MOST_BODY_BYTES:,} bytes."
-_UPLOADS = ("/images", "/corpora", "/probe/pairs")
+_UPLOADS = ("/images", "/corpora", "/probe/pairs", "/probe/pair-file")
 """Routes whose body is a file, which its own reader checks."""
 
 
