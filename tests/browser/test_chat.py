@@ -207,8 +207,8 @@ def test_a_chat_outlives_its_server_and_is_saved_with_the_investigation(chat, op
         fresh.do("steer a")
 
 
-def test_a_chat_that_outgrows_the_context_says_so_and_keeps_its_history_and_draft(chat, llama):
-    with serving(llama) as http:
+def test_a_chat_that_outgrows_the_context_says_so_and_keeps_its_history_and_draft(chat, llama, tmp_path):
+    with serving(llama, folders=(tmp_path,)) as http:
         tab = chat(http)
         assert "at most 64 tokens" in tab.do("chat a --max_tokens 99")
         assert "at most 64 tokens" in tab.page.locator(".reply-note").inner_text()

@@ -28,7 +28,7 @@ def test_thinking_is_switched_shown_apart_saved_and_exported(chat, tmp_path, mon
         return f"a greeting\n</think>\n\n{ANSWER}" if prompt.endswith("<think>\n") else ANSWER
 
     p = templates.scripted(templates.QWEN35, reply)
-    with serving(p) as http:
+    with serving(p, folders=(tmp_path,)) as http:
         tab = chat(http)
         switch = tab.page.get_by_role("button", name="Thinking")
         assert switch.get_attribute("aria-pressed") == "false"
