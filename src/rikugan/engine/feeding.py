@@ -46,7 +46,7 @@ class Feeder:
         cancel: threading.Event | None = None,
     ) -> None:
         self.binding = binding
-        self.recipe = replace(recipe, reused=0, hooked=binding.hooked)
+        self.recipe = replace(recipe, reused=0)
         self.ids = list(recipe.token_ids)
         self.passes: list[int] = []
         self.cancel = cancel
@@ -95,6 +95,7 @@ class Feeder:
         `comparable` keeps the plan's own cuts where they matter, so that the result can be set against the parent.
         """
         binding, plan = self.binding, list(self.recipe.passes)
+        self.recipe = replace(self.recipe, hooked=binding.hooked)
         stable = binding.stable_length(plan[-1])
         sensitive = (comparable and binding.rounding in HALVES) or self.recipe.media is not None
         exact = sensitive and stable == binding.stable_length(plan[0])

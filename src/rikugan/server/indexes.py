@@ -14,6 +14,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
 from rikugan.engine import harvest, sinks
 from rikugan.methods.index import using
+from rikugan.methods.index import shelf
 from rikugan.methods.index.reading import Index
 from rikugan.methods.sae import promotion
 from rikugan.model import sites
@@ -40,7 +41,8 @@ class Indexes:
 
     def listed(self, prober: Prober) -> list[IndexEntry]:
         entries = []
-        for index in prober.indexes(*holdings.index_folders(self._folders)):
+        # Not `prober.indexes`, which waits for the model to read its weights. Using a unit on a recording does that.
+        for index in shelf.indexes(prober.shape, holdings.index_folders(self._folders)):
             try:
                 entries.append(self._entry(index, prober))
             except FileError as error:
