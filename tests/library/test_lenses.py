@@ -31,7 +31,7 @@ def test_the_logit_lens_agrees_with_the_reference(name, request):
 @pytest.mark.slow
 def test_the_jacobian_fit_and_readout_agree_with_the_reference(gpt2):
     reference = json.loads((DATA / "gpt2_jacobian.json").read_text())
-    lens = gpt2.lens.jacobian(layers=[9, 10]).fit(reference["fit_prompts"])
+    lens = gpt2.lens.jacobian(layers=[9, 10]).fit(rk.Corpus(reference["fit_prompts"], bos=False))
     found = lens.run(reference["read_prompt"])
     for row, (layer, expected) in enumerate(reference["layers"].items()):
         matrix = lens.matrices[int(layer)]
