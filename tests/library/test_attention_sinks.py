@@ -118,7 +118,8 @@ def test_a_tuned_lens_is_measured_on_words(p):
 
 
 def test_pruning_scores_are_of_words(p):
-    cosines = torch.cosine_similarity(all_words(p, "blocks.1.hook_resid_pre"), all_words(p, STREAM), -1)
+    recs = p.run(TEXTS, bos=True)
+    cosines = torch.cat([torch.cosine_similarity(rec["blocks.1.hook_resid_pre"], rec[STREAM], -1)[1:] for rec in recs])
     close(p.prune.block_influence(TEXTS)["score"][1], 1 - cosines.mean())
     last = [words(p, "a cat", site)[-1] for site in ("blocks.1.hook_resid_pre", STREAM)]
     close(p.prune.angular_distance(["a cat."], n=1)["score"][1], torch.cosine_similarity(*last, 0).arccos() / math.pi)

@@ -44,15 +44,8 @@ def test_block_influence_and_perplexities_agree_with_the_reference(smollm2):
         rk.Corpus(SHARED / "corpus" / f"{name}.txt", 256, 4, bos=False)
         for name in ("pride-and-prejudice", "the-time-machine")
     ]
-    # The reference counts each window's attention sink as one of its 256 tokens.
-    firsts = smollm2.run([window[:1] for window in books[0].windows(smollm2)])
-    before, after = (
-        torch.stack([torch.cat([rec[f"blocks.{n}.hook_resid_{end}"] for rec in firsts]) for n in range(30)])
-        for end in ("pre", "post")
-    )
-    of_sinks = 1 - torch.cosine_similarity(before, after, -1).mean(1)
-    scores = (255 * smollm2.prune.block_influence(books[0])["score"] + of_sinks) / 256
-    assert scores[11:].tolist() == pytest.approx(reference["block_influence"][11:], rel=5e-4)
+    scores = smollm2.prune.block_influence(books[0])["score"]
+    assert scores.tolist() == pytest.approx(reference["block_influence"], rel=5e-4)
     found = smollm2.prune.evaluate(reference["drop"], books[1]).metadata
     assert [found["original_perplexity"], found["perplexity"]] == pytest.approx(reference["perplexities"], rel=5e-4)
     assert found["original_n_parameters"] - found["n_parameters"] == 6 * 3_540_096

@@ -13,8 +13,7 @@ from typing import Any
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
 from rikugan.engine import harvest, sinks
-from rikugan.methods.index import using
-from rikugan.methods.index import shelf
+from rikugan.methods.index import shelf, using
 from rikugan.methods.index.reading import Index
 from rikugan.methods.sae import promotion
 from rikugan.model import sites

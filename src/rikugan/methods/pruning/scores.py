@@ -1,8 +1,10 @@
 """Three scores for each layer, from the cheapest guess to the measurement.
 
 Block Influence = 1 − mean over tokens of cos(block input, block output). Angular distance = arccos/π of the same cosine
-across n blocks, at each window's last token. Both leave out attention sinks, and take one pass a window. Damage runs
-the model without each layer.
+across n blocks, at each window's last token. Both take one pass a window. Damage runs the model without each layer.
+
+A cosine has no scale, so an attention sink can't outweigh the other tokens: Block Influence counts all but the BOS.
+Angular distance rests on one token, and so takes the last that is no sink.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from rikugan.jobs.crew import Worker
 from rikugan.methods.pruning.measuring import Measured, Reading, Sums
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.stack import Stack
+from rikugan.model.prompts import opening_id
 
 _DIRECTION_ONLY = (
     "It sees direction only, so a low score suggests a layer to test; it doesn't show that the layer can go."
@@ -28,23 +31,22 @@ _DIRECTION_ONLY = (
 _ONE_AT_A_TIME = "Each layer was removed alone, on this corpus. Damages don't add up: evaluate a plan as a whole."
 
 
-def _streams(worker: Worker, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The streams [layer + 1, pos, d_model], and the attention sinks [layer + 1, pos] in each."""
-    streams = [stream.to("cpu", torch.float32) for stream in Stack(worker.binding, ids, worker.cancel).streams]
-    sinks = [find_sinks(len(ids), [lengths_of(stream)] if n else []) for n, stream in enumerate(streams)]
-    return torch.stack(streams), torch.stack(sinks)
+def _streams(worker: Worker, ids: Sequence[int]) -> Tensor:
+    """[layer + 1, pos, d_model]"""
+    return torch.stack([x.to("cpu", torch.float32) for x in Stack(worker.binding, ids, worker.cancel).streams])
 
 
 def _cosines(worker: Worker, ids: Sequence[int]) -> Sums:
-    streams, sinks = _streams(worker, ids)
-    counted = ~(sinks[:-1] | sinks[1:])
+    streams = _streams(worker, ids)[:, int(ids[0] == opening_id(worker.binding)) :]
     cosines = torch.cosine_similarity(streams[:-1], streams[1:], -1).double()
-    return {"cosine": (cosines * counted).sum(1), "counted": counted.sum(1)}
+    return {"cosine": cosines.sum(1), "counted": torch.tensor(cosines.shape[1])}
 
 
 def _angles(n: int, worker: Worker, ids: Sequence[int]) -> Sums:
-    streams, sinks = _streams(worker, ids)
-    last = streams[:, max((~sinks.any(0)).nonzero()[:, 0].tolist(), default=-1)].double()
+    streams = _streams(worker, ids)
+    last = streams[
+        :, max((~find_sinks(len(ids), lengths_of(streams[1:]))).nonzero()[:, 0].tolist(), default=-1)
+    ].double()
     return {"angle": torch.cosine_similarity(last[:-n], last[n:], -1).clamp(-1, 1).arccos() / math.pi}
 
 
