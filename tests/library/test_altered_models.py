@@ -63,6 +63,17 @@ def test_a_block_with_a_forward_of_its_own_is_checked():
         rk.Prober(model)
 
 
+def test_a_block_that_is_wrong_only_with_a_cache_runs_but_doesnt_generate(llama):
+    mlp = llama.model.model.layers[1].mlp
+    forward = mlp.forward
+    mlp.forward = lambda x: forward(x) + x.cumsum(1)
+    for _ in range(2):
+        close(llama.run(IDS).logits(), llama.model(torch.tensor([IDS])).logits[0])
+        with pytest.raises(rk.UnsupportedModelError, match="not with a cache"):
+            llama.generate(IDS, 3)
+        mlp.up_proj.weight.detach().mul_(2)
+
+
 @pytest.mark.parametrize(
     ("make", "change", "named"),
     [

@@ -154,7 +154,6 @@ def test_the_embeddings_edges_sum_to_the_whole_effect(p):
 
 
 @pytest.mark.parametrize("family", [name for name in (*families.VISION, "vit") if name not in HYBRID])
-@pytest.mark.slow
 def test_all_edges_give_one_and_none_zero_on_models_that_see(family):
     p = rk.Prober(*families.build(family))
     images = [Image.new("RGB", (16, 16), colour) for colour in ("red", "blue")]
@@ -370,7 +369,6 @@ def test_mistakes_are_named(llama, monkeypatch):
         causal.eap().run(CLEAN, CORRUPT, METRIC)
 
 
-@pytest.mark.slow
 def test_three_percent_of_gpt2s_edges_find_the_indirect_object(gpt2):
     train, held_out = ioi_pairs(6, 0, "swap"), ioi_pairs(6, 0, "swap", "held_out")
     found = gpt2.causal.eap_ig(3).discover(train, held_out=held_out, sizes=[0, 0.03, 1.0])

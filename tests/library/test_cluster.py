@@ -142,7 +142,6 @@ def test_every_worker_gets_a_shard(model, n_windows, sizes, monkeypatch):
     assert all(shard.windows == windows[shard.first :][: len(shard.windows)] for shard in shards)
 
 
-@pytest.mark.slow
 def test_the_commands_take_a_cluster(rikugan, folder, client, tmp_path, monkeypatch):
     text, pairs = tmp_path / "text.txt", tmp_path / "pairs.csv"
     text.write_text("the quick brown fox jumps over a lazy dog " * 2)
@@ -250,7 +249,6 @@ def test_a_worker_that_its_model_leaves_paused_is_not_waited_for_for_ever(model,
         model.prune.block_influence(DOCS, cluster=cluster)
 
 
-@pytest.mark.slow
 def test_results_are_the_same_when_a_worker_is_killed(model, client, tmp_path, small_shards):
     docs, pids = documents(200), list(client.run(os.getpid).values())
 

@@ -43,7 +43,7 @@ def test_every_site_reads_right_under_every_operation(p, operation, tmp_path):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize("positions", [pytest.param(None, marks=pytest.mark.slow), [2, 10]])
+@pytest.mark.parametrize("positions", [None, [2, 10]])
 def test_a_generation_with_an_edit_equals_one_uncached_run(p, operation, positions):
     for site in SITES:
         edits = [OPERATIONS[operation][0](site, positions=positions)]

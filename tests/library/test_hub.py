@@ -125,7 +125,6 @@ def test_a_trouble_is_one_message_with_its_cause_and_fix(hub, model, monkeypatch
     assert hub.slept == ([1, 2, 4, 8, 8] if trouble == "down" else [])  # one round of the library's retries, or none
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", KEPT)
 def test_what_was_downloaded_works_through_any_trouble_without_a_wait(hub, model, served, monkeypatch, kind):
     assert USES[kind](model)
@@ -149,7 +148,6 @@ def test_a_token_opens_what_is_private_and_passing_faults_are_retried(hub, model
     assert (hub.count(LARGE_FILE) >= 3, 8 in hub.slept) == (True, True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", USES)
 @pytest.mark.parametrize(("how", "words"), [("cut", "Check the network"), (503, "503"), (403, "403")])
 def test_a_download_that_breaks_off_leaves_nothing_half_done(hub, model, tmp_path, kind, how, words):
@@ -175,7 +173,6 @@ def test_a_download_reports_progress_and_sends_no_usage_data(hub):
     assert not any("torch" in agent or "agent/" in agent for agent in hub.agents)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "chat_template.jinja", "generation_config.json"])
 def test_an_optional_file_that_failed_to_come_is_not_taken_to_be_absent(hub, monkeypatch, file):
     hub.fail(file, 503)
@@ -191,7 +188,6 @@ def test_a_dictionary_is_not_read_without_a_config_that_failed_to_come(hub, mode
     assert "not all on this machine" in refusal(USES["dictionary"], model)
 
 
-@pytest.mark.slow
 def test_an_update_that_breaks_off_leaves_the_older_copy_usable(hub, tmp_path, monkeypatch):
     older = rk.load("lab/tiny").shape
     hub.commit, hub.folders["lab/tiny"] = "d" * 40, tiny.save(tmp_path / "newer", tiny.llama(seed=1))
@@ -207,7 +203,6 @@ def test_an_update_that_breaks_off_leaves_the_older_copy_usable(hub, tmp_path, m
     assert (newer.revision, newer.fingerprint != older.fingerprint) == ("d" * 40, True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", ["parts", "pickled", "mirrored", "no tokenizer"])
 def test_other_checkpoints_load_and_then_load_offline(hub, model, served, tmp_path, monkeypatch, form):
     hub.folders["lab/tiny"] = folder = shutil.copytree(served["lab/tiny"], tmp_path / "other")
@@ -230,7 +225,6 @@ def test_other_checkpoints_load_and_then_load_offline(hub, model, served, tmp_pa
         assert (p.shape.fingerprint, p.processor is None) == (model.shape.fingerprint, form == "no tokenizer")
 
 
-@pytest.mark.slow
 def test_what_is_not_there_is_named(hub, model, served, tmp_path, monkeypatch):
     hub.folders["lab/gguf"] = shutil.copytree(
         served["lab/tiny"], tmp_path / "gguf", ignore=lambda *_: ["model.safetensors"]
@@ -252,7 +246,6 @@ def test_what_is_not_there_is_named(hub, model, served, tmp_path, monkeypatch):
     assert "with the account that your token belongs to" in refusal(rk.load, "lab/tiny")
 
 
-@pytest.mark.slow
 def test_a_models_own_code_is_fetched_only_if_trusted(hub, model, served, tmp_path, monkeypatch):
     hub.folders["lab/tiny"] = folder = shutil.copytree(served["lab/tiny"], tmp_path / "own")
     config = json.loads((folder / "config.json").read_text())
@@ -261,7 +254,7 @@ def test_a_models_own_code_is_fetched_only_if_trusted(hub, model, served, tmp_pa
     (folder / "own.py").write_text(OWN_CODE)
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     assert ("brings its own Python code" in refusal(rk.load, "lab/tiny"), hub.count("own.py")) == (True, 0)
-    assert rk.load("lab/tiny", trust_remote_code=True).shape.fingerprint == model.shape.fingerprint
+    assert rk.load("lab/tiny", trust_remote_code=True).shape.identity.weights == model.shape.identity.weights
     unplug(monkeypatch)
     assert type(rk.load("lab/tiny", trust_remote_code=True).model).__name__ == "Model"
 

@@ -42,7 +42,6 @@ def test_a_cancelled_fit_is_usable_and_resumes_to_the_same_lens(llama, kind, tmp
     assert file.read_bytes() == before
 
 
-@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_lens(tmp_path, rikugan):
     folder, file = tiny.save(tmp_path / "model"), tmp_path / "a.lens"
     (corpus := tmp_path / "book.txt").write_text("".join(TEXTS * 25))

@@ -28,7 +28,6 @@ def test_the_logit_lens_agrees_with_the_reference(name, request):
         assert found["top_probs"][:, -1, 0].tolist() == pytest.approx(probs, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_the_jacobian_fit_and_readout_agree_with_the_reference(gpt2):
     reference = json.loads((DATA / "gpt2_jacobian.json").read_text())
     lens = gpt2.lens.jacobian(layers=[9, 10]).fit(rk.Corpus(reference["fit_prompts"], bos=False))

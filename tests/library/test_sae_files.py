@@ -249,7 +249,6 @@ def test_an_export_comes_back_the_same(model, tmp_path):
         load(model, DATA / "sparsify-transcoder" / "layers.1.mlp").export(tmp_path / "other")
 
 
-@pytest.mark.slow
 def test_saelens_loads_an_export(model, tmp_path):
     peers = Path(sys.prefix) / "peers"
     if not list(peers.glob("lib/*/site-packages/sae_lens")):
@@ -309,7 +308,7 @@ def offset():
     [
         ("centred", {"center": True}),
         ("elsewhere", {"site": SITE}),
-        pytest.param("scaled", {"scale": 0.02}, marks=pytest.mark.slow),
+        ("scaled", {"scale": 0.02}),
     ],
 )
 def test_a_poor_fit_is_flagged_with_what_mends_it(offset, tmp_path, fault, mend):

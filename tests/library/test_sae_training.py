@@ -56,7 +56,7 @@ def test_each_kind_recovers_planted_features(model, kind):
     assert sae.quality.l0 == pytest.approx(options.get("k", 3), rel=0.25)
 
 
-@pytest.mark.parametrize("skip", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("skip", [False, True])
 def test_a_transcoder_recovers_planted_features(model, skip):
     _, codes, x = planted()
     written = torch.nn.functional.normalize(torch.randn(40, 32))
@@ -67,7 +67,6 @@ def test_a_transcoder_recovers_planted_features(model, skip):
     assert skip or recovered(sae, written, codes, x) >= 0.85
 
 
-@pytest.mark.slow
 def test_the_prefix_of_a_matryoshka_reconstructs_by_itself(model):
     x, errors = planted()[2], []
     for recipe in (model.sae.matryoshka(SITE, 64, 3, prefixes=[16]), model.sae.batchtopk(SITE, 64, 3)):
@@ -87,7 +86,6 @@ def test_sparse_products_have_the_gradients_of_dense_ones():
     tiny.close(*(torch.autograd.grad(y.sin().sum(), weights) for y in (sparse, a * active @ weights[2])))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["topk", "relu"])
 def test_dead_features_come_back(model, kind, tmp_path):
     x, recipe, file = planted()[2], model.sae.of_kind(kind, SITE, 40, 3), tmp_path / "a.sae"
@@ -136,7 +134,8 @@ def test_a_corpus_that_fits_the_buffer_goes_through_the_model_once(model):
     with model.binding.parts.embed.module.register_forward_hook(lambda _, ids, __: seen.append(len(ids[0]))):
         sae = model.sae.topk(SITE, 16, 2).fit(CORPUS, tokens=5000, batch=128)
     assert sae.dictionary.card["training"]["cursor"]["epoch"] > 5
-    assert (seen[0], sum(seen[1:])) == (68, 2 + 2 * 3)  # two windows are kept back, and each is spliced
+    # One window stamps the model. Two are kept back, and each of those is spliced.
+    assert (seen[:2], sum(seen[2:])) == ([1, 68], 2 + 2 * 3)
     assert (sae.quality.n_tokens, sae.quality.sample) == (22, "held-out inputs from a list of 70 texts")
 
 
@@ -153,7 +152,7 @@ def stopping_at(step):
 
 @pytest.mark.parametrize(
     ("kind", "buffer"),
-    [("topk", None), ("matryoshka", 150), pytest.param("jumprelu", 150, marks=pytest.mark.slow), ("transcoder", 400)],
+    [("topk", None), ("matryoshka", 150), ("jumprelu", 150), ("transcoder", 400)],
 )
 def test_a_cancelled_training_resumes_to_the_same_bits(model, kind, buffer, tmp_path):
     recipe = getattr(model.sae, kind)("blocks.1.mlp.hook_in", 24, 3, **{"skip": True} if kind == "transcoder" else {})
@@ -201,7 +200,7 @@ def test_a_short_time_leaves_most_of_a_corpus_unread_and_still_resumes(model, tm
     assert recipe.fit(corpus, minutes=1e-9, checkpoint=tmp_path / "a.sae").digest == made.digest
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_model_in_half_precision_trains_a_float32_dictionary(dtype):
     p = rk.Prober(tiny.llama().to(dtype), tiny.tokenizer())
     sae = p.sae.batchtopk("blocks.1.attn.hook_z", 64, 16).fit(CORPUS, tokens=4000, batch=64)
@@ -209,7 +208,6 @@ def test_a_model_in_half_precision_trains_a_float32_dictionary(dtype):
     assert sae.quality.explained_variance > 0.6
 
 
-@pytest.mark.slow
 def test_ctrl_c_within_a_step_keeps_that_step(model, tmp_path, monkeypatch):
     recipe, options, step = model.sae.topk(SITE, 24, 3), BRIEF | {"checkpoint": tmp_path / "a.sae"}, Descent.step
 
@@ -230,7 +228,6 @@ def test_ctrl_c_within_a_step_keeps_that_step(model, tmp_path, monkeypatch):
     assert recipe.fit(CORPUS, **options).digest == recipe.fit(CORPUS, **BRIEF).digest
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_5_text", "qwen3_vl", "vit"])
 def test_every_site_with_a_vector_can_be_trained_loaded_and_edited(name, tmp_path):
     p = rk.Prober(*families.build(name))
@@ -245,7 +242,7 @@ def test_every_site_with_a_vector_can_be_trained_loaded_and_edited(name, tmp_pat
         tiny.close((moved - p.collect(corpus[0], site.name)[site.name])[-1].flatten(), 2 * sae.direction(1))
 
 
-@pytest.mark.parametrize("name", ["vit", pytest.param("llava", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["vit", "llava"])
 def test_images_are_a_corpus(name, tmp_path):
     p = rk.Prober(*families.build(name))
     pixels = torch.randint(256, (6, 16, 16, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
@@ -291,7 +288,6 @@ def test_a_mistake_is_named(model, call, message):
         call(model.sae)
 
 
-@pytest.mark.slow
 def test_the_command_line(rikugan, tmp_path):
     folder, out, book = tiny.save(tmp_path / "model"), tmp_path / "a.sae", tmp_path / "book.txt"
     book.write_text("the quick brown fox jumps over a lazy dog " * 8)

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 from support.browsing import FINDER, Tab
+from support.serving import signed
 
 BENCH = "Object.values(s.prune.benches)[0]"
 
@@ -12,7 +13,7 @@ def prune_tab(browser, url, *flags, **options):
     """Afterwards it is held to no console error and no outside request."""
     arguments = [*FINDER["QUIET_FLAGS"], *flags]
     own = browser.browser_type.launch(executable_path=FINDER["installed"](), args=arguments) if flags else None
-    tab = Tab(own or browser, str(url), **options)
+    tab = Tab(own or browser, signed(str(url)), **options)
     try:
         tab.do("tour off", "workspace prune")
         tab.until(BENCH)

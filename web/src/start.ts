@@ -66,8 +66,8 @@ export function keepAddressAndTab(): void {
     const token = knownToken(base);
     if (["refused", "lost"].includes(connection) && token && token === event.newValue) openServer({ base, token });
   });
-  addEventListener("hashchange", () => {
-    const linked = fromLink(location.hash);
+  addEventListener("hashchange", ({ newURL }) => {
+    const linked = fromLink(new URL(newURL).hash); // by now the page may have written its own address again
     if (linked) followLink(linked);
   });
 }

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from rikugan.check.report import CheckRow
-from rikugan.check.suite import first_failure
+from rikugan.check.suite import CACHE_TEST, first_failure
 from rikugan.core.errors import ArgumentError, UnsupportedModelError
 from rikugan.model import families
 from rikugan.model.binding import Binding
@@ -83,10 +83,10 @@ def _checked_if_altered(binding: Binding) -> Binding:
     )
     altered = _numbers(binding.parts) != list(range(len(blocks))) or any(foreign)
     if altered and (failed := first_failure(binding, essential=True)):
-        raise UnsupportedModelError(
-            f"{type(binding.model).__name__} is refused. Its blocks are not as transformers built them. "
-            + _failure(failed[1])
-        )
+        reason = f"Its blocks are not as transformers built them. {_failure(failed[1])}"
+        if failed[1].name != CACHE_TEST:
+            raise UnsupportedModelError(f"{type(binding.model).__name__} is refused. {reason}")
+        binding.cache_fault, binding.resumable = reason, False  # whole passes are still right
     return binding
 
 

@@ -61,6 +61,8 @@ class Binding:
         self.watch = watch or Watch(model)
         self.state = self.watch.state
         self.admit: Admit | None = None
+        self.cache_fault: str | None = None
+        """Why passes that go on from a cache would be wrong."""
         revision = revision or commit_of(model, self.state.identity)
         self._revisions = {self.state.identity.fingerprint: revision}
         self._siblings: WeakSet[Binding] = WeakSet([self])
@@ -101,12 +103,9 @@ class Binding:
     def _successor(self) -> Binding:
         was, now = self.state, self.watch.state
         revision = self._revisions.get(now.identity.fingerprint)
-        only_values = (was.modules, was.settings, was.identity.config) == (
-            now.modules,
-            now.settings,
-            now.identity.config,
-        )
-        if only_values or self.admit is None:
+        same_modules = (was.modules, was.settings) == (now.modules, now.settings)
+        only_values = same_modules and was.identity.config == now.identity.config
+        if self.admit is None or (only_values and self.cache_fault is None):
             found = Binding(self.model, self.processor, self.spec, revision, self.watch)
         else:
             found = self.admit(self.watch, revision)
@@ -207,6 +206,8 @@ class Binding:
 
     def new_cache(self, model: Any = None) -> Any:
         """For this model, or for one made from it."""
+        if self.cache_fault is not None:
+            raise UnsupportedModelError(f"{self.shape.name} can be run, but not with a cache. {self.cache_fault}")
         return DynamicCache(config=(self.model if model is None else model).config)
 
     @property

@@ -190,6 +190,7 @@ def read(
             max_memory=max_memory,
             offload_folder=offload_folder and str(offload_folder),
             output_loading_info=True,
+            adapter_kwargs={"local_files_only": True},  # or with peft installed, the hub is asked once more
             **(_dequantizing(checkpoint) if dequantize else {}),
             **checkpoint.options(),
         )

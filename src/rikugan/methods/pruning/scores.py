@@ -44,9 +44,8 @@ def _cosines(worker: Worker, ids: Sequence[int]) -> Sums:
 
 def _angles(n: int, worker: Worker, ids: Sequence[int]) -> Sums:
     streams = _streams(worker, ids)
-    last = streams[
-        :, max((~find_sinks(len(ids), lengths_of(streams[1:]))).nonzero()[:, 0].tolist(), default=-1)
-    ].double()
+    words = (~find_sinks(len(ids), lengths_of(streams[1:]))).nonzero()[:, 0].tolist()
+    last = streams[:, max(words, default=-1)].double()
     return {"angle": torch.cosine_similarity(last[:-n], last[n:], -1).clamp(-1, 1).arccos() / math.pi}
 
 
