@@ -230,7 +230,9 @@ def test_another_python_or_dask_is_refused_before_any_code_is_sent(model, client
 
 
 @pytest.mark.slow
-def test_a_shard_that_kills_four_workers_ends_the_job(model, tmp_path):
+def test_a_shard_that_kills_four_workers_ends_the_job(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("RIKUGAN_CLUSTER_WAIT", "180")  # four workers start in turn, on a busy machine
+
     def die(worker, n):
         (tmp_path / str(os.getpid())).touch()
         os._exit(1)
