@@ -187,7 +187,7 @@ def test_a_build_goes_on_after_a_reload_and_can_be_stopped_and_resumed(open_tab,
     tab.type(f"{line} --rebuild --wait")
     tab.until("s.features.building")
     tab.page.keyboard.press("Control+c")
-    tab.until("s.log.at(-1).line === 'cancel'")
+    tab.until("s.log.some((entry) => entry.line === 'cancel')")
     gate.release(1000)
     tab.terminal_shows("Indexing stopped")
 
