@@ -11,8 +11,8 @@ import torch
 
 import rikugan as rk
 from benchmarks.measure import Figure, ratio
-from rikugan.model import hub
 from rikugan.model.identity.watch import Watch
+from rikugan.model.loading import hub
 
 IDS = list(range(1000, 1128))
 

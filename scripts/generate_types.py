@@ -9,10 +9,13 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from rikugan.server import common_messages, index_messages, messages, probe_messages, prune_messages
+from rikugan.server import common_messages, messages
+from rikugan.server.features import messages as index_messages
+from rikugan.server.probe import messages as probe_messages
+from rikugan.server.prune import messages as prune_messages
 from rikugan.views import chat_schema, schema
 
-TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "source" / "messages.generated.ts"
+TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
 _PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
 _BASES = (BaseModel, schema.Strict, common_messages.Request, common_messages.JobUpdate, messages.Work, messages.Spoken)
 

@@ -35,21 +35,21 @@ _INTERNAL = re.compile(
 )
 """Members whose names the manual uses for something else."""
 
-_STREAM, _RETHINK = "prober.runner:Runner.stream", "methods.steering:Rethought.of"
+_STREAM, _RETHINK = "api.runner:Runner.stream", "methods.steering:Rethought.of"
 _FITTING, _EDIT = "methods.lenses.fitted:FittedLens.fitting", "methods.causal.knockout:AttentionEdit"
 _PASSED_ON = {
     r"Runner\.(generate|chat|stream_chat)|LogitLens\.stream|(AttentionEdit|VisualSteering)\.generate": [_STREAM],
-    r"Runner\.branch": ["prober.runner:Runner.stream_branch"],
+    r"Runner\.branch": ["api.runner:Runner.stream_branch"],
     r"Prober\.index": ["methods.index.building:build", "methods.index.tally:Settings"],
     r"Prober\.steering_vector": ["methods.vectors:SteeringVector.from_contrast"],
     r"ProbeResult\.plot": ["plots.figures:FIGURES"],
     r"Edit\.\w+": ["core.edit:Edit"],
-    r"Prompt\.marked": ["model.prompts:Prompt"],
+    r"Prompt\.marked": ["model.inputs.prompts:Prompt"],
     r"LogitLens\.(steer|ablate|swap)": ["methods.lenses.logit:LogitLens.rethink"],
     r"LogitLens\.rethink|(Index|SteeringVector)\.steer": [_RETHINK],
     r"FittedLens\.fit": [_FITTING],
     r"FittedLens\.fitting": [],
-    r"Causal\.(patch|attribution_patch|ablate)": ["methods.causal.replacing:Replacing"],
+    r"Causal\.(patch|attribution_patch|ablate)": ["methods.causal.sweep.replacing:Replacing"],
     r"(Causal|Attention)\.(knockout|reweight|temperature)": [_EDIT],
     r"Dictionaries\.(transcoder|of_kind)": [
         f"methods.sae.facade:Dictionaries.{kind}" for kind in ("relu", "matryoshka")

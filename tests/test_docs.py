@@ -18,9 +18,9 @@ from typer.main import get_command
 
 import rikugan as rk
 from rikugan.cli import app
-from rikugan.methods.lenses import published
+from rikugan.methods.lenses.files import published
 from rikugan.methods.sae.dictionary import Dictionary
-from rikugan.model.catalog import full_id
+from rikugan.model.loading.catalog import full_id
 
 SHELL = {page.name: lines for page in PAGES if (lines := shell_lines(*blocks(page, "sh")))}
 ONLY_CHECKED = {"make run", "make test", "pip install .[cluster]"}
@@ -31,7 +31,7 @@ OF_ONE_PAGE = {
     ("docs/cluster.md", "py"): "tests/test_docs_cluster.py",
     ("docs/cluster.md", "sh"): "tests/test_docs_cluster.py",
     ("docs/cluster.md", "yaml"): "tests/test_docs_cluster.py",
-    ("docs/commands.md", ""): "web/src/commands/manual.test.ts",  # usage lines, generated from the registry
+    ("docs/commands.md", ""): "web/src/shell/commands/manual.test.ts",  # usage lines, generated from the registry
     ("docs/causal.md", ""): "tests/test_docs.py",
     ("docs/circuits.md", "text"): "tests/test_docs.py",
     ("docs/tutorial.md", "py"): "tests/test_docs.py",

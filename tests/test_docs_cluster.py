@@ -15,8 +15,8 @@ from support.manual import BOOK, ROOT, blocks, shell_lines
 from support.serving import wait_for
 
 import rikugan as rk
-from rikugan.jobs.crew import Crew
-from rikugan.model.catalog import full_id
+from rikugan.jobs.executor import Executor
+from rikugan.model.loading.catalog import full_id
 
 pytestmark = pytest.mark.slow
 PAGE = ROOT / "docs" / "cluster.md"
@@ -114,5 +114,5 @@ def test_the_slurm_script_builds_the_same_index_as_this_process(machine, monkeyp
         assert all(words in script for script in scripts)
     p, site = rk.load(machine / "models/mine", dtype="bfloat16"), "blocks.20.mlp.hook_post"
     here = p.index(site, machine / "you/text", machine / "here")
-    monkeypatch.setattr(Crew, "map", lambda _, work, shards, within: (pytest.fail("unfinished") for _ in shards))
+    monkeypatch.setattr(Executor, "map", lambda _, work, shards, within: (pytest.fail("unfinished") for _ in shards))
     tiny.close(p.index(site, machine / "you/text").density, here.density, 0.01)

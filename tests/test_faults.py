@@ -17,11 +17,11 @@ from support import tiny
 
 import rikugan as rk
 from rikugan.core import tensorfile
-from rikugan.methods.causal.pairs import read_pairs
-from rikugan.methods.lenses.lensfile import LensData
-from rikugan.server import investigations
+from rikugan.methods.causal.inputs.pairs import read_pairs
+from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.server.errors import MessageError
-from rikugan.server.socket import _parse
+from rikugan.server.saving import investigations
+from rikugan.server.transport.socket import _parse
 from rikugan.views import wire
 
 DATA = Path(__file__).parent / "data"

@@ -15,8 +15,8 @@ export default defineConfig(
   },
   {
     // The store, the sources and the commands work without React.
-    files: ["src/{source,state,commands}/**"],
-    rules: { "no-restricted-imports": ["error", { patterns: ["react", "**/ui/*", "**/explore/*", "../chat/*"] }] },
+    files: ["src/api/**", "src/*/{state,commands}/**"],
+    rules: { "no-restricted-imports": ["error", { patterns: ["react", "**/widgets/*", "**/panel/*", "**/scene/*"] }] },
   },
   {
     // The agent's tools have no way to the camera, nor to a person's entry to the store.
@@ -25,7 +25,12 @@ export default defineConfig(
     rules: {
       "no-restricted-imports": [
         "error",
-        { patterns: [{ group: ["**/hand/*", "**/ui/*"] }, { group: ["**/prune/acting"], importNames: ["act"] }] },
+        {
+          patterns: [
+            { group: ["**/hand/*", "**/widgets/*"] },
+            { group: ["**/prune/state/acting"], importNames: ["act"] },
+          ],
+        },
       ],
     },
   },

@@ -30,26 +30,26 @@ from rikugan.core.errors import (
 from rikugan.core.version import __version__
 
 if TYPE_CHECKING:
+    from rikugan.api import Prober, estimate, load
     from rikugan.check import CheckReport
     from rikugan.core.edit import Edit, register_operation
     from rikugan.core.metrics import KL, CenteredLogit, ClassScore, Logit, LogitDiff, LogOdds, LogProb
-    from rikugan.core.result import ProbeResult
-    from rikugan.jobs.corpus import Corpus
-    from rikugan.jobs.sampled import SampledCorpus
-    from rikugan.methods.causal.pairs import Pair, read_pairs
+    from rikugan.core.results.result import ProbeResult
+    from rikugan.data.corpus import Corpus
+    from rikugan.data.sampled import SampledCorpus
+    from rikugan.methods.causal.inputs.pairs import Pair, read_pairs
     from rikugan.methods.circuits.selection import Circuit
     from rikugan.methods.index.reading import Index
     from rikugan.methods.pruning.plan import PrunePlan
-    from rikugan.model.families import register_spec
-    from rikugan.model.prompts import Prompt
-    from rikugan.model.spec import ModelSpec
-    from rikugan.prober import Prober, estimate, load
+    from rikugan.model.inputs.prompts import Prompt
+    from rikugan.model.specs.families import register_spec
+    from rikugan.model.specs.spec import ModelSpec
     from rikugan.recording.recording import Recording
 
 _HOMES = {
     "CheckReport": "check",
-    "Corpus": "jobs.corpus",
-    "SampledCorpus": "jobs.sampled",
+    "Corpus": "data.corpus",
+    "SampledCorpus": "data.sampled",
     "Edit": "core.edit",
     "CenteredLogit": "core.metrics",
     "ClassScore": "core.metrics",
@@ -59,18 +59,18 @@ _HOMES = {
     "Logit": "core.metrics",
     "Circuit": "methods.circuits.selection",
     "PrunePlan": "methods.pruning.plan",
-    "Pair": "methods.causal.pairs",
-    "read_pairs": "methods.causal.pairs",
+    "Pair": "methods.causal.inputs.pairs",
+    "read_pairs": "methods.causal.inputs.pairs",
     "LogProb": "core.metrics",
     "LogitDiff": "core.metrics",
-    "ModelSpec": "model.spec",
-    "ProbeResult": "core.result",
-    "Prober": "prober",
-    "Prompt": "model.prompts",
+    "ModelSpec": "model.specs.spec",
+    "ProbeResult": "core.results.result",
+    "Prober": "api",
+    "Prompt": "model.inputs.prompts",
     "Recording": "recording.recording",
-    "estimate": "prober",
-    "load": "prober",
-    "register_spec": "model.families",
+    "estimate": "api",
+    "load": "api",
+    "register_spec": "model.specs.families",
     "register_operation": "core.edit",
 }
 

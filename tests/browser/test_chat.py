@@ -159,7 +159,7 @@ def test_a_held_reply_shows_nowhere_until_it_ends_and_a_stop_keeps_what_was_said
 
 
 def test_a_reply_survives_a_dropped_socket_and_a_reload(chat, roomy, monkeypatch):
-    from rikugan.server.socket import Connection
+    from rikugan.server.transport.socket import Connection
 
     connections, serve = [], Connection.serve
     monkeypatch.setattr(

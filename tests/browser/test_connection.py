@@ -20,7 +20,7 @@ def folder(tmp_path):
 
 
 def test_a_dropped_socket_is_picked_up_in_mid_generation(open_tab, llama, monkeypatch):
-    from rikugan.server.socket import Connection
+    from rikugan.server.transport.socket import Connection
 
     connections, serve, permits = [], Connection.serve, threading.Semaphore(3)
     monkeypatch.setattr(

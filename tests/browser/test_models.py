@@ -9,7 +9,7 @@ from support import families, tiny
 from support.serving import serving
 
 import rikugan as rk
-from rikugan.model.images import sample_image
+from rikugan.model.inputs.images import sample_image
 
 CAT = Path(__file__).parents[3] / "shared" / "media" / "cat.png"
 

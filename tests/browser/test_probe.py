@@ -11,7 +11,7 @@ from support import families, tiny
 from support.serving import serving
 
 import rikugan as rk
-from rikugan.model.images import sample_image
+from rikugan.model.inputs.images import sample_image
 
 from .test_replays import FORMAT_1, drop
 

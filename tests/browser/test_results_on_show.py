@@ -9,7 +9,7 @@ from support.serving import serving
 
 import rikugan as rk
 from rikugan.core.progress import Progress
-from rikugan.server.probes import ProbeRun
+from rikugan.server.probe.service import ProbeRun
 
 from .test_probe import button, probing, value
 

@@ -11,7 +11,7 @@ from support.changing import SITE, TEXTS
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.model import loading
+from rikugan.model.loading import loader
 
 OTHER = [*IDS[:3], 9, *IDS[4:]]
 METRIC = rk.LogitDiff(3, 4)
@@ -213,9 +213,9 @@ def test_metrics_of_a_half_precision_model_are_unembedded_in_float32():
 
 def test_a_model_that_fits_an_accelerator_with_room_to_work_loads_in_float32():
     gpu, billion = torch.device("cuda"), 10**9
-    assert loading._precision(None, gpu, billion, 24 * billion) == torch.float32
-    assert loading._precision(None, gpu, 5 * billion, 24 * billion) == "auto"
-    assert loading._precision("bfloat16", gpu, billion, 24 * billion) == torch.bfloat16
+    assert loader._precision(None, gpu, billion, 24 * billion) == torch.float32
+    assert loader._precision(None, gpu, 5 * billion, 24 * billion) == "auto"
+    assert loader._precision("bfloat16", gpu, billion, 24 * billion) == torch.bfloat16
 
 
 @pytest.mark.parametrize("setting", ["high", "medium"])

@@ -9,7 +9,7 @@ from support import families, tiny
 from support.tiny import close, same_everywhere
 
 import rikugan as rk
-from rikugan.model import families as table
+from rikugan.model.specs import families as table
 
 IDS = list(range(40, 52))
 

@@ -14,7 +14,7 @@ from support.tiny import IDS, close
 
 import rikugan as rk
 from rikugan.methods.attention.readings import obstacles
-from rikugan.model.images import sample_image
+from rikugan.model.inputs.images import sample_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 REPEATING = [40, 41, 42, 40, 41, 43, 40, 41, 42]

@@ -8,7 +8,7 @@ from support import templates, tiny
 from support.templates import GPT_OSS, LLAMA31, QWEN3, QWEN35, TEMPLATES
 
 import rikugan as rk
-from rikugan.model.replies import split_reply
+from rikugan.model.inputs.replies import split_reply
 
 HELLO = [{"role": "user", "content": "hello"}]
 NO_THINKING = {"enable_thinking": False}

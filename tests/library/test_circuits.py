@@ -11,7 +11,7 @@ from support import families, tiny
 
 import rikugan as rk
 from examples.ioi_pairs import pairs as ioi_pairs
-from rikugan.methods.causal.examples import gather
+from rikugan.methods.causal.inputs.examples import gather
 from rikugan.methods.circuits import batches, growing
 from rikugan.methods.circuits.wiring import Wiring, refusal
 

@@ -15,10 +15,10 @@ from support import tiny
 from support.indexing import SITE, dictionary, documents, same
 
 import rikugan as rk
-from rikugan.jobs import cluster as dask_crew
-from rikugan.jobs.crew import Crew
-from rikugan.jobs.folding import Ledger
-from rikugan.jobs.hiring import hired
+from rikugan.jobs import cluster as dask_executor
+from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.choosing import executor_for
+from rikugan.jobs.executor import Executor
 from rikugan.methods.index import building
 
 DOCS = [doc for doc in documents(12) if len(doc) > 5]
@@ -118,8 +118,8 @@ def test_sweeps_are_the_same(model, client, name):
 def test_few_shards_are_in_flight_and_a_cancel_leaves_nothing_behind(model, client):
     drawn, cancel = [], threading.Event()
     shards = (drawn.append(n) or n for n in range(1000))
-    with hired(model.binding, client, cancel) as crew:
-        results = crew.map(lambda worker, n: (n, worker.binding.shape.fingerprint, os.getpid()), shards)
+    with executor_for(model.binding, client, cancel) as executor:
+        results = executor.map(lambda worker, n: (n, worker.binding.shape.fingerprint, os.getpid()), shards)
         found = [next(results)[1] for _ in range(6)]
         assert [x[:2] for x in found] == [(n, model.shape.fingerprint) for n in range(6)]
         assert (len({x[2] for x in found} - {os.getpid()}), len(drawn) <= 6 + 4) == (2, True)
@@ -134,9 +134,9 @@ def test_few_shards_are_in_flight_and_a_cancel_leaves_nothing_behind(model, clie
 
 @pytest.mark.parametrize(("n_windows", "sizes"), [(2, [1, 1]), (5, [1, 2, 2]), (13, [4, 4, 4, 1])])
 def test_every_worker_gets_a_shard(model, n_windows, sizes, monkeypatch):
-    monkeypatch.setattr(Crew, "n_workers", lambda self: 3)
+    monkeypatch.setattr(Executor, "n_workers", lambda self: 3)
     windows = [[n] * 5 for n in range(n_windows)]
-    folded = Crew(model.binding).fold(windows, lambda _, shard: [shard], list.__add__, [], Ledger(), tokens=20)
+    folded = Executor(model.binding).fold(windows, lambda _, shard: [shard], list.__add__, [], Ledger(), tokens=20)
     *_, (shards, _) = folded
     assert [len(shard.windows) for shard in shards] == sizes
     assert all(shard.windows == windows[shard.first :][: len(shard.windows)] for shard in shards)
@@ -146,7 +146,7 @@ def test_the_commands_take_a_cluster(rikugan, folder, client, tmp_path, monkeypa
     text, pairs = tmp_path / "text.txt", tmp_path / "pairs.csv"
     text.write_text("the quick brown fox jumps over a lazy dog " * 2)
     pairs.write_text("clean,corrupt,answer,wrong\na cab,b cab,q,z\na dab,b dab,r,z\n")
-    monkeypatch.delattr(Crew, "map")  # so none of it can happen in this process
+    monkeypatch.delattr(Executor, "map")  # so none of it can happen in this process
     for command in (
         ["index", folder, "--corpus", text, "--site", SITE],
         ["lens", "fit", folder, text],
@@ -188,12 +188,12 @@ def test_what_workers_could_not_repeat_is_refused(model, folder, client, tmp_pat
 def test_a_workers_errors_arrive(model, client):
     with pytest.raises(rk.NumericalError, match="example 0"):
         model.causal.patch().run(PAIRS, edits=[rk.Edit.scale(SITE, 3e38)], cluster=client)
-    with hired(model.binding, client) as crew, pytest.raises(rk.ClusterError, match="ZeroDivisionError"):
-        list(crew.map(lambda _, n: 1 / n, [1, 0]))
+    with executor_for(model.binding, client) as executor, pytest.raises(rk.ClusterError, match="ZeroDivisionError"):
+        list(executor.map(lambda _, n: 1 / n, [1, 0]))
 
 
 def test_an_unreachable_scheduler_is_a_quick_error_that_costs_no_work(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(dask_crew, "CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(dask_executor, "CONNECT_SECONDS", 0.5)
     before = model.index(SITE, DOCS[:2], tmp_path).info
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -238,8 +238,8 @@ def test_a_shard_that_kills_four_workers_ends_the_job(model, tmp_path, monkeypat
         os._exit(1)
 
     ended = pytest.raises(rk.ClusterError, match="Several workers died on the same shard")
-    with started(1) as cluster, hired(model.binding, cluster) as crew, ended:
-        list(crew.map(die, [0]))
+    with started(1) as cluster, executor_for(model.binding, cluster) as executor, ended:
+        list(executor.map(die, [0]))
     assert len(list(tmp_path.iterdir())) == 4
 
 

@@ -6,8 +6,8 @@ from support import families
 from support.tiny import DEVICE, close, same_everywhere
 
 import rikugan as rk
-from rikugan.model import families as table
-from rikugan.model.images import sample_image
+from rikugan.model.inputs.images import sample_image
+from rikugan.model.specs import families as table
 from rikugan.views import connections, replay
 from rikugan.views.inspector import inspect
 from rikugan.views.schema import Unit

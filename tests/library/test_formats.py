@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import rikugan as rk
-from rikugan.methods.lenses.lensfile import LensData
+from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.sae.dictionary import Dictionary
 
 DATA = Path(__file__).parents[1] / "data"

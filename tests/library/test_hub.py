@@ -19,8 +19,9 @@ from support.hub import TOKEN, running, unplug
 from support.serving import COMMAND, wait_for
 
 import rikugan as rk
-from rikugan.methods.lenses import published, shelf
-from rikugan.model import loading
+from rikugan.methods.lenses import locations
+from rikugan.methods.lenses.files import published
+from rikugan.model.loading import loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 SAES = Path(__file__).parents[1] / "data" / "sae"
@@ -160,7 +161,7 @@ def test_a_download_that_breaks_off_leaves_nothing_half_done(hub, model, tmp_pat
 
 def test_a_download_reports_progress_and_sends_no_usage_data(hub):
     reports = []
-    loading.download(checkpoint := loading.locate("lab/tiny"), lambda *report: reports.append(report))
+    loader.download(checkpoint := loader.locate("lab/tiny"), lambda *report: reports.append(report))
     size = (checkpoint.folder / "model.safetensors").stat().st_size
     assert (("weights", size, size) in reports, checkpoint.commit) == (True, hub.commit)
     hub.requests.clear()
@@ -238,7 +239,7 @@ def test_what_is_not_there_is_named(hub, model, served, tmp_path, monkeypatch):
     assert "has no weights" in refusal(rk.load, "lab/gguf")
     assert "one dictionary's folder" in refusal(load_sae, "lab/saes")
     assert "has no none.sae in lab/saes" in refusal(load_sae, "lab/saes/none.sae")
-    assert "The hub has no" in refusal(shelf.download, "google/gemma-2-2b")
+    assert "The hub has no" in refusal(locations.download, "google/gemma-2-2b")
     assert "['train']" in refusal(rk.Corpus("hf:lab/text", split="test").windows, model)
     assert "['default']" in refusal(rk.Corpus("hf:lab/text:other").windows, model)
     hub.gated.add("lab/tiny")
@@ -269,19 +270,19 @@ def test_a_cache_that_cant_be_written_is_named(hub, tmp_path, monkeypatch):
 def test_a_stalled_download_can_be_cancelled_and_made_again(hub, monkeypatch, xet):
     hub.xet, stalled = xet, "GET /xet/block" if xet else LARGE_FILE
     hub.fail(stalled, "stalled", times=1)
-    monkeypatch.setattr("rikugan.model.hub._SECONDS_TO_TIDY_UP", 0.1)
+    monkeypatch.setattr("rikugan.model.loading.hub._SECONDS_TO_TIDY_UP", 0.1)
 
     def cancel(*_):
         if hub.count(stalled):
             raise rk.CancelledError
 
     with pytest.raises(rk.CancelledError):
-        loading.download(loading.locate("lab/tiny"), cancel)
+        loader.download(loader.locate("lab/tiny"), cancel)
     if not xet:  # plain HTTP notices only when something arrives, or at its timeout
         hub.released.set()
     wait_for(lambda: "rikugan-download" not in {thread.name for thread in threading.enumerate()}, 5)
     reports = []
-    loading.download(found := loading.locate("lab/tiny"), lambda *report: reports.append(report))
+    loader.download(found := loader.locate("lab/tiny"), lambda *report: reports.append(report))
     assert (found.folder / "model.safetensors").read_bytes() == (
         hub.folders["lab/tiny"] / "model.safetensors"
     ).read_bytes()

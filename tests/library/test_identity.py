@@ -13,7 +13,7 @@ from support.changing import CHANGES, SITE, TEXTS, change, make_everything, with
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.methods.lenses import shelf
+from rikugan.methods.lenses import locations
 from rikugan.model.identity.digests import digests_of, sums_of
 from rikugan.model.stamp import ModelStamp
 
@@ -111,7 +111,7 @@ def test_saved_work_goes_on_under_a_hook_only_if_that_changes_nothing(llama, tmp
 
 
 def own_lens(p):
-    (file := shelf.own_file("jacobian", p.shape)).parent.mkdir(parents=True, exist_ok=True)
+    (file := locations.own_file("jacobian", p.shape)).parent.mkdir(parents=True, exist_ok=True)
     return file
 
 

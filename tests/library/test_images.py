@@ -9,7 +9,7 @@ from support import families
 from support.tiny import close
 
 import rikugan as rk
-from rikugan.model.images import read_image, sample_image
+from rikugan.model.inputs.images import read_image, sample_image
 
 CAT = Path(__file__).parents[3] / "shared" / "media" / "cat.png"
 

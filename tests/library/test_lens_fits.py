@@ -13,7 +13,8 @@ from support.serving import COMMAND, wait_for
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.methods.lenses import published, shelf
+from rikugan.methods.lenses import locations
+from rikugan.methods.lenses.files import published
 
 ROOT = Path(__file__).parents[2]
 TEXTS = [f"{word} is a word that we say, and again {word}" for word in ("cat", "zebra", "oak", "quiz", "hymn", "bob")]
@@ -64,7 +65,7 @@ def test_with_no_corpus_the_model_samples_a_seeded_one_and_says_so(tmp_path, rik
     code, _, err = rikugan("lens", "fit", folder)
     assert (code, "sampled from the model itself" in err) == (0, True)
     same(p.lens.jacobian().load(), lens)
-    own, merged = shelf.own_file("jacobian", p.shape), tmp_path / "merged.pt"
+    own, merged = locations.own_file("jacobian", p.shape), tmp_path / "merged.pt"
     assert [rikugan("lens", "merge", folder, own, "--out", merged)[0] for _ in range(2)] == [0, 1]
     same(p.lens.jacobian().load(merged), lens, 1e-2)
     assert "sampled from the model itself" in lens.run(IDS).metadata["origin"]
@@ -148,7 +149,7 @@ def test_a_published_lens_is_fetched_by_the_models_name(llama, tmp_path, monkeyp
     assert published.published_for("gpt2").file == "gpt2-small/jlens/Salesforce-wikitext/gpt2_jacobian_lens.pt"
     unplug(monkeypatch)
     with pytest.raises(rk.FileError, match="can't be reached"):
-        shelf.download("google/gemma-2-2b")
+        locations.download("google/gemma-2-2b")
 
 
 def test_a_tuned_lens_folder_reads_each_blocks_input(tmp_path):

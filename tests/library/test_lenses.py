@@ -10,8 +10,8 @@ from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.methods.lenses import live, shelf, words
-from rikugan.model.images import sample_image
+from rikugan.methods.lenses import live, locations, words
+from rikugan.model.inputs.images import sample_image
 
 DATA = Path(__file__).parents[1] / "data"
 SHARED = Path(__file__).parents[3] / "shared"
@@ -233,8 +233,8 @@ def test_a_character_split_over_tokens_is_labelled_whole_while_streaming(llama, 
 
 def test_a_published_lens_is_silent_only_on_the_revision_that_it_was_fitted_on(llama, tmp_path, monkeypatch):
     torch.save({"J": {1: torch.eye(32)}}, tmp_path / "lens.pt")
-    monkeypatch.setattr(shelf, "download", lambda model: tmp_path / "lens.pt")
-    monkeypatch.setattr(shelf.hub, "cached_file", lambda *_: tmp_path / "final" / "config.json")
+    monkeypatch.setattr(locations, "download", lambda model: tmp_path / "lens.pt")
+    monkeypatch.setattr(locations.hub, "cached_file", lambda *_: tmp_path / "final" / "config.json")
     with warnings.catch_warnings(action="error"):
         rk.Prober(llama.model, revision="final").lens.jacobian().fetch("gpt2")
     with pytest.warns(rk.RikuganWarning, match="can't tell whether these weights are"):

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from support import indexing, tiny
 
 import rikugan as rk
-from rikugan.methods.sae.card import model_card
+from rikugan.methods.sae.formats.card import model_card
 from rikugan.views.html import write_site
 
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")

@@ -11,7 +11,8 @@ import torch
 from support import tiny
 
 import rikugan as rk
-from rikugan.methods.lenses import published, shelf
+from rikugan.methods.lenses import locations
+from rikugan.methods.lenses.files import published
 
 pytestmark = pytest.mark.filterwarnings("ignore:This dictionary fits poorly")
 DATA = Path(__file__).parents[1] / "data" / "sae"
@@ -42,7 +43,7 @@ def test_a_fits_checkpoint_is_the_mean_over_its_prompts(llama, tmp_path):
 def test_a_lens_that_was_fitted_on_a_faulty_model_is_not_offered(model):
     assert published.published_for(model) is None
     with pytest.raises(rk.FileError, match="YaRN to the wrong layers"):
-        shelf.download(model)
+        locations.download(model)
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def at(monkeypatch, tmp_path):
         return rk.Prober(model, revision=commit)
 
     torch.save({"J": {1: torch.eye(32)}, "n_prompts": 9}, tmp_path / "published.pt")
-    monkeypatch.setattr(shelf.hub, "cached_file", cached_file)
+    monkeypatch.setattr(locations.hub, "cached_file", cached_file)
     return bound
 
 

@@ -13,7 +13,7 @@ from support.tiny import IDS, close
 
 import rikugan as rk
 from benchmarks.measure import SHARED
-from rikugan.model.images import sample_image
+from rikugan.model.inputs.images import sample_image
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "gpt2_ioi.json").read_text())
 PAIRS = [rk.Pair(*pair) for pair in REFERENCE["pairs"]]

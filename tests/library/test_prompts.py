@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import tiny
 
 import rikugan as rk
-from rikugan.model.labels import Vocabulary
+from rikugan.model.inputs.labels import Vocabulary
 
 CHAT = [{"role": "user", "content": "a b"}]
 

@@ -8,7 +8,7 @@ from support import families, tiny
 from support.tiny import IDS
 
 import rikugan as rk
-from rikugan.model.images import sample_image
+from rikugan.model.inputs.images import sample_image
 
 PAIRS = [rk.Pair(IDS, IDS[::-1], 7, 9), rk.Pair(IDS, [*IDS[1:], 4], 7, 9)]
 WEAK = 1

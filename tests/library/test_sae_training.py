@@ -8,12 +8,12 @@ from PIL import Image
 from support import families, tiny
 
 import rikugan as rk
-from rikugan.engine import harvest
+from rikugan.engine import capture
 from rikugan.methods.sae import stream
-from rikugan.methods.sae.descent import Descent
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.facade import LEARNERS
 from rikugan.methods.sae.inputs import inputs_of
+from rikugan.methods.sae.learners.descent import Descent
 from rikugan.methods.sae.learners.sparse import Pairs, decoded, picked
 
 pytestmark = pytest.mark.filterwarnings("ignore:This dictionary fits poorly")
@@ -101,21 +101,21 @@ def test_dead_features_come_back(model, kind, tmp_path):
 def test_a_harvest_equals_a_whole_pass_and_ends_with_the_sites_block(p):
     batch, ran = [tiny.IDS, tiny.IDS[:4]], []
     wanted = [site for site in p.shape.sites if site.axes[0] == "pos"]
-    found, _ = harvest.harvest(p.binding, batch, wanted)
+    found, _ = capture.capture_sites(p.binding, batch, wanted)
     expected = p.run(batch[1], sites=[site.name for site in wanted])
     for site in wanted:
         tiny.close(found[site][1, :4], expected[site.name].flatten(1))
     with p.binding.parts.blocks[2].mlp_down.module.register_forward_hook(lambda *_: ran.append(1)):
-        harvest.harvest(p.binding, batch, [p.shape.site("blocks.1.mlp.hook_post")])
+        capture.capture_sites(p.binding, batch, [p.shape.site("blocks.1.mlp.hook_post")])
         assert not ran
-        harvest.harvest(p.binding, batch, [p.shape.site("blocks.2.hook_mlp_out")])
+        capture.capture_sites(p.binding, batch, [p.shape.site("blocks.2.hook_mlp_out")])
         assert ran
 
 
 def test_an_epoch_deals_each_ordinary_token_once_from_a_small_buffer(model):
     windows = [[*window[:5], 1, *window[5:]] for window in WINDOWS[:20]]
     inputs, sites = inputs_of(model.binding, rk.Corpus(windows)), [model.shape.site(SITE)]
-    buffers = stream.Harvester(
+    buffers = stream.BufferFiller(
         model.binding, inputs, sites, 50, 50, 0, False, False, False, None, lambda _: False, None
     )
     deals = stream.dealt(buffers, stream.Cursor(), 11, 0)

@@ -6,8 +6,8 @@ from support import tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.model.binding import Binding
-from rikugan.model.families import LLAMA
+from rikugan.model.binding.binding import Binding
+from rikugan.model.specs.families import LLAMA
 
 
 @pytest.mark.parametrize("family", [tiny.gpt2, tiny.llama])

@@ -10,8 +10,8 @@ from support import families, tiny
 from support.tiny import close
 
 import rikugan as rk
-from rikugan.engine import sweeping
-from rikugan.model.images import sample_image
+from rikugan.engine.sweep import sweeping
+from rikugan.model.inputs.images import sample_image
 
 CLEAN = [45, 117, 63, 42, 88, 123, 211, 60]
 CORRUPT = [45, 117, 99, 42, 88, 140, 211, 60]

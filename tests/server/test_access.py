@@ -3,8 +3,8 @@ from support import tiny
 from support.serving import serving, socket_to
 from websockets.exceptions import InvalidStatus
 
-from rikugan.server.address import claim, url_of
 from rikugan.server.settings import Settings
+from rikugan.server.transport.address import claim, url_of
 
 
 def refusal_of_socket(http, **options):

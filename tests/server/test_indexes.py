@@ -5,7 +5,7 @@ from support.serving import serving, socket_to
 from support.tiny import close
 
 import rikugan as rk
-from rikugan.server import holdings
+from rikugan.server.features import discovery
 
 TEXT = "a bad cab dabbed a babe and a bee bade a dab of jam on the quiz " * 8
 CORPUS = {"source": "file:book.txt", "window": 16, "windows": 20}
@@ -124,5 +124,5 @@ def test_dictionaries_and_indexes_are_found_inside_the_folders_and_nowhere_else(
         }
         with pytest.warns(rk.RikuganWarning, match="passed over"):
             assert [each["site"] for each in http.get("/indexes").json()] == [indexing.STREAM]
-        monkeypatch.setattr(holdings, "MOST_LOOKED_AT", len(list(first.iterdir())))
+        monkeypatch.setattr(discovery, "MOST_LOOKED_AT", len(list(first.iterdir())))
         assert scope not in [each["name"] for each in http.get("/dictionaries").json()]

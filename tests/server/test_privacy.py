@@ -15,8 +15,8 @@ from support.serving import serving, socket_to, wait_for
 from websockets.exceptions import InvalidStatus
 
 from rikugan.core.files import data_folder
-from rikugan.server.address import claim
 from rikugan.server.settings import Settings
+from rikugan.server.transport.address import claim
 
 TEXT = "a b c d e f g\n" * 20
 

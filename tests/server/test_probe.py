@@ -8,8 +8,8 @@ from support import families, tiny
 from support.serving import serving, socket_to
 
 import rikugan as rk
-from rikugan.model.images import sample_image
-from rikugan.server.probe_methods import METHODS
+from rikugan.model.inputs.images import sample_image
+from rikugan.server.probe.methods import METHODS
 
 PAIRS = [
     {"clean": "a [[x:b]] a b'", "corrupt": "b [[x:a]] a b'", "answer": " a", "wrong": " b"},

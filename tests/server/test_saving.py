@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rikugan.server import investigations
+from rikugan.server.saving import investigations
 
 
 def save(http, who, **query):

@@ -13,8 +13,9 @@ from pathlib import Path
 import tiny
 
 import rikugan as rk
-from rikugan.server import corpora, investigations
+from rikugan.server import corpora
 from rikugan.server.messages import Investigation
+from rikugan.server.saving import investigations
 from rikugan.views.activations import write_activations
 
 folder = Path(sys.argv[1])

@@ -7,7 +7,7 @@ soft cap small enough to bite, wherever its family allows them.
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rikugan.model.processors import without_video
+from rikugan.model.loading.processors import without_video
 from support.tiny import VOCAB, randomized
 
 TEXT = {

@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-from rikugan.jobs.neutral import SENTENCES
+from rikugan.data.neutral import SENTENCES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

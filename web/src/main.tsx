@@ -1,10 +1,10 @@
 import "./style.css";
 import "./explore/explore.css";
-import "./ui/shell.css";
+import "./shell/shell.css";
 import "./chat/chat.css";
 import "./chat/conversation.css";
 import "./probe/probe.css";
-import "./probe/pictures.css";
+import "./probe/pictures/pictures.css";
 import "./prune/prune.css";
 import "./prune/stack.css";
 import "./features/features.css";
@@ -12,20 +12,20 @@ import "./features/features.css";
 import { createRoot } from "react-dom/client";
 
 import { startAgentTools } from "./agent";
-import { allCommands, dispatch } from "./commands";
+import { allCommands, dispatch } from "./shell/commands";
 import { renderStats } from "./explore/scene/stats";
-import { quote } from "./picture/text";
-import { keepAddressAndTab, openFirstSource } from "./start";
-import { keepWordsFresh } from "./state/chat/listening";
-import { keepPace } from "./state/chat/pace";
-import { keepDetailsFresh } from "./state/details";
-import { keepFeaturesFresh } from "./state/features/fresh";
-import { keepTime } from "./state/playback";
-import { keepProbeFresh } from "./state/probe/fresh";
-import { keepPruneFresh } from "./state/prune/fresh";
-import { getState } from "./state/store";
-import { App } from "./ui/App";
-import { listenForKeys } from "./ui/keys";
+import { quote } from "./charts/text";
+import { keepAddressAndTab, openFirstSource } from "./shell/start";
+import { keepWordsFresh } from "./chat/state/listening";
+import { keepPace } from "./chat/state/pace";
+import { keepDetailsFresh } from "./explore/state/details";
+import { keepFeaturesFresh } from "./features/state/sync";
+import { keepTime } from "./shell/state/playback";
+import { keepProbeFresh } from "./probe/state/sync";
+import { keepPruneFresh } from "./prune/state/sync";
+import { getState } from "./shell/state/store";
+import { App } from "./shell/App";
+import { listenForKeys } from "./shell/keys";
 
 /** The page's scripting interface, described in docs/explore.md. */
 const rikugan = {

@@ -9,13 +9,13 @@ from typing import Any
 from rikugan.check.report import CheckRow
 from rikugan.check.suite import CACHE_TEST, first_failure
 from rikugan.core.errors import ArgumentError, UnsupportedModelError
-from rikugan.model import families
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
-from rikugan.model.layouts import LAYOUTS
-from rikugan.model.parts import Parts, find_parts
-from rikugan.model.spec import ModelSpec
+from rikugan.model.specs import families
+from rikugan.model.specs.layouts import LAYOUTS
+from rikugan.model.specs.parts import Parts, find_parts
+from rikugan.model.specs.spec import ModelSpec
 
 _HOW = (
     "To describe its layout, pass rk.Prober(model, processor, spec=rk.ModelSpec(...)), "

@@ -9,7 +9,7 @@ from rikugan.methods.attention.readings import obstacles
 from rikugan.methods.causal.path import why_no_paths
 from rikugan.methods.circuits import wiring
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.surgery import why_not_prunable
 
 

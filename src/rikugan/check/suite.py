@@ -19,12 +19,12 @@ from rikugan.engine import runs, scoring
 from rikugan.engine.collecting import collect
 from rikugan.engine.gradients import slopes
 from rikugan.model import attention, sites
-from rikugan.model.binding import Binding, Feed
-from rikugan.model.images import sample_image
-from rikugan.model.parts import Part
-from rikugan.model.prompts import Encoded, Prompt, encode
+from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.inputs.images import sample_image
+from rikugan.model.inputs.prompts import Encoded, Prompt, encode
+from rikugan.model.inputs.vision import blank_image
 from rikugan.model.sites import Site
-from rikugan.model.vision import blank_image
+from rikugan.model.specs.parts import Part
 from rikugan.model.weights import is_plain, qkv
 from rikugan.recording.recipe import Sampling
 from rikugan.recording.recording import Recording

@@ -18,7 +18,7 @@ from rikugan.core.text import printable
 from rikugan.server.settings import TOKEN_VARIABLE, LoadOptions
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 Model = Annotated[str, typer.Argument(help="A hub id, a short name such as gpt2, or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -27,8 +27,8 @@ from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
 
 if TYPE_CHECKING:
+    from rikugan.api import Prober
     from rikugan.methods.index.reading import Index
-    from rikugan.prober import Prober
 
 
 @loads_a_model
@@ -62,7 +62,7 @@ def index(
         raise ArgumentError("Say what to index: --site, such as blocks.6.mlp.hook_post, or --sae and a dictionary.")
     if center and sae is None:
         raise ArgumentError("--center describes a dictionary, so it needs --sae.")
-    from rikugan.jobs.corpus import Corpus
+    from rikugan.data.corpus import Corpus
 
     texts = Corpus(
         sources(corpus),

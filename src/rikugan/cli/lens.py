@@ -69,9 +69,9 @@ def fit(
     chosen = layer_list(layers)
     from rikugan.core.progress import reporting
     from rikugan.core.tensorfile import file_kind
-    from rikugan.jobs.corpus import Corpus
-    from rikugan.jobs.sampled import SampledCorpus
-    from rikugan.methods.lenses import fitted, shelf
+    from rikugan.data.corpus import Corpus
+    from rikugan.data.sampled import SampledCorpus
+    from rikugan.methods.lenses import fitted, locations
 
     if out is not None:
         require_writable(out, file_kind("lens"))
@@ -92,7 +92,7 @@ def fit(
     prober = load(model, loading)
     shape = prober.shape
     if out is None:
-        out = shelf.own_file(lens.value, shape)
+        out = locations.own_file(lens.value, shape)
         make_folder(out.parent)
     if layers is None:
         chosen = list(fitted.FittedLens.nine_layers(shape))
@@ -130,6 +130,6 @@ def merge(
 @app.command()
 def fetch(model: Annotated[str, typer.Argument(help="The model's hub id or short name.")]) -> None:
     """Download a model's published Jacobian lens, so that Chat and `load()` find it."""
-    from rikugan.methods.lenses import shelf
+    from rikugan.methods.lenses import locations
 
-    show(str(shelf.download(model)))
+    show(str(locations.download(model)))

@@ -18,9 +18,9 @@ from rikugan.core.errors import ArgumentError
 from rikugan.server.settings import LoadOptions
 
 if TYPE_CHECKING:
-    from rikugan.core.result import ProbeResult
-    from rikugan.methods.causal.pairs import Pair
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
+    from rikugan.core.results.result import ProbeResult
+    from rikugan.methods.causal.inputs.pairs import Pair
 
 Method = StrEnum("Method", ["exact", "attribution", "path"])
 Metric = StrEnum("Metric", ["answers", "log_prob", "kl"])
@@ -87,7 +87,7 @@ def patch(
         raise ArgumentError("--to names the receivers of path patching. Add --method path.")
     columns = _columns(column or [])
     from rikugan.core.metrics import KL
-    from rikugan.methods.causal.pairs import read_pairs
+    from rikugan.methods.causal.inputs.pairs import read_pairs
 
     reading: dict[str, Any] = {"answers": answers.value, "tokenizer": tokenizer, "add_spaces": add_spaces}
     pairs = _for_metric(read_pairs(pairs_file, columns=columns, encoding=encoding, **reading), metric)
@@ -135,7 +135,7 @@ def _for_metric(pairs: list[Pair], metric: Metric) -> list[Pair]:
 
 
 def _say_ids(pair: Pair, prober: Prober) -> None:
-    from rikugan.methods.causal.answer_ids import ids_in
+    from rikugan.methods.causal.inputs.answer_ids import ids_in
 
     if ids := [token for token in ids_in(pair.answer)[:1] + ids_in(pair.wrong)[:1] if token < prober.shape.vocab_size]:
         spelled = " and ".join(f"{token} as {prober.binding.vocabulary.label(token)!r}" for token in ids)

@@ -68,8 +68,8 @@ def prune(
         raise ArgumentError("Give --remove to search for layers, or --drop to name them, not both.")
     if out is not None and not (remove or chosen):
         raise ArgumentError("There is nothing to export. Add --remove N or --drop LAYERS.")
-    from rikugan.jobs.corpus import Corpus
-    from rikugan.jobs.sampled import SampledCorpus
+    from rikugan.data.corpus import Corpus
+    from rikugan.data.sampled import SampledCorpus
     from rikugan.methods.pruning.export import require_new_folder
     from rikugan.methods.pruning.plan import PrunePlan
 

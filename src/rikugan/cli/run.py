@@ -53,7 +53,7 @@ def run(
         raise ArgumentError("--template-option is for a prompt that goes through the chat template. Add --chat.")
     options = template_options(template_option)
     with nullcontext() if out is None else output_file(out, replace) as file:
-        from rikugan.model.prompts import Prompt
+        from rikugan.model.inputs.prompts import Prompt
 
         prober = load(model, loading)
         x: Any = [{"role": "user", "content": prompt}] if chat else prompt

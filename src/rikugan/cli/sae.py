@@ -33,8 +33,8 @@ from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
 
 if TYPE_CHECKING:
+    from rikugan.api import Prober
     from rikugan.methods.sae.autoencoder import SparseAutoencoder
-    from rikugan.prober import Prober
 
 app = typer.Typer(help="Train, import, read and export sparse autoencoders.", no_args_is_help=True)
 
@@ -251,7 +251,7 @@ def _open(
 
 
 def _corpus(prober: Prober, names: list[str], **reading: Any) -> Any:
-    from rikugan.jobs.corpus import Corpus
+    from rikugan.data.corpus import Corpus
     from rikugan.methods.sae.inputs import holds_images
 
     named = sources(names)

@@ -14,9 +14,9 @@ import typer
 
 from rikugan.cli.common import USUAL, Host, Model, NoBrowser, Port, Token, loads_a_model, say, show
 from rikugan.core.errors import CancelledError, finite_number
-from rikugan.model.catalog import DEFAULT_MODEL
-from rikugan.server.address import claim, url_of
+from rikugan.model.loading.catalog import DEFAULT_MODEL
 from rikugan.server.settings import LoadOptions, Settings
+from rikugan.server.transport.address import claim, url_of
 
 if TYPE_CHECKING:
     from rikugan.server.workbench import Workbench
@@ -60,7 +60,7 @@ def serve(
     )
     listener, settings = claim(asked)
     say("Starting…")
-    from rikugan.model.loading import choose_device, locate, parse_dtype
+    from rikugan.model.loading.loader import choose_device, locate, parse_dtype
 
     # A mistake in these ends the command here. The long download shows in the page.
     choose_device(loading.device)
@@ -84,7 +84,7 @@ def serve(
 def run_server(
     listener: socket.socket, settings: Settings, begin: Callable[[Workbench], None], no_browser: bool
 ) -> None:
-    from rikugan.server.running import build
+    from rikugan.server.transport.running import build
 
     def on_start(bench: Workbench) -> None:
         begin(bench)

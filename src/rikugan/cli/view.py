@@ -11,8 +11,8 @@ import typer
 from rikugan.cli.common import Host, NoBrowser, Port, Token, say, show
 from rikugan.cli.serve import run_server
 from rikugan.core.errors import FileError
-from rikugan.server.address import claim
 from rikugan.server.settings import Settings
+from rikugan.server.transport.address import claim
 
 
 def view(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from tqdm import tqdm
 
-from rikugan.core.errors import ArgumentError
-from rikugan.core.result import ProbeResult
+from rikugan.core.errors import ArgumentError, CancelledError
+from rikugan.core.results.result import ProbeResult
 
 
 class Progress(NamedTuple):
@@ -44,3 +45,8 @@ def reporting(progress: Reporting, title: str) -> Iterator[Report]:
             bar.update(state.done - bar.n)
 
         yield report
+
+
+def stop_if_cancelled(cancel: threading.Event | None) -> None:
+    if cancel is not None and cancel.is_set():
+        raise CancelledError("The job was cancelled. An index, or a fit with a checkpoint, goes on from here.")

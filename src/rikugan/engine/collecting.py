@@ -12,17 +12,17 @@ from rikugan.core import positions as selection
 from rikugan.core.errors import ArgumentError
 from rikugan.core.memory import require_memory
 from rikugan.core.positions import PositionsLike
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine import storage
-from rikugan.engine.applying import appliers, require_fired
+from rikugan.engine.edits.applying import appliers, require_fired
+from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
-from rikugan.engine.placing import place_all
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 from rikugan.recording.reader import Reader
 from rikugan.recording.segment import join

@@ -15,11 +15,11 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import RikuganWarning
 from rikugan.core.memory import require_memory
 from rikugan.engine import storage
-from rikugan.engine.applying import Applier, appliers, require_fired
+from rikugan.engine.edits.applying import Applier, appliers, require_fired
+from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.forward import Pass, Row
-from rikugan.engine.placing import positions_of
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.precision import HALVES
 from rikugan.model.sites import Site
 from rikugan.recording.recipe import Recipe

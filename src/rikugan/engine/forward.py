@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, UnsupportedModelError
-from rikugan.engine.applying import Applier
+from rikugan.engine.edits.applying import Applier
 from rikugan.model import attention, sites
-from rikugan.model.binding import Binding, Feed
-from rikugan.model.media import Media
+from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.tap import AttentionCall
+from rikugan.model.inputs.media import Media
 from rikugan.model.sites import Site
-from rikugan.model.tap import AttentionCall
 from rikugan.recording.segment import Segment
 
 FINAL = Site(None, sites.FINAL_NORM)

@@ -12,17 +12,17 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import Metric, Score, Term, as_metric
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine import scoring, storage
-from rikugan.engine.applying import appliers, require_fired
+from rikugan.engine.edits.applying import appliers, require_fired
+from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
-from rikugan.engine.placing import place_all
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.differentiable import no_gradient
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.differentiable import no_gradient
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 

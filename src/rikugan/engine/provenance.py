@@ -7,8 +7,8 @@ from typing import Any
 
 from rikugan.core.edit import Edit
 from rikugan.core.version import __version__
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 
 
 def provenance(binding: Binding, method: str, prompts: Sequence[Encoded], edits: Sequence[Edit] = ()) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.errors import OtherModelError
+from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.feeding import Feeder
-from rikugan.engine.placing import positions_of
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.precision import HALVES
 from rikugan.model.stamp import ModelStamp
 from rikugan.recording.recording import Recording

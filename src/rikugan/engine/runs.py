@@ -18,11 +18,11 @@ from rikugan.core.errors import (
     RikuganWarning,
     whole_number,
 )
+from rikugan.engine.edits.placing import place_all
 from rikugan.engine.feeding import Feeder
-from rikugan.engine.placing import place_all
 from rikugan.engine.sampling import choose
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import TURN, Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import TURN, Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recipe import Recipe, Sampling, StopReason
 from rikugan.recording.recording import Recording

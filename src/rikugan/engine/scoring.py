@@ -8,8 +8,8 @@ from dataclasses import replace
 from rikugan.core.errors import PromptError, RikuganWarning
 from rikugan.core.metrics import Answer, Metric, Score, Term, as_metric
 from rikugan.core.spacing import lacks_space
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 
 
 def terms_of(binding: Binding, metric: Metric | Score, prompt: Encoded, notices: list[str] | None = None) -> list[Term]:

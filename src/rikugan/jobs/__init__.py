@@ -1,1 +1,1 @@
-"""Work over a corpus: reading it in a stream, and folding its shards into one result that can be resumed."""
+"""Long work over a corpus: executors that map over its shards, and checkpoints from which it resumes."""

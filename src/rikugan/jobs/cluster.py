@@ -1,4 +1,4 @@
-"""A crew of Dask workers. Dask runs a lost shard again; this bounds what is in flight, and never waits for ever."""
+"""The executor on Dask. Dask runs a lost shard again; this bounds what is in flight, and never waits for ever."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from distributed.comm import connect
 from distributed.versions import VersionMismatchWarning
 
 from rikugan.core.errors import ArgumentError, ClusterError, RikuganError
+from rikugan.core.progress import stop_if_cancelled
 from rikugan.core.text import first_line
-from rikugan.jobs.crew import Crew, Item, Part, Within, Worker
-from rikugan.jobs.folding import stop_if_cancelled
+from rikugan.jobs.executor import Executor, Item, Part, Within, Worker
 from rikugan.jobs.remote import Wanted, packed
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 
 CONNECT_SECONDS = 4
 _PATIENCE = "RIKUGAN_CLUSTER_WAIT"
@@ -59,7 +59,7 @@ def connected(cluster: Any) -> Iterator[Any]:
         if isinstance(cluster, str):
             with ThreadPoolExecutor(1) as apart:  # a notebook has an event loop running already
                 apart.submit(asyncio.run, _greet(address)).result()
-        with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):  # the crew checks what matters
+        with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):  # checked later
             client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
     except ClusterError:
         raise
@@ -89,7 +89,7 @@ async def _greet(address: str) -> None:
         await line.close()
 
 
-class ClusterCrew(Crew):
+class ClusterExecutor(Executor):
     def __init__(self, binding: Binding, cancel: threading.Event | None, client: Any, wanted: Wanted) -> None:
         super().__init__(binding, cancel)
         self._client, self._wanted, self._address = client, dumps(wanted), client.scheduler.address

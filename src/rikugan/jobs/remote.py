@@ -15,10 +15,10 @@ from torch import nn
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ClusterError, ModelLoadError
 from rikugan.core.version import __version__
-from rikugan.jobs.crew import Worker
-from rikugan.model import loading, origin
-from rikugan.model.binding import Binding
-from rikugan.model.spec import ModelSpec
+from rikugan.jobs.executor import Worker
+from rikugan.model.binding.binding import Binding
+from rikugan.model.loading import loader, origin
+from rikugan.model.specs.spec import ModelSpec
 
 _SAVE_IT = (
     "Save it with save_pretrained, tokenizer too, to a folder that every worker can read, and rk.load that folder; "
@@ -112,14 +112,14 @@ def _binding_for(wanted: Wanted) -> Binding:
 
 
 def _loaded(wanted: Wanted) -> Binding:
-    import_module("rikugan.prober")  # the methods register their edits' operations
+    import_module("rikugan.api")  # the methods register their edits' operations
     source = wanted.origin
     device_map = "auto" if source.spread else None
     try:
-        checkpoint = loading.locate(source.name, revision=source.commit, trust_remote_code=source.trust_remote_code)
-        loading.require_room(checkpoint, None, source.dtype, device_map, dequantize=source.dequantize)
-        loading.download(checkpoint)
-        model, processor = loading.read(
+        checkpoint = loader.locate(source.name, revision=source.commit, trust_remote_code=source.trust_remote_code)
+        loader.require_room(checkpoint, None, source.dtype, device_map, dequantize=source.dequantize)
+        loader.download(checkpoint)
+        model, processor = loader.read(
             checkpoint, dtype=source.dtype, device_map=device_map, dequantize=source.dequantize
         )
     except ModelLoadError as error:

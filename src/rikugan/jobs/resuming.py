@@ -8,7 +8,7 @@ import torch
 
 from rikugan.core.errors import OtherModelError
 from rikugan.engine.forward import FINAL, Pass, Row
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.precision import HALVES
 from rikugan.model.stamp import ModelStamp
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from rikugan.core import positions as selection
 from rikugan.core.errors import ArgumentError, index_in
 from rikugan.model import sites
-from rikugan.model.prompts import Encoded
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 
 Layers = int | Iterable[int] | None

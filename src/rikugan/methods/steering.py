@@ -18,16 +18,16 @@ from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import ArgumentError, at_least, index_in, require_known, whole_number
 from rikugan.core.positions import first
 from rikugan.engine import runs
-from rikugan.engine.placing import positions_of
+from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.runs import Cancel, Edits, Growing
 from rikugan.methods.lenses.live import reply_pieces, turn_of
 from rikugan.model import sites
-from rikugan.model.prompts import Input
+from rikugan.model.inputs.prompts import Input
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 _TOKENS = 48
 _WRITING = ("temperature", "top_k", "top_p", "stop_at_eos", "stop_tokens", "bos", "template_options")

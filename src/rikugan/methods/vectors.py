@@ -13,16 +13,16 @@ from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, PromptError, finite_number
 from rikugan.core.positions import PositionsLike
-from rikugan.engine import harvest
+from rikugan.engine import capture
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.methods.layers import Layers, chosen_layers, chosen_positions, stream_site
 from rikugan.methods.steering import Plan, Rethought, first_edited
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded, Input, encode, is_many
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded, Input, encode, is_many
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 _LAST = ((-1,), "last")
 """If the last token is a sink, as a full stop can be, the one before it stands in."""
@@ -88,7 +88,7 @@ def _mean_streams(
     prompts, candidates = [], []
     for number, x in enumerate(inputs if is_many(inputs) else [inputs]):
         try:
-            as_run, prompt = encode(binding, x, bos), harvest.after_bos(binding, x, bos)
+            as_run, prompt = encode(binding, x, bos), capture.after_bos(binding, x, bos)
             added = len(prompt.ids) - len(as_run.ids)
             candidates.append([position + added for position in chosen_positions(picked, as_run)])
         except (ArgumentError, PromptError) as error:
@@ -98,8 +98,8 @@ def _mean_streams(
     wanted = {layer: stream_site(layer) for layer in layers}
     sums = dict.fromkeys(layers, torch.zeros((), dtype=torch.float64))
     counts, number = dict.fromkeys(layers, 0), 0
-    for batch in harvest.batches(binding, prompts):
-        found = harvest.harvest(binding, batch, wanted.values(), watch=()).values
+    for batch in capture.batches(binding, prompts):
+        found = capture.capture_sites(binding, batch, wanted.values(), watch=()).values
         for row, prompt in enumerate(batch):
             for layer, site in wanted.items():
                 stream = found[site][row, : len(prompt.ids)]

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rikugan.model.binding import Binding
-from rikugan.model.parts import Part
+from rikugan.model.binding.binding import Binding
+from rikugan.model.specs.parts import Part
 
 _LARGE = 64.0  # makes the norm's epsilon negligible, and is exact in every precision
 

@@ -12,7 +12,7 @@ from rikugan.core.errors import OtherModelError, SiteError
 from rikugan.model import sites
 from rikugan.model.identity.fingerprint import Identity
 from rikugan.model.sites import Site
-from rikugan.model.spec import Task
+from rikugan.model.specs.spec import Task
 from rikugan.model.stamp import ModelStamp
 
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.core.errors import UnsupportedModelError
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import has_effect
-from rikugan.model.parts import Part, find_parts
+from rikugan.model.specs.parts import Part, find_parts
 from rikugan.model.weights import is_plain, linear, parameter
 
 _BY_INDEX = "scale_attn_by_inverse_layer_idx"

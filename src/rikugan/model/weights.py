@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
-from rikugan.model.parts import Part
+from rikugan.model.specs.parts import Part
 
 if TYPE_CHECKING:
-    from rikugan.model.binding import Binding
+    from rikugan.model.binding.binding import Binding
 
 Linear = tuple[Tensor, Tensor | None]
 """A weight [in, out] and its bias."""

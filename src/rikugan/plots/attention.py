@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.core.text import printable
 from rikugan.plots.heatmap import name_ticks
 from rikugan.plots.overlay import colour_scale, paint_regions

@@ -13,7 +13,7 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 from matplotlib.ticker import StrMethodFormatter
 
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.methods.circuits.graph import Node
 from rikugan.methods.circuits.selection import Selection, select
 

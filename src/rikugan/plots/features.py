@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 from rikugan.core.errors import at_least
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.plots.heatmap import name_ticks
 
 _OUTLIER = 4

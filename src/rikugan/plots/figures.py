@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rikugan.core.errors import ArgumentError
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.plots import attention, circuits, features, lens, pruning, sweeps
 from rikugan.plots.heatmap import plot_result
 

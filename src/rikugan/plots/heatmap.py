@@ -8,8 +8,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rikugan.core.errors import ArgumentError
-from rikugan.core.result import ProbeResult
-from rikugan.core.slicing import sliced
+from rikugan.core.results.result import ProbeResult
+from rikugan.core.results.slicing import sliced
 from rikugan.core.text import visible
 
 _MOST_TICKS = 40

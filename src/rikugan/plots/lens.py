@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
 from rikugan.core.errors import ArgumentError, index_in
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.core.text import visible
 from rikugan.plots.heatmap import name_ticks
 from rikugan.plots.picking import of_example

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, index_in
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 
 
 def facts_of(result: ProbeResult, example: int) -> Mapping[str, Any]:

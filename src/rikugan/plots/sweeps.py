@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError
-from rikugan.core.result import ProbeResult
-from rikugan.core.slicing import sliced
+from rikugan.core.results.result import ProbeResult
+from rikugan.core.results.slicing import sliced
 from rikugan.core.text import visible
-from rikugan.methods.causal.grid import NO_CONTRAST
+from rikugan.methods.causal.sweep.grid import NO_CONTRAST
 from rikugan.plots.heatmap import name_ticks
 from rikugan.plots.overlay import paint_regions
 

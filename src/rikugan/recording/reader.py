@@ -13,10 +13,10 @@ from torch import Tensor
 
 from rikugan.core.errors import SiteError
 from rikugan.model import attention, sites
-from rikugan.model.binding import Binding
-from rikugan.model.parts import Part, Parts
+from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
+from rikugan.model.specs.parts import Part, Parts
 from rikugan.recording.segment import Segment, fit_keys, join, overlapping
 
 _NEEDS_WEIGHTS = (sites.EMBED, sites.MLP_IN, sites.MLP_PRE, sites.FINAL_NORM)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import LARGEST, ArgumentError, at_least, whole_number
-from rikugan.model.media import Media
+from rikugan.model.inputs.media import Media
 
 StopReason = Literal["max_tokens", "stop_token", "context", "rotation", "cancelled"]
 

@@ -27,9 +27,9 @@ from rikugan.core.memory import require_memory
 from rikugan.core.positions import PositionsLike
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.labels import Vocabulary
-from rikugan.model.media import TokenLayout
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.labels import Vocabulary
+from rikugan.model.inputs.media import TokenLayout
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.recording import fileformat, summary

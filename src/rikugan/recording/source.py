@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from rikugan.core.errors import OtherModelError
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.watch import ModelState
-from rikugan.model.parts import Part, Parts
+from rikugan.model.specs.parts import Part, Parts
 
 if TYPE_CHECKING:
     from rikugan.recording.recording import Recording

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rikugan.model import attention
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 from rikugan.model.weights import linear
 

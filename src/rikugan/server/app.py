@@ -13,15 +13,23 @@ from starlette.responses import FileResponse, JSONResponse
 
 from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__
-from rikugan.server.access import AccessControl
-from rikugan.server.address import url_of
-from rikugan.server.browser import opened_in_browser
+from rikugan.server.chat import routes as chat
+from rikugan.server.dependencies import Bench
 from rikugan.server.errors import malformed, problem, status_of
-from rikugan.server.mediatypes import PageFiles, media_type
+from rikugan.server.explore import recording_routes as recordings
+from rikugan.server.explore import run_routes as inference
+from rikugan.server.features import routes as indexes
 from rikugan.server.messages import Problem
-from rikugan.server.routes import Bench, chat, files, indexes, inference, models, probe, prune, recordings
+from rikugan.server.models import routes as models
+from rikugan.server.probe import routes as probe
+from rikugan.server.prune import routes as prune
+from rikugan.server.saving import routes as files
 from rikugan.server.settings import Settings
-from rikugan.server.socket import Connection
+from rikugan.server.transport.access import AccessControl
+from rikugan.server.transport.address import url_of
+from rikugan.server.transport.browser import opened_in_browser
+from rikugan.server.transport.mediatypes import PageFiles, media_type
+from rikugan.server.transport.socket import Connection
 from rikugan.server.workbench import Workbench
 from rikugan.views.bundle import page_folder
 

@@ -6,14 +6,14 @@ import threading
 import time
 from types import TracebackType
 
+from rikugan.api import Prober
 from rikugan.core.errors import ServerError
-from rikugan.prober import Prober
 from rikugan.recording.recording import Recording
-from rikugan.server.address import claim, url_of
-from rikugan.server.running import build
+from rikugan.server.jobs.worker import Task
 from rikugan.server.settings import Settings
+from rikugan.server.transport.address import claim, url_of
+from rikugan.server.transport.running import build
 from rikugan.server.workbench import Workbench
-from rikugan.server.worker import Task
 
 
 class Server:

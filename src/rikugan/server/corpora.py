@@ -14,14 +14,14 @@ from pathlib import Path
 
 from rikugan.core.errors import ColumnError, FileError
 from rikugan.core.files import data_folder, locked, make_folder, replacing, size_text
-from rikugan.jobs.corpus import Corpus
-from rikugan.jobs.documents import SUFFIXES
-from rikugan.jobs.records import NAME_THE_ENCODING, suffix_of
+from rikugan.data.corpus import Corpus
+from rikugan.data.documents import SUFFIXES
+from rikugan.data.records import NAME_THE_ENCODING, suffix_of
 from rikugan.server.calls import Call, call
 from rikugan.server.common_messages import CorpusChoice
 from rikugan.server.errors import NotFoundError
 from rikugan.server.folders import within
-from rikugan.server.prune_messages import CorpusEntry
+from rikugan.server.prune.messages import CorpusEntry
 from rikugan.server.settings import MOST_CORPUS_BYTES
 
 SAMPLED = "sampled"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from rikugan.model.catalog import full_id
-from rikugan.model.loading import is_folder_name
+from rikugan.model.loading.catalog import full_id
+from rikugan.model.loading.loader import is_folder_name
 from rikugan.server.errors import ForbiddenError
 
 

@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 
 from rikugan.recording.recipe import StopReason
 from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, PlanSpec, RecordingId, Request
-from rikugan.server.index_messages import BuildIndex, IndexUpdate
-from rikugan.server.probe_messages import FollowProbe, Probe, ProbeUpdate
-from rikugan.server.prune_messages import FollowPrune, Prune, PruneUpdate
+from rikugan.server.features.messages import BuildIndex, IndexUpdate
+from rikugan.server.probe.messages import FollowProbe, Probe, ProbeUpdate
+from rikugan.server.prune.messages import FollowPrune, Prune, PruneUpdate
 from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice, Words
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
-from rikugan.model.images import preview, read_image
+from rikugan.model.inputs.images import preview, read_image
 from rikugan.server.common_messages import Attachment
 from rikugan.server.errors import NotFoundError
 from rikugan.server.kept import Kept

@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from rikugan.api import Prober
 from rikugan.core.errors import ArgumentError, CancelledError, EditError
 from rikugan.engine import runs
-from rikugan.model.chat import thinking_choices
-from rikugan.prober import Prober
+from rikugan.model.inputs.chat import thinking_choices
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
-from rikugan.server import jobs
+from rikugan.server.chat.transcripts import Transcript
 from rikugan.server.errors import NotFoundError
-from rikugan.server.host import ModelHost
+from rikugan.server.explore import requests
+from rikugan.server.jobs.worker import Task, Worker
 from rikugan.server.messages import Chat, CheckedRow, Control, InferenceState, Job, Run, Spoken, Status
-from rikugan.server.probes import Probes
+from rikugan.server.models.host import ModelHost
+from rikugan.server.probe.service import Probes
 from rikugan.server.settings import Settings
-from rikugan.server.transcripts import Transcript
 from rikugan.server.uploads import ImageStore
-from rikugan.server.worker import Task, Worker
 from rikugan.views.chat_schema import ThinkingChoice
 from rikugan.views.info import model_info
 
@@ -126,7 +126,7 @@ class Workbench:
         if not isinstance(job, Spoken):
             parent = None if isinstance(job, Run) else await self.recording(job.recording)
             return await asyncio.to_thread(
-                jobs.prepare, prober, job, parent, planned, self.host, self.images, task.cancel
+                requests.prepare, prober, job, parent, planned, self.host, self.images, task.cancel
             )
         lenses = self.host.require_lenses()
         task.transcripts = [Transcript(task.key, reader, driven=True) for reader in lenses.readers(job.lenses)]
@@ -137,7 +137,7 @@ class Workbench:
         else:
             keys = [job.original, job.recording] if isinstance(job, Control) else [job.recording]
             parents = [await self.readable(key) for key in keys]
-        return await asyncio.to_thread(jobs.prepare_spoken, prober, job, parents, planned, self.host, task.cancel)
+        return await asyncio.to_thread(requests.prepare_spoken, prober, job, parents, planned, self.host, task.cancel)
 
     async def start(self, job: Job) -> Task:
         prober, task = self.host.require(), Task(job.id or secrets.token_hex(6))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rikugan.model.replies import PartKind
+from rikugan.model.inputs.replies import PartKind
 from rikugan.recording.recipe import StopReason
 
 LensId = Literal["jacobian", "tuned", "logit"]

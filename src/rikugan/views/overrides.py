@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rikugan.engine.placing import targets
+from rikugan.engine.edits.placing import targets
 from rikugan.model import sites
 from rikugan.recording.recording import Recording
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rikugan.model.spec import Task
+from rikugan.model.specs.spec import Task
 from rikugan.recording.recipe import StopReason
 from rikugan.views.chat_schema import ChatReplay
 

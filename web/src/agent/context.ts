@@ -1,6 +1,6 @@
 /** WebMCP as the page uses it, and a stand-in in memory for browsers without it. */
 
-import { Refusal } from "../source/source";
+import { Refusal } from "../api/source";
 
 export interface ToolListing {
   name: string;

@@ -2,11 +2,11 @@
 
 import * as z from "zod/mini";
 
-import { Refusal } from "../source/source";
-import { without } from "../state/prune/reducer";
-import { keptLayers } from "../state/prune/select";
-import { type Bench, SCORES } from "../state/prune/types";
-import { getState } from "../state/store";
+import { Refusal } from "../api/source";
+import { without } from "../prune/state/reducer";
+import { keptLayers } from "../prune/state/select";
+import { type Bench, SCORES } from "../prune/state/types";
+import { getState } from "../shell/state/store";
 import { described, scoreInput } from "./planTools";
 import { measured, scoreReport } from "./reports";
 import { defineTool } from "./tool";

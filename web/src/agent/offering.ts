@@ -2,9 +2,9 @@
 
 import { createStore } from "zustand/vanilla";
 
-import { messageOf, Refusal } from "../source/source";
-import { benchOf } from "../state/prune/select";
-import { getState, type State, store } from "../state/store";
+import { messageOf, Refusal } from "../api/source";
+import { benchOf } from "../prune/state/select";
+import { getState, type State, store } from "../shell/state/store";
 import { type ModelContext, type OfferedTool, type StandIn, standIn } from "./context";
 import { LAYER_TOOLS } from "./layerTools";
 import { PLAN_TOOLS } from "./planTools";

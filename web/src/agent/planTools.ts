@@ -2,15 +2,15 @@
 
 import * as z from "zod/mini";
 
-import { dispatch } from "../commands";
-import { quote } from "../picture/text";
-import { Refusal } from "../source/source";
-import { requireBench } from "../state/prune/acting";
-import { planDocument, pythonCode, shellCommand } from "../state/prune/documents";
-import { MOST_REASON, without } from "../state/prune/reducer";
-import { findingOf, planQuestion, removable, resultOf } from "../state/prune/select";
-import { SCORES } from "../state/prune/types";
-import { getState } from "../state/store";
+import { dispatch } from "../shell/commands";
+import { quote } from "../charts/text";
+import { Refusal } from "../api/source";
+import { requireBench } from "../prune/state/acting";
+import { planDocument, pythonCode, shellCommand } from "../prune/state/documents";
+import { MOST_REASON, without } from "../prune/state/reducer";
+import { findingOf, planQuestion, removable, resultOf } from "../prune/state/select";
+import { SCORES } from "../prune/state/types";
+import { getState } from "../shell/state/store";
 import { measured, qualityReport, scoreReport } from "./reports";
 import { defineTool } from "./tool";
 

@@ -1,9 +1,9 @@
 /** Measurements as an agent is told them. A number leaves here only beside its evidence and its caveat. */
 
-import type { Evidence, PruneResult } from "../source/messages.generated";
-import { ask, present } from "../state/prune/measuring";
-import { planQuestion, ranked, scoresQuestion } from "../state/prune/select";
-import type { Plan, ScoreKind } from "../state/prune/types";
+import type { Evidence, PruneResult } from "../api/messages.generated";
+import { ask, present } from "../prune/state/measuring";
+import { planQuestion, ranked, scoresQuestion } from "../prune/state/select";
+import type { Plan, ScoreKind } from "../prune/state/types";
 import type { Call } from "./tool";
 
 const MEANINGS: Record<ScoreKind, string> = {

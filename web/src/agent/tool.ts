@@ -3,9 +3,9 @@
 import * as z from "zod/mini";
 import english from "zod/v4/locales/en.js";
 
-import { messageOf, Refusal } from "../source/source";
-import { openBench } from "../state/prune/acting";
-import type { Bench } from "../state/prune/types";
+import { messageOf, Refusal } from "../api/source";
+import { openBench } from "../prune/state/acting";
+import type { Bench } from "../prune/state/types";
 import type { ToolListing } from "./context";
 
 export type When = "always" | "selected" | "held";

@@ -1,12 +1,12 @@
 import fc from "fast-check";
 import { afterEach, beforeEach, expect, test, vi } from "vitest";
 
-import type { LiveSource } from "../source/live";
-import type { Prune, PruneResult } from "../source/messages.generated";
-import { act, openBench, requireBench } from "../state/prune/acting";
-import { type Action, AGENT_ACTIONS } from "../state/prune/types";
-import { switchSource } from "../state/sources";
-import { getState, setState, type State, store } from "../state/store";
+import type { LiveSource } from "../api/live";
+import type { Prune, PruneResult } from "../api/messages.generated";
+import { act, openBench, requireBench } from "../prune/state/acting";
+import { type Action, AGENT_ACTIONS } from "../prune/state/types";
+import { switchSource } from "../shell/state/sources";
+import { getState, setState, type State, store } from "../shell/state/store";
 import { browserContext, standIn } from "./context";
 import { caller, offering, offerTools, TOOLS } from "./offering";
 

@@ -2,10 +2,10 @@
 
 import type { ReactNode } from "react";
 
-import { columnAt, columnsOf, playheadOf, shownIsWithheld, shownLenses, shownPlace } from "../state/chat/select";
-import { Placeholder } from "../ui/Placeholder";
-import { Timeline } from "../ui/Timeline";
-import { useFields } from "../ui/useFields";
+import { columnAt, columnsOf, playheadOf, shownIsWithheld, shownLenses, shownPlace } from "./state/select";
+import { Placeholder } from "../shell/Placeholder";
+import { Timeline } from "../shell/Timeline";
+import { useFields } from "../shell/widgets/useFields";
 import { Composer } from "./Composer";
 import { Conversation } from "./Conversation";
 import { CloudLegend, TraceLegend } from "./legends";

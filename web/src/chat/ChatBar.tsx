@@ -2,8 +2,8 @@
 
 import type { ReactNode } from "react";
 
-import { Action } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { Action } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 export function ChatBar(): ReactNode {
   const { view, word, damping, calligram, hold } = useFields("chat").chat;

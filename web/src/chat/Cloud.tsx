@@ -2,17 +2,17 @@
 
 import type { ReactNode } from "react";
 
-import { wordArgument } from "../commands/thoughts";
-import { FAINTEST, litWords, type Placed, placeWords } from "../picture/cloud";
-import { plural, printable } from "../picture/text";
-import { chance, depthOf } from "../picture/words";
-import { playheadOf } from "../state/chat/select";
-import type { Heard } from "../state/chat/types";
-import { click } from "../ui/controls";
-import { pageZoom } from "../ui/pageZoom";
-import { useFields } from "../ui/useFields";
-import { useSize } from "../ui/useSize";
-import { widthOf } from "./lettering";
+import { wordArgument } from "./commands/thoughts";
+import { FAINTEST, litWords, type Placed, placeWords } from "./picture/cloud";
+import { plural, printable } from "../charts/text";
+import { chance, depthOf } from "../charts/words";
+import { playheadOf } from "./state/select";
+import type { Heard } from "./state/types";
+import { click } from "../shell/widgets/controls";
+import { pageZoom } from "../shell/widgets/pageZoom";
+import { useFields } from "../shell/widgets/useFields";
+import { useSize } from "../shell/widgets/useSize";
+import { widthOf } from "./picture/lettering";
 
 /** The room for a rail's label, at a page zoom of 1. */
 const LABEL = 62;

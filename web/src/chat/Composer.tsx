@@ -2,12 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { quote } from "../picture/text";
-import { withChat } from "../state/chat/reducers";
-import { unfinishedReply } from "../state/chat/select";
-import { setState } from "../state/store";
-import { Action, NumberField, submitting } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { quote } from "../charts/text";
+import { withChat } from "./state/reducers";
+import { unfinishedReply } from "./state/select";
+import { setState } from "../shell/state/store";
+import { Action, NumberField, submitting } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 import { ThinkingSwitch } from "./ThinkingSwitch";
 
 const SETTINGS = [

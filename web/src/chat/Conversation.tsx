@@ -2,14 +2,14 @@
 
 import { type ReactNode, useEffect, useMemo, useRef } from "react";
 
-import { endingOf, explorable } from "../commands/chat";
-import { differences, type Piece } from "../picture/difference";
-import { printable } from "../picture/text";
-import * as select from "../state/chat/select";
-import type { Reply, Turn } from "../state/chat/types";
-import { planOfRecording, planText } from "../state/prune/select";
-import { Action, click } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { endingOf, explorable } from "./commands/chat";
+import { differences, type Piece } from "./picture/difference";
+import { printable } from "../charts/text";
+import * as select from "./state/select";
+import type { Reply, Turn } from "./state/types";
+import { planOfRecording, planText } from "../prune/state/select";
+import { Action, click } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { SpokenText, WrittenText } from "./ReplyText";
 
 const KINDS = { original: "Original", changed: "Changed", control: "Control" };

@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { fittedOn } from "../picture/words";
-import type { LensInfo } from "../source/messages.generated";
-import { columnAt, heardOf, lensesOf, playheadOf } from "../state/chat/select";
-import { Action, click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { fittedOn } from "../charts/words";
+import type { LensInfo } from "../api/messages.generated";
+import { columnAt, heardOf, lensesOf, playheadOf } from "./state/select";
+import { Action, click } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 import { Cloud } from "./Cloud";
 import { TraceMap } from "./TraceMap";
 

@@ -2,15 +2,15 @@
 
 import { type ReactNode, useEffect, useRef } from "react";
 
-import { wordArgument } from "../commands/thoughts";
-import { type Dominant, dominantWord } from "../picture/cloud";
-import { printable, visible } from "../picture/text";
-import * as select from "../state/chat/select";
-import { click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
-import { useSize } from "../ui/useSize";
-import { paintCalligram } from "./calligram";
-import { PHASE_INK } from "./lettering";
+import { wordArgument } from "./commands/thoughts";
+import { type Dominant, dominantWord } from "./picture/cloud";
+import { printable, visible } from "../charts/text";
+import * as select from "./state/select";
+import { click } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
+import { useSize } from "../shell/widgets/useSize";
+import { paintCalligram } from "./picture/calligram";
+import { PHASE_INK } from "./picture/lettering";
 
 function Calligram({ word, phase, from, to, age }: Dominant): ReactNode {
   const [ref, width, height] = useSize();

@@ -2,12 +2,12 @@
 
 import { memo, type ReactNode } from "react";
 
-import { type Piece, recut } from "../picture/difference";
-import { printable } from "../picture/text";
-import type { Section } from "../source/messages.generated";
-import * as select from "../state/chat/select";
-import { click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { type Piece, recut } from "./picture/difference";
+import { printable } from "../charts/text";
+import type { Section } from "../api/messages.generated";
+import * as select from "./state/select";
+import { click } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 interface Span extends Piece {
   /** For a token of the reply on show: where it was chosen, and how that stands to the playhead. */

@@ -2,9 +2,9 @@
 
 import type { ReactNode } from "react";
 
-import { thinkingOf } from "../state/chat/reasoning";
-import { Action, click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { thinkingOf } from "./state/reasoning";
+import { Action, click } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 export function ThinkingSwitch(): ReactNode {
   const state = useFields("chat", "status");

@@ -2,19 +2,19 @@
 
 import { type MouseEvent, type ReactNode, useEffect, useRef, useState } from "react";
 
-import { Mark, paint } from "../picture/scale";
-import { range } from "../picture/statistics";
-import { printable, shorten, visible } from "../picture/text";
-import { chance, depthOf } from "../picture/words";
-import { cellOf, saidAt } from "../picture/wordStory";
-import type { Trace } from "../source/messages.generated";
-import { playheadOf, shownIsWithheld, tokenAt, traceOf } from "../state/chat/select";
-import type { Heard, Picked } from "../state/chat/types";
-import { windowOf } from "../state/select";
-import { click } from "../ui/controls";
-import { pageZoom } from "../ui/pageZoom";
-import { useFields } from "../ui/useFields";
-import { useSize } from "../ui/useSize";
+import { Mark, paint } from "../charts/scale";
+import { range } from "../charts/statistics";
+import { printable, shorten, visible } from "../charts/text";
+import { chance, depthOf } from "../charts/words";
+import { cellOf, saidAt } from "./picture/wordStory";
+import type { Trace } from "../api/messages.generated";
+import { playheadOf, shownIsWithheld, tokenAt, traceOf } from "./state/select";
+import type { Heard, Picked } from "./state/types";
+import { windowOf } from "../explore/state/select";
+import { click } from "../shell/widgets/controls";
+import { pageZoom } from "../shell/widgets/pageZoom";
+import { useFields } from "../shell/widgets/useFields";
+import { useSize } from "../shell/widgets/useSize";
 import { traceScale } from "./legends";
 
 /** The narrowest cell under which a token can be named, at a page zoom of 1. */

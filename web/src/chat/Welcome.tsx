@@ -2,14 +2,14 @@
 
 import type { ReactNode } from "react";
 
-import { dispatch } from "../commands";
-import { bytes, quote } from "../picture/text";
-import type { Status } from "../source/messages.generated";
-import { shownLenses } from "../state/chat/select";
-import { getState } from "../state/store";
-import { askToConnect } from "../ui/ask";
-import { Action } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { dispatch } from "../shell/commands";
+import { bytes, quote } from "../charts/text";
+import type { Status } from "../api/messages.generated";
+import { shownLenses } from "./state/select";
+import { getState } from "../shell/state/store";
+import { askToConnect } from "../shell/widgets/ask";
+import { Action } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 const MESSAGES = [
   "What is the capital of the country where the Eiffel Tower stands?",

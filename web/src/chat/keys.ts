@@ -1,10 +1,10 @@
 /** Chat's own keys. */
 
-import { wordArgument } from "../commands/thoughts";
-import { strongestOf } from "../picture/words";
-import { columnAt, heardOf, playheadOf, shownLenses } from "../state/chat/select";
-import type { State } from "../state/store";
-import type { Keys } from "../ui/workspaces";
+import { wordArgument } from "./commands/thoughts";
+import { strongestOf } from "../charts/words";
+import { columnAt, heardOf, playheadOf, shownLenses } from "./state/select";
+import type { State } from "../shell/state/store";
+import type { Keys } from "../shell/workspaces";
 
 /** The next of each rail's strongest words, up or down from the picked one. */
 function neighbour(state: State, by: 1 | -1): string | null {

@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { FAINTEST, LINGER } from "../picture/cloud";
-import type { Scale } from "../picture/scale";
-import type { Display } from "../state/store";
-import { ColourBar } from "../ui/ColourBar";
-import { useFields } from "../ui/useFields";
+import { FAINTEST, LINGER } from "./picture/cloud";
+import type { Scale } from "../charts/scale";
+import type { Display } from "../shell/state/store";
+import { ColourBar } from "../shell/widgets/ColourBar";
+import { useFields } from "../shell/widgets/useFields";
 
 /** In per cent, and the same for every word and lens, so that traces can be compared. */
 export const traceScale = ({ palette }: Display): Scale => ({

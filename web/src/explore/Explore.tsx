@@ -3,12 +3,12 @@
 import { type ReactNode, useEffect, useState } from "react";
 import { useStore } from "zustand";
 
-import { scene } from "../commands/registry";
+import { scene } from "../shell/commands/registry";
 import { Features } from "../features/Features";
-import { Placeholder } from "../ui/Placeholder";
-import { Tour } from "../ui/Tour";
-import { useFields, useSelect } from "../ui/useFields";
-import { Guard, hasWebGl } from "../ui/webGl";
+import { Placeholder } from "../shell/Placeholder";
+import { Tour } from "../shell/Tour";
+import { useFields, useSelect } from "../shell/widgets/useFields";
+import { Guard, hasWebGl } from "../shell/widgets/webGl";
 import { Legend } from "./Legend";
 import { captionOf } from "./legends";
 import { Minimap } from "./Minimap";

@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { PALETTE_NAMES, paletteFor } from "../picture/palettes";
-import { quantityOf } from "../state/select";
-import { ColourBar } from "../ui/ColourBar";
-import { click, NumberField } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { PALETTE_NAMES, paletteFor } from "../charts/palettes";
+import { quantityOf } from "./state/select";
+import { ColourBar } from "../shell/widgets/ColourBar";
+import { click, NumberField } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 import { scalesOf } from "./legends";
 
 export function Legend(): ReactNode {

@@ -3,14 +3,14 @@
 import { type MouseEvent, type ReactNode, useEffect, useRef } from "react";
 import { useStore } from "zustand";
 
-import { INK, parseColour } from "../picture/palettes";
-import { Mark, paint } from "../picture/scale";
-import { heatScale } from "../picture/scales";
-import { strongest } from "../picture/statistics";
-import { heatAt, LAYER_WINDOW, MODEL_WINDOW, windowOf } from "../state/select";
-import type { Loaded } from "../state/store";
-import { click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { INK, parseColour } from "../charts/palettes";
+import { Mark, paint } from "../charts/scale";
+import { heatScale } from "./scales";
+import { strongest } from "../charts/statistics";
+import { heatAt, LAYER_WINDOW, MODEL_WINDOW, windowOf } from "./state/select";
+import type { Loaded } from "../shell/state/store";
+import { click } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 import { MODEL_HEIGHT } from "./scene/layout";
 import { sight } from "./scene/rig";
 

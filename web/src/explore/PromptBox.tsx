@@ -3,12 +3,12 @@
 import { type ReactNode, type SyntheticEvent, useState } from "react";
 
 import { ThinkingSwitch } from "../chat/ThinkingSwitch";
-import { DEFAULT_TOKENS } from "../commands/running";
-import { quote } from "../picture/text";
-import { typedPrompt } from "../state/select";
-import { Attachment } from "../ui/Attachment";
-import { Action, click } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { DEFAULT_TOKENS } from "./commands/running";
+import { quote } from "../charts/text";
+import { typedPrompt } from "./state/select";
+import { Attachment } from "../shell/Attachment";
+import { Action, click } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 
 /** The box follows the run on show, except while it is being typed in. */
 function useDraft() {

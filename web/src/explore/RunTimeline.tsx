@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { oneLine, shorten } from "../picture/text";
-import { alterationsOf, familyOf, frameEnd } from "../state/select";
-import { Action } from "../ui/controls";
-import { Timeline } from "../ui/Timeline";
-import { useFields, useSelect } from "../ui/useFields";
+import { oneLine, shorten } from "../charts/text";
+import { alterationsOf, familyOf, frameEnd } from "./state/select";
+import { Action } from "../shell/widgets/controls";
+import { Timeline } from "../shell/Timeline";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { CompareWith } from "./panel/Runs";
 
 function Branches(): ReactNode {

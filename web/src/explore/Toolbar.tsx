@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { range } from "../picture/statistics";
-import { comparedRuns } from "../state/select";
-import type { Loaded, View } from "../state/store";
-import { Action, click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { range } from "../charts/statistics";
+import { comparedRuns } from "./state/select";
+import type { Loaded, View } from "../shell/state/store";
+import { Action, click } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 /** The command that shows the same kind of view of another layer. */
 export function atLayer({ level, block, head, cut }: View, layer: number, loaded: Loaded): string {

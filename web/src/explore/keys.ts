@@ -1,6 +1,6 @@
 /** Explore's own keys. */
 
-import type { Keys } from "../ui/workspaces";
+import type { Keys } from "../shell/workspaces";
 import { atLayer } from "./Toolbar";
 
 export const exploreKeys: Keys = {

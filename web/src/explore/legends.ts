@@ -1,10 +1,10 @@
 /** The scales that the scene is drawn with, and a caption for it. */
 
-import type { Scale } from "../picture/scale";
-import { attentionScale, differenceOf, heatScale, neuronScale, streamScale } from "../picture/scales";
-import { number } from "../picture/text";
-import { layerOf } from "../state/select";
-import type { State } from "../state/store";
+import type { Scale } from "../charts/scale";
+import { attentionScale, differenceOf, heatScale, neuronScale, streamScale } from "./scales";
+import { number } from "../charts/text";
+import { layerOf } from "./state/select";
+import type { State } from "../shell/state/store";
 
 export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "details" | "compare">): Scale[] {
   const { loaded, view, display, details, compare } = state;

@@ -1,8 +1,8 @@
 /** The scene with its labels, caption and legends, as one PNG that can stand alone. */
 
-import { paintColourBar, TICKS, tickText } from "../picture/colourBar";
-import { INK, MONOSPACE } from "../picture/palettes";
-import type { State } from "../state/store";
+import { paintColourBar, TICKS, tickText } from "../charts/colourBar";
+import { INK, MONOSPACE } from "../charts/palettes";
+import type { State } from "../shell/state/store";
 import { captionOf, scalesOf } from "./legends";
 
 const FOOTER = 76;

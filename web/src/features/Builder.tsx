@@ -2,19 +2,19 @@
 
 import { type ReactNode, useEffect, useRef, useState } from "react";
 
-import { MOST_WINDOWS, usualExtent } from "../commands/indexes";
-import { putCorpus } from "../commands/corpora";
-import { bytes, printable, quote } from "../picture/text";
-import { count } from "../picture/units";
-import type { CorpusEntry } from "../source/messages.generated";
-import { messageOf } from "../source/source";
-import { subjectOf } from "../state/features/building";
-import { neuronSite } from "../state/features/select";
-import { SAMPLED, SAMPLED_NAME } from "../state/prune/acting";
-import { listCorpora } from "../state/prune/fresh";
-import { setState } from "../state/store";
-import { Action, submitting } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { MOST_WINDOWS, usualExtent } from "./commands/indexes";
+import { putCorpus } from "../prune/commands/corpora";
+import { bytes, printable, quote } from "../charts/text";
+import { count } from "./units";
+import type { CorpusEntry } from "../api/messages.generated";
+import { messageOf } from "../api/source";
+import { subjectOf } from "./state/building";
+import { neuronSite } from "./state/select";
+import { SAMPLED, SAMPLED_NAME } from "../prune/state/acting";
+import { listCorpora } from "../prune/state/sync";
+import { setState } from "../shell/state/store";
+import { Action, submitting } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 export type Target = { layer: number } | { dictionary: string };
 

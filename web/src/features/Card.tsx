@@ -2,15 +2,15 @@
 
 import { type ReactNode, useMemo, useState } from "react";
 
-import { MOST_TEXT } from "../commands/features";
-import type { Scale } from "../picture/scale";
-import { number, quote, signed, visible } from "../picture/text";
-import { share, unitScale } from "../picture/units";
-import type { IndexEntry, TokenEffect, UnitCard } from "../source/messages.generated";
-import { LAYER_WINDOW, windowOf } from "../state/select";
-import { ColourBar } from "../ui/ColourBar";
-import { click, submitting } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { MOST_TEXT } from "./commands/features";
+import type { Scale } from "../charts/scale";
+import { number, quote, signed, visible } from "../charts/text";
+import { share, unitScale } from "./units";
+import type { IndexEntry, TokenEffect, UnitCard } from "../api/messages.generated";
+import { LAYER_WINDOW, windowOf } from "../explore/state/select";
+import { ColourBar } from "../shell/widgets/ColourBar";
+import { click, submitting } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 import { Histogram } from "./Histogram";
 import { useAnswer, useIndexFlag } from "./hooks";
 import { Examples, Token } from "./Tokens";

@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { coverageText, fitText } from "../picture/units";
-import type { IndexEntry } from "../source/messages.generated";
-import * as select from "../state/features/select";
-import { Action } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { coverageText, fitText } from "./units";
+import type { IndexEntry } from "../api/messages.generated";
+import * as select from "./state/select";
+import { Action } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Progress } from "./Builder";
 import { Awaited, Card, Warning } from "./Card";
 import { useAnswer, useIndexFlag } from "./hooks";

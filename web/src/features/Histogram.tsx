@@ -2,12 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { css, INK } from "../picture/palettes";
-import { colourOf, type Scale } from "../picture/scale";
-import { range } from "../picture/statistics";
-import { number } from "../picture/text";
-import { count } from "../picture/units";
-import type { UnitHistogram } from "../source/messages.generated";
+import { css, INK } from "../charts/palettes";
+import { colourOf, type Scale } from "../charts/scale";
+import { range } from "../charts/statistics";
+import { number } from "../charts/text";
+import { count } from "./units";
+import type { UnitHistogram } from "../api/messages.generated";
 
 const [WIDTH, LEFT, TOP, HEIGHT] = [320, 40, 6, 52];
 const BASE = TOP + HEIGHT;

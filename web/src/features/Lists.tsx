@@ -2,14 +2,14 @@
 
 import { type ReactNode, useState } from "react";
 
-import { MOST_TEXT } from "../commands/features";
-import { number, quote, visible } from "../picture/text";
-import { count, gistOf, indexTitle, searchText, share } from "../picture/units";
-import type { IndexEntry, UnitSummary } from "../source/messages.generated";
-import { MOST_FOUND, nameOf, nounOf, pickedUnit } from "../state/features/select";
-import { getState } from "../state/store";
-import { Action, click, submitting } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { MOST_TEXT } from "./commands/features";
+import { number, quote, visible } from "../charts/text";
+import { count, gistOf, indexTitle, searchText, share } from "./units";
+import type { IndexEntry, UnitSummary } from "../api/messages.generated";
+import { MOST_FOUND, nameOf, nounOf, pickedUnit } from "./state/select";
+import { getState } from "../shell/state/store";
+import { Action, click, submitting } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Awaited } from "./Card";
 import { useAnswer, useIndexFlag } from "./hooks";
 

@@ -2,9 +2,9 @@
 
 import { type ReactNode, useState } from "react";
 
-import { bytes, printable } from "../picture/text";
-import { mlpUnit } from "../state/select";
-import { useFields } from "../ui/useFields";
+import { bytes, printable } from "../charts/text";
+import { mlpUnit } from "../explore/state/select";
+import { useFields } from "../shell/widgets/useFields";
 import { Builder } from "./Builder";
 import { useAnswer } from "./hooks";
 

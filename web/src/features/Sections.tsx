@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { coverageText, placeText } from "../picture/units";
-import type { IndexEntry, Unit } from "../source/messages.generated";
-import * as select from "../state/features/select";
-import { Action } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { coverageText, placeText } from "./units";
+import type { IndexEntry, Unit } from "../api/messages.generated";
+import * as select from "./state/select";
+import { Action } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Builder, Progress } from "./Builder";
 import { Awaited, Card, Warning } from "./Card";
 import { useAnswer, useIndexFlag } from "./hooks";

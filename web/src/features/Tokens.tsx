@@ -2,12 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { css, INK } from "../picture/palettes";
-import { colourOf, Mark, markOf, type Scale } from "../picture/scale";
-import { number, printable, quote, visible } from "../picture/text";
-import { joined, promptOf } from "../picture/units";
-import type { UnitExample } from "../source/messages.generated";
-import { Action } from "../ui/controls";
+import { css, INK } from "../charts/palettes";
+import { colourOf, Mark, markOf, type Scale } from "../charts/scale";
+import { number, printable, quote, visible } from "../charts/text";
+import { joined, promptOf } from "./units";
+import type { UnitExample } from "../api/messages.generated";
+import { Action } from "../shell/widgets/controls";
 
 interface TokenProps {
   text: string;

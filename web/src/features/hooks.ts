@@ -1,7 +1,7 @@
-import { answerOf, nameOf, type Shown } from "../state/features/select";
-import type { IndexEntry } from "../source/messages.generated";
-import type { Slot, Values } from "../state/features/types";
-import { useSelect } from "../ui/useFields";
+import { answerOf, nameOf, type Shown } from "./state/select";
+import type { IndexEntry } from "../api/messages.generated";
+import type { Slot, Values } from "./state/types";
+import { useSelect } from "../shell/widgets/useFields";
 
 export const useAnswer = <S extends Slot>(slot: S): Shown<Values[S]> => useSelect((state) => answerOf(state, slot));
 

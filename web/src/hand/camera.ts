@@ -1,6 +1,6 @@
 /** Opening the camera, and saying why it wouldn't open. */
 
-import { messageOf, Refusal } from "../source/source";
+import { messageOf, Refusal } from "../api/source";
 
 const MISSING = "No camera was found. Connect one and try again.";
 const BUSY = "The camera is busy or didn't answer. Close any other program that uses it and try again.";

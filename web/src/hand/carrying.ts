@@ -1,10 +1,10 @@
 /** What a gesture does on the stage. It acts through commands, as the hand, and ends no hold but its own. */
 
-import { dispatch } from "../commands";
-import { pruneStage } from "../prune/seam";
-import { act } from "../state/prune/acting";
-import { benchOf } from "../state/prune/select";
-import { getState } from "../state/store";
+import { dispatch } from "../shell/commands";
+import { pruneStage } from "../prune/picture/seam";
+import { act } from "../prune/state/acting";
+import { benchOf } from "../prune/state/select";
+import { getState } from "../shell/state/store";
 import type { Step } from "./gesture";
 import type { Point } from "./smoothing";
 

@@ -2,7 +2,7 @@
 
 import type { Hands, Options } from "@mediapipe/hands";
 
-import { messageOf, Refusal } from "../source/source";
+import { messageOf, Refusal } from "../api/source";
 import type { Landmark } from "./pose";
 
 /** The landmarks of one hand in the video's present frame, or null. */

@@ -2,7 +2,7 @@
 
 import { createStore } from "zustand/vanilla";
 
-import { messageOf } from "../source/source";
+import { messageOf } from "../api/source";
 import { closeCamera, openCamera } from "./camera";
 import { type Aim, carryOut, putBack } from "./carrying";
 import { advance, type Gesture, NO_HAND, STALLED_AFTER_MS } from "./gesture";

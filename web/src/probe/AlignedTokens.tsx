@@ -2,12 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { columnsOf } from "../picture/alignment";
-import { plural, visible } from "../picture/text";
-import type { AlignedPair } from "../source/messages.generated";
-import { pairIndex, pairsOf } from "../state/probe/select";
-import { Action } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { columnsOf } from "./results/alignment";
+import { plural, visible } from "../charts/text";
+import type { AlignedPair } from "../api/messages.generated";
+import { pairIndex, pairsOf } from "./state/select";
+import { Action } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 const MEANINGS = { same: "", differs: ": differs", unmatched: ": has no match, so it is never patched" };
 

@@ -2,9 +2,9 @@
 
 import type { ReactNode } from "react";
 
-import { methodOf } from "../state/probe/select";
-import { click } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { methodOf } from "./state/select";
+import { click } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 
 export function Methods(): ReactNode {
   const { methods } = useFields("methods");

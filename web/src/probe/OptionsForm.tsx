@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import type { OptionInfo } from "../source/messages.generated";
-import { asWord, chosenOptions, optionsOf, valueText } from "../state/probe/request";
-import { methodOf } from "../state/probe/select";
-import type { Options } from "../state/probe/types";
-import { useFields } from "../ui/useFields";
+import type { OptionInfo } from "../api/messages.generated";
+import { asWord, chosenOptions, optionsOf, valueText } from "./state/request";
+import { methodOf } from "./state/select";
+import type { Options } from "./state/types";
+import { useFields } from "../shell/widgets/useFields";
 import { commit, runForm } from "./runForm";
 
 function Field({ option, given }: { option: OptionInfo; given: Options[string] | undefined }): ReactNode {

@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { ANSWER_KINDS } from "../commands/pairFiles";
-import { printable, quote } from "../picture/text";
-import { PAIR_PARTS } from "../state/probe/types";
-import { Action, click } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { ANSWER_KINDS } from "./commands/pairFiles";
+import { printable, quote } from "../charts/text";
+import { PAIR_PARTS } from "./state/types";
+import { Action, click } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 const LABELS = { clean: "Clean", corrupt: "Corrupt", answer: "Answer", wrong: "Wrong" };
 const KINDS = { auto: "automatic", text: "text", ids: "token ids" };

@@ -2,16 +2,16 @@
 
 import { type KeyboardEvent, type ReactNode, useRef } from "react";
 
-import { plural, quote } from "../picture/text";
-import type { PairSpec } from "../source/messages.generated";
-import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "../state/probe/examples";
-import { withPair } from "../state/probe/reducers";
-import { readsAll } from "../state/probe/request";
-import { imageOf, methodOf, pairIndex, pairsOf, taskOf } from "../state/probe/select";
-import { setState } from "../state/store";
-import { Attachment } from "../ui/Attachment";
-import { Action } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { plural, quote } from "../charts/text";
+import type { PairSpec } from "../api/messages.generated";
+import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "./state/examples";
+import { withPair } from "./state/reducers";
+import { readsAll } from "./state/request";
+import { imageOf, methodOf, pairIndex, pairsOf, taskOf } from "./state/select";
+import { setState } from "../shell/state/store";
+import { Attachment } from "../shell/Attachment";
+import { Action } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { AlignedTokens } from "./AlignedTokens";
 import { PairColumns } from "./PairColumns";
 import { commit, runForm } from "./runForm";

@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { shownEntry } from "../state/probe/select";
-import { setState } from "../state/store";
-import { NeedsModel } from "../ui/NeedsModel";
-import { Placeholder } from "../ui/Placeholder";
-import { useFields, useSelect } from "../ui/useFields";
+import { shownEntry } from "./state/select";
+import { setState } from "../shell/state/store";
+import { NeedsModel } from "../shell/widgets/NeedsModel";
+import { Placeholder } from "../shell/Placeholder";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { OptionsForm } from "./OptionsForm";
 import { PairForm } from "./PairForm";
 import { ResultView } from "./ResultView";

@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { runLine } from "../state/probe/request";
-import { methodOf } from "../state/probe/select";
-import { getState } from "../state/store";
-import { Action } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
+import { runLine } from "./state/request";
+import { methodOf } from "./state/select";
+import { getState } from "../shell/state/store";
+import { Action } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Methods } from "./Methods";
 import { runForm } from "./runForm";
 

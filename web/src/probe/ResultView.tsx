@@ -2,19 +2,19 @@
 
 import type { ReactNode } from "react";
 
-import { coverageOf, isMeasured } from "../picture/results/coverage";
-import { quantitiesOf } from "../picture/results/quantities";
-import { examplesIn, kindOf } from "../picture/results/result";
-import { oneLine, shorten } from "../picture/text";
-import { asWord, inForm } from "../state/probe/request";
-import { answerOf, madeBy, type Shown, shownOf } from "../state/probe/select";
-import type { Entry, Outcome } from "../state/probe/types";
-import { Action, click } from "../ui/controls";
-import { useFields, useSelect } from "../ui/useFields";
-import { Answers } from "./Answers";
-import { Diagram } from "./Diagram";
-import { Picture } from "./Maps";
-import { Sheets } from "./Sheets";
+import { coverageOf, isMeasured } from "./results/coverage";
+import { quantitiesOf } from "./results/quantities";
+import { examplesIn, kindOf } from "./results/result";
+import { oneLine, shorten } from "../charts/text";
+import { asWord, inForm } from "./state/request";
+import { answerOf, madeBy, type Shown, shownOf } from "./state/select";
+import type { Entry, Outcome } from "./state/types";
+import { Action, click } from "../shell/widgets/controls";
+import { useFields, useSelect } from "../shell/widgets/useFields";
+import { Answers } from "./pictures/Answers";
+import { Diagram } from "./pictures/Diagram";
+import { Picture } from "./pictures/Maps";
+import { Sheets } from "./pictures/Sheets";
 
 function Choices({ shown: { result, sheet, entry } }: { shown: Shown }): ReactNode {
   const pairs = useSelect((state) => state.probe.sets[entry.set]);

@@ -2,9 +2,9 @@
 
 import type { ReactNode } from "react";
 
-import { imageOf, taskOf } from "../state/probe/select";
-import { Action } from "../ui/controls";
-import { useFields } from "../ui/useFields";
+import { imageOf, taskOf } from "./state/select";
+import { Action } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 type Starter = [question: string, method: string, options?: string];
 

@@ -1,12 +1,12 @@
 /** Probe's own keys. */
 
-import { cellAt, spelled, topCells } from "../picture/results/cells";
-import { circuitOf, openingSize } from "../picture/results/circuit";
-import { neighbour } from "../picture/results/grid";
-import { kindOf, valuesOf } from "../picture/results/result";
-import { runLine } from "../state/probe/request";
-import { methodOf, type Shown, shownOf } from "../state/probe/select";
-import type { Keys } from "../ui/workspaces";
+import { cellAt, spelled, topCells } from "./results/cells";
+import { circuitOf, openingSize } from "./results/circuit";
+import { neighbour } from "./results/grid";
+import { kindOf, valuesOf } from "./results/result";
+import { runLine } from "./state/request";
+import { methodOf, type Shown, shownOf } from "./state/select";
+import type { Keys } from "../shell/workspaces";
 
 const ARROWS: Record<string, [right: number, up: number]> = {
   ArrowLeft: [-1, 0],

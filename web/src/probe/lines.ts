@@ -1,9 +1,9 @@
 /** The commands that a picture's cells stand for. */
 
-import { spelled } from "../picture/results/cells";
-import type { Sheet } from "../picture/results/sheet";
-import { asWord } from "../state/probe/request";
-import type { Shown } from "../state/probe/select";
+import { spelled } from "./results/cells";
+import type { Sheet } from "./results/sheet";
+import { asWord } from "./state/request";
+import type { Shown } from "./state/select";
 
 /** A cell as `cell` and `explore` take it, with its quantity if that isn't the one on show. */
 export const cellWords = (shown: Shown, sheet: Sheet, cell: number): string =>

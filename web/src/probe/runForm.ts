@@ -1,10 +1,10 @@
 /** A box of the form becomes a command when it is left. Running waits for that, so it never runs an older form. */
 
-import { dispatch } from "../commands";
-import { runLine } from "../state/probe/request";
-import { methodOf } from "../state/probe/select";
-import { getState } from "../state/store";
-import { click } from "../ui/controls";
+import { dispatch } from "../shell/commands";
+import { runLine } from "./state/request";
+import { methodOf } from "./state/select";
+import { getState } from "../shell/state/store";
+import { click } from "../shell/widgets/controls";
 
 let committing: Promise<boolean> | null = null;
 

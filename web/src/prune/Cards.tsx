@@ -2,12 +2,12 @@
 
 import type { ChangeEvent, ReactNode } from "react";
 
-import { count, evidenceText } from "../picture/damage";
-import { number, percent, printable } from "../picture/text";
-import type { Quality } from "../source/messages.generated";
-import { layersText } from "../state/prune/reducer";
-import { planQuestion, planWithout, resultOf } from "../state/prune/select";
-import type { Bench } from "../state/prune/types";
+import { count, evidenceText } from "./picture/damage";
+import { number, percent, printable } from "../charts/text";
+import type { Quality } from "../api/messages.generated";
+import { layersText } from "./state/reducer";
+import { planQuestion, planWithout, resultOf } from "./state/select";
+import type { Bench } from "./state/types";
 import { Do, lastActor, perform } from "./input";
 import { Pending, useFinding } from "./Pending";
 

@@ -2,14 +2,14 @@
 
 import { type ReactNode, useEffect, useRef, useState } from "react";
 
-import { dispatch } from "../commands";
-import { type DocumentName, DOCUMENTS } from "../commands/pruneWork";
-import { bytes, plural, quote } from "../picture/text";
-import { SAMPLED } from "../state/prune/acting";
-import { defaultFolder } from "../state/prune/documents";
-import { isExporting, planSpec, planText } from "../state/prune/select";
-import type { Bench } from "../state/prune/types";
-import { useFields, useSelect } from "../ui/useFields";
+import { dispatch } from "../shell/commands";
+import { type DocumentName, DOCUMENTS } from "./commands/pruneWork";
+import { bytes, plural, quote } from "../charts/text";
+import { SAMPLED } from "./state/acting";
+import { defaultFolder } from "./state/documents";
+import { isExporting, planSpec, planText } from "./state/select";
+import type { Bench } from "./state/types";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Do, lastActor, perform } from "./input";
 import { Pending } from "./Pending";
 

@@ -2,10 +2,10 @@
 
 import type { ReactNode } from "react";
 
-import { findingOf } from "../state/prune/select";
-import type { Finding, Question } from "../state/prune/types";
-import type { SlowWork } from "../state/prune/wishes";
-import { useSelect } from "../ui/useFields";
+import { findingOf } from "./state/select";
+import type { Finding, Question } from "./state/types";
+import type { SlowWork } from "./state/needs";
+import { useSelect } from "../shell/widgets/useFields";
 import { Do } from "./input";
 
 export const useFinding = (question: Question | null): Finding | undefined =>

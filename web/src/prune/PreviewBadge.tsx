@@ -2,8 +2,8 @@
 
 import type { ReactNode } from "react";
 
-import { planOfRecording, planText, previewPlan, samePlan } from "../state/prune/select";
-import { useFields, useSelect } from "../ui/useFields";
+import { planOfRecording, planText, previewPlan, samePlan } from "./state/select";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Do } from "./input";
 
 export function PreviewBadge(): ReactNode {

@@ -2,11 +2,11 @@
 
 import { type ReactNode, useRef } from "react";
 
-import { bytes, quote } from "../picture/text";
-import { SAMPLED, SAMPLED_NAME } from "../state/prune/acting";
-import { benchOf, isExporting } from "../state/prune/select";
-import type { Corpus } from "../state/prune/types";
-import { useFields, useSelect } from "../ui/useFields";
+import { bytes, quote } from "../charts/text";
+import { SAMPLED, SAMPLED_NAME } from "./state/acting";
+import { benchOf, isExporting } from "./state/select";
+import type { Corpus } from "./state/types";
+import { useFields, useSelect } from "../shell/widgets/useFields";
 import { openCorpus } from "./corpusFile";
 import { Do, perform } from "./input";
 

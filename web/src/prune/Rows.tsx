@@ -2,12 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { css } from "../picture/palettes";
-import { colourOf, placeOf, type Scale } from "../picture/scale";
-import { number, shorten } from "../picture/text";
-import { keptLayers } from "../state/prune/select";
-import type { Bench } from "../state/prune/types";
-import { type Layout, rowTop } from "./layout";
+import { css } from "../charts/palettes";
+import { colourOf, placeOf, type Scale } from "../charts/scale";
+import { number, shorten } from "../charts/text";
+import { keptLayers } from "./state/select";
+import type { Bench } from "./state/types";
+import { type Layout, rowTop } from "./picture/layout";
 
 interface Props {
   bench: Bench;

@@ -2,14 +2,14 @@
 
 import type { ReactNode } from "react";
 
-import { evidenceText, SCORE_NAMES } from "../picture/damage";
-import type { Scale } from "../picture/scale";
-import { SAMPLED } from "../state/prune/acting";
-import { keyOf, resultOf, scoresQuestion } from "../state/prune/select";
-import type { Bench, ScoreKind } from "../state/prune/types";
-import { wishesOf } from "../state/prune/wishes";
-import { ColourBar } from "../ui/ColourBar";
-import { useSelect } from "../ui/useFields";
+import { evidenceText, SCORE_NAMES } from "./picture/damage";
+import type { Scale } from "../charts/scale";
+import { SAMPLED } from "./state/acting";
+import { keyOf, resultOf, scoresQuestion } from "./state/select";
+import type { Bench, ScoreKind } from "./state/types";
+import { wishesOf } from "./state/needs";
+import { ColourBar } from "../shell/widgets/ColourBar";
+import { useSelect } from "../shell/widgets/useFields";
 import { Do } from "./input";
 import { Pending, useFinding } from "./Pending";
 

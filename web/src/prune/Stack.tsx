@@ -3,16 +3,16 @@
 import { type ReactNode, useEffect, useMemo, useRef, useState } from "react";
 import { useStore } from "zustand";
 
-import { css, type Rgb } from "../picture/palettes";
-import { colourOf, type Scale } from "../picture/scale";
-import type { Bench } from "../state/prune/types";
-import { useSize } from "../ui/useSize";
-import { Guard, hasWebGl } from "../ui/webGl";
-import { pointing, watchStage } from "./carrying";
-import { inside, type Layout, layoutOf, slabsOf } from "./layout";
+import { css, type Rgb } from "../charts/palettes";
+import { colourOf, type Scale } from "../charts/scale";
+import type { Bench } from "./state/types";
+import { useSize } from "../shell/widgets/useSize";
+import { Guard, hasWebGl } from "../shell/widgets/webGl";
+import { pointing, watchStage } from "./picture/carrying";
+import { inside, type Layout, layoutOf, slabsOf } from "./picture/layout";
 import { Rows } from "./Rows";
 import { StackScene } from "./StackScene";
-import type { Look } from "./tower";
+import type { Look } from "./picture/tower";
 import { HeldTag, styleOf, Tray } from "./Tray";
 
 interface Props {

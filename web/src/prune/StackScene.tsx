@@ -5,8 +5,8 @@ import { type ReactNode, useEffect, useMemo, useRef } from "react";
 import * as THREE from "three";
 
 import { renderStats } from "../explore/scene/stats";
-import type { Layout } from "./layout";
-import { type Look, Tower } from "./tower";
+import type { Layout } from "./picture/layout";
+import { type Look, Tower } from "./picture/tower";
 
 interface Props {
   layout: Layout;

@@ -2,9 +2,9 @@
 
 import type { ReactNode } from "react";
 
-import type { Bench } from "../state/prune/types";
+import type { Bench } from "./state/types";
 import { Do } from "./input";
-import { type Box, type Layout, type Slab, trayCell } from "./layout";
+import { type Box, type Layout, type Slab, trayCell } from "./picture/layout";
 
 export const styleOf = ({ x, y, width, height }: Box) => ({ left: x, top: y, width, height });
 

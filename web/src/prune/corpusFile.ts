@@ -1,10 +1,10 @@
 /** A text that was picked or dropped becomes the corpus. */
 
-import { uploadCorpus } from "../commands/corpora";
-import { INPUT_OF } from "../commands/pruning";
-import { print } from "../commands/registry";
-import { messageOf } from "../source/source";
-import { setState } from "../state/store";
+import { uploadCorpus } from "./commands/corpora";
+import { INPUT_OF } from "./commands/pruning";
+import { print } from "../shell/commands/registry";
+import { messageOf } from "../api/source";
+import { setState } from "../shell/state/store";
 import { lastActor } from "./input";
 
 export function openCorpus(file: File | undefined): void {

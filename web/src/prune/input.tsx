@@ -2,9 +2,9 @@
 
 import type { ReactNode } from "react";
 
-import { dispatch } from "../commands";
-import type { Actor } from "../state/store";
-import { Action, type ActionProps } from "../ui/controls";
+import { dispatch } from "../shell/commands";
+import type { Actor } from "../shell/state/store";
+import { Action, type ActionProps } from "../shell/widgets/controls";
 
 let last: Actor = "click";
 

@@ -1,8 +1,8 @@
 /** Prune's keys: all that a mouse can do to the stack. */
 
-import { benchOf, keptLayers } from "../state/prune/select";
-import type { Bench } from "../state/prune/types";
-import type { Keys } from "../ui/workspaces";
+import { benchOf, keptLayers } from "./state/select";
+import type { Bench } from "./state/types";
+import type { Keys } from "../shell/workspaces";
 
 function walk(bench: Bench, key: string): string | null {
   const [kept, { selected }] = [keptLayers(bench), bench];

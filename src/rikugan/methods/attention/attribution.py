@@ -19,10 +19,10 @@ from rikugan.core.limits import MOST_STEPS
 from rikugan.core.memory import free_memory, require_memory
 from rikugan.core.metrics import Term
 from rikugan.engine import scoring, storage
-from rikugan.engine.applying import appliers
+from rikugan.engine.edits.applying import appliers
+from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.gradients import graph_bytes
-from rikugan.engine.placing import place_all
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, Work
 from rikugan.methods.attention.graded import Graded, GradientMap
@@ -30,8 +30,8 @@ from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 
 _TOKENS_AT_ONCE = 1024

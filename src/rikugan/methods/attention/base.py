@@ -14,16 +14,16 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError
 from rikugan.core.metrics import CenteredLogit, Logit, Metric, Term
 from rikugan.core.progress import Progress, Reporting, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
-from rikugan.methods.causal.examples import Metrics, gather, listed
-from rikugan.methods.causal.pairs import Pair
+from rikugan.methods.causal.inputs.examples import Metrics, gather, listed
+from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.layers import Layers, chosen_layers
 from rikugan.model import sites
-from rikugan.model.binding import Binding
-from rikugan.model.following import Following
-from rikugan.model.prompts import Encoded, encode
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
+from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.shape import ModelShape
 
 Named = dict[str, tuple[Tensor, tuple[str, ...]]]

@@ -19,7 +19,7 @@ from rikugan.core.errors import ArgumentError, NumericalError, UnsupportedModelE
 from rikugan.core.intervals import ratio_of_means, significant
 from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.collecting import collect
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import (
@@ -33,10 +33,10 @@ from rikugan.methods.attention.base import (
     settled,
 )
 from rikugan.model import sites, weights
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import freeze
-from rikugan.model.parts import Part
 from rikugan.model.sites import Site
+from rikugan.model.specs.parts import Part
 
 _EXAMPLES_AT_ONCE = 64
 _ROWS_AT_ONCE = 4096

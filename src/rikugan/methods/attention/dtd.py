@@ -19,9 +19,9 @@ from rikugan.methods.attention.graded import Graded
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.attention.relevance import Relevance
 from rikugan.model import sites, weights
-from rikugan.model.binding import Binding
-from rikugan.model.parts import Part
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
+from rikugan.model.specs.parts import Part
 
 _NEEDED = (sites.V, sites.Z, sites.ATTN_OUT, sites.RESID_MID, sites.MLP_IN, sites.MLP_POST, sites.MLP_OUT)
 _STABILISER = 1e-9

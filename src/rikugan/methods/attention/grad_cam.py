@@ -11,7 +11,7 @@ from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 

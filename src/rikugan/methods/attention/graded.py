@@ -22,7 +22,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, ScoredReading, Work, metric_facts, settled
 from rikugan.methods.attention.observed import Observed
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 _CANCELLED_OUT = 1e-4

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least, whole_number
 from rikugan.core.progress import Reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Question, Reading, Work, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import encode
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import encode
 
 KINDS = ("induction", "previous_token", "duplicate_token")
 _LENGTH = 50

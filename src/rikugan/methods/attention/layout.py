@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from rikugan.model.media import Media
+from rikugan.model.inputs.media import Media
 
 
 def image_facts(media: Media | None, sinks: Iterable[int] = ()) -> dict[str, Any] | None:

@@ -23,8 +23,8 @@ from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import SINK_NORM
 from rikugan.methods.attention.layout import image_facts
 from rikugan.model import attention, sites
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 from rikugan.recording.reader import Reader
 

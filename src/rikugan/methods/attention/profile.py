@@ -16,13 +16,13 @@ from rikugan.core import positions as selection
 from rikugan.core.errors import ArgumentError
 from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.progress import Reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, Reading, Work, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers, chosen_positions
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 
 _FIRST, _SELF, _SINKS, _LEARNED = _BUILT_IN = ("position 0", "self", "sinks", "learned sink")
 _HEADS = ("layer", "head")

@@ -17,10 +17,10 @@ from rikugan.methods.attention.profile import Profile
 from rikugan.methods.attention.relevance import Relevance
 from rikugan.methods.attention.rollout import Rollout
 from rikugan.methods.layers import Layers
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 READINGS: tuple[type[Reading], ...] = (
     Profile,

@@ -14,7 +14,7 @@ from rikugan.methods.attention.base import Finding, Named, Question, Work
 from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.attention.rollout import broken_chain
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 
 
 class Relevance(GradientMap):

@@ -13,13 +13,13 @@ import torch
 from rikugan.core.errors import ArgumentError, index_in, whole_number
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Question, Reading, Work, lacking, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 
 
 def broken_chain(binding: Binding, layers: Sequence[int]) -> str | None:

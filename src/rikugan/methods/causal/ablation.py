@@ -18,21 +18,21 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, PromptError, whole_number
 from rikugan.core.positions import Onward, resolve, within
-from rikugan.core.result import ProbeResult
-from rikugan.engine.baseline import Baseline
-from rikugan.engine.harvest import after_bos
+from rikugan.core.results.result import ProbeResult
+from rikugan.data import neutral
+from rikugan.engine.capture import after_bos
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import every_stream, find_sinks, lengths_of, streams_around
-from rikugan.jobs import neutral
-from rikugan.methods.causal.examples import Metrics, gather, listed
-from rikugan.methods.causal.grid import Running, Trial, run_grid
-from rikugan.methods.causal.pairs import Pair
-from rikugan.methods.causal.replacing import Over, Replacing, replacing_edit
+from rikugan.engine.sweep.baseline import Baseline
+from rikugan.methods.causal.inputs.examples import Metrics, gather, listed
+from rikugan.methods.causal.inputs.pairs import Pair
+from rikugan.methods.causal.sweep.grid import Running, Trial, run_grid
+from rikugan.methods.causal.sweep.replacing import Over, Replacing, replacing_edit
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded, encode
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.sites import Site
 
 Mode = Literal["zero", "mean", "resample"]

@@ -19,14 +19,14 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, RikuganWarning, at_least
 from rikugan.core.metrics import KL
 from rikugan.core.progress import Progress, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.gradients import slopes
-from rikugan.methods.causal import rounding
-from rikugan.methods.causal.axes import unit_axis
-from rikugan.methods.causal.examples import Metrics
-from rikugan.methods.causal.grid import Cell, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.patching import STREAMS, Patching, from_source
-from rikugan.methods.causal.replacing import Layout
+from rikugan.methods.causal.sweep import rounding
+from rikugan.methods.causal.sweep.axes import unit_axis
+from rikugan.methods.causal.sweep.grid import Cell, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.replacing import Layout
 from rikugan.model import sites
 
 _EXACT = (

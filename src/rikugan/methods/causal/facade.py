@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from rikugan.core.positions import PositionsLike
 from rikugan.methods.causal.ablation import Ablation, Mode
-from rikugan.methods.causal.alignment import Align, Uneven
 from rikugan.methods.causal.attribution import AttributionPatching
-from rikugan.methods.causal.examples import Direction
 from rikugan.methods.causal.images import Regions
+from rikugan.methods.causal.inputs.alignment import Align, Uneven
+from rikugan.methods.causal.inputs.examples import Direction
 from rikugan.methods.causal.knockout import AttentionEdit
 from rikugan.methods.causal.patching import Pairing, Patching
 from rikugan.methods.causal.path import PathPatching, Receiver
-from rikugan.methods.causal.replacing import Over
 from rikugan.methods.causal.steering import Steering
+from rikugan.methods.causal.sweep.replacing import Over
 from rikugan.methods.causal.visual_steering import VisualSteering
 from rikugan.methods.circuits.facade import CircuitMethods
 from rikugan.methods.layers import Layers

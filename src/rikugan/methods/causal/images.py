@@ -12,24 +12,24 @@ import torch
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, PromptError, at_least
 from rikugan.core.metrics import LogOdds
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine import runs
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.layout import image_facts
 from rikugan.methods.attention.observed import Observed
-from rikugan.methods.causal.examples import Metrics, gather
-from rikugan.methods.causal.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.inputs.examples import Metrics, gather
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Running, Trial, run_grid
 from rikugan.methods.causal.visual_steering import without_image
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.live import reply_pieces
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.chat import turn_end_ids
-from rikugan.model.following import Following
-from rikugan.model.media import Box, TokenLayout
-from rikugan.model.prompts import Input, Prompt, encode
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
+from rikugan.model.inputs.chat import turn_end_ids
+from rikugan.model.inputs.media import Box, TokenLayout
+from rikugan.model.inputs.prompts import Input, Prompt, encode
 from rikugan.model.sites import Site
 from rikugan.recording.recipe import Sampling
 

@@ -16,18 +16,18 @@ from rikugan.core import positions as selection
 from rikugan.core.edit import Edit, Indices
 from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number, require_known
 from rikugan.core.positions import PositionsLike, Selector
-from rikugan.core.result import ProbeResult
-from rikugan.methods.causal.axes import LayerAxis, TokenAxis, chosen_units
-from rikugan.methods.causal.examples import Metrics, gather
-from rikugan.methods.causal.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.core.results.result import ProbeResult
+from rikugan.methods.causal.inputs.examples import Metrics, gather
+from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Running, Trial, run_grid
 from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.model import sites
-from rikugan.model.prompts import Encoded, Input, encode
+from rikugan.model.inputs.prompts import Encoded, Input, encode
 from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 _OVER = ("layer", "head", "key")
 

@@ -16,15 +16,15 @@ from typing import Any, Unpack
 from torch import Tensor
 
 from rikugan.core.errors import AlignmentError
-from rikugan.core.result import ProbeResult
-from rikugan.methods.causal.alignment import Align, Uneven
-from rikugan.methods.causal.examples import Direction, Examples, Metrics, gather
-from rikugan.methods.causal.grid import Measured, Running, Trial, run_grid
-from rikugan.methods.causal.replacing import Layout, Over, Replacing, replacing_edit
+from rikugan.core.results.result import ProbeResult
+from rikugan.methods.causal.inputs.alignment import Align, Uneven
+from rikugan.methods.causal.inputs.examples import Direction, Examples, Metrics, gather
+from rikugan.methods.causal.sweep.grid import Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.replacing import Layout, Over, Replacing, replacing_edit
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 STREAMS = (sites.RESID_PRE, sites.RESID_MID, sites.RESID_POST)

@@ -17,16 +17,16 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
 from rikugan.core.limits import bounded
 from rikugan.core.positions import PositionsLike, selector
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.scoring import rows_of
-from rikugan.methods.causal.axes import positions_in
-from rikugan.methods.causal.examples import Examples, Metrics
-from rikugan.methods.causal.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.inputs.examples import Examples, Metrics
 from rikugan.methods.causal.patching import Pairing, from_source, shared_prefix
-from rikugan.methods.causal.replacing import replacing_edit
+from rikugan.methods.causal.sweep.axes import positions_in
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.replacing import replacing_edit
 from rikugan.model import sites
-from rikugan.model.binding import Binding
-from rikugan.model.following import Following
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 

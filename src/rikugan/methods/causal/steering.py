@@ -12,14 +12,14 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, finite_number
 from rikugan.core.limits import MOST_STEPS, bounded
 from rikugan.core.positions import PositionsLike
-from rikugan.core.result import ProbeResult
-from rikugan.methods.causal.axes import LayerAxis
-from rikugan.methods.causal.examples import Metrics, gather
-from rikugan.methods.causal.grid import Cell, Grid, Running, run_grid
+from rikugan.core.results.result import ProbeResult
+from rikugan.methods.causal.inputs.examples import Metrics, gather
+from rikugan.methods.causal.sweep.axes import LayerAxis
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Running, run_grid
 from rikugan.methods.layers import Layers
 from rikugan.methods.vectors import SteeringVector
-from rikugan.model.binding import Binding
-from rikugan.model.following import Following
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
 from rikugan.model.sites import Site
 
 

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.limits import bounded
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Edits
-from rikugan.methods.causal.examples import Metrics, gather
-from rikugan.methods.causal.grid import Grid, Running, run_grid
-from rikugan.model.binding import Binding
+from rikugan.methods.causal.inputs.examples import Metrics, gather
+from rikugan.methods.causal.sweep.grid import Grid, Running, run_grid
+from rikugan.model.binding.binding import Binding
 
 Variants = Iterable[Edits] | Mapping[str, Edits]
 

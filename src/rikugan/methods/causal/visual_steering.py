@@ -9,22 +9,22 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import PromptError, finite_number
-from rikugan.core.result import ProbeResult
-from rikugan.engine.baseline import Baseline
-from rikugan.methods.causal.examples import Metrics, gather
-from rikugan.methods.causal.grid import Grid, Running, run_grid
+from rikugan.core.results.result import ProbeResult
+from rikugan.engine.sweep.baseline import Baseline
+from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.steering import listed_strengths
+from rikugan.methods.causal.sweep.grid import Grid, Running, run_grid
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.messages import checked, has_parts
-from rikugan.model.prompts import Prompt, encode
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.messages import checked, has_parts
+from rikugan.model.inputs.prompts import Prompt, encode
+from rikugan.model.inputs.vision import placeholder
 from rikugan.model.sites import Site
-from rikugan.model.vision import placeholder
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 
 def without_image(binding: Binding, x: Any) -> Prompt:

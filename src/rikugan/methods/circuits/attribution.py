@@ -21,11 +21,11 @@ from rikugan.core.limits import MOST_STEPS
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import LogitDiff, LogProb
 from rikugan.core.progress import Reporting, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
-from rikugan.methods.causal.alignment import Align, Uneven, require_rule
-from rikugan.methods.causal.examples import Example, Examples, Metrics, gather, listed
-from rikugan.methods.causal.pairs import Pair
+from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
+from rikugan.methods.causal.inputs.examples import Example, Examples, Metrics, gather, listed
+from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.circuits.batches import Batch, Row, Tally, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.faithfulness import Trial, prefixes
 from rikugan.methods.circuits.growing import STAGES, grown
@@ -34,8 +34,8 @@ from rikugan.methods.circuits.proof import prove
 from rikugan.methods.circuits.selection import Ranking, Selection, Sizes, counts, pairs_in, ranked, require_selection
 from rikugan.methods.circuits.wiring import Wiring
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
-from rikugan.model.following import Following
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
 
 _MOST_LABELS = 500_000
 _FEWEST_TO_SPLIT = 6

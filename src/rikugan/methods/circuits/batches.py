@@ -17,16 +17,16 @@ from torch import Tensor
 from rikugan.core.errors import AlignmentError, ArgumentError, NumericalError, UnsupportedModelError
 from rikugan.core.memory import free_memory, require_memory
 from rikugan.core.progress import Progress, Report
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine import scoring
 from rikugan.engine.gradients import graph_bytes
 from rikugan.engine.runs import Cancel
-from rikugan.methods.causal.alignment import Alignment
-from rikugan.methods.causal.examples import Case, Examples
+from rikugan.methods.causal.inputs.alignment import Alignment
+from rikugan.methods.causal.inputs.examples import Case, Examples
 from rikugan.methods.circuits.passes import FINAL, Trace, Tracing
 from rikugan.methods.circuits.wiring import Wiring
-from rikugan.model.binding import Binding, Feed
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.inputs.prompts import Encoded
 
 _TOKENS_ON_A_CPU = 320
 _TOKENS_ELSEWHERE = 4096

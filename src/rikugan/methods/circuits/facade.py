@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rikugan.core.errors import ArgumentError
-from rikugan.core.result import ProbeResult
-from rikugan.methods.causal.alignment import Align, Uneven
+from rikugan.core.results.result import ProbeResult
+from rikugan.methods.causal.inputs.alignment import Align, Uneven
 from rikugan.methods.circuits.attribution import EdgeAttribution
 from rikugan.methods.circuits.faithfulness import Faithfulness
 from rikugan.methods.circuits.selection import Circuit, Selection, Sizes, select
 from rikugan.methods.circuits.wiring import Wiring
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 
 class CircuitMethods:

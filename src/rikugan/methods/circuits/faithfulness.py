@@ -16,11 +16,11 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, RikuganWarning
 from rikugan.core.intervals import ratio_of_means
 from rikugan.core.progress import Reporting, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
-from rikugan.methods.causal.alignment import Align, Uneven, require_rule
-from rikugan.methods.causal.examples import Examples, Metrics, gather
-from rikugan.methods.causal.rounding import lacks_contrast
+from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
+from rikugan.methods.causal.inputs.examples import Examples, Metrics, gather
+from rikugan.methods.causal.sweep.rounding import lacks_contrast
 from rikugan.methods.circuits.batches import Batch, Tally, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.passes import Links, Restricted
 from rikugan.methods.circuits.proof import prove
@@ -36,8 +36,8 @@ from rikugan.methods.circuits.selection import (
     selection_of,
 )
 from rikugan.methods.circuits.wiring import Wiring
-from rikugan.model.binding import Binding
-from rikugan.model.following import Following
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
 
 _MOST_ROUNDING = 0.05
 

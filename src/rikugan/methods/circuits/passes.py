@@ -20,9 +20,9 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.circuits.wiring import LayerWiring, Reader, Wiring
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Feed
+from rikugan.model.binding.binding import Feed
+from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.sites import Site
-from rikugan.model.tap import AttentionCall
 
 Trace = dict[Site, Tensor]
 """[row, pos, ...] of each layer: the streams that its attention and MLP read, its rescaled z and its MLP's output."""

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, finite_number, whole_number
 from rikugan.core.limits import bounded
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.methods.circuits.graph import Graph, Node
 
 Selection = Literal["connected", "magnitude", "grown"]

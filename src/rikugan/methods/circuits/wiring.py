@@ -17,10 +17,10 @@ from rikugan.core.errors import UnsupportedModelError
 from rikugan.methods.circuits.graph import Graph
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import FrozenNorm, freeze
-from rikugan.model.parts import Block, Part
 from rikugan.model.shape import LayerShape
+from rikugan.model.specs.parts import Block, Part
 from rikugan.model.weights import is_plain, parameter
 
 

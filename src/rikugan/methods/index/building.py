@@ -16,20 +16,20 @@ from rikugan.core.files import PathLike, make_folder, require_writable, reserved
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
-from rikugan.engine.harvest import width_of
+from rikugan.data.corpus import Corpus
+from rikugan.engine.capture import width_of
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.corpus import Corpus
-from rikugan.jobs.crew import Crew
-from rikugan.jobs.folding import OtherCorpusError
-from rikugan.jobs.hiring import Cluster, hired
+from rikugan.jobs.checkpoints import OtherCorpusError
+from rikugan.jobs.choosing import Cluster, executor_for
+from rikugan.jobs.executor import Executor
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
-from rikugan.methods.index import indexfile, shelf
+from rikugan.methods.index import indexfile, locations
 from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index
 from rikugan.methods.index.scanning import Scan
 from rikugan.methods.index.tally import Settings, Tally
 from rikugan.methods.sae.dictionary import Dictionary
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
 
 WINDOW = 128
@@ -58,17 +58,21 @@ def build(
     info = IndexInfo(job_stamp(binding), scan.site.name, digest, kind, scan.n_units, scan.signed, scan.settings)
     size = 3 * scan.n_units * scan.settings.bytes_per_unit(signed=scan.signed)
     require_memory(size, f"An index of {scan.n_units:,} units", "Keep fewer examples, or less context around them.")
-    folder = shelf.own_folder(info) if out is None else Path(out).expanduser()
-    with hired(binding, cluster, cancel) as crew, _alone_in(folder), reporting(progress, "Indexing") as report:
+    folder = locations.own_folder(info) if out is None else Path(out).expanduser()
+    with (
+        executor_for(binding, cluster, cancel) as executor,
+        _alone_in(folder),
+        reporting(progress, "Indexing") as report,
+    ):
         if out is not None:
             _require_nothing_in_the_way(folder, scan)
         saved = _saved(folder, info, binding.shape, rebuild)
         if saved is not None:
             require_same_outputs(saved.model, info.model, binding, _REBUILD)
         elif out is None:
-            shelf.inherit_labels(folder, info, binding.shape, asked=rebuild)
+            locations.inherit_labels(folder, info, binding.shape, asked=rebuild)
         try:
-            _extend(folder, saved or info, scan, corpus, crew, report)
+            _extend(folder, saved or info, scan, corpus, executor, report)
         except OtherCorpusError:
             assert saved is not None
             raise ArgumentError(
@@ -153,8 +157,8 @@ def _keep_copy(dictionary: Dictionary, file: Path) -> None:
         dictionary.write(copy)
 
 
-def _extend(folder: Path, start: IndexInfo, scan: Scan, corpus: Corpus, crew: Crew, report: Report) -> None:
-    binding, ledger = crew.binding, start.ledger
+def _extend(folder: Path, start: IndexInfo, scan: Scan, corpus: Corpus, executor: Executor, report: Report) -> None:
+    binding, ledger = executor.binding, start.ledger
     total, windows = corpus.count(binding, WINDOW), corpus.windows(binding, WINDOW)
     blank = not start.n_windows
     tally = Tally.blank(scan.n_units, scan.settings, signed=scan.signed) if blank else indexfile.read_tally(folder)
@@ -173,7 +177,9 @@ def _extend(folder: Path, start: IndexInfo, scan: Scan, corpus: Corpus, crew: Cr
 
     tokens = min(SHARD_TOKENS.get(binding.device.type, 2048), _SHARD_CELLS // scan.n_units)
     try:
-        for _, ledger in crew.fold(windows, scan, Tally.merge, tally, start.ledger, tokens=tokens, hint=tally.floors):
+        for _, ledger in executor.fold(
+            windows, scan, Tally.merge, tally, start.ledger, tokens=tokens, hint=tally.floors
+        ):
             tally.torn = False
             if time.monotonic() >= due:
                 save(complete=False)

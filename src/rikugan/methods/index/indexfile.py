@@ -17,10 +17,10 @@ from rikugan.core import tensorfile
 from rikugan.core.errors import FileError
 from rikugan.core.files import require_version
 from rikugan.core.limits import parse_json
-from rikugan.jobs.folding import Ledger
+from rikugan.jobs.checkpoints import Ledger
 from rikugan.methods.index.bins import BINS
 from rikugan.methods.index.tally import TOP, Settings, Tally
-from rikugan.model.labels import Vocabulary
+from rikugan.model.inputs.labels import Vocabulary
 from rikugan.model.stamp import ModelStamp
 
 FORMAT_VERSION = 2

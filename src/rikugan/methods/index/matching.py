@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rikugan.model.labels import Vocabulary
+from rikugan.model.inputs.labels import Vocabulary
 
 
 def plain(text: str) -> str:

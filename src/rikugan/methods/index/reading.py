@@ -27,7 +27,7 @@ from rikugan.methods.steering import Rethought
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 _SHOWN_TOKENS = 3
 

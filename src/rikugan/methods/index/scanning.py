@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rikugan.core.errors import NumericalError
-from rikugan.engine.harvest import batches, harvest, ordinary
-from rikugan.jobs.crew import Shard, Worker
+from rikugan.engine.capture import batches, capture_sites, ordinary
+from rikugan.jobs.executor import Shard, Worker
 from rikugan.methods.index.bins import BINS, bins_of
 from rikugan.methods.index.tally import BOTTOM, SAMPLES, TOP, Entries, Findings, Settings, places_in_group, rank_of
 from rikugan.methods.sae.dictionary import Dictionary
@@ -65,8 +65,8 @@ class Scan:
         order = sorted(range(len(shard.windows)), key=lambda n: len(shard.windows[n]))  # so that little is padded
         windows = [shard.windows[n] for n in order]
         for batch in batches(binding, windows):
-            harvested, sinks = harvest(binding, batch, [self.site], worker.cancel)
-            usable, values = ordinary(binding, batch, sinks), harvested[self.site].flatten(0, 1)
+            captured, sinks = capture_sites(binding, batch, [self.site], worker.cancel)
+            usable, values = ordinary(binding, batch, sinks), captured[self.site].flatten(0, 1)
             values = values.index_select(0, usable.flatten().nonzero()[:, 0].to(values.device)).float()
             if not values.sum(1).isfinite().all():
                 raise NumericalError(

@@ -12,7 +12,7 @@ from rikugan.core.text import printable
 from rikugan.methods.index import bins
 from rikugan.methods.index.indexfile import IndexInfo, lists_in
 from rikugan.methods.index.tally import BOTTOM, SAMPLES, TOP, Entries, window_of
-from rikugan.model.labels import Vocabulary
+from rikugan.model.inputs.labels import Vocabulary
 
 _OUTLIER = 4
 

@@ -14,15 +14,15 @@ from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
-from rikugan.model.prompts import Encoded, is_many
+from rikugan.model.inputs.prompts import Encoded, is_many
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 Tracked = Answer | Iterable[Answer] | None
 DEPTHS = (0.16, 0.26, 0.36, 0.46, 0.56, 0.66, 0.76, 0.86, 0.93)

@@ -11,10 +11,10 @@ from rikugan.methods.lenses.jacobian import JacobianLens
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.methods.lenses.patchscope import IDENTITY, Patchscope
 from rikugan.methods.lenses.tuned import TunedLens
-from rikugan.model.prompts import Input
+from rikugan.model.inputs.prompts import Input
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 
 class Lenses:

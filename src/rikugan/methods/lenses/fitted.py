@@ -17,22 +17,22 @@ from rikugan.core.files import PathLike, reserved
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
+from rikugan.data.corpus import Corpus
+from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.corpus import Corpus
-from rikugan.jobs.crew import Crew
-from rikugan.jobs.folding import Ledger
-from rikugan.jobs.hiring import Cluster, hired
+from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.choosing import Cluster, executor_for
+from rikugan.jobs.executor import Executor
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
-from rikugan.jobs.sampled import SampledCorpus
 from rikugan.methods.layers import Layers
-from rikugan.methods.lenses import shelf
+from rikugan.methods.lenses import locations
 from rikugan.methods.lenses.base import at_depths
-from rikugan.methods.lenses.lensfile import LensData
+from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.model.shape import ModelShape
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 WINDOW = 128
 SAMPLED_PROMPTS = 16
@@ -105,9 +105,9 @@ class FittedLens(LogitLens):
         self.prober.binding.latest(read=True)
         if path is None:
             return self.holding(
-                shelf.best(self.kind, self.prober.shape) or (self._elsewhere() if download else self._absent())
+                locations.best(self.kind, self.prober.shape) or (self._elsewhere() if download else self._absent())
             )
-        return self.holding(shelf.read(Path(path).expanduser(), self.prober.binding))
+        return self.holding(locations.read(Path(path).expanduser(), self.prober.binding))
 
     def _elsewhere(self) -> LensData:
         return self._absent()
@@ -165,10 +165,10 @@ class FittedLens(LogitLens):
                 self.holding(start)
             ledger = Ledger(**start.fit["ledger"])
             with (
-                hired(self.prober.binding, cluster, cancel) as crew,
+                executor_for(self.prober.binding, cluster, cancel) as executor,
                 reporting(progress, f"Fitting the {self.kind} lens") as report,
             ):
-                for data, reached in self._fold(corpus, start, ledger, report, crew):
+                for data, reached in self._fold(corpus, start, ledger, report, executor):
                     origin = f"Fitted on {corpus.description}."
                     self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
                     if file is not None:
@@ -185,7 +185,7 @@ class FittedLens(LogitLens):
 
     @abstractmethod
     def _fold(
-        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, crew: Crew
+        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, executor: Executor
     ) -> Iterator[tuple[LensData, Ledger]]: ...
 
     def __repr__(self) -> str:

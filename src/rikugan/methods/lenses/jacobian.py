@@ -19,17 +19,18 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning, at_least
 from rikugan.core.files import PathLike
 from rikugan.core.memory import free_memory, require_memory
-from rikugan.core.progress import Progress, Report
+from rikugan.core.progress import Progress, Report, stop_if_cancelled
+from rikugan.data.corpus import Corpus, Window
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.gradients import graph_bytes
-from rikugan.jobs.corpus import Corpus, Window
-from rikugan.jobs.crew import Crew, Shard, Worker
-from rikugan.jobs.folding import Ledger, stop_if_cancelled
+from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.executor import Executor, Shard, Worker
 from rikugan.methods.layers import stream_site
-from rikugan.methods.lenses import foreign, shelf
+from rikugan.methods.lenses import locations
+from rikugan.methods.lenses.files import foreign
+from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import WINDOW, FittedLens
-from rikugan.methods.lenses.lensfile import LensData
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.stamp import ModelStamp
 
 SKIP_FIRST = 16
@@ -94,10 +95,10 @@ class JacobianLens(FittedLens):
 
     def fetch(self, model: str | None = None) -> Self:
         """Download the published lens of this model, or for a local copy, of the model so named on the hub."""
-        return self.holding(shelf.fetch(model, self.prober.binding.latest(read=True).shape))
+        return self.holding(locations.fetch(model, self.prober.binding.latest(read=True).shape))
 
     def _elsewhere(self) -> LensData:
-        return shelf.fetch(None, self.prober.shape)
+        return locations.fetch(None, self.prober.shape)
 
     def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
         width = self.prober.shape.d_model
@@ -107,17 +108,17 @@ class JacobianLens(FittedLens):
         return replace(blank, fit=blank.fit | {"scatter": dict.fromkeys(map(str, layers), 0.0)})
 
     def _fold(
-        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, crew: Crew
+        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, executor: Executor
     ) -> Iterator[tuple[LensData, Ledger]]:
         binding, skip, layers = self.prober.binding, start.fit["settings"]["skip_first"], sorted(start.matrices)
         total, done = corpus.count(binding, WINDOW, least=skip + 2), ledger.shards
 
         def within(share: float) -> None:
-            stop_if_cancelled(crew.cancel)
+            stop_if_cancelled(executor.cancel)
             report(Progress(done + share, total, self.convergence if done else ""))
 
         windows, work = _long_enough(corpus.windows(binding, WINDOW), skip + 2), partial(_of_one_prompt, layers, skip)
-        for data, reached in crew.fold(windows, work, _averaged, start, ledger, within=within):
+        for data, reached in executor.fold(windows, work, _averaged, start, ledger, within=within):
             done = reached.shards
             yield data, reached
             report(Progress(done, total, self.convergence))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 from torch import Tensor
 
 from rikugan.methods.lenses.base import summarize
-from rikugan.model.prompts import TURN
-from rikugan.model.replies import ReplyPart, split_reply
+from rikugan.model.inputs.prompts import TURN
+from rikugan.model.inputs.replies import ReplyPart, split_reply
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from rikugan.methods.lenses import live, thoughts
 from rikugan.methods.lenses.base import Lens, at_depths, streams
 from rikugan.methods.lenses.thoughts import Thought
 from rikugan.methods.steering import Plan, Rethought
-from rikugan.model.prompts import Input
+from rikugan.model.inputs.prompts import Input
 from rikugan.model.weights import is_plain, parameter
 from rikugan.recording.recording import Recording
 

@@ -15,17 +15,17 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, index_in
 from rikugan.core.positions import PositionsLike, selector
-from rikugan.engine.applying import appliers
+from rikugan.engine.edits.applying import appliers
+from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
-from rikugan.engine.placing import place_all
 from rikugan.methods.layers import Layers, chosen_positions, stream_site
 from rikugan.methods.lenses.base import Lens, streams
 from rikugan.model.attention import widened
-from rikugan.model.prompts import Input, encode
+from rikugan.model.inputs.prompts import Input, encode
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
-    from rikugan.prober import Prober
+    from rikugan.api import Prober
 
 IDENTITY = "tree -> tree; 407 -> 407; quiet -> quiet; x"
 _TOKENS_AT_ONCE = 1024

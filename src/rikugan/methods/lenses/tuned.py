@@ -18,19 +18,19 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError, finite_number
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import divergence
-from rikugan.core.progress import Progress, Report, Reporting, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.progress import Progress, Report, Reporting, reporting, stop_if_cancelled
+from rikugan.core.results.result import ProbeResult
+from rikugan.data.corpus import Corpus, Window
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import find_sinks, lengths_of
-from rikugan.jobs.corpus import Corpus, Window
-from rikugan.jobs.crew import Crew, Shard, Worker
-from rikugan.jobs.folding import Ledger, stop_if_cancelled
+from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.executor import Executor, Shard, Worker
 from rikugan.methods.layers import stream_site
+from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import WINDOW, FittedLens
-from rikugan.methods.lenses.lensfile import LensData
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 
 LEARNING_RATE = 0.05
 _MOMENTUM = 0.8
@@ -110,7 +110,7 @@ class TunedLens(FittedLens):
         )
 
     def _fold(
-        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, crew: Crew
+        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, executor: Executor
     ) -> Iterator[tuple[LensData, Ledger]]:
         binding, total = self.prober.binding, corpus.count(self.prober.binding, WINDOW, least=2)
         layers = [layer for layer in sorted(start.matrices) if layer < binding.shape.n_layers - 1]
@@ -118,7 +118,7 @@ class TunedLens(FittedLens):
             raise ArgumentError("The last layer is the model's own output, so there is nothing to tune. Add another.")
 
         windows, work = _windows(binding, corpus), partial(_of_one_prompt, layers)
-        for data, reached in crew.fold(windows, work, partial(_step, binding, layers), start, ledger):
+        for data, reached in executor.fold(windows, work, partial(_step, binding, layers), start, ledger):
             yield data, reached
             report(Progress(reached.shards, total, self.convergence))
 

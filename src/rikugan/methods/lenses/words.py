@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import PromptError
-from rikugan.jobs import neutral
+from rikugan.data import neutral
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.live import turn_of
 from rikugan.methods.lenses.logit import LogitLens
-from rikugan.model.labels import Vocabulary
+from rikugan.model.inputs.labels import Vocabulary
 from rikugan.recording.recording import Recording
 
 SHOWN = 6

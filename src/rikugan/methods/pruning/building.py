@@ -11,8 +11,8 @@ from rikugan.core.errors import UnsupportedModelError
 from rikugan.engine import runs
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import surgery
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 
 _TOKENS = 24
 _STEPS = 3

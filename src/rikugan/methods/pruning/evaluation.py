@@ -10,18 +10,18 @@ from typing import Any
 
 from rikugan.core.errors import RikuganWarning
 from rikugan.core.metrics import divergence
+from rikugan.core.progress import stop_if_cancelled
+from rikugan.data.corpus import Window
 from rikugan.engine import runs
 from rikugan.engine.forward import Pass, Row
-from rikugan.jobs.corpus import Window
-from rikugan.jobs.crew import Worker
-from rikugan.jobs.folding import stop_if_cancelled
+from rikugan.jobs.executor import Worker
 from rikugan.methods.attention.heads import KINDS, HeadScores
 from rikugan.methods.layers import stream_site
 from rikugan.methods.pruning.building import build
 from rikugan.methods.pruning.measuring import Measured, Reading, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recipe import Sampling
 
 _CAVEAT = "This is one corpus. Perplexity can hold while a skill is lost, so test the tasks that you care about."

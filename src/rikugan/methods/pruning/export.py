@@ -14,13 +14,13 @@ from safetensors import SafetensorError
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike, size_text
 from rikugan.core.memory import require_memory
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.core.text import markdown_text
 from rikugan.core.version import __version__
 from rikugan.methods.pruning.building import build, verify
 from rikugan.methods.pruning.plan import PrunePlan
-from rikugan.model.binding import Binding
-from rikugan.model.loading import quietly
+from rikugan.model.binding.binding import Binding
+from rikugan.model.loading.loader import quietly
 
 PLAN_FILE = "rikugan.plan"
 _STABLE = (

@@ -10,14 +10,14 @@ from typing import Any, TypedDict, Unpack
 from rikugan.core.errors import ArgumentError, UnsupportedModelError, require_known
 from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.hiring import Cluster, hired
+from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.methods.pruning import building, evaluation, export, healing, scores, search
 from rikugan.methods.pruning.measuring import Reading
 from rikugan.methods.pruning.plan import PrunePlan
-from rikugan.model.binding import Binding
-from rikugan.model.following import Following
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
 from rikugan.model.surgery import why_not_prunable
 
 Plan = PrunePlan | Iterable[int]
@@ -108,10 +108,10 @@ class Pruning:
     def _reading(self, corpus: Any, title: str, options: Running) -> Iterator[Reading]:
         require_known(options, Running.__optional_keys__)
         with (
-            hired(self._binding.latest(read=True), options.get("cluster"), options.get("cancel")) as crew,
+            executor_for(self._binding.latest(read=True), options.get("cluster"), options.get("cancel")) as executor,
             reporting(options.get("progress", True), title) as report,
         ):
-            yield Reading(crew, corpus, report)
+            yield Reading(executor, corpus, report)
 
 
 def _as_plan(given: Plan) -> PrunePlan:

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number
-from rikugan.engine.baseline import Baseline
-from rikugan.engine.placing import place_all
+from rikugan.engine.edits.placing import place_all
 from rikugan.engine.sinks import find_sinks, lengths_of
-from rikugan.jobs.crew import Worker
+from rikugan.engine.sweep.baseline import Baseline
+from rikugan.jobs.executor import Worker
 from rikugan.methods.pruning.measuring import Reading, Sums
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import sites
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded, encode, opening_id
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded, encode, opening_id
 from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp
 from rikugan.model.weights import is_plain

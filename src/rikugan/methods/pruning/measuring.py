@@ -13,12 +13,12 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning
 from rikugan.core.progress import Progress, Report
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
+from rikugan.data.corpus import Corpus
+from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.provenance import provenance
-from rikugan.jobs.corpus import Corpus
-from rikugan.jobs.crew import Crew, Shard, Worker
-from rikugan.jobs.folding import Ledger
-from rikugan.jobs.sampled import SampledCorpus
+from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.executor import Executor, Shard, Worker
 
 WINDOW = 256
 SAMPLED_WINDOWS = 4
@@ -38,8 +38,8 @@ class Measured(ProbeResult):
 class Reading:
     """A corpus, read as often as a method needs."""
 
-    def __init__(self, crew: Crew, corpus: Any, report: Report) -> None:
-        self.binding, self.cancel, self._crew, self._report = crew.binding, crew.cancel, crew, report
+    def __init__(self, executor: Executor, corpus: Any, report: Report) -> None:
+        self.binding, self.cancel, self._executor, self._report = executor.binding, executor.cancel, executor, report
         self._sampled = corpus is None or isinstance(corpus, SampledCorpus)
         if corpus is None:
             corpus = SampledCorpus(SAMPLED_WINDOWS, cancel=self.cancel)
@@ -53,7 +53,7 @@ class Reading:
         """The sum over windows, as the `step`-th of `steps` passes. A window of one token predicts nothing."""
         usable = (self._noted(window) for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
         sums, ledger = Sums(), Ledger()
-        for sums, ledger in self._crew.fold(usable, partial(_counted, work), _added, Sums(), Ledger()):  # noqa: B007
+        for sums, ledger in self._executor.fold(usable, partial(_counted, work), _added, Sums(), Ledger()):  # noqa: B007
             count = self._count or 0
             self._report(Progress(step * count + ledger.shards, steps * count or None, detail))
         if not sums:

@@ -19,11 +19,11 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.metrics import divergence
 from rikugan.engine.sinks import find_sinks, lengths_of
-from rikugan.jobs.crew import Worker
+from rikugan.jobs.executor import Worker
 from rikugan.methods.pruning.measuring import Measured, Reading, Sums
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.stack import Stack
-from rikugan.model.prompts import opening_id
+from rikugan.model.inputs.prompts import opening_id
 
 _DIRECTION_ONLY = (
     "It sees direction only, so a low score suggests a layer to test; it doesn't show that the layer can go."

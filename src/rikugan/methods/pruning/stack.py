@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from rikugan.core.memory import require_memory
+from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.folding import stop_if_cancelled
-from rikugan.model.binding import Binding
-from rikugan.model.blockcalls import BlockCalls
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.blockcalls import BlockCalls
 
 
 class Stack:

@@ -13,16 +13,16 @@ from rikugan.core.errors import at_least, index_in
 from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike, indices
 from rikugan.core.progress import Reporting, reporting
-from rikugan.core.result import ProbeResult
+from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.sae import quality, reading
-from rikugan.methods.sae.card import model_card
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.editing import AFTER_FIRST, Values
+from rikugan.methods.sae.formats.card import model_card
 from rikugan.methods.sae.formats.export import write_saelens
 from rikugan.methods.sae.inputs import inputs_of
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import encode, is_many
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import encode, is_many
 from rikugan.model.stamp import ModelStamp
 
 

@@ -17,7 +17,7 @@ from rikugan.core.edit import Edit, Indices
 from rikugan.core.errors import ArgumentError, FileError, index_in
 from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
-from rikugan.engine.harvest import width_of
+from rikugan.engine.capture import width_of
 from rikugan.methods.sae import codes
 from rikugan.methods.sae.editing import AFTER_FIRST, Values, feature_edit
 from rikugan.model.shape import ModelShape

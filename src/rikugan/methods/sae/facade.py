@@ -23,8 +23,8 @@ from rikugan.methods.sae.learners.topk import TopK
 from rikugan.methods.sae.loading import load, require_transcodable
 from rikugan.methods.sae.recipe import Recipe
 from rikugan.model import sites
-from rikugan.model.binding import Binding
-from rikugan.model.following import Following
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
 
 LEARNERS: dict[str, type[Learner]] = {
     learner.kind: learner for learner in (ReLU, Gated, TopK, AbsTopK, BatchTopK, Matryoshka, JumpReLU)

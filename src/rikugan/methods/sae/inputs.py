@@ -14,13 +14,13 @@ from PIL import Image, ImageOps
 
 from rikugan.core.errors import ArgumentError, FileError, PromptError
 from rikugan.core.progress import Progress, Report
-from rikugan.engine.harvest import after_bos
-from rikugan.jobs.corpus import Corpus
-from rikugan.jobs.neutral import SENTENCES
-from rikugan.jobs.sampled import SampledCorpus
-from rikugan.model.binding import Binding
-from rikugan.model.images import sample_image
-from rikugan.model.prompts import Encoded, Prompt
+from rikugan.data.corpus import Corpus
+from rikugan.data.neutral import SENTENCES
+from rikugan.data.sampled import SampledCorpus
+from rikugan.engine.capture import after_bos
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.images import sample_image
+from rikugan.model.inputs.prompts import Encoded, Prompt
 
 WINDOW = 128
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")

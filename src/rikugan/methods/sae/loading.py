@@ -16,8 +16,8 @@ from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.formats import dictionary_learning, gemma_scope, saelens, sparsify
 from rikugan.methods.sae.formats.files import Folder, locate
 from rikugan.methods.sae.inputs import inputs_of, usual_sample
-from rikugan.model.binding import Binding
-from rikugan.model.hub import Progress
+from rikugan.model.binding.binding import Binding
+from rikugan.model.loading.hub import Progress
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp

@@ -14,10 +14,10 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, index_in
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import freeze
-from rikugan.model.parts import Part
 from rikugan.model.sites import Site
+from rikugan.model.specs.parts import Part
 
 _LOGITS_AT_ONCE = 2**25
 

@@ -15,16 +15,16 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
-from rikugan.engine import harvest
-from rikugan.engine.applying import appliers
+from rikugan.engine import capture
+from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import streams_around
-from rikugan.methods.sae.descent import Batch
 from rikugan.methods.sae.dictionary import Dictionary
+from rikugan.methods.sae.learners.descent import Batch
 from rikugan.methods.sae.stream import require_finite
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 
 POOR = 0.5
 """The least explained variance, and recovered loss, that passes without a warning."""
@@ -121,9 +121,9 @@ def measure(
     wanted = {name: shape.site(name) for sums in tried for name in (sums.dictionary.site, sums.dictionary.output_site)}
     watch = streams_around(wanted[name] for name in (dictionary.site, dictionary.output_site))
     losses, scored, spliced = torch.zeros(3, dtype=torch.float64), 0, 0
-    for batch in harvest.batches(binding, prompts):
-        found, sinks = harvest.harvest(binding, batch, {*wanted.values()}, cancel, watch=watch)
-        chosen = harvest.ordinary(binding, batch, sinks, first=first, special=special)
+    for batch in capture.batches(binding, prompts):
+        found, sinks = capture.capture_sites(binding, batch, {*wanted.values()}, cancel, watch=watch)
+        chosen = capture.ordinary(binding, batch, sinks, first=first, special=special)
         rows = {name: found[site][chosen.to(found[site].device)] for name, site in wanted.items()}
         for name in (dictionary.site, dictionary.output_site):
             require_finite(binding, wanted[name], rows[name])

@@ -11,8 +11,8 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Report
-from rikugan.core.result import ProbeResult
-from rikugan.engine import harvest
+from rikugan.core.results.result import ProbeResult
+from rikugan.engine import capture
 from rikugan.engine.collecting import collect
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
@@ -21,8 +21,8 @@ from rikugan.methods.sae import promotion
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.inputs import Inputs
 from rikugan.methods.sae.stream import require_finite
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 
 _CODES_AT_ONCE = 2**25
 
@@ -46,7 +46,7 @@ def per_token(
         "top_values": values,
         "l0": z.count_nonzero(1),
         "error": (y - dictionary.decode(z, x)).norm(dim=1) / y.norm(dim=1),
-        "ordinary": harvest.ordinary(binding, [prompt], sinks[None])[0],
+        "ordinary": capture.ordinary(binding, [prompt], sinks[None])[0],
     }
     axes: dict[str, tuple[str, ...]] = {**dict.fromkeys(tensors, ("pos",)), "codes": ("pos", "feature")}
     axes |= dict.fromkeys(("top_features", "top_values"), ("pos", "k"))
@@ -96,9 +96,9 @@ def _codes(
     """Of ordinary positions, with their token ids. That of an image's position is −1."""
     site, total, done = binding.shape.site(dictionary.site), inputs.count(), 0
     step = max(1, _CODES_AT_ONCE // dictionary.n_features)
-    for batch in harvest.batches(binding, inputs.read()):
-        found, sinks = harvest.harvest(binding, batch, [site], cancel)
-        x, chosen = found[site], harvest.ordinary(binding, batch, sinks)
+    for batch in capture.batches(binding, inputs.read()):
+        found, sinks = capture.capture_sites(binding, batch, [site], cancel)
+        x, chosen = found[site], capture.ordinary(binding, batch, sinks)
         ids = torch.full(chosen.shape, -1)
         for row, prompt in zip(ids, batch, strict=True):
             row[: len(prompt.ids)] = torch.tensor(prompt.ids)

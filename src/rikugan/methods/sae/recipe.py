@@ -18,16 +18,16 @@ from rikugan.core.files import PathLike, reserved, size_text
 from rikugan.core.memory import free_memory
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.tensorfile import file_kind
-from rikugan.engine.harvest import width_of
+from rikugan.engine.capture import width_of
 from rikugan.engine.runs import Cancel
 from rikugan.methods.sae import quality, stream
 from rikugan.methods.sae.autoencoder import SparseAutoencoder
-from rikugan.methods.sae.descent import SAMPLE, Batch
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.inputs import Inputs, inputs_of
 from rikugan.methods.sae.learners.base import Learner
+from rikugan.methods.sae.learners.descent import SAMPLE, Batch
 from rikugan.methods.sae.training import Settings, Training
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 _BUFFER_BYTES = 2**30
@@ -92,7 +92,7 @@ class Recipe:
     def _buffers(self, data: Inputs | Batch, settings: Settings, training: Training, cancel: Cancel) -> stream.Buffers:
         if isinstance(data, Batch):
             return stream.InMemory(data)
-        return stream.Harvester(
+        return stream.BufferFiller(
             self._binding,
             data,
             self._sites,

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, NumericalError
-from rikugan.engine import harvest
+from rikugan.core.progress import stop_if_cancelled
+from rikugan.engine import capture
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.folding import stop_if_cancelled
-from rikugan.methods.sae.descent import Batch
 from rikugan.methods.sae.inputs import Inputs
-from rikugan.model.binding import Binding
-from rikugan.model.prompts import Encoded
+from rikugan.methods.sae.learners.descent import Batch
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 
 
@@ -107,7 +107,7 @@ class InMemory:
 
 
 @dataclass(frozen=True)
-class Harvester:
+class BufferFiller:
     """The `Buffers` of a corpus. They stay in the model's precision, on the device of the first site."""
 
     binding: Binding
@@ -137,9 +137,9 @@ class Harvester:
 
     def _fill(self, stores: list[Tensor], feed: _Feed) -> int:
         size = 0
-        for batch in harvest.batches(self.binding, feed.take()):
-            found, sinks = harvest.harvest(self.binding, batch, self.sites, self.cancel)
-            chosen = harvest.ordinary(self.binding, batch, sinks, first=self.first, special=self.special)
+        for batch in capture.batches(self.binding, feed.take()):
+            found, sinks = capture.capture_sites(self.binding, batch, self.sites, self.cancel)
+            chosen = capture.ordinary(self.binding, batch, sinks, first=self.first, special=self.special)
             like = found[self.sites[0]]
             # The last input may overshoot what is wanted, by no more than its own length.
             room = min(self.capacity, self.wanted + max(self.binding.shape.context_length or 0, 2**17))
@@ -156,7 +156,7 @@ class Harvester:
 class _Feed:
     """An epoch's inputs, cut into buffers by their tokens alone."""
 
-    def __init__(self, owner: Harvester, skipped: int) -> None:
+    def __init__(self, owner: BufferFiller, skipped: int) -> None:
         self._owner, self._hash = owner, hashlib.sha256()
         sized = (
             (prompt, self._size(prompt)) for prompt in owner.inputs.shuffled(owner.seed, reserving=owner.reserving)
@@ -196,7 +196,7 @@ class _Feed:
 
     def _size(self, prompt: Encoded) -> int:
         owner = self._owner
-        return int(harvest.ordinary(owner.binding, [prompt], first=owner.first, special=owner.special).sum())
+        return int(capture.ordinary(owner.binding, [prompt], first=owner.first, special=owner.special).sum())
 
 
 def require_finite(binding: Binding, site: Site, rows: Tensor) -> Tensor:

@@ -20,16 +20,15 @@ from rikugan.core.errors import (
     NumericalError,
 )
 from rikugan.core.files import Reserved
-from rikugan.core.progress import Progress, Report
+from rikugan.core.progress import Progress, Report, stop_if_cancelled
 from rikugan.core.version import __version__
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.folding import stop_if_cancelled
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
 from rikugan.methods.sae import codes, stream
-from rikugan.methods.sae.descent import SAMPLE, Batch, Descent
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.learners.base import Learner
-from rikugan.model.binding import Binding
+from rikugan.methods.sae.learners.descent import SAMPLE, Batch, Descent
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 _CHECKPOINT_SECONDS = 120

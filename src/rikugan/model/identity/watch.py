@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from rikugan.model import origin
 from rikugan.model.identity.digests import Digests, digests_of, still_has
 from rikugan.model.identity.fingerprint import Identity, sampled_fingerprint
 from rikugan.model.identity.inventory import Inventory, Place, config_fields, inventory
 from rikugan.model.identity.outline import Outline, mark_of
-from rikugan.model.parts import Part
+from rikugan.model.loading import origin
 from rikugan.model.precision import HALVES
+from rikugan.model.specs.parts import Part
 from rikugan.model.weights import parameter
 
 Slot = tuple[int, str]

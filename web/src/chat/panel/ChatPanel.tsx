@@ -2,11 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { titleOf } from "../../commands/chat";
-import { heardOf, shownLenses } from "../../state/chat/select";
-import { pickedUnit } from "../../state/features/select";
-import { Action } from "../../ui/controls";
-import { useFields, useSelect } from "../../ui/useFields";
+import { titleOf } from "../commands/chat";
+import { heardOf, shownLenses } from "../state/select";
+import { pickedUnit } from "../../features/state/select";
+import { Action } from "../../shell/widgets/controls";
+import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Recommended } from "../Welcome";
 import { Ledger } from "./Ledger";
 import { LensCard } from "./LensCard";

@@ -2,14 +2,14 @@
 
 import { type ReactNode, useState } from "react";
 
-import { wordArgument } from "../../commands/thoughts";
-import { printable, visible } from "../../picture/text";
-import { chance, strongestOf } from "../../picture/words";
-import type { Word } from "../../source/messages.generated";
-import { columnAt, playheadOf, shownIsWithheld, tokenAt } from "../../state/chat/select";
-import type { Heard } from "../../state/chat/types";
-import { click } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { wordArgument } from "../commands/thoughts";
+import { printable, visible } from "../../charts/text";
+import { chance, strongestOf } from "../../charts/words";
+import type { Word } from "../../api/messages.generated";
+import { columnAt, playheadOf, shownIsWithheld, tokenAt } from "../state/select";
+import type { Heard } from "../state/types";
+import { click } from "../../shell/widgets/controls";
+import { useFields } from "../../shell/widgets/useFields";
 
 const FIRST_FEW = 3;
 

@@ -2,12 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { FIT_PROMPTS } from "../../commands/lenses";
-import { fittedOn } from "../../picture/words";
-import type { FitState, Status } from "../../source/messages.generated";
-import { lensesOf } from "../../state/chat/select";
-import { Action } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { FIT_PROMPTS } from "../commands/lenses";
+import { fittedOn } from "../../charts/words";
+import type { FitState, Status } from "../../api/messages.generated";
+import { lensesOf } from "../state/select";
+import { Action } from "../../shell/widgets/controls";
+import { useFields } from "../../shell/widgets/useFields";
 
 const timeLeft = (seconds: number): string =>
   seconds < 90

@@ -2,9 +2,9 @@
 
 import type { ReactNode } from "react";
 
-import { shownPlace, stackingNote } from "../../state/chat/select";
-import { Action } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { shownPlace, stackingNote } from "../state/select";
+import { Action } from "../../shell/widgets/controls";
+import { useFields } from "../../shell/widgets/useFields";
 
 export function Stacking(): ReactNode {
   const place = shownPlace(useFields("chat"));

@@ -2,20 +2,20 @@
 
 import { type ReactNode, useMemo, useState } from "react";
 
-import { DEFAULT_UNIT_STRENGTH } from "../../commands/features";
-import { changeFrom } from "../../commands/intervening";
+import { DEFAULT_UNIT_STRENGTH } from "../../features/commands/features";
+import { changeFrom } from "../../explore/commands/intervening";
 import { Awaited, Warning } from "../../features/Card";
 import { useAnswer, useIndexFlag } from "../../features/hooks";
 import { IndexPicker, Search } from "../../features/Lists";
 import { Examples } from "../../features/Tokens";
-import { number, printable, quote, visible } from "../../picture/text";
-import { unitScale } from "../../picture/units";
-import type { IndexEntry, UnitCard } from "../../source/messages.generated";
-import { readable } from "../../state/chat/select";
-import { chosenIndex, indexesOf, nounOf, pickedUnit } from "../../state/features/select";
-import { Action, submitting } from "../../ui/controls";
-import { useTrack } from "../../ui/Timeline";
-import { useFields, useSelect } from "../../ui/useFields";
+import { number, printable, quote, visible } from "../../charts/text";
+import { unitScale } from "../../features/units";
+import type { IndexEntry, UnitCard } from "../../api/messages.generated";
+import { readable } from "../state/select";
+import { chosenIndex, indexesOf, nounOf, pickedUnit } from "../../features/state/select";
+import { Action, submitting } from "../../shell/widgets/controls";
+import { useTrack } from "../../shell/Timeline";
+import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Stacking } from "./Stacking";
 
 function Strength({ entry, card }: { entry: IndexEntry; card: UnitCard }): ReactNode {

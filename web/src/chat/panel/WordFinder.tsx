@@ -2,13 +2,13 @@
 
 import { type ReactNode, useMemo, useState } from "react";
 
-import { typedWord, wordArgument } from "../../commands/thoughts";
-import { printable } from "../../picture/text";
-import { notableWords } from "../../picture/wordStory";
-import { shownIsWithheld } from "../../state/chat/select";
-import type { Heard, Picked } from "../../state/chat/types";
-import { click, submitting } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { typedWord, wordArgument } from "../commands/thoughts";
+import { printable } from "../../charts/text";
+import { notableWords } from "../picture/wordStory";
+import { shownIsWithheld } from "../state/select";
+import type { Heard, Picked } from "../state/types";
+import { click, submitting } from "../../shell/widgets/controls";
+import { useFields } from "../../shell/widgets/useFields";
 
 const MOST_NOTABLE = 4;
 

@@ -2,15 +2,15 @@
 
 import { Fragment, type ReactNode, useState } from "react";
 
-import { changeFrom } from "../../commands/intervening";
-import { DEFAULT_STRENGTH, typedWord, wordArgument } from "../../commands/thoughts";
-import { printable, quote, visible } from "../../picture/text";
-import { SEEN, storyLines, storyOf } from "../../picture/wordStory";
-import * as select from "../../state/chat/select";
-import type { Heard, Picked } from "../../state/chat/types";
-import { Action, submitting } from "../../ui/controls";
-import { useTrack } from "../../ui/Timeline";
-import { useFields } from "../../ui/useFields";
+import { changeFrom } from "../../explore/commands/intervening";
+import { DEFAULT_STRENGTH, typedWord, wordArgument } from "../commands/thoughts";
+import { printable, quote, visible } from "../../charts/text";
+import { SEEN, storyLines, storyOf } from "../picture/wordStory";
+import * as select from "../state/select";
+import type { Heard, Picked } from "../state/types";
+import { Action, submitting } from "../../shell/widgets/controls";
+import { useTrack } from "../../shell/Timeline";
+import { useFields } from "../../shell/widgets/useFields";
 import { TraceLegend } from "../legends";
 import { TraceMap } from "../TraceMap";
 import { Stacking } from "./Stacking";

@@ -2,10 +2,10 @@
 
 import type { ReactNode } from "react";
 
-import { describeEdit } from "../../state/editing";
-import { currentRun } from "../../state/select";
-import { Action } from "../../ui/controls";
-import { useFields, useSelect } from "../../ui/useFields";
+import { describeEdit } from "../state/editing";
+import { currentRun } from "../state/select";
+import { Action } from "../../shell/widgets/controls";
+import { useFields, useSelect } from "../../shell/widgets/useFields";
 
 export function Edits(): ReactNode {
   const run = useSelect(currentRun);

@@ -2,16 +2,16 @@
 
 import { type ReactNode, useState } from "react";
 
-import { css } from "../../picture/palettes";
-import { colourOf } from "../../picture/scale";
-import { attentionScale } from "../../picture/scales";
-import { number, unitName, visible } from "../../picture/text";
-import type { ImageInfo } from "../../source/messages.generated";
-import { patternOf } from "../../state/select";
-import type { Loaded } from "../../state/store";
-import { ColourBar } from "../../ui/ColourBar";
-import { click } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { css } from "../../charts/palettes";
+import { colourOf } from "../../charts/scale";
+import { attentionScale } from "../scales";
+import { number, unitName, visible } from "../../charts/text";
+import type { ImageInfo } from "../../api/messages.generated";
+import { patternOf } from "../state/select";
+import type { Loaded } from "../../shell/state/store";
+import { ColourBar } from "../../shell/widgets/ColourBar";
+import { click } from "../../shell/widgets/controls";
+import { useFields } from "../../shell/widgets/useFields";
 
 export function ImageGrid({ loaded: { info }, image }: { loaded: Loaded; image: ImageInfo }): ReactNode {
   const { position, selection, details, display } = useFields("position", "selection", "details", "display");

@@ -3,13 +3,13 @@
 import type { ReactNode } from "react";
 
 import { NeuronSection } from "../../features/Sections";
-import type { Chart } from "../../picture/charts";
-import { number, signed, unitName, visible } from "../../picture/text";
-import type { Inspection, LinkGroup, RecordingInfo, TokenEffect, Unit } from "../../source/messages.generated";
-import { inspectionOf } from "../../state/select";
-import { ChartView } from "../../ui/ChartView";
-import { Action } from "../../ui/controls";
-import { useFields, useSelect } from "../../ui/useFields";
+import type { Chart } from "../charts";
+import { number, signed, unitName, visible } from "../../charts/text";
+import type { Inspection, LinkGroup, RecordingInfo, TokenEffect, Unit } from "../../api/messages.generated";
+import { inspectionOf } from "../state/select";
+import { ChartView } from "../../shell/widgets/ChartView";
+import { Action } from "../../shell/widgets/controls";
+import { useFields, useSelect } from "../../shell/widgets/useFields";
 
 function Links({ group, tokens, position }: { group: LinkGroup; tokens: string[]; position: number }): ReactNode {
   return (

@@ -3,10 +3,10 @@
 import type { ReactNode } from "react";
 
 import { LayerFeatures } from "../../features/Sections";
-import { chartsOf } from "../../picture/charts";
-import { visible } from "../../picture/text";
-import { ChartView } from "../../ui/ChartView";
-import { useFields } from "../../ui/useFields";
+import { chartsOf } from "../charts";
+import { visible } from "../../charts/text";
+import { ChartView } from "../../shell/widgets/ChartView";
+import { useFields } from "../../shell/widgets/useFields";
 import { Edits } from "./Edits";
 import { ImageGrid } from "./ImageGrid";
 import { Inspector } from "./Inspector";

@@ -2,9 +2,9 @@
 
 import { memo, type ReactNode } from "react";
 
-import { oneLine, shorten } from "../../picture/text";
-import { Action } from "../../ui/controls";
-import { useFields } from "../../ui/useFields";
+import { oneLine, shorten } from "../../charts/text";
+import { Action } from "../../shell/widgets/controls";
+import { useFields } from "../../shell/widgets/useFields";
 
 const MOST_LISTED = 100;
 

@@ -2,10 +2,10 @@
 
 import type { ReactNode } from "react";
 
-import { EXAMPLES } from "../../commands/guidance";
-import { quote } from "../../picture/text";
-import { Action } from "../../ui/controls";
-import { useFields, useSelect } from "../../ui/useFields";
+import { EXAMPLES } from "../../shell/commands/guidance";
+import { quote } from "../../charts/text";
+import { Action } from "../../shell/widgets/controls";
+import { useFields, useSelect } from "../../shell/widgets/useFields";
 
 const HINTS = {
   1: "Each layer is two rows: attention, and the MLP above it. Click a cell to inspect it. Scroll or pinch to zoom into a layer, and on into its neurons or a head. Drag to turn.",

@@ -3,11 +3,11 @@
 import { useThree } from "@react-three/fiber";
 import { type ReactNode, useEffect, useLayoutEffect, useMemo, useState } from "react";
 
-import { attentionScale, cutOf, differenceOf, heatScale, neuronScale } from "../../picture/scales";
-import type { Batch } from "../../source/source";
-import { plannedLength, predictionsAt } from "../../state/select";
-import type { Details, Loaded, View } from "../../state/store";
-import { useFields } from "../../ui/useFields";
+import { attentionScale, cutOf, differenceOf, heatScale, neuronScale } from "../scales";
+import type { Batch } from "../../api/source";
+import { plannedLength, predictionsAt } from "../state/select";
+import type { Details, Loaded, View } from "../../shell/state/store";
+import { useFields } from "../../shell/widgets/useFields";
 import { neuronsPicture, sourcesPicture } from "./blockPicture";
 import { cutPicture } from "./cutPicture";
 import { layerPicture } from "./layerPicture";

@@ -4,10 +4,10 @@ import { Canvas, useFrame, useThree } from "@react-three/fiber";
 import { type ReactNode, type RefObject, useEffect, useRef } from "react";
 import type * as THREE from "three";
 
-import { scene as lent } from "../../commands/registry";
-import { INK } from "../../picture/palettes";
-import { getState, type Loaded, store } from "../../state/store";
-import { pageZoom } from "../../ui/pageZoom";
+import { scene as lent } from "../../shell/commands/registry";
+import { INK } from "../../charts/palettes";
+import { getState, type Loaded, store } from "../../shell/state/store";
+import { pageZoom } from "../../shell/widgets/pageZoom";
 import { captureStage } from "../screenshot";
 import { paintLabels } from "./labels";
 import { FIELD_OF_VIEW, isNarrow, modelWidth } from "./layout";

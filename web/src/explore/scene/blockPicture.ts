@@ -1,11 +1,11 @@
 /** Level 3: every neuron of one MLP, or the sources of one head, with an edge for each of the largest contributions. */
 
-import { colourOf, Mark, markOf, paint, type Scale } from "../../picture/scale";
-import { largest } from "../../picture/statistics";
-import { number, shorten, signed, visible } from "../../picture/text";
-import type { RecordingInfo } from "../../source/messages.generated";
-import type { Batch } from "../../source/source";
-import { mlpUnit } from "../../state/select";
+import { colourOf, Mark, markOf, paint, type Scale } from "../../charts/scale";
+import { largest } from "../../charts/statistics";
+import { number, shorten, signed, visible } from "../../charts/text";
+import type { RecordingInfo } from "../../api/messages.generated";
+import type { Batch } from "../../api/source";
+import { mlpUnit } from "../state/select";
 import { MICRO, type Point } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, unitOf } from "./picture";
 

@@ -1,10 +1,10 @@
 /** The coronal cut: the stream after one layer, as a plane through the model with tokens across and dimensions in depth. */
 
-import { paint, type Scale } from "../../picture/scale";
-import { moments, strongest } from "../../picture/statistics";
-import { number, signed, visible } from "../../picture/text";
-import type { Batch } from "../../source/source";
-import { frameEnd } from "../../state/select";
+import { paint, type Scale } from "../../charts/scale";
+import { moments, strongest } from "../../charts/statistics";
+import { number, signed, visible } from "../../charts/text";
+import type { Batch } from "../../api/source";
+import { frameEnd } from "../state/select";
 import { CUT_DEPTH, pitchOf } from "./layout";
 import { columnsOf, type ModelInputs, tokensEnd } from "./modelPicture";
 import { COLOUR, type Picture, unitOf } from "./picture";

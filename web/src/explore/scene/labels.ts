@@ -2,7 +2,7 @@
 
 import * as THREE from "three";
 
-import { INK, MONOSPACE } from "../../picture/palettes";
+import { INK, MONOSPACE } from "../../charts/palettes";
 import type { Point, Viewport } from "./layout";
 import type { Label } from "./picture";
 import { activePictures, type Shown } from "./stage";

@@ -1,12 +1,12 @@
 /** Level 2: one layer, opened. Each head has a lane of arcs over the tokens and a matrix; the MLP's heatmap lies behind. */
 
-import { colourOf, Mark, markOf, paint, type Scale } from "../../picture/scale";
-import { range, strongest } from "../../picture/statistics";
-import { number, shorten, signed, visible } from "../../picture/text";
-import type { RecordingInfo } from "../../source/messages.generated";
-import type { Batch } from "../../source/source";
-import { frameEnd, mlpUnit } from "../../state/select";
-import type { Display, View } from "../../state/store";
+import { colourOf, Mark, markOf, paint, type Scale } from "../../charts/scale";
+import { range, strongest } from "../../charts/statistics";
+import { number, shorten, signed, visible } from "../../charts/text";
+import type { RecordingInfo } from "../../api/messages.generated";
+import type { Batch } from "../../api/source";
+import { frameEnd, mlpUnit } from "../state/select";
+import type { Display, View } from "../../shell/state/store";
 import { OPENED, type Point } from "./layout";
 import {
   COLOUR,

@@ -1,14 +1,14 @@
 /** Level 1. Each layer is a storey: an attention slab below an MLP slab, with a cell per token. Both leave the spine and
  * rejoin it, and the spine's colour is what the whole block adds for the token in focus. */
 
-import type { Rgb } from "../../picture/palettes";
-import { paint, type Scale } from "../../picture/scale";
-import { moments, range } from "../../picture/statistics";
-import { number, percent, shorten, signed, unitName, visible } from "../../picture/text";
-import type { Candidate } from "../../source/messages.generated";
-import type { Batch } from "../../source/source";
-import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW, windowOf } from "../../state/select";
-import type { Loaded } from "../../state/store";
+import type { Rgb } from "../../charts/palettes";
+import { paint, type Scale } from "../../charts/scale";
+import { moments, range } from "../../charts/statistics";
+import { number, percent, shorten, signed, unitName, visible } from "../../charts/text";
+import type { Candidate } from "../../api/messages.generated";
+import type { Batch } from "../../api/source";
+import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW, windowOf } from "../state/select";
+import type { Loaded } from "../../shell/state/store";
 import { MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, type Quad, unitOf } from "./picture";
 

@@ -1,9 +1,9 @@
 /** A picture as plain data: sheets of coloured cells, flat shapes, and labels. Each sheet and all shapes are one draw call. */
 
-import { INK, parseColour, type Rgb } from "../../picture/palettes";
-import type { Cells } from "../../picture/scale";
-import type { Unit } from "../../source/messages.generated";
-import { inHead } from "../../state/select";
+import { INK, parseColour, type Rgb } from "../../charts/palettes";
+import type { Cells } from "../../charts/scale";
+import type { Unit } from "../../api/messages.generated";
+import { inHead } from "../state/select";
 import type { Point } from "./layout";
 
 /** What the pointer is over. */

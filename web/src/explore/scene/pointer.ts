@@ -3,9 +3,9 @@
 import type * as THREE from "three";
 import { createStore } from "zustand/vanilla";
 
-import { dispatch } from "../../commands";
-import { unitName } from "../../picture/text";
-import { getState, store } from "../../state/store";
+import { dispatch } from "../../shell/commands";
+import { unitName } from "../../charts/text";
+import { getState, store } from "../../shell/state/store";
 import type { Hit } from "./picture";
 import type { Rig } from "./rig";
 import { hitAt } from "./stage";

@@ -13,18 +13,18 @@ import {
   valueText,
   verdicts,
   wordsAt,
-} from "../../picture/results/cells";
-import { extentOf } from "../../picture/results/grid";
-import { partOfCell } from "../../picture/results/parts";
-import { quantitiesOf } from "../../picture/results/quantities";
-import { kindOf } from "../../picture/results/result";
-import { type Sheet, sheetOf } from "../../picture/results/sheet";
-import { range } from "../../picture/statistics";
-import { number, visible } from "../../picture/text";
-import type { Shown } from "../../state/probe/select";
-import { Action } from "../../ui/controls";
+} from "../results/cells";
+import { extentOf } from "../results/grid";
+import { partOfCell } from "../results/parts";
+import { quantitiesOf } from "../results/quantities";
+import { kindOf } from "../results/result";
+import { type Sheet, sheetOf } from "../results/sheet";
+import { range } from "../../charts/statistics";
+import { number, visible } from "../../charts/text";
+import type { Shown } from "../state/select";
+import { Action } from "../../shell/widgets/controls";
 import { cellWords } from "../lines";
-import { SheetCurve } from "../SheetCurve";
+import { SheetCurve } from "../pictures/SheetCurve";
 import { Leads } from "./Leads";
 
 interface Props {

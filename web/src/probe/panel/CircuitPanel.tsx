@@ -2,15 +2,15 @@
 
 import type { ReactNode } from "react";
 
-import { spanText } from "../../picture/results/cells";
-import { edgesIn, faithfulnessAt, touches } from "../../picture/results/circuit";
-import { partOfNode } from "../../picture/results/parts";
-import { type Result, valuesOf } from "../../picture/results/result";
-import { number, percent, plural, signed } from "../../picture/text";
-import type { Shown } from "../../state/probe/select";
-import { Action, NumberField } from "../../ui/controls";
-import { Curve, type Point } from "../Curve";
-import { useCircuit } from "../Diagram";
+import { spanText } from "../results/cells";
+import { edgesIn, faithfulnessAt, touches } from "../results/circuit";
+import { partOfNode } from "../results/parts";
+import { type Result, valuesOf } from "../results/result";
+import { number, percent, plural, signed } from "../../charts/text";
+import type { Shown } from "../state/select";
+import { Action, NumberField } from "../../shell/widgets/controls";
+import { Curve, type Point } from "../pictures/Curve";
+import { useCircuit } from "../pictures/Diagram";
 import { Leads } from "./Leads";
 
 const LISTED = 12;

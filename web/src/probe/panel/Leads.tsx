@@ -1,7 +1,7 @@
 import type { ReactNode } from "react";
 
-import type { Part } from "../../picture/results/parts";
-import { Action } from "../../ui/controls";
+import type { Part } from "../results/parts";
+import { Action } from "../../shell/widgets/controls";
 
 /** The buttons that take a cell or a node to Explore. `words` names it for the command. */
 export function Leads({

@@ -2,14 +2,14 @@
 
 import { Fragment, type ReactNode } from "react";
 
-import { coverageOf } from "../../picture/results/coverage";
-import { metricName } from "../../picture/results/quantities";
-import { examplesIn, factsOf, kindOf, meanOver, pick, type Result } from "../../picture/results/result";
-import { number, plural, printable, shorten } from "../../picture/text";
-import type { PairSpec } from "../../source/messages.generated";
-import { type Shown, shownOf } from "../../state/probe/select";
-import { Action } from "../../ui/controls";
-import { useFields, useSelect } from "../../ui/useFields";
+import { coverageOf } from "../results/coverage";
+import { metricName } from "../results/quantities";
+import { examplesIn, factsOf, kindOf, meanOver, pick, type Result } from "../results/result";
+import { number, plural, printable, shorten } from "../../charts/text";
+import type { PairSpec } from "../../api/messages.generated";
+import { type Shown, shownOf } from "../state/select";
+import { Action } from "../../shell/widgets/controls";
+import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Cells } from "./Cells";
 import { CircuitPanel } from "./CircuitPanel";
 

@@ -2,12 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { kindText, lossText } from "../../picture/damage";
-import { oneLine } from "../../picture/text";
-import type { Behaviour } from "../../source/messages.generated";
-import { keyOf, planQuestion, resultOf } from "../../state/prune/select";
-import type { Bench } from "../../state/prune/types";
-import { useFields, useSelect } from "../../ui/useFields";
+import { kindText, lossText } from "../picture/damage";
+import { oneLine } from "../../charts/text";
+import type { Behaviour } from "../../api/messages.generated";
+import { keyOf, planQuestion, resultOf } from "../state/select";
+import type { Bench } from "../state/types";
+import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Do } from "../input";
 import { Pending, useFinding } from "../Pending";
 

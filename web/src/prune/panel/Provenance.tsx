@@ -2,8 +2,8 @@
 
 import { type ReactNode, useState } from "react";
 
-import { printable } from "../../picture/text";
-import type { Entry } from "../../state/prune/types";
+import { printable } from "../../charts/text";
+import type { Entry } from "../state/types";
 
 const MOST_SHOWN = 200;
 

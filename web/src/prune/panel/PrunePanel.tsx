@@ -2,11 +2,11 @@
 
 import { type ReactNode, useState } from "react";
 
-import { count, SCORE_NAMES } from "../../picture/damage";
-import { number } from "../../picture/text";
-import { benchOf, mostRemovable, ranked, scoresOf } from "../../state/prune/select";
-import { type Bench, SCORES } from "../../state/prune/types";
-import { useSelect } from "../../ui/useFields";
+import { count, SCORE_NAMES } from "../picture/damage";
+import { number } from "../../charts/text";
+import { benchOf, mostRemovable, ranked, scoresOf } from "../state/select";
+import { type Bench, SCORES } from "../state/types";
+import { useSelect } from "../../shell/widgets/useFields";
 import { Do, perform } from "../input";
 import { Pending } from "../Pending";
 import { Evaluation } from "./Evaluation";

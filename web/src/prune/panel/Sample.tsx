@@ -2,10 +2,10 @@
 
 import type { ReactNode } from "react";
 
-import { quote } from "../../picture/text";
-import type { Corpus } from "../../state/prune/types";
-import { NumberField } from "../../ui/controls";
-import { useSelect } from "../../ui/useFields";
+import { quote } from "../../charts/text";
+import type { Corpus } from "../state/types";
+import { NumberField } from "../../shell/widgets/controls";
+import { useSelect } from "../../shell/widgets/useFields";
 import { Do, lastActor } from "../input";
 
 export function Sample({ corpus: { source, window, windows, healWindows } }: { corpus: Corpus }): ReactNode {

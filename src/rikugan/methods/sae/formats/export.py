@@ -12,8 +12,8 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike, make_folder, replacing
 from rikugan.methods.sae import codes
-from rikugan.methods.sae.card import model_card
 from rikugan.methods.sae.dictionary import Dictionary
+from rikugan.methods.sae.formats.card import model_card
 from rikugan.methods.sae.formats.saelens import CONFIG, NORMALIZATIONS, WEIGHTS
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape

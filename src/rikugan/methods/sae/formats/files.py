@@ -21,8 +21,8 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike
 from rikugan.core.limits import parse_json
-from rikugan.jobs import records
-from rikugan.model import hub
+from rikugan.data import records
+from rikugan.model.loading import hub
 
 _HUB_ID = re.compile(r"([\w-][\w.-]*/[\w-][\w.-]*)((?:/[\w-][\w.=-]*)*)/?")
 _CONFIGS = ("cfg.json", "config.json")

@@ -14,7 +14,7 @@ from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.formats import places
 from rikugan.methods.sae.formats.files import Folder, setting, take
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 WEIGHTS_1, WEIGHTS_2, CONFIG = "params.npz", "params.safetensors", "config.json"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rikugan.core.errors import FileError
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import freeze
 from rikugan.model.sites import Site
 

@@ -7,7 +7,7 @@ from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.formats import places
 from rikugan.methods.sae.formats.files import Folder, require_sizes, setting, take
 from rikugan.model import sites
-from rikugan.model.binding import Binding
+from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 CONFIG, WEIGHTS = "cfg.json", "sae.safetensors"

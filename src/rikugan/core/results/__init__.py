@@ -1,0 +1,1 @@
+"""What every method returns: tensors with named axes, and their tables."""

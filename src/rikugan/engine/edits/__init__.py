@@ -1,0 +1,1 @@
+"""Fitting an edit to a prompt, and carrying it out."""

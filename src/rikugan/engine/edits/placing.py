@@ -1,0 +1,177 @@
+"""Fitting an edit to a model and a prompt, before anything runs.
+
+A placed edit has absolute positions, and a value with exactly the selection's axes, each of size 1 or the number
+selected. Placing it again, on any prompt, changes nothing: that is what lets branches and files carry edits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core import positions as selection
+from rikugan.core.edit import Edit
+from rikugan.core.errors import EditError
+from rikugan.core.limits import bounded
+from rikugan.core.positions import Onward, Positions
+from rikugan.model import sites
+from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+
+Chosen = dict[str, Positions | None]
+"""By axis name: the selected indices, or None for the whole of a fixed axis."""
+
+
+def place_all(
+    edits: Edit | Iterable[Edit] | None, shape: ModelShape, prompt: Encoded, horizon: int
+) -> tuple[Edit, ...]:
+    """`horizon` is the most positions that will be fed."""
+    listed = bounded(edits, "edits", EditError) if isinstance(edits, Iterable) else [] if edits is None else [edits]
+    for edit in listed:
+        if not isinstance(edit, Edit):
+            raise EditError(f"edits= takes a list of rk.Edit, but one is {edit!r:.100}.")
+    return tuple(
+        _place(part, shape, prompt, horizon) for edit in listed for part in _around_image(edit, prompt, horizon)
+    )
+
+
+def _around_image(edit: Edit, prompt: Encoded, horizon: int) -> list[Edit]:
+    """ "text" takes in future tokens too, so with an image it is two edits: the text before its end, and all after."""
+    if prompt.media is None or ("value" in edit.tensors and edit.tensors["value"].ndim > 1):
+        return [edit]
+    end, visual, parts = prompt.media.end, set(prompt.media.layout.visual), [edit]
+    before = [position for position in range(end) if position not in visual]
+    pieces = [*[before] * bool(before), *[slice(end, None)] * (end < horizon)]
+    if edit.positions == "text":
+        parts = [edit.replace(positions=piece) for piece in pieces]
+    if edit.keys == "text":  # queries before the image can't see the keys after it
+        parts = [
+            part.replace(keys=piece)
+            for part in parts
+            for piece in pieces
+            if piece is before or part.positions != tuple(before)
+        ]
+    return parts
+
+
+def targets(edit: Edit, shape: ModelShape) -> list[Site]:
+    """The sites that an edit changes."""
+    if edit.op == "skip":
+        return [shape.site(f"{edit.site}.{kind}") for kind in (sites.ATTN_OUT, sites.MLP_OUT)]
+    return [shape.site(edit.site)]
+
+
+def positions_of(edit: Edit) -> Positions:
+    """The positions of a placed edit."""
+    return selection.resolve(edit.positions, 0, {})
+
+
+def _place(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) -> Edit:
+    edit.operation()
+    site = targets(edit, shape)[0]
+    chosen = _choose(edit, site, shape, prompt)
+    for axis in ("pos", "query", "key"):
+        if (picked := chosen.get(axis)) is not None and (needed := selection.needs_length(picked)) > horizon:
+            raise EditError(
+                f"{edit} would never fire at position {needed - 1}: "
+                f"only positions 0 to {horizon - 1} are fed to the model."
+            )
+    if (
+        site.kind == sites.EMBED
+        and isinstance(at := chosen["pos"], tuple)
+        and set(at) & set(prompt.spans.get("visual", ()))
+    ):
+        raise EditError(
+            f"{edit} would never fire at an image's positions, whose embeddings are replaced. "
+            "Edit blocks.0.hook_resid_pre."
+        )
+    tensors = dict(edit.tensors)
+    if "value" in tensors:
+        if site.kind != sites.SCORES and not tensors["value"].isfinite().all():
+            raise EditError(f"The value of {edit} is infinite. Only attention scores can be set to −inf.")
+        tensors["value"] = _fit_value(edit, site, shape, chosen, len(prompt.ids), horizon)
+    return edit.replace(
+        site=edit.site if edit.op == "skip" else site.name,
+        positions=_as_selector(chosen.get("pos", chosen.get("query"))),
+        keys=_as_selector(chosen.get("key")),
+        tensors=tensors,
+    )
+
+
+def _choose(edit: Edit, site: Site, shape: ModelShape, prompt: Encoded) -> Chosen:
+    sizes = dict(zip(site.axes, shape.dims(site), strict=True))
+    chosen: Chosen = dict.fromkeys(site.axes)
+    chosen[site.axes[site.position_axis]] = selection.resolve(edit.positions, len(prompt.ids), prompt.spans, EditError)
+    if "key" in chosen:
+        chosen["key"] = selection.resolve(edit.keys, len(prompt.ids), prompt.spans, EditError)
+    unit = "expert" if "expert" in sizes else "neuron"
+    for axis, picked in (("head", edit.heads), (unit, edit.neurons), ("key", edit.keys)):
+        if picked is not None and axis not in sizes:
+            raise EditError(f"{site.name} has the axes ({', '.join(site.axes)}), so {axis}s= selects nothing there.")
+    for axis, indices in (("head", edit.heads), (unit, edit.neurons)):
+        if indices is None:
+            continue
+        size = sizes[axis] or 0
+        if outside := [index for index in indices if not 0 <= index < size]:
+            grouped = " (K and V have their physical, grouped heads)" * (site.kind in (sites.K, sites.ROT_K, sites.V))
+            raise EditError(f"{site.name} has no {axis} {outside[0]}. Choose from 0 to {size - 1}{grouped}.")
+        if len(set(indices)) < len(indices):
+            raise EditError(f"{axis}s={list(indices)} names one {axis} twice. List each once.")
+        chosen[axis] = indices
+    return chosen
+
+
+def _fit_value(edit: Edit, site: Site, shape: ModelShape, chosen: Chosen, prompt_length: int, horizon: int) -> Tensor:
+    """The value cut to the selection. An open range of tokens that the value spells out is closed in `chosen`."""
+    given = edit.tensors["value"]
+    if given.ndim == 0:
+        return given
+    dims = shape.dims(site)
+    value = given[0] if given.ndim == len(dims) + 1 and len(given) == 1 else given
+    may_be_whole = value.ndim == len(dims)
+    value = value.reshape((1,) * (len(dims) - value.ndim) + tuple(value.shape))
+    reach = {"pos": horizon, "query": horizon, "key": horizon}
+    wanted = [_count(chosen[axis], size, horizon) for axis, size in zip(site.axes, dims, strict=True)]
+    problem = EditError(
+        f"The value for {site.name} has shape {list(given.shape)}, which doesn't fit the selection "
+        f"[{', '.join(f'{axis}={n}' for axis, n in zip(site.axes, wanted, strict=True))}]. Give that shape, one that "
+        "broadcasts to it, or the whole site. In a generation, a value with a row per token needs positions=."
+    )
+    if value.ndim != len(dims):
+        raise problem
+    for index, (axis, size) in enumerate(zip(site.axes, dims, strict=True)):
+        picked, found = chosen[axis], value.shape[index]
+        if axis == "query" and isinstance(picked, tuple):
+            reach["key"] = max(selection.needs_length(picked), min(horizon, value.shape[-1]))
+        if found == 1:
+            continue
+        if isinstance(picked, Onward):
+            picked = chosen[axis] = tuple(range(picked.start, reach[axis]))
+        whole = (size,) if size is not None else (prompt_length, horizon, reach[axis])
+        if found == _count(picked, size, horizon):
+            if may_be_whole and found in whole and picked and picked != tuple(sorted(picked)) == tuple(range(found)):
+                raise EditError(
+                    f"The value for {site.name} could be in the order of the selection {list(picked)} or of the whole "
+                    "site. List the selection in rising order."
+                )
+            continue
+        if picked is None or not may_be_whole or found not in whole or max(picked) >= found:
+            raise problem
+        value = value.index_select(index, torch.tensor(picked))
+    return value
+
+
+def _count(picked: Positions | None, size: int | None, horizon: int) -> int:
+    if picked is None:
+        return size or 0
+    return horizon - picked.start if isinstance(picked, Onward) else len(picked)
+
+
+def _as_selector(picked: Positions | None) -> Any:
+    if isinstance(picked, Onward):
+        return slice(picked.start, None) if picked.start else None
+    return picked

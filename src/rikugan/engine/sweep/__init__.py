@@ -1,0 +1,1 @@
+"""Many edited variants of one prompt, each started from the middle of its real run."""

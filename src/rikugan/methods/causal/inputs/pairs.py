@@ -1,0 +1,112 @@
+"""A clean prompt, a corrupt one and their answers; and files of them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from rikugan.core.errors import FileError, ModelLoadError, PromptError, RikuganWarning
+from rikugan.core.files import PathLike
+from rikugan.core.metrics import Answer, LogitDiff, LogProb, Metric
+from rikugan.core.text import first_line
+from rikugan.data import records
+from rikugan.data.pair_table import NAME_THE_COLUMNS, Answers, PairRow, PairTable, with_spaces
+from rikugan.methods.causal.inputs.answer_ids import as_text
+from rikugan.model.inputs.labels import Vocabulary
+from rikugan.model.inputs.prompts import Input, Prompt
+from rikugan.model.loading.catalog import full_id
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`answer` is what should follow `clean`, and `wrong` what it is set against, after either prompt.
+
+    With both given, either may be a tuple of several answers, as in `LogitDiff`.
+    """
+
+    clean: Input
+    corrupt: Input
+    answer: Answer | tuple[Answer, ...] | None = None
+    wrong: Answer | tuple[Answer, ...] | None = None
+    place: str | None = field(default=None, compare=False, repr=False)
+    """Where it was read, for messages."""
+
+    @property
+    def metric(self) -> Metric | None:
+        if self.answer is None:
+            return None
+        return LogProb(self.answer) if self.wrong is None else LogitDiff(self.answer, self.wrong)
+
+
+def read_pairs(
+    path: PathLike,
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    answers: Answers = "auto",
+    tokenizer: Any = None,
+    add_spaces: bool = False,
+    encoding: str | None = None,
+) -> list[Pair]:
+    """Pairs from CSV, JSON or JSON Lines. Spans are marked as [[name:text]]. A warning names the columns left unread.
+
+    Args:
+        columns: The file's column for any of clean, corrupt, answer and wrong, as in {"answer": "country"}. None
+            leaves a part out. The names that published files use are known already.
+        answers: Whether answers are "text" or token "ids". By default they are ids in a column named like correct_idx.
+        tokenizer: The tokenizer that the file's ids belong to, or its model's name. They then become text.
+        add_spaces: Put a space before each answer that starts a new word and lacks one.
+        encoding: For a file that is neither Unicode nor Windows-1252.
+    """
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise FileError(f"There is no file {file}. Check the path.")
+    records.require_text_file(file)
+    table = PairTable.read(file, encoding, columns)
+    rows = table.rows(answers)
+    advice = "" if table.roles["wrong"] else f" {NAME_THE_COLUMNS}"
+    for number, notice in enumerate(table.notices()):
+        warnings.warn(notice + (advice if table.ignored and not number else ""), RikuganWarning, stacklevel=2)
+    spaced = [PairRow(row.place, *with_spaces(*row[1:])) for row in rows]
+    if add_spaces:
+        rows = spaced
+    elif (lacking := sum(one != other for one, other in zip(rows, spaced, strict=True))) > 1:
+        message = f"In {lacking:,} pairs, an answer has no leading space. add_spaces=True or --add-spaces adds them."
+        warnings.warn(message, RikuganWarning, stacklevel=2)
+    if tokenizer is not None:
+        vocabulary = Vocabulary(_tokenizer_of(tokenizer))
+        rows = [_in_text(row, vocabulary) for row in rows]
+    return [pair_of(row) for row in rows]
+
+
+def pair_of(row: PairRow) -> Pair:
+    try:
+        clean, corrupt = (Prompt.marked(x) if isinstance(x, str) else x for x in (row.clean, row.corrupt))
+    except PromptError as error:
+        raise FileError(f"{row.place}: {error}") from None
+    return Pair(clean, corrupt, row.answer, row.wrong, row.place)
+
+
+def _tokenizer_of(given: Any) -> Any:
+    if hasattr(given, "convert_ids_to_tokens"):
+        return given
+    try:
+        return transformers.AutoTokenizer.from_pretrained(full_id(str(given)), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ModelLoadError(f"Can't load the tokenizer of {given}: {first_line(error)}.") from error
+
+
+def _in_text(row: PairRow, vocabulary: Vocabulary) -> PairRow:
+    def prompt(x: Any) -> Any:
+        if not isinstance(x, list) or not all(type(token) is int for token in x):
+            return x
+        if not all(0 <= token < len(vocabulary.tokenizer) for token in x):
+            raise FileError(f"{row.place} has a prompt with token ids that this tokenizer doesn't have.")
+        return vocabulary.text(x[1:] if x[0] == vocabulary.tokenizer.bos_token_id else x)
+
+    answer, wrong = (as_text(vocabulary, row.place, x) for x in (row.answer, row.wrong))
+    return PairRow(row.place, prompt(row.clean), prompt(row.corrupt), answer, wrong)

@@ -1,0 +1,1 @@
+"""What the sweeps share: a grid of experiments, its axes, and its summary."""

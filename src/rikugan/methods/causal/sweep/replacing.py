@@ -1,0 +1,165 @@
+"""The sweep that patching and ablation share: replace one part of a site at a time, and score the run."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Container, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rikugan.core.edit import Edit, Indices, neurons_or_experts
+from rikugan.core.errors import ArgumentError, RikuganWarning, require_known
+from rikugan.core.positions import PositionsLike, selector
+from rikugan.methods.causal.inputs.examples import Examples
+from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
+from rikugan.methods.causal.sweep.columns import spans_move
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Trial
+from rikugan.methods.layers import Layers
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.following import Following
+from rikugan.model.sites import Site
+
+Over = str | Sequence[str]
+_TOKEN_AXES = ("position", "span")
+_MIXED_COLUMNS = (
+    "The words that matter are at different positions from one example to the next, so a column's mean mixes unlike "
+    "words. Sweep over spans, or look at one example."
+)
+
+
+class Part(NamedTuple):
+    """What one cell replaces."""
+
+    cell: Cell
+    sites: Sequence[Site]
+    units: Sequence[int] | None
+    positions: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    grid: Grid
+    tokens: TokenAxis | None
+
+
+class Replacing(ABC):
+    """`over` is "layer", or one or two of "head" or "neuron", and "position" or "span". "auto" takes the site's units
+    if it has any; otherwise positions, or spans if those are in different places from one example to the next."""
+
+    binding = Following[Binding]()
+
+    def __init__(
+        self,
+        binding: Binding,
+        site: str,
+        over: Over,
+        layers: Layers = None,
+        *,
+        positions: PositionsLike = None,
+        heads: Indices = None,
+        neurons: Indices = None,
+        experts: Indices = None,
+        joint: bool = False,
+        **unknown: Any,
+    ) -> None:
+        require_known(unknown, ("positions", "heads", "neurons", "experts", "joint"))
+        neurons = neurons_or_experts(neurons, experts)
+        self.binding, self.joint = binding, joint
+        self.layers = LayerAxis.of(binding.shape, site, layers)
+        self.positions = selector(positions, "positions")
+        self.kind, self.unit = self.layers.sites[0].kind, unit_axis(self.layers.sites[0])
+        self._chooses_columns = over == "auto" and self.unit is None and self.positions is None
+        over = (self.unit or "position") if over == "auto" else over
+        asked = [axis for axis in ([over] if isinstance(over, str) else over) if axis != "layer"]
+        self.over = ["expert" if axis == "neuron" and self.unit == "expert" else axis for axis in asked]
+        allowed = ["layer", *filter(None, [self.unit]), *_TOKEN_AXES]
+        if not set(self.over) <= set(allowed) or set(_TOKEN_AXES) <= set(self.over):
+            raise ArgumentError(f"over={over!r} doesn't fit {self.kind}. Choose from: {', '.join(allowed)}.")
+        for axis, given in (("head", heads), ("neuron", neurons)):
+            if given is not None and (self.unit is None or (self.unit == "head") != (axis == "head")):
+                raise ArgumentError(f"{self.kind} has no {axis}s, so {axis}s= selects nothing there.")
+        chosen = neurons if heads is None else heads
+        swept = chosen is not None or self.unit in self.over
+        self._units = chosen_units(binding.shape, self.layers, chosen) if swept else None
+        self.units = None if self._units is None else list(self._units)
+
+    def lay_out(
+        self, examples: Examples, method: str, facts: dict[str, Any], source_sites: Collection[Site] = ()
+    ) -> Layout:
+        labels, tokens = {} if self.joint else {"layer": self.layers.labels}, None
+        if self.unit in self.over and self.unit and self._units:
+            labels[self.unit] = list(self._units.values())
+        own = {"site": self.kind, "joint": self.joint, "missing": self.layers.missing, "units": self.units}
+        moving = "position" in self.over and spans_move(examples)
+        if "span" in self.over or (moving and self._chooses_columns and examples.align != "end"):
+            labels["span"] = (tokens := TokenAxis.by_span(self.binding, examples)).labels
+            own |= tokens.facts("span")
+        elif "position" in self.over:
+            labels["position"] = (tokens := TokenAxis.by_position(self.binding, examples, self.positions)).labels
+            own |= tokens.facts("position")
+            if moving and self.positions is None:
+                warnings.warn(_MIXED_COLUMNS, RikuganWarning, stacklevel=4)
+                own["notices"] = [*examples.notices, _MIXED_COLUMNS]
+        own |= {"layers": [site.layer for site in self.layers.sites], "positions": repr(self.positions)}
+        return Layout(Grid(method, labels, own | facts, source_sites=source_sites), tokens)
+
+    def parts(self, trial: Trial, layout: Layout) -> Iterator[Part]:
+        present, alignment = self.layers.present, trial.case.alignment
+        allowed = set(positions_in(trial.case, self.positions))
+        allowed &= allowed if alignment is None else set(alignment.matched)
+        rows = [((), list(present.values()))] if self.joint else [((row,), [site]) for row, site in present.items()]
+        units: list[tuple[Cell, Sequence[int] | None]] = [((), self.units)]
+        if self.unit in self.over:
+            units = [((index,), [unit]) for index, unit in enumerate(self.units or ())]
+        columns: list[tuple[Cell, Sequence[int]]] = [((), sorted(allowed))]
+        if layout.tokens is not None:
+            own = layout.tokens.positions[trial.number]
+            columns = [((index,), [p for p in at if p in allowed]) for index, at in enumerate(own)]
+        for (row, sites), (unit, chosen), (column, positions) in product(rows, units, columns):
+            exists = chosen is None or all(max(chosen) < unit_count(self.binding.shape, site) for site in sites)
+            if positions and exists:
+                yield Part((*row, *unit, *column), sites, chosen, positions)
+
+    def experiment(self, layout: Layout, trial: Trial, only: Container[Cell] | None = None) -> Measured:
+        values: dict[Site, Tensor | None] = {}
+        unchanged = self.unchanged_until(trial)
+
+        def edits(part: Part) -> Iterator[Edit]:
+            positions = [position for position in part.positions if position >= unchanged]
+            for site in part.sites if positions else ():
+                if site not in values:
+                    if not self.joint:
+                        values.clear()
+                    values[site] = self.replacement(trial, site)
+                yield replacing_edit(site, values[site], positions, part.units)
+
+        wanted = (part for part in self.parts(trial, layout) if only is None or part.cell in only)
+        return trial.measure((part.cell, list(edits(part))) for part in wanted)
+
+    @abstractmethod
+    def replacement(self, trial: Trial, site: Site) -> Tensor | None:
+        """The whole site's new values, or None for zeros."""
+
+    def unchanged_until(self, trial: Trial) -> int:
+        """Before this position, replacing changes nothing."""
+        return 0
+
+
+def selected(site: Site, value: Tensor, positions: Sequence[int], units: Sequence[int] | None) -> Tensor:
+    if units is not None:
+        value = value.index_select(site.axes.index(unit_axis(site) or ""), torch.tensor(units))
+    return value.index_select(site.position_axis, torch.tensor(positions))
+
+
+def replacing_edit(site: Site, value: Tensor | None, positions: Sequence[int], units: Sequence[int] | None) -> Edit:
+    """`value` is the whole site, or None for zeros."""
+    ordered = None if units is None else sorted(units)
+    selectors = {} if ordered is None else {f"{unit_axis(site)}s": ordered}
+    if value is None:
+        return Edit.zero(site.name, positions, **selectors)
+    return Edit.set(site.name, selected(site, value, positions, ordered), positions, **selectors)

@@ -1,0 +1,1 @@
+"""The files of fitted lenses: ours, their authors', and the published ones."""

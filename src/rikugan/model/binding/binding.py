@@ -1,0 +1,348 @@
+"""A model tied to its spec: the only object that calls the model, and the keeper of the user's settings."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from rikugan.core.errors import OtherModelError, UnsupportedModelError
+from rikugan.model import sites
+from rikugan.model.attention import widened
+from rikugan.model.binding import differentiable
+from rikugan.model.binding.hooks import Listener, count_foreign, listening
+from rikugan.model.binding.survey import Survey
+from rikugan.model.binding.tap import mentions_rotation, rotary_namespaces
+from rikugan.model.identity.inventory import own_forward
+from rikugan.model.identity.watch import Watch
+from rikugan.model.inputs.labels import ClassNames, Vocabulary
+from rikugan.model.inputs.media import PER_TOKEN, Media, TokenLayout
+from rikugan.model.inputs.vision import blank_image
+from rikugan.model.loading.origin import commit_of
+from rikugan.model.precision import linear_in_float32, rounding_of
+from rikugan.model.readout import Readout, find_readout, probe_like
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+from rikugan.model.specs.parts import Part, find_parts
+from rikugan.model.specs.spec import ModelSpec
+from rikugan.model.weights import parameter
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What one forward pass is given."""
+
+    ids: Tensor
+    """[batch, pos]"""
+    start: int = 0
+    media: Media | None = None
+    cache: Any = None
+    lean: bool = False
+    """Run in inference mode, which makes every small operation cheaper. Nothing may later write to what it makes."""
+
+
+Admit = Callable[[Watch, str | None], "Binding"]
+"""Binds a model whose modules or config have changed, checking it as the first binding did."""
+
+
+class Binding:
+    """Of the model in one state. Once that changes, this binding refuses to run it; `latest` gives the next."""
+
+    def __init__(
+        self, model: Any, processor: Any, spec: ModelSpec, revision: str | None = None, watch: Watch | None = None
+    ) -> None:
+        self.watch = watch or Watch(model)
+        self.state = self.watch.state
+        self.admit: Admit | None = None
+        self.cache_fault: str | None = None
+        """Why passes that go on from a cache would be wrong."""
+        revision = revision or commit_of(model, self.state.identity)
+        self._revisions = {self.state.identity.fingerprint: revision}
+        self._siblings: WeakSet[Binding] = WeakSet([self])
+        self.model = model
+        self.processor = processor
+        self.spec = spec
+        self.config = model.config.get_text_config()
+        self.parts = find_parts(model, spec)
+        self.classifies = spec.task == "classify"
+        self.vocabulary = (
+            ClassNames(self.config.id2label)
+            if self.classifies
+            else Vocabulary(getattr(processor, "tokenizer", processor))
+        )
+        self._modules = list(model.modules())
+        self._namespaces = rotary_namespaces([block.attn.module for block in self.parts.blocks])
+        self._has_inference_weights = any(weight.is_inference() for weight in model.state_dict().values())
+        self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
+
+        survey, self.readout, n_logits = self._survey()
+        self.overwrites = survey.overwrites
+        self.cached_layers = survey.cached_layers
+        self.resumable = len(survey.cached_layers) == len(self.parts.blocks) and survey.cache_is_plain
+        """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
+        self.shape = self._measure(survey, n_logits, revision)
+        self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
+
+    def latest(self, *, read: bool = False) -> Binding:
+        """The binding of the model as it is now. `read` looks at every weight's values, and so also finds a write
+        through `.data`. Whatever is stored under the model's name, or was, is checked that way.
+        """
+        if self.watch.look(read=read).equals(self.state):
+            return self
+        with self.watch.lock:
+            state = self.watch.look()
+            return next((known for known in self._siblings if state.equals(known.state)), None) or self._successor()
+
+    def _successor(self) -> Binding:
+        was, now = self.state, self.watch.state
+        revision = self._revisions.get(now.identity.fingerprint)
+        same_modules = (was.modules, was.settings) == (now.modules, now.settings)
+        only_values = same_modules and was.identity.config == now.identity.config
+        if self.admit is None or (only_values and self.cache_fault is None):
+            found = Binding(self.model, self.processor, self.spec, revision, self.watch)
+        else:
+            found = self.admit(self.watch, revision)
+        found.admit, found._revisions, found._siblings = self.admit, self._revisions, self._siblings
+        self._siblings.add(found)
+        return found
+
+    @contextmanager
+    def holding(self, *, grad: bool = False) -> Iterator[None]:
+        """Hold the model alone, in evaluation mode, whether or not it has changed. Training flags are put back."""
+        with self.watch.holding(), torch.inference_mode(False), torch.set_grad_enabled(grad):
+            training = [module for module in self._modules if module.training]
+            try:
+                for module in training:
+                    module.training = False
+                yield
+            finally:
+                for module in training:
+                    module.training = True
+
+    @contextmanager
+    def using(self, *, grad: bool = False) -> Iterator[None]:
+        """Hold the model, which must be as it was bound."""
+        with self.watch.lock, ExitStack() as held:
+            if not self.watch.look().equals(self.state):
+                raise OtherModelError(
+                    f"{self.model.config.name_or_path or type(self.model).__name__} has changed since this work was "
+                    "begun or set up, and the result would be a mixture of two models. Start it again."
+                )
+            held.enter_context(self.holding(grad=grad))
+            if grad:
+                held.enter_context(differentiable.guarded(self.parts))
+            if self._has_inference_weights:
+                held.enter_context(differentiable.ordinary_weights(self._modules))
+            yield
+
+    @property
+    def hooked(self) -> bool:
+        """Whether the user has hooks on the model."""
+        with self.watch.lock:  # or another thread's pass would lend it ours
+            return count_foreign(self._modules) > 0
+
+    def forward(self, feed: Feed, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Tensor:
+        """One observed pass."""
+        with self.observing(listener, wanted, grad=grad), torch.inference_mode() if feed.lean else nullcontext():
+            return self.plain_forward(feed)
+
+    @contextmanager
+    def observing(self, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Iterator[None]:
+        """Show the listener whatever of the model is called meanwhile."""
+        with self.using(grad=grad), listening(self.parts, self._namespaces, listener, wanted):
+            yield
+
+    def plain_forward(self, feed: Feed) -> Tensor:
+        """The model's own forward: the last logits, [batch, 1, vocab]. Call it inside `using`."""
+        given: dict[str, Any] = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
+        if feed.media is not None and feed.start == 0:
+            given |= self._image_inputs(feed.media, feed.ids.shape[1])
+        if self.classifies:
+            return self.model(**given).logits[:, None]
+        given |= {"use_cache": False} if feed.cache is None else {"use_cache": True, "cache": feed.cache}
+        if self._keeps_logits:
+            given["logits_to_keep"] = 1
+        if self.parts.rope_index is not None:
+            given["position_ids"] = self._positions(feed).to(self.device)
+        return self.model(input_ids=feed.ids.to(self.device), **given).logits[:, -1:]
+
+    def _image_inputs(self, media: Media, length: int) -> dict[str, Tensor]:
+        def fitted(name: str, value: Tensor) -> Tensor:
+            value = torch.nn.functional.pad(value, (0, length - value.shape[1])) if name in PER_TOKEN else value
+            return value.to(self.device, self.model.dtype if value.is_floating_point() else None)
+
+        return {name: fitted(name, value) for name, value in media.inputs.items()}
+
+    def _positions(self, feed: Feed) -> Tensor:
+        """Always passed: left to itself, the model would go on from whichever image it saw last."""
+        stop = feed.start + feed.ids.shape[1]
+        if feed.media is None or self.parts.rope_index is None:
+            return torch.arange(feed.start, stop).expand(3, len(feed.ids), -1)
+        kinds = torch.zeros(1, stop, dtype=torch.long)
+        kinds[0, list(feed.media.layout.visual)] = 1
+        owner: Any = self.parts.rope_index.module
+        found = owner.get_rope_index(kinds, mm_token_type_ids=kinds, image_grid_thw=feed.media.inputs["image_grid_thw"])
+        return found[0][..., feed.start :]
+
+    def labels(self, ids: Sequence[int], media: Media | None) -> list[str]:
+        """A display label for each position. An image token's says where in the image it is."""
+        labels = ["[CLS]"] * len(ids) if self.classifies else self.vocabulary.labels(ids)
+        for position, label in zip(media.layout.visual, media.layout.labels, strict=True) if media else ():
+            labels[position] = label
+        return labels
+
+    @property
+    def chat_template_owner(self) -> Any:
+        """The processor or the tokenizer, whichever has a chat template; None if neither has."""
+        owners = (self.processor, self.vocabulary.tokenizer)
+        return next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
+
+    def new_cache(self, model: Any = None) -> Any:
+        """For this model, or for one made from it."""
+        if self.cache_fault is not None:
+            raise UnsupportedModelError(f"{self.shape.name} can be run, but not with a cache. {self.cache_fault}")
+        return DynamicCache(config=(self.model if model is None else model).config)
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go."""
+        return _home((self.parts.embed or self.parts.blocks[0].whole).module)
+
+    def layer_device(self, layer: int) -> torch.device:
+        return _home(self.parts.blocks[layer].attn.module)
+
+    def call(self, part: Part, x: Tensor) -> Tensor:
+        """One module on values [pos, ...] from a recording. Calling it is the only safe use of offloaded weights."""
+        with self.holding():
+            y: Tensor = part.module(x[None].to(_home(part.module)))
+        return y[0].cpu()
+
+    def unembed(self, normalized: Tensor) -> Tensor:
+        """The final norm's output [pos, d_model] -> logits [pos, vocab]."""
+        return self.readout(self.call(self.parts.unembed, normalized))
+
+    def decode(self, stream: Tensor, *, grad: bool = False) -> Tensor:
+        """Any stream [rows, d_model] as if it were the last: float32 logits [rows, vocab], on the model's device."""
+        norm = self.parts.final_norm.module
+        with self.using(grad=grad):
+            return self.head(norm(stream[None].to(_home(norm), self.dtype))[0])
+
+    def head(self, normalized: Tensor) -> Tensor:
+        """As `unembed`, but on the model's device, and multiplied in float32. Call it inside `using`.
+
+        Logits of 1,000 in float16 are whole numbers, so every metric and lens takes its logits from here.
+        """
+        module = self.parts.unembed.module
+        given = normalized.to(_home(module))
+        if _suits_onednn(module, given):
+            return self.readout(module(given.to_mkldnn()).to_dense())
+        if self.dtype.itemsize < 4 and self.has_bare_head:
+            bias = None if module.bias is None else parameter(module, "bias")
+            return self.readout(linear_in_float32(given, parameter(module, "weight"), bias))
+        return widened(self.readout(module(given[None])[0]))
+
+    @property
+    def has_bare_head(self) -> bool:
+        """Whether the unembedding is just its matrix and bias, so that it can be multiplied by without calling it."""
+        module: Any = self.parts.unembed.module
+        plain = type(module) is nn.Linear and own_forward(module) is None and not count_foreign([module])
+        return plain and module.weight.element_size() >= 2
+
+    @property
+    def rounding(self) -> str:
+        """The precision whose tolerances apply: the model's, or a lower one that PyTorch was told to multiply in."""
+        return rounding_of(self.shape.dtype, self.device)
+
+    def stable_length(self, length: int) -> int | None:
+        """How far a sequence of `length` tokens can grow before its earlier positions change; None for any length."""
+        settings = getattr(self.config, "rope_parameters", None) or {}
+        by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
+        rope = next((each for each in (settings, *by_layer_type) if each.get("rope_type") == "longrope"), None)
+        if rope is None:
+            return None
+        switch: int = rope.get("original_max_position_embeddings") or self.config.original_max_position_embeddings
+        return switch if length <= switch else None
+
+    def stop_ids(self) -> set[int]:
+        """Every end-of-sequence token that the generation config, the config or the tokenizer names.
+
+        They often differ: a chat model's config may name the end of a document, and its tokenizer the end of a turn.
+        """
+        generation = getattr(self.model, "generation_config", None)
+        found: set[int] = set()
+        for source in (generation, self.model.config, self.config, self.vocabulary.tokenizer):
+            declared = getattr(source, "eos_token_id", None)
+            if declared is not None:
+                found.update([declared] if isinstance(declared, int) else declared)
+        return found
+
+    def _survey(self) -> tuple[Survey, Readout, int]:
+        image = Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,))) if self.classifies else None
+        feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=None if self.classifies else self.new_cache())
+        survey, probes, thread = Survey(feed.cache), [], threading.get_ident()
+
+        def probe(module: nn.Module, args: Any, raw: Tensor) -> Tensor | None:
+            if threading.get_ident() != thread:
+                return None
+            probes.append(probe_like(raw))
+            return probes[-1].clone()
+
+        with self.parts.unembed.module.register_forward_hook(probe):
+            logits = self.forward(feed, survey, survey)
+        if not probes:
+            raise UnsupportedModelError(f"The model never called {self.parts.unembed.path}, its supposed unembedding.")
+        return (
+            survey,
+            find_readout(self.config, probes[-1].reshape(-1, probes[-1].shape[-1])[-1], logits),
+            logits.shape[-1],
+        )
+
+    def _measure(self, survey: Survey, n_logits: int, revision: str | None) -> ModelShape:
+        last = survey.seen.get(Site(len(self.parts.blocks) - 1, sites.RESID_POST))
+        if last is None:
+            raise UnsupportedModelError(
+                f"The model never called {self.parts.final_norm.path}, its supposed final norm."
+            )
+        config, parts = self.model.config, self.parts
+        limit = last.shape[1] if self.classifies else getattr(self.config, "max_position_embeddings", None)
+        outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}
+        rotates = mentions_rotation([block.attn.module for block in parts.blocks])
+        options = {"own_attention": self.spec.own_attention, "rotates": rotates and self.spec.own_attention}
+        return ModelShape(
+            name=config.name_or_path or type(self.model).__name__,
+            revision=revision,
+            family=self.spec.name,
+            dtype=str(last.dtype).removeprefix("torch."),
+            fingerprint=self.state.identity.fingerprint,
+            n_parameters=sum(weight.numel() for weight in self.model.parameters()),
+            d_model=last.shape[-1],
+            vocab_size=n_logits,
+            context_length=limit if limit and limit > 0 else None,
+            paths={kind: part.path for kind, part in outside.items() if part and Site(None, kind) in survey.seen},
+            layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
+            task=self.spec.task,
+            identity=self.state.identity,
+        )
+
+
+def _suits_onednn(module: nn.Module, rows: Tensor) -> bool:
+    """For tens of rows by a whole vocabulary, torch's default CPU kernel takes up to twice as long as oneDNN's."""
+    plain = type(module) is nn.Linear and not (
+        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    )
+    fits = rows.is_cpu and rows.dtype == torch.float32 and 1 < len(rows) <= 128 and not torch.is_grad_enabled()
+    return plain and fits and torch.backends.mkldnn.is_available()
+
+
+def _home(module: nn.Module) -> torch.device:
+    """Where a module's inputs belong. Offloaded weights say "meta"; accelerate then moves inputs itself."""
+    weight = next(module.parameters(), None)
+    return torch.device("cpu") if weight is None or weight.is_meta else weight.device

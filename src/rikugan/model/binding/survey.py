@@ -1,0 +1,145 @@
+"""One short forward pass that measures each layer: which sites fire, their sizes, and the kernel's settings.
+
+Sizes are measured rather than read from the config, whose field names and meanings differ by family.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from rikugan.core.errors import UnsupportedModelError
+from rikugan.model import sites
+from rikugan.model.binding.tap import AttentionCall
+from rikugan.model.shape import LayerShape
+from rikugan.model.sites import Site
+from rikugan.model.specs.parts import Block
+
+_FROM_THE_TAP = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, sites.SCORES, sites.PATTERN)
+_LINEAR = "It is a linear-attention or recurrent layer, which has no pattern."
+_UNTAPPED = "Its attention doesn't go through transformers' attention interface, so no pattern can be proved."
+_ROTATED = "It rotates Q and K in a way of its own, so only attn.hook_rot_q and attn.hook_rot_k can be read."
+_EXPERTS = "It is a mixture of experts, which records its routing (mlp.hook_router) in place of neurons."
+_PARALLEL = "Its attention and MLP read the same stream in parallel, so nothing lies between them."
+
+
+class Survey:
+    """A listener that changes nothing, and wants every site."""
+
+    def __init__(self, cache: Any) -> None:
+        self.seen: dict[Site, Tensor] = {}
+        self.cached_layers: set[int] = set()
+        """Those whose kernel is handed the cache's own K and V, so that an edit in place lasts."""
+        self._cache = cache
+        self._versions: dict[Site, int] = {}
+        self._attention: dict[int, dict[str, Any]] = {}
+        self._rotations: dict[int, Any] = {}
+        self._rotary: set[int] = set()
+
+    def __contains__(self, site: object) -> bool:
+        return True
+
+    def visit(self, site: Site, value: Tensor) -> Tensor:
+        self.seen[site] = value
+        self._versions[site] = value._version
+        return value
+
+    def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
+        if layer in self._attention:
+            raise UnsupportedModelError(f"Layer {layer} attends more than once, so it has no one pattern.")
+        first_query = call.key_range(call.query.shape[2])[0]  # refuses a mask that can't be stored
+        if self._cache is not None and first_query[1] > 1:
+            raise UnsupportedModelError(
+                f"In layer {layer}, text attends to later tokens. Recordings, batches and branches of a language model "
+                "rely on its being causal."
+            )
+        self._attention[layer] = {
+            "n_heads": call.query.shape[1],
+            "n_kv_heads": call.key.shape[1],
+            "d_head": call.query.shape[3],
+            "d_value": call.value.shape[3],
+            "scale": call.scale,
+            "softcap": call.softcap,
+            "sinks": call.sinks,
+        }
+        rotated = self._rotations.get(layer)
+        if isinstance(rotated, tuple) and rotated[0] is call.query and torch.equal(rotated[1], call.key):
+            self._rotary.add(layer)
+        held = [] if self._cache is None else self._cache.layers[layer : layer + 1]
+        if held and _share(getattr(held[0], "keys", None), call.key) and _share(held[0].values, call.value):
+            self.cached_layers.add(layer)
+        return call.run()
+
+    def rotate(self, layer: int, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._rotations[layer] = rotation(*args, **kwargs)
+        return self._rotations[layer]
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether the model changed a tensor in place after a hook saw it, so that recording must copy."""
+        return any(value._version != self._versions[site] for site, value in self.seen.items())
+
+    @property
+    def cache_is_plain(self) -> bool:
+        """Whether the cache holds no other state, such as a convolution's."""
+        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in self._cache.layers)
+
+    def layer_shape(self, layer: int, block: Block, *, own_attention: bool, rotates: bool) -> LayerShape:
+        """`rotates` says that the model's code mentions a rotation, so that seeing none proves nothing."""
+        tapped = layer in self._attention
+        if not (tapped or block.linear or own_attention):
+            raise UnsupportedModelError(
+                f"{block.attn.path} doesn't go through transformers' attention interface, so its pattern can't be "
+                "proved. For GPT-2 with `reorder_and_upcast_attn`, load it with attn_implementation='sdpa'."
+            )
+        hooked = {
+            sites.RESID_PRE: block.whole,
+            sites.GATE: block.q_proj,
+            sites.Z: block.o_proj,
+            sites.ATTN_OUT: block.attn_out,
+            sites.RESID_MID: block.mid,
+            sites.MLP_IN: block.mlp,
+            sites.MLP_PRE: block.mlp_pre,
+            sites.MLP_POST: block.mlp_down,
+            sites.ROUTER: block.experts,
+            sites.MLP_OUT: block.mlp_out,
+            sites.DEEPSTACK: block.whole,
+            sites.RESID_POST: block.whole,
+        }
+        paths = {kind: part.path for kind, part in hooked.items() if part and Site(layer, kind) in self.seen}
+        paths.update(dict.fromkeys(_FROM_THE_TAP, block.attn.path))
+        for kind in (sites.RESID_PRE, sites.ATTN_OUT, sites.MLP_OUT, sites.RESID_POST):
+            if kind not in paths:
+                raise UnsupportedModelError(f"The model never reached {Site(layer, kind).name} where its spec puts it.")
+
+        missing: dict[str, str] = {}
+        if not tapped:
+            missing |= dict.fromkeys((*_FROM_THE_TAP, sites.Z), _LINEAR if block.linear else _UNTAPPED)
+        elif layer not in self._rotary and (layer in self._rotations or (rotates and not self._rotations)):
+            missing |= dict.fromkeys((sites.Q, sites.K), _ROTATED)
+        if sites.ROUTER in paths:
+            missing |= dict.fromkeys((sites.MLP_PRE, sites.MLP_POST), _EXPERTS)
+        elif sites.MLP_POST not in paths:
+            missing |= dict.fromkeys((sites.MLP_PRE, sites.MLP_POST), "Its MLP has no single down projection.")
+        mid, pre = self.seen.get(Site(layer, sites.RESID_MID)), self.seen[Site(layer, sites.RESID_PRE)]
+        if mid is not None and self._is_parallel(layer, mid, pre):
+            missing[sites.RESID_MID] = _PARALLEL
+        paths = {kind: path for kind, path in paths.items() if kind not in missing}
+
+        def width(kind: str) -> int:
+            return self.seen[Site(layer, kind)].shape[-1] if kind in paths else 0
+
+        sizes = {"d_mlp": width(sites.MLP_POST), "n_experts": width(sites.ROUTER), **self._attention.get(layer, {})}
+        rescaled = bool(block.attn_post or block.mlp_post or block.multiplier != 1 or sites.GATE in paths)
+        return LayerShape(paths, rotary=layer in self._rotary, rescaled=rescaled, missing=missing, **sizes)
+
+    def _is_parallel(self, layer: int, mid: Tensor, pre: Tensor) -> bool:
+        return bool(self.seen[Site(layer, sites.ATTN_OUT)].any()) and torch.equal(mid.flatten(), pre.flatten())
+
+
+def _share(held: Any, handed: Tensor) -> bool:
+    return isinstance(held, Tensor) and held.untyped_storage().data_ptr() == handed.untyped_storage().data_ptr()

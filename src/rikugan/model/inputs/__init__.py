@@ -1,0 +1,1 @@
+"""From text, chat messages and images to tokens, and back to labels."""

@@ -1,0 +1,270 @@
+"""From a name or a folder to a model in memory, in two steps so that a bad name costs nothing already loaded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.quantizers import AutoQuantizationConfig
+from transformers.utils import logging
+
+from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
+from rikugan.core.files import PathLike
+from rikugan.core.limits import parse_json
+from rikugan.core.memory import free_memory
+from rikugan.core.text import first_line
+from rikugan.model.loading import hub, origin, refusals, snapshot
+from rikugan.model.loading.catalog import full_id
+from rikugan.model.loading.leftovers import require_whole
+from rikugan.model.loading.processors import load_processor
+from rikugan.model.loading.sizing import Estimate, count_weights, weights_estimate
+from rikugan.model.specs import families
+from rikugan.model.specs.spec import Task
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_SHARE_FOR_WEIGHTS = 0.6
+"""Of an accelerator's free memory. The rest is for activations and gradients."""
+_AUTO = {
+    "text": "AutoModelForCausalLM",
+    "vision-language": "AutoModelForImageTextToText",
+    "classify": "AutoModelForImageClassification",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a checkpoint is."""
+
+    name: str
+    folder: Path
+    revision: str | None
+    trust_remote_code: bool
+    online: bool
+    """False for a folder, and for a copy in the cache when the hub doesn't answer."""
+    task: Task
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's cache keeps each commit in a folder of that name."""
+        return self.folder.name if self.folder.parent.name == "snapshots" and hub.is_commit(self.folder.name) else None
+
+    def options(self, *, may_fetch: bool = False) -> dict[str, Any]:
+        """For transformers. It goes to the hub only for what `download` can't know of, such as a model's own code."""
+        local = not (self.online and (may_fetch or self.trust_remote_code))
+        return {"revision": self.commit, "trust_remote_code": self.trust_remote_code, "local_files_only": local}
+
+
+def is_folder_name(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(name)  # noqa: PTH112 (never raises)
+
+
+def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False) -> Checkpoint:
+    """Find the config, and see that it is a model that can be bound. No weights are downloaded."""
+    if not isinstance(name, str | os.PathLike):
+        raise ArgumentError(
+            f"rk.load takes a name or a folder, not {type(name).__name__}. For a model in memory, use rk.Prober."
+        )
+    is_folder = not isinstance(name, str) or is_folder_name(name)
+    source = str(Path(os.path.expanduser(name))) if is_folder else full_id(str(name))  # noqa: PTH111 (never raises)
+    folder, online = (Path(source), False) if is_folder else snapshot.find(source, revision)
+    task = _task_of(source, _config_in(folder), trust_remote_code)
+    if is_folder and revision not in (None, folder.name):
+        raise ArgumentError(f"{source} is a folder, so it has no revision {revision!r}. Leave the revision out.")
+    return Checkpoint(source, folder, revision, trust_remote_code, online, task)
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    file = folder / snapshot.CONFIG
+    try:
+        config = parse_json(file.read_bytes())
+    except PermissionError as error:
+        raise ModelLoadError(f"Can't read {file}: {error.strerror}. Check its permissions.") from error
+    except (OSError, ValueError) as error:
+        cause = "is not valid JSON" if isinstance(error, ValueError) else "is missing"
+        raise ModelLoadError(f"{file} {cause}. Give a folder written by `save_pretrained`.") from error
+    return config if isinstance(config, dict) else {}
+
+
+def _task_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Task:
+    model_type = str(config.get("model_type"))
+    if spec := families.registered(model_type) or families.listed(model_type):
+        return spec.task
+    if "auto_map" in config and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not trust_remote_code:
+        raise ModelLoadError(f"{name} brings its own Python code. If you trust it, load it with trust_remote_code.")
+    if config.get("is_encoder_decoder") or not (
+        model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
+    ):
+        raise UnsupportedModelError(
+            f"{name} is of type {model_type!r}. Rikugan runs decoder-only language models, the vision-language "
+            "families in docs/models.md, and ViT classifiers."
+        )
+    return "text"
+
+
+def estimate(
+    checkpoint: Checkpoint, device: Any = None, dtype: Any = None, *, dequantize: bool = False
+) -> Estimate | None:
+    """None for a checkpoint that stays quantised, whose size its config doesn't tell."""
+    place, (count, stored) = choose_device(device), _size_of(checkpoint, dequantize)
+    if count is None:
+        return None
+    precision = _precision(dtype, place, count, free_memory(place))
+    return weights_estimate(checkpoint.name, count, precision if isinstance(precision, torch.dtype) else stored, place)
+
+
+def _size_of(checkpoint: Checkpoint, dequantize: bool) -> tuple[int | None, torch.dtype]:
+    """How many weights it has, and in what precision they are stored."""
+    with _reading(checkpoint):
+        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options())
+        stored = config.dtype or torch.float32
+        if getattr(config, "quantization_config", None) and not dequantize:
+            return None, stored
+        auto_class = getattr(transformers, _AUTO[checkpoint.task])
+        return count_weights(auto_class, config, trust_remote_code=checkpoint.trust_remote_code), stored
+
+
+def require_room(
+    checkpoint: Checkpoint, device: Any, dtype: Any, device_map: Any, *, dequantize: bool = False, to_be_freed: int = 0
+) -> None:
+    _require_one_place(device, device_map)
+    needed = estimate(checkpoint, device, dtype, dequantize=dequantize) if device_map is None else None
+    if needed is not None and needed.n_bytes > needed.free_bytes + to_be_freed:
+        raise MemoryBudgetError(repr(needed))
+
+
+def download(checkpoint: Checkpoint, progress: hub.Progress | None = None) -> None:
+    if checkpoint.online:
+        snapshot.complete(checkpoint.name, checkpoint.revision, checkpoint.folder, checkpoint.task, progress)
+
+
+def _require_one_place(device: Any, device_map: Any) -> None:
+    if device is not None and device_map is not None:
+        raise ArgumentError("Give device= or device_map=, not both.")
+
+
+def _precision(dtype: Any, place: torch.device, count: int | None, room: int) -> torch.dtype | str:
+    """By default float32, since half precision rounds small effects away. On an accelerator that it would crowd, the
+    checkpoint's own.
+    """
+    if dtype is not None:
+        return parse_dtype(dtype)
+    fits = count is not None and 4 * count <= _SHARE_FOR_WEIGHTS * room
+    return torch.float32 if fits or place.type == "cpu" else "auto"
+
+
+def _room_for(place: torch.device, device_map: Any, max_memory: Any) -> int:
+    """The accelerators' free memory. Whoever rations it has a model that doesn't fit with ease."""
+    if max_memory is not None:
+        return 0
+    if place.type == "cuda" and device_map in ("auto", "balanced", "sequential"):
+        return sum(free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
+    return free_memory(place)
+
+
+def read(
+    checkpoint: Checkpoint,
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    device_map: Any = None,
+    dequantize: bool = False,
+    max_memory: Any = None,
+    offload_folder: PathLike | None = None,
+) -> tuple[Any, Any]:
+    """The model and its processor."""
+    _require_one_place(device, device_map)
+    place, folder = choose_device(device), checkpoint.folder
+    count = None if dtype is not None or place.type == "cpu" else _size_of(checkpoint, dequantize)[0]
+    with _reading(checkpoint), torch.inference_mode(False):
+        model, report = getattr(transformers, _AUTO[checkpoint.task]).from_pretrained(
+            checkpoint.name,
+            dtype=_precision(dtype, place, count, _room_for(place, device_map, max_memory)),
+            device_map=device_map if device_map is not None or place.type == "cpu" else place,
+            max_memory=max_memory,
+            offload_folder=offload_folder and str(offload_folder),
+            output_loading_info=True,
+            adapter_kwargs={"local_files_only": True},  # or with peft installed, the hub is asked once more
+            **(_dequantizing(checkpoint) if dequantize else {}),
+            **checkpoint.options(),
+        )
+        unusual = checkpoint.task != "classify" and not (folder / "tokenizer.json").exists()
+        options = checkpoint.options(may_fetch=unusual)
+        processor = load_processor(checkpoint.name, folder, checkpoint.task, model.config, options)
+    require_whole(checkpoint.name, model, report)
+    name = str(folder.resolve()) if is_folder_name(checkpoint.name) else checkpoint.name
+    spread = device_map is not None
+    source = origin.Origin(name, checkpoint.commit, str(model.dtype), checkpoint.trust_remote_code, spread, dequantize)
+    origin.note(model, source, folder)
+    return model, processor
+
+
+def _dequantizing(checkpoint: Checkpoint) -> dict[str, Any]:
+    stored = _config_in(checkpoint.folder).get("quantization_config")
+    if not stored:
+        return {}
+    settings = AutoQuantizationConfig.from_dict(stored)
+    if not hasattr(settings, "dequantize"):
+        raise ModelLoadError(
+            f"{checkpoint.name} is quantised by {stored.get('quant_method')}, which transformers can't undo while "
+            "loading. Load it as it is, or load the checkpoint that it was made from."
+        )
+    settings.dequantize = True
+    return {"quantization_config": settings}
+
+
+def choose_device(device: Any) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device in (None, "auto"):
+        return torch.device(next(kind for kind, there in available.items() if there))
+    try:
+        place = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"{device!r} is not a device. Use cpu, cuda, cuda:N or mps.") from error
+    if not available.get(place.type) or (place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count()):
+        usable = ", ".join(kind for kind, there in available.items() if there)
+        raise ArgumentError(f"This machine has no {place} device that PyTorch can use. It has: {usable}.")
+    return place
+
+
+def parse_dtype(dtype: Any) -> torch.dtype | str:
+    name = str(dtype).removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name != "auto" and name not in _DTYPES:
+        raise ArgumentError(f"{dtype!r} is not a precision. Use one of: {', '.join(_DTYPES)}, auto.")
+    return _DTYPES.get(name, name)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' notes and progress bars."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turn transformers' many kinds of failure into one."""
+    try:
+        with quietly():
+            yield
+    except RikuganError:
+        raise
+    except Exception as error:
+        if refusals.is_the_hubs(error):
+            raise ModelLoadError(refusals.explain(error, checkpoint.name, checkpoint.revision)) from error
+        raise ModelLoadError(f"Can't load {checkpoint.name}: {first_line(error)}.") from error

@@ -1,0 +1,55 @@
+"""Loading what turns a user's input into a model's: a tokenizer, an image processor, or both."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+from rikugan.core.errors import ModelLoadError
+from rikugan.model.specs.spec import Task
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+)
+IMAGE_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+
+
+def has_processor(folder: Path) -> bool:
+    return any((folder / file).exists() for file in (*_VOCABULARIES, "tokenizer_config.json", *IMAGE_FILES[:2]))
+
+
+def load_processor(name: str, folder: Path, task: Task, config: Any, options: dict[str, Any]) -> Any:
+    """None for a checkpoint that is only a model, for which transformers would make up an empty tokenizer."""
+    if not has_processor(folder):
+        return None
+    if task == "text":
+        return transformers.AutoTokenizer.from_pretrained(name, **options)
+    if task == "classify":
+        return transformers.AutoImageProcessor.from_pretrained(name, **options)
+    if not any(folder.glob("*processor_config.json")):
+        return transformers.AutoTokenizer.from_pretrained(name, **options)
+    try:
+        try:
+            return transformers.AutoProcessor.from_pretrained(name, **options)
+        except (ImportError, OSError, ValueError):
+            return without_video(PROCESSOR_MAPPING[type(config)]).from_pretrained(name, **options)
+    except ImportError as error:
+        raise ModelLoadError(
+            f"The processor of {name} needs the `vision` extra: pip install 'rikugan-workbench[vision]'."
+        ) from error
+
+
+def without_video(processor_class: Any) -> Any:
+    """Video processors need torchvision, and images don't need them."""
+    attributes = classmethod(lambda cls: ["image_processor", "tokenizer"])
+    return type(processor_class.__name__, (processor_class,), {"get_attributes": attributes})

@@ -1,0 +1,100 @@
+"""A checkpoint's files in the hub's cache, all of one commit.
+
+They are fetched here and not by transformers, which takes a failed request for an optional file (the tokenizer's
+settings, the chat template) to mean that there is none, and sets no time limit on its listings.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import errors
+
+from rikugan.core.errors import ModelLoadError, RikuganError
+from rikugan.model.loading import hub
+from rikugan.model.loading.processors import IMAGE_FILES, TOKENIZER_FILES, has_processor
+from rikugan.model.loading.refusals import explain
+from rikugan.model.specs.spec import Task
+
+CONFIG = "config.json"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TEXT_FILES = (*TOKENIZER_FILES, "generation_config.json")
+_SMALL_FILES = {"text": _TEXT_FILES, "vision-language": (*_TEXT_FILES, *IMAGE_FILES), "classify": IMAGE_FILES}
+
+
+def find(name: str, revision: str | None) -> tuple[Path, bool]:
+    """The folder that holds the config, and whether the hub answers. If it doesn't, the cache must hold the rest."""
+    cached = hub.cached_file(name, CONFIG, revision)
+    with _explained(name, revision):
+        usable = cached is not None and _is_whole(name, cached.parent)
+        try:
+            commit = hub.commit_of(name, CONFIG, revision, patient=not usable)
+        except Exception as error:
+            if cached is None or not usable or isinstance(error, errors.RevisionNotFoundError):
+                raise
+            return cached.parent, False
+        config = commit and hub.download(name, CONFIG, commit, "config", _unheard)
+    if not config:
+        raise ModelLoadError(
+            f"{name} is on the hub, but has no {CONFIG}, so it is not a transformers checkpoint. "
+            "For an adapter or a GGUF file, name the model that it was made from."
+        )
+    return config.parent, True
+
+
+def complete(name: str, revision: str | None, folder: Path, task: Task, progress: hub.Progress | None) -> None:
+    """The weights come last, so a cache that has them has the rest."""
+    commit = folder.name
+
+    def fetch(file: str, label: str) -> Path | None:
+        return hub.download(name, file, commit, label, progress)
+
+    with _explained(name, revision):
+        for file in _SMALL_FILES[task]:
+            hub.download(name, file, commit, file, progress or _unheard)
+        weights = next(filter(None, (fetch(file, "weights") for file in _weights_names(folder))), None)
+        if weights is None:
+            raise ModelLoadError(f"{name} has no weights in safetensors or PyTorch's format. Name a model that has.")
+        for number, shard in enumerate(shards := _shards(weights), 1):
+            if fetch(shard, f"weights, part {number} of {len(shards)}") is None:
+                raise ModelLoadError(f"{name} lists {shard} among its weights, but the hub has no such file.")
+        if hub.cached_file(name, CONFIG, revision) != folder / CONFIG:
+            # Only now does the cache's branch move on, so an update that breaks off leaves the older copy usable.
+            hub.download(name, CONFIG, revision, "config", _unheard)
+
+
+def _weights_in(folder: Path) -> Path | None:
+    """The file that transformers would read: the weights, or the list of their parts."""
+    return next((folder / file for file in _weights_names(folder) if (folder / file).is_file()), None)
+
+
+def _weights_names(folder: Path) -> tuple[str, ...]:
+    own = json.loads((folder / CONFIG).read_bytes()).get("transformers_weights")
+    return (own,) if isinstance(own, str) else _WEIGHTS
+
+
+def _shards(weights: Path) -> list[str]:
+    return sorted(set(json.loads(weights.read_bytes())["weight_map"].values())) if weights.suffix == ".json" else []
+
+
+def _is_whole(name: str, folder: Path) -> bool:
+    weights = _weights_in(folder)
+    reads = has_processor(folder) or hub.was_missing(name, "tokenizer_config.json", folder.name)
+    return reads and weights is not None and all((folder / shard).is_file() for shard in _shards(weights))
+
+
+def _unheard(*report: object) -> None:
+    pass
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except RikuganError:
+        raise
+    except Exception as error:  # the HTTP library and Xet have errors of their own
+        raise ModelLoadError(explain(error, name, revision)) from error

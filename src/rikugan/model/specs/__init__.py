@@ -1,0 +1,1 @@
+"""Where each family keeps its parts."""

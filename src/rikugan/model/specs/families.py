@@ -1,0 +1,129 @@
+"""The family table. A family is a row of module paths; no algorithm tests a model's class."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from rikugan.core.errors import ArgumentError
+from rikugan.model.specs.spec import BLOCK_FIELDS, ModelSpec
+
+LLAMA = ModelSpec(name="Llama", model_types=("llama",))
+
+GPT2 = ModelSpec(
+    name="GPT-2",
+    model_types=("gpt2",),
+    embed="transformer.wte",
+    blocks="transformer.h",
+    final_norm="transformer.ln_f",
+    attn_norm="ln_1",
+    attn="attn",
+    qkv_proj="attn.c_attn",
+    o_proj="attn.c_proj",
+    attn_out="attn",
+    mlp_norm="ln_2",
+    mlp_up="mlp.c_fc",
+    mlp_down="mlp.c_proj",
+)
+
+NEOX = ModelSpec(
+    name="GPT-NeoX",
+    model_types=("gpt_neox",),
+    embed="gpt_neox.embed_in",
+    blocks="gpt_neox.layers",
+    final_norm="gpt_neox.final_layer_norm",
+    unembed=("embed_out", "lm_head"),
+    attn="attention",
+    qkv_proj="attention.query_key_value",
+    qkv_layout="per_head",
+    o_proj="attention.dense",
+    attn_out="attention",
+    mlp_up="mlp.dense_h_to_4h",
+    mlp_down="mlp.dense_4h_to_h",
+)
+
+VIT = ModelSpec(
+    name="ViT",
+    model_types=("vit",),
+    task="classify",
+    embed=None,
+    blocks="vit.layers",
+    final_norm="vit.layernorm",
+    unembed="classifier",
+    attn_norm="layernorm_before",
+    attn="attention",
+    q_proj="attention.q_proj",
+    k_proj="attention.k_proj",
+    v_proj="attention.v_proj",
+    o_proj="attention.o_proj",
+    attn_out="attention",
+    mlp_norm="layernorm_after",
+    mlp_up="mlp.fc1",
+    mlp_down="mlp.fc2",
+)
+
+NORMS_AFTER: dict[str, Any] = {"attn_out": "post_attention_layernorm", "mlp_out": "post_feedforward_layernorm"}
+_HYBRID: dict[str, Any] = {"linear_attn": "linear_attn", "attn_out": ("self_attn", "linear_attn")}
+
+
+def _like_llama(name: str, *model_types: str, **changes: Any) -> ModelSpec:
+    return ModelSpec(name=name, model_types=model_types, **changes)
+
+
+def _seeing(name: str, *model_types: str, under: str = "model.language_model", **changes: Any) -> ModelSpec:
+    paths = {"embed": f"{under}.embed_tokens", "blocks": f"{under}.layers", "final_norm": f"{under}.norm"}
+    return _like_llama(name, *model_types, task="vision-language", **paths, **changes)
+
+
+_QWEN_IMAGES: dict[str, Any] = {"image_tokens": "merged", "rope_index": "model"}
+
+FAMILIES: list[ModelSpec] = [
+    GPT2,
+    NEOX,
+    LLAMA,
+    _like_llama("Mistral", "mistral"),
+    _like_llama("Mixtral", "mixtral"),
+    _like_llama("Qwen2", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text"),
+    _like_llama("Qwen3", "qwen3", "qwen3_vl_text"),
+    _like_llama("Qwen3-MoE", "qwen3_moe"),
+    _like_llama("Qwen3.5", "qwen3_5_text", **_HYBRID),
+    _like_llama("Gemma 2", "gemma2", mlp_norm="pre_feedforward_layernorm", **NORMS_AFTER),
+    _like_llama("Gemma 3", "gemma3_text", mlp_norm="pre_feedforward_layernorm", **NORMS_AFTER),
+    _like_llama("Phi-3", "phi3", qkv_proj="self_attn.qkv_proj", mlp_gate_up="mlp.gate_up_proj"),
+    _like_llama("OLMo 2", "olmo2", attn_norm=None, mlp_norm=None, **NORMS_AFTER),
+    _like_llama("Granite", "granite", multiplier="residual_multiplier"),
+    _like_llama("SmolLM3", "smollm3"),
+    _like_llama("gpt-oss", "gpt_oss"),
+    _seeing("Qwen2-VL", "qwen2_vl", **_QWEN_IMAGES),
+    _seeing("Qwen2.5-VL", "qwen2_5_vl", **_QWEN_IMAGES),
+    _seeing("Qwen3-VL", "qwen3_vl", deepstack="deepstack_visual_indexes", **_QWEN_IMAGES),
+    _seeing("Qwen3.5 (vision)", "qwen3_5", **_QWEN_IMAGES),
+    _seeing("InternVL", "internvl", tiling="crop_to_patches"),
+    _seeing("LLaVA", "llava"),
+    _seeing("Pixtral", "mistral3"),
+    _seeing("SmolVLM", "idefics3", "smolvlm", under="model.text_model", tiling="do_image_splitting"),
+    _seeing("Gemma 3 (vision)", "gemma3", tiling="do_pan_and_scan"),
+    VIT,
+]
+
+_registered: list[ModelSpec] = []
+
+
+def register_spec(spec: ModelSpec) -> None:
+    """Use `spec` for its `model_types` from now on. Each model is still checked against it before use."""
+    if not isinstance(spec, ModelSpec) or not spec.model_types or isinstance(spec.model_types, str):
+        raise ArgumentError("register_spec takes a ModelSpec with a tuple of model_types, as in config.model_type.")
+    _registered.insert(0, spec)
+
+
+def registered(model_type: str) -> ModelSpec | None:
+    return next((spec for spec in _registered if model_type in spec.model_types), None)
+
+
+def listed(model_type: str) -> ModelSpec | None:
+    return next((spec for spec in FAMILIES if model_type in spec.model_types), None)
+
+
+def with_blocks_of(outer: ModelSpec, inner: ModelSpec) -> ModelSpec:
+    """A vision-language wrapper can hold any language model, whose blocks are laid out as its own family's are."""
+    return replace(outer, **{name: getattr(inner, name) for name in BLOCK_FIELDS})

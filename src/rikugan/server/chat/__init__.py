@@ -1,0 +1,1 @@
+"""The Chat workspace: lenses, and the words read through them."""

@@ -1,0 +1,125 @@
+"""One recording through one lens, as the columns that Chat draws. They are worked out once, and grow with it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+
+from rikugan.core.errors import NumericalError
+from rikugan.core.metrics import Answer
+from rikugan.engine.runs import stop_notice
+from rikugan.methods.lenses import live
+from rikugan.methods.lenses.base import depth_of, summarize
+from rikugan.methods.lenses.fitted import FittedLens
+from rikugan.methods.lenses.words import Shown, WordReader
+from rikugan.model.inputs.prompts import MESSAGE
+from rikugan.recording.recording import Recording
+from rikugan.views.chat_schema import Column, LensInfo, Section, Trace, Word, Words
+
+_TITLES = {"jacobian": "Jacobian lens", "tuned": "Tuned lens", "logit": "Logit lens"}
+_UNFITTED = "The model's own unembedding, with nothing fitted. It reads little before the last layers."
+_AT_ONCE = 16
+
+
+def lens_info(reader: WordReader) -> LensInfo:
+    lens = reader.lens
+    return LensInfo.model_validate(
+        {
+            "id": lens.kind,
+            "title": _TITLES[lens.kind],
+            "n_prompts": lens.n_prompts if isinstance(lens, FittedLens) else None,
+            "origin": _origin_of(lens) if isinstance(lens, FittedLens) else _UNFITTED,
+            "layers": reader.layers,
+            "depths": [depth_of(layer, lens.prober.shape.n_layers) for layer in reader.layers],
+        }
+    )
+
+
+def _origin_of(lens: FittedLens) -> str:
+    return " ".join(filter(None, (lens.data.origin, lens.data.model.doubt(lens.prober.shape, "lens"))))
+
+
+class Transcript:
+    def __init__(self, key: str, reader: WordReader, *, driven: bool = False) -> None:
+        self.key = key
+        self.reader = reader
+        self.columns: list[Column] = []
+        self.driven = driven
+        """Whether the model's own thread keeps it up to date, which is faster than two threads sharing the cores."""
+        self._lock = threading.Lock()
+        self._read_at = 0.0
+
+    def missing(self, rec: Recording) -> range:
+        return range(live.turn_of(rec).start + len(self.columns), live.settled(rec))
+
+    def is_due(self, rec: Recording) -> bool:
+        waiting = len(self.missing(rec))
+        return waiting > 0 and live.is_due(rec, waiting, self._read_at)
+
+    def read_some(self, rec: Recording) -> None:
+        with self._lock:
+            if positions := self.missing(rec)[:_AT_ONCE]:
+                self.columns = [*self.columns, *self._columns(rec, positions)]
+                self._read_at = time.monotonic()
+
+    def whole(self, rec: Recording) -> Words:
+        while self.missing(rec):
+            self.read_some(rec)
+        return self.message(rec).model_copy(update={"final": True})
+
+    def message(self, rec: Recording, start: int = 0, stop: int | None = None) -> Words:
+        """Columns `start` to `stop`. The reply is only what they and earlier ones have said."""
+        columns = self.columns[:stop]
+        whole = live.turn_of(rec).start + len(columns) == rec.n_positions
+        reply = "".join(column.text for column in columns)
+        sections = [Section(kind=part.kind, text=part.text) for part in live.reply_parts(rec, reply)]
+        return Words(
+            recording=self.key,
+            lens=lens_info(self.reader),
+            columns=columns[start:],
+            reply=reply,
+            sections=sections if any(section.kind != "content" for section in sections) else [],
+            reused=rec.recipe.reused,
+            stop_reason=rec.stop_reason if whole else None,
+            notice=stop_notice(rec.shape, rec.recipe) if whole else None,
+            final=False,
+        )
+
+    def _columns(self, rec: Recording, positions: range) -> Iterator[Column]:
+        tokens, turn = rec.tokens, live.turn_of(rec)
+        message = rec.recipe.spans.get(MESSAGE) or turn
+        additions = live.reply_pieces(rec)
+        for position, cells in zip(positions, self.reader.read(rec, positions), strict=True):
+            phase, index = live.phase_at(rec, position), position + 1 - turn.stop
+            says = phase == "generating" and position + 1 < len(tokens)
+            yield Column(
+                position=position,
+                token=tokens[position],
+                phase=phase,
+                template=message[-1] < position < turn.stop,
+                said=tokens[position + 1] if says else None,
+                text=additions[index] if says and index < len(additions) else "",
+                words=[[_rounded(word) for word in cell] for cell in cells],
+            )
+
+
+def _rounded(word: Shown) -> Word:
+    """float32 holds seven digits, and the rest would only lengthen replays."""
+    return Word(
+        id=word.id, text=word.text, prob=float(f"{word.prob:.7g}"), weight=round(word.weight, 4), echo=word.echo
+    )
+
+
+def trace(reader: WordReader, rec: Recording, word: Answer) -> Trace:
+    vocabulary, start = reader.lens.prober.binding.vocabulary, live.turn_of(rec).start
+    token = vocabulary.word_id(word, rec.shape.vocab_size)
+    pieces = reader.lens.score_pieces(rec, reader.layers, range(start, rec.n_positions))
+    found = [summarize(scores, 1, [token])[2:] for scores in pieces]
+    rank, prob = (torch.cat(parts, 1)[..., 0] for parts in zip(*found, strict=True))
+    if prob.isnan().any():
+        raise NumericalError("This recording's stream holds NaN, so no word can be traced through it.")
+    text = vocabulary.label(token).strip() or vocabulary.label(token)
+    return Trace(id=token, text=text, lens=lens_info(reader), start=start, prob=prob.tolist(), rank=rank.tolist())

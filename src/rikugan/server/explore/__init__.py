@@ -1,0 +1,1 @@
+"""The Explore workspace: runs and their recordings."""

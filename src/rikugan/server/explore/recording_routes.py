@@ -1,0 +1,114 @@
+"""Recordings, their frames, and the inspector. `recording` is an id, by default the latest."""
+
+from __future__ import annotations
+
+from fastapi import APIRouter
+
+from rikugan.recording.recording import Recording
+from rikugan.recording.ring import Entry
+from rikugan.server.dependencies import Bench
+from rikugan.server.errors import NotFoundError
+from rikugan.server.messages import FrameDetail, FrameEntry, RecordingEntry
+from rikugan.server.workbench import Workbench
+from rikugan.views import quantities
+from rikugan.views.info import candidates
+from rikugan.views.inspector import inspect
+from rikugan.views.schema import Inspection, Unit
+
+router = APIRouter()
+
+
+@router.get("/recordings")
+async def recordings(bench: Bench) -> list[RecordingEntry]:
+    """Oldest first, and then those still being made."""
+    growing = {key: task.recording for key, task in list(bench.worker.tasks.items())}
+    entries = bench.ring.entries() | {
+        key: Entry(rec.shape, rec.recipe, rec) for key, rec in growing.items() if rec is not None
+    }
+    return [
+        RecordingEntry(
+            id=key, model=entry.shape.name, n_tokens=len(entry.recipe.token_ids), stored=entry.recording is not None
+        )
+        for key, entry in entries.items()
+    ]
+
+
+@router.get("/recording/frames")
+async def frames(bench: Bench, recording: str | None = None) -> list[FrameEntry]:
+    key = bench.resolve(recording)
+    rec = await bench.recording(key)
+    tokens = await bench.compute(lambda: rec.tokens)
+    return [_frame(bench, key, rec, tokens, t) for t in range(rec.n_frames)]
+
+
+@router.get("/recording/frame/{t}")
+async def frame(t: int, bench: Bench, recording: str | None = None) -> FrameDetail:
+    key = bench.resolve(recording)
+    rec = await bench.recording(key)
+    if not 0 <= t < rec.n_frames:
+        raise NotFoundError(f"There is no frame {t}. Choose one from 0 to {rec.n_frames - 1}.")
+
+    def detail() -> FrameDetail:
+        entry = _frame(bench, key, rec, rec.tokens, t)
+        position = entry.seq_position
+        return FrameDetail(
+            **entry.model_dump(),
+            recording=key,
+            tokens=rec.tokens[: position + 1],
+            predictions=candidates(rec, range(position, position + 1))[position],
+            block_heat=quantities.heat(rec, [position])[:, 0, 0].tolist(),
+        )
+
+    return await bench.compute(detail)
+
+
+@router.get("/inspect/layer/{layer}")
+async def inspect_layer(
+    layer: int, bench: Bench, recording: str | None = None, position: int | None = None
+) -> Inspection:
+    return await _inspect(bench, recording, Unit(kind="layer", layer=layer), position)
+
+
+@router.get("/inspect/head/{layer}/{head}")
+async def inspect_head(
+    layer: int, head: int, bench: Bench, recording: str | None = None, position: int | None = None
+) -> Inspection:
+    return await _inspect(bench, recording, Unit(kind="head", layer=layer, index=head), position)
+
+
+@router.get("/inspect/neuron/{layer}/{index}")
+async def inspect_neuron(
+    layer: int, index: int, bench: Bench, recording: str | None = None, position: int | None = None
+) -> Inspection:
+    return await _inspect(bench, recording, Unit(kind="neuron", layer=layer, index=index), position)
+
+
+@router.get("/inspect/expert/{layer}/{index}")
+async def inspect_expert(
+    layer: int, index: int, bench: Bench, recording: str | None = None, position: int | None = None
+) -> Inspection:
+    return await _inspect(bench, recording, Unit(kind="expert", layer=layer, index=index), position)
+
+
+@router.get("/inspect/edge/{layer}/{head}/{key}")
+async def inspect_edge(
+    layer: int, head: int, key: int, bench: Bench, recording: str | None = None, position: int | None = None
+) -> Inspection:
+    """One head's attention from `position` to the position `key`."""
+    return await _inspect(bench, recording, Unit(kind="edge", layer=layer, index=head, key=key), position)
+
+
+async def _inspect(bench: Workbench, key: str | None, unit: Unit, position: int | None) -> Inspection:
+    rec = await bench.recording(key)
+    return await bench.compute(lambda: inspect(rec, unit, position))
+
+
+def _frame(bench: Workbench, key: str, rec: Recording, tokens: list[str], t: int) -> FrameEntry:
+    position, times = rec.frame_position(t), bench.frame_times.get(key, [])
+    return FrameEntry(
+        timestep=t,
+        seq_position=position,
+        timestamp=times[t] if t < len(times) else None,
+        token=tokens[position],
+        generated_token=tokens[position + 1] if position + 1 < len(tokens) else None,
+    )

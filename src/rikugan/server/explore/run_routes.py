@@ -1,0 +1,41 @@
+"""Starting, watching and cancelling runs."""
+
+from __future__ import annotations
+
+import asyncio
+
+from fastapi import APIRouter, Request
+
+from rikugan.server.dependencies import Bench
+from rikugan.server.explore.requests import max_tokens_of
+from rikugan.server.messages import InferenceState, RunBody, UploadedImage
+
+router = APIRouter()
+
+
+@router.put("/images")
+async def upload_image(request: Request, bench: Bench) -> UploadedImage:
+    """The body is the image's file."""
+    return await asyncio.to_thread(bench.images.put, await request.body())
+
+
+@router.post("/inference/run")
+async def run(body: RunBody, bench: Bench) -> InferenceState:
+    task = await bench.start(body)
+    if not (max_tokens_of(body) is None if body.wait is None else body.wait):
+        return InferenceState(state="running", recording=task.key)
+    await task.wait()
+    return task.state()
+
+
+@router.get("/inference/state")
+async def state(bench: Bench) -> InferenceState:
+    """Of the job that was asked for last."""
+    return bench.state
+
+
+@router.post("/inference/cancel")
+async def cancel(bench: Bench, recording: str | None = None) -> InferenceState:
+    """Stop one job, or all. A generation keeps the tokens that it has."""
+    bench.cancel(recording)
+    return bench.state

@@ -1,0 +1,1 @@
+"""Indexes of neurons and features, which Explore and Chat share."""

@@ -1,0 +1,72 @@
+"""Indexes of neurons and features: their units, a search, labels, and what is active in a recording."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import asdict
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query
+
+from rikugan.methods.index.matching import tokens_of
+from rikugan.methods.index.reading import Index
+from rikugan.server.dependencies import Bench
+from rikugan.server.features import discovery
+from rikugan.server.features import service as indexes
+from rikugan.server.features.messages import ActiveUnits, DictionaryEntry, IndexEntry, Label, UnitCard, UnitSummary
+
+router = APIRouter()
+Most = Annotated[int, Query(ge=1, le=1000)]
+
+
+def _index(key: str, bench: Bench) -> Index:
+    return bench.host.indexes.get(bench.host.require(), key)
+
+
+Chosen = Annotated[Index, Depends(_index)]
+
+
+@router.get("/dictionaries")
+def list_dictionaries(bench: Bench) -> list[DictionaryEntry]:
+    """Those in the `--dir` folders, of any model."""
+    return discovery.dictionaries(bench.settings.folders)
+
+
+@router.get("/indexes")
+def list_indexes(bench: Bench) -> list[IndexEntry]:
+    """The loaded model's, from the data folder and the `--dir` folders."""
+    return bench.host.indexes.listed(bench.host.require())
+
+
+@router.get("/indexes/{key}/search")
+def search(index: Chosen, q: Annotated[str, Query(max_length=500)] = "", most: Most = 20) -> list[UnitSummary]:
+    """By label or by token. With no `q`, the units that have labels."""
+    found = index.search(q, most) if q else index.summaries(sorted(index.labels)[:most])
+    return [UnitSummary(**asdict(each)) for each in found]
+
+
+@router.get("/tokens")
+def tokens(bench: Bench, text: Annotated[str, Query(max_length=500)]) -> list[str]:
+    """How the model reads a word in running text."""
+    prober = bench.host.require()
+    return tokens_of(prober.binding.vocabulary, text, prober.shape.vocab_size)
+
+
+@router.get("/indexes/{key}/active")
+async def active(
+    index: Chosen, bench: Bench, recording: str | None = None, position: int | None = None, most: Most = 40
+) -> ActiveUnits:
+    prober, rec = bench.host.require(), await bench.readable(recording)
+    return await bench.compute(lambda: indexes.active(prober, index, rec, position, most))
+
+
+@router.get("/indexes/{key}/units/{unit}")
+async def unit_card(index: Chosen, unit: int, bench: Bench, recording: str | None = None) -> UnitCard:
+    rec = None if recording is None else await bench.readable(recording)
+    return await asyncio.to_thread(indexes.card, bench.host.require(), index, unit, rec)
+
+
+@router.put("/indexes/{key}/units/{unit}/label")
+def label(index: Chosen, unit: int, body: Label) -> UnitSummary:
+    index.label(unit, body.text)
+    return UnitSummary(**asdict(index.summaries([unit])[0]))

@@ -1,0 +1,144 @@
+"""The loaded model's indexes, by id, and what the page shows of them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rikugan.api import Prober
+from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
+from rikugan.engine import capture, sinks
+from rikugan.methods.index import locations, using
+from rikugan.methods.index.reading import Index
+from rikugan.methods.sae import promotion
+from rikugan.model import sites
+from rikugan.model.inputs.prompts import Encoded
+from rikugan.recording.recording import Recording
+from rikugan.server.common_messages import EditSpec
+from rikugan.server.errors import NotFoundError
+from rikugan.server.features import discovery
+from rikugan.server.features.messages import ActiveUnit, ActiveUnits, BuildIndex, IndexEntry, IndexUpdate, UnitCard
+from rikugan.server.jobs.sidejobs import SideJobs, SideRun
+from rikugan.views.schema import TokenEffect
+
+INDEXED = "indexed"
+"""The `op` of an edit that names an index's unit. Its params are `index`, `unit`, and `clamp` or `steer`."""
+
+
+class Indexes:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self._places: dict[str, Path] = {}
+        """Of every model so far, for scripts."""
+        self._open: dict[str, Index] = {}
+
+    def listed(self, prober: Prober) -> list[IndexEntry]:
+        entries = []
+        # Not `prober.indexes`, which waits for the model to read its weights. Using a unit on a recording does that.
+        for index in locations.indexes(prober.shape, discovery.index_folders(self._folders)):
+            try:
+                entries.append(self._entry(index, prober))
+            except FileError as error:
+                warnings.warn(f"An index was passed over. {error}", RikuganWarning, stacklevel=2)
+        return entries
+
+    def get(self, prober: Prober, key: str) -> Index:
+        if key not in self._open:
+            self.listed(prober)
+        if (index := self._open.get(key)) is None or not index.info.model.matches(prober.shape):
+            raise NotFoundError(f"{prober.shape.name} has no index {key:.40}. `GET /indexes` lists those that it has.")
+        return index
+
+    def folder_of(self, key: Any) -> str:
+        if not isinstance(key, str) or key not in self._places:
+            raise NotFoundError(f"This server doesn't know the index {key!r:.40}. Load its model and try again.")
+        return str(self._places[key])
+
+    def close(self) -> None:
+        self._open = {}
+
+    def edit(self, prober: Prober, spec: EditSpec) -> Edit:
+        key, unit, change = named_by(spec)
+        positions = Edit.from_dict(spec.model_dump()).positions
+        return self.get(prober, key).edit(unit, **change, positions=positions)
+
+    def build(self, prober: Prober, side: SideJobs, asked: BuildIndex) -> SideRun:
+        if (asked.site is None) == (asked.dictionary is None):
+            raise ArgumentError("Give either a site, for its neurons, or a dictionary, for its features.")
+        run = SideRun(asked.id, IndexUpdate)
+        corpus = side.corpus(asked.corpus, run.task.cancel)
+        file = None if asked.dictionary is None else discovery.dictionary_at(asked.dictionary, self._folders)
+
+        def work() -> IndexEntry:
+            units = asked.site if file is None else prober.sae.load(file, cancel=run.task.cancel)
+            options = {"rebuild": asked.rebuild, "progress": run.report, "cancel": run.task.cancel}
+            return self._entry(prober.index(units, corpus, None, **options), prober)
+
+        return side.submit(run, "index", asked.corpus, work)
+
+    def _entry(self, found: Index, prober: Prober) -> IndexEntry:
+        info = found.info
+        doubt = info.model.doubt(prober.shape, "index")
+        key = hashlib.sha256(f"{found.folder.resolve()}{info.site}{info.dictionary}".encode()).hexdigest()[:12]
+        self._places[key], dictionary = found.folder.resolve(), self._open.setdefault(key, found).dictionary
+        quality: Any = {} if dictionary is None else dictionary.card.get("quality", {})
+        return IndexEntry(
+            **{name: getattr(info, name) for name in IndexEntry.model_fields.keys() & vars(info).keys()},
+            **{name: quality.get(name) for name in ("explained_variance", "l0")},
+            warning=" ".join(filter(None, (info.warning, doubt, quality.get("warning")))) or None,
+            id=key,
+            output_site=info.site if dictionary is None else dictionary.output_site,
+            layer=sites.split(info.site).layer,
+        )
+
+
+def named_by(spec: EditSpec) -> tuple[str, Any, dict[str, Any]]:
+    """The index, the unit and the change."""
+    change = dict(spec.params)
+    key, unit = change.pop("index", None), change.pop("unit", None)
+    if not isinstance(key, str) or spec.heads or spec.neurons or spec.keys or spec.tensors:
+        raise EditError(f"An {INDEXED!r} edit has only positions, and the params index, unit, and clamp or steer.")
+    require_known(change, ("clamp", "steer"))
+    return key, unit, change
+
+
+def card(prober: Prober, index: Index, unit: int, rec: Recording | None) -> UnitCard:
+    found, dictionary, vocabulary = asdict(index.unit(unit)), index.dictionary, prober.binding.vocabulary
+    if dictionary is not None and not promotion.why_no_promotion(prober.shape.site(dictionary.output_site)):
+        effects = promotion.promoted(prober.binding, dictionary, [unit])
+        for name, (ids, logits) in (("promoted", effects[:2]), ("suppressed", effects[2:])):
+            pairs = zip(ids[0].tolist(), logits[0].tolist(), strict=True)
+            found[name] = [TokenEffect(token=vocabulary.label(token), effect=effect) for token, effect in pairs]
+    if rec is not None:
+        pieces = (range(start, min(start + 256, rec.n_positions)) for start in range(0, rec.n_positions, 256))
+        found["series"] = [_finite(x) for piece in pieces for x in index.values(rec, piece)[:, unit].tolist()]
+    return UnitCard(**found)
+
+
+def active(prober: Prober, index: Index, rec: Recording, position: int | None, most: int) -> ActiveUnits:
+    (at,) = rec.positions(-1 if position is None else position)
+    (values,), error = using.values_on(index, rec, [at])
+    if not values.isfinite().all():
+        raise ArgumentError(f"This recording holds NaN or infinity at position {at}, so no unit has a value there.")
+    n_active = int(values.count_nonzero())
+    units = values.abs().topk(min(most, n_active)).indices.tolist()
+    fed = Encoded(rec.recipe.token_ids[: rec.n_positions], media=rec.recipe.media)
+    watched = [] if fed.media else [x.name for x in sinks.streams_around([prober.shape.site(index.info.site)])]
+    lengths = (sinks.lengths_of(rec[name]) for name in watched if name in rec.sites)
+    return ActiveUnits(
+        position=at,
+        ordinary=bool(capture.ordinary(prober.binding, [fed], sinks.find_sinks(rec.n_positions, lengths)[None])[0, at]),
+        n_active=n_active,
+        error=None if error is None else _finite(float(error)),
+        units=[ActiveUnit(**asdict(each), value=float(values[each.unit])) for each in index.summaries(units)],
+    )
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,1 @@
+"""The server's jobs: how they queue, report and are cancelled."""

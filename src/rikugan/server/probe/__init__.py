@@ -1,0 +1,1 @@
+"""The Probe workspace: methods and their results."""

@@ -1,0 +1,81 @@
+"""A file of pairs that a client sent. Answers given as token ids become text, so they outlast a change of model."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rikugan.core.errors import ColumnError, FileError
+from rikugan.data.pair_table import ANSWERS, ROLES, PairTable
+from rikugan.data.records import NAME_THE_ENCODING, require_text_file
+from rikugan.methods.causal.inputs.answer_ids import as_text, ids_in, require_own_ids
+from rikugan.methods.causal.inputs.pairs import Pair, pair_of
+from rikugan.methods.causal.inputs.word_spans import with_word_spans
+from rikugan.model.inputs.prompts import Prompt
+from rikugan.server.models.host import ModelHost
+from rikugan.server.probe.messages import MOST_PAIRS, PairColumns, PairFile, PairSpec
+
+_LOAD_THEIR_MODEL = "Load the file with the model that it was made for. Its answers then become text, for any model."
+
+
+def pair_file(data: bytes, chosen: PairColumns, host: ModelHost) -> PairFile:
+    """Raises if the file is no table at all. A problem that other columns might mend is part of the answer."""
+    named = {role: column for role in ROLES if (column := getattr(chosen, role)) is not None}
+    with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
+        file = Path(folder) / f"pairs{''.join(c for c in Path(chosen.name).suffix if c.isalnum() or c == '.')[:10]}"
+
+        def in_the_page(text: str) -> str:
+            return text.replace(str(file), chosen.name).replace(NAME_THE_ENCODING, "")
+
+        file.write_bytes(data)
+        try:
+            require_text_file(file)
+            table = PairTable.read(file, None, named)
+        except FileError as error:
+            raise FileError(in_the_page(str(error))) from None
+    if (count := len(table.records)) > MOST_PAIRS:
+        raise FileError(f"{chosen.name} has {count:,} pairs, and the page takes {MOST_PAIRS:,}. Use `rikugan patch`.")
+    pairs, notices, problem = list[PairSpec](), table.notices(), None
+    try:
+        pairs = _pairs(table, chosen, host, notices)
+    except FileError as error:
+        problem = in_the_page(error.cause if isinstance(error, ColumnError) else str(error))
+    return PairFile(
+        columns=table.columns,
+        roles={role: next(iter(columns), "") for role, columns in table.roles.items()},
+        pairs=pairs,
+        notices=list(map(in_the_page, notices)),
+        problem=problem,
+    )
+
+
+def _pairs(table: PairTable, chosen: PairColumns, host: ModelHost, notices: list[str]) -> list[PairSpec]:
+    pairs = [pair_of(row) for row in table.rows(chosen.answers)]
+    if any(ids_in(pair.answer) + ids_in(pair.wrong) for pair in pairs):
+        binding = host.require().binding
+        try:
+            require_own_ids(binding, pairs)
+        except ColumnError as error:
+            raise FileError(f"{error.cause} {_LOAD_THEIR_MODEL}") from None
+        notices.append(f"Its answers are token ids, spelled out here as {binding.shape.name} reads them.")
+        pairs = [
+            replace(pair, **{role: as_text(binding.vocabulary, pair.place, getattr(pair, role)) for role in ANSWERS})
+            for pair in pairs
+        ]
+    if (prober := host.prober) is not None:
+        pairs = with_word_spans(prober.binding, pairs, notices)
+    return list(map(_spec, pairs))
+
+
+def _spec(pair: Pair) -> PairSpec:
+    def plain(part: Any) -> Any:
+        return part.with_marks if isinstance(part, Prompt) else list(part) if isinstance(part, tuple) else part
+
+    try:
+        return PairSpec.model_validate({role: plain(getattr(pair, role)) for role in ROLES})
+    except ValidationError:
+        raise FileError(f"{pair.place} has a prompt that is neither text, token ids nor chat messages.") from None

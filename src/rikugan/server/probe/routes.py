@@ -1,0 +1,169 @@
+"""What Probe needs beside the socket: its methods, pairs and their alignment, downloads, and ablations for Explore."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request
+from starlette.responses import FileResponse
+
+from rikugan.core.errors import ArgumentError, FileError, RikuganError
+from rikugan.core.metrics import LogProb
+from rikugan.data.pair_table import ROLES, with_spaces
+from rikugan.engine.edits.placing import targets
+from rikugan.engine.scoring import terms_of
+from rikugan.methods.causal.inputs.alignment import aligned, parts_of
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded, encode
+from rikugan.server.calls import Call
+from rikugan.server.common_messages import EditSpec
+from rikugan.server.dependencies import Bench
+from rikugan.server.explore.requests import edits_of
+from rikugan.server.messages import ResultView
+from rikugan.server.probe import result_views
+from rikugan.server.probe.calls import prompt_of
+from rikugan.server.probe.messages import (
+    AblationRequest,
+    AlignedPair,
+    AlignRequest,
+    MethodInfo,
+    PairColumns,
+    PairFile,
+    PairSpec,
+)
+from rikugan.server.probe.methods import METHODS
+from rikugan.server.probe.pair_files import pair_file
+from rikugan.server.saving.routes import download
+
+router = APIRouter(prefix="/probe")
+_TWO_IMAGES = "a classifier's pair is two images, which only the library takes"
+
+
+@router.get("/methods")
+async def methods(bench: Bench) -> list[MethodInfo]:
+    prober = bench.host.require()
+    able, classifies = (await asyncio.to_thread(prober.describe))["capabilities"], prober.binding.classifies
+
+    def reason(path: str, reads: str) -> str | None:
+        if able[path]["available"]:
+            return _TWO_IMAGES if classifies and (reads == "pairs" or path == "causal.steer") else None
+        return able[path]["reason"]
+
+    return [
+        MethodInfo(
+            id=name,
+            **{field: getattr(method, field) for field in ("title", "group", "question", "reads", "answer")},
+            needs_image=classifies or method.group == "Images",
+            options=list(method.options),
+            unavailable=reason(method.path, method.reads),
+        )
+        for name, method in METHODS.items()
+    ]
+
+
+@router.post("/align")
+async def align(body: AlignRequest, bench: Bench) -> list[AlignedPair]:
+    """Tokens only: the model isn't run."""
+    binding = bench.host.require().binding
+    return await asyncio.to_thread(lambda: [_aligned(binding, pair, body) for pair in body.pairs])
+
+
+def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPair:
+    shown: dict[str, Any] = {
+        "clean": [],
+        "corrupt": [],
+        "clean_spans": {},
+        "corrupt_spans": {},
+        "answer": [],
+        "wrong": [],
+    }
+    spaced = pair.model_copy(update=dict(zip(ROLES, with_spaces(*(getattr(pair, x) for x in ROLES)), strict=True)))
+    shown |= {"sources": None, "notices": [], "problem": None, "spaced": None if spaced == pair else spaced}
+    prompts: dict[str, Encoded] = {}
+    try:
+        for side, text in (("clean", pair.clean), ("corrupt", pair.corrupt)):
+            if text and not binding.classifies:  # never let a client's text be taken for a path
+                made = prompt_of(text, None)
+                prompts[side] = encode(binding, made.evaluate(None, None) if isinstance(made, Call) else made)
+                shown[side] = binding.labels(prompts[side].ids, None)
+                shown[f"{side}_spans"] = {name: list(at) for name, at in parts_of(prompts[side]) if name}
+        for side, answer in (("answer", pair.answer), ("wrong", pair.wrong)):
+            for text in [answer] if isinstance(answer, str) else answer or []:
+                if text and "clean" in prompts:
+                    terms_of(binding, LogProb(text), prompts["clean"], shown["notices"])
+                    shown[side] += binding.labels(binding.vocabulary.answer_ids(text, binding.shape.vocab_size), None)
+        shown["notices"] = shown["notices"][:2]
+        if len(prompts) == 2:
+            shown["sources"] = aligned(binding, prompts["corrupt"], prompts["clean"], rule.align, rule.uneven).sources
+    except RikuganError as error:
+        shown["problem"] = str(error)
+    return AlignedPair(**shown)
+
+
+@router.put("/pair-file")
+async def upload_pair_file(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> PairFile:
+    """The body is a file of pairs. The answer also says how its columns were read."""
+    return await asyncio.to_thread(pair_file, await request.body(), chosen, bench.host)
+
+
+@router.put("/pairs")
+async def upload_pairs(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> list[PairSpec]:
+    """The body is a file of pairs."""
+    found = await upload_pair_file(request, chosen, bench)
+    if found.problem is not None:
+        raise FileError(found.problem)
+    return found.pairs
+
+
+@router.post("/ablation")
+async def ablation(body: AblationRequest, bench: Bench) -> list[EditSpec]:
+    prober, rec, (edit,) = bench.host.require(), await bench.readable(body.recording), edits_of([body.edit])
+    if edit.op not in ("zero", "skip") or edit.keys is not None:
+        raise ArgumentError("Only a head, a neuron or a layer has a mean to put in its place.")
+    prompt = Encoded(rec.recipe.token_ids[: rec.n_positions], rec.recipe.spans, rec.recipe.bos, rec.recipe.media)
+    choice: dict[str, Any] = {"positions": edit.positions, "heads": edit.heads, "neurons": edit.neurons}
+
+    def replacements() -> list[EditSpec]:
+        ablations = (
+            prober.causal.ablate(s.name, "layer", mode=body.mode, seed=body.seed, **choice)
+            for s in targets(edit, prober.shape)
+        )
+        return [EditSpec.model_validate(made.to_dict()) for each in ablations for made in each.edits(prompt)]
+
+    return await asyncio.to_thread(replacements)
+
+
+@router.get("/{key}/figure", response_class=FileResponse)
+async def figure(
+    key: str,
+    bench: Bench,
+    name: str | None = None,
+    format: Literal["png", "svg"] = "png",
+    quantity: str | None = None,
+    example: int | None = None,
+    edges: int | None = None,
+) -> FileResponse:
+    """By default the method's first figure, of the mean. `edges` is a circuit's size."""
+    result, view = bench.probes.result(key), ResultView(figure=name, quantity=quantity, example=example, edges=edges)
+    return await download(f"figure.{format}", lambda path: result_views.figure(result, view).savefig(path, dpi=150))
+
+
+@router.get("/{key}/table", response_class=FileResponse)
+async def table(
+    key: str,
+    bench: Bench,
+    name: str | None = None,
+    example: int | Literal["mean"] | None = None,
+    edges: int | None = None,
+) -> FileResponse:
+    """With `edges`, only those of the circuit of that size."""
+    result, view = bench.probes.result(key), ResultView(tensor=name, example=example, edges=edges)
+    return await download("result.csv", lambda path: result_views.write_table(result, view, path))
+
+
+@router.get("/{key}/file", response_class=FileResponse)
+async def file(key: str, bench: Bench) -> FileResponse:
+    """`rk.ProbeResult.load` opens it."""
+    result = bench.probes.result(key)
+    return await download("result.safetensors", lambda path: result.save(path.parent))

@@ -1,0 +1,1 @@
+"""The Prune workspace: scores, searches and exports."""

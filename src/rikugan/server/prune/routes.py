@@ -1,0 +1,44 @@
+"""What Prune needs beside the socket: what can be removed, and the text to measure on."""
+
+from __future__ import annotations
+
+import asyncio
+
+from fastapi import APIRouter, Request
+
+from rikugan.model.surgery import why_not_prunable
+from rikugan.server import corpora
+from rikugan.server.dependencies import Bench
+from rikugan.server.prune.messages import CorpusEntry, Prunable
+
+router = APIRouter()
+
+
+@router.get("/prune")
+async def prunable(bench: Bench) -> Prunable:
+    binding = bench.host.require().binding
+    blocks = binding.parts.blocks
+    return Prunable(
+        problem=why_not_prunable(binding),
+        layer_parameters=[sum(weight.numel() for weight in block.whole.module.parameters()) for block in blocks],
+        fixed=[layer for layer, block in enumerate(blocks) if block.deepstack],
+        export_folder=str(bench.settings.folders[0].resolve()),
+    )
+
+
+@router.get("/corpora")
+async def list_corpora(bench: Bench) -> list[CorpusEntry]:
+    return await asyncio.to_thread(corpora.entries, bench.settings.folders)
+
+
+@router.put("/corpora")
+async def upload_corpus(request: Request, name: str = "corpus.txt") -> CorpusEntry:
+    """The body is a file of text."""
+    return await asyncio.to_thread(corpora.upload, await request.body(), name)
+
+
+@router.delete("/corpora")
+async def remove_corpus(source: str, bench: Bench) -> list[CorpusEntry]:
+    """Only an upload can be removed."""
+    await asyncio.to_thread(corpora.remove, source)
+    return await list_corpora(bench)

@@ -1,0 +1,174 @@
+"""Exports, which the client downloads, and investigations, which the server keeps."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from fastapi import APIRouter
+from starlette.background import BackgroundTask
+from starlette.responses import FileResponse, PlainTextResponse, Response
+
+from rikugan.core.errors import ArgumentError, PromptError, RikuganError
+from rikugan.core.files import reserved
+from rikugan.model.inputs.prompts import encode
+from rikugan.server.common_messages import EditSpec
+from rikugan.server.dependencies import Bench
+from rikugan.server.errors import NotFoundError
+from rikugan.server.messages import ChatExport, Investigation, InvestigationEntry, Run, ScriptRequest, Step
+from rikugan.server.saving import investigations
+from rikugan.server.saving.script import write_script
+from rikugan.server.transport.mediatypes import media_type
+from rikugan.server.workbench import Workbench
+from rikugan.views import activations, html
+from rikugan.views.chat_schema import ChatReplay
+
+router = APIRouter()
+NOTES_HEADER = "Rikugan-Notes"
+
+
+@router.get("/export/activations", response_class=FileResponse)
+async def export_activations(
+    bench: Bench,
+    recording: str | None = None,
+    first: int = 0,
+    last: int | None = None,
+    format: activations.Format = "safetensors",
+) -> FileResponse:
+    rec = await bench.recording(recording)
+    return await download(
+        f"activations.{format}", lambda path: activations.write_activations(rec, path, first, last, format)
+    )
+
+
+@router.get("/export/recording", response_class=FileResponse)
+async def export_recording(
+    bench: Bench,
+    recording: str | None = None,
+    format: Literal["rikugan", "html"] = "rikugan",
+    max_mb: float = html.DEFAULT_MB,
+) -> FileResponse:
+    """For HTML, the header Rikugan-Notes lists what was left out to stay within `max_mb`."""
+    rec = await bench.recording(recording)
+    return await download(
+        f"recording.{format}", rec.save if format == "rikugan" else lambda path: html.write_file(rec, path, max_mb)
+    )
+
+
+@router.post("/export/chat", response_class=FileResponse)
+async def export_chat(body: ChatExport, bench: Bench) -> FileResponse:
+    """One HTML file with every reply's words. Explore gets the reply that the chat ends on."""
+    if any(turn.chosen >= len(turn.replies) for turn in body.turns):
+        raise ArgumentError("A turn's `chosen` is not one of its replies.")
+    keys = dict.fromkeys(reply.recording for turn in body.turns for reply in turn.replies)
+    recordings, lenses = {key: await bench.readable(key) for key in keys}, bench.host.require_lenses()
+    transcripts = [transcript for key in keys for transcript in lenses.transcripts(key, body.lenses)]
+
+    def write(path: Path) -> list[str]:
+        words = [transcript.whole(recordings[transcript.key]) for transcript in transcripts]
+        last = body.turns[-1].replies[body.turns[-1].chosen].recording
+        return html.write_file(recordings[last], path, body.max_mb, ChatReplay(turns=body.turns, words=words))
+
+    return await download("chat.html", write)
+
+
+@router.post("/export/python", response_class=Response, responses={200: {"content": {"text/x-python": {}}}})
+async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
+    logged = {step.job.id for step in body.steps}
+    others = (_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged)
+    steps = [*filter(None, others), *body.steps]
+    script = await asyncio.to_thread(
+        lambda: write_script([_with_text(bench, step) for step in steps], body.readings, body.probes, bench.host)
+    )
+    return PlainTextResponse(script, media_type="text/x-python")
+
+
+@router.get("/investigations")
+async def list_investigations(bench: Bench) -> list[InvestigationEntry]:
+    return await asyncio.to_thread(investigations.listed, bench.settings.folders)
+
+
+@router.put("/investigations/{name:path}")
+async def save_investigation(
+    name: str, body: Investigation, bench: Bench, replace: bool = False, over: float | None = None
+) -> InvestigationEntry:
+    """`replace` overwrites any investigation of that name, and `over` only the one that was `modified` at that time."""
+    path = investigations.path_of(name, bench.settings.folders)
+    with reserved(path) as file:
+        if path.exists() and not replace and investigations.entry_of(path).modified != over:
+            why = "exists already" if over is None else "has been saved from elsewhere since this tab last had it"
+            raise ArgumentError(
+                f"The investigation {name!r} {why}. Choose another name, or type `save {name} --replace`."
+            )
+        recordings = {key: await bench.recording(key) for key in body.recordings}
+        await asyncio.to_thread(investigations.save, file, body, recordings)
+        return investigations.entry_of(path)
+
+
+@router.post("/investigations/{name:path}/open")
+async def open_investigation(name: str, bench: Bench) -> Investigation:
+    """Put its recordings back under their ids, and return the tab's state."""
+    folders = bench.settings.folders
+    investigation, recordings = await asyncio.to_thread(
+        investigations.load, investigations.path_of(name, folders), folders
+    )
+    for key, recording in recordings.items():
+        with suppress(RikuganError):  # no model, or another one: it stays viewable
+            bench.host.require().attach(recording)
+        bench.ring.put(key, recording)
+        if bench.host.lenses is not None:
+            bench.host.lenses.forget(key)
+    return investigation
+
+
+async def download(name: str, write: Callable[[Path], Sequence[str] | None]) -> FileResponse:
+    """Written outside the views' thread, so that scrubbing goes on meanwhile."""
+    folder = tempfile.TemporaryDirectory(prefix="rikugan-")
+    try:
+        notes = await asyncio.to_thread(write, Path(folder.name) / name)
+    except BaseException:
+        folder.cleanup()
+        raise
+    headers = {NOTES_HEADER: json.dumps(notes or [])}
+    return FileResponse(
+        Path(folder.name) / name,
+        headers=headers,
+        filename=name,
+        media_type=media_type(name),
+        background=BackgroundTask(folder.cleanup),
+    )
+
+
+def _step_from_recipe(bench: Workbench, key: str) -> Step | None:
+    """For a recording that the tab didn't make: one run over its tokens has the same value at every position.
+
+    None if it has an image, whose file the server doesn't know.
+    """
+    entry = bench.ring.get(key)
+    if entry is None:
+        raise NotFoundError(
+            f"This server no longer has the recording {key}, and the tab's log doesn't say how it was made."
+        )
+    shape, recipe = entry.shape, entry.recipe
+    if recipe.media is not None:
+        return None
+    edits = [EditSpec.model_validate(edit.to_dict()) for edit in recipe.edits]
+    job = Run(id=key, prompt=list(recipe.token_ids[: recipe.n_positions]), edits=edits)
+    return Step(model=shape.name, revision=shape.revision, dtype=shape.dtype, job=job)
+
+
+def _with_text(bench: Workbench, step: Step) -> Step:
+    """Text reads better than ids, where it gives exactly those ids."""
+    prober, job = bench.host.prober, step.job
+    ids = [token for token in job.prompt if isinstance(token, int)] if isinstance(job, Run) else []
+    if ids and prober is not None and prober.shape.name == step.model:
+        with suppress(PromptError):
+            text = prober.binding.vocabulary.text(encode(prober.binding, ids).ids)
+            if list(encode(prober.binding, text).ids) == ids:
+                return step.model_copy(update={"job": job.model_copy(update={"prompt": text})})
+    return step

@@ -1,0 +1,150 @@
+/** Making replies: the next turn, or a changed thought with its control. */
+
+import type { SpokenJob } from "../../api/live";
+import type { ChatMessage, ChatReply, ModelInfo, Rethink, SteerUnit, Words } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import { planOfRecording, previewPlan, samePlan } from "../../prune/state/select";
+import { newId, requireIdle, undertake } from "../../explore/state/recordings";
+import { requireModel } from "../../shell/state/sources";
+import { getState, setState, type State, until } from "../../shell/state/store";
+import { bringing, collector } from "./listening";
+import { asMessage, thinkingOptions } from "./reasoning";
+import { addReply, showing, withChat } from "./reducers";
+import { chosenOf, columnsOf, isUnderWay, placesOf, requireChat, shownLenses, tokensSaid } from "./select";
+import type { Reply, Sampling, Turn } from "./types";
+
+/** What a replay of one turn can hold. */
+const MOST_REPLIES = 100;
+
+export function requireChatModel(): ModelInfo {
+  const model = requireModel();
+  if (!getState().status?.lenses.length)
+    throw new Refusal(`${model.id} doesn't write text, so it can't chat. Load a language model.`);
+  return model;
+}
+
+function arrive(state: State, reply: Reply, user: string): Partial<State> {
+  const { chat } = state;
+  const changes = {
+    turns: addReply(chat, reply, user),
+    withheld: chat.hold ? [...chat.withheld, reply.recording] : [],
+    draft: reply.parent === null && chat.draft === user ? "" : chat.draft,
+  };
+  // A control is written beside the change, which stays on show.
+  if (reply.kind === "control") return withChat(state, changes);
+  const shown = { ...showing(state, reply), position: reply.position ?? 0 };
+  return { ...withChat(state, { ...changes, ...shown }), following: true, playing: false, sending: null };
+}
+
+/** The reply joins the chat with its first words, so one that the server refuses leaves no mark. */
+async function speak(
+  job: SpokenJob & { id: string },
+  label: string,
+  about: Omit<ChatReply, "recording">,
+  user = "",
+): Promise<Reply> {
+  const model = requireChatModel();
+  const lenses = shownLenses(getState(), getState().status?.lenses).map((lens) => lens.id);
+  const blank = { text: "", sections: [], ending: null, notice: null };
+  const reply: Reply = { ...about, ...blank, recording: job.id, model: model.id };
+  let arrived = false;
+  const listener = () => {
+    const take = collector();
+    return (words: Words) => {
+      if (!arrived) setState((state) => arrive(state, reply, user));
+      arrived = true;
+      take(words);
+    };
+  };
+  await bringing(job.id, lenses, () =>
+    undertake(job, label, {
+      start(live, begin) {
+        const take = listener();
+        return live.listen({ ...job, lenses }, (words) => (begin(model), take(words)));
+      },
+      follow: (live) => live.listen({ type: "words", recording: job.id, lenses }, listener()),
+    }),
+  ).catch((error: unknown) => {
+    if (getState().chat.shown === job.id) setState({ following: false });
+    throw error;
+  });
+  return placesOf(getState().chat.turns).find((place) => place.reply.recording === job.id)?.reply ?? reply;
+}
+
+const historyOf = (turns: Turn[]): ChatMessage[] =>
+  turns.flatMap((turn) => [{ role: "user", content: turn.user }, asMessage(chosenOf(turn))]);
+
+const caughtUp = (): Promise<void> => until((state) => !state.following);
+
+export async function send(text: string, sampling: Sampling): Promise<Reply> {
+  const model = requireChatModel();
+  requireIdle();
+  const { chat } = getState();
+  const last = chosenOf(chat.turns.at(-1));
+  if (last && isUnderWay(getState(), last))
+    throw new Refusal("The last reply is still being written. Wait for it, or stop it with `cancel`.");
+  const messages = [...historyOf(chat.turns), { role: "user", content: text }];
+  const plan = previewPlan(getState());
+  const continues = last?.model === model.id && samePlan(plan, planOfRecording(getState().steps, last.recording));
+  const after = continues ? last.recording : null;
+  // Until its first words come, the message waits in the box, where a reload or a refusal leaves it.
+  setState((state) => ({ ...withChat(state, { draft: state.chat.draft || text }), sending: text }));
+  try {
+    const settings = { ...sampling, ...thinkingOptions(getState()), ...(plan && { plan }) };
+    const job = { type: "chat" as const, id: newId(), messages, after, ...settings };
+    const reply = await speak(job, "Replying", { kind: "original", label: "", parent: null, position: null }, text);
+    await caughtUp();
+    return reply;
+  } finally {
+    if (getState().sending === text) setState({ sending: null });
+  }
+}
+
+export type Change = Pick<Rethink, "action" | "word" | "to" | "strength" | "position">;
+
+export interface Changed {
+  changed: Reply;
+  control: Reply | null;
+}
+
+type Alteration = Omit<Rethink, "recording"> | Omit<SteerUnit, "recording">;
+
+/** Branch the reply on show, then do so again in a random direction. A change that was stopped gets no control. */
+async function alter(change: Alteration, label: string): Promise<Changed> {
+  const model = requireChatModel();
+  const { turn, reply } = requireChat(getState());
+  if (reply.model !== model.id)
+    throw new Refusal(`That reply was made by ${reply.model}. First \`load ${reply.model}\`.`);
+  if (turn.replies.length + 2 > MOST_REPLIES)
+    throw new Refusal(
+      `This turn has ${turn.replies.length} replies, which is all it can hold. Ask again in a new chat.`,
+    );
+  const [original, { position = null }] = [reply.recording, change];
+  // A branch inherits its parent's limit, and a stopped parent has a lower one in a script than it had here.
+  const limit = Math.max(getState().chat.sampling.max_tokens, tokensSaid(columnsOf(getState())) + 1);
+  const length = reply.ending === "cancelled" && { max_tokens: limit };
+  const changed = await speak({ ...change, ...length, id: newId(), recording: original }, "Changing", {
+    kind: "changed",
+    label,
+    parent: original,
+    position,
+  });
+  const control =
+    changed.ending === "cancelled"
+      ? null
+      : await speak(
+          { type: "control", id: newId(), recording: changed.recording, original, seed: getState().chat.sampling.seed },
+          "Running the control",
+          { kind: "control", label: "a random direction, equal norm", parent: changed.recording, position },
+        );
+  await caughtUp();
+  return { changed, control };
+}
+
+export function rethink(change: Change, label: string): Promise<Changed> {
+  const [lens] = shownLenses(getState());
+  return alter({ type: "rethink", lens: lens?.id ?? "logit", ...change }, `${label} in the ${lens?.title}`);
+}
+
+export const steerUnit = (change: Pick<SteerUnit, "index" | "unit" | "strength" | "position">, label: string) =>
+  alter({ type: "steer_unit", ...change }, label);

@@ -1,0 +1,185 @@
+/** Commands that change the model's activations and run it again. */
+
+import type { Part } from "../../probe/results/parts";
+import { plural, unitName } from "../../charts/text";
+import type { AblationRequest, EditSpec, Unit } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import { branch, describeEdit, requireRun, setEdits } from "../state/editing";
+import { requireIdle, restore } from "../state/recordings";
+import { server, serverWithModel } from "../../shell/state/sources";
+import { getState, type PageEdit } from "../../shell/state/store";
+import { type Arguments, atFirst, indexIn, numberIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
+import { ablateUnit } from "../../features/commands/features";
+import { indexNames } from "../../features/commands/indexes";
+import { layEdit } from "./intervening";
+import type { Command } from "../../shell/commands/registry";
+import { generated, maxTokensOf } from "./running";
+import { ablateWord } from "../../chat/commands/thoughts";
+
+const group = "Edit";
+const KINDS = ["head", "neuron", "expert", "layer"] as const;
+const FEWEST_BRANCH_TOKENS = 20;
+
+const MODES = ["zero", "mean", "resample"] as const;
+const REPLACED = {
+  mean: "set to its mean over built-in neutral sentences",
+  resample: "resampled from a neutral sentence, in this recording only,",
+};
+
+export interface Change extends Pick<Part, "heads" | "block"> {
+  unit: Unit;
+  token: number | null;
+  /** Null to ablate. */
+  factor: number | null;
+  mode: (typeof MODES)[number];
+}
+
+export function ablationMode(args: Arguments): Change["mode"] {
+  const given = args.flag("with") ?? "zero";
+  const mode = MODES.find((name) => name === given);
+  if (!mode) throw new Refusal(`--with is one of ${MODES.join(", ")}, not "${given}".`);
+  return mode;
+}
+
+function specFor({ unit: { kind, layer, index }, heads = [index], block, factor }: Change): EditSpec {
+  const operation = factor === null ? { op: "zero" } : { op: "scale", tensors: { value: factor } };
+  if (kind === "layer")
+    return block
+      ? { site: `blocks.${layer}.hook_${block}_out`, ...operation }
+      : { site: `blocks.${layer}`, op: "skip" };
+  if (kind === "expert") return { site: `blocks.${layer}.mlp.hook_router`, neurons: [index], ...operation };
+  if (kind === "neuron") return { site: `blocks.${layer}.mlp.hook_post`, neurons: [index], ...operation };
+  return { site: `blocks.${layer}.attn.hook_z`, heads, ...operation };
+}
+
+function textFor({ unit, heads, block, factor, mode }: Change): string {
+  const half = block ? `'s ${block === "mlp" ? "MLP" : "attention"}` : "";
+  const name = heads ? `heads ${heads.map((head) => `${unit.layer}.${head}`).join(", ")}` : unitName(unit) + half;
+  if (factor !== null) return `${name} scaled by ${factor}`;
+  if (mode !== "zero") return `${name} ${REPLACED[mode]}`;
+  return `${name} ${unit.kind === "layer" && !block ? "skipped (it adds zero)" : "set to zero"}`;
+}
+
+/** A mean or a sample comes from the server. A sample is of the tokens that there are, so it is tied to them. */
+async function replaced(
+  spec: EditSpec,
+  mode: AblationRequest["mode"],
+): Promise<Pick<PageEdit, "spec" | "replacements">> {
+  requireIdle();
+  const recording = requireRun().shown;
+  await restore(recording);
+  const body: AblationRequest = { recording, edit: spec, mode };
+  const replacements = await server().json<EditSpec[]>("POST", "probe/ablation", body);
+  const listed = replacements.map(({ positions }) => positions);
+  const tokens = listed.every((positions) => Array.isArray(positions)) ? [...new Set(listed.flat())] : null;
+  return { spec: { ...spec, positions: tokens }, replacements };
+}
+
+export async function addEdit(change: Change): Promise<string> {
+  const { token, mode } = change;
+  const spec = { ...specFor(change), ...(token !== null && { positions: [token] }) };
+  const edit = { text: textFor(change), own: false, ...(mode === "zero" ? { spec } : await replaced(spec, mode)) };
+  return layEdit(edit);
+}
+
+function add(args: Arguments, unit: Unit, factor: number | null): Promise<string> {
+  const given = args.flag("token");
+  const token = given === undefined ? null : indexIn(given, "token", requireLoaded().info.n_positions);
+  const block = unit.kind === "layer" && args.left ? args.choice("a block", ["attn", "mlp"]) : undefined;
+  args.end();
+  return addEdit({ unit, block, token, factor, mode: ablationMode(args) });
+}
+
+export const editCommands: Command[] = [
+  {
+    name: "ablate",
+    group,
+    usage:
+      "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> [attn|mlp] | feature <N> [--index <site or id>] | word <word> [--token N] [--with zero|mean|resample]",
+    summary:
+      "Set a part's output to zero, its mean or another text's value, at every token or at one, and run the same tokens again. A feature is one of the index in use. In Chat, project a word out of the stream and let the reply branch.",
+    flags: { token: "value", with: "value", index: "value" },
+    complete(typed, state) {
+      if (typed.at(-1) === "--index") return indexNames(state);
+      return typed.at(-1) === "--with" ? MODES : typed.length ? [] : [...KINDS, "feature", "word"];
+    },
+    workspace: (first) => (first === "word" ? "chat" : "explore"),
+    run(args) {
+      serverWithModel();
+      const kind = args.peek()?.text.toLowerCase();
+      if (kind !== "feature" && args.flag("index") !== undefined) throw args.mistake("--index goes with a feature.");
+      if (kind !== "word" && kind !== "feature") return add(args, args.unit(KINDS), null);
+      if (args.flag("with") !== undefined)
+        throw args.mistake(`A ${kind} is ${kind === "word" ? "projected out" : "set to zero"}, so it takes no --with.`);
+      args.next(kind);
+      return kind === "word" ? ablateWord(args) : ablateUnit(args);
+    },
+  },
+  {
+    name: "scale",
+    group,
+    usage: "scale head <L>.<H> <factor> | scale neuron <L> <i> <factor> [--token N]",
+    summary: "Multiply a part's output, and run the same tokens again.",
+    flags: { token: "value" },
+    complete: atFirst(KINDS.slice(0, 3)),
+    run: (args) => (
+      serverWithModel(),
+      add(args, args.unit(KINDS.slice(0, 3)), numberIn(args.next("a factor"), "The factor", -1e6, 1e6))
+    ),
+  },
+  {
+    name: "edits",
+    group,
+    usage: "edits [clear]",
+    summary: "List the edits of the run on show, or remove them all. New prompts run under them too.",
+    complete: atFirst(["clear"]),
+    async run(args) {
+      const clear = args.left > 0 && args.choice("an action", ["clear"]);
+      args.end();
+      const { n_positions } = requireLoaded().info;
+      if (clear) await setEdits([]);
+      return (
+        requireRun()
+          .edits.map((edit, index) => `${index + 1}. ${describeEdit(edit, n_positions)}`)
+          .join("\n") || "No edits."
+      );
+    },
+  },
+  {
+    name: "undo",
+    group,
+    usage: "undo",
+    summary: "Remove the last edit.",
+    async run(args) {
+      args.end();
+      requireLoaded();
+      const { edits } = requireRun();
+      const last = edits.at(-1);
+      if (!last) throw new Refusal("There is no edit to undo. Make one with `ablate` or `scale`.");
+      await setEdits(edits.slice(0, -1));
+      return `Undone: ${describeEdit(last)}.`;
+    },
+  },
+  {
+    name: "branch",
+    group,
+    usage: "branch [N] [--max_tokens N]",
+    summary: "Keep the first N tokens (by default up to the one in focus) and run on, with the edits from there.",
+    flags: { max_tokens: "value" },
+    async run(args) {
+      serverWithModel();
+      const { tokens } = requireLoaded().info;
+      const at = args.left
+        ? wholeIn(args.next("N"), "The number of tokens to keep", 1, tokens.length)
+        : getState().position + 1;
+      args.end();
+      const moved = requireRun().edits.filter(({ own }) => !own).length;
+      await branch(at, maxTokensOf(args, Math.max(FEWEST_BRANCH_TOKENS, tokens.length - at)));
+      const { number, parent, edits } = requireRun();
+      const { info } = requireLoaded();
+      const applied = edits.map((edit) => `\nEdit: ${describeEdit(edit, info.n_positions)}.`).join("");
+      const left = moved ? `\n${plural(moved, "edit")} moved here from run ${parent}.` : "";
+      return `${generated(info)} This is run ${number}; \`compare ${parent}\` shows what differs.${applied}${left}`;
+    },
+  },
+];

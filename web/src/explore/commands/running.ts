@@ -1,0 +1,240 @@
+/** Commands that run the model on a prompt. */
+
+import { oneLine, percent, plural, shorten, visible } from "../../charts/text";
+import type { RecordingInfo, Run as RunJob } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import { thinkingOptions } from "../../chat/state/reasoning";
+import { unfinishedReply } from "../../chat/state/select";
+import type { Sampling } from "../../chat/state/types";
+import { detailsSettled } from "../state/details";
+import { addBaseline, carriedEdits, requireRun } from "../state/editing";
+import { planText, previewPlan } from "../../prune/state/select";
+import { stopBuilding } from "../../features/state/building";
+import { stopSlowWork } from "../../prune/state/needs";
+import { addRun, newId, perform, restore, showing, showRun } from "../state/recordings";
+import { comparedRuns, predictionsAt } from "../state/select";
+import { server } from "../../shell/state/sources";
+import { getState, type Run, setState } from "../../shell/state/store";
+import { type Arguments, atFirst, numberIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
+import type { Command } from "../../shell/commands/registry";
+
+const group = "Run";
+export const DEFAULT_TOKENS = 40;
+
+export const maxTokensOf = (args: Arguments, fallback: number): number =>
+  wholeIn(args.flag("max_tokens") ?? String(fallback), "--max_tokens", 1, 1_000_000);
+
+export const samplingOf = (args: Arguments, fallback: Sampling): Sampling => ({
+  max_tokens: maxTokensOf(args, fallback.max_tokens),
+  temperature: numberIn(args.flag("temperature") ?? String(fallback.temperature), "--temperature", 0),
+  seed: wholeIn(args.flag("seed") ?? String(fallback.seed), "--seed", 0, Number.MAX_SAFE_INTEGER),
+});
+
+export function nextTokens(count = 5): string {
+  const found = predictionsAt(getState()) ?? [];
+  if (predictionsAt(getState())?.length === 0) return "none, since the logits are NaN";
+  return found
+    .slice(0, count)
+    .map(({ token, prob }) => `${visible(token)} ${percent(prob)}`)
+    .join("  ");
+}
+
+export function generated(info: RecordingInfo): string {
+  const ending =
+    info.stop_reason === "cancelled"
+      ? ", then cancelled"
+      : info.stop_reason === "stop_token"
+        ? ", ending with a stop token"
+        : "";
+  return `${info.text}\n${info.notice ?? `${plural(info.tokens.length - info.prompt_length, "token")} generated${ending}.`}`;
+}
+
+/** The attached image, if the model reads images. */
+function imageFor(tiles: string | undefined): RunJob["image"] {
+  const { attached, status } = getState();
+  if (tiles !== undefined && tiles !== "on" && tiles !== "off")
+    throw new Refusal(`--tiles is on or off, not "${tiles}".`);
+  return attached && status?.model?.task !== "text"
+    ? { id: attached.id, name: attached.name, tiles: tiles ? tiles === "on" : null }
+    : null;
+}
+
+const promptOf = (args: Arguments): string => (getState().attached && !args.left ? "" : args.text("a prompt"));
+
+async function start(
+  text: string,
+  args: Arguments,
+  options: Partial<RunJob>,
+): Promise<{ info: RecordingInfo; note: string }> {
+  const chat = args.flag("chat") !== undefined;
+  const { edits, specs, left } =
+    args.flag("no_edits") === undefined ? carriedEdits() : { edits: [], specs: [], left: [] };
+  const plan = previewPlan(getState());
+  const job = {
+    type: "run" as const,
+    ...options,
+    id: newId(),
+    prompt: chat ? [{ role: "user", content: text }] : text,
+    ...((chat || options.image) && thinkingOptions(getState())),
+    edits: specs,
+    ...(plan && { plan }),
+  };
+  const label = options.max_tokens ? "Generating" : "Running";
+  const info = await perform(
+    job,
+    label,
+    showing("end", (state, first) => addRun(state, first, edits)),
+  );
+  await addBaseline(info.id);
+  await detailsSettled();
+  const carried = edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "";
+  const pruned = plan ? `\nBy the pruned model, ${planText(plan)}.` : "";
+  const why = left.every(({ spec }) => spec) ? "tied to a token" : "made elsewhere or tied to a token";
+  const without = left.length ? `\nWithout the last run's ${plural(left.length, "edit")} ${why}.` : "";
+  return { info, note: pruned + carried + without };
+}
+
+function runNumbered(text: string): Run {
+  const { runs } = getState();
+  const found = runs.find((run) => String(run.number) === text.replace(/^#/, ""));
+  if (!found) throw new Refusal(`There is no run ${text}. \`runs\` lists them; a prompt goes in quotes.`);
+  return found;
+}
+
+async function compareWith(other: Run | "unedited"): Promise<string> {
+  const current = requireRun();
+  if (other === "unedited" && current.edits.length && !current.baseline) {
+    throw new Refusal(
+      "This recording came with its edits, and without the unedited run. Run its prompt with --no_edits, and compare the two runs.",
+    );
+  }
+  if (other === "unedited" && !current.baseline)
+    throw new Refusal("This run has no edits to compare. Try: ablate head 0.0");
+  if (other !== "unedited" && other.number === current.number)
+    throw new Refusal("That is the run on show. Choose another from `runs`.");
+  if (other !== "unedited") await restore(other.shown);
+  setState({ compare: other === "unedited" ? other : other.number });
+  await detailsSettled();
+  const { details, detailProblems } = getState();
+  if (detailProblems.difference) {
+    setState({ compare: null });
+    throw new Refusal(detailProblems.difference);
+  }
+  const unmatched = details.difference?.header.aligned?.filter((match) => match === null).length;
+  const what =
+    other === "unedited" ? "the edited run minus the unedited one" : comparedRuns(getState()).join(" minus ");
+  return `Showing ${what}.${unmatched ? ` ${plural(unmatched, "token")} without a match.` : ""} \`compare off\` ends it.`;
+}
+
+export const runCommands: Command[] = [
+  {
+    name: "run",
+    group,
+    usage: 'run "<prompt>" [--chat] [--no_edits] [--tiles on|off]',
+    summary: "Run one forward pass. --chat sends the prompt through the model's chat template.",
+    flags: { chat: "switch", no_edits: "switch", tiles: "value" },
+    async run(args) {
+      const text = promptOf(args);
+      args.end();
+      const { info, note } = await start(text, args, {
+        image: imageFor(args.flag("tiles")),
+      });
+      return `${plural(info.n_positions, "token")}. ${info.model.task === "classify" ? "Class" : "Next"}: ${nextTokens()}${note}`;
+    },
+  },
+  {
+    name: "generate",
+    group,
+    usage: 'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat] [--no_edits] [--tiles on|off]',
+    summary: `Continue a prompt, recording a frame for each token: ${DEFAULT_TOKENS} of them, greedily, unless told otherwise.`,
+    flags: {
+      max_tokens: "value",
+      temperature: "value",
+      seed: "value",
+      chat: "switch",
+      no_edits: "switch",
+      tiles: "value",
+    },
+    async run(args) {
+      const text = promptOf(args);
+      args.end();
+      const { info, note } = await start(text, args, {
+        image: imageFor(args.flag("tiles")),
+        ...samplingOf(args, { max_tokens: DEFAULT_TOKENS, temperature: 0, seed: 0 }),
+      });
+      return generated(info) + note;
+    },
+  },
+  {
+    name: "cancel",
+    group,
+    usage: "cancel",
+    summary: "Stop the generation, method or download under way. What there is so far is kept.",
+    immediate: true,
+    workspace: () => null,
+    async run(args) {
+      args.end();
+      const { busy, status, loaded } = getState();
+      const following =
+        loaded && loaded.info.stop_reason === null && loaded.info.tokens.length > loaded.info.n_positions;
+      const followed = unfinishedReply(getState())?.recording ?? (following ? loaded.info.id : null);
+      if (getState().workspace === "prune" && stopSlowWork()) return "";
+      if (!busy && !status?.loading && !followed) return stopBuilding() || stopSlowWork() ? "" : "Nothing is running.";
+      await server().cancel(busy?.recording ?? (status?.loading ? null : followed));
+      return "";
+    },
+  },
+  {
+    name: "compare",
+    group,
+    usage: 'compare "<prompt A>" "<prompt B>" | compare <run> [<run>] | compare unedited | compare off',
+    summary: "Show B − A for every layer, head and neuron. With one run's number, B is the run on show.",
+    complete: atFirst(["unedited", "off"]),
+    async run(args) {
+      const quoted = args.peek()?.quoted;
+      const first = args.next("two prompts in quotes, or a run's number");
+      const second = quoted || args.left ? args.next("a second prompt") : null;
+      args.end();
+      if (quoted && second !== null) {
+        if (!first || !second) throw new Refusal("Both prompts need some text.");
+        await start(first, args, { image: imageFor(undefined) });
+        const a = requireRun();
+        await start(second, args, { image: imageFor(undefined) });
+        return compareWith(a);
+      }
+      requireLoaded();
+      if (first === "off") return (setState({ compare: null }), "");
+      const other = first === "unedited" ? first : runNumbered(first);
+      if (second !== null) await showRun(runNumbered(second), "end");
+      return compareWith(other);
+    },
+  },
+  {
+    name: "runs",
+    group,
+    usage: "runs",
+    summary: "List this tab's runs and branches.",
+    unlogged: true,
+    run(args) {
+      args.end();
+      requireLoaded();
+      const { runs, run: current } = getState();
+      const mixed = new Set(runs.map(({ model }) => model)).size > 1;
+      const line = ({ number, tokens, parent, at, model }: Run) =>
+        `${number === current ? "*" : " "} ${number}  ${parent === null ? "" : `from ${parent}: …`}${shorten(oneLine(tokens.slice(at ?? 0)), 38)}${mixed ? `  (${model})` : ""}`;
+      return runs.map(line).join("\n");
+    },
+  },
+  {
+    name: "show",
+    group,
+    usage: "show <run>",
+    summary: "Turn to another run or branch, by its number in `runs`.",
+    async run(args) {
+      const run = runNumbered(args.next("a run's number"));
+      args.end();
+      await showRun(run, "end");
+      return "";
+    },
+  },
+];

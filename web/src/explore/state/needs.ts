@@ -1,0 +1,72 @@
+/** Which details the present view needs. Nothing else is fetched, and nothing else is kept. */
+
+import type { Unit } from "../../api/messages.generated";
+import type { ViewRequest } from "../../api/source";
+import { against, contrasted, inHead, LAYER_WINDOW, layerOf, MODEL_WINDOW, windowOf } from "./select";
+import type { BatchSlot, Details, State } from "../../shell/state/store";
+
+export type Needs = Partial<
+  Record<BatchSlot, ViewRequest> & { inspection: { recording: string; unit: Unit; position: number } }
+>;
+
+/** Past this, one head's whole pattern is more than 16 MB. */
+const MOST_PATTERN_TOKENS = 2048;
+
+/** Inside a prompt, predictions are worked out on demand: for many tokens at once, so that most steps wait for none. */
+const PREDICTED_TOGETHER = 32;
+
+export function needs(state: State): Needs {
+  const { loaded, view, position, selection, details } = state;
+  if (!loaded) return {};
+  const { id: recording, n_positions: length } = loaded.info;
+  const [other, contrast] = [against(state), contrasted(state)];
+  const layer = layerOf(state);
+  const inLayer = { recording, against: other, layer: view.layer };
+  const found: Needs = {};
+
+  if (!loaded.predictions[position]) {
+    const start = position - (position % PREDICTED_TOGETHER);
+    found.predictions = { view: "predictions", recording, start, stop: Math.min(length, start + PREDICTED_TOGETHER) };
+  }
+  if (other) found.difference = { view: "heat", recording, against: other };
+  else if (contrast) found.change = { view: "heat", recording, against: contrast };
+  const aligned = (other ? details.difference : details.change)?.header;
+  const theirs = aligned?.recording === recording ? aligned.aligned?.[position] : null;
+  if (contrast && typeof theirs === "number")
+    found.before = { view: "predictions", recording: contrast, position: theirs };
+
+  if (view.level === 1 && view.cut !== null) {
+    const [start, stop] = windowOf(position, length, MODEL_WINDOW);
+    found.stream = { ...inLayer, view: "stream", layer: view.cut, start, stop };
+  }
+  if (view.level === 2) {
+    const [start, stop] = windowOf(position, length, LAYER_WINDOW);
+    if (!layer?.no_attention) found.attention = { ...inLayer, view: "attention", start, stop };
+    if (!layer?.no_neurons) found.mlp = { ...inLayer, view: "mlp", start, stop, normalization: "none" };
+  }
+  if (view.level === 3 && view.block === "mlp" && !layer?.no_neurons)
+    found.neurons = { ...inLayer, view: "neurons", position };
+  if (view.level === 3 && view.block !== "mlp" && !layer?.no_attention) {
+    found.sources = { ...inLayer, view: "sources", head: view.head, position };
+  }
+
+  const causal = loaded.info.model.task === "text";
+  if (selection && !(causal && selection.kind === "edge" && selection.key > position))
+    found.inspection = { recording, unit: selection, position };
+  if (selection && inHead(selection) && length <= MOST_PATTERN_TOKENS) {
+    found.pattern = { view: "attention", recording, layer: selection.layer, head: selection.index };
+  }
+  return found;
+}
+
+/** Whether a detail is of another recording or comparison than the one on show, so that it would pass for this one's. */
+export function isOutdated(state: State, slot: keyof Details): boolean {
+  const { details, loaded } = state;
+  if (!details[slot]) return false;
+  if (slot === "inspection") return details.inspection?.recording !== loaded?.info.id;
+  const { recording, against: subtracted = null } = details[slot].query ?? {};
+  if (slot === "before") return recording !== contrasted(state);
+  if (recording !== loaded?.info.id) return true;
+  if (slot === "predictions" || slot === "pattern") return false;
+  return subtracted !== (slot === "change" ? contrasted(state) : against(state));
+}

@@ -1,0 +1,132 @@
+/** Which index and unit are on show, what must be fetched for them, and whether what is held still answers that. */
+
+import type { IndexEntry } from "../../api/messages.generated";
+import { currentRun } from "../../explore/state/select";
+import type { State } from "../../shell/state/store";
+import type { Answer, FeaturesWork, Question, Slot, Values } from "./types";
+
+export const MOST_FOUND = 50;
+
+export const withFeatures = ({ features }: State, changes: Partial<FeaturesWork>): Pick<State, "features"> => ({
+  features: { ...features, ...changes },
+});
+
+/** Explore, with its scene on show: the Features view would cover it. */
+export const toScene = (state: State): Partial<State> => ({
+  workspace: "explore",
+  playing: false,
+  ...withFeatures(state, { open: false }),
+});
+
+export const nounOf = ({ units }: IndexEntry): "neuron" | "feature" => (units === "neurons" ? "neuron" : "feature");
+export const isTranscoder = ({ site, output_site }: IndexEntry): boolean => site !== output_site;
+export const neuronSite = (layer: number): string => `blocks.${layer}.mlp.hook_post`;
+
+const fingerprintOf = ({ status }: State): string | undefined => status?.model?.fingerprint;
+const NONE: IndexEntry[] = [];
+
+/** The loaded model's, and never another's. */
+export function indexesOf(state: State): IndexEntry[] {
+  const held = state.indexAnswers.indexes;
+  return (held?.subject === fingerprintOf(state) && held?.value) || NONE;
+}
+
+/** As commands spell it: its site, unless another index shares that. */
+export const nameOf = (state: State, { id, site }: IndexEntry): string =>
+  indexesOf(state).some((other) => other.site === site && other.id !== id) ? id : site;
+
+const preferred = ({ features }: State, among: IndexEntry[]): IndexEntry | undefined =>
+  among.find(({ id }) => id === features.index) ?? among.find((entry) => nounOf(entry) === "feature") ?? among[0];
+
+export const chosenIndex = (state: State): IndexEntry | undefined => preferred(state, indexesOf(state));
+
+export const pickedUnit = (state: State): number | null =>
+  chosenIndex(state)?.id === state.features.index ? state.features.unit : null;
+
+/** The recording on show, if the loaded model made it. An index says nothing of another model's. */
+export const ownRecording = (state: State): string | null =>
+  state.loaded && state.loaded.info.model.fingerprint === fingerprintOf(state) ? state.loaded.info.id : null;
+
+/** Whether an edit of the run on show sets this unit to zero, at any token. */
+export const isAblated = (state: State, { id }: IndexEntry, unit: number): boolean =>
+  (currentRun(state)?.edits ?? []).some(({ spec }) => spec?.params?.index === id && spec.params.unit === unit);
+
+export const browsing = ({ workspace, features }: State): boolean => workspace === "explore" && features.open;
+
+export function neuronIndex(state: State): IndexEntry | undefined {
+  const { selection } = state;
+  if (selection?.kind !== "neuron" || !ownRecording(state)) return undefined;
+  return indexesOf(state).find((entry) => entry.site === neuronSite(selection.layer) && nounOf(entry) === "neuron");
+}
+
+/** The indexes of dictionaries in the layer that level 3 shows. */
+export const layerDictionaries = (state: State): IndexEntry[] =>
+  state.view.level === 3 && ownRecording(state)
+    ? indexesOf(state).filter((entry) => entry.layer === state.view.layer && nounOf(entry) === "feature")
+    : NONE;
+
+/** The index whose active units are listed. */
+export const activeIndex = (state: State): IndexEntry | undefined =>
+  browsing(state) ? chosenIndex(state) : preferred(state, layerDictionaries(state));
+
+const question = (state: State, subject: string, paths: string[], also: unknown = null): Question => ({
+  subject,
+  paths,
+  key: JSON.stringify([subject, paths, also, state.indexEdition]),
+});
+
+export const listQuestion = (state: State): Question => question(state, fingerprintOf(state) ?? "", ["indexes"]);
+
+/** A recording that lacks the site, as a pruned model's may, still leaves the rest of the card. */
+function cardQuestion(state: State, entry: IndexEntry | undefined, unit: number | null): Question | null {
+  if (!entry || unit === null) return null;
+  const path = `indexes/${entry.id}/units/${unit}`;
+  const recording = state.workspace === "explore" && !state.busy && ownRecording(state);
+  if (!recording) return question(state, path, [path]);
+  return question(state, path, [`${path}?recording=${recording}`, path], state.loaded?.info.n_positions);
+}
+
+const QUESTIONS: Record<Slot, (state: State) => Question | null> = {
+  indexes(state) {
+    const inExplore = state.features.open || state.selection?.kind === "neuron" || state.view.level === 3;
+    return state.workspace === "chat" || inExplore ? listQuestion(state) : null;
+  },
+  dictionaries: (state) =>
+    browsing(state) && pickedUnit(state) === null ? question(state, "dictionaries", ["dictionaries"]) : null,
+  found(state) {
+    const entry = state.workspace === "chat" || browsing(state) ? chosenIndex(state) : undefined;
+    const query = new URLSearchParams({ q: state.features.query, most: String(MOST_FOUND) });
+    const path = `indexes/${entry?.id}/search?${query}`;
+    return entry ? question(state, path, [path]) : null;
+  },
+  spelling(state) {
+    const path = `tokens?${new URLSearchParams({ text: state.features.query })}`;
+    return state.features.query && QUESTIONS.found(state) ? question(state, path, [path]) : null;
+  },
+  active(state) {
+    const [entry, recording] = [activeIndex(state), ownRecording(state)];
+    if (!entry || !recording || state.workspace !== "explore") return null;
+    return question(state, entry.id, [`indexes/${entry.id}/active?recording=${recording}&position=${state.position}`]);
+  },
+  card: (state) =>
+    state.workspace === "chat" || browsing(state) ? cardQuestion(state, chosenIndex(state), pickedUnit(state)) : null,
+  neuron: (state) =>
+    state.workspace === "explore" ? cardQuestion(state, neuronIndex(state), state.selection?.index ?? null) : null,
+};
+
+export const SLOTS = Object.keys(QUESTIONS) as Slot[];
+
+export const questionOf = (state: State, slot: Slot): Question | null =>
+  fingerprintOf(state) && ["explore", "chat"].includes(state.workspace) ? QUESTIONS[slot](state) : null;
+
+export interface Shown<T> extends Pick<Answer<T>, "value" | "problem"> {
+  /** Whether it is of the token and the recording on show. */
+  fresh: boolean;
+}
+
+export function answerOf<S extends Slot>(state: State, slot: S): Shown<Values[S]> {
+  const [asked, held] = [questionOf(state, slot), state.indexAnswers[slot]];
+  if (!asked || !held || held.subject !== asked.subject) return { value: null, problem: null, fresh: false };
+  const fresh = held.key === asked.key;
+  return { value: held.value, problem: fresh ? held.problem : null, fresh };
+}

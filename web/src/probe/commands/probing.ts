@@ -1,0 +1,243 @@
+/** Commands that choose a method and run it. They are built from the server's table of methods. */
+
+import {
+  cellName,
+  intervalText,
+  isRounding,
+  spanText,
+  topCells,
+  valueText as cellValue,
+  wordsAt,
+} from "../results/cells";
+import { circuitOf, edgesIn, faithfulnessAt, openingSize } from "../results/circuit";
+import { coverageOf } from "../results/coverage";
+import { kindOf, valuesOf } from "../results/result";
+import { number, quote, visible } from "../../charts/text";
+import type { MethodInfo } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import { methodsSettled, probeSettled } from "../state/sync";
+import { withProbe } from "../state/reducers";
+import { chosenOptions, optionsOf, requestFor, spelledOptions, valueText } from "../state/request";
+import { requireModelOf, runProbe } from "../state/running";
+import { answerOf, imageOf, methodOf, requestOf, type Shown, shownOf, taskOf } from "../state/select";
+import type { Options } from "../state/types";
+import { requireIdle } from "../../explore/state/recordings";
+import { serverWithModel } from "../../shell/state/sources";
+import { getState, setState, type State } from "../../shell/state/store";
+import type { Arguments } from "../../shell/commands/arguments";
+import { choicesOf, flagsOf, readOption } from "./options";
+import { didYouMean } from "../../shell/commands/parser";
+import type { Command } from "../../shell/commands/registry";
+
+const common = { group: "Probe", ready: methodsSettled };
+const LISTED = 5;
+
+function methodNamed(id: string | undefined): MethodInfo {
+  serverWithModel();
+  const state = getState();
+  const ids = state.methods.map((method) => method.id);
+  if (!ids.length) throw new Refusal("The list of methods hasn't arrived. Check that `rikugan serve` is running.");
+  const found = id === undefined ? methodOf(state) : state.methods.find((method) => method.id === id.toLowerCase());
+  if (!found) throw new Refusal(`There is no method "${id}".${didYouMean(id ?? "", ids)} \`methods\` lists them.`);
+  return found;
+}
+
+function usable(id: string | undefined): MethodInfo {
+  const method = methodNamed(id);
+  if (method.unavailable) throw new Refusal(`${method.title} can't run on this model: ${method.unavailable}`);
+  return method;
+}
+
+const nextMethod = (args: Arguments): string | undefined => (args.left ? args.next("a method") : undefined);
+const usableIds = ({ methods }: State) => methods.flatMap(({ id, unavailable }) => (unavailable ? [] : [id]));
+
+const choose = (method: MethodInfo, options: Options): void =>
+  setState((state) => ({
+    ...withProbe(state, {
+      method: { ...state.probe.method, [taskOf(state)]: method.id },
+      options: { ...state.probe.options, [method.id]: options },
+    }),
+    refusal: null,
+  }));
+
+function findings({ result, sheet, entry }: Shown): string[] {
+  const kind = kindOf(result);
+  if (kind === "answers")
+    return [
+      `With the image: ${quote(result.facts.answer ?? "")}`,
+      `Without it: ${quote(result.facts.answer_without_image ?? "")}`,
+    ];
+  if (kind === "circuit") {
+    const { count } = circuitOf(result, entry.look.size ?? openingSize(result));
+    const found = faithfulnessAt(result, count);
+    const kept = found
+      ? `faithfulness ${number(found.value, 3)} ${spanText(found.low, found.high)}`
+      : "faithfulness not measured";
+    return [`${count} of ${edgesIn(result)} edges: ${kept}`.trim()];
+  }
+  if (!sheet) return [];
+  if (kind === "lens") {
+    const last = sheet.values.length - 1;
+    return [
+      `${cellName(sheet, last)}: ${wordsAt(result, sheet, last)
+        .map(({ word }) => visible(word))
+        .join(" ")}`,
+    ];
+  }
+  const cells = sheet.form === "number" ? [0] : topCells(sheet).slice(0, LISTED);
+  const line = (cell: number) =>
+    `  ${cellName(sheet, cell)}  ${cellValue(sheet, cell)} ${intervalText(sheet, cell)}`.trimEnd() +
+    (isRounding(sheet, cell) ? "  within rounding" : "");
+  return [`${sheet.quantity.title}:`, ...cells.map(line)];
+}
+
+/** What the result on show says, for the terminal. */
+export function summary(): string {
+  const shown = shownOf(getState());
+  if (!shown) return "Cancelled before there was anything to show.";
+  const { entry, outcome, result } = shown;
+  const reached = kindOf(result) === "sweep" ? ` after ${coverageOf(result)}` : "";
+  const cancelled = `cancelled${reached}, so incomplete`;
+  const ending = { done: `in ${number(outcome.seconds, 2)} s`, cancelled, null: "running" };
+  const heading = `Result ${entry.number}: ${entry.title}, ${ending[entry.ending ?? "null"]}.`;
+  return [heading, ...findings(shown), ...result.facts.notices].join("\n");
+}
+
+function describe(method: MethodInfo): string {
+  const options = optionsOf(method, getState()).map((option) => {
+    const takes =
+      option.kind === "choice" ? option.choices.join("|") : option.kind === "switch" ? "" : `<${option.kind}>`;
+    const fallback = valueText(option.default);
+    return `--${option.name} ${takes}\n    ${option.help.replace(/\.?$/, ".")}${fallback && ` Default: ${fallback}.`}`;
+  });
+  return [`${method.title}. ${method.question}`, ...(method.unavailable ? [method.unavailable] : options)].join("\n");
+}
+
+export const probeCommands: Command[] = [
+  {
+    ...common,
+    name: "probe",
+    usage: "probe [<method> [--option value]…]",
+    summary:
+      "Run a method on the pairs; options left out have their defaults. Alone, it runs the form. `methods <method>` lists the options.",
+    flagsFor(first) {
+      const named = first?.startsWith("--") ? undefined : first;
+      return flagsOf(optionsOf(usable(named), getState()));
+    },
+    complete(typed, state) {
+      const method = state.methods.find(({ id }) => id === typed[0]);
+      if (!method) return typed.length ? [] : usableIds(state);
+      const option = optionsOf(method, state).find(({ name }) => `--${name}` === typed.at(-1));
+      return option?.kind === "switch" && !option.default ? [] : choicesOf(option);
+    },
+    async run(args) {
+      const id = nextMethod(args);
+      const [method, state] = [usable(id), getState()];
+      args.end();
+      const given = optionsOf(method, state).flatMap((option) => {
+        const text = args.flag(option.name);
+        return text === undefined ? [] : [[option.name, readOption(option, text)] as const];
+      });
+      const options = { ...(id === undefined && chosenOptions(method, state)), ...Object.fromEntries(given) };
+      if ((method.needs_image || taskOf(state) === "classify") && !imageOf(state))
+        throw new Refusal(`${method.title} needs an image here. Attach one with \`attach\`, or drop one on the page.`);
+      requireIdle();
+      choose(method, options);
+      const settings = spelledOptions(method, options);
+      await runProbe({ ...requestFor(state, method, options), title: method.title, settings, parent: null });
+      return summary();
+    },
+  },
+  {
+    ...common,
+    name: "methods",
+    usage: "methods [<method>]",
+    summary: "List the methods, with why one can't run on this model; or list one's options.",
+    unlogged: true,
+    workspace: () => null,
+    complete: (typed, { methods }) => (typed.length ? [] : methods.map(({ id }) => id)),
+    run(args) {
+      const id = nextMethod(args);
+      args.end();
+      const method = methodNamed(id);
+      if (id !== undefined) return describe(method);
+      const line = ({ id, question, unavailable }: MethodInfo) =>
+        `${id}: ${unavailable ? `unavailable. ${unavailable}` : question}`;
+      return getState().methods.map(line).join("\n");
+    },
+  },
+  {
+    ...common,
+    name: "method",
+    usage: "method <method>",
+    summary: "Put a method in the form, without running it.",
+    complete: (typed, state) => (typed.length ? [] : usableIds(state)),
+    run(args) {
+      const method = usable(args.next("a method"));
+      args.end();
+      choose(method, chosenOptions(method, getState()));
+      return "";
+    },
+  },
+  {
+    ...common,
+    name: "option",
+    usage: "option <name> [<value>]",
+    summary: "Set an option of the method in the form. With no value, it goes back to its default.",
+    complete(typed, state) {
+      const method = methodOf(state);
+      const options = method ? optionsOf(method, state) : [];
+      if (!typed.length) return options.map(({ name }) => name);
+      return typed.length === 1 ? choicesOf(options.find(({ name }) => name === typed[0])) : [];
+    },
+    run(args) {
+      const method = usable(undefined);
+      const options = optionsOf(method, getState());
+      const name = args.choice(
+        `an option of ${method.id}`,
+        options.map((option) => option.name),
+      );
+      const text = args.left ? args.text("a value") : "";
+      args.end();
+      const others = Object.entries(chosenOptions(method, getState())).filter(([other]) => other !== name);
+      const given = options.flatMap((option) =>
+        option.name === name && text ? [[name, readOption(option, text)] as const] : [],
+      );
+      choose(method, Object.fromEntries([...others, ...given]));
+      return "";
+    },
+  },
+  {
+    ...common,
+    ready: probeSettled,
+    name: "explain",
+    usage: "explain <token>",
+    summary: "Rank the image's regions by their effect on one token of the answer on show, counted from 0.",
+    async run(args) {
+      const [method, state] = [usable("regions"), getState()];
+      const answer = answerOf(state);
+      if (!answer) throw new Refusal("No answer is on show. Attach an image, and run `probe answers`.");
+      const ids = [...valuesOf(answer.result, "token_id")];
+      const index = args.index("token", ids.length);
+      args.end();
+      requireModelOf(answer.entry);
+      const own = Object.entries(chosenOptions(method, state)).filter(
+        ([name]) => name !== "said" && method.options.some((option) => option.name === name),
+      );
+      const { image, pairs = [] } = requestOf(state.probe, answer.entry);
+      await runProbe({
+        title: `${method.title} for ${visible(answer.result.labels.token?.[index])}`,
+        settings: spelledOptions(method, Object.fromEntries(own)),
+        parent: answer.entry.number,
+        request: {
+          type: "probe",
+          method: method.id,
+          image,
+          options: { ...Object.fromEntries(own), said: ids.slice(0, index) },
+        },
+        pairs: pairs.map(({ clean }) => ({ clean })),
+      });
+      return summary();
+    },
+  },
+];

@@ -1,0 +1,271 @@
+/** Commands that look at a result, and that lead from one of its cells to Explore. */
+
+import { addressOf, cellAt, nounOf, reading, spanText, wordsAt } from "../results/cells";
+import { circuitOf, edgesIn, openingSize, touches } from "../results/circuit";
+import { cleanIds, type Part, partOfCell, partOfNode } from "../results/parts";
+import { quantitiesOf } from "../results/quantities";
+import { examplesIn, kindOf } from "../results/result";
+import { type Sheet, sheetOf } from "../results/sheet";
+import { number, plural, signed, unitName, visible } from "../../charts/text";
+import type { Run as RunJob } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import { toScene } from "../../features/state/select";
+import { probeSettled } from "../state/sync";
+import { withLook, withPairs, withProbe } from "../state/reducers";
+import { requireModelOf, runAgain } from "../state/running";
+import { entryNumbered, madeBy, type Shown, shownEntry, shownOf } from "../state/select";
+import type { Entry, Look } from "../state/types";
+import { addRun, newId, perform, showing } from "../../explore/state/recordings";
+import { fly, viewOf } from "../../explore/state/reducers";
+import { outputPosition } from "../../explore/state/select";
+import { getState, setState, type State } from "../../shell/state/store";
+import { type Arguments, atFirst, indexIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
+import { ablationMode, addEdit } from "../../explore/commands/edits";
+import { summary } from "./probing";
+import type { Command } from "../../shell/commands/registry";
+
+const common = { group: "Results", unlogged: true };
+
+function requireEntry(): Entry {
+  const entry = shownEntry(getState());
+  if (!entry) throw new Refusal("No result is on show. Run a method with `probe`, or choose one from `result`.");
+  return entry;
+}
+
+export async function requireShown(): Promise<Shown> {
+  await probeSettled();
+  const [entry, state] = [requireEntry(), getState()];
+  const shown = shownOf(state);
+  if (shown) return shown;
+  const lost = state.outcomeProblems[entry.request.id];
+  throw new Refusal(
+    lost ? `${lost} \`result again\` makes it again.` : `Result ${entry.number} has nothing to show yet.`,
+  );
+}
+
+const look = ({ entry }: Shown, changes: Partial<Look>): void => setState((state) => withLook(state, entry, changes));
+
+const quantityNames = (state: State): string[] => {
+  const shown = shownOf(state);
+  return shown ? quantitiesOf(shown.result).map(({ name }) => name) : [];
+};
+
+function sheetNamed({ result, entry, sheet }: Shown, name: string | undefined): Sheet {
+  if (!sheet) throw new Refusal(`Result ${entry.number} has no grid of quantities.`);
+  if (name === undefined) return sheet;
+  const quantity = quantitiesOf(result).find((each) => each.name === name);
+  if (!quantity)
+    throw new Refusal(`This result has no quantity "${name}". It has: ${quantityNames(getState()).join(", ")}.`);
+  return sheetOf(result, quantity, entry.look.example);
+}
+
+/** The cell that the arguments name, or else the selected one. */
+function readCell(args: Arguments, sheet: Sheet, selected: Look["cell"]): number {
+  const { axes } = sheet;
+  const nouns = axes.map(({ name }) => nounOf(name)).join(", ");
+  if (!args.left) {
+    const cell = axes.length ? cellAt(sheet, selected) : 0;
+    if (cell === null) throw args.mistake(`No cell is selected. Give its ${nouns}.`);
+    return cell;
+  }
+  const first = args.next("a cell");
+  const words = axes[0]?.name === "layer" && axes[1]?.name === "head" ? first.split(".") : [first];
+  while (args.left) words.push(args.next("a cell"));
+  if (words.length !== axes.length)
+    throw args.mistake(axes.length ? `A cell here is given by its ${nouns}.` : "This result is one number.");
+  return axes.reduce((before, { name, numbers }, place) => {
+    const index = words[place]?.trim() ? numbers.indexOf(Number(words[place])) : -1;
+    const known = numbers.length > 8 ? `${numbers.slice(0, 3).join(", ")}, …, ${numbers.at(-1)}` : numbers.join(", ");
+    if (index < 0) throw new Refusal(`This result has no ${nounOf(name)} ${words[place]}. It has ${known}.`);
+    return before * numbers.length + index;
+  }, 0);
+}
+
+/** Select what the arguments name: a cell, or a circuit's node or edge. */
+function select(args: Arguments, shown: Shown): { lines: string[]; part: Part | null; example: number } {
+  const { result, entry } = shown;
+  if (kindOf(result) !== "circuit") {
+    const sheet = sheetNamed(shown, args.flag("of"));
+    const cell = readCell(args, sheet, entry.look.cell);
+    look(shown, { cell: addressOf(sheet, cell), quantity: sheet.quantity.name });
+    const words = wordsAt(result, sheet, cell).map(({ word, score }) => `${visible(word)} ${number(score, 3)}`);
+    const lines = [...reading(sheet, cell), ...(words.length ? [words.join("  ")] : [])];
+    return { lines, part: partOfCell(result, sheet, cell), example: sheet.example ?? 0 };
+  }
+  const picked =
+    args.left || !entry.look.picked ? args.next("a node or an edge, such as 9.9 or 9.9->logits") : entry.look.picked;
+  args.end();
+  const edges = circuitOf(result, entry.look.size ?? openingSize(result)).edges.filter((edge) => touches(edge, picked));
+  if (!edges.length) throw new Refusal(`The diagram has no node or edge "${picked}". A larger \`circuit\` may.`);
+  look(shown, { picked });
+  const node = result.facts.nodes.find(({ name }) => name === picked);
+  const lines = edges
+    .slice(0, 5)
+    .map(({ name, score, low, high }) => `${name}  ${signed(score)} ${spanText(low, high)}`.trim());
+  return { lines, part: node ? partOfNode(node) : null, example: 0 };
+}
+
+/** Run the example's clean prompt with no edits, unless that is the run on show. */
+async function showPrompt({ entry, result }: Shown, example: number): Promise<void> {
+  const state = getState();
+  const [{ image }, ids, info] = [entry.request, cleanIds(result, example), state.loaded?.info];
+  const same = !image && info && madeBy(entry, info.model) && info.token_ids.join() === ids?.join();
+  // The recording's own list, since the page's leaves out a pruning plan.
+  if (same && !info.edits.length && info.n_positions === ids?.length) return;
+  // An image's tokens come from its processor, so there the text is run in place of the ids.
+  const typed = state.probe.sets[entry.set]?.[example]?.clean ?? "";
+  const plain = typeof typed === "string" ? typed.replace(/\[\[\w{1,40}:(.{1,2000}?)\]\]/gs, "$1") : typed;
+  const job: RunJob & { id: string } = { type: "run", id: newId(), prompt: image || !ids ? plain : ids, image };
+  await perform(
+    job,
+    "Running",
+    showing("end", (now, first) => addRun(now, first, [])),
+  );
+}
+
+function goTo({ unit, block, position }: Part): void {
+  const { info } = requireLoaded();
+  const view = unit
+    ? { ...viewOf(unit), ...(block && { block }), ...(unit.kind === "head" && { level: 3 as const }) }
+    : { level: 1 as const, block: null, cut: null };
+  setState((state) => ({
+    ...fly(state, view),
+    selection: unit,
+    position: position ?? outputPosition(info),
+    compare: null,
+  }));
+}
+
+function restoreInputs(entry: Entry): string {
+  requireModelOf(entry);
+  const { probe, attached } = getState();
+  const [pairs = [], { image }] = [probe.sets[entry.set], entry.request];
+  if (!pairs.length) throw new Refusal(`Result ${entry.number} was made from no prompt of yours.`);
+  setState((state) => ({ ...withPairs(state, pairs), attached: image ? attached : null }));
+  if (image && image.id !== attached?.id)
+    throw new Refusal(`Its text is back. Attach its image, ${image.name}, again.`);
+  return `${plural(pairs.length, "pair")}.`;
+}
+
+export const resultCommands: Command[] = [
+  {
+    ...common,
+    unlogged: false,
+    name: "result",
+    usage: "result [<N> | again | inputs | off]",
+    summary:
+      "List this tab's results, turn to one, run the one on show again, put its pairs back in the form, or put it away.",
+    complete: atFirst(["again", "inputs", "off"]),
+    async run(args) {
+      const { probe } = getState();
+      const line = ({ number, title, settings }: Entry) =>
+        `${number === probe.shown ? "*" : " "} ${number}  ${title} ${settings}`;
+      if (!args.left) return probe.entries.map(line).join("\n") || "No results yet. Run a method with `probe`.";
+      const word = args.next("a result's number");
+      args.end();
+      if (word === "again") return (await runAgain(requireEntry()), summary());
+      if (word === "inputs") return restoreInputs(requireEntry());
+      const entry = entryNumbered(probe, /^\d+$/.test(word) ? Number(word) : null);
+      if (!entry && word !== "off") throw new Refusal(`There is no result ${word}. \`result\` lists them.`);
+      setState((state) => ({ ...withProbe(state, { shown: entry?.number ?? null }), refusal: null }));
+      await probeSettled();
+      return shownOf(getState()) ? summary() : (getState().outcomeProblems[entry?.request.id ?? ""] ?? "");
+    },
+  },
+  {
+    ...common,
+    name: "quantity",
+    usage: "quantity [<name>]",
+    summary: "List what can be drawn of the result on show, or draw one.",
+    complete: (typed, state) => (typed.length ? [] : quantityNames(state)),
+    async run(args) {
+      const shown = await requireShown();
+      if (!args.left) return quantityNames(getState()).join("\n");
+      const { quantity } = sheetNamed(shown, args.next("a quantity"));
+      args.end();
+      look(shown, { quantity: quantity.name });
+      return summary();
+    },
+  },
+  {
+    ...common,
+    name: "example",
+    usage: "example <N>|mean",
+    summary: "Draw one example's values, counted from 0, or the mean over all.",
+    complete: atFirst(["mean"]),
+    async run(args) {
+      const shown = await requireShown();
+      const { quantity, averages } = sheetNamed(shown, undefined);
+      const word = args.next("an example's number, or mean");
+      args.end();
+      if (word === "mean" && !averages)
+        throw new Refusal("Each prompt has its own tokens, so this has no mean. Choose an example.");
+      if (word !== "mean" && !shown.result.tensors[quantity.each])
+        throw new Refusal("Each example's values are too many for the page. `export result` has them.");
+      look(shown, { example: word === "mean" ? null : indexIn(word, "example", examplesIn(shown.result)) });
+      return summary();
+    },
+  },
+  {
+    ...common,
+    name: "cell",
+    usage: "cell <L>.<H> | cell <row> <column> | cell <node or edge> | cell off [--of <quantity>]",
+    summary:
+      "Select a cell by the numbers on its axes, or a circuit's node or edge by its name, and give its exact values.",
+    flags: { of: "value" },
+    complete: (typed, state) => (typed.at(-1) === "--of" ? quantityNames(state) : typed.length ? [] : ["off"]),
+    async run(args) {
+      const shown = await requireShown();
+      if (args.peek()?.text !== "off") return select(args, shown).lines.join("\n");
+      args.next("off");
+      args.end();
+      return (look(shown, { cell: null, picked: null }), "");
+    },
+  },
+  {
+    ...common,
+    name: "circuit",
+    usage: "circuit <edges>",
+    summary: "Draw the circuit of at most so many edges.",
+    async run(args) {
+      const shown = await requireShown();
+      if (kindOf(shown.result) !== "circuit")
+        throw new Refusal("The result on show is no circuit. Find one with `probe circuit`.");
+      const size = wholeIn(args.next("a number of edges"), "The number of edges", 0, edgesIn(shown.result));
+      args.end();
+      look(shown, { size });
+      return summary();
+    },
+  },
+  {
+    group: common.group,
+    name: "explore",
+    usage: "explore [<cell or node>] [--of <quantity>] [--ablate] [--with zero|mean|resample]",
+    summary: "Open a cell's head, neuron or layer in Explore, on the example's clean prompt; or ablate it there.",
+    flags: { of: "value", ablate: "switch", with: "value" },
+    workspace: () => null,
+    async run(args) {
+      const shown = await requireShown();
+      const [mode, ablating] = [
+        ablationMode(args),
+        args.flag("ablate") !== undefined || args.flag("with") !== undefined,
+      ];
+      const { part, example } = select(args, shown);
+      if (!part)
+        throw new Refusal("That stands for no one part of this model, or no token of this example. Choose another.");
+      const { unit, position } = part;
+      if (ablating && !(unit && part.ablatable))
+        throw new Refusal("Switching a part off wouldn't test what this cell shows. Open it without --ablate.");
+      requireModelOf(shown.entry);
+      await showPrompt(shown, example);
+      goTo(part);
+      setState(toScene);
+      const { info } = requireLoaded();
+      const where = `${examplesIn(shown.result) > 1 ? `example ${example}'s` : "the"} clean prompt (${plural(info.n_positions, "token")})`;
+      if (!ablating || !unit) return `Showing ${unit ? unitName(unit) : `token ${position}`} on ${where}.`;
+      // The effect is read where the answer is, wherever the edit lies.
+      setState({ position: outputPosition(info) });
+      return `On ${where}:\n${await addEdit({ ...part, unit, token: position, factor: null, mode })}`;
+    },
+  },
+];

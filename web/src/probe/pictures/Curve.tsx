@@ -1,0 +1,144 @@
+/** Points with their intervals, joined by a line or standing as bars. Each point is a command. */
+
+import type { ReactNode } from "react";
+
+import { range } from "../../charts/statistics";
+import { number, shorten } from "../../charts/text";
+import { click } from "../../shell/widgets/controls";
+import { pageZoom } from "../../shell/widgets/pageZoom";
+import { useSize } from "../../shell/widgets/useSize";
+import { useTooltip } from "./useTooltip";
+
+export interface Point {
+  x: number;
+  label: string;
+  value: number;
+  low?: number;
+  high?: number;
+  tip: string[];
+  line: string;
+  selected: boolean;
+  /** Whether the model's rounding could explain the value. */
+  rounding?: boolean;
+  /** A bar's colour. Points without one are joined. */
+  fill?: string;
+}
+
+interface CurveProps {
+  points: Point[];
+  across: string;
+  up: string;
+  /** Values to draw a rule at, which the range then holds. */
+  rules?: number[];
+  /** On a log scale, with 1 at the top. */
+  ranks?: boolean;
+}
+
+const [LEFT, RIGHT, TOP, BOTTOM] = [46, 10, 20, 32];
+
+/** Round values within a range. */
+function roundValues(low: number, high: number): number[] {
+  const decade = 10 ** Math.floor(Math.log10((high - low) / 4));
+  const step = decade * ([1, 2, 5].find((times) => (high - low) / (times * decade) <= 5) ?? 10);
+  return range(Math.ceil(low / step - 1e-9), Math.floor(high / step + 1e-9) + 1).map((count) => count * step);
+}
+
+function scalesOf({ points, rules = [], ranks }: CurveProps, width: number, height: number) {
+  const lift = (value: number) => (ranks ? -Math.log10(value) : value);
+  const heights = [...points.flatMap(({ value, low, high }) => [value, low ?? NaN, high ?? NaN]), ...rules]
+    .map(lift)
+    .filter(Number.isFinite);
+  const [least, most] = heights.reduce(
+    ([a, b], value) => [Math.min(a, value), Math.max(b, value)],
+    [Infinity, -Infinity],
+  );
+  const [low, high] = least < most ? [least, most] : ranks ? [-1, 0] : [(heights[0] ?? 0) - 1, (heights[0] ?? 0) + 1];
+  const [first, last] = [points[0]?.x ?? 0, points.at(-1)?.x ?? 0];
+  const pitch = (width - LEFT - RIGHT) / points.length;
+  return {
+    pitch,
+    x: (at: number) =>
+      LEFT + pitch / 2 + (last > first ? (at - first) / (last - first) : 0) * pitch * (points.length - 1),
+    y: (value: number) => TOP + ((high - lift(value)) / (high - low)) * (height - TOP - BOTTOM),
+    ticks: ranks ? range(0, Math.floor(-low) + 1).map((power) => 10 ** power) : roundValues(low, high),
+  };
+}
+
+/** Those whose labels have room, from the left. */
+function labelled(points: Point[], x: (at: number) => number): Point[] {
+  let edge = -Infinity;
+  return points.filter((point) => {
+    const half = Math.min(12, point.label.length) * 3.2 + 3;
+    return x(point.x) - half >= edge && ((edge = x(point.x) + half), true);
+  });
+}
+
+export function Curve(props: CurveProps): ReactNode {
+  const { across, up, rules = [] } = props;
+  const [measure, outerWidth, outerHeight] = useSize();
+  const [tooltip, point] = useTooltip();
+  const [width, height] = [outerWidth / pageZoom(), outerHeight / pageZoom()];
+  const points = props.points.toSorted((a, b) => a.x - b.x);
+  const { x, y, pitch, ticks } = scalesOf({ ...props, points }, width, height);
+  const known = points.filter(({ value }) => Number.isFinite(value));
+  const bar = Math.min(40, pitch * 0.7);
+  return (
+    <div className="curve" ref={measure}>
+      {width > LEFT + RIGHT && height > TOP + BOTTOM && (
+        <svg
+          viewBox={`0 0 ${width} ${height}`}
+          role="img"
+          aria-label={`${up} by ${across}`}
+          onMouseLeave={(event) => point(event, null)}
+        >
+          <text x={0} y={10}>
+            {up}
+          </text>
+          {ticks.map((tick) => (
+            <g key={tick}>
+              <line className="guide" x1={LEFT} x2={width - RIGHT} y1={y(tick)} y2={y(tick)} />
+              <text x={LEFT - 5} y={y(tick) + 3.5} textAnchor="end">
+                {number(tick, 3)}
+              </text>
+            </g>
+          ))}
+          {rules.map((rule) => (
+            <line key={rule} className="rule" x1={LEFT} x2={width - RIGHT} y1={y(rule)} y2={y(rule)} />
+          ))}
+          {labelled(points, x).map((each, index) => (
+            <text key={index} x={x(each.x)} y={height - 18} textAnchor="middle">
+              {shorten(each.label, 12)}
+            </text>
+          ))}
+          <text x={(LEFT + width) / 2} y={height - 3} textAnchor="middle">
+            {across}
+          </text>
+          {!known[0]?.fill && <polyline points={known.map((each) => `${x(each.x)},${y(each.value)}`).join(" ")} />}
+          {known.map(({ x: at, value, low = NaN, high = NaN, fill, selected, rounding, line, tip }, index) => (
+            <g
+              key={index}
+              className={["point", selected && "selected", rounding && "rounding"].filter(Boolean).join(" ")}
+              data-line={line}
+              onClick={() => click(line)}
+              onMouseMove={(event) => point(event, tip)}
+            >
+              <rect className="reach" x={x(at) - pitch / 2} y={TOP} width={pitch} height={height - TOP - BOTTOM} />
+              {fill && (
+                <rect
+                  x={x(at) - bar / 2}
+                  y={Math.min(y(0), y(value))}
+                  width={bar}
+                  height={Math.abs(y(value) - y(0))}
+                  fill={fill}
+                />
+              )}
+              {Number.isFinite(low + high) && <path d={`M${x(at) - 3} ${y(low)}h6m-3 0V${y(high)}m-3 0h6`} />}
+              <circle cx={x(at)} cy={y(value)} r={selected ? 4.5 : Math.min(2.8, pitch / 2)} />
+            </g>
+          ))}
+        </svg>
+      )}
+      {tooltip}
+    </div>
+  );
+}

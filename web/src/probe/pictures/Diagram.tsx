@@ -1,0 +1,183 @@
+/** A circuit: heads and MLPs by layer, from the embedding up to the logits, and the edges between them. */
+
+import { type MouseEvent, type ReactNode, useMemo, useState } from "react";
+
+import { css } from "../../charts/palettes";
+import { spanText } from "../results/cells";
+import { circuitOf, type Edge, type Node, openingSize, places, touches } from "../results/circuit";
+import { metricName } from "../results/quantities";
+import { colourOf, type Scale } from "../../charts/scale";
+import { plural, signed } from "../../charts/text";
+import type { Shown } from "../state/select";
+import { ColourBar } from "../../shell/widgets/ColourBar";
+import { click } from "../../shell/widgets/controls";
+import { pageZoom } from "../../shell/widgets/pageZoom";
+import { useFields } from "../../shell/widgets/useFields";
+import { useSize } from "../../shell/widgets/useSize";
+import { useTooltip } from "./useTooltip";
+
+const [SIDE, END, NODE_HEIGHT, ROW_REM] = [34, 12, 15, 1.45];
+const DASHES: Record<string, string> = { q: "7 3", k: "2 3" };
+/** Where on a head's box each input arrives. */
+const PORTS: Record<string, number> = { q: -8, v: 8 };
+/** Most edges are far weaker than the strongest, and would be black on a straight scale. */
+const CONTRAST = 0.45;
+
+export function useCircuit({ result, entry }: Shown): ReturnType<typeof circuitOf> {
+  const size = entry.look.size;
+  return useMemo(() => circuitOf(result, size ?? openingSize(result)), [result, size]);
+}
+
+function edgeTip({ name, score, low, high }: Edge): string[] {
+  const interval = spanText(low, high, 4);
+  return [name, `score ${signed(score, 5)}`, ...(interval ? [`95% interval ${interval}`] : [])];
+}
+
+function nodeTip(node: Node, edges: Edge[]): string[] {
+  const count = (side: (edge: Edge) => boolean) => plural(edges.filter(side).length, "edge");
+  return [node.name, `${count((edge) => edge.to.includes(node))} in, ${count((edge) => edge.from === node)} out`];
+}
+
+function DiagramLegend({ scale, drawn, count }: { scale: Scale; drawn: number; count: number }): ReactNode {
+  return (
+    <div className="legend">
+      <ColourBar scale={scale} />
+      <div className="marks wrap faint">
+        {[
+          ["q", "into Q"],
+          ["k", "into K"],
+          ["v", "into V, an MLP or the logits"],
+        ].map(([input = "", meaning]) => (
+          <span key={input}>
+            <svg className="stroke" viewBox="0 0 24 6">
+              <path d="M0 3h24" strokeDasharray={DASHES[input]} />
+            </svg>{" "}
+            {meaning}
+          </span>
+        ))}
+        {drawn < count && (
+          <span>
+            The strongest {drawn} of {count.toLocaleString("en")} edges are drawn.
+          </span>
+        )}
+      </div>
+    </div>
+  );
+}
+
+type Place = (node: Node) => readonly [x: number, y: number];
+
+function pathOf({ from, to, input }: Edge, at: Place, width: number): string {
+  const curves = to.map((node) => {
+    const [[x0, y0], [x, y]] = [at(from), at(node)];
+    const [x1, top, foot] = [x + (PORTS[input] ?? 0), y0 - NODE_HEIGHT / 2, y + NODE_HEIGHT / 2];
+    // An edge that passes straight over other nodes would seem to end at them, so it bows.
+    const bow =
+      Math.abs(x1 - x0) < 20 ? Math.min(60, Math.max(0, top - foot - 30) * 0.3) * (x0 > width / 2 ? -1 : 1) : 0;
+    return `M${x0} ${top}C${x0 + bow} ${(top + foot) / 2} ${x1 + bow} ${(top + foot) / 2} ${x1} ${foot}`;
+  });
+  return curves.join("");
+}
+
+const EdgeLine = ({ edge, path, scale }: { edge: Edge; path: string; scale: Scale }): ReactNode => (
+  <>
+    <path className="reach" d={path} />
+    <path
+      d={path}
+      stroke={css(colourOf(scale, edge.score))}
+      strokeWidth={0.5 + 3.5 * Math.sqrt(Math.abs(edge.score) / scale.high)}
+      strokeDasharray={DASHES[edge.input]}
+    />
+  </>
+);
+
+const NodeBox = ({ node: { name, kind } }: { node: Node }): ReactNode => (
+  <>
+    <rect
+      x={-4 - name.length * 3.3}
+      y={-NODE_HEIGHT / 2}
+      width={8 + name.length * 6.6}
+      height={NODE_HEIGHT}
+      rx={kind === "head" ? 7 : 2}
+    />
+    <text>{name}</text>
+  </>
+);
+
+interface GraphProps {
+  edges: Edge[];
+  placed: ReturnType<typeof places>;
+  picked: string | null;
+  scale: Scale;
+}
+
+function Graph({ edges, placed, picked, scale }: GraphProps): ReactNode {
+  const [measure, outerWidth, outerHeight] = useSize();
+  const [tooltip, point] = useTooltip();
+  const [hovered, setHovered] = useState<string | null>(null);
+  const [width, height] = [outerWidth / pageZoom(), outerHeight / pageZoom()];
+  const at: Place = (node) => {
+    const [x = 0, y = 0] = placed.get(node) ?? [];
+    return [SIDE + x * (width - 2 * SIDE), height - END - y * (height - 2 * END)];
+  };
+  const focus = [hovered, picked].find((name) => edges.some((edge) => touches(edge, name))) ?? null;
+  const lit = (edge: Edge) => !focus || touches(edge, focus);
+  const near = new Set(edges.filter(lit).flatMap((edge) => [edge.from, ...edge.to]));
+  const common = (kind: string, name: string, bright: boolean, tip: () => string[]) => ({
+    className: [kind, !bright && "dim", name === picked && "selected"].filter(Boolean).join(" "),
+    "data-name": name,
+    onClick: () => click(`cell ${name}`),
+    onMouseEnter: (event: MouseEvent) => (setHovered(name), point(event, tip())),
+    onMouseLeave: (event: MouseEvent) => (setHovered(null), point(event, null)),
+  });
+  const rows = new Set([...placed.keys()].map((node) => node.layer)).size + 2;
+  return (
+    <div className="diagram" ref={measure} style={{ minHeight: `${rows * ROW_REM}rem` }}>
+      <svg viewBox={`0 0 ${width} ${height}`} role="img" aria-label={`Circuit of ${plural(edges.length, "edge")}`}>
+        {edges.toReversed().map((edge) => (
+          <g key={edge.name} {...common("edge", edge.name, lit(edge), () => edgeTip(edge))}>
+            <EdgeLine edge={edge} path={pathOf(edge, at, width)} scale={scale} />
+          </g>
+        ))}
+        {[...placed.keys()].map((node) => (
+          <g
+            key={node.name}
+            transform={`translate(${at(node).join(" ")})`}
+            onDoubleClick={() => node.layer !== null && click(`explore ${node.name}`)}
+            {...common("node", node.name, near.has(node), () => nodeTip(node, edges))}
+          >
+            <NodeBox node={node} />
+          </g>
+        ))}
+      </svg>
+      {tooltip}
+    </div>
+  );
+}
+
+export function Diagram({ shown }: { shown: Shown }): ReactNode {
+  const { result, entry } = shown;
+  const { count, edges } = useCircuit(shown);
+  const { palette, contrast } = useFields("display").display;
+  const placed = useMemo(() => places(result.facts.nodes, edges), [result, edges]);
+  const most = Math.abs(edges[0]?.score ?? 1) || 1;
+  const scale: Scale = {
+    quantity: "edge score",
+    units: `its estimated part in the ${metricName(result)}`,
+    mapping: "signed",
+    low: -most,
+    high: most,
+    palette,
+    contrast: contrast * CONTRAST,
+    threshold: 0,
+  };
+  return (
+    <div className="figure" data-form="circuit">
+      {!count && <p className="faint">This circuit has no edges. Choose a larger one on the curve.</p>}
+      <div className="plot">
+        <Graph edges={edges} placed={placed} picked={entry.look.picked} scale={scale} />
+      </div>
+      <DiagramLegend scale={scale} drawn={edges.length} count={count} />
+    </div>
+  );
+}

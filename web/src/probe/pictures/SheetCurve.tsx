@@ -1,0 +1,44 @@
+/** Cells along one axis of a sheet, as a curve or as bars. */
+
+import type { ReactNode } from "react";
+
+import { css } from "../../charts/palettes";
+import { axisTitle, cellAt, indicesOf, isRounding } from "../results/cells";
+import type { Sheet } from "../results/sheet";
+import { colourOf, type Scale } from "../../charts/scale";
+import type { Shown } from "../state/select";
+import { Curve } from "./Curve";
+import { tipOf } from "./Heatmap";
+import { cellWords } from "../lines";
+
+interface Props {
+  shown: Shown;
+  sheet: Sheet;
+  cells: number[];
+  /** The place of the axis that they run along. */
+  along: number;
+  /** With one, they are bars in its colours. */
+  scale?: Scale;
+}
+
+export function SheetCurve({ shown, sheet, cells, along, scale }: Props): ReactNode {
+  const [axis, selected] = [sheet.axes[along], cellAt(sheet, shown.entry.look.cell)];
+  const { title, range } = sheet.quantity;
+  const points = cells.map((cell) => {
+    const [index, value] = [indicesOf(sheet, cell)[along] ?? 0, sheet.values[cell] ?? NaN];
+    return {
+      x: axis?.name === "strength" ? (axis.numbers[index] ?? 0) : index,
+      label: axis?.labels[index] ?? "",
+      value,
+      low: sheet.low?.[cell],
+      high: sheet.high?.[cell],
+      tip: tipOf(shown, sheet, cell),
+      line: `cell ${cellWords(shown, sheet, cell)}`,
+      selected: cell === selected,
+      rounding: isRounding(sheet, cell),
+      fill: scale && Number.isFinite(value) ? css(colourOf(scale, value)) : undefined,
+    };
+  });
+  const rules = range === "rank" ? [1] : range === "spread" ? [] : [0];
+  return <Curve points={points} across={axisTitle(axis)} up={title} rules={rules} ranks={range === "rank"} />;
+}

@@ -1,0 +1,146 @@
+/** A result's quantity in the form that suits it, with its legend. Some are read side by side. */
+
+import { type ReactNode, useMemo } from "react";
+
+import { cellName, intervalText, scaleOf, topCells, valueText, verdicts } from "../results/cells";
+import { quantitiesOf } from "../results/quantities";
+import { factsOf } from "../results/result";
+import { type Sheet, sheetOf } from "../results/sheet";
+import { range } from "../../charts/statistics";
+import type { Shown } from "../state/select";
+import { ColourBar } from "../../shell/widgets/ColourBar";
+import { Action } from "../../shell/widgets/controls";
+import { useFields } from "../../shell/widgets/useFields";
+import { Heatmap, type PictureProps } from "./Heatmap";
+import { cellWords } from "../lines";
+import { ImageMap, TokenMap } from "./Maps";
+import { SheetCurve } from "./SheetCurve";
+
+const MOST_BARS = 400;
+
+function OneAxis({ shown, sheet, scale }: PictureProps): ReactNode {
+  if (sheet.values.length > MOST_BARS) return <Heatmap shown={shown} sheet={sheet} scale={scale} />;
+  const joined = sheet.axes.at(-1)?.name === "strength" || sheet.quantity.range === "spread";
+  return (
+    <SheetCurve
+      shown={shown}
+      sheet={sheet}
+      cells={range(0, sheet.values.length)}
+      along={sheet.axes.length - 1}
+      scale={joined ? undefined : scale}
+    />
+  );
+}
+
+const OneNumber = ({ sheet }: PictureProps): ReactNode => (
+  <div className="one-number">
+    <output>{valueText(sheet, 0)}</output>
+    <p>
+      {sheet.quantity.title}, with all the layers edited at once <span className="faint">{sheet.quantity.units}</span>
+    </p>
+    {sheet.low && <p className="faint">95% interval {intervalText(sheet, 0, 4)}</p>}
+    <p className="faint">{verdicts(sheet, 0).join(" ")}</p>
+  </div>
+);
+
+const FORMS: Record<Sheet["form"], (props: PictureProps) => ReactNode> = {
+  number: OneNumber,
+  curve: OneAxis,
+  grid: Heatmap,
+  tokens: TokenMap,
+  image: ImageMap,
+};
+
+function Legend({ shown: { result, outcome }, sheet, scale }: PictureProps): ReactNode {
+  const grid = sheet.form === "grid";
+  const marks: [kind: string, meaning: string, present: unknown][] = [
+    ["sure", "differs from zero, allowing for the number of cells", grid && sheet.significant],
+    ["rounding", "within the model's rounding", sheet.rounded?.includes(1)],
+    [
+      "confirmed",
+      "also patched exactly",
+      grid && result.tensors.exact_mean_effect && !sheet.quantity.name.startsWith("exact_"),
+    ],
+    ["pending", "not measured yet", grid && !outcome.final],
+    ["masked", "no value", grid && outcome.final && sheet.values.some(Number.isNaN)],
+    ["sink", "attention sink, outside the range", sheet.sinks.size],
+  ];
+  return (
+    <div className="legend">
+      <ColourBar scale={scale} />
+      <div className="marks wrap faint">
+        {marks.map(([kind, meaning, present]) =>
+          present ? (
+            <span key={kind}>
+              <i className={`mark ${kind}`} /> {meaning}
+            </span>
+          ) : null,
+        )}
+      </div>
+    </div>
+  );
+}
+
+function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: boolean }): ReactNode {
+  const { display } = useFields("display");
+  const scale = useMemo(() => scaleOf(sheet, display), [sheet, display]);
+  const Form = FORMS[sheet.form];
+  const coloured = sheet.form !== "number" && (sheet.form !== "curve" || sheet.values.length > MOST_BARS);
+  return (
+    <div className="figure" data-quantity={sheet.quantity.name} data-form={sheet.form}>
+      {beside && <h3>{sheet.quantity.title}</h3>}
+      <div className="plot">
+        <Form shown={shown} sheet={sheet} scale={scale} />
+      </div>
+      {beside && sheet.form === "grid" && (
+        <div className="row best">
+          {topCells(sheet)
+            .slice(0, 3)
+            .map((cell) => (
+              <Action key={cell} line={`cell ${cellWords(shown, sheet, cell)}`} className="small mono">
+                {cellName(sheet, cell).replace("head ", "")}: {valueText(sheet, cell, 2)}
+              </Action>
+            ))}
+        </div>
+      )}
+      {coloured && <Legend shown={shown} sheet={sheet} scale={scale} />}
+      {!coloured && sheet.form === "curve" && (
+        <p className="legend faint">
+          {[
+            sheet.quantity.units,
+            sheet.low && "whiskers are 95% intervals",
+            sheet.rounded?.includes(1) && "faded: within the model's rounding",
+          ]
+            .filter(Boolean)
+            .join("; ")}
+        </p>
+      )}
+    </div>
+  );
+}
+
+/** The head survey's three scores; what regions do beside where attention goes; a text's map over its layers. */
+function together({ result, entry }: Shown, sheet: Sheet): Sheet[] {
+  const [all, own] = [quantitiesOf(result), sheet.quantity.name];
+  const groups = [
+    result.facts.method === "attention.head_scores" ? all.map(({ name }) => name) : [],
+    result.facts.method === "regions" ? ["effect", "attention"] : [],
+    factsOf(result, sheet.example).image ? [] : ["map", "by_layer"],
+  ];
+  const names = groups.find((group) => group.includes(own)) ?? [own];
+  return all
+    .filter(({ name }) => names.includes(name))
+    .map((quantity) => sheetOf(result, quantity, entry.look.example));
+}
+
+export function Sheets({ shown, sheet }: { shown: Shown; sheet: Sheet }): ReactNode {
+  const sheets = together(shown, sheet);
+  const layout = sheets.length === 1 ? "" : sheets[0]?.form === "tokens" ? "stacked" : "beside";
+  return (
+    <div className={`figures ${layout}`}>
+      {sheets.map((each) => (
+        <Figure key={each.quantity.name} shown={shown} sheet={each} beside={layout === "beside"} />
+      ))}
+    </div>
+  );
+}

@@ -1,0 +1,35 @@
+/** Pairs that are one click away. */
+
+import type { PairSpec } from "../../api/messages.generated";
+
+const NAMES = "Paul Laura Emma Mark James Kate Anna Peter Eric Lisa Mary John Tom Alice Sarah David".split(" ");
+const PLACES = "station library market garden museum store park office".split(" ");
+const THINGS = "ticket book coin key map drink ball letter".split(" ");
+
+/** The answer is the name that comes once. The corrupt prompt has three other names, so it favours neither answer. */
+const errands = PLACES.map((place, index): PairSpec => {
+  const name = (offset: number) => NAMES[(2 * index + offset) % NAMES.length];
+  const story = (first: number, second: number, giver: number) =>
+    `When ${name(first)} and ${name(second)} went to the ${place}, ${name(giver)} gave a ${THINGS[index]} to`;
+  const [receiver, giver] = index % 2 ? [0, 1] : [1, 0];
+  return { clean: story(0, 1, giver), corrupt: story(2, 3, 4), answer: ` ${name(receiver)}`, wrong: ` ${name(giver)}` };
+});
+
+export const EXAMPLE_PAIRS = {
+  names: { title: "Who gets the ticket?", pairs: errands.slice(0, 1) },
+  eight: { title: "Eight like it", pairs: errands },
+  spans: {
+    title: "Unequal lengths",
+    pairs: [
+      {
+        clean: "The [[place:Eiffel Tower]] is located in the city of",
+        corrupt: "The [[place:Brandenburg Gate]] is located in the city of",
+        answer: " Paris",
+        wrong: " Berlin",
+      },
+    ],
+  },
+} satisfies Record<string, { title: string; pairs: PairSpec[] }>;
+
+export type ExampleName = keyof typeof EXAMPLE_PAIRS;
+export const EXAMPLE_NAMES = Object.keys(EXAMPLE_PAIRS) as ExampleName[];

@@ -1,0 +1,65 @@
+/** Pure changes of Probe's state. */
+
+import { decode } from "../results/result";
+import type { PairSpec, ProbeUpdate } from "../../api/messages.generated";
+import type { State } from "../../shell/state/store";
+import { pairIndex, pairsOf, taskOf } from "./select";
+import type { Entry, Look, ProbeWork } from "./types";
+
+/** As many as the server keeps. */
+const MOST_OUTCOMES = 32;
+
+export const withProbe = ({ probe }: State, changes: Partial<ProbeWork>): Pick<State, "probe"> => ({
+  probe: { ...probe, ...changes },
+});
+
+export const withPairs = (state: State, pairs: PairSpec[], pair = 0): Partial<State> => ({
+  ...withProbe(state, { pairs: { ...state.probe.pairs, [taskOf(state)]: pairs }, pair }),
+  refusal: null,
+  pairFile: null,
+});
+
+/** The same set of pairs with changes, so the file that it came from stays open. */
+export const withEditedPairs = (state: State, pairs: PairSpec[], pair = pairIndex(state)): Partial<State> => ({
+  ...withPairs(state, pairs, pair),
+  pairFile: state.pairFile,
+});
+
+/** Change the pair in the form. */
+export function withPair(state: State, changes: Partial<PairSpec>): Partial<State> {
+  const [pairs, index] = [pairsOf(state), pairIndex(state)];
+  return withEditedPairs(state, pairs.with(index, { clean: "", ...pairs[index], ...changes }));
+}
+
+export const withEntry = (state: State, number: number, changes: Partial<Entry>): Pick<State, "probe"> =>
+  withProbe(state, {
+    entries: state.probe.entries.map((entry) => (entry.number === number ? { ...entry, ...changes } : entry)),
+  });
+
+export const withLook = (state: State, entry: Entry, changes: Partial<Look>): Partial<State> =>
+  withEntry(state, entry.number, { look: { ...entry.look, ...changes } });
+
+/** The lists of pairs with this one among them, and its place. */
+export function withSet(sets: PairSpec[][], pairs: PairSpec[]): [sets: PairSpec[][], index: number] {
+  const spelled = JSON.stringify(pairs);
+  const known = sets.findIndex((set) => set.length === pairs.length && JSON.stringify(set) === spelled);
+  return known < 0 ? [[...sets, pairs], sets.length] : [sets, known];
+}
+
+export function hearUpdate(state: State, update: ProbeUpdate): Partial<State> {
+  const { id, done, total, detail, final, seconds } = update;
+  // Until every example has run, a sweep's notices are about those that haven't.
+  const unfinished = final && !update.cancelled ? {} : { notices: [] };
+  const result = update.result
+    ? decode({ ...update.result, metadata: { ...update.result.metadata, ...unfinished } })
+    : (state.outcomes[id]?.result ?? null);
+  const others = Object.entries(state.outcomes).filter(([other]) => other !== id);
+  const entry = state.probe.entries.find(({ request }) => request.id === id);
+  return {
+    outcomes: {
+      ...Object.fromEntries(others.slice(1 - MOST_OUTCOMES)),
+      [id]: { result, done, total, detail, final, seconds },
+    },
+    ...(final && entry && withEntry(state, entry.number, { ending: update.cancelled ? "cancelled" : "done" })),
+  };
+}

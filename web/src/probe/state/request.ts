@@ -1,0 +1,111 @@
+/** From the form to a request. The server's table gives a method's options; the page adds those of the request itself. */
+
+import { quote } from "../../charts/text";
+import type { MethodInfo, OptionInfo, PairSpec, Probe } from "../../api/messages.generated";
+import type { State } from "../../shell/state/store";
+import { imageOf, pairIndex, pairsOf, taskOf } from "./select";
+import type { Entry, Options } from "./types";
+
+type Inputs = Pick<State, "probe" | "status" | "attached">;
+
+const METRIC: OptionInfo = {
+  name: "metric",
+  kind: "choice",
+  default: "auto",
+  choices: ["auto", "logit_diff", "log_prob", "kl"],
+  help: "What is scored. Auto is the logit difference with two answers, and otherwise the one answer's score.",
+};
+const switchNamed = (name: string, help: string): OptionInfo => ({
+  name,
+  kind: "switch",
+  default: false,
+  choices: [],
+  help,
+});
+const TILES = switchNamed("tiles", "Also cut the image into tiles: more detail, many more tokens.");
+const PROMPT = switchNamed("prompt", "Read the clean prompt, in place of the method's own input.");
+
+export const optionsOf = (method: MethodInfo, state: Pick<State, "status">): OptionInfo[] => [
+  ...method.options,
+  ...(method.answer === "unused" ? [] : [METRIC]),
+  ...(method.reads === "nothing" && taskOf(state) !== "classify" ? [PROMPT] : []),
+  ...(state.status?.tiling ? [TILES] : []),
+];
+
+/** The form's options for a method, without those that another model left there. */
+export function chosenOptions(method: MethodInfo, state: Pick<State, "probe" | "status">): Options {
+  const known = optionsOf(method, state);
+  const fits = (name: string, value: unknown) =>
+    known.some(
+      (option) => option.name === name && (option.kind !== "choice" || option.choices.includes(String(value))),
+    );
+  return Object.fromEntries(
+    Object.entries(state.probe.options[method.id] ?? {}).filter(([name, value]) => fits(name, value)),
+  );
+}
+
+export function valueText(value: Options[string] | null | undefined): string {
+  if (typeof value === "boolean") return value ? "on" : "off";
+  return value === null || value === undefined ? "" : String(value);
+}
+
+export const asWord = (text: string): string => (/^(?!--)[\w.,+-]+$/.test(text) ? text : quote(text));
+
+/** As the command `probe` takes them. */
+export const spelledOptions = (method: MethodInfo, options: Options): string =>
+  Object.entries(options)
+    .flatMap(([name, value]) => {
+      const onByDefault = method.options.some((option) => option.name === name && option.default === true);
+      if (typeof value !== "boolean" || onByDefault) return [`--${name} ${asWord(valueText(value))}`];
+      return value ? [`--${name}`] : [];
+    })
+    .join(" ");
+
+/** An empty box is no prompt or answer. */
+export const tidied = ({ clean, corrupt, answer, wrong }: PairSpec): PairSpec => ({
+  clean,
+  corrupt: corrupt || null,
+  answer: answer || null,
+  wrong: wrong || null,
+});
+
+/** Otherwise it reads only the pair in the form. */
+export const readsAll = ({ reads }: MethodInfo): boolean => reads === "pairs" || reads === "prompts";
+
+export function requestFor(state: Inputs, method: MethodInfo, chosen: Options) {
+  const { metric = "auto", tiles = false, prompt = false, ...options } = chosen;
+  const [all, image] = [pairsOf(state), imageOf(state)];
+  const idle = method.reads === "nothing" && !prompt && taskOf(state) !== "classify";
+  const pairs = idle ? [] : readsAll(method) ? all : all.slice(pairIndex(state), pairIndex(state) + 1);
+  const request = {
+    type: "probe" as const,
+    method: method.id,
+    options,
+    metric: metric as Probe["metric"],
+    image:
+      image && !idle ? { id: image.id, name: image.name, tiles: state.status?.tiling ? tiles === true : null } : null,
+  };
+  return { request, pairs: pairs.map(tidied) };
+}
+
+/** Whether the form still holds what a result was made from. */
+export function inForm(state: Inputs, { set, request }: Entry): boolean {
+  const [used, typed] = [state.probe.sets[set] ?? [], pairsOf(state)];
+  const offered = used.length === typed.length ? typed : typed.slice(pairIndex(state), pairIndex(state) + 1);
+  const same = (pair: PairSpec, index: number) => {
+    const { clean, corrupt, answer, wrong } = offered[index] ?? {};
+    // A request to explain a word has no answers, and no need of the form's.
+    const given = "answer" in pair ? [clean, corrupt || null, answer || null, wrong || null] : [clean];
+    return (
+      JSON.stringify(given) ===
+      JSON.stringify([pair.clean, pair.corrupt, pair.answer, pair.wrong].slice(0, given.length))
+    );
+  };
+  return (
+    !used.length || (request.image?.id === imageOf(state)?.id && used.length === offered.length && used.every(same))
+  );
+}
+
+/** The command that runs the form. */
+export const runLine = (method: MethodInfo, state: Pick<State, "probe" | "status">): string =>
+  `probe ${method.id} ${spelledOptions(method, chosenOptions(method, state))}`.trim();

@@ -1,0 +1,121 @@
+/** Running a method, and picking its result up again after a reload or a lost connection. */
+
+import type { FollowProbe, PairSpec, Probe } from "../../api/messages.generated";
+import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
+import { newId, reconnection, requireIdle } from "../../explore/state/recordings";
+import { requireModel, server } from "../../shell/state/sources";
+import { getState, setState, type State } from "../../shell/state/store";
+import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
+import { entryNumbered, madeBy, requestOf, shownEntry } from "./select";
+import { type Entry, FRESH_LOOK } from "./types";
+
+const NOT_KEPT =
+  "Its pairs and settings were kept, but not its numbers: the server holds only its latest results, and only until it stops.";
+
+/** The results for which a request is open, with a promise of the first answer. */
+const open = new Map<string, Promise<void>>();
+
+const busyWith = ({ request, title }: Entry): State["busy"] => ({ recording: request.id, label: title, maxTokens: 0 });
+const release = (id: string) => setState(({ busy }) => ({ busy: busy?.recording === id ? null : busy }));
+
+const listen = (message: Probe | FollowProbe, heard?: (final: boolean) => void): Promise<void> =>
+  server().probe(message, (update) => {
+    setState((state) => hearUpdate(state, update));
+    heard?.(update.final);
+  });
+
+export function requireModelOf(entry: Entry): void {
+  const [loaded, { number, model, revision, dtype }] = [requireModel(), entry];
+  if (madeBy(entry, loaded)) return;
+  if (loaded.id !== model)
+    throw new Refusal(`Result ${number} was made by ${model}, which isn't loaded. First \`load ${model}\`.`);
+  const flags = `--dtype ${dtype}${revision ? ` --revision ${revision}` : ""}`;
+  throw new Refusal(
+    `Result ${number} was made by ${model} in another precision or revision. Start the server with ${flags}, or run the method anew.`,
+  );
+}
+
+/** `undo` takes the entry back if the server refuses it. If the connection drops, the method goes on. */
+async function perform(entry: Entry, undo: (state: State) => Partial<State>): Promise<void> {
+  const { id } = entry.request;
+  try {
+    await listen(requestOf(getState().probe, entry)).catch(async (error: unknown) => {
+      if (!hasCode(error, "Disconnected")) throw error;
+      await reconnection();
+      await listen({ type: "follow_probe", id });
+    });
+  } catch (error) {
+    if (!isPassing(error)) setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
+    throw error;
+  } finally {
+    open.delete(id);
+    release(id);
+  }
+}
+
+export type Asked = Pick<Entry, "title" | "settings" | "parent"> & { request: Omit<Probe, "pairs">; pairs: PairSpec[] };
+
+export async function runProbe({ pairs, request, ...named }: Asked): Promise<void> {
+  const { id: model, revision, dtype } = requireModel();
+  requireIdle();
+  const before = getState().probe;
+  const [sets, set] = withSet(before.sets, pairs);
+  const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
+  const made = { number, model, revision, dtype, set, ending: null, look: FRESH_LOOK };
+  const entry: Entry = { ...named, ...made, request: { ...request, id: newId() } };
+  open.set(entry.request.id, Promise.resolve());
+  setState((state) => ({
+    ...withProbe(state, { sets, entries: [...before.entries, entry], shown: number }),
+    busy: busyWith(entry),
+    refusal: null,
+  }));
+  await perform(entry, (state) =>
+    withProbe(state, {
+      sets: before.sets,
+      entries: state.probe.entries.filter((other) => other.number !== number),
+      shown: before.shown,
+    }),
+  );
+}
+
+/** In its old place, for a result that was cancelled or that the server has lost. */
+export async function runAgain(old: Entry): Promise<void> {
+  requireModelOf(old);
+  requireIdle();
+  const entry = { ...old, request: { ...old.request, id: newId() }, ending: null };
+  open.set(entry.request.id, Promise.resolve());
+  setState((state) => ({ ...withEntry(state, old.number, entry), busy: busyWith(entry), refusal: null }));
+  await perform(entry, (state) => withEntry(state, old.number, old));
+}
+
+function follow(entry: Entry): void {
+  const { id } = entry.request;
+  const read = async (answered: () => void) => {
+    try {
+      await listen({ type: "follow_probe", id }, (final) => {
+        if (!final && !getState().busy) setState({ busy: busyWith(entry) });
+        answered();
+      });
+    } catch (error) {
+      const problem = hasCode(error, "NotFoundError") ? NOT_KEPT : messageOf(error);
+      if (!isPassing(error))
+        setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: problem } }));
+    }
+    release(id);
+    open.delete(id);
+    answered();
+  };
+  open.set(id, new Promise((answered) => queueMicrotask(() => void read(answered))));
+}
+
+/** Ask for the result on show, the answer that it explains, and any that was under way. */
+export function syncOutcomes(state: State): void {
+  const shown = state.workspace === "probe" ? shownEntry(state) : undefined;
+  const unfinished = state.probe.entries.filter((entry) => entry.ending === null);
+  for (const entry of [shown, entryNumbered(state.probe, shown?.parent ?? null), ...unfinished]) {
+    const id = entry?.request.id ?? "";
+    if (entry && !open.has(id) && !state.outcomes[id]?.final && !state.outcomeProblems[id]) follow(entry);
+  }
+}
+
+export const outcomesSettled = async (): Promise<void> => void (await Promise.all(open.values()));

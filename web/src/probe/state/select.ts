@@ -1,0 +1,76 @@
+/** What follows from Probe's state. */
+
+import { viewOf } from "../results/download";
+import { quantitiesOf } from "../results/quantities";
+import type { Result } from "../results/result";
+import { type Sheet, sheetOf } from "../results/sheet";
+import type { MethodInfo, ModelInfo, PairSpec, ProbeStep } from "../../api/messages.generated";
+import type { State } from "../../shell/state/store";
+import type { Entry, Outcome, ProbeWork, Task } from "./types";
+
+type Inputs = Pick<State, "probe" | "status">;
+
+export const taskOf = ({ status }: Pick<State, "status">): Task => status?.model?.task ?? "text";
+
+export const pairsOf = (state: Inputs): PairSpec[] => state.probe.pairs[taskOf(state)];
+
+export const pairIndex = (state: Inputs): number => Math.min(state.probe.pair, pairsOf(state).length - 1);
+
+/** The attached image, if the model reads images. */
+export const imageOf = (state: Pick<State, "status" | "attached">): State["attached"] =>
+  taskOf(state) === "text" ? null : state.attached;
+
+export function methodOf(state: Inputs & Pick<State, "methods">): MethodInfo | undefined {
+  const usable = state.methods.filter((method) => !method.unavailable);
+  return usable.find((method) => method.id === state.probe.method[taskOf(state)]) ?? usable[0];
+}
+
+export const entryNumbered = ({ entries }: ProbeWork, number: number | null): Entry | undefined =>
+  entries.find((entry) => entry.number === number);
+
+export const madeBy = ({ model, revision, dtype }: Entry, by: ModelInfo | null | undefined): boolean =>
+  by?.id === model && by.revision === (revision ?? null) && by.dtype === dtype;
+
+export const shownEntry = ({ probe }: Pick<State, "probe">): Entry | undefined => entryNumbered(probe, probe.shown);
+
+export interface Shown {
+  entry: Entry;
+  outcome: Outcome;
+  result: Result;
+  /** Null for a circuit or an answer, which have no cells. */
+  sheet: Sheet | null;
+}
+
+/** An entry as it is drawn, by default the one on show. */
+export function shownOf(state: Pick<State, "probe" | "outcomes">, entry = shownEntry(state)): Shown | null {
+  const outcome = entry && state.outcomes[entry.request.id];
+  if (!entry || !outcome?.result) return null;
+  const { result } = outcome;
+  const quantities = quantitiesOf(result);
+  const quantity = quantities.find(({ name }) => name === entry.look.quantity) ?? quantities[0];
+  return { entry, outcome, result, sheet: quantity ? sheetOf(result, quantity, entry.look.example) : null };
+}
+
+/** The answer that the result on show is, or explains a word of. */
+export function answerOf(state: Pick<State, "probe" | "outcomes">): { entry: Entry; result: Result } | null {
+  const shown = shownEntry(state);
+  const entry = entryNumbered(state.probe, shown?.parent ?? shown?.number ?? null);
+  const result = entry && state.outcomes[entry.request.id]?.result;
+  return entry && result?.tensors.logprob_without_image ? { entry, result } : null;
+}
+
+export const requestOf = ({ sets }: ProbeWork, { request, set }: Entry): ProbeStep["probe"] => ({
+  ...request,
+  pairs: sets[set] ?? [],
+});
+
+/** For `export python`. A cancelled run is left out, since a script would not stop where it did. */
+export const probeSteps = (state: Pick<State, "probe" | "outcomes">): ProbeStep[] =>
+  state.probe.entries
+    .filter((entry) => entry.ending === "done")
+    .map((entry) => {
+      const [{ model, revision, dtype, look }, shown] = [entry, shownOf(state, entry)];
+      // Of a result that this tab no longer holds, only what the user chose is known.
+      const view = shown ? viewOf(shown.result, shown.sheet, look) : { example: look.example, edges: look.size };
+      return { model, revision, dtype, probe: requestOf(state.probe, entry), view };
+    });

@@ -1,0 +1,149 @@
+/** The verbs of `prune` that put the server to work, or take the plan out of the page. */
+
+import { evidenceText, kindText, lossText, qualityText, SCORE_NAMES } from "../picture/damage";
+import { bytes, number, plural, quote } from "../../charts/text";
+import { Refusal } from "../../api/source";
+import { toScene } from "../../features/state/select";
+import { act, requireBench, withPrune } from "../state/acting";
+import { defaultFolder, planJson, pythonCode, shellCommand } from "../state/documents";
+import { exportModel } from "../state/exporting";
+import { runPromptUnder, setPreview } from "../state/previewing";
+import { layersText } from "../state/reducer";
+import * as select from "../state/select";
+import { type Bench, type Input, SCORES } from "../state/types";
+import { outcomeOf, request, type SlowWork, STOPS } from "../state/needs";
+import { getState, setState, until } from "../../shell/state/store";
+import { type Arguments, wholeIn } from "../../shell/commands/arguments";
+import { download } from "../../shell/commands/files";
+
+export type Verb = (args: Arguments, bench: Bench, input: Input) => string | Promise<string>;
+
+const STOPPED = "Stopped.";
+
+export const DOCUMENTS = {
+  plan: { text: planJson, extension: "json" },
+  command: { text: shellCommand, extension: "sh" },
+  python: { text: pythonCode, extension: "py" },
+};
+export type DocumentName = keyof typeof DOCUMENTS;
+
+function requireCut({ plan }: Bench): void {
+  if (!plan.drop.length) throw new Refusal("No layer is removed yet. Carry one to the tray, or try `prune suggest 2`.");
+}
+
+const score: Verb = async (args, bench) => {
+  const words = SCORES.map((kind) => SCORE_NAMES[kind].word);
+  const word = args.left ? args.choice("a score", words) : null;
+  args.end();
+  const kind = SCORES.find((each) => SCORE_NAMES[each].word === word) ?? getState().prune.score;
+  const question = select.scoresQuestion(bench, kind);
+  setState((state) => withPrune(state, { score: kind }));
+  if (kind === "damage") request(question);
+  const scores = (await outcomeOf(question))?.scores;
+  if (!scores) return STOPPED;
+  const lowest = select.ranked(bench, scores).slice(0, 5);
+  const listed = lowest.map((layer) => `${layer} (${number(scores.score[layer], 3)})`).join(", ");
+  return `${SCORE_NAMES[kind].title} on ${evidenceText(scores.evidence)} is lowest at layers ${listed}.`;
+};
+
+const measure: Verb = async (args, bench) => {
+  args.end();
+  requireCut(bench);
+  const result = await outcomeOf(select.planQuestion(bench, "measure"));
+  return result?.quality ? [qualityText(result.quality), ...result.notices].join("\n") : STOPPED;
+};
+
+const evaluate: Verb = async (args, bench) => {
+  args.end();
+  requireCut(bench);
+  const question = select.planQuestion(bench, "evaluate");
+  request(question);
+  const { quality, behaviour } = (await outcomeOf(question)) ?? {};
+  if (!quality || !behaviour) return STOPPED;
+  return [
+    qualityText(quality),
+    `Generation is about ${behaviour.speedup.toFixed(2)} times as fast.`,
+    ...behaviour.mechanisms.map((found) => `${kindText(found)} heads: ${lossText(found)}`),
+  ].join("\n");
+};
+
+const suggest: Verb = async (args, bench, input) => {
+  const most = select.mostRemovable(bench);
+  if (most < 1) throw new Refusal("No more layers can go: a model needs at least one.");
+  const count = wholeIn(args.next("a number of layers"), "The number of layers", 1, most);
+  args.end();
+  const question = select.searchQuestion(bench, count);
+  const key = select.keyOf(getState(), question);
+  setState((state) => withPrune(state, { search: { key, count, input } }));
+  if (!(await outcomeOf(question))) return STOPPED;
+  await until(({ prune }) => prune.search?.key !== key);
+  const { proposal } = requireBench();
+  return proposal ? `Proposed removing ${layersText(proposal.layers)}. \`prune accept\` does it.` : STOPPED;
+};
+
+const open: Verb = async (args, bench) => {
+  const place = args.choice("a place", ["explore", "chat", "off"]);
+  args.end();
+  if (place !== "off") requireCut(bench);
+  const plan = place === "off" ? null : select.planSpec(bench.plan, bench.corpus);
+  const workspace = place === "off" ? getState().workspace : place;
+  const shown = select.planOfRecording(getState().steps, getState().loaded?.info.id);
+  if (workspace === "explore" && !select.samePlan(plan, shown)) await runPromptUnder(plan);
+  setPreview(plan && { fingerprint: bench.subject.fingerprint, plan });
+  setState(place === "explore" ? toScene : { workspace, playing: false });
+  return `Explore and Chat now run the ${plan ? `model ${select.planText(plan)}` : "whole model"}.`;
+};
+
+const write: Verb = async (args, bench, input) => {
+  const folder = args.left ? args.text("a folder") : defaultFolder(bench);
+  args.end();
+  requireCut(bench);
+  act({ type: "open_export" }, input);
+  const outcome = await exportModel(folder, input);
+  if (outcome.state === "failed") throw new Refusal(outcome.problem);
+  if (outcome.state === "stopped") return STOPPED;
+  const { folder: path, files, size_bytes } = outcome.exported;
+  return `Wrote ${quote(path)} (${plural(files.length, "file")}, ${bytes(size_bytes)}), and verified it by loading it.`;
+};
+
+const stop: Verb = (args) => {
+  const work = args.choice("something to stop", Object.keys(STOPS) as SlowWork[]);
+  args.end();
+  return STOPS[work]() ? "" : "That isn't running.";
+};
+
+function documentOf(args: Arguments, bench: Bench): { text: string; file: string } {
+  const name = args.choice("a form of the plan", Object.keys(DOCUMENTS) as DocumentName[]);
+  const folder = args.left ? args.text("a folder") : undefined;
+  args.end();
+  requireCut(bench);
+  const { text, extension } = DOCUMENTS[name];
+  return { text: text(getState(), folder), file: `${defaultFolder(bench)}.${extension}` };
+}
+
+const copy: Verb = async (args, bench) => {
+  const { text } = documentOf(args, bench);
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    throw new Refusal("The browser doesn't let this page use the clipboard. Select the text, or download it.");
+  }
+  return "Copied.";
+};
+
+const save: Verb = (args, bench) => {
+  const { text, file } = documentOf(args, bench);
+  return download(new Blob([text], { type: "text/plain" }), file);
+};
+
+export const WORK = {
+  score,
+  measure,
+  evaluate,
+  suggest,
+  stop,
+  open,
+  copy,
+  download: save,
+  export: write,
+};

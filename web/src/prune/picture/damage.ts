@@ -1,0 +1,58 @@
+/** Prune's scores and measurements, as colours and as words. */
+
+import type { Evidence, LayerScores, Mechanism, Quality } from "../../api/messages.generated";
+import type { ScoreKind } from "../state/types";
+import type { PaletteName } from "../../charts/palettes";
+import type { Scale } from "../../charts/scale";
+import { number, percent } from "../../charts/text";
+
+export const SCORE_NAMES: Record<ScoreKind, { title: string; word: string; units: string }> = {
+  block_influence: { title: "Block Influence", word: "influence", units: "1 − cosine" },
+  angular_distance: { title: "Angular distance", word: "angle", units: "angle / π" },
+  damage: { title: "Damage", word: "damage", units: "KL, nats" },
+};
+
+/** The first and last layers often score many times the rest, which a linear scale would leave all alike. */
+export function scaleOf(kind: ScoreKind, { score }: LayerScores, palette: PaletteName): Scale | null {
+  const values = score.filter((value): value is number => value !== null && Number.isFinite(value));
+  if (!values.length) return null;
+  const [least, most] = [Math.min(...values), Math.max(...values)];
+  const log = least > 0 && most / least > 8;
+  const { title, units } = SCORE_NAMES[kind];
+  return {
+    quantity: title,
+    units: log ? `${units}, log scale` : units,
+    low: log ? least : Math.min(0, least),
+    high: most > 0 ? most : 1,
+    mapping: log ? "log" : "linear",
+    palette,
+    contrast: 1,
+    threshold: 0,
+  };
+}
+
+export const count = (value: number): string =>
+  new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format(value);
+
+export function evidenceText({ n_tokens, corpus, self_sampled }: Evidence): string {
+  const text = self_sampled ? "self-sampled text" : corpus;
+  return `${n_tokens.toLocaleString("en")} tokens of ${text}`;
+}
+
+export const qualityText = (found: Quality): string =>
+  [
+    `Perplexity ${number(found.original_perplexity, 3)} → ${number(found.perplexity, 3)}`,
+    `KL ${number(found.kl, 3)}`,
+    `same top token ${percent(found.top1_agreement)}`,
+    `parameters ${count(found.original_n_parameters)} → ${count(found.n_parameters)}`,
+  ].join(", ") + `, on ${evidenceText(found.evidence)}.`;
+
+export const kindText = ({ kind }: Mechanism): string => kind.replaceAll("_", "-");
+
+const named = (heads: string[]): string => `(${heads.length > 1 ? "heads" : "head"} ${heads.join(", ")})`;
+
+export function lossText({ removed, weakened, of }: Mechanism): string {
+  if (!of) return "none found";
+  const lost = removed.length ? `lost ${removed.length} of ${of} ${named(removed)}` : `lost none of ${of}`;
+  return weakened.length ? `${lost}; ${weakened.length} kept but under half as strong ${named(weakened)}` : lost;
+}

@@ -1,0 +1,79 @@
+/** The two entry points to the bench: one for people and their scripts, and one for agents. Each stamps the actor. */
+
+import type { CorpusEntry, ModelInfo, Prunable } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import { serverWithModel } from "../../shell/state/sources";
+import { getState, setState, type State } from "../../shell/state/store";
+import { freshBench, reduce } from "./reducer";
+import { benchOf } from "./select";
+import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
+
+export const SAMPLED = "sampled";
+export const SAMPLED_NAME = "Self-sampled text";
+
+export const withPrune = ({ prune }: State, changes: Partial<PruneWork>): Pick<State, "prune"> => ({
+  prune: { ...prune, ...changes },
+});
+
+const withBench = (state: State, bench: Bench) =>
+  withPrune(state, { benches: { ...state.prune.benches, [bench.subject.fingerprint]: bench } });
+
+/** Healing wants several times more tokens than the model is wide. Sampled text is slow to make, so it gets fewer. */
+export function corpusFor(
+  { context_length, d_model }: ModelInfo,
+  { source, name }: Pick<CorpusEntry, "source" | "name">,
+  window = Math.min(source === SAMPLED ? 64 : 256, context_length ?? Infinity),
+): Corpus {
+  const healWindows = Math.min(4096, Math.ceil(((source === SAMPLED ? 3 : 10) * d_model) / window));
+  return { source, name, window, windows: 4, healWindows };
+}
+
+export function requireBench(): Bench {
+  serverWithModel();
+  const state = getState();
+  const bench = benchOf(state);
+  if (bench) return bench;
+  const problem = state.prunable?.fingerprint === state.status?.model?.fingerprint && state.prunable?.problem;
+  throw new Refusal(
+    problem
+      ? `This model can't be pruned: ${problem}. Load another.`
+      : "The server doesn't answer. Check that `rikugan serve` is running.",
+  );
+}
+
+/** The loaded model's bench, which the first call sets up. It refuses a model that can't be pruned. */
+export async function openBench(): Promise<Bench> {
+  const live = serverWithModel();
+  const model = getState().status?.model;
+  if (model && getState().prunable?.fingerprint !== model.fingerprint) {
+    const { id, fingerprint, n_layers: layers } = model;
+    const prunable = await live.json<Prunable>("GET", "prune");
+    if (getState().status?.model?.fingerprint !== fingerprint) return openBench();
+    setState({ prunable: { ...prunable, fingerprint } });
+    if (!prunable.problem && !getState().prune.benches[fingerprint]) {
+      const corpus = corpusFor(model, { source: SAMPLED, name: SAMPLED_NAME });
+      const older = getState().prune.benches[model.sampled_fingerprint ?? ""]; // its choices hold; all is measured anew
+      const bench = older
+        ? { ...older, subject: { ...older.subject, fingerprint } }
+        : freshBench({ id, fingerprint, layers, fixed: prunable.fixed, corpus });
+      setState((state) => withBench(state, bench));
+    }
+  } else if (model && !benchOf(getState()) && !getState().prunable?.problem) {
+    setState({ prunable: null }); // an investigation was opened over the benches
+    return openBench();
+  }
+  return requireBench();
+}
+
+/** On any model's bench, loaded or not. */
+export function actOn(before: Bench, action: Action, input: Input): Bench {
+  const actor = input === "agent" || input === "script" ? input : "person";
+  const after = reduce(before, action, { actor, input, time: Date.now() });
+  if (after !== before) setState((state) => withBench(state, after));
+  return after;
+}
+
+export const act = (action: Action, input: Input): Bench => actOn(requireBench(), action, input);
+
+/** Whatever it is given, it is recorded as the agent's, and the reducer refuses all but the four actions. */
+export const actAsAgent = (action: AgentAction): Bench => act(structuredClone(action), "agent");

@@ -1,0 +1,84 @@
+/** The plan as a document, as a command and as Python. The same plan gives the same text. */
+
+import type { Act, CorpusChoice, ModelInfo } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import type { State } from "../../shell/state/store";
+import { SAMPLED } from "./acting";
+import { benchOf, keptLayers, measuredText, planSpec } from "./select";
+import type { Bench } from "./types";
+
+type Inputs = Pick<State, "status" | "prune" | "prunable">;
+
+function subjectOf(state: Inputs): [Bench, ModelInfo] {
+  const [bench, model] = [benchOf(state), state.status?.model];
+  if (!bench || !model) throw new Refusal("No model that can be pruned is loaded.");
+  return [bench, model];
+}
+
+export const actsOf = ({ log }: Bench): Act[] =>
+  log
+    .filter(({ commits }) => commits)
+    .slice(-10_000)
+    .map(({ actor, input, text }) => ({ actor, input, action: text.slice(0, 200) }));
+
+export function planDocument(state: Inputs) {
+  const [bench, { id, revision, fingerprint, dtype, n_layers }] = subjectOf(state);
+  const { drop, heal } = planSpec(bench.plan, bench.corpus);
+  return {
+    model: { id, revision, fingerprint, dtype, n_layers },
+    drop,
+    keep: keptLayers(bench),
+    heal,
+    evaluate: measuredText(bench.corpus),
+    acts: actsOf(bench),
+  };
+}
+
+/** Lists of numbers stay on one line. */
+export const planJson = (state: Inputs): string =>
+  JSON.stringify(planDocument(state), null, 2).replace(/\[\n[\d,\s]+\]/g, (list) =>
+    list.replace(/\s/g, "").replaceAll(",", ", "),
+  ) + "\n";
+
+export function defaultFolder({ subject, plan }: Bench): string {
+  const name = subject.id.replace(/.*[/\\]/, "").replace(/[^\w.-]/g, "_");
+  return `${name}-${subject.layers - plan.drop.length}-layers`;
+}
+
+const shellWord = (text: string): string =>
+  /^[\w./:,=@+-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+
+export function shellCommand(state: Inputs, folder?: string): string {
+  const [bench, { id, revision, dtype }] = subjectOf(state);
+  const { plan, corpus } = bench;
+  const words = [
+    ...["rikugan", "prune", id, "--drop", plan.drop.join(",")],
+    ...(corpus.source === SAMPLED ? [] : ["--corpus", corpus.name]),
+    ...["--window", corpus.window, "--skip", corpus.windows],
+    ...(plan.heal ? ["--heal-windows", corpus.healWindows] : ["--no-heal"]),
+    ...(revision ? ["--revision", revision] : []),
+    ...["--dtype", dtype, "--out", folder || defaultFolder(bench)],
+  ];
+  return words.map((word) => shellWord(String(word))).join(" ") + "\n";
+}
+
+export function pythonCode(state: Inputs, folder?: string): string {
+  const [bench, { id, revision, dtype }] = subjectOf(state);
+  const [{ drop = [], heal }, sampled] = [planSpec(bench.plan, bench.corpus), bench.corpus.source === SAMPLED];
+  const literal = JSON.stringify;
+  const text = ({ window, windows, skip }: CorpusChoice) =>
+    sampled
+      ? `rk.SampledCorpus(${windows}, window=${window}${skip ? `, seed=${skip}` : ""})`
+      : `rk.Corpus(${literal(bench.corpus.name)}, window=${window}, max_windows=${windows}${skip ? `, skip=${skip}` : ""})`;
+  return [
+    "import rikugan as rk",
+    "",
+    `p = rk.load(${literal(id)}${revision ? `, revision=${literal(revision)}` : ""}, dtype=${literal(dtype)})`,
+    `plan = rk.PrunePlan([${drop.join(", ")}])`,
+    ...(heal ? [`plan = p.prune.heal(plan, ${text(heal)})`] : []),
+    `found = p.prune.evaluate(plan, ${text(measuredText(bench.corpus))})`,
+    "print(f\"perplexity {found.metadata['perplexity']:.4g}, KL {found.metadata['kl']:.4g}\")",
+    `p.prune.export(plan, ${literal(folder || defaultFolder(bench))}, evaluation=found)`,
+    "",
+  ].join("\n");
+}

@@ -1,0 +1,108 @@
+/** What should be measured now. It follows from the state, so a job stops as soon as nothing on show needs it. */
+
+import type { PruneResult } from "../../api/messages.generated";
+import { Refusal } from "../../api/source";
+import { getState, setState, type State, until } from "../../shell/state/store";
+import { withPrune } from "./acting";
+import { stopExport } from "./exporting";
+import { forget } from "./measuring";
+import {
+  benchOf,
+  findingOf,
+  isExporting,
+  keyOf,
+  planQuestion,
+  planWithout,
+  scoresQuestion,
+  searchQuestion,
+} from "./select";
+import type { Bench, Finding, Question } from "./types";
+
+const MOST_REQUESTED = 50;
+
+const isAwaited = (finding: Finding | undefined): boolean => (finding?.state ?? "running") === "running";
+
+/** By key, the most urgent first. */
+export function wishesOf(state: State): Map<string, Question> {
+  const bench = benchOf(state);
+  if (!bench) return new Map();
+  const { plan, held, proposal } = bench;
+  const { score, requested, damageStopped, search } = state.prune;
+  const plans = [plan, held && planWithout(bench, [held.layer]), proposal && planWithout(bench, proposal.layers)];
+  const quick = [
+    scoresQuestion(bench, score === "damage" ? "block_influence" : score),
+    ...plans.flatMap((each) => (each?.drop.length ? [planQuestion(bench, "measure", each)] : [])),
+  ];
+  const damage = scoresQuestion(bench, "damage");
+  const searching = search ? [searchQuestion(bench, search.count)] : [];
+  const slow = [
+    ...[damage, planQuestion(bench, "evaluate")].filter((question) => requested.includes(keyOf(state, question))),
+    ...searching.filter((question) => keyOf(state, question) === search?.key),
+  ];
+  // Damage on show follows the plan. It is slow, so it gives way to the plan's own figures and to what was asked for.
+  const first = plan.drop.length ? [planQuestion(bench, "measure"), ...slow] : slow;
+  const free = !isExporting(state) && !first.some((question) => isAwaited(findingOf(state, question)));
+  const follows = score === "damage" && free && damageStopped !== keyOf(state, damage);
+  const wishes = [...quick, ...slow, ...(follows ? [damage] : [])];
+  return new Map(wishes.map((question) => [keyOf(state, question), question]));
+}
+
+/** Forget what failed, so that it is asked for again. */
+export function retry(): void {
+  setState({ benchProblem: null });
+  forget(({ state }) => state === "failed");
+}
+
+export function request(question: Question): void {
+  const key = keyOf(getState(), question);
+  setState((state) => {
+    const others = state.prune.requested.filter((other) => other !== key);
+    return withPrune(state, { requested: [...others.slice(-MOST_REQUESTED), key] });
+  });
+}
+
+/** Waits for a wish. Null if it was dropped first. */
+export async function outcomeOf(question: Question): Promise<PruneResult | null> {
+  const key = keyOf(getState(), question);
+  if (getState().findings[key]?.state === "failed") retry();
+  await until((state) => !isAwaited(state.findings[key]) || state.connection !== "open" || !wishesOf(state).has(key));
+  const { findings, connection } = getState();
+  const finding = findings[key];
+  if (finding?.state === "failed") throw new Refusal(finding.problem);
+  if (finding?.state === "done") return finding.result;
+  if (connection !== "open") throw new Refusal("The server doesn't answer. This goes on when it is back.");
+  return null;
+}
+
+/** Whether it is under way, or is about to be. */
+const isWanted = (state: State, key: string): boolean => wishesOf(state).has(key) && isAwaited(state.findings[key]);
+
+function withdraw(questionOf: (bench: Bench) => Question): boolean {
+  const state = getState();
+  const bench = benchOf(state);
+  const question = bench && questionOf(bench);
+  const key = question ? keyOf(state, question) : "";
+  if (!isWanted(state, key)) return false;
+  const requested = state.prune.requested.filter((other) => other !== key);
+  setState(withPrune(state, { requested, ...(question?.task === "damage" && { damageStopped: key }) }));
+  return true;
+}
+
+/** Each returns whether there was anything to stop. */
+export const STOPS = {
+  search(): boolean {
+    const state = getState();
+    setState(withPrune(state, { search: null }));
+    return isWanted(state, state.prune.search?.key ?? "");
+  },
+  evaluation: () => withdraw((bench) => planQuestion(bench, "evaluate")),
+  export: stopExport,
+  // Last, since it would start as soon as the others had stopped.
+  damage: () => withdraw((bench) => scoresQuestion(bench, "damage")),
+};
+export type SlowWork = keyof typeof STOPS;
+
+export const stopSlowWork = (): boolean =>
+  Object.values(STOPS)
+    .map((stop) => stop())
+    .includes(true);

@@ -1,0 +1,60 @@
+/** Exports, saving, and other sources. */
+
+import type { ReactNode } from "react";
+
+import { quote } from "../charts/text";
+import { ask, askToConnect } from "./widgets/ask";
+import { Action } from "./widgets/controls";
+import { useFields } from "./widgets/useFields";
+import { WORKSPACES } from "./workspaces";
+
+export function Menu(): ReactNode {
+  const { connection, loaded, investigations, investigation, workspace } = useFields(
+    "workspace",
+    "connection",
+    "loaded",
+    "investigations",
+    "investigation",
+  );
+  const live = connection === "open";
+  const exports = WORKSPACES[workspace].exports.filter(({ offline }) => live || offline);
+  return (
+    <>
+      <button type="button" popoverTarget="menu">
+        File ▾
+      </button>
+      <div id="menu" className="menu" popover="auto" onClick={(event) => event.currentTarget.hidePopover()}>
+        {exports.length > 0 && <h3>Export</h3>}
+        {exports.map(({ title, line }) => (
+          <Action key={line} line={line} disabled={!loaded}>
+            {title}
+          </Action>
+        ))}
+        {live && (
+          <>
+            <h3>Investigation</h3>
+            <button
+              type="button"
+              disabled={!loaded}
+              onClick={() => ask("Save this tab's work as:", "save", investigation ?? "")}
+            >
+              Save…
+            </button>
+            {investigations.map((name) => (
+              <Action key={name} line={`open ${quote(name)}`}>
+                Open {name}
+              </Action>
+            ))}
+          </>
+        )}
+        <h3>Source</h3>
+        <button type="button" onClick={askToConnect}>
+          Connect to a server…
+        </button>
+        <button type="button" onClick={() => document.querySelector<HTMLElement>("#file-picker")?.click()}>
+          Open a replay…
+        </button>
+      </div>
+    </>
+  );
+}

@@ -1,0 +1,123 @@
+/** Commands that move the playhead. */
+
+import { visible } from "../../charts/text";
+import { Refusal } from "../../api/source";
+import { requireChat } from "../../chat/state/select";
+import { getState, setState } from "../state/store";
+import { isMoving, type Track, trackOf } from "../state/track";
+import { indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
+import type { Command } from "./registry";
+
+/** Probe has no timeline, so from there these turn to Explore's. */
+const common = {
+  group: "Timeline",
+  unlogged: true,
+  workspace: () => (getState().workspace === "probe" ? ("explore" as const) : null),
+};
+
+export function requireTrack(): Track {
+  const state = getState();
+  const track = trackOf(state);
+  if (track) return track;
+  if (state.workspace === "chat") requireChat(state);
+  else requireLoaded();
+  throw new Refusal("The words of this reply aren't here. The stage says why.");
+}
+
+export function positionIn(text: string, { first, last }: Track): number {
+  return first === 0
+    ? indexIn(text, "token", last + 1)
+    : wholeIn(text, "In this turn, a token's position", first, last);
+}
+
+const frameAt = ({ origin }: Track, position: number): number => Math.max(0, position - origin);
+
+function moveTo(position: number): string {
+  const track = requireTrack();
+  setState({ ...track.moveTo(position), playing: false });
+  const token = `${position} (${visible(track.tokenAt(position))})`;
+  return track.frames > 1
+    ? `Frame ${frameAt(track, position)} of ${track.frames - 1}: token ${token}`
+    : `Token ${token}`;
+}
+
+export const timelineCommands: Command[] = [
+  {
+    ...common,
+    name: "play",
+    usage: "play [speed]",
+    summary: "Play token by token, at 5 a second times the speed (0.05 to 20). At the end, it starts over.",
+    run(args) {
+      const track = requireTrack();
+      const speed = args.left
+        ? numberIn(args.next("a speed").replace(/[x×]$/, ""), "The speed", 0.05, 20)
+        : getState().speed;
+      args.end();
+      const { position, last } = track;
+      setState({ ...(position === last ? track.startOver() : track.moveTo(position)), speed, playing: true });
+      return "";
+    },
+  },
+  {
+    ...common,
+    name: "pause",
+    usage: "pause",
+    summary: "Stop playback where it is.",
+    run(args) {
+      args.end();
+      const text = moveTo(requireTrack().position);
+      if (isMoving(getState())) setState({ following: false });
+      return text;
+    },
+  },
+  {
+    ...common,
+    name: "step",
+    usage: "step [+N|-N]",
+    summary: "Move N frames on or back; by default one on.",
+    run(args) {
+      const track = requireTrack();
+      const by = args.left ? wholeIn(args.next("a step"), "The step", -1_000_000, 1_000_000) : 1;
+      args.end();
+      const { position, first, opening, last } = track;
+      const [back, on] = [position - (position < opening ? first : opening), last - position];
+      if (by < -back || by > on)
+        throw new Refusal(`From frame ${frameAt(track, position)}, a step can go from -${back} to +${on}.`);
+      return moveTo(position + by);
+    },
+  },
+  {
+    ...common,
+    name: "seek",
+    usage: "seek <frame>",
+    summary:
+      "Jump to a frame. Frame 0 is the prompt, and each generated token adds one. In Chat, frame 0 is the first token of the turn.",
+    run(args) {
+      const { origin, frames } = requireTrack();
+      const frame = args.index("frame", frames);
+      args.end();
+      return moveTo(origin + frame);
+    },
+  },
+  {
+    ...common,
+    name: "rewind",
+    usage: "rewind",
+    summary: "Go back to frame 0, or in a run, which has only that frame, to its first token.",
+    run(args) {
+      args.end();
+      return moveTo(requireTrack().opening);
+    },
+  },
+  {
+    ...common,
+    name: "token",
+    usage: "token <position>",
+    summary: "Focus on one token, also inside the prompt.",
+    run(args) {
+      const position = positionIn(args.next("the token's number"), requireTrack());
+      args.end();
+      return moveTo(position);
+    },
+  },
+];

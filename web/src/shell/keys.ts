@@ -1,0 +1,69 @@
+/** The keyboard. Each key is a command, but for those that only move the focus or open the help. */
+
+import { dispatch } from "./commands";
+import { getState, setState, type State } from "./state/store";
+import { isMoving, stepBack, trackOf } from "./state/track";
+import { WORKSPACES } from "./workspaces";
+
+/** Those that every workspace has. */
+export const KEYS: [key: string, meaning: string][] = [
+  ["`", "Go to the terminal, or leave it"],
+  ["/", "Go to the prompt or message box"],
+  ["Space", "Play or pause"],
+  ["← →", "Step one token"],
+  ["Home, End", "First frame, last frame"],
+  ["I", "Describe the model"],
+  ["?", "This help"],
+];
+
+/** Null where the key has nowhere to go: holding an arrow at the end is no mistake. */
+function lineFor(key: string, state: State): string | null {
+  const name = key.length === 1 ? key.toLowerCase() : key;
+  if (name === "i") return "info";
+  const track = trackOf(state);
+  if (!track)
+    return ["probe", "prune"].includes(state.workspace) ? WORKSPACES[state.workspace].keys.lineFor(name, state) : null;
+  const lines: Record<string, string | null> = {
+    " ": isMoving(state) ? "pause" : "play",
+    ArrowRight: track.position < track.last ? "step" : null,
+    ArrowLeft: stepBack(track),
+    Home: "rewind",
+    End: `seek ${track.frames - 1}`,
+  };
+  return lines[name] ?? WORKSPACES[state.workspace].keys.lineFor(name, state);
+}
+
+function onKey(event: KeyboardEvent): void {
+  const { key } = event;
+  const target = event.target as HTMLElement;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.defaultPrevented || getState().helpOpen) return;
+  // The browser closes an open menu on Esc, unless the key is taken here.
+  if (key === "Escape" && document.querySelector(":popover-open")) return;
+  const inTerminal = target.closest(".xterm") !== null;
+  if (target.matches("input:not([type=range]), textarea, select")) {
+    if (key !== "Escape" && !(inTerminal && key === "`")) return;
+    target.blur();
+  } else if (key === "`") {
+    setState({ terminalOpen: true });
+    const focus = () => document.querySelector<HTMLElement>(".xterm textarea")?.focus();
+    focus();
+    setTimeout(focus); // it may have been hidden until now
+  } else if (key === "/") {
+    document.querySelector<HTMLElement>("form textarea")?.focus();
+  } else if (key === "?") {
+    setState({ helpOpen: true });
+  } else {
+    // Space and Enter belong to a button that the keyboard brought the focus to, and holding one down presses it once.
+    const presses = key === " " || key === "Enter";
+    const line = presses && (event.repeat || target.matches("button, summary")) ? null : lineFor(key, getState());
+    if (!line) return;
+    void dispatch(line, "key", key.startsWith("Arrow"));
+  }
+  event.preventDefault();
+}
+
+export function listenForKeys(): void {
+  addEventListener("keydown", onKey);
+  // A button clicked with the mouse lets go of the focus, so that Space goes on meaning play.
+  addEventListener("click", (event) => event.detail > 0 && (event.target as HTMLElement).closest("button")?.blur());
+}

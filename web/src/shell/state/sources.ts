@@ -1,0 +1,51 @@
+/** The data source that the page is reading. */
+
+import type { LiveSource } from "../../api/live";
+import type { ModelInfo } from "../../api/messages.generated";
+import { type DataSource, Refusal } from "../../api/source";
+import { getState } from "./store";
+
+export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or use `connect <url>` to reach a server.";
+export const NO_MODEL = "No model is loaded. Load one first, for example with `load gpt2`.";
+
+let current: DataSource | null = null;
+let live: LiveSource | null = null;
+
+export function switchSource(next: DataSource, asServer: LiveSource | null): void {
+  current?.close();
+  [current, live] = [next, asServer];
+}
+
+export function source(): DataSource {
+  if (!current) throw new Refusal(NOTHING_OPEN);
+  return current;
+}
+
+/** The server, for what a replay can't do. */
+export function server(): LiveSource {
+  const { connection, sourceProblem } = getState();
+  if (connection === "refused") throw new Refusal(sourceProblem ?? "The server refused the connection.");
+  if (!live)
+    throw new Refusal("That needs a model, and this page has none. Start `rikugan serve`, then use `connect <url>`.");
+  return live;
+}
+
+/** The server, with a model ready. */
+export function serverWithModel(): LiveSource {
+  const found = server();
+  const { status, connection } = getState();
+  if (connection === "open" && !status?.model) {
+    const loading = status?.loading?.name;
+    throw new Refusal(loading ? `${loading} is still loading. Try again when it is ready.` : NO_MODEL);
+  }
+  return found;
+}
+
+/** The loaded model, for work that is to start now. */
+export function requireModel(): ModelInfo {
+  serverWithModel();
+  const { status, connection } = getState();
+  if (!status?.model || connection !== "open")
+    throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.", "Disconnected");
+  return status.model;
+}
