@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Query
 
 from rikugan.methods.index.matching import tokens_of
 from rikugan.methods.index.reading import Index
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import Bench, Held
 from rikugan.server.features import discovery
 from rikugan.server.features import service as indexes
 from rikugan.server.features.messages import ActiveUnits, DictionaryEntry, IndexEntry, Label, UnitCard, UnitSummary
@@ -19,8 +19,8 @@ router = APIRouter()
 Most = Annotated[int, Query(ge=1, le=1000)]
 
 
-def _index(key: str, bench: Bench) -> Index:
-    return bench.host.indexes.get(bench.host.require(), key)
+def _index(key: str, held: Held) -> Index:
+    return held.indexes.get(held.prober, key)
 
 
 Chosen = Annotated[Index, Depends(_index)]
@@ -33,9 +33,9 @@ def list_dictionaries(bench: Bench) -> list[DictionaryEntry]:
 
 
 @router.get("/indexes")
-def list_indexes(bench: Bench) -> list[IndexEntry]:
+def list_indexes(held: Held) -> list[IndexEntry]:
     """The loaded model's, from the data folder and the `--dir` folders."""
-    return bench.host.indexes.listed(bench.host.require())
+    return held.indexes.listed(held.prober)
 
 
 @router.get("/indexes/{key}/search")
@@ -46,10 +46,9 @@ def search(index: Chosen, q: Annotated[str, Query(max_length=500)] = "", most: M
 
 
 @router.get("/tokens")
-def tokens(bench: Bench, text: Annotated[str, Query(max_length=500)]) -> list[str]:
+def tokens(held: Held, text: Annotated[str, Query(max_length=500)]) -> list[str]:
     """How the model reads a word in running text."""
-    prober = bench.host.require()
-    return tokens_of(prober.binding.vocabulary, text, prober.shape.vocab_size)
+    return tokens_of(held.prober.binding.vocabulary, text, held.prober.shape.vocab_size)
 
 
 @router.get("/indexes/{key}/active")

@@ -8,15 +8,15 @@ from fastapi import APIRouter, Request
 
 from rikugan.model.surgery import why_not_prunable
 from rikugan.server import corpora
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import Bench, Held
 from rikugan.server.prune.messages import CorpusEntry, Prunable
 
 router = APIRouter()
 
 
 @router.get("/prune")
-async def prunable(bench: Bench) -> Prunable:
-    binding = bench.host.require().binding
+async def prunable(bench: Bench, held: Held) -> Prunable:
+    binding = held.prober.binding
     blocks = binding.parts.blocks
     return Prunable(
         problem=why_not_prunable(binding),
