@@ -40,7 +40,7 @@ _FITTING, _EDIT = "methods.lenses.fitted:FittedLens.fitting", "methods.causal.kn
 _PASSED_ON = {
     r"Runner\.(generate|chat|stream_chat)|LogitLens\.stream|(AttentionEdit|VisualSteering)\.generate": [_STREAM],
     r"Runner\.branch": ["api.runner:Runner.stream_branch"],
-    r"Prober\.index": ["methods.index.building:build", "methods.index.tally:Settings"],
+    r"Prober\.index": ["methods.index.building:build", "methods.index.tally:IndexSettings"],
     r"Prober\.steering_vector": ["methods.vectors:SteeringVector.from_contrast"],
     r"ProbeResult\.plot": ["plots.figures:FIGURES"],
     r"Edit\.\w+": ["core.edit:Edit"],

@@ -23,7 +23,7 @@ from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.attention.facade import Attention
 from rikugan.methods.causal.facade import Causal
 from rikugan.methods.causal.inputs.examples import Metrics
-from rikugan.methods.causal.sweep.grid import Running
+from rikugan.methods.causal.sweep.grid import SweepKeywords
 from rikugan.methods.causal.variants import Variants, sweep_variants
 from rikugan.methods.index import building, locations
 from rikugan.methods.index.reading import Index
@@ -179,7 +179,13 @@ class Prober(Runner):
         return gradients.gradients(self.binding, self._encode(x, bos), metric, self.shape.matching(sites), edits)
 
     def sweep(
-        self, x: Any, variants: Variants, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+        self,
+        x: Any,
+        variants: Variants,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
         """The metric under each variant, which is an edit or a list of them: `score` [example, variant].
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Fit, merge and fetch lenses.", no_args_is_help=True)
 
 
-class Kind(StrEnum):
+class LensKind(StrEnum):
     jacobian = "jacobian"
     tuned = "tuned"
 
@@ -50,7 +50,7 @@ def fit(
     out: Annotated[
         Path | None, typer.Option(help="The lens file, written after every prompt. By default where Chat finds it.")
     ] = None,
-    lens: Annotated[Kind, typer.Option(help="Which lens to fit.")] = Kind.jacobian,
+    lens: Annotated[LensKind, typer.Option(help="Which lens to fit.")] = LensKind.jacobian,
     layers: Annotated[str | None, typer.Option(help="Such as 4,7,10, or all. By default Chat's nine depths.")] = None,
     prompts: Annotated[
         int | None, typer.Option(min=1, help="Stop after this many. By default the whole corpus, or 16 sampled ones.")

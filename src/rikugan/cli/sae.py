@@ -48,7 +48,7 @@ Center = Annotated[bool, typer.Option("--center", help="It was trained on centre
 Scale = Annotated[float | None, typer.Option(help="It was trained on activations times this.")]
 
 
-class Kind(StrEnum):
+class DictionaryKind(StrEnum):
     topk = "topk"
     abstopk = "abstopk"
     batchtopk = "batchtopk"
@@ -65,7 +65,7 @@ def train(
     corpus: Texts,
     site: Annotated[str, typer.Option(help="Such as blocks.6.hook_resid_post.")],
     out: Annotated[Path, typer.Option(help="The .sae file. It is also the checkpoint.")],
-    kind: Annotated[Kind, typer.Option(help="How the code is made sparse.")] = Kind.topk,
+    kind: Annotated[DictionaryKind, typer.Option(help="How the code is made sparse.")] = DictionaryKind.topk,
     features: Annotated[int, typer.Option(min=1, help="The size of the dictionary.")] = 4096,
     k: Annotated[int, typer.Option("--k", min=1, help="Active features per token, exactly or on average.")] = 32,
     transcoder: Annotated[bool, typer.Option("--transcoder", help="Predict that block's MLP output.")] = False,

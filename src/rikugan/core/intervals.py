@@ -20,7 +20,7 @@ _CELLS_AT_ONCE = 4096
 _BISECTIONS = 52
 
 
-class Estimate(NamedTuple):
+class IntervalEstimate(NamedTuple):
     value: Tensor
     low: Tensor
     """NaN where fewer than two examples have the cell, since one says nothing of the spread. Infinite where the
@@ -47,7 +47,7 @@ class _Sample(NamedTuple):
         return cls(n, mean, spread / n.double().sqrt(), skew)
 
 
-def ratio_of_means(values: Tensor, over: Tensor | None = None, *, intervals: bool = True) -> Estimate:
+def ratio_of_means(values: Tensor, over: Tensor | None = None, *, intervals: bool = True) -> IntervalEstimate:
     """mean(values) / mean(over), for values [example, ...] and `over` [example], by default ones.
 
     A cell that an example lacks (NaN) is averaged over the others, above and below the line.
@@ -64,7 +64,7 @@ def ratio_of_means(values: Tensor, over: Tensor | None = None, *, intervals: boo
         if intervals and over is not None:
             margins = margins.where(~cancels_out(bottom), torch.tensor([[-math.inf], [math.inf]]))
         found.append(torch.cat([ratio[None], ratio + margins]).float())
-    return Estimate(*torch.cat(found, 1).reshape(3, *values.shape[1:]))
+    return IntervalEstimate(*torch.cat(found, 1).reshape(3, *values.shape[1:]))
 
 
 def significant(values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 
 from rikugan.core.errors import ArgumentError, FileError, PromptError, RikuganWarning, at_least
 from rikugan.data import records
-from rikugan.data.documents import DATASET_PREFIX, SUFFIXES, Document, Reading, files_in
+from rikugan.data.documents import DATASET_PREFIX, SUFFIXES, Document, ReadOptions, files_in
 from rikugan.engine.capture import special_ids
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs import chat
@@ -55,7 +55,7 @@ class Corpus:
         self.skip, self.bos = at_least(skip, 0, "skip"), bos
         self.template_options = template_options
         try:
-            self._reading = Reading(column, encoding and codecs.lookup(encoding).name, split)
+            self._reading = ReadOptions(column, encoding and codecs.lookup(encoding).name, split)
         except LookupError as error:
             raise ArgumentError(f"No encoding is called {encoding!r}. Try utf-8, cp1252 or latin-1.") from error
         if isinstance(source, Mapping):  # a dataset's splits

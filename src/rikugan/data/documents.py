@@ -30,7 +30,7 @@ class Document(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     column: str | None = None
     encoding: str | None = None
     split: str = "train"

@@ -27,7 +27,7 @@ from distributed.versions import VersionMismatchWarning
 from rikugan.core.errors import ArgumentError, ClusterError, RikuganError
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.core.text import first_line
-from rikugan.jobs.executor import Executor, Item, Part, Within, Worker
+from rikugan.jobs.executor import Executor, Item, Part, TaskContext, Within
 from rikugan.jobs.remote import Wanted, packed
 from rikugan.model.binding.binding import Binding
 
@@ -104,7 +104,7 @@ class ClusterExecutor(Executor):
         return len(self._workers())
 
     def map(
-        self, work: Callable[[Worker, Item], Part], shards: Iterable[Item], within: Within | None = None
+        self, work: Callable[[TaskContext, Item], Part], shards: Iterable[Item], within: Within | None = None
     ) -> Generator[tuple[Item, Part]]:
         job, remaining, flying = secrets.token_hex(8), iter(shards), deque[_Sent]()
         shared = self._submit(bytes, packed(work, self.binding))  # unlike scattered data, a task outlives its worker

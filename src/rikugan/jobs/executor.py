@@ -28,7 +28,7 @@ def _unheard(*news: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Worker:
+class TaskContext:
     binding: Binding
     cancel: threading.Event | None = None
     within: Within = _unheard
@@ -52,10 +52,10 @@ class Executor:
         return 1
 
     def map(
-        self, work: Callable[[Worker, Item], Part], shards: Iterable[Item], within: Within = _unheard
+        self, work: Callable[[TaskContext, Item], Part], shards: Iterable[Item], within: Within = _unheard
     ) -> Generator[tuple[Item, Part]]:
         """Each shard with its result, in order."""
-        worker = Worker(self.binding, self.cancel, within)
+        worker = TaskContext(self.binding, self.cancel, within)
         for shard in shards:
             stop_if_cancelled(self.cancel)
             yield shard, work(worker, shard)
@@ -63,7 +63,7 @@ class Executor:
     def fold(
         self,
         windows: Iterable[Sequence[int]],
-        work: Callable[[Worker, Shard], Part],
+        work: Callable[[TaskContext, Shard], Part],
         merge: Callable[[State, Part], State],
         state: State,
         ledger: Ledger,

@@ -15,7 +15,7 @@ from torch import nn
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ClusterError, ModelLoadError
 from rikugan.core.version import __version__
-from rikugan.jobs.executor import Worker
+from rikugan.jobs.executor import TaskContext
 from rikugan.model.binding.binding import Binding
 from rikugan.model.loading import loader, origin
 from rikugan.model.specs.spec import ModelSpec
@@ -99,7 +99,7 @@ def run_shard(job: str, wanted: bytes, work: bytes, shard: bytes) -> bytes:
         binding = _binding_for(pickle.loads(wanted))
         if held.work is None or held.work[0] != job:
             held.work = (job, _unpacked(work, binding))
-        return pickle.dumps(held.work[1](Worker(binding), _unpacked(shard, binding)))
+        return pickle.dumps(held.work[1](TaskContext(binding), _unpacked(shard, binding)))
 
 
 def _binding_for(wanted: Wanted) -> Binding:

@@ -24,7 +24,7 @@ from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.gradients import graph_bytes
 from rikugan.engine.runs import Cancel
-from rikugan.methods.attention.base import Finding, Named, Question, Work
+from rikugan.methods.attention.base import Finding, Named, Question, RunControl
 from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
@@ -53,7 +53,7 @@ class Attribution(GradientMap):
         most_heads = max(layer.n_heads for layer in self.binding.shape.layers)
         return 1 + 2 * self.full * len(self.layers) * most_heads
 
-    def explain(self, question: Question, seen: Observed, found: Graded, work: Work) -> Finding:
+    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
         rows, heads, effects, cells = {}, {}, {}, {}
         matrix = torch.zeros(found.tree.size, found.tree.size)
         for done, layer in enumerate(self.patterned):

@@ -49,13 +49,13 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Work:
+class RunControl:
     cancel: Cancel
     report: Callable[[float, str], None]
     """Takes the share of this input that is done."""
 
 
-class Reading(ABC):
+class AttentionMethod(ABC):
     kind: ClassVar[str]
     title: ClassVar[str]
     quantity: ClassVar[str]
@@ -91,11 +91,15 @@ class Reading(ABC):
         return padded_stack([found.get(layer, nothing) for layer in self.layers])
 
     def _each(
-        self, asked: Sequence[Question], read: Callable[[Question, Work], Finding], cancel: Cancel, progress: Reporting
+        self,
+        asked: Sequence[Question],
+        read: Callable[[Question, RunControl], Finding],
+        cancel: Cancel,
+        progress: Reporting,
     ) -> list[Finding]:
         findings: list[Finding] = []
         with reporting(progress, self.title) as report:
-            work = Work(cancel, lambda share, detail: report(Progress(len(findings) + share, len(asked), detail)))
+            work = RunControl(cancel, lambda share, detail: report(Progress(len(findings) + share, len(asked), detail)))
             for question in asked:
                 findings.append(read(question, work))
                 work.report(0, "")
@@ -130,7 +134,7 @@ class Reading(ABC):
         return f"<{type(self).__name__} of {self.binding.shape.name}: layers {list(self.layers)}>"
 
 
-class ScoredReading(Reading):
+class ScoredReading(AttentionMethod):
     """One that explains a metric."""
 
     def run(

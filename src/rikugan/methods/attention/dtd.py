@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError
-from rikugan.methods.attention.base import Finding, Question, Work
+from rikugan.methods.attention.base import Finding, Question, RunControl
 from rikugan.methods.attention.direct import unreadable
 from rikugan.methods.attention.graded import Graded
 from rikugan.methods.attention.observed import Observed
@@ -57,7 +57,7 @@ class DeepTaylor(Relevance):
     def observed_sites(self) -> list[Site]:
         return [site for site in self.binding.shape.sites if site.kind in (*_NEEDED, sites.FINAL_NORM)]
 
-    def explain(self, question: Question, seen: Observed, found: Graded, work: Work) -> Finding:
+    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
         binding, reached = self.binding, {}
         relevance = torch.zeros(seen.length, binding.shape.d_model)
         with binding.using():

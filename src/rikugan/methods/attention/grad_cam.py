@@ -6,7 +6,7 @@ A plain pass, and a backward one for each answer.
 
 from __future__ import annotations
 
-from rikugan.methods.attention.base import Finding, Question, Work
+from rikugan.methods.attention.base import Finding, Question, RunControl
 from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
@@ -29,7 +29,7 @@ class GradCam(GradientMap):
     def squares_kept(self) -> int:
         return 0
 
-    def explain(self, question: Question, seen: Observed, found: Graded, work: Work) -> Finding:
+    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
         weights, rows = {}, {}
         for layer in self.patterned:
             visible = found.visible(layer)

@@ -19,7 +19,7 @@ from rikugan.core.memory import require_memory
 from rikugan.core.progress import Reporting
 from rikugan.engine import gradients, scoring
 from rikugan.engine.runs import Cancel
-from rikugan.methods.attention.base import Finding, Named, Question, ScoredReading, Work, metric_facts, settled
+from rikugan.methods.attention.base import Finding, Named, Question, RunControl, ScoredReading, metric_facts, settled
 from rikugan.methods.attention.observed import Observed
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
@@ -115,14 +115,14 @@ class GradientMap(ScoredReading):
         return 1
 
     @abstractmethod
-    def explain(self, question: Question, seen: Observed, found: Graded, work: Work) -> Finding: ...
+    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding: ...
 
     def read_all(self, asked: Sequence[Question], cancel: Cancel, progress: Reporting) -> list[Finding]:
         longest = max(len(question.prompt.ids) for question in asked)
         require_memory(8 * self.squares_kept() * len(asked) * longest**2, "These maps", "Use fewer tokens or inputs.")
         return self._each(asked, self._read, cancel, progress)
 
-    def _read(self, question: Question, work: Work) -> Finding:
+    def _read(self, question: Question, work: RunControl) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel, self.observed_sites())
         question = settled(self.binding, question, seen.logits)
         found = graded(self.binding, question, self.graded_sites(), work.cancel)

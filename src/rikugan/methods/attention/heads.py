@@ -17,7 +17,7 @@ from rikugan.core.errors import ArgumentError, at_least, whole_number
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
-from rikugan.methods.attention.base import Finding, Question, Reading, Work, one_or_many, questions
+from rikugan.methods.attention.base import AttentionMethod, Finding, Question, RunControl, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
 from rikugan.model.binding.binding import Binding
@@ -32,7 +32,7 @@ _NO_REPEATS = (
 )
 
 
-class HeadScores(Reading):
+class HeadScores(AttentionMethod):
     kind, title, quantity = "head_scores", "Head scores", "mean attention weight"
 
     def __init__(self, binding: Binding, layers: Layers = None, length: int | None = None, seed: int = 0) -> None:
@@ -69,7 +69,7 @@ class HeadScores(Reading):
             raise ArgumentError(f"length is {self.length}, but {shape.name} can read at most {most} tokens twice.")
         return random.Random(self.seed).sample(ordinary, self.length or min(_LENGTH, most))
 
-    def _read(self, question: Question, work: Work) -> Finding:
+    def _read(self, question: Question, work: RunControl) -> Finding:
         prompt = question.prompt
         ids, visual = torch.tensor(prompt.ids), torch.tensor(prompt.spans.get("visual", ()), dtype=torch.long)
         ids[visual] = -1 - visual  # one placeholder stands for every patch, but they are not copies

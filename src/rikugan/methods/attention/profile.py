@@ -18,7 +18,7 @@ from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
-from rikugan.methods.attention.base import Finding, Named, Question, Reading, Work, one_or_many, questions
+from rikugan.methods.attention.base import AttentionMethod, Finding, Named, Question, RunControl, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.model.binding.binding import Binding
@@ -28,7 +28,7 @@ _FIRST, _SELF, _SINKS, _LEARNED = _BUILT_IN = ("position 0", "self", "sinks", "l
 _HEADS = ("layer", "head")
 
 
-class Profile(Reading):
+class Profile(AttentionMethod):
     kind, title, quantity = "profile", "Attention profile", "mean attention weight"
 
     def __init__(
@@ -63,7 +63,7 @@ class Profile(Reading):
             raise ArgumentError(f"There is already a group called {taken[0]!r}. Give your span or group another name.")
         return {name: chosen_positions(chosen, prompt) for name, chosen in (named | self.groups).items()}
 
-    def _read(self, names: Sequence[str], question: Question, work: Work) -> Finding:
+    def _read(self, names: Sequence[str], question: Question, work: RunControl) -> Finding:
         prompt = question.prompt
         seen, queries = Observed(self.binding, prompt, work.cancel), chosen_positions(self.queries, prompt)
         found: dict[int, dict[str, Tensor]] = {}

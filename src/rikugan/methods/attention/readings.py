@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rikugan.core.errors import ArgumentError, did_you_mean
 from rikugan.core.positions import PositionsLike
 from rikugan.methods.attention.attribution import Attribution
-from rikugan.methods.attention.base import Reading
+from rikugan.methods.attention.base import AttentionMethod
 from rikugan.methods.attention.direct import DirectLogits
 from rikugan.methods.attention.dtd import DeepTaylor
 from rikugan.methods.attention.grad_cam import GradCam
@@ -22,7 +22,7 @@ from rikugan.model.binding.binding import Binding
 if TYPE_CHECKING:
     from rikugan.api import Prober
 
-READINGS: tuple[type[Reading], ...] = (
+READINGS: tuple[type[AttentionMethod], ...] = (
     Profile,
     HeadScores,
     DirectLogits,

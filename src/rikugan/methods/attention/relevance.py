@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rikugan.methods.attention.base import Finding, Named, Question, Work
+from rikugan.methods.attention.base import Finding, Named, Question, RunControl
 from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.attention.rollout import broken_chain
@@ -24,7 +24,7 @@ class Relevance(GradientMap):
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
         return broken_chain(binding, layers)
 
-    def explain(self, question: Question, seen: Observed, found: Graded, work: Work) -> Finding:
+    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
         return Finding(self._propagated(found, {}))
 
     def _propagated(self, found: Graded, instead: Mapping[int, Tensor]) -> Named:

@@ -15,7 +15,15 @@ from rikugan.core.memory import require_memory
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
-from rikugan.methods.attention.base import Finding, Question, Reading, Work, lacking, one_or_many, questions
+from rikugan.methods.attention.base import (
+    AttentionMethod,
+    Finding,
+    Question,
+    RunControl,
+    lacking,
+    one_or_many,
+    questions,
+)
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
@@ -39,7 +47,7 @@ def broken_chain(binding: Binding, layers: Sequence[int]) -> str | None:
     return None
 
 
-class Rollout(Reading):
+class Rollout(AttentionMethod):
     kind, title, quantity = "rollout", "Rollout", "share of rolled-out attention"
 
     def __init__(self, binding: Binding, layers: Layers = None, position: int | None = None) -> None:
@@ -58,7 +66,7 @@ class Rollout(Reading):
         require_memory(4 * max(lengths) ** 2 * (4 + 2 * len(asked)), "This rollout", "Use fewer tokens or inputs.")
         return self._result(asked, self._each(asked, self._read, cancel, progress), many)
 
-    def _read(self, question: Question, work: Work) -> Finding:
+    def _read(self, question: Question, work: RunControl) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel)
         position, rolled, rows = self.position % seen.length, torch.eye(seen.length), {}
         for layer in self.layers:

@@ -26,7 +26,7 @@ from rikugan.engine.sinks import every_stream, find_sinks, lengths_of, streams_a
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.methods.causal.inputs.examples import Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
-from rikugan.methods.causal.sweep.grid import Running, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.sweep.replacing import Over, Replacing, replacing_edit
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
@@ -59,7 +59,7 @@ class Ablation(Replacing):
         *,
         reference: Any = None,
         bos: bool | None = None,
-        **options: Unpack[Running],
+        **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
         """`reference` is by default the corrupt prompts of `rk.Pair`s, and otherwise some neutral sentences."""
         inputs = listed(x)

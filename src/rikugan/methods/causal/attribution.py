@@ -25,7 +25,7 @@ from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.patching import STREAMS, Patching, from_source
 from rikugan.methods.causal.sweep import rounding
 from rikugan.methods.causal.sweep.axes import unit_axis
-from rikugan.methods.causal.sweep.grid import Cell, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import Cell, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.sweep.replacing import Layout
 from rikugan.model import sites
 
@@ -58,7 +58,13 @@ class AttributionPatching(Patching):
         self.confirm = at_least(confirm, 0, "confirm")
 
     def run(
-        self, x: Any, source: Any = None, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+        self,
+        x: Any,
+        source: Any = None,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
         """As patching's result, but estimated. Tensors named `exact_…` hold the confirmed cells, and NaN elsewhere."""
         examples, layout = self.prepare(x, source, metric, bos, "attribution_patch")

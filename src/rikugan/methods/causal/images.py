@@ -19,7 +19,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.layout import image_facts
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.causal.inputs.examples import Metrics, gather
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.visual_steering import without_image
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.live import reply_pieces
@@ -58,7 +58,7 @@ class Regions:
             raise ArgumentError("Some layers have no attention to knock out, so the image would leak. Use by='mean'.")
 
     def run(
-        self, x: Input, metric: Metrics = None, *, said: Sequence[int] = (), **options: Unpack[Running]
+        self, x: Input, metric: Metrics = None, *, said: Sequence[int] = (), **options: Unpack[SweepKeywords]
     ) -> ProbeResult:
         """`said` are the ids of the answer so far. The metric is by default the log-odds of the model's next choice."""
         binding = self.binding

@@ -19,7 +19,7 @@ from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.model import sites
 from rikugan.model.inputs.prompts import Encoded, Input, encode
@@ -78,7 +78,7 @@ class AttentionEdit:
         return self.prober.generate(x, max_tokens, edits=self.edits(x, bos=options.get("bos")), **options)
 
     def run(
-        self, x: Any, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+        self, x: Any, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[SweepKeywords]
     ) -> ProbeResult:
         binding = self.prober.binding
         examples = gather(binding, x, None, metric, bos=bos, notices=self._leaks() if self.joint else ())

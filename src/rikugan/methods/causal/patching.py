@@ -19,7 +19,7 @@ from rikugan.core.errors import AlignmentError
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.causal.inputs.alignment import Align, Uneven
 from rikugan.methods.causal.inputs.examples import Direction, Examples, Metrics, gather
-from rikugan.methods.causal.sweep.grid import Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.sweep.replacing import Layout, Over, Replacing, replacing_edit
 from rikugan.methods.layers import Layers
 from rikugan.model import sites
@@ -50,7 +50,13 @@ class Patching(Replacing):
         self.pairing = pairing
 
     def run(
-        self, x: Any, source: Any = None, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+        self,
+        x: Any,
+        source: Any = None,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
         """Run `x` with values from `source`; or give `rk.Pair`s, whose sides `direction` chooses."""
         examples, layout = self.prepare(x, source, metric, bos, "patch")

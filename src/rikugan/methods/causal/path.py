@@ -22,7 +22,7 @@ from rikugan.engine.scoring import rows_of
 from rikugan.methods.causal.inputs.examples import Examples, Metrics
 from rikugan.methods.causal.patching import Pairing, from_source, shared_prefix
 from rikugan.methods.causal.sweep.axes import positions_in
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Running, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.sweep.replacing import replacing_edit
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
@@ -68,7 +68,13 @@ class PathPatching:
             raise ArgumentError("No head comes before layer 0, so nothing can send to it. Choose a later receiver.")
 
     def sweep(
-        self, x: Any, donor: Any = None, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+        self,
+        x: Any,
+        donor: Any = None,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
         """Every head before the last receiver as the sender, in turn. `x` is the clean prompt, or `rk.Pair`s."""
         counts = [layer.n_heads for layer in self.binding.shape.layers[: self._depth]]
@@ -84,7 +90,7 @@ class PathPatching:
         *,
         senders: Head | Iterable[Head],
         bos: bool | None = None,
-        **options: Unpack[Running],
+        **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
         """These senders together, as "9.9" or (9, 9)."""
         heads: dict[int, list[int]] = {}
@@ -97,7 +103,9 @@ class PathPatching:
             {"senders": [label]}, {(0,): heads}, self.pairing.gather(self.binding, x, donor, metric, bos), options
         )
 
-    def _run(self, labels: dict[str, list[str]], cells: Senders, examples: Examples, options: Running) -> ProbeResult:
+    def _run(
+        self, labels: dict[str, list[str]], cells: Senders, examples: Examples, options: SweepKeywords
+    ) -> ProbeResult:
         heads = [Site(layer, sites.Z) for layer in range(self.binding.shape.n_layers)]
         facts = {"site": sites.Z, "receivers": self._names or ["final residual"], "positions": repr(self.positions)}
         grid = Grid("path", labels, facts, [*heads, *self.receivers], heads[: self._depth])

@@ -15,7 +15,7 @@ from rikugan.core.positions import PositionsLike
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.axes import LayerAxis
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Running, run_grid
+from rikugan.methods.causal.sweep.grid import Cell, Grid, SweepKeywords, run_grid
 from rikugan.methods.layers import Layers
 from rikugan.methods.vectors import SteeringVector
 from rikugan.model.binding.binding import Binding
@@ -58,7 +58,7 @@ class Steering:
         return [Edit.add(self.layers.sites[row].name, strength * self._vectors[row], self.positions) for row in rows]
 
     def run(
-        self, x: Any, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[Running]
+        self, x: Any, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[SweepKeywords]
     ) -> ProbeResult:
         every = list(self._vectors)
         rows: list[tuple[Cell, list[int]]] = [((), every)] if self.joint else [((n,), [n]) for n in every]

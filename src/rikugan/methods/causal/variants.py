@@ -10,14 +10,14 @@ from rikugan.core.limits import bounded
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Edits
 from rikugan.methods.causal.inputs.examples import Metrics, gather
-from rikugan.methods.causal.sweep.grid import Grid, Running, run_grid
+from rikugan.methods.causal.sweep.grid import Grid, SweepKeywords, run_grid
 from rikugan.model.binding.binding import Binding
 
 Variants = Iterable[Edits] | Mapping[str, Edits]
 
 
 def sweep_variants(
-    binding: Binding, x: Any, variants: Variants, metric: Metrics, bos: bool | None, **options: Unpack[Running]
+    binding: Binding, x: Any, variants: Variants, metric: Metrics, bos: bool | None, **options: Unpack[SweepKeywords]
 ) -> ProbeResult:
     if not isinstance(variants, Iterable):
         raise ArgumentError(f"variants= is a list, of which each is an edit or a list of edits, not {variants!r:.80}.")

@@ -13,7 +13,7 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.steering import listed_strengths
-from rikugan.methods.causal.sweep.grid import Grid, Running, run_grid
+from rikugan.methods.causal.sweep.grid import Grid, SweepKeywords, run_grid
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
@@ -74,7 +74,11 @@ class VisualSteering:
         return self.prober.generate(x, max_tokens, edits=self.edits(x), **options)
 
     def run(
-        self, x: Prompt, metric: Metrics, strengths: float | Iterable[float] | None = None, **options: Unpack[Running]
+        self,
+        x: Prompt,
+        metric: Metrics,
+        strengths: float | Iterable[float] | None = None,
+        **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
         """The metric at each strength; by default at 0, half, once and twice this one's."""
         tried = listed_strengths([self.strength * x for x in (0, 0.5, 1, 2)] if strengths is None else strengths)

@@ -26,8 +26,8 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
 from rikugan.methods.causal.inputs.examples import Example, Examples, Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
-from rikugan.methods.circuits.batches import Batch, Row, Tally, grouped, rows_of, tokens_at_once
-from rikugan.methods.circuits.faithfulness import Trial, prefixes
+from rikugan.methods.circuits.batches import PairBatch, PairRow, PassCounter, grouped, rows_of, tokens_at_once
+from rikugan.methods.circuits.faithfulness import CircuitTrial, prefixes
 from rikugan.methods.circuits.growing import STAGES, grown
 from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, differences
 from rikugan.methods.circuits.proof import prove
@@ -68,7 +68,7 @@ class EdgeAttribution:
         examples = self._gather(x, corrupt, metric, bos)
         rows = rows_of(self._binding, examples)
         with reporting(progress, "Scoring edges") as report:
-            return self._scored(examples, rows, Tally(report, len(rows) * self.steps), cancel, per_example)
+            return self._scored(examples, rows, PassCounter(report, len(rows) * self.steps), cancel, per_example)
 
     @torch.inference_mode(False)
     def discover(
@@ -91,11 +91,11 @@ class EdgeAttribution:
         require_selection(selection)
         graph, wanted = self._wiring.graph, counts(self._wiring.graph, sizes)
         examples, tested = self._split(self._gather(x, corrupt, metric, bos), held_out, metric, bos)
-        rows, trial = rows_of(self._binding, examples), Trial(self._wiring, tested)
+        rows, trial = rows_of(self._binding, examples), CircuitTrial(self._wiring, tested)
         if grows := selection == "grown":
             tokens_at_once(self._wiring, rows, grad=True, split=True)  # refuses before any work
         with reporting(progress, "Finding a circuit") as report:
-            tally = Tally(report, len(rows) * (self.steps + grows * STAGES) + len(trial.rows) * len(wanted))
+            tally = PassCounter(report, len(rows) * (self.steps + grows * STAGES) + len(trial.rows) * len(wanted))
             scored = self._scored(examples, rows, tally, cancel, per_example=False)
             score = scored["score"]
             ranking = grown(self._wiring, rows, score, tally, cancel) if grows else ranked(graph, score, selection)
@@ -147,7 +147,7 @@ class EdgeAttribution:
         return replace(examples, items=kept), replace(examples, items=tested)
 
     def _scored(
-        self, examples: Examples, rows: list[Row], tally: Tally, cancel: Cancel, per_example: bool
+        self, examples: Examples, rows: list[PairRow], tally: PassCounter, cancel: Cancel, per_example: bool
     ) -> ProbeResult:
         wiring, graph, n = self._wiring, self._wiring.graph, len(examples)
         if self.steps == 1 and any(row.case.term.needs_reference for row in rows):
@@ -158,7 +158,7 @@ class EdgeAttribution:
         scores, ends = torch.zeros(n, graph.n_edges), torch.zeros(n, 2)
         for some in grouped(self._binding, rows, tokens // min(self.steps, 2)):
             with self._binding.using():
-                batch = Batch(wiring, some, cancel)
+                batch = PairBatch(wiring, some, cancel)
             found = self._attributed(batch, 1 if some[0].alone else max(1, tokens // batch.n_tokens), tally, cancel)
             batch.require_finite(found, "gradient")
             scores.index_add_(0, batch.examples, found)
@@ -166,7 +166,7 @@ class EdgeAttribution:
             del batch
         return self._result(examples, scores, ends, per_example)
 
-    def _attributed(self, batch: Batch, steps_at_once: int, tally: Tally, cancel: Cancel) -> Tensor:
+    def _attributed(self, batch: PairBatch, steps_at_once: int, tally: PassCounter, cancel: Cancel) -> Tensor:
         """[row, edge]"""
         wiring, n = self._wiring, len(batch.examples)
         with self._binding.using():

@@ -21,7 +21,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
 from rikugan.methods.causal.inputs.examples import Examples, Metrics, gather
 from rikugan.methods.causal.sweep.rounding import lacks_contrast
-from rikugan.methods.circuits.batches import Batch, Tally, grouped, rows_of, tokens_at_once
+from rikugan.methods.circuits.batches import PairBatch, PassCounter, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.passes import Links, Restricted
 from rikugan.methods.circuits.proof import prove
 from rikugan.methods.circuits.selection import (
@@ -42,7 +42,7 @@ from rikugan.model.binding.following import Following
 _MOST_ROUNDING = 0.05
 
 
-class Trial:
+class CircuitTrial:
     """Pairs on which circuits are run. Making one checks and sizes the work."""
 
     def __init__(self, wiring: Wiring, examples: Examples) -> None:
@@ -50,14 +50,14 @@ class Trial:
         self.rows = rows_of(wiring.binding, examples)
         self._tokens = tokens_at_once(wiring, self.rows, grad=False)
 
-    def measure(self, circuits: Sequence[Tensor], advance: Tally, cancel: Cancel) -> Tensor:
+    def measure(self, circuits: Sequence[Tensor], advance: PassCounter, cancel: Cancel) -> Tensor:
         """[example, 2 + circuit]: the clean score, the corrupt one, and each circuit's."""
         wiring, found = self._wiring, torch.zeros(len(self.examples), 2 + len(circuits))
         prove(wiring, self.rows[0].case.base, cancel)
         every = [Links.of(wiring, edges) for edges in circuits]
         for rows in grouped(wiring.binding, self.rows, self._tokens):
             with wiring.binding.using():
-                batch = Batch(wiring, rows, cancel)
+                batch = PairBatch(wiring, rows, cancel)
             scores = [batch.clean_score, batch.corrupt_score]
             for edges, links in zip(circuits, every, strict=True):
                 with wiring.binding.using():
@@ -158,9 +158,9 @@ class Faithfulness:
         examples = gather(
             binding, x, corrupt, metric, direction="noise", align=self._align, uneven=self._uneven, bos=bos
         )
-        trial = Trial(self._wiring, examples)
+        trial = CircuitTrial(self._wiring, examples)
         with reporting(progress, "Faithfulness") as report:
-            scores = trial.measure(self._circuits, Tally(report, len(trial.rows) * len(self._circuits)), cancel)
+            scores = trial.measure(self._circuits, PassCounter(report, len(trial.rows) * len(self._circuits)), cancel)
         result = trial.result(self._circuits, scores, self._chosen_on)
         result.metadata.update(self._settings)
         return result

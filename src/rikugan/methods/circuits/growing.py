@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from rikugan.engine.runs import Cancel
-from rikugan.methods.circuits.batches import Batch, Row, Tally, grouped, tokens_at_once
+from rikugan.methods.circuits.batches import PairBatch, PairRow, PassCounter, grouped, tokens_at_once
 from rikugan.methods.circuits.graph import Graph
 from rikugan.methods.circuits.passes import Links, Restricted, Trace
 from rikugan.methods.circuits.selection import Ranking, ranked
-from rikugan.methods.circuits.wiring import Reader, Wiring
+from rikugan.methods.circuits.wiring import ResidualReader, Wiring
 from rikugan.model.sites import Site
 
 _SEED, _LAST = 0.003, 0.03
@@ -41,8 +41,8 @@ class _Weighted(Restricted):
         graph = wiring.graph
         matrix = torch.zeros(len(graph.inputs), wiring.logits.n_sources).index_put((graph.input, graph.source), weights)
         super().__init__(wiring, cancel, corrupt, Links(torch.arange(matrix.shape[1]), matrix))
-        self._leaves: list[tuple[Reader, Tensor]] = []
-        self._sublayers: list[tuple[slice | None, Tensor, list[tuple[Reader, Tensor]]]] = []
+        self._leaves: list[tuple[ResidualReader, Tensor]] = []
+        self._sublayers: list[tuple[slice | None, Tensor, list[tuple[ResidualReader, Tensor]]]] = []
 
     def slopes(self, score: Tensor) -> Tensor:
         """[row, edge]"""
@@ -62,7 +62,7 @@ class _Weighted(Restricted):
     def _kept(self, value: Tensor) -> Tensor:
         return value.clone() if self.wiring.binding.overwrites else value
 
-    def _read(self, reader: Reader, site: Site) -> tuple[Tensor, Tensor]:
+    def _read(self, reader: ResidualReader, site: Site) -> tuple[Tensor, Tensor]:
         chosen, streams = super()._read(reader, site)
         self._leaves.append((reader, streams.requires_grad_()))
         return chosen, streams
@@ -80,7 +80,7 @@ def _sizes(graph: Graph) -> list[int]:
     return [math.floor(first * (last / first) ** (stage / STAGES) + 1e-6) for stage in range(STAGES)]
 
 
-def grown(wiring: Wiring, rows: Sequence[Row], score: Tensor, tally: Tally, cancel: Cancel) -> Ranking:
+def grown(wiring: Wiring, rows: Sequence[PairRow], score: Tensor, tally: PassCounter, cancel: Cancel) -> Ranking:
     """Past the last stage, the order goes on as that stage would have."""
     graph, ranking = wiring.graph, ranked(wiring.graph, score, "connected")
     for size in _sizes(graph):
@@ -93,14 +93,14 @@ def grown(wiring: Wiring, rows: Sequence[Row], score: Tensor, tally: Tally, canc
 
 
 def _measured(
-    wiring: Wiring, rows: Sequence[Row], weights: Tensor, tally: Tally, cancel: Cancel
+    wiring: Wiring, rows: Sequence[PairRow], weights: Tensor, tally: PassCounter, cancel: Cancel
 ) -> tuple[Tensor, Tensor]:
     """Each pair's slopes [example, edge], and how far its score falls short of the clean one."""
     binding, n = wiring.binding, 1 + max(row.example for row in rows)
     slopes, shortfall = torch.zeros(n, len(weights)), torch.zeros(n)
     for some in grouped(binding, rows, tokens_at_once(wiring, rows, grad=True, split=True)):
         with binding.using():
-            batch = Batch(wiring, some, cancel)
+            batch = PairBatch(wiring, some, cancel)
             run = _Weighted(wiring, cancel, batch.corrupt, weights)
             with binding.using(grad=True):
                 score = batch.score(run.final(batch.feed(), grad=True))[0]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from rikugan.core.errors import ArgumentError, CancelledError
 from rikugan.engine.runs import Cancel
-from rikugan.methods.circuits.wiring import LayerWiring, Reader, Wiring
+from rikugan.methods.circuits.wiring import LayerWiring, ResidualReader, Wiring
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Feed
@@ -94,7 +94,7 @@ class Tracing:
     def _at_stream(self, site: Site, stream: Tensor) -> Tensor:
         return stream
 
-    def _at_projection(self, layer: int, readers: list[Reader], projected: Tensor) -> Tensor:
+    def _at_projection(self, layer: int, readers: list[ResidualReader], projected: Tensor) -> Tensor:
         return projected
 
     def _at_mlp(self, layer: int, normed: Tensor) -> Tensor:
@@ -122,10 +122,10 @@ class Differentiating(Tracing):
     def __init__(self, wiring: Wiring, cancel: Cancel, embedding: Tensor) -> None:
         super().__init__(wiring, cancel)
         self._embedding = embedding.detach().clone().requires_grad_()
-        self._points: list[tuple[list[Reader], Site, Tensor]] = []
+        self._points: list[tuple[list[ResidualReader], Site, Tensor]] = []
         self.at_embedding = torch.empty(0)
 
-    def gradients(self, score: Tensor) -> Iterator[tuple[Reader, Tensor]]:
+    def gradients(self, score: Tensor) -> Iterator[tuple[ResidualReader, Tensor]]:
         """[input, row, pos, d_model] for one reader at a time, since together they are hundreds of streams."""
         points = [self._embedding, self.trace[FINAL], *(point for _, _, point in self._points)]
         self.at_embedding, final, *found = torch.autograd.grad(score, points, materialize_grads=True)
@@ -137,7 +137,7 @@ class Differentiating(Tracing):
     def _at_stream(self, site: Site, stream: Tensor) -> Tensor:
         return self._embedding.to(stream, copy=True) if site == EMBEDDING else stream
 
-    def _at_projection(self, layer: int, readers: list[Reader], projected: Tensor) -> Tensor:
+    def _at_projection(self, layer: int, readers: list[ResidualReader], projected: Tensor) -> Tensor:
         self._points.append((readers, Site(layer, sites.RESID_PRE), projected))
         return projected.clone()  # some models clip it in place
 
@@ -185,7 +185,7 @@ class Restricted(Tracing):
             self._note(place, widened(stream) - self._corrupt[site])
         return self._corrupt[site].to(stream, copy=True)
 
-    def _at_projection(self, layer: int, readers: list[Reader], projected: Tensor) -> Tensor:
+    def _at_projection(self, layer: int, readers: list[ResidualReader], projected: Tensor) -> Tensor:
         for reader in readers:
             chosen, streams = self._read(reader, Site(layer, sites.RESID_PRE))
             if len(chosen):
@@ -212,7 +212,7 @@ class Restricted(Tracing):
     def _places(self, nodes: range) -> slice:
         return slice(*torch.searchsorted(self._links.sources, torch.tensor([nodes.start, nodes.stop])).tolist())
 
-    def _read(self, reader: Reader, site: Site) -> tuple[Tensor, Tensor]:
+    def _read(self, reader: ResidualReader, site: Site) -> tuple[Tensor, Tensor]:
         """Which of the reader's inputs have an edge, and their streams [input, row, pos, d_model]."""
         earlier, corrupt = self._places(range(reader.n_sources)), self._corrupt[site]
         rows = self._links.matrix[reader.inputs.start : reader.inputs.stop, earlier]

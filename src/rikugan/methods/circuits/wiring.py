@@ -65,7 +65,7 @@ def _oriented(part: Part, weight: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Reader:
+class ResidualReader:
     """Inputs of one kind in one layer, which share a norm and a projection. MLPs and the logits have no projection."""
 
     inputs: range
@@ -118,8 +118,8 @@ class Reader:
 @dataclass(frozen=True)
 class LayerWiring:
     block: Block
-    attention: Sequence[Reader]
-    mlp: Reader
+    attention: Sequence[ResidualReader]
+    mlp: ResidualReader
     heads: range
     """Their nodes. The MLP's is the next."""
     parallel: bool
@@ -160,7 +160,7 @@ class Wiring:
         for index, each in enumerate(self.graph.inputs):
             self._inputs.setdefault((each.layer, each.kind), []).append(index)
         self.layers = [self._layer(index) for index in range(binding.shape.n_layers)]
-        self.logits = Reader(*self._span(None, "logits"), None)
+        self.logits = ResidualReader(*self._span(None, "logits"), None)
 
     def latest(self) -> Wiring:
         binding = self.binding.latest()
@@ -180,7 +180,7 @@ class Wiring:
             key = query + shape.d_head * (1 if interleaved else shape.n_kv_heads)
             parts, columns = parts * 3, [slice(query), slice(query, key), slice(key, None)]
         attention = [
-            Reader(*self._span(index, kind), block.attn_norm, part, own, interleaved)
+            ResidualReader(*self._span(index, kind), block.attn_norm, part, own, interleaved)
             for kind, part, own in zip("qkv", parts, columns, strict=True)
         ]
         norm = bias = None
@@ -189,5 +189,5 @@ class Wiring:
             norm = freeze(binding, block.attn_post, torch.linspace(-1, 1, width))
             bias = binding.call(block.attn_post, torch.zeros(1, width, dtype=binding.dtype))[0].float()
         heads = range(attention[0].n_sources, attention[0].n_sources + shape.n_heads)
-        mlp = Reader(*self._span(index, "mlp"), block.mlp_norm)
+        mlp = ResidualReader(*self._span(index, "mlp"), block.mlp_norm)
         return LayerWiring(block, attention, mlp, heads, shape.mlp_source == sites.RESID_PRE, norm, bias)

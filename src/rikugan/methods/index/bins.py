@@ -21,7 +21,7 @@ _LOWER[0] = 0
 
 
 @dataclass(frozen=True)
-class Histogram:
+class ActivationHistogram:
     """Of the activations that are not zero. A bar holds its edge nearer to zero."""
 
     edges: list[float]
@@ -38,11 +38,11 @@ def bins_of(values: Tensor, *, signed: bool) -> Tensor:
     return found.add_(bits >> 31, alpha=-BINS) if signed else found
 
 
-def histogram(counts: Tensor, lowest: float, highest: float) -> Histogram:
+def histogram(counts: Tensor, lowest: float, highest: float) -> ActivationHistogram:
     """Bars from `lowest` ≤ 0 to `highest` ≥ 0, at most 32 on each side."""
     reach = min(max(highest, -lowest), float(_LOWER[-2]))
     if reach == 0:
-        return Histogram([], [], 0, 0)
+        return ActivationHistogram([], [], 0, 0)
     width = 2.0 ** max(-14, math.floor(math.log2(reach)) - 4)
 
     def side(bins: Tensor, end: float) -> list[int]:
@@ -51,7 +51,7 @@ def histogram(counts: Tensor, lowest: float, highest: float) -> Histogram:
         return torch.zeros(n_bars + 1, dtype=torch.long).index_add(0, bar, bins.long()).tolist()
 
     (*up, above), (*down, below) = side(counts[:BINS], highest), side(counts[BINS:], -lowest)
-    return Histogram([n * width for n in range(-len(down), len(up) + 1)], [*down[::-1], *up], below, above)
+    return ActivationHistogram([n * width for n in range(-len(down), len(up) + 1)], [*down[::-1], *up], below, above)
 
 
 def quantiles(counts: Tensor, n: int) -> list[tuple[float, float, int]]:

@@ -27,7 +27,7 @@ from rikugan.methods.index import indexfile, locations
 from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index
 from rikugan.methods.index.scanning import Scan
-from rikugan.methods.index.tally import Settings, Tally
+from rikugan.methods.index.tally import IndexSettings, Tally
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
@@ -51,8 +51,8 @@ def build(
     cancel: Cancel = None,
     **settings: int,
 ) -> Index:
-    require_known(settings, Settings.__dataclass_fields__, " The length of a window is the Corpus's.")
-    scan = _scan_of(binding.shape, units, Settings(**settings))
+    require_known(settings, IndexSettings.__dataclass_fields__, " The length of a window is the Corpus's.")
+    scan = _scan_of(binding.shape, units, IndexSettings(**settings))
     corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
     digest, kind = (None, "neurons") if scan.dictionary is None else (scan.dictionary.digest, scan.dictionary.kind)
     info = IndexInfo(job_stamp(binding), scan.site.name, digest, kind, scan.n_units, scan.signed, scan.settings)
@@ -82,7 +82,7 @@ def build(
     return Index(folder)
 
 
-def _scan_of(shape: ModelShape, units: Any, settings: Settings) -> Scan:
+def _scan_of(shape: ModelShape, units: Any, settings: IndexSettings) -> Scan:
     if isinstance(units, str):
         site = shape.site(units)
         return Scan(site, None, width_of(shape, site), True, settings)

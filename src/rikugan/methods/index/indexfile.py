@@ -19,7 +19,7 @@ from rikugan.core.files import require_version
 from rikugan.core.limits import parse_json
 from rikugan.jobs.checkpoints import Ledger
 from rikugan.methods.index.bins import BINS
-from rikugan.methods.index.tally import TOP, Settings, Tally
+from rikugan.methods.index.tally import TOP, IndexSettings, Tally
 from rikugan.model.inputs.labels import Vocabulary
 from rikugan.model.stamp import ModelStamp
 
@@ -38,7 +38,7 @@ class IndexInfo:
     """The dictionary's kind, or "neurons"."""
     n_units: int
     signed: bool
-    settings: Settings
+    settings: IndexSettings
     corpus: str = ""
     n_tokens: int = 0
     """Without attention sinks and special tokens."""
@@ -69,7 +69,7 @@ class IndexInfo:
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> IndexInfo:
         given = {name: document[name] for name in cls.__dataclass_fields__}
-        nested = {"model": ModelStamp, "settings": Settings, "ledger": Ledger}
+        nested = {"model": ModelStamp, "settings": IndexSettings, "ledger": Ledger}
         return cls(**given | {name: kind(**given[name]) for name, kind in nested.items()})
 
 

@@ -20,7 +20,7 @@ from rikugan.core.limits import MOST_STEPS
 from rikugan.core.positions import PositionsLike
 from rikugan.methods.index import indexfile, labels, matching, using
 from rikugan.methods.index.indexfile import IndexInfo, Opened, Spellings
-from rikugan.methods.index.units import Unit, unit_from
+from rikugan.methods.index.units import IndexedUnit, unit_from
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.editing import AFTER_FIRST
 from rikugan.methods.steering import Rethought
@@ -33,7 +33,7 @@ _SHOWN_TOKENS = 3
 
 
 @dataclass(frozen=True)
-class Summary:
+class UnitSummary:
     unit: int
     label: str | None
     density: float
@@ -65,14 +65,14 @@ class _Edition:
                 found.setdefault(unit, {})[example] = tuple(ids[run])
         return found
 
-    def summary(self, unit: int, label: str | None, runs: Collection[tuple[int, ...]] | None = None) -> Summary:
+    def summary(self, unit: int, label: str | None, runs: Collection[tuple[int, ...]] | None = None) -> UnitSummary:
         """`runs` are a search's matches among this unit's top examples."""
         peaks = Counter(token for token in self.tensors["peaks/ids"][unit].tolist() if token >= 0)
         tokens = [self.spelling.label(token) for token, _ in peaks.most_common(_SHOWN_TOKENS)]
         density = int(self.tensors["positive"][unit]) / max(1, self.info.n_tokens)
         share = None if runs is None else len(runs) / max(1, peaks.total())
         matched = [self.spelling.labels(run) for run, _ in Counter(runs or ()).most_common()]
-        return Summary(unit, label, density, float(self.tensors["peaks/values"][unit, 0]), tokens, share, matched)
+        return UnitSummary(unit, label, density, float(self.tensors["peaks/values"][unit, 0]), tokens, share, matched)
 
 
 class Index:
@@ -91,7 +91,7 @@ class Index:
     def __len__(self) -> int:
         return self.info.n_units
 
-    def unit(self, unit: int, quantiles: int = 4) -> Unit:
+    def unit(self, unit: int, quantiles: int = 4) -> IndexedUnit:
         """Its examples, density and histogram. The samples are split into so many `quantiles`."""
         with indexfile.opened(self.folder) as file:
             edition, number = self._edition(file), index_in(unit, file.info.n_units, "unit")
@@ -107,12 +107,12 @@ class Index:
         edition = self._newest()
         return (edition.tensors["positive"].double() / max(1, edition.info.n_tokens)).float()
 
-    def summaries(self, units: Iterable[int]) -> list[Summary]:
+    def summaries(self, units: Iterable[int]) -> list[UnitSummary]:
         edition, named = self._newest(), self.labels
         numbers = [index_in(unit, edition.info.n_units, "unit") for unit in units]
         return [edition.summary(unit, named.get(unit)) for unit in numbers]
 
-    def search(self, token: str, count: int = 20) -> list[Summary]:
+    def search(self, token: str, count: int = 20) -> list[UnitSummary]:
         """Units whose label holds the text, then those whose top examples peak on it, most often first.
 
         A text of several tokens matches a peak on any of them, where the example holds them all. Case and spaces

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 
 from rikugan.core.errors import NumericalError
 from rikugan.engine.capture import batches, capture_sites, ordinary
-from rikugan.jobs.executor import Shard, Worker
+from rikugan.jobs.executor import Shard, TaskContext
 from rikugan.methods.index.bins import BINS, bins_of
-from rikugan.methods.index.tally import BOTTOM, SAMPLES, TOP, Entries, Findings, Settings, places_in_group, rank_of
+from rikugan.methods.index.tally import BOTTOM, SAMPLES, TOP, Entries, Findings, IndexSettings, places_in_group, rank_of
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model.sites import Site
 
@@ -44,9 +44,9 @@ class Scan:
     dictionary: Dictionary | None
     n_units: int
     signed: bool
-    settings: Settings
+    settings: IndexSettings
 
-    def __call__(self, worker: Worker, shard: Shard) -> Findings:
+    def __call__(self, worker: TaskContext, shard: Shard) -> Findings:
         seen = self._see(worker, shard)
         if not len(seen.values):
             return Findings({}, torch.zeros(0, dtype=torch.long), torch.zeros(0, dtype=torch.long), 0)
@@ -59,7 +59,7 @@ class Scan:
         lists = {name: self._entries(seen, found, slots[name]) for name, found in offers.items()}
         return Findings(lists, *self._count(seen.values, cells), len(seen.values))
 
-    def _see(self, worker: Worker, shard: Shard) -> Seen:
+    def _see(self, worker: TaskContext, shard: Shard) -> Seen:
         binding, gap = worker.binding, [-1] * self.settings.context
         found, chosen = [], list[bool]()
         order = sorted(range(len(shard.windows)), key=lambda n: len(shard.windows[n]))  # so that little is padded

@@ -21,7 +21,7 @@ Entries = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Settings:
+class IndexSettings:
     top: int = 20
     """How many of the largest activations are kept; for signed units, also how many of the most negative."""
     samples: int = 40
@@ -81,7 +81,7 @@ class Tally:
     """True from the start of a merge until its caller has noted the shard, so that half of one is never saved."""
 
     @classmethod
-    def blank(cls, n_units: int, settings: Settings, *, signed: bool) -> Tally:
+    def blank(cls, n_units: int, settings: IndexSettings, *, signed: bool) -> Tally:
         def table(slots: int) -> Entries:
             return {
                 "rank": torch.zeros(n_units, slots, dtype=torch.long),

@@ -18,7 +18,7 @@ _OUTLIER = 4
 
 
 @dataclass(frozen=True)
-class Example:
+class ActivatingExample:
     activation: float
     tokens: list[str]
     pieces: list[str]
@@ -47,11 +47,11 @@ class Quantile:
     high: float
     share: float
     """Of the unit's positive activations."""
-    examples: list[Example]
+    examples: list[ActivatingExample]
 
 
 @dataclass(frozen=True, repr=False)
-class Unit:
+class IndexedUnit:
     unit: int
     label: str | None
     density: float
@@ -63,9 +63,9 @@ class Unit:
     robust_maximum: float
     """Where colours should saturate: the largest top example within 4 times their upper quartile."""
     robust_minimum: float
-    histogram: bins.Histogram
-    top: list[Example]
-    bottom: list[Example]
+    histogram: bins.ActivationHistogram
+    top: list[ActivatingExample]
+    bottom: list[ActivatingExample]
     quantiles: list[Quantile]
     """Highest first."""
 
@@ -85,7 +85,7 @@ class Unit:
 
 def unit_from(
     number: int, rows: Mapping[str, Tensor], info: IndexInfo, spelling: Vocabulary, label: str | None, n_quantiles: int
-) -> Unit:
+) -> IndexedUnit:
     found = {name: _examples(entries, info.settings.before, spelling) for name, entries in lists_in(rows).items()}
     top, bottom, counts = found[TOP], found.get(BOTTOM, []), rows["counts"].long()
     positive, negative = int(counts[: bins.BINS].sum()), int(counts[bins.BINS :].sum())
@@ -95,7 +95,7 @@ def unit_from(
         Quantile(low, min(high, maximum), n / positive, [x for x in found[SAMPLES] if low <= x.activation < high])
         for low, high, n in reversed(bins.quantiles(counts, n_quantiles))
     ]
-    return Unit(
+    return IndexedUnit(
         unit=number,
         label=label,
         density=positive / max(1, info.n_tokens),
@@ -111,7 +111,7 @@ def unit_from(
     )
 
 
-def _robust(extremes: Sequence[Example]) -> float:
+def _robust(extremes: Sequence[ActivatingExample]) -> float:
     values = [example.activation for example in extremes]
     if len(values) < 2:
         return sum(values, 0.0)
@@ -119,7 +119,7 @@ def _robust(extremes: Sequence[Example]) -> float:
     return next(value for value in values if abs(value) <= _OUTLIER * usual)
 
 
-def _examples(entries: Entries, before: int, spelling: Vocabulary) -> list[Example]:
+def _examples(entries: Entries, before: int, spelling: Vocabulary) -> list[ActivatingExample]:
     found = []
     columns = (entries[name].tolist() for name in ("rank", "position", "ids", "values"))
     for rank, position, ids, values in zip(*columns, strict=True):
@@ -129,5 +129,7 @@ def _examples(entries: Entries, before: int, spelling: Vocabulary) -> list[Examp
             shown = [None if math.isnan(value) else value for value in values[before - peak :][: len(kept)]]
             tokens, pieces = spelling.labels(kept), spelling.additions(kept)
             pieces[peak] = pieces[peak] or tokens[peak]
-            found.append(Example(values[before], tokens, pieces, kept, shown, peak, window_of(rank), position))
+            found.append(
+                ActivatingExample(values[before], tokens, pieces, kept, shown, peak, window_of(rank), position)
+            )
     return found

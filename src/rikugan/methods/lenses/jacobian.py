@@ -24,7 +24,7 @@ from rikugan.data.corpus import Corpus, Window
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.gradients import graph_bytes
 from rikugan.jobs.checkpoints import Ledger
-from rikugan.jobs.executor import Executor, Shard, Worker
+from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses import locations
 from rikugan.methods.lenses.files import foreign
@@ -124,7 +124,7 @@ class JacobianLens(FittedLens):
             report(Progress(done, total, self.convergence))
 
 
-def _of_one_prompt(layers: Sequence[int], skip: int, worker: Worker, shard: Shard) -> LensData:
+def _of_one_prompt(layers: Sequence[int], skip: int, worker: TaskContext, shard: Shard) -> LensData:
     binding, (ids,) = worker.binding, shard.windows
     matrices = jacobians(binding, ids, layers, skip, worker.within)
     bos = ids[0] == getattr(binding.vocabulary.tokenizer, "bos_token_id", None)

@@ -24,7 +24,7 @@ _OPENER_TOKENS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class LensStep:
     position: int
     token: str
     """What the model was given at this position."""
@@ -75,7 +75,7 @@ def is_due(rec: Recording, waiting: int, since: float) -> bool:
     return rec.stop_reason is not None or waiting >= _MOST_WAITING or time.monotonic() - since > _LONGEST_WAIT
 
 
-def steps(lens: LogitLens, states: Iterator[Recording]) -> Iterator[Step]:
+def steps(lens: LogitLens, states: Iterator[Recording]) -> Iterator[LensStep]:
     layers, label = lens.live_layers, lens.prober.binding.vocabulary.label
     position, since = None, 0.0
     for rec in states:
@@ -88,6 +88,6 @@ def steps(lens: LogitLens, states: Iterator[Recording]) -> Iterator[Step]:
             for own_ids, own_probs in zip(ids.unbind(1), probs.unbind(1), strict=True):
                 phase, words = phase_at(rec, position), [list(map(label, row)) for row in own_ids.tolist()]
                 said = tokens[position + 1] if phase == "generating" else None
-                yield Step(position, tokens[position], phase, said, layers, own_ids, own_probs, words, rec)
+                yield LensStep(position, tokens[position], phase, said, layers, own_ids, own_probs, words, rec)
                 position += 1
         since = time.monotonic()

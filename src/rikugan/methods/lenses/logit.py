@@ -62,7 +62,7 @@ class LogitLens(Lens):
         """The layers that were asked for, or else those nearest to the nine depths."""
         return self._asked or at_depths(self.layers, self.prober.shape.n_layers)
 
-    def stream(self, x: Input, max_tokens: int = 200, *args: Any, **options: Any) -> Iterator[live.Step]:
+    def stream(self, x: Input, max_tokens: int = 200, *args: Any, **options: Any) -> Iterator[live.LensStep]:
         """Each position with its readouts: those of the prompt (of a chat, its last message), then one for each token
         written. It takes the options of `Prober.stream`."""
         self.require_current()

@@ -26,7 +26,7 @@ from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.checkpoints import Ledger
-from rikugan.jobs.executor import Executor, Shard, Worker
+from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import WINDOW, FittedLens
@@ -131,7 +131,7 @@ def _windows(binding: Binding, corpus: Corpus) -> Iterator[Window]:
     return chain([first], usable)
 
 
-def _of_one_prompt(layers: Sequence[int], worker: Worker, shard: Shard) -> dict[int, Tensor]:
+def _of_one_prompt(layers: Sequence[int], worker: TaskContext, shard: Shard) -> dict[int, Tensor]:
     """A step needs the one before it, so a worker can only run the model."""
     return _streams(worker.binding, shard.windows[0], layers)
 

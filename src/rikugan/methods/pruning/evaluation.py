@@ -14,11 +14,11 @@ from rikugan.core.progress import stop_if_cancelled
 from rikugan.data.corpus import Window
 from rikugan.engine import runs
 from rikugan.engine.forward import Pass, Row
-from rikugan.jobs.executor import Worker
+from rikugan.jobs.executor import TaskContext
 from rikugan.methods.attention.heads import KINDS, HeadScores
 from rikugan.methods.layers import stream_site
 from rikugan.methods.pruning.building import build
-from rikugan.methods.pruning.measuring import Measured, Reading, Sums, window_digest
+from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
@@ -29,7 +29,7 @@ _CLEAR_SCORE = 0.4
 _OPENING, _WRITTEN, _SAMPLES = 12, 20, 3
 
 
-def evaluate(reading: Reading, plan: PrunePlan, *, quick: bool = False) -> Measured:
+def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> Measured:
     whole = reading.binding
     pruned = Binding(build(whole, plan), whole.processor, whole.spec)
     openings: list[Window] = []
@@ -37,7 +37,7 @@ def evaluate(reading: Reading, plan: PrunePlan, *, quick: bool = False) -> Measu
     # A plan of format version 1 knows only its first window.
     made_on = {digest for step in plan.history for digest in step.get("windows", [step.get("first_window")])}
 
-    def work(worker: Worker, ids: Sequence[int]) -> Sums:
+    def work(worker: TaskContext, ids: Sequence[int]) -> Sums:
         openings.extend([tuple(ids[:_OPENING])] * (len(openings) < _SAMPLES))
         shared.update({window_digest(ids)} & made_on)
         before, after = (

@@ -14,7 +14,7 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.methods.pruning import building, evaluation, export, healing, scores, search
-from rikugan.methods.pruning.measuring import Reading
+from rikugan.methods.pruning.measuring import CorpusPasses
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
@@ -23,7 +23,7 @@ from rikugan.model.surgery import why_not_prunable
 Plan = PrunePlan | Iterable[int]
 
 
-class Running(TypedDict, total=False):
+class ProgressKeywords(TypedDict, total=False):
     progress: Reporting
     cancel: Cancel
     cluster: Cluster
@@ -37,17 +37,17 @@ class Pruning:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
 
-    def block_influence(self, corpus: Any = None, **options: Unpack[Running]) -> ProbeResult:
+    def block_influence(self, corpus: Any = None, **options: Unpack[ProgressKeywords]) -> ProbeResult:
         """`score` [layer]: how far each block turns the stream."""
         with self._reading(corpus, "Block Influence", options) as reading:
             return scores.block_influence(reading)
 
-    def angular_distance(self, corpus: Any = None, n: int = 1, **options: Unpack[Running]) -> ProbeResult:
+    def angular_distance(self, corpus: Any = None, n: int = 1, **options: Unpack[ProgressKeywords]) -> ProbeResult:
         """`score` [layer]: the angle across the n blocks from each on, over π."""
         with self._reading(corpus, "Angular distance", options) as reading:
             return scores.angular_distance(reading, n)
 
-    def damage(self, corpus: Any = None, *, without: Plan = (), **options: Unpack[Running]) -> ProbeResult:
+    def damage(self, corpus: Any = None, *, without: Plan = (), **options: Unpack[ProgressKeywords]) -> ProbeResult:
         """`score` [layer], the KL from the whole model without that layer, and its `perplexity`.
 
         The layers of `without` are gone throughout, and their scores are NaN.
@@ -62,21 +62,21 @@ class Pruning:
         *,
         shortlist: int | None = search.SHORTLIST,
         without: Plan = (),
-        **options: Unpack[Running],
+        **options: Unpack[ProgressKeywords],
     ) -> PrunePlan:
         """Choose `count` more layers than `without`, greedily. After one round, `shortlist` are tried; None is all."""
         with self._reading(corpus, "Searching", options) as reading:
             return search.search(reading, count, shortlist, _as_plan(without))
 
     def heal(
-        self, plan: Plan, corpus: Any = None, *, ridge: float = healing.RIDGE, **options: Unpack[Running]
+        self, plan: Plan, corpus: Any = None, *, ridge: float = healing.RIDGE, **options: Unpack[ProgressKeywords]
     ) -> PrunePlan:
         """The plan, with a linear correction before each cut."""
         with self._reading(corpus, "Healing", options) as reading:
             return healing.heal(reading, self._plan(plan), ridge)
 
     def evaluate(
-        self, plan: Plan, corpus: Any = None, *, quick: bool = False, **options: Unpack[Running]
+        self, plan: Plan, corpus: Any = None, *, quick: bool = False, **options: Unpack[ProgressKeywords]
     ) -> ProbeResult:
         """Quality and size in `metadata`, and unless `quick`, speed, samples and lost mechanisms.
 
@@ -105,13 +105,13 @@ class Pruning:
         return plan
 
     @contextmanager
-    def _reading(self, corpus: Any, title: str, options: Running) -> Iterator[Reading]:
-        require_known(options, Running.__optional_keys__)
+    def _reading(self, corpus: Any, title: str, options: ProgressKeywords) -> Iterator[CorpusPasses]:
+        require_known(options, ProgressKeywords.__optional_keys__)
         with (
             executor_for(self._binding.latest(read=True), options.get("cluster"), options.get("cancel")) as executor,
             reporting(options.get("progress", True), title) as report,
         ):
-            yield Reading(executor, corpus, report)
+            yield CorpusPasses(executor, corpus, report)
 
 
 def _as_plan(given: Plan) -> PrunePlan:

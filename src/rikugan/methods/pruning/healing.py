@@ -18,8 +18,8 @@ from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.engine.sweep.baseline import Baseline
-from rikugan.jobs.executor import Worker
-from rikugan.methods.pruning.measuring import Reading, Sums
+from rikugan.jobs.executor import TaskContext
+from rikugan.methods.pruning.measuring import CorpusPasses, Sums
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
@@ -47,7 +47,7 @@ def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
     return None
 
 
-def heal(reading: Reading, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
+def heal(reading: CorpusPasses, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
     """`ridge` is in medians of the diagonal of MᵀM. Any corrections that the plan had are fitted anew."""
     binding, cuts = reading.binding, cuts_of(plan.drop)
     plan.kept(binding.shape)
@@ -73,7 +73,7 @@ def heal(reading: Reading, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
     return PrunePlan(plan.drop, corrections, ModelStamp.of(binding.shape), history)
 
 
-def _moments(so_far: PrunePlan, cut: Sequence[int], worker: Worker, ids: Sequence[int]) -> Sums:
+def _moments(so_far: PrunePlan, cut: Sequence[int], worker: TaskContext, ids: Sequence[int]) -> Sums:
     """Attention sinks are fitted to no change. Their huge error would be all that the fit saw, yet they can't be left
     out: where this MLP writes a sink, a thousand times the usual size, any D that is free there wrecks the model.
     """

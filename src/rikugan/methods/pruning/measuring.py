@@ -18,12 +18,12 @@ from rikugan.data.corpus import Corpus
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.provenance import provenance
 from rikugan.jobs.checkpoints import Ledger
-from rikugan.jobs.executor import Executor, Shard, Worker
+from rikugan.jobs.executor import Executor, Shard, TaskContext
 
 WINDOW = 256
 SAMPLED_WINDOWS = 4
 Sums = dict[str, Tensor]
-Work = Callable[[Worker, Sequence[int]], Sums]
+Work = Callable[[TaskContext, Sequence[int]], Sums]
 """Of one window."""
 _EVIDENCE = ("model", "corpus", "corpus_digest", "n_tokens", "caveat")
 
@@ -35,7 +35,7 @@ class Measured(ProbeResult):
             raise ArgumentError(f"A pruning score needs the measurement behind it, and this has no {lacking[0]}.")
 
 
-class Reading:
+class CorpusPasses:
     """A corpus, read as often as a method needs."""
 
     def __init__(self, executor: Executor, corpus: Any, report: Report) -> None:
@@ -89,7 +89,7 @@ def window_digest(ids: Sequence[int]) -> str:
     return Ledger().with_window(ids).digest
 
 
-def _counted(work: Work, worker: Worker, shard: Shard) -> Sums:
+def _counted(work: Work, worker: TaskContext, shard: Shard) -> Sums:
     (ids,) = shard.windows
     found = {name: value.cpu() for name, value in work(worker, ids).items()}
     return found | {"tokens": torch.tensor(len(ids)), "windows": torch.tensor(1)}

@@ -19,8 +19,8 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.metrics import divergence
 from rikugan.engine.sinks import find_sinks, lengths_of
-from rikugan.jobs.executor import Worker
-from rikugan.methods.pruning.measuring import Measured, Reading, Sums
+from rikugan.jobs.executor import TaskContext
+from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.stack import Stack
 from rikugan.model.inputs.prompts import opening_id
@@ -31,31 +31,31 @@ _DIRECTION_ONLY = (
 _ONE_AT_A_TIME = "Each layer was removed alone, on this corpus. Damages don't add up: evaluate a plan as a whole."
 
 
-def _streams(worker: Worker, ids: Sequence[int]) -> Tensor:
+def _streams(worker: TaskContext, ids: Sequence[int]) -> Tensor:
     """[layer + 1, pos, d_model]"""
     return torch.stack([x.to("cpu", torch.float32) for x in Stack(worker.binding, ids, worker.cancel).streams])
 
 
-def _cosines(worker: Worker, ids: Sequence[int]) -> Sums:
+def _cosines(worker: TaskContext, ids: Sequence[int]) -> Sums:
     streams = _streams(worker, ids)[:, int(ids[0] == opening_id(worker.binding)) :]
     cosines = torch.cosine_similarity(streams[:-1], streams[1:], -1).double()
     return {"cosine": cosines.sum(1), "counted": torch.tensor(cosines.shape[1])}
 
 
-def _angles(n: int, worker: Worker, ids: Sequence[int]) -> Sums:
+def _angles(n: int, worker: TaskContext, ids: Sequence[int]) -> Sums:
     streams = _streams(worker, ids)
     words = (~find_sinks(len(ids), lengths_of(streams[1:]))).nonzero()[:, 0].tolist()
     last = streams[:, max(words, default=-1)].double()
     return {"angle": torch.cosine_similarity(last[:-n], last[n:], -1).clamp(-1, 1).arccos() / math.pi}
 
 
-def block_influence(reading: Reading) -> Measured:
+def block_influence(reading: CorpusPasses) -> Measured:
     sums = reading.total(_cosines)
     score = 1 - sums["cosine"] / sums["counted"]
     return reading.result("block_influence", _DIRECTION_ONLY, {"score": score}, list(map(str, range(len(score)))))
 
 
-def angular_distance(reading: Reading, n: int) -> Measured:
+def angular_distance(reading: CorpusPasses, n: int) -> Measured:
     if at_least(n, 1, "n") >= (n_layers := reading.binding.shape.n_layers):
         raise ArgumentError(f"n is {n}, but a run of blocks to drop must be shorter than all {n_layers}.")
     sums = reading.total(partial(_angles, n))
@@ -64,7 +64,7 @@ def angular_distance(reading: Reading, n: int) -> Measured:
 
 
 def removals(
-    kept: Sequence[int], candidates: Sequence[int], worker: Worker, ids: Sequence[int], *, with_kl: bool = False
+    kept: Sequence[int], candidates: Sequence[int], worker: TaskContext, ids: Sequence[int], *, with_kl: bool = False
 ) -> Sums:
     """The loss of the `kept` layers, and without each candidate too. Each starts from the stream before its cut."""
     stack = Stack(worker.binding, ids, worker.cancel)
@@ -82,7 +82,7 @@ def removals(
     return each | {"present_loss": stack.loss(stack.log_probs(stream))}
 
 
-def damage(reading: Reading, without: PrunePlan) -> Measured:
+def damage(reading: CorpusPasses, without: PrunePlan) -> Measured:
     shape = reading.binding.shape
     layers = without.kept(shape)
     sums = reading.total(partial(removals, layers, layers, with_kl=True))

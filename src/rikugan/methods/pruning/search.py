@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import partial
 
 from rikugan.core.errors import ArgumentError, at_least
-from rikugan.methods.pruning.measuring import Reading
+from rikugan.methods.pruning.measuring import CorpusPasses
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.scores import removals
 from rikugan.model.stamp import ModelStamp
@@ -17,7 +17,7 @@ SHORTLIST = 12
 CAVEAT = "The layers were chosen on this very text, and not healed. Evaluate the plan on other text."
 
 
-def search(reading: Reading, count: int, shortlist: int | None, without: PrunePlan) -> PrunePlan:
+def search(reading: CorpusPasses, count: int, shortlist: int | None, without: PrunePlan) -> PrunePlan:
     binding = reading.binding
     kept = without.kept(binding.shape)
     harm = {layer: 0.0 for layer in kept if not binding.parts.blocks[layer].deepstack}

@@ -27,7 +27,7 @@ from rikugan.model.stamp import ModelStamp
 
 
 class SparseAutoencoder:
-    def __init__(self, binding: Binding, dictionary: Dictionary, measured: quality.Quality) -> None:
+    def __init__(self, binding: Binding, dictionary: Dictionary, measured: quality.DictionaryQuality) -> None:
         self._binding = binding
         self.dictionary = dictionary
         self.quality = measured
@@ -110,7 +110,7 @@ class SparseAutoencoder:
             found = reading.profile(binding, self.dictionary, inputs, chosen, top_k, report, cancel)
         return self._with_quality(found)
 
-    def measure(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> quality.Quality:
+    def measure(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> quality.DictionaryQuality:
         """Its explained variance, L0 and spliced loss on all of a corpus."""
         inputs = inputs_of(binding := self._own_binding(), corpus)
         with reporting(progress, "Measuring the fit") as report:

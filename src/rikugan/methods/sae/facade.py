@@ -21,7 +21,7 @@ from rikugan.methods.sae.learners.penalized import Penalized
 from rikugan.methods.sae.learners.relu import ReLU
 from rikugan.methods.sae.learners.topk import TopK
 from rikugan.methods.sae.loading import load, require_transcodable
-from rikugan.methods.sae.recipe import Recipe
+from rikugan.methods.sae.recipe import DictionaryTrainer
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
@@ -40,39 +40,47 @@ class Dictionaries:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
 
-    def topk(self, site: str, features: int = _FEATURES, k: int = _K) -> Recipe:
+    def topk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
         """Each token keeps its k largest features."""
         return self.of_kind("topk", site, features, k)
 
-    def abstopk(self, site: str, features: int = _FEATURES, k: int = _K) -> Recipe:
+    def abstopk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
         """Each token keeps its k features of largest magnitude, with their signs."""
         return self.of_kind("abstopk", site, features, k)
 
-    def batchtopk(self, site: str, features: int = _FEATURES, k: int = _K) -> Recipe:
+    def batchtopk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
         """A batch shares k features a token in training, and one threshold decides afterwards."""
         return self.of_kind("batchtopk", site, features, k)
 
     def matryoshka(
         self, site: str, features: int = _FEATURES, k: int = _K, prefixes: Iterable[int] | None = None
-    ) -> Recipe:
+    ) -> DictionaryTrainer:
         """BatchTopK whose first features also reconstruct alone: by default the first sixteenth and quarter."""
         return self.of_kind("matryoshka", site, features, k, prefixes=prefixes)
 
-    def relu(self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None) -> Recipe:
+    def relu(
+        self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
+    ) -> DictionaryTrainer:
         """With an L1 penalty. Unless `penalty` fixes its weight, that is adjusted until k features are active."""
         return self.of_kind("relu", site, features, k, penalty=penalty)
 
-    def gated(self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None) -> Recipe:
+    def gated(
+        self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
+    ) -> DictionaryTrainer:
         """With the L1 penalty on a gate, so that magnitudes don't shrink."""
         return self.of_kind("gated", site, features, k, penalty=penalty)
 
-    def jumprelu(self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None) -> Recipe:
+    def jumprelu(
+        self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
+    ) -> DictionaryTrainer:
         """With a threshold for each feature, and a penalty on L0."""
         return self.of_kind("jumprelu", site, features, k, penalty=penalty)
 
-    def of_kind(self, kind: str, site: str, features: int = _FEATURES, k: int = _K, **options: Any) -> Recipe:
+    def of_kind(
+        self, kind: str, site: str, features: int = _FEATURES, k: int = _K, **options: Any
+    ) -> DictionaryTrainer:
         """Any of the above, by name."""
-        return Recipe(self._binding, _learner(kind, features, k, options), [self._binding.shape.site(site)])
+        return DictionaryTrainer(self._binding, _learner(kind, features, k, options), [self._binding.shape.site(site)])
 
     def transcoder(
         self,
@@ -84,7 +92,7 @@ class Dictionaries:
         skip: bool = False,
         target: str | None = None,
         **options: Any,
-    ) -> Recipe:
+    ) -> DictionaryTrainer:
         """Any kind, from an MLP's input to its output. `site` is the layer, either end of it, or another input.
 
         `target` is any later site of the same block, and `skip` adds a linear map beside the features.
@@ -99,7 +107,7 @@ class Dictionaries:
             source = shape.site(source.sibling(sites.MLP_IN).name)
         ends = [source, shape.site(target or source.sibling(sites.MLP_OUT).name)]
         require_transcodable(shape, *ends)
-        return Recipe(self._binding, _learner(kind, features, k, options), ends, skip=bool(skip))
+        return DictionaryTrainer(self._binding, _learner(kind, features, k, options), ends, skip=bool(skip))
 
     def load(
         self,

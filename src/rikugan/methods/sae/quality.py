@@ -21,7 +21,7 @@ from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import streams_around
 from rikugan.methods.sae.dictionary import Dictionary
-from rikugan.methods.sae.learners.descent import Batch
+from rikugan.methods.sae.learners.descent import TrainingBatch
 from rikugan.methods.sae.stream import require_finite
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
@@ -35,7 +35,7 @@ _CODES_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
-class Quality:
+class DictionaryQuality:
     explained_variance: float
     l0: float
     """The mean number of active features of a token."""
@@ -91,13 +91,13 @@ class _Sums:
     def unexplained(self) -> float:
         return self.error / self._spread if self._spread else math.inf
 
-    def quality(self, sample: str) -> Quality:
+    def quality(self, sample: str) -> DictionaryQuality:
         if not self._spread:
             raise ArgumentError(f"There are too few different tokens in {sample} to measure a fit. Give more text.")
-        return Quality(1 - self.unexplained, self.active / self.count, self.count, sample)
+        return DictionaryQuality(1 - self.unexplained, self.active / self.count, self.count, sample)
 
 
-def of_activations(dictionary: Dictionary, values: Batch, sample: str) -> Quality:
+def of_activations(dictionary: Dictionary, values: TrainingBatch, sample: str) -> DictionaryQuality:
     sums = _Sums(dictionary)
     sums.add(values.x, values.x if values.y is None else values.y)
     return _judged(sums.quality(sample), sums, {})
@@ -113,7 +113,7 @@ def measure(
     first: bool = False,
     special: bool = False,
     cancel: Cancel = None,
-) -> Quality:
+) -> DictionaryQuality:
     """With `diagnose`, centring and the neighbouring sites are tried too, on the same passes."""
     own, shape = _Sums(dictionary), binding.shape
     others = {advice: _Sums(other) for advice, other in _alternatives(binding, dictionary).items()} if diagnose else {}
@@ -177,7 +177,7 @@ def _alternatives(binding: Binding, dictionary: Dictionary) -> dict[str, Diction
     return found
 
 
-def _judged(measured: Quality, own: _Sums, others: dict[str, _Sums]) -> Quality:
+def _judged(measured: DictionaryQuality, own: _Sums, others: dict[str, _Sums]) -> DictionaryQuality:
     recovered = measured.loss_recovered
     faults = [f"explains {measured.explained_variance:.1%} of the variance"] * (not measured.explained_variance >= POOR)
     if recovered is not None and not recovered >= POOR and (measured.ablated_loss or 0) - (measured.loss or 0) > 1:

@@ -25,8 +25,8 @@ from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.inputs import Inputs, inputs_of
 from rikugan.methods.sae.learners.base import Learner
-from rikugan.methods.sae.learners.descent import SAMPLE, Batch
-from rikugan.methods.sae.training import Settings, Training
+from rikugan.methods.sae.learners.descent import SAMPLE, TrainingBatch
+from rikugan.methods.sae.training import Training, TrainingSettings
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
@@ -35,7 +35,7 @@ _MOST_BUFFERED = 2**19
 _USUAL_STEPS = 1000
 
 
-class Recipe:
+class DictionaryTrainer:
     def __init__(self, binding: Binding, learner: Learner, sites: list[Site], *, skip: bool = False) -> None:
         self._binding, self._learner, self._sites, self._skip = binding, learner, sites, skip
         self._widths = [width_of(binding.shape, site) for site in sites]
@@ -73,7 +73,7 @@ class Recipe:
         fitting = min(_MOST_BUFFERED, _BUFFER_BYTES // (sum(self._widths) * self._binding.dtype.itemsize))
         buffer = at_least(max(batch, fitting) if buffer is None else buffer, batch, "buffer")
         flags = bool(first), bool(special), held_out is None, self._skip
-        settings = Settings(tokens, batch, lr, buffer, whole_number(seed, "seed"), *flags)
+        settings = TrainingSettings(tokens, batch, lr, buffer, whole_number(seed, "seed"), *flags)
 
         self._binding = self._binding.latest(read=True)
         data, kept_back = self._data(corpus), None if held_out is None else self._data(held_out)
@@ -89,8 +89,10 @@ class Recipe:
                 made = training.run(self._buffers(data, settings, training, cancel), _facts(data), cancel)
             return self._finish(made, data, kept_back, settings, file)
 
-    def _buffers(self, data: Inputs | Batch, settings: Settings, training: Training, cancel: Cancel) -> stream.Buffers:
-        if isinstance(data, Batch):
+    def _buffers(
+        self, data: Inputs | TrainingBatch, settings: TrainingSettings, training: Training, cancel: Cancel
+    ) -> stream.Buffers:
+        if isinstance(data, TrainingBatch):
             return stream.InMemory(data)
         return stream.BufferFiller(
             self._binding,
@@ -110,13 +112,13 @@ class Recipe:
     def _finish(
         self,
         made: Dictionary,
-        data: Inputs | Batch,
-        kept_back: Inputs | Batch | None,
-        settings: Settings,
+        data: Inputs | TrainingBatch,
+        kept_back: Inputs | TrainingBatch | None,
+        settings: TrainingSettings,
         checkpoint: PathLike | None,
     ) -> SparseAutoencoder:
         chosen = data if kept_back is None else kept_back
-        if isinstance(chosen, Batch):
+        if isinstance(chosen, TrainingBatch):
             part = chosen if kept_back else chosen.rows(slice(SAMPLE))
             found = quality.of_activations(made, part, "held-out activations" if kept_back else "training activations")
         else:
@@ -138,7 +140,7 @@ class Recipe:
             warnings.warn(found.warning, RikuganWarning, stacklevel=3)
         return SparseAutoencoder(self._binding, made, found)
 
-    def _data(self, source: Any) -> Inputs | Batch:
+    def _data(self, source: Any) -> Inputs | TrainingBatch:
         sides = list(source) if isinstance(source, tuple) else [source]
         if not sides or not all(isinstance(side, Tensor) and side.is_floating_point() for side in sides):
             return inputs_of(self._binding, source)
@@ -148,13 +150,13 @@ class Recipe:
             raise ArgumentError(f"The activations have shape {' and '.join(map(str, found))}, not {expected}.")
         if not all(side.isfinite().all() for side in sides):
             raise ArgumentError("The activations hold NaN or infinity.")
-        return Batch(*(side.detach().to(self._device) for side in sides))
+        return TrainingBatch(*(side.detach().to(self._device) for side in sides))
 
     @property
     def _device(self) -> torch.device:
         return self._binding.layer_device(self._sites[0].layer or 0)
 
-    def _require_room(self, settings: Settings, *, buffered: bool) -> None:
+    def _require_room(self, settings: TrainingSettings, *, buffered: bool) -> None:
         """Weights, gradients, Adam's two moments and a saved copy; a few [batch, feature] arrays; and the buffer."""
         features, width = self._learner.features, sum(self._widths)
         needed = 4 * features * (5 * (self._widths[0] + self._widths[-1]) + 6 * settings.batch)
@@ -172,7 +174,7 @@ class Recipe:
         return f"<{self._learner.kind} dictionary of {self._learner.features:,} features, {where}: call .fit(corpus)>"
 
 
-def _facts(data: Inputs | Batch) -> dict[str, Any]:
-    if isinstance(data, Batch):
+def _facts(data: Inputs | TrainingBatch) -> dict[str, Any]:
+    if isinstance(data, TrainingBatch):
         return {"corpus": f"{len(data.x):,} given activations", "images": False}
     return {"corpus": data.description, "images": data.images}

@@ -20,7 +20,7 @@ from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine import capture
 from rikugan.engine.runs import Cancel
 from rikugan.methods.sae.inputs import Inputs
-from rikugan.methods.sae.learners.descent import Batch
+from rikugan.methods.sae.learners.descent import TrainingBatch
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
@@ -40,7 +40,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Filled:
-    values: Batch
+    values: TrainingBatch
     digest: str
     whole: bool
     """Whether it holds the entire corpus."""
@@ -56,12 +56,12 @@ class Buffers(Protocol):
 
 
 class Deal(NamedTuple):
-    values: Batch
+    values: TrainingBatch
     order: Tensor
     """The rows of `values` that are still to come, of which the batch is the first."""
     cursor: Cursor
 
-    def take(self, size: int) -> Batch:
+    def take(self, size: int) -> TrainingBatch:
         return self.values.rows(self.order[:size])
 
 
@@ -96,7 +96,7 @@ def require_same(buffers: Buffers, cursor: Cursor) -> None:
 class InMemory:
     """The `Buffers` of activations that the user brought."""
 
-    values: Batch
+    values: TrainingBatch
 
     def __call__(self, skipped: int) -> Iterator[Filled]:
         yield Filled(self.values, self.digest(0), whole=True)
@@ -130,7 +130,7 @@ class BufferFiller:
         while not feed.ended:
             only = not (skipped or stores)
             size = self._fill(stores, feed)
-            yield Filled(Batch(*(store[:size] for store in stores)), feed.digest, only and feed.ended, feed.cut)
+            yield Filled(TrainingBatch(*(store[:size] for store in stores)), feed.digest, only and feed.ended, feed.cut)
 
     def digest(self, number: int) -> str:
         return _Feed(self, number + 1).digest

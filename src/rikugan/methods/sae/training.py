@@ -27,7 +27,7 @@ from rikugan.jobs.resuming import job_stamp, require_same_outputs
 from rikugan.methods.sae import codes, stream
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.learners.base import Learner
-from rikugan.methods.sae.learners.descent import SAMPLE, Batch, Descent
+from rikugan.methods.sae.learners.descent import SAMPLE, Descent, TrainingBatch
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
@@ -37,7 +37,7 @@ _FILLING_SHARE = 0.7
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     """All that decides a training's result. A checkpoint is resumed only with the same."""
 
     tokens: int | None
@@ -62,7 +62,7 @@ class Training:
         binding: Binding,
         learner: Learner,
         sites: list[Site],
-        settings: Settings,
+        settings: TrainingSettings,
         checkpoint: Reserved | None,
         minutes: float | None,
         report: Report,
@@ -141,7 +141,7 @@ class Training:
     def _over(self) -> bool:
         return self._done >= 1 or time.monotonic() - self._started >= self._limit
 
-    def _begin(self, sample: Batch) -> Descent:
+    def _begin(self, sample: TrainingBatch) -> Descent:
         settings = self._settings
         self._descent = Descent(self._learner, sample, lr=settings.lr, seed=settings.seed, skip=settings.skip)
         if self._carried:

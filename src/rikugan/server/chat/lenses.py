@@ -28,7 +28,7 @@ _MOST_TRANSCRIPTS = 64
 _SECONDS_BETWEEN_REPORTS = 0.5
 
 
-class Lenses:
+class LensService:
     """Of one model. A fit has a thread of its own and holds the model only for its forward passes, so Chat goes on."""
 
     def __init__(self, prober: Prober, on_change: Callable[[], None]) -> None:

@@ -24,7 +24,7 @@ from rikugan.model.loading.catalog import full_id
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
-from rikugan.server.chat.lenses import Lenses
+from rikugan.server.chat.lenses import LensService
 from rikugan.server.errors import BusyError, NoModelError, log
 from rikugan.server.features.service import Indexes
 from rikugan.server.folders import model_source
@@ -41,7 +41,7 @@ _SECONDS_BETWEEN_REPORTS = 0.2
 class ModelHost:
     def __init__(self, settings: Settings, worker: Worker, ring: Ring, on_change: Callable[[], None]) -> None:
         self.prober: Prober | None = None
-        self.lenses: Lenses | None = None
+        self.lenses: LensService | None = None
         self.pruner: Pruner | None = None
         self.side = SideJobs(settings.folders)
         self.indexes = Indexes(settings.folders)
@@ -75,7 +75,7 @@ class ModelHost:
         if fingerprint != self._served:
             self._served, stale = fingerprint, self.lenses
             self._note_if_altered(prober.shape)
-            self.check, self.lenses, self.pruner = None, Lenses(prober, self._on_change), Pruner(prober, self.side)
+            self.check, self.lenses, self.pruner = None, LensService(prober, self._on_change), Pruner(prober, self.side)
             if stale is not None:
                 stale.stop_fit()
             self._on_change()
@@ -84,7 +84,7 @@ class ModelHost:
         if shape.identity is not None and shape.identity.checkpoint is None:
             self.altered[shape.name, shape.revision, shape.dtype] = shape.fingerprint
 
-    def require_lenses(self) -> Lenses:
+    def require_lenses(self) -> LensService:
         self.require()
         return self._of_the_model(self.lenses)
 
@@ -197,7 +197,7 @@ class ModelHost:
                 with suppress(RikuganError):  # another model's
                     prober.attach(entry.recording)
         self.present(_opening_run(prober) if opening is None else copy(opening))
-        self.lenses = Lenses(prober, self._on_change)
+        self.lenses = LensService(prober, self._on_change)
         self.pruner = Pruner(prober, self.side)
         self._note_if_altered(prober.shape)
         self.prober, self._served = prober, prober.shape.fingerprint

@@ -15,7 +15,7 @@ from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.pruning.export import require_new_folder
-from rikugan.methods.pruning.facade import Running
+from rikugan.methods.pruning.facade import ProgressKeywords
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.search import CAVEAT
 from rikugan.server import corpora
@@ -49,7 +49,7 @@ class Pruner:
     def start(self, asked: Prune) -> SideRun:
         PrunePlan(asked.plan.drop).kept(self._prober.shape)
         run = SideRun(asked.id, PruneUpdate)
-        options = Running(progress=run.report, cancel=run.task.cancel)
+        options = ProgressKeywords(progress=run.report, cancel=run.task.cancel)
         if asked.task == "export":
             write = partial(self._export, asked, self._destination(asked), options)
             return self._side.exports.put(run.task.key, self._side.submit(run, "prune", asked.corpus, write))
@@ -66,14 +66,14 @@ class Pruner:
         run = SideRun(key, PruneUpdate)
 
         def make() -> list[Edit]:
-            return self._plan(spec, Running(progress=False, cancel=run.task.cancel)).edits
+            return self._plan(spec, ProgressKeywords(progress=False, cancel=run.task.cancel)).edits
 
         if spec.heal is None or self._plans.get(self._key(spec, spec.heal)) is not None:
             return await asyncio.to_thread(make)
         await self._side.submit(run, "measure", spec.heal, make).task.wait()
         return list(run.result)
 
-    def _plan(self, spec: PlanSpec, options: Running) -> PrunePlan:
+    def _plan(self, spec: PlanSpec, options: ProgressKeywords) -> PrunePlan:
         plan, choice = PrunePlan(spec.drop), spec.heal
         plan.kept(self._prober.shape)
         if choice is None or not plan.drop:
@@ -96,7 +96,7 @@ class Pruner:
         states = [corpora.path_of(choice.source, self._side.folders).stat() for choice in read]
         return repr((sorted(plan.drop), plan.heal, corpus, [(state.st_mtime_ns, state.st_size) for state in states]))
 
-    def _measure(self, asked: Prune, options: Running) -> PruneResult:
+    def _measure(self, asked: Prune, options: ProgressKeywords) -> PruneResult:
         pruning, corpus, gone = self._prober.prune, self._side.corpus(asked.corpus, options["cancel"]), asked.plan.drop
         if asked.task in ("measure", "evaluate"):
             plan = self._plan(asked.plan, options)
@@ -116,7 +116,7 @@ class Pruner:
             raise ArgumentError("The plan removes no layer, so there is nothing to export.")
         return require_new_folder(new_folder(asked.folder, self._side.folders[0]), self._prober.shape.name)
 
-    def _export(self, asked: Prune, folder: Path, options: Running) -> PruneResult:
+    def _export(self, asked: Prune, folder: Path, options: ProgressKeywords) -> PruneResult:
         pruning, plan = self._prober.prune, self._plan(asked.plan, options)
         chosen = {"step": "choose", "acts": [act.model_dump() for act in asked.acts]}
         plan = PrunePlan(plan.drop, plan.corrections, plan.model, [chosen] * bool(asked.acts) + list(plan.history))

@@ -26,7 +26,7 @@ _AUTOMATIC = (MESSAGE, TURN, "visual")
 _MOST_SHOWN = 60
 
 
-class Part(NamedTuple):
+class PromptPart(NamedTuple):
     name: str | None
     """None for the text between spans."""
     positions: range
@@ -58,7 +58,7 @@ class Alignment:
         return torch.stack([source[list(at)].mean(0) if at else torch.zeros_like(source[0]) for at in self.sources])
 
 
-def parts_of(prompt: Encoded) -> list[Part]:
+def parts_of(prompt: Encoded) -> list[PromptPart]:
     """The user's spans in order, with the stretches before, between and after them, which may be empty."""
     spans = sorted(((at, name) for name, at in prompt.spans.items() if name not in _AUTOMATIC))
     for (first, name), (second, other) in pairwise(spans):
@@ -66,9 +66,9 @@ def parts_of(prompt: Encoded) -> list[Part]:
             raise AlignmentError(f"The spans {name!r} and {other!r} share a token, so they can't align prompts.")
     parts, start = [], 0
     for at, name in spans:
-        parts += [Part(None, range(start, at[0])), Part(name, range(at[0], at[-1] + 1))]
+        parts += [PromptPart(None, range(start, at[0])), PromptPart(name, range(at[0], at[-1] + 1))]
         start = at[-1] + 1
-    return [*parts, Part(None, range(start, len(prompt.ids)))]
+    return [*parts, PromptPart(None, range(start, len(prompt.ids)))]
 
 
 def require_rule(align: str, uneven: str) -> None:

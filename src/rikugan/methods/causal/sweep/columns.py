@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from rikugan.core.errors import AlignmentError
-from rikugan.methods.causal.inputs.alignment import Part, parts_of
+from rikugan.methods.causal.inputs.alignment import PromptPart, parts_of
 from rikugan.methods.causal.inputs.examples import Example, Examples
 from rikugan.model.inputs.prompts import Encoded
 
@@ -18,7 +18,7 @@ VARIES = "(varies)"
 _DIFFERENCE = "difference"
 
 
-def parted(examples: Examples) -> list[list[Part]]:
+def parted(examples: Examples) -> list[list[PromptPart]]:
     """Each example cut into the same named spans, with the stretches before, between and after them."""
     marked = [parts_of(example.base) for example in examples]
     names = [[part.name for part in parts if part.name] for parts in marked]
@@ -78,10 +78,10 @@ def _differing(example: Example) -> list[range]:
     return [range(run[0], run[-1] + 1) for run in runs]
 
 
-def _around(runs: Sequence[range], length: int) -> list[Part]:
+def _around(runs: Sequence[range], length: int) -> list[PromptPart]:
     parts, start = [], 0
     for number, run in enumerate(runs, 1):
         name = _DIFFERENCE if len(runs) == 1 else f"{_DIFFERENCE} {number}"
-        parts += [Part(None, range(start, run.start)), Part(name, run)]
+        parts += [PromptPart(None, range(start, run.start)), PromptPart(name, run)]
         start = run.stop
-    return [*parts, Part(None, range(start, length))]
+    return [*parts, PromptPart(None, range(start, length))]

@@ -25,7 +25,7 @@ from rikugan.engine.runs import Cancel, Edits
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.engine.sweep.sweeping import Sweep
 from rikugan.jobs.choosing import Cluster, executor_for
-from rikugan.jobs.executor import Worker
+from rikugan.jobs.executor import TaskContext
 from rikugan.methods.causal.inputs.examples import Case, Direction, Example, Examples
 from rikugan.methods.causal.sweep import rounding
 from rikugan.model.binding.binding import Binding
@@ -41,7 +41,7 @@ _LARGEST_CELLS = 10
 _NEARLY_ALL = 0.05
 
 
-class Running(TypedDict, total=False):
+class SweepKeywords(TypedDict, total=False):
     """The options of every sweep's `run`."""
 
     edits: Edits
@@ -72,7 +72,7 @@ class Grid:
 class Trial:
     """One case of one example: the runs of both prompts, from which its experiments start."""
 
-    def __init__(self, worker: Worker, job: _Job, number: int, example: Example, case: Case) -> None:
+    def __init__(self, worker: TaskContext, job: _Job, number: int, example: Example, case: Case) -> None:
         binding, cancel, grid = worker.binding, worker.cancel, job.grid
         self.binding, self.number, self.example, self.case = binding, number, example, case
         common = self.placed(job.edits)
@@ -134,7 +134,7 @@ class _Job:
     direction: Direction | None
     edits: Edits
 
-    def __call__(self, worker: Worker, shard: tuple[int, Example]) -> _Scored:
+    def __call__(self, worker: TaskContext, shard: tuple[int, Example]) -> _Scored:
         (number, example), shape = shard, self.grid.shape
         found, so_far = _Scored(torch.full(shape, torch.nan), torch.zeros(2), [], True, {}), torch.zeros(shape)
         for step, case in enumerate(example.cases):
@@ -167,10 +167,12 @@ def run_grid(
     examples: Examples,
     grid: Grid,
     experiment: Callable[[Trial], Measured],
-    **options: Unpack[Running],
+    **options: Unpack[SweepKeywords],
 ) -> ProbeResult:
     """A cell that an example doesn't have stays NaN."""
-    require_known(options, Running.__optional_keys__, " What to sweep is chosen in the call that makes the method.")
+    require_known(
+        options, SweepKeywords.__optional_keys__, " What to sweep is chosen in the call that makes the method."
+    )
     n, cells = len(examples), math.prod(grid.shape)
     require_memory(24 * n * cells, "These scores", "Sweep fewer layers or units at a time.")
     edits, cluster = options.get("edits"), options.get("cluster")

@@ -32,7 +32,7 @@ _MIXED_COLUMNS = (
 )
 
 
-class Part(NamedTuple):
+class ReplacedPart(NamedTuple):
     """What one cell replaces."""
 
     cell: Cell
@@ -108,7 +108,7 @@ class Replacing(ABC):
         own |= {"layers": [site.layer for site in self.layers.sites], "positions": repr(self.positions)}
         return Layout(Grid(method, labels, own | facts, source_sites=source_sites), tokens)
 
-    def parts(self, trial: Trial, layout: Layout) -> Iterator[Part]:
+    def parts(self, trial: Trial, layout: Layout) -> Iterator[ReplacedPart]:
         present, alignment = self.layers.present, trial.case.alignment
         allowed = set(positions_in(trial.case, self.positions))
         allowed &= allowed if alignment is None else set(alignment.matched)
@@ -123,13 +123,13 @@ class Replacing(ABC):
         for (row, sites), (unit, chosen), (column, positions) in product(rows, units, columns):
             exists = chosen is None or all(max(chosen) < unit_count(self.binding.shape, site) for site in sites)
             if positions and exists:
-                yield Part((*row, *unit, *column), sites, chosen, positions)
+                yield ReplacedPart((*row, *unit, *column), sites, chosen, positions)
 
     def experiment(self, layout: Layout, trial: Trial, only: Container[Cell] | None = None) -> Measured:
         values: dict[Site, Tensor | None] = {}
         unchanged = self.unchanged_until(trial)
 
-        def edits(part: Part) -> Iterator[Edit]:
+        def edits(part: ReplacedPart) -> Iterator[Edit]:
             positions = [position for position in part.positions if position >= unchanged]
             for site in part.sites if positions else ():
                 if site not in values:

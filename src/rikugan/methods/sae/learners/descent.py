@@ -21,17 +21,19 @@ _EXPECTED_FIRINGS = 200
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     x: Tensor
     y: Tensor | None = None
     """A transcoder's target."""
 
-    def rows(self, chosen: Tensor | slice) -> Batch:
-        return Batch(self.x[chosen], None if self.y is None else self.y[chosen])
+    def rows(self, chosen: Tensor | slice) -> TrainingBatch:
+        return TrainingBatch(self.x[chosen], None if self.y is None else self.y[chosen])
 
 
 class Descent:
-    def __init__(self, learner: Learner, sample: Batch, *, lr: float | None, seed: int = 0, skip: bool = False) -> None:
+    def __init__(
+        self, learner: Learner, sample: TrainingBatch, *, lr: float | None, seed: int = 0, skip: bool = False
+    ) -> None:
         """`sample` is some shuffled activations, from which the scale and the first weights are taken."""
         self.learner, self.steps = learner, 0
         self._state: dict[str, Tensor] = {}
@@ -50,7 +52,7 @@ class Descent:
         self._adam = torch.optim.Adam(weights, self.lr, eps=1e-10, fused=x.device.type in ("cpu", "cuda"))
         self._patience = 2**62
 
-    def step(self, batch: Batch, done: float) -> None:
+    def step(self, batch: TrainingBatch, done: float) -> None:
         """`done` is the share of the whole training that lies behind."""
         learner, weights, state = self.learner, self.learner.weights, self._state
         x, y = self._scaled(batch)
@@ -110,7 +112,7 @@ class Descent:
             count = torch.tensor(float(steps), device=device if self._adam.defaults["fused"] else "cpu")
             self._adam.state[weight] = {"step": count} | {key: carried[f"{key}/{name}"].to(device) for key in _MOMENTS}
 
-    def _scaled(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _scaled(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         x = (batch.x.float() - self._state["x_mean"]) / self._state["x_scale"]
         return x, x if batch.y is None else (batch.y.float() - self._state["y_mean"]) / self._state["y_scale"]
 
