@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rikugan.api import Prober
-from rikugan.server.chat.lenses import Lenses
+from rikugan.server.chat.lenses import LensService
 from rikugan.server.features.service import Indexes
 from rikugan.server.prune.service import Pruner
 
@@ -15,6 +15,6 @@ class HeldModel:
     handle: str
     """The model's fingerprint, so it is the same after a restart."""
     prober: Prober
-    lenses: Lenses
+    lenses: LensService
     pruner: Pruner
     indexes: Indexes
