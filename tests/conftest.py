@@ -8,6 +8,14 @@ import rikugan as rk
 from rikugan.cli import main
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """The data folder of servers that several tests share, which start before any test has its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RIKUGAN_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_home(tmp_path_factory, monkeypatch):
     """Lenses that a test fits never reach the developer's own, nor another test."""

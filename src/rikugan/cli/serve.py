@@ -17,6 +17,7 @@ from rikugan.core.errors import CancelledError, finite_number
 from rikugan.model.loading.catalog import DEFAULT_MODEL
 from rikugan.server.settings import LoadOptions, Settings
 from rikugan.server.transport.address import claim, url_of
+from rikugan.store.artifacts import DEFAULT_BUDGET_BYTES
 
 if TYPE_CHECKING:
     from rikugan.server.workbench import Workbench
@@ -39,6 +40,9 @@ def serve(
     ring_mb: Annotated[
         float, typer.Option(min=0, help="Memory for recordings. Past it, the oldest keep only their recipe.")
     ] = 2000,
+    store_mb: Annotated[
+        float, typer.Option(min=0, help="Disk for results and recordings. Past it, the least recently used go.")
+    ] = DEFAULT_BUDGET_BYTES // 10**6,
     ack_timeout: Annotated[
         float, typer.Option(min=0.1, help="Seconds until a client that doesn't acknowledge is dropped.")
     ] = 30,
@@ -46,6 +50,7 @@ def serve(
 ) -> None:
     """Load a model and open it in the browser."""
     finite_number(ring_mb, "--ring-mb")
+    finite_number(store_mb, "--store-mb")
     finite_number(ack_timeout, "--ack-timeout")
     asked = Settings(
         model=model,
@@ -56,6 +61,7 @@ def serve(
         allowed_origins=tuple(allow_origin or ()),
         folders=tuple(folder.expanduser() for folder in folders or [Path.cwd()]),
         ring_bytes=int(ring_mb * 1e6),
+        store_bytes=int(store_mb * 1e6),
         ack_timeout=ack_timeout,
     )
     listener, settings = claim(asked)

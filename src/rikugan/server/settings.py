@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rikugan.store.artifacts import DEFAULT_BUDGET_BYTES
+
 DEFAULT_PORT = 8080
 TOKEN_VARIABLE = "RIKUGAN_TOKEN"
 MOST_BODY_BYTES = 32_000_000
@@ -49,6 +51,7 @@ class Settings:
     allowed_origins: tuple[str, ...] = ()
     folders: tuple[Path, ...] = field(default_factory=lambda: (Path.cwd(),))
     ring_bytes: int = 2_000_000_000
+    store_bytes: int = DEFAULT_BUDGET_BYTES
     ack_timeout: float = 30.0
 
 
