@@ -6,10 +6,11 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from support import tiny
+from support import families, tiny
 from support.tiny import IDS
 
 import rikugan as rk
+from rikugan.model.inputs.images import sample_image
 from rikugan.views import html, replay
 
 
@@ -42,9 +43,21 @@ def test_a_replay_gives_things_up_in_order_and_says_so():
         replay.build(rec, 1000)
 
 
+def test_a_classifiers_replay_keeps_the_class_token_longest():
+    rec = rk.Prober(*families.build("vit")).run(sample_image())
+    built = replay.build(rec, 10**6)
+    while built.arrays["mlp/1"].header.shape[0] == rec.n_positions:
+        built = replay.build(rec, len(built.model_dump_json().encode()) - 1)
+    kept = built.arrays["mlp/1"].header.shape[0]
+    assert f"tokens 0 to {kept - 1} only" in " ".join(built.omitted)
+    assert "at the class token" in " ".join(built.omitted)
+    assert torch.equal(values(built.arrays["mlp/1"]), rec["blocks.1.mlp.hook_post"].half().float()[:kept])
+    tiny.close(values(built.arrays["attention/1"]), rec["blocks.1.attn.hook_pattern"][:, :kept], 1e-3)
+
+
 def test_a_value_past_float16_keeps_its_array_in_float32(llama):
     rec = llama.run(IDS, [rk.Edit.set("blocks.1.mlp.hook_post", 100_000, [3], neurons=[0])])
-    arrays = dict(replay._details(rec, replay._Plan(half=True, streams=False, start=0)))
+    arrays = dict(replay._details(rec, replay._Plan(half=True, streams=False, detailed=range(len(IDS)))))
     assert (arrays["mlp/0"].stored_as, arrays["mlp/1"].stored_as) == ("float16", "float32")
     assert values(arrays["mlp/1"])[3, 0] == 100_000
 

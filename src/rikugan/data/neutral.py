@@ -1,4 +1,11 @@
-"""A few unrelated sentences, for methods that need to know what a model does on any text."""
+"""A few unrelated sentences and images, for methods that need to know what a model does on any input."""
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+_IMAGE_SIDE = 224
+_DISCS = 4000
+_SMALLEST_RADIUS, _LARGEST_RADIUS = 3, 100
 
 SENTENCES = (
     "The committee will publish its report on housing next spring.",
@@ -14,3 +21,24 @@ SENTENCES = (
     "She planted tulips along the fence behind the school.",
     "Is it safe to run with a sore knee?",
 )
+
+
+def images(count: int = 8) -> list[Image.Image]:
+    """Images of nothing in particular, always the same ones.
+
+    Each is a "dead leaves" picture: overlapping discs whose radii have the density 1/r³, which gives it a photograph's
+    edges and even patches at every scale.
+    """
+    return [_dead_leaves(np.random.default_rng(seed)) for seed in range(count)]
+
+
+def _dead_leaves(random: np.random.Generator) -> Image.Image:
+    radii = random.uniform(_LARGEST_RADIUS**-2, _SMALLEST_RADIUS**-2, _DISCS) ** -0.5
+    centres = random.uniform(0, _IMAGE_SIDE, (_DISCS, 2))
+    tint = random.normal(118, 16, 3)
+    colours = (tint + random.normal(0, 50, (_DISCS, 1)) + random.normal(0, 20, (_DISCS, 3))).clip(0, 255)
+    image = Image.new("RGB", (_IMAGE_SIDE, _IMAGE_SIDE), tuple(map(int, tint)))
+    drawing = ImageDraw.Draw(image)
+    for (x, y), radius, colour in zip(centres, radii, colours, strict=True):
+        drawing.ellipse((x - radius, y - radius, x + radius, y + radius), fill=tuple(map(int, colour)))
+    return image.filter(ImageFilter.GaussianBlur(0.7))

@@ -1,7 +1,8 @@
 """A recording's views packed to be explored with no server, within a size budget.
 
 Over budget, it gives up the least useful thing first: float32, then the streams behind `cut coronal`, then the detail
-of ever more of the earliest tokens. Level 1 is always whole. The replay lists what it gave up.
+of ever more of the tokens farthest from where the output is read: the earliest, or for a classifier the last. Level 1
+is always whole. The replay lists what it gave up.
 """
 
 from __future__ import annotations
@@ -35,8 +36,8 @@ _UNAVAILABLE = (SiteError, DetachedError, UnsupportedModelError)
 class _Plan:
     half: bool
     streams: bool
-    start: int
-    """The first position with detail."""
+    detailed: range
+    """The positions with detail."""
 
 
 def build(rec: Recording, budget_bytes: int, chat: ChatReplay | None = None) -> Replay:
@@ -85,24 +86,25 @@ def script_safe(json_text: str) -> str:
 def _plans(rec: Recording, room: int) -> Iterator[_Plan]:
     """From the richest down, leaving out those that are plainly too large to be worth computing."""
     length, shape = rec.n_positions, rec.shape
-    kept, plans = length, [_Plan(half, streams, 0) for half, streams in ((False, True), (True, True), (True, False))]
+    kept, classifies = length, shape.task == "classify"
+    plans = [_Plan(half, streams, range(length)) for half, streams in ((False, True), (True, True), (True, False))]
     while kept := kept * 4 // 5:
-        plans.append(_Plan(half=True, streams=False, start=length - kept))
+        plans.append(_Plan(half=True, streams=False, detailed=range(kept) if classifies else range(length)[-kept:]))
     for plan in plans:
-        visible_keys = (plan.start + length) / 2
+        visible_keys = length if classifies else (plan.detailed.start + length) / 2
         per_position = sum(
             layer.d_mlp + layer.n_experts + layer.n_heads * visible_keys + shape.d_model * plan.streams
             for layer in shape.layers
         )
-        if per_position * (length - plan.start) * (2 if plan.half else 4) <= room:  # base64 outweighs compression
+        if per_position * len(plan.detailed) * (2 if plan.half else 4) <= room:  # base64 outweighs compression
             yield plan
 
 
 def _details(rec: Recording, plan: _Plan) -> Iterator[tuple[str, ReplayArray]]:
     for layer in range(rec.shape.n_layers):
         for view in ("attention", "mlp", "heads", *["stream"] * plan.streams):
-            start = 0 if view == "heads" else plan.start
-            query = ViewQuery.model_validate({"view": view, "layer": layer, "start": start, "normalization": "none"})
+            span = {} if view == "heads" else {"start": plan.detailed.start, "stop": plan.detailed.stop}
+            query = ViewQuery.model_validate({"view": view, "layer": layer, "normalization": "none", **span})
             with suppress(*_UNAVAILABLE):
                 batch = render(_ID, rec, query)
                 yield f"{view}/{layer}", _pack(batch, half=plan.half)
@@ -151,11 +153,12 @@ def _connections(rec: Recording) -> list[ReplayConnections]:
 
 
 def _notes(rec: Recording, plan: _Plan, linked: bool) -> list[str]:
+    kept, output = plan.detailed, "class token" if rec.shape.task == "classify" else "last token"
     notes = {
         "To fit the size budget, levels 2 and 3 are rounded to float16 (3 significant digits).": plan.half,
         "The streams behind `cut coronal` were left out.": not plan.streams,
-        f"Levels 2 and 3 hold tokens {plan.start} to {rec.n_positions - 1} only.": plan.start > 0,
-        "Connections are kept only for the strongest head and neuron of up to 12 layers, at the last token.": linked,
+        f"Levels 2 and 3 hold tokens {kept[0]} to {kept[-1]} only.": len(kept) < rec.n_positions,
+        f"Connections are kept only for the strongest head and neuron of up to 12 layers, at the {output}.": linked,
         "Connections were left out, since they need the model's weights.": not linked,
     }
     return [note for note, applies in notes.items() if applies]

@@ -47,7 +47,7 @@ export class ReplaySource implements DataSource {
       connections: stored?.connections ?? null,
       note: stored
         ? null
-        : "Connections need the model's weights, and this replay holds them only for each layer's strongest head and neuron at the last token.",
+        : "Connections need the model's weights, and this replay holds them only for each layer's strongest head and neuron, at the token where the output is read.",
     };
   }
 
@@ -63,7 +63,7 @@ export class ReplaySource implements DataSource {
   private rows({ header, data }: Batch, start: number, stop: number): Batch {
     const width = header.shape.at(-1) ?? 0;
     const first = Math.max(start, header.start);
-    if (first >= stop) throw leftOut();
+    if (first >= Math.min(stop, header.start + data.length / width)) throw leftOut();
     const rows = new Float32Array((stop - start) * width).fill(-Infinity);
     rows.set(data.subarray((first - header.start) * width, (stop - header.start) * width), (first - start) * width);
     return { header: { ...header, start, shape: [stop - start, width] }, data: rows };

@@ -61,7 +61,7 @@ class Ablation(Replacing):
         bos: bool | None = None,
         **options: Unpack[SweepKeywords],
     ) -> ProbeResult:
-        """`reference` is by default the corrupt prompts of `rk.Pair`s, and otherwise some neutral sentences."""
+        """`reference` is by default the corrupt prompts of `rk.Pair`s, and otherwise neutral sentences or images."""
         inputs = listed(x)
         examples = gather(self.binding, inputs, None, metric, bos=bos)
         if reference is None and all(isinstance(given, Pair) for given in inputs):
@@ -100,7 +100,9 @@ class Ablation(Replacing):
         inputs = _neutral(binding, length, bos) if given is None else listed(given)
         wanted = list(self.layers.present.values())
         self._reference = Reference(binding, inputs, bos, wanted, self.seed, cancel, parallel=given is not None)
-        return "neutral sentences" if given is None else f"{len(inputs)} given prompts"
+        if given is not None:
+            return f"{len(inputs)} given prompts"
+        return "neutral images" if binding.classifies else "neutral sentences"
 
     def replacement(self, trial: Trial, site: Site) -> Tensor | None:
         return self._values(site, len(trial.case.base.ids), trial.number, len(trial.case.term.suffix))
@@ -186,8 +188,10 @@ def _content(run: Baseline, streams: Iterable[Site]) -> Tensor:
 
 
 def _neutral(binding: Binding, length: int, bos: bool | None) -> list[Encoded]:
-    """Each starts at another sentence."""
-    if binding.classifies or binding.vocabulary.tokenizer is None:
+    """Images for a classifier. Otherwise texts, each of which starts at another sentence."""
+    if binding.classifies:
+        return [encode(binding, image) for image in neutral.images()]
+    if binding.vocabulary.tokenizer is None:
         raise PromptError(
             f"{binding.shape.name} can't read neutral text here. Give reference= some inputs of your own."
         )

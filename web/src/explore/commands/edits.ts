@@ -21,10 +21,6 @@ const KINDS = ["head", "neuron", "expert", "layer"] as const;
 const FEWEST_BRANCH_TOKENS = 20;
 
 const MODES = ["zero", "mean", "resample"] as const;
-const REPLACED = {
-  mean: "set to its mean over built-in neutral sentences",
-  resample: "resampled from a neutral sentence, in this recording only,",
-};
 
 export interface Change extends Pick<Part, "heads" | "block"> {
   unit: Unit;
@@ -56,7 +52,9 @@ function textFor({ unit, heads, block, factor, mode }: Change): string {
   const half = block ? `'s ${block === "mlp" ? "MLP" : "attention"}` : "";
   const name = heads ? `heads ${heads.map((head) => `${unit.layer}.${head}`).join(", ")}` : unitName(unit) + half;
   if (factor !== null) return `${name} scaled by ${factor}`;
-  if (mode !== "zero") return `${name} ${REPLACED[mode]}`;
+  const input = requireLoaded().info.model.task === "classify" ? "image" : "sentence";
+  if (mode === "mean") return `${name} set to its mean over built-in neutral ${input}s`;
+  if (mode === "resample") return `${name} resampled from a neutral ${input}, in this recording only,`;
   return `${name} ${unit.kind === "layer" && !block ? "skipped (it adds zero)" : "set to zero"}`;
 }
 
