@@ -9,7 +9,7 @@ from types import TracebackType
 from rikugan.api import Prober
 from rikugan.core.errors import ServerError
 from rikugan.recording.recording import Recording
-from rikugan.server.jobs.worker import Task
+from rikugan.server.jobs.job import Job
 from rikugan.server.settings import Settings
 from rikugan.server.transport.address import claim, url_of
 from rikugan.server.transport.running import build
@@ -24,7 +24,7 @@ class Server:
         self.url = url_of(settings)
         """The address to open, with the token."""
         self.token = settings.token
-        adopting: list[Task] = []
+        adopting: list[Job[None]] = []
         waiting = [(prober, recording)]  # emptied on use, so that `unload` can free the model
 
         def on_start(bench: Workbench) -> None:

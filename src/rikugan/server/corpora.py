@@ -14,9 +14,12 @@ from pathlib import Path
 
 from rikugan.core.errors import ColumnError, FileError
 from rikugan.core.files import data_folder, locked, make_folder, replacing, size_text
+from rikugan.core.progress import Progress
 from rikugan.data.corpus import Corpus
 from rikugan.data.documents import SUFFIXES
 from rikugan.data.records import NAME_THE_ENCODING, suffix_of
+from rikugan.data.sampled import SampledCorpus, Written
+from rikugan.engine.runs import Cancel
 from rikugan.server.calls import Call, call
 from rikugan.server.common_messages import CorpusChoice
 from rikugan.server.errors import NotFoundError
@@ -32,6 +35,17 @@ _WAIT_SECONDS = 20
 def entries(folders: Sequence[Path]) -> list[CorpusEntry]:
     own = CorpusEntry(source=SAMPLED, name="Text that the model samples itself", kind="sampled", size_bytes=None)
     return [own, *map(_upload_entry, _uploads()), *islice(_in_folders(folders), _MOST_LISTED)]
+
+
+def corpus_of(choice: CorpusChoice, folders: Sequence[Path], cancel: Cancel, written: Written) -> Corpus:
+    """`written` keeps the text that the model has sampled, for the next job."""
+    if choice.source == SAMPLED:
+        return SampledCorpus(choice.windows, choice.window, choice.skip, cancel, written)
+    return Corpus(path_of(choice.source, folders), choice.window, choice.windows, skip=choice.skip)
+
+
+def first_step(choice: CorpusChoice) -> Progress:
+    return Progress(0, None, "sampling text" if choice.source == SAMPLED else "reading")
 
 
 def upload(data: bytes, name: str) -> CorpusEntry:

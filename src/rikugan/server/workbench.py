@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from rikugan.api import Prober
 from rikugan.core.errors import ArgumentError, CancelledError, EditError
+from rikugan.core.progress import Progress
 from rikugan.engine import runs
 from rikugan.model.inputs.chat import thinking_choices
 from rikugan.recording.recording import Recording
@@ -18,8 +18,10 @@ from rikugan.recording.ring import Ring
 from rikugan.server.chat.transcripts import Transcript
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore import requests
-from rikugan.server.jobs.worker import Task, Worker
-from rikugan.server.messages import Chat, CheckedRow, Control, InferenceState, Job, Run, Spoken, Status
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.queue import JobQueue
+from rikugan.server.messages import Chat, CheckedRow, Control, FitState, InferenceState, Loading, Run, Spoken, Status
+from rikugan.server.messages import Job as RecordingRequest
 from rikugan.server.models.host import ModelHost
 from rikugan.server.probe.service import Probes
 from rikugan.server.settings import Settings
@@ -36,10 +38,10 @@ class Workbench:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.ring = Ring(settings.ring_bytes)
-        self.worker = Worker()
-        self.host = ModelHost(settings, self.worker, self.ring, self.announce)
+        self.jobs = JobQueue()
+        self.host = ModelHost(settings, self.jobs, self.ring, self.announce)
         self.images = ImageStore()
-        self.probes = Probes(self.host, self.worker, self.images)
+        self.probes = Probes(self.jobs, self.images)
         self.watchers: set[asyncio.Event] = set()
         """Each is set whenever the status changes."""
         self.frame_times: dict[str, list[float]] = {}
@@ -50,14 +52,9 @@ class Workbench:
         self._viewer = ThreadPoolExecutor(1, thread_name_prefix="rikugan-views")
 
     def close(self) -> None:
+        self.jobs.close()
         self.host.close()
-        self.worker.close()
         self._viewer.shutdown(wait=False, cancel_futures=True)
-
-    def cancel(self, key: str | None) -> None:
-        """One job, or all of them."""
-        self.worker.cancel(key)
-        self.host.side.cancel(key)
 
     async def compute(self, work: Callable[[], T]) -> T:
         """Views have a thread of their own, so that scrubbing goes on during a generation or a download."""
@@ -65,6 +62,7 @@ class Workbench:
 
     def status(self, request: int | None = None) -> Status:
         prober, report, lenses = self.host.prober, self.host.check, self.host.lenses
+        load = self.host.last_load
         thinking = {} if prober is None else thinking_choices(prober.binding)
         return Status(
             request=request,
@@ -74,14 +72,14 @@ class Workbench:
             thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
             tiling=bool(prober and prober.binding.spec.tiling),
             check=None if prober is None or report is None else [CheckedRow(**vars(row)) for row in report],
-            loading=self.host.loading,
-            load_error=self.host.load_error,
+            loading=None if load is None or load.finished else _loading(load),
+            load_error=None if load is None or load.error is None else str(load.error),
             opening=self.host.opening,
             latest=self.latest,
             lenses=[] if lenses is None else lenses.infos,
             published_lens=lenses is not None and lenses.can_fetch,
             lens_problem=None if lenses is None else lenses.problem,
-            fit=None if lenses is None else lenses.fit,
+            fit=None if lenses is None or lenses.fit is None else _fit(lenses.fit),
         )
 
     @property
@@ -97,104 +95,120 @@ class Workbench:
             raise NotFoundError("Nothing has been recorded yet. Run a prompt first.")
         return key
 
+    def making(self, key: str) -> Job[Recording] | None:
+        """The job that is to make a recording, until it has ended."""
+        job = self.jobs.get(key)
+        return job if job is not None and job.kind in ("run", "chat") else None
+
     async def recording(self, key: str | None) -> Recording:
         """A recording as it now stands. One that was evicted is run again from its recipe."""
         key = self.resolve(key)
-        while (task := self.worker.tasks.get(key)) is not None:
-            if task.recording is not None:
-                return task.recording
-            await task.changed.wait()
+        while (job := self.making(key)) is not None:
+            if job.result is not None:
+                return job.result
+            await job.changed.wait()
         entry = self.ring.get(key)
         if entry is None:
             raise NotFoundError(f"This server has no recording {key}. It may have restarted: run the prompt again.")
         if entry.recording is not None:
             return entry.recording
-        prober, task = self.host.require(), Task(key)
+        prober = self.host.require()
         entry.shape.require_same_model(prober.shape)
-        self._submit(task, (runs.rerun(prober.binding, entry.recipe, None, None, task.cancel) for _ in range(1)))
-        await task.wait()
-        assert task.recording is not None
-        return task.recording
+        again = Job[Recording]("run", "model", key, model=prober.shape.fingerprint, subject="rerun")
+        states = (runs.rerun(prober.binding, entry.recipe, None, None, again.cancel) for _ in range(1))
+        await self._record(again, states).wait()
+        assert again.result is not None
+        return again.result
 
     async def readable(self, key: str | None) -> Recording:
         """A recording of the loaded model."""
         return self.host.require().attach(await self.recording(key))
 
-    async def _prepare(self, prober: Prober, job: Job, task: Task) -> Iterator[Recording]:
-        plan = job.plan if isinstance(job, Run | Chat) else None
-        planned = [] if plan is None else await self.host.require_pruner().edits(plan, task.key)
-        if not isinstance(job, Spoken):
-            parent = None if isinstance(job, Run) else await self.recording(job.recording)
+    async def _prepare(self, prober: Prober, asked: RecordingRequest, job: Job[Recording]) -> Iterator[Recording]:
+        plan = asked.plan if isinstance(asked, Run | Chat) else None
+        planned = [] if plan is None else await self.host.require_pruner().edits(plan, job.id)
+        if not isinstance(asked, Spoken):
+            parent = None if isinstance(asked, Run) else await self.recording(asked.recording)
             return await asyncio.to_thread(
-                requests.prepare, prober, job, parent, planned, self.host, self.images, task.cancel
+                requests.prepare, prober, asked, parent, planned, self.host, self.images, job.cancel
             )
-        lenses = self.host.require_lenses()
-        task.transcripts = [Transcript(task.key, reader, driven=True) for reader in lenses.readers(job.lenses)]
-        if isinstance(job, Chat):
-            entry = self.ring.get(job.after or "")
+        if isinstance(asked, Chat):
+            entry = self.ring.get(asked.after or "")
             earlier = entry.recording if entry and entry.shape.fingerprint == prober.shape.fingerprint else None
             parents = [earlier] if earlier is not None and earlier.attached else []
         else:
-            keys = [job.original, job.recording] if isinstance(job, Control) else [job.recording]
+            keys = [asked.original, asked.recording] if isinstance(asked, Control) else [asked.recording]
             parents = [await self.readable(key) for key in keys]
-        return await asyncio.to_thread(requests.prepare_spoken, prober, job, parents, planned, self.host, task.cancel)
+        return await asyncio.to_thread(requests.prepare_spoken, prober, asked, parents, planned, self.host, job.cancel)
 
-    async def start(self, job: Job) -> Task:
-        prober, task = self.host.require(), Task(job.id or secrets.token_hex(6))
-        states = await self._prepare(prober, job, task)
-        if task.key in self.worker.tasks or self.ring.get(task.key) is not None:
-            raise ArgumentError(f"There is a recording {task.key} already. Choose another id, or leave it out.")
+    async def start(self, asked: RecordingRequest) -> Job[Recording]:
+        prober, spoken = self.host.require(), isinstance(asked, Spoken)
+        job = Job[Recording](
+            "chat" if spoken else "run",
+            "model",
+            asked.id,
+            model=prober.shape.fingerprint,
+            subject=asked.type,
+            request=asked,
+        )
+        readers = self.host.require_lenses().readers(asked.lenses) if isinstance(asked, Spoken) else []
+        states = await self._prepare(prober, asked, job)
+        if self.jobs.get(job.id) is not None or self.ring.get(job.id) is not None:
+            raise ArgumentError(f"There is a recording {job.id} already. Choose another id, or leave it out.")
         if prober is not self.host.prober:
             raise CancelledError("The model was changed before the job started.")
-        before, self.state = self.state, InferenceState(state="running", recording=task.key)
+        transcripts = [Transcript(job.id, reader, driven=True) for reader in readers]
+        before, self.state = self.state, InferenceState(state="running", recording=job.id)
         try:
-            return self._submit(task, states, asked=True)
+            self._record(job, states, transcripts)
         except Exception:
             self.state = before
             raise
+        self.host.require_lenses().keep(transcripts)
+        return job
 
-    def _submit(self, task: Task, states: Iterator[Recording], *, asked: bool = False) -> Task:
-        prober, times = self.host.prober, list[float]()
+    def _record(
+        self, job: Job[Recording], states: Iterator[Recording], transcripts: Sequence[Transcript] = ()
+    ) -> Job[Recording]:
+        """`transcripts` are what a chat reads from the recording as it grows."""
+        times = list[float]()
 
-        def work() -> None:
-            if prober is not self.host.prober:
-                raise CancelledError("The model was changed before the job started.")
+        def work() -> Recording:
             try:
                 for recording in states:
                     recording.predictions()  # now, while the logits that the model just computed are at hand
                     times.extend([time.time()] * (recording.n_frames - len(times)))
-                    task.recording = recording
-                    if asked:
-                        self.frame_times[task.key] = times
-                        self._latest = (task.key, self.host.opening)
-                    self._report(task, over=False)
-                    if not task.transcripts:  # a chat has news only when words were read, and waking costs it time
-                        task.announce()
-                    while not task.cancel.is_set() and (due := [t for t in task.transcripts if t.is_due(recording)]):
+                    job.result, job.cut_short = recording, recording.stop_reason == "cancelled"
+                    job.progress = Progress(recording.n_frames, None)
+                    if job.request is not None:
+                        self.frame_times[job.id] = times
+                        self._latest = (job.id, self.host.opening)
+                    self._report(job, over=False)
+                    if not transcripts:  # a chat has news only when words were read, and waking costs it time
+                        job.announce()
+                    while not job.cancel.is_set() and (due := [t for t in transcripts if t.is_due(recording)]):
                         for transcript in due:
                             transcript.read_some(recording)
-                        task.announce()
+                        job.announce()
             except EditError as error:
-                task.recording, error.recording = error.recording or task.recording, None
+                job.result, error.recording = error.recording or job.result, None
                 raise
+            return recording
 
         def settle() -> None:
-            for transcript in task.transcripts:
+            for transcript in transcripts:
                 transcript.driven = False
-            if task.recording is not None:
-                self.ring.put(task.key, task.recording)
+            if job.result is not None:
+                self.ring.put(job.id, job.result)
             for forgotten in self.frame_times.keys() - self.ring.entries().keys():
-                del self.frame_times[forgotten]
-            self._report(task, over=True)
+                self.frame_times.pop(forgotten, None)
+            self._report(job, over=True)
 
-        self.worker.submit(task, work, settle)
-        if task.transcripts:
-            self.host.require_lenses().keep(task.transcripts)
-        return task
+        return self.jobs.submit(job, work, settle)
 
-    def _report(self, task: Task, *, over: bool) -> None:
-        if self.state.recording == task.key:
-            self.state = task.state(over=over)
+    def _report(self, job: Job[Recording], *, over: bool) -> None:
+        if self.state.recording == job.id:
+            self.state = inference_state(job, over=over)
 
     def announce(self) -> None:
         """Tell every client the status. Any thread may call this."""
@@ -205,3 +219,25 @@ class Workbench:
 
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(wake)
+
+
+def inference_state(job: Job[Recording], *, over: bool = True) -> InferenceState:
+    recording = job.result
+    return InferenceState(
+        state=job.outcome if over else "running",
+        recording=job.id,
+        n_frames=0 if recording is None else recording.n_frames,
+        stop_reason=None if recording is None else recording.stop_reason,
+        error=None if job.error is None else str(job.error),
+    )
+
+
+def _loading(job: Job[None]) -> Loading:
+    done, total, detail, _ = job.progress
+    return Loading(name=job.subject, stage=detail, done_bytes=int(done), total_bytes=total or 0)
+
+
+def _fit(job: Job[None]) -> FitState:
+    known = job.status()
+    state = {"state": known.state.replace("queued", "running"), "total": known.total or 0}
+    return FitState.model_validate(dict(known) | state | {"lens": job.subject, "detail": known.error or known.detail})

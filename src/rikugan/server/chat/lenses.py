@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rikugan.api import Prober
-from rikugan.core.errors import ArgumentError, CancelledError, RikuganError
+from rikugan.core.errors import ArgumentError, RikuganError
 from rikugan.core.files import make_folder
 from rikugan.core.progress import Progress
 from rikugan.data.sampled import SampledCorpus
@@ -18,29 +16,29 @@ from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import FittedLens
 from rikugan.methods.lenses.words import WordReader
 from rikugan.server.chat.transcripts import Transcript, lens_info
-from rikugan.server.errors import BusyError, NotFoundError, problem
+from rikugan.server.errors import BusyError, NotFoundError
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.kept import Kept
-from rikugan.server.messages import FitRequest, FitState
+from rikugan.server.messages import FitRequest
 from rikugan.views.chat_schema import LensInfo
 
 _FITTED = ("jacobian", "tuned")
 _MOST_TRANSCRIPTS = 64
-_SECONDS_BETWEEN_REPORTS = 0.5
 
 
 class LensService:
-    """Of one model. A fit has a thread of its own and holds the model only for its forward passes, so Chat goes on."""
+    """Of one model. A fit has a lane of its own and holds the model only for its forward passes, so Chat goes on."""
 
     def __init__(self, prober: Prober, on_change: Callable[[], None]) -> None:
         self.problem: str | None = None
-        self.fit: FitState | None = None
+        self.fit: Job[None] | None = None
+        """The latest."""
         self.can_fetch = False
         self._prober = prober
         self._on_change = on_change
         self._readers: dict[str, WordReader] = {}
         self._transcripts = Kept[tuple[str, str], Transcript](_MOST_TRANSCRIPTS)
-        self._cancel = threading.Event()
-        self._fitter: threading.Thread | None = None
         binding = prober.binding
         if not binding.classifies and binding.vocabulary.tokenizer is not None:
             self._readers["logit"] = WordReader(prober.lens.logit())
@@ -95,54 +93,33 @@ class LensService:
     def forget(self, key: str) -> None:
         self._transcripts.forget(lambda held: held[0] == key)
 
-    def start_fit(self, request: FitRequest) -> None:
+    def start_fit(self, jobs: JobQueue, asked: FitRequest) -> Job[None]:
+        """Start a fit, or go on from its checkpoint. Each prompt improves the lens that Chat reads with."""
         self.reader()
-        if self.fit is not None and self.fit.state == "running":
+        if self.fit is not None and not self.fit.finished:
             raise BusyError("A lens is being fitted already. Wait for it, or cancel it.")
-        self._cancel.clear()
-        detail = "Sampling text from the model itself"
-        self.fit = FitState(
-            lens=request.lens, state="running", done=0, total=request.prompts, seconds_left=None, detail=detail
+        shape = self._prober.shape
+        job = Job[None](
+            "fit", "fit", model=shape.fingerprint, subject=asked.lens, request=asked, on_change=self._on_change
         )
-        self._fitter = threading.Thread(target=self._run_fit, args=[request], name="rikugan-fit", daemon=True)
-        self._fitter.start()
-        self._on_change()
-
-    def stop_fit(self) -> None:
-        """Returns once the fit has let go of the model. Its finished prompts are on disk."""
-        self._cancel.set()
-        if self._fitter is not None:
-            self._fitter.join()
-
-    def _run_fit(self, request: FitRequest) -> None:
-        shape, first, told = self._prober.shape, None, 0.0
-
-        def update(**changes: object) -> None:
-            self.fit = self.fit and self.fit.model_copy(update=changes)
-            self._on_change()
 
         def report(progress: Progress) -> None:
-            nonlocal first, told
-            now = time.monotonic()
-            first = first or (now, progress.done)
-            if now - told > _SECONDS_BETWEEN_REPORTS:
-                told, gained = now, progress.done - first[1]
-                left = (now - first[0]) / gained * (request.prompts - progress.done) if gained > 0 else None
-                update(done=progress.done, seconds_left=left, detail=_described(progress.detail))
+            job.report(Progress(progress.done, asked.prompts, _described(progress.detail)))
 
-        try:
-            lens: FittedLens = getattr(self._prober.lens, request.lens)(FittedLens.nine_layers(shape))
-            make_folder((file := locations.own_file(request.lens, shape)).parent)
-            corpus = SampledCorpus(request.prompts, cancel=self._cancel)
-            for _ in lens.fitting(corpus, checkpoint=file, progress=report, cancel=self._cancel):
+        def work() -> None:
+            job.report(Progress(0, asked.prompts, "Sampling text from the model itself"))
+            lens: FittedLens = getattr(self._prober.lens, asked.lens)(FittedLens.nine_layers(shape))
+            make_folder((file := locations.own_file(asked.lens, shape)).parent)
+            corpus = SampledCorpus(asked.prompts, cancel=job.cancel)
+            for _ in lens.fitting(corpus, checkpoint=file, progress=report, cancel=job.cancel):
                 self._offer(lens.data)
-                update(done=lens.n_prompts, detail=_described(lens.convergence))
-            update(state="complete", done=request.prompts, seconds_left=None, detail=_described(lens.convergence))
-        except CancelledError:
-            update(state="cancelled", seconds_left=None, detail="Stopped. Fitting again goes on from here.")
-        except Exception as error:
-            update(state="failed", seconds_left=None, detail=problem(error).detail)
+                report(Progress(lens.n_prompts, None, lens.convergence))
+                job.announce()
+            report(Progress(asked.prompts, None, lens.convergence))
+
+        self.fit = jobs.submit(job, work)
+        return job
 
 
 def _described(convergence: str) -> str:
-    return "On text sampled from the model itself" + f"; {convergence}" * bool(convergence)
+    return "; ".join(filter(None, ("On text sampled from the model itself", convergence)))

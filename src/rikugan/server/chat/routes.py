@@ -57,13 +57,15 @@ async def trace(
 @router.post("/lenses/fit")
 async def fit(body: FitRequest, bench: Bench) -> Status:
     """Start or resume a fit, and answer at once. Every status tells how far it is."""
-    bench.host.require_lenses().start_fit(body)
+    bench.host.require_lenses().start_fit(bench.jobs, body)
     return bench.status()
 
 
 @router.post("/lenses/fit/cancel")
 async def cancel_fit(bench: Bench) -> Status:
-    await asyncio.to_thread(bench.host.require_lenses().stop_fit)
+    if (job := bench.host.require_lenses().fit) is not None:
+        bench.jobs.cancel(job.id)
+        await asyncio.to_thread(job.join)
     return bench.status()
 
 

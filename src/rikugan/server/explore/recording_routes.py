@@ -21,7 +21,7 @@ router = APIRouter()
 @router.get("/recordings")
 async def recordings(bench: Bench) -> list[RecordingEntry]:
     """Oldest first, and then those still being made."""
-    growing = {key: task.recording for key, task in list(bench.worker.tasks.items())}
+    growing = {job.id: job.result for job in bench.jobs.active() if bench.making(job.id)}
     entries = bench.ring.entries() | {
         key: Entry(rec.shape, rec.recipe, rec) for key, rec in growing.items() if rec is not None
     }

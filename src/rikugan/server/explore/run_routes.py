@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request
 from rikugan.server.dependencies import Bench
 from rikugan.server.explore.requests import max_tokens_of
 from rikugan.server.messages import InferenceState, RunBody, UploadedImage
+from rikugan.server.workbench import inference_state
 
 router = APIRouter()
 
@@ -21,11 +22,11 @@ async def upload_image(request: Request, bench: Bench) -> UploadedImage:
 
 @router.post("/inference/run")
 async def run(body: RunBody, bench: Bench) -> InferenceState:
-    task = await bench.start(body)
+    job = await bench.start(body)
     if not (max_tokens_of(body) is None if body.wait is None else body.wait):
-        return InferenceState(state="running", recording=task.key)
-    await task.wait()
-    return task.state()
+        return InferenceState(state="running", recording=job.id)
+    await job.wait()
+    return inference_state(job)
 
 
 @router.get("/inference/state")
@@ -37,5 +38,5 @@ async def state(bench: Bench) -> InferenceState:
 @router.post("/inference/cancel")
 async def cancel(bench: Bench, recording: str | None = None) -> InferenceState:
     """Stop one job, or all. A generation keeps the tokens that it has."""
-    bench.cancel(recording)
+    bench.jobs.cancel(recording)
     return bench.state

@@ -13,6 +13,7 @@ from typing import Any
 from rikugan.api import Prober
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
+from rikugan.data.sampled import Written
 from rikugan.engine import capture, sinks
 from rikugan.methods.index import locations, using
 from rikugan.methods.index.reading import Index
@@ -20,11 +21,13 @@ from rikugan.methods.sae import promotion
 from rikugan.model import sites
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recording import Recording
+from rikugan.server import corpora
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.errors import NotFoundError
 from rikugan.server.features import discovery
-from rikugan.server.features.messages import ActiveUnit, ActiveUnits, BuildIndex, IndexEntry, IndexUpdate, UnitCard
-from rikugan.server.jobs.sidejobs import SideJobs, SideRun
+from rikugan.server.features.messages import ActiveUnit, ActiveUnits, BuildIndex, IndexEntry, UnitCard
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.queue import JobQueue
 from rikugan.views.schema import TokenEffect
 
 INDEXED = "indexed"
@@ -37,6 +40,7 @@ class Indexes:
         self._places: dict[str, Path] = {}
         """Of every model so far, for scripts."""
         self._open: dict[str, Index] = {}
+        self._written = Written()
 
     def listed(self, prober: Prober) -> list[IndexEntry]:
         entries = []
@@ -61,26 +65,30 @@ class Indexes:
         return str(self._places[key])
 
     def close(self) -> None:
-        self._open = {}
+        self._open, self._written = {}, Written()
 
     def edit(self, prober: Prober, spec: EditSpec) -> Edit:
         key, unit, change = named_by(spec)
         positions = Edit.from_dict(spec.model_dump()).positions
         return self.get(prober, key).edit(unit, **change, positions=positions)
 
-    def build(self, prober: Prober, side: SideJobs, asked: BuildIndex) -> SideRun:
+    def build(self, prober: Prober, jobs: JobQueue, asked: BuildIndex) -> Job[IndexEntry]:
         if (asked.site is None) == (asked.dictionary is None):
             raise ArgumentError("Give either a site, for its neurons, or a dictionary, for its features.")
-        run = SideRun(asked.id, IndexUpdate)
-        corpus = side.corpus(asked.corpus, run.task.cancel)
+        subject = asked.site or asked.dictionary or ""
+        job = Job[IndexEntry](
+            "index", "index", asked.id, model=prober.shape.fingerprint, subject=subject, request=asked
+        )
+        corpus = corpora.corpus_of(asked.corpus, self._folders, job.cancel, self._written)
         file = None if asked.dictionary is None else discovery.dictionary_at(asked.dictionary, self._folders)
 
         def work() -> IndexEntry:
-            units = asked.site if file is None else prober.sae.load(file, cancel=run.task.cancel)
-            options = {"rebuild": asked.rebuild, "progress": run.report, "cancel": run.task.cancel}
+            job.report(corpora.first_step(asked.corpus))
+            units = asked.site if file is None else prober.sae.load(file, cancel=job.cancel)
+            options = {"rebuild": asked.rebuild, "progress": job.report, "cancel": job.cancel}
             return self._entry(prober.index(units, corpus, None, **options), prober)
 
-        return side.submit(run, "index", asked.corpus, work)
+        return jobs.submit(job, work)
 
     def _entry(self, found: Index, prober: Prober) -> IndexEntry:
         info = found.info

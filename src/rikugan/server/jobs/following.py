@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
-from rikugan.core.errors import CancelledError
+from rikugan.core.results.result import ProbeResult
 from rikugan.recording.recording import Recording
 from rikugan.server.chat.transcripts import Transcript
-from rikugan.server.jobs.sidejobs import SideRun
-from rikugan.server.jobs.worker import Task
-from rikugan.server.probe.service import ProbeRun
+from rikugan.server.features.messages import IndexUpdate
+from rikugan.server.jobs.job import Job
+from rikugan.server.probe.messages import ProbeUpdate
+from rikugan.server.probe.service import result_data
+from rikugan.server.prune.messages import PruneUpdate
 from rikugan.server.transport.channel import Channel
 from rikugan.server.workbench import Workbench
 from rikugan.views import wire
@@ -23,21 +26,21 @@ class Follower:
     def __init__(self, channel: Channel, bench: Workbench) -> None:
         self._channel, self._bench = channel, bench
 
-    async def task(self, task: Task, request: int | None) -> None:
+    async def levels(self, job: Job[Recording], request: int | None) -> None:
         """Each batch holds the positions since the one before, so a slow client gets fewer, larger ones."""
         sent = 0
         while True:
-            changed, finished, recording = task.changed, task.finished, task.recording
+            changed, finished, recording = job.changed, job.finished, job.result
             ending = recording is not None and (recording.stop_reason is not None or recording.recipe.sampling is None)
             if recording is not None and (finished or (recording.n_positions > sent and not ending)):
                 start = min(sent, recording.n_positions - 1)
-                await self.heat(task.key, recording, start, request, final=finished and task.error is None)
+                await self.heat(job.id, recording, start, request, final=finished and job.error is None)
                 sent = recording.n_positions
             if finished:
-                return await task.wait()
+                return await job.wait()
             await changed.wait()
 
-    async def words(self, task: Task | None, transcripts: list[Transcript], request: int | None) -> None:
+    async def words(self, job: Job[Recording] | None, transcripts: list[Transcript], request: int | None) -> None:
         """Each lens's new columns as they come. Its last message says why the generation stopped."""
         bench, sent = self._bench, dict.fromkeys(transcripts, 0)
 
@@ -48,8 +51,8 @@ class Follower:
             await self._channel.tell(words)
 
         while True:
-            changed, finished = task and task.changed, task is None or task.finished
-            rec = await bench.readable(transcripts[0].key) if task is None else task.recording
+            changed, finished = job and job.changed, job is None or job.finished
+            rec = await bench.readable(transcripts[0].key) if job is None else job.result
             behind = False
             for transcript in transcripts if rec is not None else ():
                 assert rec is not None
@@ -63,33 +66,28 @@ class Follower:
                 break
             if changed is not None and not behind:
                 await changed.wait()
-        if task is not None:
-            await task.wait()
+        if job is not None:
+            await job.wait()
         assert rec is not None
         for transcript in transcripts:
             await send(transcript, rec, ending=True)
 
-    async def probe(self, run: ProbeRun, request: int | None) -> None:
+    async def progress(self, job: Job[Any], request: int | None) -> None:
         """A slow client skips updates, and never misses the last."""
         sent = None
         while True:
-            changed, finished, result = run.task.changed, run.task.finished, run.result
-            if finished and not isinstance(run.task.error, CancelledError):
-                await run.task.wait()
+            changed, finished, result = job.changed, job.finished, job.result
+            if job.state == "failed":
+                await job.wait()
             fresh, sent = result if finished or result is not sent else None, result
-            await self._channel.tell(await self._bench.compute(partial(run.update, request, fresh, final=finished)))
+            shown = await self._bench.compute(partial(result_data, fresh)) if isinstance(fresh, ProbeResult) else fresh
+            kind: Any = {"probe": ProbeUpdate, "prune": PruneUpdate, "index": IndexUpdate}[job.kind]
+            known = job.status().model_dump(include={"id", "done", "total", "detail", "seconds"})
+            cancelled = finished and job.state == "cancelled"
+            await self._channel.tell(kind(**known, request=request, result=shown, final=finished, cancelled=cancelled))
             if finished:
                 return
             await changed.wait()
-
-    async def side_job(self, run: SideRun, request: int | None) -> None:
-        while not run.task.finished:
-            changed = run.task.changed
-            await self._channel.tell(run.update(request, final=False))
-            await changed.wait()
-        if not isinstance(run.task.error, CancelledError):
-            await run.task.wait()
-        await self._channel.tell(run.update(request, final=True))
 
     async def heat(self, key: str, recording: Recording, start: int, request: int | None, *, final: bool) -> None:
         def encode() -> bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
@@ -17,6 +16,7 @@ import torch
 from rikugan.api import Prober
 from rikugan.check import CheckReport, check
 from rikugan.core.errors import CancelledError, PromptError, RikuganError
+from rikugan.core.progress import Progress
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.vision import blank_image
 from rikugan.model.loading import loader
@@ -28,35 +28,30 @@ from rikugan.server.chat.lenses import LensService
 from rikugan.server.errors import BusyError, NoModelError, log
 from rikugan.server.features.service import Indexes
 from rikugan.server.folders import model_source
-from rikugan.server.jobs.sidejobs import SideJobs
-from rikugan.server.jobs.worker import Task, Worker
-from rikugan.server.messages import Loading
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.prune.service import Pruner
 from rikugan.server.settings import OPENING_PROMPT, Settings
 
 T = TypeVar("T")
-_SECONDS_BETWEEN_REPORTS = 0.2
 
 
 class ModelHost:
-    def __init__(self, settings: Settings, worker: Worker, ring: Ring, on_change: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, jobs: JobQueue, ring: Ring, on_change: Callable[[], None]) -> None:
         self.prober: Prober | None = None
         self.lenses: LensService | None = None
         self.pruner: Pruner | None = None
-        self.side = SideJobs(settings.folders)
         self.indexes = Indexes(settings.folders)
         self.check: CheckReport | None = None
-        self.loading: Loading | None = None
-        self.load_error: str | None = None
+        self.last_load: Job[None] | None = None
         self.opening: str | None = None
         """The id of the example run made when the model arrived, so that the page never opens empty."""
         self.altered: dict[tuple[str, str | None, str], str] = {}
         """By name, revision and precision, the fingerprint of a served model that `rk.load` may not give again."""
         self._settings = settings
-        self._worker = worker
+        self._jobs = jobs
         self._ring = ring
         self._on_change = on_change
-        self._reported = 0.0
         self._served = ""
         """The fingerprint of the model that `lenses`, `pruner` and `check` are for."""
 
@@ -66,7 +61,7 @@ class ModelHost:
             self._follow(prober)
             return prober
         if self.loading is not None:
-            raise NoModelError(f"{self.loading.name} is still loading. Try again when it is ready.")
+            raise NoModelError(f"{self.loading.subject} is still loading. Try again when it is ready.")
         raise NoModelError("No model is loaded. Load one first, for example with `load gpt2`.")
 
     def _follow(self, prober: Prober) -> None:
@@ -75,9 +70,10 @@ class ModelHost:
         if fingerprint != self._served:
             self._served, stale = fingerprint, self.lenses
             self._note_if_altered(prober.shape)
-            self.check, self.lenses, self.pruner = None, LensService(prober, self._on_change), Pruner(prober, self.side)
-            if stale is not None:
-                stale.stop_fit()
+            self.check, self.lenses = None, LensService(prober, self._on_change)
+            self.pruner = Pruner(prober, self._jobs, self._settings.folders)
+            if stale is not None and stale.fit is not None:
+                self._jobs.cancel(stale.fit.id)
             self._on_change()
 
     def _note_if_altered(self, shape: ModelShape) -> None:
@@ -97,56 +93,50 @@ class ModelHost:
             raise NoModelError("The model is being changed. Try again when it is ready.")
         return companion
 
-    def load(self, name: str) -> Task:
+    def load(self, name: str) -> Job[None]:
+        """Finding and downloading wait for nothing. The present model's jobs are stopped when its turn has come."""
         settings = self._settings
-        if self.loading is not None:
-            raise BusyError(f"{self.loading.name} is loading. Wait for it, or cancel it.")
         trusted = settings.model is not None and full_id(name) == full_id(settings.model)
         source = name if trusted else model_source(name, settings.folders)
         options = settings.options if trusted else replace(settings.options, revision=None, trust_remote_code=False)
-        task = Task(secrets.token_hex(6))
+        job = Job[None]("load", "load", subject=name, on_change=self._on_change)
 
-        def report(stage: str, done: int, total: int) -> None:
-            if task.cancel.is_set():
+        def report(stage: str, done: int = 0, total: int | None = None) -> None:
+            if job.cancel.is_set():
                 raise CancelledError(f"Loading {name} was cancelled.")
-            self.loading = Loading(name=name, stage=f"Downloading {stage}", done_bytes=done, total_bytes=total)
-            if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
-                self._reported = time.monotonic()
-                self._on_change()
-
-        def stage(text: str) -> None:
-            self.loading = Loading(name=name, stage=text)
-            self._on_change()
+            job.report(Progress(done, total, stage))
 
         def work() -> None:
-            try:
-                found = loader.locate(source, revision=options.revision, trust_remote_code=options.trust_remote_code)
-                loader.require_room(
-                    found,
-                    options.device,
-                    options.dtype,
-                    options.device_map,
-                    dequantize=options.dequantize,
-                    to_be_freed=self.held_bytes,
-                )
-                loader.download(found, report)
-                self._release()  # only now, so that a misspelt name costs nothing and two models never share the memory
-                stage("Reading the weights")
-                prober = Prober(*loader.read(found, **options.placement), revision=found.commit)
-                prober.binding.watch.private = True
-                stage("Checking every site")
-                self.check = check(prober.binding, images=False)
-                self._install(prober)
-            except RikuganError as error:
-                self.load_error = str(error)
-                raise
+            report("Finding the model")
+            found = loader.locate(source, revision=options.revision, trust_remote_code=options.trust_remote_code)
+            loader.require_room(
+                found,
+                options.device,
+                options.dtype,
+                options.device_map,
+                dequantize=options.dequantize,
+                to_be_freed=self.held_bytes,
+            )
+            loader.download(found, lambda file, done, total: report(f"Downloading {file}", done, total))
+            report("Reading the weights")
+            self._release()  # only now, so that a misspelt name costs nothing and two models never share the memory
+            prober = Prober(*loader.read(found, **options.placement), revision=found.commit)
+            prober.binding.watch.private = True
+            report("Checking every site")
+            self.check = check(prober.binding, images=False)
+            self._install(prober)
 
-        return self._change(task, Loading(name=name, stage="Finding the model"), work)
+        return self._change(job, work)
 
-    def adopt(self, prober: Prober, opening: Recording | None) -> Task:
+    def adopt(self, prober: Prober, opening: Recording | None) -> Job[None]:
         """Serve a model that is already in memory."""
-        state = Loading(name=prober.shape.name, stage="Running the first prompt")
-        return self._change(Task(secrets.token_hex(6)), state, lambda: self._install(prober, opening))
+        job = Job[None]("load", "load", subject=prober.shape.name, on_change=self._on_change)
+
+        def work() -> None:
+            job.report(Progress(0, None, "Running the first prompt"))
+            self._install(prober, opening)
+
+        return self._change(job, work)
 
     def present(self, recording: Recording) -> None:
         """Make a recording the one that a page opens on."""
@@ -154,42 +144,32 @@ class ModelHost:
         self._ring.put(key, recording)
         self.opening = key
 
-    def run_check(self) -> Task:
+    def run_check(self) -> Job[None]:
         """The whole self-check, with an image where the model takes one."""
-        self.require()
+        prober = self.require()
 
         def work() -> None:
-            self.check = self.require().check()
-            self._on_change()
+            self.check = prober.check()
 
-        return self._worker.submit(Task(secrets.token_hex(6)), work)
+        return self._jobs.submit(Job("check", "model", model=self._served, on_change=self._on_change), work)
 
     @property
     def held_bytes(self) -> int:
         return 0 if self.prober is None else self.prober.shape.n_parameters * self.prober.binding.dtype.itemsize
 
-    def unload(self) -> Task:
-        self._worker.cancel()
+    @property
+    def loading(self) -> Job[None] | None:
+        return None if self.last_load is None or self.last_load.finished else self.last_load
 
-        def work() -> None:
-            self._release()
-            self._on_change()
+    def unload(self) -> Job[None]:
+        self._jobs.cancel()
+        return self._jobs.submit(Job("unload", "load", on_change=self._on_change), self._release)
 
-        return self._worker.submit(Task(secrets.token_hex(6)), work)
-
-    def _change(self, task: Task, state: Loading, work: Callable[[], None]) -> Task:
-        def settle() -> None:
-            self.loading = None
-            self._on_change()
-
-        self.loading, self.load_error = state, None
-        try:
-            self._worker.submit(task, work, settle)
-        except BusyError:
-            self.loading = None
-            raise
-        self._on_change()
-        return task
+    def _change(self, job: Job[None], work: Callable[[], None]) -> Job[None]:
+        if self.loading is not None:
+            raise BusyError(f"{self.loading.subject} is loading. Wait for it, or cancel it.")
+        self.last_load = self._jobs.submit(job, work)
+        return job
 
     def _install(self, prober: Prober, opening: Recording | None = None) -> None:
         for entry in self._ring.entries().values():
@@ -198,17 +178,16 @@ class ModelHost:
                     prober.attach(entry.recording)
         self.present(_opening_run(prober) if opening is None else copy(opening))
         self.lenses = LensService(prober, self._on_change)
-        self.pruner = Pruner(prober, self.side)
+        self.pruner = Pruner(prober, self._jobs, self._settings.folders)
         self._note_if_altered(prober.shape)
         self.prober, self._served = prober, prober.shape.fingerprint
 
     def close(self) -> None:
-        """Returns once the jobs with threads of their own have let go of the model."""
-        lenses, self.prober, self.check, self.lenses, self.pruner = self.lenses, None, None, None, None
-        self.side.stop()
+        """Returns once every job has let go of the model."""
+        self.prober, self.lenses, self.pruner = None, None, None
+        self._jobs.stop()
+        self.check = None
         self.indexes.close()
-        if lenses is not None:
-            lenses.stop_fit()
 
     def _release(self) -> None:
         """Recordings stay viewable, and nothing keeps the weights alive."""

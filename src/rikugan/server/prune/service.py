@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import threading
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
+from rikugan.data.corpus import Corpus
+from rikugan.data.sampled import Written
 from rikugan.methods.pruning.export import require_new_folder
 from rikugan.methods.pruning.facade import ProgressKeywords
 from rikugan.methods.pruning.plan import PrunePlan
@@ -21,7 +24,9 @@ from rikugan.methods.pruning.search import CAVEAT
 from rikugan.server import corpora
 from rikugan.server.common_messages import CorpusChoice, PlanSpec
 from rikugan.server.folders import new_folder
-from rikugan.server.jobs.sidejobs import SideJobs, SideRun
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.messages import Lane
+from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.kept import Kept
 from rikugan.server.prune.messages import (
     Behaviour,
@@ -31,47 +36,55 @@ from rikugan.server.prune.messages import (
     LayerScores,
     Prune,
     PruneResult,
-    PruneUpdate,
     Quality,
 )
 
-_QUICK = ("block_influence", "angular_distance", "measure")
+_LANES: dict[str, Lane] = dict.fromkeys(("block_influence", "angular_distance", "measure"), "measure")
+"""The quick tasks, which must not wait for a search."""
 _MOST_RESULTS, _MOST_PLANS = 512, 8
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class Pruner:
-    def __init__(self, prober: Prober, side: SideJobs) -> None:
-        self._prober, self._side = prober, side
+    def __init__(self, prober: Prober, jobs: JobQueue, folders: Sequence[Path]) -> None:
+        self._prober, self._jobs, self._folders = prober, jobs, folders
         self._results, self._plans = Kept[str, PruneResult](_MOST_RESULTS), Kept[str, PrunePlan](_MOST_PLANS)
+        self._written = Written()
         self._healing = threading.Lock()
 
-    def start(self, asked: Prune) -> SideRun:
-        PrunePlan(asked.plan.drop).kept(self._prober.shape)
-        run = SideRun(asked.id, PruneUpdate)
-        options = ProgressKeywords(progress=run.report, cancel=run.task.cancel)
+    def start(self, asked: Prune) -> Job[PruneResult]:
+        shape, lane = self._prober.shape, _LANES.get(asked.task, "prune")
+        PrunePlan(asked.plan.drop).kept(shape)
+        job = Job[PruneResult]("prune", lane, asked.id, model=shape.fingerprint, subject=asked.task, request=asked)
+        options = ProgressKeywords(progress=job.report, cancel=job.cancel)
         if asked.task == "export":
-            write = partial(self._export, asked, self._destination(asked), options)
-            return self._side.exports.put(run.task.key, self._side.submit(run, "prune", asked.corpus, write))
-        key = asked.model_dump_json(include={"task", "count"}) + self._key(asked.plan, asked.corpus)
-        work = partial(self._results.remember, key, partial(self._measure, asked, options))
-        run.result = self._results.get(key)
-        if run.result is not None:
-            run.task.finished = True
-            return run
-        return self._side.submit(run, "measure" if asked.task in _QUICK else "prune", asked.corpus, work)
+            find = partial(self._export, asked, self._destination(asked), options)
+        else:
+            key = asked.model_dump_json(include={"task", "count"}) + self._key(asked.plan, asked.corpus)
+            if (known := self._results.get(key)) is not None:
+                return self._jobs.answer(job, known)
+            find = partial(self._results.remember, key, partial(self._measure, asked, options))
+
+        def work() -> PruneResult:
+            job.report(corpora.first_step(asked.corpus))
+            return find()
+
+        return self._jobs.submit(job, work)
 
     async def edits(self, spec: PlanSpec, key: str) -> list[Edit]:
         """For the job `key`. Healing that is still to do takes its turn in a lane, where that id cancels it."""
-        run = SideRun(key, PruneUpdate)
+        job = Job[list[Edit]]("prune", "measure", key, model=self._prober.shape.fingerprint, subject="heal")
 
         def make() -> list[Edit]:
-            return self._plan(spec, ProgressKeywords(progress=False, cancel=run.task.cancel)).edits
+            return self._plan(spec, ProgressKeywords(progress=False, cancel=job.cancel)).edits
 
         if spec.heal is None or self._plans.get(self._key(spec, spec.heal)) is not None:
             return await asyncio.to_thread(make)
-        await self._side.submit(run, "measure", spec.heal, make).task.wait()
-        return list(run.result)
+        await self._jobs.submit(job, make).wait()
+        return list(job.result or ())
+
+    def _corpus(self, choice: CorpusChoice, options: ProgressKeywords) -> Corpus:
+        return corpora.corpus_of(choice, self._folders, options["cancel"], self._written)
 
     def _plan(self, spec: PlanSpec, options: ProgressKeywords) -> PrunePlan:
         plan, choice = PrunePlan(spec.drop), spec.heal
@@ -80,7 +93,7 @@ class Pruner:
             return plan
         if (known := self._plans.get(key := self._key(spec, choice))) is not None:
             return known
-        corpus = self._side.corpus(choice, options["cancel"])
+        corpus = self._corpus(choice, options)
         while not self._healing.acquire(timeout=_SECONDS_BETWEEN_LOOKS):  # another lane may be healing this very plan
             stop_if_cancelled(options["cancel"])
             if callable(report := options["progress"]):
@@ -93,11 +106,11 @@ class Pruner:
     def _key(self, plan: PlanSpec, corpus: CorpusChoice) -> str:
         """A file that was changed since is another corpus."""
         read = [choice for choice in (corpus, plan.heal) if choice is not None and choice.source != corpora.SAMPLED]
-        states = [corpora.path_of(choice.source, self._side.folders).stat() for choice in read]
+        states = [corpora.path_of(choice.source, self._folders).stat() for choice in read]
         return repr((sorted(plan.drop), plan.heal, corpus, [(state.st_mtime_ns, state.st_size) for state in states]))
 
     def _measure(self, asked: Prune, options: ProgressKeywords) -> PruneResult:
-        pruning, corpus, gone = self._prober.prune, self._side.corpus(asked.corpus, options["cancel"]), asked.plan.drop
+        pruning, corpus, gone = self._prober.prune, self._corpus(asked.corpus, options), asked.plan.drop
         if asked.task in ("measure", "evaluate"):
             plan = self._plan(asked.plan, options)
             return self._evaluated(plan, pruning.evaluate(plan, corpus, quick=asked.task == "measure", **options))
@@ -114,13 +127,13 @@ class Pruner:
     def _destination(self, asked: Prune) -> Path:
         if not asked.plan.drop:
             raise ArgumentError("The plan removes no layer, so there is nothing to export.")
-        return require_new_folder(new_folder(asked.folder, self._side.folders[0]), self._prober.shape.name)
+        return require_new_folder(new_folder(asked.folder, self._folders[0]), self._prober.shape.name)
 
     def _export(self, asked: Prune, folder: Path, options: ProgressKeywords) -> PruneResult:
         pruning, plan = self._prober.prune, self._plan(asked.plan, options)
         chosen = {"step": "choose", "acts": [act.model_dump() for act in asked.acts]}
         plan = PrunePlan(plan.drop, plan.corrections, plan.model, [chosen] * bool(asked.acts) + list(plan.history))
-        evaluation = pruning.evaluate(plan, self._side.corpus(asked.corpus, options["cancel"]), **options)
+        evaluation = pruning.evaluate(plan, self._corpus(asked.corpus, options), **options)
         if callable(report := options["progress"]):
             report(Progress(0, None, "writing and verifying"))
         files = sorted(pruning.export(plan, folder, evaluation=evaluation).iterdir())

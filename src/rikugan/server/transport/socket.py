@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from rikugan.server.errors import BusyError, MessageError, malformed, problem
 from rikugan.server.features.messages import BuildIndex
 from rikugan.server.jobs.following import Follower
-from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, FollowWords, View
+from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, FollowWords, Spoken, View
 from rikugan.server.probe.messages import FollowProbe, Probe
 from rikugan.server.prune.messages import FollowPrune, Prune
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
@@ -99,40 +99,39 @@ class Connection:
         if isinstance(message, AskStatus):
             await self._channel.tell(bench.status(message.request))
         elif isinstance(message, Cancel):
-            bench.cancel(message.recording)
+            bench.jobs.cancel(message.recording)
             async with self._starting:  # a job sent just before may still be on its way to the queue
-                bench.cancel(message.recording)
+                bench.jobs.cancel(message.recording)
             await self._channel.tell(Done(type="cancelled", request=message.request))
         elif isinstance(message, View):
             await self._view(message)
         elif isinstance(message, Follow):
             key = bench.resolve(message.recording)
-            if (task := bench.worker.tasks.get(key)) is not None:
-                await self._follow.task(task, message.request)
+            if (job := bench.making(key)) is not None:
+                await self._follow.levels(job, message.request)
             else:
                 await self._follow.heat(key, await bench.recording(key), 0, message.request, final=True)
         elif isinstance(message, Probe):
-            await self._follow.probe(bench.probes.start(message), message.request)
+            await self._follow.progress(bench.probes.start(bench.host.require(), message), message.request)
         elif isinstance(message, Prune):
-            await self._follow.side_job(bench.host.require_pruner().start(message), message.request)
-        elif isinstance(message, FollowPrune):
-            await self._follow.side_job(bench.host.side.export(message.id), message.request)
+            await self._follow.progress(bench.host.require_pruner().start(message), message.request)
         elif isinstance(message, BuildIndex):
-            run = bench.host.indexes.build(bench.host.require(), bench.host.side, message)
-            await self._follow.side_job(run, message.request)
-        elif isinstance(message, FollowProbe):
-            await self._follow.probe(bench.probes.get(message.id), message.request)
+            built = bench.host.indexes.build(bench.host.require(), bench.jobs, message)
+            await self._follow.progress(built, message.request)
+        elif isinstance(message, FollowProbe | FollowPrune):
+            await self._follow.progress(bench.jobs.find(message.id), message.request)
         elif isinstance(message, FollowWords):
             key = bench.resolve(message.recording)
             transcripts = bench.host.require_lenses().transcripts(key, message.lenses)
-            await self._follow.words(bench.worker.tasks.get(key), transcripts, message.request)
+            await self._follow.words(bench.making(key), transcripts, message.request)
         else:
             async with self._starting:
-                task = await bench.start(message)
-            if task.transcripts:
-                await self._follow.words(task, task.transcripts, message.request)
+                job = await bench.start(message)
+            if isinstance(message, Spoken):
+                transcripts = bench.host.require_lenses().transcripts(job.id, message.lenses)
+                await self._follow.words(job, transcripts, message.request)
             else:
-                await self._follow.task(task, message.request)
+                await self._follow.levels(job, message.request)
 
     async def _view(self, message: View) -> None:
         bench, slot = self._bench, message.slot or message.view

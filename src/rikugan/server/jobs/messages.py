@@ -1,0 +1,41 @@
+"""The one message that says how a job is going. The page's TypeScript is generated from it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from rikugan.server.features.messages import IndexEntry
+from rikugan.server.probe.messages import ResultData
+from rikugan.server.prune.messages import PruneResult
+
+JobKind = Literal["run", "chat", "probe", "prune", "index", "fit", "load", "unload", "check"]
+JobState = Literal["queued", "running", "complete", "cancelled", "failed"]
+Lane = Literal["model", "probe", "measure", "prune", "index", "fit", "load"]
+"""A lane runs its jobs in order, and lanes run side by side. `model` is for what a user waits on: runs and chats."""
+
+
+class JobStatus(BaseModel):
+    type: Literal["job"] = "job"
+    request: int | None = None
+    id: str
+    kind: JobKind
+    lane: Lane
+    model: str | None
+    """The fingerprint of the model that it works on."""
+    subject: str
+    """What it is of: a method, a pruning task, a site or dictionary, a lens, or the model to load."""
+    state: JobState
+    done: float
+    total: int | None
+    """In the work's own units: for a download, bytes."""
+    detail: str
+    seconds: float
+    seconds_left: float | None
+    error: str | None
+    error_code: str | None
+    resumable: bool
+    """Whether it stopped short and has a checkpoint, from which `POST /jobs/{id}/resume` goes on."""
+    result: ResultData | PruneResult | IndexEntry | None = None
+    """While a sweep runs, its means so far, or null if nothing is new. If it was cancelled, as far as it came."""

@@ -1,0 +1,106 @@
+"""The lanes in which jobs run, a thread for each, so that the event loop always answers.
+
+A job holds its model only for a pass at a time, so the jobs of different lanes take turns on it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar, get_args
+
+from rikugan.core.errors import ArgumentError
+from rikugan.server.errors import BusyError, NotFoundError
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.messages import Lane
+from rikugan.server.kept import Kept
+from rikugan.server.settings import MOST_QUEUED_JOBS
+
+T = TypeVar("T")
+
+
+class _Waiting(NamedTuple):
+    work: Callable[[], Any]
+    settle: Callable[[], None] | None
+
+
+class JobQueue:
+    def __init__(self) -> None:
+        self._lanes = {lane: ThreadPoolExecutor(1, thread_name_prefix=f"rikugan-{lane}") for lane in get_args(Lane)}
+        self._lock = threading.Lock()
+        self._active: dict[str, Job[Any]] = {}
+        self._waiting: dict[Job[Any], _Waiting] = {}
+        self._ended = Kept[str, Job[Any]](64)
+
+    def active(self) -> list[Job[Any]]:
+        """Those that are waiting or running, oldest first."""
+        with self._lock:
+            return list(self._active.values())
+
+    def get(self, key: str) -> Job[Any] | None:
+        """A job that is waiting or running."""
+        return self._active.get(key)
+
+    def find(self, key: str) -> Job[Any]:
+        if (job := self.get(key) or self._ended.get(key)) is None:
+            raise NotFoundError(f"This server knows of no job {key}. Run it again.")
+        return job
+
+    def submit(self, job: Job[T], work: Callable[[], T], settle: Callable[[], None] | None = None) -> Job[T]:
+        """What `work` returns is the job's result. `settle` runs afterwards, also if it failed or never started."""
+        with self._lock:
+            if job.id in self._active:
+                raise ArgumentError(f"A job called {job.id} is running already. Choose another id, or leave it out.")
+            if sum(other.lane == job.lane for other in self._active.values()) >= MOST_QUEUED_JOBS:
+                raise BusyError(
+                    f"{MOST_QUEUED_JOBS} jobs are waiting already. Cancel some, or try again when they are done."
+                )
+            self._active[job.id], self._waiting[job] = job, _Waiting(work, settle)
+        self._lanes[job.lane].submit(self._perform, job)
+        job.announce()
+        return job
+
+    def answer(self, job: Job[T], result: T) -> Job[T]:
+        """A job whose result is known already, which waits for no other."""
+        self._perform(self.submit(job, lambda: result))
+        return job
+
+    def cancel(self, key: str | None = None) -> None:
+        """One job, or all of them. One that has not started ends at once."""
+        self._cancel([job for job in self.active() if key in (None, job.id)])
+
+    def stop(self, model: str | None = None) -> None:
+        """Cancel the jobs of one model, by default of any, and return once they have let go of it."""
+        jobs = [job for job in self.active() if job.model is not None and model in (None, job.model)]
+        self._cancel(jobs)
+        for job in jobs:
+            job.join()
+
+    def close(self) -> None:
+        self.cancel()
+        for lane in self._lanes.values():
+            lane.shutdown(wait=False, cancel_futures=True)
+
+    def _cancel(self, jobs: list[Job[Any]]) -> None:
+        for job in jobs:  # all of them first, or the next in a lane could start
+            job.cancel.set()
+        for job in jobs:
+            self._perform(job)
+
+    def _perform(self, job: Job[Any]) -> None:
+        """Whoever comes first, its lane or a cancel, takes the work."""
+        if (waiting := self._waiting.pop(job, None)) is None:
+            return
+        job.perform(waiting.work)
+        try:
+            if waiting.settle is not None:
+                waiting.settle()
+            if job.kind in ("probe", "prune"):
+                self._ended.put(job.id, job)
+        except Exception as error:
+            job.fail(error)
+        del waiting  # its closures hold the model
+        with self._lock:
+            del self._active[job.id]
+            job.end()
