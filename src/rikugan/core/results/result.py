@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from rikugan.core import tensorfile
+from rikugan.core.call import Call
 from rikugan.core.errors import SiteError, at_least, did_you_mean
 from rikugan.core.files import PathLike, make_folder
 from rikugan.core.results import tables
+from rikugan.core.results.defaults import completed
+from rikugan.core.results.description import ResultDescription
 from rikugan.core.results.slicing import ExampleChoice, sliced
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FILE = "result.safetensors"
 
 
@@ -29,6 +32,11 @@ class ProbeResult:
     axes: dict[str, tuple[str, ...]]
     labels: dict[str, list[str]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
+    description: ResultDescription = field(default_factory=ResultDescription)
+    call: Call | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "description", completed(self))
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -70,7 +78,9 @@ class ProbeResult:
 
     def save(self, folder: PathLike) -> None:
         """Write the result into `folder`, which is created if need be."""
-        document = {"axes": self.axes, "labels": self.labels, "metadata": self.metadata}
+        document: dict[str, Any] = {"axes": self.axes, "labels": self.labels, "metadata": self.metadata}
+        document["description"] = self.description.model_dump(exclude_defaults=True)
+        document["call"] = self.call and self.call.to_json()
         tensorfile.write(make_folder(folder) / _FILE, "result", FORMAT_VERSION, document, self.tensors)
 
     @classmethod
@@ -80,7 +90,10 @@ class ProbeResult:
         file = path if path.is_file() else path / _FILE
         with tensorfile.reading(file, "result", FORMAT_VERSION) as (document, tensors):
             axes = {name: tuple(names) for name, names in document["axes"].items()}
-            return cls({name: tensors[name] for name in axes}, axes, document["labels"], document["metadata"])
+            described = ResultDescription.model_validate(document.get("description", {}))
+            made = document.get("call") and Call.from_json(document["call"])
+            held = {name: tensors[name] for name in axes}
+            return cls(held, axes, document["labels"], document["metadata"], described, made)
 
     def __repr__(self) -> str:
         def shape(name: str) -> str:

@@ -1,0 +1,22 @@
+"""The one choice of what to show of a result. The page, `plot`, the tables and the exported script all take it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class ResultView(BaseModel):
+    """What is left out has the result's own default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str | None = None
+    """A figure or a tensor."""
+    quantity: str | None = None
+    example: int | Literal["mean"] | None = None
+    size: int | None = None
+    """How many edges, cells or entries, where only the strongest are shown."""
+    layer: int | None = None
+    position: int | None = None
