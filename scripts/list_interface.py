@@ -35,11 +35,11 @@ _INTERNAL = re.compile(
 )
 """Members whose names the manual uses for something else."""
 
-_STREAM, _RETHINK = "api.runner:Runner.stream", "methods.steering:Rethought.of"
+_STREAM, _RETHINK = "engine.runner:Runner.stream", "methods.steering:Rethought.of"
 _FITTING, _EDIT = "methods.lenses.fitted:FittedLens.fitting", "methods.causal.knockout:AttentionEdit"
 _PASSED_ON = {
     r"Runner\.(generate|chat|stream_chat)|LogitLens\.stream|(AttentionEdit|VisualSteering)\.generate": [_STREAM],
-    r"Runner\.branch": ["api.runner:Runner.stream_branch"],
+    r"Runner\.branch": ["engine.runner:Runner.stream_branch"],
     r"Prober\.index": ["methods.index.building:build", "methods.index.tally:IndexSettings"],
     r"Prober\.steering_vector": ["methods.vectors:SteeringVector.from_contrast"],
     r"ProbeResult\.plot": ["plots.figures:FIGURES"],

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from rikugan.api.runner import Layers, Many, Runner, Sites
 from rikugan.check import CheckReport, check
 from rikugan.check.admission import bind
 from rikugan.check.capabilities import Description, describe
@@ -17,22 +16,27 @@ from rikugan.core.files import PathLike
 from rikugan.core.memory import free_memory
 from rikugan.core.metrics import Metric, Score
 from rikugan.core.positions import PositionsLike
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine import collecting, gradients, runs, storage
+from rikugan.engine.runner import Layers, Many, Runner, Sites
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.attention.facade import Attention
 from rikugan.methods.causal.facade import Causal
 from rikugan.methods.causal.inputs.examples import Metrics
-from rikugan.methods.causal.sweep.grid import SweepKeywords
 from rikugan.methods.causal.variants import Variants, sweep_variants
 from rikugan.methods.index import building, locations
 from rikugan.methods.index.reading import Index
+from rikugan.methods.index.tally import IndexSettings
 from rikugan.methods.lenses.facade import Lenses
+from rikugan.methods.lenses.live import reply_parts
 from rikugan.methods.pruning.facade import Pruning
 from rikugan.methods.sae.facade import Dictionaries
 from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
 from rikugan.model.inputs.prompts import Input
+from rikugan.model.inputs.replies import message_of
 from rikugan.model.loading.sizing import Estimate
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.weights import LayerWeights, layer_weights
@@ -43,15 +47,24 @@ if TYPE_CHECKING:
 
 
 class Prober(Runner):
-    """A model with named sites. The model is never altered: hooks exist only while one of these methods runs."""
+    """A model with named sites. The model is never altered: hooks exist only while one of these methods runs.
+
+    Args:
+        model: A transformers model that is already in memory. To load one by name, use `rk.load`.
+        processor: Its tokenizer or processor. Without one, inputs must be token ids or tensors.
+        spec: Where the model keeps its parts, if its family isn't listed.
+        revision: Noted in recordings and results, since a model in memory doesn't know its own.
+
+    Raises:
+        UnsupportedModelError: The model is of no listed family, or was given a `spec`, and fails the self-check.
+
+    Example:
+        >>> same = rk.Prober(p.model, p.processor)
+    """
 
     def __init__(
         self, model: Any, processor: Any = None, *, spec: ModelSpec | None = None, revision: str | None = None
     ) -> None:
-        """A model of no listed family, or one given a `spec`, is used only if it passes the self-check.
-
-        `revision` is noted in recordings and results; a model in memory doesn't know its own.
-        """
         if not isinstance(model, nn.Module) or not hasattr(model, "config"):
             raise ArgumentError(
                 f"Prober takes a transformers model, not {type(model).__name__}. To load one by name, use rk.load."
@@ -59,10 +72,11 @@ class Prober(Runner):
         if isinstance(processor, str):
             raise ArgumentError(f"The processor must be a loaded tokenizer or processor, not the name {processor!r}.")
         model = getattr(model, "_orig_mod", model)  # torch.compile's graphs may not see hooks that come and go
-        self.binding = bind(model, processor, spec, revision)
+        super().__init__(bind(model, processor, spec, revision))
 
     @property
     def model(self) -> Any:
+        """The transformers model itself."""
         return Runner.binding.held_by(self).model  # also of a model that is now refused, so that it can be mended
 
     @property
@@ -95,15 +109,68 @@ class Prober(Runner):
         """Score layers, choose some to drop, heal the cuts, evaluate, and export."""
         return Pruning(self.binding)
 
-    def index(self, units: Any, corpus: Any, out: PathLike | None = None, **options: Any) -> Index:
-        """What each neuron of a site, or each feature of a dictionary, responds to. The same call resumes.
+    def index(
+        self,
+        units: Any,
+        corpus: Any,
+        out: PathLike | None = None,
+        *,
+        top: int = IndexSettings.top,
+        samples: int = IndexSettings.samples,
+        before: int = IndexSettings.before,
+        after: int = IndexSettings.after,
+        seed: int = IndexSettings.seed,
+        rebuild: bool = False,
+        cluster: Cluster = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> Index:
+        """Find what each neuron of a site, or each feature of a dictionary, responds to in a corpus.
 
-        `options` are `top`, `samples`, `before`, `after`, `seed`, `rebuild`, `cluster`, `progress` and `cancel`.
+        The index is saved as it grows. The same call resumes it, and a corpus that goes on from the first extends it.
+
+        Args:
+            units: A site's name, for its neurons; or a dictionary from `p.sae`, for its features.
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts.
+            out: The index's folder. By default one in Rikugan's data folder.
+            top: How many of its largest activations each unit keeps, and if it can be negative, of its smallest.
+            samples: How many it keeps from a uniform sample of the tokens on which it is above zero.
+            before: Tokens of context before each example.
+            after: Tokens of context after it.
+            seed: For the sample.
+            rebuild: Start again, and keep only the labels.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The index.
+
+        Raises:
+            ArgumentError: The folder's index has another corpus or other settings, and `rebuild` is false.
+            FileError: The folder holds the index of another model, site or dictionary.
+
+        Example:
+            >>> index = p.index("blocks.1.mlp.hook_post", corpus)
+            >>> index.search("river")
         """
-        return building.build(self.binding.latest(read=True), units, corpus, out, **options)
+        binding, settings = self.binding.latest(read=True), IndexSettings(top, samples, before, after, seed)
+        return building.build(
+            binding, units, corpus, out, settings, rebuild=rebuild, cluster=cluster, progress=progress, cancel=cancel
+        )
 
     def indexes(self, *elsewhere: PathLike) -> list[Index]:
-        """This model's indexes in the data folder, and in any other folders given."""
+        """List this model's indexes.
+
+        Args:
+            *elsewhere: Folders to look in, besides Rikugan's data folder.
+
+        Returns:
+            The indexes, in the order of their sites.
+
+        Example:
+            >>> p.indexes("my-index")
+        """
         return locations.indexes(self.binding.latest(read=True).shape, elsewhere)
 
     def steering_vector(
@@ -115,23 +182,90 @@ class Prober(Runner):
         positions: PositionsLike = -1,
         bos: bool | None = None,
     ) -> SteeringVector:
-        """The mean stream of some prompts minus that of others. Texts are read after BOS, without attention sinks."""
+        """Take the mean residual stream of some prompts, minus that of others.
+
+        Texts are read after BOS, and attention sinks are left out.
+
+        Args:
+            positive: The prompts to steer towards.
+            negative: The prompts to steer away from.
+            layers: Whose `resid_post` to read. By default the middle layer.
+            positions: Which tokens of each prompt count. By default the last.
+            bos: False reads the prompts without BOS.
+
+        Returns:
+            A `SteeringVector`, whose `vectors` are [d_model] by layer.
+
+        Example:
+            >>> cheer = p.steering_vector(["I love it"], ["I hate it"], layers=[6])
+            >>> p.generate("The film was", 4, edits=cheer.edits(2)).text
+        """
         return SteeringVector.from_contrast(self, positive, negative, layers, positions=positions, bos=bos)
 
+    def reply(self, rec: Recording) -> dict[str, Any]:
+        """Turn what the model wrote into the assistant's message, to append to the chat.
+
+        Args:
+            rec: A recording from `chat`.
+
+        Returns:
+            A message whose "content" is the answer, without the stop token. A model that reasons first has that in
+            "reasoning_content", and a tool call that is made on a channel of its own (gpt-oss) is in "tool_calls".
+
+        Example:
+            >>> messages = [{"role": "user", "content": "Hello"}]
+            >>> messages.append(p.reply(p.chat(messages, max_tokens=5)))
+        """
+        return message_of(reply_parts(rec if rec.attached else self.attach(rec)))
+
     def sites(self) -> dict[str, str]:
-        """Every site's name and its Hugging Face module path, in forward order."""
+        """List the places where this model can be read and edited.
+
+        Returns:
+            Each site's name and its Hugging Face module path, in forward order.
+
+        Example:
+            >>> p.sites()["blocks.0.attn.hook_z"]
+        """
         return {site.name: path for site, path in self.shape.sites.items()}
 
     def describe(self) -> Description:
-        """Sizes, and which methods work on this model and why the others don't. No forward pass."""
+        """Say which methods work on this model, and why the others don't. It takes no forward pass.
+
+        Returns:
+            The model's sizes and each method's availability, which print as a table.
+
+        Example:
+            >>> print(p.describe())
+        """
         return describe(self.binding)
 
     def check(self) -> CheckReport:
-        """Prove on this checkpoint that the sites mean what their names say."""
+        """Prove on this checkpoint that the sites mean what their names say.
+
+        Returns:
+            A report with a row and a measured error for each test. It is true if all of them passed.
+
+        Example:
+            >>> assert p.check().ok
+        """
         return check(self.binding)
 
     def estimate(self, n_tokens: int, sites: Sites | None = None, layers: Layers = None) -> Estimate:
-        """The memory that a recording of so many tokens would take."""
+        """Work out the memory that a recording would take, without making it.
+
+        Args:
+            n_tokens: Its length, prompt included.
+            sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
+                usual set.
+            layers: Record only these layers.
+
+        Returns:
+            An `Estimate`, with `n_bytes`, `free_bytes` and `fits`.
+
+        Example:
+            >>> p.estimate(1000, sites="hook_resid_post").fits
+        """
         per_position = storage.bytes_per_position(
             self.shape, storage.stored_sites(self.shape, self._names(sites, layers))
         )
@@ -141,7 +275,20 @@ class Prober(Runner):
         return Estimate(f"Recording {n_tokens:,} tokens", n_tokens * per_position, free_memory(), advice)
 
     def weights(self, layer: int) -> LayerWeights:
-        """Copies of a layer's matrices, oriented so that activations multiply from the left."""
+        """Copy a layer's matrices, oriented so that activations multiply from the left.
+
+        Args:
+            layer: The block's number.
+
+        Returns:
+            In float32 on the CPU: `W_Q`, `W_K` and `W_V` [head, d_model, d_head], where K and V have their grouped
+            heads; `W_O` [head, d_head, d_model]; `W_in` and `W_gate` [d_model, d_mlp]; `W_out` [d_mlp, d_model]; and
+            their biases, such as `b_Q`. What the layer lacks is None.
+
+        Example:
+            >>> w = p.weights(9)
+            >>> ov_circuit = w.W_V[0] @ w.W_O[0]
+        """
         return layer_weights(self.binding, index_in(layer, self.shape.n_layers, "layer", negative=True))
 
     def control(
@@ -153,7 +300,27 @@ class Prober(Runner):
         *,
         cancel: Cancel = None,
     ) -> Recording:
-        """The branch `changed` again, with the stream moved as far at every layer and token, in a random direction."""
+        """Make a branch again, with the stream moved as far at every layer and token, but in a random direction.
+
+        If that alters the text as much, the direction of the branch's own edits was not what mattered.
+
+        Args:
+            original: A recording.
+            changed: A branch of it, with more edits of activations.
+            seed: Draws the direction.
+            max_tokens: The length of the whole reply. By default the branch's.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            Another branch of `original`.
+
+        Raises:
+            ArgumentError: `changed` is no such branch.
+
+        Example:
+            >>> changed = p.branch(rec, edits=rk.Edit.scale("blocks.6.hook_resid_post", 2.0, positions=slice(1, None)))
+            >>> p.control(rec, changed, seed=1).continuation
+        """
         self._require_own(original)
         self._require_own(changed)
         return runs.last(stream_control(self, original, changed, seed, max_tokens, cancel))
@@ -168,14 +335,46 @@ class Prober(Runner):
         bos: bool | None = None,
         cancel: Cancel = None,
     ) -> ProbeResult:
-        """Sites at the chosen positions of all inputs, along one `token` axis that "example" and "position" index."""
+        """Read some sites of many inputs in batches, and keep nothing else.
+
+        Args:
+            inputs: One input, or a list of them.
+            sites: Full names, patterns with `*`, or kinds such as "hook_resid_post".
+            positions: Which tokens of each input to keep. By default all.
+            edits: An `Edit` or a list of them, applied in order.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A tensor under each site's name, such as [token, d_model], with the tokens of all inputs along one axis.
+            `example` and `position` [token] say where each came from.
+
+        Example:
+            >>> found = p.collect(["Hello", "The Eiffel Tower is in"], "hook_resid_post", positions="last")
+            >>> found["blocks.6.hook_resid_post"], found["example"]
+        """
         prompts = self._encode_all(list(inputs) if isinstance(inputs, Iterator) else inputs, bos)
         return collecting.collect(self.binding, prompts, self.shape.matching(sites), positions, edits, cancel)
 
     def grad(
         self, x: Input, metric: Metric | Score, sites: Sites, *, edits: Edits = None, bos: bool | None = None
     ) -> ProbeResult:
-        """d metric / d site, shaped like the site. A plain function gets the logits [pos, vocab]."""
+        """Differentiate a metric with respect to some sites.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`.
+            metric: Such as `rk.LogitDiff`, or a function from the logits [pos, vocab] to a scalar tensor.
+            sites: Full names, patterns with `*`, or kinds such as "attn.hook_z".
+            edits: An `Edit` or a list of them, applied in order.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+
+        Returns:
+            The gradient under each site's name, shaped like the site; and the metric's value, `score`.
+
+        Example:
+            >>> found = p.grad("The Eiffel Tower is in", rk.LogitDiff(" Paris", " London"), "attn.hook_z")
+            >>> found["blocks.9.attn.hook_z"], found["score"]
+        """
         return gradients.gradients(self.binding, self._encode(x, bos), metric, self.shape.matching(sites), edits)
 
     def sweep(
@@ -185,13 +384,33 @@ class Prober(Runner):
         metric: Metrics = None,
         *,
         bos: bool | None = None,
-        **options: Unpack[SweepKeywords],
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """The metric under each variant, which is an edit or a list of them: `score` [example, variant].
+        """Measure a metric under each of many edits. Each costs only what lies after its first edit.
 
-        A mapping names the variants. Each costs only what lies after its first edit.
+        Args:
+            x: One input, or a list of them.
+            variants: A list, of which each item is an edit or a list of edits; or a mapping that names them.
+            metric: Such as `rk.LogProb`, or a list with one for each input.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            edits: In force in the baseline, and in every variant.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` [example, variant], and `effect`: how far that is from the baseline's.
+
+        Example:
+            >>> variants = {"no 9.9": rk.Edit.zero("blocks.9.attn.hook_z", heads=[9]), "no layer 3": rk.Edit.skip(3)}
+            >>> p.sweep("The Eiffel Tower is in", variants, rk.LogProb(" Paris"))["effect"]
         """
-        return sweep_variants(self.binding, x, variants, metric, bos, **options)
+        return sweep_variants(
+            self.binding, x, variants, metric, bos, edits=edits, progress=progress, cancel=cancel, cluster=cluster
+        )
 
     def serve(
         self,
@@ -203,10 +422,21 @@ class Prober(Runner):
         open_browser: bool = True,
         block: bool | None = None,
     ) -> Server:
-        """Open the page on this model, and on `rec` if given.
+        """Open the page on this model.
 
-        In a notebook or a shell it returns at once. In a script it blocks until Ctrl+C, unless `block=False`.
-        Clients need `token`, or else `RIKUGAN_TOKEN`, or else one that is made for you. It is in the server's `url`.
+        Args:
+            rec: A recording to show.
+            host: The address to listen on.
+            port: The port to listen on. By default 8080, or the next that is free.
+            token: What clients must present. By default `RIKUGAN_TOKEN`, or else one that is made for you.
+            open_browser: Whether to open the page in a browser.
+            block: Whether to wait for Ctrl+C. By default a script waits, and a notebook or a shell doesn't.
+
+        Returns:
+            The server. Its `url` holds the token.
+
+        Example:
+            >>> p.serve(p.run("The Eiffel Tower is in")).url  # doctest: +SKIP
         """
         from rikugan.server.background import Server
         from rikugan.server.settings import Settings

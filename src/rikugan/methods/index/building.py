@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rikugan.core.errors import ArgumentError, FileError, require_known
+from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike, make_folder, require_writable, reserved
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Report, Reporting, reporting
@@ -43,16 +43,15 @@ def build(
     binding: Binding,
     units: Any,
     corpus: Any,
-    out: PathLike | None = None,
+    out: PathLike | None,
+    settings: IndexSettings,
     *,
     rebuild: bool = False,
     cluster: Cluster = None,
     progress: Reporting = True,
     cancel: Cancel = None,
-    **settings: int,
 ) -> Index:
-    require_known(settings, IndexSettings.__dataclass_fields__, " The length of a window is the Corpus's.")
-    scan = _scan_of(binding.shape, units, IndexSettings(**settings))
+    scan = _scan_of(binding.shape, units, settings)
     corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
     digest, kind = (None, "neurons") if scan.dictionary is None else (scan.dictionary.digest, scan.dictionary.kind)
     info = IndexInfo(job_stamp(binding), scan.site.name, digest, kind, scan.n_units, scan.signed, scan.settings)

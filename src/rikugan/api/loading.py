@@ -1,0 +1,89 @@
+"""Loading a model by name, and estimating the memory that it would take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from rikugan.api.facade import Prober
+from rikugan.core.errors import ArgumentError
+from rikugan.core.files import PathLike
+from rikugan.model.loading import loader
+from rikugan.model.loading.sizing import Estimate
+
+
+def load(
+    name: PathLike,
+    *,
+    device: Any = None,
+    dtype: Any = None,
+    device_map: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    dequantize: bool = False,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    offload_folder: PathLike | None = None,
+) -> Prober:
+    """Load a model: on the best device, and in float32 if that fits with room to work.
+
+    Args:
+        name: A Hugging Face id, a short name such as "gpt2", or a folder.
+        device: Such as "cpu" or "cuda:1". By default the best that there is.
+        dtype: Such as "bfloat16". By default float32, or on a crowded accelerator the checkpoint's own.
+        device_map: How to spread a large model over devices and the disk, as in transformers, such as "auto".
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Whether to run the repository's own Python.
+        dequantize: Unpack MXFP4 or FP8 weights, whose kernels pass no gradients.
+        max_memory: With `device_map`, the most to put on each device, as in `{0: "20GiB", "cpu": "60GiB"}`.
+        offload_folder: With `device_map`, where to keep what fits on no device.
+
+    Returns:
+        The model with its tokenizer or processor, as a `Prober`.
+
+    Raises:
+        ModelLoadError: It can't be found, downloaded or read.
+        MemoryBudgetError: It wouldn't fit. That is said before it is downloaded.
+        UnsupportedModelError: It is of no listed family, and fails the self-check.
+
+    Example:
+        >>> p = rk.load("gpt2", device="cpu")
+    """
+    loader.choose_device(device)  # a mistake in these should show before the network is asked
+    loader.parse_dtype(dtype or "auto")
+    checkpoint = loader.locate(name, revision=revision, trust_remote_code=trust_remote_code)
+    loader.require_room(checkpoint, device, dtype, device_map, dequantize=dequantize)
+    loader.download(checkpoint)
+    loaded = loader.read(
+        checkpoint,
+        device=device,
+        dtype=dtype,
+        device_map=device_map,
+        dequantize=dequantize,
+        max_memory=max_memory,
+        offload_folder=offload_folder,
+    )
+    return Prober(*loaded, revision=checkpoint.commit)
+
+
+def estimate(name: PathLike, *, device: Any = None, dtype: Any = None, revision: str | None = None) -> Estimate:
+    """Work out the memory that loading a model would take. Only its config is downloaded.
+
+    Args:
+        name: A Hugging Face id, a short name such as "gpt2", or a folder.
+        device: Such as "cpu" or "cuda:1". By default the best that there is.
+        dtype: Such as "bfloat16". By default float32, or on a crowded accelerator the checkpoint's own.
+        revision: A branch, tag or commit on the hub.
+
+    Returns:
+        An `Estimate`, with `n_bytes`, `free_bytes` and `fits`.
+
+    Raises:
+        ArgumentError: The model is quantised, so its config doesn't tell its size.
+
+    Example:
+        >>> rk.estimate("gpt2", dtype="bfloat16").fits
+    """
+    found = loader.estimate(loader.locate(name, revision=revision), device, dtype)
+    if found is None:
+        raise ArgumentError(f"{name} is quantised, so its config doesn't tell its size. Go by the size of its files.")
+    return found
