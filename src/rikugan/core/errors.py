@@ -8,11 +8,69 @@ import operator
 import reprlib
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 LARGEST = 10**12
 """Of a count or a setting that has no limit of its own."""
 _MOST_BITS = 128  # NumPy's own seeds have so many
+
+
+RemedyAction = Literal["rebuild_index", "fit_lens", "load_model", "new_chat"]
+
+
+class Remedy(NamedTuple):
+    """Something that mends the cause, as data, so that the page can offer it on a button."""
+
+    action: RemedyAction
+    subject: str = ""
+    """The kind of lens, or the model's name."""
+
+
+class Advice(str):
+    """Text for Python and the command line, which carries the wording for someone who has only the page.
+
+    Join it to its cause with `+`, which keeps both wordings. An f-string keeps only the first.
+
+    Example:
+        >>> message = "The mean needs text." + Advice(" Pass reference=.", page=" Ablate to zero instead.")
+        >>> for_page(message)
+        'The mean needs text. Ablate to zero instead.'
+    """
+
+    page: str
+    remedy: Remedy | None
+
+    def __new__(cls, text: str, page: str = "", remedy: Remedy | None = None) -> Advice:
+        made = super().__new__(cls, text)
+        made.page, made.remedy = page, remedy
+        return made
+
+    def __add__(self, other: str) -> Advice:
+        return Advice(str.__add__(self, other), self.page + for_page(other), self.remedy or remedy_of(other))
+
+    def __radd__(self, other: str) -> Advice:
+        return Advice(str.__add__(other, self), for_page(other) + self.page, remedy_of(other) or self.remedy)
+
+
+def text_of(error: BaseException) -> str:
+    """As `str(error)`, but it keeps any `Advice`. Use it to put an error's message inside another's."""
+    return error.args[0] if len(error.args) == 1 and isinstance(error.args[0], Advice) else str(error)
+
+
+def for_page(message: str | BaseException) -> str:
+    """The wording of a message or an error for the page."""
+    text = message if isinstance(message, str) else text_of(message)
+    return text.page if isinstance(text, Advice) else text
+
+
+def remedy_of(message: str | BaseException) -> Remedy | None:
+    text = message if isinstance(message, str) else text_of(message)
+    return text.remedy if isinstance(text, Advice) else None
+
+
+def option_name(name: str) -> Advice:
+    """An option in a message: `top_k=` in Python, and “top k” in the page, whose forms label it so."""
+    return Advice(f"{name}=", page=f"“{name.replace('_', ' ')}”")
 
 
 class RikuganError(Exception):
@@ -72,7 +130,7 @@ class ColumnError(FileError):
     """A file can be read, but not what its columns mean. `cause` is the message without the advice on arguments."""
 
     def __init__(self, cause: str, advice: str = "") -> None:
-        super().__init__(f"{cause} {advice}".strip())
+        super().__init__(cause + " " + advice if advice else cause)
         self.cause = cause
 
 
