@@ -301,7 +301,7 @@ def test_linear_layers_keep_their_numbers_are_marked_and_stop_propagation():
 
     kinds = ["full_attention", "full_attention", "linear_attention", "full_attention"]
     p = rk.Prober(tiny.build(families.text_config("qwen3_5_text", layer_types=kinds)))
-    assert "layers=range(2)" in p.attention.why_not("rollout")
+    assert "with the layers 0 to 1" in p.attention.why_not("rollout")
     first, second = ((p.run(IDS)[f"blocks.{n}.attn.hook_pattern"].mean(0) + torch.eye(9)) / 2 for n in (0, 1))
     close(p.attention.rollout(range(2), position=5).run(IDS)["map"], (second @ first)[5])
 
@@ -376,7 +376,7 @@ def test_offloaded_weights_give_the_same_numbers_and_unreadable_ones_are_refused
 def test_mistakes_are_explained(llama):
     vit, attention = prober("vit").attention, llama.attention
     for mistake, message in (
-        (lambda: attention.rollout([1, 2]), r"prefix, such as layers=range\(3\)"),
+        (lambda: attention.rollout([1, 2]), r"prefix, such as all from 0 to 2"),
         (lambda: attention.rollout(position=9).run(IDS), "no position 9"),
         (lambda: attention.profile(queries="subject").run(IDS), "No positions are called"),
         (lambda: attention.profile(groups={"self": [1]}).run(IDS), "already a group"),

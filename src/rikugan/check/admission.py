@@ -8,7 +8,7 @@ from typing import Any
 
 from rikugan.check.report import CheckRow
 from rikugan.check.suite import CACHE_TEST, first_failure
-from rikugan.core.errors import ArgumentError, UnsupportedModelError
+from rikugan.core.errors import Advice, ArgumentError, UnsupportedModelError
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
@@ -17,9 +17,10 @@ from rikugan.model.specs.layouts import LAYOUTS
 from rikugan.model.specs.parts import Parts, find_parts
 from rikugan.model.specs.spec import ModelSpec
 
-_HOW = (
+_HOW = Advice(
     "To describe its layout, pass rk.Prober(model, processor, spec=rk.ModelSpec(...)), "
-    "or call rk.register_spec before rk.load: see docs/models.md."
+    "or call rk.register_spec before rk.load: see docs/models.md.",
+    page="Choose a model of another family.",
 )
 _TRUSTED = ("torch.", "transformers.", "peft.")
 
@@ -69,8 +70,12 @@ def _require_numbered(model: Any, parts: Parts) -> None:
     if 0 not in numbers or len(set(numbers)) < len(numbers) or moved:
         raise UnsupportedModelError(
             f"{type(model).__name__} is refused. Its blocks were removed, copied or moved, but keep the numbers "
-            f"{numbers}, so its own generation would be wrong. To remove layers, use p.prune.build(layers) on the "
-            "whole model. Or set each attention's layer_idx, and the config's num_hidden_layers and layer_types."
+            f"{numbers}, so its own generation would be wrong. "
+            + Advice(
+                "To remove layers, use p.prune.build(layers) on the whole model. Or set each attention's layer_idx, "
+                "and the config's num_hidden_layers and layer_types.",
+                page="Load the whole model, and remove layers in Prune.",
+            )
         )
 
 
@@ -112,4 +117,4 @@ def _proved(model: Any, bound: Callable[[ModelSpec], Binding], candidates: list[
             return binding
         failures.append((2 + failed[0], _failure(failed[1])))
     reason = max(failures, key=lambda failure: failure[0])[1]
-    raise UnsupportedModelError(f"{type(model).__name__} is refused. {reason}\n{_HOW}")
+    raise UnsupportedModelError(f"{type(model).__name__} is refused. {reason}\n" + _HOW)

@@ -89,8 +89,9 @@ class PromptError(RikuganError, ValueError):
     """The input can't be turned into tokens that the model accepts."""
 
     def __init__(self, message: str, *, too_long: bool = False) -> None:
-        super().__init__(message)
-        self.too_long = too_long
+        """`too_long` adds the advice to shorten it. `cause` is the message without that."""
+        super().__init__(message + " Shorten it." if too_long else message)
+        self.too_long, self.cause = too_long, message
 
 
 class ArgumentError(RikuganError, ValueError):

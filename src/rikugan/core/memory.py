@@ -40,4 +40,4 @@ def require_memory(n_bytes: int, what: str, advice: str) -> None:
         return
     if n_bytes > (free := free_memory()):
         limit = f"{_SETTING} allows {size_text(free)}" if os.environ.get(_SETTING) else f"{size_text(free)} is free"
-        raise MemoryBudgetError(f"{what} would take about {size_text(n_bytes)} of memory, and {limit}. {advice}")
+        raise MemoryBudgetError(f"{what} would take about {size_text(n_bytes)} of memory, and {limit}. " + advice)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError
+from rikugan.core.errors import Advice, ArgumentError
 
 Answer = str | int
 """Text (mind the leading space), or one token's id. For a classifier, a class's name or number."""
@@ -60,7 +60,11 @@ def _weighted(answers: Mapping[tuple[int, ...], float], suffix: tuple[int, ...])
 
 def _one_token(spell: Spell, answer: Answer, what: str) -> int:
     if len(ids := spell(answer)) != 1:
-        raise ArgumentError(f"{what} reads one token, and {answer!r} is {len(ids)}. Use rk.LogProb or rk.LogitDiff.")
+        raise ArgumentError(
+            Advice(what, page="This metric")
+            + f" reads one token, and {answer!r} is {len(ids)}. "
+            + Advice("Use rk.LogProb or rk.LogitDiff.", page="Give an answer of one token, or choose another metric.")
+        )
     return ids[0]
 
 

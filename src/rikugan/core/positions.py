@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, RikuganError, did_you_mean, whole_number
+from rikugan.core.errors import Advice, ArgumentError, RikuganError, did_you_mean, option_name, whole_number
 from rikugan.core.limits import MOST_ITEMS, bounded
 
 PositionsLike = int | str | slice | Iterable[int] | None
@@ -31,7 +31,12 @@ def indices(value: Any, what: str, error: type[RikuganError] = ArgumentError) ->
     items = bounded(value, what, error) if several else [value]
     found = tuple(whole_number(item, f"Each of {what}", error) for item in items)
     if not found:
-        raise error(f"{what}= is empty, so it selects nothing. Pass None to select all.")
+        raise error(
+            option_name(what)
+            + " is empty, so it selects nothing. "
+            + Advice("Pass None", page="Leave it out")
+            + " to select all."
+        )
     return found
 
 

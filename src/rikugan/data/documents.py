@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rikugan.core.errors import ColumnError, FileError
+from rikugan.core.errors import Advice, ColumnError, FileError
 from rikugan.data import conversations, records, streaming
 from rikugan.data.conversations import CHAT_COLUMNS, EXCHANGE_COLUMNS
 from rikugan.data.json_rows import json_rows, list_in
@@ -18,7 +18,9 @@ DATASET_PREFIX = "hf:"
 SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _ID_COLUMNS = ("input_ids", "token_ids", "tokens", "ids")
 _COLUMNS = ("text", *CHAT_COLUMNS, "content", "prompt", *_ID_COLUMNS)
-_NAME_THE_COLUMN = "Name the one that holds the text with column= or --column."
+_NAME_THE_COLUMN = Advice(
+    "Name the one that holds the text with column= or --column.", page="Call the one with the text “text”."
+)
 
 
 class Document(NamedTuple):
@@ -180,4 +182,10 @@ def _optional(module: str, what: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise FileError(f"{what} need the `data` extra: pip install 'rikugan-workbench[data]'.") from error
+        raise FileError(
+            f"{what} need "
+            + Advice(
+                "the `data` extra: pip install 'rikugan-workbench[data]'.",
+                page="a package that this server lacks. Save the data as text, CSV or JSON Lines.",
+            )
+        ) from error

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from rikugan.core.errors import ArgumentError, ColumnError, FileError, did_you_mean
+from rikugan.core.errors import Advice, ArgumentError, ColumnError, FileError, did_you_mean
 from rikugan.core.spacing import lacks_space
 from rikugan.data import conversations, records
 from rikugan.data.json_rows import json_rows, list_in
@@ -41,10 +41,11 @@ _ID_COLUMNS = {
 _JSON_LINE = re.compile(r"^[{\[]", re.MULTILINE)
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9}|[0-9]{1,3}[,\s][0-9]{3})(?:\.00?)?\s*")
 """As a spreadsheet or pandas may write one. 14.000 could be either of two."""
-NAME_THE_COLUMNS = (
-    "Say which columns are clean, corrupt, answer and wrong, with columns={'answer': 'NAME'} or --column answer=NAME."
+NAME_THE_COLUMNS = Advice(
+    "Say which columns are clean, corrupt, answer and wrong, with columns={'answer': 'NAME'} or --column answer=NAME.",
+    page="Choose the column of each part.",
 )
-_SAY_WHICH = "Say which with answers='ids' or 'text', or with --answers."
+_SAY_WHICH = Advice("Say which with answers='ids' or 'text', or with --answers.", page="Choose which the answers are.")
 
 
 class PairRow(NamedTuple):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import charset_normalizer
 
-from rikugan.core.errors import ArgumentError, ColumnError, FileError
+from rikugan.core.errors import Advice, ArgumentError, ColumnError, FileError
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _MOST_CHAOS = 0.5
@@ -29,7 +29,7 @@ _STAND_IN, _GAP = "\x1f", "\x1e"
 _LINES_ABOVE_HEADER = 20
 MOST_LINE_CHARACTERS = 20_000_000
 _PIECE = 65_536
-NAME_THE_ENCODING = ", or name its encoding, such as cp1251"
+NAME_THE_ENCODING = Advice(", or name its encoding, such as cp1251")
 
 
 class Record(NamedTuple):
@@ -64,7 +64,7 @@ def pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     except UnicodeError as error:
         raise FileError(
             f"{path} is not {encoding or 'UTF-8, UTF-16, UTF-32 or Windows-1252'} text from start to end. "
-            f"Save it as UTF-8{NAME_THE_ENCODING}."
+            "Save it as UTF-8" + NAME_THE_ENCODING + "."
         ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise FileError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from error

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
-from rikugan.core.errors import RikuganWarning
+from rikugan.core.errors import Advice, RikuganWarning
 from rikugan.core.memory import require_memory
 from rikugan.engine import storage
 from rikugan.engine.edits.applying import Applier, appliers, require_fired
@@ -64,7 +64,7 @@ class Feeder:
             horizon * storage.bytes_per_position(binding.shape, self._keep)
             + storage.edited_pattern_bytes(binding.shape, (applier.site for applier in self._appliers), horizon),
             f"Recording {horizon:,} positions",
-            "Use fewer tokens, or record less, as in sites=['hook_resid_post'].",
+            "Use fewer tokens" + Advice(", or record less, as in sites=['hook_resid_post']") + ".",
         )
 
     @property
@@ -165,8 +165,9 @@ class Feeder:
         recording = self.snapshot()
         stored = (site for site in recording.shape.sites if site in self._keep)
         broken = (site.name for site in stored if not recording.reader.read(site, 0, self.n_fed).isfinite().all())
-        advice = " float16 overflows easily: try dtype='bfloat16' or 'float32'." * (recording.shape.dtype == "float16")
-        return f"The logits are not finite. NaN or infinity first appears at {next(broken, 'the unembedding')}.{advice}"
+        advice = " float16 overflows easily" + Advice(": try dtype='bfloat16' or 'float32'") + "."
+        cause = f"The logits are not finite. NaN or infinity first appears at {next(broken, 'the unembedding')}."
+        return cause + advice if recording.shape.dtype == "float16" else cause
 
     def record(self, parent: Recording | None = None) -> Recording:
         """Feed the plan and finish: a run that samples nothing."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, overload
 
-from rikugan.core.errors import ArgumentError, PromptError, whole_number
+from rikugan.core.errors import Advice, ArgumentError, PromptError, Remedy, text_of, whole_number
 from rikugan.core.limits import bounded
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import indices
@@ -366,11 +366,12 @@ class Runner:
             )
         except PromptError as error:
             if error.too_long and len(messages) > 1:
-                cause = str(error).removesuffix("Shorten it.")
-                raise PromptError(
-                    f"This chat has outgrown the context. {cause}Nothing was dropped: start a new chat to go on.",
-                    too_long=True,
-                ) from None
+                advice = "Nothing was dropped: start a new chat to go on."
+                outgrown = PromptError(
+                    f"This chat has outgrown the context. {error.cause} " + Advice(advice, advice, Remedy("new_chat"))
+                )
+                outgrown.too_long = True
+                raise outgrown from None
             raise
 
     def branch(
@@ -522,7 +523,7 @@ class Runner:
             try:
                 encoded.append(encode(self.binding, x, bos, template_options))
             except PromptError as error:
-                raise PromptError(f"Input {number}: {error}") from None
+                raise PromptError(f"Input {number}: " + text_of(error)) from None
         return encoded
 
     def _names(self, sites: Sites | None, layers: Layers) -> tuple[str, ...] | None:

@@ -61,10 +61,12 @@ def branch(
     """As `generate` on the parent's first `at` tokens, with its edits and then these."""
     old = parent.recipe
     if not 1 <= whole_number(at, "at") <= len(old.token_ids):
-        raise ArgumentError(f"at={at} is outside the recording. Keep from 1 to {len(old.token_ids)} of its tokens.")
+        raise ArgumentError(
+            f"A branch at {at} is outside the recording. Keep from 1 to {len(old.token_ids)} of its tokens."
+        )
     horizon = horizon_of(binding, at, sampling.max_tokens)
     if old.media is not None and at < old.media.end:
-        raise ArgumentError(f"at={at} cuts into the image. Keep at least {old.media.end} tokens.")
+        raise ArgumentError(f"A branch at {at} cuts into the image. Keep at least {old.media.end} tokens.")
     prompt = Encoded(old.token_ids[:at], old.spans, old.bos, old.media)
 
     def placed(ids: Sequence[int]) -> tuple[Edit, ...]:
@@ -107,7 +109,7 @@ def horizon_of(binding: Binding, prompt_length: int, max_tokens: int) -> int:
     if limit is not None and prompt_length >= limit:
         raise PromptError(
             f"The prompt has {prompt_length} tokens, and {binding.shape.name} holds at most {limit}, "
-            "so there is no room to generate. Shorten it.",
+            "so there is no room to generate.",
             too_long=True,
         )
     bounds = (prompt_length + max_tokens - 1, limit and limit - 1, binding.stable_length(prompt_length))

@@ -16,7 +16,7 @@ Layers = int | Iterable[int] | None
 def chosen_layers(layers: int | Iterable[int], n_layers: int) -> tuple[int, ...]:
     found = tuple(index_in(layer, n_layers, "layer", negative=True) for layer in selection.indices(layers, "layers"))
     if len(set(found)) < len(found):
-        raise ArgumentError(f"layers={list(found)} names one layer twice. List each once.")
+        raise ArgumentError(f"The layers {list(found)} name one layer twice. List each once.")
     return found
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, PromptError, finite_number
+from rikugan.core.errors import Advice, ArgumentError, PromptError, finite_number, text_of
 from rikugan.core.positions import PositionsLike
 from rikugan.engine import capture
 from rikugan.engine.sinks import find_sinks, lengths_of
@@ -92,7 +92,7 @@ def _mean_streams(
             added = len(prompt.ids) - len(as_run.ids)
             candidates.append([position + added for position in chosen_positions(picked, as_run)])
         except (ArgumentError, PromptError) as error:
-            raise type(error)(f"Input {number}: {error}") from None
+            raise type(error)(f"Input {number}: " + text_of(error)) from None
         prompts.append(prompt)
 
     wanted = {layer: stream_site(layer) for layer in layers}
@@ -108,7 +108,11 @@ def _mean_streams(
                 if not used:
                     raise ArgumentError(
                         f"Input {number} has only an attention sink at those positions, which says nothing of its "
-                        "text. Choose other positions, or if its first token is a word, pass bos=True."
+                        "text. "
+                        + Advice(
+                            "Choose other positions, or if its first token is a word, pass bos=True.",
+                            page="Give a longer text.",
+                        )
                     )
                 sums[layer] = sums[layer] + stream[used].cpu().double().sum(0)
                 counts[layer] += len(used)

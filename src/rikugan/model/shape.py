@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from rikugan.core.errors import OtherModelError, SiteError
+from rikugan.core.errors import Advice, OtherModelError, SiteError
 from rikugan.model import sites
 from rikugan.model.identity.fingerprint import Identity
 from rikugan.model.sites import Site
@@ -104,7 +104,7 @@ class ModelShape:
                 pattern = pattern.replace(alias, kind)
             matches = [site for site in self.sites if fnmatchcase(site.name, pattern)]
             if not matches:
-                raise SiteError(f"No site of {self.name} matches {name!r}. `p.sites()` lists them.")
+                raise SiteError(f"No site of {self.name} matches {name!r}." + Advice(" `p.sites()` lists them."))
             found += matches
         if not found:
             raise SiteError("The list of sites is empty. Name at least one, such as 'blocks.0.hook_resid_post'.")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import SiteError
+from rikugan.core.errors import Advice, SiteError
 from rikugan.model import attention, sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
@@ -67,7 +67,13 @@ class Reader:
 
     def _derive(self, site: Site, start: int, stop: int, heads: Sequence[int] | None) -> Tensor:
         if not self.holds(site, with_weights=True):
-            raise SiteError(f"{site.name} was not recorded. Run again with it in sites=, or with no sites= at all.")
+            raise SiteError(
+                f"{site.name} was not recorded. "
+                + Advice(
+                    "Run again with it in sites=, or with no sites= at all.",
+                    page="Run the prompt again here, which records every site.",
+                )
+            )
 
         def sibling(kind: str) -> Tensor:
             return self.read(site.sibling(kind), start, stop)

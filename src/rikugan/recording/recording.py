@@ -13,9 +13,11 @@ from torch import Tensor
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit, Indices
 from rikugan.core.errors import (
+    Advice,
     ArgumentError,
     DetachedError,
     OtherModelError,
+    Remedy,
     RikuganError,
     SiteError,
     UnsupportedModelError,
@@ -167,7 +169,9 @@ class Recording:
         if site.kind in sites.SQUARE:
             cells = len(chosen or range(self.shape.dims(site)[0] or 0)) * (stop - start) * self.n_positions
             require_memory(
-                cells * 4 * 3, f"Rebuilding {name}", "Read part of it: rec.read(site, positions, heads=[0])."
+                cells * 4 * 3,
+                f"Rebuilding {name}",
+                Advice("Read part of it: rec.read(site, positions, heads=[0]).", page="Use a shorter prompt."),
             )
         values = widened(self.reader.read(site, start, stop, chosen))
         if rows == list(range(start, stop)):
@@ -287,7 +291,9 @@ class Recording:
         if (source := self.source) is None:
             raise DetachedError(
                 f"This recording has no model, and so can't give {needed_for}. "
-                f"Load {self.shape.name} and call p.attach(rec)."
+                f"Load {self.shape.name}"
+                + Advice(" and call p.attach(rec)", remedy=Remedy("load_model", self.shape.name))
+                + "."
             )
         return source
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, DetachedError, UnsupportedModelError, index_in
+from rikugan.core.errors import ArgumentError, DetachedError, UnsupportedModelError, for_page, index_in
 from rikugan.model import sites
 from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
@@ -30,7 +30,7 @@ def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspecti
     except DetachedError:
         found, note = None, f"Connections need the weights of {rec.shape.name}, which isn't loaded."
     except UnsupportedModelError as error:
-        found, note = None, str(error)
+        found, note = None, for_page(error)
     counts, edges = np.histogram(series[series.isfinite()].double().numpy(), _BINS)
     return Inspection(
         unit=unit,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
-from rikugan.core.errors import EditError, RikuganError
+from rikugan.core.errors import Advice, EditError, RikuganError
 from rikugan.core.positions import Onward, Positions
 from rikugan.engine.edits.placing import positions_of, targets
 from rikugan.model.shape import ModelShape
@@ -114,8 +114,10 @@ def require_fired(used: Iterable[Applier], n_positions: int) -> None:
     for applier in used:
         if (needed := selection.needs_length(applier.positions)) > n_positions:
             raise EditError(
-                f"{applier.edit} never fired at position {needed - 1}: generation ended after {n_positions} positions. "
-                "Pass stop_at_eos=False, or choose an earlier position."
+                Advice(repr(applier.edit), page="An edit")
+                + f" never fired at position {needed - 1}: generation ended after {n_positions} positions. "
+                + Advice("Pass stop_at_eos=False, or choose", page="Choose")
+                + " an earlier position."
             )
         if not applier.fired:
             raise EditError(f"{applier.edit} never fired: the mask hides every key that it selects from its queries.")

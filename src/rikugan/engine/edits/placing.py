@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
-from rikugan.core.errors import EditError
+from rikugan.core.errors import EditError, option_name
 from rikugan.core.limits import bounded
 from rikugan.core.positions import Onward, Positions
 from rikugan.model import sites
@@ -111,7 +111,11 @@ def _choose(edit: Edit, site: Site, shape: ModelShape, prompt: Encoded) -> Chose
     unit = "expert" if "expert" in sizes else "neuron"
     for axis, picked in (("head", edit.heads), (unit, edit.neurons), ("key", edit.keys)):
         if picked is not None and axis not in sizes:
-            raise EditError(f"{site.name} has the axes ({', '.join(site.axes)}), so {axis}s= selects nothing there.")
+            raise EditError(
+                f"{site.name} has the axes ({', '.join(site.axes)}), so "
+                + option_name(f"{axis}s")
+                + " selects nothing there."
+            )
     for axis, indices in (("head", edit.heads), (unit, edit.neurons)):
         if indices is None:
             continue
@@ -120,7 +124,7 @@ def _choose(edit: Edit, site: Site, shape: ModelShape, prompt: Encoded) -> Chose
             grouped = " (K and V have their physical, grouped heads)" * (site.kind in (sites.K, sites.ROT_K, sites.V))
             raise EditError(f"{site.name} has no {axis} {outside[0]}. Choose from 0 to {size - 1}{grouped}.")
         if len(set(indices)) < len(indices):
-            raise EditError(f"{axis}s={list(indices)} names one {axis} twice. List each once.")
+            raise EditError(f"The {axis}s {list(indices)} name one {axis} twice. List each once.")
         chosen[axis] = indices
     return chosen
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError
+from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError, text_of
 from rikugan.core.metrics import CenteredLogit, Logit, Metric, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.result import ProbeResult
@@ -184,7 +184,7 @@ def questions(binding: Binding, inputs: Sequence[Any], bos: bool | None) -> list
         try:
             found.append(Question(encode(binding, x, bos)))
         except PromptError as error:
-            raise error if len(inputs) == 1 else PromptError(f"Input {number}: {error}") from None
+            raise error if len(inputs) == 1 else PromptError(f"Input {number}: " + text_of(error)) from None
     return found
 
 

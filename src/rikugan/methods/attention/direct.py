@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rikugan.core.errors import ArgumentError, NumericalError, UnsupportedModelError
+from rikugan.core.errors import Advice, ArgumentError, NumericalError, UnsupportedModelError
 from rikugan.core.intervals import ratio_of_means, significant
 from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
@@ -78,9 +78,13 @@ class DirectLogits(ScoredReading):
     def admit(self, question: Question) -> None:
         if any(term.weights is None and term.centered is None for term in question.terms):
             raise ArgumentError(
-                f"{self.title} reads single logits, so it takes rk.CenteredLogit, rk.Logit, rk.ClassScore, or "
-                f"rk.LogitDiff of two one-token answers, not {question.metric!r:.100}. To score whole answers, use "
-                "patching or ablation."
+                f"{self.title} reads single logits, so it takes "
+                + Advice(
+                    "rk.CenteredLogit, rk.Logit, rk.ClassScore, or rk.LogitDiff of two one-token answers, "
+                    f"not {question.metric!r:.100}",
+                    page="answers of one token, with the automatic metric or the logit difference",
+                )
+                + ". To score whole answers, use patching or ablation."
             )
 
     def read_all(self, asked: Sequence[Question], cancel: Cancel, progress: Reporting) -> list[Finding]:
@@ -202,7 +206,11 @@ class DirectLogits(ScoredReading):
         if not (errors <= rounding + max(_SLACK, 4 * torch.finfo(self.binding.dtype).eps) * size).all():
             raise NumericalError(
                 f"The parts miss the logit by {float(errors.max()):.3g}, which rounding doesn't explain, so they can't "
-                "be trusted. Run p.check(), and remove any hook of your own that changes the stream."
+                "be trusted."
+                + Advice(
+                    " Run p.check(), and remove any hook of your own that changes the stream.",
+                    page=" Use patching instead.",
+                )
             )
         return errors
 

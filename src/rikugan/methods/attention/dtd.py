@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError
+from rikugan.core.errors import Advice, ArgumentError
 from rikugan.methods.attention.base import Finding, Question, RunControl
 from rikugan.methods.attention.direct import unreadable
 from rikugan.methods.attention.graded import Graded
@@ -50,8 +50,11 @@ class DeepTaylor(Relevance):
     def admit(self, question: Question) -> None:
         if question.metric is not None and list((question.terms[0].weights or {}).values()) != [1]:
             raise ArgumentError(
-                f"DTD starts from one class's logit, so it takes rk.ClassScore(label), not {question.metric!r:.100}. "
-                "For other metrics, use relevance."
+                "DTD starts from one class's logit, so it takes "
+                + Advice(
+                    f"rk.ClassScore(label), not {question.metric!r:.100}", page="one class, with the automatic metric"
+                )
+                + ". For other metrics, use relevance."
             )
 
     def observed_sites(self) -> list[Site]:

@@ -34,15 +34,15 @@ def broken_chain(binding: Binding, layers: Sequence[int]) -> str | None:
     """Why patterns can't be multiplied from the input up through `layers`."""
     if missing := lacking(binding.shape, range(max(layers) + 1), sites.PATTERN):
         first, reason = next(iter(missing.items()))
-        advice = f"Stop before it with layers=range({first}), or use" if first != "0" else "Use"
+        advice = f"Stop before it with the layers 0 to {int(first) - 1}, or use" if first != "0" else "Use"
         return (
             f"It multiplies the patterns of all layers from the first, and can't cross layer {first}. {reason} "
             f"{advice} grad_cam or attribution, which read one layer at a time."
         )
     if len(layers) <= max(layers):
         raise ArgumentError(
-            f"layers={list(layers)} leaves out layers that the tokens pass through on the way. "
-            f"Give a prefix, such as layers=range({max(layers) + 1})."
+            f"The layers {list(layers)} leave out layers that the tokens pass through on the way. "
+            f"Give a prefix, such as all from 0 to {max(layers)}."
         )
     return None
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, PromptError, whole_number
+from rikugan.core.errors import Advice, ArgumentError, PromptError, whole_number
 from rikugan.core.positions import Onward, resolve, within
 from rikugan.core.results.result import ProbeResult
 from rikugan.data import neutral
@@ -193,7 +193,8 @@ def _neutral(binding: Binding, length: int, bos: bool | None) -> list[Encoded]:
         return [encode(binding, image) for image in neutral.images()]
     if binding.vocabulary.tokenizer is None:
         raise PromptError(
-            f"{binding.shape.name} can't read neutral text here. Give reference= some inputs of your own."
+            f"{binding.shape.name} can't read neutral text here. "
+            + Advice("Give reference= some inputs of your own.", page="Ablate to zero instead.")
         )
     found, opening = [], encode(binding, "a", bos)
     for first in range(0, len(neutral.SENTENCES), 2):

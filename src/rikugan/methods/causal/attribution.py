@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, RikuganWarning, at_least
+from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, at_least
 from rikugan.core.metrics import KL
 from rikugan.core.progress import Progress, reporting
 from rikugan.core.results.result import ProbeResult
@@ -53,7 +53,8 @@ class AttributionPatching(Patching):
         super().__init__(*arguments, **choice)
         if self.joint:
             raise ArgumentError(
-                "A gradient would count an effect again at each of several layers. Use patch(joint=True)."
+                "A gradient would count an effect again at each of several layers. "
+                + Advice("Use patch(joint=True).", page="Use activation patching, with “joint” on.")
             )
         self.confirm = at_least(confirm, 0, "confirm")
 

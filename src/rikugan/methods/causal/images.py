@@ -10,7 +10,7 @@ from typing import Literal, Unpack
 import torch
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, PromptError, at_least
+from rikugan.core.errors import Advice, ArgumentError, PromptError, at_least, option_name
 from rikugan.core.metrics import LogOdds
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine import runs
@@ -50,12 +50,20 @@ class Regions:
         if binding.shape.task == "text":
             raise ArgumentError(f"{binding.shape.name} reads no images, so it has no regions.")
         if at_least(across, 1, "across") > _MOST_REGIONS_ACROSS or by not in ("knockout", "mean"):
-            raise ArgumentError(f"across= is at most {_MOST_REGIONS_ACROSS}, and by= is 'knockout' or 'mean'.")
+            raise ArgumentError(
+                option_name("across")
+                + f" is at most {_MOST_REGIONS_ACROSS}, and "
+                + option_name("by")
+                + " is 'knockout' or 'mean'."
+            )
         self.binding, self.across, self.by = binding, across, by
         self._layers = [n for n, layer in enumerate(binding.shape.layers) if sites.PATTERN in layer.paths]
         self._entries = [Site(0, sites.RESID_PRE), *(s for s in binding.shape.sites if s.kind == sites.DEEPSTACK)]
         if by == "knockout" and len(self._layers) < binding.shape.n_layers:
-            raise ArgumentError("Some layers have no attention to knock out, so the image would leak. Use by='mean'.")
+            raise ArgumentError(
+                "Some layers have no attention to knock out, so the image would leak. "
+                + Advice("Use by='mean'.", page="Set “by” to mean.")
+            )
 
     def run(
         self, x: Input, metric: Metrics = None, *, said: Sequence[int] = (), **options: Unpack[SweepKeywords]
@@ -64,7 +72,9 @@ class Regions:
         binding = self.binding
         prompt = encode(binding, x)
         if prompt.media is None or not prompt.media.layout.boxes:
-            raise PromptError("Regions need the image itself, as in rk.Prompt(text, image=…).")
+            raise PromptError(
+                "Regions need the image itself" + Advice(", as in rk.Prompt(text, image=…).", page=". Attach one.")
+            )
         later = tuple(binding.vocabulary.token_id(token, binding.shape.vocab_size) for token in said)
         layout, prompt = prompt.media.layout, replace(prompt, ids=prompt.ids + later)
         seen, row = Observed(binding, prompt, options.get("cancel")), 0 if binding.classifies else len(prompt.ids) - 1

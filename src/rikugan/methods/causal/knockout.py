@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit, Indices
-from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number, require_known
+from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, finite_number, option_name, require_known
 from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.causal.inputs.examples import Metrics, gather
@@ -56,7 +56,11 @@ class AttentionEdit:
         if over not in _OVER or (over, method) == ("key", "temperature"):
             raise ArgumentError(f"over is {over!r}, but it must be layer, head or, where there are keys, key.")
         if keys is None and method != "temperature" and over != "key":
-            raise ArgumentError("Say which tokens' attention to change with keys=, or sweep over='key'.")
+            raise ArgumentError(
+                "Say which tokens' attention to change with "
+                + option_name("keys")
+                + Advice(", or sweep over='key'.", page=", or set “over” to key.")
+            )
         self.keys, self.queries = selection.selector(keys, "keys"), selection.selector(queries, "queries")
         self._classifies = prober.binding.classifies
         self.layers = LayerAxis.of(prober.shape, sites.SCORES, layers)
@@ -125,7 +129,9 @@ class AttentionEdit:
         if self.queries is not None or keys is None or self._classifies:
             return [self.queries]
         if max(keys) == len(prompt.ids) - 1:
-            raise ArgumentError("No token comes after the last key. Say whose attention to change with queries=.")
+            raise ArgumentError(
+                "No token comes after the last key. Say whose attention to change with " + option_name("queries") + "."
+            )
         between, later = tuple(sorted(set(range(min(keys), max(keys))) - set(keys))), slice(max(keys) + 1, None)
         return [between, later] if between else [later]
 

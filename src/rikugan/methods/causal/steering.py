@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, finite_number
+from rikugan.core.errors import ArgumentError, finite_number, option_name
 from rikugan.core.limits import MOST_STEPS, bounded
 from rikugan.core.positions import PositionsLike
 from rikugan.core.results.result import ProbeResult
@@ -99,5 +99,5 @@ def listed_strengths(given: Any) -> list[float]:
     given = bounded(given, "strengths", most=MOST_STEPS) if isinstance(given, Iterable) else [given]
     found = [finite_number(each, "A strength") for each in given]
     if not found:
-        raise ArgumentError("strengths= is empty. Give at least one.")
+        raise ArgumentError(option_name("strengths") + " is empty. Give at least one.")
     return found

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
-from rikugan.core.errors import PromptError, finite_number
+from rikugan.core.errors import Advice, PromptError, finite_number
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.methods.causal.inputs.examples import Metrics, gather
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 def without_image(binding: Binding, x: Any) -> Prompt:
     """The same question, asked with nothing to look at."""
     if not isinstance(x, Prompt) or x.image is None or binding.classifies:
-        raise PromptError("This needs a vision-language model, and rk.Prompt(text, image=…).")
+        raise PromptError(
+            "This needs a vision-language model, and " + Advice("rk.Prompt(text, image=…).", page="an attached image.")
+        )
     if not isinstance(x.text, str):
         messages = checked(x.text)
         for message in filter(has_parts, messages):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rikugan.core.errors import FileError, RikuganWarning
+from rikugan.core.errors import Advice, FileError, Remedy, RikuganWarning
 from rikugan.core.files import data_folder
 from rikugan.methods.lenses.files import foreign, published
 from rikugan.methods.lenses.files.lensfile import LensData
@@ -19,6 +19,7 @@ from rikugan.model.loading.catalog import full_id
 from rikugan.model.shape import ModelShape
 
 SHIPPED = Path(__file__).parent / "shipped"
+_FIT_ONE = ("Fit one instead.", Remedy("fit_lens", "jacobian"))
 
 
 def own_file(kind: str, shape: ModelShape) -> Path:
@@ -73,8 +74,10 @@ def fetch(model: str | None, shape: ModelShape) -> LensData:
     if model is None and published.published_for(shape.name) is not None and _entry_for(shape) is None:
         raise FileError(
             f"The published lens is for the main revision of {shape.name}, and this is "
-            f"{shape.revision or 'a model that was changed, or not loaded by rk.load'}. "
-            f"Fit one with .fit(corpus), or if the weights are the same, use .fetch({shape.name!r})."
+            f"{shape.revision or 'a model that was changed, or not loaded by its name'}. "
+            + Advice(
+                f"Fit one with .fit(corpus), or if the weights are the same, use .fetch({shape.name!r}).", *_FIT_ONE
+            )
         )
     model = model or shape.name
     return _as_published(download(model), model, shape)
@@ -85,7 +88,7 @@ def download(model: str, progress: hub.Progress | None = None) -> Path:
     entry = published.published_for(model)
     if entry is None:
         why = published.WITHDRAWN.get(full_id(model).lower(), f"No Jacobian lens is published for {model}.")
-        raise FileError(f"{why} Fit one with .fit(corpus) or `rikugan lens fit`.")
+        raise FileError(why + " " + Advice("Fit one with .fit(corpus) or `rikugan lens fit`.", *_FIT_ONE))
     return hub.fetch_file(published.REPOSITORY, *entry, progress)
 
 

@@ -7,7 +7,16 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, SiteError, finite_number
+from rikugan.core.errors import (
+    Advice,
+    ArgumentError,
+    FileError,
+    Remedy,
+    RikuganWarning,
+    SiteError,
+    finite_number,
+    text_of,
+)
 from rikugan.core.files import PathLike
 from rikugan.engine.runs import Cancel
 from rikugan.methods.sae import quality
@@ -60,11 +69,17 @@ def load(
         if dictionary.target is not None:
             require_transcodable(shape, shape.site(dictionary.site), shape.site(dictionary.target))
     except (FileError, SiteError) as error:
-        raise type(error)(f"Can't load {source}. {error}") from None
+        raise type(error)(f"Can't load {source}. " + text_of(error)) from None
     if dictionary.model is None or (other_model and not dictionary.model.matches(shape)):
         dictionary = dictionary.moved(model=ModelStamp.of(shape), card=_with_note(dictionary))
     else:
-        dictionary.model.require_same(shape, "dictionary", "Load that model, or pass other_model=True to try it here.")
+        dictionary.model.require_same(
+            shape,
+            "dictionary",
+            "Load that model"
+            + Advice(", or pass other_model=True to try it here", remedy=Remedy("load_model", dictionary.model.name))
+            + ".",
+        )
     training = dictionary.card.get("training", {})
     inputs = inputs or usual_sample(binding, images=training.get("images", False))
     prompts = islice(inputs.read(), _MOST_INPUTS)

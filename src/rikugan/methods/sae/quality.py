@@ -200,7 +200,7 @@ def _judged(measured: DictionaryQuality, own: _Sums, others: dict[str, _Sums]) -
     elif others:
         advice = (
             "Neither centring nor a neighbouring site mends that. It may be for another model, for scaled activations, "
-            "or for other inputs: give some like its own as corpus=."
+            "or for other inputs: measure it on a corpus like its own."
         )
     else:
         advice = "Train it for longer, or with more features or a larger k."

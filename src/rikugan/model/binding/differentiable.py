@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rikugan.core.errors import UnsupportedModelError
+from rikugan.core.errors import Advice, UnsupportedModelError
 from rikugan.model.specs.parts import Parts
 
 
 def no_gradient(where: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"No gradient passes through {where}, so gradients before it would be wrong. Fused kernels for quantised "
-        "weights, such as MXFP4's, do that: load the model with dequantize=True (--dequantize). Patching and "
-        "ablation need no gradients."
+        "weights, such as MXFP4's, do that"
+        + Advice(": load the model with dequantize=True (--dequantize)")
+        + ". Patching and ablation need no gradients."
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from rikugan.core.errors import UnsupportedModelError
+from rikugan.core.errors import Advice, UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.shape import LayerShape
@@ -94,7 +94,8 @@ class Survey:
         if not (tapped or block.linear or own_attention):
             raise UnsupportedModelError(
                 f"{block.attn.path} doesn't go through transformers' attention interface, so its pattern can't be "
-                "proved. For GPT-2 with `reorder_and_upcast_attn`, load it with attn_implementation='sdpa'."
+                "proved."
+                + Advice(" For GPT-2 with `reorder_and_upcast_attn`, load it with attn_implementation='sdpa'.")
             )
         hooked = {
             sites.RESID_PRE: block.whole,

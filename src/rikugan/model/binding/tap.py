@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from rikugan.core.errors import UnsupportedModelError
+from rikugan.core.errors import Advice, UnsupportedModelError
 
 _ROTATE = "apply_rotary_pos_emb"
 Kernel = Callable[..., tuple[Tensor, Any]]
@@ -82,7 +82,7 @@ class AttentionCall:
         if not isinstance(mask, Tensor) or mask.ndim != 4:
             raise UnsupportedModelError(
                 f"This attention kernel takes a mask that Rikugan can't read ({type(mask).__name__}). "
-                "Load the model with attn_implementation='sdpa' or 'eager'."
+                + Advice("Load the model with attn_implementation='sdpa' or 'eager'.", page="Choose another model.")
             )
         rows = mask[0, 0, :, :n_keys].expand(n_queries, n_keys)
         visible = (rows if rows.dtype == torch.bool else rows > torch.finfo(rows.dtype).min / 2).int()

@@ -84,7 +84,7 @@ def _apply(binding: Binding, messages: Sequence[Message], options: TemplateOptio
 
 def _owner(binding: Binding) -> Any:
     if (owner := binding.chat_template_owner) is None:
-        raise PromptError(f"{binding.shape.name} has no chat template. Pass plain text, or load an instruct model.")
+        raise PromptError(f"{binding.shape.name} has no chat template. Give it plain text, or load an instruct model.")
     return owner
 
 

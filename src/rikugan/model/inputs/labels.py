@@ -86,7 +86,7 @@ class Vocabulary:
                 raise ArgumentError(f"There is no token {token}: ids run from 0 to {vocab_size - 1}.")
             return token
         if self.tokenizer is None:
-            raise ArgumentError(f"There is no tokenizer to look {token!r} up with. Pass a token id.")
+            raise ArgumentError(f"There is no tokenizer to look {token!r} up with. Give a token id.")
         ids: list[int] = self.tokenizer.encode(token, add_special_tokens=False)
         if len(ids) == 2 and self.bytes_of(ids[0]) == b" " and self.bytes_of(ids[1]) == token.encode():
             return ids[1]  # SentencePiece put a space of its own in front

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
-from rikugan.core.errors import PromptError, whole_number
+from rikugan.core.errors import Advice, PromptError, whole_number
 from rikugan.core.files import PathLike
 from rikugan.core.limits import bounded
 from rikugan.model.inputs import chat, vision
@@ -23,6 +23,10 @@ from rikugan.model.inputs.messages import Messages
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
 
+NO_TOKENIZER = Advice(
+    "This Prober has no tokenizer. Pass token ids, or use rk.Prober(model, tokenizer).",
+    page="This model came without a tokenizer, so it can't read text. Load another.",
+)
 _MOST_CHARACTERS_PER_TOKEN = 256
 _SEPARATOR = "<|endoftext|>"
 SPAN_MARK = re.compile(r"\[\[(\w{1,40}):(.{1,2000}?)\]\]", re.DOTALL)
@@ -225,7 +229,7 @@ def _checked_ids(x: Any) -> list[int]:
 def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tuple[int, ...]]]:
     tokenizer = binding.vocabulary.tokenizer
     if tokenizer is None:
-        raise PromptError("This Prober has no tokenizer. Pass token ids, or use rk.Prober(model, tokenizer).")
+        raise PromptError(NO_TOKENIZER)
     is_chat, options = not isinstance(prompt.text, str), prompt.template_options
     if not is_chat:
         _require_no_options(options)
@@ -273,8 +277,7 @@ def _require_text(binding: Binding, text: str) -> None:
         raise PromptError(_empty(limit))
     if limit is not None and len(text) > limit * _MOST_CHARACTERS_PER_TOKEN:
         raise PromptError(
-            f"The prompt has {len(text):,} characters, far past the {limit} tokens that {binding.shape.name} reads. "
-            "Shorten it.",
+            f"The prompt has {len(text):,} characters, far past the {limit} tokens that {binding.shape.name} reads.",
             too_long=True,
         )
     try:
@@ -291,7 +294,7 @@ def _require_fit(binding: Binding, ids: list[int], skip: Container[int] = ()) ->
         raise PromptError(_empty(shape.context_length))
     if shape.context_length is not None and len(ids) > shape.context_length:
         raise PromptError(
-            f"The prompt has {len(ids)} tokens, but {shape.name} reads at most {shape.context_length}. Shorten it.",
+            f"The prompt has {len(ids)} tokens, but {shape.name} reads at most {shape.context_length}.",
             too_long=True,
         )
     for position, token in enumerate(ids):

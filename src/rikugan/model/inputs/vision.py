@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from rikugan.core.errors import PromptError
+from rikugan.core.errors import Advice, PromptError
 from rikugan.model.inputs import geometry
 from rikugan.model.inputs.images import read_image
 from rikugan.model.inputs.media import Media, TokenLayout
@@ -104,5 +104,10 @@ def _pixel_shape(config: Any) -> list[int]:
 def _processor(binding: Binding) -> Any:
     wanted = "image_processor" if binding.spec.task == "vision-language" else "preprocess"
     if not hasattr(binding.processor, wanted):
-        raise PromptError("This Prober has no image processor. Use rk.Prober(model, processor), or pass its output.")
+        raise PromptError(
+            Advice(
+                "This Prober has no image processor. Use rk.Prober(model, processor), or pass its output.",
+                page="This model came without an image processor, so it can't read an image. Load another.",
+            )
+        )
     return binding.processor

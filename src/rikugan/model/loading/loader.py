@@ -137,7 +137,7 @@ def require_room(
     _require_one_place(device, device_map)
     needed = estimate(checkpoint, device, dtype, dequantize=dequantize) if device_map is None else None
     if needed is not None and needed.n_bytes > needed.free_bytes + to_be_freed:
-        raise MemoryBudgetError(repr(needed))
+        raise MemoryBudgetError(needed.message)
 
 
 def download(checkpoint: Checkpoint, progress: hub.Progress | None = None) -> None:

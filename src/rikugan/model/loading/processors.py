@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-from rikugan.core.errors import ModelLoadError
+from rikugan.core.errors import Advice, ModelLoadError
 from rikugan.model.specs.spec import Task
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
@@ -45,7 +45,11 @@ def load_processor(name: str, folder: Path, task: Task, config: Any, options: di
             return without_video(PROCESSOR_MAPPING[type(config)]).from_pretrained(name, **options)
     except ImportError as error:
         raise ModelLoadError(
-            f"The processor of {name} needs the `vision` extra: pip install 'rikugan-workbench[vision]'."
+            f"The processor of {name} needs "
+            + Advice(
+                "the `vision` extra: pip install 'rikugan-workbench[vision]'.",
+                page="the “vision” extra, which this server lacks. Choose a model that reads only text.",
+            )
         ) from error
 
 

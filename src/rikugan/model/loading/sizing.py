@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rikugan.core.errors import Advice
 from rikugan.core.files import size_text
 from rikugan.core.memory import free_memory
 
@@ -22,10 +23,14 @@ class Estimate:
     def fits(self) -> bool:
         return self.n_bytes <= self.free_bytes
 
-    def __repr__(self) -> str:
-        verdict = "" if self.fits else f" {self.advice}"
+    @property
+    def message(self) -> str:
         needed, free = size_text(self.n_bytes), size_text(self.free_bytes)
-        return f"{self.what} would take about {needed}, and {free} is free.{verdict}"
+        sizes = f"{self.what} would take about {needed}, and {free} is free."
+        return sizes if self.fits else sizes + " " + self.advice
+
+    def __repr__(self) -> str:
+        return str(self.message)
 
 
 def count_weights(auto_class: Any, config: Any, **options: Any) -> int:
@@ -36,6 +41,9 @@ def count_weights(auto_class: Any, config: Any, **options: Any) -> int:
 def weights_estimate(name: str, count: int, dtype: torch.dtype, device: torch.device) -> Estimate:
     free = free_memory(device)
     halved = f"dtype='bfloat16' would take {size_text(2 * count)}; " * (dtype.itemsize > 2)
-    advice = f"{halved}device_map='auto' with offload_folder= spreads it over every device and the disk."
+    advice = Advice(
+        f"{halved}device_map='auto' with offload_folder= spreads it over every device and the disk.",
+        page="Choose a smaller model, or unload one.",
+    )
     what = f"{name} in {str(dtype).removeprefix('torch.')} on {device}"
     return Estimate(what, count * dtype.itemsize, free, advice)

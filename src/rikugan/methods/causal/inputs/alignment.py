@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import AlignmentError, ArgumentError
+from rikugan.core.errors import Advice, AlignmentError, ArgumentError
 from rikugan.core.text import visible
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import MESSAGE, TURN, Encoded
@@ -85,7 +85,7 @@ def aligned(
 
     def refusal(cause: str, advice: str) -> AlignmentError:
         shown = ([visible(label) for label in binding.labels(x.ids, x.media)] for x in (base, source))
-        return AlignmentError("\n".join([f"{cause}:", *(f"  {_abridged(labels)}" for labels in shown), advice]))
+        return AlignmentError("\n".join([f"{cause}:", *(f"  {_abridged(labels)}" for labels in shown), ""]) + advice)
 
     if align == "end":
         return Alignment(_from_the_end(range(lengths[0]), range(lengths[1])), lengths[1])
@@ -94,8 +94,9 @@ def aligned(
         if lengths[0] != lengths[1]:
             raise refusal(
                 f"The prompts have {lengths[0]} and {lengths[1]} tokens, so positions don't line up",
-                "Mark the parts that correspond in both as [[name:text]] (in Python, through rk.Prompt.marked), or "
-                "align them from the end.",
+                "Mark the parts that correspond in both as [[name:text]]"
+                + Advice(" (in Python, through rk.Prompt.marked)")
+                + ", or align them from the end.",
             )
         return Alignment(tuple((position,) for position in range(lengths[0])), lengths[1])
     names = [[part.name for part in parts if part.name] for parts in (ours, theirs)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from rikugan.core.errors import ColumnError, FileError, PromptError
+from rikugan.core.errors import Advice, ColumnError, FileError, PromptError, text_of
 from rikugan.engine import runs
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
@@ -17,7 +17,10 @@ from rikugan.model.sites import Site
 _MOST_TRIED = 12
 _LIKELY_ONE_IN = 250
 """On published tasks, a model ranks its own ids within the first 70 of 50,000, and most others' past 500."""
-_NAME_THE_TOKENIZER = "Name the model whose ids they are, with rk.read_pairs(path, tokenizer=NAME) or --tokenizer."
+_NAME_THE_TOKENIZER = Advice(
+    "Name the model whose ids they are, with rk.read_pairs(path, tokenizer=NAME) or --tokenizer.",
+    page="Load the file with the model that it was made for. Its answers then become text, for any model.",
+)
 
 
 def ids_in(answer: Any) -> list[int]:
@@ -43,7 +46,7 @@ def require_own_ids(binding: Binding, pairs: Sequence[Any]) -> None:
         try:
             prompt = encode(binding, pair.clean)
         except PromptError as error:
-            raise PromptError(f"{pair.place}: {error}") from None
+            raise PromptError(f"{pair.place}: " + text_of(error)) from None
         likely = runs.run(binding, prompt, None, kept).logits(-1).softmax(-1).topk(n_likely)
         masses.append(float(likely.values.sum()))
         if not set(ids_in(pair.answer)) & set(likely.indices.tolist()):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rikugan.core.errors import ArgumentError, RikuganError, RikuganWarning
+from rikugan.core.errors import Advice, ArgumentError, RikuganError, RikuganWarning, text_of
 from rikugan.core.metrics import Metric, Score, Term, as_metric
 from rikugan.engine import scoring
 from rikugan.engine.provenance import provenance
@@ -122,7 +122,9 @@ def gather(
             if direction is not None and donor is None:
                 raise ArgumentError("This method needs a second prompt to take values from, or rk.Pair objects.")
             if chosen is None:
-                raise ArgumentError("There is no answer to score. Give one, or a metric such as rk.LogitDiff(a, b).")
+                raise ArgumentError(
+                    "There is no answer to score. Give one" + Advice(", or a metric such as rk.LogitDiff(a, b)") + "."
+                )
             if any(SPAN_MARK.search(str(side)) for side in (given, donor) if isinstance(side, str | list)):
                 notices.append("A prompt holds [[name:text]], which is read as it stands. Use rk.Prompt.marked(text).")
             base, other = encode(binding, given, bos), None if direction is None else encode(binding, donor, bos)
@@ -130,7 +132,7 @@ def gather(
             terms = scoring.terms_of(binding, chosen, base, notices)
             cases = tuple(_case(binding, base, other, alignment, term) for term in terms)
         except RikuganError as error:
-            raise error if place is None else type(error)(f"{place}: {error}") from None
+            raise error if place is None else type(error)(f"{place}: " + text_of(error)) from None
         items.append(
             Example(
                 base, other, alignment, as_metric(chosen), cases, "".join(binding.labels(base.ids, base.media))[-80:]

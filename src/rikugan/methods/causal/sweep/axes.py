@@ -8,7 +8,7 @@ from typing import Any
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Indices
-from rikugan.core.errors import AlignmentError, ArgumentError, SiteError, did_you_mean, index_in
+from rikugan.core.errors import AlignmentError, ArgumentError, SiteError, did_you_mean, index_in, option_name
 from rikugan.core.positions import Selector
 from rikugan.methods.causal.inputs.examples import Case, Example, Examples
 from rikugan.methods.causal.sweep.columns import parted, shared_word, span_at
@@ -44,7 +44,9 @@ class LayerAxis:
             )
         if layer is not None or kind in sites.OUTSIDE_BLOCKS:
             if layers is not None:
-                raise ArgumentError(f"{name} is one place, so layers= selects nothing. Leave it out.")
+                raise ArgumentError(
+                    f"{name} is one place, so " + option_name("layers") + " selects nothing. Leave it out."
+                )
             return cls((shape.site(Site(layer, kind).name),), {})
         if layers is not None:
             return cls(tuple(shape.site(Site(n, kind).name) for n in chosen_layers(layers, shape.n_layers)), {})

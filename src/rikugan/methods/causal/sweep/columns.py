@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
-from rikugan.core.errors import AlignmentError
+from rikugan.core.errors import Advice, AlignmentError
 from rikugan.methods.causal.inputs.alignment import PromptPart, parts_of
 from rikugan.methods.causal.inputs.examples import Example, Examples
 from rikugan.model.inputs.prompts import Encoded
@@ -32,7 +32,9 @@ def parted(examples: Examples) -> list[list[PromptPart]]:
     runs = [_differing(example) for example in examples]
     if not all(runs):
         raise AlignmentError(
-            "To sweep over spans, mark them in the prompts, as [[name:text]] (in Python, through rk.Prompt.marked)."
+            "To sweep over spans, mark them in the prompts, as [[name:text]]"
+            + Advice(" (in Python, through rk.Prompt.marked)")
+            + "."
         )
     if len(set(map(len, runs))) > 1:
         runs = [[range(own[0].start, own[-1].stop)] for own in runs]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit, Indices, neurons_or_experts
-from rikugan.core.errors import ArgumentError, RikuganWarning, require_known
+from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, option_name, require_known
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.methods.causal.inputs.examples import Examples
 from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
@@ -79,10 +79,15 @@ class Replacing(ABC):
         self.over = ["expert" if axis == "neuron" and self.unit == "expert" else axis for axis in asked]
         allowed = ["layer", *filter(None, [self.unit]), *_TOKEN_AXES]
         if not set(self.over) <= set(allowed) or set(_TOKEN_AXES) <= set(self.over):
-            raise ArgumentError(f"over={over!r} doesn't fit {self.kind}. Choose from: {', '.join(allowed)}.")
+            raise ArgumentError(
+                Advice(f"over={over!r}", page=f"A sweep over {over}")
+                + f" doesn't fit {self.kind}. Choose from: {', '.join(allowed)}."
+            )
         for axis, given in (("head", heads), ("neuron", neurons)):
             if given is not None and (self.unit is None or (self.unit == "head") != (axis == "head")):
-                raise ArgumentError(f"{self.kind} has no {axis}s, so {axis}s= selects nothing there.")
+                raise ArgumentError(
+                    f"{self.kind} has no {axis}s, so " + option_name(f"{axis}s") + " selects nothing there."
+                )
         chosen = neurons if heads is None else heads
         swept = chosen is not None or self.unit in self.over
         self._units = chosen_units(binding.shape, self.layers, chosen) if swept else None

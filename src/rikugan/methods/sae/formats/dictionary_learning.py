@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import Advice, FileError
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.formats import places
 from rikugan.methods.sae.formats.files import STATE_DICT, Folder, require_sizes, setting, take
@@ -108,4 +108,7 @@ def _site(binding: Binding, folder: Folder, trainer: dict[str, Any], side: str) 
             if (module := block.mlp if place == "mlp_out" else block.o_proj) is not None:
                 return places.of_module(binding, module.path)
     such_as = f"blocks.{setting(trainer, 'layer', int, 6)}.{sites.RESID_POST}"
-    raise FileError(f"Its {CONFIG} doesn't say which module it reads. Say so with site=, such as site={such_as!r}.")
+    raise FileError(
+        f"Its {CONFIG} doesn't say which module it reads. "
+        + Advice(f"Say so with site=, such as site={such_as!r}.", page="Choose a dictionary whose files name its site.")
+    )

@@ -73,5 +73,5 @@ def _last(folder: Folder, pattern: str) -> str | None:
 def _named_site(folder: Folder, kind: str | None) -> Site:
     layer = _last(folder, r"layer_([0-9]{1,6})(?:_.*)?")
     if kind is None or layer is None:
-        raise FileError(f"Only its folders' names could tell its site, and they don't. {places.SAY_WHERE}")
+        raise FileError("Only its folders' names could tell its site, and they don't. " + places.SAY_WHERE)
     return Site(int(layer), kind)

@@ -7,7 +7,7 @@ import re
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import Advice, FileError
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import freeze
@@ -16,7 +16,10 @@ from rikugan.model.sites import Site
 BEFORE_GAIN = "ln2.hook_normalized"
 _HOOKS = {BEFORE_GAIN: sites.MLP_IN, "ln2.hook_out": sites.MLP_IN, "mlp.hook_out": sites.MLP_OUT}
 _HOOKS |= {"hook_in": sites.RESID_PRE, "hook_out": sites.RESID_POST}
-SAY_WHERE = "Say where it belongs with site=, such as site='blocks.6.hook_resid_post'."
+SAY_WHERE = Advice(
+    "Say where it belongs with site=, such as site='blocks.6.hook_resid_post'.",
+    page="Choose a dictionary whose files name its site.",
+)
 
 
 def of_hook(binding: Binding, name: str) -> Site:
@@ -38,7 +41,7 @@ def of_module(binding: Binding, path: str, side: str = "output") -> Site:
         return Site(None, sites.EMBED)
     named = re.fullmatch(r"(?:\w+\.)*?(?:layers?|h|blocks)\.([0-9]{1,6})((?:\.\w+)*)", path)
     if named is None:
-        raise FileError(f"{path!r} names no module of {binding.shape.name}. {SAY_WHERE}")
+        raise FileError(f"{path!r} names no module of {binding.shape.name}. " + SAY_WHERE)
     layer = int(named[1])
     binding.shape.site(f"blocks.{layer}.{sites.RESID_PRE}")
     block, source = binding.parts.blocks[layer], binding.shape.layers[layer].mlp_source

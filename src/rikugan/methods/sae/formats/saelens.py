@@ -126,7 +126,7 @@ def _site(binding: Binding, hook: str | None, module: str | None) -> Site:
     if module is not None and module.endswith((".input", ".output")):
         return places.of_module(binding, module)
     if hook is None:
-        raise FileError(f"Its {CONFIG} names no hook_name. {places.SAY_WHERE}")
+        raise FileError(f"Its {CONFIG} names no hook_name. " + places.SAY_WHERE)
     return places.of_hook(binding, hook)
 
 
