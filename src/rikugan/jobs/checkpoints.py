@@ -1,5 +1,6 @@
 """A job is a map over shards and a merge, in order. Its state after any shard is enough to go on from.
 
+A lens fit, an index and a dictionary's training each keep that state in a `Checkpoint`.
 A ledger counts the windows and digests their tokens, so a resumed job proves that it reads the same corpus.
 """
 
@@ -7,12 +8,65 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
-from rikugan.core.errors import ArgumentError
+from rikugan.core.errors import ArgumentError, CancelledError, RikuganError
+from rikugan.core.files import FileKind, PathLike, Reserved, reserved
 from rikugan.core.progress import stop_if_cancelled
+
+_WORK_PER_SAVE = 20
+"""Between timed saves, a job works at least this many times as long as the last one took."""
+
+Write = Callable[[Reserved], None]
+
+
+class Checkpoint:
+    """The file that a job goes on from, and when it is written. With no file, nothing is kept."""
+
+    def __init__(self, file: Reserved | None, seconds: float) -> None:
+        self.file = file
+        self._seconds, self._due = seconds, time.monotonic() + seconds
+        self._unsaved: Write | None = None
+
+    @property
+    def earlier(self) -> Path | None:
+        """The file, if it holds work to go on from."""
+        return self.file.path if self.file is not None and self.file.path.exists() else None
+
+    def reached(self, write: Write) -> None:
+        """A step is done. `write` saves the job: now if that is due, or else when it ends, however it ends."""
+        self._unsaved = write
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self, write: Write | None = None) -> None:
+        """Write the file now: by default with the last step, unless it has that already."""
+        write, self._unsaved, began = write or self._unsaved, None, time.monotonic()
+        if write is not None and self.file is not None:
+            write(self.file)
+        if self._seconds:
+            self._due = (now := time.monotonic()) + max(self._seconds, _WORK_PER_SAVE * (now - began))
+
+
+@contextmanager
+def checkpointing(path: PathLike | None, kind: FileKind | None, seconds: float) -> Iterator[Checkpoint]:
+    """Keep other writers from `path` while a job saves to it every `seconds`, or with 0 after every step."""
+    with nullcontext() if path is None else reserved(path, kind) as file:
+        checkpoint = Checkpoint(file, seconds)
+        try:
+            yield checkpoint
+        except Exception as error:
+            if not isinstance(error, CancelledError):
+                with suppress(RikuganError):  # the first error says more
+                    checkpoint.save()
+            raise
+        finally:
+            checkpoint.save()
 
 
 class OtherCorpusError(ArgumentError):

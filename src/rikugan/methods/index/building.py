@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from rikugan.core.errors import ArgumentError, FileError
-from rikugan.core.files import PathLike, make_folder, require_writable, reserved
+from rikugan.core.files import PathLike, Reserved, make_folder, require_writable, reserved
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
 from rikugan.data.corpus import Corpus
 from rikugan.engine.capture import width_of
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.checkpoints import OtherCorpusError
+from rikugan.jobs.checkpoints import Checkpoint, OtherCorpusError, checkpointing
 from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.jobs.executor import Executor
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
@@ -60,7 +57,7 @@ def build(
     folder = locations.own_folder(info) if out is None else Path(out).expanduser()
     with (
         executor_for(binding, cluster, cancel) as executor,
-        _alone_in(folder),
+        checkpointing(make_folder(folder) / indexfile.INDEX, None, SAVE_SECONDS) as checkpoint,
         reporting(progress, "Indexing") as report,
     ):
         if out is not None:
@@ -71,7 +68,7 @@ def build(
         elif out is None:
             locations.inherit_labels(folder, info, binding.shape, asked=rebuild)
         try:
-            _extend(folder, saved or info, scan, corpus, executor, report)
+            _extend(checkpoint, saved or info, scan, corpus, executor, report)
         except OtherCorpusError:
             assert saved is not None
             raise ArgumentError(
@@ -92,21 +89,6 @@ def _scan_of(shape: ModelShape, units: Any, settings: IndexSettings) -> Scan:
         )
     dictionary.require_model(shape)
     return Scan(shape.site(dictionary.site), dictionary, dictionary.n_features, dictionary.signed, settings)
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    lock = FileLock(make_folder(folder) / ".building.lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise FileError(f"Another job is writing the index in {folder}. Wait for it, or stop it.") from error
-    except OSError as error:
-        raise FileError(f"Can't write in {folder}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _require_nothing_in_the_way(folder: Path, scan: Scan) -> None:
@@ -156,38 +138,33 @@ def _keep_copy(dictionary: Dictionary, file: Path) -> None:
         dictionary.write(copy)
 
 
-def _extend(folder: Path, start: IndexInfo, scan: Scan, corpus: Corpus, executor: Executor, report: Report) -> None:
-    binding, ledger = executor.binding, start.ledger
+def _extend(
+    checkpoint: Checkpoint, start: IndexInfo, scan: Scan, corpus: Corpus, executor: Executor, report: Report
+) -> None:
+    assert checkpoint.file is not None
+    binding, ledger, folder = executor.binding, start.ledger, checkpoint.file.path.parent
     total, windows = corpus.count(binding, WINDOW), corpus.windows(binding, WINDOW)
     blank = not start.n_windows
     tally = Tally.blank(scan.n_units, scan.settings, signed=scan.signed) if blank else indexfile.read_tally(folder)
-    written, due = start, time.monotonic() + SAVE_SECONDS
+    uncopied = scan.dictionary
 
-    def save(*, complete: bool) -> None:
-        nonlocal written, due
-        if (ledger, complete) == (written.ledger, written.complete):
+    def write(file: Reserved, *, complete: bool = False) -> None:
+        nonlocal uncopied
+        if tally.torn:
             return
-        began = time.monotonic()
-        if scan.dictionary is not None and written is start:
-            _keep_copy(scan.dictionary, folder / indexfile.DICTIONARY)
+        if uncopied is not None:
+            _keep_copy(uncopied, folder / indexfile.DICTIONARY)
+            uncopied = None
         info = replace(start, corpus=corpus.description, n_tokens=tally.n_tokens, ledger=ledger, complete=complete)
-        indexfile.write(folder, info, tally, binding.vocabulary)
-        written, due = info, time.monotonic() + max(SAVE_SECONDS, 20 * (time.monotonic() - began))
+        indexfile.write(file, info, tally, binding.vocabulary)
 
     tokens = min(SHARD_TOKENS.get(binding.device.type, 2048), _SHARD_CELLS // scan.n_units)
-    try:
-        for _, ledger in executor.fold(
-            windows, scan, Tally.merge, tally, start.ledger, tokens=tokens, hint=tally.floors
-        ):
-            tally.torn = False
-            if time.monotonic() >= due:
-                save(complete=False)
-            report(Progress(ledger.shards, total, f"{tally.n_tokens:,} tokens"))
-    except BaseException:
-        if not tally.torn and ledger != written.ledger:
-            with suppress(FileError):  # the first error says more
-                save(complete=False)
-        raise
+    for _, ledger in executor.fold(windows, scan, Tally.merge, tally, start.ledger, tokens=tokens, hint=tally.floors):
+        tally.torn = False
+        if tally.n_tokens:
+            checkpoint.reached(write)
+        report(Progress(ledger.shards, total, f"{tally.n_tokens:,} tokens"))
     if not tally.n_tokens:
         raise ArgumentError(f"The corpus ({corpus.description}) has only attention sinks and special tokens.")
-    save(complete=True)
+    if (ledger, True) != (start.ledger, start.complete):
+        checkpoint.save(partial(write, complete=True))

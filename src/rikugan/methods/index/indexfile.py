@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rikugan.core import tensorfile
 from rikugan.core.errors import FileError
-from rikugan.core.files import require_version
+from rikugan.core.files import Reserved, require_version
 from rikugan.core.limits import parse_json
 from rikugan.jobs.checkpoints import Ledger
 from rikugan.methods.index.bins import BINS
@@ -85,7 +85,7 @@ class Spellings(Vocabulary):
         return self._text[int(self._ends[at - 1]) if at else 0 : int(self._ends[at])]
 
 
-def write(folder: Path, info: IndexInfo, tally: Tally, vocabulary: Vocabulary) -> None:
+def write(file: Reserved, info: IndexInfo, tally: Tally, vocabulary: Vocabulary) -> None:
     tally.sort()
     units = {f"{name}/{column}": x for name, table in tally.lists.items() for column, x in table.items()}
     units["counts"] = tally.counts.int() if tally.n_tokens < 2**31 else tally.counts
@@ -105,7 +105,7 @@ def write(folder: Path, info: IndexInfo, tally: Tally, vocabulary: Vocabulary) -
     }
     document = asdict(info) | {"shared_crc32": _checksum(x.numpy() for _, x in sorted(shared.items()))}
     tensors = {f"{_PER_UNIT}{name}": x for name, x in units.items()} | shared
-    tensorfile.write(folder / INDEX, "index", FORMAT_VERSION, document, tensors)
+    tensorfile.write(file, "index", FORMAT_VERSION, document, tensors)
 
 
 def read_tally(folder: Path) -> Tally:

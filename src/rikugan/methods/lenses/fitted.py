@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -13,14 +12,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, require_known
-from rikugan.core.files import PathLike, reserved
+from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
 from rikugan.data.corpus import Corpus
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.checkpoints import Ledger, checkpointing
 from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.jobs.executor import Executor
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
@@ -158,9 +157,9 @@ class FittedLens(LogitLens):
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         shape = self.prober.binding.latest(read=True).shape
         start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), self._options | settings)
-        with nullcontext() if checkpoint is None else reserved(checkpoint, file_kind("lens")) as file:
-            if file is not None:
-                start = _resumed(file.path, start, self)
+        with checkpointing(checkpoint, file_kind("lens"), seconds=0) as saving:
+            if saving.earlier is not None:
+                start = _resumed(saving.earlier, start, self)
             if start.n_prompts:
                 self.holding(start)
             ledger = Ledger(**start.fit["ledger"])
@@ -171,8 +170,7 @@ class FittedLens(LogitLens):
                 for data, reached in self._fold(corpus, start, ledger, report, executor):
                     origin = f"Fitted on {corpus.description}."
                     self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
-                    if file is not None:
-                        self.data.write(file)
+                    saving.reached(self.data.write)
                     yield self
 
     def _empty(self, matrices: dict[int, Tensor], settings: dict[str, Any], **more: Any) -> LensData:
@@ -194,8 +192,6 @@ class FittedLens(LogitLens):
 
 
 def _resumed(file: Path, blank: LensData, lens: FittedLens) -> LensData:
-    if not file.exists():
-        return blank
     saved = LensData.read(file)
     saved.model.require_same(lens.prober.shape)
     theirs, ours = (

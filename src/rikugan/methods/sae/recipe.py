@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -14,19 +13,20 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, MemoryBudgetError, RikuganWarning, at_least, finite_number, whole_number
-from rikugan.core.files import PathLike, reserved, size_text
+from rikugan.core.files import PathLike, size_text
 from rikugan.core.memory import free_memory
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.tensorfile import file_kind
 from rikugan.engine.capture import width_of
 from rikugan.engine.runs import Cancel
+from rikugan.jobs.checkpoints import checkpointing
 from rikugan.methods.sae import quality, stream
 from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.inputs import Inputs, inputs_of
 from rikugan.methods.sae.learners.base import Learner
 from rikugan.methods.sae.learners.descent import SAMPLE, TrainingBatch
-from rikugan.methods.sae.training import Training, TrainingSettings
+from rikugan.methods.sae.training import SAVE_SECONDS, Training, TrainingSettings
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
@@ -82,12 +82,12 @@ class DictionaryTrainer:
         if isinstance(kept_back, Inputs) and kept_back.repeatable:
             next(kept_back.read())  # a mistake in it should show before the training, not after
         self._require_room(settings, buffered=isinstance(data, Inputs))
-        with nullcontext() if checkpoint is None else reserved(checkpoint, file_kind("dictionary")) as file:
+        with checkpointing(checkpoint, file_kind("dictionary"), SAVE_SECONDS) as saving:
             with reporting(progress, "Training, %") as report, torch.inference_mode(False):
                 learner = copy.deepcopy(self._learner)
-                training = Training(self._binding, learner, self._sites, settings, file, minutes, report)
+                training = Training(self._binding, learner, self._sites, settings, saving, minutes, report)
                 made = training.run(self._buffers(data, settings, training, cancel), _facts(data), cancel)
-            return self._finish(made, data, kept_back, settings, file)
+            return self._finish(made, data, kept_back, settings, saving.file)
 
     def _buffers(
         self, data: Inputs | TrainingBatch, settings: TrainingSettings, training: Training, cancel: Cancel

@@ -23,6 +23,7 @@ from rikugan.core.files import Reserved
 from rikugan.core.progress import Progress, Report, stop_if_cancelled
 from rikugan.core.version import __version__
 from rikugan.engine.runs import Cancel
+from rikugan.jobs.checkpoints import Checkpoint
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
 from rikugan.methods.sae import codes, stream
 from rikugan.methods.sae.dictionary import Dictionary
@@ -31,7 +32,7 @@ from rikugan.methods.sae.learners.descent import SAMPLE, Descent, TrainingBatch
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
-_CHECKPOINT_SECONDS = 120
+SAVE_SECONDS = 120
 _REPORT_STEPS = 10
 _FILLING_SHARE = 0.7
 
@@ -63,24 +64,24 @@ class Training:
         learner: Learner,
         sites: list[Site],
         settings: TrainingSettings,
-        checkpoint: Reserved | None,
+        checkpoint: Checkpoint,
         minutes: float | None,
         report: Report,
     ) -> None:
         self._binding, self._learner, self._sites, self._settings = binding, learner, sites, settings
-        self._file = checkpoint
+        self._checkpoint = checkpoint
         self._limit, self._report = 60 * (minutes or math.inf), report
         self._stamp = job_stamp(binding)
         self._descent: Descent | None = None
         self.cursor, self._steps, self._tokens = stream.Cursor(), 0, 0
         self._earlier = self._lead_in = 0.0
         """The seconds of earlier calls, and those that passed before the very first step."""
-        self._started = self._saved = time.monotonic()
+        self._started = time.monotonic()
         self._carried: dict[str, Tensor] = {}
         self._corpus: dict[str, Any] = {}
         self._finished: Dictionary | None = None
-        if checkpoint is not None and checkpoint.path.exists():
-            self._resume(checkpoint.path)
+        if checkpoint.earlier is not None:
+            self._resume(checkpoint.earlier)
 
     def run(self, buffers: stream.Buffers, corpus: dict[str, Any], cancel: Cancel) -> Dictionary:
         """Whatever interrupts it, the checkpoint gets the last whole step."""
@@ -97,10 +98,10 @@ class Training:
         except _OutOfTimeError:
             pass
         except CancelledError:
-            kept = f"The same call goes on from {self._file}." if self._file and self._steps else "Nothing is kept."
+            file = self._checkpoint.file
+            kept = f"The same call goes on from {file}." if file and self._steps else "Nothing is kept."
             raise CancelledError(f"The training was cancelled after {self._steps:,} steps. {kept}") from None
-        finally:
-            self._save()
+        self._checkpoint.save()
         return self._dictionary(finished=self._done >= 1)
 
     def filling(self, count: int) -> bool:
@@ -119,10 +120,9 @@ class Training:
             descent.step(batch, self._done)
             self.cursor, self._steps, self._tokens = deal.cursor, self._steps + 1, self._tokens + len(batch.x)
             self._descent = descent
+            self._checkpoint.reached(self._write)
         if self._steps % _REPORT_STEPS == 0:
             self._tell(self._detail(descent))
-        if time.monotonic() - self._saved > _CHECKPOINT_SECONDS:
-            self._save()
 
     def _tell(self, detail: str) -> None:
         self._report(Progress(100 * min(1, self._done), 100, detail))
@@ -181,10 +181,9 @@ class Training:
         where = {"sites": [site.name for site in self._sites], "precision": self._binding.shape.dtype}
         return where | self._learner.settings | asdict(self._settings) | {"finds_sinks": True}
 
-    def _save(self) -> None:
-        if self._file is not None and self._descent is not None and self._steps:
-            self._dictionary(finished=False).write(self._file, self._descent.carried())
-        self._saved = time.monotonic()
+    def _write(self, file: Reserved) -> None:
+        if self._descent is not None:
+            self._dictionary(finished=False).write(file, self._descent.carried())
 
     def _resume(self, file: Path) -> None:
         saved, self._carried = Dictionary.read_with_carried(file)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from torch import nn
 from rikugan.model.identity.digests import Digests, digests_of, still_has
 from rikugan.model.identity.fingerprint import Identity, sampled_fingerprint
 from rikugan.model.identity.inventory import Inventory, Place, config_fields, inventory
+from rikugan.model.identity.lock import ModelLock
 from rikugan.model.identity.outline import Outline, mark_of
 from rikugan.model.loading import origin
 from rikugan.model.precision import HALVES
@@ -59,7 +59,7 @@ class Watch:
         self.private = False
         """Set when nobody else holds the model, so that nothing can change it."""
         self._model = model
-        self.lock = threading.RLock()
+        self.lock = ModelLock()
         self._depth = 0
         self._digests: dict[Slot, Digests] = {}
         self._marks: dict[Slot, Any] = {}
