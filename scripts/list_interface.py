@@ -141,6 +141,8 @@ def _arguments(name: str, function: Any, owner: Any) -> Facts:
         by_place = place < len(named) and each.kind != each.KEYWORD_ONLY
         shown = (by_place and each.default is each.empty) or _library_shows(rf"\b{each.name}=|[`(]{each.name}[`,)]")
         yield f"{name}({place if by_place else '*'}: {each.name}{default})", shown
+        if default:
+            yield f"{name}({place if by_place else '*'}: {each.name})", False  # listed before its default was known
     if named:
         yield f"{name} needs {sum(each.default is each.empty for each in named)}", True
 

@@ -22,7 +22,8 @@ Supply = Callable[[Reference], Any]
 """Gives what a reference names, or None to leave it to the reference's own `value` or `made_by`."""
 
 _PUBLIC_PACKAGES = tuple(
-    f"rikugan.{name}" for name in ("api", "methods", "recording.recording", "data", "model.inputs.prompts", "core")
+    f"rikugan.{name}"
+    for name in ("api", "methods", "engine.runner", "recording.recording", "data", "model.inputs.prompts", "core")
 )
 _NEVER = {"serve", "register_operation", "register_spec", "fn", "binding"}
 _NEVER_OF_PACKAGE = {"load", "estimate"}
