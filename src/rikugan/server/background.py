@@ -28,7 +28,7 @@ class Server:
         waiting = [(prober, recording)]  # emptied on use, so that `unload` can free the model
 
         def on_start(bench: Workbench) -> None:
-            adopting.append(bench.host.adopt(*waiting.pop()))
+            adopting.append(bench.models.adopt(*waiting.pop()))
 
         self._server = build(settings, on_start)
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], name="rikugan-server", daemon=True)

@@ -75,6 +75,8 @@ class PlanSpec(Strict):
 class Request(Strict):
     request: int | None = None
     """Any number of the client's choice; every answer repeats it."""
+    model: str | None = Field(default=None, max_length=1000)
+    """A held model's handle or name. By default the one that made its `recording`, or else the current one."""
 
 
 class JobUpdate(BaseModel):

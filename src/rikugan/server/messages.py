@@ -218,12 +218,23 @@ class ChatExport(Strict):
     max_mb: float = 15.0
 
 
+class HeldEntry(BaseModel):
+    handle: str
+    """What a request's `model` takes: the model's fingerprint, which is the same after a restart."""
+    model: ModelInfo
+    device: str
+    size_bytes: int
+    lenses: list[LensInfo]
+
+
 class Status(BaseModel):
-    """Sent to every client when the model or its lenses change."""
+    """Sent to every client when the models or their lenses change. All but `held` is of the current model."""
 
     type: Literal["status"] = "status"
     request: int | None = None
     model: ModelInfo | None
+    held: list[HeldEntry]
+    """Every model in memory, in the order in which they were loaded."""
     device: str | None
     chat: bool
     thinking: list[ThinkingChoice]

@@ -1,4 +1,4 @@
-"""What the server owns: the model, the recordings by id, and the jobs that make them."""
+"""What the server owns: the models, the recordings by id, and the jobs that make them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rikugan.api import Prober
 from rikugan.core.errors import ArgumentError, CancelledError, EditError
 from rikugan.core.progress import Progress
 from rikugan.engine import runs
@@ -19,13 +18,27 @@ from rikugan.server.chat.transcripts import Transcript
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore import requests
 from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.messages import JobKind
 from rikugan.server.jobs.queue import JobQueue
-from rikugan.server.messages import Chat, CheckedRow, Control, FitState, InferenceState, Loading, Run, Spoken, Status
+from rikugan.server.messages import (
+    Chat,
+    CheckedRow,
+    Control,
+    FitState,
+    HeldEntry,
+    InferenceState,
+    Loading,
+    Run,
+    Spoken,
+    Status,
+)
 from rikugan.server.messages import Job as RecordingRequest
-from rikugan.server.models.host import ModelHost
+from rikugan.server.models.held import HeldModel
+from rikugan.server.models.holder import ModelHolder
 from rikugan.server.probe.service import Probes
 from rikugan.server.settings import Settings
 from rikugan.server.uploads import ImageStore
+from rikugan.store.artifacts import Store
 from rikugan.views.chat_schema import ThinkingChoice
 from rikugan.views.info import model_info
 
@@ -39,7 +52,9 @@ class Workbench:
         self.settings = settings
         self.ring = Ring(settings.ring_bytes)
         self.jobs = JobQueue()
-        self.host = ModelHost(settings, self.jobs, self.ring, self.announce)
+        self.store = Store(settings.store_bytes)
+        self.models = ModelHolder(settings, self.jobs, self.ring, self.store, self.announce)
+        self.host = self.models
         self.images = ImageStore()
         self.probes = Probes(self.jobs, self.images)
         self.watchers: set[asyncio.Event] = set()
@@ -47,13 +62,12 @@ class Workbench:
         self.frame_times: dict[str, list[float]] = {}
         self.state = InferenceState(state="idle")
         """Of the job that was asked for last."""
-        self._latest: tuple[str | None, str | None] = (None, None)
         self._loop = asyncio.get_running_loop()
         self._viewer = ThreadPoolExecutor(1, thread_name_prefix="rikugan-views")
 
     def close(self) -> None:
         self.jobs.close()
-        self.host.close()
+        self.models.close()
         self._viewer.shutdown(wait=False, cancel_futures=True)
 
     async def compute(self, work: Callable[[], T]) -> T:
@@ -61,39 +75,33 @@ class Workbench:
         return await self._loop.run_in_executor(self._viewer, work)
 
     def status(self, request: int | None = None) -> Status:
-        prober, report, lenses = self.host.prober, self.host.check, self.host.lenses
-        load = self.host.last_load
+        held, load = self.models.current, self.models.last_load
+        prober, report, lenses = (None, None, None) if held is None else (held.prober, held.check, held.lenses)
         thinking = {} if prober is None else thinking_choices(prober.binding)
         return Status(
             request=request,
             model=None if prober is None else model_info(prober.shape),
+            held=list(map(_entry, self.models.held)),
             device=None if prober is None else str(prober.binding.device),
             chat=bool(prober and prober.binding.chat_template_owner is not None),
             thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
             tiling=bool(prober and prober.binding.spec.tiling),
-            check=None if prober is None or report is None else [CheckedRow(**vars(row)) for row in report],
+            check=None if report is None else [CheckedRow(**vars(row)) for row in report],
             loading=None if load is None or load.finished else _loading(load),
             load_error=None if load is None or load.error is None else str(load.error),
-            opening=self.host.opening,
-            latest=self.latest,
+            opening=self.models.presented if held is None else held.opening,
+            latest=self.models.presented if held is None else held.latest,
             lenses=[] if lenses is None else lenses.infos,
             published_lens=lenses is not None and lenses.can_fetch,
             lens_problem=None if lenses is None else lenses.problem,
             fit=None if lenses is None or lenses.fit is None else _fit(lenses.fit),
         )
 
-    @property
-    def latest(self) -> str | None:
-        """The newest recording that a client asked for on this model, or else its opening run."""
-        key, opening_then = self._latest
-        return key if key is not None and opening_then == self.host.opening else self.host.opening
-
-    def resolve(self, key: str | None) -> str:
-        key = key or self.latest
-        if key is None:
-            self.host.require()
-            raise NotFoundError("Nothing has been recorded yet. Run a prompt first.")
-        return key
+    def resolve(self, key: str | None, model: str | None = None) -> str:
+        """A recording's id: by default the newest that a client asked of that model, or else its opening run."""
+        if not key and model is None and self.models.current is None:
+            key = self.models.presented
+        return key or self.models.get(model).latest
 
     def making(self, key: str) -> Job[Recording] | None:
         """The job that is to make a recording, until it has ended."""
@@ -112,63 +120,63 @@ class Workbench:
             raise NotFoundError(f"This server has no recording {key}. It may have restarted: run the prompt again.")
         if entry.recording is not None:
             return entry.recording
-        prober = self.host.require()
+        prober = (held := self.models.maker(entry.shape)).prober
         entry.shape.require_same_model(prober.shape)
         again = Job[Recording]("run", "model", key, model=prober.shape.fingerprint, subject="rerun")
         states = (runs.rerun(prober.binding, entry.recipe, None, None, again.cancel) for _ in range(1))
-        await self._record(again, states).wait()
+        await self._record(held, again, states).wait()
         assert again.result is not None
         return again.result
 
-    async def readable(self, key: str | None) -> Recording:
-        """A recording of the loaded model."""
-        return self.host.require().attach(await self.recording(key))
+    async def model_for(self, model: str | None, key: str | None) -> HeldModel:
+        """The model that a request names, or else the one that made its recording, or else the current one."""
+        if model is not None or not key:
+            return self.models.get(model)
+        if (job := self.making(key)) is not None:
+            return self.models.get(job.model)
+        return self.models.maker((await self.recording(key)).shape)
 
-    async def _prepare(self, prober: Prober, asked: RecordingRequest, job: Job[Recording]) -> Iterator[Recording]:
+    async def readable(self, held: HeldModel, key: str | None) -> Recording:
+        """A recording of this model, by default its latest. Another model's is refused."""
+        return held.prober.attach(await self.recording(key or held.latest))
+
+    async def _prepare(self, held: HeldModel, asked: RecordingRequest, job: Job[Recording]) -> Iterator[Recording]:
         plan = asked.plan if isinstance(asked, Run | Chat) else None
-        planned = [] if plan is None else await self.host.require_pruner().edits(plan, job.id)
+        planned = [] if plan is None else await held.pruner.edits(plan, job.id)
         if not isinstance(asked, Spoken):
-            parent = None if isinstance(asked, Run) else await self.recording(asked.recording)
-            return await asyncio.to_thread(
-                requests.prepare, prober, asked, parent, planned, self.host, self.images, job.cancel
-            )
+            parent = None if isinstance(asked, Run) else await self.recording(asked.recording or held.latest)
+            return await asyncio.to_thread(requests.prepare, held, asked, parent, planned, self.images, job.cancel)
         if isinstance(asked, Chat):
             entry = self.ring.get(asked.after or "")
-            earlier = entry.recording if entry and entry.shape.fingerprint == prober.shape.fingerprint else None
+            earlier = entry.recording if entry and entry.shape.fingerprint == held.handle else None
             parents = [earlier] if earlier is not None and earlier.attached else []
         else:
             keys = [asked.original, asked.recording] if isinstance(asked, Control) else [asked.recording]
-            parents = [await self.readable(key) for key in keys]
-        return await asyncio.to_thread(requests.prepare_spoken, prober, asked, parents, planned, self.host, job.cancel)
+            parents = [await self.readable(held, key) for key in keys]
+        return await asyncio.to_thread(requests.prepare_spoken, held, asked, parents, planned, job.cancel)
 
     async def start(self, asked: RecordingRequest) -> Job[Recording]:
-        prober, spoken = self.host.require(), isinstance(asked, Spoken)
-        job = Job[Recording](
-            "chat" if spoken else "run",
-            "model",
-            asked.id,
-            model=prober.shape.fingerprint,
-            subject=asked.type,
-            request=asked,
-        )
-        readers = self.host.require_lenses().readers(asked.lenses) if isinstance(asked, Spoken) else []
-        states = await self._prepare(prober, asked, job)
+        held = await self.model_for(asked.model, None if isinstance(asked, Run | Chat) else asked.recording)
+        kind: JobKind = "chat" if isinstance(asked, Spoken) else "run"
+        job = Job[Recording](kind, "model", asked.id, model=held.handle, subject=asked.type, request=asked)
+        readers = held.lenses.readers(asked.lenses) if isinstance(asked, Spoken) else []
+        states = await self._prepare(held, asked, job)
         if self.jobs.get(job.id) is not None or self.ring.get(job.id) is not None:
             raise ArgumentError(f"There is a recording {job.id} already. Choose another id, or leave it out.")
-        if prober is not self.host.prober:
-            raise CancelledError("The model was changed before the job started.")
-        transcripts = [Transcript(job.id, reader, driven=True) for reader in readers]
+        if not self.models.holds(held):
+            raise CancelledError("The model was unloaded before the job started.")
+        transcripts = [Transcript(job.id, reader, self.store, driven=True) for reader in readers]
         before, self.state = self.state, InferenceState(state="running", recording=job.id)
         try:
-            self._record(job, states, transcripts)
+            self._record(held, job, states, transcripts)
         except Exception:
             self.state = before
             raise
-        self.host.require_lenses().keep(transcripts)
+        held.lenses.keep(transcripts)
         return job
 
     def _record(
-        self, job: Job[Recording], states: Iterator[Recording], transcripts: Sequence[Transcript] = ()
+        self, held: HeldModel, job: Job[Recording], states: Iterator[Recording], transcripts: Sequence[Transcript] = ()
     ) -> Job[Recording]:
         """`transcripts` are what a chat reads from the recording as it grows."""
         times = list[float]()
@@ -182,7 +190,7 @@ class Workbench:
                     job.progress = Progress(recording.n_frames, None)
                     if job.request is not None:
                         self.frame_times[job.id] = times
-                        self._latest = (job.id, self.host.opening)
+                        held.latest = job.id
                     self._report(job, over=False)
                     if not transcripts:  # a chat has news only when words were read, and waking costs it time
                         job.announce()
@@ -200,6 +208,8 @@ class Workbench:
                 transcript.driven = False
             if job.result is not None:
                 self.ring.put(job.id, job.result)
+                for transcript in transcripts:
+                    transcript.store(job.result)
             for forgotten in self.frame_times.keys() - self.ring.entries().keys():
                 self.frame_times.pop(forgotten, None)
             self._report(job, over=True)
@@ -230,6 +240,11 @@ def inference_state(job: Job[Recording], *, over: bool = True) -> InferenceState
         stop_reason=None if recording is None else recording.stop_reason,
         error=None if job.error is None else str(job.error),
     )
+
+
+def _entry(held: HeldModel) -> HeldEntry:
+    shown, device = model_info(held.shape), str(held.prober.binding.device)
+    return HeldEntry(handle=held.handle, model=shown, device=device, size_bytes=held.n_bytes, lenses=held.lenses.infos)
 
 
 def _loading(job: Job[None]) -> Loading:

@@ -125,3 +125,5 @@ class ChatReplay(BaseModel):
     turns: list[ChatTurn]
     words: list[Words]
     """One whole message for each reply and lens."""
+    models: dict[str, str] = {}
+    """The model of each reply, by its recording."""

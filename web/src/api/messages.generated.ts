@@ -53,6 +53,7 @@ export interface AlignedPair {
 
 export interface AskStatus {
   request?: number | null;
+  model?: string | null;
   type: "status";
 }
 
@@ -94,6 +95,7 @@ export interface Behaviour {
 
 export interface Branch {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   edits?: EditSpec[];
   type: "branch";
@@ -104,6 +106,7 @@ export interface Branch {
 
 export interface BuildIndex {
   request?: number | null;
+  model?: string | null;
   type: "index";
   id?: string | null;
   site?: string | null;
@@ -114,6 +117,7 @@ export interface BuildIndex {
 
 export interface Cancel {
   request?: number | null;
+  model?: string | null;
   type: "cancel";
   recording?: string | null;
 }
@@ -127,6 +131,7 @@ export interface Candidate {
 
 export interface Chat {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   lenses?: ("jacobian" | "tuned" | "logit")[];
   type: "chat";
@@ -157,6 +162,7 @@ export interface ChatMessage {
 export interface ChatReplay {
   turns: ChatTurn[];
   words: Words[];
+  models: Record<string, string>;
 }
 
 export interface ChatReply {
@@ -200,6 +206,7 @@ export interface Connections {
 
 export interface Control {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   lenses?: ("jacobian" | "tuned" | "logit")[];
   type: "control";
@@ -277,24 +284,28 @@ export interface FitState {
 
 export interface Follow {
   request?: number | null;
+  model?: string | null;
   type: "follow";
   recording?: string | null;
 }
 
 export interface FollowProbe {
   request?: number | null;
+  model?: string | null;
   type: "follow_probe";
   id: string;
 }
 
 export interface FollowPrune {
   request?: number | null;
+  model?: string | null;
   type: "follow_prune";
   id: string;
 }
 
 export interface FollowWords {
   request?: number | null;
+  model?: string | null;
   type: "words";
   recording?: string | null;
   lenses?: ("jacobian" | "tuned" | "logit")[];
@@ -323,6 +334,14 @@ export interface FrameEntry {
   timestamp: number | null;
   token: string;
   generated_token: string | null;
+}
+
+export interface HeldEntry {
+  handle: string;
+  model: ModelInfo;
+  device: string;
+  size_bytes: number;
+  lenses: LensInfo[];
 }
 
 export interface Histogram {
@@ -515,6 +534,7 @@ export interface PairColumns {
   answer: string | null;
   wrong: string | null;
   answers: "auto" | "text" | "ids";
+  model: string | null;
 }
 
 export interface PairFile {
@@ -539,6 +559,7 @@ export interface PlanSpec {
 
 export interface Probe {
   request?: number | null;
+  model?: string | null;
   type?: "probe";
   id?: string | null;
   method: string;
@@ -585,6 +606,7 @@ export interface Prunable {
 
 export interface Prune {
   request?: number | null;
+  model?: string | null;
   type: "prune";
   id?: string | null;
   task: "block_influence" | "angular_distance" | "damage" | "measure" | "evaluate" | "search" | "export";
@@ -691,6 +713,7 @@ export interface ReplayConnections {
 
 export interface Rerun {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   edits?: EditSpec[];
   type: "rerun";
@@ -716,6 +739,7 @@ export interface ResultView {
 
 export interface Rethink {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   lenses?: ("jacobian" | "tuned" | "logit")[];
   type: "rethink";
@@ -736,6 +760,7 @@ export interface Round {
 
 export interface Run {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   edits?: EditSpec[];
   type?: "run" | "generate";
@@ -751,6 +776,7 @@ export interface Run {
 
 export interface RunBody {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   edits?: EditSpec[];
   type?: "run" | "generate";
@@ -799,6 +825,7 @@ export interface Status {
   type: "status";
   request: number | null;
   model: ModelInfo | null;
+  held: HeldEntry[];
   device: string | null;
   chat: boolean;
   thinking: ThinkingChoice[];
@@ -816,6 +843,7 @@ export interface Status {
 
 export interface SteerUnit {
   request?: number | null;
+  model?: string | null;
   id?: string | null;
   lenses?: ("jacobian" | "tuned" | "logit")[];
   type: "steer_unit";
@@ -938,6 +966,7 @@ export interface View {
   position?: number | null;
   normalization?: "none" | "zscore_intra_layer" | null;
   request?: number | null;
+  model?: string | null;
   type: "view";
   recording?: string | null;
   against?: string | null;

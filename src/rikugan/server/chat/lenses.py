@@ -1,4 +1,4 @@
-"""The loaded model's lenses, the fit that may be improving one, and what has been read through them."""
+"""One model's lenses, the fit that may be improving one, and what has been read through them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.kept import Kept
 from rikugan.server.messages import FitRequest
+from rikugan.store.artifacts import Store
 from rikugan.views.chat_schema import LensInfo
 
 _FITTED = ("jacobian", "tuned")
@@ -30,12 +31,12 @@ _MOST_TRANSCRIPTS = 64
 class LensService:
     """Of one model. A fit has a lane of its own and holds the model only for its forward passes, so Chat goes on."""
 
-    def __init__(self, prober: Prober, on_change: Callable[[], None]) -> None:
+    def __init__(self, prober: Prober, store: Store, on_change: Callable[[], None]) -> None:
         self.problem: str | None = None
         self.fit: Job[None] | None = None
         """The latest."""
         self.can_fetch = False
-        self._prober = prober
+        self._prober, self._store = prober, store
         self._on_change = on_change
         self._readers: dict[str, WordReader] = {}
         self._transcripts = Kept[tuple[str, str], Transcript](_MOST_TRANSCRIPTS)
@@ -83,7 +84,9 @@ class LensService:
 
         def one(reader: WordReader) -> Transcript:
             kept = self._transcripts.get((key, reader.lens.kind))
-            return kept if kept is not None and (kept.reader is reader or kept.driven) else Transcript(key, reader)
+            if kept is not None and (kept.reader is reader or kept.driven):
+                return kept
+            return Transcript(key, reader, self._store)
 
         return self.keep([one(reader) for reader in self.readers(kinds)])
 
@@ -113,7 +116,7 @@ class LensService:
             corpus = SampledCorpus(asked.prompts, cancel=job.cancel)
             for _ in lens.fitting(corpus, checkpoint=file, progress=report, cancel=job.cancel):
                 self._offer(lens.data)
-                report(Progress(lens.n_prompts, None, lens.convergence))
+                report(Progress(lens.n_prompts or 0, None, lens.convergence))
                 job.announce()
             report(Progress(asked.prompts, None, lens.convergence))
 

@@ -1,13 +1,15 @@
-"""What Chat needs beside the socket: a model to start with, lenses, and a word's trace."""
+"""What Chat needs beside the socket: a model to start with, lenses, a word's trace, and the export."""
 
 from __future__ import annotations
 
 import asyncio
 import threading
+from collections.abc import Sequence
 
 from fastapi import APIRouter
+from starlette.responses import FileResponse
 
-from rikugan.core.errors import ArgumentError
+from rikugan.core.errors import ArgumentError, OtherModelError
 from rikugan.core.memory import free_memory
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.methods.lenses import locations
@@ -15,9 +17,13 @@ from rikugan.methods.lenses.files.published import published_for
 from rikugan.model.loading import catalog, hub
 from rikugan.model.loading.loader import choose_device
 from rikugan.server.chat import transcripts
-from rikugan.server.dependencies import Bench
-from rikugan.server.messages import FitRequest, Recommendation, Status
-from rikugan.views.chat_schema import LensId, Trace
+from rikugan.server.dependencies import Bench, Held, Maker
+from rikugan.server.errors import NoModelError
+from rikugan.server.messages import ChatExport, FitRequest, Recommendation, Status
+from rikugan.server.saving.routes import download
+from rikugan.server.workbench import Workbench
+from rikugan.views import html
+from rikugan.views.chat_schema import ChatReplay, LensId, Trace, Words
 
 router = APIRouter()
 _ROOM_TO_RUN = 1.3
@@ -27,7 +33,8 @@ _ROOM_TO_RUN = 1.3
 async def recommended(bench: Bench) -> Recommendation:
     """The large model where a GPU can hold it, counting what the present model would free."""
     device, large = choose_device(bench.settings.options.device), catalog.LARGE_CHAT
-    fits = device.type != "cpu" and free_memory(device) + bench.host.held_bytes > _ROOM_TO_RUN * large.download_mb * 1e6
+    freed = 0 if (held := bench.models.current) is None else held.n_bytes
+    fits = device.type != "cpu" and free_memory(device) + freed > _ROOM_TO_RUN * large.download_mb * 1e6
     entry = large if fits else catalog.SMALL_CHAT
     return Recommendation(
         id=entry.id,
@@ -41,6 +48,7 @@ async def recommended(bench: Bench) -> Recommendation:
 @router.get("/chat/trace")
 async def trace(
     bench: Bench,
+    held: Maker,
     recording: str | None = None,
     lens: LensId | None = None,
     token: int | None = None,
@@ -50,36 +58,60 @@ async def trace(
     chosen = word if token is None else token
     if chosen is None or None not in (token, word):
         raise ArgumentError("Give either token=, an id, or word=, its text.")
-    reader, rec = bench.host.require_lenses().reader(lens), await bench.readable(recording)
+    reader, rec = held.lenses.reader(lens), await bench.readable(held, recording)
     return await asyncio.to_thread(transcripts.trace, reader, rec, chosen)
 
 
+@router.post("/export/chat", response_class=FileResponse)
+async def export_chat(body: ChatExport, bench: Bench) -> FileResponse:
+    """One HTML file with every reply's words, as its own model reads them. Explore gets the chat's last reply."""
+    if any(turn.chosen >= len(turn.replies) for turn in body.turns):
+        raise ArgumentError("A turn's `chosen` is not one of its replies.")
+    keys = dict.fromkeys(reply.recording for turn in body.turns for reply in turn.replies)
+    recordings = {key: await bench.recording(key) for key in keys}
+    words = [each for key in keys for each in await _whole_words(bench, key, body.lenses)]
+    chat = ChatReplay(turns=body.turns, words=words, models={key: rec.shape.name for key, rec in recordings.items()})
+    last = recordings[body.turns[-1].replies[body.turns[-1].chosen].recording]
+    return await download("chat.html", lambda path: html.write_file(last, path, body.max_mb, chat))
+
+
+async def _whole_words(bench: Workbench, key: str, kinds: Sequence[str]) -> list[Words]:
+    """Through those of the lenses that its model has, or else its best."""
+    try:
+        rec = await bench.readable(held := await bench.model_for(None, key), key)
+    except (NoModelError, OtherModelError):
+        if stored := await asyncio.to_thread(
+            transcripts.stored_words, bench.store, key, await bench.recording(key), kinds
+        ):
+            return stored
+        raise
+    own = [lens.id for lens in held.lenses.infos if lens.id in kinds]
+    return [await asyncio.to_thread(transcript.whole, rec) for transcript in held.lenses.transcripts(key, own)]
+
+
 @router.post("/lenses/fit")
-async def fit(body: FitRequest, bench: Bench) -> Status:
+async def fit(body: FitRequest, bench: Bench, held: Held) -> Status:
     """Start or resume a fit, and answer at once. Every status tells how far it is."""
-    bench.host.require_lenses().start_fit(bench.jobs, body)
+    held.lenses.start_fit(bench.jobs, body)
     return bench.status()
 
 
 @router.post("/lenses/fit/cancel")
-async def cancel_fit(bench: Bench) -> Status:
-    if (job := bench.host.require_lenses().fit) is not None:
+async def cancel_fit(bench: Bench, held: Held) -> Status:
+    if (job := held.lenses.fit) is not None:
         bench.jobs.cancel(job.id)
         await asyncio.to_thread(job.join)
     return bench.status()
 
 
 @router.post("/lenses/fetch")
-async def fetch(bench: Bench) -> Status:
-    """Download the loaded model's published lens."""
-    lenses = bench.host.require_lenses()
+async def fetch(bench: Bench, held: Held) -> Status:
+    """Download the model's published lens."""
     given_up = threading.Event()  # when the server stops, which would otherwise wait for the whole download
     try:
-        await asyncio.to_thread(
-            locations.download, bench.host.require().shape.name, lambda *_: stop_if_cancelled(given_up)
-        )
+        await asyncio.to_thread(locations.download, held.shape.name, lambda *_: stop_if_cancelled(given_up))
     finally:
         given_up.set()
-    await asyncio.to_thread(lenses.look_again)
+    await asyncio.to_thread(held.lenses.look_again)
     bench.announce()
     return bench.status()

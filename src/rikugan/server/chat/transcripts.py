@@ -1,14 +1,20 @@
-"""One recording through one lens, as the columns that Chat draws. They are worked out once, and grow with it."""
+"""One recording through one lens, as the columns that Chat draws. They are worked out once, and grow with it.
+
+Whole ones are stored, so that a reply can be shown and exported without its model.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import torch
+import xxhash
+from pydantic import ValidationError
 
-from rikugan.core.errors import NumericalError
+from rikugan.core.errors import FileError, NumericalError
 from rikugan.core.metrics import Answer
 from rikugan.engine.runs import stop_notice
 from rikugan.methods.lenses import live
@@ -17,11 +23,13 @@ from rikugan.methods.lenses.fitted import FittedLens
 from rikugan.methods.lenses.words import Shown, WordReader
 from rikugan.model.inputs.prompts import MESSAGE
 from rikugan.recording.recording import Recording
+from rikugan.store.artifacts import ArtifactKind, Store
 from rikugan.views.chat_schema import Column, LensInfo, Section, Trace, Word, Words
 
 _TITLES = {"jacobian": "Jacobian lens", "tuned": "Tuned lens", "logit": "Logit lens"}
 _UNFITTED = "The model's own unembedding, with nothing fitted. It reads little before the last layers."
 _AT_ONCE = 16
+_WORDS = ArtifactKind("words", ".json", evictable=True)
 
 
 def lens_info(reader: WordReader) -> LensInfo:
@@ -43,12 +51,13 @@ def _origin_of(lens: FittedLens) -> str:
 
 
 class Transcript:
-    def __init__(self, key: str, reader: WordReader, *, driven: bool = False) -> None:
+    def __init__(self, key: str, reader: WordReader, store: Store, *, driven: bool = False) -> None:
         self.key = key
         self.reader = reader
         self.columns: list[Column] = []
         self.driven = driven
         """Whether the model's own thread keeps it up to date, which is faster than two threads sharing the cores."""
+        self._store, self._stored = store, False
         self._lock = threading.Lock()
         self._read_at = 0.0
 
@@ -65,9 +74,18 @@ class Transcript:
                 self.columns = [*self.columns, *self._columns(rec, positions)]
                 self._read_at = time.monotonic()
 
+    def store(self, rec: Recording) -> None:
+        """Once, when every column of a recording that has ended is read."""
+        if not self._stored and not self.missing(rec) and (rec.stop_reason or rec.recipe.sampling is None):
+            with suppress(FileError):  # they can be read again for as long as the model is held
+                name, words = _stored_as(self.key, rec, self.reader.lens.kind), self.message(rec)
+                self._store.put_bytes(_WORDS, name, words.model_dump_json().encode(), rec.shape.fingerprint)
+            self._stored = True
+
     def whole(self, rec: Recording) -> Words:
         while self.missing(rec):
             self.read_some(rec)
+        self.store(rec)
         return self.message(rec).model_copy(update={"final": True})
 
     def message(self, rec: Recording, start: int = 0, stop: int | None = None) -> Words:
@@ -104,6 +122,22 @@ class Transcript:
                 text=additions[index] if says and index < len(additions) else "",
                 words=[[_rounded(word) for word in cell] for cell in cells],
             )
+
+
+def _stored_as(key: str, rec: Recording, lens: str) -> str:
+    """With a digest, since a client may give the same id to another recording."""
+    return f"{key}-{xxhash.xxh3_64_hexdigest(repr((rec.token_ids, rec.edits)).encode())}-{lens}"
+
+
+def stored_words(store: Store, key: str, rec: Recording, kinds: Sequence[str]) -> list[Words]:
+    """What was read of a recording while its model was held: through those lenses, or else through any."""
+    found = []
+    for kind in _TITLES:
+        with suppress(ValidationError):
+            found.append(
+                Words.model_validate(store.get_json(_WORDS, _stored_as(key, rec, kind), rec.shape.fingerprint))
+            )
+    return [words for words in found if words.lens.id in kinds] or found
 
 
 def _rounded(word: Shown) -> Word:

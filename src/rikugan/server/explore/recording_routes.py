@@ -1,4 +1,4 @@
-"""Recordings, their frames, and the inspector. `recording` is an id, by default the latest."""
+"""Recordings, their frames, and the inspector. `recording` is an id, by default the latest of `model`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from fastapi import APIRouter
 
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Entry
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import Bench, RecordingKey
 from rikugan.server.errors import NotFoundError
 from rikugan.server.messages import FrameDetail, FrameEntry, RecordingEntry
 from rikugan.server.workbench import Workbench
@@ -34,16 +34,14 @@ async def recordings(bench: Bench) -> list[RecordingEntry]:
 
 
 @router.get("/recording/frames")
-async def frames(bench: Bench, recording: str | None = None) -> list[FrameEntry]:
-    key = bench.resolve(recording)
+async def frames(bench: Bench, key: RecordingKey) -> list[FrameEntry]:
     rec = await bench.recording(key)
     tokens = await bench.compute(lambda: rec.tokens)
     return [_frame(bench, key, rec, tokens, t) for t in range(rec.n_frames)]
 
 
 @router.get("/recording/frame/{t}")
-async def frame(t: int, bench: Bench, recording: str | None = None) -> FrameDetail:
-    key = bench.resolve(recording)
+async def frame(t: int, bench: Bench, key: RecordingKey) -> FrameDetail:
     rec = await bench.recording(key)
     if not 0 <= t < rec.n_frames:
         raise NotFoundError(f"There is no frame {t}. Choose one from 0 to {rec.n_frames - 1}.")
@@ -63,42 +61,40 @@ async def frame(t: int, bench: Bench, recording: str | None = None) -> FrameDeta
 
 
 @router.get("/inspect/layer/{layer}")
-async def inspect_layer(
-    layer: int, bench: Bench, recording: str | None = None, position: int | None = None
-) -> Inspection:
+async def inspect_layer(layer: int, bench: Bench, recording: RecordingKey, position: int | None = None) -> Inspection:
     return await _inspect(bench, recording, Unit(kind="layer", layer=layer), position)
 
 
 @router.get("/inspect/head/{layer}/{head}")
 async def inspect_head(
-    layer: int, head: int, bench: Bench, recording: str | None = None, position: int | None = None
+    layer: int, head: int, bench: Bench, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
     return await _inspect(bench, recording, Unit(kind="head", layer=layer, index=head), position)
 
 
 @router.get("/inspect/neuron/{layer}/{index}")
 async def inspect_neuron(
-    layer: int, index: int, bench: Bench, recording: str | None = None, position: int | None = None
+    layer: int, index: int, bench: Bench, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
     return await _inspect(bench, recording, Unit(kind="neuron", layer=layer, index=index), position)
 
 
 @router.get("/inspect/expert/{layer}/{index}")
 async def inspect_expert(
-    layer: int, index: int, bench: Bench, recording: str | None = None, position: int | None = None
+    layer: int, index: int, bench: Bench, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
     return await _inspect(bench, recording, Unit(kind="expert", layer=layer, index=index), position)
 
 
 @router.get("/inspect/edge/{layer}/{head}/{key}")
 async def inspect_edge(
-    layer: int, head: int, key: int, bench: Bench, recording: str | None = None, position: int | None = None
+    layer: int, head: int, key: int, bench: Bench, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
     """One head's attention from `position` to the position `key`."""
     return await _inspect(bench, recording, Unit(kind="edge", layer=layer, index=head, key=key), position)
 
 
-async def _inspect(bench: Workbench, key: str | None, unit: Unit, position: int | None) -> Inspection:
+async def _inspect(bench: Workbench, key: str, unit: Unit, position: int | None) -> Inspection:
     rec = await bench.recording(key)
     return await bench.compute(lambda: inspect(rec, unit, position))
 

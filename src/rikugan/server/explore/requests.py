@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rikugan.api import Prober
 from rikugan.core.edit import Edit
 from rikugan.core.errors import PromptError
 from rikugan.engine import runs
@@ -20,7 +19,7 @@ from rikugan.recording.recording import Recording
 from rikugan.server.common_messages import ChatMessage, EditSpec
 from rikugan.server.features.service import INDEXED
 from rikugan.server.messages import Branch, Chat, Control, Rerun, Rethink, Run, SteerUnit
-from rikugan.server.models.host import ModelHost
+from rikugan.server.models.held import HeldModel
 from rikugan.server.uploads import ImageStore
 
 GENERATED_BY_DEFAULT = 40
@@ -42,11 +41,10 @@ def max_tokens_of(job: Run) -> int | None:
 
 
 def prepare(
-    prober: Prober,
+    held: HeldModel,
     job: Run | Rerun | Branch,
     parent: Recording | None,
     planned: list[Edit],
-    host: ModelHost,
     images: ImageStore,
     cancel: threading.Event,
 ) -> Iterator[Recording]:
@@ -54,9 +52,9 @@ def prepare(
 
     `planned` are the edits of the job's plan, which go before its own.
     """
-    edits = list(planned)
+    prober, edits = held.prober, list(planned)
     for spec in job.edits:
-        edits += [host.indexes.edit(prober, spec)] if spec.op == INDEXED else edits_of([spec])
+        edits += [held.indexes.edit(prober, spec)] if spec.op == INDEXED else edits_of([spec])
     if isinstance(job, Run):
         prompt = prompt_of(job)
         if job.image is not None:
@@ -76,14 +74,14 @@ def prepare(
 
 
 def prepare_spoken(
-    prober: Prober,
+    held: HeldModel,
     job: Chat | Rethink | SteerUnit | Control,
     parents: Sequence[Recording],
     planned: list[Edit],
-    host: ModelHost,
     cancel: threading.Event,
 ) -> Iterator[Recording]:
     """`parents` are the recordings that the job names: for a control, the original first."""
+    prober = held.prober
     if isinstance(job, Chat):
         messages = [message.as_dict() for message in job.messages]
         last = checked(messages)[-1]
@@ -102,8 +100,8 @@ def prepare_spoken(
     if isinstance(job, Control):
         return steering.stream_control(prober, parents[0], parents[1], job.seed, job.max_tokens, cancel)
     if isinstance(job, SteerUnit):
-        plan = steering_plan(host.indexes.get(prober, job.index), parents[0], job.unit, job.strength, job.position)
+        plan = steering_plan(held.indexes.get(prober, job.index), parents[0], job.unit, job.strength, job.position)
     else:
         thought = Thought(job.action, job.word, job.to, STRENGTH if job.strength is None else job.strength)
-        plan = thought.plan(host.require_lenses().reader(job.lens).lens, parents[0], job.position)
+        plan = thought.plan(held.lenses.reader(job.lens).lens, parents[0], job.position)
     return steering.stream_changed(prober, parents[0], plan, job.max_tokens, cancel)

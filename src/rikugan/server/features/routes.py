@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Query
 
 from rikugan.methods.index.matching import tokens_of
 from rikugan.methods.index.reading import Index
-from rikugan.server.dependencies import Bench, Held
+from rikugan.server.dependencies import Bench, Held, Maker
 from rikugan.server.features import discovery
 from rikugan.server.features import service as indexes
 from rikugan.server.features.messages import ActiveUnits, DictionaryEntry, IndexEntry, Label, UnitCard, UnitSummary
@@ -53,16 +53,17 @@ def tokens(held: Held, text: Annotated[str, Query(max_length=500)]) -> list[str]
 
 @router.get("/indexes/{key}/active")
 async def active(
-    index: Chosen, bench: Bench, recording: str | None = None, position: int | None = None, most: Most = 40
+    key: str, held: Maker, bench: Bench, recording: str | None = None, position: int | None = None, most: Most = 40
 ) -> ActiveUnits:
-    prober, rec = bench.host.require(), await bench.readable(recording)
-    return await bench.compute(lambda: indexes.active(prober, index, rec, position, most))
+    index, rec = await asyncio.to_thread(_index, key, held), await bench.readable(held, recording)
+    return await bench.compute(lambda: indexes.active(held.prober, index, rec, position, most))
 
 
 @router.get("/indexes/{key}/units/{unit}")
-async def unit_card(index: Chosen, unit: int, bench: Bench, recording: str | None = None) -> UnitCard:
-    rec = None if recording is None else await bench.readable(recording)
-    return await asyncio.to_thread(indexes.card, bench.host.require(), index, unit, rec)
+async def unit_card(key: str, unit: int, held: Maker, bench: Bench, recording: str | None = None) -> UnitCard:
+    index = await asyncio.to_thread(_index, key, held)
+    rec = None if recording is None else await bench.readable(held, recording)
+    return await asyncio.to_thread(indexes.card, held.prober, index, unit, rec)
 
 
 @router.put("/indexes/{key}/units/{unit}/label")

@@ -1,4 +1,4 @@
-"""The loaded model's indexes, by id, and what the page shows of them."""
+"""One model's indexes, by id, and what the page shows of them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -28,17 +29,18 @@ from rikugan.server.features import discovery
 from rikugan.server.features.messages import ActiveUnit, ActiveUnits, BuildIndex, IndexEntry, UnitCard
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
+from rikugan.store.artifacts import ArtifactKind, Store
 from rikugan.views.schema import TokenEffect
 
 INDEXED = "indexed"
 """The `op` of an edit that names an index's unit. Its params are `index`, `unit`, and `clamp` or `steer`."""
+_PLACES = ArtifactKind("index-places", ".json")
+"""Each index's folder by its id, so that a script can name it without its model."""
 
 
 class Indexes:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
-        self._places: dict[str, Path] = {}
-        """Of every model so far, for scripts."""
+    def __init__(self, folders: Sequence[Path], store: Store) -> None:
+        self._folders, self._store = folders, store
         self._open: dict[str, Index] = {}
         self._written = Written()
 
@@ -59,14 +61,6 @@ class Indexes:
             raise NotFoundError(f"{prober.shape.name} has no index {key:.40}. `GET /indexes` lists those that it has.")
         return index
 
-    def folder_of(self, key: Any) -> str:
-        if not isinstance(key, str) or key not in self._places:
-            raise NotFoundError(f"This server doesn't know the index {key!r:.40}. Load its model and try again.")
-        return str(self._places[key])
-
-    def close(self) -> None:
-        self._open, self._written = {}, Written()
-
     def edit(self, prober: Prober, spec: EditSpec) -> Edit:
         key, unit, change = named_by(spec)
         positions = Edit.from_dict(spec.model_dump()).positions
@@ -85,7 +79,7 @@ class Indexes:
         def work() -> IndexEntry:
             job.report(corpora.first_step(asked.corpus))
             units = asked.site if file is None else prober.sae.load(file, cancel=job.cancel)
-            options = {"rebuild": asked.rebuild, "progress": job.report, "cancel": job.cancel}
+            options: dict[str, Any] = {"rebuild": asked.rebuild, "progress": job.report, "cancel": job.cancel}
             return self._entry(prober.index(units, corpus, None, **options), prober)
 
         return jobs.submit(job, work)
@@ -94,7 +88,10 @@ class Indexes:
         info = found.info
         doubt = info.model.doubt(prober.shape, "index")
         key = hashlib.sha256(f"{found.folder.resolve()}{info.site}{info.dictionary}".encode()).hexdigest()[:12]
-        self._places[key], dictionary = found.folder.resolve(), self._open.setdefault(key, found).dictionary
+        if self._store.find(_PLACES, key) is None:
+            with suppress(FileError):  # an index can be read where nothing can be written
+                self._store.put_json(_PLACES, key, str(found.folder.resolve()))
+        dictionary = self._open.setdefault(key, found).dictionary
         quality: Any = {} if dictionary is None else dictionary.card.get("quality", {})
         return IndexEntry(
             **{name: getattr(info, name) for name in IndexEntry.model_fields.keys() & vars(info).keys()},
@@ -104,6 +101,12 @@ class Indexes:
             output_site=info.site if dictionary is None else dictionary.output_site,
             layer=sites.split(info.site).layer,
         )
+
+
+def folder_of(store: Store, key: str) -> str:
+    if not isinstance(folder := store.get_json(_PLACES, key), str):
+        raise NotFoundError(f"This server doesn't know the index {key!r:.40}. Load its model and try again.")
+    return folder
 
 
 def named_by(spec: EditSpec) -> tuple[str, Any, dict[str, Any]]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 from functools import partial
 from typing import Any
 
 from rikugan.core.results.result import ProbeResult
 from rikugan.recording.recording import Recording
-from rikugan.server.chat.transcripts import Transcript
+from rikugan.server.chat.transcripts import Transcript, stored_words
+from rikugan.server.errors import NoModelError
 from rikugan.server.features.messages import IndexUpdate
 from rikugan.server.jobs.job import Job
+from rikugan.server.messages import FollowWords
+from rikugan.server.models.held import HeldModel
 from rikugan.server.probe.messages import ProbeUpdate
 from rikugan.server.probe.service import result_data
 from rikugan.server.prune.messages import PruneUpdate
@@ -40,7 +44,23 @@ class Follower:
                 return await job.wait()
             await changed.wait()
 
-    async def words(self, job: Job[Recording] | None, transcripts: list[Transcript], request: int | None) -> None:
+    async def reply(self, asked: FollowWords) -> None:
+        """The words of any recording. Without its model, those that were stored."""
+        bench, key = self._bench, self._bench.resolve(asked.recording, asked.model)
+        try:
+            held = await bench.model_for(asked.model, key)
+            await self.words(held, bench.making(key), held.lenses.transcripts(key, asked.lenses), asked.request)
+        except NoModelError:
+            stored = await asyncio.to_thread(stored_words, bench.store, key, await bench.recording(key), asked.lenses)
+            if not stored:
+                raise
+            for words in stored:
+                words.request, words.final = asked.request, words is stored[-1]
+                await self._channel.tell(words)
+
+    async def words(
+        self, held: HeldModel, job: Job[Recording] | None, transcripts: list[Transcript], request: int | None
+    ) -> None:
         """Each lens's new columns as they come. Its last message says why the generation stopped."""
         bench, sent = self._bench, dict.fromkeys(transcripts, 0)
 
@@ -52,7 +72,7 @@ class Follower:
 
         while True:
             changed, finished = job and job.changed, job is None or job.finished
-            rec = await bench.readable(transcripts[0].key) if job is None else job.result
+            rec = await bench.readable(held, transcripts[0].key) if job is None else job.result
             behind = False
             for transcript in transcripts if rec is not None else ():
                 assert rec is not None
@@ -70,6 +90,7 @@ class Follower:
             await job.wait()
         assert rec is not None
         for transcript in transcripts:
+            await asyncio.to_thread(transcript.store, rec)
             await send(transcript, rec, ending=True)
 
     async def progress(self, job: Job[Any], request: int | None) -> None:

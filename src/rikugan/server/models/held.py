@@ -2,19 +2,68 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from rikugan.api import Prober
+from rikugan.check import CheckReport
+from rikugan.model.loading.catalog import full_id
+from rikugan.model.shape import ModelShape
+from rikugan.model.stamp import ModelStamp
 from rikugan.server.chat.lenses import LensService
 from rikugan.server.features.service import Indexes
+from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.prune.service import Pruner
+from rikugan.store.artifacts import Store
 
 
-@dataclass(frozen=True)
 class HeldModel:
-    handle: str
-    """The model's fingerprint, so it is the same after a restart."""
-    prober: Prober
-    lenses: LensService
-    pruner: Pruner
-    indexes: Indexes
+    """Its `handle` is its fingerprint, so it is the same after a restart."""
+
+    def __init__(
+        self,
+        prober: Prober,
+        opening: str,
+        jobs: JobQueue,
+        store: Store,
+        folders: Sequence[Path],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.prober = prober
+        self.opening = opening
+        """The id of the example run made when the model arrived, so that the page never opens empty."""
+        self.latest = opening
+        """The newest recording that a client asked of it."""
+        self.handles: list[str] = []
+        """Every handle that it has had."""
+        self.indexes = Indexes(folders, store)
+        self._jobs, self._store, self._folders, self._on_change = jobs, store, folders, on_change
+        self._renew()
+
+    def _renew(self) -> None:
+        self.check: CheckReport | None = None
+        self.lenses = LensService(self.prober, self._store, self._on_change)
+        self.pruner = Pruner(self.prober, self._jobs, self._folders)
+        self.shape = self.prober.shape
+        self.handle = self.shape.fingerprint
+        self.handles.append(self.handle)
+
+    def up_to_date(self) -> HeldModel:
+        """A model that a notebook shares with the page can change, and nothing measured before then is of it."""
+        if self.prober.shape.fingerprint != self.handle:
+            if self.lenses.fit is not None:
+                self._jobs.cancel(self.lenses.fit.id)
+            self._renew()
+            self._on_change()
+        return self
+
+    @property
+    def n_bytes(self) -> int:
+        return self.shape.n_parameters * self.prober.binding.dtype.itemsize
+
+    def is_called(self, name: str) -> bool:
+        """By its id, its short name, or the end of its folder's path."""
+        return any(f"/{self.shape.name}".endswith(f"/{each.strip('/')}") for each in (name, full_id(name)))
+
+    def is_same_as(self, shape: ModelShape) -> bool:
+        return shape.dtype == self.shape.dtype and ModelStamp.of(shape).matches(self.shape)

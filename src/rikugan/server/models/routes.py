@@ -1,4 +1,4 @@
-"""Listing, loading, describing and unloading models. An id may hold a slash."""
+"""Listing, loading, choosing, describing and unloading models. An id may hold a slash, or be a held model's handle."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import asyncio
 from fastapi import APIRouter
 
 from rikugan.model.loading import hub
-from rikugan.model.loading.catalog import CATALOG, full_id
-from rikugan.model.shape import ModelShape
-from rikugan.server.dependencies import Bench
+from rikugan.model.loading.catalog import CATALOG
+from rikugan.server.dependencies import Bench, Held
 from rikugan.server.errors import NotFoundError
+from rikugan.server.jobs.job import Job
 from rikugan.server.messages import LayerEntry, ModelEntry, SiteEntry, Status
+from rikugan.server.models.held import HeldModel
 from rikugan.server.workbench import Workbench
 from rikugan.views.info import model_info
 from rikugan.views.schema import ModelInfo
@@ -21,7 +22,7 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(bench: Bench) -> dict[str, bool]:
-    return {"ready": bench.host.prober is not None and bench.host.loading is None}
+    return {"ready": bench.models.current is not None and bench.models.loading is None}
 
 
 @router.get("/status")
@@ -33,7 +34,7 @@ async def status(bench: Bench) -> Status:
 async def models(bench: Bench) -> list[ModelEntry]:
     """Recommended models, then the others that are on this machine. The hub is never asked."""
     cached = await asyncio.to_thread(hub.on_disk)
-    loaded = None if bench.host.prober is None else bench.host.prober.shape.name
+    loaded = [held.shape.name for held in bench.models.held]
     listed = {entry.id: entry for entry in CATALOG}
     return [
         ModelEntry(
@@ -41,49 +42,61 @@ async def models(bench: Bench) -> list[ModelEntry]:
             alias=listed[name].alias if name in listed else None,
             note=listed[name].note if name in listed else "",
             size_mb=listed[name].download_mb if name in listed else round(cached.get(name, 0) / 1e6),
-            on_disk=name in cached or name == loaded,
-            loaded=name == loaded,
+            on_disk=name in cached or name in loaded,
+            loaded=name in loaded,
         )
-        for name in dict.fromkeys([*listed, *sorted(cached), *filter(None, [loaded])])
+        for name in dict.fromkeys([*listed, *sorted(cached), *loaded])
     ]
 
 
 @router.post("/models/check")
-async def check(bench: Bench) -> Status:
-    await bench.host.run_check().wait()
+async def check(bench: Bench, held: Held) -> Status:
+    """The whole self-check, with an image where the model takes one."""
+
+    def work() -> None:
+        held.check = held.prober.check()
+
+    await bench.jobs.submit(Job[None]("check", "model", model=held.handle, on_change=bench.announce), work).wait()
     return bench.status()
 
 
 @router.post("/models/unload")
-async def unload(bench: Bench) -> Status:
-    """Cancel every job and free the model. Its recordings stay viewable."""
-    if bench.host.loading is None:
-        bench.host.require()
-    await bench.host.unload().wait()
+async def unload(bench: Bench, model: str | None = None) -> Status:
+    """Cancel the model's jobs and free it. Its recordings stay viewable. The newest other one becomes current."""
+    await bench.models.unload(model).wait()
     return bench.status()
 
 
 @router.post("/models/{model_id:path}/unload")
 async def unload_named(model_id: str, bench: Bench) -> Status:
-    _loaded(bench, model_id)
-    return await unload(bench)
+    return await unload(bench, _loaded(bench, model_id).handle)
 
 
 @router.post("/models/{model_id:path}/load")
-async def load(model_id: str, bench: Bench) -> ModelInfo:
-    """Answers when the model is ready. If it can't be fetched, the present one stays."""
-    await bench.host.load(model_id).wait()
-    return model_info(bench.host.require().shape)
+async def load(model_id: str, bench: Bench, keep: bool = False) -> ModelInfo:
+    """Answers when the model is ready and current. It replaces the current one, unless `keep` is given.
+
+    If it can't be fetched, or doesn't fit, the present ones stay.
+    """
+    await bench.models.load(model_id, keep=keep).wait()
+    return model_info(bench.models.get().shape)
+
+
+@router.post("/models/{model_id:path}/use")
+async def use(model_id: str, bench: Bench) -> Status:
+    """Make a held model the current one."""
+    bench.models.use(_loaded(bench, model_id))
+    return bench.status()
 
 
 @router.get("/models/{model_id:path}/info")
 async def info(model_id: str, bench: Bench) -> ModelInfo:
-    return model_info(_loaded(bench, model_id))
+    return model_info(_loaded(bench, model_id).shape)
 
 
 @router.get("/models/{model_id:path}/layers")
 async def layers(model_id: str, bench: Bench) -> list[LayerEntry]:
-    shape = _loaded(bench, model_id)
+    shape = _loaded(bench, model_id).shape
     entries = [LayerEntry(layer=layer, sites=[]) for layer in range(shape.n_layers)]
     for site, path in shape.sites.items():
         if site.layer is not None:
@@ -92,8 +105,7 @@ async def layers(model_id: str, bench: Bench) -> list[LayerEntry]:
     return entries
 
 
-def _loaded(bench: Workbench, model_id: str) -> ModelShape:
-    shape = bench.host.require().shape
-    if not any(f"/{shape.name}".endswith(f"/{name.strip('/')}") for name in (model_id, full_id(model_id))):
-        raise NotFoundError(f"{model_id} is not loaded; {shape.name} is. Load it first.")
-    return shape
+def _loaded(bench: Workbench, model_id: str) -> HeldModel:
+    if bench.models.held and bench.models.find(model_id) is None:
+        raise NotFoundError(bench.models.why_not_held(model_id))
+    return bench.models.get(model_id)

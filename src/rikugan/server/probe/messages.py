@@ -33,6 +33,8 @@ class PairColumns(BaseModel):
     answer: str | None = None
     wrong: str | None = None
     answers: Literal["auto", "text", "ids"] = "auto"
+    model: str | None = None
+    """The handle of the model that spells out token ids. By default the current one."""
 
 
 class PairFile(BaseModel):

@@ -16,13 +16,13 @@ from rikugan.methods.causal.inputs.answer_ids import as_text, ids_in, require_ow
 from rikugan.methods.causal.inputs.pairs import Pair, pair_of
 from rikugan.methods.causal.inputs.word_spans import with_word_spans
 from rikugan.model.inputs.prompts import Prompt
-from rikugan.server.models.host import ModelHost
+from rikugan.server.models.holder import ModelHolder
 from rikugan.server.probe.messages import MOST_PAIRS, PairColumns, PairFile, PairSpec
 
 _LOAD_THEIR_MODEL = "Load the file with the model that it was made for. Its answers then become text, for any model."
 
 
-def pair_file(data: bytes, chosen: PairColumns, host: ModelHost) -> PairFile:
+def pair_file(data: bytes, chosen: PairColumns, models: ModelHolder) -> PairFile:
     """Raises if the file is no table at all. A problem that other columns might mend is part of the answer."""
     named = {role: column for role in ROLES if (column := getattr(chosen, role)) is not None}
     with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
@@ -41,7 +41,7 @@ def pair_file(data: bytes, chosen: PairColumns, host: ModelHost) -> PairFile:
         raise FileError(f"{chosen.name} has {count:,} pairs, and the page takes {MOST_PAIRS:,}. Use `rikugan patch`.")
     pairs, notices, problem = list[PairSpec](), table.notices(), None
     try:
-        pairs = _pairs(table, chosen, host, notices)
+        pairs = _pairs(table, chosen, models, notices)
     except FileError as error:
         problem = in_the_page(error.cause if isinstance(error, ColumnError) else str(error))
     return PairFile(
@@ -53,10 +53,10 @@ def pair_file(data: bytes, chosen: PairColumns, host: ModelHost) -> PairFile:
     )
 
 
-def _pairs(table: PairTable, chosen: PairColumns, host: ModelHost, notices: list[str]) -> list[PairSpec]:
+def _pairs(table: PairTable, chosen: PairColumns, models: ModelHolder, notices: list[str]) -> list[PairSpec]:
     pairs = [pair_of(row) for row in table.rows(chosen.answers)]
     if any(ids_in(pair.answer) + ids_in(pair.wrong) for pair in pairs):
-        binding = host.require().binding
+        binding = models.get(chosen.model).prober.binding
         try:
             require_own_ids(binding, pairs)
         except ColumnError as error:
@@ -66,8 +66,8 @@ def _pairs(table: PairTable, chosen: PairColumns, host: ModelHost, notices: list
             replace(pair, **{role: as_text(binding.vocabulary, pair.place, getattr(pair, role)) for role in ANSWERS})
             for pair in pairs
         ]
-    if (prober := host.prober) is not None:
-        pairs = with_word_spans(prober.binding, pairs, notices)
+    if chosen.model is not None or models.current is not None:
+        pairs = with_word_spans(models.get(chosen.model).prober.binding, pairs, notices)
     return list(map(_spec, pairs))
 
 

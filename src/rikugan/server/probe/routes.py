@@ -18,7 +18,7 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.server.calls import Call
 from rikugan.server.common_messages import EditSpec
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import Bench, Held
 from rikugan.server.explore.requests import edits_of
 from rikugan.server.messages import ResultView
 from rikugan.server.probe import result_views
@@ -41,8 +41,8 @@ _TWO_IMAGES = "a classifier's pair is two images, which only the library takes"
 
 
 @router.get("/methods")
-async def methods(bench: Bench) -> list[MethodInfo]:
-    prober = bench.host.require()
+async def methods(held: Held) -> list[MethodInfo]:
+    prober = held.prober
     able, classifies = (await asyncio.to_thread(prober.describe))["capabilities"], prober.binding.classifies
 
     def reason(path: str, reads: str) -> str | None:
@@ -63,9 +63,9 @@ async def methods(bench: Bench) -> list[MethodInfo]:
 
 
 @router.post("/align")
-async def align(body: AlignRequest, bench: Bench) -> list[AlignedPair]:
+async def align(body: AlignRequest, held: Held) -> list[AlignedPair]:
     """Tokens only: the model isn't run."""
-    binding = bench.host.require().binding
+    binding = held.prober.binding
     return await asyncio.to_thread(lambda: [_aligned(binding, pair, body) for pair in body.pairs])
 
 
@@ -104,7 +104,7 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
 @router.put("/pair-file")
 async def upload_pair_file(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> PairFile:
     """The body is a file of pairs. The answer also says how its columns were read."""
-    return await asyncio.to_thread(pair_file, await request.body(), chosen, bench.host)
+    return await asyncio.to_thread(pair_file, await request.body(), chosen, bench.models)
 
 
 @router.put("/pairs")
@@ -117,8 +117,9 @@ async def upload_pairs(request: Request, chosen: Annotated[PairColumns, Query()]
 
 
 @router.post("/ablation")
-async def ablation(body: AblationRequest, bench: Bench) -> list[EditSpec]:
-    prober, rec, (edit,) = bench.host.require(), await bench.readable(body.recording), edits_of([body.edit])
+async def ablation(body: AblationRequest, bench: Bench, model: str | None = None) -> list[EditSpec]:
+    held = await bench.model_for(model, body.recording)
+    prober, rec, (edit,) = held.prober, await bench.readable(held, body.recording), edits_of([body.edit])
     if edit.op not in ("zero", "skip") or edit.keys is not None:
         raise ArgumentError("Only a head, a neuron or a layer has a mean to put in its place.")
     prompt = Encoded(rec.recipe.token_ids[: rec.n_positions], rec.recipe.spans, rec.recipe.bos, rec.recipe.media)

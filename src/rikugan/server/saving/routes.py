@@ -14,19 +14,18 @@ from fastapi import APIRouter
 from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
-from rikugan.core.errors import ArgumentError, PromptError, RikuganError
+from rikugan.core.errors import ArgumentError, PromptError
 from rikugan.core.files import reserved
 from rikugan.model.inputs.prompts import encode
 from rikugan.server.common_messages import EditSpec
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import Bench, RecordingKey
 from rikugan.server.errors import NotFoundError
-from rikugan.server.messages import ChatExport, Investigation, InvestigationEntry, Run, ScriptRequest, Step
+from rikugan.server.messages import Investigation, InvestigationEntry, Run, ScriptRequest, Step
 from rikugan.server.saving import investigations
 from rikugan.server.saving.script import write_script
 from rikugan.server.transport.mediatypes import media_type
 from rikugan.server.workbench import Workbench
 from rikugan.views import activations, html
-from rikugan.views.chat_schema import ChatReplay
 
 router = APIRouter()
 NOTES_HEADER = "Rikugan-Notes"
@@ -35,7 +34,7 @@ NOTES_HEADER = "Rikugan-Notes"
 @router.get("/export/activations", response_class=FileResponse)
 async def export_activations(
     bench: Bench,
-    recording: str | None = None,
+    recording: RecordingKey,
     first: int = 0,
     last: int | None = None,
     format: activations.Format = "safetensors",
@@ -49,7 +48,7 @@ async def export_activations(
 @router.get("/export/recording", response_class=FileResponse)
 async def export_recording(
     bench: Bench,
-    recording: str | None = None,
+    recording: RecordingKey,
     format: Literal["rikugan", "html"] = "rikugan",
     max_mb: float = html.DEFAULT_MB,
 ) -> FileResponse:
@@ -60,30 +59,13 @@ async def export_recording(
     )
 
 
-@router.post("/export/chat", response_class=FileResponse)
-async def export_chat(body: ChatExport, bench: Bench) -> FileResponse:
-    """One HTML file with every reply's words. Explore gets the reply that the chat ends on."""
-    if any(turn.chosen >= len(turn.replies) for turn in body.turns):
-        raise ArgumentError("A turn's `chosen` is not one of its replies.")
-    keys = dict.fromkeys(reply.recording for turn in body.turns for reply in turn.replies)
-    recordings, lenses = {key: await bench.readable(key) for key in keys}, bench.host.require_lenses()
-    transcripts = [transcript for key in keys for transcript in lenses.transcripts(key, body.lenses)]
-
-    def write(path: Path) -> list[str]:
-        words = [transcript.whole(recordings[transcript.key]) for transcript in transcripts]
-        last = body.turns[-1].replies[body.turns[-1].chosen].recording
-        return html.write_file(recordings[last], path, body.max_mb, ChatReplay(turns=body.turns, words=words))
-
-    return await download("chat.html", write)
-
-
 @router.post("/export/python", response_class=Response, responses={200: {"content": {"text/x-python": {}}}})
 async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
     logged = {step.job.id for step in body.steps}
     others = (_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged)
     steps = [*filter(None, others), *body.steps]
     script = await asyncio.to_thread(
-        lambda: write_script([_with_text(bench, step) for step in steps], body.readings, body.probes, bench.host)
+        lambda: write_script([_with_text(bench, step) for step in steps], body.readings, body.probes, bench)
     )
     return PlainTextResponse(script, media_type="text/x-python")
 
@@ -118,11 +100,9 @@ async def open_investigation(name: str, bench: Bench) -> Investigation:
         investigations.load, investigations.path_of(name, folders), folders
     )
     for key, recording in recordings.items():
-        with suppress(RikuganError):  # no model, or another one: it stays viewable
-            bench.host.require().attach(recording)
-        bench.ring.put(key, recording)
-        if bench.host.lenses is not None:
-            bench.host.lenses.forget(key)
+        bench.ring.put(key, bench.models.attach(recording))
+        for held in bench.models.held:
+            held.lenses.forget(key)
     return investigation
 
 
@@ -164,9 +144,9 @@ def _step_from_recipe(bench: Workbench, key: str) -> Step | None:
 
 def _with_text(bench: Workbench, step: Step) -> Step:
     """Text reads better than ids, where it gives exactly those ids."""
-    prober, job = bench.host.prober, step.job
+    held, job = bench.models.find(step.model), step.job
     ids = [token for token in job.prompt if isinstance(token, int)] if isinstance(job, Run) else []
-    if ids and prober is not None and prober.shape.name == step.model:
+    if ids and held is not None and (prober := held.prober).shape.name == step.model:
         with suppress(PromptError):
             text = prober.binding.vocabulary.text(encode(prober.binding, ids).ids)
             if list(encode(prober.binding, text).ids) == ids:

@@ -11,7 +11,7 @@ from rikugan.server.calls import arguments, call, literal
 from rikugan.server.common_messages import EditSpec, PlanSpec
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore.requests import edits_of, max_tokens_of, prompt_of
-from rikugan.server.features.service import INDEXED, Indexes, named_by
+from rikugan.server.features.service import INDEXED, folder_of, named_by
 from rikugan.server.messages import (
     Branch,
     Chat,
@@ -25,9 +25,10 @@ from rikugan.server.messages import (
     SteerUnit,
     Step,
 )
-from rikugan.server.models.host import ModelHost
 from rikugan.server.probe import result_views
 from rikugan.server.probe.calls import call_of
+from rikugan.server.workbench import Workbench
+from rikugan.store.artifacts import Store
 
 _HEADER = '''"""Repeats an investigation from Rikugan's page with the library."""
 
@@ -43,22 +44,22 @@ _IN_MEMORY = "The page ran a model that differs from this one. Make p an rk.Prob
 
 
 def write_script(
-    steps: Sequence[Step], readings: Sequence[Reading], probes: Sequence[ProbeStep], host: ModelHost
+    steps: Sequence[Step], readings: Sequence[Reading], probes: Sequence[ProbeStep], bench: Workbench
 ) -> str:
-    lines, names, loaded, indexes = [_HEADER], dict[str | None, str](), None, host.indexes
+    lines, names, loaded, store = [_HEADER], dict[str | None, str](), None, bench.store
 
     def load(step: Step | ProbeStep) -> None:
         nonlocal loaded
         if (model := (step.model, step.revision, step.dtype)) != loaded:
             loaded = model
             lines.extend(["", f"p = rk.load({arguments(step.model, revision=step.revision, dtype=step.dtype)})"])
-            if fingerprint := host.altered.get(model):
+            if fingerprint := bench.models.altered.get(model):
                 lines.append(f"assert p.shape.fingerprint == {fingerprint!r}, {_IN_MEMORY!r}")
 
     for step in steps:
         load(step)
         name = f"rec{len(names) + 1}"
-        lines += ["", f"{name} = {_call(step.job, names, indexes)}", f"report({name!r}, {name})"]
+        lines += ["", f"{name} = {_call(step.job, names, store)}", f"report({name!r}, {name})"]
         lines += dict.fromkeys(_reading(name, reading) for reading in readings if reading.recording == step.job.id)
         names[step.job.id] = name
     for number, probed in enumerate(probes, 1):
@@ -76,7 +77,7 @@ def _made(key: str | None, names: dict[str | None, str]) -> str:
     return names[key]
 
 
-def _spoken(job: Chat | Rethink | SteerUnit | Control, names: dict[str | None, str], indexes: Indexes) -> str:
+def _spoken(job: Chat | Rethink | SteerUnit | Control, names: dict[str | None, str], store: Store) -> str:
     if isinstance(job, Chat):
         messages = [message.as_dict() for message in job.messages]
         given = arguments(messages, max_tokens=job.max_tokens, temperature=job.temperature, seed=job.seed)
@@ -90,16 +91,16 @@ def _spoken(job: Chat | Rethink | SteerUnit | Control, names: dict[str | None, s
         )
     if isinstance(job, SteerUnit):
         given = arguments(job.unit, job.strength, position=job.position, max_tokens=job.max_tokens, control=False)
-        return f"rk.Index({indexes.folder_of(job.index)!r}).steer(p, {parent}, {given}).changed"
+        return f"rk.Index({folder_of(store, job.index)!r}).steer(p, {parent}, {given}).changed"
     own = {"strength": job.strength if job.action == "steer" else None, "to": job.to if job.action == "swap" else None}
     given = arguments(job.word, **own, position=job.position, max_tokens=job.max_tokens, control=False)
     return f"p.lens.{job.lens}(){'' if job.lens == 'logit' else '.load()'}.{job.action}({parent}, {given}).changed"
 
 
-def _call(job: Job, names: dict[str | None, str], indexes: Indexes) -> str:
+def _call(job: Job, names: dict[str | None, str], store: Store) -> str:
     if isinstance(job, Spoken):
-        return _spoken(job, names, indexes)
-    edits = f"[{', '.join(_edits(job.edits, indexes))}]"
+        return _spoken(job, names, store)
+    edits = f"[{', '.join(_edits(job.edits, store))}]"
     lists = [_pruned(job.plan)] if isinstance(job, Run) and job.plan is not None else []
     lists += [edits] * bool(job.edits)
     with_edits = f", edits={' + '.join(lists)}" if lists else ""
@@ -129,13 +130,13 @@ def _pruned(plan: PlanSpec) -> str:
     return f"{made!r}.edits"
 
 
-def _edits(specs: Sequence[EditSpec], indexes: Indexes) -> Iterator[str]:
+def _edits(specs: Sequence[EditSpec], store: Store) -> Iterator[str]:
     for spec, edit in zip(specs, edits_of(specs), strict=True):
         selectors = {name: getattr(edit, name) for name in ("positions", "heads", "neurons", "keys")}
         if edit.op == INDEXED:
             key, unit, change = named_by(spec)
             given = f"{arguments(unit, **change)}, positions={literal(edit.positions)}"
-            yield f"rk.Index({indexes.folder_of(key)!r}).edit({given})"
+            yield f"rk.Index({folder_of(store, key)!r}).edit({given})"
         elif edit.op == "skip" and (layer := edit.site.removeprefix("blocks.")).isdecimal():
             yield f"rk.Edit.skip({arguments(int(layer), **selectors)})"
         elif _has_constructor(edit):

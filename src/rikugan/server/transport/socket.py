@@ -106,30 +106,30 @@ class Connection:
         elif isinstance(message, View):
             await self._view(message)
         elif isinstance(message, Follow):
-            key = bench.resolve(message.recording)
+            key = bench.resolve(message.recording, message.model)
             if (job := bench.making(key)) is not None:
                 await self._follow.levels(job, message.request)
             else:
                 await self._follow.heat(key, await bench.recording(key), 0, message.request, final=True)
         elif isinstance(message, Probe):
-            await self._follow.progress(bench.probes.start(bench.host.require(), message), message.request)
+            probing = bench.probes.start(bench.models.get(message.model).prober, message)
+            await self._follow.progress(probing, message.request)
         elif isinstance(message, Prune):
-            await self._follow.progress(bench.host.require_pruner().start(message), message.request)
+            await self._follow.progress(bench.models.get(message.model).pruner.start(message), message.request)
         elif isinstance(message, BuildIndex):
-            built = bench.host.indexes.build(bench.host.require(), bench.jobs, message)
+            held = bench.models.get(message.model)
+            built = held.indexes.build(held.prober, bench.jobs, message)
             await self._follow.progress(built, message.request)
         elif isinstance(message, FollowProbe | FollowPrune):
             await self._follow.progress(bench.jobs.find(message.id), message.request)
         elif isinstance(message, FollowWords):
-            key = bench.resolve(message.recording)
-            transcripts = bench.host.require_lenses().transcripts(key, message.lenses)
-            await self._follow.words(bench.making(key), transcripts, message.request)
+            await self._follow.reply(message)
         else:
             async with self._starting:
                 job = await bench.start(message)
             if isinstance(message, Spoken):
-                transcripts = bench.host.require_lenses().transcripts(job.id, message.lenses)
-                await self._follow.words(job, transcripts, message.request)
+                held = bench.models.get(job.model)
+                await self._follow.words(held, job, held.lenses.transcripts(job.id, message.lenses), message.request)
             else:
                 await self._follow.levels(job, message.request)
 
@@ -148,7 +148,7 @@ class Connection:
             return wire.payload(batch)
 
         try:
-            key = bench.resolve(message.recording)
+            key = bench.resolve(message.recording, message.model)
             recording = await bench.recording(key)
             against = None if message.against is None else await bench.recording(message.against)
             await self._channel.send_batch(produce)

@@ -1,0 +1,257 @@
+"""The models that the server holds: finding one, loading one, and freeing one."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+
+import torch
+
+from rikugan.api import Prober
+from rikugan.check import CheckReport, check
+from rikugan.core.errors import CancelledError, MemoryBudgetError, PromptError, RikuganError
+from rikugan.core.files import size_text
+from rikugan.core.progress import Progress
+from rikugan.model.inputs.images import sample_image
+from rikugan.model.inputs.vision import blank_image
+from rikugan.model.loading import loader
+from rikugan.model.loading.catalog import full_id
+from rikugan.model.shape import ModelShape
+from rikugan.recording.recording import Recording
+from rikugan.recording.ring import Ring
+from rikugan.server.errors import BusyError, NoModelError, log
+from rikugan.server.folders import model_source
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.queue import JobQueue
+from rikugan.server.models.held import HeldModel
+from rikugan.server.settings import OPENING_PROMPT, LoadOptions, Settings
+from rikugan.store.artifacts import Store
+
+
+class ModelHolder:
+    """Models come and go in the lane `load`, one at a time. Any thread may look one up."""
+
+    def __init__(
+        self, settings: Settings, jobs: JobQueue, ring: Ring, store: Store, on_change: Callable[[], None]
+    ) -> None:
+        self.last_load: Job[None] | None = None
+        self.presented: str | None = None
+        """The recording that a page opens on while no model is current."""
+        self.altered: dict[tuple[str, str | None, str], str] = {}
+        """By name, revision and precision, the fingerprint of a served model that `rk.load` may not give again."""
+        self._held: list[HeldModel] = []
+        self._current: HeldModel | None = None
+        self._settings, self._jobs, self._ring, self._store, self._on_change = settings, jobs, ring, store, on_change
+
+    @property
+    def held(self) -> list[HeldModel]:
+        """In the order in which they were loaded."""
+        return [each.up_to_date() for each in self._held]
+
+    @property
+    def current(self) -> HeldModel | None:
+        """The one for requests that name none. While it is being replaced there is none, whatever else is held."""
+        return None if (held := self._current) is None else held.up_to_date()
+
+    @property
+    def loading(self) -> Job[None] | None:
+        return None if self.last_load is None or self.last_load.finished else self.last_load
+
+    def find(self, handle: str | None) -> HeldModel | None:
+        """By default the current one. A name will do too: of several that have it, the current or the newest."""
+        if handle is None:
+            return self.current
+        held = sorted(self.held, key=lambda each: each is self._current)
+        found = [each for each in held if each.handle == handle] or [each for each in held if each.is_called(handle)]
+        return found[-1] if found else None
+
+    def get(self, handle: str | None = None) -> HeldModel:
+        if (held := self.find(handle)) is not None:
+            return held
+        if handle is not None and self._held:
+            raise NoModelError(self.why_not_held(handle))
+        if self.loading is not None:
+            raise NoModelError(f"{self.loading.subject} is still loading. Try again when it is ready.")
+        raise NoModelError("No model is loaded. Load one first, for example with `load gpt2`.")
+
+    def why_not_held(self, handle: str) -> str:
+        return f"{handle:.200} is not loaded; {_names(self._held)}. Load it first."
+
+    def maker(self, shape: ModelShape) -> HeldModel:
+        """The model that made a recording. Failing that its namesake, which says how it differs when it is used."""
+        held = self.held
+        if found := [x for x in held if x.is_same_as(shape)] or [x for x in held if x.shape.name == shape.name]:
+            return found[-1]
+        raise NoModelError(f"This was made by {shape.name}, which isn't loaded. Load that model first.")
+
+    def attach(self, recording: Recording) -> Recording:
+        """Give a recording its model, if that is held. Without it the recording stays viewable."""
+        if not recording.attached:
+            with suppress(RikuganError):
+                self.maker(recording.shape).prober.attach(recording)
+        return recording
+
+    def holds(self, held: HeldModel) -> bool:
+        return held in self._held
+
+    def use(self, held: HeldModel) -> None:
+        """Make a held model the current one."""
+        self._require_settled()
+        self._current = held
+        self._on_change()
+
+    def load(self, name: str, *, keep: bool = False) -> Job[None]:
+        """The new model becomes the current one. Without `keep`, it replaces that one and any of its own name."""
+        settings = self._settings
+        trusted = settings.model is not None and full_id(name) == full_id(settings.model)
+        source = name if trusted else model_source(name, settings.folders)
+        options = settings.options if trusted else replace(settings.options, revision=None, trust_remote_code=False)
+        job = Job[None]("load", "load", subject=name, on_change=self._on_change)
+
+        def report(stage: str, done: int = 0, total: int | None = None) -> None:
+            if job.cancel.is_set():
+                raise CancelledError(f"Loading {name} was cancelled.")
+            job.report(Progress(done, total, stage))
+
+        def work() -> None:
+            report("Finding the model")
+            found = loader.locate(source, revision=options.revision, trust_remote_code=options.trust_remote_code)
+            replaced = [x for x in self._held if not keep and (x is self._current or x.shape.name == found.name)]
+            _require_room(found, options, replaced, [x for x in self._held if x not in replaced])
+            loader.download(found, lambda file, done, total: report(f"Downloading {file}", done, total))
+            report("Reading the weights")
+            self._release(replaced)  # only now, so that a misspelt name costs nothing
+            prober = Prober(*loader.read(found, **options.placement), revision=found.commit)
+            prober.binding.watch.private = True
+            report("Checking every site")
+            checked = check(prober.binding, images=False)
+            report("Running the first prompt")
+            self._install(prober, None, checked)
+
+        return self._begin(job, work)
+
+    def adopt(self, prober: Prober, opening: Recording | None) -> Job[None]:
+        """Serve a model that is already in memory."""
+        job = Job[None]("load", "load", subject=prober.shape.name, on_change=self._on_change)
+
+        def work() -> None:
+            job.report(Progress(0, None, "Running the first prompt"))
+            self._install(prober, opening, None)
+
+        return self._begin(job, work)
+
+    def present(self, recording: Recording) -> None:
+        """Show a recording with no model."""
+        self.presented = self._kept(recording)
+
+    def _kept(self, recording: Recording) -> str:
+        self._ring.put(key := secrets.token_hex(6), recording)
+        return key
+
+    def unload(self, handle: str | None = None) -> Job[None]:
+        """Cancel a model's jobs and free it. By default that is the current one, and a load is cancelled too."""
+        loading = self.loading if handle is None else None
+        leaving = [self.get(handle)] if loading is None or self._current is not None else []
+        if loading is not None:
+            self._jobs.cancel(loading.id)
+        job = Job[None]("unload", "load", on_change=self._on_change)
+        return self._jobs.submit(job, lambda: self._release(leaving), self._fall_back)
+
+    def close(self) -> None:
+        """Returns once every job has let go of its model."""
+        self._held, self._current = [], None
+        self._jobs.stop()
+
+    def _require_settled(self) -> None:
+        if self.loading is not None:
+            raise BusyError(f"{self.loading.subject} is loading. Wait for it, or cancel it.")
+
+    def _begin(self, job: Job[None], work: Callable[[], None]) -> Job[None]:
+        self._require_settled()
+        self.last_load = self._jobs.submit(job, work, self._fall_back)
+        return job
+
+    def _fall_back(self) -> None:
+        if self._current not in self._held:
+            self._current = self._held[-1] if self._held else None
+
+    def _install(self, prober: Prober, opening: Recording | None, report: CheckReport | None) -> None:
+        self._release([x for x in self._held if x.handle == prober.shape.fingerprint])
+        key = self._kept(_opening_run(prober) if opening is None else copy(opening))
+        held = HeldModel(prober, key, self._jobs, self._store, self._settings.folders, self._changed)
+        held.check, self._held = report, [*self._held, held]
+        for entry in self._ring.entries().values():
+            if entry.recording is not None:
+                self.attach(entry.recording)
+        self._current = held
+        self._changed()
+
+    def _changed(self) -> None:
+        for shape in (held.shape for held in self._held):
+            if shape.identity is not None and shape.identity.checkpoint is None:
+                self.altered[shape.name, shape.revision, shape.dtype] = shape.fingerprint
+        self._on_change()
+
+    def _release(self, leaving: list[HeldModel]) -> None:
+        """Their recordings stay viewable, and nothing keeps their weights alive. The list is emptied."""
+        if not leaving:
+            return
+        while leaving:
+            self._remove(leaving.pop())
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc keeps freed memory from the system until asked
+
+    def _remove(self, held: HeldModel) -> None:
+        if not self.holds(held):
+            return
+        self._held = [each for each in self._held if each is not held]
+        if held is self._current:
+            self.presented, self._current = held.latest, None
+        for handle in held.handles:
+            self._jobs.stop(handle)
+        for key, entry in self._ring.entries().items():
+            source = None if entry.recording is None else entry.recording.source
+            try:
+                if entry.recording is not None and source and source.binding.watch is held.prober.binding.watch:
+                    entry.recording.detach()
+            except RikuganError as error:
+                log.warning("The recording %s still holds its model: %s", key, error)
+
+
+def _names(held: Sequence[HeldModel]) -> str:
+    return " and ".join(each.shape.name for each in held) + (" is" if len(held) == 1 else " are")
+
+
+def _require_room(
+    found: loader.Checkpoint, options: LoadOptions, replaced: Sequence[HeldModel], kept: Sequence[HeldModel]
+) -> None:
+    freed = sum(each.n_bytes for each in replaced)
+    try:
+        loader.require_room(
+            found, options.device, options.dtype, options.device_map, dequantize=options.dequantize, to_be_freed=freed
+        )
+    except MemoryBudgetError:
+        needed = loader.estimate(found, options.device, options.dtype, dequantize=options.dequantize)
+        if needed is None or not kept:
+            raise
+        free, taken = size_text(needed.free_bytes + freed), size_text(sum(each.n_bytes for each in kept))
+        raise MemoryBudgetError(
+            f"{needed.what} would take about {size_text(needed.n_bytes)}, and {free} is free while {_names(kept)} "
+            f"loaded, in {taken}. Unload a model first."
+        ) from None
+
+
+def _opening_run(prober: Prober) -> Recording:
+    classifies = prober.binding.classifies
+    try:
+        return prober.run(sample_image() if classifies else OPENING_PROMPT)
+    except PromptError:  # no processor, or a tiny context
+        return prober.run({"pixel_values": blank_image(prober.binding.config)} if classifies else [0, 1])
