@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from rikugan.model.specs.families import register_spec
     from rikugan.model.specs.spec import ModelSpec
     from rikugan.recording.recording import Recording
+    from rikugan.store.investigations import Investigation
 
 _HOMES = {
     "CheckReport": "check",
@@ -54,6 +55,7 @@ _HOMES = {
     "CenteredLogit": "core.metrics",
     "ClassScore": "core.metrics",
     "Index": "methods.index.reading",
+    "Investigation": "store.investigations",
     "KL": "core.metrics",
     "LogOdds": "core.metrics",
     "Logit": "core.metrics",
@@ -90,6 +92,7 @@ __all__ = [
     "EditError",
     "FileError",
     "Index",
+    "Investigation",
     "LogOdds",
     "LogProb",
     "Logit",

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
-import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
 from rikugan.core.errors import ColumnError, FileError
-from rikugan.core.files import data_folder, locked, make_folder, replacing, size_text
+from rikugan.core.files import replacing
 from rikugan.core.progress import Progress
 from rikugan.data.corpus import Corpus
 from rikugan.data.documents import SUFFIXES
@@ -25,16 +23,16 @@ from rikugan.server.common_messages import CorpusChoice
 from rikugan.server.errors import NotFoundError
 from rikugan.server.folders import within
 from rikugan.server.prune.messages import CorpusEntry
-from rikugan.server.settings import MOST_CORPUS_BYTES
+from rikugan.store.artifacts import Store
+from rikugan.store.corpora import put_corpus, remove_corpus, uploaded_corpora
 
 SAMPLED = "sampled"
 _MOST_LISTED = 200
-_WAIT_SECONDS = 20
 
 
 def entries(folders: Sequence[Path]) -> list[CorpusEntry]:
     own = CorpusEntry(source=SAMPLED, name="Text that the model samples itself", kind="sampled", size_bytes=None)
-    return [own, *map(_upload_entry, _uploads()), *islice(_in_folders(folders), _MOST_LISTED)]
+    return [own, *map(_upload_entry, uploaded_corpora(Store())), *islice(_in_folders(folders), _MOST_LISTED)]
 
 
 def corpus_of(choice: CorpusChoice, folders: Sequence[Path], cancel: Cancel, written: Written) -> Corpus:
@@ -51,28 +49,12 @@ def first_step(choice: CorpusChoice) -> Progress:
 def upload(data: bytes, name: str) -> CorpusEntry:
     """Kept in the data folder, so that a plan can be measured again after a restart. It is read through first."""
     safe = re.sub(r"[^\w. ()-]", "_", name.replace("\\", "/").rpartition("/")[2])[-60:].lstrip(". ") or "corpus.txt"
-    target = data_folder("corpora") / hashlib.sha256(data).hexdigest()[:16] / safe
     _require_text(data, safe)
-    with _taking_turns():
-        if not target.exists() and sum(file.stat().st_size for file in _uploads()) + len(data) > MOST_CORPUS_BYTES:
-            raise FileError(f"Uploaded corpora may take {size_text(MOST_CORPUS_BYTES)} in all. Remove one first.")
-        make_folder(target.parent)
-        with replacing(target) as temporary:
-            temporary.write_bytes(data)
-        return _upload_entry(target)
+    return _upload_entry(put_corpus(Store(), data, safe))
 
 
 def remove(source: str) -> None:
-    with _taking_turns():
-        file = _uploaded(source)
-        file.unlink()
-        if not any(file.parent.iterdir()):
-            shutil.rmtree(file.parent, ignore_errors=True)
-
-
-def _taking_turns() -> AbstractContextManager[None]:
-    """Every server of this user shares the folder, and its allowance."""
-    return locked(make_folder(data_folder("corpora")) / "uploads", wait=_WAIT_SECONDS)
+    remove_corpus(Store(), _uploaded(source))
 
 
 def path_of(source: str, folders: Sequence[Path]) -> Path:
@@ -93,17 +75,13 @@ def call_of(choice: CorpusChoice) -> Call:
     return call("rk.Corpus", name, window=choice.window, max_windows=choice.windows, skip=choice.skip or None)
 
 
-def _uploads() -> list[Path]:
-    return sorted(data_folder("corpora").glob("*/[!.]*"), key=lambda file: file.name)
-
-
 def _upload_entry(file: Path) -> CorpusEntry:
     source = f"upload:{file.parent.name}/{file.name}"
     return CorpusEntry(source=source, name=file.name, kind="upload", size_bytes=file.stat().st_size)
 
 
 def _uploaded(source: str) -> Path:
-    for file in _uploads():
+    for file in uploaded_corpora(Store()):
         if _upload_entry(file).source == source:
             return file
     raise NotFoundError(f"This server doesn't have the corpus {source.rpartition('/')[2]:.200}. Upload it again.")

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from rikugan.core.results.result import ProbeResult
 from rikugan.store.artifacts import RESULTS, Store
 
 
+def write_result(result: ProbeResult, file: Path) -> None:
+    """As one file, in a folder that nobody else writes to."""
+    result.save(folder := file.with_name(".result"))
+    (folder / "result.safetensors").replace(file)
+
+
 def put_result(store: Store, key: str, result: ProbeResult) -> None:
     with store.writing(RESULTS, key) as draft:
-        result.save(folder := draft.with_name(".result"))
-        (folder / "result.safetensors").replace(draft)
+        write_result(result, draft)
 
 
 def get_result(store: Store, key: str) -> ProbeResult | None:

@@ -1,0 +1,173 @@
+"""An investigation: one zip file with a tab's state and all that it refers to, described in docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from PIL.Image import Image
+from pydantic import TypeAdapter, ValidationError
+
+from rikugan.core.errors import ArgumentError, FileError
+from rikugan.core.files import PathLike, replacing, require_version, starting_with
+from rikugan.core.limits import parse_json
+from rikugan.core.results.result import ProbeResult
+from rikugan.model.inputs.images import read_image
+from rikugan.recording.recording import Recording
+from rikugan.recording.ring import Entry
+from rikugan.store.migrations import migrated
+from rikugan.store.recordings import read_recipe, write_recipe
+from rikugan.store.results import write_result
+from rikugan.store.schema import InvestigationManifest, SavedRun, SavedTurn
+
+T = TypeVar("T")
+FORMAT_VERSION = 2
+_MANIFEST = "investigation.json"
+_KIND = starting_with("investigation", _MANIFEST.encode(), 200)
+_DAMAGE = (OSError, EOFError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, zipfile.BadZipFile)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Investigation:
+    """What the page's Save writes. It opens with no model and no server.
+
+    Attributes:
+        recordings: By id, those of the runs and the chats. Each has its exact `edits`, and no model until `p.attach`.
+        results: Probe's results by id, oldest first.
+        image_files: The bytes of each attached image by id, as it was uploaded.
+        recipes: By id, recordings that were saved without their numbers, because their model was not loaded.
+        jobs: By id, the record of the job that made each result.
+        page: The page's own state, as JSON.
+    """
+
+    recordings: dict[str, Recording] = field(default_factory=dict)
+    results: dict[str, ProbeResult] = field(default_factory=dict)
+    image_files: dict[str, bytes] = field(default_factory=dict)
+    recipes: dict[str, Entry] = field(default_factory=dict)
+    jobs: dict[str, Any] = field(default_factory=dict)
+    page: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> dict[str, Image]:
+        """The attached images by id, upright and in RGB, as a model is given them."""
+        return {key: read_image(data) for key, data in self.image_files.items()}
+
+    @property
+    def runs(self) -> list[SavedRun]:
+        """Explore's runs, each with the ids of its recordings."""
+        return _checked(list[SavedRun], self.page.get("runs", []), "runs")
+
+    @property
+    def chats(self) -> list[list[SavedTurn]]:
+        """The turns of each chat, oldest chat first."""
+        chat = _checked(dict[str, Any], self.page.get("chat", {}), "chats")
+        earlier = _checked(list[list[SavedTurn]], chat.get("earlier", []), "chats")
+        return [turns for turns in [*earlier, _checked(list[SavedTurn], chat.get("turns", []), "chats")] if turns]
+
+    def save(self, path: PathLike) -> None:
+        """Write it as one file, which the page opens from a folder of its server.
+
+        Args:
+            path: By custom it ends in `.investigation`. Only an earlier investigation there is replaced.
+
+        Example:
+            >>> rk.Investigation(recordings={"first": rec}).save("work.investigation")
+        """
+        listed = {name: list(getattr(self, name)) for name in ("recordings", "recipes", "results", "jobs")}
+        header = {"kind": "investigation", "format_version": FORMAT_VERSION, "images": list(self.image_files)}
+        manifest = header | listed | {"page": self.page}
+        try:
+            InvestigationManifest.model_validate(manifest)
+        except ValidationError as error:
+            found = error.errors()[0]["input"]
+            raise ArgumentError(f"{found!r:.80} can't be an id. Use up to 64 letters, digits and dashes.") from None
+        with (
+            replacing(path, _KIND) as temporary,
+            zipfile.ZipFile(temporary, "w") as archive,
+            tempfile.TemporaryDirectory(prefix="rikugan-") as folder,
+        ):
+
+            def pack(name: str, write: Callable[[T, Path], None], value: T) -> None:
+                write(value, scratch := Path(folder) / "part")
+                archive.write(scratch, name)
+                scratch.unlink()
+
+            archive.writestr(_MANIFEST, json.dumps(manifest))
+            for key, recording in self.recordings.items():
+                pack(f"{key}.rikugan", Recording.save, recording)
+            for key, entry in self.recipes.items():
+                pack(f"recipes/{key}.recipe", write_recipe, entry)
+            for key, result in self.results.items():
+                pack(f"results/{key}.safetensors", write_result, result)
+            for key, record in self.jobs.items():
+                archive.writestr(f"jobs/{key}.json", json.dumps(record))
+            for key, data in self.image_files.items():
+                archive.writestr(f"images/{key}", data)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Investigation:
+        """Read a saved investigation, of this or an earlier format.
+
+        Args:
+            path: The `.investigation` file.
+
+        Returns:
+            Its recordings, results and images, all in memory.
+
+        Raises:
+            FileError: The file is missing, damaged, or of a later format.
+
+        Example:
+            >>> rk.Investigation(recordings={"first": rec}).save("work.investigation")
+            >>> rk.Investigation.load("work.investigation").recordings["first"].tokens
+        """
+        file = Path(path).expanduser()
+        if not file.is_file():
+            raise FileError(f"There is no file {file}. Check the path.")
+        try:
+            with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
+                return cls._read(archive, Path(folder) / "part", file.name)
+        except FileError:
+            raise
+        except (*_DAMAGE, zlib.error) as error:
+            raise FileError(f"{file.name} is truncated or damaged ({error!s:.200}). Restore it from a copy.") from error
+
+    @classmethod
+    def _read(cls, archive: zipfile.ZipFile, scratch: Path, name: str) -> Investigation:
+        def unpack(member: str, read: Callable[[Path], T]) -> T:
+            with archive.open(member) as packed, scratch.open("wb") as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+            try:
+                return read(scratch)
+            except FileError as error:
+                raise FileError(str(error).replace(str(scratch), f"{member} in {name}")) from error
+
+        document = parse_json(archive.read(_MANIFEST))
+        require_version(document["format_version"], FORMAT_VERSION, name)
+        manifest = InvestigationManifest.model_validate(migrated(document))
+        return cls(
+            recordings={key: unpack(f"{key}.rikugan", Recording.load) for key in manifest.recordings},
+            results={key: unpack(f"results/{key}.safetensors", ProbeResult.load) for key in manifest.results},
+            image_files={key: archive.read(f"images/{key}") for key in manifest.images},
+            recipes={key: unpack(f"recipes/{key}.recipe", read_recipe) for key in manifest.recipes},
+            jobs={key: parse_json(archive.read(f"jobs/{key}.json")) for key in manifest.jobs},
+            page=manifest.page,
+        )
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.recordings)} recordings, {len(self.results)} results, {len(self.image_files)} images"
+        return f"<Investigation: {counts}>"
+
+
+def _checked(kind: type[T], value: Any, what: str) -> T:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise FileError(f"This investigation's list of {what} can't be read. Restore it from a copy.") from error
