@@ -35,5 +35,5 @@ def require_same_outputs(saved: ModelStamp, now: ModelStamp, binding: Binding, a
     if (then - present).norm() > (5e-2 if binding.rounding in HALVES else 3e-3) * then.norm():
         raise OtherModelError(
             f"{now.name} has changed since this work was saved: with the same weights it computes something else, as "
-            f"when a hook is added or removed. {advice}"
+            "when a hook is added or removed. " + advice
         )

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, FileError
+from rikugan.core.errors import Advice, ArgumentError, FileError, Remedy
 from rikugan.core.files import PathLike, Reserved, make_folder, require_writable, reserved
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Report, Reporting, reporting
@@ -33,7 +33,11 @@ WINDOW = 128
 SAVE_SECONDS = 30.0
 SHARD_TOKENS = {"cpu": 2048, "cuda": 16_384}
 _SHARD_CELLS = 2**26
-_REBUILD = "To start again and keep the labels, add rebuild=True or --rebuild; or choose another folder."
+_REBUILD = Advice(
+    "To start again and keep the labels, add rebuild=True or --rebuild; or choose another folder.",
+    page="It can be built again from the start, which keeps the labels.",
+    remedy=Remedy("rebuild_index"),
+)
 
 
 def build(
@@ -73,7 +77,7 @@ def build(
             assert saved is not None
             raise ArgumentError(
                 f"The index in {folder} covers {saved.n_windows:,} windows of {saved.corpus}, and this corpus doesn't "
-                f"start with them. To go on, give that corpus and window, with anything new after it. {_REBUILD}"
+                f"start with them. To go on, give that corpus and window, with anything new after it. " + _REBUILD
             ) from None
     return Index(folder)
 
@@ -122,10 +126,10 @@ def _saved(folder: Path, wanted: IndexInfo, shape: ModelShape, rebuild: bool) ->
     if rebuild:
         return None
     if saved.warning:
-        raise ArgumentError(f"The index in {folder} can't be extended or reused. {saved.warning} {_REBUILD}")
+        raise ArgumentError(f"The index in {folder} can't be extended or reused. {saved.warning} " + _REBUILD)
     theirs, ours = ({"precision": x.model.dtype, **asdict(x.settings)} for x in (saved, wanted))
     for name in (name for name in ours if theirs[name] != ours[name]):
-        raise ArgumentError(f"The index in {folder} has {name} {theirs[name]}, not {ours[name]}. {_REBUILD}")
+        raise ArgumentError(f"The index in {folder} has {name} {theirs[name]}, not {ours[name]}. " + _REBUILD)
     return saved
 
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from rikugan.core import tensorfile
-from rikugan.core.errors import FileError
+from rikugan.core.errors import Advice, FileError
 from rikugan.core.files import Reserved, require_version
 from rikugan.core.limits import parse_json
 from rikugan.jobs.checkpoints import Ledger
@@ -161,7 +161,9 @@ class Opened:
 def opened(folder: Path) -> Iterator[Opened]:
     file = folder / INDEX
     if not file.is_file():
-        raise FileError(f"There is no index in {folder}. Build one with `rikugan index` or p.index(site, corpus).")
+        raise FileError(
+            f"There is no index in {folder}. Build one" + Advice(" with `rikugan index` or p.index(site, corpus)") + "."
+        )
     try:
         with safe_open(file, framework="pt") as handle:
             try:
