@@ -14,7 +14,7 @@ import torch
 
 from rikugan.api import Prober
 from rikugan.check import CheckReport, check
-from rikugan.core.errors import CancelledError, MemoryBudgetError, PromptError, RikuganError
+from rikugan.core.errors import Advice, CancelledError, MemoryBudgetError, PromptError, Remedy, RikuganError
 from rikugan.core.files import size_text
 from rikugan.core.progress import Progress
 from rikugan.model.inputs.images import sample_image
@@ -87,7 +87,8 @@ class ModelHolder:
         held = self.held
         if found := [x for x in held if x.is_same_as(shape)] or [x for x in held if x.shape.name == shape.name]:
             return found[-1]
-        raise NoModelError(f"This was made by {shape.name}, which isn't loaded. Load that model first.")
+        text = f"This was made by {shape.name}, which isn't loaded. Load that model first."
+        raise NoModelError(Advice(text, text, Remedy("load_model", shape.name)))
 
     def attach(self, recording: Recording) -> Recording:
         """Give a recording its model, if that is held. Without it the recording stays viewable."""
