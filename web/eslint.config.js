@@ -3,6 +3,8 @@ import hooks from "eslint-plugin-react-hooks";
 import { defineConfig } from "eslint/config";
 import ts from "typescript-eslint";
 
+const PARTS = "explore|chat|probe|prune|features";
+
 export default defineConfig(
   js.configs.recommended,
   ts.configs.strict,
@@ -12,6 +14,28 @@ export default defineConfig(
     ignores: ["**/*.test.ts"],
     languageOptions: { parserOptions: { projectService: true } },
     rules: { "@typescript-eslint/no-floating-promises": "error", "@typescript-eslint/await-thenable": "error" },
+  },
+  {
+    // A workspace adds its fields to the store's interfaces by merging an empty one into each.
+    rules: { "@typescript-eslint/no-empty-object-type": ["error", { allowInterfaces: "with-single-extends" }] },
+  },
+  {
+    // The shell knows the workspaces only through shell/workspaces.ts.
+    files: ["src/{charts,shell}/**"],
+    ignores: ["**/*.test.ts"],
+    rules: {
+      "no-restricted-syntax": [
+        "error",
+        {
+          selector: `ImportDeclaration[source.value=/\\.\\.\\u002F(${PARTS})\\b/]`,
+          message: "The shell imports no workspace. Add what it needs to the declaration in shell/workspaces.ts.",
+        },
+        {
+          selector: `:matches(Literal[value=/^(${PARTS})$/], MemberExpression[property.name=/^(${PARTS})$/])`,
+          message: "The shell names no workspace. Add what it needs to the declaration in shell/workspaces.ts.",
+        },
+      ],
+    },
   },
   {
     // The store, the sources and the commands work without React.

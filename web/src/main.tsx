@@ -11,21 +11,17 @@ import "./features/features.css";
 
 import { createRoot } from "react-dom/client";
 
+import "./workspaces";
 import { startAgentTools } from "./agent";
 import { allCommands, dispatch } from "./shell/commands";
 import { renderStats } from "./explore/scene/stats";
 import { quote } from "./charts/text";
 import { keepAddressAndTab, openFirstSource } from "./shell/start";
-import { keepWordsFresh } from "./chat/state/listening";
-import { keepPace } from "./chat/state/pace";
-import { keepDetailsFresh } from "./explore/state/details";
-import { keepFeaturesFresh } from "./features/state/sync";
 import { keepTime } from "./shell/state/playback";
-import { keepProbeFresh } from "./probe/state/sync";
-import { keepPruneFresh } from "./prune/state/sync";
 import { getState } from "./shell/state/store";
 import { App } from "./shell/App";
 import { listenForKeys } from "./shell/keys";
+import { parts } from "./shell/workspaces";
 
 /** The page's scripting interface, described in docs/explore.md. */
 const rikugan = {
@@ -38,13 +34,8 @@ const rikugan = {
 };
 Object.assign(window, { rikugan });
 
-keepDetailsFresh();
-keepWordsFresh();
-keepProbeFresh();
-keepPruneFresh();
-keepFeaturesFresh();
+for (const part of parts) part.start?.();
 keepTime();
-keepPace();
 keepAddressAndTab();
 listenForKeys();
 openFirstSource();

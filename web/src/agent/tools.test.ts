@@ -1,14 +1,17 @@
 import fc from "fast-check";
 import { afterEach, beforeEach, expect, test, vi } from "vitest";
 
+import "../workspaces";
 import type { LiveSource } from "../api/live";
 import type { Prune, PruneResult } from "../api/messages.generated";
 import { act, openBench, requireBench } from "../prune/state/acting";
-import { type Action, AGENT_ACTIONS } from "../prune/state/types";
+import type { Action } from "../prune/state/types";
+import { AGENT_ACTIONS } from "../prune/state/reducer";
 import { switchSource } from "../shell/state/sources";
-import { getState, setState, type State, store } from "../shell/state/store";
+import { getState, setState, type State } from "../shell/state/store";
 import { browserContext, standIn } from "./context";
 import { caller, offering, offerTools, TOOLS } from "./offering";
+import { freshState } from "../shell/state/saved";
 
 const ALWAYS = [
   "get_workspace_state",
@@ -50,7 +53,7 @@ const call = async (name: string, input?: unknown, signal?: AbortSignal) =>
 async function begin(): Promise<void> {
   Object.assign(server, { asked: [], cancelled: [], hangs: false });
   const status = { model: MODEL } as State["status"];
-  setState({ ...store.getInitialState(), connection: "open", workspace: "prune", status });
+  setState({ ...freshState(), connection: "open", workspace: "prune", status });
   await openBench();
 }
 

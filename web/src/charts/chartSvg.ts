@@ -1,6 +1,6 @@
 /** A chart as SVG text, for the panel and for export alike. Every piece of text goes through `escape`. */
 
-import type { Bars, Chart, Heatmap, Ranking } from "../explore/charts";
+import type { Bars, Chart, Heatmap, Ranking } from "./chart";
 import { css, INK, MONOSPACE } from "./palettes";
 import { colourAt, colourOf, Mark, markOf, type Scale, valueAt } from "./scale";
 import { range, robustRange, strongest } from "./statistics";

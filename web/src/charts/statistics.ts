@@ -49,3 +49,9 @@ export function largest(values: ArrayLike<number>, count: number): number[] {
   const ranked = range(0, values.length).filter((index) => Number.isFinite(values[index]) && size(index) > 0);
   return ranked.sort((a, b) => size(b) - size(a)).slice(0, count);
 }
+
+/** At most `size` positions around the focus, with `ahead` after it. It moves in big steps, so playback rarely shifts it. */
+export function windowOf(position: number, length: number, size: number, ahead = 0): [start: number, stop: number] {
+  const stop = Math.min(length, Math.max(size, (Math.floor((position + ahead) / (size / 2)) + 1) * (size / 2)));
+  return [Math.max(0, stop - size), stop];
+}

@@ -1,6 +1,6 @@
 /** Numbers and tokens as the page prints them. */
 
-import type { EditSpec, Unit } from "../api/messages.generated";
+import type { EditSpec, LayerInfo, Unit } from "../api/messages.generated";
 
 // eslint-disable-next-line no-control-regex
 const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff\p{Surrogate}]/gu;
@@ -77,3 +77,6 @@ export function scopeOf({ positions }: EditSpec): string {
   if (Array.isArray(positions)) return ` at token ${positions.join(", ")}`;
   return positions && typeof positions === "object" ? ` from token ${positions.start} on` : "";
 }
+
+/** A mixture of experts has experts where another layer has neurons. */
+export const mlpUnit = (layer: LayerInfo | undefined): "neuron" | "expert" => (layer?.n_experts ? "expert" : "neuron");

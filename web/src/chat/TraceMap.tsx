@@ -3,14 +3,13 @@
 import { type MouseEvent, type ReactNode, useEffect, useRef, useState } from "react";
 
 import { Mark, paint } from "../charts/scale";
-import { range } from "../charts/statistics";
+import { range, windowOf } from "../charts/statistics";
 import { printable, shorten, visible } from "../charts/text";
 import { chance, depthOf } from "../charts/words";
 import { cellOf, saidAt } from "./picture/wordStory";
 import type { Trace } from "../api/messages.generated";
 import { playheadOf, shownIsWithheld, tokenAt, traceOf } from "./state/select";
 import type { Heard, Picked } from "./state/types";
-import { windowOf } from "../explore/state/select";
 import { click } from "../shell/widgets/controls";
 import { pageZoom } from "../shell/widgets/pageZoom";
 import { useFields } from "../shell/widgets/useFields";

@@ -4,7 +4,7 @@ import type { ReactNode } from "react";
 
 import { FAINTEST, LINGER } from "./picture/cloud";
 import type { Scale } from "../charts/scale";
-import type { Display } from "../shell/state/store";
+import type { Display } from "../explore/state/types";
 import { ColourBar } from "../shell/widgets/ColourBar";
 import { useFields } from "../shell/widgets/useFields";
 

@@ -3,10 +3,10 @@
 import { type ReactNode, useEffect, useState } from "react";
 import { useStore } from "zustand";
 
-import { scene } from "../shell/commands/registry";
+import { scene } from "./state/scene";
 import { Features } from "../features/Features";
 import { Placeholder } from "../shell/Placeholder";
-import { Tour } from "../shell/Tour";
+import { Tour } from "./Tour";
 import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Guard, hasWebGl } from "../shell/widgets/webGl";
 import { Legend } from "./Legend";

@@ -4,7 +4,8 @@ import type { ReactNode } from "react";
 
 import { range } from "../charts/statistics";
 import { comparedRuns } from "./state/select";
-import type { Loaded, View } from "../shell/state/store";
+import type { Loaded } from "../shell/state/store";
+import type { View } from "./state/types";
 import { Action, click } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
 

@@ -8,40 +8,8 @@ import type { Scale } from "../charts/scale";
 import { attentionScale, cutOf, differenceOf } from "./scales";
 import { range } from "../charts/statistics";
 import { number, unitName } from "../charts/text";
+import type { Bars, Chart, Heatmap, Ranking } from "../charts/chart";
 
-interface Named {
-  name: string;
-  title: string;
-}
-
-export interface Bars extends Named {
-  kind: "bars";
-  axis: string;
-  quantity: string;
-  labels: string[];
-  values: number[];
-  marked?: number;
-}
-
-/** Probabilities of tokens, beside those of another run if there is one. A null is below the other's top twenty. */
-export interface Ranking extends Named {
-  kind: "ranking";
-  columns: string[];
-  rows: { token: string; probs: (number | null)[] }[];
-}
-
-export interface Heatmap extends Named {
-  kind: "heatmap";
-  rowAxis: string;
-  columnAxis: string;
-  rows: string[];
-  columns: string[];
-  data: Float32Array;
-  scale: Scale;
-  markedRow?: number;
-}
-
-export type Chart = Bars | Ranking | Heatmap;
 export type ChartInputs = Pick<
   State,
   "loaded" | "details" | "position" | "selection" | "display" | "compare" | "run" | "view"

@@ -2,7 +2,8 @@
 
 import type { Batch } from "../api/source";
 import { changeAt, HEAT_PARTS, heatAt } from "./state/select";
-import type { Details, Display, Loaded, Quantity } from "../shell/state/store";
+import type { Loaded } from "../shell/state/store";
+import type { Details, Display, Quantity } from "./state/types";
 import type { Scale } from "../charts/scale";
 import { range, robustRange } from "../charts/statistics";
 

@@ -2,8 +2,7 @@
 
 import { type ReactNode, useState } from "react";
 
-import { bytes, printable } from "../charts/text";
-import { mlpUnit } from "../explore/state/select";
+import { bytes, mlpUnit, printable } from "../charts/text";
 import { useFields } from "../shell/widgets/useFields";
 import { Builder } from "./Builder";
 import { useAnswer } from "./hooks";

@@ -2,16 +2,15 @@
 
 import { uploadCorpus } from "./commands/corpora";
 import { INPUT_OF } from "./commands/pruning";
-import { print } from "../shell/commands/registry";
-import { messageOf } from "../api/source";
-import { setState } from "../shell/state/store";
 import { lastActor } from "./input";
+import { reportOpening } from "../shell/commands/files";
 
 export function openCorpus(file: File | undefined): void {
-  if (!file) return;
-  setState({ notice: null });
-  uploadCorpus(file, file.name, INPUT_OF[lastActor()]).then(
-    (text) => print({ kind: "result", text }),
-    (error: unknown) => setState({ notice: messageOf(error) }),
-  );
+  if (file) reportOpening(uploadCorpus(file, file.name, INPUT_OF[lastActor()]));
+}
+
+export function takeCorpus(file: File, onShow: boolean): boolean {
+  const taken = onShow && !/\.html?$/i.test(file.name);
+  if (taken) openCorpus(file);
+  return taken;
 }

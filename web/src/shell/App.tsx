@@ -3,37 +3,19 @@
 import type { DragEvent, ReactNode } from "react";
 
 import { attachImage } from "./commands/models";
-import { UnreadPairs } from "../probe/commands/pairFiles";
-import { loadPairs } from "../probe/commands/pairs";
-import { print } from "./commands/registry";
-import { openCorpus } from "../prune/corpusFile";
-import { PreviewBadge } from "../prune/PreviewBadge";
-import { messageOf } from "../api/source";
 import { openReplayFile } from "./state/opening";
-import { getState, setState } from "./state/store";
+import { getState } from "./state/store";
 import { Banner } from "./Banner";
 import { Header } from "./Header";
 import { Help } from "./Help";
 import { TerminalPane } from "./terminal/TerminalPane";
 import { useFields } from "./widgets/useFields";
-import { WORKSPACES } from "./workspaces";
+import { workspaceNamed, workspaces } from "./workspaces";
+import { reportOpening } from "./commands/files";
 
-/** A replay can be JSON too, so a .json file is taken for pairs only in Probe. */
-const holdsPairs = ({ name }: File): boolean =>
-  /\.(csv|tsv|jsonl|ndjson)$/i.test(name) || (getState().workspace === "probe" && !/\.html?$/i.test(name));
-
-function openFile(file: File | undefined, asPairs = false): void {
-  if (!file) return;
-  const opening = file.type.startsWith("image/")
-    ? attachImage(file, file.name)
-    : asPairs
-      ? loadPairs(file, file.name)
-      : openReplayFile(file, file.name).then(() => `Opened ${file.name}.`);
-  setState({ notice: null });
-  opening.then(
-    (text) => print({ kind: "result", text }),
-    (error: unknown) => error instanceof UnreadPairs || setState({ notice: messageOf(error) }),
-  );
+function openFile(file: File | undefined): void {
+  if (file?.type.startsWith("image/")) reportOpening(attachImage(file, file.name));
+  else if (file) reportOpening(openReplayFile(file, file.name).then(() => `Opened ${file.name}.`));
 }
 
 function onDrag(event: DragEvent): void {
@@ -41,19 +23,19 @@ function onDrag(event: DragEvent): void {
   event.preventDefault();
   const file = event.dataTransfer.files[0];
   if (event.type !== "drop" || !file) return;
-  if (getState().workspace === "prune" && !/\.html?$/i.test(file.name)) openCorpus(file);
-  else openFile(file, holdsPairs(file));
+  const shown = workspaceNamed(getState().workspace);
+  if (!shown.takeFile?.(file, true) && !workspaces().some((each) => each.takeFile?.(file, false))) openFile(file);
 }
 
 export function App(): ReactNode {
   const { workspace } = useFields("workspace");
-  const { Stage, Panel } = WORKSPACES[workspace];
+  const { Stage, Panel } = workspaceNamed(workspace);
   return (
     <div className="app" data-workspace={workspace} onDragOver={onDrag} onDrop={onDrag}>
       <Header />
       <main>
         <Banner />
-        <PreviewBadge />
+        {workspaces().map(({ name, Shared }) => Shared && <Shared key={name} />)}
         <Stage />
       </main>
       <aside>
@@ -69,13 +51,6 @@ export function App(): ReactNode {
         accept=".html,.json,image/*"
         hidden
         onChange={({ target }) => (openFile(target.files?.[0]), (target.value = ""))}
-      />
-      <input
-        id="pairs-picker"
-        type="file"
-        accept=".csv,.tsv,.txt,.json,.jsonl,.ndjson"
-        hidden
-        onChange={({ target }) => (openFile(target.files?.[0], true), (target.value = ""))}
       />
     </div>
   );

@@ -2,12 +2,11 @@
 
 import type { ReactNode } from "react";
 
-import { shownPlace } from "../chat/state/select";
-import { shownEntry } from "../probe/state/select";
 import { setState } from "./state/store";
 import { Action } from "./widgets/controls";
 import { Progress } from "./Placeholder";
 import { useFields, useSelect } from "./widgets/useFields";
+import { workspaceNamed } from "./workspaces";
 
 export function Banner(): ReactNode {
   const { connection, sourceProblem, status, notice, loaded, workspace } = useFields(
@@ -18,10 +17,8 @@ export function Banner(): ReactNode {
     "notice",
     "loaded",
   );
-  const replyModel = useSelect((state) => shownPlace(state)?.reply.model);
-  const resultModel = useSelect((state) => shownEntry(state)?.model);
-  // Probe shows a method's refusal itself, with its line breaks.
-  const shownBelow = useSelect((state) => state.workspace === "probe" && state.refusal === state.notice);
+  const foreign = useSelect((state) => workspaceNamed(workspace).foreign?.(state));
+  const shownBelow = useSelect((state) => workspaceNamed(workspace).showsNotice?.(state));
   if (notice && !shownBelow) {
     return (
       <div className="banner problem" role="alert">
@@ -46,15 +43,8 @@ export function Banner(): ReactNode {
         <Progress loading={status.loading} />
       </div>
     );
-  const { model } = loaded.info;
-  const [noun, id] = {
-    explore: ["run", model.id],
-    chat: ["reply", replyModel],
-    probe: ["result", resultModel],
-    prune: [],
-  }[workspace];
-  const same = workspace === "explore" ? status?.model?.fingerprint === model.fingerprint : status?.model?.id === id;
-  if (!status || !id || same) return null;
+  if (!status || !foreign) return null;
+  const { noun, model: id } = foreign;
   return (
     <div className="banner" role="status">
       <span>

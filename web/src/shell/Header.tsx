@@ -3,11 +3,11 @@
 import type { ReactNode } from "react";
 
 import { bytes, quote } from "../charts/text";
-import { setState, WORKSPACE_NAMES } from "./state/store";
+import { setState } from "./state/store";
 import { Action, click } from "./widgets/controls";
 import { Menu } from "./Menu";
 import { useFields } from "./widgets/useFields";
-import { WORKSPACES } from "./workspaces";
+import { workspaceNamed, workspaces } from "./workspaces";
 
 function ModelPicker(): ReactNode {
   const { status, models } = useFields("status", "models");
@@ -55,21 +55,21 @@ function CheckBadge(): ReactNode {
 
 export function Header(): ReactNode {
   const { connection, sourceName, loaded, workspace } = useFields("connection", "sourceName", "loaded", "workspace");
-  const { Bar, liveOnly } = WORKSPACES[workspace];
+  const { Bar, liveOnly } = workspaceNamed(workspace);
   const live = connection !== "replay" && connection !== "none";
   return (
     <header className="top">
       <h1>Rikugan</h1>
       <nav aria-label="Workspaces">
-        {WORKSPACE_NAMES.map((name) => (
+        {workspaces().map(({ name, title, question }) => (
           <button
             key={name}
             type="button"
             aria-current={name === workspace ? "page" : undefined}
-            title={WORKSPACES[name].question}
+            title={question}
             onClick={() => click(`workspace ${name}`)}
           >
-            {WORKSPACES[name].title}
+            {title}
           </button>
         ))}
       </nav>

@@ -7,7 +7,7 @@ import { setState } from "./state/store";
 import { Action } from "./widgets/controls";
 import { KEYS } from "./keys";
 import { useFields } from "./widgets/useFields";
-import { WORKSPACES } from "./workspaces";
+import { workspaceNamed } from "./workspaces";
 
 export function Help(): ReactNode {
   const { helpOpen, connection, workspace } = useFields("helpOpen", "connection", "workspace");
@@ -29,7 +29,7 @@ export function Help(): ReactNode {
           <button type="button">Close</button>
         </header>
         <dl className="keys">
-          {[...KEYS, ...WORKSPACES[workspace].keys.meanings].map(([key, meaning]) => (
+          {[...KEYS, ...workspaceNamed(workspace).keys.meanings].map(([key, meaning]) => (
             <div key={key}>
               <dt>
                 <kbd>{key}</kbd>

@@ -6,7 +6,7 @@ import { quote } from "../charts/text";
 import { ask, askToConnect } from "./widgets/ask";
 import { Action } from "./widgets/controls";
 import { useFields } from "./widgets/useFields";
-import { WORKSPACES } from "./workspaces";
+import { workspaceNamed } from "./workspaces";
 
 export function Menu(): ReactNode {
   const { connection, loaded, investigations, investigation, workspace } = useFields(
@@ -17,7 +17,7 @@ export function Menu(): ReactNode {
     "investigation",
   );
   const live = connection === "open";
-  const exports = WORKSPACES[workspace].exports.filter(({ offline }) => live || offline);
+  const exports = workspaceNamed(workspace).exports.filter(({ offline }) => live || offline);
   return (
     <>
       <button type="button" popoverTarget="menu">

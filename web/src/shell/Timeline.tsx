@@ -3,13 +3,13 @@
 import { memo, type ReactNode, useEffect, useRef } from "react";
 
 import { dispatch } from "./commands";
-import { range } from "../charts/statistics";
+import { range, windowOf } from "../charts/statistics";
 import { visible } from "../charts/text";
-import { windowOf } from "../explore/state/select";
 import { isMoving, stepBack, type Track, trackOf } from "./state/track";
 import { Action, click } from "./widgets/controls";
 import { useFields, useSelect } from "./widgets/useFields";
 import { useSize } from "./widgets/useSize";
+import { workspaceNamed } from "./workspaces";
 
 const ICONS = {
   rewind: "M3 3h2v10H3zM13 3v10L6 8z",
@@ -53,7 +53,8 @@ const Token = memo(function Token({
 });
 
 export function useTrack(): Track | null {
-  return trackOf(useFields("workspace", "loaded", "position", "busy", "chat", "heard"));
+  const { timeline } = workspaceNamed(useFields("workspace").workspace);
+  return trackOf(useFields("workspace", ...(timeline?.fields ?? [])));
 }
 
 const lineTo = ({ origin }: Track, at: number): string => (at >= origin ? `seek ${at - origin}` : `token ${at}`);

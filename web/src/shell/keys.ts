@@ -3,7 +3,7 @@
 import { dispatch } from "./commands";
 import { getState, setState, type State } from "./state/store";
 import { isMoving, stepBack, trackOf } from "./state/track";
-import { WORKSPACES } from "./workspaces";
+import { workspaceNamed } from "./workspaces";
 
 /** Those that every workspace has. */
 export const KEYS: [key: string, meaning: string][] = [
@@ -20,9 +20,8 @@ export const KEYS: [key: string, meaning: string][] = [
 function lineFor(key: string, state: State): string | null {
   const name = key.length === 1 ? key.toLowerCase() : key;
   if (name === "i") return "info";
-  const track = trackOf(state);
-  if (!track)
-    return ["probe", "prune"].includes(state.workspace) ? WORKSPACES[state.workspace].keys.lineFor(name, state) : null;
+  const [track, { keys, timeline }] = [trackOf(state), workspaceNamed(state.workspace)];
+  if (!track) return timeline ? null : keys.lineFor(name, state);
   const lines: Record<string, string | null> = {
     " ": isMoving(state) ? "pause" : "play",
     ArrowRight: track.position < track.last ? "step" : null,
@@ -30,7 +29,7 @@ function lineFor(key: string, state: State): string | null {
     Home: "rewind",
     End: `seek ${track.frames - 1}`,
   };
-  return lines[name] ?? WORKSPACES[state.workspace].keys.lineFor(name, state);
+  return lines[name] ?? keys.lineFor(name, state);
 }
 
 function onKey(event: KeyboardEvent): void {

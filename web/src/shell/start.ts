@@ -1,6 +1,5 @@
 /** Deciding what the page opens on, and keeping the address and the tab's storage in step with it. */
 
-import { tourSeen } from "./commands/guidance";
 import { lastAddress } from "./commands/models";
 import { type Address, parseAddress } from "../api/address";
 import { REPLAY_ELEMENT } from "../api/replayFile";
@@ -34,7 +33,7 @@ export function openFirstSource(): void {
     (performance.getEntriesByType("navigation")[0] as PerformanceNavigationTiming | undefined)?.type === "reload";
   const fail = (error: unknown) => setState({ connection: "none", sourceProblem: messageOf(error) });
   const replayAt = query.get("replay") ?? (remembered ? undefined : replays[0]?.url);
-  setState({ replays, tourStep: tourSeen.read() ? null : 0 });
+  setState({ replays });
 
   if (replayAt) openReplayAt(replayAt, linked).catch(fail);
   else if (typeof embedded === "string") openReplay(embedded, document.title, linked).catch(fail);

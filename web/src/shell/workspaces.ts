@@ -1,24 +1,14 @@
-/** The workspaces. Each fills part of the header, the stage and the side panel; the model and the terminal are shared. */
+/** What a workspace declares, and the list of those that are installed. The shell knows them only through this. */
 
 import type { ReactNode } from "react";
+import type * as z from "zod/mini";
 
-import { Chat } from "../chat/Chat";
-import { ChatBar } from "../chat/ChatBar";
-import { chatKeys } from "../chat/keys";
-import { ChatPanel } from "../chat/panel/ChatPanel";
-import { Explore } from "../explore/Explore";
-import { exploreKeys } from "../explore/keys";
-import { Panel } from "../explore/panel/Panel";
-import { PromptBox } from "../explore/PromptBox";
-import { probeKeys } from "../probe/keys";
-import { ProbePanel } from "../probe/panel/ProbePanel";
-import { Probe } from "../probe/Probe";
-import { ProbeBar } from "../probe/ProbeBar";
-import { pruneKeys } from "../prune/keys";
-import { PrunePanel } from "../prune/panel/PrunePanel";
-import { Prune } from "../prune/Prune";
-import { PruneBar } from "../prune/PruneBar";
-import type { State, WorkspaceName } from "./state/store";
+import type { ScriptRequest, Status } from "../api/messages.generated";
+import type { OpenedReplay } from "../api/replayFile";
+import type { Arguments } from "./commands/arguments";
+import type { Command } from "./commands/registry";
+import type { State, Work } from "./state/store";
+import type { Track } from "./state/track";
 
 export interface Keys {
   meanings: [key: string, meaning: string][];
@@ -26,7 +16,59 @@ export interface Keys {
   lineFor(key: string, state: State): string | null;
 }
 
-interface Workspace {
+/** One form of the command `export`. */
+export interface Exporter {
+  name: string;
+  /** Of the words after the name. */
+  usage?: string;
+  complete?(typed: string[], state: State): readonly string[];
+  run(args: Arguments): string | Promise<string>;
+}
+
+export interface StatusChange {
+  status: Status;
+  /** Whether this is the first status since a reload or a lost connection. */
+  returning: boolean;
+  /** Whether the server has made an opening run since the last status. */
+  newOpening: boolean;
+  /** A link that waits to be followed. */
+  link: URLSearchParams | null;
+}
+
+/** A part of the page with state and commands of its own. One that has a tab is a `Workspace`. */
+export interface Part {
+  /** Its fields of `Work`, each with its fresh value. */
+  saved: z.ZodMiniObject;
+  /** Its other fields of `State`, as they start with each source. */
+  transient: Partial<State>;
+  commands: Command[];
+  /** Called once, before the first source opens. It subscribes to the store, and sets up its queries. */
+  start?(): void;
+  /** What a command waits for before it runs. */
+  ready?(): Promise<unknown>;
+  /** Resolves when what it shows has arrived, or has failed. A command waits for this after it has run. */
+  settled?(): Promise<unknown>;
+  /** Its view in the address's fragment. A field that is null is left out. */
+  link?: {
+    write(state: State): [name: string, value: unknown][];
+    follow(state: State, fields: URLSearchParams): Partial<State>;
+  };
+  /** What it keeps when the page turns to another source. */
+  onSource?(before: State): Partial<State>;
+  onStatus?(change: StatusChange): Promise<void>;
+  onReplay?(replay: OpenedReplay): Promise<void> | void;
+  /** Saved work has just replaced the tab's. */
+  onWork?(): Promise<void> | void;
+  /** The recordings that its work needs. */
+  recordings?(state: State): string[];
+  /** What its work holds, such as "3 runs". */
+  summary?(work: Work): string | null;
+  /** Its share of `export python`. */
+  script?(state: State): Partial<ScriptRequest>;
+}
+
+export interface Workspace extends Part {
+  name: string;
   title: string;
   question: string;
   Bar(): ReactNode;
@@ -34,69 +76,36 @@ interface Workspace {
   liveOnly: boolean;
   Stage(): ReactNode;
   Panel(): ReactNode;
+  /** Rendered above the stage in every workspace. */
+  Shared?(): ReactNode;
   keys: Keys;
+  exporters?: Exporter[];
   /** For the File menu. An `offline` one needs no server. */
   exports: { title: string; line: string; offline?: boolean }[];
+  timeline?: {
+    /** All that `track` reads. */
+    fields: (keyof State)[];
+    track(state: State): Track | null;
+    /** Throws the reason why there is no track. */
+    refuse(state: State): void;
+    /** Playback waits for this at each frame. */
+    frameReady?(): Promise<unknown>;
+  };
+  /** What is on show, such as a "reply", and the model that made it, if that isn't the loaded one. */
+  foreign?(state: State): { noun: string; model: string } | null;
+  /** Whether it shows the notice itself, in place of the banner. */
+  showsNotice?(state: State): boolean;
+  /** Opens a dropped file, or returns false if it is not its kind. The workspace on show is asked first. */
+  takeFile?(file: File, onShow: boolean): boolean;
 }
 
-const SCRIPT = { title: "Python script of this work", line: "export python" };
+export const SCRIPT_EXPORT = { title: "Python script of this work", line: "export python" };
 
-export const WORKSPACES: Record<WorkspaceName, Workspace> = {
-  explore: {
-    title: "Explore",
-    question: "Where is the model working on this prompt?",
-    Bar: PromptBox,
-    liveOnly: true,
-    Stage: Explore,
-    Panel,
-    keys: exploreKeys,
-    exports: [
-      { title: "Replay that opens anywhere (HTML)", line: "export recording html" },
-      { title: "Recording (.rikugan)", line: "export recording" },
-      { title: "Activations (safetensors)", line: "export activations" },
-      { title: "Activations (npz)", line: "export activations npz" },
-      SCRIPT,
-      { title: "Screenshot (PNG)", line: "export screenshot", offline: true },
-    ],
-  },
-  chat: {
-    title: "Chat",
-    question: "What is it about to say, and what if I change that?",
-    Bar: ChatBar,
-    liveOnly: false,
-    Stage: Chat,
-    Panel: ChatPanel,
-    keys: chatKeys,
-    exports: [{ title: "Replay of this chat (HTML)", line: "export chat" }, SCRIPT],
-  },
-  probe: {
-    title: "Probe",
-    question: "What causes this answer?",
-    Bar: ProbeBar,
-    liveOnly: true,
-    Stage: Probe,
-    Panel: ProbePanel,
-    keys: probeKeys,
-    exports: [
-      { title: "Figure (PNG)", line: "export figure" },
-      { title: "Figure (SVG)", line: "export figure svg" },
-      { title: "Table (CSV)", line: "export table" },
-      { title: "Whole result (safetensors)", line: "export result" },
-      SCRIPT,
-    ],
-  },
-  prune: {
-    title: "Prune",
-    question: "Which layers can go, and what breaks?",
-    Bar: PruneBar,
-    liveOnly: true,
-    Stage: Prune,
-    Panel: PrunePanel,
-    keys: pruneKeys,
-    exports: [
-      { title: "Pruned model…", line: "prune drawer open" },
-      { title: "Plan (JSON)", line: "prune download plan" },
-      { title: "Python script of this plan", line: "prune download python" },
-    ],
-  },
-};
+/** Filled by `install`. */
+export const parts: Part[] = [];
+
+export const workspaces = (): Workspace[] => parts.filter((part): part is Workspace => "Stage" in part);
+
+/** The first stands in for a name that is unknown. */
+export const workspaceNamed = (name: string | null): Workspace =>
+  (workspaces().find((each) => each.name === name) ?? workspaces()[0]) as Workspace;

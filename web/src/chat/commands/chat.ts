@@ -8,7 +8,8 @@ import { chosenOf, isWithheld, type Place, placesOf, playheadOf, requireChat } f
 import { send } from "../state/speaking";
 import type { Reply, Turn } from "../state/types";
 import { toScene } from "../../features/state/select";
-import { adopt, requireIdle, restore } from "../../explore/state/recordings";
+import { adopt } from "../../explore/state/recordings";
+import { requireIdle, restore } from "../../shell/state/recordings";
 import { requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { atFirst, wholeIn } from "../../shell/commands/arguments";

@@ -9,7 +9,7 @@ import { withChat } from "../state/reducers";
 import * as select from "../state/select";
 import { type Change, rethink } from "../state/speaking";
 import type { Picked } from "../state/types";
-import { restore } from "../../explore/state/recordings";
+import { restore } from "../../shell/state/recordings";
 import { server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { type Arguments, numberIn } from "../../shell/commands/arguments";

@@ -1,13 +1,13 @@
 import { expect, test } from "vitest";
 
+import "../../workspaces";
 import type { Column, Words } from "../../api/messages.generated";
 import { fromLink, toLink } from "../../shell/state/link";
-import { parseWork, workOf } from "../../shell/state/saved";
+import { freshWork, parseWork, workOf } from "../../shell/state/saved";
 import { getState, type State } from "../../shell/state/store";
 import { trackOf } from "../../shell/state/track";
 import { followChatLink } from "./link";
 import { chatOfReplay, gather, hear, turnTo, withChat } from "./reducers";
-import { FRESH_CHAT } from "./types";
 
 const column = (position: number): Column => ({
   position,
@@ -59,7 +59,7 @@ test("a chat is saved with the tab's work, and work from before there were chats
   expect(parseWork(saved)).toEqual(workOf(opened));
   expect(parseWork({ ...saved, chat: undefined, workspace: undefined })).toMatchObject({
     workspace: "explore",
-    chat: FRESH_CHAT,
+    chat: freshWork().chat,
   });
   expect(parseWork({ ...saved, chat: { ...saved.chat, turns: [{ ...saved.chat.turns[0], chosen: 1 }] } })).toBeNull();
 });
@@ -67,9 +67,9 @@ test("a chat is saved with the tab's work, and work from before there were chats
 test("a link leads back to the same moment, and one to another chat changes nothing", () => {
   const moment = { position: 5, word: { id: 5, text: "five" }, view: "trace" as const, damping: false };
   const linked = fromLink(toLink({ ...opened, ...withChat(opened, moment) }));
-  expect(linked?.workspace).toBe("chat");
-  expect(followChatLink(opened, linked?.chat ?? null).chat).toMatchObject(moment);
-  expect(followChatLink(opened, fromLink("#workspace=chat&reply=other")?.chat ?? null)).toEqual({});
+  expect(linked.get("workspace")).toBe("chat");
+  expect(followChatLink(opened, linked).chat).toMatchObject(moment);
+  expect(followChatLink(opened, fromLink("#workspace=chat&reply=other"))).toEqual({});
 });
 
 test("a reply that was made again and came out differently drops what other lenses read of the old one", () => {

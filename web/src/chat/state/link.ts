@@ -5,11 +5,11 @@ import { showing, withChat } from "./reducers";
 import { columnsOf, placesOf, playheadOf } from "./select";
 import { type ChatWork, LENS_IDS } from "./types";
 
-export type ChatLink = Pick<ChatWork, "shown" | "position" | "lenses" | "word" | "view" | "damping">;
+type ChatLink = Pick<ChatWork, "shown" | "position" | "lenses" | "word" | "view" | "damping">;
 
 export function chatFields(state: State): [string, unknown][] {
   const { shown, position, lenses, word, view, damping } = state.chat;
-  if (!shown) return [];
+  if (!shown || state.workspace !== "chat") return [];
   return [
     ["reply", shown],
     ["at", columnsOf(state).length ? playheadOf(state) : position],
@@ -20,7 +20,7 @@ export function chatFields(state: State): [string, unknown][] {
   ];
 }
 
-export function readChatFields(fields: URLSearchParams): ChatLink | null {
+function readChatFields(fields: URLSearchParams): ChatLink | null {
   const whole = (name: string) => (/^\d{1,10}$/.test(fields.get(name) ?? "") ? Number(fields.get(name)) : null);
   const [shown, id] = [fields.get("reply"), whole("word")];
   if (!shown) return null;
@@ -36,7 +36,8 @@ export function readChatFields(fields: URLSearchParams): ChatLink | null {
 }
 
 /** A link gives a word by its id alone, so that it can't put another word's name on the numbers. */
-export function followChatLink(state: State, link: ChatLink | null): Partial<State> {
+export function followChatLink(state: State, fields: URLSearchParams): Partial<State> {
+  const link = readChatFields(fields);
   const reply = placesOf(state.chat.turns).find((place) => place.reply.recording === link?.shown)?.reply;
   if (!link || !reply) return {};
   const listed = Object.values(state.heard[link.shown ?? ""] ?? {}).flatMap(({ columns }) =>

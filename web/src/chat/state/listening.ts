@@ -2,7 +2,7 @@
 
 import type { LensInfo, Recommendation, Words } from "../../api/messages.generated";
 import { isPassing, messageOf } from "../../api/source";
-import { restore } from "../../explore/state/recordings";
+import { restore } from "../../shell/state/recordings";
 import { cutShort } from "../../explore/state/reducers";
 import { server } from "../../shell/state/sources";
 import { getState, setState, type State, store } from "../../shell/state/store";

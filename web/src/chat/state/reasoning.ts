@@ -1,12 +1,8 @@
 /** A model that reasons before it answers: how much it may, and which part of a reply is which. */
 
-import * as z from "zod/mini";
-
 import type { Chat, ChatMessage, Section, ThinkingChoice } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
 import type { Reply } from "./types";
-
-export const sectionSchema = z.object({ kind: z.enum(["reasoning", "content", "call", "marker"]), text: z.string() });
 
 /** The choice in force. Undefined if the model's template offers none. */
 export const thinkingOf = ({ chat, status }: Pick<State, "chat" | "status">): ThinkingChoice | undefined =>

@@ -3,7 +3,7 @@
 import type { ChatReplay, Words } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
 import { chosenOf, placesOf, shownPlace } from "./select";
-import { type ChatWork, FRESH_CHAT, type Heard, type Reply, type Turn } from "./types";
+import { type ChatWork, type Heard, type Reply, saved, type Turn } from "./types";
 
 /** A position that means the last one, whatever that turns out to be. */
 export const THE_END = 1e9;
@@ -84,7 +84,10 @@ export function chatOfReplay({ turns, words }: ChatReplay, model: string): Parti
   const shown = chosenOf(filled.at(-1))?.recording ?? null;
   const columns = words.find((each) => each.recording === shown)?.columns;
   const position = columns?.find((column) => column.phase === "generating")?.position ?? 0;
-  let state: Pick<State, "chat" | "heard"> = { chat: { ...FRESH_CHAT, turns: filled, shown, position }, heard: {} };
+  let state: Pick<State, "chat" | "heard"> = {
+    chat: { ...saved.parse({}).chat, turns: filled, shown, position },
+    heard: {},
+  };
   for (const each of words) state = hear(state, each, { ...gather(undefined, each), complete: true });
   return { ...state, workspace: "chat" };
 }

@@ -4,7 +4,7 @@ import type { SpokenJob } from "../../api/live";
 import type { ChatMessage, ChatReply, ModelInfo, Rethink, SteerUnit, Words } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { planOfRecording, previewPlan, samePlan } from "../../prune/state/select";
-import { newId, requireIdle, undertake } from "../../explore/state/recordings";
+import { newId, requireIdle, undertake } from "../../shell/state/recordings";
 import { requireModel } from "../../shell/state/sources";
 import { getState, setState, type State, until } from "../../shell/state/store";
 import { bringing, collector } from "./listening";

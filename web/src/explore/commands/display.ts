@@ -2,7 +2,8 @@
 
 import { PALETTE_NAMES } from "../../charts/palettes";
 import { quantityOf } from "../state/select";
-import { type Display, getState, type Quantity, setState } from "../../shell/state/store";
+import { getState, setState } from "../../shell/state/store";
+import type { Display, Quantity } from "../state/types";
 import { atFirst, numberIn } from "../../shell/commands/arguments";
 import type { Command } from "../../shell/commands/registry";
 

@@ -7,7 +7,8 @@ import { detailsSettled } from "../state/details";
 import { withFeatures } from "../../features/state/select";
 import { fly, viewOf } from "../state/reducers";
 import { inHead } from "../state/select";
-import { getState, type Level, setState, type View } from "../../shell/state/store";
+import { getState, setState } from "../../shell/state/store";
+import type { Level, View } from "../state/types";
 import { atFirst, indexIn, requireLoaded } from "../../shell/commands/arguments";
 import type { Command } from "../../shell/commands/registry";
 

@@ -11,10 +11,12 @@ import { addBaseline, carriedEdits, requireRun } from "../state/editing";
 import { planText, previewPlan } from "../../prune/state/select";
 import { stopBuilding } from "../../features/state/building";
 import { stopSlowWork } from "../../prune/state/needs";
-import { addRun, newId, perform, restore, showing, showRun } from "../state/recordings";
+import { addRun, showing, showRun } from "../state/recordings";
+import { newId, perform, restore } from "../../shell/state/recordings";
 import { comparedRuns, predictionsAt } from "../state/select";
 import { server } from "../../shell/state/sources";
-import { getState, type Run, setState } from "../../shell/state/store";
+import { getState, setState } from "../../shell/state/store";
+import type { Run } from "../state/types";
 import { type Arguments, atFirst, numberIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
 import type { Command } from "../../shell/commands/registry";
 

@@ -3,7 +3,7 @@
 import type { ReactNode } from "react";
 
 import { NeuronSection } from "../../features/Sections";
-import type { Chart } from "../charts";
+import type { Chart } from "../../charts/chart";
 import { number, signed, unitName, visible } from "../../charts/text";
 import type { Inspection, LinkGroup, RecordingInfo, TokenEffect, Unit } from "../../api/messages.generated";
 import { inspectionOf } from "../state/select";

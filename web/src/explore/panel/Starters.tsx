@@ -2,7 +2,7 @@
 
 import type { ReactNode } from "react";
 
-import { EXAMPLES } from "../../shell/commands/guidance";
+import { EXAMPLES } from "../commands/tour";
 import { quote } from "../../charts/text";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";

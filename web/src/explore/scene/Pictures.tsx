@@ -6,7 +6,8 @@ import { type ReactNode, useEffect, useLayoutEffect, useMemo, useState } from "r
 import { attentionScale, cutOf, differenceOf, heatScale, neuronScale } from "../scales";
 import type { Batch } from "../../api/source";
 import { plannedLength, predictionsAt } from "../state/select";
-import type { Details, Loaded, View } from "../../shell/state/store";
+import type { Loaded } from "../../shell/state/store";
+import type { Details, View } from "../state/types";
 import { useFields } from "../../shell/widgets/useFields";
 import { neuronsPicture, sourcesPicture } from "./blockPicture";
 import { cutPicture } from "./cutPicture";

@@ -4,7 +4,7 @@ import { Canvas, useFrame, useThree } from "@react-three/fiber";
 import { type ReactNode, type RefObject, useEffect, useRef } from "react";
 import type * as THREE from "three";
 
-import { scene as lent } from "../../shell/commands/registry";
+import { scene as lent } from "../state/scene";
 import { INK } from "../../charts/palettes";
 import { getState, type Loaded, store } from "../../shell/state/store";
 import { pageZoom } from "../../shell/widgets/pageZoom";

@@ -2,10 +2,9 @@
 
 import { colourOf, Mark, markOf, paint, type Scale } from "../../charts/scale";
 import { largest } from "../../charts/statistics";
-import { number, shorten, signed, visible } from "../../charts/text";
+import { mlpUnit, number, shorten, signed, visible } from "../../charts/text";
 import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
-import { mlpUnit } from "../state/select";
 import { MICRO, type Point } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, unitOf } from "./picture";
 

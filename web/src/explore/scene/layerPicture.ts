@@ -2,11 +2,11 @@
 
 import { colourOf, Mark, markOf, paint, type Scale } from "../../charts/scale";
 import { range, strongest } from "../../charts/statistics";
-import { number, shorten, signed, visible } from "../../charts/text";
+import { mlpUnit, number, shorten, signed, visible } from "../../charts/text";
 import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
-import { frameEnd, mlpUnit } from "../state/select";
-import type { Display, View } from "../../shell/state/store";
+import { frameEnd } from "../state/select";
+import type { Display, View } from "../state/types";
 import { OPENED, type Point } from "./layout";
 import {
   COLOUR,

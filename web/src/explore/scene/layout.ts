@@ -1,6 +1,6 @@
 /** Where things stand. At every level layers go up (y), tokens across (x), and heads or neurons back (−z). */
 
-import type { View } from "../../shell/state/store";
+import type { View } from "../state/types";
 
 export type Point = readonly [x: number, y: number, z: number];
 

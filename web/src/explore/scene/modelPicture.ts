@@ -3,11 +3,11 @@
 
 import type { Rgb } from "../../charts/palettes";
 import { paint, type Scale } from "../../charts/scale";
-import { moments, range } from "../../charts/statistics";
+import { moments, range, windowOf } from "../../charts/statistics";
 import { number, percent, shorten, signed, unitName, visible } from "../../charts/text";
 import type { Candidate } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
-import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW, windowOf } from "../state/select";
+import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW } from "../state/select";
 import type { Loaded } from "../../shell/state/store";
 import { MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, type Quad, unitOf } from "./picture";

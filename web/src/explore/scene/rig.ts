@@ -4,7 +4,8 @@ import CameraControls from "camera-controls";
 import * as THREE from "three";
 import { createStore } from "zustand/vanilla";
 
-import { getState, setState, type View } from "../../shell/state/store";
+import { getState, setState } from "../../shell/state/store";
+import type { View } from "../state/types";
 import { FIELD_OF_VIEW, levelAt, MODEL_HEIGHT, pitchOf, type Pose, poseOf, type Viewport } from "./layout";
 import type { Hit } from "./picture";
 import { fades } from "./stage";

@@ -3,7 +3,8 @@
 import { type DataSource, hasCode, isPassing, messageOf } from "../../api/source";
 import { isOutdated, type Needs, needs } from "./needs";
 import { source } from "../../shell/state/sources";
-import { type Details, getState, setState, store } from "../../shell/state/store";
+import { getState, setState, store } from "../../shell/state/store";
+import type { Details } from "./types";
 
 type Slot = keyof Details;
 

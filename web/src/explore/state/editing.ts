@@ -3,10 +3,12 @@
 import { scopeOf } from "../../charts/text";
 import type { EditSpec } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
-import { addRun, newId, perform, showing, showRun } from "./recordings";
+import { addRun, showing, showRun } from "./recordings";
+import { newId, perform } from "../../shell/state/recordings";
 import { updateRun } from "./reducers";
 import { currentRun, serverEdits, specsOf } from "./select";
-import { getState, type PageEdit, type Run, setState } from "../../shell/state/store";
+import { getState, setState } from "../../shell/state/store";
+import type { PageEdit, Run } from "./types";
 
 function firstPosition(positions: EditSpec["positions"]): number {
   if (Array.isArray(positions)) return Math.min(...positions);

@@ -1,104 +1,16 @@
-/** Making and showing recordings. The tab's steps can make any of them again, should the server have lost it. */
+/** Showing recordings as runs. */
 
-import type { Job, LiveSource } from "../../api/live";
-import type { ModelInfo, RecordingEntry, RecordingInfo } from "../../api/messages.generated";
-import { type Batch, hasCode, Refusal } from "../../api/source";
+import type { RecordingEntry, RecordingInfo } from "../../api/messages.generated";
+import type { Batch } from "../../api/source";
 import { planOfRecording } from "../../prune/state/select";
 import { cutShort, receive } from "./reducers";
-import { serverEdits } from "./select";
-import { server, serverWithModel, source } from "../../shell/state/sources";
-import { getState, type PageEdit, type Run, setState, type State, until } from "../../shell/state/store";
-
-const RECONNECT_MS = 20_000;
-
-export const newId = (): string =>
-  [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
-
-/** How one kind of job is started and listened to. */
-export interface Undertaking {
-  /** `begin` is to be called with each answer: at the first, the server has taken the job. */
-  start(live: LiveSource, begin: (model: ModelInfo) => void): Promise<void>;
-  follow(live: LiveSource): Promise<void>;
-}
-
-/** Resolves when the connection is back, or after a while without it. */
-export const reconnection = (): Promise<unknown> =>
-  Promise.race([until((state) => state.connection === "open"), new Promise((done) => setTimeout(done, RECONNECT_MS))]);
-
-export function requireIdle(): void {
-  if (getState().busy) throw new Refusal("The model is still working. Wait for it, or stop it with `cancel`.");
-}
-
-/** Make a recording and log the step. If the connection drops, the job goes on, and this picks it up again. */
-export async function undertake(job: Job & { id: string }, label: string, work: Undertaking): Promise<void> {
-  const live = serverWithModel();
-  requireIdle();
-  const maxTokens = "max_tokens" in job ? (job.max_tokens ?? 0) : 0;
-  let begun = false;
-  const begin = ({ id: model, revision, dtype }: ModelInfo) => {
-    if (!begun) setState(({ steps }) => ({ steps: [...steps, { model, revision, dtype, job }] }));
-    begun = true;
-  };
-  setState({ busy: { recording: job.id, label, maxTokens }, playing: false });
-  try {
-    for (const id of madeFrom(job)) await restore(id);
-    await work.start(live, begin).catch(async (error: unknown) => {
-      if (!hasCode(error, "Disconnected") || !begun) throw error;
-      await reconnection();
-      await restore(job.id);
-      await work.follow(server());
-    });
-  } finally {
-    setState({ busy: null });
-  }
-}
-
-const madeFrom = (job: Job): string[] => [
-  ...(job.type === "control" ? [job.original] : []),
-  ...("recording" in job && job.recording ? [job.recording] : []),
-];
-
-/** A job that is answered by level 1 batches. */
-export async function perform(
-  job: Job & { id: string },
-  label: string,
-  onBatch?: (batch: Batch) => void,
-): Promise<RecordingInfo> {
-  const seen: { info?: RecordingInfo } = {};
-  const take = (batch: Batch) => {
-    seen.info = batch.header.info ?? seen.info;
-    onBatch?.(batch);
-  };
-  await undertake(job, label, {
-    start: (live, begin) =>
-      live.start(job, (batch) => {
-        if (batch.header.info) begin(batch.header.info.model);
-        take(batch);
-      }),
-    follow: (live) => live.follow(job.id, take),
-  });
-  if (!seen.info) throw new Refusal("The server sent no recording.");
-  return seen.info;
-}
-
-/** See that the server has a recording, repeating the steps that made it if the server has restarted since. */
-export async function restore(id: string): Promise<void> {
-  if (getState().connection === "replay") return;
-  const stored = new Set((await server().json<RecordingEntry[]>("GET", "recordings")).map((entry) => entry.id));
-  const again = async (wanted: string): Promise<void> => {
-    if (stored.has(wanted)) return;
-    const { steps, status } = getState();
-    const step = steps.find(({ job }) => job.id === wanted);
-    if (!step) return;
-    if (step.model !== status?.model?.id || step.dtype !== status.model.dtype) {
-      throw new Refusal(`The server no longer has that recording. To make it again, first \`load ${step.model}\`.`);
-    }
-    for (const earlier of madeFrom(step.job)) await again(earlier);
-    await server().start(step.job);
-    stored.add(wanted);
-  };
-  await again(id);
-}
+import { currentRun, serverEdits } from "./select";
+import { server, source } from "../../shell/state/sources";
+import { getState, setState, type State } from "../../shell/state/store";
+import type { PageEdit, Run } from "./types";
+import { restore } from "../../shell/state/recordings";
+import { report } from "../../shell/state/opening";
+import type { StatusChange } from "../../shell/workspaces";
 
 /** A changed reply's limit counts the whole reply, not its frames, so Chat cuts those itself. */
 function noteCancelled({ id, n_frames }: RecordingInfo): void {
@@ -190,4 +102,21 @@ function firstBatch(id: string, onBatch: (batch: Batch) => void): Promise<void> 
       .follow(id, (batch) => (onBatch(batch), resolve()))
       .catch(reject);
   });
+}
+
+/** Find the tab's recording again after a reload or a reconnection, or show a link's, or a new model's first run. */
+export async function followStatus({ status, returning, newOpening, link }: StatusChange): Promise<void> {
+  const state = getState();
+  const [run, linked] = [currentRun(state), link?.get("recording")];
+  if (linked && linked !== run?.shown) {
+    const listed = await server().json<RecordingEntry[]>("GET", "recordings");
+    if (listed.some(({ id, stored }) => id === linked && stored)) return adopt(linked);
+    setState({ notice: "This server doesn't have the recording that the link names, so it shows another." });
+  }
+  // A run that the new model itself made stays on show: that is what the user loaded it for.
+  const [ours, theirs] = [state.loaded?.info.model, status.model];
+  const same = ours?.fingerprint === theirs?.fingerprint && ours?.dtype === theirs?.dtype;
+  const latest = async () => void (status.latest && (await adopt(status.latest)));
+  if (run && returning) await showRun(run, "keep").catch((error: unknown) => (report(error), latest()));
+  else if (!state.loaded || (!returning && newOpening && !same && theirs)) await latest();
 }

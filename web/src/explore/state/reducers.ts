@@ -3,7 +3,8 @@
 import type { ModelInfo, Step, Unit } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { HEAT_PARTS, outputPosition } from "./select";
-import type { Loaded, Run, State, View } from "../../shell/state/store";
+import type { Loaded, State } from "../../shell/state/store";
+import type { Run, View } from "./types";
 
 /** Level 1 after one more batch, which holds the positions from `header.start` on. */
 export function extend(before: Loaded | null, { header, data }: Batch): Loaded {

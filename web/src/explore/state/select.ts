@@ -3,7 +3,8 @@
 import { plural, sameUnit } from "../../charts/text";
 import type { Candidate, EditSpec, Inspection, LayerInfo, RecordingInfo, Unit } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
-import type { Loaded, PageEdit, Quantity, Run, State, View } from "../../shell/state/store";
+import type { Loaded, State } from "../../shell/state/store";
+import type { PageEdit, Quantity, Run, View } from "./types";
 
 export const HEAT_PARTS = 4;
 export const MODEL_WINDOW = 96;
@@ -56,17 +57,8 @@ export const changeAt = ({ header, data }: Batch, layer: number, part: number, p
 export const layerOf = (state: Pick<State, "loaded" | "view">): LayerInfo | undefined =>
   state.loaded?.info.model.layers[state.view.layer];
 
-/** At most `size` positions around the focus, with `ahead` after it. It moves in big steps, so playback rarely shifts it. */
-export function windowOf(position: number, length: number, size: number, ahead = 0): [start: number, stop: number] {
-  const stop = Math.min(length, Math.max(size, (Math.floor((position + ahead) / (size / 2)) + 1) * (size / 2)));
-  return [Math.max(0, stop - size), stop];
-}
-
 export const inHead = ({ kind }: Unit): boolean => kind === "head" || kind === "edge";
 export const inMlp = ({ kind }: Unit): boolean => kind === "neuron" || kind === "expert";
-
-/** A mixture of experts has experts where another layer has neurons. */
-export const mlpUnit = (layer: LayerInfo | undefined): "neuron" | "expert" => (layer?.n_experts ? "expert" : "neuron");
 
 /** Where the output is read: a classifier's class token, or else the last position. */
 export const outputPosition = (info: RecordingInfo): number =>
@@ -141,11 +133,4 @@ export function plannedLength(info: RecordingInfo, busy: State["busy"]): number 
   const growing = busy?.recording === info.id && info.stop_reason === null;
   const most = Math.min(info.prompt_length + (busy?.maxTokens ?? 0), info.model.context_length ?? Infinity) - 1;
   return growing ? Math.max(info.n_positions, most) : info.n_positions;
-}
-
-/** Every recording that the tab's runs and chats need. */
-export function recordingIds({ runs, chat }: State): string[] {
-  const replies = [...chat.earlier.flat(), ...chat.turns].flatMap((turn) => turn.replies);
-  const ofRuns = runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin]);
-  return [...new Set([...ofRuns, ...replies.map((reply) => reply.recording)])];
 }

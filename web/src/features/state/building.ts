@@ -2,7 +2,7 @@
 
 import type { IndexEntry } from "../../api/messages.generated";
 import { isPassing, messageOf, Refusal } from "../../api/source";
-import { newId } from "../../explore/state/recordings";
+import { newId } from "../../shell/state/recordings";
 import { requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { withFeatures } from "./select";

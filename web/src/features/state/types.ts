@@ -1,25 +1,47 @@
 /** The state of the indexes, which say what neurons and features respond to. Explore and Chat share it. */
 
+import * as z from "zod/mini";
+
 import type * as Wire from "../../api/messages.generated";
+import { field, group, index, maybe } from "../../shell/state/fields";
 
 /** An index that is being built. It is kept, so that a reload takes it up again. */
-export interface Building {
-  id: string;
-  fingerprint: string;
-  site: string | null;
-  dictionary: string | null;
-  corpus: { source: string; window: number; windows: number };
+const building = z.object({
+  id: z.string(),
+  fingerprint: z.string(),
+  site: maybe(z.string()),
+  dictionary: maybe(z.string()),
+  corpus: z.object({ source: z.string(), window: index, windows: index }),
+});
+
+export const saved = z.object({
+  features: group({
+    /** Whether the Features view covers Explore's scene. */
+    open: field(z.boolean(), false),
+    /** An index's id; `unit` is one of its units. */
+    index: maybe(z.string()),
+    unit: maybe(index),
+    query: field(z.string(), ""),
+    building: maybe(building),
+  }),
+});
+
+export const transient = {
+  indexAnswers: {} as { [S in Slot]?: Answer<Values[S]> },
+  /** Raised when an index may have changed on disk. */
+  indexEdition: 0,
+  indexing: null as Pick<Wire.IndexUpdate, "done" | "total" | "detail"> | null,
+  /** Why the last build failed, and what it was of. */
+  indexFailure: null as { of: string; problem: string } | null,
+};
+
+declare module "../../shell/state/store" {
+  interface Work extends z.infer<typeof saved> {}
+  interface State extends Readonly<typeof transient> {}
 }
 
-export interface FeaturesWork {
-  /** Whether the Features view covers Explore's scene. */
-  open: boolean;
-  /** An index's id; `unit` is one of its units. */
-  index: string | null;
-  unit: number | null;
-  query: string;
-  building: Building | null;
-}
+export type FeaturesWork = z.infer<typeof saved.shape.features>;
+export type Building = z.infer<typeof building>;
 
 /** What the page asks the server for. `card` is the picked unit's, and `neuron` that of the inspector's neuron. */
 export interface Values {
@@ -46,16 +68,3 @@ export interface Answer<T> extends Omit<Question, "paths"> {
   value: T | null;
   problem: string | null;
 }
-
-export interface FeaturesState {
-  indexAnswers: { [S in Slot]?: Answer<Values[S]> };
-  /** Raised when an index may have changed on disk. */
-  indexEdition: number;
-  indexing: Pick<Wire.IndexUpdate, "done" | "total" | "detail"> | null;
-  /** Why the last build failed, and what it was of. */
-  indexFailure: { of: string; problem: string } | null;
-}
-
-export const FRESH_FEATURES: FeaturesWork = { open: false, index: null, unit: null, query: "", building: null };
-
-export const IDLE_FEATURES: FeaturesState = { indexAnswers: {}, indexEdition: 0, indexing: null, indexFailure: null };

@@ -21,7 +21,7 @@ import { chosenOptions, optionsOf, requestFor, spelledOptions, valueText } from 
 import { requireModelOf, runProbe } from "../state/running";
 import { answerOf, imageOf, methodOf, requestOf, type Shown, shownOf, taskOf } from "../state/select";
 import type { Options } from "../state/types";
-import { requireIdle } from "../../explore/state/recordings";
+import { requireIdle } from "../../shell/state/recordings";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import type { Arguments } from "../../shell/commands/arguments";

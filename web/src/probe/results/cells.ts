@@ -1,6 +1,6 @@
 /** A sheet's cells: their addresses, names, readings, order and colours. */
 
-import type { Display } from "../../shell/state/store";
+import type { Display } from "../../explore/state/types";
 import type { Scale } from "../../charts/scale";
 import { largest } from "../../charts/statistics";
 import { number, signed } from "../../charts/text";

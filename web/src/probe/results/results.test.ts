@@ -1,6 +1,5 @@
 import { expect, test } from "vitest";
 
-import { FRESH_WORK } from "../../shell/state/store";
 import { cellAt, cellName, isRounding, isSignificant, reading, scaleOf, spanText, spelled, topCells } from "./cells";
 import { circuitOf, faithfulnessAt } from "./circuit";
 import { neighbour, pageOf, pooled } from "./grid";
@@ -8,6 +7,7 @@ import { partOfCell } from "./parts";
 import { quantitiesOf } from "./quantities";
 import { decode, meanOver, pick, type Result } from "./result";
 import { sheetOf } from "./sheet";
+import { saved } from "../../explore/state/types";
 
 type Given = Record<string, [axes: Record<string, number>, values: number[]]>;
 
@@ -66,7 +66,7 @@ test("cells go by real layer numbers, and a shared V stands for all the heads th
   expect([cellAt(effect, { layer: 7, head: 1 }), cellAt(effect, { layer: 1, head: 1 })]).toEqual([3, null]);
   expect([spelled(effect, 3), cellName(effect, 3)]).toEqual(["7.1", "head 7.1 (heads 2, 3)"]);
   expect(partOfCell(of, effect, 3)).toMatchObject({ unit: { layer: 7, index: 2 }, heads: [2, 3] });
-  expect(scaleOf(effect, FRESH_WORK.display)).toMatchObject({ mapping: "signed", low: -4, high: 4 });
+  expect(scaleOf(effect, saved.parse({}).display)).toMatchObject({ mapping: "signed", low: -4, high: 4 });
   expect([neighbour(effect, 1, 1, 0), neighbour(effect, 1, 0, 1)]).toEqual([null, 3]);
 });
 
@@ -117,7 +117,7 @@ test("a sink is outside the range and the ranking, and an image's patches keep t
   const of = result({ map: [{ key: 5 }, [50, 1, 99, 3, 7]] }, {}, metadata);
   const [onImage, onText] = [sheet(of, "image"), sheet(of, "map")];
   expect(topCells(onImage).map((cell) => spelled(onImage, cell))).toEqual(["3", "1"]);
-  expect([onImage, onText].map((each) => scaleOf(each, FRESH_WORK.display).high)).toEqual([3, 7]);
+  expect([onImage, onText].map((each) => scaleOf(each, saved.parse({}).display).high)).toEqual([3, 7]);
 });
 
 test("pooling keeps the largest cell of each box, whatever its sign, and pages end at the last column", () => {

@@ -2,12 +2,12 @@
 
 import type { FollowProbe, PairSpec, Probe } from "../../api/messages.generated";
 import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
-import { newId, reconnection, requireIdle } from "../../explore/state/recordings";
+import { newId, reconnection, requireIdle } from "../../shell/state/recordings";
 import { requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
 import { entryNumbered, madeBy, requestOf, shownEntry } from "./select";
-import { type Entry, FRESH_LOOK } from "./types";
+import { type Entry, look } from "./types";
 
 const NOT_KEPT =
   "Its pairs and settings were kept, but not its numbers: the server holds only its latest results, and only until it stops.";
@@ -61,7 +61,7 @@ export async function runProbe({ pairs, request, ...named }: Asked): Promise<voi
   const before = getState().probe;
   const [sets, set] = withSet(before.sets, pairs);
   const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
-  const made = { number, model, revision, dtype, set, ending: null, look: FRESH_LOOK };
+  const made = { number, model, revision, dtype, set, ending: null, look: look.parse({}) };
   const entry: Entry = { ...named, ...made, request: { ...request, id: newId() } };
   open.set(entry.request.id, Promise.resolve());
   setState((state) => ({

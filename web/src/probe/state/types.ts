@@ -1,50 +1,96 @@
-/** Probe's part of the state. */
+/** Probe's state. */
 
-import type { Address } from "../results/cells";
-import type { Result } from "../results/result";
+import * as z from "zod/mini";
+
 import type * as Wire from "../../api/messages.generated";
+import { field, group, id, index, list, maybe, message } from "../../shell/state/fields";
+import type { Result } from "../results/result";
 import { EXAMPLE_PAIRS } from "./examples";
 
-export type Options = NonNullable<Wire.Probe["options"]>;
-export type Task = Wire.ModelInfo["task"];
+const prompt = z.union([z.string(), z.array(index), z.array(z.looseObject({ role: z.string() }))]);
+const answer = z.nullish(z.union([z.string(), z.array(z.string())]));
+const pair = message<Wire.PairSpec>({ clean: prompt, corrupt: z.nullish(prompt), answer, wrong: answer });
+const pairs = z.array(pair).check(z.minLength(1));
+const options = z.record(z.string(), z.union([z.boolean(), z.number(), z.string(), z.array(z.number())]));
 
 /** How a result is being looked at. Null is the result's own default. */
-export interface Look {
-  quantity: string | null;
-  example: number | null;
-  cell: Address | null;
+export const look = z.object({
+  quantity: maybe(z.string()),
+  example: maybe(index),
+  cell: maybe(z.record(z.string(), z.number())),
   /** Of a circuit: its size, and the selected node or edge. */
-  size: number | null;
-  picked: string | null;
-}
+  size: maybe(index),
+  picked: maybe(z.string()),
+});
 
 /** A method that was run. The server holds its result, and this is enough to make it again. */
-export interface Entry extends Pick<Wire.ProbeStep, "model" | "revision" | "dtype"> {
-  number: number;
-  title: string;
+const entry = z.object({
+  number: index,
+  title: z.string(),
   /** Its options, as the command spells them. */
-  settings: string;
-  request: Omit<Wire.Probe, "pairs"> & { id: string };
+  settings: z.string(),
+  model: z.string(),
+  revision: maybe(z.string()),
+  dtype: z.string(),
+  request: message<Omit<Wire.Probe, "pairs"> & { id: string }>({
+    id,
+    method: z.string(),
+    options: z.optional(options),
+  }),
   /** Its pairs, as an index into `sets`. */
-  set: number;
+  set: index,
   /** The number of the answer whose word it explains. */
-  parent: number | null;
-  ending: "done" | "cancelled" | null;
-  look: Look;
+  parent: maybe(index),
+  ending: maybe(z.enum(["done", "cancelled"])),
+  look,
+});
+
+export const saved = z.object({
+  probe: group({
+    /** Each kind of model has inputs of its own: an image's class is no answer to a sentence. */
+    pairs: group({
+      text: field(pairs, EXAMPLE_PAIRS.names.pairs),
+      "vision-language": field(pairs, [{ clean: "What is in this picture? Answer briefly." }]),
+      classify: field(pairs, [{ clean: "" }]),
+    }),
+    /** The pair in the form. */
+    pair: field(index, 0),
+    method: group({
+      text: field(z.string(), "patch"),
+      "vision-language": field(z.string(), "answers"),
+      classify: field(z.string(), "regions"),
+    }),
+    options: field(z.record(z.string(), options), {}),
+    /** Each list of pairs that was run, once: a long one under every result would fill the tab's storage. */
+    sets: list(z.array(pair)),
+    entries: list(entry),
+    shown: maybe(index),
+  }),
+});
+
+export const transient = {
+  /** The file that was loaded last, kept so that it can be read with other columns. */
+  pairFile: null as (Omit<Wire.PairFile, "pairs"> & { file: Blob; name: string; chosen: ColumnChoice }) | null,
+  methods: [] as Wire.MethodInfo[],
+  /** The tokens of these pairs, which the form may have moved on from. */
+  aligned: null as { pairs: Wire.PairSpec[]; rows: Wire.AlignedPair[]; problem: string | null } | null,
+  /** By the request's id. */
+  outcomes: {} as Record<string, Outcome>,
+  outcomeProblems: {} as Record<string, string | undefined>,
+  /** Why the last run was refused. */
+  refusal: null as string | null,
+};
+
+declare module "../../shell/state/store" {
+  interface Work extends z.infer<typeof saved> {}
+  interface State extends Readonly<typeof transient> {}
 }
 
-export interface ProbeWork {
-  /** Each kind of model has inputs of its own: an image's class is no answer to a sentence. */
-  pairs: Record<Task, Wire.PairSpec[]>;
-  /** The pair in the form. */
-  pair: number;
-  method: Record<Task, string>;
-  options: Record<string, Options>;
-  /** Each list of pairs that was run, once: a long one under every result would fill the tab's storage. */
-  sets: Wire.PairSpec[][];
-  entries: Entry[];
-  shown: number | null;
-}
+export type ProbeWork = z.infer<typeof saved.shape.probe>;
+export type Entry = z.infer<typeof entry>;
+export type Look = z.infer<typeof look>;
+export type Options = z.infer<typeof options>;
+export type Task = Wire.ModelInfo["task"];
 
 export interface Outcome extends Pick<Wire.ProbeUpdate, "done" | "total" | "detail" | "final" | "seconds"> {
   result: Result | null;
@@ -53,35 +99,3 @@ export interface Outcome extends Pick<Wire.ProbeUpdate, "done" | "total" | "deta
 export const PAIR_PARTS = ["clean", "corrupt", "answer", "wrong"] as const;
 /** What the user said about a file's columns. The server finds the rest by their names. */
 export type ColumnChoice = Partial<Record<(typeof PAIR_PARTS)[number] | "answers", string>>;
-
-export interface ProbeState {
-  /** The file that was loaded last, kept so that it can be read with other columns. */
-  pairFile: (Omit<Wire.PairFile, "pairs"> & { file: Blob; name: string; chosen: ColumnChoice }) | null;
-  methods: Wire.MethodInfo[];
-  /** The tokens of these pairs, which the form may have moved on from. */
-  aligned: { pairs: Wire.PairSpec[]; rows: Wire.AlignedPair[]; problem: string | null } | null;
-  /** By the request's id. */
-  outcomes: Record<string, Outcome>;
-  outcomeProblems: Record<string, string | undefined>;
-  /** Why the last run was refused. */
-  refusal: string | null;
-}
-
-export const FRESH_LOOK: Look = { quantity: null, example: null, cell: null, size: null, picked: null };
-
-export const FRESH_PROBE: ProbeWork = {
-  pairs: {
-    text: EXAMPLE_PAIRS.names.pairs,
-    "vision-language": [{ clean: "What is in this picture? Answer briefly." }],
-    classify: [{ clean: "" }],
-  },
-  pair: 0,
-  method: { text: "patch", "vision-language": "answers", classify: "regions" },
-  options: {},
-  sets: [],
-  entries: [],
-  shown: null,
-};
-
-export const NO_OUTCOMES = { outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null };
-export const IDLE_PROBE: ProbeState = { methods: [], aligned: null, ...NO_OUTCOMES };

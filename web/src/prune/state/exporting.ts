@@ -2,7 +2,7 @@
 
 import type { FollowPrune, Prune } from "../../api/messages.generated";
 import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
-import { newId } from "../../explore/state/recordings";
+import { newId } from "../../shell/state/recordings";
 import { requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { actOn, requireBench, withPrune } from "./acting";

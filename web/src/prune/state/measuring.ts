@@ -2,7 +2,7 @@
 
 import type { Evidence, PruneResult } from "../../api/messages.generated";
 import { isPassing, messageOf, Refusal } from "../../api/source";
-import { newId } from "../../explore/state/recordings";
+import { newId } from "../../shell/state/recordings";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState } from "../../shell/state/store";
 import { keyOf, resultOf } from "./select";

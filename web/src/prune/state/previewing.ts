@@ -1,7 +1,8 @@
 /** Running the pruned model in Explore and Chat, before it is exported. */
 
 import type { PlanSpec } from "../../api/messages.generated";
-import { addRun, newId, perform, requireIdle, showing } from "../../explore/state/recordings";
+import { addRun, showing } from "../../explore/state/recordings";
+import { newId, perform, requireIdle } from "../../shell/state/recordings";
 import { getState, setState } from "../../shell/state/store";
 import { withPrune } from "./acting";
 import type { Preview } from "./types";

@@ -1,12 +1,13 @@
 import { describe, expect, test } from "vitest";
 
+import "../../workspaces";
 import type { Status, Step } from "../../api/messages.generated";
-import { parseWork } from "../../shell/state/saved";
-import { FRESH_WORK, getState, type State } from "../../shell/state/store";
+import { freshWork, parseWork } from "../../shell/state/saved";
+import { getState, type State } from "../../shell/state/store";
 import { planJson, shellCommand } from "./documents";
-import { freshBench, reduce, replay } from "./reducer";
+import { AGENT_ACTIONS, freshBench, reduce, replay } from "./reducer";
 import { benchOf, keyOf, planOfRecording, planQuestion } from "./select";
-import { type Action, AGENT_ACTIONS, type Bench, FRESH_PRUNE, type Stamp, type Subject } from "./types";
+import type { Action, Bench, Stamp, Subject } from "./types";
 import { wishesOf } from "./needs";
 
 const corpus = { source: "file:a b.txt", name: "a b.txt", window: 16, windows: 2, healWindows: 6 };
@@ -24,13 +25,13 @@ function stateOf(bench: Bench, fingerprint = "f1", dtype = "float32"): State {
     ...getState(),
     status: { model: { id: "org/tiny", revision: null, fingerprint, dtype, n_layers: 5 } } as Status,
     prunable: { fingerprint, problem: null, fixed: [], layer_parameters: [], export_folder: "" },
-    prune: { ...FRESH_PRUNE, benches: { f1: bench } },
+    prune: { ...freshWork().prune, benches: { f1: bench } },
   };
 }
 
 const reloaded = (bench: unknown): Bench | undefined =>
-  parseWork(JSON.parse(JSON.stringify({ ...FRESH_WORK, prune: { ...FRESH_PRUNE, benches: { f1: bench } } })))?.prune
-    .benches.f1;
+  parseWork(JSON.parse(JSON.stringify({ ...freshWork(), prune: { ...freshWork().prune, benches: { f1: bench } } })))
+    ?.prune.benches.f1;
 
 /** Every kind of action, valid or not, by a person or an agent. */
 function* wander(seed: number): Generator<[before: Bench, now: Bench, stamp: Stamp]> {

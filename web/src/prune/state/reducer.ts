@@ -1,9 +1,11 @@
 /** The one way in which a bench changes. It is pure: the time comes in the stamp. What it refuses changes nothing. */
 
 import { Refusal } from "../../api/source";
-import { type Action, AGENT_ACTIONS, type Bench, type Corpus, type Plan, type Stamp, type Subject } from "./types";
+import type { Action, AgentAction, Bench, Corpus, Plan, Stamp, Subject } from "./types";
 
 export const MOST_REASON = 400;
+
+export const AGENT_ACTIONS: readonly AgentAction["type"][] = ["propose", "dismiss", "open_export", "close_export"];
 
 type Step = [change: Partial<Bench>, text: string];
 

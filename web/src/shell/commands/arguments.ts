@@ -2,7 +2,7 @@
 
 import type { ModelInfo, Unit } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
-import { mlpUnit } from "../../explore/state/select";
+import { mlpUnit } from "../../charts/text";
 import { NO_MODEL, NOTHING_OPEN } from "../state/sources";
 import { getState, type Loaded } from "../state/store";
 import { didYouMean, type Word } from "./parser";

@@ -1,31 +1,24 @@
 /** Commands that keep a tab's work on the server, and bring it back. */
 
-import { bytes, plural } from "../../charts/text";
+import { bytes } from "../../charts/text";
 import type { Investigation, InvestigationEntry } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
-import { IDLE_CHAT } from "../../chat/state/types";
-import { refreshLists } from "../state/opening";
-import { NO_OUTCOMES } from "../../probe/state/types";
-import { requireIdle, restore, showRun } from "../../explore/state/recordings";
+import { openWork, refreshLists } from "../state/opening";
+import { recordingIds, requireIdle, restore } from "../state/recordings";
 import { parseWork, storage, workOf } from "../state/saved";
-import { recordingIds } from "../../explore/state/select";
 import { server } from "../state/sources";
 import { getState, setState, type Work } from "../state/store";
 import { requireLoaded } from "./arguments";
 import type { Command } from "./registry";
+import { parts } from "../workspaces";
 
 const group = "Keep";
-const NUMBERS_LEFT_OUT =
-  "\nProbe's numbers are not saved. `result again` makes them again, and `export result` downloads them.";
 
 /** When the file that this tab last saved or opened was written. Saving over a later one would lose another's work. */
 const lastSeen = (name: string) => storage("sessionStorage", `investigation ${getState().sourceName} ${name}`);
 
-function contents({ runs, chat, probe }: Work): string {
-  const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);
-  const probes = probe.entries.length ? `, with the settings of ${plural(probe.entries.length, "probe")}` : "";
-  return plural(runs.length, "run") + (chats ? ` and ${plural(chats, "chat")}` : "") + probes;
-}
+const contents = (work: Work): string =>
+  new Intl.ListFormat("en").format(parts.flatMap((part) => part.summary?.(work) ?? []));
 
 export const investigationCommands: Command[] = [
   {
@@ -55,8 +48,7 @@ export const investigationCommands: Command[] = [
       lastSeen(name).write(saved.modified);
       setState({ investigation: name });
       await refreshLists();
-      const numbers = getState().probe.entries.length ? NUMBERS_LEFT_OUT : "";
-      return `Saved ${contents(getState())} as ${saved.name} (${bytes(saved.size_bytes)}). \`open ${name}\` brings them back.${numbers}`;
+      return `Saved ${contents(getState())} as ${saved.name} (${bytes(saved.size_bytes)}). \`open ${name}\` brings them back.`;
     },
   },
   {
@@ -77,22 +69,13 @@ export const investigationCommands: Command[] = [
       const work = parseWork(
         (await server().json<Investigation>("POST", `investigations/${encodeURIComponent(name)}/open`)).page,
       );
-      const run = work?.runs.find((each) => each.number === work.run);
-      if (!work || !run)
-        throw new Refusal(
-          `The investigation ${name} is damaged: its list of runs can't be read. Restore it from a copy.`,
-        );
-      await showRun(run, "keep", ({ flights }) => ({
-        ...work,
-        ...IDLE_CHAT,
-        ...NO_OUTCOMES,
-        investigation: name,
-        loaded: null,
-        flights: flights + 1,
-      }));
+      if (!work)
+        throw new Refusal(`The investigation ${name} is damaged: its work can't be read. Restore it from a copy.`);
+      await openWork({ ...work, investigation: name });
       lastSeen(name).write(listed.find((entry) => entry.name === name)?.modified ?? null);
+      const model = getState().loaded?.info.model.id;
       const needed =
-        run.model === getState().status?.model?.id ? "" : ` To edit or run more, first \`load ${run.model}\`.`;
+        !model || model === getState().status?.model?.id ? "" : ` To edit or run more, first \`load ${model}\`.`;
       return `Opened ${name}: ${contents(work)}.${needed}`;
     },
   },

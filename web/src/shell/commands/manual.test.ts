@@ -2,6 +2,7 @@
 
 import { expect, test } from "vitest";
 
+import "../../workspaces";
 import { allCommands } from "./index";
 
 const OPENING = `# Terminal commands

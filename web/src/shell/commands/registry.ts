@@ -1,14 +1,11 @@
 /** Every action is a command. Clicks, keys, the terminal and scripts all come through `dispatch`, which stamps the actor. */
 
 import { messageOf, Refusal } from "../../api/source";
-import { traceSettled, wordsSettled } from "../../chat/state/listening";
-import { detailsSettled } from "../../explore/state/details";
-import { featuresSettled } from "../../features/state/sync";
 import { ready } from "../state/opening";
-import { probeSettled } from "../../probe/state/sync";
-import { type Actor, getState, setState, type State, type WorkspaceName } from "../state/store";
+import { type Actor, getState, setState, type State } from "../state/store";
 import { Arguments, type Flags } from "./arguments";
 import { didYouMean, split } from "./parser";
+import { parts } from "../workspaces";
 
 export interface Command {
   name: string;
@@ -27,7 +24,7 @@ export interface Command {
   /** Runs at once: it waits neither for the connection nor, in the terminal, for the command before it. */
   immediate?: boolean;
   /** The workspace that shows its effect, given its first word. The page turns to it. */
-  workspace?(first: string | undefined): WorkspaceName | null;
+  workspace?(first: string | undefined): string | null;
   /** Whether an agent may run it with these words. It may run nothing else. */
   forAgents?(words: string[]): boolean;
   run(args: Arguments, actor: Actor): string | Promise<string>;
@@ -45,19 +42,8 @@ const MOST_LOGGED = 2000;
 const commands = new Map<string, Command>();
 const listeners = new Set<(output: Output) => void>();
 
-/** What the scene lends to commands. It is `absent` once the page knows that it can't draw one. */
-export const scene: { settled(): Promise<void>; screenshot: (() => Promise<Blob>) | null; absent: boolean } = {
-  settled: () => Promise.resolve(),
-  screenshot: null,
-  absent: false,
-};
-
-/** The scene starts a moment after the first recording arrives. */
-async function sceneStarted(): Promise<void> {
-  const expected = () => getState().loaded && getState().workspace === "explore" && !scene.absent && !document.hidden;
-  for (let tries = 0; tries < 100 && expected() && !scene.screenshot; tries++) {
-    await new Promise((done) => setTimeout(done, 30));
-  }
+async function everyPart(stage: "ready" | "settled"): Promise<void> {
+  for (const part of parts) await part[stage]?.();
 }
 
 export function register(...added: Command[]): void {
@@ -65,7 +51,7 @@ export function register(...added: Command[]): void {
 }
 
 /** Commands whose effect shows in one workspace, unless they say otherwise themselves. */
-export const shownIn = (name: WorkspaceName, list: Command[]): Command[] =>
+export const shownIn = (name: string, list: Command[]): Command[] =>
   list.map((command) => ({ workspace: () => name, ...command }));
 
 /** A command that is refused leaves the page where it was. */
@@ -74,7 +60,7 @@ async function runInItsWorkspace(command: Command, args: Arguments, actor: Actor
   if (!to || to === from || actor === "agent") return command.run(args, actor);
   setState({ workspace: to, playing: false });
   try {
-    await sceneStarted().then(() => wordsSettled("any"));
+    await everyPart("ready");
     return await command.run(args, actor);
   } catch (error) {
     setState({ workspace: from });
@@ -115,10 +101,7 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
     command = findCommand(name.text);
     if (actor === "agent" && !command.forAgents?.(words.map(({ text }) => text.toLowerCase())))
       throw new Refusal("An agent may only stage or clear a proposal, and open or close the export drawer.");
-    if (!command.immediate || actor === "script")
-      await ready()
-        .then(sceneStarted)
-        .then(() => wordsSettled("any"));
+    if (!command.immediate || actor === "script") await ready().then(() => everyPart("ready"));
     if (getState().notice && actor !== "agent") setState({ notice: null });
     if (command.ready) await command.ready();
     const args = new Arguments(words, command.flagsFor?.(words[0]?.text) ?? command.flags ?? {}, command.usage);
@@ -132,14 +115,7 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
   }
   if (result.text && !quiet) print({ kind: result.ok ? "result" : "error", text: result.text });
   if (!result.ok && !quiet && !["terminal", "script", "agent"].includes(actor)) setState({ notice: result.text });
-  if (result.ok && !getState().playing)
-    await detailsSettled()
-      .then(() => wordsSettled("all"))
-      .then(traceSettled)
-      .then(probeSettled)
-      .then(featuresSettled)
-      .then(sceneStarted)
-      .then(() => scene.settled());
+  if (result.ok && !getState().playing) await everyPart("settled");
   return result;
 }
 

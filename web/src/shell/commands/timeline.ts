@@ -2,26 +2,25 @@
 
 import { visible } from "../../charts/text";
 import { Refusal } from "../../api/source";
-import { requireChat } from "../../chat/state/select";
 import { getState, setState } from "../state/store";
-import { isMoving, type Track, trackOf } from "../state/track";
-import { indexIn, numberIn, requireLoaded, wholeIn } from "./arguments";
+import { type Track, trackOf } from "../state/track";
+import { indexIn, numberIn, wholeIn } from "./arguments";
 import type { Command } from "./registry";
+import { workspaceNamed, workspaces } from "../workspaces";
 
-/** Probe has no timeline, so from there these turn to Explore's. */
 const common = {
   group: "Timeline",
   unlogged: true,
-  workspace: () => (getState().workspace === "probe" ? ("explore" as const) : null),
+  // From a workspace that has no timeline, these turn to the first that has.
+  workspace: () => [workspaceNamed(getState().workspace), ...workspaces()].find((each) => each.timeline)?.name ?? null,
 };
 
 export function requireTrack(): Track {
   const state = getState();
   const track = trackOf(state);
   if (track) return track;
-  if (state.workspace === "chat") requireChat(state);
-  else requireLoaded();
-  throw new Refusal("The words of this reply aren't here. The stage says why.");
+  workspaceNamed(state.workspace).timeline?.refuse(state);
+  throw new Refusal("The tokens aren't here. The stage says why.");
 }
 
 export function positionIn(text: string, { first, last }: Track): number {
@@ -32,9 +31,9 @@ export function positionIn(text: string, { first, last }: Track): number {
 
 const frameAt = ({ origin }: Track, position: number): number => Math.max(0, position - origin);
 
-function moveTo(position: number): string {
+function moveTo(position: number, stay = false): string {
   const track = requireTrack();
-  setState({ ...track.moveTo(position), playing: false });
+  setState({ ...track.moveTo(position, stay), playing: false });
   const token = `${position} (${visible(track.tokenAt(position))})`;
   return track.frames > 1
     ? `Frame ${frameAt(track, position)} of ${track.frames - 1}: token ${token}`
@@ -65,9 +64,7 @@ export const timelineCommands: Command[] = [
     summary: "Stop playback where it is.",
     run(args) {
       args.end();
-      const text = moveTo(requireTrack().position);
-      if (isMoving(getState())) setState({ following: false });
-      return text;
+      return moveTo(requireTrack().position, true);
     },
   },
   {

@@ -1,23 +1,25 @@
 /** The command that turns from one workspace to another. */
 
-import { getState, setState, WORKSPACE_NAMES } from "../state/store";
+import { getState, setState } from "../state/store";
+import { workspaces } from "../workspaces";
 import { atFirst } from "./arguments";
 import type { Command } from "./registry";
 
-export const workspaceCommands: Command[] = [
-  {
+export function workspaceCommand(): Command {
+  const names = workspaces().map(({ name }) => name);
+  return {
     name: "workspace",
     group: "Page",
-    usage: `workspace [${WORKSPACE_NAMES.join("|")}]`,
+    usage: `workspace [${names.join("|")}]`,
     summary: "Turn to another workspace. They share the model, and each keeps its place.",
     unlogged: true,
-    complete: atFirst(WORKSPACE_NAMES),
+    complete: atFirst(names),
     run(args) {
       if (!args.left) return getState().workspace;
-      const workspace = args.choice("a workspace", WORKSPACE_NAMES);
+      const workspace = args.choice("a workspace", names);
       args.end();
       setState({ workspace, playing: false });
       return "";
     },
-  },
-];
+  };
+}

@@ -2,26 +2,18 @@
 
 import type { Address } from "../../api/address";
 import { LiveSource } from "../../api/live";
-import type { InvestigationEntry, ModelEntry, RecordingEntry, Status } from "../../api/messages.generated";
+import type { InvestigationEntry, ModelEntry, Status } from "../../api/messages.generated";
 import { ReplaySource } from "../../api/replay";
 import { MOST_REPLAY_BYTES, readReplay } from "../../api/replayFile";
 import { isPassing, messageOf, Refusal } from "../../api/source";
-import { followChatLink } from "../../chat/state/link";
-import { chatOfReplay } from "../../chat/state/reducers";
-import { IDLE_CHAT } from "../../chat/state/types";
-import { IDLE_FEATURES } from "../../features/state/types";
-import type { Linked } from "./link";
-import { IDLE_PROBE } from "../../probe/state/types";
-import { IDLE_PRUNE } from "../../prune/state/types";
-import { adopt, showRun } from "../../explore/state/recordings";
-import { fitTo } from "../../explore/state/reducers";
-import { parseWork, storage, workOf } from "./saved";
-import { currentRun } from "../../explore/state/select";
+import { linkedWorkspace, withLink } from "./link";
+import { freshState, parseWork, storage, workOf } from "./saved";
 import { server, switchSource } from "./sources";
-import { FRESH_WORK, getState, setState, until } from "./store";
+import { getState, setState, type State, until, type Work } from "./store";
+import { parts } from "../workspaces";
 
-let link: Linked | null = null;
-let arriving: Promise<void> = Promise.resolve();
+let link: URLSearchParams | null = null;
+let arriving: Promise<unknown> = Promise.resolve();
 let seenOpening: string | null = null;
 
 const tabWork = (base: string) => storage("sessionStorage", `work ${base}`);
@@ -42,37 +34,14 @@ export async function ready(): Promise<void> {
 
 function reset(sourceName: string, connection: "connecting" | "replay"): void {
   saveTab();
-  const { display, flights } = getState();
-  const blank = {
-    status: null,
-    loaded: null,
-    busy: null,
-    playing: false,
-    details: {},
-    detailProblems: {},
-    omitted: [],
-    models: [],
-  };
-  setState({
-    ...FRESH_WORK,
-    ...IDLE_CHAT,
-    ...IDLE_PROBE,
-    ...IDLE_PRUNE,
-    ...IDLE_FEATURES,
-    ...blank,
-    display,
-    flights: flights + 1,
-    sourceName,
-    connection,
-    sourceProblem: null,
-    notice: null,
-  });
+  const kept = parts.map((part) => part.onSource?.(getState()));
+  setState(Object.assign(freshState(), ...kept, { sourceName, connection }) as Partial<State>);
 }
 
-export function openServer(address: Address, linked: Linked | null = null): void {
+export function openServer(address: Address, linked: URLSearchParams | null = null): void {
   reset(address.base, "connecting");
   setState(parseWork(tabWork(address.base).read()) ?? {});
-  if (linked) setState({ workspace: linked.workspace });
+  if (linked) setState({ workspace: linkedWorkspace(linked) });
   [link, seenOpening] = [linked, null];
   const update = (status: Status, reconnected: boolean) => {
     arriving = arriving.then(() => catchUp(status, reconnected)).catch(report);
@@ -94,67 +63,44 @@ export async function refreshStatus(): Promise<void> {
   await arriving;
 }
 
-function report(error: unknown): void {
+export function report(error: unknown): void {
   if (!isPassing(error)) setState({ notice: messageOf(error) });
 }
 
 let lostTrack = false;
 
-/** Find the tab's recording again after a reload or a reconnection, or show a new model's first run. */
+/** Let each part find its work again after a reload or a reconnection, or take up a new model. */
 async function catchUp(status: Status, reconnected: boolean): Promise<void> {
   lostTrack ||= reconnected;
   if (status.loading && !(reconnected && status.model)) return;
   // A fit reports its progress twice a second, which changes neither list.
   if (reconnected || status.fit?.state !== "running") void refreshLists().catch(() => undefined);
-  const state = getState();
-  const [run, returning] = [currentRun(state), lostTrack];
-  // A run that the new model itself made stays on show: that is what the user loaded it for.
-  const [ours, theirs] = [state.loaded?.info.model, status.model];
-  const same = ours?.fingerprint === theirs?.fingerprint && ours?.dtype === theirs?.dtype;
-  const newModel = !returning && status.opening !== seenOpening && !same;
+  const change = { status, returning: lostTrack, newOpening: status.opening !== seenOpening, link };
   [lostTrack, seenOpening] = [false, status.opening];
-  if (returning && state.busy) return; // the job picks itself up
-
-  const wanted = link?.recording && link.recording !== run?.shown ? link.recording : null;
-  const stored =
-    wanted && (await server().json<RecordingEntry[]>("GET", "recordings")).find(({ id }) => id === wanted)?.stored;
-  if (wanted && !stored)
-    setState({ notice: "This server doesn't have the recording that the link names, so it shows another." });
-  const latest = async () => void (status.latest && (await adopt(status.latest)));
-  if (wanted && stored) await adopt(wanted);
-  else if (run && returning) await showRun(run, "keep").catch((error: unknown) => (report(error), latest()));
-  else if (!state.loaded || (newModel && status.model)) await latest();
+  if (change.returning && getState().busy) return; // the job picks itself up
+  for (const part of parts) await part.onStatus?.(change);
   // The link's workspace was shown at once, and the user may have left it while the model loaded.
-  if (link && getState().loaded) applyLink({ ...link, workspace: getState().workspace });
+  if (link && getState().loaded) applyLink(link, getState().workspace);
 }
 
 /** A link that was pasted into an open tab. It may name another of the server's recordings. */
-export function followLink(linked: Linked): void {
-  const { connection, loaded } = getState();
-  if (connection !== "open" || !linked.recording || linked.recording === loaded?.info.id) return applyLink(linked);
+export function followLink(linked: URLSearchParams): void {
+  const [{ connection, loaded }, recording] = [getState(), linked.get("recording")];
+  if (connection !== "open" || !recording || recording === loaded?.info.id) return applyLink(linked);
   link = linked;
-  setState({ workspace: linked.workspace });
+  setState({ workspace: linkedWorkspace(linked) });
   refreshStatus().catch(report);
 }
 
-function applyLink({ workspace, chat, view, display, selection, highlights, position }: Linked): void {
+function applyLink(linked: URLSearchParams, workspace = linkedWorkspace(linked)): void {
   link = null;
-  setState((state) => {
-    const info = state.loaded?.info;
-    const linked = {
-      ...state,
-      ...followChatLink(state, chat),
-      workspace,
-      view,
-      display,
-      selection,
-      highlights,
-      flights: state.flights + 1,
-    };
-    if (!info) return linked;
-    const focus = position !== null && position < info.n_positions ? position : state.position;
-    return { ...linked, ...fitTo(linked, info.model, info.n_positions), position: focus };
-  });
+  setState((state) => ({ ...withLink(state, linked), workspace }));
+}
+
+/** Show saved work in place of the tab's. */
+export async function openWork(work: Work): Promise<void> {
+  setState({ ...work, loaded: null, playing: false });
+  await Promise.all(parts.map(async (part) => part.onWork?.()));
 }
 
 export async function refreshLists(): Promise<void> {
@@ -164,22 +110,22 @@ export async function refreshLists(): Promise<void> {
 }
 
 /** Whatever is open stays open if the replay is refused. */
-export async function openReplay(text: string, name: string, linked: Linked | null = null): Promise<void> {
+export async function openReplay(text: string, name: string, linked: URLSearchParams | null = null): Promise<void> {
   const replay = await readReplay(text, name);
   reset(name, "replay");
   switchSource(new ReplaySource(replay), null);
-  setState({ omitted: replay.omitted, ...(replay.chat && chatOfReplay(replay.chat, replay.info.model.id)) });
-  await (arriving = adopt(replay.info.id));
+  setState({ omitted: replay.omitted });
+  await (arriving = Promise.all(parts.map(async (part) => part.onReplay?.(replay))));
   if (linked) applyLink(linked);
 }
 
-export async function openReplayFile(file: Blob, name: string, linked: Linked | null = null): Promise<void> {
+export async function openReplayFile(file: Blob, name: string, linked: URLSearchParams | null = null): Promise<void> {
   if (file.size > MOST_REPLAY_BYTES)
     throw new Refusal(`${name} is larger than a replay can be (${MOST_REPLAY_BYTES / 1e6} MB).`);
   await openReplay(await file.text(), name, linked);
 }
 
-export async function openReplayAt(address: string, linked: Linked | null = null): Promise<void> {
+export async function openReplayAt(address: string, linked: URLSearchParams | null = null): Promise<void> {
   const url = URL.canParse(address, location.href) ? new URL(address, location.href) : null;
   // Only files: a link must not be able to aim the page at one of a server's routes.
   if (!url || !/\.(html?|json)$/i.test(url.pathname))

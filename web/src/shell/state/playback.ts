@@ -1,8 +1,8 @@
 /** Playback is a clock in the page, so it is the same for a server and a replay. */
 
-import { detailsSettled } from "../../explore/state/details";
 import { getState, setState, store } from "./store";
 import { trackOf } from "./track";
+import { workspaceNamed } from "../workspaces";
 
 const FRAMES_PER_SECOND = 5;
 
@@ -11,7 +11,7 @@ export function keepTime(): void {
   const tick = (own: number) => {
     const wait = new Promise((done) => setTimeout(done, 1000 / (FRAMES_PER_SECOND * getState().speed)));
     // It also waits for the frame's details, so that no frame is skipped at a deep zoom.
-    void Promise.all([wait, detailsSettled()]).then(() => {
+    void Promise.all([wait, workspaceNamed(getState().workspace).timeline?.frameReady?.()]).then(() => {
       if (own !== clock || !getState().playing) return;
       const track = trackOf(getState());
       if (!track) return setState({ playing: false });

@@ -1,6 +1,6 @@
 import type { ReactNode } from "react";
 
-import type { Chart } from "../../explore/charts";
+import type { Chart } from "../../charts/chart";
 import { chartSvg } from "../../charts/chartSvg";
 import { Action } from "./controls";
 

@@ -2,9 +2,9 @@
 
 import type { ReactNode } from "react";
 
-import { tourSteps } from "./commands/guidance";
-import { Action } from "./widgets/controls";
-import { useFields } from "./widgets/useFields";
+import { tourSteps } from "./commands/tour";
+import { Action } from "../shell/widgets/controls";
+import { useFields } from "../shell/widgets/useFields";
 
 export function Tour(): ReactNode {
   const { tourStep, loaded, connection, busy, status } = useFields(

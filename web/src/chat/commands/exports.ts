@@ -1,0 +1,32 @@
+/** Chat's form of the command `export`. */
+
+import type { ChatExport } from "../../api/messages.generated";
+import { fetchAndDownload, fileName } from "../../shell/commands/files";
+import { requireIdle, restore } from "../../shell/state/recordings";
+import { serverWithModel } from "../../shell/state/sources";
+import { getState } from "../../shell/state/store";
+import type { Exporter } from "../../shell/workspaces";
+import { lensesOf, requireChat } from "../state/select";
+
+export const chatExporter: Exporter = {
+  name: "chat",
+  async run(args) {
+    args.end();
+    serverWithModel();
+    const { reply: shown } = requireChat(getState());
+    requireIdle();
+    const turns = getState().chat.turns.map((turn) => ({
+      ...turn,
+      replies: turn.replies.map(({ recording, kind, label, parent, position }) => ({
+        recording,
+        kind,
+        label,
+        parent,
+        position,
+      })),
+    }));
+    for (const { recording } of turns.flatMap((turn) => turn.replies)) await restore(recording);
+    const body: ChatExport = { turns, lenses: lensesOf(getState()).map((lens) => lens.id) };
+    return fetchAndDownload("POST", "export/chat", `${fileName(shown.model)}-chat-${shown.recording}.html`, body);
+  },
+};

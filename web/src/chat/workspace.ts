@@ -1,0 +1,56 @@
+import { plural } from "../charts/text";
+import { shownIn } from "../shell/commands/registry";
+import { setState } from "../shell/state/store";
+import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
+import { Chat } from "./Chat";
+import { ChatBar } from "./ChatBar";
+import { chatCommands } from "./commands/chat";
+import { chatExporter } from "./commands/exports";
+import { lensCommands } from "./commands/lenses";
+import { thoughtCommands } from "./commands/thoughts";
+import { chatKeys } from "./keys";
+import { ChatPanel } from "./panel/ChatPanel";
+import { chatFields, followChatLink } from "./state/link";
+import { keepWordsFresh, traceSettled, wordsSettled } from "./state/listening";
+import { keepPace } from "./state/pace";
+import { chatOfReplay } from "./state/reducers";
+import { placesOf, requireChat, shownPlace } from "./state/select";
+import { chatTrack } from "./state/track";
+import { saved, transient } from "./state/types";
+
+export const chat: Workspace = {
+  name: "chat",
+  title: "Chat",
+  question: "What is it about to say, and what if I change that?",
+  Bar: ChatBar,
+  liveOnly: false,
+  Stage: Chat,
+  Panel: ChatPanel,
+  keys: chatKeys,
+  commands: shownIn("chat", [...chatCommands, ...lensCommands, ...thoughtCommands]),
+  exporters: [chatExporter],
+  exports: [{ title: "Replay of this chat (HTML)", line: "export chat" }, SCRIPT_EXPORT],
+  saved,
+  transient,
+  timeline: { fields: ["chat", "heard", "following"], track: chatTrack, refuse: requireChat },
+  link: { write: chatFields, follow: followChatLink },
+  start() {
+    keepWordsFresh();
+    keepPace();
+  },
+  ready: () => wordsSettled("any"),
+  settled: () => wordsSettled("all").then(traceSettled),
+  onReplay({ chat, info }) {
+    if (chat) setState(chatOfReplay(chat, info.model.id));
+  },
+  onWork: () => setState(transient),
+  recordings: ({ chat }) => placesOf([...chat.earlier.flat(), ...chat.turns]).map(({ reply }) => reply.recording),
+  summary({ chat }) {
+    const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);
+    return chats ? plural(chats, "chat") : null;
+  },
+  foreign(state) {
+    const model = shownPlace(state)?.reply.model;
+    return model && model !== state.status?.model?.id ? { noun: "reply", model } : null;
+  },
+};

@@ -1,0 +1,79 @@
+import { plural } from "../charts/text";
+import { requireLoaded } from "../shell/commands/arguments";
+import { shownIn } from "../shell/commands/registry";
+import { getState, setState } from "../shell/state/store";
+import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
+import { displayCommands } from "./commands/display";
+import { editCommands } from "./commands/edits";
+import { exploreExporters } from "./commands/exports";
+import { navigationCommands } from "./commands/navigation";
+import { runCommands } from "./commands/running";
+import { tourCommand, tourSeen } from "./commands/tour";
+import { Explore } from "./Explore";
+import { exploreKeys } from "./keys";
+import { Panel } from "./panel/Panel";
+import { PromptBox } from "./PromptBox";
+import { detailsSettled, keepDetailsFresh } from "./state/details";
+import { followViewLink, viewFields } from "./state/link";
+import { adopt, followStatus, showRun } from "./state/recordings";
+import { scene, sceneStarted } from "./state/scene";
+import { currentRun } from "./state/select";
+import { runTrack } from "./state/track";
+import { saved, transient } from "./state/types";
+
+export const explore: Workspace = {
+  name: "explore",
+  title: "Explore",
+  question: "Where is the model working on this prompt?",
+  Bar: PromptBox,
+  liveOnly: true,
+  Stage: Explore,
+  Panel,
+  keys: exploreKeys,
+  commands: [
+    ...shownIn("explore", [...runCommands, ...navigationCommands, ...editCommands]),
+    ...displayCommands,
+    tourCommand,
+  ],
+  exporters: exploreExporters,
+  exports: [
+    { title: "Replay that opens anywhere (HTML)", line: "export recording html" },
+    { title: "Recording (.rikugan)", line: "export recording" },
+    { title: "Activations (safetensors)", line: "export activations" },
+    { title: "Activations (npz)", line: "export activations npz" },
+    SCRIPT_EXPORT,
+    { title: "Screenshot (PNG)", line: "export screenshot", offline: true },
+  ],
+  saved,
+  transient,
+  timeline: {
+    fields: ["loaded", "position", "busy"],
+    track: runTrack,
+    refuse: requireLoaded,
+    frameReady: detailsSettled,
+  },
+  link: { write: viewFields, follow: followViewLink },
+  start() {
+    setState({ tourStep: tourSeen.read() ? null : 0 });
+    keepDetailsFresh();
+  },
+  ready: sceneStarted,
+  settled: () =>
+    detailsSettled()
+      .then(sceneStarted)
+      .then(() => scene.settled()),
+  onSource: ({ display, tourStep, flights }) => ({ display, tourStep, flights: flights + 1 }),
+  onStatus: followStatus,
+  onReplay: ({ info }) => adopt(info.id),
+  async onWork() {
+    const run = currentRun(getState());
+    if (run) await showRun(run, "keep", ({ flights }) => ({ flights: flights + 1 }));
+  },
+  recordings: ({ runs }) => runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin]),
+  summary: ({ runs }) => plural(runs.length, "run"),
+  script: ({ readings }) => ({ readings }),
+  foreign({ loaded, status }) {
+    const model = loaded?.info.model;
+    return model && model.fingerprint !== status?.model?.fingerprint ? { noun: "run", model: model.id } : null;
+  },
+};

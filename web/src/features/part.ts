@@ -1,0 +1,14 @@
+/** The indexes have no tab of their own: Explore and Chat show their cards. */
+
+import type { Part } from "../shell/workspaces";
+import { featureCommands } from "./commands/features";
+import { featuresSettled, keepFeaturesFresh } from "./state/sync";
+import { saved, transient } from "./state/types";
+
+export const features: Part = {
+  saved,
+  transient,
+  commands: featureCommands,
+  start: keepFeaturesFresh,
+  settled: featuresSettled,
+};

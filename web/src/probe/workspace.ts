@@ -1,0 +1,52 @@
+import { plural } from "../charts/text";
+import { shownIn } from "../shell/commands/registry";
+import { setState } from "../shell/state/store";
+import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
+import { probeExporters } from "./commands/exports";
+import { pairCommands } from "./commands/pairs";
+import { probeCommands } from "./commands/probing";
+import { resultCommands } from "./commands/results";
+import { probeKeys } from "./keys";
+import { PairsPicker, takePairs } from "./PairsPicker";
+import { ProbePanel } from "./panel/ProbePanel";
+import { Probe } from "./Probe";
+import { ProbeBar } from "./ProbeBar";
+import { probeSteps, shownEntry } from "./state/select";
+import { keepProbeFresh, probeSettled } from "./state/sync";
+import { saved, transient } from "./state/types";
+
+export const probe: Workspace = {
+  name: "probe",
+  title: "Probe",
+  question: "What causes this answer?",
+  Bar: ProbeBar,
+  liveOnly: true,
+  Stage: Probe,
+  Panel: ProbePanel,
+  Shared: PairsPicker,
+  keys: probeKeys,
+  commands: shownIn("probe", [...pairCommands, ...probeCommands, ...resultCommands]),
+  exporters: probeExporters,
+  exports: [
+    { title: "Figure (PNG)", line: "export figure" },
+    { title: "Figure (SVG)", line: "export figure svg" },
+    { title: "Table (CSV)", line: "export table" },
+    { title: "Whole result (safetensors)", line: "export result" },
+    SCRIPT_EXPORT,
+  ],
+  saved,
+  transient,
+  start: keepProbeFresh,
+  settled: probeSettled,
+  onWork: () => setState({ outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null }),
+  summary: ({ probe: { entries } }) =>
+    entries.length ? `the settings of ${plural(entries.length, "probe")} (their numbers are not saved)` : null,
+  script: (state) => ({ probes: probeSteps(state) }),
+  foreign(state) {
+    const model = shownEntry(state)?.model;
+    return model && model !== state.status?.model?.id ? { noun: "result", model } : null;
+  },
+  // A method's refusal has line breaks, which the banner would lose.
+  showsNotice: ({ refusal, notice }) => refusal === notice,
+  takeFile: takePairs,
+};

@@ -1,0 +1,10 @@
+/** The one list of the page's parts. Importing this installs them. */
+
+import { chat } from "./chat/workspace";
+import { explore } from "./explore/workspace";
+import { features } from "./features/part";
+import { probe } from "./probe/workspace";
+import { prune } from "./prune/workspace";
+import { install } from "./shell/install";
+
+install(explore, features, chat, probe, prune);
