@@ -11,8 +11,10 @@ let last: Actor = "click";
 export const actorOf = ({ pointerType }: { pointerType: string }): Actor =>
   pointerType === "touch" ? "touch" : "click";
 
-addEventListener("pointerdown", (event) => (last = actorOf(event)), true);
-addEventListener("keydown", () => (last = "key"), true);
+export function watchActor(): void {
+  addEventListener("pointerdown", (event) => (last = actorOf(event)), true);
+  addEventListener("keydown", () => (last = "key"), true);
+}
 
 export const lastActor = (): Actor => last;
 export const perform = (line: string): void => void dispatch(line, last);

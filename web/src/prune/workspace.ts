@@ -9,6 +9,7 @@ import { Prune } from "./Prune";
 import { PruneBar } from "./PruneBar";
 import { keepPruneFresh } from "./state/sync";
 import { saved, transient } from "./state/types";
+import { watchActor } from "./input";
 
 export const prune: Workspace = {
   name: "prune",
@@ -28,6 +29,9 @@ export const prune: Workspace = {
   ],
   saved,
   transient,
-  start: keepPruneFresh,
+  start() {
+    watchActor();
+    keepPruneFresh();
+  },
   takeFile: takeCorpus,
 };
