@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from rikugan.methods.circuits.selection import Circuit
     from rikugan.methods.index.reading import Index
     from rikugan.methods.pruning.plan import PrunePlan
+    from rikugan.model.inputs.images import sample_image
     from rikugan.model.inputs.prompts import Prompt
     from rikugan.model.specs.families import register_spec
     from rikugan.model.specs.spec import ModelSpec
@@ -74,6 +75,7 @@ _HOMES = {
     "load": "api",
     "register_spec": "model.specs.families",
     "register_operation": "core.edit",
+    "sample_image": "model.inputs.images",
 }
 
 __all__ = [
@@ -121,6 +123,7 @@ __all__ = [
     "read_pairs",
     "register_operation",
     "register_spec",
+    "sample_image",
 ]
 
 

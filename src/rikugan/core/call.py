@@ -44,6 +44,10 @@ class Reference:
         if self.kind in VARIABLES:
             _require_public(self.name)
 
+    def then(self, path: str, /, *args: Any, **kwargs: Any) -> Call:
+        """A method of what this names."""
+        return Call(path, args, _given(kwargs), self)
+
     def __repr__(self) -> str:
         return python_of(self)
 

@@ -19,7 +19,7 @@ SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parqu
 _ID_COLUMNS = ("input_ids", "token_ids", "tokens", "ids")
 _COLUMNS = ("text", *CHAT_COLUMNS, "content", "prompt", *_ID_COLUMNS)
 _NAME_THE_COLUMN = Advice(
-    "Name the one that holds the text with column= or --column.", page="Call the one with the text “text”."
+    "Name the one that holds the text with column= or --column.", page="Call the one with the text `text`."
 )
 
 

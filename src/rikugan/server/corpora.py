@@ -10,12 +10,12 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from rikugan.core.errors import ColumnError, FileError
+from rikugan.core.errors import FileError, for_page
 from rikugan.core.files import replacing
 from rikugan.core.progress import Progress
 from rikugan.data.corpus import Corpus
 from rikugan.data.documents import SUFFIXES
-from rikugan.data.records import NAME_THE_ENCODING, suffix_of
+from rikugan.data.records import suffix_of
 from rikugan.data.sampled import SampledCorpus, Written
 from rikugan.engine.runs import Cancel
 from rikugan.server.calls import Call, call
@@ -105,7 +105,6 @@ def _require_text(data: bytes, name: str) -> None:
                 temporary.write_bytes(data)
             found = sum(bool(deque(document.content, maxlen=1)) for document in Corpus(file).documents())
         except FileError as error:
-            said = f"{error.cause} Call the one with the text `text`." if isinstance(error, ColumnError) else str(error)
-            raise FileError(said.replace(str(file), name).replace(NAME_THE_ENCODING, "")) from None
+            raise FileError(for_page(error).replace(str(file), name)) from None
     if not found:
         raise FileError(f"{name} holds no text.")

@@ -48,7 +48,14 @@ def preview(image: Image.Image) -> str:
 
 
 def sample_image() -> Image.Image:
-    """Something to show a model when the user has brought nothing: a ball under a sky."""
+    """Draw the image that the page opens on for a classifier: a ball under a sky.
+
+    Returns:
+        A PIL image of 112 × 84 pixels, always the same one.
+
+    Example:
+        >>> rk.sample_image().size
+    """
     image = ImageOps.colorize(Image.linear_gradient("L").resize((112, 84)), "#3b78c4", "#d6ecff")
     drawing = ImageDraw.Draw(image)
     drawing.rectangle((0, 62, 112, 84), fill="#4c9a3f")

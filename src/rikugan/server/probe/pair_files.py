@@ -9,17 +9,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rikugan.core.errors import ColumnError, FileError
+from rikugan.core.errors import ColumnError, FileError, for_page
 from rikugan.data.pair_table import ANSWERS, ROLES, PairTable
-from rikugan.data.records import NAME_THE_ENCODING, require_text_file
+from rikugan.data.records import require_text_file
 from rikugan.methods.causal.inputs.answer_ids import as_text, ids_in, require_own_ids
 from rikugan.methods.causal.inputs.pairs import Pair, pair_of
 from rikugan.methods.causal.inputs.word_spans import with_word_spans
 from rikugan.model.inputs.prompts import Prompt
 from rikugan.server.models.holder import ModelHolder
 from rikugan.server.probe.messages import MOST_PAIRS, PairColumns, PairFile, PairSpec
-
-_LOAD_THEIR_MODEL = "Load the file with the model that it was made for. Its answers then become text, for any model."
 
 
 def pair_file(data: bytes, chosen: PairColumns, models: ModelHolder) -> PairFile:
@@ -29,21 +27,21 @@ def pair_file(data: bytes, chosen: PairColumns, models: ModelHolder) -> PairFile
         file = Path(folder) / f"pairs{''.join(c for c in Path(chosen.name).suffix if c.isalnum() or c == '.')[:10]}"
 
         def in_the_page(text: str) -> str:
-            return text.replace(str(file), chosen.name).replace(NAME_THE_ENCODING, "")
+            return text.replace(str(file), chosen.name)
 
         file.write_bytes(data)
         try:
             require_text_file(file)
             table = PairTable.read(file, None, named)
         except FileError as error:
-            raise FileError(in_the_page(str(error))) from None
+            raise FileError(in_the_page(for_page(error))) from None
     if (count := len(table.records)) > MOST_PAIRS:
-        raise FileError(f"{chosen.name} has {count:,} pairs, and the page takes {MOST_PAIRS:,}. Use `rikugan patch`.")
+        raise FileError(f"{chosen.name} has {count:,} pairs, and the page takes {MOST_PAIRS:,}. Split the file.")
     pairs, notices, problem = list[PairSpec](), table.notices(), None
     try:
         pairs = _pairs(table, chosen, models, notices)
     except FileError as error:
-        problem = in_the_page(error.cause if isinstance(error, ColumnError) else str(error))
+        problem = in_the_page(error.cause if isinstance(error, ColumnError) else for_page(error))
     return PairFile(
         columns=table.columns,
         roles={role: next(iter(columns), "") for role, columns in table.roles.items()},
@@ -60,7 +58,7 @@ def _pairs(table: PairTable, chosen: PairColumns, models: ModelHolder, notices: 
         try:
             require_own_ids(binding, pairs)
         except ColumnError as error:
-            raise FileError(f"{error.cause} {_LOAD_THEIR_MODEL}") from None
+            raise FileError(for_page(error)) from None
         notices.append(f"Its answers are token ids, spelled out here as {binding.shape.name} reads them.")
         pairs = [
             replace(pair, **{role: as_text(binding.vocabulary, pair.place, getattr(pair, role)) for role in ANSWERS})

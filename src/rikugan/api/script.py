@@ -1,0 +1,139 @@
+"""Calls as a Python script that gives the same numbers. Values are written by `repr`, so text stays text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from rikugan.core.call import VARIABLES, Call, Reference, call, python_of
+from rikugan.core.errors import ArgumentError
+from rikugan.model import sites
+from rikugan.views.schema import Unit
+
+_TITLE = '''"""Repeats work from Rikugan's page with the library."""'''
+_REPORT = """
+
+def report(name, rec):
+    print(f"{name}: {rec.text!r}")
+    for found in rec.predictions():
+        print(f"  {found.prob:.6f}  {found.token!r}")
+"""
+_IN_MEMORY = "The page ran a model that differs from this one. Make p an rk.Prober of that model."
+
+
+class ModelName(NamedTuple):
+    """What `rk.load` needs."""
+
+    name: str
+    revision: str | None
+    dtype: str
+
+
+class Script:
+    """What a call names by a `Reference` is made once, in a variable, before its first use.
+
+    Args:
+        made_by: The call that makes a reference which doesn't say so itself, or None.
+    """
+
+    def __init__(self, made_by: Callable[[Reference], Call | None] = lambda _: None) -> None:
+        self.notes: list[str] = []
+        """What the script leaves out."""
+        self._made_by = made_by
+        self._lines: list[str] = []
+        self._files: dict[str, None] = {}
+        self._counts = Counter[str]()
+        self._variables: dict[tuple[ModelName | None, str, str], str] = {}
+        self._loads: dict[ModelName, int] = {}
+        """By model, the line that loads it."""
+        self._model: ModelName | None = None
+        self._has_tensors = False
+
+    def use(self, model: ModelName, fingerprint: str | None = None) -> None:
+        """Make `p` this model. With a `fingerprint`, the script stops unless loading gives that very one."""
+        if model == self._model:
+            return
+        self._model = model
+        if model in self._loads:
+            self.write("", f"p = p{list(self._loads).index(model) + 1}")
+            return
+        self._loads[model] = len(self._lines) + 1
+        self.write("", repr(call("rk.load", model.name, revision=model.revision, dtype=model.dtype)))
+        if fingerprint is not None:
+            self.write(f"assert p.shape.fingerprint == {fingerprint!r}, {_IN_MEMORY!r}")
+
+    def write(self, *lines: str) -> None:
+        self._lines += lines
+
+    def assign(self, stem: str, made: Call) -> str:
+        """Put what the call returns in a new variable, such as `result2`, and give its name."""
+        source = python_of(made, self._variable)
+        self._counts[stem] += 1
+        self.write(f"{(name := f'{stem}{self._counts[stem]}')} = {source}")
+        return name
+
+    def record(self, key: str, made: Call) -> str:
+        """Make the recording that later calls know by `key`, and print its predictions."""
+        self.write("")
+        name = self._variables[None, "recording", key] = self.assign("rec", made)
+        self.write(f"report({name!r}, {name})")
+        return name
+
+    def has(self, key: str | None) -> bool:
+        """Whether the script has made that recording so far."""
+        return (None, "recording", key) in self._variables
+
+    def lacks(self, made: Call) -> list[str]:
+        """The recordings that a call can't do without, and that the script has not made."""
+        needed = Counter(each.id for each in made.references() if each.kind == "recording")
+        for held in (each for each in made.references() if each.value is not None and each.made_by is not None):
+            needed.subtract(each.id for each in held.made_by.references() if each.kind == "recording")  # type: ignore[union-attr]
+        return [key for key in +needed if not self.has(key)]
+
+    def leave_out(self, why: str) -> None:
+        self.notes.append(why)
+        self.write("", f"print({why!r})")
+
+    def read(self, name: str, unit: Unit, at: int) -> str:
+        """The line that prints what the inspector shows of a unit, in the recording of this variable."""
+
+        def site(kind: str) -> str:
+            return f"{name}[{sites.Site(unit.layer, kind).name!r}]"
+
+        layer, index = unit.layer, unit.index
+        label, value = {
+            "layer": (f"layer {layer}", f"({site(sites.RESID_POST)} - {site(sites.RESID_PRE)})[{at}].norm()"),
+            "head": (f"head {layer}.{index}", f"{name}.head_norms({layer})[{at}, {index}]"),
+            "neuron": (f"neuron {layer} {index}", f"{site(sites.MLP_POST)}[{at}, {index}]"),
+            "expert": (f"expert {layer} {index}", f"{site(sites.ROUTER)}[{at}, {index}]"),
+            "edge": (f"edge {layer}.{index} {unit.key}", f"{site(sites.PATTERN)}[{index}, {at}, {unit.key}]"),
+        }[unit.kind]
+        return f"print({f'  {label} at token {at}:'!r}, {value}.item())"
+
+    def __str__(self) -> str:
+        lines = list(self._lines)
+        for number, line in enumerate(self._loads.values(), 1):
+            lines[line] = f"p = {f'p{number} = ' if len(self._loads) > 1 else ''}{lines[line]}"
+        head = [_TITLE, "", *(["import torch", ""] if self._has_tensors else []), "import rikugan as rk"]
+        if self._files:
+            head += ["", f"# Run it in a folder that holds {', '.join(map(repr, self._files))}."]
+        return "\n".join([*head, *([_REPORT] if self._counts["rec"] else []), *lines, ""])
+
+    def _variable(self, reference: Reference) -> str | None:
+        key = (None if reference.kind == "recording" else self._model, reference.kind, reference.id)
+        if key in self._variables:
+            return self._variables[key]
+        made = reference.made_by or self._made_by(reference)
+        if made is not None and (reference.value is None or not self.lacks(made)):
+            self._variables[key] = self.assign(reference.kind, made)
+        elif isinstance(tensor := reference.value, torch.Tensor):
+            self._has_tensors, self._variables[key] = True, reference.name
+            self.write(f"{reference.name} = torch.tensor({python_of(tensor.tolist())}, dtype={tensor.dtype})")
+        elif reference.kind in VARIABLES:
+            raise ArgumentError(f"Nothing says how the {reference.kind} {reference.name} was made.")
+        elif reference.kind != "folder":
+            self._files[reference.name] = None
+        return self._variables.get(key)
