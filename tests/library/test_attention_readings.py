@@ -13,7 +13,6 @@ from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.methods.attention.readings import obstacles
 from rikugan.model.inputs.images import sample_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
@@ -297,7 +296,7 @@ def test_linear_layers_keep_their_numbers_are_marked_and_stop_propagation():
     for refused in (p.attention.rollout, p.attention.relevance, lambda: p.attention.rollout([3])):
         with pytest.raises(rk.UnsupportedModelError, match="can't cross layer 0"):
             refused()
-    assert [name for name, why in obstacles(p.binding).items() if why] == ["rollout", "relevance", "dtd"]
+    assert [name for name in [*METHODS, "dtd"] if p.attention.why_not(name)] == ["rollout", "relevance", "dtd"]
 
     kinds = ["full_attention", "full_attention", "linear_attention", "full_attention"]
     p = rk.Prober(tiny.build(families.text_config("qwen3_5_text", layer_types=kinds)))

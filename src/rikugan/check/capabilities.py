@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rikugan.methods.attention.readings import obstacles
-from rikugan.methods.causal.path import why_no_paths
-from rikugan.methods.circuits import wiring
+from rikugan.methods.registry.catalog import all_methods
+from rikugan.methods.registry.library import library_calls
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.surgery import why_not_prunable
 
 
 class Description(Mapping[str, Any]):
-    """Facts by name; `["capabilities"]` maps each one to {"available": bool, "reason": str or None}."""
+    """Facts by name; `["capabilities"]` maps each one to {"available": bool, "reason": str or None}.
+
+    `["methods"]` names those that `rikugan probe` and the page can run on this model.
+    """
 
     def __init__(self, facts: dict[str, Any]) -> None:
         self._facts = facts
@@ -56,11 +58,6 @@ def describe(binding: Binding) -> Description:
     capabilities = {
         **dict.fromkeys(("run", "edits", "collect", "grad", "weights", "check"), (True, None)),
         **dict.fromkeys(("generate", "branch"), only_if(not binding.classifies, "a classifier writes no tokens")),
-        "lens.logit": (True, None),
-        **dict.fromkeys(
-            ("lens.tuned", "lens.jacobian", "lens.embed", "lens.patchscope"),
-            only_if(not binding.classifies, "a classifier has no words"),
-        ),
         "images": only_if(shape.task != "text", "this model reads text only"),
         "expert routing": only_if(any(layer.n_experts for layer in shape.layers), "no layer is a mixture of experts"),
         "text": only_if(
@@ -73,18 +70,11 @@ def describe(binding: Binding) -> Description:
         "attention patterns": lacking(sites.PATTERN),
         "heads": lacking(sites.Z),
         "neurons": lacking(sites.MLP_POST),
-        **{f"attention.{name}": unless(reason) for name, reason in obstacles(binding).items()},
-        **dict.fromkeys(("attention.reweight", "attention.temperature", "causal.knockout"), lacking(sites.PATTERN)),
-        **dict.fromkeys(
-            ("sweep", "causal.patch", "causal.attribution_patch", "causal.ablate", "causal.steer"), (True, None)
-        ),
-        "causal.path": unless(why_no_paths(shape)),
-        **dict.fromkeys(("causal.eap", "causal.eap_ig"), unless(wiring.refusal(binding))),
+        **{path: unless(options.unavailable(binding)) for path, options in library_calls().items()},
+        "sweep": (True, None),
         "sae": (True, None),
         "sae.transcoder": lacking(sites.MLP_IN),
         "prune": unless(why_not_prunable(binding)),
-        "causal.regions": only_if(shape.task != "text", "this model reads text only"),
-        "causal.visual_steering": only_if(shape.task == "vision-language", "it needs a model of both images and text"),
     }
     return Description(
         {
@@ -102,6 +92,7 @@ def describe(binding: Binding) -> Description:
             },
             "vocab_size": shape.vocab_size,
             "context_length": shape.context_length,
+            "methods": [method.name for method in all_methods() if method.refusal(binding) is None],
             "capabilities": {name: {"available": works, "reason": why} for name, (works, why) in capabilities.items()},
         }
     )

@@ -14,6 +14,7 @@ import xxhash
 from rikugan.core import metrics
 from rikugan.core.call import Call, Reference, call
 from rikugan.core.edit import Edit
+from rikugan.core.results.result import ProbeResult
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.model.inputs.prompts import Prompt
 from rikugan.recording.recording import Recording
@@ -26,6 +27,9 @@ def as_argument(value: Any) -> Any:
     """Plain data that evaluates to the same thing. What has no call to make it is a `Reference` that holds it."""
     if value is None or isinstance(value, bool | int | float | str | slice | Call | Reference):
         return value
+    made = value.call if isinstance(value, ProbeResult) else getattr(value, "_made_by", None)
+    if isinstance(made, Call):
+        return made
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, os.PathLike):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -23,11 +23,15 @@ from rikugan.engine.edits.applying import appliers
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.gradients import graph_bytes
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, RunControl
 from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import MethodOptions, OptionUse
+from rikugan.methods.registry.shared import LayersOption
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
@@ -123,3 +127,34 @@ def _scaled(
         scores = term.score(forward.run_for_metric(scoring.rows_of(binding, fed, term)), None)
         (gradient,) = torch.autograd.grad(scores.sum(), forward.probes[site], materialize_grads=True)
     return scores.detach().cpu(), widened(gradient).cpu()
+
+
+@register_method(
+    "attention_attribution",
+    title="Attention attribution",
+    question="Which attention links build the answer?",
+    returns="`map` [key], `by_layer` [layer, key] and `head` [layer, head].",
+    group="Attention",
+    path="attention.attribution",
+    reads="prompt",
+    answer="optional",
+)
+class AttributionOptions(MethodOptions):
+    """Integrate the gradient of each layer's pattern.
+
+    Example:
+        >>> p.attention.attribution(layers=[9], steps=4).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["head"]
+    """
+
+    layers: LayersOption = None
+    steps: int = 16
+    """Of integration."""
+    full: Annotated[bool, OptionUse.ADVANCED] = False
+    """Keep every cell of every head."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return Attribution.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> Attribution:
+        return Attribution(p.binding, self.layers, self.steps, self.full)

@@ -6,9 +6,10 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError, text_of
@@ -20,12 +21,15 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.examples import Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.layers import Layers, chosen_layers
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import IndicesOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.shape import ModelShape
 
+PrefixOption = Annotated[IndicesOption, Field(description="The first so many layers, as in 0,1,2. By default all.")]
 Named = dict[str, tuple[Tensor, tuple[str, ...]]]
 """Tensors, each with its axes."""
 
@@ -76,6 +80,10 @@ class AttentionMethod(ABC):
             return None
         others = len(missing) < binding.shape.n_layers
         return f"Layer {layers[0]} has no pattern. {missing[str(layers[0])]}" + " Choose other layers." * others
+
+    @classmethod
+    def obstacle_by_default(cls, binding: Binding) -> str | None:
+        return cls.obstacle(binding, range(binding.shape.n_layers))
 
     @property
     def patterned(self) -> list[int]:
@@ -137,6 +145,7 @@ class AttentionMethod(ABC):
 class ScoredReading(AttentionMethod):
     """One that explains a metric."""
 
+    @records_call
     def run(
         self,
         x: Any,
@@ -146,9 +155,23 @@ class ScoredReading(AttentionMethod):
         cancel: Cancel = None,
         progress: Reporting = True,
     ) -> ProbeResult:
-        """`x` is an input, an `rk.Pair`, or a list of either.
+        """Explain a metric, for one input or for each of a list.
 
-        By default the metric is the top prediction's logit: for a token, less the vocabulary's mean.
+        Args:
+            x: Text, token ids, chat messages or a `Prompt`; an `rk.Pair`, of which the clean prompt is run; or a list
+                of these.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers; or else
+                the top prediction's logit, which for a token is less the vocabulary's mean.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            cancel: A `threading.Event` that stops the work once it is set.
+            progress: False hides the progress bar. A function gets each report instead.
+
+        Returns:
+            The method's tensors, such as `map` [key] or `head` [layer, head]. A list adds an `example` axis.
+
+        Example:
+            >>> p.attention.direct_logits().run("The Eiffel Tower is in", rk.LogitDiff(" Paris", " London")).top(3)
         """
         inputs, many = one_or_many(x)
         if metric is None and not any(isinstance(each, Pair) and each.metric for each in inputs):
@@ -246,5 +269,5 @@ def _announced(findings: Sequence[Finding]) -> list[str]:
         for notice, who in holders.items()
     ]
     for notice in notices:
-        warnings.warn(notice, RikuganWarning, stacklevel=4)
+        warnings.warn(notice, RikuganWarning, stacklevel=5)
     return notices

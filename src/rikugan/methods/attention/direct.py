@@ -21,6 +21,7 @@ from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.collecting import collect
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import (
     Finding,
@@ -32,6 +33,8 @@ from rikugan.methods.attention.base import (
     padded_stack,
     settled,
 )
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import MethodOptions
 from rikugan.model import sites, weights
 from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import freeze
@@ -249,3 +252,32 @@ def unreadable(parts: Sequence[Part | None]) -> str | None:
         if part is not None and not weights.is_plain(part):
             return f"{part.path} is not a plain matrix. Load the model unquantised, with any adapters merged."
     return None
+
+
+@register_method(
+    "direct_logits",
+    title="Direct logit attribution",
+    question="What does each head and MLP write to the answer itself?",
+    returns="`head` [layer, head], and `attention` and `mlp` [layer], in logits.",
+    group="Attention",
+    path="attention.direct_logits",
+    reads="prompts",
+    answer="optional",
+    linear=True,
+)
+class DirectLogitsOptions(MethodOptions):
+    """Find what each head and MLP adds to a logit directly.
+
+    Example:
+        >>> p.attention.direct_logits().run("The Eiffel Tower is in", rk.LogitDiff(" Paris", " London"))["head"]
+    """
+
+    neurons: bool = False
+    """Each neuron too."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return DirectLogits.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> DirectLogits:
+        return DirectLogits(p.binding, self.neurons)

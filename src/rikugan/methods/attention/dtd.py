@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import Advice, ArgumentError
-from rikugan.methods.attention.base import Finding, Question, RunControl
+from rikugan.engine.runner import Runner
+from rikugan.methods.attention.base import Finding, PrefixOption, Question, RunControl
 from rikugan.methods.attention.direct import unreadable
 from rikugan.methods.attention.graded import Graded
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.attention.relevance import Relevance
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import MethodOptions
 from rikugan.model import sites, weights
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
@@ -120,3 +123,32 @@ def through_sum(relevance: Tensor, first: Tensor, second: Tensor) -> tuple[Tenso
 
 def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
     return torch.where(bottom == 0, 0, top / (bottom + _STABILISER * bottom.sign()))
+
+
+@register_method(
+    "dtd",
+    title="Deep Taylor relevance",
+    question="Which patches matter for a class?",
+    returns="`map` [key] and `by_layer` [layer, key].",
+    group="Attention",
+    path="attention.dtd",
+    reads="prompt",
+    answer="optional",
+    linear=True,
+    starters=[Starter(question="Which patches speak for the class?", rank=40, of="image")],
+)
+class DeepTaylorOptions(MethodOptions):
+    """Find relevance by deep Taylor decomposition, for one class of a ViT.
+
+    Example:
+        >>> p.attention.dtd().run("cat.png", rk.ClassScore("tabby")).plot()  # doctest: +SKIP
+    """
+
+    layers: PrefixOption = None
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return DeepTaylor.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> DeepTaylor:
+        return DeepTaylor(p.binding, self.layers)

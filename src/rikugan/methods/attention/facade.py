@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
-from typing import Any
+from rikugan.core.errors import ArgumentError, did_you_mean
+from rikugan.methods.attention.attribution import AttributionOptions
+from rikugan.methods.attention.direct import DirectLogitsOptions
+from rikugan.methods.attention.dtd import DeepTaylorOptions
+from rikugan.methods.attention.grad_cam import GradCamOptions
+from rikugan.methods.attention.heads import HeadScoresOptions
+from rikugan.methods.attention.profile import ProfileOptions
+from rikugan.methods.attention.relevance import RelevanceOptions
+from rikugan.methods.attention.rollout import RolloutOptions
+from rikugan.methods.causal.knockout import KnockoutOptions, ReweightOptions, TemperatureOptions
+from rikugan.methods.registry.library import Namespace, library_call
 
-from rikugan.core.positions import PositionsLike
-from rikugan.methods.attention.readings import AttentionReadings
-from rikugan.methods.causal.knockout import AttentionEdit
-from rikugan.methods.layers import Layers
 
+class Attention(Namespace):
+    """Methods that read attention, and those that change it."""
 
-class Attention(AttentionReadings):
-    """Edits take `heads`, `joint=True` for all layers at once, and `over` "layer", "head" or "key"."""
+    _made_by = "p.attention"
 
-    def knockout(
-        self, keys: PositionsLike = None, queries: PositionsLike = None, layers: Layers = None, **choice: Any
-    ) -> AttentionEdit:
-        """The same as `p.causal.knockout`."""
-        return self._prober.causal.knockout(keys, queries, layers, **choice)
+    profile = library_call("profile", ProfileOptions)
+    head_scores = library_call("head_scores", HeadScoresOptions)
+    direct_logits = library_call("direct_logits", DirectLogitsOptions)
+    rollout = library_call("rollout", RolloutOptions)
+    relevance = library_call("relevance", RelevanceOptions)
+    dtd = library_call("dtd", DeepTaylorOptions)
+    grad_cam = library_call("grad_cam", GradCamOptions)
+    attribution = library_call("attribution", AttributionOptions)
+    knockout = library_call("knockout", KnockoutOptions)
+    reweight = library_call("reweight", ReweightOptions)
+    temperature = library_call("temperature", TemperatureOptions)
 
-    def reweight(
-        self,
-        factor: float,
-        keys: PositionsLike = None,
-        queries: PositionsLike = None,
-        layers: Layers = None,
-        **choice: Any,
-    ) -> AttentionEdit:
-        """Multiply the weight of `keys`, and renormalise."""
-        return AttentionEdit(self._prober, "reweight", factor, keys, queries, layers, **choice)
+    def why_not(self, method: str) -> str | None:
+        """Say why one of these methods can't work on this model with its default settings. Nothing is run.
 
-    def temperature(
-        self, temperature: float, queries: PositionsLike = None, layers: Layers = None, **choice: Any
-    ) -> AttentionEdit:
-        """Divide scores: above 1 flattens attention, and below 1 sharpens it."""
-        return AttentionEdit(self._prober, "temperature", temperature, None, queries, layers, **choice)
+        Args:
+            method: Its name here, such as "rollout".
+
+        Returns:
+            The reason, or None if it can work.
+
+        Example:
+            >>> p.attention.why_not("dtd")
+        """
+        known = self._declarations()
+        if method not in known:
+            raise ArgumentError(f"No method is called {method!r}.{did_you_mean(str(method), known)} Known: {[*known]}.")
+        return known[method].unavailable(self._prober.binding)

@@ -6,10 +6,14 @@ A plain pass, and a backward one for each answer.
 
 from __future__ import annotations
 
+from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, Question, RunControl
 from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import MethodOptions
+from rikugan.methods.registry.shared import IndicesOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
@@ -43,3 +47,32 @@ class GradCam(GradientMap):
         }
         empty = "No key gets a positive weight, so the map is all zeros. Try other layers, or relevance."
         return Finding(named, notices=[] if by_layer.nansum() > 0 else [empty])
+
+
+@register_method(
+    "grad_cam",
+    title="Grad-CAM",
+    question="Where do the heads that help the answer look?",
+    returns="`map` [key] and `by_layer` [layer, key].",
+    group="Attention",
+    path="attention.grad_cam",
+    reads="prompt",
+    answer="optional",
+    starters=[Starter(question="Where do the helpful heads look?", rank=50, of="image")],
+)
+class GradCamOptions(MethodOptions):
+    """Weight each head's pattern by its mean gradient.
+
+    Example:
+        >>> p.attention.grad_cam().run("The Eiffel Tower is in", rk.LogProb(" Paris"))["map"]
+    """
+
+    layers: IndicesOption = None
+    """By default the last that has a pattern."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return GradCam.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> GradCam:
+        return GradCam(p.binding, self.layers)

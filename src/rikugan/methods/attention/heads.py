@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,15 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, at_least, whole_number
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import AttentionMethod, Finding, Question, RunControl, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import LayersOption
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import encode
 
@@ -46,10 +51,25 @@ class HeadScores(AttentionMethod):
             return "A classifier has no tokens that could repeat. Use profile."
         return super().obstacle(binding, layers)
 
+    @records_call
     def run(
         self, x: Any = None, *, bos: bool | None = None, cancel: Cancel = None, progress: Reporting = True
     ) -> ProbeResult:
-        """With no input, a random sequence is read twice."""
+        """Score every head.
+
+        Args:
+            x: An input, or a list of them. By default a random sequence is read twice.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            cancel: A `threading.Event` that stops the work once it is set.
+            progress: False hides the progress bar. A function gets each report instead.
+
+        Returns:
+            `induction`, `previous_token` and `duplicate_token` [layer, head].
+
+        Example:
+            >>> p.attention.head_scores().run()["induction"]
+        """
         if x is None and bos is None and self.binding.vocabulary.tokenizer is not None:
             bos = encode(self.binding, "a").bos
         inputs, many = one_or_many(self._random_half(bool(bos)) * 2 if x is None else x)
@@ -97,3 +117,35 @@ def _sums(ids: Tensor, queries: Tensor, rows: Tensor) -> Tensor:
     copies = (ids[at] == ids) & (keys < at)
     targets = torch.stack([copies.roll(1, 1), keys == at - 1, copies])  # the last key is no copy, so none wraps round
     return torch.einsum("hqk,tqk->ht", rows, targets.to(rows.dtype))
+
+
+@register_method(
+    "head_scores",
+    title="Head survey",
+    question="Which heads are induction, previous-token or duplicate-token heads?",
+    returns="`induction`, `previous_token` and `duplicate_token` [layer, head].",
+    group="Attention",
+    path="attention.head_scores",
+    reads="nothing",
+    answer="unused",
+    starters=[Starter(question="Which are the induction heads?", rank=60)],
+)
+class HeadScoresOptions(MethodOptions):
+    """Score each head as an induction, previous-token and duplicate-token head.
+
+    Example:
+        >>> p.attention.head_scores().run().top(3, "induction")
+    """
+
+    layers: LayersOption = None
+    length: Annotated[int | None, OptionUse.ADVANCED] = None
+    """How many random tokens are repeated, if there is no input."""
+    seed: int = 0
+    """For the random repeated tokens."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return HeadScores.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> HeadScores:
+        return HeadScores(p.binding, self.layers, self.length, self.seed)

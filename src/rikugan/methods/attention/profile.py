@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,15 @@ from rikugan.core.errors import ArgumentError
 from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import AttentionMethod, Finding, Named, Question, RunControl, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers, chosen_positions
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import LayersOption, TokensOption
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 
@@ -44,7 +49,24 @@ class Profile(AttentionMethod):
         self.queries = selection.selector(queries, "queries")
         self.groups = {name: selection.selector(keys, f"the group {name!r}") for name, keys in (groups or {}).items()}
 
+    @records_call
     def run(self, x: Any, *, bos: bool | None = None, cancel: Cancel = None, progress: Reporting = True) -> ProbeResult:
+        """Measure every head.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`; or a list of these, which adds an `example` axis.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            cancel: A `threading.Event` that stops the work once it is set.
+            progress: False hides the progress bar. A function gets each report instead.
+
+        Returns:
+            `entropy`, `concentration` and `distance` [layer, head], `mass` [layer, head, group] and `received` [layer,
+            head, key].
+
+        Example:
+            >>> p.attention.profile().run("The Eiffel Tower is in").top(3, "distance")
+        """
         inputs, many = one_or_many(x)
         asked = questions(self.binding, inputs, bos)
         for question in asked:
@@ -116,3 +138,34 @@ def _centres(prompt: Encoded) -> Tensor:
     if prompt.media and (layout := prompt.media.layout).boxes:
         centres[list(layout.visual)] = torch.tensor(layout.boxes, dtype=centres.dtype).view(-1, 2, 2).mean(1)
     return centres
+
+
+@register_method(
+    "profile",
+    title="Attention profile",
+    question="How widely, how far and where does each head look?",
+    returns="`entropy`, `concentration` and `distance` [layer, head], and `mass` [layer, head, group].",
+    group="Attention",
+    path="attention.profile",
+    reads="prompt",
+    answer="unused",
+)
+class ProfileOptions(MethodOptions):
+    """Measure each head's entropy, concentration, distance, and weight on groups of keys.
+
+    Example:
+        >>> p.attention.profile(queries="last").run("The Eiffel Tower is in")["entropy"]
+    """
+
+    layers: LayersOption = None
+    queries: TokensOption = "all"
+    """The tokens that attend, over which the measures are averaged."""
+    groups: Annotated[Mapping[str, PositionsLike] | None, InJson(None), OptionUse.LIBRARY] = None
+    """More groups of keys by name, as in {"names": [1, 3]}."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return Profile.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> Profile:
+        return Profile(p.binding, self.layers, self.queries, self.groups)

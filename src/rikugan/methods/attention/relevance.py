@@ -10,10 +10,13 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rikugan.methods.attention.base import Finding, Named, Question, RunControl
+from rikugan.engine.runner import Runner
+from rikugan.methods.attention.base import Finding, Named, PrefixOption, Question, RunControl
 from rikugan.methods.attention.graded import Graded, GradientMap
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.attention.rollout import broken_chain
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import MethodOptions
 from rikugan.model.binding.binding import Binding
 
 
@@ -40,3 +43,31 @@ class Relevance(GradientMap):
             "by_layer": (self.by_layer(rows), ("layer", "key")),
             "matrix": (found.over_prompt(gained), ("query", "key")),
         }
+
+
+@register_method(
+    "relevance",
+    title="Relevance",
+    question="Which tokens matter for the answer, by attention × gradient?",
+    returns="`map` [key] and `by_layer` [layer, key].",
+    group="Attention",
+    path="attention.relevance",
+    reads="prompt",
+    answer="optional",
+    starters=[Starter(question="Which pixels are relevant?", rank=30, of="image")],
+)
+class RelevanceOptions(MethodOptions):
+    """Propagate attention × gradient through the layers.
+
+    Example:
+        >>> p.attention.relevance().run("The Eiffel Tower is in", rk.LogProb(" Paris"))["map"]
+    """
+
+    layers: PrefixOption = None
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return Relevance.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> Relevance:
+        return Relevance(p.binding, self.layers)

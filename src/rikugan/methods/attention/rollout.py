@@ -6,7 +6,7 @@ One forward pass, and a product of length × length matrices a layer. It knows n
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
@@ -14,10 +14,12 @@ from rikugan.core.errors import ArgumentError, index_in, whole_number
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import (
     AttentionMethod,
     Finding,
+    PrefixOption,
     Question,
     RunControl,
     lacking,
@@ -26,6 +28,9 @@ from rikugan.methods.attention.base import (
 )
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 
@@ -58,7 +63,23 @@ class Rollout(AttentionMethod):
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
         return broken_chain(binding, layers)
 
+    @records_call
     def run(self, x: Any, *, bos: bool | None = None, cancel: Cancel = None, progress: Reporting = True) -> ProbeResult:
+        """Roll out one input, or each of a list.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`; or a list of these, which adds an `example` axis.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            cancel: A `threading.Event` that stops the work once it is set.
+            progress: False hides the progress bar. A function gets each report instead.
+
+        Returns:
+            `map` [key], `by_layer` [layer, key] and `matrix` [query, key].
+
+        Example:
+            >>> p.attention.rollout().run("The Eiffel Tower is in")["map"]
+        """
         inputs, many = one_or_many(x)
         asked = questions(self.binding, inputs, bos)
         lengths = [len(question.prompt.ids) for question in asked]
@@ -81,3 +102,32 @@ class Rollout(AttentionMethod):
             "matrix": (rolled, ("query", "key")),
         }
         return Finding(named, seen.facts([position]))
+
+
+@register_method(
+    "rollout",
+    title="Rollout",
+    question="Which tokens does attention mix into the last one?",
+    returns="`map` [key] and `by_layer` [layer, key].",
+    group="Attention",
+    path="attention.rollout",
+    reads="prompt",
+    answer="unused",
+)
+class RolloutOptions(MethodOptions):
+    """Multiply the attention patterns through the layers.
+
+    Example:
+        >>> p.attention.rollout().run("The Eiffel Tower is in")["map"]
+    """
+
+    layers: PrefixOption = None
+    position: Annotated[int | None, OptionUse.ADVANCED] = None
+    """The token whose mixture is mapped. By default the last, or a classifier's class token."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return Rollout.obstacle_by_default(binding)
+
+    def build(self, p: Runner) -> Rollout:
+        return Rollout(p.binding, self.layers, self.position)

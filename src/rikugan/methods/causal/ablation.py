@@ -7,9 +7,10 @@ is replaced only by other first positions, and no other position is given a sink
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, Literal, Unpack, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -18,17 +19,31 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, PromptError, whole_number
 from rikugan.core.positions import Onward, resolve, within
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.data import neutral
 from rikugan.engine.capture import after_bos
-from rikugan.engine.runs import Cancel
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel, Edits
 from rikugan.engine.sinks import every_stream, find_sinks, lengths_of, streams_around
 from rikugan.engine.sweep.baseline import Baseline
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.causal.sweep.grid import SweepKeywords, Trial, run_grid
-from rikugan.methods.causal.sweep.replacing import Over, Replacing, replacing_edit
+from rikugan.methods.causal.sweep.replacing import Over, OverOption, Replacing, SiteName, chosen_parts, replacing_edit
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import (
+    ExpertsOption,
+    HeadsOption,
+    JointOption,
+    LayersOption,
+    NeuronsOption,
+    PositionsOption,
+)
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
@@ -52,6 +67,7 @@ class Ablation(Replacing):
         self.mode, self.seed = mode, whole_number(seed, "seed")
         self._reference: Reference | None = None
 
+    @records_call
     def run(
         self,
         x: Any,
@@ -59,9 +75,34 @@ class Ablation(Replacing):
         *,
         reference: Any = None,
         bos: bool | None = None,
-        **options: Unpack[SweepKeywords],
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """`reference` is by default the corrupt prompts of `rk.Pair`s, and otherwise neutral sentences or images."""
+        """Ablate each part in turn, and score the run.
+
+        Args:
+            x: Text, token ids, chat messages or a `Prompt`; an `rk.Pair`, of which the clean prompt is run; or a list
+                of these.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            reference: The inputs that means and samples come from. By default the corrupt prompts of `rk.Pair`s, and
+                otherwise neutral sentences or images.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            edits: In force in the baseline and in every experiment.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` and `effect` [example, layer, column], and `mean_effect` [layer, column] with its interval.
+
+        Example:
+            >>> p.causal.ablate(layers=[9], mode="mean").run("The Eiffel Tower is in", rk.LogProb(" Paris")).top(3)
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         inputs = listed(x)
         examples = gather(self.binding, inputs, None, metric, bos=bos)
         if reference is None and all(isinstance(given, Pair) for given in inputs):
@@ -76,8 +117,23 @@ class Ablation(Replacing):
         return run_grid(self.binding, examples, layout.grid, partial(self.experiment, layout), **options)
 
     def edits(self, x: Any, *, reference: Any = None, bos: bool | None = None) -> list[Edit]:
-        """All the chosen layers and units ablated at once. Zeros and means reach future tokens too; resampling
-        can't."""
+        """Ablate all the chosen layers and units at once.
+
+        Zeros and means reach future tokens too; resampling can't.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`.
+            reference: The inputs that means and samples come from. By default neutral sentences or images.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+
+        Returns:
+            Edits for `run` or `generate` on this input.
+
+        Example:
+            >>> edits = p.causal.ablate(layers=[9], heads=[9], mode="mean").edits("The Eiffel Tower is in")
+            >>> p.run("The Eiffel Tower is in", edits).predictions()
+        """
         prompt = encode(self.binding, x, bos)
         length, chosen = len(prompt.ids), resolve(self.positions, len(prompt.ids), prompt.spans)
         self._refer(reference, length, bos, None)
@@ -202,3 +258,38 @@ def _neutral(binding: Binding, length: int, bos: bool | None) -> list[Encoded]:
         ids = [*opening.ids[: opening.bos], *binding.vocabulary.tokenizer.encode(text, add_special_tokens=False)]
         found.append(encode(binding, ids[: min(max(length, 16), binding.shape.context_length or len(ids))]))
     return found
+
+
+@register_method(
+    "ablate",
+    title="Ablation",
+    question="What does the answer lose without each part?",
+    returns="`mean_effect` [layer, column] with its interval, and each example's `effect`.",
+    group="Causal",
+    path="causal.ablate",
+    corrupt="optional",
+)
+class AblateOptions(MethodOptions):
+    """Replace one part of a site at a time by zeros, its mean, or its value in another prompt.
+
+    Example:
+        >>> p.causal.ablate("z", layers=[9]).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
+    """
+
+    site: Annotated[str, InJson(SiteName)] = "z"
+    """What to ablate."""
+    over: OverOption = "auto"
+    layers: LayersOption = None
+    _: KW_ONLY
+    mode: Mode = "zero"
+    """What to put there. Means and samples are of the corrupt prompts, or else of neutral text or images."""
+    positions: PositionsOption = None
+    heads: Annotated[HeadsOption, OptionUse.ADVANCED] = None
+    neurons: NeuronsOption = None
+    experts: ExpertsOption = None
+    joint: JointOption = False
+    seed: int = 0
+    """For resampling."""
+
+    def build(self, p: Runner) -> Ablation:
+        return Ablation(p.binding, self.site, self.over, self.layers, self.mode, self.seed, **chosen_parts(self))

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,15 +18,31 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, at_least
 from rikugan.core.metrics import KL
-from rikugan.core.progress import Progress, reporting
+from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.gradients import slopes
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel, Edits
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics
-from rikugan.methods.causal.patching import STREAMS, Patching, from_source
+from rikugan.methods.causal.patching import STREAMS, Pairing, Patching, from_source
 from rikugan.methods.causal.sweep import rounding
 from rikugan.methods.causal.sweep.axes import unit_axis
 from rikugan.methods.causal.sweep.grid import Cell, Measured, SweepKeywords, Trial, run_grid
-from rikugan.methods.causal.sweep.replacing import Layout
+from rikugan.methods.causal.sweep.replacing import Layout, OverOption, SiteName, chosen_parts
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import (
+    AlignOption,
+    DirectionOption,
+    ExpertsOption,
+    HeadsOption,
+    LayersOption,
+    NeuronsOption,
+    PositionsOption,
+    UnevenOption,
+)
 from rikugan.model import sites
 
 _EXACT = (
@@ -58,6 +74,7 @@ class AttributionPatching(Patching):
             )
         self.confirm = at_least(confirm, 0, "confirm")
 
+    @records_call
     def run(
         self,
         x: Any,
@@ -65,9 +82,33 @@ class AttributionPatching(Patching):
         metric: Metrics = None,
         *,
         bos: bool | None = None,
-        **options: Unpack[SweepKeywords],
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """As patching's result, but estimated. Tensors named `exact_…` hold the confirmed cells, and NaN elsewhere."""
+        """Estimate every patch from one gradient, and then run the largest for real.
+
+        Args:
+            x: `rk.Pair`s, of which `direction` chooses the side to run; or the prompts to run, with `source`.
+            source: The prompts to take values from: one for each of `x`, or one for all.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            As patching's result, but estimated. Tensors named `exact_…` hold the confirmed cells, and NaN elsewhere.
+
+        Example:
+            >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+            >>> p.causal.attribution_patch(confirm=3).run(pair).top(3)
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         examples, layout = self.prepare(x, source, metric, bos, "attribution_patch")
         if examples.direction == "noise" and any(isinstance(example.metric, KL) for example in examples):
             raise ArgumentError("The clean run's KL from itself has no gradient. Denoise, or use another metric.")
@@ -78,7 +119,7 @@ class AttributionPatching(Patching):
             guessed = run_grid(self.binding, examples, grid, partial(self._estimate, layout), **options)
             guessed.metadata["estimated"] = True
             if self.kind in (sites.EMBED, *STREAMS):
-                warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=2)
+                warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=3)
                 guessed.metadata["notices"].append(_FAR_FROM_LINEAR)
             if not self.confirm:
                 return guessed
@@ -126,3 +167,43 @@ class AttributionPatching(Patching):
             cells.append(part.cell)
             effects.append(float(gains[part.sites[0]][:, units][list(part.positions)].sum()))
         return cells, torch.tensor(effects)
+
+
+@register_method(
+    "attribution_patch",
+    title="Attribution patching",
+    question="Which parts carry the difference, by an estimate from one gradient?",
+    returns="estimates of `normalized` and `mean_effect` [layer, column], and `exact_…` for the confirmed cells.",
+    group="Causal",
+    path="causal.attribution_patch",
+    reads="pairs",
+    starters=[Starter(question="Which neurons matter?", rank=30, options={"site": "mlp_post", "over": "neuron"})],
+)
+class AttributionPatchOptions(MethodOptions):
+    """Estimate every patch from one gradient, and run the largest for real.
+
+    Example:
+        >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+        >>> p.causal.attribution_patch("mlp_post", confirm=3).run(pair).top(3)
+    """
+
+    site: Annotated[str, InJson(Literal[SiteName, "pattern"])] = "z"
+    """What to patch."""
+    over: OverOption = "auto"
+    layers: LayersOption = None
+    _: KW_ONLY
+    direction: DirectionOption = "denoise"
+    positions: PositionsOption = None
+    heads: Annotated[HeadsOption, OptionUse.ADVANCED] = None
+    neurons: NeuronsOption = None
+    experts: ExpertsOption = None
+    joint: Annotated[bool, OptionUse.LIBRARY] = False
+    """It must be False: a gradient would count an effect again at each layer."""
+    align: AlignOption = "auto"
+    uneven: UnevenOption = "end"
+    confirm: int = 10
+    """How many of the largest cells to patch exactly."""
+
+    def build(self, p: Runner) -> AttributionPatching:
+        pairing, parts = Pairing(self.direction, self.align, self.uneven), chosen_parts(self)
+        return AttributionPatching(p.binding, self.site, self.over, self.layers, pairing, confirm=self.confirm, **parts)

@@ -5,24 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import Annotated, Literal
 
 import torch
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, PromptError, at_least, option_name
 from rikugan.core.metrics import LogOdds
+from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine import runs
 from rikugan.engine.provenance import provenance
-from rikugan.engine.runs import Cancel
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel, Edits
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.attention.layout import image_facts
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
-from rikugan.methods.causal.visual_steering import without_image
+from rikugan.methods.causal.visual_steering import why_no_visual_answers, without_image
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.live import reply_pieces
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
@@ -34,6 +40,7 @@ from rikugan.model.sites import Site
 from rikugan.recording.recipe import Sampling
 
 _MOST_REGIONS_ACROSS = 16
+_ANSWER_TOKENS = 24
 
 
 class Regions:
@@ -65,10 +72,37 @@ class Regions:
                 + Advice("Use by='mean'.", page="Set “by” to mean.")
             )
 
+    @records_call
     def run(
-        self, x: Input, metric: Metrics = None, *, said: Sequence[int] = (), **options: Unpack[SweepKeywords]
+        self,
+        x: Input,
+        metric: Metrics = None,
+        *,
+        said: Sequence[int] = (),
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """`said` are the ids of the answer so far. The metric is by default the log-odds of the model's next choice."""
+        """Take away each region in turn, and score the run.
+
+        Args:
+            x: An image, or an `rk.Prompt` with one.
+            metric: By default the log-odds of the model's next choice.
+            said: The ids of the answer so far.
+            edits: In force in the baseline and in every experiment.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `effect` [example, region], and `attention` [visual]. `metadata` has each region's box.
+
+        Example:
+            >>> x = rk.Prompt("What is this?", image="cat.png")  # doctest: +SKIP
+            >>> p.causal.regions().run(x).top(3)  # doctest: +SKIP
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         binding = self.binding
         prompt = encode(binding, x)
         if prompt.media is None or not prompt.media.layout.boxes:
@@ -99,15 +133,33 @@ class Regions:
         result.tensors["attention"], result.axes["attention"] = torch.stack(rows).mean(0).float(), ("visual",)
         return result
 
-    def answers(self, x: Prompt, max_tokens: int = 24, *, cancel: Cancel = None) -> ProbeResult:
-        """The greedy answer, with each token's log-probability with and without the image, and the answer without
-        it."""
+    @records_call
+    def answers(
+        self, x: Prompt, max_tokens: int = _ANSWER_TOKENS, *, progress: Reporting = True, cancel: Cancel = None
+    ) -> ProbeResult:
+        """Answer greedily with the image, and without it.
+
+        Args:
+            x: An `rk.Prompt` with an image.
+            max_tokens: How many tokens to add at most.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `logprob` and `logprob_without_image` [token] of the first answer. `metadata` has both texts.
+
+        Example:
+            >>> x = rk.Prompt("What is this?", image="cat.png")  # doctest: +SKIP
+            >>> p.causal.regions().answers(x).metadata["answer_without_image"]  # doctest: +SKIP
+        """
         binding, keep = self.binding, (stream_site(self.binding.shape.n_layers - 1).name,)
         sampling = Sampling(max_tokens, stop_ids=tuple(sorted(binding.stop_ids() | turn_end_ids(binding))))
         blind, seeing = (encode(binding, one) for one in (without_image(binding, x), x))
-        guess, answer = (
-            runs.last(runs.generate(binding, one, sampling, None, keep, cancel)) for one in (blind, seeing)
-        )
+        with reporting(progress, "Answering") as report:
+            report(Progress(0, 2, "without the image"))
+            guess = runs.last(runs.generate(binding, blind, sampling, None, keep, cancel))
+            report(Progress(1, 2, "with the image"))
+            answer = runs.last(runs.generate(binding, seeing, sampling, None, keep, cancel))
         ids = answer.token_ids[answer.prompt_length :]
         forced = runs.run(binding, encode(binding, [*blind.ids, *ids[:-1]]), None, keep, cancel)
         with_it, without_it = (
@@ -151,3 +203,64 @@ def _regions(layout: TokenLayout, across: int, sinks: Sequence[int]) -> dict[Box
         return max(0, min(left)), max(0, min(top)), min(width, max(right)), min(height, max(bottom))
 
     return {covered(members): [layout.visual[index] for index in members] for _, members in sorted(cells.items())}
+
+
+@register_method(
+    "regions",
+    title="Regions",
+    question="Which part of the image does the answer depend on?",
+    returns="`effect` by region, and `attention` by image token.",
+    group="Images",
+    path="causal.regions",
+    reads="prompt",
+    answer="optional",
+    needs="image",
+    starters=[Starter(question="Which regions does the answer depend on?", rank=20, of="image")],
+    explains_with="said",
+)
+class RegionsOptions(MethodOptions):
+    """Rank the parts of an image by what taking each away does to the answer.
+
+    Example:
+        >>> x = rk.Prompt("What is this?", image="cat.png")  # doctest: +SKIP
+        >>> p.causal.regions(across=3).run(x).plot()  # doctest: +SKIP
+    """
+
+    across: int = 4
+    """Regions on each side."""
+    by: Literal["mean", "knockout"] = "mean"
+    """Replace a region's tokens by the image's mean, or hide them."""
+    said: Annotated[list[int] | None, OptionUse.RUN] = None
+    """The ids of the answer's earlier tokens."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return "this model reads text only" if binding.shape.task == "text" else None
+
+    def build(self, p: Runner) -> Regions:
+        return Regions(p.binding, self.across, self.by)
+
+
+@register_method(
+    "answers",
+    title="Answer with and without the image",
+    question="Which words of the answer come from the image?",
+    returns="`logprob` and `logprob_without_image` for each token of the answer.",
+    group="Images",
+    path="causal.regions",
+    reads="prompt",
+    answer="unused",
+    needs="image",
+    run="answers",
+    starters=[Starter(question="What does it say with the image, and without?", rank=10, of="image")],
+)
+class AnswersOptions(MethodOptions):
+    max_tokens: Annotated[int, OptionUse.RUN] = _ANSWER_TOKENS
+    """The longest answer."""
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return why_no_visual_answers(binding)
+
+    def build(self, p: Runner) -> Regions:
+        return RegionsOptions().build(p)

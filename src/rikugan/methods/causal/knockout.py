@@ -8,26 +8,38 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from rikugan.core import positions as selection
+from rikugan.core.call import Call, call
 from rikugan.core.edit import Edit, Indices
-from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, finite_number, option_name, require_known
+from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, finite_number, option_name
+from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike, Selector
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner, Sites
+from rikugan.engine.runs import Cancel, Edits
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units
 from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.layers import Layers, chosen_positions
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import InJson, MethodOptions
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import HeadsOption, JointOption, LayersOption, TokensOption
 from rikugan.model import sites
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Encoded, Input, encode
 from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
-
-if TYPE_CHECKING:
-    from rikugan.api import Prober
 
 _OVER = ("layer", "head", "key")
 
@@ -35,7 +47,7 @@ _OVER = ("layer", "head", "key")
 class AttentionEdit:
     def __init__(
         self,
-        prober: Prober,
+        prober: Runner,
         method: str,
         amount: float,
         keys: PositionsLike,
@@ -45,10 +57,8 @@ class AttentionEdit:
         heads: Indices = None,
         over: str = "layer",
         joint: bool = False,
-        **unknown: Any,
     ) -> None:
         """`queries` are by default the other tokens after the first key; for a temperature or a classifier, all."""
-        require_known(unknown, ("heads", "over", "joint"))
         self.prober, self.method, self.over, self.joint = prober, method, over, joint
         self.amount = finite_number(amount, "The factor" if method != "temperature" else "The temperature")
         if self.amount < 0 or (method == "temperature" and not self.amount):
@@ -71,19 +81,125 @@ class AttentionEdit:
         return {name: value for name, value in vars(self).items() if name != "prober"}
 
     def edits(self, x: Input, *, bos: bool | None = None) -> list[Edit]:
-        """At all the chosen layers and heads at once, for `run` or `generate` on this prompt."""
-        prompt = encode(self.prober.binding, x, bos)
+        """Change attention at all the chosen layers and heads at once.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+
+        Returns:
+            Edits for `run` or `generate` on this input.
+
+        Example:
+            >>> p.run("The Eiffel Tower is in", p.causal.knockout([1, 2]).edits("The Eiffel Tower is in")).predictions()
+        """
+        return self._edits_for(encode(self.prober.binding, x, bos))
+
+    def _edits_for(self, prompt: Encoded) -> list[Edit]:
         heads = None if self._heads is None else list(self._heads)
         for notice in self._leaks():
-            warnings.warn(notice, RikuganWarning, stacklevel=2)
+            warnings.warn(notice, RikuganWarning, stacklevel=3)
         return self._edits(self.layers.present.values(), heads, prompt, self._keys_in(prompt))
 
-    def generate(self, x: Input, max_tokens: int = 40, **options: Any) -> Recording:
-        return self.prober.generate(x, max_tokens, edits=self.edits(x, bos=options.get("bos")), **options)
+    def generate(
+        self,
+        x: Input,
+        max_tokens: int = 40,
+        *,
+        temperature: float = 0.0,
+        seed: int = 0,
+        stop_at_eos: bool = True,
+        edits: Edits = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_tokens: Iterable[Answer] = (),
+        bos: bool | None = None,
+        sites: Sites | None = None,
+        layers: Layers = None,
+        template_options: TemplateOptions | None = None,
+        after: Recording | None = None,
+        cancel: Cancel = None,
+    ) -> Recording:
+        """Continue a prompt with attention changed at all the chosen layers and heads at once.
 
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`.
+            max_tokens: How many tokens to add at most.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            seed: For sampling.
+            stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
+            edits: Further edits, applied after these.
+            top_k: Sample from only so many of the likeliest tokens.
+            top_p: Sample from only the likeliest tokens that hold this share of the probability.
+            stop_tokens: More tokens to stop at, as text or ids.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            sites: What to record. By default the usual set.
+            layers: Record only these layers.
+            template_options: Variables for the chat template.
+            after: An earlier recording, whose cache is reused as far as the tokens agree.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A recording. Its `continuation` is the new text.
+
+        Example:
+            >>> p.attention.temperature(2.0).generate("The Eiffel Tower is in", max_tokens=3).continuation
+        """
+        own = self._edits_for(encode(self.prober.binding, x, bos, template_options))
+        return self.prober.generate(
+            x,
+            max_tokens,
+            temperature,
+            seed,
+            stop_at_eos,
+            [*own, *([edits] if isinstance(edits, Edit) else edits or ())],
+            top_k=top_k,
+            top_p=top_p,
+            stop_tokens=stop_tokens,
+            bos=bos,
+            sites=sites,
+            layers=layers,
+            template_options=template_options,
+            after=after,
+            cancel=cancel,
+        )
+
+    @records_call
     def run(
-        self, x: Any, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[SweepKeywords]
+        self,
+        x: Any,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
+        """Change attention at each layer in turn, or at all with `joint`, and score the run.
+
+        Args:
+            x: Text, token ids, chat messages or a `Prompt`; an `rk.Pair`, of which the clean prompt is run; or a list
+                of these.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            edits: In force in the baseline and in every experiment.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` and `effect` [example, layer], and `mean_effect` [layer] with its interval. `over` "head" or "key"
+            adds that axis.
+
+        Example:
+            >>> p.causal.knockout([1, 2]).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         binding = self.prober.binding
         examples = gather(binding, x, None, metric, bos=bos, notices=self._leaks() if self.joint else ())
         labels = {} if self.joint else {"layer": self.layers.labels}
@@ -146,3 +262,114 @@ class AttentionEdit:
             return Edit.add(site.name, math.log(self.amount), queries, heads=heads, keys=keys)
 
         return [edit(site, queries) for site, queries in product(chosen, self._queries_in(prompt, keys))]
+
+
+_KeysOption = Annotated[TokensOption, Field(description="The tokens attended to: positions, a span, or visual.")]
+_QueriesOption = Annotated[TokensOption, Field(description="The tokens that attend. By default the later ones.")]
+_OverOption = Annotated[
+    str,
+    InJson(Literal["layer", "head", "key"]),
+    Field(description="What each column is. A form or a command that names no keys takes each key in turn."),
+]
+_RETURNS = "`mean_effect` by layer, and perhaps by head or key, with its interval, and each example's `effect`."
+
+
+class _EditOptions(MethodOptions):
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        layers = binding.shape.layers
+        patterned = any(sites.PATTERN in layer.paths for layer in layers)
+        return None if patterned else layers[0].missing.get(sites.PATTERN, "no layer has an attention pattern")
+
+    def configuring_call(self, path: str) -> Call:
+        options = dict(vars(self))
+        each_key = "keys" in options and options["keys"] is None and options["over"] == "layer"
+        return call(f"p.{path}", **self._given() | ({"over": "key"} if each_key else {}))
+
+
+@register_method(
+    "knockout",
+    title="Attention knockout",
+    question="Where does the model need to look at these tokens?",
+    returns=_RETURNS,
+    group="Causal",
+    path="causal.knockout",
+)
+class KnockoutOptions(_EditOptions):
+    """Stop some tokens from attending to others.
+
+    Example:
+        >>> p.causal.knockout(keys=[1, 2]).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
+    """
+
+    keys: _KeysOption = None
+    queries: _QueriesOption = None
+    layers: LayersOption = None
+    _: KW_ONLY
+    over: _OverOption = "layer"
+    heads: HeadsOption = None
+    joint: JointOption = False
+
+    def build(self, p: Runner) -> AttentionEdit:
+        return AttentionEdit(p, "knockout", 0.0, **vars(self))
+
+
+@register_method(
+    "reweight",
+    title="Reweight attention",
+    question="What if these tokens got more attention, or less?",
+    returns=_RETURNS,
+    group="Attention",
+    path="attention.reweight",
+)
+class ReweightOptions(_EditOptions):
+    """Multiply the weight of some keys, and renormalise.
+
+    Example:
+        >>> p.attention.reweight(4, keys=[1, 2]).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
+    """
+
+    factor: float = Field(examples=[4.0])
+    """On their weight."""
+    keys: _KeysOption = None
+    queries: _QueriesOption = None
+    layers: LayersOption = None
+    _: KW_ONLY
+    over: _OverOption = "layer"
+    heads: HeadsOption = None
+    joint: JointOption = False
+
+    def build(self, p: Runner) -> AttentionEdit:
+        options = dict(vars(self))
+        return AttentionEdit(p, "reweight", options.pop("factor"), **options)
+
+
+@register_method(
+    "temperature",
+    title="Attention temperature",
+    question="What if attention were flatter, or sharper?",
+    returns="`mean_effect` by layer, and perhaps by head, with its interval, and each example's `effect`.",
+    group="Attention",
+    path="attention.temperature",
+)
+class TemperatureOptions(_EditOptions):
+    """Divide attention scores by a temperature.
+
+    Example:
+        >>> p.attention.temperature(2.0).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
+    """
+
+    temperature: float = Field(examples=[2.0])
+    """Above 1 flattens attention, and below 1 sharpens it."""
+    queries: TokensOption = None
+    """The tokens that attend. By default all."""
+    layers: LayersOption = None
+    _: KW_ONLY
+    over: Annotated[str, InJson(Literal["layer", "head"])] = "layer"
+    """What each column is."""
+    heads: HeadsOption = None
+    joint: JointOption = False
+
+    def build(self, p: Runner) -> AttentionEdit:
+        options = dict(vars(self))
+        return AttentionEdit(p, "temperature", options.pop("temperature"), None, **options)

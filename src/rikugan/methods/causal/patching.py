@@ -9,19 +9,45 @@ for each layer patches the whole stream there, to show how much is within reach.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Annotated, Any, Literal
 
 from torch import Tensor
 
 from rikugan.core.errors import AlignmentError
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel, Edits
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.alignment import Align, Uneven
 from rikugan.methods.causal.inputs.examples import Direction, Examples, Metrics, gather
 from rikugan.methods.causal.sweep.grid import Measured, SweepKeywords, Trial, run_grid
-from rikugan.methods.causal.sweep.replacing import Layout, Over, Replacing, replacing_edit
+from rikugan.methods.causal.sweep.replacing import (
+    Layout,
+    Over,
+    OverOption,
+    Replacing,
+    SiteName,
+    chosen_parts,
+    replacing_edit,
+)
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import (
+    AlignOption,
+    DirectionOption,
+    ExpertsOption,
+    HeadsOption,
+    JointOption,
+    LayersOption,
+    NeuronsOption,
+    PositionsOption,
+    UnevenOption,
+)
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
@@ -49,6 +75,7 @@ class Patching(Replacing):
         super().__init__(binding, site, over, layers, **choice)
         self.pairing = pairing
 
+    @records_call
     def run(
         self,
         x: Any,
@@ -56,9 +83,34 @@ class Patching(Replacing):
         metric: Metrics = None,
         *,
         bos: bool | None = None,
-        **options: Unpack[SweepKeywords],
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """Run `x` with values from `source`; or give `rk.Pair`s, whose sides `direction` chooses."""
+        """Run one prompt with each part in turn taken from the other's run.
+
+        Args:
+            x: `rk.Pair`s, of which `direction` chooses the side to run; or the prompts to run, with `source`.
+            source: The prompts to take values from: one for each of `x`, or one for all.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` and `effect` [example, layer, column], and `mean_effect` [layer, column] with its interval.
+            `normalized` is that as a share of the gap between the two prompts' scores.
+
+        Example:
+            >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+            >>> p.causal.patch("z", layers=[9]).run(pair).top(3)
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         examples, layout = self.prepare(x, source, metric, bos, "patch")
         return run_grid(self.binding, examples, layout.grid, partial(self.experiment, layout), **options)
 
@@ -118,3 +170,43 @@ def shared_prefix(trial: Trial) -> int:
     pairs = enumerate(zip(base.ids, source.ids, alignment.sources, strict=False))
     differing = (position for position, (own, other, at) in pairs if own != other or at != (position,))
     return next(differing, min(len(base.ids), len(source.ids)))
+
+
+@register_method(
+    "patch",
+    title="Activation patching",
+    question="Which parts carry the difference between the prompts?",
+    returns="`normalized` and `mean_effect` [layer, column], with intervals, and each example's `effect`.",
+    group="Causal",
+    path="causal.patch",
+    reads="pairs",
+    starters=[
+        Starter(question="Which heads carry the answer?", rank=10, options={"site": "z"}),
+        Starter(question="At which token and layer is it held?", rank=20, options={"over": "position"}),
+    ],
+)
+class PatchOptions(MethodOptions):
+    """Take one part of a site at a time from another prompt's run.
+
+    Example:
+        >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+        >>> p.causal.patch("z", "head", layers=[9]).run(pair)["normalized"]
+    """
+
+    site: Annotated[str, InJson(Literal[SiteName, "pattern"])] = "resid_pre"
+    """What to patch."""
+    over: OverOption = "auto"
+    layers: LayersOption = None
+    _: KW_ONLY
+    direction: DirectionOption = "denoise"
+    positions: PositionsOption = None
+    heads: Annotated[HeadsOption, OptionUse.ADVANCED] = None
+    neurons: NeuronsOption = None
+    experts: ExpertsOption = None
+    joint: JointOption = False
+    align: AlignOption = "auto"
+    uneven: UnevenOption = "end"
+
+    def build(self, p: Runner) -> Patching:
+        pairing = Pairing(self.direction, self.align, self.uneven)
+        return Patching(p.binding, self.site, self.over, self.layers, pairing, **chosen_parts(self))

@@ -10,20 +10,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY
 from functools import partial
-from typing import Any, Unpack
+from typing import Annotated, Any
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
 from rikugan.core.limits import bounded
 from rikugan.core.positions import PositionsLike, selector
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel, Edits
 from rikugan.engine.scoring import rows_of
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Examples, Metrics
 from rikugan.methods.causal.patching import Pairing, from_source, shared_prefix
 from rikugan.methods.causal.sweep.axes import positions_in
 from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.sweep.replacing import replacing_edit
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import InJson, MethodOptions
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import AlignOption, DirectionOption, PositionsOption, UnevenOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
@@ -67,6 +76,7 @@ class PathPatching:
         if not self._depth:
             raise ArgumentError("No head comes before layer 0, so nothing can send to it. Choose a later receiver.")
 
+    @records_call
     def sweep(
         self,
         x: Any,
@@ -74,14 +84,40 @@ class PathPatching:
         metric: Metrics = None,
         *,
         bos: bool | None = None,
-        **options: Unpack[SweepKeywords],
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """Every head before the last receiver as the sender, in turn. `x` is the clean prompt, or `rk.Pair`s."""
+        """Take every head before the last receiver as the sender, in turn.
+
+        Args:
+            x: `rk.Pair`s, of which `direction` chooses the side to run; or the prompts to run, with `donor`.
+            donor: The prompts to take values from: one for each of `x`, or one for all.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` and `effect` [example, layer, head], and `mean_effect` [layer, head] with its interval. `normalized`
+            is that as a share of the gap between the two prompts' scores.
+
+        Example:
+            >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+            >>> p.causal.path("2.1.q").sweep(pair).top(3)
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         counts = [layer.n_heads for layer in self.binding.shape.layers[: self._depth]]
         labels = {"layer": list(map(str, range(self._depth))), "head": list(map(str, range(max(counts))))}
         cells: Senders = {(layer, head): {layer: [head]} for layer, count in enumerate(counts) for head in range(count)}
         return self._run(labels, cells, self.pairing.gather(self.binding, x, donor, metric, bos), options)
 
+    @records_call
     def run(
         self,
         x: Any,
@@ -90,9 +126,34 @@ class PathPatching:
         *,
         senders: Head | Iterable[Head],
         bos: bool | None = None,
-        **options: Unpack[SweepKeywords],
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """These senders together, as "9.9" or (9, 9)."""
+        """Patch the paths from some senders together.
+
+        Args:
+            x: `rk.Pair`s, of which `direction` chooses the side to run; or the prompts to run, with `donor`.
+            donor: The prompts to take values from: one for each of `x`, or one for all.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            senders: Heads, each as "9.9" or (9, 9).
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` and `effect` [example, senders], and `mean_effect` [senders] with its interval.
+
+        Example:
+            >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+            >>> p.causal.path().run(pair, senders=["9.9", "9.6"])["normalized"]
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         heads: dict[int, list[int]] = {}
         for layer, head, _ in dict.fromkeys(_parsed(self.binding.shape, sender, 2) for sender in _several(senders)):
             if layer >= self._depth:
@@ -158,3 +219,37 @@ def _parsed(shape: ModelShape, given: Any, n_parts: int) -> tuple[int, int, str]
         )
     layer = index_in(int(found[1]), shape.n_layers, "layer")
     return layer, index_in(int(found[2]), shape.layers[layer].n_heads, "head"), found[3] or ""
+
+
+@register_method(
+    "path",
+    title="Path patching",
+    question="Which heads reach the output, or a later head, through no other head?",
+    returns="`normalized` and `mean_effect` [layer, head], with intervals, and each example's `effect`.",
+    group="Causal",
+    path="causal.path",
+    reads="pairs",
+    run="sweep",
+)
+class PathOptions(MethodOptions):
+    """Patch what heads send to the final residual, or to the inputs of later heads, and to nothing else.
+
+    Example:
+        >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+        >>> p.causal.path(to="2.1.q").sweep(pair).top(3)
+    """
+
+    to: Annotated[Receiver | Iterable[Receiver] | None, InJson(str | None)] = None
+    """Receivers, such as 9.9.q 9.6.q. By default the final residual."""
+    _: KW_ONLY
+    positions: PositionsOption = None
+    direction: DirectionOption = "noise"
+    align: AlignOption = "auto"
+    uneven: UnevenOption = "end"
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return why_no_paths(binding.shape)
+
+    def build(self, p: Runner) -> PathPatching:
+        return PathPatching(p.binding, self.to, self.positions, Pairing(self.direction, self.align, self.uneven))

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Unpack
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
+from rikugan.core.call import Call, call
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, finite_number, option_name
 from rikugan.core.limits import MOST_STEPS, bounded
 from rikugan.core.positions import PositionsLike
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel, Edits
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.axes import LayerAxis
 from rikugan.methods.causal.sweep.grid import Cell, Grid, SweepKeywords, run_grid
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.catalog import register_method
+from rikugan.methods.registry.options import MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import IndicesOption, JointOption, NumbersOption, TokensOption
 from rikugan.methods.vectors import SteeringVector
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
@@ -51,15 +61,57 @@ class Steering:
         self._vectors = dict(zip(present, _one_each(given, present, binding), strict=True))
 
     def edits(self, strength: float = 1.0) -> list[Edit]:
-        """The vector added at all the chosen layers, for `run` or `generate`."""
+        """Add the vector at all the chosen layers at once.
+
+        Args:
+            strength: What the vector is multiplied by.
+
+        Returns:
+            Edits for `run` or `generate`.
+
+        Example:
+            >>> vector = p.steering_vector("I love it", "I hate it", layers=[6])
+            >>> p.generate("The Eiffel Tower is in", 3, edits=p.causal.steer(vector).edits(2.0)).continuation
+        """
         return self._edits(finite_number(strength, "strength"), self._vectors)
 
     def _edits(self, strength: float, rows: Iterable[int]) -> list[Edit]:
         return [Edit.add(self.layers.sites[row].name, strength * self._vectors[row], self.positions) for row in rows]
 
+    @records_call
     def run(
-        self, x: Any, metric: Metrics = None, *, bos: bool | None = None, **options: Unpack[SweepKeywords]
+        self,
+        x: Any,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        edits: Edits = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
+        """Add the vector at each layer and strength in turn, and score the run.
+
+        Args:
+            x: Text, token ids, chat messages or a `Prompt`; an `rk.Pair`, of which the clean prompt is run; or a list
+                of these.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            edits: In force in the baseline and in every experiment.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` and `effect` [example, layer, strength], and `mean_effect` [layer, strength] with its interval.
+
+        Example:
+            >>> vector = p.steering_vector("I love it", "I hate it", layers=[6])
+            >>> p.causal.steer(vector).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
+        """
+        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
         every = list(self._vectors)
         rows: list[tuple[Cell, list[int]]] = [((), every)] if self.joint else [((n,), [n]) for n in every]
         cells = [
@@ -101,3 +153,45 @@ def listed_strengths(given: Any) -> list[float]:
     if not found:
         raise ArgumentError(option_name("strengths") + " is empty. Give at least one.")
     return found
+
+
+@register_method(
+    "steer",
+    title="Steering",
+    question="How does the answer move along the difference between two texts?",
+    returns="`mean_effect` [layer, strength] with its interval, and each example's `effect`.",
+    group="Causal",
+    path="causal.steer",
+    needs="text",
+)
+class SteerOptions(MethodOptions):
+    """Add a vector to a site.
+
+    Example:
+        >>> vector = p.steering_vector("I love it", "I hate it", layers=[6])
+        >>> p.causal.steer(vector, strengths=[0, 1, 2]).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
+    """
+
+    vector: Annotated[Any, OptionUse.LIBRARY]
+    """One tensor, one for each layer, or what `p.steering_vector` gives."""
+    layers: IndicesOption = None
+    """By default those that the vector is of. From two texts, it is of the middle one."""
+    strengths: NumbersOption = (-2, -1, 0, 1, 2)
+    """Multiples of the vector."""
+    _: KW_ONLY
+    site: Annotated[str, OptionUse.LIBRARY] = "resid_post"
+    """Where to add it."""
+    positions: Annotated[TokensOption, OptionUse.ADVANCED] = slice(1, None)
+    """Only these positions, or this span. By default every one but the first."""
+    joint: JointOption = False
+    towards: Annotated[str, OptionUse.REQUEST] = "I love it"
+    """A text to steer towards."""
+    away: Annotated[str, OptionUse.REQUEST] = "I hate it"
+    """A text to steer away from."""
+
+    def build(self, p: Runner) -> Steering:
+        return Steering(p.binding, self.vector, self.layers, self.strengths, self.site, self.positions, self.joint)
+
+    def configuring_call(self, path: str) -> Call:
+        vector = call("p.steering_vector", self.towards, self.away, self.layers)
+        return call(f"p.{path}", vector, **self._given() | {"vector": None, "layers": None})

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import random
 import warnings
-from dataclasses import replace
-from typing import Any
+from dataclasses import KW_ONLY, replace
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from rikugan.core.memory import require_memory
 from rikugan.core.metrics import LogitDiff, LogProb
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
 from rikugan.methods.causal.inputs.examples import Example, Examples, Metrics, gather, listed
@@ -32,7 +33,11 @@ from rikugan.methods.circuits.growing import STAGES, grown
 from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, differences
 from rikugan.methods.circuits.proof import prove
 from rikugan.methods.circuits.selection import Ranking, Selection, Sizes, counts, pairs_in, ranked, require_selection
-from rikugan.methods.circuits.wiring import Wiring
+from rikugan.methods.circuits.wiring import Wiring, refusal
+from rikugan.methods.registry.catalog import Starter, register_method
+from rikugan.methods.registry.options import MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import AlignOption, UnevenOption
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
@@ -41,6 +46,7 @@ _MOST_LABELS = 500_000
 _FEWEST_TO_SPLIT = 6
 """Distinct pairs. A third of them is two, the fewest that give an interval."""
 _USUAL_SHARE = 1 / 3
+_SELECTION: Selection = "connected"
 
 
 class EdgeAttribution:
@@ -52,6 +58,7 @@ class EdgeAttribution:
         self.steps = at_least(steps, 1, "steps", MOST_STEPS)
         self._binding, self._wiring, self._align, self._uneven = binding, Wiring(binding), align, uneven
 
+    @records_call
     @torch.inference_mode(False)
     def run(
         self,
@@ -64,12 +71,32 @@ class EdgeAttribution:
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> ProbeResult:
-        """A score for every edge. `x` is `rk.Pair`s, or clean prompts with `corrupt` and `metric`."""
+        """Score every edge.
+
+        Args:
+            x: `rk.Pair`s; or clean prompts, with `corrupt` and `metric`.
+            corrupt: One corrupt prompt for each of `x`, or one for all.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            per_example: Also keep each pair's scores, as `example_score` [example, edge].
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `score` [edge] with its interval, and `clean_score` and `corrupt_score` [example].
+
+        Example:
+            >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+            >>> p.causal.eap().run(pair).top(3)
+        """
         examples = self._gather(x, corrupt, metric, bos)
         rows = rows_of(self._binding, examples)
         with reporting(progress, "Scoring edges") as report:
             return self._scored(examples, rows, PassCounter(report, len(rows) * self.steps), cancel, per_example)
 
+    @records_call
     @torch.inference_mode(False)
     def discover(
         self,
@@ -79,14 +106,33 @@ class EdgeAttribution:
         *,
         held_out: Any = None,
         sizes: Sizes = None,
-        selection: Selection = "connected",
+        selection: Selection = _SELECTION,
         bos: bool | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> ProbeResult:
-        """Scores, the order of selection, and the curve on `held_out`: other pairs, or a share of these.
+        """Score every edge, choose circuits of several sizes, and test each on the model.
 
-        By default a third of six pairs or more is held out. With 0, the same pairs choose the edges and test them.
+        Args:
+            x: `rk.Pair`s; or clean prompts, with `corrupt` and `metric`.
+            corrupt: One corrupt prompt for each of `x`, or one for all.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            held_out: The pairs that test the circuits: other `rk.Pair`s, or a share of these. By default a third of six
+                pairs or more. With 0, the same pairs choose the edges and test them.
+            sizes: Numbers of edges, or fractions of them all. By default a range from few to all.
+            selection: How edges are chosen: "connected", "grown" or "magnitude".
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `score` [edge], the `order` of selection, and `faithfulness` [size] with its interval.
+
+        Example:
+            >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+            >>> p.causal.eap_ig(steps=2).discover(pair, held_out=0, sizes=[10, 100])["faithfulness"]
         """
         require_selection(selection)
         graph, wanted = self._wiring.graph, counts(self._wiring.graph, sizes)
@@ -132,7 +178,7 @@ class EdgeAttribution:
                 "The curve is measured on the pairs that chose the edges, which flatters it. "
                 f"Give {_FEWEST_TO_SPLIT} different pairs or more, and some are held out."
             )
-            warnings.warn(notice, RikuganWarning, stacklevel=4)
+            warnings.warn(notice, RikuganWarning, stacklevel=5)
             return examples, replace(examples, notices=(*examples.notices, notice))
         if held_out == 0:
             return examples, examples
@@ -226,3 +272,55 @@ def _joined(scored: ProbeResult, ranking: Ranking, selection: str, curve: ProbeR
         scored.labels | curve.labels,
         metadata,
     )
+
+
+class EapOptions(MethodOptions):
+    """Estimate every edge's effect from the clean run's gradient.
+
+    Returns:
+        `EdgeAttribution`, whose `run` gives `score` [edge], and whose `discover` also tests circuits.
+
+    Example:
+        >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+        >>> p.causal.eap().run(pair).top(3)
+    """
+
+    steps: int = 1
+    """Of integration; 1 is plain EAP."""
+    _: KW_ONLY
+    align: AlignOption = "auto"
+    uneven: UnevenOption = "end"
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return refusal(binding)
+
+    def build(self, p: Runner) -> EdgeAttribution:
+        return EdgeAttribution(p.binding, self.steps, self.align, self.uneven)
+
+
+@register_method(
+    "circuit",
+    title="Circuit (EAP-IG)",
+    question="Which few edges are enough for the task?",
+    returns="`score` [edge], and `faithfulness` [size] of the circuits that the best edges make.",
+    group="Circuits",
+    path="causal.eap_ig",
+    reads="pairs",
+    run="discover",
+    starters=[Starter(question="Which few edges are enough?", rank=40)],
+)
+class EapIgOptions(EapOptions):
+    """Score edges by gradients along the way from corrupt to clean, which see those that the clean run saturates.
+
+    Example:
+        >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+        >>> p.causal.eap_ig(steps=2).run(pair).top(3)
+    """
+
+    steps: int = 5
+    """Of integration; 1 is plain EAP."""
+    held_out: Annotated[float | None, OptionUse.RUN] = None
+    """The share of pairs kept back to test the circuit. By default a third of six or more."""
+    selection: Annotated[Selection, OptionUse.RUN] = _SELECTION
+    """connected: only edges on a path to the output. grown: slower, and better on hard tasks."""

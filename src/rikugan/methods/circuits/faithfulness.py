@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from rikugan.core.errors import ArgumentError, RikuganWarning
 from rikugan.core.intervals import ratio_of_means
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
 from rikugan.methods.causal.inputs.examples import Examples, Metrics, gather
@@ -35,7 +37,10 @@ from rikugan.methods.circuits.selection import (
     ranking_of,
     selection_of,
 )
-from rikugan.methods.circuits.wiring import Wiring
+from rikugan.methods.circuits.wiring import Wiring, refusal
+from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
+from rikugan.methods.registry.recording import records_call
+from rikugan.methods.registry.shared import AlignOption, UnevenOption
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
 
@@ -76,7 +81,7 @@ class CircuitTrial:
             value, low, high = (torch.full_like(value, torch.nan) for _ in range(3))
         sizes = [len(edges) for edges in circuits]
         if notice := self._doubt(clean, corrupt, dict(zip(sizes, value.tolist(), strict=True)), vanishes):
-            warnings.warn(notice, RikuganWarning, stacklevel=3)
+            warnings.warn(notice, RikuganWarning, stacklevel=4)
             metadata["notices"].append(notice)
         curve = {"size": torch.tensor(sizes), "faithfulness": value, "faithfulness_low": low, "faithfulness_high": high}
         ends = {"clean_score": clean.clone(), "corrupt_score": corrupt.clone()}
@@ -143,6 +148,7 @@ class Faithfulness:
                 f"has {self._wiring.graph.n_edges:,}. Load the model that they were found in."
             )
 
+    @records_call
     def run(
         self,
         x: Any,
@@ -153,7 +159,25 @@ class Faithfulness:
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> ProbeResult:
-        """`x` is `rk.Pair`s, or clean prompts with `corrupt` and `metric`."""
+        """Run each circuit alone, with every other edge carrying its corrupt value.
+
+        Args:
+            x: `rk.Pair`s; or clean prompts, with `corrupt` and `metric`.
+            corrupt: One corrupt prompt for each of `x`, or one for all.
+            metric: Such as `rk.LogitDiff`, or a list with one for each input. By default a pair's own answers are
+                scored.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `faithfulness` [size] with its interval, and `circuit_score` [example, size].
+
+        Example:
+            >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+            >>> p.causal.faithfulness(p.causal.circuit(["embed->mlp0", "mlp0->logits"])).run(pair)["faithfulness"]
+        """
         binding = self._wiring.binding
         examples = gather(
             binding, x, corrupt, metric, direction="noise", align=self._align, uneven=self._uneven, bos=bos
@@ -164,3 +188,32 @@ class Faithfulness:
         result = trial.result(self._circuits, scores, self._chosen_on)
         result.metadata.update(self._settings)
         return result
+
+
+class FaithfulnessOptions(MethodOptions):
+    """Measure how much of the clean run's lead a circuit keeps when it is run alone.
+
+    Returns:
+        `Faithfulness`, whose `run` gives `faithfulness` [size].
+
+    Example:
+        >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
+        >>> p.causal.faithfulness(p.causal.eap().run(pair), sizes=[10, 100]).run(pair)["faithfulness"]
+    """
+
+    of: Annotated[Circuit | ProbeResult, InJson(None), OptionUse.LIBRARY]
+    """A circuit; or edge scores, which give a curve."""
+    sizes: Annotated[Sizes, OptionUse.LIBRARY] = None
+    """For a curve: numbers of edges, or fractions of them all. By default a range from few to all."""
+    _: KW_ONLY
+    selection: Selection | None = None
+    """For a curve: how edges are chosen. By default as the result chose them, or else connected."""
+    align: AlignOption = "auto"
+    uneven: UnevenOption = "end"
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return refusal(binding)
+
+    def build(self, p: Runner) -> Faithfulness:
+        return Faithfulness(p.binding, self.of, self.sizes, self.selection, self.align, self.uneven)

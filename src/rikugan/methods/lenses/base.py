@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,15 +14,15 @@ from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
+from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.provenance import provenance
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
+from rikugan.methods.registry.recording import records_call
 from rikugan.model.inputs.prompts import Encoded, is_many
 from rikugan.recording.recording import Recording
-
-if TYPE_CHECKING:
-    from rikugan.api import Prober
 
 Tracked = Answer | Iterable[Answer] | None
 DEPTHS = (0.16, 0.26, 0.36, 0.46, 0.56, 0.66, 0.76, 0.86, 0.93)
@@ -53,7 +53,7 @@ class Lens(ABC):
     quantity = "probs"
     """What `scores` gives, as it is named in results."""
 
-    def __init__(self, prober: Prober, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
+    def __init__(self, prober: Runner, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
         self.prober = prober
         self.tokens = selection.selector(tokens, "tokens")
         self.top_k = min(at_least(top_k, 1, "top_k"), prober.shape.vocab_size)
@@ -79,12 +79,34 @@ class Lens(ABC):
         """What a result says about the lens that made it."""
         return {"lens": self.kind}
 
+    @records_call
     def run(
-        self, x: Any, edits: Edits = None, *, track: Tracked = None, bos: bool | None = None, cancel: Cancel = None
+        self,
+        x: Any,
+        edits: Edits = None,
+        *,
+        track: Tracked = None,
+        bos: bool | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
     ) -> ProbeResult:
-        """Read a prompt, a recording, or a list of either.
+        """Read the stream at each chosen layer and token.
 
-        `rank` (from 1) and the score follow the `track` tokens: by default the model's own choice at the last position.
+        Args:
+            x: A prompt or a recording; or a list of either, which adds an `example` axis.
+            edits: An `Edit` or a list of them, for a prompt's run.
+            track: Tokens whose ranks and scores to follow. By default the model's own choice at the last position.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `top_ids` and their scores [layer, pos, k], and the tracked tokens' `rank` (from 1) and score [layer, pos,
+            token].
+
+        Example:
+            >>> p.lens.logit().run("The Eiffel Tower is in", track=" Paris")["rank"]
         """
         self.require_current()
         x = list(x) if isinstance(x, Iterator) else x
@@ -100,7 +122,12 @@ class Lens(ABC):
                 raise ArgumentError("A recording is read as it is. For other edits, read p.rerun(rec, edits).")
             return self._read(self.prober.attach(one), track)
 
-        return _stacked([read(one) for one in x]) if many else read(x)
+        results = []
+        with reporting(progress, "Reading") as report:
+            for one in x if many else [x]:
+                results.append(read(one))
+                report(Progress(len(results), len(x) if many else 1))
+        return _stacked(results) if many else results[0]
 
     def score_pieces(self, rec: Recording, layers: Sequence[int], positions: Sequence[int]) -> Iterator[Tensor]:
         """`scores` of a recording, some positions at a time, so that memory stays bounded."""

@@ -165,5 +165,5 @@ def _announced(notices: list[str]) -> tuple[str, ...]:
     distinct = list(dict.fromkeys(notices))
     more = [f"{len(distinct) - _MOST_NOTICES} more notices like these are left out."] * (len(distinct) > _MOST_NOTICES)
     for notice in (kept := (*distinct[:_MOST_NOTICES], *more)):
-        warnings.warn(notice, RikuganWarning, stacklevel=4)
+        warnings.warn(notice, RikuganWarning, stacklevel=5)
     return kept

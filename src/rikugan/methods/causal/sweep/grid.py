@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rikugan.core import intervals, metrics
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ClusterError, EditError, NumericalError, RikuganWarning, require_known
+from rikugan.core.errors import ClusterError, EditError, NumericalError, RikuganWarning
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.result import ProbeResult
@@ -170,9 +170,6 @@ def run_grid(
     **options: Unpack[SweepKeywords],
 ) -> ProbeResult:
     """A cell that an example doesn't have stays NaN."""
-    require_known(
-        options, SweepKeywords.__optional_keys__, " What to sweep is chosen in the call that makes the method."
-    )
     n, cells = len(examples), math.prod(grid.shape)
     require_memory(24 * n * cells, "These scores", "Sweep fewer layers or units at a time.")
     edits, cluster = options.get("edits"), options.get("cluster")
@@ -203,7 +200,7 @@ def run_grid(
                 controls.setdefault(name, torch.zeros(n, *kept.shape))[number] = kept
     result = summarize(examples, grid, score, ends, facts, controls, finished=True)
     for notice in result.metadata["notices"][len(facts["notices"]) :]:
-        warnings.warn(notice, RikuganWarning, stacklevel=3)
+        warnings.warn(notice, RikuganWarning, stacklevel=4)
     return result
 
 

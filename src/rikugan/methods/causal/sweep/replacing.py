@@ -7,24 +7,36 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from rikugan.core.edit import Edit, Indices, neurons_or_experts
-from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, option_name, require_known
+from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, option_name
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.methods.causal.inputs.examples import Examples
 from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
 from rikugan.methods.causal.sweep.columns import spans_move
 from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Trial
 from rikugan.methods.layers import Layers
+from rikugan.methods.registry.options import InJson, MethodOptions
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
 from rikugan.model.sites import Site
 
 Over = str | Sequence[str]
+OverOption = Annotated[
+    Over,
+    InJson(Literal["auto", "head", "position", "span", "layer", "neuron"]),
+    Field(
+        description="What each column is. auto: the site's heads or neurons; or positions, or spans where those move "
+        "between pairs."
+    ),
+]
+SiteName = Literal["z", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "mlp_post", "q", "k", "v"]
+"""Those that a form offers. The library takes any site."""
 _TOKEN_AXES = ("position", "span")
 _MIXED_COLUMNS = (
     "The words that matter are at different positions from one example to the next, so a column's mean mixes unlike "
@@ -65,9 +77,7 @@ class Replacing(ABC):
         neurons: Indices = None,
         experts: Indices = None,
         joint: bool = False,
-        **unknown: Any,
     ) -> None:
-        require_known(unknown, ("positions", "heads", "neurons", "experts", "joint"))
         neurons = neurons_or_experts(neurons, experts)
         self.binding, self.joint = binding, joint
         self.layers = LayerAxis.of(binding.shape, site, layers)
@@ -108,7 +118,7 @@ class Replacing(ABC):
             labels["position"] = (tokens := TokenAxis.by_position(self.binding, examples, self.positions)).labels
             own |= tokens.facts("position")
             if moving and self.positions is None:
-                warnings.warn(_MIXED_COLUMNS, RikuganWarning, stacklevel=4)
+                warnings.warn(_MIXED_COLUMNS, RikuganWarning, stacklevel=5)
                 own["notices"] = [*examples.notices, _MIXED_COLUMNS]
         own |= {"layers": [site.layer for site in self.layers.sites], "positions": repr(self.positions)}
         return Layout(Grid(method, labels, own | facts, source_sites=source_sites), tokens)
@@ -153,6 +163,11 @@ class Replacing(ABC):
     def unchanged_until(self, trial: Trial) -> int:
         """Before this position, replacing changes nothing."""
         return 0
+
+
+def chosen_parts(options: MethodOptions) -> dict[str, Any]:
+    """The keywords of `Replacing`, from options of the same names."""
+    return {name: getattr(options, name) for name in ("positions", "heads", "neurons", "experts", "joint")}
 
 
 def selected(site: Site, value: Tensor, positions: Sequence[int], units: Sequence[int] | None) -> Tensor:

@@ -1,0 +1,62 @@
+"""Noting how a result was made: each step from the Prober to it adds itself to a `Call`, which becomes `r.call`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from rikugan.core.call import Call
+from rikugan.core.errors import require_known
+from rikugan.core.limits import bounded
+from rikugan.core.results.result import ProbeResult
+from rikugan.methods.arguments import as_argument
+
+_P, _R, _Self = ParamSpec("_P"), TypeVar("_R"), TypeVar("_Self")
+_NO_EFFECT_ON_NUMBERS = ("progress", "cancel", "cluster")
+_MAY_BE_ENDLESS = ("corpus",)
+
+
+def records_call(method: Callable[Concatenate[_Self, _P], _R]) -> Callable[Concatenate[_Self, _P], _R]:
+    """For a public method that gives a result, or an object that will give one.
+
+    Its owner's `_made_by` is the owner's own call, or its path from `p`. What the method returns gets that with this
+    step added: a result as `call`, and any other object as `_made_by`.
+    """
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    names = [each.name for each in parameters]
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
+
+    @wraps(method)
+    def recording(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not takes_any:
+            require_known(kwargs, names)
+        given = [*map(_reusable, names, args), *args[len(names) :]]
+        named = {name: _reusable(name, value) for name, value in kwargs.items()}
+        before = getattr(self, "_made_by", None)
+        returned = method(self, *given, **named)
+        if before is None:
+            return returned
+        kept = {name: as_argument(value) for name, value in named.items() if name not in _NO_EFFECT_ON_NUMBERS}
+        path, on = (f"{before}.{method.__name__}", None) if isinstance(before, str) else (method.__name__, before)
+        made = Call(path, tuple(map(as_argument, given)), kept, on)
+        if isinstance(returned, ProbeResult):
+            return replace(returned, call=made)
+        vars(returned)["_made_by"] = made
+        return returned
+
+    return recording
+
+
+def _reusable(name: str, value: Any) -> Any:
+    """A generator as a list, since both the method and its call read it."""
+    if name in _MAY_BE_ENDLESS:
+        return value
+    value = bounded(value, name) if isinstance(value, Iterator) else value
+    if isinstance(value, list) and any(isinstance(each, Iterator) for each in value):
+        return [_reusable(name, each) for each in value]
+    if isinstance(value, dict) and any(isinstance(each, Iterator) for each in value.values()):
+        return {key: _reusable(name, each) for key, each in value.items()}
+    return value

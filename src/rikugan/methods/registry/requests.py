@@ -1,0 +1,118 @@
+"""From a method, its options and some pairs to the library call that they mean.
+
+The command line and the server both take this step. A client chooses only values, never names to call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rikugan.core.call import Call, call
+from rikugan.core.errors import ArgumentError, PromptError
+from rikugan.methods.arguments import as_argument
+from rikugan.methods.causal.inputs.pairs import Pair
+from rikugan.methods.registry.catalog import Method, method_named
+from rikugan.methods.registry.options import MethodOptions, OptionUse
+from rikugan.model.inputs.prompts import Prompt
+
+MetricName = Literal["auto", "logit_diff", "log_prob", "kl"]
+
+
+@dataclass(frozen=True)
+class RequestInputs:
+    pairs: Sequence[Pair] = ()
+    """In text, [[name:some words]] marks a span. A corrupt prompt may be empty."""
+    metric: MetricName = "auto"
+    """`auto`: the logit difference with two answers; with one, its log-probability, or its logit where the method or a
+    classifier needs that; with none, the model's own choice if the method has such a default."""
+    image: Any = None
+    """A path or a `Reference`. It goes with every prompt, and a classifier reads only this."""
+    tiles: bool | None = None
+    classifies: bool = False
+
+
+def method_call(name: str, options: Mapping[str, Any], inputs: RequestInputs, **to_run: Any) -> Call:
+    """Check a request, and give its call. `to_run` are further arguments of `run`, such as `bos`."""
+    method = method_named(name)
+    return call_with(method, method.options._from_request(method.title, options), inputs, **to_run)
+
+
+def call_with(method: Method, options: MethodOptions, inputs: RequestInputs, **to_run: Any) -> Call:
+    """The same, for options that the caller or the library checks."""
+    made, to_run = options.configuring_call(method.path), options._given(OptionUse.RUN) | to_run
+    if inputs.image is None and (inputs.classifies or method.needs == "image"):
+        raise PromptError(f"{method.title} needs an image here, and none was given.")
+    pairs = inputs.pairs or ([Pair("", "")] if inputs.classifies else [])
+    if method.reads == "nothing" and not (pairs and pairs[0].clean):
+        return made.then(method.run, **to_run)
+    if not pairs:
+        raise PromptError("There is no prompt. Give one, or a file of pairs.")
+    pairs = pairs if method.reads in ("pairs", "prompts") else pairs[:1]
+    read = _read(method, pairs, inputs)
+    return made.then(method.run, read if len(read) > 1 else read[0], metric=_metrics(method, pairs, inputs), **to_run)
+
+
+def prompt_argument(given: Any, inputs: RequestInputs) -> Any:
+    if inputs.classifies:  # never let a client's text be taken for a path
+        return call("rk.Prompt", image=inputs.image)
+    text = (given.with_marks if given.spans else given.text) if isinstance(given, Prompt) else as_argument(given)
+    marked = isinstance(text, str) and Prompt.marked(text).spans
+    if inputs.image is None and not marked:
+        return text
+    return call("rk.Prompt.marked" if marked else "rk.Prompt", text, image=inputs.image, tiles=inputs.tiles)
+
+
+def _read(method: Method, pairs: Sequence[Pair], inputs: RequestInputs) -> list[Any]:
+    lacking = [_place(number, pair) for number, pair in enumerate(pairs) if not pair.corrupt]
+    if method.corrupt == "required":
+        if inputs.classifies:
+            raise ArgumentError("A classifier's pair is two images, which only the library takes.")
+        if lacking:
+            raise PromptError(f"{lacking[0]} has no corrupt prompt, which this method takes values from.")
+    if method.corrupt == "unused" or lacking:
+        return [prompt_argument(pair.clean, inputs) for pair in pairs]
+    return [
+        call("rk.Pair", prompt_argument(pair.clean, inputs), prompt_argument(pair.corrupt, inputs), place=pair.place)
+        for pair in pairs
+    ]
+
+
+def _place(number: int, pair: Pair) -> str:
+    return pair.place or f"Pair {number}"
+
+
+def _metrics(method: Method, pairs: Sequence[Pair], inputs: RequestInputs) -> Call | list[Call | None] | None:
+    """One for all the pairs, if that serves."""
+    if method.answer == "unused":
+        return None
+    metrics = [_metric(method, _place(number, pair), pair, inputs) for number, pair in enumerate(pairs)]
+    if None in metrics and any(metrics):
+        number = metrics.index(None)
+        raise ArgumentError(f"{_place(number, pairs[number])} has no answer, and others have. Give one for each.")
+    return metrics[0] if len(set(map(repr, metrics))) == 1 else metrics
+
+
+def _metric(method: Method, place: str, pair: Pair, inputs: RequestInputs) -> Call | None:
+    def spelled(given: Any) -> Any:
+        if isinstance(given, str) and inputs.classifies and given.isdecimal():
+            return int(given)
+        return None if given in ("", [], ()) else list(given) if isinstance(given, tuple) else given
+
+    answer, wrong = spelled(pair.answer), spelled(pair.wrong)
+    if inputs.metric == "kl":
+        return call("rk.KL")
+    if answer is None and (method.answer == "required" or wrong is not None):
+        raise ArgumentError(f"{place} has no answer to score. Give one, or choose the KL metric.")
+    if answer is None:
+        return None
+    if inputs.metric == "logit_diff" and wrong is None:
+        raise ArgumentError(f"{place} has one answer, and a logit difference needs two.")
+    if inputs.metric != "log_prob" and wrong is not None:
+        return call("rk.LogitDiff", answer, wrong)
+    if isinstance(answer, list):
+        raise ArgumentError(f"{place} has several answers, which only a logit difference can score.")
+    if inputs.metric == "auto" and (inputs.classifies or method.linear):
+        return call("rk.ClassScore" if inputs.classifies else "rk.CenteredLogit", answer)
+    return call("rk.LogProb", answer)

@@ -1,0 +1,36 @@
+"""Options that mean the same in many methods. Each method still gives its own default."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from rikugan.core.edit import Indices
+from rikugan.core.positions import PositionsLike
+from rikugan.methods.causal.inputs.alignment import Align, Uneven
+from rikugan.methods.causal.inputs.examples import Direction
+from rikugan.methods.layers import Layers
+from rikugan.methods.registry.options import InJson, OptionUse
+
+IndicesOption = Annotated[Indices, InJson(list[int] | None)]
+NumbersOption = Annotated[float | Iterable[float], InJson(list[float])]
+TokensOption = Annotated[PositionsLike, InJson(list[int] | str | None)]
+
+LayersOption = Annotated[Layers, InJson(list[int] | None), Field(description="Which layers. By default all.")]
+PositionsOption = Annotated[TokensOption, Field(description="Only these positions, or this span. By default all.")]
+HeadsOption = Annotated[IndicesOption, Field(description="Only these heads. By default all.")]
+NeuronsOption = Annotated[IndicesOption, OptionUse.ADVANCED, Field(description="Only these neurons. By default all.")]
+ExpertsOption = Annotated[IndicesOption, OptionUse.ADVANCED, Field(description="Only these experts. By default all.")]
+JointOption = Annotated[bool, Field(description="Edit all the layers at once.")]
+DirectionOption = Annotated[
+    Direction, Field(description="denoise: clean values into the corrupt run. noise: the reverse.")
+]
+AlignOption = Annotated[
+    Align,
+    Field(description="auto: token for token, or by the spans marked in both prompts. end: from the last token."),
+]
+UnevenOption = Annotated[
+    Uneven, Field(description="For spans of different lengths: pair them from the end, use the mean, or refuse.")
+]
