@@ -118,7 +118,7 @@ class VisualSteering:
         stop_tokens: Iterable[Answer] = (),
         bos: bool | None = None,
         sites: Sites | None = None,
-        layers: Layers = None,
+        layers: Iterable[int] | None = None,
         template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,

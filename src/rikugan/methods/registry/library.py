@@ -21,7 +21,8 @@ from rikugan.methods.registry.options import MethodOptions, help_of, in_library
 from rikugan.methods.registry.recording import records_call
 from rikugan.model.inputs.prompts import encode
 
-_P, _Built = ParamSpec("_P"), TypeVar("_Built", covariant=True)
+_P = ParamSpec("_P")
+_Built = TypeVar("_Built", covariant=True)
 
 
 class _Builds(Protocol[_Built]):
@@ -157,7 +158,7 @@ class ConfiguredMethod:
         if x is None and method.reads != "nothing":
             raise ArgumentError(f"{method.title} reads {method.reads}, and was given none.")
         inputs = [] if x is None else listed(x)
-        metrics = list(metric) if isinstance(metric, list | tuple) else [metric] * len(inputs)
+        metrics: list[Any] = list(metric) if isinstance(metric, list | tuple) else [metric] * len(inputs)
         many = method.reads in ("prompts", "pairs")
         if len(metrics) != len(inputs) or (len(inputs) > 1 and not many):
             raise ArgumentError(
@@ -173,9 +174,9 @@ class ConfiguredMethod:
             raise ArgumentError("There is no answer to score. Give one, or a metric such as rk.LogitDiff(a, b).")
         clean = [each.clean if isinstance(each, Pair) else each for each in inputs]
         prompts, read = [encode(binding, each) for each in clean], clean if method.corrupt == "unused" else inputs
-        x, metric = (read, metrics) if many else (read[0], metrics[0]) if inputs else (None, metric)
+        x, scored = (read, metrics) if many else (read[0], metrics[0]) if inputs else (None, metric)
         with reporting(progress, method.title) as report:
-            result = self._options.run(self._prober, x, metric, report, cancel)
+            result = self._options.run(self._prober, x, scored, report, cancel)
         if not isinstance(result, ProbeResult):
             raise ArgumentError(f"{method.title} must return an rk.ProbeResult, not {type(result).__name__}.")
         facts = provenance(binding, method.name, prompts) | {"title": method.title, "notices": []}

@@ -14,7 +14,9 @@ from rikugan.core.limits import bounded
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.arguments import as_argument
 
-_P, _R, _Self = ParamSpec("_P"), TypeVar("_R"), TypeVar("_Self")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Self = TypeVar("_Self")
 _NO_EFFECT_ON_NUMBERS = ("progress", "cancel", "cluster")
 _MAY_BE_ENDLESS = ("corpus",)
 
