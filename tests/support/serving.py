@@ -105,6 +105,23 @@ class Client:
         self.send(**message)
         return self.receive()
 
+    def start(self, **job):
+        self.send(type="start", job=job)
+
+    def ending(self):
+        """The last status of the job that was started or followed, or the error that refused it."""
+        while (told := self.receive())["type"] == "status" or told.get("state") in ("queued", "running"):
+            pass
+        return told
+
+    def perform(self, **job):
+        self.start(**job)
+        return self.ending()
+
+    def follow(self, key):
+        self.send(type="follow_job", id=key)
+        return self.ending()
+
     def finish(self):
         """Every batch up to the final one."""
         batches = [self.receive()]

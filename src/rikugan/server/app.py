@@ -19,6 +19,7 @@ from rikugan.server.errors import malformed, problem, status_of
 from rikugan.server.explore import recording_routes as recordings
 from rikugan.server.explore import run_routes as inference
 from rikugan.server.features import routes as indexes
+from rikugan.server.jobs import routes as jobs
 from rikugan.server.messages import Problem
 from rikugan.server.models import routes as models
 from rikugan.server.probe import routes as probe
@@ -59,7 +60,7 @@ def create_app(settings: Settings, on_start: Callable[[Workbench], None]) -> Fas
 
     # FastAPI's documentation pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Rikugan", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
-    for module in (models, inference, recordings, chat, probe, prune, indexes, files):
+    for module in (models, inference, recordings, chat, probe, prune, indexes, jobs, files):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     folder = page_folder()
     app.mount("/assets", PageFiles(directory=folder / "assets"))

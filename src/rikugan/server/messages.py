@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from rikugan.recording.recipe import StopReason
 from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, PlanSpec, RecordingId, Request
 from rikugan.server.features.messages import BuildIndex, IndexUpdate
+from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.probe.messages import FollowProbe, Probe, ProbeUpdate
 from rikugan.server.prune.messages import FollowPrune, Prune, PruneUpdate
 from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice, Words
@@ -155,9 +156,66 @@ class AskStatus(Request):
     type: Literal["status"]
 
 
+class FitRequest(Request):
+    """Fit a lens on text that the model samples itself. The same request goes on from its checkpoint."""
+
+    type: Literal["fit"] = "fit"
+    id: RecordingId | None = None
+    lens: Literal["jacobian", "tuned"] = "jacobian"
+    prompts: int = Field(default=16, ge=1, le=10_000)
+
+
+class LoadModel(Request):
+    """The new model becomes the current one. It replaces that one, unless `keep` is given."""
+
+    type: Literal["load"]
+    id: RecordingId | None = None
+    name: str = Field(min_length=1, max_length=1000)
+    keep: bool = False
+
+
+def _by_default_a_method(body: Any) -> Any:
+    return {"type": "probe"} | body if isinstance(body, dict) else body
+
+
 Job = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control
+JobRequest = Annotated[
+    Job | Probe | Prune | BuildIndex | FitRequest | LoadModel,
+    Field(discriminator="type"),
+    BeforeValidator(_by_default_a_method),
+]
+
+
+class StartJob(Strict):
+    """Answered by a `JobStatus` whenever the job has news, until it ends. `job` is what `POST /jobs` takes."""
+
+    type: Literal["start"]
+    request: int | None = None
+    job: JobRequest
+
+
+class FollowJob(Strict):
+    """The same for a job that is under way. For one that has ended, also before a restart, its last status."""
+
+    type: Literal["follow_job"]
+    request: int | None = None
+    id: RecordingId
+
+
 ClientMessage = Annotated[
-    Job | Probe | Prune | BuildIndex | View | Follow | FollowWords | FollowProbe | FollowPrune | Cancel | AskStatus,
+    Job
+    | Probe
+    | Prune
+    | BuildIndex
+    | FollowProbe
+    | FollowPrune
+    | StartJob
+    | FollowJob
+    | View
+    | Follow
+    | FollowWords
+    | Cancel
+    | AskStatus,
     Field(discriminator="type"),
 ]
 
@@ -182,12 +240,6 @@ class CheckedRow(BaseModel):
     error: float | None
     tolerance: float
     detail: str
-
-
-class FitRequest(Strict):
-    lens: Literal["jacobian", "tuned"] = "jacobian"
-    prompts: int = Field(default=16, ge=1, le=10_000)
-    """Of text that the model samples itself."""
 
 
 class FitState(BaseModel):
@@ -269,7 +321,7 @@ class Done(BaseModel):
     request: int | None
 
 
-ServerMessage = Status | Problem | Done | Words | ProbeUpdate | PruneUpdate | IndexUpdate
+ServerMessage = Status | Problem | Done | Words | JobStatus | ProbeUpdate | PruneUpdate | IndexUpdate
 
 
 class RunBody(Run):

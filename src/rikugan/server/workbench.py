@@ -51,8 +51,8 @@ class Workbench:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.ring = Ring(settings.ring_bytes)
-        self.jobs = JobQueue()
         self.store = Store(settings.store_bytes)
+        self.jobs = JobQueue(self.store)
         self.models = ModelHolder(settings, self.jobs, self.ring, self.store, self.announce)
         self.host = self.models
         self.images = ImageStore()

@@ -103,8 +103,16 @@ class LensService:
             raise BusyError("A lens is being fitted already. Wait for it, or cancel it.")
         shape = self._prober.shape
         job = Job[None](
-            "fit", "fit", model=shape.fingerprint, subject=asked.lens, request=asked, on_change=self._on_change
+            "fit",
+            "fit",
+            asked.id,
+            model=shape.fingerprint,
+            subject=asked.lens,
+            request=asked,
+            on_change=self._on_change,
         )
+
+        job.progress = job.progress._replace(total=asked.prompts)
 
         def report(progress: Progress) -> None:
             job.report(Progress(progress.done, asked.prompts, _described(progress.detail)))

@@ -6,16 +6,16 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from rikugan.core.results.result import ProbeResult
 from rikugan.recording.recording import Recording
 from rikugan.server.chat.transcripts import Transcript, stored_words
 from rikugan.server.errors import NoModelError
 from rikugan.server.features.messages import IndexUpdate
+from rikugan.server.jobs import service
 from rikugan.server.jobs.job import Job
-from rikugan.server.messages import FollowWords
+from rikugan.server.jobs.messages import JobStatus
+from rikugan.server.messages import FollowWords, Problem
 from rikugan.server.models.held import HeldModel
 from rikugan.server.probe.messages import ProbeUpdate
-from rikugan.server.probe.service import result_data
 from rikugan.server.prune.messages import PruneUpdate
 from rikugan.server.transport.channel import Channel
 from rikugan.server.workbench import Workbench
@@ -29,6 +29,7 @@ _COLUMNS_PER_MESSAGE = 32
 class Follower:
     def __init__(self, channel: Channel, bench: Workbench) -> None:
         self._channel, self._bench = channel, bench
+        self.former: set[int | None] = set()
 
     async def levels(self, job: Job[Recording], request: int | None) -> None:
         """Each batch holds the positions since the one before, so a slow client gets fewer, larger ones."""
@@ -97,18 +98,29 @@ class Follower:
         """A slow client skips updates, and never misses the last."""
         sent = None
         while True:
-            changed, finished, result = job.changed, job.finished, job.result
-            if job.state == "failed":
-                await job.wait()
-            fresh, sent = result if finished or result is not sent else None, result
-            shown = await self._bench.compute(partial(result_data, fresh)) if isinstance(fresh, ProbeResult) else fresh
-            kind: Any = {"probe": ProbeUpdate, "prune": PruneUpdate, "index": IndexUpdate}[job.kind]
-            known = job.status().model_dump(include={"id", "done", "total", "detail", "seconds"})
-            cancelled = finished and job.state == "cancelled"
-            await self._channel.tell(kind(**known, request=request, result=shown, final=finished, cancelled=cancelled))
-            if finished:
+            changed, status, result = job.changed, job.status(), job.result
+            ended = status.state not in ("queued", "running")
+            status, sent = await service.described(status, result if ended or result is not sent else None), result
+            await self._tell(status, request)
+            if ended:
                 return
             await changed.wait()
+
+    async def job(self, key: str, request: int | None) -> None:
+        if (job := self._bench.jobs.get(key)) is not None:
+            await self.progress(job, request)
+        else:
+            await self._tell(await service.status_of(self._bench, key), request)
+
+    async def _tell(self, status: JobStatus, request: int | None) -> None:
+        if request in self.former:
+            if status.state == "failed":
+                return await self._channel.tell(Problem(request=request, code=status.error_code, detail=status.error))
+            kind: Any = {"probe": ProbeUpdate, "prune": PruneUpdate, "index": IndexUpdate}[status.kind]
+            ends = {"final": status.state in ("complete", "cancelled"), "cancelled": status.state == "cancelled"}
+            known = {name: value for name, value in status if name != "type"}
+            return await self._channel.tell(kind(**known | ends | {"request": request}))
+        return await self._channel.tell(status.model_copy(update={"request": request}))
 
     async def heat(self, key: str, recording: Recording, start: int, request: int | None, *, final: bool) -> None:
         def encode() -> bytes:

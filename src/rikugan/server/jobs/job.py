@@ -20,7 +20,7 @@ from rikugan.server.messages import Problem
 T = TypeVar("T")
 _SECONDS_BETWEEN_UPDATES = 0.15
 _SHARE_FOR_DRAWING = 0.1
-_CHECKPOINTED = ("index", "fit")
+CHECKPOINTED = ("index", "fit")
 
 
 class Job(Generic[T]):
@@ -98,7 +98,7 @@ class Job(Generic[T]):
         try:
             if self.cancel.is_set():
                 raise CancelledError("The job was cancelled before it started.")
-            self.state, self.progress = "running", Progress(0, None)
+            self.state, self.progress = "running", self.progress._replace(detail="")
             self.announce()
             try:
                 self.result = work()
@@ -145,7 +145,7 @@ class Job(Generic[T]):
             seconds_left=self._seconds_left() if state == "running" else None,
             error=None if failure is None else failure.detail,
             error_code=None if failure is None else failure.code,
-            resumable=self.kind in _CHECKPOINTED and state in ("cancelled", "failed"),
+            resumable=self.kind in CHECKPOINTED and state in ("cancelled", "failed"),
         )
 
     def _seconds_left(self) -> float | None:

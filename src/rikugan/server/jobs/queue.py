@@ -1,21 +1,25 @@
 """The lanes in which jobs run, a thread for each, so that the event loop always answers.
 
-A job holds its model only for a pass at a time, so the jobs of different lanes take turns on it.
+A job holds its model only for a pass at a time, so the jobs of different lanes take turns on it. While
+there is a job in the lane `model`, for which a user waits, the others take few turns.
 """
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from rikugan.core.errors import ArgumentError
-from rikugan.server.errors import BusyError, NotFoundError
+from rikugan.model.identity.lock import work_in_background
+from rikugan.server.errors import BusyError
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import Lane
-from rikugan.server.kept import Kept
+from rikugan.server.jobs.records import JobRecords
 from rikugan.server.settings import MOST_QUEUED_JOBS
+from rikugan.store.artifacts import Store
 
 T = TypeVar("T")
 
@@ -23,15 +27,23 @@ T = TypeVar("T")
 class _Waiting(NamedTuple):
     work: Callable[[], Any]
     settle: Callable[[], None] | None
+    recorded: Future[None] | None
 
 
 class JobQueue:
-    def __init__(self) -> None:
-        self._lanes = {lane: ThreadPoolExecutor(1, thread_name_prefix=f"rikugan-{lane}") for lane in get_args(Lane)}
+    def __init__(self, store: Store) -> None:
+        self.records = JobRecords(store)
+        self._nobody_waits = threading.Event()
+        self._nobody_waits.set()
+        self._lanes = {lane: self._thread_for(lane) for lane in get_args(Lane)}
         self._lock = threading.Lock()
         self._active: dict[str, Job[Any]] = {}
         self._waiting: dict[Job[Any], _Waiting] = {}
-        self._ended = Kept[str, Job[Any]](64)
+        self._closing = False
+
+    def _thread_for(self, lane: Lane) -> ThreadPoolExecutor:
+        giving_way = None if lane in ("model", "load") else partial(work_in_background, self._nobody_waits)
+        return ThreadPoolExecutor(1, f"rikugan-{lane}", initializer=giving_way)
 
     def active(self) -> list[Job[Any]]:
         """Those that are waiting or running, oldest first."""
@@ -42,11 +54,6 @@ class JobQueue:
         """A job that is waiting or running."""
         return self._active.get(key)
 
-    def find(self, key: str) -> Job[Any]:
-        if (job := self.get(key) or self._ended.get(key)) is None:
-            raise NotFoundError(f"This server knows of no job {key}. Run it again.")
-        return job
-
     def submit(self, job: Job[T], work: Callable[[], T], settle: Callable[[], None] | None = None) -> Job[T]:
         """What `work` returns is the job's result. `settle` runs afterwards, also if it failed or never started."""
         with self._lock:
@@ -56,7 +63,10 @@ class JobQueue:
                 raise BusyError(
                     f"{MOST_QUEUED_JOBS} jobs are waiting already. Cancel some, or try again when they are done."
                 )
-            self._active[job.id], self._waiting[job] = job, _Waiting(work, settle)
+            recorded = None if job.request is None else self.records.begin(job)
+            self._active[job.id], self._waiting[job] = job, _Waiting(work, settle, recorded)
+            if job.lane == "model":
+                self._nobody_waits.clear()
         self._lanes[job.lane].submit(self._perform, job)
         job.announce()
         return job
@@ -78,6 +88,7 @@ class JobQueue:
             job.join()
 
     def close(self) -> None:
+        self._closing = True
         self.cancel()
         for lane in self._lanes.values():
             lane.shutdown(wait=False, cancel_futures=True)
@@ -92,15 +103,19 @@ class JobQueue:
         """Whoever comes first, its lane or a cancel, takes the work."""
         if (waiting := self._waiting.pop(job, None)) is None:
             return
+        if waiting.recorded is not None:
+            wait([waiting.recorded])
         job.perform(waiting.work)
         try:
             if waiting.settle is not None:
                 waiting.settle()
-            if job.kind in ("probe", "prune"):
-                self._ended.put(job.id, job)
         except Exception as error:
             job.fail(error)
+        if waiting.recorded is not None:
+            self.records.end(job, interrupted=self._closing)
         del waiting  # its closures hold the model
         with self._lock:
             del self._active[job.id]
+            if not any(other.lane == "model" for other in self._active.values()):
+                self._nobody_waits.set()
             job.end()

@@ -28,6 +28,7 @@ from rikugan.server.errors import BusyError, NoModelError, log
 from rikugan.server.folders import model_source
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
+from rikugan.server.messages import LoadModel
 from rikugan.server.models.held import HeldModel
 from rikugan.server.settings import OPENING_PROMPT, LoadOptions, Settings
 from rikugan.store.artifacts import Store
@@ -106,13 +107,14 @@ class ModelHolder:
         self._current = held
         self._on_change()
 
-    def load(self, name: str, *, keep: bool = False) -> Job[None]:
+    def load(self, name: str, *, keep: bool = False, key: str | None = None) -> Job[None]:
         """The new model becomes the current one. Without `keep`, it replaces that one and any of its own name."""
         settings = self._settings
         trusted = settings.model is not None and full_id(name) == full_id(settings.model)
         source = name if trusted else model_source(name, settings.folders)
         options = settings.options if trusted else replace(settings.options, revision=None, trust_remote_code=False)
-        job = Job[None]("load", "load", subject=name, on_change=self._on_change)
+        asked = LoadModel.model_construct(type="load", name=name, keep=keep)
+        job = Job[None]("load", "load", key, subject=name, request=asked, on_change=self._on_change)
 
         def report(stage: str, done: int = 0, total: int | None = None) -> None:
             if job.cancel.is_set():

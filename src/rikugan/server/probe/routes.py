@@ -146,7 +146,8 @@ async def figure(
     edges: int | None = None,
 ) -> FileResponse:
     """By default the method's first figure, of the mean. `edges` is a circuit's size."""
-    result, view = bench.probes.result(key), ResultView(figure=name, quantity=quantity, example=example, edges=edges)
+    result = await bench.probes.result(key)
+    view = ResultView(figure=name, quantity=quantity, example=example, edges=edges)
     return await download(f"figure.{format}", lambda path: result_views.figure(result, view).savefig(path, dpi=150))
 
 
@@ -159,12 +160,6 @@ async def table(
     edges: int | None = None,
 ) -> FileResponse:
     """With `edges`, only those of the circuit of that size."""
-    result, view = bench.probes.result(key), ResultView(tensor=name, example=example, edges=edges)
+    result = await bench.probes.result(key)
+    view = ResultView(tensor=name, example=example, edges=edges)
     return await download("result.csv", lambda path: result_views.write_table(result, view, path))
-
-
-@router.get("/{key}/file", response_class=FileResponse)
-async def file(key: str, bench: Bench) -> FileResponse:
-    """`rk.ProbeResult.load` opens it."""
-    result = bench.probes.result(key)
-    return await download("result.safetensors", lambda path: result.save(path.parent))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import json
 
@@ -33,11 +34,12 @@ class Probes:
         more = {"cancel": job.cancel} | ({"progress": job.report} if METHODS[probe.method].reports else {})
         return self._jobs.submit(job, lambda: made.evaluate(prober, self._images, **more))
 
-    def result(self, key: str) -> ProbeResult:
-        job = self._jobs.find(key)
-        if job.state != "complete" or not isinstance(job.result, ProbeResult):
-            raise NotFoundError(f"The method {key} has not finished, so there is nothing to download.")
-        return job.result
+    async def result(self, key: str) -> ProbeResult:
+        """Of a method that ran to its end, on this server or an earlier one."""
+        record = None if self._jobs.get(key) else await asyncio.to_thread(self._jobs.records.get, key)
+        if record is None or record.status.state != "complete" or not record.has_result:
+            raise NotFoundError(f"The job {key} is no method that has finished, so there is nothing to download.")
+        return await asyncio.to_thread(self._jobs.records.result, key)
 
 
 def result_data(result: ProbeResult) -> ResultData:

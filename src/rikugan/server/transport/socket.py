@@ -14,8 +14,20 @@ from pydantic import TypeAdapter, ValidationError
 
 from rikugan.server.errors import BusyError, MessageError, malformed, problem
 from rikugan.server.features.messages import BuildIndex
+from rikugan.server.jobs import service as jobs
 from rikugan.server.jobs.following import Follower
-from rikugan.server.messages import AskStatus, Cancel, ClientMessage, Done, Follow, FollowWords, Spoken, View
+from rikugan.server.messages import (
+    AskStatus,
+    Cancel,
+    ClientMessage,
+    Done,
+    Follow,
+    FollowJob,
+    FollowWords,
+    Spoken,
+    StartJob,
+    View,
+)
 from rikugan.server.probe.messages import FollowProbe, Probe
 from rikugan.server.prune.messages import FollowPrune, Prune
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
@@ -111,17 +123,18 @@ class Connection:
                 await self._follow.levels(job, message.request)
             else:
                 await self._follow.heat(key, await bench.recording(key), 0, message.request, final=True)
-        elif isinstance(message, Probe):
-            probing = bench.probes.start(bench.models.get(message.model).prober, message)
-            await self._follow.progress(probing, message.request)
-        elif isinstance(message, Prune):
-            await self._follow.progress(bench.models.get(message.model).pruner.start(message), message.request)
-        elif isinstance(message, BuildIndex):
-            held = bench.models.get(message.model)
-            built = held.indexes.build(held.prober, bench.jobs, message)
-            await self._follow.progress(built, message.request)
+        elif isinstance(message, Probe | Prune | BuildIndex):
+            self._follow.former.add(message.request)
+            await self._follow.progress(await jobs.start(bench, message), message.request)
         elif isinstance(message, FollowProbe | FollowPrune):
-            await self._follow.progress(bench.jobs.find(message.id), message.request)
+            self._follow.former.add(message.request)
+            await self._follow.job(message.id, message.request)
+        elif isinstance(message, StartJob):
+            async with self._starting:
+                started = await jobs.start(bench, message.job)
+            await self._follow.progress(started, message.request)
+        elif isinstance(message, FollowJob):
+            await self._follow.job(message.id, message.request)
         elif isinstance(message, FollowWords):
             await self._follow.reply(message)
         else:

@@ -1,0 +1,69 @@
+"""Starting the job that a request asks for, and saying how any job stands, whether it is running or has ended."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from rikugan.core.errors import ArgumentError
+from rikugan.core.results.result import ProbeResult
+from rikugan.server.features.messages import BuildIndex
+from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.messages import JobStatus
+from rikugan.server.messages import FitRequest, JobRequest, LoadModel
+from rikugan.server.probe.messages import Probe
+from rikugan.server.probe.service import result_data
+from rikugan.server.prune.messages import Prune
+from rikugan.server.workbench import Workbench
+
+_REQUESTS: TypeAdapter[JobRequest] = TypeAdapter(JobRequest)
+
+
+async def start(bench: Workbench, asked: JobRequest) -> Job[Any]:
+    """What can be seen to be wrong with the request is raised here, and makes no job."""
+    if isinstance(asked, LoadModel):
+        return bench.models.load(asked.name, keep=asked.keep, key=asked.id)
+    if not isinstance(asked, Probe | Prune | BuildIndex | FitRequest):
+        return await bench.start(asked)
+    held = bench.models.get(asked.model)
+    if isinstance(asked, Probe):
+        return bench.probes.start(held.prober, asked)
+    if isinstance(asked, Prune):
+        return held.pruner.start(asked)
+    if isinstance(asked, BuildIndex):
+        return held.indexes.build(held.prober, bench.jobs, asked)
+    return held.lenses.start_fit(bench.jobs, asked)
+
+
+async def resume(bench: Workbench, key: str) -> Job[Any]:
+    """The same request under the same id and on the same model, which goes on from its checkpoint."""
+    if (running := bench.jobs.get(key)) is not None:
+        return running
+    record = await asyncio.to_thread(bench.jobs.records.get, key)
+    if not record.status.resumable or record.request is None:
+        raise ArgumentError(
+            f"The job {key} can't be resumed: only an index or a lens fit that stopped short has a checkpoint."
+        )
+    asked = _REQUESTS.validate_python(record.request | {"id": key, "model": record.status.model})
+    if isinstance(asked, BuildIndex):
+        asked.rebuild = False
+    return await start(bench, asked)
+
+
+async def described(status: JobStatus, result: Any) -> JobStatus:
+    """The status with what the job has made, if that travels as JSON."""
+    if isinstance(result, ProbeResult):
+        result = await asyncio.to_thread(result_data, result)
+    shown = isinstance(result, BaseModel) and status.state != "failed"
+    return status.model_copy(update={"result": result}) if shown else status
+
+
+async def status_of(bench: Workbench, key: str) -> JobStatus:
+    if (job := bench.jobs.get(key)) is not None:
+        return await described(job.status(), job.result)
+    record = await asyncio.to_thread(bench.jobs.records.get, key)
+    if not record.has_result:
+        return record.status
+    return await described(record.status, await asyncio.to_thread(bench.jobs.records.result, key))
