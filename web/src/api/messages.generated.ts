@@ -269,6 +269,10 @@ export interface Exported {
 }
 
 export interface FitRequest {
+  request?: number | null;
+  model?: string | null;
+  type?: "fit";
+  id?: string | null;
   lens?: "jacobian" | "tuned";
   prompts?: number;
 }
@@ -287,6 +291,12 @@ export interface Follow {
   model?: string | null;
   type: "follow";
   recording?: string | null;
+}
+
+export interface FollowJob {
+  type: "follow_job";
+  request?: number | null;
+  id: string;
 }
 
 export interface FollowProbe {
@@ -417,6 +427,26 @@ export interface InvestigationEntry {
   modified: number;
 }
 
+export interface JobStatus {
+  type: "job";
+  request: number | null;
+  id: string;
+  kind: "run" | "chat" | "probe" | "prune" | "index" | "fit" | "load" | "unload" | "check";
+  lane: "model" | "probe" | "measure" | "prune" | "index" | "fit" | "load";
+  model: string | null;
+  subject: string;
+  state: "queued" | "running" | "complete" | "cancelled" | "failed";
+  done: number;
+  total: number | null;
+  detail: string;
+  seconds: number;
+  seconds_left: number | null;
+  error: string | null;
+  error_code: string | null;
+  resumable: boolean;
+  result: ResultData | PruneResult | IndexEntry | null;
+}
+
 export interface Label {
   text: string;
 }
@@ -462,6 +492,15 @@ export interface LinkGroup {
   title: string;
   meaning: string;
   links: Link[];
+}
+
+export interface LoadModel {
+  request?: number | null;
+  model?: string | null;
+  type: "load";
+  id?: string | null;
+  name: string;
+  keep?: boolean;
 }
 
 export interface Loading {
@@ -819,6 +858,12 @@ export interface SiteEntry {
 export interface Span {
   start?: number | null;
   stop?: number | null;
+}
+
+export interface StartJob {
+  type: "start";
+  request?: number | null;
+  job: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | Probe | Prune | BuildIndex | FitRequest | LoadModel;
 }
 
 export interface Status {
