@@ -74,6 +74,8 @@ export const explore: Workspace = {
   script: ({ readings }) => ({ readings }),
   foreign({ loaded, status }) {
     const model = loaded?.info.model;
-    return model && model.fingerprint !== status?.model?.fingerprint ? { noun: "run", model: model.id } : null;
+    return model && model.fingerprint !== status?.model?.fingerprint
+      ? { noun: "run", model: model.id, handle: model.fingerprint }
+      : null;
   },
 };

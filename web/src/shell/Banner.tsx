@@ -1,12 +1,45 @@
-/** One line over a workspace that is already showing something: a lost connection, a download, or a refusal. */
+/** One line over a workspace that is already showing something: a lost connection, a download, a refusal, or work of another model. */
 
 import type { ReactNode } from "react";
 
+import { quote } from "../charts/text";
+import { heldAs, heldName, shortName } from "./state/sources";
 import { setState } from "./state/store";
 import { Action } from "./widgets/controls";
 import { Progress } from "./Placeholder";
 import { useFields, useSelect } from "./widgets/useFields";
 import { workspaceNamed } from "./workspaces";
+
+/** Says which model made what is on show, if that isn't the current one, with the buttons that make it so. */
+function OtherModel(): ReactNode {
+  const state = useFields("workspace", "status");
+  const foreign = useSelect((now) => workspaceNamed(state.workspace).foreign?.(now));
+  if (!state.status || !foreign) return null;
+  const { noun, model, handle = model } = foreign;
+  const [held, name] = [heldAs(state, handle), shortName(model)];
+  const current = state.status.model && shortName(state.status.model.id);
+  if (held)
+    return (
+      <div className="banner" role="status">
+        <span>
+          This {noun} was made by {name}, and changes to it go to that model. New prompts go to {current}.
+        </span>
+        <Action line={`load ${quote(heldName(state.status.held, held))}`}>Switch to {name}</Action>
+      </div>
+    );
+  const version = heldAs(state, model) ? "another version or precision of " : "";
+  return (
+    <div className="banner" role="status">
+      <span>
+        {current
+          ? `This ${noun} was made by ${version}${model}, which isn't loaded. It can be explored, but not changed.`
+          : `No model is loaded. This ${noun} can be explored, but not changed.`}
+      </span>
+      <Action line={`load ${quote(model)}`}>Load {name}</Action>
+      {current && <Action line={`load ${quote(model)} --keep`}>Load it beside {current}</Action>}
+    </div>
+  );
+}
 
 export function Banner(): ReactNode {
   const { connection, sourceProblem, status, notice, loaded, workspace } = useFields(
@@ -17,16 +50,18 @@ export function Banner(): ReactNode {
     "notice",
     "loaded",
   );
-  const foreign = useSelect((state) => workspaceNamed(workspace).foreign?.(state));
   const shownBelow = useSelect((state) => workspaceNamed(workspace).showsNotice?.(state));
   if (notice && !shownBelow) {
     return (
-      <div className="banner problem" role="alert">
-        <span>{notice}</span>
-        <button type="button" aria-label="Dismiss" onClick={() => setState({ notice: null })}>
-          ✕
-        </button>
-      </div>
+      <>
+        <div className="banner problem" role="alert">
+          <span>{notice}</span>
+          <button type="button" aria-label="Dismiss" onClick={() => setState({ notice: null })}>
+            ✕
+          </button>
+        </div>
+        {connection === "open" && !status?.loading && <OtherModel />}
+      </>
     );
   }
   if (!loaded) return null;
@@ -43,16 +78,5 @@ export function Banner(): ReactNode {
         <Progress loading={status.loading} />
       </div>
     );
-  if (!status || !foreign) return null;
-  const { noun, model: id } = foreign;
-  return (
-    <div className="banner" role="status">
-      <span>
-        {status.model
-          ? `This ${noun} was made by ${id}, which isn't loaded.`
-          : `No model is loaded. This ${noun} can be explored, but not changed.`}
-      </span>
-      <Action line={`load ${JSON.stringify(id)}`}>Load {id.split("/").at(-1)}</Action>
-    </div>
-  );
+  return <OtherModel />;
 }

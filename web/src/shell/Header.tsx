@@ -2,45 +2,12 @@
 
 import type { ReactNode } from "react";
 
-import { bytes, quote } from "../charts/text";
 import { setState } from "./state/store";
 import { Action, click } from "./widgets/controls";
 import { Menu } from "./Menu";
+import { ModelPicker } from "./ModelPicker";
 import { useFields } from "./widgets/useFields";
 import { workspaceNamed, workspaces } from "./workspaces";
-
-function ModelPicker(): ReactNode {
-  const { status, models } = useFields("status", "models");
-  const choose = (value: string) => {
-    const name = value === ":other" ? prompt("A Hugging Face model id, or a folder on the server:")?.trim() : value;
-    if (name)
-      click(name === ":unload" ? "unload" : name === ":info" ? "info" : `load ${/\s/.test(name) ? quote(name) : name}`);
-  };
-  const shown = status?.loading
-    ? `Loading ${status.loading.name}…`
-    : (status?.model?.id.split("/").at(-1) ?? "Choose a model…");
-  return (
-    <select
-      className="model-picker"
-      aria-label="Model"
-      value=""
-      disabled={!status || Boolean(status.loading)}
-      onChange={(event) => choose(event.target.value)}
-    >
-      <option value="" hidden>
-        {shown}
-      </option>
-      {models.map(({ id, note, size_mb, on_disk, loaded }) => (
-        <option key={id} value={id} disabled={loaded}>
-          {[id, `${bytes(size_mb * 1e6)}${on_disk ? ", on disk" : " to download"}`, note].filter(Boolean).join(" · ")}
-        </option>
-      ))}
-      <option value=":other">Another model…</option>
-      {status?.model && <option value=":info">Describe this model</option>}
-      {status?.model && <option value=":unload">Unload this model</option>}
-    </select>
-  );
-}
 
 function CheckBadge(): ReactNode {
   const { status } = useFields("status");

@@ -91,8 +91,8 @@ export interface Workspace extends Part {
     /** Playback waits for this at each frame. */
     frameReady?(): Promise<unknown>;
   };
-  /** What is on show, such as a "reply", and the model that made it, if that isn't the loaded one. */
-  foreign?(state: State): { noun: string; model: string } | null;
+  /** What is on show, such as a "reply", and the model that made it, if that isn't the current one. */
+  foreign?(state: State): { noun: string; model: string; handle?: string } | null;
   /** Whether it shows the notice itself, in place of the banner. */
   showsNotice?(state: State): boolean;
   /** Opens a dropped file, or returns false if it is not its kind. The workspace on show is asked first. */

@@ -3,16 +3,17 @@
 import type { ChatExport } from "../../api/messages.generated";
 import { fetchAndDownload, fileName } from "../../shell/commands/files";
 import { requireIdle, restore } from "../../shell/state/recordings";
-import { serverWithModel } from "../../shell/state/sources";
+import { server } from "../../shell/state/sources";
 import { getState } from "../../shell/state/store";
 import type { Exporter } from "../../shell/workspaces";
-import { lensesOf, requireChat } from "../state/select";
+import { requireChat } from "../state/select";
+import { LENS_IDS } from "../state/types";
 
 export const chatExporter: Exporter = {
   name: "chat",
   async run(args) {
     args.end();
-    serverWithModel();
+    server();
     const { reply: shown } = requireChat(getState());
     requireIdle();
     const turns = getState().chat.turns.map((turn) => ({
@@ -26,7 +27,7 @@ export const chatExporter: Exporter = {
       })),
     }));
     for (const { recording } of turns.flatMap((turn) => turn.replies)) await restore(recording);
-    const body: ChatExport = { turns, lenses: lensesOf(getState()).map((lens) => lens.id) };
+    const body: ChatExport = { turns, lenses: [...LENS_IDS] };
     return fetchAndDownload("POST", "export/chat", `${fileName(shown.model)}-chat-${shown.recording}.html`, body);
   },
 };

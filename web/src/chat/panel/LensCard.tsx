@@ -5,7 +5,7 @@ import type { ReactNode } from "react";
 import { FIT_PROMPTS } from "../commands/lenses";
 import { fittedOn } from "../../charts/words";
 import type { FitState, Status } from "../../api/messages.generated";
-import { lensesOf } from "../state/select";
+import { lensesOf, readerOf } from "../state/select";
 import { Action } from "../../shell/widgets/controls";
 import { useFields } from "../../shell/widgets/useFields";
 
@@ -70,9 +70,11 @@ function Offers({ lenses, published_lens, fit }: Status): ReactNode {
 export function LensCard(): ReactNode {
   const state = useFields("chat", "heard", "status", "connection");
   const { status } = state;
-  const lenses = status?.lenses.length ? status.lenses : lensesOf(state);
+  const lenses = lensesOf(state);
   if (!lenses.length) return null;
-  const live = state.connection === "open" && status?.lenses.length ? status : null;
+  // Fitting and fetching are for the current model, whose lenses these may not be.
+  const ofCurrent = readerOf(state)?.handle === status?.model?.fingerprint;
+  const live = state.connection === "open" && status?.lenses.length && ofCurrent ? status : null;
   return (
     <section aria-label="Lenses">
       <h2>Lenses</h2>

@@ -11,7 +11,7 @@ import { Examples } from "../../features/Tokens";
 import { number, printable, quote, visible } from "../../charts/text";
 import { unitScale } from "../../features/units";
 import type { IndexEntry, UnitCard } from "../../api/messages.generated";
-import { readable } from "../state/select";
+import { readerOf } from "../state/select";
 import { chosenIndex, indexesOf, nounOf, pickedUnit } from "../../features/state/select";
 import { Action, submitting } from "../../shell/widgets/controls";
 import { useTrack } from "../../shell/Timeline";
@@ -23,7 +23,9 @@ function Strength({ entry, card }: { entry: IndexEntry; card: UnitCard }): React
   const [track, flag] = [useTrack(), useIndexFlag(entry)];
   const [strength, setStrength] = useState(String(DEFAULT_UNIT_STRENGTH));
   const from = track && changeFrom(track);
-  const able = track !== null && state.busy === null && state.connection === "open" && readable(state);
+  // The index is the current model's, so only that model's replies can be steered with it.
+  const ofCurrent = readerOf(state)?.handle === state.status?.model?.fingerprint;
+  const able = track !== null && state.busy === null && state.connection === "open" && ofCurrent;
   const line = `steer feature ${card.unit} ${strength || quote("")} --token ${from} ${flag}`;
   return (
     <>

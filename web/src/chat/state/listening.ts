@@ -4,7 +4,7 @@ import type { LensInfo, Recommendation, Words } from "../../api/messages.generat
 import { isPassing, messageOf } from "../../api/source";
 import { restore } from "../../shell/state/recordings";
 import { cutShort } from "../../explore/state/reducers";
-import { server } from "../../shell/state/sources";
+import { heldAs, server } from "../../shell/state/sources";
 import { getState, setState, type State, store } from "../../shell/state/store";
 import { gather, hear } from "./reducers";
 import {
@@ -53,7 +53,8 @@ export async function bringing(recording: string, lenses: LensId[], job: () => P
   }
 }
 
-function fetchWords(recording: string, lens: LensId, underWay: boolean): void {
+/** With no lens, it asks for whatever the server read while it held the reply's model. */
+function fetchWords(recording: string, lens: LensId | null, underWay: boolean): void {
   const key = `${recording}/${lens}`;
   const note = (problem?: string) =>
     setState(({ heardProblems }) => ({ heardProblems: { ...heardProblems, [key]: problem } }));
@@ -63,7 +64,7 @@ function fetchWords(recording: string, lens: LensId, underWay: boolean): void {
       await restore(recording);
       if (getState().heardProblems[key]) note();
       if (underWay && recording === getState().chat.shown && !furthest(getState())) setState({ following: true });
-      await server().listen({ type: "words", recording, lenses: [lens] }, (words) => {
+      await server().listen({ type: "words", recording, lenses: lens ? [lens] : [] }, (words) => {
         take(words);
         if (underWay) showable();
       });
@@ -84,6 +85,13 @@ function syncWords(state: State, reply: Reply | undefined, lens: LensInfo | unde
   if (open.has(key) || asked.get(key) === editionOf(lens)) return;
   asked.set(key, editionOf(lens));
   fetchWords(reply.recording, lens.id, reply.ending === null);
+}
+
+function syncStoredWords(state: State, { recording }: Reply): void {
+  const key = `${recording}/null`;
+  if (furthest(state)?.complete || asked.has(key)) return;
+  asked.set(key, "");
+  fetchWords(recording, null, false);
 }
 
 function syncTrace(state: State, lens: LensInfo): void {
@@ -122,18 +130,20 @@ function sync(): void {
   const state = getState();
   if (state.connection !== "open" || state.workspace !== "chat") return;
   syncRecommendation(state);
+  const [reply, unfinished] = [shownPlace(state)?.reply, unfinishedReply(state)];
+  if (reply && !readable(state) && !state.status?.loading) syncStoredWords(state, reply);
   for (const lens of readable(state) ? shownLenses(state) : []) {
-    syncWords(state, shownPlace(state)?.reply, lens);
+    syncWords(state, reply, lens);
     syncTrace(state, lens);
   }
   // After a reload, the text of a reply that was under way comes with its words, on show or not.
-  if (!state.busy) syncWords(state, unfinishedReply(state), shownLenses(state, state.status?.lenses)[0]);
+  if (!state.busy) syncWords(state, unfinished, shownLenses(state, heldAs(state, unfinished?.model)?.lenses)[0]);
 }
 
 export function keepWordsFresh(): void {
   store.subscribe((state, before) => {
-    const changed =
-      state.connection !== before.connection || state.status?.model?.fingerprint !== before.status?.model?.fingerprint;
+    const handles = ({ status }: State) => status?.held.map(({ handle }) => handle).join();
+    const changed = state.connection !== before.connection || handles(state) !== handles(before);
     if (changed || state.chat.shown !== before.chat.shown || state.chat.lenses !== before.chat.lenses) asked.clear();
     if (changed && Object.values(state.traces).some((held) => held.problem)) setState({ traces: {} });
     else sync();
@@ -144,7 +154,8 @@ export function keepWordsFresh(): void {
 export async function wordsSettled(through: "any" | "all"): Promise<void> {
   const state = getState();
   if (state.workspace !== "chat" || (through === "any" && furthest(state)?.complete)) return;
-  await Promise.all(shownLenses(state).flatMap((lens) => open.get(`${state.chat.shown}/${lens.id}`) ?? []));
+  const lenses = [null, ...shownLenses(state).map(({ id }) => id)];
+  await Promise.all(lenses.flatMap((lens) => open.get(`${state.chat.shown}/${lens}`) ?? []));
 }
 
 export async function traceSettled(): Promise<void> {

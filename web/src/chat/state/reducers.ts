@@ -78,9 +78,12 @@ export function turnTo(state: State, turns: Turn[], earlier = state.chat.earlier
 }
 
 /** A replay holds every column of its chat, so nothing is left to fetch. It opens where the last reply begins. */
-export function chatOfReplay({ turns, words }: ChatReplay, model: string): Partial<State> {
-  const blank = { model, text: "", sections: [], ending: "max_tokens", notice: null };
-  const filled = turns.map((turn) => ({ ...turn, replies: turn.replies.map((reply) => ({ ...reply, ...blank })) }));
+export function chatOfReplay({ turns, words, models }: ChatReplay, model: string): Partial<State> {
+  const blank = { text: "", sections: [], ending: "max_tokens", notice: null };
+  const filled = turns.map((turn) => ({
+    ...turn,
+    replies: turn.replies.map((reply) => ({ ...reply, ...blank, model: models?.[reply.recording] ?? model })),
+  }));
   const shown = chosenOf(filled.at(-1))?.recording ?? null;
   const columns = words.find((each) => each.recording === shown)?.columns;
   const position = columns?.find((column) => column.phase === "generating")?.position ?? 0;

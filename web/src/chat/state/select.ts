@@ -1,7 +1,8 @@
 /** What follows from the chat's state. */
 
-import type { Column, LensInfo, Trace } from "../../api/messages.generated";
+import type { Column, HeldEntry, LensInfo, Trace } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
+import { heldAs } from "../../shell/state/sources";
 import type { State } from "../../shell/state/store";
 import { type Heard, LENS_IDS, type Picked, type Reply, type Turn } from "./types";
 
@@ -50,21 +51,22 @@ type Progress = Pick<State, "chat" | "status" | "heardProblems">;
 
 /** A reply with no ending is still being written, unless its model has gone or the server can't find it. */
 export const isUnderWay = ({ status, heardProblems }: Progress, { ending, model, recording }: Reply): boolean =>
-  ending === null && model === status?.model?.id && !LENS_IDS.some((lens) => heardProblems[`${recording}/${lens}`]);
+  ending === null &&
+  Boolean(heldAs({ status }, model)) &&
+  !LENS_IDS.some((lens) => heardProblems[`${recording}/${lens}`]);
 
 export const unfinishedReply = (state: Progress): Reply | undefined =>
   state.chat.turns.flatMap((turn) => turn.replies).find((reply) => isUnderWay(state, reply));
 
-/** Whether the loaded model is the one that can read the reply on show. */
-export const readable = (state: ChatInputs): boolean =>
-  Boolean(state.status?.model) &&
-  (shownPlace(state)?.reply.model ?? state.status?.model?.id) === state.status?.model?.id;
+/** The held model that wrote the reply on show. Before the first reply, the current one. */
+export const readerOf = (state: ChatInputs): HeldEntry | undefined =>
+  heldAs(state, shownPlace(state)?.reply.model ?? state.status?.model?.fingerprint);
+
+export const readable = (state: ChatInputs): boolean => readerOf(state) !== undefined;
 
 /** The lenses on offer, best first. Without the reply's model, those that it has already been read with. */
-export function lensesOf(state: ChatInputs): LensInfo[] {
-  if (readable(state)) return state.status?.lenses ?? [];
-  return LENS_IDS.flatMap((id) => state.heard[state.chat.shown ?? ""]?.[id]?.lens ?? []);
-}
+export const lensesOf = (state: ChatInputs): LensInfo[] =>
+  readerOf(state)?.lenses ?? LENS_IDS.flatMap((id) => state.heard[state.chat.shown ?? ""]?.[id]?.lens ?? []);
 
 export function shownLenses(state: ChatInputs, offered = lensesOf(state)): LensInfo[] {
   const chosen = state.chat.lenses.flatMap((id) => offered.filter((lens) => lens.id === id));

@@ -1,11 +1,11 @@
 /** Making replies: the next turn, or a changed thought with its control. */
 
 import type { SpokenJob } from "../../api/live";
-import type { ChatMessage, ChatReply, ModelInfo, Rethink, SteerUnit, Words } from "../../api/messages.generated";
+import type { ChatMessage, ChatReply, HeldEntry, Rethink, SteerUnit, Words } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { planOfRecording, previewPlan, samePlan } from "../../prune/state/select";
 import { newId, requireIdle, undertake } from "../../shell/state/recordings";
-import { requireModel } from "../../shell/state/sources";
+import { heldAs, notLoaded, requireModel } from "../../shell/state/sources";
 import { getState, setState, type State, until } from "../../shell/state/store";
 import { bringing, collector } from "./listening";
 import { asMessage, thinkingOptions } from "./reasoning";
@@ -16,11 +16,11 @@ import type { Reply, Sampling, Turn } from "./types";
 /** What a replay of one turn can hold. */
 const MOST_REPLIES = 100;
 
-export function requireChatModel(): ModelInfo {
-  const model = requireModel();
-  if (!getState().status?.lenses.length)
-    throw new Refusal(`${model.id} doesn't write text, so it can't chat. Load a language model.`);
-  return model;
+export function requireChatModel(): HeldEntry {
+  const { id, fingerprint } = requireModel();
+  const held = heldAs(getState(), fingerprint);
+  if (!held?.lenses.length) throw new Refusal(`${id} doesn't write text, so it can't chat. Load a language model.`);
+  return held;
 }
 
 function arrive(state: State, reply: Reply, user: string): Partial<State> {
@@ -38,13 +38,13 @@ function arrive(state: State, reply: Reply, user: string): Partial<State> {
 
 /** The reply joins the chat with its first words, so one that the server refuses leaves no mark. */
 async function speak(
+  { model, handle, lenses: offered }: HeldEntry,
   job: SpokenJob & { id: string },
   label: string,
   about: Omit<ChatReply, "recording">,
   user = "",
 ): Promise<Reply> {
-  const model = requireChatModel();
-  const lenses = shownLenses(getState(), getState().status?.lenses).map((lens) => lens.id);
+  const lenses = shownLenses(getState(), offered).map((lens) => lens.id);
   const blank = { text: "", sections: [], ending: null, notice: null };
   const reply: Reply = { ...about, ...blank, recording: job.id, model: model.id };
   let arrived = false;
@@ -60,7 +60,8 @@ async function speak(
     undertake(job, label, {
       start(live, begin) {
         const take = listener();
-        return live.listen({ ...job, lenses }, (words) => (begin(model), take(words)));
+        const chosen = job.type === "chat" && { model: handle }; // a change goes to its reply's own model
+        return live.listen({ ...job, ...chosen, lenses }, (words) => (begin(model), take(words)));
       },
       follow: (live) => live.listen({ type: "words", recording: job.id, lenses }, listener()),
     }),
@@ -77,7 +78,7 @@ const historyOf = (turns: Turn[]): ChatMessage[] =>
 const caughtUp = (): Promise<void> => until((state) => !state.following);
 
 export async function send(text: string, sampling: Sampling): Promise<Reply> {
-  const model = requireChatModel();
+  const held = requireChatModel();
   requireIdle();
   const { chat } = getState();
   const last = chosenOf(chat.turns.at(-1));
@@ -85,14 +86,20 @@ export async function send(text: string, sampling: Sampling): Promise<Reply> {
     throw new Refusal("The last reply is still being written. Wait for it, or stop it with `cancel`.");
   const messages = [...historyOf(chat.turns), { role: "user", content: text }];
   const plan = previewPlan(getState());
-  const continues = last?.model === model.id && samePlan(plan, planOfRecording(getState().steps, last.recording));
+  const continues = last?.model === held.model.id && samePlan(plan, planOfRecording(getState().steps, last.recording));
   const after = continues ? last.recording : null;
   // Until its first words come, the message waits in the box, where a reload or a refusal leaves it.
   setState((state) => ({ ...withChat(state, { draft: state.chat.draft || text }), sending: text }));
   try {
     const settings = { ...sampling, ...thinkingOptions(getState()), ...(plan && { plan }) };
     const job = { type: "chat" as const, id: newId(), messages, after, ...settings };
-    const reply = await speak(job, "Replying", { kind: "original", label: "", parent: null, position: null }, text);
+    const reply = await speak(
+      held,
+      job,
+      "Replying",
+      { kind: "original", label: "", parent: null, position: null },
+      text,
+    );
     await caughtUp();
     return reply;
   } finally {
@@ -111,10 +118,10 @@ type Alteration = Omit<Rethink, "recording"> | Omit<SteerUnit, "recording">;
 
 /** Branch the reply on show, then do so again in a random direction. A change that was stopped gets no control. */
 async function alter(change: Alteration, label: string): Promise<Changed> {
-  const model = requireChatModel();
+  requireModel();
   const { turn, reply } = requireChat(getState());
-  if (reply.model !== model.id)
-    throw new Refusal(`That reply was made by ${reply.model}. First \`load ${reply.model}\`.`);
+  const held = heldAs(getState(), reply.model);
+  if (!held) throw notLoaded("That reply", reply.model);
   if (turn.replies.length + 2 > MOST_REPLIES)
     throw new Refusal(
       `This turn has ${turn.replies.length} replies, which is all it can hold. Ask again in a new chat.`,
@@ -123,7 +130,7 @@ async function alter(change: Alteration, label: string): Promise<Changed> {
   // A branch inherits its parent's limit, and a stopped parent has a lower one in a script than it had here.
   const limit = Math.max(getState().chat.sampling.max_tokens, tokensSaid(columnsOf(getState())) + 1);
   const length = reply.ending === "cancelled" && { max_tokens: limit };
-  const changed = await speak({ ...change, ...length, id: newId(), recording: original }, "Changing", {
+  const changed = await speak(held, { ...change, ...length, id: newId(), recording: original }, "Changing", {
     kind: "changed",
     label,
     parent: original,
@@ -133,6 +140,7 @@ async function alter(change: Alteration, label: string): Promise<Changed> {
     changed.ending === "cancelled"
       ? null
       : await speak(
+          held,
           { type: "control", id: newId(), recording: changed.recording, original, seed: getState().chat.sampling.seed },
           "Running the control",
           { kind: "control", label: "a random direction, equal norm", parent: changed.recording, position },

@@ -220,23 +220,26 @@ export const probeCommands: Command[] = [
       const ids = [...valuesOf(answer.result, "token_id")];
       const index = args.index("token", ids.length);
       args.end();
-      requireModelOf(answer.entry);
+      const { model } = requireModelOf(answer.entry);
       const own = Object.entries(chosenOptions(method, state)).filter(
         ([name]) => name !== "said" && method.options.some((option) => option.name === name),
       );
       const { image, pairs = [] } = requestOf(state.probe, answer.entry);
-      await runProbe({
-        title: `${method.title} for ${visible(answer.result.labels.token?.[index])}`,
-        settings: spelledOptions(method, Object.fromEntries(own)),
-        parent: answer.entry.number,
-        request: {
-          type: "probe",
-          method: method.id,
-          image,
-          options: { ...Object.fromEntries(own), said: ids.slice(0, index) },
+      await runProbe(
+        {
+          title: `${method.title} for ${visible(answer.result.labels.token?.[index])}`,
+          settings: spelledOptions(method, Object.fromEntries(own)),
+          parent: answer.entry.number,
+          request: {
+            type: "probe",
+            method: method.id,
+            image,
+            options: { ...Object.fromEntries(own), said: ids.slice(0, index) },
+          },
+          pairs: pairs.map(({ clean }) => ({ clean })),
         },
-        pairs: pairs.map(({ clean }) => ({ clean })),
-      });
+        model,
+      );
       return summary();
     },
   },

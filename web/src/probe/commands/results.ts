@@ -13,7 +13,7 @@ import { toScene } from "../../features/state/select";
 import { probeSettled } from "../state/sync";
 import { withLook, withPairs, withProbe } from "../state/reducers";
 import { requireModelOf, runAgain } from "../state/running";
-import { entryNumbered, madeBy, type Shown, shownEntry, shownOf } from "../state/select";
+import { entryNumbered, madeBy, type Shown, shownEntry, shownOf, taskOf } from "../state/select";
 import type { Entry, Look } from "../state/types";
 import { addRun, showing } from "../../explore/state/recordings";
 import { newId, perform } from "../../shell/state/recordings";
@@ -108,7 +108,7 @@ function select(args: Arguments, shown: Shown): { lines: string[]; part: Part | 
 
 /** Run the example's clean prompt with no edits, unless that is the run on show. */
 async function showPrompt({ entry, result }: Shown, example: number): Promise<void> {
-  const state = getState();
+  const [state, { handle: model }] = [getState(), requireModelOf(entry)];
   const [{ image }, ids, info] = [entry.request, cleanIds(result, example), state.loaded?.info];
   const same = !image && info && madeBy(entry, info.model) && info.token_ids.join() === ids?.join();
   // The recording's own list, since the page's leaves out a pruning plan.
@@ -116,7 +116,7 @@ async function showPrompt({ entry, result }: Shown, example: number): Promise<vo
   // An image's tokens come from its processor, so there the text is run in place of the ids.
   const typed = state.probe.sets[entry.set]?.[example]?.clean ?? "";
   const plain = typeof typed === "string" ? typed.replace(/\[\[\w{1,40}:(.{1,2000}?)\]\]/gs, "$1") : typed;
-  const job: RunJob & { id: string } = { type: "run", id: newId(), prompt: image || !ids ? plain : ids, image };
+  const job: RunJob & { id: string } = { type: "run", id: newId(), model, prompt: image || !ids ? plain : ids, image };
   await perform(
     job,
     "Running",
@@ -138,7 +138,8 @@ function goTo({ unit, block, position }: Part): void {
 }
 
 function restoreInputs(entry: Entry): string {
-  requireModelOf(entry);
+  if (requireModelOf(entry).model.task !== taskOf(getState()))
+    throw new Refusal(`The current model takes other inputs than ${entry.model}. Switch to that one first.`);
   const { probe, attached } = getState();
   const [pairs = [], { image }] = [probe.sets[entry.set], entry.request];
   if (!pairs.length) throw new Refusal(`Result ${entry.number} was made from no prompt of yours.`);
@@ -257,7 +258,6 @@ export const resultCommands: Command[] = [
       const { unit, position } = part;
       if (ablating && !(unit && part.ablatable))
         throw new Refusal("Switching a part off wouldn't test what this cell shows. Open it without --ablate.");
-      requireModelOf(shown.entry);
       await showPrompt(shown, example);
       goTo(part);
       setState(toScene);

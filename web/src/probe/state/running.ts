@@ -1,9 +1,9 @@
 /** Running a method, and picking its result up again after a reload or a lost connection. */
 
-import type { FollowProbe, PairSpec, Probe } from "../../api/messages.generated";
+import type { FollowProbe, HeldEntry, PairSpec, Probe } from "../../api/messages.generated";
 import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
 import { newId, reconnection, requireIdle } from "../../shell/state/recordings";
-import { requireModel, server } from "../../shell/state/sources";
+import { heldAs, notLoaded, requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
 import { entryNumbered, madeBy, requestOf, shownEntry } from "./select";
@@ -24,11 +24,13 @@ const listen = (message: Probe | FollowProbe, heard?: (final: boolean) => void):
     heard?.(update.final);
   });
 
-export function requireModelOf(entry: Entry): void {
-  const [loaded, { number, model, revision, dtype }] = [requireModel(), entry];
-  if (madeBy(entry, loaded)) return;
-  if (loaded.id !== model)
-    throw new Refusal(`Result ${number} was made by ${model}, which isn't loaded. First \`load ${model}\`.`);
+/** The held model that made a result. */
+export function requireModelOf(entry: Entry): HeldEntry {
+  requireModel();
+  const { number, model, revision, dtype, request } = entry;
+  const held = heldAs(getState(), request.model ?? model) ?? heldAs(getState(), model);
+  if (!held) throw notLoaded(`Result ${number}`, model);
+  if (madeBy(entry, held.model)) return held;
   const flags = `--dtype ${dtype}${revision ? ` --revision ${revision}` : ""}`;
   throw new Refusal(
     `Result ${number} was made by ${model} in another precision or revision. Start the server with ${flags}, or run the method anew.`,
@@ -55,14 +57,14 @@ async function perform(entry: Entry, undo: (state: State) => Partial<State>): Pr
 
 export type Asked = Pick<Entry, "title" | "settings" | "parent"> & { request: Omit<Probe, "pairs">; pairs: PairSpec[] };
 
-export async function runProbe({ pairs, request, ...named }: Asked): Promise<void> {
-  const { id: model, revision, dtype } = requireModel();
+export async function runProbe({ pairs, request, ...named }: Asked, on = requireModel()): Promise<void> {
+  const { id: model, revision, dtype, fingerprint } = on;
   requireIdle();
   const before = getState().probe;
   const [sets, set] = withSet(before.sets, pairs);
   const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
   const made = { number, model, revision, dtype, set, ending: null, look: look.parse({}) };
-  const entry: Entry = { ...named, ...made, request: { ...request, id: newId() } };
+  const entry: Entry = { ...named, ...made, request: { ...request, id: newId(), model: fingerprint } };
   open.set(entry.request.id, Promise.resolve());
   setState((state) => ({
     ...withProbe(state, { sets, entries: [...before.entries, entry], shown: number }),
@@ -80,9 +82,9 @@ export async function runProbe({ pairs, request, ...named }: Asked): Promise<voi
 
 /** In its old place, for a result that was cancelled or that the server has lost. */
 export async function runAgain(old: Entry): Promise<void> {
-  requireModelOf(old);
+  const { handle } = requireModelOf(old);
   requireIdle();
-  const entry = { ...old, request: { ...old.request, id: newId() }, ending: null };
+  const entry = { ...old, request: { ...old.request, id: newId(), model: handle }, ending: null };
   open.set(entry.request.id, Promise.resolve());
   setState((state) => ({ ...withEntry(state, old.number, entry), busy: busyWith(entry), refusal: null }));
   await perform(entry, (state) => withEntry(state, old.number, old));

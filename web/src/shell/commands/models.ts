@@ -3,13 +3,13 @@
 import { number, plural } from "../../charts/text";
 import { asNamedBy, parseAddress } from "../../api/address";
 import { rest } from "../../api/live";
-import type { ModelInfo, UploadedImage } from "../../api/messages.generated";
+import type { HeldEntry, ModelInfo, UploadedImage } from "../../api/messages.generated";
 import { hasCode, Refusal } from "../../api/source";
 import { knownToken } from "../../api/tokens";
 import { openReplayAt, openServer, ready, refreshStatus } from "../state/opening";
 import { storage } from "../state/saved";
-import { NO_MODEL, requireModel, server, serverWithModel } from "../state/sources";
-import { getState, setState } from "../state/store";
+import { heldAs, heldName, NO_MODEL, requireModel, server, serverWithModel } from "../state/sources";
+import { getState, setState, type State } from "../state/store";
 import { atFirst, requireLoaded } from "./arguments";
 import type { Command } from "./registry";
 
@@ -41,32 +41,63 @@ function describe(model: ModelInfo): string[] {
   ];
 }
 
+/** By its handle, its id, its short name or the end of its folder's path. */
+function heldCalled(name: string): HeldEntry | undefined {
+  const state = getState();
+  const id = state.models.find(({ alias }) => alias === name)?.id ?? name;
+  const ending = state.status?.held.findLast(({ model }) => model.id.endsWith(`/${id}`));
+  return heldAs(state, id) ?? heldAs(state, ending?.model.id);
+}
+
+const heldNames = ({ status }: State): string[] => status?.held.map((each) => heldName(status.held, each)) ?? [];
+
+/** A line about the held models other than the current one, if there are any. */
+function alsoHeld({ status }: State): string[] {
+  const others = status?.held.filter(({ handle }) => handle !== status.model?.fingerprint) ?? [];
+  const named = others.map(({ handle, model }) => `${model.id} (handle ${handle})`);
+  return others.length ? [`Also loaded: ${named.join(", ")}.`] : [];
+}
+
 export const modelCommands: Command[] = [
   {
     name: "load",
     group,
-    usage: "load <model>",
-    summary: "Load a model by its hub id, short name or folder.",
-    complete: (typed, { models }) =>
-      typed.length ? [] : models.flatMap(({ id, alias }) => (alias ? [alias, id] : [id])),
+    usage: "load <model> [--keep]",
+    summary:
+      "Load a model by its hub id, short name or folder, in place of the current one; with --keep, beside it. If it is held beside the current one already, switch to it.",
+    flags: { keep: "switch" },
+    complete(typed, state) {
+      const listed = state.models.flatMap(({ id, alias }) => (alias ? [alias, id] : [id]));
+      return typed.length ? [] : [...new Set([...listed, ...heldNames(state)])];
+    },
     async run(args) {
-      const name = args.next("a model's name");
+      const [name, keep] = [args.next("a model's name"), args.flag("keep") !== undefined];
       args.end();
-      await server().json("POST", `models/${encodeURIComponent(name)}/load`);
+      const held = heldCalled(name);
+      // The current model's own name reads it again, since its folder may have changed.
+      const switching = held && (name === held.handle || held.handle !== getState().status?.model?.fingerprint);
+      const path = switching ? `${held.handle}/use` : `${encodeURIComponent(name)}/load?keep=${keep}`;
+      await server().json("POST", `models/${path}`);
       await refreshStatus();
-      return `Loaded ${getState().status?.model?.id ?? name}.`;
+      const done = `${switching ? "Switched to" : "Loaded"} ${getState().status?.model?.id ?? name}.`;
+      return [done, ...alsoHeld(getState())].join("\n");
     },
   },
   {
     name: "unload",
     group,
-    usage: "unload",
-    summary: "Free the model's memory. Its recordings stay viewable.",
+    usage: "unload [<model>]",
+    summary: "Cancel a model's jobs and free its memory: by default the current one's. Its work stays viewable.",
+    complete: (typed, state) => (typed.length ? [] : heldNames(state)),
     async run(args) {
+      const name = args.left ? args.next("a model's name") : null;
       args.end();
-      await server().json("POST", "models/unload");
+      await server().json("POST", name ? `models/${encodeURIComponent(name)}/unload` : "models/unload");
       await refreshStatus();
-      return "Unloaded. Recordings stay viewable; `load` a model to run more.";
+      const current = getState().status?.model;
+      return current
+        ? `Unloaded. Its work stays viewable. New prompts go to ${current.id}.`
+        : "Unloaded. Recordings stay viewable; `load` a model to run more.";
     },
   },
   {
@@ -80,7 +111,8 @@ export const modelCommands: Command[] = [
       const { status, loaded, omitted, connection } = getState();
       if (connection === "open" && !status?.model) throw new Refusal(NO_MODEL);
       const lines = describe(status?.model ?? requireLoaded().info.model);
-      if (status?.device) lines.push(`Device ${status.device}`);
+      if (status?.model)
+        lines.push(`Device ${status.device}, handle ${status.model.fingerprint}`, ...alsoHeld(getState()));
       if (loaded)
         lines.push(
           `Recording ${loaded.info.id}: ${plural(loaded.info.tokens.length, "token")}, ${plural(loaded.info.n_frames, "frame")}`,

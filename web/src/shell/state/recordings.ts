@@ -4,7 +4,7 @@ import type { Job, LiveSource } from "../../api/live";
 import type { ModelInfo, RecordingEntry, RecordingInfo } from "../../api/messages.generated";
 import { type Batch, hasCode, Refusal } from "../../api/source";
 import { parts } from "../workspaces";
-import { server, serverWithModel } from "./sources";
+import { notLoaded, server, serverWithModel } from "./sources";
 import { getState, setState, type State, until } from "./store";
 
 const RECONNECT_MS = 20_000;
@@ -88,11 +88,10 @@ export async function restore(id: string): Promise<void> {
     const { steps, status } = getState();
     const step = steps.find(({ job }) => job.id === wanted);
     if (!step) return;
-    if (step.model !== status?.model?.id || step.dtype !== status.model.dtype) {
-      throw new Refusal(`The server no longer has that recording. To make it again, first \`load ${step.model}\`.`);
-    }
+    const held = status?.held.findLast(({ model }) => model.id === step.model && model.dtype === step.dtype);
+    if (!held) throw notLoaded("The server no longer has that recording. It", step.model);
     for (const earlier of madeFrom(step.job)) await again(earlier);
-    await server().start(step.job);
+    await server().start({ ...step.job, model: held.handle });
     stored.add(wanted);
   };
   await again(id);

@@ -1,9 +1,9 @@
-/** The data source that the page is reading. */
+/** The data source that the page is reading, and the models that it holds. */
 
 import type { LiveSource } from "../../api/live";
-import type { ModelInfo } from "../../api/messages.generated";
+import type { HeldEntry, ModelInfo } from "../../api/messages.generated";
 import { type DataSource, Refusal } from "../../api/source";
-import { getState } from "./store";
+import { getState, type State } from "./store";
 
 export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or use `connect <url>` to reach a server.";
 export const NO_MODEL = "No model is loaded. Load one first, for example with `load gpt2`.";
@@ -41,7 +41,7 @@ export function serverWithModel(): LiveSource {
   return found;
 }
 
-/** The loaded model, for work that is to start now. */
+/** The current model, for work that is to start now. */
 export function requireModel(): ModelInfo {
   serverWithModel();
   const { status, connection } = getState();
@@ -49,3 +49,19 @@ export function requireModel(): ModelInfo {
     throw new Refusal("The server doesn't answer. Check that `rikugan serve` is running.", "Disconnected");
   return status.model;
 }
+
+export const shortName = (id: string): string => id.split("/").at(-1) ?? id;
+
+/** The held model with this handle or id. Of several with the id, it is the current one or else the newest. */
+export function heldAs({ status }: Pick<State, "status">, name: string | undefined): HeldEntry | undefined {
+  const found = status?.held.filter(({ handle, model }) => name === handle || name === model.id) ?? [];
+  return found.find(({ handle }) => handle === status?.model?.fingerprint) ?? found.at(-1);
+}
+
+/** Its id, or its handle if another held model has that id too. */
+export const heldName = (held: HeldEntry[], { handle, model }: HeldEntry): string =>
+  held.some((other) => other.handle !== handle && other.model.id === model.id) ? handle : model.id;
+
+/** `what` is the work that needs the model, as in "That reply". */
+export const notLoaded = (what: string, model: string): Refusal =>
+  new Refusal(`${what} was made by ${model}, which isn't loaded. Load that model first.`, "NoModelError");
