@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,6 +7,14 @@ from support import tiny
 
 import rikugan as rk
 from rikugan.cli import main
+
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    """The modules stay for good, so no `gc.collect()` needs to walk through them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

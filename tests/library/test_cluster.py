@@ -11,6 +11,7 @@ import dask
 import pytest
 import torch
 from distributed import Client, LocalCluster
+from distributed.utils import get_mp_context
 from support import tiny
 from support.indexing import SITE, dictionary, documents, same
 
@@ -32,10 +33,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 def started(n_workers, memory_limit=0):
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
     options = {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}, "silence_logs": 50}
-    with LocalCluster(
-        n_workers=n_workers, threads_per_worker=2, memory_limit=memory_limit, **loopback, **options
-    ) as cluster:
-        yield cluster
+    # Workers are forked from one process that has imported torch. tests/test_docs_cluster.py starts them afresh.
+    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        get_mp_context().set_forkserver_preload(["distributed", "rikugan.api", "transformers.models.llama"])
+        with LocalCluster(
+            n_workers=n_workers, threads_per_worker=2, memory_limit=memory_limit, **loopback, **options
+        ) as cluster:
+            yield cluster
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,9 @@ def chromium(path, *flags):
 
 class Tab:
     def __init__(self, browser, url, *, before_load=None, **options):
-        self.context = browser.new_context(viewport={"width": 1280, "height": 720}, **options)
+        # Every frame of a camera move is drawn in software, so a test asks for motion only if it is about that.
+        usual = {"viewport": {"width": 1280, "height": 720}, "reduced_motion": "reduce"}
+        self.context = browser.new_context(**usual | options)
         self.context.set_default_timeout(90_000)
         self.page = self.context.new_page()
         self.errors, self.requests = [], []

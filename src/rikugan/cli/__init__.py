@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import warnings
 from typing import Annotated
@@ -46,6 +47,7 @@ def start(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # at the usual 700, a third of the time to import torch goes to looking for cycles
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
     try:
         app(sys.argv[1:] or ["serve"], prog_name="rikugan")

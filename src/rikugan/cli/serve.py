@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -93,6 +94,7 @@ def run_server(
     from rikugan.server.transport.running import build
 
     def on_start(bench: Workbench) -> None:
+        gc.set_threshold(2000)  # the imports are done, and a server must not sit on garbage
         begin(bench)
         show(f"Rikugan is at {url_of(settings)}")
 
