@@ -75,9 +75,9 @@ def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def load(model: str, loading: LoadOptions) -> Prober:
-    from rikugan import prober
+    from rikugan import api
 
-    return prober.load(model, **asdict(loading))
+    return api.load(model, **asdict(loading))
 
 
 def show(text: str) -> None:
