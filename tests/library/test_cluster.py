@@ -270,7 +270,7 @@ def test_results_are_the_same_when_a_worker_is_killed(model, client, tmp_path, s
 @pytest.mark.parametrize("lost", ["workers", "scheduler"])
 def test_a_lost_cluster_ends_the_job_and_finished_shards_are_kept(model, lost, tmp_path, small_shards, monkeypatch):
     docs, reached = documents(200), []
-    with started(1) as cluster:
+    with dask.config.set({"distributed.comm.timeouts.connect": "5s"}), started(1) as cluster:
 
         def pull_the_plug(now):
             reached.append(now.done)

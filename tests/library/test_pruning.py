@@ -85,7 +85,7 @@ def test_the_search_is_greedy(name):
 
 def test_healing_is_ridge_regression_on_the_model_as_pruned_so_far():
     p = rk.Prober(*families.build("granite"))
-    plan = p.prune.heal([1, 3], TEXTS)
+    plan = p.prune.heal([1, 3], TEXTS, ridge=0.1)
     whole, so_far = p.run(TEXTS), p.run(TEXTS, rk.PrunePlan([1, 3], {0: plan.corrections[0]}).edits)
     written = torch.cat([rec["blocks.2.hook_mlp_out"][1:] for rec in so_far]).double()
     error = torch.cat(
@@ -104,10 +104,20 @@ def test_healing_is_ridge_regression_on_the_model_as_pruned_so_far():
 
 
 def test_healing_keeps_the_attention_sink_that_the_mlp_before_the_cut_writes(gpt2):
-    plan = gpt2.prune.heal([3], ["The rain had stopped by noon, and the market was full again before the bell rang."])
+    text = "The rain had stopped by noon, and the market was full again before the bell rang."
+    with pytest.warns(rk.RikuganWarning, match="too little text.*about 7,680 tokens, and this text has 19"):
+        plan = gpt2.prune.heal([3], [text], ridge=0.1)
     cut, healed = (gpt2.run("Once upon", edits)["blocks.2.hook_mlp_out"] for edits in ([], plan.edits))
     assert cut[0].norm() > 20 * cut[1].norm()
     assert (healed[0] - cut[0]).norm() < 0.01 * cut[0].norm()
+
+
+@pytest.mark.filterwarnings("ignore:The cut of layers")
+def test_healing_on_a_short_text_does_no_harm_on_other_text(llama):
+    def kl(plan):
+        return llama.prune.evaluate(plan, TEXTS[2:], quick=True)["kl"]
+
+    assert kl(llama.prune.heal([1], TEXTS[:2])) <= kl([1]) < kl(llama.prune.heal([1], TEXTS[:2], ridge=0.1))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +134,7 @@ def test_every_familys_export_loads_in_transformers_alone_and_equals_the_preview
     previews = {}
     for name in families.LANGUAGE:
         p = rk.Prober(*families.build(name))
-        before, plan = p.run(IDS).logits(), p.prune.heal([0, 2], TEXTS[:2])
+        before, plan = p.run(IDS).logits(), p.prune.heal([0, 2], TEXTS[:2], ridge=0.1)
         previews[str(p.prune.export(plan, tmp_path / name))] = p.generate(IDS, 6, edits=plan.edits)
         assert torch.equal(p.run(IDS).logits(), before)
     command = [sys.executable, "-c", ALONE, json.dumps(IDS), *previews]
@@ -149,7 +159,7 @@ def test_a_model_that_sets_a_layer_up_by_its_number_is_refused(llama, monkeypatc
 
 def test_an_export_is_the_same_each_time_and_never_overwrites_or_leaves_half(tmp_path, monkeypatch):
     p = rk.load(source := tiny.save(tmp_path / "source"))
-    plan = p.prune.heal([1], TEXTS)
+    plan = p.prune.heal([1], TEXTS, ridge=0.1)
     first, second = ({f.name: f.read_bytes() for f in p.prune.export(plan, tmp_path / name).iterdir()} for name in "ab")
     assert first == second
     assert len({file.stat().st_mode for file in (tmp_path / "a").iterdir()}) == 1
@@ -173,7 +183,7 @@ def test_an_export_is_the_same_each_time_and_never_overwrites_or_leaves_half(tmp
 
 
 def test_an_evaluation_knows_shared_text_and_serves_only_its_own_plan(llama, tmp_path):
-    healed = llama.prune.heal([1], TEXTS[1:4])
+    healed = llama.prune.heal([1], TEXTS[1:4], ridge=0.1)
     for texts in (TEXTS[1:2], TEXTS[3:], TEXTS):
         with pytest.warns(rk.RikuganWarning, match="made on this very text"):
             assert not llama.prune.evaluate(healed, texts, quick=True).metadata["held_out"]

@@ -105,7 +105,8 @@ class Corpus:
         if (first := next(found, None)) is None:
             used = " A generator can be read only once: pass a list." * (not self.repeatable)
             past = f" past its first {self.skip} windows of {size} tokens" * bool(self.skip)
-            raise FileError(f"The corpus ({self.description}) holds no text{past}.{used}")
+            remedy = " Use a longer text, or fewer or shorter windows." if self.skip else ""
+            raise FileError(f"The corpus ({self.description}) holds no text{past}.{used or remedy}")
         return chain([first], found)
 
     def count(self, binding: Binding, window: int, *, least: int = 1) -> int | None:

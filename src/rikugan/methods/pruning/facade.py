@@ -69,7 +69,7 @@ class Pruning:
             return search.search(reading, count, shortlist, _as_plan(without))
 
     def heal(
-        self, plan: Plan, corpus: Any = None, *, ridge: float = healing.RIDGE, **options: Unpack[ProgressKeywords]
+        self, plan: Plan, corpus: Any = None, *, ridge: float | None = None, **options: Unpack[ProgressKeywords]
     ) -> PrunePlan:
         """The plan, with a linear correction before each cut."""
         with self._reading(corpus, "Healing", options) as reading:

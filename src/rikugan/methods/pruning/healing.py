@@ -2,24 +2,35 @@
 
 For each cut, front to back, M is that MLP's output and E the original stream after the cut minus the present one. Ridge
 regression M D ≈ E gives a matrix that folds into the MLP's down projection. It costs two passes a window and cut.
+
+D has d_model² entries, so a short text fits any error perfectly and harms the model elsewhere. The ridge is therefore
+chosen by the KL from the whole model on text that the fit didn't see: the last quarters of some windows, and a few
+unrelated sentences, with equal weight. No correction at all is one of the choices.
 """
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number
+from rikugan.core.metrics import divergence
+from rikugan.data.neutral import SENTENCES
+from rikugan.engine.edits.applying import appliers
 from rikugan.engine.edits.placing import place_all
+from rikugan.engine.forward import Pass, Row
+from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.jobs.executor import TaskContext
-from rikugan.methods.pruning.measuring import CorpusPasses, Sums
+from rikugan.methods.pruning.measuring import CorpusPasses, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
@@ -28,7 +39,9 @@ from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp
 from rikugan.model.weights import is_plain
 
-RIDGE = 0.1
+RIDGES = (0.1, 1.0, 10.0, 100.0)
+"""In medians of the diagonal of MᵀM."""
+_TRIAL_TOKENS = 1024
 
 
 def cuts_of(drop: Sequence[int]) -> list[list[int]]:
@@ -47,30 +60,82 @@ def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
     return None
 
 
-def heal(reading: CorpusPasses, plan: PrunePlan, ridge: float = RIDGE) -> PrunePlan:
-    """`ridge` is in medians of the diagonal of MᵀM. Any corrections that the plan had are fitted anew."""
+def heal(reading: CorpusPasses, plan: PrunePlan, ridge: float | None = None) -> PrunePlan:
+    """A `ridge` that is given is used as it is. Any corrections that the plan had are fitted anew."""
     binding, cuts = reading.binding, cuts_of(plan.drop)
     plan.kept(binding.shape)
-    if finite_number(ridge, "ridge") <= 0:
+    if ridge is not None and finite_number(ridge, "ridge") <= 0:
         raise ArgumentError(f"ridge is {ridge}, but it must be above 0.")
-    corrections, explained, notices = dict[int, Tensor](), {}, []
+    corrections, ridges, notices = dict[int, Tensor](), {}, list[str]()
+
+    def note(text: str) -> None:
+        notices.append(text)
+        warnings.warn(text, RikuganWarning, stacklevel=4)
+
     for step, cut in enumerate(cuts):
         if reason := why_not_healable(binding, cut):
-            notices.append(f"The cut of layers {cut} is not healed: {reason}.")
-            warnings.warn(notices[-1], RikuganWarning, stacklevel=3)
+            note(f"The cut of layers {cut} is not healed: {reason}.")
             continue
-        work = partial(_moments, PrunePlan(plan.drop, corrections), cut)
-        sums = reading.total(work, step, len(cuts), f"healing the cut of {cut}")
-        gram, cross = sums["gram"], sums["cross"]
-        damping = ridge * gram.diagonal().median() + torch.finfo(torch.float32).tiny
-        solved = torch.linalg.solve(gram + sums["held"] + damping * torch.eye(len(gram)), cross)
-        corrections[cut[0] - 1] = solved.float()
-        explained[str(cut[0] - 1)] = float(
-            (solved * (2 * cross - gram @ solved)).sum() / sums["error"].clamp(min=1e-30)
-        )
-    step_made = {**reading.step("heal"), "ridge": ridge, "explained": explained, "notices": notices}
+        layer, doing = cut[0] - 1, f"healing the cut of {cut}"
+        sums = reading.total(partial(_moments, PrunePlan(plan.drop, corrections), cut), step, len(cuts), doing)
+        chosen = ridge or _best_ridge(reading, PrunePlan(plan.drop, corrections), layer, sums, doing)
+        n_tokens, width = int(sums["tokens"]), binding.shape.d_model
+        advice = f"Healing wants about {10 * width:,} tokens, and this text has {n_tokens:,}."
+        if chosen is None:
+            note(f"The cut of layers {cut} is not healed: every correction made held-out predictions worse. {advice}")
+            continue
+        if n_tokens < width:
+            note(f"The cut of layers {cut} is healed on too little text for that to hold on other text. {advice}")
+        corrections[layer], ridges[str(layer)] = _solve(sums["gram"], sums["cross"], sums["held"], chosen), chosen
+    step_made = {**reading.step("heal"), "ridges": ridges, "notices": notices}
     history = [*(made for made in plan.history if made["step"] != "heal"), step_made]
     return PrunePlan(plan.drop, corrections, ModelStamp.of(binding.shape), history)
+
+
+def _solve(gram: Tensor, cross: Tensor, held: Tensor, ridge: float) -> Tensor:
+    damping = ridge * gram.diagonal().median() + torch.finfo(torch.float32).tiny
+    solved: Tensor = torch.linalg.solve(gram + held + damping * torch.eye(len(gram)), cross)
+    return solved.float()
+
+
+def _best_ridge(reading: CorpusPasses, so_far: PrunePlan, layer: int, sums: Sums, doing: str) -> float | None:
+    """None if the model is closer to the whole one with no correction at this layer."""
+    fits = {ridge: _solve(sums["early gram"], sums["early cross"], sums["held"], ridge) for ridge in RIDGES}
+    plans = {None: so_far} | {x: PrunePlan(so_far.drop, {**so_far.corrections, layer: d}) for x, d in fits.items()}
+    tried, binding = list(plans.values()), reading.binding
+    windows = reading.digests[: math.ceil(_TRIAL_TOKENS * sums["windows"] / sums["tokens"])]
+    found = reading.total(partial(_on_last_quarter, tried, windows), detail=f"testing, after {doing}")
+    kl = found["kl"] / found["tested"]
+    if binding.vocabulary.tokenizer is not None:
+        text = binding.vocabulary.tokenizer.encode(" ".join(SENTENCES))[: binding.shape.context_length]
+        kl += _divergences(binding, tried, text, 1, reading.cancel).mean(1)
+    return list(plans)[int(kl.argmin())]
+
+
+def _on_last_quarter(
+    plans: Sequence[PrunePlan], windows: Collection[str], worker: TaskContext, ids: Sequence[int]
+) -> Sums:
+    if window_digest(ids) not in windows:
+        return {}
+    kl = _divergences(worker.binding, plans, ids, _early(ids), worker.cancel)
+    return {"kl": kl.sum(1), "tested": torch.tensor(kl.shape[1])}
+
+
+def _divergences(
+    binding: Binding, plans: Sequence[PrunePlan], ids: Sequence[int], start: int, cancel: Cancel
+) -> Tensor:
+    """[plan, pos]: the KL from the whole model, from the position `start` on."""
+
+    def log_probs(edits: Sequence[Edit]) -> Tensor:
+        row = Row(ids, appliers(place_all(edits, binding.shape, Encoded(tuple(ids)), len(ids)), binding.shape))
+        return Pass(binding, [row], (), cancel=cancel).run_for_metric(range(start, len(ids)))[0].log_softmax(-1)
+
+    whole = log_probs([])
+    return torch.stack([divergence(whole, log_probs(plan.edits)) for plan in plans]).cpu()
+
+
+def _early(ids: Sequence[int]) -> int:
+    return len(ids) * 3 // 4
 
 
 def _moments(so_far: PrunePlan, cut: Sequence[int], worker: TaskContext, ids: Sequence[int]) -> Sums:
@@ -91,11 +156,13 @@ def _moments(so_far: PrunePlan, cut: Sequence[int], worker: TaskContext, ids: Se
     if _is_added_bos(binding, ids[0]):  # in use, such a model makes the sink of a prompt's first word
         held = torch.cat([held, run_pruned(Encoded(prompt.ids[1:2])).read(output).double()])
     error = whole.read(after)[~sinks].double() - pruned.read(after)[~sinks].double()
+    early = int((~sinks[: _early(ids)]).sum())
     return {
         "gram": written.T @ written,
-        "held": held.T @ held,
         "cross": written.T @ error,
-        "error": error.square().sum(),
+        "early gram": written[:early].T @ written[:early],
+        "early cross": written[:early].T @ error[:early],
+        "held": held.T @ held,
     }
 
 

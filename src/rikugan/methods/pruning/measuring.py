@@ -69,9 +69,14 @@ class CorpusPasses:
         self._windows.add(window_digest(window))
         return window
 
+    @property
+    def digests(self) -> list[str]:
+        """Of the windows read so far, in an order that has nothing to do with the text's."""
+        return sorted(self._windows)
+
     def step(self, name: str) -> dict[str, Any]:
         """For a plan's history, from which an evaluation tells whether its text is held out."""
-        return {"step": name, **self.facts, "windows": sorted(self._windows)}
+        return {"step": name, **self.facts, "windows": self.digests}
 
     def result(self, method: str, caveat: str, tensors: Sums, layers: Sequence[str] = (), **more: Any) -> Measured:
         """Tensors are by layer, or single numbers."""
