@@ -63,9 +63,17 @@ class ImageInfo(BaseModel):
     width: int
     height: int
     preview: str
+    thumbnail: str = ""
+    """A much smaller JPEG, for a list of runs."""
     positions: list[int]
     boxes: list[list[float]]
     tiles: list[int]
+
+
+class DescribedEdit(BaseModel):
+    op: str
+    text: str
+    """Such as "head 9.9 set to zero at token 3"."""
 
 
 class RecordingInfo(BaseModel):
@@ -79,6 +87,8 @@ class RecordingInfo(BaseModel):
     n_positions: int
     n_frames: int
     edits: list[str]
+    """As Python."""
+    described_edits: list[DescribedEdit] = Field(default_factory=list)
     overridden: list[str] = Field(default_factory=list)
     """See `views/overrides.py`."""
     stop_reason: StopReason | None

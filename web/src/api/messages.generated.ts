@@ -230,6 +230,11 @@ export interface CorpusEntry {
   size_bytes: number | null;
 }
 
+export interface DescribedEdit {
+  op: string;
+  text: string;
+}
+
 export interface DictionaryEntry {
   name: string;
   size_bytes: number;
@@ -363,6 +368,7 @@ export interface ImageInfo {
   width: number;
   height: number;
   preview: string;
+  thumbnail: string;
   positions: number[];
   boxes: number[][];
   tiles: number[];
@@ -721,6 +727,7 @@ export interface RecordingInfo {
   n_positions: number;
   n_frames: number;
   edits: string[];
+  described_edits: DescribedEdit[];
   overridden: string[];
   stop_reason: "max_tokens" | "stop_token" | "context" | "rotation" | "cancelled" | null;
   notice: string | null;

@@ -53,6 +53,7 @@ const outline = z.object({
     id: z.string(),
     tokens: z.array(z.string()),
     edits: z.array(z.string()),
+    described_edits: z.optional(z.array(z.object({ text: z.string() }))),
     prompt_length: count,
     n_positions: count,
     n_frames: count,

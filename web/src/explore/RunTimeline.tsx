@@ -24,6 +24,7 @@ function Branches(): ReactNode {
             <Action line={`show ${number}`} pressed={number === current} className="grow mono clip">
               <span className="faint">
                 {parent === null ? `${number}${first}` : `${number} from ${parent} at token ${from}`}
+                {run.name && ` “${shorten(run.name, 24)}”`}
                 {alterationsOf(run)} …{oneLine(tokens.slice(Math.max(0, from - 3), from))}
               </span>
               {shorten(oneLine(tokens.slice(from)), 140)}

@@ -1,5 +1,6 @@
 /** The scene with its labels, caption and legends, as one PNG that can stand alone. */
 
+import { editsInWords } from "./state/recordings";
 import { paintColourBar, TICKS, tickText } from "../charts/colourBar";
 import { INK, MONOSPACE } from "../charts/palettes";
 import type { State } from "../shell/state/store";
@@ -25,7 +26,7 @@ export function captureStage(layers: (HTMLCanvasElement | null)[], state: State)
     Object.assign(context, { fillStyle: colour, textAlign: align });
     context.fillText(text, x, y, whole - 48);
   };
-  write([captionOf(state), ...(state.loaded?.info.edits ?? [])].join("; "), 24, 20, INK.text);
+  write([captionOf(state), ...(state.loaded ? editsInWords(state.loaded.info) : [])].join("; "), 24, 20, INK.text);
   scales.forEach((scale, index) => {
     const left = 24 + index * (BAR + GAP);
     write(`${scale.quantity} (${scale.units})`, left, height + 16, INK.text);

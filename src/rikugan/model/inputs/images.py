@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 from rikugan.core.errors import PromptError
 
 MOST_PIXELS = 150_000_000
+_THUMBNAIL_SIDE = 64
 _PREVIEW_SIDE = 512
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
@@ -40,11 +41,19 @@ def read_image(source: Any) -> Image.Image:
         raise PromptError(f"{name} can't be read as an image ({error}). Copy or save it again.") from error
 
 
-def preview(image: Image.Image) -> str:
-    width, height = (max(1, round(side * _PREVIEW_SIDE / max(image.size))) for side in image.size)
+def preview(image: Image.Image, longest: int = _PREVIEW_SIDE) -> str:
+    width, height = (max(1, round(side * longest / max(image.size))) for side in image.size)
     buffer = io.BytesIO()
     image.resize((width, height)).save(buffer, "JPEG", quality=85)
     return base64.b64encode(buffer.getvalue()).decode()
+
+
+def thumbnail(encoded: str) -> str:
+    """A `preview` made much smaller. Empty if it is damaged, as that of someone else's file may be."""
+    try:
+        return preview(read_image(base64.b64decode(encoded)), _THUMBNAIL_SIDE)
+    except ValueError:
+        return ""
 
 
 def sample_image() -> Image.Image:

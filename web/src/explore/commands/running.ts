@@ -1,19 +1,21 @@
 /** Commands that run the model on a prompt. */
 
-import { oneLine, percent, plural, shorten, visible } from "../../charts/text";
+import { percent, plural, visible } from "../../charts/text";
 import type { RecordingInfo, Run as RunJob } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { thinkingOptions } from "../../chat/state/reasoning";
 import { unfinishedReply } from "../../chat/state/select";
 import type { Sampling } from "../../chat/state/types";
 import { detailsSettled } from "../state/details";
-import { addBaseline, carriedEdits, requireRun } from "../state/editing";
+import { addBaseline, carriedEdits, describeEdit, requireRun } from "../state/editing";
 import { planText, previewPlan } from "../../prune/state/select";
 import { stopBuilding } from "../../features/state/building";
 import { stopSlowWork } from "../../prune/state/needs";
 import { addRun, showing, showRun } from "../state/recordings";
 import { newId, perform, restore } from "../../shell/state/recordings";
-import { comparedRuns, predictionsAt } from "../state/select";
+import { updateRun } from "../state/reducers";
+import { removeRun, restoreRun } from "../state/runs";
+import { comparedRuns, MOST_NAME_CHARACTERS, predictionsAt, titleOf } from "../state/select";
 import { server } from "../../shell/state/sources";
 import { getState, setState } from "../../shell/state/store";
 import type { Run } from "../state/types";
@@ -103,15 +105,27 @@ function runNumbered(text: string): Run {
   return found;
 }
 
+const RUNS_ACTIONS = ["name", "remove", "restore"] as const;
+
+function listRuns(): string {
+  const { runs, run: current } = getState();
+  const mixed = new Set(runs.map(({ model }) => model)).size > 1;
+  const lines = (run: Run) => [
+    `${run.number === current ? "*" : " "} ${run.number}  ${run.parent === null ? "" : `from ${run.parent}: `}${titleOf(run, 38)}${run.image?.name ? `  [${run.image.name}]` : ""}${mixed ? `  (${run.model})` : ""}`,
+    ...run.edits.map((edit) => `       ${describeEdit(edit)}`),
+  ];
+  return runs.flatMap(lines).join("\n");
+}
+
 async function compareWith(other: Run | "unedited"): Promise<string> {
   const current = requireRun();
   if (other === "unedited" && current.edits.length && !current.baseline) {
     throw new Refusal(
-      "This recording came with its edits, and without the unedited run. Run its prompt with --no_edits, and compare the two runs.",
+      "This recording came with its edits, and without the unedited run. Run its prompt again, and compare the two runs.",
     );
   }
   if (other === "unedited" && !current.baseline)
-    throw new Refusal("This run has no edits to compare. Try: ablate head 0.0");
+    throw new Refusal("This run has no edits to compare. Select a head or a neuron, and ablate it.");
   if (other !== "unedited" && other.number === current.number)
     throw new Refusal("That is the run on show. Choose another from `runs`.");
   if (other !== "unedited") await restore(other.shown);
@@ -214,17 +228,23 @@ export const runCommands: Command[] = [
   {
     name: "runs",
     group,
-    usage: "runs",
-    summary: "List this tab's runs and branches.",
+    usage: 'runs [name <run> "<name>" | remove <run> | restore]',
+    summary: "List this tab's runs and branches; name one; remove one; or put back the one removed last.",
+    complete: atFirst(RUNS_ACTIONS),
     unlogged: true,
-    run(args) {
-      args.end();
+    async run(args) {
       requireLoaded();
-      const { runs, run: current } = getState();
-      const mixed = new Set(runs.map(({ model }) => model)).size > 1;
-      const line = ({ number, tokens, parent, at, model }: Run) =>
-        `${number === current ? "*" : " "} ${number}  ${parent === null ? "" : `from ${parent}: …`}${shorten(oneLine(tokens.slice(at ?? 0)), 38)}${mixed ? `  (${model})` : ""}`;
-      return runs.map(line).join("\n");
+      const action = args.left ? args.choice("an action", RUNS_ACTIONS) : null;
+      const run = action === "name" || action === "remove" ? runNumbered(args.next("a run's number")) : null;
+      const name = action === "name" ? args.text("a name").trim() : "";
+      args.end();
+      if (!run) return action ? `Run ${restoreRun().number} is back.` : listRuns();
+      if (action === "remove")
+        return (await removeRun(run), `Removed run ${run.number}. \`runs restore\` puts it back.`);
+      if (name.length > MOST_NAME_CHARACTERS)
+        throw new Refusal(`A name has at most ${MOST_NAME_CHARACTERS} characters.`);
+      setState((state) => updateRun(state, run.number, { name }));
+      return "";
     },
   },
   {

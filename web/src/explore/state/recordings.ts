@@ -35,9 +35,19 @@ export function showing(position: "end" | "keep", arrive: (state: State, info: R
 }
 
 /** A plan is a skip for each layer, and then a mix for each cut that was healed. */
-function planEditsOf({ steps }: State, { id, edits }: RecordingInfo): number {
+function planEditsOf({ steps }: State, { id, described_edits = [] }: RecordingInfo): number {
   const skips = planOfRecording(steps, id)?.drop?.length ?? 0;
-  return skips && skips + edits.filter((text) => text.startsWith("Edit.mix(")).length;
+  return skips && skips + described_edits.filter(({ op }) => op === "mix").length;
+}
+
+/** A replay that was exported by an earlier release has its edits only as Python. */
+export const editsInWords = (info: RecordingInfo): string[] =>
+  info.described_edits?.map(({ text }) => text) ?? info.edits;
+
+function imageOf({ steps }: State, { id, image }: RecordingInfo): Run["image"] {
+  const job = steps.find((step) => step.job.id === id)?.job;
+  const name = (job && "image" in job && job.image?.name) || "";
+  return image?.thumbnail ? { name, thumbnail: image.thumbnail, wordsFrom: (image.positions.at(-1) ?? -1) + 1 } : null;
 }
 
 /** The state with one more run, which becomes the current one. */
@@ -47,9 +57,11 @@ export function addRun(
   edits: PageEdit[],
   branch: Pick<Run, "parent" | "at"> | null = null,
 ): Partial<State> {
-  const number = Math.max(0, ...state.runs.map((run) => run.number)) + 1;
+  const number = Math.max(0, ...[...state.runs, ...state.removedRuns].map((run) => run.number)) + 1;
   const run: Run = {
     number,
+    name: "",
+    image: state.runs.find((each) => each.number === branch?.parent)?.image ?? imageOf(state, info),
     origin: info.id,
     shown: info.id,
     baseline: null,
@@ -67,7 +79,9 @@ export function addRun(
 /** Show a recording that this tab didn't make: the opening run, another client's, or a replay. */
 export async function adopt(id: string): Promise<void> {
   const arrive = (state: State, info: RecordingInfo): Partial<State> => {
-    const edits = info.edits.slice(planEditsOf(state, info)).map((text) => ({ text, spec: null, own: true }));
+    const edits = editsInWords(info)
+      .slice(planEditsOf(state, info))
+      .map((text) => ({ text, spec: null, own: true }));
     const { id: model, revision, dtype } = info.model;
     const plain =
       info.tokens.length === info.n_positions && !info.edits.length && !info.image && info.model.task !== "classify";

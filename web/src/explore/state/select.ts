@@ -1,6 +1,6 @@
 /** What follows from the state. */
 
-import { plural, sameUnit } from "../../charts/text";
+import { oneLine, plural, sameUnit, shorten } from "../../charts/text";
 import type { Candidate, EditSpec, Inspection, LayerInfo, RecordingInfo, Unit } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import type { Loaded, State } from "../../shell/state/store";
@@ -11,6 +11,15 @@ export const MODEL_WINDOW = 96;
 export const LAYER_WINDOW = 48;
 
 export const currentRun = (state: State): Run | undefined => state.runs.find((run) => run.number === state.run);
+
+export const MOST_NAME_CHARACTERS = 80;
+
+/** A run's name, or else its text: of a branch, from where it parts; with an image, what follows that. */
+export function titleOf({ name, tokens, at, image }: Run, most: number): string {
+  if (name) return shorten(name, most);
+  if (at !== null) return `…${shorten(oneLine(tokens.slice(at)), most)}`;
+  return shorten(oneLine(image ? tokens.slice(image.wordsFrom) : tokens), most) || "the image";
+}
 
 /** What sets a run apart from the plain model, such as " (pruned, 2 edits)". Empty if nothing does. */
 export function alterationsOf(run: Run | undefined): string {

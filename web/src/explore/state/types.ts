@@ -24,6 +24,10 @@ const edit = z.object({
 const run = z
   .object({
     number: index,
+    /** What the user calls it. */
+    name: field(z.string(), ""),
+    /** `name` is empty if this tab didn't attach it. `wordsFrom` is the first position after it. */
+    image: maybe(z.object({ name: z.string(), thumbnail: z.string(), wordsFrom: index })),
     /** The recording as it was made; the same tokens under `edits`; and under no edit at all. */
     origin: id,
     shown: id,
@@ -43,6 +47,8 @@ const run = z
 
 export const saved = z.object({
   runs: list(run),
+  /** The latest last. They can be put back. */
+  removedRuns: list(run),
   run: maybe(index),
   /** The run that the current one is compared with, or "unedited" for its own baseline. */
   compare: maybe(z.union([index, z.literal("unedited")])),
