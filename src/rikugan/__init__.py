@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from rikugan.methods.circuits.selection import Circuit
     from rikugan.methods.index.reading import Index
     from rikugan.methods.pruning.plan import PrunePlan
+    from rikugan.methods.registry.catalog import load_plugin, register_method
+    from rikugan.methods.registry.options import MethodOptions
     from rikugan.model.inputs.images import sample_image
     from rikugan.model.inputs.prompts import Prompt
     from rikugan.model.specs.families import register_spec
@@ -73,6 +75,9 @@ _HOMES = {
     "Recording": "recording.recording",
     "estimate": "api",
     "load": "api",
+    "MethodOptions": "methods.registry.options",
+    "load_plugin": "methods.registry.catalog",
+    "register_method": "methods.registry.catalog",
     "register_spec": "model.specs.families",
     "register_operation": "core.edit",
     "sample_image": "model.inputs.images",
@@ -100,6 +105,7 @@ __all__ = [
     "Logit",
     "LogitDiff",
     "MemoryBudgetError",
+    "MethodOptions",
     "ModelLoadError",
     "ModelSpec",
     "NumericalError",
@@ -120,7 +126,9 @@ __all__ = [
     "__version__",
     "estimate",
     "load",
+    "load_plugin",
     "read_pairs",
+    "register_method",
     "register_operation",
     "register_spec",
     "sample_image",

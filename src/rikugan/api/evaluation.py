@@ -25,7 +25,7 @@ _PUBLIC_PACKAGES = tuple(
     f"rikugan.{name}"
     for name in ("api", "methods", "engine.runner", "recording.recording", "data", "model.inputs.prompts", "core")
 )
-_NEVER = {"serve", "register_operation", "register_spec", "fn", "binding"}
+_NEVER = {"serve", "register_operation", "register_spec", "register_method", "load_plugin", "fn", "binding"}
 _NEVER_OF_PACKAGE = {"load", "estimate"}
 """They go to the network, and a model may bring code."""
 _WRITING = {"save", "write", "export", "index", "fit", "fitting", "train", "label", "plot", "to_csv", "to_html"}

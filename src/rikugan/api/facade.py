@@ -32,6 +32,8 @@ from rikugan.methods.index.tally import IndexSettings
 from rikugan.methods.lenses.facade import Lenses
 from rikugan.methods.lenses.live import reply_parts
 from rikugan.methods.pruning.facade import Pruning
+from rikugan.methods.registry.library import UserMethods
+from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae.facade import Dictionaries
 from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
@@ -61,6 +63,8 @@ class Prober(Runner):
     Example:
         >>> same = rk.Prober(p.model, p.processor)
     """
+
+    _made_by = "p"
 
     def __init__(
         self, model: Any, processor: Any = None, *, spec: ModelSpec | None = None, revision: str | None = None
@@ -98,6 +102,11 @@ class Prober(Runner):
     def causal(self) -> Causal:
         """Patching, ablation, steering, knockout and circuits."""
         return Causal(self)
+
+    @property
+    def methods(self) -> UserMethods:
+        """Your own methods, added with `rk.register_method`."""
+        return UserMethods(self)
 
     @property
     def sae(self) -> Dictionaries:
@@ -173,6 +182,7 @@ class Prober(Runner):
         """
         return locations.indexes(self.binding.latest(read=True).shape, elsewhere)
 
+    @records_call
     def steering_vector(
         self,
         positive: Any,
@@ -325,6 +335,7 @@ class Prober(Runner):
         self._require_own(changed)
         return runs.last(stream_control(self, original, changed, seed, max_tokens, cancel))
 
+    @records_call
     def collect(
         self,
         inputs: Input | Many,
@@ -356,6 +367,7 @@ class Prober(Runner):
         prompts = self._encode_all(list(inputs) if isinstance(inputs, Iterator) else inputs, bos)
         return collecting.collect(self.binding, prompts, self.shape.matching(sites), positions, edits, cancel)
 
+    @records_call
     def grad(
         self, x: Input, metric: Metric | Score, sites: Sites, *, edits: Edits = None, bos: bool | None = None
     ) -> ProbeResult:
@@ -377,6 +389,7 @@ class Prober(Runner):
         """
         return gradients.gradients(self.binding, self._encode(x, bos), metric, self.shape.matching(sites), edits)
 
+    @records_call
     def sweep(
         self,
         x: Any,

@@ -5,15 +5,18 @@ from __future__ import annotations
 import gc
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rikugan.cli import lens, sae
+import rikugan
+from rikugan.cli import lens, probe, sae
 from rikugan.cli.check import check
 from rikugan.cli.common import say
 from rikugan.cli.index import index
 from rikugan.cli.patch import patch
+from rikugan.cli.probe import methods
 from rikugan.cli.prune import prune
 from rikugan.cli.run import run
 from rikugan.cli.serve import serve
@@ -28,15 +31,21 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, run, view, site, check, patch, prune, index):
+for command in (serve, run, view, site, check, methods, patch, prune, index):
     app.command()(command)
+app.add_typer(probe.app, name="probe")
 app.add_typer(lens.app, name="lens")
 app.add_typer(sae.app, name="sae")
 
 
 @app.callback(invoke_without_command=True)
 def start(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    plugin: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Run this Python file first, to add the methods that it registers."),
+    ] = None,
 ) -> None:
     """A debugger for transformers. With no command, it serves GPT-2 and opens the browser."""
     if version:
@@ -44,6 +53,8 @@ def start(
         raise typer.Exit
     if context.invoked_subcommand is None:
         context.fail("Missing command.")
+    for file in plugin or ():
+        rikugan.load_plugin(file)
 
 
 def main() -> None:

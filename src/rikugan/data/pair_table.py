@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -111,7 +111,12 @@ class PairTable:
             )
         return found
 
-    def rows(self, answers: Answers = "auto") -> list[PairRow]:
+    def rows(self, answers: Answers = "auto", *, paired: bool = True) -> list[PairRow]:
+        """Unless `paired`, the file may have no column of corrupt prompts, which are then empty."""
+        if not paired and not self.roles["corrupt"]:
+            twice = replace(self, roles=self.roles | {"corrupt": self.roles["clean"]})
+            rows = twice.rows(answers) if self.roles["clean"] else self.rows(answers)
+            return [row._replace(corrupt="") for row in rows]
         if answers not in ("auto", "text", "ids"):
             raise ArgumentError(f"answers is {answers!r}, but it must be 'auto', 'text' or 'ids'.")
         for role in (role for role in PROMPTS if not self.roles[role]):

@@ -6,13 +6,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from rikugan.core.call import Call, Reference
+from rikugan.methods.causal.inputs.pairs import Pair
+from rikugan.methods.registry.options import OptionValue as OptionValue
+from rikugan.methods.registry.requests import MetricName, RequestInputs, method_call
 from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, RecordingId, Request
 from rikugan.views.schema import Strict
 
 MOST_PAIRS = 5000
 Text = str | list[int] | list[ChatMessage]
 """In text, [[name:some words]] marks a span."""
-OptionValue = bool | int | float | str | list[int] | list[float]
 
 
 class PairSpec(Strict):
@@ -22,6 +25,10 @@ class PairSpec(Strict):
     answer: str | list[str] | None = None
     """For a classifier, a class's name or number. Of a list of answers, a logit difference takes the mean."""
     wrong: str | list[str] | None = None
+
+    def as_pair(self) -> Pair:
+        parts = self.model_dump(exclude_none=True)
+        return Pair(parts["clean"], parts.get("corrupt", ""), parts.get("answer"), parts.get("wrong"))
 
 
 class PairColumns(BaseModel):
@@ -58,9 +65,13 @@ class Probe(Request):
     pairs: list[PairSpec] = Field(default=[], max_length=MOST_PAIRS)
     image: Attachment | None = None
     """It goes with every prompt. A classifier reads only this, so `clean` is then empty."""
-    metric: Literal["auto", "logit_diff", "log_prob", "kl"] = "auto"
-    """`auto`: the logit difference with two answers; with one, its log-probability, or its logit where the method or a
-    classifier needs that; with none, the model's own choice if the method has such a default."""
+    metric: MetricName = "auto"
+
+    def call(self, *, classifies: bool) -> Call:
+        image = None if self.image is None else Reference("image", self.image.id, self.image.name)
+        tiles = None if self.image is None else self.image.tiles
+        inputs = RequestInputs([pair.as_pair() for pair in self.pairs], self.metric, image, tiles, classifies)
+        return method_call(self.method, self.options, inputs)
 
 
 class FollowProbe(Request):

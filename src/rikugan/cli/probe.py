@@ -1,0 +1,326 @@
+"""`rikugan methods`, and `rikugan probe`, which has a command for each method of the registry."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import math
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace as replaced
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+from typer.main import get_command
+
+from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show
+from rikugan.cli.output import Replace, output_folder
+from rikugan.core.errors import ArgumentError, FileError, UnsupportedModelError
+from rikugan.server.settings import LoadOptions
+
+if TYPE_CHECKING:
+    from rikugan.api import Prober
+    from rikugan.core.results.result import ProbeResult
+    from rikugan.methods.causal.inputs.pairs import Pair
+    from rikugan.methods.registry.catalog import Method
+    from rikugan.methods.registry.options import MethodOptions, OptionInfo
+    from rikugan.methods.registry.requests import RequestInputs
+
+ProbeMetric = StrEnum("ProbeMetric", ["auto", "logit_diff", "log_prob", "kl"])
+AnswerForm = StrEnum("AnswerForm", ["auto", "text", "ids"])
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PART=NAME", help="The file's column for clean, corrupt, answer or wrong. May be repeated."),
+]
+Answers = Annotated[
+    AnswerForm, typer.Option(help="Whether the file's answers are text or token ids. auto goes by the column's name.")
+]
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="The model whose token ids the file holds, if it is another.")
+]
+AddSpaces = Annotated[bool, typer.Option("--add-spaces", help="Put a space before each answer that lacks one.")]
+Bos = Annotated[
+    bool | None, typer.Option(help="Whether prompts start with a BOS token. By default as the tokenizer does.")
+]
+Top = Annotated[int, typer.Option(min=1, help="How many cells to print.")]
+Out = Annotated[Path | None, typer.Option(help="A folder for the result, a table and a figure.")]
+_FILES = ("result.safetensors", "cells.csv", "figure.png")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
+_LONGEST_RANGE = 100_000
+
+
+def methods(
+    name: Annotated[str | None, typer.Argument(metavar="[METHOD]", help="Show this one's options.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the methods that `rikugan probe` runs, each with the question that it answers."""
+    from rikugan.methods.registry.catalog import all_methods, method_named
+
+    chosen = all_methods() if name is None else [method_named(name)]
+    if as_json:
+        described = (method.info().model_dump(exclude={"id", "unavailable", "starters"}) for method in chosen)
+        show(json.dumps([{"name": x.name} | rest for x, rest in zip(chosen, described, strict=True)], indent=1))
+    elif name is None:
+        width = max(len(method.name) for method in chosen)
+        for group in dict.fromkeys(method.group for method in chosen):
+            show("\n".join([group, *(f"  {x.name:<{width}}  {x.question}" for x in chosen if x.group == group)]))
+    else:
+        info = chosen[0].info()
+        show(f"{info.title}. {info.question}\nIt gives {info.returns}")
+        for option in info.options:
+            show(f"  --{option.name} {_takes(option)}".rstrip() + f"\n      {_help(option)}")
+
+
+def _takes(option: OptionInfo) -> str:
+    return "|".join(option.choices) or ("" if option.kind == "switch" else option.kind.upper())
+
+
+def _help(option: OptionInfo) -> str:
+    default = ",".join(map(str, option.default)) if isinstance(option.default, list) else option.default
+    return option.help + ("" if default is None or default is False else f" Default: {default}.")
+
+
+class MethodCommands(TyperGroup):
+    """Its commands are made on demand, since the registry imports torch and plugins add to it."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        from rikugan.methods.registry.catalog import all_methods
+
+        return [method.name for method in all_methods()]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        from rikugan.methods.registry.catalog import method_named
+
+        method, alone = method_named(cmd_name), typer.Typer(add_completion=False, rich_markup_mode=None)
+        told = f"{method.question}\n\nIt gives {method.returns}"
+        alone.command(method.name, help=told, short_help=method.question)(loads_a_model(_command_of(method)))
+        return get_command(alone)
+
+
+app = typer.Typer(cls=MethodCommands, no_args_is_help=True, subcommand_metavar="METHOD MODEL [INPUT_FILE] [OPTIONS]")
+
+
+@app.callback()
+def probe() -> None:
+    """Run any method on a file of pairs, on a prompt or on an image, and print its largest cells."""
+
+
+def _command_of(method: Method) -> Callable[..., None]:
+    """`_probe`, with a flag for each of the method's options."""
+
+    def command(**given: Any) -> None:
+        texts = {option.name: (option, given.pop(option.name)) for option in listed}
+        values = {name: _value(option, text) for name, (option, text) in texts.items() if text is not None}
+        _probe(method, method.options._from_request(method.title, values), **given)
+
+    listed = method.info().options
+    common = list(inspect.signature(_probe, eval_str=True).parameters.values())[2:]
+    own = [inspect.Parameter(x.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(x)) for x in listed]
+    vars(command)["__signature__"] = inspect.Signature([*common[:2], *own, *common[2:]])
+    return command
+
+
+def _flag(option: OptionInfo) -> Any:
+    names = dict.fromkeys([option.name.replace("_", "-"), option.name])
+    if option.kind == "switch":
+        return Annotated[bool | None, typer.Option(*(f"--{x}/--no-{x}" for x in names), help=_help(option))]
+    kind: Any = {"integer": int, "number": float}.get(option.kind, str)
+    return Annotated[kind | None, typer.Option(*(f"--{x}" for x in names), metavar=_takes(option), help=_help(option))]
+
+
+def _value(option: OptionInfo, given: Any) -> Any:
+    """Lists are written as in the page's terminal: 0,4-6,-1, with both ends of a range included."""
+    if option.kind == "numbers":
+        try:
+            return [float(piece) for piece in given.replace(",", " ").split()]
+        except ValueError:
+            raise ArgumentError(f"--{option.name} is {given!r}. Give numbers with commas, such as 0,0.5,1.") from None
+    if option.kind != "integers" and not (option.kind == "positions" and re.match(r"\s*-?\d", given)):
+        return given
+    numbers: list[int] = []
+    for piece in given.replace(",", " ").split() or [""]:
+        found = re.fullmatch(r"(-?\d{1,9})|(\d{1,9})-(\d{1,9})", piece)
+        run = range(int(found[1] or found[2]), int(found[1] or found[3]) + 1) if found else range(0)
+        if not 0 < len(run) <= _LONGEST_RANGE:
+            raise ArgumentError(f"--{option.name} is {given!r}. Give whole numbers and rising ranges, such as 0,4-6.")
+        numbers += run
+    return numbers
+
+
+def _probe(
+    method: Method,
+    options: MethodOptions,
+    model: Model,
+    input_file: Annotated[
+        Path | None,
+        typer.Argument(
+            help="CSV, JSON or JSON Lines with the fields clean, corrupt, answer and wrong; a .txt file with a prompt "
+            "on each line; or an image."
+        ),
+    ] = None,
+    *,
+    prompt: Annotated[str | None, typer.Option(help="One clean prompt, in place of a file.")] = None,
+    corrupt: Annotated[str | None, typer.Option(help="Its corrupt counterpart.")] = None,
+    answer: Annotated[str | None, typer.Option(help="What to score, with its leading space; or a class.")] = None,
+    wrong: Annotated[str | None, typer.Option(help="What that is set against.")] = None,
+    image: Annotated[Path | None, typer.Option(help="It goes with every prompt.")] = None,
+    tiles: Annotated[bool | None, typer.Option(help="Whether to also cut the image into tiles.")] = None,
+    metric: Annotated[
+        ProbeMetric, typer.Option(help="auto: the logit difference of two answers, or a lone one's own score.")
+    ] = ProbeMetric.auto,
+    column: Columns = None,
+    answers: Answers = AnswerForm.auto,
+    tokenizer: Tokenizer = None,
+    add_spaces: AddSpaces = False,
+    encoding: Encoding = None,
+    bos: Bos = None,
+    top: Top = 10,
+    out: Out = None,
+    replace: Replace = False,
+    as_json: AsJson = False,
+    cluster: Cluster = None,
+    loading: LoadOptions = USUAL,
+) -> None:
+    from rikugan.methods.causal.inputs.pairs import Pair, read_pairs
+    from rikugan.methods.registry.requests import RequestInputs
+
+    suffix = input_file.suffix.lower() if input_file else ""
+    if suffix in _IMAGE_SUFFIXES and image is None:
+        input_file, image = None, input_file
+    if image is not None and not image.expanduser().is_file():
+        raise FileError(f"There is no file {image}. Check the path.")
+    if input_file is None:
+        typed = (prompt, corrupt, answer, wrong, image) != (None,) * 5
+        pairs = [Pair(prompt or "", corrupt or "", answer, wrong, "The input")] if typed else []
+    elif prompt is not None or corrupt is not None:
+        raise ArgumentError(f"Give the prompts in {input_file} or with --prompt, but not in both.")
+    elif suffix == ".txt" and method.corrupt != "required":
+        pairs = [Pair(text, "", answer, wrong, place) for place, text in _lines(input_file, encoding)]
+    elif answer is not None or wrong is not None:
+        raise ArgumentError(f"The answers come from {input_file}, so leave out --answer and --wrong.")
+    else:
+        reading: dict[str, Any] = {"answers": answers.value, "tokenizer": tokenizer, "add_spaces": add_spaces}
+        paired = method.corrupt == "required"
+        pairs = read_pairs(input_file, columns=columns_of(column), encoding=encoding, paired=paired, **reading)
+        if method.answer == "required" and metric != ProbeMetric.kl:
+            require_answers(pairs)
+    if not pairs and method.reads != "nothing":
+        raise ArgumentError(f"{method.title} has nothing to read. Give a file, --prompt or --image.")
+    if len(pairs) > 1 and method.reads in ("prompt", "nothing"):
+        say(f"{method.title} reads one prompt, so it takes the first of these {len(pairs):,}.")
+
+    def report(result: ProbeResult) -> None:
+        found = {"method": method.name, "cells": top_cells(result, top), "notices": result.metadata.get("notices", [])}
+        show(json.dumps(found | {"call": repr(result.call)}, indent=1) if as_json else _as_text(method, result, top))
+
+    inputs = RequestInputs(pairs, metric.value, image and str(image), tiles)  # type: ignore[arg-type]
+    run_method(method, options, inputs, lambda: load(model, loading), report, out, replace, bos=bos, cluster=cluster)
+
+
+def _lines(file: Path, encoding: str | None) -> list[tuple[str, str]]:
+    """Each line that is not blank, after its place."""
+    from rikugan.data import records
+
+    if not file.expanduser().is_file():
+        raise FileError(f"There is no file {file}. Check the path.")
+    lines = enumerate(records.lines(records.pieces(file.expanduser(), encoding), str(file)), 1)
+    return [(f"{file}, line {number}", line.rstrip("\r\n")) for number, line in lines if line.strip()]
+
+
+def columns_of(options: list[str] | None) -> dict[str, str]:
+    for option in (option for option in options or () if "=" not in option):
+        raise ArgumentError(f"--column is {option!r}. Give a part and its column, as in --column answer={option}.")
+    return {part.strip(): name for part, _, name in (option.partition("=") for option in options or ())}
+
+
+def require_answers(pairs: list[Pair]) -> None:
+    for pair in (pair for pair in pairs if pair.answer is None):
+        raise ArgumentError(
+            f"{pair.place} has no answer to score. Name its column with --column answer=NAME, or use --metric kl."
+        )
+
+
+def run_method(
+    method: Method,
+    options: MethodOptions,
+    inputs: RequestInputs,
+    load_model: Callable[[], Prober],
+    report: Callable[[ProbeResult], None],
+    out: Path | None,
+    replace: bool,
+    *,
+    bos: bool | None,
+    cluster: str | None,
+) -> None:
+    """Take the folder, load the model, run the request's call, report the result, and save it."""
+    from rikugan.api.evaluation import evaluate
+    from rikugan.methods.registry.requests import call_with
+
+    with nullcontext() if out is None else output_folder(out, _FILES, replace) as folder:
+        prober = load_model()
+        if reason := method.refusal(prober.binding):
+            raise UnsupportedModelError(f"{method.title} can't run on {prober.shape.name}: {reason}")
+        if inputs.metric != "kl" and method.answer != "unused" and inputs.pairs:
+            _check_ids(list(inputs.pairs), prober)
+        inputs = replaced(inputs, classifies=prober.binding.classifies)
+        result = evaluate(call_with(method, options, inputs, bos=bos, cluster=cluster), prober, writes=True)
+        report(result)
+        if folder is not None:
+            result.save(folder)
+            result.to_csv(folder / "cells.csv")
+            result.plot().savefig(folder / "figure.png", dpi=150)
+    if out is not None:
+        say(f"Saved result.safetensors, cells.csv and figure.png in {out}.")
+
+
+def _check_ids(pairs: list[Pair], prober: Prober) -> None:
+    from rikugan.methods.causal.inputs.answer_ids import ids_in, require_own_ids
+
+    first = ids_in(pairs[0].answer)[:1] + ids_in(pairs[0].wrong)[:1]
+    if ids := [token for token in first if token < prober.shape.vocab_size]:
+        spelled = " and ".join(f"{token} as {prober.binding.vocabulary.label(token)!r}" for token in ids)
+        say(f"The answers are token ids. In the first pair, {prober.shape.name} reads {spelled}.")
+    require_own_ids(prober.binding, pairs)
+
+
+def top_cells(result: ProbeResult, top: int, tensor: str | None = None) -> list[dict[str, Any]]:
+    """As JSON can hold them."""
+    return [
+        {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in cell.items()}
+        for cell in result.top(top, tensor)
+    ]
+
+
+def _as_text(method: Method, result: ProbeResult, top: int) -> str:
+    described = result.description
+    tables = [top_cells(result, top)]
+    if described.graph and described.graph.curve:
+        tables.append(
+            sorted(top_cells(result, 100, described.graph.curve), key=lambda cell: float(next(iter(cell.values()))))
+        )
+    intervals = {each.mean or each.tensor: each.interval for each in described.quantities if each.interval}
+    merged = {end for interval in intervals.values() for end in (interval.low, interval.high)}
+
+    def written(cell: dict[str, Any], name: str) -> str:
+        value, interval = cell[name], intervals.get(name)
+        if not isinstance(value, float):
+            return "" if value is None else str(value).replace("\n", "↵")
+        low, high = (cell.get(interval.low), cell.get(interval.high)) if interval else (None, None)
+        return f"{value:.4g}" + ("" if low is None or high is None else f" [{low:.4g}, {high:.4g}]")
+
+    lines = [f"{method.title} of {result.metadata.get('model')}"]
+    if described.reply:
+        lines += [f"With the image: {described.reply.text!r}", f"Without it: {described.reply.control_text!r}"]
+    for cells in filter(None, tables):
+        names = [name for name in cells[0] if name not in merged]
+        lines += ["", *in_columns([names, *([written(cell, name) for name in names] for cell in cells)])]
+    return "\n".join(lines)
+
+
+def in_columns(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
