@@ -8,6 +8,7 @@ import { printable } from "../charts/text";
 import * as select from "./state/select";
 import type { Reply, Turn } from "./state/types";
 import { planOfRecording, planText } from "../prune/state/select";
+import { shortName } from "../shell/state/sources";
 import { Action, click } from "../shell/widgets/controls";
 import { useFields, useSelect } from "../shell/widgets/useFields";
 import { SpokenText, WrittenText } from "./ReplyText";
@@ -38,6 +39,7 @@ function ReplyCard(place: select.Place): ReactNode {
     turn.replies.length === 1,
   ];
   const controlled = turn.replies.some((other) => other.kind === "control" && other.parent === reply.recording);
+  const mixed = state.chat.turns.some(({ replies }) => replies[0]?.model !== reply.model);
   const notes = [
     base && reply.text === against && `The same as ${select.nameIn(place, base)}.`,
     !reply.text && "It said nothing.",
@@ -53,6 +55,11 @@ function ReplyCard(place: select.Place): ReactNode {
         {plan && (
           <span className="pruned-mark clip" title={`By the pruned model, ${planText(plan)}`}>
             pruned
+          </span>
+        )}
+        {mixed && reply.kind === "original" && (
+          <span className="faint small-print clip" title={reply.model}>
+            by {shortName(reply.model)}
           </span>
         )}
         <span className="grow" />

@@ -131,6 +131,9 @@ export async function followStatus({ status, returning, newOpening, link }: Stat
   const [ours, theirs] = [state.loaded?.info.model, status.model];
   const same = ours?.fingerprint === theirs?.fingerprint && ours?.dtype === theirs?.dtype;
   const latest = async () => void (status.latest && (await adopt(status.latest)));
+  // On a switch to a model that this tab has used, its own newest run of it comes back.
+  const used = state.runs.some(({ origin }) => origin === status.opening);
+  const own = used ? state.runs.findLast(({ model }) => model === theirs?.id) : undefined;
   if (run && returning) await showRun(run, "keep").catch((error: unknown) => (report(error), latest()));
-  else if (!state.loaded || (!returning && newOpening && !same && theirs)) await latest();
+  else if (!state.loaded || (!returning && newOpening && !same && theirs)) await (own ? showRun(own, "end") : latest());
 }
