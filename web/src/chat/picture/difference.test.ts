@@ -13,6 +13,10 @@ test("only the words that the other reply lacks are marked, and no text is lost"
   expect(marked(differences("a", ""))).toBe("[a]");
 });
 
+test("two long replies with little in common differ from where they part", () => {
+  expect(marked(differences("a" + " b".repeat(600), "a" + " c".repeat(600)))).toBe("a" + "[ b]".repeat(600));
+});
+
 test("marks carry over to tokens", () => {
   expect(marked(recut(differences("in Rome.", "in Paris."), ["in", " Ro", "", "me", "."]))).toBe("in[ Ro][me].");
 });

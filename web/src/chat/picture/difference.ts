@@ -1,34 +1,26 @@
-/** Which words of a reply another one lacks, by their longest common subsequence. */
+/** Which words of a reply another one lacks. */
+
+import { diffArrays } from "diff";
 
 export interface Piece {
   text: string;
   differs: boolean;
 }
 
-/** Past this many cells the table would stall the page, so all after the common start counts as different. */
-const MOST_CELLS = 4e6;
+/** With more edits than this the search would stall the page, so all after the common start counts as different. */
+const MOST_EDITS = 1000;
 
 const wordsOf = (text: string): string[] => text.match(/\s*(?:\p{sc=Han}|[\p{L}\p{N}\p{M}]+|\S)|\s+/gu) ?? [];
 
 export function differences(text: string, other: string): Piece[] {
   const [ours, theirs] = [wordsOf(text), wordsOf(other)];
-  const width = theirs.length + 1;
-  if (ours.length * width > MOST_CELLS) {
-    const parting = ours.findIndex((word, index) => word !== theirs[index]);
-    return ours.map((word, index) => ({ text: word, differs: parting >= 0 && index >= parting }));
-  }
-  const common = new Uint16Array((ours.length + 1) * width);
-  const at = (i: number, j: number) => common[i * width + j] ?? 0;
-  for (let i = ours.length - 1; i >= 0; i--)
-    for (let j = theirs.length - 1; j >= 0; j--)
-      common[i * width + j] = ours[i] === theirs[j] ? at(i + 1, j + 1) + 1 : Math.max(at(i + 1, j), at(i, j + 1));
-  let j = 0;
-  return ours.map((word, i) => {
-    while (j < theirs.length && word !== theirs[j] && at(i, j + 1) > at(i + 1, j)) j++;
-    const differs = word !== theirs[j];
-    if (!differs) j++;
-    return { text: word, differs };
-  });
+  const changes = diffArrays(ours, theirs, { maxEditLength: MOST_EDITS });
+  if (changes)
+    return changes.flatMap(({ added, removed, value }) =>
+      added ? [] : value.map((word) => ({ text: word, differs: removed })),
+    );
+  const parting = ours.findIndex((word, index) => word !== theirs[index]);
+  return ours.map((word, index) => ({ text: word, differs: parting >= 0 && index >= parting }));
 }
 
 /** The same marks on other cuts of the same text, such as its tokens. */

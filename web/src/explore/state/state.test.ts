@@ -13,7 +13,7 @@ import { windowOf } from "../../charts/statistics";
 import { getState, setState, type State, store } from "../../shell/state/store";
 import type { Details } from "./types";
 
-const model = { n_layers: 2, layers: [0, 1].map(() => ({ n_heads: 4, d_mlp: 8 })) };
+const model = { n_layers: 2, layers: [0, 1].map(() => ({ n_heads: 12, d_mlp: 8 })) };
 
 /** Level 1 for positions [start, stop), in which a value spells its layer, part and position. */
 function batch(start: number, stop: number, id = "a"): Batch {
