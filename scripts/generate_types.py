@@ -13,6 +13,7 @@ from rikugan.server import common_messages, messages
 from rikugan.server.features import messages as index_messages
 from rikugan.server.probe import messages as probe_messages
 from rikugan.server.prune import messages as prune_messages
+from rikugan.server.saving import work
 from rikugan.views import chat_schema, schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
@@ -21,7 +22,7 @@ _BASES = (BaseModel, schema.Strict, common_messages.Request, common_messages.Job
 
 
 def typescript() -> str:
-    modules = (schema, chat_schema, common_messages, messages, probe_messages, prune_messages, index_messages)
+    modules = (schema, chat_schema, common_messages, messages, probe_messages, prune_messages, index_messages, work)
     found = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
     models = [model for model in found if issubclass(model, BaseModel) and model not in _BASES]
     definitions = models_json_schema([(model, "validation") for model in models])[1]["$defs"]

@@ -20,7 +20,6 @@ from rikugan.core import tensorfile
 from rikugan.methods.causal.inputs.pairs import read_pairs
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.server.errors import MessageError
-from rikugan.server.saving import investigations
 from rikugan.server.transport.socket import _parse
 from rikugan.views import wire
 
@@ -94,7 +93,7 @@ def test_a_damaged_investigation_is_refused_or_unharmed(scratch, at, flip, from_
     data[-1 - int(at * 300) if from_end else int(at * 300)] ^= flip
     (file := scratch / "a.investigation").write_bytes(data)
     with suppress(rk.FileError):
-        assert investigations.load(file, [scratch])[0] == investigations.load(original, [DATA])[0]
+        assert rk.Investigation.load(file).page == rk.Investigation.load(original).page
 
 
 @seeded

@@ -36,7 +36,7 @@ def test_what_is_pinned_stays_until_the_pin_ends_whoever_evicts():
     assert kept(store) == "abd"
     assert not store.make_room(1001)
     assert kept(store) == "abd"  # nothing goes for what can't fit anyway
-    assert not Store(0).make_room(0)
+    assert not Store(0).make_room(0, for_key="e")
     assert kept(store) == "ab"
     store.pin("tab", [(RESULTS, "a")], -1)
     assert Store(0).make_room(0)

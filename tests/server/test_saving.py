@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rikugan.server.saving import investigations
+import rikugan as rk
 
 
 def save(http, who, **query):
@@ -18,7 +18,7 @@ def kept(http):
 
 @pytest.mark.parametrize("replace", [False, True])
 def test_of_two_saves_at_once_one_is_refused(http, monkeypatch, replace):
-    write, writing, go_on = investigations.save, threading.Event(), threading.Event()
+    write, writing, go_on = rk.Investigation.save, threading.Event(), threading.Event()
 
     def slowly(*arguments):
         if not writing.is_set():
@@ -26,7 +26,7 @@ def test_of_two_saves_at_once_one_is_refused(http, monkeypatch, replace):
             go_on.wait(60)
         write(*arguments)
 
-    monkeypatch.setattr(investigations, "save", slowly)
+    monkeypatch.setattr(rk.Investigation, "save", slowly)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(save, http, "first", replace=replace)
         writing.wait(60)

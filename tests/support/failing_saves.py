@@ -14,8 +14,6 @@ import tiny
 
 import rikugan as rk
 from rikugan.server import corpora
-from rikugan.server.messages import Investigation
-from rikugan.server.saving import investigations
 from rikugan.views.activations import write_activations
 
 folder = Path(sys.argv[1])
@@ -34,7 +32,7 @@ SAVES = {
     "plan": lambda path, _: plan.save(path / "a"),
     "npz": lambda path, _: write_activations(rec, path / "a", 0, None, "npz"),
     "safetensors": lambda path, _: write_activations(rec, path / "a", 0, None, "safetensors"),
-    "investigation": lambda path, _: investigations.save(path / "a", Investigation(recordings=[], page={}), {"a": rec}),
+    "investigation": lambda path, _: rk.Investigation({"a": rec}, {"b": result}).save(path / "a"),
     "checkpoint": lambda path, turn: p.prune.export(plan, path / turn),
     "upload": lambda _, turn: corpora.upload(turn.encode() * 1000, "a.txt"),
 }

@@ -25,6 +25,7 @@ from rikugan.server.models import routes as models
 from rikugan.server.probe import routes as probe
 from rikugan.server.prune import routes as prune
 from rikugan.server.saving import routes as files
+from rikugan.server.saving import work
 from rikugan.server.settings import Settings
 from rikugan.server.transport.access import AccessControl
 from rikugan.server.transport.address import url_of
@@ -60,7 +61,7 @@ def create_app(settings: Settings, on_start: Callable[[Workbench], None]) -> Fas
 
     # FastAPI's documentation pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Rikugan", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
-    for module in (models, inference, recordings, chat, probe, prune, indexes, jobs, files):
+    for module in (models, inference, recordings, chat, probe, prune, indexes, jobs, files, work):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     folder = page_folder()
     app.mount("/assets", PageFiles(directory=folder / "assets"))

@@ -363,7 +363,7 @@ class RecordingEntry(BaseModel):
     model: str
     n_tokens: int
     stored: bool
-    """False if only its recipe is left, from which a request for it runs it again."""
+    """Whether it is in memory. If not, a request for it reads it from disk, or runs its recipe again."""
 
 
 class FrameEntry(BaseModel):
@@ -428,13 +428,12 @@ class ScriptRequest(Strict):
     """Any more that the script should make, such as one that another client started."""
 
 
-class Investigation(Strict):
-    recordings: list[RecordingId] = Field(max_length=1000)
-    page: dict[str, Any]
-    """The tab's own state, which the server only keeps."""
-
-
 class InvestigationEntry(BaseModel):
     name: str
     size_bytes: int
     modified: float
+
+
+class SavedInvestigation(InvestigationEntry):
+    missing: list[str]
+    """The results and images that were left out, because they were unfinished or the server doesn't have them."""

@@ -13,7 +13,6 @@ from rikugan.core.progress import Progress
 from rikugan.engine import runs
 from rikugan.model.inputs.chat import thinking_choices
 from rikugan.recording.recording import Recording
-from rikugan.recording.ring import Ring
 from rikugan.server.chat.transcripts import Transcript
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore import requests
@@ -39,6 +38,8 @@ from rikugan.server.probe.service import Probes
 from rikugan.server.settings import Settings
 from rikugan.server.uploads import ImageStore
 from rikugan.store.artifacts import Store
+from rikugan.store.recordings import StoredRing
+from rikugan.store.tabs import TabStore
 from rikugan.views.chat_schema import ThinkingChoice
 from rikugan.views.info import model_info
 
@@ -50,12 +51,13 @@ class Workbench:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.ring = Ring(settings.ring_bytes)
         self.store = Store(settings.store_bytes)
+        self.ring = StoredRing(settings.ring_bytes, self.store, self._is_busy)
+        self.tabs = TabStore(self.store, settings.folders[0])
         self.jobs = JobQueue(self.store)
         self.models = ModelHolder(settings, self.jobs, self.ring, self.store, self.announce)
         self.host = self.models
-        self.images = ImageStore()
+        self.images = ImageStore(self.store)
         self.probes = Probes(self.jobs, self.images)
         self.watchers: set[asyncio.Event] = set()
         """Each is set whenever the status changes."""
@@ -67,8 +69,12 @@ class Workbench:
 
     def close(self) -> None:
         self.jobs.close()
+        self.ring.close()
         self.models.close()
         self._viewer.shutdown(wait=False, cancel_futures=True)
+
+    def _is_busy(self) -> bool:
+        return any(job.lane in ("model", "load") for job in self.jobs.active())
 
     async def compute(self, work: Callable[[], T]) -> T:
         """Views have a thread of their own, so that scrubbing goes on during a generation or a download."""
@@ -109,17 +115,20 @@ class Workbench:
         return job if job is not None and job.kind in ("run", "chat") else None
 
     async def recording(self, key: str | None) -> Recording:
-        """A recording as it now stands. One that was evicted is run again from its recipe."""
+        """A recording as it now stands. One that is not in memory is read from disk, or run from its recipe."""
         key = self.resolve(key)
         while (job := self.making(key)) is not None:
             if job.result is not None:
                 return job.result
             await job.changed.wait()
-        entry = self.ring.get(key)
+        if (entry := self.ring.get(key)) is None or entry.recording is None:
+            entry = await asyncio.to_thread(self.ring.recall, key, self.models.attach)
         if entry is None:
-            raise NotFoundError(f"This server has no recording {key}. It may have restarted: run the prompt again.")
+            raise NotFoundError(f"This server has no recording {key}. Run the prompt again.")
         if entry.recording is not None:
             return entry.recording
+        if self.making(key) is not None or (self.ring.get(key) or entry).recording is not None:
+            return await self.recording(key)  # another request has run it meanwhile
         prober = (held := self.models.maker(entry.shape)).prober
         entry.shape.require_same_model(prober.shape)
         again = Job[Recording]("run", "model", key, model=prober.shape.fingerprint, subject="rerun")

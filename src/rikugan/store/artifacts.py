@@ -105,7 +105,7 @@ class Store:
             with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=make_folder(target.parent)) as folder:
                 yield (draft := Path(folder) / target.name)
                 if kind.evictable:
-                    self.make_room(size := _size(draft))
+                    self.make_room(size := _size(draft), for_key=key)
                     self._room -= size
                 if kind.evictable and draft.is_file():
                     os.utime(draft, ns=(now := time.time_ns(), now))
@@ -142,18 +142,23 @@ class Store:
         names = sorted({f"{kind.folder}/{key}{kind.suffix}" for kind, key in artifacts})
         self.put_json(PINS, owner, {"until": time.time() + seconds, "artifacts": names})
 
-    def make_room(self, n_bytes: int) -> bool:
-        """Evict the least recently used until so many more bytes fit. If they can't fit, only the excess is evicted."""
+    def make_room(self, n_bytes: int, for_key: str | None = None) -> bool:
+        """Evict the least recently used until so many more bytes fit. If they can't fit, nothing is evicted.
+
+        With `for_key` they will be written under that id in any case. Then that id's other artifacts stay,
+        and if the bytes can't fit, what is over the budget already goes.
+        """
         if n_bytes <= self._room and time.monotonic() - self._counted < _SECONDS_BETWEEN_COUNTS:
             return True
         cache = make_folder(self.root / _CACHE)
         with locked(cache / "all", wait=_WAIT_SECONDS):
             pinned, found = self._pinned(), sorted(_usage(cache))
             room = self.budget_bytes - sum(size for _, size, _ in found)
-            spare = [(size, path) for _, size, path in found if f"{path.parent.name}/{path.name}" not in pinned]
+            others = ((size, path) for _, size, path in found if path.stem != for_key)
+            spare = [(size, path) for size, path in others if f"{path.parent.name}/{path.name}" not in pinned]
             fits = room + sum(size for size, _ in spare) >= n_bytes
             for size, path in spare:
-                if room >= (n_bytes if fits else 0):
+                if room >= (n_bytes if fits else 0) or not (fits or for_key):
                     break
                 _delete(path)
                 self._written.pop(path, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import secrets
 import shutil
 import tempfile
 import zipfile
@@ -22,15 +23,18 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.model.inputs.images import read_image
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Entry
+from rikugan.store.artifacts import JOBS, Store
+from rikugan.store.images import get_image, put_image
 from rikugan.store.migrations import migrated
-from rikugan.store.recordings import read_recipe, write_recipe
-from rikugan.store.results import write_result
-from rikugan.store.schema import InvestigationManifest, SavedRun, SavedTurn
+from rikugan.store.recordings import put_recipe, read_recipe, write_recipe
+from rikugan.store.results import get_result, put_result, write_result
+from rikugan.store.schema import InvestigationManifest, SavedRun, SavedTurn, TabState
 
 T = TypeVar("T")
 FORMAT_VERSION = 2
 _MANIFEST = "investigation.json"
 _KIND = starting_with("investigation", _MANIFEST.encode(), 200)
+_SECONDS_UNTIL_A_TAB_PINS = 600
 _DAMAGE = (OSError, EOFError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, zipfile.BadZipFile)
 
 
@@ -164,6 +168,31 @@ class Investigation:
     def __repr__(self) -> str:
         counts = f"{len(self.recordings)} recordings, {len(self.results)} results, {len(self.image_files)} images"
         return f"<Investigation: {counts}>"
+
+
+def gathered(store: Store, state: TabState) -> Investigation:
+    """A tab's work with those of its results and images that the store has. The caller adds the recordings."""
+    results = {key: result for key in state.results if (result := get_result(store, key)) is not None}
+    jobs = {key: record for key in results if (record := store.get_json(JOBS, key)) is not None}
+    images = {key: data for key in state.images if (data := get_image(store, key)) is not None}
+    return Investigation(results=results, image_files=images, jobs=jobs, page=state.page)
+
+
+def unpacked(store: Store, saved: Investigation) -> TabState:
+    """Put all but the recordings into the store, under the ids that the tab's state has for them."""
+    recordings = [*saved.recordings, *saved.recipes]
+    state = TabState(recordings=recordings, results=[*saved.results], images=[*saved.image_files], page=saved.page)
+    if saved.results or saved.recipes:
+        store.pin(f"opening-{secrets.token_hex(6)}", state.essentials(), _SECONDS_UNTIL_A_TAB_PINS)
+    for key, entry in saved.recipes.items():
+        put_recipe(store, key, entry)
+    for key, result in saved.results.items():
+        put_result(store, key, result)
+    for key, record in saved.jobs.items():
+        store.put_json(JOBS, key, record)
+    for data in saved.image_files.values():
+        put_image(store, data)
+    return state
 
 
 def _checked(kind: type[T], value: Any, what: str) -> T:

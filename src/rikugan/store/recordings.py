@@ -24,6 +24,8 @@ log = logging.getLogger("rikugan")
 RECIPE_VERSION = 1
 _QUIET_SECONDS = 1.0
 _CLOSING_SECONDS = 10
+_SHARE_FOR_RESULTS = 0.1
+"""Of the budget, which recordings leave free: open tabs could otherwise pin all of it."""
 
 
 def write_recipe(entry: Entry, path: PathLike) -> None:
@@ -34,6 +36,16 @@ def write_recipe(entry: Entry, path: PathLike) -> None:
 def read_recipe(path: PathLike) -> Entry:
     with tensorfile.reading(path, "recipe", RECIPE_VERSION) as (document, tensors):
         return Entry(ModelShape.from_dict(document["model"]), Recipe.unpack(document["recipe"], tensors), None)
+
+
+def put_recipe(store: Store, key: str, entry: Entry) -> None:
+    """What the user's own hooks did is in no recipe, so such a run is never made again in another process."""
+    if entry.recipe.hooked:
+        for kind in (RECIPES, RECORDINGS):
+            store.remove(kind, key)
+    else:
+        with store.writing(RECIPES, key) as draft:
+            write_recipe(entry, draft)
 
 
 class StoredRing(Ring):
@@ -49,6 +61,7 @@ class StoredRing(Ring):
         self._unwritten: list[str] = []
         self._writer: threading.Thread | None = None
         self._queue_lock = threading.Lock()
+        self._reading_lock = threading.Lock()
         self._closing = threading.Event()
         self._warned = False
 
@@ -56,7 +69,7 @@ class StoredRing(Ring):
         """A disk that refuses costs only the copy on it."""
         super().put(key, recording)
         try:
-            self.put_recipe(key, Entry(recording.shape, recording.recipe, None))
+            put_recipe(self._store, key, Entry(recording.shape, recording.recipe, None))
         except FileError as error:
             self._warn(error)
             return
@@ -66,15 +79,6 @@ class StoredRing(Ring):
                 self._writer = threading.Thread(target=self._write_when_idle, name="rikugan-store", daemon=True)
                 self._writer.start()
 
-    def put_recipe(self, key: str, entry: Entry) -> None:
-        """What the user's own hooks did is in no recipe, so such a run is never made again in another process."""
-        if entry.recipe.hooked:
-            for kind in (RECIPES, RECORDINGS):
-                self._store.remove(kind, key)
-            return
-        with self._store.writing(RECIPES, key) as draft:
-            write_recipe(entry, draft)
-
     def recipe(self, key: str) -> Entry | None:
         """What is in memory, or else the recipe on disk."""
         if (entry := self.get(key)) is None and (path := self._store.find(RECIPES, key)) is not None:
@@ -82,14 +86,14 @@ class StoredRing(Ring):
                 return read_recipe(path)
         return entry
 
-    def recall(self, key: str) -> Entry | None:
-        """The recording if it is in memory or on disk, or else its recipe. One from disk has no model yet."""
-        entry = self.recipe(key)
-        if (entry is None or entry.recording is None) and (path := self._store.find(RECORDINGS, key)) is not None:
-            with suppress(FileError):
+    def recall(self, key: str, attach: Callable[[Recording], Recording]) -> Entry | None:
+        """The recording if it is in memory or on disk, or else its recipe. `attach` gives one from disk its model."""
+        with self._reading_lock, suppress(FileError):
+            entry = self.recipe(key)
+            if (entry is None or entry.recording is None) and (path := self._store.find(RECORDINGS, key)) is not None:
                 recording = Recording.load(path)
                 if entry is None or _is_of(entry, recording):  # an id may have been used again since
-                    super().put(key, recording)
+                    super().put(key, attach(recording))
                     return Entry(recording.shape, recording.recipe, recording)
         return entry
 
@@ -113,8 +117,8 @@ class StoredRing(Ring):
 
     def _write(self, key: str) -> None:
         try:
-            entry = self.get(key)
-            if entry is not None and entry.recording is not None and self._store.make_room(entry.recording.nbytes):
+            entry, reserve = self.get(key), int(self._store.budget_bytes * _SHARE_FOR_RESULTS)
+            if entry and entry.recording is not None and self._store.make_room(entry.recording.nbytes + reserve):
                 with self._store.writing(RECORDINGS, key) as draft:
                     _safe_to_save(entry.recording).save(draft)
         except Exception as error:  # its recipe is there, and nobody is waiting for an answer

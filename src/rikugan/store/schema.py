@@ -1,4 +1,4 @@
-"""What a tab's work and an investigation hold. The page's TypeScript is generated from the first two classes."""
+"""What a tab's work and an investigation hold."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from rikugan.store.artifacts import JOBS, RECIPES, RESULTS, ArtifactKind
 from rikugan.views.schema import Strict
 
 ArtifactId = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,64}$")]
@@ -19,6 +20,22 @@ class TabState(Strict):
     images: list[ArtifactId] = Field(default=[], max_length=10_000)
     page: dict[str, Any]
     """The state that each of the page's workspaces declares."""
+
+    def essentials(self) -> list[tuple[ArtifactKind, str]]:
+        """What could be evicted, and without which the work would have gaps. A recording follows from its recipe."""
+        of_results = [(kind, key) for kind in (JOBS, RESULTS) for key in self.results]
+        return [*of_results, *((RECIPES, key) for key in self.recordings)]
+
+
+class TabWork(TabState):
+    title: str = Field(max_length=300)
+    revision: ArtifactId
+    """A new random id for each version that a tab sends."""
+
+
+class TabUpdate(TabWork):
+    over: list[ArtifactId] = Field(default=[], max_length=100)
+    """The revisions that this tab sent or read last. Any other is another tab's, and is never replaced."""
 
 
 class TabEntry(BaseModel):

@@ -7,27 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import xxhash
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
-from rikugan.store.artifacts import JOBS, PINS, RECIPES, RECORDINGS, RESULTS, TABS, Store
-from rikugan.store.schema import ArtifactId, TabEntry, TabState
+from rikugan.store.artifacts import PINS, RECORDINGS, TABS, Store
+from rikugan.store.schema import TabEntry, TabUpdate, TabWork
 
 MOST_TABS = 200
 MOST_LISTED = 20
 _LIVE_SECONDS = 24 * 3600
 """An open page sends its work again every hour."""
 _REOPENED_WITHIN_SECONDS = 30 * 24 * 3600
-
-
-class TabWork(TabState):
-    title: str = Field(max_length=300)
-    revision: ArtifactId
-    """A new random id for each version that a tab sends."""
-
-
-class TabUpdate(TabWork):
-    over: list[ArtifactId] = Field(default=[], max_length=100)
-    """The revisions that this tab sent or read last. Any other is another tab's, and is never replaced."""
 
 
 class TabStore:
@@ -48,9 +37,7 @@ class TabStore:
             present = self.get(key)
             if present is not None and present.revision not in update.over:
                 key = secrets.token_hex(6)
-            small = [(RECIPES, name) for name in update.recordings]
-            small += [(kind, name) for kind in (JOBS, RESULTS) for name in update.results]
-            self._store.pin(f"tab-{key}", small, _REOPENED_WITHIN_SECONDS)
+            self._store.pin(f"tab-{key}", update.essentials(), _REOPENED_WITHIN_SECONDS)
             self._store.pin(f"live-{key}", [(RECORDINGS, name) for name in update.recordings], _LIVE_SECONDS)
             self._store.put_json(TABS, key, update.model_dump(exclude={"over"}), self._scope)
             for old, _ in self._newest_first()[MOST_TABS:]:

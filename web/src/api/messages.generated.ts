@@ -422,11 +422,6 @@ export interface Inspection {
   note: string | null;
 }
 
-export interface Investigation {
-  recordings: string[];
-  page: Record<string, unknown>;
-}
-
 export interface InvestigationEntry {
   name: string;
   size_bytes: number;
@@ -843,6 +838,13 @@ export interface Sample {
   pruned: string;
 }
 
+export interface SavedInvestigation {
+  name: string;
+  size_bytes: number;
+  modified: number;
+  missing: string[];
+}
+
 export interface ScriptRequest {
   steps: Step[];
   probes?: ProbeStep[];
@@ -912,6 +914,38 @@ export interface Step {
   revision: string | null;
   dtype: string;
   job: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control;
+}
+
+export interface TabEntry {
+  id: string;
+  title: string;
+  modified: number;
+}
+
+export interface TabState {
+  recordings: string[];
+  results?: string[];
+  images?: string[];
+  page: Record<string, unknown>;
+}
+
+export interface TabUpdate {
+  recordings: string[];
+  results?: string[];
+  images?: string[];
+  page: Record<string, unknown>;
+  title: string;
+  revision: string;
+  over?: string[];
+}
+
+export interface TabWork {
+  recordings: string[];
+  results?: string[];
+  images?: string[];
+  page: Record<string, unknown>;
+  title: string;
+  revision: string;
 }
 
 export interface TensorData {

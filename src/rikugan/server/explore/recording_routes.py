@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from fastapi import APIRouter
 
 from rikugan.recording.recording import Recording
@@ -19,12 +21,15 @@ router = APIRouter()
 
 
 @router.get("/recordings")
-async def recordings(bench: Bench) -> list[RecordingEntry]:
-    """Oldest first, and then those still being made."""
+async def recordings(bench: Bench, id: str | None = None) -> list[RecordingEntry]:
+    """Those in memory, oldest first, and then those still being made. With `id` only that one, on disk too."""
     growing = {job.id: job.result for job in bench.jobs.active() if bench.making(job.id)}
     entries = bench.ring.entries() | {
         key: Entry(rec.shape, rec.recipe, rec) for key, rec in growing.items() if rec is not None
     }
+    if id is not None:
+        found = entries.get(id) or await asyncio.to_thread(bench.ring.recipe, id)
+        entries = {} if found is None else {id: found}
     return [
         RecordingEntry(
             id=key, model=entry.shape.name, n_tokens=len(entry.recipe.token_ids), stored=entry.recording is not None

@@ -1,28 +1,17 @@
-"""Investigations on disk: one zip file with a tab's state and its recordings, described in docs/formats.md."""
+"""Where a server's investigations lie: in its `--dir` folders, by name."""
 
 from __future__ import annotations
 
-import json
 import re
-import shutil
-import tempfile
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from rikugan.core.errors import ArgumentError, FileError, did_you_mean
-from rikugan.core.files import PathLike, replacing, require_version
-from rikugan.core.limits import parse_json
-from rikugan.recording.recording import Recording
+from rikugan.core.errors import ArgumentError, did_you_mean
 from rikugan.server.errors import ForbiddenError, NotFoundError
 from rikugan.server.folders import within
-from rikugan.server.messages import Investigation, InvestigationEntry
+from rikugan.server.messages import InvestigationEntry
 
-FORMAT_VERSION = 1
 _SUFFIX = ".investigation"
-_MANIFEST = "investigation.json"
 _NAME = re.compile(r"\w(?:[\w .-]{0,58}\w)?")
 
 
@@ -48,41 +37,10 @@ def path_of(name: str, folders: Sequence[Path]) -> Path:
     return path
 
 
-def save(path: PathLike, investigation: Investigation, recordings: Mapping[str, Recording]) -> None:
-    manifest = {
-        "kind": "investigation",
-        "format_version": FORMAT_VERSION,
-        "recordings": list(recordings),
-        "page": investigation.page,
-    }
-    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive, _scratch() as scratch:
-        archive.writestr(_MANIFEST, json.dumps(manifest))
-        for key, recording in recordings.items():
-            recording.save(scratch)
-            archive.write(scratch, f"{key}.rikugan")
-
-
-def load(path: Path, folders: Sequence[Path]) -> tuple[Investigation, dict[str, Recording]]:
-    if not path.is_file():
-        names = [entry.name for entry in listed(folders)]
+def existing(name: str, folders: Sequence[Path]) -> Path:
+    if not (path := path_of(name, folders)).is_file():
+        guess = did_you_mean(name, [entry.name for entry in listed(folders)])
         raise NotFoundError(
-            f"No investigation is called {path.stem!r}.{did_you_mean(path.stem, names)} `open` lists them."
+            f"No investigation is called {name!r}.{guess} The File menu lists them."
         )
-    try:
-        with zipfile.ZipFile(path) as archive, _scratch() as scratch:
-            manifest = parse_json(archive.read(_MANIFEST))
-            require_version(manifest["format_version"], FORMAT_VERSION, path.name)
-            investigation, recordings = Investigation(recordings=manifest["recordings"], page=manifest["page"]), {}
-            for key in investigation.recordings:
-                with archive.open(f"{key}.rikugan") as packed, scratch.open("wb") as unpacked:
-                    shutil.copyfileobj(packed, unpacked)
-                recordings[key] = Recording.load(scratch)
-    except (OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise FileError(f"{path.name} is truncated or damaged ({error}). Restore it from a copy.") from error
-    return investigation, recordings
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
-        yield Path(folder) / "recording.rikugan"
+    return path

@@ -1,4 +1,4 @@
-"""Exports, which the client downloads, and investigations, which the server keeps."""
+"""Exports, which the client downloads."""
 
 from __future__ import annotations
 
@@ -14,14 +14,12 @@ from fastapi import APIRouter
 from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
-from rikugan.core.errors import ArgumentError, PromptError
-from rikugan.core.files import reserved
+from rikugan.core.errors import PromptError
 from rikugan.model.inputs.prompts import encode
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.dependencies import Bench, RecordingKey
 from rikugan.server.errors import NotFoundError
-from rikugan.server.messages import Investigation, InvestigationEntry, Run, ScriptRequest, Step
-from rikugan.server.saving import investigations
+from rikugan.server.messages import Run, ScriptRequest, Step
 from rikugan.server.saving.script import write_script
 from rikugan.server.transport.mediatypes import media_type
 from rikugan.server.workbench import Workbench
@@ -70,42 +68,6 @@ async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
     return PlainTextResponse(script, media_type="text/x-python")
 
 
-@router.get("/investigations")
-async def list_investigations(bench: Bench) -> list[InvestigationEntry]:
-    return await asyncio.to_thread(investigations.listed, bench.settings.folders)
-
-
-@router.put("/investigations/{name:path}")
-async def save_investigation(
-    name: str, body: Investigation, bench: Bench, replace: bool = False, over: float | None = None
-) -> InvestigationEntry:
-    """`replace` overwrites any investigation of that name, and `over` only the one that was `modified` at that time."""
-    path = investigations.path_of(name, bench.settings.folders)
-    with reserved(path) as file:
-        if path.exists() and not replace and investigations.entry_of(path).modified != over:
-            why = "exists already" if over is None else "has been saved from elsewhere since this tab last had it"
-            raise ArgumentError(
-                f"The investigation {name!r} {why}. Choose another name, or type `save {name} --replace`."
-            )
-        recordings = {key: await bench.recording(key) for key in body.recordings}
-        await asyncio.to_thread(investigations.save, file, body, recordings)
-        return investigations.entry_of(path)
-
-
-@router.post("/investigations/{name:path}/open")
-async def open_investigation(name: str, bench: Bench) -> Investigation:
-    """Put its recordings back under their ids, and return the tab's state."""
-    folders = bench.settings.folders
-    investigation, recordings = await asyncio.to_thread(
-        investigations.load, investigations.path_of(name, folders), folders
-    )
-    for key, recording in recordings.items():
-        bench.ring.put(key, bench.models.attach(recording))
-        for held in bench.models.held:
-            held.lenses.forget(key)
-    return investigation
-
-
 async def download(name: str, write: Callable[[Path], Sequence[str] | None]) -> FileResponse:
     """Written outside the views' thread, so that scrubbing goes on meanwhile."""
     folder = tempfile.TemporaryDirectory(prefix="rikugan-")
@@ -129,7 +91,7 @@ def _step_from_recipe(bench: Workbench, key: str) -> Step | None:
 
     None if it has an image, whose file the server doesn't know.
     """
-    entry = bench.ring.get(key)
+    entry = bench.ring.recipe(key)
     if entry is None:
         raise NotFoundError(
             f"This server no longer has the recording {key}, and the tab's log doesn't say how it was made."

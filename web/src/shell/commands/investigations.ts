@@ -1,7 +1,7 @@
 /** Commands that keep a tab's work on the server, and bring it back. */
 
 import { bytes } from "../../charts/text";
-import type { Investigation, InvestigationEntry } from "../../api/messages.generated";
+import type { InvestigationEntry, TabState } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { openWork, refreshLists } from "../state/opening";
 import { recordingIds, requireIdle, restore } from "../state/recordings";
@@ -39,7 +39,7 @@ export const investigationCommands: Command[] = [
       const query = new URLSearchParams({ replace: String(args.flag("replace") !== undefined) });
       const seen = lastSeen(name).read();
       if (getState().investigation === name && typeof seen === "number") query.set("over", String(seen));
-      const body: Investigation = { recordings, page: { ...workOf(getState()), investigation: name } };
+      const body: TabState = { recordings, page: { ...workOf(getState()), investigation: name } };
       const saved = await live.json<InvestigationEntry>(
         "PUT",
         `investigations/${encodeURIComponent(name)}?${query}`,
@@ -67,7 +67,7 @@ export const investigationCommands: Command[] = [
       requireIdle();
       const listed = await server().json<InvestigationEntry[]>("GET", "investigations");
       const work = parseWork(
-        (await server().json<Investigation>("POST", `investigations/${encodeURIComponent(name)}/open`)).page,
+        (await server().json<TabState>("POST", `investigations/${encodeURIComponent(name)}/open`)).page,
       );
       if (!work)
         throw new Refusal(`The investigation ${name} is damaged: its work can't be read. Restore it from a copy.`);
