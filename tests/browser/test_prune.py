@@ -426,6 +426,9 @@ def test_the_panel_sizes_the_corpus_and_deletes_an_upload(open_tab, site):
     assert "keyboard chose 3 × 16 tokens to measure, and 8 × 16 to heal" in tab.do("prune log")
 
     drop(tab, "unwanted.txt", TEXT)
+    button(tab, "Delete this upload").click()  # with nobody to answer, the question is declined
+    assert "unwanted.txt" in tab.do("prune corpus")
+    tab.page.once("dialog", lambda question: question.accept())
     button(tab, "Delete this upload").click()
     tab.until(f"{BENCH}.corpus.source === 'sampled'")
     assert "unwanted.txt" not in tab.do("prune corpus")

@@ -52,7 +52,8 @@ export function Explore(): ReactNode {
   const covered = useSelect(({ features }) => features.open);
   if (!loaded) return <Placeholder />;
   const slots = { 1: ["stream"], 2: ["attention", "mlp"], 3: [view.block === "mlp" ? "neurons" : "sources"] } as const;
-  const problem = !covered && slots[view.level].map((slot) => detailProblems[slot]).find(Boolean);
+  const problem =
+    !covered && [...slots[view.level], "difference" as const].map((slot) => detailProblems[slot]).find(Boolean);
   return (
     <>
       <div className="stage">

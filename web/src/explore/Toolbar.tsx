@@ -40,8 +40,9 @@ function Picker({
 }
 
 export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
-  const state = useFields("view", "display", "compare", "run", "runs", "connection");
+  const state = useFields("view", "display", "compare", "run", "runs", "connection", "detailProblems");
   const { view, display, compare, connection } = state;
+  const sides = compare === "unedited" ? "Edited − unedited" : comparedRuns(state).join(" − ").replace("run", "Run");
   const { level, layer, block, head, cut } = view;
   const found = loaded.info.model.layers[layer];
   const showsHeads = level > 1 && block !== "mlp" && !found?.no_attention;
@@ -107,8 +108,8 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
       )}
       {connection !== "replay" && loaded.info.model.task !== "classify" && <Action line="features on">Features</Action>}
       {compare !== null && (
-        <Action line="compare off" pressed>
-          {compare === "unedited" ? "Edited − unedited" : comparedRuns(state).join(" − ").replace("run", "Run")} ✕
+        <Action line="compare off" pressed={!state.detailProblems.difference}>
+          {state.detailProblems.difference ? "Can't compare" : sides} ✕
         </Action>
       )}
     </div>

@@ -5,6 +5,7 @@ import { type KeyboardEvent, type ReactNode, useRef } from "react";
 import { plural, quote } from "../charts/text";
 import type { PairSpec } from "../api/messages.generated";
 import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "./state/examples";
+import { lastReplaced } from "./state/reducers";
 import { withPair } from "./state/reducers";
 import { readsAll } from "./state/request";
 import { imageOf, methodOf, pairIndex, pairsOf, taskOf } from "./state/select";
@@ -59,7 +60,7 @@ function Box({ field, label, hint, idle }: BoxProps): ReactNode {
 
 function PairPicker(): ReactNode {
   const [count, index] = [useSelect((state) => pairsOf(state).length), useSelect(pairIndex)];
-  const method = useSelect(methodOf);
+  const [method, replaced] = [useSelect(methodOf), useSelect(lastReplaced)];
   return (
     <div className="row pair-picker">
       {count > 1 && (
@@ -86,6 +87,11 @@ function PairPicker(): ReactNode {
       <Action line="pairs load" className="small">
         Load a file…
       </Action>
+      {replaced && (
+        <Action line="pairs undo" className="small">
+          Bring back {replaced.pairs.length === 1 ? "my pair" : `my ${replaced.pairs.length} pairs`}
+        </Action>
+      )}
       <span className="grow" />
       <span className="faint">Examples</span>
       {EXAMPLE_NAMES.map((name) => (

@@ -5,7 +5,7 @@ import type { PairSpec } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "../state/examples";
 import { probeSettled } from "../state/sync";
-import { withEditedPairs, withPair, withPairs, withProbe } from "../state/reducers";
+import { lastReplaced, withEditedPairs, withPair, withPairs, withPairsBack, withProbe } from "../state/reducers";
 import { pairIndex, pairsOf, taskOf } from "../state/select";
 import { type ColumnChoice, PAIR_PARTS } from "../state/types";
 import { getState, setState } from "../../shell/state/store";
@@ -102,6 +102,13 @@ const ACTIONS: Record<string, (args: Arguments, pairs: PairSpec[]) => string | P
     if (pairs.length === 1) throw new Refusal("That is the only pair. Change it with `pair` instead.");
     return take(pairs.toSpliced(index, 1), Math.max(0, index - 1));
   },
+  async undo(args) {
+    args.end();
+    const back = lastReplaced(getState());
+    if (!back) throw new Refusal("None of your own pairs have been replaced, so there is nothing to bring back.");
+    setState((state) => withPairsBack(state, back));
+    return [`Brought back ${plural(back.pairs.length, "pair")}.`, ...(await remarks())].join("\n");
+  },
 };
 
 export const pairCommands: Command[] = [
@@ -133,9 +140,9 @@ export const pairCommands: Command[] = [
   {
     name: "pairs",
     group,
-    usage: `pairs [example ${EXAMPLE_NAMES.join("|")} | load [<data URL>] | columns [off] | space | show <N> | add | remove <N>] [--clean|--corrupt|--answer|--wrong <column>] [--answers auto|text|ids]`,
+    usage: `pairs [example ${EXAMPLE_NAMES.join("|")} | load [<data URL>] | columns [off] | space | show <N> | add | remove <N> | undo] [--clean|--corrupt|--answer|--wrong <column>] [--answers auto|text|ids]`,
     summary:
-      "List the pairs, take an example, load a CSV or JSON file, name its columns, add the spaces that answers lack, or show, copy or remove one. They count from 0.",
+      "List the pairs, take an example, load a CSV or JSON file, name its columns, add the spaces that answers lack, show, copy or remove one, or bring back those that were replaced. They count from 0.",
     flags: Object.fromEntries([...PAIR_PARTS, "answers"].map((name) => [name, "value" as const])),
     complete: (typed) => (!typed.length ? Object.keys(ACTIONS) : typed.join() === "example" ? EXAMPLE_NAMES : []),
     run(args) {

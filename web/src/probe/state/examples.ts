@@ -33,3 +33,10 @@ export const EXAMPLE_PAIRS = {
 
 export type ExampleName = keyof typeof EXAMPLE_PAIRS;
 export const EXAMPLE_NAMES = Object.keys(EXAMPLE_PAIRS) as ExampleName[];
+
+/** What the form starts with, for each kind of model. */
+export const FIRST_PAIRS = {
+  text: EXAMPLE_PAIRS.names.pairs,
+  "vision-language": [{ clean: "What is in this picture? Answer briefly." }] as PairSpec[],
+  classify: [{ clean: "" }] as PairSpec[],
+};

@@ -3,8 +3,9 @@
 import { decode } from "../results/result";
 import type { PairSpec, ProbeUpdate } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
+import { EXAMPLE_PAIRS, FIRST_PAIRS } from "./examples";
 import { pairIndex, pairsOf, taskOf } from "./select";
-import type { Entry, Look, ProbeWork } from "./types";
+import { type Entry, type Look, PAIR_PARTS, type ProbeWork } from "./types";
 
 /** As many as the server keeps. */
 const MOST_OUTCOMES = 32;
@@ -13,17 +14,38 @@ export const withProbe = ({ probe }: State, changes: Partial<ProbeWork>): Pick<S
   probe: { ...probe, ...changes },
 });
 
-export const withPairs = (state: State, pairs: PairSpec[], pair = 0): Partial<State> => ({
-  ...withProbe(state, { pairs: { ...state.probe.pairs, [taskOf(state)]: pairs }, pair }),
-  refusal: null,
-  pairFile: null,
-});
+const MOST_REPLACED = 10;
 
 /** The same set of pairs with changes, so the file that it came from stays open. */
 export const withEditedPairs = (state: State, pairs: PairSpec[], pair = pairIndex(state)): Partial<State> => ({
-  ...withPairs(state, pairs, pair),
-  pairFile: state.pairFile,
+  ...withProbe(state, { pairs: { ...state.probe.pairs, [taskOf(state)]: pairs }, pair }),
+  refusal: null,
 });
+
+/** Whether the form has a pair that is in no example, and not among `others`. */
+export function hasOwnPairs(state: State, others: PairSpec[] = []): boolean {
+  const examples = [...Object.values(EXAMPLE_PAIRS).map(({ pairs }) => pairs), ...Object.values(FIRST_PAIRS)];
+  const known = new Set([...examples.flat(), ...others].map(spelling));
+  return pairsOf(state).some((pair) => !known.has(spelling(pair)));
+}
+
+const spelling = (pair: PairSpec): string => JSON.stringify(PAIR_PARTS.map((part) => pair[part] ?? null));
+
+/** Other pairs in the form. If that loses any of the user's own, `pairs undo` can bring the list back. */
+export function withPairs(state: State, pairs: PairSpec[], pair = 0): Partial<State> {
+  const lost = hasOwnPairs(state, pairs) ? [{ task: taskOf(state), pairs: pairsOf(state) }] : [];
+  const replaced = [...state.probe.replaced, ...lost].slice(-MOST_REPLACED);
+  return { ...withEditedPairs({ ...state, ...withProbe(state, { replaced }) }, pairs, pair), pairFile: null };
+}
+
+export const lastReplaced = (state: State) => state.probe.replaced.findLast(({ task }) => task === taskOf(state));
+
+/** The user's own pairs that this displaces go to the far end of the history, so that undoing loses nothing either. */
+export function withPairsBack(state: State, back: ProbeWork["replaced"][number]): Partial<State> {
+  const displaced = hasOwnPairs(state, back.pairs) ? [{ task: back.task, pairs: pairsOf(state) }] : [];
+  const replaced = [...displaced, ...state.probe.replaced.filter((each) => each !== back)];
+  return { ...withEditedPairs({ ...state, ...withProbe(state, { replaced }) }, back.pairs, 0), pairFile: null };
+}
 
 /** Change the pair in the form. */
 export function withPair(state: State, changes: Partial<PairSpec>): Partial<State> {

@@ -5,7 +5,7 @@ import * as z from "zod/mini";
 import type * as Wire from "../../api/messages.generated";
 import { field, group, id, index, list, maybe, message } from "../../shell/state/fields";
 import type { Result } from "../results/result";
-import { EXAMPLE_PAIRS } from "./examples";
+import { FIRST_PAIRS } from "./examples";
 
 const prompt = z.union([z.string(), z.array(index), z.array(z.looseObject({ role: z.string() }))]);
 const answer = z.nullish(z.union([z.string(), z.array(z.string())]));
@@ -49,10 +49,12 @@ export const saved = z.object({
   probe: group({
     /** Each kind of model has inputs of its own: an image's class is no answer to a sentence. */
     pairs: group({
-      text: field(pairs, EXAMPLE_PAIRS.names.pairs),
-      "vision-language": field(pairs, [{ clean: "What is in this picture? Answer briefly." }]),
-      classify: field(pairs, [{ clean: "" }]),
+      text: field(pairs, FIRST_PAIRS.text),
+      "vision-language": field(pairs, FIRST_PAIRS["vision-language"]),
+      classify: field(pairs, FIRST_PAIRS.classify),
     }),
+    /** Lists of the user's own pairs that an example, a file or a removal has replaced, oldest first. */
+    replaced: list(z.object({ task: z.string(), pairs })),
     /** The pair in the form. */
     pair: field(index, 0),
     method: group({

@@ -4,12 +4,13 @@ import type { ReactNode } from "react";
 
 import { quote } from "../../charts/text";
 import type { Corpus } from "../state/types";
-import { NumberField } from "../../shell/widgets/controls";
+import { Action, NumberField } from "../../shell/widgets/controls";
 import { useSelect } from "../../shell/widgets/useFields";
-import { Do, lastActor } from "../input";
+import { lastActor, perform } from "../input";
 
-export function Sample({ corpus: { source, window, windows, healWindows } }: { corpus: Corpus }): ReactNode {
+export function Sample({ corpus: { source, name, window, windows, healWindows } }: { corpus: Corpus }): ReactNode {
   const uploaded = useSelect(({ corpora }) => corpora.find((entry) => entry.source === source)?.kind === "upload");
+  const question = `Delete the server's copy of ${name}? To measure on it again, you will have to upload it again.`;
   const fields = [
     ["tokens in a window", window, "--window"],
     ["windows measured", windows, "--windows"],
@@ -19,7 +20,11 @@ export function Sample({ corpus: { source, window, windows, healWindows } }: { c
     <section aria-label="How much text">
       <header>
         <h2>How much text</h2>
-        {uploaded && <Do line={`prune forget ${quote(source)}`}>Delete this upload</Do>}
+        {uploaded && (
+          <Action line={`prune forget ${quote(source)}`} perform={(line) => confirm(question) && perform(line)}>
+            Delete this upload
+          </Action>
+        )}
       </header>
       <div className="row sample">
         {fields.map(([label, value, flag]) => (
