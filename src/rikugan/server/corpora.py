@@ -9,16 +9,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+from rikugan.api import Prober
+from rikugan.api.evaluation import evaluate
+from rikugan.core.call import Reference, call
 from rikugan.core.errors import FileError, for_page
 from rikugan.core.files import replacing
 from rikugan.core.progress import Progress
 from rikugan.data.corpus import Corpus
 from rikugan.data.documents import SUFFIXES
 from rikugan.data.records import suffix_of
-from rikugan.data.sampled import SampledCorpus, Written
+from rikugan.data.sampled import Written
 from rikugan.engine.runs import Cancel
-from rikugan.server.calls import Call, call
 from rikugan.server.common_messages import CorpusChoice
 from rikugan.server.errors import NotFoundError
 from rikugan.server.folders import within
@@ -35,11 +38,25 @@ def entries(folders: Sequence[Path]) -> list[CorpusEntry]:
     return [own, *map(_upload_entry, uploaded_corpora(Store())), *islice(_in_folders(folders), _MOST_LISTED)]
 
 
-def corpus_of(choice: CorpusChoice, folders: Sequence[Path], cancel: Cancel, written: Written) -> Corpus:
-    """`written` keeps the text that the model has sampled, for the next job."""
+def reference_to(choice: CorpusChoice) -> Reference:
+    """The model's own text has no windows to skip, so `skip` seeds other ones."""
     if choice.source == SAMPLED:
-        return SampledCorpus(choice.windows, choice.window, choice.skip, cancel, written)
-    return Corpus(path_of(choice.source, folders), choice.window, choice.windows, skip=choice.skip)
+        made = call("rk.SampledCorpus", choice.windows, choice.window, seed=choice.skip)
+    else:
+        kind, _, name = choice.source.partition(":")
+        file = Reference("file", choice.source, name if kind == "file" else name.rpartition("/")[2])
+        made = call("rk.Corpus", file, window=choice.window, max_windows=choice.windows, skip=choice.skip or None)
+    return Reference("corpus", choice.model_dump_json(), "corpus", made)
+
+
+call_of = reference_to
+
+
+def corpus_of(named: Reference, prober: Prober, folders: Sequence[Path], cancel: Cancel, written: Written) -> Any:
+    """What `reference_to` names. `written` keeps the text that the model has sampled, for the next job."""
+    assert named.made_by is not None
+    more: dict[str, Any] = {} if named.made_by.references() else {"cancel": cancel, "written": written}
+    return evaluate(named.made_by, prober, lambda file: path_of(file.id, folders), **more)
 
 
 def first_step(choice: CorpusChoice) -> Progress:
@@ -64,15 +81,6 @@ def path_of(source: str, folders: Sequence[Path]) -> Path:
     if found is None or suffix_of(found) not in SUFFIXES:
         raise NotFoundError(f"This server's folders have no text file {source.removeprefix('file:')}. Choose another.")
     return found
-
-
-def call_of(choice: CorpusChoice) -> Call:
-    """As a script would name it. The model's own text has no windows to skip, so `skip` seeds other ones."""
-    if choice.source == SAMPLED:
-        return call("rk.SampledCorpus", choice.windows, choice.window, seed=choice.skip)
-    kind, _, name = choice.source.partition(":")
-    name = name if kind == "file" else name.rpartition("/")[2]
-    return call("rk.Corpus", name, window=choice.window, max_windows=choice.windows, skip=choice.skip or None)
 
 
 def _upload_entry(file: Path) -> CorpusEntry:

@@ -49,6 +49,7 @@ from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.sites import Site
+from rikugan.recording.recording import Recording
 
 Mode = Literal["zero", "mean", "resample"]
 
@@ -122,7 +123,7 @@ class Ablation(Replacing):
         Zeros and means reach future tokens too; resampling can't.
 
         Args:
-            x: Text, token ids, chat messages, an image or a `Prompt`.
+            x: Text, token ids, chat messages, an image, a `Prompt`, or a recording, for the positions that it has.
             reference: The inputs that means and samples come from. By default neutral sentences or images.
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
@@ -134,6 +135,8 @@ class Ablation(Replacing):
             >>> edits = p.causal.ablate(layers=[9], heads=[9], mode="mean").edits("The Eiffel Tower is in")
             >>> p.run("The Eiffel Tower is in", edits).predictions()
         """
+        if isinstance(x, Recording):
+            x = Encoded(x.recipe.token_ids[: x.n_positions], x.recipe.spans, x.recipe.bos, x.recipe.media)
         prompt = encode(self.binding, x, bos)
         length, chosen = len(prompt.ids), resolve(self.positions, len(prompt.ids), prompt.spans)
         self._refer(reference, length, bos, None)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from rikugan.api import Prober
-from rikugan.core.errors import ArgumentError, RikuganError
+from rikugan.api.evaluation import evaluate
+from rikugan.api.streaming import stream
+from rikugan.core.call import Call, Reference, call
+from rikugan.core.errors import Advice, ArgumentError, Remedy, RikuganError, for_page
 from rikugan.core.files import make_folder
 from rikugan.core.progress import Progress
-from rikugan.data.sampled import SampledCorpus
 from rikugan.methods.lenses import locations
 from rikugan.methods.lenses.base import at_depths
 from rikugan.methods.lenses.files.lensfile import LensData
-from rikugan.methods.lenses.fitted import FittedLens
 from rikugan.methods.lenses.words import WordReader
 from rikugan.server.chat.transcripts import Transcript, lens_info
 from rikugan.server.errors import BusyError, NotFoundError
@@ -52,7 +54,7 @@ class LensService:
                 if (found := locations.best(kind, self._prober.shape)) is not None:
                     self._offer(found)
             except RikuganError as error:
-                self.problem = str(error)
+                self.problem = for_page(error)
 
     def _offer(self, data: LensData) -> None:
         """Only the nine layers are kept. A lens of fewer prompts never displaces a better one."""
@@ -73,7 +75,8 @@ class LensService:
         if not known:
             raise ArgumentError(f"{name} writes no text that can be read, so it can't chat. Load a language model.")
         if kind is not None and kind not in known:
-            raise NotFoundError(f"{name} has no {kind} lens yet. Fit one, or choose from: {', '.join(known)}.")
+            said = f"{name} has no {kind} lens yet. Fit one, or choose from: {', '.join(known)}."
+            raise NotFoundError(Advice(said, said, Remedy("fit_lens", kind)))
         return self._readers[kind or known[0]]
 
     def readers(self, kinds: Sequence[str]) -> list[WordReader]:
@@ -117,12 +120,14 @@ class LensService:
         def report(progress: Progress) -> None:
             job.report(Progress(progress.done, asked.prompts, _described(progress.detail)))
 
+        def supply(corpus: Reference) -> Any:
+            return corpus.made_by and evaluate(corpus.made_by, self._prober, cancel=job.cancel)
+
         def work() -> None:
             job.report(Progress(0, asked.prompts, "Sampling text from the model itself"))
-            lens: FittedLens = getattr(self._prober.lens, asked.lens)(FittedLens.nine_layers(shape))
             make_folder((file := locations.own_file(asked.lens, shape)).parent)
-            corpus = SampledCorpus(asked.prompts, cancel=job.cancel)
-            for _ in lens.fitting(corpus, checkpoint=file, progress=report, cancel=job.cancel):
+            more: dict[str, Any] = {"checkpoint": file, "progress": report, "cancel": job.cancel}
+            for lens in stream(call_of(asked), self._prober, supply, writes=True, **more):
                 self._offer(lens.data)
                 report(Progress(lens.n_prompts or 0, None, lens.convergence))
                 job.announce()
@@ -130,6 +135,13 @@ class LensService:
 
         self.fit = jobs.submit(job, work)
         return job
+
+
+def call_of(asked: FitRequest) -> Call:
+    """Only the layers that Chat reads are fitted."""
+    layers = call(f"p.lens.{asked.lens}").then("nine_layers", Call("p.shape", None))
+    corpus = Reference("corpus", str(asked.prompts), "corpus", call("rk.SampledCorpus", asked.prompts))
+    return call(f"p.lens.{asked.lens}", layers).then("fit", corpus)
 
 
 def _described(convergence: str) -> str:

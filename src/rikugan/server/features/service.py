@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rikugan.api import Prober
+from rikugan.api.evaluation import evaluate
+from rikugan.core.call import Call, Reference, call
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
 from rikugan.data.sampled import Written
@@ -58,7 +60,7 @@ class Indexes:
         if key not in self._open:
             self.listed(prober)
         if (index := self._open.get(key)) is None or not index.info.model.matches(prober.shape):
-            raise NotFoundError(f"{prober.shape.name} has no index {key:.40}. `GET /indexes` lists those that it has.")
+            raise NotFoundError(f"{prober.shape.name} has no index {key:.40}. Choose another, or build it again.")
         return index
 
     def edit(self, prober: Prober, spec: EditSpec) -> Edit:
@@ -67,20 +69,23 @@ class Indexes:
         return self.get(prober, key).edit(unit, **change, positions=positions)
 
     def build(self, prober: Prober, jobs: JobQueue, asked: BuildIndex) -> Job[IndexEntry]:
-        if (asked.site is None) == (asked.dictionary is None):
-            raise ArgumentError("Give either a site, for its neurons, or a dictionary, for its features.")
+        made = call_of(asked)
         subject = asked.site or asked.dictionary or ""
         job = Job[IndexEntry](
             "index", "index", asked.id, model=prober.shape.fingerprint, subject=subject, request=asked
         )
-        corpus = corpora.corpus_of(asked.corpus, self._folders, job.cancel, self._written)
+        corpus = corpora.corpus_of(corpora.reference_to(asked.corpus), prober, self._folders, job.cancel, self._written)
         file = None if asked.dictionary is None else discovery.dictionary_at(asked.dictionary, self._folders)
+
+        def supply(named: Reference) -> Any:
+            if named.kind == "dictionary" and named.made_by is not None:
+                return evaluate(named.made_by, prober, lambda _: file, cancel=job.cancel)
+            return corpus
 
         def work() -> IndexEntry:
             job.report(corpora.first_step(asked.corpus))
-            units = asked.site if file is None else prober.sae.load(file, cancel=job.cancel)
-            options: dict[str, Any] = {"rebuild": asked.rebuild, "progress": job.report, "cancel": job.cancel}
-            return self._entry(prober.index(units, corpus, None, **options), prober)
+            built = evaluate(made, prober, supply, writes=True, progress=job.report, cancel=job.cancel)
+            return self._entry(built, prober)
 
         return jobs.submit(job, work)
 
@@ -101,6 +106,15 @@ class Indexes:
             output_site=info.site if dictionary is None else dictionary.output_site,
             layer=sites.split(info.site).layer,
         )
+
+
+def call_of(asked: BuildIndex) -> Call:
+    if (asked.site is None) == (asked.dictionary is None):
+        raise ArgumentError("Give either a site, for its neurons, or a dictionary, for its features.")
+    units: Any = asked.site
+    if (name := asked.dictionary) is not None:
+        units = Reference("dictionary", name, name, call("p.sae.load", Reference("file", name, name)))
+    return call("p.index", units, corpora.reference_to(asked.corpus), rebuild=asked.rebuild or None)
 
 
 def folder_of(store: Store, key: str) -> str:

@@ -8,14 +8,15 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rikugan.api import Prober
+from rikugan.api.evaluation import evaluate
+from rikugan.core.call import Call, Reference
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
-from rikugan.data.corpus import Corpus
 from rikugan.data.sampled import Written
 from rikugan.methods.pruning.export import require_new_folder
 from rikugan.methods.pruning.facade import ProgressKeywords
@@ -28,6 +29,7 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import Lane
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.kept import Kept
+from rikugan.server.prune.calls import call_of, plan_of
 from rikugan.server.prune.messages import (
     Behaviour,
     Evidence,
@@ -78,46 +80,48 @@ class Pruner:
         def make() -> list[Edit]:
             return self._plan(spec, ProgressKeywords(progress=False, cancel=job.cancel)).edits
 
-        if spec.heal is None or self._plans.get(self._key(spec, spec.heal)) is not None:
+        if spec.heal is None or self._plans.get(self._key(spec)) is not None:
             return await asyncio.to_thread(make)
         await self._jobs.submit(job, make).wait()
         return list(job.result or ())
 
-    def _corpus(self, choice: CorpusChoice, options: ProgressKeywords) -> Corpus:
-        return corpora.corpus_of(choice, self._folders, options["cancel"], self._written)
+    def _evaluate(self, made: Call, options: ProgressKeywords) -> Any:
+        return evaluate(made, self._prober, partial(self._supply, options), **options)
+
+    def _supply(self, options: ProgressKeywords, named: Reference) -> Any:
+        if named.kind == "plan":
+            return self._plan(PlanSpec.model_validate_json(named.id), options)
+        return corpora.corpus_of(named, self._prober, self._folders, options["cancel"], self._written)
 
     def _plan(self, spec: PlanSpec, options: ProgressKeywords) -> PrunePlan:
-        plan, choice = PrunePlan(spec.drop), spec.heal
-        plan.kept(self._prober.shape)
-        if choice is None or not plan.drop:
-            return plan
-        if (known := self._plans.get(key := self._key(spec, choice))) is not None:
+        PrunePlan(spec.drop).kept(self._prober.shape)
+        if isinstance(named := plan_of(spec), Call):
+            return cast(PrunePlan, evaluate(named, self._prober))
+        assert named.made_by is not None
+        if (known := self._plans.get(key := self._key(spec))) is not None:
             return known
-        corpus = self._corpus(choice, options)
         while not self._healing.acquire(timeout=_SECONDS_BETWEEN_LOOKS):  # another lane may be healing this very plan
             stop_if_cancelled(options["cancel"])
             if callable(report := options["progress"]):
                 report(Progress(0, None, "waiting for healing"))
         try:
-            return self._plans.remember(key, lambda: self._prober.prune.heal(plan, corpus, **options))
+            return self._plans.remember(key, partial(self._evaluate, named.made_by, options))
         finally:
             self._healing.release()
 
-    def _key(self, plan: PlanSpec, corpus: CorpusChoice) -> str:
+    def _key(self, plan: PlanSpec, corpus: CorpusChoice | None = None) -> str:
         """A file that was changed since is another corpus."""
         read = [choice for choice in (corpus, plan.heal) if choice is not None and choice.source != corpora.SAMPLED]
         states = [corpora.path_of(choice.source, self._folders).stat() for choice in read]
         return repr((sorted(plan.drop), plan.heal, corpus, [(state.st_mtime_ns, state.st_size) for state in states]))
 
     def _measure(self, asked: Prune, options: ProgressKeywords) -> PruneResult:
-        pruning, corpus, gone = self._prober.prune, self._corpus(asked.corpus, options), asked.plan.drop
+        found = self._evaluate(call_of(asked), options)
         if asked.task in ("measure", "evaluate"):
-            plan = self._plan(asked.plan, options)
-            return self._evaluated(plan, pruning.evaluate(plan, corpus, quick=asked.task == "measure", **options))
+            return self._evaluated(self._plan(asked.plan, options), found)
         if asked.task == "search":
-            step = pruning.search(asked.count, corpus, without=gone, **options).history[-1]
+            step = found.history[-1]
             return PruneResult(found=Found(evidence=self._evidence(step | {"caveat": CAVEAT}), rounds=step["rounds"]))
-        found = getattr(pruning, asked.task)(corpus, **({"without": gone} if asked.task == "damage" else {}), **options)
         listed = {name: [x if math.isfinite(x) else None for x in found[name].tolist()] for name in found.tensors}
         evidence = self._evidence(found.metadata)
         return PruneResult(
@@ -130,13 +134,12 @@ class Pruner:
         return require_new_folder(new_folder(asked.folder, self._folders[0]), self._prober.shape.name)
 
     def _export(self, asked: Prune, folder: Path, options: ProgressKeywords) -> PruneResult:
-        pruning, plan = self._prober.prune, self._plan(asked.plan, options)
-        chosen = {"step": "choose", "acts": [act.model_dump() for act in asked.acts]}
-        plan = PrunePlan(plan.drop, plan.corrections, plan.model, [chosen] * bool(asked.acts) + list(plan.history))
-        evaluation = pruning.evaluate(plan, self._corpus(asked.corpus, options), **options)
+        made, plan = call_of(asked), self._plan(asked.plan, options)
+        evaluation = self._evaluate(made.kwargs["evaluation"].made_by, options)
         if callable(report := options["progress"]):
             report(Progress(0, None, "writing and verifying"))
-        files = sorted(pruning.export(plan, folder, evaluation=evaluation).iterdir())
+        held = {"plan": plan, "evaluation": evaluation, "folder": folder}
+        files = sorted(evaluate(made, self._prober, lambda named: held[named.kind], writes=True).iterdir())
         size = sum(file.stat().st_size for file in files)
         exported = Exported(folder=str(folder), files=[file.name for file in files], size_bytes=size)
         return self._evaluated(plan, evaluation).model_copy(update={"exported": exported})
