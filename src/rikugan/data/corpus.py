@@ -11,14 +11,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, FileError, PromptError, RikuganWarning, at_least
+from rikugan.core.errors import ArgumentError, FileError, PromptError, RikuganWarning, at_least, option_name, text_of
 from rikugan.data import records
 from rikugan.data.documents import DATASET_PREFIX, SUFFIXES, Document, ReadOptions, files_in
 from rikugan.engine.capture import special_ids
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs import chat
 from rikugan.model.inputs.chat import TemplateOptions
-from rikugan.model.inputs.prompts import bos_id_of, conversation, encode, opening_id
+from rikugan.model.inputs.prompts import NO_TOKENIZER, bos_id_of, conversation, encode, opening_id
 
 Window = tuple[int, ...]
 _MOST_COUNTED = 300_000
@@ -100,7 +100,9 @@ class Corpus:
         limit = binding.shape.context_length
         size = self.window or min(window, limit or window)
         if limit is not None and size > limit:
-            raise ArgumentError(f"window={size}, but {binding.shape.name} reads at most {limit} tokens. Lower it.")
+            raise ArgumentError(
+                option_name("window") + f" is {size}, but {binding.shape.name} reads at most {limit} tokens. Lower it."
+            )
         found = islice(islice(self._windows(binding, size), self.skip, None), self.max_windows)
         if (first := next(found, None)) is None:
             used = " A generator can be read only once: pass a list." * (not self.repeatable)
@@ -141,7 +143,7 @@ class Corpus:
                 for window in self._cut(binding, document, size):
                     yield encode(binding, window).ids
             except PromptError as error:
-                raise PromptError(f"{place}: {error}") from None
+                raise PromptError(f"{place}: " + text_of(error)) from None
 
     def _cut(self, binding: Binding, document: Document, size: int) -> Iterator[Window]:
         """One document's windows. The opening token is added only where the document doesn't have it itself."""
@@ -204,7 +206,7 @@ def _warn_of_foreign_ids(binding: Binding, place: str, ids: list[Any]) -> None:
 
 def _tokenized(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:
     if tokenizer is None:
-        raise PromptError("This Prober has no tokenizer. Pass token ids, or use rk.Prober(model, tokenizer).")
+        raise PromptError(NO_TOKENIZER)
 
     def between(text: str, start: int, stop: float) -> list[int]:
         try:
