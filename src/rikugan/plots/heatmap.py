@@ -1,47 +1,130 @@
-"""A result's tensor as a heatmap with labelled axes. Signed data is centred on zero."""
+"""A sheet of two axes or more as a heatmap. The first axis is the rows, and the others lie side by side across."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
-from rikugan.core.errors import ArgumentError
+from rikugan.core.results.description import Quantity
 from rikugan.core.results.result import ProbeResult
-from rikugan.core.results.slicing import sliced
+from rikugan.core.results.sheets import Sheet, sheet_of
+from rikugan.core.results.view import ResultView
 from rikugan.core.text import visible
+from rikugan.plots.labelling import MUTED, axis_title, extremes, legend_of, name_ticks, notes_on
 
-_MOST_TICKS = 40
+_MOST_MARKED = 2000
+_MOST_WORDED_COLUMNS = 32
+_LONGEST_WORD = 11
+_FADED = 0.3
+_OUTLIER = 4
+"""Colours of the strongest entries reach at most this many times the 90th percentile of the cells that aren't 0."""
 
 
-def plot_result(result: ProbeResult, name: str, example: int | None = None) -> Figure:
-    """The first axis runs down, and the others are laid side by side across."""
-    result = sliced(result, example)
-    tensor, axes = result[name], result.axes[name]
-    if tensor.ndim == 0:
-        raise ArgumentError(f"{name!r} is the single number {tensor.item():g}, so there is nothing to draw.")
-    grid = tensor.float().reshape(len(tensor), -1)
-    finite = grid[grid.isfinite()]
-    reach = float(finite.abs().max()) if finite.numel() else 1.0
-    signed = bool((finite < 0).any())
-    figure = Figure(figsize=(9, 5), layout="constrained")
-    plot = figure.subplots()
+def size_for(sheet: Sheet) -> tuple[float, float]:
+    if sheet.quantity.worded and len(sheet.axes) == 2:
+        rows, columns = sheet.values.shape
+        return max(6, 2.2 + 0.85 * columns) if columns <= _MOST_WORDED_COLUMNS else 12, 2.8 + 0.27 * rows
+    tokens = len(sheet.axes[-1].indices) if sheet.axes and sheet.axes[-1].entries.tokens else 0
+    return min(12, max(8, 2.5 + 0.3 * tokens)), 5
+
+
+def words_of(result: ProbeResult, sheet: Sheet) -> list[str]:
+    """Each cell's top word, for a quantity that shows them. Past 32 columns there is no room."""
+    words = result.description.words
+    if words is None or not sheet.quantity.worded or len(sheet.axes) != 2:
+        return []
+    if sheet.values.shape[1] > _MOST_WORDED_COLUMNS:
+        return []
+    top = Quantity(name=words.ids, title="", at={result.axes[words.ids][-1]: 0})
+    ids = sheet_of(result, top, ResultView(example=sheet.example)).values.flatten().long().tolist()
+    return [visible(words.vocabulary.get(str(token), "NaN")) for token in ids]
+
+
+def draw(plot: Axes, sheet: Sheet, words: list[str], *, titled: bool = False, reach: float | None = None) -> None:
+    """Layers run up. `reach` limits the colours, and a cross then marks each value beyond it."""
+    grid, (palette, scale) = sheet.values.flatten(1).numpy(), _colours(sheet, reach)
+    rows, *across = sheet.axes
+    plot.patch.set(hatch="///", edgecolor=MUTED)
+    upwards = rows.coordinate.kind == "layer"
     image = plot.imshow(
-        grid.numpy(),
-        aspect="auto",
-        interpolation="nearest",
-        cmap="RdBu_r" if signed else "viridis",
-        vmin=-reach if signed else 0,
-        vmax=reach,
+        grid, colormaps[palette], scale, aspect="auto", interpolation="nearest", origin="lower" if upwards else "upper"
     )
-    figure.colorbar(image, label=name)
-    plot.set(ylabel=axes[0], xlabel=" × ".join(axes[1:]))
-    name_ticks(plot.yaxis, result.labels.get(axes[0]), rotation=0)
-    name_ticks(plot.xaxis, result.labels.get(axes[1]) if len(axes) == 2 else None, rotation=90)
+    plot.figure.colorbar(image, ax=plot, label=sheet.quantity.units if titled else legend_of(sheet))
+    notes = notes_on(sheet, "faded") + _mark(plot, image, sheet)
+    if np.isnan(grid).any():
+        notes.append("hatched: no such cell")
+    else:
+        plot.patch.set_hatch("")
+    if reach is not None and (beyond := np.abs(grid) > reach).any():
+        _scatter(plot, beyond, marker="x", s=14, color="black", linewidths=0.8)
+        notes.append("cross: beyond the colour range")
+    elif reach is None and (sinks := sheet.sinks.flatten(1).all(0).nonzero().flatten().tolist()):
+        plot.plot(sinks, [-0.5] * len(sinks), "X", color="cyan", markeredgecolor="black", clip_on=False)
+        notes.append("✕: attention sink, outside the colour range")
+    for cell, word in enumerate(words):
+        row, column = divmod(cell, grid.shape[1])
+        word = word if len(word) <= _LONGEST_WORD else f"{word[: _LONGEST_WORD - 1]}…"
+        colour = "white" if scale(grid[row, column]) < 0.6 else "black"
+        plot.text(column, row, word, ha="center", va="center", size=8, color=colour)
+    plot.set(ylabel=axis_title([rows]), xlabel="\n".join([axis_title(across), *notes]))
+    name_ticks(plot.yaxis, rows)
+    if len(across) == 1:
+        name_ticks(plot.xaxis, across[0], turn=not words)
+
+
+def strongest(sheet: Sheet, count: int) -> Figure:
+    """[first, many] -> a row for each of the many that peak highest, in the order of their peaks."""
+    ordinary = ~sheet.sinks.all(1)
+    judged = (sheet.values[ordinary] if ordinary.any() else sheet.values).abs().nan_to_num(0, 0, 0)
+    peaks, where = judged.max(0)
+    chosen = peaks.argsort(descending=True, stable=True)[: max(1, min(count, int(peaks.count_nonzero())))]
+    chosen = chosen[where[chosen].argsort(stable=True)]
+    active = judged[:, chosen][judged[:, chosen] > 0]
+    reach = float(min(active.max(), _OUTLIER * active.quantile(0.9, interpolation="lower"))) if len(active) else 1.0
+    kept = sheet.narrowed(1, chosen.tolist())
+    figure = Figure(figsize=(9, 3.4 + 0.16 * len(chosen)), layout="constrained")
+    draw(figure.subplots(), replace(kept, axes=kept.axes[::-1], values=kept.values.T, marks={}), [], reach=reach)
     return figure
 
 
-def name_ticks(axis: Any, labels: list[str] | None, rotation: int, show: Callable[[str], str] = visible) -> None:
-    if labels and len(labels) <= _MOST_TICKS:
-        axis.set_ticks(range(len(labels)), list(map(show, labels)), parse_math=False, rotation=rotation)
+def _colours(sheet: Sheet, reach: float | None) -> tuple[str, Normalize]:
+    """The same ranges as the page's."""
+    scale, (least, most) = sheet.quantity.scale, extremes(sheet)
+    size = reach or max(-least, most) or 1.0
+    if scale == "signed" or (scale in ("positive", "auto", "log") and least < 0):
+        return "RdBu_r", Normalize(-size, size)
+    if scale == "rank":
+        return "viridis_r", LogNorm(1, max(10, most))
+    if scale == "log" and 0 < least < most:
+        return "viridis", LogNorm(least, most)
+    if scale == "spread" and least < most:
+        return "viridis", Normalize(least, most)
+    return "viridis", Normalize(min(0, least), 1 if scale == "share" else size)
+
+
+def _mark(plot: Axes, image: AxesImage, sheet: Sheet) -> list[str]:
+    """~ marks a cell within rounding, a dot one that differs from zero, and a ring one that was measured exactly."""
+    marks, few, notes = {k: v.flatten(1) for k, v in sheet.marks.items()}, sheet.values.numel() <= _MOST_MARKED, []
+    if "rounded" in marks and marks["rounded"].any():
+        image.set_alpha(np.where(marks["rounded"].numpy(), _FADED, 1.0))
+        if few:
+            _scatter(plot, marks["rounded"], s=20, marker=r"$\sim$", color="0.5", linewidths=0)
+    if "significant" in marks and marks["significant"].any() and few:
+        _scatter(plot, marks["significant"], s=5, color="black", edgecolors="white", linewidths=0.4)
+        notes.append("dot: differs from 0 at the 5% level, allowing for the number of cells")
+    if "confirmed" in marks:
+        _scatter(plot, marks["confirmed"].isfinite(), s=90, facecolors="none", edgecolors="black")
+        notes.append("ring: patched exactly")
+    return notes
+
+
+def _scatter(plot: Axes, where: np.ndarray | torch.Tensor, **style: object) -> None:
+    rows, columns = np.asarray(where).nonzero()
+    plot.scatter(columns, rows, **style)  # type: ignore[arg-type]

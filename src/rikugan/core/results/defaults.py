@@ -12,7 +12,7 @@ from rikugan.core.results.description import Coordinate, CoordinateKind, Entries
 if TYPE_CHECKING:
     from rikugan.core.results.result import ProbeResult
 
-_KINDS: dict[str, CoordinateKind] = {
+KINDS: dict[str, CoordinateKind] = {
     "example": "example",
     "layer": "layer",
     "head": "head",
@@ -37,7 +37,7 @@ NUMBERED: tuple[CoordinateKind, ...] = ("layer", "head", "neuron", "expert", "fe
 
 def coordinate_of(axis: str, labels: Sequence[str] | None = None, **more: Any) -> Coordinate:
     """By the axis's usual name. The labels of layers, units and numbers are read as numbers, if they all are."""
-    kind, entries = _KINDS.get(axis, "category"), Entries()
+    kind, entries = KINDS.get(axis, "category"), Entries()
     if labels and kind == "position":
         entries = Entries(tokens=list(map(str, labels)))
     elif labels and kind in NUMBERED:

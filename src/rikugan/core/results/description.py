@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from rikugan.core.errors import ArgumentError
 from rikugan.core.intervals import LEVEL
 
 CoordinateKind = Literal[
@@ -91,6 +92,8 @@ class Quantity(_Described):
     """The most that each cell's mean could be."""
     confirmed: str | None = None
     """For an estimate: a tensor that is a number where the cell was also measured exactly."""
+    by_layer: str | None = None
+    """The same values for each layer alone, from which `layer=` picks."""
     at: dict[str, int] = {}
     """Axes of the tensor that are held at one index."""
     over: Literal["image", "text"] | None = None
@@ -114,7 +117,7 @@ class Quantity(_Described):
         interval = [self.interval.low, self.interval.high] if self.interval else []
         rounding = [self.rounding.limit, self.rounding.within] if self.rounding else []
         divisor = [self.divisor.plus, self.divisor.minus] if self.divisor else []
-        named = [self.tensor, self.mean, self.significant, self.count, self.reach, self.confirmed]
+        named = [self.tensor, self.mean, self.significant, self.count, self.reach, self.confirmed, self.by_layer]
         return [name for name in (*named, *interval, *rounding, *divisor) if name]
 
 
@@ -169,6 +172,12 @@ class Coordinate(_Described):
     """By label, why an entry has no values."""
     tensor: str | None = None
     """One that holds the entries' numbers or ids."""
+
+    def entries_of(self, example: int | None) -> Entries:
+        """An example's own, on top of those that all share."""
+        if example is None or not self.by_example:
+            return self.entries
+        return self.entries.model_copy(update={k: v for k, v in self.by_example[example] if v is not None})
 
 
 class GraphNode(_Described):
@@ -243,7 +252,9 @@ class FigureSpec(_Described):
     count: int | None = None
     """How many cells, entries or edges are drawn by default."""
     title: str = ""
-    """What the quantities have in common."""
+    """In place of the result's."""
+    label: str = ""
+    """What the quantities have in common, for the axis that they share."""
     absent: str = ""
     """What to do if the result lacks the quantities."""
 
@@ -299,8 +310,17 @@ class ResultDescription(_Described):
     """Whether corrupt prompts were read too."""
     coverage: Coverage | None = None
 
-    def quantity(self, name: str) -> Quantity | None:
-        return next((each for each in self.quantities if each.name == name), None)
+    def quantity(self, name: str | None = None) -> Quantity:
+        """By its name, or by default the one on show."""
+        if not self.quantities:
+            raise ArgumentError("This result has no tensors, so there is nothing to show.")
+        if name is None:
+            return next((each for each in self.quantities if each.role == "finding"), self.quantities[0])
+        for each in self.quantities:
+            if each.name == name:
+                return each
+        known = ", ".join(each.name for each in self.quantities)
+        raise ArgumentError(f"quantity is {name!r:.80}, but this result has {known}.")
 
     def tensor_names(self) -> set[str]:
         """Every tensor that has a part in the description."""

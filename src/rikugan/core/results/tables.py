@@ -10,16 +10,39 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rikugan.core.errors import ArgumentError
 from rikugan.core.files import FileKind, PathLike, replacing
+from rikugan.core.results.defaults import KINDS, NUMBERED
+from rikugan.core.results.graphs import subgraph
+from rikugan.core.results.slicing import example_shown, sliced
+from rikugan.core.results.view import ResultView
 from rikugan.core.text import printable
 
 if TYPE_CHECKING:
     from rikugan.core.results.result import ProbeResult
 
 _FORMULA_MARKS = tuple("=+-@")
-_NUMBERED_AXES = ("layer", "head", "neuron", "expert", "feature", "size", "strength")
-"""The labels of other axes are text, even a token such as "9"."""
-_OTHER_AXES = ("pos", "key", "query", "token", "example", "edge", "rank", "site", "span", "variant")
+_OTHER_AXES = ("rank", "site", "variant")
+
+
+def table_of(result: ProbeResult, view: ResultView) -> tuple[ProbeResult, str]:
+    """The result as the view cuts it, and the tensor whose cells are the rows."""
+    description, example = result.description, view.example
+    if view.name is not None and view.quantity is not None:
+        raise ArgumentError("Give a tensor's name or quantity=, not both.")
+    if view.size is not None:
+        edges = subgraph(result, view.size)
+        return edges, view.name or edges.description.quantity(view.quantity).tensor
+    if view.name is not None:
+        return sliced(result, example), view.name
+    quantity = description.quantity(view.quantity or description.headline)
+    if view.quantity is not None:
+        example = example_shown(result, quantity, example)
+        example = "mean" if example is None and quantity.mean is None else example
+    chosen = sliced(result, example)
+    own = quantity.name if quantity.divisor else quantity.tensor
+    names = (name for name in (quantity.mean, own, quantity.tensor) if name in chosen.tensors)
+    return chosen, next(names, None) or chosen.description.quantity().tensor
 
 
 def rows(result: ProbeResult, name: str) -> Iterator[list[str | float]]:
@@ -28,7 +51,7 @@ def rows(result: ProbeResult, name: str) -> Iterator[list[str | float]]:
     A tensor named after one of its axes, such as "head", gets the column "head_value", unless it repeats that axis.
     """
     shape, axes = result[name].shape, result.axes[name]
-    entries = [_entries(result, axis, size) for axis, size in zip(axes, shape, strict=True)]
+    entries = [entries_along(result, axis, size) for axis, size in zip(axes, shape, strict=True)]
     columns = {}
     for other in (other for other in result.tensors if result.axes[other] == axes):
         values = result[other].flatten().tolist()
@@ -41,15 +64,16 @@ def rows(result: ProbeResult, name: str) -> Iterator[list[str | float]]:
         yield [*cell, *values]
 
 
-def _entries(result: ProbeResult, axis: str, size: int) -> list[str | float]:
+def entries_along(result: ProbeResult, axis: str, size: int) -> list[str | float]:
     labels = result.labels.get(axis)
-    if not labels:
+    if not labels or len(labels) != size:
         return list(range(size))
-    if axis not in _NUMBERED_AXES:
+    coordinate = result.description.coordinates.get(axis)
+    if coordinate is None or coordinate.kind not in NUMBERED:
         return list(labels)
-    if axis == "strength":
-        return [float(label) for label in labels]
-    return [int(label) if label.isdecimal() else label for label in labels]
+    if coordinate.kind == "number":
+        return [int(label) if str(label).isdecimal() else float(label) for label in labels]
+    return [int(label) if str(label).isdecimal() else label for label in labels]
 
 
 def _is_table(file: Path, result: ProbeResult) -> bool:
@@ -58,7 +82,7 @@ def _is_table(file: Path, result: ProbeResult) -> bool:
         start = opened.read(65_536)
     if not start.startswith(codecs.BOM_UTF8):
         return False
-    own = {*_NUMBERED_AXES, *_OTHER_AXES, *result.tensors, *(axis for axes in result.axes.values() for axis in axes)}
+    own = {*KINDS, *_OTHER_AXES, *result.tensors, *(axis for axes in result.axes.values() for axis in axes)}
     try:
         lines = csv.reader(start.decode("utf-8-sig", "replace").splitlines(keepends=True))
         header, last = next(lines), next(lines, [""])[-1]

@@ -1,0 +1,55 @@
+"""A result's sparse graph at a chosen size."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.results.description import GraphInput, ResultDescription, SparseGraph
+
+if TYPE_CHECKING:
+    from rikugan.core.results.result import ProbeResult
+
+
+def graph_of(result: ProbeResult) -> SparseGraph:
+    if result.description.graph is None:
+        raise ArgumentError("count= chooses a graph's edges, and this result has no graph.")
+    return result.description.graph
+
+
+def weights_of(result: ProbeResult) -> Tensor:
+    """[edge]"""
+    return result[result.description.quantity(graph_of(result).weight).tensor]
+
+
+def inputs_of(graph: SparseGraph) -> list[GraphInput]:
+    """What `target` counts. In a graph without inputs, each node is its own."""
+    nodes = () if graph.inputs else enumerate(graph.nodes)
+    return graph.inputs or [GraphInput(name=node.name, kind="stream", nodes=[index]) for index, node in nodes]
+
+
+def edges_at(result: ProbeResult, size: int) -> Tensor:
+    """The indices of the edges of the largest subgraph that has at most `size`, strongest first."""
+    graph, strength = graph_of(result), weights_of(result).abs().nan_to_num(0)
+    size = at_least(size, 0, "count")
+    if graph.joins is None:
+        return strength.argsort(descending=True, stable=True)[:size]
+    kept = torch.nonzero(result[graph.joins] <= size).flatten()
+    return kept[strength[kept].argsort(descending=True, stable=True)]
+
+
+def subgraph(result: ProbeResult, size: int) -> ProbeResult:
+    """The tensors that run along the edges, for those of `edges_at`, each labelled with its two ends."""
+    graph, edges = graph_of(result), edges_at(result, size)
+    axes, inputs = result.axes[graph.source], inputs_of(graph)
+    tensors = {name: tensor[edges] for name, tensor in result.tensors.items() if result.axes[name] == axes}
+    ends = zip(tensors[graph.source].tolist(), tensors[graph.target].tolist(), strict=True)
+    labels = {axes[0]: [f"{graph.nodes[source].name}->{inputs[target].name}" for source, target in ends]}
+    weight = result.description.quantity(graph.weight)
+    others = [each for each in result.description.quantities if each is not weight]
+    described = ResultDescription(quantities=[weight, *others])
+    return replace(result, tensors=tensors, axes=dict.fromkeys(tensors, axes), labels=labels, description=described)

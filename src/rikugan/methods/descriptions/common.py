@@ -1,0 +1,50 @@
+"""What several families of methods say alike: of their metric, their layers and their intervals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from rikugan.core import metrics
+from rikugan.core.results.defaults import coordinate_of
+from rikugan.core.results.description import Coordinate, Fact, Interval, Quantity
+from rikugan.core.results.result import ProbeResult
+
+METRIC_NAMES: dict[type, str] = {
+    metrics.LogitDiff: "logit difference",
+    metrics.LogProb: "log-probability",
+    metrics.Logit: "logit",
+    metrics.CenteredLogit: "centred logit",
+    metrics.LogOdds: "log-odds",
+    metrics.ClassScore: "class score",
+    metrics.KL: "KL divergence",
+}
+
+
+def metric_name(kinds: Iterable[type | None]) -> str:
+    """In words, for `metadata["metric_name"]`. A mixture, or a user's own, is just "metric"."""
+    names = {METRIC_NAMES.get(kind or object, "metric") for kind in kinds}
+    return names.pop() if len(names) == 1 else "metric"
+
+
+def metric_fact(result: ProbeResult) -> Fact:
+    metric = result.metadata["metric"]
+    if isinstance(metric, str):
+        return Fact(title="Metric", text=metric)
+    return Fact(title="Metric", text=f"each pair's own {result.metadata['metric_name']}", by_example=metric)
+
+
+def layer_coordinate(result: ProbeResult, **more: Any) -> Coordinate:
+    return coordinate_of("layer", result.labels.get("layer"), missing=result.metadata.get("missing", {}), **more)
+
+
+def interval_of(stem: str) -> Interval:
+    return Interval(low=f"{stem}_low", high=f"{stem}_high")
+
+
+def total(name: str, title: str, units: str) -> Quantity:
+    return Quantity(name=name, title=title, units=units, scale="spread", role="total")
+
+
+def detail(name: str, title: str, units: str, scale: Any) -> Quantity:
+    return Quantity(name=name, title=title, units=units, scale=scale, role="detail")

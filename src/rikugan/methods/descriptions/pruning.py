@@ -1,0 +1,42 @@
+"""The description of pruning scores, and of a plan's evaluation."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeVar
+
+from rikugan.core.results.description import FigureSpec, Notice, Quantity, ResultDescription
+from rikugan.core.results.result import ProbeResult
+
+Result = TypeVar("Result", bound=ProbeResult)
+
+_SCORES = {
+    "prune.block_influence": ("Block Influence", "1 − cos(input, output)"),
+    "prune.angular_distance": ("Angular distance", "angle ÷ π"),
+    "prune.damage": ("Damage", "KL from the whole model without the layer, nats"),
+}
+
+
+def described_pruning(result: Result) -> Result:
+    facts = result.metadata
+    caption = f"{facts['n_tokens']:,} tokens of {facts['corpus']}. {facts['caveat']}"
+    if facts["method"] in _SCORES:
+        title, units = _SCORES[facts["method"]]
+        quantities = [
+            Quantity(name="score", title="score", units=units, scale="log"),
+            Quantity(name="perplexity", title="without the layer", units="perplexity", scale="log"),
+        ]
+        figure = FigureSpec(name="scores", quantities=["score"])
+    else:
+        title = f"{facts['n_parameters']:,} of {facts['original_n_parameters']:,} parameters kept"
+        quantities = [
+            Quantity(name="perplexity", title="pruned", units="perplexity", scale="positive"),
+            Quantity(name="original_perplexity", title="original", units="perplexity", scale="positive"),
+            Quantity(name="kl", title="KL from the original", units="nats a token", scale="positive"),
+            Quantity(name="top1_agreement", title="same top prediction", units="share of tokens", scale="share"),
+        ]
+        figure = FigureSpec(name="evaluation", quantities=["original_perplexity", "perplexity"], form="numbers")
+    flattered = "The plan was made on this very text, so these figures flatter it."
+    notices = [] if facts.get("held_out", True) else [Notice(code="not_held_out", text=flattered, prominent=True)]
+    said = ResultDescription(title=title, quantities=quantities, figures=[figure], caption=caption, notices=notices)
+    return replace(result, description=said)

@@ -1,0 +1,52 @@
+"""What every figure of a sheet shares: its legend, its ticks, its range and the notes under it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.ticker import MaxNLocator
+
+from rikugan.core.results.sheets import Sheet, SheetAxis
+from rikugan.core.text import printable
+
+POSITIVE, NEGATIVE, MUTED = "#b2182b", "#2166ac", "#c8c8c8"
+_MOST_TICKS = 40
+_LONGEST_LABEL = 40
+
+
+def legend_of(sheet: Sheet) -> str:
+    return printable("\n".join(filter(None, [sheet.title, sheet.quantity.units])))
+
+
+def axis_title(axes: Sequence[SheetAxis]) -> str:
+    return " × ".join(", ".join(filter(None, [axis.coordinate.title, axis.coordinate.note])) for axis in axes)
+
+
+def name_ticks(ticks: Any, axis: SheetAxis, *, turn: bool = False) -> None:
+    """Every entry's label; or of many, those of some at round steps. Long labels are turned upright if `turn`."""
+    labels = [label[:_LONGEST_LABEL] for label in axis.labels]
+    places = list(range(len(labels)))
+    if len(labels) > _MOST_TICKS or (turn and len(labels) > 16 and all(map(str.isdecimal, labels))):
+        rounded = MaxNLocator(10, integer=True).tick_values(0, len(labels) - 1)
+        places = [int(place) for place in rounded if 0 <= place < len(labels)]
+    upright = turn and len(places) > 1 and max(len(labels[place]) for place in places) > 4
+    ticks.set_ticks(places, [labels[place] for place in places], parse_math=False, rotation=90 * upright)
+
+
+def extremes(sheet: Sheet) -> tuple[float, float]:
+    """Of the finite values, without attention sinks unless there is nothing else."""
+    finite = sheet.values.isfinite()
+    ordinary = finite & ~sheet.sinks
+    values = sheet.values[ordinary if ordinary.any() else finite]
+    return (float(values.min()), float(values.max())) if values.numel() else (0.0, 0.0)
+
+
+def notes_on(sheet: Sheet, rounding_mark: str) -> list[str]:
+    notes = []
+    if "reach" in sheet.marks and (reach := sheet.marks["reach"][sheet.marks["reach"].isfinite()]).numel():
+        ends = dict.fromkeys(f"{float(end):.2f}" for end in (reach.min(), reach.max()))
+        notes.append(f"uneven prompts: patching every match reaches {' to '.join(ends)} of the gap")
+    if sheet.quantity.rounding and "rounded" in sheet.marks and sheet.marks["rounded"].any():
+        notes.append(f"{rounding_mark}: within the rounding of {sheet.quantity.rounding.precision}")
+    return notes
