@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from rikugan.core.errors import PromptError, RikuganWarning
 from rikugan.core.metrics import Answer, Metric, Score, Term, as_metric
+from rikugan.core.results.notices import CodedText
 from rikugan.core.spacing import lacks_space
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
@@ -18,7 +19,10 @@ def terms_of(binding: Binding, metric: Metric | Score, prompt: Encoded, notices:
     def spell(answer: Answer) -> tuple[int, ...]:
         ids = binding.vocabulary.answer_ids(answer, binding.shape.vocab_size)
         if notice := _missing_space(binding, answer, ids, prompt):
-            warnings.warn(notice, RikuganWarning, stacklevel=2) if notices is None else notices.append(notice)
+            if notices is None:
+                warnings.warn(notice, RikuganWarning, stacklevel=2)
+            else:
+                notices.append(CodedText("answer_spacing", notice))
         return ids
 
     return as_metric(metric).terms(spell)

@@ -18,6 +18,7 @@ from rikugan.core.errors import NumericalError, at_least
 from rikugan.core.limits import MOST_STEPS
 from rikugan.core.memory import free_memory, require_memory
 from rikugan.core.metrics import Term
+from rikugan.core.results.notices import CodedText
 from rikugan.engine import scoring, storage
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.edits.placing import place_all
@@ -107,10 +108,11 @@ class Attribution(GradientMap):
         off = [layer for layer, effect in effects.items() if (heads[layer].sum() - effect).abs() > limit]
         if not off:
             return []
-        advice = "Raise steps=."
+        advice = "Use more steps."
         if any(self.binding.parts.blocks[layer].attn_post for layer in off):
-            advice = "A norm after attention undoes the scaling, so their size depends on steps=. Prefer a knockout."
-        return [f"In layers {off}, the attributions don't sum to the effect of removing the attention. {advice}"]
+            advice = "A norm after attention undoes the scaling, so their size depends on the steps. Prefer a knockout."
+        text = f"In layers {off}, the attributions don't sum to the effect of removing the attention. {advice}"
+        return [CodedText("incomplete_attribution", text)]
 
 
 def _scaled(

@@ -15,11 +15,14 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError, text_of
 from rikugan.core.metrics import CenteredLogit, Logit, Metric, Term
 from rikugan.core.progress import Progress, Reporting, reporting
+from rikugan.core.results.notices import CodedText, code_of
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.examples import Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
+from rikugan.methods.descriptions.attention import described_reading
+from rikugan.methods.descriptions.common import metric_name
 from rikugan.methods.layers import Layers, chosen_layers
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import IndicesOption
@@ -116,7 +119,7 @@ class AttentionMethod(ABC):
     def _result(
         self, asked: Sequence[Question], findings: Sequence[Finding], many: bool, given: Sequence[str] = ()
     ) -> ProbeResult:
-        """`given` are notices that were already warned of."""
+        """Without its description, since a method may add to it. `given` are notices that were already warned of."""
         binding, prompts = self.binding, [question.prompt for question in asked]
         axes = {name: own for finding in findings for name, (_, own) in finding.named.items()}
         tensors = {name: _over_examples(findings, name) for name in axes}
@@ -134,6 +137,8 @@ class AttentionMethod(ABC):
             return ProbeResult({name: tensor[0] for name, tensor in tensors.items()}, axes, labels, metadata | each[0])
         if metrics := [facts["metric"] for facts in each if "metric" in facts]:
             metadata["metric"] = metrics[0] if len(set(metrics)) == 1 else metrics
+            names = {facts["metric_name"] for facts in each}
+            metadata["metric_name"] = names.pop() if len(names) == 1 else metric_name([])
         labels["example"] = [_caption(binding, number, prompt) for number, prompt in enumerate(prompts)]
         axes = {name: ("example", *own) for name, own in axes.items()}
         return ProbeResult(tensors, axes, labels, metadata | {"examples": each})
@@ -183,7 +188,7 @@ class ScoredReading(AttentionMethod):
             notices = examples.notices
         for question in asked:
             self.admit(question)
-        return self._result(asked, self.read_all(asked, cancel, progress), many, notices)
+        return described_reading(self._result(asked, self.read_all(asked, cancel, progress), many, notices))
 
     @abstractmethod
     def admit(self, question: Question) -> None:
@@ -228,7 +233,7 @@ def metric_facts(binding: Binding, question: Question) -> dict[str, Any]:
     if tokens := list(term.weights or ()) if term.centered is None else [term.centered]:
         names = map(binding.vocabulary.label, tokens)
         target = " − ".join(repr(name.partition(", ")[0] if binding.classifies else name) for name in names)
-    return {"metric": repr(question.metric), "target": target}
+    return {"metric": repr(question.metric), "metric_name": metric_name([type(question.metric)]), "target": target}
 
 
 def lacking(shape: ModelShape, layers: Sequence[int], kind: str) -> dict[str, str]:
@@ -265,7 +270,9 @@ def _announced(findings: Sequence[Finding]) -> list[str]:
         for notice in finding.notices:
             holders.setdefault(notice, []).append(number)
     notices = [
-        notice if len(who) == len(findings) else f"In {len(who)} of {len(findings)} inputs (first: {who[0]}): {notice}"
+        notice
+        if len(who) == len(findings)
+        else CodedText(code_of(notice), f"In {len(who)} of {len(findings)} inputs (first: {who[0]}): {notice}")
         for notice, who in holders.items()
     ]
     for notice in notices:

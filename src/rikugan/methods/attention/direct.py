@@ -19,6 +19,7 @@ from rikugan.core.errors import Advice, ArgumentError, NumericalError, Unsupport
 from rikugan.core.intervals import ratio_of_means, significant
 from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.collecting import collect
 from rikugan.engine.runner import Runner
@@ -220,18 +221,20 @@ class DirectLogits(ScoredReading):
     def _cap_notice(self) -> list[str]:
         if (cap := self.binding.readout.cap) is None:
             return []
-        return [
+        text = (
             f"This model soft-caps its logits at {cap:g}. The parts sum to the logit before the cap ('logit'), "
             "not to the metric ('score')."
-        ]
+        )
+        return [CodedText("soft_cap", text)]
 
     def _offset_notice(self, question: Question) -> list[str]:
         if self.binding.classifies or not isinstance(question.metric, Logit):
             return []
-        return [
+        text = (
             "rk.Logit also counts what a part adds to all logits alike, which changes no probability and can outweigh "
             "the rest. rk.CenteredLogit leaves that out."
-        ]
+        )
+        return [CodedText("uncentred_logit", text)]
 
 
 def _mix_of(term: Term, vocab_size: int) -> Tensor:

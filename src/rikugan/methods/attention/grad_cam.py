@@ -6,6 +6,7 @@ A plain pass, and a backward one for each answer.
 
 from __future__ import annotations
 
+from rikugan.core.results.notices import CodedText
 from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, Question, RunControl
 from rikugan.methods.attention.graded import Graded, GradientMap
@@ -46,7 +47,7 @@ class GradCam(GradientMap):
             "weight": (self.by_layer(weights), ("layer", "head")),
         }
         empty = "No key gets a positive weight, so the map is all zeros. Try other layers, or relevance."
-        return Finding(named, notices=[] if by_layer.nansum() > 0 else [empty])
+        return Finding(named, notices=[] if by_layer.nansum() > 0 else [CodedText("empty_map", empty)])
 
 
 @register_method(

@@ -17,6 +17,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.engine import gradients, scoring
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, RunControl, ScoredReading, metric_facts, settled
@@ -26,6 +27,7 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
 _CANCELLED_OUT = 1e-4
+_FLAT = CodedText("empty_map", "The metric's gradient is zero here, so the map is empty. Try a logit instead.")
 
 
 class Tree:
@@ -129,5 +131,5 @@ class GradientMap(ScoredReading):
         own = self.explain(question, seen, found, work)
         named: Named = own.named | {"score": (found.score, ())}
         facts: dict[str, Any] = seen.facts(sorted({found.tree.positions[node] for node in found.read}))
-        flat = [] if found.read else ["The metric's gradient is zero here, so the map is empty. Try a logit instead."]
+        flat = [] if found.read else [_FLAT]
         return Finding(named, facts | metric_facts(self.binding, question) | own.facts, [*flat, *own.notices])

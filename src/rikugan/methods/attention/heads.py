@@ -15,11 +15,13 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least, whole_number
 from rikugan.core.progress import Reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import AttentionMethod, Finding, Question, RunControl, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
+from rikugan.methods.descriptions.attention import described_reading
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
@@ -31,9 +33,10 @@ from rikugan.model.inputs.prompts import encode
 KINDS = ("induction", "previous_token", "duplicate_token")
 _LENGTH = 50
 _TOP = 5
-_NO_REPEATS = (
+_NO_REPEATS = CodedText(
+    "no_repeats",
     "No token repeats, so the induction and duplicate-token scores are NaN. "
-    "Give text with repeats, or no input at all for a random repeated sequence."
+    "Give text with repeats, or no input at all for a random repeated sequence.",
 )
 
 
@@ -76,7 +79,7 @@ class HeadScores(AttentionMethod):
         asked = questions(self.binding, inputs, bos)
         result = self._result(asked, self._each(asked, self._read, cancel, progress), many)
         result.metadata["seed"] = self.seed if x is None else None
-        return result
+        return described_reading(result)
 
     def _random_half(self, bos: bool) -> list[int]:
         shape, tokenizer, config = self.binding.shape, self.binding.vocabulary.tokenizer, self.binding.model.config

@@ -21,6 +21,7 @@ from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import AttentionMethod, Finding, Named, Question, RunControl, one_or_many, questions
 from rikugan.methods.attention.observed import Observed
+from rikugan.methods.descriptions.attention import described_reading
 from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
@@ -76,7 +77,7 @@ class Profile(AttentionMethod):
         names = [_FIRST, _SELF, _SINKS, *[_LEARNED] * learned, *own]
         result = self._result(asked, self._each(asked, partial(self._read, names), cancel, progress), many)
         result.labels["group"] = names
-        return result
+        return described_reading(result)
 
     def _members(self, prompt: Encoded) -> dict[str, list[int]]:
         named: dict[str, Selector] = {"text": "text"} if prompt.media and not self.binding.classifies else {}

@@ -27,6 +27,7 @@ from rikugan.methods.attention.base import (
     questions,
 )
 from rikugan.methods.attention.observed import Observed
+from rikugan.methods.descriptions.attention import described_reading
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
@@ -85,7 +86,7 @@ class Rollout(AttentionMethod):
         lengths = [len(question.prompt.ids) for question in asked]
         index_in(self.position, min(lengths), "position", negative=True)
         require_memory(4 * max(lengths) ** 2 * (4 + 2 * len(asked)), "This rollout", "Use fewer tokens or inputs.")
-        return self._result(asked, self._each(asked, self._read, cancel, progress), many)
+        return described_reading(self._result(asked, self._each(asked, self._read, cancel, progress), many))
 
     def _read(self, question: Question, work: RunControl) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel)

@@ -19,6 +19,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, at_least
 from rikugan.core.metrics import KL
 from rikugan.core.progress import Progress, Reporting, reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.gradients import slopes
 from rikugan.engine.runner import Runner
@@ -30,6 +31,7 @@ from rikugan.methods.causal.sweep import rounding
 from rikugan.methods.causal.sweep.axes import unit_axis
 from rikugan.methods.causal.sweep.grid import Cell, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.sweep.replacing import Layout, OverOption, SiteName, chosen_parts
+from rikugan.methods.descriptions.sweeps import described_sweep
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
@@ -58,9 +60,10 @@ _EXACT = (
     "within_rounding",
 )
 _NULL_ESTIMATES = 4
-_FAR_FROM_LINEAR = (
+_FAR_FROM_LINEAR = CodedText(
+    "far_from_linear",
     "The whole stream is too large a change for one gradient, which can miss a cell's effect altogether, above all in "
-    "early layers. Use exact patching at this site, or estimate heads or neurons."
+    "early layers. Use exact patching at this site, or estimate heads or neurons.",
 )
 
 
@@ -115,14 +118,14 @@ class AttributionPatching(Patching):
         n, phases = len(examples), 1 + bool(self.confirm)
         with reporting(options.get("progress", True), "Examples") as report:
             options["progress"] = lambda state: report(state._replace(total=n * phases))
-            grid = replace(layout.grid, null_scores=partial(self._null_scores, layout))
+            facts = layout.grid.facts | {"estimated": True}
+            grid = replace(layout.grid, facts=facts, null_scores=partial(self._null_scores, layout))
             guessed = run_grid(self.binding, examples, grid, partial(self._estimate, layout), **options)
-            guessed.metadata["estimated"] = True
             if self.kind in (sites.EMBED, *STREAMS):
                 warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=3)
                 guessed.metadata["notices"].append(_FAR_FROM_LINEAR)
             if not self.confirm:
-                return guessed
+                return described_sweep(guessed)
             size = guessed["mean_effect"].abs().nan_to_num(-1)
             best = size.flatten().topk(min(self.confirm, int((size >= 0).sum()))).indices
             cells = [tuple(int(index) for index in torch.unravel_index(flat, size.shape)) for flat in best]
@@ -130,12 +133,13 @@ class AttributionPatching(Patching):
             confirming = partial(self.experiment, layout, only=set(cells))
             exact = run_grid(self.binding, examples, replace(layout.grid, reach=None), confirming, **options)
         copied = [name for name in _EXACT if name in exact.tensors]
-        return replace(
+        both = replace(
             guessed,
             tensors=guessed.tensors | {f"exact_{name}": exact[name] for name in copied},
             axes=guessed.axes | {f"exact_{name}": exact.axes[name] for name in copied},
             metadata=guessed.metadata | {"confirmed": [list(cell) for cell in cells]},
         )
+        return described_sweep(both)
 
     def _estimate(self, layout: Layout, trial: Trial) -> Measured:
         cells, effects = self._effects(layout, trial, ())

@@ -24,6 +24,7 @@ from rikugan.methods.attention.observed import Observed
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.causal.visual_steering import why_no_visual_answers, without_image
+from rikugan.methods.descriptions.sweeps import described_answers, described_sweep
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.live import reply_pieces
 from rikugan.methods.registry.catalog import Starter, register_method
@@ -131,7 +132,7 @@ class Regions:
         examples = gather(binding, prompt, None, LogOdds(choice) if metric is None else metric)
         result = run_grid(binding, examples, Grid("regions", labels, facts, self._entries), experiment, **options)
         result.tensors["attention"], result.axes["attention"] = torch.stack(rows).mean(0).float(), ("visual",)
-        return result
+        return described_sweep(result)
 
     @records_call
     def answers(
@@ -168,12 +169,13 @@ class Regions:
         )
         tensors = {"logprob": with_it, "logprob_without_image": without_it, "token_id": torch.tensor(ids)}
         texts = {"answer": "".join(reply_pieces(answer)), "answer_without_image": "".join(reply_pieces(guess))}
-        return ProbeResult(
+        result = ProbeResult(
             tensors,
             dict.fromkeys(tensors, ("token",)),
             {"token": answer.tokens[answer.prompt_length :]},
             provenance(binding, "answers", [seeing]) | texts | {"image": image_facts(seeing.media)},
         )
+        return described_answers(result)
 
     def _removals(
         self, trial: Trial, layout: TokenLayout, regions: list[list[int]]

@@ -22,6 +22,7 @@ from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, finite_nu
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.progress import Reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner, Sites
 from rikugan.engine.runs import Cancel, Edits
@@ -235,7 +236,8 @@ class AttentionEdit:
         """For all layers at once, which reads as cutting the keys off."""
         if self.method != "knockout" or not self.layers.missing:
             return []
-        return [f"Layers {', '.join(self.layers.missing)} have no scores to edit, so the keys get through them."]
+        text = f"Layers {', '.join(self.layers.missing)} have no scores to edit, so the keys get through them."
+        return [CodedText("keys_leak", text)]
 
     def _keys_in(self, prompt: Encoded) -> list[int] | None:
         return None if self.keys is None else chosen_positions(self.keys, prompt)

@@ -21,6 +21,7 @@ from rikugan.core.limits import MOST_STEPS
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import LogitDiff, LogProb
 from rikugan.core.progress import Reporting, reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
@@ -34,6 +35,7 @@ from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, d
 from rikugan.methods.circuits.proof import prove
 from rikugan.methods.circuits.selection import Ranking, Selection, Sizes, counts, pairs_in, ranked, require_selection
 from rikugan.methods.circuits.wiring import Wiring, refusal
+from rikugan.methods.descriptions.circuits import described_circuit
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
@@ -94,7 +96,8 @@ class EdgeAttribution:
         examples = self._gather(x, corrupt, metric, bos)
         rows = rows_of(self._binding, examples)
         with reporting(progress, "Scoring edges") as report:
-            return self._scored(examples, rows, PassCounter(report, len(rows) * self.steps), cancel, per_example)
+            scored = self._scored(examples, rows, PassCounter(report, len(rows) * self.steps), cancel, per_example)
+        return described_circuit(scored)
 
     @records_call
     @torch.inference_mode(False)
@@ -174,9 +177,10 @@ class EdgeAttribution:
         distinct = list(dict.fromkeys(map(_identity, examples)))  # copies of a pair stay on one side
         n = len(distinct)
         if held_out is None and n < _FEWEST_TO_SPLIT:
-            notice = (
+            notice = CodedText(
+                "not_held_out",
                 "The curve is measured on the pairs that chose the edges, which flatters it. "
-                f"Give {_FEWEST_TO_SPLIT} different pairs or more, and some are held out."
+                f"Give {_FEWEST_TO_SPLIT} different pairs or more, and some are held out.",
             )
             warnings.warn(notice, RikuganWarning, stacklevel=5)
             return examples, replace(examples, notices=(*examples.notices, notice))
@@ -266,12 +270,13 @@ def _joined(scored: ProbeResult, ranking: Ranking, selection: str, curve: ProbeR
         "tested": {name: tested[name] for name in ("token_ids", "source_ids", "metric")},
         **{name: tested[name] for name in ("n_tested_on", "held_out")},
     }
-    return ProbeResult(
+    joined = ProbeResult(
         scored.tensors | curve.tensors | {"order": ranking.order, "joins": ranking.joins},
         scored.axes | curve.axes | {"order": ("rank",), "joins": ("edge",)},
         scored.labels | curve.labels,
         metadata,
     )
+    return described_circuit(joined)
 
 
 class EapOptions(MethodOptions):

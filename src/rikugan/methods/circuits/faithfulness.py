@@ -17,6 +17,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, RikuganWarning
 from rikugan.core.intervals import ratio_of_means
 from rikugan.core.progress import Reporting, reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
@@ -38,6 +39,7 @@ from rikugan.methods.circuits.selection import (
     selection_of,
 )
 from rikugan.methods.circuits.wiring import Wiring, refusal
+from rikugan.methods.descriptions.circuits import described_circuit
 from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import AlignOption, UnevenOption
@@ -103,13 +105,15 @@ class CircuitTrial:
     def _doubt(self, clean: Tensor, corrupt: Tensor, by_size: dict[int, float], vanishes: bool) -> str | None:
         precision = self._wiring.binding.shape.dtype
         if vanishes or lacks_contrast(clean, corrupt, precision):
-            return (
+            return CodedText(
+                "no_contrast",
                 f"The clean and corrupt scores differ by {(clean - corrupt).mean():.3g} on average, which can't be "
                 "told from zero. Faithfulness divides by that, so it means little here. Use more pairs, or pairs that "
-                "change the answer."
+                "change the answer.",
             )
         if abs((whole := by_size.get(self._wiring.graph.n_edges, 1)) - 1) > _MOST_ROUNDING:
-            return f"All edges give {whole:.2f}, not 1, so rounding in {precision} moves the curve. Load in float32."
+            text = f"All edges give {whole:.2f}, not 1, so rounding in {precision} moves the curve. Load in float32."
+            return CodedText("within_rounding", text)
         return None
 
 
@@ -187,7 +191,7 @@ class Faithfulness:
             scores = trial.measure(self._circuits, PassCounter(report, len(trial.rows) * len(self._circuits)), cancel)
         result = trial.result(self._circuits, scores, self._chosen_on)
         result.metadata.update(self._settings)
-        return result
+        return described_circuit(result)
 
 
 class FaithfulnessOptions(MethodOptions):

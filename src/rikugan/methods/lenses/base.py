@@ -19,6 +19,7 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.methods.descriptions.lenses import described_readout
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.methods.registry.recording import records_call
 from rikugan.model.inputs.prompts import Encoded, is_many

@@ -9,18 +9,23 @@ from typing import Any, Literal
 
 from rikugan.core.errors import Advice, ArgumentError, RikuganError, RikuganWarning, text_of
 from rikugan.core.metrics import Metric, Score, Term, as_metric
+from rikugan.core.results.notices import CodedText
 from rikugan.engine import scoring
 from rikugan.engine.provenance import provenance
 from rikugan.methods.causal.inputs.alignment import Align, Alignment, Uneven, aligned, require_rule
 from rikugan.methods.causal.inputs.answer_ids import require_own_ids
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.causal.inputs.word_spans import with_word_spans
+from rikugan.methods.descriptions.common import metric_name
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import SPAN_MARK, Encoded, encode, is_many
 
 Direction = Literal["denoise", "noise"]
 """Denoising runs the corrupt prompt with values from the clean one; noising is the reverse."""
 Metrics = Metric | Score | Sequence[Metric | Score] | None
+_UNREAD_MARKS = CodedText(
+    "unread_marks", "A prompt holds [[name:text]], which is read as it stands. In Python, use rk.Prompt.marked(text)."
+)
 _MOST_NOTICES = 3
 
 
@@ -65,6 +70,7 @@ class Examples:
         metrics = [repr(example.metric) for example in self]
         facts = provenance(binding, method, [example.base for example in self]) | {
             "metric": metrics[0] if len(set(metrics)) == 1 else metrics,
+            "metric_name": metric_name(type(example.metric) for example in self),
             "direction": self.direction,
             "notices": list(self.notices),
         }
@@ -126,7 +132,7 @@ def gather(
                     "There is no answer to score. Give one" + Advice(", or a metric such as rk.LogitDiff(a, b)") + "."
                 )
             if any(SPAN_MARK.search(str(side)) for side in (given, donor) if isinstance(side, str | list)):
-                notices.append("A prompt holds [[name:text]], which is read as it stands. Use rk.Prompt.marked(text).")
+                notices.append(_UNREAD_MARKS)
             base, other = encode(binding, given, bos), None if direction is None else encode(binding, donor, bos)
             alignment = None if other is None else aligned(binding, base, other, align, uneven)
             terms = scoring.terms_of(binding, chosen, base, notices)
@@ -155,15 +161,20 @@ def _one_each(values: list[Any], count: int, what: str) -> list[Any]:
 
 def _oddities(items: Sequence[Example]) -> list[str]:
     same = [n for n, x in enumerate(items) if x.source and x.base.ids == x.source.ids and x.base.media is None]
-    found = [f"Both prompts are the same in {len(same)} of {len(items)} pairs (first: {same[0]})."] if same else []
+    found: list[str] = []
+    if same:
+        text = f"Both prompts are the same in {len(same)} of {len(items)} pairs (first: {same[0]})."
+        found.append(CodedText("same_prompts", text))
     if len(kinds := sorted({type(x.metric).__name__ for x in items})) > 1:
-        found.append(f"The means mix the metrics {' and '.join(kinds)}. Does some pair lack its wrong answer?")
+        text = f"The means mix the metrics {' and '.join(kinds)}. Does some pair lack its wrong answer?"
+        found.append(CodedText("mixed_metrics", text))
     return found
 
 
 def _announced(notices: list[str]) -> tuple[str, ...]:
     distinct = list(dict.fromkeys(notices))
-    more = [f"{len(distinct) - _MOST_NOTICES} more notices like these are left out."] * (len(distinct) > _MOST_NOTICES)
+    left_out = len(distinct) - _MOST_NOTICES
+    more = [CodedText("more_notices", f"{left_out} more notices like these are left out.")] if left_out > 0 else []
     for notice in (kept := (*distinct[:_MOST_NOTICES], *more)):
         warnings.warn(notice, RikuganWarning, stacklevel=5)
     return kept

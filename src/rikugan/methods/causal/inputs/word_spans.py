@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from rikugan.core.errors import PromptError
+from rikugan.core.results.notices import CodedText
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Prompt, encode
@@ -29,10 +30,11 @@ def with_word_spans(binding: Binding, inputs: Sequence[Any], notices: list[str])
         return plain
     marked = [_marked(pair) for pair in plain]
     if mended := sum(odd and new is not old for odd, new, old in zip(uneven, marked, plain, strict=True)):
-        notices.append(
+        text = (
             f"In {mended:,} of {len(plain):,} pairs the prompts have different numbers of tokens, "
             "so the words that differ are matched as spans."
         )
+        notices.append(CodedText("words_as_spans", text))
     return marked if mended else plain
 
 

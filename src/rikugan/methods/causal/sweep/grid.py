@@ -19,6 +19,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ClusterError, EditError, NumericalError, RikuganWarning
 from rikugan.core.memory import require_memory
 from rikugan.core.progress import Progress, Reporting, reporting
+from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.runs import Cancel, Edits
@@ -28,6 +29,7 @@ from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.causal.inputs.examples import Case, Direction, Example, Examples
 from rikugan.methods.causal.sweep import rounding
+from rikugan.methods.descriptions.sweeps import described_sweep
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
@@ -36,7 +38,9 @@ Cell = tuple[Any, ...]
 """An index into the grid."""
 Measured = Iterator[tuple[list[Cell], Tensor]]
 """Some cells and their scores at a time."""
-NO_CONTRAST = "The clean and corrupt prompts' scores don't clearly differ, so read `effect`, not `normalized`."
+NO_CONTRAST = CodedText(
+    "no_contrast", "The clean and corrupt prompts' scores don't clearly differ, so read `effect`, not `normalized`."
+)
 _LARGEST_CELLS = 10
 _NEARLY_ALL = 0.05
 
@@ -255,7 +259,8 @@ def summarize(
             summed["reach"] = reach.repeat_interleave(count.numel() // len(reach)).reshape(count.shape)
             notices += [] if NO_CONTRAST in notices else _short_reach(reach, grid.labels.get("layer"))
     if finished and (lacking := int(((count > 0) & (count < len(examples))).sum())):
-        notices.append(f"{lacking} cells are missing from some examples, and are means of the rest: see `count`.")
+        text = f"{lacking} cells are missing from some examples, and are means of the rest: see the table's `count`."
+        notices.append(CodedText("missing_cells", text))
     summed["count"] = count
     if finished:
         summed["significant"] = intervals.significant(effect)
@@ -267,7 +272,7 @@ def summarize(
         notices += _lost_in_rounding(mean.value, summed["within_rounding"], facts["precision"])
     labels = {"example": [example.label for example in examples], **grid.labels}
     metadata = facts | {"notices": notices, "interval": {"level": intervals.LEVEL, "method": "t"}}
-    return ProbeResult(named | summed, axes | dict.fromkeys(summed, cells), labels, metadata)
+    return described_sweep(ProbeResult(named | summed, axes | dict.fromkeys(summed, cells), labels, metadata))
 
 
 def _short_reach(reach: Tensor, layers: Sequence[str] | None) -> list[str]:
@@ -275,10 +280,11 @@ def _short_reach(reach: Tensor, layers: Sequence[str] | None) -> list[str]:
     if not abs(abs(float(reach[worst])) - 1) > _NEARLY_ALL:
         return []
     where = f" at layer {layers[worst]}" if layers and layers[worst].isdecimal() else ""
-    return [
+    text = (
         f"The prompts don't match token for token, so patching all that does match{where} moves the score by "
         f"{float(reach[worst]):.2f} of the gap, not by the whole. Read each cell against its `reach`."
-    ]
+    )
+    return [CodedText("short_reach", text)]
 
 
 def _lost_in_rounding(mean: Tensor, marked: Tensor, precision: str) -> list[str]:
@@ -287,7 +293,8 @@ def _lost_in_rounding(mean: Tensor, marked: Tensor, precision: str) -> list[str]
     largest = sizes.topk(min(_LARGEST_CELLS, int(sizes.count_nonzero()))).indices
     if not (lost := int(marked.flatten()[largest].sum())):
         return []
-    return [
+    text = (
         f"Rounding in {precision} could explain {lost} of the {len(largest)} largest effects. "
         "To measure them, load the model with dtype float32 (for a command or a server, --dtype float32)."
-    ]
+    )
+    return [CodedText("within_rounding", text)]

@@ -16,6 +16,7 @@ from torch import Tensor
 from rikugan.core.edit import Edit, Indices, neurons_or_experts
 from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, option_name
 from rikugan.core.positions import PositionsLike, selector
+from rikugan.core.results.notices import CodedText
 from rikugan.methods.causal.inputs.examples import Examples
 from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
 from rikugan.methods.causal.sweep.columns import spans_move
@@ -38,9 +39,10 @@ OverOption = Annotated[
 SiteName = Literal["z", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "mlp_post", "q", "k", "v"]
 """Those that a form offers. The library takes any site."""
 _TOKEN_AXES = ("position", "span")
-_MIXED_COLUMNS = (
+_MIXED_COLUMNS = CodedText(
+    "mixed_columns",
     "The words that matter are at different positions from one example to the next, so a column's mean mixes unlike "
-    "words. Sweep over spans, or look at one example."
+    "words. Sweep over spans, or look at one example.",
 )
 
 
