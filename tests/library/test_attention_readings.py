@@ -252,7 +252,7 @@ def test_under_a_soft_cap_the_parts_sum_to_the_logit_before_it_and_the_result_sa
     close(torch.stack([total, found["score"]]), torch.stack([found["logit"], logits.max() - logits.mean()]))
     assert total > found["score"] + 0.5
     assert (found.metadata["soft_cap"], len(found.metadata["notices"])) == (1, 1)
-    assert "before the soft cap" in found.plot().get_suptitle()
+    assert "before the soft cap" in found.plot().axes[0].get_title()
 
 
 def test_direct_logits_check_their_own_sum_and_allow_for_half_precision(llama):
@@ -357,7 +357,7 @@ def test_the_other_figures_draw_the_results_values(llama):
     profile = llama.attention.profile().run(rk.Prompt("$^$a", spans={"$^$": "a"}))
     for name, drawn in (("mass", profile["mass"][..., 0]), ("layers", profile["by_layer"])):
         close(torch.tensor(first_plot(profile, name).images[0].get_array().data), drawn)
-    assert "$^$" in [plot.get_title() for plot in profile.plot("mass").axes]
+    assert "weight on $^$" in [plot.get_title() for plot in profile.plot("mass").axes]
 
 
 def test_offloaded_weights_give_the_same_numbers_and_unreadable_ones_are_refused(tmp_path):

@@ -136,9 +136,9 @@ def test_every_sweep_has_a_figure_and_a_table_in_which_text_stays_text(llama, tm
     ):
         result.plot().draw_without_rendering()
     assert (heads.plot(quantity="normalized").axes[0].images[0].get_array() == heads["normalized"].numpy()).all()
-    for given, legend in ((pairs[0], "effect ÷"), ([pairs[0], rk.Pair(IDS, IDS[::-1], 9, 7)], "mean effect")):
+    for given, legend in ((pairs[0], "normalized effect"), ([pairs[0], rk.Pair(IDS, IDS[::-1], 9, 7)], "effect")):
         curve = llama.causal.attribution_patch("z", "layer").run(given).plot().axes[0].get_ylabel()
-        assert (curve.startswith(legend), curve.endswith("estimated")) == (True, True)
+        assert curve.startswith(f"estimated {legend}\n")
     variants.to_csv(tmp_path / "a.csv")
     rows = list(csv.DictReader((tmp_path / "a.csv").open(encoding="utf-8-sig")))
     assert [row["variant"] for row in rows] == ["'=1+1", "$_\\x1b"]

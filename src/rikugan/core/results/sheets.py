@@ -85,7 +85,9 @@ class Sheet:
     def picked(self, place: int, index: int) -> Sheet:
         axis, marks = self.axes[place], {name: mark.select(place, index) for name, mark in self.marks.items()}
         axes, where = self.axes[:place] + self.axes[place + 1 :], f"{axis.coordinate.title} {axis.labels[index]}"
-        return replace(self, axes=axes, values=self.values.select(place, index), marks=marks, where=(*self.where, where))
+        return replace(
+            self, axes=axes, values=self.values.select(place, index), marks=marks, where=(*self.where, where)
+        )
 
 
 def sheet_of(result: ProbeResult, quantity: Quantity, view: ResultView) -> Sheet:

@@ -155,12 +155,3 @@ def select(result: ProbeResult, count: int | None, fraction: float | None, selec
         raise ArgumentError("Give the circuit's size as count= or as fraction=, such as count=100 or fraction=0.03.")
     size = whole_number(count, "count") if fraction is None else finite_number(fraction, "fraction")
     return Circuit(graph, tuple(ranking.first(counts(graph, [size])[0]).tolist()), pairs_in(result.metadata))
-
-
-def edge_table(result: ProbeResult, count: int) -> ProbeResult:
-    """The scores of the circuit of at most `count` edges, strongest first."""
-    circuit = select(result, count, None, None)
-    edges = torch.tensor(circuit.indices, dtype=torch.long)
-    edges = edges[result["score"][edges].abs().argsort(descending=True, stable=True)]
-    tensors = {name: tensor[edges] for name, tensor in result.tensors.items() if result.axes[name] == ("edge",)}
-    return ProbeResult(tensors, dict.fromkeys(tensors, ("edge",)), {"edge": circuit.graph.names(edges)})

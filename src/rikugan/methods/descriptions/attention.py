@@ -128,7 +128,9 @@ def _attribution(result: ProbeResult) -> _Own:
     (maps, figures), units = _maps(result, "signed"), result.metadata["quantity"]
     own = [
         Quantity(name="head", title="heads", units=units, scale="signed"),
-        Quantity(name="effect", title="effect of a layer's attention", units="S(A) − S(0)", scale="signed", block="attn"),
+        Quantity(
+            name="effect", title="effect of a layer's attention", units="S(A) − S(0)", scale="signed", block="attn"
+        ),
         detail("attribution", "each head's links", units, "signed"),
     ]
     return [*maps, *own], [*figures, FigureSpec(name="heads", quantities=["head"])]

@@ -33,7 +33,10 @@ def described_sweep(result: ProbeResult) -> ProbeResult:
     findings = [each.name for each in quantities if each.role == "finding" and each.tensor in result.tensors]
     figures = [FigureSpec(name="sweep", quantities=findings)]
     if "region" in result.labels:
-        figures = [FigureSpec(name="regions", quantities=findings), FigureSpec(name="attention", quantities=["attention"])]
+        figures = [
+            FigureSpec(name="regions", quantities=findings),
+            FigureSpec(name="attention", quantities=["attention"]),
+        ]
     description = ResultDescription(
         title=_title(result),
         quantities=quantities,

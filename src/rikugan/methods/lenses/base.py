@@ -128,7 +128,7 @@ class Lens(ABC):
             for one in x if many else [x]:
                 results.append(read(one))
                 report(Progress(len(results), len(x) if many else 1))
-        return _stacked(results) if many else results[0]
+        return described_readout(_stacked(results) if many else results[0])
 
     def score_pieces(self, rec: Recording, layers: Sequence[int], positions: Sequence[int]) -> Iterator[Tensor]:
         """`scores` of a recording, some positions at a time, so that memory stays bounded."""

@@ -19,6 +19,7 @@ from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.provenance import provenance
 from rikugan.jobs.checkpoints import Ledger
 from rikugan.jobs.executor import Executor, Shard, TaskContext
+from rikugan.methods.descriptions.pruning import described_pruning
 
 WINDOW = 256
 SAMPLED_WINDOWS = 4
@@ -33,6 +34,7 @@ class Measured(ProbeResult):
     def __post_init__(self) -> None:
         if lacking := [name for name in _EVIDENCE if not self.metadata.get(name)]:
             raise ArgumentError(f"A pruning score needs the measurement behind it, and this has no {lacking[0]}.")
+        super().__post_init__()
 
 
 class CorpusPasses:
@@ -82,12 +84,13 @@ class CorpusPasses:
         """Tensors are by layer, or single numbers."""
         easier = " The text is the model's own, which it finds easier than real text." * self._sampled
         metadata = provenance(self.binding, f"prune.{method}", []) | self.facts | {"caveat": caveat + easier} | more
-        return Measured(
+        result = Measured(
             {name: tensor.float() for name, tensor in tensors.items()},
             {name: ("layer",) * tensor.ndim for name, tensor in tensors.items()},
             {"layer": list(layers)} if layers else {},
             metadata,
         )
+        return described_pruning(result)
 
 
 def window_digest(ids: Sequence[int]) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rikugan.core.results.result import ProbeResult
-from rikugan.methods.circuits.selection import edge_table
 from rikugan.server.calls import arguments
 from rikugan.server.messages import ResultView
 
@@ -21,7 +20,7 @@ def figure(result: ProbeResult, view: ResultView) -> Figure:
 
 
 def write_table(result: ProbeResult, view: ResultView, path: Path) -> None:
-    (result if view.edges is None else edge_table(result, view.edges)).to_csv(path, view.tensor, example=view.example)
+    result.to_csv(path, view.tensor, example=view.example, count=view.edges)
 
 
 def python(number: int, view: ResultView | None) -> list[str]:

@@ -10,7 +10,6 @@ import torch
 
 from rikugan.api import Prober
 from rikugan.core.results.result import ProbeResult
-from rikugan.plots.figures import figures_of
 from rikugan.server.errors import NotFoundError
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
@@ -57,6 +56,6 @@ def result_data(result: ProbeResult) -> ResultData:
         tensors={name: packed(name) for name in result.tensors if name not in omitted},
         labels={axis: names for axis, names in result.labels.items() if len(names) <= _MOST_LABELS},
         metadata=json.loads(json.dumps(result.metadata), parse_constant=lambda _: None),
-        figures=list(figures_of(result)),
+        figures=[figure.name for figure in result.description.figures],
         omitted=omitted,
     )
