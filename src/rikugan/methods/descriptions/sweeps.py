@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from rikugan.core.results.description import (
     Coordinate,
@@ -153,13 +154,13 @@ def _token_coordinate(result: ProbeResult, axis: str) -> Coordinate:
     facts, labels = result.metadata, result.labels[axis]
     numbers = None if axis == "span" else [int(label.partition(" ")[0]) for label in labels]
 
-    def entries(example: int, own: Sequence[str] | None) -> Entries:
-        ends = numbers or (facts["span_ends"][example] if "span_ends" in facts else [None] * len(labels))
+    def entries(example: int, own: list[str] | None) -> Entries:
+        ends: Sequence[int | None] = numbers or (facts["span_ends"][example] if "span_ends" in facts else ())
         return Entries(
-            labels=own and list(own),
-            numbers=None if own else numbers,
-            tokens=numbers and [label.partition(" ")[2] for label in own or labels],
-            positions=[_in_clean_prompt(result, example, position) for position in ends],
+            labels=own,
+            numbers=list(numbers) if numbers and own is None else None,
+            tokens=[label.partition(" ")[2] for label in own or labels] if numbers else None,
+            positions=[_in_clean_prompt(result, example, position) for position in ends] or None,
         )
 
     ran = {"denoise": "corrupt", "noise": "clean"}.get(facts["direction"])
@@ -188,7 +189,7 @@ def _in_clean_prompt(result: ProbeResult, example: int, position: int | None) ->
 def _title(result: ProbeResult) -> str:
     facts = result.metadata
     how = facts.get("mode") or facts["direction"]
-    parts = (
+    parts: tuple[Any, ...] = (
         facts["method"].replace("_", " "),
         how and f"({how})",
         "site" in facts and f"of {facts['site']}",
