@@ -90,9 +90,10 @@ class Store:
                 os.utime(path, ns=(time.time_ns(), modified))
         return path
 
-    def paths(self, kind: ArtifactKind) -> list[Path]:
-        """All artifacts of a kind, in order of name."""
-        return sorted(self.folder(kind).glob(f"[!.]*{kind.suffix}"))
+    def paths(self, kind: ArtifactKind, key: str | None = None) -> list[Path]:
+        """All artifacts of a kind in order of name, or with `key`, those of that id for every model."""
+        ending = kind.suffix if key is None else f"-{key}{kind.suffix}"
+        return sorted(path for path in self.folder(kind).glob("[!.]*") if path.name.endswith(ending))
 
     @contextmanager
     def writing(self, kind: ArtifactKind, key: str, model: str | None = None) -> Iterator[Path]:

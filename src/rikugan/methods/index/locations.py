@@ -10,14 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from rikugan.core.errors import FileError, RikuganWarning
-from rikugan.core.files import PathLike, data_folder
+from rikugan.core.files import PathLike
 from rikugan.methods.index.indexfile import INDEX, LABELS, IndexInfo
 from rikugan.methods.index.reading import Index
 from rikugan.model.shape import ModelShape
+from rikugan.store.artifacts import INDEXES, Store
 
 
 def own_folder(info: IndexInfo) -> Path:
-    return data_folder("indexes") / f"{info.model.fingerprint}-{info.site}-{info.dictionary or 'neurons'}"
+    return Store().path(INDEXES, f"{info.site}-{info.dictionary or 'neurons'}", info.model.fingerprint)
 
 
 def inherit_labels(folder: Path, info: IndexInfo, shape: ModelShape, *, asked: bool) -> None:
@@ -32,7 +33,7 @@ def inherit_labels(folder: Path, info: IndexInfo, shape: ModelShape, *, asked: b
 
 def indexes(shape: ModelShape, elsewhere: Iterable[PathLike] = ()) -> list[Index]:
     """This model's, in the order of their sites. Each of `elsewhere` is an index, or a folder of them."""
-    places = [data_folder("indexes"), *(Path(place).expanduser() for place in elsewhere)]
+    places = [Store().folder(INDEXES), *(Path(place).expanduser() for place in elsewhere)]
     files = (file for place in places for pattern in (INDEX, f"*/{INDEX}") for file in sorted(place.glob(pattern)))
     order, found = [site.name for site in shape.sites], []
     for folder in dict.fromkeys(file.parent.resolve() for file in files):

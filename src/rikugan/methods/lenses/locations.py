@@ -1,4 +1,4 @@
-"""Where a model's lenses are found: in the package, among the user's own fits, and in the hub's cache."""
+"""Where a model's lenses are found: in the package, in the store, and in the hub's cache."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from rikugan.core.errors import Advice, FileError, Remedy, RikuganWarning
-from rikugan.core.files import data_folder
 from rikugan.methods.lenses.files import foreign, published
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.files.tuned_base import stands_for
@@ -17,6 +16,7 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.loading import hub
 from rikugan.model.loading.catalog import full_id
 from rikugan.model.shape import ModelShape
+from rikugan.store.artifacts import LENSES, Store
 
 SHIPPED = Path(__file__).parent / "shipped"
 _FIT_ONE = ("Fit one instead.", Remedy("fit_lens", "jacobian"))
@@ -24,7 +24,7 @@ _FIT_ONE = ("Fit one instead.", Remedy("fit_lens", "jacobian"))
 
 def own_file(kind: str, shape: ModelShape) -> Path:
     """Where a fit goes by default, and where Chat looks."""
-    return data_folder("lenses") / f"{shape.fingerprint}-{kind}.lens"
+    return Store().path(LENSES, kind, shape.fingerprint)
 
 
 def read(path: Path, binding: Binding) -> LensData:
@@ -60,7 +60,7 @@ def _on_this_machine(kind: str, shape: ModelShape) -> Iterator[LensData]:
     if kind == "jacobian" and (cached := _cached(shape)) is not None:
         yield _as_published(cached, shape.name, shape)
     own = own_file(kind, shape)
-    for file in sorted(own.parent.glob(f"[!.]*-{kind}.lens")):  # a fit in another precision has another name
+    for file in Store().paths(LENSES, kind):  # a fit in another precision has another name
         if file == own or ((stamp := LensData.stamp_in(file)) is not None and stamp.matches(shape)):
             yield LensData.read(file)
 
