@@ -106,7 +106,7 @@ def test_every_shell_command_parses():
     for rest in filter(None, (arguments_of(words) for lines in SHELL.values() for words in lines)):
         command = get_command(app)
         while hasattr(command, "commands"):
-            command = command.commands[rest.pop(0)]
+            command = command.get_command(None, rest.pop(0))
         assert command.make_context("rikugan", rest).params
 
 

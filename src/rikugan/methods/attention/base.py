@@ -25,14 +25,16 @@ from rikugan.methods.descriptions.attention import described_reading
 from rikugan.methods.descriptions.common import metric_name
 from rikugan.methods.layers import Layers, chosen_layers
 from rikugan.methods.registry.recording import records_call
-from rikugan.methods.registry.shared import IndicesOption
+from rikugan.methods.registry.shared import ALL, IndicesOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.shape import ModelShape
 
-PrefixOption = Annotated[IndicesOption, Field(description="The first so many layers, as in 0,1,2. By default all.")]
+PrefixOption = Annotated[
+    IndicesOption, ALL, Field(description="The first so many layers, as in 0,1,2. By default all.")
+]
 Named = dict[str, tuple[Tensor, tuple[str, ...]]]
 """Tensors, each with its axes."""
 

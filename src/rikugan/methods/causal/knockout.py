@@ -32,9 +32,9 @@ from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units
 from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
 from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.methods.registry.catalog import register_method
-from rikugan.methods.registry.options import InJson, MethodOptions
+from rikugan.methods.registry.options import InJson, MethodOptions, Placeholder
 from rikugan.methods.registry.recording import records_call
-from rikugan.methods.registry.shared import HeadsOption, JointOption, LayersOption, TokensOption
+from rikugan.methods.registry.shared import ALL, HeadsOption, JointOption, LayersOption, TokensOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.chat import TemplateOptions
@@ -266,8 +266,12 @@ class AttentionEdit:
         return [edit(site, queries) for site, queries in product(chosen, self._queries_in(prompt, keys))]
 
 
-_KeysOption = Annotated[TokensOption, Field(description="The tokens attended to: positions, a span, or visual.")]
-_QueriesOption = Annotated[TokensOption, Field(description="The tokens that attend. By default the later ones.")]
+_KeysOption = Annotated[
+    TokensOption, Placeholder("each"), Field(description="The tokens attended to: positions, a span, or visual.")
+]
+_QueriesOption = Annotated[
+    TokensOption, Placeholder("later"), Field(description="The tokens that attend. By default the later ones.")
+]
 _OverOption = Annotated[
     str,
     InJson(Literal["layer", "head", "key"]),
@@ -363,7 +367,7 @@ class TemperatureOptions(_EditOptions):
 
     temperature: float = Field(examples=[2.0])
     """Above 1 flattens attention, and below 1 sharpens it."""
-    queries: TokensOption = None
+    queries: Annotated[TokensOption, ALL] = None
     """The tokens that attend. By default all."""
     layers: LayersOption = None
     _: KW_ONLY

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import inspect
 import keyword
 import pkgutil
 import re
@@ -19,6 +18,7 @@ import xxhash
 from pydantic import BaseModel
 
 import rikugan.methods
+from rikugan.core.call import call
 from rikugan.core.errors import ArgumentError, FileError, did_you_mean
 from rikugan.core.files import PathLike
 from rikugan.methods.registry.options import MethodOptions, OptionInfo, OptionValue
@@ -94,10 +94,14 @@ class Method:
         return self.options.__module__.startswith("rikugan.")
 
     @property
-    def file(self) -> str | None:
-        """Where a user's method is declared, for `load_plugin`. None if it is built in, or was typed in a session."""
-        module = None if self.built_in or self.options.__module__ == "__main__" else inspect.getmodule(self.options)
-        return getattr(module, "__file__", None)
+    def setup(self) -> list[str]:
+        """The lines that a script needs before it can call this method."""
+        if self.built_in:
+            return []
+        module = None if self.options.__module__ == "__main__" else sys.modules.get(self.options.__module__)
+        if (file := getattr(module, "__file__", None)) is None:
+            return [f"# Declare the method {self.name} here. It was not loaded from a file of its own."]
+        return [repr(call("rk.load_plugin", file))]
 
     def refusal(self, binding: Binding) -> str | None:
         """Why a request for it can't be met on this model."""

@@ -63,6 +63,13 @@ class InJson:
         return handler.generate_schema(self.type)
 
 
+@dataclass(frozen=True)
+class Placeholder:
+    """In `Annotated`: a word for what leaving the option out means, which the form shows in its empty box."""
+
+    text: str
+
+
 class OptionInfo(BaseModel):
     name: str
     kind: OptionKind
@@ -70,6 +77,7 @@ class OptionInfo(BaseModel):
     default: OptionValue | None
     choices: list[str]
     help: str
+    placeholder: str
     advanced: bool
 
 
@@ -174,5 +182,6 @@ def _info(name: str, field: FieldInfo) -> OptionInfo:
         default=None if isinstance(default, slice) else default,
         choices=choices,
         help=help_of(field),
+        placeholder=next((mark.text for mark in field.metadata if isinstance(mark, Placeholder)), ""),
         advanced=OptionUse.ADVANCED in field.metadata,
     )

@@ -12,15 +12,17 @@ from rikugan.core.positions import PositionsLike
 from rikugan.methods.causal.inputs.alignment import Align, Uneven
 from rikugan.methods.causal.inputs.examples import Direction
 from rikugan.methods.layers import Layers
-from rikugan.methods.registry.options import InJson, OptionUse
+from rikugan.methods.registry.options import InJson, OptionUse, Placeholder
 
 IndicesOption = Annotated[Indices, InJson(list[int] | None)]
 NumbersOption = Annotated[float | Iterable[float], InJson(list[float])]
 TokensOption = Annotated[PositionsLike, InJson(list[int] | str | None)]
 
-LayersOption = Annotated[Layers, InJson(list[int] | None), Field(description="Which layers. By default all.")]
-PositionsOption = Annotated[TokensOption, Field(description="Only these positions, or this span. By default all.")]
-HeadsOption = Annotated[IndicesOption, Field(description="Only these heads. By default all.")]
+ALL = Placeholder("all")
+
+LayersOption = Annotated[Layers, InJson(list[int] | None), ALL, Field(description="Which layers. By default all.")]
+PositionsOption = Annotated[TokensOption, ALL, Field(description="Only these positions, or this span. By default all.")]
+HeadsOption = Annotated[IndicesOption, ALL, Field(description="Only these heads. By default all.")]
 NeuronsOption = Annotated[IndicesOption, OptionUse.ADVANCED, Field(description="Only these neurons. By default all.")]
 ExpertsOption = Annotated[IndicesOption, OptionUse.ADVANCED, Field(description="Only these experts. By default all.")]
 JointOption = Annotated[bool, Field(description="Edit all the layers at once.")]

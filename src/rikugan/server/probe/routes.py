@@ -10,56 +10,35 @@ from starlette.responses import FileResponse
 
 from rikugan.core.errors import ArgumentError, FileError, RikuganError
 from rikugan.core.metrics import LogProb
-from rikugan.data.pair_table import ROLES, with_spaces
+from rikugan.data.pair_table import PROMPTS, ROLES, with_spaces
 from rikugan.engine.edits.placing import targets
 from rikugan.engine.scoring import terms_of
 from rikugan.methods.causal.inputs.alignment import aligned, parts_of
+from rikugan.methods.registry.catalog import MethodInfo, all_methods
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.prompts import Encoded, encode
-from rikugan.server.calls import Call
+from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.dependencies import Bench, Held
 from rikugan.server.explore.requests import edits_of
 from rikugan.server.messages import ResultView
 from rikugan.server.probe import result_views
-from rikugan.server.probe.calls import prompt_of
 from rikugan.server.probe.messages import (
     AblationRequest,
     AlignedPair,
     AlignRequest,
-    MethodInfo,
     PairColumns,
     PairFile,
     PairSpec,
 )
-from rikugan.server.probe.methods import METHODS
 from rikugan.server.probe.pair_files import pair_file
 from rikugan.server.saving.routes import download
 
 router = APIRouter(prefix="/probe")
-_TWO_IMAGES = "a classifier's pair is two images, which only the library takes"
 
 
 @router.get("/methods")
 async def methods(held: Held) -> list[MethodInfo]:
-    prober = held.prober
-    able, classifies = (await asyncio.to_thread(prober.describe))["capabilities"], prober.binding.classifies
-
-    def reason(path: str, reads: str) -> str | None:
-        if able[path]["available"]:
-            return _TWO_IMAGES if classifies and (reads == "pairs" or path == "causal.steer") else None
-        return able[path]["reason"]
-
-    return [
-        MethodInfo(
-            id=name,
-            **{field: getattr(method, field) for field in ("title", "group", "question", "reads", "answer")},
-            needs_image=classifies or method.group == "Images",
-            options=list(method.options),
-            unavailable=reason(method.path, method.reads),
-        )
-        for name, method in METHODS.items()
-    ]
+    return await asyncio.to_thread(lambda: [method.info(held.prober.binding) for method in all_methods()])
 
 
 @router.post("/align")
@@ -82,10 +61,9 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
     shown |= {"sources": None, "notices": [], "problem": None, "spaced": None if spaced == pair else spaced}
     prompts: dict[str, Encoded] = {}
     try:
-        for side, text in (("clean", pair.clean), ("corrupt", pair.corrupt)):
+        for side, text in ((side, getattr(pair.as_pair(), side)) for side in PROMPTS):
             if text and not binding.classifies:  # never let a client's text be taken for a path
-                made = prompt_of(text, None)
-                prompts[side] = encode(binding, made.evaluate(None, None) if isinstance(made, Call) else made)
+                prompts[side] = encode(binding, Prompt.marked(text) if isinstance(text, str) else text)
                 shown[side] = binding.labels(prompts[side].ids, None)
                 shown[f"{side}_spans"] = {name: list(at) for name, at in parts_of(prompts[side]) if name}
         for side, answer in (("answer", pair.answer), ("wrong", pair.wrong)):

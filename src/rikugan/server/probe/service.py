@@ -5,17 +5,17 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+from dataclasses import replace
 
 import torch
 
 from rikugan.api import Prober
+from rikugan.api.evaluation import evaluate
 from rikugan.core.results.result import ProbeResult
 from rikugan.server.errors import NotFoundError
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
-from rikugan.server.probe.calls import call_of
 from rikugan.server.probe.messages import Probe, ResultData, TensorData
-from rikugan.server.probe.methods import METHODS
 from rikugan.server.uploads import ImageStore
 
 MOST_VALUES = 1_000_000
@@ -28,10 +28,15 @@ class Probes:
         self._jobs, self._images = jobs, images
 
     def start(self, prober: Prober, probe: Probe) -> Job[ProbeResult]:
-        model, made = prober.shape.fingerprint, call_of(probe, classifies=prober.binding.classifies)
+        model, made = prober.shape.fingerprint, probe.call(classifies=prober.binding.classifies)
         job = Job[ProbeResult]("probe", "probe", probe.id, model=model, subject=probe.method, request=probe)
-        more = {"cancel": job.cancel} | ({"progress": job.report} if METHODS[probe.method].reports else {})
-        return self._jobs.submit(job, lambda: made.evaluate(prober, self._images, **more))
+
+        def work() -> ProbeResult:
+            image = probe.image and self._images.get(probe.image)
+            result = evaluate(made, prober, lambda _: image, progress=job.report, cancel=job.cancel)
+            return replace(result, call=made)  # which names the image, where the library's would hold its bytes
+
+        return self._jobs.submit(job, work)
 
     async def result(self, key: str) -> ProbeResult:
         """Of a method that ran to its end, on this server or an earlier one."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from rikugan.core.edit import Edit
+from rikugan.methods.registry.catalog import method_named
 from rikugan.model import sites
 from rikugan.server import corpora
 from rikugan.server.calls import arguments, call, literal
@@ -26,7 +27,6 @@ from rikugan.server.messages import (
     Step,
 )
 from rikugan.server.probe import result_views
-from rikugan.server.probe.calls import call_of
 from rikugan.server.workbench import Workbench
 from rikugan.store.artifacts import Store
 
@@ -64,9 +64,10 @@ def write_script(
         names[step.job.id] = name
     for number, probed in enumerate(probes, 1):
         load(probed)
-        made = call_of(
-            probed.probe, classifies=probed.probe.image is not None and not any(x.clean for x in probed.probe.pairs)
+        made = probed.probe.call(
+            classifies=probed.probe.image is not None and not any(x.clean for x in probed.probe.pairs)
         )
+        lines += [line for line in method_named(probed.probe.method).setup if line not in lines]
         lines += ["", f"result{number} = {made!r}", *result_views.python(number, probed.view)]
     return "\n".join(lines) + "\n"
 
