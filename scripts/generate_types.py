@@ -18,7 +18,7 @@ from rikugan.views import chat_schema, schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
 _PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
-_BASES = (BaseModel, schema.Strict, common_messages.Request, common_messages.JobUpdate, messages.Work, messages.Spoken)
+_BASES = (BaseModel, schema.Strict, common_messages.Request, messages.Work, messages.Spoken)
 
 
 def typescript() -> str:

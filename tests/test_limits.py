@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from support import tiny
-from support.serving import serving, socket_to
+from support.serving import complaint, serving, socket_to
 
 import rikugan as rk
 
@@ -125,10 +125,8 @@ def test_rest_and_the_socket_name_the_limit(made, tmp_path):
             answer = http.post("/inference/run", json=body)
             assert (answer.status_code < 500, limit in answer.text) == (True, True), answer.text
             assert limit in client.ask(type="run", **body)["detail"]
-        answer = client.ask(type="probe", method="circuit", options={"steps": 10**10}, pairs=[pair])
-        while answer["type"] == "probe" and not answer["final"]:
-            answer = client.receive()
-        assert "the limit is 1,000" in answer["detail"]
+        answer = client.perform(method="circuit", options={"steps": 10**10}, pairs=[pair])
+        assert "1,000" in complaint(answer) or "1000" in complaint(answer)
         assert "500" in http.get("/export/recording?format=html&max_mb=1e308").json()["detail"]
         for depth in (900, 100_000):
             body = f'{{"recordings": [], "page": {{"a": {"[" * depth}{"]" * depth}}}}}'

@@ -155,8 +155,8 @@ def test_letting_go_cancels_the_call_and_its_job(tab, prober, frames):
             wait_for(lambda: tab.state("true") and any(frame["type"] == "cancelled" for frame in frames))
         finally:
             proceed.set()
-    ended = wait_for(lambda: tab.state("true") and [frame for frame in frames if frame.get("final")])
-    assert [(frame["cancelled"], frame["result"]) for frame in ended] == [(True, None)]
+    ended = wait_for(lambda: tab.state("true") and [frame for frame in frames if frame.get("state") == "cancelled"])
+    assert [frame["result"] for frame in ended] == [None]
 
 
 @pytest.mark.slow

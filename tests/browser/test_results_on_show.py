@@ -9,7 +9,7 @@ from support.serving import serving
 
 import rikugan as rk
 from rikugan.core.progress import Progress
-from rikugan.server.probe.service import ProbeRun
+from rikugan.server.jobs.job import Job
 
 from .test_probe import button, probing, value
 
@@ -58,14 +58,14 @@ def test_columns_go_by_span_and_an_example_has_its_own_tokens(tab):
 
 
 def test_a_stopped_sweep_counts_the_examples_that_it_measured(tab, monkeypatch):
-    report = ProbeRun.report
+    report = Job.report
 
-    def stopping(run: ProbeRun, progress: Progress):
-        report(run, progress)
+    def stopping(job: Job, progress: Progress):
+        report(job, progress)
         if progress.done >= 1:
-            run.task.cancel.set()
+            job.cancel.set()
 
-    monkeypatch.setattr(ProbeRun, "report", stopping)
+    monkeypatch.setattr(Job, "report", stopping)
     assert "cancelled after 1 of 8 examples, so incomplete" in tab.do(
         'pair "cy" "dy" " a" " b"', *["pairs add"] * 7, "probe patch"
     )

@@ -9,9 +9,8 @@ import rikugan as rk
 
 def damage(http):
     with socket_to(http) as client:
-        client.send(type="prune", task="damage", corpus={"source": "file:book.txt", "window": 16, "windows": 2})
-        while (update := client.receive())["type"] == "status" or not update.get("final", True):
-            pass
+        corpus = {"source": "file:book.txt", "window": 16, "windows": 2}
+        update = client.perform(type="prune", task="damage", corpus=corpus)
     return update["result"]["scores"]["score"]
 
 

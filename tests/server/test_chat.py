@@ -85,7 +85,7 @@ def test_the_exported_script_repeats_turns_thoughts_and_controls(tmp_path):
 
 def test_a_fit_gives_a_lens_that_the_next_server_finds(llama, http):
     assert [lens["id"] for lens in http.get("/status").json()["lenses"]] == ["logit"]
-    assert http.post("/lenses/fit", json={"prompts": 3}).json()["fit"]["total"] == 3
+    assert http.post("/jobs", json={"type": "fit", "prompts": 3}).json()["total"] == 3
     wait_for(lambda: http.get("/status").json()["fit"]["state"] == "complete")
     with serving(llama) as other, socket_to(other) as client:
         heard = speak(client, type="chat", messages=HELLO, max_tokens=3, lenses=["jacobian", "logit"])
@@ -95,8 +95,8 @@ def test_a_fit_gives_a_lens_that_the_next_server_finds(llama, http):
 
 
 def test_unloading_stops_a_fit(http):
-    http.post("/lenses/fit", json={"prompts": 10_000})
-    assert http.post("/lenses/fit", json={}).status_code == 429
+    http.post("/jobs", json={"type": "fit", "prompts": 10_000})
+    assert http.post("/jobs", json={"type": "fit"}).status_code == 429
     assert http.post("/models/unload").json()["fit"] is None
 
 

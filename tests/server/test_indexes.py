@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support import indexing
-from support.serving import serving, socket_to
+from support.serving import complaint, serving, socket_to
 from support.tiny import close
 
 import rikugan as rk
@@ -31,7 +31,7 @@ def built(request, http, llama, tmp_path):
         sae.save(tmp_path / "small.sae")
     with socket_to(http) as client:
         units = {"site": site} if sae is None else {"dictionary": "small.sae"}
-        entry = answer(client, type="index", corpus=CORPUS, **units)["result"]
+        entry = client.perform(type="index", corpus=CORPUS, **units)["result"]
     assert http.get("/indexes").json() == [entry]
     return entry, llama.indexes()[0], lambda rec: rec[site].flatten(1) if sae is None else sae.encode(rec[sae.site])
 
@@ -97,9 +97,9 @@ def test_an_ablation_a_steered_reply_and_its_control_repeat_in_a_script(http, ll
 def test_a_mistaken_index_is_named(http, tmp_path, units, said):
     (tmp_path / "book.txt").write_text(TEXT)
     with socket_to(http) as client:
-        told = answer(client, type="index", corpus=CORPUS, **units)
-    assert told["code"] != "InternalError"
-    assert said in told["detail"]
+        told = client.perform(type="index", corpus=CORPUS, **units)
+    assert "InternalError" not in told.values()
+    assert said in complaint(told)
 
 
 def test_dictionaries_and_indexes_are_found_inside_the_folders_and_nowhere_else(llama, tmp_path, monkeypatch):

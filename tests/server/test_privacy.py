@@ -87,10 +87,8 @@ def test_hidden_files_are_never_served(llama, tmp_path):
 
         def indexed(name):
             corpus = {"source": f"file:{name}", "window": 8, "windows": 2}
-            answer = client.ask(type="index", site="blocks.0.mlp.hook_post", corpus=corpus, rebuild=True)
-            while answer["type"] != "error" and not answer.get("final"):
-                answer = client.receive()
-            return answer.get("code", "done")
+            answer = client.perform(type="index", site="blocks.0.mlp.hook_post", corpus=corpus, rebuild=True)
+            return answer.get("code") or answer["error_code"] or "done"
 
         assert [entry["name"] for entry in http.get("/corpora").json() if entry["kind"] == "file"] == ["open.txt"]
         assert {indexed(name) for name in (".secret.txt", ".private/notes.txt", "link.txt")} == {"NotFoundError"}

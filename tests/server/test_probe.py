@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support import families, tiny
-from support.serving import serving, socket_to
+from support.serving import complaint, serving, socket_to
 
 import rikugan as rk
 from rikugan.model.inputs.images import sample_image
@@ -18,10 +18,7 @@ PAIRS = [
 
 
 def probe(client, **message):
-    client.send(type="probe", **message)
-    while (update := client.receive())["type"] == "status" or not update.get("final", True):
-        pass
-    return update
+    return client.perform(**message)
 
 
 def tensor(update, name):
@@ -51,7 +48,7 @@ def test_every_method_runs_draws_and_exports_to_the_same_numbers(name, tmp_path,
         )
         jobs = [{"id": method, "method": method, **inputs} for method in ids]
         updates = [probe(client, **job) for job in jobs]
-        assert [update.get("detail") for update in updates if update["type"] == "error"] == []
+        assert list(filter(None, map(complaint, updates))) == []
         steps = [{"model": "tiny", "revision": None, "dtype": "float32", "probe": job} for job in jobs]
         exec(http.post("/export/python", json={"steps": [], "probes": steps}).text, names := {})
         for method in ids if name != "vit" else ["dtd"]:
@@ -65,7 +62,7 @@ def test_every_method_runs_draws_and_exports_to_the_same_numbers(name, tmp_path,
 
 def test_a_cancelled_sweep_gives_what_it_had_and_can_be_followed_again(http, gate):
     with socket_to(http) as client:
-        client.send(type="probe", id="slow", method="patch", pairs=PAIRS)
+        client.start(id="slow", method="patch", pairs=PAIRS)
         for _ in range(2):
             gate.waiting.wait()
             gate.waiting.clear()
@@ -73,10 +70,9 @@ def test_a_cancelled_sweep_gives_what_it_had_and_can_be_followed_again(http, gat
         gate.waiting.wait()
         http.post("/inference/cancel", params={"recording": "slow"})
         gate.release(10)
-        while not (update := client.receive()).get("final"):
-            pass
-        assert client.ask(type="follow_probe", id="slow")["result"] == update["result"]
-    assert update["cancelled"]
+        update = client.ending()
+        assert client.follow("slow")["result"] == update["result"]
+    assert update["state"] == "cancelled"
     assert tensor(update, "score").isnan().all((1, 2)).tolist() == [False, True]
     assert http.get("/probe/slow/file").status_code == 404
 
@@ -95,7 +91,7 @@ def test_a_cancelled_sweep_gives_what_it_had_and_can_be_followed_again(http, gat
 )
 def test_mistakes_are_named(http, message, detail):
     with socket_to(http) as client:
-        assert detail in probe(client, **{"method": "patch", "pairs": PAIRS} | message)["detail"]
+        assert detail in complaint(probe(client, **{"method": "patch", "pairs": PAIRS} | message))
 
 
 def test_pairs_are_read_from_a_file_and_aligned_without_a_run(http):
@@ -130,6 +126,6 @@ def test_a_failure_that_is_kept_lets_go_of_the_model():
     model = weakref.ref(probers[0].model)
     with serving(probers.pop()) as http, socket_to(http) as client:
         with model().register_forward_pre_hook(fail):
-            assert probe(client, method="patch", pairs=PAIRS)["detail"] == "It overflowed."
+            assert probe(client, method="patch", pairs=PAIRS)["error"] == "It overflowed."
         assert http.post("/models/unload").json()["model"] is None
         assert model() is None

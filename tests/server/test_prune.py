@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.serving import socket_to
+from support.serving import complaint, socket_to
 
 import rikugan as rk
 from rikugan.methods.pruning.facade import Pruning
@@ -14,10 +14,7 @@ MEASURED, LATER = {"window": 16, "windows": 2}, {"window": 16, "windows": 6, "sk
 
 
 def prune(client, **message):
-    client.send(**{"type": "prune"} | message)
-    while (update := client.receive())["type"] == "status" or not update.get("final", True):
-        pass
-    return update
+    return client.perform(type="prune", **message)
 
 
 @pytest.fixture
@@ -65,15 +62,14 @@ def test_a_changed_file_is_measured_again_and_an_unchanged_one_is_not(http, llam
 
 def test_a_measurement_can_be_cancelled(http, gate, book):
     with socket_to(http) as client:
-        client.send(type="prune", id="slow", task="damage", corpus=book.measured)
+        client.start(type="prune", id="slow", task="damage", corpus=book.measured)
         assert gate.waiting.wait(60)
         client.send(type="cancel", recording="slow")
         while client.receive()["type"] != "cancelled":
             pass
         gate.release(100)
-        while not (update := client.receive()).get("final"):
-            pass
-    assert (update["cancelled"], update["result"]) == (True, None)
+        update = client.ending()
+    assert (update["state"], update["result"]) == ("cancelled", None)
 
 
 def test_an_export_waits_for_the_healing_that_is_under_way(http, gate, book, monkeypatch):
@@ -81,14 +77,13 @@ def test_an_export_waits_for_the_healing_that_is_under_way(http, gate, book, mon
     monkeypatch.setattr(Pruning, "heal", lambda *args, **options: healed.append(1) or heal(*args, **options))
     asked = {"type": "prune", "corpus": book.measured, "plan": {"drop": [1], "heal": book.later}}
     with socket_to(http) as client:
-        client.send(**asked, task="measure")
+        client.start(**asked, task="measure")
         assert gate.waiting.wait(60)
-        client.send(**asked, task="export", folder="small")
+        client.start(**asked, task="export", folder="small")
         while client.receive().get("detail") != "waiting for healing":
             pass
         gate.release(10_000)
-        finals = (update for update in iter(client.receive, None) if update.get("final"))
-        results = [next(finals)["result"] for _ in range(2)]
+        results = [client.ending()["result"] for _ in range(2)]
     assert (healed, [result["quality"]["healed"] for result in results]) == ([1], [[0], [0]])
 
 
@@ -109,8 +104,8 @@ def test_the_preview_and_its_script_equal_the_export(http, llama, book, tmp_path
     chat = {"type": "chat", "id": "chat", "messages": [{"role": "user", "content": "a"}], "max_tokens": 4, "plan": plan}
     with socket_to(http) as client:
         done = prune(client, id="x", task="export", corpus=book.measured, plan=plan, folder="small", acts=acts)
-        assert prune(client, type="follow_prune", id="x") == done
-        assert prune(client, type="follow_prune", id="y")["code"] == "NotFoundError"
+        assert client.follow("x") == done
+        assert client.follow("y")["code"] == "NotFoundError"
         for job in (run, chat):
             client.send(**job)
             while not ((found := client.receive())[0] if job is run else (found := client.receive())).get("final"):
@@ -149,7 +144,7 @@ def test_mistakes_and_a_full_disk_are_named_and_leave_nothing(http, book, tmp_pa
             ({"corpus": book.measured | {"skip": 500}}, "past its first 500 windows"),
             ({}, "10 bytes free"),
         ):
-            assert said in prune(client, **export | change)["detail"]
+            assert said in complaint(prune(client, **export | change))
     assert [file.name for file in tmp_path.iterdir()] == ["book.txt"]
 
 

@@ -19,7 +19,8 @@ def test_generated_requests_get_documented_answers(tmp_path):
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
         command += [f"{base}openapi.json", "--header", f"Authorization: Bearer {token}"]
         command += ["--checks", checks, "--seed", "0", "--phases", "coverage,fuzzing"]
-        command += ["--max-examples", os.environ.get("EXAMPLES", "15"), "--exclude-path-regex", "unload$|^/lenses/fit$"]
+        command += ["--max-examples", os.environ.get("EXAMPLES", "15"), "--exclude-path-regex", "unload$"]
+        command += ["--exclude-operation-id", "start_job_jobs_post"]  # it would fit lenses for hours
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=offline | {"NO_PROXY": "*"})
     assert done.returncode == 0, done.stdout
     assert "Tested:" in done.stdout

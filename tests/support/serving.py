@@ -28,6 +28,11 @@ def wait_for(condition, seconds=120):
     return found
 
 
+def complaint(answer):
+    """Why a job was refused, or failed."""
+    return answer["detail"] if answer["type"] == "error" else answer["error"]
+
+
 def signed(url):
     """`url` with the token of its server, if that is one of these and it names none."""
     parts = urlsplit(url)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from rikugan.views.schema import Strict
 
@@ -77,17 +77,3 @@ class Request(Strict):
     """Any number of the client's choice; every answer repeats it."""
     model: str | None = Field(default=None, max_length=1000)
     """A held model's handle or name. By default the one that made its `recording`, or else the current one."""
-
-
-class JobUpdate(BaseModel):
-    """How a corpus job is going."""
-
-    request: int | None
-    id: str
-    done: float
-    total: int | None
-    detail: str
-    result: Any
-    """In the last update, unless it was cancelled."""
-    final: bool
-    cancelled: bool

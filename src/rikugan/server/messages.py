@@ -8,10 +8,10 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from rikugan.recording.recipe import StopReason
 from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, PlanSpec, RecordingId, Request
-from rikugan.server.features.messages import BuildIndex, IndexUpdate
+from rikugan.server.features.messages import BuildIndex
 from rikugan.server.jobs.messages import JobStatus
-from rikugan.server.probe.messages import FollowProbe, Probe, ProbeUpdate
-from rikugan.server.prune.messages import FollowPrune, Prune, PruneUpdate
+from rikugan.server.probe.messages import Probe
+from rikugan.server.prune.messages import Prune
 from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice, Words
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 
@@ -203,28 +203,9 @@ class FollowJob(Strict):
 
 
 ClientMessage = Annotated[
-    Job
-    | Probe
-    | Prune
-    | BuildIndex
-    | FollowProbe
-    | FollowPrune
-    | StartJob
-    | FollowJob
-    | View
-    | Follow
-    | FollowWords
-    | Cancel
-    | AskStatus,
+    Job | StartJob | FollowJob | View | Follow | FollowWords | Cancel | AskStatus,
     Field(discriminator="type"),
 ]
-
-
-class Loading(BaseModel):
-    name: str
-    stage: str
-    done_bytes: int = 0
-    total_bytes: int = 0
 
 
 class UploadedImage(BaseModel):
@@ -240,17 +221,6 @@ class CheckedRow(BaseModel):
     error: float | None
     tolerance: float
     detail: str
-
-
-class FitState(BaseModel):
-    lens: LensId
-    state: Literal["running", "complete", "cancelled", "failed"]
-    done: float
-    """Prompts, with the share of the one under way."""
-    total: int
-    seconds_left: float | None
-    detail: str
-    """What it is doing, how far it has converged, or why it failed."""
 
 
 class Recommendation(BaseModel):
@@ -293,7 +263,7 @@ class Status(BaseModel):
     """How much the chat template lets the model reason, least first. Empty if it offers no choice."""
     tiling: bool
     check: list[CheckedRow] | None
-    loading: Loading | None
+    loading: JobStatus | None
     load_error: str | None
     opening: str | None
     """The id of the example run that was made when the model arrived."""
@@ -304,7 +274,8 @@ class Status(BaseModel):
     """Whether the model has a published lens that is not on this machine yet."""
     lens_problem: str | None
     """Why a lens file on this machine couldn't be used."""
-    fit: FitState | None
+    fit: JobStatus | None
+    """The current model's latest."""
 
 
 class Problem(BaseModel):
@@ -321,7 +292,7 @@ class Done(BaseModel):
     request: int | None
 
 
-ServerMessage = Status | Problem | Done | Words | JobStatus | ProbeUpdate | PruneUpdate | IndexUpdate
+ServerMessage = Status | Problem | Done | Words | JobStatus
 
 
 class RunBody(Run):

@@ -23,10 +23,8 @@ from rikugan.server.messages import (
     Chat,
     CheckedRow,
     Control,
-    FitState,
     HeldEntry,
     InferenceState,
-    Loading,
     Run,
     Spoken,
     Status,
@@ -93,14 +91,14 @@ class Workbench:
             thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
             tiling=bool(prober and prober.binding.spec.tiling),
             check=None if report is None else [CheckedRow(**vars(row)) for row in report],
-            loading=None if load is None or load.finished else _loading(load),
-            load_error=None if load is None or load.error is None else str(load.error),
+            loading=None if load is None or load.finished else load.status(),
+            load_error=None if load is None else load.status().error,
             opening=self.models.presented if held is None else held.opening,
             latest=self.models.presented if held is None else held.latest,
             lenses=[] if lenses is None else lenses.infos,
             published_lens=lenses is not None and lenses.can_fetch,
             lens_problem=None if lenses is None else lenses.problem,
-            fit=None if lenses is None or lenses.fit is None else _fit(lenses.fit),
+            fit=None if lenses is None or lenses.fit is None else lenses.fit.status(),
         )
 
     def resolve(self, key: str | None, model: str | None = None) -> str:
@@ -254,14 +252,3 @@ def inference_state(job: Job[Recording], *, over: bool = True) -> InferenceState
 def _entry(held: HeldModel) -> HeldEntry:
     shown, device = model_info(held.shape), str(held.prober.binding.device)
     return HeldEntry(handle=held.handle, model=shown, device=device, size_bytes=held.n_bytes, lenses=held.lenses.infos)
-
-
-def _loading(job: Job[None]) -> Loading:
-    done, total, detail, _ = job.progress
-    return Loading(name=job.subject, stage=detail, done_bytes=int(done), total_bytes=total or 0)
-
-
-def _fit(job: Job[None]) -> FitState:
-    known = job.status()
-    state = {"state": known.state.replace("queued", "running"), "total": known.total or 0}
-    return FitState.model_validate(dict(known) | state | {"lens": job.subject, "detail": known.error or known.detail})

@@ -1,6 +1,7 @@
 /** A live server: REST, and a socket that reconnects by itself. */
 
 import { type Address, socketUrl } from "./address";
+import { JobClient, type Listener, underWay } from "./jobs";
 import type * as Wire from "./messages.generated";
 import type { FromWorker, ToWorker } from "./socket.worker";
 import SocketWorker from "./socket.worker?worker&inline";
@@ -11,19 +12,8 @@ export type Job = Wire.Step["job"];
 export type SpokenJob = Wire.Chat | Wire.Rethink | Wire.SteerUnit | Wire.Control;
 
 type Asked =
-  | Job
-  | Wire.View
-  | Wire.Follow
-  | Wire.FollowWords
-  | Wire.Probe
-  | Wire.FollowProbe
-  | Wire.Prune
-  | Wire.FollowPrune
-  | Wire.BuildIndex
-  | Wire.Cancel
-  | Wire.AskStatus;
-type Heard =
-  Wire.Status | Wire.Problem | Wire.Done | Wire.Words | Wire.ProbeUpdate | Wire.PruneUpdate | Wire.IndexUpdate;
+  Job | Wire.StartJob | Wire.FollowJob | Wire.View | Wire.Follow | Wire.FollowWords | Wire.Cancel | Wire.AskStatus;
+type Heard = Wire.Status | Wire.Problem | Wire.Done | Wire.Words | Wire.JobStatus;
 
 export interface LiveEvents {
   opened(status: Wire.Status): void;
@@ -35,9 +25,7 @@ export interface LiveEvents {
 interface Pending {
   onBatch?: (batch: Batch) => void;
   onWords?: (words: Wire.Words) => void;
-  onUpdate?: (update: Wire.ProbeUpdate) => void;
-  onPruning?: (update: Wire.PruneUpdate) => void;
-  onIndexing?: (update: Wire.IndexUpdate) => void;
+  onStatus?: Listener | undefined;
   resolve(answer: unknown): void;
   reject(error: Error): void;
 }
@@ -45,6 +33,7 @@ interface Pending {
 const RETRY_MS = [200, 500, 1000, 2000];
 
 export class LiveSource implements DataSource {
+  readonly jobs = new JobClient((message, onStatus) => this.ask(message, { onStatus }));
   private readonly worker = new SocketWorker();
   private readonly pending = new Map<number, Pending>();
   private requests = 0;
@@ -88,32 +77,10 @@ export class LiveSource implements DataSource {
     await this.ask(request, { onWords });
   }
 
-  /** Run a method or follow one, reporting its progress and its result so far. */
-  async probe(request: Wire.Probe | Wire.FollowProbe, onUpdate: (update: Wire.ProbeUpdate) => void): Promise<void> {
-    await this.ask(request, { onUpdate });
-  }
-
-  /** Score, measure, search, export or follow an export, reporting progress. The last update has the result. */
-  prune(
-    request: Wire.Prune | Wire.FollowPrune,
-    onPruning: (update: Wire.PruneUpdate) => void,
-  ): Promise<Wire.PruneUpdate> {
-    return this.ask(request, { onPruning });
-  }
-
-  /** Build or extend an index, reporting progress. The last update has its entry. */
-  index(request: Wire.BuildIndex, onIndexing: (update: Wire.IndexUpdate) => void): Promise<Wire.IndexUpdate> {
-    return this.ask(request, { onIndexing });
-  }
-
   /** `word` is a token's id, or text for which the server finds the token. */
   trace(recording: string, lens: string, word: number | string): Promise<Wire.Trace> {
     const query = new URLSearchParams({ recording, lens, [typeof word === "number" ? "token" : "word"]: String(word) });
     return this.json("GET", `chat/trace?${query}`);
-  }
-
-  async cancel(recording: string | null): Promise<void> {
-    await this.ask({ type: "cancel", recording });
   }
 
   status(): Promise<Wire.Status> {
@@ -159,7 +126,8 @@ export class LiveSource implements DataSource {
     if (message.kind === "open") {
       this.state = "open";
       this.failures = 0;
-      return void this.status().then(this.events.opened, () => undefined);
+      const opened = (status: Wire.Status) => (this.events.opened(status), this.jobs.reconnected());
+      return void this.status().then(opened, () => undefined);
     }
     if (message.kind === "batch") {
       const { header, data } = message;
@@ -167,13 +135,12 @@ export class LiveSource implements DataSource {
       return header.final ? this.settle(header.request)?.resolve({ header, data }) : undefined;
     }
     const event = JSON.parse(message.text) as Heard;
-    if (event.type === "words" || event.type === "probe" || event.type === "pruning" || event.type === "indexing") {
-      const waiting = this.pending.get(event.request ?? 0);
-      if (event.type === "words") waiting?.onWords?.(event);
-      else if (event.type === "probe") waiting?.onUpdate?.(event);
-      else if (event.type === "indexing") waiting?.onIndexing?.(event);
-      else waiting?.onPruning?.(event);
+    if (event.type === "words") {
+      this.pending.get(event.request ?? 0)?.onWords?.(event);
       if (event.final) this.settle(event.request)?.resolve(event);
+    } else if (event.type === "job") {
+      this.pending.get(event.request ?? 0)?.onStatus?.(event);
+      if (!underWay(event)) this.settle(event.request)?.resolve(event);
     } else if (event.type === "error") this.settle(event.request)?.reject(new Refusal(event.detail, event.code));
     else if (event.type === "superseded") this.settle(event.request)?.reject(new Refusal("Replaced.", "Superseded"));
     else if (event.request !== null) this.settle(event.request)?.resolve(event);

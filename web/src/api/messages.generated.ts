@@ -282,15 +282,6 @@ export interface FitRequest {
   prompts?: number;
 }
 
-export interface FitState {
-  lens: "jacobian" | "tuned" | "logit";
-  state: "running" | "complete" | "cancelled" | "failed";
-  done: number;
-  total: number;
-  seconds_left: number | null;
-  detail: string;
-}
-
 export interface Follow {
   request?: number | null;
   model?: string | null;
@@ -301,20 +292,6 @@ export interface Follow {
 export interface FollowJob {
   type: "follow_job";
   request?: number | null;
-  id: string;
-}
-
-export interface FollowProbe {
-  request?: number | null;
-  model?: string | null;
-  type: "follow_probe";
-  id: string;
-}
-
-export interface FollowPrune {
-  request?: number | null;
-  model?: string | null;
-  type: "follow_prune";
   id: string;
 }
 
@@ -388,18 +365,6 @@ export interface IndexEntry {
   explained_variance: number | null;
   l0: number | null;
   warning: string | null;
-}
-
-export interface IndexUpdate {
-  request: number | null;
-  id: string;
-  done: number;
-  total: number | null;
-  detail: string;
-  result: IndexEntry | null;
-  final: boolean;
-  cancelled: boolean;
-  type: "indexing";
 }
 
 export interface InferenceState {
@@ -502,13 +467,6 @@ export interface LoadModel {
   id?: string | null;
   name: string;
   keep?: boolean;
-}
-
-export interface Loading {
-  name: string;
-  stage: string;
-  done_bytes: number;
-  total_bytes: number;
 }
 
 export interface Mechanism {
@@ -617,19 +575,6 @@ export interface ProbeStep {
   view?: ResultView | null;
 }
 
-export interface ProbeUpdate {
-  type: "probe";
-  request: number | null;
-  id: string;
-  done: number;
-  total: number | null;
-  detail: string;
-  result: ResultData | null;
-  final: boolean;
-  cancelled: boolean;
-  seconds: number;
-}
-
 export interface Problem {
   type: "error";
   request: number | null;
@@ -664,18 +609,6 @@ export interface PruneResult {
   found: Found | null;
   exported: Exported | null;
   notices: string[];
-}
-
-export interface PruneUpdate {
-  request: number | null;
-  id: string;
-  done: number;
-  total: number | null;
-  detail: string;
-  result: PruneResult | null;
-  final: boolean;
-  cancelled: boolean;
-  type: "pruning";
 }
 
 export interface Quality {
@@ -885,14 +818,14 @@ export interface Status {
   thinking: ThinkingChoice[];
   tiling: boolean;
   check: CheckedRow[] | null;
-  loading: Loading | null;
+  loading: JobStatus | null;
   load_error: string | null;
   opening: string | null;
   latest: string | null;
   lenses: LensInfo[];
   published_lens: boolean;
   lens_problem: string | null;
-  fit: FitState | null;
+  fit: JobStatus | null;
 }
 
 export interface SteerUnit {

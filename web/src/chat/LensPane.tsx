@@ -2,6 +2,7 @@
 
 import type { ReactNode } from "react";
 
+import { underWay } from "../api/jobs";
 import { fittedOn } from "../charts/words";
 import type { LensInfo } from "../api/messages.generated";
 import { columnAt, heardOf, lensesOf, playheadOf } from "./state/select";
@@ -40,7 +41,7 @@ function Caption({ lens, lenses }: PaneProps): ReactNode {
       <span className="faint clip" title={read.origin}>
         {fittedOn(read)}
         {!other && lens.id === "logit" && state.status ? "; this model has no other lens yet" : ""}
-        {fit?.state === "running" && `; fitting, ${Math.floor(fit.done)} of ${fit.total}`}
+        {fit && underWay(fit) && `; fitting, ${Math.floor(fit.done)} of ${fit.total}`}
       </span>
       {beside ? (
         <Action line={`lens ${beside.id}`} className="small" label={`Close the ${lens.title}`}>

@@ -1,6 +1,6 @@
 import { plural } from "../charts/text";
 import { shownIn } from "../shell/commands/registry";
-import { setState } from "../shell/state/store";
+import { getState, setState, store } from "../shell/state/store";
 import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
 import { Chat } from "./Chat";
 import { ChatBar } from "./ChatBar";
@@ -15,6 +15,7 @@ import { keepWordsFresh, traceSettled, wordsSettled } from "./state/listening";
 import { keepPace } from "./state/pace";
 import { chatOfReplay } from "./state/reducers";
 import { placesOf, requireChat, shownPlace } from "./state/select";
+import { runDueControl, stopReply } from "./state/speaking";
 import { chatTrack } from "./state/track";
 import { saved, transient } from "./state/types";
 
@@ -37,7 +38,9 @@ export const chat: Workspace = {
   start() {
     keepWordsFresh();
     keepPace();
+    store.subscribe(() => runDueControl(getState()));
   },
+  stop: stopReply,
   ready: () => wordsSettled("any"),
   settled: () => wordsSettled("all").then(traceSettled),
   onReplay({ chat, info }) {

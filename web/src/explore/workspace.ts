@@ -1,6 +1,7 @@
 import { plural } from "../charts/text";
 import { requireLoaded } from "../shell/commands/arguments";
 import { shownIn } from "../shell/commands/registry";
+import { server } from "../shell/state/sources";
 import { getState, setState } from "../shell/state/store";
 import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
 import { displayCommands } from "./commands/display";
@@ -62,6 +63,14 @@ export const explore: Workspace = {
     detailsSettled()
       .then(sceneStarted)
       .then(() => scene.settled()),
+  stop() {
+    // A generation that this tab only follows, as after a reload.
+    const { busy, loaded, connection } = getState();
+    const info = busy || connection === "replay" ? undefined : loaded?.info;
+    const growing = info?.stop_reason === null && info.tokens.length > info.n_positions;
+    if (growing) void server().jobs.cancel(info.id);
+    return growing;
+  },
   onSource: ({ display, tourStep, flights }) => ({ display, tourStep, flights: flights + 1 }),
   onStatus: followStatus,
   onReplay: ({ info }) => adopt(info.id),

@@ -2,6 +2,7 @@
 
 import type { Part } from "../shell/workspaces";
 import { featureCommands } from "./commands/features";
+import { stopBuilding } from "./state/building";
 import { featuresSettled, keepFeaturesFresh } from "./state/sync";
 import { saved, transient } from "./state/types";
 
@@ -11,4 +12,5 @@ export const features: Part = {
   commands: featureCommands,
   start: keepFeaturesFresh,
   settled: featuresSettled,
+  stop: stopBuilding,
 };

@@ -3,7 +3,7 @@
 import type { ReactNode } from "react";
 
 import { runLine } from "./state/request";
-import { methodOf } from "./state/select";
+import { methodOf, runningEntry } from "./state/select";
 import { getState } from "../shell/state/store";
 import { Action } from "../shell/widgets/controls";
 import { useFields, useSelect } from "../shell/widgets/useFields";
@@ -11,7 +11,8 @@ import { Methods } from "./Methods";
 import { runForm } from "./runForm";
 
 export function ProbeBar(): ReactNode {
-  const { busy, connection } = useFields("busy", "connection");
+  const { connection } = useFields("connection");
+  const running = useSelect(runningEntry);
   const method = useSelect(methodOf);
   if (!method) return <span className="grow" />;
   return (
@@ -29,7 +30,7 @@ export function ProbeBar(): ReactNode {
       >
         <Methods />
       </div>
-      {busy ? (
+      {running ? (
         <Action line="cancel" className="working">
           Running… Stop
         </Action>

@@ -2,7 +2,7 @@
 
 import type { ReactNode } from "react";
 
-import { imageOf, taskOf } from "./state/select";
+import { imageOf, runningEntry, taskOf } from "./state/select";
 import { Action } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
 
@@ -25,7 +25,7 @@ const OF_IMAGES: Starter[] = [
 ];
 
 export function Starters(): ReactNode {
-  const state = useFields("methods", "status", "attached", "connection", "busy");
+  const state = useFields("methods", "status", "attached", "connection", "probe", "outcomeProblems");
   const [task, image] = [taskOf(state), imageOf(state)];
   const starters = image ? OF_IMAGES : task === "text" ? OF_TEXT : [];
   return (
@@ -48,7 +48,7 @@ export function Starters(): ReactNode {
             <Action
               key={question}
               line={`probe ${id} ${options}`.trim()}
-              disabled={state.connection !== "open" || state.busy !== null}
+              disabled={state.connection !== "open" || runningEntry(state) !== undefined}
             >
               {question}
               <span className="faint">{method.title}</span>

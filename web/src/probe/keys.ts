@@ -5,7 +5,7 @@ import { circuitOf, openingSize } from "./results/circuit";
 import { neighbour } from "./results/grid";
 import { kindOf, valuesOf } from "./results/result";
 import { runLine } from "./state/request";
-import { methodOf, type Shown, shownOf } from "./state/select";
+import { methodOf, runningEntry, shownOf, type Shown } from "./state/select";
 import type { Keys } from "../shell/workspaces";
 
 const ARROWS: Record<string, [right: number, up: number]> = {
@@ -60,7 +60,7 @@ export const probeKeys: Keys = {
     if (arrow) return shown && move(shown, ...arrow);
     const selected = shown?.entry.look.cell ?? shown?.entry.look.picked;
     const lines: Record<string, string | null> = {
-      r: method && !state.busy ? runLine(method, state) : null,
+      r: method && !runningEntry(state) ? runLine(method, state) : null,
       ...(selected && { e: "explore", a: "explore --ablate", Escape: "cell off" }),
     };
     return lines[key] ?? null;

@@ -11,6 +11,7 @@ import { PairsPicker, takePairs } from "./PairsPicker";
 import { ProbePanel } from "./panel/ProbePanel";
 import { Probe } from "./Probe";
 import { ProbeBar } from "./ProbeBar";
+import { stopProbe } from "./state/running";
 import { probeSteps, shownEntry } from "./state/select";
 import { keepProbeFresh, probeSettled } from "./state/sync";
 import { saved, transient } from "./state/types";
@@ -38,6 +39,7 @@ export const probe: Workspace = {
   transient,
   start: keepProbeFresh,
   settled: probeSettled,
+  stop: stopProbe,
   onWork: () => setState({ outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null }),
   summary: ({ probe: { entries } }) =>
     entries.length ? `the settings of ${plural(entries.length, "probe")} (their numbers are not saved)` : null,

@@ -8,6 +8,7 @@ import { PreviewBadge } from "./PreviewBadge";
 import { Prune } from "./Prune";
 import { PruneBar } from "./PruneBar";
 import { keepPruneFresh } from "./state/sync";
+import { stopSlowWork } from "./state/needs";
 import { saved, transient } from "./state/types";
 import { watchActor } from "./input";
 
@@ -27,6 +28,7 @@ export const prune: Workspace = {
     { title: "Plan (JSON)", line: "prune download plan" },
     { title: "Python script of this plan", line: "prune download python" },
   ],
+  stop: stopSlowWork,
   saved,
   transient,
   start() {

@@ -48,7 +48,7 @@ export function ModelPicker(): ReactNode {
       onChange={(event) => choose(event.target.value)}
     >
       <option value="" hidden>
-        {status?.loading ? `Loading ${status.loading.name}…` : name ? name + others : "Choose a model…"}
+        {status?.loading ? `Loading ${status.loading.subject}…` : name ? name + others : "Choose a model…"}
       </option>
       {current && (
         <optgroup label="Loaded">

@@ -3,20 +3,20 @@
 import type { ReactNode } from "react";
 
 import { bytes, quote } from "../charts/text";
-import type { Loading } from "../api/messages.generated";
+import type { JobStatus } from "../api/messages.generated";
 import { askToConnect } from "./widgets/ask";
 import { Action } from "./widgets/controls";
 import { useFields } from "./widgets/useFields";
 
-export function Progress({ loading: { name, stage, done_bytes, total_bytes } }: { loading: Loading }): ReactNode {
+export function Progress({ loading: { subject, detail, done, total } }: { loading: JobStatus }): ReactNode {
   return (
     <>
       <span>
-        {name}: {stage.toLowerCase()}
-        {total_bytes ? `, ${bytes(done_bytes)} of ${bytes(total_bytes)}` : "…"}
+        {subject}: {detail.toLowerCase() || "starting"}
+        {total ? `, ${bytes(done)} of ${bytes(total)}` : "…"}
       </span>
-      <progress value={total_bytes ? done_bytes / total_bytes : undefined} />
-      <Action line="cancel">Cancel</Action>
+      <progress value={total ? done / total : undefined} />
+      <Action line="cancel load">Cancel</Action>
     </>
   );
 }

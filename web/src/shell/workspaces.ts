@@ -48,6 +48,8 @@ export interface Part {
   ready?(): Promise<unknown>;
   /** Resolves when what it shows has arrived, or has failed. A command waits for this after it has run. */
   settled?(): Promise<unknown>;
+  /** For `cancel`: stops a job of its own that doesn't make the page `busy`. Returns whether there was one. */
+  stop?(): boolean;
   /** Its view in the address's fragment. A field that is null is left out. */
   link?: {
     write(state: State): [name: string, value: unknown][];

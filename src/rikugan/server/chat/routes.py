@@ -19,7 +19,7 @@ from rikugan.model.loading.loader import choose_device
 from rikugan.server.chat import transcripts
 from rikugan.server.dependencies import Bench, Held, Maker
 from rikugan.server.errors import NoModelError
-from rikugan.server.messages import ChatExport, FitRequest, Recommendation, Status
+from rikugan.server.messages import ChatExport, Recommendation, Status
 from rikugan.server.saving.routes import download
 from rikugan.server.workbench import Workbench
 from rikugan.views import html
@@ -87,21 +87,6 @@ async def _whole_words(bench: Workbench, key: str, kinds: Sequence[str]) -> list
         raise
     own = [lens.id for lens in held.lenses.infos if lens.id in kinds]
     return [await asyncio.to_thread(transcript.whole, rec) for transcript in held.lenses.transcripts(key, own)]
-
-
-@router.post("/lenses/fit")
-async def fit(body: FitRequest, bench: Bench, held: Held) -> Status:
-    """Start or resume a fit, and answer at once. Every status tells how far it is."""
-    held.lenses.start_fit(bench.jobs, body)
-    return bench.status()
-
-
-@router.post("/lenses/fit/cancel")
-async def cancel_fit(bench: Bench, held: Held) -> Status:
-    if (job := held.lenses.fit) is not None:
-        bench.jobs.cancel(job.id)
-        await asyncio.to_thread(job.join)
-    return bench.status()
 
 
 @router.post("/lenses/fetch")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from rikugan.server.common_messages import CorpusChoice, JobUpdate, RecordingId, Request
+from rikugan.server.common_messages import CorpusChoice, RecordingId, Request
 from rikugan.views.schema import Strict, TokenEffect
 
 
@@ -113,7 +113,7 @@ class Label(Strict):
 
 
 class BuildIndex(Request):
-    """Index a site's neurons, or a dictionary's features. Answered by `IndexUpdate`s; the same request resumes."""
+    """The job of indexing a site's neurons, or a dictionary's features. The same request resumes."""
 
     type: Literal["index"]
     id: RecordingId | None = None
@@ -123,8 +123,3 @@ class BuildIndex(Request):
     """A file or folder inside the server's `--dir` folders."""
     corpus: CorpusChoice
     rebuild: bool = False
-
-
-class IndexUpdate(JobUpdate):
-    type: Literal["indexing"] = "indexing"
-    result: IndexEntry | None

@@ -9,14 +9,11 @@ from typing import Any
 from rikugan.recording.recording import Recording
 from rikugan.server.chat.transcripts import Transcript, stored_words
 from rikugan.server.errors import NoModelError
-from rikugan.server.features.messages import IndexUpdate
 from rikugan.server.jobs import service
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobStatus
-from rikugan.server.messages import FollowWords, Problem
+from rikugan.server.messages import FollowWords
 from rikugan.server.models.held import HeldModel
-from rikugan.server.probe.messages import ProbeUpdate
-from rikugan.server.prune.messages import PruneUpdate
 from rikugan.server.transport.channel import Channel
 from rikugan.server.workbench import Workbench
 from rikugan.views import wire
@@ -29,7 +26,6 @@ _COLUMNS_PER_MESSAGE = 32
 class Follower:
     def __init__(self, channel: Channel, bench: Workbench) -> None:
         self._channel, self._bench = channel, bench
-        self.former: set[int | None] = set()
 
     async def levels(self, job: Job[Recording], request: int | None) -> None:
         """Each batch holds the positions since the one before, so a slow client gets fewer, larger ones."""
@@ -113,14 +109,7 @@ class Follower:
             await self._tell(await service.status_of(self._bench, key), request)
 
     async def _tell(self, status: JobStatus, request: int | None) -> None:
-        if request in self.former:
-            if status.state == "failed":
-                return await self._channel.tell(Problem(request=request, code=status.error_code, detail=status.error))
-            kind: Any = {"probe": ProbeUpdate, "prune": PruneUpdate, "index": IndexUpdate}[status.kind]
-            ends = {"final": status.state in ("complete", "cancelled"), "cancelled": status.state == "cancelled"}
-            known = {name: value for name, value in status if name != "type"}
-            return await self._channel.tell(kind(**known | ends | {"request": request}))
-        return await self._channel.tell(status.model_copy(update={"request": request}))
+        await self._channel.tell(status.model_copy(update={"request": request}))
 
     async def heat(self, key: str, recording: Recording, start: int, request: int | None, *, final: bool) -> None:
         def encode() -> bytes:

@@ -55,7 +55,7 @@ class PairFile(BaseModel):
 
 
 class Probe(Request):
-    """Run a method. It is answered by `ProbeUpdate`s, of which the last is `final`. `cancel` takes its id."""
+    """The job of running a method."""
 
     type: Literal["probe"] = "probe"
     id: RecordingId | None = None
@@ -72,13 +72,6 @@ class Probe(Request):
         tiles = None if self.image is None else self.image.tiles
         inputs = RequestInputs([pair.as_pair() for pair in self.pairs], self.metric, image, tiles, classifies)
         return method_call(self.method, self.options, inputs)
-
-
-class FollowProbe(Request):
-    """The updates of a method that is running, or the result of one that has ended."""
-
-    type: Literal["follow_probe"]
-    id: RecordingId
 
 
 class OptionInfo(BaseModel):
@@ -121,21 +114,6 @@ class ResultData(BaseModel):
     """The names that `/probe/{id}/figure` takes."""
     omitted: list[str]
     """Tensors that are too large for the page. The download has them."""
-
-
-class ProbeUpdate(BaseModel):
-    type: Literal["probe"] = "probe"
-    request: int | None = None
-    id: str
-    done: float
-    total: int | None
-    detail: str
-    result: ResultData | None
-    """While a sweep runs, its means so far, with no intervals. Null if there is nothing new to draw."""
-    final: bool
-    cancelled: bool
-    """If so, `result` is as far as it came."""
-    seconds: float
 
 
 class AlignRequest(Strict):

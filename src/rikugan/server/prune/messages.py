@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from rikugan.server.common_messages import CorpusChoice, JobUpdate, PlanSpec, RecordingId, Request
+from rikugan.server.common_messages import CorpusChoice, PlanSpec, RecordingId, Request
 from rikugan.views.schema import Strict
 
 Stated = Annotated[str, Field(min_length=1)]
@@ -21,7 +21,7 @@ class Act(Strict):
 
 
 class Prune(Request):
-    """Answered by `PruneUpdate`s. It runs beside other jobs, and what was measured before is answered at once."""
+    """A job whose result is a `PruneResult`. What was measured before is answered at once."""
 
     type: Literal["prune"]
     id: RecordingId | None = None
@@ -36,13 +36,6 @@ class Prune(Request):
     folder: str = Field(default="", max_length=255)
     """For `export`: a new folder inside the server's first `--dir`."""
     acts: list[Act] = Field(default=[], max_length=10_000)
-
-
-class FollowPrune(Request):
-    """The updates of an export that is running, or the outcome of one that has ended."""
-
-    type: Literal["follow_prune"]
-    id: RecordingId
 
 
 class Evidence(BaseModel):
@@ -128,11 +121,6 @@ class PruneResult(BaseModel):
     exported: Exported | None = None
     notices: list[str] = []
     """Such as a cut that can't be healed."""
-
-
-class PruneUpdate(JobUpdate):
-    type: Literal["pruning"] = "pruning"
-    result: PruneResult | None
 
 
 class Prunable(BaseModel):

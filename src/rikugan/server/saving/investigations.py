@@ -40,7 +40,5 @@ def path_of(name: str, folders: Sequence[Path]) -> Path:
 def existing(name: str, folders: Sequence[Path]) -> Path:
     if not (path := path_of(name, folders)).is_file():
         guess = did_you_mean(name, [entry.name for entry in listed(folders)])
-        raise NotFoundError(
-            f"No investigation is called {name!r}.{guess} The File menu lists them."
-        )
+        raise NotFoundError(f"No investigation is called {name!r}.{guess} The File menu lists them.")
     return path

@@ -13,7 +13,6 @@ from fastapi import WebSocket
 from pydantic import TypeAdapter, ValidationError
 
 from rikugan.server.errors import BusyError, MessageError, malformed, problem
-from rikugan.server.features.messages import BuildIndex
 from rikugan.server.jobs import service as jobs
 from rikugan.server.jobs.following import Follower
 from rikugan.server.messages import (
@@ -28,8 +27,6 @@ from rikugan.server.messages import (
     StartJob,
     View,
 )
-from rikugan.server.probe.messages import FollowProbe, Probe
-from rikugan.server.prune.messages import FollowPrune, Prune
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
 from rikugan.server.transport.channel import Channel, ChannelClosedError
 from rikugan.server.transport.nesting import require_shallow_json
@@ -123,12 +120,6 @@ class Connection:
                 await self._follow.levels(job, message.request)
             else:
                 await self._follow.heat(key, await bench.recording(key), 0, message.request, final=True)
-        elif isinstance(message, Probe | Prune | BuildIndex):
-            self._follow.former.add(message.request)
-            await self._follow.progress(await jobs.start(bench, message), message.request)
-        elif isinstance(message, FollowProbe | FollowPrune):
-            self._follow.former.add(message.request)
-            await self._follow.job(message.id, message.request)
         elif isinstance(message, StartJob):
             async with self._starting:
                 started = await jobs.start(bench, message.job)

@@ -1,6 +1,7 @@
 /** Commands that choose, fit and fetch lenses, and set how their words are shown. */
 
 import { fittedOn } from "../../charts/words";
+import { newId, underWay } from "../../api/jobs";
 import { Refusal } from "../../api/source";
 import { wordsSettled } from "../state/listening";
 import { withChat } from "../state/reducers";
@@ -22,15 +23,16 @@ const ACTIONS: Record<string, (args: Arguments) => Promise<string>> = {
     const prompts = wholeIn(args.flag("prompts") ?? String(FIT_PROMPTS), "--prompts", 1, 10_000);
     args.end();
     requireChatModel();
-    await server().json("POST", "lenses/fit", { lens, prompts });
+    await server().jobs.launch({ type: "fit", id: newId(), lens, prompts });
     await refreshStatus();
     return `Fitting a ${lens} lens on text that the model samples itself. Chat goes on working; \`lens cancel\` stops the fit.`;
   },
   async cancel(args) {
     args.end();
-    const live = server();
-    if (getState().status?.fit?.state !== "running") return "No lens is being fitted.";
-    await live.json("POST", "lenses/fit/cancel");
+    const [{ jobs }, fit] = [server(), getState().status?.fit];
+    if (!fit || !underWay(fit)) return "No lens is being fitted.";
+    await jobs.cancel(fit.id);
+    await jobs.follow(fit.id);
     await refreshStatus();
     return "Stopped. `lens fit` goes on from there.";
   },

@@ -4,7 +4,8 @@ import type { ReactNode } from "react";
 
 import { FIT_PROMPTS } from "../commands/lenses";
 import { fittedOn } from "../../charts/words";
-import type { FitState, Status } from "../../api/messages.generated";
+import { underWay } from "../../api/jobs";
+import type { JobStatus, Status } from "../../api/messages.generated";
 import { lensesOf, readerOf } from "../state/select";
 import { Action } from "../../shell/widgets/controls";
 import { useFields } from "../../shell/widgets/useFields";
@@ -16,24 +17,24 @@ const timeLeft = (seconds: number): string =>
       ? `${Math.round(seconds / 60)} min`
       : `${(seconds / 3600).toFixed(1)} h`;
 
-function Fitting({ lens, state, done, total, seconds_left, detail }: FitState): ReactNode {
+function Fitting(fit: JobStatus): ReactNode {
+  const { subject: lens, state, done, total, seconds_left, detail, error } = fit;
   const progress = `${Math.floor(done)} of ${total} prompts`;
   if (state === "complete") return <p className="faint">The fit is complete. {detail}</p>;
   return (
     <div className="fitting" role="status">
       <div className="row">
-        <progress className="grow" aria-label={`Fitting the ${lens} lens`} value={done / total} />
-        {state === "running" ? (
+        <progress className="grow" aria-label={`Fitting the ${lens} lens`} value={done / (total ?? 1)} />
+        {underWay(fit) ? (
           <Action line="lens cancel">Stop</Action>
         ) : (
           <Action line={`lens fit ${lens} --prompts ${total}`}>Resume</Action>
         )}
       </div>
-      <p className={state === "failed" ? "problem" : "faint"}>
-        {state === "running"
-          ? `Fitting: ${progress}`
-          : `The fit ${state === "failed" ? "failed" : "was stopped"} at ${progress}`}
-        {state === "running" && seconds_left !== null ? `, about ${timeLeft(seconds_left)} left` : ""}. {detail}
+      <p className={error ? "problem" : "faint"}>
+        {underWay(fit) ? `Fitting: ${progress}` : `The fit ${error ? "failed" : "was stopped"} at ${progress}`}
+        {seconds_left === null ? "" : `, about ${timeLeft(seconds_left)} left`}.{" "}
+        {error ?? (state === "cancelled" ? "Fitting again goes on from here." : detail)}
       </p>
     </div>
   );
@@ -47,7 +48,7 @@ function Offers({ lenses, published_lens, fit }: Status): ReactNode {
         Downloading the published lens… <progress className="grow" />
       </p>
     );
-  const unfinished = fit && fit.state !== "complete" ? fit.lens : null;
+  const unfinished = fit && fit.state !== "complete" ? fit.subject : null;
   const missing = (["jacobian", "tuned"] as const).filter(
     (id) => id !== unfinished && !lenses.some((lens) => lens.id === id),
   );
@@ -59,7 +60,7 @@ function Offers({ lenses, published_lens, fit }: Status): ReactNode {
         </Action>
       )}
       {missing.map((id) => (
-        <Action key={id} line={`lens fit ${id} --prompts ${FIT_PROMPTS}`} disabled={fit?.state === "running"}>
+        <Action key={id} line={`lens fit ${id} --prompts ${FIT_PROMPTS}`} disabled={underWay(fit)}>
           Fit a {id === "jacobian" ? "Jacobian" : id} lens
         </Action>
       ))}

@@ -2,15 +2,24 @@
 
 import type { SpokenJob } from "../../api/live";
 import type { ChatMessage, ChatReply, HeldEntry, Rethink, SteerUnit, Words } from "../../api/messages.generated";
-import { Refusal } from "../../api/source";
+import { isPassing, messageOf, Refusal } from "../../api/source";
 import { planOfRecording, previewPlan, samePlan } from "../../prune/state/select";
 import { newId, requireIdle, undertake } from "../../shell/state/recordings";
-import { heldAs, notLoaded, requireModel } from "../../shell/state/sources";
+import { heldAs, notLoaded, requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State, until } from "../../shell/state/store";
 import { bringing, collector } from "./listening";
 import { asMessage, thinkingOptions } from "./reasoning";
 import { addReply, showing, withChat } from "./reducers";
-import { chosenOf, columnsOf, isUnderWay, placesOf, requireChat, shownLenses, tokensSaid } from "./select";
+import {
+  chosenOf,
+  columnsOf,
+  isUnderWay,
+  placesOf,
+  requireChat,
+  shownLenses,
+  tokensSaid,
+  unfinishedReply,
+} from "./select";
 import type { Reply, Sampling, Turn } from "./types";
 
 /** What a replay of one turn can hold. */
@@ -122,6 +131,7 @@ async function alter(change: Alteration, label: string): Promise<Changed> {
   const { turn, reply } = requireChat(getState());
   const held = heldAs(getState(), reply.model);
   if (!held) throw notLoaded("That reply", reply.model);
+  requireIdle();
   if (turn.replies.length + 2 > MOST_REPLIES)
     throw new Refusal(
       `This turn has ${turn.replies.length} replies, which is all it can hold. Ask again in a new chat.`,
@@ -130,23 +140,60 @@ async function alter(change: Alteration, label: string): Promise<Changed> {
   // A branch inherits its parent's limit, and a stopped parent has a lower one in a script than it had here.
   const limit = Math.max(getState().chat.sampling.max_tokens, tokensSaid(columnsOf(getState())) + 1);
   const length = reply.ending === "cancelled" && { max_tokens: limit };
-  const changed = await speak(held, { ...change, ...length, id: newId(), recording: original }, "Changing", {
-    kind: "changed",
-    label,
-    parent: original,
-    position,
+  const job = { ...change, ...length, id: newId(), recording: original };
+  const made = await withControlDue(job.id, async () => {
+    const changed = await speak(held, job, "Changing", { kind: "changed", label, parent: original, position });
+    return { changed, control: changed.ending === "cancelled" ? null : await control(held, changed, original) };
   });
-  const control =
-    changed.ending === "cancelled"
-      ? null
-      : await speak(
-          held,
-          { type: "control", id: newId(), recording: changed.recording, original, seed: getState().chat.sampling.seed },
-          "Running the control",
-          { kind: "control", label: "a random direction, equal norm", parent: changed.recording, position },
-        );
   await caughtUp();
-  return { changed, control };
+  return made;
+}
+
+function control(held: HeldEntry, { recording, position }: Reply, original: string): Promise<Reply> {
+  const job = { type: "control" as const, id: newId(), recording, original, seed: getState().chat.sampling.seed };
+  const label = "a random direction, equal norm";
+  return speak(held, job, "Running the control", { kind: "control", label, parent: recording, position });
+}
+
+let altering = false;
+
+/** The change is noted in the tab's work until `work` has ended, so that a reload meanwhile doesn't lose its control. */
+async function withControlDue<T>(changed: string, work: () => Promise<T>): Promise<T> {
+  let due: string | null = null;
+  altering = true;
+  setState((state) => withChat(state, { controlDue: changed }));
+  try {
+    return await work();
+  } catch (error) {
+    if (isPassing(error)) due = changed;
+    throw error;
+  } finally {
+    altering = false;
+    setState((state) => withChat(state, { controlDue: due }));
+  }
+}
+
+/** Run the control that a reload or a lost connection has kept from starting, once its change has ended. */
+export function runDueControl(state: State): void {
+  const { chat, busy, connection, status } = state;
+  if (!chat.controlDue || altering || busy || connection !== "open" || status?.loading) return;
+  const replies = placesOf(chat.turns).map(({ reply }) => reply);
+  const changed = replies.find(({ recording }) => recording === chat.controlDue);
+  const controlled = replies.some(({ kind, parent }) => kind === "control" && parent === chat.controlDue);
+  if (!changed?.parent || controlled || changed.ending === "cancelled")
+    return setState(withChat(state, { controlDue: null }));
+  const [held, original] = [heldAs(state, changed.model), changed.parent];
+  if (held && changed.ending !== null)
+    withControlDue(changed.recording, () => control(held, changed, original)).catch((error: unknown) => {
+      if (!isPassing(error)) setState({ notice: messageOf(error) });
+    });
+}
+
+/** For a reply that this tab only follows, as after a reload. Returns whether there was one. */
+export function stopReply(): boolean {
+  const reply = getState().busy ? undefined : unfinishedReply(getState());
+  if (reply) void server().jobs.cancel(reply.recording);
+  return reply !== undefined;
 }
 
 export function rethink(change: Change, label: string): Promise<Changed> {

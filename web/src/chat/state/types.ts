@@ -46,6 +46,8 @@ export const saved = z.object({
     hold: field(z.boolean(), false),
     /** The replies that `hold` hides until the playhead reaches the end. */
     withheld: list(id),
+    /** The changed reply whose control is still to be run. */
+    controlDue: maybe(id),
     sampling: group({ max_tokens: field(index, 80), temperature: field(amount, 0), seed: field(index, 0) }),
     /** The name of a thinking choice. If the model doesn't offer it, the least that it does offer holds. */
     thinking: field(z.string(), "off"),

@@ -4,19 +4,15 @@ import { percent, plural, visible } from "../../charts/text";
 import type { RecordingInfo, Run as RunJob } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { thinkingOptions } from "../../chat/state/reasoning";
-import { unfinishedReply } from "../../chat/state/select";
 import type { Sampling } from "../../chat/state/types";
 import { detailsSettled } from "../state/details";
 import { addBaseline, carriedEdits, describeEdit, requireRun } from "../state/editing";
 import { planText, previewPlan } from "../../prune/state/select";
-import { stopBuilding } from "../../features/state/building";
-import { stopSlowWork } from "../../prune/state/needs";
 import { addRun, showing, showRun } from "../state/recordings";
 import { newId, perform, restore } from "../../shell/state/recordings";
 import { updateRun } from "../state/reducers";
 import { removeRun, restoreRun } from "../state/runs";
 import { comparedRuns, MOST_NAME_CHARACTERS, predictionsAt, titleOf } from "../state/select";
-import { server } from "../../shell/state/sources";
 import { getState, setState } from "../../shell/state/store";
 import type { Run } from "../state/types";
 import { type Arguments, atFirst, numberIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
@@ -179,25 +175,6 @@ export const runCommands: Command[] = [
         ...samplingOf(args, { max_tokens: DEFAULT_TOKENS, temperature: 0, seed: 0 }),
       });
       return generated(info) + note;
-    },
-  },
-  {
-    name: "cancel",
-    group,
-    usage: "cancel",
-    summary: "Stop the generation, method or download under way. What there is so far is kept.",
-    immediate: true,
-    workspace: () => null,
-    async run(args) {
-      args.end();
-      const { busy, status, loaded } = getState();
-      const following =
-        loaded && loaded.info.stop_reason === null && loaded.info.tokens.length > loaded.info.n_positions;
-      const followed = unfinishedReply(getState())?.recording ?? (following ? loaded.info.id : null);
-      if (getState().workspace === "prune" && stopSlowWork()) return "";
-      if (!busy && !status?.loading && !followed) return stopBuilding() || stopSlowWork() ? "" : "Nothing is running.";
-      await server().cancel(busy?.recording ?? (status?.loading ? null : followed));
-      return "";
     },
   },
   {

@@ -30,7 +30,7 @@ export const transient = {
   indexAnswers: {} as { [S in Slot]?: Answer<Values[S]> },
   /** Raised when an index may have changed on disk. */
   indexEdition: 0,
-  indexing: null as Pick<Wire.IndexUpdate, "done" | "total" | "detail"> | null,
+  indexing: null as Wire.JobStatus | null,
   /** Why the last build failed, and what it was of. */
   indexFailure: null as { of: string; problem: string } | null,
 };

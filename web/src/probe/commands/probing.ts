@@ -18,10 +18,9 @@ import { Refusal } from "../../api/source";
 import { methodsSettled, probeSettled } from "../state/sync";
 import { withProbe } from "../state/reducers";
 import { chosenOptions, optionsOf, requestFor, spelledOptions, valueText } from "../state/request";
-import { requireModelOf, runProbe } from "../state/running";
+import { requireModelOf, requireNoneRunning, runProbe } from "../state/running";
 import { answerOf, imageOf, methodOf, requestOf, type Shown, shownOf, taskOf } from "../state/select";
 import type { Options } from "../state/types";
-import { requireIdle } from "../../shell/state/recordings";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import type { Arguments } from "../../shell/commands/arguments";
@@ -141,7 +140,7 @@ export const probeCommands: Command[] = [
       const options = { ...(id === undefined && chosenOptions(method, state)), ...Object.fromEntries(given) };
       if ((method.needs_image || taskOf(state) === "classify") && !imageOf(state))
         throw new Refusal(`${method.title} needs an image here. Attach one with \`attach\`, or drop one on the page.`);
-      requireIdle();
+      requireNoneRunning();
       choose(method, options);
       const settings = spelledOptions(method, options);
       await runProbe({ ...requestFor(state, method, options), title: method.title, settings, parent: null });

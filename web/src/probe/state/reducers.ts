@@ -1,13 +1,13 @@
 /** Pure changes of Probe's state. */
 
 import { decode } from "../results/result";
-import type { PairSpec, ProbeUpdate } from "../../api/messages.generated";
+import { underWay } from "../../api/jobs";
+import type { JobStatus, PairSpec, ResultData } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
 import { EXAMPLE_PAIRS, FIRST_PAIRS } from "./examples";
 import { pairIndex, pairsOf, taskOf } from "./select";
 import { type Entry, type Look, PAIR_PARTS, type ProbeWork } from "./types";
 
-/** As many as the server keeps. */
 const MOST_OUTCOMES = 32;
 
 export const withProbe = ({ probe }: State, changes: Partial<ProbeWork>): Pick<State, "probe"> => ({
@@ -68,8 +68,10 @@ export function withSet(sets: PairSpec[][], pairs: PairSpec[]): [sets: PairSpec[
   return known < 0 ? [[...sets, pairs], sets.length] : [sets, known];
 }
 
-export function hearUpdate(state: State, update: ProbeUpdate): Partial<State> {
-  const { id, done, total, detail, final, seconds } = update;
+export function hearUpdate(state: State, status: JobStatus): Partial<State> {
+  const { id, done, total, detail, seconds } = status;
+  const final = !underWay(status);
+  const update = { cancelled: status.state === "cancelled", result: status.result as ResultData | null };
   // Until every example has run, a sweep's notices are about those that haven't.
   const unfinished = final && !update.cancelled ? {} : { notices: [] };
   const result = update.result

@@ -1,28 +1,36 @@
 /** Running a method, and picking its result up again after a reload or a lost connection. */
 
-import type { FollowProbe, HeldEntry, PairSpec, Probe } from "../../api/messages.generated";
+import { newId } from "../../api/jobs";
+import type { HeldEntry, JobStatus, PairSpec, Probe } from "../../api/messages.generated";
 import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
-import { newId, reconnection, requireIdle } from "../../shell/state/recordings";
 import { heldAs, notLoaded, requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
-import { entryNumbered, madeBy, requestOf, shownEntry } from "./select";
+import { entryNumbered, madeBy, requestOf, runningEntry, shownEntry } from "./select";
 import { type Entry, look } from "./types";
 
-const NOT_KEPT =
-  "Its pairs and settings were kept, but not its numbers: the server holds only its latest results, and only until it stops.";
+const NOT_KEPT = "Its pairs and settings were kept, but not its numbers: the server's store no longer has them.";
 
 /** The results for which a request is open, with a promise of the first answer. */
 const open = new Map<string, Promise<void>>();
 
-const busyWith = ({ request, title }: Entry): State["busy"] => ({ recording: request.id, label: title, maxTokens: 0 });
-const release = (id: string) => setState(({ busy }) => ({ busy: busy?.recording === id ? null : busy }));
+const hear = (status: JobStatus): void => setState((state) => hearUpdate(state, status));
 
-const listen = (message: Probe | FollowProbe, heard?: (final: boolean) => void): Promise<void> =>
-  server().probe(message, (update) => {
-    setState((state) => hearUpdate(state, update));
-    heard?.(update.final);
-  });
+function noteProblem(id: string, error: unknown): void {
+  const problem = hasCode(error, "NotFoundError") ? NOT_KEPT : messageOf(error);
+  setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: problem } }));
+}
+
+export function requireNoneRunning(): void {
+  if (runningEntry(getState())) throw new Refusal("A method is still running. Wait for it, or stop it with `cancel`.");
+}
+
+/** Returns whether a method was running. */
+export function stopProbe(): boolean {
+  const entry = runningEntry(getState());
+  if (entry) void server().jobs.cancel(entry.request.id);
+  return entry !== undefined;
+}
 
 /** The held model that made a result. */
 export function requireModelOf(entry: Entry): HeldEntry {
@@ -37,21 +45,17 @@ export function requireModelOf(entry: Entry): HeldEntry {
   );
 }
 
-/** `undo` takes the entry back if the server refuses it. If the connection drops, the method goes on. */
+/** `undo` takes the entry back if the server refuses it. */
 async function perform(entry: Entry, undo: (state: State) => Partial<State>): Promise<void> {
   const { id } = entry.request;
   try {
-    await listen(requestOf(getState().probe, entry)).catch(async (error: unknown) => {
-      if (!hasCode(error, "Disconnected")) throw error;
-      await reconnection();
-      await listen({ type: "follow_probe", id });
-    });
+    await server().jobs.start({ ...requestOf(getState().probe, entry), id }, hear);
   } catch (error) {
-    if (!isPassing(error)) setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
+    if (hasCode(error, "Interrupted")) noteProblem(id, error);
+    else if (!isPassing(error)) setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
     throw error;
   } finally {
     open.delete(id);
-    release(id);
   }
 }
 
@@ -59,7 +63,7 @@ export type Asked = Pick<Entry, "title" | "settings" | "parent"> & { request: Om
 
 export async function runProbe({ pairs, request, ...named }: Asked, on = requireModel()): Promise<void> {
   const { id: model, revision, dtype, fingerprint } = on;
-  requireIdle();
+  requireNoneRunning();
   const before = getState().probe;
   const [sets, set] = withSet(before.sets, pairs);
   const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
@@ -68,7 +72,6 @@ export async function runProbe({ pairs, request, ...named }: Asked, on = require
   open.set(entry.request.id, Promise.resolve());
   setState((state) => ({
     ...withProbe(state, { sets, entries: [...before.entries, entry], shown: number }),
-    busy: busyWith(entry),
     refusal: null,
   }));
   await perform(entry, (state) =>
@@ -83,10 +86,10 @@ export async function runProbe({ pairs, request, ...named }: Asked, on = require
 /** In its old place, for a result that was cancelled or that the server has lost. */
 export async function runAgain(old: Entry): Promise<void> {
   const { handle } = requireModelOf(old);
-  requireIdle();
+  requireNoneRunning();
   const entry = { ...old, request: { ...old.request, id: newId(), model: handle }, ending: null };
   open.set(entry.request.id, Promise.resolve());
-  setState((state) => ({ ...withEntry(state, old.number, entry), busy: busyWith(entry), refusal: null }));
+  setState((state) => ({ ...withEntry(state, old.number, entry), refusal: null }));
   await perform(entry, (state) => withEntry(state, old.number, old));
 }
 
@@ -94,16 +97,10 @@ function follow(entry: Entry): void {
   const { id } = entry.request;
   const read = async (answered: () => void) => {
     try {
-      await listen({ type: "follow_probe", id }, (final) => {
-        if (!final && !getState().busy) setState({ busy: busyWith(entry) });
-        answered();
-      });
+      await server().jobs.follow(id, (status) => (hear(status), answered()));
     } catch (error) {
-      const problem = hasCode(error, "NotFoundError") ? NOT_KEPT : messageOf(error);
-      if (!isPassing(error))
-        setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: problem } }));
+      if (!isPassing(error)) noteProblem(id, error);
     }
-    release(id);
     open.delete(id);
     answered();
   };

@@ -33,6 +33,10 @@ export const madeBy = ({ model, revision, dtype }: Entry, by: ModelInfo | null |
 
 export const shownEntry = ({ probe }: Pick<State, "probe">): Entry | undefined => entryNumbered(probe, probe.shown);
 
+/** The method that is under way. It has a lane of its own, so the page is not `busy` with it. */
+export const runningEntry = ({ probe, outcomeProblems }: Pick<State, "probe" | "outcomeProblems">): Entry | undefined =>
+  probe.entries.find(({ ending, request }) => ending === null && !outcomeProblems[request.id]);
+
 export interface Shown {
   entry: Entry;
   outcome: Outcome;

@@ -94,7 +94,8 @@ export type Look = z.infer<typeof look>;
 export type Options = z.infer<typeof options>;
 export type Task = Wire.ModelInfo["task"];
 
-export interface Outcome extends Pick<Wire.ProbeUpdate, "done" | "total" | "detail" | "final" | "seconds"> {
+export interface Outcome extends Pick<Wire.JobStatus, "done" | "total" | "detail" | "seconds"> {
+  final: boolean;
   result: Result | null;
 }
 

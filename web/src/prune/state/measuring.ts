@@ -1,20 +1,21 @@
 /** Asking the server for a measurement. Those who ask the same question share one job, which stops when all have left. */
 
-import type { Evidence, PruneResult } from "../../api/messages.generated";
-import { isPassing, messageOf, Refusal } from "../../api/source";
-import { newId } from "../../shell/state/recordings";
+import { newId, underWay } from "../../api/jobs";
+import type { Evidence, JobStatus, PruneResult } from "../../api/messages.generated";
+import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
+import { storage } from "../../shell/state/saved";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState } from "../../shell/state/store";
 import { keyOf, resultOf } from "./select";
 import type { Finding, Question } from "./types";
 
-interface Job {
+interface Measurement {
   answer: Promise<PruneResult>;
   waiting: number;
   stop(): void;
 }
 
-const jobs = new Map<string, Job>();
+const measurements = new Map<string, Measurement>();
 
 const cancelled = (): Refusal => new Refusal("The measurement was cancelled.", "Cancelled");
 
@@ -40,39 +41,54 @@ function file(key: string, finding: Finding | null): void {
   setState(({ findings }) => ({ findings: { ...findings, [key]: finding } }));
 }
 
-function start(key: string, question: Question): Job {
-  const [live, id, fingerprint] = [serverWithModel(), newId(), getState().status?.model?.fingerprint];
+/** By key, the ids of the jobs under way, so that a reload follows them. */
+const started = storage("sessionStorage", "measurements");
+const startedIds = (): Record<string, string | undefined> => ({ ...(started.read() as object) });
+
+function start(key: string, question: Question): Measurement {
+  const [live, earlier, fingerprint] = [serverWithModel(), startedIds()[key], getState().status?.model?.fingerprint];
+  const request = { type: "prune" as const, id: earlier ?? newId(), ...question };
   const text = JSON.stringify([fingerprint, question.corpus]);
   const report = (finding: Finding | null) => {
-    if (jobs.get(key) !== job) return;
-    if (finding?.state !== "running") jobs.delete(key);
+    if (measurements.get(key) !== measurement) return;
+    if (finding?.state !== "running") measurements.delete(key);
     file(key, finding);
+  };
+  const note = (id?: string) => started.write({ ...startedIds(), [key]: id });
+  const hear = (status: JobStatus) => {
+    const { done, total, detail } = status;
+    if (underWay(status)) report({ state: "running", done, total, detail });
   };
   const run = async () => {
     try {
-      const { result } = await live.prune({ type: "prune", id, ...question }, ({ done, total, detail, final }) => {
-        if (!final) report({ state: "running", done, total, detail });
-      });
+      const last = await (earlier ? live.jobs.rejoin(request, hear) : live.jobs.start(request, hear));
+      const result = last.result as PruneResult | null;
       if (!result) throw cancelled();
       if (evidenceOf(result)?.fingerprint !== fingerprint)
         throw new Refusal("The model changed while it was being measured.");
+      if (measurements.get(key) === measurement) note();
       report({ state: "done", result, text });
       return result;
     } catch (error) {
       await Promise.resolve();
-      report(isPassing(error) ? null : { state: "failed", problem: messageOf(error) });
+      if (measurements.get(key) === measurement && !isPassing(error)) note();
+      // What a restart has cut short is asked for again, if it is still wanted.
+      const again = isPassing(error) || hasCode(error, "Interrupted");
+      report(again ? null : { state: "failed", problem: messageOf(error) });
       throw error;
     }
   };
   const stop = () => {
-    if (jobs.get(key) !== job) return;
+    if (measurements.get(key) !== measurement) return;
+    if (getState().connection === "open") note(); // or else it goes on, and is followed again
     report(null);
-    live.cancel(id).catch(() => undefined);
+    void live.jobs.cancel(request.id);
   };
-  const job: Job = { answer: run(), waiting: 0, stop };
-  jobs.set(key, job);
+  note(request.id);
+  const measurement: Measurement = { answer: run(), waiting: 0, stop };
+  measurements.set(key, measurement);
   report({ state: "running", done: 0, total: null, detail: "" });
-  return job;
+  return measurement;
 }
 
 /** Its progress and its result also appear in `findings`. An abort rejects it with the code "Cancelled". */
@@ -81,7 +97,7 @@ export async function ask(question: Question, signal?: AbortSignal): Promise<Pru
   const key = keyOf(getState(), question);
   const known = resultOf(getState().findings[key]);
   if (known) return known;
-  const job = jobs.get(key) ?? start(key, question);
+  const job = measurements.get(key) ?? start(key, question);
   job.waiting++;
   return new Promise((resolve, reject) => {
     const leave = () => {

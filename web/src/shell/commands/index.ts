@@ -4,6 +4,7 @@ import { parts } from "../workspaces";
 import { exportCommand } from "./files";
 import { guidanceCommands } from "./guidance";
 import { investigationCommands } from "./investigations";
+import { cancelCommand } from "./jobs";
 import { modelCommands } from "./models";
 import { register } from "./registry";
 import { timelineCommands } from "./timeline";
@@ -13,6 +14,7 @@ export const registerCommands = (): void =>
   register(
     workspaceCommand(),
     ...modelCommands,
+    cancelCommand,
     ...timelineCommands,
     ...parts.flatMap((part) => part.commands),
     exportCommand(),

@@ -2,6 +2,7 @@
 
 import { number, plural } from "../../charts/text";
 import { asNamedBy, parseAddress } from "../../api/address";
+import { newId } from "../../api/jobs";
 import { rest } from "../../api/live";
 import type { HeldEntry, ModelInfo, UploadedImage } from "../../api/messages.generated";
 import { hasCode, Refusal } from "../../api/source";
@@ -76,8 +77,9 @@ export const modelCommands: Command[] = [
       const held = heldCalled(name);
       // The current model's own name reads it again, since its folder may have changed.
       const switching = held && (name === held.handle || held.handle !== getState().status?.model?.fingerprint);
-      const path = switching ? `${held.handle}/use` : `${encodeURIComponent(name)}/load?keep=${keep}`;
-      await server().json("POST", `models/${path}`);
+      if (switching) await server().json("POST", `models/${held.handle}/use`);
+      else if ((await server().jobs.start({ type: "load", id: newId(), name, keep })).state === "cancelled")
+        throw new Refusal(`Loading ${name} was cancelled.`);
       await refreshStatus();
       const done = `${switching ? "Switched to" : "Loaded"} ${getState().status?.model?.id ?? name}.`;
       return [done, ...alsoHeld(getState())].join("\n");

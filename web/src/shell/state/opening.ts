@@ -1,6 +1,7 @@
 /** Opening a source: a server, to which the page comes back by itself, or a replay. */
 
 import type { Address } from "../../api/address";
+import { underWay } from "../../api/jobs";
 import { LiveSource } from "../../api/live";
 import type { InvestigationEntry, ModelEntry, Status } from "../../api/messages.generated";
 import { ReplaySource } from "../../api/replay";
@@ -74,7 +75,7 @@ async function catchUp(status: Status, reconnected: boolean): Promise<void> {
   lostTrack ||= reconnected;
   if (status.loading && !(reconnected && status.model)) return;
   // A fit reports its progress twice a second, which changes neither list.
-  if (reconnected || status.fit?.state !== "running") void refreshLists().catch(() => undefined);
+  if (reconnected || !underWay(status.fit)) void refreshLists().catch(() => undefined);
   const change = { status, returning: lostTrack, newOpening: status.opening !== seenOpening, link };
   [lostTrack, seenOpening] = [false, status.opening];
   if (change.returning && getState().busy) return; // the job picks itself up

@@ -2,15 +2,12 @@
 
 import type { Job, LiveSource } from "../../api/live";
 import type { ModelInfo, RecordingEntry, RecordingInfo } from "../../api/messages.generated";
-import { type Batch, hasCode, Refusal } from "../../api/source";
+import { type Batch, Refusal } from "../../api/source";
 import { parts } from "../workspaces";
 import { notLoaded, server, serverWithModel } from "./sources";
-import { getState, setState, type State, until } from "./store";
+import { getState, setState, type State } from "./store";
 
-const RECONNECT_MS = 20_000;
-
-export const newId = (): string =>
-  [...crypto.getRandomValues(new Uint8Array(6))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+export { newId } from "../../api/jobs";
 
 /** How one kind of job is started and listened to. */
 export interface Undertaking {
@@ -18,10 +15,6 @@ export interface Undertaking {
   start(live: LiveSource, begin: (model: ModelInfo) => void): Promise<void>;
   follow(live: LiveSource): Promise<void>;
 }
-
-/** Resolves when the connection is back, or after a while without it. */
-export const reconnection = (): Promise<unknown> =>
-  Promise.race([until((state) => state.connection === "open"), new Promise((done) => setTimeout(done, RECONNECT_MS))]);
 
 export function requireIdle(): void {
   if (getState().busy) throw new Refusal("The model is still working. Wait for it, or stop it with `cancel`.");
@@ -40,12 +33,12 @@ export async function undertake(job: Job & { id: string }, label: string, work: 
   setState({ busy: { recording: job.id, label, maxTokens }, playing: false });
   try {
     for (const id of madeFrom(job)) await restore(id);
-    await work.start(live, begin).catch(async (error: unknown) => {
-      if (!hasCode(error, "Disconnected") || !begun) throw error;
-      await reconnection();
-      await restore(job.id);
-      await work.follow(server());
-    });
+    const again = () => restore(job.id).then(() => work.follow(live));
+    await live.jobs.acrossConnections(
+      () => work.start(live, begin),
+      again,
+      () => begun,
+    );
   } finally {
     setState({ busy: null });
   }

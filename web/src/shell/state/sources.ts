@@ -35,7 +35,7 @@ export function serverWithModel(): LiveSource {
   const found = server();
   const { status, connection } = getState();
   if (connection === "open" && !status?.model) {
-    const loading = status?.loading?.name;
+    const loading = status?.loading?.subject;
     throw new Refusal(loading ? `${loading} is still loading. Try again when it is ready.` : NO_MODEL);
   }
   return found;
