@@ -25,6 +25,7 @@ class CheckReport:
 
     @property
     def ok(self) -> bool:
+        """Whether every test passed."""
         return all(row.ok for row in self.rows)
 
     @property
@@ -38,6 +39,14 @@ class CheckReport:
         return iter(self.rows)
 
     def to_dict(self) -> dict[str, Any]:
+        """Turn the report into plain JSON.
+
+        Returns:
+            "ok", "model", "dtype", and "rows": each test's name, error, tolerance and outcome.
+
+        Example:
+            >>> p.check().to_dict()["rows"]
+        """
         return {"ok": self.ok, **asdict(self)}
 
     def __repr__(self) -> str:

@@ -28,7 +28,20 @@ _SPECIAL = ("skip", "fn")
 
 
 def register_operation(name: str, operation: Operation) -> None:
-    """Make `Edit(site, name, params=, tensors=)` available, in saved recordings too."""
+    """Add a kind of edit that files can hold, unlike `Edit.fn`. It is made with `Edit(site, name, params=, tensors=)`.
+
+    Args:
+        name: A name that no operation has yet.
+        operation: A function from (the selected values, the edit's params, its tensors) to the new values. The tensor
+            named "value" arrives cut to the selection.
+
+    Raises:
+        EditError: The name is taken.
+
+    Example:
+        >>> rk.register_operation("at_most", lambda x, params, tensors: x.clamp(max=params["limit"]))
+        >>> p.run("Hello", edits=rk.Edit("blocks.6.mlp.hook_post", "at_most", params={"limit": 1.0}))
+    """
     if name in OPERATIONS or name in _SPECIAL:
         raise EditError(f"The operation {name!r} is already registered. Choose another name.")
     OPERATIONS[name] = operation
@@ -43,10 +56,26 @@ def neurons_or_experts(neurons: Indices, experts: Indices) -> Indices:
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Edit:
-    """A change to one site. Build it with `zero`, `set`, `add`, `scale`, `skip` or `fn`.
+    """A change to one site. It is usually built with `zero`, `set`, `add`, `scale`, `skip` or `fn`.
 
-    `positions=None` means every position, future ones too; negative ones count from the end of the prompt.
-    On a pattern, `positions` are the queries and `keys` the tokens attended to.
+    Args:
+        site: A full name, such as "blocks.9.attn.hook_z".
+        op: The operation's name: one of those, or one from `register_operation`.
+        positions: Which tokens; on a pattern, which queries. By default all, future ones too. Negative ones count from
+            the end of the prompt.
+        heads: Which heads, at a site that has them. By default all.
+        neurons: Which neurons, at a site that has them. By default all.
+        experts: Which experts, at a router. By default all.
+        keys: On scores or a pattern, which tokens are attended to. By default all.
+        params: Plain JSON for the operation.
+        tensors: Numbers or tensors for the operation, by name. They are copied.
+        function: For "fn" only.
+
+    Raises:
+        EditError: An argument is malformed. Whether it fits the model shows when it is run.
+
+    Example:
+        >>> assert rk.Edit("blocks.9.attn.hook_z", "zero", heads=[9]) == rk.Edit.zero("blocks.9.attn.hook_z", heads=[9])
     """
 
     site: str
@@ -94,38 +123,197 @@ class Edit:
         )
 
     @classmethod
-    def zero(cls, site: str, positions: PositionsLike = None, **selectors: Any) -> Edit:
-        """Set the selection to zero. Selectors: `heads`, `neurons` or `experts`, and `keys`."""
-        return cls(site, "zero", positions, **selectors)
+    def zero(
+        cls,
+        site: str,
+        positions: PositionsLike = None,
+        *,
+        heads: Indices = None,
+        neurons: Indices = None,
+        experts: Indices = None,
+        keys: PositionsLike = None,
+    ) -> Edit:
+        """Set part of a site to zero.
+
+        Args:
+            site: A full name, such as "blocks.9.attn.hook_z".
+            positions: Which tokens; on a pattern, which queries. By default all, future ones too. Negative ones count
+                from the end of the prompt.
+            heads: Which heads, at a site that has them. By default all.
+            neurons: Which neurons, at a site that has them. By default all.
+            experts: Which experts, at a router. By default all.
+            keys: On scores or a pattern, which tokens are attended to. By default all.
+
+        Returns:
+            The edit.
+
+        Example:
+            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.zero("blocks.9.attn.hook_z", heads=[9]))
+        """
+        return cls(site, "zero", positions, heads=heads, neurons=neurons, experts=experts, keys=keys)
 
     @classmethod
-    def set(cls, site: str, value: Any, positions: PositionsLike = None, **selectors: Any) -> Edit:
-        """Replace the selection by `value`: a number, a tensor that broadcasts to it, or the whole site of a run."""
-        return cls(site, "set", positions, tensors={"value": value}, **selectors)
+    def set(
+        cls,
+        site: str,
+        value: Any,
+        positions: PositionsLike = None,
+        *,
+        heads: Indices = None,
+        neurons: Indices = None,
+        experts: Indices = None,
+        keys: PositionsLike = None,
+    ) -> Edit:
+        """Replace part of a site.
+
+        Args:
+            site: A full name, such as "blocks.9.attn.hook_z".
+            value: A number, a tensor that broadcasts to the selection, or the whole site from a run of the same length.
+            positions: Which tokens; on a pattern, which queries. By default all, future ones too. Negative ones count
+                from the end of the prompt.
+            heads: Which heads, at a site that has them. By default all.
+            neurons: Which neurons, at a site that has them. By default all.
+            experts: Which experts, at a router. By default all.
+            keys: On scores or a pattern, which tokens are attended to. By default all.
+
+        Returns:
+            The edit.
+
+        Example:
+            >>> site = "blocks.6.hook_resid_post"
+            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.set(site, rec[site][-1], positions=[-1]))
+        """
+        return cls(
+            site, "set", positions, tensors={"value": value}, heads=heads, neurons=neurons, experts=experts, keys=keys
+        )
 
     @classmethod
-    def add(cls, site: str, value: Any, positions: PositionsLike = None, **selectors: Any) -> Edit:
-        """Add `value` to the selection."""
-        return cls(site, "add", positions, tensors={"value": value}, **selectors)
+    def add(
+        cls,
+        site: str,
+        value: Any,
+        positions: PositionsLike = None,
+        *,
+        heads: Indices = None,
+        neurons: Indices = None,
+        experts: Indices = None,
+        keys: PositionsLike = None,
+    ) -> Edit:
+        """Add to part of a site.
+
+        Args:
+            site: A full name, such as "blocks.9.attn.hook_z".
+            value: A number, a tensor that broadcasts to the selection, or the whole site from a run of the same length.
+            positions: Which tokens; on a pattern, which queries. By default all, future ones too. Negative ones count
+                from the end of the prompt.
+            heads: Which heads, at a site that has them. By default all.
+            neurons: Which neurons, at a site that has them. By default all.
+            experts: Which experts, at a router. By default all.
+            keys: On scores or a pattern, which tokens are attended to. By default all.
+
+        Returns:
+            The edit.
+
+        Example:
+            >>> direction = p.lens.logit().direction("London", layer=6)
+            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.add("blocks.6.hook_resid_post", 20 * direction, [-1]))
+        """
+        return cls(
+            site, "add", positions, tensors={"value": value}, heads=heads, neurons=neurons, experts=experts, keys=keys
+        )
 
     @classmethod
-    def scale(cls, site: str, factor: Any, positions: PositionsLike = None, **selectors: Any) -> Edit:
-        """Multiply the selection by `factor`."""
-        return cls(site, "scale", positions, tensors={"value": factor}, **selectors)
+    def scale(
+        cls,
+        site: str,
+        factor: Any,
+        positions: PositionsLike = None,
+        *,
+        heads: Indices = None,
+        neurons: Indices = None,
+        experts: Indices = None,
+        keys: PositionsLike = None,
+    ) -> Edit:
+        """Multiply part of a site.
+
+        Args:
+            site: A full name, such as "blocks.9.attn.hook_z".
+            factor: A number, or a tensor that broadcasts to the selection.
+            positions: Which tokens; on a pattern, which queries. By default all, future ones too. Negative ones count
+                from the end of the prompt.
+            heads: Which heads, at a site that has them. By default all.
+            neurons: Which neurons, at a site that has them. By default all.
+            experts: Which experts, at a router. By default all.
+            keys: On scores or a pattern, which tokens are attended to. By default all.
+
+        Returns:
+            The edit.
+
+        Example:
+            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.scale("blocks.5.mlp.hook_post", 2.0, neurons=[12]))
+        """
+        return cls(
+            site,
+            "scale",
+            positions,
+            tensors={"value": factor},
+            heads=heads,
+            neurons=neurons,
+            experts=experts,
+            keys=keys,
+        )
 
     @classmethod
     def skip(cls, layer: int, positions: PositionsLike = None) -> Edit:
-        """Let the stream pass block `layer` unchanged: its attention and MLP add zero."""
+        """Let the stream pass a block unchanged: its attention and MLP add zero.
+
+        Args:
+            layer: The block's number.
+            positions: Which tokens; on a pattern, which queries. By default all, future ones too. Negative ones count
+                from the end of the prompt.
+
+        Returns:
+            The edit.
+
+        Example:
+            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.skip(3))
+        """
         return cls(f"blocks.{whole_number(layer, 'The layer', EditError)}", "skip", positions)
 
     @classmethod
     def fn(
-        cls, site: str, function: Callable[[Tensor], Tensor], positions: PositionsLike = None, **selectors: Any
+        cls,
+        site: str,
+        function: Callable[[Tensor], Tensor],
+        positions: PositionsLike = None,
+        *,
+        heads: Indices = None,
+        neurons: Indices = None,
+        experts: Indices = None,
+        keys: PositionsLike = None,
     ) -> Edit:
-        """Replace the selection by `function(selection)`, once per forward pass, on the positions in that pass."""
+        """Replace part of a site by a function of it. Files don't keep the function; see `register_operation`.
+
+        Args:
+            site: A full name, such as "blocks.9.attn.hook_z".
+            function: From the selected values to new ones of the same shape. It is called once for each forward pass,
+                with the positions in that pass.
+            positions: Which tokens; on a pattern, which queries. By default all, future ones too. Negative ones count
+                from the end of the prompt.
+            heads: Which heads, at a site that has them. By default all.
+            neurons: Which neurons, at a site that has them. By default all.
+            experts: Which experts, at a router. By default all.
+            keys: On scores or a pattern, which tokens are attended to. By default all.
+
+        Returns:
+            The edit.
+
+        Example:
+            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.fn("blocks.6.hook_resid_post", lambda x: x.clamp(-50, 50)))
+        """
         if not callable(function):
             raise EditError(f"Edit.fn needs a function from tensor to tensor, but got {function!r}.")
-        return cls(site, "fn", positions, function=function, **selectors)
+        return cls(site, "fn", positions, function=function, heads=heads, neurons=neurons, experts=experts, keys=keys)
 
     @property
     def repeatable(self) -> bool:
@@ -161,7 +349,14 @@ class Edit:
         return Edit(**{**self.__dict__, **changes})
 
     def to_dict(self) -> dict[str, Any]:
-        """The edit as plain JSON, tensors as nested lists."""
+        """Turn the edit into plain JSON.
+
+        Returns:
+            Its fields, with tensors as nested lists.
+
+        Example:
+            >>> rk.Edit.skip(3).to_dict()
+        """
         return {
             "site": self.site,
             "op": self.op,
@@ -175,7 +370,20 @@ class Edit:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Edit:
-        """The inverse of `to_dict`."""
+        """Make an edit from its JSON.
+
+        Args:
+            data: What `to_dict` gave. Only "site" and "op" are needed.
+
+        Returns:
+            The edit.
+
+        Raises:
+            EditError: It doesn't describe an edit.
+
+        Example:
+            >>> assert rk.Edit.from_dict(rk.Edit.skip(3).to_dict()) == rk.Edit.skip(3)
+        """
         slices = {
             name: slice(data[name].get("start"), data[name].get("stop"))
             for name in ("positions", "keys")

@@ -72,7 +72,13 @@ def _one_token(spell: Spell, answer: Answer, what: str) -> int:
 class LogitDiff(Metric):
     """log p(correct) − log p(incorrect) over whole answers. For one token each, that is the difference of logits.
 
-    Either may be a list of answers, of whose log-probabilities the mean is taken.
+    Args:
+        correct: Text (mind the leading space) or a token's id; or a list of answers, whose log-probabilities are
+            averaged.
+        incorrect: The same, for what it is set against.
+
+    Example:
+        >>> p.grad("The Eiffel Tower is in", rk.LogitDiff(" Paris", " London"), "hook_resid_post")["score"]
     """
 
     correct: Answer | Sequence[Answer]
@@ -116,7 +122,14 @@ class LogitDiff(Metric):
 
 @dataclass(frozen=True)
 class LogProb(Metric):
-    """The log-probability of the whole answer."""
+    """The log-probability of the whole answer.
+
+    Args:
+        answer: Text (mind the leading space) or a token's id; or a tuple of pieces that follow each other.
+
+    Example:
+        >>> p.grad("The Eiffel Tower is in", rk.LogProb(" New York"), "hook_resid_post")["score"]
+    """
 
     answer: Answer | tuple[Answer, ...]
 
@@ -130,7 +143,14 @@ class LogProb(Metric):
 
 @dataclass(frozen=True)
 class Logit(Metric):
-    """One token's logit."""
+    """One token's logit.
+
+    Args:
+        token: Text that is one token (mind the leading space), or its id.
+
+    Example:
+        >>> p.grad("The Eiffel Tower is in", rk.Logit(" Paris"), "hook_resid_post")["score"]
+    """
 
     token: Answer
 
@@ -140,7 +160,14 @@ class Logit(Metric):
 
 @dataclass(frozen=True)
 class CenteredLogit(Metric):
-    """One token's logit less the vocabulary's mean. It ignores a shift of all logits, as the softmax does."""
+    """One token's logit less the vocabulary's mean. It ignores a shift of all logits, as the softmax does.
+
+    Args:
+        token: Text that is one token (mind the leading space), or its id.
+
+    Example:
+        >>> p.grad("The Eiffel Tower is in", rk.CenteredLogit(" Paris"), "hook_resid_post")["score"]
+    """
 
     token: Answer
 
@@ -151,7 +178,14 @@ class CenteredLogit(Metric):
 
 @dataclass(frozen=True)
 class LogOdds(Metric):
-    """log p/(1 − p) of one token or class. Unlike log p, it still moves when the model is almost certain."""
+    """log p/(1 − p) of one token or class. Unlike log p, it still moves when the model is almost certain.
+
+    Args:
+        token: Text that is one token, or its id. For a classifier, a class's name or number.
+
+    Example:
+        >>> p.grad("The Eiffel Tower is in", rk.LogOdds(" Paris"), "hook_resid_post")["score"]
+    """
 
     token: Answer
 
@@ -169,7 +203,15 @@ class LogOdds(Metric):
 
 @dataclass(frozen=True)
 class ClassScore(Metric):
-    """A class's logit, or with `probability` its softmax probability."""
+    """A classifier's score for one class.
+
+    Args:
+        label: The class's name or number.
+        probability: Whether to take its softmax probability, and not its logit.
+
+    Example:
+        >>> metric = rk.ClassScore(285, probability=True)
+    """
 
     label: Answer
     probability: bool = False
@@ -181,7 +223,14 @@ class ClassScore(Metric):
 
 @dataclass(frozen=True)
 class KL(Metric):
-    """KL(clean ‖ run) in nats, at the next token or summed along an answer. With no pair, clean is the unedited run."""
+    """KL(clean ‖ run) in nats. With no pair, clean is the unedited run.
+
+    Args:
+        along: An answer over whose tokens to sum. By default only the next token counts.
+
+    Example:
+        >>> p.sweep("The Eiffel Tower is in", [rk.Edit.skip(3)], rk.KL())["score"]
+    """
 
     along: Answer | None = None
 

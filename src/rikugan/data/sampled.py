@@ -23,7 +23,20 @@ Written = dict[tuple[str, str, int, int, int], Window]
 
 
 class SampledCorpus(Corpus):
-    """Window n depends only on the seed and n. With a chat template, every fourth is a chat."""
+    """Text that the model writes itself, for a job that has no corpus.
+
+    Window n depends only on the seed and n. With a chat template, every fourth is a chat.
+
+    Args:
+        n_windows: How many windows to sample.
+        window: Tokens in each. By default what the job that reads the corpus prefers.
+        seed: For sampling.
+        cancel: A `threading.Event` that stops the work once it is set.
+        written: A dict that corpora share, so that each window is sampled only once.
+
+    Example:
+        >>> p.prune.block_influence(rk.SampledCorpus(2, window=8))
+    """
 
     def __init__(
         self,
@@ -33,7 +46,6 @@ class SampledCorpus(Corpus):
         cancel: runs.Cancel = None,
         written: Written | None = None,
     ) -> None:
-        """Corpora that share a `written` sample each window only once."""
         super().__init__([], window, at_least(n_windows, 1, "The number of sampled windows", MOST_ITEMS))
         self._seed = whole_number(seed, "seed")
         self._cancel = cancel

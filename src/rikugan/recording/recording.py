@@ -105,6 +105,7 @@ class Recording:
 
     @property
     def prompt_length(self) -> int:
+        """How many of the tokens were given. The model wrote the rest."""
         return self.recipe.prompt_length
 
     @property
@@ -114,10 +115,12 @@ class Recording:
 
     @property
     def n_frames(self) -> int:
+        """One for the prompt, and one for each token that was fed after it."""
         return self.n_positions - self.prompt_length + 1
 
     @property
     def edits(self) -> list[Edit]:
+        """Those in force, with absolute positions."""
         return list(self.recipe.edits)
 
     @property
@@ -135,7 +138,17 @@ class Recording:
         return self.prompt_length - 1 + index_in(frame, self.n_frames, "frame", negative=True)
 
     def frame(self, frame: int) -> Recording:
-        """The recording as it stood at one frame, sharing memory with this one."""
+        """Go back to an earlier moment of a generation.
+
+        Args:
+            frame: 0 is the end of the prompt. Negative ones count from the last.
+
+        Returns:
+            The recording as it stood then, sharing memory with this one.
+
+        Example:
+            >>> p.generate("The Eiffel Tower is in", 5).frame(2).text
+        """
         stop = self.frame_position(frame) + 1
         if stop == self.n_positions:
             return self
@@ -161,7 +174,24 @@ class Recording:
         return self.read(name)
 
     def read(self, name: str, positions: PositionsLike = None, *, heads: Indices = None) -> Tensor:
-        """Part of a site; only that part is computed. Negative positions count from the last one fed."""
+        """Read part of a site. Only that part is computed; `rec[name]` reads all of it.
+
+        Args:
+            name: The site's full name.
+            positions: An index, a list, a slice, a span's name, "text", "visual" or "last". None is all. Negative ones
+                count from the last position fed. On a pattern they are the queries.
+            heads: Which heads, at a site that has them. By default all.
+
+        Returns:
+            A float32 copy on the CPU, with all of the site's axes, such as [pos, d_model], [pos, head, d_head] or
+            [head, query, key].
+
+        Raises:
+            SiteError: The model has no such site, or it wasn't recorded.
+
+        Example:
+            >>> rec.read("blocks.5.attn.hook_pattern", [-1], heads=[1])
+        """
         site = self.shape.site(name)
         rows = self.positions(positions)
         start, stop = min(rows), max(rows) + 1
@@ -191,7 +221,17 @@ class Recording:
         return iter(self.sites)
 
     def hf_path(self, name: str) -> str:
-        """The Hugging Face module at which a site is read."""
+        """Find the Hugging Face module at which a site is read.
+
+        Args:
+            name: The site's full name.
+
+        Returns:
+            The module's dotted path.
+
+        Example:
+            >>> rec.hf_path("blocks.5.attn.hook_z")
+        """
         return self.shape.sites[self.shape.site(name)]
 
     @property
@@ -204,9 +244,22 @@ class Recording:
     # What needs weights
 
     def logits(self, position: PositionsLike = None) -> Tensor:
-        """Logits over the whole vocabulary: [vocab] for one position, [pos, vocab] for several or all.
+        """Compute the model's logits over the whole vocabulary.
 
         A classifier has one row of class logits, read at its class token, whichever position is asked for.
+
+        Args:
+            position: An index, a list, a slice, a span's name, "text", "visual" or "last". None is all. Negative ones
+                count from the last position fed.
+
+        Returns:
+            [vocab] for one index, and otherwise [pos, vocab].
+
+        Raises:
+            DetachedError: The recording has no model. Call `p.attach(rec)`.
+
+        Example:
+            >>> rec.logits(-1).softmax(-1)
         """
         binding, rows = self._bound("logits"), self.positions(position)
         single = position is not None and hasattr(position, "__index__") and getattr(position, "ndim", 0) == 0
@@ -232,7 +285,18 @@ class Recording:
         return None if top is None else (torch.tensor([p.id for p in top]), torch.tensor([p.logit for p in top]))
 
     def predictions(self, position: int = -1, k: int = 5) -> list[Prediction]:
-        """The k likeliest tokens to follow a position. Up to 20 need no model."""
+        """List the likeliest tokens to follow a position.
+
+        Args:
+            position: Negative ones count from the last that was fed.
+            k: How many. Up to 20 need no model.
+
+        Returns:
+            Each one's `id`, `token`, `prob` and `logit`, the likeliest first.
+
+        Example:
+            >>> [(each.token, each.prob) for each in rec.predictions(k=3)]
+        """
         position = index_in(position, self.n_positions, "position", negative=True)
         if whole_number(k, "k") < 1:
             raise ArgumentError(f"k is {k}, but it must be at least 1.")
@@ -250,7 +314,17 @@ class Recording:
             self._summary.predictions.update(zip(rows, found, strict=True))
 
     def neuron_norms(self, layer: int) -> Tensor:
-        """[neuron]: the length of what each neuron writes to the stream per unit of activation."""
+        """Measure what each neuron writes to the stream for one unit of activation: ‖W_out[neuron]‖.
+
+        Args:
+            layer: The block's number.
+
+        Returns:
+            [neuron]
+
+        Example:
+            >>> written = rec["blocks.5.mlp.hook_post"].abs() * rec.neuron_norms(5)
+        """
         self.shape.site(f"blocks.{layer}.{sites.MLP_POST}")
         if layer not in self._summary.neuron_norms:
             binding = self.binding("neuron norms", lambda parts: [parts.blocks[layer].mlp_down])
@@ -258,11 +332,31 @@ class Recording:
         return self._summary.neuron_norms[layer].clone()
 
     def value_norms(self, layer: int) -> Tensor:
-        """[pos, head]: ‖v W_O‖, the length of what a head would write if it attended to that position alone."""
+        """Measure what a head would write if it attended to one position alone: ‖v W_O‖.
+
+        Args:
+            layer: The block's number.
+
+        Returns:
+            [pos, head]
+
+        Example:
+            >>> rec.value_norms(5)[:, 1]
+        """
         return self._through_output(layer, sites.V)
 
     def head_norms(self, layer: int) -> Tensor:
-        """[pos, head]: ‖z W_O‖, the length of what each head wrote."""
+        """Measure what each head wrote to the stream: ‖z W_O‖.
+
+        Args:
+            layer: The block's number.
+
+        Returns:
+            [pos, head]
+
+        Example:
+            >>> strongest = rec.head_norms(5)[-1].argmax()
+        """
         return self._through_output(layer, sites.Z)
 
     def _through_output(self, layer: int, kind: str) -> Tensor:
@@ -309,7 +403,14 @@ class Recording:
             self.shape, self.source = binding.shape, Source(binding, confirmed=False)
 
     def detach(self) -> Recording:
-        """Let go of the model, first keeping what is needed to view the recording without it."""
+        """Let go of the model, first keeping what is needed to view the recording without it.
+
+        Returns:
+            The same recording.
+
+        Example:
+            >>> kept = p.run("The Eiffel Tower is in").detach()
+        """
         self._complete_summary()
         self.source = self._last_logits = None
         return self
@@ -327,17 +428,52 @@ class Recording:
         return storages([*extras, *(column for segment in self.segments for column in segment.columns.values())])
 
     def save(self, path: PathLike) -> None:
+        """Write the recording to one file, which can be viewed without the model.
+
+        Args:
+            path: By custom, with the suffix .rikugan.
+
+        Raises:
+            FileError: It can't be written, or another kind of file is there.
+
+        Example:
+            >>> rec.save("mine.rikugan")
+        """
         self._complete_summary()
         fileformat.write(path, self.shape, self.recipe, self.segments, self._summary, self.n_positions)
 
     @classmethod
     def load(cls, path: PathLike) -> Recording:
-        """A saved recording, with no model. `p.attach(rec)` gives it one."""
+        """Read a recording that `save` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The recording, with no model. `p.attach(rec)` gives it one.
+
+        Raises:
+            FileError: The file is missing, damaged or of another kind.
+
+        Example:
+            >>> rk.Recording.load("a.rikugan").tokens
+        """
         shape, recipe, segments, known = fileformat.read(path)
         return cls(shape, recipe, segments, None, known)
 
     def to_html(self, path: PathLike, *, max_mb: float = 15) -> list[str]:
-        """Write one file that opens with no server or network. Returns what was left out to stay within `max_mb`."""
+        """Write a replay: one file that opens in a browser, with no server or network.
+
+        Args:
+            path: The file to write.
+            max_mb: Its largest size. Detail is left out to stay within it.
+
+        Returns:
+            What was left out, in words.
+
+        Example:
+            >>> rec.to_html("replay.html")  # doctest: +SKIP
+        """
         from rikugan.views.html import write_file
 
         return write_file(self, path, max_mb)
@@ -371,7 +507,18 @@ class Recording:
                     keep(layer)
 
     def positions(self, positions: PositionsLike) -> list[int]:
-        """A selection, listed. Negative ones count from the last position fed."""
+        """List the positions that a selection stands for.
+
+        Args:
+            positions: An index, a list, a slice, a span's name, "text", "visual" or "last". None is all. Negative ones
+                count from the last position fed.
+
+        Returns:
+            The positions, counted from 0.
+
+        Example:
+            >>> rec.positions("last")
+        """
         chosen = selection.selector(positions, "positions")
         return selection.within(selection.resolve(chosen, self.n_positions, self.recipe.spans), self.n_positions)
 

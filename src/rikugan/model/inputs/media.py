@@ -27,10 +27,32 @@ class TokenLayout:
     """A small JPEG, in base64."""
 
     def box(self, position: int) -> Box | None:
+        """Find the pixels behind a token.
+
+        Args:
+            position: The token's position in the prompt.
+
+        Returns:
+            Left, top, right and bottom, in pixels of the upright image. None if the token isn't an image's.
+
+        Example:
+            >>> boxes = [rec.layout.box(position) for position in rec.layout.visual]
+        """
         return self.boxes[self.visual.index(position)] if self.boxes and position in self.visual else None
 
     def at(self, x: float, y: float) -> list[int]:
-        """The positions whose pixels include the point."""
+        """Find the tokens whose pixels include a point.
+
+        Args:
+            x: Pixels from the left of the upright image.
+            y: Pixels from its top.
+
+        Returns:
+            Their positions. There can be several, since crops overlap.
+
+        Example:
+            >>> rec.layout.at(120, 80)
+        """
         boxes = zip(self.visual, self.boxes, strict=False)
         return [position for position, (left, top, right, bottom) in boxes if left <= x < right and top <= y < bottom]
 

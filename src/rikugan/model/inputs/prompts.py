@@ -38,10 +38,18 @@ MESSAGE, TURN = "last_message", "last_turn"
 class Prompt:
     """Text or chat messages, with an image and named parts.
 
-    A span is a piece of the text that occurs once, or a pair (start, stop) of character offsets.
-    With an image, plain text becomes a user's turn, unless it holds the model's own image placeholder.
-    `tiles` turns the cutting of a large image into tiles on or off; by default the processor decides.
-    `template_options` go to the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+    Args:
+        text: Text or chat messages. With an image, plain text becomes a user's turn, unless it holds the model's own
+            image placeholder.
+        image: A file's name, a PIL image or an array.
+        spans: Names for parts of the text, which then serve as positions. Each is a piece of the text that occurs once,
+            or a pair (start, stop) of character offsets.
+        tiles: Whether to cut a large image into tiles. By default the processor decides.
+        template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+
+    Example:
+        >>> prompt = rk.Prompt("The Eiffel Tower is in", spans={"subject": "Eiffel Tower"})
+        >>> p.run(prompt).read("blocks.0.hook_resid_post", "subject")
     """
 
     text: str | Messages = ""
@@ -51,9 +59,26 @@ class Prompt:
     template_options: TemplateOptions | None = None
 
     @classmethod
-    def marked(cls, text: str, **options: Any) -> Prompt:
-        """From text whose spans are written in place, as in "When [[subject:Tom]] came home". A space before one joins
-        it."""
+    def marked(
+        cls, text: str, *, image: Any = None, tiles: bool | None = None, template_options: TemplateOptions | None = None
+    ) -> Prompt:
+        """Make a prompt from text whose spans are written in place.
+
+        Args:
+            text: With each span as [[name:its text]]. A space before one joins it.
+            image: A file's name, a PIL image or an array.
+            tiles: Whether to cut a large image into tiles. By default the processor decides.
+            template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+
+        Returns:
+            The prompt, without the marks.
+
+        Raises:
+            PromptError: A name is used twice.
+
+        Example:
+            >>> rk.Prompt.marked("The [[subject:Eiffel Tower]] is in").spans
+        """
         if not isinstance(text, str):
             raise PromptError("Only plain text can be marked. For a chat, use rk.Prompt(messages, spans={name: text}).")
         plain, spans = "", {}
@@ -63,7 +88,7 @@ class Prompt:
                     raise PromptError(f"The span {pieces[index - 1]!r} is marked twice. Give each its own name.")
                 spans[pieces[index - 1]] = (len(plain) - plain.endswith(" "), len(plain) + len(piece))
             plain += piece if index % 3 != 1 else ""
-        return cls(plain, spans=spans or None, **options)
+        return cls(plain, image, spans or None, tiles, template_options)
 
     @property
     def with_marks(self) -> str:

@@ -110,7 +110,17 @@ _registered: list[ModelSpec] = []
 
 
 def register_spec(spec: ModelSpec) -> None:
-    """Use `spec` for its `model_types` from now on. Each model is still checked against it before use."""
+    """Use a spec for its `model_types` from now on. Each model is still checked against it before use.
+
+    Args:
+        spec: Where the family keeps its parts.
+
+    Raises:
+        ArgumentError: It names no `model_types`.
+
+    Example:
+        >>> rk.register_spec(rk.ModelSpec(name="Mine", model_types=("mine",), final_norm="model.final_layernorm"))
+    """
     if not isinstance(spec, ModelSpec) or not spec.model_types or isinstance(spec.model_types, str):
         raise ArgumentError("register_spec takes a ModelSpec with a tuple of model_types, as in config.model_type.")
     _registered.insert(0, spec)

@@ -24,9 +24,17 @@ from rikugan.model.loading.catalog import full_id
 
 @dataclass(frozen=True)
 class Pair:
-    """`answer` is what should follow `clean`, and `wrong` what it is set against, after either prompt.
+    """Two prompts that differ in what a causal method is to find, and the answers that tell them apart.
 
-    With both given, either may be a tuple of several answers, as in `LogitDiff`.
+    Args:
+        clean: The prompt on which the model does the task.
+        corrupt: The prompt that it is compared with.
+        answer: What should follow `clean`. If `wrong` is given, either may be a tuple of answers, as in `LogitDiff`.
+        wrong: What `answer` is set against, after either prompt.
+        place: Where the pair was read, for messages.
+
+    Example:
+        >>> pair = rk.Pair("The Eiffel Tower is in", "The Big Ben is in", " Paris", " London")
     """
 
     clean: Input
@@ -34,10 +42,10 @@ class Pair:
     answer: Answer | tuple[Answer, ...] | None = None
     wrong: Answer | tuple[Answer, ...] | None = None
     place: str | None = field(default=None, compare=False, repr=False)
-    """Where it was read, for messages."""
 
     @property
     def metric(self) -> Metric | None:
+        """`LogitDiff` of the two answers, or `LogProb` of the one. None if it has no answer."""
         if self.answer is None:
             return None
         return LogProb(self.answer) if self.wrong is None else LogitDiff(self.answer, self.wrong)
@@ -52,15 +60,25 @@ def read_pairs(
     add_spaces: bool = False,
     encoding: str | None = None,
 ) -> list[Pair]:
-    """Pairs from CSV, JSON or JSON Lines. Spans are marked as [[name:text]]. A warning names the columns left unread.
+    """Read pairs from CSV, JSON or JSON Lines. Spans are marked as [[name:text]]. A warning names unread columns.
 
     Args:
-        columns: The file's column for any of clean, corrupt, answer and wrong, as in {"answer": "country"}. None
-            leaves a part out. The names that published files use are known already.
+        path: The file.
+        columns: The file's column for any of clean, corrupt, answer and wrong, as in {"answer": "country"}. None leaves
+            a part out. The names that published files use are known already.
         answers: Whether answers are "text" or token "ids". By default they are ids in a column named like correct_idx.
         tokenizer: The tokenizer that the file's ids belong to, or its model's name. They then become text.
         add_spaces: Put a space before each answer that starts a new word and lacks one.
         encoding: For a file that is neither Unicode nor Windows-1252.
+
+    Returns:
+        A pair for each row.
+
+    Raises:
+        FileError: The file is missing, or a row can't be read. The message names the row.
+
+    Example:
+        >>> pairs = rk.read_pairs("pairs.csv")
     """
     file = Path(path).expanduser()
     if not file.is_file():
