@@ -35,25 +35,11 @@ _INTERNAL = re.compile(
 )
 """Members whose names the manual uses for something else."""
 
-_STREAM, _RETHINK = "engine.runner:Runner.stream", "methods.steering:Rethought.of"
-_FITTING, _EDIT = "methods.lenses.fitted:FittedLens.fitting", "methods.causal.knockout:AttentionEdit"
 _PASSED_ON = {
-    r"Runner\.(generate|chat|stream_chat)|LogitLens\.stream|(AttentionEdit|VisualSteering)\.generate": [_STREAM],
-    r"Runner\.branch": ["engine.runner:Runner.stream_branch"],
-    r"Prober\.index": ["methods.index.building:build", "methods.index.tally:IndexSettings"],
-    r"Prober\.steering_vector": ["methods.vectors:SteeringVector.from_contrast"],
+    r"(AttentionEdit|VisualSteering)\.generate": ["engine.runner:Runner.stream"],
     r"ProbeResult\.plot": ["plots.figures:FIGURES"],
-    r"Edit\.\w+": ["core.edit:Edit"],
-    r"Prompt\.marked": ["model.inputs.prompts:Prompt"],
-    r"LogitLens\.(steer|ablate|swap)": ["methods.lenses.logit:LogitLens.rethink"],
-    r"LogitLens\.rethink|(Index|SteeringVector)\.steer": [_RETHINK],
-    r"FittedLens\.fit": [_FITTING],
-    r"FittedLens\.fitting": [],
     r"Causal\.(patch|attribution_patch|ablate)": ["methods.causal.sweep.replacing:Replacing"],
-    r"(Causal|Attention)\.(knockout|reweight|temperature)": [_EDIT],
-    r"Dictionaries\.(transcoder|of_kind)": [
-        f"methods.sae.facade:Dictionaries.{kind}" for kind in ("relu", "matryoshka")
-    ],
+    r"(Causal|Attention)\.(knockout|reweight|temperature)": ["methods.causal.knockout:AttentionEdit"],
 }
 """For each function that takes `**options`, where they go."""
 
@@ -92,10 +78,27 @@ def _library_shows(pattern: str) -> bool:
 
 
 def _library() -> Facts:
-    """The names in `rk`, and the members of the classes that they return."""
+    yield from ((f"rk.{name}", True) for name in rk.__all__)
+    for name, owner, function, shown in _reachable():
+        yield name, shown
+        if function is not None:
+            yield from ((fact, shown and used) for fact, used in _arguments(name, function, owner))
+
+
+def public_calls() -> dict[str, Any]:
+    """By name, the functions and classes that the manual shows being called."""
+    found = {}
+    for name, owner, function, shown in _reachable():
+        member = owner if name.startswith("rk.") else inspect.getattr_static(owner, name.split(".")[1], None)
+        if shown and function is not None and not isinstance(member, property | cached_property):
+            found[name] = owner if name.startswith("rk.") else function
+    return found
+
+
+def _reachable() -> Iterator[tuple[str, Any, Any, bool]]:
+    """The names in `rk` and the members of the classes that they return: name, owner, function, and whether shown."""
     waiting = [(getattr(rk, name), True) for name in rk.__all__ if name != "__version__"]
     seen = set()
-    yield from ((f"rk.{name}", True) for name in rk.__all__)
     while waiting:
         owner, reached = state = waiting.pop()
         if state in seen:
@@ -104,15 +107,8 @@ def _library() -> Facts:
         for name, function in _members(owner):
             named = name.startswith("rk.") or _library_shows(rf"[.`]{name.split('.')[1]}\b(?!=)")
             shown = reached and named and not _INTERNAL.search(name)
-            yield name, shown
+            yield name, owner, function, shown
             if function is not None:
-                if (
-                    shown
-                    and re.search(r"\*\*\w+: 'Any'", str(inspect.signature(function)))
-                    and _passed_on(function) is None
-                ):
-                    raise LookupError(f"{name} hides arguments. Spell them out, or say in _PASSED_ON where they go.")
-                yield from ((fact, shown and used) for fact, used in _arguments(name, function, owner))
                 waiting += [(kind, shown) for kind in _returned(function)]
 
 
@@ -141,8 +137,11 @@ def _arguments(name: str, function: Any, owner: Any) -> Facts:
         by_place = place < len(named) and each.kind != each.KEYWORD_ONLY
         shown = (by_place and each.default is each.empty) or _library_shows(rf"\b{each.name}=|[`(]{each.name}[`,)]")
         yield f"{name}({place if by_place else '*'}: {each.name}{default})", shown
-        if default:
-            yield f"{name}({place if by_place else '*'}: {each.name})", False  # listed before its default was known
+        # It may have been listed before it had a known default or a place. That still holds.
+        weaker = (
+            f"{name}({at}: {each.name}{end})" for at in {place if by_place else "*", "*"} for end in (default, "")
+        )
+        yield from ((fact, False) for fact in weaker)
     if named:
         yield f"{name} needs {sum(each.default is each.empty for each in named)}", True
 
@@ -156,8 +155,6 @@ def _options_of(function: Any, owner: Any) -> Iterator[inspect.Parameter]:
         keys = inspect.unwrap(function).__globals__[typed[1]].__annotations__
         yield from (inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in keys)
         return
-    if function.__qualname__ == "FittedLens.fitting":
-        yield from (inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in owner._options.items())
     paths = _passed_on(function) or []
     for target in (pkgutil.resolve_name(f"rikugan.{path}") for path in paths):
         figures = [draw for kinds in target.values() for draw in kinds.values()] if isinstance(target, dict) else []

@@ -222,7 +222,6 @@ def test_mistakes_are_refused_and_change_nothing(model, tmp_path):
         "whose weights are others": lambda: other.index(SITE, docs, tmp_path),
         "each pair of tokens": lambda: model.index("blocks.0.attn.hook_pattern", docs),
         "of a site, such as": lambda: model.index(3, docs),
-        "Did you mean 'samples'": lambda: model.index(SITE, docs, sample=3),
         "top is 0": lambda: model.index(SITE, docs, top=0),
         "only attention sinks and special tokens": lambda: model.index(SITE, [[5], [7, 1]]),
         "Another job is writing": lambda: model.index(SITE, docs, progress=meanwhile),

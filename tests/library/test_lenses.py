@@ -145,8 +145,6 @@ def test_nan_is_never_given_a_word(llama):
         (lambda p: p.lens.jacobian().fit(["too short"]), "needs at least 18"),
         (lambda p: p.lens.jacobian().load(), "No Jacobian lens is published"),
         (lambda p: p.lens.tuned().load(), "no tuned lens"),
-        (lambda p: p.lens.tuned().fit(["a"], epochs=2), "no option epochs="),
-        (lambda p: p.lens.jacobian().fit(["a"], chekpoint="a"), "Did you mean 'checkpoint'"),
     ],
 )
 def test_mistakes_are_named(llama, call, message):

@@ -309,7 +309,7 @@ class Edit:
             The edit.
 
         Example:
-            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.fn("blocks.6.hook_resid_post", lambda x: x.clamp(-50, 50)))
+            >>> p.run("The Eiffel Tower is in", edits=rk.Edit.fn("blocks.6.hook_resid_post", lambda x: x.clamp(-9, 9)))
         """
         if not callable(function):
             raise EditError(f"Edit.fn needs a function from tensor to tensor, but got {function!r}.")

@@ -6,31 +6,30 @@ If it alters the reply as much, the change's direction is not what mattered.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
-from rikugan.core.errors import ArgumentError, at_least, index_in, require_known, whole_number
+from rikugan.core.errors import ArgumentError, at_least, index_in, whole_number
+from rikugan.core.metrics import Answer
 from rikugan.core.positions import first
 from rikugan.engine import runs
 from rikugan.engine.edits.placing import positions_of
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits, Growing
 from rikugan.methods.lenses.live import reply_pieces, turn_of
 from rikugan.model import sites
+from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Input
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recording import Recording
 
-if TYPE_CHECKING:
-    from rikugan.api import Prober
-
 _TOKENS = 48
-_WRITING = ("temperature", "top_k", "top_p", "stop_at_eos", "stop_tokens", "bos", "template_options")
 
 register_operation("push", lambda x, params, tensors: x + tensors["value"] * tensors["direction"])
 
@@ -50,7 +49,7 @@ def first_edited(rec: Recording, position: int | None) -> int:
 
 
 def stream_changed(
-    prober: Prober, rec: Recording, plan: Plan, max_tokens: int | None = None, cancel: Cancel = None
+    prober: Runner, rec: Recording, plan: Plan, max_tokens: int | None = None, cancel: Cancel = None
 ) -> Iterator[Recording]:
     """The whole prompt is kept; of the reply, the tokens up to the first edited position."""
     at = max(plan.position + 1, turn_of(rec).stop)
@@ -64,7 +63,7 @@ def _remaining(rec: Recording, at: int, max_tokens: int | None) -> int | None:
 
 
 def stream_control(
-    prober: Prober,
+    prober: Runner,
     original: Recording,
     changed: Recording,
     seed: int = 0,
@@ -99,7 +98,7 @@ def _random_direction(shape: ModelShape, site: str, seed: int) -> Tensor:
     return noise / noise.norm()
 
 
-def _distances(prober: Prober, changed: Recording, inherited: int, start: int, cancel: Cancel) -> dict[str, Tensor]:
+def _distances(prober: Runner, changed: Recording, inherited: int, start: int, cancel: Cancel) -> dict[str, Tensor]:
     """By site, [pos]: how far the branch's own edits moved the stream, measured on both sides of them."""
     seen: dict[tuple[str, int], list[Tensor]] = {}
 
@@ -120,38 +119,53 @@ def _distances(prober: Prober, changed: Recording, inherited: int, start: int, c
     return {site: (torch.cat(seen[site, 1]) - torch.cat(seen[site, 0])).norm(dim=-1) for site in edited}
 
 
+class GenerationOptions(NamedTuple):
+    """How a prompt is continued before it is steered. The steered replies inherit that."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    stop_at_eos: bool = True
+    stop_tokens: Iterable[Answer] = ()
+    bos: bool | None = None
+    template_options: TemplateOptions | None = None
+
+
 @dataclass(frozen=True, repr=False)
-class Rethought:
+class SteeringResult:
+    """Three recordings of one reply: as it was, with the change, and with a random change of the same size."""
+
     original: Recording
     changed: Recording
     control: Recording | None
 
-    @classmethod
-    def of(
-        cls,
-        prober: Prober,
-        x: Input | Recording,
-        planner: Callable[[Recording], Plan],
-        *,
-        max_tokens: int | None = None,
-        control: bool = True,
-        seed: int = 0,
-        cancel: Cancel = None,
-        **writing: Any,
-    ) -> Rethought:
-        """`seed` draws the control's direction. `writing` is for `generate`, if `x` is a prompt; branches inherit
-        it."""
-        require_known(writing, () if isinstance(x, Recording) else _WRITING, " A recording keeps its own sampling.")
-        if isinstance(x, Recording):
-            rec = prober.attach(x)
-        else:
-            rec = prober.generate(x, _TOKENS if max_tokens is None else max_tokens, seed=seed, cancel=cancel, **writing)
-        changed = runs.last(stream_changed(prober, rec, planner(rec), max_tokens, cancel))
-        return cls(rec, changed, prober.control(rec, changed, seed, cancel=cancel) if control else None)
-
     @property
     def replies(self) -> dict[str, str]:
+        """The text of each."""
         return {name: "".join(reply_pieces(rec)) for name, rec in vars(self).items() if rec is not None}
 
     def __repr__(self) -> str:
         return "\n".join(f"{name + ':':<9} {reply!r}" for name, reply in self.replies.items())
+
+
+def steered(
+    prober: Runner,
+    x: Input | Recording,
+    planner: Callable[[Recording], Plan],
+    generation: GenerationOptions,
+    max_tokens: int | None,
+    control: bool,
+    seed: int,
+    cancel: Cancel,
+) -> SteeringResult:
+    """The reply to `x` again, under the edits that `planner` makes for it. `seed` also draws the control."""
+    options = generation._asdict()
+    if isinstance(x, Recording):
+        for name in (name for name, default in GenerationOptions._field_defaults.items() if options[name] != default):
+            raise ArgumentError(f"A recording keeps its own sampling, so {name}= is only for a prompt. Leave it out.")
+        rec = prober.attach(x)
+    else:
+        rec = prober.generate(x, _TOKENS if max_tokens is None else max_tokens, seed=seed, cancel=cancel, **options)
+    changed = runs.last(stream_changed(prober, rec, planner(rec), max_tokens, cancel))
+    randomized = runs.last(stream_control(prober, rec, changed, seed, cancel=cancel)) if control else None
+    return SteeringResult(rec, changed, randomized)

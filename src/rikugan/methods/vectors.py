@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +12,18 @@ from torch import Tensor
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, PromptError, finite_number, text_of
+from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
 from rikugan.engine import capture
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.methods.layers import Layers, chosen_layers, chosen_positions, stream_site
-from rikugan.methods.steering import Plan, Rethought, first_edited
+from rikugan.methods.steering import GenerationOptions, Plan, SteeringResult, first_edited, steered
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Encoded, Input, encode, is_many
 from rikugan.recording.recording import Recording
-
-if TYPE_CHECKING:
-    from rikugan.api import Prober
 
 _LAST = ((-1,), "last")
 """If the last token is a sink, as a full stop can be, the one before it stands in."""
@@ -30,14 +31,14 @@ _LAST = ((-1,), "last")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SteeringVector:
-    prober: Prober
+    prober: Runner
     vectors: dict[int, Tensor]
     """By layer, [d_model]."""
 
     @classmethod
     def from_contrast(
         cls,
-        prober: Prober,
+        prober: Runner,
         positive: Any,
         negative: Any,
         layers: Layers = None,
@@ -59,21 +60,72 @@ class SteeringVector:
         return cls(prober, vectors)
 
     def edits(self, strength: float = 1.0, positions: PositionsLike = slice(1, None)) -> list[Edit]:
-        """Add `strength` times the difference, for `run`, `generate` or `branch`."""
+        """Make the edits that add the vector, for `run`, `generate` or `branch`.
+
+        Args:
+            strength: How many times to add it.
+            positions: Where to add it. By default everywhere but at position 0.
+
+        Returns:
+            An edit for each layer.
+
+        Example:
+            >>> cheer = p.steering_vector(["I love it"], ["I hate it"])
+            >>> p.generate("The film was", 4, edits=cheer.edits(2)).text
+        """
         strength = finite_number(strength, "strength")
         return [Edit.add(stream_site(layer).name, strength * v, positions) for layer, v in self.vectors.items()]
 
     def steer(
-        self, x: Input | Recording, strength: float = 1.0, *, position: int | None = None, **options: Any
-    ) -> Rethought:
-        """The reply with the vector added from `position` on. `options` are `max_tokens`, `control`, `seed`,
-        `cancel`."""
+        self,
+        x: Input | Recording,
+        strength: float = 1.0,
+        *,
+        position: int | None = None,
+        max_tokens: int | None = None,
+        control: bool = True,
+        seed: int = 0,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_at_eos: bool = True,
+        stop_tokens: Iterable[Answer] = (),
+        bos: bool | None = None,
+        template_options: TemplateOptions | None = None,
+        cancel: Cancel = None,
+    ) -> SteeringResult:
+        """Write a reply again with the vector added, beside the original and a random control.
+
+        Args:
+            x: A generation; or a prompt, which is continued first. A generation keeps its own sampling.
+            strength: How many times to add the vector.
+            position: The first position that is changed. By default the start of the last message, and never 0.
+            max_tokens: The length of the whole reply. By default a generation's own, or 48.
+            control: Whether to make the control too: the same size of change, in a random direction.
+            seed: Draws the control's direction, and a prompt's samples.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: Sample from only so many of the likeliest tokens.
+            top_p: Sample from only the likeliest tokens that hold this share of the probability.
+            stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
+            stop_tokens: More tokens to stop at, as text or ids.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The `original`, `changed` and `control` recordings, with their texts in `replies`.
+
+        Example:
+            >>> cheer = p.steering_vector(["I love it"], ["I hate it"])
+            >>> cheer.steer("The film was", strength=2, max_tokens=4).replies
+        """
 
         def plan(rec: Recording) -> Plan:
             start = first_edited(rec, position)
             return Plan(start, self.edits(strength, slice(start, None)))
 
-        return Rethought.of(self.prober, x, plan, **options)
+        generation = GenerationOptions(temperature, top_k, top_p, stop_at_eos, stop_tokens, bos, template_options)
+        return steered(self.prober, x, plan, generation, max_tokens, control, seed, cancel)
 
     def __repr__(self) -> str:
         norms = ", ".join(f"layer {layer}: norm {vector.norm():.3g}" for layer, vector in self.vectors.items())

@@ -6,9 +6,9 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,17 +17,18 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, at_least, index_in
 from rikugan.core.files import PathLike
 from rikugan.core.limits import MOST_STEPS
+from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
+from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel
 from rikugan.methods.index import indexfile, labels, matching, using
 from rikugan.methods.index.indexfile import IndexInfo, Opened, Spellings
 from rikugan.methods.index.units import IndexedUnit, unit_from
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.editing import AFTER_FIRST
-from rikugan.methods.steering import Rethought
+from rikugan.methods.steering import GenerationOptions, SteeringResult, steered
+from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.recording.recording import Recording
-
-if TYPE_CHECKING:
-    from rikugan.api import Prober
 
 _SHOWN_TOKENS = 3
 
@@ -76,6 +77,18 @@ class _Edition:
 
 
 class Index:
+    """The folder that `p.index` wrote. It needs no model, and always shows what is in the folder now.
+
+    Args:
+        folder: The index's folder.
+
+    Raises:
+        FileError: It holds no index.
+
+    Example:
+        >>> rk.Index("my-index").labels
+    """
+
     def __init__(self, folder: PathLike) -> None:
         path = Path(folder).expanduser()
         self.folder = path.parent if path.name == indexfile.INDEX else path
@@ -92,7 +105,18 @@ class Index:
         return self.info.n_units
 
     def unit(self, unit: int, quantiles: int = 4) -> IndexedUnit:
-        """Its examples, density and histogram. The samples are split into so many `quantiles`."""
+        """Look up one neuron or feature.
+
+        Args:
+            unit: Its number. At a site with heads, that is head × d_head + i.
+            quantiles: Into how many parts to split its sampled activations.
+
+        Returns:
+            Its `top` and `bottom` examples, `quantiles`, `density` and `histogram`.
+
+        Example:
+            >>> print(rk.Index("my-index").unit(12))
+        """
         with indexfile.opened(self.folder) as file:
             edition, number = self._edition(file), index_in(unit, file.info.n_units, "unit")
             rows = file.unit(number, int(edition.tensors["checksums"][number]))
@@ -115,8 +139,18 @@ class Index:
     def search(self, token: str, count: int = 20) -> list[UnitSummary]:
         """Units whose label holds the text, then those whose top examples peak on it, most often first.
 
-        A text of several tokens matches a peak on any of them, where the example holds them all. Case and spaces
-        around it don't count. Among units that peak on it as often, the stronger comes first.
+        A text of several tokens matches a peak on any of them, where the example holds them all. Case and spaces around
+        it don't count. Among units that peak on it as often, the stronger comes first.
+
+        Args:
+            token: The text to look for, such as a word.
+            count: How many units to list at most.
+
+        Returns:
+            For each unit its `unit` number, `label`, `density`, `maximum`, and the tokens that `matched`.
+
+        Example:
+            >>> [found.unit for found in rk.Index("my-index").search("river")]
         """
         if not isinstance(token, str) or not token:
             raise ArgumentError(f"Search for some text, such as a word, not {token!r:.80}.")
@@ -136,14 +170,37 @@ class Index:
 
     @property
     def labels(self) -> dict[int, str]:
+        """By unit, the names that `label` gave."""
         return labels.read(self.folder)
 
     def label(self, unit: int, text: str) -> None:
-        """Name a unit, or with an empty text take its name away."""
+        """Name a unit. The name is kept in the index's folder.
+
+        Args:
+            unit: Its number.
+            text: The name. An empty one takes the name away.
+
+        Example:
+            >>> rk.Index("my-index").label(12, "rivers")
+        """
         labels.write(self.folder, index_in(unit, len(self), "unit"), text)
 
     def values(self, rec: Recording, positions: PositionsLike = None) -> Tensor:
-        """[pos, unit]: every unit's value on a recording of the same model."""
+        """Read every unit's value on a recording.
+
+        Args:
+            rec: A recording of the model that the index was built on.
+            positions: Which to read. By default all.
+
+        Returns:
+            [pos, unit]
+
+        Raises:
+            OtherModelError: Another model made the recording.
+
+        Example:
+            >>> rk.Index("my-index").values(rec)[:, 12]
+        """
         return using.values_on(self, rec, positions).values
 
     def edit(
@@ -154,17 +211,74 @@ class Index:
         steer: float | None = None,
         positions: PositionsLike = AFTER_FIRST,
     ) -> Edit:
-        """Hold a unit at a value, or add to it. `clamp=0` ablates it."""
+        """Make an edit of one unit. Give either `clamp` or `steer`.
+
+        Args:
+            unit: Its number.
+            clamp: The value to hold it at. 0 ablates it.
+            steer: What to add to it.
+            positions: Where. By default everywhere but at position 0.
+
+        Returns:
+            An edit, for runs, generations, branches and sweeps.
+
+        Example:
+            >>> p.generate("We walked to the", 4, edits=rk.Index("my-index").edit(12, clamp=0)).text
+        """
         return using.edit_of(self, unit, clamp, steer, positions)
 
     def steer(
-        self, p: Prober, x: Any, unit: int, strength: float = 1.0, *, position: int | None = None, **options: Any
-    ) -> Rethought:
-        """The reply to a prompt or recording with the unit raised, beside the original and a random control.
+        self,
+        p: Runner,
+        x: Any,
+        unit: int,
+        strength: float = 1.0,
+        *,
+        position: int | None = None,
+        max_tokens: int | None = None,
+        control: bool = True,
+        seed: int = 0,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_at_eos: bool = True,
+        stop_tokens: Iterable[Answer] = (),
+        bos: bool | None = None,
+        template_options: TemplateOptions | None = None,
+        cancel: Cancel = None,
+    ) -> SteeringResult:
+        """Write a reply again with one unit raised, beside the original and a random control.
 
-        `strength` is in its robust maxima. `options` are `max_tokens`, `control`, `seed` and `cancel`.
+        Args:
+            p: The model that the index was built on.
+            x: A generation; or a prompt, which is continued first. A generation keeps its own sampling.
+            unit: The neuron's or feature's number.
+            strength: What to add to it, as a multiple of its `robust_maximum`.
+            position: The first position that is changed. By default the start of the last message, and never 0.
+            max_tokens: The length of the whole reply. By default a generation's own, or 48.
+            control: Whether to make the control too: the same size of change, in a random direction.
+            seed: Draws the control's direction, and a prompt's samples.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: Sample from only so many of the likeliest tokens.
+            top_p: Sample from only the likeliest tokens that hold this share of the probability.
+            stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
+            stop_tokens: More tokens to stop at, as text or ids.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The `original`, `changed` and `control` recordings, with their texts in `replies`.
+
+        Raises:
+            ArgumentError: The unit was never active on the corpus.
+
+        Example:
+            >>> rk.Index("my-index").steer(p, "We walked to the", unit=12, strength=2, max_tokens=4).replies
         """
-        return Rethought.of(p, x, lambda rec: using.steering_plan(self, rec, unit, strength, position), **options)
+        plan = partial(using.steering_plan, self, unit=unit, strength=strength, position=position)
+        generation = GenerationOptions(temperature, top_k, top_p, stop_at_eos, stop_tokens, bos, template_options)
+        return steered(p, x, plan, generation, max_tokens, control, seed, cancel)
 
     @cached_property
     def dictionary(self) -> Dictionary | None:

@@ -70,7 +70,17 @@ class IndexedUnit:
     """Highest first."""
 
     def text(self, count: int = 10) -> str:
-        """With at most so many top examples, and a third as many of each other kind."""
+        """Lay out the unit's examples for a terminal.
+
+        Args:
+            count: How many top examples to show. Each other kind gets a third as many.
+
+        Returns:
+            A line for each example, under headings.
+
+        Example:
+            >>> print(rk.Index("my-index").unit(12).text(count=3))
+        """
         named = f" “{printable(self.label)}”" if self.label else ""
         lines = [f"Unit {self.unit}{named}: above zero on {self.density:.3%} of tokens, at most {self.maximum:.3g}"]
         groups = [(f"From {part.low:.3g} to {part.high:.3g}", part.examples) for part in self.quantiles]

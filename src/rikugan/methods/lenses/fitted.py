@@ -7,17 +7,18 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, Self
 
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, FileError, RikuganWarning, require_known
+from rikugan.core.errors import ArgumentError, FileError, RikuganWarning
 from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
 from rikugan.data.corpus import Corpus
 from rikugan.data.sampled import SampledCorpus
+from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.checkpoints import Ledger, checkpointing
 from rikugan.jobs.choosing import Cluster, executor_for
@@ -30,18 +31,12 @@ from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.model.shape import ModelShape
 
-if TYPE_CHECKING:
-    from rikugan.api import Prober
-
 WINDOW = 128
 SAMPLED_PROMPTS = 16
 
 
 class FittedLens(LogitLens):
-    _options: ClassVar[dict[str, Any]]
-    """The options of this kind's fit, with their defaults."""
-
-    def __init__(self, prober: Prober, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
+    def __init__(self, prober: Runner, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
         super().__init__(prober, layers, tokens, top_k)
         self._data: LensData | None = None
         self._resident: dict[int, Tensor] = {}
@@ -99,8 +94,22 @@ class FittedLens(LogitLens):
     # Files
 
     def load(self, path: PathLike | None = None, *, download: bool = True) -> Self:
-        """A file of ours or of the method's authors. By default the model's best on this machine, or its published
-        one."""
+        """Read the lens's matrices from a file of ours, or of the method's authors. No code in it is run.
+
+        Args:
+            path: A file, or a folder that holds one lens. By default the model's best lens on this machine.
+            download: Whether to fetch the published lens, if there is no `path` and none on this machine.
+
+        Returns:
+            This lens, ready for use.
+
+        Raises:
+            FileError: There is no such lens, or it is of another kind.
+            OtherModelError: It was fitted on another model.
+
+        Example:
+            >>> p.lens.jacobian().load("a.lens").run("The Eiffel Tower is in")
+        """
         self.prober.binding.latest(read=True)
         if path is None:
             return self.holding(
@@ -118,7 +127,15 @@ class FittedLens(LogitLens):
         )
 
     def save(self, path: PathLike, *, half: bool = False) -> None:
-        """`half` rounds to float16, which halves the file. A fit can't go on from such a file."""
+        """Write the lens to a file.
+
+        Args:
+            path: By custom, with the suffix .lens.
+            half: Round to float16, which halves the file. A fit can't go on from such a file.
+
+        Example:
+            >>> p.lens.jacobian().load("a.lens").save("small.lens", half=True)
+        """
         self.data.write(path, half=half)
 
     # Fitting
@@ -128,12 +145,7 @@ class FittedLens(LogitLens):
         """What Chat needs fitted."""
         return at_depths(range(max(1, shape.n_layers - 1)), shape.n_layers)
 
-    def fit(self, corpus: Any = None, **options: Any) -> Self:
-        """Fit on a `Corpus`, or on anything that makes one. `options` are those of `fitting`."""
-        for _ in self.fitting(corpus, **options):
-            pass
-        return self
-
+    @abstractmethod
     def fitting(
         self,
         corpus: Any = None,
@@ -142,21 +154,24 @@ class FittedLens(LogitLens):
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
-        **settings: Any,
     ) -> Iterator[Self]:
-        """Yield this lens after each prompt, ready for use.
+        """Fit, and yield this lens after each prompt. Each kind adds options of its own."""
 
-        `checkpoint` is a lens file that is written after each prompt, and that the same call resumes from.
-        Until this ends or is closed, nothing else may write it.
-        With no corpus, the model samples one.
-        """
-        require_known(settings, ("checkpoint", "progress", "cancel", "cluster", *self._options))
+    def _fitting(
+        self,
+        corpus: Any,
+        settings: Mapping[str, Any],
+        checkpoint: PathLike | None,
+        progress: Reporting,
+        cancel: Cancel,
+        cluster: Cluster,
+    ) -> Iterator[Self]:
         if corpus is None:
             corpus = SampledCorpus(SAMPLED_PROMPTS, cancel=cancel)
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=3)
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         shape = self.prober.binding.latest(read=True).shape
-        start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), self._options | settings)
+        start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), settings)
         with checkpointing(checkpoint, file_kind("lens"), seconds=0) as saving:
             if saving.earlier is not None:
                 start = _resumed(saving.earlier, start, self)

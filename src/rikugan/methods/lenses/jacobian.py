@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,11 +19,13 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning, at_least
 from rikugan.core.files import PathLike
 from rikugan.core.memory import free_memory, require_memory
-from rikugan.core.progress import Progress, Report, stop_if_cancelled
+from rikugan.core.progress import Progress, Report, Reporting, stop_if_cancelled
 from rikugan.data.corpus import Corpus, Window
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.gradients import graph_bytes
+from rikugan.engine.runs import Cancel
 from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.choosing import Cluster
 from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses import locations
@@ -39,7 +41,6 @@ _TOKENS_PER_PASS = {"cpu": 512, "cuda": 4096}
 
 class JacobianLens(FittedLens):
     kind = "jacobian"
-    _options: ClassVar[dict[str, Any]] = {"skip_first": SKIP_FIRST}
 
     def transport(self, stream: Tensor, layer: int) -> Tensor:
         return stream @ self.matrix_on(layer, stream).T
@@ -68,8 +69,85 @@ class JacobianLens(FittedLens):
             last > first
         )
 
+    def fit(
+        self,
+        corpus: Any = None,
+        *,
+        skip_first: int = SKIP_FIRST,
+        checkpoint: PathLike | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
+    ) -> Self:
+        """Fit the lens on a corpus: at its `layers`, or by default at all but the last.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. With none, the
+                model samples its own.
+            skip_first: How many positions at the start of each prompt to leave out. Shorter prompts are skipped.
+            checkpoint: A lens file that is written after each prompt, and that the same call resumes from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            This lens, ready for use.
+
+        Raises:
+            FileError: `checkpoint` holds another fit.
+
+        Example:
+            >>> lens = p.lens.jacobian(layers=[10]).fit(corpus[:1])
+        """
+        for _ in self._fitting(corpus, {"skip_first": skip_first}, checkpoint, progress, cancel, cluster):
+            pass
+        return self
+
+    def fitting(
+        self,
+        corpus: Any = None,
+        *,
+        skip_first: int = SKIP_FIRST,
+        checkpoint: PathLike | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
+    ) -> Iterator[Self]:
+        """`fit`, prompt by prompt. Until this ends or is closed, nothing else may write `checkpoint`.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. With none, the
+                model samples its own.
+            skip_first: How many positions at the start of each prompt to leave out. Shorter prompts are skipped.
+            checkpoint: A lens file that is written after each prompt, and that the same call resumes from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            An iterator that gives this lens after each prompt, ready for use.
+
+        Example:
+            >>> for lens in p.lens.jacobian(layers=[10]).fitting(corpus[:1]):
+            ...     print(lens.n_prompts)
+        """
+        return self._fitting(corpus, {"skip_first": skip_first}, checkpoint, progress, cancel, cluster)
+
     def merge(self, *others: JacobianLens) -> JacobianLens:
-        """A new lens, as if one fit had seen the prompts of all."""
+        """Average lenses, as if one fit had seen the prompts of all.
+
+        Args:
+            *others: Jacobian lenses of this model, with the same layers and settings.
+
+        Returns:
+            A new lens.
+
+        Raises:
+            ArgumentError: They differ in layers or settings, or two were fitted on the same prompts.
+
+        Example:
+            >>> both = p.lens.jacobian().load("a.lens").merge(p.lens.jacobian().load("b.lens"))
+        """
         total, seen = self.data, {_digest(self.data)}
         for other in others:
             if not isinstance(other, JacobianLens):
@@ -90,11 +168,31 @@ class JacobianLens(FittedLens):
         )
 
     def export(self, path: PathLike) -> None:
-        """Write the format of Anthropic's jacobian-lens package, which is float16."""
+        """Write the format of Anthropic's jacobian-lens package, which is float16.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> p.lens.jacobian().load("a.lens").export("lens.pt")
+        """
         foreign.write_jacobian(replace(self.data, matrices=dict(self.matrices)), path)
 
     def fetch(self, model: str | None = None) -> Self:
-        """Download the published lens of this model, or for a local copy, of the model so named on the hub."""
+        """Download this model's published lens.
+
+        Args:
+            model: For a local copy, the name on the hub of the model whose weights it has.
+
+        Returns:
+            This lens, ready for use.
+
+        Raises:
+            FileError: No lens is published for that model.
+
+        Example:
+            >>> p.lens.jacobian().fetch("gpt2")  # doctest: +SKIP
+        """
         return self.holding(locations.fetch(model, self.prober.binding.latest(read=True).shape))
 
     def _elsewhere(self) -> LensData:

@@ -6,8 +6,7 @@ has a direction in the stream, which can be pushed, removed or exchanged.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,11 +15,14 @@ from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
+from rikugan.engine.runner import Sites
+from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.layers import Layers
 from rikugan.methods.lenses import live, thoughts
 from rikugan.methods.lenses.base import Lens, at_depths, streams
 from rikugan.methods.lenses.thoughts import Thought
-from rikugan.methods.steering import Plan, Rethought
+from rikugan.methods.steering import GenerationOptions, Plan, SteeringResult, steered
+from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Input
 from rikugan.model.weights import is_plain, parameter
 from rikugan.recording.recording import Recording
@@ -42,7 +44,18 @@ class LogitLens(Lens):
         return torch.softmax(logits, -1, out=logits)
 
     def logits(self, rec: Recording, positions: PositionsLike = None) -> Tensor:
-        """[layer, pos, vocab]"""
+        """Read a recording through the lens, over the whole vocabulary.
+
+        Args:
+            rec: A recording of this model.
+            positions: Which to read. By default all.
+
+        Returns:
+            Logits [layer, pos, vocab], for the lens's `layers`.
+
+        Example:
+            >>> p.lens.logit().logits(rec, positions=[-1])
+        """
         self.require_current()
         chosen = self.prober.attach(rec).positions(positions)
         size = 8 * len(self.layers) * len(chosen) * rec.shape.vocab_size
@@ -62,16 +75,92 @@ class LogitLens(Lens):
         """The layers that were asked for, or else those nearest to the nine depths."""
         return self._asked or at_depths(self.layers, self.prober.shape.n_layers)
 
-    def stream(self, x: Input, max_tokens: int = 200, *args: Any, **options: Any) -> Iterator[live.LensStep]:
-        """Each position with its readouts: those of the prompt (of a chat, its last message), then one for each token
-        written. It takes the options of `Prober.stream`."""
+    def stream(
+        self,
+        x: Input,
+        max_tokens: int = 200,
+        temperature: float = 0.0,
+        seed: int = 0,
+        stop_at_eos: bool = True,
+        edits: Edits = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_tokens: Iterable[Answer] = (),
+        bos: bool | None = None,
+        sites: Sites | None = None,
+        layers: Iterable[int] | None = None,
+        template_options: TemplateOptions | None = None,
+        after: Recording | None = None,
+        cancel: Cancel = None,
+    ) -> Iterator[live.LensStep]:
+        """Generate, and read each position through the lens as it comes.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`.
+            max_tokens: How many tokens to add at most.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            seed: For sampling. The noise depends only on it and on the position.
+            stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
+            edits: An `Edit` or a list of them, applied in order.
+            top_k: Sample from only so many of the likeliest tokens.
+            top_p: Sample from only the likeliest tokens that hold this share of the probability.
+            stop_tokens: More tokens to stop at, as text or ids.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
+                usual set.
+            layers: Record only these layers. They must include those that the lens reads.
+            template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            An iterator of steps: one for each position of the prompt (of a chat, from its last message on), then one
+            for each token written. Each has `top_ids`, `top_probs` and `top_tokens` [layer, k], and the `recording` so
+            far.
+
+        Example:
+            >>> for step in p.lens.logit().stream("The Eiffel Tower is in", max_tokens=2):
+            ...     print(step.token, step.top_tokens[-1])
+        """
         self.require_current()
-        return live.steps(self, self.prober.stream(x, max_tokens, *args, **options))
+        recordings = self.prober.stream(
+            x,
+            max_tokens,
+            temperature,
+            seed,
+            stop_at_eos,
+            edits,
+            top_k=top_k,
+            top_p=top_p,
+            stop_tokens=stop_tokens,
+            bos=bos,
+            sites=sites,
+            layers=layers,
+            template_options=template_options,
+            after=after,
+            cancel=cancel,
+        )
+        return live.steps(self, recordings)
 
     # Changing a thought
 
     def direction(self, word: Answer, layer: int) -> Tensor:
-        """The unit vector in `layer`'s stream that this lens reads as `word`: Jᵀ(w − the vocabulary's mean w)."""
+        """Find the direction in a layer's stream that this lens reads as a word: Jᵀ(w − the vocabulary's mean w).
+
+        Args:
+            word: A word or a token's id. A bare word means its token with a leading space.
+            layer: The block's number.
+
+        Returns:
+            A unit vector [d_model].
+
+        Raises:
+            UnsupportedModelError: The unembedding is quantised or adapted.
+
+        Example:
+            >>> p.lens.logit().direction("Paris", layer=6)
+        """
         self.require_current()
         binding = self.prober.binding
         token = binding.vocabulary.word_id(word, binding.shape.vocab_size)
@@ -91,37 +180,161 @@ class LogitLens(Lens):
         return sum((rows.float().sum(0).cpu() for rows in weight.split(4096)), torch.zeros(())) / len(weight)
 
     def steer(
-        self, x: Input | Recording, word: Answer, strength: float = thoughts.STRENGTH, **options: Any
-    ) -> Rethought:
-        """Add strength × the median residual norm along a word's direction. `options` are those of `rethink`."""
-        return self.rethink(x, Thought("steer", word, strength=strength), **options)
-
-    def ablate(self, x: Input | Recording, word: Answer, **options: Any) -> Rethought:
-        """Project a word's direction out."""
-        return self.rethink(x, Thought("ablate", word), **options)
-
-    def swap(self, x: Input | Recording, word: Answer, to: Answer, **options: Any) -> Rethought:
-        """Give each of two words the other's coordinate, as an unedited run of the same tokens has it."""
-        return self.rethink(x, Thought("swap", word, to), **options)
-
-    def rethink(
         self,
         x: Input | Recording,
-        thought: Thought,
+        word: Answer,
+        strength: float = thoughts.STRENGTH,
         *,
         position: int | None = None,
         layers: Layers = None,
-        **options: Any,
-    ) -> Rethought:
-        """The reply again with the thought changed from `position` on, beside the original and a random control.
+        max_tokens: int | None = None,
+        control: bool = True,
+        seed: int = 0,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_at_eos: bool = True,
+        stop_tokens: Iterable[Answer] = (),
+        bos: bool | None = None,
+        template_options: TemplateOptions | None = None,
+        cancel: Cancel = None,
+    ) -> SteeringResult:
+        """Write a reply again with a word's direction added to the stream, beside the original and a random control.
 
-        `x` is a generation, or a prompt for one. `options` are `max_tokens`, `control`, `seed` and `cancel`, and for a
-        prompt those of `generate`.
+        Args:
+            x: A generation; or a prompt, which is continued first. A generation keeps its own sampling.
+            word: A word or a token's id. A bare word means its token with a leading space.
+            strength: The length of what is added, as a share of the layer's median residual norm.
+            position: The first position that is changed. By default the start of the last message, and never 0.
+            layers: Where to change the stream. By default a band from 50% to 95% of the depth.
+            max_tokens: The length of the whole reply. By default a generation's own, or 48.
+            control: Whether to make the control too: the same size of change, in a random direction.
+            seed: Draws the control's direction, and a prompt's samples.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: Sample from only so many of the likeliest tokens.
+            top_p: Sample from only the likeliest tokens that hold this share of the probability.
+            stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
+            stop_tokens: More tokens to stop at, as text or ids.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The `original`, `changed` and `control` recordings, with their texts in `replies`.
+
+        Example:
+            >>> p.lens.logit().steer("The Eiffel Tower is in", "London", strength=0.1, max_tokens=4).replies
         """
+        plan = self._planner(Thought("steer", word, strength=strength), position, layers)
+        generation = GenerationOptions(temperature, top_k, top_p, stop_at_eos, stop_tokens, bos, template_options)
+        return steered(self.prober, x, plan, generation, max_tokens, control, seed, cancel)
+
+    def ablate(
+        self,
+        x: Input | Recording,
+        word: Answer,
+        *,
+        position: int | None = None,
+        layers: Layers = None,
+        max_tokens: int | None = None,
+        control: bool = True,
+        seed: int = 0,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_at_eos: bool = True,
+        stop_tokens: Iterable[Answer] = (),
+        bos: bool | None = None,
+        template_options: TemplateOptions | None = None,
+        cancel: Cancel = None,
+    ) -> SteeringResult:
+        """Write a reply again with a word's direction projected out, beside the original and a random control.
+
+        Args:
+            x: A generation; or a prompt, which is continued first. A generation keeps its own sampling.
+            word: A word or a token's id. A bare word means its token with a leading space.
+            position: The first position that is changed. By default the start of the last message, and never 0.
+            layers: Where to change the stream. By default a band from 50% to 95% of the depth.
+            max_tokens: The length of the whole reply. By default a generation's own, or 48.
+            control: Whether to make the control too: the same size of change, in a random direction.
+            seed: Draws the control's direction, and a prompt's samples.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: Sample from only so many of the likeliest tokens.
+            top_p: Sample from only the likeliest tokens that hold this share of the probability.
+            stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
+            stop_tokens: More tokens to stop at, as text or ids.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The `original`, `changed` and `control` recordings, with their texts in `replies`.
+
+        Example:
+            >>> p.lens.logit().ablate("The Eiffel Tower is in", "Paris", max_tokens=4).replies
+        """
+        plan = self._planner(Thought("ablate", word), position, layers)
+        generation = GenerationOptions(temperature, top_k, top_p, stop_at_eos, stop_tokens, bos, template_options)
+        return steered(self.prober, x, plan, generation, max_tokens, control, seed, cancel)
+
+    def swap(
+        self,
+        x: Input | Recording,
+        word: Answer,
+        to: Answer,
+        *,
+        position: int | None = None,
+        layers: Layers = None,
+        max_tokens: int | None = None,
+        control: bool = True,
+        seed: int = 0,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_at_eos: bool = True,
+        stop_tokens: Iterable[Answer] = (),
+        bos: bool | None = None,
+        template_options: TemplateOptions | None = None,
+        cancel: Cancel = None,
+    ) -> SteeringResult:
+        """Write a reply again with two words exchanged in the stream, beside the original and a random control.
+
+        Each word gets the other's coordinate, as an unedited run of the same tokens has it. That costs two passes a
+        token.
+
+        Args:
+            x: A generation; or a prompt, which is continued first. A generation keeps its own sampling.
+            word: A word or a token's id. A bare word means its token with a leading space.
+            to: The other word.
+            position: The first position that is changed. By default the start of the last message, and never 0.
+            layers: Where to change the stream. By default a band from 50% to 95% of the depth.
+            max_tokens: The length of the whole reply. By default a generation's own, or 48.
+            control: Whether to make the control too: the same size of change, in a random direction.
+            seed: Draws the control's direction, and a prompt's samples.
+            temperature: 0 takes the likeliest token. Above that, tokens are sampled.
+            top_k: Sample from only so many of the likeliest tokens.
+            top_p: Sample from only the likeliest tokens that hold this share of the probability.
+            stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
+            stop_tokens: More tokens to stop at, as text or ids.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The `original`, `changed` and `control` recordings, with their texts in `replies`.
+
+        Example:
+            >>> p.lens.logit().swap("The Eiffel Tower is in", "Paris", "London", max_tokens=4).replies
+        """
+        plan = self._planner(Thought("swap", word, to), position, layers)
+        generation = GenerationOptions(temperature, top_k, top_p, stop_at_eos, stop_tokens, bos, template_options)
+        return steered(self.prober, x, plan, generation, max_tokens, control, seed, cancel)
+
+    def _planner(self, thought: Thought, position: int | None, layers: Layers) -> Callable[[Recording], Plan]:
         self.require_current()
 
         def plan(rec: Recording) -> Plan:
             with self.prober.binding.watch.alone():  # the weights were just read, and needn't be for each layer
                 return thought.plan(self, rec, position, layers)
 
-        return Rethought.of(self.prober, x, plan, **options)
+        return plan

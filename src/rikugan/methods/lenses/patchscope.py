@@ -7,7 +7,7 @@ a token, which draw out the next token that the stream stands for.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +18,12 @@ from rikugan.core.positions import PositionsLike, selector
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
+from rikugan.engine.runner import Runner
 from rikugan.methods.layers import Layers, chosen_positions, stream_site
 from rikugan.methods.lenses.base import Lens, streams
 from rikugan.model.attention import widened
 from rikugan.model.inputs.prompts import Input, encode
 from rikugan.recording.recording import Recording
-
-if TYPE_CHECKING:
-    from rikugan.api import Prober
 
 IDENTITY = "tree -> tree; 407 -> 407; quiet -> quiet; x"
 _TOKENS_AT_ONCE = 1024
@@ -36,7 +34,7 @@ class Patchscope(Lens):
 
     def __init__(
         self,
-        prober: Prober,
+        prober: Runner,
         layers: Layers,
         tokens: PositionsLike,
         top_k: int,
@@ -68,7 +66,19 @@ class Patchscope(Lens):
         return widened(torch.cat(logits)).softmax(-1).unflatten(0, stream.shape[:2])
 
     def decode(self, x: Input | Recording, position: int = -1, max_tokens: int = 12) -> dict[int, str]:
-        """By layer, the target's greedy continuation with one position's stream put into it."""
+        """Put one position's stream into the target prompt, and let the model go on from there.
+
+        Args:
+            x: The prompt to read, or a recording.
+            position: Whose stream to take.
+            max_tokens: How many tokens to add at most.
+
+        Returns:
+            By layer, the target's greedy continuation.
+
+        Example:
+            >>> p.lens.patchscope(layers=[6]).decode("The Eiffel Tower is in", max_tokens=3)
+        """
         rec: Any = self.prober.attach(x) if isinstance(x, Recording) else self.prober.run(x)
         vectors = streams(rec, self.layers, rec.positions(position))[:, 0]
         return {

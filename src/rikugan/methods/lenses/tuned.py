@@ -10,12 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, NumericalError, finite_number
+from rikugan.core.files import PathLike
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import divergence
 from rikugan.core.progress import Progress, Report, Reporting, reporting, stop_if_cancelled
@@ -26,6 +27,7 @@ from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.choosing import Cluster
 from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.files.lensfile import LensData
@@ -42,7 +44,6 @@ class TunedLens(FittedLens):
     """`matrices` are the residual terms W."""
 
     kind = "tuned"
-    _options: ClassVar[dict[str, Any]] = {"lr": LEARNING_RATE}
 
     @property
     def biases(self) -> dict[int, Tensor]:
@@ -75,8 +76,84 @@ class TunedLens(FittedLens):
             else ""
         )
 
+    def fit(
+        self,
+        corpus: Any = None,
+        *,
+        lr: float = LEARNING_RATE,
+        checkpoint: PathLike | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
+    ) -> Self:
+        """Fit the lens on a corpus: at its `layers`, or by default at all but the last.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. With none, the
+                model samples its own.
+            lr: The learning rate. Each prompt is one step of SGD with momentum.
+            checkpoint: A lens file that is written after each prompt, and that the same call resumes from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            This lens, ready for use.
+
+        Raises:
+            FileError: `checkpoint` holds another fit.
+
+        Example:
+            >>> lens = p.lens.tuned(layers=[10]).fit(corpus[:1])
+        """
+        for _ in self._fitting(corpus, {"lr": lr}, checkpoint, progress, cancel, cluster):
+            pass
+        return self
+
+    def fitting(
+        self,
+        corpus: Any = None,
+        *,
+        lr: float = LEARNING_RATE,
+        checkpoint: PathLike | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
+    ) -> Iterator[Self]:
+        """`fit`, prompt by prompt. Until this ends or is closed, nothing else may write `checkpoint`.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. With none, the
+                model samples its own.
+            lr: The learning rate. Each prompt is one step of SGD with momentum.
+            checkpoint: A lens file that is written after each prompt, and that the same call resumes from.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            An iterator that gives this lens after each prompt, ready for use.
+
+        Example:
+            >>> for lens in p.lens.tuned(layers=[10]).fitting(corpus[:1]):
+            ...     print(lens.n_prompts)
+        """
+        return self._fitting(corpus, {"lr": lr}, checkpoint, progress, cancel, cluster)
+
     def evaluate(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
-        """By layer, the mean KL(final ‖ lens) in nats a token: `kl` of this lens, `logit_kl` of the logit lens."""
+        """Measure how far the lens is from the model's own prediction, beside the logit lens.
+
+        Args:
+            corpus: Text that the lens wasn't fitted on: a `Corpus`, or anything that makes one.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The mean KL(final ‖ lens) in nats a token: `kl` [layer] of this lens, and `logit_kl` [layer].
+
+        Example:
+            >>> p.lens.tuned(layers=[10]).fit(corpus[:1]).evaluate(corpus[1:])["kl"]
+        """
         self.require_current()
         binding, layers = self.prober.binding, self.layers
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)

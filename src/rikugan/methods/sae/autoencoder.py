@@ -35,6 +35,7 @@ class SparseAutoencoder:
 
     @property
     def site(self) -> str:
+        """The site that it reads."""
         return self.dictionary.site
 
     @property
@@ -60,15 +61,48 @@ class SparseAutoencoder:
         return model_card(self.dictionary)
 
     def encode(self, acts: Any) -> Tensor:
-        """Activations [..., width] -> codes [..., feature], in float32 on the same device."""
+        """Turn activations into codes.
+
+        Args:
+            acts: [..., width]
+
+        Returns:
+            Codes [..., feature], in float32 on the same device.
+
+        Example:
+            >>> sae = p.sae.load("six.sae")
+            >>> codes = sae.encode(rec[sae.site])
+        """
         return self.dictionary.encode(acts)
 
     def decode(self, codes: Any, acts: Any = None) -> Tensor:
-        """Codes [..., feature] -> [..., width]. One that normalises or has a skip matrix needs its input too."""
+        """Turn codes back into activations.
+
+        Args:
+            codes: [..., feature]
+            acts: The activations [..., width] that they came from, if it normalises them or has a skip matrix.
+
+        Returns:
+            The reconstruction [..., width].
+
+        Example:
+            >>> sae = p.sae.load("six.sae")
+            >>> error = rec[sae.site] - sae.decode(sae.encode(rec[sae.site]))
+        """
         return self.dictionary.decode(codes, acts)
 
     def direction(self, feature: int) -> Tensor:
-        """[width]: what one unit of the feature adds at `output_site`."""
+        """Get what one unit of a feature adds at `output_site`.
+
+        Args:
+            feature: Its number.
+
+        Returns:
+            [width]
+
+        Example:
+            >>> p.sae.load("six.sae").direction(12)
+        """
         return self.dictionary.direction(feature)
 
     def edit(
@@ -79,14 +113,43 @@ class SparseAutoencoder:
         steer: Values = None,
         positions: PositionsLike = AFTER_FIRST,
     ) -> Edit:
-        """Set features to zero, hold them at values, or add to them. By default at every position after the first."""
+        """Make an edit of some features. The reconstruction error stays as it was.
+
+        Args:
+            ablate: Features to set to zero.
+            clamp: By feature, the value to hold it at.
+            steer: By feature, what to add to it.
+            positions: Where. By default everywhere but at position 0.
+
+        Returns:
+            One edit, for runs, generations, branches and sweeps.
+
+        Example:
+            >>> sae = p.sae.load("six.sae")
+            >>> p.generate("We walked to the", 4, edits=sae.edit(ablate=[12], steer={7: 4.0})).text
+        """
         self._own_binding()
         return self.dictionary.edit(ablate, clamp=clamp, steer=steer, positions=positions)
 
     def run(
         self, x: Any, top_k: int = 10, *, edits: Edits = None, bos: bool | None = None, cancel: Cancel = None
     ) -> Any:
-        """`codes` [pos, feature], and the strongest of them at each position. For a list of inputs, a result each."""
+        """Find the features of each token of an input.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`; or a list of inputs.
+            top_k: How many of the strongest to list at each position.
+            edits: An `Edit` or a list of them, applied in order.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `codes` [pos, feature]; `top_features` (−1 where there is none) and `top_values` [pos, k]; `l0`, the
+            relative `error` and `ordinary` [pos]. For a list of inputs, a result each.
+
+        Example:
+            >>> p.sae.load("six.sae").run("The Eiffel Tower is in")["top_features"]
+        """
         top_k, edits = at_least(top_k, 1, "top_k"), list(edits) if isinstance(edits, Iterator) else edits
         binding = self._own_binding()
         prompts = [encode(binding, one, bos) for one in (x if is_many(x) else [x])]
@@ -102,7 +165,22 @@ class SparseAutoencoder:
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> ProbeResult:
-        """Each feature's `density`, `mean` when active and `max` over a corpus, and the tokens that it promotes."""
+        """Measure how often and how strongly features fire on a corpus, and list the tokens that they promote.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts.
+            features: Which ones. By default all.
+            top_k: How many promoted and suppressed tokens to list for each.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `density`, `mean` when active, `max` and `max_token` [feature]; `promoted_ids`, `promoted_logits`,
+            `suppressed_ids` and `suppressed_logits` [feature, k].
+
+        Example:
+            >>> p.sae.load("six.sae").profile(corpus, features=[7, 12])["density"]
+        """
         asked = range(self.n_features) if features is None else indices(features, "features")
         chosen, top_k = [index_in(n, self.n_features, "feature") for n in asked], at_least(top_k, 0, "top_k")
         inputs = inputs_of(binding := self._own_binding(), corpus)
@@ -111,18 +189,44 @@ class SparseAutoencoder:
         return self._with_quality(found)
 
     def measure(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> quality.DictionaryQuality:
-        """Its explained variance, L0 and spliced loss on all of a corpus."""
+        """Measure the dictionary's fit on all of a corpus. Only its first few hundred tokens are spliced.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            Its `explained_variance`, `l0`, `spliced_loss` and `loss_recovered`, and a `warning` if the fit is poor.
+
+        Example:
+            >>> p.sae.load("six.sae").measure(corpus).explained_variance
+        """
         inputs = inputs_of(binding := self._own_binding(), corpus)
         with reporting(progress, "Measuring the fit") as report:
             prompts = inputs.reported(report)
             return quality.measure(binding, self.dictionary, prompts, inputs.description, cancel=cancel)
 
     def save(self, path: PathLike) -> None:
-        """One file, by custom with the suffix .sae."""
+        """Write the dictionary to one file, which `p.sae.load` reads.
+
+        Args:
+            path: By custom, with the suffix .sae.
+
+        Example:
+            >>> p.sae.load("six.sae").save("copy.sae")
+        """
         self.dictionary.write(path)
 
     def export(self, folder: PathLike) -> None:
-        """A new folder that SAELens loads with `SAE.load_from_disk`."""
+        """Write a folder that SAELens loads with `SAE.load_from_disk`.
+
+        Args:
+            folder: A new folder.
+
+        Example:
+            >>> p.sae.load("six.sae").export("for-saelens")
+        """
         write_saelens(self.dictionary, self._binding.shape, folder)
 
     def _own_binding(self) -> Binding:

@@ -41,46 +41,157 @@ class Dictionaries:
         self._binding = binding
 
     def topk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
-        """Each token keeps its k largest features."""
+        """Set up a TopK autoencoder: each token keeps its k largest features.
+
+        Args:
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on each token.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.topk("blocks.6.hook_resid_post", features=64, k=4)
+        """
         return self.of_kind("topk", site, features, k)
 
     def abstopk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
-        """Each token keeps its k features of largest magnitude, with their signs."""
+        """Set up an AbsTopK autoencoder: each token keeps its k features of largest magnitude, with their signs.
+
+        Args:
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on each token.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.abstopk("blocks.6.hook_resid_post", features=64, k=4)
+        """
         return self.of_kind("abstopk", site, features, k)
 
     def batchtopk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
-        """A batch shares k features a token in training, and one threshold decides afterwards."""
+        """Set up a BatchTopK autoencoder: in training a batch shares its features, and then one threshold decides.
+
+        Args:
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on a token, on average.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.batchtopk("blocks.6.hook_resid_post", features=64, k=4)
+        """
         return self.of_kind("batchtopk", site, features, k)
 
     def matryoshka(
         self, site: str, features: int = _FEATURES, k: int = _K, prefixes: Iterable[int] | None = None
     ) -> DictionaryTrainer:
-        """BatchTopK whose first features also reconstruct alone: by default the first sixteenth and quarter."""
+        """Set up a Matryoshka autoencoder: BatchTopK, whose first features also reconstruct alone.
+
+        Args:
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on a token, on average.
+            prefixes: How many of the first features must each reconstruct alone. By default a sixteenth and a quarter.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.matryoshka("blocks.6.hook_resid_post", features=64, k=4)
+        """
         return self.of_kind("matryoshka", site, features, k, prefixes=prefixes)
 
     def relu(
         self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
     ) -> DictionaryTrainer:
-        """With an L1 penalty. Unless `penalty` fixes its weight, that is adjusted until k features are active."""
+        """Set up a ReLU autoencoder, with an L1 penalty.
+
+        Args:
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on a token, on average.
+            penalty: The penalty's weight. By default it is adjusted until k features are active.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.relu("blocks.6.hook_resid_post", features=64, k=4)
+        """
         return self.of_kind("relu", site, features, k, penalty=penalty)
 
     def gated(
         self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
     ) -> DictionaryTrainer:
-        """With the L1 penalty on a gate, so that magnitudes don't shrink."""
+        """Set up a gated autoencoder: the L1 penalty is on a gate, so that magnitudes don't shrink.
+
+        Args:
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on a token, on average.
+            penalty: The penalty's weight. By default it is adjusted until k features are active.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.gated("blocks.6.hook_resid_post", features=64, k=4)
+        """
         return self.of_kind("gated", site, features, k, penalty=penalty)
 
     def jumprelu(
         self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
     ) -> DictionaryTrainer:
-        """With a threshold for each feature, and a penalty on L0."""
+        """Set up a JumpReLU autoencoder, with a threshold for each feature and a penalty on L0.
+
+        Args:
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on a token, on average.
+            penalty: The penalty's weight. By default it is adjusted until k features are active.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.jumprelu("blocks.6.hook_resid_post", features=64, k=4)
+        """
         return self.of_kind("jumprelu", site, features, k, penalty=penalty)
 
     def of_kind(
-        self, kind: str, site: str, features: int = _FEATURES, k: int = _K, **options: Any
+        self,
+        kind: str,
+        site: str,
+        features: int = _FEATURES,
+        k: int = _K,
+        *,
+        penalty: float | None = None,
+        prefixes: Iterable[int] | None = None,
     ) -> DictionaryTrainer:
-        """Any of the above, by name."""
-        return DictionaryTrainer(self._binding, _learner(kind, features, k, options), [self._binding.shape.site(site)])
+        """Set up an autoencoder of a kind that is given by name.
+
+        Args:
+            kind: "topk", "abstopk", "batchtopk", "matryoshka", "relu", "gated" or "jumprelu".
+            site: Whose activations it learns: any site with a vector for each token.
+            features: How many features it has.
+            k: How many are active on a token, on average.
+            penalty: The penalty's weight. By default it is adjusted until k features are active.
+            prefixes: How many of the first features must each reconstruct alone. By default a sixteenth and a quarter.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.of_kind("gated", "blocks.6.hook_resid_post", features=64, k=4)
+        """
+        learner = _learner(kind, features, k, penalty, prefixes)
+        return DictionaryTrainer(self._binding, learner, [self._binding.shape.site(site)])
 
     def transcoder(
         self,
@@ -91,11 +202,26 @@ class Dictionaries:
         kind: str = "topk",
         skip: bool = False,
         target: str | None = None,
-        **options: Any,
+        penalty: float | None = None,
+        prefixes: Iterable[int] | None = None,
     ) -> DictionaryTrainer:
-        """Any kind, from an MLP's input to its output. `site` is the layer, either end of it, or another input.
+        """Set up a transcoder, which predicts an MLP's output from its input.
 
-        `target` is any later site of the same block, and `skip` adds a linear map beside the features.
+        Args:
+            site: The layer's number, either end of its MLP, or another site to read.
+            features: How many features it has.
+            k: How many are active on a token, on average.
+            kind: "topk", "abstopk", "batchtopk", "matryoshka", "relu", "gated" or "jumprelu".
+            skip: Add a linear map beside the features.
+            target: What to predict instead: any later site of the same block.
+            penalty: For the kinds "relu", "gated" and "jumprelu", as in their own calls.
+            prefixes: For the kind "matryoshka", as in its own call.
+
+        Returns:
+            An untrained dictionary. Its `fit` trains it.
+
+        Example:
+            >>> trainer = p.sae.transcoder(6, features=64, k=4, skip=True)
         """
         shape = self._binding.shape
         if not isinstance(site, str):
@@ -107,7 +233,7 @@ class Dictionaries:
             source = shape.site(source.sibling(sites.MLP_IN).name)
         ends = [source, shape.site(target or source.sibling(sites.MLP_OUT).name)]
         require_transcodable(shape, *ends)
-        return DictionaryTrainer(self._binding, _learner(kind, features, k, options), ends, skip=bool(skip))
+        return DictionaryTrainer(self._binding, _learner(kind, features, k, penalty, prefixes), ends, skip=bool(skip))
 
     def load(
         self,
@@ -122,11 +248,30 @@ class Dictionaries:
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> SparseAutoencoder:
-        """A file of ours, or one of SAELens, sparsify, dictionary_learning or Gemma Scope.
+        """Load a dictionary of ours, or one of SAELens, sparsify, dictionary_learning or Gemma Scope.
 
-        `source` is a path, or "owner/repository/folder" on the hub.
-        Its fit is measured, on `corpus` or a built-in sample, and a poor one is warned of. `site`, `center` and `scale`
-        say what the file doesn't. `other_model` allows one of ours on other weights, such as a fine-tune's.
+        Its fit to this model is measured, and a poor one is warned of.
+
+        Args:
+            source: A path, or "owner/repository/folder" on the Hugging Face hub.
+            site: The site that it reads, if the file doesn't say.
+            center: Whether it was trained on each token minus its mean, if the file doesn't say.
+            scale: The constant that its inputs were multiplied by, if the file doesn't say.
+            corpus: What to measure the fit on. By default a built-in sample.
+            revision: A branch, tag or commit on the hub.
+            other_model: Allow a file of ours that was trained on other weights, such as those before a fine-tune.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The dictionary, with the measured fit in `quality`.
+
+        Raises:
+            FileError: It can't be read, or is of an unknown kind.
+            OtherModelError: It was trained on another model.
+
+        Example:
+            >>> p.sae.load("six.sae").quality
         """
         with reporting(progress, "Downloading, MB") as report:
 
@@ -136,10 +281,12 @@ class Dictionaries:
             return load(self._binding, source, site, center, scale, corpus, revision, other_model, arrived, cancel)
 
 
-def _learner(kind: str, features: int, k: int, options: dict[str, Any]) -> Learner:
+def _learner(kind: str, features: int, k: int, penalty: float | None, prefixes: Iterable[int] | None) -> Learner:
     if kind not in LEARNERS:
         raise ArgumentError(f"No kind is called {kind!r}.{did_you_mean(str(kind), LEARNERS)} Known: {list(LEARNERS)}.")
     own = ["penalty"] if issubclass(LEARNERS[kind], Penalized) else ["prefixes"] * (kind == "matryoshka")
+    given: dict[str, Any] = {"penalty": penalty, "prefixes": prefixes}
+    options = {name: value for name, value in given.items() if value is not None}
     require_known(options, ["features", "k", *own], f" The kind is {kind}.")
     features, k = at_least(features, 1, "features"), at_least(k, 1, "k")
     if k > features:

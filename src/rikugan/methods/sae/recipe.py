@@ -57,10 +57,31 @@ class DictionaryTrainer:
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> SparseAutoencoder:
-        """Train on a corpus, on images or prompts, or on activations [token, width] (a transcoder: a pair of them).
+        """Train the dictionary. The corpus is read again as often as needed.
 
-        It goes over them again until `tokens` are seen. `minutes` alone sets the length; with `tokens` it is a limit.
-        `first` and `special` take in attention sinks and special tokens. The same call resumes from `checkpoint`.
+        Args:
+            corpus: A corpus; images or prompts; or activations [token, width], of which a transcoder takes a pair.
+            tokens: How many to train on. By default 1,000 steps, or one step for every 4 features if that is more.
+            minutes: Alone, the length of the training. With `tokens`, a limit for this call.
+            held_out: What to measure the quality on. By default every 32nd input, up to 16.
+            batch: Tokens in a step.
+            lr: The learning rate. By default 0.06 / √width.
+            buffer: How many tokens are shuffled together. By default up to 1 GB of them.
+            seed: For the first weights and the order of the tokens.
+            first: Train on attention sinks too.
+            special: Train on special tokens too.
+            checkpoint: A .sae file, written every two minutes and on any interruption. The same call resumes from it.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The trained dictionary, with its measured `quality`.
+
+        Raises:
+            MemoryBudgetError: The training wouldn't fit. Lower `features`, `batch` or `buffer`.
+
+        Example:
+            >>> sae = p.sae.topk("blocks.6.hook_resid_post", features=64, k=4).fit(corpus, tokens=4096)
         """
         if minutes is not None and finite_number(minutes, "minutes") <= 0:
             raise ArgumentError(f"minutes is {minutes}, but it must be above 0.")
