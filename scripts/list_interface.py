@@ -6,7 +6,6 @@ Lines are only ever added, and a test fails when one is untrue. To break one, de
 from __future__ import annotations
 
 import inspect
-import pkgutil
 import re
 import sys
 from collections.abc import Iterator
@@ -34,14 +33,6 @@ _INTERNAL = re.compile(
     r"|^ModelShape\.(layers|sites?|to_dict|from_dict)$|^ModelSpec\."
 )
 """Members whose names the manual uses for something else."""
-
-_PASSED_ON = {
-    r"(AttentionEdit|VisualSteering)\.generate": ["engine.runner:Runner.stream"],
-    r"ProbeResult\.plot": ["plots.figures:FIGURES"],
-    r"Causal\.(patch|attribution_patch|ablate)": ["methods.causal.sweep.replacing:Replacing"],
-    r"(Causal|Attention)\.(knockout|reweight|temperature)": ["methods.causal.knockout:AttentionEdit"],
-}
-"""For each function that takes `**options`, where they go."""
 
 
 def facts(*, shown_only: bool = False) -> set[str]:
@@ -79,10 +70,10 @@ def _library_shows(pattern: str) -> bool:
 
 def _library() -> Facts:
     yield from ((f"rk.{name}", True) for name in rk.__all__)
-    for name, owner, function, shown in _reachable():
+    for name, _, function, shown in _reachable():
         yield name, shown
         if function is not None:
-            yield from ((fact, shown and used) for fact, used in _arguments(name, function, owner))
+            yield from ((fact, shown and used) for fact, used in _arguments(name, function))
 
 
 def public_calls() -> dict[str, Any]:
@@ -127,14 +118,13 @@ def _members(owner: Any) -> Iterator[tuple[str, Any]]:
             yield f"{owner.__name__}.{name}", function if inspect.isfunction(function) else None
 
 
-def _arguments(name: str, function: Any, owner: Any) -> Facts:
+def _arguments(name: str, function: Any) -> Facts:
     """An argument is shown if it is needed, or if the manual names it."""
     given = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
     named = [each for each in given if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    options = {each.name: each for each in _options_of(function, owner)}
-    for place, each in enumerate([*named, *(options[key] for key in options.keys() - {own.name for own in named})]):
+    for place, each in enumerate(named):
         default = f"={each.default!r}" if isinstance(each.default, int | float | str) else ""
-        by_place = place < len(named) and each.kind != each.KEYWORD_ONLY
+        by_place = each.kind != each.KEYWORD_ONLY
         shown = (by_place and each.default is each.empty) or _library_shows(rf"\b{each.name}=|[`(]{each.name}[`,)]")
         yield f"{name}({place if by_place else '*'}: {each.name}{default})", shown
         # It may have been listed before it had a known default or a place. That still holds.
@@ -144,29 +134,6 @@ def _arguments(name: str, function: Any, owner: Any) -> Facts:
         yield from ((fact, False) for fact in weaker)
     if named:
         yield f"{name} needs {sum(each.default is each.empty for each in named)}", True
-
-
-def _options_of(function: Any, owner: Any) -> Iterator[inspect.Parameter]:
-    """The keywords that hide in a function's `**options`."""
-    rest = [each for each in inspect.signature(function).parameters.values() if each.kind == each.VAR_KEYWORD]
-    if not rest:
-        return
-    if typed := re.fullmatch(r"Unpack\[(\w+)\]", str(rest[0].annotation)):
-        keys = inspect.unwrap(function).__globals__[typed[1]].__annotations__
-        yield from (inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in keys)
-        return
-    paths = _passed_on(function) or []
-    for target in (pkgutil.resolve_name(f"rikugan.{path}") for path in paths):
-        figures = [draw for kinds in target.values() for draw in kinds.values()] if isinstance(target, dict) else []
-        for callee in figures or [target]:
-            yield from (
-                each for each in inspect.signature(callee).parameters.values() if each.default is not each.empty
-            )
-            yield from _options_of(callee, owner) if inspect.isfunction(callee) else ()
-
-
-def _passed_on(function: Any) -> list[str] | None:
-    return next((paths for pattern, paths in _PASSED_ON.items() if re.fullmatch(pattern, function.__qualname__)), None)
 
 
 def _returned(function: Any) -> list[type]:

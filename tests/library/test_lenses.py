@@ -100,8 +100,8 @@ def test_figures_show_words_as_text_and_ranks_by_depth(gpt2):
     figure.draw_without_rendering()
     assert figure.axes[0].texts[-1].get_text() == gpt2.run("It costs $5 or $_").predictions()[0].token.replace(" ", "␣")
     assert found.plot("rank", position=2).axes[0].lines[0].get_ydata().tolist() == found["rank"][:, 2, 0].tolist()
-    with pytest.raises(rk.ArgumentError, match="no option colour="):
-        found.plot(colour="red")
+    with pytest.raises(rk.ArgumentError, match="no option count="):
+        found.plot(count=3)
 
 
 def test_the_embedding_lens_gives_cosines(llama):

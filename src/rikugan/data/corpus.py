@@ -28,13 +28,28 @@ _CONTEXT = 2048
 
 
 class Corpus:
-    """`source` is a file, a folder, "hf:owner/dataset[:subset]", a dataset, or a list of files, texts or chats.
+    """Documents cut into consecutive windows of tokens. It is streamed, so its size doesn't matter.
 
-    A window never spans two documents, so the last of each may be shorter. Every window of a text or a chat starts
-    with BOS, since a word at position 0 would become the attention sink. Token ids get one only if their document
-    starts with one. `bos=True` ensures it and `bos=False` removes it.
-    `window` is by default what the job that reads the corpus prefers. `skip` leaves out the first windows.
-    `template_options` go to the chat template, for the documents that are chats.
+    A window never spans two documents, so the last of each may be shorter. Every window of a text or a chat starts with
+    BOS, since a word at position 0 would become the attention sink. Token ids get one only if their document starts
+    with one.
+
+    Args:
+        source: A file, a folder, "hf:owner/dataset[:subset]", a dataset, or a list of files, texts, chats or token ids.
+        window: Tokens in a window. By default what the job that reads the corpus prefers.
+        max_windows: How many windows to read at most.
+        skip: How many windows to leave out at the start.
+        column: The field of each row that holds the text, if its name isn't a usual one.
+        encoding: For files that are neither Unicode nor Windows-1252.
+        split: Which split of a dataset.
+        bos: True starts every window with BOS, and False none.
+        template_options: Variables for the chat template, for the documents that are chats.
+
+    Raises:
+        FileError: A file or folder is missing.
+
+    Example:
+        >>> p.prune.block_influence(rk.Corpus("book.txt", window=32, max_windows=2))
     """
 
     def __init__(
@@ -93,7 +108,21 @@ class Corpus:
                 yield from self._reading.of_dataset(named.removeprefix(DATASET_PREFIX))
 
     def windows(self, model: Any, window: int = 256) -> Iterator[Window]:
-        """Token ids for a Prober's model. `window` serves if the corpus names none, up to what the model reads."""
+        """Cut the documents into windows of one model's tokens.
+
+        Args:
+            model: A `Prober`.
+            window: The size to use if the corpus names none, up to what the model reads.
+
+        Returns:
+            An iterator of each window's token ids.
+
+        Raises:
+            FileError: The corpus holds no text.
+
+        Example:
+            >>> first = next(rk.Corpus("book.txt").windows(p, 32))
+        """
         binding: Binding = getattr(model, "binding", model)
         if binding.classifies:
             raise ArgumentError(f"{binding.shape.name} classifies images, so it can't read a corpus of text.")
@@ -112,9 +141,18 @@ class Corpus:
         return chain([first], found)
 
     def count(self, binding: Binding, window: int, *, least: int = 1) -> int | None:
-        """How many windows have at least so many tokens. None where it would take long to tell.
+        """Count the windows, if that is quick. A bad row in a small corpus is so met before the work starts.
 
-        A small corpus is so read through before the work starts, and a bad row in it is met at once.
+        Args:
+            binding: A `Prober`, or its binding.
+            window: The size to use if the corpus names none.
+            least: Count only windows with at least so many tokens.
+
+        Returns:
+            The count; or where it would take long to tell, `max_windows`, which may be None.
+
+        Example:
+            >>> rk.Corpus("book.txt").count(p, 32)
         """
         if not (self._named or isinstance(self._items, list | tuple)):
             return self.max_windows

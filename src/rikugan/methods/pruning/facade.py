@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
-from rikugan.core.errors import ArgumentError, UnsupportedModelError, require_known
+from rikugan.core.errors import ArgumentError, UnsupportedModelError
 from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
@@ -23,12 +23,6 @@ from rikugan.model.surgery import why_not_prunable
 Plan = PrunePlan | Iterable[int]
 
 
-class ProgressKeywords(TypedDict, total=False):
-    progress: Reporting
-    cancel: Cancel
-    cluster: Cluster
-
-
 class Pruning:
     """A corpus is a `Corpus`, or anything that makes one; all of it is read. With none, the model samples its own."""
 
@@ -37,22 +31,83 @@ class Pruning:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
 
-    def block_influence(self, corpus: Any = None, **options: Unpack[ProgressKeywords]) -> ProbeResult:
-        """`score` [layer]: how far each block turns the stream."""
-        with self._reading(corpus, "Block Influence", options) as reading:
+    def block_influence(
+        self, corpus: Any = None, *, progress: Reporting = True, cancel: Cancel = None, cluster: Cluster = None
+    ) -> ProbeResult:
+        """Score how far each block turns the stream: 1 − the mean cosine of its input and output.
+
+        It takes one pass for each window. It sees direction only, so a low score only suggests a layer to test.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. All of it is read.
+                With none, the model samples its own.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` [layer].
+
+        Example:
+            >>> p.prune.block_influence(corpus)["score"]
+        """
+        with self._reading(corpus, "Block Influence", progress, cancel, cluster) as reading:
             return scores.block_influence(reading)
 
-    def angular_distance(self, corpus: Any = None, n: int = 1, **options: Unpack[ProgressKeywords]) -> ProbeResult:
-        """`score` [layer]: the angle across the n blocks from each on, over π."""
-        with self._reading(corpus, "Angular distance", options) as reading:
+    def angular_distance(
+        self,
+        corpus: Any = None,
+        n: int = 1,
+        *,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
+    ) -> ProbeResult:
+        """Score the angle by which the stream turns across n blocks, at each window's last token.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. All of it is read.
+                With none, the model samples its own.
+            n: How many blocks in a row.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` [layer]: the angle across the n blocks from each on, over π.
+
+        Example:
+            >>> p.prune.angular_distance(corpus, n=2)["score"]
+        """
+        with self._reading(corpus, "Angular distance", progress, cancel, cluster) as reading:
             return scores.angular_distance(reading, n)
 
-    def damage(self, corpus: Any = None, *, without: Plan = (), **options: Unpack[ProgressKeywords]) -> ProbeResult:
-        """`score` [layer], the KL from the whole model without that layer, and its `perplexity`.
+    def damage(
+        self,
+        corpus: Any = None,
+        *,
+        without: Plan = (),
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
+    ) -> ProbeResult:
+        """Measure what the loss of each layer does to the model's predictions.
 
-        The layers of `without` are gone throughout, and their scores are NaN.
+        Args:
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. All of it is read.
+                With none, the model samples its own.
+            without: A plan or a list of layers that are gone throughout. Their scores are NaN.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            `score` [layer], the KL from the whole model without that layer; and `perplexity` [layer].
+
+        Example:
+            >>> p.prune.damage(corpus, without=[3])["score"]
         """
-        with self._reading(corpus, "Damage", options) as reading:
+        with self._reading(corpus, "Damage", progress, cancel, cluster) as reading:
             return scores.damage(reading, _as_plan(without))
 
     def search(
@@ -62,38 +117,138 @@ class Pruning:
         *,
         shortlist: int | None = search.SHORTLIST,
         without: Plan = (),
-        **options: Unpack[ProgressKeywords],
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> PrunePlan:
-        """Choose `count` more layers than `without`, greedily. After one round, `shortlist` are tried; None is all."""
-        with self._reading(corpus, "Searching", options) as reading:
+        """Choose layers to drop, greedily: drop the one that leaves the least loss, measure again, and repeat.
+
+        Args:
+            count: How many layers to choose.
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. All of it is read.
+                With none, the model samples its own.
+            shortlist: After the first round, try only so many of the least harmful. None tries all.
+            without: A plan or a list of layers to go on from. They don't count towards `count`.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            The plan.
+
+        Example:
+            >>> p.prune.search(1, corpus).drop
+        """
+        with self._reading(corpus, "Searching", progress, cancel, cluster) as reading:
             return search.search(reading, count, shortlist, _as_plan(without))
 
     def heal(
-        self, plan: Plan, corpus: Any = None, *, ridge: float | None = None, **options: Unpack[ProgressKeywords]
+        self,
+        plan: Plan,
+        corpus: Any = None,
+        *,
+        ridge: float | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> PrunePlan:
-        """The plan, with a linear correction before each cut."""
-        with self._reading(corpus, "Healing", options) as reading:
+        """Repair each cut with a linear correction to the MLP before it, fitted by ridge regression.
+
+        Give it about ten times more tokens than the model is wide. A cut that can't be healed is warned of.
+
+        Args:
+            plan: A `PrunePlan`, or a list of layers to drop.
+            corpus: A `Corpus`, or anything that makes one, such as a file's name or a list of texts. All of it is read.
+                With none, the model samples its own.
+            ridge: The strength of the regularisation. By default it is chosen on text that the fit didn't see, and a
+                cut that every correction makes worse gets none.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: A Dask scheduler's address, or a client, whose workers do the work.
+
+        Returns:
+            A new plan, with its `corrections` [d_model, d_model] by layer.
+
+        Raises:
+            UnsupportedModelError: This model can't be pruned.
+
+        Example:
+            >>> plan = p.prune.heal([3, 4], corpus)
+        """
+        with self._reading(corpus, "Healing", progress, cancel, cluster) as reading:
             return healing.heal(reading, self._plan(plan), ridge)
 
     def evaluate(
-        self, plan: Plan, corpus: Any = None, *, quick: bool = False, **options: Unpack[ProgressKeywords]
+        self,
+        plan: Plan,
+        corpus: Any = None,
+        *,
+        quick: bool = False,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+        cluster: Cluster = None,
     ) -> ProbeResult:
-        """Quality and size in `metadata`, and unless `quick`, speed, samples and lost mechanisms.
+        """Build the pruned model, and measure it beside the original.
 
-        Use text that the plan wasn't made on.
+        Args:
+            plan: A `PrunePlan`, or a list of layers to drop.
+            corpus: Text that the plan wasn't made on. With none, the model samples its own.
+            quick: Leave out the speed, the samples and the lost mechanisms.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+            cluster: Must be None, since the pruned model is built and timed in this process.
+
+        Returns:
+            A result whose `metadata` has "perplexity", "original_perplexity", "kl", "top1_agreement" and
+            "n_parameters"; and unless `quick`, "speedup", "samples" and "mechanisms".
+
+        Raises:
+            UnsupportedModelError: This model can't be pruned.
+
+        Example:
+            >>> p.prune.evaluate([3, 4], corpus, quick=True).metadata["perplexity"]
         """
-        if options.get("cluster") is not None:
+        if cluster is not None:
             raise ArgumentError("evaluate builds and times the pruned model in this process. Leave out cluster=.")
-        with self._reading(corpus, "Evaluating", options) as reading:
+        with self._reading(corpus, "Evaluating", progress, cancel, cluster) as reading:
             return evaluation.evaluate(reading, self._plan(plan), quick=quick)
 
     def build(self, plan: Plan) -> Any:
-        """The pruned transformers model, in memory. It shares its unchanged weights with the original."""
+        """Make the pruned model in memory.
+
+        Args:
+            plan: A `PrunePlan`, or a list of layers to drop.
+
+        Returns:
+            A transformers model, which shares its unchanged weights with the original.
+
+        Raises:
+            UnsupportedModelError: This model can't be pruned.
+
+        Example:
+            >>> small = rk.Prober(p.prune.build([10, 11]), p.processor)
+        """
         checked = self._plan(plan)
         return building.build(self._binding, checked)
 
     def export(self, plan: Plan, folder: PathLike, *, evaluation: ProbeResult | None = None) -> Path:
-        """Write a new Hugging Face folder, and verify it by loading it. `evaluation` goes on its model card."""
+        """Write the pruned model as a Hugging Face folder, and verify it by loading it.
+
+        Args:
+            plan: A `PrunePlan`, or a list of layers to drop.
+            folder: A new folder. Nothing is ever replaced.
+            evaluation: What `evaluate` gave for this very plan. It goes on the model card.
+
+        Returns:
+            The folder.
+
+        Raises:
+            FileError: Something is there already.
+            UnsupportedModelError: This model can't be pruned.
+
+        Example:
+            >>> small = rk.load(p.prune.export([10, 11], "small"))
+        """
         checked = self._plan(plan)
         return export.export(self._binding, checked, folder, evaluation)
 
@@ -105,11 +260,12 @@ class Pruning:
         return plan
 
     @contextmanager
-    def _reading(self, corpus: Any, title: str, options: ProgressKeywords) -> Iterator[CorpusPasses]:
-        require_known(options, ProgressKeywords.__optional_keys__)
+    def _reading(
+        self, corpus: Any, title: str, progress: Reporting, cancel: Cancel, cluster: Cluster
+    ) -> Iterator[CorpusPasses]:
         with (
-            executor_for(self._binding.latest(read=True), options.get("cluster"), options.get("cancel")) as executor,
-            reporting(options.get("progress", True), title) as report,
+            executor_for(self._binding.latest(read=True), cluster, cancel) as executor,
+            reporting(progress, title) as report,
         ):
             yield CorpusPasses(executor, corpus, report)
 

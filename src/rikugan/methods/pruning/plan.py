@@ -27,6 +27,18 @@ register_operation("mix", lambda x, params, tensors: x + x @ tensors["matrix"])
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class PrunePlan:
+    """Which layers to drop, and how the cuts are repaired.
+
+    Args:
+        drop: The layers' numbers.
+        corrections: What `p.prune.heal` fitted.
+        model: The model that it is for. By default any.
+        history: The steps that made it.
+
+    Example:
+        >>> p.generate("The Eiffel Tower is in", 4, edits=rk.PrunePlan([3, 4]).edits).text
+    """
+
     drop: tuple[int, ...]
     corrections: Mapping[int, Tensor]
     """By kept layer, D [d_model, d_model]: that MLP's output y becomes y + y D."""
@@ -75,6 +87,14 @@ class PrunePlan:
         return total.hexdigest()[:16]
 
     def describe(self) -> dict[str, Any]:
+        """Turn the plan into plain JSON, without its matrices.
+
+        Returns:
+            "drop", the layers that are "healed", "model" and "history".
+
+        Example:
+            >>> rk.PrunePlan([3, 4]).describe()
+        """
         model = None if self.model is None else asdict(self.model)
         return {
             "drop": list(self.drop),
@@ -84,11 +104,33 @@ class PrunePlan:
         }
 
     def save(self, path: PathLike) -> None:
+        """Write the plan, with its corrections, to one file.
+
+        Args:
+            path: The file to write.
+
+        Example:
+            >>> rk.PrunePlan([3, 4]).save("mine.plan")
+        """
         tensors = {f"correction/{layer}": matrix for layer, matrix in self.corrections.items()}
         tensorfile.write(path, "plan", FORMAT_VERSION, self.describe(), tensors)
 
     @classmethod
     def load(cls, path: PathLike) -> PrunePlan:
+        """Read a plan that `save` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The plan.
+
+        Raises:
+            FileError: The file is missing, damaged or of another kind.
+
+        Example:
+            >>> rk.PrunePlan.load("a.plan").drop
+        """
         with tensorfile.reading(path, "plan", FORMAT_VERSION) as (document, tensors):
             corrections = {layer: tensors[f"correction/{layer}"] for layer in document["healed"]}
             model = None if document["model"] is None else ModelStamp(**document["model"])
