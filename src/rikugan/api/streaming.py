@@ -17,9 +17,10 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods import steering
 from rikugan.methods.index.reading import Index
 from rikugan.methods.index.using import steering_plan
-from rikugan.methods.lenses.fitted import FittedLens
+from rikugan.methods.lenses.jacobian import JacobianLens
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.methods.lenses.thoughts import Thought
+from rikugan.methods.lenses.tuned import TunedLens
 from rikugan.model.inputs.prompts import encode
 from rikugan.recording.recording import Recording
 
@@ -77,7 +78,8 @@ _BY_STEPS: dict[Any, Callable[..., Iterator[Any]]] = {
     Prober.chat: Prober.stream_chat,
     Prober.branch: Prober.stream_branch,
     Prober.control: steering.stream_control,
-    FittedLens.fit: lambda lens, *args, **options: lens.fitting(*args, **options),
+    JacobianLens.fit: JacobianLens.fitting,
+    TunedLens.fit: TunedLens.fitting,
 }
 _CHANGED: dict[Any, Callable[..., Iterator[Recording]]] = {
     LogitLens.steer: partial(_thought, "steer"),
