@@ -19,7 +19,6 @@ from rikugan.core.progress import Progress, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
 from rikugan.data.sampled import Written
 from rikugan.methods.pruning.export import require_new_folder
-from rikugan.methods.pruning.facade import ProgressKeywords
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.search import CAVEAT
 from rikugan.server import corpora
@@ -58,7 +57,7 @@ class Pruner:
         shape, lane = self._prober.shape, _LANES.get(asked.task, "prune")
         PrunePlan(asked.plan.drop).kept(shape)
         job = Job[PruneResult]("prune", lane, asked.id, model=shape.fingerprint, subject=asked.task, request=asked)
-        options = ProgressKeywords(progress=job.report, cancel=job.cancel)
+        options = {"progress": job.report, "cancel": job.cancel}
         if asked.task == "export":
             find = partial(self._export, asked, self._destination(asked), options)
         else:
@@ -78,22 +77,22 @@ class Pruner:
         job = Job[list[Edit]]("prune", "measure", key, model=self._prober.shape.fingerprint, subject="heal")
 
         def make() -> list[Edit]:
-            return self._plan(spec, ProgressKeywords(progress=False, cancel=job.cancel)).edits
+            return self._plan(spec, {"progress": False, "cancel": job.cancel}).edits
 
         if spec.heal is None or self._plans.get(self._key(spec)) is not None:
             return await asyncio.to_thread(make)
         await self._jobs.submit(job, make).wait()
         return list(job.result or ())
 
-    def _evaluate(self, made: Call, options: ProgressKeywords) -> Any:
+    def _evaluate(self, made: Call, options: dict[str, Any]) -> Any:
         return evaluate(made, self._prober, partial(self._supply, options), **options)
 
-    def _supply(self, options: ProgressKeywords, named: Reference) -> Any:
+    def _supply(self, options: dict[str, Any], named: Reference) -> Any:
         if named.kind == "plan":
             return self._plan(PlanSpec.model_validate_json(named.id), options)
         return corpora.corpus_of(named, self._prober, self._folders, options["cancel"], self._written)
 
-    def _plan(self, spec: PlanSpec, options: ProgressKeywords) -> PrunePlan:
+    def _plan(self, spec: PlanSpec, options: dict[str, Any]) -> PrunePlan:
         PrunePlan(spec.drop).kept(self._prober.shape)
         if isinstance(named := plan_of(spec), Call):
             return cast(PrunePlan, evaluate(named, self._prober))
@@ -115,7 +114,7 @@ class Pruner:
         states = [corpora.path_of(choice.source, self._folders).stat() for choice in read]
         return repr((sorted(plan.drop), plan.heal, corpus, [(state.st_mtime_ns, state.st_size) for state in states]))
 
-    def _measure(self, asked: Prune, options: ProgressKeywords) -> PruneResult:
+    def _measure(self, asked: Prune, options: dict[str, Any]) -> PruneResult:
         found = self._evaluate(call_of(asked), options)
         if asked.task in ("measure", "evaluate"):
             return self._evaluated(self._plan(asked.plan, options), found)
@@ -133,7 +132,7 @@ class Pruner:
             raise ArgumentError("The plan removes no layer, so there is nothing to export.")
         return require_new_folder(new_folder(asked.folder, self._folders[0]), self._prober.shape.name)
 
-    def _export(self, asked: Prune, folder: Path, options: ProgressKeywords) -> PruneResult:
+    def _export(self, asked: Prune, folder: Path, options: dict[str, Any]) -> PruneResult:
         made, plan = call_of(asked), self._plan(asked.plan, options)
         evaluation = self._evaluate(made.kwargs["evaluation"].made_by, options)
         if callable(report := options["progress"]):
