@@ -8,8 +8,8 @@ from support import families, tiny
 from support.serving import complaint, serving, socket_to
 
 import rikugan as rk
+from rikugan.methods.registry.catalog import all_methods
 from rikugan.model.inputs.images import sample_image
-from rikugan.server.probe.methods import METHODS
 
 PAIRS = [
     {"clean": "a [[x:b]] a b'", "corrupt": "b [[x:a]] a b'", "answer": " a", "wrong": " b"},
@@ -41,7 +41,7 @@ def test_every_method_runs_draws_and_exports_to_the_same_numbers(name, tmp_path,
         assert (
             set(ids)
             >= {
-                "llama": METHODS.keys() - {"dtd", "answers", "regions", "visual_steering"},
+                "llama": {m.name for m in all_methods()} - {"dtd", "answers", "regions", "visual_steering"},
                 "llava": {"answers"},
                 "vit": {"dtd", "regions"},
             }[name]

@@ -29,6 +29,7 @@ from rikugan.methods.lenses import locations
 from rikugan.methods.lenses.base import at_depths
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.logit import LogitLens
+from rikugan.methods.registry.recording import records_call
 from rikugan.model.shape import ModelShape
 
 WINDOW = 128
@@ -77,6 +78,7 @@ class FittedLens(LogitLens):
         if missing := [layer for layer in self._asked or () if layer not in data.matrices]:
             raise ArgumentError(f"This lens has no layer {missing[0]}. It has {sorted(data.matrices)}.")
         self._data, self._resident = data, {}
+        self._made_by = None  # the call that made the earlier contents didn't make these
         return self
 
     def require_current(self) -> None:
@@ -93,6 +95,7 @@ class FittedLens(LogitLens):
 
     # Files
 
+    @records_call
     def load(self, path: PathLike | None = None, *, download: bool = True) -> Self:
         """Read the lens's matrices from a file of ours, or of the method's authors. No code in it is run.
 

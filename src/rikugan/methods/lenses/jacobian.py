@@ -32,6 +32,7 @@ from rikugan.methods.lenses import locations
 from rikugan.methods.lenses.files import foreign
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import WINDOW, FittedLens
+from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
 from rikugan.model.stamp import ModelStamp
 
@@ -69,6 +70,7 @@ class JacobianLens(FittedLens):
             last > first
         )
 
+    @records_call
     def fit(
         self,
         corpus: Any = None,
@@ -133,6 +135,7 @@ class JacobianLens(FittedLens):
         """
         return self._fitting(corpus, {"skip_first": skip_first}, checkpoint, progress, cancel, cluster)
 
+    @records_call
     def merge(self, *others: JacobianLens) -> JacobianLens:
         """Average lenses, as if one fit had seen the prompts of all.
 
@@ -178,6 +181,7 @@ class JacobianLens(FittedLens):
         """
         foreign.write_jacobian(replace(self.data, matrices=dict(self.matrices)), path)
 
+    @records_call
     def fetch(self, model: str | None = None) -> Self:
         """Download this model's published lens.
 

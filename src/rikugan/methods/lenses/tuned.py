@@ -32,6 +32,7 @@ from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import WINDOW, FittedLens
+from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
 
 LEARNING_RATE = 0.05
@@ -76,6 +77,7 @@ class TunedLens(FittedLens):
             else ""
         )
 
+    @records_call
     def fit(
         self,
         corpus: Any = None,
@@ -140,6 +142,7 @@ class TunedLens(FittedLens):
         """
         return self._fitting(corpus, {"lr": lr}, checkpoint, progress, cancel, cluster)
 
+    @records_call
     def evaluate(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
         """Measure how far the lens is from the model's own prediction, beside the logit lens.
 

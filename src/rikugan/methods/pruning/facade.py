@@ -16,6 +16,7 @@ from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.methods.pruning import building, evaluation, export, healing, scores, search
 from rikugan.methods.pruning.measuring import CorpusPasses
 from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.following import Following
 from rikugan.model.surgery import why_not_prunable
@@ -28,9 +29,12 @@ class Pruning:
 
     _binding = Following[Binding]()
 
+    _made_by = "p.prune"
+
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
 
+    @records_call
     def block_influence(
         self, corpus: Any = None, *, progress: Reporting = True, cancel: Cancel = None, cluster: Cluster = None
     ) -> ProbeResult:
@@ -54,6 +58,7 @@ class Pruning:
         with self._reading(corpus, "Block Influence", progress, cancel, cluster) as reading:
             return scores.block_influence(reading)
 
+    @records_call
     def angular_distance(
         self,
         corpus: Any = None,
@@ -82,6 +87,7 @@ class Pruning:
         with self._reading(corpus, "Angular distance", progress, cancel, cluster) as reading:
             return scores.angular_distance(reading, n)
 
+    @records_call
     def damage(
         self,
         corpus: Any = None,
@@ -178,6 +184,7 @@ class Pruning:
         with self._reading(corpus, "Healing", progress, cancel, cluster) as reading:
             return healing.heal(reading, self._plan(plan), ridge)
 
+    @records_call
     def evaluate(
         self,
         plan: Plan,

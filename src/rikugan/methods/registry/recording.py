@@ -19,6 +19,7 @@ _R = TypeVar("_R")
 _Self = TypeVar("_Self")
 _NO_EFFECT_ON_NUMBERS = ("progress", "cancel", "cluster")
 _MAY_BE_ENDLESS = ("corpus",)
+_MOST_CHARACTERS = 10_000
 
 
 def records_call(method: Callable[Concatenate[_Self, _P], _R]) -> Callable[Concatenate[_Self, _P], _R]:
@@ -41,15 +42,22 @@ def records_call(method: Callable[Concatenate[_Self, _P], _R]) -> Callable[Conca
         returned = method(self, *given, **named)
         if before is None:
             return returned
-        kept = {name: as_argument(value) for name, value in named.items() if name not in _NO_EFFECT_ON_NUMBERS}
+        kept = {name: _argument(name, value) for name, value in named.items() if name not in _NO_EFFECT_ON_NUMBERS}
         path, on = (f"{before}.{method.__name__}", None) if isinstance(before, str) else (method.__name__, before)
-        made = Call(path, tuple(map(as_argument, given)), kept, on)
+        made = Call(path, tuple(map(_argument, names, given)) + tuple(map(as_argument, given[len(names) :])), kept, on)
         if isinstance(returned, ProbeResult):
             return replace(returned, call=made)
         vars(returned)["_made_by"] = made
         return returned
 
     return recording
+
+
+def _argument(name: str, value: Any) -> Any:
+    """A corpus that is a long list of texts is named, so that it isn't copied into every saved result."""
+    if name == "corpus" and isinstance(value, list | tuple) and sum(len(str(x)) for x in value) > _MOST_CHARACTERS:
+        return Reference("value", f"{id(value):x}", "corpus", value=value)
+    return as_argument(value)
 
 
 def _reusable(name: str, value: Any) -> Any:

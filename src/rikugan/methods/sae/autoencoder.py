@@ -15,6 +15,7 @@ from rikugan.core.positions import PositionsLike, indices
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae import quality, reading
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.editing import AFTER_FIRST, Values
@@ -131,6 +132,7 @@ class SparseAutoencoder:
         self._own_binding()
         return self.dictionary.edit(ablate, clamp=clamp, steer=steer, positions=positions)
 
+    @records_call
     def run(
         self, x: Any, top_k: int = 10, *, edits: Edits = None, bos: bool | None = None, cancel: Cancel = None
     ) -> Any:
@@ -156,6 +158,7 @@ class SparseAutoencoder:
         found = [reading.per_token(binding, self.dictionary, one, top_k, edits, cancel) for one in prompts]
         return list(map(self._with_quality, found)) if is_many(x) else self._with_quality(found[0])
 
+    @records_call
     def profile(
         self,
         corpus: Any,

@@ -10,6 +10,7 @@ from rikugan.core.errors import ArgumentError, SiteError, at_least, did_you_mean
 from rikugan.core.files import PathLike
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.engine.runs import Cancel
+from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.learners.abstopk import AbsTopK
 from rikugan.methods.sae.learners.base import Learner
@@ -37,9 +38,12 @@ class Dictionaries:
 
     _binding = Following[Binding]()
 
+    _made_by = "p.sae"
+
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
 
+    @records_call
     def topk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
         """Set up a TopK autoencoder: each token keeps its k largest features.
 
@@ -56,6 +60,7 @@ class Dictionaries:
         """
         return self.of_kind("topk", site, features, k)
 
+    @records_call
     def abstopk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
         """Set up an AbsTopK autoencoder: each token keeps its k features of largest magnitude, with their signs.
 
@@ -72,6 +77,7 @@ class Dictionaries:
         """
         return self.of_kind("abstopk", site, features, k)
 
+    @records_call
     def batchtopk(self, site: str, features: int = _FEATURES, k: int = _K) -> DictionaryTrainer:
         """Set up a BatchTopK autoencoder: in training a batch shares its features, and then one threshold decides.
 
@@ -88,6 +94,7 @@ class Dictionaries:
         """
         return self.of_kind("batchtopk", site, features, k)
 
+    @records_call
     def matryoshka(
         self, site: str, features: int = _FEATURES, k: int = _K, prefixes: Iterable[int] | None = None
     ) -> DictionaryTrainer:
@@ -107,6 +114,7 @@ class Dictionaries:
         """
         return self.of_kind("matryoshka", site, features, k, prefixes=prefixes)
 
+    @records_call
     def relu(
         self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
     ) -> DictionaryTrainer:
@@ -126,6 +134,7 @@ class Dictionaries:
         """
         return self.of_kind("relu", site, features, k, penalty=penalty)
 
+    @records_call
     def gated(
         self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
     ) -> DictionaryTrainer:
@@ -145,6 +154,7 @@ class Dictionaries:
         """
         return self.of_kind("gated", site, features, k, penalty=penalty)
 
+    @records_call
     def jumprelu(
         self, site: str, features: int = _FEATURES, k: int = _K, penalty: float | None = None
     ) -> DictionaryTrainer:
@@ -164,6 +174,7 @@ class Dictionaries:
         """
         return self.of_kind("jumprelu", site, features, k, penalty=penalty)
 
+    @records_call
     def of_kind(
         self,
         kind: str,
@@ -193,6 +204,7 @@ class Dictionaries:
         learner = _learner(kind, features, k, penalty, prefixes)
         return DictionaryTrainer(self._binding, learner, [self._binding.shape.site(site)])
 
+    @records_call
     def transcoder(
         self,
         site: str | int,
@@ -235,6 +247,7 @@ class Dictionaries:
         require_transcodable(shape, *ends)
         return DictionaryTrainer(self._binding, _learner(kind, features, k, penalty, prefixes), ends, skip=bool(skip))
 
+    @records_call
     def load(
         self,
         source: PathLike,

@@ -20,6 +20,7 @@ from rikugan.core.tensorfile import file_kind
 from rikugan.engine.capture import width_of
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.checkpoints import checkpointing
+from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae import quality, stream
 from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.dictionary import Dictionary
@@ -40,6 +41,7 @@ class DictionaryTrainer:
         self._binding, self._learner, self._sites, self._skip = binding, learner, sites, skip
         self._widths = [width_of(binding.shape, site) for site in sites]
 
+    @records_call
     def fit(
         self,
         corpus: Any,

@@ -59,6 +59,7 @@ def read_pairs(
     tokenizer: Any = None,
     add_spaces: bool = False,
     encoding: str | None = None,
+    paired: bool = True,
 ) -> list[Pair]:
     """Read pairs from CSV, JSON or JSON Lines. Spans are marked as [[name:text]]. A warning names unread columns.
 
@@ -70,6 +71,7 @@ def read_pairs(
         tokenizer: The tokenizer that the file's ids belong to, or its model's name. They then become text.
         add_spaces: Put a space before each answer that starts a new word and lacks one.
         encoding: For a file that is neither Unicode nor Windows-1252.
+        paired: False allows a file with no column of corrupt prompts. Each `corrupt` is then empty.
 
     Returns:
         A pair for each row.
@@ -85,7 +87,7 @@ def read_pairs(
         raise FileError(f"There is no file {file}. Check the path.")
     records.require_text_file(file)
     table = PairTable.read(file, encoding, columns)
-    rows = table.rows(answers)
+    rows = table.rows(answers, paired=paired)
     advice = "" if table.roles["wrong"] else f" {NAME_THE_COLUMNS}"
     for number, notice in enumerate(table.notices()):
         warnings.warn(notice + (advice if table.ignored and not number else ""), RikuganWarning, stacklevel=2)
@@ -103,7 +105,7 @@ def read_pairs(
 
 def pair_of(row: PairRow) -> Pair:
     try:
-        clean, corrupt = (Prompt.marked(x) if isinstance(x, str) else x for x in (row.clean, row.corrupt))
+        clean, corrupt = (Prompt.marked(x) if isinstance(x, str) and x else x for x in (row.clean, row.corrupt))
     except PromptError as error:
         raise FileError(f"{row.place}: {error}") from None
     return Pair(clean, corrupt, row.answer, row.wrong, row.place)
