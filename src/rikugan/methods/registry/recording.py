@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from rikugan.core.call import Call
+from rikugan.core.call import Call, Reference
 from rikugan.core.errors import require_known
 from rikugan.core.limits import bounded
 from rikugan.core.results.result import ProbeResult
