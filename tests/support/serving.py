@@ -57,7 +57,7 @@ def client_for(url):
 @contextmanager
 def serving(prober, **settings):
     """An HTTP client for a server in this process."""
-    with Server(prober, None, Settings(port=0, **settings)) as server:
+    with Server(prober, None, Settings(**{"port": 0, **settings})) as server:
         del prober
         with client_for(server.url) as http:
             yield http
