@@ -68,9 +68,13 @@ class Script:
     def write(self, *lines: str) -> None:
         self._lines += lines
 
+    def source(self, value: Call | Reference) -> str:
+        """Its Python, after the lines that make what it names."""
+        return python_of(value, self._variable)
+
     def assign(self, stem: str, made: Call) -> str:
         """Put what the call returns in a new variable, such as `result2`, and give its name."""
-        source = python_of(made, self._variable)
+        source = self.source(made)
         self._counts[stem] += 1
         self.write(f"{(name := f'{stem}{self._counts[stem]}')} = {source}")
         return name

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
+from rikugan.core.errors import RemedyAction
 from rikugan.views.schema import Strict
 
 RecordingId = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,40}$")]
@@ -27,6 +28,28 @@ class EditSpec(Strict):
     keys: list[int] | Span | str | None = None
     params: dict[str, Any] = Field(default_factory=dict)
     tensors: dict[str, Any] = Field(default_factory=dict)
+
+
+class AblationRequest(Strict):
+    """Turn an edit that zeroes or skips into edits that put a mean, or another text's values, there."""
+
+    recording: RecordingId | None = None
+    edit: EditSpec
+    mode: Literal["mean", "resample"]
+    seed: int = 0
+
+
+class RequestedEdit(EditSpec):
+    made_by: AblationRequest | None = None
+    """The request that gave its numbers. A script then computes them, where it would otherwise list them."""
+
+
+class RemedyInfo(BaseModel):
+    """Something that a client can ask for, which mends a problem's cause."""
+
+    action: RemedyAction
+    subject: str
+    """The kind of lens, or the model's name."""
 
 
 class TextPart(Strict):

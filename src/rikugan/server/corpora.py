@@ -49,9 +49,6 @@ def reference_to(choice: CorpusChoice) -> Reference:
     return Reference("corpus", choice.model_dump_json(), "corpus", made)
 
 
-call_of = reference_to
-
-
 def corpus_of(named: Reference, prober: Prober, folders: Sequence[Path], cancel: Cancel, written: Written) -> Any:
     """What `reference_to` names. `written` keeps the text that the model has sampled, for the next job."""
     assert named.made_by is not None

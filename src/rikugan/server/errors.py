@@ -6,7 +6,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rikugan.core.errors import CancelledError, DetachedError, MemoryBudgetError, RikuganError, for_page
+from rikugan.core.errors import CancelledError, DetachedError, MemoryBudgetError, RikuganError, for_page, remedy_of
+from rikugan.server.common_messages import RemedyInfo
 from rikugan.server.messages import Problem
 
 log = logging.getLogger("rikugan")
@@ -50,7 +51,9 @@ def status_of(error: Exception) -> int:
 
 def problem(error: Exception, request: int | None = None) -> Problem:
     if isinstance(error, RikuganError):
-        return Problem(request=request, code=type(error).__name__, detail=_encodable(for_page(error)))
+        remedy, detail = remedy_of(error), _encodable(for_page(error))
+        offered = None if remedy is None else RemedyInfo(action=remedy.action, subject=_encodable(remedy.subject))
+        return Problem(request=request, code=type(error).__name__, detail=detail, remedy=offered)
     log.error("A request failed", exc_info=error)
     detail = f"Rikugan hit a fault of its own ({type(error).__name__}: {error}). The server's log has the details."
     return Problem(request=request, code="InternalError", detail=_encodable(detail))

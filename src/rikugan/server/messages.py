@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from rikugan.recording.recipe import StopReason
-from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, PlanSpec, RecordingId, Request
+from rikugan.server.common_messages import (
+    Attachment,
+    ChatMessage,
+    PlanSpec,
+    RecordingId,
+    RemedyInfo,
+    Request,
+    RequestedEdit,
+)
 from rikugan.server.features.messages import BuildIndex
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.probe.messages import Probe
@@ -23,7 +31,7 @@ class Work(Request):
 
     id: RecordingId | None = None
     """The id for the new recording; by default a random one."""
-    edits: list[EditSpec] = Field(default=[], max_length=4096)
+    edits: list[RequestedEdit] = Field(default=[], max_length=4096)
 
 
 class Run(Work):
@@ -285,6 +293,7 @@ class Problem(BaseModel):
     request: int | None = None
     code: str
     detail: str
+    remedy: RemedyInfo | None = None
 
 
 class Done(BaseModel):
@@ -362,6 +371,15 @@ class Step(Strict):
     job: Annotated[Job, Field(discriminator="type")]
 
 
+class TaskStep(Strict):
+    """A pruning task, the build of an index or the fit of a lens, and the model that it ran on."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    job: Annotated[Prune | BuildIndex | FitRequest, Field(discriminator="type")]
+
+
 class ResultView(Strict):
     """What is on show of a result, in the terms of `plot` and `to_csv`."""
 
@@ -394,6 +412,7 @@ class Reading(Strict):
 class ScriptRequest(Strict):
     steps: list[Step] = Field(max_length=10_000)
     probes: list[ProbeStep] = Field(default=[], max_length=1000)
+    tasks: list[TaskStep] = Field(default=[], max_length=1000)
     readings: list[Reading] = Field(default=[], max_length=10_000)
     recordings: list[RecordingId] = Field(default=[], max_length=10_000)
     """Any more that the script should make, such as one that another client started."""

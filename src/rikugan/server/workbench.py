@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rikugan.core.errors import ArgumentError, CancelledError, EditError
+from rikugan.api.streaming import stream
+from rikugan.core.call import Reference
+from rikugan.core.errors import ArgumentError, CancelledError, EditError, PromptError, for_page
 from rikugan.core.progress import Progress
 from rikugan.engine import runs
 from rikugan.model.inputs.chat import thinking_choices
 from rikugan.recording.recording import Recording
 from rikugan.server.chat.transcripts import Transcript
+from rikugan.server.common_messages import Attachment
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore import requests
 from rikugan.server.jobs.job import Job
@@ -148,19 +151,34 @@ class Workbench:
         return held.prober.attach(await self.recording(key or held.latest))
 
     async def _prepare(self, held: HeldModel, asked: RecordingRequest, job: Job[Recording]) -> Iterator[Recording]:
-        plan = asked.plan if isinstance(asked, Run | Chat) else None
-        planned = [] if plan is None else await held.pruner.edits(plan, job.id)
-        if not isinstance(asked, Spoken):
-            parent = None if isinstance(asked, Run) else await self.recording(asked.recording or held.latest)
-            return await asyncio.to_thread(requests.prepare, held, asked, parent, planned, self.images, job.cancel)
+        """Each state of the new recording. Mistakes surface here, before the job joins the queue."""
+        prober, parents = held.prober, dict[str, Recording]()
         if isinstance(asked, Chat):
-            entry = self.ring.get(asked.after or "")
-            earlier = entry.recording if entry and entry.shape.fingerprint == held.handle else None
-            parents = [earlier] if earlier is not None and earlier.attached else []
-        else:
-            keys = [asked.original, asked.recording] if isinstance(asked, Control) else [asked.recording]
-            parents = [await self.readable(held, key) for key in keys]
-        return await asyncio.to_thread(requests.prepare_spoken, held, asked, parents, planned, job.cancel)
+            entry = self.ring.get(after := asked.after or "")
+            if entry and entry.shape.fingerprint == held.handle and entry.recording and entry.recording.attached:
+                parents[after] = entry.recording
+            asked = asked.model_copy(update={"after": after if parents else None})
+        elif not isinstance(asked, Run):
+            asked = asked.model_copy(update={"recording": (key := asked.recording or held.latest)})
+            keys = [asked.original, key] if isinstance(asked, Control) else [key]
+            parents = {each: await self.readable(held, each) for each in keys}
+        elif asked.image is None and prober.binding.classifies:  # never let a client's text be taken for a path
+            raise PromptError(f"{prober.shape.name} classifies images. Attach one first.")
+        spec = asked.plan if isinstance(asked, Run | Chat) else None
+        plan = None if spec is None else await held.pruner.plan(spec, job.id)
+        supplies: dict[str, Callable[[Reference], object]] = {
+            "recording": lambda named: parents[named.id],
+            "image": lambda named: self.images.get(Attachment(id=named.id, name=named.name)),
+            "lens": lambda named: held.lenses.reader(named.id).lens,
+            "index": lambda named: held.indexes.get(prober, named.id),
+            "plan": lambda _: plan,
+            "value": lambda named: named.value,
+        }
+        return await asyncio.to_thread(
+            lambda: stream(
+                requests.call_of(asked), prober, lambda named: supplies[named.kind](named), cancel=job.cancel
+            )
+        )
 
     async def start(self, asked: RecordingRequest) -> Job[Recording]:
         held = await self.model_for(asked.model, None if isinstance(asked, Run | Chat) else asked.recording)
@@ -245,7 +263,7 @@ def inference_state(job: Job[Recording], *, over: bool = True) -> InferenceState
         recording=job.id,
         n_frames=0 if recording is None else recording.n_frames,
         stop_reason=None if recording is None else recording.stop_reason,
-        error=None if job.error is None else str(job.error),
+        error=None if job.error is None else for_page(job.error),
     )
 
 

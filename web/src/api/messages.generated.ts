@@ -97,7 +97,7 @@ export interface Branch {
   request?: number | null;
   model?: string | null;
   id?: string | null;
-  edits?: EditSpec[];
+  edits?: RequestedEdit[];
   type: "branch";
   recording?: string | null;
   at: number;
@@ -409,6 +409,7 @@ export interface JobStatus {
   seconds_left: number | null;
   error: string | null;
   error_code: string | null;
+  remedy: RemedyInfo | null;
   resumable: boolean;
   result: ResultData | PruneResult | IndexEntry | null;
 }
@@ -580,6 +581,7 @@ export interface Problem {
   request: number | null;
   code: string;
   detail: string;
+  remedy: RemedyInfo | null;
 }
 
 export interface Prunable {
@@ -662,6 +664,11 @@ export interface RecordingInfo {
   image: ImageInfo | null;
 }
 
+export interface RemedyInfo {
+  action: "rebuild_index" | "fit_lens" | "load_model" | "new_chat";
+  subject: string;
+}
+
 export interface Replay {
   kind: "replay";
   format_version: number;
@@ -685,11 +692,23 @@ export interface ReplayConnections {
   connections: Connections;
 }
 
+export interface RequestedEdit {
+  site: string;
+  op: string;
+  positions?: number[] | Span | string | null;
+  heads?: number[] | null;
+  neurons?: number[] | null;
+  keys?: number[] | Span | string | null;
+  params?: Record<string, unknown>;
+  tensors?: Record<string, unknown>;
+  made_by?: AblationRequest | null;
+}
+
 export interface Rerun {
   request?: number | null;
   model?: string | null;
   id?: string | null;
-  edits?: EditSpec[];
+  edits?: RequestedEdit[];
   type: "rerun";
   recording?: string | null;
   keep?: number | null;
@@ -736,7 +755,7 @@ export interface Run {
   request?: number | null;
   model?: string | null;
   id?: string | null;
-  edits?: EditSpec[];
+  edits?: RequestedEdit[];
   type?: "run" | "generate";
   prompt: string | number[] | ChatMessage[];
   template_options?: Record<string, unknown> | null;
@@ -752,7 +771,7 @@ export interface RunBody {
   request?: number | null;
   model?: string | null;
   id?: string | null;
-  edits?: EditSpec[];
+  edits?: RequestedEdit[];
   type?: "run" | "generate";
   prompt: string | number[] | ChatMessage[];
   template_options?: Record<string, unknown> | null;
@@ -781,6 +800,7 @@ export interface SavedInvestigation {
 export interface ScriptRequest {
   steps: Step[];
   probes?: ProbeStep[];
+  tasks?: TaskStep[];
   readings?: Reading[];
   recordings?: string[];
 }
@@ -879,6 +899,13 @@ export interface TabWork {
   page: Record<string, unknown>;
   title: string;
   revision: string;
+}
+
+export interface TaskStep {
+  model: string;
+  revision: string | null;
+  dtype: string;
+  job: Prune | BuildIndex | FitRequest;
 }
 
 export interface TensorData {

@@ -1,107 +1,142 @@
-"""From a request to the library call that it means. Mistakes surface here, before the job joins the queue."""
+"""From a request for a recording to the library call that it means. The server streams it, and the script prints it."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from rikugan.core.call import PROBER, Call, Reference, attribute, call, item, unpacked
 from rikugan.core.edit import Edit
-from rikugan.core.errors import PromptError
-from rikugan.engine import runs
-from rikugan.engine.edits.placing import place_all
-from rikugan.methods import steering
-from rikugan.methods.index.using import steering_plan
-from rikugan.methods.lenses.thoughts import STRENGTH, Thought
+from rikugan.core.errors import EditError, PromptError, require_known
+from rikugan.methods.arguments import as_argument
 from rikugan.model.inputs.messages import checked
-from rikugan.model.inputs.prompts import Prompt, encode
-from rikugan.recording.recording import Recording
-from rikugan.server.common_messages import ChatMessage, EditSpec
-from rikugan.server.features.service import INDEXED
+from rikugan.server.common_messages import AblationRequest, ChatMessage, EditSpec, PlanSpec, RequestedEdit
 from rikugan.server.messages import Branch, Chat, Control, Rerun, Rethink, Run, SteerUnit
-from rikugan.server.models.held import HeldModel
-from rikugan.server.uploads import ImageStore
+from rikugan.server.prune.calls import plan_of
 
 GENERATED_BY_DEFAULT = 40
+INDEXED = "indexed"
+"""The `op` of an edit that names an index's unit. Its params are `index`, `unit`, and `clamp` or `steer`."""
 
 
-def edits_of(specs: Sequence[EditSpec]) -> list[Edit]:
-    return [Edit.from_dict(spec.model_dump()) for spec in specs]
+def call_of(asked: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control) -> Call:
+    if isinstance(asked, Run):
+        return _run(asked)
+    if isinstance(asked, Chat):
+        return _chat(asked)
+    parent = recording(asked.recording or "")
+    if isinstance(asked, Rerun):
+        own = attribute(parent, "edits")
+        kept = [] if asked.keep == 0 else [unpacked(own if asked.keep is None else item(own, slice(asked.keep)))]
+        return call("p.rerun", parent, edits=[*kept, *map(_edit, asked.edits)])
+    if isinstance(asked, Branch):
+        return call("p.branch", parent, at=asked.at, max_tokens=asked.max_tokens, edits=_edits(None, asked.edits))
+    if isinstance(asked, Control):
+        return call("p.control", recording(asked.original), parent, seed=asked.seed, max_tokens=asked.max_tokens)
+    return attribute(_changed(asked, parent), "changed")
 
 
-def prompt_of(job: Run) -> Any:
-    if isinstance(job.prompt, str):
-        return job.prompt
-    return [item.as_dict() if isinstance(item, ChatMessage) else item for item in job.prompt]
+def recording(key: str) -> Reference:
+    return Reference("recording", key, "rec")
 
 
-def max_tokens_of(job: Run) -> int | None:
+def max_tokens_of(asked: Run) -> int | None:
     """None for a plain run."""
-    return job.max_tokens or (GENERATED_BY_DEFAULT if job.type == "generate" else None)
+    return asked.max_tokens or (GENERATED_BY_DEFAULT if asked.type == "generate" else None)
 
 
-def prepare(
-    held: HeldModel,
-    job: Run | Rerun | Branch,
-    parent: Recording | None,
-    planned: list[Edit],
-    images: ImageStore,
-    cancel: threading.Event,
-) -> Iterator[Recording]:
-    """Each state of the new recording. The model isn't run for it until the first is asked for.
+def ablation_of(asked: AblationRequest, site: str) -> Call:
+    """The edits that put a mean, or another text's values, in one of the sites that `asked.edit` zeroes."""
+    edit = edit_of(asked.edit)
+    chosen = {name: _listed(getattr(edit, name)) for name in ("positions", "heads", "neurons")}
+    ablation = call("p.causal.ablate", site, "layer", mode=asked.mode, seed=asked.seed, **chosen)
+    return ablation.then("edits", recording(asked.recording or ""))
 
-    `planned` are the edits of the job's plan, which go before its own.
+
+def edit_of(spec: EditSpec) -> Edit:
+    return Edit.from_dict({name: value for name, value in spec.model_dump().items() if name in EditSpec.model_fields})
+
+
+def _run(asked: Run) -> Call:
+    prompt: Any = asked.prompt
+    if not isinstance(prompt, str):
+        prompt = [each.as_dict() if isinstance(each, ChatMessage) else each for each in prompt]
+    if (image := asked.image) is not None:
+        prompt = call("rk.Prompt", prompt, image=Reference("image", image.id, image.name), tiles=image.tiles)
+    options = {"template_options": asked.template_options, "edits": _edits(asked.plan, asked.edits)}
+    if (max_tokens := max_tokens_of(asked)) is None:
+        return call("p.run", prompt, **options)
+    sampling = {"max_tokens": max_tokens, "temperature": asked.temperature, "seed": asked.seed}
+    return call("p.generate", prompt, **sampling, stop_at_eos=None if asked.stop_at_eos else False, **options)
+
+
+def _chat(asked: Chat) -> Call:
+    messages = [message.as_dict() for message in asked.messages]
+    last = checked(messages)[-1]
+    if last["role"] == "user" and not last["content"].strip():
+        raise PromptError("The message is empty. Type something first.")
+    return call(
+        "p.chat",
+        messages,
+        max_tokens=asked.max_tokens,
+        temperature=asked.temperature,
+        seed=asked.seed,
+        template_options=asked.template_options,
+        edits=_edits(asked.plan, []),
+        after=asked.after and recording(asked.after),
+    )
+
+
+def _changed(asked: Rethink | SteerUnit, parent: Reference) -> Call:
+    options = {"position": asked.position, "max_tokens": asked.max_tokens, "control": False}
+    if isinstance(asked, SteerUnit):
+        return _index(asked.index).then("steer", PROBER, parent, asked.unit, asked.strength, **options)
+    if asked.action == "swap" and asked.to is None:
+        raise EditError("A swap needs a second word.")
+    made = call(f"p.lens.{asked.lens}")
+    lens = Reference("lens", asked.lens, asked.lens, made if asked.lens == "logit" else made.then("load"))
+    changes: dict[str, dict[str, Any]] = {"steer": {"strength": asked.strength}, "swap": {"to": asked.to}}
+    return lens.then(asked.action, parent, asked.word, **changes.get(asked.action, {}), **options)
+
+
+def _index(key: str) -> Reference:
+    return Reference("index", key, key)
+
+
+def _edits(plan: PlanSpec | None, specs: list[RequestedEdit]) -> list[Any] | None:
+    planned = [] if plan is None else [unpacked(attribute(plan_of(plan), "edits"))]
+    return [*planned, *map(_edit, specs)] or None
+
+
+def _edit(spec: RequestedEdit) -> Any:
+    edit = edit_of(spec)
+    if edit.op == INDEXED:
+        change = dict(edit.params)
+        key, unit = change.pop("index", None), change.pop("unit", None)
+        if not isinstance(key, str) or spec.heads or spec.neurons or spec.keys or spec.tensors:
+            raise EditError(f"An {INDEXED!r} edit has only positions, and the params index, unit, and clamp or steer.")
+        require_known(change, ("clamp", "steer"))
+        return Call("edit", (unit,), change | {"positions": _listed(edit.positions)}, _index(key))
+    made = as_argument(edit)
+    if spec.made_by is None or made.path != "rk.Edit.set":
+        return made
+    return replace(made, args=(edit.site, replace(as_argument(edit.tensors["value"]), made_by=_values(spec))))
+
+
+def _values(spec: RequestedEdit) -> Call:
+    """How the numbers that came with an ablation's edit were made.
+
+    A mean is one edit for position 0 and then one for the rest. A resample of every position has a row for each, of
+    which a branch keeps some.
     """
-    prober, edits = held.prober, list(planned)
-    for spec in job.edits:
-        edits += [held.indexes.edit(prober, spec)] if spec.op == INDEXED else edits_of([spec])
-    if isinstance(job, Run):
-        prompt = prompt_of(job)
-        if job.image is not None:
-            prompt = Prompt(prompt, images.get(job.image), tiles=job.image.tiles)
-        elif prober.binding.classifies:  # never let a client's text be taken for a path
-            raise PromptError(f"{prober.shape.name} classifies images. Attach one first.")
-        if (max_tokens := max_tokens_of(job)) is not None:
-            sampling = (max_tokens, job.temperature, job.seed, job.stop_at_eos)
-            return prober.stream(prompt, *sampling, edits, template_options=job.template_options, cancel=cancel)
-        encoded = encode(prober.binding, prompt, template_options=job.template_options)
-        place_all(edits, prober.shape, encoded, len(encoded.ids))
-        return (runs.run(prober.binding, encoded, edits, None, cancel) for _ in range(1))
-    assert parent is not None
-    if isinstance(job, Branch):
-        return prober.stream_branch(parent, job.at, edits, job.max_tokens, cancel=cancel)
-    return (prober.rerun(parent, parent.edits[: job.keep] + edits, cancel=cancel) for _ in range(1))
+    asked, at = spec.made_by, spec.positions
+    assert asked is not None
+    edits = Reference("ablation", spec.site + asked.model_dump_json(), "ablation", ablation_of(asked, spec.site))
+    values = item(attribute(item(edits, 0 if at == [0] else -1), "tensors"), "value")
+    if asked.mode == "resample" and asked.edit.positions is None and isinstance(at, list):
+        return item(values, slice(at[0], at[-1] + 1))
+    return values
 
 
-def prepare_spoken(
-    held: HeldModel,
-    job: Chat | Rethink | SteerUnit | Control,
-    parents: Sequence[Recording],
-    planned: list[Edit],
-    cancel: threading.Event,
-) -> Iterator[Recording]:
-    """`parents` are the recordings that the job names: for a control, the original first."""
-    prober = held.prober
-    if isinstance(job, Chat):
-        messages = [message.as_dict() for message in job.messages]
-        last = checked(messages)[-1]
-        if last["role"] == "user" and not last["content"].strip():
-            raise PromptError("The message is empty. Type something first.")
-        return prober.stream_chat(
-            messages,
-            job.max_tokens,
-            template_options=job.template_options,
-            edits=planned,
-            temperature=job.temperature,
-            seed=job.seed,
-            after=next(iter(parents), None),
-            cancel=cancel,
-        )
-    if isinstance(job, Control):
-        return steering.stream_control(prober, parents[0], parents[1], job.seed, job.max_tokens, cancel)
-    if isinstance(job, SteerUnit):
-        plan = steering_plan(held.indexes.get(prober, job.index), parents[0], job.unit, job.strength, job.position)
-    else:
-        thought = Thought(job.action, job.word, job.to, STRENGTH if job.strength is None else job.strength)
-        plan = thought.plan(held.lenses.reader(job.lens).lens, parents[0], job.position)
-    return steering.stream_changed(prober, parents[0], plan, job.max_tokens, cancel)
+def _listed(selector: Any) -> Any:
+    return list(selector) if isinstance(selector, tuple) else selector

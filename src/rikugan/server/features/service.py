@@ -14,8 +14,7 @@ from typing import Any
 from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
 from rikugan.core.call import Call, Reference, call
-from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, EditError, FileError, RikuganWarning, require_known
+from rikugan.core.errors import ArgumentError, FileError, RikuganWarning
 from rikugan.data.sampled import Written
 from rikugan.engine import capture, sinks
 from rikugan.methods.index import locations, using
@@ -25,7 +24,6 @@ from rikugan.model import sites
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recording import Recording
 from rikugan.server import corpora
-from rikugan.server.common_messages import EditSpec
 from rikugan.server.errors import NotFoundError
 from rikugan.server.features import discovery
 from rikugan.server.features.messages import ActiveUnit, ActiveUnits, BuildIndex, IndexEntry, UnitCard
@@ -34,8 +32,6 @@ from rikugan.server.jobs.queue import JobQueue
 from rikugan.store.artifacts import ArtifactKind, Store
 from rikugan.views.schema import TokenEffect
 
-INDEXED = "indexed"
-"""The `op` of an edit that names an index's unit. Its params are `index`, `unit`, and `clamp` or `steer`."""
 _PLACES = ArtifactKind("index-places", ".json")
 """Each index's folder by its id, so that a script can name it without its model."""
 
@@ -62,11 +58,6 @@ class Indexes:
         if (index := self._open.get(key)) is None or not index.info.model.matches(prober.shape):
             raise NotFoundError(f"{prober.shape.name} has no index {key:.40}. Choose another, or build it again.")
         return index
-
-    def edit(self, prober: Prober, spec: EditSpec) -> Edit:
-        key, unit, change = named_by(spec)
-        positions = Edit.from_dict(spec.model_dump()).positions
-        return self.get(prober, key).edit(unit, **change, positions=positions)
 
     def build(self, prober: Prober, jobs: JobQueue, asked: BuildIndex) -> Job[IndexEntry]:
         made = call_of(asked)
@@ -121,16 +112,6 @@ def folder_of(store: Store, key: str) -> str:
     if not isinstance(folder := store.get_json(_PLACES, key), str):
         raise NotFoundError(f"This server doesn't know the index {key!r:.40}. Load its model and try again.")
     return folder
-
-
-def named_by(spec: EditSpec) -> tuple[str, Any, dict[str, Any]]:
-    """The index, the unit and the change."""
-    change = dict(spec.params)
-    key, unit = change.pop("index", None), change.pop("unit", None)
-    if not isinstance(key, str) or spec.heads or spec.neurons or spec.keys or spec.tensors:
-        raise EditError(f"An {INDEXED!r} edit has only positions, and the params index, unit, and clamp or steer.")
-    require_known(change, ("clamp", "steer"))
-    return key, unit, change
 
 
 def card(prober: Prober, index: Index, unit: int, rec: Recording | None) -> UnitCard:

@@ -145,6 +145,7 @@ class Job(Generic[T]):
             seconds_left=self._seconds_left() if state == "running" else None,
             error=None if failure is None else failure.detail,
             error_code=None if failure is None else failure.code,
+            remedy=None if failure is None else failure.remedy,
             resumable=self.kind in CHECKPOINTED and state in ("cancelled", "failed"),
         )
 

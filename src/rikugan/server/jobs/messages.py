@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from rikugan.server.common_messages import RemedyInfo
 from rikugan.server.features.messages import IndexEntry
 from rikugan.server.probe.messages import ResultData
 from rikugan.server.prune.messages import PruneResult
@@ -35,6 +36,7 @@ class JobStatus(BaseModel):
     seconds_left: float | None
     error: str | None
     error_code: str | None
+    remedy: RemedyInfo | None = None
     resumable: bool
     """Whether it stopped short and has a checkpoint, from which `POST /jobs/{id}/resume` goes on."""
     result: ResultData | PruneResult | IndexEntry | None = None

@@ -10,7 +10,7 @@ from rikugan.core.call import Call, Reference
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.registry.options import OptionValue as OptionValue
 from rikugan.methods.registry.requests import MetricName, RequestInputs, method_call
-from rikugan.server.common_messages import Attachment, ChatMessage, EditSpec, RecordingId, Request
+from rikugan.server.common_messages import Attachment, ChatMessage, RecordingId, Request
 from rikugan.views.schema import Strict
 
 MOST_PAIRS = 5000
@@ -136,12 +136,3 @@ class AlignedPair(BaseModel):
     problem: str | None
     spaced: PairSpec | None
     """The pair with a leading space for each answer that lacks one. Null if none does."""
-
-
-class AblationRequest(Strict):
-    """Turn an edit that zeroes or skips into edits that put a mean, or another text's values, there."""
-
-    recording: RecordingId | None = None
-    edit: EditSpec
-    mode: Literal["mean", "resample"]
-    seed: int = 0

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request
 from starlette.responses import FileResponse
 
-from rikugan.core.errors import ArgumentError, FileError, RikuganError
+from rikugan.api.evaluation import evaluate
+from rikugan.core.errors import ArgumentError, FileError, RikuganError, for_page
 from rikugan.core.metrics import LogProb
 from rikugan.data.pair_table import PROMPTS, ROLES, with_spaces
 from rikugan.engine.edits.placing import targets
@@ -17,13 +18,12 @@ from rikugan.methods.causal.inputs.alignment import aligned, parts_of
 from rikugan.methods.registry.catalog import MethodInfo, all_methods
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, Prompt, encode
-from rikugan.server.common_messages import EditSpec
+from rikugan.server.common_messages import AblationRequest, EditSpec
 from rikugan.server.dependencies import Bench, Held
-from rikugan.server.explore.requests import edits_of
+from rikugan.server.explore.requests import ablation_of, edit_of
 from rikugan.server.messages import ResultView
 from rikugan.server.probe import result_views
 from rikugan.server.probe.messages import (
-    AblationRequest,
     AlignedPair,
     AlignRequest,
     PairColumns,
@@ -75,7 +75,7 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
         if len(prompts) == 2:
             shown["sources"] = aligned(binding, prompts["corrupt"], prompts["clean"], rule.align, rule.uneven).sources
     except RikuganError as error:
-        shown["problem"] = str(error)
+        shown["problem"] = for_page(error)
     return AlignedPair(**shown)
 
 
@@ -97,18 +97,13 @@ async def upload_pairs(request: Request, chosen: Annotated[PairColumns, Query()]
 @router.post("/ablation")
 async def ablation(body: AblationRequest, bench: Bench, model: str | None = None) -> list[EditSpec]:
     held = await bench.model_for(model, body.recording)
-    prober, rec, (edit,) = held.prober, await bench.readable(held, body.recording), edits_of([body.edit])
+    prober, rec, edit = held.prober, await bench.readable(held, body.recording), edit_of(body.edit)
     if edit.op not in ("zero", "skip") or edit.keys is not None:
         raise ArgumentError("Only a head, a neuron or a layer has a mean to put in its place.")
-    prompt = Encoded(rec.recipe.token_ids[: rec.n_positions], rec.recipe.spans, rec.recipe.bos, rec.recipe.media)
-    choice: dict[str, Any] = {"positions": edit.positions, "heads": edit.heads, "neurons": edit.neurons}
 
     def replacements() -> list[EditSpec]:
-        ablations = (
-            prober.causal.ablate(s.name, "layer", mode=body.mode, seed=body.seed, **choice)
-            for s in targets(edit, prober.shape)
-        )
-        return [EditSpec.model_validate(made.to_dict()) for each in ablations for made in each.edits(prompt)]
+        found = (evaluate(ablation_of(body, site.name), prober, lambda _: rec) for site in targets(edit, prober.shape))
+        return [EditSpec.model_validate(made.to_dict()) for edits in found for made in edits]
 
     return await asyncio.to_thread(replacements)
 

@@ -13,7 +13,6 @@ from typing import Any, cast
 from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
 from rikugan.core.call import Call, Reference
-from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
@@ -72,17 +71,14 @@ class Pruner:
 
         return self._jobs.submit(job, work)
 
-    async def edits(self, spec: PlanSpec, key: str) -> list[Edit]:
+    async def plan(self, spec: PlanSpec, key: str) -> PrunePlan | None:
         """For the job `key`. Healing that is still to do takes its turn in a lane, where that id cancels it."""
-        job = Job[list[Edit]]("prune", "measure", key, model=self._prober.shape.fingerprint, subject="heal")
-
-        def make() -> list[Edit]:
-            return self._plan(spec, {"progress": False, "cancel": job.cancel}).edits
-
+        job = Job[PrunePlan]("prune", "measure", key, model=self._prober.shape.fingerprint, subject="heal")
+        make = partial(self._plan, spec, {"progress": False, "cancel": job.cancel})
         if spec.heal is None or self._plans.get(self._key(spec)) is not None:
             return await asyncio.to_thread(make)
         await self._jobs.submit(job, make).wait()
-        return list(job.result or ())
+        return job.result
 
     def _evaluate(self, made: Call, options: dict[str, Any]) -> Any:
         return evaluate(made, self._prober, partial(self._supply, options), **options)

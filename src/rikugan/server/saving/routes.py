@@ -6,7 +6,6 @@ import asyncio
 import json
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -14,15 +13,10 @@ from fastapi import APIRouter
 from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
-from rikugan.core.errors import PromptError
-from rikugan.model.inputs.prompts import encode
-from rikugan.server.common_messages import EditSpec
 from rikugan.server.dependencies import Bench, RecordingKey
-from rikugan.server.errors import NotFoundError
-from rikugan.server.messages import Run, ScriptRequest, Step
-from rikugan.server.saving.script import write_script
+from rikugan.server.messages import ScriptRequest
+from rikugan.server.saving.script import TabScript
 from rikugan.server.transport.mediatypes import media_type
-from rikugan.server.workbench import Workbench
 from rikugan.views import activations, html
 
 router = APIRouter()
@@ -59,13 +53,9 @@ async def export_recording(
 
 @router.post("/export/python", response_class=Response, responses={200: {"content": {"text/x-python": {}}}})
 async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
-    logged = {step.job.id for step in body.steps}
-    others = (_step_from_recipe(bench, key) for key in dict.fromkeys(body.recordings) if key not in logged)
-    steps = [*filter(None, others), *body.steps]
-    script = await asyncio.to_thread(
-        lambda: write_script([_with_text(bench, step) for step in steps], body.readings, body.probes, bench)
-    )
-    return PlainTextResponse(script, media_type="text/x-python")
+    """The header Rikugan-Notes lists what the script leaves out or needs."""
+    script = await asyncio.to_thread(TabScript, body, bench)
+    return PlainTextResponse(str(script), media_type="text/x-python", headers={NOTES_HEADER: json.dumps(script.notes)})
 
 
 async def download(name: str, write: Callable[[Path], Sequence[str] | None]) -> FileResponse:
@@ -84,33 +74,3 @@ async def download(name: str, write: Callable[[Path], Sequence[str] | None]) -> 
         media_type=media_type(name),
         background=BackgroundTask(folder.cleanup),
     )
-
-
-def _step_from_recipe(bench: Workbench, key: str) -> Step | None:
-    """For a recording that the tab didn't make: one run over its tokens has the same value at every position.
-
-    None if it has an image, whose file the server doesn't know.
-    """
-    entry = bench.ring.recipe(key)
-    if entry is None:
-        raise NotFoundError(
-            f"This server no longer has the recording {key}, and the tab's log doesn't say how it was made."
-        )
-    shape, recipe = entry.shape, entry.recipe
-    if recipe.media is not None:
-        return None
-    edits = [EditSpec.model_validate(edit.to_dict()) for edit in recipe.edits]
-    job = Run(id=key, prompt=list(recipe.token_ids[: recipe.n_positions]), edits=edits)
-    return Step(model=shape.name, revision=shape.revision, dtype=shape.dtype, job=job)
-
-
-def _with_text(bench: Workbench, step: Step) -> Step:
-    """Text reads better than ids, where it gives exactly those ids."""
-    held, job = bench.models.find(step.model), step.job
-    ids = [token for token in job.prompt if isinstance(token, int)] if isinstance(job, Run) else []
-    if ids and held is not None and (prober := held.prober).shape.name == step.model:
-        with suppress(PromptError):
-            text = prober.binding.vocabulary.text(encode(prober.binding, ids).ids)
-            if list(encode(prober.binding, text).ids) == ids:
-                return step.model_copy(update={"job": job.model_copy(update={"prompt": text})})
-    return step
