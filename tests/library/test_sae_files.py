@@ -319,7 +319,7 @@ def test_a_poor_fit_is_flagged_with_what_mends_it(offset, tmp_path, fault, mend)
     advice = {"centred": "With center=True it", "elsewhere": f"With site='(?:{SITE}|blocks.2.hook_resid_pre)' it"}
     with pytest.warns(rk.RikuganWarning, match=advice.get(fault, "Neither centring nor a neighbouring site")):
         poor = load(p, tmp_path)
-    assert "fits poorly" in poor.run(tiny.IDS).plot().get_suptitle()
+    assert "fits poorly" in poor.run(tiny.IDS).plot().get_supxlabel()
     with warnings.catch_warnings():
         warnings.simplefilter("error", rk.RikuganWarning)
         mended = load(p, tmp_path, **mend)

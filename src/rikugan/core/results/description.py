@@ -35,7 +35,16 @@ class _Described(BaseModel):
 
 
 class Interval(_Described):
-    """The tensors that hold the two ends of a confidence interval."""
+    """The tensors that hold the two ends of a confidence interval.
+
+    Args:
+        low: The name of the tensor of lower ends.
+        high: That of the upper ends.
+        level: The interval's level.
+
+    Example:
+        >>> ends = rk.Interval(low="gain_low", high="gain_high")
+    """
 
     low: str
     high: str
@@ -65,50 +74,64 @@ class ReferenceLine(_Described):
 
 
 class Quantity(_Described):
-    """One thing that was measured, and the tensors that hold it."""
+    """One thing that was measured, and the tensors that hold it.
+
+    Args:
+        name: As `quantity=` takes it.
+        title: What legends call it.
+        units: What its numbers are in.
+        scale: "signed" is centred on zero, "positive" starts from it, and "share" runs from 0 to 1. "rank" starts from
+            1, which is best; "log" spans orders of magnitude; "spread" lies between its own extremes; and "auto" is
+            signed only if some value is negative.
+        role: A "finding" is offered as a picture, a "total" is one number to quote beside it, and a "detail" is there
+            on request.
+        tensor: The tensor of values, with each example's own if it has an example axis. By default `name`.
+        mean: The tensor that sums up the examples, where that is more than their plain mean or has an interval.
+        interval: Of `mean`, or of a tensor without an example axis.
+        significant: The tensor that says which means differ from zero, allowing for the number of cells.
+        count: The tensor that says how many examples have each cell.
+        rounding: In half precision, which values may be nothing but rounding.
+        divisor: What one example's values are divided by.
+        reach: The tensor of the most that each cell's mean could be.
+        confirmed: For an estimate: a tensor that is a number where the cell was also measured exactly.
+        by_layer: A tensor of the same values for each layer alone, from which `layer=` picks.
+        at: Axes of the tensor that are held at one index.
+        over: Only the entries of the last axis that lie on the "image", or only those of the "text". They are painted
+            in place.
+        worded: Whether a cell shows its top word, in place of its number.
+        example_titles: Each example's title, if they differ.
+        lines: Values to draw a line at.
+        group: The page shows the findings of one group side by side.
+        block: The half of a layer that a cell stands for.
+        ablatable: Whether switching a cell's part off tests what the cell shows.
+
+    Example:
+        >>> gain = rk.Quantity(name="gain", title="gain in the logit", units="logits", scale="signed")
+    """
 
     name: str
-    """As `quantity=` takes it. It is also the tensor's name, unless `tensor` gives another."""
     title: str
     units: str = ""
     scale: Literal["signed", "positive", "share", "rank", "log", "spread", "auto"] = "auto"
-    """Centred on zero; from zero; from 0 to 1; from 1, which is best; positive, over orders of magnitude; between its
-    own extremes; or signed only if some value is negative."""
     role: Literal["finding", "total", "detail"] = "finding"
-    """A finding is offered as a picture, a total is one number to quote beside it, and a detail is there on request."""
     tensor: str = ""
-    """The values, with each example's own if it has an example axis."""
     mean: str | None = None
-    """The tensor that sums up the examples, where that is more than their plain mean or has an interval."""
     interval: Interval | None = None
-    """Of `mean`, or of a tensor without an example axis."""
     significant: str | None = None
-    """Which means differ from zero, allowing for the number of cells."""
     count: str | None = None
-    """How many examples have each cell."""
     rounding: Rounding | None = None
     divisor: Divisor | None = None
     reach: str | None = None
-    """The most that each cell's mean could be."""
     confirmed: str | None = None
-    """For an estimate: a tensor that is a number where the cell was also measured exactly."""
     by_layer: str | None = None
-    """The same values for each layer alone, from which `layer=` picks."""
     at: dict[str, int] = {}
-    """Axes of the tensor that are held at one index."""
     over: Literal["image", "text"] | None = None
-    """Only the entries of the last axis that lie on the image, or only the others. They are painted in place."""
     worded: bool = False
-    """Whether a cell shows its top word, in place of its number."""
     example_titles: list[str] = []
-    """If the title differs between examples."""
     lines: list[ReferenceLine] = []
     group: str | None = None
-    """The page shows the findings of one group side by side."""
     block: Literal["attn", "mlp"] | None = None
-    """The half of a layer that a cell stands for."""
     ablatable: bool = True
-    """Whether switching a cell's part off tests what the cell shows."""
 
     def model_post_init(self, _: object) -> None:
         self.__dict__["tensor"] = self.tensor or self.name
@@ -155,23 +178,33 @@ class Entries(_Described):
 
 
 class Coordinate(_Described):
-    """What one axis runs over."""
+    """What one axis runs over.
+
+    Args:
+        kind: Such as "layer", "head", "position", "token", "node" or "number". It decides where a cell leads in the
+            page.
+        title: What figures call an entry.
+        note: Such as whose tokens these are.
+        entries: Their numbers, tokens and boxes, where those are more than the result's labels.
+        by_example: The same for each example, if they have entries of their own.
+        comparable: Whether an entry means the same in every example, so that they have a mean.
+        log: Whether numbers are spaced by their logarithms.
+        missing: By label, why an entry has no values.
+        tensor: The name of a tensor that holds the entries' numbers or ids.
+
+    Example:
+        >>> depth = rk.Coordinate(kind="layer", title="layer")
+    """
 
     kind: CoordinateKind
     title: str
     note: str | None = None
-    """Such as whose tokens these are."""
     entries: Entries = Entries()
     by_example: list[Entries] = []
-    """If examples have entries of their own."""
     comparable: bool = True
-    """Whether an entry means the same in every example, so that they have a mean."""
     log: bool = False
-    """Whether numbers are spaced by their logarithms."""
     missing: dict[str, str] = {}
-    """By label, why an entry has no values."""
     tensor: str | None = None
-    """One that holds the entries' numbers or ids."""
 
     def entries_of(self, example: int | None) -> Entries:
         """An example's own, on top of those that all share."""
@@ -181,11 +214,23 @@ class Coordinate(_Described):
 
 
 class GraphNode(_Described):
+    """A node of a `SparseGraph`.
+
+    Args:
+        name: What the diagram and the page's commands call it.
+        kind: The part of the model that it stands for.
+        layer: None for the input and the logits.
+        index: Of a head, neuron, expert or feature, in its layer.
+        position: Its token, if it has one.
+
+    Example:
+        >>> node = rk.GraphNode(name="9.9", kind="head", layer=9, index=9)
+    """
+
     name: str
     kind: Literal["embed", "token", "head", "mlp", "neuron", "expert", "feature", "error", "logits"]
     layer: int | None = None
     index: int | None = None
-    """Of a head, neuron, expert or feature, in its layer."""
     position: int | None = None
 
 
@@ -198,25 +243,34 @@ class GraphInput(_Described):
 
 
 class SparseGraph(_Described):
-    """Edges as parallel tensors, with one entry for each edge that there is."""
+    """A graph whose edges are parallel tensors, with one entry for each edge that there is.
+
+    Args:
+        nodes: In forward order.
+        weight: The name of the quantity on the edges.
+        source: The tensor of each edge's index into `nodes`.
+        target: The tensor of its index into `inputs`; or with no inputs, into `nodes`.
+        inputs: Where edges arrive, if a node has several inputs or shares one.
+        joins: The tensor of the size of the smallest subgraph that holds each edge. Without it, the strongest come
+            first.
+        curve: A quantity that was measured on subgraphs, along an axis of their sizes.
+        opening: The size that the page shows first.
+        note: How the curve was measured.
+
+    Example:
+        >>> ends = [rk.GraphNode(name="in", kind="embed"), rk.GraphNode(name="out", kind="logits")]
+        >>> graph = rk.SparseGraph(nodes=ends, weight="flow")
+    """
 
     nodes: list[GraphNode]
-    """In forward order."""
     weight: str
-    """The quantity on the edges."""
     source: str = "source"
-    """The tensor of indices into `nodes`."""
     target: str = "target"
-    """The tensor of indices into `inputs`; or with no inputs, into `nodes`."""
     inputs: list[GraphInput] = []
     joins: str | None = None
-    """The tensor with the size of the smallest subgraph that holds each edge. Without it, the strongest come first."""
     curve: str | None = None
-    """A quantity that was measured on subgraphs, along an axis of their sizes."""
     opening: int = 60
-    """The size that the page shows first."""
     note: str = ""
-    """How the curve was measured."""
 
 
 class TopWords(_Described):
@@ -240,32 +294,49 @@ class ImageReply(_Described):
 
 
 class FigureSpec(_Described):
-    """A figure that `plot` draws by name."""
+    """A figure that `plot` draws by name.
+
+    Args:
+        name: As `plot` takes it.
+        quantities: The names of those that it draws.
+        form: "single" draws one of them, by default the first; "panels" each in a panel; "curves" all on one plot;
+            "sum" bars with their running sum; "ranking" the largest cells; "strongest" the entries of the last axis
+            that peak highest; "histogram" the counts of the values; and "numbers" a bar for each single number.
+        along: The axis that curves run along, where there are several.
+        count: How many cells or entries a ranking draws by default.
+        title: In place of the result's.
+        label: What the quantities have in common, for the axis that they share.
+        absent: What to do if the result lacks the quantities.
+
+    Example:
+        >>> both = rk.FigureSpec(name="both", quantities=["before", "after"], form="curves")
+    """
 
     name: str
     quantities: list[str]
     form: Literal["single", "panels", "curves", "sum", "ranking", "strongest", "histogram", "numbers"] = "single"
-    """One of the quantities, by default the first; each in a panel; all on one plot; as bars with their running sum;
-    the largest cells as bars; the entries of the last axis that peak highest; its values' counts; or single numbers."""
     along: str | None = None
-    """The axis that curves run along, where there are several."""
     count: int | None = None
-    """How many cells, entries or edges are drawn by default."""
     title: str = ""
-    """In place of the result's."""
     label: str = ""
-    """What the quantities have in common, for the axis that they share."""
     absent: str = ""
-    """What to do if the result lacks the quantities."""
 
 
 class Notice(_Described):
-    """A reason to doubt a result. Programs read the code, which stays; people read the text, which may change."""
+    """A reason to doubt a result.
+
+    Args:
+        code: For programs. It doesn't change between versions.
+        text: For people.
+        prominent: Whether figures carry it too.
+
+    Example:
+        >>> few = rk.Notice(code="few_examples", text="Two examples say little of the spread.")
+    """
 
     code: str
     text: str
     prominent: bool = False
-    """Whether figures carry it too."""
 
 
 class Fact(_Described):
@@ -285,17 +356,35 @@ class Coverage(_Described):
 
 
 class ResultDescription(_Described):
-    """All of the above for one result. Whatever a method leaves out is filled in from its tensors and axes."""
+    """What a result says of itself. Whatever is left out is filled in from its tensors and axes.
+
+    Args:
+        title: The heading of its figures.
+        quantities: The first finding is the one on show.
+        coordinates: By axis.
+        figures: The first is `plot`'s default.
+        headline: The quantity that tables hold by default, if not the one on show.
+        graph: Its sparse graph, if it has one.
+        words: The likeliest words of each cell, as a lens gives them.
+        reply: An answer about an image.
+        notices: Reasons to doubt it.
+        facts: Lines about how it was made.
+        caption: A sentence that goes under its figures.
+        targets: What is explained in each example, in words.
+        prompts: Each example's clean prompt, as ids.
+        paired: Whether corrupt prompts were read too.
+        coverage: How many examples have been measured.
+
+    Example:
+        >>> norm = rk.Quantity(name="norm", title="norm", scale="positive")
+        >>> said = rk.ResultDescription(title="Norms of the stream", quantities=[norm])
+    """
 
     title: str = ""
     quantities: list[Quantity] = []
-    """The first finding is the one on show."""
     coordinates: dict[str, Coordinate] = {}
-    """By axis."""
     figures: list[FigureSpec] = []
-    """The first is `plot`'s default."""
     headline: str | None = None
-    """The quantity that tables hold by default, if not the first."""
     graph: SparseGraph | None = None
     words: TopWords | None = None
     reply: ImageReply | None = None
@@ -303,11 +392,8 @@ class ResultDescription(_Described):
     facts: list[Fact] = []
     caption: str = ""
     targets: list[str] = []
-    """What is explained in each example, in words."""
     prompts: list[list[int]] = []
-    """Each example's clean prompt, as ids."""
     paired: bool = False
-    """Whether corrupt prompts were read too."""
     coverage: Coverage | None = None
 
     def quantity(self, name: str | None = None) -> Quantity:

@@ -21,8 +21,8 @@ from rikugan.methods.descriptions.common import detail, interval_of, metric_fact
 
 _READABLE = 200
 _ENDS = [
-    ReferenceLine(value=0, title="no edges, the corrupt run"),
-    ReferenceLine(value=1, title="all edges, the clean run"),
+    ReferenceLine(value=0, title="the corrupt run"),
+    ReferenceLine(value=1, title="the clean run"),
 ]
 
 

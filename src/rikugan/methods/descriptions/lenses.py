@@ -76,4 +76,6 @@ def described_divergence(result: ProbeResult) -> ProbeResult:
 
 def _title(result: ProbeResult) -> str:
     count = result.metadata.get("n_prompts")
-    return f"{result.metadata['lens'].capitalize()} lens" + (f" of {count} prompt{'s' if count > 1 else ''}" if count else "")
+    return f"{result.metadata['lens'].capitalize()} lens" + (
+        f" of {count} prompt{'s' if count > 1 else ''}" if count else ""
+    )

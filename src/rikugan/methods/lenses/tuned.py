@@ -29,6 +29,7 @@ from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.checkpoints import Ledger
 from rikugan.jobs.choosing import Cluster
 from rikugan.jobs.executor import Executor, Shard, TaskContext
+from rikugan.methods.descriptions.lenses import described_divergence
 from rikugan.methods.layers import stream_site
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import WINDOW, FittedLens
@@ -170,12 +171,13 @@ class TunedLens(FittedLens):
                         totals[row, index] += float(_kl(target, binding.decode(stream))) * len(target)
                 n_tokens += len(target)
                 report(Progress(done, total))
-        return ProbeResult(
+        result = ProbeResult(
             {"kl": totals[0] / n_tokens, "logit_kl": totals[1] / n_tokens},
             {"kl": ("layer",), "logit_kl": ("layer",)},
             {"layer": list(map(str, layers))},
             provenance(binding, "lens_kl", []) | self.facts() | {"corpus": corpus.description, "n_tokens": n_tokens},
         )
+        return described_divergence(result)
 
     def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
         if (rate := finite_number(settings["lr"], "lr")) <= 0:

@@ -15,6 +15,7 @@ from rikugan.core.positions import PositionsLike, indices
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.methods.descriptions.dictionaries import described_features
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae import quality, reading
 from rikugan.methods.sae.dictionary import Dictionary
@@ -239,7 +240,7 @@ class SparseAutoencoder:
         return binding
 
     def _with_quality(self, result: ProbeResult) -> ProbeResult:
-        return replace(result, metadata=result.metadata | {"quality": self.quality.to_dict()})
+        return described_features(replace(result, metadata=result.metadata | {"quality": self.quality.to_dict()}))
 
     def __repr__(self) -> str:
         return f"{repr(self.dictionary)[:-1]}: {self.quality}>"
