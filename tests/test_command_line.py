@@ -12,6 +12,7 @@ from support import tiny
 from support.serving import COMMAND, client_for, server_process, socket_to, wait_for
 
 import rikugan as rk
+from rikugan.cli.common import table
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,13 @@ def test_help_doesnt_import_torch():
     assert (done.returncode, "serve" in done.stdout) == (0, True)
     assert "typer" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_a_table_aligns_wide_characters_and_keeps_markup_as_text():
+    assert table([("1", "鬱", "[red]x"), ("100", "abc", "y" * 300)], numbers=[0]).splitlines() == [
+        "  1  鬱   [red]x",
+        f"100  abc  {'y' * 300}",
+    ]
 
 
 def test_run_prints_json_and_saves(rikugan, folder, tmp_path):

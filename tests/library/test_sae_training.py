@@ -301,5 +301,7 @@ def test_the_command_line(rikugan, tmp_path):
     assert rikugan("sae", "check", folder, out, "--corpus", book, "--site", "blocks.0.hook_mlp_out")[0] == 1
     assert len(rikugan("sae", "run", folder, out, "a b")[1].splitlines()) == 3
     assert rikugan("sae", "profile", folder, out, book, "--features", "3,5")[1].splitlines()[3].split()[0] == "5"
+    profile = ("sae", "profile", folder, out, book, "--window", 8, "--windows", 1, "--features", 3)
+    assert rikugan(*profile, "--template-option", "nonsense")[0] == 1
     assert rikugan("sae", "convert", folder, out, "--out", tmp_path / "lens")[0] == 0
     assert (tmp_path / "lens" / "sae_weights.safetensors").is_file()

@@ -1,17 +1,21 @@
-"""What the commands share: the options for loading a model, and safe printing."""
+"""What the commands share: groups of options, such as those for loading a model, and safe printing."""
 
 from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import wraps
+from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import printable
@@ -28,15 +32,13 @@ NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Don't open the pa
 Token = Annotated[
     str | None, typer.Option(envvar=TOKEN_VARIABLE, help="What every client must send. By default one is made for you.")
 ]
-Window = Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")]
-Column = Annotated[str | None, typer.Option(help="The column or field that holds the text.")]
 Encoding = Annotated[str | None, typer.Option(help="For files that are neither Unicode nor cp1252, such as cp1251.")]
-Split = Annotated[str, typer.Option(help="Of a dataset.")]
 Cluster = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler, as in tcp://host:8786."),
 ]
 USUAL = LoadOptions()
+_WIDEST_TABLE = 100_000
 _LOAD_OPTIONS = {
     "device": Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default the best there is.")],
     "dtype": Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default float32 if it fits.")],
@@ -56,22 +58,31 @@ _LOAD_OPTIONS = {
 }
 
 
-def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options for loading a model. They reach it as one argument, `loading`."""
+Command = Callable[..., None]
 
-    @wraps(command)
-    def with_options(**given: Any) -> None:
-        loading = LoadOptions(**{name: given.pop(name) for name in _LOAD_OPTIONS})
-        command(**given, loading=loading)
 
-    own = [each for name, each in inspect.signature(command, eval_str=True).parameters.items() if name != "loading"]
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(USUAL, name), annotation=kind)
-        for name, kind in _LOAD_OPTIONS.items()
-    ]
-    with_options.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
-    with_options.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    return with_options
+def option_group(argument: str, defaults: Any, options: Mapping[str, Any]) -> Callable[[Command], Command]:
+    """A decorator that gives a command some options, which reach it as one `argument`: `defaults` with their values."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_options(**given: Any) -> None:
+            group = replace(defaults, **{name: given.pop(name) for name in options})
+            command(**given, **{argument: group})
+
+        own = [each for name, each in inspect.signature(command, eval_str=True).parameters.items() if name != argument]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(defaults, name), annotation=kind)
+            for name, kind in options.items()
+        ]
+        with_options.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        with_options.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        return with_options
+
+    return decorate
+
+
+loads_a_model = option_group("loading", USUAL, _LOAD_OPTIONS)
 
 
 def load(model: str, loading: LoadOptions) -> Prober:
@@ -91,9 +102,16 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def sources(names: list[str]) -> list[Path | str]:
-    """On a command line each names a file, a folder or a dataset, and is never the text itself."""
-    return [name if name.startswith("hf:") else Path(name) for name in names]
+def table(rows: Iterable[Sequence[str]], *, numbers: Container[int] = ()) -> str:
+    """Rows in aligned columns, never wrapped or cut. The columns at the places `numbers` align to the right."""
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    grid = Table.grid(padding=(0, 2))
+    for place in range(max(map(len, cells), default=0)):
+        grid.add_column(justify="right" if place in numbers else "left", no_wrap=True)
+    for row in cells:
+        grid.add_row(*row)
+    Console(file=(drawn := StringIO()), width=_WIDEST_TABLE, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
 
 
 def number_list(text: str | None, option: str, also: str = "") -> list[int] | None:

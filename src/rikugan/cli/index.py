@@ -7,21 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import (
-    USUAL,
-    Cluster,
-    Column,
-    Encoding,
-    Model,
-    Split,
-    Window,
-    load,
-    loads_a_model,
-    say,
-    show,
-    sources,
-)
-from rikugan.cli.templates import TemplateOption, WindowBos, template_options
+from rikugan.cli.common import USUAL, Cluster, Model, load, loads_a_model, say, show, table
+from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import visible
 from rikugan.server.settings import LoadOptions
@@ -32,6 +19,7 @@ if TYPE_CHECKING:
 
 
 @loads_a_model
+@reads_a_corpus
 def index(
     model: Model,
     corpus: Annotated[list[str], typer.Option(help="A file, a folder or hf:owner/dataset. Repeat it for more.")],
@@ -47,14 +35,10 @@ def index(
     top: Annotated[int, typer.Option(min=1, help="Top examples for each unit.")] = 20,
     samples: Annotated[int, typer.Option(min=1, help="Samples for each unit, over all quantiles.")] = 40,
     seed: Annotated[int, typer.Option(min=0, help="For the samples.")] = 0,
-    column: Column = None,
-    encoding: Encoding = None,
-    split: Split = "train",
-    bos: WindowBos = None,
-    template_option: TemplateOption = None,
     search: Annotated[str | None, typer.Option(help="Afterwards, list the units that peak on this word.")] = None,
     unit: Annotated[int | None, typer.Option(help="Afterwards, print this unit's examples.")] = None,
     cluster: Cluster = None,
+    reading: CorpusOptions = USUAL_READING,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Find what each neuron or feature responds to in your text. Stop it at any time: the same command resumes."""
@@ -62,18 +46,7 @@ def index(
         raise ArgumentError("Say what to index: --site, such as blocks.6.mlp.hook_post, or --sae and a dictionary.")
     if center and sae is None:
         raise ArgumentError("--center describes a dictionary, so it needs --sae.")
-    from rikugan.data.corpus import Corpus
-
-    texts = Corpus(
-        sources(corpus),
-        window,
-        windows,
-        column=column,
-        encoding=encoding,
-        split=split,
-        bos=bos,
-        template_options=template_options(template_option),
-    )
+    texts = reading.corpus(corpus, window, windows)
     prober = load(model, loading)
     stated: dict[str, Any] = {name: value for name, value in (("site", site), ("center", center)) if value}
     units = site if sae is None else prober.sae.load(sae, **stated)
@@ -101,8 +74,9 @@ def _show_search(prober: Prober, built: Index, text: str) -> None:
         tokens = tokens_of(prober.binding.vocabulary, text, prober.shape.vocab_size)
         reading = f", which the model reads as {spelt(tokens)}" if tokens else ""
         show(f"No unit's top examples peak on {text!r}{reading}.")
-    if found:
-        show("  Unit  Share  Maximum  Density  Peaks on")
+    rows = [("Unit", "Share", "Maximum", "Density", "Peaks on")]
     for hit in found:
         peaks = " ".join(map(visible, hit.tokens)) + (f"  “{hit.label}”" if hit.label else "")
-        show(f"{hit.unit:6}  {hit.share:5.0%}  {hit.maximum:7.3g}  {hit.density:7.2%}  {peaks}")
+        rows.append((str(hit.unit), f"{hit.share:.0%}", f"{hit.maximum:.3g}", f"{hit.density:.2%}", peaks))
+    if found:
+        show(table(rows, numbers=range(4)))

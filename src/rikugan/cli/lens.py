@@ -9,22 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import (
-    USUAL,
-    Cluster,
-    Column,
-    Encoding,
-    Model,
-    Split,
-    layer_list,
-    load,
-    loads_a_model,
-    say,
-    show,
-    sources,
-)
+from rikugan.cli.common import USUAL, Cluster, Model, layer_list, load, loads_a_model, say, show
+from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.cli.output import Replace, output_file
-from rikugan.cli.templates import TemplateOption, WindowBos, template_options
 from rikugan.core.files import make_folder, require_writable
 from rikugan.server.settings import LoadOptions
 
@@ -41,6 +28,7 @@ class LensKind(StrEnum):
 
 @app.command()
 @loads_a_model
+@reads_a_corpus
 def fit(
     model: Model,
     corpus: Annotated[
@@ -56,36 +44,22 @@ def fit(
         int | None, typer.Option(min=1, help="Stop after this many. By default the whole corpus, or 16 sampled ones.")
     ] = None,
     window: Annotated[int | None, typer.Option(min=2, help="The most tokens in a prompt. By default 128.")] = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    split: Split = "train",
-    bos: WindowBos = None,
-    template_option: TemplateOption = None,
     seed: Annotated[int, typer.Option(help="For sampled text.")] = 0,
     cluster: Cluster = None,
+    reading: CorpusOptions = USUAL_READING,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Fit a lens. Stop it at any time: the file is usable after every prompt, and the same command resumes."""
     chosen = layer_list(layers)
     from rikugan.core.progress import reporting
     from rikugan.core.tensorfile import file_kind
-    from rikugan.data.corpus import Corpus
     from rikugan.data.sampled import SampledCorpus
     from rikugan.methods.lenses import fitted, locations
 
     if out is not None:
         require_writable(out, file_kind("lens"))
     if corpus:
-        texts = Corpus(
-            sources(corpus),
-            window,
-            prompts,
-            column=column,
-            encoding=encoding,
-            split=split,
-            bos=bos,
-            template_options=template_options(template_option),
-        )
+        texts = reading.corpus(corpus, window, prompts)
     else:
         texts = SampledCorpus(prompts or fitted.SAMPLED_PROMPTS, window, seed)
         say(f"No corpus was given, so this uses {texts.description}.")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli import probe
-from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, show
+from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, show, table
 from rikugan.cli.output import Replace
 from rikugan.core.errors import ArgumentError
 from rikugan.server.settings import LoadOptions
@@ -138,8 +138,8 @@ def _as_text(found: dict[str, Any]) -> str:
         for value, ends in (("normalized", "normalized"), ("mean_effect", "effect"))
     ]
     reach = ["reach"] if any("reach" in cell for cell in found["cells"]) else []
-    table = [[*found["axes"], *(ends for _, ends in columns), *reach, ""]]
-    table += [
+    rows = [[*found["axes"], *(ends for _, ends in columns), *reach, ""]]
+    rows += [
         [
             *(str(cell[axis]).replace("\n", "↵") for axis in found["axes"]),
             *(estimate(cell, *column) for column in columns),
@@ -149,4 +149,4 @@ def _as_text(found: dict[str, Any]) -> str:
         for cell in found["cells"]
     ]
     heading = "{n_pairs} pairs, {direction}. Mean {metric}: clean {clean:.3f}, corrupt {corrupt:.3f}.".format(**found)
-    return "\n".join([heading, *probe.in_columns(table)])
+    return "\n".join([heading, table(rows)])

@@ -17,7 +17,7 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show
+from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show, table
 from rikugan.cli.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError, FileError, UnsupportedModelError
 from rikugan.server.settings import LoadOptions
@@ -317,10 +317,5 @@ def _as_text(method: Method, result: ProbeResult, top: int) -> str:
         lines += [f"With the image: {described.reply.text!r}", f"Without it: {described.reply.control_text!r}"]
     for cells in filter(None, tables):
         names = [name for name in cells[0] if name not in merged]
-        lines += ["", *in_columns([names, *([written(cell, name) for name in names] for cell in cells)])]
+        lines += ["", table([names, *([written(cell, name) for name in names] for cell in cells)])]
     return "\n".join(lines)
-
-
-def in_columns(table: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -9,22 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rikugan.cli.common import (
-    USUAL,
-    AsJson,
-    Cluster,
-    Column,
-    Encoding,
-    Model,
-    Split,
-    load,
-    loads_a_model,
-    number_list,
-    say,
-    show,
-    sources,
-)
-from rikugan.cli.templates import TemplateOption, WindowBos, template_options
+from rikugan.cli.common import USUAL, AsJson, Cluster, Model, load, loads_a_model, number_list, say, show, table
+from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import locked
 from rikugan.server.settings import LoadOptions
@@ -33,6 +19,7 @@ _SEARCH_WINDOWS = 4
 
 
 @loads_a_model
+@reads_a_corpus
 def prune(
     model: Model,
     corpus: Annotated[
@@ -53,13 +40,9 @@ def prune(
     skip: Annotated[
         int, typer.Option(min=0, help="Set the corpus's first windows aside. Without --held-out, evaluate on them.")
     ] = 0,
-    column: Column = None,
-    encoding: Encoding = None,
-    split: Split = "train",
-    bos: WindowBos = None,
-    template_option: TemplateOption = None,
     as_json: AsJson = False,
     cluster: Cluster = None,
+    reading: CorpusOptions = USUAL_READING,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Score a model's layers; or with --remove or --drop, prune it, measure what that costs, and export it."""
@@ -74,19 +57,7 @@ def prune(
     from rikugan.methods.pruning.plan import PrunePlan
 
     def text(names: list[str] | None, count: int, seed: int = 0, skip: int = 0) -> Corpus:
-        if not names:
-            return SampledCorpus(count, window, seed)
-        return Corpus(
-            sources(names),
-            window,
-            count,
-            skip=skip,
-            column=column,
-            encoding=encoding,
-            split=split,
-            bos=bos,
-            template_options=template_options(template_option),
-        )
+        return reading.corpus(names, window, count, skip) if names else SampledCorpus(count, window, seed)
 
     choosing, healing = (text(corpus, count, seed=skip, skip=skip) for count in (windows, heal_windows))
     testing = text(corpus, skip) if skip and not held_out else text(held_out, windows, seed=1)
@@ -111,15 +82,11 @@ def prune(
 
 
 def _scores_as_text(found: dict[str, Any]) -> str:
-    rows = enumerate(zip(found["block_influence"], found["kl"], found["perplexity"], strict=True))
-    return "\n".join(
-        [
-            "layer  Block Influence  KL without it  perplexity without it (with all: "
-            f"{found['original_perplexity']:.1f})",
-            *(f"{layer:>5}  {influence:>15.4f}  {kl:>13.4f}  {loss:>10.1f}" for layer, (influence, kl, loss) in rows),
-            found["caveat"],
-        ]
-    )
+    scores = enumerate(zip(found["block_influence"], found["kl"], found["perplexity"], strict=True))
+    rows = [(str(layer), f"{influence:.4f}", f"{kl:.4f}", f"{loss:.1f}") for layer, (influence, kl, loss) in scores]
+    perplexity = f"perplexity without it (with all: {found['original_perplexity']:.1f})"
+    header = ("layer", "Block Influence", "KL without it", perplexity)
+    return f"{table([header, *rows], numbers=range(4))}\n{found['caveat']}"
 
 
 def _mechanism_as_text(found: dict[str, Any]) -> str:

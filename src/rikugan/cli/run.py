@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
+from rikugan.cli.inputs import TemplateOption, template_options
 from rikugan.cli.output import Replace, output_file
-from rikugan.cli.templates import TemplateOption, template_options
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import size_text
 from rikugan.core.text import visible

@@ -10,23 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import (
-    USUAL,
-    AsJson,
-    Column,
-    Encoding,
-    Model,
-    Split,
-    Window,
-    load,
-    loads_a_model,
-    number_list,
-    say,
-    show,
-    sources,
-)
+from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, number_list, say, show, table
+from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, sources
 from rikugan.cli.output import Replace, output_file, output_folder
-from rikugan.cli.templates import TemplateOption, WindowBos, template_options
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import require_writable
 from rikugan.core.text import visible
@@ -60,6 +46,7 @@ class DictionaryKind(StrEnum):
 
 @app.command()
 @loads_a_model
+@reads_a_corpus
 def train(
     model: Model,
     corpus: Texts,
@@ -84,11 +71,7 @@ def train(
     special: Annotated[bool, typer.Option("--special", help="Train on special tokens too.")] = False,
     seed: Annotated[int, typer.Option(help="For the first weights and the order of tokens.")] = 0,
     window: Window = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    split: Split = "train",
-    bos: WindowBos = None,
-    template_option: TemplateOption = None,
+    reading: CorpusOptions = USUAL_READING,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Train a dictionary. Stop it at any time: the same command resumes."""
@@ -97,24 +80,22 @@ def train(
     require_writable(out, file_kind("dictionary"))
     if skip and not transcoder:
         raise ArgumentError("--skip is for transcoders. Add --transcoder.")
-    given = {"penalty": penalty, "prefixes": number_list(prefixes, "--prefixes")}
-    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    options: dict[str, Any] = {"penalty": penalty, "prefixes": number_list(prefixes, "--prefixes")}
     prober = load(model, loading)
     if transcoder:
-        recipe = prober.sae.transcoder(site, features, k, kind=kind.value, skip=skip, **options)
+        trainer = prober.sae.transcoder(site, features, k, kind=kind.value, skip=skip, **options)
     else:
-        recipe = prober.sae.of_kind(kind.value, site, features, k, **options)
-    reading: dict[str, Any] = {"window": window, "column": column, "encoding": encoding, "split": split}
-    reading |= {"bos": bos, "template_options": template_options(template_option)}
-    texts, kept_back = _corpus(prober, corpus, **reading), _corpus(prober, held_out, **reading) if held_out else None
+        trainer = prober.sae.of_kind(kind.value, site, features, k, **options)
+    texts, kept_back = (_corpus(prober, names, reading, window) for names in (corpus, held_out))
     say(f"Resuming {out}." if out.expanduser().exists() else f"Writing {out} every two minutes, and on Ctrl+C.")
     length: dict[str, Any] = {"tokens": tokens, "minutes": minutes, "batch": batch, "lr": lr, "buffer": buffer}
-    sae = recipe.fit(texts, held_out=kept_back, seed=seed, first=first, special=special, checkpoint=out, **length)
+    sae = trainer.fit(texts, held_out=kept_back, seed=seed, first=first, special=special, checkpoint=out, **length)
     show(f"{out}: {sae.n_features:,} features at {sae.output_site}. {sae.quality}")
 
 
 @app.command()
 @loads_a_model
+@reads_a_corpus
 def check(
     model: Model,
     dictionary: Source,
@@ -123,31 +104,13 @@ def check(
     center: Center = False,
     scale: Scale = None,
     window: Window = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    split: Split = "train",
-    bos: WindowBos = None,
-    template_option: TemplateOption = None,
     as_json: AsJson = False,
+    reading: CorpusOptions = USUAL_READING,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Measure how well a dictionary fits a model, and print its card. A poor fit exits with 1."""
     prober = load(model, loading)
-    texts = (
-        _corpus(
-            prober,
-            corpus,
-            window=window,
-            column=column,
-            encoding=encoding,
-            split=split,
-            bos=bos,
-            template_options=template_options(template_option),
-        )
-        if corpus
-        else None
-    )
-    sae = _open(prober, dictionary, site, center, scale, texts)
+    sae = _open(prober, dictionary, site, center, scale, _corpus(prober, corpus, reading, window))
     facts = {"kind": sae.kind, "site": sae.site, "features": sae.n_features, "digest": sae.digest}
     show(json.dumps(facts | sae.quality.to_dict()) if as_json else f"{sae.card}\nNow: {sae.quality}")
     raise typer.Exit(int(sae.quality.warning is not None))
@@ -175,15 +138,16 @@ def run(
             found.labels["pos"], found["top_features"].tolist(), found["top_values"].tolist(), strict=True
         )
     ]
-    for position, row in enumerate([] if as_json else rows):
-        cells = "  ".join(f"{feature}: {value:.3g}" for feature, value in row["features"])
-        show(f"{position:>4} {visible(row['token']):<16} {cells}")
-    if as_json:
-        show(json.dumps(rows))
+    lines = (
+        (str(position), visible(row["token"]), *(f"{feature}: {value:.3g}" for feature, value in row["features"]))
+        for position, row in enumerate(rows)
+    )
+    show(json.dumps(rows) if as_json else table(lines, numbers=[0]))
 
 
 @app.command()
 @loads_a_model
+@reads_a_corpus
 def profile(
     model: Model,
     dictionary: Source,
@@ -196,30 +160,25 @@ def profile(
     center: Center = False,
     scale: Scale = None,
     window: Window = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    split: Split = "train",
-    bos: WindowBos = None,
-    template_option: TemplateOption = None,
+    reading: CorpusOptions = USUAL_READING,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Print how often features are active, and the tokens that they promote."""
     chosen = number_list(features, "--features")
     with nullcontext() if out is None else output_folder(out, ["result.safetensors"], replace) as folder:
         prober = load(model, loading)
-        texts = _corpus(
-            prober, corpus, window=window, max_windows=windows, column=column, encoding=encoding, split=split
-        )
+        texts = _corpus(prober, corpus, reading, window, windows)
         found = _open(prober, dictionary, site, center, scale).profile(texts, chosen)
         if folder is not None:
             found.save(folder)
     facts, density = found.metadata, found["density"]
     show(f"{facts['n_tokens']:,} tokens. {facts['n_silent']:,} of {len(density):,} features were never active.")
-    show(f"{'feature':>7} {'density':>8} {'max':>8}  {'on':<16} promotes")
+    rows = [("feature", "density", "max", "on", "promotes")]
     for row in range(len(density)) if chosen else density.argsort(descending=True, stable=True)[:20].tolist():
         words = " ".join(map(visible, facts["promoted"][row][:6])) if "promoted" in facts else ""
-        peak = f"{found['max'][row]:>8.3g}  {visible(facts['max_tokens'][row] or ''):<16}"
-        show(f"{found.labels['feature'][row]:>7} {density[row]:>8.2%} {peak} {words}")
+        peak = f"{found['max'][row]:.3g}", visible(facts["max_tokens"][row] or "")
+        rows.append((found.labels["feature"][row], f"{density[row]:.2%}", *peak, words))
+    show(table(rows, numbers=range(3)))
 
 
 @app.command()
@@ -250,9 +209,11 @@ def _open(
     return prober.sae.load(source, site=site, center=center or None, scale=scale, corpus=corpus)
 
 
-def _corpus(prober: Prober, names: list[str], **reading: Any) -> Any:
-    from rikugan.data.corpus import Corpus
+def _corpus(
+    prober: Prober, names: list[str] | None, reading: CorpusOptions, window: int | None, windows: int | None = None
+) -> Any:
     from rikugan.methods.sae.inputs import holds_images
 
-    named = sources(names)
-    return named if holds_images(prober.binding, named) else Corpus(named, **reading)
+    if not names:
+        return None
+    return sources(names) if holds_images(prober.binding, sources(names)) else reading.corpus(names, window, windows)
