@@ -7,6 +7,7 @@ from support import tiny
 from support.serving import serving, wait_for
 
 import rikugan as rk
+from rikugan.methods.index import building
 from rikugan.server.jobs.job import Job
 
 
@@ -45,9 +46,11 @@ def test_a_reload_follows_each_job_and_chat_answers_during_a_sweep(site, tmp_pat
         tab.until(shown)
         assert [x["id"] for x in http.get("/jobs").json() if x["subject"] == job["subject"]] == [job["id"]]
         tab.page.locator(stop).first.click()
-        wait_for(lambda: http.get(f"/jobs/{job['id']}").json()["state"] == "cancelled")
+        wait_for(lambda: http.get(f"/jobs/{job['id']}").json()["state"] != "running")
+        assert http.get(f"/jobs/{job['id']}").json()["state"] == "cancelled"
 
     monkeypatch.setattr(Job, "report", held_until_cancelled)
+    monkeypatch.setattr(building, "SHARD_TOKENS", {"cpu": 8, "cuda": 8})
     tab.do("workspace probe", 'pair "c y" "d y" " a" " b"', "pairs add")
     button(tab, "Run").click()
     tab.until("Object.values(s.outcomes)[0]?.done > 0")
@@ -63,7 +66,7 @@ def test_a_reload_follows_each_job_and_chat_answers_during_a_sweep(site, tmp_pat
     tab.do("cancel all")
     tab.until("s.status.fit.state === 'cancelled'")
 
-    tab.do("workspace explore", "features on", "index build layer 0 --corpus sampled --window 8 --windows 2")
+    tab.do("workspace explore", "features on", "index build layer 0 --corpus sampled --window 8 --windows 4")
     stopped_after_a_reload("index", "s.indexing?.done > 0", ".indexing button")
 
     tab.do("workspace prune")
