@@ -1,4 +1,7 @@
-"""Write the page's message types from the server's pydantic models. A test fails when the file is stale."""
+"""Write the page's types from the server's pydantic models and its OpenAPI routes.
+
+A test fails when the file is stale.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,12 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from rikugan.server import common_messages, messages
+from rikugan.server.app import create_app
 from rikugan.server.features import messages as index_messages
 from rikugan.server.probe import messages as probe_messages
 from rikugan.server.prune import messages as prune_messages
 from rikugan.server.saving import work
+from rikugan.server.settings import Settings
 from rikugan.views import chat_schema, schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
@@ -37,14 +42,43 @@ def typescript() -> str:
             always = name in sent_whole or field in definition.get("required", ())
             lines.append(f"  {field}{'' if always else '?'}: {_type(described)};")
         lines.append("}")
-    return "\n".join(lines) + "\n"
+    rest = create_app(Settings(), lambda _: None).openapi()
+    for name, definition in sorted(rest["components"]["schemas"].items()):
+        if "properties" not in definition:  # a union with a name of its own
+            lines += ["", f"export type {name} = {_type(definition)};"]
+    lines += ["", "export interface Routes {"]
+    for path, operations in sorted(rest["paths"].items()):
+        for method, operation in sorted(operations.items()):
+            lines += [f'  "{method.upper()} {path}": {{', *_route(method, operation), "  };"]
+    return "\n".join([*lines, "}", ""])
+
+
+def _route(method: str, operation: dict[str, Any]) -> list[str]:
+    """The lines for one route's request and answer. An answer that is a file has the type `never`."""
+    fields = [
+        f"{each['name']}{'' if each['required'] else '?'}: {_type(each['schema'])}"
+        for each in operation.get("parameters", ())
+        if each["in"] in ("path", "query")
+    ]
+    if body := operation.get("requestBody"):
+        fields.append(f"body{'' if body.get('required') else '?'}: {_json_type(body) or 'Blob'}")
+    elif method == "put":  # an upload, which the route reads as a stream
+        fields.append("body: Blob")
+    success = next(answer for code, answer in operation["responses"].items() if code.startswith("2"))
+    request = f"{{ {'; '.join(fields)} }}" if fields else "{ body?: never }"
+    return [f"    request: {request};", f"    answer: {_json_type(success) or 'never'};"]
+
+
+def _json_type(described: dict[str, Any]) -> str | None:
+    content = described.get("content", {}).get("application/json")
+    return _type(content.get("schema")) if content else None
 
 
 def _type(described: Any) -> str:
     if not isinstance(described, dict):
         return "unknown"
     if "$ref" in described:
-        return str(described["$ref"].rpartition("/")[2])
+        return str(described["$ref"].rpartition("/")[2]).removesuffix("-Input").removesuffix("-Output")
     if "const" in described or "enum" in described:
         return " | ".join(json.dumps(value) for value in described.get("enum") or [described["const"]])
     if options := described.get("anyOf") or described.get("oneOf"):

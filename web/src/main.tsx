@@ -22,6 +22,7 @@ import { getState } from "./shell/state/store";
 import { App } from "./shell/App";
 import { listenForKeys } from "./shell/keys";
 import { parts } from "./shell/workspaces";
+import { keepFetching } from "./shell/state/fetching";
 
 /** The page's scripting interface, described in docs/explore.md. */
 const rikugan = {
@@ -35,6 +36,7 @@ const rikugan = {
 Object.assign(window, { rikugan });
 
 for (const part of parts) part.start?.();
+keepFetching();
 keepTime();
 keepAddressAndTab();
 listenForKeys();

@@ -32,7 +32,10 @@ const server = {
   hangs: false,
   json: async () => ({ problem: null, layer_parameters: SCORE.map(() => 100), fixed: [0], export_folder: "out" }),
   close: () => undefined,
-  cancel: async (id: string) => void server.cancelled.push(id),
+  jobs: {
+    cancel: async (id: string) => void server.cancelled.push(id),
+    start: (question: Prune) => server.prune(question),
+  },
   async prune(question: Prune): Promise<{ result: Partial<PruneResult> }> {
     server.asked.push(question);
     if (server.hangs) await new Promise(() => undefined);

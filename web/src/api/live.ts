@@ -7,6 +7,7 @@ import type { FromWorker, ToWorker } from "./socket.worker";
 import SocketWorker from "./socket.worker?worker&inline";
 import { type Batch, type DataSource, hasCode, Refusal, type ViewRequest } from "./source";
 import { rememberToken } from "./tokens";
+import { type Asking, type Route, type RouteAnswer, spell } from "./routes";
 
 export type Job = Wire.Step["job"];
 export type SpokenJob = Wire.Chat | Wire.Rethink | Wire.SteerUnit | Wire.Control;
@@ -53,14 +54,11 @@ export class LiveSource implements DataSource {
   }
 
   inspect(recording: string, { kind, layer, index, key }: Wire.Unit, position: number): Promise<Wire.Inspection> {
-    const path = {
-      layer: [layer],
-      head: [layer, index],
-      neuron: [layer, index],
-      expert: [layer, index],
-      edge: [layer, index, key],
-    }[kind];
-    return this.json("GET", `inspect/${kind}/${path.join("/")}?recording=${recording}&position=${position}`);
+    const at = { layer, recording, position };
+    if (kind === "layer") return this.json("GET /inspect/layer/{layer}", at);
+    if (kind === "head") return this.json("GET /inspect/head/{layer}/{head}", { ...at, head: index });
+    if (kind === "edge") return this.json("GET /inspect/edge/{layer}/{head}/{key}", { ...at, head: index, key });
+    return this.json(`GET /inspect/${kind}/{layer}/{index}`, { ...at, index });
   }
 
   async follow(recording: string, onBatch: (batch: Batch) => void): Promise<void> {
@@ -78,21 +76,20 @@ export class LiveSource implements DataSource {
   }
 
   /** `word` is a token's id, or text for which the server finds the token. */
-  trace(recording: string, lens: string, word: number | string): Promise<Wire.Trace> {
-    const query = new URLSearchParams({ recording, lens, [typeof word === "number" ? "token" : "word"]: String(word) });
-    return this.json("GET", `chat/trace?${query}`);
+  trace(recording: string, lens: Wire.LensInfo["id"], word: number | string): Promise<Wire.Trace> {
+    return this.json("GET /chat/trace", {
+      recording,
+      lens,
+      ...(typeof word === "number" ? { token: word } : { word }),
+    });
   }
 
   status(): Promise<Wire.Status> {
     return this.ask({ type: "status" });
   }
 
-  async json<T>(method: string, path: string, body?: unknown): Promise<T> {
-    return (await rest(this.address, method, path, body)).json() as Promise<T>;
-  }
-
-  async file(method: string, path: string, body?: unknown): Promise<Response> {
-    return rest(this.address, method, path, body);
+  async json<R extends Route>(route: R, ...request: Asking<R>): Promise<RouteAnswer<R>> {
+    return (await rest(this.address, route, ...request)).json() as Promise<RouteAnswer<R>>;
   }
 
   close(): void {
@@ -104,7 +101,7 @@ export class LiveSource implements DataSource {
   /** REST goes first: a refused WebSocket never tells a page why. */
   private async connect(): Promise<void> {
     try {
-      if (this.state !== "closed") await rest(this.address, "GET", "status");
+      if (this.state !== "closed") await rest(this.address, "GET /status");
       rememberToken(this.address);
       this.post({ connect: socketUrl(this.address) });
     } catch (error) {
@@ -178,7 +175,8 @@ export class LiveSource implements DataSource {
 const disconnected = ({ base }: Address): Refusal =>
   new Refusal(`The server at ${base} doesn't answer. Check that \`rikugan serve\` is running.`, "Disconnected");
 
-export async function rest(address: Address, method: string, path: string, body?: unknown): Promise<Response> {
+export async function rest<R extends Route>(address: Address, route: R, ...[request]: Asking<R>): Promise<Response> {
+  const { method, path, body } = spell(route, request);
   const headers = new Headers(body === undefined || body instanceof Blob ? {} : { "Content-Type": "application/json" });
   if (address.token) headers.set("Authorization", `Bearer ${address.token}`);
   const response = await fetch(address.base + path, {

@@ -1050,3 +1050,252 @@ export interface Words {
   notice: string | null;
   final: boolean;
 }
+
+export type JobBody = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | Probe | Prune | BuildIndex | FitRequest | LoadModel;
+
+export interface Routes {
+  "GET /chat/recommended": {
+    request: { body?: never };
+    answer: Recommendation;
+  };
+  "GET /chat/trace": {
+    request: { recording?: string | null; lens?: "jacobian" | "tuned" | "logit" | null; token?: number | null; word?: string | null; model?: string | null };
+    answer: Trace;
+  };
+  "DELETE /corpora": {
+    request: { source: string };
+    answer: CorpusEntry[];
+  };
+  "GET /corpora": {
+    request: { body?: never };
+    answer: CorpusEntry[];
+  };
+  "PUT /corpora": {
+    request: { name?: string; body: Blob };
+    answer: CorpusEntry;
+  };
+  "GET /dictionaries": {
+    request: { body?: never };
+    answer: DictionaryEntry[];
+  };
+  "GET /export/activations": {
+    request: { first?: number; last?: number | null; format?: "safetensors" | "npz"; recording?: string | null; model?: string | null };
+    answer: never;
+  };
+  "POST /export/chat": {
+    request: { body: ChatExport };
+    answer: never;
+  };
+  "POST /export/python": {
+    request: { body: ScriptRequest };
+    answer: never;
+  };
+  "GET /export/recording": {
+    request: { format?: "rikugan" | "html"; max_mb?: number; recording?: string | null; model?: string | null };
+    answer: never;
+  };
+  "GET /health": {
+    request: { body?: never };
+    answer: Record<string, boolean>;
+  };
+  "PUT /images": {
+    request: { body: Blob };
+    answer: UploadedImage;
+  };
+  "GET /indexes": {
+    request: { model?: string | null };
+    answer: IndexEntry[];
+  };
+  "GET /indexes/{key}/active": {
+    request: { key: string; recording?: string | null; position?: number | null; most?: number; model?: string | null };
+    answer: ActiveUnits;
+  };
+  "GET /indexes/{key}/search": {
+    request: { key: string; q?: string; most?: number; model?: string | null };
+    answer: UnitSummary[];
+  };
+  "GET /indexes/{key}/units/{unit}": {
+    request: { key: string; unit: number; recording?: string | null; model?: string | null };
+    answer: UnitCard;
+  };
+  "PUT /indexes/{key}/units/{unit}/label": {
+    request: { unit: number; key: string; model?: string | null; body: Label };
+    answer: UnitSummary;
+  };
+  "POST /inference/cancel": {
+    request: { recording?: string | null };
+    answer: InferenceState;
+  };
+  "POST /inference/run": {
+    request: { body: RunBody };
+    answer: InferenceState;
+  };
+  "GET /inference/state": {
+    request: { body?: never };
+    answer: InferenceState;
+  };
+  "GET /inspect/edge/{layer}/{head}/{key}": {
+    request: { layer: number; head: number; key: number; position?: number | null; recording?: string | null; model?: string | null };
+    answer: Inspection;
+  };
+  "GET /inspect/expert/{layer}/{index}": {
+    request: { layer: number; index: number; position?: number | null; recording?: string | null; model?: string | null };
+    answer: Inspection;
+  };
+  "GET /inspect/head/{layer}/{head}": {
+    request: { layer: number; head: number; position?: number | null; recording?: string | null; model?: string | null };
+    answer: Inspection;
+  };
+  "GET /inspect/layer/{layer}": {
+    request: { layer: number; position?: number | null; recording?: string | null; model?: string | null };
+    answer: Inspection;
+  };
+  "GET /inspect/neuron/{layer}/{index}": {
+    request: { layer: number; index: number; position?: number | null; recording?: string | null; model?: string | null };
+    answer: Inspection;
+  };
+  "GET /investigations": {
+    request: { body?: never };
+    answer: InvestigationEntry[];
+  };
+  "PUT /investigations/{name}": {
+    request: { name: string; replace?: boolean; over?: number | null; body: TabState };
+    answer: SavedInvestigation;
+  };
+  "POST /investigations/{name}/open": {
+    request: { name: string };
+    answer: TabState;
+  };
+  "GET /jobs": {
+    request: { ended?: number };
+    answer: JobStatus[];
+  };
+  "POST /jobs": {
+    request: { body: JobBody };
+    answer: JobStatus;
+  };
+  "DELETE /jobs/{key}": {
+    request: { key: string };
+    answer: JobStatus;
+  };
+  "GET /jobs/{key}": {
+    request: { key: string };
+    answer: JobStatus;
+  };
+  "POST /jobs/{key}/resume": {
+    request: { key: string };
+    answer: JobStatus;
+  };
+  "POST /lenses/fetch": {
+    request: { model?: string | null };
+    answer: Status;
+  };
+  "GET /models": {
+    request: { body?: never };
+    answer: ModelEntry[];
+  };
+  "POST /models/check": {
+    request: { model?: string | null };
+    answer: Status;
+  };
+  "POST /models/unload": {
+    request: { model?: string | null };
+    answer: Status;
+  };
+  "GET /models/{model_id}/info": {
+    request: { model_id: string };
+    answer: ModelInfo;
+  };
+  "GET /models/{model_id}/layers": {
+    request: { model_id: string };
+    answer: LayerEntry[];
+  };
+  "POST /models/{model_id}/load": {
+    request: { model_id: string; keep?: boolean };
+    answer: ModelInfo;
+  };
+  "POST /models/{model_id}/unload": {
+    request: { model_id: string };
+    answer: Status;
+  };
+  "POST /models/{model_id}/use": {
+    request: { model_id: string };
+    answer: Status;
+  };
+  "POST /probe/ablation": {
+    request: { model?: string | null; body: AblationRequest };
+    answer: EditSpec[];
+  };
+  "POST /probe/align": {
+    request: { model?: string | null; body: AlignRequest };
+    answer: AlignedPair[];
+  };
+  "GET /probe/methods": {
+    request: { model?: string | null };
+    answer: MethodInfo[];
+  };
+  "PUT /probe/pair-file": {
+    request: { name?: string; clean?: string | null; corrupt?: string | null; answer?: string | null; wrong?: string | null; answers?: "auto" | "text" | "ids"; model?: string | null; body: Blob };
+    answer: PairFile;
+  };
+  "PUT /probe/pairs": {
+    request: { name?: string; clean?: string | null; corrupt?: string | null; answer?: string | null; wrong?: string | null; answers?: "auto" | "text" | "ids"; model?: string | null; body: Blob };
+    answer: PairSpec[];
+  };
+  "GET /probe/{key}/figure": {
+    request: { key: string; name?: string | null; format?: "png" | "svg"; quantity?: string | null; example?: number | null; edges?: number | null };
+    answer: never;
+  };
+  "GET /probe/{key}/file": {
+    request: { key: string };
+    answer: never;
+  };
+  "GET /probe/{key}/table": {
+    request: { key: string; name?: string | null; example?: number | "mean" | null; edges?: number | null };
+    answer: never;
+  };
+  "GET /prune": {
+    request: { model?: string | null };
+    answer: Prunable;
+  };
+  "GET /recording/frame/{t}": {
+    request: { t: number; recording?: string | null; model?: string | null };
+    answer: FrameDetail;
+  };
+  "GET /recording/frames": {
+    request: { recording?: string | null; model?: string | null };
+    answer: FrameEntry[];
+  };
+  "GET /recordings": {
+    request: { id?: string | null };
+    answer: RecordingEntry[];
+  };
+  "GET /results/{key}/file": {
+    request: { key: string };
+    answer: never;
+  };
+  "GET /status": {
+    request: { body?: never };
+    answer: Status;
+  };
+  "GET /tabs": {
+    request: { body?: never };
+    answer: TabEntry[];
+  };
+  "DELETE /tabs/{key}": {
+    request: { key: string };
+    answer: TabEntry[];
+  };
+  "GET /tabs/{key}": {
+    request: { key: string };
+    answer: TabWork;
+  };
+  "PUT /tabs/{key}": {
+    request: { key: string; body: TabUpdate };
+    answer: TabEntry;
+  };
+  "GET /tokens": {
+    request: { text: string; model?: string | null };
+    answer: string[];
+  };
+}

@@ -1,6 +1,6 @@
 import { plural } from "../charts/text";
 import { shownIn } from "../shell/commands/registry";
-import { getState, setState, store } from "../shell/state/store";
+import { setState } from "../shell/state/store";
 import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
 import { Chat } from "./Chat";
 import { ChatBar } from "./ChatBar";
@@ -11,11 +11,10 @@ import { thoughtCommands } from "./commands/thoughts";
 import { chatKeys } from "./keys";
 import { ChatPanel } from "./panel/ChatPanel";
 import { chatFields, followChatLink } from "./state/link";
-import { keepWordsFresh, traceSettled, wordsSettled } from "./state/listening";
+import { chatQueries, wordsSettled } from "./state/listening";
 import { keepPace } from "./state/pace";
 import { chatOfReplay } from "./state/reducers";
 import { placesOf, requireChat, shownPlace } from "./state/select";
-import { runDueControl, stopReply } from "./state/speaking";
 import { chatTrack } from "./state/track";
 import { saved, transient } from "./state/types";
 
@@ -35,18 +34,14 @@ export const chat: Workspace = {
   transient,
   timeline: { fields: ["chat", "heard", "following"], track: chatTrack, refuse: requireChat },
   link: { write: chatFields, follow: followChatLink },
-  start() {
-    keepWordsFresh();
-    keepPace();
-    store.subscribe(() => runDueControl(getState()));
-  },
-  stop: stopReply,
+  start: keepPace,
+  queries: chatQueries,
   ready: () => wordsSettled("any"),
-  settled: () => wordsSettled("all").then(traceSettled),
+  settled: () => wordsSettled("any"),
   onReplay({ chat, info }) {
     if (chat) setState(chatOfReplay(chat, info.model.id));
   },
-  onWork: () => setState(transient),
+  onWork: () => setState(({ recommended }) => ({ ...transient, recommended })),
   recordings: ({ chat }) => placesOf([...chat.earlier.flat(), ...chat.turns]).map(({ reply }) => reply.recording),
   summary({ chat }) {
     const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);

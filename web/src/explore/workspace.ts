@@ -1,7 +1,6 @@
 import { plural } from "../charts/text";
 import { requireLoaded } from "../shell/commands/arguments";
 import { shownIn } from "../shell/commands/registry";
-import { server } from "../shell/state/sources";
 import { getState, setState } from "../shell/state/store";
 import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
 import { displayCommands } from "./commands/display";
@@ -14,7 +13,7 @@ import { Explore } from "./Explore";
 import { exploreKeys } from "./keys";
 import { Panel } from "./panel/Panel";
 import { PromptBox } from "./PromptBox";
-import { detailsSettled, keepDetailsFresh } from "./state/details";
+import { detailQueries, detailsSettled, dropStaleDetails } from "./state/details";
 import { followViewLink, viewFields } from "./state/link";
 import { adopt, followStatus, showRun } from "./state/recordings";
 import { scene, sceneStarted } from "./state/scene";
@@ -56,21 +55,11 @@ export const explore: Workspace = {
   link: { write: viewFields, follow: followViewLink },
   start() {
     setState({ tourStep: tourSeen.read() ? null : 0 });
-    keepDetailsFresh();
+    dropStaleDetails();
   },
+  queries: detailQueries,
   ready: sceneStarted,
-  settled: () =>
-    detailsSettled()
-      .then(sceneStarted)
-      .then(() => scene.settled()),
-  stop() {
-    // A generation that this tab only follows, as after a reload.
-    const { busy, loaded, connection } = getState();
-    const info = busy || connection === "replay" ? undefined : loaded?.info;
-    const growing = info?.stop_reason === null && info.tokens.length > info.n_positions;
-    if (growing) void server().jobs.cancel(info.id);
-    return growing;
-  },
+  settled: () => sceneStarted().then(() => scene.settled()),
   onSource: ({ display, tourStep, flights }) => ({ display, tourStep, flights: flights + 1 }),
   onStatus: followStatus,
   onReplay: ({ info }) => adopt(info.id),

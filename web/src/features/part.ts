@@ -3,14 +3,14 @@
 import type { Part } from "../shell/workspaces";
 import { featureCommands } from "./commands/features";
 import { stopBuilding } from "./state/building";
-import { featuresSettled, keepFeaturesFresh } from "./state/sync";
+import { featureQueries, watchIndexes } from "./state/sync";
 import { saved, transient } from "./state/types";
 
 export const features: Part = {
   saved,
   transient,
   commands: featureCommands,
-  start: keepFeaturesFresh,
-  settled: featuresSettled,
+  start: watchIndexes,
+  queries: featureQueries,
   stop: stopBuilding,
 };

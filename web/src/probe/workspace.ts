@@ -13,7 +13,7 @@ import { Probe } from "./Probe";
 import { ProbeBar } from "./ProbeBar";
 import { stopProbe } from "./state/running";
 import { probeSteps, shownEntry } from "./state/select";
-import { keepProbeFresh, probeSettled } from "./state/sync";
+import { followResults, probeQueries, probeSettled } from "./state/sync";
 import { saved, transient } from "./state/types";
 
 export const probe: Workspace = {
@@ -37,7 +37,8 @@ export const probe: Workspace = {
   ],
   saved,
   transient,
-  start: keepProbeFresh,
+  start: followResults,
+  queries: probeQueries,
   settled: probeSettled,
   stop: stopProbe,
   onWork: () => setState({ outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null }),

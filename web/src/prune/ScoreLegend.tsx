@@ -7,7 +7,7 @@ import type { Scale } from "../charts/scale";
 import { SAMPLED } from "./state/acting";
 import { keyOf, resultOf, scoresQuestion } from "./state/select";
 import type { Bench, ScoreKind } from "./state/types";
-import { wishesOf } from "./state/needs";
+import { neededMeasurements } from "./state/needs";
 import { ColourBar } from "../shell/widgets/ColourBar";
 import { useSelect } from "../shell/widgets/useFields";
 import { Do } from "./input";
@@ -19,7 +19,7 @@ function Unmeasured({ bench, kind }: { bench: Bench; kind: ScoreKind }): ReactNo
   const finding = useFinding(question);
   const [wished, stopped] = useSelect((state) => {
     const key = keyOf(state, question);
-    return [wishesOf(state).has(key), state.prune.damageStopped === key];
+    return [neededMeasurements(state).has(key), state.prune.damageStopped === key];
   });
   const subject = kind === "damage" && bench.plan.drop.length ? " for this plan" : "";
   const sampling = bench.corpus.source === SAMPLED ? ", on text that the model first writes" : "";

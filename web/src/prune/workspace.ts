@@ -7,7 +7,7 @@ import { PrunePanel } from "./panel/PrunePanel";
 import { PreviewBadge } from "./PreviewBadge";
 import { Prune } from "./Prune";
 import { PruneBar } from "./PruneBar";
-import { keepPruneFresh } from "./state/sync";
+import { pruneQueries, watchPruning } from "./state/sync";
 import { stopSlowWork } from "./state/needs";
 import { saved, transient } from "./state/types";
 import { watchActor } from "./input";
@@ -33,7 +33,8 @@ export const prune: Workspace = {
   transient,
   start() {
     watchActor();
-    keepPruneFresh();
+    watchPruning();
   },
+  queries: pruneQueries,
   takeFile: takeCorpus,
 };

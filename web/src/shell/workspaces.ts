@@ -9,6 +9,7 @@ import type { Arguments } from "./commands/arguments";
 import type { Command } from "./commands/registry";
 import type { State, Work } from "./state/store";
 import type { Track } from "./state/track";
+import type { Queries } from "../api/queries";
 
 export interface Keys {
   meanings: [key: string, meaning: string][];
@@ -42,11 +43,13 @@ export interface Part {
   /** Its other fields of `State`, as they start with each source. */
   transient: Partial<State>;
   commands: Command[];
-  /** Called once, before the first source opens. It subscribes to the store, and sets up its queries. */
+  /** Called once, before the first source opens. It may subscribe to the store. */
   start?(): void;
+  /** What must be fetched for what it shows now. A slot's name is unique in the page. */
+  queries?(state: State): Queries;
   /** What a command waits for before it runs. */
   ready?(): Promise<unknown>;
-  /** Resolves when what it shows has arrived, or has failed. A command waits for this after it has run. */
+  /** What a command waits for after it has run, besides the queries. */
   settled?(): Promise<unknown>;
   /** For `cancel`: stops a job of its own that doesn't make the page `busy`. Returns whether there was one. */
   stop?(): boolean;

@@ -1,7 +1,7 @@
 /** Chat's form of the command `export`. */
 
 import type { ChatExport } from "../../api/messages.generated";
-import { fetchAndDownload, fileName } from "../../shell/commands/files";
+import { downloadFrom, fileName } from "../../shell/commands/files";
 import { requireIdle, restore } from "../../shell/state/recordings";
 import { server } from "../../shell/state/sources";
 import { getState } from "../../shell/state/store";
@@ -28,6 +28,6 @@ export const chatExporter: Exporter = {
     }));
     for (const { recording } of turns.flatMap((turn) => turn.replies)) await restore(recording);
     const body: ChatExport = { turns, lenses: [...LENS_IDS] };
-    return fetchAndDownload("POST", "export/chat", `${fileName(shown.model)}-chat-${shown.recording}.html`, body);
+    return downloadFrom(`${fileName(shown.model)}-chat-${shown.recording}.html`, "POST /export/chat", { body });
   },
 };

@@ -41,7 +41,7 @@ const ACTIONS: Record<string, (args: Arguments) => Promise<string>> = {
     requireChatModel();
     setState({ fetchingLens: true });
     await server()
-      .json("POST", "lenses/fetch")
+      .json("POST /lenses/fetch")
       .finally(() => setState({ fetchingLens: false }));
     await refreshStatus();
     return listing();

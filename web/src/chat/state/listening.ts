@@ -1,17 +1,17 @@
 /** Keeps the columns of the reply on show, and the picked word's trace, in step with the lenses on show. */
 
-import type { LensInfo, Recommendation, Words } from "../../api/messages.generated";
-import { isPassing, messageOf } from "../../api/source";
+import type { LensInfo, Words } from "../../api/messages.generated";
 import { restore } from "../../shell/state/recordings";
 import { cutShort } from "../../explore/state/reducers";
 import { heldAs, server } from "../../shell/state/sources";
-import { getState, setState, type State, store } from "../../shell/state/store";
+import { getState, setState, type State, until } from "../../shell/state/store";
 import { gather, hear } from "./reducers";
 import {
   editionOf,
   furthest,
   heardOf,
   readable,
+  readerOf,
   shownLenses,
   shownPlace,
   tokensSaid,
@@ -19,13 +19,11 @@ import {
   unfinishedReply,
 } from "./select";
 import type { Heard, LensId, Reply } from "./types";
+import { type Queries, query } from "../../api/queries";
+import { queriesSettled, routeQuery, syncQueries } from "../../shell/state/fetching";
 
-/** The recordings and lenses for which a request is open, with a promise of something to show. */
-const open = new Map<string, Promise<void>>();
-/** What each was last asked for, so that a refusal isn't asked for again and again. */
-const asked = new Map<string, string>();
-const tracing = new Map<LensId, Promise<void>>();
-let recommendedFor: string | null = null;
+/** The recordings and lenses, with a slash between, whose columns a running job brings itself. */
+const brought = new Set<string>();
 
 /** A handler for one request's messages. Columns that are being read again stay on show until the new ones are whole. */
 export function collector(): (words: Words) => void {
@@ -43,121 +41,76 @@ export function collector(): (words: Words) => void {
 
 /** While `job` runs it brings these columns itself. */
 export async function bringing(recording: string, lenses: LensId[], job: () => Promise<void>): Promise<void> {
-  const keys = lenses.map((lens) => `${recording}/${lens}`);
-  for (const key of keys) open.set(key, Promise.resolve());
+  for (const lens of lenses) brought.add(`${recording}/${lens}`);
   try {
     await job();
   } finally {
-    for (const key of keys) open.delete(key);
-    sync();
+    for (const lens of lenses) brought.delete(`${recording}/${lens}`);
+    syncQueries();
   }
 }
 
 /** With no lens, it asks for whatever the server read while it held the reply's model. */
-function fetchWords(recording: string, lens: LensId | null, underWay: boolean): void {
-  const key = `${recording}/${lens}`;
+function wordsQuery(state: State, { recording, ending, model }: Reply, lens: LensInfo | null): Queries {
+  const name = `${recording}/${lens?.id ?? null}`;
+  const heard = lens ? state.heard[recording]?.[lens.id] : furthest(state);
+  if (brought.has(name) || (heard?.complete && (!lens || editionOf(heard.lens) === editionOf(lens)))) return {};
   const note = (problem?: string) =>
-    setState(({ heardProblems }) => ({ heardProblems: { ...heardProblems, [key]: problem } }));
-  const read = async (showable: () => void) => {
-    const take = collector();
-    try {
-      await restore(recording);
-      if (getState().heardProblems[key]) note();
-      if (underWay && recording === getState().chat.shown && !furthest(getState())) setState({ following: true });
-      await server().listen({ type: "words", recording, lenses: lens ? [lens] : [] }, (words) => {
-        take(words);
-        if (underWay) showable();
-      });
-    } catch (error) {
-      if (!isPassing(error)) note(messageOf(error));
-    }
-    open.delete(key);
-    sync();
-    showable();
+    setState(({ heardProblems }) => ({ heardProblems: { ...heardProblems, [name]: problem } }));
+  const underWay = lens !== null && ending === null;
+  const fetch = async () => {
+    await restore(recording);
+    if (getState().heardProblems[name]) note();
+    if (underWay && recording === getState().chat.shown && !furthest(getState())) setState({ following: true });
+    await server().listen({ type: "words", recording, lenses: lens ? [lens.id] : [] }, collector());
+    return true;
   };
-  open.set(key, new Promise((showable) => queueMicrotask(() => void read(showable))));
+  const key = ["words", name, lens && editionOf(lens), heldAs(state, model)?.handle] as const;
+  return { [`words/${name}`]: { key, fetch, show: ({ problem }) => problem && note(problem), background: underWay } };
 }
 
-function syncWords(state: State, reply: Reply | undefined, lens: LensInfo | undefined): void {
-  if (!reply || !lens) return;
-  const [key, heard] = [`${reply.recording}/${lens.id}`, state.heard[reply.recording]?.[lens.id]];
-  if (heard?.complete && editionOf(heard.lens) === editionOf(lens)) return void asked.delete(key);
-  if (open.has(key) || asked.get(key) === editionOf(lens)) return;
-  asked.set(key, editionOf(lens));
-  fetchWords(reply.recording, lens.id, reply.ending === null);
-}
-
-function syncStoredWords(state: State, { recording }: Reply): void {
-  const key = `${recording}/null`;
-  if (furthest(state)?.complete || asked.has(key)) return;
-  asked.set(key, "");
-  fetchWords(recording, null, false);
-}
-
-function syncTrace(state: State, lens: LensInfo): void {
-  const [heard, { word, shown }] = [heardOf(state, lens), state.chat];
-  if (!heard?.complete || !word || !shown || tracing.has(lens.id)) return;
-  const key = traceKey(state, heard);
-  if (state.traces[lens.id]?.key === key) return;
-  const fetched = restore(shown)
-    .then(() => server().trace(shown, lens.id, word.id))
-    .then(
-      (trace) => ({ key, trace, problem: null }),
-      (error: unknown) => ({ key, trace: null, problem: messageOf(error) }),
-    )
-    .then((result) => {
-      tracing.delete(lens.id);
-      setState(({ traces }) => ({ traces: { ...traces, [lens.id]: result } }));
-    });
-  tracing.set(lens.id, fetched);
-}
-
-function syncRecommendation({ status, recommended }: State): void {
-  // Whether it is on disk may change with each load.
-  const key = `${status?.model?.id} ${recommended === null}`;
-  if (key === recommendedFor) return;
-  recommendedFor = key;
-  server()
-    .json<Recommendation>("GET", "chat/recommended")
-    .then((found) => {
-      recommendedFor = `${status?.model?.id} false`;
-      setState({ recommended: found });
-    })
-    .catch(() => undefined); // the model picker still works
-}
-
-function sync(): void {
-  const state = getState();
-  if (state.connection !== "open" || state.workspace !== "chat") return;
-  syncRecommendation(state);
-  const [reply, unfinished] = [shownPlace(state)?.reply, unfinishedReply(state)];
-  if (reply && !readable(state) && !state.status?.loading) syncStoredWords(state, reply);
-  for (const lens of readable(state) ? shownLenses(state) : []) {
-    syncWords(state, reply, lens);
-    syncTrace(state, lens);
-  }
-  // After a reload, the text of a reply that was under way comes with its words, on show or not.
-  if (!state.busy) syncWords(state, unfinished, shownLenses(state, heldAs(state, unfinished?.model)?.lenses)[0]);
-}
-
-export function keepWordsFresh(): void {
-  store.subscribe((state, before) => {
-    const handles = ({ status }: State) => status?.held.map(({ handle }) => handle).join();
-    const changed = state.connection !== before.connection || handles(state) !== handles(before);
-    if (changed || state.chat.shown !== before.chat.shown || state.chat.lenses !== before.chat.lenses) asked.clear();
-    if (changed && Object.values(state.traces).some((held) => held.problem)) setState({ traces: {} });
-    else sync();
+function traceQuery(state: State, lens: LensInfo): Queries {
+  const [heard, { word, shown }, held] = [heardOf(state, lens), state.chat, state.traces[lens.id]];
+  const key = heard?.complete && traceKey(state, heard);
+  if (!key || !word || !shown || (held?.key === key && held.trace)) return {};
+  const traced = query({
+    key: ["trace", lens.id, key, readerOf(state)?.handle],
+    fetch: () => restore(shown).then(() => server().trace(shown, lens.id, word.id)),
+    show: ({ value: trace, problem }) =>
+      setState(({ traces }) => ({ traces: { ...traces, [lens.id]: { key, trace, problem } } })),
   });
+  return { [`trace/${lens.id}`]: traced };
+}
+
+export function chatQueries(state: State): Queries {
+  const { connection, workspace, status, busy } = state;
+  if (connection !== "open" || workspace !== "chat") return {};
+  const [reply, unfinished] = [shownPlace(state)?.reply, busy ? undefined : unfinishedReply(state)];
+  const [first] = shownLenses(state, heldAs(state, unfinished?.model)?.lenses);
+  // Whether it is on disk may change with each load. If this fails, the model picker still works.
+  const recommended = routeQuery("GET /chat/recommended", {}, status?.model?.id, ({ value }) =>
+    setState({ recommended: value }),
+  );
+  return Object.assign(
+    { recommended: { ...recommended, background: true } },
+    reply && !readable(state) && !status?.loading && wordsQuery(state, reply, null),
+    ...(reply && readable(state)
+      ? shownLenses(state).flatMap((lens) => [wordsQuery(state, reply, lens), traceQuery(state, lens)])
+      : []),
+    // After a reload, the text of a reply that was under way comes with its words, on show or not.
+    unfinished && first && wordsQuery(state, unfinished, first),
+  ) as Queries;
 }
 
 /** Resolves when the reply on show can be drawn through any lens, or through all on show; or has failed. */
 export async function wordsSettled(through: "any" | "all"): Promise<void> {
   const state = getState();
   if (state.workspace !== "chat" || (through === "any" && furthest(state)?.complete)) return;
-  const lenses = [null, ...shownLenses(state).map(({ id }) => id)];
-  await Promise.all(lenses.flatMap((lens) => open.get(`${state.chat.shown}/${lens}`) ?? []));
+  const underWay = shownPlace(state)?.reply.ending === null;
+  await Promise.race([
+    queriesSettled(`words/${state.chat.shown}/`),
+    ...(underWay ? [until((now) => Boolean(furthest(now)))] : []),
+  ]);
 }
 
-export async function traceSettled(): Promise<void> {
-  for (let round = 0; round < 3 && tracing.size; round++) await Promise.all(tracing.values());
-}
+export const traceSettled = (): Promise<void> => queriesSettled("trace/");

@@ -68,7 +68,7 @@ async function replaced(
   const recording = requireRun().shown;
   await restore(recording);
   const body: AblationRequest = { recording, edit: spec, mode };
-  const replacements = await server().json<EditSpec[]>("POST", "probe/ablation", body);
+  const replacements = await server().json("POST /probe/ablation", { body });
   const listed = replacements.map(({ positions }) => positions);
   const tokens = listed.every((positions) => Array.isArray(positions)) ? [...new Set(listed.flat())] : null;
   return { spec: { ...spec, positions: tokens }, replacements };

@@ -3,7 +3,7 @@
 import { Refusal } from "../../api/source";
 import { chartSvg } from "../../charts/chartSvg";
 import { indexIn, requireLoaded } from "../../shell/commands/arguments";
-import { download, fetchAndDownload, fileName } from "../../shell/commands/files";
+import { download, downloadFrom, fileName } from "../../shell/commands/files";
 import { getState } from "../../shell/state/store";
 import type { Exporter } from "../../shell/workspaces";
 import { chartCsv, chartsOf } from "../charts";
@@ -34,8 +34,8 @@ export const exploreExporters: Exporter[] = [
       if (first > last) throw new Refusal(`The layers ${span} run backwards. Give the lower one first.`);
       const format = args.left ? args.choice("a format", ["safetensors", "npz"]) : "safetensors";
       args.end();
-      const path = `export/activations?recording=${id}&first=${first}&last=${last}&format=${format}`;
-      return ofOneRun(fetchAndDownload("GET", path, `${stem()}-layers-${first}-${last}.${format}`));
+      const name = `${stem()}-layers-${first}-${last}.${format}`;
+      return ofOneRun(downloadFrom(name, "GET /export/activations", { recording: id, first, last, format }));
     },
   },
   {
@@ -45,8 +45,8 @@ export const exploreExporters: Exporter[] = [
     run(args) {
       const format = args.left ? args.choice("a format", ["rikugan", "html"]) : "rikugan";
       args.end();
-      const path = `export/recording?recording=${requireLoaded().info.id}&format=${format}`;
-      return ofOneRun(fetchAndDownload("GET", path, `${stem()}.${format}`));
+      const recording = requireLoaded().info.id;
+      return ofOneRun(downloadFrom(`${stem()}.${format}`, "GET /export/recording", { recording, format }));
     },
   },
   {

@@ -1,6 +1,6 @@
 /** Showing recordings as runs. */
 
-import type { RecordingEntry, RecordingInfo } from "../../api/messages.generated";
+import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { planOfRecording } from "../../prune/state/select";
 import { cutShort, receive } from "./reducers";
@@ -123,7 +123,7 @@ export async function followStatus({ status, returning, newOpening, link }: Stat
   const state = getState();
   const [run, linked] = [currentRun(state), link?.get("recording")];
   if (linked && linked !== run?.shown) {
-    const listed = await server().json<RecordingEntry[]>("GET", "recordings");
+    const listed = await server().json("GET /recordings");
     if (listed.some(({ id, stored }) => id === linked && stored)) return adopt(linked);
     setState({ notice: "This server doesn't have the recording that the link names, so it shows another." });
   }

@@ -118,7 +118,7 @@ async function label(args: Arguments): Promise<string> {
     given === undefined ? unitInView(getState()) : [named, indexIn(given, select.nounOf(named), named.n_units)];
   if (!entry || unit === null || (name !== undefined && entry.id !== named.id))
     throw args.mistake("No such card is on show. Open one with `feature <N>`, or give --unit.");
-  await server().json<UnitSummary>("PUT", `indexes/${entry.id}/units/${unit}/label`, { text });
+  await server().json("PUT /indexes/{key}/units/{unit}/label", { key: entry.id, unit, body: { text } });
   lookAgain();
   return `${text ? "Labelled" : "Took the label off"} ${select.nounOf(entry)} ${unit} of ${entry.site}.`;
 }
@@ -168,10 +168,8 @@ export const featureCommands: Command[] = [
       const open = !args.left || args.choice("a setting", ["on", "off"]) === "on";
       args.end();
       if (open) serverWithModel();
-      setState((state) => ({
-        ...select.withFeatures(state, { open }),
-        indexEdition: state.indexEdition + Number(open),
-      }));
+      if (open) lookAgain();
+      setState((state) => select.withFeatures(state, { open }));
       return "";
     },
   },

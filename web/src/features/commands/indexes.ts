@@ -1,7 +1,7 @@
 /** The command that builds, lists and chooses indexes. */
 
 import { coverageText, fitText, indexTitle } from "../units";
-import type { DictionaryEntry, IndexEntry } from "../../api/messages.generated";
+import type { IndexEntry } from "../../api/messages.generated";
 import { messageOf, Refusal } from "../../api/source";
 import { build, type Recipe, stopBuilding, subjectOf } from "../state/building";
 import { listIndexes, lookAgain } from "../state/sync";
@@ -28,9 +28,7 @@ export const indexNames = (state: State): string[] => indexesOf(state).map((entr
 
 /** By its site or its id. With no name, the one in use. */
 export async function indexNamed(name: string | undefined): Promise<IndexEntry> {
-  const matching = (all: IndexEntry[]) => all.filter(({ id, site }) => name === undefined || [id, site].includes(name));
-  let found = matching(await listIndexes());
-  if (!found.length) found = (lookAgain(), matching(await listIndexes()));
+  const found = (await listIndexes()).filter(({ id, site }) => name === undefined || [id, site].includes(name));
   const [entry, names] = [name === undefined ? chosenIndex(getState()) : found[0], indexNames(getState())];
   if (name !== undefined && found.length > 1)
     throw new Refusal(`${name} has ${found.length} indexes. Name one: ${found.map(({ id }) => id).join(", ")}.`);
@@ -59,7 +57,7 @@ async function list(): Promise<string> {
 
 async function dictionaryIn(args: Arguments): Promise<string> {
   if (args.left) return args.next("the dictionary's file");
-  const names = (await server().json<DictionaryEntry[]>("GET", "dictionaries")).map(({ name }) => name);
+  const names = (await server().json("GET /dictionaries")).map(({ name }) => name);
   throw new Refusal(
     names.length
       ? `Give the dictionary's file. The server's --dir has:\n${names.join("\n")}`

@@ -7,6 +7,7 @@ import { heldAs, requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { withFeatures } from "./select";
 import type { Building } from "./types";
+import { refresh } from "../../api/queries";
 
 export type Recipe = Pick<Building, "site" | "dictionary" | "corpus">;
 
@@ -21,9 +22,9 @@ function finish(building: Building, built: IndexEntry | null, problem: string | 
         building.fingerprint === state.status?.model?.fingerprint && { index: built.id, unit: null }),
     }),
     indexing: null,
-    indexEdition: state.indexEdition + 1,
     indexFailure: problem === null ? null : { of: subjectOf(building), problem },
   }));
+  refresh("GET /indexes");
 }
 
 async function follow(building: Building, job: (listener: Listener) => Promise<JobStatus>): Promise<IndexEntry | null> {

@@ -1,9 +1,12 @@
 /** Which index and unit are on show, what must be fetched for them, and whether what is held still answers that. */
 
-import type { IndexEntry } from "../../api/messages.generated";
+import type { IndexEntry, UnitCard } from "../../api/messages.generated";
 import { currentRun } from "../../explore/state/select";
 import type { State } from "../../shell/state/store";
 import type { Answer, FeaturesWork, Question, Slot, Values } from "./types";
+import { keyOf } from "../../api/queries";
+import type { Route, RouteRequest } from "../../api/routes";
+import { routeQuery } from "../../shell/state/fetching";
 
 export const MOST_FOUND = 50;
 
@@ -28,7 +31,7 @@ const NONE: IndexEntry[] = [];
 /** The loaded model's, and never another's. */
 export function indexesOf(state: State): IndexEntry[] {
   const held = state.indexAnswers.indexes;
-  return (held?.subject === fingerprintOf(state) && held?.value) || NONE;
+  return (held?.subject === listQuestion(state).subject && held?.value) || NONE;
 }
 
 /** As commands spell it: its site, unless another index shares that. */
@@ -69,44 +72,58 @@ export const layerDictionaries = (state: State): IndexEntry[] =>
 export const activeIndex = (state: State): IndexEntry | undefined =>
   browsing(state) ? chosenIndex(state) : preferred(state, layerDictionaries(state));
 
-const question = (state: State, subject: string, paths: string[], also: unknown = null): Question => ({
-  subject,
-  paths,
-  key: JSON.stringify([subject, paths, also, state.indexEdition]),
+const question = <R extends Route>(
+  state: State,
+  subject: unknown,
+  route: R,
+  request: RouteRequest<R>,
+  also?: unknown,
+) => ({
+  subject: JSON.stringify([fingerprintOf(state), subject]),
+  ...routeQuery(route, request, [fingerprintOf(state), also]),
 });
 
-export const listQuestion = (state: State): Question => question(state, fingerprintOf(state) ?? "", ["indexes"]);
+export const listQuestion = (state: State) => question(state, null, "GET /indexes", {});
 
 /** A recording that lacks the site, as a pruned model's may, still leaves the rest of the card. */
-function cardQuestion(state: State, entry: IndexEntry | undefined, unit: number | null): Question | null {
+function cardQuestion(state: State, entry: IndexEntry | undefined, unit: number | null): Question<UnitCard> | null {
   if (!entry || unit === null) return null;
-  const path = `indexes/${entry.id}/units/${unit}`;
-  const recording = state.workspace === "explore" && !state.busy && ownRecording(state);
-  if (!recording) return question(state, path, [path]);
-  return question(state, path, [`${path}?recording=${recording}`, path], state.loaded?.info.n_positions);
+  const [route, card] = ["GET /indexes/{key}/units/{unit}", { key: entry.id, unit }] as const;
+  const [plain, recording] = [
+    question(state, card, route, card),
+    state.workspace === "explore" && !state.busy && ownRecording(state),
+  ];
+  if (!recording) return plain;
+  return {
+    ...question(state, card, route, { ...card, recording }, state.loaded?.info.n_positions),
+    fallback: plain.fetch,
+  };
 }
 
-const QUESTIONS: Record<Slot, (state: State) => Question | null> = {
+const QUESTIONS: { [S in Slot]: (state: State) => Question<Values[S]> | null } = {
   indexes(state) {
     const inExplore = state.features.open || state.selection?.kind === "neuron" || state.view.level === 3;
     return state.workspace === "chat" || inExplore ? listQuestion(state) : null;
   },
   dictionaries: (state) =>
-    browsing(state) && pickedUnit(state) === null ? question(state, "dictionaries", ["dictionaries"]) : null,
+    browsing(state) && pickedUnit(state) === null ? question(state, null, "GET /dictionaries", {}) : null,
   found(state) {
     const entry = state.workspace === "chat" || browsing(state) ? chosenIndex(state) : undefined;
-    const query = new URLSearchParams({ q: state.features.query, most: String(MOST_FOUND) });
-    const path = `indexes/${entry?.id}/search?${query}`;
-    return entry ? question(state, path, [path]) : null;
+    const search = entry && { key: entry.id, q: state.features.query, most: MOST_FOUND };
+    return search ? question(state, search, "GET /indexes/{key}/search", search) : null;
   },
   spelling(state) {
-    const path = `tokens?${new URLSearchParams({ text: state.features.query })}`;
-    return state.features.query && QUESTIONS.found(state) ? question(state, path, [path]) : null;
+    const text = state.features.query;
+    return text && QUESTIONS.found(state) ? question(state, text, "GET /tokens", { text }) : null;
   },
   active(state) {
     const [entry, recording] = [activeIndex(state), ownRecording(state)];
     if (!entry || !recording || state.workspace !== "explore") return null;
-    return question(state, entry.id, [`indexes/${entry.id}/active?recording=${recording}&position=${state.position}`]);
+    return question(state, entry.id, "GET /indexes/{key}/active", {
+      key: entry.id,
+      recording,
+      position: state.position,
+    });
   },
   card: (state) =>
     state.workspace === "chat" || browsing(state) ? cardQuestion(state, chosenIndex(state), pickedUnit(state)) : null,
@@ -116,7 +133,7 @@ const QUESTIONS: Record<Slot, (state: State) => Question | null> = {
 
 export const SLOTS = Object.keys(QUESTIONS) as Slot[];
 
-export const questionOf = (state: State, slot: Slot): Question | null =>
+export const questionOf = (state: State, slot: Slot): Question<unknown> | null =>
   fingerprintOf(state) && ["explore", "chat"].includes(state.workspace) ? QUESTIONS[slot](state) : null;
 
 export interface Shown<T> extends Pick<Answer<T>, "value" | "problem"> {
@@ -127,6 +144,6 @@ export interface Shown<T> extends Pick<Answer<T>, "value" | "problem"> {
 export function answerOf<S extends Slot>(state: State, slot: S): Shown<Values[S]> {
   const [asked, held] = [questionOf(state, slot), state.indexAnswers[slot]];
   if (!asked || !held || held.subject !== asked.subject) return { value: null, problem: null, fresh: false };
-  const fresh = held.key === asked.key;
+  const fresh = held.key === keyOf(asked);
   return { value: held.value, problem: fresh ? held.problem : null, fresh };
 }

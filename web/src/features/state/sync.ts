@@ -1,75 +1,56 @@
-/** Keeps `indexAnswers` in step with what is on show. Each slot has one request in flight, so scrubbing skips ahead. */
+/** Keeps `indexAnswers` in step with what is on show. */
 
 import type { IndexEntry } from "../../api/messages.generated";
-import { messageOf, Refusal } from "../../api/source";
-import { server, serverWithModel } from "../../shell/state/sources";
-import { getState, setState, store } from "../../shell/state/store";
+import { fetchQuery, keyOf, type Queries, query, refresh } from "../../api/queries";
+import { messageOf } from "../../api/source";
+import { queriesSettled } from "../../shell/state/fetching";
+import { serverWithModel } from "../../shell/state/sources";
+import { getState, setState, type State, store } from "../../shell/state/store";
 import { resumeBuilding } from "./building";
 import { indexesOf, listQuestion, questionOf, SLOTS } from "./select";
-import type { Answer, Question, Slot } from "./types";
+import type { Question, Slot } from "./types";
 
-const fetching = new Map<Slot, Promise<void>>();
+const queryFor = (slot: Slot, { key, subject, fetch, fallback }: Question<unknown>) =>
+  query({
+    key: [...key, slot],
+    fetch: (context) =>
+      fetch(context).then(
+        (value) => ({ value, problem: null }),
+        async (error: unknown) => ({
+          value: await (fallback?.(context) ?? Promise.reject(error)),
+          problem: messageOf(error),
+        }),
+      ),
+    show(answer) {
+      const held = { subject, key: keyOf({ key }), ...(answer.value ?? answer) };
+      setState(({ indexAnswers }) => ({ indexAnswers: { ...indexAnswers, [slot]: held } }));
+    },
+  });
 
-async function fetchAnswer({ paths, ...asked }: Question): Promise<Answer<unknown>> {
-  let problem = null;
-  for (const path of paths) {
-    try {
-      return { ...asked, value: await server().json("GET", path), problem };
-    } catch (error) {
-      problem = messageOf(error);
-    }
-  }
-  return { ...asked, value: null, problem };
+export function featureQueries(state: State): Queries {
+  const asked = SLOTS.map((slot) => [slot, !state.status?.loading && questionOf(state, slot)] as const);
+  return Object.fromEntries(
+    asked.map(([slot, question]) => [`features/${slot}`, question && queryFor(slot, question)]),
+  );
 }
 
-function ask(slot: Slot, asked: Question): void {
-  const from = getState().sourceName;
-  const arrive = (answer: Answer<unknown>) => {
-    fetching.delete(slot);
-    setState(({ indexAnswers, sourceName }) =>
-      sourceName === from ? { indexAnswers: { ...indexAnswers, [slot]: answer } } : {},
-    );
-  };
-  fetching.set(slot, fetchAnswer(asked).then(arrive));
-}
+/** An index may have changed on disk. */
+export const lookAgain = (): void => ["GET /indexes", "GET /dictionaries"].forEach(refresh);
 
-function sync(): void {
-  const state = getState();
-  if (state.connection !== "open" || state.status?.loading) return;
-  for (const slot of SLOTS) {
-    const asked = fetching.has(slot) ? null : questionOf(state, slot);
-    if (asked && asked.key !== state.indexAnswers[slot]?.key) ask(slot, asked);
-  }
-  resumeBuilding(state);
-}
-
-export const lookAgain = (): void => setState(({ indexEdition }) => ({ indexEdition: indexEdition + 1 }));
-
-export function keepFeaturesFresh(): void {
+export function watchIndexes(): void {
   store.subscribe((state, before) => {
-    // A server that is back, or a recording that has been made again, may answer what failed before.
-    const back = state.connection === "open" && before.connection !== "open";
-    const remade = state.loaded !== before.loaded && !state.busy;
-    if (back || (remade && Object.values(state.indexAnswers).some(({ problem }) => problem))) lookAgain();
-    else sync();
+    // A card that came without its recording's part may be whole now.
+    const partial = Object.values(state.indexAnswers).some(({ value, problem }) => value && problem);
+    if (partial && state.loaded !== before.loaded) lookAgain();
+    if (state.connection === "open" && !state.status?.loading) resumeBuilding(getState());
   });
 }
 
-/** Resolves when all that is on show has arrived, or has failed. A card waits for the list, so it takes rounds. */
-export async function featuresSettled(): Promise<void> {
-  for (let round = 0; round < 4 && fetching.size; round++) await Promise.all(fetching.values());
-}
+export const featuresSettled = (): Promise<void> => queriesSettled("features/");
 
 /** The loaded model's indexes, whether or not anything on show needs them. */
 export async function listIndexes(): Promise<IndexEntry[]> {
   serverWithModel();
-  while (fetching.has("indexes")) await fetching.get("indexes");
-  const [asked, before] = [listQuestion(getState()), getState().indexAnswers.indexes];
-  if (before?.key !== asked.key || before.problem) {
-    ask("indexes", asked);
-    await fetching.get("indexes");
-  }
-  const problem = getState().indexAnswers.indexes?.problem;
-  if (problem) throw new Refusal(problem);
+  await fetchQuery(queryFor("indexes", listQuestion(getState())));
   return indexesOf(getState());
 }

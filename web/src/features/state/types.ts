@@ -4,6 +4,7 @@ import * as z from "zod/mini";
 
 import type * as Wire from "../../api/messages.generated";
 import { field, group, index, maybe } from "../../shell/state/fields";
+import type { Query } from "../../api/queries";
 
 /** An index that is being built. It is kept, so that a reload takes it up again. */
 const building = z.object({
@@ -28,8 +29,6 @@ export const saved = z.object({
 
 export const transient = {
   indexAnswers: {} as { [S in Slot]?: Answer<Values[S]> },
-  /** Raised when an index may have changed on disk. */
-  indexEdition: 0,
   indexing: null as Wire.JobStatus | null,
   /** Why the last build failed, and what it was of. */
   indexFailure: null as { of: string; problem: string } | null,
@@ -56,15 +55,16 @@ export interface Values {
 }
 export type Slot = keyof Values;
 
-export interface Question {
+export interface Question<T> extends Query<T> {
   /** What it is about. An older answer on the same subject may stay on show, without what has moved on. */
   subject: string;
-  key: string;
-  /** The first that the server answers. */
-  paths: string[];
+  /** For as much as can be had, if `fetch` fails. */
+  fallback?: Query<T>["fetch"];
 }
 
-export interface Answer<T> extends Omit<Question, "paths"> {
+export interface Answer<T> {
+  subject: string;
+  key: string;
   value: T | null;
   problem: string | null;
 }

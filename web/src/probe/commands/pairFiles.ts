@@ -1,12 +1,12 @@
 /** Loading a file of pairs, and saying which of its columns is which. */
 
-import type { PairFile } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { withPairs } from "../state/reducers";
 import { type ColumnChoice, PAIR_PARTS } from "../state/types";
 import { server } from "../../shell/state/sources";
 import { getState, setState } from "../../shell/state/store";
 import type { Arguments } from "../../shell/commands/arguments";
+import type { RouteRequest } from "../../api/routes";
 
 export const ANSWER_KINDS = ["auto", "text", "ids"] as const;
 
@@ -17,8 +17,8 @@ let latest = 0;
 
 /** Puts the file's pairs in the form. Resolves to the notices about it. */
 export async function readPairFile(file: Blob, name: string, chosen: ColumnChoice): Promise<string[]> {
-  const [mine, query] = [++latest, new URLSearchParams({ name, ...chosen })];
-  const { pairs, ...found } = await server().json<PairFile>("PUT", `probe/pair-file?${query}`, file);
+  const [mine, request] = [++latest, { name, ...chosen, body: file } as RouteRequest<"PUT /probe/pair-file">];
+  const { pairs, ...found } = await server().json("PUT /probe/pair-file", request);
   if (mine !== latest) throw new UnreadPairs(`${name} was read again meanwhile, or another file was.`);
   setState((state) => ({
     ...(found.problem === null && withPairs(state, pairs)),

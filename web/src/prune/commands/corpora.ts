@@ -17,7 +17,7 @@ const corpusText = ({ name, window, windows, healWindows }: Corpus): string =>
   `${name}: ${plural(windows, "window")} of ${window} tokens are measured, and up to ${healWindows} after them heal.`;
 
 export async function putCorpus(file: Blob, name: string): Promise<CorpusEntry> {
-  const entry = await server().json<CorpusEntry>("PUT", `corpora?${new URLSearchParams({ name })}`, file);
+  const entry = await server().json("PUT /corpora", { name, body: file });
   await listCorpora();
   return entry;
 }
@@ -66,7 +66,7 @@ const forget: Verb = async (args, _, input) => {
   args.end();
   if (getState().corpora.find((entry) => entry.source === source)?.kind !== "upload")
     throw new Refusal(`${name} was not uploaded, and only an upload can be deleted from the page.`);
-  setState({ corpora: await server().json<CorpusEntry[]>("DELETE", `corpora?${new URLSearchParams({ source })}`) });
+  setState({ corpora: await server().json("DELETE /corpora", { source }) });
   const deleted = `Deleted the server's copy of ${name}.`;
   if (requireBench().corpus.source !== source) return deleted;
   const sampled = corpusFor(requireModel(), await corpusNamed(SAMPLED));

@@ -7,6 +7,8 @@ import { getState, setState, type State } from "../../shell/state/store";
 import { freshBench, reduce } from "./reducer";
 import { benchOf } from "./select";
 import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
+import { fetchQuery, type Query } from "../../api/queries";
+import { routeQuery } from "../../shell/state/fetching";
 
 export const SAMPLED = "sampled";
 export const SAMPLED_NAME = "Self-sampled text";
@@ -41,27 +43,30 @@ export function requireBench(): Bench {
   );
 }
 
-/** The loaded model's bench, which the first call sets up. It refuses a model that can't be pruned. */
+/** Asks whether the current model can be pruned, and sets up its bench. Null once that is known. */
+export function benchQuery(state: State): Query<Prunable> | null {
+  const { status, prunable } = state;
+  const model = status?.model;
+  if (!model || benchOf(state) || (prunable?.problem && prunable.fingerprint === model.fingerprint)) return null;
+  const { id, fingerprint, n_layers: layers } = model;
+  return routeQuery("GET /prune", {}, fingerprint, ({ value, problem }) => {
+    const now = getState();
+    if (now.status?.model?.fingerprint !== fingerprint) return;
+    if (!value) return setState({ benchProblem: problem });
+    const { benches } = now.prune;
+    const older = benches[fingerprint] ?? benches[model.sampled_fingerprint ?? ""]; // its choices hold; all is measured anew
+    const corpus = corpusFor(model, { source: SAMPLED, name: SAMPLED_NAME });
+    const bench = older
+      ? { ...older, subject: { ...older.subject, fingerprint } }
+      : freshBench({ id, fingerprint, layers, fixed: value.fixed, corpus });
+    setState({ prunable: { ...value, fingerprint }, benchProblem: null, ...(!value.problem && withBench(now, bench)) });
+  });
+}
+
+/** The current model's bench, which the first call sets up. It refuses a model that can't be pruned. */
 export async function openBench(): Promise<Bench> {
-  const live = serverWithModel();
-  const model = getState().status?.model;
-  if (model && getState().prunable?.fingerprint !== model.fingerprint) {
-    const { id, fingerprint, n_layers: layers } = model;
-    const prunable = await live.json<Prunable>("GET", "prune");
-    if (getState().status?.model?.fingerprint !== fingerprint) return openBench();
-    setState({ prunable: { ...prunable, fingerprint } });
-    if (!prunable.problem && !getState().prune.benches[fingerprint]) {
-      const corpus = corpusFor(model, { source: SAMPLED, name: SAMPLED_NAME });
-      const older = getState().prune.benches[model.sampled_fingerprint ?? ""]; // its choices hold; all is measured anew
-      const bench = older
-        ? { ...older, subject: { ...older.subject, fingerprint } }
-        : freshBench({ id, fingerprint, layers, fixed: prunable.fixed, corpus });
-      setState((state) => withBench(state, bench));
-    }
-  } else if (model && !benchOf(getState()) && !getState().prunable?.problem) {
-    setState({ prunable: null }); // an investigation was opened over the benches
-    return openBench();
-  }
+  serverWithModel();
+  for (let asked = benchQuery(getState()); asked; asked = benchQuery(getState())) await fetchQuery(asked);
   return requireBench();
 }
 

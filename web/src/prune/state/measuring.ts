@@ -2,22 +2,13 @@
 
 import { newId, underWay } from "../../api/jobs";
 import type { Evidence, JobStatus, PruneResult } from "../../api/messages.generated";
-import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
+import { hasCode, isPassing, Refusal } from "../../api/source";
 import { storage } from "../../shell/state/saved";
 import { serverWithModel } from "../../shell/state/sources";
-import { getState, setState } from "../../shell/state/store";
-import { keyOf, resultOf } from "./select";
+import { getState, setState, type State } from "../../shell/state/store";
+import { findingOf, keyOf, resultOf } from "./select";
 import type { Finding, Question } from "./types";
-
-interface Measurement {
-  answer: Promise<PruneResult>;
-  waiting: number;
-  stop(): void;
-}
-
-const measurements = new Map<string, Measurement>();
-
-const cancelled = (): Refusal => new Refusal("The measurement was cancelled.", "Cancelled");
+import { type Answer, fetchQuery, type Query } from "../../api/queries";
 
 const evidenceOf = ({ scores, quality, found }: PruneResult): Evidence | undefined =>
   (scores ?? quality ?? found)?.evidence;
@@ -45,69 +36,48 @@ function file(key: string, finding: Finding | null): void {
 const started = storage("sessionStorage", "measurements");
 const startedIds = (): Record<string, string | undefined> => ({ ...(started.read() as object) });
 
-function start(key: string, question: Question): Measurement {
-  const [live, earlier, fingerprint] = [serverWithModel(), startedIds()[key], getState().status?.model?.fingerprint];
-  const request = { type: "prune" as const, id: earlier ?? newId(), ...question };
-  const text = JSON.stringify([fingerprint, question.corpus]);
-  const report = (finding: Finding | null) => {
-    if (measurements.get(key) !== measurement) return;
-    if (finding?.state !== "running") measurements.delete(key);
-    file(key, finding);
-  };
+/** Its progress and its result appear in `findings`. */
+export function measurement(state: State, question: Question): Query<PruneResult> {
+  const [key, fingerprint] = [keyOf(state, question), state.status?.model?.fingerprint];
   const note = (id?: string) => started.write({ ...startedIds(), [key]: id });
-  const hear = (status: JobStatus) => {
-    const { done, total, detail } = status;
-    if (underWay(status)) report({ state: "running", done, total, detail });
-  };
-  const run = async () => {
-    try {
-      const last = await (earlier ? live.jobs.rejoin(request, hear) : live.jobs.start(request, hear));
-      const result = last.result as PruneResult | null;
-      if (!result) throw cancelled();
-      if (evidenceOf(result)?.fingerprint !== fingerprint)
-        throw new Refusal("The model changed while it was being measured.");
-      if (measurements.get(key) === measurement) note();
-      report({ state: "done", result, text });
-      return result;
-    } catch (error) {
-      await Promise.resolve();
-      if (measurements.get(key) === measurement && !isPassing(error)) note();
-      // What a restart has cut short is asked for again, if it is still wanted.
-      const again = isPassing(error) || hasCode(error, "Interrupted");
-      report(again ? null : { state: "failed", problem: messageOf(error) });
+  async function fetch({ signal }: { signal: AbortSignal }): Promise<PruneResult> {
+    const [{ jobs }, earlier] = [serverWithModel(), startedIds()[key]];
+    const request = { type: "prune" as const, id: earlier ?? newId(), ...question };
+    const hear = (status: JobStatus) => {
+      const { done, total, detail } = status;
+      if (underWay(status) && !signal.aborted) file(key, { state: "running", done, total, detail });
+    };
+    signal.addEventListener("abort", () => {
+      if (getState().connection === "open") note(); // or else it goes on, and is followed again
+      file(key, null);
+      void jobs.cancel(request.id);
+    });
+    note(request.id);
+    file(key, { state: "running", done: 0, total: null, detail: "" });
+    const last = await (earlier ? jobs.rejoin(request, hear) : jobs.start(request, hear)).catch((error: unknown) => {
+      if (signal.aborted) throw error;
+      if (hasCode(error, "Interrupted")) return jobs.start(request, hear); // a restart cut it short
+      if (isPassing(error)) file(key, null);
       throw error;
-    }
+    });
+    const result = last.result as PruneResult | null;
+    if (!result) throw new Refusal("The measurement was cancelled.", "Cancelled");
+    if (evidenceOf(result)?.fingerprint !== fingerprint)
+      throw new Refusal("The model changed while it was being measured.");
+    return result;
+  }
+  const text = JSON.stringify([fingerprint, question.corpus]);
+  const show = ({ value: result, problem }: Answer<PruneResult>) => {
+    note();
+    file(key, problem === null ? { state: "done", result, text } : { state: "failed", problem });
   };
-  const stop = () => {
-    if (measurements.get(key) !== measurement) return;
-    if (getState().connection === "open") note(); // or else it goes on, and is followed again
-    report(null);
-    void live.jobs.cancel(request.id);
-  };
-  note(request.id);
-  const measurement: Measurement = { answer: run(), waiting: 0, stop };
-  measurements.set(key, measurement);
-  report({ state: "running", done: 0, total: null, detail: "" });
-  return measurement;
+  return { key: ["measurement", key], fetch, show, background: true };
 }
 
-/** Its progress and its result also appear in `findings`. An abort rejects it with the code "Cancelled". */
+/** An abort rejects it with the code "Cancelled". */
 export async function ask(question: Question, signal?: AbortSignal): Promise<PruneResult> {
-  if (signal?.aborted) throw cancelled();
-  const key = keyOf(getState(), question);
-  const known = resultOf(getState().findings[key]);
-  if (known) return known;
-  const job = measurements.get(key) ?? start(key, question);
-  job.waiting++;
-  return new Promise((resolve, reject) => {
-    const leave = () => {
-      reject(cancelled());
-      if (--job.waiting === 0) job.stop();
-    };
-    signal?.addEventListener("abort", leave, { once: true });
-    void job.answer.then(resolve, reject).finally(() => signal?.removeEventListener("abort", leave));
-    if (signal?.aborted) leave();
-  });
+  const known = signal?.aborted ? null : resultOf(findingOf(getState(), question));
+  return known ?? fetchQuery(measurement(getState(), question), signal);
 }
 
 export function present<T>(part: T | null): T {

@@ -17,13 +17,14 @@ import {
   searchQuestion,
 } from "./select";
 import type { Bench, Finding, Question } from "./types";
+import { refresh } from "../../api/queries";
 
 const MOST_REQUESTED = 50;
 
 const isAwaited = (finding: Finding | undefined): boolean => (finding?.state ?? "running") === "running";
 
 /** By key, the most urgent first. */
-export function wishesOf(state: State): Map<string, Question> {
+export function neededMeasurements(state: State): Map<string, Question> {
   const bench = benchOf(state);
   if (!bench) return new Map();
   const { plan, held, proposal } = bench;
@@ -43,13 +44,14 @@ export function wishesOf(state: State): Map<string, Question> {
   const first = plan.drop.length ? [planQuestion(bench, "measure"), ...slow] : slow;
   const free = !isExporting(state) && !first.some((question) => isAwaited(findingOf(state, question)));
   const follows = score === "damage" && free && damageStopped !== keyOf(state, damage);
-  const wishes = [...quick, ...slow, ...(follows ? [damage] : [])];
-  return new Map(wishes.map((question) => [keyOf(state, question), question]));
+  const needed = [...quick, ...slow, ...(follows ? [damage] : [])];
+  return new Map(needed.map((question) => [keyOf(state, question), question]));
 }
 
 /** Forget what failed, so that it is asked for again. */
 export function retry(): void {
   setState({ benchProblem: null });
+  refresh("GET /prune");
   forget(({ state }) => state === "failed");
 }
 
@@ -61,11 +63,13 @@ export function request(question: Question): void {
   });
 }
 
-/** Waits for a wish. Null if it was dropped first. */
+/** Waits for a needed measurement. Null if it stopped being needed first. */
 export async function outcomeOf(question: Question): Promise<PruneResult | null> {
   const key = keyOf(getState(), question);
   if (getState().findings[key]?.state === "failed") retry();
-  await until((state) => !isAwaited(state.findings[key]) || state.connection !== "open" || !wishesOf(state).has(key));
+  await until(
+    (state) => !isAwaited(state.findings[key]) || state.connection !== "open" || !neededMeasurements(state).has(key),
+  );
   const { findings, connection } = getState();
   const finding = findings[key];
   if (finding?.state === "failed") throw new Refusal(finding.problem);
@@ -75,7 +79,8 @@ export async function outcomeOf(question: Question): Promise<PruneResult | null>
 }
 
 /** Whether it is under way, or is about to be. */
-const isWanted = (state: State, key: string): boolean => wishesOf(state).has(key) && isAwaited(state.findings[key]);
+const isWanted = (state: State, key: string): boolean =>
+  neededMeasurements(state).has(key) && isAwaited(state.findings[key]);
 
 function withdraw(questionOf: (bench: Bench) => Question): boolean {
   const state = getState();

@@ -8,7 +8,7 @@ import { planJson, shellCommand } from "./documents";
 import { AGENT_ACTIONS, freshBench, reduce, replay } from "./reducer";
 import { benchOf, keyOf, planOfRecording, planQuestion } from "./select";
 import type { Action, Bench, Stamp, Subject } from "./types";
-import { wishesOf } from "./needs";
+import { neededMeasurements } from "./needs";
 
 const corpus = { source: "file:a b.txt", name: "a b.txt", window: 16, windows: 2, healWindows: 6 };
 const SUBJECT: Subject = { id: "org/tiny", fingerprint: "f1", layers: 5, fixed: [], corpus };
@@ -152,8 +152,8 @@ describe("measurements", () => {
   test("a held layer is measured ahead, so its job goes on after the drop and the old plan's stops", () => {
     const held = after([{ type: "hold", layer: 0 }], bench);
     const dropped = after([{ type: "drop" }], held);
-    expect([...wishesOf(stateOf(held)).keys()]).toEqual(expect.arrayContaining([key(bench), key(dropped)]));
-    expect([...wishesOf(stateOf(dropped)).keys()].slice(1)).toEqual([key(dropped)]);
+    expect([...neededMeasurements(stateOf(held)).keys()]).toEqual(expect.arrayContaining([key(bench), key(dropped)]));
+    expect([...neededMeasurements(stateOf(dropped)).keys()].slice(1)).toEqual([key(dropped)]);
   });
 
   test("healing reads the windows after those that are measured", () => {

@@ -9,6 +9,8 @@ import { getState, setState } from "../state/store";
 import { requireLoaded } from "./arguments";
 import { type Command, print } from "./registry";
 import { type Exporter, parts, workspaces } from "../workspaces";
+import type { Asking, Route } from "../../api/routes";
+import { rest } from "../../api/live";
 
 export function download(file: Blob, name: string): string {
   const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: name });
@@ -17,8 +19,8 @@ export function download(file: Blob, name: string): string {
   return `Downloaded ${name} (${bytes(file.size)}).`;
 }
 
-export async function fetchAndDownload(method: string, path: string, name: string, body?: unknown): Promise<string> {
-  const response = await server().file(method, path, body);
+export async function downloadFrom<R extends Route>(name: string, route: R, ...request: Asking<R>): Promise<string> {
+  const response = await rest(server().address, route, ...request);
   const notes = JSON.parse(response.headers.get("Rikugan-Notes") ?? "[]") as string[];
   return [download(await response.blob(), name), ...notes].join("\n");
 }
@@ -42,7 +44,7 @@ const python: Exporter = {
     const state = getState();
     const body: ScriptRequest = { steps: state.steps, recordings: recordingIds(state) };
     for (const part of parts) Object.assign(body, part.script?.(state));
-    return fetchAndDownload("POST", "export/python", "investigation.py", body);
+    return downloadFrom("investigation.py", "POST /export/python", { body });
   },
 };
 
@@ -63,3 +65,6 @@ export function exportCommand(): Command {
     run: (args) => named(args.choice("something to export", names))?.run(args) ?? "",
   };
 }
+
+export const fetchAndDownload = (method: string, path: string, name: string): Promise<string> =>
+  downloadFrom(name, `${method} /${path}` as "GET /status");

@@ -1,7 +1,7 @@
 /** Commands that keep a tab's work on the server, and bring it back. */
 
 import { bytes } from "../../charts/text";
-import type { InvestigationEntry, TabState } from "../../api/messages.generated";
+import type { TabState } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { openWork, refreshLists } from "../state/opening";
 import { recordingIds, requireIdle, restore } from "../state/recordings";
@@ -36,15 +36,15 @@ export const investigationCommands: Command[] = [
       requireLoaded();
       const recordings = recordingIds(getState());
       for (const id of recordings) await restore(id).catch(() => undefined);
-      const query = new URLSearchParams({ replace: String(args.flag("replace") !== undefined) });
       const seen = lastSeen(name).read();
-      if (getState().investigation === name && typeof seen === "number") query.set("over", String(seen));
+      const over = getState().investigation === name && typeof seen === "number" ? seen : null;
       const body: TabState = { recordings, page: { ...workOf(getState()), investigation: name } };
-      const saved = await live.json<InvestigationEntry>(
-        "PUT",
-        `investigations/${encodeURIComponent(name)}?${query}`,
+      const saved = await live.json("PUT /investigations/{name}", {
+        name,
+        replace: args.flag("replace") !== undefined,
+        over,
         body,
-      );
+      });
       lastSeen(name).write(saved.modified);
       setState({ investigation: name });
       await refreshLists();
@@ -65,10 +65,8 @@ export const investigationCommands: Command[] = [
       const name = args.text("a name");
       args.end();
       requireIdle();
-      const listed = await server().json<InvestigationEntry[]>("GET", "investigations");
-      const work = parseWork(
-        (await server().json<TabState>("POST", `investigations/${encodeURIComponent(name)}/open`)).page,
-      );
+      const listed = await server().json("GET /investigations");
+      const work = parseWork((await server().json("POST /investigations/{name}/open", { name })).page);
       if (!work)
         throw new Refusal(`The investigation ${name} is damaged: its work can't be read. Restore it from a copy.`);
       await openWork({ ...work, investigation: name });

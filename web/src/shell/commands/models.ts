@@ -4,7 +4,7 @@ import { number, plural } from "../../charts/text";
 import { asNamedBy, parseAddress } from "../../api/address";
 import { newId } from "../../api/jobs";
 import { rest } from "../../api/live";
-import type { HeldEntry, ModelInfo, UploadedImage } from "../../api/messages.generated";
+import type { HeldEntry, ModelInfo } from "../../api/messages.generated";
 import { hasCode, Refusal } from "../../api/source";
 import { knownToken } from "../../api/tokens";
 import { openReplayAt, openServer, ready, refreshStatus } from "../state/opening";
@@ -25,7 +25,7 @@ function requireImageModel(): void {
 
 export async function attachImage(file: Blob, name: string): Promise<string> {
   requireImageModel();
-  const image = await server().json<UploadedImage>("PUT", "images", file);
+  const image = await server().json("PUT /images", { body: file });
   setState({ attached: { ...image, name } });
   return `Attached ${name}, ${image.width}×${image.height}. It goes with each prompt until \`attach off\`.`;
 }
@@ -77,7 +77,7 @@ export const modelCommands: Command[] = [
       const held = heldCalled(name);
       // The current model's own name reads it again, since its folder may have changed.
       const switching = held && (name === held.handle || held.handle !== getState().status?.model?.fingerprint);
-      if (switching) await server().json("POST", `models/${held.handle}/use`);
+      if (switching) await server().json("POST /models/{model_id}/use", { model_id: held.handle });
       else if ((await server().jobs.start({ type: "load", id: newId(), name, keep })).state === "cancelled")
         throw new Refusal(`Loading ${name} was cancelled.`);
       await refreshStatus();
@@ -94,7 +94,8 @@ export const modelCommands: Command[] = [
     async run(args) {
       const name = args.left ? args.next("a model's name") : null;
       args.end();
-      await server().json("POST", name ? `models/${encodeURIComponent(name)}/unload` : "models/unload");
+      if (name) await server().json("POST /models/{model_id}/unload", { model_id: name });
+      else await server().json("POST /models/unload");
       await refreshStatus();
       const current = getState().status?.model;
       return current
@@ -129,7 +130,7 @@ export const modelCommands: Command[] = [
     summary: "Prove that every site of the model means what its name says.",
     async run(args) {
       args.end();
-      await serverWithModel().json("POST", "models/check");
+      await serverWithModel().json("POST /models/check");
       await refreshStatus();
       const rows = getState().status?.check ?? [];
       const report = rows.map(
@@ -168,7 +169,7 @@ export const modelCommands: Command[] = [
       const { base, token } = asNamedBy(location.origin, parseAddress(args.next("the server's address")));
       const address = { base, token: token ?? knownToken(base) };
       args.end();
-      await rest(address, "GET", "status").catch((error: unknown) => {
+      await rest(address, "GET /status").catch((error: unknown) => {
         if (!hasCode(error, "Disconnected") || address.base.startsWith(`${location.origin}/`)) throw error;
         throw new Refusal(
           `${address.base} doesn't answer this page. Check that it is running, with --allow-origin ${location.origin}`,

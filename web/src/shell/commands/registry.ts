@@ -6,6 +6,7 @@ import { type Actor, getState, setState, type State } from "../state/store";
 import { Arguments, type Flags } from "./arguments";
 import { didYouMean, split } from "./parser";
 import { parts } from "../workspaces";
+import { queriesSettled } from "../state/fetching";
 
 export interface Command {
   name: string;
@@ -115,7 +116,7 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
   }
   if (result.text && !quiet) print({ kind: result.ok ? "result" : "error", text: result.text });
   if (!result.ok && !quiet && !["terminal", "script", "agent"].includes(actor)) setState({ notice: result.text });
-  if (result.ok && !getState().playing) await everyPart("settled");
+  if (result.ok && !getState().playing) await queriesSettled().then(() => everyPart("settled"));
   return result;
 }
 

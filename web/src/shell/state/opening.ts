@@ -3,7 +3,7 @@
 import type { Address } from "../../api/address";
 import { underWay } from "../../api/jobs";
 import { LiveSource } from "../../api/live";
-import type { InvestigationEntry, ModelEntry, Status } from "../../api/messages.generated";
+import type { Status } from "../../api/messages.generated";
 import { ReplaySource } from "../../api/replay";
 import { MOST_REPLAY_BYTES, readReplay } from "../../api/replayFile";
 import { isPassing, messageOf, Refusal } from "../../api/source";
@@ -12,6 +12,8 @@ import { freshState, parseWork, storage, workOf } from "./saved";
 import { server, switchSource } from "./sources";
 import { getState, setState, type State, until, type Work } from "./store";
 import { parts } from "../workspaces";
+import { type Query, refetch } from "../../api/queries";
+import { routeQuery } from "./fetching";
 
 let link: URLSearchParams | null = null;
 let arriving: Promise<unknown> = Promise.resolve();
@@ -104,11 +106,17 @@ export async function openWork(work: Work): Promise<void> {
   await Promise.all(parts.map(async (part) => part.onWork?.()));
 }
 
-export async function refreshLists(): Promise<void> {
-  const models = await server().json<ModelEntry[]>("GET", "models");
-  const saved = await server().json<InvestigationEntry[]>("GET", "investigations");
-  setState({ models, investigations: saved.map((entry) => entry.name) });
-}
+const LISTS = [
+  routeQuery("GET /models", {}, null, ({ value }) => value && setState({ models: value })),
+  routeQuery(
+    "GET /investigations",
+    {},
+    null,
+    ({ value }) => value && setState({ investigations: value.map(({ name }) => name) }),
+  ),
+];
+
+export const refreshLists = (): Promise<unknown> => Promise.all(LISTS.map((list: Query) => refetch(list)));
 
 /** Whatever is open stays open if the replay is refused. */
 export async function openReplay(text: string, name: string, linked: URLSearchParams | null = null): Promise<void> {

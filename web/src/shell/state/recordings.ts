@@ -1,7 +1,7 @@
 /** Making recordings. The tab's steps can make any of them again, should the server have lost it. */
 
 import type { Job, LiveSource } from "../../api/live";
-import type { ModelInfo, RecordingEntry, RecordingInfo } from "../../api/messages.generated";
+import type { ModelInfo, RecordingInfo } from "../../api/messages.generated";
 import { type Batch, Refusal } from "../../api/source";
 import { parts } from "../workspaces";
 import { notLoaded, server, serverWithModel } from "./sources";
@@ -75,7 +75,7 @@ export async function perform(
 /** See that the server has a recording, repeating the steps that made it if the server has restarted since. */
 export async function restore(id: string): Promise<void> {
   if (getState().connection === "replay") return;
-  const stored = new Set((await server().json<RecordingEntry[]>("GET", "recordings")).map((entry) => entry.id));
+  const stored = new Set((await server().json("GET /recordings")).map((entry) => entry.id));
   const again = async (wanted: string): Promise<void> => {
     if (stored.has(wanted)) return;
     const { steps, status } = getState();

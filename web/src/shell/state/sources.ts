@@ -4,6 +4,7 @@ import type { LiveSource } from "../../api/live";
 import type { HeldEntry, ModelInfo } from "../../api/messages.generated";
 import { type DataSource, Refusal } from "../../api/source";
 import { getState, type State } from "./store";
+import { forgetQueries } from "../../api/queries";
 
 export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or use `connect <url>` to reach a server.";
 export const NO_MODEL = "No model is loaded. Load one first, for example with `load gpt2`.";
@@ -12,6 +13,7 @@ let current: DataSource | null = null;
 let live: LiveSource | null = null;
 
 export function switchSource(next: DataSource, asServer: LiveSource | null): void {
+  forgetQueries();
   current?.close();
   [current, live] = [next, asServer];
 }
