@@ -482,12 +482,16 @@ export interface Mechanism {
 export interface MethodInfo {
   id: string;
   title: string;
-  group: "Causal" | "Circuits" | "Attention" | "Lenses" | "Images";
+  group: string;
   question: string;
+  returns: string;
   reads: "pairs" | "prompts" | "prompt" | "nothing";
+  corrupt: "required" | "optional" | "unused";
   answer: "required" | "optional" | "unused";
   needs_image: boolean;
   options: OptionInfo[];
+  starters: Starter[];
+  explains_with: string | null;
   unavailable: string | null;
 }
 
@@ -524,6 +528,8 @@ export interface OptionInfo {
   default: boolean | number | string | number[] | null;
   choices: string[];
   help: string;
+  placeholder: string;
+  advanced: boolean;
 }
 
 export interface PairColumns {
@@ -826,6 +832,13 @@ export interface StartJob {
   type: "start";
   request?: number | null;
   job: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | Probe | Prune | BuildIndex | FitRequest | LoadModel;
+}
+
+export interface Starter {
+  question: string;
+  rank: number;
+  of: "text" | "image";
+  options: Record<string, boolean | number | string | number[]>;
 }
 
 export interface Status {

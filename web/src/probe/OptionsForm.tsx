@@ -1,4 +1,4 @@
-/** The chosen method's options, as the server's table describes them. */
+/** The chosen method's options, as the server's registry describes them. */
 
 import type { ReactNode } from "react";
 
@@ -10,7 +10,7 @@ import { useFields } from "../shell/widgets/useFields";
 import { commit, runForm } from "./runForm";
 
 function Field({ option, given }: { option: OptionInfo; given: Options[string] | undefined }): ReactNode {
-  const { name, kind, choices, help } = option;
+  const { name, kind, choices, placeholder } = option;
   const set = (text: string) => commit(`option ${name} ${text && asWord(text)}`.trim());
   if (kind === "choice" || kind === "switch") {
     const choose = (text: string) => void set(text === valueText(option.default) ? "" : text);
@@ -36,7 +36,7 @@ function Field({ option, given }: { option: OptionInfo; given: Options[string] |
     <input
       ref={attach}
       className={`mono ${kind}`}
-      placeholder={valueText(option.default) || (/by default all\b(?! later)/i.test(help) ? "all" : "")}
+      placeholder={valueText(option.default) || placeholder}
       spellCheck={false}
       onBlur={({ target }) => leave(target)}
       onKeyDown={(event) =>
@@ -51,9 +51,10 @@ export function OptionsForm(): ReactNode {
   const method = methodOf(state);
   if (!method) return null;
   const chosen = chosenOptions(method, state);
+  const offered = optionsOf(method, state).filter(({ name, advanced }) => !advanced || name in chosen);
   return (
     <div className="options" role="group" aria-label="Options">
-      {optionsOf(method, state).map((option) => (
+      {offered.map((option) => (
         <label key={`${method.id} ${option.name}`} title={option.help}>
           <span className="faint">{option.name.replaceAll("_", " ")}</span>
           <Field option={option} given={chosen[option.name]} />

@@ -107,7 +107,7 @@ export function PairForm(): ReactNode {
   const state = useFields("status", "attached");
   const [task, method] = [taskOf(state), useSelect(methodOf)];
   const unscored = method?.answer === "unused";
-  const unpaired = method && method.reads !== "pairs" && method.id !== "ablate";
+  const unpaired = method?.corrupt === "unused";
   return (
     <>
       {task !== "classify" && <PairPicker />}

@@ -8,7 +8,10 @@ from pydantic import BaseModel, Field
 
 from rikugan.core.call import Call, Reference
 from rikugan.methods.causal.inputs.pairs import Pair
-from rikugan.methods.registry.options import OptionValue as OptionValue
+from rikugan.methods.registry.catalog import MethodInfo as MethodInfo
+from rikugan.methods.registry.catalog import Starter as Starter
+from rikugan.methods.registry.options import OptionInfo as OptionInfo
+from rikugan.methods.registry.options import OptionValue
 from rikugan.methods.registry.requests import MetricName, RequestInputs, method_call
 from rikugan.server.common_messages import Attachment, ChatMessage, RecordingId, Request
 from rikugan.views.schema import Strict
@@ -72,29 +75,6 @@ class Probe(Request):
         tiles = None if self.image is None else self.image.tiles
         inputs = RequestInputs([pair.as_pair() for pair in self.pairs], self.metric, image, tiles, classifies)
         return method_call(self.method, self.options, inputs)
-
-
-class OptionInfo(BaseModel):
-    name: str
-    kind: Literal["choice", "switch", "integer", "number", "integers", "numbers", "positions", "text"]
-    """`positions` is a list of numbers, or a name: a span's, last, text or visual."""
-    default: OptionValue | None
-    choices: list[str]
-    help: str
-
-
-class MethodInfo(BaseModel):
-    id: str
-    title: str
-    group: Literal["Causal", "Circuits", "Attention", "Lenses", "Images"]
-    question: str
-    reads: Literal["pairs", "prompts", "prompt", "nothing"]
-    """Both prompts of every pair; the clean ones; the first clean one; or, unless one is given, none."""
-    answer: Literal["required", "optional", "unused"]
-    needs_image: bool
-    options: list[OptionInfo]
-    unavailable: str | None
-    """Why it can't run on the loaded model."""
 
 
 class TensorData(BaseModel):

@@ -12,6 +12,8 @@ const option = (kind: OptionInfo["kind"], name: string = kind): OptionInfo => ({
   default: null,
   choices: ["z"],
   help: "",
+  placeholder: "",
+  advanced: false,
 });
 
 test("lists take ranges with both ends, and positions take a name", () => {

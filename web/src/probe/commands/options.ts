@@ -1,4 +1,4 @@
-/** Reading a method's options from text, by the kinds in the server's table. */
+/** Reading a method's options from text, by the kinds in the server's registry. */
 
 import { range } from "../../charts/statistics";
 import type { OptionInfo } from "../../api/messages.generated";

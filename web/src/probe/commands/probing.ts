@@ -1,4 +1,4 @@
-/** Commands that choose a method and run it. They are built from the server's table of methods. */
+/** Commands that choose a method and run it. They are built from the server's registry. */
 
 import {
   cellName,
@@ -213,15 +213,17 @@ export const probeCommands: Command[] = [
     usage: "explain <token>",
     summary: "Rank the image's regions by their effect on one token of the answer on show, counted from 0.",
     async run(args) {
-      const [method, state] = [usable("regions"), getState()];
-      const answer = answerOf(state);
-      if (!answer) throw new Refusal("No answer is on show. Attach an image, and run `probe answers`.");
+      const state = getState();
+      const method = usable(state.methods.find((each) => each.explains_with)?.id);
+      const [answer, earlier] = [answerOf(state), method.explains_with];
+      if (!answer || !earlier)
+        throw new Refusal("No answer is on show. Attach an image, and ask what the model says with it and without.");
       const ids = [...valuesOf(answer.result, "token_id")];
       const index = args.index("token", ids.length);
       args.end();
       const { model } = requireModelOf(answer.entry);
       const own = Object.entries(chosenOptions(method, state)).filter(
-        ([name]) => name !== "said" && method.options.some((option) => option.name === name),
+        ([name]) => name !== earlier && method.options.some((option) => option.name === name),
       );
       const { image, pairs = [] } = requestOf(state.probe, answer.entry);
       await runProbe(
@@ -233,7 +235,7 @@ export const probeCommands: Command[] = [
             type: "probe",
             method: method.id,
             image,
-            options: { ...Object.fromEntries(own), said: ids.slice(0, index) },
+            options: { ...Object.fromEntries(own), [earlier]: ids.slice(0, index) },
           },
           pairs: pairs.map(({ clean }) => ({ clean })),
         },

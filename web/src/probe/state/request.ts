@@ -1,18 +1,21 @@
-/** From the form to a request. The server's table gives a method's options; the page adds those of the request itself. */
+/** From the form to a request. The server's registry gives a method's options; the page adds those of the request itself. */
 
 import { quote } from "../../charts/text";
 import type { MethodInfo, OptionInfo, PairSpec, Probe } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
-import { imageOf, pairIndex, pairsOf, taskOf } from "./select";
+import { imageOf, openingOf, pairIndex, pairsOf, taskOf } from "./select";
 import type { Entry, Options } from "./types";
 
 type Inputs = Pick<State, "probe" | "status" | "attached">;
+type Form = Pick<State, "probe" | "status" | "methods">;
 
 const METRIC: OptionInfo = {
   name: "metric",
   kind: "choice",
   default: "auto",
   choices: ["auto", "logit_diff", "log_prob", "kl"],
+  placeholder: "",
+  advanced: false,
   help: "What is scored. Auto is the logit difference with two answers, and otherwise the one answer's score.",
 };
 const switchNamed = (name: string, help: string): OptionInfo => ({
@@ -20,6 +23,8 @@ const switchNamed = (name: string, help: string): OptionInfo => ({
   kind: "switch",
   default: false,
   choices: [],
+  placeholder: "",
+  advanced: false,
   help,
 });
 const TILES = switchNamed("tiles", "Also cut the image into tiles: more detail, many more tokens.");
@@ -33,15 +38,14 @@ export const optionsOf = (method: MethodInfo, state: Pick<State, "status">): Opt
 ];
 
 /** The form's options for a method, without those that another model left there. */
-export function chosenOptions(method: MethodInfo, state: Pick<State, "probe" | "status">): Options {
-  const known = optionsOf(method, state);
+export function chosenOptions(method: MethodInfo, state: Form): Options {
+  const [known, opening] = [optionsOf(method, state), openingOf(state)];
+  const held = state.probe.options[method.id] ?? (opening?.method.id === method.id ? opening.options : {});
   const fits = (name: string, value: unknown) =>
     known.some(
       (option) => option.name === name && (option.kind !== "choice" || option.choices.includes(String(value))),
     );
-  return Object.fromEntries(
-    Object.entries(state.probe.options[method.id] ?? {}).filter(([name, value]) => fits(name, value)),
-  );
+  return Object.fromEntries(Object.entries(held).filter(([name, value]) => fits(name, value)));
 }
 
 export function valueText(value: Options[string] | null | undefined): string {
@@ -107,5 +111,5 @@ export function inForm(state: Inputs, { set, request }: Entry): boolean {
 }
 
 /** The command that runs the form. */
-export const runLine = (method: MethodInfo, state: Pick<State, "probe" | "status">): string =>
+export const runLine = (method: MethodInfo, state: Form): string =>
   `probe ${method.id} ${spelledOptions(method, chosenOptions(method, state))}`.trim();

@@ -4,7 +4,7 @@ import { viewOf } from "../results/download";
 import { quantitiesOf } from "../results/quantities";
 import type { Result } from "../results/result";
 import { type Sheet, sheetOf } from "../results/sheet";
-import type { MethodInfo, ModelInfo, PairSpec, ProbeStep } from "../../api/messages.generated";
+import type { MethodInfo, ModelInfo, PairSpec, ProbeStep, Starter } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
 import type { Entry, Outcome, ProbeWork, Task } from "./types";
 
@@ -20,9 +20,22 @@ export const pairIndex = (state: Inputs): number => Math.min(state.probe.pair, p
 export const imageOf = (state: Pick<State, "status" | "attached">): State["attached"] =>
   taskOf(state) === "text" ? null : state.attached;
 
+/** The questions that the usable methods offer about a text or an image, best first. */
+export const startersOf = (methods: MethodInfo[], of: Starter["of"]): (Starter & { method: MethodInfo })[] =>
+  methods
+    .flatMap((method) => (method.unavailable ? [] : method.starters.map((starter) => ({ ...starter, method }))))
+    .filter((starter) => starter.of === of)
+    .sort((one, other) => one.rank - other.rank);
+
+/** What the form holds until the user chooses. */
+export const openingOf = (state: Pick<State, "status" | "methods">) =>
+  startersOf(state.methods, taskOf(state) === "text" ? "text" : "image")[0];
+
 export function methodOf(state: Inputs & Pick<State, "methods">): MethodInfo | undefined {
   const usable = state.methods.filter((method) => !method.unavailable);
-  return usable.find((method) => method.id === state.probe.method[taskOf(state)]) ?? usable[0];
+  return (
+    usable.find((method) => method.id === state.probe.method[taskOf(state)]) ?? openingOf(state)?.method ?? usable[0]
+  );
 }
 
 export const entryNumbered = ({ entries }: ProbeWork, number: number | null): Entry | undefined =>

@@ -57,10 +57,11 @@ export const saved = z.object({
     replaced: list(z.object({ task: z.string(), pairs })),
     /** The pair in the form. */
     pair: field(index, 0),
+    /** Empty until the user chooses. */
     method: group({
-      text: field(z.string(), "patch"),
-      "vision-language": field(z.string(), "answers"),
-      classify: field(z.string(), "regions"),
+      text: field(z.string(), ""),
+      "vision-language": field(z.string(), ""),
+      classify: field(z.string(), ""),
     }),
     options: field(z.record(z.string(), options), {}),
     /** Each list of pairs that was run, once: a long one under every result would fill the tab's storage. */
