@@ -118,7 +118,8 @@ def _command_of(method: Method) -> Callable[..., None]:
         _probe(method, method.options._from_request(method.title, values), **given)
 
     listed = method.info().options
-    common = list(inspect.signature(_probe, eval_str=True).parameters.values())[2:]
+    unimported = dict.fromkeys(("Method", "MethodOptions"), Any)
+    common = list(inspect.signature(_probe, eval_str=True, locals=unimported).parameters.values())[2:]
     own = [inspect.Parameter(x.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(x)) for x in listed]
     vars(command)["__signature__"] = inspect.Signature([*common[:2], *own, *common[2:]])
     return command
