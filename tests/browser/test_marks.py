@@ -18,7 +18,7 @@ def test_an_effect_within_rounding_is_marked_wherever_it_is_read(open_tab):
         model.model.layers[0].self_attn.o_proj.weight[:, 12:24] *= 2**-10
     with serving(rk.Prober(model.bfloat16(), tiny.tokenizer())) as http:
         tab = probing(open_tab, http)
-        assert "within rounding" in tab.do('pair "a b c" "b a d" " a" " b"', "probe patch --layers 0")
+        assert "within rounding" in tab.do('pair "a b c" "b a d" " a" " b"', "probe patch --site z --layers 0")
         assert "Within the model's rounding" in tab.do("cell 0.1")
         tab.page.get_by_role("region", name="Selected cell").get_by_text("Within the model's rounding").wait_for()
         tab.page.locator(".legend .mark.rounding").wait_for()
@@ -38,7 +38,7 @@ def test_dots_reach_and_defaults_are_the_librarys(open_tab):
         assert value(tab.do("cell 1.2")) == pytest.approx(float(centered["head"][1, 2]), rel=1e-3)
 
         tab.do(*(f'pair "x {word} y" "z {word} y" " a" " b"' + " --add" * (word != "c") for word in "cdefgh"))
-        tab.do("probe patch")
+        tab.do("probe patch --site z")
         dots = tab.state(f"[...{OUTCOME}.result.tensors.significant.data]")
         said = [tab.do(f"cell {cell // 4}.{cell % 4}") for cell in range(12)]
         assert ["Differs from zero, allowing for the number of cells" in text for text in said] == dots

@@ -332,7 +332,7 @@ def test_a_rewritten_corpus_leaves_no_figure_of_the_old_text(open_tab, site, tmp
 @pytest.mark.slow
 def test_a_probes_cell_opens_on_the_whole_model_after_a_preview(open_tab, site):
     tab = pruning(open_tab, site, 1)
-    tab.do('run "a b"', "prune open explore", 'pair "a b" "b b" " a" " b"', "probe patch", "explore 2.0")
+    tab.do('run "a b"', "prune open explore", 'pair "a b" "b b" " a" " b"', "probe patch --site z", "explore 2.0")
     assert tab.state("[s.loaded.info.edits, s.runs.length]") == [[], 4]
 
 
