@@ -3,8 +3,8 @@
 import type { ReactNode } from "react";
 
 import { coverageOf, isMeasured } from "./results/coverage";
-import { quantitiesOf } from "./results/quantities";
-import { examplesIn, kindOf } from "./results/result";
+import { examplesIn, findingsOf } from "./results/result";
+import { range } from "../charts/statistics";
 import { oneLine, shorten } from "../charts/text";
 import { asWord, inForm } from "./state/request";
 import { answerOf, madeBy, type Shown, shownOf } from "./state/select";
@@ -16,20 +16,19 @@ import { Diagram } from "./pictures/Diagram";
 import { Picture } from "./pictures/Maps";
 import { Sheets } from "./pictures/Sheets";
 
-function Choices({ shown: { result, sheet, entry } }: { shown: Shown }): ReactNode {
+function Choices({ shown: { result, sheet, view, entry } }: { shown: Shown }): ReactNode {
   const pairs = useSelect((state) => state.probe.sets[entry.set]);
   const promptOf = (index: number) => {
     const clean = pairs?.[index]?.clean;
     return typeof clean === "string" ? clean : null;
   };
-  if (!sheet) return null;
-  const [quantities, count] = [quantitiesOf(result), examplesIn(result)];
+  const [quantities, count] = [findingsOf(result), examplesIn(result)];
   return (
     <>
       {quantities.length > 1 && (
         <select
           aria-label="Quantity"
-          value={sheet.quantity.name}
+          value={view.quantity ?? ""}
           onChange={({ target }) => click(`quantity ${asWord(target.value)}`)}
         >
           {quantities.map(({ name, title }) => (
@@ -39,16 +38,16 @@ function Choices({ shown: { result, sheet, entry } }: { shown: Shown }): ReactNo
           ))}
         </select>
       )}
-      {count > 1 && (
+      {sheet && count > 1 && (
         <select
           aria-label="Example"
           value={sheet.example ?? "mean"}
           onChange={({ target }) => click(`example ${target.value}`)}
         >
           {sheet.averages && <option value="mean">mean of {coverageOf(result)}</option>}
-          {result.labels.example?.map((label, index) => (
+          {range(0, count).map((index) => (
             <option key={index} value={index} disabled={!isMeasured(result, index)}>
-              {index}: {shorten(oneLine([promptOf(index) ?? label]), 70)}
+              {index}: {shorten(oneLine([promptOf(index) ?? result.labels.example?.[index] ?? ""]), 70)}
             </option>
           ))}
         </select>
@@ -72,11 +71,13 @@ function Progress({ outcome }: { outcome: Outcome | undefined }): ReactNode {
 }
 
 function Body({ shown }: { shown: Shown }): ReactNode {
-  const { result, sheet } = shown;
-  const { image } = result.facts;
+  const { result, sheet, graph } = shown;
+  const image = result.description.reply?.image;
   if (sheet) return <Sheets shown={shown} sheet={sheet} />;
-  if (kindOf(result) === "circuit" && result.tensors.joins) return <Diagram shown={shown} />;
-  if (kindOf(result) !== "answers" || !image)
+  if (graph) return <Diagram shown={shown} graph={graph} />;
+  if (!image && !result.omitted.length)
+    return <Note title="Nothing to draw">This result names no quantity as a finding. Its downloads hold its numbers.</Note>;
+  if (!image)
     return (
       <Note title="Too large to draw">
         This result has more values than the page takes. Narrow it with its options, or download it.
@@ -151,7 +152,7 @@ export function ResultView({ entry }: { entry: Entry }): ReactNode {
         </Action>
       </header>
       {answer && (
-        <Answers result={answer.result} explained={entry.parent !== null && Array.isArray(said) ? said.length : null} />
+        <Answers result={answer.result} reply={answer.reply} explained={entry.parent !== null && Array.isArray(said) ? said.length : null} />
       )}
       {shown ? <Body shown={shown} /> : absence()}
     </section>

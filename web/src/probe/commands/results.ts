@@ -1,11 +1,11 @@
 /** Commands that look at a result, and that lead from one of its cells to Explore. */
 
-import { addressOf, cellAt, nounOf, reading, spanText, wordsAt } from "../results/cells";
-import { circuitOf, edgesIn, openingSize, touches } from "../results/circuit";
-import { cleanIds, type Part, partOfCell, partOfNode } from "../results/parts";
-import { quantitiesOf } from "../results/quantities";
-import { examplesIn, kindOf } from "../results/result";
-import { type Sheet, sheetOf } from "../results/sheet";
+import { addressOf, cellAt, isOfHeads, reading, spanText, wordsAt } from "../results/cells";
+import { touches } from "../results/graph";
+import { type Part, partOfCell, partOfNode } from "../results/parts";
+import { examplesIn, findingsOf, tensorNamed } from "../results/result";
+import type { Sheet } from "../results/sheet";
+import { viewed } from "../results/view";
 import { number, plural, signed, unitName, visible } from "../../charts/text";
 import type { Run as RunJob } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
@@ -22,7 +22,7 @@ import { outputPosition } from "../../explore/state/select";
 import { getState, setState, type State } from "../../shell/state/store";
 import { type Arguments, atFirst, indexIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
 import { ablationMode, addEdit } from "../../explore/commands/edits";
-import { summary } from "./probing";
+import { summary } from "./summary";
 import type { Command } from "../../shell/commands/registry";
 
 const common = { group: "Results", unlogged: true };
@@ -48,58 +48,64 @@ const look = ({ entry }: Shown, changes: Partial<Look>): void => setState((state
 
 const quantityNames = (state: State): string[] => {
   const shown = shownOf(state);
-  return shown ? quantitiesOf(shown.result).map(({ name }) => name) : [];
+  return shown ? findingsOf(shown.result).map(({ name }) => name) : [];
 };
 
-function sheetNamed({ result, entry, sheet }: Shown, name: string | undefined): Sheet {
+/** The result as it would be with another quantity on show. */
+function turnedTo(shown: Shown, quantity: string | undefined): Shown {
+  if (quantity === undefined) return shown;
+  const known = findingsOf(shown.result).map(({ name }) => name);
+  if (!known.includes(quantity))
+    throw new Refusal(`This result has no quantity "${quantity}". It has: ${known.join(", ") || "none"}.`);
+  return { ...shown, ...viewed(shown.result, { ...shown.entry.look, quantity }) };
+}
+
+function requireSheet({ sheet, entry }: Shown): Sheet {
   if (!sheet) throw new Refusal(`Result ${entry.number} has no grid of quantities.`);
-  if (name === undefined) return sheet;
-  const quantity = quantitiesOf(result).find((each) => each.name === name);
-  if (!quantity)
-    throw new Refusal(`This result has no quantity "${name}". It has: ${quantityNames(getState()).join(", ")}.`);
-  return sheetOf(result, quantity, entry.look.example);
+  return sheet;
 }
 
 /** The cell that the arguments name, or else the selected one. */
 function readCell(args: Arguments, sheet: Sheet, selected: Look["cell"]): number {
   const { axes } = sheet;
-  const nouns = axes.map(({ name }) => nounOf(name)).join(", ");
+  const nouns = axes.map(({ title }) => title).join(", ");
   if (!args.left) {
     const cell = axes.length ? cellAt(sheet, selected) : 0;
     if (cell === null) throw args.mistake(`No cell is selected. Give its ${nouns}.`);
     return cell;
   }
   const first = args.next("a cell");
-  const words = axes[0]?.name === "layer" && axes[1]?.name === "head" ? first.split(".") : [first];
+  const words = isOfHeads(sheet) ? first.split(".") : [first];
   while (args.left) words.push(args.next("a cell"));
   if (words.length !== axes.length)
     throw args.mistake(axes.length ? `A cell here is given by its ${nouns}.` : "This result is one number.");
-  return axes.reduce((before, { name, numbers }, place) => {
+  return axes.reduce((before, { title, numbers }, place) => {
     const index = words[place]?.trim() ? numbers.indexOf(Number(words[place])) : -1;
     const known = numbers.length > 8 ? `${numbers.slice(0, 3).join(", ")}, …, ${numbers.at(-1)}` : numbers.join(", ");
-    if (index < 0) throw new Refusal(`This result has no ${nounOf(name)} ${words[place]}. It has ${known}.`);
+    if (index < 0) throw new Refusal(`This result has no ${title} ${words[place]}. It has ${known}.`);
     return before * numbers.length + index;
   }, 0);
 }
 
 /** Select what the arguments name: a cell, or a circuit's node or edge. */
 function select(args: Arguments, shown: Shown): { lines: string[]; part: Part | null; example: number } {
-  const { result, entry } = shown;
-  if (kindOf(result) !== "circuit") {
-    const sheet = sheetNamed(shown, args.flag("of"));
+  const asked = turnedTo(shown, args.flag("of"));
+  const { result, entry, graph } = asked;
+  if (!graph) {
+    const sheet = requireSheet(asked);
     const cell = readCell(args, sheet, entry.look.cell);
     look(shown, { cell: addressOf(sheet, cell), quantity: sheet.quantity.name });
     const words = wordsAt(result, sheet, cell).map(({ word, score }) => `${visible(word)} ${number(score, 3)}`);
     const lines = [...reading(sheet, cell), ...(words.length ? [words.join("  ")] : [])];
-    return { lines, part: partOfCell(result, sheet, cell), example: sheet.example ?? 0 };
+    return { lines, part: partOfCell(sheet, cell), example: sheet.example ?? 0 };
   }
   const picked =
     args.left || !entry.look.picked ? args.next("a node or an edge, such as 9.9 or 9.9->logits") : entry.look.picked;
   args.end();
-  const edges = circuitOf(result, entry.look.size ?? openingSize(result)).edges.filter((edge) => touches(edge, picked));
+  const edges = graph.edges.filter((edge) => touches(edge, picked));
   if (!edges.length) throw new Refusal(`The diagram has no node or edge "${picked}". A larger \`circuit\` may.`);
-  look(shown, { picked });
-  const node = result.facts.nodes.find(({ name }) => name === picked);
+  look(shown, { picked, quantity: graph.weight.name });
+  const node = graph.nodes.find(({ name }) => name === picked);
   const lines = edges
     .slice(0, 5)
     .map(({ name, score, low, high }) => `${name}  ${signed(score)} ${spanText(low, high)}`.trim());
@@ -109,7 +115,7 @@ function select(args: Arguments, shown: Shown): { lines: string[]; part: Part | 
 /** Run the example's clean prompt with no edits, unless that is the run on show. */
 async function showPrompt({ entry, result }: Shown, example: number): Promise<void> {
   const [state, { handle: model }] = [getState(), requireModelOf(entry)];
-  const [{ image }, ids, info] = [entry.request, cleanIds(result, example), state.loaded?.info];
+  const [{ image }, ids, info] = [entry.request, result.description.prompts[example], state.loaded?.info];
   const same = !image && info && madeBy(entry, info.model) && info.token_ids.join() === ids?.join();
   // The recording's own list, since the page's leaves out a pruning plan.
   if (same && !info.edits.length && info.n_positions === ids?.length) return;
@@ -183,9 +189,9 @@ export const resultCommands: Command[] = [
     async run(args) {
       const shown = await requireShown();
       if (!args.left) return quantityNames(getState()).join("\n");
-      const { quantity } = sheetNamed(shown, args.next("a quantity"));
+      const { view } = turnedTo(shown, args.next("a quantity"));
       args.end();
-      look(shown, { quantity: quantity.name });
+      look(shown, { quantity: view.quantity });
       return summary();
     },
   },
@@ -197,12 +203,12 @@ export const resultCommands: Command[] = [
     complete: atFirst(["mean"]),
     async run(args) {
       const shown = await requireShown();
-      const { quantity, averages } = sheetNamed(shown, undefined);
+      const { quantity, averages } = requireSheet(shown);
       const word = args.next("an example's number, or mean");
       args.end();
       if (word === "mean" && !averages)
         throw new Refusal("Each prompt has its own tokens, so this has no mean. Choose an example.");
-      if (word !== "mean" && !shown.result.tensors[quantity.each])
+      if (word !== "mean" && !tensorNamed(shown.result, quantity.tensor))
         throw new Refusal("Each example's values are too many for the page. `export result` has them.");
       look(shown, { example: word === "mean" ? null : indexIn(word, "example", examplesIn(shown.result)) });
       return summary();
@@ -231,11 +237,12 @@ export const resultCommands: Command[] = [
     summary: "Draw the circuit of at most so many edges.",
     async run(args) {
       const shown = await requireShown();
-      if (kindOf(shown.result) !== "circuit")
+      const { graph } = viewed(shown.result, { ...shown.entry.look, quantity: shown.result.description.graph?.weight ?? null });
+      if (!graph)
         throw new Refusal("The result on show is no circuit. Find one with `probe circuit`.");
-      const size = wholeIn(args.next("a number of edges"), "The number of edges", 0, edgesIn(shown.result));
+      const size = wholeIn(args.next("a number of edges"), "The number of edges", 0, graph.total);
       args.end();
-      look(shown, { size });
+      look(shown, { size, quantity: graph.weight.name });
       return summary();
     },
   },

@@ -5,20 +5,22 @@ import { Fragment, type ReactNode } from "react";
 import {
   cellAt,
   cellName,
+  entriesAt,
+  firstCell,
   intervalText,
   isSink,
-  labelsOf,
+  levelOf,
   markedValueText,
+  missingAt,
   topCells,
   valueText,
   verdicts,
   wordsAt,
 } from "../results/cells";
-import { extentOf } from "../results/grid";
 import { partOfCell } from "../results/parts";
-import { quantitiesOf } from "../results/quantities";
-import { kindOf } from "../results/result";
-import { type Sheet, sheetOf } from "../results/sheet";
+import { product } from "../results/result";
+import type { Sheet } from "../results/sheet";
+import { sheetsOf } from "../results/view";
 import { range } from "../../charts/statistics";
 import { number, visible } from "../../charts/text";
 import type { Shown } from "../state/select";
@@ -32,23 +34,20 @@ interface Props {
   sheet: Sheet;
 }
 
-const sheetsOf = ({ result, entry }: Shown): Sheet[] =>
-  quantitiesOf(result).map((quantity) => sheetOf(result, quantity, entry.look.example));
-
 function Selected({ shown, sheet, cell }: Props & { cell: number }): ReactNode {
   const { result, entry } = shown;
   const [name, words] = [cellName(sheet, cell), wordsAt(result, sheet, cell)];
-  const readings = sheetsOf(shown).flatMap((each) => {
+  const readings = sheetsOf(result, entry.look.example).flatMap((each) => {
     const at = cellAt(each, entry.look.cell);
-    const telling = at !== null && each.quantity.name !== "top" && (each === sheet || !Number.isNaN(each.values[at]));
+    const telling = at !== null && !each.quantity.worded && (each === sheet || !Number.isNaN(each.values[at]));
     return telling ? [{ each, at }] : [];
   });
-  const missing = result.facts.missing[labelsOf(sheet, cell).layer ?? ""];
+  const missing = missingAt(sheet, cell);
   return (
     <section aria-label="Selected cell">
       <header>
         <h2 className="accent">{name}</h2>
-        <Leads part={partOfCell(result, sheet, cell)} words={cellWords(shown, sheet, cell)} name={name} />
+        <Leads part={partOfCell(sheet, cell)} words={cellWords(shown, sheet, cell)} name={name} />
         <Action line="cell off" hint="Esc" label="Deselect" className="small">
           ✕
         </Action>
@@ -56,7 +55,7 @@ function Selected({ shown, sheet, cell }: Props & { cell: number }): ReactNode {
       <dl className="figures-list">
         {readings.map(({ each, at }) => (
           <Fragment key={each.quantity.name}>
-            <dt className="faint clip">{each.quantity.title}</dt>
+            <dt className="faint clip">{each.title}</dt>
             <dd className="mono">
               {valueText(each, at)} <span className="faint">{intervalText(each, at)}</span>
             </dd>
@@ -89,8 +88,8 @@ function Top({ shown, sheet, selected }: Props & { selected: number | null }): R
         <h2>
           Largest{" "}
           <span className="faint">
-            {sheet.quantity.title}
-            {sheet.low && ", with 95% interval"}
+            {sheet.title}
+            {sheet.low && `, with ${levelOf(sheet.quantity)} interval`}
           </span>
         </h2>
       </header>
@@ -104,7 +103,7 @@ function Top({ shown, sheet, selected }: Props & { selected: number | null }): R
                 <span>{markedValueText(sheet, cell, 3)}</span>
                 {sheet.low && <span className="faint">{intervalText(sheet, cell, 2)}</span>}
               </Action>
-              <Leads part={partOfCell(shown.result, sheet, cell)} words={words} name={name} small />
+              <Leads part={partOfCell(sheet, cell)} words={words} name={name} small />
             </li>
           );
         })}
@@ -113,42 +112,38 @@ function Top({ shown, sheet, selected }: Props & { selected: number | null }): R
   );
 }
 
-/** A lens's rank by depth at one token, or one layer's curve over strengths. */
+/** A curve through the cell: the one that the result has a figure for, or else along an axis of numbers. */
 function Slice({ shown, sheet, cell }: Props & { cell: number }): ReactNode {
-  const [rows, columns] = extentOf(sheet);
-  const lens = kindOf(shown.result) === "lens";
-  const drawn =
-    !lens || sheet.quantity.range === "rank"
-      ? sheet
-      : sheetsOf(shown).find(({ quantity }) => quantity.range === "rank");
-  if (!drawn || sheet.form !== "grid" || (!lens && sheet.axes[1]?.name !== "strength")) return null;
-  const cells = lens
-    ? range(0, rows).map((row) => row * columns + (cell % columns))
-    : range(0, columns).map((column) => cell - (cell % columns) + column);
-  const labels = labelsOf(sheet, cell);
-  const title = lens ? `By depth, at token ${labels.pos}` : `By strength, at layer ${labels.layer}`;
+  const { result, entry } = shown;
+  const figure = result.description.figures.find(({ form, along }) => form === "curves" && along !== null);
+  const listed = sheetsOf(result, entry.look.example).filter(({ quantity }) => figure?.quantities.includes(quantity.name));
+  const drawn = listed.includes(sheet) ? sheet : (listed[0] ?? sheet);
+  const along = drawn.axes.findIndex(({ name, kind }) => (figure ? name === figure.along : kind === "number"));
+  const entries = entriesAt(drawn, cell);
+  const own = entries[along];
+  if (!own || sheet.form !== "grid" || drawn.values.length !== sheet.values.length) return null;
+  const stride = product(drawn.axes.slice(along + 1).map(({ numbers }) => numbers.length));
+  const cells = range(0, own.axis.numbers.length).map((index) => cell + (index - own.index) * stride);
+  const others = entries.filter((each) => each !== own).map(({ axis, label }) => `${axis.title} ${label}`);
+  const title = `By ${own.axis.title}, at ${others.join(", ")}`;
   return (
     <section aria-label={title}>
       <header>
         <h2>{title}</h2>
       </header>
-      <SheetCurve shown={shown} sheet={drawn} cells={cells} along={lens ? 0 : 1} />
+      <SheetCurve shown={shown} sheet={drawn} cells={cells} along={along} />
     </section>
   );
 }
 
 export function Cells({ shown, sheet }: Props): ReactNode {
   if (sheet.form === "number") return null;
-  const [selected, lens] = [cellAt(sheet, shown.entry.look.cell), kindOf(shown.result) === "lens"];
+  const selected = cellAt(sheet, shown.entry.look.cell);
   return (
     <>
       {selected !== null && <Selected shown={shown} sheet={sheet} cell={selected} />}
-      <Slice
-        shown={shown}
-        sheet={sheet}
-        cell={selected ?? (lens ? sheet.values.length - 1 : (topCells(sheet)[0] ?? 0))}
-      />
-      {!lens && <Top shown={shown} sheet={sheet} selected={selected} />}
+      <Slice shown={shown} sheet={sheet} cell={selected ?? firstCell(shown.result, sheet)} />
+      {!shown.result.description.words && <Top shown={shown} sheet={sheet} selected={selected} />}
     </>
   );
 }

@@ -1,82 +1,81 @@
-/** A circuit's faithfulness curve, on which its size is chosen, and its strongest edges. */
+/** A graph's size, chosen on its curve if it has one, and its strongest edges. */
 
 import type { ReactNode } from "react";
 
-import { spanText } from "../results/cells";
-import { edgesIn, faithfulnessAt, touches } from "../results/circuit";
+import { intervalText, spanText, valueText } from "../results/cells";
+import { type Graph, measuredCell, measuredSizes, touches } from "../results/graph";
 import { partOfNode } from "../results/parts";
-import { type Result, valuesOf } from "../results/result";
-import { number, percent, plural, signed } from "../../charts/text";
+import type { Sheet } from "../results/sheet";
+import { percent, plural, signed } from "../../charts/text";
+import { asWord } from "../state/request";
 import type { Shown } from "../state/select";
 import { Action, NumberField } from "../../shell/widgets/controls";
 import { Curve, type Point } from "../pictures/Curve";
-import { useCircuit } from "../pictures/Diagram";
 import { Leads } from "./Leads";
 
 const LISTED = 12;
 
-function curveOf(result: Result, count: number): Point[] {
-  const sizes = [...valuesOf(result, "size")];
-  // No edges has no place on a log axis, so it stands a step to the left of the smallest circuit.
-  const origin = (sizes.find((size) => size > 0) ?? 1) / 2;
-  return sizes.map((size) => {
-    const { value = NaN, low, high } = faithfulnessAt(result, size) ?? {};
-    const tip = [
-      `${plural(size, "edge")}, ${percent(size / edgesIn(result))}`,
-      `faithfulness ${number(value)} ${spanText(low, high)}`,
-    ];
-    return {
-      x: Math.log(size || origin),
-      label: String(size),
-      value,
-      low,
-      high,
-      tip,
-      line: `circuit ${size}`,
-      selected: size === count,
-    };
-  });
+interface Props {
+  shown: Shown;
+  graph: Graph;
 }
 
-function testedOn({ facts: { held_out, n_chosen_on, n_tested_on } }: Result): string {
-  if (n_tested_on === null) return "";
-  return held_out
-    ? `Chosen on ${plural(n_chosen_on ?? 0, "pair")}, and tested on ${plural(n_tested_on, "other")}.`
-    : `Tested on the ${plural(n_tested_on, "pair")} that chose the edges, which flatters it.`;
-}
+const pointsOf = (graph: Graph, curve: Sheet): Point[] =>
+  measuredSizes(graph).map((size, cell) => ({
+    x: size,
+    label: String(size),
+    value: curve.values[cell] ?? NaN,
+    low: curve.low?.[cell],
+    high: curve.high?.[cell],
+    tip: [
+      `${plural(size, "edge")}, ${percent(size / graph.total)}`,
+      `${curve.title} ${valueText(curve, cell)} ${intervalText(curve, cell)}`,
+    ],
+    line: `circuit ${size}`,
+    selected: size === graph.count,
+  }));
 
-export function CircuitPanel({ shown }: { shown: Shown }): ReactNode {
-  const { result, entry, outcome } = shown;
-  const { count, edges } = useCircuit(shown);
-  const found = faithfulnessAt(result, count);
-  const picked = edges.some((edge) => touches(edge, entry.look.picked)) ? entry.look.picked : null;
-  const node = result.facts.nodes.find(({ name }) => name === picked);
+function Size({ shown: { entry, outcome }, graph }: Props): ReactNode {
+  const [{ count, total, curve, note }, cell] = [graph, measuredCell(graph)];
+  const title = curve?.title.replace(/^./, (first) => first.toUpperCase()) ?? "Size";
   const unmeasured = outcome.final ? "not measured" : "being measured";
+  const lines = curve?.quantity.lines ?? [];
+  return (
+    <section aria-label={title}>
+      <header>
+        <h2>
+          {title} <span className="mono accent">{curve && cell !== null && valueText(curve, cell, 3)}</span>{" "}
+          <span className="faint mono">{curve && (cell === null ? unmeasured : intervalText(curve, cell, 2))}</span>
+        </h2>
+        <NumberField label="edges" value={count} step={10} command={(size) => `circuit ${size || '""'}`} />
+      </header>
+      {curve && (
+        <Curve
+          points={pointsOf(graph, curve)}
+          across="edges, on a log scale; click a point"
+          up={lines.map(({ value, title }) => `${value} is ${title}`).join(", ") || curve.quantity.units}
+          rules={lines.map(({ value }) => value)}
+          logAcross
+        />
+      )}
+      <p className="faint">
+        {percent(count / total)} of {total.toLocaleString("en")} edges. {entry.ending === "done" && note}
+      </p>
+    </section>
+  );
+}
+
+export function CircuitPanel({ shown, graph }: Props): ReactNode {
+  const [{ edges, nodes }, { look }] = [graph, shown.entry];
+  const picked = edges.some((edge) => touches(edge, look.picked)) ? look.picked : null;
+  const node = nodes.find(({ name }) => name === picked);
   return (
     <>
-      <section aria-label="Faithfulness">
-        <header>
-          <h2>
-            Faithfulness <span className="mono accent">{found && number(found.value, 3)}</span>{" "}
-            <span className="faint mono">{found ? spanText(found.low, found.high, 2) : unmeasured}</span>
-          </h2>
-          <NumberField label="edges" value={count} step={10} command={(size) => `circuit ${size || '""'}`} />
-        </header>
-        <Curve
-          points={curveOf(result, count)}
-          across="edges, on a log scale; click a point"
-          up="0 is the corrupt run, 1 the clean"
-          rules={[0, 1]}
-        />
-        <p className="faint">
-          {percent(count / edgesIn(result))} of {edgesIn(result).toLocaleString("en")} edges.{" "}
-          {entry.ending === "done" && testedOn(result)}
-        </p>
-      </section>
+      <Size shown={shown} graph={graph} />
       <section aria-label="Edges" className="ranked">
         <header>
           <h2 className={picked ? "accent" : undefined}>{picked ?? "Strongest edges"}</h2>
-          {node && <Leads part={partOfNode(node)} words={node.name} name={node.name} />}
+          {node && <Leads part={partOfNode(node)} words={asWord(node.name)} name={node.name} />}
           {picked && (
             <Action line="cell off" hint="Esc" label="Deselect" className="small">
               ✕
@@ -89,12 +88,12 @@ export function CircuitPanel({ shown }: { shown: Shown }): ReactNode {
             .slice(0, LISTED)
             .map(({ name, from, score, low, high }) => (
               <li key={name} className="row">
-                <Action line={`cell ${name}`} className="link grow">
+                <Action line={`cell ${asWord(name)}`} className="link grow">
                   <span className="grow clip">{name.replace("->", " → ")}</span>
                   <span>{signed(score, 3)}</span>
                   <span className="faint">{spanText(low, high, 2)}</span>
                 </Action>
-                <Action line={`cell ${from.name}`} className="small">
+                <Action line={`cell ${asWord(from.name)}`} className="small">
                   {from.name}
                 </Action>
               </li>

@@ -3,8 +3,7 @@
 import { Fragment, type ReactNode } from "react";
 
 import { coverageOf } from "../results/coverage";
-import { metricName } from "../results/quantities";
-import { examplesIn, factsOf, kindOf, meanOver, pick, type Result } from "../results/result";
+import { examplesIn, ofExample, type Result, tensorNamed } from "../results/result";
 import { number, plural, printable, shorten } from "../../charts/text";
 import type { PairSpec } from "../../api/messages.generated";
 import { type Shown, shownOf } from "../state/select";
@@ -13,74 +12,54 @@ import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Cells } from "./Cells";
 import { CircuitPanel } from "./CircuitPanel";
 
-const DIRECTIONS = { denoise: "clean values into the corrupt run", noise: "corrupt values into the clean run" };
+const DOWNLOADS = [
+  ["PNG", "figure"],
+  ["SVG", "figure svg"],
+  ["CSV", "table"],
+  ["File", "result"],
+];
+type Row = [title: string, text: string | false | null];
 
-/** Unedited scores, and the parts of a logit that no cell holds. */
-function totalsOf(result: Result, example: number | null): [string, string][] {
-  const [clean, corrupt] =
-    result.facts.direction === "denoise" ? ["source_score", "baseline"] : ["baseline", "source_score"];
-  const names = {
-    [clean]: result.facts.direction ? "Clean score" : "Unedited score",
-    [corrupt]: "Corrupt score",
-    clean_score: "Clean score",
-    corrupt_score: "Corrupt score",
-    ...(kindOf(result) === "reading" && { score: "Score", embedding: "From the embedding", bias: "From biases" }),
-  };
-  return Object.entries(names).flatMap(([name, title]) => {
-    const tensor = result.tensors[name];
-    const one = tensor && (example === null ? meanOver(tensor, "example") : pick(tensor, "example", example));
-    return one ? [[title, number(one.data[0]) + (example === null && tensor.data.length > 1 ? " (mean)" : "")]] : [];
+const totalsOf = (result: Result, example: number | null): Row[] =>
+  result.description.quantities.flatMap(({ role, title, tensor: name }): Row[] => {
+    const tensor = role === "total" && tensorNamed(result, name);
+    if (!tensor) return [];
+    const averaged = example === null && tensor.data.length > 1;
+    return [[title, number(ofExample(tensor, example).data[0]) + (averaged ? " (mean)" : "")]];
   });
-}
 
-function rowsOf({ result, entry, outcome, sheet }: Shown, pairs: PairSpec[]): [string, string | false | null][] {
-  const { metric, direction, site, receivers, estimated } = result.facts;
-  const [kind, example] = [kindOf(result), sheet?.example ?? null];
-  const own = typeof metric === "string" ? metric : example === null ? null : (metric?.[example] ?? null);
-  const [target, count] = [
-    (example !== null || examplesIn(result) === 1) && factsOf(result, example).target,
-    examplesIn(result),
-  ];
-  const lone = count === 1 && (kind === "sweep" || kind === "circuit");
-  const measured =
-    lone && entry.ending === "done" ? "1 example, so there are no intervals" : count > 1 && coverageOf(result);
+function rowsOf({ result, entry, outcome, sheet, graph }: Shown, pairs: PairSpec[]): Row[] {
+  const { facts, paired, quantities } = result.description;
+  const [example, count, done] = [sheet?.example ?? null, examplesIn(result), entry.ending === "done"];
+  const lone = done && quantities.some(({ interval }) => interval) && !sheet?.low;
+  const measured = count > 1 ? coverageOf(result) : lone && "1 example, so there are no intervals";
   const pair = pairs.length === 1 ? pairs[0] : example === null ? undefined : pairs[example];
   const text = (prompt: PairSpec["corrupt"]) =>
     Boolean(prompt) && shorten(typeof prompt === "string" ? prompt : JSON.stringify(prompt), 200);
   return [
     ["Prompt", text(pair?.clean)],
-    ["Corrupt", (direction !== null || entry.request.method === "ablate") && text(pair?.corrupt)],
+    ["Corrupt", paired && text(pair?.corrupt)],
     ["Image", entry.request.image?.name ?? null],
-    [
-      "Metric",
-      metric !== null &&
-        (target
-          ? kind === "sweep"
-            ? target
-            : `${metricName(result)} of ${target}`
-          : (own ?? `each pair's own ${metricName(result)}`)),
-    ],
-    ["Direction", direction && DIRECTIONS[direction]],
-    ["Site", site],
-    ["Receivers", receivers.join(", ")],
-    ["Estimated", estimated && "from one gradient; confirmed cells are exact"],
-    [kind === "circuit" ? "Tested on" : "Measured", (kind !== "circuit" || entry.ending === "done") && measured],
-    ...(entry.ending === "done" ? totalsOf(result, example) : []),
+    ...facts.map(({ title, text, by_example }): Row => [title, by_example[example ?? -1] ?? text]),
+    graph?.curve ? ["Tested on", done && measured] : ["Measured", measured],
+    ...(done ? totalsOf(result, example) : []),
     ["Model", `${entry.model}, ${entry.dtype}`],
     ["Took", outcome.final && `${number(outcome.seconds, 2)} s`],
   ];
 }
 
 function Cautions({ shown: { result } }: { shown: Shown }): ReactNode {
-  const { notices, missing } = result.facts;
-  const gaps = [...new Set(Object.values(missing))].map((reason) => {
-    const layers = Object.keys(missing).filter((layer) => missing[layer] === reason);
-    return `No value for ${layers.length > 1 ? "layers" : "layer"} ${layers.join(", ")}. ${reason}`;
-  });
+  const { notices, coordinates, caption } = result.description;
+  const gaps = Object.values(coordinates).flatMap(({ title, missing }) =>
+    [...new Set(Object.values(missing))].map((reason) => {
+      const labels = Object.keys(missing).filter((label) => missing[label] === reason);
+      return `No value for ${title}${labels.length > 1 ? "s" : ""} ${labels.join(", ")}. ${reason}`;
+    }),
+  );
   const omitted = result.omitted.length
     ? [`Too large for the page, but in the download: ${result.omitted.join(", ")}.`]
     : [];
-  const all = [...notices, ...gaps, ...omitted];
+  const all = [...notices.map(({ text }) => text), ...gaps, ...omitted, ...(caption ? [caption] : [])];
   if (!all.length) return null;
   return (
     <section aria-label="Notices">
@@ -94,23 +73,13 @@ function Cautions({ shown: { result } }: { shown: Shown }): ReactNode {
 }
 
 function Facts({ shown }: { shown: Shown }): ReactNode {
-  const { entry, result } = shown;
+  const { entry } = shown;
   const pairs = useSelect((state) => state.probe.sets[entry.set]) ?? [];
-  const downloads = [
-    ...(result.figures.length
-      ? [
-          ["PNG", "figure"],
-          ["SVG", "figure svg"],
-        ]
-      : []),
-    ["CSV", "table"],
-    ["File", "result"],
-  ];
   return (
     <section aria-label="About this result">
       <header>
         <h2>About this result</h2>
-        {downloads.map(([title, what]) => (
+        {DOWNLOADS.map(([title, what]) => (
           <Action key={what} line={`export ${what}`} className="small" disabled={entry.ending !== "done"}>
             {title}
           </Action>
@@ -171,7 +140,7 @@ export function ProbePanel(): ReactNode {
     <>
       {shown && <Cautions shown={shown} />}
       {shown?.sheet && <Cells shown={shown} sheet={shown.sheet} />}
-      {shown?.result.tensors.joins && <CircuitPanel shown={shown} />}
+      {shown?.graph && <CircuitPanel shown={shown} graph={shown.graph} />}
       {shown && <Facts shown={shown} />}
       <History />
     </>

@@ -2,19 +2,26 @@
 
 import type { ReactNode } from "react";
 
+import type { ImageReply } from "../../api/messages.generated";
 import { type Result, valuesOf } from "../results/result";
 import { printable, visible } from "../../charts/text";
 import { chance } from "../../charts/words";
 import { click } from "../../shell/widgets/controls";
 
-/** `explained` is the token whose regions are on show. */
-export function Answers({ result, explained }: { result: Result; explained: number | null }): ReactNode {
-  const [seeing, blind] = [valuesOf(result, "logprob"), valuesOf(result, "logprob_without_image")];
+interface Props {
+  result: Result;
+  reply: ImageReply;
+  /** The token whose regions are on show. */
+  explained: number | null;
+}
+
+export function Answers({ result, reply, explained }: Props): ReactNode {
+  const [seeing, blind] = [valuesOf(result, reply.logprob), valuesOf(result, reply.control_logprob)];
   return (
     <dl className="answers">
       <dt>With the image</dt>
       <dd>
-        {result.labels.token?.map((token, index) => {
+        {reply.tokens.map((token, index) => {
           const [given, without] = [Math.exp(seeing[index] ?? NaN), Math.exp(blind[index] ?? NaN)];
           return (
             <button
@@ -32,7 +39,7 @@ export function Answers({ result, explained }: { result: Result; explained: numb
         })}
       </dd>
       <dt>Without it</dt>
-      <dd className="mono">{printable(result.facts.answer_without_image ?? "")}</dd>
+      <dd className="mono">{printable(reply.control_text)}</dd>
     </dl>
   );
 }

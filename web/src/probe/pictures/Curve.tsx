@@ -1,8 +1,8 @@
 /** Points with their intervals, joined by a line or standing as bars. Each point is a command. */
 
+import { scaleLinear, scaleLog, scaleSymlog } from "d3-scale";
 import type { ReactNode } from "react";
 
-import { range } from "../../charts/statistics";
 import { number, shorten } from "../../charts/text";
 import { click } from "../../shell/widgets/controls";
 import { pageZoom } from "../../shell/widgets/pageZoom";
@@ -30,38 +30,31 @@ interface CurveProps {
   up: string;
   /** Values to draw a rule at, which the range then holds. */
   rules?: number[];
-  /** On a log scale, with 1 at the top. */
-  ranks?: boolean;
+  /** Ranks are on a log scale, with 1 at the top. */
+  heights?: "linear" | "log" | "rank";
+  /** Whether points are spaced by the logarithms of their `x`, which may include 0. */
+  logAcross?: boolean;
 }
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [46, 10, 20, 32];
 
-/** Round values within a range. */
-function roundValues(low: number, high: number): number[] {
-  const decade = 10 ** Math.floor(Math.log10((high - low) / 4));
-  const step = decade * ([1, 2, 5].find((times) => (high - low) / (times * decade) <= 5) ?? 10);
-  return range(Math.ceil(low / step - 1e-9), Math.floor(high / step + 1e-9) + 1).map((count) => count * step);
-}
+const TICKS = 4;
 
-function scalesOf({ points, rules = [], ranks }: CurveProps, width: number, height: number) {
-  const lift = (value: number) => (ranks ? -Math.log10(value) : value);
-  const heights = [...points.flatMap(({ value, low, high }) => [value, low ?? NaN, high ?? NaN]), ...rules]
-    .map(lift)
-    .filter(Number.isFinite);
-  const [least, most] = heights.reduce(
-    ([a, b], value) => [Math.min(a, value), Math.max(b, value)],
-    [Infinity, -Infinity],
-  );
-  const [low, high] = least < most ? [least, most] : ranks ? [-1, 0] : [(heights[0] ?? 0) - 1, (heights[0] ?? 0) + 1];
-  const [first, last] = [points[0]?.x ?? 0, points.at(-1)?.x ?? 0];
-  const pitch = (width - LEFT - RIGHT) / points.length;
-  return {
-    pitch,
-    x: (at: number) =>
-      LEFT + pitch / 2 + (last > first ? (at - first) / (last - first) : 0) * pitch * (points.length - 1),
-    y: (value: number) => TOP + ((high - lift(value)) / (high - low)) * (height - TOP - BOTTOM),
-    ticks: ranks ? range(0, Math.floor(-low) + 1).map((power) => 10 ** power) : roundValues(low, high),
-  };
+function scalesOf({ points, rules = [], heights = "linear", logAcross }: CurveProps, width: number, height: number) {
+  const values = [...points.flatMap(({ value, low, high }) => [value, low ?? NaN, high ?? NaN]), ...rules];
+  const finite = values.filter(Number.isFinite);
+  const [least, most] = finite.length ? [Math.min(...finite), Math.max(...finite)] : [0, 0];
+  const [floor, log] = [height - BOTTOM, heights === "rank" || (heights === "log" && least > 0 && least < most)];
+  const y = log
+    ? scaleLog(heights === "rank" ? [Math.max(10, most), 1] : [least, most], [floor, TOP])
+    : scaleLinear(least < most ? [least, most] : [least - 1, least + 1], [floor, TOP]);
+  const format = y.tickFormat(TICKS);
+
+  const [pitch, xs] = [(width - LEFT - RIGHT) / points.length, points.map((point) => point.x)];
+  const across = logAcross ? scaleSymlog().constant(xs.find((at) => at > 0) ?? 1) : scaleLinear();
+  const x = across.domain([xs[0] ?? 0, xs.at(-1) ?? 0]).range([LEFT + pitch / 2, width - RIGHT - pitch / 2]);
+  // A log scale offers more ticks than have room, and gives those no text.
+  return { pitch, x, y, ticks: y.ticks(TICKS).filter((tick) => format(tick)) };
 }
 
 /** Those whose labels have room, from the left. */

@@ -1,13 +1,14 @@
-/** A circuit: heads and MLPs by layer, from the embedding up to the logits, and the edges between them. */
+/** A graph: its nodes by layer, from the input up to the logits, and the edges between them. */
 
 import { type MouseEvent, type ReactNode, useMemo, useState } from "react";
 
 import { css } from "../../charts/palettes";
-import { spanText } from "../results/cells";
-import { circuitOf, type Edge, type Node, openingSize, places, touches } from "../results/circuit";
-import { metricName } from "../results/quantities";
+import { levelOf, spanText } from "../results/cells";
+import { type Edge, type Graph, places, touches } from "../results/graph";
+import type { GraphNode, Quantity } from "../../api/messages.generated";
 import { colourOf, type Scale } from "../../charts/scale";
 import { plural, signed } from "../../charts/text";
+import { asWord } from "../state/request";
 import type { Shown } from "../state/select";
 import { ColourBar } from "../../shell/widgets/ColourBar";
 import { click } from "../../shell/widgets/controls";
@@ -23,17 +24,12 @@ const PORTS: Record<string, number> = { q: -8, v: 8 };
 /** Most edges are far weaker than the strongest, and would be black on a straight scale. */
 const CONTRAST = 0.45;
 
-export function useCircuit({ result, entry }: Shown): ReturnType<typeof circuitOf> {
-  const size = entry.look.size;
-  return useMemo(() => circuitOf(result, size ?? openingSize(result)), [result, size]);
-}
-
-function edgeTip({ name, score, low, high }: Edge): string[] {
+function edgeTip({ name, score, low, high }: Edge, weight: Quantity): string[] {
   const interval = spanText(low, high, 4);
-  return [name, `score ${signed(score, 5)}`, ...(interval ? [`95% interval ${interval}`] : [])];
+  return [name, `${weight.title} ${signed(score, 5)}`, ...(interval ? [`${levelOf(weight)} interval ${interval}`] : [])];
 }
 
-function nodeTip(node: Node, edges: Edge[]): string[] {
+function nodeTip(node: GraphNode, edges: Edge[]): string[] {
   const count = (side: (edge: Edge) => boolean) => plural(edges.filter(side).length, "edge");
   return [node.name, `${count((edge) => edge.to.includes(node))} in, ${count((edge) => edge.from === node)} out`];
 }
@@ -65,7 +61,7 @@ function DiagramLegend({ scale, drawn, count }: { scale: Scale; drawn: number; c
   );
 }
 
-type Place = (node: Node) => readonly [x: number, y: number];
+type Place = (node: GraphNode) => readonly [x: number, y: number];
 
 function pathOf({ from, to, input }: Edge, at: Place, width: number): string {
   const curves = to.map((node) => {
@@ -91,7 +87,7 @@ const EdgeLine = ({ edge, path, scale }: { edge: Edge; path: string; scale: Scal
   </>
 );
 
-const NodeBox = ({ node: { name, kind } }: { node: Node }): ReactNode => (
+const NodeBox = ({ node: { name, kind } }: { node: GraphNode }): ReactNode => (
   <>
     <rect
       x={-4 - name.length * 3.3}
@@ -105,13 +101,13 @@ const NodeBox = ({ node: { name, kind } }: { node: Node }): ReactNode => (
 );
 
 interface GraphProps {
-  edges: Edge[];
+  graph: Graph;
   placed: ReturnType<typeof places>;
   picked: string | null;
   scale: Scale;
 }
 
-function Graph({ edges, placed, picked, scale }: GraphProps): ReactNode {
+function Drawing({ graph: { edges, weight }, placed, picked, scale }: GraphProps): ReactNode {
   const [measure, outerWidth, outerHeight] = useSize();
   const [tooltip, point] = useTooltip();
   const [hovered, setHovered] = useState<string | null>(null);
@@ -126,7 +122,7 @@ function Graph({ edges, placed, picked, scale }: GraphProps): ReactNode {
   const common = (kind: string, name: string, bright: boolean, tip: () => string[]) => ({
     className: [kind, !bright && "dim", name === picked && "selected"].filter(Boolean).join(" "),
     "data-name": name,
-    onClick: () => click(`cell ${name}`),
+    onClick: () => click(`cell ${asWord(name)}`),
     onMouseEnter: (event: MouseEvent) => (setHovered(name), point(event, tip())),
     onMouseLeave: (event: MouseEvent) => (setHovered(null), point(event, null)),
   });
@@ -135,7 +131,7 @@ function Graph({ edges, placed, picked, scale }: GraphProps): ReactNode {
     <div className="diagram" ref={measure} style={{ minHeight: `${rows * ROW_REM}rem` }}>
       <svg viewBox={`0 0 ${width} ${height}`} role="img" aria-label={`Circuit of ${plural(edges.length, "edge")}`}>
         {edges.toReversed().map((edge) => (
-          <g key={edge.name} {...common("edge", edge.name, lit(edge), () => edgeTip(edge))}>
+          <g key={edge.name} {...common("edge", edge.name, lit(edge), () => edgeTip(edge, weight))}>
             <EdgeLine edge={edge} path={pathOf(edge, at, width)} scale={scale} />
           </g>
         ))}
@@ -143,7 +139,7 @@ function Graph({ edges, placed, picked, scale }: GraphProps): ReactNode {
           <g
             key={node.name}
             transform={`translate(${at(node).join(" ")})`}
-            onDoubleClick={() => node.layer !== null && click(`explore ${node.name}`)}
+            onDoubleClick={() => node.layer !== null && click(`explore ${asWord(node.name)}`)}
             {...common("node", node.name, near.has(node), () => nodeTip(node, edges))}
           >
             <NodeBox node={node} />
@@ -155,15 +151,14 @@ function Graph({ edges, placed, picked, scale }: GraphProps): ReactNode {
   );
 }
 
-export function Diagram({ shown }: { shown: Shown }): ReactNode {
-  const { result, entry } = shown;
-  const { count, edges } = useCircuit(shown);
+export function Diagram({ shown: { entry }, graph }: { shown: Shown; graph: Graph }): ReactNode {
+  const { count, edges, weight } = graph;
   const { palette, contrast } = useFields("display").display;
-  const placed = useMemo(() => places(result.facts.nodes, edges), [result, edges]);
+  const placed = useMemo(() => places(graph), [graph]);
   const most = Math.abs(edges[0]?.score ?? 1) || 1;
   const scale: Scale = {
-    quantity: "edge score",
-    units: `its estimated part in the ${metricName(result)}`,
+    quantity: weight.title,
+    units: weight.units,
     mapping: "signed",
     low: -most,
     high: most,
@@ -172,10 +167,10 @@ export function Diagram({ shown }: { shown: Shown }): ReactNode {
     threshold: 0,
   };
   return (
-    <div className="figure" data-form="circuit">
-      {!count && <p className="faint">This circuit has no edges. Choose a larger one on the curve.</p>}
+    <div className="figure" data-quantity={weight.name} data-form="circuit">
+      {!count && <p className="faint">This circuit has no edges. Choose a larger one.</p>}
       <div className="plot">
-        <Graph edges={edges} placed={placed} picked={entry.look.picked} scale={scale} />
+        <Drawing graph={graph} placed={placed} picked={entry.look.picked} scale={scale} />
       </div>
       <DiagramLegend scale={scale} drawn={edges.length} count={count} />
     </div>

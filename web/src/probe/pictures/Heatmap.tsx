@@ -2,9 +2,8 @@
 
 import { type MouseEvent, type ReactNode, useEffect, useMemo, useRef } from "react";
 
-import { cellAt, labelsOf, reading, topCells, cellName, wordsAt } from "../results/cells";
+import { cellAt, missingAt, reading, topCells, cellName, wordsAt } from "../results/cells";
 import { extentOf, type Grid } from "../results/grid";
-import { kindOf, valuesOf } from "../results/result";
 import type { Sheet } from "../results/sheet";
 import { placeOf, type Scale } from "../../charts/scale";
 import { number, visible } from "../../charts/text";
@@ -25,23 +24,22 @@ export interface PictureProps {
 const WORD_ROW_REM = 1.05;
 
 function marksOf(result: Shown["result"], sheet: Sheet, scale: Scale, running: boolean): Marks {
-  const exact = sheet.quantity.name.startsWith("exact_") ? null : valuesOf(result, "exact_mean_effect");
   const figure = (cell: number) => {
     const value = sheet.values[cell] ?? NaN;
-    if (sheet.quantity.range === "rank") return String(value);
+    if (sheet.quantity.scale === "rank") return String(value);
     const strength = scale.mapping === "signed" ? Math.abs(2 * placeOf(scale, value) - 1) : placeOf(scale, value);
     return strength < 0.15 ? "" : number(value, 2);
   };
   return {
-    textOf: sheet.quantity.name === "top" ? (cell) => visible(wordsAt(result, sheet, cell)[0]?.word) : figure,
-    isPending: (cell) => running && !((labelsOf(sheet, cell).layer ?? "") in result.facts.missing),
-    isConfirmed: (cell) => Number.isFinite(exact?.[cell]),
+    textOf: sheet.quantity.worded ? (cell) => visible(wordsAt(result, sheet, cell)[0]?.word) : figure,
+    isPending: (cell) => running && !missingAt(sheet, cell),
+    isConfirmed: (cell) => Number.isFinite(sheet.confirmed?.[cell]),
   };
 }
 
 /** What hovering says of a cell. */
 export function tipOf({ result, outcome }: Shown, sheet: Sheet, cell: number): string[] {
-  const missing = result.facts.missing[labelsOf(sheet, cell).layer ?? ""];
+  const missing = missingAt(sheet, cell);
   if (Number.isNaN(sheet.values[cell]) && (missing || !outcome.final))
     return [cellName(sheet, cell), missing ?? "not measured yet"];
   const words = wordsAt(result, sheet, cell).map(
@@ -77,7 +75,7 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
   const [measure, width, height] = useSize();
   const canvas = useRef<HTMLCanvasElement>(null);
   const [tooltip, point] = useTooltip();
-  const [zoom, worded, selected] = [pageZoom(), kindOf(result) === "lens", cellAt(sheet, entry.look.cell)];
+  const [zoom, worded, selected] = [pageZoom(), result.description.words !== null, cellAt(sheet, entry.look.cell)];
   const paged = worded ? selected : null;
   const frame = useMemo(
     () => (width && height ? frameOf(sheet, width / zoom, height / zoom, worded, paged) : null),
@@ -113,7 +111,7 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
       <canvas
         ref={canvas}
         role="img"
-        aria-label={`Heatmap of the ${sheet.quantity.title}. Largest: ${largest.join("; ")}. Arrow keys move between cells.`}
+        aria-label={`Heatmap of the ${sheet.title}. Largest: ${largest.join("; ")}. Arrow keys move between cells.`}
         onMouseMove={(event) => {
           const cell = under(event);
           point(event, cell === null ? null : tipOf(shown, sheet, cell));

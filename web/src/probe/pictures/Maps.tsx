@@ -4,9 +4,10 @@ import type { ReactNode } from "react";
 
 import { css } from "../../charts/palettes";
 import { cellAt, isRounding, isSink, topCells } from "../results/cells";
-import type { Layout } from "../results/result";
+import type { ImageLayout } from "../../api/messages.generated";
 import { colourOf } from "../../charts/scale";
 import { range } from "../../charts/statistics";
+import { visible } from "../../charts/text";
 import { click } from "../../shell/widgets/controls";
 import { type PictureProps, tipOf } from "./Heatmap";
 import { cellWords } from "../lines";
@@ -20,7 +21,7 @@ export function TokenMap({ shown, sheet, scale }: PictureProps): ReactNode {
   const selected = cellAt(sheet, shown.entry.look.cell);
   return (
     <div className="token-map" onMouseLeave={(event) => point(event, null)}>
-      {sheet.axes[0]?.labels.map((label, cell) => {
+      {sheet.axes[0]?.tokens?.map((token, cell) => {
         const value = sheet.values[cell] ?? NaN;
         const colour = Number.isFinite(value) && !isSink(sheet, cell) ? colourOf(scale, value) : null;
         return (
@@ -31,7 +32,7 @@ export function TokenMap({ shown, sheet, scale }: PictureProps): ReactNode {
             onClick={() => click(`cell ${cellWords(shown, sheet, cell)}`)}
             onMouseMove={(event) => point(event, tipOf(shown, sheet, cell))}
           >
-            {label.replace(/^\d+ /, "")}
+            {visible(token)}
             {isSink(sheet, cell) && <sup>×</sup>}
           </span>
         );
@@ -42,7 +43,7 @@ export function TokenMap({ shown, sheet, scale }: PictureProps): ReactNode {
 }
 
 /** A tiled image comes twice, in pieces and whole, and the two grids would cover each other. */
-function panelsOf({ boxes, tiles }: Layout): { name: string; cells: number[] }[] {
+function panelsOf({ boxes, tiles }: ImageLayout): { name: string; cells: number[] }[] {
   const cells = range(0, boxes.length);
   const area = (cell: number) => {
     const [left = 0, top = 0, right = 0, bottom = 0] = boxes[cell] ?? [];
@@ -66,7 +67,7 @@ export const Picture = ({
   layout: { preview, size },
   className,
 }: {
-  layout: Layout;
+  layout: ImageLayout;
   className?: string;
 }): ReactNode => (
   <image
@@ -83,7 +84,7 @@ export function ImageMap({ shown, sheet, scale }: PictureProps): ReactNode {
   const { layout } = sheet;
   if (!layout) return null;
   const [[width = 1, height = 1], selected] = [layout.size, cellAt(sheet, shown.entry.look.cell)];
-  const ranked = sheet.axes[0]?.name === "region" ? topCells(sheet).slice(0, NUMBERED) : [];
+  const ranked = sheet.axes[0]?.kind === "region" ? topCells(sheet).slice(0, NUMBERED) : [];
   const patch = (cell: number) => {
     const [left = 0, top = 0, right = 0, bottom = 0] = layout.boxes[cell] ?? [];
     const [value, sink] = [sheet.values[cell] ?? NaN, isSink(sheet, cell)];
@@ -120,7 +121,7 @@ export function ImageMap({ shown, sheet, scale }: PictureProps): ReactNode {
           viewBox={`0 0 ${width} ${height}`}
           preserveAspectRatio="xMidYMin"
           role="img"
-          aria-label={`${sheet.quantity.title}, on ${name}`}
+          aria-label={`${sheet.title}, on ${name}`}
         >
           <Picture layout={layout} className="under" />
           {/* A viewport of its own clips the boxes of padding, which lie outside the image. */}

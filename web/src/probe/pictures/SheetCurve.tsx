@@ -23,11 +23,11 @@ interface Props {
 
 export function SheetCurve({ shown, sheet, cells, along, scale }: Props): ReactNode {
   const [axis, selected] = [sheet.axes[along], cellAt(sheet, shown.entry.look.cell)];
-  const { title, range } = sheet.quantity;
+  const { scale: kind, lines } = sheet.quantity;
   const points = cells.map((cell) => {
     const [index, value] = [indicesOf(sheet, cell)[along] ?? 0, sheet.values[cell] ?? NaN];
     return {
-      x: axis?.name === "strength" ? (axis.numbers[index] ?? 0) : index,
+      x: axis?.kind === "number" ? (axis.numbers[index] ?? 0) : index,
       label: axis?.labels[index] ?? "",
       value,
       low: sheet.low?.[cell],
@@ -39,6 +39,15 @@ export function SheetCurve({ shown, sheet, cells, along, scale }: Props): ReactN
       fill: scale && Number.isFinite(value) ? css(colourOf(scale, value)) : undefined,
     };
   });
-  const rules = range === "rank" ? [1] : range === "spread" ? [] : [0];
-  return <Curve points={points} across={axisTitle(axis)} up={title} rules={rules} ranks={range === "rank"} />;
+  const base = kind === "rank" ? [1] : kind === "spread" || kind === "log" ? [] : [0];
+  return (
+    <Curve
+      points={points}
+      across={axisTitle(axis)}
+      up={sheet.title}
+      rules={[...new Set([...base, ...lines.map(({ value }) => value)])]}
+      heights={kind === "rank" || kind === "log" ? kind : "linear"}
+      logAcross={axis?.log}
+    />
+  );
 }

@@ -2,9 +2,8 @@
 
 import { type ReactNode, useMemo } from "react";
 
-import { cellName, intervalText, scaleOf, topCells, valueText, verdicts } from "../results/cells";
-import { quantitiesOf } from "../results/quantities";
-import { factsOf } from "../results/result";
+import { cellName, hasSinks, intervalText, levelOf, scaleOf, topCells, valueText, verdicts } from "../results/cells";
+import { findingsOf } from "../results/result";
 import { type Sheet, sheetOf } from "../results/sheet";
 import { range } from "../../charts/statistics";
 import type { Shown } from "../state/select";
@@ -20,7 +19,7 @@ const MOST_BARS = 400;
 
 function OneAxis({ shown, sheet, scale }: PictureProps): ReactNode {
   if (sheet.values.length > MOST_BARS) return <Heatmap shown={shown} sheet={sheet} scale={scale} />;
-  const joined = sheet.axes.at(-1)?.name === "strength" || sheet.quantity.range === "spread";
+  const joined = sheet.axes.at(-1)?.kind === "number" || ["spread", "log", "rank"].includes(sheet.quantity.scale);
   return (
     <SheetCurve
       shown={shown}
@@ -36,9 +35,9 @@ const OneNumber = ({ sheet }: PictureProps): ReactNode => (
   <div className="one-number">
     <output>{valueText(sheet, 0)}</output>
     <p>
-      {sheet.quantity.title}, with all the layers edited at once <span className="faint">{sheet.quantity.units}</span>
+      {sheet.title} <span className="faint">{sheet.quantity.units}</span>
     </p>
-    {sheet.low && <p className="faint">95% interval {intervalText(sheet, 0, 4)}</p>}
+    {sheet.low && <p className="faint">{levelOf(sheet.quantity)} interval {intervalText(sheet, 0, 4)}</p>}
     <p className="faint">{verdicts(sheet, 0).join(" ")}</p>
   </div>
 );
@@ -51,7 +50,7 @@ const FORMS: Record<Sheet["form"], (props: PictureProps) => ReactNode> = {
   image: ImageMap,
 };
 
-function Legend({ shown: { result, outcome }, sheet, scale }: PictureProps): ReactNode {
+function Legend({ shown: { outcome }, sheet, scale }: PictureProps): ReactNode {
   const grid = sheet.form === "grid";
   const marks: [kind: string, meaning: string, present: unknown][] = [
     ["sure", "differs from zero, allowing for the number of cells", grid && sheet.significant],
@@ -59,11 +58,11 @@ function Legend({ shown: { result, outcome }, sheet, scale }: PictureProps): Rea
     [
       "confirmed",
       "also patched exactly",
-      grid && result.tensors.exact_mean_effect && !sheet.quantity.name.startsWith("exact_"),
+      grid && sheet.confirmed,
     ],
     ["pending", "not measured yet", grid && !outcome.final],
     ["masked", "no value", grid && outcome.final && sheet.values.some(Number.isNaN)],
-    ["sink", "attention sink, outside the range", sheet.sinks.size],
+    ["sink", "attention sink, outside the range", hasSinks(sheet)],
   ];
   return (
     <div className="legend">
@@ -88,7 +87,7 @@ function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: 
   const coloured = sheet.form !== "number" && (sheet.form !== "curve" || sheet.values.length > MOST_BARS);
   return (
     <div className="figure" data-quantity={sheet.quantity.name} data-form={sheet.form}>
-      {beside && <h3>{sheet.quantity.title}</h3>}
+      {beside && <h3>{sheet.title}</h3>}
       <div className="plot">
         <Form shown={shown} sheet={sheet} scale={scale} />
       </div>
@@ -108,7 +107,7 @@ function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: 
         <p className="legend faint">
           {[
             sheet.quantity.units,
-            sheet.low && "whiskers are 95% intervals",
+            sheet.low && `whiskers are ${levelOf(sheet.quantity)} intervals`,
             sheet.rounded?.includes(1) && "faded: within the model's rounding",
           ]
             .filter(Boolean)
@@ -119,18 +118,11 @@ function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: 
   );
 }
 
-/** The head survey's three scores; what regions do beside where attention goes; a text's map over its layers. */
+/** The findings of the sheet's group. */
 function together({ result, entry }: Shown, sheet: Sheet): Sheet[] {
-  const [all, own] = [quantitiesOf(result), sheet.quantity.name];
-  const groups = [
-    result.facts.method === "attention.head_scores" ? all.map(({ name }) => name) : [],
-    result.facts.method === "regions" ? ["effect", "attention"] : [],
-    factsOf(result, sheet.example).image ? [] : ["map", "by_layer"],
-  ];
-  const names = groups.find((group) => group.includes(own)) ?? [own];
-  return all
-    .filter(({ name }) => names.includes(name))
-    .map((quantity) => sheetOf(result, quantity, entry.look.example));
+  const { group } = sheet.quantity;
+  const members = findingsOf(result).filter((quantity) => quantity.group === group);
+  return group === null ? [sheet] : members.map((quantity) => sheetOf(result, quantity, entry.look.example));
 }
 
 export function Sheets({ shown, sheet }: { shown: Shown; sheet: Sheet }): ReactNode {

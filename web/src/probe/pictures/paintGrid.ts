@@ -1,7 +1,9 @@
 /** A heatmap on a canvas: boxes, their marks and texts, and both axes. */
 
+import { scaleLinear } from "d3-scale";
+
 import { css, INK, MONOSPACE, type Rgb } from "../../charts/palettes";
-import { axisTitle, isRounding, isSignificant, isSink, nounOf } from "../results/cells";
+import { axisTitle, isRounding, isSignificant, isSink } from "../results/cells";
 import { extentOf, type Grid, pageOf, pooled, rowLabel } from "../results/grid";
 import type { Sheet } from "../results/sheet";
 import { colourOf, type Scale } from "../../charts/scale";
@@ -117,10 +119,10 @@ function paintBoxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Fram
 
 /** Every so-manieth entry, in round steps, so that labels are at least `least` apart. */
 function ticks(count: number, pitch: number, least: number): number[] {
-  const needed = least / pitch;
-  const decade = 10 ** Math.floor(Math.log10(Math.max(1, needed)));
-  const every = decade * ([1, 2, 5].find((step) => step * decade >= needed) ?? 10);
-  return range(0, Math.ceil(count / every)).map((tick) => tick * every);
+  if (pitch >= least) return range(0, count);
+  const scale = scaleLinear([0, count - 1], [0, (count - 1) * pitch]);
+  const tried = range(1, Math.floor((count * pitch) / least) + 1).map((wanted) => scale.ticks(wanted));
+  return tried.findLast(([, second]) => second !== undefined && scale(second) >= least) ?? [0];
 }
 
 function paintAxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Frame, floor: number): void {
@@ -145,7 +147,7 @@ function paintAxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Frame
     if (slanted) write(label, x + 6, bottom + 9, -Math.PI / 6, "right");
     else write(label, x, bottom + 9, 0, "center");
   }
-  const names = sheet.axes.map(({ name }) => nounOf(name));
+  const names = sheet.axes.map(({ title }) => title);
   const pooling =
     grid.rowGroup * grid.columnGroup > 1 ? ` (each box is the largest of ${grid.rowGroup * grid.columnGroup})` : "";
   const page = labels.length < columns ? ` (${labels.length} of ${columns})` : "";

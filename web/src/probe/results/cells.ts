@@ -1,10 +1,11 @@
 /** A sheet's cells: their addresses, names, readings, order and colours. */
 
 import type { Display } from "../../explore/state/types";
+import type { Quantity } from "../../api/messages.generated";
 import type { Scale } from "../../charts/scale";
-import { largest } from "../../charts/statistics";
+import { largest, range } from "../../charts/statistics";
 import { number, signed } from "../../charts/text";
-import { pick, product, type Result } from "./result";
+import { ofExample, pick, product, type Result, tensorNamed } from "./result";
 import type { Axis, Sheet } from "./sheet";
 
 /** A cell by the numbers of its entries, by axis. It means the same place in every quantity that has those axes. */
@@ -29,35 +30,48 @@ export function cellAt({ axes }: Sheet, address: Address | null): number | null 
   return Number.isNaN(cell) ? null : cell;
 }
 
+export const isOfHeads = ({ axes }: Sheet): boolean => axes[0]?.kind === "layer" && axes[1]?.kind === "head";
+
 /** As commands take it: "9.9" for a head, "5 1308" for a neuron. */
 export function spelled(sheet: Sheet, cell: number): string {
   const text = Object.values(addressOf(sheet, cell)).join(" ");
-  return sheet.axes[0]?.name === "layer" && sheet.axes[1]?.name === "head" ? text.replace(" ", ".") : text;
+  return isOfHeads(sheet) ? text.replace(" ", ".") : text;
 }
 
-export function labelsOf(sheet: Sheet, cell: number): Record<string, string> {
+/** The cell's entry along each axis. */
+export function entriesAt(sheet: Sheet, cell: number): { axis: Axis; index: number; label: string; number: number }[] {
   const indices = indicesOf(sheet, cell);
-  return Object.fromEntries(sheet.axes.map((axis, place) => [axis.name, axis.labels[indices[place] ?? 0] ?? ""]));
+  return sheet.axes.map((axis, place) => {
+    const index = indices[place] ?? 0;
+    return { axis, index, label: axis.labels[index] ?? "", number: axis.numbers[index] ?? NaN };
+  });
 }
 
-export const nounOf = (axis: string): string => (["pos", "position", "key"].includes(axis) ? "token" : axis);
+/** Why the cell can have no value, if the result says. */
+export const missingAt = (sheet: Sheet, cell: number): string | undefined =>
+  entriesAt(sheet, cell).flatMap(({ axis, label }) => (Object.hasOwn(axis.missing, label) ? axis.missing[label] : []))[0];
 
-export const axisTitle = (axis: Axis | undefined): string =>
-  [nounOf(axis?.name ?? ""), axis?.note].filter(Boolean).join(", ");
+export const isUnit = (kind: string): kind is "head" | "neuron" | "expert" =>
+  kind === "head" || kind === "neuron" || kind === "expert";
 
+export const axisTitle = (axis: Axis | undefined): string => [axis?.title, axis?.note].filter(Boolean).join(", ");
+
+/** A unit is named with its layer, as "head 9.9". */
 export function cellName(sheet: Sheet, cell: number): string {
-  const { layer, ...others } = labelsOf(sheet, cell);
-  const parts = Object.entries(others).map(([axis, label]) => {
-    const inLayer = layer !== undefined && { head: `${layer}.`, neuron: `${layer} `, expert: `${layer} ` }[axis];
-    return `${nounOf(axis)} ${inLayer || ""}${label}`;
-  });
-  const alone = layer !== undefined && !["head", "neuron", "expert"].some((unit) => unit in others);
-  return [...(alone ? [`layer ${layer}`] : []), ...parts].join(", ") || "all together";
+  const entries = entriesAt(sheet, cell);
+  const layer = entries.some(({ axis }) => isUnit(axis.kind)) && entries.find(({ axis }) => axis.kind === "layer");
+  const parts = entries
+    .filter((entry) => entry !== layer)
+    .map(({ axis, label }) => {
+      const inLayer = layer && isUnit(axis.kind) ? layer.label + (axis.kind === "head" ? "." : " ") : "";
+      return `${axis.title} ${inLayer}${label}`;
+    });
+  return parts.join(", ") || "all together";
 }
 
 export function valueText({ values, quantity }: Sheet, cell: number, digits = 4): string {
   const value = values[cell] ?? NaN;
-  return Number.isNaN(value) ? "no value" : (quantity.range === "signed" ? signed : number)(value, digits);
+  return Number.isNaN(value) ? "no value" : (quantity.scale === "signed" ? signed : number)(value, digits);
 }
 
 /** For lists, where a cell has one line. */
@@ -69,6 +83,8 @@ export const spanText = (low = NaN, high = NaN, digits = 3): string =>
 
 export const intervalText = ({ low, high }: Sheet, cell: number, digits = 3): string =>
   spanText(low?.[cell], high?.[cell], digits);
+
+export const levelOf = ({ interval }: Quantity): string => `${number(100 * (interval?.level ?? NaN))}%`;
 
 export const isSignificant = ({ significant }: Sheet, cell: number): boolean => significant?.[cell] === 1;
 
@@ -87,16 +103,18 @@ export function verdicts(sheet: Sheet, cell: number): string[] {
   return [`${isSignificant(sheet, cell) ? "Differs from zero" : "May be chance"}${allowing}.`, ...reached];
 }
 
-export const isSink = ({ sinks, axes }: Sheet, cell: number): boolean =>
-  sinks.has(cell % (axes.at(-1)?.numbers.length ?? 1));
+export const hasSinks = ({ axes }: Sheet): boolean => axes.some(({ sinks }) => sinks.size > 0);
+
+export const isSink = (sheet: Sheet, cell: number): boolean =>
+  hasSinks(sheet) && indicesOf(sheet, cell).some((index, place) => sheet.axes[place]?.sinks.has(index));
 
 /** The exact numbers of a cell, a line each. */
 export function reading(sheet: Sheet, cell: number): string[] {
   const interval = intervalText(sheet, cell, 4);
   return [
     cellName(sheet, cell),
-    `${sheet.quantity.title} ${valueText(sheet, cell, 5)}`,
-    ...(interval ? [`95% interval ${interval}`] : []),
+    `${sheet.title} ${valueText(sheet, cell, 5)}`,
+    ...(interval ? [`${levelOf(sheet.quantity)} interval ${interval}`] : []),
     ...verdicts(sheet, cell),
     ...(isSink(sheet, cell) ? ["an attention sink"] : []),
   ];
@@ -109,7 +127,7 @@ const rankings = new WeakMap<Sheet, number[]>();
 export function topCells(sheet: Sheet): number[] {
   const known = rankings.get(sheet);
   if (known) return known;
-  const sorted = sheet.quantity.range === "spread" ? sheet.values.filter(Number.isFinite).sort() : [];
+  const sorted = sheet.quantity.scale === "spread" ? sheet.values.filter(Number.isFinite).sort() : [];
   const centre = sorted[sorted.length >> 1] ?? 0;
   const found = largest(
     sheet.values.map((value, cell) => (isSink(sheet, cell) ? NaN : value - centre)),
@@ -126,26 +144,41 @@ export function scaleOf(sheet: Sheet, { palette, contrast }: Display): Scale {
     if (Number.isFinite(value) && !isSink(sheet, cell)) [least, most] = [Math.min(least, value), Math.max(most, value)];
   });
   if (least > most) [least, most] = [0, 0];
-  const { title, units, range } = sheet.quantity;
-  const shared = { quantity: title, units, palette, contrast, threshold: 0 };
+  const { units, scale } = sheet.quantity;
+  const shared = { quantity: sheet.title, units, palette, contrast, threshold: 0 };
   const size = Math.max(-least, most) || 1;
-  if (range === "signed" || (range === "positive" && least < 0))
+  if (scale === "signed" || (["positive", "auto", "log"].includes(scale) && least < 0))
     return { ...shared, mapping: "signed", low: -size, high: size };
-  if (range === "rank") return { ...shared, mapping: "log", low: Math.max(10, most), high: 1 };
+  if (scale === "rank") return { ...shared, mapping: "log", low: Math.max(10, most), high: 1 };
+  if (scale === "log" && least > 0 && least < most) return { ...shared, mapping: "log", low: least, high: most };
   const [low, high] =
-    range === "spread" && least < most ? [least, most] : [Math.min(0, least), range === "share" ? 1 : size];
+    scale === "spread" && least < most ? [least, most] : [Math.min(0, least), scale === "share" ? 1 : size];
   return { ...shared, mapping: "linear", low, high };
 }
 
-/** A lens's likeliest words at a cell. */
-export function wordsAt(result: Result, sheet: Sheet, cell: number): { word: string; score: number }[] {
-  const [ids, scores] = ["top_ids", `top_${result.facts.quantity}`].map((name) => {
-    const tensor = result.tensors[name];
-    const k = tensor?.shape.at(-1) ?? 0;
-    const own = tensor?.axes.includes("example") ? pick(tensor, "example", sheet.example ?? 0) : tensor;
-    return [...(own?.data.subarray(cell * k, (cell + 1) * k) ?? [])];
+type Word = { word: string; score: number };
+const wordCells = new WeakMap<Sheet, [ids: Float32Array, scores: Float32Array][]>();
+
+/** The likeliest words at a cell, if the result has any there. */
+export function wordsAt(result: Result, sheet: Sheet, cell: number): Word[] {
+  const { words } = result.description;
+  const [ids, scores] = [tensorNamed(result, words?.ids), tensorNamed(result, words?.scores)];
+  if (!words || !ids || !scores) return [];
+  if (!wordCells.has(sheet)) {
+    const [own, last] = [ofExample(ids, sheet.example), ids.axes.at(-1) ?? ""];
+    const fits = own.axes.slice(0, -1).join() === sheet.axes.map(({ name }) => name).join();
+    const ranks = range(0, fits ? (ids.shape.at(-1) ?? 0) : 0);
+    wordCells.set(
+      sheet,
+      ranks.map((rank) => [sheet.cellsOf(pick(own, last, rank)), sheet.cellsOf(pick(scores, last, rank))]),
+    );
+  }
+  return (wordCells.get(sheet) ?? []).flatMap(([ranked, scored]) => {
+    const id = ranked[cell] ?? -1;
+    return id < 0 ? [] : [{ word: words.vocabulary[id] ?? `#${id}`, score: scored[cell] ?? NaN }];
   });
-  return (ids ?? []).flatMap((id, index) =>
-    id < 0 ? [] : [{ word: result.facts.vocabulary[id] ?? `#${id}`, score: scores?.[index] ?? NaN }],
-  );
 }
+
+/** Where a selection starts: at the last of a grid of words, and otherwise at the largest. */
+export const firstCell = ({ description }: Result, sheet: Sheet): number =>
+  description.words ? sheet.values.length - 1 : (topCells(sheet)[0] ?? 0);

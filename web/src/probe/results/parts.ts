@@ -1,9 +1,7 @@
 /** From a cell or a node to the part of the model, and the token of the clean prompt, that it stands for. */
 
-import type { Unit } from "../../api/messages.generated";
-import { addressOf, labelsOf } from "./cells";
-import type { Node } from "./circuit";
-import { kindOf, type Result } from "./result";
+import type { Coordinate, GraphNode, Unit } from "../../api/messages.generated";
+import { entriesAt, isUnit, missingAt } from "./cells";
 import type { Sheet } from "./sheet";
 
 export interface Part {
@@ -17,46 +15,30 @@ export interface Part {
   ablatable: boolean;
 }
 
-/** Denoising runs the corrupt prompt, so there the clean one is the source. */
-export const cleanIds = ({ facts }: Result, example: number): number[] | undefined =>
-  (facts.direction === "denoise" ? facts.source_ids : facts.token_ids)[example];
+const isPlace = (kind: Coordinate["kind"]) => kind === "layer" || kind === "position" || isUnit(kind);
 
-function cleanPosition({ facts }: Result, example: number, position: number): number | null {
-  const at = position < 0 ? position + (facts.token_ids[example]?.length ?? 0) : position;
-  if (at < 0) return null;
-  return facts.direction === "denoise" ? (facts.alignment[example]?.[at]?.at(-1) ?? null) : at;
-}
+export function partOfCell(sheet: Sheet, cell: number): Part | null {
+  if (Number.isNaN(sheet.values[cell]) && missingAt(sheet, cell)) return null;
+  const entries = entriesAt(sheet, cell);
+  const token = entries.findLast(({ axis }) => axis.positions);
+  const position = token?.axis.positions?.[token.index] ?? null;
+  if (token && position === null) return null;
+  const layer = entries.find(({ axis }) => axis.kind === "layer")?.number;
+  if (layer === undefined) return position === null ? null : { unit: null, position, ablatable: false };
 
-export function partOfCell(result: Result, sheet: Sheet, cell: number): Part | null {
-  const [address, labels] = [addressOf(sheet, cell), labelsOf(sheet, cell)];
-  if (Number.isNaN(sheet.values[cell]) && (labels.layer ?? "") in result.facts.missing) return null;
-  const { span_ends, region_positions } = result.facts;
-  const ofGroup = span_ends[sheet.example ?? 0]?.[address.span ?? -1] ?? region_positions[address.region ?? -1]?.[0];
-  const token = address.position ?? address.pos ?? address.key ?? ofGroup;
-  const position = token === undefined ? null : cleanPosition(result, sheet.example ?? 0, token);
-  if (token !== undefined && position === null) return null;
-  const { layer } = address;
-  if (layer === undefined || labels.layer !== String(layer))
-    return position === null ? null : { unit: null, position, ablatable: false };
-
-  const ablatable = !("key" in address || "span" in address || "strength" in address) && kindOf(result) !== "lens";
-  const kind = (["head", "neuron", "expert"] as const).find((name) => name in address);
-  if (kind) {
-    const heads = /\(heads (.*)\)/
-      .exec(labels.head ?? "")?.[1]
-      ?.split(",")
-      .map(Number);
-    return { unit: { kind, layer, index: heads?.[0] ?? address[kind] ?? 0, key: 0 }, heads, position, ablatable };
+  const ablatable = sheet.quantity.ablatable && sheet.axes.every(({ kind }) => isPlace(kind));
+  for (const { axis, index, number } of entries) {
+    const heads = axis.heads?.[index];
+    if (isUnit(axis.kind))
+      return { unit: { kind: axis.kind, layer, index: heads?.[0] ?? number, key: 0 }, heads, position, ablatable };
   }
-  const site = sheet.quantity.site ?? result.facts.site ?? "";
-  const block = site.includes("attn") ? "attn" : site.includes("mlp") ? "mlp" : undefined;
+  const block = sheet.quantity.block ?? undefined;
   return { unit: { kind: "layer", layer, index: 0, key: 0 }, block, position, ablatable };
 }
 
-export function partOfNode({ layer, head }: Node): Part | null {
-  if (layer === null) return null;
-  const shared = { position: null, ablatable: true };
-  return head === null
-    ? { ...shared, unit: { kind: "layer", layer, index: 0, key: 0 }, block: "mlp" }
-    : { ...shared, unit: { kind: "head", layer, index: head, key: 0 } };
+export function partOfNode({ kind, layer, index, position }: GraphNode): Part | null {
+  if (layer === null) return position === null ? null : { unit: null, position, ablatable: false };
+  if (isUnit(kind)) return { unit: { kind, layer, index: index ?? 0, key: 0 }, position, ablatable: true };
+  const whole = { unit: { kind: "layer" as const, layer, index: 0, key: 0 }, position };
+  return kind === "mlp" ? { ...whole, block: "mlp", ablatable: true } : { ...whole, ablatable: false };
 }

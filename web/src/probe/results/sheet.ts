@@ -1,21 +1,29 @@
-/** One quantity of a result, for one example or their mean, as cells with addresses. Every picture is drawn from one. */
+/**
+ * One quantity of a result, for one example or their mean, as cells with addresses. Every picture is drawn from one.
+ * The library's figures have the same in `rikugan/core/results/sheets.py`.
+ */
 
+import type { Coordinate, Entries, ImageLayout, Quantity } from "../../api/messages.generated";
 import { range } from "../../charts/statistics";
 import { oneLine, visible } from "../../charts/text";
-import type { Quantity } from "./quantities";
-import { examplesIn, factsOf, kindOf, type Layout, meanOver, pick, type Result, type Tensor, valuesOf } from "./result";
+import { EXAMPLE, examplesIn, ofExample, pick, type Result, take, type Tensor, tensorNamed } from "./result";
 
-export interface Axis {
+export interface Axis extends Pick<Coordinate, "kind" | "title" | "note" | "log" | "missing"> {
   name: string;
   labels: string[];
   /** What commands call each entry: a layer's or head's real number, a position, a strength. */
   numbers: number[];
-  /** Whose tokens the labels are, where that could be mistaken. */
-  note?: string;
+  tokens: string[] | null;
+  /** The clean prompt's token that each stands for. */
+  positions: (number | null)[] | null;
+  heads: number[][] | null;
+  /** The entries that are attention sinks. */
+  sinks: Set<number>;
 }
 
 export interface Sheet {
   quantity: Quantity;
+  title: string;
   form: "number" | "curve" | "grid" | "tokens" | "image";
   /** Null for the mean over examples. */
   example: number | null;
@@ -31,126 +39,121 @@ export interface Sheet {
   rounded: Float32Array | null;
   /** For prompts that don't match token for token, the most that patching can reach at each cell's layer. */
   reach: Float32Array | null;
-  /** The entries of the last axis that are attention sinks. */
-  sinks: Set<number>;
+  /** For an estimate, a number where the cell was also measured exactly. */
+  confirmed: Float32Array | null;
   /** On an image: each cell's box and crop. */
-  layout: Layout | null;
+  layout: ImageLayout | null;
+  /** The cells of another tensor that has the quantity's axes. */
+  cellsOf(tensor: Tensor): Float32Array;
 }
 
-const NUMBERED = ["layer", "head", "neuron", "expert", "position", "strength"];
+/** An example's own entries, on top of those that all share. */
+function entriesOf({ entries, by_example }: Coordinate, example: number | null): Entries {
+  const own = Object.entries(by_example[example ?? -1] ?? {}).filter(([, value]) => value !== null);
+  return { ...entries, ...Object.fromEntries(own) };
+}
 
-/** A sweep's tokens are those of the prompt that it ran. */
-const tokensNote = ({ facts: { direction } }: Result): string | undefined =>
-  direction ? `of the ${direction === "denoise" ? "corrupt" : "clean"} prompt` : undefined;
+function axisOf(result: Result, name: string, coordinate: Coordinate, entries: Entries, kept: number[]): Axis {
+  const { kind, title, note, log, missing } = coordinate;
+  const chosen = <T>(list: T[] | null): T[] | null => list && kept.flatMap((at) => list.slice(at, at + 1));
+  const [numbers, tokens] = [chosen(entries.numbers) ?? kept, chosen(entries.tokens)];
+  const names = entries.boxes ? null : chosen(entries.labels ?? result.labels[name] ?? null);
+  const labels =
+    tokens?.map((token, index) => `${numbers[index]} ${visible(token)}`) ??
+    names?.map((label) => (kind === "token" ? visible(label) : oneLine([label]))) ??
+    numbers.map(String);
+  const sinks = new Set(kept.flatMap((at, index) => (entries.sinks.includes(at) ? [index] : [])));
+  const positions = chosen(entries.positions) ?? (kind === "position" ? numbers : null);
+  return { name, kind, title, note, log, missing, labels, numbers, tokens, positions, heads: chosen(entries.heads), sinks };
+}
 
-function axisOf(result: Result, name: string, size: number, example: number | null): Axis {
-  const indices = range(0, size);
-  const own = example === null ? undefined : result.facts.example_labels[name]?.[example];
-  const given = own ?? result.labels[name] ?? indices.map(String);
-  const sweep = kindOf(result) === "sweep";
-  if (name === "pos" || (name === "key" && !sweep)) {
-    const positions = name === "pos" && result.tensors.position;
-    const numbers = positions ? [...pick(positions, "example", example ?? 0).data] : indices;
-    const tokens = name === "pos" ? (result.labels.pos ?? []) : factsOf(result, example).tokens;
-    return { name, numbers, labels: numbers.map((at, index) => `${at} ${visible(tokens[index])}`) };
+/** Without a short example's padding; and where a quantity lies `over` the image or the text, without the other. */
+function keptOf({ size, numbers, image, boxes }: Entries, whole: number, over: Quantity["over"]): number[] {
+  const all = range(0, Math.min(whole, size ?? whole));
+  if (!over || !image || boxes) return all;
+  const pictured = new Set(image.positions);
+  return all.filter((at) => pictured.has(numbers?.[at] ?? at) === (over === "image"));
+}
+
+function exampleShown(result: Result, quantity: Quantity, asked: number | null) {
+  const axes = tensorNamed(result, quantity.tensor)?.axes ?? [];
+  const comparable = axes.every((axis) => result.description.coordinates[axis]?.comparable);
+  const averages = !axes.includes(EXAMPLE) || quantity.mean !== null || comparable;
+  const chosen = examplesIn(result) > 1 && asked !== null && asked < examplesIn(result) ? asked : null;
+  return { averages, example: axes.includes(EXAMPLE) ? (chosen ?? (averages ? null : 0)) : null };
+}
+
+/** The values, still with the axes that the quantity holds fixed. */
+function valuesShown(result: Result, quantity: Quantity, example: number | null): Tensor {
+  const [mean, each] = [tensorNamed(result, quantity.mean), tensorNamed(result, quantity.tensor)];
+  if (mean && example === null) return mean;
+  const tensor = each ? ofExample(each, example) : { axes: [], shape: [], data: Float32Array.of(NaN) };
+  const [plus = NaN, minus = NaN] = [quantity.divisor?.plus, quantity.divisor?.minus].map((name) => {
+    const ends = tensorNamed(result, name);
+    return ends && ofExample(ends, example).data[0];
+  });
+  const gap = quantity.divisor ? plus - minus || NaN : 1;
+  return { ...tensor, data: tensor.data.map((value) => (quantity.scale === "rank" && value < 1 ? NaN : value / gap)) };
+}
+
+function marksOf(result: Result, quantity: Quantity, example: number | null, cellsOf: Sheet["cellsOf"]) {
+  const cells = (name: string | null | undefined) => {
+    const tensor = tensorNamed(result, name);
+    return tensor ? cellsOf(tensor) : null;
+  };
+  const confirmed = cells(quantity.confirmed);
+  if (example !== null) {
+    const limits = cells(quantity.rounding?.limit);
+    const rounded = limits && cells(quantity.tensor)?.map((own, cell) => Number(Math.abs(own) <= (limits[cell] ?? NaN)));
+    return { low: null, high: null, significant: null, reach: null, rounded: rounded ?? null, confirmed };
   }
-  if (name === "region") return { name, numbers: indices, labels: indices.map(String) };
-  const read = given.map(parseFloat);
-  const numbered = (NUMBERED.includes(name) || name === "key") && read.every(Number.isFinite);
-  const token = (label: string) => label.replace(/^(\S+ )(.*)/s, (_, at: string, text: string) => at + visible(text));
+  const low = cells(quantity.interval?.low);
+  const bounded = low?.some((end) => !Number.isNaN(end));
   return {
-    name,
-    numbers: numbered ? read : indices,
-    labels:
-      name === "position" || name === "key" ? given.map(token) : own ? own.map((label) => oneLine([label])) : given,
-    note: name === "position" || name === "key" || own ? tokensNote(result) : undefined,
+    low: bounded ? low : null,
+    high: bounded ? cells(quantity.interval?.high) : null,
+    significant: examplesIn(result) > 1 ? cells(quantity.significant) : null,
+    reach: cells(quantity.reach),
+    rounded: cells(quantity.rounding?.within),
+    confirmed,
   };
 }
 
-function gapOf(result: Result, example: number): number {
-  const gap = (valuesOf(result, "source_score")[example] ?? NaN) - (valuesOf(result, "baseline")[example] ?? NaN);
-  return result.facts.direction === "noise" ? -gap : gap;
-}
-
-function read(result: Result, quantity: Quantity, asked: number | null) {
-  const [mean, low, high] = (quantity.summary ?? []).map((name) => result.tensors[name]);
-  const whole = result.tensors[quantity.each];
-  const averages = Boolean(mean) || !whole?.axes.some((axis) => axis === "key" || axis === "pos");
-  const example = !whole ? null : averages ? asked : (asked ?? 0);
-  if (mean && example === null) {
-    const bounded = low?.data.some((end) => !Number.isNaN(end)) && high;
-    return {
-      tensor: mean,
-      low: bounded ? (low?.data ?? null) : null,
-      high: bounded ? high.data : null,
-      example,
-      averages,
-    };
-  }
-  let tensor: Tensor = whole ?? { axes: [], shape: [], data: Float32Array.of(NaN) };
-  for (const [axis, index] of Object.entries(quantity.at ?? {})) tensor = pick(tensor, axis, index);
-  tensor = example === null ? meanOver(tensor, "example") : pick(tensor, "example", example);
-  const gap = quantity.normalized ? gapOf(result, example ?? 0) : 1;
-  const data = tensor.data.map((value) => (!gap || (quantity.range === "rank" && value < 1) ? NaN : value / gap));
-  return { tensor: { ...tensor, data }, low: null, high: null, example, averages };
-}
-
-function judged(result: Result, quantity: Quantity, example: number | null, bounded: boolean) {
-  const [limit, within] = (quantity.rounding ?? []).map((name) => result.tensors[name]);
-  const effects = result.tensors[quantity.each];
-  if (example === null)
-    return {
-      significant: (bounded && result.tensors[quantity.significant ?? ""]?.data) || null,
-      rounded: within?.data ?? null,
-      reach: (quantity.normalized && result.tensors.reach?.data) || null,
-    };
-  const [own, limits] = [effects, limit].map((tensor) => tensor && pick(tensor, "example", example).data);
-  const rounded = own && limits ? own.map((effect, cell) => Number(Math.abs(effect) <= (limits[cell] ?? NaN))) : null;
-  return { significant: null, rounded, reach: null };
-}
-
-/** Only some entries of a sheet's one axis. */
-function narrowed(sheet: Sheet, axis: Axis, kept: number[]): Sheet {
-  return {
-    ...sheet,
-    axes: [{ name: axis.name, numbers: kept, labels: kept.map((at) => axis.labels[at] ?? "") }],
-    values: Float32Array.from(kept, (at) => sheet.values[at] ?? NaN),
-    sinks: new Set(kept.flatMap((at, index) => (sheet.sinks.has(at) ? [index] : []))),
-  };
+function formOf(axes: Axis[], { over }: Quantity, pictured: boolean): Sheet["form"] {
+  const last = axes.at(-1);
+  if (!last) return "number";
+  if (axes.length > 1) return last.kind === "number" && axes[0]?.numbers.length === 1 && !axes[2] ? "curve" : "grid";
+  return pictured ? "image" : over && last.tokens ? "tokens" : "curve";
 }
 
 function build(result: Result, quantity: Quantity, asked: number | null): Sheet {
-  const { tensor, ...rest } = read(result, quantity, examplesIn(result) > 1 ? asked : null);
-  const axes = tensor.axes.map((name, index) => axisOf(result, name, tensor.shape[index] ?? 0, rest.example));
-  const { image, sinks, tokens } = factsOf(result, rest.example);
-  const last = axes.at(-1);
-  const sheet: Sheet = {
-    ...rest,
-    ...judged(result, quantity, rest.example, examplesIn(result) > 1),
+  const { example, averages } = exampleShown(result, quantity, asked);
+  const fixed = (tensor: Tensor) =>
+    Object.entries(quantity.at).reduce((rest, [axis, index]) => pick(rest, axis, index), ofExample(tensor, example));
+  const shown = fixed(valuesShown(result, quantity, example));
+  const parts = shown.axes.flatMap((name, place) => {
+    const coordinate = result.description.coordinates[name];
+    if (!coordinate) return [];
+    const entries = entriesOf(coordinate, example);
+    const kept = keptOf(entries, shown.shape[place] ?? 0, place === shown.axes.length - 1 ? quantity.over : null);
+    return [{ entries, kept, axis: axisOf(result, name, coordinate, entries, kept) }];
+  });
+  const narrowed = (tensor: Tensor) => parts.reduce((rest, { kept }, place) => take(rest, place, kept), tensor).data;
+  const cellsOf = (tensor: Tensor) => narrowed(fixed(tensor));
+  const [axes, { image = null, boxes = null } = {}] = [parts.map(({ axis }) => axis), parts.at(-1)?.entries];
+  const form = formOf(axes, quantity, quantity.over === "image" && image !== null);
+  return {
     quantity,
-    form: !last
-      ? "number"
-      : axes.length === 1 || (last.name === "strength" && tensor.shape[0] === 1)
-        ? "curve"
-        : "grid",
+    title: quantity.example_titles[example ?? 0] ?? quantity.title,
+    form,
+    example,
+    averages,
     axes,
-    values: tensor.data,
-    sinks: new Set(last?.name === "key" ? sinks : []),
-    layout: null,
+    values: narrowed(shown),
+    ...marksOf(result, quantity, example, cellsOf),
+    layout: form === "image" && image ? (boxes ? { ...image, boxes, tiles: [] } : image) : null,
+    cellsOf,
   };
-  if (image && last?.name === "region")
-    return { ...sheet, form: "image", layout: { ...image, boxes: result.facts.boxes, tiles: [] } };
-  if (image && last?.name === "visual") {
-    const axis = { name: "key", numbers: image.positions, labels: image.positions.map(String) };
-    const marked = new Set(image.positions.flatMap((at, index) => (image.sinks.includes(at) ? [index] : [])));
-    return { ...sheet, form: "image", axes: [axis], sinks: marked, layout: image };
-  }
-  if (!last || !quantity.over) return sheet;
-  if (quantity.over === "image")
-    return { ...narrowed(sheet, last, image?.positions ?? []), form: "image", layout: image };
-  const visual = new Set(image?.positions);
-  const text = range(0, tokens.length).filter((at) => !visual.has(at));
-  return { ...narrowed(sheet, last, text), form: "tokens" };
 }
 
 const built = new WeakMap<Result, Map<string, Sheet>>();
