@@ -1,10 +1,9 @@
 /** Probe's own keys. */
 
-import { cellAt, spelled, topCells } from "./results/cells";
-import { circuitOf, openingSize } from "./results/circuit";
+import { cellAt, firstCell, spelled } from "./results/cells";
+import { type Graph, measuredSizes, nodesDrawn } from "./results/graph";
 import { neighbour } from "./results/grid";
-import { kindOf, valuesOf } from "./results/result";
-import { runLine } from "./state/request";
+import { asWord, runLine } from "./state/request";
 import { methodOf, runningEntry, shownOf, type Shown } from "./state/select";
 import type { Keys } from "../shell/workspaces";
 
@@ -16,28 +15,26 @@ const ARROWS: Record<string, [right: number, up: number]> = {
 };
 
 /** Left and right go along the curve; up and down go through the nodes. */
-function inCircuit({ result, entry }: Shown, right: number, up: number): string | null {
-  const { count, edges } = circuitOf(result, entry.look.size ?? openingSize(result));
+function inGraph({ entry }: Shown, graph: Graph, right: number, up: number): string | null {
   if (right) {
-    const sizes = [...valuesOf(result, "size")];
+    const [sizes, { count }] = [measuredSizes(graph), graph];
     const next = right > 0 ? sizes.find((size) => size > count) : sizes.findLast((size) => size < count);
     return next === undefined ? null : `circuit ${next}`;
   }
-  const used = new Set(edges.flatMap((edge) => [edge.from, ...edge.to]));
-  const nodes = result.facts.nodes.filter((node) => used.has(node));
+  const nodes = nodesDrawn(graph);
   const index = nodes.findIndex(({ name }) => name === entry.look.picked);
   const next = index < 0 ? nodes.at(up > 0 ? 0 : -1) : nodes[index + up];
-  return next ? `cell ${next.name}` : null;
+  return next ? `cell ${asWord(next.name)}` : null;
 }
 
 /** The first press selects the top cell. On an image, up and down go by a row of patches. */
 function move(shown: Shown, right: number, up: number): string | null {
-  const { sheet, entry, result } = shown;
-  if (kindOf(result) === "circuit") return inCircuit(shown, right, up);
+  const { sheet, graph, entry, result } = shown;
+  if (graph) return inGraph(shown, graph, right, up);
   if (!sheet?.axes.length) return null;
   const cell = cellAt(sheet, entry.look.cell);
   const across = sheet.layout?.boxes.findIndex((box, _, [first]) => box[1] !== first?.[1]) ?? -1;
-  const start = kindOf(result) === "lens" ? sheet.values.length - 1 : (topCells(sheet)[0] ?? 0);
+  const start = firstCell(result, sheet);
   const next =
     cell === null
       ? start
