@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 from support import tiny
+from support.figures import drawn
 from support.serving import serving
 
 import rikugan as rk
@@ -91,15 +92,38 @@ def test_the_chosen_example_and_quantity_are_downloaded(tab, tmp_path, capsys):
 
     tab.do("example mean", "quantity score")
     assert column(table(tab, tmp_path), "score") == pytest.approx(whole["score"].mean(0).flatten().tolist(), abs=1e-4)
-    assert "<!-- mean value of the metric -->" in picture(tab, tmp_path)
+    assert "<!-- the logit difference itself -->" in picture(tab, tmp_path)
 
     mlps = tab.p.attention.direct_logits().run(PAIRS[1])["mlp"].tolist()
     tab.do("probe direct_logits", "quantity mlp", "example 1")
     assert column(table(tab, tmp_path), "mlp") == pytest.approx(mlps, abs=1e-4)
-    assert "running sum" in picture(tab, tmp_path)
+    assert "<!-- MLPs -->" in picture(tab, tmp_path)
+    assert "running sum" in tab.download("export figure layers svg", tmp_path).read_text()
 
     tab.do("probe lens", "quantity rank")
     assert "<!-- rank of " in picture(tab, tmp_path)
+
+
+def test_the_page_its_csv_and_its_scripts_figure_hold_the_same_numbers(tab, tmp_path):
+    length = len(tab.p.run(FACTS[0][0]).tokens)
+    heads, layers = [f"1.{head}" for head in range(4)], ["0", "1", "2"]
+    views = [
+        (["probe patch --site z --layers 1", "quantity normalized", "example 1"], "normalized", heads),
+        (["probe ablate --over layer"], "mean_effect", layers),
+        (["probe steer --layers 1 --strengths 0.5,2", "quantity score"], "score", ["1 0.5", "1 2"]),
+        (["probe direct_logits", "quantity attention"], "attention", layers),
+        (["probe profile --layers 1", "quantity entropy"], "entropy", heads),
+        (["probe rollout", "quantity map"], "map", list(map(str, range(length)))),
+        (["probe lens --layers 1", "quantity rank"], "rank", [f"1 {position}" for position in range(length)]),
+    ]
+    on_page = []
+    for lines, name, cells in views:
+        tab.do(*lines)
+        on_page.append([value(tab.do(f"cell {cell}")) for cell in cells])
+        assert column(table(tab, tmp_path), name) == pytest.approx(on_page[-1], rel=1e-4)
+    made = runpy.run_path(str(tab.download("export python", tmp_path)))
+    for number, values in enumerate(on_page, 1):
+        assert drawn(made[f"figure{number}"]) == pytest.approx(values, rel=1e-3, abs=1e-5)
 
 
 def test_the_chosen_circuit_is_downloaded(tab, tmp_path):
@@ -111,7 +135,7 @@ def test_the_chosen_circuit_is_downloaded(tab, tmp_path):
     assert f"<!-- {count} of " in picture(tab, tmp_path)
 
     made = runpy.run_path(str(tab.download("export python", tmp_path)))
-    assert sorted(made["circuit1"].edges) == sorted(row["edge"] for row in rows)
+    assert sorted(tab.p.causal.circuit(made["result1"], 23).edges) == sorted(row["edge"] for row in rows)
     assert made["figure1"].axes[0].get_title().startswith(f"{count} of ")
     tab.do("circuit 0")
     assert table(tab, tmp_path) == []

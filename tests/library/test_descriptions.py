@@ -6,10 +6,10 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from support import families, indexing, tiny
+from support.figures import drawn
 
 import rikugan as rk
 from rikugan.api.evaluation import evaluate
@@ -66,16 +66,6 @@ def results(tmp_path_factory):
             "angles": p.prune.angular_distance(corpus, 2),
             "evaluation": p.prune.evaluate([1], corpus, quick=True),
         }
-
-
-def drawn(figure):
-    """The numbers of a figure's first plot, in the order of their cells."""
-    plot = figure.axes[0]
-    if plot.images:
-        return plot.images[0].get_array().filled(np.nan).flatten().tolist()
-    if plot.containers:
-        return [bar.get_height() for bar in plot.containers[0]]
-    return [y for line in plot.lines if line.get_marker() == "o" for y in line.get_ydata()]
 
 
 def same(found, expected):

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PRINTED = 5
+_OF_FIGURES = ("layer", "position")
+"""A table has every layer and position."""
 
 
 def figure(result: ProbeResult, view: ResultView) -> Figure:
@@ -20,16 +22,17 @@ def figure(result: ProbeResult, view: ResultView) -> Figure:
 
 
 def write_table(result: ProbeResult, view: ResultView, path: Path) -> None:
-    result.to_csv(path, **_arguments(view))
+    result.to_csv(path, **_arguments(view, _OF_FIGURES))
 
 
 def python(number: int, view: ResultView | None) -> list[str]:
     """Lines that print and draw it, given the result in the variable `result<number>`."""
-    result, chosen = Reference("value", "", f"result{number}"), _arguments(view or ResultView())
+    result, chosen = Reference("value", "", f"result{number}"), _arguments(view or ResultView(), _OF_FIGURES)
     top = Call("top", (chosen.get("count") or _PRINTED,), chosen, result)
     printed = f"print({result!r}, *{top!r}, sep='\\n  ')"
-    return [printed] if view is None else [printed, f"figure{number} = {Call('plot', (), chosen, result)!r}"]
+    return [printed] if view is None else [printed, f"figure{number} = {Call('plot', (), _arguments(view), result)!r}"]
 
 
-def _arguments(view: ResultView) -> dict[str, Any]:
-    return {"count" if name == "size" else name: value for name, value in view if value is not None}
+def _arguments(view: ResultView, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    given = view.model_dump(exclude=set(without), exclude_none=True)
+    return {"count" if name == "size" else name: value for name, value in given.items()}
