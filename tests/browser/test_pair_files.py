@@ -46,7 +46,9 @@ def test_lists_of_answers_are_scored_and_outlast_a_reload(llama, open_tab, tmp_p
         choose(tab, file)
         tab.until("s.pairFile")
         tab.do("probe patch --layers 0")
-        assert tab.state(f"{OUTCOME}.result.description.facts[0].text") == "LogitDiff(correct=' a', incorrect=(' b', ' '))"
+        assert (
+            tab.state(f"{OUTCOME}.result.description.facts[0].text") == "LogitDiff(correct=' a', incorrect=(' b', ' '))"
+        )
         tab.page.reload()
         tab.do("workspace probe")
         assert tab.state("s.probe.pairs.text[0].wrong") == [" b", " "]

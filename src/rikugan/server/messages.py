@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from rikugan.core.results.view import ResultView
 from rikugan.recording.recipe import StopReason
 from rikugan.server.common_messages import (
     Attachment,
@@ -378,17 +379,6 @@ class TaskStep(Strict):
     revision: str | None
     dtype: str
     job: Annotated[Prune | BuildIndex | FitRequest, Field(discriminator="type")]
-
-
-class ResultView(Strict):
-    """What is on show of a result, in the terms of `plot` and `to_csv`."""
-
-    figure: str | None = None
-    quantity: str | None = None
-    tensor: str | None = None
-    example: int | Literal["mean"] | None = None
-    edges: int | None = None
-    """The size of a circuit."""
 
 
 class ProbeStep(Strict):

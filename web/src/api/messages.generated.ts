@@ -216,6 +216,18 @@ export interface Control {
   max_tokens?: number | null;
 }
 
+export interface Coordinate {
+  kind: "example" | "layer" | "head" | "neuron" | "expert" | "feature" | "position" | "span" | "region" | "token" | "node" | "edge" | "number" | "category";
+  title: string;
+  note: string | null;
+  entries: Entries;
+  by_example: Entries[];
+  comparable: boolean;
+  log: boolean;
+  missing: Record<string, string>;
+  tensor: string | null;
+}
+
 export interface CorpusChoice {
   source?: string;
   window?: number;
@@ -230,6 +242,11 @@ export interface CorpusEntry {
   size_bytes: number | null;
 }
 
+export interface Coverage {
+  finished: number;
+  begun: boolean;
+}
+
 export interface DescribedEdit {
   op: string;
   text: string;
@@ -238,6 +255,11 @@ export interface DescribedEdit {
 export interface DictionaryEntry {
   name: string;
   size_bytes: number;
+}
+
+export interface Divisor {
+  plus: string;
+  minus: string;
 }
 
 export interface Done {
@@ -256,6 +278,18 @@ export interface EditSpec {
   tensors?: Record<string, unknown>;
 }
 
+export interface Entries {
+  size: number | null;
+  labels: string[] | null;
+  numbers: number[] | null;
+  tokens: string[] | null;
+  positions: (number | null)[] | null;
+  heads: number[][] | null;
+  boxes: number[][] | null;
+  image: ImageLayout | null;
+  sinks: number[];
+}
+
 export interface Evidence {
   model: string;
   revision: string | null;
@@ -271,6 +305,23 @@ export interface Exported {
   folder: string;
   files: string[];
   size_bytes: number;
+}
+
+export interface Fact {
+  title: string;
+  text: string;
+  by_example: string[];
+}
+
+export interface FigureSpec {
+  name: string;
+  quantities: string[];
+  form: "single" | "panels" | "curves" | "sum" | "ranking" | "strongest" | "histogram" | "numbers";
+  along: string | null;
+  count: number | null;
+  title: string;
+  label: string;
+  absent: string;
 }
 
 export interface FitRequest {
@@ -328,6 +379,20 @@ export interface FrameEntry {
   generated_token: string | null;
 }
 
+export interface GraphInput {
+  name: string;
+  kind: "q" | "k" | "v" | "stream";
+  nodes: number[];
+}
+
+export interface GraphNode {
+  name: string;
+  kind: "embed" | "token" | "head" | "mlp" | "neuron" | "expert" | "feature" | "error" | "logits";
+  layer: number | null;
+  index: number | null;
+  position: number | null;
+}
+
 export interface HeldEntry {
   handle: string;
   model: ModelInfo;
@@ -349,6 +414,25 @@ export interface ImageInfo {
   positions: number[];
   boxes: number[][];
   tiles: number[];
+}
+
+export interface ImageLayout {
+  positions: number[];
+  boxes: number[][];
+  tiles: number[];
+  size: number[];
+  preview: string;
+  sinks: number[];
+}
+
+export interface ImageReply {
+  ids: string;
+  logprob: string;
+  control_logprob: string;
+  tokens: string[];
+  text: string;
+  control_text: string;
+  image: ImageLayout | null;
 }
 
 export interface IndexEntry {
@@ -385,6 +469,12 @@ export interface Inspection {
   histogram: Histogram;
   connections: Connections | null;
   note: string | null;
+}
+
+export interface Interval {
+  low: string;
+  high: string;
+  level: number;
 }
 
 export interface InvestigationEntry {
@@ -522,6 +612,12 @@ export interface ModelInfo {
   layers: LayerInfo[];
 }
 
+export interface Notice {
+  code: string;
+  text: string;
+  prominent: boolean;
+}
+
 export interface OptionInfo {
   name: string;
   kind: "choice" | "switch" | "integer" | "number" | "integers" | "numbers" | "positions" | "text";
@@ -631,6 +727,32 @@ export interface Quality {
   healed: number[];
 }
 
+export interface Quantity {
+  name: string;
+  title: string;
+  units: string;
+  scale: "signed" | "positive" | "share" | "rank" | "log" | "spread" | "auto";
+  role: "finding" | "total" | "detail";
+  tensor: string;
+  mean: string | null;
+  interval: Interval | null;
+  significant: string | null;
+  count: string | null;
+  rounding: Rounding | null;
+  divisor: Divisor | null;
+  reach: string | null;
+  confirmed: string | null;
+  by_layer: string | null;
+  at: Record<string, number>;
+  over: "image" | "text" | null;
+  worded: boolean;
+  example_titles: string[];
+  lines: ReferenceLine[];
+  group: string | null;
+  block: "attn" | "mlp" | null;
+  ablatable: boolean;
+}
+
 export interface Reading {
   recording: string;
   unit: Unit;
@@ -668,6 +790,11 @@ export interface RecordingInfo {
   stop_reason: "max_tokens" | "stop_token" | "context" | "rotation" | "cancelled" | null;
   notice: string | null;
   image: ImageInfo | null;
+}
+
+export interface ReferenceLine {
+  value: number;
+  title: string;
 }
 
 export interface RemedyInfo {
@@ -723,17 +850,37 @@ export interface Rerun {
 export interface ResultData {
   tensors: Record<string, TensorData>;
   labels: Record<string, string[]>;
+  description: ResultDescription;
   metadata: Record<string, unknown>;
   figures: string[];
   omitted: string[];
 }
 
+export interface ResultDescription {
+  title: string;
+  quantities: Quantity[];
+  coordinates: Record<string, Coordinate>;
+  figures: FigureSpec[];
+  headline: string | null;
+  graph: SparseGraph | null;
+  words: TopWords | null;
+  reply: ImageReply | null;
+  notices: Notice[];
+  facts: Fact[];
+  caption: string;
+  targets: string[];
+  prompts: number[][];
+  paired: boolean;
+  coverage: Coverage | null;
+}
+
 export interface ResultView {
-  figure?: string | null;
+  name?: string | null;
   quantity?: string | null;
-  tensor?: string | null;
   example?: number | "mean" | null;
-  edges?: number | null;
+  size?: number | null;
+  layer?: number | null;
+  position?: number | null;
 }
 
 export interface Rethink {
@@ -755,6 +902,12 @@ export interface Rethink {
 export interface Round {
   layer: number;
   perplexity: number;
+}
+
+export interface Rounding {
+  limit: string;
+  within: string;
+  precision: string;
 }
 
 export interface Run {
@@ -826,6 +979,18 @@ export interface SiteEntry {
 export interface Span {
   start?: number | null;
   stop?: number | null;
+}
+
+export interface SparseGraph {
+  nodes: GraphNode[];
+  weight: string;
+  source: string;
+  target: string;
+  inputs: GraphInput[];
+  joins: string | null;
+  curve: string | null;
+  opening: number;
+  note: string;
 }
 
 export interface StartJob {
@@ -940,6 +1105,12 @@ export interface ThinkingChoice {
 export interface TokenEffect {
   token: string;
   effect: number;
+}
+
+export interface TopWords {
+  ids: string;
+  scores: string;
+  vocabulary: Record<string, string>;
 }
 
 export interface Trace {
@@ -1264,7 +1435,7 @@ export interface Routes {
     answer: never;
   };
   "GET /probe/{key}/table": {
-    request: { key: string; name?: string | null; example?: number | "mean" | null; edges?: number | null };
+    request: { key: string; name?: string | null; quantity?: string | null; example?: number | "mean" | null; edges?: number | null };
     answer: never;
   };
   "GET /prune": {

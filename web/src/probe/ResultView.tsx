@@ -76,7 +76,9 @@ function Body({ shown }: { shown: Shown }): ReactNode {
   if (sheet) return <Sheets shown={shown} sheet={sheet} />;
   if (graph) return <Diagram shown={shown} graph={graph} />;
   if (!image && !result.omitted.length)
-    return <Note title="Nothing to draw">This result names no quantity as a finding. Its downloads hold its numbers.</Note>;
+    return (
+      <Note title="Nothing to draw">This result names no quantity as a finding. Its downloads hold its numbers.</Note>
+    );
   if (!image)
     return (
       <Note title="Too large to draw">
@@ -152,7 +154,11 @@ export function ResultView({ entry }: { entry: Entry }): ReactNode {
         </Action>
       </header>
       {answer && (
-        <Answers result={answer.result} reply={answer.reply} explained={entry.parent !== null && Array.isArray(said) ? said.length : null} />
+        <Answers
+          result={answer.result}
+          reply={answer.reply}
+          explained={entry.parent !== null && Array.isArray(said) ? said.length : null}
+        />
       )}
       {shown ? <Body shown={shown} /> : absence()}
     </section>

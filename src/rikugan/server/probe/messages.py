@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from rikugan.core.call import Call, Reference
+from rikugan.core.results.description import ResultDescription
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.registry.catalog import MethodInfo as MethodInfo
 from rikugan.methods.registry.catalog import Starter as Starter
@@ -89,6 +90,8 @@ class ResultData(BaseModel):
 
     tensors: dict[str, TensorData]
     labels: dict[str, list[str]]
+    description: ResultDescription
+    """The page draws from this alone."""
     metadata: dict[str, Any]
     figures: list[str]
     """The names that `/probe/{id}/figure` takes."""

@@ -11,6 +11,7 @@ from starlette.responses import FileResponse
 from rikugan.api.evaluation import evaluate
 from rikugan.core.errors import ArgumentError, FileError, RikuganError, for_page
 from rikugan.core.metrics import LogProb
+from rikugan.core.results.view import ResultView
 from rikugan.data.pair_table import PROMPTS, ROLES, with_spaces
 from rikugan.engine.edits.placing import targets
 from rikugan.engine.scoring import terms_of
@@ -21,7 +22,6 @@ from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.server.common_messages import AblationRequest, EditSpec
 from rikugan.server.dependencies import Bench, Held
 from rikugan.server.explore.requests import ablation_of, edit_of
-from rikugan.server.messages import ResultView
 from rikugan.server.probe import result_views
 from rikugan.server.probe.messages import (
     AlignedPair,
@@ -120,7 +120,7 @@ async def figure(
 ) -> FileResponse:
     """By default the method's first figure, of the mean. `edges` is a circuit's size."""
     result = await bench.probes.result(key)
-    view = ResultView(figure=name, quantity=quantity, example=example, edges=edges)
+    view = ResultView(name=name, quantity=quantity, example=example, size=edges)
     return await download(f"figure.{format}", lambda path: result_views.figure(result, view).savefig(path, dpi=150))
 
 
@@ -129,10 +129,11 @@ async def table(
     key: str,
     bench: Bench,
     name: str | None = None,
+    quantity: str | None = None,
     example: int | Literal["mean"] | None = None,
     edges: int | None = None,
 ) -> FileResponse:
     """With `edges`, only those of the circuit of that size."""
     result = await bench.probes.result(key)
-    view = ResultView(tensor=name, example=example, edges=edges)
+    view = ResultView(name=name, quantity=quantity, example=example, size=edges)
     return await download("result.csv", lambda path: result_views.write_table(result, view, path))

@@ -60,6 +60,7 @@ def result_data(result: ProbeResult) -> ResultData:
     return ResultData(
         tensors={name: packed(name) for name in result.tensors if name not in omitted},
         labels={axis: names for axis, names in result.labels.items() if len(names) <= _MOST_LABELS},
+        description=result.description,
         metadata=json.loads(json.dumps(result.metadata), parse_constant=lambda _: None),
         figures=[figure.name for figure in result.description.figures],
         omitted=omitted,

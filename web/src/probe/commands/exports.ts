@@ -19,10 +19,19 @@ async function exportResult(route: string, format: string, name: string | null):
   const view = route === "file" ? {} : name === null ? shown.view : viewNamed(shown, name, route === "figure");
   const { size: edges, ...rest } = view;
   const example = typeof view.example === "number" && `example-${view.example}`;
-  const parts = [entry.model, method, String(entry.number), name, example, typeof edges === "number" && `${edges}-edges`];
+  const parts = [
+    entry.model,
+    method,
+    String(entry.number),
+    name,
+    example,
+    typeof edges === "number" && `${edges}-edges`,
+  ];
   const file = `${parts.flatMap((part) => (part ? fileName(part) : [])).join("-")}.${format}`;
   const asked = Object.entries({ ...rest, edges, format: route === "figure" ? format : null });
-  const query = new URLSearchParams(asked.flatMap(([key, value]) => ((value ?? null) === null ? [] : [[key, String(value)]])));
+  const query = new URLSearchParams(
+    asked.flatMap(([key, value]) => ((value ?? null) === null ? [] : [[key, String(value)]])),
+  );
   return fetchAndDownload("GET", `probe/${id}/${route}?${query}`, file);
 }
 
@@ -30,7 +39,10 @@ export const probeExporters: Exporter[] = [
   {
     name: "figure",
     usage: "[<name>] [png|svg]",
-    complete: (typed, state) => [...(typed.length ? [] : (shownOf(state)?.result.description.figures.map(({ name }) => name) ?? [])), ...PICTURES],
+    complete: (typed, state) => [
+      ...(typed.length ? [] : (shownOf(state)?.result.description.figures.map(({ name }) => name) ?? [])),
+      ...PICTURES,
+    ],
     run(args) {
       const name = args.left && !PICTURES.includes(args.peek()?.text ?? "") ? args.next("a figure") : null;
       const format = args.left ? args.choice("a format", PICTURES) : "png";

@@ -1,35 +1,24 @@
 /** Commands that choose a method and run it. They are built from the server's registry. */
 
-import {
-  cellName,
-  intervalText,
-  isRounding,
-  spanText,
-  topCells,
-  valueText as cellValue,
-  wordsAt,
-} from "../results/cells";
-import { circuitOf, edgesIn, faithfulnessAt, openingSize } from "../results/circuit";
-import { coverageOf } from "../results/coverage";
-import { kindOf, valuesOf } from "../results/result";
-import { number, quote, visible } from "../../charts/text";
+import { valuesOf } from "../results/result";
+import { visible } from "../../charts/text";
 import type { MethodInfo } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { methodsSettled, probeSettled } from "../state/sync";
 import { withProbe } from "../state/reducers";
 import { chosenOptions, optionsOf, requestFor, spelledOptions, valueText } from "../state/request";
 import { requireModelOf, requireNoneRunning, runProbe } from "../state/running";
-import { answerOf, imageOf, methodOf, requestOf, type Shown, shownOf, taskOf } from "../state/select";
+import { answerOf, imageOf, methodOf, requestOf, taskOf } from "../state/select";
 import type { Options } from "../state/types";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import type { Arguments } from "../../shell/commands/arguments";
 import { choicesOf, flagsOf, readOption } from "./options";
+import { summary } from "./summary";
 import { didYouMean } from "../../shell/commands/parser";
 import type { Command } from "../../shell/commands/registry";
 
 const common = { group: "Probe", ready: methodsSettled };
-const LISTED = 5;
 
 function methodNamed(id: string | undefined): MethodInfo {
   serverWithModel();
@@ -58,49 +47,6 @@ const choose = (method: MethodInfo, options: Options): void =>
     }),
     refusal: null,
   }));
-
-function findings({ result, sheet, entry }: Shown): string[] {
-  const kind = kindOf(result);
-  if (kind === "answers")
-    return [
-      `With the image: ${quote(result.facts.answer ?? "")}`,
-      `Without it: ${quote(result.facts.answer_without_image ?? "")}`,
-    ];
-  if (kind === "circuit") {
-    const { count } = circuitOf(result, entry.look.size ?? openingSize(result));
-    const found = faithfulnessAt(result, count);
-    const kept = found
-      ? `faithfulness ${number(found.value, 3)} ${spanText(found.low, found.high)}`
-      : "faithfulness not measured";
-    return [`${count} of ${edgesIn(result)} edges: ${kept}`.trim()];
-  }
-  if (!sheet) return [];
-  if (kind === "lens") {
-    const last = sheet.values.length - 1;
-    return [
-      `${cellName(sheet, last)}: ${wordsAt(result, sheet, last)
-        .map(({ word }) => visible(word))
-        .join(" ")}`,
-    ];
-  }
-  const cells = sheet.form === "number" ? [0] : topCells(sheet).slice(0, LISTED);
-  const line = (cell: number) =>
-    `  ${cellName(sheet, cell)}  ${cellValue(sheet, cell)} ${intervalText(sheet, cell)}`.trimEnd() +
-    (isRounding(sheet, cell) ? "  within rounding" : "");
-  return [`${sheet.quantity.title}:`, ...cells.map(line)];
-}
-
-/** What the result on show says, for the terminal. */
-export function summary(): string {
-  const shown = shownOf(getState());
-  if (!shown) return "Cancelled before there was anything to show.";
-  const { entry, outcome, result } = shown;
-  const reached = kindOf(result) === "sweep" ? ` after ${coverageOf(result)}` : "";
-  const cancelled = `cancelled${reached}, so incomplete`;
-  const ending = { done: `in ${number(outcome.seconds, 2)} s`, cancelled, null: "running" };
-  const heading = `Result ${entry.number}: ${entry.title}, ${ending[entry.ending ?? "null"]}.`;
-  return [heading, ...findings(shown), ...result.facts.notices].join("\n");
-}
 
 function describe(method: MethodInfo): string {
   const options = optionsOf(method, getState()).map((option) => {
@@ -218,7 +164,7 @@ export const probeCommands: Command[] = [
       const [answer, earlier] = [answerOf(state), method.explains_with];
       if (!answer || !earlier)
         throw new Refusal("No answer is on show. Attach an image, and ask what the model says with it and without.");
-      const ids = [...valuesOf(answer.result, "token_id")];
+      const ids = [...valuesOf(answer.result, answer.reply.ids)];
       const index = args.index("token", ids.length);
       args.end();
       const { model } = requireModelOf(answer.entry);
@@ -228,7 +174,7 @@ export const probeCommands: Command[] = [
       const { image, pairs = [] } = requestOf(state.probe, answer.entry);
       await runProbe(
         {
-          title: `${method.title} for ${visible(answer.result.labels.token?.[index])}`,
+          title: `${method.title} for ${visible(answer.reply.tokens[index])}`,
           settings: spelledOptions(method, Object.fromEntries(own)),
           parent: answer.entry.number,
           request: {

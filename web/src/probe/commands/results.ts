@@ -237,9 +237,11 @@ export const resultCommands: Command[] = [
     summary: "Draw the circuit of at most so many edges.",
     async run(args) {
       const shown = await requireShown();
-      const { graph } = viewed(shown.result, { ...shown.entry.look, quantity: shown.result.description.graph?.weight ?? null });
-      if (!graph)
-        throw new Refusal("The result on show is no circuit. Find one with `probe circuit`.");
+      const { graph } = viewed(shown.result, {
+        ...shown.entry.look,
+        quantity: shown.result.description.graph?.weight ?? null,
+      });
+      if (!graph) throw new Refusal("The result on show is no circuit. Find one with `probe circuit`.");
       const size = wholeIn(args.next("a number of edges"), "The number of edges", 0, graph.total);
       args.end();
       look(shown, { size, quantity: graph.weight.name });

@@ -116,7 +116,9 @@ function Top({ shown, sheet, selected }: Props & { selected: number | null }): R
 function Slice({ shown, sheet, cell }: Props & { cell: number }): ReactNode {
   const { result, entry } = shown;
   const figure = result.description.figures.find(({ form, along }) => form === "curves" && along !== null);
-  const listed = sheetsOf(result, entry.look.example).filter(({ quantity }) => figure?.quantities.includes(quantity.name));
+  const listed = sheetsOf(result, entry.look.example).filter(({ quantity }) =>
+    figure?.quantities.includes(quantity.name),
+  );
   const drawn = listed.includes(sheet) ? sheet : (listed[0] ?? sheet);
   const along = drawn.axes.findIndex(({ name, kind }) => (figure ? name === figure.along : kind === "number"));
   const entries = entriesAt(drawn, cell);

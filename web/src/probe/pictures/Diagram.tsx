@@ -26,7 +26,11 @@ const CONTRAST = 0.45;
 
 function edgeTip({ name, score, low, high }: Edge, weight: Quantity): string[] {
   const interval = spanText(low, high, 4);
-  return [name, `${weight.title} ${signed(score, 5)}`, ...(interval ? [`${levelOf(weight)} interval ${interval}`] : [])];
+  return [
+    name,
+    `${weight.title} ${signed(score, 5)}`,
+    ...(interval ? [`${levelOf(weight)} interval ${interval}`] : []),
+  ];
 }
 
 function nodeTip(node: GraphNode, edges: Edge[]): string[] {

@@ -37,7 +37,11 @@ const OneNumber = ({ sheet }: PictureProps): ReactNode => (
     <p>
       {sheet.title} <span className="faint">{sheet.quantity.units}</span>
     </p>
-    {sheet.low && <p className="faint">{levelOf(sheet.quantity)} interval {intervalText(sheet, 0, 4)}</p>}
+    {sheet.low && (
+      <p className="faint">
+        {levelOf(sheet.quantity)} interval {intervalText(sheet, 0, 4)}
+      </p>
+    )}
     <p className="faint">{verdicts(sheet, 0).join(" ")}</p>
   </div>
 );
@@ -55,11 +59,7 @@ function Legend({ shown: { outcome }, sheet, scale }: PictureProps): ReactNode {
   const marks: [kind: string, meaning: string, present: unknown][] = [
     ["sure", "differs from zero, allowing for the number of cells", grid && sheet.significant],
     ["rounding", "within the model's rounding", sheet.rounded?.includes(1)],
-    [
-      "confirmed",
-      "also patched exactly",
-      grid && sheet.confirmed,
-    ],
+    ["confirmed", "also patched exactly", grid && sheet.confirmed],
     ["pending", "not measured yet", grid && !outcome.final],
     ["masked", "no value", grid && outcome.final && sheet.values.some(Number.isNaN)],
     ["sink", "attention sink, outside the range", hasSinks(sheet)],

@@ -49,7 +49,9 @@ export function entriesAt(sheet: Sheet, cell: number): { axis: Axis; index: numb
 
 /** Why the cell can have no value, if the result says. */
 export const missingAt = (sheet: Sheet, cell: number): string | undefined =>
-  entriesAt(sheet, cell).flatMap(({ axis, label }) => (Object.hasOwn(axis.missing, label) ? axis.missing[label] : []))[0];
+  entriesAt(sheet, cell).flatMap(({ axis, label }) =>
+    Object.hasOwn(axis.missing, label) ? axis.missing[label] : [],
+  )[0];
 
 export const isUnit = (kind: string): kind is "head" | "neuron" | "expert" =>
   kind === "head" || kind === "neuron" || kind === "expert";

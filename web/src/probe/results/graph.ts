@@ -82,7 +82,10 @@ const FIXED_COLUMNS = 16;
 export function places(graph: Graph): Map<GraphNode, [x: number, y: number]> {
   const nodes = nodesDrawn(graph);
   const layers = [...new Set(nodes.flatMap((node) => node.layer ?? []))].sort((a, b) => a - b);
-  const heads = graph.nodes.reduce((most, { kind, index }) => Math.max(most, kind === "head" ? (index ?? 0) + 1 : 1), 1);
+  const heads = graph.nodes.reduce(
+    (most, { kind, index }) => Math.max(most, kind === "head" ? (index ?? 0) + 1 : 1),
+    1,
+  );
   const columned = heads <= FIXED_COLUMNS && nodes.every(({ kind, position }) => kind !== "head" || position === null);
   const height = (row: number) => (row + 1) / (layers.length + 1.3);
   const heightOf = ({ kind, layer }: GraphNode) => {

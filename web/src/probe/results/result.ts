@@ -59,7 +59,8 @@ export const pick = (tensor: Tensor, axis: string, index: number): Tensor =>
 export const meanOver = (tensor: Tensor, axis: string): Tensor =>
   reduced(tensor, axis, (valueAt, _, count) => {
     let [sum, present] = [0, 0];
-    for (let at = 0; at < count; at++) if (!Number.isNaN(valueAt(at))) [sum, present] = [sum + valueAt(at), present + 1];
+    for (let at = 0; at < count; at++)
+      if (!Number.isNaN(valueAt(at))) [sum, present] = [sum + valueAt(at), present + 1];
     return sum / present;
   });
 

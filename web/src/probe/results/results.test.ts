@@ -2,7 +2,18 @@ import { expect, test } from "vitest";
 
 import type { Coordinate, Entries, Quantity, ResultDescription } from "../../api/messages.generated";
 import { saved } from "../../explore/state/types";
-import { cellAt, cellName, isRounding, isSignificant, reading, scaleOf, spanText, spelled, topCells, wordsAt } from "./cells";
+import {
+  cellAt,
+  cellName,
+  isRounding,
+  isSignificant,
+  reading,
+  scaleOf,
+  spanText,
+  spelled,
+  topCells,
+  wordsAt,
+} from "./cells";
 import { measuredCell, places } from "./graph";
 import { neighbour, pageOf, pooled } from "./grid";
 import { partOfCell, partOfNode } from "./parts";
@@ -78,7 +89,12 @@ const grouped = result(
     coordinates: {
       example: coordinate("example"),
       up: coordinate("layer", { numbers: [3, 7] }),
-      across: coordinate("head", { heads: [[0, 1], [2, 3]] }),
+      across: coordinate("head", {
+        heads: [
+          [0, 1],
+          [2, 3],
+        ],
+      }),
     },
   },
   { up: ["3", "7"], across: ["0 (heads 0, 1)", "1 (heads 2, 3)"] },
@@ -159,7 +175,12 @@ test("a short example has its own tokens and words, no padding, and no mean", ()
     },
   );
   const short = sheet(of, "odds");
-  expect([short.example, short.averages, [...short.values], short.axes[1]?.labels]).toEqual([0, false, [1, 2], ["0 a"]]);
+  expect([short.example, short.averages, [...short.values], short.axes[1]?.labels]).toEqual([
+    0,
+    false,
+    [1, 2],
+    ["0 a"],
+  ]);
   expect([wordsAt(of, short, 1), wordsAt(of, sheet(of, "odds", 1), 3)].flat()).toEqual([
     { word: "eight", score: 2 },
     { word: "seven", score: 6 },
@@ -198,7 +219,17 @@ function graphAt(size: number, joins: string | null) {
     {
       quantities: [quantity("flow"), quantity("kept", { role: "detail" })],
       coordinates: { link: coordinate("edge"), n: coordinate("number", { numbers: [0, 3] }) },
-      graph: { nodes, weight: "flow", source: "a", target: "b", inputs: [], joins, curve: "kept", opening: 3, note: "" },
+      graph: {
+        nodes,
+        weight: "flow",
+        source: "a",
+        target: "b",
+        inputs: [],
+        joins,
+        curve: "kept",
+        opening: 3,
+        note: "",
+      },
     },
   );
   const { graph, view } = viewed(of, { quantity: null, example: null, size });

@@ -64,7 +64,20 @@ function axisOf(result: Result, name: string, coordinate: Coordinate, entries: E
     numbers.map(String);
   const sinks = new Set(kept.flatMap((at, index) => (entries.sinks.includes(at) ? [index] : [])));
   const positions = chosen(entries.positions) ?? (kind === "position" ? numbers : null);
-  return { name, kind, title, note, log, missing, labels, numbers, tokens, positions, heads: chosen(entries.heads), sinks };
+  return {
+    name,
+    kind,
+    title,
+    note,
+    log,
+    missing,
+    labels,
+    numbers,
+    tokens,
+    positions,
+    heads: chosen(entries.heads),
+    sinks,
+  };
 }
 
 /** Without a short example's padding; and where a quantity lies `over` the image or the text, without the other. */
@@ -104,7 +117,8 @@ function marksOf(result: Result, quantity: Quantity, example: number | null, cel
   const confirmed = cells(quantity.confirmed);
   if (example !== null) {
     const limits = cells(quantity.rounding?.limit);
-    const rounded = limits && cells(quantity.tensor)?.map((own, cell) => Number(Math.abs(own) <= (limits[cell] ?? NaN)));
+    const rounded =
+      limits && cells(quantity.tensor)?.map((own, cell) => Number(Math.abs(own) <= (limits[cell] ?? NaN)));
     return { low: null, high: null, significant: null, reach: null, rounded: rounded ?? null, confirmed };
   }
   const low = cells(quantity.interval?.low);

@@ -75,7 +75,7 @@ export function hearUpdate(state: State, status: JobStatus): Partial<State> {
   // Until every example has run, a sweep's notices are about those that haven't.
   const unfinished = final && !update.cancelled ? {} : { notices: [] };
   const result = update.result
-    ? decode({ ...update.result, metadata: { ...update.result.metadata, ...unfinished } })
+    ? decode({ ...update.result, description: { ...update.result.description, ...unfinished } })
     : (state.outcomes[id]?.result ?? null);
   const others = Object.entries(state.outcomes).filter(([other]) => other !== id);
   const entry = state.probe.entries.find(({ request }) => request.id === id);

@@ -1,10 +1,8 @@
 /** What follows from Probe's state. */
 
-import { viewOf } from "../results/download";
-import { quantitiesOf } from "../results/quantities";
 import type { Result } from "../results/result";
-import { type Sheet, sheetOf } from "../results/sheet";
-import type { MethodInfo, ModelInfo, PairSpec, ProbeStep, Starter } from "../../api/messages.generated";
+import { type Viewed, viewed } from "../results/view";
+import type { ImageReply, MethodInfo, ModelInfo, PairSpec, ProbeStep, Starter } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
 import type { Entry, Outcome, ProbeWork, Task } from "./types";
 
@@ -50,30 +48,26 @@ export const shownEntry = ({ probe }: Pick<State, "probe">): Entry | undefined =
 export const runningEntry = ({ probe, outcomeProblems }: Pick<State, "probe" | "outcomeProblems">): Entry | undefined =>
   probe.entries.find(({ ending, request }) => ending === null && !outcomeProblems[request.id]);
 
-export interface Shown {
+export interface Shown extends Viewed {
   entry: Entry;
   outcome: Outcome;
-  result: Result;
-  /** Null for a circuit or an answer, which have no cells. */
-  sheet: Sheet | null;
 }
 
 /** An entry as it is drawn, by default the one on show. */
 export function shownOf(state: Pick<State, "probe" | "outcomes">, entry = shownEntry(state)): Shown | null {
   const outcome = entry && state.outcomes[entry.request.id];
-  if (!entry || !outcome?.result) return null;
-  const { result } = outcome;
-  const quantities = quantitiesOf(result);
-  const quantity = quantities.find(({ name }) => name === entry.look.quantity) ?? quantities[0];
-  return { entry, outcome, result, sheet: quantity ? sheetOf(result, quantity, entry.look.example) : null };
+  return entry && outcome?.result ? { entry, outcome, ...viewed(outcome.result, entry.look) } : null;
 }
 
 /** The answer that the result on show is, or explains a word of. */
-export function answerOf(state: Pick<State, "probe" | "outcomes">): { entry: Entry; result: Result } | null {
+export function answerOf(
+  state: Pick<State, "probe" | "outcomes">,
+): { entry: Entry; result: Result; reply: ImageReply } | null {
   const shown = shownEntry(state);
   const entry = entryNumbered(state.probe, shown?.parent ?? shown?.number ?? null);
   const result = entry && state.outcomes[entry.request.id]?.result;
-  return entry && result?.tensors.logprob_without_image ? { entry, result } : null;
+  const reply = result?.description.reply;
+  return entry && result && reply ? { entry, result, reply } : null;
 }
 
 export const requestOf = ({ sets }: ProbeWork, { request, set }: Entry): ProbeStep["probe"] => ({
@@ -88,6 +82,6 @@ export const probeSteps = (state: Pick<State, "probe" | "outcomes">): ProbeStep[
     .map((entry) => {
       const [{ model, revision, dtype, look }, shown] = [entry, shownOf(state, entry)];
       // Of a result that this tab no longer holds, only what the user chose is known.
-      const view = shown ? viewOf(shown.result, shown.sheet, look) : { example: look.example, edges: look.size };
+      const view = shown?.view ?? { quantity: look.quantity, example: look.example, size: look.size };
       return { model, revision, dtype, probe: requestOf(state.probe, entry), view };
     });
