@@ -90,7 +90,8 @@ def test_unload_frees_the_model_and_keeps_its_recordings_for_the_next_load(tmp_p
         before = http.get("/recording/frame/3").json()
         assert http.post("/models/unload").json()["model"] is None
         assert model() is None
-        assert watcher.receive()["model"] is None
+        while watcher.receive()["model"] is not None:  # it is told when the job is queued, too
+            pass
         assert http.get("/health").json() == {"ready": False}
         assert http.get("/recording/frame/3").json() == before
         assert "weights" in http.get("/inspect/head/0/0").json()["note"]

@@ -77,7 +77,7 @@ def serve(
 
     async def load(bench: Workbench) -> None:
         try:
-            await bench.host.load(model).wait()
+            await bench.models.load(model).wait()
             say(f"{model} is ready.")
         except CancelledError:
             pass

@@ -57,7 +57,6 @@ class Workbench:
         self.tabs = TabStore(self.store, settings.folders[0])
         self.jobs = JobQueue(self.store)
         self.models = ModelHolder(settings, self.jobs, self.ring, self.store, self.announce)
-        self.host = self.models
         self.images = ImageStore(self.store)
         self.probes = Probes(self.jobs, self.images)
         self.watchers: set[asyncio.Event] = set()
