@@ -64,7 +64,7 @@ def _maps() -> Iterator[Figure]:
     attention, both = rk.load("google/vit-base-patch16-224", device="cpu").attention, Image.new("RGB", (900, 300))
     for left, name in ((0, "cat"), (450, "coffee")):
         both.paste(Image.open(SHARED / "media" / f"{name}.png").resize((450, 300)), (left, 0))
-    for method, printed in (("relevance", (62, 65)), ("dtd", (86, 82)), ("grad_cam", (99, 92))):
+    for method, printed in (("relevance", (62, 65)), ("dtd", (86, 86)), ("grad_cam", (99, 92))):
         found = getattr(attention, method)().run([both, both], [rk.ClassScore(285), rk.ClassScore(967)])
         image = found.metadata["examples"][0]["image"]
         on_cat = torch.tensor(image["boxes"])[:, 2] < 451

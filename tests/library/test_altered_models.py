@@ -158,7 +158,7 @@ def every_method(p):
         "tuned": lambda: p.lens.tuned([0]).fit(TEXTS, progress=False).matrices[0],
         "dictionary": lambda: p.sae.topk(SITE, 16, 2).fit(TEXTS, tokens=64, batch=16).direction(0),
         "index": lambda: torch.tensor(p.index(SITE, TEXTS, rebuild=True).unit(3).maximum),
-        "prune": lambda: p.prune.build(p.prune.heal([1], TEXTS)).model.layers[0].mlp.down_proj.weight,
+        "prune": lambda: p.prune.build(p.prune.heal([1], TEXTS, ridge=0.1)).model.layers[0].mlp.down_proj.weight,
         "check": lambda: torch.tensor(p.check().ok),
     }
 

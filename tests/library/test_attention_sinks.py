@@ -133,7 +133,7 @@ def test_healing_is_fitted_on_words_and_leaves_every_sink_as_it_is(p):
     held, gram = torch.cat(held).double(), written.T @ written
     damping = 0.1 * gram.diagonal().median() * torch.eye(len(gram))
     expected = torch.linalg.solve(gram + held.T @ held + damping, written.T @ error)
-    close(p.prune.heal([1], TEXTS).corrections[0], expected.float(), 1e-3)
+    close(p.prune.heal([1], TEXTS, ridge=0.1).corrections[0], expected.float(), 1e-3)
 
 
 def test_a_model_with_no_bos_opens_windows_with_the_token_that_ends_a_document():

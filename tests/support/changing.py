@@ -77,7 +77,7 @@ def make_everything(p, folder):
     made.lens = p.lens.jacobian([0, 1]).fit(TEXTS[:1], progress=False)
     made.index = p.index(SITE, TEXTS, folder / "index", progress=False)
     made.sae = p.sae.topk(SITE, 16, 2).fit(TEXTS, tokens=64, batch=16, progress=False)
-    made.plan = p.prune.heal([1], TEXTS, progress=False)
+    made.plan = p.prune.heal([1], TEXTS, ridge=0.1, progress=False)
     for name in ("rec", "lens", "sae", "plan"):
         getattr(made, name).save(folder / name)
     return made

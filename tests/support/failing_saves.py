@@ -20,7 +20,7 @@ folder = Path(sys.argv[1])
 os.environ["RIKUGAN_HOME"] = str(folder / "upload")
 p = rk.Prober(tiny.llama(), tiny.tokenizer())
 texts = ["a bad cab dabbed a babe and a bee bade a dab"]
-rec, plan = p.generate("a b", 3), p.prune.heal([1], texts)
+rec, plan = p.generate("a b", 3), p.prune.heal([1], texts, ridge=0.1)
 lens, result = p.lens.jacobian([1]).fit(texts), p.lens.logit().run(texts[0])
 SAVES = {
     "recording": lambda path, _: rec.save(path / "a"),

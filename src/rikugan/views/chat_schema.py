@@ -78,6 +78,8 @@ class Words(BaseModel):
     """The whole reply so far, without its stop token."""
     sections: list[Section] = []
     """`reply` taken apart, in order. Empty if it is all answer."""
+    edited_layers: list[int] = []
+    """Those that the reply's changes act on. A pruning plan is no change."""
     reused: int
     """How many positions came from the previous turn's cache."""
     stop_reason: StopReason | None

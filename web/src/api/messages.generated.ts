@@ -1229,6 +1229,7 @@ export interface Words {
   columns: Column[];
   reply: string;
   sections: Section[];
+  edited_layers: number[];
   reused: number;
   stop_reason: "max_tokens" | "stop_token" | "context" | "rotation" | "cancelled" | null;
   notice: string | null;

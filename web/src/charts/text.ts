@@ -80,3 +80,10 @@ export function scopeOf({ positions }: EditSpec): string {
 
 /** A mixture of experts has experts where another layer has neurons. */
 export const mlpUnit = (layer: LayerInfo | undefined): "neuron" | "expert" => (layer?.n_experts ? "expert" : "neuron");
+
+/** Ascending layers, with runs of neighbours shortened: "layers 2, 5–9". */
+export function layerRanges(layers: readonly number[]): string {
+  const [firsts, lasts] = [-1, 1].map((side) => layers.filter((layer) => !layers.includes(layer + side)));
+  const runs = firsts?.map((first, run) => (first === lasts?.[run] ? first : `${first}–${lasts?.[run]}`));
+  return `${layers.length === 1 ? "layer" : "layers"} ${runs?.join(", ")}`;
+}

@@ -4,7 +4,7 @@ import { type ReactNode, useEffect, useMemo, useRef } from "react";
 
 import { endingOf, explorable } from "./commands/chat";
 import { differences, type Piece } from "./picture/difference";
-import { printable } from "../charts/text";
+import { layerRanges, printable } from "../charts/text";
 import * as select from "./state/select";
 import type { Reply, Turn } from "./state/types";
 import { planOfRecording, planText } from "../prune/state/select";
@@ -16,9 +16,10 @@ import { SpokenText, WrittenText } from "./ReplyText";
 const KINDS = { original: "Original", changed: "Changed", control: "Control" };
 
 function captionOf(place: select.Place, base: Reply | undefined): string {
-  const { kind, label, position } = place.reply;
+  const { kind, label, position, layers } = place.reply;
+  const where = layers?.length ? `, at ${layerRanges(layers)}` : "";
   const stacked = base && base.kind !== "original" ? `, on top of ${select.nameIn(place, base)}` : "";
-  return (kind === "changed" ? `${label}, from token ${position}` : label) + stacked;
+  return (kind === "changed" ? `${label}, from token ${position}` : label) + stacked + where;
 }
 
 const usePieces = (text: string, against: string | undefined): Piece[] =>
@@ -103,12 +104,18 @@ const UserMessage = ({ text }: { text: string }): ReactNode => (
 );
 
 /** The original stays in the first column, and each change and its control take the two beside it. */
-function TurnView({ turn, number }: { turn: Turn; number: number }): ReactNode {
+function TurnView({ turn, before, number }: { turn: Turn; before: Turn | undefined; number: number }): ReactNode {
+  const source = before && before.replies.length > 1 && select.chosenOf(before);
   const card = (reply: Reply, index: number) => (
     <ReplyCard key={reply.recording} turn={turn} reply={reply} address={`${number}.${index + 1}`} />
   );
   return (
     <li>
+      {source && (
+        <p className="faint small-print">
+          Goes on from reply {number - 1}.{before.chosen + 1} ({KINDS[source.kind]})
+        </p>
+      )}
       <UserMessage text={turn.user} />
       <div className={turn.replies.length > 1 ? "replies branched" : "replies"}>{turn.replies.map(card)}</div>
     </li>
@@ -128,7 +135,7 @@ export function Conversation(): ReactNode {
   return (
     <ol className="conversation" aria-label="Conversation" ref={list}>
       {chat.turns.map((turn, index) => (
-        <TurnView key={turn.replies[0]?.recording} turn={turn} number={index + 1} />
+        <TurnView key={turn.replies[0]?.recording} turn={turn} before={chat.turns[index - 1]} number={index + 1} />
       ))}
       {sending !== null && (
         <li>

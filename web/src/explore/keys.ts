@@ -8,7 +8,7 @@ export const exploreKeys: Keys = {
     ["↑ ↓", "The layer above or below"],
     ["1 2 3", "Model, layer, detail"],
     ["F", "Go to the selection"],
-    ["U", "Undo the last edit"],
+    ["U or Ctrl+Z", "Undo the last edit"],
     ["Esc", "Close the Features view, or deselect"],
   ],
   lineFor(key, { loaded, view, selection, features }) {
@@ -23,6 +23,7 @@ export const exploreKeys: Keys = {
       "3": "zoom micro",
       f: "focus",
       u: "undo",
+      Undo: "undo",
       Escape: features.open ? "features off" : selection ? "deselect" : null,
     };
     return lines[key] ?? null;

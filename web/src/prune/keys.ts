@@ -21,8 +21,8 @@ export const pruneKeys: Keys = {
     ["Enter", "Pick it up; again, drop it in the tray"],
     ["Esc", "Put it back, or deselect"],
     ["R", "Restore the selected layer"],
-    ["U or Z", "Undo"],
-    ["Y", "Redo"],
+    ["U, Z or Ctrl+Z", "Undo"],
+    ["Y or Ctrl+Shift+Z", "Redo"],
     ["E", "Open or close the export drawer"],
   ],
   lineFor(key, state) {
@@ -34,6 +34,7 @@ export const pruneKeys: Keys = {
     const removed = selected !== null && plan.drop.includes(selected);
     const hold = selected === null || removed ? null : `prune hold ${selected}`;
     const undo = past.length ? "prune undo" : null;
+    const redo = future.length ? "prune redo" : null;
     const lines: Record<string, string | null> = {
       Enter: hold,
       " ": hold,
@@ -41,7 +42,9 @@ export const pruneKeys: Keys = {
       r: removed ? `prune restore ${selected}` : null,
       u: undo,
       z: undo,
-      y: future.length ? "prune redo" : null,
+      Undo: undo,
+      y: redo,
+      Redo: redo,
       e: "prune drawer open",
     };
     return lines[key] ?? walk(bench, key);

@@ -78,7 +78,7 @@ function Transport({ track, children }: { track: Track; children: ReactNode }): 
           <Icon name="on" />
         </Action>
       </div>
-      <select aria-label="Speed" value={speed} onChange={(event) => click(`play ${event.target.value}`)}>
+      <select aria-label="Speed" value={speed} onChange={(event) => click(`speed ${event.target.value}`)}>
         {[...new Set([...SPEEDS, speed])].map((each) => (
           <option key={each} value={each}>
             {each}×

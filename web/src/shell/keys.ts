@@ -32,14 +32,21 @@ function lineFor(key: string, state: State): string | null {
   return lines[name] ?? keys.lineFor(name, state);
 }
 
+/** Null for a combination that is the browser's. */
+function nameOf({ key, ctrlKey, metaKey, altKey, shiftKey }: KeyboardEvent): string | null {
+  if (altKey) return null;
+  if (!ctrlKey && !metaKey) return key;
+  return { z: shiftKey ? "Redo" : "Undo", y: ctrlKey ? "Redo" : null }[key.toLowerCase()] ?? null;
+}
+
 function onKey(event: KeyboardEvent): void {
-  const { key } = event;
+  const key = nameOf(event);
   const target = event.target as HTMLElement;
-  if (event.ctrlKey || event.metaKey || event.altKey || event.defaultPrevented || getState().helpOpen) return;
+  if (key === null || event.defaultPrevented || getState().helpOpen) return;
   // The browser closes an open menu on Esc, unless the key is taken here.
   if (key === "Escape" && document.querySelector(":popover-open")) return;
   const inTerminal = target.closest(".xterm") !== null;
-  if (target.matches("input:not([type=range]), textarea, select")) {
+  if (target.matches("input:not([type=range], [type=checkbox]), textarea, select")) {
     if (key !== "Escape" && !(inTerminal && key === "`")) return;
     target.blur();
   } else if (key === "`") {
@@ -54,15 +61,32 @@ function onKey(event: KeyboardEvent): void {
   } else {
     // Space and Enter belong to a button that the keyboard brought the focus to, and holding one down presses it once.
     const presses = key === " " || key === "Enter";
-    const line = presses && (event.repeat || target.matches("button, summary")) ? null : lineFor(key, getState());
+    const pressed = target.matches("button:not([aria-current=page]), summary, [type=checkbox]");
+    const line = presses && (event.repeat || pressed) ? null : lineFor(key, getState());
     if (!line) return;
+    // The user has turned to the stage, so the next Enter is for that too.
+    if (pressed && key.startsWith("Arrow")) target.blur();
     void dispatch(line, "key", key.startsWith("Arrow"));
   }
   event.preventDefault();
 }
 
+let clicked: HTMLButtonElement | null = null;
+
+/** The second click of a double click neither starts the work again, nor presses what has taken the button's place. */
+function onClick(event: MouseEvent): void {
+  const button = (event.target as HTMLElement).closest("button");
+  if (event.detail < 2) clicked = button;
+  else if (button && (button !== clicked || button.matches(".primary, .working"))) {
+    event.stopPropagation();
+    event.preventDefault();
+    button.blur();
+  }
+}
+
 export function listenForKeys(): void {
   addEventListener("keydown", onKey);
+  addEventListener("click", onClick, true);
   // A button clicked with the mouse lets go of the focus, so that Space goes on meaning play.
   addEventListener("click", (event) => event.detail > 0 && (event.target as HTMLElement).closest("button")?.blur());
 }

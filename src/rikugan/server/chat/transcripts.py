@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from rikugan.core.errors import FileError, NumericalError
 from rikugan.core.metrics import Answer
+from rikugan.engine.edits.placing import targets
 from rikugan.engine.runs import stop_notice
 from rikugan.methods.lenses import live
 from rikugan.methods.lenses.base import depth_of, summarize
@@ -100,6 +101,7 @@ class Transcript:
             columns=columns[start:],
             reply=reply,
             sections=sections if any(section.kind != "content" for section in sections) else [],
+            edited_layers=_edited_layers(rec),
             reused=rec.recipe.reused,
             stop_reason=rec.stop_reason if whole else None,
             notice=stop_notice(rec.shape, rec.recipe) if whole else None,
@@ -157,3 +159,8 @@ def trace(reader: WordReader, rec: Recording, word: Answer) -> Trace:
         raise NumericalError("This recording's stream holds NaN, so no word can be traced through it.")
     text = vocabulary.label(token).strip() or vocabulary.label(token)
     return Trace(id=token, text=text, lens=lens_info(reader), start=start, prob=prob.tolist(), rank=rank.tolist())
+
+
+def _edited_layers(rec: Recording) -> list[int]:
+    changes = (edit for edit in rec.edits if edit.positions not in (None, slice(0, None)))
+    return sorted({site.layer for edit in changes for site in targets(edit, rec.shape) if site.layer is not None})

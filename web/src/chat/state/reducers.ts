@@ -27,9 +27,10 @@ export const gather = (before: Heard | undefined, words: Words): Heard => ({
 });
 
 /** Lenses arrive one after another, so a reply's text only grows until its last word is in. */
-function withText(reply: Reply, { reply: text, sections = [], stop_reason, notice }: Words): Reply {
-  if (stop_reason !== null) return { ...reply, text, sections, ending: stop_reason, notice };
-  return reply.ending === null && text.length > reply.text.length ? { ...reply, text, sections } : reply;
+function withText(reply: Reply, words: Words): Reply {
+  const { reply: text, sections = [], edited_layers: layers, stop_reason, notice } = words;
+  if (stop_reason !== null) return { ...reply, text, sections, layers, ending: stop_reason, notice };
+  return reply.ending === null && text.length > reply.text.length ? { ...reply, text, sections, layers } : reply;
 }
 
 export function hear(state: Pick<State, "chat" | "heard">, words: Words, heard: Heard): Pick<State, "chat" | "heard"> {

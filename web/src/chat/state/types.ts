@@ -23,6 +23,8 @@ const reply = z.object({
   /** The stop reason. Null while it is being written. */
   ending: maybe(z.string()),
   notice: maybe(z.string()),
+  /** Those that its changes act on. */
+  layers: z.optional(z.array(index)),
 });
 
 const turn = z

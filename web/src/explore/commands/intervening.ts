@@ -1,6 +1,6 @@
 /** Making a change and telling what it did: to the run on show, or to the reply on show. */
 
-import { percent, visible } from "../../charts/text";
+import { layerRanges, percent, visible } from "../../charts/text";
 import { isWithheld, nameIn, type Place, requireChat, stackingNote } from "../../chat/state/select";
 import type { Changed } from "../../chat/state/speaking";
 import type { Reply } from "../../chat/state/types";
@@ -18,6 +18,11 @@ import { positionIn, requireTrack } from "../../shell/commands/timeline";
 /** `everywhere` says where it applies, if it names no positions. */
 export async function layEdit(edit: PageEdit, everywhere = "at every token"): Promise<string> {
   await detailsSettled();
+  // Scaling twice scales again. Any other edit would only be listed twice.
+  const at = (spec: PageEdit["spec"]) => JSON.stringify(spec?.positions ?? null);
+  const twin = ({ text, spec }: PageEdit) => text === edit.text && at(spec) === at(edit.spec);
+  if (edit.spec?.op !== "scale" && requireRun().edits.some(twin))
+    return `This run has that edit already: ${describeEdit(edit)}.`;
   const before = predictionsAt(getState())?.[0];
   await setEdits([...requireRun().edits, edit]);
   await detailsSettled();
@@ -50,6 +55,7 @@ export async function changeReply(
   const { changed, control } = await make(position);
   return [
     `From token ${position} (${visible(track.tokenAt(position))}): ${label}.`,
+    ...(changed.layers?.length ? [`It acts on ${layerRanges(changed.layers)}.`] : []),
     ...(stacked ? [`${stacked} \`reply ${parseInt(base.address)}.1\` goes back to the original.`] : []),
     `Changed: ${verdict(changed, base)}`,
     control ? `Control: ${verdict(control, base)}` : "No control was run.",

@@ -4,7 +4,7 @@ import { visible } from "../../charts/text";
 import { Refusal } from "../../api/source";
 import { getState, setState } from "../state/store";
 import { type Track, trackOf } from "../state/track";
-import { indexIn, numberIn, wholeIn } from "./arguments";
+import { type Arguments, indexIn, numberIn, wholeIn } from "./arguments";
 import type { Command } from "./registry";
 import { workspaceNamed, workspaces } from "../workspaces";
 
@@ -40,6 +40,8 @@ function moveTo(position: number, stay = false): string {
     : `Token ${token}`;
 }
 
+const speedIn = (args: Arguments): number => numberIn(args.next("a speed").replace(/[x×]$/, ""), "The speed", 0.05, 20);
+
 export const timelineCommands: Command[] = [
   {
     ...common,
@@ -48,13 +50,23 @@ export const timelineCommands: Command[] = [
     summary: "Play token by token, at 5 a second times the speed (0.05 to 20). At the end, it starts over.",
     run(args) {
       const track = requireTrack();
-      const speed = args.left
-        ? numberIn(args.next("a speed").replace(/[x×]$/, ""), "The speed", 0.05, 20)
-        : getState().speed;
+      const speed = args.left ? speedIn(args) : getState().speed;
       args.end();
       const { position, last } = track;
       setState({ ...(position === last ? track.startOver() : track.moveTo(position)), speed, playing: true });
       return "";
+    },
+  },
+  {
+    ...common,
+    name: "speed",
+    usage: "speed <speed>",
+    summary: "Set the speed of playback (0.05 to 20), without starting or stopping it.",
+    run(args) {
+      const speed = speedIn(args);
+      args.end();
+      setState({ speed });
+      return `Speed ${speed}×.`;
     },
   },
   {
