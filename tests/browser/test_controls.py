@@ -73,7 +73,7 @@ def test_prune_by_keyboard_alone_and_on_a_short_text(served):
     tab.page.get_by_text("Use a longer text, or fewer or shorter windows.").first.wait_for()
 
 
-def test_chat_says_where_a_change_acts_and_what_a_turn_goes_on_from(served, tmp_path):
+def test_chat_says_where_a_change_acts_and_what_a_turn_goes_on_from(served):
     p, tab = served
     tab.page.set_viewport_size({"width": 1280, "height": 800})
     tab.do("workspace chat", "sampling --max_tokens 4", 'chat "a b"', "word c", "steer c", "reply 1.2 continue", "chat d")
@@ -83,7 +83,6 @@ def test_chat_says_where_a_change_acts_and_what_a_turn_goes_on_from(served, tmp_
     conversation = tab.page.get_by_label("Conversation")
     assert "Goes on from reply 1.2 (Changed)" in conversation.inner_text()
     assert conversation.bounding_box()["height"] > 250
-    tab.page.screenshot(path="/tmp/chat.png")
 
     tab.do("index build layer 1 --corpus book.txt --window 16 --wait", "word c", "workspace explore", "feature 3")
     button(tab, "Steer in Chat").click()
@@ -97,6 +96,5 @@ def test_nothing_covers_a_button_of_the_header_at_any_width(served):
         tab.do(f"workspace {workspace}")
         for width in (730, 768, 900, 1060):
             tab.page.set_viewport_size({"width": width, "height": 900})
-            if width==768: tab.page.screenshot(path=f"/tmp/{workspace}768.png")
             buttons = tab.page.locator("header.top button:visible").all()
             assert [each.inner_text() for each in buttons if each.evaluate(COVERED)] == [], (workspace, width)

@@ -4,6 +4,7 @@ import { number, printable, shorten, visible } from "../../charts/text";
 import { count, exampleText, gistOf, searchText, share } from "../units";
 import type { EditSpec, IndexEntry, UnitSummary } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
+import { withChat } from "../../chat/state/reducers";
 import { steerUnit } from "../../chat/state/speaking";
 import { featuresSettled, listIndexes, lookAgain } from "../state/sync";
 import * as select from "../state/select";
@@ -60,7 +61,7 @@ async function pick(args: Arguments): Promise<string> {
   if (steering && !getState().status?.lenses.length)
     throw new Refusal("This model doesn't write text, so it can't chat.");
   show(entry, { unit, ...(!steering && { open: true }) });
-  if (steering) setState({ workspace: "chat", playing: false });
+  if (steering) setState((state) => ({ ...withChat(state, { word: null }), workspace: "chat", playing: false }));
   const { label, density, maximum, top } = await arrived("card");
   return [
     ...warningOf(entry),
