@@ -76,7 +76,9 @@ def test_prune_by_keyboard_alone_and_on_a_short_text(served):
 def test_chat_says_where_a_change_acts_and_what_a_turn_goes_on_from(served):
     p, tab = served
     tab.page.set_viewport_size({"width": 1280, "height": 800})
-    tab.do("workspace chat", "sampling --max_tokens 4", 'chat "a b"', "word c", "steer c", "reply 1.2 continue", "chat d")
+    tab.do(
+        "workspace chat", "sampling --max_tokens 4", 'chat "a b"', "word c", "steer c", "reply 1.2 continue", "chat d"
+    )
     edits = p.lens.logit().steer(p.chat("a b", max_tokens=4), "c", control=False).changed.edits
     layers = sorted({p.shape.site(edit.site).layer for edit in edits})
     assert f"at layers {layers[0]}–{layers[-1]}" in tab.page.get_by_label("Reply 1.2", exact=True).inner_text()

@@ -25,6 +25,7 @@ def chart(tab, name, folder):
 
 @pytest.mark.slow
 def test_the_wheel_reaches_each_level_and_comes_back(tab):
+    tab.page.emulate_media(reduced_motion="no-preference")
     tab.do(f'run "{IOI}"')
     layer = next(int(lines[0].split(".")[1]) for y in range(300, 330, 3) if (lines := tab.hover(400, y)))
     levels = [1]
