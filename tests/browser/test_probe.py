@@ -183,14 +183,12 @@ def test_pair_files_hostile_text_reloads_and_lost_results(open_tab, llama, tmp_p
         assert hostile in tab.page.get_by_role("region", name="About this result").inner_text()
         assert tab.page.locator("main img, aside img").count() == 0
         before = tab.do("cell 3")
-        assert "numbers are not saved" in tab.do('pair "b a"', "save kept")
+        assert "3 results" in tab.do('pair "b a"', "save kept")
         button(tab, "Made from other inputs: restore").wait_for()
 
     with serving(llama, folders=(tmp_path,)) as http:
         tab = probing(open_tab, http)
         tab.do("open kept")
-        tab.page.get_by_text("but not its numbers").wait_for()
-        button(tab, "Run it again").click()
         tab.until(f"{OUTCOME}?.final")
         assert tab.do("cell 3") == before
         tab.do("unload")

@@ -66,7 +66,7 @@ def test_an_investigation_outlives_its_server_and_is_never_overwritten_unasked(l
         key = http.post("/inference/run", json={"prompt": "a b", "max_tokens": 3, "wait": True}).json()["recording"]
         saved, before = {"recordings": [key], "page": {"note": "é"}}, http.get("/inspect/neuron/1/2").json()
         assert http.put("/investigations/première idée", json=saved).status_code == 200
-        assert "--replace" in http.put("/investigations/première idée", json={"recordings": [], "page": {}}).text
+        assert "exists" in http.put("/investigations/première idée", json={"recordings": [], "page": {}}).text
     with serving(llama, folders=(tmp_path,)) as http:
         assert "Did you mean 'première idée'" in http.post("/investigations/premiere idée/open").json()["detail"]
         assert http.post("/investigations/première idée/open").json() == saved

@@ -21,6 +21,10 @@ class NotFoundError(RikuganError):
     """No such recording, model or investigation."""
 
 
+class ExistsError(RikuganError):
+    """Going on would replace something that was saved."""
+
+
 class ForbiddenError(RikuganError):
     """The path is outside the folders that the server was given."""
 

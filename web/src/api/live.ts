@@ -31,6 +31,7 @@ interface Pending {
   reject(error: Error): void;
 }
 
+const MOST_KEEPALIVE_BYTES = 60_000;
 const RETRY_MS = [200, 500, 1000, 2000];
 
 export class LiveSource implements DataSource {
@@ -179,11 +180,10 @@ export async function rest<R extends Route>(address: Address, route: R, ...[requ
   const { method, path, body } = spell(route, request);
   const headers = new Headers(body === undefined || body instanceof Blob ? {} : { "Content-Type": "application/json" });
   if (address.token) headers.set("Authorization", `Bearer ${address.token}`);
-  const response = await fetch(address.base + path, {
-    method,
-    headers,
-    body: body instanceof Blob ? body : JSON.stringify(body),
-  }).catch(() => null);
+  const sent = body instanceof Blob ? body : JSON.stringify(body);
+  // What a closing tab sends last goes on without it, which browsers allow for small bodies only.
+  const keepalive = method === "PUT" && document.hidden && new Blob([sent]).size < MOST_KEEPALIVE_BYTES;
+  const response = await fetch(address.base + path, { method, headers, body: sent, keepalive }).catch(() => null);
   if (!response) throw disconnected(address);
   if (response.ok) return response;
   const problem = (await response.json().catch(() => null)) as Wire.Problem | null;

@@ -42,7 +42,10 @@ export const chat: Workspace = {
     if (chat) setState(chatOfReplay(chat, info.model.id));
   },
   onWork: () => setState(({ recommended }) => ({ ...transient, recommended })),
-  recordings: ({ chat }) => placesOf([...chat.earlier.flat(), ...chat.turns]).map(({ reply }) => reply.recording),
+  refers: ({ chat }) => ({
+    recordings: placesOf([...chat.earlier.flat(), ...chat.turns]).map(({ reply }) => reply.recording),
+  }),
+  topic: ({ chat }) => (chat.turns[0] ?? chat.earlier.at(-1)?.[0])?.user ?? chat.draft,
   summary({ chat }) {
     const chats = chat.earlier.length + (chat.turns.length ? 1 : 0);
     return chats ? plural(chats, "chat") : null;

@@ -1,4 +1,4 @@
-import { plural } from "../charts/text";
+import { oneLine, plural } from "../charts/text";
 import { requireLoaded } from "../shell/commands/arguments";
 import { shownIn } from "../shell/commands/registry";
 import { getState, setState } from "../shell/state/store";
@@ -17,7 +17,7 @@ import { detailQueries, detailsSettled, dropStaleDetails } from "./state/details
 import { followViewLink, viewFields } from "./state/link";
 import { adopt, followStatus, showRun } from "./state/recordings";
 import { scene, sceneStarted } from "./state/scene";
-import { currentRun } from "./state/select";
+import { currentRun, typedPrompt } from "./state/select";
 import { runTrack } from "./state/track";
 import { saved, transient } from "./state/types";
 
@@ -67,7 +67,11 @@ export const explore: Workspace = {
     const run = currentRun(getState());
     if (run) await showRun(run, "keep", ({ flights }) => ({ flights: flights + 1 }));
   },
-  recordings: ({ runs }) => runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin]),
+  refers: ({ runs }) => ({ recordings: runs.flatMap((run) => [run.origin, run.shown, run.baseline ?? run.origin]) }),
+  topic(state) {
+    const run = currentRun(state);
+    return run && (state.runs.length > 1 || run.edits.length) ? (typedPrompt(state).text ?? oneLine(run.tokens)) : null;
+  },
   summary: ({ runs }) => plural(runs.length, "run"),
   script: ({ readings }) => ({ readings }),
   foreign({ loaded, status }) {

@@ -14,6 +14,7 @@ import { ProbeBar } from "./ProbeBar";
 import { stopProbe } from "./state/running";
 import { probeSteps, shownEntry } from "./state/select";
 import { followResults, probeQueries, probeSettled } from "./state/sync";
+import { hasOwnPairs } from "./state/reducers";
 import { saved, transient } from "./state/types";
 
 export const probe: Workspace = {
@@ -42,8 +43,13 @@ export const probe: Workspace = {
   settled: probeSettled,
   stop: stopProbe,
   onWork: () => setState({ outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null }),
-  summary: ({ probe: { entries } }) =>
-    entries.length ? `the settings of ${plural(entries.length, "probe")} (their numbers are not saved)` : null,
+  refers: ({ probe: { entries } }) => ({
+    results: entries.map(({ request }) => request.id),
+    images: entries.map(({ request }) => request.image),
+  }),
+  topic: (state) =>
+    state.probe.entries.at(-1)?.title ?? (state.probe.replaced.length || hasOwnPairs(state) ? "Pairs for Probe" : null),
+  summary: ({ probe: { entries } }) => (entries.length ? plural(entries.length, "result") : null),
   script: (state) => ({ probes: probeSteps(state) }),
   foreign(state) {
     const model = shownEntry(state)?.model;

@@ -36,5 +36,6 @@ export const prune: Workspace = {
     watchPruning();
   },
   queries: pruneQueries,
+  topic: ({ prune }) => (Object.values(prune.benches).some(({ log }) => log.length) ? "A pruning plan" : null),
   takeFile: takeCorpus,
 };

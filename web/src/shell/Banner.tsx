@@ -41,6 +41,20 @@ function OtherModel(): ReactNode {
   );
 }
 
+function UndoOffer(): ReactNode {
+  const { undoable } = useFields("undoable");
+  if (!undoable) return null;
+  return (
+    <div className="banner" role="status">
+      <span>{undoable.text}</span>
+      <Action line={undoable.line}>Go back to it</Action>
+      <button type="button" aria-label="Dismiss" onClick={() => setState({ undoable: null })}>
+        ✕
+      </button>
+    </div>
+  );
+}
+
 export function Banner(): ReactNode {
   const { connection, sourceProblem, status, notice, loaded, workspace } = useFields(
     "workspace",
@@ -78,5 +92,10 @@ export function Banner(): ReactNode {
         <Progress loading={status.loading} />
       </div>
     );
-  return <OtherModel />;
+  return (
+    <>
+      <UndoOffer />
+      <OtherModel />
+    </>
+  );
 }

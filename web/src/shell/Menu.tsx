@@ -3,13 +3,18 @@
 import type { ReactNode } from "react";
 
 import { quote } from "../charts/text";
+import { listEarlierWork, whenOf } from "./state/keeping";
+import { report } from "./state/opening";
 import { ask, askToConnect } from "./widgets/ask";
 import { Action } from "./widgets/controls";
 import { useFields } from "./widgets/useFields";
 import { workspaceNamed } from "./workspaces";
 
+const MOST_EARLIER = 8;
+
 export function Menu(): ReactNode {
-  const { connection, loaded, investigations, investigation, workspace } = useFields(
+  const { connection, loaded, investigations, investigation, workspace, earlierWork } = useFields(
+    "earlierWork",
     "workspace",
     "connection",
     "loaded",
@@ -20,7 +25,7 @@ export function Menu(): ReactNode {
   const exports = workspaceNamed(workspace).exports.filter(({ offline }) => live || offline);
   return (
     <>
-      <button type="button" popoverTarget="menu">
+      <button type="button" popoverTarget="menu" onClick={() => live && void listEarlierWork().catch(report)}>
         File ▾
       </button>
       <div id="menu" className="menu" popover="auto" onClick={(event) => event.currentTarget.hidePopover()}>
@@ -47,6 +52,12 @@ export function Menu(): ReactNode {
             ))}
           </>
         )}
+        {live && earlierWork.length > 0 && <h3>Earlier work, kept without saving</h3>}
+        {(live ? earlierWork : []).slice(0, MOST_EARLIER).map(({ id, title, modified }) => (
+          <Action key={id} line={`reopen ${id}`}>
+            {title} <span className="faint">{whenOf(modified)}</span>
+          </Action>
+        ))}
         <h3>Source</h3>
         <button type="button" onClick={askToConnect}>
           Connect to a server…

@@ -5,8 +5,9 @@ import { type Address, parseAddress } from "../api/address";
 import { REPLAY_ELEMENT } from "../api/replayFile";
 import { messageOf } from "../api/source";
 import { knownToken } from "../api/tokens";
+import { keepInTab, keepWorkAsItChanges } from "./state/keeping";
 import { fromLink, toLink } from "./state/link";
-import { followLink, openReplay, openReplayAt, openServer, saveTab } from "./state/opening";
+import { followLink, openReplay, openReplayAt, openServer } from "./state/opening";
 import { getState, setState, type State, store } from "./state/store";
 
 const SAVE_AFTER_MS = 250;
@@ -55,10 +56,11 @@ export function keepAddressAndTab(): void {
     const { loaded, status } = getState();
     if (loaded || (status && !status.loading && !status.model))
       replaceAddress((url) => (url.hash = toLink(getState())));
-    saveTab();
+    keepInTab();
   };
   store.subscribe(() => (timer ??= setTimeout(save, SAVE_AFTER_MS)));
   addEventListener("pagehide", save);
+  keepWorkAsItChanges();
   // A server that came back with another token has let another tab in, so this one can follow.
   addEventListener("storage", (event) => {
     const { connection, sourceName: base } = getState();

@@ -64,8 +64,10 @@ export interface Part {
   onReplay?(replay: OpenedReplay): Promise<void> | void;
   /** Saved work has just replaced the tab's. */
   onWork?(): Promise<void> | void;
-  /** The recordings that its work needs. */
-  recordings?(state: State): string[];
+  /** What its work needs from the server's store, which then keeps it, and saves it with an investigation. */
+  refers?(state: State): { recordings?: string[]; results?: string[]; images?: ({ id: string } | null | undefined)[] };
+  /** Words that a person would know its work by. Null while it holds nothing of theirs. */
+  topic?(state: State): string | null | undefined;
   /** What its work holds, such as "3 runs". */
   summary?(work: Work): string | null;
   /** Its share of `export python`. */

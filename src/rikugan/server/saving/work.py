@@ -7,10 +7,10 @@ import json
 
 from fastapi import APIRouter, Response
 
-from rikugan.core.errors import ArgumentError, OtherModelError
+from rikugan.core.errors import OtherModelError
 from rikugan.core.files import reserved
 from rikugan.server.dependencies import Bench
-from rikugan.server.errors import NoModelError, NotFoundError
+from rikugan.server.errors import ExistsError, NoModelError, NotFoundError
 from rikugan.server.messages import InvestigationEntry, SavedInvestigation
 from rikugan.server.saving import investigations
 from rikugan.store.investigations import Investigation, gathered, unpacked
@@ -33,9 +33,7 @@ async def save_investigation(
     with reserved(path) as file:
         if path.exists() and not replace and investigations.entry_of(path).modified != over:
             why = "exists already" if over is None else "has been saved from elsewhere since this tab last had it"
-            raise ArgumentError(
-                f"The investigation {name!r} {why}. Choose another name, or type `save {name} --replace`."
-            )
+            raise ExistsError(f"The investigation {name!r} {why}. Choose another name.")
         saved = await asyncio.to_thread(gathered, bench.store, body)
         for key in body.recordings:
             try:

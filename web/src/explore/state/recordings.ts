@@ -5,10 +5,10 @@ import type { Batch } from "../../api/source";
 import { planOfRecording } from "../../prune/state/select";
 import { cutShort, receive } from "./reducers";
 import { currentRun, serverEdits } from "./select";
-import { server, source } from "../../shell/state/sources";
+import { source } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import type { PageEdit, Run } from "./types";
-import { restore } from "../../shell/state/recordings";
+import { isStored, restore } from "../../shell/state/recordings";
 import { report } from "../../shell/state/opening";
 import type { StatusChange } from "../../shell/workspaces";
 
@@ -123,8 +123,7 @@ export async function followStatus({ status, returning, newOpening, link }: Stat
   const state = getState();
   const [run, linked] = [currentRun(state), link?.get("recording")];
   if (linked && linked !== run?.shown) {
-    const listed = await server().json("GET /recordings");
-    if (listed.some(({ id, stored }) => id === linked && stored)) return adopt(linked);
+    if (await isStored(linked)) return adopt(linked);
     setState({ notice: "This server doesn't have the recording that the link names, so it shows another." });
   }
   // A run that the new model itself made stays on show: that is what the user loaded it for.

@@ -104,6 +104,7 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
       throw new Refusal("An agent may only stage or clear a proposal, and open or close the export drawer.");
     if (!command.immediate || actor === "script") await ready().then(() => everyPart("ready"));
     if (getState().notice && actor !== "agent") setState({ notice: null });
+    if (getState().undoable && !command.unlogged) setState({ undoable: null });
     if (command.ready) await command.ready();
     const args = new Arguments(words, command.flagsFor?.(words[0]?.text) ?? command.flags ?? {}, command.usage);
     result = { ok: true, text: await runInItsWorkspace(command, args, actor) };

@@ -8,7 +8,8 @@ import { ReplaySource } from "../../api/replay";
 import { MOST_REPLAY_BYTES, readReplay } from "../../api/replayFile";
 import { isPassing, messageOf, Refusal } from "../../api/source";
 import { linkedWorkspace, withLink } from "./link";
-import { freshState, parseWork, storage, workOf } from "./saved";
+import { fetchAwaitedWork, keepInTab, keepOnServer, resumeWork } from "./keeping";
+import { freshState } from "./saved";
 import { server, switchSource } from "./sources";
 import { getState, setState, type State, until, type Work } from "./store";
 import { parts } from "../workspaces";
@@ -18,13 +19,6 @@ import { routeQuery } from "./fetching";
 let link: URLSearchParams | null = null;
 let arriving: Promise<unknown> = Promise.resolve();
 let seenOpening: string | null = null;
-
-const tabWork = (base: string) => storage("sessionStorage", `work ${base}`);
-
-export function saveTab(): void {
-  const state = getState();
-  if (state.connection !== "replay" && (state.loaded || state.status)) tabWork(state.sourceName).write(workOf(state));
-}
 
 /** Resolves once there is something to show, or it is known that there won't be. */
 export async function ready(): Promise<void> {
@@ -36,19 +30,22 @@ export async function ready(): Promise<void> {
 }
 
 function reset(sourceName: string, connection: "connecting" | "replay"): void {
-  saveTab();
+  keepInTab();
+  void keepOnServer();
   const kept = parts.map((part) => part.onSource?.(getState()));
   setState(Object.assign(freshState(), ...kept, { sourceName, connection }) as Partial<State>);
 }
 
 export function openServer(address: Address, linked: URLSearchParams | null = null): void {
   reset(address.base, "connecting");
-  setState(parseWork(tabWork(address.base).read()) ?? {});
+  resumeWork(address.base);
   if (linked) setState({ workspace: linkedWorkspace(linked) });
   [link, seenOpening] = [linked, null];
   const update = (status: Status, reconnected: boolean) => {
+    if (reconnected) arriving = arriving.then(fetchAwaitedWork).catch(report);
     arriving = arriving.then(() => catchUp(status, reconnected)).catch(report);
-    setState({ status, connection: "open", sourceProblem: null });
+    // What was refused while the server was away has stopped being news.
+    setState({ status, connection: "open", sourceProblem: null, ...(reconnected && { notice: null }) });
   };
   const live = new LiveSource(address, {
     opened: (status) => update(status, true),
@@ -122,6 +119,7 @@ export const refreshLists = (): Promise<unknown> => Promise.all(LISTS.map((list:
 export async function openReplay(text: string, name: string, linked: URLSearchParams | null = null): Promise<void> {
   const replay = await readReplay(text, name);
   reset(name, "replay");
+  resumeWork(null);
   switchSource(new ReplaySource(replay), null);
   setState({ omitted: replay.omitted });
   await (arriving = Promise.all(parts.map(async (part) => part.onReplay?.(replay))));

@@ -72,25 +72,28 @@ export async function perform(
   return seen.info;
 }
 
-/** See that the server has a recording, repeating the steps that made it if the server has restarted since. */
+/** Whether the server has a recording, or its recipe. */
+export const isStored = async (recording: string): Promise<boolean> =>
+  (await server().json("GET /recordings", { id: recording })).length > 0;
+
+/**
+ * See that the server has a recording. Its store keeps them across restarts, so a step is repeated only if the server
+ * was killed in the middle of it, or has lost its store. A finished reply never is: it could come out with another text.
+ */
 export async function restore(id: string): Promise<void> {
-  if (getState().connection === "replay") return;
-  const stored = new Set((await server().json("GET /recordings")).map((entry) => entry.id));
-  const again = async (wanted: string): Promise<void> => {
-    if (stored.has(wanted)) return;
-    const { steps, status } = getState();
-    const step = steps.find(({ job }) => job.id === wanted);
-    if (!step) return;
-    const held = status?.held.findLast(({ model }) => model.id === step.model && model.dtype === step.dtype);
-    if (!held) throw notLoaded("The server no longer has that recording. It", step.model);
-    for (const earlier of madeFrom(step.job)) await again(earlier);
-    await server().start({ ...step.job, model: held.handle });
-    stored.add(wanted);
-  };
-  await again(id);
+  if (getState().connection === "replay" || (await isStored(id))) return;
+  const { steps, status, busy } = getState();
+  const step = steps.find(({ job }) => job.id === id);
+  if (!step) return;
+  if (busy?.recording !== id && !["run", "generate", "rerun", "branch"].includes(step.job.type ?? "run"))
+    throw new Refusal("The server no longer has the recording behind that reply. Ask again for a new one.");
+  const held = status?.held.findLast(({ model }) => model.id === step.model && model.dtype === step.dtype);
+  if (!held) throw notLoaded("The server no longer has that recording. It", step.model);
+  for (const earlier of madeFrom(step.job)) await restore(earlier);
+  await server().start({ ...step.job, model: held.handle });
 }
 
 /** Every recording that the tab's work needs. */
 export const recordingIds = (state: State): string[] => [
-  ...new Set(parts.flatMap((part) => part.recordings?.(state) ?? [])),
+  ...new Set(parts.flatMap((part) => part.refers?.(state).recordings ?? [])),
 ];

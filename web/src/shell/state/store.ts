@@ -41,6 +41,10 @@ export const shellTransient = {
   status: null as Wire.Status | null,
   models: [] as Wire.ModelEntry[],
   investigations: [] as string[],
+  /** The unsaved work of other tabs, open or closed. */
+  earlierWork: [] as Wire.TabEntry[],
+  /** Until the next command: what the last one put aside, and the command that brings it back. */
+  undoable: null as { text: string; line: string } | null,
   /** The recording on show. */
   loaded: null as Loaded | null,
   /** The job under way, and how many tokens it may still add. */
