@@ -45,7 +45,7 @@ def test_lists_of_answers_are_scored_and_outlast_a_reload(llama, open_tab, tmp_p
         tab = probing(open_tab, http)
         choose(tab, file)
         tab.until("s.pairFile")
-        tab.do("probe patch --layers 0")
+        tab.do("probe patch --site z --layers 0")
         assert (
             tab.state(f"{OUTCOME}.result.description.facts[0].text") == "LogitDiff(correct=' a', incorrect=(' b', ' '))"
         )

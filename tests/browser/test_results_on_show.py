@@ -68,7 +68,7 @@ def test_a_stopped_sweep_counts_the_examples_that_it_measured(tab, monkeypatch):
 
     monkeypatch.setattr(Job, "report", stopping)
     assert "cancelled after 1 of 8 examples, so incomplete" in tab.do(
-        'pair "cy" "dy" " a" " b"', *["pairs add"] * 7, "probe patch"
+        'pair "cy" "dy" " a" " b"', *["pairs add"] * 7, "probe patch --site z"
     )
     choices = tab.page.get_by_label("Example", exact=True).locator("option")
     assert choices.first.inner_text() == "mean of 1 of 8 examples"
@@ -78,7 +78,7 @@ def test_a_stopped_sweep_counts_the_examples_that_it_measured(tab, monkeypatch):
 
 def test_the_chosen_example_and_quantity_are_downloaded(tab, tmp_path, capsys):
     whole, alone = (tab.p.causal.patch("z").run(pairs) for pairs in (PAIRS, PAIRS[2]))
-    tab.do("probe patch", "quantity normalized", "example 2")
+    tab.do("probe patch --site z", "quantity normalized", "example 2")
     assert column(table(tab, tmp_path), "normalized") == pytest.approx(alone["normalized"].flatten().tolist(), abs=1e-3)
     assert "example 2 alone" in picture(tab, tmp_path)
     with tab.page.expect_download() as download:

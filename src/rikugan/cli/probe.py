@@ -258,7 +258,7 @@ def run_method(
     cluster: str | None,
 ) -> None:
     """Take the folder, load the model, run the request's call, report the result, and save it."""
-    from rikugan.api.evaluation import evaluate
+    from rikugan.api.evaluation import Evaluator, evaluate
     from rikugan.methods.registry.requests import call_with
 
     with nullcontext() if out is None else output_folder(out, _FILES, replace) as folder:
@@ -268,7 +268,12 @@ def run_method(
         if inputs.metric != "kl" and method.answer != "unused" and inputs.pairs:
             _check_ids(list(inputs.pairs), prober)
         inputs = replaced(inputs, classifies=prober.binding.classifies)
-        result = evaluate(call_with(method, options, inputs, bos=bos, cluster=cluster), prober, writes=True)
+        made = call_with(method, options, inputs, bos=bos, cluster=cluster)
+        if bos is not None or cluster is not None:
+            taken = inspect.signature(Evaluator(prober, writes=True).target(made)).parameters
+            for name in (name for name in ("bos", "cluster") if name in made.kwargs and name not in taken):
+                raise ArgumentError(f"{method.title} has no use for --{name}. Leave it out.")
+        result = evaluate(made, prober, writes=True)
         report(result)
         if folder is not None:
             result.save(folder)
@@ -304,10 +309,13 @@ def _as_text(method: Method, result: ProbeResult, top: int) -> str:
             sorted(top_cells(result, 100, described.graph.curve), key=lambda cell: float(next(iter(cell.values()))))
         )
     intervals = {each.mean or each.tensor: each.interval for each in described.quantities if each.interval}
-    merged = {end for interval in intervals.values() for end in (interval.low, interval.high)}
+    hidden = {end for interval in intervals.values() for end in (interval.low, interval.high)}
+    hidden |= {described.graph.source, described.graph.target} if described.graph else set()
 
     def written(cell: dict[str, Any], name: str) -> str:
         value, interval = cell[name], intervals.get(name)
+        if described.words and name == described.words.ids:
+            return repr(described.words.vocabulary.get(str(value), value))
         if not isinstance(value, float):
             return "" if value is None else str(value).replace("\n", "↵")
         low, high = (cell.get(interval.low), cell.get(interval.high)) if interval else (None, None)
@@ -317,6 +325,6 @@ def _as_text(method: Method, result: ProbeResult, top: int) -> str:
     if described.reply:
         lines += [f"With the image: {described.reply.text!r}", f"Without it: {described.reply.control_text!r}"]
     for cells in filter(None, tables):
-        names = [name for name in cells[0] if name not in merged]
+        names = [name for name in cells[0] if name not in hidden]
         lines += ["", table([names, *([written(cell, name) for name in names] for cell in cells)])]
     return "\n".join(lines)

@@ -25,8 +25,10 @@ MOST_PRINTED = 64
 
 def as_argument(value: Any) -> Any:
     """Plain data that evaluates to the same thing. What has no call to make it is a `Reference` that holds it."""
-    if value is None or isinstance(value, bool | int | float | str | slice | Call | Reference):
+    if value is None or isinstance(value, bool | int | float | str | Call | Reference):
         return value
+    if isinstance(value, slice):
+        return slice(*map(as_argument, (value.start, value.stop, value.step)))
     made = value.call if isinstance(value, ProbeResult) else getattr(value, "_made_by", None)
     if isinstance(made, Call):
         return made
