@@ -24,12 +24,12 @@ def running_sum(sheets: Sequence[Sheet]) -> Figure:
         plot.bar(places + (index + 0.5) * width - 0.4, sheet.values.numpy(), width, label=printable(sheet.title))
     start = sum(float(sheet.values) for sheet in starts)
     if starts:
-        plot.bar([-1], [start], width, color="grey", label=" and ".join(sheet.title for sheet in starts))
+        plot.bar([-1], [start], width, color="grey", label=" and ".join(x.title.lower() for x in starts))
     added = torch.stack([sheet.values for sheet in parts]).sum(0).tolist()
     plot.plot([-1, *places], np.cumsum([start, *added]), "k.-", label="running sum")
     plot.axhline(0, color="black", linewidth=0.5)
     plot.set(xlabel=axis_title(parts[0].axes), ylabel=parts[0].quantity.units)
-    name_ticks(plot.xaxis, parts[0].axes[0], turn=True)
+    name_ticks(plot.xaxis, parts[0].axes, turn=True)
     plot.legend()
     return figure
 

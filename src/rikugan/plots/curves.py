@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, ScalarFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from rikugan.core.results.sheets import Sheet
 from rikugan.core.text import printable
@@ -97,6 +97,8 @@ def _frame(plot: Axes, sheets: Sequence[Sheet], label: str) -> None:
     quantity, notes = sheet.quantity, notes_on(sheet, "hollow")
     if quantity.interval and "low" in sheet.marks and sheet.marks["low"].isfinite().any():
         notes.append(f"whiskers: {quantity.interval.level:.0%} intervals")
+    if "low" in sheet.marks and sheet.marks["low"].isinf().any():
+        notes.append("no whisker: the interval is unbounded")
     if sheet.sinks.any():
         notes.append("grey: attention sink")
     for line in quantity.lines:
@@ -104,7 +106,7 @@ def _frame(plot: Axes, sheets: Sequence[Sheet], label: str) -> None:
         notes.append(f"{line.value:g}: {line.title}")
     if quantity.scale == "rank":
         plot.set(yscale="log", ylim=(max(10, 1.5 * max(extremes(each)[1] for each in sheets)), 0.8))
-        plot.yaxis.set_major_formatter(ScalarFormatter())
+        plot.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     elif quantity.scale == "log" and extremes(sheet)[0] > 0:
         plot.set_yscale("log")
     elif quantity.scale == "signed":
@@ -120,4 +122,4 @@ def _frame(plot: Axes, sheets: Sequence[Sheet], label: str) -> None:
     elif coordinate.kind == "layer":
         plot.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     elif coordinate.kind != "number":
-        name_ticks(plot.xaxis, sheet.axes[-1], turn=True)
+        name_ticks(plot.xaxis, sheet.axes[-1:], turn=True)

@@ -74,9 +74,8 @@ def draw(plot: Axes, sheet: Sheet, words: list[str], *, titled: bool = False, re
         colour = "white" if scale(grid[row, column]) < 0.6 else "black"
         plot.text(column, row, word, ha="center", va="center", size=8, color=colour)
     plot.set(ylabel=axis_title([rows]), xlabel="\n".join([axis_title(across), *notes]))
-    name_ticks(plot.yaxis, rows)
-    if len(across) == 1:
-        name_ticks(plot.xaxis, across[0], turn=not words)
+    name_ticks(plot.yaxis, [rows])
+    name_ticks(plot.xaxis, across, turn=not words)
 
 
 def strongest(sheet: Sheet, count: int) -> Figure:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from rikugan.core.results.sheets import Sheet, SheetAxis
@@ -13,6 +15,7 @@ from rikugan.core.text import printable
 POSITIVE, NEGATIVE, MUTED = "#b2182b", "#2166ac", "#c8c8c8"
 _MOST_TICKS = 40
 _LONGEST_LABEL = 40
+_LETTERS_ACROSS = 48
 
 
 def legend_of(sheet: Sheet) -> str:
@@ -23,15 +26,21 @@ def axis_title(axes: Sequence[SheetAxis]) -> str:
     return " × ".join(", ".join(filter(None, [axis.coordinate.title, axis.coordinate.note])) for axis in axes)
 
 
-def name_ticks(ticks: Any, axis: SheetAxis, *, turn: bool = False) -> None:
-    """Every entry's label; or of many, those of some at round steps. Long labels are turned upright if `turn`."""
-    labels = [label[:_LONGEST_LABEL] for label in axis.labels]
-    places = list(range(len(labels)))
-    if len(labels) > _MOST_TICKS or (turn and len(labels) > 16 and all(map(str.isdecimal, labels))):
-        rounded = MaxNLocator(10, integer=True).tick_values(0, len(labels) - 1)
-        places = [int(place) for place in rounded if 0 <= place < len(labels)]
-    upright = turn and len(places) > 1 and max(len(labels[place]) for place in places) > 4
-    ticks.set_ticks(places, [labels[place] for place in places], parse_math=False, rotation=90 * upright)
+def name_ticks(ticks: Any, axes: Sequence[SheetAxis], *, turn: bool = False) -> None:
+    """Every entry's label; or of many, those of some at round steps. Long labels are turned upright if `turn`.
+
+    Several axes lie side by side, the last changing fastest.
+    """
+    each = [axis.labels for axis in axes]
+    sizes = list(map(len, each))
+    places = list(range(count := math.prod(sizes)))
+    if count > _MOST_TICKS or (turn and count > 16 and all(map(str.isdecimal, each[-1]))):
+        rounded = MaxNLocator(10, integer=True).tick_values(0, count - 1)
+        places = [int(place) for place in rounded if 0 <= place < count]
+    cells = (zip(each, np.unravel_index(place, sizes), strict=True) for place in places)
+    labels = [" × ".join(own[at] for own, at in cell)[:_LONGEST_LABEL] for cell in cells]
+    upright = turn and len(labels) > 1 and len(labels) * max(map(len, labels)) > _LETTERS_ACROSS
+    ticks.set_ticks(places, labels, parse_math=False, rotation=90 * upright)
 
 
 def extremes(sheet: Sheet) -> tuple[float, float]:

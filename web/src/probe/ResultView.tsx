@@ -33,7 +33,7 @@ function Choices({ shown: { result, sheet, view, entry } }: { shown: Shown }): R
         >
           {quantities.map(({ name, title }) => (
             <option key={name} value={name}>
-              {title}
+              {name === view.quantity && sheet ? sheet.title : title}
             </option>
           ))}
         </select>
