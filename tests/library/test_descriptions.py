@@ -2,6 +2,7 @@
 
 import csv
 import pickle
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -235,6 +236,14 @@ def test_a_circuits_sparse_form_has_the_edges_of_the_circuit_of_that_size(result
     result = results[name]
     assert sorted(result.to_pandas(count=23)["edge"]) == sorted(llama.causal.circuit(result, 23).edges)
     assert result.plot(count=23, selection="magnitude").axes[0].get_title().startswith("23 of ")
+
+
+def test_the_manual_lists_every_code_of_a_notice():
+    source = "".join(file.read_text("utf-8") for file in Path(rk.__file__).parent.rglob("*.py"))
+    codes = set(re.findall(r'(?:CodedText\(\s*|Notice\(code=)"(\w+)"', source)) - {"few_examples"}  # a docstring's
+    table = (DATA.parents[1] / "docs" / "results.md").read_text("utf-8").partition("| Code |")[2].partition("\n\n")[0]
+    listed = {code for row in table.splitlines()[2:] for code in re.findall(r"`(\w+)`", row.split("|")[1])}
+    assert listed == codes | {UNCODED}
 
 
 def test_a_notice_keeps_its_code_and_stays_text(llama):

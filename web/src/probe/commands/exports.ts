@@ -1,7 +1,7 @@
 /** Probe's forms of the command `export`. */
 
 import { Refusal } from "../../api/source";
-import { fetchAndDownload, fileName } from "../../shell/commands/files";
+import { downloadFrom, fileName } from "../../shell/commands/files";
 import type { Exporter } from "../../shell/workspaces";
 import { viewNamed } from "../results/view";
 import { shownOf } from "../state/select";
@@ -10,15 +10,15 @@ import { requireShown } from "./results";
 const PICTURES = ["png", "svg"];
 
 /** From the server, which has all of the result. */
-async function exportResult(route: string, format: string, name: string | null): Promise<string> {
+async function exportResult(route: "figure" | "table" | "file", format: string, name: string | null): Promise<string> {
   const shown = await requireShown();
   const { entry } = shown;
   if (entry.ending !== "done")
     throw new Refusal(`Result ${entry.number} is incomplete. Let it finish, or use \`result again\`.`);
   const { id, method } = entry.request;
   const view = route === "file" ? {} : name === null ? shown.view : viewNamed(shown, name, route === "figure");
-  const { size: edges, ...rest } = view;
-  const example = typeof view.example === "number" && `example-${view.example}`;
+  const { size: edges, quantity, example: which } = view;
+  const example = typeof which === "number" && `example-${which}`;
   const parts = [
     entry.model,
     method,
@@ -28,11 +28,11 @@ async function exportResult(route: string, format: string, name: string | null):
     typeof edges === "number" && `${edges}-edges`,
   ];
   const file = `${parts.flatMap((part) => (part ? fileName(part) : [])).join("-")}.${format}`;
-  const asked = Object.entries({ ...rest, edges, format: route === "figure" ? format : null });
-  const query = new URLSearchParams(
-    asked.flatMap(([key, value]) => ((value ?? null) === null ? [] : [[key, String(value)]])),
-  );
-  return fetchAndDownload("GET", `probe/${id}/${route}?${query}`, file);
+  if (route === "file") return downloadFrom(file, "GET /probe/{key}/file", { key: id });
+  const asked = { key: id, name: view.name, quantity, edges, example: typeof which === "number" ? which : null };
+  return route === "table"
+    ? downloadFrom(file, "GET /probe/{key}/table", asked)
+    : downloadFrom(file, "GET /probe/{key}/figure", { ...asked, format: format === "svg" ? "svg" : "png" });
 }
 
 export const probeExporters: Exporter[] = [

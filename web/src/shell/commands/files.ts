@@ -65,6 +65,3 @@ export function exportCommand(): Command {
     run: (args) => named(args.choice("something to export", names))?.run(args) ?? "",
   };
 }
-
-export const fetchAndDownload = (method: string, path: string, name: string): Promise<string> =>
-  downloadFrom(name, `${method} /${path}` as "GET /status");
