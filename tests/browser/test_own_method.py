@@ -15,7 +15,7 @@ def test_a_method_in_one_file_has_a_form_a_picture_and_a_script(open_tab, tmp_pa
     truth = float(p.run("a b a")["blocks.1.hook_resid_pre"][2].abs().sum())
     with own_registry(), serving(p) as http:
         rk.load_plugin(EXAMPLE)
-        tab = open_tab(f"{http.base_url}#workspace=probe")
+        tab = open_tab(f"{http.base_url}#workspace=probe", refusals=True)
         page = tab.page
         tab.do("workspace probe", 'pair "a b a"')
         assert page.get_by_role("combobox", name="site").input_value() == "z"  # the form opens on the first question

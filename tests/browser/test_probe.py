@@ -114,7 +114,7 @@ def test_every_method_runs_is_drawn_and_is_in_the_script(open_tab, tmp_path):
         tab.do(*TINY_PAIRS)
         ran = run_every_method(tab, http)
         assert len(ran) >= 17
-        for line in ("--over span --site resid_pre", "--site mlp_post --over neuron", "--joint --over layer"):
+        for line in ("--over span --site resid_pre", "--site mlp_post --over neuron", "--site z --joint --over layer"):
             tab.do(f"probe patch {line}")
         tab.do("probe patch --site v --layers 1-2 --direction noise")
         made = runpy.run_path(str(tab.download("export python", tmp_path)))
