@@ -17,7 +17,7 @@ from support.indexing import SITE, dictionary, documents, same
 
 import rikugan as rk
 from rikugan.jobs import cluster as dask_executor
-from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.checkpoints import CorpusCursor
 from rikugan.jobs.choosing import executor_for
 from rikugan.jobs.executor import Executor
 from rikugan.methods.index import building
@@ -140,7 +140,9 @@ def test_few_shards_are_in_flight_and_a_cancel_leaves_nothing_behind(model, clie
 def test_every_worker_gets_a_shard(model, n_windows, sizes, monkeypatch):
     monkeypatch.setattr(Executor, "n_workers", lambda self: 3)
     windows = [[n] * 5 for n in range(n_windows)]
-    folded = Executor(model.binding).fold(windows, lambda _, shard: [shard], list.__add__, [], Ledger(), tokens=20)
+    folded = Executor(model.binding).map_reduce(
+        windows, lambda _, shard: [shard], list.__add__, [], CorpusCursor(), tokens=20
+    )
     *_, (shards, _) = folded
     assert [len(shard.windows) for shard in shards] == sizes
     assert all(shard.windows == windows[shard.first :][: len(shard.windows)] for shard in shards)

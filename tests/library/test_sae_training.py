@@ -118,7 +118,7 @@ def test_an_epoch_deals_each_ordinary_token_once_from_a_small_buffer(model):
     buffers = stream.BufferFiller(
         model.binding, inputs, sites, 50, 50, 0, False, False, False, None, lambda _: False, None
     )
-    deals = stream.dealt(buffers, stream.Cursor(), 11, 0)
+    deals = stream.shuffled_batches(buffers, stream.Cursor(), 11, 0)
     rows = []
     while (deal := next(deals)).cursor.epoch == 0:
         assert deal.values.x.untyped_storage().nbytes() == 50 * 32 * 4

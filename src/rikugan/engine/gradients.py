@@ -27,7 +27,7 @@ from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
 
-class Slopes(NamedTuple):
+class SiteGradients(NamedTuple):
     """In float32 on the CPU, over every position fed."""
 
     score: Tensor
@@ -49,7 +49,7 @@ def slopes(
     *,
     reference: Tensor | None = None,
     cancel: Cancel = None,
-) -> Slopes:
+) -> SiteGradients:
     """`fed` is the prompt with the term's suffix."""
     shape, length, rows = binding.shape, len(fed.ids), scoring.rows_of(binding, fed, term)
     if term.needs_reference and reference is None:
@@ -74,7 +74,7 @@ def slopes(
     for site in (site for site, gradient in zip(wanted, found, strict=True) if gradient is None):
         raise no_gradient(f"what follows {site.name}")
     require_fired(row.appliers, length)
-    return Slopes(
+    return SiteGradients(
         score.detach().cpu(),
         {site: widened(gradient[0]).cpu() for site, gradient in zip(wanted, found, strict=True)},
         {site: widened(forward.live[site][0].detach()).cpu() for site in wanted},

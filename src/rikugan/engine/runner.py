@@ -13,7 +13,7 @@ from rikugan.core.positions import indices
 from rikugan.engine import replaying, runs, storage
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.inputs.chat import TemplateOptions, is_chat, turn_end_ids
 from rikugan.model.inputs.messages import Messages
 from rikugan.model.inputs.prompts import TURN, Encoded, Input, Prompt, conversation, encode, is_many
@@ -30,7 +30,7 @@ _BRANCH_TOKENS = 20
 class Runner:
     """A bound model, and the calls that make recordings: run, generate, chat, branch and rerun."""
 
-    binding = Following[Binding]()
+    binding = UpToDate[Binding]()
     """Of the model as it is now. After its owner has changed it, it is bound again."""
 
     def __init__(self, binding: Binding) -> None:

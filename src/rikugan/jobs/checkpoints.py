@@ -1,7 +1,7 @@
 """A job is a map over shards and a merge, in order. Its state after any shard is enough to go on from.
 
 A lens fit, an index and a dictionary's training each keep that state in a `Checkpoint`.
-A ledger counts the windows and digests their tokens, so a resumed job proves that it reads the same corpus.
+A cursor counts the windows and digests their tokens, so a resumed job proves that it reads the same corpus.
 """
 
 from __future__ import annotations
@@ -74,32 +74,32 @@ class OtherCorpusError(ArgumentError):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class CorpusCursor:
     shards: int = 0
     """How many windows are done. Files have it under this name."""
     digest: str = ""
 
-    def with_window(self, window: Sequence[int]) -> Ledger:
+    def with_window(self, window: Sequence[int]) -> CorpusCursor:
         chained = f"{self.digest}{[list(window)]}"
-        return Ledger(self.shards + 1, hashlib.sha256(chained.encode()).hexdigest()[:24])
+        return CorpusCursor(self.shards + 1, hashlib.sha256(chained.encode()).hexdigest()[:24])
 
 
 def skip_finished(
-    windows: Iterable[Sequence[int]], ledger: Ledger, cancel: threading.Event | None
+    windows: Iterable[Sequence[int]], cursor: CorpusCursor, cancel: threading.Event | None
 ) -> Iterator[Sequence[int]]:
-    """The windows after those that `ledger` counts, which must be the very ones that it digested."""
-    remaining, seen = iter(windows), Ledger()
-    for window in islice(remaining, ledger.shards):
+    """The windows after those that `cursor` counts, which must be the very ones that it digested."""
+    remaining, seen = iter(windows), CorpusCursor()
+    for window in islice(remaining, cursor.shards):
         stop_if_cancelled(cancel)
         seen = seen.with_window(window)
-    if seen.shards < ledger.shards:
+    if seen.shards < cursor.shards:
         raise OtherCorpusError(
-            f"The saved work covers {ledger.shards} windows already, and this corpus has only {seen.shards}. "
+            f"The saved work covers {cursor.shards} windows already, and this corpus has only {seen.shards}. "
             "Give the same corpus or a longer one, or choose another file to save to."
         )
-    if seen != ledger:
+    if seen != cursor:
         raise OtherCorpusError(
-            f"The saved work covers {ledger.shards} windows of a corpus that this one doesn't start with, so it can't "
+            f"The saved work covers {cursor.shards} windows of a corpus that this one doesn't start with, so it can't "
             "go on from there. Give the same corpus and window, or choose another file to save to."
         )
     return remaining

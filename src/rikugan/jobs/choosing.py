@@ -24,8 +24,8 @@ def executor_for(binding: Binding, cluster: Cluster, cancel: threading.Event | N
     if find_spec("distributed") is None:
         raise ClusterError("A cluster needs the `cluster` extra: pip install 'rikugan-workbench[cluster]'.")
     from rikugan.jobs.cluster import ClusterExecutor, connected
-    from rikugan.jobs.remote import Wanted
+    from rikugan.jobs.remote import RequiredModel
 
-    wanted = Wanted.of(binding)
+    wanted = RequiredModel.of(binding)
     with connected(cluster) as client:
         yield ClusterExecutor(binding, cancel, client, wanted)

@@ -28,7 +28,7 @@ from rikugan.core.errors import ArgumentError, ClusterError, RikuganError
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.core.text import first_line
 from rikugan.jobs.executor import Executor, Item, Part, TaskContext, Within
-from rikugan.jobs.remote import Wanted, packed
+from rikugan.jobs.remote import RequiredModel, packed
 from rikugan.model.binding.binding import Binding
 
 CONNECT_SECONDS = 4
@@ -90,7 +90,7 @@ async def _greet(address: str) -> None:
 
 
 class ClusterExecutor(Executor):
-    def __init__(self, binding: Binding, cancel: threading.Event | None, client: Any, wanted: Wanted) -> None:
+    def __init__(self, binding: Binding, cancel: threading.Event | None, client: Any, wanted: RequiredModel) -> None:
         super().__init__(binding, cancel)
         self._client, self._wanted, self._address = client, dumps(wanted), client.scheduler.address
         try:

@@ -14,7 +14,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 from rikugan.core.progress import stop_if_cancelled
-from rikugan.jobs.checkpoints import Ledger, skip_finished
+from rikugan.jobs.checkpoints import CorpusCursor, skip_finished
 from rikugan.model.binding.binding import Binding
 
 Item = TypeVar("Item")
@@ -60,24 +60,24 @@ class Executor:
             stop_if_cancelled(self.cancel)
             yield shard, work(worker, shard)
 
-    def fold(
+    def map_reduce(
         self,
         windows: Iterable[Sequence[int]],
         work: Callable[[TaskContext, Shard], Part],
         merge: Callable[[State, Part], State],
         state: State,
-        ledger: Ledger,
+        cursor: CorpusCursor,
         *,
         tokens: int = 1,
         hint: Callable[[], Any] = lambda: None,
         within: Within = _unheard,
-    ) -> Iterator[tuple[State, Ledger]]:
-        """The state after each shard. The windows that `ledger` counts are in `state` already, and only checked.
+    ) -> Iterator[tuple[State, CorpusCursor]]:
+        """The state after each shard. The windows that `cursor` counts are in `state` already, and only checked.
 
         A shard ends once it has so many `tokens`, or sooner where a worker would otherwise get none.
         A `hint` goes with each shard to save it work. On a cluster it is some shards old, so no result may rest on it.
         """
-        remaining = skip_finished(windows, ledger, self.cancel)
+        remaining = skip_finished(windows, cursor, self.cancel)
 
         def shards(first: int) -> Iterator[Shard]:
             n_workers = self.n_workers()
@@ -89,12 +89,12 @@ class Executor:
                 yield Shard(some, first, hint())
                 first += len(some)
 
-        with closing(self.map(work, shards(ledger.shards), within)) as results:
+        with closing(self.map(work, shards(cursor.shards), within)) as results:
             for shard, part in results:
                 state = merge(state, part)
                 for window in shard.windows:
-                    ledger = ledger.with_window(window)
-                yield state, ledger
+                    cursor = cursor.with_window(window)
+                yield state, cursor
 
 
 def _cut(windows: Iterator[Sequence[int]], tokens: int) -> Iterator[list[Sequence[int]]]:

@@ -28,7 +28,7 @@ _BINDING, _NOTHING = "binding", "nothing"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class RequiredModel:
     """The model that each worker must hold."""
 
     origin: origin.Origin
@@ -37,7 +37,7 @@ class Wanted:
     version: str
 
     @classmethod
-    def of(cls, binding: Binding) -> Wanted:
+    def of(cls, binding: Binding) -> RequiredModel:
         name = binding.shape.name
         if (found := origin.origin_of(binding.model)) is None:
             raise ClusterError(
@@ -85,7 +85,7 @@ class _Held:
     """What a worker process keeps between shards, and between jobs."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    model: tuple[Wanted, Binding] | None = None
+    model: tuple[RequiredModel, Binding] | None = None
     work: tuple[str, Any] | None = None
     n_loads: int = 0
 
@@ -102,7 +102,7 @@ def run_shard(job: str, wanted: bytes, work: bytes, shard: bytes) -> bytes:
         return pickle.dumps(held.work[1](TaskContext(binding), _unpacked(shard, binding)))
 
 
-def _binding_for(wanted: Wanted) -> Binding:
+def _binding_for(wanted: RequiredModel) -> Binding:
     if wanted.version != __version__:
         raise ClusterError(f"A worker has Rikugan {__version__}, and this is {wanted.version}. Install the same.")
     if held.model is None or held.model[0] != wanted:
@@ -111,7 +111,7 @@ def _binding_for(wanted: Wanted) -> Binding:
     return held.model[1]
 
 
-def _loaded(wanted: Wanted) -> Binding:
+def _loaded(wanted: RequiredModel) -> Binding:
     import_module("rikugan.api")  # the methods register their edits' operations
     source = wanted.origin
     device_map = "auto" if source.spread else None

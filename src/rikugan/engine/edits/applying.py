@@ -26,7 +26,7 @@ class Applier:
     "reads" names an earlier site of the same block, whose values the operation gets as the tensor "read".
     """
 
-    def __init__(self, edit: Edit, site: Site, witness: Witness | None = None) -> None:
+    def __init__(self, edit: Edit, site: Site, witness: SourceReader | None = None) -> None:
         self.edit = edit
         self.site = site
         self.positions = positions_of(edit)
@@ -92,7 +92,7 @@ class Applier:
         return result.to(selected.device, selected.dtype, copy=True).contiguous()
 
 
-class Witness(Applier):
+class SourceReader(Applier):
     """Changes nothing, and keeps what it saw for the applier of the same edit."""
 
     seen: Tensor
@@ -105,7 +105,7 @@ class Witness(Applier):
 def appliers(edits: Iterable[Edit], shape: ModelShape) -> list[Applier]:
     found: list[Applier] = []
     for edit in edits:
-        witnesses = [Witness(edit, shape.site(edit.params["reads"]))] if "reads" in edit.params else []
+        witnesses = [SourceReader(edit, shape.site(edit.params["reads"]))] if "reads" in edit.params else []
         found += [*witnesses, *(Applier(edit, site, *witnesses) for site in targets(edit, shape))]
     return found
 

@@ -28,7 +28,7 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import ALL, IndicesOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.shape import ModelShape
 
@@ -68,7 +68,7 @@ class AttentionMethod(ABC):
     kind: ClassVar[str]
     title: ClassVar[str]
     quantity: ClassVar[str]
-    binding = Following[Binding]()
+    binding = UpToDate[Binding]()
 
     def __init__(self, binding: Binding, layers: Layers = None) -> None:
         self.binding = binding

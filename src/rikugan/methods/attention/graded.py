@@ -56,7 +56,7 @@ class Tree:
 @dataclass(frozen=True, eq=False)
 class Graded:
     tree: Tree
-    terms: Sequence[gradients.Slopes]
+    terms: Sequence[gradients.SiteGradients]
     read: list[int]
     """The nodes whose logits the metric depends on."""
 

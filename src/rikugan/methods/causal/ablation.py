@@ -66,7 +66,7 @@ class Ablation(Replacing):
         if self.kind == sites.SCORES:
             raise ArgumentError("Scores of zero mean even attention, not none. Use knockout, or temperature.")
         self.mode, self.seed = mode, whole_number(seed, "seed")
-        self._reference: Reference | None = None
+        self._reference: AblationReference | None = None
 
     @records_call
     def run(
@@ -158,7 +158,7 @@ class Ablation(Replacing):
         binding = self.binding
         inputs = _neutral(binding, length, bos) if given is None else listed(given)
         wanted = list(self.layers.present.values())
-        self._reference = Reference(binding, inputs, bos, wanted, self.seed, cancel, parallel=given is not None)
+        self._reference = AblationReference(binding, inputs, bos, wanted, self.seed, cancel, parallel=given is not None)
         if given is not None:
             return f"{len(inputs)} given prompts"
         return "neutral images" if binding.classifies else "neutral sentences"
@@ -176,7 +176,7 @@ class Ablation(Replacing):
         )
 
 
-class Reference:
+class AblationReference:
     def __init__(
         self,
         binding: Binding,

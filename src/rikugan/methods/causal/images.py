@@ -33,7 +33,7 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.inputs.chat import turn_end_ids
 from rikugan.model.inputs.media import Box, TokenLayout
 from rikugan.model.inputs.prompts import Input, Prompt, encode
@@ -52,7 +52,7 @@ class Regions:
     Attention sinks belong to no region: taking one away upsets the model whatever the picture shows there.
     """
 
-    binding = Following[Binding]()
+    binding = UpToDate[Binding]()
 
     def __init__(self, binding: Binding, across: int, by: Literal["knockout", "mean"]) -> None:
         if binding.shape.task == "text":

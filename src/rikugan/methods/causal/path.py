@@ -35,7 +35,7 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import AlignOption, DirectionOption, PositionsOption, UnevenOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
@@ -52,7 +52,7 @@ def why_no_paths(shape: ModelShape) -> str | None:
 
 
 class PathPatching:
-    binding = Following[Binding]()
+    binding = UpToDate[Binding]()
 
     def __init__(
         self, binding: Binding, to: Receiver | Iterable[Receiver] | None, positions: PositionsLike, pairing: Pairing

@@ -29,12 +29,12 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import IndicesOption, JointOption, NumbersOption, TokensOption
 from rikugan.methods.vectors import SteeringVector
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.sites import Site
 
 
 class Steering:
-    binding = Following[Binding]()
+    binding = UpToDate[Binding]()
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
 from rikugan.methods.causal.inputs.examples import Example, Examples, Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
-from rikugan.methods.circuits.batches import PairBatch, PairRow, PassCounter, grouped, rows_of, tokens_at_once
+from rikugan.methods.circuits.batches import CaseRow, PairBatch, PassCounter, grouped, rows_of, tokens_at_once
 from rikugan.methods.circuits.faithfulness import CircuitTrial, prefixes
 from rikugan.methods.circuits.growing import STAGES, grown
 from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, differences
@@ -42,7 +42,7 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import AlignOption, UnevenOption
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 
 _MOST_LABELS = 500_000
 _FEWEST_TO_SPLIT = 6
@@ -52,8 +52,8 @@ _SELECTION: Selection = "connected"
 
 
 class EdgeAttribution:
-    _binding = Following[Binding]()
-    _wiring = Following[Wiring]()
+    _binding = UpToDate[Binding]()
+    _wiring = UpToDate[Wiring]()
 
     def __init__(self, binding: Binding, steps: int, align: Align, uneven: Uneven) -> None:
         require_rule(align, uneven)
@@ -197,7 +197,7 @@ class EdgeAttribution:
         return replace(examples, items=kept), replace(examples, items=tested)
 
     def _scored(
-        self, examples: Examples, rows: list[PairRow], tally: PassCounter, cancel: Cancel, per_example: bool
+        self, examples: Examples, rows: list[CaseRow], tally: PassCounter, cancel: Cancel, per_example: bool
     ) -> ProbeResult:
         wiring, graph, n = self._wiring, self._wiring.graph, len(examples)
         if self.steps == 1 and any(row.case.term.needs_reference for row in rows):

@@ -46,7 +46,7 @@ class PassCounter:
         self.report(Progress(self.done, self.total, detail, self.partial))
 
 
-class PairRow(NamedTuple):
+class CaseRow(NamedTuple):
     example: int
     case: Case
     corrupt: Encoded
@@ -65,7 +65,7 @@ class PairRow(NamedTuple):
         return self.case.base.media is not None or self.corrupt.media is not None
 
 
-def rows_of(binding: Binding, examples: Examples) -> list[PairRow]:
+def rows_of(binding: Binding, examples: Examples) -> list[CaseRow]:
     """One for each term of each example's metric, sorted so that neighbours batch well."""
     rows = []
     for number, example in enumerate(examples):
@@ -73,7 +73,7 @@ def rows_of(binding: Binding, examples: Examples) -> list[PairRow]:
             assert case.source is not None
             assert case.alignment is not None
             reads, theirs = (scoring.rows_of(binding, fed, case.term) for fed in (case.base, case.source))
-            row = PairRow(number, case, case.source, case.alignment, 0, reads, theirs)
+            row = CaseRow(number, case, case.source, case.alignment, 0, reads, theirs)
             if [case.alignment.sources[position] for position in reads] != [(position,) for position in theirs]:
                 raise AlignmentError(
                     f"In pair {number}, the positions that the metric reads don't match one to one, so a circuit with "
@@ -89,14 +89,14 @@ def rows_of(binding: Binding, examples: Examples) -> list[PairRow]:
     return sorted(rows, key=lambda row: (row.alone, row.start, row.length))
 
 
-def _shared(binding: Binding, row: PairRow) -> int:
+def _shared(binding: Binding, row: CaseRow) -> int:
     if row.alone or not binding.resumable or binding.stable_length(1) is not None:
         return 0
     clean, corrupt, last = row.case.base.ids, row.corrupt.ids, min(row.reads.start, row.corrupt_reads.start)
     return next((at for at in range(last) if clean[at] != corrupt[at] or row.alignment.sources[at] != (at,)), last)
 
 
-def tokens_at_once(wiring: Wiring, rows: Sequence[PairRow], *, grad: bool, split: bool = False) -> int:
+def tokens_at_once(wiring: Wiring, rows: Sequence[CaseRow], *, grad: bool, split: bool = False) -> int:
     """How many positions a pass may hold, refusing if one pair won't fit. `split` keeps a stream for every input."""
     binding, shape = wiring.binding, wiring.binding.shape
     streams = wiring.logits.n_sources + 12 * shape.n_layers + 6 * max(layer.n_heads for layer in shape.layers)
@@ -109,11 +109,11 @@ def tokens_at_once(wiring: Wiring, rows: Sequence[PairRow], *, grad: bool, split
     return min(most // (1 + split), free_memory(binding.device) // (2 * per_token))
 
 
-def grouped(binding: Binding, rows: Sequence[PairRow], tokens: int) -> Iterator[list[PairRow]]:
-    def kind(row: PairRow) -> tuple[int | None, ...]:
+def grouped(binding: Binding, rows: Sequence[CaseRow], tokens: int) -> Iterator[list[CaseRow]]:
+    def kind(row: CaseRow) -> tuple[int | None, ...]:
         return tuple(binding.stable_length(len(fed.ids)) for fed in (row.case.base, row.corrupt))
 
-    batch: list[PairRow] = []
+    batch: list[CaseRow] = []
     for row in sorted(rows, key=lambda row: str(kind(row))):
         if batch:
             fed = (len(batch) + 1) * (max(each.length for each in (*batch, row)) - batch[0].start)
@@ -127,7 +127,7 @@ def grouped(binding: Binding, rows: Sequence[PairRow], tokens: int) -> Iterator[
 class PairBatch:
     """Use it while holding the model. Traces begin at `start`, and `corrupt` is at the clean prompts' positions."""
 
-    def __init__(self, wiring: Wiring, rows: Sequence[PairRow], cancel: Cancel) -> None:
+    def __init__(self, wiring: Wiring, rows: Sequence[CaseRow], cancel: Cancel) -> None:
         self._binding, self._rows = wiring.binding, rows
         self.examples = torch.tensor([row.example for row in rows])
         self.start = min(row.start for row in rows)

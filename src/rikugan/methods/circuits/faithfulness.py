@@ -44,7 +44,7 @@ from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import AlignOption, UnevenOption
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 
 _MOST_ROUNDING = 0.05
 
@@ -123,7 +123,7 @@ def prefixes(ranking: Ranking, sizes: Sequence[int]) -> list[Tensor]:
 
 
 class Faithfulness:
-    _wiring = Following[Wiring]()
+    _wiring = UpToDate[Wiring]()
 
     def __init__(
         self,

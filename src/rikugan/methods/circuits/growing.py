@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rikugan.engine.runs import Cancel
-from rikugan.methods.circuits.batches import PairBatch, PairRow, PassCounter, grouped, tokens_at_once
+from rikugan.methods.circuits.batches import CaseRow, PairBatch, PassCounter, grouped, tokens_at_once
 from rikugan.methods.circuits.graph import Graph
 from rikugan.methods.circuits.passes import Links, Restricted, Trace
 from rikugan.methods.circuits.selection import Ranking, ranked
@@ -80,7 +80,7 @@ def _sizes(graph: Graph) -> list[int]:
     return [math.floor(first * (last / first) ** (stage / STAGES) + 1e-6) for stage in range(STAGES)]
 
 
-def grown(wiring: Wiring, rows: Sequence[PairRow], score: Tensor, tally: PassCounter, cancel: Cancel) -> Ranking:
+def grown(wiring: Wiring, rows: Sequence[CaseRow], score: Tensor, tally: PassCounter, cancel: Cancel) -> Ranking:
     """Past the last stage, the order goes on as that stage would have."""
     graph, ranking = wiring.graph, ranked(wiring.graph, score, "connected")
     for size in _sizes(graph):
@@ -93,7 +93,7 @@ def grown(wiring: Wiring, rows: Sequence[PairRow], score: Tensor, tally: PassCou
 
 
 def _measured(
-    wiring: Wiring, rows: Sequence[PairRow], weights: Tensor, tally: PassCounter, cancel: Cancel
+    wiring: Wiring, rows: Sequence[CaseRow], weights: Tensor, tally: PassCounter, cancel: Cancel
 ) -> tuple[Tensor, Tensor]:
     """Each pair's slopes [example, edge], and how far its score falls short of the clean one."""
     binding, n = wiring.binding, 1 + max(row.example for row in rows)

@@ -146,7 +146,7 @@ def _extend(
     checkpoint: Checkpoint, start: IndexInfo, scan: Scan, corpus: Corpus, executor: Executor, report: Report
 ) -> None:
     assert checkpoint.file is not None
-    binding, ledger, folder = executor.binding, start.ledger, checkpoint.file.path.parent
+    binding, cursor, folder = executor.binding, start.ledger, checkpoint.file.path.parent
     total, windows = corpus.count(binding, WINDOW), corpus.windows(binding, WINDOW)
     blank = not start.n_windows
     tally = Tally.blank(scan.n_units, scan.settings, signed=scan.signed) if blank else indexfile.read_tally(folder)
@@ -159,16 +159,18 @@ def _extend(
         if uncopied is not None:
             _keep_copy(uncopied, folder / indexfile.DICTIONARY)
             uncopied = None
-        info = replace(start, corpus=corpus.description, n_tokens=tally.n_tokens, ledger=ledger, complete=complete)
+        info = replace(start, corpus=corpus.description, n_tokens=tally.n_tokens, ledger=cursor, complete=complete)
         indexfile.write(file, info, tally, binding.vocabulary)
 
     tokens = min(SHARD_TOKENS.get(binding.device.type, 2048), _SHARD_CELLS // scan.n_units)
-    for _, ledger in executor.fold(windows, scan, Tally.merge, tally, start.ledger, tokens=tokens, hint=tally.floors):
+    for _, cursor in executor.map_reduce(
+        windows, scan, Tally.merge, tally, start.ledger, tokens=tokens, hint=tally.floors
+    ):
         tally.torn = False
         if tally.n_tokens:
             checkpoint.reached(write)
-        report(Progress(ledger.shards, total, f"{tally.n_tokens:,} tokens"))
+        report(Progress(cursor.shards, total, f"{tally.n_tokens:,} tokens"))
     if not tally.n_tokens:
         raise ArgumentError(f"The corpus ({corpus.description}) has only attention sinks and special tokens.")
-    if (ledger, True) != (start.ledger, start.complete):
+    if (cursor, True) != (start.ledger, start.complete):
         checkpoint.save(partial(write, complete=True))

@@ -17,7 +17,7 @@ from rikugan.core import tensorfile
 from rikugan.core.errors import Advice, FileError
 from rikugan.core.files import Reserved, require_version
 from rikugan.core.limits import parse_json
-from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.checkpoints import CorpusCursor
 from rikugan.methods.index.bins import BINS
 from rikugan.methods.index.tally import TOP, IndexSettings, Tally
 from rikugan.model.inputs.labels import Vocabulary
@@ -42,7 +42,8 @@ class IndexInfo:
     corpus: str = ""
     n_tokens: int = 0
     """Without attention sinks and special tokens."""
-    ledger: Ledger = Ledger()  # noqa: RUF009 (frozen)
+    ledger: CorpusCursor = CorpusCursor()  # noqa: RUF009 (frozen)
+    """How far the corpus has been read. Files have it under this name."""
     complete: bool = False
     """False if the run that wrote it had not reached the end of its corpus."""
     format_version: int = FORMAT_VERSION
@@ -69,7 +70,7 @@ class IndexInfo:
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> IndexInfo:
         given = {name: document[name] for name in cls.__dataclass_fields__}
-        nested = {"model": ModelStamp, "settings": IndexSettings, "ledger": Ledger}
+        nested = {"model": ModelStamp, "settings": IndexSettings, "ledger": CorpusCursor}
         return cls(**given | {name: kind(**given[name]) for name, kind in nested.items()})
 
 

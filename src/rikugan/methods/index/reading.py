@@ -34,7 +34,7 @@ _SHOWN_TOKENS = 3
 
 
 @dataclass(frozen=True)
-class UnitSummary:
+class IndexedUnitSummary:
     unit: int
     label: str | None
     density: float
@@ -47,7 +47,7 @@ class UnitSummary:
     """From a search: the tokens that spell the text in those examples, the commonest spelling first."""
 
 
-class _Edition:
+class _SharedTables:
     """The small tables of one version of the file."""
 
     def __init__(self, file: Opened) -> None:
@@ -66,14 +66,18 @@ class _Edition:
                 found.setdefault(unit, {})[example] = tuple(ids[run])
         return found
 
-    def summary(self, unit: int, label: str | None, runs: Collection[tuple[int, ...]] | None = None) -> UnitSummary:
+    def summary(
+        self, unit: int, label: str | None, runs: Collection[tuple[int, ...]] | None = None
+    ) -> IndexedUnitSummary:
         """`runs` are a search's matches among this unit's top examples."""
         peaks = Counter(token for token in self.tensors["peaks/ids"][unit].tolist() if token >= 0)
         tokens = [self.spelling.label(token) for token, _ in peaks.most_common(_SHOWN_TOKENS)]
         density = int(self.tensors["positive"][unit]) / max(1, self.info.n_tokens)
         share = None if runs is None else len(runs) / max(1, peaks.total())
         matched = [self.spelling.labels(run) for run, _ in Counter(runs or ()).most_common()]
-        return UnitSummary(unit, label, density, float(self.tensors["peaks/values"][unit, 0]), tokens, share, matched)
+        return IndexedUnitSummary(
+            unit, label, density, float(self.tensors["peaks/values"][unit, 0]), tokens, share, matched
+        )
 
 
 class Index:
@@ -92,7 +96,7 @@ class Index:
     def __init__(self, folder: PathLike) -> None:
         path = Path(folder).expanduser()
         self.folder = path.parent if path.name == indexfile.INDEX else path
-        self._held: _Edition | None = None
+        self._held: _SharedTables | None = None
         with indexfile.opened(self.folder):
             pass
 
@@ -131,12 +135,12 @@ class Index:
         edition = self._newest()
         return (edition.tensors["positive"].double() / max(1, edition.info.n_tokens)).float()
 
-    def summaries(self, units: Iterable[int]) -> list[UnitSummary]:
+    def summaries(self, units: Iterable[int]) -> list[IndexedUnitSummary]:
         edition, named = self._newest(), self.labels
         numbers = [index_in(unit, edition.info.n_units, "unit") for unit in units]
         return [edition.summary(unit, named.get(unit)) for unit in numbers]
 
-    def search(self, token: str, count: int = 20) -> list[UnitSummary]:
+    def search(self, token: str, count: int = 20) -> list[IndexedUnitSummary]:
         """Units whose label holds the text, then those whose top examples peak on it, most often first.
 
         A text of several tokens matches a peak on any of them, where the example holds them all. Case and spaces around
@@ -290,14 +294,14 @@ class Index:
             raise FileError(f"{self.folder / indexfile.DICTIONARY} is not the dictionary that this index was built on.")
         return found
 
-    def _newest(self) -> _Edition:
+    def _newest(self) -> _SharedTables:
         with indexfile.opened(self.folder) as file:
             return self._edition(file)
 
-    def _edition(self, file: Opened) -> _Edition:
+    def _edition(self, file: Opened) -> _SharedTables:
         held = self._held
         if held is None or held.name != file.edition:
-            held = self._held = _Edition(file)
+            held = self._held = _SharedTables(file)
         return held
 
     def __repr__(self) -> str:

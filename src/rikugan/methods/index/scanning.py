@@ -23,7 +23,7 @@ Offers = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
-class Seen:
+class ShardTokens:
     """A shard's tokens end to end, with a gap as long as a context around each window."""
 
     ids: Tensor
@@ -59,7 +59,7 @@ class Scan:
         lists = {name: self._entries(seen, found, slots[name]) for name, found in offers.items()}
         return Findings(lists, *self._count(seen.values, cells), len(seen.values))
 
-    def _see(self, worker: TaskContext, shard: Shard) -> Seen:
+    def _see(self, worker: TaskContext, shard: Shard) -> ShardTokens:
         binding, gap = worker.binding, [-1] * self.settings.context
         found, chosen = [], list[bool]()
         order = sorted(range(len(shard.windows)), key=lambda n: len(shard.windows[n]))  # so that little is padded
@@ -84,9 +84,9 @@ class Scan:
         window = torch.searchsorted(starts, at, right=True) - 1
         rows = torch.where(mask, mask.cumsum(0) - 1, -1)
         placed = (ids, rows, values, at, torch.tensor(order)[window] + shard.first, at - starts[window] - len(gap))
-        return Seen(*(x.to(values.device) for x in placed))
+        return ShardTokens(*(x.to(values.device) for x in placed))
 
-    def _samples(self, seen: Seen, floor: Tensor, cells: tuple[Tensor, ...] | None) -> Offers:
+    def _samples(self, seen: ShardTokens, floor: Tensor, cells: tuple[Tensor, ...] | None) -> Offers:
         """The tokens with the largest hashes are a uniform sample. Each unit scrambles them in its own way."""
         seed, wanted = self.settings.seed, self.settings.samples
         of_token = _hashed(seed, (seen.window << 24) + seen.position)
@@ -103,7 +103,7 @@ class Scan:
             rows, units = rows[passing], units[passing]
         return rows, units, of_token[rows] ^ of_unit[units]
 
-    def _entries(self, seen: Seen, offers: Offers, slots: int) -> Entries:
+    def _entries(self, seen: ShardTokens, offers: Offers, slots: int) -> Entries:
         """Each unit's best offers, best first, in context."""
         rows, units, keys = offers
         rank = rank_of(keys, seen.window[rows])
@@ -139,7 +139,7 @@ class Scan:
         return used, counts
 
 
-def _peaks(seen: Seen, floor: Tensor, largest: bool) -> Offers:
+def _peaks(seen: ShardTokens, floor: Tensor, largest: bool) -> Offers:
     """A window offers each unit its one extreme, the first if there are several. A float's bits order as it does."""
     lengths = seen.window.unique_consecutive(return_counts=True)[1]
     windows = [x.max(0) if largest else x.min(0) for x in seen.values.split(lengths.tolist())]

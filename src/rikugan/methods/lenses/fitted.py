@@ -20,7 +20,7 @@ from rikugan.data.corpus import Corpus
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.checkpoints import Ledger, checkpointing
+from rikugan.jobs.checkpoints import CorpusCursor, checkpointing
 from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.jobs.executor import Executor
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
@@ -180,19 +180,19 @@ class FittedLens(LogitLens):
                 start = _resumed(saving.earlier, start, self)
             if start.n_prompts:
                 self.holding(start)
-            ledger = Ledger(**start.fit["ledger"])
+            cursor = CorpusCursor(**start.fit["ledger"])
             with (
                 executor_for(self.prober.binding, cluster, cancel) as executor,
                 reporting(progress, f"Fitting the {self.kind} lens") as report,
             ):
-                for data, reached in self._fold(corpus, start, ledger, report, executor):
+                for data, reached in self._fit_steps(corpus, start, cursor, report, executor):
                     origin = f"Fitted on {corpus.description}."
                     self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
                     saving.reached(self.data.write)
                     yield self
 
     def _empty(self, matrices: dict[int, Tensor], settings: dict[str, Any], **more: Any) -> LensData:
-        fit = {"settings": settings, "ledger": asdict(Ledger())}
+        fit = {"settings": settings, "ledger": asdict(CorpusCursor())}
         return LensData(self.kind, job_stamp(self.prober.binding), matrices, 0, "", fit=fit, **more)
 
     @abstractmethod
@@ -200,9 +200,9 @@ class FittedLens(LogitLens):
         """The lens before its first prompt."""
 
     @abstractmethod
-    def _fold(
-        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, executor: Executor
-    ) -> Iterator[tuple[LensData, Ledger]]: ...
+    def _fit_steps(
+        self, corpus: Corpus, start: LensData, cursor: CorpusCursor, report: Report, executor: Executor
+    ) -> Iterator[tuple[LensData, CorpusCursor]]: ...
 
     def __repr__(self) -> str:
         state = "not fitted" if self._data is None else f"{self.n_prompts or 'unknown'} prompts"

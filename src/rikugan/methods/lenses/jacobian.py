@@ -24,7 +24,7 @@ from rikugan.data.corpus import Corpus, Window
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.gradients import graph_bytes
 from rikugan.engine.runs import Cancel
-from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.checkpoints import CorpusCursor
 from rikugan.jobs.choosing import Cluster
 from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.layers import stream_site
@@ -209,18 +209,18 @@ class JacobianLens(FittedLens):
         blank = self._empty(zeros, {"skip_first": at_least(settings["skip_first"], 0, "skip_first")})
         return replace(blank, fit=blank.fit | {"scatter": dict.fromkeys(map(str, layers), 0.0)})
 
-    def _fold(
-        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, executor: Executor
-    ) -> Iterator[tuple[LensData, Ledger]]:
+    def _fit_steps(
+        self, corpus: Corpus, start: LensData, cursor: CorpusCursor, report: Report, executor: Executor
+    ) -> Iterator[tuple[LensData, CorpusCursor]]:
         binding, skip, layers = self.prober.binding, start.fit["settings"]["skip_first"], sorted(start.matrices)
-        total, done = corpus.count(binding, WINDOW, least=skip + 2), ledger.shards
+        total, done = corpus.count(binding, WINDOW, least=skip + 2), cursor.shards
 
         def within(share: float) -> None:
             stop_if_cancelled(executor.cancel)
             report(Progress(done + share, total, self.convergence if done else ""))
 
         windows, work = _long_enough(corpus.windows(binding, WINDOW), skip + 2), partial(_of_one_prompt, layers, skip)
-        for data, reached in executor.fold(windows, work, _averaged, start, ledger, within=within):
+        for data, reached in executor.map_reduce(windows, work, _averaged, start, cursor, within=within):
             done = reached.shards
             yield data, reached
             report(Progress(done, total, self.convergence))

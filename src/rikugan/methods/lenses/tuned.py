@@ -26,7 +26,7 @@ from rikugan.engine.forward import Pass, Row
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import find_sinks, lengths_of
-from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.checkpoints import CorpusCursor
 from rikugan.jobs.choosing import Cluster
 from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.descriptions.lenses import described_divergence
@@ -191,16 +191,16 @@ class TunedLens(FittedLens):
             biases={layer: torch.zeros(width) for layer in layers},
         )
 
-    def _fold(
-        self, corpus: Corpus, start: LensData, ledger: Ledger, report: Report, executor: Executor
-    ) -> Iterator[tuple[LensData, Ledger]]:
+    def _fit_steps(
+        self, corpus: Corpus, start: LensData, cursor: CorpusCursor, report: Report, executor: Executor
+    ) -> Iterator[tuple[LensData, CorpusCursor]]:
         binding, total = self.prober.binding, corpus.count(self.prober.binding, WINDOW, least=2)
         layers = [layer for layer in sorted(start.matrices) if layer < binding.shape.n_layers - 1]
         if not layers:
             raise ArgumentError("The last layer is the model's own output, so there is nothing to tune. Add another.")
 
         windows, work = _windows(binding, corpus), partial(_of_one_prompt, layers)
-        for data, reached in executor.fold(windows, work, partial(_step, binding, layers), start, ledger):
+        for data, reached in executor.map_reduce(windows, work, partial(_step, binding, layers), start, cursor):
             yield data, reached
             report(Progress(reached.shards, total, self.convergence))
 

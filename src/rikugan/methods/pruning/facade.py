@@ -18,7 +18,7 @@ from rikugan.methods.pruning.measuring import CorpusPasses
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.surgery import why_not_prunable
 
 Plan = PrunePlan | Iterable[int]
@@ -27,7 +27,7 @@ Plan = PrunePlan | Iterable[int]
 class Pruning:
     """A corpus is a `Corpus`, or anything that makes one; all of it is read. With none, the model samples its own."""
 
-    _binding = Following[Binding]()
+    _binding = UpToDate[Binding]()
 
     _made_by = "p.prune"
 

@@ -17,7 +17,7 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.data.corpus import Corpus
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.provenance import provenance
-from rikugan.jobs.checkpoints import Ledger
+from rikugan.jobs.checkpoints import CorpusCursor
 from rikugan.jobs.executor import Executor, Shard, TaskContext
 from rikugan.methods.descriptions.pruning import described_pruning
 
@@ -54,17 +54,17 @@ class CorpusPasses:
     def total(self, work: Work, step: int = 0, steps: int = 1, detail: str = "") -> Sums:
         """The sum over windows, as the `step`-th of `steps` passes. A window of one token predicts nothing."""
         usable = (self._noted(window) for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
-        sums, ledger = Sums(), Ledger()
-        for sums, ledger in self._executor.fold(usable, partial(_counted, work), _added, Sums(), Ledger()):  # noqa: B007
+        sums, cursor = Sums(), CorpusCursor()
+        for sums, cursor in self._executor.map_reduce(usable, partial(_counted, work), _added, Sums(), CorpusCursor()):  # noqa: B007
             count = self._count or 0
-            self._report(Progress(step * count + ledger.shards, steps * count or None, detail))
+            self._report(Progress(step * count + cursor.shards, steps * count or None, detail))
         if not sums:
             raise ArgumentError("Every text of this corpus is a single token, so there is nothing to predict.")
         if any(value.isnan().any() for value in sums.values()):
             raise NumericalError(
                 f"The model gives NaN on this corpus in {self.binding.shape.dtype}. Load it in float32."
             )
-        self.facts |= {"corpus_digest": ledger.digest, "n_windows": ledger.shards, "n_tokens": int(sums["tokens"])}
+        self.facts |= {"corpus_digest": cursor.digest, "n_windows": cursor.shards, "n_tokens": int(sums["tokens"])}
         return sums
 
     def _noted(self, window: Sequence[int]) -> Sequence[int]:
@@ -94,7 +94,7 @@ class CorpusPasses:
 
 
 def window_digest(ids: Sequence[int]) -> str:
-    return Ledger().with_window(ids).digest
+    return CorpusCursor().with_window(ids).digest
 
 
 def _counted(work: Work, worker: TaskContext, shard: Shard) -> Sums:

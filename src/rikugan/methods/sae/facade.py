@@ -22,10 +22,10 @@ from rikugan.methods.sae.learners.penalized import Penalized
 from rikugan.methods.sae.learners.relu import ReLU
 from rikugan.methods.sae.learners.topk import TopK
 from rikugan.methods.sae.loading import load, require_transcodable
-from rikugan.methods.sae.recipe import DictionaryTrainer
+from rikugan.methods.sae.trainer import DictionaryTrainer
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 
 LEARNERS: dict[str, type[Learner]] = {
     learner.kind: learner for learner in (ReLU, Gated, TopK, AbsTopK, BatchTopK, Matryoshka, JumpReLU)
@@ -36,7 +36,7 @@ _FEATURES, _K = 4096, 32
 class Dictionaries:
     """Each kind gives something to `fit`. `k` is how many features are active on a token: exactly, or on average."""
 
-    _binding = Following[Binding]()
+    _binding = UpToDate[Binding]()
 
     _made_by = "p.sae"
 

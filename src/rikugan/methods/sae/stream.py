@@ -31,6 +31,7 @@ class Cursor:
     epoch: int = 0
     buffer: int = 0
     dealt: int = 0
+    """How many batches of this buffer are done. Checkpoints have it under this name."""
     """Batches taken from that buffer."""
     digest: str = ""
     """Of the epoch's inputs up to the end of that buffer."""
@@ -39,7 +40,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Filled:
+class ActivationBuffer:
     values: TrainingBatch
     digest: str
     whole: bool
@@ -48,14 +49,14 @@ class Filled:
 
 
 class Buffers(Protocol):
-    def __call__(self, skipped: int) -> Iterator[Filled]:
+    def __call__(self, skipped: int) -> Iterator[ActivationBuffer]:
         """An epoch's buffers after the first few. Each is valid until the next is asked for."""
 
     def digest(self, number: int) -> str:
         """Of one buffer, without running the model."""
 
 
-class Deal(NamedTuple):
+class ShuffledBatch(NamedTuple):
     values: TrainingBatch
     order: Tensor
     """The rows of `values` that are still to come, of which the batch is the first."""
@@ -65,9 +66,9 @@ class Deal(NamedTuple):
         return self.values.rows(self.order[:size])
 
 
-def dealt(buffers: Buffers, start: Cursor, batch: int, seed: int) -> Iterator[Deal]:
+def shuffled_batches(buffers: Buffers, start: Cursor, batch: int, seed: int) -> Iterator[ShuffledBatch]:
     """Batch after batch, without end."""
-    kept: Filled | None = None
+    kept: ActivationBuffer | None = None
     for epoch in count(start.epoch):
         skipped, found = start.buffer * (epoch == start.epoch), False
         for number, filled in enumerate([kept] if kept else buffers(skipped), skipped):
@@ -80,7 +81,7 @@ def dealt(buffers: Buffers, start: Cursor, batch: int, seed: int) -> Iterator[De
             dice = torch.Generator().manual_seed(_mixed(seed, epoch, number))
             order = torch.randperm(size, generator=dice).to(filled.values.x.device)
             for index in range(start.dealt if resumed else 0, max(1, size // batch)):
-                yield Deal(filled.values, order[index * batch :], replace(here, dealt=index + 1))
+                yield ShuffledBatch(filled.values, order[index * batch :], replace(here, dealt=index + 1))
         if not found:
             nothing = "The corpus has no token to train on, once attention sinks and special tokens are left out."
             raise _other_corpus() if start.dealt else ArgumentError(nothing)
@@ -98,8 +99,8 @@ class InMemory:
 
     values: TrainingBatch
 
-    def __call__(self, skipped: int) -> Iterator[Filled]:
-        yield Filled(self.values, self.digest(0), whole=True)
+    def __call__(self, skipped: int) -> Iterator[ActivationBuffer]:
+        yield ActivationBuffer(self.values, self.digest(0), whole=True)
 
     def digest(self, number: int) -> str:
         x = self.values.x
@@ -125,12 +126,14 @@ class BufferFiller:
     """Told how many tokens the buffer has. If it answers True, the corpus ends there."""
     cut: int | None
 
-    def __call__(self, skipped: int) -> Iterator[Filled]:
+    def __call__(self, skipped: int) -> Iterator[ActivationBuffer]:
         feed, stores = _Feed(self, skipped), list[Tensor]()
         while not feed.ended:
             only = not (skipped or stores)
             size = self._fill(stores, feed)
-            yield Filled(TrainingBatch(*(store[:size] for store in stores)), feed.digest, only and feed.ended, feed.cut)
+            yield ActivationBuffer(
+                TrainingBatch(*(store[:size] for store in stores)), feed.digest, only and feed.ended, feed.cut
+            )
 
     def digest(self, number: int) -> str:
         return _Feed(self, number + 1).digest

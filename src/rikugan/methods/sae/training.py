@@ -90,7 +90,7 @@ class Training:
             return self._finished
         self._corpus = corpus
         try:
-            for deal in stream.dealt(buffers, self.cursor, self._settings.batch, self._settings.seed):
+            for deal in stream.shuffled_batches(buffers, self.cursor, self._settings.batch, self._settings.seed):
                 stop_if_cancelled(cancel)
                 self._step(deal)
                 if self._over:
@@ -111,7 +111,7 @@ class Training:
             raise _OutOfTimeError
         return self._settings.tokens is None and not self._steps and self._seconds > _FILLING_SHARE * self._limit
 
-    def _step(self, deal: stream.Deal) -> None:
+    def _step(self, deal: stream.ShuffledBatch) -> None:
         descent, batch = self._descent or self._begin(deal.take(SAMPLE)), deal.take(self._settings.batch)
         if self._steps and self._done >= 1:
             return

@@ -129,7 +129,7 @@ class Watch:
         """Bring every weight's digests up to date, and say whether any has changed."""
         known, by_tensor = self._digests, dict[Any, Digests]()
         self._marks = {_slot(place): _mark(place) for place in found.weights}
-        fresh = {}
+        current = {}
         for place in found.weights:
             slot = _slot(place)
             tensor = self._marks[slot] or slot  # tied weights are read once
@@ -137,9 +137,9 @@ class Watch:
                 weight = parameter(place.module, place.name)
                 same = slot in known and weight.is_cpu == (known[slot].sums is None) and still_has(weight, known[slot])
                 by_tensor[tensor] = known[slot] if same else digests_of(weight)
-            fresh[slot] = by_tensor[tensor]
-        self._digests = fresh
-        return fresh != known
+            current[slot] = by_tensor[tensor]
+        self._digests = current
+        return current != known
 
     def _state_of(self, found: Inventory) -> ModelState:
         weights = [(place.path, self._digests[_slot(place)]) for place in found.weights]

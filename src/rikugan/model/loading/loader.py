@@ -40,7 +40,7 @@ _AUTO = {
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelCheckpoint:
     """Where a checkpoint is."""
 
     name: str
@@ -66,7 +66,7 @@ def is_folder_name(name: str) -> bool:
     return name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(name)  # noqa: PTH112 (never raises)
 
 
-def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False) -> Checkpoint:
+def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False) -> ModelCheckpoint:
     """Find the config, and see that it is a model that can be bound. No weights are downloaded."""
     if not isinstance(name, str | os.PathLike):
         raise ArgumentError(
@@ -78,7 +78,7 @@ def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bo
     task = _task_of(source, _config_in(folder), trust_remote_code)
     if is_folder and revision not in (None, folder.name):
         raise ArgumentError(f"{source} is a folder, so it has no revision {revision!r}. Leave the revision out.")
-    return Checkpoint(source, folder, revision, trust_remote_code, online, task)
+    return ModelCheckpoint(source, folder, revision, trust_remote_code, online, task)
 
 
 def _config_in(folder: Path) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _task_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Task
 
 
 def estimate(
-    checkpoint: Checkpoint, device: Any = None, dtype: Any = None, *, dequantize: bool = False
+    checkpoint: ModelCheckpoint, device: Any = None, dtype: Any = None, *, dequantize: bool = False
 ) -> Estimate | None:
     """None for a checkpoint that stays quantised, whose size its config doesn't tell."""
     place, (count, stored) = choose_device(device), _size_of(checkpoint, dequantize)
@@ -120,7 +120,7 @@ def estimate(
     return weights_estimate(checkpoint.name, count, precision if isinstance(precision, torch.dtype) else stored, place)
 
 
-def _size_of(checkpoint: Checkpoint, dequantize: bool) -> tuple[int | None, torch.dtype]:
+def _size_of(checkpoint: ModelCheckpoint, dequantize: bool) -> tuple[int | None, torch.dtype]:
     """How many weights it has, and in what precision they are stored."""
     with _reading(checkpoint):
         config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options())
@@ -132,7 +132,13 @@ def _size_of(checkpoint: Checkpoint, dequantize: bool) -> tuple[int | None, torc
 
 
 def require_room(
-    checkpoint: Checkpoint, device: Any, dtype: Any, device_map: Any, *, dequantize: bool = False, to_be_freed: int = 0
+    checkpoint: ModelCheckpoint,
+    device: Any,
+    dtype: Any,
+    device_map: Any,
+    *,
+    dequantize: bool = False,
+    to_be_freed: int = 0,
 ) -> None:
     _require_one_place(device, device_map)
     needed = estimate(checkpoint, device, dtype, dequantize=dequantize) if device_map is None else None
@@ -140,7 +146,7 @@ def require_room(
         raise MemoryBudgetError(needed.message)
 
 
-def download(checkpoint: Checkpoint, progress: hub.Progress | None = None) -> None:
+def download(checkpoint: ModelCheckpoint, progress: hub.Progress | None = None) -> None:
     if checkpoint.online:
         snapshot.complete(checkpoint.name, checkpoint.revision, checkpoint.folder, checkpoint.task, progress)
 
@@ -170,7 +176,7 @@ def _room_for(place: torch.device, device_map: Any, max_memory: Any) -> int:
 
 
 def read(
-    checkpoint: Checkpoint,
+    checkpoint: ModelCheckpoint,
     *,
     device: Any = None,
     dtype: Any = None,
@@ -206,7 +212,7 @@ def read(
     return model, processor
 
 
-def _dequantizing(checkpoint: Checkpoint) -> dict[str, Any]:
+def _dequantizing(checkpoint: ModelCheckpoint) -> dict[str, Any]:
     stored = _config_in(checkpoint.folder).get("quantization_config")
     if not stored:
         return {}
@@ -257,7 +263,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(checkpoint: Checkpoint) -> Iterator[None]:
+def _reading(checkpoint: ModelCheckpoint) -> Iterator[None]:
     """Turn transformers' many kinds of failure into one."""
     try:
         with quietly():

@@ -234,7 +234,7 @@ def _names(held: Sequence[HeldModel]) -> str:
 
 
 def _require_room(
-    found: loader.Checkpoint, options: LoadOptions, replaced: Sequence[HeldModel], kept: Sequence[HeldModel]
+    found: loader.ModelCheckpoint, options: LoadOptions, replaced: Sequence[HeldModel], kept: Sequence[HeldModel]
 ) -> None:
     freed = sum(each.n_bytes for each in replaced)
     try:

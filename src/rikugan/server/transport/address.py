@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from rikugan.core.errors import ServerError, whole_number
 from rikugan.server.settings import DEFAULT_PORT, TOKEN_VARIABLE, Settings, is_loopback
-from rikugan.server.transport.tokens import fresh_token, lasting_token
+from rikugan.server.transport.tokens import lasting_token, random_token
 
 _PORTS_TRIED = 20
 
@@ -47,7 +47,7 @@ def _on_port(settings: Settings, port: int) -> Settings:
         return replace(settings, port=port, token=given)
     if is_loopback(settings.host):
         return replace(settings, port=port, token=lasting_token(port), local_only=True)
-    return replace(settings, port=port, token=fresh_token())
+    return replace(settings, port=port, token=random_token())
 
 
 def url_of(settings: Settings) -> str:

@@ -20,7 +20,7 @@ from rikugan.core.files import data_folder, make_folder
 _SECRET_BYTES = 32
 
 
-def fresh_token() -> str:
+def random_token() -> str:
     return secrets.token_hex(24)
 
 
@@ -29,7 +29,7 @@ def lasting_token(port: int) -> str:
     with suppress(OSError, FileError):
         if secret := _secret():
             return hmac.digest(secret, f"{socket.gethostname()}:{port}".encode(), "sha256").hex()[:48]
-    return fresh_token()
+    return random_token()
 
 
 def _secret() -> bytes | None:

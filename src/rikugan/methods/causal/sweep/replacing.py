@@ -24,7 +24,7 @@ from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Trial
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.options import InJson, MethodOptions
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.following import Following
+from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.sites import Site
 
 Over = str | Sequence[str]
@@ -65,7 +65,7 @@ class Replacing(ABC):
     """`over` is "layer", or one or two of "head" or "neuron", and "position" or "span". "auto" takes the site's units
     if it has any; otherwise positions, or spans if those are in different places from one example to the next."""
 
-    binding = Following[Binding]()
+    binding = UpToDate[Binding]()
 
     def __init__(
         self,

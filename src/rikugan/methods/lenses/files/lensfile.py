@@ -28,7 +28,7 @@ class LensData:
     origin: str
     biases: dict[int, Tensor] = field(default_factory=dict)
     fit: dict[str, Any] = field(default_factory=dict)
-    """Settings, convergence, and the ledger to resume from."""
+    """Settings, convergence, and under "ledger", the `CorpusCursor` to resume from."""
     carried: dict[str, Tensor] = field(default_factory=dict)
     """What only a resumed fit needs."""
 

@@ -12,7 +12,7 @@ class _OfOneState(Protocol):
 T = TypeVar("T", bound=_OfOneState)
 
 
-class Following(Generic[T]):
+class UpToDate(Generic[T]):
     """It holds a binding, or something made from one, and always gives that of the model as it is now."""
 
     def __set_name__(self, owner: type, name: str) -> None:
