@@ -107,8 +107,8 @@ def test_chunks_put_any_payload_together_again(size, batch):
     assert rebuilt == whole
 
 
-KINDS = ["run", "view", "chat", "branch", "rethink", "probe", "prune", "cancel", "other"]
-FIELDS = ["prompt", "edits", "recording", "view", "layer", "messages", "at", "method", "task", "plan", "max_tokens"]
+KINDS = ["run", "view", "chat", "branch", "rethink", "start", "follow_job", "cancel", "other"]
+FIELDS = ["prompt", "edits", "recording", "view", "layer", "messages", "at", "job", "id", "plan", "max_tokens"]
 
 
 @seeded

@@ -187,9 +187,9 @@ def _by_default_a_method(body: Any) -> Any:
     return {"type": "probe"} | body if isinstance(body, dict) else body
 
 
-Job = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control
+RecordingRequest = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control
 JobRequest = Annotated[
-    Job | Probe | Prune | BuildIndex | FitRequest | LoadModel,
+    RecordingRequest | Probe | Prune | BuildIndex | FitRequest | LoadModel,
     Field(discriminator="type"),
     BeforeValidator(_by_default_a_method),
 ]
@@ -212,7 +212,7 @@ class FollowJob(Strict):
 
 
 ClientMessage = Annotated[
-    Job | StartJob | FollowJob | View | Follow | FollowWords | Cancel | AskStatus,
+    RecordingRequest | StartJob | FollowJob | View | Follow | FollowWords | Cancel | AskStatus,
     Field(discriminator="type"),
 ]
 
@@ -369,7 +369,7 @@ class Step(Strict):
     model: str
     revision: str | None
     dtype: str
-    job: Annotated[Job, Field(discriminator="type")]
+    job: Annotated[RecordingRequest, Field(discriminator="type")]
 
 
 class TaskStep(Strict):

@@ -28,11 +28,11 @@ from rikugan.server.messages import (
     Control,
     HeldEntry,
     InferenceState,
+    RecordingRequest,
     Run,
     Spoken,
     Status,
 )
-from rikugan.server.messages import Job as RecordingRequest
 from rikugan.server.models.held import HeldModel
 from rikugan.server.models.holder import ModelHolder
 from rikugan.server.probe.service import Probes

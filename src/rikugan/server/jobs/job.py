@@ -19,6 +19,7 @@ from rikugan.server.messages import Problem
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_UPDATES = 0.15
+_SECONDS_BETWEEN_BROADCASTS = 0.4
 _SHARE_FOR_DRAWING = 0.1
 CHECKPOINTED = ("index", "fit")
 
@@ -58,6 +59,7 @@ class Job(Generic[T]):
         """Set at the next announcement. Take it before reading the fields, so that no change is missed."""
         self._ended = threading.Event()
         self._on_change = on_change
+        self._interval = _SECONDS_BETWEEN_UPDATES if on_change is None else _SECONDS_BETWEEN_BROADCASTS
         self._loop = asyncio.get_running_loop()
         self._problem: Problem | None = None
         self._started = self._reported = time.monotonic()
@@ -72,9 +74,9 @@ class Job(Generic[T]):
     def report(self, progress: Progress) -> None:
         """Summing up a large sweep takes time, so the larger it is, the less often that is done."""
         before, self.progress, now = self.progress, progress, time.monotonic()
-        if self._first_step is None or progress.total != before.total or progress.done < before.done:
+        if not before.done or progress.total != before.total or progress.done < before.done:
             self._first_step = (now, progress._replace(partial=None))
-        if before.done and progress.done and now - self._reported < _SECONDS_BETWEEN_UPDATES:
+        if before.done and progress.done and now - self._reported < self._interval:
             return
         if progress.partial is not None and now > self._draw_after:
             self.result = progress.partial()  # type: ignore[assignment]
@@ -150,7 +152,7 @@ class Job(Generic[T]):
         )
 
     def _seconds_left(self) -> float | None:
-        """At the pace since this stage's first report, so that what a checkpoint held doesn't count."""
+        """At the pace since this stage's first step, so that what a checkpoint held doesn't count."""
         if self._first_step is None or self.progress.total is None:
             return None
         since, first = self._first_step
