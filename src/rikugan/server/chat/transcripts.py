@@ -128,7 +128,8 @@ class Transcript:
 
 def _stored_as(key: str, rec: Recording, lens: str) -> str:
     """With a digest, since a client may give the same id to another recording."""
-    return f"{key}-{xxhash.xxh3_64_hexdigest(repr((rec.token_ids, rec.edits)).encode())}-{lens}"
+    made_of = (rec.token_ids, [(edit.site, edit.op, edit.positions) for edit in rec.edits])
+    return f"{key}-{xxhash.xxh3_64_hexdigest(repr(made_of).encode())}-{lens}"
 
 
 def stored_words(store: Store, key: str, rec: Recording, kinds: Sequence[str]) -> list[Words]:
