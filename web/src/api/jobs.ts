@@ -1,7 +1,8 @@
 /** The one client of the server's jobs. A job goes on when the connection drops, and this picks it up again. */
 
 import type { Cancel, FollowJob, JobStatus, StartJob } from "./messages.generated";
-import { hasCode, Refusal } from "./source";
+import { refusalOf } from "./remedies";
+import { hasCode } from "./source";
 
 export type JobRequest = StartJob["job"] & { id: string };
 export type Listener = (status: JobStatus) => void;
@@ -91,7 +92,7 @@ export class JobClient {
       () => this.ask({ type: "follow_job", id }, hear),
       () => taken,
     ).finally(() => this.followed.delete(id));
-    if (last.state === "failed") throw new Refusal(last.error ?? "The job failed.", last.error_code ?? undefined);
+    if (last.state === "failed") throw refusalOf(last.error ?? "The job failed.", last.error_code, last.remedy);
     return last;
   }
 }

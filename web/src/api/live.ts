@@ -1,5 +1,6 @@
 /** A live server: REST, and a socket that reconnects by itself. */
 
+import { refusalOf } from "./remedies";
 import { type Address, socketUrl } from "./address";
 import { JobClient, type Listener, underWay } from "./jobs";
 import type * as Wire from "./messages.generated";
@@ -93,6 +94,10 @@ export class LiveSource implements DataSource {
     return (await rest(this.address, route, ...request)).json() as Promise<RouteAnswer<R>>;
   }
 
+  async text<R extends Route>(route: R, ...request: Asking<R>): Promise<string> {
+    return (await rest(this.address, route, ...request)).text();
+  }
+
   close(): void {
     this.state = "closed";
     this.worker.terminate();
@@ -139,7 +144,8 @@ export class LiveSource implements DataSource {
     } else if (event.type === "job") {
       this.pending.get(event.request ?? 0)?.onStatus?.(event);
       if (!underWay(event)) this.settle(event.request)?.resolve(event);
-    } else if (event.type === "error") this.settle(event.request)?.reject(new Refusal(event.detail, event.code));
+    } else if (event.type === "error")
+      this.settle(event.request)?.reject(refusalOf(event.detail, event.code, event.remedy));
     else if (event.type === "superseded") this.settle(event.request)?.reject(new Refusal("Replaced.", "Superseded"));
     else if (event.request !== null) this.settle(event.request)?.resolve(event);
     else if (event.type === "status") this.events.status(event);
@@ -187,8 +193,9 @@ export async function rest<R extends Route>(address: Address, route: R, ...[requ
   if (!response) throw disconnected(address);
   if (response.ok) return response;
   const problem = (await response.json().catch(() => null)) as Wire.Problem | null;
-  throw new Refusal(
+  throw refusalOf(
     problem?.detail ?? `${address.base} answered ${response.status}. Is it a Rikugan server?`,
     problem?.code,
+    problem?.remedy,
   );
 }

@@ -798,7 +798,7 @@ export interface ReferenceLine {
 }
 
 export interface RemedyInfo {
-  action: "rebuild_index" | "fit_lens" | "load_model" | "new_chat";
+  action: "rebuild_index" | "fit_lens" | "load_model" | "new_chat" | "replace_investigation";
   subject: string;
 }
 

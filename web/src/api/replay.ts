@@ -131,7 +131,7 @@ export class ReplaySource implements DataSource {
 
 const leftOut = () =>
   new Refusal(
-    "This replay doesn't hold that detail (`info` says what was left out). Open the .rikugan file with `rikugan view`.",
+    "This replay doesn't hold that detail: it was left out to keep the file small. The whole recording has it.",
   );
 
 function column({ header, data }: Batch, index: number): number[] {

@@ -74,11 +74,11 @@ const outline = z.object({
 
 export async function readReplay(text: string, name: string): Promise<OpenedReplay> {
   const damaged = (why: string) =>
-    new Refusal(`${name} is damaged: ${why}. Copy it again, or export it again with \`export recording html\`.`);
+    new Refusal(`${name} is damaged: ${why}. Copy it again, or export the replay again.`);
   const json = embedded(text.replace(/^\ufeff/, "").trimStart());
   if (json === null) {
     throw new Refusal(
-      `${name} is not a replay. Open a file made by \`export recording html\`; for a .rikugan file, run \`rikugan view FILE\`.`,
+      `${name} is not a replay. Open the HTML file of an exported replay. A .rikugan file needs a server: \`rikugan view FILE\`.`,
     );
   }
   let replay: Replay;
@@ -88,7 +88,7 @@ export async function readReplay(text: string, name: string): Promise<OpenedRepl
     throw damaged("it is cut short or altered");
   }
   if (replay?.kind !== "replay")
-    throw new Refusal(`${name} is JSON, but not a replay. Make one with \`export recording html\`.`);
+    throw new Refusal(`${name} is JSON, but not a replay. Open the HTML file of an exported replay.`);
   if (replay.format_version > FORMAT_VERSION) {
     throw new Refusal(
       `${name} has format version ${replay.format_version}, and this page reads up to ${FORMAT_VERSION}. Upgrade Rikugan.`,

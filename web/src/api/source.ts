@@ -1,6 +1,6 @@
 /** The one interface through which the page reads recordings, whether a model is there or not. */
 
-import type { BatchHeader, Inspection, Unit, ViewQuery } from "./messages.generated";
+import type { BatchHeader, Inspection, RemedyInfo, Unit, ViewQuery } from "./messages.generated";
 
 export interface Batch {
   header: BatchHeader;
@@ -23,15 +23,27 @@ export interface DataSource {
   close(): void;
 }
 
+/** A command that mends a refusal's cause. The page shows it as a button, and the terminal as a line to type. */
+export interface Offer {
+  label: string;
+  line: string;
+}
+
 /** A failure with a message for the user. `code` is the server's name for it, or one of the page's. */
 export class Refusal extends Error {
   constructor(
     message: string,
     readonly code = "Refused",
+    readonly offer: Offer | null = null,
+    /** The server's advice as data, for one that only the caller can turn into a command. */
+    readonly remedy: RemedyInfo | null = null,
   ) {
     super(message);
   }
 }
+
+export const offering = (message: string, label: string, line: string): Refusal =>
+  new Refusal(message, "Refused", { label, line });
 
 export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
 export const hasCode = (error: unknown, code: string): boolean => error instanceof Refusal && error.code === code;

@@ -18,6 +18,8 @@ import { placesOf, requireChat, shownPlace } from "./state/select";
 import { chatTrack } from "./state/track";
 import { saved, transient } from "./state/types";
 
+import type { FitRequest } from "../api/messages.generated";
+
 export const chat: Workspace = {
   name: "chat",
   title: "Chat",
@@ -30,6 +32,12 @@ export const chat: Workspace = {
   commands: shownIn("chat", [...chatCommands, ...lensCommands, ...thoughtCommands]),
   exporters: [chatExporter],
   exports: [{ title: "Replay of this chat (HTML)", line: "export chat" }, SCRIPT_EXPORT],
+  script({ status }) {
+    const { fit, model } = status ?? {};
+    if (fit?.state !== "complete" || !fit.total || !model) return {};
+    const job = { type: "fit", lens: fit.subject as FitRequest["lens"], prompts: fit.total } as const;
+    return { tasks: [{ model: model.id, revision: model.revision, dtype: model.dtype, job }] };
+  },
   saved,
   transient,
   timeline: { fields: ["chat", "heard", "following"], track: chatTrack, refuse: requireChat },

@@ -22,7 +22,7 @@ function NoScene({ why }: { why: string }): ReactNode {
   return (
     <div className="placeholder">
       <h2>The 3D view is unavailable</h2>
-      <p>{why} The timeline, the inspector, the minimap and every command still work. Try: inspect head 0.0</p>
+      <p>{why} The timeline, the inspector, the minimap and every command still work.</p>
     </div>
   );
 }

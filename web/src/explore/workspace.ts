@@ -16,6 +16,7 @@ import { PromptBox } from "./PromptBox";
 import { detailQueries, detailsSettled, dropStaleDetails } from "./state/details";
 import { followViewLink, viewFields } from "./state/link";
 import { adopt, followStatus, showRun } from "./state/recordings";
+import { stepsInUse } from "./state/runs";
 import { scene, sceneStarted } from "./state/scene";
 import { currentRun, typedPrompt } from "./state/select";
 import { runTrack } from "./state/track";
@@ -73,7 +74,7 @@ export const explore: Workspace = {
     return run && (state.runs.length > 1 || run.edits.length) ? (typedPrompt(state).text ?? oneLine(run.tokens)) : null;
   },
   summary: ({ runs }) => plural(runs.length, "run"),
-  script: ({ readings }) => ({ readings }),
+  script: (state) => ({ readings: state.readings, steps: stepsInUse(state) }),
   foreign({ loaded, status }) {
     const model = loaded?.info.model;
     return model && model.fingerprint !== status?.model?.fingerprint

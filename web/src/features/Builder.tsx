@@ -115,7 +115,7 @@ export function Builder({ target }: { target: Target }): ReactNode {
       {problem && (
         <p className="failure problem" role="alert">
           {printable(problem)}{" "}
-          {problem.includes("--rebuild") && (
+          {indexFailure.canRebuild && (
             <Action line={`${line} --rebuild`} disabled={!able}>
               Start again, keeping the labels
             </Action>

@@ -29,7 +29,7 @@ export function NewIndex(): ReactNode {
         responds to. Building an index again on the same text extends it.
       </p>
       <select aria-label="What to index" value={units} onChange={({ target }) => setChosen(target.value)}>
-        <optgroup label={found?.length === 0 ? "No dictionary was found in the server's --dir" : "Dictionaries"}>
+        <optgroup label={found?.length === 0 ? "No dictionary was found in the server's folders" : "Dictionaries"}>
           {found?.map(({ name, size_bytes }) => (
             <option key={name} value={DICTIONARY + name}>
               {`The features of ${printable(name)} · ${bytes(size_bytes)}`}
@@ -46,7 +46,7 @@ export function NewIndex(): ReactNode {
       {units === DICTIONARY && (
         <input
           aria-label="Dictionary"
-          placeholder="Its file or folder in the server's --dir, such as layer6.sae"
+          placeholder="Its file or folder in the server's folders, such as layer6.sae"
           value={path}
           onChange={({ target }) => setPath(target.value)}
         />

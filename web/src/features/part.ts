@@ -13,4 +13,5 @@ export const features: Part = {
   start: watchIndexes,
   queries: featureQueries,
   stop: stopBuilding,
+  script: ({ features }) => ({ tasks: features.built }),
 };

@@ -1,5 +1,6 @@
 /** The Probe workspace: the inputs and options above, and a result below. */
 
+import { Offered } from "../shell/widgets/Offered";
 import type { ReactNode } from "react";
 
 import { shownEntry } from "./state/select";
@@ -28,6 +29,7 @@ export function Probe(): ReactNode {
       {refusal && (
         <div className="refusal problem row" role="alert">
           <pre className="grow">{refusal}</pre>
+          <Offered message={refusal} />
           <button type="button" aria-label="Dismiss" onClick={() => setState({ refusal: null, notice: null })}>
             ✕
           </button>

@@ -7,6 +7,7 @@ import { heldAs, heldName, shortName } from "./state/sources";
 import { setState } from "./state/store";
 import { Action } from "./widgets/controls";
 import { Progress } from "./Placeholder";
+import { Offered } from "./widgets/Offered";
 import { useFields, useSelect } from "./widgets/useFields";
 import { workspaceNamed } from "./workspaces";
 
@@ -70,6 +71,7 @@ export function Banner(): ReactNode {
       <>
         <div className="banner problem" role="alert">
           <span>{notice}</span>
+          <Offered message={notice} />
           <button type="button" aria-label="Dismiss" onClick={() => setState({ notice: null })}>
             ✕
           </button>

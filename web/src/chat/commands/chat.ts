@@ -1,7 +1,7 @@
 /** Commands for the conversation. */
 
 import { oneLine, plural, shorten } from "../../charts/text";
-import { Refusal } from "../../api/source";
+import { offering, Refusal } from "../../api/source";
 import { answerOf, reasoningOf, thinkingOf } from "../state/reasoning";
 import { showing, THE_END, turnTo, withChat } from "../state/reducers";
 import { chosenOf, isWithheld, type Place, placesOf, playheadOf, requireChat } from "../state/select";
@@ -83,7 +83,8 @@ export function explorable({ connection, chat }: Pick<State, "connection" | "cha
 
 async function explore({ reply }: Place): Promise<string> {
   const state = getState();
-  if (isWithheld(state, reply)) throw new Refusal("That reply is held back. Play it to its end, or use `hold off`.");
+  if (isWithheld(state, reply))
+    throw offering("That reply is held back until it has played to its end.", "Show it now", "hold off");
   if (!explorable(state, reply))
     throw new Refusal("This replay holds the activations of the last turn's chosen reply only.");
   if (state.connection !== "replay") await restore(reply.recording).then(() => adopt(reply.recording));

@@ -2,7 +2,7 @@
 
 import { fittedOn } from "../../charts/words";
 import { newId, underWay } from "../../api/jobs";
-import { Refusal } from "../../api/source";
+import { offering, Refusal } from "../../api/source";
 import { wordsSettled } from "../state/listening";
 import { withChat } from "../state/reducers";
 import { atTheEnd, lensesOf, shownLenses } from "../state/select";
@@ -61,8 +61,9 @@ function requireOffered(id: LensId): LensId {
   const state = getState();
   const offered = lensesOf(state).map((lens) => lens.id);
   if (offered.includes(id)) return id;
-  const advice = state.connection === "replay" || id === "logit" ? "" : ` Make one with \`lens fit ${id}\`.`;
-  throw new Refusal(`There is no ${id} lens here${offered.length ? `, only: ${offered.join(", ")}` : ""}.${advice}`);
+  const message = `There is no ${id} lens here${offered.length ? `, only: ${offered.join(", ")}` : ""}.`;
+  if (state.connection === "replay" || id === "logit") throw new Refusal(message);
+  throw offering(message, "Fit one", `lens fit ${id}`);
 }
 
 async function choose(ids: LensId[]): Promise<string> {

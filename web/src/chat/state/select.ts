@@ -25,7 +25,7 @@ export function requireChat(state: State): Place {
   const place = shownPlace(state);
   if (place) return place;
   throw new Refusal(
-    state.connection === "replay" ? "This replay holds no chat." : 'There is no reply yet. Start with: chat "Hello"',
+    state.connection === "replay" ? "This replay holds no chat." : "There is no reply yet. Send a message first.",
   );
 }
 

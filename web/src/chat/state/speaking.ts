@@ -2,7 +2,7 @@
 
 import type { SpokenJob } from "../../api/live";
 import type { ChatMessage, ChatReply, HeldEntry, Rethink, SteerUnit, Words } from "../../api/messages.generated";
-import { isPassing, messageOf, Refusal } from "../../api/source";
+import { isPassing, messageOf, offering, Refusal } from "../../api/source";
 import { planOfRecording, previewPlan, samePlan } from "../../prune/state/select";
 import { newId, requireIdle, undertake } from "../../shell/state/recordings";
 import { heldAs, notLoaded, requireModel, server } from "../../shell/state/sources";
@@ -92,7 +92,7 @@ export async function send(text: string, sampling: Sampling): Promise<Reply> {
   const { chat } = getState();
   const last = chosenOf(chat.turns.at(-1));
   if (last && isUnderWay(getState(), last))
-    throw new Refusal("The last reply is still being written. Wait for it, or stop it with `cancel`.");
+    throw offering("The last reply is still being written. Wait for it, or stop it.", "Stop it", "cancel");
   const messages = [...historyOf(chat.turns), { role: "user", content: text }];
   const plan = previewPlan(getState());
   const continues = last?.model === held.model.id && samePlan(plan, planOfRecording(getState().steps, last.recording));

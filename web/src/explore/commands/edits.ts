@@ -68,7 +68,8 @@ async function replaced(
   const recording = requireRun().shown;
   await restore(recording);
   const body: AblationRequest = { recording, edit: spec, mode };
-  const replacements = await server().json("POST /probe/ablation", { body });
+  const found = await server().json("POST /probe/ablation", { body });
+  const replacements = found.map((each) => ({ ...each, made_by: body }));
   const listed = replacements.map(({ positions }) => positions);
   const tokens = listed.every((positions) => Array.isArray(positions)) ? [...new Set(listed.flat())] : null;
   return { spec: { ...spec, positions: tokens }, replacements };
@@ -154,7 +155,7 @@ export const editCommands: Command[] = [
       requireLoaded();
       const { edits } = requireRun();
       const last = edits.at(-1);
-      if (!last) throw new Refusal("There is no edit to undo. Make one with `ablate` or `scale`.");
+      if (!last) throw new Refusal("There is no edit to undo.");
       await setEdits(edits.slice(0, -1));
       return `Undone: ${describeEdit(last)}.`;
     },

@@ -55,7 +55,9 @@ export const exploreExporters: Exporter[] = [
       args.end();
       const name = `${stem()}.png`;
       if (!scene.screenshot)
-        throw new Refusal("There is no 3D scene to capture, since WebGL is off. Use `export chart`.");
+        throw new Refusal(
+          "There is no 3D scene to capture, since WebGL is off. The charts in the panel can still be downloaded.",
+        );
       return download(await scene.screenshot(), name);
     },
   },

@@ -43,7 +43,7 @@ export function tourSteps({ loaded }: Pick<State, "loaded">): TourStep[] {
       lines: [`goto head ${late}`],
     },
     {
-      text: "A picture is only a hint. Switch the head off, and see what the prediction does. `undo` brings it back.",
+      text: "A picture is only a hint. Switch the head off, and see what the prediction does. Undo, in the panel, brings it back.",
       lines: [`ablate head ${late}`],
     },
   ];

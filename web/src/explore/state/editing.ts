@@ -24,7 +24,7 @@ export function describeEdit({ text, spec }: PageEdit, length = Infinity): strin
 
 export function requireRun(): Run {
   const run = currentRun(getState());
-  if (!run) throw new Refusal('Nothing has been run yet. Start with: run "The capital of France is"');
+  if (!run) throw new Refusal("Nothing has been run yet. Type a prompt, and run it.");
   return run;
 }
 
@@ -98,7 +98,9 @@ function inBranch(edit: PageEdit, start: number, stop: number): PageEdit {
   if (!Array.isArray(spec.positions)) return { ...edit, spec: { ...spec, positions: spec.positions ?? { start } } };
   if (edit.replacements && spec.positions.length > 1) return resampledWithin(edit, spec, start, stop);
   if (spec.positions.some((position) => position >= stop))
-    throw new Refusal(`The branch would end before "${describeEdit(edit)}". Undo that edit, or raise --max_tokens.`);
+    throw new Refusal(
+      `The branch would end before "${describeEdit(edit)}". Undo that edit, or make a later or longer branch.`,
+    );
   return edit;
 }
 

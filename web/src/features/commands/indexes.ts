@@ -15,7 +15,7 @@ import { corpusNamed } from "../../prune/commands/corpora";
 import { type Command, print } from "../../shell/commands/registry";
 
 const VERBS = ["list", "use", "build", "cancel"] as const;
-const NONE_YET = "This model has no index yet. Build one, for example with `index build layer 0`.";
+const NONE_YET = "This model has no index yet. Build one in the Features view.";
 export const MOST_WINDOWS = 4096;
 
 /** Sampled text is slow to make, so it gets less. */

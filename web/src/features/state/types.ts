@@ -3,7 +3,7 @@
 import * as z from "zod/mini";
 
 import type * as Wire from "../../api/messages.generated";
-import { field, group, index, maybe } from "../../shell/state/fields";
+import { field, group, index, list, maybe, message } from "../../shell/state/fields";
 import type { Query } from "../../api/queries";
 
 /** An index that is being built. It is kept, so that a reload takes it up again. */
@@ -24,6 +24,8 @@ export const saved = z.object({
     unit: maybe(index),
     query: field(z.string(), ""),
     building: maybe(building),
+    /** The latest build of each index that this tab made, for its script. */
+    built: list(message<Wire.TaskStep>({ model: z.string(), job: z.looseObject({ id: z.string() }) })),
   }),
 });
 
@@ -31,7 +33,7 @@ export const transient = {
   indexAnswers: {} as { [S in Slot]?: Answer<Values[S]> },
   indexing: null as Wire.JobStatus | null,
   /** Why the last build failed, and what it was of. */
-  indexFailure: null as { of: string; problem: string } | null,
+  indexFailure: null as { of: string; problem: string; canRebuild: boolean } | null,
 };
 
 declare module "../../shell/state/store" {

@@ -1,6 +1,6 @@
 /** Probe's forms of the command `export`. */
 
-import { Refusal } from "../../api/source";
+import { offering } from "../../api/source";
 import { downloadFrom, fileName } from "../../shell/commands/files";
 import type { Exporter } from "../../shell/workspaces";
 import { viewNamed } from "../results/view";
@@ -14,7 +14,11 @@ async function exportResult(route: "figure" | "table" | "file", format: string, 
   const shown = await requireShown();
   const { entry } = shown;
   if (entry.ending !== "done")
-    throw new Refusal(`Result ${entry.number} is incomplete. Let it finish, or use \`result again\`.`);
+    throw offering(
+      `Result ${entry.number} is incomplete. Let it finish, or run it again.`,
+      "Run it again",
+      "result again",
+    );
   const { id, method } = entry.request;
   const view = route === "file" ? {} : name === null ? shown.view : viewNamed(shown, name, route === "figure");
   const { size: edges, quantity, example: which } = view;

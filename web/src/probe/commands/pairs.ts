@@ -18,7 +18,7 @@ const MOST_LISTED = 20;
 
 function requireText(): void {
   if (taskOf(getState()) === "classify")
-    throw new Refusal('A classifier reads an image, not prompts. Attach one, and name a class with: pair --answer "…"');
+    throw new Refusal("A classifier reads an image, not prompts. Attach one, and name a class as the answer.");
 }
 
 /** What is wrong with the pair in the form, and how many others have a problem. */
@@ -99,7 +99,7 @@ const ACTIONS: Record<string, (args: Arguments, pairs: PairSpec[]) => string | P
   remove(args, pairs) {
     const index = args.index("pair", pairs.length);
     args.end();
-    if (pairs.length === 1) throw new Refusal("That is the only pair. Change it with `pair` instead.");
+    if (pairs.length === 1) throw new Refusal("That is the only pair. Change it instead.");
     return take(pairs.toSpliced(index, 1), Math.max(0, index - 1));
   },
   async undo(args) {

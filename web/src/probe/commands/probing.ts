@@ -85,7 +85,7 @@ export const probeCommands: Command[] = [
       });
       const options = { ...(id === undefined && chosenOptions(method, state)), ...Object.fromEntries(given) };
       if ((method.needs_image || taskOf(state) === "classify") && !imageOf(state))
-        throw new Refusal(`${method.title} needs an image here. Attach one with \`attach\`, or drop one on the page.`);
+        throw new Refusal(`${method.title} needs an image here. Attach one, or drop one on the page.`);
       requireNoneRunning();
       choose(method, options);
       const settings = spelledOptions(method, options);

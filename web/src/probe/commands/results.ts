@@ -29,7 +29,7 @@ const common = { group: "Results", unlogged: true };
 
 function requireEntry(): Entry {
   const entry = shownEntry(getState());
-  if (!entry) throw new Refusal("No result is on show. Run a method with `probe`, or choose one from `result`.");
+  if (!entry) throw new Refusal("No result is on show. Run a method, or choose an earlier result.");
   return entry;
 }
 
@@ -209,7 +209,9 @@ export const resultCommands: Command[] = [
       if (word === "mean" && !averages)
         throw new Refusal("Each prompt has its own tokens, so this has no mean. Choose an example.");
       if (word !== "mean" && !tensorNamed(shown.result, quantity.tensor))
-        throw new Refusal("Each example's values are too many for the page. `export result` has them.");
+        throw new Refusal(
+          "Each example's values are too many for the page. The result's file, which you can download, has them.",
+        );
       look(shown, { example: word === "mean" ? null : indexIn(word, "example", examplesIn(shown.result)) });
       return summary();
     },
@@ -266,7 +268,7 @@ export const resultCommands: Command[] = [
         throw new Refusal("That stands for no one part of this model, or no token of this example. Choose another.");
       const { unit, position } = part;
       if (ablating && !(unit && part.ablatable))
-        throw new Refusal("Switching a part off wouldn't test what this cell shows. Open it without --ablate.");
+        throw new Refusal("Switching a part off wouldn't test what this cell shows. Open it unchanged instead.");
       await showPrompt(shown, example);
       goTo(part);
       setState(toScene);

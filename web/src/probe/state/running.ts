@@ -2,7 +2,7 @@
 
 import { newId } from "../../api/jobs";
 import type { HeldEntry, JobStatus, PairSpec, Probe } from "../../api/messages.generated";
-import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
+import { hasCode, isPassing, messageOf, offering, Refusal } from "../../api/source";
 import { heldAs, notLoaded, requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
@@ -22,7 +22,8 @@ function noteProblem(id: string, error: unknown): void {
 }
 
 export function requireNoneRunning(): void {
-  if (runningEntry(getState())) throw new Refusal("A method is still running. Wait for it, or stop it with `cancel`.");
+  if (runningEntry(getState()))
+    throw offering("A method is still running. Wait for it, or stop it.", "Stop it", "cancel");
 }
 
 /** Returns whether a method was running. */
@@ -39,9 +40,8 @@ export function requireModelOf(entry: Entry): HeldEntry {
   const held = heldAs(getState(), request.model ?? model) ?? heldAs(getState(), model);
   if (!held) throw notLoaded(`Result ${number}`, model);
   if (madeBy(entry, held.model)) return held;
-  const flags = `--dtype ${dtype}${revision ? ` --revision ${revision}` : ""}`;
   throw new Refusal(
-    `Result ${number} was made by ${model} in another precision or revision. Start the server with ${flags}, or run the method anew.`,
+    `Result ${number} was made by ${model} in ${dtype}${revision ? `, at revision ${revision}` : ""}, and the loaded one differs. Run the method anew.`,
   );
 }
 

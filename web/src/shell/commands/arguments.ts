@@ -136,5 +136,5 @@ export function requireLoaded(): Loaded {
   const { loaded, status, connection } = getState();
   if (loaded) return loaded;
   if (connection !== "open") throw new Refusal(NOTHING_OPEN);
-  throw new Refusal(status?.model ? 'Nothing has been run yet. Start with: run "Hello"' : NO_MODEL);
+  throw new Refusal(status?.model ? "Nothing has been run yet. Type a prompt, and run it." : NO_MODEL);
 }

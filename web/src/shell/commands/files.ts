@@ -43,7 +43,8 @@ const python: Exporter = {
     requireLoaded();
     const state = getState();
     const body: ScriptRequest = { steps: state.steps, recordings: recordingIds(state) };
-    for (const part of parts) Object.assign(body, part.script?.(state));
+    const added = parts.map((part) => part.script?.(state) ?? {});
+    Object.assign(body, ...added, { tasks: added.flatMap(({ tasks = [] }) => tasks) });
     return downloadFrom("investigation.py", "POST /export/python", { body });
   },
 };

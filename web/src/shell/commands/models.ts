@@ -20,7 +20,7 @@ export const lastAddress = storage("sessionStorage", "address");
 function requireImageModel(): void {
   const model = requireModel();
   if (model.task === "text")
-    throw new Refusal(`${model.id} reads text only. For images, try \`load smolvlm\` or \`load vit\`.`);
+    throw new Refusal(`${model.id} reads text only. For images, choose a model such as smolvlm or vit.`);
 }
 
 export async function attachImage(file: Blob, name: string): Promise<string> {

@@ -1,6 +1,6 @@
 /** Every action is a command. Clicks, keys, the terminal and scripts all come through `dispatch`, which stamps the actor. */
 
-import { messageOf, Refusal } from "../../api/source";
+import { messageOf, type Offer, Refusal } from "../../api/source";
 import { ready } from "../state/opening";
 import { type Actor, getState, setState, type State } from "../state/store";
 import { Arguments, type Flags } from "./arguments";
@@ -94,6 +94,7 @@ export const print = (output: Output): void => listeners.forEach((listener) => l
 export async function dispatch(line: string, actor: Actor, quiet = false): Promise<Result> {
   let command: Command | undefined;
   let result: Result;
+  let refused: { message: string; offer: Offer | null } | null = null;
   try {
     if (typeof line !== "string") throw new Refusal("A command is a line of text, such as: seek 3");
     if (actor !== "terminal" && !quiet) print({ kind: "echo", text: withoutToken(line), actor });
@@ -109,14 +110,17 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
     const args = new Arguments(words, command.flagsFor?.(words[0]?.text) ?? command.flags ?? {}, command.usage);
     result = { ok: true, text: await runInItsWorkspace(command, args, actor) };
   } catch (error) {
-    result = { ok: false, text: messageOf(error) };
+    refused = { message: messageOf(error), offer: error instanceof Refusal ? error.offer : null };
+    const { message, offer } = refused;
+    result = { ok: false, text: offer ? `${message} ${offer.label}: \`${offer.line}\`` : message };
   }
   if (command && !command.unlogged) {
     const entry = { line: withoutToken(line), actor, ok: result.ok, time: Date.now() };
     setState(({ log }) => ({ log: [...log.slice(-MOST_LOGGED), entry] }));
   }
   if (result.text && !quiet) print({ kind: result.ok ? "result" : "error", text: result.text });
-  if (!result.ok && !quiet && !["terminal", "script", "agent"].includes(actor)) setState({ notice: result.text });
+  if (refused?.offer) setState({ offer: { ...refused.offer, message: refused.message } });
+  if (refused && !quiet && !["terminal", "script", "agent"].includes(actor)) setState({ notice: refused.message });
   if (result.ok && !getState().playing) await queriesSettled().then(() => everyPart("settled"));
   return result;
 }

@@ -2,7 +2,7 @@
 
 import type { Job, LiveSource } from "../../api/live";
 import type { ModelInfo, RecordingInfo } from "../../api/messages.generated";
-import { type Batch, Refusal } from "../../api/source";
+import { type Batch, offering, Refusal } from "../../api/source";
 import { parts } from "../workspaces";
 import { notLoaded, server, serverWithModel } from "./sources";
 import { getState, setState, type State } from "./store";
@@ -17,7 +17,7 @@ export interface Undertaking {
 }
 
 export function requireIdle(): void {
-  if (getState().busy) throw new Refusal("The model is still working. Wait for it, or stop it with `cancel`.");
+  if (getState().busy) throw offering("The model is still working. Wait for it, or stop it.", "Stop it", "cancel");
 }
 
 /** Make a recording and log the step. If the connection drops, the job goes on, and this picks it up again. */

@@ -6,8 +6,8 @@ import { type DataSource, Refusal } from "../../api/source";
 import { getState, type State } from "./store";
 import { forgetQueries } from "../../api/queries";
 
-export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or use `connect <url>` to reach a server.";
-export const NO_MODEL = "No model is loaded. Load one first, for example with `load gpt2`.";
+export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or connect to a server.";
+export const NO_MODEL = "No model is loaded. Choose one from the list of models first.";
 
 let current: DataSource | null = null;
 let live: LiveSource | null = null;
@@ -28,7 +28,7 @@ export function server(): LiveSource {
   const { connection, sourceProblem } = getState();
   if (connection === "refused") throw new Refusal(sourceProblem ?? "The server refused the connection.");
   if (!live)
-    throw new Refusal("That needs a model, and this page has none. Start `rikugan serve`, then use `connect <url>`.");
+    throw new Refusal("That needs a model, and this page has none. Start `rikugan serve`, then connect to it.");
   return live;
 }
 

@@ -3,6 +3,7 @@
  * Only the shell's own fields are here: each workspace adds its own to `Work` and `State`, in its state/types.ts.
  */
 
+import type { Offer } from "../../api/source";
 import * as z from "zod/mini";
 import { createStore } from "zustand/vanilla";
 
@@ -51,6 +52,8 @@ export const shellTransient = {
   busy: null as { recording: string; label: string; maxTokens: number } | null,
   playing: false,
   notice: null as string | null,
+  /** What mends the last refusal. It is shown only beside that refusal's message. */
+  offer: null as (Offer & { message: string }) | null,
 };
 
 /** What stays as it is when the page turns to another source. */
