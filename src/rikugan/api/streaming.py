@@ -48,7 +48,7 @@ def stream(
 def _run(p: Prober, x: Any, edits: Any = (), *, template_options: Any = None, **options: Any) -> Iterator[Recording]:
     encoded: Any = encode(p.binding, x, options.pop("bos", None), template_options)
     place_all(edits, p.shape, encoded, len(encoded.ids))
-    return (p.run(encoded, edits, **options) for _ in range(1))  # type: ignore[misc]
+    return (p.run(encoded, edits, **options) for _ in range(1))
 
 
 def _thought(

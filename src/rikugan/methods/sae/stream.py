@@ -31,8 +31,7 @@ class Cursor:
     epoch: int = 0
     buffer: int = 0
     dealt: int = 0
-    """How many batches of this buffer are done. Checkpoints have it under this name."""
-    """Batches taken from that buffer."""
+    """Batches taken from that buffer. Checkpoints have it under this name."""
     digest: str = ""
     """Of the epoch's inputs up to the end of that buffer."""
     cut: int | None = None

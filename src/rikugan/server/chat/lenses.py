@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+from cachetools import LRUCache
 
 from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
@@ -21,7 +24,6 @@ from rikugan.server.chat.transcripts import Transcript, lens_info
 from rikugan.server.errors import BusyError, NotFoundError
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
-from rikugan.server.kept import Kept
 from rikugan.server.messages import FitRequest
 from rikugan.store.artifacts import Store
 from rikugan.views.chat_schema import LensInfo
@@ -41,7 +43,8 @@ class LensService:
         self._prober, self._store = prober, store
         self._on_change = on_change
         self._readers: dict[str, WordReader] = {}
-        self._transcripts = Kept[tuple[str, str], Transcript](_MOST_TRANSCRIPTS)
+        self._transcripts = LRUCache[tuple[str, str], Transcript](_MOST_TRANSCRIPTS)
+        self._lock = threading.Lock()
         binding = prober.binding
         if not binding.classifies and binding.vocabulary.tokenizer is not None:
             self._readers["logit"] = WordReader(prober.lens.logit())
@@ -86,7 +89,8 @@ class LensService:
         """Those that are kept, unless their lens has improved since."""
 
         def one(reader: WordReader) -> Transcript:
-            kept = self._transcripts.get((key, reader.lens.kind))
+            with self._lock:
+                kept = self._transcripts.get((key, reader.lens.kind))
             if kept is not None and (kept.reader is reader or kept.driven):
                 return kept
             return Transcript(key, reader, self._store)
@@ -94,10 +98,14 @@ class LensService:
         return self.keep([one(reader) for reader in self.readers(kinds)])
 
     def keep(self, transcripts: list[Transcript]) -> list[Transcript]:
-        return [self._transcripts.put((each.key, each.reader.lens.kind), each) for each in transcripts]
+        with self._lock:
+            self._transcripts.update({(each.key, each.reader.lens.kind): each for each in transcripts})
+        return transcripts
 
     def forget(self, key: str) -> None:
-        self._transcripts.forget(lambda held: held[0] == key)
+        with self._lock:
+            for kind in (*_FITTED, "logit"):
+                self._transcripts.pop((key, kind), None)
 
     def start_fit(self, jobs: JobQueue, asked: FitRequest) -> Job[None]:
         """Start a fit, or go on from its checkpoint. Each prompt improves the lens that Chat reads with."""

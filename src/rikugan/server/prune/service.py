@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
+
+from cachetools import LRUCache, cached
 
 from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
@@ -26,7 +28,6 @@ from rikugan.server.folders import new_folder
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import Lane
 from rikugan.server.jobs.queue import JobQueue
-from rikugan.server.kept import Kept
 from rikugan.server.prune.calls import call_of, plan_of
 from rikugan.server.prune.messages import (
     Behaviour,
@@ -48,9 +49,9 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 class Pruner:
     def __init__(self, prober: Prober, jobs: JobQueue, folders: Sequence[Path]) -> None:
         self._prober, self._jobs, self._folders = prober, jobs, folders
-        self._results, self._plans = Kept[str, PruneResult](_MOST_RESULTS), Kept[str, PrunePlan](_MOST_PLANS)
+        self._results, self._plans = LRUCache[str, Any](_MOST_RESULTS), LRUCache[str, Any](_MOST_PLANS)
         self._written = Written()
-        self._healing = threading.Lock()
+        self._healing, self._caching = threading.Lock(), threading.Lock()
 
     def start(self, asked: Prune) -> Job[PruneResult]:
         shape, lane = self._prober.shape, _LANES.get(asked.task, "prune")
@@ -58,12 +59,12 @@ class Pruner:
         job = Job[PruneResult]("prune", lane, asked.id, model=shape.fingerprint, subject=asked.task, request=asked)
         options = {"progress": job.report, "cancel": job.cancel}
         if asked.task == "export":
-            find = partial(self._export, asked, self._destination(asked), options)
+            find: Callable[[], PruneResult] = partial(self._export, asked, self._destination(asked), options)
         else:
             key = asked.model_dump_json(include={"task", "count"}) + self._key(asked.plan, asked.corpus)
-            if (known := self._results.get(key)) is not None:
+            if (known := self._known(self._results, key)) is not None:
                 return self._jobs.answer(job, known)
-            find = partial(self._results.remember, key, partial(self._measure, asked, options))
+            find = cached(self._results, lambda: key, self._caching)(partial(self._measure, asked, options))
 
         def work() -> PruneResult:
             job.report(corpora.first_step(asked.corpus))
@@ -75,7 +76,7 @@ class Pruner:
         """For the job `key`. Healing that is still to do takes its turn in a lane, where that id cancels it."""
         job = Job[PrunePlan]("prune", "measure", key, model=self._prober.shape.fingerprint, subject="heal")
         make = partial(self._plan, spec, {"progress": False, "cancel": job.cancel})
-        if spec.heal is None or self._plans.get(self._key(spec)) is not None:
+        if spec.heal is None or self._known(self._plans, self._key(spec)) is not None:
             return await asyncio.to_thread(make)
         await self._jobs.submit(job, make).wait()
         return job.result
@@ -93,16 +94,20 @@ class Pruner:
         if isinstance(named := plan_of(spec), Call):
             return cast(PrunePlan, evaluate(named, self._prober))
         assert named.made_by is not None
-        if (known := self._plans.get(key := self._key(spec))) is not None:
+        if (known := self._known(self._plans, key := self._key(spec))) is not None:
             return known
         while not self._healing.acquire(timeout=_SECONDS_BETWEEN_LOOKS):  # another lane may be healing this very plan
             stop_if_cancelled(options["cancel"])
             if callable(report := options["progress"]):
                 report(Progress(0, None, "waiting for healing"))
         try:
-            return self._plans.remember(key, partial(self._evaluate, named.made_by, options))
+            return cached(self._plans, lambda *_: key, self._caching)(self._evaluate)(named.made_by, options)
         finally:
             self._healing.release()
+
+    def _known(self, cache: LRUCache[str, Any], key: str) -> Any:
+        with self._caching:
+            return cache.get(key)
 
     def _key(self, plan: PlanSpec, corpus: CorpusChoice | None = None) -> str:
         """A file that was changed since is another corpus."""
