@@ -31,9 +31,9 @@ function OtherModel(): ReactNode {
   const version = heldAs(state, model) ? "another version or precision of " : "";
   return (
     <div className="banner" role="status">
-      <span>
+      <span title={model}>
         {current
-          ? `This ${noun} was made by ${version}${model}, which isn't loaded. It can be explored, but not changed.`
+          ? `This ${noun} was made by ${version}${name}, which isn't loaded. It can be explored, but not changed.`
           : `No model is loaded. This ${noun} can be explored, but not changed.`}
       </span>
       <Action line={`load ${quote(model)}`}>Load {name}</Action>
