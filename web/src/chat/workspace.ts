@@ -1,6 +1,6 @@
 import { plural } from "../charts/text";
 import { shownIn } from "../shell/commands/registry";
-import { setState } from "../shell/state/store";
+import { getState, setState, store } from "../shell/state/store";
 import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
 import { Chat } from "./Chat";
 import { ChatBar } from "./ChatBar";
@@ -19,6 +19,7 @@ import { chatTrack } from "./state/track";
 import { saved, transient } from "./state/types";
 
 import type { FitRequest } from "../api/messages.generated";
+import { runDueControl, stopReply } from "./state/speaking";
 
 export const chat: Workspace = {
   name: "chat",
@@ -42,7 +43,11 @@ export const chat: Workspace = {
   transient,
   timeline: { fields: ["chat", "heard", "following"], track: chatTrack, refuse: requireChat },
   link: { write: chatFields, follow: followChatLink },
-  start: keepPace,
+  start() {
+    keepPace();
+    store.subscribe(() => runDueControl(getState()));
+  },
+  stop: stopReply,
   queries: chatQueries,
   ready: () => wordsSettled("any"),
   settled: () => wordsSettled("any"),

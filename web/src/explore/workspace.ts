@@ -21,6 +21,7 @@ import { scene, sceneStarted } from "./state/scene";
 import { currentRun, typedPrompt } from "./state/select";
 import { runTrack } from "./state/track";
 import { saved, transient } from "./state/types";
+import { server } from "../shell/state/sources";
 
 export const explore: Workspace = {
   name: "explore",
@@ -61,6 +62,14 @@ export const explore: Workspace = {
   queries: detailQueries,
   ready: sceneStarted,
   settled: () => sceneStarted().then(() => scene.settled()),
+  stop() {
+    // A generation that this tab only follows, as after a reload.
+    const { busy, loaded, connection } = getState();
+    const info = busy || connection === "replay" ? undefined : loaded?.info;
+    const growing = info?.stop_reason === null && info.tokens.length > info.n_positions;
+    if (growing) void server().jobs.cancel(info.id);
+    return growing;
+  },
   onSource: ({ display, tourStep, flights }) => ({ display, tourStep, flights: flights + 1 }),
   onStatus: followStatus,
   onReplay: ({ info }) => adopt(info.id),
