@@ -114,10 +114,11 @@ const Note = ({ title, children, again }: { title: string; children?: ReactNode;
 );
 
 export function ResultView({ entry }: { entry: Entry }): ReactNode {
-  const state = useFields("probe", "outcomes", "outcomeProblems", "connection", "status", "attached");
+  const state = useFields("probe", "methods", "outcomes", "outcomeProblems", "connection", "status", "attached");
   const [shown, answer] = [shownOf(state), answerOf(state)];
   const [outcome, lost] = [state.outcomes[entry.request.id], state.outcomeProblems[entry.request.id]];
-  const { said } = entry.request.options ?? {};
+  const explainer = state.methods.find(({ id }) => id === entry.request.method);
+  const said = entry.request.options?.[explainer?.explains_with ?? ""];
   const absence = () => {
     if (lost)
       return (

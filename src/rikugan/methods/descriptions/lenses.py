@@ -7,7 +7,6 @@ from typing import Any
 
 from rikugan.core.results.description import Coordinate, Entries, FigureSpec, Quantity, ResultDescription, TopWords
 from rikugan.core.results.result import ProbeResult
-from rikugan.core.text import visible
 from rikugan.methods.descriptions.common import layer_coordinate
 
 _SCORES = {"probs": ("probability", "share"), "cosines": ("cosine", "spread")}
@@ -28,7 +27,7 @@ def described_readout(result: ProbeResult) -> ProbeResult:
         return Quantity(name=name, title=title, **{"units": units, "scale": scale, "ablatable": False, **more})
 
     def following(tensor: str, what: str, index: int, **more: Any) -> Quantity:
-        titles = [f"{what} of {visible(own[index])}" for own in words]
+        titles = [f"{what} of {own[index]!r}" for own in words]
         name, at = f"{tensor}_{index + 1}" if index else tensor, {"token": index}
         return quantity(name, titles[0], tensor=tensor, at=at, example_titles=titles if many else [], **more)
 

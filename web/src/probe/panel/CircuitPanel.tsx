@@ -41,7 +41,7 @@ function Size({ shown: { entry, outcome }, graph }: Props): ReactNode {
   const unmeasured = outcome.final ? "not measured" : "being measured";
   const lines = curve?.quantity.lines ?? [];
   return (
-    <section aria-label={title}>
+    <section aria-label={title} className="graph-size">
       <header>
         <h2>
           {title} <span className="mono accent">{curve && cell !== null && valueText(curve, cell, 3)}</span>{" "}

@@ -123,11 +123,6 @@ function History(): ReactNode {
           </div>
         );
       })}
-      {entries.length > 0 && (
-        <p className="faint small-print">
-          Saving keeps their pairs and settings, to run again. To keep a result's numbers, download its CSV or File.
-        </p>
-      )}
     </section>
   );
 }

@@ -38,16 +38,19 @@ function nodeTip(node: GraphNode, edges: Edge[]): string[] {
   return [node.name, `${count((edge) => edge.to.includes(node))} in, ${count((edge) => edge.from === node)} out`];
 }
 
-function DiagramLegend({ scale, drawn, count }: { scale: Scale; drawn: number; count: number }): ReactNode {
+const INPUTS = [
+  ["q", "into Q"],
+  ["k", "into K"],
+  ["v", "into V, an MLP or the logits"],
+];
+
+function DiagramLegend({ scale, graph: { edges, count } }: { scale: Scale; graph: Graph }): ReactNode {
+  const [drawn, dashed] = [edges.length, edges.some(({ input }) => input in DASHES)];
   return (
     <div className="legend">
       <ColourBar scale={scale} />
       <div className="marks wrap faint">
-        {[
-          ["q", "into Q"],
-          ["k", "into K"],
-          ["v", "into V, an MLP or the logits"],
-        ].map(([input = "", meaning]) => (
+        {(dashed ? INPUTS : []).map(([input = "", meaning]) => (
           <span key={input}>
             <svg className="stroke" viewBox="0 0 24 6">
               <path d="M0 3h24" strokeDasharray={DASHES[input]} />
@@ -176,7 +179,7 @@ export function Diagram({ shown: { entry }, graph }: { shown: Shown; graph: Grap
       <div className="plot">
         <Drawing graph={graph} placed={placed} picked={entry.look.picked} scale={scale} />
       </div>
-      <DiagramLegend scale={scale} drawn={edges.length} count={count} />
+      <DiagramLegend scale={scale} graph={graph} />
     </div>
   );
 }
