@@ -22,6 +22,8 @@ export const isLost = (error: unknown): boolean => hasCode(error, "Interrupted")
 
 /** `start` and `follow` resolve when the job is complete or cancelled, and reject if it is refused or fails. */
 export class JobClient {
+  /** Resolves when the server has the latest `cancel`, and rejects if it can't be reached. */
+  lastCancel: Promise<unknown> = Promise.resolve();
   private readonly followed = new Set<string>();
   private readonly waiting = new Set<() => void>();
 
@@ -54,7 +56,8 @@ export class JobClient {
 
   /** One job, or with null all of the server's. Whoever follows it hears how it ends, so this never rejects. */
   async cancel(id: string | null): Promise<void> {
-    await this.ask({ type: "cancel", recording: id }).catch(() => undefined);
+    this.lastCancel = this.ask({ type: "cancel", recording: id });
+    await this.lastCancel.catch(() => undefined);
   }
 
   /** Await `first`. Whenever the connection drops after the server has `taken` the job, go on with `again`. */
@@ -71,6 +74,7 @@ export class JobClient {
   reconnected(): void {
     for (const wake of this.waiting) wake();
     this.waiting.clear();
+    this.lastCancel = Promise.resolve();
   }
 
   private reconnection(): Promise<boolean> {

@@ -6,7 +6,19 @@ import { parts, workspaceNamed } from "../workspaces";
 import { atFirst } from "./arguments";
 import type { Command } from "./registry";
 
-const NOTHING = "Nothing is running.";
+/** Returns whether there was anything to stop. */
+function stop(which: "load" | "all" | null): boolean {
+  const { busy, status, workspace } = getState();
+  if (which === "all") {
+    for (const part of parts) part.stop?.();
+    void server().jobs.cancel(null);
+    return true;
+  }
+  if (!which && workspaceNamed(workspace).stop?.()) return true;
+  const id = (which ? null : busy?.recording) ?? status?.loading?.id;
+  if (id) void server().jobs.cancel(id);
+  return id !== undefined || (!which && parts.some((part) => part.stop?.()));
+}
 
 export const cancelCommand: Command = {
   name: "cancel",
@@ -19,14 +31,8 @@ export const cancelCommand: Command = {
   async run(args) {
     const which = args.left ? args.choice("what to stop", ["load", "all"]) : null;
     args.end();
-    const { busy, status, workspace } = getState();
-    if (which === "all") {
-      for (const part of parts) part.stop?.();
-      return (await server().jobs.cancel(null), "");
-    }
-    if (!which && workspaceNamed(workspace).stop?.()) return "";
-    const id = (which ? null : busy?.recording) ?? status?.loading?.id;
-    if (id) return (await server().jobs.cancel(id), "");
-    return !which && parts.some((part) => part.stop?.()) ? "" : NOTHING;
+    if (!stop(which)) return "Nothing is running.";
+    await server().jobs.lastCancel;
+    return "";
   },
 };
