@@ -156,6 +156,7 @@ def test_every_kind_of_result_has_the_call_that_makes_it_again(llama):
         llama.sweep(FIRST, {"one": iter([zeroed])}, ITS_METRIC, progress=False),
         llama.causal.faithfulness(llama.causal.circuit(scores, 5)).run(PAIRS),
         llama.lens.jacobian([1]).fit(["a b " * 12]).run(FIRST),
+        llama.sae.topk("blocks.1.hook_resid_post", 16, 2).fit(["a b c d " * 6] * 8, tokens=64, batch=16).run(FIRST),
         llama.prune.block_influence(["a b " * 12]),
     ]
     assert repr(results[1].call) == "p.grad('a b a', rk.LogitDiff(' a', ' b'), 'attn.hook_z')"
