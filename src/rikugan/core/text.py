@@ -1,9 +1,10 @@
-"""Text from users and models, made safe to print."""
+"""Text from users and models: made safe to print, and joined with the right spaces."""
 
 from __future__ import annotations
 
 import html
 import re
+import unicodedata
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKDOWN = re.compile(
@@ -34,3 +35,12 @@ def markdown_text(text: object) -> str:
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote inside a sentence."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def lacks_space(ending: str, answer: str) -> bool:
+    """Whether an answer would be joined to the last character of its prompt, in a script that puts spaces there."""
+    return _in_a_word(answer[:1]) and (_in_a_word(ending) or ending in tuple(".,:;!?)"))
+
+
+def _in_a_word(character: str) -> bool:
+    return character.isalnum() and unicodedata.east_asian_width(character) not in ("W", "F")

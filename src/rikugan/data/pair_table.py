@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from rikugan.core.errors import Advice, ArgumentError, ColumnError, FileError, did_you_mean
-from rikugan.core.spacing import lacks_space
+from rikugan.core.text import lacks_space
 from rikugan.data import conversations, records
 from rikugan.data.json_rows import json_rows, list_in
 from rikugan.data.records import Record, normal_name

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rikugan.core.errors import PromptError, RikuganWarning
 from rikugan.core.metrics import Answer, Metric, Score, Term, as_metric
 from rikugan.core.results.notices import CodedText
-from rikugan.core.spacing import lacks_space
+from rikugan.core.text import lacks_space
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 
