@@ -19,6 +19,8 @@ class CheckRow:
 
 @dataclass(frozen=True, repr=False)
 class CheckReport:
+    """Made by `p.check`. It iterates over its rows, and is true if every test passed."""
+
     model: str
     dtype: str
     rows: tuple[CheckRow, ...]

@@ -99,6 +99,14 @@ class Corpus:
         return not isinstance(self._items, Iterator)
 
     def documents(self) -> Iterator[Document]:
+        """Read the documents one by one, before any tokenizer.
+
+        Returns:
+            An iterator of each one's `place`, for messages, and its `content`: pieces of text, a chat or token ids.
+
+        Example:
+            >>> [document.place for document in rk.Corpus("book.txt").documents()]
+        """
         if not self._named:
             yield from self._reading.of_items(self._items, "The corpus")
         for named in self._named:

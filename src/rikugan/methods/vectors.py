@@ -31,6 +31,8 @@ _LAST = ((-1,), "last")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SteeringVector:
+    """Made by `p.steering_vector`: a direction in the residual stream of each of some layers."""
+
     prober: Runner
     vectors: dict[int, Tensor]
     """By layer, [d_model]."""

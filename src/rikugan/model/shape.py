@@ -48,6 +48,8 @@ class LayerShape:
 
 @dataclass(frozen=True)
 class ModelShape:
+    """`p.shape`: a model's name, identity and sizes. Recordings keep it, so it needs no weights."""
+
     name: str
     revision: str | None
     family: str

@@ -134,7 +134,17 @@ class Recording:
         return self.recipe.stop_reason
 
     def frame_position(self, frame: int) -> int:
-        """The last position of a frame."""
+        """Find the last position of a frame.
+
+        Args:
+            frame: 0 is the end of the prompt. Negative ones count from the last.
+
+        Returns:
+            The position.
+
+        Example:
+            >>> rec.predictions(rec.frame_position(0))
+        """
         return self.prompt_length - 1 + index_in(frame, self.n_frames, "frame", negative=True)
 
     def frame(self, frame: int) -> Recording:

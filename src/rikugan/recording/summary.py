@@ -19,6 +19,8 @@ TOP = 20
 
 
 class Prediction(NamedTuple):
+    """One candidate for the next token, or one class."""
+
     id: int
     token: str
     prob: float

@@ -45,6 +45,8 @@ _INCOMPLETE = 0.1
 
 
 class Attribution(GradientMap):
+    """Made by `p.attention.attribution`. `run` integrates the gradient along each layer's attention."""
+
     kind, title, quantity = "attribution", "Attention attribution", "attribution, in the metric's units"
 
     def __init__(self, binding: Binding, layers: Layers = None, steps: int = 16, full: bool = False) -> None:

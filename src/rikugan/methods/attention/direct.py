@@ -61,6 +61,8 @@ _MLP = _Sublayer("mlp", "neuron", sites.MLP_OUT, sites.MLP_POST)
 
 
 class DirectLogits(ScoredReading):
+    """Made by `p.attention.direct_logits`. `run` gives what each part adds to the logits directly."""
+
     kind, title, quantity = "direct_logits", "Direct logit attribution", "direct contribution, logits"
 
     def __init__(self, binding: Binding, neurons: bool = False) -> None:

@@ -31,6 +31,8 @@ _STABILISER = 1e-9
 
 
 class DeepTaylor(Relevance):
+    """Made by `p.attention.dtd`. `run` gives each input token's relevance."""
+
     kind, title, quantity = "dtd", "DTD", "relevance"
 
     @classmethod

@@ -21,6 +21,8 @@ from rikugan.model.sites import Site
 
 
 class GradCam(GradientMap):
+    """Made by `p.attention.grad_cam`. `run` weighs each head's pattern by its mean gradient."""
+
     kind, title, quantity = "grad_cam", "Grad-CAM", "attention × mean gradient"
 
     def __init__(self, binding: Binding, layers: Layers = None) -> None:

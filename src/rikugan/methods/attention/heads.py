@@ -41,6 +41,8 @@ _NO_REPEATS = CodedText(
 
 
 class HeadScores(AttentionMethod):
+    """Made by `p.attention.head_scores`. `run` scores every head."""
+
     kind, title, quantity = "head_scores", "Head scores", "mean attention weight"
 
     def __init__(self, binding: Binding, layers: Layers = None, length: int | None = None, seed: int = 0) -> None:

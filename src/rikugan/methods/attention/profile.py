@@ -35,6 +35,8 @@ _HEADS = ("layer", "head")
 
 
 class Profile(AttentionMethod):
+    """Made by `p.attention.profile`. `run` describes where the heads attend."""
+
     kind, title, quantity = "profile", "Attention profile", "mean attention weight"
 
     def __init__(

@@ -21,6 +21,8 @@ from rikugan.model.binding.binding import Binding
 
 
 class Relevance(GradientMap):
+    """Made by `p.attention.relevance`. `run` gives each input token's relevance."""
+
     kind, title, quantity = "relevance", "Relevance", "relevance"
 
     @classmethod

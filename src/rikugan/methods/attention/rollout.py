@@ -54,6 +54,8 @@ def broken_chain(binding: Binding, layers: Sequence[int]) -> str | None:
 
 
 class Rollout(AttentionMethod):
+    """Made by `p.attention.rollout`. `run` multiplies the layers' patterns together."""
+
     kind, title, quantity = "rollout", "Rollout", "share of rolled-out attention"
 
     def __init__(self, binding: Binding, layers: Layers = None, position: int | None = None) -> None:

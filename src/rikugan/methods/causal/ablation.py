@@ -55,6 +55,8 @@ Mode = Literal["zero", "mean", "resample"]
 
 
 class Ablation(Replacing):
+    """Made by `p.causal.ablate`. `run` sweeps it, and `edits` gives it as edits."""
+
     def __init__(
         self, binding: Binding, site: str, over: Over, layers: Layers, mode: Mode, seed: int = 0, **choice: Any
     ) -> None:

@@ -68,6 +68,8 @@ _FAR_FROM_LINEAR = CodedText(
 
 
 class AttributionPatching(Patching):
+    """Made by `p.causal.attribution_patch`. `run` estimates each patch's effect from gradients."""
+
     def __init__(self, *arguments: Any, confirm: int, **choice: Any) -> None:
         super().__init__(*arguments, **choice)
         if self.joint:

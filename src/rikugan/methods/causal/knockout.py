@@ -46,6 +46,8 @@ _OVER = ("layer", "head", "key")
 
 
 class AttentionEdit:
+    """Made by `knockout`, `reweight` and `temperature`. `run` sweeps it, and `edits` and `generate` apply it."""
+
     def __init__(
         self,
         prober: Runner,

@@ -69,6 +69,8 @@ class Pairing:
 
 
 class Patching(Replacing):
+    """Made by `p.causal.patch`. `run` sweeps it over pairs of prompts."""
+
     def __init__(
         self, binding: Binding, site: str, over: Over, layers: Layers, pairing: Pairing, **choice: Any
     ) -> None:

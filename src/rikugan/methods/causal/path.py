@@ -52,6 +52,8 @@ def why_no_paths(shape: ModelShape) -> str | None:
 
 
 class PathPatching:
+    """Made by `p.causal.path`. `run` tests chosen senders, and `sweep` each in turn."""
+
     binding = UpToDate[Binding]()
 
     def __init__(

@@ -34,6 +34,8 @@ from rikugan.model.sites import Site
 
 
 class Steering:
+    """Made by `p.causal.steer`. `run` sweeps it, and `edits` gives it as edits."""
+
     binding = UpToDate[Binding]()
 
     def __init__(

@@ -52,6 +52,8 @@ _SELECTION: Selection = "connected"
 
 
 class EdgeAttribution:
+    """Made by `p.causal.eap` and `eap_ig`. `run` scores every edge, and `discover` also chooses a circuit."""
+
     _binding = UpToDate[Binding]()
     _wiring = UpToDate[Wiring]()
 

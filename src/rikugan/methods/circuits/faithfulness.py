@@ -123,6 +123,8 @@ def prefixes(ranking: Ranking, sizes: Sequence[int]) -> list[Tensor]:
 
 
 class Faithfulness:
+    """Made by `p.causal.faithfulness`. `run` tests circuits on the real model."""
+
     _wiring = UpToDate[Wiring]()
 
     def __init__(

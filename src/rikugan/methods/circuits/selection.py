@@ -41,10 +41,12 @@ class Circuit:
 
     @property
     def edges(self) -> tuple[str, ...]:
+        """Their names, such as "embed->mlp0"."""
         return tuple(self.graph.names(torch.tensor(self.indices, dtype=torch.long)))
 
     @property
     def fraction(self) -> float:
+        """Its share of all the graph's edges."""
         return len(self) / self.graph.n_edges
 
     @property
@@ -54,6 +56,7 @@ class Circuit:
 
     @property
     def mlps(self) -> tuple[int, ...]:
+        """The layers whose MLP an edge leaves or enters."""
         return tuple(node.layer or 0 for node in self._nodes() if node.kind == "mlp")
 
     def _nodes(self) -> list[Node]:

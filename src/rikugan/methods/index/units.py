@@ -52,6 +52,8 @@ class Quantile:
 
 @dataclass(frozen=True, repr=False)
 class IndexedUnit:
+    """What an index holds of one neuron or feature. It prints as its examples."""
+
     unit: int
     label: str | None
     density: float

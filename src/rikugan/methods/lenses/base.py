@@ -64,6 +64,7 @@ class Lens(ABC):
 
     @property
     def layers(self) -> tuple[int, ...]:
+        """The layers that it reads."""
         return self._asked or tuple(range(self.prober.shape.n_layers))
 
     def require_current(self) -> None:

@@ -15,6 +15,8 @@ from rikugan.methods.lenses.base import Lens
 
 
 class EmbedLens(Lens):
+    """Made by `p.lens.embed`. It reads a stream as the nearest input embeddings."""
+
     kind = "embed"
     quantity = "cosines"
 

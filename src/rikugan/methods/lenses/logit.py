@@ -29,6 +29,8 @@ from rikugan.recording.recording import Recording
 
 
 class LogitLens(Lens):
+    """Made by `p.lens.logit`. It reads a stream through the model's final norm and unembedding."""
+
     kind = "logit"
 
     def transport(self, stream: Tensor, layer: int) -> Tensor:

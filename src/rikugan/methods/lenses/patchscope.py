@@ -30,6 +30,8 @@ _TOKENS_AT_ONCE = 1024
 
 
 class Patchscope(Lens):
+    """Made by `p.lens.patchscope`. It reads a stream by putting it into a target prompt."""
+
     kind = "patchscope"
 
     def __init__(

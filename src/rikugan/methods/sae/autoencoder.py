@@ -29,6 +29,8 @@ from rikugan.model.stamp import ModelStamp
 
 
 class SparseAutoencoder:
+    """A trained dictionary with its model. `p.sae.load` gives one, and so does a `fit`."""
+
     def __init__(self, binding: Binding, dictionary: Dictionary, measured: quality.DictionaryQuality) -> None:
         self._binding = binding
         self.dictionary = dictionary

@@ -37,6 +37,8 @@ _USUAL_STEPS = 1000
 
 
 class DictionaryTrainer:
+    """Made by `p.sae.topk` and its like. `fit` trains it."""
+
     def __init__(self, binding: Binding, learner: Learner, sites: list[Site], *, skip: bool = False) -> None:
         self._binding, self._learner, self._sites, self._skip = binding, learner, sites, skip
         self._widths = [width_of(binding.shape, site) for site in sites]

@@ -14,6 +14,8 @@ from rikugan.core.memory import free_memory
 
 @dataclass(frozen=True, repr=False)
 class Estimate:
+    """The memory that something would take, beside what is free. It prints as a sentence."""
+
     what: str
     n_bytes: int
     free_bytes: int
@@ -21,6 +23,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
+        """Whether that much is free."""
         return self.n_bytes <= self.free_bytes
 
     @property
