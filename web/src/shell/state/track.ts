@@ -1,6 +1,5 @@
 /** What the playhead runs along in each workspace. The timeline's commands, keys, clock and controls know only this. */
 
-import { tokenAt } from "../../chat/state/select";
 import type { State } from "./store";
 import { workspaceNamed } from "../workspaces";
 
