@@ -26,8 +26,8 @@ from rikugan.methods.attention.facade import Attention
 from rikugan.methods.causal.facade import Causal
 from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.variants import Variants, sweep_variants
-from rikugan.methods.index import building, locations
-from rikugan.methods.index.reading import Index
+from rikugan.methods.index import building
+from rikugan.methods.index.reading import Index, find_indexes
 from rikugan.methods.index.tally import IndexSettings
 from rikugan.methods.lenses.facade import Lenses
 from rikugan.methods.lenses.live import reply_parts
@@ -180,7 +180,7 @@ class Prober(Runner):
         Example:
             >>> p.indexes("my-index")
         """
-        return locations.indexes(self.binding.latest(read=True).shape, elsewhere)
+        return find_indexes(self.binding.latest(read=True).shape, elsewhere)
 
     @records_call
     def steering_vector(

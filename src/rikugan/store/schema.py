@@ -63,6 +63,7 @@ class SavedRun(BaseModel):
     """A row of Explore's list of runs. `origin`, `shown` and `baseline` are ids of recordings."""
 
     number: int
+    name: str = ""
     model: str
     origin: str
     """As it was made."""

@@ -1,6 +1,6 @@
 /** Explore's part of the header: a prompt to run or continue. */
 
-import { type ReactNode, type SyntheticEvent, useState } from "react";
+import { type ReactNode, type SyntheticEvent, useEffect, useState } from "react";
 
 import { ThinkingSwitch } from "../chat/ThinkingSwitch";
 import { DEFAULT_TOKENS } from "./commands/running";
@@ -10,12 +10,20 @@ import { Attachment } from "../shell/Attachment";
 import { Action, click } from "../shell/widgets/controls";
 import { useFields, useSelect } from "../shell/widgets/useFields";
 
+let unsent = false;
+
+/** Whether an example may take the box. It asks if that would lose a prompt that was typed and never run. */
+export const mayReplacePrompt = (): boolean => !unsent || confirm("Replace the prompt that you typed and haven't run?");
+
 /** The box follows the run on show, except while it is being typed in. */
 function useDraft() {
   const shown = useSelect(typedPrompt);
   const [draft, setDraft] = useState({ ...shown, typing: false, touched: false });
   if (draft.origin !== shown.origin)
     setDraft({ ...draft, ...(draft.typing ? { origin: shown.origin } : { ...shown, touched: false }) });
+  useEffect(() => {
+    unsent = Boolean(draft.text) && draft.text !== shown.text && draft.touched;
+  });
   return [draft, (changes: Partial<typeof draft>) => setDraft((before) => ({ ...before, ...changes }))] as const;
 }
 

@@ -20,7 +20,7 @@ from rikugan.jobs.checkpoints import Checkpoint, OtherCorpusError, checkpointing
 from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.jobs.executor import Executor
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
-from rikugan.methods.index import indexfile, locations
+from rikugan.methods.index import indexfile
 from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index
 from rikugan.methods.index.scanning import Scan
@@ -28,6 +28,7 @@ from rikugan.methods.index.tally import IndexSettings, Tally
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
+from rikugan.store.artifacts import INDEXES, Store
 
 WINDOW = 128
 SAVE_SECONDS = 30.0
@@ -58,7 +59,7 @@ def build(
     info = IndexInfo(job_stamp(binding), scan.site.name, digest, kind, scan.n_units, scan.signed, scan.settings)
     size = 3 * scan.n_units * scan.settings.bytes_per_unit(signed=scan.signed)
     require_memory(size, f"An index of {scan.n_units:,} units", "Keep fewer examples, or less context around them.")
-    folder = locations.own_folder(info) if out is None else Path(out).expanduser()
+    folder = _own_folder(info) if out is None else Path(out).expanduser()
     with (
         executor_for(binding, cluster, cancel) as executor,
         checkpointing(make_folder(folder) / indexfile.INDEX, None, SAVE_SECONDS) as checkpoint,
@@ -70,7 +71,7 @@ def build(
         if saved is not None:
             require_same_outputs(saved.model, info.model, binding, _REBUILD)
         elif out is None:
-            locations.inherit_labels(folder, info, binding.shape, asked=rebuild)
+            _inherit_labels(folder, info, binding.shape, asked=rebuild)
         try:
             _extend(checkpoint, saved or info, scan, corpus, executor, report)
         except OtherCorpusError:
@@ -80,6 +81,20 @@ def build(
                 f"start with them. To go on, give that corpus and window, with anything new after it. " + _REBUILD
             ) from None
     return Index(folder)
+
+
+def _own_folder(info: IndexInfo) -> Path:
+    return Store().path(INDEXES, f"{info.site}-{info.dictionary or 'neurons'}", info.model.fingerprint)
+
+
+def _inherit_labels(folder: Path, info: IndexInfo, shape: ModelShape, *, asked: bool) -> None:
+    """An index of format version 1 lies under another name. Unless `asked`, it must be sure to be this model's."""
+    sampled = shape.identity and shape.identity.sampled
+    older = _own_folder(replace(info, model=replace(info.model, fingerprint=sampled or "")))
+    if sampled and (older / indexfile.LABELS).exists() and not (folder / indexfile.LABELS).exists():
+        with suppress(FileError):
+            if asked or Index(older).info.model.doubt(shape, "index") is None:
+                shutil.copy(older / indexfile.LABELS, folder / indexfile.LABELS)
 
 
 def _scan_of(shape: ModelShape, units: Any, settings: IndexSettings) -> Scan:

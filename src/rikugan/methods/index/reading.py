@@ -28,7 +28,9 @@ from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.editing import AFTER_FIRST
 from rikugan.methods.steering import GenerationOptions, SteeringResult, steered
 from rikugan.model.inputs.chat import TemplateOptions
+from rikugan.model.shape import ModelShape
 from rikugan.recording.recording import Recording
+from rikugan.store.artifacts import INDEXES, Store
 
 _SHOWN_TOKENS = 3
 
@@ -314,3 +316,20 @@ class Index:
 
 def _holds(label: str, query: str) -> bool:
     return matching.plain(query) in label.casefold()
+
+
+def find_indexes(shape: ModelShape, elsewhere: Iterable[PathLike] = ()) -> list[Index]:
+    """This model's, in the order of their sites. Each of `elsewhere` is an index, or a folder of them."""
+    places = [Store().folder(INDEXES), *(Path(place).expanduser() for place in elsewhere)]
+    patterns = (indexfile.INDEX, f"*/{indexfile.INDEX}")
+    files = (file for place in places for pattern in patterns for file in sorted(place.glob(pattern)))
+    order, found = [site.name for site in shape.sites], []
+    for folder in dict.fromkeys(file.parent.resolve() for file in files):
+        try:
+            index = Index(folder)
+            if (info := index.info).model.matches(shape) and info.site in order:
+                info.model.require_same(shape, "index")  # warns where it can't be sure
+                found.append((order.index(info.site), index))
+        except FileError as error:
+            warnings.warn(f"An index was passed over. {error}", RikuganWarning, stacklevel=2)
+    return [index for _, index in sorted(found, key=lambda pair: pair[0])]

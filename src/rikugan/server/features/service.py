@@ -17,8 +17,8 @@ from rikugan.core.call import Call, Reference, call
 from rikugan.core.errors import ArgumentError, FileError, RikuganWarning
 from rikugan.data.sampled import Written
 from rikugan.engine import capture, sinks
-from rikugan.methods.index import locations, using
-from rikugan.methods.index.reading import Index
+from rikugan.methods.index import using
+from rikugan.methods.index.reading import Index, find_indexes
 from rikugan.methods.sae import promotion
 from rikugan.model import sites
 from rikugan.model.inputs.prompts import Encoded
@@ -45,7 +45,7 @@ class Indexes:
     def listed(self, prober: Prober) -> list[IndexEntry]:
         entries = []
         # Not `prober.indexes`, which waits for the model to read its weights. Using a unit on a recording does that.
-        for index in locations.indexes(prober.shape, discovery.index_folders(self._folders)):
+        for index in find_indexes(prober.shape, discovery.index_folders(self._folders)):
             try:
                 entries.append(self._entry(index, prober))
             except FileError as error:

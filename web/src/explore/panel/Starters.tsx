@@ -4,7 +4,8 @@ import type { ReactNode } from "react";
 
 import { EXAMPLES } from "../commands/tour";
 import { quote } from "../../charts/text";
-import { Action } from "../../shell/widgets/controls";
+import { mayReplacePrompt } from "../PromptBox";
+import { Action, click } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 
 const HINTS = {
@@ -26,7 +27,7 @@ export function Starters(): ReactNode {
           </header>
           <div className="row wrap">
             {EXAMPLES.map(({ title, line }) => (
-              <Action key={title} line={line}>
+              <Action key={title} line={line} perform={() => mayReplacePrompt() && click(line)}>
                 {title}
               </Action>
             ))}
