@@ -12,7 +12,8 @@ from .test_prune import BENCH, BOOK, NO_WEBGL, TEXT, button
 
 COVERED = """button => {
     const { left, right, top, bottom } = button.getBoundingClientRect();
-    return [left + 2, right - 2].some(x => document.elementFromPoint(x, (top + bottom) / 2)?.closest("button") !== button);
+    const at = x => document.elementFromPoint(x, (top + bottom) / 2)?.closest("button");
+    return at(left + 2) !== button || at(right - 2) !== button;
 }"""
 
 
