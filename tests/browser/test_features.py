@@ -277,7 +277,8 @@ def test_the_card_outlives_a_reload_but_not_its_model_and_mistakes_are_named(ope
 
 
 @pytest.mark.slow
-def test_a_transcoder_is_picked_from_the_list_indexed_ablated_and_steered_with(open_tab, site):
+def test_a_transcoder_is_picked_from_the_list_indexed_ablated_and_steered_with(open_tab, site, monkeypatch):
+    monkeypatch.chdir(site.folder)  # the script builds the index again, from files that it knows by name
     (site.folder / "coders").mkdir()
     coder = site.p.sae.transcoder(1, features=24, k=4, skip=True).fit([TEXT], tokens=2000, progress=False)
     coder.save(site.folder / "coders" / "mlp 1.sae")

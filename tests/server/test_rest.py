@@ -96,7 +96,7 @@ def test_unload_frees_the_model_and_keeps_its_recordings_for_the_next_load(tmp_p
         assert http.get("/recording/frame/3").json() == before
         assert "weights" in http.get("/inspect/head/0/0").json()["note"]
         refused = http.post("/inference/run", json={"prompt": "a"})
-        assert (refused.status_code, "`load gpt2`" in refused.text) == (409, True)
+        assert (refused.status_code, refused.json()["remedy"]) == (409, {"action": "load_model", "subject": "gpt2"})
 
         assert http.post("/models/lab/tiny/load").json()["n_layers"] == 3
         assert http.get(f"/inspect/head/0/0?recording={key}").json()["connections"]

@@ -15,7 +15,7 @@ LARGEST = 10**12
 _MOST_BITS = 128  # NumPy's own seeds have so many
 
 
-RemedyAction = Literal["rebuild_index", "fit_lens", "load_model", "new_chat", "replace_investigation"]
+RemedyAction = Literal["rebuild_index", "fit_lens", "load_model", "new_chat"]
 
 
 class Remedy(NamedTuple):
@@ -23,7 +23,7 @@ class Remedy(NamedTuple):
 
     action: RemedyAction
     subject: str = ""
-    """The kind of lens, or the name of the model or the investigation."""
+    """The kind of lens, or the model's name."""
 
 
 class Advice(str):

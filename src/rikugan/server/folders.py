@@ -45,6 +45,6 @@ def model_source(name: str, folders: Sequence[Path]) -> str:
     if not inside or is_folder_name(full_id(name)):
         raise ForbiddenError(
             f"{name} is not a folder inside those that this server may read, or it is hidden. "
-            "Start the server with --dir to allow it."
+            "Choose one inside them. Whoever starts the server sets them, with --dir."
         )
     return name

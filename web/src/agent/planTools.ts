@@ -143,7 +143,7 @@ const prepareExport = defineTool({
     const state = getState();
     const drawer = { export_drawer_open: requireBench().exportOpen, on_show: onShow() };
     return open
-      ? { ...drawer, plan: planDocument(state), command: shellCommand(state), python: pythonCode(state) }
+      ? { ...drawer, plan: planDocument(state), command: shellCommand(state), python: await pythonCode(state) }
       : drawer;
   },
 });

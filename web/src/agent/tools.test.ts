@@ -31,6 +31,7 @@ const server = {
   cancelled: [] as string[],
   hangs: false,
   json: async () => ({ problem: null, layer_parameters: SCORE.map(() => 100), fixed: [0], export_folder: "out" }),
+  text: async () => "import rikugan as rk",
   close: () => undefined,
   jobs: {
     cancel: async (id: string) => void server.cancelled.push(id),

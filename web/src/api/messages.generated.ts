@@ -305,6 +305,7 @@ export interface Exported {
   folder: string;
   files: string[];
   size_bytes: number;
+  python: string;
 }
 
 export interface Fact {
@@ -798,7 +799,7 @@ export interface ReferenceLine {
 }
 
 export interface RemedyInfo {
-  action: "rebuild_index" | "fit_lens" | "load_model" | "new_chat" | "replace_investigation";
+  action: "rebuild_index" | "fit_lens" | "load_model" | "new_chat";
   subject: string;
 }
 

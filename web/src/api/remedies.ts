@@ -7,7 +7,6 @@ const OFFERS: Record<RemedyInfo["action"], (subject: string) => Offer | null> = 
   fit_lens: (lens) => ({ label: `Fit a ${lens} lens`, line: `lens fit ${JSON.stringify(lens)}` }),
   load_model: (name) => ({ label: `Load ${name.split("/").at(-1)}`, line: `load ${JSON.stringify(name)}` }),
   new_chat: () => ({ label: "Start a new chat", line: "chat new" }),
-  replace_investigation: (name) => ({ label: "Replace it", line: `save ${JSON.stringify(name)} --replace` }),
   // The form that asked for the index knows the command.
   rebuild_index: () => null,
 };

@@ -2,11 +2,13 @@
 
 import { type ReactNode, useEffect, useRef, useState } from "react";
 
+import { fetchQuery, keyOf, type Query } from "../api/queries";
+import { messageOf } from "../api/source";
 import { dispatch } from "../shell/commands";
 import { type DocumentName, DOCUMENTS } from "./commands/pruneWork";
 import { bytes, plural, quote } from "../charts/text";
 import { SAMPLED } from "./state/acting";
-import { defaultFolder } from "./state/documents";
+import { defaultFolder, pythonQuery } from "./state/documents";
 import { isExporting, planSpec, planText } from "./state/select";
 import type { Bench } from "./state/types";
 import { useFields, useSelect } from "../shell/widgets/useFields";
@@ -41,16 +43,31 @@ function Outcome({ bench }: { bench: Bench }): ReactNode {
           {plural(exported.files.length, "file")}, {bytes(exported.size_bytes)}
         </span>
       </p>
-      <code>AutoModelForCausalLM.from_pretrained({quote(exported.folder)})</code>
+      <code>{exported.python || exported.folder}</code>
     </div>
   );
+}
+
+/** Null while it is on its way. What was fetched for another plan or folder is never shown. */
+function useFetched(query: Query<string> | null): string | null {
+  const [answer, setAnswer] = useState({ key: "", text: "" });
+  const key = query && keyOf(query);
+  useEffect(() => {
+    if (!query || !key) return;
+    const left = new AbortController();
+    const show = (text: string) => void (left.signal.aborted || setAnswer({ key, text }));
+    void fetchQuery(query, left.signal).catch(messageOf).then(show);
+    return () => left.abort();
+  }, [key]); // eslint-disable-line react-hooks/exhaustive-deps
+  return answer.key === key ? answer.text : null;
 }
 
 function Forms({ bench, folder }: { bench: Bench; folder: string }): ReactNode {
   const state = useFields("status", "prune", "prunable");
   const [name, setName] = useState<DocumentName>("plan");
   const [copied, setCopied] = useState<string | null>(null);
-  const text = DOCUMENTS[name].text(state, folder);
+  const python = useFetched(name === "python" ? pythonQuery(state, folder) : null);
+  const text = name === "python" ? (python ?? "…") : DOCUMENTS[name].text(state, folder);
   const what = name === "plan" ? name : `${name} ${quote(folder)}`;
   const copy = () => void dispatch(`prune copy ${what}`, lastActor()).then(({ ok }) => setCopied(ok ? text : null));
   return (

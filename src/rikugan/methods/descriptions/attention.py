@@ -116,7 +116,7 @@ def _direct_logits(result: ProbeResult) -> _Own:
         total("embedding", "Embedding", units),
         total("bias", "Final bias", units),
     ]
-    advice = "Run p.attention.direct_logits(neurons=True)."
+    advice = "Run it again with the option neurons turned on."
     return quantities, [
         FigureSpec(name="heads", quantities=["head"]),
         FigureSpec(name="layers", quantities=["attention", "mlp", "deepstack", "embedding", "bias"], form="sum"),

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, FileError, RikuganWarning
+from rikugan.core.errors import Advice, ArgumentError, FileError, Remedy, RikuganWarning
 from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Report, Reporting, reporting
@@ -126,7 +126,11 @@ class FittedLens(LogitLens):
     def _absent(self) -> LensData:
         raise FileError(
             f"There is no {self.kind} lens for {self.prober.shape.name} on this machine. "
-            f"Fit one with .fit(corpus), or with `rikugan lens fit --lens {self.kind}`."
+            + Advice(
+                f"Fit one with .fit(corpus), or with `rikugan lens fit --lens {self.kind}`.",
+                page="Fit one, or choose another lens.",
+                remedy=Remedy("fit_lens", self.kind),
+            )
         )
 
     def save(self, path: PathLike, *, half: bool = False) -> None:

@@ -78,7 +78,8 @@ class ModelHolder:
             raise NoModelError(self.why_not_held(handle))
         if self.loading is not None:
             raise NoModelError(f"{self.loading.subject} is still loading. Try again when it is ready.")
-        raise NoModelError("No model is loaded. Load one first, for example with `load gpt2`.")
+        said = "No model is loaded. Load one first."
+        raise NoModelError(Advice(said, said, Remedy("load_model", "gpt2")))
 
     def why_not_held(self, handle: str) -> str:
         return f"{handle:.200} is not loaded; {_names(self._held)}. Load it first."

@@ -109,6 +109,8 @@ class Exported(BaseModel):
     folder: str
     files: list[str]
     size_bytes: int
+    python: str = ""
+    """How transformers loads it."""
 
 
 class PruneResult(BaseModel):

@@ -141,7 +141,8 @@ class Pruner:
         held = {"plan": plan, "evaluation": evaluation, "folder": folder}
         files = sorted(evaluate(made, self._prober, lambda named: held[named.kind], writes=True).iterdir())
         size = sum(file.stat().st_size for file in files)
-        exported = Exported(folder=str(folder), files=[file.name for file in files], size_bytes=size)
+        loading = f"AutoModelForCausalLM.from_pretrained({str(folder)!r})"
+        exported = Exported(folder=str(folder), files=[file.name for file in files], size_bytes=size, python=loading)
         return self._evaluated(plan, evaluation).model_copy(update={"exported": exported})
 
     def _evaluated(self, plan: PrunePlan, evaluation: ProbeResult) -> PruneResult:

@@ -8,7 +8,7 @@ import type { Sheet } from "../results/sheet";
 import { viewed } from "../results/view";
 import { number, plural, signed, unitName, visible } from "../../charts/text";
 import type { Run as RunJob } from "../../api/messages.generated";
-import { Refusal } from "../../api/source";
+import { offering, Refusal } from "../../api/source";
 import { toScene } from "../../features/state/select";
 import { probeSettled } from "../state/sync";
 import { withLook, withPairs, withProbe } from "../state/reducers";
@@ -39,9 +39,8 @@ export async function requireShown(): Promise<Shown> {
   const shown = shownOf(state);
   if (shown) return shown;
   const lost = state.outcomeProblems[entry.request.id];
-  throw new Refusal(
-    lost ? `${lost} \`result again\` makes it again.` : `Result ${entry.number} has nothing to show yet.`,
-  );
+  if (lost) throw offering(lost, "Run it again", "result again");
+  throw new Refusal(`Result ${entry.number} has nothing to show yet.`);
 }
 
 const look = ({ entry }: Shown, changes: Partial<Look>): void => setState((state) => withLook(state, entry, changes));
@@ -243,7 +242,7 @@ export const resultCommands: Command[] = [
         ...shown.entry.look,
         quantity: shown.result.description.graph?.weight ?? null,
       });
-      if (!graph) throw new Refusal("The result on show is no circuit. Find one with `probe circuit`.");
+      if (!graph) throw new Refusal("The result on show is no circuit. Run the circuit method first.");
       const size = wholeIn(args.next("a number of edges"), "The number of edges", 0, graph.total);
       args.end();
       look(shown, { size, quantity: graph.weight.name });

@@ -109,7 +109,7 @@ function History(): ReactNode {
       </header>
       {!entries.length && (
         <p className="faint">
-          Each method that you run is listed here, and goes into <code>export python</code>.
+          Each method that you run is listed here, and goes into the Python script that you can export.
         </p>
       )}
       {entries.toReversed().map(({ number, title, settings, set, ending }) => {

@@ -99,7 +99,7 @@ export function verdicts(sheet: Sheet, cell: number): string[] {
     ? []
     : [`This layer's reach, with every matched token patched, is ${signed(reach, 3)}.`];
   if (isRounding(sheet, cell))
-    return ["Within the model's rounding. To measure it, serve with --dtype float32.", ...reached];
+    return ["Within the model's rounding. Only a model in float32 can measure it.", ...reached];
   if (!sheet.significant || !sheet.values[cell]) return reached;
   const allowing = sheet.values.length > 1 ? ", allowing for the number of cells" : "";
   return [`${isSignificant(sheet, cell) ? "Differs from zero" : "May be chance"}${allowing}.`, ...reached];

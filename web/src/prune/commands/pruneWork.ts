@@ -28,7 +28,7 @@ export const DOCUMENTS = {
 export type DocumentName = keyof typeof DOCUMENTS;
 
 function requireCut({ plan }: Bench): void {
-  if (!plan.drop.length) throw new Refusal("No layer is removed yet. Carry one to the tray, or try `prune suggest 2`.");
+  if (!plan.drop.length) throw new Refusal("No layer is removed yet. Carry one to the tray, or ask for a suggestion.");
 }
 
 const score: Verb = async (args, bench) => {
@@ -112,17 +112,17 @@ const stop: Verb = (args) => {
   return STOPS[work]() ? "" : "That isn't running.";
 };
 
-function documentOf(args: Arguments, bench: Bench): { text: string; file: string } {
+async function documentOf(args: Arguments, bench: Bench): Promise<{ text: string; file: string }> {
   const name = args.choice("a form of the plan", Object.keys(DOCUMENTS) as DocumentName[]);
   const folder = args.left ? args.text("a folder") : undefined;
   args.end();
   requireCut(bench);
   const { text, extension } = DOCUMENTS[name];
-  return { text: text(getState(), folder), file: `${defaultFolder(bench)}.${extension}` };
+  return { text: await text(getState(), folder), file: `${defaultFolder(bench)}.${extension}` };
 }
 
 const copy: Verb = async (args, bench) => {
-  const { text } = documentOf(args, bench);
+  const { text } = await documentOf(args, bench);
   try {
     await navigator.clipboard.writeText(text);
   } catch {
@@ -131,8 +131,8 @@ const copy: Verb = async (args, bench) => {
   return "Copied.";
 };
 
-const save: Verb = (args, bench) => {
-  const { text, file } = documentOf(args, bench);
+const save: Verb = async (args, bench) => {
+  const { text, file } = await documentOf(args, bench);
   return download(new Blob([text], { type: "text/plain" }), file);
 };
 

@@ -1,10 +1,12 @@
 /** The plan as a document, as a command and as Python. The same plan gives the same text. */
 
-import type { Act, CorpusChoice, ModelInfo } from "../../api/messages.generated";
+import type { Act, ModelInfo } from "../../api/messages.generated";
+import { fetchQuery, type Query } from "../../api/queries";
+import { server } from "../../shell/state/sources";
 import { Refusal } from "../../api/source";
 import type { State } from "../../shell/state/store";
 import { SAMPLED } from "./acting";
-import { benchOf, keptLayers, measuredText, planSpec } from "./select";
+import { benchOf, keptLayers, measuredText, planQuestion, planSpec } from "./select";
 import type { Bench } from "./types";
 
 type Inputs = Pick<State, "status" | "prune" | "prunable">;
@@ -62,23 +64,12 @@ export function shellCommand(state: Inputs, folder?: string): string {
   return words.map((word) => shellWord(String(word))).join(" ") + "\n";
 }
 
-export function pythonCode(state: Inputs, folder?: string): string {
-  const [bench, { id, revision, dtype }] = subjectOf(state);
-  const [{ drop = [], heal }, sampled] = [planSpec(bench.plan, bench.corpus), bench.corpus.source === SAMPLED];
-  const literal = JSON.stringify;
-  const text = ({ window, windows, skip }: CorpusChoice) =>
-    sampled
-      ? `rk.SampledCorpus(${windows}, window=${window}${skip ? `, seed=${skip}` : ""})`
-      : `rk.Corpus(${literal(bench.corpus.name)}, window=${window}, max_windows=${windows}${skip ? `, skip=${skip}` : ""})`;
-  return [
-    "import rikugan as rk",
-    "",
-    `p = rk.load(${literal(id)}${revision ? `, revision=${literal(revision)}` : ""}, dtype=${literal(dtype)})`,
-    `plan = rk.PrunePlan([${drop.join(", ")}])`,
-    ...(heal ? [`plan = p.prune.heal(plan, ${text(heal)})`] : []),
-    `found = p.prune.evaluate(plan, ${text(measuredText(bench.corpus))})`,
-    "print(f\"perplexity {found.metadata['perplexity']:.4g}, KL {found.metadata['kl']:.4g}\")",
-    `p.prune.export(plan, ${literal(folder || defaultFolder(bench))}, evaluation=found)`,
-    "",
-  ].join("\n");
+/** The server writes it, from the call that an export would run. */
+export function pythonQuery(state: Inputs, folder?: string): Query<string> {
+  const [bench, { id: model, revision, dtype }] = subjectOf(state);
+  const job = { type: "prune" as const, ...planQuestion(bench, "export"), folder: folder || defaultFolder(bench) };
+  const body = { steps: [], tasks: [{ model, revision, dtype, job }] };
+  return { key: ["prune.python", body], fetch: () => server().text("POST /export/python", { body }) };
 }
+
+export const pythonCode = (state: Inputs, folder?: string): Promise<string> => fetchQuery(pythonQuery(state, folder));

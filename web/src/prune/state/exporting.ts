@@ -1,5 +1,6 @@
 /** Writing the pruned model, and picking the export up again after a reload or a lost connection. */
 
+import { offering } from "../../api/source";
 import { newId } from "../../api/jobs";
 import type { JobStatus, Prune, PruneResult } from "../../api/messages.generated";
 import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
@@ -42,7 +43,8 @@ async function listen(job: Export, request?: Prune): Promise<Outcome> {
 /** Writes the plan as it is now, whatever happens to it meanwhile. */
 export function exportModel(folder: string, input: Input): Promise<Outcome> {
   const [{ fingerprint }, bench] = [requireModel(), requireBench()];
-  if (isExporting(getState())) throw new Refusal("An export is under way. Wait for it, or stop it with `cancel`.");
+  if (isExporting(getState()))
+    throw offering("An export is under way. Wait for it, or stop it.", "Stop it", "prune stop export");
   const job = { id: newId(), fingerprint, plan: planSpec(bench.plan, bench.corpus), folder, input, outcome: null };
   const ending = listen(job, { type: "prune", ...planQuestion(bench, "export"), folder, acts: actsOf(bench) });
   setState((state) => ({ ...withPrune(state, { lastExport: job }), exportProgress: null }));

@@ -1,6 +1,6 @@
 /** The one way in which a bench changes. It is pure: the time comes in the stamp. What it refuses changes nothing. */
 
-import { Refusal } from "../../api/source";
+import { offering, Refusal } from "../../api/source";
 import type { Action, AgentAction, Bench, Corpus, Plan, Stamp, Subject } from "./types";
 
 export const MOST_REASON = 400;
@@ -35,7 +35,7 @@ function requireLayer({ subject }: Bench, layer: number): void {
 function requireRemovable(bench: Bench, layer: number): void {
   requireLayer(bench, layer);
   if (bench.plan.drop.includes(layer))
-    throw new Refusal(`Layer ${layer} is in the tray already. \`prune restore ${layer}\` puts it back.`);
+    throw offering(`Layer ${layer} is in the tray already.`, "Put it back", `prune restore ${layer}`);
   if (bench.subject.fixed.includes(layer))
     throw new Refusal(`Layer ${layer} can't be removed: this model doesn't work without it. Choose another.`);
 }
@@ -113,7 +113,12 @@ function step(bench: Bench, action: Action, stamp: Stamp): Step | null {
     case "select":
       if (action.layer !== null) requireLayer(bench, action.layer);
       if (action.layer === bench.selected) return null;
-      if (held) throw new Refusal(`Layer ${held.layer} is being held. First \`prune drop\` or \`prune cancel\`.`);
+      if (held)
+        throw offering(
+          `Layer ${held.layer} is being held. Drop it in the tray first, or let go of it.`,
+          "Let go",
+          "prune cancel",
+        );
       return [
         { selected: action.layer },
         action.layer === null ? "selected nothing" : `selected layer ${action.layer}`,
@@ -127,7 +132,7 @@ function step(bench: Bench, action: Action, stamp: Stamp): Step | null {
     case "cancel":
       return held && [{ held: null }, `put layer ${held.layer} back`];
     case "drop":
-      if (!held) throw new Refusal("No layer is being held. Pick one up first, as with `prune hold 3`.");
+      if (!held) throw new Refusal("No layer is being held. Pick one up first.");
       return change(bench, without(bench, [held.layer]));
     case "restore":
       requireLayer(bench, action.layer);
@@ -145,7 +150,7 @@ function step(bench: Bench, action: Action, stamp: Stamp): Step | null {
     case "dismiss":
       return proposal && [{ proposal: null }, "dismissed the proposal"];
     case "accept":
-      if (!proposal) throw new Refusal("There is no proposal. `prune suggest 2` searches for one.");
+      if (!proposal) throw offering("There is no proposal.", "Search for two layers", "prune suggest 2");
       return change(
         bench,
         without(bench, proposal.layers),

@@ -66,7 +66,12 @@ function replayed(logs: Record<string, z.infer<typeof logged>>): Record<string, 
 const text = z.object({ source: z.string(), window: index, windows: index, skip: index });
 const plan = message<PlanSpec>({ drop: z.array(index), heal: z.nullable(text) });
 const failure = z.object({ state: z.literal("failed"), problem: z.string() });
-const exported = z.object({ folder: z.string(), files: z.array(z.string()), size_bytes: index });
+const exported = z.object({
+  folder: z.string(),
+  files: z.array(z.string()),
+  size_bytes: index,
+  python: z.optional(z.string()),
+});
 
 /** The server goes on writing when the tab leaves, so this is kept, and its outcome is asked for by `id`. */
 const lastExport = z.object({

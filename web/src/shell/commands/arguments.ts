@@ -3,7 +3,7 @@
 import type { ModelInfo, Unit } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { mlpUnit } from "../../charts/text";
-import { NO_MODEL, NOTHING_OPEN } from "../state/sources";
+import { noModel, NOTHING_OPEN } from "../state/sources";
 import { getState, type Loaded } from "../state/store";
 import { didYouMean, type Word } from "./parser";
 
@@ -136,5 +136,5 @@ export function requireLoaded(): Loaded {
   const { loaded, status, connection } = getState();
   if (loaded) return loaded;
   if (connection !== "open") throw new Refusal(NOTHING_OPEN);
-  throw new Refusal(status?.model ? "Nothing has been run yet. Type a prompt, and run it." : NO_MODEL);
+  throw status?.model ? new Refusal("Nothing has been run yet. Type a prompt, and run it.") : noModel();
 }

@@ -9,7 +9,7 @@ import { hasCode, Refusal } from "../../api/source";
 import { knownToken } from "../../api/tokens";
 import { openReplayAt, openServer, ready, refreshStatus } from "../state/opening";
 import { storage } from "../state/saved";
-import { heldAs, heldName, NO_MODEL, requireModel, server, serverWithModel } from "../state/sources";
+import { heldAs, heldName, noModel, requireModel, server, serverWithModel } from "../state/sources";
 import { getState, setState, type State } from "../state/store";
 import { atFirst, requireLoaded } from "./arguments";
 import type { Command } from "./registry";
@@ -112,7 +112,7 @@ export const modelCommands: Command[] = [
     run(args) {
       args.end();
       const { status, loaded, omitted, connection } = getState();
-      if (connection === "open" && !status?.model) throw new Refusal(NO_MODEL);
+      if (connection === "open" && !status?.model) throw noModel();
       const lines = describe(status?.model ?? requireLoaded().info.model);
       if (status?.model)
         lines.push(`Device ${status.device}, handle ${status.model.fingerprint}`, ...alsoHeld(getState()));

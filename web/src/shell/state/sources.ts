@@ -2,12 +2,12 @@
 
 import type { LiveSource } from "../../api/live";
 import type { HeldEntry, ModelInfo } from "../../api/messages.generated";
-import { type DataSource, Refusal } from "../../api/source";
+import { type DataSource, offering, Refusal } from "../../api/source";
 import { getState, type State } from "./store";
 import { forgetQueries } from "../../api/queries";
 
 export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or connect to a server.";
-export const NO_MODEL = "No model is loaded. Choose one from the list of models first.";
+export const noModel = (): Refusal => offering("No model is loaded. Load one first.", "Load GPT-2", "load gpt2");
 
 let current: DataSource | null = null;
 let live: LiveSource | null = null;
@@ -38,7 +38,7 @@ export function serverWithModel(): LiveSource {
   const { status, connection } = getState();
   if (connection === "open" && !status?.model) {
     const loading = status?.loading?.subject;
-    throw new Refusal(loading ? `${loading} is still loading. Try again when it is ready.` : NO_MODEL);
+    throw loading ? new Refusal(`${loading} is still loading. Try again when it is ready.`) : noModel();
   }
   return found;
 }

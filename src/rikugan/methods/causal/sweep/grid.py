@@ -295,6 +295,6 @@ def _lost_in_rounding(mean: Tensor, marked: Tensor, precision: str) -> list[str]
         return []
     text = (
         f"Rounding in {precision} could explain {lost} of the {len(largest)} largest effects. "
-        "To measure them, load the model with dtype float32 (for a command or a server, --dtype float32)."
+        "Only a model that is loaded in float32 can measure them."
     )
     return [CodedText("within_rounding", text)]
