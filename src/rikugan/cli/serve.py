@@ -21,7 +21,7 @@ from rikugan.server.transport.address import claim, url_of
 from rikugan.store.artifacts import DEFAULT_BUDGET_BYTES
 
 if TYPE_CHECKING:
-    from rikugan.server.workbench import Workbench
+    from rikugan.server.session import Session
 
 
 @loads_a_model
@@ -75,9 +75,9 @@ def serve(
     locate(model, revision=loading.revision, trust_remote_code=loading.trust_remote_code)
     reports: list[asyncio.Task[None]] = []
 
-    async def load(bench: Workbench) -> None:
+    async def load(session: Session) -> None:
         try:
-            await bench.models.load(model).wait()
+            await session.models.load(model).wait()
             say(f"{model} is ready.")
         except CancelledError:
             pass
@@ -85,17 +85,15 @@ def serve(
             say(f"Error: {error}\nThe server is still running, and can load another model from the page.")
 
     say(f"Loading {model}. Press Ctrl+C to stop.")
-    run_server(listener, settings, lambda bench: reports.append(asyncio.create_task(load(bench))), no_browser)
+    run_server(listener, settings, lambda session: reports.append(asyncio.create_task(load(session))), no_browser)
 
 
-def run_server(
-    listener: socket.socket, settings: Settings, begin: Callable[[Workbench], None], no_browser: bool
-) -> None:
+def run_server(listener: socket.socket, settings: Settings, begin: Callable[[Session], None], no_browser: bool) -> None:
     from rikugan.server.transport.running import build
 
-    def on_start(bench: Workbench) -> None:
+    def on_start(session: Session) -> None:
         gc.set_threshold(2000)  # the imports are done, and a server must not sit on garbage
-        begin(bench)
+        begin(session)
         show(f"Rikugan is at {url_of(settings)}")
 
     with suppress(KeyboardInterrupt):

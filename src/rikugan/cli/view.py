@@ -33,7 +33,7 @@ def view(
 
     recording = Recording.load(file)
     say(f"Showing {file.name}. Press Ctrl+C to stop.")
-    return run_server(listener, settings, lambda bench: bench.models.present(recording), no_browser)
+    return run_server(listener, settings, lambda session: session.models.present(recording), no_browser)
 
 
 def _open_replay(file: Path, no_browser: bool) -> None:

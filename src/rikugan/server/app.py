@@ -14,7 +14,7 @@ from starlette.responses import FileResponse, JSONResponse
 from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__
 from rikugan.server.chat import routes as chat
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import SessionDep
 from rikugan.server.errors import malformed, problem, status_of
 from rikugan.server.explore import recording_routes as recordings
 from rikugan.server.explore import run_routes as inference
@@ -26,13 +26,13 @@ from rikugan.server.probe import routes as probe
 from rikugan.server.prune import routes as prune
 from rikugan.server.saving import routes as files
 from rikugan.server.saving import work
+from rikugan.server.session import Session
 from rikugan.server.settings import Settings
 from rikugan.server.transport.access import AccessControl
 from rikugan.server.transport.address import url_of
 from rikugan.server.transport.browser import opened_in_browser
 from rikugan.server.transport.mediatypes import PageFiles, media_type
 from rikugan.server.transport.socket import Connection
-from rikugan.server.workbench import Workbench
 from rikugan.views.bundle import page_folder
 
 _PAGE_HEADERS = {
@@ -46,18 +46,18 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(settings: Settings, on_start: Callable[[Workbench], None]) -> FastAPI:
-    """`on_start` runs on the event loop before the first request, and gives the workbench its model."""
+def create_app(settings: Settings, on_start: Callable[[Session], None]) -> FastAPI:
+    """`on_start` runs on the event loop before the first request, and gives the session its model."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.bench = bench = Workbench(settings)
-        on_start(bench)
+        app.state.session = session = Session(settings)
+        on_start(session)
         try:
             with opened_in_browser(url_of(settings)) if settings.open_browser else nullcontext():
                 yield
         finally:
-            bench.close()
+            session.close()
 
     # FastAPI's documentation pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Rikugan", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
@@ -71,8 +71,8 @@ def create_app(settings: Settings, on_start: Callable[[Workbench], None]) -> Fas
         return FileResponse(folder / "index.html", headers=_PAGE_HEADERS, media_type=media_type("index.html"))
 
     @app.websocket("/ws")
-    async def socket(websocket: WebSocket, bench: Bench) -> None:
-        await Connection(websocket, bench).serve()
+    async def socket(websocket: WebSocket, session: SessionDep) -> None:
+        await Connection(websocket, session).serve()
 
     for kind in (RikuganError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)

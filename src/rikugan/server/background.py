@@ -10,10 +10,10 @@ from rikugan.api import Prober
 from rikugan.core.errors import ServerError
 from rikugan.recording.recording import Recording
 from rikugan.server.jobs.job import Job
+from rikugan.server.session import Session
 from rikugan.server.settings import Settings
 from rikugan.server.transport.address import claim, url_of
 from rikugan.server.transport.running import build
-from rikugan.server.workbench import Workbench
 
 
 class Server:
@@ -27,8 +27,8 @@ class Server:
         adopting: list[Job[None]] = []
         waiting = [(prober, recording)]  # emptied on use, so that `unload` can free the model
 
-        def on_start(bench: Workbench) -> None:
-            adopting.append(bench.models.adopt(*waiting.pop()))
+        def on_start(session: Session) -> None:
+            adopting.append(session.models.adopt(*waiting.pop()))
 
         self._server = build(settings, on_start)
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], name="rikugan-server", daemon=True)

@@ -8,27 +8,27 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from rikugan.server.models.held import HeldModel
-from rikugan.server.workbench import Workbench
+from rikugan.server.session import Session
 
 
-async def _bench(connection: HTTPConnection) -> Workbench:
-    bench: Workbench = connection.app.state.bench
-    return bench
+async def _session(connection: HTTPConnection) -> Session:
+    session: Session = connection.app.state.session
+    return session
 
 
-Bench = Annotated[Workbench, Depends(_bench)]
+SessionDep = Annotated[Session, Depends(_session)]
 
 
-async def _held(bench: Bench, model: str | None = None) -> HeldModel:
-    return bench.models.get(model)
+async def _held(session: SessionDep, model: str | None = None) -> HeldModel:
+    return session.models.get(model)
 
 
-async def _maker(bench: Bench, recording: str | None = None, model: str | None = None) -> HeldModel:
-    return await bench.model_for(model, recording)
+async def _maker(session: SessionDep, recording: str | None = None, model: str | None = None) -> HeldModel:
+    return await session.model_for(model, recording)
 
 
-async def _recording_key(bench: Bench, recording: str | None = None, model: str | None = None) -> str:
-    return bench.resolve(recording, model)
+async def _recording_key(session: SessionDep, recording: str | None = None, model: str | None = None) -> str:
+    return session.resolve(recording, model)
 
 
 Held = Annotated[HeldModel, Depends(_held)]

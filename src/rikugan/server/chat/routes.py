@@ -17,11 +17,11 @@ from rikugan.methods.lenses.files.published import published_for
 from rikugan.model.loading import catalog, hub
 from rikugan.model.loading.loader import choose_device
 from rikugan.server.chat import transcripts
-from rikugan.server.dependencies import Bench, Held, Maker
+from rikugan.server.dependencies import Held, Maker, SessionDep
 from rikugan.server.errors import NoModelError
 from rikugan.server.messages import ChatExport, Recommendation, Status
 from rikugan.server.saving.routes import download
-from rikugan.server.workbench import Workbench
+from rikugan.server.session import Session
 from rikugan.views import html
 from rikugan.views.chat_schema import ChatReplay, LensId, Trace, Words
 
@@ -30,10 +30,10 @@ _ROOM_TO_RUN = 1.3
 
 
 @router.get("/chat/recommended")
-async def recommended(bench: Bench) -> Recommendation:
+async def recommended(session: SessionDep) -> Recommendation:
     """The large model where a GPU can hold it, counting what the present model would free."""
-    device, large = choose_device(bench.settings.options.device), catalog.LARGE_CHAT
-    freed = 0 if (held := bench.models.current) is None else held.n_bytes
+    device, large = choose_device(session.settings.options.device), catalog.LARGE_CHAT
+    freed = 0 if (held := session.models.current) is None else held.n_bytes
     fits = device.type != "cpu" and free_memory(device) + freed > _ROOM_TO_RUN * large.download_mb * 1e6
     entry = large if fits else catalog.SMALL_CHAT
     return Recommendation(
@@ -47,7 +47,7 @@ async def recommended(bench: Bench) -> Recommendation:
 
 @router.get("/chat/trace")
 async def trace(
-    bench: Bench,
+    session: SessionDep,
     held: Maker,
     recording: str | None = None,
     lens: LensId | None = None,
@@ -58,30 +58,30 @@ async def trace(
     chosen = word if token is None else token
     if chosen is None or None not in (token, word):
         raise ArgumentError("Give either token=, an id, or word=, its text.")
-    reader, rec = held.lenses.reader(lens), await bench.readable(held, recording)
+    reader, rec = held.lenses.reader(lens), await session.readable(held, recording)
     return await asyncio.to_thread(transcripts.trace, reader, rec, chosen)
 
 
 @router.post("/export/chat", response_class=FileResponse)
-async def export_chat(body: ChatExport, bench: Bench) -> FileResponse:
+async def export_chat(body: ChatExport, session: SessionDep) -> FileResponse:
     """One HTML file with every reply's words, as its own model reads them. Explore gets the chat's last reply."""
     if any(turn.chosen >= len(turn.replies) for turn in body.turns):
         raise ArgumentError("A turn's `chosen` is not one of its replies.")
     keys = dict.fromkeys(reply.recording for turn in body.turns for reply in turn.replies)
-    recordings = {key: await bench.recording(key) for key in keys}
-    words = [each for key in keys for each in await _whole_words(bench, key, body.lenses)]
+    recordings = {key: await session.recording(key) for key in keys}
+    words = [each for key in keys for each in await _whole_words(session, key, body.lenses)]
     chat = ChatReplay(turns=body.turns, words=words, models={key: rec.shape.name for key, rec in recordings.items()})
     last = recordings[body.turns[-1].replies[body.turns[-1].chosen].recording]
     return await download("chat.html", lambda path: html.write_file(last, path, body.max_mb, chat))
 
 
-async def _whole_words(bench: Workbench, key: str, kinds: Sequence[str]) -> list[Words]:
+async def _whole_words(session: Session, key: str, kinds: Sequence[str]) -> list[Words]:
     """Through those of the lenses that its model has, or else its best."""
     try:
-        rec = await bench.readable(held := await bench.model_for(None, key), key)
+        rec = await session.readable(held := await session.model_for(None, key), key)
     except (NoModelError, OtherModelError):
         if stored := await asyncio.to_thread(
-            transcripts.stored_words, bench.store, key, await bench.recording(key), kinds
+            transcripts.stored_words, session.store, key, await session.recording(key), kinds
         ):
             return stored
         raise
@@ -90,7 +90,7 @@ async def _whole_words(bench: Workbench, key: str, kinds: Sequence[str]) -> list
 
 
 @router.post("/lenses/fetch")
-async def fetch(bench: Bench, held: Held) -> Status:
+async def fetch(session: SessionDep, held: Held) -> Status:
     """Download the model's published lens."""
     given_up = threading.Event()  # when the server stops, which would otherwise wait for the whole download
     try:
@@ -98,5 +98,5 @@ async def fetch(bench: Bench, held: Held) -> Status:
     finally:
         given_up.set()
     await asyncio.to_thread(held.lenses.look_again)
-    bench.announce()
-    return bench.status()
+    session.announce()
+    return session.status()

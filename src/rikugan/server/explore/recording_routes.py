@@ -8,10 +8,10 @@ from fastapi import APIRouter
 
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Entry
-from rikugan.server.dependencies import Bench, RecordingKey
+from rikugan.server.dependencies import RecordingKey, SessionDep
 from rikugan.server.errors import NotFoundError
 from rikugan.server.messages import FrameDetail, FrameEntry, RecordingEntry
-from rikugan.server.workbench import Workbench
+from rikugan.server.session import Session
 from rikugan.views import quantities
 from rikugan.views.info import candidates
 from rikugan.views.inspector import inspect
@@ -21,14 +21,14 @@ router = APIRouter()
 
 
 @router.get("/recordings")
-async def recordings(bench: Bench, id: str | None = None) -> list[RecordingEntry]:
+async def recordings(session: SessionDep, id: str | None = None) -> list[RecordingEntry]:
     """Those in memory, oldest first, and then those still being made. With `id` only that one, on disk too."""
-    growing = {job.id: job.result for job in bench.jobs.active() if bench.making(job.id)}
-    entries = bench.ring.entries() | {
+    growing = {job.id: job.result for job in session.jobs.active() if session.making(job.id)}
+    entries = session.ring.entries() | {
         key: Entry(rec.shape, rec.recipe, rec) for key, rec in growing.items() if rec is not None
     }
     if id is not None:
-        found = entries.get(id) or await asyncio.to_thread(bench.ring.recipe, id)
+        found = entries.get(id) or await asyncio.to_thread(session.ring.recipe, id)
         entries = {} if found is None else {id: found}
     return [
         RecordingEntry(
@@ -39,20 +39,20 @@ async def recordings(bench: Bench, id: str | None = None) -> list[RecordingEntry
 
 
 @router.get("/recording/frames")
-async def frames(bench: Bench, key: RecordingKey) -> list[FrameEntry]:
-    rec = await bench.recording(key)
-    tokens = await bench.compute(lambda: rec.tokens)
-    return [_frame(bench, key, rec, tokens, t) for t in range(rec.n_frames)]
+async def frames(session: SessionDep, key: RecordingKey) -> list[FrameEntry]:
+    rec = await session.recording(key)
+    tokens = await session.compute(lambda: rec.tokens)
+    return [_frame(session, key, rec, tokens, t) for t in range(rec.n_frames)]
 
 
 @router.get("/recording/frame/{t}")
-async def frame(t: int, bench: Bench, key: RecordingKey) -> FrameDetail:
-    rec = await bench.recording(key)
+async def frame(t: int, session: SessionDep, key: RecordingKey) -> FrameDetail:
+    rec = await session.recording(key)
     if not 0 <= t < rec.n_frames:
         raise NotFoundError(f"There is no frame {t}. Choose one from 0 to {rec.n_frames - 1}.")
 
     def detail() -> FrameDetail:
-        entry = _frame(bench, key, rec, rec.tokens, t)
+        entry = _frame(session, key, rec, rec.tokens, t)
         position = entry.seq_position
         return FrameDetail(
             **entry.model_dump(),
@@ -62,50 +62,52 @@ async def frame(t: int, bench: Bench, key: RecordingKey) -> FrameDetail:
             block_heat=quantities.heat(rec, [position])[:, 0, 0].tolist(),
         )
 
-    return await bench.compute(detail)
+    return await session.compute(detail)
 
 
 @router.get("/inspect/layer/{layer}")
-async def inspect_layer(layer: int, bench: Bench, recording: RecordingKey, position: int | None = None) -> Inspection:
-    return await _inspect(bench, recording, Unit(kind="layer", layer=layer), position)
+async def inspect_layer(
+    layer: int, session: SessionDep, recording: RecordingKey, position: int | None = None
+) -> Inspection:
+    return await _inspect(session, recording, Unit(kind="layer", layer=layer), position)
 
 
 @router.get("/inspect/head/{layer}/{head}")
 async def inspect_head(
-    layer: int, head: int, bench: Bench, recording: RecordingKey, position: int | None = None
+    layer: int, head: int, session: SessionDep, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
-    return await _inspect(bench, recording, Unit(kind="head", layer=layer, index=head), position)
+    return await _inspect(session, recording, Unit(kind="head", layer=layer, index=head), position)
 
 
 @router.get("/inspect/neuron/{layer}/{index}")
 async def inspect_neuron(
-    layer: int, index: int, bench: Bench, recording: RecordingKey, position: int | None = None
+    layer: int, index: int, session: SessionDep, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
-    return await _inspect(bench, recording, Unit(kind="neuron", layer=layer, index=index), position)
+    return await _inspect(session, recording, Unit(kind="neuron", layer=layer, index=index), position)
 
 
 @router.get("/inspect/expert/{layer}/{index}")
 async def inspect_expert(
-    layer: int, index: int, bench: Bench, recording: RecordingKey, position: int | None = None
+    layer: int, index: int, session: SessionDep, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
-    return await _inspect(bench, recording, Unit(kind="expert", layer=layer, index=index), position)
+    return await _inspect(session, recording, Unit(kind="expert", layer=layer, index=index), position)
 
 
 @router.get("/inspect/edge/{layer}/{head}/{key}")
 async def inspect_edge(
-    layer: int, head: int, key: int, bench: Bench, recording: RecordingKey, position: int | None = None
+    layer: int, head: int, key: int, session: SessionDep, recording: RecordingKey, position: int | None = None
 ) -> Inspection:
     """One head's attention from `position` to the position `key`."""
-    return await _inspect(bench, recording, Unit(kind="edge", layer=layer, index=head, key=key), position)
+    return await _inspect(session, recording, Unit(kind="edge", layer=layer, index=head, key=key), position)
 
 
-async def _inspect(bench: Workbench, key: str, unit: Unit, position: int | None) -> Inspection:
-    rec = await bench.recording(key)
-    return await bench.compute(lambda: inspect(rec, unit, position))
+async def _inspect(session: Session, key: str, unit: Unit, position: int | None) -> Inspection:
+    rec = await session.recording(key)
+    return await session.compute(lambda: inspect(rec, unit, position))
 
 
-def _frame(bench: Workbench, key: str, rec: Recording, tokens: list[str], t: int) -> FrameEntry:
-    position, times = rec.frame_position(t), bench.frame_times.get(key, [])
+def _frame(session: Session, key: str, rec: Recording, tokens: list[str], t: int) -> FrameEntry:
+    position, times = rec.frame_position(t), session.frame_times.get(key, [])
     return FrameEntry(
         timestep=t,
         seq_position=position,

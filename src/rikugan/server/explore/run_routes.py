@@ -6,23 +6,23 @@ import asyncio
 
 from fastapi import APIRouter, Request
 
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import SessionDep
 from rikugan.server.explore.requests import max_tokens_of
 from rikugan.server.messages import InferenceState, RunBody, UploadedImage
-from rikugan.server.workbench import inference_state
+from rikugan.server.session import inference_state
 
 router = APIRouter()
 
 
 @router.put("/images")
-async def upload_image(request: Request, bench: Bench) -> UploadedImage:
+async def upload_image(request: Request, session: SessionDep) -> UploadedImage:
     """The body is the image's file."""
-    return await asyncio.to_thread(bench.images.put, await request.body())
+    return await asyncio.to_thread(session.images.put, await request.body())
 
 
 @router.post("/inference/run")
-async def run(body: RunBody, bench: Bench) -> InferenceState:
-    job = await bench.start(body)
+async def run(body: RunBody, session: SessionDep) -> InferenceState:
+    job = await session.start(body)
     if not (max_tokens_of(body) is None if body.wait is None else body.wait):
         return InferenceState(state="running", recording=job.id)
     await job.wait()
@@ -30,13 +30,13 @@ async def run(body: RunBody, bench: Bench) -> InferenceState:
 
 
 @router.get("/inference/state")
-async def state(bench: Bench) -> InferenceState:
+async def state(session: SessionDep) -> InferenceState:
     """Of the job that was asked for last."""
-    return bench.state
+    return session.state
 
 
 @router.post("/inference/cancel")
-async def cancel(bench: Bench, recording: str | None = None) -> InferenceState:
+async def cancel(session: SessionDep, recording: str | None = None) -> InferenceState:
     """Stop one job, or all. A generation keeps the tokens that it has."""
-    bench.jobs.cancel(recording)
-    return bench.state
+    session.jobs.cancel(recording)
+    return session.state

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Query
 
 from rikugan.methods.index.matching import tokens_of
 from rikugan.methods.index.reading import Index
-from rikugan.server.dependencies import Bench, Held, Maker
+from rikugan.server.dependencies import Held, Maker, SessionDep
 from rikugan.server.features import discovery
 from rikugan.server.features import service as indexes
 from rikugan.server.features.messages import ActiveUnits, DictionaryEntry, IndexEntry, Label, UnitCard, UnitSummary
@@ -27,9 +27,9 @@ Chosen = Annotated[Index, Depends(_index)]
 
 
 @router.get("/dictionaries")
-def list_dictionaries(bench: Bench) -> list[DictionaryEntry]:
+def list_dictionaries(session: SessionDep) -> list[DictionaryEntry]:
     """Those in the `--dir` folders, of any model."""
-    return discovery.dictionaries(bench.settings.folders)
+    return discovery.dictionaries(session.settings.folders)
 
 
 @router.get("/indexes")
@@ -53,16 +53,21 @@ def tokens(held: Held, text: Annotated[str, Query(max_length=500)]) -> list[str]
 
 @router.get("/indexes/{key}/active")
 async def active(
-    key: str, held: Maker, bench: Bench, recording: str | None = None, position: int | None = None, most: Most = 40
+    key: str,
+    held: Maker,
+    session: SessionDep,
+    recording: str | None = None,
+    position: int | None = None,
+    most: Most = 40,
 ) -> ActiveUnits:
-    index, rec = await asyncio.to_thread(_index, key, held), await bench.readable(held, recording)
-    return await bench.compute(lambda: indexes.active(held.prober, index, rec, position, most))
+    index, rec = await asyncio.to_thread(_index, key, held), await session.readable(held, recording)
+    return await session.compute(lambda: indexes.active(held.prober, index, rec, position, most))
 
 
 @router.get("/indexes/{key}/units/{unit}")
-async def unit_card(key: str, unit: int, held: Maker, bench: Bench, recording: str | None = None) -> UnitCard:
+async def unit_card(key: str, unit: int, held: Maker, session: SessionDep, recording: str | None = None) -> UnitCard:
     index = await asyncio.to_thread(_index, key, held)
-    rec = None if recording is None else await bench.readable(held, recording)
+    rec = None if recording is None else await session.readable(held, recording)
     return await asyncio.to_thread(indexes.card, held.prober, index, unit, rec)
 
 

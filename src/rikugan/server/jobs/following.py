@@ -14,8 +14,8 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.messages import FollowWords
 from rikugan.server.models.held import HeldModel
+from rikugan.server.session import Session
 from rikugan.server.transport.channel import Channel
-from rikugan.server.workbench import Workbench
 from rikugan.views import wire
 from rikugan.views.batches import render
 from rikugan.views.schema import ViewQuery
@@ -24,8 +24,8 @@ _COLUMNS_PER_MESSAGE = 32
 
 
 class Follower:
-    def __init__(self, channel: Channel, bench: Workbench) -> None:
-        self._channel, self._bench = channel, bench
+    def __init__(self, channel: Channel, session: Session) -> None:
+        self._channel, self._session = channel, session
 
     async def levels(self, job: Job[Recording], request: int | None) -> None:
         """Each batch holds the positions since the one before, so a slow client gets fewer, larger ones."""
@@ -43,12 +43,14 @@ class Follower:
 
     async def reply(self, asked: FollowWords) -> None:
         """The words of any recording. Without its model, those that were stored."""
-        bench, key = self._bench, self._bench.resolve(asked.recording, asked.model)
+        session, key = self._session, self._session.resolve(asked.recording, asked.model)
         try:
-            held = await bench.model_for(asked.model, key)
-            await self.words(held, bench.making(key), held.lenses.transcripts(key, asked.lenses), asked.request)
+            held = await session.model_for(asked.model, key)
+            await self.words(held, session.making(key), held.lenses.transcripts(key, asked.lenses), asked.request)
         except NoModelError:
-            stored = await asyncio.to_thread(stored_words, bench.store, key, await bench.recording(key), asked.lenses)
+            stored = await asyncio.to_thread(
+                stored_words, session.store, key, await session.recording(key), asked.lenses
+            )
             if not stored:
                 raise
             for words in stored:
@@ -59,7 +61,7 @@ class Follower:
         self, held: HeldModel, job: Job[Recording] | None, transcripts: list[Transcript], request: int | None
     ) -> None:
         """Each lens's new columns as they come. Its last message says why the generation stopped."""
-        bench, sent = self._bench, dict.fromkeys(transcripts, 0)
+        session, sent = self._session, dict.fromkeys(transcripts, 0)
 
         async def send(transcript: Transcript, rec: Recording, *, ending: bool) -> None:
             stop = min(len(transcript.columns), sent[transcript] + _COLUMNS_PER_MESSAGE)
@@ -69,12 +71,12 @@ class Follower:
 
         while True:
             changed, finished = job and job.changed, job is None or job.finished
-            rec = await bench.readable(held, transcripts[0].key) if job is None else job.result
+            rec = await session.readable(held, transcripts[0].key) if job is None else job.result
             behind = False
             for transcript in transcripts if rec is not None else ():
                 assert rec is not None
                 if not transcript.driven and (finished or transcript.is_due(rec)):
-                    await bench.compute(partial(transcript.read_some, rec))
+                    await session.compute(partial(transcript.read_some, rec))
                 if sent[transcript] < len(transcript.columns):
                     await send(transcript, rec, ending=False)
                 unread = not transcript.driven and (transcript.missing(rec) if finished else transcript.is_due(rec))
@@ -103,10 +105,10 @@ class Follower:
             await changed.wait()
 
     async def job(self, key: str, request: int | None) -> None:
-        if (job := self._bench.jobs.get(key)) is not None:
+        if (job := self._session.jobs.get(key)) is not None:
             await self.progress(job, request)
         else:
-            await self._tell(await service.status_of(self._bench, key), request)
+            await self._tell(await service.status_of(self._session, key), request)
 
     async def _tell(self, status: JobStatus, request: int | None) -> None:
         await self._channel.tell(status.model_copy(update={"request": request}))
@@ -117,4 +119,4 @@ class Follower:
             batch.header.request, batch.header.final = request, final
             return wire.payload(batch)
 
-        await self._channel.send_batch(lambda: self._bench.compute(encode))
+        await self._channel.send_batch(lambda: self._session.compute(encode))

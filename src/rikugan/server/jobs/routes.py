@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query
 from pydantic import RootModel
 from starlette.responses import FileResponse
 
-from rikugan.server.dependencies import Bench
+from rikugan.server.dependencies import SessionDep
 from rikugan.server.jobs import service
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.messages import JobRequest
@@ -23,40 +23,40 @@ class JobBody(RootModel[JobRequest]):
 
 
 @router.post("/jobs")
-async def start_job(body: JobBody, bench: Bench) -> JobStatus:
+async def start_job(body: JobBody, session: SessionDep) -> JobStatus:
     """Answers at once."""
-    return (await service.start(bench, body.root)).status()
+    return (await service.start(session, body.root)).status()
 
 
 @router.get("/jobs")
-async def list_jobs(bench: Bench, ended: Annotated[int, Query(ge=0, le=1000)] = 50) -> list[JobStatus]:
+async def list_jobs(session: SessionDep, ended: Annotated[int, Query(ge=0, le=1000)] = 50) -> list[JobStatus]:
     """Without results: those under way, oldest first, and then so many that have `ended`, newest first."""
-    active = {job.id: job.status() for job in bench.jobs.active()}
-    earlier = await asyncio.to_thread(bench.jobs.records.latest, ended) if ended else []
+    active = {job.id: job.status() for job in session.jobs.active()}
+    earlier = await asyncio.to_thread(session.jobs.records.latest, ended) if ended else []
     return [*active.values(), *(status for status in earlier if status.id not in active)]
 
 
 @router.get("/jobs/{key}")
-async def job_status(key: str, bench: Bench) -> JobStatus:
-    return await service.status_of(bench, key)
+async def job_status(key: str, session: SessionDep) -> JobStatus:
+    return await service.status_of(session, key)
 
 
 @router.delete("/jobs/{key}")
-async def cancel_job(key: str, bench: Bench) -> JobStatus:
+async def cancel_job(key: str, session: SessionDep) -> JobStatus:
     """Answers at once. A running job stops at its next step, and keeps what it has. One that has ended stays so."""
-    bench.jobs.cancel(key)
-    return await service.status_of(bench, key)
+    session.jobs.cancel(key)
+    return await service.status_of(session, key)
 
 
 @router.post("/jobs/{key}/resume")
-async def resume_job(key: str, bench: Bench) -> JobStatus:
+async def resume_job(key: str, session: SessionDep) -> JobStatus:
     """Go on from the checkpoint of a job that is `resumable`, also after a restart."""
-    return (await service.resume(bench, key)).status()
+    return (await service.resume(session, key)).status()
 
 
 @router.get("/results/{key}/file", response_class=FileResponse)
 @router.get("/probe/{key}/file", response_class=FileResponse)
-async def result_file(key: str, bench: Bench) -> FileResponse:
+async def result_file(key: str, session: SessionDep) -> FileResponse:
     """What a method's job made. `rk.ProbeResult.load` opens it."""
-    result = await bench.probes.result(key)
+    result = await session.probes.result(key)
     return await download("result.safetensors", lambda path: result.save(path.parent))

@@ -16,32 +16,32 @@ from rikugan.server.messages import FitRequest, JobRequest, LoadModel
 from rikugan.server.probe.messages import Probe
 from rikugan.server.probe.service import result_data
 from rikugan.server.prune.messages import Prune
-from rikugan.server.workbench import Workbench
+from rikugan.server.session import Session
 
 _REQUESTS: TypeAdapter[JobRequest] = TypeAdapter(JobRequest)
 
 
-async def start(bench: Workbench, asked: JobRequest) -> Job[Any]:
+async def start(session: Session, asked: JobRequest) -> Job[Any]:
     """What can be seen to be wrong with the request is raised here, and makes no job."""
     if isinstance(asked, LoadModel):
-        return bench.models.load(asked.name, keep=asked.keep, key=asked.id)
+        return session.models.load(asked.name, keep=asked.keep, key=asked.id)
     if not isinstance(asked, Probe | Prune | BuildIndex | FitRequest):
-        return await bench.start(asked)
-    held = bench.models.get(asked.model)
+        return await session.start(asked)
+    held = session.models.get(asked.model)
     if isinstance(asked, Probe):
-        return bench.probes.start(held.prober, asked)
+        return session.probes.start(held.prober, asked)
     if isinstance(asked, Prune):
         return held.pruner.start(asked)
     if isinstance(asked, BuildIndex):
-        return held.indexes.build(held.prober, bench.jobs, asked)
-    return held.lenses.start_fit(bench.jobs, asked)
+        return held.indexes.build(held.prober, session.jobs, asked)
+    return held.lenses.start_fit(session.jobs, asked)
 
 
-async def resume(bench: Workbench, key: str) -> Job[Any]:
+async def resume(session: Session, key: str) -> Job[Any]:
     """The same request under the same id and on the same model, which goes on from its checkpoint."""
-    if (running := bench.jobs.get(key)) is not None:
+    if (running := session.jobs.get(key)) is not None:
         return running
-    record = await asyncio.to_thread(bench.jobs.records.get, key)
+    record = await asyncio.to_thread(session.jobs.records.get, key)
     if not record.status.resumable or record.request is None:
         raise ArgumentError(
             f"The job {key} can't be resumed: only an index or a lens fit that stopped short has a checkpoint."
@@ -49,7 +49,7 @@ async def resume(bench: Workbench, key: str) -> Job[Any]:
     asked = _REQUESTS.validate_python(record.request | {"id": key, "model": record.status.model})
     if isinstance(asked, BuildIndex):
         asked.rebuild = False
-    return await start(bench, asked)
+    return await start(session, asked)
 
 
 async def described(status: JobStatus, result: Any) -> JobStatus:
@@ -60,10 +60,10 @@ async def described(status: JobStatus, result: Any) -> JobStatus:
     return status.model_copy(update={"result": result}) if shown else status
 
 
-async def status_of(bench: Workbench, key: str) -> JobStatus:
-    if (job := bench.jobs.get(key)) is not None:
+async def status_of(session: Session, key: str) -> JobStatus:
+    if (job := session.jobs.get(key)) is not None:
         return await described(job.status(), job.result)
-    record = await asyncio.to_thread(bench.jobs.records.get, key)
+    record = await asyncio.to_thread(session.jobs.records.get, key)
     if not record.has_result:
         return record.status
-    return await described(record.status, await asyncio.to_thread(bench.jobs.records.result, key))
+    return await described(record.status, await asyncio.to_thread(session.jobs.records.result, key))

@@ -20,7 +20,7 @@ from rikugan.methods.registry.catalog import MethodInfo, all_methods
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.server.common_messages import AblationRequest, EditSpec
-from rikugan.server.dependencies import Bench, Held
+from rikugan.server.dependencies import Held, SessionDep
 from rikugan.server.explore.requests import ablation_of, edit_of
 from rikugan.server.probe import result_views
 from rikugan.server.probe.messages import (
@@ -80,24 +80,26 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
 
 
 @router.put("/pair-file")
-async def upload_pair_file(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> PairFile:
+async def upload_pair_file(request: Request, chosen: Annotated[PairColumns, Query()], session: SessionDep) -> PairFile:
     """The body is a file of pairs. The answer also says how its columns were read."""
-    return await asyncio.to_thread(pair_file, await request.body(), chosen, bench.models)
+    return await asyncio.to_thread(pair_file, await request.body(), chosen, session.models)
 
 
 @router.put("/pairs")
-async def upload_pairs(request: Request, chosen: Annotated[PairColumns, Query()], bench: Bench) -> list[PairSpec]:
+async def upload_pairs(
+    request: Request, chosen: Annotated[PairColumns, Query()], session: SessionDep
+) -> list[PairSpec]:
     """The body is a file of pairs."""
-    found = await upload_pair_file(request, chosen, bench)
+    found = await upload_pair_file(request, chosen, session)
     if found.problem is not None:
         raise FileError(found.problem)
     return found.pairs
 
 
 @router.post("/ablation")
-async def ablation(body: AblationRequest, bench: Bench, model: str | None = None) -> list[EditSpec]:
-    held = await bench.model_for(model, body.recording)
-    prober, rec, edit = held.prober, await bench.readable(held, body.recording), edit_of(body.edit)
+async def ablation(body: AblationRequest, session: SessionDep, model: str | None = None) -> list[EditSpec]:
+    held = await session.model_for(model, body.recording)
+    prober, rec, edit = held.prober, await session.readable(held, body.recording), edit_of(body.edit)
     if edit.op not in ("zero", "skip") or edit.keys is not None:
         raise ArgumentError("Only a head, a neuron or a layer has a mean to put in its place.")
 
@@ -111,7 +113,7 @@ async def ablation(body: AblationRequest, bench: Bench, model: str | None = None
 @router.get("/{key}/figure", response_class=FileResponse)
 async def figure(
     key: str,
-    bench: Bench,
+    session: SessionDep,
     name: str | None = None,
     format: Literal["png", "svg"] = "png",
     quantity: str | None = None,
@@ -119,7 +121,7 @@ async def figure(
     edges: int | None = None,
 ) -> FileResponse:
     """By default the method's first figure, of the mean. `edges` is a circuit's size."""
-    result = await bench.probes.result(key)
+    result = await session.probes.result(key)
     view = ResultView(name=name, quantity=quantity, example=example, size=edges)
     return await download(f"figure.{format}", lambda path: result_views.figure(result, view).savefig(path, dpi=150))
 
@@ -127,13 +129,13 @@ async def figure(
 @router.get("/{key}/table", response_class=FileResponse)
 async def table(
     key: str,
-    bench: Bench,
+    session: SessionDep,
     name: str | None = None,
     quantity: str | None = None,
     example: int | Literal["mean"] | None = None,
     edges: int | None = None,
 ) -> FileResponse:
     """With `edges`, only those of the circuit of that size."""
-    result = await bench.probes.result(key)
+    result = await session.probes.result(key)
     view = ResultView(name=name, quantity=quantity, example=example, size=edges)
     return await download("result.csv", lambda path: result_views.write_table(result, view, path))

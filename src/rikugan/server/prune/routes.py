@@ -8,27 +8,27 @@ from fastapi import APIRouter, Request
 
 from rikugan.model.surgery import why_not_prunable
 from rikugan.server import corpora
-from rikugan.server.dependencies import Bench, Held
+from rikugan.server.dependencies import Held, SessionDep
 from rikugan.server.prune.messages import CorpusEntry, Prunable
 
 router = APIRouter()
 
 
 @router.get("/prune")
-async def prunable(bench: Bench, held: Held) -> Prunable:
+async def prunable(session: SessionDep, held: Held) -> Prunable:
     binding = held.prober.binding
     blocks = binding.parts.blocks
     return Prunable(
         problem=why_not_prunable(binding),
         layer_parameters=[sum(weight.numel() for weight in block.whole.module.parameters()) for block in blocks],
         fixed=[layer for layer, block in enumerate(blocks) if block.deepstack],
-        export_folder=str(bench.settings.folders[0].resolve()),
+        export_folder=str(session.settings.folders[0].resolve()),
     )
 
 
 @router.get("/corpora")
-async def list_corpora(bench: Bench) -> list[CorpusEntry]:
-    return await asyncio.to_thread(corpora.entries, bench.settings.folders)
+async def list_corpora(session: SessionDep) -> list[CorpusEntry]:
+    return await asyncio.to_thread(corpora.entries, session.settings.folders)
 
 
 @router.put("/corpora")
@@ -38,7 +38,7 @@ async def upload_corpus(request: Request, name: str = "corpus.txt") -> CorpusEnt
 
 
 @router.delete("/corpora")
-async def remove_corpus(source: str, bench: Bench) -> list[CorpusEntry]:
+async def remove_corpus(source: str, session: SessionDep) -> list[CorpusEntry]:
     """Only an upload can be removed."""
     await asyncio.to_thread(corpora.remove, source)
-    return await list_corpora(bench)
+    return await list_corpora(session)

@@ -13,7 +13,7 @@ from fastapi import APIRouter
 from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
-from rikugan.server.dependencies import Bench, RecordingKey
+from rikugan.server.dependencies import RecordingKey, SessionDep
 from rikugan.server.messages import ScriptRequest
 from rikugan.server.saving.script import TabScript
 from rikugan.server.transport.mediatypes import media_type
@@ -25,13 +25,13 @@ NOTES_HEADER = "Rikugan-Notes"
 
 @router.get("/export/activations", response_class=FileResponse)
 async def export_activations(
-    bench: Bench,
+    session: SessionDep,
     recording: RecordingKey,
     first: int = 0,
     last: int | None = None,
     format: activations.Format = "safetensors",
 ) -> FileResponse:
-    rec = await bench.recording(recording)
+    rec = await session.recording(recording)
     return await download(
         f"activations.{format}", lambda path: activations.write_activations(rec, path, first, last, format)
     )
@@ -39,22 +39,22 @@ async def export_activations(
 
 @router.get("/export/recording", response_class=FileResponse)
 async def export_recording(
-    bench: Bench,
+    session: SessionDep,
     recording: RecordingKey,
     format: Literal["rikugan", "html"] = "rikugan",
     max_mb: float = html.DEFAULT_MB,
 ) -> FileResponse:
     """For HTML, the header Rikugan-Notes lists what was left out to stay within `max_mb`."""
-    rec = await bench.recording(recording)
+    rec = await session.recording(recording)
     return await download(
         f"recording.{format}", rec.save if format == "rikugan" else lambda path: html.write_file(rec, path, max_mb)
     )
 
 
 @router.post("/export/python", response_class=Response, responses={200: {"content": {"text/x-python": {}}}})
-async def export_python(body: ScriptRequest, bench: Bench) -> PlainTextResponse:
+async def export_python(body: ScriptRequest, session: SessionDep) -> PlainTextResponse:
     """The header Rikugan-Notes lists what the script leaves out or needs."""
-    script = await asyncio.to_thread(TabScript, body, bench)
+    script = await asyncio.to_thread(TabScript, body, session)
     return PlainTextResponse(str(script), media_type="text/x-python", headers={NOTES_HEADER: json.dumps(script.notes)})
 
 

@@ -21,15 +21,15 @@ from rikugan.server.messages import Chat, ProbeStep, Run, ScriptRequest, Step, T
 from rikugan.server.probe import result_views
 from rikugan.server.prune import calls as pruning
 from rikugan.server.prune.messages import Prune
-from rikugan.server.workbench import Workbench
+from rikugan.server.session import Session
 
 
 class TabScript(Script):
     """A step that can't be repeated is left out with a note, and doesn't cost the user the rest."""
 
-    def __init__(self, asked: ScriptRequest, bench: Workbench) -> None:
+    def __init__(self, asked: ScriptRequest, session: Session) -> None:
         super().__init__(self._folder_of_index)
-        self._bench, self._readings = bench, asked.readings
+        self._session, self._readings = session, asked.readings
         logged = {step.job.id for step in asked.steps}
         for key in dict.fromkeys(asked.recordings):
             if key not in logged:
@@ -57,7 +57,7 @@ class TabScript(Script):
 
     def _from_recipe(self, key: str, *, needed: bool) -> None:
         """For a recording that the tab didn't make: one run over its tokens has the same value at every position."""
-        if (entry := self._bench.ring.recipe(key)) is None:
+        if (entry := self._session.ring.recipe(key)) is None:
             self.leave_out(
                 f"The recording {key} is left out: the server no longer has it, and this tab didn't make it."
             )
@@ -104,16 +104,18 @@ class TabScript(Script):
         self.write(f"print({name})")
 
     def _use(self, model: ModelName) -> None:
-        self.use(model, self._bench.models.altered.get(model))
+        self.use(model, self._session.models.altered.get(model))
 
     def _folder_of_index(self, reference: Reference) -> Call | None:
         return (
-            call("rk.Index", indexes.folder_of(self._bench.store, reference.id)) if reference.kind == "index" else None
+            call("rk.Index", indexes.folder_of(self._session.store, reference.id))
+            if reference.kind == "index"
+            else None
         )
 
     def _as_text(self, model: str, ids: Any) -> Any:
         """Text reads better than ids, where it gives exactly those ids."""
-        held = self._bench.models.find(model)
+        held = self._session.models.find(model)
         if held is not None and held.shape.name == model:
             with suppress(PromptError):
                 text = held.prober.binding.vocabulary.text(encode(held.prober.binding, ids).ids)

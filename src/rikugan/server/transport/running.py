@@ -9,8 +9,8 @@ from collections.abc import Callable
 import uvicorn
 
 from rikugan.server.app import create_app
+from rikugan.server.session import Session
 from rikugan.server.settings import Settings
-from rikugan.server.workbench import Workbench
 
 
 class _Server(uvicorn.Server):
@@ -27,7 +27,7 @@ class _Server(uvicorn.Server):
             log.removeFilter(is_news)
 
 
-def build(settings: Settings, on_start: Callable[[Workbench], None]) -> uvicorn.Server:
+def build(settings: Settings, on_start: Callable[[Session], None]) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(settings, on_start),
         loop="auto",  # uvloop wherever it exists

@@ -27,10 +27,10 @@ from rikugan.server.messages import (
     StartJob,
     View,
 )
+from rikugan.server.session import Session
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
 from rikugan.server.transport.channel import Channel, ChannelClosedError
 from rikugan.server.transport.nesting import require_shallow_json
-from rikugan.server.workbench import Workbench
 from rikugan.views import wire
 from rikugan.views.batches import render
 
@@ -38,11 +38,11 @@ _PARSER: TypeAdapter[ClientMessage] = TypeAdapter(ClientMessage)
 
 
 class Connection:
-    def __init__(self, socket: WebSocket, bench: Workbench) -> None:
+    def __init__(self, socket: WebSocket, session: Session) -> None:
         self._socket = socket
-        self._bench = bench
-        self._channel = Channel(socket, bench.settings.ack_timeout)
-        self._follow = Follower(self._channel, bench)
+        self._session = session
+        self._channel = Channel(socket, session.settings.ack_timeout)
+        self._follow = Follower(self._channel, session)
         self._open: set[asyncio.Task[None]] = set()
         self._newest: dict[str, View] = {}
         self._starting = asyncio.Lock()
@@ -51,7 +51,7 @@ class Connection:
         """Until the client leaves. Its jobs go on, so that it can find their recordings when it comes back."""
         await self._socket.accept()
         changed = asyncio.Event()
-        self._bench.watchers.add(changed)
+        self._session.watchers.add(changed)
         duties = [
             asyncio.create_task(duty)
             for duty in (self._read(), self._push_status(changed), self._channel.closed.wait())
@@ -59,7 +59,7 @@ class Connection:
         try:
             await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._bench.watchers.discard(changed)
+            self._session.watchers.discard(changed)
             for task in (*duties, *self._open):
                 task.cancel()
 
@@ -67,7 +67,7 @@ class Connection:
         with suppress(ChannelClosedError):
             while await changed.wait():
                 changed.clear()
-                await self._channel.tell(self._bench.status())
+                await self._channel.tell(self._session.status())
 
     async def _read(self) -> None:
         with suppress(ChannelClosedError):
@@ -104,25 +104,25 @@ class Connection:
                 await self._channel.tell(problem(error, request))
 
     async def _answer(self, message: ClientMessage) -> None:
-        bench = self._bench
+        session = self._session
         if isinstance(message, AskStatus):
-            await self._channel.tell(bench.status(message.request))
+            await self._channel.tell(session.status(message.request))
         elif isinstance(message, Cancel):
-            bench.jobs.cancel(message.recording)
+            session.jobs.cancel(message.recording)
             async with self._starting:  # a job sent just before may still be on its way to the queue
-                bench.jobs.cancel(message.recording)
+                session.jobs.cancel(message.recording)
             await self._channel.tell(Done(type="cancelled", request=message.request))
         elif isinstance(message, View):
             await self._view(message)
         elif isinstance(message, Follow):
-            key = bench.resolve(message.recording, message.model)
-            if (job := bench.making(key)) is not None:
+            key = session.resolve(message.recording, message.model)
+            if (job := session.making(key)) is not None:
                 await self._follow.levels(job, message.request)
             else:
-                await self._follow.heat(key, await bench.recording(key), 0, message.request, final=True)
+                await self._follow.heat(key, await session.recording(key), 0, message.request, final=True)
         elif isinstance(message, StartJob):
             async with self._starting:
-                started = await jobs.start(bench, message.job)
+                started = await jobs.start(session, message.job)
             await self._follow.progress(started, message.request)
         elif isinstance(message, FollowJob):
             await self._follow.job(message.id, message.request)
@@ -130,21 +130,21 @@ class Connection:
             await self._follow.reply(message)
         else:
             async with self._starting:
-                job = await bench.start(message)
+                job = await session.start(message)
             if isinstance(message, Spoken):
-                held = bench.models.get(job.model)
+                held = session.models.get(job.model)
                 await self._follow.words(held, job, held.lenses.transcripts(job.id, message.lenses), message.request)
             else:
                 await self._follow.levels(job, message.request)
 
     async def _view(self, message: View) -> None:
-        bench, slot = self._bench, message.slot or message.view
+        session, slot = self._session, message.slot or message.view
 
         async def produce() -> bytes | None:
             if self._newest.get(slot) is not message:
                 await self._channel.tell(Done(type="superseded", request=message.request))
                 return None
-            return await bench.compute(encode)
+            return await session.compute(encode)
 
         def encode() -> bytes:
             batch = render(key, recording, message, against)
@@ -152,9 +152,9 @@ class Connection:
             return wire.payload(batch)
 
         try:
-            key = bench.resolve(message.recording, message.model)
-            recording = await bench.recording(key)
-            against = None if message.against is None else await bench.recording(message.against)
+            key = session.resolve(message.recording, message.model)
+            recording = await session.recording(key)
+            against = None if message.against is None else await session.recording(message.against)
             await self._channel.send_batch(produce)
         finally:
             if self._newest.get(slot) is message:

@@ -47,7 +47,7 @@ from rikugan.views.info import model_info
 T = TypeVar("T")
 
 
-class Workbench:
+class Session:
     """Create and use it on the event loop."""
 
     def __init__(self, settings: Settings) -> None:
