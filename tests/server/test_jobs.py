@@ -88,7 +88,7 @@ def test_a_killed_server_loses_nothing_that_had_finished(tmp_path):
         wait_for(lambda: http.get("/status").json()["lenses"][0]["n_prompts"] > 2)
         search = start(http, REQUESTS["prune"], corpus={"window": 32, "windows": 4096})
         wait_for(lambda: http.get(f"/jobs/{search}").json()["state"] == "running")
-        (server,) = (child for child in psutil.Process().children() if str(folder) in child.cmdline())
+        (server,) = (x for x in psutil.Process().children() if str(folder) in (x.as_dict(["cmdline"])["cmdline"] or ()))
         server.kill()
 
     with serving(rk.load(folder, device="cpu"), folders=(tmp_path,)) as http, socket_to(http) as client:
