@@ -32,6 +32,7 @@ READERS = {
     "format-1.plan": rk.PrunePlan.load,
     "format-1-jacobian.lens": LensData.read,
     "format-1-result/result.safetensors": rk.ProbeResult.load,
+    "format-2-result/result.safetensors": rk.ProbeResult.load,
 }
 
 
