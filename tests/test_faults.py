@@ -73,7 +73,7 @@ def test_a_file_with_any_byte_changed_or_its_end_cut_is_refused_or_unharmed(name
 def test_a_whole_file_with_a_wrong_field_gets_our_error_and_no_other(name, scratch, data):
     raw = (DATA / name).read_bytes()
     kind = json.loads(json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]["rikugan"])["kind"]
-    document, tensors = tensorfile.read(DATA / name, kind, 1)
+    document, tensors = tensorfile.read(DATA / name, kind, 2)
     holder = data.draw(
         st.sampled_from([document, tensors, *(v for v in document.values() if isinstance(v, dict) and v)])
     )
