@@ -37,6 +37,8 @@ _SHOWN_TOKENS = 3
 
 @dataclass(frozen=True)
 class IndexedUnitSummary:
+    """One line of a list of units, such as a search gives."""
+
     unit: int
     label: str | None
     density: float
@@ -138,6 +140,17 @@ class Index:
         return (edition.tensors["positive"].double() / max(1, edition.info.n_tokens)).float()
 
     def summaries(self, units: Iterable[int]) -> list[IndexedUnitSummary]:
+        """Describe some units briefly, without reading their examples.
+
+        Args:
+            units: Their numbers.
+
+        Returns:
+            For each, its `label`, `density`, `maximum`, and the `tokens` that it peaks on most often.
+
+        Example:
+            >>> rk.Index("my-index").summaries([7, 12])
+        """
         edition, named = self._newest(), self.labels
         numbers = [index_in(unit, edition.info.n_units, "unit") for unit in units]
         return [edition.summary(unit, named.get(unit)) for unit in numbers]

@@ -70,7 +70,7 @@ class FittedLens(LogitLens):
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"n_prompts": self.n_prompts, "origin": self.data.origin}
 
-    def holding(self, data: LensData) -> Self:
+    def with_data(self, data: LensData) -> Self:
         """This lens with other contents, which must be of this kind and this model."""
         if data.kind != self.kind:
             raise FileError(f"This is a {data.kind} lens, not a {self.kind} one. Load it with p.lens.{data.kind}().")
@@ -115,10 +115,10 @@ class FittedLens(LogitLens):
         """
         self.prober.binding.latest(read=True)
         if path is None:
-            return self.holding(
+            return self.with_data(
                 locations.best(self.kind, self.prober.shape) or (self._elsewhere() if download else self._absent())
             )
-        return self.holding(locations.read(Path(path).expanduser(), self.prober.binding))
+        return self.with_data(locations.read(Path(path).expanduser(), self.prober.binding))
 
     def _elsewhere(self) -> LensData:
         return self._absent()
@@ -183,7 +183,7 @@ class FittedLens(LogitLens):
             if saving.earlier is not None:
                 start = _resumed(saving.earlier, start, self)
             if start.n_prompts:
-                self.holding(start)
+                self.with_data(start)
             cursor = CorpusCursor(**start.fit["ledger"])
             with (
                 executor_for(self.prober.binding, cluster, cancel) as executor,
@@ -191,7 +191,7 @@ class FittedLens(LogitLens):
             ):
                 for data, reached in self._fit_steps(corpus, start, cursor, report, executor):
                     origin = f"Fitted on {corpus.description}."
-                    self.holding(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
+                    self.with_data(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
                     saving.reached(self.data.write)
                     yield self
 

@@ -41,6 +41,8 @@ _TOKENS_PER_PASS = {"cpu": 512, "cuda": 4096}
 
 
 class JacobianLens(FittedLens):
+    """Made by `p.lens.jacobian`. It needs `load` or `fit` before it can read."""
+
     kind = "jacobian"
 
     def transport(self, stream: Tensor, layer: int) -> Tensor:
@@ -166,7 +168,7 @@ class JacobianLens(FittedLens):
         origin = " ".join(
             dict.fromkeys([f"Merged from {len(others) + 1} lenses.", *(x.data.origin for x in (self, *others))])
         )
-        return JacobianLens(self.prober, self._asked, self.tokens, self.top_k).holding(
+        return JacobianLens(self.prober, self._asked, self.tokens, self.top_k).with_data(
             replace(total, fit=fit, origin=origin)
         )
 
@@ -197,7 +199,7 @@ class JacobianLens(FittedLens):
         Example:
             >>> p.lens.jacobian().fetch("gpt2")  # doctest: +SKIP
         """
-        return self.holding(locations.fetch(model, self.prober.binding.latest(read=True).shape))
+        return self.with_data(locations.fetch(model, self.prober.binding.latest(read=True).shape))
 
     def _elsewhere(self) -> LensData:
         return locations.fetch(None, self.prober.shape)

@@ -58,7 +58,7 @@ class TunedLens(FittedLens):
         direction = direction.to(self.prober.binding.device)
         return direction + direction @ self.matrix_on(layer, direction)
 
-    def holding(self, data: LensData) -> TunedLens:
+    def with_data(self, data: LensData) -> TunedLens:
         """The last layer is the model's own output, so it is always there and needs no translator."""
         last, width = self.prober.shape.n_layers - 1, self.prober.shape.d_model
         if data.kind == self.kind and last not in data.matrices:
@@ -67,7 +67,7 @@ class TunedLens(FittedLens):
                 data.biases | {last: torch.zeros(width)},
             )
             data = replace(data, matrices=matrices, biases=biases)
-        return super().holding(data)
+        return super().with_data(data)
 
     @property
     def convergence(self) -> str:

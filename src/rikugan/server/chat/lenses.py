@@ -66,7 +66,7 @@ class LensService:
             return
         layers = at_depths(data.matrices, self._prober.shape.n_layers)
         kept = replace(data, matrices={layer: data.matrices[layer] for layer in layers}, carried={})
-        self._readers[data.kind] = WordReader(getattr(self._prober.lens, data.kind)(layers).holding(kept))
+        self._readers[data.kind] = WordReader(getattr(self._prober.lens, data.kind)(layers).with_data(kept))
 
     @property
     def infos(self) -> list[LensInfo]:
