@@ -10,6 +10,7 @@ from support import tiny
 from support.serving import client_for, server_process, serving, socket_to, wait_for
 
 import rikugan as rk
+from rikugan.methods.causal.sweep.grid import Trial
 from rikugan.model.identity.lock import ModelLock
 from rikugan.model.loading import loader
 from rikugan.server.jobs.job import Job
@@ -68,11 +69,46 @@ def test_a_new_client_follows_a_job_and_one_route_cancels_it(kind, http, gate, t
         assert http.delete(f"/jobs/{key}").status_code == 200
         gate.release(10_000)
         last = client.ending()
-    assert (last["state"], last["resumable"]) == ("cancelled", kind in ("index", "fit"))
+    assert (last["state"], last["resumable"]) == ("cancelled", kind in ("index", "fit", "probe"))
     assert http.get(f"/jobs/{key}").json()["state"] == "cancelled"
     again = http.post(f"/jobs/{key}/resume")
     assert again.status_code == (200 if last["resumable"] else 400)
     assert ended(http, key)["state"] == ("complete" if last["resumable"] else "cancelled")
+
+
+@pytest.mark.parametrize(
+    ("method", "hooked", "stop_at", "run_again"),
+    [("patch", False, 3, [2]), ("patch", True, 3, [0, 1, 2]), ("attribution_patch", False, 6, [0, 1, 2, 2])],
+)
+def test_a_stopped_sweep_goes_on_after_a_restart(method, hooked, stop_at, run_again, tmp_path, monkeypatch):
+    p, ran, stopping = rk.Prober(tiny.llama().bfloat16(), tiny.tokenizer()), [], ["sweep"]
+    request, begin = (
+        REQUESTS["probe"] | {"method": method, "pairs": [*PAIRS, PAIRS[0] | {"clean": "a a a b"}]},
+        Trial.__init__,
+    )
+
+    def noted(trial, worker, job, number, *rest):
+        ran.append(number)
+        if len(ran) == stop_at and stopping:
+            http.delete(f"/jobs/{stopping.pop()}")
+        begin(trial, worker, job, number, *rest)
+
+    monkeypatch.setattr(Trial, "__init__", noted)
+    with serving(p) as http:
+        assert ended(http, start(http, request, id="sweep"))["state"] == "cancelled"
+    if hooked:
+        p.model.model.embed_tokens.register_forward_hook(lambda _, __, output: output.flip(-1))
+    with serving(p) as http:
+        ran.clear()
+        assert http.post("/jobs/sweep/resume").status_code == 200
+        assert ended(http, "sweep")["state"] == "complete"
+        assert ran == run_again
+        ran.clear()
+        whole = downloaded(http, ended(http, start(http, request))["id"], tmp_path)
+        assert ran[0] == 0
+        resumed = downloaded(http, "sweep", tmp_path)
+    torch.testing.assert_close(resumed.tensors, whole.tensors, rtol=0, atol=0, equal_nan=True)
+    assert resumed.metadata == whole.metadata
 
 
 def test_a_killed_server_loses_nothing_that_had_finished(tmp_path):

@@ -1,6 +1,6 @@
 """A job is a map over shards and a merge, in order. Its state after any shard is enough to go on from.
 
-A lens fit, an index and a dictionary's training each keep that state in a `Checkpoint`.
+A lens fit, an index, a dictionary's training and a server's sweep each keep that state in a `Checkpoint`.
 A cursor counts the windows and digests their tokens, so a resumed job proves that it reads the same corpus.
 """
 
@@ -43,6 +43,12 @@ class Checkpoint:
         self._unsaved = write
         if time.monotonic() >= self._due:
             self.save()
+
+    def discard(self) -> None:
+        """For a job that is done, and keeps what it made elsewhere."""
+        self._unsaved = None
+        if self.file is not None:
+            self.file.path.unlink(missing_ok=True)
 
     def save(self, write: Write | None = None) -> None:
         """Write the file now: by default with the last step, unless it has that already."""

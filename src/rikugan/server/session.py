@@ -58,7 +58,7 @@ class Session:
         self.jobs = JobQueue(self.store)
         self.models = ModelHolder(settings, self.jobs, self.ring, self.store, self.announce)
         self.images = ImageStore(self.store)
-        self.probes = Probes(self.jobs, self.images)
+        self.probes = Probes(self.jobs, self.images, self.store)
         self.watchers: set[asyncio.Event] = set()
         """Each is set whenever the status changes."""
         self.frame_times: dict[str, list[float]] = {}

@@ -47,6 +47,7 @@ TABS = ArtifactKind("tabs", ".json")
 PINS = ArtifactKind("pins", ".json")
 JOBS = ArtifactKind("jobs", ".json", evictable=True)
 RESULTS = ArtifactKind("results", ".safetensors", evictable=True)
+SWEEPS = ArtifactKind("sweeps", ".safetensors", evictable=True)
 RECIPES = ArtifactKind("recipes", ".recipe", evictable=True)
 RECORDINGS = ArtifactKind("recordings", ".rikugan", evictable=True)
 

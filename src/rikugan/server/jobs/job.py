@@ -21,7 +21,7 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_UPDATES = 0.15
 _SECONDS_BETWEEN_BROADCASTS = 0.4
 _SHARE_FOR_DRAWING = 0.1
-CHECKPOINTED = ("index", "fit")
+CHECKPOINTED = ("index", "fit", "probe")
 
 
 class Job(Generic[T]):

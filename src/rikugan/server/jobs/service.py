@@ -44,7 +44,7 @@ async def resume(session: Session, key: str) -> Job[Any]:
     record = await asyncio.to_thread(session.jobs.records.get, key)
     if not record.status.resumable or record.request is None:
         raise ArgumentError(
-            f"The job {key} can't be resumed: only an index or a lens fit that stopped short has a checkpoint."
+            f"The job {key} can't be resumed: only a method, an index or a lens fit that stopped short can."
         )
     asked = _REQUESTS.validate_python(record.request | {"id": key, "model": record.status.model})
     if isinstance(asked, BuildIndex):

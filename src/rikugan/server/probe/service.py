@@ -12,11 +12,13 @@ import torch
 from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
 from rikugan.core.results.result import ProbeResult
+from rikugan.methods.causal.sweep.checkpoint import sweeps_checkpointed
 from rikugan.server.errors import NotFoundError
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.probe.messages import Probe, ResultData, TensorData
 from rikugan.server.uploads import ImageStore
+from rikugan.store.artifacts import Store
 
 MOST_VALUES = 1_000_000
 _MOST_BY_EXAMPLE = 300_000
@@ -24,8 +26,8 @@ _MOST_LABELS = 50_000
 
 
 class Probes:
-    def __init__(self, jobs: JobQueue, images: ImageStore) -> None:
-        self._jobs, self._images = jobs, images
+    def __init__(self, jobs: JobQueue, images: ImageStore, store: Store) -> None:
+        self._jobs, self._images, self._store = jobs, images, store
 
     def start(self, prober: Prober, probe: Probe) -> Job[ProbeResult]:
         model, made = prober.shape.fingerprint, probe.call(classifies=prober.binding.classifies)
@@ -33,7 +35,8 @@ class Probes:
 
         def work() -> ProbeResult:
             image = probe.image and self._images.get(probe.image)
-            result = evaluate(made, prober, lambda _: image, progress=job.report, cancel=job.cancel)
+            with sweeps_checkpointed(self._store, json.dumps(made.to_json())):
+                result = evaluate(made, prober, lambda _: image, progress=job.report, cancel=job.cancel)
             return replace(result, call=made)  # which names the image, where the library's would hold its bytes
 
         return self._jobs.submit(job, work)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 import torch
@@ -29,6 +30,7 @@ from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.causal.inputs.examples import Case, Direction, Example, Examples
 from rikugan.methods.causal.sweep import rounding
+from rikugan.methods.causal.sweep.checkpoint import SweepState, checkpoint_of
 from rikugan.methods.descriptions.sweeps import described_sweep
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
@@ -183,6 +185,7 @@ def run_grid(
     score, ends = torch.full((n, *grid.shape), torch.nan), torch.full((2, n), torch.nan)
     facts = examples.metadata(binding, grid.method) | grid.facts | {"engine": "packed"}
     controls: dict[str, Tensor] = {}
+    state = SweepState(score, ends, controls, facts)
     so_far_summed = partial(summarize, examples, grid, score, ends, facts, {}, finished=False)
 
     def note(share: float, number: int, found: _Scored) -> None:
@@ -194,14 +197,18 @@ def run_grid(
     with (
         executor_for(binding, cluster, options.get("cancel")) as executor,
         reporting(options.get("progress", True), "Examples") as report,
-        closing(executor.map(job, enumerate(examples), note)) as results,
+        checkpoint_of(binding) as checkpoint,
     ):
-        for (number, _), found in results:
-            note(1, number, found)
-            for name, scores in found.controls.items():
-                effects = scores - found.ends[0]
-                kept = rounding.limit_of(effects) if name == "null" else effects
-                controls.setdefault(name, torch.zeros(n, *kept.shape))[number] = kept
+        state.restore(checkpoint, binding)
+        with closing(executor.map(job, islice(enumerate(examples), state.n_finished, None), note)) as results:
+            for (number, _), found in results:
+                for name, scores in found.controls.items():
+                    effects = scores - found.ends[0]
+                    kept = rounding.limit_of(effects) if name == "null" else effects
+                    controls.setdefault(name, torch.zeros(n, *kept.shape))[number] = kept
+                note(1, number, found)
+                state.n_finished = number + 1
+                checkpoint.reached(partial(state.write, binding))
     result = summarize(examples, grid, score, ends, facts, controls, finished=True)
     for notice in result.metadata["notices"][len(facts["notices"]) :]:
         warnings.warn(notice, RikuganWarning, stacklevel=4)
