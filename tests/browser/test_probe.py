@@ -3,6 +3,7 @@
 import base64
 import csv
 import runpy
+import shutil
 import threading
 
 import pytest
@@ -12,6 +13,7 @@ from support.serving import serving
 
 import rikugan as rk
 from rikugan.model.inputs.images import sample_image
+from rikugan.store.artifacts import RESULTS, Store
 
 from .test_replays import FORMAT_1, drop
 
@@ -189,6 +191,11 @@ def test_pair_files_hostile_text_reloads_and_lost_results(open_tab, llama, tmp_p
     with serving(llama, folders=(tmp_path,)) as http:
         tab = probing(open_tab, http)
         tab.do("open kept")
+        assert tab.do("cell 3") == before
+        shutil.rmtree(Store().folder(RESULTS))
+        tab.page.reload()
+        tab.page.get_by_text("but not its numbers").wait_for()
+        button(tab, "Run it again").click()
         tab.until(f"{OUTCOME}?.final")
         assert tab.do("cell 3") == before
         tab.do("unload")

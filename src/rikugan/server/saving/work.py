@@ -14,7 +14,7 @@ from rikugan.server.errors import ExistsError, NoModelError, NotFoundError
 from rikugan.server.messages import InvestigationEntry, SavedInvestigation
 from rikugan.server.saving import investigations
 from rikugan.store.investigations import Investigation, gathered, unpacked
-from rikugan.store.schema import TabEntry, TabState, TabUpdate, TabWork
+from rikugan.store.schema import ArtifactId, TabEntry, TabState, TabUpdate, TabWork
 
 router = APIRouter()
 
@@ -69,19 +69,19 @@ async def list_tabs(session: SessionDep) -> list[TabEntry]:
 
 
 @router.get("/tabs/{key}", response_model=TabWork)
-async def read_tab(key: str, session: SessionDep) -> Response:
+async def read_tab(key: ArtifactId, session: SessionDep) -> Response:
     if (work := await asyncio.to_thread(session.tabs.get, key)) is None:
         raise NotFoundError("This server no longer has that work. Choose another from the File menu.")
     return Response(json.dumps(dict(work)), media_type="application/json")  # typed text may hold half a character
 
 
 @router.put("/tabs/{key}")
-async def keep_tab(key: str, body: TabUpdate, session: SessionDep) -> TabEntry:
+async def keep_tab(key: ArtifactId, body: TabUpdate, session: SessionDep) -> TabEntry:
     """The answer has a new `id` if another tab has written under this one, whose work stays as it is."""
     return await asyncio.to_thread(session.tabs.put, key, body)
 
 
 @router.delete("/tabs/{key}")
-async def forget_tab(key: str, session: SessionDep) -> list[TabEntry]:
+async def forget_tab(key: ArtifactId, session: SessionDep) -> list[TabEntry]:
     await asyncio.to_thread(session.tabs.remove, key)
     return await list_tabs(session)
