@@ -94,6 +94,7 @@ export const modelCommands: Command[] = [
     async run(args) {
       const name = args.left ? args.next("a model's name") : null;
       args.end();
+      if (!getState().status?.loading) serverWithModel();
       if (name) await server().json("POST /models/{model_id}/unload", { model_id: name });
       else await server().json("POST /models/unload");
       await refreshStatus();

@@ -49,7 +49,8 @@ export function openServer(address: Address, linked: URLSearchParams | null = nu
   };
   const live = new LiveSource(address, {
     opened: (status) => update(status, true),
-    status: (status) => update(status, false),
+    // One that is pushed before the socket's first answer would pass a restarted server's model for a newly loaded one.
+    status: (status) => void (getState().connection === "open" && update(status, false)),
     lost: (refusal) => setState({ connection: refusal ? "refused" : "lost", sourceProblem: refusal }),
   });
   switchSource(live, live);
