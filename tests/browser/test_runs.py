@@ -24,7 +24,7 @@ def row(tab, number):
 
 
 def test_a_run_shows_its_edits_in_words_and_is_named_removed_and_put_back(open_tab, llama, tmp_path):
-    with serving(llama) as http:
+    with serving(llama, folders=(tmp_path,)) as http:
         tab = opened(open_tab, http)
         tab.do('run "a cab"', "ablate head 1.1 --token 2", 'run "a bee"', "scale neuron 0 3 2", "branch --max_tokens 2")
         assert "head 1.1 set to zero at token 2" in row(tab, 2).inner_text()
@@ -60,11 +60,11 @@ def test_a_classifiers_runs_show_their_images_and_its_script_repeats_them(open_t
     for part in families.build("vit"):
         part.save_pretrained(tmp_path / "vit")
     rk.sample_image().rotate(180).save(file := io.BytesIO(), "PNG")
-    with serving(rk.load(tmp_path / "vit")) as http:
+    with serving(rk.load(tmp_path / "vit"), folders=(tmp_path,)) as http:
         tab = opened(open_tab, http)
         tab.do("ablate head 1.1", "ablate head 0.1 --with mean")
         made = runpy.run_path(str(tab.download("export python", tmp_path)))
-        shown = tab.state("s.loaded.predictions[0][0].prob")
+        shown = tab.state("(s.loaded.predictions[0] ?? s.details.predictions.header.predictions[0])[0].prob")
         assert (len(made["rec3"].edits), made["rec3"].predictions()[0].prob) == (3, pytest.approx(shown, abs=1e-6))
         tab.do(f"attach data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}", "run")
         pictures = [row(tab, number).locator("img").get_attribute("src") for number in (1, 2)]
