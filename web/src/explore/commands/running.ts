@@ -107,7 +107,7 @@ function listRuns(): string {
   const { runs, run: current } = getState();
   const mixed = new Set(runs.map(({ model }) => model)).size > 1;
   const lines = (run: Run) => [
-    `${run.number === current ? "*" : " "} ${run.number}  ${run.parent === null ? "" : `from ${run.parent}: `}${titleOf(run, 38)}${run.image?.name ? `  [${run.image.name}]` : ""}${mixed ? `  (${run.model})` : ""}`,
+    `${run.number === current ? "*" : " "} ${run.number}  ${run.parent === null ? "" : `from ${run.parent}: `}${titleOf(run, 38)}${run.image?.name && run.image.wordsFrom < run.tokens.length ? `  [${run.image.name}]` : ""}${mixed ? `  (${run.model})` : ""}`,
     ...run.edits.map((edit) => `       ${describeEdit(edit)}`),
   ];
   return runs.flatMap(lines).join("\n");

@@ -47,7 +47,7 @@ function RunRow({ run, shown, alone }: { run: Run; shown: Run | undefined; alone
   const { number, name, image, parent, planEdits, model } = run;
   const facts = [
     ...(name ? [titleOf({ ...run, name: "" }, 60)] : []),
-    ...(image?.name ? [image.name] : []),
+    ...(image?.name && image.wordsFrom < run.tokens.length ? [image.name] : []),
     ...run.edits.map((edit) => describeEdit(edit)),
   ].join("; ");
   return (

@@ -18,7 +18,9 @@ export const MOST_NAME_CHARACTERS = 80;
 export function titleOf({ name, tokens, at, image }: Run, most: number): string {
   if (name) return shorten(name, most);
   if (at !== null) return `…${shorten(oneLine(tokens.slice(at)), most)}`;
-  return shorten(oneLine(image ? tokens.slice(image.wordsFrom) : tokens), most) || "the image";
+  return (
+    shorten(oneLine(image ? tokens.slice(image.wordsFrom) : tokens), most) || shorten(image?.name || "an image", most)
+  );
 }
 
 /** What sets a run apart from the plain model, such as " (pruned, 2 edits)". Empty if nothing does. */
