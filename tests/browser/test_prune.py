@@ -385,7 +385,7 @@ def test_without_webgl_an_upload_is_measured_and_each_model_keeps_its_plan(open_
 
 @pytest.mark.slow
 def test_the_stack_closes_over_several_frames_and_then_draws_no_more(open_tab, site):
-    tab = open_tab(site.url)
+    tab = open_tab(site.url, reduced_motion="no-preference")
     tab.do(BOOK, "prune score influence", "prune hold 1")
 
     def frames():

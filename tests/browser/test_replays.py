@@ -69,7 +69,7 @@ def test_a_dropped_replay_opens_and_a_damaged_one_says_what_to_do(tab, llama, tm
     flipped["arrays"]["mlp/0"]["data"] = data[:40] + ("A" if data[40] != "A" else "B") + data[41:]
     cases = [
         (whole[:-3000], "cut short"),
-        (whole[:100_000], "export it again"),
+        (whole[:100_000], "export the replay again"),
         ("<p>hello</p>", "not a replay"),
         (json.dumps(flipped), "checksum"),
         (json.dumps(replay | {"format_version": 2}), "Upgrade"),
