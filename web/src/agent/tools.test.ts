@@ -11,7 +11,7 @@ import { switchSource } from "../shell/state/sources";
 import { getState, setState, type State } from "../shell/state/store";
 import { browserContext, standIn } from "./context";
 import { caller, offering, offerTools, TOOLS } from "./offering";
-import { freshState } from "../shell/state/saved";
+import { initialState } from "../shell/state/saved";
 
 const ALWAYS = [
   "get_workspace_state",
@@ -57,7 +57,7 @@ const call = async (name: string, input?: unknown, signal?: AbortSignal) =>
 async function begin(): Promise<void> {
   Object.assign(server, { asked: [], cancelled: [], hangs: false });
   const status = { model: MODEL } as State["status"];
-  setState({ ...freshState(), connection: "open", workspace: "prune", status });
+  setState({ ...initialState(), connection: "open", workspace: "prune", status });
   await openBench();
 }
 

@@ -136,11 +136,11 @@ export const Awaited = ({ problem }: { problem: string | null }): ReactNode => (
 
 /** The inspector has the neuron's values on the prompt already, and less room, so its examples come first. */
 export function Card({ entry, slot }: { entry: IndexEntry; slot: "card" | "neuron" }): ReactNode {
-  const { value: card, problem, fresh } = useAnswer(slot);
+  const { value: card, problem, current } = useAnswer(slot);
   const scale = useMemo(() => card && unitScale(card), [card]);
   const { busy } = useFields("busy");
   if (!card || !scale) return <Awaited problem={problem} />;
-  const series = fresh ? card.series : null;
+  const series = current ? card.series : null;
   return (
     <div className="unit-card" key={`${entry.id} ${card.unit}`}>
       <LabelField key={card.label} entry={entry} card={card} />
@@ -152,7 +152,7 @@ export function Card({ entry, slot }: { entry: IndexEntry; slot: "card" | "neuro
         </div>
         <Histogram histogram={card.histogram} scale={scale} />
       </div>
-      {slot === "card" && (series || !fresh || busy) && <OnThisPrompt series={series} scale={scale} />}
+      {slot === "card" && (series || !current || busy) && <OnThisPrompt series={series} scale={scale} />}
       {slot === "card" && problem && <p className="faint">No values on this prompt. {problem}</p>}
       <Effects title="Promotes" effects={card.promoted} />
       <Effects title="Suppresses" effects={card.suppressed} />

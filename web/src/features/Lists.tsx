@@ -117,17 +117,17 @@ export function Search({ entry }: { entry: IndexEntry }): ReactNode {
 /** While the playhead's answer is on its way the last rows stay, dimmed and without their numbers. */
 export function Active({ entry }: { entry: IndexEntry }): ReactNode {
   const { loaded, position } = useFields("loaded", "position");
-  const { value: active, problem, fresh } = useAnswer("active");
+  const { value: active, problem, current } = useAnswer("active");
   const shown = active && active.units.length < active.n_active ? `; the ${active.units.length} largest` : "";
   const missed =
     typeof active?.error === "number" ? ` The dictionary's error is ${share(active.error)} of the norm.` : "";
   return (
-    <div className="finder" role="group" aria-label="Active here" aria-busy={!fresh}>
+    <div className="finder" role="group" aria-label="Active here" aria-busy={!current}>
       <h3 className="clip">
         Active at token {position} <span className="mono">{visible(loaded?.info.tokens[position])}</span>
       </h3>
       {!active && <Awaited problem={problem} />}
-      {active && fresh && !active.ordinary && (
+      {active && current && !active.ordinary && (
         <p className="poor-fit">
           This is an attention sink or a special token. Indexes and most dictionaries leave those out, so these values
           may not mean what they do elsewhere.
@@ -135,7 +135,7 @@ export function Active({ entry }: { entry: IndexEntry }): ReactNode {
       )}
       {active && (
         <>
-          <p className="faint small-print" style={{ visibility: fresh ? undefined : "hidden" }}>
+          <p className="faint small-print" style={{ visibility: current ? undefined : "hidden" }}>
             {count(active.n_active)} of {count(entry.n_units)}
             {shown}.{missed}
           </p>
@@ -143,7 +143,7 @@ export function Active({ entry }: { entry: IndexEntry }): ReactNode {
             entry={entry}
             units={active.units}
             column="value"
-            figure={({ value }) => (fresh ? number(value, 3) : "")}
+            figure={({ value }) => (current ? number(value, 3) : "")}
           />
         </>
       )}

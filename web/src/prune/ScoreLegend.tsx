@@ -17,14 +17,14 @@ import { Pending, useFinding } from "./Pending";
 function Unmeasured({ bench, kind }: { bench: Bench; kind: ScoreKind }): ReactNode {
   const question = scoresQuestion(bench, kind);
   const finding = useFinding(question);
-  const [wished, stopped] = useSelect((state) => {
+  const [needed, stopped] = useSelect((state) => {
     const key = keyOf(state, question);
     return [neededMeasurements(state).has(key), state.prune.damageStopped === key];
   });
   const subject = kind === "damage" && bench.plan.drop.length ? " for this plan" : "";
   const sampling = bench.corpus.source === SAMPLED ? ", on text that the model first writes" : "";
   const doing = `Measuring ${SCORE_NAMES[kind].title}${subject}${sampling}`;
-  if (wished) return <Pending finding={finding} doing={doing} stops={kind === "damage" ? kind : undefined} />;
+  if (needed) return <Pending finding={finding} doing={doing} stops={kind === "damage" ? kind : undefined} />;
   return (
     <>
       <span>

@@ -38,7 +38,7 @@ export interface StatusChange {
 
 /** A part of the page with state and commands of its own. One that has a tab is a `Workspace`. */
 export interface Part {
-  /** Its fields of `Work`, each with its fresh value. */
+  /** Its fields of `Work`, each with its initial value. */
   saved: z.ZodMiniObject;
   /** Its other fields of `State`, as they start with each source. */
   transient: Partial<State>;

@@ -51,9 +51,9 @@ test("words never overlap or leave the rail, the strongest is always there, and 
 });
 
 test("a calligram needs a word that is no echo to lead at three tokens on end", () => {
-  const [fresh, echo] = [word(1, 0.4), word(2, 0.9, { echo: true })];
-  const columns = columnsOf([echo], [echo, fresh], [echo, fresh], [echo, fresh], [echo]);
+  const [unechoed, echo] = [word(1, 0.4), word(2, 0.9, { echo: true })];
+  const columns = columnsOf([echo], [echo, unechoed], [echo, unechoed], [echo, unechoed], [echo]);
   expect(dominantWord(columns, 2, true)).toBeNull();
-  expect(dominantWord(columns, 3, true)).toMatchObject({ word: fresh, from: 1, to: 3, age: 0 });
-  expect(dominantWord(columns, 4, true)).toMatchObject({ word: fresh, age: 1 });
+  expect(dominantWord(columns, 3, true)).toMatchObject({ word: unechoed, from: 1, to: 3, age: 0 });
+  expect(dominantWord(columns, 4, true)).toMatchObject({ word: unechoed, age: 1 });
 });

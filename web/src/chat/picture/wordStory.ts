@@ -74,14 +74,14 @@ export function storyOf({ lens, columns }: Heard, word: Picked, trace: Trace | n
   // The text only grows, so an echo stays one, and a word that is none yet was none before.
   const when = seen?.position ?? position;
   const echoed = listed.some(({ at, echo }) => echo && at <= when);
-  const fresh = listed.some(({ at, echo }) => !echo && at >= when);
+  const unechoed = listed.some(({ at, echo }) => !echo && at >= when);
   return {
     exact: trace !== null,
     here: best[position - (columns[0]?.position ?? 0)] ?? null,
     peak: likeliest(best),
     seen,
     said: saidAt(columns, word.text),
-    echo: echoed ? true : fresh ? false : null,
+    echo: echoed ? true : unechoed ? false : null,
     weights: weights.length ? [Math.min(...weights), Math.max(...weights)] : null,
   };
 }

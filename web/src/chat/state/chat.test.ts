@@ -3,7 +3,7 @@ import { expect, test } from "vitest";
 import "../../workspaces";
 import type { Column, Words } from "../../api/messages.generated";
 import { fromLink, toLink } from "../../shell/state/link";
-import { freshWork, parseWork, workOf } from "../../shell/state/saved";
+import { initialWork, parseWork, workOf } from "../../shell/state/saved";
 import { getState, type State } from "../../shell/state/store";
 import { trackOf } from "../../shell/state/track";
 import { followChatLink } from "./link";
@@ -59,7 +59,7 @@ test("a chat is saved with the tab's work, and work from before there were chats
   expect(parseWork(saved)).toEqual(workOf(opened));
   expect(parseWork({ ...saved, chat: undefined, workspace: undefined })).toMatchObject({
     workspace: "explore",
-    chat: freshWork().chat,
+    chat: initialWork().chat,
   });
   expect(parseWork({ ...saved, chat: { ...saved.chat, turns: [{ ...saved.chat.turns[0], chosen: 1 }] } })).toBeNull();
 });

@@ -5,7 +5,7 @@ import type { State } from "../../shell/state/store";
 import { fitTo } from "./reducers";
 import { saved } from "./types";
 
-const FRESH = saved.parse({});
+const INITIAL = saved.parse({});
 
 const unitText = ({ kind, layer, index, key }: Unit): string =>
   [kind, layer, index, key].join("-").replace(/(-0){1,2}$/, "");
@@ -19,15 +19,15 @@ function parseUnit(text: string): Unit[] {
 /** Only what differs from the defaults, so that links stay short. */
 export function viewFields(state: State): [string, unknown][] {
   const { thresholds, ...display } = state.display;
-  const changed = (values: object, fresh: object, prefix = "") =>
+  const changed = (values: object, initial: object, prefix = "") =>
     Object.entries(values)
-      .filter(([name, value]) => value !== fresh[name as keyof typeof fresh])
+      .filter(([name, value]) => value !== initial[name as keyof typeof initial])
       .map(([name, value]): [string, unknown] => [prefix + name, value]);
   return [
     ["token", state.position],
-    ...changed(state.view, FRESH.view),
-    ...changed(display, FRESH.display),
-    ...changed(thresholds, FRESH.display.thresholds, "threshold."),
+    ...changed(state.view, INITIAL.view),
+    ...changed(display, INITIAL.display),
+    ...changed(thresholds, INITIAL.display.thresholds, "threshold."),
     ["select", state.selection && unitText(state.selection)],
     ["highlight", state.highlights.map(unitText).join("_") || null],
   ];
@@ -36,14 +36,14 @@ export function viewFields(state: State): [string, unknown][] {
 export function followViewLink(state: State, fields: URLSearchParams): Partial<State> {
   const value = (text: string) =>
     text === "true" || text === "false" ? text === "true" : /^[\d.e+-]+$/.test(text) ? Number(text) : text;
-  const given = (fresh: object, prefix = "") =>
+  const given = (initial: object, prefix = "") =>
     Object.fromEntries(
-      Object.keys(fresh).flatMap((name) => fields.getAll(prefix + name).map((text) => [name, value(text)])),
+      Object.keys(initial).flatMap((name) => fields.getAll(prefix + name).map((text) => [name, value(text)])),
     );
-  const display = { ...given(FRESH.display), thresholds: given(FRESH.display.thresholds, "threshold.") };
+  const display = { ...given(INITIAL.display), thresholds: given(INITIAL.display.thresholds, "threshold.") };
   const linked = {
-    view: saved.shape.view.safeParse(given(FRESH.view)).data ?? FRESH.view,
-    display: saved.shape.display.safeParse(display).data ?? FRESH.display,
+    view: saved.shape.view.safeParse(given(INITIAL.view)).data ?? INITIAL.view,
+    display: saved.shape.display.safeParse(display).data ?? INITIAL.display,
     selection: parseUnit(fields.get("select") ?? "")[0] ?? null,
     highlights: (fields.get("highlight") ?? "").split("_").flatMap(parseUnit),
     flights: state.flights + 1,

@@ -7,7 +7,7 @@ import { fromLink, toLink, withLink } from "../../shell/state/link";
 import { isOutdated, needs } from "./needs";
 import { showing } from "./recordings";
 import { receive } from "./reducers";
-import { freshState, freshWork, parseWork, workOf } from "../../shell/state/saved";
+import { initialState, initialWork, parseWork, workOf } from "../../shell/state/saved";
 import { heatAt } from "./select";
 import { windowOf } from "../../charts/statistics";
 import { getState, setState, type State, store } from "../../shell/state/store";
@@ -64,15 +64,19 @@ test("a link and a saved tab read back as they were written, and nonsense is ign
     view: { level: 3 as const, layer: 0, block: "attn" as const, head: 10, cut: null },
     selection: { kind: "head" as const, layer: 0, index: 10, key: 0 },
     highlights: [{ kind: "layer" as const, layer: 0, index: 0, key: 0 }],
-    display: { ...freshWork().display, dimSink: false, thresholds: { heat: 2.5, attention: 0, mlp: 0, stream: 1e-7 } },
+    display: {
+      ...initialWork().display,
+      dimSink: false,
+      thresholds: { heat: 2.5, attention: 0, mlp: 0, stream: 1e-7 },
+    },
   };
   const state = { ...after(getState(), batch(0, 3)), ...changes };
-  const opened = (link: string) => withLink({ ...state, ...freshWork() }, fromLink(link));
+  const opened = (link: string) => withLink({ ...state, ...initialWork() }, fromLink(link));
   expect(toLink(state)).toContain("recording=a");
   expect(opened(toLink(state))).toMatchObject({ ...changes, position: 2, workspace: "explore" });
   expect(opened("#level=9&contrast=0&select=x")).toMatchObject({
-    view: freshWork().view,
-    display: freshWork().display,
+    view: initialWork().view,
+    display: initialWork().display,
     selection: null,
   });
   expect(parseWork(JSON.parse(JSON.stringify(workOf(state))))).toEqual(workOf(state));
@@ -113,5 +117,5 @@ test("a generation that is seen to end cancelled is logged with the length that 
   Object.assign(last.header.info, { stop_reason: "cancelled", n_frames: 3 });
   showing("end", () => ({}))(last);
   expect(getState().steps[0].job).toMatchObject({ max_tokens: 3 });
-  store.setState(freshState());
+  store.setState(initialState());
 });

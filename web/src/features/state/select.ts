@@ -138,12 +138,12 @@ export const questionOf = (state: State, slot: Slot): Question<unknown> | null =
 
 export interface Shown<T> extends Pick<Answer<T>, "value" | "problem"> {
   /** Whether it is of the token and the recording on show. */
-  fresh: boolean;
+  current: boolean;
 }
 
 export function answerOf<S extends Slot>(state: State, slot: S): Shown<Values[S]> {
   const [asked, held] = [questionOf(state, slot), state.indexAnswers[slot]];
-  if (!asked || !held || held.subject !== asked.subject) return { value: null, problem: null, fresh: false };
-  const fresh = held.key === keyOf(asked);
-  return { value: held.value, problem: fresh ? held.problem : null, fresh };
+  if (!asked || !held || held.subject !== asked.subject) return { value: null, problem: null, current: false };
+  const current = held.key === keyOf(asked);
+  return { value: held.value, problem: current ? held.problem : null, current };
 }

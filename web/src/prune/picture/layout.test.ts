@@ -1,14 +1,14 @@
 import { expect, test } from "vitest";
 
-import { freshBench, reduce } from "../state/reducer";
+import { initialBench, reduce } from "../state/reducer";
 import { inside, layerAt, layoutOf, slabsOf, turned, USUAL_ANGLE } from "./layout";
 
 const corpus = { source: "sampled", name: "", window: 8, windows: 1, healWindows: 1 };
 const stamp = { actor: "person", input: "mouse", time: 0 } as const;
 
 function benchWithout(layers: number, gone: number[]) {
-  const fresh = freshBench({ id: "", fingerprint: "", layers, fixed: [], corpus });
-  return reduce(reduce(fresh, { type: "propose", layers: gone, reason: "" }, stamp), { type: "accept" }, stamp);
+  const initial = initialBench({ id: "", fingerprint: "", layers, fixed: [], corpus });
+  return reduce(reduce(initial, { type: "propose", layers: gone, reason: "" }, stamp), { type: "accept" }, stamp);
 }
 
 test.each([12, 30, 80])("%i layers fill the stage, and a slab's front and side both point at it", (layers) => {

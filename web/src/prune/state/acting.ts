@@ -4,7 +4,7 @@ import type { CorpusEntry, ModelInfo, Prunable } from "../../api/messages.genera
 import { Refusal } from "../../api/source";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
-import { freshBench, reduce } from "./reducer";
+import { initialBench, reduce } from "./reducer";
 import { benchOf } from "./select";
 import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
 import { fetchQuery, type Query } from "../../api/queries";
@@ -58,7 +58,7 @@ export function benchQuery(state: State): Query<Prunable> | null {
     const corpus = corpusFor(model, { source: SAMPLED, name: SAMPLED_NAME });
     const bench = older
       ? { ...older, subject: { ...older.subject, fingerprint } }
-      : freshBench({ id, fingerprint, layers, fixed: value.fixed, corpus });
+      : initialBench({ id, fingerprint, layers, fixed: value.fixed, corpus });
     setState({ prunable: { ...value, fingerprint }, benchProblem: null, ...(!value.problem && withBench(now, bench)) });
   });
 }

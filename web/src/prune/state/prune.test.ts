@@ -2,10 +2,10 @@ import { describe, expect, test } from "vitest";
 
 import "../../workspaces";
 import type { Status, Step } from "../../api/messages.generated";
-import { freshWork, parseWork } from "../../shell/state/saved";
+import { initialWork, parseWork } from "../../shell/state/saved";
 import { getState, type State } from "../../shell/state/store";
 import { planJson, shellCommand } from "./documents";
-import { AGENT_ACTIONS, freshBench, reduce, replay } from "./reducer";
+import { AGENT_ACTIONS, initialBench, reduce, replay } from "./reducer";
 import { benchOf, keyOf, planOfRecording, planQuestion } from "./select";
 import type { Action, Bench, Stamp, Subject } from "./types";
 import { neededMeasurements } from "./needs";
@@ -17,7 +17,7 @@ const AGENT: Stamp = { actor: "agent", input: "agent", time: 1 };
 
 const remove = (...layers: number[]): Action[] =>
   layers.flatMap((layer): Action[] => [{ type: "hold", layer }, { type: "drop" }]);
-const after = (actions: Action[], bench = freshBench(SUBJECT), stamp = PERSON): Bench =>
+const after = (actions: Action[], bench = initialBench(SUBJECT), stamp = PERSON): Bench =>
   actions.reduce((so, action) => reduce(so, action, stamp), bench);
 
 function stateOf(bench: Bench, fingerprint = "f1", dtype = "float32"): State {
@@ -25,18 +25,18 @@ function stateOf(bench: Bench, fingerprint = "f1", dtype = "float32"): State {
     ...getState(),
     status: { model: { id: "org/tiny", revision: null, fingerprint, dtype, n_layers: 5 } } as Status,
     prunable: { fingerprint, problem: null, fixed: [], layer_parameters: [], export_folder: "" },
-    prune: { ...freshWork().prune, benches: { f1: bench } },
+    prune: { ...initialWork().prune, benches: { f1: bench } },
   };
 }
 
 const reloaded = (bench: unknown): Bench | undefined =>
-  parseWork(JSON.parse(JSON.stringify({ ...freshWork(), prune: { ...freshWork().prune, benches: { f1: bench } } })))
+  parseWork(JSON.parse(JSON.stringify({ ...initialWork(), prune: { ...initialWork().prune, benches: { f1: bench } } })))
     ?.prune.benches.f1;
 
 /** Every kind of action, valid or not, by a person or an agent. */
 function* wander(seed: number): Generator<[before: Bench, now: Bench, stamp: Stamp]> {
   const next = (count: number) => (seed = (seed * 48271) % 2147483647) % count;
-  let bench = freshBench(SUBJECT);
+  let bench = initialBench(SUBJECT);
   for (let time = 0; time < 300; time++) {
     const [layer, stamp, before] = [next(6), { ...(next(4) ? PERSON : AGENT), time }, bench];
     const bare = [
@@ -89,7 +89,7 @@ describe("the reducer", () => {
   test("it refuses the last layer, a fixed one, one that is gone and one that never was", () => {
     expect(() => after(remove(0, 1, 2, 3, 4))).toThrow("every layer");
     expect(() => after([...remove(0, 1), { type: "propose", layers: [2, 3, 4], reason: "" }])).toThrow("every layer");
-    expect(() => after(remove(0), freshBench({ ...SUBJECT, fixed: [0] }))).toThrow("can't be removed");
+    expect(() => after(remove(0), initialBench({ ...SUBJECT, fixed: [0] }))).toThrow("can't be removed");
     expect(() => after(remove(1, 1))).toThrow("in the tray already");
     for (const layer of [5, -1, 0.5, NaN]) expect(() => after(remove(layer))).toThrow("from 0 to 4");
   });

@@ -9,7 +9,7 @@ export const AGENT_ACTIONS: readonly AgentAction["type"][] = ["propose", "dismis
 
 type Step = [change: Partial<Bench>, text: string];
 
-export const freshBench = (subject: Subject): Bench => ({
+export const initialBench = (subject: Subject): Bench => ({
   subject,
   plan: { drop: [], heal: false },
   past: [],
@@ -191,4 +191,4 @@ function selectedBefore({ log }: Bench): number | null {
 }
 
 export const replay = (subject: Subject, log: readonly (Stamp & { action: Action })[]): Bench =>
-  log.reduce((bench, entry) => reduce(bench, entry.action, entry), freshBench(subject));
+  log.reduce((bench, entry) => reduce(bench, entry.action, entry), initialBench(subject));

@@ -9,7 +9,7 @@ import { MOST_REPLAY_BYTES, readReplay } from "../../api/replayFile";
 import { isPassing, messageOf, Refusal } from "../../api/source";
 import { linkedWorkspace, withLink } from "./link";
 import { fetchAwaitedWork, keepInTab, keepOnServer, resumeWork } from "./keeping";
-import { freshState } from "./saved";
+import { initialState } from "./saved";
 import { server, switchSource } from "./sources";
 import { getState, setState, type State, until, type Work } from "./store";
 import { parts } from "../workspaces";
@@ -33,7 +33,7 @@ function reset(sourceName: string, connection: "connecting" | "replay"): void {
   keepInTab();
   void keepOnServer();
   const kept = parts.map((part) => part.onSource?.(getState()));
-  setState(Object.assign(freshState(), ...kept, { sourceName, connection }) as Partial<State>);
+  setState(Object.assign(initialState(), ...kept, { sourceName, connection }) as Partial<State>);
 }
 
 export function openServer(address: Address, linked: URLSearchParams | null = null): void {

@@ -20,11 +20,11 @@ export function parseWork(data: unknown): Work | null {
   return { ...work, workspace: workspaceNamed(work.workspace).name };
 }
 
-export const freshWork = (): Work => parseWork({}) as Work;
+export const initialWork = (): Work => parseWork({}) as Work;
 
 /** The state before any source is open. */
-export const freshState = (): Partial<State> =>
-  Object.assign(freshWork(), shellTransient, ...parts.map((part) => part.transient)) as Partial<State>;
+export const initialState = (): Partial<State> =>
+  Object.assign(initialWork(), shellTransient, ...parts.map((part) => part.transient)) as Partial<State>;
 
 /** Browser storage, which a sandboxed frame or a full quota may refuse. The page works without it. */
 export function storage(kind: "sessionStorage" | "localStorage", key: string) {
