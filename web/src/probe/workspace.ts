@@ -13,7 +13,7 @@ import { Probe } from "./Probe";
 import { ProbeBar } from "./ProbeBar";
 import { stopProbe } from "./state/running";
 import { probeSteps, shownEntry } from "./state/select";
-import { followResults, probeQueries, probeSettled } from "./state/sync";
+import { probeQueries } from "./state/sync";
 import { hasOwnPairs } from "./state/reducers";
 import { saved, transient } from "./state/types";
 
@@ -38,9 +38,7 @@ export const probe: Workspace = {
   ],
   saved,
   transient,
-  start: followResults,
   queries: probeQueries,
-  settled: probeSettled,
   stop: stopProbe,
   onWork: () => setState({ outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null }),
   refers: ({ probe: { entries } }) => ({

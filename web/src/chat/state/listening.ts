@@ -1,8 +1,10 @@
 /** Keeps the columns of the reply on show, and the picked word's trace, in step with the lenses on show. */
 
 import type { LensInfo, Words } from "../../api/messages.generated";
-import { restore } from "../../shell/state/recordings";
+import { type Queries, query } from "../../api/queries";
 import { cutShort } from "../../explore/state/reducers";
+import { queriesSettled, routeQuery, syncQueries } from "../../shell/state/fetching";
+import { restore } from "../../shell/state/recordings";
 import { heldAs, server } from "../../shell/state/sources";
 import { getState, setState, type State, until } from "../../shell/state/store";
 import { gather, hear } from "./reducers";
@@ -19,8 +21,6 @@ import {
   unfinishedReply,
 } from "./select";
 import type { Heard, LensId, Reply } from "./types";
-import { type Queries, query } from "../../api/queries";
-import { queriesSettled, routeQuery, syncQueries } from "../../shell/state/fetching";
 
 /** The recordings and lenses, with a slash between, whose columns a running job brings itself. */
 const brought = new Set<string>();

@@ -1,13 +1,13 @@
 /** Edits laid over a run. Its tokens stay as they are, so every position can be compared; `branch` lets them change. */
 
-import { scopeOf } from "../../charts/text";
 import type { EditSpec } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
-import { addRun, showing, showRun } from "./recordings";
+import { scopeOf } from "../../charts/text";
 import { newId, perform } from "../../shell/state/recordings";
+import { getState, setState } from "../../shell/state/store";
+import { addRun, showing, showRun } from "./recordings";
 import { updateRun } from "./reducers";
 import { currentRun, serverEdits, specsOf } from "./select";
-import { getState, setState } from "../../shell/state/store";
 import type { PageEdit, Run } from "./types";
 
 function firstPosition(positions: EditSpec["positions"]): number {

@@ -2,9 +2,9 @@
 
 import type { Unit } from "../../api/messages.generated";
 import type { ViewRequest } from "../../api/source";
-import { against, contrasted, inHead, LAYER_WINDOW, layerOf, MODEL_WINDOW } from "./select";
 import { windowOf } from "../../charts/statistics";
 import type { State } from "../../shell/state/store";
+import { against, contrasted, inHead, LAYER_WINDOW, layerOf, MODEL_WINDOW } from "./select";
 import type { BatchSlot, Details } from "./types";
 
 export type Needs = Partial<

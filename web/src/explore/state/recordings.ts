@@ -3,14 +3,14 @@
 import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { planOfRecording } from "../../prune/state/select";
-import { cutShort, receive } from "./reducers";
-import { currentRun, serverEdits } from "./select";
+import { report } from "../../shell/state/opening";
+import { isStored, restore } from "../../shell/state/recordings";
 import { source } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
-import type { PageEdit, Run } from "./types";
-import { isStored, restore } from "../../shell/state/recordings";
-import { report } from "../../shell/state/opening";
 import type { StatusChange } from "../../shell/workspaces";
+import { cutShort, receive } from "./reducers";
+import { currentRun, serverEdits } from "./select";
+import type { PageEdit, Run } from "./types";
 
 /** A changed reply's limit counts the whole reply, not its frames, so Chat cuts those itself. */
 function noteCancelled({ id, n_frames }: RecordingInfo): void {

@@ -2,8 +2,8 @@
 
 import type { ModelInfo, Step, Unit } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
-import { HEAT_PARTS, outputPosition } from "./select";
 import type { Loaded, State } from "../../shell/state/store";
+import { HEAT_PARTS, outputPosition } from "./select";
 import type { Run, View } from "./types";
 
 /** Level 1 after one more batch, which holds the positions from `header.start` on. */

@@ -1,8 +1,8 @@
 /** What follows from the state. */
 
-import { oneLine, plural, sameUnit, shorten } from "../../charts/text";
 import type { Candidate, EditSpec, Inspection, LayerInfo, RecordingInfo, Unit } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
+import { oneLine, plural, sameUnit, shorten } from "../../charts/text";
 import type { Loaded, State } from "../../shell/state/store";
 import type { PageEdit, Quantity, Run, View } from "./types";
 

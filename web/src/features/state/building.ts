@@ -2,12 +2,12 @@
 
 import { type Listener, newId } from "../../api/jobs";
 import type { IndexEntry, JobStatus, TaskStep } from "../../api/messages.generated";
+import { refresh } from "../../api/queries";
 import { hasCode, isPassing, messageOf, offering, Refusal } from "../../api/source";
 import { heldAs, requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { withFeatures } from "./select";
 import type { Building } from "./types";
-import { refresh } from "../../api/queries";
 
 export type Recipe = Pick<Building, "site" | "dictionary" | "corpus">;
 

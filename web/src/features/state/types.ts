@@ -3,8 +3,8 @@
 import * as z from "zod/mini";
 
 import type * as Wire from "../../api/messages.generated";
-import { field, group, index, list, maybe, message } from "../../shell/state/fields";
 import type { Query } from "../../api/queries";
+import { field, group, index, list, maybe, message } from "../../shell/state/fields";
 
 /** An index that is being built. It is kept, so that a reload takes it up again. */
 const building = z.object({

@@ -1,9 +1,9 @@
 /** Pure changes of Probe's state. */
 
-import { decode } from "../results/result";
 import { underWay } from "../../api/jobs";
 import type { JobStatus, PairSpec, ResultData } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
+import { decode } from "../results/result";
 import { EXAMPLE_PAIRS, FIRST_PAIRS } from "./examples";
 import { pairIndex, pairsOf, taskOf } from "./select";
 import { type Entry, type Look, PAIR_PARTS, type ProbeWork } from "./types";

@@ -1,7 +1,7 @@
 /** From the form to a request. The server's registry gives a method's options; the page adds those of the request itself. */
 
-import { quote } from "../../charts/text";
 import type { MethodInfo, OptionInfo, PairSpec, Probe } from "../../api/messages.generated";
+import { quote } from "../../charts/text";
 import type { State } from "../../shell/state/store";
 import { imageOf, openingOf, pairIndex, pairsOf, taskOf } from "./select";
 import type { Entry, Options } from "./types";

@@ -2,24 +2,25 @@
 
 import { newId } from "../../api/jobs";
 import type { HeldEntry, JobStatus, PairSpec, Probe } from "../../api/messages.generated";
+import { fetchQuery, type Queries, type Query } from "../../api/queries";
 import { hasCode, isPassing, messageOf, offering, Refusal } from "../../api/source";
 import { heldAs, notLoaded, requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { hearUpdate, withEntry, withProbe, withSet } from "./reducers";
 import { entryNumbered, madeBy, requestOf, runningEntry, shownEntry } from "./select";
-import { type Entry, look } from "./types";
+import { type Entry, look, type ProbeWork } from "./types";
 
 const NOT_KEPT = "Its pairs and settings were kept, but not its numbers: the server's store no longer has them.";
 
-/** The results for which a request is open, with a promise of the first answer. */
-const open = new Map<string, Promise<void>>();
-
 const hear = (status: JobStatus): void => setState((state) => hearUpdate(state, status));
 
-function noteProblem(id: string, error: unknown): void {
-  const problem = hasCode(error, "NotFoundError") ? NOT_KEPT : messageOf(error);
-  setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: problem } }));
-}
+/** Whoever starts a method and whoever follows it share this query. */
+const outcomeQuery = (id: string, fetch: () => Promise<JobStatus>): Query => ({
+  key: ["outcome", id],
+  fetch,
+  show: ({ problem }) =>
+    problem && setState(({ outcomeProblems }) => ({ outcomeProblems: { ...outcomeProblems, [id]: problem } })),
+});
 
 export function requireNoneRunning(): void {
   if (runningEntry(getState()))
@@ -45,18 +46,20 @@ export function requireModelOf(entry: Entry): HeldEntry {
   );
 }
 
-/** `undo` takes the entry back if the server refuses it. */
-async function perform(entry: Entry, undo: (state: State) => Partial<State>): Promise<void> {
-  const { id } = entry.request;
-  try {
-    await server().jobs.start({ ...requestOf(getState().probe, entry), id }, hear);
-  } catch (error) {
-    if (hasCode(error, "Interrupted")) noteProblem(id, error);
-    else if (!isPassing(error)) setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
+/** `changes` put the entry into Probe's work, and `undo` takes it back if the server refuses it. */
+async function perform(
+  entry: Entry,
+  changes: Partial<ProbeWork>,
+  undo: (state: State) => Partial<State>,
+): Promise<void> {
+  const [{ id }, work] = [entry.request, withProbe(getState(), changes)];
+  const ending = fetchQuery(outcomeQuery(id, () => server().jobs.start({ ...requestOf(work.probe, entry), id }, hear)));
+  setState({ ...work, refusal: null });
+  await ending.catch((error: unknown) => {
+    if (!isPassing(error) && !hasCode(error, "Interrupted"))
+      setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
     throw error;
-  } finally {
-    open.delete(id);
-  }
+  });
 }
 
 export type Asked = Pick<Entry, "title" | "settings" | "parent"> & { request: Omit<Probe, "pairs">; pairs: PairSpec[] };
@@ -69,12 +72,7 @@ export async function runProbe({ pairs, request, ...named }: Asked, on = require
   const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
   const made = { number, model, revision, dtype, set, ending: null, look: look.parse({}) };
   const entry: Entry = { ...named, ...made, request: { ...request, id: newId(), model: fingerprint } };
-  open.set(entry.request.id, Promise.resolve());
-  setState((state) => ({
-    ...withProbe(state, { sets, entries: [...before.entries, entry], shown: number }),
-    refusal: null,
-  }));
-  await perform(entry, (state) =>
+  await perform(entry, { sets, entries: [...before.entries, entry], shown: number }, (state) =>
     withProbe(state, {
       sets: before.sets,
       entries: state.probe.entries.filter((other) => other.number !== number),
@@ -88,33 +86,22 @@ export async function runAgain(old: Entry): Promise<void> {
   const { handle } = requireModelOf(old);
   requireNoneRunning();
   const entry = { ...old, request: { ...old.request, id: newId(), model: handle }, ending: null };
-  open.set(entry.request.id, Promise.resolve());
-  setState((state) => ({ ...withEntry(state, old.number, entry), refusal: null }));
-  await perform(entry, (state) => withEntry(state, old.number, old));
+  await perform(entry, withEntry(getState(), old.number, entry).probe, (state) => withEntry(state, old.number, old));
 }
 
-function follow(entry: Entry): void {
-  const { id } = entry.request;
-  const read = async (answered: () => void) => {
-    try {
-      await server().jobs.follow(id, (status) => (hear(status), answered()));
-    } catch (error) {
-      if (!isPassing(error)) noteProblem(id, error);
-    }
-    open.delete(id);
-    answered();
-  };
-  open.set(id, new Promise((answered) => queueMicrotask(() => void read(answered))));
-}
-
-/** Ask for the result on show, the answer that it explains, and any that was under way. */
-export function syncOutcomes(state: State): void {
+/** The result on show, the answer that it explains, and any that is under way. */
+export function outcomeQueries(state: State): Queries {
   const shown = state.workspace === "probe" ? shownEntry(state) : undefined;
   const unfinished = state.probe.entries.filter((entry) => entry.ending === null);
+  const queries: Queries = {};
   for (const entry of [shown, entryNumbered(state.probe, shown?.parent ?? null), ...unfinished]) {
-    const id = entry?.request.id ?? "";
-    if (entry && !open.has(id) && !state.outcomes[id]?.final && !state.outcomeProblems[id]) follow(entry);
+    const id = entry?.request.id;
+    if (!id || state.outcomes[id]?.final || state.outcomeProblems[id]) continue;
+    const lost = (error: unknown) => Promise.reject(hasCode(error, "NotFoundError") ? new Refusal(NOT_KEPT) : error);
+    const followed = outcomeQuery(id, () => server().jobs.follow(id, hear).catch(lost));
+    // A command waits for the first answer about it, and not for the method's end.
+    if (state.outcomes[id]) queries[`running/${id}`] = { ...followed, background: true };
+    else queries[`probe/${id}`] = followed;
   }
+  return queries;
 }
-
-export const outcomesSettled = async (): Promise<void> => void (await Promise.all(open.values()));

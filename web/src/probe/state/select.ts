@@ -1,9 +1,9 @@
 /** What follows from Probe's state. */
 
-import type { Result } from "../results/result";
-import { type Viewed, viewed } from "../results/view";
 import type { ImageReply, MethodInfo, ModelInfo, PairSpec, ProbeStep, Starter } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
+import type { Result } from "../results/result";
+import { type Viewed, viewed } from "../results/view";
 import type { Entry, Outcome, ProbeWork, Task } from "./types";
 
 type Inputs = Pick<State, "probe" | "status">;

@@ -1,12 +1,12 @@
-/** What Probe fetches: the table of methods, and the tokens of the pairs in the form. */
+/** What Probe fetches: the table of methods, the tokens of the pairs in the form, and results. */
 
 import type { AlignedPair, AlignRequest, PairSpec } from "../../api/messages.generated";
 import { type Queries, query } from "../../api/queries";
 import { queriesSettled, routeQuery } from "../../shell/state/fetching";
 import { server } from "../../shell/state/sources";
-import { getState, setState, type State, store } from "../../shell/state/store";
+import { getState, setState, type State } from "../../shell/state/store";
 import { chosenOptions, tidied } from "./request";
-import { outcomesSettled, syncOutcomes } from "./running";
+import { outcomeQueries } from "./running";
 import { methodOf, pairsOf, taskOf } from "./select";
 
 function methodsQuery({ status, workspace }: State) {
@@ -45,16 +45,16 @@ function alignmentQuery(state: State) {
 export function probeQueries(state: State): Queries {
   if (state.connection !== "open") return {};
   const aligns = state.workspace === "probe" && Boolean(state.status?.model) && taskOf(state) !== "classify";
-  return { "probe/methods": methodsQuery(state), "probe/tokens": aligns && alignmentQuery(state) };
-}
-
-export function followResults(): void {
-  store.subscribe(() => getState().connection === "open" && syncOutcomes(getState()));
+  return {
+    "probe/methods": methodsQuery(state),
+    "probe/tokens": aligns && alignmentQuery(state),
+    ...outcomeQueries(state),
+  };
 }
 
 export const methodsSettled = (): Promise<void> => queriesSettled("probe/methods");
 
 /** Resolves when what Probe shows has arrived, or has failed. */
 export async function probeSettled(): Promise<void> {
-  if (getState().workspace === "probe") await Promise.all([queriesSettled("probe/"), outcomesSettled()]);
+  if (getState().workspace === "probe") await queriesSettled("probe/");
 }

@@ -2,8 +2,8 @@
 
 import type { Act, ModelInfo } from "../../api/messages.generated";
 import { fetchQuery, type Query } from "../../api/queries";
-import { server } from "../../shell/state/sources";
 import { Refusal } from "../../api/source";
+import { server } from "../../shell/state/sources";
 import type { State } from "../../shell/state/store";
 import { SAMPLED } from "./acting";
 import { benchOf, keptLayers, measuredText, planQuestion, planSpec } from "./select";

@@ -1,9 +1,8 @@
 /** Writing the pruned model, and picking the export up again after a reload or a lost connection. */
 
-import { offering } from "../../api/source";
 import { newId } from "../../api/jobs";
 import type { JobStatus, Prune, PruneResult } from "../../api/messages.generated";
-import { hasCode, isPassing, messageOf, Refusal } from "../../api/source";
+import { hasCode, isPassing, messageOf, offering, Refusal } from "../../api/source";
 import { requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { actOn, requireBench, withPrune } from "./acting";

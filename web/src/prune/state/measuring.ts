@@ -2,13 +2,13 @@
 
 import { newId, underWay } from "../../api/jobs";
 import type { Evidence, JobStatus, PruneResult } from "../../api/messages.generated";
+import { type Answer, fetchQuery, type Query } from "../../api/queries";
 import { hasCode, isPassing, Refusal } from "../../api/source";
 import { storage } from "../../shell/state/saved";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { findingOf, keyOf, resultOf } from "./select";
 import type { Finding, Question } from "./types";
-import { type Answer, fetchQuery, type Query } from "../../api/queries";
 
 const evidenceOf = ({ scores, quality, found }: PruneResult): Evidence | undefined =>
   (scores ?? quality ?? found)?.evidence;

@@ -1,6 +1,7 @@
 /** What should be measured now. It follows from the state, so a job stops as soon as nothing on show needs it. */
 
 import type { PruneResult } from "../../api/messages.generated";
+import { refresh } from "../../api/queries";
 import { Refusal } from "../../api/source";
 import { getState, setState, type State, until } from "../../shell/state/store";
 import { withPrune } from "./acting";
@@ -17,7 +18,6 @@ import {
   searchQuestion,
 } from "./select";
 import type { Bench, Finding, Question } from "./types";
-import { refresh } from "../../api/queries";
 
 const MOST_REQUESTED = 50;
 

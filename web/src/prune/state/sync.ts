@@ -1,16 +1,16 @@
 /** Keeps the bench and its measurements in step with the model, the corpus and the plan. */
 
-import { shorten } from "../../charts/text";
 import type { CorpusEntry, Found } from "../../api/messages.generated";
+import { type Queries, refetch } from "../../api/queries";
+import { shorten } from "../../charts/text";
+import { routeQuery } from "../../shell/state/fetching";
 import { getState, setState, type State, store } from "../../shell/state/store";
 import { act, benchQuery, withPrune } from "./acting";
 import { syncExport } from "./exporting";
 import { measurement } from "./measuring";
+import { neededMeasurements } from "./needs";
 import { MOST_REASON } from "./reducer";
 import { benchOf, isExporting, resultOf } from "./select";
-import { neededMeasurements } from "./needs";
-import { type Queries, refetch } from "../../api/queries";
-import { routeQuery } from "../../shell/state/fetching";
 
 const CORPORA = routeQuery("GET /corpora", {}, null, ({ value }) => value && setState({ corpora: value }));
 

@@ -1,8 +1,8 @@
 /** Playback is a clock in the page, so it is the same for a server and a replay. */
 
+import { workspaceNamed } from "../workspaces";
 import { getState, setState, store } from "./store";
 import { trackOf } from "./track";
-import { workspaceNamed } from "../workspaces";
 
 const FRAMES_PER_SECOND = 5;
 

@@ -2,9 +2,9 @@
 
 import type { LiveSource } from "../../api/live";
 import type { HeldEntry, ModelInfo } from "../../api/messages.generated";
+import { forgetQueries } from "../../api/queries";
 import { type DataSource, offering, Refusal } from "../../api/source";
 import { getState, type State } from "./store";
-import { forgetQueries } from "../../api/queries";
 
 export const NOTHING_OPEN = "Nothing is open. Drop a replay on the page, or connect to a server.";
 export const noModel = (): Refusal => offering("No model is loaded. Load one first.", "Load GPT-2", "load gpt2");

@@ -1,7 +1,7 @@
 /** What the playhead runs along in each workspace. The timeline's commands, keys, clock and controls know only this. */
 
-import type { State } from "./store";
 import { workspaceNamed } from "../workspaces";
+import type { State } from "./store";
 
 export interface Track {
   first: number;
