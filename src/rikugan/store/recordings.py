@@ -75,7 +75,7 @@ class StoredRing(Ring):
             return
         with self._queue_lock:
             self._unwritten.append(key)
-            if self._writer is None:
+            if self._writer is None and not self._closing.is_set():
                 self._writer = threading.Thread(target=self._write_when_idle, name="rikugan-store", daemon=True)
                 self._writer.start()
 
