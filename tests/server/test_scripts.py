@@ -148,9 +148,11 @@ def test_what_the_log_cannot_explain_costs_no_other_step(tab, tmp_path):
     gone = {"recording": "lost", "edit": HEAD, "mode": "mean"}
     tab.steps[1]["job"]["edits"] = [spec | {"made_by": gone} for spec in tab.steps[1]["job"]["edits"]]
     orphan = tab.steps[0] | {"job": {"type": "branch", "id": "orphan", "recording": "lost", "at": 2}}
-    response, made = tab.export(steps=[orphan, *tab.steps])
+    unit = {"type": "steer_unit", "id": "unit", "recording": "first", "index": "forgotten", "unit": 0}
+    response, made = tab.export(steps=[orphan, *tab.steps, orphan | {"job": unit}])
     tab.assert_repeats(made)
-    assert any("orphan is left out" in note for note in json.loads(response.headers["Rikugan-Notes"]))
+    notes = " ".join(json.loads(response.headers["Rikugan-Notes"]))
+    assert ("orphan is left out" in notes, "doesn't know the index" in notes) == (True, True)
 
 
 def test_each_of_two_models_is_loaded_once(tab, tmp_path):

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, FileError, PromptError, RikuganWarning, at_least, option_name, text_of
+from rikugan.core.errors import ArgumentError, FileError, PromptError, RikuganWarning, at_least, text_of
 from rikugan.data import records
 from rikugan.data.documents import DATASET_PREFIX, SUFFIXES, Document, ReadOptions, files_in
 from rikugan.engine.capture import special_ids
@@ -138,7 +138,7 @@ class Corpus:
         size = self.window or min(window, limit or window)
         if limit is not None and size > limit:
             raise ArgumentError(
-                option_name("window") + f" is {size}, but {binding.shape.name} reads at most {limit} tokens. Lower it."
+                f"The window is {size} tokens, but {binding.shape.name} reads at most {limit} tokens. Lower it."
             )
         found = islice(islice(self._windows(binding, size), self.skip, None), self.max_windows)
         if (first := next(found, None)) is None:

@@ -118,7 +118,7 @@ def _edit(spec: RequestedEdit) -> Any:
         require_known(change, ("clamp", "steer"))
         return Call("edit", (unit,), change | {"positions": _listed(edit.positions)}, _index(key))
     made = as_argument(edit)
-    if spec.made_by is None or made.path != "rk.Edit.set":
+    if spec.made_by is None or (edit.op, list(edit.tensors)) != ("set", ["value"]):
         return made
     return replace(made, args=(edit.site, replace(as_argument(edit.tensors["value"]), made_by=_values(spec))))
 

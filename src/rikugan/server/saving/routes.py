@@ -21,6 +21,7 @@ from rikugan.views import activations, html
 
 router = APIRouter()
 NOTES_HEADER = "Rikugan-Notes"
+_MOST_NOTES = 10
 
 
 @router.get("/export/activations", response_class=FileResponse)
@@ -55,7 +56,9 @@ async def export_recording(
 async def export_python(body: ScriptRequest, session: SessionDep) -> PlainTextResponse:
     """The header Rikugan-Notes lists what the script leaves out or needs."""
     script = await asyncio.to_thread(TabScript, body, session)
-    return PlainTextResponse(str(script), media_type="text/x-python", headers={NOTES_HEADER: json.dumps(script.notes)})
+    return PlainTextResponse(
+        str(script), media_type="text/x-python", headers={NOTES_HEADER: json.dumps(script.notes[:_MOST_NOTES])}
+    )
 
 
 async def download(name: str, write: Callable[[Path], Sequence[str] | None]) -> FileResponse:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from rikugan.api.script import ModelName, Script
 from rikugan.core.call import Call, Reference, call
-from rikugan.core.errors import PromptError
+from rikugan.core.errors import PromptError, RikuganError, for_page
 from rikugan.methods.arguments import as_argument
 from rikugan.methods.registry.catalog import method_named
 from rikugan.model.inputs.images import preview, sample_image
@@ -34,12 +35,17 @@ class TabScript(Script):
         for key in dict.fromkeys(asked.recordings):
             if key not in logged:
                 self._from_recipe(key, needed=False)
-        for step in asked.steps:
-            self._step(step)
-        for probed in asked.probes:
-            self._probe(probed)
-        for task in asked.tasks:
-            self._task(task)
+        parts: list[tuple[Callable[[Any], None], Sequence[Any]]] = [
+            (self._step, asked.steps),
+            (self._probe, asked.probes),
+            (self._task, asked.tasks),
+        ]
+        for add, steps in parts:
+            for step in steps:
+                try:
+                    add(step)
+                except RikuganError as error:
+                    self.leave_out(f"A step is left out. {for_page(error):.300}")
 
     def _step(self, step: Step) -> None:
         asked = step.job
