@@ -253,6 +253,7 @@ def test_images_are_a_corpus(name, tmp_path):
     assert sae.digest == same.digest
 
     runs = sae.run(listed)
+    assert repr(runs[1].call).endswith(")[1]")
     codes = torch.cat([run["codes"][run["ordinary"]] for run in runs])
     assert runs[0]["ordinary"][list(p.run(listed[0]).recipe.media.layout.visual)].all()
     assert sae.quality.n_tokens == len(codes)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from rikugan.core.call import Call, Reference
+from rikugan.core.call import Call, Reference, item
 from rikugan.core.errors import require_known
 from rikugan.core.limits import bounded
 from rikugan.core.results.result import ProbeResult
@@ -47,6 +47,8 @@ def records_call(method: Callable[Concatenate[_Self, _P], _R]) -> Callable[Conca
         made = Call(path, tuple(map(_argument, names, given)) + tuple(map(as_argument, given[len(names) :])), kept, on)
         if isinstance(returned, ProbeResult):
             return replace(returned, call=made)
+        if isinstance(returned, list):  # a result for each input
+            return [replace(each, call=item(made, number)) for number, each in enumerate(returned)]
         vars(returned)["_made_by"] = made
         return returned
 
