@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import tempfile
 
 import torch
 import transformers
@@ -30,4 +31,6 @@ def main() -> int:
     return int(missed > 0)
 
 
-sys.exit(main())
+with tempfile.TemporaryDirectory(prefix="rikugan-") as home:
+    os.environ["RIKUGAN_HOME"] = home  # the servers keep their runs, and the user's own lenses would be measured
+    sys.exit(main())
