@@ -3,9 +3,7 @@
 import type { State } from "../../shell/state/store";
 import { showing, withChat } from "./reducers";
 import { columnsOf, placesOf, playheadOf } from "./select";
-import { type ChatWork, LENS_IDS } from "./types";
-
-type ChatLink = Pick<ChatWork, "shown" | "position" | "lenses" | "word" | "view" | "damping">;
+import { LENS_IDS } from "./types";
 
 export function chatFields(state: State): [string, unknown][] {
   const { shown, position, lenses, word, view, damping } = state.chat;
@@ -20,31 +18,22 @@ export function chatFields(state: State): [string, unknown][] {
   ];
 }
 
-function readChatFields(fields: URLSearchParams): ChatLink | null {
-  const whole = (name: string) => (/^\d{1,10}$/.test(fields.get(name) ?? "") ? Number(fields.get(name)) : null);
-  const [shown, id] = [fields.get("reply"), whole("word")];
-  if (!shown) return null;
-  const named = new Set(fields.get("lens")?.split("_"));
-  return {
-    shown,
-    position: whole("at") ?? 0,
-    lenses: [...named].flatMap((name) => LENS_IDS.filter((lens) => lens === name)).slice(0, 2),
-    word: id === null ? null : { id, text: "" },
-    view: fields.has("trace") ? "trace" : "cloud",
-    damping: !fields.has("raw"),
-  };
-}
-
 /** A link gives a word by its id alone, so that it can't put another word's name on the numbers. */
 export function followChatLink(state: State, fields: URLSearchParams): Partial<State> {
-  const link = readChatFields(fields);
-  const reply = placesOf(state.chat.turns).find((place) => place.reply.recording === link?.shown)?.reply;
-  if (!link || !reply) return {};
-  const listed = Object.values(state.heard[link.shown ?? ""] ?? {}).flatMap(({ columns }) =>
-    columns.flatMap((column) => column.words.flat()),
-  );
+  const reply = placesOf(state.chat.turns).find((place) => place.reply.recording === fields.get("reply"))?.reply;
+  if (!reply) return {};
+  const whole = (name: string) => (/^\d{1,10}$/.test(fields.get(name) ?? "") ? Number(fields.get(name)) : null);
+  const columns = Object.values(state.heard[reply.recording] ?? {}).flatMap((heard) => heard.columns);
   const { word: picked } = { ...state.chat, ...showing(state, reply) };
-  const found = [picked, ...listed].find((word) => word && word.id === link.word?.id);
-  const word = found ? { id: found.id, text: found.text.trim() } : null;
-  return { ...withChat(state, { ...link, word, view: word ? link.view : "cloud" }), following: false };
+  const found = [picked, ...columns.flatMap(({ words }) => words.flat())].find((word) => word?.id === whole("word"));
+  const named = new Set(fields.get("lens")?.split("_"));
+  const linked = withChat(state, {
+    shown: reply.recording,
+    position: whole("at") ?? 0,
+    lenses: [...named].flatMap((name) => LENS_IDS.filter((lens) => lens === name)).slice(0, 2),
+    word: found ? { id: found.id, text: found.text.trim() } : null,
+    view: found && fields.has("trace") ? "trace" : "cloud",
+    damping: !fields.has("raw"),
+  });
+  return { ...linked, following: false };
 }

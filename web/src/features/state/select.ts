@@ -1,12 +1,12 @@
 /** Which index and unit are on show, what must be fetched for them, and whether what is held still answers that. */
 
 import type { IndexEntry, UnitCard } from "../../api/messages.generated";
-import { currentRun } from "../../explore/state/select";
-import type { State } from "../../shell/state/store";
-import type { Answer, FeaturesWork, Question, Slot, Values } from "./types";
 import { keyOf } from "../../api/queries";
 import type { Route, RouteRequest } from "../../api/routes";
+import { currentRun } from "../../explore/state/select";
 import { routeQuery } from "../../shell/state/fetching";
+import type { State } from "../../shell/state/store";
+import type { Answer, FeaturesWork, Question, Slot, Values } from "./types";
 
 export const MOST_FOUND = 50;
 

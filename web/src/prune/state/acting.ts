@@ -1,14 +1,14 @@
 /** The two entry points to the bench: one for people and their scripts, and one for agents. Each stamps the actor. */
 
 import type { CorpusEntry, ModelInfo, Prunable } from "../../api/messages.generated";
+import { fetchQuery, type Query } from "../../api/queries";
 import { Refusal } from "../../api/source";
+import { routeQuery } from "../../shell/state/fetching";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import { initialBench, reduce } from "./reducer";
 import { benchOf } from "./select";
 import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
-import { fetchQuery, type Query } from "../../api/queries";
-import { routeQuery } from "../../shell/state/fetching";
 
 export const SAMPLED = "sampled";
 export const SAMPLED_NAME = "Self-sampled text";

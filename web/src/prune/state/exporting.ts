@@ -2,9 +2,10 @@
 
 import { newId } from "../../api/jobs";
 import type { JobStatus, Prune, PruneResult } from "../../api/messages.generated";
-import { hasCode, isPassing, messageOf, offering, Refusal } from "../../api/source";
+import { fetchQuery, type Query } from "../../api/queries";
+import { hasCode, isPassing, messageOf, offering } from "../../api/source";
 import { requireModel, server } from "../../shell/state/sources";
-import { getState, setState, type State } from "../../shell/state/store";
+import { getState, setState } from "../../shell/state/store";
 import { actOn, requireBench, withPrune } from "./acting";
 import { actsOf } from "./documents";
 import { isExporting, planQuestion, planSpec } from "./select";
@@ -45,15 +46,18 @@ export function exportModel(folder: string, input: Input): Promise<Outcome> {
   if (isExporting(getState()))
     throw offering("An export is under way. Wait for it, or stop it.", "Stop it", "prune stop export");
   const job = { id: newId(), fingerprint, plan: planSpec(bench.plan, bench.corpus), folder, input, outcome: null };
-  const ending = listen(job, { type: "prune", ...planQuestion(bench, "export"), folder, acts: actsOf(bench) });
+  const request = { type: "prune" as const, ...planQuestion(bench, "export"), folder, acts: actsOf(bench) };
+  const ending = fetchQuery(exportQuery(job, request));
   setState((state) => ({ ...withPrune(state, { lastExport: job }), exportProgress: null }));
   return ending;
 }
 
-export function syncExport({ prune: { lastExport: job }, connection }: State): void {
-  if (job && !job.outcome && connection === "open" && !server().jobs.isFollowing(job.id))
-    listen(job).catch(() => undefined);
-}
+/** Whoever starts an export and whoever follows it share this query. */
+export const exportQuery = (job: Export, request?: Prune): Query<Outcome> => ({
+  key: ["export", job.id],
+  fetch: () => listen(job, request),
+  background: true,
+});
 
 /** The server has the last word: one that is nearly done is written all the same. */
 export function stopExport(): boolean {

@@ -6,11 +6,11 @@ import { shorten } from "../../charts/text";
 import { routeQuery } from "../../shell/state/fetching";
 import { getState, setState, type State, store } from "../../shell/state/store";
 import { act, benchQuery, withPrune } from "./acting";
-import { syncExport } from "./exporting";
+import { exportQuery } from "./exporting";
 import { measurement } from "./measuring";
 import { neededMeasurements } from "./needs";
 import { MOST_REASON } from "./reducer";
-import { benchOf, isExporting, resultOf } from "./select";
+import { benchOf, resultOf } from "./select";
 
 const CORPORA = routeQuery("GET /corpora", {}, null, ({ value }) => value && setState({ corpora: value }));
 
@@ -18,12 +18,13 @@ export const listCorpora = (): Promise<CorpusEntry[]> => refetch(CORPORA);
 
 /** A measurement starts only while Prune is on show, and goes on for as long as it is needed. */
 export function pruneQueries(state: State): Queries {
-  const { workspace, status, findings } = state;
+  const { workspace, status, findings, prune } = state;
   const shown = workspace === "prune" && Boolean(status?.model) && !status?.loading;
   const bench = shown && benchQuery(state);
   const queries: Queries = {
     bench: bench && { ...bench, background: true },
     corpora: shown && { ...CORPORA, background: true },
+    export: prune.lastExport?.outcome === null && exportQuery(prune.lastExport),
   };
   for (const [key, question] of neededMeasurements(state))
     if (findings[key] ? findings[key].state === "running" : shown) queries[key] = measurement(state, question);
@@ -52,7 +53,6 @@ export function watchPruning(): void {
     if (state.benchProblem && state.status?.model?.fingerprint !== before.status?.model?.fingerprint)
       setState({ benchProblem: null });
     // Later, so that the steps of one command count as one change.
-    if (state.prune.search || isExporting(state))
-      queueMicrotask(() => (syncExport(getState()), syncSearch(getState())));
+    if (state.prune.search) queueMicrotask(() => syncSearch(getState()));
   });
 }

@@ -2,7 +2,7 @@
 
 import * as z from "zod/mini";
 
-import type { CorpusEntry, PlanSpec, Prunable, Prune, PruneResult } from "../../api/messages.generated";
+import type { CorpusEntry, JobStatus, PlanSpec, Prunable, Prune, PruneResult } from "../../api/messages.generated";
 import { field, group, id, index, list, maybe, message } from "../../shell/state/fields";
 import { reduce, replay } from "./reducer";
 
@@ -167,12 +167,7 @@ export interface Bench {
 
 export type Question = Omit<Prune, "type" | "id" | "request">;
 
-export interface Progress {
-  state: "running";
-  done: number;
-  total: number | null;
-  detail: string;
-}
+export type Progress = { state: "running" } & Pick<JobStatus, "done" | "total" | "detail">;
 
 /** `text` says which tokens were read, so that two results with the same one must have the same digest. */
 export type Finding = Progress | { state: "done"; result: PruneResult; text: string } | Failure;
