@@ -142,6 +142,8 @@ def test_a_killed_server_loses_nothing_that_had_finished(tmp_path):
         }
         kept = http.get("/status").json()["lenses"][0]["n_prompts"]
         assert kept > 2
+        shown = http.get("/status").json()["fit"]
+        assert (shown["id"], shown["error_code"], shown["done"], shown["total"]) == (fit, "Interrupted", kept, 10_000)
         assert http.post(f"/jobs/{fit}/resume").json()["id"] == fit
         assert wait_for(lambda: http.get(f"/jobs/{fit}").json()["done"]) >= kept
 

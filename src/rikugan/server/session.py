@@ -100,7 +100,7 @@ class Session:
             lenses=[] if lenses is None else lenses.infos,
             published_lens=lenses is not None and lenses.can_fetch,
             lens_problem=None if lenses is None else lenses.problem,
-            fit=None if lenses is None or lenses.fit is None else lenses.fit.status(),
+            fit=None if lenses is None else lenses.fit_status,
         )
 
     def resolve(self, key: str | None, model: str | None = None) -> str:

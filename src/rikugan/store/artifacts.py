@@ -48,6 +48,7 @@ PINS = ArtifactKind("pins", ".json")
 JOBS = ArtifactKind("jobs", ".json", evictable=True)
 RESULTS = ArtifactKind("results", ".safetensors", evictable=True)
 SWEEPS = ArtifactKind("sweeps", ".safetensors", evictable=True)
+FITS = ArtifactKind("fits", ".json", evictable=True)
 RECIPES = ArtifactKind("recipes", ".recipe", evictable=True)
 RECORDINGS = ArtifactKind("recordings", ".rikugan", evictable=True)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,19 +14,21 @@ from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
 from rikugan.api.streaming import stream
 from rikugan.core.call import Call, Reference, call
-from rikugan.core.errors import Advice, ArgumentError, Remedy, RikuganError, for_page
+from rikugan.core.errors import Advice, ArgumentError, FileError, Remedy, RikuganError, for_page
 from rikugan.core.files import make_folder
 from rikugan.core.progress import Progress
 from rikugan.methods.lenses import locations
 from rikugan.methods.lenses.base import at_depths
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.words import WordReader
+from rikugan.model.shape import ModelShape
 from rikugan.server.chat.transcripts import Transcript, lens_info
 from rikugan.server.errors import BusyError, NotFoundError
 from rikugan.server.jobs.job import Job
+from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.messages import FitRequest
-from rikugan.store.artifacts import Store
+from rikugan.store.artifacts import FITS, Store
 from rikugan.views.chat_schema import LensInfo
 
 _FITTED = ("jacobian", "tuned")
@@ -35,11 +38,12 @@ _MOST_TRANSCRIPTS = 64
 class LensService:
     """Of one model. A fit has a lane of its own and holds the model only for its forward passes, so Chat goes on."""
 
-    def __init__(self, prober: Prober, store: Store, on_change: Callable[[], None]) -> None:
+    def __init__(self, prober: Prober, jobs: JobQueue, store: Store, on_change: Callable[[], None]) -> None:
         self.problem: str | None = None
         self.fit: Job[None] | None = None
         """The latest."""
         self.can_fetch = False
+        self._earlier_fit = _unfinished_fit(prober.shape, jobs, store)
         self._prober, self._store = prober, store
         self._on_change = on_change
         self._readers: dict[str, WordReader] = {}
@@ -67,6 +71,11 @@ class LensService:
         layers = at_depths(data.matrices, self._prober.shape.n_layers)
         kept = replace(data, matrices={layer: data.matrices[layer] for layer in layers}, carried={})
         self._readers[data.kind] = WordReader(getattr(self._prober.lens, data.kind)(layers).with_data(kept))
+
+    @property
+    def fit_status(self) -> JobStatus | None:
+        """Of the latest fit, which may be one that stopped short before this model was loaded."""
+        return self._earlier_fit if self.fit is None else self.fit.status()
 
     @property
     def infos(self) -> list[LensInfo]:
@@ -133,6 +142,8 @@ class LensService:
 
         def work() -> None:
             job.report(Progress(0, asked.prompts, "Sampling text from the model itself"))
+            with suppress(FileError):
+                self._store.put_json(FITS, shape.fingerprint, job.id)
             make_folder((file := locations.own_file(asked.lens, shape)).parent)
             more: dict[str, Any] = {"checkpoint": file, "progress": report, "cancel": job.cancel}
             for lens in stream(call_of(asked), self._prober, supply, writes=True, **more):
@@ -143,6 +154,18 @@ class LensService:
 
         self.fit = jobs.submit(job, work)
         return job
+
+
+def _unfinished_fit(shape: ModelShape, jobs: JobQueue, store: Store) -> JobStatus | None:
+    """The model's last fit, as far as its checkpoint has come, if it stopped short."""
+    with suppress(NotFoundError, FileError):
+        status = jobs.records.get(str(store.get_json(FITS, shape.fingerprint))).status
+        if status.kind == "fit" and status.model == shape.fingerprint and status.resumable:
+            file = locations.own_file(status.subject, shape)
+            done = (LensData.read(file).n_prompts or 0) if file.exists() else 0
+            if done < (status.total or 0):
+                return status.model_copy(update={"done": done})
+    return None
 
 
 def call_of(asked: FitRequest) -> Call:

@@ -42,7 +42,7 @@ class HeldModel:
 
     def _renew(self) -> None:
         self.check: CheckReport | None = None
-        self.lenses = LensService(self.prober, self._store, self._on_change)
+        self.lenses = LensService(self.prober, self._jobs, self._store, self._on_change)
         self.pruner = Pruner(self.prober, self._jobs, self._folders)
         self.shape = self.prober.shape
         self.handle = self.shape.fingerprint

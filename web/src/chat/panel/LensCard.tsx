@@ -18,7 +18,9 @@ const timeLeft = (seconds: number): string =>
       : `${(seconds / 3600).toFixed(1)} h`;
 
 function Fitting(fit: JobStatus): ReactNode {
-  const { subject: lens, state, done, total, seconds_left, detail, error } = fit;
+  const { subject: lens, state, done, total, seconds_left, detail, error_code } = fit;
+  const interrupted = error_code === "Interrupted";
+  const [error, ending] = interrupted ? [null, "was interrupted"] : [fit.error, fit.error ? "failed" : "was stopped"];
   const progress = `${Math.floor(done)} of ${total} prompts`;
   if (state === "complete") return <p className="faint">The fit is complete. {detail}</p>;
   return (
@@ -32,9 +34,9 @@ function Fitting(fit: JobStatus): ReactNode {
         )}
       </div>
       <p className={error ? "problem" : "faint"}>
-        {underWay(fit) ? `Fitting: ${progress}` : `The fit ${error ? "failed" : "was stopped"} at ${progress}`}
+        {underWay(fit) ? `Fitting: ${progress}` : `The fit ${ending} at ${progress}`}
         {seconds_left === null ? "" : `, about ${timeLeft(seconds_left)} left`}.{" "}
-        {error ?? (state === "cancelled" ? "Fitting again goes on from here." : detail)}
+        {error ?? (underWay(fit) ? detail : "Fitting again goes on from here.")}
       </p>
     </div>
   );
