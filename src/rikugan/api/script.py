@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 
 from rikugan.core.call import VARIABLES, Call, Reference, call, python_of
-from rikugan.core.errors import ArgumentError
+from rikugan.core.errors import ArgumentError, PromptError
+from rikugan.core.results.view import ResultView, plot_arguments, table_arguments
+from rikugan.methods.arguments import as_argument
 from rikugan.model import sites
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.images import preview, sample_image
+from rikugan.model.inputs.prompts import encode
+from rikugan.model.shape import ModelShape
+from rikugan.recording.recipe import Recipe
 from rikugan.views.schema import Unit
 
 _TITLE = '''"""Repeats work from Rikugan's page with the library."""'''
@@ -21,6 +29,7 @@ def report(name, rec):
     for found in rec.predictions():
         print(f"  {found.prob:.6f}  {found.token!r}")
 """
+_PRINTED = 5
 _IN_MEMORY = "The page ran a model that differs from this one. Make p an rk.Prober of that model."
 
 
@@ -86,6 +95,16 @@ class Script:
         self.write(f"report({name!r}, {name})")
         return name
 
+    def result(self, made: Call, setup: Sequence[str], view: ResultView | None) -> None:
+        """Run a method, after those lines of its `setup` that are new. Print its top cells, and draw any view."""
+        self.write(*(line for line in setup if line not in self._lines), "")
+        name, chosen = self.assign("result", made), table_arguments(view or ResultView())
+        result = Reference("value", "", name)
+        top = Call("top", (chosen.get("count") or _PRINTED,), chosen, result)
+        self.write(f"print({result!r}, *{top!r}, sep='\\n  ')")
+        if view is not None:
+            self.write(f"figure{self._counts['result']} = {Call('plot', (), plot_arguments(view), result)!r}")
+
     def has(self, key: str | None) -> bool:
         """Whether the script has made that recording so far."""
         return (None, "recording", key) in self._variables
@@ -141,3 +160,27 @@ class Script:
         elif reference.kind != "folder":
             self._files[reference.name] = None
         return self._variables.get(key)
+
+
+def run_of(shape: ModelShape, recipe: Recipe, binding: Binding | None) -> Call | None:
+    """One run over a recipe's tokens, which has the same value at every position as its recording.
+
+    None if it needs an image or an edit that a script can't spell. With the model's `binding`, the prompt may be text.
+    """
+    edits = as_argument(list(recipe.edits)) or None
+    if not all(edit.repeatable for edit in recipe.edits):
+        return None
+    if recipe.media is None:
+        return call("p.run", text_or_ids(binding, list(recipe.token_ids[: recipe.n_positions])), edits=edits)
+    if shape.task == "classify" and recipe.media.layout.preview == preview(sample_image()):
+        return call("p.run", call("rk.sample_image"), edits=edits)
+    return None
+
+
+def text_or_ids(binding: Binding | None, ids: Any) -> Any:
+    """Text reads better than ids, where it gives exactly those ids."""
+    if binding is not None:
+        with suppress(PromptError):
+            text = binding.vocabulary.text(encode(binding, ids).ids)
+            return text if list(encode(binding, text).ids) == ids else ids
+    return ids

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -41,3 +44,12 @@ def require_memory(n_bytes: int, what: str, advice: str) -> None:
     if n_bytes > (free := free_memory()):
         limit = f"{_SETTING} allows {size_text(free)}" if os.environ.get(_SETTING) else f"{size_text(free)} is free"
         raise MemoryBudgetError(f"{what} would take about {size_text(n_bytes)} of memory, and {limit}. " + advice)
+
+
+def release_memory() -> None:
+    """Give unused memory back to the GPU and the system, as after dropping a model."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc keeps freed memory from the system until asked

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import tempfile
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -14,10 +11,7 @@ from typing import Any
 from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
 from rikugan.core.call import Reference, call
-from rikugan.core.errors import FileError, for_page
-from rikugan.core.files import replacing
 from rikugan.core.progress import Progress
-from rikugan.data.corpus import Corpus
 from rikugan.data.documents import SUFFIXES
 from rikugan.data.records import suffix_of
 from rikugan.data.sampled import Written
@@ -61,10 +55,8 @@ def first_step(choice: CorpusChoice) -> Progress:
 
 
 def upload(data: bytes, name: str) -> CorpusEntry:
-    """Kept in the data folder, so that a plan can be measured again after a restart. It is read through first."""
-    safe = re.sub(r"[^\w. ()-]", "_", name.replace("\\", "/").rpartition("/")[2])[-60:].lstrip(". ") or "corpus.txt"
-    _require_text(data, safe)
-    return _upload_entry(put_corpus(Store(), data, safe))
+    """Kept in the data folder, so that a plan can be measured again after a restart."""
+    return _upload_entry(put_corpus(Store(), data, name))
 
 
 def remove(source: str) -> None:
@@ -100,16 +92,3 @@ def _in_folders(folders: Sequence[Path]) -> Iterator[CorpusEntry]:
             with suppress(OSError, NotFoundError):
                 if suffix_of(file) in set(SUFFIXES) - {".json"} and path_of(f"file:{name}", folders) == file.resolve():
                     yield CorpusEntry(source=f"file:{name}", name=name, kind="file", size_bytes=file.stat().st_size)
-
-
-def _require_text(data: bytes, name: str) -> None:
-    with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
-        file = Path(folder) / name
-        try:
-            with replacing(file) as temporary:
-                temporary.write_bytes(data)
-            found = sum(bool(deque(document.content, maxlen=1)) for document in Corpus(file).documents())
-        except FileError as error:
-            raise FileError(for_page(error).replace(str(file), name)) from None
-    if not found:
-        raise FileError(f"{name} holds no text.")

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import re
+import tempfile
+from collections import deque
 from pathlib import Path
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import FileError, for_page
 from rikugan.core.files import make_folder, replacing, size_text
+from rikugan.data.corpus import Corpus
 from rikugan.store.artifacts import CORPORA, Store
 
 MOST_CORPUS_BYTES = 1_000_000_000
@@ -18,7 +22,9 @@ def uploaded_corpora(store: Store) -> list[Path]:
 
 
 def put_corpus(store: Store, data: bytes, name: str) -> Path:
-    """Every server of this user shares the allowance."""
+    """The name is made safe, and the file is read through first. Every server of this user shares the allowance."""
+    name = re.sub(r"[^\w. ()-]", "_", name.replace("\\", "/").rpartition("/")[2])[-60:].lstrip(". ") or "corpus.txt"
+    _require_text(data, name)
     target = store.path(CORPORA, hashlib.sha256(data).hexdigest()[:16]) / name
     with store.lock(CORPORA):
         held = sum(file.stat().st_size for file in uploaded_corpora(store))
@@ -35,3 +41,16 @@ def remove_corpus(store: Store, file: Path) -> None:
         file.unlink(missing_ok=True)
         if not any(file.parent.glob("*")):
             store.remove(CORPORA, file.parent.name)
+
+
+def _require_text(data: bytes, name: str) -> None:
+    with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
+        file = Path(folder) / name
+        try:
+            with replacing(file) as temporary:
+                temporary.write_bytes(data)
+            found = sum(bool(deque(document.content, maxlen=1)) for document in Corpus(file).documents())
+        except FileError as error:
+            raise FileError(for_page(error).replace(str(file), name)) from None
+    if not found:
+        raise FileError(f"{name} holds no text.")

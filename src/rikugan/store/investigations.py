@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 import secrets
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +35,8 @@ T = TypeVar("T")
 FORMAT_VERSION = 2
 _MANIFEST = "investigation.json"
 _KIND = starting_with("investigation", _MANIFEST.encode(), 200)
+_SUFFIX = ".investigation"
+_NAME = re.compile(r"\w(?:[\w .-]{0,58}\w)?")
 _SECONDS_UNTIL_A_TAB_PINS = 600
 _DAMAGE = (OSError, EOFError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, zipfile.BadZipFile)
 
@@ -200,3 +203,19 @@ def _checked(kind: type[T], value: Any, what: str) -> T:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         raise FileError(f"This investigation's list of {what} can't be read. Restore it from a copy.") from error
+
+
+def investigations_in(folders: Sequence[Path]) -> list[Path]:
+    """The files that `investigation_file` can name. A file's stem is its investigation's name."""
+    files = (file for folder in folders for file in sorted(folder.glob(f"*{_SUFFIX}")) if file.is_file())
+    return [file for file in files if _NAME.fullmatch(file.stem)]
+
+
+def investigation_file(name: str, folders: Sequence[Path]) -> Path:
+    """Where it is, or else where it would go: in the first folder."""
+    if not _NAME.fullmatch(name):
+        raise ArgumentError(
+            f"{name!r:.80} can't name an investigation. Use up to 60 letters, digits, spaces, dots and dashes."
+        )
+    candidates = [folder / f"{name}{_SUFFIX}" for folder in folders]
+    return next((file for file in candidates if file.exists()), candidates[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -20,3 +20,14 @@ class ResultView(BaseModel):
     """How many edges, cells or entries, where only the strongest are shown."""
     layer: int | None = None
     position: int | None = None
+
+
+def plot_arguments(view: ResultView) -> dict[str, Any]:
+    """The view as keyword arguments of `ProbeResult.plot`."""
+    given = view.model_dump(exclude_none=True)
+    return {"count" if name == "size" else name: value for name, value in given.items()}
+
+
+def table_arguments(view: ResultView) -> dict[str, Any]:
+    """The same for `to_csv` and `top`. A table has every layer and position."""
+    return {name: value for name, value in plot_arguments(view).items() if name not in ("layer", "position")}

@@ -12,11 +12,16 @@ from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import ArgumentError, EditError, finite_number, index_in
 from rikugan.core.memory import require_memory
 from rikugan.core.positions import PositionsLike
+from rikugan.engine import capture, sinks
 from rikugan.methods.steering import Plan, first_edited
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
     from rikugan.methods.index.reading import Index
+
+_AT_ONCE = 256
 
 
 def _edit_unit(x: Tensor, params: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
@@ -46,6 +51,20 @@ def values_on(index: Index, rec: Recording, positions: PositionsLike) -> Values:
         return Values(x, None)
     codes, y = dictionary.encode(x), rec.read(dictionary.output_site, positions).flatten(1).float()
     return Values(codes, (y - dictionary.decode(codes, x)).norm(dim=1) / y.norm(dim=1))
+
+
+def series_of(index: Index, rec: Recording, unit: int) -> list[float]:
+    """One unit's value at each position. Positions are read a few at a time, since each gives every unit's value."""
+    pieces = (range(start, min(start + _AT_ONCE, rec.n_positions)) for start in range(0, rec.n_positions, _AT_ONCE))
+    return [value for piece in pieces for value in values_on(index, rec, piece).values[:, unit].tolist()]
+
+
+def is_ordinary(index: Index, binding: Binding, rec: Recording, position: int) -> bool:
+    """False on attention sinks and special tokens, which an index leaves out."""
+    fed = Encoded(rec.recipe.token_ids[: rec.n_positions], media=rec.recipe.media)
+    watched = [] if fed.media else [x.name for x in sinks.streams_around([binding.shape.site(index.info.site)])]
+    lengths = (sinks.lengths_of(rec[name]) for name in watched if name in rec.sites)
+    return bool(capture.ordinary(binding, [fed], sinks.find_sinks(rec.n_positions, lengths)[None])[0, position])
 
 
 def edit_of(index: Index, unit: int, clamp: float | None, steer: float | None, positions: PositionsLike) -> Edit:

@@ -16,12 +16,10 @@ from rikugan.api.evaluation import evaluate
 from rikugan.core.call import Call, Reference, call
 from rikugan.core.errors import ArgumentError, FileError, RikuganWarning
 from rikugan.data.sampled import Written
-from rikugan.engine import capture, sinks
 from rikugan.methods.index import using
 from rikugan.methods.index.reading import Index, find_indexes
 from rikugan.methods.sae import promotion
 from rikugan.model import sites
-from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recording import Recording
 from rikugan.server import corpora
 from rikugan.server.errors import NotFoundError
@@ -122,8 +120,7 @@ def card(prober: Prober, index: Index, unit: int, rec: Recording | None) -> Unit
             pairs = zip(ids[0].tolist(), logits[0].tolist(), strict=True)
             found[name] = [TokenEffect(token=vocabulary.label(token), effect=effect) for token, effect in pairs]
     if rec is not None:
-        pieces = (range(start, min(start + 256, rec.n_positions)) for start in range(0, rec.n_positions, 256))
-        found["series"] = [_finite(x) for piece in pieces for x in index.values(rec, piece)[:, unit].tolist()]
+        found["series"] = [_finite(value) for value in using.series_of(index, rec, unit)]
     return UnitCard(**found)
 
 
@@ -134,12 +131,9 @@ def active(prober: Prober, index: Index, rec: Recording, position: int | None, m
         raise ArgumentError(f"This recording holds NaN or infinity at position {at}, so no unit has a value there.")
     n_active = int(values.count_nonzero())
     units = values.abs().topk(min(most, n_active)).indices.tolist()
-    fed = Encoded(rec.recipe.token_ids[: rec.n_positions], media=rec.recipe.media)
-    watched = [] if fed.media else [x.name for x in sinks.streams_around([prober.shape.site(index.info.site)])]
-    lengths = (sinks.lengths_of(rec[name]) for name in watched if name in rec.sites)
     return ActiveUnits(
         position=at,
-        ordinary=bool(capture.ordinary(prober.binding, [fed], sinks.find_sinks(rec.n_positions, lengths)[None])[0, at]),
+        ordinary=using.is_ordinary(index, prober.binding, rec, at),
         n_active=n_active,
         error=None if error is None else _finite(float(error)),
         units=[ActiveUnit(**asdict(each), value=float(values[each.unit])) for each in index.summaries(units)],

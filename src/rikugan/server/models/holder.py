@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 
-import torch
-
 from rikugan.api import Prober
 from rikugan.check import CheckReport, check
 from rikugan.core.errors import Advice, CancelledError, MemoryBudgetError, PromptError, Remedy, RikuganError
 from rikugan.core.files import size_text
+from rikugan.core.memory import release_memory
 from rikugan.core.progress import Progress
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.vision import blank_image
@@ -207,11 +204,7 @@ class ModelHolder:
             return
         while leaving:
             self._remove(leaving.pop())
-        gc.collect()
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc keeps freed memory from the system until asked
+        release_memory()
 
     def _remove(self, held: HeldModel) -> None:
         if not self.holds(held):

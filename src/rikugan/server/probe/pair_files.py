@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from rikugan.core.errors import ColumnError, FileError, for_page
-from rikugan.data.pair_table import ANSWERS, ROLES, PairTable
+from rikugan.data.pair_table import ROLES, PairTable
 from rikugan.data.records import require_text_file
-from rikugan.methods.causal.inputs.answer_ids import as_text, ids_in, require_own_ids
-from rikugan.methods.causal.inputs.pairs import Pair, pair_of
+from rikugan.methods.causal.inputs.answer_ids import ids_in
+from rikugan.methods.causal.inputs.pairs import Pair, pair_of, spelled_out
 from rikugan.methods.causal.inputs.word_spans import with_word_spans
 from rikugan.model.inputs.prompts import Prompt
 from rikugan.server.models.holder import ModelHolder
@@ -55,15 +54,8 @@ def _pairs(table: PairTable, chosen: PairColumns, models: ModelHolder, notices: 
     pairs = [pair_of(row) for row in table.rows(chosen.answers)]
     if any(ids_in(pair.answer) + ids_in(pair.wrong) for pair in pairs):
         binding = models.get(chosen.model).prober.binding
-        try:
-            require_own_ids(binding, pairs)
-        except ColumnError as error:
-            raise FileError(for_page(error)) from None
+        pairs = spelled_out(binding, pairs)
         notices.append(f"Its answers are token ids, spelled out here as {binding.shape.name} reads them.")
-        pairs = [
-            replace(pair, **{role: as_text(binding.vocabulary, pair.place, getattr(pair, role)) for role in ANSWERS})
-            for pair in pairs
-        ]
     if chosen.model is not None or models.current is not None:
         pairs = with_word_spans(models.get(chosen.model).prober.binding, pairs, notices)
     return list(map(_spec, pairs))

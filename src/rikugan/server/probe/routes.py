@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
 from starlette.responses import FileResponse
 
 from rikugan.api.evaluation import evaluate
-from rikugan.core.errors import ArgumentError, FileError, RikuganError, for_page
-from rikugan.core.metrics import LogProb
-from rikugan.core.results.view import ResultView
-from rikugan.data.pair_table import PROMPTS, ROLES, with_spaces
+from rikugan.core.errors import ArgumentError, FileError
+from rikugan.core.results.view import ResultView, plot_arguments, table_arguments
+from rikugan.data.pair_table import ROLES, with_spaces
 from rikugan.engine.edits.placing import targets
-from rikugan.engine.scoring import terms_of
-from rikugan.methods.causal.inputs.alignment import aligned, parts_of
+from rikugan.methods.causal.inputs.preview import preview_pair
 from rikugan.methods.registry.catalog import MethodInfo, all_methods
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.server.common_messages import AblationRequest, EditSpec
 from rikugan.server.dependencies import Held, SessionDep
 from rikugan.server.explore.requests import ablation_of, edit_of
-from rikugan.server.probe import result_views
-from rikugan.server.probe.messages import (
-    AlignedPair,
-    AlignRequest,
-    PairColumns,
-    PairFile,
-    PairSpec,
-)
+from rikugan.server.probe.messages import AlignedPair, AlignRequest, PairColumns, PairFile, PairSpec
 from rikugan.server.probe.pair_files import pair_file
 from rikugan.server.saving.routes import download
 
@@ -49,34 +39,17 @@ async def align(body: AlignRequest, held: Held) -> list[AlignedPair]:
 
 
 def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPair:
-    shown: dict[str, Any] = {
-        "clean": [],
-        "corrupt": [],
-        "clean_spans": {},
-        "corrupt_spans": {},
-        "answer": [],
-        "wrong": [],
-    }
+    found = preview_pair(binding, pair.as_pair(), rule.align, rule.uneven)
     spaced = pair.model_copy(update=dict(zip(ROLES, with_spaces(*(getattr(pair, x) for x in ROLES)), strict=True)))
-    shown |= {"sources": None, "notices": [], "problem": None, "spaced": None if spaced == pair else spaced}
-    prompts: dict[str, Encoded] = {}
-    try:
-        for side, text in ((side, getattr(pair.as_pair(), side)) for side in PROMPTS):
-            if text and not binding.classifies:  # never let a client's text be taken for a path
-                prompts[side] = encode(binding, Prompt.marked(text) if isinstance(text, str) else text)
-                shown[side] = binding.labels(prompts[side].ids, None)
-                shown[f"{side}_spans"] = {name: list(at) for name, at in parts_of(prompts[side]) if name}
-        for side, answer in (("answer", pair.answer), ("wrong", pair.wrong)):
-            for text in [answer] if isinstance(answer, str) else answer or []:
-                if text and "clean" in prompts:
-                    terms_of(binding, LogProb(text), prompts["clean"], shown["notices"])
-                    shown[side] += binding.labels(binding.vocabulary.answer_ids(text, binding.shape.vocab_size), None)
-        shown["notices"] = shown["notices"][:2]
-        if len(prompts) == 2:
-            shown["sources"] = aligned(binding, prompts["corrupt"], prompts["clean"], rule.align, rule.uneven).sources
-    except RikuganError as error:
-        shown["problem"] = for_page(error)
-    return AlignedPair(**shown)
+    return AlignedPair(
+        **found.tokens,
+        clean_spans=found.spans["clean"],
+        corrupt_spans=found.spans["corrupt"],
+        sources=found.sources,
+        notices=found.notices,
+        problem=found.problem,
+        spaced=None if spaced == pair else spaced,
+    )
 
 
 @router.put("/pair-file")
@@ -123,7 +96,7 @@ async def figure(
     """By default the method's first figure, of the mean. `edges` is a circuit's size."""
     result = await session.probes.result(key)
     view = ResultView(name=name, quantity=quantity, example=example, size=edges)
-    return await download(f"figure.{format}", lambda path: result_views.figure(result, view).savefig(path, dpi=150))
+    return await download(f"figure.{format}", lambda path: result.plot(**plot_arguments(view)).savefig(path, dpi=150))
 
 
 @router.get("/{key}/table", response_class=FileResponse)
@@ -138,4 +111,4 @@ async def table(
     """With `edges`, only those of the circuit of that size."""
     result = await session.probes.result(key)
     view = ResultView(name=name, quantity=quantity, example=example, size=edges)
-    return await download("result.csv", lambda path: result_views.write_table(result, view, path))
+    return await download("result.csv", lambda path: result.to_csv(path, **table_arguments(view)))

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from rikugan.api.script import ModelName, Script
+from rikugan.api.script import ModelName, Script, run_of, text_or_ids
 from rikugan.core.call import Call, Reference, call
-from rikugan.core.errors import PromptError, RikuganError, for_page
-from rikugan.methods.arguments import as_argument
+from rikugan.core.errors import RikuganError, for_page
 from rikugan.methods.registry.catalog import method_named
-from rikugan.model.inputs.images import preview, sample_image
-from rikugan.model.inputs.prompts import encode
+from rikugan.model.binding.binding import Binding
 from rikugan.server.chat import lenses
 from rikugan.server.explore import requests
 from rikugan.server.features import service as indexes
 from rikugan.server.features.messages import BuildIndex
 from rikugan.server.messages import Chat, ProbeStep, Run, ScriptRequest, Step, TaskStep
-from rikugan.server.probe import result_views
 from rikugan.server.prune import calls as pruning
 from rikugan.server.prune.messages import Prune
 from rikugan.server.session import Session
@@ -52,7 +48,7 @@ class TabScript(Script):
         if isinstance(asked, Chat) and not self.has(asked.after):
             asked = asked.model_copy(update={"after": None})
         if isinstance(asked, Run) and asked.prompt and isinstance(asked.prompt[0], int):
-            asked = asked.model_copy(update={"prompt": self._as_text(step.model, asked.prompt)})
+            asked = asked.model_copy(update={"prompt": text_or_ids(self._binding(step.model), asked.prompt)})
         made = requests.call_of(asked)
         for key in self.lacks(made):
             self._from_recipe(key, needed=True)
@@ -62,20 +58,16 @@ class TabScript(Script):
             self._record(asked.id or "", _model_of(step), made)
 
     def _from_recipe(self, key: str, *, needed: bool) -> None:
-        """For a recording that the tab didn't make: one run over its tokens has the same value at every position."""
+        """For a recording that the tab didn't make."""
         if (entry := self._session.ring.recipe(key)) is None:
             self.leave_out(
                 f"The recording {key} is left out: the server no longer has it, and this tab didn't make it."
             )
             return
-        shape, recipe = entry.shape, entry.recipe
-        model, edits = ModelName(shape.name, shape.revision, shape.dtype), as_argument(list(recipe.edits)) or None
-        repeatable, file = all(edit.repeatable for edit in recipe.edits), f"{key}.rikugan"
-        if repeatable and recipe.media is None:
-            prompt = self._as_text(shape.name, list(recipe.token_ids[: recipe.n_positions]))
-            self._record(key, model, call("p.run", prompt, edits=edits))
-        elif repeatable and shape.task == "classify" and recipe.media.layout.preview == preview(sample_image()):  # type: ignore[union-attr]
-            self._record(key, model, call("p.run", call("rk.sample_image"), edits=edits))
+        shape, file = entry.shape, f"{key}.rikugan"
+        model = ModelName(shape.name, shape.revision, shape.dtype)
+        if (made := run_of(shape, entry.recipe, self._binding(shape.name))) is not None:
+            self._record(key, model, made)
         elif needed:
             self.notes.append(f"The script needs the recording {key} as the file {file}: show it, and download it.")
             self._record(key, model, call("p.attach", call("rk.Recording.load", Reference("file", key, file))))
@@ -89,10 +81,7 @@ class TabScript(Script):
     def _probe(self, step: ProbeStep) -> None:
         self._use(_model_of(step))
         classifies = step.probe.image is not None and not any(pair.clean for pair in step.probe.pairs)
-        made = step.probe.call(classifies=classifies)
-        self.write(*(line for line in method_named(step.probe.method).setup if line not in self._lines), "")
-        name = self.assign("result", made)
-        self.write(*result_views.python(int(name.removeprefix("result")), step.view))
+        self.result(step.probe.call(classifies=classifies), method_named(step.probe.method).setup, step.view)
 
     def _task(self, step: TaskStep) -> None:
         self._use(_model_of(step))
@@ -113,20 +102,13 @@ class TabScript(Script):
         self.use(model, self._session.models.altered.get(model))
 
     def _folder_of_index(self, reference: Reference) -> Call | None:
-        return (
-            call("rk.Index", indexes.folder_of(self._session.store, reference.id))
-            if reference.kind == "index"
-            else None
-        )
+        if reference.kind != "index":
+            return None
+        return call("rk.Index", indexes.folder_of(self._session.store, reference.id))
 
-    def _as_text(self, model: str, ids: Any) -> Any:
-        """Text reads better than ids, where it gives exactly those ids."""
+    def _binding(self, model: str) -> Binding | None:
         held = self._session.models.find(model)
-        if held is not None and held.shape.name == model:
-            with suppress(PromptError):
-                text = held.prober.binding.vocabulary.text(encode(held.prober.binding, ids).ids)
-                return text if list(encode(held.prober.binding, text).ids) == ids else ids
-        return ids
+        return held.prober.binding if held is not None and held.shape.name == model else None
 
 
 def _model_of(step: Step | ProbeStep | TaskStep) -> ModelName:

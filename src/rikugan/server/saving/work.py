@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import json
+from collections.abc import Sequence
+from pathlib import Path
 
 from fastapi import APIRouter, Response
 
-from rikugan.core.errors import OtherModelError
+from rikugan.core.errors import OtherModelError, did_you_mean
 from rikugan.core.files import reserved
 from rikugan.server.dependencies import SessionDep
-from rikugan.server.errors import ExistsError, NoModelError, NotFoundError
+from rikugan.server.errors import ExistsError, ForbiddenError, NoModelError, NotFoundError
+from rikugan.server.folders import within
 from rikugan.server.messages import InvestigationEntry, SavedInvestigation
-from rikugan.server.saving import investigations
-from rikugan.store.investigations import Investigation, gathered, unpacked
+from rikugan.store.investigations import Investigation, gathered, investigation_file, investigations_in, unpacked
 from rikugan.store.schema import ArtifactId, TabEntry, TabState, TabUpdate, TabWork
 
 router = APIRouter()
@@ -21,7 +23,7 @@ router = APIRouter()
 
 @router.get("/investigations")
 async def list_investigations(session: SessionDep) -> list[InvestigationEntry]:
-    return await asyncio.to_thread(investigations.listed, session.settings.folders)
+    return await asyncio.to_thread(lambda: list(map(_entry, investigations_in(session.settings.folders))))
 
 
 @router.put("/investigations/{name:path}")
@@ -29,9 +31,9 @@ async def save_investigation(
     name: str, body: TabState, session: SessionDep, replace: bool = False, over: float | None = None
 ) -> SavedInvestigation:
     """`replace` overwrites any investigation of that name, and `over` only the one that was `modified` at that time."""
-    path = investigations.path_of(name, session.settings.folders)
+    path = _file(name, session.settings.folders)
     with reserved(path) as file:
-        if path.exists() and not replace and investigations.entry_of(path).modified != over:
+        if path.exists() and not replace and _entry(path).modified != over:
             why = "exists already" if over is None else "has been saved from elsewhere since this tab last had it"
             raise ExistsError(f"The investigation {name!r} {why}. Choose another name.")
         saved = await asyncio.to_thread(gathered, session.store, body)
@@ -44,7 +46,7 @@ async def save_investigation(
                 saved.recipes[key] = entry
         await asyncio.to_thread(saved.save, file)
         missing = [key for key in (*body.results, *body.images) if key not in {*saved.results, *saved.image_files}]
-        return SavedInvestigation(**dict(investigations.entry_of(path)), missing=missing)
+        return SavedInvestigation(**dict(_entry(path)), missing=missing)
 
 
 @router.post("/investigations/{name:path}/open", response_model_exclude_defaults=True)
@@ -52,7 +54,10 @@ async def open_investigation(name: str, session: SessionDep) -> TabState:
     """Put its recordings, results and images back under their ids, and return the tab's state."""
 
     def unpack() -> TabState:
-        saved = Investigation.load(investigations.existing(name, session.settings.folders))
+        if not (path := _file(name, session.settings.folders)).is_file():
+            guess = did_you_mean(name, [file.stem for file in investigations_in(session.settings.folders)])
+            raise NotFoundError(f"No investigation is called {name!r}.{guess} The File menu lists them.")
+        saved = Investigation.load(path)
         for key, recording in saved.recordings.items():
             session.ring.put(key, session.models.attach(recording))
             for held in session.models.held:
@@ -85,3 +90,14 @@ async def keep_tab(key: ArtifactId, body: TabUpdate, session: SessionDep) -> Tab
 async def forget_tab(key: ArtifactId, session: SessionDep) -> list[TabEntry]:
     await asyncio.to_thread(session.tabs.remove, key)
     return await list_tabs(session)
+
+
+def _file(name: str, folders: Sequence[Path]) -> Path:
+    path = investigation_file(name, folders)
+    if not within(str(path.absolute()), folders):
+        raise ForbiddenError(f"{path.name} is a link to somewhere hidden, or outside the server's folders.")
+    return path
+
+
+def _entry(file: Path) -> InvestigationEntry:
+    return InvestigationEntry(name=file.stem, size_bytes=file.stat().st_size, modified=file.stat().st_mtime)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from rikugan.core.errors import FileError, ModelLoadError, PromptError, RikuganWarning
+from rikugan.core.errors import ColumnError, FileError, ModelLoadError, PromptError, RikuganWarning, for_page
 from rikugan.core.files import PathLike
 from rikugan.core.metrics import Answer, LogitDiff, LogProb, Metric
 from rikugan.core.text import first_line
 from rikugan.data import records
-from rikugan.data.pair_table import NAME_THE_COLUMNS, Answers, PairRow, PairTable, with_spaces
-from rikugan.methods.causal.inputs.answer_ids import as_text
+from rikugan.data.pair_table import ANSWERS, NAME_THE_COLUMNS, Answers, PairRow, PairTable, with_spaces
+from rikugan.methods.causal.inputs.answer_ids import as_text, require_own_ids
+from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.labels import Vocabulary
 from rikugan.model.inputs.prompts import Input, Prompt
 from rikugan.model.loading.catalog import full_id
@@ -130,3 +131,15 @@ def _in_text(row: PairRow, vocabulary: Vocabulary) -> PairRow:
 
     answer, wrong = (as_text(vocabulary, row.place, x) for x in (row.answer, row.wrong))
     return PairRow(row.place, prompt(row.clean), prompt(row.corrupt), answer, wrong)
+
+
+def spelled_out(binding: Binding, pairs: Sequence[Pair]) -> list[Pair]:
+    """A file's pairs with their token ids as text. Ids that seem not to be this model's are refused."""
+    try:
+        require_own_ids(binding, pairs)
+    except ColumnError as error:  # other columns would not mend it
+        raise FileError(for_page(error)) from None
+    return [
+        replace(pair, **{role: as_text(binding.vocabulary, pair.place, getattr(pair, role)) for role in ANSWERS})
+        for pair in pairs
+    ]
