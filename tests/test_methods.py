@@ -123,6 +123,7 @@ def test_prompts_need_no_corrupt_counterpart(probe, llama, tmp_path):
         ("patch model pairs.csv --site x", "must be one of z, "),
         ("patch model pairs.csv --layers 2-1", "rising ranges"),
         ("patch model", "nothing to read"),
+        ("patch pairs.csv", "The model comes before the file"),
         ("patch model --prompt a --answer a", "has no corrupt prompt"),
         ("patch model pairs.csv --prompt a", "not in both"),
         ("ablate model --prompt a", "no answer to score"),

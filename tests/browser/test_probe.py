@@ -174,7 +174,7 @@ def test_pair_files_hostile_text_reloads_and_lost_results(open_tab, llama, tmp_p
         tab.until(f"{OUTCOME}?.result")
         tab.page.reload()
         button(tab, "Running… Stop").click()
-        button(tab, "Incomplete: run again").wait_for()
+        button(tab, "Incomplete: resume").wait_for()
         slow.clear()
         assert tab.state("s.probe.pairs.text.length") == 99
         assert "incomplete" in tab.attempt("export table")["text"]

@@ -55,9 +55,12 @@ def work_on_both(tab, models):
     tab.do('run "b a c"', "probe patch --site z", "chat b")
     run = tab.state("s.run")
 
+    tab.do("runs remove 1")
+    count = tab.state("s.runs.length")
     pick(tab, "Loaded", "Switch to base")
     tab.until(f"{CURRENT} === 'base' && s.loaded.info.model.id === s.status.model.id")
     assert tab.state("s.loaded.info.text") == "<s> a b c"
+    assert tab.state("s.runs.length") == count
     tab.do(f"show {run}")
     button(tab, "Switch to tuned").wait_for()
     tab.do("ablate head 1.2")
@@ -67,7 +70,10 @@ def work_on_both(tab, models):
     assert names == [[models.base.shape.name], [models.tuned.shape.name] * 3]
     tab.page.get_by_label("Reply 1.1").get_by_text("by base").wait_for(state="attached")
     cell = tab.do("cell 1.2")
-    tab.do("result again")
+    assert tab.page.get_by_role("region", name="Results").locator(".faint").all_inner_texts() == [
+        f"{name} · --site z" for name in ("tuned", "base")
+    ]
+    tab.do("result 1", "result again 2")
     assert (tab.do("cell 1.2"), tab.state(CURRENT)) == (cell, "base")
 
 

@@ -50,6 +50,7 @@ Top = Annotated[int, typer.Option(min=1, help="How many cells to print.")]
 Out = Annotated[Path | None, typer.Option(help="A folder for the result, a table and a figure.")]
 _FILES = ("result.safetensors", "cells.csv", "figure.png")
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
+_INPUT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".txt", *_IMAGE_SUFFIXES)
 _LONGEST_RANGE = 100_000
 
 
@@ -189,6 +190,8 @@ def _probe(
     from rikugan.methods.causal.inputs.pairs import Pair, read_pairs
     from rikugan.methods.registry.requests import RequestInputs
 
+    if input_file is None and Path(model).suffix.lower() in _INPUT_SUFFIXES and Path(model).is_file():
+        raise ArgumentError(f"The model comes before the file, as in: rikugan probe {method.name} gpt2 {model}")
     suffix = input_file.suffix.lower() if input_file else ""
     if suffix in _IMAGE_SUFFIXES and image is None:
         input_file, image = None, input_file

@@ -99,14 +99,15 @@ function Body({ shown }: { shown: Shown }): ReactNode {
   );
 }
 
-const Note = ({ title, children, again }: { title: string; children?: ReactNode; again?: boolean }): ReactNode => (
+/** `again` is the label of a button that runs the result again. */
+const Note = ({ title, children, again }: { title: string; children?: ReactNode; again?: string }): ReactNode => (
   <div className="stage">
     <div className="placeholder" role="status">
       <h2>{title}</h2>
       {children && <p>{children}</p>}
       {again && (
         <Action line="result again" className="primary">
-          Run it again
+          {again}
         </Action>
       )}
     </div>
@@ -120,15 +121,21 @@ export function ResultView({ entry }: { entry: Entry }): ReactNode {
   const explainer = state.methods.find(({ id }) => id === entry.request.method);
   const said = entry.request.options?.[explainer?.explains_with ?? ""];
   const absence = () => {
+    if (lost && !entry.ending)
+      return (
+        <Note title="This method didn't finish" again="Resume">
+          {lost}
+        </Note>
+      );
     if (lost)
       return (
-        <Note title="This result has to be run again" again>
+        <Note title="This result has to be run again" again="Run it again">
           {lost}
         </Note>
       );
     if (state.connection !== "open")
       return <Note title="Waiting for the server">The result appears when the connection is back.</Note>;
-    if (outcome?.final) return <Note title="Cancelled before there was anything to show" again />;
+    if (outcome?.final) return <Note title="Cancelled before there was anything to show" again="Run it again" />;
     return <Note title={entry.ending ? "Fetching the result…" : `${entry.title} is running…`} />;
   };
   return (
@@ -141,7 +148,7 @@ export function ResultView({ entry }: { entry: Entry }): ReactNode {
         {!entry.ending && !lost && <Progress outcome={outcome} />}
         {shown && (entry.ending === "cancelled" || lost) && (
           <Action line="result again" className="problem">
-            Incomplete: run again
+            Incomplete: resume
           </Action>
         )}
         {madeBy(entry, state.status?.model) && !inForm(state, entry) && (

@@ -102,7 +102,7 @@ def _kept(job: Job[Any]) -> dict[str, Any] | None:
 
 def _interrupted(status: JobStatus) -> JobStatus:
     resumable = status.kind in CHECKPOINTED
-    advice = "Resume it, and it goes on from its checkpoint." if resumable else "Run it again."
+    advice = "Resume it, and it goes on from its checkpoint, if it has one." if resumable else "Run it again."
     error = f"The server stopped before this had finished. {advice}"
     return status.model_copy(
         update={"state": "failed", "error": error, "error_code": "Interrupted", "resumable": resumable}

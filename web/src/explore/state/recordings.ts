@@ -4,7 +4,7 @@ import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { planOfRecording } from "../../prune/state/select";
 import { report } from "../../shell/state/opening";
-import { isStored, restore } from "../../shell/state/recordings";
+import { isStored, recordingIds, restore } from "../../shell/state/recordings";
 import { source } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
 import type { StatusChange } from "../../shell/workspaces";
@@ -131,7 +131,9 @@ export async function followStatus({ status, returning, newOpening, link }: Stat
   const same = ours?.fingerprint === theirs?.fingerprint && ours?.dtype === theirs?.dtype;
   const latest = async () => void (status.latest && (await adopt(status.latest)));
   // On a switch to a model that this tab has used, its own newest run of it comes back.
-  const used = state.runs.some(({ origin }) => origin === status.opening);
+  const used =
+    [...state.runs, ...state.removedRuns].some(({ origin }) => origin === status.opening) ||
+    recordingIds(state).includes(status.latest ?? "");
   const own = used ? state.runs.findLast(({ model }) => model === theirs?.id) : undefined;
   if (run && returning) await showRun(run, "keep").catch((error: unknown) => (report(error), latest()));
   else if (!state.loaded || (!returning && newOpening && !same && theirs)) await (own ? showRun(own, "end") : latest());

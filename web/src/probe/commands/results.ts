@@ -33,6 +33,12 @@ function requireEntry(): Entry {
   return entry;
 }
 
+function requireNumbered(word: string): Entry {
+  const entry = entryNumbered(getState().probe, /^\d+$/.test(word) ? Number(word) : null);
+  if (!entry) throw new Refusal(`There is no result ${word}. \`result\` lists them.`);
+  return entry;
+}
+
 export async function requireShown(): Promise<Shown> {
   await probeSettled();
   const [entry, state] = [requireEntry(), getState()];
@@ -159,9 +165,9 @@ export const resultCommands: Command[] = [
     ...common,
     unlogged: false,
     name: "result",
-    usage: "result [<N> | again | inputs | off]",
+    usage: "result [<N> | again [<N>] | inputs | off]",
     summary:
-      "List this tab's results, turn to one, run the one on show again, put its pairs back in the form, or put it away.",
+      "List this tab's results, turn to one, run one again or resume it, put the pairs of the one on show back in the form, or put it away.",
     complete: atFirst(["again", "inputs", "off"]),
     async run(args) {
       const { probe } = getState();
@@ -169,11 +175,12 @@ export const resultCommands: Command[] = [
         `${number === probe.shown ? "*" : " "} ${number}  ${title} ${settings}`;
       if (!args.left) return probe.entries.map(line).join("\n") || "No results yet. Run a method with `probe`.";
       const word = args.next("a result's number");
+      const which = word === "again" && args.left ? args.next("a result's number") : null;
       args.end();
-      if (word === "again") return (await runAgain(requireEntry()), summary());
+      if (word === "again")
+        return (await runAgain(which === null ? requireEntry() : requireNumbered(which)), summary());
       if (word === "inputs") return restoreInputs(requireEntry());
-      const entry = entryNumbered(probe, /^\d+$/.test(word) ? Number(word) : null);
-      if (!entry && word !== "off") throw new Refusal(`There is no result ${word}. \`result\` lists them.`);
+      const entry = word === "off" ? null : requireNumbered(word);
       setState((state) => ({ ...withProbe(state, { shown: entry?.number ?? null }), refusal: null }));
       await probeSettled();
       return shownOf(getState()) ? summary() : (getState().outcomeProblems[entry?.request.id ?? ""] ?? "");

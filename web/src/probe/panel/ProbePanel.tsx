@@ -7,6 +7,7 @@ import { examplesIn, ofExample, type Result, tensorNamed } from "../results/resu
 import { number, plural, printable, shorten } from "../../charts/text";
 import type { PairSpec } from "../../api/messages.generated";
 import { type Shown, shownOf } from "../state/select";
+import { shortName } from "../../shell/state/sources";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Cells } from "./Cells";
@@ -101,7 +102,9 @@ function Facts({ shown }: { shown: Shown }): ReactNode {
 }
 
 function History(): ReactNode {
-  const { entries, shown, sets } = useFields("probe").probe;
+  const { probe, outcomeProblems } = useFields("probe", "outcomeProblems");
+  const { entries, shown, sets } = probe;
+  const ofSeveralModels = new Set(entries.map(({ model }) => model)).size > 1;
   return (
     <section aria-label="Results">
       <header>
@@ -112,9 +115,15 @@ function History(): ReactNode {
           Each method that you run is listed here, and goes into the Python script that you can export.
         </p>
       )}
-      {entries.toReversed().map(({ number, title, settings, set, ending }) => {
+      {entries.toReversed().map(({ number, title, settings, set, ending, model, request }) => {
         const count = sets[set]?.length ?? 0;
-        const notes = [settings, count > 1 && plural(count, "pair"), ending === "cancelled" && "cancelled"];
+        const notes = [
+          ofSeveralModels && shortName(model),
+          ending === null && (outcomeProblems[request.id] ? "unfinished" : "running"),
+          ending === "cancelled" && "cancelled",
+          settings,
+          count > 1 && plural(count, "pair"),
+        ];
         return (
           <div className="row run" key={number}>
             <Action line={`result ${number}`} pressed={number === shown} className="grow">

@@ -56,8 +56,8 @@ async function perform(
   const ending = fetchQuery(outcomeQuery(id, () => server().jobs.start({ ...requestOf(work.probe, entry), id }, hear)));
   setState({ ...work, refusal: null });
   await ending.catch((error: unknown) => {
-    if (!isPassing(error) && !hasCode(error, "Interrupted"))
-      setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
+    if (hasCode(error, "Interrupted")) throw offering(messageOf(error), "Resume", `result again ${entry.number}`);
+    if (!isPassing(error)) setState((state) => ({ ...undo(state), refusal: messageOf(error) }));
     throw error;
   });
 }
@@ -81,12 +81,14 @@ export async function runProbe({ pairs, request, ...named }: Asked, on = require
   );
 }
 
-/** In its old place, for a result that was cancelled or that the server has lost. */
+/** In its old place, for a result that stopped short or that the server has lost. A sweep goes on from its checkpoint. */
 export async function runAgain(old: Entry): Promise<void> {
   const { handle } = requireModelOf(old);
   requireNoneRunning();
   const entry = { ...old, request: { ...old.request, id: newId(), model: handle }, ending: null };
-  await perform(entry, withEntry(getState(), old.number, entry).probe, (state) => withEntry(state, old.number, old));
+  await perform(entry, { ...withEntry(getState(), old.number, entry).probe, shown: old.number }, (state) =>
+    withEntry(state, old.number, old),
+  );
 }
 
 /** The result on show, the answer that it explains, and any that is under way. */
