@@ -384,7 +384,7 @@ def test_mistakes_are_explained(llama):
         (lambda: attention.head_scores(length=40).run(), "at most 31"),
         (lambda: attention.relevance().run(IDS, rk.KL()), "gradient is zero"),
         (lambda: attention.attribution(steps=0), "at least 1"),
-        (lambda: attention.direct_logits().run(IDS).plot("neurons"), "neurons=True"),
+        (lambda: attention.direct_logits().run(IDS).plot("neurons"), "option neurons turned on"),
         (attention.dtd, "classifiers built like ViT"),
         (vit.head_scores, "no tokens"),
         (lambda: vit.dtd().run(sample_image(), rk.LogitDiff(1, 2)), "one class"),

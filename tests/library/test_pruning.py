@@ -120,6 +120,12 @@ def test_healing_on_a_short_text_does_no_harm_on_other_text(llama):
     assert kl(llama.prune.heal([1], TEXTS[:2])) <= kl([1]) < kl(llama.prune.heal([1], TEXTS[:2], ridge=0.1))
 
 
+def test_healing_tries_its_ridges_on_the_same_windows_in_any_order(llama):
+    texts = torch.randint(30, 250, (60, 30), generator=torch.Generator().manual_seed(1)).tolist()
+    plans = [llama.prune.heal([1], texts[start:] + texts[:start]) for start in range(4)]
+    assert len({str(plan.history[-1]["ridges"]) for plan in plans}) == 1
+
+
 @pytest.mark.parametrize(
     ("name", "drop", "reason"),
     [("gemma2", 1, "a norm follows"), ("llama", 0, "no MLP comes before"), ("mixtral", 1, "no single")],

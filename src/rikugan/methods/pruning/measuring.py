@@ -104,4 +104,4 @@ def _counted(work: Work, worker: TaskContext, shard: Shard) -> Sums:
 
 
 def _added(ours: Sums, theirs: Sums) -> Sums:
-    return {name: ours.get(name, 0) + value.double() for name, value in theirs.items()}
+    return ours | {name: ours.get(name, 0) + value.double() for name, value in theirs.items()}
