@@ -19,6 +19,13 @@ def test_its_parts_are_set_to_their_mean_or_resampled_and_a_small_replay_holds_t
         built = replay.build(rec, len(built.model_dump_json().encode()) - 1)
     with serving(p) as http:
         tab = open_tab(str(http.base_url), reduced_motion="reduce")
+        held = []
+        tab.page.route("**/probe/ablation", lambda route: held.append(route))
+        tab.do("inspect head 1.0")
+        tab.page.get_by_role("button", name="To its mean").click()
+        tab.page.get_by_role("button", name="Averaging… Stop").click()
+        tab.page.get_by_role("alert").get_by_text("The run has no new edit").wait_for()
+        tab.page.unroute("**/probe/ablation")
         for mode, says in (("mean", "over built-in neutral images"), ("resample", "from a neutral image")):
             assert says in tab.do(f"ablate head 1.0 --with {mode}")
             edits = p.causal.ablate("blocks.1.attn.hook_z", "layer", mode=mode, heads=[0]).edits(sample_image())

@@ -4,7 +4,7 @@ import { shownIn } from "../shell/commands/registry";
 import { getState, setState } from "../shell/state/store";
 import { SCRIPT_EXPORT, type Workspace } from "../shell/workspaces";
 import { displayCommands } from "./commands/display";
-import { editCommands } from "./commands/edits";
+import { editCommands, stopReplacing } from "./commands/edits";
 import { exploreExporters } from "./commands/exports";
 import { navigationCommands } from "./commands/navigation";
 import { runCommands } from "./commands/running";
@@ -63,6 +63,7 @@ export const explore: Workspace = {
   ready: sceneStarted,
   settled: () => sceneStarted().then(() => scene.settled()),
   stop() {
+    if (stopReplacing()) return true;
     // A generation that this tab only follows, as after a reload.
     const { busy, loaded, connection } = getState();
     const info = busy || connection === "replay" ? undefined : loaded?.info;

@@ -5,9 +5,9 @@ import { plural, unitName } from "../../charts/text";
 import type { AblationRequest, EditSpec, Unit } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { branch, describeEdit, requireRun, setEdits } from "../state/editing";
-import { requireIdle, restore } from "../../shell/state/recordings";
+import { newId, requireIdle, restore } from "../../shell/state/recordings";
 import { server, serverWithModel } from "../../shell/state/sources";
-import { getState } from "../../shell/state/store";
+import { getState, setState } from "../../shell/state/store";
 import type { PageEdit } from "../state/types";
 import { type Arguments, atFirst, indexIn, numberIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
 import { ablateUnit } from "../../features/commands/features";
@@ -59,6 +59,28 @@ function textFor({ unit, heads, block, factor, mode }: Change): string {
   return `${name} ${unit.kind === "layer" && !block ? "skipped (it adds zero)" : "set to zero"}`;
 }
 
+let abandon: (() => void) | null = null;
+
+/** Returns whether a mean or a sample was awaited. The server finishes it, and the page leaves it unused. */
+export function stopReplacing(): boolean {
+  abandon?.();
+  return abandon !== null;
+}
+
+/** It takes a pass for each neutral input, so the page is busy meanwhile. */
+async function fetchReplacements(body: AblationRequest) {
+  const stopped = new Promise<never>((_, reject) => {
+    abandon = () => reject(new Refusal("Stopped. The run has no new edit."));
+  });
+  setState({ busy: { recording: newId(), label: body.mode === "mean" ? "Averaging" : "Sampling", maxTokens: 0 } });
+  try {
+    return await Promise.race([server().json("POST /probe/ablation", { body }), stopped]);
+  } finally {
+    abandon = null;
+    setState({ busy: null });
+  }
+}
+
 /** A mean or a sample comes from the server. A sample is of the tokens that there are, so it is tied to them. */
 async function replaced(
   spec: EditSpec,
@@ -68,7 +90,8 @@ async function replaced(
   const recording = requireRun().shown;
   await restore(recording);
   const body: AblationRequest = { recording, edit: spec, mode };
-  const found = await server().json("POST /probe/ablation", { body });
+  const found = await fetchReplacements(body);
+  if (requireRun().shown !== recording) throw new Refusal("Another run is on show now, so the edit was not made.");
   const replacements = found.map((each) => ({ ...each, made_by: body }));
   const listed = replacements.map(({ positions }) => positions);
   const tokens = listed.every((positions) => Array.isArray(positions)) ? [...new Set(listed.flat())] : null;
