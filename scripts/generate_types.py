@@ -13,6 +13,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from rikugan.core.results import description
+from rikugan.methods.index import cards
+from rikugan.methods.registry.catalog import MethodInfo, Starter
+from rikugan.methods.registry.options import OptionInfo
 from rikugan.server import common_messages, messages
 from rikugan.server.app import create_app
 from rikugan.server.features import messages as index_messages
@@ -24,12 +27,23 @@ from rikugan.views import chat_schema, schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
 _PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
-_BASES = (BaseModel, schema.Strict, common_messages.Request, messages.Work, messages.Spoken)
+_BASES = (BaseModel, schema.Strict, common_messages.Request, messages.Work, messages.Spoken, messages.LoggedStep)
 
 
 def typescript() -> str:
-    modules = (schema, chat_schema, common_messages, messages, probe_messages, prune_messages, index_messages, work)
+    modules = (
+        schema,
+        chat_schema,
+        common_messages,
+        messages,
+        probe_messages,
+        prune_messages,
+        index_messages,
+        cards,
+        work,
+    )
     found = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
+    found |= {MethodInfo, OptionInfo, Starter}
     models = [model for model in found if issubclass(model, BaseModel) and model not in _BASES]
     definitions = models_json_schema([(model, "validation") for model in models])[1]["$defs"]
     # A client may leave out a field that has a default, but the server always sends every field.

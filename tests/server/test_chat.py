@@ -124,7 +124,7 @@ def test_mistakes_are_named(http, message, detail):
 
 
 def test_a_machine_without_a_gpu_is_offered_the_small_model(llama):
-    from rikugan.server.settings import LoadOptions
+    from rikugan.model.loading.options import LoadOptions
 
     with serving(llama, options=LoadOptions(device="cpu")) as http:
         found = http.get("/chat/recommended").json()

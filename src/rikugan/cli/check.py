@@ -7,7 +7,7 @@ import json
 import typer
 
 from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, show
-from rikugan.server.settings import LoadOptions
+from rikugan.model.loading.options import LoadOptions
 
 
 @loads_a_model

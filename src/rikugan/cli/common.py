@@ -19,7 +19,8 @@ from rich.text import Text
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import printable
-from rikugan.server.settings import TOKEN_VARIABLE, LoadOptions
+from rikugan.model.loading.options import LoadOptions
+from rikugan.server.settings import TOKEN_VARIABLE
 
 if TYPE_CHECKING:
     from rikugan.api import Prober

@@ -11,7 +11,7 @@ from rikugan.cli.common import USUAL, Cluster, Model, load, loads_a_model, say, 
 from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import visible
-from rikugan.server.settings import LoadOptions
+from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.api import Prober

@@ -13,7 +13,7 @@ from rikugan.cli.common import USUAL, Cluster, Model, layer_list, load, loads_a_
 from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.cli.output import Replace, output_file
 from rikugan.core.files import make_folder, require_writable
-from rikugan.server.settings import LoadOptions
+from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.methods.lenses.fitted import FittedLens

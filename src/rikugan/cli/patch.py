@@ -14,7 +14,7 @@ from rikugan.cli import probe
 from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, show, table
 from rikugan.cli.output import Replace
 from rikugan.core.errors import ArgumentError
-from rikugan.server.settings import LoadOptions
+from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.core.results.result import ProbeResult

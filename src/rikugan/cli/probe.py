@@ -20,7 +20,7 @@ from typer.main import get_command
 from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show, table
 from rikugan.cli.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError, FileError, UnsupportedModelError
-from rikugan.server.settings import LoadOptions
+from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.api import Prober

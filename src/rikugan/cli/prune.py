@@ -13,7 +13,7 @@ from rikugan.cli.common import USUAL, AsJson, Cluster, Model, load, loads_a_mode
 from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import locked
-from rikugan.server.settings import LoadOptions
+from rikugan.model.loading.options import LoadOptions
 
 _SEARCH_WINDOWS = 4
 

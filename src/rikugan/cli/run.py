@@ -16,7 +16,7 @@ from rikugan.cli.output import Replace, output_file
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import size_text
 from rikugan.core.text import visible
-from rikugan.server.settings import LoadOptions
+from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:
     from rikugan.recording.recording import Recording

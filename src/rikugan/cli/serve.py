@@ -16,7 +16,8 @@ import typer
 from rikugan.cli.common import USUAL, Host, Model, NoBrowser, Port, Token, loads_a_model, say, show
 from rikugan.core.errors import CancelledError, finite_number
 from rikugan.model.loading.catalog import DEFAULT_MODEL
-from rikugan.server.settings import LoadOptions, Settings
+from rikugan.model.loading.options import LoadOptions
+from rikugan.server.settings import Settings
 from rikugan.server.transport.address import claim, url_of
 from rikugan.store.artifacts import DEFAULT_BUDGET_BYTES
 

@@ -21,7 +21,7 @@ from rikugan.server.features.messages import BuildIndex
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.probe.messages import Probe
 from rikugan.server.prune.messages import Prune
-from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice, Words
+from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -302,9 +302,6 @@ class Done(BaseModel):
     request: int | None
 
 
-ServerMessage = Status | Problem | Done | Words | JobStatus
-
-
 class RunBody(Run):
     wait: bool | None = None
     """Whether to answer only when the work is done. By default a run waits and a generation doesn't."""
@@ -363,30 +360,29 @@ class FrameDetail(FrameEntry):
     block_heat: list[float]
 
 
-class Step(Strict):
-    """One entry of a tab's log that made a recording, and the model that it ran on."""
+class LoggedStep(Strict):
+    """An entry of a tab's log names the model that it ran on."""
 
     model: str
     revision: str | None
     dtype: str
+
+
+class Step(LoggedStep):
+    """One entry of a tab's log that made a recording, and the model that it ran on."""
+
     job: Annotated[RecordingRequest, Field(discriminator="type")]
 
 
-class TaskStep(Strict):
+class TaskStep(LoggedStep):
     """A pruning task, the build of an index or the fit of a lens, and the model that it ran on."""
 
-    model: str
-    revision: str | None
-    dtype: str
     job: Annotated[Prune | BuildIndex | FitRequest, Field(discriminator="type")]
 
 
-class ProbeStep(Strict):
+class ProbeStep(LoggedStep):
     """One entry of a tab's log that ran a method."""
 
-    model: str
-    revision: str | None
-    dtype: str
     probe: Probe
     view: ResultView | None = None
 

@@ -13,36 +13,23 @@ from rikugan.core.call import Reference
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, PromptError, for_page
 from rikugan.core.progress import Progress
 from rikugan.engine import runs
-from rikugan.model.inputs.chat import thinking_choices
+from rikugan.methods.lenses.transcripts import Transcript, stored_words
 from rikugan.recording.recording import Recording
-from rikugan.server.chat.transcripts import Transcript
-from rikugan.server.common_messages import Attachment
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore import requests
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobKind
 from rikugan.server.jobs.queue import JobQueue
-from rikugan.server.messages import (
-    Chat,
-    CheckedRow,
-    Control,
-    HeldEntry,
-    InferenceState,
-    RecordingRequest,
-    Run,
-    Spoken,
-    Status,
-)
+from rikugan.server.messages import Chat, Control, InferenceState, RecordingRequest, Run, Spoken, Status
 from rikugan.server.models.held import HeldModel
 from rikugan.server.models.holder import ModelHolder
-from rikugan.server.probe.service import Probes
+from rikugan.server.models.status import current_status
 from rikugan.server.settings import Settings
-from rikugan.server.uploads import ImageStore
 from rikugan.store.artifacts import Store
+from rikugan.store.images import get_image
 from rikugan.store.recordings import StoredRing
 from rikugan.store.tabs import TabStore
-from rikugan.views.chat_schema import ThinkingChoice
-from rikugan.views.info import model_info
+from rikugan.views.chat_schema import Words
 
 T = TypeVar("T")
 
@@ -57,8 +44,6 @@ class Session:
         self.tabs = TabStore(self.store, settings.folders[0])
         self.jobs = JobQueue(self.store)
         self.models = ModelHolder(settings, self.jobs, self.ring, self.store, self.announce)
-        self.images = ImageStore(self.store)
-        self.probes = Probes(self.jobs, self.images, self.store)
         self.watchers: set[asyncio.Event] = set()
         """Each is set whenever the status changes."""
         self.frame_times: dict[str, list[float]] = {}
@@ -81,27 +66,7 @@ class Session:
         return await self._loop.run_in_executor(self._viewer, work)
 
     def status(self, request: int | None = None) -> Status:
-        held, load = self.models.current, self.models.last_load
-        prober, report, lenses = (None, None, None) if held is None else (held.prober, held.check, held.lenses)
-        thinking = {} if prober is None else thinking_choices(prober.binding)
-        return Status(
-            request=request,
-            model=None if prober is None else model_info(prober.shape),
-            held=list(map(_entry, self.models.held)),
-            device=None if prober is None else str(prober.binding.device),
-            chat=bool(prober and prober.binding.chat_template_owner is not None),
-            thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
-            tiling=bool(prober and prober.binding.spec.tiling),
-            check=None if report is None else [CheckedRow(**vars(row)) for row in report],
-            loading=None if load is None or load.finished else load.status(),
-            load_error=None if load is None else load.status().error,
-            opening=self.models.presented if held is None else held.opening,
-            latest=self.models.presented if held is None else held.latest,
-            lenses=[] if lenses is None else lenses.infos,
-            published_lens=lenses is not None and lenses.can_fetch,
-            lens_problem=None if lenses is None else lenses.problem,
-            fit=None if lenses is None else lenses.fit_status,
-        )
+        return current_status(self.models, request)
 
     def resolve(self, key: str | None, model: str | None = None) -> str:
         """A recording's id: by default the newest that a client asked of that model, or else its opening run."""
@@ -131,7 +96,7 @@ class Session:
             return await self.recording(key)  # another request has run it meanwhile
         prober = (held := self.models.maker(entry.shape)).prober
         entry.shape.require_same_model(prober.shape)
-        again = Job[Recording]("run", "model", key, model=prober.shape.fingerprint, subject="rerun")
+        again = Job[Recording]("run", "model", key=key, model=prober.shape.fingerprint, subject="rerun")
         states = (runs.rerun(prober.binding, entry.recipe, None, None, again.cancel) for _ in range(1))
         await self._record(held, again, states).wait()
         assert again.result is not None
@@ -148,6 +113,16 @@ class Session:
     async def readable(self, held: HeldModel, key: str | None) -> Recording:
         """A recording of this model, by default its latest. Another model's is refused."""
         return held.prober.attach(await self.recording(key or held.latest))
+
+    async def stored_words(self, key: str, kinds: Sequence[str]) -> list[Words]:
+        """What was read of a recording while its model was held."""
+        return await asyncio.to_thread(stored_words, self.store, key, await self.recording(key), kinds)
+
+    def image(self, key: str, name: str) -> bytes:
+        """The file of an image that a client attached."""
+        if (data := get_image(self.store, key)) is None:
+            raise NotFoundError(f"This server no longer has the image {name}. Attach it again.")
+        return data
 
     async def _prepare(self, held: HeldModel, asked: RecordingRequest, job: Job[Recording]) -> Iterator[Recording]:
         """Each state of the new recording. Mistakes surface here, before the job joins the queue."""
@@ -167,9 +142,9 @@ class Session:
         plan = None if spec is None else await held.pruner.plan(spec, job.id)
         supplies: dict[str, Callable[[Reference], object]] = {
             "recording": lambda named: parents[named.id],
-            "image": lambda named: self.images.get(Attachment(id=named.id, name=named.name)),
+            "image": lambda named: self.image(named.id, named.name),
             "lens": lambda named: held.lenses.reader(named.id).lens,
-            "index": lambda named: held.indexes.get(prober, named.id),
+            "index": lambda named: held.indexes.get(named.id),
             "plan": lambda _: plan,
             "value": lambda named: named.value,
         }
@@ -182,7 +157,7 @@ class Session:
     async def start(self, asked: RecordingRequest) -> Job[Recording]:
         held = await self.model_for(asked.model, None if isinstance(asked, Run | Chat) else asked.recording)
         kind: JobKind = "chat" if isinstance(asked, Spoken) else "run"
-        job = Job[Recording](kind, "model", asked.id, model=held.handle, subject=asked.type, request=asked)
+        job = Job[Recording](kind, "model", model=held.handle, subject=asked.type, request=asked)
         readers = held.lenses.readers(asked.lenses) if isinstance(asked, Spoken) else []
         states = await self._prepare(held, asked, job)
         if self.jobs.get(job.id) is not None or self.ring.get(job.id) is not None:
@@ -264,8 +239,3 @@ def inference_state(job: Job[Recording], *, over: bool = True) -> InferenceState
         stop_reason=None if recording is None else recording.stop_reason,
         error=None if job.error is None else for_page(job.error),
     )
-
-
-def _entry(held: HeldModel) -> HeldEntry:
-    shown, device = model_info(held.shape), str(held.prober.binding.device)
-    return HeldEntry(handle=held.handle, model=shown, device=device, size_bytes=held.n_bytes, lenses=held.lenses.infos)

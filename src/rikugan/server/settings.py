@@ -5,8 +5,8 @@ from __future__ import annotations
 import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from rikugan.model.loading.options import LoadOptions
 from rikugan.store.artifacts import DEFAULT_BUDGET_BYTES
 
 DEFAULT_PORT = 8080
@@ -16,21 +16,6 @@ MOST_QUEUED_JOBS = 64
 MOST_OPEN_REQUESTS = 256
 ACK_WINDOW = 16
 OPENING_PROMPT = "The Eiffel Tower is located in the city of"
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    device: str | None = None
-    dtype: str | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    device_map: str | None = None
-    offload_folder: Path | None = None
-    dequantize: bool = False
-
-    @property
-    def placement(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("device", "dtype", "device_map", "offload_folder", "dequantize")}
 
 
 @dataclass(frozen=True)

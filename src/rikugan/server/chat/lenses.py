@@ -20,9 +20,9 @@ from rikugan.core.progress import Progress
 from rikugan.methods.lenses import locations
 from rikugan.methods.lenses.base import at_depths
 from rikugan.methods.lenses.files.lensfile import LensData
+from rikugan.methods.lenses.transcripts import Transcript, lens_info
 from rikugan.methods.lenses.words import WordReader
 from rikugan.model.shape import ModelShape
-from rikugan.server.chat.transcripts import Transcript, lens_info
 from rikugan.server.errors import BusyError, NotFoundError
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobStatus
@@ -44,7 +44,7 @@ class LensService:
         """The latest."""
         self.can_fetch = False
         self._earlier_fit = _unfinished_fit(prober.shape, jobs, store)
-        self._prober, self._store = prober, store
+        self._prober, self._jobs, self._store = prober, jobs, store
         self._on_change = on_change
         self._readers: dict[str, WordReader] = {}
         self._transcripts = LRUCache[tuple[str, str], Transcript](_MOST_TRANSCRIPTS)
@@ -116,22 +116,15 @@ class LensService:
             for kind in (*_FITTED, "logit"):
                 self._transcripts.pop((key, kind), None)
 
-    def start_fit(self, jobs: JobQueue, asked: FitRequest) -> Job[None]:
+    def start_fit(self, asked: FitRequest) -> Job[None]:
         """Start a fit, or go on from its checkpoint. Each prompt improves the lens that Chat reads with."""
         self.reader()
         if self.fit is not None and not self.fit.finished:
             raise BusyError("A lens is being fitted already. Wait for it, or cancel it.")
         shape = self._prober.shape
         job = Job[None](
-            "fit",
-            "fit",
-            asked.id,
-            model=shape.fingerprint,
-            subject=asked.lens,
-            request=asked,
-            on_change=self._on_change,
+            "fit", "fit", model=shape.fingerprint, subject=asked.lens, request=asked, on_change=self._on_change
         )
-
         job.progress = job.progress._replace(total=asked.prompts)
 
         def report(progress: Progress) -> None:
@@ -152,7 +145,7 @@ class LensService:
                 job.announce()
             report(Progress(asked.prompts, None, lens.convergence))
 
-        self.fit = jobs.submit(job, work)
+        self.fit = self._jobs.submit(job, work)
         return job
 
 

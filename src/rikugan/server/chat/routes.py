@@ -12,11 +12,10 @@ from starlette.responses import FileResponse
 from rikugan.core.errors import ArgumentError, OtherModelError
 from rikugan.core.memory import free_memory
 from rikugan.core.progress import stop_if_cancelled
-from rikugan.methods.lenses import locations
+from rikugan.methods.lenses import locations, transcripts
 from rikugan.methods.lenses.files.published import published_for
 from rikugan.model.loading import catalog, hub
 from rikugan.model.loading.loader import choose_device
-from rikugan.server.chat import transcripts
 from rikugan.server.dependencies import Held, Maker, SessionDep
 from rikugan.server.errors import NoModelError
 from rikugan.server.messages import ChatExport, Recommendation, Status
@@ -80,9 +79,7 @@ async def _whole_words(session: Session, key: str, kinds: Sequence[str]) -> list
     try:
         rec = await session.readable(held := await session.model_for(None, key), key)
     except (NoModelError, OtherModelError):
-        if stored := await asyncio.to_thread(
-            transcripts.stored_words, session.store, key, await session.recording(key), kinds
-        ):
+        if stored := await session.stored_words(key, kinds):
             return stored
         raise
     own = [lens.id for lens in held.lenses.infos if lens.id in kinds]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Entry
@@ -65,45 +67,44 @@ async def frame(t: int, session: SessionDep, key: RecordingKey) -> FrameDetail:
     return await session.compute(detail)
 
 
+async def _inspector(
+    session: SessionDep, recording: RecordingKey, position: int | None = None
+) -> Callable[[Unit], Awaitable[Inspection]]:
+    async def inspector(unit: Unit) -> Inspection:
+        rec = await session.recording(recording)
+        return await session.compute(lambda: inspect(rec, unit, position))
+
+    return inspector
+
+
+Inspector = Annotated[Callable[[Unit], Awaitable[Inspection]], Depends(_inspector)]
+"""Inspects a unit in `?recording=`, at `?position=`."""
+
+
 @router.get("/inspect/layer/{layer}")
-async def inspect_layer(
-    layer: int, session: SessionDep, recording: RecordingKey, position: int | None = None
-) -> Inspection:
-    return await _inspect(session, recording, Unit(kind="layer", layer=layer), position)
+async def inspect_layer(layer: int, inspector: Inspector) -> Inspection:
+    return await inspector(Unit(kind="layer", layer=layer))
 
 
 @router.get("/inspect/head/{layer}/{head}")
-async def inspect_head(
-    layer: int, head: int, session: SessionDep, recording: RecordingKey, position: int | None = None
-) -> Inspection:
-    return await _inspect(session, recording, Unit(kind="head", layer=layer, index=head), position)
+async def inspect_head(layer: int, head: int, inspector: Inspector) -> Inspection:
+    return await inspector(Unit(kind="head", layer=layer, index=head))
 
 
 @router.get("/inspect/neuron/{layer}/{index}")
-async def inspect_neuron(
-    layer: int, index: int, session: SessionDep, recording: RecordingKey, position: int | None = None
-) -> Inspection:
-    return await _inspect(session, recording, Unit(kind="neuron", layer=layer, index=index), position)
+async def inspect_neuron(layer: int, index: int, inspector: Inspector) -> Inspection:
+    return await inspector(Unit(kind="neuron", layer=layer, index=index))
 
 
 @router.get("/inspect/expert/{layer}/{index}")
-async def inspect_expert(
-    layer: int, index: int, session: SessionDep, recording: RecordingKey, position: int | None = None
-) -> Inspection:
-    return await _inspect(session, recording, Unit(kind="expert", layer=layer, index=index), position)
+async def inspect_expert(layer: int, index: int, inspector: Inspector) -> Inspection:
+    return await inspector(Unit(kind="expert", layer=layer, index=index))
 
 
 @router.get("/inspect/edge/{layer}/{head}/{key}")
-async def inspect_edge(
-    layer: int, head: int, key: int, session: SessionDep, recording: RecordingKey, position: int | None = None
-) -> Inspection:
+async def inspect_edge(layer: int, head: int, key: int, inspector: Inspector) -> Inspection:
     """One head's attention from `position` to the position `key`."""
-    return await _inspect(session, recording, Unit(kind="edge", layer=layer, index=head, key=key), position)
-
-
-async def _inspect(session: Session, key: str, unit: Unit, position: int | None) -> Inspection:
-    rec = await session.recording(key)
-    return await session.compute(lambda: inspect(rec, unit, position))
+    return await inspector(Unit(kind="edge", layer=layer, index=head, key=key))
 
 
 def _frame(session: Session, key: str, rec: Recording, tokens: list[str], t: int) -> FrameEntry:

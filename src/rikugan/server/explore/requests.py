@@ -11,7 +11,7 @@ from rikugan.core.errors import EditError, PromptError, require_known
 from rikugan.methods.arguments import as_argument
 from rikugan.model.inputs.messages import checked
 from rikugan.server.common_messages import AblationRequest, ChatMessage, EditSpec, PlanSpec, RequestedEdit
-from rikugan.server.messages import Branch, Chat, Control, Rerun, Rethink, Run, SteerUnit
+from rikugan.server.messages import Branch, Chat, Control, RecordingRequest, Rerun, Rethink, Run, SteerUnit
 from rikugan.server.prune.calls import plan_of
 
 GENERATED_BY_DEFAULT = 40
@@ -19,7 +19,7 @@ INDEXED = "indexed"
 """The `op` of an edit that names an index's unit. Its params are `index`, `unit`, and `clamp` or `steer`."""
 
 
-def call_of(asked: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control) -> Call:
+def call_of(asked: RecordingRequest) -> Call:
     if isinstance(asked, Run):
         return _run(asked)
     if isinstance(asked, Chat):

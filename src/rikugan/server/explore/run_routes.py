@@ -6,10 +6,12 @@ import asyncio
 
 from fastapi import APIRouter, Request
 
+from rikugan.model.inputs.images import preview, read_image
 from rikugan.server.dependencies import SessionDep
 from rikugan.server.explore.requests import max_tokens_of
 from rikugan.server.messages import InferenceState, RunBody, UploadedImage
 from rikugan.server.session import inference_state
+from rikugan.store.images import put_image
 
 router = APIRouter()
 
@@ -17,7 +19,12 @@ router = APIRouter()
 @router.put("/images")
 async def upload_image(request: Request, session: SessionDep) -> UploadedImage:
     """The body is the image's file."""
-    return await asyncio.to_thread(session.images.put, await request.body())
+
+    def put(data: bytes) -> UploadedImage:
+        image, key = read_image(data), put_image(session.store, data)
+        return UploadedImage(id=key, width=image.width, height=image.height, preview=preview(image))
+
+    return await asyncio.to_thread(put, await request.body())
 
 
 @router.post("/inference/run")

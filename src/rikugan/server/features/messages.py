@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from rikugan.server.common_messages import CorpusChoice, RecordingId, Request
-from rikugan.views.schema import Strict, TokenEffect
+from rikugan.views.schema import Strict
 
 
 class IndexEntry(BaseModel):
@@ -33,78 +33,6 @@ class DictionaryEntry(BaseModel):
     name: str
     """As `BuildIndex.dictionary` takes it. Whether it fits the model is found when it is loaded."""
     size_bytes: int
-
-
-class UnitSummary(BaseModel):
-    unit: int
-    label: str | None
-    density: float
-    maximum: float
-    tokens: list[str]
-    """What its top examples most often peak on."""
-    share: float | None
-    """From a search: the share of its top examples that peak on the text."""
-    matched: list[list[str]]
-    """From a search: the tokens that spell the text in those examples, the commonest spelling first."""
-
-
-class ActiveUnit(UnitSummary):
-    value: float
-
-
-class ActiveUnits(BaseModel):
-    position: int
-    ordinary: bool
-    """False on attention sinks and special tokens, which indexes and most dictionaries leave out."""
-    n_active: int
-    error: float | None
-    """How much of the site the dictionary misses here, as a share of its norm."""
-    units: list[ActiveUnit]
-    """The largest in magnitude."""
-
-
-class UnitExample(BaseModel):
-    activation: float
-    tokens: list[str]
-    activations: list[float | None]
-    peak: int
-    window: int
-    position: int
-
-
-class UnitQuantile(BaseModel):
-    low: float
-    high: float
-    share: float
-    examples: list[UnitExample]
-
-
-class UnitHistogram(BaseModel):
-    edges: list[float]
-    counts: list[int]
-    below: int
-    above: int
-
-
-class UnitCard(BaseModel):
-    """`Index.unit`, and for a feature the tokens that it promotes."""
-
-    unit: int
-    label: str | None
-    density: float
-    negative_density: float
-    maximum: float
-    minimum: float
-    robust_maximum: float
-    robust_minimum: float
-    histogram: UnitHistogram
-    top: list[UnitExample]
-    bottom: list[UnitExample]
-    quantiles: list[UnitQuantile]
-    promoted: list[TokenEffect] = []
-    suppressed: list[TokenEffect] = []
-    series: list[float | None] | None = None
-    """Its value at each position of `recording`, if one was named."""
 
 
 class Label(Strict):

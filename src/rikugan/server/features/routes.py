@@ -8,19 +8,19 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
 
+from rikugan.methods.index.cards import ActiveUnits, UnitCard, UnitSummary, active_units, card_of
 from rikugan.methods.index.matching import tokens_of
 from rikugan.methods.index.reading import Index
 from rikugan.server.dependencies import Held, Maker, SessionDep
 from rikugan.server.features import discovery
-from rikugan.server.features import service as indexes
-from rikugan.server.features.messages import ActiveUnits, DictionaryEntry, IndexEntry, Label, UnitCard, UnitSummary
+from rikugan.server.features.messages import DictionaryEntry, IndexEntry, Label
 
 router = APIRouter()
 Most = Annotated[int, Query(ge=1, le=1000)]
 
 
 def _index(key: str, held: Held) -> Index:
-    return held.indexes.get(held.prober, key)
+    return held.indexes.get(key)
 
 
 Chosen = Annotated[Index, Depends(_index)]
@@ -35,7 +35,7 @@ def list_dictionaries(session: SessionDep) -> list[DictionaryEntry]:
 @router.get("/indexes")
 def list_indexes(held: Held) -> list[IndexEntry]:
     """The loaded model's, from the data folder and the `--dir` folders."""
-    return held.indexes.listed(held.prober)
+    return held.indexes.listed()
 
 
 @router.get("/indexes/{key}/search")
@@ -60,15 +60,15 @@ async def active(
     position: int | None = None,
     most: Most = 40,
 ) -> ActiveUnits:
-    index, rec = await asyncio.to_thread(_index, key, held), await session.readable(held, recording)
-    return await session.compute(lambda: indexes.active(held.prober, index, rec, position, most))
+    index, rec = await asyncio.to_thread(held.indexes.get, key), await session.readable(held, recording)
+    return await session.compute(lambda: active_units(held.prober.binding, index, rec, position, most))
 
 
 @router.get("/indexes/{key}/units/{unit}")
 async def unit_card(key: str, unit: int, held: Maker, session: SessionDep, recording: str | None = None) -> UnitCard:
-    index = await asyncio.to_thread(_index, key, held)
+    index = await asyncio.to_thread(held.indexes.get, key)
     rec = None if recording is None else await session.readable(held, recording)
-    return await asyncio.to_thread(indexes.card, held.prober, index, unit, rec)
+    return await asyncio.to_thread(card_of, held.prober.binding, index, unit, rec)
 
 
 @router.put("/indexes/{key}/units/{unit}/label")

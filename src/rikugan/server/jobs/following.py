@@ -6,8 +6,8 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from rikugan.methods.lenses.transcripts import Transcript
 from rikugan.recording.recording import Recording
-from rikugan.server.chat.transcripts import Transcript, stored_words
 from rikugan.server.errors import NoModelError
 from rikugan.server.jobs import service
 from rikugan.server.jobs.job import Job
@@ -48,9 +48,7 @@ class Follower:
             held = await session.model_for(asked.model, key)
             await self.words(held, session.making(key), held.lenses.transcripts(key, asked.lenses), asked.request)
         except NoModelError:
-            stored = await asyncio.to_thread(
-                stored_words, session.store, key, await session.recording(key), asked.lenses
-            )
+            stored = await session.stored_words(key, asked.lenses)
             if not stored:
                 raise
             for words in stored:

@@ -9,13 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Generic, Literal, TypeVar
 
-from pydantic import BaseModel
-
 from rikugan.core.errors import CancelledError
 from rikugan.core.progress import Progress
 from rikugan.server.errors import problem
 from rikugan.server.jobs.messages import JobKind, JobState, JobStatus, Lane
-from rikugan.server.messages import Problem
+from rikugan.server.messages import JobRequest, Problem
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_UPDATES = 0.15
@@ -28,6 +26,7 @@ class Job(Generic[T]):
     """Create it on the event loop. Give `report` and `cancel` to the library call that does the work.
 
     Args:
+        key: The job's id. By default its request's, or else a random one.
         request: What a client asked for. A job that has one is recorded, and can be asked about after a restart.
         on_change: Called at each announcement, for a job that every client is shown.
     """
@@ -36,14 +35,14 @@ class Job(Generic[T]):
         self,
         kind: JobKind,
         lane: Lane,
-        key: str | None = None,
         *,
+        key: str | None = None,
         model: str | None = None,
         subject: str = "",
-        request: BaseModel | None = None,
+        request: JobRequest | None = None,
         on_change: Callable[[], None] | None = None,
     ) -> None:
-        self.id = key or secrets.token_hex(6)
+        self.id = key or (request and request.id) or secrets.token_hex(6)
         self.kind: JobKind = kind
         self.lane: Lane = lane
         self.model, self.subject, self.request = model, subject, request

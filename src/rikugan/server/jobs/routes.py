@@ -13,6 +13,7 @@ from rikugan.server.dependencies import SessionDep
 from rikugan.server.jobs import service
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.messages import JobRequest
+from rikugan.server.probe.service import finished_result
 from rikugan.server.saving.routes import download
 
 router = APIRouter()
@@ -58,5 +59,5 @@ async def resume_job(key: str, session: SessionDep) -> JobStatus:
 @router.get("/probe/{key}/file", response_class=FileResponse)
 async def result_file(key: str, session: SessionDep) -> FileResponse:
     """What a method's job made. `rk.ProbeResult.load` opens it."""
-    result = await session.probes.result(key)
+    result = await finished_result(session.jobs, key)
     return await download("result.safetensors", lambda path: result.save(path.parent))

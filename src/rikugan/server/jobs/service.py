@@ -14,9 +14,10 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.messages import FitRequest, JobRequest, LoadModel
 from rikugan.server.probe.messages import Probe
-from rikugan.server.probe.service import result_data
+from rikugan.server.probe.service import start_probe
 from rikugan.server.prune.messages import Prune
 from rikugan.server.session import Session
+from rikugan.views.info import result_data
 
 _REQUESTS: TypeAdapter[JobRequest] = TypeAdapter(JobRequest)
 
@@ -29,12 +30,12 @@ async def start(session: Session, asked: JobRequest) -> Job[Any]:
         return await session.start(asked)
     held = session.models.get(asked.model)
     if isinstance(asked, Probe):
-        return session.probes.start(held.prober, asked)
+        return start_probe(session, held.prober, asked)
     if isinstance(asked, Prune):
         return held.pruner.start(asked)
     if isinstance(asked, BuildIndex):
-        return held.indexes.build(held.prober, session.jobs, asked)
-    return held.lenses.start_fit(session.jobs, asked)
+        return held.indexes.build(asked)
+    return held.lenses.start_fit(asked)
 
 
 async def resume(session: Session, key: str) -> Job[Any]:

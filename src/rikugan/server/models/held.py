@@ -36,7 +36,7 @@ class HeldModel:
         """The newest recording that a client asked of it."""
         self.handles: list[str] = []
         """Every handle that it has had."""
-        self.indexes = Indexes(folders, store)
+        self.indexes = Indexes(prober, jobs, store, folders)
         self._jobs, self._store, self._folders, self._on_change = jobs, store, folders, on_change
         self._renew()
 

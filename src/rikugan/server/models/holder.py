@@ -18,6 +18,7 @@ from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.vision import blank_image
 from rikugan.model.loading import loader
 from rikugan.model.loading.catalog import full_id
+from rikugan.model.loading.options import LoadOptions
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
@@ -27,7 +28,7 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.messages import LoadModel
 from rikugan.server.models.held import HeldModel
-from rikugan.server.settings import OPENING_PROMPT, LoadOptions, Settings
+from rikugan.server.settings import OPENING_PROMPT, Settings
 from rikugan.store.artifacts import Store
 
 
@@ -111,8 +112,8 @@ class ModelHolder:
         trusted = settings.model is not None and full_id(name) == full_id(settings.model)
         source = name if trusted else model_source(name, settings.folders)
         options = settings.options if trusted else replace(settings.options, revision=None, trust_remote_code=False)
-        asked = LoadModel.model_construct(type="load", name=name, keep=keep)
-        job = Job[None]("load", "load", key, subject=name, request=asked, on_change=self._on_change)
+        asked = LoadModel.model_construct(type="load", id=key, name=name, keep=keep)
+        job = Job[None]("load", "load", subject=name, request=asked, on_change=self._on_change)
 
         def report(stage: str, done: int = 0, total: int | None = None) -> None:
             if job.cancel.is_set():

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from rikugan.core.call import Call, Reference
-from rikugan.core.results.description import ResultDescription
 from rikugan.methods.causal.inputs.pairs import Pair
-from rikugan.methods.registry.catalog import MethodInfo as MethodInfo
-from rikugan.methods.registry.catalog import Starter as Starter
-from rikugan.methods.registry.options import OptionInfo as OptionInfo
 from rikugan.methods.registry.options import OptionValue
 from rikugan.methods.registry.requests import MetricName, RequestInputs, method_call
 from rikugan.server.common_messages import Attachment, ChatMessage, RecordingId, Request
@@ -76,27 +72,6 @@ class Probe(Request):
         tiles = None if self.image is None else self.image.tiles
         inputs = RequestInputs([pair.as_pair() for pair in self.pairs], self.metric, image, tiles, classifies)
         return method_call(self.method, self.options, inputs)
-
-
-class TensorData(BaseModel):
-    axes: list[str]
-    shape: list[int]
-    data: str
-    """Little-endian float32 in C order, in base64. NaN marks a cell with no value, or none yet."""
-
-
-class ResultData(BaseModel):
-    """An `rk.ProbeResult`."""
-
-    tensors: dict[str, TensorData]
-    labels: dict[str, list[str]]
-    description: ResultDescription
-    """The page draws from this alone."""
-    metadata: dict[str, Any]
-    figures: list[str]
-    """The names that `/probe/{id}/figure` takes."""
-    omitted: list[str]
-    """Tensors that are too large for the page. The download has them."""
 
 
 class AlignRequest(Strict):

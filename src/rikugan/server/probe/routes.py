@@ -21,6 +21,7 @@ from rikugan.server.dependencies import Held, SessionDep
 from rikugan.server.explore.requests import ablation_of, edit_of
 from rikugan.server.probe.messages import AlignedPair, AlignRequest, PairColumns, PairFile, PairSpec
 from rikugan.server.probe.pair_files import pair_file
+from rikugan.server.probe.service import finished_result
 from rikugan.server.saving.routes import download
 
 router = APIRouter(prefix="/probe")
@@ -94,7 +95,7 @@ async def figure(
     edges: int | None = None,
 ) -> FileResponse:
     """By default the method's first figure, of the mean. `edges` is a circuit's size."""
-    result = await session.probes.result(key)
+    result = await finished_result(session.jobs, key)
     view = ResultView(name=name, quantity=quantity, example=example, size=edges)
     return await download(f"figure.{format}", lambda path: result.plot(**plot_arguments(view)).savefig(path, dpi=150))
 
@@ -109,6 +110,6 @@ async def table(
     edges: int | None = None,
 ) -> FileResponse:
     """With `edges`, only those of the circuit of that size."""
-    result = await session.probes.result(key)
+    result = await finished_result(session.jobs, key)
     view = ResultView(name=name, quantity=quantity, example=example, size=edges)
     return await download("result.csv", lambda path: result.to_csv(path, **table_arguments(view)))

@@ -56,7 +56,7 @@ class Pruner:
     def start(self, asked: Prune) -> Job[PruneResult]:
         shape, lane = self._prober.shape, _LANES.get(asked.task, "prune")
         PrunePlan(asked.plan.drop).kept(shape)
-        job = Job[PruneResult]("prune", lane, asked.id, model=shape.fingerprint, subject=asked.task, request=asked)
+        job = Job[PruneResult]("prune", lane, model=shape.fingerprint, subject=asked.task, request=asked)
         options = {"progress": job.report, "cancel": job.cancel}
         if asked.task == "export":
             find: Callable[[], PruneResult] = partial(self._export, asked, self._destination(asked), options)
@@ -74,7 +74,7 @@ class Pruner:
 
     async def plan(self, spec: PlanSpec, key: str) -> PrunePlan | None:
         """For the job `key`. Healing that is still to do takes its turn in a lane, where that id cancels it."""
-        job = Job[PrunePlan]("prune", "measure", key, model=self._prober.shape.fingerprint, subject="heal")
+        job = Job[PrunePlan]("prune", "measure", key=key, model=self._prober.shape.fingerprint, subject="heal")
         make = partial(self._plan, spec, {"progress": False, "cancel": job.cancel})
         if spec.heal is None or self._known(self._plans, self._key(spec)) is not None:
             return await asyncio.to_thread(make)

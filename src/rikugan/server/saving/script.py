@@ -15,7 +15,7 @@ from rikugan.server.chat import lenses
 from rikugan.server.explore import requests
 from rikugan.server.features import service as indexes
 from rikugan.server.features.messages import BuildIndex
-from rikugan.server.messages import Chat, ProbeStep, Run, ScriptRequest, Step, TaskStep
+from rikugan.server.messages import Chat, LoggedStep, ProbeStep, Run, ScriptRequest, Step, TaskStep
 from rikugan.server.prune import calls as pruning
 from rikugan.server.prune.messages import Prune
 from rikugan.server.session import Session
@@ -111,5 +111,5 @@ class TabScript(Script):
         return held.prober.binding if held is not None and held.shape.name == model else None
 
 
-def _model_of(step: Step | ProbeStep | TaskStep) -> ModelName:
+def _model_of(step: LoggedStep) -> ModelName:
     return ModelName(step.model, step.revision, step.dtype)

@@ -1,0 +1,39 @@
+"""What every client is told of the held models."""
+
+from __future__ import annotations
+
+from rikugan.model.inputs.chat import thinking_choices
+from rikugan.server.messages import CheckedRow, HeldEntry, Status
+from rikugan.server.models.held import HeldModel
+from rikugan.server.models.holder import ModelHolder
+from rikugan.views.chat_schema import ThinkingChoice
+from rikugan.views.info import model_info
+
+
+def current_status(models: ModelHolder, request: int | None) -> Status:
+    held, load = models.current, models.last_load
+    prober, report, lenses = (None, None, None) if held is None else (held.prober, held.check, held.lenses)
+    thinking = {} if prober is None else thinking_choices(prober.binding)
+    return Status(
+        request=request,
+        model=None if prober is None else model_info(prober.shape),
+        held=list(map(_entry, models.held)),
+        device=None if prober is None else str(prober.binding.device),
+        chat=bool(prober and prober.binding.chat_template_owner is not None),
+        thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
+        tiling=bool(prober and prober.binding.spec.tiling),
+        check=None if report is None else [CheckedRow(**vars(row)) for row in report],
+        loading=None if (loading := models.loading) is None else loading.status(),
+        load_error=None if load is None else load.status().error,
+        opening=models.presented if held is None else held.opening,
+        latest=models.presented if held is None else held.latest,
+        lenses=[] if lenses is None else lenses.infos,
+        published_lens=lenses is not None and lenses.can_fetch,
+        lens_problem=None if lenses is None else lenses.problem,
+        fit=None if lenses is None else lenses.fit_status,
+    )
+
+
+def _entry(held: HeldModel) -> HeldEntry:
+    shown, device = model_info(held.shape), str(held.prober.binding.device)
+    return HeldEntry(handle=held.handle, model=shown, device=device, size_bytes=held.n_bytes, lenses=held.lenses.infos)
