@@ -93,3 +93,26 @@ def test_a_change_gets_its_control_though_the_page_was_reloaded_meanwhile(site):
         permits.release(10_000)
         tab.until("s.chat.turns[0]?.replies[2]?.ending && !s.chat.controlDue")
     assert tab.state("s.chat.turns[0].replies.map((reply) => reply.kind)") == ["original", "changed", "control"]
+
+
+def test_an_interrupted_method_has_a_button_that_resumes_it_before_and_after_a_reload(site, monkeypatch):
+    class Interrupted(rk.RikuganError):
+        pass
+
+    def interrupt(job, progress):
+        raise Interrupted("The server stopped.")
+
+    tab = site[0]
+    tab.do("workspace probe", 'pair "c y" "d y" " a" " b"')
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "report", interrupt)
+        button(tab, "Run").click()
+        resume = tab.page.get_by_role("alert").get_by_role("button", name="Resume")
+        resume.wait_for()
+        first = tab.state("s.probe.entries[0].request.id")
+        resume.click()
+        tab.until(f"Object.keys(s.outcomeProblems).some((id) => id !== '{first}')")
+        tab.page.reload()
+        tab.page.get_by_role("region", name="Results").get_by_text("unfinished").wait_for()
+    button(tab, "Resume").click()
+    tab.until("s.probe.entries.length === 1 && s.probe.entries[0].ending === 'done'")
