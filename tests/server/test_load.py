@@ -1,6 +1,5 @@
 """Many clients, rude clients and long use. The server must go on answering, and rightly."""
 
-import gc
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from support import tiny
 from support.serving import serving, socket_to, wait_for
 
 import rikugan as rk
+from rikugan.core.memory import release_memory
 from rikugan.server.settings import MOST_QUEUED_JOBS
 from rikugan.views import quantities
 
@@ -91,7 +91,7 @@ def test_a_thousand_runs_take_flat_memory():
         for number in range(1000):
             assert client.ask(type="run", prompt=[number % 250, *range(60)])[0]["final"]
             if number in (199, 999):
-                gc.collect()
+                release_memory()  # or the allocator's free pages, left by earlier tests, would count
                 sizes.append(process.memory_info().rss)
     kept_whole = 800 * p.run([0, *range(60)]).nbytes
     assert sizes[1] - sizes[0] < 0.03 * kept_whole

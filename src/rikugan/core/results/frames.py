@@ -58,4 +58,4 @@ def _imported(package: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise RikuganError(f"This needs {package}. Install it with: pip install 'rikugan[tables]'") from error
+        raise RikuganError(f"This needs {package}. Install it with: pip install 'rikugan-workbench[tables]'") from error
