@@ -158,6 +158,16 @@ def test_a_word_that_the_tokenizer_cuts_differently_is_matched_as_a_span(llama, 
     torch.testing.assert_close(found["score"], expected["score"], equal_nan=True)
 
 
+@pytest.mark.parametrize("command", [["patch"], ["probe", "patch"]])
+def test_the_commands_match_such_a_word_as_the_library_does(command, rikugan, tmp_path):
+    folder, file = tiny.save(tmp_path / "model"), tmp_path / "pairs.csv"
+    file.write_text("clean,corrupt,answer,wrong\nx cats y,x cat y, a, b\nx men z,x man z, a, b\n")
+    code, _, err = rikugan(*command, folder, file, "--site", "z", "--out", tmp_path / "out")
+    assert code == 0, err
+    expected = rk.load(folder).causal.patch("z").run(rk.read_pairs(file))
+    torch.testing.assert_close(rk.ProbeResult.load(tmp_path / "out")["score"], expected["score"], equal_nan=True)
+
+
 def test_the_command_takes_columns_spaces_and_bos(rikugan, tmp_path):
     folder, file = tiny.save(tmp_path / "model"), tmp_path / "pairs.csv"
     file.write_text("clean,corrupt,one,other,note\nx y,x z,a,b,hm\n")

@@ -39,12 +39,13 @@ def with_word_spans(binding: Binding, inputs: Sequence[Any], notices: list[str])
 
 
 def _is_plain(prompt: Any) -> bool:
-    return isinstance(prompt, Prompt) and isinstance(prompt.text, str) and not prompt.spans
+    """A file gives a `Prompt`, which a call writes as its text."""
+    return isinstance(prompt, str) or (isinstance(prompt, Prompt) and isinstance(prompt.text, str) and not prompt.spans)
 
 
 def _marked(pair: Any) -> Pair:
     """The pair itself, unless each change replaces words by words: an insertion has nothing to be matched with."""
-    texts: list[str] = [pair.clean.text, pair.corrupt.text]
+    texts: list[str] = [x if isinstance(x, str) else x.text for x in (pair.clean, pair.corrupt)]
     found = [list(re.finditer(r"\S+", text)) for text in texts]
     one, other = ([word[0] for word in words] for words in found)
     if len(one) == len(other):  # word for word, though the same name may stand in two places
