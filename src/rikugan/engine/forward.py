@@ -12,7 +12,8 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, UnsupportedModelError
 from rikugan.engine.edits.applying import Applier
-from rikugan.model import attention, sites
+from rikugan.engine.edits.attending import Attending
+from rikugan.model import sites
 from rikugan.model.binding.binding import Binding, Feed
 from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.inputs.media import Media
@@ -30,13 +31,6 @@ class Row:
     appliers: Sequence[Applier] = ()
     media: Media | None = None
     """A row with an image is alone in its batch."""
-
-
-def softmax_of_edited(layer: int, raw: Tensor, edited: Tensor, sinks: Sequence[float] | None) -> Tensor:
-    """A key at the lowest finite score, which is how masks are often written, counts as none."""
-    if edited is not raw and (edited.amax(-1) <= torch.finfo(edited.dtype).min).any() and raw.amax(-1).isfinite().all():
-        raise EditError(f"The edits of blocks.{layer}.{sites.SCORES} leave a query with no key to attend to.")
-    return attention.pattern(edited, sinks)
 
 
 class Pass:
@@ -73,7 +67,7 @@ class Pass:
                 if applier.reaches(start, start + len(row.ids)):
                     self._edits.setdefault(applier.site, []).append((index, applier))
         self._wanted = {*keep, *self._edits, *differentiate}
-        self._eager = {site.layer for site in (*self._edits, *differentiate) if site.kind in sites.SQUARE}
+        self._attends = {site.layer for site in (*self._edits, *differentiate) if site.kind in sites.SQUARE}
         self._columns: dict[Site, Tensor] = {}
         self._newest: tuple[Tensor, Tensor] | None = None
         self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor, Tensor]] = {}
@@ -150,7 +144,12 @@ class Pass:
         call.value = self._visit_cached(layer, call.value, sites.V)
         if (mask := Site(layer, sites.KEY_RANGE)) in self._keep:
             self._columns[mask] = self._key_range(call)[1]
-        return self._attend_eagerly(layer, call) if layer in self._eager else call.run()
+        if layer not in self._attends:
+            return call.run()
+        lengths, store = [len(row.ids) for row in self._rows], self._store if self._keep_edited else None
+        shape = self._binding.shape
+        attending = Attending(shape, self._start, lengths, self._edits, self._differentiate, self._probe, store)
+        return attending.output(layer, call, self._key_range(call)[0]), None
 
     # Attention
 
@@ -184,43 +183,16 @@ class Pass:
             self._key_ranges[identity] = (call.mask, found, found[None].cpu())  # holding the mask keeps its id unique
         return self._key_ranges[identity][1:]
 
-    def _attend_eagerly(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
-        shape, end = self._binding.shape.layers[layer], self._start + self._length
-        visible = attention.visible_keys(self._key_range(call)[0], end)
-
-        def from_position_zero(windowed: Tensor) -> Tensor:
-            padded = torch.nn.functional.pad(windowed, (0, 0, end - windowed.shape[2], 0))
-            return attention.widened(attention.spread(padded, shape.n_heads))
-
-        raw = attention.scores(call.query, from_position_zero(call.key), visible, shape.scale, shape.softcap)
-        scores = self._visit_square(Site(layer, sites.SCORES), raw, visible, -torch.inf)
-        weights = softmax_of_edited(layer, raw, scores, shape.sinks)
-        edited = self._visit_square(Site(layer, sites.PATTERN), weights, visible, 0.0)
-        output = (edited @ from_position_zero(call.value)).transpose(1, 2).to(call.query.dtype)
-        if not self._differentiate:
-            # Rows that no edit changed keep the kernel's own bits, so a difference from the baseline is the edit's.
-            changed = ((scores != raw) | (edited != weights)).any(-1).transpose(1, 2)
-            output = torch.where(changed[..., None], output, call.run()[0])
-        return output.contiguous(), None
-
-    def _visit_square(self, site: Site, value: Tensor, visible: Tensor, masked: float) -> Tensor:
-        """An edit never lifts the mask: a token that could see the future would not be the same with a cache."""
-        if site in self._edits:
-            value = self._edit(site, value, visible).masked_fill(~visible, masked)
-            if self._keep_edited:
-                self._store(site, value)
-        return self._probe(site, value)
-
     # Edits and storage
 
-    def _edit(self, site: Site, batch: Tensor, visible: Tensor | None = None) -> Tensor:
+    def _edit(self, site: Site, batch: Tensor) -> Tensor:
         if site not in self._edits:
             return batch
         rows, axis = list(batch.unbind()), site.position_axis
         for index, applier in self._edits[site]:
             length = len(self._rows[index].ids)
             real, padding = rows[index].split([length, self._length - length], axis)
-            edited = applier.apply(real, self._start, None if visible is None else visible[:length])
+            edited = applier.apply(real, self._start)
             rows[index] = edited if length == self._length else torch.cat([edited, padding], axis)
         return torch.stack(rows)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rikugan.core.errors import CancelledError
 from rikugan.engine.edits.applying import Applier
-from rikugan.engine.forward import softmax_of_edited
+from rikugan.engine.edits.attending import softmax_of_edited
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.model import attention, sites
 from rikugan.model.binding.blockcalls import local_parts
