@@ -1,0 +1,73 @@
+"""How many tokens go in one pass of a model, given what each of its devices has free.
+
+A device holds one block's working set, and with a graph what each of its blocks keeps for the backward pass. The
+unembedding's device holds the logits too. The tightest device decides. These are estimates: every batched loop also
+runs under `halving`, and what is computed never depends on how its work was cut.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from rikugan.core.memory import fitting, require_memory
+from rikugan.model.binding.binding import Binding
+from rikugan.model.shape import LayerShape
+
+TOKENS_ON_A_CPU = 1024
+"""More would fall out of the processor's cache."""
+TOKENS_ON_AN_ACCELERATOR = 16_384
+_BYTES_PER_LOGIT = 16
+"""A float32 logit, its log-probability, and a gradient or working copy of each."""
+
+
+def usual_tokens(binding: Binding) -> int:
+    """Enough to keep the device busy. It is the same whatever is free, so it may size a shard or a step."""
+    return TOKENS_ON_A_CPU if binding.device.type == "cpu" else TOKENS_ON_AN_ACCELERATOR
+
+
+def bytes_per_token(
+    binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: int = 0
+) -> dict[torch.device, int]:
+    """What one token of a pass takes on each of the model's devices.
+
+    Args:
+        length: Of the longest row.
+        graph: Whether a backward pass follows.
+        logits: The share of positions that are unembedded.
+        extra: The bytes that the caller keeps for each token. Any one device may have to hold them all.
+    """
+    shape, blocks = binding.shape, dict[torch.device, list[int]]()
+    for index, layer in enumerate(shape.layers):
+        blocks.setdefault(binding.layer_device(index), []).append(_block_bytes(binding, layer, length))
+    found = {device: max(sizes) + graph * sum(sizes) + extra for device, sizes in blocks.items()}
+    last = binding.layer_device(shape.n_layers - 1)
+    found[last] += int(logits * _BYTES_PER_LOGIT * shape.vocab_size)
+    return found
+
+
+def _block_bytes(binding: Binding, layer: LayerShape, length: int) -> int:
+    """Norms work in float32, and only eager attention builds its pattern."""
+    width, size = binding.shape.d_model, binding.dtype.itemsize
+    cells = 6 * width + 6 * layer.n_heads * layer.d_head + 5 * (layer.d_mlp or 4 * width)
+    eager = getattr(binding.config, "_attn_implementation", None) == "eager"
+    return size * cells + 16 * width + eager * (4 + 2 * size) * layer.n_heads * length
+
+
+def tokens_per_pass(binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: int = 0) -> int:
+    """How many tokens, padding included, should share a pass. The arguments are those of `bytes_per_token`."""
+    sizes = bytes_per_token(binding, length, graph=graph, logits=logits, extra=extra)
+    most = max(1, usual_tokens(binding) // (2 if graph else 1))
+    return min(most, *(fitting(size, device) for device, size in sizes.items()))
+
+
+def rows_per_pass(binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: int = 0) -> int:
+    """How many rows of `length` tokens should share a pass. It is at least one."""
+    return max(1, tokens_per_pass(binding, length, graph=graph, logits=logits, extra=extra) // length)
+
+
+def require_pass(
+    binding: Binding, length: int, what: str, advice: str, *, graph: bool = False, logits: float = 0, extra: int = 0
+) -> None:
+    """Refuse work whose single row of `length` tokens won't fit on one of the model's devices."""
+    for device, size in bytes_per_token(binding, length, graph=graph, logits=logits, extra=extra).items():
+        require_memory(length * size, what, advice, device)
