@@ -9,22 +9,26 @@ OLDEST := transformers|huggingface_hub|safetensors|fastapi|starlette|uvicorn|web
 OLDEST_TESTS := tests/server tests/test_command_line.py $(addprefix tests/library/test_,conformance.py loading.py hub.py cluster.py)
 NPM := $(BIN)/python scripts/build_page.py
 
-.PHONY: run test test-all test-gpu test-oldest test-page generated early-browser lint lint-python lint-page bench page types browser
+.PHONY: run test test-all test-devices test-gpu test-oldest test-page generated early-browser lint lint-python lint-page bench page types browser
 
 run: page
 	$(BIN)/rikugan serve $(ARGS)
 
 test:
 	$(MAKE) --jobs 2 .venv/dev early-browser
-	$(MAKE) --jobs 3 lint-python lint-page test-page browser
+	$(MAKE) --jobs 3 test-devices lint-python lint-page test-page browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(CHOSEN)" $(ARGS)
 
 test-all: .venv/dev
 	$(PIP) schemathesis dask-jobqueue cryptography
 	$(MAKE) test CHOSEN=
 
+# The simulated device changes torch for the whole process, so its tests have one of their own.
+test-devices: .venv/dev page
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/devices
+
 test-gpu: .venv/dev page
-	RIKUGAN_TEST_DEVICE=cuda $(BIN)/pytest tests/library/test_conformance.py $(ARGS)
+	RIKUGAN_TEST_DEVICE=cuda $(BIN)/pytest tests/devices tests/library/test_conformance.py $(ARGS)
 
 test-oldest: .venv/oldest
 	PYTHONPATH=.venv/oldest OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -p no:huggingface_hub -m "not slow" $(OLDEST_TESTS) $(ARGS)

@@ -10,6 +10,10 @@ from rikugan.cli import main
 
 gc.set_threshold(100_000)
 
+collect_ignore = ["devices"]  # run by name, in a process of its own
+if tiny.DEVICE == "fake":
+    import support.simulated  # noqa: F401
+
 
 def pytest_collection_finish():
     """The modules stay for good, so no `gc.collect()` needs to walk through them."""

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from support import families, tiny
 from support.manual import ROOT, blocks
+from support.methods import FIRST, ITS_METRIC, OF_IMAGES, OF_TEXT, PAIRS, same
 from support.plugins import EXAMPLE, own_registry
 from support.serving import serving, wait_for
 
@@ -21,37 +22,6 @@ from rikugan.methods.registry.library import library_calls
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 
 ROWS = "clean,corrupt,answer,wrong\na b a,b b a, a, b\nb a a,a a a, b, a\n"
-PAIRS = [rk.Pair("a b a", "b b a", " a", " b"), rk.Pair("b a a", "a a a", " b", " a")]
-FIRST, ITS_METRIC, A = "a b a", rk.LogitDiff(" a", " b"), rk.LogProb("a")
-
-OF_TEXT = {
-    "patch": ("", lambda p: p.causal.patch().run(PAIRS)),
-    "attribution_patch": ("--confirm 2", lambda p: p.causal.attribution_patch(confirm=2).run(PAIRS)),
-    "path": ("--to 2.1.q", lambda p: p.causal.path("2.1.q").sweep(PAIRS)),
-    "ablate": ("--mode mean --layers 0,1-2", lambda p: p.causal.ablate(mode="mean").run(PAIRS)),
-    "knockout": ("", lambda p: p.causal.knockout(over="key").run(PAIRS)),
-    "steer": (
-        "--towards a --away b --strengths -1,0.5",
-        lambda p: p.causal.steer(p.steering_vector("a", "b"), strengths=[-1, 0.5]).run(PAIRS),
-    ),
-    "circuit": ("--steps 2 --held-out 0", lambda p: p.causal.eap_ig(2).discover(PAIRS, held_out=0)),
-    "head_scores": ("", lambda p: p.attention.head_scores().run(FIRST)),
-    "profile": ("--queries last", lambda p: p.attention.profile(queries="last").run(FIRST)),
-    "direct_logits": ("--neurons", lambda p: p.attention.direct_logits(neurons=True).run(PAIRS)),
-    "rollout": ("", lambda p: p.attention.rollout().run(FIRST)),
-    "relevance": ("", lambda p: p.attention.relevance().run(FIRST, ITS_METRIC)),
-    "grad_cam": ("", lambda p: p.attention.grad_cam().run(FIRST, ITS_METRIC)),
-    "attention_attribution": ("--steps 2", lambda p: p.attention.attribution(steps=2).run(FIRST, ITS_METRIC)),
-    "reweight": ("--keys 0 --joint", lambda p: p.attention.reweight(4, [0], joint=True).run(PAIRS)),
-    "temperature": ("--metric kl", lambda p: p.attention.temperature(2).run(PAIRS, rk.KL())),
-    "lens": ("--lens embed --top_k 2 --track a", lambda p: p.lens.embed(top_k=2).run(FIRST, track="a")),
-}
-OF_IMAGES = {
-    "answers": ("llava", "--prompt what? --max-tokens 2", lambda p, x: p.causal.regions().answers(x, 2)),
-    "visual_steering": ("llava", "--prompt what? --answer a", lambda p, x: p.causal.visual_steering().run(x, A)),
-    "regions": ("vit", "--across 2", lambda p, x: p.causal.regions(2).run(x.image)),
-    "dtd": ("vit", "--answer cup", lambda p, x: p.attention.dtd().run(x.image, rk.ClassScore("cup"))),
-}
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +40,6 @@ def probe(rikugan, llama, tmp_path, monkeypatch):
         return rikugan(*before, "probe", *line.split())
 
     return run
-
-
-def same(found, expected):
-    assert found.tensors.keys() == expected.tensors.keys()
-    for name, tensor in expected.tensors.items():
-        torch.testing.assert_close(found[name], tensor, equal_nan=True, msg=name)
 
 
 def test_the_listed_methods_are_the_tested_ones(rikugan):

@@ -1,0 +1,40 @@
+"""Each device's memory. As in PyTorch's caching allocator, what tensors free stays reserved until it is emptied."""
+
+import weakref
+
+import torch
+
+from .settings import DEVICE_COUNT, rules
+
+
+class Allocator:
+    def __init__(self):
+        self.allocated = self.reserved = self.peak = 0
+        self._storages = {}
+
+    def take(self, tensor):
+        storage = tensor.untyped_storage()
+        if (key := id(storage)) in self._storages:
+            return
+        size = storage.nbytes()
+        if self.allocated + size > rules.memory:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
+        self._storages[key] = weakref.ref(storage, lambda _: self._free(key, size))
+        self.allocated += size
+        self.reserved, self.peak = max(self.reserved, self.allocated), max(self.peak, self.allocated)
+
+    def _free(self, key, size):
+        del self._storages[key]
+        self.allocated -= size
+
+    def free_and_total(self):
+        return max(0, rules.memory - self.reserved), rules.memory
+
+    def empty_cache(self):
+        self.reserved = self.allocated
+
+    def reset_peak(self):
+        self.peak = self.allocated
+
+
+allocators = [Allocator() for _ in range(DEVICE_COUNT)]
