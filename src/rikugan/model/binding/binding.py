@@ -27,6 +27,7 @@ from rikugan.model.inputs.labels import ClassNames, Vocabulary
 from rikugan.model.inputs.media import PER_TOKEN, Media, TokenLayout
 from rikugan.model.inputs.vision import blank_image
 from rikugan.model.loading.origin import commit_of
+from rikugan.model.placement import execution_device
 from rikugan.model.precision import linear_in_float32, rounding_of
 from rikugan.model.readout import Readout, find_readout, probe_like
 from rikugan.model.shape import ModelShape
@@ -214,15 +215,15 @@ class Binding:
     @property
     def device(self) -> torch.device:
         """Where inputs go."""
-        return _home((self.parts.embed or self.parts.blocks[0].whole).module)
+        return execution_device((self.parts.embed or self.parts.blocks[0].whole).module)
 
     def layer_device(self, layer: int) -> torch.device:
-        return _home(self.parts.blocks[layer].attn.module)
+        return execution_device(self.parts.blocks[layer].attn.module)
 
     def call(self, part: Part, x: Tensor) -> Tensor:
         """One module on values [pos, ...] from a recording. Calling it is the only safe use of offloaded weights."""
         with self.holding():
-            y: Tensor = part.module(x[None].to(_home(part.module)))
+            y: Tensor = part.module(x[None].to(execution_device(part.module)))
         return y[0].cpu()
 
     def unembed(self, normalized: Tensor) -> Tensor:
@@ -233,7 +234,7 @@ class Binding:
         """Any stream [rows, d_model] as if it were the last: float32 logits [rows, vocab], on the model's device."""
         norm = self.parts.final_norm.module
         with self.using(grad=grad):
-            return self.head(norm(stream[None].to(_home(norm), self.dtype))[0])
+            return self.head(norm(stream[None].to(execution_device(norm), self.dtype))[0])
 
     def head(self, normalized: Tensor) -> Tensor:
         """As `unembed`, but on the model's device, and multiplied in float32. Call it inside `using`.
@@ -241,12 +242,12 @@ class Binding:
         Logits of 1,000 in float16 are whole numbers, so every metric and lens takes its logits from here.
         """
         module = self.parts.unembed.module
-        given = normalized.to(_home(module))
+        given = normalized.to(execution_device(module))
         if _suits_onednn(module, given):
             return self.readout(module(given.to_mkldnn()).to_dense())
         if self.dtype.itemsize < 4 and self.has_bare_head:
             bias = None if module.bias is None else parameter(module, "bias")
-            return self.readout(linear_in_float32(given, parameter(module, "weight"), bias))
+            return self.readout(linear_in_float32(given, parameter(module, "weight").to(given.device), bias))
         return widened(self.readout(module(given[None])[0]))
 
     @property
@@ -340,9 +341,3 @@ def _suits_onednn(module: nn.Module, rows: Tensor) -> bool:
     )
     fits = rows.is_cpu and rows.dtype == torch.float32 and 1 < len(rows) <= 128 and not torch.is_grad_enabled()
     return plain and fits and torch.backends.mkldnn.is_available()
-
-
-def _home(module: nn.Module) -> torch.device:
-    """Where a module's inputs belong. Offloaded weights say "meta"; accelerate then moves inputs itself."""
-    weight = next(module.parameters(), None)
-    return torch.device("cpu") if weight is None or weight.is_meta else weight.device

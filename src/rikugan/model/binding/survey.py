@@ -139,7 +139,8 @@ class Survey:
         return LayerShape(paths, rotary=layer in self._rotary, rescaled=rescaled, missing=missing, **sizes)
 
     def _is_parallel(self, layer: int, mid: Tensor, pre: Tensor) -> bool:
-        return bool(self.seen[Site(layer, sites.ATTN_OUT)].any()) and torch.equal(mid.flatten(), pre.flatten())
+        same = torch.equal(mid.flatten().cpu(), pre.flatten().cpu())  # a block may be given another device's stream
+        return same and bool(self.seen[Site(layer, sites.ATTN_OUT)].any())
 
 
 def _share(held: Any, handed: Tensor) -> bool:
