@@ -9,15 +9,16 @@ OLDEST := transformers|huggingface_hub|safetensors|fastapi|starlette|uvicorn|web
 OLDEST_TESTS := tests/server tests/test_command_line.py $(addprefix tests/library/test_,conformance.py loading.py hub.py cluster.py)
 NPM := $(BIN)/python scripts/build_page.py
 
-.PHONY: run test test-all test-devices test-gpu test-oldest test-page generated early-browser lint lint-python lint-page bench page types browser
+.PHONY: run test test-all test-devices test-gpu gpu-report gpu-wheels test-oldest test-page generated early-browser lint lint-python lint-page bench page types browser
 
 run: page
 	$(BIN)/rikugan serve $(ARGS)
 
+# Files run in the order of their names, so the long browser tests come first and both processes end together.
 test:
 	$(MAKE) --jobs 2 .venv/dev early-browser
 	$(MAKE) --jobs 3 test-devices lint-python lint-page test-page browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(CHOSEN)" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(CHOSEN)" $(ARGS)
 
 test-all: .venv/dev
 	$(PIP) schemathesis dask-jobqueue cryptography
@@ -29,6 +30,13 @@ test-devices: .venv/dev page
 
 test-gpu: .venv/dev page
 	RIKUGAN_TEST_DEVICE=cuda $(BIN)/pytest tests/devices tests/library/test_conformance.py $(ARGS)
+
+# It needs no network and no .venv: it runs in the machine's own Python, which has a PyTorch for its GPU.
+gpu-report:
+	$(PYTHON) -m benchmarks.sizes.report $(ARGS)
+
+gpu-wheels: .venv/dev
+	$(BIN)/python scripts/download_wheels.py $(ARGS)
 
 test-oldest: .venv/oldest
 	PYTHONPATH=.venv/oldest OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -p no:huggingface_hub -m "not slow" $(OLDEST_TESTS) $(ARGS)

@@ -10,19 +10,22 @@ import torch
 import transformers
 
 from benchmarks import circuits, engine, index, lenses, manual, page, pruning, sae, sweeps
+from benchmarks.measure import HEADER
+from benchmarks.sizes import memory
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite.figures
     for suite in (engine, lenses, sweeps, circuits, pruning, sae, index, page, manual)
 }
 SUITES["sae-quality"] = sae.quality
+SUITES["sizes"] = memory.figures
 
 
 def main() -> int:
     if unknown := set(sys.argv[1:]) - SUITES.keys():
         sys.exit(f"There is no benchmark {unknown.pop()!r}. Choose from: {', '.join(SUITES)}.")
     print(f"{os.cpu_count()} cores, torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| Measure | Result | Target | Detail |\n|---|---|---|---|")
+    print(HEADER)
     missed = 0
     for name in sys.argv[1:] or SUITES:
         for figure in SUITES[name]():

@@ -11,6 +11,7 @@ from pathlib import Path
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 """Other people's data, beside the project and no part of it."""
 Work = Callable[[], object]
+HEADER = "| Measure | Result | Target | Detail |\n|---|---|---|---|"
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,19 @@ class Figure:
         return f"| {self.name} | {self.value:.3g}{self.unit}{'' if self.met else ' MISSED'} | {target} | {self.note} |"
 
 
+def seconds(work: Work) -> float:
+    """Freeing what it made is not timed."""
+    start = time.perf_counter()
+    kept = work()
+    elapsed = time.perf_counter() - start
+    del kept
+    return elapsed
+
+
 def ratio(
     name: str, over: Work, under: Work, pairs: int, at_most: float | None = None, at_least: float | None = None
 ) -> Figure:
     """One time over another: the median of pairs run back to back in alternating order, so that drift hits both."""
-
-    def seconds(work: Work) -> float:
-        start = time.perf_counter()
-        kept = work()
-        elapsed = time.perf_counter() - start
-        del kept
-        return elapsed
-
     over(), under()
     timings = [{work: seconds(work) for work in (over, under)[:: 1 if pair % 2 else -1]} for pair in range(pairs)]
     low, median, high = statistics.quantiles((timing[over] / timing[under] for timing in timings), n=4)
