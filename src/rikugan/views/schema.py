@@ -109,6 +109,8 @@ class ViewQuery(Strict):
     position: int | None = None
     normalization: Normalization | None = None
     """By default only `mlp` is z-scored."""
+    keys: Literal["all", "window"] = "all"
+    """For `attention`. With "window", the keys outside [start, stop) are summed, except for token 0."""
 
 
 class BatchHeader(BaseModel):
@@ -131,7 +133,9 @@ class BatchHeader(BaseModel):
     """The names along the axis "part"."""
     mean: float | None = None
     std: float | None = None
-    """Of the layer's raw values, over the whole recording."""
+    """Of the layer's raw values over the recording. Past 512 positions, they are estimated from a sample."""
+    key_edges: list[int] | None = None
+    """With `keys` "window": column c is the sum over the keys from `key_edges[c]` up to `key_edges[c + 1]`."""
     info: RecordingInfo | None = None
     predictions: dict[int, list[Candidate]] | None = None
     aligned: list[int | None] | None = None

@@ -80,6 +80,7 @@ export interface BatchHeader {
   parts: string[] | null;
   mean: number | null;
   std: number | null;
+  key_edges: number[] | null;
   info: RecordingInfo | null;
   predictions: Record<string, Candidate[]> | null;
   aligned: (number | null)[] | null;
@@ -1196,6 +1197,7 @@ export interface View {
   stop?: number | null;
   position?: number | null;
   normalization?: "none" | "zscore_intra_layer" | null;
+  keys?: "all" | "window";
   request?: number | null;
   model?: string | null;
   type: "view";
@@ -1212,6 +1214,7 @@ export interface ViewQuery {
   stop?: number | null;
   position?: number | null;
   normalization?: "none" | "zscore_intra_layer" | null;
+  keys?: "all" | "window";
 }
 
 export interface Word {
