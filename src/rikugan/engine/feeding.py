@@ -13,7 +13,6 @@ from torch import Tensor
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, RikuganWarning
-from rikugan.core.memory import require_memory
 from rikugan.engine import storage
 from rikugan.engine.edits.applying import Applier, appliers, require_fired
 from rikugan.engine.edits.placing import positions_of
@@ -51,7 +50,6 @@ class Feeder:
         self.passes: list[int] = []
         self.cancel = cancel
         self._horizon = horizon
-        self._keep = storage.stored_sites(binding.shape, recipe.sites)
         self._n_inherited = inherited
         self._inherited = appliers(recipe.edits[:inherited], binding.shape)
         self._required = appliers(recipe.edits[inherited:], binding.shape)
@@ -60,12 +58,8 @@ class Feeder:
         self._cache: Any = None
         self._logits: Tensor | None = None
         self._known = Summary()
-        require_memory(
-            horizon * storage.bytes_per_position(binding.shape, self._keep)
-            + storage.edited_pattern_bytes(binding.shape, (applier.site for applier in self._appliers), horizon),
-            f"Recording {horizon:,} positions",
-            "Use fewer tokens" + Advice(", or record less, as in sites=['hook_resid_post']") + ".",
-        )
+        self._keep, self._lean = storage.plan(binding, recipe, horizon, [applier.site for applier in self._appliers])
+        self.recipe = replace(self.recipe, lean=self._lean or recipe.lean)
 
     @property
     def _appliers(self) -> list[Applier]:
@@ -77,6 +71,8 @@ class Feeder:
         self._required = appliers(edits, self.binding.shape)
         for applier in self._required:
             applier.fired = applier.reaches(0, self.n_fed)
+        if self._lean:
+            self._keep |= storage.outputs_of_edited_attention(self.binding.shape, [a.site for a in self._required])
 
     @property
     def n_fed(self) -> int:
@@ -137,11 +133,11 @@ class Feeder:
     def feed(self, stop: int) -> None:
         row = Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)
         forward = Pass(self.binding, [row], self._keep, start=self.n_fed, cache=self._cache, cancel=self.cancel)
-        lean = len(row.ids) == 1 and self.binding.resumable and not row.appliers  # edits write to the cache
-        self._logits = forward.run(lean=lean)[0, -1].cpu()
+        inference = len(row.ids) == 1 and self.binding.resumable and not row.appliers  # edits write to the cache
+        self._logits = forward.run(inference=inference)[0, -1].cpu()
         if len(row.ids) > 1 or len(self._unmerged) >= _MERGE_EVERY:
             self._merge()
-        (self._segments if len(row.ids) > 1 else self._unmerged).append(forward.segment())
+        (self._segments if len(row.ids) > 1 else self._unmerged).append(self._kept(forward.segment()))
         self.passes.append(stop)
 
     def snapshot(self, **changes: Any) -> Recording:
@@ -163,7 +159,8 @@ class Feeder:
         if self.logits.max().isfinite():
             return None
         recording = self.snapshot()
-        stored = (site for site in recording.shape.sites if site in self._keep)
+        asked = storage.stored_sites(recording.shape, self.recipe.sites)
+        stored = (site for site in recording.shape.sites if site in asked)
         broken = (site.name for site in stored if not recording.reader.read(site, 0, self.n_fed).isfinite().all())
         advice = " float16 overflows easily" + Advice(": try dtype='bfloat16' or 'float32'") + "."
         cause = f"The logits are not finite. NaN or infinity first appears at {next(broken, 'the unembedding')}."
@@ -177,6 +174,12 @@ class Feeder:
             warnings.warn(problem, RikuganWarning, stacklevel=4)
         return self.finish()
 
+    def _kept(self, segment: Segment) -> Segment:
+        """One pass's segment, as the recording holds it."""
+        if not self._lean:
+            return segment
+        return storage.as_lean(self.binding, segment, self.ids[segment.start : segment.stop], self.recipe.media)
+
     def _merge(self) -> None:
         self._segments += merged(self._unmerged)
         self._unmerged = []
@@ -188,6 +191,8 @@ class Feeder:
         if not binding.resumable or not all(parent.reader.holds(site, with_weights=False) for site in cached):
             return 0
         if binding.stable_length(parent.n_positions) != binding.stable_length(length):
+            return 0
+        if parent.lean and not self._lean:
             return 0
         if parent.recipe.media is not self.recipe.media or parent.recipe.sites != self.recipe.sites:
             return 0

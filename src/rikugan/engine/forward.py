@@ -21,6 +21,7 @@ from rikugan.model.sites import Site
 from rikugan.recording.segment import Segment
 
 FINAL = Site(None, sites.FINAL_NORM)
+_MEASURES = {length: kind for kind, length in sites.LENGTHS.items()}
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,8 @@ class Pass:
             for applier in row.appliers:
                 if applier.reaches(start, start + len(row.ids)):
                     self._edits.setdefault(applier.site, []).append((index, applier))
-        self._wanted = {*keep, *self._edits, *differentiate}
+        self._measured = {site.sibling(_MEASURES[site.kind]): site for site in keep if site.kind in _MEASURES}
+        self._wanted = {*keep, *self._edits, *differentiate, *self._measured}
         self._attends = {site.layer for site in (*self._edits, *differentiate) if site.kind in sites.SQUARE}
         self._columns: dict[Site, Tensor] = {}
         self._newest: tuple[Tensor, Tensor] | None = None
@@ -79,11 +81,11 @@ class Pass:
         self.live: dict[Site, Tensor] = {}
         """The value of each differentiated site, as a node of the graph."""
 
-    def run(self, *, lean: bool = False) -> Tensor:
+    def run(self, *, inference: bool = False) -> Tensor:
         """The model's own logits at the last position, [row, 1, vocab]."""
         ids = torch.tensor([[*row.ids, *[row.ids[-1]] * (self._length - len(row.ids))] for row in self._rows])
         feed, grad = (
-            Feed(ids, self._start, self._rows[0].media, self._cache, lean),
+            Feed(ids, self._start, self._rows[0].media, self._cache, inference),
             bool(self._differentiate),
         )
         logits = self._binding.forward(feed, self, self._wanted, grad=grad)
@@ -128,6 +130,9 @@ class Pass:
             self._normalized = result
         if site in self._keep or (self._keep_edited and site in self._edits):
             self._store(site, result)
+        if site in self._measured:
+            wide = torch.promote_types(result.dtype, torch.float32)
+            self._store(self._measured[site], torch.linalg.vector_norm(result, dim=-1, keepdim=True, dtype=wide))
         return value if result is shaped else result if shaped is value else result.reshape(value.shape)
 
     def rotate(self, layer: int, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

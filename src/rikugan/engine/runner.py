@@ -50,6 +50,7 @@ class Runner:
         bos: bool | None = ...,
         sites: Sites | None = ...,
         layers: Layers = ...,
+        lean: bool | None = ...,
         template_options: TemplateOptions | None = ...,
         cancel: Cancel = ...,
     ) -> list[Recording]: ...
@@ -62,6 +63,7 @@ class Runner:
         bos: bool | None = ...,
         sites: Sites | None = ...,
         layers: Layers = ...,
+        lean: bool | None = ...,
         template_options: TemplateOptions | None = ...,
         cancel: Cancel = ...,
     ) -> Recording: ...
@@ -73,6 +75,7 @@ class Runner:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        lean: bool | None = None,
         template_options: TemplateOptions | None = None,
         cancel: Cancel = None,
     ) -> Recording | list[Recording]:
@@ -85,6 +88,8 @@ class Runner:
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers.
+            lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. By
+                default, if a full recording won't fit in memory.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
             cancel: A `threading.Event`. Setting it ends the work within a token.
 
@@ -94,7 +99,7 @@ class Runner:
 
         Raises:
             PromptError: The input is empty, or longer than the model's context.
-            MemoryBudgetError: The recording wouldn't fit. Record less with `sites` or `layers`.
+            MemoryBudgetError: The recording wouldn't fit, even lean. Record less with `sites` or `layers`.
 
         Example:
             >>> rec = p.run("The Eiffel Tower is in", edits=rk.Edit.skip(3))
@@ -102,7 +107,7 @@ class Runner:
         """
         names, edits = self._names(sites, layers), list(edits) if isinstance(edits, Iterator) else edits
         prompts = self._encode_all(x, bos, template_options)
-        recordings = [runs.run(self.binding, prompt, edits, names, cancel) for prompt in prompts]
+        recordings = [runs.run(self.binding, prompt, edits, names, cancel, lean=lean) for prompt in prompts]
         return recordings if is_many(x) else recordings[0]
 
     def generate(
@@ -120,6 +125,7 @@ class Runner:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        lean: bool | None = None,
         template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
@@ -142,6 +148,8 @@ class Runner:
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers.
+            lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. By
+                default, if a full recording won't fit in memory.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
             after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
             cancel: A `threading.Event`. Setting it ends the work within a token.
@@ -168,6 +176,7 @@ class Runner:
             bos=bos,
             sites=sites,
             layers=layers,
+            lean=lean,
             template_options=template_options,
             after=after,
             cancel=cancel,
@@ -189,6 +198,7 @@ class Runner:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        lean: bool | None = None,
         template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
@@ -209,6 +219,8 @@ class Runner:
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers.
+            lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. By
+                default, if a full recording won't fit in memory.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
             after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
             cancel: A `threading.Event`. Setting it ends the work within a token.
@@ -228,7 +240,7 @@ class Runner:
         stops |= {self.binding.vocabulary.token_id(token, self.shape.vocab_size) for token in listed}
         sampling = Sampling(max_tokens, temperature, seed, top_k, top_p, tuple(sorted(stops)))
         prompt, names = self._encode(x, bos, template_options), self._names(sites, layers)
-        return runs.generate(self.binding, prompt, sampling, edits, names, cancel, after)
+        return runs.generate(self.binding, prompt, sampling, edits, names, cancel, after, lean=lean)
 
     def chat(
         self,
@@ -245,6 +257,7 @@ class Runner:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        lean: bool | None = None,
         template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
@@ -265,6 +278,8 @@ class Runner:
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers.
+            lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. By
+                default, if a full recording won't fit in memory.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
             after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
             cancel: A `threading.Event`. Setting it ends the work within a token.
@@ -291,6 +306,7 @@ class Runner:
             bos=bos,
             sites=sites,
             layers=layers,
+            lean=lean,
             template_options=template_options,
             after=after,
             cancel=cancel,
@@ -312,6 +328,7 @@ class Runner:
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Layers = None,
+        lean: bool | None = None,
         template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
@@ -332,6 +349,8 @@ class Runner:
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers.
+            lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. By
+                default, if a full recording won't fit in memory.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
             after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
             cancel: A `threading.Event`. Setting it ends the work within a token.
@@ -360,6 +379,7 @@ class Runner:
                 bos=bos,
                 sites=sites,
                 layers=layers,
+                lean=lean,
                 template_options=template_options,
                 after=after,
                 cancel=cancel,

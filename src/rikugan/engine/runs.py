@@ -34,10 +34,17 @@ Cancel = threading.Event | None
 
 
 def run(
-    binding: Binding, prompt: Encoded, edits: Edits, sites: tuple[str, ...] | None, cancel: Cancel = None
+    binding: Binding,
+    prompt: Encoded,
+    edits: Edits,
+    sites: tuple[str, ...] | None,
+    cancel: Cancel = None,
+    *,
+    lean: bool | None = None,
 ) -> Recording:
     length = len(prompt.ids)
-    return Feeder(binding, _recipe(binding, prompt, edits, sites, length), length, cancel=cancel).record()
+    recipe = replace(_recipe(binding, prompt, edits, sites, length), lean=lean)
+    return Feeder(binding, recipe, length, cancel=cancel).record()
 
 
 def generate(
@@ -48,10 +55,12 @@ def generate(
     sites: tuple[str, ...] | None,
     cancel: Cancel = None,
     after: Recording | None = None,
+    *,
+    lean: bool | None = None,
 ) -> Iterator[Recording]:
     """The recording after each new token. The last one has a `stop_reason`. It shares what it can with `after`."""
     horizon = horizon_of(binding, len(prompt.ids), sampling.max_tokens)
-    recipe = replace(_recipe(binding, prompt, edits, sites, horizon), sampling=sampling)
+    recipe = replace(_recipe(binding, prompt, edits, sites, horizon), sampling=sampling, lean=lean)
     return _sample(Feeder(binding, recipe, horizon, cancel=cancel), sampling, after, comparable=False)
 
 

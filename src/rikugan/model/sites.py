@@ -31,6 +31,8 @@ FINAL_NORM = "ln_final.hook_normalized"
 
 KEY_RANGE = "attn.key_range"
 """Not a site, but stored like one: the layer's mask, as each query's first visible key and the one past its last."""
+LENGTHS = {ATTN_OUT: "attn_out_length", MLP_OUT: "mlp_out_length"}
+"""Not sites either: the lengths [pos, 1] that a lean recording stores in place of what attention and the MLP add."""
 
 _STREAM = ("pos", "d_model")
 _HEADS = ("pos", "head", "d_head")

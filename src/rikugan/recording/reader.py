@@ -7,16 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import Advice, SiteError
+from rikugan.core.memory import rows_at_once, slices
 from rikugan.model import attention, sites
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.media import Media
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part, Parts
+from rikugan.recording.lean.listener import RECOMPUTED
+from rikugan.recording.lean.recomputing import Recomputation
 from rikugan.recording.segment import Segment, fit_keys, join, overlapping
 
 _NEEDS_WEIGHTS = (sites.EMBED, sites.MLP_IN, sites.MLP_PRE, sites.FINAL_NORM)
@@ -36,25 +42,56 @@ class Reader:
     token_ids: Sequence[int]
     binding: Callable[[Site], Binding]
     """Gives the model to derive a site with, or explains why there is none."""
+    media: Media | None = None
 
     def read(self, site: Site, start: int, stop: int, heads: Sequence[int] | None = None) -> Tensor:
         """A new tensor over positions [start, stop), in stored precision. Only the given heads are computed."""
-        pieces = []
+        pieces, again = [], None
         for segment in overlapping(self.segments, start, stop):
             left, right = max(start, segment.start), min(stop, segment.stop)
             column = segment.columns.get(site)
-            if column is None:
+            if column is not None:
+                piece = column.narrow(site.position_axis, left - segment.start, right - left)
+            elif segment.lean is not None and site.kind in RECOMPUTED:
+                again = again or self.recomputation(site)
+                piece = again.read(segment.lean, site, left, right)
+            else:
                 pieces.append(self._derive(site, left, right, heads))
                 continue
-            piece = column.narrow(site.position_axis, left - segment.start, right - left)
             pieces.append(piece if heads is None else piece.index_select(site.axes.index("head"), torch.tensor(heads)))
         if site.kind in sites.SQUARE:
             pieces = [fit_keys(site, attention.widened(piece), self.segments[-1].stop) for piece in pieces]
         return join(site, pieces)
 
+    def recomputation(self, site: Site) -> Recomputation:
+        assert site.layer is not None
+        return Recomputation(site.layer, self.media, partial(self.binding, site), self.read)
+
+    def heat(self, layer: int, start: int, stop: int) -> Tensor:
+        """[4, pos]: ‖resid_post − resid_pre‖, ‖attn_out‖, ‖mlp_out‖ and ‖resid_post‖. It never needs the model."""
+
+        def read(kind: str, rows: range) -> Tensor:
+            return attention.widened(self.read(Site(layer, kind), rows.start, rows.stop))
+
+        def lengths(kind: str, rows: range) -> Tensor:
+            pieces, stored = [], Site(layer, sites.LENGTHS[kind])
+            for lean, group in groupby(overlapping(self.segments, rows.start, rows.stop), lambda s: bool(s.lean)):
+                run = list(group)
+                own = range(max(rows.start, run[0].start), min(rows.stop, run[-1].stop))
+                pieces.append(read(stored.kind, own)[:, 0] if lean else read(kind, own).norm(dim=-1))
+            return torch.cat(pieces)
+
+        pieces = []
+        for rows in slices(range(start, stop), rows_at_once(self.shape.d_model) if stop - start > 1 else 1):
+            pre, post = read(sites.RESID_PRE, rows), read(sites.RESID_POST, rows)
+            added = [lengths(kind, rows) for kind in (sites.ATTN_OUT, sites.MLP_OUT)]
+            pieces.append(torch.stack([(post - pre).norm(dim=-1), *added, post.norm(dim=-1)]))
+        return torch.cat(pieces, 1)
+
     def holds(self, site: Site, *, with_weights: bool) -> bool:
         """Whether `read` can give the site at every position."""
-        if all(site in segment.columns for segment in self.segments):
+        again = with_weights and site.kind in RECOMPUTED
+        if all(site in segment.columns or (again and segment.lean) for segment in self.segments):
             return True
         if site.kind not in DERIVED or (site.kind in _NEEDS_WEIGHTS and not with_weights):
             return False

@@ -65,6 +65,8 @@ class Recipe:
     """Whether the user had hooks on the model, whose effects no recipe holds."""
     reused: int = field(default=0, compare=False)
     """How many positions came from another recording's cache. It is not saved."""
+    lean: bool | None = field(default=None, compare=False)
+    """Whether to keep only the stream and the cache; None if memory is to decide. It is not saved."""
 
     @property
     def n_positions(self) -> int:
@@ -81,7 +83,7 @@ class Recipe:
         }
         layout, pixels = (None, {}) if self.media is None else self.media.pack()
         return {
-            **{name: value for name, value in vars(self).items() if name != "reused"},
+            **{name: value for name, value in vars(self).items() if name not in ("reused", "lean")},
             "media": layout,
             "edits": [edit.replace(tensors={}).to_dict() for edit in self.edits],
             "sampling": self.sampling and asdict(self.sampling),

@@ -35,6 +35,7 @@ from rikugan.model.inputs.media import TokenLayout
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.recording import fileformat, summary
+from rikugan.recording.lean.listener import RECOMPUTED
 from rikugan.recording.reader import Reader, maker_of
 from rikugan.recording.recipe import Recipe, StopReason
 from rikugan.recording.segment import Segment, prefix, storages
@@ -247,9 +248,16 @@ class Recording:
     @property
     def reader(self) -> Reader:
         def binding(site: Site) -> Binding:
+            if site.kind in RECOMPUTED:
+                return self._tie(f"{site.name}, which a lean recording computes again").block_for(self, site)
             return self.binding(site.name, lambda parts: [maker_of(site, parts)])
 
-        return Reader(self.shape, self.segments, self.recipe.token_ids, binding)
+        return Reader(self.shape, self.segments, self.recipe.token_ids, binding, self.recipe.media)
+
+    @property
+    def lean(self) -> bool:
+        """Whether it holds only the stream and the cache, and computes the other sites again as they are read."""
+        return any(segment.lean is not None for segment in self.segments)
 
     # What needs weights
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import torch
@@ -13,12 +13,32 @@ from rikugan.model import sites
 from rikugan.model.sites import Site
 
 
+@dataclass(frozen=True, eq=False)
+class LeanPasses:
+    """The passes that made a lean segment. They stay whole when a branch keeps only the segment's first positions."""
+
+    start: int
+    ends: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    exact: bool
+    """Whether only these very passes give the same numbers again."""
+    columns: Mapping[Site, Tensor]
+    cached: dict[tuple[Site, int], Tensor] = field(default_factory=dict)
+    """It belongs to `lean/cache.py`."""
+
+    @property
+    def stop(self) -> int:
+        return self.ends[-1]
+
+
 @dataclass(frozen=True)
 class Segment:
     start: int
     stop: int
     columns: Mapping[Site, Tensor]
     """On the CPU, in the model's precision. Two sites with equal values may hold one tensor."""
+    lean: LeanPasses | None = field(default=None, kw_only=True)
+    """Set if the sites inside the blocks were left out, to be computed again."""
 
     def until(self, stop: int) -> Segment:
         """The positions before `stop`, sharing memory."""
@@ -28,7 +48,7 @@ class Segment:
         for site, column in self.columns.items():
             if id(column) not in views:
                 views[id(column)] = column.narrow(site.position_axis, 0, stop - self.start)
-        return Segment(self.start, stop, {site: views[id(column)] for site, column in self.columns.items()})
+        return replace(self, stop=stop, columns={site: views[id(column)] for site, column in self.columns.items()})
 
 
 def prefix(segments: Iterable[Segment], stop: int) -> list[Segment]:
@@ -69,8 +89,18 @@ def merged(segments: Sequence[Segment]) -> list[Segment]:
             if identity not in joined:
                 joined[identity] = join(site, pieces)
             columns[site] = joined[identity]
-        result.append(Segment(run[0].start, run[-1].stop, columns))
+        result.append(Segment(run[0].start, run[-1].stop, columns, lean=joined_passes(run, columns)))
     return result
+
+
+def joined_passes(run: Sequence[Segment], columns: Mapping[Site, Tensor]) -> LeanPasses | None:
+    """For the segment that consecutive ones become, none of which was cut."""
+    passes = [segment.lean for segment in run if segment.lean is not None]
+    if not passes:
+        return None
+    ends = tuple(end for each in passes for end in each.ends)
+    ids = tuple(token for each in passes for token in each.token_ids)
+    return LeanPasses(passes[0].start, ends, ids, any(each.exact for each in passes), columns)
 
 
 def storages(tensors: Iterable[Tensor]) -> dict[int, int]:

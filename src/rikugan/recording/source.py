@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from rikugan.core.errors import OtherModelError
+from rikugan.core.errors import Advice, OtherModelError
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.watch import ModelState
+from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part, Parts
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Source:
         self._refuted = False
         self._compared_with: ModelState | None = None
 
-    def weights_for(self, rec: Recording, needed_for: str, needs: Needs | None) -> Binding:
+    def weights_for(self, rec: Recording, needed_for: str, needs: Needs | None, *, lean: bool = False) -> Binding:
         """The binding, if the parts that `needs` names, or else all of them, are as they were for the recording."""
         self.settle(rec)
         watch = self.binding.watch
@@ -42,11 +43,17 @@ class Source:
                 parts = filter(None, needs(self.binding.parts))
                 unchanged = watch.private or all(map(self.binding.state.still_describes, parts))
         if not unchanged:
-            raise OtherModelError(
-                f"{rec.shape.name} has changed since this recording was made, so it can no longer give {needed_for}. "
-                "What the recording holds can still be read. Undo the change, or record again."
-            )
+            raise _changed(rec, needed_for, lean=lean)
         return self.binding if needs else self.binding.latest()
+
+    def block_for(self, rec: Recording, site: Site) -> Binding:
+        """The present binding, to run a site's block again. That block and the config must be as they were."""
+        was = self.weights_for(rec, site.name, lambda parts: [parts.blocks[site.layer or 0].whole], lean=True)
+        now = was.latest()
+        same_blocks = [block.whole for block in now.parts.blocks] == [block.whole for block in was.parts.blocks]
+        if not same_blocks or now.state.identity.config != was.state.identity.config:
+            raise _changed(rec, site.name, lean=True)
+        return now
 
     def settle(self, rec: Recording) -> None:
         """Find out which state of the model made the recording, if that is not known yet."""
@@ -70,3 +77,14 @@ class Source:
             self.binding, self.confirmed, self._refuted = self.binding.latest(), True, False
         rec.shape = self.binding.shape
         return state.identity.fingerprint == rec.shape.fingerprint
+
+
+def _changed(rec: Recording, needed_for: str, *, lean: bool) -> OtherModelError:
+    cause = f"{rec.shape.name} has changed since this recording was made, so it can no longer give {needed_for}. "
+    if not lean:
+        return OtherModelError(cause + "What the recording holds can still be read. Undo the change, or record again.")
+    return OtherModelError(
+        cause
+        + "It is a lean recording, which holds only the stream, keys and values. Undo the change, or record again."
+        + Advice(" To keep every site through a change, record with lean=False, or call rec.detach() before it.")
+    )
