@@ -20,8 +20,22 @@ def choose(logits: Tensor, sampling: Sampling, position: int) -> int:
     scaled = (logits.double() - logits.max()) / sampling.temperature
     if sampling.top_k is not None and sampling.top_k < len(scaled):
         scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[-1], -torch.inf)
-    if sampling.top_p is not None and sampling.top_p < 1:
-        probs, order = scaled.softmax(-1).sort(descending=True, stable=True)
-        scaled[order[probs.cumsum(-1) - probs >= sampling.top_p]] = -torch.inf
     uniform = torch.from_numpy(np.random.default_rng([sampling.seed % 2**64, position]).random(len(scaled)))
-    return int((scaled - (-uniform.log()).log()).argmax())
+    noisy = scaled - (-uniform.log()).log()
+    if sampling.top_p is None or sampling.top_p == 1:
+        return int(noisy.argmax())
+    return _best_in_nucleus(noisy, scaled.softmax(-1), sampling.top_p)
+
+
+def _best_in_nucleus(noisy: Tensor, probs: Tensor, top_p: float) -> int:
+    """Sorting a vocabulary takes as long as a GPU's whole pass. Most first draws lie in the nucleus, so test those.
+
+    Among equally likely tokens, the lower id comes first.
+    """
+    while True:
+        token = int(noisy.argmax())
+        ahead = probs > probs[token]
+        ahead[:token] |= probs[:token] == probs[token]
+        if not (probs * ahead).sum() >= top_p:  # also for NaN, which the caller reports
+            return token
+        noisy = noisy.masked_fill(~ahead, -torch.inf)
