@@ -18,7 +18,7 @@ from rikugan.core.errors import OtherModelError, UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import differentiable
-from rikugan.model.binding.hooks import Listener, count_foreign, listening
+from rikugan.model.binding.hooks import Hooks, Listener, count_foreign
 from rikugan.model.binding.survey import Survey
 from rikugan.model.binding.tap import mentions_rotation, rotary_namespaces
 from rikugan.model.identity.inventory import own_forward
@@ -46,8 +46,12 @@ class Feed:
     start: int = 0
     media: Media | None = None
     cache: Any = None
-    lean: bool = False
+    inference: bool = False
     """Run in inference mode, which makes every small operation cheaper. Nothing may later write to what it makes."""
+    mask: Tensor | None = None
+    """[batch, start + pos], where rows are padded on the left: false for the padding."""
+    positions: Tensor | None = None
+    """[batch, pos], with `mask`."""
 
 
 Admit = Callable[[Watch, str | None], "Binding"]
@@ -80,7 +84,7 @@ class Binding:
             else Vocabulary(getattr(processor, "tokenizer", processor))
         )
         self._modules = list(model.modules())
-        self._namespaces = rotary_namespaces([block.attn.module for block in self.parts.blocks])
+        self._hooks = Hooks(self.parts, rotary_namespaces([block.attn.module for block in self.parts.blocks]))
         self._has_inference_weights = any(weight.is_inference() for weight in model.state_dict().values())
         self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
@@ -152,13 +156,13 @@ class Binding:
 
     def forward(self, feed: Feed, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Tensor:
         """One observed pass."""
-        with self.observing(listener, wanted, grad=grad), torch.inference_mode() if feed.lean else nullcontext():
+        with self.observing(listener, wanted, grad=grad), torch.inference_mode() if feed.inference else nullcontext():
             return self.plain_forward(feed)
 
     @contextmanager
     def observing(self, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Iterator[None]:
         """Show the listener whatever of the model is called meanwhile."""
-        with self.using(grad=grad), listening(self.parts, self._namespaces, listener, wanted):
+        with self.using(grad=grad), self._hooks.listening(listener, wanted):
             yield
 
     def plain_forward(self, feed: Feed) -> Tensor:
@@ -171,9 +175,12 @@ class Binding:
         given |= {"use_cache": False} if feed.cache is None else {"use_cache": True, "cache": feed.cache}
         if self._keeps_logits:
             given["logits_to_keep"] = 1
+        device = self.device
+        if feed.mask is not None and feed.positions is not None:
+            given |= {"attention_mask": feed.mask.to(device), "position_ids": feed.positions.to(device)}
         if self.parts.rope_index is not None:
-            given["position_ids"] = self._positions(feed).to(self.device)
-        return self.model(input_ids=feed.ids.to(self.device), **given).logits[:, -1:]
+            given["position_ids"] = self._positions(feed, given.get("position_ids"))
+        return self.model(input_ids=feed.ids.to(device), **given).logits[:, -1:]
 
     def _image_inputs(self, media: Media, length: int) -> dict[str, Tensor]:
         def fitted(name: str, value: Tensor) -> Tensor:
@@ -182,16 +189,17 @@ class Binding:
 
         return {name: fitted(name, value) for name, value in media.inputs.items()}
 
-    def _positions(self, feed: Feed) -> Tensor:
+    def _positions(self, feed: Feed, padded: Tensor | None) -> Tensor:
         """Always passed: left to itself, the model would go on from whichever image it saw last."""
         stop = feed.start + feed.ids.shape[1]
         if feed.media is None or self.parts.rope_index is None:
-            return torch.arange(feed.start, stop).expand(3, len(feed.ids), -1)
+            plain = torch.arange(feed.start, stop, device=self.device) if padded is None else padded
+            return plain.expand(3, len(feed.ids), -1)
         kinds = torch.zeros(1, stop, dtype=torch.long)
         kinds[0, list(feed.media.layout.visual)] = 1
         owner: Any = self.parts.rope_index.module
         found = owner.get_rope_index(kinds, mm_token_type_ids=kinds, image_grid_thw=feed.media.inputs["image_grid_thw"])
-        return found[0][..., feed.start :]
+        return found[0][..., feed.start :].to(self.device)
 
     def labels(self, ids: Sequence[int], media: Media | None) -> list[str]:
         """A display label for each position. An image token's says where in the image it is."""
@@ -244,7 +252,7 @@ class Binding:
         module = self.parts.unembed.module
         given = normalized.to(execution_device(module))
         if _suits_onednn(module, given):
-            return self.readout(module(given.to_mkldnn()).to_dense())
+            return self.readout(torch.ops.mkldnn._linear_pointwise(given, module.weight, module.bias, "none", [], ""))
         if self.dtype.itemsize < 4 and self.has_bare_head:
             bias = None if module.bias is None else parameter(module, "bias")
             return self.readout(linear_in_float32(given, parameter(module, "weight").to(given.device), bias))

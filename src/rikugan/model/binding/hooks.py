@@ -1,19 +1,20 @@
 """Hooks that show a listener each site of one forward pass, and carry on with whatever it returns.
 
-They exist only inside `listening`, and ignore other threads, so the user's own use of the model never meets them.
+They are on the model only inside `Hooks.listening`, and ignore other threads, so the user's own use of the model never
+meets them. A generation puts hundreds on and takes them off for every token, so they are made once, and written
+straight into the tables that `register_forward_hook` fills.
 """
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from threading import get_ident
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from rikugan.model import sites
 from rikugan.model.binding import routing
@@ -35,16 +36,50 @@ class Listener(Protocol):
         """Stand in for the layer's rotation of Q and K."""
 
 
-@contextmanager
-def listening(parts: Parts, namespaces: list[Namespace], listener: Listener, wanted: Container[Site]) -> Iterator[None]:
-    """The stream between blocks and the attention calls are always shown; other sites only if `wanted`."""
-    hooks = _Hooks(parts, listener)
-    try:
-        hooks.install(wanted, rotary=bool(namespaces))
-        with tapping(hooks, namespaces):
-            yield
-    finally:
-        hooks.remove()
+class _Hook(NamedTuple):
+    site: Site | None
+    """It is needed only if this site is wanted. None is always."""
+    module: nn.Module
+    function: Callable[..., Any]
+    before: bool
+
+
+class Hooks:
+    """Those of one model. Hold the model while they listen."""
+
+    def __init__(self, parts: Parts, namespaces: list[Namespace]) -> None:
+        self._parts = parts
+        self._namespaces = namespaces
+        self._idle: list[tuple[_Relay, list[_Hook]]] = []
+
+    @contextmanager
+    def listening(self, listener: Listener, wanted: Container[Site]) -> Iterator[None]:
+        """The stream between blocks and the attention calls are always shown; other sites only if `wanted`."""
+        relay, hooks = self._idle.pop() if self._idle else self._made()
+        needed = [hook for hook in hooks if hook.site is None or hook.site in wanted]
+        relay.reset(listener)
+        try:
+            for _, module, function, before in needed:
+                if before:
+                    module._forward_pre_hooks_with_kwargs[id(function)] = True
+                    module._forward_pre_hooks[id(function)] = function
+                else:
+                    module._forward_hooks[id(function)] = function
+            with tapping(relay, self._namespaces):
+                yield
+        finally:
+            relay.reset(None)
+            for _, module, function, before in needed:
+                if before:
+                    module._forward_pre_hooks.pop(id(function), None)
+                    module._forward_pre_hooks_with_kwargs.pop(id(function), None)
+                else:
+                    module._forward_hooks.pop(id(function), None)
+            self._idle.append((relay, hooks))
+
+    def _made(self) -> tuple[_Relay, list[_Hook]]:
+        relay = _Relay(self._parts)
+        return relay, list(relay.hooks(rotary=bool(self._namespaces)))
 
 
 def count_foreign(modules: Iterable[nn.Module]) -> int:
@@ -56,61 +91,63 @@ def count_foreign(modules: Iterable[nn.Module]) -> int:
     return sum(not home.startswith("transformers.") for home in homes)
 
 
-class _Hooks:
-    def __init__(self, parts: Parts, listener: Listener) -> None:
+class _Relay:
+    """Makes the hooks, and passes what they see to the listener of the pass under way."""
+
+    def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._listener = listener
-        self._thread = threading.get_ident()
-        self._handles: list[RemovableHandle] = []
+        self._streams = [
+            (Site(layer - 1, sites.RESID_POST), Site(layer, sites.RESID_PRE)) for layer in range(len(parts.blocks) + 1)
+        ]
+        self.reset(None)
+
+    def reset(self, listener: Any) -> None:
+        """With None, the hooks do nothing, and keep nothing of the last pass alive."""
+        self._listener: Listener = listener
+        self._thread = None if listener is None else get_ident()
         self._layer: int | None = None
         self._attending = False
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
         self._block_output: Tensor | None = None
 
-    def install(self, wanted: Container[Site], *, rotary: bool) -> None:
+    def hooks(self, *, rotary: bool) -> Iterator[_Hook]:
         parts = self._parts
-        self._watch(parts.embed, self._on_output, Site(None, sites.EMBED), wanted)
+        if parts.embed:
+            yield self._on_output(parts.embed, Site(None, sites.EMBED))
         for layer, block in enumerate(parts.blocks):
-            self._on_input(block.whole, partial(self._enter, layer))
-            self._install_block(layer, block, wanted)
+            yield self._on_input(block.whole, None, partial(self._enter, layer))
+            yield from self._of_block(layer, block)
             if rotary:
-                self._on_input(block.attn, self._begin_attention)
-        self._on_input(parts.final_norm, partial(self._enter, len(parts.blocks)))
-        self._watch(parts.final_norm, self._on_output, Site(None, sites.FINAL_NORM), wanted)
+                yield self._on_input(block.attn, None, self._begin_attention)
+        yield self._on_input(parts.final_norm, None, partial(self._enter, len(parts.blocks)))
+        yield self._on_output(parts.final_norm, Site(None, sites.FINAL_NORM))
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _install_block(self, layer: int, block: Block, wanted: Container[Site]) -> None:
-        def site(kind: str) -> Site:
-            return Site(layer, kind)
-
-        if block.q_proj and block.o_proj and site(sites.GATE) in wanted:
-            self._on_output(block.q_proj, self._hold)
-            self._on_input(block.o_proj, partial(self._visit_gate, site(sites.GATE)))
-        self._watch(block.o_proj, self._on_input, site(sites.Z), wanted)
+    def _of_block(self, layer: int, block: Block) -> Iterator[_Hook]:
+        site = partial(Site, layer)
+        if block.q_proj and block.o_proj:
+            yield self._on_output(block.q_proj, site(sites.GATE), self._hold)
+            yield self._on_input(block.o_proj, site(sites.GATE), partial(self._visit_gate, site(sites.GATE)))
+        if block.o_proj:
+            yield self._on_input(block.o_proj, site(sites.Z))
         for part, added in ((block.attn_out, site(sites.ATTN_OUT)), (block.mlp_out, site(sites.MLP_OUT))):
-            if added in wanted:
-                self._on_output(part, partial(self._visit_scaled, added, block.multiplier))
-        if block.mid and site(sites.RESID_MID) in wanted:
-            self._on_input(block.mid, partial(self._visit_in_place, site(sites.RESID_MID)))
-        self._watch(block.mlp, self._on_input, site(sites.MLP_IN), wanted)
-        if block.mlp_pre and site(sites.MLP_PRE) in wanted:
-            visit = self._visit_first_half if block.mlp_gate_up else self._listener.visit
-            self._on_output(block.mlp_pre, partial(visit, site(sites.MLP_PRE)))
-        self._watch(block.mlp_down, self._on_input, site(sites.MLP_POST), wanted)
-        if block.experts and site(sites.ROUTER) in wanted:
-            self._handles.append(block.experts.module.register_forward_pre_hook(partial(self._visit_routing, layer)))
-        if block.deepstack and site(sites.DEEPSTACK) in wanted:
-            self._on_output(block.whole, self._hold_output)
+            yield self._on_output(part, added, partial(self._visit_scaled, added, block.multiplier))
+        if block.mid:
+            yield self._on_input(block.mid, site(sites.RESID_MID), partial(self._visit_in_place, site(sites.RESID_MID)))
+        if block.mlp:
+            yield self._on_input(block.mlp, site(sites.MLP_IN))
+        if block.mlp_pre:
+            half = partial(self._visit_first_half, site(sites.MLP_PRE)) if block.mlp_gate_up else None
+            yield self._on_output(block.mlp_pre, site(sites.MLP_PRE), half)
+        if block.mlp_down:
+            yield self._on_input(block.mlp_down, site(sites.MLP_POST))
+        if block.experts:
+            yield _Hook(site(sites.ROUTER), block.experts.module, partial(self._visit_routing, layer), before=True)
+        if block.deepstack:
+            yield self._on_output(block.whole, site(sites.DEEPSTACK), self._hold_output)
 
-    def _watch(
-        self, part: Part | None, on: Callable[[Part, Change], None], site: Site, wanted: Container[Site]
-    ) -> None:
-        if part is not None and site in wanted:
-            on(part, partial(self._listener.visit, site))
+    def _visit(self, site: Any, value: Tensor) -> Tensor:
+        return self._listener.visit(site, value)
 
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
         """`resid_post` is read where the next block receives it, so that it holds anything added in between."""
@@ -121,10 +158,11 @@ class _Hooks:
             stream = (
                 stream if edited is added else _where_changed(added, edited, stream, output.to(stream.device) + edited)
             )
+        left, entered = self._streams[layer]
         if layer > 0:
-            stream = self._listener.visit(Site(layer - 1, sites.RESID_POST), stream)
+            stream = self._listener.visit(left, stream)
         self._layer = layer if layer < len(self._parts.blocks) else None
-        return stream if self._layer is None else self._listener.visit(Site(layer, sites.RESID_PRE), stream)
+        return stream if self._layer is None else self._listener.visit(entered, stream)
 
     def _begin_attention(self, x: Tensor) -> Tensor:
         """A rotation names no module, so it is ours only between here and the kernel: an edit may run another model."""
@@ -167,32 +205,39 @@ class _Hooks:
         edited = self._listener.visit(site, gate)
         return gate_and_up if edited is gate else torch.cat([edited, up], -1)
 
-    def _visit_routing(self, layer: int, experts: Any, args: tuple[Any, ...]) -> Any:
-        if threading.get_ident() != self._thread or not routing.is_routing(args) or not hasattr(experts, "num_experts"):
+    def _visit_routing(self, layer: int, experts: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        if get_ident() != self._thread or not routing.is_routing(args) or not hasattr(experts, "num_experts"):
             return None
         stream, chosen, weights = args
         before = routing.dense(chosen, weights, experts.num_experts)
         after = self._listener.visit(Site(layer, sites.ROUTER), before)
-        return None if after is before else (stream, *routing.sparse(after, chosen))
+        return None if after is before else ((stream, *routing.sparse(after, chosen)), kwargs)
 
-    def _on_input(self, part: Part, change: Change) -> None:
-        def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if threading.get_ident() != self._thread:
+    def _on_input(self, part: Part, site: Site | None, change: Change | None = None) -> _Hook:
+        """By default it shows the listener the input as `site`."""
+        changed = change or partial(self._visit, site)
+
+        def hook(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+            if get_ident() != self._thread:  # another thread may come as the hook goes, and then gives no kwargs
                 return None
             if args:
-                return (change(args[0]), *args[1:]), kwargs
+                found = changed(args[0])
+                return None if found is args[0] else ((found, *args[1:]), kwargs)
             name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
-            return args, {**kwargs, name: change(kwargs[name])}
+            found = changed(kwargs[name])
+            return None if found is kwargs[name] else (args, {**kwargs, name: found})
 
-        self._handles.append(part.module.register_forward_pre_hook(hook, with_kwargs=True))
+        return _Hook(site, part.module, hook, before=True)
 
-    def _on_output(self, part: Part, change: Change) -> None:
+    def _on_output(self, part: Part, site: Site, change: Change | None = None) -> _Hook:
+        changed = change or partial(self._visit, site)
+
         def hook(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-            if threading.get_ident() != self._thread:
+            if get_ident() != self._thread:
                 return None
-            return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+            return (changed(output[0]), *output[1:]) if isinstance(output, tuple) else changed(output)
 
-        self._handles.append(part.module.register_forward_hook(hook))
+        return _Hook(site, part.module, hook, before=False)
 
     def attend(self, call: AttentionCall) -> tuple[Tensor, Any]:
         if self._layer is None or call.module is not self._parts.blocks[self._layer].attn.module:

@@ -73,23 +73,39 @@ class AttentionCall:
 
     def key_range(self, end: int) -> Tensor:
         """[query, 2]: the absolute keys that each query sees, when the pass ends at position `end`."""
-        n_queries, n_keys, mask = self.query.shape[2], self.key.shape[2], self.mask
-        if mask is None:
-            stop = torch.arange(end - n_queries + 1, end + 1, device=self.query.device)
+        found = self.key_ranges(end)[0]
+        if self.mask is not None:
+            require_no_gaps(found)
+        return found
+
+    def key_ranges(self, end: int, *, padded: bool = False) -> Tensor:
+        """[1, query, 2], without waiting for the device. A query whose keys have gaps gets an empty range.
+
+        With `padded`, [row, query, 2] in the batch's own columns, and a range may reach into its row's padding.
+        """
+        (n_rows, _, n_queries, _), n_keys, mask = self.query.shape, self.key.shape[2], self.mask
+        n_rows = n_rows if padded else 1
+        if mask is None or (padded and isinstance(mask, Tensor) and mask.ndim == 2):  # flash is told only of padding
+            stop = torch.arange(end - n_queries + 1, end + 1, device=self.query.device, dtype=torch.int32)
             stop = stop if self._causal else torch.full_like(stop, end)
             window = self.kwargs.get("sliding_window") or end
-            return torch.stack([(stop - window).clamp(min=end - n_keys), stop], 1).int()
+            return torch.stack([(stop - window).clamp(min=end - n_keys), stop], 1).expand(n_rows, -1, -1)
         if not isinstance(mask, Tensor) or mask.ndim != 4:
             raise UnsupportedModelError(
                 f"This attention kernel takes a mask that Rikugan can't read ({type(mask).__name__}). "
                 + Advice("Load the model with attn_implementation='sdpa' or 'eager'.", page="Choose another model.")
             )
-        rows = mask[0, 0, :, :n_keys].expand(n_queries, n_keys)
+        rows = mask[:n_rows, 0, :, :n_keys].expand(n_rows, n_queries, n_keys)
         visible = (rows if rows.dtype == torch.bool else rows > torch.finfo(rows.dtype).min / 2).int()
-        start, stop = visible.argmax(1), n_keys - visible.flip(1).argmax(1)
-        if not torch.equal(stop - start, visible.sum(1)):
-            raise UnsupportedModelError("This model's attention mask has gaps, which a recording can't store.")
-        return (torch.stack([start, stop], 1) + (end - n_keys)).int()
+        start, stop = visible.argmax(2), n_keys - visible.flip(2).argmax(2)
+        stop = torch.where(stop - start == visible.sum(2), stop, start)
+        return (torch.stack([start, stop], 2) + (end - n_keys)).int()
+
+
+def require_no_gaps(ranges: Tensor) -> None:
+    """Of key ranges [..., 2]."""
+    if (ranges[..., 0] == ranges[..., 1]).any():
+        raise UnsupportedModelError("This model's attention mask has gaps, which a recording can't store.")
 
 
 class Tapped(Protocol):

@@ -6,10 +6,13 @@ see a write through `.data` or NumPy, which PyTorch doesn't count: only reading 
 
 from __future__ import annotations
 
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+_ADDRESS, _WRITES = methodcaller("data_ptr"), attrgetter("_version")
 
 
 class Outline:
@@ -20,6 +23,7 @@ class Outline:
         self._live = list(self._containers.values())
         self._copies = [container.copy() for container in self._live]
         self._tensors = [*model.parameters(), *model.buffers()]
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._marks = self._read_marks()
 
     def holds(self) -> bool:
@@ -37,8 +41,9 @@ class Outline:
             if "hooks" not in str(name) and (name not in ("_modules", "_parameters", "_buffers") or inner):
                 self._note(inner)
 
-    def _read_marks(self) -> list[tuple[int, int]]:
-        return list(map(mark_of, self._tensors))
+    def _read_marks(self) -> list[int]:
+        """What `mark_of` gives. This runs for every generated token, so it calls no Python function."""
+        return [*map(_ADDRESS, self._tensors), *map(_WRITES, self._counted)]
 
 
 def mark_of(tensor: Tensor) -> tuple[int, int]:
