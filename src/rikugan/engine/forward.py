@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +14,10 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, UnsupportedModelError
 from rikugan.engine.edits.applying import Applier
 from rikugan.engine.edits.attending import Attending
+from rikugan.engine.passes.keeping import Kept, KeptToken, length_of
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding, Feed
-from rikugan.model.binding.tap import AttentionCall
+from rikugan.model.binding.tap import AttentionCall, require_no_gaps
 from rikugan.model.inputs.media import Media
 from rikugan.model.sites import Site
 from rikugan.recording.segment import Segment
@@ -32,10 +34,44 @@ class Row:
     appliers: Sequence[Applier] = ()
     media: Media | None = None
     """A row with an image is alone in its batch."""
+    idle: bool = False
+    """It only holds a place in a batch that is padded on the left, and nothing of it need be kept."""
+
+
+class _Place(NamedTuple):
+    """Where a row's tokens lie in a pass."""
+
+    start: int
+    """The first one's position in its own sequence."""
+    first: int
+    stop: int
+
+
+class _Attended(NamedTuple):
+    """The sites that a layer's rotation and kernel are given."""
+
+    unrotated: tuple[tuple[Site], tuple[Site]] | None
+    query: tuple[Site, ...]
+    key: tuple[Site, ...]
+    value: tuple[Site]
+    key_range: Site
+
+
+@cache
+def _attended(layer: int, rotary: bool) -> _Attended:
+    kinds = (sites.Q, sites.K, sites.ROT_Q, sites.ROT_K, sites.V, sites.KEY_RANGE)
+    q, k, rot_q, rot_k, v, key_range = (Site(layer, kind) for kind in kinds)
+    if rotary:
+        return _Attended(((q,), (k,)), (rot_q,), (rot_k,), (v,), key_range)
+    return _Attended(None, (q, rot_q), (k, rot_k), (v,), key_range)
 
 
 class Pass:
-    """Shorter rows are padded on the right, which no real position of a causal model can see."""
+    """Shorter rows are padded on the right, which no real position of a causal model can see.
+
+    Rows that go on from one cache must end together, so they are padded on the left and masked. Then `padding` says
+    how many places come before each row's position 0, and `start` counts those places too.
+    """
 
     def __init__(
         self,
@@ -48,49 +84,65 @@ class Pass:
         differentiate: Collection[Site] = (),
         cancel: threading.Event | None = None,
         keep_edited: bool = True,
+        on_device: bool = False,
+        padding: Sequence[int] | None = None,
     ) -> None:
-        self._binding = binding
-        self._keep_edited = keep_edited
-        self._rows = rows
-        self._keep = keep
-        self._start = start
-        self._length = max(len(row.ids) for row in rows)
-        self._cache = cache
-        self._differentiate = differentiate
+        """With `on_device`, what is kept stays where it was computed."""
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise ArgumentError(
                 f"cancel= takes a threading.Event, to be set when the work should stop, not {cancel!r}."
             )
-        self._cancel = cancel
+        self._binding, self._rows, self._keep, self._keep_edited = binding, rows, keep, keep_edited
+        self._start, self._cache, self._differentiate, self._cancel = start, cache, differentiate, cancel
+        self._padding = padding
+        self._length, self._places = _placed(rows, start, padding)
+        busy = [index for index, row in enumerate(rows) if not row.idle]
+        self._kept_rows = range(busy[0], busy[-1] + 1)
         self._edits: dict[Site, list[tuple[int, Applier]]] = {}
-        for index, row in enumerate(rows):
+        for index, (row, place) in enumerate(zip(rows, self._places, strict=True)):
             for applier in row.appliers:
-                if applier.reaches(start, start + len(row.ids)):
+                if applier.reaches(place.start, place.start + len(row.ids)):
                     self._edits.setdefault(applier.site, []).append((index, applier))
-        self._measured = {site.sibling(_MEASURES[site.kind]): site for site in keep if site.kind in _MEASURES}
+        self._measured = {_measured(site): site for site in keep if site.kind in _MEASURES}
         self._wanted = {*keep, *self._edits, *differentiate, *self._measured}
         self._attends = {site.layer for site in (*self._edits, *differentiate) if site.kind in sites.SQUARE}
-        self._columns: dict[Site, Tensor] = {}
-        self._newest: tuple[Tensor, Tensor] | None = None
-        self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor, Tensor]] = {}
+        self._kept = Kept(overwritten=binding.overwrites, on_device=on_device)
+        self._one_token = False
+        self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor]] = {}
+        self._stored_ranges: dict[int, Site] = {}
+        self._sliced: tuple[Any, Any] = (None, None)
         self._normalized: Tensor | None = None
         self._tapped: set[int] = set()
-        self._copying_from: set[torch.device] = set()
         self.probes: dict[Site, Tensor] = {}
         """A zero added at each differentiated site. Its gradient is the site's, even in a frozen model."""
         self.live: dict[Site, Tensor] = {}
         """The value of each differentiated site, as a node of the graph."""
 
     def run(self, *, inference: bool = False) -> Tensor:
-        """The model's own logits at the last position, [row, 1, vocab]."""
-        ids = torch.tensor([[*row.ids, *[row.ids[-1]] * (self._length - len(row.ids))] for row in self._rows])
-        feed, grad = (
-            Feed(ids, self._start, self._rows[0].media, self._cache, inference),
-            bool(self._differentiate),
-        )
-        logits = self._binding.forward(feed, self, self._wanted, grad=grad)
-        for device in self._copying_from:
-            torch.cuda.synchronize(device)
+        """The model's own logits at the last position, [row, 1, vocab], on its device."""
+        logits = self._forward(inference)
+        self._fetch()
+        return logits
+
+    def record(self, *, inference: bool = False) -> Tensor:
+        """`run`, for a recording: the logits [row, vocab] come to the host with the sites, in one copy."""
+        if self._length == 1 and not self._attends:
+            self._kept = KeptToken(self._binding.shape.widths, overwritten=self._binding.overwrites)
+            self._one_token, self._kept_rows = True, range(len(self._rows))
+        return self._fetch(self._forward(inference)[:, -1])[0]
+
+    def _forward(self, inference: bool) -> Tensor:
+        ids = [
+            [*[row.ids[0]] * place.first, *row.ids, *[row.ids[-1]] * (self._length - place.stop)]
+            for row, place in zip(self._rows, self._places, strict=True)
+        ]
+        feed = Feed(torch.tensor(ids), self._start, self._rows[0].media, self._cache, inference)
+        if self._padding is not None and any(self._padding):
+            counted = torch.arange(self._start + self._length) - torch.tensor(self._padding)[:, None]
+            last = max(counted[index, -1] for index, row in enumerate(self._rows) if not row.idle)
+            # An idle row must not run past the context, nor change how the others are rotated.
+            feed = replace(feed, mask=counted >= 0, positions=counted[:, self._start :].clamp(0, int(last)))
+        logits = self._binding.forward(feed, self, self._wanted, grad=bool(self._differentiate))
         for layer, shape in enumerate(self._binding.shape.layers):
             if sites.PATTERN in shape.paths and layer not in self._tapped:
                 raise UnsupportedModelError(
@@ -98,6 +150,16 @@ class Pass:
                     "Was the model changed after it was bound? Bind it again with rk.Prober(model, tokenizer)."
                 )
         return logits
+
+    def _fetch(self, *others: Tensor) -> list[Tensor]:
+        """Masks are checked only now, so that the pass never waits for its device."""
+        masked = [ranges for mask, ranges in self._key_ranges.values() if mask is not None]
+        self._key_ranges.clear()
+        copied = self._kept.fetch([*others, *masked])
+        for ranges in copied[len(others) :]:
+            firsts = torch.tensor([place.first for place in self._places[: len(ranges)]])
+            require_no_gaps(ranges[torch.arange(self._length) >= firsts[:, None]])
+        return copied[: len(others)]
 
     def run_for_metric(self, positions: Sequence[int]) -> Tensor:
         """Logits [row, pos, vocab] at some positions of this pass, unembedded in float32."""
@@ -108,12 +170,15 @@ class Pass:
             chosen = self._normalized[:, list(positions)]
             return self._binding.head(chosen.flatten(0, 1)).unflatten(0, chosen.shape[:2])
 
+    @property
+    def columns(self) -> dict[Site, Tensor]:
+        """What `run` kept, [row, pos, ...]."""
+        return self._kept.batched
+
     def segment(self, row: int = 0) -> Segment:
-        distinct = {id(column): column for column in self._columns.values()}
-        views = {key: column[row and row % column.shape[0]] for key, column in distinct.items()}  # a mask has one row
-        columns = {site: views[id(column)] for site, column in self._columns.items()}
-        whole = Segment(self._start, self._start + self._length, columns)
-        return whole.until(self._start + len(self._rows[row].ids))
+        """Views of what was kept of one row, without its padding."""
+        start, first, stop = self._places[row]
+        return Segment(start, start + stop - first, self._kept.columns(self._kept_rows.index(row), first, stop))
 
     # The listener
 
@@ -121,6 +186,12 @@ class Pass:
         if self._cancel is not None and self._cancel.is_set():
             raise CancelledError("The run was cancelled.")
         if site not in self._wanted:
+            return value
+        if self._one_token and site not in self._edits:
+            if site in self._keep:
+                self._kept.add(site, value)
+            if site in self._measured:
+                self._kept.add_length(self._measured[site], value)
             return value
         shaped = value
         if site.kind == sites.Z or value.ndim == 2:  # heads side by side, or tokens of all rows in one list
@@ -131,74 +202,90 @@ class Pass:
         if site in self._keep or (self._keep_edited and site in self._edits):
             self._store(site, result)
         if site in self._measured:
-            wide = torch.promote_types(result.dtype, torch.float32)
-            self._store(self._measured[site], torch.linalg.vector_norm(result, dim=-1, keepdim=True, dtype=wide))
+            self._store(self._measured[site], length_of(result))
         return value if result is shaped else result if shaped is value else result.reshape(value.shape)
 
     def rotate(self, layer: int, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._binding.shape.layers[layer].rotary:
-            query, key = (self._visit_heads(layer, x, kind) for x, kind in zip(args, (sites.Q, sites.K), strict=False))
-            args = (query, key, *args[2:])
+        if own := _attended(layer, self._binding.shape.layers[layer].rotary).unrotated:
+            args = (self._visit_heads(args[0], own[0]), self._visit_heads(args[1], own[1]), *args[2:])
         return rotation(*args, **kwargs)
 
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
         self._tapped.add(layer)
-        rotary = self._binding.shape.layers[layer].rotary
-        call.query = self._visit_heads(layer, call.query, *([] if rotary else [sites.Q]), sites.ROT_Q)
-        call.key = self._visit_cached(layer, call.key, *([] if rotary else [sites.K]), sites.ROT_K)
-        call.value = self._visit_cached(layer, call.value, sites.V)
-        if (mask := Site(layer, sites.KEY_RANGE)) in self._keep:
-            self._columns[mask] = self._key_range(call)[1]
+        own = _attended(layer, self._binding.shape.layers[layer].rotary)
+        call.query = self._visit_heads(call.query, own.query)
+        call.key = self._visit_cached(call.key, own.key)
+        call.value = self._visit_cached(call.value, own.value)
+        if own.key_range in self._keep:
+            self._store_key_ranges(own.key_range, self._key_ranges_of(call))
         if layer not in self._attends:
             return call.run()
         lengths, store = [len(row.ids) for row in self._rows], self._store if self._keep_edited else None
         shape = self._binding.shape
         attending = Attending(shape, self._start, lengths, self._edits, self._differentiate, self._probe, store)
-        return attending.output(layer, call, self._key_range(call)[0]), None
+        return attending.output(layer, call, self._key_ranges_of(call)[0]), None
 
     # Attention
 
-    def _visit_heads(self, layer: int, heads_first: Tensor, *kinds: str) -> Tensor:
+    def _visit_heads(self, heads_first: Tensor, own: Sequence[Site]) -> Tensor:
+        if self._wanted.isdisjoint(own):
+            return heads_first
+        if self._one_token and self._edits.keys().isdisjoint(own):
+            for site in own:
+                self.visit(site, heads_first)
+            return heads_first
         before = after = heads_first.transpose(1, 2)
-        for kind in kinds:
-            after = self.visit(Site(layer, kind), after)
+        for site in own:
+            after = self.visit(site, after)
         return heads_first if after is before else after.transpose(1, 2)
 
-    def _visit_cached(self, layer: int, whole: Tensor, *kinds: str) -> Tensor:
+    def _visit_cached(self, whole: Tensor, own: Sequence[Site]) -> Tensor:
         """K or V. The kernel is handed the cache's own tensor, so an edit in place is kept for later tokens."""
-        if self._cache is None:
-            return self._visit_heads(layer, whole, *kinds)
+        if self._cache is None or self._wanted.isdisjoint(own):
+            return self._visit_heads(whole, own)
         new = whole.narrow(2, -self._length, self._length)
-        if self._edits and any(Site(layer, kind) in self._edits for kind in kinds):
-            if layer not in self._binding.cached_layers:
-                raise EditError(
-                    f"Layer {layer} doesn't cache the K and V that it attends with, so they can't be edited in a "
-                    "generation. Edit them in a run, or edit attn.hook_pattern."
-                )
-            new.copy_(self._visit_heads(layer, new.clone(), *kinds))
+        if self._edits.keys().isdisjoint(own):
+            self._visit_heads(new, own)
+        elif own[0].layer in self._binding.cached_layers:
+            new.copy_(self._visit_heads(new.clone(), own))
         else:
-            self._visit_heads(layer, new, *kinds)
+            raise EditError(
+                f"Layer {own[0].layer} doesn't cache the K and V that it attends with, so they can't be edited in a "
+                "generation. Edit them in a run, or edit attn.hook_pattern."
+            )
         return whole
 
-    def _key_range(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
-        """On the layer's device, and as stored. Layers that share a mask share the work."""
+    def _key_ranges_of(self, call: AttentionCall) -> Tensor:
+        """[row, query, 2] on the layer's device, with one row for all unless they are padded on the left.
+
+        Layers that share a mask share the work.
+        """
         identity = call.mask_identity
         if identity not in self._key_ranges:
-            found = call.key_range(self._start + self._length)
-            self._key_ranges[identity] = (call.mask, found, found[None].cpu())  # holding the mask keeps its id unique
-        return self._key_ranges[identity][1:]
+            found = call.key_ranges(self._start + self._length, padded=self._padding is not None)
+            if self._padding is not None and any(self._padding):
+                found = (found - found.new_tensor(self._padding)[:, None, None]).clamp(min=0)
+            self._key_ranges[identity] = (call.mask, found)  # holding the mask keeps its id unique
+        return self._key_ranges[identity][1]
+
+    def _store_key_ranges(self, site: Site, ranges: Tensor) -> None:
+        if (first := self._stored_ranges.setdefault(id(ranges), site)) == site:
+            self._kept.add(site, self._of_kept_rows(ranges))
+        else:
+            self._kept.share(site, first)
 
     # Edits and storage
 
     def _edit(self, site: Site, batch: Tensor) -> Tensor:
         if site not in self._edits:
             return batch
-        rows, axis = list(batch.unbind()), site.position_axis
+        rows = list(batch.unbind())
         for index, applier in self._edits[site]:
-            length = len(self._rows[index].ids)
-            real, padding = rows[index].split([length, self._length - length], axis)
-            edited = applier.apply(real, self._start)
-            rows[index] = edited if length == self._length else torch.cat([edited, padding], axis)
+            (start, first, stop), row = self._places[index], rows[index]
+            if stop - first == self._length:
+                rows[index] = applier.apply(row, start)
+            else:
+                rows[index] = torch.cat([row[:first], applier.apply(row[first:stop], start), row[stop:]])
         return torch.stack(rows)
 
     def _probe(self, site: Site, value: Tensor) -> Tensor:
@@ -209,13 +296,24 @@ class Pass:
         return self.live[site]
 
     def _store(self, site: Site, value: Tensor) -> None:
-        """Keep the tensor itself where that is safe and wastes nothing; a slice would keep its whole buffer alive."""
-        if self._newest is None or self._newest[0] is not value:
-            kept = value.detach() if value.requires_grad else value
-            if not kept.is_cpu:
-                self._copying_from |= {kept.device} if kept.is_cuda else set()
-                kept = kept.to("cpu", non_blocking=kept.is_cuda)
-            elif self._binding.overwrites or kept.untyped_storage().nbytes() != kept.nbytes:
-                kept = kept.clone(memory_format=torch.contiguous_format)
-            self._newest = (value, kept)
-        self._columns[site] = self._newest[1]
+        self._kept.add(site, self._of_kept_rows(value))
+
+    def _of_kept_rows(self, value: Tensor) -> Tensor:
+        """The same tensor for the same value, so that two sites can still share it."""
+        if len(self._kept_rows) == len(self._rows):
+            return value
+        if self._sliced[0] is not value:
+            self._sliced = (value, value[self._kept_rows.start : self._kept_rows.stop])
+        return self._sliced[1]
+
+
+def _placed(rows: Sequence[Row], start: int, padding: Sequence[int] | None) -> tuple[int, list[_Place]]:
+    """The length of the pass, and each row's place in it."""
+    padded = zip(rows, padding or [0] * len(rows), strict=True)
+    places = [_Place(max(0, start - n), max(0, n - start), max(0, n - start) + len(row.ids)) for row, n in padded]
+    return max(place.stop for place in places), places
+
+
+@cache
+def _measured(length: Site) -> Site:
+    return length.sibling(_MEASURES[length.kind])
