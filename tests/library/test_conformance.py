@@ -126,7 +126,8 @@ def test_weights_and_connections_add_up(p, x, monkeypatch):
     assert w.W_Q.shape == (layer.n_heads, p.shape.d_model, layer.d_head)
     paths = connections._Paths(rec)
     heads = sum(paths.written_by(Unit(kind="head", layer=3, index=head), 5) for head in range(layer.n_heads))
-    close(heads + paths.after(3, "attn.hook_z", 5)(w.get("b_O", heads * 0)), rec["blocks.3.hook_attn_out"][5], 1e-3)
+    bias = w.get("b_O", heads * 0).to(heads)
+    close(heads + paths.after(3, "attn.hook_z", 5)(bias), rec["blocks.3.hook_attn_out"][5], 1e-3)
     keys = rec["blocks.3.attn.hook_pattern"][1, 5].nonzero().flatten().tolist()
     edges = sum(paths.written_by(Unit(kind="edge", layer=3, index=1, key=key), 5) for key in keys)
     close(edges, paths.written_by(Unit(kind="head", layer=3, index=1), 5), 1e-3)
@@ -134,6 +135,6 @@ def test_weights_and_connections_add_up(p, x, monkeypatch):
         pre = "in" if w.W_gate is None else "gate"
         close(rec["blocks.3.mlp.hook_in"] @ w[f"W_{pre}"] + w.get(f"b_{pre}", 0), rec["blocks.3.mlp.hook_pre"], 3e-4)
         neurons = sum(paths.written_by(Unit(kind="neuron", layer=3, index=index), 5) for index in range(layer.d_mlp))
-        close(neurons + w.get("b_out", 0), rec["blocks.3.hook_mlp_out"][5], 1e-3)
+        close(neurons.cpu() + w.get("b_out", 0), rec["blocks.3.hook_mlp_out"][5], 1e-3)
     for unit in (Unit(kind="layer", layer=0), Unit(kind="head", layer=3, index=1)):
         assert inspect(rec, unit).connections.upstream

@@ -57,7 +57,8 @@ def test_a_classifiers_replay_keeps_the_class_token_longest():
 
 def test_a_value_past_float16_keeps_its_array_in_float32(llama):
     rec = llama.run(IDS, [rk.Edit.set("blocks.1.mlp.hook_post", 100_000, [3], neurons=[0])])
-    arrays = dict(replay._details(rec, replay._Plan(half=True, streams=False, detailed=range(len(IDS)))))
+    plan = replay._Plan(half=True, streams=False, detailed=range(len(IDS)))
+    arrays = dict(array for layer in (0, 1) for array in replay._details(rec, plan, layer))
     assert (arrays["mlp/0"].stored_as, arrays["mlp/1"].stored_as) == ("float16", "float32")
     assert values(arrays["mlp/1"])[3, 0] == 100_000
 

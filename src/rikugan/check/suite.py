@@ -23,9 +23,10 @@ from rikugan.model.binding.binding import Binding, Feed
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.model.inputs.vision import blank_image
+from rikugan.model.precision import linear_in_float32
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
-from rikugan.model.weights import is_plain, qkv
+from rikugan.model.weights import is_plain, named
 from rikugan.recording.recipe import Sampling
 from rikugan.recording.recording import Recording
 
@@ -128,9 +129,12 @@ def _values_from_the_stream(subject: _Subject) -> Comparisons:
             yield f"layer {layer}", binding.call(block.v_proj, normed), subject.read(layer, sites.V).flatten(1)
         elif block.qkv_proj is not None and is_plain(block.qkv_proj):
             with binding.using():
-                _, _, (weight, bias) = qkv(binding, layer)
-            found = normed.float() @ weight + (0 if bias is None else bias)
-            yield f"layer {layer}", found, subject.read(layer, sites.V).flatten(1)
+                projection = named(binding, layer, "V")
+            assert projection is not None
+            weight, bias = projection
+            rows = normed.to(binding.layer_device(layer))
+            found = linear_in_float32(rows, weight.mT.flatten(0, 1), None if bias is None else bias.flatten())
+            yield f"layer {layer}", found.cpu(), subject.read(layer, sites.V).flatten(1)
 
 
 def _neurons_sum(subject: _Subject) -> Comparisons:

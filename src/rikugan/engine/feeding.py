@@ -142,7 +142,7 @@ class Feeder:
 
     def snapshot(self, **changes: Any) -> Recording:
         recipe = replace(self.recipe, token_ids=tuple(self.ids), passes=tuple(self.passes), **changes)
-        known = Summary(self._known.predictions, self._known.neuron_norms)
+        known = self._known.going_on()
         segments = [*self._segments, *self._unmerged]
         return Recording(self.binding.shape, recipe, segments, self.binding, known, self._logits)
 

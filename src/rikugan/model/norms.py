@@ -33,12 +33,13 @@ class FrozenNorm:
 
 
 def freeze(binding: Binding, norm: Part | None, observed: Tensor) -> FrozenNorm:
-    """`observed` [d_model] is the norm's real input. With no norm, the identity."""
-    width = len(observed)
+    """`observed` [d_model] is the norm's real input, and says where the gain is kept. With no norm, the identity."""
+    ones = torch.ones(len(observed), device=observed.device)
     if norm is None:
-        return FrozenNorm(torch.ones(width), centres=False)
-    signs = torch.ones(width).index_fill(0, torch.arange(0, width, 2), -1)
-    probes = torch.stack([torch.zeros(width), torch.ones(width) * _LARGE, signs * _LARGE, observed])
+        return FrozenNorm(ones, centres=False)
+    signs = ones.clone()
+    signs[::2] = -1
+    probes = torch.stack([ones * 0, ones * _LARGE, signs * _LARGE, observed])
     bias, of_ones, of_signs, of_observed = binding.call(norm, probes.to(binding.dtype)).float()
     centres = bool((of_ones - bias).norm() < 0.01 * (of_signs - bias).norm())
     unscaled = FrozenNorm((of_signs - bias) / (signs - signs.mean() * centres), centres)

@@ -1,14 +1,18 @@
-"""What a model's arithmetic rounds to, and a product that doesn't."""
+"""What a model's arithmetic rounds to, and products that don't."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rikugan.core.memory import rows_at_once
+
 HALVES = ("bfloat16", "float16")
-_CELLS_AT_ONCE = 2**22
+_PIECES_OF_A_WEIGHT = 4
+"""A widened piece is used once, straight away, so it is this much smaller than usual and stays in the cache."""
 _ROUNDS_AS = {"tf32": "float16", "bf16": "bfloat16"}
 """TF32 keeps as many digits as float16."""
 
@@ -27,9 +31,18 @@ def _matmul_setting(device: torch.device) -> str:
     return {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision(), "ieee")  # before torch 2.9
 
 
-def linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x [row, in] by weight [out, in], which is widened a few rows at a time, also in a backward pass."""
-    product: Tensor = _Widening.apply(x.to(weight.device, torch.float32), weight)  # type: ignore[no-untyped-call]
+def float32_rows(weight: Tensor, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    """A weight in float32 on a device, a few of its rows at a time, so that no copy of it is ever whole."""
+    ready = weight.dtype == torch.float32 and weight.device == device and weight.ndim == 2
+    step = len(weight) if ready else rows_at_once(_PIECES_OF_A_WEIGHT * weight.shape[1:].numel(), device)
+    for first in range(0, len(weight), step):
+        rows = slice(first, first + step)
+        yield rows, weight[rows].to(device).float()
+
+
+def linear_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [..., in] by weight [out, in], on x's device. The weight is widened in pieces, also in a backward pass."""
+    product: Tensor = _Widening.apply(x.float(), weight)  # type: ignore[no-untyped-call]
     return product if bias is None else product + bias.to(product)
 
 
@@ -38,10 +51,14 @@ class _Widening(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.blocks = weight.split(max(1, _CELLS_AT_ONCE // weight.shape[1]))
-        return torch.cat([x @ block.float().T for block in ctx.blocks], -1)
+        ctx.weight = weight
+        product = x.new_empty(*x.shape[:-1], len(weight))
+        for rows, piece in float32_rows(weight, x.device):
+            product[..., rows] = x @ piece.T
+        return product
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        pieces = zip(gradients[0].split([len(block) for block in ctx.blocks], -1), ctx.blocks, strict=True)
-        return torch.stack([piece @ block.float() for piece, block in pieces]).sum(0), None
+        (gradient,) = gradients
+        pieces = float32_rows(ctx.weight, gradient.device)
+        return sum((gradient[..., rows] @ piece for rows, piece in pieces), gradient.new_zeros(())), None

@@ -1,8 +1,11 @@
-"""A layer's matrices in one orientation for every family: activations multiply from the left, as in TransformerLens."""
+"""A layer's matrices in one orientation for every family: activations multiply from the left, as in TransformerLens.
+
+They are views of the model's own, in its precision and on its device. `precision.float32_rows` computes with one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 Linear = tuple[Tensor, Tensor | None]
 """A weight [in, out] and its bias."""
+_NAMES = ("Q", "K", "V", "O", "in", "gate", "out")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,7 +67,7 @@ def parameter(module: nn.Module, name: str) -> Tensor:
     if not value.is_meta:
         return value.detach()
     with align_module_device(module, "cpu"):
-        value = getattr(module, name).detach().clone()
+        value = getattr(module, name).detach()
     if value.is_meta:
         raise UnsupportedModelError("This model's weights are on the `meta` device, so they have no values. Load them.")
     return value
@@ -71,73 +75,77 @@ def parameter(module: nn.Module, name: str) -> Tensor:
 
 def is_plain(part: Part) -> bool:
     """False for quantised layers and adapters, whose `weight` is not what they multiply by."""
-    return type(part.module) in (nn.Linear, Conv1D) and parameter(part.module, "weight").element_size() >= 2
+    return type(part.module) in (nn.Linear, Conv1D) and part.module.get_parameter("weight").element_size() >= 2
 
 
-def linear(part: Part) -> Linear:
-    """A projection in float32 on the CPU. It may share memory with the model, so never write to it."""
+def stored(part: Part) -> Linear:
+    """A projection as the model holds it, so never write to it. An offloaded one is read to the CPU."""
     module = part.module
     if not is_plain(part):
         raise UnsupportedModelError(
             f"{part.path} is a {type(module).__name__}, not a plain matrix, so its weights can't be read. "
             "Load the model unquantised, with any adapters merged. Activations and edits work as it is."
         )
-    weight = parameter(module, "weight").to("cpu", torch.float32)
-    bias = None if module.bias is None else parameter(module, "bias").to("cpu", torch.float32)
+    weight, bias = parameter(module, "weight"), None if module.bias is None else parameter(module, "bias")
     return (weight if isinstance(module, Conv1D) else weight.T), bias
 
 
-def attention_weights(binding: Binding, layer: int) -> dict[str, Tensor | None]:
+def linear(part: Part, device: torch.device | str = "cpu") -> Linear:
+    """A whole projection in float32, for work that needs all of it at once. It may share memory with the model."""
+    weight, bias = stored(part)
+    return weight.to(device, torch.float32), None if bias is None else bias.to(device, torch.float32)
+
+
+def named(binding: Binding, layer: int, name: str) -> Linear | None:
+    """`W_{name}` and `b_{name}` of `LayerWeights`, as `stored` gives them. None if the layer has no such matrix."""
     block, shape = binding.parts.blocks[layer], binding.shape.layers[layer]
-    found: dict[str, Tensor | None] = {}
-    heads = (shape.n_heads, shape.n_kv_heads, shape.n_kv_heads)
-    for letter, n_heads, (weight, bias) in zip("QKV", heads, qkv(binding, layer), strict=False):
-        size = shape.d_value if letter == "V" else shape.d_head
-        gated = letter == "Q" and sites.GATE in shape.paths  # each head's Q, then its gate
-        if weight.shape[1] == n_heads * size * (1 + gated):
-            found[f"W_{letter}"] = weight.unflatten(1, (n_heads, -1))[..., :size].transpose(0, 1)
-            found[f"b_{letter}"] = None if bias is None else bias.unflatten(0, (n_heads, -1))[..., :size]
-    if block.o_proj and sites.Z in shape.paths:
-        weight, found["b_O"] = linear(block.o_proj)
-        found["W_O"] = weight.unflatten(0, (shape.n_heads, -1))
-    return found
+    if name in ("Q", "K", "V"):
+        return _by_head(binding, layer, "QKV".index(name)) if sites.V in shape.paths else None
+    if name == "O":
+        if not (block.o_proj and sites.Z in shape.paths):
+            return None
+        weight, bias = stored(block.o_proj)
+        return weight.unflatten(0, (shape.n_heads, -1)), bias
+    if sites.MLP_POST not in shape.paths:
+        return None
+    if part := {"in": block.mlp_up, "gate": block.mlp_gate, "out": block.mlp_down}[name]:
+        return stored(part)
+    if name == "out" or not block.mlp_gate_up:
+        return None
+    return _each(stored(block.mlp_gate_up), lambda fused: fused.chunk(2, -1)[name == "in"])
 
 
-def mlp_weights(binding: Binding, layer: int) -> dict[str, Tensor | None]:
-    block = binding.parts.blocks[layer]
-    found: dict[str, Tensor | None] = {}
-    if sites.MLP_POST not in binding.shape.layers[layer].paths:
-        return found
-    if block.mlp_gate_up:
-        weight, bias = linear(block.mlp_gate_up)
-        found["W_gate"], found["W_in"] = weight.chunk(2, 1)
-        found["b_gate"], found["b_in"] = (None, None) if bias is None else bias.chunk(2)
-    for name, part in (("in", block.mlp_up), ("gate", block.mlp_gate), ("out", block.mlp_down)):
-        if part:
-            found[f"W_{name}"], found[f"b_{name}"] = linear(part)
-    return found
+def _by_head(binding: Binding, layer: int, which: int) -> Linear | None:
+    """Q, K or V, by its place in that order."""
+    block, shape = binding.parts.blocks[layer], binding.shape.layers[layer]
+    heads, sizes = (shape.n_heads, shape.n_kv_heads, shape.n_kv_heads), (shape.d_head, shape.d_head, shape.d_value)
+    widths = [count * size for count, size in zip(heads, sizes, strict=True)]
+    if block.q_proj and block.k_proj and block.v_proj:
+        whole = stored((block.q_proj, block.k_proj, block.v_proj)[which])
+        gated = which == 0 and sites.GATE in shape.paths  # each head's Q, then its gate
+        if whole[0].shape[1] != widths[which] * (1 + gated):
+            return None
+        weight, bias = _each(whole, lambda x: x.unflatten(-1, (heads[which], -1))[..., : sizes[which]])
+    elif block.qkv_proj is None:
+        return None
+    elif binding.spec.qkv_layout == "per_head":
+        weight, bias = _each(stored(block.qkv_proj), lambda x: x.unflatten(-1, (heads[0], 3, -1))[..., which, :])
+    else:
+        weight, bias = _each(
+            stored(block.qkv_proj), lambda x: x.split(widths, -1)[which].unflatten(-1, (heads[which], -1))
+        )
+    return weight.transpose(0, 1), bias
+
+
+def _each(projection: Linear, cut: Callable[[Tensor], Tensor]) -> Linear:
+    weight, bias = projection
+    return cut(weight), None if bias is None else cut(bias)
 
 
 def layer_weights(binding: Binding, layer: int) -> LayerWeights:
+    found = {}
     with binding.using():
-        found = attention_weights(binding, layer) | mlp_weights(binding, layer)
-        return LayerWeights(**{name: value.clone() for name, value in found.items() if value is not None})
-
-
-def qkv(binding: Binding, layer: int) -> list[Linear]:
-    block, shape = binding.parts.blocks[layer], binding.shape.layers[layer]
-    if sites.V not in shape.paths:
-        return []
-    if block.q_proj and block.k_proj and block.v_proj:
-        return [linear(block.q_proj), linear(block.k_proj), linear(block.v_proj)]
-    if block.qkv_proj is None:
-        return []
-
-    def cut(fused: Tensor) -> list[Tensor]:
-        if binding.spec.qkv_layout == "per_head":
-            return [part.flatten(-2) for part in fused.unflatten(-1, (shape.n_heads, 3, -1)).unbind(-2)]
-        sizes = [shape.n_heads * shape.d_head, shape.n_kv_heads * shape.d_head, shape.n_kv_heads * shape.d_value]
-        return list(fused.split(sizes, -1))
-
-    weight, bias = linear(block.qkv_proj)
-    return list(zip(cut(weight), [None] * 3 if bias is None else cut(bias), strict=True))
+        for name in _NAMES:
+            for prefix, value in zip("Wb", named(binding, layer, name) or (), strict=False):
+                found[f"{prefix}_{name}"] = None if value is None else value.to("cpu", torch.float32, copy=True)
+    return LayerWeights(**found)

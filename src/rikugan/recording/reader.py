@@ -142,8 +142,11 @@ class Reader:
         n_keys = int(key_range[:, 1].max())
         group = shape.n_heads // shape.n_kv_heads
         query = self.read(site.sibling(sites.ROT_Q), start, stop, chosen).transpose(0, 1)
-        key = self.read(site.sibling(sites.ROT_K), 0, n_keys, [head // group for head in chosen]).transpose(0, 1)
-        return attention.scores(query, key, attention.visible_keys(key_range, n_keys), shape.scale, shape.softcap)
+        grouped = None if chosen == list(range(shape.n_heads)) else [head // group for head in chosen]
+        key = self.read(site.sibling(sites.ROT_K), 0, n_keys, grouped).transpose(0, 1)
+        stacked = query.reshape(len(key), -1, query.shape[-1])  # heads that share their keys, so K isn't repeated
+        visible = attention.visible_keys(key_range, n_keys).repeat(len(query) // len(key), 1)
+        return attention.scores(stacked, key, visible, shape.scale, shape.softcap).view(len(query), -1, n_keys)
 
 
 def maker_of(site: Site, parts: Parts) -> Part | None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from rikugan.core.errors import (
     whole_number,
 )
 from rikugan.core.files import PathLike, size_text
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import require_memory, rows_at_once, slices
 from rikugan.core.positions import PositionsLike
 from rikugan.model import sites
 from rikugan.model.attention import widened
@@ -41,8 +42,6 @@ from rikugan.recording.recipe import Recipe, StopReason
 from rikugan.recording.segment import Segment, prefix, storages
 from rikugan.recording.source import Needs, Source
 from rikugan.recording.summary import TOP, Prediction, Summary
-
-_LOGIT_ROWS = 128
 
 
 class Recording:
@@ -319,17 +318,31 @@ class Recording:
         if whole_number(k, "k") < 1:
             raise ArgumentError(f"k is {k}, but it must be at least 1.")
         if k > TOP:
-            return summary.top_predictions(self._bound(f"more than {TOP} predictions"), self.logits([position]), k)[0]
+            return self._likeliest(self._bound(f"more than {TOP} predictions"), [position], k)[0]
         self.predict(range(position, position + 1))
         return self._summary.predictions[position][:k]
 
     def predict(self, positions: range) -> None:
         """Work out the predictions of many positions together, which is faster than one by one."""
         missing = [position for position in positions if position not in self._summary.predictions]
-        for first in range(0, len(missing), _LOGIT_ROWS):
-            rows = missing[first : first + _LOGIT_ROWS]
-            found = summary.top_predictions(self._bound("predictions"), self.logits(rows), TOP)
-            self._summary.predictions.update(zip(rows, found, strict=True))
+        if not missing:
+            return
+        binding = self._bound("predictions")
+        step = 1 if len(missing) == 1 else rows_at_once(self.shape.vocab_size, binding.layer_device(-1))
+        for rows in slices(missing, step):
+            self._summary.predictions.update(zip(rows, self._likeliest(binding, rows, TOP), strict=True))
+
+    def _likeliest(self, binding: Binding, rows: list[int], k: int) -> list[list[Prediction]]:
+        """Logits that aren't at hand never leave the model's device."""
+        if binding.classifies or (rows == [self.n_positions - 1] and self._last_logits is not None):
+            return summary.top_predictions(binding, self.logits(rows), k)
+        normalized = self.reader.read(Site(None, sites.FINAL_NORM), rows[0], rows[-1] + 1)
+        chosen = normalized[torch.tensor(rows) - rows[0]].to(binding.layer_device(-1))
+        return summary.top_predictions(binding, widened(self._unembedded(chosen)), k)
+
+    def remembered(self, key: Hashable, positions: range, compute: Callable[[range], Tensor]) -> Tensor:
+        """A view's values [pos, ...], kept for a while. As a generation grows, only new positions are computed."""
+        return summary.extended(self._summary.recent, key, positions, compute)
 
     def neuron_norms(self, layer: int) -> Tensor:
         """Measure what each neuron writes to the stream for one unit of activation: ‖W_out[neuron]‖.
@@ -379,11 +392,15 @@ class Recording:
 
     def _through_output(self, layer: int, kind: str) -> Tensor:
         site = self.shape.site(f"blocks.{layer}.{kind}")
-        if site not in self._summary.head_norms:
-            values = self[site.name]
+        width = self.shape.layers[layer].n_heads * self.shape.layers[layer].d_value
+
+        def lengths(positions: range) -> Tensor:
+            pieces = (self.reader.read(site, some.start, some.stop) for some in slices(positions, rows_at_once(width)))
+            first = next(pieces)  # that a site wasn't recorded is said before that there is no model
             binding = self.binding("head output norms", lambda parts: [parts.blocks[layer].o_proj])
-            self._summary.head_norms[site] = summary.head_norms(binding, layer, values)
-        return self._summary.head_norms[site].clone()
+            return summary.head_norms(binding, layer, chain([first], pieces))
+
+        return summary.extended(self._summary.head_norms, site, range(self.n_positions), lengths).clone()
 
     # The model, memory and files
 

@@ -1,21 +1,27 @@
 """What a recording needs from the weights in order to be viewed. Each piece is computed when first asked for,
-and all of them before the recording is saved or detached, so a run pays for none.
+and all of them before the recording is saved or detached, so a run pays for none. All is reduced on the model's device.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Hashable, Iterable, MutableMapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from rikugan.model import attention
 from rikugan.model.binding.binding import Binding
+from rikugan.model.precision import float32_rows
 from rikugan.model.sites import Site
-from rikugan.model.weights import linear
+from rikugan.model.weights import stored
 
 TOP = 20
+_RECENT_BYTES = 4_000_000
+_lock = threading.Lock()
 
 
 class Prediction(NamedTuple):
@@ -38,6 +44,29 @@ class Summary:
     tokens: list[str] | None = None
     text: str | None = None
     continuation: str | None = None
+    recent: LRUCache[Hashable, Tensor] = field(default_factory=lambda: LRUCache(_RECENT_BYTES, _size_of))
+    """What views worked out by position. It is not saved."""
+
+    def going_on(self) -> Summary:
+        """For another state of one generation. A position never changes, so they share all that goes by position."""
+        return replace(self, tokens=None, text=None, continuation=None)
+
+
+def _size_of(values: Tensor) -> int:
+    return min(_RECENT_BYTES, 1000 + values.nbytes)
+
+
+def extended(
+    known: MutableMapping[Any, Tensor], key: Hashable, positions: range, compute: Callable[[range], Tensor]
+) -> Tensor:
+    """Values [pos, ...] at `positions`, of which `known[key]` may have the first ones. Only the rest are computed."""
+    with _lock:
+        found = known.get(key)
+    if found is None or len(found) < len(positions):
+        found = compute(positions) if found is None else torch.cat([found, compute(positions[len(found) :])])
+        with _lock:
+            known[key] = found
+    return found[: len(positions)]
 
 
 def top_predictions(binding: Binding, logits: Tensor, k: int) -> list[list[Prediction]]:
@@ -55,14 +84,20 @@ def neuron_norms(binding: Binding, layer: int) -> Tensor:
     down = binding.parts.blocks[layer].mlp_down
     assert down is not None
     with binding.holding():
-        return torch.linalg.vector_norm(linear(down)[0], dim=1)
+        pieces = float32_rows(stored(down)[0], binding.layer_device(layer))
+        return torch.cat([torch.linalg.vector_norm(piece, dim=1) for _, piece in pieces]).cpu()
 
 
-def head_norms(binding: Binding, layer: int, values: Tensor) -> Tensor:
-    """V or Z [pos, head, d] -> [pos, head]. Through W_O W_Oᵀ, so no [pos, head, d_model] tensor is built."""
+def head_norms(binding: Binding, layer: int, pieces: Iterable[Tensor]) -> Tensor:
+    """Pieces of V or Z [pos, head, d] -> [pos, head]. Through W_O W_Oᵀ, so no [pos, head, d_model] tensor is built."""
     out, n_heads = binding.parts.blocks[layer].o_proj, binding.shape.layers[layer].n_heads
     assert out is not None
     with binding.holding():
-        w_o = linear(out)[0].unflatten(0, (n_heads, -1))
-    per_head = attention.spread(values.float().transpose(0, 1), n_heads)
-    return ((per_head @ (w_o @ w_o.mT)) * per_head).sum(-1).clamp(min=0).sqrt().T.contiguous()
+        by_head = float32_rows(stored(out)[0].unflatten(0, (n_heads, -1)), binding.layer_device(layer))
+        gram = torch.cat([w_o @ w_o.mT for _, w_o in by_head])
+
+    def lengths(values: Tensor) -> Tensor:
+        per_head = attention.spread(values.to(gram.device).float().transpose(0, 1), n_heads)
+        return ((per_head @ gram) * per_head).sum(-1).clamp(min=0).sqrt().T
+
+    return torch.cat([lengths(values) for values in pieces]).cpu().contiguous()

@@ -32,6 +32,8 @@ from rikugan.store.tabs import TabStore
 from rikugan.views.chat_schema import Words
 
 T = TypeVar("T")
+_VIEW_THREADS = 16
+"""A connection renders one batch at a time, so a slow view takes one of these and leaves the rest to others."""
 
 
 class Session:
@@ -50,7 +52,7 @@ class Session:
         self.state = InferenceState(state="idle")
         """Of the job that was asked for last."""
         self._loop = asyncio.get_running_loop()
-        self._viewer = ThreadPoolExecutor(1, thread_name_prefix="rikugan-views")
+        self._viewer = ThreadPoolExecutor(_VIEW_THREADS, thread_name_prefix="rikugan-views")
 
     def close(self) -> None:
         self.jobs.close()
@@ -62,7 +64,7 @@ class Session:
         return any(job.lane in ("model", "load") for job in self.jobs.active())
 
     async def compute(self, work: Callable[[], T]) -> T:
-        """Views have a thread of their own, so that scrubbing goes on during a generation or a download."""
+        """Views have threads of their own, so that scrubbing goes on during a generation or a download."""
         return await self._loop.run_in_executor(self._viewer, work)
 
     def status(self, request: int | None = None) -> Status:

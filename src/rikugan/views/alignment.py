@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 
 def align(ours: Sequence[int], theirs: Sequence[int]) -> list[int | None]:
@@ -13,6 +14,11 @@ def align(ours: Sequence[int], theirs: Sequence[int]) -> list[int | None]:
     comparison. Runs of unequal length have no true pairing, and stay unmatched. A shared beginning always matches
     itself, even where the text repeats and a later copy is the longer match.
     """
+    return list(_aligned(tuple(ours), tuple(theirs)))
+
+
+@lru_cache(8)  # every view of a comparison asks, and a diff of thousands of tokens takes seconds
+def _aligned(ours: tuple[int, ...], theirs: tuple[int, ...]) -> list[int | None]:
     if len(ours) == len(theirs) and sum(a != b for a, b in zip(ours, theirs, strict=True)) <= 1:
         return list(range(len(ours)))  # a diff can pair repeated tokens across a single change
     pairs = enumerate(zip(ours, theirs, strict=False))

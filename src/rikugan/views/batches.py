@@ -19,6 +19,9 @@ from rikugan.views.alignment import align
 from rikugan.views.info import candidates, recording_info
 from rikugan.views.schema import BatchHeader, ViewName, ViewQuery
 
+_MOST_PREDICTED = 256
+"""Level 1 comes with the predictions of its last positions. The page asks for others as it shows them."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -88,7 +91,6 @@ def render(key: str, rec: Recording, query: ViewQuery, against: Recording | None
     site = rec.shape.site(
         Site(layer, rec.shape.layers[layer].mlp_units if view.kind == sites.MLP_POST else view.kind).name
     )
-    data = view.compute(rec, layer, positions, query.head)
     header = BatchHeader(
         model=rec.shape.name,
         hook=site.name if view.level > 1 else f"blocks.*.{view.kind}",
@@ -105,10 +107,25 @@ def render(key: str, rec: Recording, query: ViewQuery, against: Recording | None
         parts=view.parts,
     )
     if against is not None:
-        data = _subtract(data, header, rec, against, query, positions)
+        header.aligned = _aligned(rec, against, query)
+
+    def values(at: Sequence[int]) -> Tensor:
+        found = view.compute(rec, layer, at, query.head)
+        return found if against is None else _subtract(found, header, rec, against, query, at)
+
+    if query.keys == "window":
+        header.key_edges = edges = _window_edges(rec, query, layer, positions)
+        width = rec.shape.layers[layer].n_heads * rec.n_positions
+        by_query = quantities.in_pieces(
+            positions, width, lambda at: quantities.summed_keys(values(at), edges).transpose(0, 1)
+        )
+        data = by_query.transpose(0, 1)
+    else:
+        data = values(positions)
     if query.view == "heat":
         header.info = recording_info(key, rec, with_image=positions[0] == 0)
-        header.predictions = candidates(rec, range(max(positions[0], rec.prompt_length - 1), positions[-1] + 1))
+        written = range(max(positions[0], rec.prompt_length - 1), positions[-1] + 1)
+        header.predictions = candidates(rec, written[-_MOST_PREDICTED:])
     elif query.view == "predictions":
         header.predictions = candidates(rec, positions if query.stop is None else _span(rec, query), TOP)
     data = _normalize(
@@ -143,6 +160,12 @@ def _span(rec: Recording, query: ViewQuery) -> range:
     return range(query.start, stop)
 
 
+def _window_edges(rec: Recording, query: ViewQuery, layer: int, positions: range) -> list[int]:
+    if query.view != "attention" or query.normalization not in (None, "none"):
+        raise ArgumentError("Only the view 'attention' can sum its keys, and only when it is not z-scored.")
+    return quantities.window_edges(rec, layer, positions)
+
+
 def _normalize(data: Tensor, header: BatchHeader, rec: Recording, site: Site, *, with_moments: bool) -> Tensor:
     scored = header.normalization != "none"
     if scored and header.view not in ("mlp", "attention"):
@@ -156,17 +179,20 @@ def _normalize(data: Tensor, header: BatchHeader, rec: Recording, site: Site, *,
     return moments.z(data) if scored else data
 
 
-def _subtract(
-    data: Tensor, header: BatchHeader, rec: Recording, other: Recording, query: ViewQuery, positions: range
-) -> Tensor:
+def _aligned(rec: Recording, other: Recording, query: ViewQuery) -> list[int | None]:
     if not ModelStamp.of(rec.shape).matches(other.shape):
         raise ArgumentError(
             f"These recordings come from {other.shape.name} and {rec.shape.name}. Compare runs of one model."
         )
     if query.view == "predictions":
         raise ArgumentError("Predictions are ranked lists, which can't be subtracted. Ask for each recording's.")
-    view = _VIEWS[query.view]
-    header.aligned = aligned = align(rec.token_ids[: rec.n_positions], other.token_ids[: other.n_positions])
+    return align(rec.token_ids[: rec.n_positions], other.token_ids[: other.n_positions])
+
+
+def _subtract(
+    data: Tensor, header: BatchHeader, rec: Recording, other: Recording, query: ViewQuery, positions: Sequence[int]
+) -> Tensor:
+    view, aligned = _VIEWS[query.view], header.aligned or []
     matched = [position for position in positions if aligned[position] is not None]
     theirs_at = [found for position in positions if (found := aligned[position]) is not None]
     difference = torch.full_like(data, -torch.inf)
@@ -187,8 +213,6 @@ def _subtract(
     header.parts = [*quantities.HEAT_PARTS, "moved"]
     moved = torch.full_like(difference[:, :1], -torch.inf)
     for layer in range(rec.shape.n_layers) if matched else ():
-        gap = quantities.read(rec, layer, sites.RESID_POST, matched) - quantities.read(
-            other, layer, sites.RESID_POST, theirs_at
-        )
-        moved[layer, 0, [p - positions[0] for p in matched]] = gap.norm(dim=-1)
+        lengths = quantities.distance(rec, other, layer, matched, theirs_at)
+        moved[layer, 0, [p - positions[0] for p in matched]] = lengths
     return torch.cat([difference, moved], 1)

@@ -2,25 +2,33 @@
 
 A unit writes a vector to the stream. A later unit reads it through its norm, frozen at the observed scale, and its
 input weights. These are linear effects with nothing recomputed in between: they only suggest what to ablate.
+
+It takes one pass over the weights, in float32 on their own devices. Only the strongest few links come to the host.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import time
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import UnsupportedModelError
-from rikugan.model import sites
+from rikugan.model import sites, weights
 from rikugan.model.norms import FrozenNorm, freeze
-from rikugan.model.weights import attention_weights, mlp_weights
+from rikugan.model.precision import float32_rows, linear_in_float32
 from rikugan.recording.recording import Recording
 from rikugan.views import quantities
 from rikugan.views.overrides import overridden
 from rikugan.views.schema import Connections, Link, LinkGroup, TokenEffect, Unit
 
 _SHOWN = 8
+_SECONDS_OF_A_TURN = 0.25
 
 
 def connections(rec: Recording, unit: Unit, position: int) -> Connections:
@@ -28,30 +36,29 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         raise UnsupportedModelError(
             "An expert's own output isn't recorded, so it has no connections. Ablate it to see its effect."
         )
-    binding = rec.binding("connections")
+    paths = _Paths(rec)
+    binding = paths.binding
     with binding.using():
-        paths = _Paths(rec)
         written = paths.written_by(unit, position) * (not is_overridden(unit, paths.overridden))
+        writes = bool(written.any())
         # A classifier reads its class token only, so no other position has a direct path to the logits.
-        effects = (
-            paths.logit_effects(written, position)
-            if written.any() and not (binding.classifies and position)
-            else torch.zeros(0)
-        )
-        ranked = (effects.topk(min(_SHOWN, len(effects)), largest=largest) for largest in (True, False))
-        promoted, suppressed = (
-            [
-                TokenEffect(token=binding.vocabulary.label(int(token)), effect=float(effect))
-                for effect, token in zip(*top, strict=True)
-            ]
-            for top in ranked
-        )
-        return Connections(
-            upstream=[group for group in paths.upstream(unit, position) if group.links],
-            downstream=[group for group in paths.downstream(unit, written, position) if group.links],
-            promoted=promoted,
-            suppressed=suppressed,
-        )
+        read = writes and not (binding.classifies and position)
+        effects = paths.logit_effects(written, position) if read else torch.zeros(0)
+    ranked = (effects.topk(min(_SHOWN, len(effects)), largest=largest) for largest in (True, False))
+    promoted, suppressed = (
+        [
+            TokenEffect(token=binding.vocabulary.label(token), effect=effect)
+            for effect, token in zip(top.values.tolist(), top.indices.tolist(), strict=True)
+        ]
+        for top in ranked
+    )
+    downstream = paths.downstream(unit, written, position) if writes else []
+    return Connections(
+        upstream=[group for group in paths.upstream(unit, position) if group.links],
+        downstream=[group for group in downstream if group.links],
+        promoted=promoted,
+        suppressed=suppressed,
+    )
 
 
 def is_overridden(unit: Unit, outputs: set[str]) -> bool:
@@ -61,40 +68,75 @@ def is_overridden(unit: Unit, outputs: set[str]) -> bool:
     return not outputs.isdisjoint(later.get(unit.kind, ()))
 
 
+class _Links(NamedTuple):
+    """One layer's links of one kind, with a value for each of its units."""
+
+    kind: str
+    layer: int
+    position: int
+    via: str
+    values: Tensor
+
+
+class _Input(NamedTuple):
+    """One input of a unit: its name, the position that it reads, and its directions in the stream [n, d_model]."""
+
+    via: str
+    position: int
+    directions: Tensor
+
+
 class _Paths:
+    """Whatever is of a layer lies on that layer's device."""
+
     def __init__(self, rec: Recording) -> None:
         self.rec = rec
         self.binding = rec.binding("connections")
         self.overridden = overridden(rec)
 
+    def each_layer(self, layers: Iterable[int], work: Callable[[int], None]) -> None:
+        """Holding the model, but letting others have their turn now and then."""
+        waiting = deque(layers)
+        while waiting:
+            with self.binding.using():
+                until = time.monotonic() + _SECONDS_OF_A_TURN
+                work(waiting.popleft())
+                while waiting and time.monotonic() < until:
+                    work(waiting.popleft())
+
     def at(self, layer: int, kind: str, position: int) -> Tensor:
-        return quantities.read(self.rec, layer, kind, [position])[0]
+        return quantities.read(self.rec, layer, kind, [position])[0].float().to(self.binding.layer_device(layer))
 
     def has(self, layer: int, kind: str) -> bool:
         return kind in self.rec.shape.layers[layer].paths
 
-    def weight(self, layer: int, name: str) -> Tensor | None:
-        return (attention_weights if name[-1] in "QKVO" else mlp_weights)(self.binding, layer).get(name)
+    def weight(self, layer: int, name: str) -> Tensor:
+        found = weights.named(self.binding, layer, name)
+        assert found is not None
+        return found[0]
 
-    def head_writes(self, layer: int, z: Tensor, position: int) -> Tensor:
-        """z [head, d_head] -> [head, d_model]"""
-        return self.after(layer, sites.Z, position)(torch.einsum("hd,hdm->hm", z, self.weight(layer, "W_O")))
+    def inputs(self, layer: int, names: Iterable[str]) -> dict[str, Tensor]:
+        """Those of the matrices that the layer has."""
+        return {name: found[0] for name in names if (found := weights.named(self.binding, layer, name))}
 
-    def neuron_directions(self, layer: int) -> Tensor:
-        """[neuron, d_model], before `after`."""
-        directions = self.weight(layer, "W_out")
-        assert directions is not None
-        return directions
+    def neuron_inputs(self, layer: int) -> dict[str, Tensor]:
+        found = self.inputs(layer, ("gate", "in"))
+        names = {"gate": "gate", "in": "up" if "gate" in found else "input"}
+        return {names[name]: weight for name, weight in found.items()}
+
+    def through_output(self, layer: int, z: Tensor) -> Tensor:
+        """z [head, d_head] -> [head, d_model], before `after`."""
+        pieces = float32_rows(self.weight(layer, "O"), z.device)
+        return torch.cat([(z[heads, None] @ w_o)[:, 0] for heads, w_o in pieces])
 
     def after(self, layer: int, kind: str, position: int) -> FrozenNorm:
         """What lies between the heads' or neurons' projection and the stream: any post-norm, and any multiplier."""
         block = self.binding.parts.blocks[layer]
         projection, norm = (block.o_proj, block.attn_post) if kind == sites.Z else (block.mlp_down, block.mlp_post)
-        projected = torch.zeros(self.rec.shape.d_model)
+        projected = torch.zeros(self.rec.shape.d_model, device=self.binding.layer_device(layer))
         if norm and projection:
-            projected = self.binding.call(
-                projection, self.at(layer, kind, position).flatten()[None].to(self.binding.dtype)
-            )[0].float()
+            given = self.at(layer, kind, position).flatten()[None].to(self.binding.dtype)
+            projected = self.binding.call(projection, given)[0].float()
         frozen = freeze(self.binding, norm, projected)
         return FrozenNorm(frozen.gain * block.multiplier, frozen.centres)
 
@@ -103,118 +145,123 @@ class _Paths:
         if unit.kind == "layer":
             return self.at(layer, sites.RESID_POST, position) - self.at(layer, sites.RESID_PRE, position)
         if unit.kind == "neuron":
-            direction = self.after(layer, sites.MLP_POST, position)(self.neuron_directions(layer)[index])
-            return self.at(layer, sites.MLP_POST, position)[index] * direction
+            active = self.at(layer, sites.MLP_POST, position)[index]
+            return active * self.after(layer, sites.MLP_POST, position)(self.weight(layer, "out")[index].to(active))
         z = self.at(layer, sites.Z, position)
         if unit.kind == "edge":
-            weight = quantities.pattern(self.rec, layer, [position], index)[0, 0, unit.key]
+            weight = float(quantities.pattern(self.rec, layer, [position], index)[0, 0, unit.key])
             values = self.at(layer, sites.V, unit.key)
             z = weight * values.repeat_interleave(len(z) // len(values), 0)
             z = z * self.at(layer, sites.GATE, position) if self.has(layer, sites.GATE) else z
-        return self.head_writes(layer, z, position)[index]
+        return self.after(layer, sites.Z, position)(z[index] @ self.weight(layer, "O")[index].to(z))
 
     def logit_effects(self, written: Tensor, position: int) -> Tensor:
         """Before any soft cap, and less the mean over the vocabulary, which the softmax ignores."""
         binding = self.binding
         stream = self.at(self.rec.shape.n_layers - 1, sites.RESID_POST, position)
-        normed = freeze(binding, binding.parts.final_norm, stream)(written)
-        with_it, without = binding.call(
-            binding.parts.unembed, torch.stack([normed, normed * 0]).to(binding.dtype)
-        ).float()
+        normed = freeze(binding, binding.parts.final_norm, stream)(written.to(stream))
+        given = torch.stack([normed, normed * 0]).to(binding.dtype)
+        with_it, without = binding.call(binding.parts.unembed, given).float()
         effects = binding.readout.uncapped(with_it - without)
         return effects - effects.mean()
 
     def attn_norm(self, layer: int, position: int) -> FrozenNorm:
-        return freeze(
-            self.binding, self.binding.parts.blocks[layer].attn_norm, self.at(layer, sites.RESID_PRE, position)
-        )
+        norm = self.binding.parts.blocks[layer].attn_norm
+        return freeze(self.binding, norm, self.at(layer, sites.RESID_PRE, position))
 
     def mlp_norm(self, layer: int, position: int) -> FrozenNorm:
         source = self.rec.shape.layers[layer].mlp_source
         return freeze(self.binding, self.binding.parts.blocks[layer].mlp_norm, self.at(layer, source, position))
 
-    def neuron_inputs(self, layer: int) -> Iterator[tuple[str, Tensor]]:
-        gate, up = self.weight(layer, "W_gate"), self.weight(layer, "W_in")
-        named = (("input", up),) if gate is None else (("gate", gate), ("up", up))
-        return ((via, weight) for via, weight in named if weight is not None)
-
-    def head_inputs(self, layer: int) -> Iterator[tuple[str, Tensor]]:
-        """Each [head, d_model, d_head], with grouped K and V repeated for the heads that they serve."""
-        n_heads = self.rec.shape.layers[layer].n_heads
-        for via in "QKV":
-            if (weight := self.weight(layer, f"W_{via}")) is not None:
-                yield via, weight if len(weight) == n_heads else weight.repeat_interleave(n_heads // len(weight), 0)
-
     def downstream(self, unit: Unit, written: Tensor, position: int) -> list[LinkGroup]:
-        neurons, heads = [], []
+        neurons, heads = list[_Links](), list[_Links]()
         feeds_own_mlp = unit.kind in ("head", "edge") and self.has(unit.layer, sites.RESID_MID)
-        for layer in range(unit.layer, self.rec.shape.n_layers):
-            if layer > unit.layer or feeds_own_mlp:
-                seen = self.mlp_norm(layer, position)(written)
-                for via, weight in self.neuron_inputs(layer):
-                    neurons += _strongest("neuron", layer, position, via, seen @ weight)
+
+        def read_by(layer: int) -> None:
+            here = written.to(self.binding.layer_device(layer))
+            if (layer > unit.layer or feeds_own_mlp) and self.has(layer, sites.MLP_POST):
+                seen = self.mlp_norm(layer, position)(here)
+                for via, weight in self.neuron_inputs(layer).items():
+                    neurons.append(_Links("neuron", layer, position, via, linear_in_float32(seen, weight.T)))
             if layer > unit.layer:
-                seen = self.attn_norm(layer, position)(written)
-                for via, weight in self.head_inputs(layer):
-                    heads += _strongest("head", layer, position, via, (seen @ weight).norm(dim=-1))
+                seen, n_heads = self.attn_norm(layer, position)(here), self.rec.shape.layers[layer].n_heads
+                for via, weight in self.inputs(layer, "QKV").items():
+                    added = torch.cat([(piece.mT @ seen) for _, piece in float32_rows(weight, seen.device)])
+                    served = added.norm(dim=-1).repeat_interleave(n_heads // len(weight))
+                    heads.append(_Links("head", layer, position, via, served))
+
+        self.each_layer(range(unit.layer, self.rec.shape.n_layers), read_by)
         return [
             _group("Later neurons", "added to the neuron's input", neurons),
             _group("Later heads", "length added to the head's Q, K or V", heads),
         ]
 
     def upstream(self, unit: Unit, position: int) -> list[LinkGroup]:
-        if unit.kind == "layer":
-            return self._parts_of(unit.layer, position)
-        neurons, heads = [], []
-        for via, at, reads in self._reads(unit, position):
-            for layer in range(unit.layer + 1):
-                own_heads = unit.kind == "neuron" and self.has(layer, sites.RESID_MID)
-                if (layer < unit.layer or own_heads) and self.has(layer, sites.Z):
-                    found = self.head_writes(layer, self.at(layer, sites.Z, at), at) @ reads
-                    heads += _strongest("head", layer, at, via, _size(found))
-                if layer < unit.layer and self.has(layer, sites.MLP_POST):
-                    through = self.after(layer, sites.MLP_POST, at).pull_back(reads.T).T
-                    found = self.at(layer, sites.MLP_POST, at)[:, None] * (self.neuron_directions(layer) @ through)
-                    neurons += _strongest("neuron", layer, at, via, _size(found))
+        with self.binding.using():
+            if unit.kind == "layer":
+                return self._parts_of(unit.layer, position)
+            inputs = list(self._inputs_of(unit, position))
+        neurons, heads = list[_Links](), list[_Links]()
+
+        def written_in(layer: int) -> None:
+            own_heads = unit.kind == "neuron" and self.has(layer, sites.RESID_MID)
+            if (layer < unit.layer or own_heads) and self.has(layer, sites.Z):
+                heads.extend(self._heads_feeding(layer, inputs))
+            kept = not is_overridden(Unit(kind="neuron", layer=layer), self.overridden)
+            if layer < unit.layer and self.has(layer, sites.MLP_POST) and kept:
+                neurons.extend(self._neurons_feeding(layer, inputs))
+
+        self.each_layer(range(unit.layer + 1) if inputs else (), written_in)
         meaning = "added to this neuron's input" if unit.kind == "neuron" else "length added to this head's Q, K or V"
-        heads, neurons = (
-            [link for link in links if not is_overridden(link.unit, self.overridden)] for links in (heads, neurons)
-        )
         return [_group("Earlier heads", meaning, heads), _group("Earlier neurons", meaning, neurons)]
 
-    def _reads(self, unit: Unit, position: int) -> Iterator[tuple[str, int, Tensor]]:
-        """Each input of a unit: its name, the position that it reads, and its directions in the stream [d_model, n].
+    def _heads_feeding(self, layer: int, inputs: list[_Input]) -> Iterator[_Links]:
+        writes = {
+            at: self.after(layer, sites.Z, at)(self.through_output(layer, self.at(layer, sites.Z, at)))
+            for at in {each.position for each in inputs}
+        }
+        for via, at, directions in inputs:
+            sizes = _size(writes[at] @ directions.to(writes[at]).T)
+            for head in range(len(sizes)) if self.overridden else ():
+                if is_overridden(Unit(kind="head", layer=layer, index=head), self.overridden):
+                    sizes[head] = 0
+            yield _Links("head", layer, at, via, sizes)
 
-        A head's K and V are read at the source that contributes most.
-        """
+    def _neurons_feeding(self, layer: int, inputs: list[_Input]) -> Iterator[_Links]:
+        device = self.binding.layer_device(layer)
+        pulled = [self.after(layer, sites.MLP_POST, at).pull_back(found.to(device)) for _, at, found in inputs]
+        per_unit = linear_in_float32(torch.cat(pulled), self.weight(layer, "out")).split([len(x) for x in pulled])
+        for (via, at, _), found in zip(inputs, per_unit, strict=True):
+            yield _Links("neuron", layer, at, via, _size((found * self.at(layer, sites.MLP_POST, at)).T))
+
+    def _inputs_of(self, unit: Unit, position: int) -> Iterator[_Input]:
+        """A head's K and V are read at the source that contributes most."""
+        layer, index = unit.layer, unit.index
         if unit.kind == "neuron":
-            for via, weight in self.neuron_inputs(unit.layer):
-                yield via, position, self.mlp_norm(unit.layer, position).pull_back(weight[:, unit.index])[:, None]
+            norm = self.mlp_norm(layer, position)
+            for via, weight in self.neuron_inputs(layer).items():
+                yield _Input(via, position, norm.pull_back(weight[:, index].to(norm.gain))[None])
             return
-        source = (
-            unit.key
-            if unit.kind == "edge"
-            else int(quantities.sources(self.rec, unit.layer, unit.index, position)[1].argmax())
-        )
-        for via, weight in self.head_inputs(unit.layer):
-            at = position if via == "Q" else source
-            yield via, at, self.attn_norm(unit.layer, at).pull_back(weight[unit.index].T).T
+        edge = unit.kind == "edge"
+        source = unit.key if edge else int(quantities.sources(self.rec, layer, index, position)[1].argmax())
+        for via, weight in self.inputs(layer, "QKV").items():
+            at, own = position if via == "Q" else source, index * len(weight) // self.rec.shape.layers[layer].n_heads
+            norm = self.attn_norm(layer, at)
+            yield _Input(via, at, norm.pull_back(weight[own].T.to(norm.gain)))
 
     def _parts_of(self, layer: int, position: int) -> list[LinkGroup]:
-        groups, meaning = [], "length of its output"
+        found: list[tuple[str, str, Tensor]] = []
         if self.has(layer, sites.Z):
-            groups.append(
-                _group(
-                    "Its heads", meaning, _strongest("head", layer, position, "", self.rec.head_norms(layer)[position])
-                )
-            )
+            lengths = self.through_output(layer, self.at(layer, sites.Z, position)).norm(dim=-1)
+            found.append(("head", "length of its output", lengths))
         if self.has(layer, sites.ROUTER):
-            routed = _strongest("expert", layer, position, "", self.at(layer, sites.ROUTER, position))
-            groups.append(_group("Its experts", "routing weight", routed))
+            found.append(("expert", "routing weight", self.at(layer, sites.ROUTER, position)))
         if self.has(layer, sites.MLP_POST):
-            lengths = quantities.neurons(self.rec, layer, position)[2]
-            groups.append(_group("Its neurons", meaning, _strongest("neuron", layer, position, "", lengths)))
-        return groups
+            found.append(("neuron", "length of its output", quantities.contributions(self.rec, layer, position)))
+        return [
+            _group(f"Its {kind}s", meaning, [_Links(kind, layer, position, "", values)])
+            for kind, meaning, values in found
+        ]
 
 
 def _size(found: Tensor) -> Tensor:
@@ -222,12 +269,16 @@ def _size(found: Tensor) -> Tensor:
     return found[:, 0] if found.shape[1] == 1 else found.norm(dim=1)
 
 
-def _strongest(kind: str, layer: int, position: int, via: str, values: Tensor) -> list[Link]:
-    top = values.abs().topk(min(_SHOWN, len(values))).indices.tolist()
-    units = (Unit.model_validate({"kind": kind, "layer": layer, "index": index}) for index in top)
-    return [Link(unit=unit, position=position, via=via, value=float(values[unit.index])) for unit in units]
-
-
-def _group(title: str, meaning: str, links: list[Link]) -> LinkGroup:
-    ranked = sorted((link for link in links if link.value), key=lambda link: -abs(link.value))
-    return LinkGroup(title=title, meaning=meaning, links=ranked[:_SHOWN])
+def _group(title: str, meaning: str, found: list[_Links]) -> LinkGroup:
+    """The strongest links of all, chosen on the device."""
+    links = []
+    if found:
+        values = torch.cat([each.values.to(found[0].values.device) for each in found])
+        starts = [0, *accumulate(len(each.values) for each in found)]
+        top = values.abs().topk(min(_SHOWN, len(values))).indices
+        ranked = sorted(zip(top.tolist(), values[top].tolist(), strict=True), key=lambda pair: (-abs(pair[1]), pair[0]))
+        for place, value in ranked:
+            kind, layer, position, via, _ = found[which := bisect_right(starts, place) - 1]
+            unit = Unit.model_validate({"kind": kind, "layer": layer, "index": place - starts[which]})
+            links += [Link(unit=unit, position=position, via=via, value=value)] if value else []
+    return LinkGroup(title=title, meaning=meaning, links=links)

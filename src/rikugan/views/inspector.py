@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 from torch import Tensor
 
@@ -54,19 +56,19 @@ def _caveat(rec: Recording, unit: Unit) -> str | None:
     return None
 
 
+def _block_heat(rec: Recording, layer: int, positions: range) -> Tensor:
+    return quantities.layer_heat(rec, layer, positions)[0].clone()
+
+
 def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Moments]:
     layer = index_in(unit.layer, rec.shape.n_layers, "layer")
     if unit.kind == "layer":
-        heat = quantities.layer_heat(rec, layer)[0]
+        heat = rec.remembered(("heat", layer), range(rec.n_positions), partial(_block_heat, rec, layer))
         return "‖resid_post − resid_pre‖", heat, quantities.moments_past_first(heat)
     if unit.kind in ("neuron", "expert"):
         kind, quantity = (sites.MLP_POST, "activation") if unit.kind == "neuron" else (sites.ROUTER, "routing weight")
-        active = quantities.read(rec, layer, kind)
-        return (
-            quantity,
-            active[:, index_in(unit.index, active.shape[1], unit.kind)],
-            quantities.moments(rec, layer, kind),
-        )
+        index = index_in(unit.index, rec.shape.dims(rec.shape.site(Site(layer, kind).name))[1] or 0, unit.kind)
+        return quantity, quantities.series(rec, layer, kind, index), quantities.moments(rec, layer, kind)
     rec.shape.site(Site(layer, sites.PATTERN).name)
     head = index_in(unit.index, rec.shape.layers[layer].n_heads, "head")
     if unit.kind == "head":

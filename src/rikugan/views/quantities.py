@@ -2,17 +2,20 @@
 
 Level 1: norms of what each block adds. Level 2: a layer's patterns and neuron activations.
 Level 3: contributions, ‖activation × W_out[neuron]‖ for neurons and ‖weight × v W_O‖ for a head's sources.
+
+Only the layers and positions that are asked for are read, a piece at a time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from rikugan.core.memory import rows_at_once, slices
 from rikugan.model import attention, sites
 from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
@@ -20,7 +23,10 @@ from rikugan.recording.recording import Recording
 HEAT_PARTS = ["block", "attention", "mlp", "stream"]
 NEURON_PARTS = ["activation", "z_score", "contribution"]
 SOURCE_PARTS = ["weight", "contribution"]
-_QUERIES_AT_A_TIME = 128
+MOST_EXACT = 512
+"""The moments of a longer recording are estimated from `_STRATA` + 1 stretches of `_STRETCH` positions."""
+_STRATA = 8
+_STRETCH = 16
 
 
 class Moments(NamedTuple):
@@ -31,8 +37,25 @@ class Moments(NamedTuple):
         return (values - self.mean) / (self.std or 1.0)
 
 
-def read(rec: Recording, layer: int, kind: str, positions: Sequence[int] | None = None) -> Tensor:
-    return rec.read(Site(layer, kind).name, positions)
+def read(rec: Recording, layer: int, kind: str, positions: Sequence[int], head: int | None = None) -> Tensor:
+    site = Site(layer, kind)
+    pieces = [rec.read(site.name, slice(run.start, run.stop), heads=head) for run in _runs(positions)]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, site.position_axis)
+
+
+def _runs(positions: Sequence[int]) -> Iterator[range]:
+    """The same positions as consecutive runs, so that the gaps between them are not read."""
+    if isinstance(positions, range):
+        yield positions
+        return
+    for _, group in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
+        run = [position for _, position in group]
+        yield range(run[0], run[-1] + 1)
+
+
+def in_pieces(positions: Sequence[int], width: int, reduce: Callable[[Sequence[int]], Tensor]) -> Tensor:
+    """[pos, ...], from a function that reads `width` values at each of the positions that it is given."""
+    return torch.cat([reduce(some) for some in slices(positions, rows_at_once(width))])
 
 
 def heat(rec: Recording, positions: Sequence[int]) -> Tensor:
@@ -40,26 +63,76 @@ def heat(rec: Recording, positions: Sequence[int]) -> Tensor:
     return torch.stack([layer_heat(rec, layer, positions) for layer in range(rec.shape.n_layers)])
 
 
-def layer_heat(rec: Recording, layer: int, positions: Sequence[int] | None = None) -> Tensor:
+def layer_heat(rec: Recording, layer: int, positions: Sequence[int]) -> Tensor:
     """[part, pos]"""
-    kinds = (sites.RESID_PRE, sites.ATTN_OUT, sites.MLP_OUT, sites.RESID_POST)
-    pre, attn, mlp, post = (read(rec, layer, kind, positions) for kind in kinds)
-    return torch.stack([part.norm(dim=-1) for part in (post - pre, attn, mlp, post)])
+    return torch.cat([rec.reader.heat(layer, run.start, run.stop) for run in _runs(positions)], 1)
+
+
+def distance(rec: Recording, other: Recording, layer: int, ours: Sequence[int], theirs: Sequence[int]) -> Tensor:
+    """[pos]: how far the stream after a layer is from another recording's, at positions that match."""
+
+    def lengths(pairs: Sequence[int]) -> Tensor:
+        some = slice(pairs[0], pairs[-1] + 1)
+        gap = read(rec, layer, sites.RESID_POST, ours[some]) - read(other, layer, sites.RESID_POST, theirs[some])
+        return gap.norm(dim=-1)
+
+    return in_pieces(range(len(ours)), 2 * rec.shape.d_model, lengths)
 
 
 def pattern(rec: Recording, layer: int, queries: Sequence[int], head: int | None) -> Tensor:
     """[head, query, key] over every key. With a head, no other is computed."""
-    weights = rec.read(Site(layer, sites.PATTERN).name, queries, heads=head)
-    key_range = rec.reader.read(Site(layer, sites.KEY_RANGE), 0, rec.n_positions)[list(queries)]
-    return weights.masked_fill(~attention.visible_keys(key_range, rec.n_positions), -torch.inf)
+    weights = read(rec, layer, sites.PATTERN, queries, head)
+    return weights.masked_fill_(~attention.visible_keys(_key_range(rec, layer, queries), rec.n_positions), -torch.inf)
+
+
+def _key_range(rec: Recording, layer: int, queries: Sequence[int]) -> Tensor:
+    return torch.cat([rec.reader.read(Site(layer, sites.KEY_RANGE), run.start, run.stop) for run in _runs(queries)])
+
+
+def window_edges(rec: Recording, layer: int, queries: range) -> list[int]:
+    """Where each of level 2's columns begins, and the last ends: token 0, those before the queries, each of the
+    queries, and any later tokens that they see.
+    """
+    looks_ahead = int(_key_range(rec, layer, queries)[:, 1].max()) > queries.stop
+    edges = {0, 1, *range(queries.start, queries.stop + 1), rec.n_positions if looks_ahead else 0}
+    return sorted(edges)
+
+
+def summed_keys(weights: Tensor, edges: Sequence[int]) -> Tensor:
+    """[..., key] -> [..., column]. A column has no value only if none of its keys has."""
+
+    def total(keys: Tensor) -> Tensor:
+        masked = keys.isneginf()
+        return keys.masked_fill(masked, 0).sum(-1).masked_fill(masked.all(-1), -torch.inf)
+
+    return torch.stack([weights[..., a] if b == a + 1 else total(weights[..., a:b]) for a, b in pairwise(edges)], -1)
+
+
+def series(rec: Recording, layer: int, kind: str, index: int) -> Tensor:
+    """[pos]: one neuron or expert at every position."""
+    site = rec.shape.site(Site(layer, kind).name)
+    width = rec.shape.dims(site)[1] or 0
+
+    def column(some: Sequence[int]) -> Tensor:
+        return attention.widened(rec.reader.read(site, some[0], some[-1] + 1)[:, index].clone())
+
+    return rec.remembered(("series", site, index), range(rec.n_positions), lambda new: in_pieces(new, width, column))
 
 
 def neurons(rec: Recording, layer: int, position: int) -> Tensor:
     """[part, neuron]. An expert's routing weight stands for both its activation and its contribution."""
     kind = rec.shape.layers[layer].mlp_units
     active = read(rec, layer, kind, [position])[0]
-    norms = 1 if kind == sites.ROUTER else rec.neuron_norms(layer)
-    return torch.stack([active, moments(rec, layer, kind).z(active), active.abs() * norms])
+    return torch.stack([active, moments(rec, layer, kind).z(active), _contributions(rec, layer, active)])
+
+
+def contributions(rec: Recording, layer: int, position: int) -> Tensor:
+    """[neuron]"""
+    return _contributions(rec, layer, read(rec, layer, rec.shape.layers[layer].mlp_units, [position])[0])
+
+
+def _contributions(rec: Recording, layer: int, active: Tensor) -> Tensor:
+    return active.abs() * (1 if rec.shape.layers[layer].n_experts else rec.neuron_norms(layer))
 
 
 def sources(rec: Recording, layer: int, head: int, position: int) -> Tensor:
@@ -70,23 +143,54 @@ def sources(rec: Recording, layer: int, head: int, position: int) -> Tensor:
     )
 
 
-_moments: WeakKeyDictionary[Recording, dict[Site, Moments]] = WeakKeyDictionary()
-
-
 def moments(rec: Recording, layer: int, kind: str) -> Moments:
-    """Over all of a layer's values in the whole recording, so that z-scores hold still during playback."""
-    known, site = _moments.setdefault(rec, {}), Site(layer, kind)
-    if site not in known:
-        sums = torch.zeros(3, dtype=torch.float64)
-        for start in range(0, rec.n_positions, _QUERIES_AT_A_TIME):
-            rows = range(start, min(start + _QUERIES_AT_A_TIME, rec.n_positions))
-            values = pattern(rec, layer, rows, None) if kind == sites.PATTERN else read(rec, layer, kind, rows)
-            finite = values.nan_to_num(0, 0, 0).double()
-            sums += torch.stack([values.isfinite().sum(), finite.sum(), finite.square().sum()])
-        count, total, squares = sums.tolist()
-        mean = total / max(count, 1)
-        known[site] = Moments(mean, max(squares / max(count, 1) - mean**2, 0) ** 0.5)
-    return known[site]
+    """Of a layer's values over the recording, whatever is on show, so that z-scores hold still during playback."""
+    site, length = rec.shape.site(Site(layer, kind).name), rec.n_positions
+    if kind == sites.PATTERN:
+        n_heads, key_range = rec.shape.layers[layer].n_heads, _key_range(rec, layer, range(length))
+        width, count = n_heads * length, n_heads * int((key_range[:, 1] - key_range[:, 0]).sum())
+    else:
+        width = rec.shape.dims(site)[1] or 0
+        count = width * length
+
+    def sums(some: Sequence[int]) -> Tensor:
+        """[pos, 3]: how many values are not finite, and the sum and the sum of squares of the others."""
+        if kind == sites.PATTERN:
+            key_range = _key_range(rec, layer, some)
+            seen = attention.visible_keys(key_range, int(key_range[:, 1].max()))
+            values = read(rec, layer, kind, some)[..., : seen.shape[1]].masked_fill(~seen, 0).transpose(0, 1).flatten(1)
+        else:
+            values = read(rec, layer, kind, some)
+        finite = values.nan_to_num(0, 0, 0)
+        squares = torch.linalg.vector_norm(finite, dim=1, dtype=torch.float64).square()
+        return torch.stack([(finite != values).sum(1), finite.sum(1), squares], 1)
+
+    totals = torch.zeros(3, dtype=torch.float64)
+    for stretch, weight in _sample(length):
+        found = rec.remembered(("sums", site, stretch.start), stretch, lambda new: in_pieces(new, width, sums))
+        totals += weight * found.sum(0)
+    broken, total, squares = totals.tolist()
+    mean = total / (finite := max(count - broken, 1))
+    return Moments(mean, max(squares / finite - mean**2, 0) ** 0.5)
+
+
+def _sample(length: int) -> Iterator[tuple[range, float]]:
+    """Stretches of positions, each with how many positions one of its own stands for.
+
+    The first tokens are unlike the rest, so they stand only for themselves, and the strata after them begin small.
+    The stretches move only when a generation has grown by a sixteenth or more.
+    """
+    if length <= MOST_EXACT:
+        yield range(length), 1.0
+        return
+    yield range(_STRETCH), 1.0
+    dropped = length.bit_length() - 4
+    rest = (length >> dropped << dropped) - _STRETCH
+    edges = [_STRETCH + rest * stratum**2 // _STRATA**2 for stratum in range(_STRATA + 1)]
+    for first, last in pairwise(edges):
+        size = min(_STRETCH, last - first)
+        start = (first + last - size) // 2
+        yield range(start, start + size), ((length if last == edges[-1] else last) - first) / size
 
 
 def moments_past_first(values: Tensor) -> Moments:

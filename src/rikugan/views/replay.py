@@ -1,19 +1,23 @@
 """A recording's views packed to be explored with no server, within a size budget.
 
-Over budget, it gives up the least useful thing first: float32, then the streams behind `cut coronal`, then the detail
-of ever more of the tokens farthest from where the output is read: the earliest, or for a classifier the last. Level 1
-is always whole. The replay lists what it gave up.
+The detail is sized from the model's shape before any is computed. Over budget, it gives up the least useful thing
+first: float32; the streams behind `cut coronal`; all but a few tokens, keeping those nearest to where the output is
+read; all but a few layers, evenly spread; and then the last of those tokens. Level 1 is always whole. The replay lists
+what it gave up.
 """
 
 from __future__ import annotations
 
 import base64
 import zlib
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from pydantic import BaseModel
+from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, DetachedError, SiteError, UnsupportedModelError
 from rikugan.core.files import size_text
@@ -28,8 +32,16 @@ from rikugan.views.schema import Replay, ReplayArray, ReplayConnections, Unit, V
 
 FORMAT_VERSION = 1
 _ID = "replay"
-_MOST_CONNECTED_LAYERS = 12
 _UNAVAILABLE = (SiteError, DetachedError, UnsupportedModelError)
+_FEW_TOKENS = 8
+_FEW_LAYERS = 3
+_MOST_CONNECTED_LAYERS = 12
+_WEIGHTS_FOR_CONNECTIONS = 6e9
+"""Each connection takes a pass over the weights, so a larger model gets them in fewer layers."""
+_NOTES_BYTES = 1500
+_PREDICTIONS_BYTES = 450
+_HEADER_BYTES = 700
+_CONNECTIONS_BYTES = 9000
 
 
 @dataclass(frozen=True)
@@ -41,41 +53,57 @@ class _Plan:
 
 
 def build(rec: Recording, budget_bytes: int, chat: ChatReplay | None = None) -> Replay:
-    length = rec.n_positions
-    heat = render(_ID, rec, ViewQuery(view="heat"))
-    heat.header.info = heat.header.predictions = None
-    replay = Replay(
-        format_version=FORMAT_VERSION,
-        info=recording_info(_ID, rec),
-        predictions=candidates(rec, range(length), 5),
-        arrays={"heat": _pack(heat, half=False)},
-        connections=[],
-        omitted=[],
-        chat=chat,
-    )
-    if (least := _size(replay)) + 1000 > budget_bytes:
+    replay = _level_1(rec, budget_bytes, chat)
+    if (room := budget_bytes - _NOTES_BYTES - (least := _size(replay))) < 0:
         raise ArgumentError(
             f"Level 1 of this recording{' and its chat' if chat else ''} alone needs {size_text(least)} beside the "
             f"page itself, and the budget leaves {size_text(max(0, budget_bytes))}. "
             "Raise max_mb, or export a shorter recording."
         )
-    linked = _connections(rec)
-    for plan in _plans(rec, budget_bytes - least):
-        attempt = replay.model_copy(
-            update={
-                "arrays": replay.arrays | dict(_details(rec, plan)),
-                "connections": linked,
-                "omitted": _notes(rec, plan, bool(linked)),
-            }
-        )
-        if _size(attempt) <= budget_bytes:
-            return attempt
-    replay.omitted = ["To fit its size budget, this replay holds level 1 only."]
+    order = _spread(rec.shape.n_layers)
+    n_connected = min(_MOST_CONNECTED_LAYERS, max(1, int(_WEIGHTS_FOR_CONNECTIONS / rec.shape.n_parameters)))
+    connected = order[:n_connected] if rec.attached else []
+    plan, kept = _plan_for(rec, order, connected, room), []
+    for layer in order:  # what compression saves on one layer goes to the next
+        if _layer_bytes(rec, plan, layer, connected) > room:
+            break
+        arrays = dict(_details(rec, plan, layer))
+        linked = list(_connections(rec, layer)) if layer in connected else []
+        room -= sum(len(name) + 4 + _size(array) for name, array in arrays.items()) + sum(1 + _size(x) for x in linked)
+        if room < 0:  # values past float16's range, which stay in float32
+            break
+        replay.arrays |= arrays
+        replay.connections += linked
+        kept.append(layer)
+    replay.omitted += _notes(rec, plan, kept, replay.connections)
     return replay
 
 
-def _size(replay: Replay) -> int:
-    return len(script_safe(replay.model_dump_json()).encode())
+def _level_1(rec: Recording, budget_bytes: int, chat: ChatReplay | None) -> Replay:
+    """Where it would crowd out the detail, it is rounded, and has the predictions of only its last positions."""
+    length = rec.n_positions
+    heat = render(_ID, rec, ViewQuery(view="heat"))
+    heat.header.info = heat.header.predictions = None
+    crowds = heat.data.nbytes * 4 / 3 + length * _PREDICTIONS_BYTES > budget_bytes / 2
+    predicted = _nearest(rec, max(1, budget_bytes // 10 // _PREDICTIONS_BYTES) if crowds else length)
+    packed = _pack(heat, half=crowds and heat.data.nbytes > budget_bytes / 10)
+    notes = {
+        "To fit the size budget, level 1 is rounded to float16 (3 significant digits).": packed.stored_as == "float16",
+        f"Predictions are kept for tokens {predicted[0]} to {predicted[-1]} alone.": len(predicted) < length,
+    }
+    return Replay(
+        format_version=FORMAT_VERSION,
+        info=recording_info(_ID, rec),
+        predictions=candidates(rec, predicted, 5),
+        arrays={"heat": packed},
+        connections=[],
+        omitted=[note for note, applies in notes.items() if applies],
+        chat=chat,
+    )
+
+
+def _size(part: BaseModel) -> int:
+    return len(script_safe(part.model_dump_json()).encode())
 
 
 def script_safe(json_text: str) -> str:
@@ -83,41 +111,66 @@ def script_safe(json_text: str) -> str:
     return json_text.replace("<", "\\u003c")
 
 
-def _plans(rec: Recording, room: int) -> Iterator[_Plan]:
-    """From the richest down, leaving out those that are plainly too large to be worth computing."""
-    length, shape = rec.n_positions, rec.shape
-    kept, classifies = length, shape.task == "classify"
-    plans = [_Plan(half, streams, range(length)) for half, streams in ((False, True), (True, True), (True, False))]
-    while kept := kept * 4 // 5:
-        plans.append(_Plan(half=True, streams=False, detailed=range(kept) if classifies else range(length)[-kept:]))
-    for plan in plans:
-        visible_keys = length if classifies else (plan.detailed.start + length) / 2
-        per_position = sum(
-            layer.d_mlp + layer.n_experts + layer.n_heads * visible_keys + shape.d_model * plan.streams
-            for layer in shape.layers
-        )
-        if per_position * len(plan.detailed) * (2 if plan.half else 4) <= room:  # base64 outweighs compression
-            yield plan
+def _nearest(rec: Recording, count: int) -> range:
+    """So many positions, nearest to where the output is read: the last, or for a classifier the first."""
+    positions = range(rec.n_positions)
+    return positions[:count] if rec.shape.task == "classify" else positions[-count:]
 
 
-def _details(rec: Recording, plan: _Plan) -> Iterator[tuple[str, ReplayArray]]:
-    for layer in range(rec.shape.n_layers):
-        for view in ("attention", "mlp", "heads", *["stream"] * plan.streams):
-            span = {} if view == "heads" else {"start": plan.detailed.start, "stop": plan.detailed.stop}
-            query = ViewQuery.model_validate({"view": view, "layer": layer, "normalization": "none", **span})
-            with suppress(*_UNAVAILABLE):
-                batch = render(_ID, rec, query)
-                yield f"{view}/{layer}", _pack(batch, half=plan.half)
-                if view == "attention" or (
-                    view == "mlp" and not rec.shape.layers[layer].n_experts
-                ):  # what level 3 multiplies them by
-                    name, norms = (
-                        ("value", rec.value_norms(layer))
-                        if view == "attention"
-                        else ("neuron", rec.neuron_norms(layer))
-                    )
-                    header = batch.header.model_copy(update={"shape": list(norms.shape), "start": 0, "axes": []})
-                    yield f"{name}_norms/{layer}", _pack(Batch(header, norms), half=False)
+def _spread(n_layers: int) -> list[int]:
+    """Every layer, the last one first, in an order of which each beginning is spread evenly over the depth."""
+    order = [n_layers - 1]
+    while len(order) < n_layers:
+        order.append(max(range(n_layers), key=lambda layer: min(abs(layer - other) for other in order)))
+    return order
+
+
+def _plan_for(rec: Recording, order: Sequence[int], connected: Sequence[int], room: int) -> _Plan:
+    """The richest that fits: in every layer if that leaves a few tokens, and otherwise in a few layers."""
+
+    def fits(plan: _Plan, layers: Sequence[int]) -> bool:
+        return sum(_layer_bytes(rec, plan, layer, connected) for layer in layers) <= room
+
+    def only(count: int) -> _Plan:
+        return _Plan(half=True, streams=False, detailed=_nearest(rec, count))
+
+    def most_tokens(layers: Sequence[int]) -> int:
+        return bisect_left(range(1, rec.n_positions + 1), True, key=lambda count: not fits(only(count), layers))
+
+    for half in (False, True):
+        if fits(whole := _Plan(half, streams=True, detailed=range(rec.n_positions)), order):
+            return whole
+    return only(max(most_tokens(order), min(_FEW_TOKENS, most_tokens(order[:_FEW_LAYERS])), 1))
+
+
+def _layer_bytes(rec: Recording, plan: _Plan, layer: int, connected: Sequence[int]) -> int:
+    """At most what one layer's detail takes. Masked cells compress to almost nothing, and others may not at all."""
+    shape = rec.shape.layers[layer]
+    length, rows = rec.n_positions, plan.detailed
+    n_heads = shape.n_heads * (sites.PATTERN in shape.paths)
+    visible = length if rec.shape.task == "classify" else (rows.start + rows.stop + 1) / 2 + length / 100
+    per_position = (shape.n_experts or shape.d_mlp) + n_heads * visible + rec.shape.d_model * plan.streams
+    cells = len(rows) * per_position + shape.d_mlp + 2 * n_heads * length
+    in_base64 = int(cells * (2 if plan.half else 4) * 4 / 3)
+    return in_base64 + (5 + plan.streams) * _HEADER_BYTES + (layer in connected) * _CONNECTIONS_BYTES
+
+
+def _details(rec: Recording, plan: _Plan, layer: int) -> Iterator[tuple[str, ReplayArray]]:
+    for view in ("attention", "mlp", "heads", *["stream"] * plan.streams):
+        span = {} if view == "heads" else {"start": plan.detailed.start, "stop": plan.detailed.stop}
+        query = ViewQuery.model_validate({"view": view, "layer": layer, "normalization": "none", **span})
+        with suppress(*_UNAVAILABLE):
+            batch = render(_ID, rec, query)
+            yield f"{view}/{layer}", _pack(batch, half=plan.half)
+            if view == "attention":
+                yield f"value_norms/{layer}", _pack(_beside(batch, rec.value_norms(layer)), half=plan.half)
+            elif view == "mlp" and not rec.shape.layers[layer].n_experts:
+                yield f"neuron_norms/{layer}", _pack(_beside(batch, rec.neuron_norms(layer)), half=plan.half)
+
+
+def _beside(batch: Batch, norms: Tensor) -> Batch:
+    """What level 3 multiplies a batch by."""
+    return Batch(batch.header.model_copy(update={"shape": list(norms.shape), "start": 0, "axes": []}), norms)
 
 
 def _pack(batch: Batch, *, half: bool) -> ReplayArray:
@@ -129,36 +182,36 @@ def _pack(batch: Batch, *, half: bool) -> ReplayArray:
     )
 
 
-def _connections(rec: Recording) -> list[ReplayConnections]:
-    """Each takes a pass over the weights, so only the strongest head and neuron of some layers get them."""
-    position, found = 0 if rec.shape.task == "classify" else rec.n_positions - 1, []
-    step = -(-rec.shape.n_layers // _MOST_CONNECTED_LAYERS)
-    for layer in range(rec.shape.n_layers - 1, -1, -step) if rec.attached else ():
-        paths = rec.shape.layers[layer].paths
-        with suppress(*_UNAVAILABLE):
-            units = (
-                [Unit(kind="head", layer=layer, index=int(rec.head_norms(layer)[position].argmax()))]
-                if sites.PATTERN in paths
-                else []
-            )
-            if sites.MLP_POST in paths:
-                units.append(
-                    Unit(kind="neuron", layer=layer, index=int(quantities.neurons(rec, layer, position)[2].argmax()))
-                )
-            found += [
-                ReplayConnections(unit=unit, position=position, connections=connections(rec, unit, position))
-                for unit in units
-            ]
-    return found
+def _connections(rec: Recording, layer: int) -> Iterator[ReplayConnections]:
+    """Of the layer's strongest head and neuron, where the output is read."""
+    (position,), paths = _nearest(rec, 1), rec.shape.layers[layer].paths
+    with suppress(*_UNAVAILABLE):
+        units = []
+        if sites.PATTERN in paths:
+            units.append(Unit(kind="head", layer=layer, index=int(rec.head_norms(layer)[position].argmax())))
+        if sites.MLP_POST in paths:
+            strongest = int(quantities.contributions(rec, layer, position).argmax())
+            units.append(Unit(kind="neuron", layer=layer, index=strongest))
+        for unit in units:
+            yield ReplayConnections(unit=unit, position=position, connections=connections(rec, unit, position))
 
 
-def _notes(rec: Recording, plan: _Plan, linked: bool) -> list[str]:
+def _notes(rec: Recording, plan: _Plan, layers: Sequence[int], linked: Sequence[ReplayConnections]) -> list[str]:
+    if not layers:
+        return ["To fit its size budget, this replay holds level 1 only."]
     kept, output = plan.detailed, "class token" if rec.shape.task == "classify" else "last token"
+    n_layers, connected = rec.shape.n_layers, {each.unit.layer for each in linked}
+    where = "each layer" if len(connected) == n_layers else _listed(connected)
     notes = {
         "To fit the size budget, levels 2 and 3 are rounded to float16 (3 significant digits).": plan.half,
         "The streams behind `cut coronal` were left out.": not plan.streams,
         f"Levels 2 and 3 hold tokens {kept[0]} to {kept[-1]} only.": len(kept) < rec.n_positions,
-        f"Connections are kept only for the strongest head and neuron of up to 12 layers, at the {output}.": linked,
+        f"Levels 2 and 3 hold {len(layers)} of the {n_layers} layers: {_listed(layers)}.": len(layers) < n_layers,
+        f"Connections are kept only for the strongest head and neuron of {where}, at the {output}.": linked,
         "Connections were left out, since they need the model's weights.": not linked,
     }
     return [note for note, applies in notes.items() if applies]
+
+
+def _listed(layers: Collection[int]) -> str:
+    return f"layer{'s' if len(layers) > 1 else ''} {', '.join(map(str, sorted(layers)))}"

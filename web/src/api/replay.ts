@@ -1,6 +1,7 @@
 /** A replay as a data source: it answers the server's views by slicing the arrays that Python computed. */
 
 import { histogram, moments } from "../charts/statistics";
+import { plural } from "../charts/text";
 import type { BatchHeader, Inspection, Unit } from "./messages.generated";
 import type { OpenedReplay } from "./replayFile";
 import { type Batch, type DataSource, Refusal, type ViewRequest } from "./source";
@@ -47,7 +48,7 @@ export class ReplaySource implements DataSource {
       connections: stored?.connections ?? null,
       note: stored
         ? null
-        : "Connections need the model's weights, and this replay holds them only for each layer's strongest head and neuron, at the token where the output is read.",
+        : "Connections need the model's weights, and this replay holds them only for some layers' strongest head and neuron, at the token where the output is read.",
     };
   }
 
@@ -55,8 +56,13 @@ export class ReplaySource implements DataSource {
 
   private array(name: string): Batch {
     const found = this.replay.arrays.get(name);
-    if (!found) throw leftOut();
-    return found;
+    if (found) return found;
+    const prefix = `${name.split("/")[0]}/`;
+    const layers = [...this.replay.arrays.keys()]
+      .filter((key) => key.startsWith(prefix))
+      .map((key) => Number(key.slice(prefix.length)))
+      .sort((a, b) => a - b);
+    throw leftOut(layers.length ? ` The replay has it in ${plural(layers.length, "layer")}: ${layers.join(", ")}.` : "");
   }
 
   /** Rows [start, stop) of an array [pos, …]. Those that the replay left out have no value. */
@@ -129,9 +135,9 @@ export class ReplaySource implements DataSource {
   }
 }
 
-const leftOut = () =>
+const leftOut = (where = "") =>
   new Refusal(
-    "This replay doesn't hold that detail: it was left out to keep the file small. The whole recording has it.",
+    `This replay doesn't hold that detail: it was left out to keep the file small. The whole recording has it.${where}`,
   );
 
 function column({ header, data }: Batch, index: number): number[] {

@@ -77,13 +77,15 @@ class DeepTaylor(Relevance):
                 work.report(len(reached) / (binding.shape.n_layers + 1), f"layer {layer}")
         return Finding(self._propagated(found, reached), {"conserved": float(relevance.sum())})
 
+    def _matrix(self, layer: int, name: str) -> Tensor:
+        found = weights.named(self.binding, layer, name)
+        assert found is not None
+        return found[0].to("cpu", torch.float32)
+
     def _through_mlp(self, seen: Observed, layer: int, relevance: Tensor) -> Tensor:
         kinds = (sites.RESID_MID, sites.MLP_IN, sites.MLP_POST, sites.MLP_OUT)
         stream, normed, hidden, output = (seen.read(layer, kind).float() for kind in kinds)
-        matrices = weights.mlp_weights(self.binding, layer)
-        up, down = matrices["W_in"], matrices["W_out"]
-        assert up is not None
-        assert down is not None
+        up, down = (self._matrix(layer, name) for name in ("in", "out"))
         skipped, branch = through_sum(relevance, stream, output)
         return skipped + through_linear(through_linear(branch, hidden, down), normed, up)
 
@@ -99,7 +101,7 @@ class DeepTaylor(Relevance):
         at_pattern, at_v = through_product(at_z, seen.read(layer, sites.PATTERN).float(), v)
         at_q, at_k = through_product(at_pattern, q, k.mT)
         at_projections = torch.cat([part.transpose(0, 1).flatten(1) for part in (at_q, at_k.mT, at_v)], 1)
-        matrix = torch.cat([weight for weight, _ in weights.qkv(binding, layer)], 1)
+        matrix = torch.cat([self._matrix(layer, name).transpose(0, 1).flatten(1) for name in "QKV"], 1)
         normed = binding.call(block.attn_norm, stream.to(binding.dtype)).float()
         return skipped + through_linear(at_projections, normed, matrix), at_pattern
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.errors import ArgumentError, at_least
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import halving, require_memory, rows_at_once, slices
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
-from rikugan.core.progress import Progress, Reporting, reporting
+from rikugan.core.progress import Progress, Reporting, reporting, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runner import Runner
@@ -27,7 +28,6 @@ from rikugan.recording.recording import Recording
 
 Tracked = Answer | Iterable[Answer] | None
 DEPTHS = (0.16, 0.26, 0.36, 0.46, 0.56, 0.66, 0.76, 0.86, 0.93)
-_CELLS_AT_ONCE = 8_000_000
 
 
 def depth_of(layer: int, n_layers: int) -> float:
@@ -117,31 +117,44 @@ class Lens(ABC):
         track = list(track) if isinstance(track, Iterator) else track
         kept = [stream_site(layer).name for layer in self.layers]
 
-        def read(one: Any) -> ProbeResult:
+        def recorded(one: Any) -> Recording:
             if not isinstance(one, Recording):
-                return self._read(self.prober.run(one, edits, bos=bos, sites=kept, cancel=cancel), track)
+                return self.prober.run(one, edits, bos=bos, sites=kept, cancel=cancel)
             if edits is not None or bos is not None:
                 raise ArgumentError("A recording is read as it is. For other edits, read p.rerun(rec, edits).")
-            return self._read(self.prober.attach(one), track)
+            return self.prober.attach(one)
 
-        results = []
+        inputs, results = x if many else [x], list[ProbeResult]()
         with reporting(progress, "Reading") as report:
-            for one in x if many else [x]:
-                results.append(read(one))
-                report(Progress(len(results), len(x) if many else 1))
+
+            def reached(share: float) -> None:
+                report(Progress(len(results) + share, len(inputs)))
+
+            for one in inputs:
+                stop_if_cancelled(cancel)
+                results.append(self._read(recorded(one), track, reached, cancel))
         return described_readout(_stacked(results) if many else results[0])
 
-    def score_pieces(self, rec: Recording, layers: Sequence[int], positions: Sequence[int]) -> Iterator[Tensor]:
-        """`scores` of a recording, some positions at a time, so that memory stays bounded."""
-        step = max(1, _CELLS_AT_ONCE // (len(layers) * rec.shape.vocab_size))
-        for first in range(0, len(positions), step):
-            yield self.scores(streams(rec, layers, positions[first : first + step]), layers)
+    def score_pieces(
+        self, rec: Recording, layers: Sequence[int], positions: Sequence[int], cancel: Cancel = None
+    ) -> Iterator[Tensor]:
+        """`scores` of a recording on the model's device, as many positions at a time as fit there."""
+        device = self.prober.binding.layer_device(rec.shape.n_layers - 1)
+        step = rows_at_once(len(layers) * rec.shape.vocab_size, device)
+        return halving(partial(self._scores_at, rec, layers, cancel), slices(positions, step))
 
-    def _read(self, rec: Recording, track: Tracked) -> ProbeResult:
+    def _scores_at(self, rec: Recording, layers: Sequence[int], cancel: Cancel, positions: Sequence[int]) -> Tensor:
+        stop_if_cancelled(cancel)
+        return self.scores(streams(rec, layers, positions), layers)
+
+    def _read(self, rec: Recording, track: Tracked, reached: Callable[[float], None], cancel: Cancel) -> ProbeResult:
         binding, layers, recipe = self.prober.binding, self.layers, rec.recipe
         positions, tracked = rec.positions(self.tokens), self._tracked(rec, track)
         require_memory(24 * len(layers) * len(positions) * self.top_k, "This readout", "Lower top_k, or read less.")
-        found = [summarize(scores, self.top_k, tracked) for scores in self.score_pieces(rec, layers, positions)]
+        found, done = [], 0
+        for scores in self.score_pieces(rec, layers, positions, cancel):
+            found.append(summarize(scores, self.top_k, tracked))
+            reached((done := done + scores.shape[1]) / len(positions))
         top_ids, top_scores, rank, score = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
         grid, label = ("layer", "pos"), binding.vocabulary.label
         named = {

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rikugan.core.errors import UnsupportedModelError
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import rows_at_once, slices
 from rikugan.methods.lenses.base import Lens
 
 
@@ -21,16 +21,17 @@ class EmbedLens(Lens):
     quantity = "cosines"
 
     def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
-        if (table := self._from_weights) is None:
-            table = self._from_weights = self._table()
-        return normalize(stream.float(), dim=-1) @ table.T
-
-    def _table(self) -> Tensor:
-        binding, shape = self.prober.binding, self.prober.shape
-        if binding.classifies or binding.parts.embed is None:
+        binding, shape, embed = self.prober.binding, self.prober.shape, self.prober.binding.parts.embed
+        if binding.classifies or embed is None:
             raise UnsupportedModelError(f"{shape.name} has no embeddings of words. Use the logit lens.")
-        require_memory(8 * shape.vocab_size * shape.d_model, "A copy of the embeddings", "Use the logit lens.")
-        table = binding.call(binding.parts.embed, torch.arange(shape.vocab_size))
-        if table.shape[1] != shape.d_model:
-            raise UnsupportedModelError(f"{shape.name}'s embeddings are narrower than its stream. Use the logit lens.")
-        return normalize(table.float(), dim=-1)
+        units, cosines = normalize(stream.to(binding.device).float(), dim=-1), []
+        for ids in slices(
+            torch.arange(shape.vocab_size, device=units.device), rows_at_once(shape.d_model, units.device)
+        ):
+            table = binding.call(embed, ids)
+            if table.shape[1] != shape.d_model:
+                raise UnsupportedModelError(
+                    f"{shape.name}'s embeddings are narrower than its stream. Use the logit lens."
+                )
+            cosines.append(units @ normalize(table.float(), dim=-1).T)
+        return torch.cat(cosines, -1)

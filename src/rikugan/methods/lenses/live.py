@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
 
+from rikugan.engine.runs import Cancel
 from rikugan.methods.lenses.base import summarize
 from rikugan.model.inputs.prompts import TURN
 from rikugan.model.inputs.replies import ReplyPart, split_reply
@@ -75,7 +76,8 @@ def is_due(rec: Recording, waiting: int, since: float) -> bool:
     return rec.stop_reason is not None or waiting >= _MOST_WAITING or time.monotonic() - since > _LONGEST_WAIT
 
 
-def steps(lens: LogitLens, states: Iterator[Recording]) -> Iterator[LensStep]:
+def steps(lens: LogitLens, states: Iterator[Recording], cancel: Cancel = None) -> Iterator[LensStep]:
+    """Once cancelled, it reads no more of the prompt, but still gives the few tokens that were written and wait."""
     layers, label = lens.live_layers, lens.prober.binding.vocabulary.label
     position, since = None, 0.0
     for rec in states:
@@ -90,4 +92,6 @@ def steps(lens: LogitLens, states: Iterator[Recording]) -> Iterator[LensStep]:
                 said = tokens[position + 1] if phase == "generating" else None
                 yield LensStep(position, tokens[position], phase, said, layers, own_ids, own_probs, words, rec)
                 position += 1
+            if cancel is not None and cancel.is_set() and phase_at(rec, position) == "reading":
+                return
         since = time.monotonic()

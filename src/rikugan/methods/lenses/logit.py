@@ -24,6 +24,7 @@ from rikugan.methods.lenses.thoughts import Thought
 from rikugan.methods.steering import GenerationOptions, Plan, SteeringResult, steered
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Input
+from rikugan.model.precision import float32_rows
 from rikugan.model.weights import is_plain, parameter
 from rikugan.recording.recording import Recording
 
@@ -143,7 +144,7 @@ class LogitLens(Lens):
             after=after,
             cancel=cancel,
         )
-        return live.steps(self, recordings)
+        return live.steps(self, recordings, cancel)
 
     # Changing a thought
 
@@ -179,7 +180,7 @@ class LogitLens(Lens):
         if not is_plain(head):
             raise UnsupportedModelError(f"{head.path} is quantised or adapted, so words' directions can't be read.")
         weight = parameter(head.module, "weight")
-        return sum((rows.float().sum(0).cpu() for rows in weight.split(4096)), torch.zeros(())) / len(weight)
+        return torch.stack([rows.sum(0) for _, rows in float32_rows(weight, weight.device)]).sum(0).cpu() / len(weight)
 
     def steer(
         self,

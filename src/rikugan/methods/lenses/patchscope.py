@@ -14,11 +14,15 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.memory import halving, slices
 from rikugan.core.positions import PositionsLike, selector
+from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
+from rikugan.engine.planning import rows_per_pass
 from rikugan.engine.runner import Runner
+from rikugan.engine.runs import Cancel
 from rikugan.methods.layers import Layers, chosen_positions, stream_site
 from rikugan.methods.lenses.base import Lens, streams
 from rikugan.model.attention import widened
@@ -26,7 +30,6 @@ from rikugan.model.inputs.prompts import Input, encode
 from rikugan.recording.recording import Recording
 
 IDENTITY = "tree -> tree; 407 -> 407; quiet -> quiet; x"
-_TOKENS_AT_ONCE = 1024
 
 
 class Patchscope(Lens):
@@ -57,15 +60,21 @@ class Patchscope(Lens):
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"target_ids": list(self._prompt.ids), "at": self._at, "target_layer": self._layer}
 
-    def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
+    def scores(self, stream: Tensor, layers: Sequence[int], cancel: Cancel = None) -> Tensor:
         binding, prompt = self.prober.binding, self._prompt
         edits = [self._edit(vector, layer) for rows, layer in zip(stream, layers, strict=True) for vector in rows]
-        placed = (place_all(edit, binding.shape, prompt, len(prompt.ids)) for edit in edits)
-        rows = [Row(prompt.ids, appliers(one, binding.shape), prompt.media) for one in placed]
-        step = 1 if prompt.media else max(1, _TOKENS_AT_ONCE // len(prompt.ids))
-        passes = (Pass(binding, rows[first : first + step], ()) for first in range(0, len(rows), step))
-        logits = [each.run_for_metric([-1])[:, 0] for each in passes]
-        return widened(torch.cat(logits)).softmax(-1).unflatten(0, stream.shape[:2])
+
+        def probs(some: list[Edit]) -> Tensor:
+            stop_if_cancelled(cancel)
+            placed = (place_all(edit, binding.shape, prompt, len(prompt.ids)) for edit in some)
+            rows = [Row(prompt.ids, appliers(one, binding.shape), prompt.media) for one in placed]
+            return widened(Pass(binding, rows, ()).run_for_metric([-1])[:, 0]).softmax(-1)
+
+        step = 1 if prompt.media else rows_per_pass(binding, len(prompt.ids), logits=1 / len(prompt.ids))
+        return torch.cat(list(halving(probs, slices(edits, step)))).unflatten(0, stream.shape[:2])
+
+    def _scores_at(self, rec: Recording, layers: Sequence[int], cancel: Cancel, positions: Sequence[int]) -> Tensor:
+        return self.scores(streams(rec, layers, positions), layers, cancel)
 
     def decode(self, x: Input | Recording, position: int = -1, max_tokens: int = 12) -> dict[int, str]:
         """Put one position's stream into the target prompt, and let the model go on from there.

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import ArgumentError, finite_number
+from rikugan.core.memory import rows_at_once, slices
 from rikugan.core.metrics import Answer
 from rikugan.engine.feeding import Feeder
 from rikugan.engine.runs import Growing
@@ -66,7 +67,9 @@ class Thought:
         if self.action == "ablate":
             return Plan(start, [_clamped(layer, v, v, 0.0, onward) for layer, v in directions.items()])
         strength = finite_number(self.strength, "strength")
-        norms = streams(rec, band, range(min(1, rec.n_positions - 1), rec.n_positions)).norm(dim=-1).median(1).values
+        later = range(min(1, rec.n_positions - 1), rec.n_positions)
+        pieces = slices(later, rows_at_once(len(band) * rec.shape.d_model))
+        norms = torch.cat([streams(rec, band, some).norm(dim=-1) for some in pieces], 1).median(1).values
         steps = zip(directions.items(), norms * strength, strict=True)
         return Plan(start, [Edit.add(stream_site(layer).name, length * v, onward) for (layer, v), length in steps])
 

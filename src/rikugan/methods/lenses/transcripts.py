@@ -29,7 +29,8 @@ from rikugan.views.chat_schema import Column, LensInfo, Section, Trace, Word, Wo
 
 _TITLES = {"jacobian": "Jacobian lens", "tuned": "Tuned lens", "logit": "Logit lens"}
 _UNFITTED = "The model's own unembedding, with nothing fitted. It reads little before the last layers."
-_AT_ONCE = 16
+_COLUMNS_OF_A_READ = 16
+"""The page is told after each read, and a generation can be stopped."""
 _WORDS = ArtifactKind("words", ".json", evictable=True)
 
 
@@ -71,7 +72,7 @@ class Transcript:
 
     def read_some(self, rec: Recording) -> None:
         with self._lock:
-            if positions := self.missing(rec)[:_AT_ONCE]:
+            if positions := self.missing(rec)[:_COLUMNS_OF_A_READ]:
                 self.columns = [*self.columns, *self._columns(rec, positions)]
                 self._read_at = time.monotonic()
 

@@ -78,6 +78,7 @@ class WordReader:
     def __init__(self, lens: LogitLens) -> None:
         self.lens = lens
         self.layers = lens.live_layers
+        self._last_read: tuple[Sequence[int], Echoes] | None = None
 
     @cached_property
     def _words(self) -> dict[int, str]:
@@ -85,13 +86,21 @@ class WordReader:
 
     @cached_property
     def _ids(self) -> Tensor:
+        """They are moved to where the lens gives its scores."""
         return torch.tensor(list(self._words), dtype=torch.long)
+
+    def _echoes(self, ids: Sequence[int]) -> Echoes:
+        """A long prompt takes hundreds of reads."""
+        if (last := self._last_read) is None or last[0] is not ids:
+            last = self._last_read = ids, Echoes(self.lens.prober.binding.vocabulary, ids)
+        return last[1]
 
     def read(self, rec: Recording, positions: range) -> Iterator[list[list[Shown]]]:
         """For each position and layer, the likeliest words and the strongest after damping, by falling probability."""
-        echoes, position = Echoes(self.lens.prober.binding.vocabulary, rec.recipe.token_ids), positions.start
+        echoes, position = self._echoes(rec.recipe.token_ids), positions.start
         shown, weights = min(SHOWN, len(self._ids)), self._weights[:, None]
         for probs in self._word_probs(rec, positions):
+            weights = weights.to(probs.device)
             picks = torch.cat([probs.topk(shown).indices, (probs * weights).topk(shown).indices], -1)
             parts = (self._ids[picks], probs.gather(-1, picks), weights.expand_as(probs).gather(-1, picks))
             for column in zip(*(part.transpose(0, 1).tolist() for part in parts), strict=True):
@@ -110,8 +119,9 @@ class WordReader:
 
     def _word_probs(self, rec: Recording, positions: range) -> Iterator[Tensor]:
         for probs in self.lens.score_pieces(rec, self.layers, positions):
-            rows = probs.flatten(0, 1).index_select(1, self._ids.to(probs.device))  # five times as fast on two axes
-            yield rows.unflatten(0, probs.shape[:2]).float().cpu()
+            self._ids = self._ids.to(probs.device)
+            rows = probs.flatten(0, 1).index_select(1, self._ids)  # five times as fast on two axes
+            yield rows.unflatten(0, probs.shape[:2]).float()
 
     @cached_property
     def _weights(self) -> Tensor:
@@ -124,6 +134,7 @@ class WordReader:
                 rec = prober.run(x, sites=[stream_site(layer).name for layer in self.layers])
                 probs = torch.cat(list(self._word_probs(rec, turn_of(rec))), 1)
                 top = probs.topk(min(2 * SHOWN, len(self._ids))).indices.flatten(1)
-                counts, n_prompts = counts + torch.zeros_like(counts).scatter(1, top, 1), n_prompts + 1
+                counts, n_prompts = counts.to(top.device), n_prompts + 1
+                counts += torch.zeros_like(counts).scatter(1, top, 1)
         share = (counts - 1).clamp(min=0) / max(1, n_prompts - 1)
         return (1 - share).square().clamp(min=_LEAST_WEIGHT)

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.memory import rows_at_once
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import freeze
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
-
-_LOGITS_AT_ONCE = 2**25
 
 
 class Promoted(NamedTuple):
@@ -44,16 +43,16 @@ def promoted(binding: Binding, dictionary: Dictionary, features: Sequence[int], 
     if reason := why_no_promotion(site):
         raise ArgumentError(reason)
     chosen = torch.tensor([index_in(feature, dictionary.n_features, "feature") for feature in features])
-    k, pieces = min(top_k, shape.vocab_size), []
-    for some in chosen.split(max(1, _LOGITS_AT_ONCE // shape.vocab_size)):
-        directions = _in_stream(binding, site, dictionary.tensors["W_dec"][some])
+    k, pieces, device = min(top_k, shape.vocab_size), [], binding.layer_device(shape.n_layers - 1)
+    for some in chosen.split(rows_at_once(shape.vocab_size, device)):
+        directions = _in_stream(binding, site, dictionary.tensors["W_dec"][some].to(device))
         if site.kind != sites.FINAL_NORM:
             directions = _through_norm(binding, binding.parts.final_norm, directions)
         logits = binding.readout.uncapped(_linear_part(binding, binding.parts.unembed, directions))
         logits -= logits.mean(-1, keepdim=True)
         high, low = logits.topk(k), logits.topk(k, largest=False)
         pieces.append((high.indices, high.values, low.indices, low.values))
-    return Promoted(*map(torch.cat, zip(*pieces, strict=True)))
+    return Promoted(*(torch.cat(found).cpu() for found in zip(*pieces, strict=True)))
 
 
 def _in_stream(binding: Binding, site: Site, directions: Tensor) -> Tensor:
@@ -66,7 +65,7 @@ def _in_stream(binding: Binding, site: Site, directions: Tensor) -> Tensor:
 
 
 def _through_norm(binding: Binding, norm: Part | None, directions: Tensor) -> Tensor:
-    signs = 1 - 2 * (torch.arange(directions.shape[1]) % 2)
+    signs = 1 - 2 * (torch.arange(directions.shape[1], device=directions.device) % 2)
     return freeze(binding, norm, signs.float())(directions)
 
 

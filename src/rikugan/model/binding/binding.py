@@ -229,10 +229,10 @@ class Binding:
         return execution_device(self.parts.blocks[layer].attn.module)
 
     def call(self, part: Part, x: Tensor) -> Tensor:
-        """One module on values [pos, ...] from a recording. Calling it is the only safe use of offloaded weights."""
+        """One module on values [pos, ...], with the result where they were. Offloaded weights are safe this way."""
         with self.holding():
             y: Tensor = part.module(x[None].to(execution_device(part.module)))
-        return y[0].cpu()
+        return y[0].to(x.device)
 
     def unembed(self, normalized: Tensor) -> Tensor:
         """The final norm's output [pos, d_model] -> logits [pos, vocab]."""
@@ -255,7 +255,7 @@ class Binding:
             return self.readout(torch.ops.mkldnn._linear_pointwise(given, module.weight, module.bias, "none", [], ""))
         if self.dtype.itemsize < 4 and self.has_bare_head:
             bias = None if module.bias is None else parameter(module, "bias")
-            return self.readout(linear_in_float32(given, parameter(module, "weight").to(given.device), bias))
+            return self.readout(linear_in_float32(given, parameter(module, "weight"), bias))
         return widened(self.readout(module(given[None])[0]))
 
     @property

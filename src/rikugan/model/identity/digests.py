@@ -16,6 +16,7 @@ _PIECE = 2**18
 _TRANSFER = 2**24
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLES = 1024
+_SCRAMBLE = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D)
 
 
 class Digests(NamedTuple):
@@ -52,13 +53,16 @@ def still_has(weight: Tensor, known: Digests) -> bool:
 
 
 def sums_of(weight: Tensor) -> bytes:
-    """A digest of each row's and each column's bits, summed as whole numbers on the weight's own device."""
+    """A digest of each row's and each column's bits, summed as whole numbers. Only its 8 bytes leave the device."""
     sums = []
     for part in _plain(weight):
         rows = torch.atleast_2d(part).flatten(0, -2).view(_INTEGERS[part.itemsize])
         for block in rows.split(max(1, _TRANSFER // max(1, rows.shape[1]))):
             sums += [block.sum(axis, dtype=torch.int64) for axis in (0, 1)]
-    return xxhash.xxh3_128_digest(_bytes(torch.cat(sums).cpu()))
+    joined = torch.cat(sums)
+    place = torch.arange(1, len(joined) + 1, device=joined.device)
+    factors = (place * _SCRAMBLE[0] ^ place * place * _SCRAMBLE[1]) | 1  # odd, so no change of one sum wraps to zero
+    return bytes(_bytes((joined * factors).sum().cpu()[None]))
 
 
 def combined(parts: Iterable[bytes]) -> str:
