@@ -50,7 +50,7 @@ def test_a_reload_follows_each_job_and_chat_answers_during_a_sweep(site, tmp_pat
         assert http.get(f"/jobs/{job['id']}").json()["state"] == "cancelled"
 
     monkeypatch.setattr(Job, "report", held_until_cancelled)
-    monkeypatch.setattr(building, "SHARD_TOKENS", {"cpu": 8, "cuda": 8})
+    monkeypatch.setattr(building, "_shard_size", lambda *_: 8)
     tab.do("workspace probe", 'pair "c y" "d y" " a" " b"', "pairs add")
     button(tab, "Run").click()
     tab.until("Object.values(s.outcomes)[0]?.done > 0")

@@ -12,7 +12,7 @@ from tokenizers import processors
 import rikugan as rk
 from rikugan.engine import capture, sinks
 from rikugan.methods.causal.inputs.alignment import aligned
-from rikugan.model.inputs.prompts import encode
+from rikugan.model.inputs.prompts import Encoded, encode
 
 DATA = Path(__file__).parents[1] / "data"
 STREAM, NEURONS = "blocks.1.hook_resid_post", "blocks.1.mlp.hook_post"
@@ -161,7 +161,7 @@ def test_real_models_keep_their_first_words_and_pythia_loses_its_first_full_stop
     texts = ["Paris is large. It lies on a river.", "Love is all"]
     for model, expected in ((gpt2, []), (smollm2, []), (real("EleutherAI/pythia-70m"), ["."])):
         windows, streams = list(rk.Corpus(texts).windows(model)), sinks.every_stream(model.shape)
-        found = capture.capture_sites(model.binding, windows, streams[:1], watch=streams).sinks.nonzero().tolist()
+        found = capture.capture(model.binding, [*map(Encoded, windows)], [], watch=streams).sinks().nonzero().tolist()
         assert [model.binding.vocabulary.label(windows[row][at]) for row, at in found if at] == expected
 
 

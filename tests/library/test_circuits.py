@@ -133,7 +133,8 @@ def test_scores_and_circuit_runs_equal_the_naive_graph(family):
 
     weights = (0.3 + 0.7 * (found["joins"] < 100)).requires_grad_()
     rows = batches.rows_of(p.binding, gather(p.binding, CLEAN, CORRUPT, METRIC, direction="noise"))
-    slopes, shortfall = growing._measured(Wiring(p.binding), rows, weights.detach(), lambda *_: None, None)
+    tally = batches.PassCounter(lambda _: None, 1)
+    slopes, shortfall = growing._measured(Wiring(p.binding), rows, weights.detach(), tally, None)
     score = naive.without(edges, 1 - weights)
     tiny.close(shortfall, found["clean_score"] - score)
     tiny.close(slopes[0], torch.autograd.grad(score, weights)[0])
@@ -181,7 +182,7 @@ def test_a_batch_of_mixed_lengths_equals_its_pairs_alone(p, metric, monkeypatch)
     scores = curve.run(CLEANS, CORRUPTS, metric)["circuit_score"]
     tiny.close(scores[:, 0], together["corrupt_score"])
     tiny.close(scores[:, 2], together["clean_score"])
-    monkeypatch.setattr(batches, "_TOKENS_ON_A_CPU", 1)
+    monkeypatch.setattr("rikugan.engine.planning.usual_tokens", lambda _: 1)
     monkeypatch.setattr(batches, "_shared", lambda *_: 0)
     tiny.close(together["example_score"], method.run(CLEANS, CORRUPTS, metric, per_example=True)["example_score"])
     tiny.close(scores, curve.run(CLEANS, CORRUPTS, metric)["circuit_score"])

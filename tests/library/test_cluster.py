@@ -60,7 +60,7 @@ def model(folder):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(building, "SHARD_TOKENS", {"cpu": 60, "cuda": 60})
+    monkeypatch.setattr(building, "_shard_size", lambda *_: 60)
 
 
 def n_loads(client):
@@ -77,7 +77,7 @@ def test_an_index_is_the_same_and_each_worker_loads_the_model_once(model, client
     same(model.index(SITE, DOCS, tmp_path / "small", cluster=address), model.index(SITE, DOCS))
     loads = n_loads(client)
     assert list(loads.values()) == [1, 1]  # so each had a shard, though the corpus would fit in one
-    monkeypatch.setattr(building, "SHARD_TOKENS", {"cpu": 60, "cuda": 60})
+    monkeypatch.setattr(building, "_shard_size", lambda *_: 60)
     features, docs = dictionary(), documents()
     same(model.index(features, docs, tmp_path / "features", cluster=client), model.index(features, docs))
     assert (n_loads(client), client.status) == (loads, "running")

@@ -38,7 +38,7 @@ def model():
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(building, "SHARD_TOKENS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(building, "_shard_size", lambda *_: 100)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_ties_go_to_the_earliest_window_and_position(model, small_shards):
 def test_sharding_stopping_and_extending_change_nothing(model, units, tmp_path, monkeypatch):
     docs, cancel = documents(), threading.Event()
     whole = model.index(units, docs)
-    monkeypatch.setattr(building, "SHARD_TOKENS", {"cpu": 70, "cuda": 70})
+    monkeypatch.setattr(building, "_shard_size", lambda *_: 70)
     with pytest.raises(rk.CancelledError):
         model.index(units, docs, tmp_path, cancel=cancel, progress=lambda now: now.done > 10 and cancel.set())
     stopped = rk.Index(tmp_path)

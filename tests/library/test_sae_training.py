@@ -15,6 +15,7 @@ from rikugan.methods.sae.facade import LEARNERS
 from rikugan.methods.sae.inputs import inputs_of
 from rikugan.methods.sae.learners.descent import Descent
 from rikugan.methods.sae.learners.sparse import Pairs, decoded, picked
+from rikugan.model.inputs.prompts import Encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore:This dictionary fits poorly")
 SITE = "blocks.1.hook_resid_post"
@@ -98,17 +99,17 @@ def test_dead_features_come_back(model, kind, tmp_path):
     assert sae.encode(x)[:, :15].any(0).sum() >= 12
 
 
-def test_a_harvest_equals_a_whole_pass_and_ends_with_the_sites_block(p):
-    batch, ran = [tiny.IDS, tiny.IDS[:4]], []
+def test_a_capture_equals_a_whole_pass_and_ends_with_the_sites_block(p):
+    batch, ran = [Encoded(tuple(tiny.IDS)), Encoded(tuple(tiny.IDS[:4]))], []
     wanted = [site for site in p.shape.sites if site.axes[0] == "pos"]
-    found, _ = capture.capture_sites(p.binding, batch, wanted)
-    expected = p.run(batch[1], sites=[site.name for site in wanted])
+    found = capture.capture(p.binding, batch, wanted).values
+    expected = p.run(batch[1].ids, sites=[site.name for site in wanted])
     for site in wanted:
-        tiny.close(found[site][1, :4], expected[site.name].flatten(1))
+        tiny.close(found[site][-4:], expected[site.name])
     with p.binding.parts.blocks[2].mlp_down.module.register_forward_hook(lambda *_: ran.append(1)):
-        capture.capture_sites(p.binding, batch, [p.shape.site("blocks.1.mlp.hook_post")])
+        capture.capture_ordinary(p.binding, batch, [p.shape.site("blocks.1.mlp.hook_post")])
         assert not ran
-        capture.capture_sites(p.binding, batch, [p.shape.site("blocks.2.hook_mlp_out")])
+        capture.capture_ordinary(p.binding, batch, [p.shape.site("blocks.2.hook_mlp_out")])
         assert ran
 
 

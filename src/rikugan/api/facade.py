@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -18,7 +18,7 @@ from rikugan.core.metrics import Metric, Score
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine import collecting, gradients, runs, storage
+from rikugan.engine import capture, gradients, runs, storage
 from rikugan.engine.runner import Layers, Many, Runner, Sites
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.jobs.choosing import Cluster
@@ -37,7 +37,7 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae.facade import Dictionaries
 from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
-from rikugan.model.inputs.prompts import Input
+from rikugan.model.inputs.prompts import Input, is_many
 from rikugan.model.inputs.replies import message_of
 from rikugan.model.loading.sizing import Estimate
 from rikugan.model.specs.spec import ModelSpec
@@ -365,29 +365,46 @@ class Prober(Runner):
             >>> found["blocks.6.hook_resid_post"], found["example"]
         """
         prompts = self._encode_all(list(inputs) if isinstance(inputs, Iterator) else inputs, bos)
-        return collecting.collect(self.binding, prompts, self.shape.matching(sites), positions, edits, cancel)
+        return capture.collect(self.binding, prompts, self.shape.matching(sites), positions, edits, cancel)
 
     @records_call
     def grad(
-        self, x: Input, metric: Metric | Score, sites: Sites, *, edits: Edits = None, bos: bool | None = None
+        self,
+        x: Input | Many,
+        metric: Metric | Score | Sequence[Metric | Score],
+        sites: Sites,
+        *,
+        edits: Edits = None,
+        bos: bool | None = None,
+        cancel: Cancel = None,
     ) -> ProbeResult:
         """Differentiate a metric with respect to some sites.
 
         Args:
-            x: Text, token ids, chat messages, an image or a `Prompt`.
-            metric: Such as `rk.LogitDiff`, or a function from the logits [pos, vocab] to a scalar tensor.
+            x: Text, token ids, chat messages, an image or a `Prompt`; or a list of them, which are run in batches.
+            metric: Such as `rk.LogitDiff`, or a function from the logits [pos, vocab] to a scalar tensor; or a list
+                with one for each input.
             sites: Full names, patterns with `*`, or kinds such as "attn.hook_z".
             edits: An `Edit` or a list of them, applied in order.
             bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            cancel: A `threading.Event` that stops the work once it is set.
 
         Returns:
-            The gradient under each site's name, shaped like the site; and the metric's value, `score`.
+            The gradient under each site's name, shaped like the site; and the metric's value, `score`. For a list,
+            the tokens of all inputs lie along one axis, as `collect` gives them, and `score` has one for each input.
 
         Example:
             >>> found = p.grad("The Eiffel Tower is in", rk.LogitDiff(" Paris", " London"), "attn.hook_z")
             >>> found["blocks.9.attn.hook_z"], found["score"]
+            >>> metrics = [rk.LogProb(" Italy"), rk.LogProb(" France")]
+            >>> both = p.grad(["Rome is in", "Paris is in"], metrics, "hook_embed")
+            >>> both["hook_embed"][both["example"] == 1], both["score"][1]
         """
-        return gradients.gradients(self.binding, self._encode(x, bos), metric, self.shape.matching(sites), edits)
+        x = list(x) if isinstance(x, Iterator) else x
+        prompts, wanted = self._encode_all(x, bos), self.shape.matching(sites)
+        metrics: list[Any] = list(metric) if isinstance(metric, list | tuple) else [metric] * len(prompts)
+        found = gradients.gradients(self.binding, prompts, metrics, wanted, edits, cancel)
+        return found if is_many(x) else gradients.of_one_prompt(found, wanted)
 
     @records_call
     def sweep(

@@ -9,6 +9,7 @@ from typing import Any
 from rikugan.check.report import CheckRow
 from rikugan.check.suite import CACHE_TEST, first_failure
 from rikugan.core.errors import Advice, ArgumentError, UnsupportedModelError
+from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
@@ -110,6 +111,7 @@ def _proved(model: Any, bound: Callable[[ModelSpec], Binding], candidates: list[
             stage = 1
             binding = bound(spec)
         except Exception as error:  # a wrong guess can break anywhere in someone else's forward
+            raise_if_out_of_memory(error)
             reason = str(error) if isinstance(error, UnsupportedModelError) else f"A trial run failed: {error!r:.200}."
             failures.append((stage, reason))
             continue

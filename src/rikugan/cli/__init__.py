@@ -65,3 +65,10 @@ def main() -> None:
     except RikuganError as error:
         say(f"Error: {error}")
         sys.exit(1)
+    except (RuntimeError, MemoryError) as error:
+        from rikugan.core.memory import as_budget_error
+
+        if (explained := as_budget_error(error)) is error:
+            raise
+        say(f"Error: {explained}")
+        sys.exit(1)

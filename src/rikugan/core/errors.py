@@ -136,7 +136,7 @@ class ColumnError(FileError):
 
 
 class MemoryBudgetError(RikuganError):
-    """The work was sized before it started, and would not fit."""
+    """The work was sized before it started and would not fit, or ran out of memory even with a batch of one."""
 
 
 class NumericalError(RikuganError):

@@ -103,8 +103,8 @@ def halving(
 ) -> Iterator[Result]:
     """`work(batch)` for each batch, in order. One that doesn't fit is done as two halves, and so are later ones.
 
-    `work` may be stopped anywhere and called again with the same items. So it changes nothing outside itself, and
-    the caller adds up what it returns. `cost` grows with a batch's memory, where items differ in size.
+    `work` may be stopped anywhere and called again with the same items. So it adds to nothing outside itself: the
+    caller adds up what it returns. `cost` grows with a batch's memory, where items differ in size.
 
     Raises:
         MemoryBudgetError: A single item doesn't fit.
@@ -130,22 +130,28 @@ def halving(
             waiting += [part[middle:], part[:middle]]
 
 
-def as_budget_error(error: Exception) -> Exception:
+def as_budget_error(error: Exception, advice: str = _ADVICE) -> Exception:
     """A failed allocation as a `MemoryBudgetError` with advice; any other error as it is."""
     worded = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
     if not worded and not isinstance(error, torch.OutOfMemoryError | MemoryError):
         return error
     said = ". ".join(str(error).partition("\n")[0].split(". ")[:2]).rstrip(".")[:200]
-    return MemoryBudgetError(f"The work ran out of memory{f' ({said})' if said else ''}. " + _ADVICE)
+    return MemoryBudgetError(f"The work ran out of memory{f' ({said})' if said else ''}. " + advice)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """For a handler that would otherwise blame the model, or a file, for any error at all."""
+    if isinstance(explained := as_budget_error(error), MemoryBudgetError):
+        raise explained
 
 
 @contextmanager
-def explaining_exhaustion() -> Iterator[None]:
+def explaining_exhaustion(advice: str = _ADVICE) -> Iterator[None]:
     """Turn a failed allocation inside it into a `MemoryBudgetError`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if (explained := as_budget_error(error)) is error:
+        if (explained := as_budget_error(error, advice)) is error:
             raise
         traceback.clear_frames(error.__traceback__)  # a notebook keeps the last error, and with it every local tensor
         raise explained from error

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from rikugan.core.errors import ArgumentError, CancelledError
+from rikugan.core.memory import explaining_exhaustion
 from rikugan.core.results.result import ProbeResult
 
 
@@ -29,6 +30,13 @@ _QUIET_SECONDS = 3
 
 @contextmanager
 def reporting(progress: Reporting, title: str) -> Iterator[Report]:
+    """All long work runs inside this, so it is also where running out of memory gets its advice."""
+    with explaining_exhaustion(), _report_of(progress, title) as report:
+        yield report
+
+
+@contextmanager
+def _report_of(progress: Reporting, title: str) -> Iterator[Report]:
     if callable(progress):
         yield progress
         return

@@ -1,22 +1,26 @@
-"""The gradient of a metric at any sites. One forward and one backward pass a term; no weight's `.grad` is touched."""
+"""The gradient of a metric at any sites, of many prompts at once. No weight's `.grad` is touched.
+
+The rows of a batch never meet, so one backward pass from the sum of their scores gives each row its own gradient.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError
-from rikugan.core.memory import require_memory
+from rikugan.core.errors import ArgumentError, EditError, PromptError, text_of
 from rikugan.core.metrics import Metric, Score, Term, as_metric
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine import scoring, storage
-from rikugan.engine.edits.applying import appliers, require_fired
+from rikugan.engine import planning, scoring, storage
+from rikugan.engine.capture import TokenTable, capture, cells_per_token
 from rikugan.engine.edits.placing import place_all
-from rikugan.engine.forward import Pass, Row
+from rikugan.engine.forward import FINAL
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model.attention import widened
@@ -26,9 +30,24 @@ from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
+Reduced = TypeVar("Reduced")
+_BYTES_PER_CELL = 20
+"""Of a differentiated site: its probe, value and gradient, and two working copies, in float32 at most."""
+
+
+class GradientRow(NamedTuple):
+    """One term of one prompt's metric."""
+
+    fed: Encoded
+    """The prompt with the term's suffix."""
+    term: Term
+    edits: Sequence[Edit] = ()
+    """Placed."""
+    reference: Tensor | None = None
+
 
 class SiteGradients(NamedTuple):
-    """In float32 on the CPU, over every position fed."""
+    """Of one row, over every position fed: in the model's precision, and on each site's device."""
 
     score: Tensor
     gradients: dict[Site, Tensor]
@@ -38,6 +57,68 @@ class SiteGradients(NamedTuple):
 def graph_bytes(shape: ModelShape, n_tokens: int) -> int:
     """About what a backward pass through every block keeps."""
     return 3 * n_tokens * storage.bytes_per_position(shape, storage.stored_sites(shape, None))
+
+
+def each_gradient(
+    binding: Binding,
+    rows: Sequence[GradientRow],
+    wanted: Sequence[Site],
+    reduce: Callable[[int, SiteGradients], Reduced],
+    cancel: Cancel = None,
+) -> Iterator[tuple[int, Reduced]]:
+    """Each row's number with what `reduce` makes of its gradients, shortest first.
+
+    `reduce` runs under `halving`, and what it returns should not keep the batch's tensors alive.
+    """
+    if any(row.term.needs_reference and row.reference is None for row in rows):
+        raise ArgumentError("A run's KL from itself is at its minimum, so its gradient is zero. Use another metric.")
+    longest = max(len(row.fed.ids) for row in rows)
+    logits = max(len(scoring.rows_of(binding, row.fed, row.term)) / len(row.fed.ids) for row in rows)
+    extra = _BYTES_PER_CELL * cells_per_token(binding.shape, wanted, longest)
+    planning.require_pass(
+        binding, longest, "This gradient", "Use fewer tokens.", graph=True, logits=logits, extra=extra
+    )
+
+    def work(numbers: Sequence[int]) -> list[tuple[int, Reduced]]:
+        found = _of_batch(binding, [rows[number] for number in numbers], wanted, cancel)
+        return [(number, reduce(number, own)) for number, own in zip(numbers, found, strict=True)]
+
+    by_length = sorted(range(len(rows)), key=lambda number: len(rows[number].fed.ids))
+    for reduced in planning.in_batches(
+        binding, by_length, lambda number: rows[number].fed, work, graph=True, logits=logits, extra=extra
+    ):
+        yield from reduced
+
+
+def _of_batch(
+    binding: Binding, rows: Sequence[GradientRow], wanted: Sequence[Site], cancel: Cancel
+) -> list[SiteGradients]:
+    prompts, edits = [row.fed for row in rows], [row.edits for row in rows]
+    reads = [scoring.rows_of(binding, row.fed, row.term) for row in rows]
+    with binding.using(grad=True):
+        run = capture(binding, prompts, [FINAL], positions=reads, edits=edits, differentiate={*wanted}, cancel=cancel)
+        logits = binding.head(run.values[FINAL])
+        if not logits.requires_grad:
+            raise no_gradient(f"what follows {wanted[-1].name}")
+        scores = [
+            row.term.score(own[None], None if row.reference is None else row.reference.clone())[0]
+            for row, own in zip(rows, logits.split([*map(len, reads)]), strict=True)
+        ]
+        if not all(score.requires_grad for score in scores):
+            raise ArgumentError(
+                "The metric's number must be computed from the logits. Leave out .item() and .detach()."
+            )
+        found = torch.autograd.grad(scores, [run.probes[site] for site in wanted], allow_unused=True)
+    for site in (site for site, gradient in zip(wanted, found, strict=True) if gradient is None):
+        raise no_gradient(f"what follows {site.name}")
+    return [
+        SiteGradients(
+            scores[index].detach(),
+            {site: within_prompt(site, x[index], len(fed.ids)) for site, x in zip(wanted, found, strict=True)},
+            {site: within_prompt(site, run.live[site].detach()[index], len(fed.ids)) for site in wanted},
+        )
+        for index, fed in enumerate(prompts)
+    ]
 
 
 def slopes(
@@ -50,57 +131,67 @@ def slopes(
     reference: Tensor | None = None,
     cancel: Cancel = None,
 ) -> SiteGradients:
-    """`fed` is the prompt with the term's suffix."""
-    shape, length, rows = binding.shape, len(fed.ids), scoring.rows_of(binding, fed, term)
-    if term.needs_reference and reference is None:
-        raise ArgumentError("A run's KL from itself is at its minimum, so its gradient is zero. Use another metric.")
-    graph = graph_bytes(shape, length) + 8 * length * shape.vocab_size * (len(rows) > 1)
-    require_memory(
-        graph + 3 * storage.edited_pattern_bytes(shape, wanted, length), "This gradient", "Use fewer tokens."
-    )
+    """One row's, in float32 on the host."""
 
-    row = Row(fed.ids, appliers(placed, shape), fed.media)
-    forward = Pass(binding, [row], (), differentiate=set(wanted), cancel=cancel)
-    with binding.using(grad=True):
-        logits = forward.run_for_metric(rows)
-        if not logits.requires_grad:
-            raise no_gradient(f"what follows {wanted[-1].name}")
-        score = term.score(logits, None if reference is None else reference.clone())[0]
-        if not score.requires_grad:
-            raise ArgumentError(
-                "The metric's number must be computed from the logits. Leave out .item() and .detach()."
-            )
-        found = torch.autograd.grad(score, [forward.probes[site] for site in wanted], allow_unused=True)
-    for site in (site for site, gradient in zip(wanted, found, strict=True) if gradient is None):
-        raise no_gradient(f"what follows {site.name}")
-    require_fired(row.appliers, length)
-    return SiteGradients(
-        score.detach().cpu(),
-        {site: widened(gradient[0]).cpu() for site, gradient in zip(wanted, found, strict=True)},
-        {site: widened(forward.live[site][0].detach()).cpu() for site in wanted},
-    )
+    def on_host(_: int, found: SiteGradients) -> SiteGradients:
+        return SiteGradients(found.score.cpu(), *({site: widened(x[site].cpu()) for site in wanted} for x in found[1:]))
+
+    return next(each_gradient(binding, [GradientRow(fed, term, placed, reference)], wanted, on_host, cancel))[1]
 
 
 def within_prompt(site: Site, value: Tensor, length: int) -> Tensor:
-    """Without the positions of an answer."""
+    """Without the positions of an answer, or of padding."""
     return value[tuple(slice(length if axis in ("pos", "query", "key") else None) for axis in site.axes)]
 
 
 def gradients(
-    binding: Binding, prompt: Encoded, metric: Metric | Score, wanted: Sequence[Site], edits: Edits
+    binding: Binding,
+    prompts: Sequence[Encoded],
+    metrics: Sequence[Metric | Score],
+    wanted: Sequence[Site],
+    edits: Edits,
+    cancel: Cancel,
 ) -> ProbeResult:
-    length = len(prompt.ids)
-    placed = place_all(edits, binding.shape, prompt, length)
-    terms = scoring.terms_of(binding, metric, prompt)
-    found = [slopes(binding, scoring.extended(binding, prompt, term), term, wanted, placed) for term in terms]
-    labels = binding.labels(prompt.ids, prompt.media)
-    tensors = {
-        site.name: torch.stack([within_prompt(site, each.gradients[site], length) for each in found]).sum(0)
-        for site in wanted
-    }
+    """As `collect` lays out the values, with `score` [example]. `metrics` has one for each prompt."""
+    if len(metrics) != len(prompts):
+        raise ArgumentError(f"There are {len(prompts)} inputs and {len(metrics)} metrics. Give one, or one for each.")
+    edits = list(edits) if isinstance(edits, Iterator) else edits
+    owners, rows = list[int](), list[GradientRow]()
+    for number, (prompt, metric) in enumerate(zip(prompts, metrics, strict=True)):
+        try:
+            placed = place_all(edits, binding.shape, prompt, len(prompt.ids))
+            for term in scoring.terms_of(binding, metric, prompt):
+                owners.append(number)
+                rows.append(GradientRow(scoring.extended(binding, prompt, term), term, placed))
+        except (ArgumentError, EditError, PromptError) as error:
+            if len(prompts) == 1:
+                raise
+            raise type(error)(f"Input {number}: " + text_of(error)) from None
+    table = TokenTable(binding, prompts, wanted, [range(len(x.ids)) for x in prompts], gradients=True)
+
+    def on_host(row: int, found: SiteGradients) -> list[Tensor]:
+        length = len(prompts[owners[row]].ids)
+        return [found.score.cpu(), *(within_prompt(site, found.gradients[site], length).cpu() for site in wanted)]
+
+    n_terms, terms, scores = Counter(owners), dict[int, list[list[Tensor]]](), dict[int, Tensor]()
+    for row, found in each_gradient(binding, rows, wanted, on_host, cancel):
+        terms.setdefault(number := owners[row], []).append(found)
+        if len(terms[number]) == n_terms[number]:
+            scores[number], *summed = (widened(torch.stack(x)).sum(0) for x in zip(*terms.pop(number), strict=True))
+            for site, gradient in zip(wanted, summed, strict=True):
+                table.put(site, [number], gradient)
+    named = [repr(as_metric(metric)) for metric in metrics]
+    facts = {"metric": named[0] if len(set(named)) == 1 else named}
+    result = table.result(provenance(binding, "grad", prompts, rows[0].edits) | facts)
+    score = torch.stack([scores[number] for number in range(len(prompts))])
+    return replace(result, tensors=result.tensors | {"score": score}, axes=result.axes | {"score": ("input",)})
+
+
+def of_one_prompt(found: ProbeResult, wanted: Sequence[Site]) -> ProbeResult:
+    """The `gradients` of a single prompt, shaped like the sites."""
     return ProbeResult(
-        tensors | {"score": torch.stack([each.score for each in found]).sum()},
+        {site.name: found[site.name] for site in wanted} | {"score": found["score"][0]},
         {site.name: site.axes for site in wanted} | {"score": ()},
-        {axis: labels for axis in ("pos", "query", "key") if any(axis in site.axes for site in wanted)},
-        provenance(binding, "grad", [prompt], placed) | {"metric": repr(as_metric(metric))},
+        {axis: found.labels["token"] for axis in ("pos", "query", "key") if any(axis in x.axes for x in wanted)},
+        found.metadata,
     )

@@ -7,11 +7,19 @@ runs under `halving`, and what is computed never depends on how its work was cut
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import TypeVar
+
 import torch
 
-from rikugan.core.memory import fitting, require_memory
+from rikugan.core.memory import fitting, halving, require_memory
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import LayerShape
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 TOKENS_ON_A_CPU = 1024
 """More would fall out of the processor's cache."""
@@ -71,3 +79,49 @@ def require_pass(
     """Refuse work whose single row of `length` tokens won't fit on one of the model's devices."""
     for device, size in bytes_per_token(binding, length, graph=graph, logits=logits, extra=extra).items():
         require_memory(length * size, what, advice, device)
+
+
+def in_batches(
+    binding: Binding,
+    items: Iterable[Item],
+    prompt_of: Callable[[Item], Encoded],
+    work: Callable[[Sequence[Item]], Result],
+    *,
+    graph: bool = False,
+    logits: float = 0,
+    extra: int = 0,
+) -> Iterator[Result]:
+    """`work` on runs of consecutive items that can share a pass, under `halving`. Items are read as they are needed."""
+    most = cache(partial(tokens_per_pass, binding, graph=graph, logits=logits, extra=extra))
+
+    def batches() -> Iterator[Sequence[Item]]:
+        batch, longest = list[Item](), 0
+        for item in items:
+            prompt = prompt_of(item)
+            longest = max(longest, len(prompt.ids))
+            # Lengths are rounded up to a power of two, so that the devices are asked only a few times.
+            crowded = batch and (len(batch) + 1) * longest > most(1 << (longest - 1).bit_length())
+            if crowded or (batch and not share_a_pass(binding, prompt_of(batch[0]), prompt)):
+                yield batch
+                batch, longest = [], len(prompt.ids)
+            batch.append(item)
+        if batch:
+            yield batch
+
+    return halving(work, batches(), lambda batch: len(batch) * max(len(prompt_of(item).ids) for item in batch))
+
+
+def prompts_in_batches(
+    binding: Binding, prompts: Iterable[Encoded], work: Callable[[Sequence[Encoded]], Result], *, extra: int = 0
+) -> Iterator[Result]:
+    return in_batches(binding, prompts, lambda prompt: prompt, work, extra=extra)
+
+
+def share_a_pass(binding: Binding, one: Encoded, other: Encoded) -> bool:
+    """Never if one's length would change how the other is computed. Of images, only a classifier's are batched."""
+    if one.media is None and other.media is None:
+        return binding.stable_length(len(one.ids)) == binding.stable_length(len(other.ids))
+    if not binding.classifies or one.media is None or other.media is None:
+        return False
+    ours, theirs = one.media.inputs, other.media.inputs
+    return {*ours, *theirs} == {"pixel_values"} and ours["pixel_values"].shape == theirs["pixel_values"].shape

@@ -25,6 +25,7 @@ from distributed.comm import connect
 from distributed.versions import VersionMismatchWarning
 
 from rikugan.core.errors import ArgumentError, ClusterError, RikuganError
+from rikugan.core.memory import as_budget_error
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.core.text import first_line
 from rikugan.jobs.executor import Executor, Item, Part, TaskContext, Within
@@ -217,8 +218,8 @@ def _entry() -> Callable[..., bytes]:
 
 
 def _explained(error: BaseException) -> RikuganError:
-    if isinstance(error, RikuganError):
-        return error
+    if isinstance(error, Exception) and isinstance(known := as_budget_error(error), RikuganError):
+        return known
     if isinstance(error, KilledWorker):
         cause = "Several workers died on the same shard, most often for lack of memory. Raise their --memory-limit"
     elif isinstance(error, ImportError):

@@ -14,12 +14,13 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, PromptError, finite_number, text_of
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
-from rikugan.engine import capture
+from rikugan.engine import capture, planning
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.methods.layers import Layers, chosen_layers, chosen_positions, stream_site
 from rikugan.methods.steering import GenerationOptions, Plan, SteeringResult, first_edited, steered
+from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Encoded, Input, encode, is_many
@@ -150,32 +151,45 @@ def _mean_streams(
         prompts.append(prompt)
 
     wanted = {layer: stream_site(layer) for layer in layers}
-    sums = dict.fromkeys(layers, torch.zeros((), dtype=torch.float64))
-    counts, number = dict.fromkeys(layers, 0), 0
-    for batch in capture.batches(binding, prompts):
-        found = capture.capture_sites(binding, batch, wanted.values(), watch=()).values
-        for row, prompt in enumerate(batch):
-            for layer, site in wanted.items():
-                stream = found[site][row, : len(prompt.ids)]
-                content = _content(binding, prompt, stream)
-                used = content[-1:] if picked in _LAST else sorted({*content} & {*candidates[number]})
-                if not used:
-                    raise ArgumentError(
-                        f"Input {number} has only an attention sink at those positions, which says nothing of its "
-                        "text. "
-                        + Advice(
-                            "Choose other positions, or if its first token is a word, pass bos=True.",
-                            page="Give a longer text.",
-                        )
-                    )
-                sums[layer] = sums[layer] + stream[used].cpu().double().sum(0)
-                counts[layer] += len(used)
-            number += 1
-    return {layer: sums[layer] / counts[layer] for layer in layers}
+
+    def work(numbers: Sequence[int]) -> dict[int, tuple[Tensor, int]]:
+        batch, own = [prompts[number] for number in numbers], None if picked in _LAST else candidates
+        found, sums = capture.capture(binding, batch, wanted.values()).values, {}
+        for layer, site in wanted.items():
+            used = _used(binding, dict(zip(numbers, batch, strict=True)), lengths_of(found[site]).cpu(), own)
+            sums[layer] = widened(found[site][used]).sum(0).cpu().double(), len(used)
+        return sums
+
+    extra = capture.kept_bytes(binding, wanted.values())
+    totals, counts = dict.fromkeys(layers, torch.zeros((), dtype=torch.float64)), dict.fromkeys(layers, 0)
+    for sums in planning.in_batches(binding, range(len(prompts)), prompts.__getitem__, work, extra=extra):
+        for layer, (total, count) in sums.items():
+            totals[layer], counts[layer] = totals[layer] + total, counts[layer] + count
+    return {layer: totals[layer] / counts[layer] for layer in layers}
 
 
-def _content(binding: Binding, prompt: Encoded, stream: Tensor) -> list[int]:
-    """The positions that are no sink in this stream. A classifier's first is its class token."""
+def _used(
+    binding: Binding, batch: dict[int, Encoded], lengths: Tensor, candidates: Sequence[Sequence[int]] | None
+) -> list[int]:
+    """Which of a batch's tokens count: of each input's candidates those that are no sink, or else its last such."""
+    found, start = [], 0
+    for number, prompt in batch.items():
+        content = _content(binding, prompt, lengths[start : start + len(prompt.ids)])
+        if not (used := content[-1:] if candidates is None else sorted({*content} & {*candidates[number]})):
+            raise ArgumentError(
+                f"Input {number} has only an attention sink at those positions, which says nothing of its text. "
+                + Advice(
+                    "Choose other positions, or if its first token is a word, pass bos=True.",
+                    page="Give a longer text.",
+                )
+            )
+        found += [start + position for position in used]
+        start += len(prompt.ids)
+    return found
+
+
+def _content(binding: Binding, prompt: Encoded, lengths: Tensor) -> list[int]:
+    """The positions that are no sink, by a stream's lengths. A classifier's first is its class token."""
     if binding.classifies:
-        return list(range(len(stream)))
-    return (~find_sinks(len(stream), [] if prompt.media else [lengths_of(stream)])).nonzero()[:, 0].tolist()
+        return list(range(len(lengths)))
+    return (~find_sinks(len(lengths), [] if prompt.media else [lengths])).nonzero()[:, 0].tolist()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rikugan.core.errors import CancelledError, DetachedError, MemoryBudgetError, RikuganError, for_page, remedy_of
+from rikugan.core.memory import as_budget_error
 from rikugan.server.common_messages import RemedyInfo
 from rikugan.server.messages import Problem
 
@@ -50,11 +51,12 @@ _STATUS: dict[type[Exception], int] = {
 
 
 def status_of(error: Exception) -> int:
+    error = as_budget_error(error)
     return _STATUS.get(type(error), 400 if isinstance(error, RikuganError) else 500)
 
 
 def problem(error: Exception, request: int | None = None) -> Problem:
-    if isinstance(error, RikuganError):
+    if isinstance(error := as_budget_error(error), RikuganError):
         remedy, detail = remedy_of(error), _encodable(for_page(error))
         offered = None if remedy is None else RemedyInfo(action=remedy.action, subject=_encodable(remedy.subject))
         return Problem(request=request, code=type(error).__name__, detail=detail, remedy=offered)

@@ -21,7 +21,7 @@ from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine.collecting import collect
+from rikugan.engine.capture import collect
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import (

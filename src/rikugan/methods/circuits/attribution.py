@@ -10,6 +10,7 @@ from __future__ import annotations
 import random
 import warnings
 from dataclasses import KW_ONLY, replace
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, RikuganWarning, at_least
 from rikugan.core.intervals import ratio_of_means
 from rikugan.core.limits import MOST_STEPS
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import halving, require_memory
 from rikugan.core.metrics import LogitDiff, LogProb
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.notices import CodedText
@@ -28,7 +29,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
 from rikugan.methods.causal.inputs.examples import Example, Examples, Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
-from rikugan.methods.circuits.batches import CaseRow, PairBatch, PassCounter, grouped, rows_of, tokens_at_once
+from rikugan.methods.circuits.batches import CaseRow, PairBatch, PassCounter, over_batches, rows_of, tokens_at_once
 from rikugan.methods.circuits.faithfulness import CircuitTrial, prefixes
 from rikugan.methods.circuits.growing import STAGES, grown
 from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, differences
@@ -208,36 +209,39 @@ class EdgeAttribution:
         tokens = tokens_at_once(wiring, rows, grad=True)
         prove(wiring, rows[0].case.base, cancel)
         scores, ends = torch.zeros(n, graph.n_edges), torch.zeros(n, 2)
-        for some in grouped(self._binding, rows, tokens // min(self.steps, 2)):
-            with self._binding.using():
-                batch = PairBatch(wiring, some, cancel)
-            found = self._attributed(batch, 1 if some[0].alone else max(1, tokens // batch.n_tokens), tally, cancel)
-            batch.require_finite(found, "gradient")
-            scores.index_add_(0, batch.examples, found)
-            ends.index_add_(0, batch.examples, torch.stack([batch.clean_score, batch.corrupt_score], 1))
-            del batch
+        work = partial(self._attributed, tokens=tokens, tally=tally, cancel=cancel)
+        for numbers, (found, own_ends) in over_batches(wiring, rows, tokens // min(self.steps, 2), work, tally, cancel):
+            scores.index_add_(0, numbers, found)
+            ends.index_add_(0, numbers, own_ends)
         return self._result(examples, scores, ends, per_example)
 
-    def _attributed(self, batch: PairBatch, steps_at_once: int, tally: PassCounter, cancel: Cancel) -> Tensor:
-        """[row, edge]"""
+    def _attributed(self, batch: PairBatch, tokens: int, tally: PassCounter, cancel: Cancel) -> tuple[Tensor, Tensor]:
+        """[row, edge], and each row's clean and corrupt score. Steps share a pass, up to so many tokens."""
         wiring, n = self._wiring, len(batch.examples)
         with self._binding.using():
             written = differences(wiring, batch.clean, batch.corrupt).flatten(2)
         clean, corrupt = (widened(trace[EMBEDDING]) for trace in (batch.clean, batch.corrupt))
-        found = written.new_zeros(n, wiring.graph.n_edges)
-        for shares in (torch.arange(1, self.steps + 1) / self.steps).split(steps_at_once):
+
+        def of_steps(shares: Tensor) -> tuple[int, Tensor]:
             between = torch.cat([corrupt.lerp(clean, share) for share in shares.tolist()])
+            dots = written.new_zeros(n, wiring.graph.n_edges)
             with self._binding.using():
                 run = Differentiating(wiring, cancel, between)
                 with self._binding.using(grad=True):
                     score = batch.score(run.run(batch.feed(len(shares)), grad=True)[FINAL]).sum()
                 for reader, gradient in run.gradients(score):
                     summed = gradient.to(written).reshape(len(gradient), len(shares), n, -1).sum(1).transpose(0, 1)
-                    dots = summed @ written[:, : reader.n_sources].transpose(1, 2)
-                    found[:, wiring.graph.edges_of(reader.inputs)] += dots.flatten(1)
-            del run, score
-            tally(n * len(shares), "scoring edges")
-        return (found / self.steps).float().cpu()
+                    own = summed @ written[:, : reader.n_sources].transpose(1, 2)
+                    dots[:, wiring.graph.edges_of(reader.inputs)] = own.flatten(1)
+            return len(shares), dots
+
+        total, together = written.new_zeros(()), 1 if batch.alone else max(1, tokens // batch.n_tokens)
+        for count, dots in halving(of_steps, (torch.arange(1, self.steps + 1) / self.steps).split(together)):
+            total = total + dots
+            tally(n * count, "scoring edges")
+        found = (total / self.steps).float().cpu()
+        batch.require_finite(found, "gradient")
+        return found, torch.stack([batch.clean_score, batch.corrupt_score], 1)
 
     def _result(self, examples: Examples, scores: Tensor, ends: Tensor, per_example: bool) -> ProbeResult:
         graph = self._wiring.graph

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import AlignmentError, ArgumentError, NumericalError, UnsupportedModelError
-from rikugan.core.memory import free_memory, require_memory
+from rikugan.core.memory import halving
 from rikugan.core.progress import Progress, Report
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine import scoring
-from rikugan.engine.gradients import graph_bytes
+from rikugan.engine import planning, scoring
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Alignment
 from rikugan.methods.causal.inputs.examples import Case, Examples
@@ -28,8 +28,7 @@ from rikugan.methods.circuits.wiring import Wiring
 from rikugan.model.binding.binding import Binding, Feed
 from rikugan.model.inputs.prompts import Encoded
 
-_TOKENS_ON_A_CPU = 320
-_TOKENS_ELSEWHERE = 4096
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -44,6 +43,16 @@ class PassCounter:
     def __call__(self, passes: int, detail: str) -> None:
         self.done += passes
         self.report(Progress(self.done, self.total, detail, self.partial))
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """The passes of a batch that fails will be made again, so they don't count."""
+        before = self.done
+        try:
+            yield
+        except Exception:
+            self.done = before
+            raise
 
 
 class CaseRow(NamedTuple):
@@ -101,25 +110,45 @@ def tokens_at_once(wiring: Wiring, rows: Sequence[CaseRow], *, grad: bool, split
     binding, shape = wiring.binding, wiring.binding.shape
     streams = wiring.logits.n_sources + 12 * shape.n_layers + 6 * max(layer.n_heads for layer in shape.layers)
     streams += split * (wiring.logits.n_sources + 3 * len(wiring.graph.inputs))
-    per_token = 4 * shape.d_model * streams + grad * graph_bytes(shape, 1)
-    per_token += int(16 * shape.vocab_size * max(len(row.reads) / (row.length - row.start) for row in rows))
-    longest = max(row.length - row.start for row in rows)
-    require_memory(longest * per_token, f"Following every edge over {longest:,} tokens", "Use shorter prompts.")
-    most = _TOKENS_ON_A_CPU if binding.device.type == "cpu" else _TOKENS_ELSEWHERE
-    return min(most // (1 + split), free_memory(binding.device) // (2 * per_token))
+    extra, longest = 4 * shape.d_model * streams, max(row.length - row.start for row in rows)
+    logits = max(len(row.reads) / (row.length - row.start) for row in rows)
+    what = f"Following every edge over {longest:,} tokens"
+    planning.require_pass(binding, longest, what, "Use shorter prompts.", graph=grad, logits=logits, extra=extra)
+    return planning.tokens_per_pass(binding, longest, graph=grad, logits=logits, extra=extra)
 
 
-def grouped(binding: Binding, rows: Sequence[CaseRow], tokens: int) -> Iterator[list[CaseRow]]:
+def over_batches(
+    wiring: Wiring,
+    rows: Sequence[CaseRow],
+    tokens: int,
+    work: Callable[[PairBatch], Result],
+    tally: PassCounter,
+    cancel: Cancel,
+) -> Iterator[tuple[Tensor, Result]]:
+    """Each batch's example numbers, with what `work` makes of it under `halving`."""
+
+    def attempt(some: Sequence[CaseRow]) -> tuple[Tensor, Result]:
+        with wiring.binding.using():
+            batch = PairBatch(wiring, some, cancel)
+        with tally.attempt():
+            return batch.examples, work(batch)
+
+    return halving(attempt, _grouped(wiring.binding, rows, tokens), _n_tokens)
+
+
+def _n_tokens(rows: Sequence[CaseRow]) -> int:
+    return len(rows) * (max(row.length for row in rows) - min(row.start for row in rows))
+
+
+def _grouped(binding: Binding, rows: Sequence[CaseRow], tokens: int) -> Iterator[Sequence[CaseRow]]:
     def kind(row: CaseRow) -> tuple[int | None, ...]:
         return tuple(binding.stable_length(len(fed.ids)) for fed in (row.case.base, row.corrupt))
 
     batch: list[CaseRow] = []
     for row in sorted(rows, key=lambda row: str(kind(row))):
-        if batch:
-            fed = (len(batch) + 1) * (max(each.length for each in (*batch, row)) - batch[0].start)
-            if fed > tokens or row.alone or batch[0].alone or kind(row) != kind(batch[0]):
-                yield batch
-                batch = []
+        if batch and (_n_tokens([*batch, row]) > tokens or row.alone or batch[0].alone or kind(row) != kind(batch[0])):
+            yield batch
+            batch = []
         batch.append(row)
     yield batch
 
@@ -130,6 +159,7 @@ class PairBatch:
     def __init__(self, wiring: Wiring, rows: Sequence[CaseRow], cancel: Cancel) -> None:
         self._binding, self._rows = wiring.binding, rows
         self.examples = torch.tensor([row.example for row in rows])
+        self.alone = rows[0].alone
         self.start = min(row.start for row in rows)
         self._prefix = None
         if self.start:

@@ -24,7 +24,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
 from rikugan.methods.causal.inputs.examples import Examples, Metrics, gather
 from rikugan.methods.causal.sweep.rounding import lacks_contrast
-from rikugan.methods.circuits.batches import PairBatch, PassCounter, grouped, rows_of, tokens_at_once
+from rikugan.methods.circuits.batches import PairBatch, PassCounter, over_batches, rows_of, tokens_at_once
 from rikugan.methods.circuits.passes import Links, Restricted
 from rikugan.methods.circuits.proof import prove
 from rikugan.methods.circuits.selection import (
@@ -62,16 +62,17 @@ class CircuitTrial:
         wiring, found = self._wiring, torch.zeros(len(self.examples), 2 + len(circuits))
         prove(wiring, self.rows[0].case.base, cancel)
         every = [Links.of(wiring, edges) for edges in circuits]
-        for rows in grouped(wiring.binding, self.rows, self._tokens):
-            with wiring.binding.using():
-                batch = PairBatch(wiring, rows, cancel)
+
+        def work(batch: PairBatch) -> Tensor:
             scores = [batch.clean_score, batch.corrupt_score]
             for edges, links in zip(circuits, every, strict=True):
                 with wiring.binding.using():
                     scores.append(batch.score(Restricted(wiring, cancel, batch.corrupt, links).final(batch.feed()))[0])
-                advance(len(rows), f"running {len(edges):,} edges")
-            found.index_add_(0, batch.examples, torch.stack(scores, 1))
-            del batch
+                advance(len(batch.examples), f"running {len(edges):,} edges")
+            return torch.stack(scores, 1)
+
+        for numbers, scores in over_batches(wiring, self.rows, self._tokens, work, advance, cancel):
+            found.index_add_(0, numbers, scores)
         return found
 
     def result(self, circuits: Sequence[Tensor], scores: Tensor, chosen_on: Sequence[Tokens] | None) -> ProbeResult:

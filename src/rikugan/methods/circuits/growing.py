@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rikugan.engine.runs import Cancel
-from rikugan.methods.circuits.batches import CaseRow, PairBatch, PassCounter, grouped, tokens_at_once
+from rikugan.methods.circuits.batches import CaseRow, PairBatch, PassCounter, over_batches, tokens_at_once
 from rikugan.methods.circuits.graph import Graph
 from rikugan.methods.circuits.passes import Links, Restricted, Trace
 from rikugan.methods.circuits.selection import Ranking, ranked
@@ -98,19 +98,22 @@ def _measured(
     """Each pair's slopes [example, edge], and how far its score falls short of the clean one."""
     binding, n = wiring.binding, 1 + max(row.example for row in rows)
     slopes, shortfall = torch.zeros(n, len(weights)), torch.zeros(n)
-    for some in grouped(binding, rows, tokens_at_once(wiring, rows, grad=True, split=True)):
+
+    def work(batch: PairBatch) -> tuple[Tensor, Tensor]:
         with binding.using():
-            batch = PairBatch(wiring, some, cancel)
             run = _Weighted(wiring, cancel, batch.corrupt, weights)
             with binding.using(grad=True):
                 score = batch.score(run.final(batch.feed(), grad=True))[0]
                 total = score.sum()
             found = run.slopes(total)
         batch.require_finite(found, "gradient")
-        slopes.index_add_(0, batch.examples, found)
-        shortfall.index_add_(0, batch.examples, batch.clean_score - score.detach())
-        del batch, run, score, total
-        tally(len(some), "growing the circuit")
+        return found, batch.clean_score - score.detach()
+
+    tokens = tokens_at_once(wiring, rows, grad=True, split=True)
+    for numbers, (found, short) in over_batches(wiring, rows, tokens, work, tally, cancel):
+        slopes.index_add_(0, numbers, found)
+        shortfall.index_add_(0, numbers, short)
+        tally(len(numbers), "growing the circuit")
     return slopes, shortfall
 
 

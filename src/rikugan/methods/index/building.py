@@ -5,17 +5,18 @@ from __future__ import annotations
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 from rikugan.core.errors import Advice, ArgumentError, FileError, Remedy
 from rikugan.core.files import PathLike, Reserved, make_folder, require_writable, reserved
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import fitting, require_memory
 from rikugan.core.progress import Progress, Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
 from rikugan.data.corpus import Corpus
 from rikugan.engine.capture import width_of
+from rikugan.engine.planning import usual_tokens
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.checkpoints import Checkpoint, OtherCorpusError, checkpointing
 from rikugan.jobs.choosing import Cluster, executor_for
@@ -25,7 +26,7 @@ from rikugan.methods.index import indexfile
 from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index
 from rikugan.methods.index.scanning import Scan
-from rikugan.methods.index.tally import IndexSettings, Tally
+from rikugan.methods.index.tally import Findings, IndexSettings, Tally
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
@@ -33,8 +34,6 @@ from rikugan.store.artifacts import INDEXES, Store
 
 WINDOW = 128
 SAVE_SECONDS = 30.0
-SHARD_TOKENS = {"cpu": 2048, "cuda": 16_384}
-_SHARD_CELLS = 2**26
 _REBUILD = Advice(
     "To start again and keep the labels, add rebuild=True or --rebuild; or choose another folder.",
     page="It can be built again from the start, which keeps the labels.",
@@ -158,6 +157,16 @@ def _keep_copy(dictionary: Dictionary, file: Path) -> None:
         dictionary.write(copy)
 
 
+def _shard_size(binding: Binding, scan: Scan) -> int:
+    """In tokens. An index is the same wherever its shards end."""
+    device = binding.layer_device(-1 if scan.site.layer is None else scan.site.layer)
+    return min(2 * usual_tokens(binding), fitting(scan.bytes_per_token, device))
+
+
+def _merged(tally: Tally, parts: list[Findings]) -> Tally:
+    return reduce(Tally.merge, parts, tally)
+
+
 def _extend(
     checkpoint: Checkpoint, start: IndexInfo, scan: Scan, corpus: Corpus, executor: Executor, report: Report
 ) -> None:
@@ -178,10 +187,8 @@ def _extend(
         info = replace(start, corpus=corpus.description, n_tokens=tally.n_tokens, ledger=cursor, complete=complete)
         indexfile.write(file, info, tally, binding.vocabulary)
 
-    tokens = min(SHARD_TOKENS.get(binding.device.type, 2048), _SHARD_CELLS // scan.n_units)
-    for _, cursor in executor.map_reduce(
-        windows, scan, Tally.merge, tally, start.ledger, tokens=tokens, hint=tally.floors
-    ):
+    tokens = _shard_size(binding, scan)
+    for _, cursor in executor.map_reduce(windows, scan, _merged, tally, start.ledger, tokens=tokens, hint=tally.floors):
         tally.torn = False
         if tally.n_tokens:
             checkpoint.reached(write)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,11 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rikugan.core.errors import NumericalError
-from rikugan.engine.capture import batches, capture_sites, ordinary
+from rikugan.core.memory import halving
+from rikugan.engine.capture import capture_ordinary
+from rikugan.engine.planning import prompts_in_batches
 from rikugan.jobs.executor import Shard, TaskContext
 from rikugan.methods.index.bins import BINS, bins_of
 from rikugan.methods.index.tally import BOTTOM, SAMPLES, TOP, Entries, Findings, IndexSettings, places_in_group, rank_of
 from rikugan.methods.sae.dictionary import Dictionary
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 
 _UNITS_IN_CACHE = 64
@@ -46,7 +51,22 @@ class Scan:
     signed: bool
     settings: IndexSettings
 
-    def __call__(self, worker: TaskContext, shard: Shard) -> Findings:
+    @property
+    def bytes_per_token(self) -> int:
+        """Its values, with their keys, bins and masks."""
+        return 48 * self.n_units
+
+    def __call__(self, worker: TaskContext, shard: Shard) -> list[Findings]:
+        """Of the whole shard, or if that doesn't fit, of its parts."""
+
+        def work(part: range) -> Findings:
+            return self._find(
+                worker, Shard(shard.windows[part.start : part.stop], shard.first + part.start, shard.hint)
+            )
+
+        return list(halving(work, [range(len(shard.windows))]))
+
+    def _find(self, worker: TaskContext, shard: Shard) -> Findings:
         seen = self._see(worker, shard)
         if not len(seen.values):
             return Findings({}, torch.zeros(0, dtype=torch.long), torch.zeros(0, dtype=torch.long), 0)
@@ -59,23 +79,28 @@ class Scan:
         lists = {name: self._entries(seen, found, slots[name]) for name, found in offers.items()}
         return Findings(lists, *self._count(seen.values, cells), len(seen.values))
 
+    def _values(self, worker: TaskContext, first: int, batch: Sequence[Encoded]) -> tuple[Tensor, list[list[bool]]]:
+        """[token, unit], and for each window, which of its tokens those are."""
+        found, usable = capture_ordinary(worker.binding, batch, [self.site], worker.cancel)
+        values = found[self.site].float()
+        if not values.sum(1).isfinite().all():
+            raise NumericalError(
+                f"{self.site.name} holds NaN or infinity in {worker.binding.shape.dtype}, in the windows from "
+                f"{first} on. Load the model in float32 or bfloat16."
+            )
+        rows = [row[: len(prompt.ids)] for row, prompt in zip(usable.tolist(), batch, strict=True)]
+        return values if self.dictionary is None else self.dictionary.encode(values).float(), rows
+
     def _see(self, worker: TaskContext, shard: Shard) -> ShardTokens:
         binding, gap = worker.binding, [-1] * self.settings.context
         found, chosen = [], list[bool]()
         order = sorted(range(len(shard.windows)), key=lambda n: len(shard.windows[n]))  # so that little is padded
         windows = [shard.windows[n] for n in order]
-        for batch in batches(binding, windows):
-            captured, sinks = capture_sites(binding, batch, [self.site], worker.cancel)
-            usable, values = ordinary(binding, batch, sinks), captured[self.site].flatten(0, 1)
-            values = values.index_select(0, usable.flatten().nonzero()[:, 0].to(values.device)).float()
-            if not values.sum(1).isfinite().all():
-                raise NumericalError(
-                    f"{self.site.name} holds NaN or infinity in {binding.shape.dtype}, in the windows from "
-                    f"{shard.first} on. Load the model in float32 or bfloat16."
-                )
-            found.append(values if self.dictionary is None else self.dictionary.encode(values).float())
-            for row, prompt in zip(usable.tolist(), batch, strict=True):
-                chosen += [False] * len(gap) + row[: len(prompt.ids)]
+        prompts, work = (Encoded(tuple(window)) for window in windows), partial(self._values, worker, shard.first)
+        for values, usable in prompts_in_batches(binding, prompts, work, extra=self.bytes_per_token):
+            found.append(values)
+            for row in usable:
+                chosen += [False] * len(gap) + row
         values = torch.cat(found)
         ids = torch.tensor([token for window in windows for token in (*gap, *window)] + gap)
         starts = torch.tensor([0, *(len(gap) + len(window) for window in windows)]).cumsum(0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import ArgumentError, EditError, finite_number, index_in
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import require_memory, rows_at_once, slices
 from rikugan.core.positions import PositionsLike
 from rikugan.engine import capture, sinks
 from rikugan.methods.steering import Plan, first_edited
@@ -20,8 +20,6 @@ from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
     from rikugan.methods.index.reading import Index
-
-_AT_ONCE = 256
 
 
 def _edit_unit(x: Tensor, params: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
@@ -55,7 +53,7 @@ def values_on(index: Index, rec: Recording, positions: PositionsLike) -> Values:
 
 def series_of(index: Index, rec: Recording, unit: int) -> list[float]:
     """One unit's value at each position. Positions are read a few at a time, since each gives every unit's value."""
-    pieces = (range(start, min(start + _AT_ONCE, rec.n_positions)) for start in range(0, rec.n_positions, _AT_ONCE))
+    pieces = slices(range(rec.n_positions), rows_at_once(index.info.n_units))
     return [value for piece in pieces for value in values_on(index, rec, piece).values[:, unit].tolist()]
 
 

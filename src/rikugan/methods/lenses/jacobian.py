@@ -18,11 +18,12 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning, at_least
 from rikugan.core.files import PathLike
-from rikugan.core.memory import free_memory, require_memory
+from rikugan.core.memory import halving, require_memory, slices
 from rikugan.core.progress import Progress, Report, Reporting, stop_if_cancelled
 from rikugan.data.corpus import Corpus, Window
+from rikugan.engine import planning
+from rikugan.engine.capture import kept_bytes
 from rikugan.engine.forward import Pass, Row
-from rikugan.engine.gradients import graph_bytes
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.checkpoints import CorpusCursor
 from rikugan.jobs.choosing import Cluster
@@ -37,7 +38,6 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.stamp import ModelStamp
 
 SKIP_FIRST = 16
-_TOKENS_PER_PASS = {"cpu": 512, "cuda": 4096}
 
 
 class JacobianLens(FittedLens):
@@ -236,36 +236,56 @@ def _of_one_prompt(layers: Sequence[int], skip: int, worker: TaskContext, shard:
     return LensData(JacobianLens.kind, ModelStamp.of(binding.shape), matrices, 1, "", fit=fit)
 
 
+class _Copies:
+    """The graph of a prompt's copies in one batch, each of which carries another row's gradient."""
+
+    def __init__(self, binding: Binding, ids: Sequence[int], layers: Sequence[int], skip: int, count: int) -> None:
+        # Nothing outside V is differentiated, so the first tokens go into a cache and the last is left out.
+        cached = skip if binding.resumable and binding.stable_length(skip) == binding.stable_length(len(ids)) else 0
+        cache = binding.new_cache() if cached else None
+        if cached:
+            Pass(binding, [Row(ids[:cached])] * count, (), cache=cache).run()
+        sources, target = [stream_site(layer) for layer in layers], stream_site(binding.shape.n_layers - 1)
+        rows = [Row(ids[cached:-1] if cached else ids)] * count
+        forward = Pass(binding, rows, (), start=cached, cache=cache, differentiate={*sources, target})
+        forward.run()
+        self.count, self._valid = count, slice(skip - cached, len(ids) - 1 - cached)
+        self._output, self._probes = forward.live[target], [forward.probes[site] for site in sources]
+
+    def rows(self, chosen: range) -> list[Tensor]:
+        """Those rows of each layer's J, on the host."""
+        seed = torch.zeros_like(self._output)
+        seed[:, self._valid, chosen.start : chosen.stop].diagonal(dim1=0, dim2=2).fill_(1)
+        gradients = torch.autograd.grad(self._output, self._probes, seed, retain_graph=True)
+        return [gradient[: len(chosen), self._valid].float().mean(1).cpu() for gradient in gradients]
+
+
 @torch.inference_mode(False)
 def jacobians(
     binding: Binding, ids: Sequence[int], layers: Sequence[int], skip: int, within: Callable[[float], None]
 ) -> dict[int, Tensor]:
-    """One prompt's J for each layer. Copies of the prompt in a batch each carry another row's gradient."""
-    shape, target = binding.shape, stream_site(binding.shape.n_layers - 1)
-    # Nothing outside V is differentiated, so the first tokens go into a cache and the last is left out.
-    cached = skip if binding.resumable and binding.stable_length(skip) == binding.stable_length(len(ids)) else 0
-    fed = ids[cached:-1] if cached else ids
-    graph = graph_bytes(shape, len(fed))
-    require_memory(graph, "One prompt's gradients", "Use a shorter window.")
-    most = _TOKENS_PER_PASS.get(binding.device.type, 512) // len(fed)
-    copies = max(1, min(most, shape.d_model, free_memory(binding.device) // (2 * graph)))
-    cache = binding.new_cache() if cached else None
-    if cached:
-        Pass(binding, [Row(ids[:cached])] * copies, (), cache=cache).run()
-    sources = [stream_site(layer) for layer in layers]
-    forward = Pass(binding, [Row(fed)] * copies, (), start=cached, cache=cache, differentiate={*sources, target})
-    forward.run()
+    """One prompt's J for each layer."""
+    shape, extra = binding.shape, kept_bytes(binding, [stream_site(layer) for layer in layers])
+    planning.require_pass(binding, len(ids), "One prompt's gradients", "Use a shorter window.", graph=True, extra=extra)
+    kept: list[_Copies] = []
 
-    output, valid = forward.live[target], slice(skip - cached, len(ids) - 1 - cached)
+    def work(rows: range) -> tuple[range, list[Tensor]]:
+        """The graph serves the next rows too, unless these fail: then it is dropped, and made again smaller."""
+        if kept and kept[0].count < len(rows):
+            kept.clear()
+        graph = kept.pop() if kept else _Copies(binding, ids, layers, skip, len(rows))
+        pieces = graph.rows(rows)
+        kept.append(graph)
+        return rows, pieces
+
     found = [torch.empty(shape.d_model, shape.d_model) for _ in layers]
-    for first in range(0, shape.d_model, copies):
-        within(first / shape.d_model)
-        rows = torch.arange(first, min(first + copies, shape.d_model))
-        seed = torch.zeros_like(output)
-        seed[rows - first, valid, rows] = 1
-        gradients = torch.autograd.grad(output, [forward.probes[site] for site in sources], seed, retain_graph=True)
-        for index, gradient in enumerate(gradients):
-            found[index][rows] = gradient[: len(rows), valid].float().mean(1).cpu()
+    count = planning.rows_per_pass(binding, len(ids), graph=True, extra=extra)
+    within(0)
+    for rows, pieces in halving(work, slices(range(shape.d_model), count)):
+        for matrix, piece in zip(found, pieces, strict=True):
+            matrix[rows.start : rows.stop] = piece
+        if rows.stop < shape.d_model:
+            within(rows.stop / shape.d_model)
     if not all(matrix.isfinite().all() for matrix in found):
         raise NumericalError(f"A prompt's Jacobian is not finite in {shape.dtype}. Fit in float32 or bfloat16.")
     return dict(zip(layers, found, strict=True))

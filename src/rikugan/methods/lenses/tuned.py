@@ -22,10 +22,9 @@ from rikugan.core.metrics import divergence
 from rikugan.core.progress import Progress, Report, Reporting, reporting, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
 from rikugan.data.corpus import Corpus, Window
-from rikugan.engine.forward import Pass, Row
+from rikugan.engine.capture import capture_ordinary
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
-from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.checkpoints import CorpusCursor
 from rikugan.jobs.choosing import Cluster
 from rikugan.jobs.executor import Executor, Shard, TaskContext
@@ -35,6 +34,7 @@ from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.fitted import WINDOW, FittedLens
 from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 
 LEARNING_RATE = 0.05
 _MOMENTUM = 0.8
@@ -215,17 +215,14 @@ def _windows(binding: Binding, corpus: Corpus) -> Iterator[Window]:
 
 def _of_one_prompt(layers: Sequence[int], worker: TaskContext, shard: Shard) -> dict[int, Tensor]:
     """A step needs the one before it, so a worker can only run the model."""
-    return _streams(worker.binding, shard.windows[0], layers)
+    return {layer: x.cpu() for layer, x in _streams(worker.binding, shard.windows[0], layers).items()}
 
 
 def _streams(binding: Binding, ids: Sequence[int], layers: Sequence[int]) -> dict[int, Tensor]:
-    """[token, d_model] on the CPU, at these layers and the last, without the attention sinks."""
+    """[token, d_model], at these layers and the last, without the attention sinks."""
     wanted = {layer: stream_site(layer) for layer in (*layers, binding.shape.n_layers - 1)}
-    forward = Pass(binding, [Row(ids)], set(wanted.values()))
-    forward.run()
-    columns = forward.segment().columns
-    sinks = find_sinks(len(ids), (lengths_of(columns[site]) for site in wanted.values()))
-    return {layer: columns[site][~sinks] for layer, site in wanted.items()}
+    found, _ = capture_ordinary(binding, [Encoded(tuple(ids))], wanted.values(), watch={*wanted.values()}, special=True)
+    return {layer: found[site] for layer, site in wanted.items()}
 
 
 def _with_target(binding: Binding, streams: dict[int, Tensor]) -> tuple[dict[int, Tensor], Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import UnsupportedModelError
+from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.engine import runs
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import surgery
@@ -48,6 +49,7 @@ def verify(binding: Binding, plan: PrunePlan, model: Any) -> float:
             steps.append(model(piece, use_cache=True, cache=cache).logits[0])
         gaps.append(distance(torch.cat(steps)))
     except Exception as error:  # a family may need one of the dropped layers in any number of ways
+        raise_if_out_of_memory(error)
         raise UnsupportedModelError(
             f"{shape.name} doesn't run without the layers {list(plan.drop)}: {error}"
         ) from error

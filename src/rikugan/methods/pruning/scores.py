@@ -12,12 +12,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
-from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
-from rikugan.core.metrics import divergence
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums
@@ -31,21 +30,18 @@ _DIRECTION_ONLY = (
 _ONE_AT_A_TIME = "Each layer was removed alone, on this corpus. Damages don't add up: evaluate a plan as a whole."
 
 
-def _streams(worker: TaskContext, ids: Sequence[int]) -> Tensor:
-    """[layer + 1, pos, d_model]"""
-    return torch.stack([x.to("cpu", torch.float32) for x in Stack(worker.binding, ids, worker.cancel).streams])
-
-
 def _cosines(worker: TaskContext, ids: Sequence[int]) -> Sums:
-    streams = _streams(worker, ids)[:, int(ids[0] == opening_id(worker.binding)) :]
-    cosines = torch.cosine_similarity(streams[:-1], streams[1:], -1).double()
+    first = int(ids[0] == opening_id(worker.binding))
+    streams = (x[first:].float() for x in Stack(worker.binding, ids, worker.cancel).streams)
+    by_layer = [torch.cosine_similarity(before.to(after.device), after, -1) for before, after in pairwise(streams)]
+    cosines = torch.stack([each.to(by_layer[0].device) for each in by_layer]).cpu().double()
     return {"cosine": cosines.sum(1), "counted": torch.tensor(cosines.shape[1])}
 
 
 def _angles(n: int, worker: TaskContext, ids: Sequence[int]) -> Sums:
-    streams = _streams(worker, ids)
-    words = (~find_sinks(len(ids), lengths_of(streams[1:]))).nonzero()[:, 0].tolist()
-    last = streams[:, max(words, default=-1)].double()
+    streams = Stack(worker.binding, ids, worker.cancel).streams
+    words = (~find_sinks(len(ids), map(lengths_of, streams[1:]))).nonzero()[:, 0].tolist()
+    last = torch.stack([stream[max(words, default=-1)].cpu() for stream in streams]).double()
     return {"angle": torch.cosine_similarity(last[:-n], last[n:], -1).clamp(-1, 1).arccos() / math.pi}
 
 
@@ -69,17 +65,13 @@ def removals(
     """The loss of the `kept` layers, and without each candidate too. Each starts from the stream before its cut."""
     stack = Stack(worker.binding, ids, worker.cancel)
     original = stack.log_probs(stack.streams[-1]) if with_kl else None
-    stream, losses, divergences = stack.streams[0], {}, {}
+    stream, found = stack.streams[0], {}
     for index, layer in enumerate(kept):
         if layer in candidates:
-            found = stack.log_probs(stack.through(stream, kept[index + 1 :]))
-            losses[layer] = stack.loss(found)
-            divergences[layer] = found.new_zeros(()) if original is None else divergence(original, found).sum()
+            found[layer] = stack.losses(stack.through(stream, kept[index + 1 :]), original)
         stream = stack.streams[layer + 1] if index == layer else stack.through(stream, [layer])
-    each = {
-        name: torch.stack([values[n] for n in candidates]) for name, values in (("loss", losses), ("kl", divergences))
-    }
-    return each | {"present_loss": stack.loss(stack.log_probs(stream))}
+    loss, kl = torch.stack([found[layer] for layer in candidates], 1)
+    return {"loss": loss, "kl": kl, "present_loss": stack.losses(stream)[0]}
 
 
 def damage(reading: CorpusPasses, without: PrunePlan) -> Measured:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import halving, rows_at_once, slices
+from rikugan.core.metrics import divergence
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine.forward import Pass, Row
+from rikugan.engine.planning import require_pass
 from rikugan.engine.runs import Cancel
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.blockcalls import BlockCalls
@@ -18,8 +20,8 @@ from rikugan.model.binding.blockcalls import BlockCalls
 class Stack:
     def __init__(self, binding: Binding, ids: Sequence[int], cancel: Cancel = None) -> None:
         shape = binding.shape
-        size = len(ids) * (12 * shape.n_layers * shape.d_model + 16 * shape.vocab_size)
-        require_memory(size, f"A window of {len(ids):,} tokens", "Use a shorter window.")
+        what, streams = f"A window of {len(ids):,} tokens", 12 * shape.n_layers * shape.d_model
+        require_pass(binding, len(ids), what, "Use a shorter window.", logits=0.5, extra=streams)
         self._binding, self._ids, self._cancel = binding, torch.tensor(ids), cancel
         self._calls = BlockCalls(binding.parts, local=False)
         with binding.using(), self._calls.noting():
@@ -36,8 +38,22 @@ class Stack:
 
     def log_probs(self, last: Tensor) -> Tensor:
         """[pos − 1, vocab], at each position that has a next token."""
-        return self._binding.decode(last[:-1]).log_softmax(-1)
+        return torch.cat(self._in_pieces(last, lambda _, log_probs: log_probs))
 
-    def loss(self, log_probs: Tensor) -> Tensor:
-        """Summed over the next tokens."""
-        return -log_probs.gather(1, self._ids[1:, None].to(log_probs.device)).sum()
+    def losses(self, last: Tensor, original: Tensor | None = None) -> Tensor:
+        """Summed over the next tokens: the loss, and the KL from the `original` log-probabilities, or else 0."""
+
+        def summed(rows: slice, log_probs: Tensor) -> Tensor:
+            loss = -log_probs.gather(1, self._ids[1:][rows, None].to(log_probs.device)).sum()
+            kl = torch.zeros_like(loss) if original is None else divergence(original[rows], log_probs).sum()
+            return torch.stack([loss, kl])
+
+        return torch.stack(self._in_pieces(last, summed)).sum(0)
+
+    def _in_pieces(self, last: Tensor, reduce: Callable[[slice, Tensor], Tensor]) -> list[Tensor]:
+        def work(positions: range) -> Tensor:
+            rows = slice(positions.start, positions.stop)
+            return reduce(rows, self._binding.decode(last[rows]).log_softmax(-1))
+
+        step = rows_at_once(self._binding.shape.vocab_size, last.device)
+        return list(halving(work, slices(range(len(last) - 1), step)))

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
-from rikugan.engine import capture
+from rikugan.core.memory import halving, rows_at_once
+from rikugan.engine import capture, planning
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
@@ -25,13 +26,13 @@ from rikugan.methods.sae.learners.descent import TrainingBatch
 from rikugan.methods.sae.stream import require_finite
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.sites import Site
 
 POOR = 0.5
 """The least explained variance, and recovered loss, that passes without a warning."""
 _MENDS = 0.7
 """A change mends a fit if it leaves at most this share of what was unexplained."""
 _SPLICED_TOKENS = 512
-_CODES_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,9 @@ class _Sums:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """The reconstruction."""
         pieces = []
-        for rows in x.split(max(1, _CODES_AT_ONCE // self.dictionary.n_features)):
-            z = self.dictionary.encode(rows)
-            self.active += int(z.count_nonzero())
-            pieces.append(self.dictionary.decode(z, rows))
+        for active, piece in halving(self._rebuilt, x.split(rows_at_once(self.dictionary.n_features, x.device))):
+            self.active += active
+            pieces.append(piece)
         rebuilt, y = torch.cat(pieces), y.to(x.device).float()
         if len(y):
             shift, total = y.mean(0).cpu().double() - self._mean, self.count + len(y)
@@ -86,6 +86,10 @@ class _Sums:
             self._mean, self.count = self._mean + shift * len(y) / total, total
             self.error += float((y - rebuilt).square().sum())
         return rebuilt
+
+    def _rebuilt(self, rows: Tensor) -> tuple[int, Tensor]:
+        z = self.dictionary.encode(rows)
+        return int(z.count_nonzero()), self.dictionary.decode(z, rows)
 
     @property
     def unexplained(self) -> float:
@@ -121,10 +125,14 @@ def measure(
     wanted = {name: shape.site(name) for sums in tried for name in (sums.dictionary.site, sums.dictionary.output_site)}
     watch = streams_around(wanted[name] for name in (dictionary.site, dictionary.output_site))
     losses, scored, spliced = torch.zeros(3, dtype=torch.float64), 0, 0
-    for batch in capture.batches(binding, prompts):
-        found, sinks = capture.capture_sites(binding, batch, {*wanted.values()}, cancel, watch=watch)
-        chosen = capture.ordinary(binding, batch, sinks, first=first, special=special)
-        rows = {name: found[site][chosen.to(found[site].device)] for name, site in wanted.items()}
+
+    def work(batch: Sequence[Encoded]) -> tuple[Sequence[Encoded], dict[Site, Tensor], Tensor]:
+        kept = {*wanted.values()}
+        return batch, *capture.capture_ordinary(binding, batch, kept, cancel, watch=watch, first=first, special=special)
+
+    extra = 2 * capture.kept_bytes(binding, wanted.values())
+    for batch, found, chosen in planning.prompts_in_batches(binding, prompts, work, extra=extra):
+        rows = {name: found[site] for name, site in wanted.items()}
         for name in (dictionary.site, dictionary.output_site):
             require_finite(binding, wanted[name], rows[name])
         rebuilt, *_ = [sums.add(rows[sums.dictionary.site], rows[sums.dictionary.output_site]) for sums in tried]

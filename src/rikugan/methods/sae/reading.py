@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import halving, require_memory, rows_at_once, slices
 from rikugan.core.progress import Progress, Report
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine import capture
-from rikugan.engine.collecting import collect
+from rikugan.engine import capture, planning
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.engine.sinks import find_sinks, lengths_of, streams_around
@@ -24,8 +23,6 @@ from rikugan.methods.sae.stream import require_finite
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 
-_CODES_AT_ONCE = 2**25
-
 
 def per_token(
     binding: Binding, dictionary: Dictionary, prompt: Encoded, top_k: int, edits: Edits, cancel: Cancel
@@ -34,7 +31,7 @@ def per_token(
     names = (dictionary.site, dictionary.output_site)
     wanted = binding.shape.matching(names)
     watched = () if prompt.media else streams_around(wanted)
-    found = collect(binding, [prompt], list({*wanted, *watched}), None, edits, cancel)
+    found = capture.collect(binding, [prompt], list({*wanted, *watched}), None, edits, cancel)
     sinks = find_sinks(len(prompt.ids), (lengths_of(found[site.name]) for site in watched))
     x, y = (found[name].flatten(1).float() for name in names)
     z = dictionary.encode(x)
@@ -65,14 +62,11 @@ def profile(
 ) -> ProbeResult:
     counts, sums = torch.zeros(len(features), dtype=torch.long), torch.zeros(len(features), dtype=torch.float64)
     peak, peak_token = torch.zeros(len(features)), torch.full([len(features)], -1)
-    n_tokens, chosen = 0, torch.tensor(features)
-    for z, tokens in _codes(binding, dictionary, inputs, report, cancel):
-        z = z[:, chosen.to(z.device)]
-        n_tokens, counts, sums = n_tokens + len(z), counts + z.count_nonzero(0).cpu(), sums + z.abs().sum(0).cpu()
-        where = z.abs().argmax(0)
-        best = z.gather(0, where[None])[0].cpu()
-        higher = best.abs() > peak.abs()
-        peak, peak_token = best.where(higher, peak), tokens[where.cpu()].where(higher, peak_token)
+    n_tokens = 0
+    for piece in _activity(binding, dictionary, inputs, torch.tensor(features), report, cancel):
+        n_tokens, counts, sums = n_tokens + piece.n_tokens, counts + piece.counts, sums + piece.sums
+        higher = piece.peak.abs() > peak.abs()
+        peak, peak_token = piece.peak.where(higher, peak), piece.peak_token.where(higher, peak_token)
     if not n_tokens:
         raise ArgumentError("The corpus has no token to read, once attention sinks and special tokens are left out.")
     tensors = {"density": counts / n_tokens, "mean": (sums / counts).float(), "max": peak, "max_token": peak_token}
@@ -90,23 +84,44 @@ def profile(
     return ProbeResult(tensors, axes, {"feature": list(map(str, features))}, metadata)
 
 
-def _codes(
-    binding: Binding, dictionary: Dictionary, inputs: Inputs, report: Report, cancel: Cancel
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Of ordinary positions, with their token ids. That of an image's position is −1."""
+class _Activity(NamedTuple):
+    """Of some tokens, by feature."""
+
+    n_tokens: int
+    counts: Tensor
+    sums: Tensor
+    peak: Tensor
+    peak_token: Tensor
+    """−1 for an image's position."""
+
+
+def _activity(
+    binding: Binding, dictionary: Dictionary, inputs: Inputs, features: Tensor, report: Report, cancel: Cancel
+) -> Iterator[_Activity]:
+    """At ordinary positions."""
     site, total, done = binding.shape.site(dictionary.site), inputs.count(), 0
-    step = max(1, _CODES_AT_ONCE // dictionary.n_features)
-    for batch in capture.batches(binding, inputs.read()):
-        found, sinks = capture.capture_sites(binding, batch, [site], cancel)
-        x, chosen = found[site], capture.ordinary(binding, batch, sinks)
+
+    def of_batch(batch: Sequence[Encoded]) -> tuple[int, list[_Activity]]:
+        found, chosen = capture.capture_ordinary(binding, batch, [site], cancel)
         ids = torch.full(chosen.shape, -1)
         for row, prompt in zip(ids, batch, strict=True):
             row[: len(prompt.ids)] = torch.tensor(prompt.ids)
             row[list(prompt.media.layout.visual) if prompt.media else []] = -1
-        rows, tokens = require_finite(binding, site, x[chosen.to(x.device)]), ids[chosen]
-        for start in range(0, len(rows), step):
-            yield dictionary.encode(rows[start : start + step]), tokens[start : start + step]
-        report(Progress(done := done + len(batch), total))
+        x, tokens = require_finite(binding, site, found[site]), ids[chosen]
+
+        def of_rows(rows: range) -> _Activity:
+            z = dictionary.encode(x[rows.start : rows.stop])[:, features.to(x.device)]
+            where = z.abs().argmax(0)
+            summed = (z.count_nonzero(0), z.abs().sum(0), z.gather(0, where[None])[0])
+            counts, sums, peak = (each.cpu() for each in summed)
+            return _Activity(len(rows), counts, sums, peak, tokens[rows.start + where.cpu()])
+
+        return len(batch), list(halving(of_rows, slices(range(len(x)), rows_at_once(dictionary.n_features, x.device))))
+
+    extra = capture.kept_bytes(binding, [site])
+    for count, pieces in planning.prompts_in_batches(binding, inputs.read(), of_batch, extra=extra):
+        yield from pieces
+        report(Progress(done := done + count, total))
 
 
 def _facts(dictionary: Dictionary) -> dict[str, Any]:

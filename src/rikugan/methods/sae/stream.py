@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, NumericalError
 from rikugan.core.progress import stop_if_cancelled
-from rikugan.engine import capture
+from rikugan.engine import capture, planning
 from rikugan.engine.runs import Cancel
 from rikugan.methods.sae.inputs import Inputs
 from rikugan.methods.sae.learners.descent import TrainingBatch
@@ -138,16 +138,21 @@ class BufferFiller:
         return _Feed(self, number + 1).digest
 
     def _fill(self, stores: list[Tensor], feed: _Feed) -> int:
-        size = 0
-        for batch in capture.batches(self.binding, feed.take()):
-            found, sinks = capture.capture_sites(self.binding, batch, self.sites, self.cancel)
-            chosen = capture.ordinary(self.binding, batch, sinks, first=self.first, special=self.special)
-            like = found[self.sites[0]]
-            # The last input may overshoot what is wanted, by no more than its own length.
-            room = min(self.capacity, self.wanted + max(self.binding.shape.context_length or 0, 2**17))
-            stores[:] = stores or [like.new_empty(room, found[site].shape[-1]) for site in self.sites]
-            for store, site in zip(stores, self.sites, strict=True):
-                rows = require_finite(self.binding, site, found[site][chosen.to(found[site].device)])
+        binding, size = self.binding, 0
+
+        def work(batch: Sequence[Encoded]) -> list[Tensor]:
+            found, _ = capture.capture_ordinary(
+                binding, batch, self.sites, self.cancel, first=self.first, special=self.special
+            )
+            return [require_finite(binding, site, found[site]) for site in self.sites]
+
+        # The last input may overshoot what is wanted, by no more than its own length.
+        room = min(self.capacity, self.wanted + max(binding.shape.context_length or 0, 2**17))
+        for sides in planning.prompts_in_batches(
+            binding, feed.take(), work, extra=capture.kept_bytes(binding, self.sites)
+        ):
+            stores[:] = stores or [sides[0].new_empty(room, rows.shape[1]) for rows in sides]
+            for store, rows in zip(stores, sides, strict=True):
                 store[size : size + len(rows)] = rows
             size += len(rows)
             if self.report(size):

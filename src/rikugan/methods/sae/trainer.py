@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, MemoryBudgetError, RikuganWarning, at_least, finite_number, whole_number
-from rikugan.core.files import PathLike, size_text
-from rikugan.core.memory import free_memory
+from rikugan.core.errors import ArgumentError, RikuganWarning, at_least, finite_number, whole_number
+from rikugan.core.files import PathLike
+from rikugan.core.memory import explaining_exhaustion, require_memory
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.tensorfile import file_kind
 from rikugan.engine.capture import width_of
@@ -34,6 +34,8 @@ from rikugan.model.sites import Site
 _BUFFER_BYTES = 2**30
 _MOST_BUFFERED = 2**19
 _USUAL_STEPS = 1000
+_LOWER = "Lower features=, batch= or buffer=."
+"""These three decide what is learnt, so they are never lowered to fit what happens to be free."""
 
 
 class DictionaryTrainer:
@@ -108,7 +110,11 @@ class DictionaryTrainer:
             next(kept_back.read())  # a mistake in it should show before the training, not after
         self._require_room(settings, buffered=isinstance(data, Inputs))
         with checkpointing(checkpoint, file_kind("dictionary"), SAVE_SECONDS) as saving:
-            with reporting(progress, "Training, %") as report, torch.inference_mode(False):
+            with (
+                reporting(progress, "Training, %") as report,
+                torch.inference_mode(False),
+                explaining_exhaustion(_LOWER),
+            ):
                 learner = copy.deepcopy(self._learner)
                 training = Training(self._binding, learner, self._sites, settings, saving, minutes, report)
                 made = training.run(self._buffers(data, settings, training, cancel), _facts(data), cancel)
@@ -188,11 +194,7 @@ class DictionaryTrainer:
         needed += (
             buffered * min(settings.buffer, settings.tokens or settings.buffer) * width * self._binding.dtype.itemsize
         )
-        if needed > (free := free_memory(self._device)):
-            raise MemoryBudgetError(
-                f"Training {features:,} features would take about {size_text(needed)} on {self._device}, and "
-                f"{size_text(free)} is free. Lower features=, batch= or buffer=."
-            )
+        require_memory(needed, f"Training {features:,} features", _LOWER, self._device)
 
     def __repr__(self) -> str:
         where = " to ".join(site.name for site in self._sites)

@@ -1,0 +1,51 @@
+"""Gradients of many prompts at once, against plain hooks on each prompt alone."""
+
+import pytest
+import torch
+from support import tiny
+
+import rikugan as rk
+from rikugan.model.binding.binding import Binding
+
+PROMPTS = [tiny.IDS, tiny.IDS[:4], tiny.IDS[::-1], tiny.IDS[2:8]]
+ANSWERS = [(40,), (41, 7), (42,), (43, 8, 9)]
+MLP, PATTERN = "blocks.1.hook_mlp_out", "blocks.1.attn.hook_pattern"
+
+
+def by_hand(p, ids, answer):
+    """log p(answer), and its gradient at layer 1's MLP, whose output at the prompt's last token is doubled."""
+    seen = []
+
+    def doubled(module, args, output):
+        seen.append(output * (1 + (torch.arange(output.shape[1], device=output.device) == len(ids) - 1))[:, None])
+        return seen[0]
+
+    with p.binding.parts.blocks[1].mlp.module.register_forward_hook(doubled):
+        logits = p.model(torch.tensor([[*ids, *answer[:-1]]], device=tiny.DEVICE)).logits[0, len(ids) - 1 :]
+    score = logits.log_softmax(-1)[range(len(answer)), answer].sum()
+    return score.detach(), torch.autograd.grad(score, seen)[0][0, : len(ids)]
+
+
+def test_a_list_is_one_pass_and_each_input_gets_its_own_gradient(p, monkeypatch):
+    real, fed = Binding.plain_forward, []
+    monkeypatch.setattr(Binding, "plain_forward", lambda self, feed: fed.append(len(feed.ids)) or real(self, feed))
+    metrics, edit = [*map(rk.LogProb, ANSWERS)], rk.Edit.scale(MLP, 2.0, -1)
+    found = p.grad(PROMPTS, metrics, [MLP, PATTERN], edits=edit)
+    assert fed == [4]
+    collected = p.collect(PROMPTS, [MLP, PATTERN])
+    assert all(found[name].shape == tensor.shape for name, tensor in collected.tensors.items())
+    for number, (ids, answer) in enumerate(zip(PROMPTS, ANSWERS, strict=True)):
+        own, alone = found["example"] == number, p.grad(ids, metrics[number], [MLP, PATTERN], edits=edit)
+        tiny.close((found["score"][number], found[MLP][own]), by_hand(p, ids, answer))
+        tiny.close((alone["score"], alone[MLP]), by_hand(p, ids, answer))
+        tiny.close(found[PATTERN][:, own], torch.nn.functional.pad(alone[PATTERN], (0, len(tiny.IDS) - len(ids))))
+
+
+def test_a_function_sees_no_padding_and_a_mistake_names_its_input(llama):
+    found = llama.grad(PROMPTS, lambda logits: logits[:, 7].mean(), MLP)
+    plain = [llama.model(torch.tensor([ids], device=tiny.DEVICE)).logits[0, :, 7].mean() for ids in PROMPTS]
+    tiny.close(found["score"], torch.stack(plain).detach())
+    with pytest.raises(rk.ArgumentError, match="4 inputs and 2 metrics"):
+        llama.grad(PROMPTS, [rk.Logit(3), rk.Logit(4)], MLP)
+    with pytest.raises(rk.RikuganError, match="Input 1: "):
+        llama.grad(PROMPTS, rk.Logit(3), MLP, edits=rk.Edit.zero(MLP, 5))
