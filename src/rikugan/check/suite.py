@@ -14,9 +14,10 @@ from torch import Tensor
 from rikugan.check.report import CheckReport, CheckRow
 from rikugan.core.edit import Edit
 from rikugan.core.errors import RikuganWarning
+from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.core.metrics import ClassScore, Logit
 from rikugan.engine import runs, scoring
-from rikugan.engine.collecting import collect
+from rikugan.engine.capture import collect
 from rikugan.engine.gradients import slopes
 from rikugan.model import attention, sites
 from rikugan.model.binding.binding import Binding, Feed
@@ -287,6 +288,7 @@ def _row(name: str, comparisons: Comparisons, tolerance: float) -> CheckRow:
     try:
         errors = [(_relative_error(found, expected), where) for where, found, expected in comparisons]
     except Exception as error:  # a wrong spec can break anywhere, and that is a finding
+        raise_if_out_of_memory(error)
         return CheckRow(name, False, None, tolerance, str(error) or type(error).__name__)
     if not errors:
         return CheckRow(name, True, None, tolerance, "doesn't apply to this model")

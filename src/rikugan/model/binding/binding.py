@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from rikugan.core.errors import OtherModelError, UnsupportedModelError
+from rikugan.core.memory import explaining_exhaustion
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding import differentiable
@@ -122,7 +123,7 @@ class Binding:
     @contextmanager
     def holding(self, *, grad: bool = False) -> Iterator[None]:
         """Hold the model alone, in evaluation mode, whether or not it has changed. Training flags are put back."""
-        with self.watch.holding(), torch.inference_mode(False), torch.set_grad_enabled(grad):
+        with explaining_exhaustion(), self.watch.holding(), torch.inference_mode(False), torch.set_grad_enabled(grad):
             training = [module for module in self._modules if module.training]
             try:
                 for module in training:

@@ -1,3 +1,0 @@
-"""Moved to `capture`."""
-
-from rikugan.engine.capture import collect as collect
