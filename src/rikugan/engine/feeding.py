@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rikugan.core import positions as selection
@@ -17,11 +18,12 @@ from rikugan.engine import storage
 from rikugan.engine.edits.applying import Applier, appliers, require_fired
 from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.forward import Pass, Row
+from rikugan.engine.passes.keeping import separated, unpacked
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.precision import HALVES
 from rikugan.model.sites import Site
-from rikugan.recording.recipe import Recipe
+from rikugan.recording.recipe import BatchRow, Recipe
 from rikugan.recording.recording import Recording
 from rikugan.recording.segment import Segment, merged, prefix
 from rikugan.recording.summary import Summary
@@ -91,10 +93,10 @@ class Feeder:
         `comparable` keeps the plan's own cuts where they matter, so that the result can be set against the parent.
         """
         binding, plan = self.binding, list(self.recipe.passes)
-        self.recipe = replace(self.recipe, hooked=binding.hooked)
         stable = binding.stable_length(plan[-1])
         sensitive = (comparable and binding.rounding in HALVES) or self.recipe.media is not None
         exact = sensitive and stable == binding.stable_length(plan[0])
+        self.recipe = replace(self.recipe, hooked=binding.hooked, batch=self.recipe.batch if exact else None)
         shared = 0 if parent is None else self._shared_with(parent)
         if exact and shared < plan[-1]:
             # In half precision a pass cut differently rounds differently, and that would pass for the edit's effect.
@@ -130,15 +132,47 @@ class Feeder:
         self.feed(stop)
         return stop - 1
 
-    def feed(self, stop: int) -> None:
-        row = Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)
-        forward = Pass(self.binding, [row], self._keep, start=self.n_fed, cache=self._cache, cancel=self.cancel)
-        inference = len(row.ids) == 1 and self.binding.resumable and not row.appliers  # edits write to the cache
-        self._logits = forward.run(inference=inference)[0, -1].cpu()
-        if len(row.ids) > 1 or len(self._unmerged) >= _MERGE_EVERY:
+    def feed(self, stop: int, others: Sequence[Feeder] = ()) -> None:
+        """One pass, up to `stop`. `others` are of the same batch, and are fed their newest tokens in it.
+
+        Any remaining rows of the batch are idle, so that the pass has the shape that the batch always had.
+        """
+        batch = self.recipe.batch or BatchRow(0, (0,))
+        width = batch.padding[batch.row] + stop
+        start = width - (stop - self.n_fed) if self.n_fed else 0
+        padding = [min(n, width - 1) for n in batch.padding]  # a branch may end before another row began
+        feeders = {batch.row: self} | {other.recipe.batch.row: other for other in others if other.recipe.batch}
+        rows = [
+            feeders[row]._row(width - n) if row in feeders else Row(self.ids[:1] * (width - max(start, n)), idle=True)
+            for row, n in enumerate(padding)
+        ]
+        keep = self._keep.union(*(other._keep for other in others)) if others else self._keep
+        forward = Pass(
+            self.binding,
+            rows,
+            keep,
+            start=start,
+            cache=self._cache,
+            cancel=self.cancel,
+            padding=self.recipe.batch and padding,
+        )
+        edited = any(row.appliers for row in rows)  # edits write to the cache
+        logits = forward.record(inference=width - start == 1 and self.binding.resumable and not edited)
+        for row, feeder in feeders.items():
+            segment = forward.segment(row)
+            feeder._take(
+                segment if len(rows) == 1 else replace(segment, columns=separated(segment.columns)), logits[row]
+            )
+
+    def _row(self, stop: int) -> Row:
+        return Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)
+
+    def _take(self, segment: Segment, logits: Tensor) -> None:
+        self._logits, is_token = logits.clone(), segment.stop - segment.start == 1
+        if not is_token or len(self._unmerged) >= _MERGE_EVERY:
             self._merge()
-        (self._segments if len(row.ids) > 1 else self._unmerged).append(self._kept(forward.segment()))
-        self.passes.append(stop)
+        (self._unmerged if is_token else self._segments).append(self._kept(segment))
+        self.passes.append(segment.stop)
 
     def snapshot(self, **changes: Any) -> Recording:
         recipe = replace(self.recipe, token_ids=tuple(self.ids), passes=tuple(self.passes), **changes)
@@ -169,9 +203,13 @@ class Feeder:
     def record(self, parent: Recording | None = None) -> Recording:
         """Feed the plan and finish: a run that samples nothing."""
         self.catch_up(parent)
+        return self.conclude()
+
+    def conclude(self) -> Recording:
+        """Finish a run whose plan has been fed."""
         self.require_edits_fired()
         if problem := self.non_finite():
-            warnings.warn(problem, RikuganWarning, stacklevel=4)
+            warnings.warn(problem, RikuganWarning, stacklevel=5)
         return self.finish()
 
     def _kept(self, segment: Segment) -> Segment:
@@ -181,7 +219,7 @@ class Feeder:
         return storage.as_lean(self.binding, segment, self.ids[segment.start : segment.stop], self.recipe.media)
 
     def _merge(self) -> None:
-        self._segments += merged(self._unmerged)
+        self._segments += merged(list(unpacked(self._unmerged)))
         self._unmerged = []
 
     def _shared_with(self, parent: Recording) -> int:
@@ -191,6 +229,8 @@ class Feeder:
         if not binding.resumable or not all(parent.reader.holds(site, with_weights=False) for site in cached):
             return 0
         if binding.stable_length(parent.n_positions) != binding.stable_length(length):
+            return 0
+        if binding.rounding in HALVES and parent.recipe.batch != self.recipe.batch:  # our branches couldn't repeat it
             return 0
         if parent.lean and not self._lean:
             return 0
@@ -212,9 +252,27 @@ class Feeder:
                 .to(self.binding.layer_device(layer))
                 for kind in (sites.ROT_K, sites.V)
             )
-            self._cache.update(key, value, layer)
+            self._cache.update(self._as_in_batch(key), self._as_in_batch(value), layer)
         for applier in self._required:
             applier.fired = applier.reaches(0, stop)
+
+    def _as_in_batch(self, cached: Tensor) -> Tensor:
+        """K or V [1, head, pos, d], padded and repeated to the shape that it had in its batch."""
+        if (batch := self.recipe.batch) is None:
+            return cached
+        padded = torch.nn.functional.pad(cached, (0, 0, batch.padding[batch.row], 0))
+        return padded.expand(len(batch.padding), -1, -1, -1)
+
+
+def begin_together(feeders: Sequence[Feeder]) -> None:
+    """Feed their prompts as one batch. From then on, those that go on must be fed together."""
+    first, width = feeders[0], max(len(feeder.ids) for feeder in feeders)
+    padding = tuple(width - len(feeder.ids) for feeder in feeders)
+    goes_on = any(feeder._horizon > len(feeder.ids) for feeder in feeders)
+    cache = first.binding.new_cache() if goes_on else None
+    for row, feeder in enumerate(feeders):
+        feeder.recipe, feeder._cache = replace(feeder.recipe, batch=BatchRow(row, padding)), cache
+    first.feed(len(first.ids), feeders[1:])
 
 
 def _differing(theirs: Sequence[Edit], ours: Sequence[Edit]) -> list[Edit]:

@@ -11,6 +11,7 @@ from rikugan.core.limits import bounded
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import indices
 from rikugan.engine import replaying, runs, storage
+from rikugan.engine.passes import lists
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.up_to_date import UpToDate
@@ -107,15 +108,58 @@ class Runner:
         """
         names, edits = self._names(sites, layers), list(edits) if isinstance(edits, Iterator) else edits
         prompts = self._encode_all(x, bos, template_options)
-        recordings = [runs.run(self.binding, prompt, edits, names, cancel, lean=lean) for prompt in prompts]
-        return recordings if is_many(x) else recordings[0]
+        if is_many(x):
+            return lists.run(self.binding, prompts, edits, names, cancel, lean=lean)
+        return runs.run(self.binding, prompts[0], edits, names, cancel, lean=lean)
 
+    @overload
+    def generate(
+        self,
+        x: Many,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        seed: int | Sequence[int] = ...,
+        stop_at_eos: bool = ...,
+        edits: Edits = ...,
+        *,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
+        stop_tokens: Iterable[Answer] = ...,
+        bos: bool | None = ...,
+        sites: Sites | None = ...,
+        layers: Layers = ...,
+        lean: bool | None = ...,
+        template_options: TemplateOptions | None = ...,
+        after: Recording | None = ...,
+        cancel: Cancel = ...,
+    ) -> list[Recording]: ...
+    @overload
     def generate(
         self,
         x: Input,
+        max_tokens: int = ...,
+        temperature: float = ...,
+        seed: int = ...,
+        stop_at_eos: bool = ...,
+        edits: Edits = ...,
+        *,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
+        stop_tokens: Iterable[Answer] = ...,
+        bos: bool | None = ...,
+        sites: Sites | None = ...,
+        layers: Layers = ...,
+        lean: bool | None = ...,
+        template_options: TemplateOptions | None = ...,
+        after: Recording | None = ...,
+        cancel: Cancel = ...,
+    ) -> Recording: ...
+    def generate(
+        self,
+        x: Any,
         max_tokens: int = 200,
         temperature: float = 0.0,
-        seed: int = 0,
+        seed: Any = 0,
         stop_at_eos: bool = True,
         edits: Edits = None,
         *,
@@ -129,16 +173,16 @@ class Runner:
         template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
-    ) -> Recording:
-        """Continue a prompt with the KV cache, and record every position.
+    ) -> Recording | list[Recording]:
+        """Continue a prompt with the KV cache, and record every position. A list of prompts goes in one batch.
 
         The checkpoint's own sampling settings, such as a repetition penalty, are ignored.
 
         Args:
-            x: Text, token ids, chat messages, an image or a `Prompt`.
+            x: Text, token ids, chat messages, an image or a `Prompt`; or a list of inputs.
             max_tokens: How many tokens to add at most.
             temperature: 0 takes the likeliest token. Above that, tokens are sampled.
-            seed: For sampling. The noise depends only on it and on the position.
+            seed: For sampling, or a list with one for each input. The noise depends only on it and on the position.
             stop_at_eos: Whether to stop at the end of the text, or in a chat, of the turn.
             edits: An `Edit` or a list of them, applied in order.
             top_k: Sample from only so many of the likeliest tokens.
@@ -155,14 +199,25 @@ class Runner:
             cancel: A `threading.Event`. Setting it ends the work within a token.
 
         Returns:
-            A recording with a frame for each new token. Its `continuation` is the new text.
+            A recording with a frame for each new token. Its `continuation` is the new text. For a list of inputs, a
+            list of recordings, each of which differs from the input's own generation only by rounding.
 
         Raises:
             PromptError: The input is empty, or longer than the model's context.
 
         Example:
             >>> p.generate("The Eiffel Tower is in", max_tokens=5, temperature=0.7, seed=1).continuation
+            >>> [rec.continuation for rec in p.generate(["The Eiffel Tower is in", "Rome is in"], max_tokens=5)]
         """
+        if is_many(x):
+            if after is not None:
+                self._require_own(after)
+            samplings = self._samplings(
+                x, seed, stop_at_eos, stop_tokens, Sampling(max_tokens, temperature, 0, top_k, top_p)
+            )
+            prompts, names = self._encode_all(x, bos, template_options), self._names(sites, layers)
+            edits = list(edits) if isinstance(edits, Iterator) else edits
+            return lists.generate(self.binding, prompts, samplings, edits, names, cancel, after, lean=lean)
         steps = self.stream(
             x,
             max_tokens,
@@ -234,11 +289,9 @@ class Runner:
         """
         if after is not None:
             self._require_own(after)
-        chats = is_chat(x) or (isinstance(x, Prompt) and (is_chat(x.text) or x.image is not None))
-        stops = self._end_ids(chat=chats) if stop_at_eos else set()
-        listed = [stop_tokens] if isinstance(stop_tokens, str | int) else stop_tokens
-        stops |= {self.binding.vocabulary.token_id(token, self.shape.vocab_size) for token in listed}
-        sampling = Sampling(max_tokens, temperature, seed, top_k, top_p, tuple(sorted(stops)))
+        (sampling,) = self._samplings(
+            [x], [seed], stop_at_eos, stop_tokens, Sampling(max_tokens, temperature, 0, top_k, top_p)
+        )
         prompt, names = self._encode(x, bos, template_options), self._names(sites, layers)
         return runs.generate(self.binding, prompt, sampling, edits, names, cancel, after, lean=lean)
 
@@ -524,6 +577,20 @@ class Runner:
                 f"This needs a Recording, from run, generate or Recording.load, not {type(rec).__name__}."
             )
         return replaying.own_binding(self.binding, rec, reuse=reuse)
+
+    def _samplings(
+        self, inputs: Sequence[Any], seed: Any, stop_at_eos: bool, stop_tokens: Iterable[Answer], shared: Sampling
+    ) -> list[Sampling]:
+        """`shared` with each input's seed, and the tokens that it stops at."""
+        seeds = list(seed) if isinstance(seed, list | tuple | range) else [seed] * len(inputs)
+        if len(seeds) != len(inputs):
+            raise ArgumentError(f"There are {len(inputs)} inputs and {len(seeds)} seeds. Give one seed, or one each.")
+        chats = [is_chat(x) or (isinstance(x, Prompt) and (is_chat(x.text) or x.image is not None)) for x in inputs]
+        ends = {chat: self._end_ids(chat=chat) if stop_at_eos else set() for chat in set(chats)}
+        listed = [stop_tokens] if isinstance(stop_tokens, str | int) else stop_tokens
+        stops = {self.binding.vocabulary.token_id(token, self.shape.vocab_size) for token in listed}
+        pairs = zip(seeds, chats, strict=True)
+        return [replace(shared, seed=own, stop_ids=tuple(sorted(stops | ends[chat]))) for own, chat in pairs]
 
     def _end_ids(self, *, chat: bool) -> set[int]:
         return self.binding.stop_ids() | (turn_end_ids(self.binding) if chat else set())

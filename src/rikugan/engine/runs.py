@@ -43,7 +43,7 @@ def run(
     lean: bool | None = None,
 ) -> Recording:
     length = len(prompt.ids)
-    recipe = replace(_recipe(binding, prompt, edits, sites, length), lean=lean)
+    recipe = replace(recipe_of(binding, prompt, edits, sites, length), lean=lean)
     return Feeder(binding, recipe, length, cancel=cancel).record()
 
 
@@ -60,7 +60,7 @@ def generate(
 ) -> Iterator[Recording]:
     """The recording after each new token. The last one has a `stop_reason`. It shares what it can with `after`."""
     horizon = horizon_of(binding, len(prompt.ids), sampling.max_tokens)
-    recipe = replace(_recipe(binding, prompt, edits, sites, horizon), sampling=sampling, lean=lean)
+    recipe = replace(recipe_of(binding, prompt, edits, sites, horizon), sampling=sampling, lean=lean)
     return _sample(Feeder(binding, recipe, horizon, cancel=cancel), sampling, after, comparable=False)
 
 
@@ -148,7 +148,7 @@ def last(stream: Iterator[Recording]) -> Recording:
     raise AssertionError("a generation always ends with a stop reason")
 
 
-def _recipe(binding: Binding, prompt: Encoded, edits: Edits, sites: tuple[str, ...] | None, horizon: int) -> Recipe:
+def recipe_of(binding: Binding, prompt: Encoded, edits: Edits, sites: tuple[str, ...] | None, horizon: int) -> Recipe:
     length, placed = len(prompt.ids), place_all(edits, binding.shape, prompt, horizon)
     return Recipe(
         prompt.ids, length, (length,), placed, spans=prompt.spans, bos=prompt.bos, sites=sites, media=prompt.media
@@ -166,13 +166,7 @@ def _sample(
     if growing is not None:
         feeder.revise(growing(feeder.ids))
     feeder.catch_up(parent, comparable=comparable)
-    while True:
-        token = choose(feeder.logits, sampling, len(feeder.ids))  # a NaN wins any argmax, so one value tells
-        if not math.isfinite(feeder.logits[token]) or (sampling.temperature and feeder.non_finite()):
-            raise NumericalError(feeder.non_finite())
-        feeder.ids.append(token)
-        if reason := _stop_reason(feeder, sampling):
-            break
+    while not (reason := add_token(feeder, sampling)):
         yield feeder.snapshot()
         fired = feeder.recipe
         try:
@@ -183,13 +177,26 @@ def _sample(
             feeder.recipe = fired
             yield feeder.finish(stop_reason="cancelled")
             return
+    yield finished(feeder, reason)
+
+
+def add_token(feeder: Feeder, sampling: Sampling) -> StopReason | None:
+    """Choose the next token, and say whether the generation ends with it."""
+    token = choose(feeder.logits, sampling, len(feeder.ids))  # a NaN wins any argmax, so one value tells
+    if not math.isfinite(feeder.logits[token]) or (sampling.temperature and feeder.non_finite()):
+        raise NumericalError(feeder.non_finite())
+    feeder.ids.append(token)
+    return _stop_reason(feeder, sampling)
+
+
+def finished(feeder: Feeder, reason: StopReason) -> Recording:
     recording = feeder.finish(stop_reason=reason)
     try:
         feeder.require_edits_fired()
     except EditError as error:
         error.recording = recording
         raise
-    yield recording
+    return recording
 
 
 def _stop_reason(feeder: Feeder, sampling: Sampling) -> StopReason | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -45,6 +45,14 @@ class Sampling:
         )
 
 
+class BatchRow(NamedTuple):
+    """Which row of a batch a recording was. The other rows' tokens make no difference to it."""
+
+    row: int
+    padding: tuple[int, ...]
+    """How many places came before each row's first token."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     token_ids: tuple[int, ...]
@@ -61,6 +69,8 @@ class Recipe:
     sites: tuple[str, ...] | None = None
     """The sites that were asked for; None for the default set."""
     media: Media | None = None
+    batch: BatchRow | None = field(default=None, compare=False)
+    """Set if its passes were shared. In half precision, only a batch of the same shape gives the same numbers."""
     hooked: bool = field(default=False, compare=False)
     """Whether the user had hooks on the model, whose effects no recipe holds."""
     reused: int = field(default=0, compare=False)
@@ -85,6 +95,7 @@ class Recipe:
         return {
             **{name: value for name, value in vars(self).items() if name not in ("reused", "lean")},
             "media": layout,
+            "batch": self.batch and self.batch._asdict(),
             "edits": [edit.replace(tensors={}).to_dict() for edit in self.edits],
             "sampling": self.sampling and asdict(self.sampling),
         }, tensors | pixels
@@ -96,7 +107,7 @@ class Recipe:
             own = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
             return Edit.from_dict({**described, "tensors": own})
 
-        sampling = data["sampling"]
+        sampling, batch = data["sampling"], data.get("batch")
         return cls(
             token_ids=tuple(data["token_ids"]),
             prompt_length=data["prompt_length"],
@@ -106,6 +117,7 @@ class Recipe:
             stop_reason=data["stop_reason"],
             spans={name: tuple(positions) for name, positions in data["spans"].items()},
             bos=data["bos"],
+            batch=batch and BatchRow(batch["row"], tuple(batch["padding"])),
             hooked=data.get("hooked", False),
             sites=data["sites"] and tuple(data["sites"]),
             media=Media.unpack(data["media"], tensors) if data.get("media") else None,
