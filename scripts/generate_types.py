@@ -20,6 +20,7 @@ from rikugan.server import common_messages, messages
 from rikugan.server.app import create_app
 from rikugan.server.features import messages as index_messages
 from rikugan.server.probe import messages as probe_messages
+from rikugan.server.probe import page_messages
 from rikugan.server.prune import messages as prune_messages
 from rikugan.server.saving import work
 from rikugan.server.settings import Settings
@@ -37,6 +38,7 @@ def typescript() -> str:
         common_messages,
         messages,
         probe_messages,
+        page_messages,
         prune_messages,
         index_messages,
         cards,

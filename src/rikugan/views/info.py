@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import math
 from collections.abc import Sequence
 from numbers import Real
 
-import torch
-
 from rikugan.core.edit import Edit
 from rikugan.core.positions import Selector
-from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import stop_notice
 from rikugan.model import sites
 from rikugan.model.inputs.images import thumbnail
@@ -26,15 +21,10 @@ from rikugan.views.schema import (
     LayerInfo,
     ModelInfo,
     RecordingInfo,
-    ResultData,
-    TensorData,
 )
 
 SHOWN_PREDICTIONS = 10
 _MOST_NAMED = 6
-_MOST_VALUES = 1_000_000
-_MOST_BY_EXAMPLE = 300_000
-_MOST_LABELS = 50_000
 _PLACES = {
     sites.EMBED: "the embeddings",
     sites.FINAL_NORM: "the final norm's output",
@@ -191,24 +181,3 @@ def candidates(rec: Recording, positions: range, k: int = SHOWN_PREDICTIONS) -> 
         position: [Candidate(**found._asdict()) for found in rec.predictions(position, k) if math.isfinite(found.prob)]
         for position in positions
     }
-
-
-def result_data(result: ProbeResult) -> ResultData:
-    def packed(name: str) -> TensorData:
-        values = result[name].to(torch.float32).contiguous().numpy().astype("<f4", copy=False)
-        data = base64.b64encode(values.tobytes()).decode()
-        return TensorData(axes=list(result.axes[name]), shape=list(result[name].shape), data=data)
-
-    omitted = [
-        name
-        for name, tensor in result.tensors.items()
-        if tensor.numel() > (_MOST_BY_EXAMPLE if "example" in result.axes[name] else _MOST_VALUES)
-    ]
-    return ResultData(
-        tensors={name: packed(name) for name in result.tensors if name not in omitted},
-        labels={axis: names for axis, names in result.labels.items() if len(names) <= _MOST_LABELS},
-        description=result.description,
-        metadata=json.loads(json.dumps(result.metadata), parse_constant=lambda _: None),
-        figures=[figure.name for figure in result.description.figures],
-        omitted=omitted,
-    )

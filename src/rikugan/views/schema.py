@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rikugan.core.results.description import ResultDescription
 from rikugan.model.specs.spec import Task
 from rikugan.recording.recipe import StopReason
 from rikugan.views.chat_schema import ChatReplay
@@ -223,24 +222,3 @@ class Replay(BaseModel):
     """What was left out or rounded to fit the size budget, in sentences."""
     chat: ChatReplay | None = None
     """For a chat: its turns. The other fields are then those of the reply that it ends on."""
-
-
-class TensorData(BaseModel):
-    axes: list[str]
-    shape: list[int]
-    data: str
-    """Little-endian float32 in C order, in base64. NaN marks a cell with no value, or none yet."""
-
-
-class ResultData(BaseModel):
-    """An `rk.ProbeResult`."""
-
-    tensors: dict[str, TensorData]
-    labels: dict[str, list[str]]
-    description: ResultDescription
-    """The page draws from this alone."""
-    metadata: dict[str, Any]
-    figures: list[str]
-    """The names that `/probe/{id}/figure` takes."""
-    omitted: list[str]
-    """Tensors that are too large for the page. The download has them."""

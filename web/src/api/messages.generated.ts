@@ -130,6 +130,25 @@ export interface Candidate {
   logit: number;
 }
 
+export interface CellRequest {
+  example?: number | null;
+  cell: Record<string, number>;
+  along?: string | null;
+}
+
+export interface CellValues {
+  cells: string;
+  values: string;
+  marks: Record<string, string>;
+  words: CellWords | null;
+}
+
+export interface CellWords {
+  ids: TensorData;
+  scores: TensorData;
+  vocabulary: Record<string, string>;
+}
+
 export interface Chat {
   request?: number | null;
   model?: string | null;
@@ -395,6 +414,13 @@ export interface GraphNode {
   position: number | null;
 }
 
+export interface GraphPage {
+  graph: SparseGraph;
+  tensors: Record<string, TensorData>;
+  count: number;
+  total: number;
+}
+
 export interface HeldEntry {
   handle: string;
   model: ModelInfo;
@@ -630,6 +656,13 @@ export interface OptionInfo {
   advanced: boolean;
 }
 
+export interface PageRequest {
+  quantity?: string | null;
+  example?: number | null;
+  size?: number | null;
+  page?: number;
+}
+
 export interface PairColumns {
   name: string;
   clean: string | null;
@@ -855,7 +888,9 @@ export interface ResultData {
   description: ResultDescription;
   metadata: Record<string, unknown>;
   figures: string[];
+  paged: boolean;
   omitted: string[];
+  shapes: Record<string, TensorShape>;
 }
 
 export interface ResultDescription {
@@ -874,6 +909,15 @@ export interface ResultDescription {
   prompts: number[][];
   paired: boolean;
   coverage: Coverage | null;
+}
+
+export interface ResultPage {
+  asked: PageRequest;
+  sheets: Record<string, SheetPage>;
+  graph: GraphPage | null;
+  labels: Record<string, string[]>;
+  entries: Record<string, Entries>;
+  prompt: number[] | null;
 }
 
 export interface ResultView {
@@ -969,6 +1013,19 @@ export interface ScriptRequest {
 export interface Section {
   kind: "reasoning" | "content" | "call" | "marker";
   text: string;
+}
+
+export interface SheetPage {
+  known: CellValues;
+  row_group: number;
+  column_group: number;
+  first: number;
+  stop: number;
+  top: number[];
+  least: number;
+  most: number;
+  gaps: boolean;
+  rounding: boolean;
 }
 
 export interface SiteEntry {
@@ -1092,6 +1149,11 @@ export interface TensorData {
   axes: string[];
   shape: number[];
   data: string;
+}
+
+export interface TensorShape {
+  axes: string[];
+  shape: number[];
 }
 
 export interface TextPart {
@@ -1431,6 +1493,10 @@ export interface Routes {
     request: { name?: string; clean?: string | null; corrupt?: string | null; answer?: string | null; wrong?: string | null; answers?: "auto" | "text" | "ids"; model?: string | null; body: Blob };
     answer: PairSpec[];
   };
+  "POST /probe/{key}/cell": {
+    request: { key: string; body: CellRequest };
+    answer: Record<string, CellValues>;
+  };
   "GET /probe/{key}/figure": {
     request: { key: string; name?: string | null; format?: "png" | "svg"; quantity?: string | null; example?: number | null; edges?: number | null };
     answer: never;
@@ -1438,6 +1504,10 @@ export interface Routes {
   "GET /probe/{key}/file": {
     request: { key: string };
     answer: never;
+  };
+  "POST /probe/{key}/page": {
+    request: { key: string; body: PageRequest };
+    answer: ResultPage;
   };
   "GET /probe/{key}/table": {
     request: { key: string; name?: string | null; quantity?: string | null; example?: number | "mean" | null; edges?: number | null };

@@ -75,15 +75,9 @@ function Body({ shown }: { shown: Shown }): ReactNode {
   const image = result.description.reply?.image;
   if (sheet) return <Sheets shown={shown} sheet={sheet} />;
   if (graph) return <Diagram shown={shown} graph={graph} />;
-  if (!image && !result.omitted.length)
-    return (
-      <Note title="Nothing to draw">This result names no quantity as a finding. Its downloads hold its numbers.</Note>
-    );
   if (!image)
     return (
-      <Note title="Too large to draw">
-        This result has more values than the page takes. Narrow it with its options, or download it.
-      </Note>
+      <Note title="Nothing to draw">This result names no quantity as a finding. Its downloads hold its numbers.</Note>
     );
   return (
     <div className="figure" data-form="answers">
@@ -135,7 +129,8 @@ export function ResultView({ entry }: { entry: Entry }): ReactNode {
       );
     if (state.connection !== "open")
       return <Note title="Waiting for the server">The result appears when the connection is back.</Note>;
-    if (outcome?.final) return <Note title="Cancelled before there was anything to show" again="Run it again" />;
+    if (outcome?.final && !outcome.result)
+      return <Note title="Cancelled before there was anything to show" again="Run it again" />;
     return <Note title={entry.ending ? "Fetching the result…" : `${entry.title} is running…`} />;
   };
   return (

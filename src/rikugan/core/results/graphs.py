@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.results.description import GraphInput, ResultDescription, SparseGraph
+from rikugan.core.results.ranking import largest
 
 if TYPE_CHECKING:
     from rikugan.core.results.result import ProbeResult
@@ -32,14 +33,18 @@ def inputs_of(graph: SparseGraph) -> list[GraphInput]:
     return graph.inputs or [GraphInput(name=node.name, kind="stream", nodes=[index]) for index, node in nodes]
 
 
-def edges_at(result: ProbeResult, size: int) -> Tensor:
-    """The indices of the edges of the largest subgraph that has at most `size`, strongest first."""
-    graph, strength = graph_of(result), weights_of(result).abs().nan_to_num(0)
-    size = at_least(size, 0, "count")
+def edges_at(result: ProbeResult, size: int, most: int | None = None) -> Tensor:
+    """The indices of the edges of the largest subgraph that has at most `size`: the `most` strongest, in order."""
+    graph, weights, size = graph_of(result), weights_of(result), at_least(size, 0, "count")
     if graph.joins is None:
-        return strength.argsort(descending=True, stable=True)[:size]
+        return _strongest(weights, size if most is None else min(size, most))
     kept = torch.nonzero(result[graph.joins] <= size).flatten()
-    return kept[strength[kept].argsort(descending=True, stable=True)]
+    return kept[_strongest(weights[kept], len(kept) if most is None else most)]
+
+
+def _strongest(weights: Tensor, count: int) -> Tensor:
+    """An edge with no weight counts as one of 0."""
+    return largest(weights.nan_to_num(0) if weights.isnan().any() else weights, min(count, len(weights)))
 
 
 def subgraph(result: ProbeResult, size: int) -> ProbeResult:

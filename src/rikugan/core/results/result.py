@@ -15,6 +15,7 @@ from rikugan.core.files import PathLike, make_folder
 from rikugan.core.results import frames, tables
 from rikugan.core.results.defaults import completed
 from rikugan.core.results.description import ResultDescription
+from rikugan.core.results.ranking import largest
 from rikugan.core.results.slicing import ExampleChoice
 from rikugan.core.results.view import ResultView
 
@@ -123,10 +124,8 @@ class ProbeResult:
             >>> best = p.attention.head_scores().run().top(3, "previous_token")
         """
         n, (chosen, name) = at_least(n, 1, "n"), self._table(name, quantity, example, count)
-        header, *cells = tables.rows(chosen, name)
-        sizes = chosen[name].flatten().double().abs()
-        order = sizes.nan_to_num(-1).argsort(descending=True, stable=True)[: min(n, int((~sizes.isnan()).sum()))]
-        return [dict(zip(map(str, header), cells[index], strict=True)) for index in order.tolist()]
+        header, *cells = tables.rows(chosen, name, largest(chosen[name], n))
+        return [dict(zip(map(str, header), row, strict=True)) for row in cells]
 
     def to_csv(
         self,

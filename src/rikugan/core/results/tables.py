@@ -5,10 +5,12 @@ from __future__ import annotations
 import codecs
 import csv
 import math
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import FileKind, PathLike, replacing
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from rikugan.core.results.result import ProbeResult
 
 _FORMULA_MARKS = tuple("=+-@")
+_ROWS_AT_ONCE = 65_536
 _OTHER_AXES = ("rank", "site", "variant")
 
 
@@ -45,35 +48,47 @@ def table_of(result: ProbeResult, view: ResultView) -> tuple[ProbeResult, str]:
     return chosen, next(names, None) or chosen.description.quantity().tensor
 
 
-def rows(result: ProbeResult, name: str) -> Iterator[list[str | float]]:
+def rows(result: ProbeResult, name: str, cells: Tensor | None = None) -> Iterator[list[str | float]]:
     """A header, then a row for each cell of the tensor `name`, with every tensor that has the same axes.
 
-    A tensor named after one of its axes, such as "head", gets the column "head_value", unless it repeats that axis.
+    `cells` are flat indices, by default all. A tensor named after one of its axes, such as "head", gets the column
+    "head_value", unless it repeats that axis.
     """
     shape, axes = result[name].shape, result.axes[name]
-    entries = [entries_along(result, axis, size) for axis, size in zip(axes, shape, strict=True)]
-    columns = {}
-    for other in (other for other in result.tensors if result.axes[other] == axes):
-        values = result[other].flatten().tolist()
-        if other not in axes:
-            columns[other] = values
-        elif result[other].is_floating_point() or [values] != entries:
-            columns[f"{other}_value"] = values
+    columns = {
+        f"{other}_value" if other in axes else other: tensor
+        for other, tensor in result.tensors.items()
+        if result.axes[other] == axes and tensor.shape == shape and not _repeats_axis(result, other)
+    }
     yield [*axes, *columns]
-    for cell, *values in zip(product(*entries), *columns.values(), strict=True):
-        yield [*cell, *values]
+    count = result[name].numel()
+    every = (torch.arange(start, min(count, start + _ROWS_AT_ONCE)) for start in range(0, count, _ROWS_AT_ONCE))
+    for piece in every if cells is None else [cells]:
+        indices = [piece // math.prod(shape[place + 1 :]) % max(size, 1) for place, size in enumerate(shape)]
+        along = zip(axes, shape, indices, strict=True)
+        entries = [entries_along(result, axis, size, at.tolist()) for axis, size, at in along]
+        values = [torch.take(tensor, piece.to(tensor.device)).tolist() for tensor in columns.values()]
+        yield from map(list, zip(*entries, *values, strict=True))
 
 
-def entries_along(result: ProbeResult, axis: str, size: int) -> list[str | float]:
-    labels = result.labels.get(axis)
+def _repeats_axis(result: ProbeResult, name: str) -> bool:
+    tensor = result[name]
+    if result.axes[name] != (name,) or tensor.is_floating_point():
+        return False
+    return tensor.tolist() == entries_along(result, name, len(tensor))
+
+
+def entries_along(result: ProbeResult, axis: str, size: int, indices: Sequence[int] | None = None) -> list[str | float]:
+    """By default all of them."""
+    labels, indices = result.labels.get(axis), range(size) if indices is None else indices
     if not labels or len(labels) != size:
-        return list(range(size))
-    coordinate = result.description.coordinates.get(axis)
+        return list(indices)
+    coordinate, chosen = result.description.coordinates.get(axis), [labels[at] for at in indices]
     if coordinate is None or coordinate.kind not in NUMBERED:
-        return list(labels)
+        return list(chosen)
     if coordinate.kind == "number":
-        return [int(label) if str(label).isdecimal() else float(label) for label in labels]
-    return [int(label) if str(label).isdecimal() else label for label in labels]
+        return [int(label) if str(label).isdecimal() else float(label) for label in chosen]
+    return [int(label) if str(label).isdecimal() else label for label in chosen]
 
 
 def _is_table(file: Path, result: ProbeResult) -> bool:

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from rikugan.server.common_messages import RemedyInfo
 from rikugan.server.features.messages import IndexEntry
+from rikugan.server.probe.page_messages import ResultData
 from rikugan.server.prune.messages import PruneResult
-from rikugan.views.schema import ResultData
 
 JobKind = Literal["run", "chat", "probe", "prune", "index", "fit", "load", "unload", "check"]
 JobState = Literal["queued", "running", "complete", "cancelled", "failed"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import psutil
@@ -14,10 +15,11 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.server.errors import NotFoundError, log
 from rikugan.server.jobs.job import CHECKPOINTED, Job
 from rikugan.server.jobs.messages import JobStatus
-from rikugan.store.artifacts import JOBS, Store
-from rikugan.store.results import get_result, put_result
+from rikugan.store.artifacts import JOBS, RESULTS, Store
+from rikugan.store.results import put_result
 
 _MOST_UNSTORED = 64
+_MOST_READ = 2
 
 
 class JobRecord(BaseModel):
@@ -39,6 +41,8 @@ class JobRecords:
         self._process = (psutil.Process().pid, psutil.Process().create_time())
         self._unstored = FIFOCache[str, tuple[JobRecord, ProbeResult | None]](_MOST_UNSTORED)
         """What a full or read-only disk refused."""
+        self._read = lru_cache(_MOST_READ)(lambda path, _version: ProbeResult.load(path))
+        """Every page of a large result asks for it again."""
 
     def begin(self, job: Job[Any]) -> Future[None]:
         return self._writer.submit(self._put, JobRecord(status=job.status(), request=_kept(job), process=self._process))
@@ -78,10 +82,12 @@ class JobRecords:
 
     def result(self, key: str) -> ProbeResult:
         """Of a job whose record `has_result`."""
-        result = self._unstored.get(key, (None, None))[1]
-        if result is None and (result := get_result(self._store, key)) is None:
+        if (result := self._unstored.get(key, (None, None))[1]) is not None:
+            return result
+        if (path := self._store.find(RESULTS, key)) is None:
             raise NotFoundError(f"The result {key} was dropped to keep the store within its budget. Run it again.")
-        return result
+        stat = path.stat()
+        return self._read(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
 
     def latest(self, most: int) -> list[JobStatus]:
         """The jobs that ended last, newest first, without their results."""

@@ -14,10 +14,10 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.messages import FitRequest, JobRequest, LoadModel
 from rikugan.server.probe.messages import Probe
+from rikugan.server.probe.outline import result_data
 from rikugan.server.probe.service import start_probe
 from rikugan.server.prune.messages import Prune
 from rikugan.server.session import Session
-from rikugan.views.info import result_data
 
 _REQUESTS: TypeAdapter[JobRequest] = TypeAdapter(JobRequest)
 

@@ -1,4 +1,4 @@
-"""What Probe needs beside the socket: its methods, pairs and their alignment, downloads, and ablations for Explore."""
+"""What Probe needs beside the socket: its methods, pairs and their alignment, pages, downloads and ablations."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ from rikugan.server.common_messages import AblationRequest, EditSpec
 from rikugan.server.dependencies import Held, SessionDep
 from rikugan.server.explore.requests import ablation_of, edit_of
 from rikugan.server.probe.messages import AlignedPair, AlignRequest, PairColumns, PairFile, PairSpec
+from rikugan.server.probe.page_messages import CellRequest, CellValues, PageRequest, ResultPage
+from rikugan.server.probe.pages import cells_of, page_of
 from rikugan.server.probe.pair_files import pair_file
-from rikugan.server.probe.service import finished_result
+from rikugan.server.probe.service import finished_result, latest_result
 from rikugan.server.saving.routes import download
 
 router = APIRouter(prefix="/probe")
@@ -82,6 +84,18 @@ async def ablation(body: AblationRequest, session: SessionDep, model: str | None
         return [EditSpec.model_validate(made.to_dict()) for edits in found for made in edits]
 
     return await asyncio.to_thread(replacements)
+
+
+@router.post("/{key}/page")
+async def page(key: str, body: PageRequest, session: SessionDep) -> ResultPage:
+    """One picture of a result, however large that is."""
+    return await asyncio.to_thread(page_of, await latest_result(session.jobs, key), body)
+
+
+@router.post("/{key}/cell")
+async def cell(key: str, body: CellRequest, session: SessionDep) -> dict[str, CellValues]:
+    """One cell's exact values, by finding."""
+    return await asyncio.to_thread(cells_of, await latest_result(session.jobs, key), body)
 
 
 @router.get("/{key}/figure", response_class=FileResponse)

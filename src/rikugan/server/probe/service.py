@@ -30,6 +30,15 @@ def start_probe(session: Session, prober: Prober, probe: Probe) -> Job[ProbeResu
     return session.jobs.submit(job, work)
 
 
+async def latest_result(jobs: JobQueue, key: str) -> ProbeResult:
+    """As far as a method has come, or came."""
+    if (job := jobs.get(key)) is not None and isinstance(job.result, ProbeResult):
+        return job.result
+    if job is not None or not (await asyncio.to_thread(jobs.records.get, key)).has_result:
+        raise NotFoundError(f"The job {key} has no result to show.")
+    return await asyncio.to_thread(jobs.records.result, key)
+
+
 async def finished_result(jobs: JobQueue, key: str) -> ProbeResult:
     """Of a method that ran to its end, on this server or an earlier one."""
     record = None if jobs.get(key) else await asyncio.to_thread(jobs.records.get, key)

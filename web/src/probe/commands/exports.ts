@@ -57,7 +57,7 @@ export const probeExporters: Exporter[] = [
   {
     name: "table",
     usage: "[<tensor>]",
-    complete: (_, state) => Object.keys(shownOf(state)?.result.tensors ?? {}),
+    complete: (_, state) => Object.keys(shownOf(state)?.result.shapes ?? {}),
     run(args) {
       const name = args.left ? args.next("a tensor") : null;
       args.end();

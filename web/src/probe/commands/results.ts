@@ -3,7 +3,7 @@
 import { addressOf, cellAt, isOfHeads, reading, spanText, wordsAt } from "../results/cells";
 import { touches } from "../results/graph";
 import { type Part, partOfCell, partOfNode } from "../results/parts";
-import { examplesIn, findingsOf, tensorNamed } from "../results/result";
+import { examplesIn, findingsOf, promptOf, shapeNamed } from "../results/result";
 import type { Sheet } from "../results/sheet";
 import { viewed } from "../results/view";
 import { number, plural, signed, unitName, visible } from "../../charts/text";
@@ -56,12 +56,13 @@ const quantityNames = (state: State): string[] => {
   return shown ? findingsOf(shown.result).map(({ name }) => name) : [];
 };
 
-/** The result as it would be with another quantity on show. */
-function turnedTo(shown: Shown, quantity: string | undefined): Shown {
+/** The result as it would be with another quantity on show. One that is `paged` has to turn to it, to have it fetched. */
+async function turnedTo(shown: Shown, quantity: string | undefined): Promise<Shown> {
   if (quantity === undefined) return shown;
   const known = findingsOf(shown.result).map(({ name }) => name);
   if (!known.includes(quantity))
     throw new Refusal(`This result has no quantity "${quantity}". It has: ${known.join(", ") || "none"}.`);
+  if (shown.result.paged) return (look(shown, { quantity }), requireShown());
   return { ...shown, ...viewed(shown.result, { ...shown.entry.look, quantity }) };
 }
 
@@ -93,14 +94,16 @@ function readCell(args: Arguments, sheet: Sheet, selected: Look["cell"]): number
 }
 
 /** Select what the arguments name: a cell, or a circuit's node or edge. */
-function select(args: Arguments, shown: Shown): { lines: string[]; part: Part | null; example: number } {
-  const asked = turnedTo(shown, args.flag("of"));
-  const { result, entry, graph } = asked;
+async function select(args: Arguments, shown: Shown): Promise<{ lines: string[]; part: Part | null; example: number }> {
+  const asked = await turnedTo(shown, args.flag("of"));
+  const { entry, graph } = asked;
   if (!graph) {
-    const sheet = requireSheet(asked);
-    const cell = readCell(args, sheet, entry.look.cell);
-    look(shown, { cell: addressOf(sheet, cell), quantity: sheet.quantity.name });
-    const words = wordsAt(result, sheet, cell).map(({ word, score }) => `${visible(word)} ${number(score, 3)}`);
+    const before = requireSheet(asked);
+    const cell = readCell(args, before, entry.look.cell);
+    look(shown, { cell: addressOf(before, cell), quantity: before.quantity.name });
+    const now = asked.result.paged ? await requireShown() : asked;
+    const sheet = requireSheet(now);
+    const words = wordsAt(now.result, sheet, cell).map(({ word, score }) => `${visible(word)} ${number(score, 3)}`);
     const lines = [...reading(sheet, cell), ...(words.length ? [words.join("  ")] : [])];
     return { lines, part: partOfCell(sheet, cell), example: sheet.example ?? 0 };
   }
@@ -120,7 +123,7 @@ function select(args: Arguments, shown: Shown): { lines: string[]; part: Part | 
 /** Run the example's clean prompt with no edits, unless that is the run on show. */
 async function showPrompt({ entry, result }: Shown, example: number): Promise<void> {
   const [state, { handle: model }] = [getState(), requireModelOf(entry)];
-  const [{ image }, ids, info] = [entry.request, result.description.prompts[example], state.loaded?.info];
+  const [{ image }, ids, info] = [entry.request, promptOf(result, example), state.loaded?.info];
   const same = !image && info && madeBy(entry, info.model) && info.token_ids.join() === ids?.join();
   // The recording's own list, since the page's leaves out a pruning plan.
   if (same && !info.edits.length && info.n_positions === ids?.length) return;
@@ -195,7 +198,7 @@ export const resultCommands: Command[] = [
     async run(args) {
       const shown = await requireShown();
       if (!args.left) return quantityNames(getState()).join("\n");
-      const { view } = turnedTo(shown, args.next("a quantity"));
+      const { view } = await turnedTo(shown, args.next("a quantity"));
       args.end();
       look(shown, { quantity: view.quantity });
       return summary();
@@ -214,10 +217,8 @@ export const resultCommands: Command[] = [
       args.end();
       if (word === "mean" && !averages)
         throw new Refusal("Each prompt has its own tokens, so this has no mean. Choose an example.");
-      if (word !== "mean" && !tensorNamed(shown.result, quantity.tensor))
-        throw new Refusal(
-          "Each example's values are too many for the page. The result's file, which you can download, has them.",
-        );
+      if (word !== "mean" && !shapeNamed(shown.result, quantity.tensor))
+        throw new Refusal("This result holds only the mean so far, and not each example's own values.");
       look(shown, { example: word === "mean" ? null : indexIn(word, "example", examplesIn(shown.result)) });
       return summary();
     },
@@ -232,7 +233,7 @@ export const resultCommands: Command[] = [
     complete: (typed, state) => (typed.at(-1) === "--of" ? quantityNames(state) : typed.length ? [] : ["off"]),
     async run(args) {
       const shown = await requireShown();
-      if (args.peek()?.text !== "off") return select(args, shown).lines.join("\n");
+      if (args.peek()?.text !== "off") return (await select(args, shown)).lines.join("\n");
       args.next("off");
       args.end();
       return (look(shown, { cell: null, picked: null }), "");
@@ -245,10 +246,8 @@ export const resultCommands: Command[] = [
     summary: "Draw the circuit of at most so many edges.",
     async run(args) {
       const shown = await requireShown();
-      const { graph } = viewed(shown.result, {
-        ...shown.entry.look,
-        quantity: shown.result.description.graph?.weight ?? null,
-      });
+      const weight = findingsOf(shown.result).find(({ name }) => name === shown.result.description.graph?.weight);
+      const { graph } = await turnedTo(shown, weight?.name);
       if (!graph) throw new Refusal("The result on show is no circuit. Run the circuit method first.");
       const size = wholeIn(args.next("a number of edges"), "The number of edges", 0, graph.total);
       args.end();
@@ -269,7 +268,7 @@ export const resultCommands: Command[] = [
         ablationMode(args),
         args.flag("ablate") !== undefined || args.flag("with") !== undefined,
       ];
-      const { part, example } = select(args, shown);
+      const { part, example } = await select(args, shown);
       if (!part)
         throw new Refusal("That stands for no one part of this model, or no token of this example. Choose another.");
       const { unit, position } = part;

@@ -5,7 +5,8 @@ import { getState } from "../../shell/state/store";
 import { cellName, intervalText, isRounding, topCells, valueText, wordsAt } from "../results/cells";
 import { coverageOf } from "../results/coverage";
 import { type Graph, measuredCell } from "../results/graph";
-import { type Shown, shownOf } from "../state/select";
+import { type Shown, shownEntry, shownOf } from "../state/select";
+import { pageSettled } from "../state/sync";
 
 const LISTED = 5;
 
@@ -32,9 +33,11 @@ function findings({ result, sheet, graph }: Shown): string[] {
   return [`${sheet.title}:`, ...cells.map(line)];
 }
 
-export function summary(): string {
-  const shown = shownOf(getState());
-  if (!shown) return "Cancelled before there was anything to show.";
+export async function summary(): Promise<string> {
+  await pageSettled();
+  const state = getState();
+  const [shown, lost] = [shownOf(state), state.outcomeProblems[shownEntry(state)?.request.id ?? ""]];
+  if (!shown) return lost ?? "Cancelled before there was anything to show.";
   const { entry, outcome, result } = shown;
   const { coverage, notices } = result.description;
   const cancelled = `cancelled${coverage ? ` after ${coverageOf(result)}` : ""}, so incomplete`;

@@ -5,6 +5,8 @@ import { Fragment, type ReactNode } from "react";
 import {
   cellAt,
   cellName,
+  curvesFigure,
+  curveThrough,
   entriesAt,
   firstCell,
   intervalText,
@@ -112,18 +114,17 @@ function Top({ shown, sheet, selected }: Props & { selected: number | null }): R
   );
 }
 
-/** A curve through the cell: the one that the result has a figure for, or else along an axis of numbers. */
 function Slice({ shown, sheet, cell }: Props & { cell: number }): ReactNode {
   const { result, entry } = shown;
-  const figure = result.description.figures.find(({ form, along }) => form === "curves" && along !== null);
+  const [figure, axis] = [curvesFigure(result), curveThrough(result, sheet)];
   const listed = sheetsOf(result, entry.look.example).filter(({ quantity }) =>
     figure?.quantities.includes(quantity.name),
   );
   const drawn = listed.includes(sheet) ? sheet : (listed[0] ?? sheet);
-  const along = drawn.axes.findIndex(({ name, kind }) => (figure ? name === figure.along : kind === "number"));
+  const along = drawn.axes.findIndex(({ name }) => name === axis);
   const entries = entriesAt(drawn, cell);
   const own = entries[along];
-  if (!own || sheet.form !== "grid" || drawn.values.length !== sheet.values.length) return null;
+  if (!own || drawn.values.length !== sheet.values.length) return null;
   const stride = product(drawn.axes.slice(along + 1).map(({ numbers }) => numbers.length));
   const cells = range(0, own.axis.numbers.length).map((index) => cell + (index - own.index) * stride);
   const others = entries.filter((each) => each !== own).map(({ axis, label }) => `${axis.title} ${label}`);

@@ -57,10 +57,7 @@ function Cautions({ shown: { result } }: { shown: Shown }): ReactNode {
       return `No value for ${title}${labels.length > 1 ? "s" : ""} ${labels.join(", ")}. ${reason}`;
     }),
   );
-  const omitted = result.omitted.length
-    ? [`Too large for the page, but in the download: ${result.omitted.join(", ")}.`]
-    : [];
-  const all = [...notices.map(({ text }) => text), ...gaps, ...omitted, ...(caption ? [caption] : [])];
+  const all = [...notices.map(({ text }) => text), ...gaps, ...(caption ? [caption] : [])];
   if (!all.length) return null;
   return (
     <section aria-label="Notices">

@@ -2,7 +2,18 @@
 
 import { type ReactNode, useMemo } from "react";
 
-import { cellName, hasSinks, intervalText, levelOf, scaleOf, topCells, valueText, verdicts } from "../results/cells";
+import {
+  cellName,
+  hasGaps,
+  hasRounding,
+  hasSinks,
+  intervalText,
+  levelOf,
+  scaleOf,
+  topCells,
+  valueText,
+  verdicts,
+} from "../results/cells";
 import { findingsOf } from "../results/result";
 import { type Sheet, sheetOf } from "../results/sheet";
 import { range } from "../../charts/statistics";
@@ -58,10 +69,10 @@ function Legend({ shown: { outcome }, sheet, scale }: PictureProps): ReactNode {
   const grid = sheet.form === "grid";
   const marks: [kind: string, meaning: string, present: unknown][] = [
     ["sure", "differs from zero, allowing for the number of cells", grid && sheet.significant],
-    ["rounding", "within the model's rounding", sheet.rounded?.includes(1)],
+    ["rounding", "within the model's rounding", hasRounding(sheet)],
     ["confirmed", "also patched exactly", grid && sheet.confirmed],
     ["pending", "not measured yet", grid && !outcome.final],
-    ["masked", "no value", grid && outcome.final && sheet.values.some(Number.isNaN)],
+    ["masked", "no value", grid && outcome.final && hasGaps(sheet)],
     ["sink", "attention sink, outside the range", hasSinks(sheet)],
   ];
   return (
@@ -108,7 +119,7 @@ function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: 
           {[
             sheet.quantity.units,
             sheet.low && `whiskers are ${levelOf(sheet.quantity)} intervals`,
-            sheet.rounded?.includes(1) && "faded: within the model's rounding",
+            hasRounding(sheet) && "faded: within the model's rounding",
           ]
             .filter(Boolean)
             .join("; ")}

@@ -5,6 +5,7 @@ import type { Quantity } from "../../api/messages.generated";
 import type { Scale } from "../../charts/scale";
 import { largest, range } from "../../charts/statistics";
 import { number, signed } from "../../charts/text";
+import type { Word } from "./fetched";
 import { ofExample, pick, product, type Result, tensorNamed } from "./result";
 import type { Axis, Sheet } from "./sheet";
 
@@ -72,7 +73,8 @@ export function cellName(sheet: Sheet, cell: number): string {
 }
 
 export function valueText({ values, quantity }: Sheet, cell: number, digits = 4): string {
-  const value = values[cell] ?? NaN;
+  const value = values[cell];
+  if (value === undefined) return "…";
   return Number.isNaN(value) ? "no value" : (quantity.scale === "signed" ? signed : number)(value, digits);
 }
 
@@ -105,6 +107,12 @@ export function verdicts(sheet: Sheet, cell: number): string[] {
   return [`${isSignificant(sheet, cell) ? "Differs from zero" : "May be chance"}${allowing}.`, ...reached];
 }
 
+export const hasGaps = ({ fetched, values }: Sheet): boolean =>
+  fetched ? Boolean(fetched.overview?.gaps) : Array.from(values).some(Number.isNaN);
+
+export const hasRounding = ({ fetched, rounded }: Sheet): boolean =>
+  fetched ? Boolean(fetched.overview?.rounding) : Array.from(rounded ?? []).includes(1);
+
 export const hasSinks = ({ axes }: Sheet): boolean => axes.some(({ sinks }) => sinks.size > 0);
 
 export const isSink = (sheet: Sheet, cell: number): boolean =>
@@ -122,17 +130,29 @@ export function reading(sheet: Sheet, cell: number): string[] {
   ];
 }
 
+const ordinaryValues = (sheet: Sheet): Float32Array =>
+  Float32Array.from(sheet.values, (value, cell) => (isSink(sheet, cell) ? NaN : value));
+
+function rangeOf(sheet: Sheet): { least: number; most: number } {
+  if (sheet.fetched) return sheet.fetched.overview ?? { least: 0, most: 0 };
+  let [least, most] = [Infinity, -Infinity];
+  for (const value of ordinaryValues(sheet))
+    if (Number.isFinite(value)) [least, most] = [Math.min(least, value), Math.max(most, value)];
+  return least > most ? { least: 0, most: 0 } : { least, most };
+}
+
 const MOST_RANKED = 12;
 const rankings = new WeakMap<Sheet, number[]>();
 
 /** The cells largest in size, without sinks. A raw score is ranked by how far it is from the median. */
 export function topCells(sheet: Sheet): number[] {
-  const known = rankings.get(sheet);
+  const known = sheet.fetched ? (sheet.fetched.overview?.top ?? []) : rankings.get(sheet);
   if (known) return known;
-  const sorted = sheet.quantity.scale === "spread" ? sheet.values.filter(Number.isFinite).sort() : [];
+  const values = ordinaryValues(sheet);
+  const sorted = sheet.quantity.scale === "spread" ? values.filter(Number.isFinite).sort() : [];
   const centre = sorted[sorted.length >> 1] ?? 0;
   const found = largest(
-    sheet.values.map((value, cell) => (isSink(sheet, cell) ? NaN : value - centre)),
+    values.map((value) => value - centre),
     MOST_RANKED,
   );
   rankings.set(sheet, found);
@@ -141,11 +161,7 @@ export function topCells(sheet: Sheet): number[] {
 
 /** In a sweep the outliers are the finding, so the range holds every cell but the sinks. */
 export function scaleOf(sheet: Sheet, { palette, contrast }: Display): Scale {
-  let [least, most] = [Infinity, -Infinity];
-  sheet.values.forEach((value, cell) => {
-    if (Number.isFinite(value) && !isSink(sheet, cell)) [least, most] = [Math.min(least, value), Math.max(most, value)];
-  });
-  if (least > most) [least, most] = [0, 0];
+  const { least, most } = rangeOf(sheet);
   const { units, scale } = sheet.quantity;
   const shared = { quantity: sheet.title, units, palette, contrast, threshold: 0 };
   const size = Math.max(-least, most) || 1;
@@ -158,11 +174,11 @@ export function scaleOf(sheet: Sheet, { palette, contrast }: Display): Scale {
   return { ...shared, mapping: "linear", low, high };
 }
 
-type Word = { word: string; score: number };
 const wordCells = new WeakMap<Sheet, [ids: Float32Array, scores: Float32Array][]>();
 
 /** The likeliest words at a cell, if the result has any there. */
 export function wordsAt(result: Result, sheet: Sheet, cell: number): Word[] {
+  if (sheet.fetched) return sheet.fetched.wordsAt(cell);
   const { words } = result.description;
   const [ids, scores] = [tensorNamed(result, words?.ids), tensorNamed(result, words?.scores)];
   if (!words || !ids || !scores) return [];
@@ -179,6 +195,16 @@ export function wordsAt(result: Result, sheet: Sheet, cell: number): Word[] {
     const id = ranked[cell] ?? -1;
     return id < 0 ? [] : [{ word: words.vocabulary[id] ?? `#${id}`, score: scored[cell] ?? NaN }];
   });
+}
+
+export const curvesFigure = ({ description }: Result) =>
+  description.figures.find(({ form, along }) => form === "curves" && along !== null);
+
+/** The axis of a grid's curve through a cell: the one that the result has a figure for, or else an axis of numbers. */
+export function curveThrough(result: Result, { axes, form }: Sheet): string | null {
+  const figure = curvesFigure(result);
+  const axis = axes.find(({ name, kind }) => (figure ? name === figure.along : kind === "number"));
+  return form === "grid" && axis ? axis.name : null;
 }
 
 /** Where a selection starts: at the last of a grid of words, and otherwise at the largest. */

@@ -1,8 +1,8 @@
 /** A result's sparse graph at a chosen size, and where its nodes stand. */
 
-import type { GraphInput, GraphNode, Quantity, SparseGraph } from "../../api/messages.generated";
+import type { GraphInput, GraphNode, GraphPage, Quantity, SparseGraph } from "../../api/messages.generated";
 import { range } from "../../charts/statistics";
-import { quantityNamed, type Result, tensorNamed, valuesOf } from "./result";
+import { quantityNamed, type Result, tensorNamed, tensorsOf, valuesOf } from "./result";
 import { type Sheet, sheetOf } from "./sheet";
 
 export interface Edge {
@@ -49,12 +49,20 @@ function build(result: Result, sparse: SparseGraph, weight: Quantity, size: numb
   return { nodes, note, weight, total: scores.length, count: kept.length, edges, curve };
 }
 
+/** The server has chosen the edges, and counted them. */
+function paged(result: Result, { graph, tensors, count, total }: GraphPage, weight: Quantity): Graph {
+  const held = { ...result, tensors: { ...result.tensors, ...tensorsOf(tensors) } };
+  return { ...build(held, graph, weight, MOST_DRAWN), count, total };
+}
+
 const latest = new WeakMap<Result, [size: number, graph: Graph]>();
 
 /** The largest subgraph of at most `size` edges. */
 export function graphAt(result: Result, sparse: SparseGraph, weight: Quantity, size: number): Graph {
   const known = latest.get(result);
-  const graph = known?.[0] === size ? known[1] : build(result, sparse, weight, size);
+  const fetched = result.paged && result.page?.graph;
+  const graph =
+    known?.[0] === size ? known[1] : fetched ? paged(result, fetched, weight) : build(result, sparse, weight, size);
   latest.set(result, [size, graph]);
   return graph;
 }

@@ -1,6 +1,13 @@
 /** A method's result: tensors with named axes, and the description that says what they are. */
 
-import type { Quantity, ResultData, TensorData } from "../../api/messages.generated";
+import type {
+  CellValues,
+  Quantity,
+  ResultData,
+  ResultPage,
+  TensorData,
+  TensorShape,
+} from "../../api/messages.generated";
 
 export interface Tensor {
   axes: string[];
@@ -8,22 +15,37 @@ export interface Tensor {
   data: Float32Array;
 }
 
-export interface Result extends Pick<ResultData, "labels" | "omitted" | "description"> {
+export interface Result extends Pick<ResultData, "labels" | "description" | "paged" | "shapes"> {
+  /** If it is `paged`, only the small ones. */
   tensors: Record<string, Tensor>;
+  /** What has been fetched of a result that is `paged`. */
+  page: ResultPage | null;
+  selected: { example: number | null; values: Record<string, CellValues> } | null;
 }
 
 export const EXAMPLE = "example";
 
-function tensorOf({ axes, shape, data }: TensorData): Tensor {
-  const text = atob(data);
+export function bytesOf(base64: string): ArrayBuffer {
+  const text = atob(base64);
   const raw = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) raw[at] = text.charCodeAt(at);
-  return { axes, shape, data: new Float32Array(raw.buffer) };
+  return raw.buffer;
 }
 
-export function decode({ tensors, labels, omitted, description }: Omit<ResultData, "metadata" | "figures">): Result {
-  const named = Object.entries(tensors).map(([name, tensor]): [string, Tensor] => [name, tensorOf(tensor)]);
-  return { tensors: Object.fromEntries(named), labels, omitted, description };
+export const tensorOf = ({ axes, shape, data }: TensorData): Tensor => ({
+  axes,
+  shape,
+  data: new Float32Array(bytesOf(data)),
+});
+
+export const tensorsOf = (packed: Record<string, TensorData>): Result["tensors"] =>
+  Object.fromEntries(Object.entries(packed).map(([name, tensor]) => [name, tensorOf(tensor)]));
+
+/** What was fetched `before` stays on show until it has been fetched again. */
+export function decode(sent: Omit<ResultData, "metadata" | "figures" | "omitted">, before?: Result | null): Result {
+  const { labels, description, paged, shapes } = sent;
+  const { page = null, selected = null } = before ?? {};
+  return { tensors: tensorsOf(sent.tensors), labels, description, paged, shapes, page, selected };
 }
 
 export const product = (sizes: number[]): number => sizes.reduce((total, size) => total * size, 1);
@@ -74,15 +96,22 @@ export const take = (tensor: Tensor, place: number, kept: number[]): Tensor =>
 export const ofExample = (tensor: Tensor, example: number | null): Tensor =>
   example === null ? meanOver(tensor, EXAMPLE) : pick(tensor, EXAMPLE, example);
 
-/** Undefined where the description names none, or it was too large to send. */
+/** Undefined where the description names none, or an outline lacks it. */
 export const tensorNamed = ({ tensors }: Result, name: string | null | undefined): Tensor | undefined =>
   typeof name === "string" && Object.hasOwn(tensors, name) ? tensors[name] : undefined;
 
 export const valuesOf = (result: Result, name: string | null | undefined): Float32Array =>
   tensorNamed(result, name)?.data ?? new Float32Array();
 
-export function examplesIn({ labels, tensors }: Result): number {
-  const listed = Object.values(tensors).find(({ axes }) => axes.includes(EXAMPLE));
+export const shapeNamed = ({ shapes }: Result, name: string | null | undefined): TensorShape | undefined =>
+  typeof name === "string" && Object.hasOwn(shapes, name) ? shapes[name] : undefined;
+
+/** The ids of an example's clean prompt. Of a result that is `paged`, it must be the example on show. */
+export const promptOf = ({ paged, page, description }: Result, example: number): number[] | undefined =>
+  paged ? (page?.prompt ?? undefined) : description.prompts[example];
+
+export function examplesIn({ labels, shapes }: Result): number {
+  const listed = Object.values(shapes).find(({ axes }) => axes.includes(EXAMPLE));
   return labels[EXAMPLE]?.length ?? listed?.shape[listed.axes.indexOf(EXAMPLE)] ?? 1;
 }
 
@@ -92,5 +121,5 @@ export const quantityNamed = ({ description }: Result, name: string | null | und
 /** What can be drawn. The one to show first comes first. */
 export const findingsOf = (result: Result): Quantity[] =>
   result.description.quantities.filter(
-    ({ role, tensor, mean }) => role === "finding" && (tensorNamed(result, tensor) ?? tensorNamed(result, mean)),
+    ({ role, tensor, mean }) => role === "finding" && (shapeNamed(result, tensor) ?? shapeNamed(result, mean)),
   );

@@ -51,7 +51,13 @@ function result(tensors: Given, said: Partial<ResultDescription>, labels: Result
     },
   ]);
   const description = { ...nulls("graph words reply coverage"), figures: [], ...said } as ResultDescription;
-  return decode({ tensors: Object.fromEntries(packed), labels, omitted: [], description });
+  return decode({
+    tensors: Object.fromEntries(packed),
+    labels,
+    paged: false,
+    shapes: Object.fromEntries(packed),
+    description,
+  });
 }
 
 function sheet(of: Result, name: string, example: number | null = null) {

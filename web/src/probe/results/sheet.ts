@@ -6,7 +6,19 @@
 import type { Coordinate, Entries, ImageLayout, Quantity } from "../../api/messages.generated";
 import { range } from "../../charts/statistics";
 import { oneLine, visible } from "../../charts/text";
-import { EXAMPLE, examplesIn, ofExample, pick, type Result, take, type Tensor, tensorNamed } from "./result";
+import { type Fetched, fetchedCells } from "./fetched";
+import {
+  EXAMPLE,
+  examplesIn,
+  ofExample,
+  pick,
+  product,
+  type Result,
+  shapeNamed,
+  take,
+  type Tensor,
+  tensorNamed,
+} from "./result";
 
 export interface Axis extends Pick<Coordinate, "kind" | "title" | "note" | "log" | "missing"> {
   name: string;
@@ -30,26 +42,34 @@ export interface Sheet {
   /** Whether there is such a mean. Prompts differ, so a map over tokens has none. */
   averages: boolean;
   axes: Axis[];
-  values: Float32Array;
-  low: Float32Array | null;
-  high: Float32Array | null;
+  values: ArrayLike<number>;
+  low: ArrayLike<number> | null;
+  high: ArrayLike<number> | null;
   /** 1 where the mean differs from zero, allowing for the number of cells. Null if that wasn't tested. */
-  significant: Float32Array | null;
+  significant: ArrayLike<number> | null;
   /** 1 where the model's rounding could explain the effect. Null in full precision. */
-  rounded: Float32Array | null;
+  rounded: ArrayLike<number> | null;
   /** For prompts that don't match token for token, the most that patching can reach at each cell's layer. */
-  reach: Float32Array | null;
+  reach: ArrayLike<number> | null;
   /** For an estimate, a number where the cell was also measured exactly. */
-  confirmed: Float32Array | null;
+  confirmed: ArrayLike<number> | null;
   /** On an image: each cell's box and crop. */
   layout: ImageLayout | null;
+  /** Of a result that is `paged`, whose arrays then hold only the cells that have arrived. */
+  fetched: Fetched | null;
   /** The cells of another tensor that has the quantity's axes. */
   cellsOf(tensor: Tensor): Float32Array;
 }
 
 /** An example's own entries, on top of those that all share. */
-function entriesOf({ entries, by_example }: Coordinate, example: number | null): Entries {
-  const own = Object.entries(by_example[example ?? -1] ?? {}).filter(([, value]) => value !== null);
+function entriesOf(
+  { page }: Result,
+  name: string,
+  { entries, by_example }: Coordinate,
+  example: number | null,
+): Entries {
+  const given = example === null ? undefined : (by_example[example] ?? page?.entries[name]);
+  const own = Object.entries(given ?? {}).filter(([, value]) => value !== null);
   return { ...entries, ...Object.fromEntries(own) };
 }
 
@@ -57,7 +77,9 @@ function axisOf(result: Result, name: string, coordinate: Coordinate, entries: E
   const { kind, title, note, log, missing } = coordinate;
   const chosen = <T>(list: T[] | null): T[] | null => list && kept.flatMap((at) => list.slice(at, at + 1));
   const [numbers, tokens] = [chosen(entries.numbers) ?? kept, chosen(entries.tokens)];
-  const names = entries.boxes ? null : chosen(entries.labels ?? result.labels[name] ?? null);
+  const names = entries.boxes
+    ? null
+    : chosen(entries.labels ?? result.labels[name] ?? result.page?.labels[name] ?? null);
   const labels =
     tokens?.map((token, index) => `${numbers[index]} ${visible(token)}`) ??
     names?.map((label) => (kind === "token" ? visible(label) : oneLine([label]))) ??
@@ -89,7 +111,7 @@ function keptOf({ size, numbers, image, boxes }: Entries, whole: number, over: Q
 }
 
 function exampleShown(result: Result, quantity: Quantity, asked: number | null) {
-  const axes = tensorNamed(result, quantity.tensor)?.axes ?? [];
+  const axes = shapeNamed(result, quantity.tensor)?.axes ?? [];
   const comparable = axes.every((axis) => result.description.coordinates[axis]?.comparable);
   const averages = !axes.includes(EXAMPLE) || quantity.mean !== null || comparable;
   const chosen = examplesIn(result) > 1 && asked !== null && asked < examplesIn(result) ? asked : null;
@@ -144,18 +166,29 @@ function build(result: Result, quantity: Quantity, asked: number | null): Sheet 
   const { example, averages } = exampleShown(result, quantity, asked);
   const fixed = (tensor: Tensor) =>
     Object.entries(quantity.at).reduce((rest, [axis, index]) => pick(rest, axis, index), ofExample(tensor, example));
-  const shown = fixed(valuesShown(result, quantity, example));
-  const parts = shown.axes.flatMap((name, place) => {
+  const { axes: names = [], shape = [] } =
+    (example === null ? shapeNamed(result, quantity.mean) : undefined) ?? shapeNamed(result, quantity.tensor) ?? {};
+  const free = names.filter((name) => name !== EXAMPLE && !Object.hasOwn(quantity.at, name));
+  const parts = free.flatMap((name, place) => {
     const coordinate = result.description.coordinates[name];
     if (!coordinate) return [];
-    const entries = entriesOf(coordinate, example);
-    const kept = keptOf(entries, shown.shape[place] ?? 0, place === shown.axes.length - 1 ? quantity.over : null);
+    const entries = entriesOf(result, name, coordinate, example);
+    const kept = keptOf(entries, shape[names.indexOf(name)] ?? 0, place === free.length - 1 ? quantity.over : null);
     return [{ entries, kept, axis: axisOf(result, name, coordinate, entries, kept) }];
   });
   const narrowed = (tensor: Tensor) => parts.reduce((rest, { kept }, place) => take(rest, place, kept), tensor).data;
   const cellsOf = (tensor: Tensor) => narrowed(fixed(tensor));
   const [axes, { image = null, boxes = null } = {}] = [parts.map(({ axis }) => axis), parts.at(-1)?.entries];
   const form = formOf(axes, quantity, quantity.over === "image" && image !== null);
+  // A graph's curve is small, and comes with the outline.
+  const remote = result.paged && (quantity.name !== result.description.graph?.curve || !result.page?.graph);
+  const cells = remote
+    ? fetchedCells(result, quantity.name, product(parts.map(({ kept }) => kept.length)))
+    : {
+        values: narrowed(fixed(valuesShown(result, quantity, example))),
+        ...marksOf(result, quantity, example, cellsOf),
+        fetched: null,
+      };
   return {
     quantity,
     title: quantity.example_titles[example ?? 0] ?? quantity.title,
@@ -163,8 +196,7 @@ function build(result: Result, quantity: Quantity, asked: number | null): Sheet 
     example,
     averages,
     axes,
-    values: narrowed(shown),
-    ...marksOf(result, quantity, example, cellsOf),
+    ...cells,
     layout: form === "image" && image ? (boxes ? { ...image, boxes, tiles: [] } : image) : null,
     cellsOf,
   };
@@ -173,7 +205,9 @@ function build(result: Result, quantity: Quantity, asked: number | null): Sheet 
 const built = new WeakMap<Result, Map<string, Sheet>>();
 const MOST_KEPT = 64;
 
-export function sheetOf(result: Result, quantity: Quantity, example: number | null): Sheet {
+/** A result that is `paged` shows the example that it has, until the one asked for arrives. */
+export function sheetOf(result: Result, quantity: Quantity, asked: number | null): Sheet {
+  const example = result.paged ? (result.page?.asked.example ?? null) : asked;
   const kept = built.get(result) ?? new Map<string, Sheet>();
   const key = `${quantity.name} ${example}`;
   const sheet = kept.get(key) ?? build(result, quantity, example);

@@ -1,8 +1,8 @@
 /** What is on show of a result. Pictures, downloads and the exported script all go by the one `view`. */
 
-import type { ResultView } from "../../api/messages.generated";
+import type { Quantity, ResultView } from "../../api/messages.generated";
 import { type Graph, graphAt } from "./graph";
-import { EXAMPLE, examplesIn, findingsOf, type Result } from "./result";
+import { EXAMPLE, examplesIn, findingsOf, type Result, shapeNamed } from "./result";
 import { type Sheet, sheetOf } from "./sheet";
 
 /** What the user chose. Null is the result's own default. */
@@ -21,9 +21,14 @@ export interface Viewed {
   graph: Graph | null;
 }
 
-export function viewed(result: Result, choice: Choice): Viewed {
+export function quantityChosen(result: Result, name: string | null | undefined): Quantity | undefined {
   const findings = findingsOf(result);
-  const quantity = findings.find(({ name }) => name === choice.quantity) ?? findings[0];
+  return findings.find((quantity) => quantity.name === name) ?? findings[0];
+}
+
+/** Of a result that is `paged`, what was fetched last stays on show until the choice has arrived. */
+export function viewed(result: Result, choice: Choice): Viewed {
+  const quantity = quantityChosen(result, result.paged ? result.page?.asked.quantity : choice.quantity);
   if (!quantity) return { result, view: {}, sheet: null, graph: null };
   const sparse = result.description.graph;
   if (sparse?.weight === quantity.name) {
@@ -45,5 +50,5 @@ export const sheetsOf = (result: Result, example: number | null): Sheet[] =>
 export function viewNamed({ result, view }: Viewed, name: string, drawn: boolean): ResultView {
   const figure = drawn && result.description.figures.find((each) => each.name === name);
   if (figure && figure.form === "single" && figure.quantities.includes(view.quantity ?? "")) return { ...view, name };
-  return { name, example: figure || result.tensors[name]?.axes.includes(EXAMPLE) ? view.example : null };
+  return { name, example: figure || shapeNamed(result, name)?.axes.includes(EXAMPLE) ? view.example : null };
 }

@@ -74,15 +74,16 @@ export function hearUpdate(state: State, status: JobStatus): Partial<State> {
   const update = { cancelled: status.state === "cancelled", result: status.result as ResultData | null };
   // Until every example has run, a sweep's notices are about those that haven't.
   const unfinished = final && !update.cancelled ? {} : { notices: [] };
+  const { result: before = null, revision = 0 } = state.outcomes[id] ?? {};
   const result = update.result
-    ? decode({ ...update.result, description: { ...update.result.description, ...unfinished } })
-    : (state.outcomes[id]?.result ?? null);
+    ? decode({ ...update.result, description: { ...update.result.description, ...unfinished } }, before)
+    : before;
   const others = Object.entries(state.outcomes).filter(([other]) => other !== id);
   const entry = state.probe.entries.find(({ request }) => request.id === id);
   return {
     outcomes: {
       ...Object.fromEntries(others.slice(1 - MOST_OUTCOMES)),
-      [id]: { result, done, total, detail, final, seconds },
+      [id]: { result, revision: revision + Number(result !== before), done, total, detail, final, seconds },
     },
     ...(final && entry && withEntry(state, entry.number, { ending: update.cancelled ? "cancelled" : "done" })),
   };

@@ -2,7 +2,7 @@
 
 import type { ImageReply, MethodInfo, ModelInfo, PairSpec, ProbeStep, Starter } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
-import type { Result } from "../results/result";
+import { findingsOf, type Result } from "../results/result";
 import { type Viewed, viewed } from "../results/view";
 import type { Entry, Outcome, ProbeWork, Task } from "./types";
 
@@ -56,7 +56,9 @@ export interface Shown extends Viewed {
 /** An entry as it is drawn, by default the one on show. */
 export function shownOf(state: Pick<State, "probe" | "outcomes">, entry = shownEntry(state)): Shown | null {
   const outcome = entry && state.outcomes[entry.request.id];
-  return entry && outcome?.result ? { entry, outcome, ...viewed(outcome.result, entry.look) } : null;
+  const result = outcome?.result;
+  if (result?.paged && !result.page && findingsOf(result).length) return null;
+  return entry && outcome && result ? { entry, outcome, ...viewed(result, entry.look) } : null;
 }
 
 /** The answer that the result on show is, or explains a word of. */

@@ -5,6 +5,7 @@ import { type Queries, query } from "../../api/queries";
 import { queriesSettled, routeQuery } from "../../shell/state/fetching";
 import { server } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
+import { pageQueries } from "./pages";
 import { chosenOptions, tidied } from "./request";
 import { outcomeQueries } from "./running";
 import { methodOf, pairsOf, taskOf } from "./select";
@@ -49,12 +50,15 @@ export function probeQueries(state: State): Queries {
     "probe/methods": methodsQuery(state),
     "probe/tokens": aligns && alignmentQuery(state),
     ...outcomeQueries(state),
+    ...pageQueries(state),
   };
 }
 
 export const methodsSettled = (): Promise<void> => queriesSettled("probe/methods");
 
+export const pageSettled = (): Promise<void> => queriesSettled("probe/page");
+
 /** Resolves when what Probe shows has arrived, or has failed. */
 export async function probeSettled(): Promise<void> {
-  if (getState().workspace === "probe") await queriesSettled("probe/");
+  await (getState().workspace === "probe" ? queriesSettled("probe/") : pageSettled());
 }

@@ -98,6 +98,8 @@ export type Task = Wire.ModelInfo["task"];
 export interface Outcome extends Pick<Wire.JobStatus, "done" | "total" | "detail" | "seconds"> {
   final: boolean;
   result: Result | null;
+  /** How often the result has changed. */
+  revision: number;
 }
 
 export const PAIR_PARTS = ["clean", "corrupt", "answer", "wrong"] as const;
