@@ -105,7 +105,6 @@ class Pass:
                     self._edits.setdefault(applier.site, []).append((index, applier))
         self._measured = {_measured(site): site for site in keep if site.kind in _MEASURES}
         self._wanted = {*keep, *self._edits, *differentiate, *self._measured}
-        self._attends = {site.layer for site in (*self._edits, *differentiate) if site.kind in sites.SQUARE}
         self._kept = Kept(overwritten=binding.overwrites, on_device=on_device)
         self._one_token = False
         self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor]] = {}
@@ -116,17 +115,18 @@ class Pass:
         self.probes: dict[Site, Tensor] = {}
         """A zero added at each differentiated site. Its gradient is the site's, even in a frozen model."""
         self.live: dict[Site, Tensor] = {}
-        """The value of each differentiated site, as a node of the graph."""
+        """The value of each differentiated site, as a node of the graph unless it is scores or a pattern."""
+        self._attending = Attending(binding.shape, self._places, self._edits, differentiate, self.probes, self.live)
 
-    def run(self, *, inference: bool = False) -> Tensor:
+    def run(self) -> Tensor:
         """The model's own logits at the last position, [row, 1, vocab], on its device."""
-        logits = self._forward(inference)
+        logits = self._forward(inference=False)
         self._fetch()
         return logits
 
     def record(self, *, inference: bool = False) -> Tensor:
         """`run`, for a recording: the logits [row, vocab] come to the host with the sites, in one copy."""
-        if self._length == 1 and not self._attends:
+        if self._length == 1:
             self._kept = KeptToken(self._binding.shape.widths, overwritten=self._binding.overwrites)
             self._one_token, self._kept_rows = True, range(len(self._rows))
         return self._fetch(self._forward(inference)[:, -1])[0]
@@ -178,7 +178,8 @@ class Pass:
     def segment(self, row: int = 0) -> Segment:
         """Views of what was kept of one row, without its padding."""
         start, first, stop = self._places[row]
-        return Segment(start, start + stop - first, self._kept.columns(self._kept_rows.index(row), first, stop))
+        columns = self._kept.columns(self._kept_rows.index(row), first, stop)
+        return Segment(start, start + stop - first, columns, self._attending.rewrites(row) if self._keep_edited else ())
 
     # The listener
 
@@ -218,12 +219,9 @@ class Pass:
         call.value = self._visit_cached(call.value, own.value)
         if own.key_range in self._keep:
             self._store_key_ranges(own.key_range, self._key_ranges_of(call))
-        if layer not in self._attends:
+        if layer not in self._attending.layers:
             return call.run()
-        lengths, store = [len(row.ids) for row in self._rows], self._store if self._keep_edited else None
-        shape = self._binding.shape
-        attending = Attending(shape, self._start, lengths, self._edits, self._differentiate, self._probe, store)
-        return attending.output(layer, call, self._key_ranges_of(call)[0]), None
+        return self._attending.output(layer, call, self._key_ranges_of(call)), None
 
     # Attention
 

@@ -17,7 +17,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, EditError, PromptError, text_of
 from rikugan.core.metrics import Metric, Score, Term, as_metric
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine import planning, scoring, storage
+from rikugan.engine import planning, scoring
 from rikugan.engine.capture import TokenTable, capture, cells_per_token
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import FINAL
@@ -27,7 +27,6 @@ from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.differentiable import no_gradient
 from rikugan.model.inputs.prompts import Encoded
-from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
 Reduced = TypeVar("Reduced")
@@ -52,11 +51,6 @@ class SiteGradients(NamedTuple):
     score: Tensor
     gradients: dict[Site, Tensor]
     values: dict[Site, Tensor]
-
-
-def graph_bytes(shape: ModelShape, n_tokens: int) -> int:
-    """About what a backward pass through every block keeps."""
-    return 3 * n_tokens * storage.bytes_per_position(shape, storage.stored_sites(shape, None))
 
 
 def each_gradient(

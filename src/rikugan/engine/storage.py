@@ -41,9 +41,9 @@ def plan(binding: Binding, recipe: Recipe, horizon: int, edited: Sequence[Site])
         raise ArgumentError("A lean recording has every site, so lean=True can't go with sites= or layers=.")
 
     def size(kept: set[Site]) -> int:
-        return horizon * bytes_per_position(shape, kept | set(edited)) + edited_pattern_bytes(shape, edited, horizon)
+        return horizon * bytes_per_position(shape, kept | set(edited))
 
-    kept = stored_sites(shape, recipe.sites)
+    kept = stored_sites(shape, recipe.sites) | columns_for(site for site in edited if site.kind in sites.SQUARE)
     wanted = asked or (
         asked is None and recipe.sites is None and size(kept) > min(_most_full_bytes.get(), free_memory())
     )
@@ -174,9 +174,3 @@ def bytes_per_position(shape: ModelShape, stored: Collection[Site]) -> int:
 
     counted = (site for site in stored if site in shape.sites and site.kind not in sites.SQUARE and not is_alias(site))
     return sum(math.prod(n or 1 for n in shape.dims(site)) for site in counted) * _BYTES.get(shape.dtype, 2)
-
-
-def edited_pattern_bytes(shape: ModelShape, edited: Iterable[Site], n_positions: int) -> int:
-    """An edited pattern is stored, and editing it takes a few working copies."""
-    heads = [shape.dims(site)[0] or 0 for site in set(edited) if site.kind in sites.SQUARE]
-    return (sum(heads) + 5 * max(heads, default=0)) * n_positions**2 * 4

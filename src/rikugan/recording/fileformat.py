@@ -12,6 +12,7 @@ from rikugan.core import tensorfile
 from rikugan.core.files import PathLike
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
+from rikugan.model.squares import Rewrite
 from rikugan.recording.recipe import Recipe
 from rikugan.recording.segment import Segment
 from rikugan.recording.summary import Prediction, Summary
@@ -23,13 +24,14 @@ def write(
     path: PathLike, shape: ModelShape, recipe: Recipe, segments: Sequence[Segment], known: Summary, n_positions: int
 ) -> None:
     described, tensors = recipe.pack()
-    listed = []
+    listed, rewrites = [], _pack_rewrites(segments, tensors)
     for number, segment in enumerate(segments):
         names: dict[int, str] = {}
         for site, column in segment.columns.items():
             tensors[names.setdefault(id(column), f"segment/{number}/{site.name}")] = column
         columns = {site.name: names[id(column)] for site, column in segment.columns.items()}
-        listed.append({"start": segment.start, "stop": segment.stop, "columns": columns})
+        own = [rewrites[each][0] for each in segment.rewrites]
+        listed.append({"start": segment.start, "stop": segment.stop, "columns": columns, "rewrites": own})
 
     predicted = [position for position in range(n_positions) if position in known.predictions]
     rows = [known.predictions[position] for position in predicted]
@@ -43,6 +45,7 @@ def write(
         "model": shape.to_dict(),
         "recipe": described,
         "segments": listed,
+        "rewrites": [described for _, described in rewrites.values()],
         "tokens": known.tokens,
         "text": known.text,
         "continuation": known.continuation,
@@ -51,11 +54,28 @@ def write(
     tensorfile.write(path, "recording", FORMAT_VERSION, document, tensors)
 
 
+def _pack_rewrites(segments: Sequence[Segment], tensors: dict[str, Tensor]) -> dict[Rewrite, tuple[int, Any]]:
+    """Each with its number and its JSON. A value that isn't among `tensors` yet is added to them."""
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    packed: dict[Rewrite, tuple[int, Any]] = {}
+    for number, rewrite in enumerate(dict.fromkeys(each for segment in segments for each in segment.rewrites)):
+        name = None
+        if rewrite.value is not None:
+            tensors[name := names.get(id(rewrite.value), f"rewrite/{number}")] = rewrite.value
+        packed[rewrite] = number, rewrite.to_dict() | {"value": name}
+    return packed
+
+
 def read(path: PathLike) -> tuple[ModelShape, Recipe, list[Segment], Summary]:
     with tensorfile.reading(path, "recording", FORMAT_VERSION) as (document, tensors):
+        described = document.get("rewrites", [])  # version 1 has columns of edited scores and patterns instead
+        rewrites = [Rewrite.from_dict(each, each["value"] and tensors[each["value"]]) for each in described]
         segments = [
             Segment(
-                part["start"], part["stop"], {sites.split(site): tensors[key] for site, key in part["columns"].items()}
+                part["start"],
+                part["stop"],
+                {sites.split(site): tensors[key] for site, key in part["columns"].items()},
+                tuple(rewrites[number] for number in part.get("rewrites", [])),
             )
             for part in document["segments"]
         ]

@@ -1,6 +1,7 @@
 """Reading any site from stored columns. What wasn't stored is rebuilt from what was.
 
-An edited site is always stored, so rebuilding never has to apply an edit again.
+An edited site is always stored, so rebuilding never has to apply an edit again. Scores and patterns are the exception:
+they are never stored, and `squares.py` edits the rows that it rebuilds.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part, Parts
 from rikugan.recording.lean.listener import RECOMPUTED
 from rikugan.recording.lean.recomputing import Recomputation
-from rikugan.recording.segment import Segment, fit_keys, join, overlapping
+from rikugan.recording.segment import Segment, join, overlapping
+from rikugan.recording.squares import read_rows
 
 _NEEDS_WEIGHTS = (sites.EMBED, sites.MLP_IN, sites.MLP_PRE, sites.FINAL_NORM)
 _SOURCES = {
@@ -46,6 +48,8 @@ class Reader:
 
     def read(self, site: Site, start: int, stop: int, heads: Sequence[int] | None = None) -> Tensor:
         """A new tensor over positions [start, stop), in stored precision. Only the given heads are computed."""
+        if site.kind in sites.SQUARE:
+            return self.rows(site, range(start, min(stop, self.segments[-1].stop)), heads)
         pieces, again = [], None
         for segment in overlapping(self.segments, start, stop):
             left, right = max(start, segment.start), min(stop, segment.stop)
@@ -56,12 +60,15 @@ class Reader:
                 again = again or self.recomputation(site)
                 piece = again.read(segment.lean, site, left, right)
             else:
-                pieces.append(self._derive(site, left, right, heads))
+                pieces.append(self._derive(site, left, right))
                 continue
             pieces.append(piece if heads is None else piece.index_select(site.axes.index("head"), torch.tensor(heads)))
-        if site.kind in sites.SQUARE:
-            pieces = [fit_keys(site, attention.widened(piece), self.segments[-1].stop) for piece in pieces]
         return join(site, pieces)
+
+    def rows(self, site: Site, queries: Sequence[int], heads: Sequence[int] | None = None) -> Tensor:
+        """Scores or a pattern [head, query, key], in float32 or wider. Only those queries and heads are computed."""
+        self._require(site)
+        return read_rows(self, site, queries, heads)
 
     def recomputation(self, site: Site) -> Recomputation:
         assert site.layer is not None
@@ -102,7 +109,7 @@ class Reader:
             return (self.shape.layers[site.layer].mlp_source,)
         return _SOURCES.get(site.kind, ())
 
-    def _derive(self, site: Site, start: int, stop: int, heads: Sequence[int] | None) -> Tensor:
+    def _require(self, site: Site) -> None:
         if not self.holds(site, with_weights=True):
             raise SiteError(
                 f"{site.name} was not recorded. "
@@ -112,13 +119,14 @@ class Reader:
                 )
             )
 
+    def _derive(self, site: Site, start: int, stop: int) -> Tensor:
+        self._require(site)
+
         def sibling(kind: str) -> Tensor:
             return self.read(site.sibling(kind), start, stop)
 
         if site.kind == sites.RESID_MID:
             return sibling(sites.RESID_PRE) + sibling(sites.ATTN_OUT)
-        if site.layer is not None and site.kind in sites.SQUARE:
-            return self._square(site, site.layer, start, stop, heads)
 
         binding = self.binding(site)
         part = maker_of(site, binding.parts)
@@ -131,22 +139,6 @@ class Reader:
             source = sibling(self._sources(site)[0])
         derived = source if part is None else binding.call(part, source)
         return derived[:, : self.shape.dims(site)[1]]  # a fused projection gives the gate first
-
-    def _square(self, site: Site, layer: int, start: int, stop: int, heads: Sequence[int] | None) -> Tensor:
-        shape = self.shape.layers[layer]
-        chosen = list(range(shape.n_heads) if heads is None else heads)
-        if site.kind == sites.PATTERN:
-            sinks = shape.sinks and [shape.sinks[head] for head in chosen]
-            return attention.pattern(self.read(site.sibling(sites.SCORES), start, stop, chosen), sinks)
-        key_range = self.read(site.sibling(sites.KEY_RANGE), start, stop)
-        n_keys = int(key_range[:, 1].max())
-        group = shape.n_heads // shape.n_kv_heads
-        query = self.read(site.sibling(sites.ROT_Q), start, stop, chosen).transpose(0, 1)
-        grouped = None if chosen == list(range(shape.n_heads)) else [head // group for head in chosen]
-        key = self.read(site.sibling(sites.ROT_K), 0, n_keys, grouped).transpose(0, 1)
-        stacked = query.reshape(len(key), -1, query.shape[-1])  # heads that share their keys, so K isn't repeated
-        visible = attention.visible_keys(key_range, n_keys).repeat(len(query) // len(key), 1)
-        return attention.scores(stacked, key, visible, shape.scale, shape.softcap).view(len(query), -1, n_keys)
 
 
 def maker_of(site: Site, parts: Parts) -> Part | None:

@@ -204,15 +204,10 @@ class Recording:
         """
         site = self.shape.site(name)
         rows = self.positions(positions)
-        start, stop = min(rows), max(rows) + 1
         chosen = None if heads is None else self._heads(site, heads)
         if site.kind in sites.SQUARE:
-            cells = len(chosen or range(self.shape.dims(site)[0] or 0)) * (stop - start) * self.n_positions
-            require_memory(
-                cells * 4 * 3,
-                f"Rebuilding {name}",
-                Advice("Read part of it: rec.read(site, positions, heads=[0]).", page="Use a shorter prompt."),
-            )
+            return self.reader.rows(site, rows, chosen)
+        start, stop = min(rows), max(rows) + 1
         values = widened(self.reader.read(site, start, stop, chosen))
         if rows == list(range(start, stop)):
             return values
@@ -460,6 +455,7 @@ class Recording:
         extras = [*known.neuron_norms.values(), *known.head_norms.values()]
         extras += [] if self._last_logits is None else [self._last_logits]
         extras += [] if self.recipe.media is None else self.recipe.media.inputs.values()
+        extras += [each.value for part in self.segments for each in part.rewrites if each.value is not None]
         return storages([*extras, *(column for segment in self.segments for column in segment.columns.values())])
 
     def save(self, path: PathLike) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rikugan.model import sites
 from rikugan.model.sites import Site
+from rikugan.model.squares import Rewrite
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,8 @@ class Segment:
     stop: int
     columns: Mapping[Site, Tensor]
     """On the CPU, in the model's precision. Two sites with equal values may hold one tensor."""
+    rewrites: tuple[Rewrite, ...] = ()
+    """The edits of scores and patterns at these positions, in order. Those sites have no columns."""
     lean: LeanPasses | None = field(default=None, kw_only=True)
     """Set if the sites inside the blocks were left out, to be computed again."""
 
@@ -74,9 +77,9 @@ def join(site: Site, pieces: Sequence[Tensor]) -> Tensor:
 
 
 def merged(segments: Sequence[Segment]) -> list[Segment]:
-    """Fewer segments with the same contents: neighbours that store the same sites become one."""
+    """Fewer segments with the same contents: neighbours that store the same sites and edits become one."""
     result = []
-    for _, group in groupby(segments, key=lambda segment: segment.columns.keys()):
+    for _, group in groupby(segments, key=lambda segment: (segment.columns.keys(), segment.rewrites)):
         run = list(group)
         if len(run) == 1:
             result += run
@@ -89,7 +92,7 @@ def merged(segments: Sequence[Segment]) -> list[Segment]:
             if identity not in joined:
                 joined[identity] = join(site, pieces)
             columns[site] = joined[identity]
-        result.append(Segment(run[0].start, run[-1].stop, columns, lean=joined_passes(run, columns)))
+        result.append(Segment(run[0].start, run[-1].stop, columns, run[0].rewrites, lean=joined_passes(run, columns)))
     return result
 
 

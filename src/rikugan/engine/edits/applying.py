@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,13 +13,16 @@ from torch import Tensor
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, EditError, RikuganError
-from rikugan.core.positions import Onward, Positions
+from rikugan.engine.edits.functions import MixingDevices
 from rikugan.engine.edits.placing import positions_of, targets
+from rikugan.model.indexing import EVERY, IndexList, compact, overlap, rewritten, take
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
+from rikugan.model.squares import Rewrite
 
-Pick = tuple[int, list[int]]
-"""An axis, and indices along it."""
+_MOST_RESIDENT = 2**20
+"""The cells of a value for a pattern that stay on the device. A larger one is sent a piece at a time."""
+_HUGE = 1e9
 
 
 class Applier:
@@ -24,62 +30,103 @@ class Applier:
 
     Two of an edit's params speak to it. "float32" keeps the tensors from being rounded to the model's precision, and
     "reads" names an earlier site of the same block, whose values the operation gets as the tensor "read".
+
+    Its tensors go to a device once. After that, a pass neither copies anything there nor waits for it.
     """
 
     def __init__(self, edit: Edit, site: Site, witness: SourceReader | None = None) -> None:
         self.edit = edit
         self.site = site
         self.positions = positions_of(edit)
-        self.fired = False
-        self._keys = selection.resolve(edit.keys, 0, {})
+        self._fired = False
+        self._masks: list[tuple[Tensor, IndexList, IndexList]] = []
+        units = {"head": edit.heads, "neuron": edit.neurons, "expert": edit.neurons}
+        by_name = units | {"pos": self.positions, "query": self.positions, "key": selection.resolve(edit.keys, 0, {})}
+        self._chosen = [compact(by_name.get(name)) for name in site.axes]
         self._operation = edit.operation()
         self._witness = witness
-        self._resident: dict[torch.device, dict[str, Tensor]] = {}
+        self._resident: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+
+    @property
+    def fired(self) -> bool:
+        while self._masks and not self._fired:
+            key_range, rows, keys = self._masks.pop()
+            first, stop = take(key_range.cpu().long(), 0, rows).T.contiguous()
+            ordered = torch.tensor(sorted(keys))
+            self._fired = bool((torch.searchsorted(ordered, first) < torch.searchsorted(ordered, stop)).any())
+        return self._fired
+
+    @fired.setter
+    def fired(self, fired: bool) -> None:
+        self._fired, self._masks = fired, []
+
+    def note_mask(self, key_range: Tensor, rows: IndexList, keys: IndexList) -> None:
+        """It selected these rows and keys of a pass's scores or pattern. Whether any were visible is found later."""
+        self._fired = self._fired or self._chosen[-1] == EVERY
+        if not self._fired:
+            self._masks.append((key_range, rows, keys))
 
     def reaches(self, start: int, stop: int) -> bool:
-        if isinstance(self.positions, Onward):
-            return self.positions.start < stop
-        return any(start <= position < stop for position in self.positions)
+        return bool(overlap(self._chosen[self.site.position_axis], range(start, stop))[0])
 
     def apply(self, x: Tensor, start: int, visible: Tensor | None = None) -> Tensor:
-        """`x` has no batch axis and begins at position `start`. `visible` [query, key] is a pattern's mask."""
-        picks: list[Pick] = []
-        tensors = self._tensors_for(x)
-        for axis, name in enumerate(self.site.axes):
-            fixed = {"head": self.edit.heads, "neuron": self.edit.neurons, "expert": self.edit.neurons}.get(name)
-            if fixed is not None:
-                picks.append((axis, list(fixed)))
-            elif name in ("pos", "query", "key"):
-                chosen, offset = (self._keys, 0) if name == "key" else (self.positions, start)
-                here, rows = _in_pass(chosen, offset, x.shape[axis])
-                if not here:
-                    return x
-                if here != list(range(x.shape[axis])):
-                    picks.append((axis, here))
-                if visible is not None:
-                    visible = visible.index_select(axis - 1, torch.tensor(here, device=visible.device))
-                value = tensors.get("value")
-                if value is not None and value.ndim and value.shape[axis] > 1:
-                    tensors["value"] = value.index_select(axis, torch.tensor(rows, device=x.device))
-                if self._witness is not None:
-                    tensors["read"] = self._witness.seen[here].to(x.device)
-        self.fired = self.fired or visible is None or bool(visible.any())
-        return _rewrite(x, picks, lambda selected: self._operate(selected, tensors))
+        """`x` has no batch axis and begins at position `start`. Scores and patterns go through `attending.py`."""
+        if visible is not None:
+            tokens = {1: range(start, start + x.shape[1]), 2: range(x.shape[2])}
+            at = [overlap(*pair)[0] for pair in zip(self._chosen, [range(len(x)), *tokens.values()], strict=True)]
+            self._fired = self._fired or bool(take(take(visible, 0, at[1]), 1, at[2]).any())
+            return rewritten(x, [*enumerate(at)], lambda own: self.change(own, tokens)) if all(at) else x
+        present = [range(start, start + len(x)), *map(range, x.shape[1:])]
+        picks = [(axis, overlap(*pair)[0]) for axis, pair in enumerate(zip(self._chosen, present, strict=True))]
+        if not picks[0][1]:
+            return x
+        self._fired = True
+        return rewritten(x, picks, lambda selected: self.change(selected, {0: present[0]}))
 
-    def _tensors_for(self, x: Tensor) -> dict[str, Tensor]:
-        def moved(dtype: torch.dtype) -> dict[str, Tensor]:
-            """Autograd can't keep a tensor that was made in inference mode, but can keep its copy."""
-            return {name: t.to(x.device, dtype, copy=t.is_inference()) for name, t in self.edit.tensors.items()}
+    def change(self, selected: Tensor, in_pass: Mapping[int, range]) -> Tensor:
+        """The operation, on the selected cells of a pass. `in_pass` has its positions along each axis of tokens."""
+        tensors = dict(self._tensors_on(selected.device, selected.dtype))
+        for axis, positions in in_pass.items():
+            here, rows = overlap(self._chosen[axis], positions)
+            if (value := tensors.get("value")) is not None and value.ndim and value.shape[axis] > 1:
+                tensors["value"] = take(value, axis, rows)
+            if self._witness is not None and axis == self.site.position_axis:
+                tensors["read"] = take(self._witness.seen, 0, here).to(selected.device)
+        return self._operate(selected, tensors)
 
-        if not self.edit.params.get("float32"):
-            return moved(x.dtype)
-        if x.device not in self._resident:
-            self._resident[x.device] = moved(torch.float32)
-        return dict(self._resident[x.device])
+    @cached_property
+    def rewrite(self) -> Rewrite:
+        """An edit of scores or a pattern. Unless it is cellwise, only the selection means anything."""
+        heads, queries, keys = self._chosen
+        return Rewrite(self.site, self.edit.op, heads, queries, keys, self.edit.tensors.get("value"))
+
+    def rewrite_on(self, device: torch.device) -> Rewrite:
+        value = self.rewrite.value
+        if value is None or value.numel() > _MOST_RESIDENT:
+            return self.rewrite
+        dtype = value.dtype if device.type == "cpu" else torch.float32
+        return replace(self.rewrite, value=self._tensors_on(device, dtype)["value"])
+
+    @cached_property
+    def may_mask(self) -> bool:
+        """Whether it could take a score down to the lowest there is."""
+        extremes = (abs(float(end)) for value in self.edit.tensors.values() for end in value.aminmax())
+        return not self.edit.cellwise or any(end > _HUGE for end in extremes)
+
+    def _tensors_on(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        dtype = torch.float32 if self.edit.params.get("float32") else dtype
+        if (device, dtype) not in self._resident:
+            with torch.inference_mode(False):
+                self._resident[device, dtype] = {
+                    name: _moved(value, device, dtype) for name, value in self.edit.tensors.items()
+                }
+        return self._resident[device, dtype]
 
     def _operate(self, selected: Tensor, tensors: dict[str, Tensor]) -> Tensor:
+        foreign = not self.edit.cellwise and not selected.is_cpu
         try:
-            result = self._operation(selected, self.edit.params, tensors)
+            with MixingDevices(selected.device) if foreign else nullcontext():
+                result = self._operation(selected, self.edit.params, tensors)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             if self.edit.op == "fn" or isinstance(error, RikuganError | torch.OutOfMemoryError):
                 raise
@@ -123,18 +170,8 @@ def require_fired(used: Iterable[Applier], n_positions: int) -> None:
             raise EditError(f"{applier.edit} never fired: the mask hides every key that it selects from its queries.")
 
 
-def _in_pass(chosen: Positions, start: int, length: int) -> tuple[list[int], list[int]]:
-    """The chosen positions that lie in this pass: as indices into the pass, and into the choice."""
-    if isinstance(chosen, Onward):
-        return list(range(max(0, chosen.start - start), length)), []
-    rows = [row for row, position in enumerate(chosen) if start <= position < start + length]
-    return [chosen[row] - start for row in rows], rows
-
-
-def _rewrite(x: Tensor, picks: list[Pick], change: Callable[[Tensor], Tensor]) -> Tensor:
-    """A new tensor in which the picked cells are changed. Nothing is written in place, so gradients flow."""
-    if not picks:
-        return change(x)
-    (axis, indices), rest = picks[0], picks[1:]
-    index = torch.tensor(indices, device=x.device)
-    return x.index_copy(axis, index, _rewrite(x.index_select(axis, index), rest, change))
+def _moved(value: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A number needs no copy to reach a device. Autograd can't keep a tensor of inference mode, but can its copy."""
+    if value.ndim == 0 and not value.requires_grad:
+        return torch.full((), value.to(dtype).item(), dtype=dtype, device=device)
+    return value.to(device, dtype, copy=value.is_inference())

@@ -166,7 +166,7 @@ class TokenColumns(Mapping[Site, Tensor]):
 
 def unpacked(segments: Iterable[Segment]) -> Iterator[Segment]:
     """Ordinary segments for those of single tokens. Their columns keep nothing else alive."""
-    for layout, group in groupby(segments, key=lambda segment: getattr(segment.columns, "layout", None)):
+    for (layout, rewrites), group in groupby(segments, lambda s: (getattr(s.columns, "layout", None), s.rewrites)):
         if layout is None:
             yield from group
             continue
@@ -180,7 +180,7 @@ def unpacked(segments: Iterable[Segment]) -> Iterator[Segment]:
                 block, index = places[slot]
                 columns[slot] = blocks[block][index].view(len(run), *widths.get(site, (-1,))).clone()
         joined = {site: columns[slot] for site, slot in slots.items()}
-        yield Segment(run[0].start, run[-1].stop, joined, lean=joined_passes(run, joined))
+        yield Segment(run[0].start, run[-1].stop, joined, rewrites, lean=joined_passes(run, joined))
 
 
 def separated(columns: Mapping[Site, Tensor]) -> Mapping[Site, Tensor]:
