@@ -310,7 +310,7 @@ def test_a_long_prompt_is_read_in_pieces_with_the_same_numbers(llama, monkeypatc
     whole = profile.run(ids), llama.attention.head_scores().run(ids)
     pattern = llama.run(ids)["blocks.2.attn.hook_pattern"]
     close(whole[0]["mass"][2, :, -1], pattern[:, [59, 3, 30, 31, 8]][..., [2, 5]].sum(-1).mean(1))
-    monkeypatch.setattr("rikugan.methods.attention.observed._CELLS_AT_ONCE", 1000)
+    monkeypatch.setattr("rikugan.core.memory.CELLS_ON_A_CPU", 1000)
     for found, expected in zip((profile.run(ids), llama.attention.head_scores().run(ids)), whole, strict=True):
         close(found.tensors, expected.tensors)
     monkeypatch.setenv("RIKUGAN_MEMORY_MB", "0.2")

@@ -33,15 +33,16 @@ class FrozenNorm:
 
 
 def freeze(binding: Binding, norm: Part | None, observed: Tensor) -> FrozenNorm:
-    """`observed` [d_model] is the norm's real input, and says where the gain is kept. With no norm, the identity."""
-    ones = torch.ones(len(observed), device=observed.device)
+    """`observed` [..., d_model] is the real input, and the gain is kept like it. With no norm, the identity."""
+    ones = torch.ones(observed.shape[-1], device=observed.device)
     if norm is None:
         return FrozenNorm(ones, centres=False)
     signs = ones.clone()
     signs[::2] = -1
-    probes = torch.stack([ones * 0, ones * _LARGE, signs * _LARGE, observed])
-    bias, of_ones, of_signs, of_observed = binding.call(norm, probes.to(binding.dtype)).float()
+    probes = torch.cat([torch.stack([ones * 0, ones * _LARGE, signs * _LARGE]), observed.reshape(-1, len(ones))])
+    outputs = binding.call(norm, probes.to(binding.dtype)).float()
+    (bias, of_ones, of_signs), of_observed = outputs[:3], outputs[3:].view_as(observed)
     centres = bool((of_ones - bias).norm() < 0.01 * (of_signs - bias).norm())
     unscaled = FrozenNorm((of_signs - bias) / (signs - signs.mean() * centres), centres)
-    ratio = (of_observed - bias).norm() / unscaled(observed).norm().clamp(min=1e-30)
-    return FrozenNorm(unscaled.gain * ratio, centres)
+    ratio = (of_observed - bias).norm(dim=-1) / unscaled(observed).norm(dim=-1).clamp(min=1e-30)
+    return FrozenNorm(unscaled.gain * ratio[..., None], centres)

@@ -7,39 +7,33 @@ is measured too. That is steps + 1 forward and backward passes a layer, in batch
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from rikugan.core.edit import Edit
 from rikugan.core.errors import NumericalError, at_least
 from rikugan.core.limits import MOST_STEPS
-from rikugan.core.memory import free_memory, require_memory
+from rikugan.core.memory import halving, slices
 from rikugan.core.metrics import Term
 from rikugan.core.results.notices import CodedText
-from rikugan.engine import scoring, storage
-from rikugan.engine.edits.applying import appliers
-from rikugan.engine.edits.placing import place_all
-from rikugan.engine.forward import Pass, Row
-from rikugan.engine.gradients import graph_bytes
+from rikugan.engine import planning, scoring
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, RunControl
-from rikugan.methods.attention.graded import Graded, GradientMap
-from rikugan.methods.attention.observed import Observed
+from rikugan.methods.attention.chain import keeps_matrix
+from rikugan.methods.attention.graded import Graded, GradientMap, Links, backward
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
 from rikugan.methods.registry.shared import LayersOption
-from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
+from rikugan.model.indexing import overlap
 from rikugan.model.inputs.prompts import Encoded
-from rikugan.model.sites import Site
 
-_TOKENS_AT_ONCE = 1024
 _INCOMPLETE = 0.1
 """Of the largest layer's effect."""
 
@@ -56,58 +50,53 @@ class Attribution(GradientMap):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"steps": self.steps}
 
-    def squares_kept(self) -> int:
+    def has_matrix(self, asked: Sequence[Question]) -> bool:
         most_heads = max(layer.n_heads for layer in self.binding.shape.layers)
-        return 1 + 2 * self.full * len(self.layers) * most_heads
+        return keeps_matrix(asked, self.full, len(self.layers) * most_heads if self.full else 0)
 
-    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
-        rows, heads, effects, cells = {}, {}, {}, {}
-        matrix = torch.zeros(found.tree.size, found.tree.size)
+    def explain(self, question: Question, found: Graded, matrix: bool, work: RunControl) -> Finding:
+        rows, heads, starts, length = {}, {}, {}, found.tree.prompt_length
+        total = torch.zeros(length if matrix else 0, length, device=self.binding.device)
+        most_heads = max(self.binding.shape.layers[layer].n_heads for layer in self.patterned)
+        cells = torch.full((len(self.layers), most_heads, length, length) if self.full else (), torch.nan)
         for done, layer in enumerate(self.patterned):
             work.report(done / len(self.patterned), f"layer {layer}")
             paths = [self._integrate(question.prompt, term, layer, work.cancel) for term in question.terms]
-            own = found.pattern(layer) * found.tree.joined([gradient for gradient, _ in paths], add=True)
-            if not own.isfinite().all():
+            starts[layer] = torch.stack([without for _, without in paths]).sum()
+            own = cells[self.layers.index(layer), : self.binding.shape.layers[layer].n_heads] if self.full else None
+            rows[layer], heads[layer] = _attribute(found, layer, [gradient for gradient, _ in paths], total, own)
+        by_layer, by_head, effect = self.by_layer(rows), self.by_layer(heads), found.score - self.by_layer(starts)
+        for layer in self.patterned:
+            if not by_head[self.layers.index(layer), : len(heads[layer])].isfinite().all():
                 raise NumericalError(f"Scaling layer {layer}'s attention gives NaN or infinity. Load in float32.")
-            effects[layer] = found.score - sum(without for _, without in paths)
-            rows[layer], heads[layer] = found.row(own.sum(0)), own.sum((1, 2))
-            matrix += own.sum(0)
-            if self.full:
-                cells[layer] = found.over_prompt(own)
         named: Named = {
-            "map": (found.row(matrix), ("key",)),
-            "by_layer": (self.by_layer(rows), ("layer", "key")),
-            "head": (self.by_layer(heads), ("layer", "head")),
-            "effect": (self.by_layer(effects), ("layer",)),
-            "matrix": (found.over_prompt(matrix), ("query", "key")),
+            "map": (by_layer.nansum(0), ("key",)),
+            "by_layer": (by_layer, ("layer", "key")),
+            "head": (by_head, ("layer", "head")),
+            "effect": (effect, ("layer",)),
         }
+        if matrix:
+            named["matrix"] = total.cpu(), ("query", "key")
         if self.full:
-            named["attribution"] = self.by_layer(cells), ("layer", "head", "query", "key")
-        return Finding(named, notices=self._incomplete(heads, effects))
+            named["attribution"] = cells, ("layer", "head", "query", "key")
+        return Finding(named, notices=self._incomplete(by_head, effect))
 
     def _integrate(self, prompt: Encoded, term: Term, layer: int, cancel: Cancel) -> tuple[Tensor, Tensor]:
-        """The mean gradient along the path, and the score at its start."""
-        fed, site = scoring.extended(self.binding, prompt, term), Site(layer, sites.PATTERN)
-        factors, size = [0.0, *((step + 0.5) / self.steps for step in range(self.steps))], self._batch(fed, term, site)
+        """The mean gradient at attention's output along the path, and the score at its start."""
+        binding, fed = self.binding, scoring.extended(self.binding, prompt, term)
+        factors, size = [0.0, *((step + 0.5) / self.steps for step in range(self.steps))], 1
+        if fed.media is None or binding.classifies:
+            logits = len(scoring.rows_of(binding, fed, term)) / len(fed.ids)
+            size = planning.rows_per_pass(binding, len(fed.ids), graph=True, logits=logits)
         scores, total = [], torch.zeros(())
-        for first in range(0, len(factors), size):
-            score, gradient = _scaled(self.binding, fed, term, site, factors[first : first + size], cancel)
-            scores.append(score)
-            total = total + gradient[first == 0 :].sum(0)
+        for found in halving(partial(backward, binding, fed, term, [layer], cancel), slices(factors, size)):
+            scores.append(found.scores)
+            total = total + widened(found.gradients[layer])
         return total / self.steps, scores[0][0]
 
-    def _batch(self, fed: Encoded, term: Term, site: Site) -> int:
-        shape, length = self.binding.shape, len(fed.ids)
-        logits = 8 * length * shape.vocab_size * (len(scoring.rows_of(self.binding, fed, term)) > 1)
-        each = graph_bytes(shape, length) + logits + 3 * storage.edited_pattern_bytes(shape, [site], length)
-        require_memory(each, "This gradient", "Use fewer tokens.")
-        if fed.media is not None and not self.binding.classifies:
-            return 1
-        return max(1, min(_TOKENS_AT_ONCE // length, free_memory(self.binding.device) // (2 * each)))
-
-    def _incomplete(self, heads: dict[int, Tensor], effects: dict[int, Tensor]) -> list[str]:
-        limit = _INCOMPLETE * max(float(effect.abs()) for effect in effects.values())
-        off = [layer for layer, effect in effects.items() if (heads[layer].sum() - effect).abs() > limit]
+    def _incomplete(self, heads: Tensor, effects: Tensor) -> list[str]:
+        missed = (heads.nansum(1) - effects).abs() > _INCOMPLETE * effects.abs().nan_to_num(0).max()
+        off = list(compress(self.layers, missed.tolist()))
         if not off:
             return []
         advice = "Use more steps."
@@ -117,20 +106,32 @@ class Attribution(GradientMap):
         return [CodedText("incomplete_attribution", text)]
 
 
-def _scaled(
-    binding: Binding, fed: Encoded, term: Term, site: Site, factors: Sequence[float], cancel: Cancel
+def _attribute(
+    found: Graded, layer: int, gradients: Sequence[Tensor], matrix: Tensor, cells: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Scores [factor], and gradients at the scaled pattern [factor, head, query, key]."""
-    shape, media = binding.shape, fed.media
-    if media is not None and binding.classifies:
-        media = replace(media, inputs={name: x.repeat_interleave(len(factors), 0) for name, x in media.inputs.items()})
-    edits = (place_all([Edit.scale(site.name, factor)], shape, fed, len(fed.ids)) for factor in factors)
-    rows = [Row(fed.ids, appliers(placed, shape), media) for placed in edits]
-    forward = Pass(binding, rows, (), differentiate={site}, cancel=cancel)
-    with binding.using(grad=True):
-        scores = term.score(forward.run_for_metric(scoring.rows_of(binding, fed, term)), None)
-        (gradient,) = torch.autograd.grad(scores.sum(), forward.probes[site], materialize_grads=True)
-    return scores.detach().cpu(), widened(gradient).cpu()
+    """One layer's map and its heads' totals. Its attributions are added to `matrix`, and written to `cells`.
+
+    Only the first term's links lie within the prompt, and they are consecutive.
+    """
+
+    def summed(links: Links) -> tuple[Tensor, Tensor, slice, slice, Tensor]:
+        own, prompt = links.pattern * links.gradient, range(found.tree.prompt_length)
+        queries, keys = (overlap(nodes, prompt)[0] for nodes in (links.queries, links.keys))
+        within = own[:, : len(queries), : len(keys)]
+        spans = (slice(at[0], at[-1] + 1) if at else slice(0) for at in (queries, keys))
+        kept = within.sum(0, keepdim=True) if cells is None else within
+        return found.row(links, own.sum(0)), own.sum((1, 2)), next(spans), next(spans), kept
+
+    if cells is not None:
+        cells.zero_()
+    row = heads = torch.zeros(())
+    for own_row, own_heads, queries, keys, within in found.pieces(layer, summed, gradients=gradients):
+        row, heads = row + own_row, heads + own_heads
+        if len(matrix):
+            matrix[queries, keys] += within.sum(0).to(matrix)
+        if cells is not None:
+            cells[:, queries, keys] = within.cpu()
+    return row, heads
 
 
 @register_method(
@@ -154,7 +155,7 @@ class AttributionOptions(MethodOptions):
     steps: int = 16
     """Of integration."""
     full: Annotated[bool, OptionUse.ADVANCED] = False
-    """Keep every cell of every head."""
+    """Keep every cell of every head, and `matrix` however long the input is."""
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:

@@ -50,7 +50,7 @@ class Question:
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """What a method found for one input."""
+    """What a method found for one input, on the CPU."""
 
     named: Named
     facts: dict[str, Any] = field(default_factory=dict)
@@ -99,9 +99,9 @@ class AttentionMethod(ABC):
         return {"missing": lacking(self.binding.shape, self.layers, sites.PATTERN)}
 
     def by_layer(self, found: dict[int, Tensor]) -> Tensor:
-        """[layer, ...], with NaN for a layer that gave nothing."""
+        """[layer, ...], with NaN for a layer that gave nothing. It reaches the CPU in one copy."""
         nothing = torch.full_like(next(iter(found.values())), torch.nan)
-        return padded_stack([found.get(layer, nothing) for layer in self.layers])
+        return padded_stack([found.get(layer, nothing) for layer in self.layers]).cpu()
 
     def _each(
         self,
@@ -218,14 +218,13 @@ def questions(binding: Binding, inputs: Sequence[Any], bos: bool | None) -> list
     return found
 
 
-def settled(binding: Binding, question: Question, logits: Tensor) -> Question:
-    """With a metric for certain. `logits` [vocab] are the prompt's own.
+def settled(binding: Binding, question: Question, top: int) -> Question:
+    """With a metric for certain. `top` is the model's own prediction.
 
     Most of a language model's logit can be an offset that all tokens share, which explains no prediction.
     """
     if question.metric is not None:
         return question
-    top = int(logits.argmax())
     metric = Logit(top) if binding.classifies else CenteredLogit(top)
     return Question(question.prompt, metric, tuple(metric.terms(lambda _: (top,))))
 
@@ -245,11 +244,11 @@ def lacking(shape: ModelShape, layers: Sequence[int], kind: str) -> dict[str, st
 
 
 def padded_stack(tensors: Sequence[Tensor]) -> Tensor:
-    """In float32, with NaN where one is smaller than another."""
+    """In float32 and on the first one's device, with NaN where one is smaller than another."""
     sizes = [max(along) for along in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    whole = torch.full((len(tensors), *sizes), torch.nan)
+    whole = torch.full((len(tensors), *sizes), torch.nan, device=tensors[0].device)
     for index, tensor in enumerate(tensors):
-        whole[index][tuple(map(slice, tensor.shape))] = tensor
+        whole[index][tuple(map(slice, tensor.shape))].copy_(tensor)
     return whole
 
 

@@ -10,10 +10,11 @@ all tokens'.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rikugan.core.errors import Advice, ArgumentError, NumericalError, UnsupportedModelError
 from rikugan.core.intervals import ratio_of_means, significant
@@ -21,7 +22,8 @@ from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine.capture import collect
+from rikugan.engine import planning
+from rikugan.engine.capture import capture, kept_bytes
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import (
@@ -38,12 +40,12 @@ from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions
 from rikugan.model import sites, weights
 from rikugan.model.binding.binding import Binding
+from rikugan.model.indexing import compact, take
 from rikugan.model.norms import freeze
+from rikugan.model.precision import float32_rows, linear_in_float32
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
 
-_EXAMPLES_AT_ONCE = 64
-_ROWS_AT_ONCE = 4096
 _ROUNDINGS = 16
 _SLACK = 1e-4
 """Of the parts' total size; in half precision, a few roundings."""
@@ -94,12 +96,20 @@ class DirectLogits(ScoredReading):
             )
 
     def read_all(self, asked: Sequence[Question], cancel: Cancel, progress: Reporting) -> list[Finding]:
-        findings: list[Finding] = []
+        binding, findings = self.binding, dict[int, Finding]()
+        by_length = sorted(range(len(asked)), key=lambda number: len(asked[number].prompt.ids))
+        shortest = len(asked[by_length[0]].prompt.ids)
+        kept = kept_bytes(binding, self._wanted()) // shortest
+        in_batches = partial(planning.in_batches, logits=1 / shortest, extra=kept)
+
+        def work(numbers: Sequence[int]) -> dict[int, Finding]:
+            return dict(zip(numbers, self._read([asked[number] for number in numbers], cancel), strict=True))
+
         with reporting(progress, self.title) as report:
-            for first in range(0, len(asked), _EXAMPLES_AT_ONCE):
-                findings += self._read(asked[first : first + _EXAMPLES_AT_ONCE], cancel)
+            for found in in_batches(binding, by_length, lambda number: asked[number].prompt, work):
+                findings |= found
                 report(Progress(len(findings), len(asked)))
-        return findings
+        return [findings[number] for number in range(len(asked))]
 
     def _result(
         self, asked: Sequence[Question], findings: Sequence[Finding], many: bool, given: Sequence[str] = ()
@@ -114,21 +124,23 @@ class DirectLogits(ScoredReading):
         return result
 
     def _read(self, asked: Sequence[Question], cancel: Cancel) -> list[Finding]:
-        """Until the end, every tensor has an example axis."""
+        """Until the end, every tensor has an example axis, and is on the device."""
         binding, seen = self.binding, self._collect(asked, cancel)
         normalized, norm = seen[Site(None, sites.FINAL_NORM)], binding.parts.final_norm
         with binding.using():
-            logits = binding.head(normalized.to(binding.dtype)).float().cpu()
-        asked = [settled(binding, question, own) for question, own in zip(asked, logits, strict=True)]
-        mix = torch.stack([_mix_of(question.terms[0], logits.shape[1]) for question in asked])
-        outputs, constant = self._readout(mix)
-        directions = self._pulled_back(norm, seen[Site(self.layers[-1], sites.RESID_POST)], outputs)
+            logits = binding.head(normalized.to(binding.dtype)).to(normalized)
+        tops = logits.argmax(1).tolist()
+        asked = [settled(binding, question, top) for question, top in zip(asked, tops, strict=True)]
+        terms = [question.terms[0] for question in asked]
+        mix = _mix_of(terms, logits)
+        outputs, constant = self._readout(terms, mix)
+        directions = freeze(binding, norm, seen[Site(self.layers[-1], sites.RESID_POST)]).pull_back(outputs)
         score = (logits * mix).sum(1)
         named: Named = {
             "logit": (score if binding.readout.cap is None else (normalized * outputs).sum(1) + constant, ()),
             "score": (score, ()),
             "embedding": ((seen[Site(0, sites.RESID_PRE)] * directions).sum(1), ()),
-            "bias": (outputs @ self._offset(norm) + constant, ()),
+            "bias": (outputs @ self._offset(norm, outputs.device) + constant, ()),
         }
         for name, kind in (("attention", sites.ATTN_OUT), ("mlp", sites.MLP_OUT), ("deepstack", sites.DEEPSTACK)):
             if any(site.kind == kind for site in seen):
@@ -138,7 +150,8 @@ class DirectLogits(ScoredReading):
             units, biases = zip(*(self._units(n, sublayer, seen, directions) for n in self.layers), strict=True)
             named[sublayer.unit] = padded_stack(units).transpose(0, 1), ("layer", sublayer.unit)
             named[f"{sublayer.name}_bias"] = torch.stack(biases, 1), ("layer",)
-        rounding = _ROUNDINGS * torch.finfo(logits.dtype).eps * (logits * mix).abs().sum(1)
+        rounding = _ROUNDINGS * torch.finfo(logits.dtype).eps * (logits * mix).abs().sum(1).cpu()
+        named = {name: (tensor.cpu(), axes) for name, (tensor, axes) in named.items()}
         errors = self._check({name: tensor for name, (tensor, _) in named.items()}, seen, directions, rounding)
         return [
             Finding(
@@ -149,50 +162,52 @@ class DirectLogits(ScoredReading):
             for index, question in enumerate(asked)
         ]
 
-    def _collect(self, asked: Sequence[Question], cancel: Cancel) -> dict[Site, Tensor]:
+    def _wanted(self) -> list[Site]:
         kinds = {sites.ATTN_OUT, sites.MLP_OUT, sites.DEEPSTACK, sites.FINAL_NORM, *(sub.units for sub in self._split)}
         wanted = [site for site in self.binding.shape.sites if site.kind in kinds]
-        wanted += [Site(0, sites.RESID_PRE), Site(self.layers[-1], sites.RESID_POST)]
-        prompts, position = [question.prompt for question in asked], 0 if self.binding.classifies else -1
-        found = collect(self.binding, prompts, wanted, position, None, cancel)
-        return {site: found[site.name].float() for site in wanted}
+        return [*wanted, Site(0, sites.RESID_PRE), Site(self.layers[-1], sites.RESID_POST)]
 
-    def _readout(self, mix: Tensor) -> tuple[Tensor, Tensor]:
+    def _collect(self, asked: Sequence[Question], cancel: Cancel) -> dict[Site, Tensor]:
+        """At the position that is read, in float32 and on the last layer's device."""
+        binding, prompts = self.binding, [question.prompt for question in asked]
+        read = [[0 if binding.classifies else len(prompt.ids) - 1] for prompt in prompts]
+        found = capture(binding, prompts, self._wanted(), positions=read, cancel=cancel).values
+        return {site: value.to(binding.layer_device(self.layers[-1])).float() for site, value in found.items()}
+
+    def _readout(self, terms: Sequence[Term], mix: Tensor) -> tuple[Tensor, Tensor]:
         """In float32: each example's direction in the final norm's output, and what the unembedding's bias adds."""
-        binding, unembed = self.binding, self.binding.parts.unembed
-        mixed = torch.zeros(len(mix), binding.shape.d_model)
-        with binding.using():  # some of the used rows at a time: in float32, the whole matrix can take gigabytes
-            matrix = weights.parameter(unembed.module, "weight")
-            rows = matrix if isinstance(unembed.module, nn.Linear) else matrix.T
-            for used in mix.any(0).nonzero().flatten().split(_ROWS_AT_ONCE):
-                mixed += (mix[:, used].to(rows.device) @ rows[used].float()).cpu()
-        own = binding.call(unembed, torch.zeros(1, binding.shape.d_model, dtype=binding.dtype))[0].float()
-        return binding.readout.uncapped(mixed), binding.readout.uncapped(mix @ own)
+        binding, unembed, used = self.binding, self.binding.parts.unembed, compact(range(mix.shape[1]))
+        if all(term.centered is None for term in terms):
+            used = compact(sorted({token for term in terms for token in term.weights or ()}))
+        mixed, shares = mix.new_zeros(len(mix), binding.shape.d_model), take(mix, 1, used)
+        with binding.using():
+            for rows, piece in float32_rows(take(weights.stored(unembed)[0].T, 0, used), mix.device):
+                mixed += shares[:, rows] @ piece
+        return binding.readout.uncapped(mixed), binding.readout.uncapped(mix @ self._offset(unembed, mix.device))
 
     def _units(
         self, layer: int, sublayer: _Sublayer, seen: dict[Site, Tensor], directions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """[example, unit] and the bias [example]."""
-        block, units = self.binding.parts.blocks[layer], seen.get(Site(layer, sublayer.units))
+        """[example, unit] and the bias [example]. They are computed on the layer's own device."""
+        binding, block, units = self.binding, self.binding.parts.blocks[layer], seen.get(Site(layer, sublayer.units))
         part, norm = (block.o_proj, block.attn_post) if sublayer is _ATTENTION else (block.mlp_down, block.mlp_post)
         if units is None or part is None:
-            return torch.full((len(directions), 1), torch.nan), torch.full((len(directions),), torch.nan)
-        with self.binding.using():
-            matrix, own = weights.linear(part)
-            own = torch.zeros(matrix.shape[1]) if own is None else own
-            outer = inner = directions * block.multiplier
+            return torch.full_like(directions[:, :1], torch.nan), torch.full_like(directions[:, 0], torch.nan)
+        device = binding.layer_device(layer)
+        with binding.using():
+            (matrix, own), inputs = weights.stored(part), units.flatten(1).to(device)
+            own = inputs.new_zeros(matrix.shape[1]) if own is None else own.to(inputs)
+            outer = inner = directions.to(device) * block.multiplier
             if norm is not None:
-                inner = self._pulled_back(norm, units.flatten(1) @ matrix + own, outer)
-            each = (units.flatten(1) * (inner @ matrix.T)).view(*units.shape[:2], -1).sum(-1)
-            return each, inner @ own + (0 if norm is None else outer @ self._offset(norm))
+                inner = freeze(binding, norm, linear_in_float32(inputs, matrix.T, own)).pull_back(outer)
+            each = (inputs * linear_in_float32(inner, matrix)).view(*units.shape[:2], -1).sum(-1)
+            bias = inner @ own + (0 if norm is None else outer @ self._offset(norm, device))
+        return each.to(directions), bias.to(directions)
 
-    def _pulled_back(self, norm: Part, inputs: Tensor, directions: Tensor) -> Tensor:
-        pairs = zip(inputs, directions, strict=True)
-        return torch.stack([freeze(self.binding, norm, observed).pull_back(direction) for observed, direction in pairs])
-
-    def _offset(self, norm: Part) -> Tensor:
-        zeros = torch.zeros(1, self.binding.shape.d_model, dtype=self.binding.dtype)
-        return self.binding.call(norm, zeros)[0].float()
+    def _offset(self, part: Part, device: torch.device) -> Tensor:
+        """What a norm or the unembedding makes of zeros."""
+        zeros = torch.zeros(1, self.binding.shape.d_model, dtype=self.binding.dtype, device=device)
+        return self.binding.call(part, zeros)[0].float()
 
     def _check(
         self, found: dict[str, Tensor], seen: dict[Site, Tensor], directions: Tensor, rounding: Tensor
@@ -208,7 +223,7 @@ class DirectLogits(ScoredReading):
             gap = found[sub.unit].nansum(2) + found[f"{sub.name}_bias"] - found[sub.name]
             gaps.append(gap[:, [Site(layer, sub.units) in seen for layer in self.layers]])
         errors = torch.cat(gaps, 1).abs().amax(1)
-        size = parts.abs().sum(1) + (seen[Site(self.layers[-1], sites.RESID_POST)] * directions).norm(dim=1)
+        size = parts.abs().sum(1) + (seen[Site(self.layers[-1], sites.RESID_POST)] * directions).norm(dim=1).cpu()
         if not (errors <= rounding + max(_SLACK, 4 * torch.finfo(self.binding.dtype).eps) * size).all():
             raise NumericalError(
                 f"The parts miss the logit by {float(errors.max()):.3g}, which rounding doesn't explain, so they can't "
@@ -239,15 +254,15 @@ class DirectLogits(ScoredReading):
         return [CodedText("uncentred_logit", text)]
 
 
-def _mix_of(term: Term, vocab_size: int) -> Tensor:
-    """[vocab]: the weight of each logit in the score."""
-    if term.centered is not None:
-        mix = torch.full((vocab_size,), -1 / vocab_size)
-        mix[term.centered] += 1
-        return mix
-    mix = torch.zeros(vocab_size)
-    for token, weight in (term.weights or {}).items():
-        mix[token] = weight
+def _mix_of(terms: Sequence[Term], logits: Tensor) -> Tensor:
+    """[example, vocab]: the weight of each logit in the score."""
+    mix = torch.zeros_like(logits)
+    for row, term in zip(mix, terms, strict=True):
+        if term.centered is not None:
+            row.fill_(-1 / len(row))[term.centered].add_(1)
+        else:
+            for token, weight in (term.weights or {}).items():
+                row[token].fill_(weight)
     return mix
 
 

@@ -2,27 +2,29 @@
 
 One unit of relevance goes back from the class. A linear layer shares it among its positive contributions; a product
 gives half to each operand; a residual sum splits it in proportion, rescaled to keep the total; norms, softmax and the
-MLP's nonlinearity pass it on. The rules run on recorded values, at the cost of about four forward passes on the CPU.
+MLP's nonlinearity pass it on. The rules run on recorded values, at the cost of about four forward passes in float32.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import Advice, ArgumentError
+from rikugan.engine.capture import capture
 from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, PrefixOption, Question, RunControl
+from rikugan.methods.attention.chain import Block, FullOption
 from rikugan.methods.attention.direct import unreadable
-from rikugan.methods.attention.graded import Graded
-from rikugan.methods.attention.observed import Observed
-from rikugan.methods.attention.relevance import Relevance
+from rikugan.methods.attention.graded import Graded, Links
+from rikugan.methods.attention.relevance import Relevance, carried
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions
 from rikugan.model import sites, weights
 from rikugan.model.binding.binding import Binding
+from rikugan.model.indexing import add_at, take
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
 
@@ -62,48 +64,64 @@ class DeepTaylor(Relevance):
                 + ". For other metrics, use relevance."
             )
 
-    def observed_sites(self) -> list[Site]:
-        return [site for site in self.binding.shape.sites if site.kind in (*_NEEDED, sites.FINAL_NORM)]
+    def graded_layers(self) -> list[int]:
+        return list(range(self.binding.shape.n_layers))
 
-    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
-        binding, reached = self.binding, {}
-        relevance = torch.zeros(seen.length, binding.shape.d_model)
+    def explain(self, question: Question, found: Graded, matrix: bool, work: RunControl) -> Finding:
+        binding, chain, n_layers = self.binding, self._chain(found, matrix), self.binding.shape.n_layers
+        wanted = [site for site in binding.shape.sites if site.kind in (*_NEEDED, sites.RESID_PRE, sites.FINAL_NORM)]
+        seen = capture(binding, [question.prompt], wanted, cancel=work.cancel).values
+        normalized = seen[Site(None, sites.FINAL_NORM)].float()
+        relevance = torch.zeros_like(normalized)
         with binding.using():
-            column = weights.linear(binding.parts.unembed)[0][:, list(question.terms[0].weights or ())]
-            relevance[:1] = through_linear(torch.ones(1, 1), seen.read(None, sites.FINAL_NORM)[:1].float(), column)
-            for layer in reversed(range(binding.shape.n_layers)):
-                relevance = self._through_mlp(seen, layer, relevance)
-                relevance, reached[layer] = self._through_attention(seen, layer, relevance)
-                work.report(len(reached) / (binding.shape.n_layers + 1), f"layer {layer}")
-        return Finding(self._propagated(found, reached), {"conserved": float(relevance.sum())})
+            (label,) = question.terms[0].weights or ()
+            column = weights.stored(binding.parts.unembed)[0][:, label, None].to(normalized)
+            relevance[:1] = through_linear(normalized.new_ones(1, 1), normalized[:1], column)
+            for done, layer in enumerate(reversed(range(n_layers)), 1):
+                device = found.device(layer)
+                own = {site.kind: x.to(device).float() for site, x in seen.items() if site.layer == layer}
+                relevance = self._through_mlp(own, layer, relevance.to(device))
+                relevance, blocks = self._through_attention(own, layer, relevance, found)
+                if layer in self.layers:
+                    chain.step(blocks, device)
+                work.report(done / (n_layers + 1), f"layer {layer}")
+        return Finding(chain.maps(found.tree.prompt_length), {"conserved": float(relevance.sum())})
 
-    def _matrix(self, layer: int, name: str) -> Tensor:
+    def _matrix(self, layer: int, name: str, device: torch.device) -> Tensor:
         found = weights.named(self.binding, layer, name)
         assert found is not None
-        return found[0].to("cpu", torch.float32)
+        return found[0].to(device, torch.float32)
 
-    def _through_mlp(self, seen: Observed, layer: int, relevance: Tensor) -> Tensor:
-        kinds = (sites.RESID_MID, sites.MLP_IN, sites.MLP_POST, sites.MLP_OUT)
-        stream, normed, hidden, output = (seen.read(layer, kind).float() for kind in kinds)
-        up, down = (self._matrix(layer, name) for name in ("in", "out"))
-        skipped, branch = through_sum(relevance, stream, output)
-        return skipped + through_linear(through_linear(branch, hidden, down), normed, up)
+    def _through_mlp(self, own: Mapping[str, Tensor], layer: int, relevance: Tensor) -> Tensor:
+        up, down = (self._matrix(layer, name, relevance.device) for name in ("in", "out"))
+        skipped, branch = through_sum(relevance, own[sites.RESID_MID], own[sites.MLP_OUT])
+        return skipped + through_linear(through_linear(branch, own[sites.MLP_POST], down), own[sites.MLP_IN], up)
 
-    def _through_attention(self, seen: Observed, layer: int, relevance: Tensor) -> tuple[Tensor, Tensor]:
-        """What reaches the block's input, and its pattern."""
-        binding, block = self.binding, self.binding.parts.blocks[layer]
-        assert block.o_proj is not None
-        assert block.attn_norm is not None
-        stream, z, output = (seen.read(layer, kind).float() for kind in (sites.RESID_PRE, sites.Z, sites.ATTN_OUT))
-        q, k, v = (seen.read(layer, kind).float().transpose(0, 1) for kind in (sites.ROT_Q, sites.ROT_K, sites.V))
-        skipped, branch = through_sum(relevance, stream, output)
-        at_z = through_linear(branch, z.flatten(1), weights.linear(block.o_proj)[0]).view_as(z).transpose(0, 1)
-        at_pattern, at_v = through_product(at_z, seen.read(layer, sites.PATTERN).float(), v)
-        at_q, at_k = through_product(at_pattern, q, k.mT)
-        at_projections = torch.cat([part.transpose(0, 1).flatten(1) for part in (at_q, at_k.mT, at_v)], 1)
-        matrix = torch.cat([self._matrix(layer, name).transpose(0, 1).flatten(1) for name in "QKV"], 1)
-        normed = binding.call(block.attn_norm, stream.to(binding.dtype)).float()
-        return skipped + through_linear(at_projections, normed, matrix), at_pattern
+    def _through_attention(
+        self, own: Mapping[str, Tensor], layer: int, relevance: Tensor, found: Graded
+    ) -> tuple[Tensor, list[Block]]:
+        """What reaches the block's input, and the layer's C."""
+        binding, norm, device = self.binding, self.binding.parts.blocks[layer].attn_norm, relevance.device
+        assert norm is not None
+        stream, z = own[sites.RESID_PRE], own[sites.Z]
+        skipped, branch = through_sum(relevance, stream, own[sites.ATTN_OUT])
+        at_z = through_linear(branch, z.flatten(1), self._matrix(layer, "O", device).flatten(0, 1))
+        at_z = at_z.view_as(z).transpose(0, 1)
+
+        def shared(links: Links) -> tuple[Block, list[Tensor]]:
+            at_pattern, at_v = through_product(take(at_z, 1, links.queries), links.pattern.float(), links.value.float())
+            at_q, at_k = through_product(at_pattern, links.square.query.float(), links.square.key.float().mT)
+            return carried(links, at_pattern), [at_q, at_k.mT, at_v]
+
+        blocks, reached = list[Block](), [torch.zeros_like(at_z) for _ in "QKV"]
+        for block, parts in found.pieces(layer, shared):
+            blocks.append(block)
+            for total, positions, part in zip(reached, (block[0], block[1], block[1]), parts, strict=True):
+                add_at(total, 1, positions, part)
+        at_projections = torch.cat([total.transpose(0, 1).flatten(1) for total in reached], 1)
+        matrix = torch.cat([self._matrix(layer, name, device).transpose(0, 1).flatten(1) for name in "QKV"], 1)
+        normed = binding.call(norm, stream.to(binding.dtype)).float()
+        return skipped + through_linear(at_projections, normed, matrix), blocks
 
 
 def through_linear(relevance: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
@@ -149,10 +167,11 @@ class DeepTaylorOptions(MethodOptions):
     """
 
     layers: PrefixOption = None
+    full: FullOption = False
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
         return DeepTaylor.obstacle_by_default(binding)
 
     def build(self, p: Runner) -> DeepTaylor:
-        return DeepTaylor(p.binding, self.layers)
+        return DeepTaylor(p.binding, self.layers, self.full)

@@ -6,18 +6,20 @@ A plain pass, and a backward one for each answer.
 
 from __future__ import annotations
 
+from functools import partial
+
+import torch
+from torch import Tensor
+
 from rikugan.core.results.notices import CodedText
 from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, Question, RunControl
-from rikugan.methods.attention.graded import Graded, GradientMap
-from rikugan.methods.attention.observed import Observed
+from rikugan.methods.attention.graded import Graded, GradientMap, Links
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions
 from rikugan.methods.registry.shared import IndicesOption
-from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
-from rikugan.model.sites import Site
 
 
 class GradCam(GradientMap):
@@ -30,18 +32,13 @@ class GradCam(GradientMap):
         if layers is None:
             self.layers = (self.patterned[-1],)
 
-    def graded_sites(self) -> list[Site]:
-        return [Site(layer, kind) for layer in self.patterned for kind in sites.SQUARE]
-
-    def squares_kept(self) -> int:
-        return 0
-
-    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
+    def explain(self, question: Question, found: Graded, matrix: bool, work: RunControl) -> Finding:
         weights, rows = {}, {}
         for layer in self.patterned:
-            visible = found.visible(layer)
-            weights[layer] = (found.gradient(layer) * visible).sum((1, 2)) / visible.sum((1, 2))
-            rows[layer] = found.row((weights[layer][:, None, None] * found.pattern(layer)).mean(0).relu())
+            totals, counts = (torch.stack(each).sum(0) for each in zip(*found.pieces(layer, _summed), strict=True))
+            weights[layer] = totals / counts
+            nothing = totals.new_zeros(found.tree.prompt_length)
+            rows[layer] = sum(found.pieces(layer, partial(_weighed, found, weights[layer]), only_read=True), nothing)
         by_layer = self.by_layer(rows)
         named = {
             "map": (by_layer.nanmean(0), ("key",)),
@@ -50,6 +47,16 @@ class GradCam(GradientMap):
         }
         empty = "No key gets a positive weight, so the map is all zeros. Try other layers, or relevance."
         return Finding(named, notices=[] if by_layer.nansum() > 0 else [CodedText("empty_map", empty)])
+
+
+def _summed(links: Links) -> tuple[Tensor, Tensor]:
+    """Each head's gradient, summed over the visible cells; and how many those are."""
+    visible = links.square.visible
+    return (links.gradient * visible).sum((1, 2)), visible.sum()
+
+
+def _weighed(found: Graded, weights: Tensor, links: Links) -> Tensor:
+    return found.row(links, (weights[:, None, None] * links.pattern).mean(0).relu())
 
 
 @register_method(

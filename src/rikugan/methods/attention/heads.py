@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -28,7 +29,9 @@ from rikugan.methods.registry.options import MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import LayersOption
 from rikugan.model.binding.binding import Binding
+from rikugan.model.indexing import as_tensor, constant, take
 from rikugan.model.inputs.prompts import encode
+from rikugan.model.squares import Square
 
 KINDS = ("induction", "previous_token", "duplicate_token")
 _LENGTH = 50
@@ -96,15 +99,15 @@ class HeadScores(AttentionMethod):
 
     def _read(self, question: Question, work: RunControl) -> Finding:
         prompt = question.prompt
-        ids, visual = torch.tensor(prompt.ids), torch.tensor(prompt.spans.get("visual", ()), dtype=torch.long)
-        ids[visual] = -1 - visual  # one placeholder stands for every patch, but they are not copies
-        repeats = len(ids) - len(ids.unique())
-        seen, found = Observed(self.binding, prompt, work.cancel), {}
+        visual = set(prompt.spans.get("visual", ()))  # one placeholder stands for every patch, but they are not copies
+        ids = tuple(-1 - at if at in visual else token for at, token in enumerate(prompt.ids))
+        repeats = len(ids) - len(set(ids))
+        seen, sums = Observed(self.binding, prompt, work.cancel), {}
         for layer in self.patterned:
-            sums = torch.stack([_sums(ids, at, rows) for at, rows in seen.rows(layer)]).sum(0)
-            found[layer] = sums / torch.tensor([repeats, len(ids) - 1, repeats])  # 0 / 0 where nothing was scored
-            work.report(len(found) / (len(self.patterned) + 1), f"layer {layer}")
-        scores = dict(zip(KINDS, self.by_layer(found).unbind(-1), strict=True))
+            sums[layer] = torch.stack([*seen.pieces(layer, partial(_sums, ids))]).sum(0)
+            work.report(len(sums) / (len(self.patterned) + 1), f"layer {layer}")
+        means = self.by_layer(sums) / torch.tensor([repeats, len(ids) - 1, repeats])  # 0 / 0 where nothing was scored
+        scores = dict(zip(KINDS, means.unbind(-1), strict=True))
         return Finding(
             {name: (grid, ("layer", "head")) for name, grid in scores.items()},
             {"repeats": repeats, "top": {name: self._best(grid) for name, grid in scores.items()}},
@@ -116,12 +119,16 @@ class HeadScores(AttentionMethod):
         return sorted(cells, key=lambda cell: -cell[2])[:_TOP]
 
 
-def _sums(ids: Tensor, queries: Tensor, rows: Tensor) -> Tensor:
+def _sums(ids: tuple[int, ...], piece: Square) -> Tensor:
     """[head, kind]"""
-    keys, at = torch.arange(len(ids)), queries[:, None]
-    copies = (ids[at] == ids) & (keys < at)
-    targets = torch.stack([copies.roll(1, 1), keys == at - 1, copies])  # the last key is no copy, so none wraps round
-    return torch.einsum("hqk,tqk->ht", rows, targets.to(rows.dtype))
+    rows = piece.stages().pattern
+    tokens, keys = constant(ids, rows.device), as_tensor(piece.keys, rows.device)
+    at = as_tensor(piece.queries, rows.device)[:, None]
+    own = take(tokens, 0, piece.queries)[:, None]
+    copies = (own == take(tokens, 0, piece.keys)) & (keys < at)
+    after_copies = (own == take(tokens.roll(1), 0, piece.keys)) & (keys > 0) & (keys <= at)
+    targets = torch.stack([after_copies, keys == at - 1, copies])
+    return rows.flatten(1) @ targets.flatten(1).T.to(rows.dtype)
 
 
 @register_method(

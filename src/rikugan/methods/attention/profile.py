@@ -28,7 +28,9 @@ from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import LayersOption, TokensOption
 from rikugan.model.binding.binding import Binding
+from rikugan.model.indexing import as_tensor, take
 from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.squares import Square
 
 _FIRST, _SELF, _SINKS, _LEARNED = _BUILT_IN = ("position 0", "self", "sinks", "learned sink")
 _HEADS = ("layer", "head")
@@ -92,10 +94,14 @@ class Profile(AttentionMethod):
         prompt = question.prompt
         seen, queries = Observed(self.binding, prompt, work.cancel), chosen_positions(self.queries, prompt)
         found: dict[int, dict[str, Tensor]] = {}
+        centres = _centres(prompt)
+        on_image = int(centres[queries, 0].isfinite().sum())
+        on_device = centres.to(self.binding.device) if on_image else None
         for layer in self.patterned:
-            found[layer] = _statistics(seen, layer, queries)
+            found[layer] = _statistics(seen, layer, queries, on_device)
             work.report(len(found) / (len(self.patterned) + 1), f"layer {layer}")
         stats = {name: self.by_layer({n: own[name] for n, own in found.items()}) for name in found[self.patterned[0]]}
+        stats = {name: sums / (on_image if name == "pixel_distance" else len(queries)) for name, sums in stats.items()}
         received, itself, total = stats.pop("received"), stats.pop(_SELF), stats.pop("total")
         members = {_FIRST: [0], _SINKS: seen.sinks} | self._members(prompt)
         mass = {name: received[..., keys].sum(-1) + 0 * total for name, keys in members.items()}  # NaN stays NaN
@@ -108,27 +114,30 @@ class Profile(AttentionMethod):
         return Finding(named, seen.facts(queries))
 
 
-def _statistics(seen: Observed, layer: int, queries: Sequence[int]) -> dict[str, Tensor]:
-    """[head] each, and "received" [head, key]."""
+def _statistics(seen: Observed, layer: int, queries: Sequence[int], centres: Tensor | None) -> dict[str, Tensor]:
+    """[head] each, and "received" [head, key], summed over the queries on the layer's device."""
     sums: dict[str, Tensor] = {}
-    keys, centres = torch.arange(seen.length), _centres(seen.prompt)
-    placed = ~centres[:, 0].isnan()
-    for at, rows in seen.rows(layer, queries):
-        shares = _normalised(rows)
-        found = {
-            "entropy": torch.special.entr(shares).sum(-1),
-            "concentration": shares.amax(-1),
-            "distance": (shares * (at[:, None] - keys).abs()).sum(-1),
-            _SELF: rows[:, torch.arange(len(at)), at],
-            "total": rows.sum(-1),
-            "received": rows,
-        }
-        if (on_image := placed[at]).any():
-            apart = (centres[at[on_image], None] - centres[placed]).norm(dim=-1)
-            found["pixel_distance"] = (_normalised(rows[:, on_image][..., placed]) * apart).sum(-1)
-        sums |= {name: sums.get(name, 0) + values.sum(1) for name, values in found.items()}
-    counts = {"pixel_distance": int(placed[list(queries)].sum())}
-    return {name: total / counts.get(name, len(queries)) for name, total in sums.items()}
+    centres = None if centres is None else centres.to(seen.device(layer))
+    for found in seen.pieces(layer, partial(_sums, seen.length, centres), queries):
+        sums = {name: sums.get(name, 0) + values for name, values in found.items()}
+    return sums
+
+
+def _sums(length: int, centres: Tensor | None, piece: Square) -> dict[str, Tensor]:
+    rows = piece.stages().pattern
+    at, keys, shares = as_tensor(piece.queries, rows.device), as_tensor(piece.keys, rows.device), _normalised(rows)
+    found = {
+        "entropy": -torch.xlogy(shares, shares).sum(-1),
+        "concentration": shares.amax(-1),
+        "distance": (shares * (at[:, None] - keys).abs()).sum(-1),
+        _SELF: rows.gather(2, (at - piece.keys.start).expand(len(rows), -1)[..., None])[..., 0],
+        "total": rows.sum(-1),
+    }
+    if centres is not None:
+        apart = (take(centres, 0, piece.queries)[:, None] - take(centres, 0, piece.keys)).norm(dim=-1)
+        found["pixel_distance"] = (_normalised(rows * ~apart.isnan()) * apart.nan_to_num(0)).sum(-1)
+    received = torch.nn.functional.pad(rows.sum(1), (piece.keys.start, length - piece.keys.stop))
+    return {name: values.sum(1) for name, values in found.items()} | {"received": received}
 
 
 def _normalised(rows: Tensor) -> Tensor:

@@ -5,16 +5,15 @@ The result is R − I, since the identity says nothing of the input. A plain pas
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from rikugan.engine.runner import Runner
-from rikugan.methods.attention.base import Finding, Named, PrefixOption, Question, RunControl
-from rikugan.methods.attention.graded import Graded, GradientMap
-from rikugan.methods.attention.observed import Observed
-from rikugan.methods.attention.rollout import broken_chain
+from rikugan.methods.attention.base import Finding, PrefixOption, Question, RunControl
+from rikugan.methods.attention.chain import Block, Chain, FullOption, broken_chain, keeps_matrix
+from rikugan.methods.attention.graded import Graded, GradientMap, Links
+from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions
 from rikugan.model.binding.binding import Binding
@@ -25,26 +24,32 @@ class Relevance(GradientMap):
 
     kind, title, quantity = "relevance", "Relevance", "relevance"
 
+    def __init__(self, binding: Binding, layers: Layers = None, full: bool = False) -> None:
+        super().__init__(binding, layers)
+        self.full = bool(full)
+
     @classmethod
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
         return broken_chain(binding, layers)
 
-    def explain(self, question: Question, seen: Observed, found: Graded, work: RunControl) -> Finding:
-        return Finding(self._propagated(found, {}))
+    def has_matrix(self, asked: Sequence[Question]) -> bool:
+        return keeps_matrix(asked, self.full)
 
-    def _propagated(self, found: Graded, instead: Mapping[int, Tensor]) -> Named:
-        """`instead` stands in for the patterns of its layers."""
-        gained, rows = torch.zeros(found.tree.size, found.tree.size), {}
-        for layer in self.layers:
-            weights = instead[layer] if layer in instead else found.pattern(layer)
-            carried = (weights * found.gradient(layer)).relu().mean(0).float()
-            gained = gained + carried + carried @ gained  # without I, so that small entries aren't rounded away
-            rows[layer] = found.row(gained)
-        return {
-            "map": (found.row(gained), ("key",)),
-            "by_layer": (self.by_layer(rows), ("layer", "key")),
-            "matrix": (found.over_prompt(gained), ("query", "key")),
-        }
+    def explain(self, question: Question, found: Graded, matrix: bool, work: RunControl) -> Finding:
+        chain = self._chain(found, matrix)
+        for done, layer in enumerate(reversed(self.layers), 1):
+            chain.step(found.pieces(layer, lambda links: carried(links, links.pattern)), found.device(layer))
+            work.report(done / (len(self.layers) + 1), f"layer {layer}")
+        return Finding(chain.maps(found.tree.prompt_length))
+
+    def _chain(self, found: Graded, matrix: bool) -> Chain:
+        n_rows = found.tree.prompt_length if matrix else 0
+        return Chain(len(self.layers), found.tree.size, found.read, n_rows, residual=True)
+
+
+def carried(links: Links, weights: Tensor) -> Block:
+    """C at those links, with `weights` for A."""
+    return links.queries, links.keys, (weights * links.gradient).relu_().mean(0)
 
 
 @register_method(
@@ -66,10 +71,11 @@ class RelevanceOptions(MethodOptions):
     """
 
     layers: PrefixOption = None
+    full: FullOption = False
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
         return Relevance.obstacle_by_default(binding)
 
     def build(self, p: Runner) -> Relevance:
-        return Relevance(p.binding, self.layers)
+        return Relevance(p.binding, self.layers, self.full)

@@ -1,17 +1,15 @@
 """Attention rollout: M = rownormalise(mean_h A + I) for each layer, and R = M_L ⋯ M_0.
 
-One forward pass, and a product of length × length matrices a layer. It knows no metric, and ignores what heads carry.
+One forward pass, and then a vector through the layers. It knows no metric, and ignores what heads carry.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
-import torch
-
-from rikugan.core.errors import ArgumentError, index_in, whole_number
-from rikugan.core.memory import require_memory
+from rikugan.core.errors import index_in, whole_number
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner
@@ -22,35 +20,18 @@ from rikugan.methods.attention.base import (
     PrefixOption,
     Question,
     RunControl,
-    lacking,
     one_or_many,
     questions,
 )
+from rikugan.methods.attention.chain import Block, Chain, FullOption, broken_chain, keeps_matrix
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.descriptions.attention import described_reading
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
-from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
-
-
-def broken_chain(binding: Binding, layers: Sequence[int]) -> str | None:
-    """Why patterns can't be multiplied from the input up through `layers`."""
-    if missing := lacking(binding.shape, range(max(layers) + 1), sites.PATTERN):
-        first, reason = next(iter(missing.items()))
-        advice = f"Stop before it with the layers 0 to {int(first) - 1}, or use" if first != "0" else "Use"
-        return (
-            f"It multiplies the patterns of all layers from the first, and can't cross layer {first}. {reason} "
-            f"{advice} grad_cam or attribution, which read one layer at a time."
-        )
-    if len(layers) <= max(layers):
-        raise ArgumentError(
-            f"The layers {list(layers)} leave out layers that the tokens pass through on the way. "
-            f"Give a prefix, such as all from 0 to {max(layers)}."
-        )
-    return None
+from rikugan.model.squares import Square
 
 
 class Rollout(AttentionMethod):
@@ -58,8 +39,11 @@ class Rollout(AttentionMethod):
 
     kind, title, quantity = "rollout", "Rollout", "share of rolled-out attention"
 
-    def __init__(self, binding: Binding, layers: Layers = None, position: int | None = None) -> None:
+    def __init__(
+        self, binding: Binding, layers: Layers = None, position: int | None = None, full: bool = False
+    ) -> None:
         super().__init__(binding, layers)
+        self.full = bool(full)
         self.position = (0 if binding.classifies else -1) if position is None else whole_number(position, "position")
 
     @classmethod
@@ -78,7 +62,7 @@ class Rollout(AttentionMethod):
             progress: False hides the progress bar. A function gets each report instead.
 
         Returns:
-            `map` [key], `by_layer` [layer, key] and `matrix` [query, key].
+            `map` [key] and `by_layer` [layer, key]; and with `full` or at most 2,048 tokens, `matrix` [query, key].
 
         Example:
             >>> p.attention.rollout().run("The Eiffel Tower is in")["map"]
@@ -87,24 +71,23 @@ class Rollout(AttentionMethod):
         asked = questions(self.binding, inputs, bos)
         lengths = [len(question.prompt.ids) for question in asked]
         index_in(self.position, min(lengths), "position", negative=True)
-        require_memory(4 * max(lengths) ** 2 * (4 + 2 * len(asked)), "This rollout", "Use fewer tokens or inputs.")
-        return described_reading(self._result(asked, self._each(asked, self._read, cancel, progress), many))
+        read = partial(self._read, keeps_matrix(asked, self.full))
+        return described_reading(self._result(asked, self._each(asked, read, cancel, progress), many))
 
-    def _read(self, question: Question, work: RunControl) -> Finding:
+    def _read(self, matrix: bool, question: Question, work: RunControl) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel)
-        position, rolled, rows = self.position % seen.length, torch.eye(seen.length), {}
-        for layer in self.layers:
-            mixing = torch.cat([piece.mean(0) for _, piece in seen.rows(layer)]).float()
-            mixing.diagonal().add_(1)
-            rolled = mixing.div_(mixing.sum(1, keepdim=True)) @ rolled
-            rows[layer] = rolled[position].clone()
-            work.report(len(rows) / (len(self.layers) + 1), f"layer {layer}")
-        named = {
-            "map": (rolled[position], ("key",)),
-            "by_layer": (self.by_layer(rows), ("layer", "key")),
-            "matrix": (rolled, ("query", "key")),
-        }
-        return Finding(named, seen.facts([position]))
+        position = self.position % seen.length
+        chain = Chain(len(self.layers), seen.length, [position], seen.length if matrix else 0, residual=False)
+        for done, layer in enumerate(reversed(self.layers), 1):
+            chain.step(seen.pieces(layer, _mixing), seen.device(layer))
+            work.report(done / (len(self.layers) + 1), f"layer {layer}")
+        return Finding(chain.maps(seen.length), seen.facts([position]))
+
+
+def _mixing(piece: Square) -> Block:
+    mixing = piece.stages().pattern.mean(0)
+    mixing.diagonal(piece.queries[0] - piece.keys.start).add_(1)
+    return piece.queries, piece.keys, mixing.div_(mixing.sum(1, keepdim=True))
 
 
 @register_method(
@@ -127,10 +110,11 @@ class RolloutOptions(MethodOptions):
     layers: PrefixOption = None
     position: Annotated[int | None, OptionUse.ADVANCED] = None
     """The token whose mixture is mapped. By default the last, or a classifier's class token."""
+    full: FullOption = False
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
         return Rollout.obstacle_by_default(binding)
 
     def build(self, p: Runner) -> Rollout:
-        return Rollout(p.binding, self.layers, self.position)
+        return Rollout(p.binding, self.layers, self.position, self.full)
