@@ -17,6 +17,7 @@ from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Progress, Reporting, reporting, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.passes.copying import to_host
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
@@ -28,6 +29,7 @@ from rikugan.recording.recording import Recording
 
 Tracked = Answer | Iterable[Answer] | None
 DEPTHS = (0.16, 0.26, 0.36, 0.46, 0.56, 0.66, 0.76, 0.86, 0.93)
+_BLOCK = 128
 
 
 def depth_of(layer: int, n_layers: int) -> float:
@@ -190,13 +192,27 @@ class Lens(ABC):
         return f"<{type(self).__name__} of {self.prober.shape.name}: layers {list(self.layers)}>"
 
 
+def largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk` along the last axis. A CPU finds each block's maximum ten times as fast, so only k blocks are searched."""
+    n_blocks = scores.shape[-1] // _BLOCK
+    if n_blocks < 4 * k:
+        return scores.topk(k)
+    maxima = scores[..., : n_blocks * _BLOCK].unflatten(-1, (n_blocks, _BLOCK)).amax(-1)
+    inside = maxima.topk(k).indices[..., None] * _BLOCK + torch.arange(_BLOCK, device=scores.device)
+    rest = torch.arange(n_blocks * _BLOCK, scores.shape[-1], device=scores.device)
+    candidates = torch.cat([inside.flatten(-2), rest.expand(*scores.shape[:-1], -1)], -1)
+    top = scores.gather(-1, candidates).topk(k)
+    return top.values, candidates.gather(-1, top.indices)
+
+
 def summarize(scores: Tensor, top_k: int, tracked: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The top ids and scores, and the tracked tokens' ranks and scores. Where scores are NaN, ids and ranks are −1."""
-    top, own = scores.topk(top_k), scores[..., list(tracked)]
+    (top, ids), own = largest(scores, top_k), scores[..., list(tracked)] if tracked else scores[..., :0]
     ranks = [(scores > own[..., [index]]).sum(-1) + 1 for index in range(len(tracked))]
     rank = torch.stack(ranks, -1) if ranks else own.long()
-    ids, rank = top.indices.masked_fill(top.values.isnan(), -1), rank.masked_fill(own.isnan(), -1)
-    return ids.cpu(), top.values.cpu(), rank.cpu(), own.cpu()
+    ids, rank = ids.masked_fill(top.isnan(), -1), rank.masked_fill(own.isnan(), -1)
+    ids, top, rank, own = to_host([ids, top, rank, own.clone()])  # a view would keep all the scores alive
+    return ids, top, rank, own
 
 
 def _stacked(results: Sequence[ProbeResult]) -> ProbeResult:

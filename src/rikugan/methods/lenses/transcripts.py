@@ -35,7 +35,7 @@ _WORDS = ArtifactKind("words", ".json", evictable=True)
 
 
 def lens_info(reader: WordReader) -> LensInfo:
-    lens = reader.lens
+    lens, n_layers = reader.lens, reader.lens.prober.shape.n_layers
     return LensInfo.model_validate(
         {
             "id": lens.kind,
@@ -43,7 +43,7 @@ def lens_info(reader: WordReader) -> LensInfo:
             "n_prompts": lens.n_prompts if isinstance(lens, FittedLens) else None,
             "origin": _origin_of(lens) if isinstance(lens, FittedLens) else _UNFITTED,
             "layers": reader.layers,
-            "depths": [depth_of(layer, lens.prober.shape.n_layers) for layer in reader.layers],
+            "depths": [depth_of(layer, n_layers) for layer in reader.layers],
         }
     )
 

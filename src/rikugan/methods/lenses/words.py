@@ -20,7 +20,9 @@ from torch import Tensor
 
 from rikugan.core.errors import PromptError
 from rikugan.data import neutral
+from rikugan.engine.passes.copying import to_host
 from rikugan.methods.layers import stream_site
+from rikugan.methods.lenses.base import largest
 from rikugan.methods.lenses.live import turn_of
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.model.inputs.labels import Vocabulary
@@ -101,9 +103,9 @@ class WordReader:
         shown, weights = min(SHOWN, len(self._ids)), self._weights[:, None]
         for probs in self._word_probs(rec, positions):
             weights = weights.to(probs.device)
-            picks = torch.cat([probs.topk(shown).indices, (probs * weights).topk(shown).indices], -1)
+            picks = torch.cat([largest(probs, shown)[1], largest(probs * weights, shown)[1]], -1)
             parts = (self._ids[picks], probs.gather(-1, picks), weights.expand_as(probs).gather(-1, picks))
-            for column in zip(*(part.transpose(0, 1).tolist() for part in parts), strict=True):
+            for column in zip(*(part.transpose(0, 1).tolist() for part in to_host(parts)), strict=True):
                 cells = (set(zip(*cell, strict=True)) for cell in zip(*column, strict=True))
                 yield [
                     [
@@ -133,7 +135,7 @@ class WordReader:
                 x = [{"role": "user", "content": text}] if chats else text
                 rec = prober.run(x, sites=[stream_site(layer).name for layer in self.layers])
                 probs = torch.cat(list(self._word_probs(rec, turn_of(rec))), 1)
-                top = probs.topk(min(2 * SHOWN, len(self._ids))).indices.flatten(1)
+                top = largest(probs, min(2 * SHOWN, len(self._ids)))[1].flatten(1)
                 counts, n_prompts = counts.to(top.device), n_prompts + 1
                 counts += torch.zeros_like(counts).scatter(1, top, 1)
         share = (counts - 1).clamp(min=0) / max(1, n_prompts - 1)

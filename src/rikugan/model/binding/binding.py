@@ -344,9 +344,9 @@ class Binding:
 
 
 def _suits_onednn(module: nn.Module, rows: Tensor) -> bool:
-    """For tens of rows by a whole vocabulary, torch's default CPU kernel takes up to twice as long as oneDNN's."""
+    """For several rows by a whole vocabulary, the default CPU kernel takes up to twice as long as oneDNN's."""
     plain = type(module) is nn.Linear and not (
         module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     )
-    fits = rows.is_cpu and rows.dtype == torch.float32 and 1 < len(rows) <= 128 and not torch.is_grad_enabled()
+    fits = rows.is_cpu and rows.dtype == torch.float32 and len(rows) > 1 and not torch.is_grad_enabled()
     return plain and fits and torch.backends.mkldnn.is_available()
