@@ -43,6 +43,35 @@ def test_a_replay_gives_things_up_in_order_and_says_so():
         replay.build(rec, 1000)
 
 
+@pytest.mark.parametrize(("length", "budget", "tokens"), [(20, 600_000, 8), (500, 400_000, 1)])
+def test_a_large_models_replay_is_built_once_and_keeps_all_three_levels(monkeypatch, length, budget, tokens):
+    sizes = {"num_hidden_layers": 24, "num_attention_heads": 16, "head_dim": 2, "intermediate_size": 1000}
+    p = rk.Prober(tiny.llama(max_position_embeddings=512, **sizes))
+    rec, packed, pack = p.run([at % 250 + 3 for at in range(length)], lean=length > 20), [], replay._pack
+    monkeypatch.setattr(replay, "_pack", lambda batch, half: packed.append(batch) or pack(batch, half=half))
+    monkeypatch.setattr(replay, "_WEIGHTS_FOR_CONNECTIONS", p.shape.n_parameters)
+    built = replay.build(rec, budget)
+    assert 0.7 * budget < len(built.model_dump_json().encode()) <= budget
+    assert len(packed) == len(built.arrays)
+
+    layers = sorted(int(name[4:]) for name in built.arrays if name.startswith("mlp/"))
+    notes, start = " ".join(built.omitted), built.arrays["mlp/23"].header.start
+    assert 3 <= len(layers) < 24
+    assert {0, 11, 23} <= set(layers)
+    assert f"{len(layers)} of the 24 layers: layers {', '.join(map(str, layers))}." in notes
+    assert length - start >= tokens
+    assert f"tokens {start} to {length - 1} only" in notes
+    assert "neuron of layer 23, at the last token" in notes
+    for name in ("attention", "heads", "value_norms", "neuron_norms"):
+        assert all(f"{name}/{layer}" in built.arrays for layer in layers)
+    found = values(built.arrays["attention/11"]).nan_to_num(neginf=0)
+    tiny.close(found, rec.read("blocks.11.attn.hook_pattern", range(start, length)), 1e-3)
+    assert values(built.arrays["heat"]).shape == (24, 4, length)
+    rounded = built.arrays["heat"].stored_as == "float16"
+    assert rounded == ("level 1 is rounded" in notes) == (len(built.predictions) < length) == (length > 20)
+    assert rounded == (f"Predictions are kept for tokens {min(built.predictions)} to {length - 1}" in notes)
+
+
 def test_a_classifiers_replay_keeps_the_class_token_longest():
     rec = rk.Prober(*families.build("vit")).run(sample_image())
     built = replay.build(rec, 10**6)

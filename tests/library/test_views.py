@@ -1,9 +1,16 @@
+import threading
+from collections import Counter
+from itertools import pairwise
+
 import pytest
 import torch
+from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
-from rikugan.views import connections
+from rikugan.model.inputs.images import sample_image
+from rikugan.recording.reader import Reader
+from rikugan.views import connections, quantities
 from rikugan.views.alignment import align
 from rikugan.views.batches import render
 from rikugan.views.inspector import inspect
@@ -113,3 +120,115 @@ def test_what_an_edit_silenced_has_no_effects_and_feeds_nothing(llama):
         assert (found.note is None) == (unit.kind == "head")
     upstream = inspect(rec, Unit(kind="neuron", layer=2)).connections.upstream
     assert {link.unit.layer for group in upstream for link in group.links} == {1, 2}
+
+
+# Long prompts
+
+LONG = torch.randint(3, tiny.VOCAB, (1500,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@pytest.fixture(scope="module")
+def long():
+    """A prober, and what transformers itself gives for layer 1 on the long prompt: its pattern and its neurons."""
+    settings = {"max_position_embeddings": 2048, "num_hidden_layers": 2}
+    eager, seen = tiny.llama(attention="eager", **settings), []
+    eager.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, given: seen.append(given[0][0].cpu()))
+    with torch.no_grad():
+        pattern = eager(torch.tensor([LONG], device=tiny.DEVICE), output_attentions=True).attentions[1][0].cpu()
+    return rk.Prober(tiny.llama(**settings), tiny.tokenizer()), pattern, seen[0]
+
+
+@pytest.fixture
+def positions_read(monkeypatch):
+    """How many positions were asked of each site."""
+    counts, read = Counter(), Reader.read
+
+    def counting(self, site, start, stop, heads=None):
+        counts[site.name] += stop - start
+        return read(self, site, start, stop, heads)
+
+    monkeypatch.setattr(Reader, "read", counting)
+    return counts
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_a_long_prompts_views_read_their_window_and_a_sample_once(long, positions_read, lean):
+    p, pattern, active = long
+    rec = p.run(LONG, lean=lean)
+    assert rec.lean == lean
+    rec.settled_shape()
+    positions_read.clear()
+    weights = view(rec, "attention", layer=1, start=1200, stop=1248, keys="window")
+    neurons = view(rec, "mlp", layer=1, start=1200, stop=1248, normalization="none")
+    assert positions_read["blocks.1.attn.hook_pattern"] == positions_read["blocks.1.mlp.hook_post"] == 48 + 144
+    assert not [name for name in positions_read if name.startswith("blocks.0.")]
+
+    rows = pattern[:, 1200:1248]
+    assert weights.header.key_edges == [0, 1, *range(1200, 1249)]
+    expected = torch.cat([rows[..., :1], rows[..., 1:1200].sum(-1, keepdim=True), rows[..., 1200:1248]], -1)
+    close(weights.data, expected.masked_fill(torch.ones(48, 50).triu(3) > 0, -torch.inf))
+    close(neurons.data, active[1200:1248])
+    visible = pattern[:, torch.ones(1500, 1500).tril() > 0]
+    assert weights.header.mean == pytest.approx(float(visible.mean()), rel=1e-4)
+    assert weights.header.std == pytest.approx(float(visible.std()), rel=0.1)
+    assert neurons.header.std == pytest.approx(float(active.std()), rel=0.1)
+
+    positions_read.clear()
+    earlier = view(rec, "attention", layer=1, start=24, stop=72, keys="window").header
+    assert (earlier.mean, earlier.std) == (weights.header.mean, weights.header.std)
+    for position in (7, 1400):
+        close(torch.tensor(inspect(rec, Unit(kind="neuron", layer=1, index=5), position).series), active[:, 5])
+    assert positions_read["blocks.1.attn.hook_pattern"] == 48
+    assert positions_read["blocks.1.mlp.hook_post"] < 1500 + 10  # the series once, and single positions
+
+
+def test_a_huge_first_token_counts_once_in_a_sampled_spread(long):
+    rec = long[0].run(LONG, [rk.Edit.set("blocks.1.mlp.hook_post", 5000, [0], neurons=[3])])
+    spread = float(rec["blocks.1.mlp.hook_post"].std())
+    assert quantities.moments(rec, 1, "mlp.hook_post").std == pytest.approx(spread, rel=0.01)
+
+
+def test_following_a_generation_reads_only_its_new_positions(llama, positions_read):
+    units = Unit(kind="head", layer=1, index=2), Unit(kind="neuron", layer=1, index=2)
+    frames = []
+    for rec in llama.stream(IDS, 5):
+        positions_read.clear()
+        frames.append(rec)
+        found = [inspect(rec, unit) for unit in units]
+    assert max(positions_read[f"blocks.1.{kind}"] for kind in ("attn.hook_z", "mlp.hook_post")) < len(IDS)
+    for rec, seen in ((frames[-1], found), (frames[1], [inspect(frames[1], unit) for unit in units])):
+        afresh = llama.run(rec.token_ids[: rec.n_positions])
+        for ours, unit in zip(seen, units, strict=True):
+            theirs = inspect(afresh, unit)
+            assert [*ours.series, ours.z_score] == pytest.approx([*theirs.series, theirs.z_score], abs=1e-4)
+
+
+def test_summed_keys_are_those_of_the_whole_view_in_a_comparison_and_where_attention_looks_ahead(llama, monkeypatch):
+    monkeypatch.setattr("rikugan.core.memory.CELLS_ON_A_CPU", 50)
+    ours, theirs = llama.run([5, 20, 21, *IDS]), llama.run([5, *IDS])
+    image = rk.Prober(*families.build("vit")).run(sample_image())
+    for rec, against, edges in ((ours, theirs, [0, 1, 5, 6, 7, 8]), (image, None, [0, 1, 5, 6, 7, 8, 17])):
+        whole = view(rec, "attention", against, layer=1, start=5, stop=8).data.nan_to_num(neginf=0)
+        summed = view(rec, "attention", against, layer=1, start=5, stop=8, keys="window")
+        assert summed.header.key_edges == edges
+        close(summed.data.nan_to_num(neginf=0), torch.stack([whole[..., a:b].sum(-1) for a, b in pairwise(edges)], -1))
+    with pytest.raises(rk.ArgumentError, match="Only the view 'attention'"):
+        view(ours, "mlp", layer=1, keys="window")
+
+
+@pytest.mark.parametrize("kind", ["logit", "embed", "patchscope"])
+def test_a_lens_stops_at_the_piece_after_it_is_cancelled(llama, monkeypatch, kind):
+    rec, lens = llama.run(IDS), getattr(llama.lens, kind)(tokens="all")
+    whole = lens.run(rec)
+    monkeypatch.setattr("rikugan.core.memory.CELLS_ON_A_CPU", 3 * tiny.VOCAB)
+    close(lens.run(rec)[f"top_{lens.quantity}"], whole[f"top_{lens.quantity}"])
+    cancel, reports = threading.Event(), []
+    with pytest.raises(rk.CancelledError):
+        lens.run(rec, cancel=cancel, progress=lambda state: (reports.append(state.done), cancel.set()))
+    assert reports == [1 / len(IDS)]
+
+
+def test_a_cancelled_live_lens_reads_no_more_of_its_prompt(llama, monkeypatch):
+    monkeypatch.setattr("rikugan.core.memory.CELLS_ON_A_CPU", 3 * tiny.VOCAB)
+    cancel = threading.Event()
+    assert len([cancel.set() for _ in llama.lens.logit().stream(IDS, 5, cancel=cancel)]) == 1

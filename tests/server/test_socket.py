@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,19 @@ def test_a_generation_streams_and_views_answer_meanwhile(http, gate):
             streamed[..., header["start"] : header["start"] + heat.shape[2]] = heat
         assert header["info"]["stop_reason"] == "max_tokens"
         assert np.array_equal(streamed, client.ask(type="view", view="heat")[1])
+
+
+def test_a_slow_view_holds_up_no_other_client(http, monkeypatch):
+    begun, ended, moments = threading.Event(), threading.Event(), quantities.moments
+    monkeypatch.setattr(quantities, "moments", lambda *given: (begun.set(), ended.wait(), moments(*given))[-1])
+    with socket_to(http) as slow, socket_to(http) as other:
+        try:
+            slow.send(type="view", view="mlp", layer=0)
+            assert begun.wait(60)
+            assert other.ask(type="view", view="stream", layer=0)[0]["view"] == "stream"
+        finally:
+            ended.set()
+        assert slow.receive()[0]["view"] == "mlp"
 
 
 def test_a_client_that_comes_back_finds_its_generation(http, gate):

@@ -62,7 +62,9 @@ export class ReplaySource implements DataSource {
       .filter((key) => key.startsWith(prefix))
       .map((key) => Number(key.slice(prefix.length)))
       .sort((a, b) => a - b);
-    throw leftOut(layers.length ? ` The replay has it in ${plural(layers.length, "layer")}: ${layers.join(", ")}.` : "");
+    throw leftOut(
+      layers.length ? ` The replay has it in ${plural(layers.length, "layer")}: ${layers.join(", ")}.` : "",
+    );
   }
 
   /** Rows [start, stop) of an array [pos, …]. Those that the replay left out have no value. */

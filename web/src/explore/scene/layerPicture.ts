@@ -83,8 +83,10 @@ export function layerPicture(inputs: LayerInputs): Picture {
   const [start, stop] = [header.start, header.start + (header.shape.at(-2) ?? 0)];
   const earlier = attention && start > 0 ? [{ from: 0, to: 1 }, ...(start > 1 ? [{ from: 1, to: start }] : [])] : [];
   // Where attention looks both ways, the tokens after the window get a column too.
-  const keys = header.shape.at(-1) ?? 0;
-  const looksAhead = attention?.batch.data.some((value, at) => value !== -Infinity && at % keys >= stop);
+  const keys = header.key_edges?.at(-1) ?? header.shape.at(-1) ?? 0;
+  const looksAhead = header.key_edges
+    ? keys > stop
+    : attention?.batch.data.some((value, at) => value !== -Infinity && at % keys >= stop);
   const later = looksAhead ? [{ from: stop, to: keys }] : [];
   const stage = new Stage(
     [...earlier, ...range(start, stop).map((from) => ({ from, to: from + 1 })), ...later],
@@ -124,8 +126,11 @@ function drawHeads(
   const { header, data } = shown.batch;
   const [heads = 0, queries = 0, keys = 0] = header.shape;
   const firstQuery = stage.columnOf(header.start);
+  // A server has summed the keys of each column already. A replay has one value for each key.
+  const stored = (key: number) => header.key_edges?.indexOf(key) ?? key;
+  const spans = stage.columns.map(({ from, to }) => ({ from: stored(from), to: stored(to) }));
   const weight = (head: number, query: number, column: number): number => {
-    const { from, to } = stage.columns[column] ?? { from: 0, to: 0 };
+    const { from, to } = spans[column] ?? { from: 0, to: 0 };
     const row = data
       .subarray((head * queries + query) * keys + from, (head * queries + query) * keys + to)
       .filter((value) => value !== -Infinity);

@@ -43,7 +43,7 @@ export function needs(state: State): Needs {
   }
   if (view.level === 2) {
     const [start, stop] = windowOf(position, length, LAYER_WINDOW);
-    if (!layer?.no_attention) found.attention = { ...inLayer, view: "attention", start, stop };
+    if (!layer?.no_attention) found.attention = { ...inLayer, view: "attention", start, stop, keys: "window" };
     if (!layer?.no_neurons) found.mlp = { ...inLayer, view: "mlp", start, stop, normalization: "none" };
   }
   if (view.level === 3 && view.block === "mlp" && !layer?.no_neurons)
