@@ -127,12 +127,13 @@ class Script:
             return f"{name}[{sites.Site(unit.layer, kind).name!r}]"
 
         layer, index = unit.layer, unit.index
+        row = f"{name}.read({sites.Site(layer, sites.PATTERN).name!r}, [{at}], heads=[{index}])"
         label, value = {
             "layer": (f"layer {layer}", f"({site(sites.RESID_POST)} - {site(sites.RESID_PRE)})[{at}].norm()"),
             "head": (f"head {layer}.{index}", f"{name}.head_norms({layer})[{at}, {index}]"),
             "neuron": (f"neuron {layer} {index}", f"{site(sites.MLP_POST)}[{at}, {index}]"),
             "expert": (f"expert {layer} {index}", f"{site(sites.ROUTER)}[{at}, {index}]"),
-            "edge": (f"edge {layer}.{index} {unit.key}", f"{site(sites.PATTERN)}[{index}, {at}, {unit.key}]"),
+            "edge": (f"edge {layer}.{index} {unit.key}", f"{row}[0, 0, {unit.key}]"),
         }[unit.kind]
         return f"print({f'  {label} at token {at}:'!r}, {value}.item())"
 

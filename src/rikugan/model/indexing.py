@@ -34,6 +34,8 @@ def overlap(chosen: IndexList, present: IndexList) -> tuple[IndexList, IndexList
         first = max(chosen.start, present.start)
         stop = max(first, min(chosen.stop, present.stop))
         return range(first - present.start, stop - present.start), range(first - chosen.start, stop - chosen.start)
+    if isinstance(present, range) and present.start == 0 and max(chosen) < present.stop:
+        return chosen, range(len(chosen))
     if isinstance(chosen, range):
         pairs = sorted((index - chosen.start, at) for at, index in enumerate(present) if index in chosen)
     elif isinstance(present, range):
