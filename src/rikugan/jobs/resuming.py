@@ -7,24 +7,24 @@ from dataclasses import replace
 import torch
 
 from rikugan.core.errors import OtherModelError
-from rikugan.engine.forward import FINAL, Pass, Row
+from rikugan.engine.capture import capture
+from rikugan.engine.forward import FINAL
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.precision import HALVES
 from rikugan.model.stamp import ModelStamp
 
-_TOKENS = 128
+_TOKENS = 32
 _NUMBERS = 16
 
 
 def job_stamp(binding: Binding) -> ModelStamp:
-    """The model's stamp, with a few numbers from its final stream on fixed tokens. It costs one window's pass."""
+    """The model's stamp, with a few numbers from its final stream on fixed tokens. It costs one short pass."""
     shape = binding.shape
     if binding.classifies:
         return ModelStamp.of(shape)
     ids = [(3 + 7 * position) % min(shape.vocab_size, 256) for position in range(_TOKENS)][: shape.context_length]
-    forward = Pass(binding, [Row(ids)], [FINAL])
-    forward.run()
-    outputs = forward.segment().columns[FINAL].float().mean(0)[:_NUMBERS].nan_to_num(0, 0, 0)
+    outputs = capture(binding, [Encoded(tuple(ids))], [FINAL]).values[FINAL].float().mean(0)[:_NUMBERS].nan_to_num(0, 0, 0)
     return replace(ModelStamp.of(shape), outputs=outputs.tolist())
 
 

@@ -157,9 +157,9 @@ class Scan:
         starts = torch.arange(step, dtype=torch.int32, device=values.device) * width
         for number, some in enumerate(values.split(step, 1)):
             flat = bins_of(some, signed=self.signed).add_(starts[: some.shape[1]])
-            counts = flat.add_(1).mul_(some != 0).flatten().bincount()[1:]
+            counts = flat.new_zeros(step * width).index_add_(0, flat.flatten(), (some != 0).flatten().int())
             used = counts.nonzero()[:, 0]
-            found.append(torch.stack([used + number * step * width, counts[used]]))
+            found.append(torch.stack([used + number * step * width, counts[used].long()]))
         used, counts = torch.cat(found, 1).cpu()
         return used, counts
 
@@ -167,12 +167,18 @@ class Scan:
 def _peaks(seen: ShardTokens, floor: Tensor, largest: bool) -> Offers:
     """A window offers each unit its one extreme, the first if there are several. A float's bits order as it does."""
     lengths = seen.window.unique_consecutive(return_counts=True)[1]
-    windows = [x.max(0) if largest else x.min(0) for x in seen.values.split(lengths.tolist())]
-    peaks = torch.stack([x.values for x in windows])
+    windows = [_extremes(x, largest) for x in seen.values.split(lengths.tolist())]
+    peaks, from_end = (torch.stack(found) for found in zip(*windows, strict=True))
     keys = (peaks if largest else -peaks).view(torch.int32)
     which, units = (keys > floor).nonzero(as_tuple=True)
-    rows = torch.stack([x.indices for x in windows])[which, units] + (lengths.cumsum(0) - lengths)[which]
-    return rows, units, keys[which, units]
+    return lengths.cumsum(0)[which] - from_end[which, units].long(), units, keys[which, units]
+
+
+def _extremes(window: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
+    """Each unit's, and how far from the end its first place is. `max(0)` gives both, but three times as slowly."""
+    peak = window.amax(0) if largest else window.amin(0)
+    at_peak = (window - peak if largest else peak - window).sign_().add_(1)
+    return peak, at_peak.mul_(torch.arange(len(window), 0, -1, device=window.device).to(window)[:, None]).amax(0)
 
 
 def _hashed(seed: int, numbers: Tensor) -> Tensor:
