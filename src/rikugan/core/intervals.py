@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rikugan.core.memory import rows_at_once
+
 LEVEL = 0.95
-_CELLS_AT_ONCE = 4096
 _BISECTIONS = 52
 
 
@@ -47,6 +48,11 @@ class _Sample(NamedTuple):
         return cls(n, mean, spread / n.double().sqrt(), skew)
 
 
+def _in_pieces(values: Tensor) -> tuple[Tensor, ...]:
+    """[example, ...] -> some [example, cell]. Each is worked on in several float64 copies."""
+    return values.reshape(len(values), -1).split(rows_at_once(8 * len(values)), 1)
+
+
 def ratio_of_means(values: Tensor, over: Tensor | None = None, *, intervals: bool = True) -> IntervalEstimate:
     """mean(values) / mean(over), for values [example, ...] and `over` [example], by default ones.
 
@@ -54,7 +60,7 @@ def ratio_of_means(values: Tensor, over: Tensor | None = None, *, intervals: boo
     """
     below = (torch.ones(len(values)) if over is None else over).double()[:, None]
     found = []
-    for cells in values.reshape(len(values), -1).split(_CELLS_AT_ONCE, 1):
+    for cells in _in_pieces(values):
         top, bottom = cells.double(), below.where(~cells.isnan(), torch.nan)
         ratio = top.nansum(0) / bottom.nansum(0)
         ratio = ratio.where(ratio.isfinite(), torch.nan)
@@ -75,7 +81,7 @@ def significant(values: Tensor) -> Tensor:
     A cell whose examples all have the very same value, as copies of one example do, has no spread to judge by: it
     neither passes nor counts.
     """
-    pieces = [_Sample.of(cells.double()) for cells in values.reshape(len(values), -1).split(_CELLS_AT_ONCE, 1)]
+    pieces = [_Sample.of(cells.double()) for cells in _in_pieces(values)]
     sample = _Sample(*map(torch.cat, zip(*pieces, strict=True)))
     tested = sample.error > 0
     low, high = sample.mean + _margins(sample)

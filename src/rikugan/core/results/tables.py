@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import FileKind, PathLike, replacing
+from rikugan.core.memory import rows_at_once, slices
 from rikugan.core.results.defaults import KINDS, NUMBERED
 from rikugan.core.results.graphs import subgraph
 from rikugan.core.results.slicing import example_shown, sliced
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
     from rikugan.core.results.result import ProbeResult
 
 _FORMULA_MARKS = tuple("=+-@")
-_ROWS_AT_ONCE = 65_536
+_CELLS_OF_AN_OBJECT = 16
+"""A number in a Python list takes about as much memory as so many cells of a tensor."""
 _OTHER_AXES = ("rank", "site", "variant")
 
 
@@ -61,8 +63,8 @@ def rows(result: ProbeResult, name: str, cells: Tensor | None = None) -> Iterato
         if result.axes[other] == axes and tensor.shape == shape and not _repeats_axis(result, other)
     }
     yield [*axes, *columns]
-    count = result[name].numel()
-    every = (torch.arange(start, min(count, start + _ROWS_AT_ONCE)) for start in range(0, count, _ROWS_AT_ONCE))
+    step = rows_at_once(_CELLS_OF_AN_OBJECT * (len(axes) + len(columns)))
+    every = (torch.arange(rows.start, rows.stop) for rows in slices(range(result[name].numel()), step))
     for piece in every if cells is None else [cells]:
         indices = [piece // math.prod(shape[place + 1 :]) % max(size, 1) for place, size in enumerate(shape)]
         along = zip(axes, shape, indices, strict=True)

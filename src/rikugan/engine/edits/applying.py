@@ -13,6 +13,7 @@ from torch import Tensor
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, EditError, RikuganError
+from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.engine.edits.functions import MixingDevices
 from rikugan.engine.edits.placing import positions_of, targets
 from rikugan.model.indexing import EVERY, IndexList, compact, overlap, rewritten, take
@@ -128,7 +129,8 @@ class Applier:
             with MixingDevices(selected.device) if foreign else nullcontext():
                 result = self._operation(selected, self.edit.params, tensors)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
-            if self.edit.op == "fn" or isinstance(error, RikuganError | torch.OutOfMemoryError):
+            raise_if_out_of_memory(error)
+            if self.edit.op == "fn" or isinstance(error, RikuganError):
                 raise
             raise EditError(f"{self.edit} lacks a tensor or a parameter, or one doesn't fit: {error!r}.") from error
         if not isinstance(result, Tensor) or result.shape != selected.shape:
