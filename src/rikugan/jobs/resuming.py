@@ -24,7 +24,8 @@ def job_stamp(binding: Binding) -> ModelStamp:
     if binding.classifies:
         return ModelStamp.of(shape)
     ids = [(3 + 7 * position) % min(shape.vocab_size, 256) for position in range(_TOKENS)][: shape.context_length]
-    outputs = capture(binding, [Encoded(tuple(ids))], [FINAL]).values[FINAL].float().mean(0)[:_NUMBERS].nan_to_num(0, 0, 0)
+    final = capture(binding, [Encoded(tuple(ids))], [FINAL]).values[FINAL]
+    outputs = final.float().mean(0)[:_NUMBERS].nan_to_num(0, 0, 0)
     return replace(ModelStamp.of(shape), outputs=outputs.tolist())
 
 
