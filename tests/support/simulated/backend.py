@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import accelerate.utils.offload
+import safetensors
 import torch
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
@@ -75,6 +77,8 @@ def register():
     # The autograd engine has a queue for only one device of a Python backend, so backward stays in the calling thread.
     in_this_thread = torch.autograd.set_multithreading_enabled(False).clone()
     torch.autograd._engine_run_backward = in_this_thread(torch.autograd._engine_run_backward)
+    # safetensors knows only real devices. accelerate moves what it has read to the right one in any case.
+    accelerate.utils.offload.safe_open = lambda file, framework, device: safetensors.safe_open(file, framework)
     torch.nn.Module.to = _to
     torch.nn.Module.cpu = lambda module: _to(module, "cpu")
 

@@ -9,8 +9,12 @@ from .settings import DEVICE_COUNT, rules
 
 class Allocator:
     def __init__(self):
-        self.allocated = self.reserved = self.peak = 0
+        self.allocated = self._reserved = self.peak = 0
         self._storages = {}
+
+    @property
+    def reserved(self):
+        return max(self.allocated, min(self._reserved, rules.memory))  # a test may have taken memory away
 
     def take(self, tensor):
         storage = tensor.untyped_storage()
@@ -21,7 +25,7 @@ class Allocator:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         self._storages[key] = weakref.ref(storage, lambda _: self._free(key, size))
         self.allocated += size
-        self.reserved, self.peak = max(self.reserved, self.allocated), max(self.peak, self.allocated)
+        self._reserved, self.peak = max(self._reserved, self.allocated), max(self.peak, self.allocated)
 
     def _free(self, key, size):
         del self._storages[key]
@@ -31,7 +35,7 @@ class Allocator:
         return max(0, rules.memory - self.reserved), rules.memory
 
     def empty_cache(self):
-        self.reserved = self.allocated
+        self._reserved = self.allocated
 
     def reset_peak(self):
         self.peak = self.allocated

@@ -18,7 +18,7 @@ from transformers.utils import logging
 from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
 from rikugan.core.files import PathLike
 from rikugan.core.limits import parse_json
-from rikugan.core.memory import free_memory
+from rikugan.core.memory import free_memory, release_memory
 from rikugan.core.text import first_line
 from rikugan.model.loading import hub, origin, refusals, snapshot
 from rikugan.model.loading.catalog import full_id
@@ -32,6 +32,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SHARE_FOR_WEIGHTS = 0.6
 """Of an accelerator's free memory. The rest is for activations and gradients."""
+_OVER_ALL_DEVICES = ("auto", "balanced", "balanced_low_0", "sequential")
 _AUTO = {
     "text": "AutoModelForCausalLM",
     "vision-language": "AutoModelForImageTextToText",
@@ -141,6 +142,8 @@ def require_room(
     to_be_freed: int = 0,
 ) -> None:
     _require_one_place(device, device_map)
+    if choose_device(device).type != "cpu":
+        release_memory()  # a model that was dropped may still hold the device, until its cycles are collected
     needed = estimate(checkpoint, device, dtype, dequantize=dequantize) if device_map is None else None
     if needed is not None and needed.n_bytes > needed.free_bytes + to_be_freed:
         raise MemoryBudgetError(needed.message)
@@ -170,8 +173,8 @@ def _room_for(place: torch.device, device_map: Any, max_memory: Any) -> int:
     """The accelerators' free memory. Whoever rations it has a model that doesn't fit with ease."""
     if max_memory is not None:
         return 0
-    if place.type == "cuda" and device_map in ("auto", "balanced", "sequential"):
-        return sum(free_memory(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
+    if place.type != "cpu" and device_map in _OVER_ALL_DEVICES:
+        return sum(free_memory(torch.device(place.type, index)) for index in range(torch.accelerator.device_count()))
     return free_memory(place)
 
 
@@ -197,6 +200,7 @@ def read(
             max_memory=max_memory,
             offload_folder=offload_folder and str(offload_folder),
             output_loading_info=True,
+            use_kernels=False,  # or on a GPU, layers are replaced by code from the hub, some of it without gradients
             adapter_kwargs={"local_files_only": True},  # or with peft installed, the hub is asked once more
             **(_dequantizing(checkpoint) if dequantize else {}),
             **checkpoint.options(),
@@ -227,16 +231,16 @@ def _dequantizing(checkpoint: ModelCheckpoint) -> dict[str, Any]:
 
 
 def choose_device(device: Any) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    kinds = ["cpu"] if accelerator is None else [accelerator.type, "cpu"]
     if device in (None, "auto"):
-        return torch.device(next(kind for kind, there in available.items() if there))
+        return torch.device(kinds[0])
     try:
         place = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(f"{device!r} is not a device. Use cpu, cuda, cuda:N or mps.") from error
-    if not available.get(place.type) or (place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count()):
-        usable = ", ".join(kind for kind, there in available.items() if there)
-        raise ArgumentError(f"This machine has no {place} device that PyTorch can use. It has: {usable}.")
+    if place.type not in kinds or (place.type != "cpu" and (place.index or 0) >= torch.accelerator.device_count()):
+        raise ArgumentError(f"This machine has no {place} device that PyTorch can use. It has: {', '.join(kinds)}.")
     return place
 
 
