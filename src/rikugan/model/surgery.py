@@ -6,8 +6,9 @@ just the kept layers. Each rebuilt block must then have the settings of the bloc
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import has_effect
+from rikugan.model.placement import execution_device, place_like, replace_weights
 from rikugan.model.specs.parts import Part, find_parts
-from rikugan.model.weights import is_plain, linear, parameter
+from rikugan.model.weights import is_plain, parameter
 
 _BY_INDEX = "scale_attn_by_inverse_layer_idx"
 
@@ -56,9 +58,9 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
     for index, (block, layer) in enumerate(zip(rebuilt, kept, strict=True)):
         if rescaled and block.qkv_proj is not None and index != layer:
             factors = torch.ones(3, binding.shape.d_model).index_fill(0, torch.tensor(0), (index + 1) / (layer + 1))
-            _rewrite(block.qkv_proj, lambda x, factors=factors: x * factors.flatten())
+            _rewrite(block.qkv_proj, partial(_scaled, factors.flatten()))
         if layer in corrections and block.mlp_down is not None:
-            _rewrite(block.mlp_down, lambda x, matrix=corrections[layer]: x + x @ matrix)
+            _rewrite(block.mlp_down, partial(_corrected, corrections[layer]))
     model.generation_config = deepcopy(source.generation_config)
     return model.eval()
 
@@ -92,27 +94,32 @@ def _require_alike(old: Part, new: nn.Module, ignored: Sequence[str]) -> None:
         )
 
 
-def _share_weights(source: nn.Module, model: nn.Module, old_paths: Mapping[str, str]) -> None:
-    """A model that is spread over devices or offloaded is gathered on the CPU."""
-    places = {weight.device for weight in source.parameters()}
-    device, shared = places.pop() if len(places) == 1 and not next(source.parameters()).is_meta else "cpu", {}
+def _share_weights(source: nn.Module, model: nn.Module, old_blocks: Mapping[str, str]) -> None:
+    """Each stays where it is, on its device or offloaded, so that the two models run alike and nothing is copied."""
+    old_paths, shared = {}, dict[int, nn.Parameter]()
     for path, module in model.named_modules():
-        block = next((new for new in old_paths if f"{path}.".startswith(f"{new}.")), None)
-        old = source.get_submodule(path if block is None else old_paths[block] + path.removeprefix(block))
+        block = next((new for new in old_blocks if f"{path}.".startswith(f"{new}.")), None)
+        old_paths[path] = path if block is None else old_blocks[block] + path.removeprefix(block)
+        old = source.get_submodule(old_paths[path])
         for name, _ in list(module.named_parameters(recurse=False)):
-            key = id(getattr(old, name))  # tied weights stay one
-            if key not in shared:
-                shared[key] = getattr(old, name), nn.Parameter(parameter(old, name).to(device), requires_grad=False)
-            setattr(module, name, shared[key][1])
+            weight = getattr(old, name)  # tied weights stay one
+            setattr(module, name, shared.setdefault(id(weight), nn.Parameter(weight.detach(), requires_grad=False)))
         for name, _ in list(module.named_buffers(recurse=False)):
-            setattr(module, name, parameter(old, name).to(device))
+            setattr(module, name, getattr(old, name).detach())
+    place_like(model, source, old_paths)
 
 
-def _rewrite(part: Part, change: Any) -> None:
+def _scaled(factors: Tensor, x: Tensor) -> Tensor:
+    return x * factors.to(x)
+
+
+def _corrected(matrix: Tensor, x: Tensor) -> Tensor:
+    return x + x @ matrix.to(x)
+
+
+def _rewrite(part: Part, change: Callable[[Tensor], Tensor]) -> None:
     """Apply a linear map to a projection's outputs. The weights are replaced, since the old model shares them."""
-    module: Any = part.module
-    (weight, bias), like = linear(part), module.weight
-    changed = change(weight).to(like)
-    module.weight = nn.Parameter((changed.T if isinstance(module, nn.Linear) else changed).contiguous(), False)
-    if bias is not None:
-        module.bias = nn.Parameter(change(bias).to(like), False)
+    module, device = part.module, execution_device(part.module)
+    weights = {name: parameter(module, name).to(device).float() for name, _ in module.named_parameters()}
+    transposed = isinstance(module, nn.Linear)
+    replace_weights(module, {name: change(x.t()).t() if transposed else change(x) for name, x in weights.items()})

@@ -55,7 +55,7 @@ class FittedLens(LogitLens):
     @property
     def matrices(self) -> Mapping[int, Tensor]:
         """By layer, [d_model, d_model]. Rows index the output."""
-        return {layer: self.data.matrices[layer] for layer in self.layers}
+        return {layer: self.data.matrices[layer].cpu() for layer in self.layers}
 
     @property
     def n_prompts(self) -> int | None:
@@ -189,11 +189,14 @@ class FittedLens(LogitLens):
                 executor_for(self.prober.binding, cluster, cancel) as executor,
                 reporting(progress, f"Fitting the {self.kind} lens") as report,
             ):
-                for data, reached in self._fit_steps(corpus, start, cursor, report, executor):
-                    origin = f"Fitted on {corpus.description}."
-                    self.with_data(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
-                    saving.reached(self.data.write)
-                    yield self
+                try:
+                    for data, reached in self._fit_steps(corpus, start, cursor, report, executor):
+                        origin = f"Fitted on {corpus.description}."
+                        self.with_data(replace(data, origin=origin, fit=data.fit | {"ledger": asdict(reached)}))
+                        saving.reached(self.data.write)
+                        yield self
+                finally:
+                    self._data = self._data and self._data.on_the_host()
 
     def _empty(self, matrices: dict[int, Tensor], settings: dict[str, Any], **more: Any) -> LensData:
         fit = {"settings": settings, "ledger": asdict(CorpusCursor())}

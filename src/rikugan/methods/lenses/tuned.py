@@ -6,18 +6,20 @@ scored before it is trained on, so the running KL is on unseen text.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, NumericalError, finite_number
 from rikugan.core.files import PathLike
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import free_memory, halving, require_memory, rows_at_once, slices
 from rikugan.core.metrics import divergence
 from rikugan.core.progress import Progress, Report, Reporting, reporting, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
@@ -36,6 +38,8 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 
+T = TypeVar("T")
+
 LEARNING_RATE = 0.05
 _MOMENTUM = 0.8
 _HALVED_AFTER = 100
@@ -49,7 +53,7 @@ class TunedLens(FittedLens):
 
     @property
     def biases(self) -> dict[int, Tensor]:
-        return {layer: self.data.biases[layer] for layer in self.layers}
+        return {layer: self.data.biases[layer].cpu() for layer in self.layers}
 
     def transport(self, stream: Tensor, layer: int) -> Tensor:
         return stream + stream @ self.matrix_on(layer, stream).T + self.data.biases[layer].to(stream)
@@ -165,11 +169,10 @@ class TunedLens(FittedLens):
         with reporting(progress, "Evaluating the lens") as report:
             for done, window in enumerate(_windows(binding, corpus), 1):
                 stop_if_cancelled(cancel)
-                found, target = _with_target(binding, _streams(binding, window, layers))
-                for index, layer in enumerate(layers):
-                    for row, stream in enumerate((self.transport(found[layer], layer), found[layer])):
-                        totals[row, index] += float(_kl(target, binding.decode(stream))) * len(target)
-                n_tokens += len(target)
+                found = _streams(binding, window, layers)
+                plain, last = [found[layer].float() for layer in layers], found[binding.shape.n_layers - 1]
+                totals += _summed_kl(binding, [*map(self.transport, plain, layers), *plain], last).view(2, -1)
+                n_tokens += len(last)
                 report(Progress(done, total))
         result = ProbeResult(
             {"kl": totals[0] / n_tokens, "logit_kl": totals[1] / n_tokens},
@@ -200,7 +203,8 @@ class TunedLens(FittedLens):
             raise ArgumentError("The last layer is the model's own output, so there is nothing to tune. Add another.")
 
         windows, work = _windows(binding, corpus), partial(_of_one_prompt, layers)
-        for data, reached in executor.map_reduce(windows, work, partial(_step, binding, layers), start, cursor):
+        step = partial(_step, binding, _homes(binding, layers))
+        for data, reached in executor.map_reduce(windows, work, step, start, cursor):
             yield data, reached
             report(Progress(reached.shards, total, self.convergence))
 
@@ -225,35 +229,76 @@ def _streams(binding: Binding, ids: Sequence[int], layers: Sequence[int]) -> dic
     return {layer: found[site] for layer, site in wanted.items()}
 
 
-def _with_target(binding: Binding, streams: dict[int, Tensor]) -> tuple[dict[int, Tensor], Tensor]:
-    """The streams on the model's device, and its own log-probabilities [pos, vocab]."""
-    target = binding.decode(streams[binding.shape.n_layers - 1]).log_softmax(-1)
-    return {layer: stream.to(binding.device, torch.float32) for layer, stream in streams.items()}, target
+def _in_pieces(binding: Binding, last: Tensor, work: Callable[[slice, Tensor], T]) -> list[T]:
+    """`work` on runs of positions whose logits fit, each with the model's own log-probabilities [pos, vocab]."""
+
+    def with_target(positions: range) -> T:
+        chosen = slice(positions.start, positions.stop)
+        return work(chosen, binding.decode(last[chosen]).log_softmax(-1))
+
+    size = rows_at_once(binding.shape.vocab_size, binding.layer_device(binding.shape.n_layers - 1), bytes_per_cell=32)
+    return list(halving(with_target, slices(range(len(last)), size)))
 
 
 def _kl(target: Tensor, logits: Tensor) -> Tensor:
-    return divergence(target, logits.log_softmax(-1)).mean()
+    """Summed over positions."""
+    return divergence(target, logits.log_softmax(-1)).sum()
 
 
-def _step(binding: Binding, layers: Sequence[int], data: LensData, streams: dict[int, Tensor]) -> LensData:
-    """b is stepped as if it were one more column of W, on an input as long as the stream, so one rate suits both."""
-    count, (found, target) = data.n_prompts or 0, _with_target(binding, streams)
-    rate = data.fit["settings"]["learning_rate"] / (1 + count / _HALVED_AFTER)
-    matrices, biases, carried, losses = dict(data.matrices), dict(data.biases), {}, []
-    for layer, stream in ((layer, found[layer]) for layer in layers):
+def _summed_kl(binding: Binding, streams: Sequence[Tensor], last: Tensor) -> Tensor:
+    """[stream], on the CPU."""
+
+    def work(chosen: slice, target: Tensor) -> Tensor:
+        return torch.stack([_kl(target, binding.decode(stream[chosen])) for stream in streams])
+
+    return torch.stack(_in_pieces(binding, last, work)).sum(0).cpu()
+
+
+def _errors(binding: Binding, streams: Sequence[Tensor], last: Tensor) -> tuple[list[Tensor], float]:
+    """The gradient of each stream's mean KL, and the mean of those KLs."""
+
+    def work(chosen: slice, target: Tensor) -> tuple[list[Tensor], Tensor]:
+        errors, losses = list[Tensor](), []
         with binding.using(grad=True):
-            moved = (stream + stream @ matrices[layer].to(stream).T + biases[layer].to(stream)).requires_grad_()
-            loss = _kl(target, binding.decode(moved, grad=True))
-            (error,) = torch.autograd.grad(loss, moved)
-        length = stream.norm(dim=-1).median()
-        gradient = (error.T @ torch.cat([stream, length.expand(len(stream), 1)], 1)).cpu()
-        if not gradient.isfinite().all():
+            for stream in streams:
+                piece = stream[chosen].clone().requires_grad_()
+                loss = _kl(target, binding.decode(piece, grad=True)) / len(last)
+                errors += torch.autograd.grad(loss, piece)
+                losses.append(loss.detach())
+        return errors, torch.stack(losses).mean()
+
+    errors, losses = zip(*_in_pieces(binding, last, work), strict=True)
+    return [torch.cat(pieces) for pieces in zip(*errors, strict=True)], float(torch.stack(losses).sum())
+
+
+def _homes(binding: Binding, layers: Sequence[int]) -> dict[int, torch.device]:
+    """Where each layer's W and momentum stay between steps: on its device, or on the host if they would crowd that."""
+    devices = {layer: binding.layer_device(layer) for layer in layers}
+    each = 16 * binding.shape.d_model**2  # both, before and after a step
+    roomy = {device for device, n in Counter(devices.values()).items() if 2 * n * each <= free_memory(device)}
+    return {layer: device if device in roomy else torch.device("cpu") for layer, device in devices.items()}
+
+
+def _step(binding: Binding, homes: Mapping[int, torch.device], data: LensData, given: dict[int, Tensor]) -> LensData:
+    """b is stepped as if it were one more column of W, on an input as long as the stream, so one rate suits both."""
+    count = data.n_prompts or 0
+    rate = data.fit["settings"]["learning_rate"] / (1 + count / _HALVED_AFTER)
+    matrices, biases, carried, norms = dict(data.matrices), dict(data.biases), {}, []
+    streams = {layer: given[layer].to(binding.layer_device(layer)).float() for layer in homes}
+    moved = [x + x @ matrices[layer].to(x).T + biases[layer].to(x) for layer, x in streams.items()]
+    errors, loss = _errors(binding, moved, given[binding.shape.n_layers - 1])
+    for (layer, x), error in zip(streams.items(), errors, strict=True):
+        length = x.norm(dim=-1).median()
+        gradient = error.T @ torch.cat([x, length.expand(len(x), 1)], 1)
+        norms.append(gradient.norm())
+        velocity = gradient / norms[-1].clamp(min=1)
+        if (before := data.carried.get(str(layer))) is not None:
+            velocity += _MOMENTUM * before.to(x)
+        matrices[layer] = (matrices[layer].to(x) - rate * velocity[:, :-1]).to(homes[layer])
+        biases[layer] = (biases[layer].to(x) - rate * velocity[:, -1] * length).to(homes[layer])
+        carried[str(layer)] = velocity.to(homes[layer])
+    for layer, norm in zip(homes, torch.stack([norm.to(binding.device) for norm in norms]).tolist(), strict=True):
+        if not math.isfinite(norm):
             raise NumericalError(f"Layer {layer}'s gradient is not finite in {binding.shape.dtype}. Fit in float32.")
-        velocity = _MOMENTUM * data.carried.get(str(layer), 0) + gradient / gradient.norm().clamp(min=1)
-        matrices[layer] = matrices[layer] - rate * velocity[:, :-1]
-        biases[layer] = biases[layer] - rate * velocity[:, -1] * length.cpu()
-        carried[str(layer)] = velocity
-        losses.append(float(loss.detach()))
-    recent = [*data.fit.get("recent_kl", []), sum(losses) / len(losses)][-_RECENT:]
-    fit = data.fit | {"recent_kl": recent}
+    fit = data.fit | {"recent_kl": [*data.fit.get("recent_kl", []), loss][-_RECENT:]}
     return replace(data, matrices=matrices, biases=biases, n_prompts=count + 1, carried=carried, fit=fit)

@@ -14,6 +14,7 @@ from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import surgery
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.placement import execution_device
 
 _TOKENS = 24
 _STEPS = 3
@@ -36,7 +37,7 @@ def verify(binding: Binding, plan: PrunePlan, model: Any) -> float:
         shape.vocab_size // 4, shape.vocab_size // 2, (1, length), generator=torch.Generator().manual_seed(0)
     )
     expected = runs.run(binding, Encoded(tuple(ids[0].tolist())), plan.edits, None).logits()
-    ids = ids.to(model.device)
+    ids = ids.to(execution_device(model.get_input_embeddings()))
 
     def distance(logits: Tensor) -> float:
         wanted = expected[-len(logits) :]

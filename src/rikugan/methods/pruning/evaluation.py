@@ -8,19 +8,23 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from rikugan.core.errors import RikuganWarning
 from rikugan.core.metrics import divergence
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.data.corpus import Window
 from rikugan.engine import runs
-from rikugan.engine.forward import Pass, Row
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.attention.heads import KINDS, HeadScores
 from rikugan.methods.layers import stream_site
 from rikugan.methods.pruning.building import build
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.pruning.predictions import WindowPredictions
 from rikugan.model.binding.binding import Binding
+from rikugan.model.identity.watch import Watch
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recipe import Sampling
 
@@ -31,7 +35,8 @@ _OPENING, _WRITTEN, _SAMPLES = 12, 20, 3
 
 def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> Measured:
     whole = reading.binding
-    pruned = Binding(build(whole, plan), whole.processor, whole.spec)
+    model = build(whole, plan)
+    pruned = Binding(model, whole.processor, whole.spec, watch=Watch(model, sharing=whole.watch))
     openings: list[Window] = []
     shared = set[str]()
     # A plan of format version 1 knows only its first window.
@@ -40,15 +45,7 @@ def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> 
     def work(worker: TaskContext, ids: Sequence[int]) -> Sums:
         openings.extend([tuple(ids[:_OPENING])] * (len(openings) < _SAMPLES))
         shared.update({window_digest(ids)} & made_on)
-        before, after = (
-            Pass(side, [Row(ids)], (), cancel=worker.cancel)
-            .run_for_metric(range(len(ids) - 1))[0]
-            .cpu()
-            .log_softmax(-1)
-            for side in (whole, pruned)
-        )
-        losses = {name: -x[range(len(x)), ids[1:]].sum() for name, x in (("before", before), ("after", after))}
-        return losses | {"kl": divergence(before, after).sum(), "same": (before.argmax(-1) == after.argmax(-1)).sum()}
+        return _compared(whole, pruned, ids, worker.cancel)
 
     sums = reading.total(work)
     n = sums["tokens"] - sums["windows"]
@@ -64,6 +61,21 @@ def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> 
         facts["mechanisms"] = _mechanisms(whole, pruned, plan, reading.cancel)
     facts |= {"drop": list(plan.drop), "plan_digest": plan.digest(whole.shape), "held_out": held_out}
     return reading.result("evaluate", _CAVEAT, tensors, (), **facts)
+
+
+def _compared(whole: Binding, pruned: Binding, ids: Sequence[int], cancel: runs.Cancel) -> Sums:
+    """Over one window: the loss "before" and "after", the KL, and how often the top token is the "same"."""
+    sides = [WindowPredictions.of(side, ids, cancel) for side in (whole, pruned)]
+
+    def measure(positions: range) -> Tensor:
+        before, after = (side.log_probs(positions) for side in sides)
+        following = torch.tensor(ids[positions.start + 1 : positions.stop + 1], device=before.device)[:, None]
+        losses = [-x.gather(1, following).sum() for x in (before, after)]
+        same = (before.argmax(-1) == after.argmax(-1)).sum(dtype=before.dtype)
+        return torch.stack([*losses, divergence(before, after).sum(), same])
+
+    sums = sides[0].summed(measure, range(len(ids) - 1)).cpu()
+    return dict(zip(("before", "after", "kl", "same"), sums, strict=True))
 
 
 def _writing(whole: Binding, pruned: Binding, openings: Sequence[Window], cancel: runs.Cancel) -> dict[str, Any]:

@@ -13,28 +13,27 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, RikuganWarning, finite_number
+from rikugan.core.memory import free_memory
 from rikugan.core.metrics import divergence
 from rikugan.data.neutral import SENTENCES
-from rikugan.engine.edits.applying import appliers
+from rikugan.engine.capture import capture
 from rikugan.engine.edits.placing import place_all
-from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
-from rikugan.engine.sinks import find_sinks, lengths_of
-from rikugan.engine.sweep.baseline import Baseline
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.pruning.measuring import CorpusPasses, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.pruning.predictions import WindowPredictions
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode, opening_id
+from rikugan.model.placement import device_for_sums
 from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp
 from rikugan.model.weights import is_plain
@@ -42,6 +41,8 @@ from rikugan.model.weights import is_plain
 RIDGES = (0.1, 1.0, 10.0, 100.0)
 """In medians of the diagonal of MᵀM."""
 _TRIAL_TOKENS = 1024
+_MATRICES = 20
+"""Of [d_model, d_model] in float64: five sums and their next terms, and as much again to spare for the passes."""
 
 
 def cuts_of(drop: Sequence[int]) -> list[list[int]]:
@@ -77,8 +78,9 @@ def heal(reading: CorpusPasses, plan: PrunePlan, ridge: float | None = None) -> 
             note(f"The cut of layers {cut} is not healed: {reason}.")
             continue
         layer, doing = cut[0] - 1, f"healing the cut of {cut}"
-        sums = reading.total(partial(_moments, PrunePlan(plan.drop, corrections), cut), step, len(cuts), doing)
-        chosen = ridge or _best_ridge(reading, PrunePlan(plan.drop, corrections), layer, sums, doing)
+        so_far, moments = PrunePlan(plan.drop, corrections), partial(_moments, _workplace(binding, layer))
+        sums = reading.total(partial(_rows, so_far, cut), step, len(cuts), doing, moments)
+        chosen = ridge or _best_ridge(reading, so_far, layer, sums, doing)
         n_tokens, width = int(sums["tokens"]), binding.shape.d_model
         advice = f"Healing wants about {10 * width:,} tokens, and this text has {n_tokens:,}."
         if chosen is None:
@@ -86,21 +88,31 @@ def heal(reading: CorpusPasses, plan: PrunePlan, ridge: float | None = None) -> 
             continue
         if n_tokens < width:
             note(f"The cut of layers {cut} is healed on too little text for that to hold on other text. {advice}")
-        corrections[layer], ridges[str(layer)] = _solve(sums["gram"], sums["cross"], sums["held"], chosen), chosen
+        corrections[layer], ridges[str(layer)] = _solve(sums, ("early", "late"), chosen), chosen
     step_made = {**reading.step("heal"), "ridges": ridges, "notices": notices}
     history = [*(made for made in plan.history if made["step"] != "heal"), step_made]
     return PrunePlan(plan.drop, corrections, ModelStamp.of(binding.shape), history)
 
 
-def _solve(gram: Tensor, cross: Tensor, held: Tensor, ridge: float) -> Tensor:
+def _workplace(binding: Binding, layer: int) -> torch.device:
+    """The layer's own device, unless the model leaves too little of it for the regression."""
+    device = device_for_sums(binding.layer_device(layer))
+    return device if 8 * _MATRICES * binding.shape.d_model**2 <= free_memory(device) else torch.device("cpu")
+
+
+def _solve(sums: Sums, parts: Sequence[str], ridge: float) -> Tensor:
+    """D, on the CPU, from those parts of each window."""
+    gram, cross = (reduce(torch.add, (sums[f"{part} {name}"] for part in parts)) for name in ("gram", "cross"))
     damping = ridge * gram.diagonal().median() + torch.finfo(torch.float32).tiny
-    solved: Tensor = torch.linalg.solve(gram + held + damping * torch.eye(len(gram)), cross)
-    return solved.float()
+    gram = gram + sums["held"]
+    gram.diagonal().add_(damping)
+    solved: Tensor = torch.linalg.solve(gram, cross)
+    return solved.float().cpu()
 
 
 def _best_ridge(reading: CorpusPasses, so_far: PrunePlan, layer: int, sums: Sums, doing: str) -> float | None:
     """None if the model is closer to the whole one with no correction at this layer."""
-    fits = {ridge: _solve(sums["early gram"], sums["early cross"], sums["held"], ridge) for ridge in RIDGES}
+    fits = {ridge: _solve(sums, ("early",), ridge) for ridge in RIDGES}
     plans = {None: so_far} | {x: PrunePlan(so_far.drop, {**so_far.corrections, layer: d}) for x, d in fits.items()}
     tried, binding = list(plans.values()), reading.binding
     windows = reading.digests[: math.ceil(_TRIAL_TOKENS * sums["windows"] / sums["tokens"])]
@@ -108,7 +120,7 @@ def _best_ridge(reading: CorpusPasses, so_far: PrunePlan, layer: int, sums: Sums
     kl = found["kl"] / found["tested"]
     if binding.vocabulary.tokenizer is not None:
         text = binding.vocabulary.tokenizer.encode(" ".join(SENTENCES))[: binding.shape.context_length]
-        kl += _divergences(binding, tried, text, 1, reading.cancel).mean(1)
+        kl += _divergences(binding, tried, text, 1, reading.cancel) / (len(text) - 1)
     return list(plans)[int(kl.argmin())]
 
 
@@ -118,52 +130,60 @@ def _on_last_quarter(
     if window_digest(ids) not in windows:
         return {}
     kl = _divergences(worker.binding, plans, ids, _early(ids), worker.cancel)
-    return {"kl": kl.sum(1), "tested": torch.tensor(kl.shape[1])}
+    return {"kl": kl, "tested": torch.tensor(len(ids) - _early(ids))}
 
 
 def _divergences(
     binding: Binding, plans: Sequence[PrunePlan], ids: Sequence[int], start: int, cancel: Cancel
 ) -> Tensor:
-    """[plan, pos]: the KL from the whole model, from the position `start` on."""
+    """[plan]: the KL from the whole model, summed from the position `start` on."""
+    whole = WindowPredictions.of(binding, ids, cancel)
+    previews = [WindowPredictions.of(binding, ids, cancel, plan.edits) for plan in plans]
 
-    def log_probs(edits: Sequence[Edit]) -> Tensor:
-        row = Row(ids, appliers(place_all(edits, binding.shape, Encoded(tuple(ids)), len(ids)), binding.shape))
-        return Pass(binding, [row], (), cancel=cancel).run_for_metric(range(start, len(ids)))[0].log_softmax(-1)
+    def measure(positions: range) -> Tensor:
+        original = whole.log_probs(positions)
+        return torch.stack([divergence(original, preview.log_probs(positions)).sum() for preview in previews])
 
-    whole = log_probs([])
-    return torch.stack([divergence(whole, log_probs(plan.edits)) for plan in plans]).cpu()
+    return whole.summed(measure, range(start, len(ids))).cpu()
 
 
 def _early(ids: Sequence[int]) -> int:
     return len(ids) * 3 // 4
 
 
-def _moments(so_far: PrunePlan, cut: Sequence[int], worker: TaskContext, ids: Sequence[int]) -> Sums:
-    """Attention sinks are fitted to no change. Their huge error would be all that the fit saw, yet they can't be left
-    out: where this MLP writes a sink, a thousand times the usual size, any D that is free there wrecks the model.
+def _rows(so_far: PrunePlan, cut: Sequence[int], worker: TaskContext, ids: Sequence[int]) -> Sums:
+    """[token, d_model] each: what the MLP has "written", and the "original" and "present" streams after the cut.
+
+    Attention sinks are "held": fitted to no change. Their huge error would be all that the fit saw, yet they can't be
+    left out: where this MLP writes a sink, a thousand times the usual size, any D that is free there wrecks the model.
     """
     binding, prompt = worker.binding, Encoded(tuple(ids))
     output, after = Site(cut[0] - 1, sites.MLP_OUT), Site(cut[-1], sites.RESID_POST)
     streams = [Site(layer, sites.RESID_POST) for layer in (cut[0] - 1, *cut)]
 
-    def run_pruned(given: Encoded) -> Baseline:
+    def run_pruned(given: Encoded) -> dict[Site, Tensor]:
         edits = place_all(so_far.edits, binding.shape, given, len(given.ids))
-        return Baseline(binding, given, [output, after], edits, cancel=worker.cancel)
+        found = capture(binding, [given], [output, after], edits=[edits], cancel=worker.cancel)
+        return {site: values.cpu() for site, values in found.values.items()}
 
-    whole, pruned = Baseline(binding, prompt, streams, cancel=worker.cancel), run_pruned(prompt)
-    sinks = find_sinks(len(ids), (lengths_of(whole.read(site)) for site in streams))
-    held, written = pruned.read(output)[sinks].double(), pruned.read(output)[~sinks].double()
+    whole, pruned = capture(binding, [prompt], [after], watch=streams, cancel=worker.cancel), run_pruned(prompt)
+    sinks = whole.sinks()[0]
+    held = pruned[output][sinks]
     if _is_added_bos(binding, ids[0]):  # in use, such a model makes the sink of a prompt's first word
-        held = torch.cat([held, run_pruned(Encoded(prompt.ids[1:2])).read(output).double()])
-    error = whole.read(after)[~sinks].double() - pruned.read(after)[~sinks].double()
-    early = int((~sinks[: _early(ids)]).sum())
-    return {
-        "gram": written.T @ written,
-        "cross": written.T @ error,
-        "early gram": written[:early].T @ written[:early],
-        "early cross": written[:early].T @ error[:early],
-        "held": held.T @ held,
-    }
+        held = torch.cat([held, run_pruned(Encoded(prompt.ids[1:2]))[output]])
+    rows = {"written": pruned[output], "original": whole.values[after].cpu(), "present": pruned[after]}
+    return {name: x[~sinks] for name, x in rows.items()} | {"held": held, "early": (~sinks[: _early(ids)]).sum()}
+
+
+def _moments(device: torch.device, rows: Sums) -> Sums:
+    """MᵀM and MᵀE, of a window's "early" tokens and of its "late" ones."""
+    written, original, present, held = (rows[x].to(device).double() for x in ("written", "original", "present", "held"))
+    early, error = int(rows["early"]), original - present
+    found = {"held": held.T @ held, "tokens": rows["tokens"], "windows": rows["windows"]}
+    for part, chosen in (("early", slice(early)), ("late", slice(early, None))):
+        found[f"{part} gram"] = written[chosen].T @ written[chosen]
+        found[f"{part} cross"] = written[chosen].T @ error[chosen]
+    return found
 
 
 def _is_added_bos(binding: Binding, token: int) -> bool:

@@ -51,11 +51,22 @@ class CorpusPasses:
         self._windows: set[str] = set()
         self._count = self.corpus.count(self.binding, WINDOW, least=2)
 
-    def total(self, work: Work, step: int = 0, steps: int = 1, detail: str = "") -> Sums:
-        """The sum over windows, as the `step`-th of `steps` passes. A window of one token predicts nothing."""
+    def total(
+        self, work: Work, step: int = 0, steps: int = 1, detail: str = "", terms: Callable[[Sums], Sums] = dict
+    ) -> Sums:
+        """The sum over windows, as the `step`-th of `steps` passes. A window of one token predicts nothing.
+
+        `terms` makes what is added from what `work` gave. It runs in this process, so its tensors may be on a device.
+        """
+
+        def added(ours: Sums, theirs: Sums) -> Sums:
+            for name, value in terms(theirs).items():
+                ours[name] = ours[name].add_(value) if name in ours else value.double()
+            return ours
+
         usable = (self._noted(window) for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
         sums, cursor = Sums(), CorpusCursor()
-        for sums, cursor in self._executor.map_reduce(usable, partial(_counted, work), _added, Sums(), CorpusCursor()):  # noqa: B007
+        for sums, cursor in self._executor.map_reduce(usable, partial(_counted, work), added, Sums(), CorpusCursor()):  # noqa: B007
             count = self._count or 0
             self._report(Progress(step * count + cursor.shards, steps * count or None, detail))
         if not sums:
@@ -101,7 +112,3 @@ def _counted(work: Work, worker: TaskContext, shard: Shard) -> Sums:
     (ids,) = shard.windows
     found = {name: value.cpu() for name, value in work(worker, ids).items()}
     return found | {"tokens": torch.tensor(len(ids)), "windows": torch.tensor(1)}
-
-
-def _added(ours: Sums, theirs: Sums) -> Sums:
-    return ours | {name: ours.get(name, 0) + value.double() for name, value in theirs.items()}

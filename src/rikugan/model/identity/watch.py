@@ -55,13 +55,14 @@ class ModelState:
 class Watch:
     """One for a model and all its successive bindings, which also share its lock."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, sharing: Watch | None = None) -> None:
+        """`sharing` watches a model with which this one shares weights. Those are only checked, where they are."""
         self.private = False
         """Set when nobody else holds the model, so that nothing can change it."""
         self._model = model
         self.lock = ModelLock()
         self._depth = 0
-        self._digests: dict[Slot, Digests] = {}
+        self._digests: dict[Slot, Digests] = {} if sharing is None else sharing._digests_for(model)
         self._marks: dict[Slot, Any] = {}
         self._outline = Outline(model)
         self._config = config_fields(model.config)
@@ -69,6 +70,11 @@ class Watch:
         self._read(found)
         self._first: Identity | None = None
         self.state = self._state_of(found)
+
+    def _digests_for(self, other: nn.Module) -> dict[Slot, Digests]:
+        known = {_address(place): self._digests.get(_slot(place)) for place in inventory(self._model).weights}
+        shared = ((place, _address(place)) for place in inventory(other).weights)
+        return {_slot(place): digests for place, address in shared if address and (digests := known.get(address))}
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -169,6 +175,12 @@ def _is_cast_of(identity: Identity, first: Identity) -> bool:
 
 def _slot(place: Place) -> Slot:
     return id(place.module), place.name
+
+
+def _address(place: Place) -> Any:
+    """None for an offloaded weight."""
+    tensor = getattr(place.module, place.name)
+    return None if tensor.is_meta else (tensor.device, tensor.data_ptr(), tensor.shape, tensor.dtype)
 
 
 def _mark(place: Place) -> Any:

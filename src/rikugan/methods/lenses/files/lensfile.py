@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ class LensData:
     """Settings, convergence, and under "ledger", the `CorpusCursor` to resume from."""
     carried: dict[str, Tensor] = field(default_factory=dict)
     """What only a resumed fit needs."""
+
+    def on_the_host(self) -> LensData:
+        """While it is fitted, its tensors may be on the model's devices."""
+        return replace(self, matrices=_cpu(self.matrices), biases=_cpu(self.biases), carried=_cpu(self.carried))
 
     def write(self, path: PathLike, *, half: bool = False) -> None:
         tensors = {f"matrix/{layer}": halved(matrix) if half else matrix for layer, matrix in self.matrices.items()}
@@ -61,6 +65,10 @@ class LensData:
             matrices, biases = ({int(layer): t for layer, t in group(part).items()} for part in ("matrix/", "bias/"))
             kind, model, fit = document["lens"], ModelStamp(**document["model"]), dict(document["fit"])
             return cls(kind, model, matrices, document["n_prompts"], document["origin"], biases, fit, group("carried/"))
+
+
+def _cpu(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    return {key: tensor.cpu() for key, tensor in tensors.items()}
 
 
 def halved(matrix: Tensor) -> Tensor:
