@@ -7,6 +7,12 @@ const BINS = 24;
 export const range = (start: number, stop: number): number[] =>
   Array.from({ length: Math.max(0, stop - start) }, (_, index) => start + index);
 
+/** The first of 1, 2, 5, 10, 20… that is at least `least`. */
+export function roundStep(least: number): number {
+  const power = 10 ** Math.floor(Math.log10(Math.max(1, least)));
+  return power * ([1, 2, 5].find((factor) => power * factor >= least) ?? 10);
+}
+
 export function moments(values: ArrayLike<number>): { mean: number; std: number } {
   const finite = Array.from(values).filter(Number.isFinite);
   const mean = finite.reduce((sum, value) => sum + value, 0) / (finite.length || 1);

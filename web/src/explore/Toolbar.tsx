@@ -3,7 +3,7 @@
 import type { ReactNode } from "react";
 
 import { range } from "../charts/statistics";
-import { comparedRuns } from "./state/select";
+import { comparedRuns, hasManyHeads, inHead } from "./state/select";
 import type { Loaded } from "../shell/state/store";
 import type { View } from "./state/types";
 import { Action, click } from "../shell/widgets/controls";
@@ -40,8 +40,8 @@ function Picker({
 }
 
 export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
-  const state = useFields("view", "display", "compare", "run", "runs", "connection", "detailProblems");
-  const { view, display, compare, connection } = state;
+  const state = useFields("view", "display", "compare", "run", "runs", "connection", "detailProblems", "selection");
+  const { view, display, compare, connection, selection } = state;
   const sides = compare === "unedited" ? "Edited − unedited" : comparedRuns(state).join(" − ").replace("run", "Run");
   const { level, layer, block, head, cut } = view;
   const found = loaded.info.model.layers[layer];
@@ -94,6 +94,14 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
           value={block === "mlp" ? null : head}
           count={found?.n_heads ?? 0}
           command={(next) => `goto head ${layer}.${next}`}
+        />
+      )}
+      {level === 2 && showsHeads && hasManyHeads(found?.n_heads ?? 0) && (
+        <Picker
+          label="Head"
+          value={selection && inHead(selection) && selection.layer === layer ? selection.index : null}
+          count={found?.n_heads ?? 0}
+          command={(next) => `inspect head ${layer}.${next}`}
         />
       )}
       {level === 2 && showsHeads && (

@@ -79,18 +79,19 @@ function layerChange(change: Batch, position: number): Bars {
 }
 
 function pattern({ header, data }: Batch, head: Unit, tokens: string[], state: ChartInputs): Heatmap {
-  const labels = tokens.slice(0, header.shape[2]);
+  const [{ start }, [, queries = 0, keys = 0]] = [header, header.shape];
+  const which = queries < keys ? `, queries ${start}–${start + queries - 1}` : "";
   return {
     kind: "heatmap",
     name: "pattern",
-    title: `Pattern of ${unitName({ ...head, kind: "head" })}`,
+    title: `Pattern of ${unitName({ ...head, kind: "head" })}${which}`,
     rowAxis: "query",
     columnAxis: "key",
-    rows: labels,
-    columns: labels,
+    rows: tokens.slice(start, start + queries),
+    columns: tokens.slice(0, keys),
     data,
     scale: { ...attentionScale(state.display, false), threshold: 0 },
-    markedRow: state.position,
+    markedRow: state.position >= start && state.position < start + queries ? state.position - start : undefined,
   };
 }
 

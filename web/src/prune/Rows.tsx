@@ -52,7 +52,7 @@ function Ends({ bench, layout }: Pick<Props, "bench" | "layout">): ReactNode {
 
 export function Rows({ bench, layout, score, scale, hovered }: Props): ReactNode {
   const { selected, held, proposal, subject } = bench;
-  const { stack, pitch, labelEvery } = layout;
+  const { stack, pitch, rem, labelEvery } = layout;
   const kept = keptLayers(bench);
   const marked = [selected, hovered].map((layer) => kept.indexOf(layer ?? -1)).filter((row) => row >= 0);
   const option = (layer: number, row: number) => {
@@ -64,7 +64,7 @@ export function Rows({ bench, layout, score, scale, hovered }: Props): ReactNode
       proposal?.layers.includes(layer) && "proposed for removal",
       subject.fixed.includes(layer) && "can't be removed",
     ];
-    const crowded = marked.some((other) => Math.abs(other - row) < labelEvery);
+    const crowded = marked.some((other) => Math.abs(other - row) * pitch < 0.95 * rem);
     const labelled = marked.includes(row) || (row % labelEvery === 0 && !crowded);
     const length = known ? 0.03 + 0.97 * Math.max(0, placeOf(scale, value)) : 0;
     return (

@@ -32,7 +32,7 @@ export function ImageGrid({ loaded: { info }, image }: { loaded: Loaded; image: 
 
   const pattern = patternOf({ selection, details });
   const keys = pattern?.header.shape[2] ?? 0;
-  const weight = (at: number) => pattern?.data[position * keys + at] ?? NaN;
+  const weight = (at: number) => pattern?.data[(position - pattern.header.start) * keys + at] ?? NaN;
   const most = Math.max(0, ...shown.map(({ at }) => weight(at)).filter(Number.isFinite));
   const scale = { ...attentionScale(display, false), threshold: 0, high: most };
   return (

@@ -5,7 +5,7 @@ import { type ReactNode, useEffect, useLayoutEffect, useMemo, useState } from "r
 
 import { attentionScale, cutOf, differenceOf, heatScale, neuronScale } from "../scales";
 import type { Batch } from "../../api/source";
-import { plannedLength, predictionsAt } from "../state/select";
+import { headInFocus, plannedLength, predictionsAt } from "../state/select";
 import type { Loaded } from "../../shell/state/store";
 import type { Details, View } from "../state/types";
 import { useFields } from "../../shell/widgets/useFields";
@@ -130,6 +130,7 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
     ofLayer(details.mlp, layer),
     microBatch(details, view),
   ];
+  const head = headInFocus({ selection, view });
   const routed = Boolean(info.model.layers[layer]?.n_experts);
   // At other levels this picture only fades, so scrubbing needn't build it again.
   const position = level === 2 ? focus : ((attention ?? mlp)?.header.seq_position ?? 0);
@@ -144,6 +145,7 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
     return layerPicture({
       info,
       layer,
+      head,
       block,
       position,
       display,
@@ -152,7 +154,7 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
       attention: heads,
       mlp: neurons,
     });
-  }, [info, layer, block, position, display, selection, highlights, attention, mlp, routed]);
+  }, [info, layer, head, block, position, display, selection, highlights, attention, mlp, routed]);
   const inside = useMemo(() => {
     if (!micro) return EMPTY;
     const [comparing, common] = [Boolean(micro.query?.against), { info, batch: micro, selection, highlights }];

@@ -16,6 +16,7 @@ export interface BlockInputs extends Marks {
 
 const EDGES = 12;
 const SOURCES = 20;
+const FIGURES = 10;
 const [LEFT, BOTTOM, TOP] = [-MICRO.width / 2, -MICRO.height / 2, MICRO.height / 2];
 const STREAM_Y = TOP - 0.15;
 const LIFT = 0.03;
@@ -166,7 +167,7 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
   const pitch = Math.min(1.2, MICRO.width / Math.max(1, keys.length));
   const picture = emptyPicture();
   const { shapes, labels } = picture;
-  const floor = BOTTOM + 0.25;
+  const [floor, figured] = [BOTTOM + 0.25, largest(contributions, FIGURES)];
 
   keys.forEach((key, slot) => {
     const [weight, size] = [weights[key] ?? NaN, contributions[key] ?? NaN];
@@ -193,7 +194,9 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
       (unit) => unit.kind === "edge" && unit.layer === layer && unit.index === head && unit.key === key,
     );
     if (mark) shapes.outline(x - half, floor, x + half, top, LIFT, 0.025, mark);
-    const text = shorten(visible(info.tokens[key]), 12);
+    // Among chosen sources, only its position tells a token from another like it.
+    const token = visible(info.tokens[key]);
+    const text = reach <= SOURCES ? shorten(token, 12) : `${key} ${shorten(token, 7)}`;
     labels.push({
       text,
       at: [x, floor, 0],
@@ -202,7 +205,7 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
       tone: key === position ? "accent" : "text",
       priority: 2,
     });
-    if (share > 0.02)
+    if (share > 0.02 && figured.includes(key))
       labels.push({
         text: (comparing ? signed : number)(size, 3),
         at: [x, top, 0],

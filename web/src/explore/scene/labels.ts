@@ -9,13 +9,15 @@ import { activePictures, type Shown } from "./stage";
 
 const FONT_SIZE = 11.5;
 const BAR_WIDTH = 130;
+/** Tokens closer than this, in pixels, can't all be named. Then so many are, at even steps. */
+const [TIGHTEST, MOST_TOKENS] = [11, 24];
 
 interface Placed {
   label: Label;
   x: number;
   y: number;
   width: number;
-  /** Pixels between neighbouring token columns. */
+  /** Pixels between neighbouring tokens that are named. */
   spacing: number;
   shown: Shown;
 }
@@ -51,6 +53,9 @@ export function paintLabels(context: CanvasRenderingContext2D, camera: THREE.Cam
     }),
   );
   const crowded = placed.some(({ width: own, spacing }) => own + 3 > spacing);
+  const step = Math.ceil(placed.filter(({ label }) => label.next).length / MOST_TOKENS);
+  for (const each of placed)
+    if (each.spacing < TIGHTEST) each.spacing *= Math.max(step, Math.ceil(TIGHTEST / each.spacing));
   const taken: Box[] = [];
   const drawn: string[] = [];
   for (const each of placed.sort((a, b) => (b.label.priority ?? 0) - (a.label.priority ?? 0))) {
@@ -65,8 +70,9 @@ export function paintLabels(context: CanvasRenderingContext2D, camera: THREE.Cam
   return drawn;
 }
 
-function boxOf({ label, x, y, width }: Placed, slanted: boolean): Box {
-  if (slanted) return [x - 5, y - 5, x + 5, y + 8];
+function boxOf({ label, x, y, width, spacing }: Placed, slanted: boolean): Box {
+  const half = Math.min(0.44 * spacing, 12);
+  if (slanted) return [x - half, y - 5, x + half, y + 8];
   const left = label.align === "left" ? x : label.align === "right" ? x - width : x - width / 2;
   return [left - 1, y - 6, left + (label.bar === undefined ? width : BAR_WIDTH) + 1, y + 6];
 }

@@ -5,25 +5,17 @@ import { range, strongest } from "../../charts/statistics";
 import { mlpUnit, number, shorten, signed, visible } from "../../charts/text";
 import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
-import { frameEnd } from "../state/select";
+import { frameEnd, hasManyHeads, LANES } from "../state/select";
 import type { Display, View } from "../state/types";
+import { headGrid } from "./headGrid";
 import { OPENED, type Point } from "./layout";
-import {
-  COLOUR,
-  curve,
-  emptyPicture,
-  type Hit,
-  isHead,
-  markFor,
-  type Marks,
-  type Picture,
-  type Quad,
-  unitOf,
-} from "./picture";
+import { COLOUR, curve, emptyPicture, type Hit, isHead, markFor, type Marks, type Picture, unitOf } from "./picture";
 
 export interface LayerInputs extends Marks {
   info: RecordingInfo;
   layer: number;
+  /** Of many heads, only those around this one have arcs. */
+  head: number;
   block: View["block"];
   position: number;
   display: Display;
@@ -39,6 +31,12 @@ interface Column {
 
 const [LEFT, RIGHT, BOTTOM, TOP] = [-OPENED.width / 2, OPENED.width / 2, -OPENED.height / 2, OPENED.height / 2];
 const RAKE = 0.22;
+/** Where the lanes end and the matrices begin. Many heads need more room, and some for the names of their rows. */
+const [DIVIDE, DIVIDE_OF_MANY] = [
+  { lanes: 4.2, grid: 4.7 },
+  { lanes: 0.4, grid: 2.2 },
+];
+const divideOf = (heads = 0) => (hasManyHeads(heads) ? DIVIDE_OF_MANY : DIVIDE);
 const BANDS_PER_UNIT = 16;
 
 /** The stage on which tokens run across and whatever is further up is further back. */
@@ -90,7 +88,7 @@ export function layerPicture(inputs: LayerInputs): Picture {
   const later = looksAhead ? [{ from: stop, to: keys }] : [];
   const stage = new Stage(
     [...earlier, ...range(start, stop).map((from) => ({ from, to: from + 1 })), ...later],
-    attention ? 4.2 : RIGHT,
+    attention ? divideOf(header.shape[0]).lanes : RIGHT,
   );
   const split = attention && mlp ? TOP - 3.3 : attention ? TOP : BOTTOM;
   if (attention) drawHeads(picture, inputs, stage, attention, mlp ? split - 0.35 : split);
@@ -164,9 +162,11 @@ function drawHeads(
   };
 
   const { shapes, labels } = picture;
-  const lane = (top - BOTTOM) / heads;
-  for (const head of range(0, heads)) {
-    const [floor, mark] = [BOTTOM + head * lane, markFor(inputs, isHead(layer, head))];
+  const count = hasManyHeads(heads) ? LANES : heads;
+  const first = count * Math.floor(Math.min(heads - 1, inputs.head) / count);
+  const [lanes, lane] = [range(first, Math.min(heads, first + count)), (top - BOTTOM) / count];
+  for (const head of lanes) {
+    const [floor, mark] = [BOTTOM + (head - first) * lane, markFor(inputs, isHead(layer, head))];
     const z = stage.z(floor);
     const whole = (): Hit => ({
       title: `head ${layer}.${head}`,
@@ -229,47 +229,12 @@ function drawHeads(
   const cells = paint(stage.columns.length, heads * queries, { ...shown.scale, threshold: 0 }, (column, row) =>
     exists(row % queries) ? drawn(weight(Math.floor(row / queries), row % queries, column)) : null,
   );
-  const quads = matrixGrid(picture, inputs, stage, heads, queries);
+  const columns = stage.columns.length;
+  const quads = headGrid(picture, { ...inputs, heads, lanes, queries, columns, left: divideOf(heads).grid });
   picture.sheets.push({
     cells,
     quads,
     hit: (column, row) => (exists(row % queries) ? hit(Math.floor(row / queries), row % queries, column) : null),
-  });
-}
-
-/** Squares that face the viewer, with queries running down and keys across. */
-function matrixGrid(
-  { shapes, labels }: Picture,
-  inputs: LayerInputs,
-  stage: Stage,
-  heads: number,
-  queries: number,
-): Quad[] {
-  const left = stage.right + 0.5;
-  const pitchFor = (across: number) => Math.min((RIGHT - left) / across, (TOP - BOTTOM) / Math.ceil(heads / across));
-  const across = range(1, heads + 1).reduce((best, count) => (pitchFor(count) > pitchFor(best) ? count : best));
-  const [pitch, rows] = [pitchFor(across), Math.ceil(heads / across)];
-  const [size, rise] = [pitch * 0.92, Math.min(pitch * 1.2, (TOP - BOTTOM) / rows)];
-  return range(0, heads).map((head) => {
-    const [x, y] = [left + (head % across) * pitch, BOTTOM + Math.floor(head / across) * rise];
-    const mark = markFor(inputs, isHead(inputs.layer, head));
-    shapes.outline(x, y, x + size, y + size, 0, mark ? 0.05 : 0.015, mark ?? COLOUR.line);
-    const tone = mark === COLOUR.accent ? "accent" : "faint";
-    labels.push({
-      text: `${inputs.layer}.${head}`,
-      at: [x + size, y + size, 0],
-      align: "right",
-      offset: [-3, 9],
-      tone,
-      priority: 0,
-    });
-    return {
-      origin: [x, y + size, 0],
-      across: [size, 0, 0],
-      up: [0, -size, 0],
-      columns: [0, stage.columns.length],
-      rows: [head * queries, (head + 1) * queries],
-    };
   });
 }
 

@@ -40,6 +40,9 @@ export function modelWidth(viewport: Viewport): number {
   return Math.round(Math.min(80, Math.max(22, (MODEL_HEIGHT * width) / height - SPINE_GAP - SPINE_WIDTH)));
 }
 
+/** Its rows are a few pixels high. Seen at a slant they would blur into each other, so it is drawn flat. */
+export const isDeep = (layers: number): boolean => layers > 40;
+
 export const pitchOf = (layers: number): number => MODEL_HEIGHT / layers;
 export const layerCentre = (layer: number, layers: number): number => (layer + 0.5) * pitchOf(layers);
 
@@ -75,8 +78,10 @@ export function poseOf(
       azimuth: 0,
       polar: radians(50),
     };
+  const target: Point = [x + spine / 2, MODEL_HEIGHT / 2 + y, 0];
+  if (isDeep(layers)) return { target, distance, azimuth: 0, polar: radians(90) };
   return {
-    target: [x + spine / 2, MODEL_HEIGHT / 2 + y, 0],
+    target,
     distance: distance * 1.03,
     azimuth: radians(-9),
     polar: radians(83),

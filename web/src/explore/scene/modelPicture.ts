@@ -3,13 +3,13 @@
 
 import type { Rgb } from "../../charts/palettes";
 import { paint, type Scale } from "../../charts/scale";
-import { moments, range, windowOf } from "../../charts/statistics";
+import { moments, range, roundStep, windowOf } from "../../charts/statistics";
 import { number, percent, shorten, signed, unitName, visible } from "../../charts/text";
 import type { Candidate } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW } from "../state/select";
 import type { Loaded } from "../../shell/state/store";
-import { MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
+import { isDeep, MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, type Quad, unitOf } from "./picture";
 
 export interface ModelInputs extends Marks {
@@ -26,6 +26,9 @@ const SLABS = [
   { part: 1, block: "attn", name: "attn", site: "hook_attn_out", bottom: 0.06, top: 0.41 },
   { part: 2, block: "mlp", name: "MLP", site: "hook_mlp_out", bottom: 0.45, top: 0.8 },
 ] as const;
+const LINE = 0.1;
+const MOST_NUMBERED = 16;
+const MOST_NUMBERED_IF_DEEP = 10;
 
 export function columnsOf({ position, planned, width }: Pick<ModelInputs, "position" | "planned" | "width">) {
   const [start, stop] = windowOf(position, planned, MODEL_WINDOW);
@@ -88,6 +91,7 @@ export function storeys(inputs: ModelInputs, from: number, to: number): Picture 
       columns,
       rows: [row, row + 1],
     });
+    if (isDeep(loaded.info.model.n_layers)) return;
     // Only the front is data. The other faces are grey, so that shading never passes for a value.
     const face = (a: [number, number], b: [number, number], colour: Rgb) =>
       picture.shapes.quad([...a, 0], [...b, 0], [...b, -depth], [...a, -depth], colour);
@@ -114,18 +118,23 @@ export function storeys(inputs: ModelInputs, from: number, to: number): Picture 
 function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: number): void {
   const { width, position, loaded, selection, highlights } = inputs;
   const layers = loaded.info.model.n_layers;
-  const [pitch, { x, cell }] = [pitchOf(layers), columnsOf(inputs)];
-  const [floor, edge, spine, line] = [layer * pitch, width / 2, spineLeft(width), Math.min(0.1, pitch * 0.07)];
+  const [pitch, { x, cell }, deep] = [pitchOf(layers), columnsOf(inputs), isDeep(layers)];
+  const [floor, edge, spine] = [layer * pitch, width / 2, spineLeft(width)];
+  const tone =
+    selection?.layer === layer ? "accent" : highlights.some((unit) => unit.layer === layer) ? "text" : "faint";
+  const step = roundStep(layers / (deep ? MOST_NUMBERED_IF_DEEP : MOST_NUMBERED));
+  const numbered = layer % step === 0 || layer === layers - 1 || tone !== "faint";
   for (const slab of SLABS) {
     const [bottom, top] = [floor + slab.bottom * pitch, floor + slab.top * pitch];
     const [inset, reach] = [(top - bottom) * 0.25, pitch * 0.13];
-    for (const [atSlab, atSpine] of [
+    const pipes = [
       [bottom + inset, bottom + inset - reach],
       [top - inset, top - inset + reach],
-    ] as const) {
+    ] as const;
+    for (const [atSlab, atSpine] of deep ? [] : pipes) {
       shapes.ribbon(
         curve([edge, atSlab, 0], [edge + 2, atSlab, 0], [spine - 0.5, atSlab, 0], [spine, atSpine, 0], 4),
-        line * 0.8,
+        Math.min(LINE, pitch * 0.07) * 0.8,
         COLOUR.pipe,
       );
     }
@@ -133,8 +142,8 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
       inputs,
       (unit) => unit.layer === layer && (unit.kind === "layer" || inMlp(unit) === (slab.block === "mlp")),
     );
-    if (mark) shapes.outline(-edge, bottom, edge, top, 0.02, line * 1.2, mark);
-    if (layer === layers - 1) {
+    if (mark) shapes.outline(-edge, bottom, edge, top, 0.02, Math.min(LINE * 1.2, pitch * 0.14), mark);
+    if (layer === layers - 1 && !deep) {
       labels.push({
         text: slab.name,
         at: [-edge, (bottom + top) / 2, 0],
@@ -144,17 +153,19 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
       });
     }
   }
-  for (const side of [x(position) - line, x(position) + cell])
-    shapes.rect(side, floor, side + line, floor + pitch, 0.03, COLOUR.accent);
+  // Where pipes have no room, one line leads from a layer that is numbered to its place on the spine.
+  if (deep && numbered) {
+    const middle = floor + pitch * 0.43;
+    shapes.rect(edge, middle - 0.04, spine, middle + 0.04, 0, tone === "accent" ? COLOUR.accent : COLOUR.pipe);
+  }
+  for (const side of [x(position) - LINE, x(position) + cell])
+    shapes.rect(side, floor, side + LINE, floor + pitch, 0.03, COLOUR.accent);
 
   const marked = [...(selection ? [selection] : []), ...highlights].filter(
     (unit) => unit.layer === layer && unit.kind !== "layer",
   );
   const text = [String(layer), ...new Set(marked.slice(0, 2).map(unitName))].join("  ");
-  const tone =
-    selection?.layer === layer ? "accent" : highlights.some((unit) => unit.layer === layer) ? "text" : "faint";
-  const regular = layer % Math.ceil(layers / 16) === 0 || layer === layers - 1;
-  if (regular || tone !== "faint") {
+  if (numbered) {
     labels.push({
       text,
       at: [spine + SPINE_WIDTH, floor + pitch / 2, 0],

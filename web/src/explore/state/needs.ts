@@ -11,7 +11,7 @@ export type Needs = Partial<
   Record<BatchSlot, ViewRequest> & { inspection: { recording: string; unit: Unit; position: number } }
 >;
 
-/** Past this, one head's whole pattern is more than 16 MB. */
+/** Past this, one head's whole pattern is more than 16 MB, so only its rows around the focus are fetched. */
 const MOST_PATTERN_TOKENS = 2048;
 
 /** Inside a prompt, predictions are worked out on demand: for many tokens at once, so that most steps wait for none. */
@@ -55,8 +55,10 @@ export function needs(state: State): Needs {
   const causal = loaded.info.model.task === "text";
   if (selection && !(causal && selection.kind === "edge" && selection.key > position))
     found.inspection = { recording, unit: selection, position };
-  if (selection && inHead(selection) && length <= MOST_PATTERN_TOKENS) {
-    found.pattern = { view: "attention", recording, layer: selection.layer, head: selection.index };
+  if (selection && inHead(selection)) {
+    const [start, stop] = windowOf(position, length, LAYER_WINDOW);
+    const rows = length > MOST_PATTERN_TOKENS ? { start, stop } : {};
+    found.pattern = { view: "attention", recording, layer: selection.layer, head: selection.index, ...rows };
   }
   return found;
 }

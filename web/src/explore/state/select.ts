@@ -10,6 +10,13 @@ export const HEAT_PARTS = 4;
 export const MODEL_WINDOW = 96;
 export const LAYER_WINDOW = 48;
 
+/** Too many for a lane of arcs each. Then `LANES` have one at a time: those around the head in focus. */
+export const hasManyHeads = (heads: number): boolean => heads > 16;
+export const LANES = 8;
+
+export const headInFocus = ({ selection, view }: Pick<State, "selection" | "view">): number =>
+  selection && inHead(selection) ? selection.index : view.head;
+
 export const currentRun = (state: State): Run | undefined => state.runs.find((run) => run.number === state.run);
 
 export const MOST_NAME_CHARACTERS = 80;
@@ -100,7 +107,7 @@ export function predictionsAt({
 
 type Selecting = Pick<State, "selection" | "details">;
 
-/** The selected head's whole pattern. In a generation it may be a few tokens behind. */
+/** The selected head's pattern, or in a long prompt its rows around the focus. In a generation it may be a few tokens behind. */
 export const patternOf = ({ selection, details: { pattern } }: Selecting): Batch | undefined =>
   selection && inHead(selection) && pattern?.query?.layer === selection.layer && pattern.query.head === selection.index
     ? pattern

@@ -133,7 +133,9 @@ function Drawing({ graph: { edges, weight }, placed, picked, scale }: GraphProps
     onMouseEnter: (event: MouseEvent) => (setHovered(name), point(event, tip())),
     onMouseLeave: (event: MouseEvent) => (setHovered(null), point(event, null)),
   });
-  const rows = new Set([...placed.keys()].map((node) => node.layer)).size + 2;
+  const heights = [...placed].flatMap(([{ kind, layer }, [, y]]) => (kind === "head" ? [{ layer, y }] : []));
+  const wrapped = new Set(heights.map(({ y }) => y)).size - new Set(heights.map(({ layer }) => layer)).size;
+  const rows = new Set([...placed.keys()].map((node) => node.layer)).size + wrapped + 2;
   return (
     <div className="diagram" ref={measure} style={{ minHeight: `${rows * ROW_REM}rem` }}>
       <svg viewBox={`0 0 ${width} ${height}`} role="img" aria-label={`Circuit of ${plural(edges.length, "edge")}`}>

@@ -74,6 +74,7 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
   const { result, outcome, entry } = shown;
   const [measure, width, height] = useSize();
   const canvas = useRef<HTMLCanvasElement>(null);
+  const foot = useRef<HTMLCanvasElement>(null);
   const [tooltip, point] = useTooltip();
   const [zoom, worded, selected] = [pageZoom(), result.description.words !== null, cellAt(sheet, entry.look.cell)];
   const paged = worded ? selected : null;
@@ -88,7 +89,16 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
     context.canvas.height = Math.round(height * devicePixelRatio);
     context.scale(zoom * devicePixelRatio, zoom * devicePixelRatio);
     paintGrid(context, sheet, frame, scale, marksOf(result, sheet, scale, !outcome.final), height / zoom);
+    const [copy, top] = [foot.current, Math.round(frame.bottom * zoom * devicePixelRatio)];
+    if (!copy) return;
+    Object.assign(copy, { width: context.canvas.width, height: context.canvas.height - top });
+    copy.getContext("2d")?.drawImage(context.canvas, 0, -top);
   }, [result, outcome.final, sheet, scale, frame, width, height, zoom]);
+
+  const chosen = useRef<HTMLDivElement>(null);
+  useEffect(() => {
+    if (worded) chosen.current?.scrollIntoView({ block: "nearest" });
+  }, [worded, selected]);
 
   const under = ({ currentTarget, clientX, clientY }: MouseEvent) => {
     const { left, top } = currentTarget.getBoundingClientRect();
@@ -122,11 +132,18 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
       />
       {frame && x !== undefined && y !== undefined && (
         <div
+          ref={chosen}
           className="chosen"
           style={{ left: x * zoom, top: y * zoom, width: frame.width * zoom - 1, height: frame.height * zoom - 1 }}
         />
       )}
-      {frame && worded && <Pager shown={shown} sheet={sheet} grid={frame.grid} />}
+      {/* A tall grid of words scrolls, and a copy of its tokens stays in sight. */}
+      {frame && worded && (
+        <div className="foot" style={{ height: height - frame.bottom * zoom }}>
+          <canvas ref={foot} aria-hidden />
+          <Pager shown={shown} sheet={sheet} grid={frame.grid} />
+        </div>
+      )}
       {tooltip}
     </div>
   );

@@ -1,13 +1,11 @@
 /** A heatmap on a canvas: boxes, their marks and texts, and both axes. */
 
-import { scaleLinear } from "d3-scale";
-
 import { css, INK, MONOSPACE, type Rgb } from "../../charts/palettes";
 import { axisTitle, isRounding, isSignificant, isSink } from "../results/cells";
 import { extentOf, type Grid, pageOf, pooled, rowLabel } from "../results/grid";
 import type { Sheet } from "../results/sheet";
 import { colourOf, type Scale } from "../../charts/scale";
-import { range } from "../../charts/statistics";
+import { range, roundStep } from "../../charts/statistics";
 import { shorten } from "../../charts/text";
 
 /** Sizes are in CSS pixels at the ordinary text size. */
@@ -16,6 +14,7 @@ const SMALLEST_BOX = 2;
 const WORD_BOX = 54;
 const LARGEST_BOX = [170, 70] as const;
 const LONGEST_LABEL = 16;
+const MOST_TICKS = 32;
 const FADED = 0.35;
 const FONT = `11px ${MONOSPACE}`;
 
@@ -27,6 +26,7 @@ export interface Frame {
   width: number;
   height: number;
   slanted: boolean;
+  worded: boolean;
 }
 
 export interface Marks {
@@ -43,18 +43,17 @@ export function frameOf(sheet: Sheet, width: number, height: number, worded: boo
   const [rows, columns] = extentOf(sheet);
   const left = 26 + LETTER * lengthOf([rowLabel(sheet, 0), rowLabel(sheet, rows - 1)]);
   const room = width - left - 4;
-  const page = worded
-    ? pageOf(sheet, selected, Math.max(1, Math.floor(room / WORD_BOX)))
-    : ([0, columns] as [number, number]);
-  const longest = LETTER * lengthOf(sheet.axes.at(-1)?.labels.slice(...page) ?? []);
-  const slanted = longest > 5 * LETTER && longest + 6 > Math.min(LARGEST_BOX[0], room / (page[1] - page[0]));
+  const page = worded ? pageOf(sheet, selected, Math.max(1, Math.floor(room / WORD_BOX))) : undefined;
+  const [first, stop] = page ?? [0, columns];
+  const longest = LETTER * lengthOf(sheet.axes.at(-1)?.labels.slice(first, stop) ?? []);
+  const slanted = longest > 5 * LETTER && longest + 6 > Math.min(LARGEST_BOX[0], room / (stop - first));
   const tall = height - 4 - (slanted ? 26 + longest * 0.5 : 32);
   const grid = pooled(sheet, tall / SMALLEST_BOX, room / SMALLEST_BOX, page);
   const box = {
     width: Math.min(LARGEST_BOX[0], room / grid.columns),
     height: Math.min(LARGEST_BOX[1], tall / grid.rows),
   };
-  return { grid, left, bottom: 4 + box.height * grid.rows, slanted, ...box };
+  return { grid, left, bottom: 4 + box.height * grid.rows, slanted, worded, ...box };
 }
 
 export function cellUnder({ grid, left, bottom, width, height }: Frame, x: number, y: number): number | null {
@@ -117,12 +116,10 @@ function paintBoxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Fram
   for (const [x, y] of confirmed) context.strokeRect(x - 1.5, y - 0.5, Math.round(width) + 3 - gap, Math.round(height));
 }
 
-/** Every so-manieth entry, in round steps, so that labels are at least `least` apart. */
-function ticks(count: number, pitch: number, least: number): number[] {
-  if (pitch >= least) return range(0, count);
-  const scale = scaleLinear([0, count - 1], [0, (count - 1) * pitch]);
-  const tried = range(1, Math.floor((count * pitch) / least) + 1).map((wanted) => scale.ticks(wanted));
-  return tried.findLast(([, second]) => second !== undefined && scale(second) >= least) ?? [0];
+/** Every entry if each has room, and otherwise some in round steps, at least `least` apart. */
+function ticks(count: number, pitch: number, least: number, most = MOST_TICKS): number[] {
+  const step = pitch >= least && count <= most ? 1 : roundStep(Math.max(least / pitch, (2 * count) / most));
+  return range(0, Math.ceil(count / step)).map((tick) => tick * step);
 }
 
 function paintAxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Frame, floor: number): void {
@@ -140,9 +137,11 @@ function paintAxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Frame
     context.restore();
   };
   context.fillStyle = INK.faint;
-  for (const row of ticks(rows, up, 12)) write(rowLabel(sheet, row), left - 5, bottom - (row + 0.5) * up, 0, "right");
+  for (const row of ticks(rows, up, 12, frame.worded ? Infinity : MOST_TICKS))
+    write(rowLabel(sheet, row), left - 5, bottom - (row + 0.5) * up, 0, "right");
+  const most = sheet.axes.at(-1)?.tokens ? 2 * MOST_TICKS : MOST_TICKS;
   const letters = Math.max(LONGEST_LABEL, slanted ? 0 : Math.floor((across - 6) / LETTER));
-  for (const column of ticks(labels.length, across, slanted ? 22 : LETTER * lengthOf(labels) + 6)) {
+  for (const column of ticks(labels.length, across, slanted ? 22 : LETTER * lengthOf(labels) + 6, most)) {
     const [label, x] = [shorten(labels[column] ?? "", letters), left + (column + 0.5) * across];
     if (slanted) write(label, x + 6, bottom + 9, -Math.PI / 6, "right");
     else write(label, x, bottom + 9, 0, "center");

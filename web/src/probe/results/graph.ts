@@ -45,7 +45,13 @@ function build(result: Result, sparse: SparseGraph, weight: Quantity, size: numb
   const kept = joined.sort((a, b) => strength(b) - strength(a)).slice(0, size);
   const measured = quantityNamed(result, sparse.curve);
   const curve = measured ? sheetOf(result, measured, null) : null;
-  const edges = kept.slice(0, MOST_DRAWN).flatMap(edgeOf);
+  const all = kept.slice(0, MOST_DRAWN).flatMap(edgeOf);
+  // A shared K or V serves many heads. Its edge goes to those that pass something on, if any does.
+  const sources = new Set(all.map(({ from }) => from));
+  const edges = all.map((edge) => {
+    const to = edge.to.filter((node) => sources.has(node));
+    return to.length ? { ...edge, to } : edge;
+  });
   return { nodes, note, weight, total: scores.length, count: kept.length, edges, curve };
 }
 
@@ -84,29 +90,51 @@ export function nodesDrawn({ nodes, edges }: Graph): GraphNode[] {
   return nodes.filter((node) => used.has(node));
 }
 
-const FIXED_COLUMNS = 16;
+/** So many heads stand side by side. More in one layer take another row. */
+const COLUMNS = 16;
 
-/** From 0 to 1, with the input at the bottom and MLPs at the right. A head keeps its column, if there are few. */
+/** Each as near to its own place as it can be, a column apart from the next. */
+function spaced(wanted: number[]): number[] {
+  let edge = -Infinity;
+  return wanted.map((x, index) => {
+    edge = Math.min(Math.max(x, edge + 1 / COLUMNS), 1 - (wanted.length - index) / COLUMNS);
+    return edge;
+  });
+}
+
+/** From 0 to 1, with the input at the bottom and MLPs at the right. Heads stand by their numbers. */
 export function places(graph: Graph): Map<GraphNode, [x: number, y: number]> {
   const nodes = nodesDrawn(graph);
-  const layers = [...new Set(nodes.flatMap((node) => node.layer ?? []))].sort((a, b) => a - b);
   const heads = graph.nodes.reduce(
     (most, { kind, index }) => Math.max(most, kind === "head" ? (index ?? 0) + 1 : 1),
     1,
   );
-  const columned = heads <= FIXED_COLUMNS && nodes.every(({ kind, position }) => kind !== "head" || position === null);
-  const height = (row: number) => (row + 1) / (layers.length + 1.3);
-  const heightOf = ({ kind, layer }: GraphNode) => {
-    if (layer === null) return kind === "logits" ? 1 : 0;
-    return height(layers.indexOf(layer) + (kind === "head" ? 0 : 0.3));
-  };
-  return new Map(
-    nodes.map((node): [GraphNode, [number, number]] => {
-      const y = heightOf(node);
-      const row = nodes.filter((other) => heightOf(other) === y);
-      const spread = (row.indexOf(node) + 0.5) / row.length;
-      if (node.kind === "head") return [node, [columned ? (node.index ?? 0) / heads : 0.92 * spread, y]];
-      return [node, [node.kind === "mlp" && row.length === 1 ? 1 : spread, y]];
-    }),
+  const columned = nodes.every(({ kind, position }) => kind !== "head" || position === null);
+  const rows = [...new Set(nodes.flatMap((node) => node.layer ?? []))]
+    .sort((a, b) => a - b)
+    .flatMap((layer) => {
+      const own = nodes.filter((node) => node.layer === layer);
+      const [first, others] = [own.filter(({ kind }) => kind === "head"), own.filter(({ kind }) => kind !== "head")];
+      const count = Math.ceil(first.length / COLUMNS) || 1;
+      return range(0, count).map((row) => ({
+        heads: first.filter((_, index) => index % count === row),
+        others: row === count - 1 ? others : [],
+      }));
+    });
+  const placed = new Map<GraphNode, [number, number]>();
+  const spread = (row: GraphNode[]) => row.map((_, index) => (index + 0.5) / row.length);
+  const put = (row: GraphNode[], xs: number[], y: number) =>
+    row.forEach((node, index) => placed.set(node, [xs[index] ?? 0, y]));
+  const [inputs = [], outputs = []] = [false, true].map((last) =>
+    nodes.filter(({ kind, layer }) => layer === null && (kind === "logits") === last),
   );
+  put(inputs, spread(inputs), 0);
+  rows.forEach(({ heads: own, others }, row) => {
+    const height = (lift: number) => (row + 1 + lift) / (rows.length + 1.3);
+    const xs = columned ? spaced(own.map(({ index }) => (index ?? 0) / heads)) : spread(own).map((x) => 0.92 * x);
+    put(own, xs, height(0));
+    put(others, others.length === 1 && others[0]?.kind === "mlp" ? [1] : spread(others), height(0.3));
+  });
+  put(outputs, spread(outputs), 1);
+  return placed;
 }

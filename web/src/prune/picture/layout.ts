@@ -3,6 +3,7 @@
  * The projection is oblique: a slab's front face is its box, and its depth runs up and to the right.
  */
 
+import { roundStep } from "../../charts/statistics";
 import { keptLayers } from "../state/select";
 import type { Bench } from "../state/types";
 import type { Point } from "./seam";
@@ -38,6 +39,7 @@ export interface Angle {
 export const USUAL_ANGLE: Angle = { side: 1, rise: 0.42 };
 const TURN_PIXELS = 200;
 const THICKNESS = 0.62;
+const MOST_LABELS = 16;
 const GHOST_SHIFT = 0.16;
 
 const within = (value: number, low: number, high: number): number => Math.min(high, Math.max(low, value));
@@ -66,7 +68,7 @@ export function layoutOf(width: number, height: number, rem: number, layers: num
     depth,
     rise,
     tray: { x: width - side - 0.9 * rem, y: height - trayHeight - 0.7 * rem, width: side, height: trayHeight },
-    labelEvery: Math.ceil((0.95 * rem) / pitch),
+    labelEvery: pitch >= 0.95 * rem ? 1 : roundStep(Math.max((0.95 * rem) / pitch, layers / MOST_LABELS)),
   };
 }
 

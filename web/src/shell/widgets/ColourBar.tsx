@@ -16,7 +16,7 @@ export function ColourBar({ scale }: { scale: Scale }): ReactNode {
         {scale.quantity} <span className="faint">{scale.units}</span>
       </figcaption>
       <canvas ref={canvas} width={256} height={1} />
-      <div className="ticks">
+      <div className={TICKS.some((place) => tickText(scale, place).length > 6) ? "ticks long" : "ticks"}>
         {TICKS.map((place) => (
           <span key={place}>{tickText(scale, place)}</span>
         ))}
