@@ -8,6 +8,8 @@ from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
+from rikugan.methods.sae import codes
+from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model.inputs.images import sample_image
 from rikugan.recording.reader import Reader
 from rikugan.views import connections, quantities
@@ -141,13 +143,18 @@ def long():
 @pytest.fixture
 def positions_read(monkeypatch):
     """How many positions were asked of each site."""
-    counts, read = Counter(), Reader.read
+    counts, read, rows = Counter(), Reader.read, Reader.rows
 
-    def counting(self, site, start, stop, heads=None):
+    def reading(self, site, start, stop, heads=None):
         counts[site.name] += stop - start
         return read(self, site, start, stop, heads)
 
-    monkeypatch.setattr(Reader, "read", counting)
+    def rebuilding(self, site, queries, heads=None):
+        counts[site.name] += len(queries)
+        return rows(self, site, queries, heads)
+
+    monkeypatch.setattr(Reader, "read", reading)
+    monkeypatch.setattr(Reader, "rows", rebuilding)
     return counts
 
 
@@ -186,6 +193,31 @@ def test_a_huge_first_token_counts_once_in_a_sampled_spread(long):
     rec = long[0].run(LONG, [rk.Edit.set("blocks.1.mlp.hook_post", 5000, [0], neurons=[3])])
     spread = float(rec["blocks.1.mlp.hook_post"].std())
     assert quantities.moments(rec, 1, "mlp.hook_post").std == pytest.approx(spread, rel=0.01)
+
+
+def test_comparing_a_branch_with_its_parent_reads_neither_level_1_again_nor_what_they_share(long, positions_read):
+    p, site = long[0], "blocks.1.hook_resid_post"
+    parent = p.run(LONG[:200])
+    child = p.rerun(parent, [rk.Edit.zero("blocks.0.hook_mlp_out", [190])])
+    expected = (child[site] - parent[site]).norm(dim=-1)
+    view(parent, "heat"), view(child, "heat")
+    positions_read.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rikugan.core.memory.CELLS_ON_A_CPU", 20 * 16 * 32)
+        close(view(child, "heat", parent).data[1, 4], expected)
+    assert expected[190] > 0
+    assert positions_read[site] == 2 * 20
+
+
+def test_one_features_series_is_its_column_of_all_the_codes():
+    shapes = {"W_enc": (6, 8), "b_enc": 8, "W_dec": (8, 6), "b_dec": 6, "b_in": 6}
+    shapes |= dict.fromkeys(("threshold", "b_gate", "r_mag"), 8)
+    generator = torch.Generator().manual_seed(0)
+    tensors = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    x = torch.randn(30, 6, generator=generator)
+    for kind in codes.KINDS:
+        dictionary = Dictionary(kind, "blocks.0.hook_resid_post", tensors, k=2, normalize="layer_norm")
+        close(dictionary.code_of(x, 5), dictionary.encode(x)[:, 5])
 
 
 def test_following_a_generation_reads_only_its_new_positions(llama, positions_read):

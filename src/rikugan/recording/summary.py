@@ -20,7 +20,8 @@ from rikugan.model.sites import Site
 from rikugan.model.weights import stored
 
 TOP = 20
-_RECENT_BYTES = 4_000_000
+_RECENT_BYTES = 16_000_000
+"""Level 1 of 80 layers and 8,000 tokens takes 10 MB."""
 _lock = threading.Lock()
 
 

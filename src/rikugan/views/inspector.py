@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 from torch import Tensor
 
@@ -56,14 +54,10 @@ def _caveat(rec: Recording, unit: Unit) -> str | None:
     return None
 
 
-def _block_heat(rec: Recording, layer: int, positions: range) -> Tensor:
-    return quantities.layer_heat(rec, layer, positions)[0].clone()
-
-
 def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Moments]:
     layer = index_in(unit.layer, rec.shape.n_layers, "layer")
     if unit.kind == "layer":
-        heat = rec.remembered(("heat", layer), range(rec.n_positions), partial(_block_heat, rec, layer))
+        heat = quantities.layer_heat(rec, layer, range(rec.n_positions))[0]
         return "‖resid_post − resid_pre‖", heat, quantities.moments_past_first(heat)
     if unit.kind in ("neuron", "expert"):
         kind, quantity = (sites.MLP_POST, "activation") if unit.kind == "neuron" else (sites.ROUTER, "routing weight")

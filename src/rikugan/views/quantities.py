@@ -27,6 +27,8 @@ MOST_EXACT = 512
 """The moments of a longer recording are estimated from `_STRATA` + 1 stretches of `_STRETCH` positions."""
 _STRATA = 8
 _STRETCH = 16
+_IN_CACHE = 16
+"""A piece that is only reduced is this much smaller than usual, so that it stays in the processor's cache."""
 
 
 class Moments(NamedTuple):
@@ -64,19 +66,38 @@ def heat(rec: Recording, positions: Sequence[int]) -> Tensor:
 
 
 def layer_heat(rec: Recording, layer: int, positions: Sequence[int]) -> Tensor:
-    """[part, pos]"""
-    return torch.cat([rec.reader.heat(layer, run.start, run.stop) for run in _runs(positions)], 1)
+    """[part, pos]. What begins at the first position is kept, since the page asks for it whenever it shows a run."""
+
+    def lengths(run: range) -> Tensor:
+        return rec.reader.heat(layer, run.start, run.stop).T
+
+    runs = _runs(positions)
+    return torch.cat([lengths(run) if run.start else rec.remembered(("heat", layer), run, lengths) for run in runs]).T
 
 
 def distance(rec: Recording, other: Recording, layer: int, ours: Sequence[int], theirs: Sequence[int]) -> Tensor:
     """[pos]: how far the stream after a layer is from another recording's, at positions that match."""
+    shared = _shared_length(rec, other, Site(layer, sites.RESID_POST))
 
     def lengths(pairs: Sequence[int]) -> Tensor:
         some = slice(pairs[0], pairs[-1] + 1)
+        if pairs[-1] < shared and ours[pairs[-1]] == theirs[pairs[-1]] == pairs[-1]:
+            return torch.zeros(len(pairs))
         gap = read(rec, layer, sites.RESID_POST, ours[some]) - read(other, layer, sites.RESID_POST, theirs[some])
         return gap.norm(dim=-1)
 
-    return in_pieces(range(len(ours)), 2 * rec.shape.d_model, lengths)
+    return in_pieces(range(len(ours)), _IN_CACHE * rec.shape.d_model, lengths)
+
+
+def _shared_length(rec: Recording, other: Recording, site: Site) -> int:
+    """At how many of the first positions both hold a site in the same memory, as a branch and its parent do."""
+    length = 0
+    for ours, theirs in zip(rec.segments, other.segments, strict=False):
+        held = ours.columns.get(site), theirs.columns.get(site)
+        if ours.start != theirs.start or held[0] is None or held[1] is None or held[0].data_ptr() != held[1].data_ptr():
+            break
+        length = min(ours.stop, theirs.stop)
+    return length
 
 
 def pattern(rec: Recording, layer: int, queries: Sequence[int], head: int | None) -> Tensor:

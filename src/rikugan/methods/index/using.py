@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
 from rikugan.core.errors import ArgumentError, EditError, finite_number, index_in
-from rikugan.core.memory import require_memory, rows_at_once, slices
+from rikugan.core.memory import require_memory
 from rikugan.core.positions import PositionsLike
 from rikugan.engine import capture, sinks
 from rikugan.methods.steering import Plan, first_edited
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
+from rikugan.views.quantities import in_pieces
 
 if TYPE_CHECKING:
     from rikugan.methods.index.reading import Index
@@ -52,16 +54,30 @@ def values_on(index: Index, rec: Recording, positions: PositionsLike) -> Values:
 
 
 def series_of(index: Index, rec: Recording, unit: int) -> list[float]:
-    """One unit's value at each position. Positions are read a few at a time, since each gives every unit's value."""
-    pieces = slices(range(rec.n_positions), rows_at_once(index.info.n_units))
-    return [value for piece in pieces for value in values_on(index, rec, piece).values[:, unit].tolist()]
+    """One unit's value at each position."""
+    info, dictionary = index.info, index.dictionary
+    info.model.require_same(rec.settled_shape(), "index")
+
+    def column(positions: Sequence[int]) -> Tensor:
+        x = rec.read(info.site, positions).flatten(1).float()
+        return (x[:, unit] if dictionary is None else dictionary.code_of(x, unit)).clone()
+
+    key = ("unit", info.site, info.dictionary, unit)
+    return rec.remembered(key, range(rec.n_positions), lambda new: in_pieces(new, info.n_units, column)).tolist()
 
 
 def is_ordinary(index: Index, binding: Binding, rec: Recording, position: int) -> bool:
     """False on attention sinks and special tokens, which an index leaves out."""
+
+    def lengths_at(stream: Site) -> Tensor:
+        def compute(new: range) -> Tensor:
+            return in_pieces(new, rec.shape.d_model, lambda some: sinks.lengths_of(rec.read(stream.name, some)))
+
+        return rec.remembered(("length", stream), range(rec.n_positions), compute)
+
     fed = Encoded(rec.recipe.token_ids[: rec.n_positions], media=rec.recipe.media)
-    watched = [] if fed.media else [x.name for x in sinks.streams_around([binding.shape.site(index.info.site)])]
-    lengths = (sinks.lengths_of(rec[name]) for name in watched if name in rec.sites)
+    watched = set() if fed.media else sinks.streams_around([binding.shape.site(index.info.site)])
+    lengths = (lengths_at(stream) for stream in watched if stream.name in rec)
     return bool(capture.ordinary(binding, [fed], sinks.find_sinks(rec.n_positions, lengths)[None])[0, position])
 
 

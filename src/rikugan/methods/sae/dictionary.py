@@ -98,6 +98,14 @@ class Dictionary:
         x = self._input(acts)
         return codes.encoded(codes.normalized(x, self.normalize).values, self.kind, self.k, self._on(x.device))
 
+    def code_of(self, acts: Any, feature: int) -> Tensor:
+        """One feature's codes [...]. The others are computed only if they compete with it."""
+        if self.kind in codes.COMPETING:
+            return self.encode(acts)[..., feature]
+        x = self._input(acts)
+        own = {name: t[..., [feature]] if name in codes.PER_FEATURE else t for name, t in self._on(x.device).items()}
+        return codes.encoded(codes.normalized(x, self.normalize).values, self.kind, None, own)[..., 0]
+
     def decode(self, z: Any, acts: Any = None) -> Tensor:
         """Codes [..., feature] -> [..., width]. One that normalises or has a skip matrix needs its input too."""
         z = _as_floats(z, "codes")
