@@ -17,6 +17,8 @@ SUITES = {
     suite.__name__.rpartition(".")[2]: suite.figures
     for suite in (engine, lenses, sweeps, circuits, pruning, sae, index, views, page, manual)
 }
+SUITES["sweeps-batch"] = sweeps.batch
+SUITES["sweeps-tolerance"] = sweeps.with_tolerance
 SUITES["sae-quality"] = sae.quality
 SUITES["sizes"] = memory.figures
 

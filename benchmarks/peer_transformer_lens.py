@@ -16,15 +16,23 @@ def main() -> None:
     model = import_module("transformer_lens.model_bridge").TransformerBridge.boot_transformers("gpt2", device="cpu")
     sweeps = {"head": patching.get_act_patch_attn_head_out_all_pos, "position": patching.get_act_patch_resid_pre}
     torch.set_grad_enabled(False)
+
+    def sweep(asked: dict[str, Any]) -> list[list[float]]:
+        """The prompts go in one batch. It gives each pair's scores, [pair, cell]."""
+        pairs, scores = torch.arange(len(asked["clean"])), []
+
+        def metric(logits: Any) -> Any:
+            scores.append(logits[pairs, -1, asked["answer"]] - logits[pairs, -1, asked["wrong"]])
+            return scores[-1].mean()
+
+        _, cache = model.run_with_cache(torch.tensor(asked["clean"]))
+        if asked["over"] is None:  # only a warm-up
+            return []
+        sweeps[asked["over"]](model, torch.tensor(asked["corrupt"]), cache, metric)
+        return torch.stack(scores, 1).tolist()
+
     for line in sys.stdin:
-        asked = json.loads(line)
-
-        def metric(logits: Any, asked: Any = asked) -> Any:
-            return logits[0, -1, asked["answer"]] - logits[0, -1, asked["wrong"]]
-
-        _, cache = model.run_with_cache(torch.tensor([asked["clean"]]))
-        scores = sweeps[asked["over"]](model, torch.tensor([asked["corrupt"]]), cache, metric)
-        print(json.dumps(scores.tolist()), file=answers, flush=True)
+        print(json.dumps(sweep(json.loads(line))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

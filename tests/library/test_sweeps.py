@@ -124,7 +124,7 @@ def test_a_small_memory_budget_changes_only_the_batches(p, monkeypatch):
     sizes, run = [], sweeping.Pack.run
     monkeypatch.setattr(sweeping.Pack, "run", lambda pack: sizes.append(len(found := run(pack))) or found)
     roomy = p.causal.patch("z", "head").run(CORRUPT, CLEAN, METRIC)
-    monkeypatch.setenv("RIKUGAN_MEMORY_MB", "0.3")
+    monkeypatch.setenv("RIKUGAN_MEMORY_MB", "0.15")
     close(p.causal.patch("z", "head").run(CORRUPT, CLEAN, METRIC)["score"], roomy["score"])
     assert sizes[0] == 13 > 3 * max(sizes[1:])
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ from support import tiny
 from support.serving import client_for, server_process, serving, socket_to, wait_for
 
 import rikugan as rk
-from rikugan.methods.causal.sweep.grid import Trial
+from rikugan.methods.causal.sweep.trials import Trials
 from rikugan.model.identity.lock import ModelLock
 from rikugan.model.loading import loader
 from rikugan.server.jobs.job import Job
@@ -78,22 +79,21 @@ def test_a_new_client_follows_a_job_and_one_route_cancels_it(kind, http, gate, t
 
 @pytest.mark.parametrize(
     ("method", "hooked", "stop_at", "run_again"),
-    [("patch", False, 3, [2]), ("patch", True, 3, [0, 1, 2]), ("attribution_patch", False, 6, [0, 1, 2, 2])],
+    [("patch", False, 2, [2]), ("patch", True, 2, [0, 1, 2]), ("attribution_patch", False, 4, [0, 1, 2, 2])],
 )
 def test_a_stopped_sweep_goes_on_after_a_restart(method, hooked, stop_at, run_again, tmp_path, monkeypatch):
     p, ran, stopping = rk.Prober(tiny.llama().bfloat16(), tiny.tokenizer()), [], ["sweep"]
-    request, begin = (
-        REQUESTS["probe"] | {"method": method, "pairs": [*PAIRS, PAIRS[0] | {"clean": "a a a b"}]},
-        Trial.__init__,
-    )
+    request = REQUESTS["probe"] | {"method": method, "pairs": [*PAIRS, PAIRS[0] | {"clean": "a a a b"}]}
+    begin, batches = Trials.__init__, count(1)
 
-    def noted(trial, worker, job, number, *rest):
-        ran.append(number)
-        if len(ran) == stop_at and stopping:
+    def noted(trials, worker, job, tasks):
+        ran.extend(task.number for task in tasks)
+        if next(batches) == stop_at and stopping:
             http.delete(f"/jobs/{stopping.pop()}")
-        begin(trial, worker, job, number, *rest)
+        begin(trials, worker, job, tasks)
 
-    monkeypatch.setattr(Trial, "__init__", noted)
+    monkeypatch.setattr("rikugan.engine.planning.TOKENS_ON_A_CPU", 10)  # two prompts to a batch
+    monkeypatch.setattr(Trials, "__init__", noted)
     with serving(p) as http:
         assert ended(http, start(http, request, id="sweep"))["state"] == "cancelled"
     if hooked:

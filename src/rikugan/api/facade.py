@@ -25,6 +25,7 @@ from rikugan.jobs.choosing import Cluster
 from rikugan.methods.attention.facade import Attention
 from rikugan.methods.causal.facade import Causal
 from rikugan.methods.causal.inputs.examples import Metrics
+from rikugan.methods.causal.sweep.grid import SweepKeywords
 from rikugan.methods.causal.variants import Variants, sweep_variants
 from rikugan.methods.index import building
 from rikugan.methods.index.reading import Index, find_indexes
@@ -415,6 +416,7 @@ class Prober(Runner):
         *,
         bos: bool | None = None,
         edits: Edits = None,
+        tolerance: float | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
@@ -427,6 +429,8 @@ class Prober(Runner):
             metric: Such as `rk.LogProb`, or a list with one for each input.
             bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
             edits: In force in the baseline, and in every variant.
+            tolerance: A variant stops taking inputs once its interval is at most this wide, in the metric's units.
+                `count` says how many it took. By default every variant takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
@@ -438,9 +442,8 @@ class Prober(Runner):
             >>> variants = {"no 9.9": rk.Edit.zero("blocks.9.attn.hook_z", heads=[9]), "no layer 3": rk.Edit.skip(3)}
             >>> p.sweep("The Eiffel Tower is in", variants, rk.LogProb(" Paris"))["effect"]
         """
-        return sweep_variants(
-            self.binding, x, variants, metric, bos, edits=edits, progress=progress, cancel=cancel, cluster=cluster
-        )
+        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
+        return sweep_variants(self.binding, x, variants, metric, bos, **options)
 
     def serve(
         self,

@@ -54,6 +54,10 @@ def patch(
     uneven: Annotated[
         str | None, typer.Option(help="For spans of different lengths: end, the default, mean or refuse.")
     ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="A cell stops taking pairs once its normalized interval is this narrow, such as 0.01."),
+    ] = None,
     column: probe.Columns = None,
     answers: probe.Answers = probe.AnswerForm.auto,
     tokenizer: probe.Tokenizer = None,
@@ -69,6 +73,7 @@ def patch(
 ) -> None:
     """Patch between pairs of prompts, and print the cells that matter most, with 95% intervals."""
     given: dict[str, Any] = {"direction": direction and direction.value, "align": align, "uneven": uneven}
+    given |= {} if tolerance is None else {"tolerance": tolerance}
     if method == PatchMethod.path:
         if (site, over, layers) != ("z", None, None):
             raise ArgumentError("Path patching always sweeps every head, so leave out --site, --over and --layers.")
@@ -98,7 +103,7 @@ def patch(
 
 
 def _as_json(result: ProbeResult, top: int) -> dict[str, Any]:
-    ends = [float(result[name].mean()) for name in ("baseline", "source_score")]
+    ends = [float(result[name].nanmean()) for name in ("baseline", "source_score")]
     clean, corrupt = ends if result.metadata["direction"] == "noise" else ends[::-1]
     facts = {name: result.metadata[name] for name in ("model", "revision", "precision", "method", "site", "direction")}
     axes, metrics = list(result.axes["mean_effect"]), result.metadata["metric"]
@@ -138,12 +143,14 @@ def _as_text(found: dict[str, Any]) -> str:
         for value, ends in (("normalized", "normalized"), ("mean_effect", "effect"))
     ]
     reach = ["reach"] if any("reach" in cell for cell in found["cells"]) else []
-    rows = [[*found["axes"], *(ends for _, ends in columns), *reach, ""]]
+    count = ["count"] if any(cell["count"] < found["n_pairs"] for cell in found["cells"]) else []
+    rows = [[*found["axes"], *(ends for _, ends in columns), *reach, *count, ""]]
     rows += [
         [
             *(str(cell[axis]).replace("\n", "↵") for axis in found["axes"]),
             *(estimate(cell, *column) for column in columns),
             *("" if cell[name] is None else f"{cell[name]:+.3f}" for name in reach),
+            *(f"{cell[name]:.0f}" for name in count),
             _verdict(cell),
         ]
         for cell in found["cells"]

@@ -31,7 +31,7 @@ class Term:
     weights: Mapping[int, float] | None = None
     """Given if the score is just this sum of the last logits, so that no others need be computed."""
     every_row: bool = False
-    """Whether the rows start at position 0 instead."""
+    """Whether the rows start at position 0 instead. Each run is then read alone, so a list of them will do."""
     needs_reference: bool = False
     centered: int | None = None
     """Given if the score is just this token's last logit, less the mean of them all."""
@@ -48,7 +48,8 @@ def _linear(weights: Mapping[int, float]) -> Term:
 
 
 def _log_probability(logits: Tensor, ids: tuple[int, ...]) -> Tensor:
-    return logits.log_softmax(-1)[:, range(len(ids)), ids].sum(-1)
+    log_probs = logits.log_softmax(-1)
+    return torch.stack([log_probs[:, row, token] for row, token in enumerate(ids)]).sum(0)
 
 
 def _weighted(answers: Mapping[tuple[int, ...], float], suffix: tuple[int, ...]) -> Term:
@@ -194,9 +195,7 @@ class LogOdds(Metric):
 
         def score(logits: Tensor, reference: Tensor | None) -> Tensor:
             last = logits[:, -1]
-            return last[:, index] - last.index_fill(-1, torch.tensor(index, device=last.device), -torch.inf).logsumexp(
-                -1
-            )
+            return last[:, index] - torch.cat([last[:, :index], last[:, index + 1 :]], -1).logsumexp(-1)
 
         return [Term(score)]
 
@@ -251,7 +250,7 @@ class Function(Metric):
     def terms(self, spell: Spell) -> list[Term]:
         def one(logits: Tensor) -> Tensor:
             found = self.function(logits)
-            found = logits.new_tensor(float(found)) if isinstance(found, Real) else found
+            found = torch.tensor(float(found), dtype=logits.dtype) if isinstance(found, Real) else found
             if not isinstance(found, Tensor) or found.numel() != 1:
                 raise ArgumentError(f"The metric must return one number, but it gave {found!r:.80}.")
             return found.reshape(())

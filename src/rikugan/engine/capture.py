@@ -134,7 +134,7 @@ def capture(
     """
     if not prompts or not all(planning.share_a_pass(binding, prompts[0], other) for other in prompts[1:]):
         raise ArgumentError("These inputs can't share one pass. Cut them with `in_batches`.")
-    media, chosen = _joined_media(prompts), positions or [range(len(prompt.ids)) for prompt in prompts]
+    media, chosen = joined_media(prompts), positions or [range(len(prompt.ids)) for prompt in prompts]
     own = [appliers(placed, binding.shape) for placed in edits or [()] * len(prompts)]
     rows = [Row(prompt.ids, used, media) for prompt, used in zip(prompts, own, strict=True)]
     forward = _Capturing(binding, rows, wanted, chosen, () if media else watch, differentiate, cancel)
@@ -148,7 +148,7 @@ def capture(
     return Captured(prompts, values, forward.lengths, forward.probes, forward.live)
 
 
-def _joined_media(prompts: Sequence[Encoded]) -> Media | None:
+def joined_media(prompts: Sequence[Encoded]) -> Media | None:
     if (media := prompts[0].media) is None or len(prompts) == 1:
         return media
     pixels = torch.cat([prompt.media.inputs["pixel_values"] for prompt in prompts if prompt.media])

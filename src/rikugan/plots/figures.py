@@ -126,6 +126,9 @@ def _title(result: ProbeResult, sheet: Sheet, what: str) -> str:
         which = f"example {sheet.example} alone"
     elif not sheet.averaged:
         which = ""
+    elif coverage is not None and coverage.fewest is not None:
+        counts = dict.fromkeys(map(str, (coverage.fewest, coverage.finished)))
+        which = f"mean of {' to '.join(counts)} of {n} examples"
     elif coverage is not None and coverage.finished < n:
         which = f"stopped with {coverage.finished} of {n} examples done"
     else:

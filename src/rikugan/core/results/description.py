@@ -348,11 +348,15 @@ class Fact(_Described):
 
 
 class Coverage(_Described):
-    """How far a method that takes its examples in order has come."""
+    """How far a method that takes its examples one after another has come."""
 
     finished: int
     begun: bool
     """Whether the next has any value yet."""
+    order: list[int] | None = None
+    """The examples as they are taken, unless that is from the first to the last."""
+    fewest: int | None = None
+    """Given once it has ended, if cells stopped as soon as they had enough examples: the fewest that any took."""
 
 
 class ResultDescription(_Described):

@@ -1,1 +1,1 @@
-"""Many edited variants of one prompt, each started from the middle of its real run."""
+"""Many edited variants of a batch of prompts, each started from the middle of its prompt's real run."""

@@ -1,105 +1,161 @@
-"""One prompt's real run, kept in such a way that many edited variants can start from the middle of it."""
+"""A batch of prompts' real runs, kept on the model's devices so that edited variants can start from their middle.
+
+For each token and layer it keeps the block's input, K and V. A prompt too long for its devices is kept on the host.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.memory import require_memory
-from rikugan.core.metrics import Term
-from rikugan.engine import scoring, storage
+from rikugan.core.memory import fitting, require_memory
+from rikugan.engine import planning, storage
+from rikugan.engine.capture import cells_per_token, joined_media
 from rikugan.engine.edits.applying import appliers, require_fired
+from rikugan.engine.edits.attending import Operands
 from rikugan.engine.forward import FINAL, Pass, Row
 from rikugan.engine.runs import Cancel
+from rikugan.engine.sweep.products import fast_products
 from rikugan.model import sites
-from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.blockcalls import BlockCalls, hooked_by_others
+from rikugan.model.indexing import compact
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
-from rikugan.model.weights import parameter
-from rikugan.recording.reader import Reader
-
-_LOGITS_AT_ONCE = 8_000_000
 
 
-class Baseline:
+class BaselineBatch:
     def __init__(
         self,
         binding: Binding,
-        prompt: Encoded,
+        prompts: Sequence[Encoded],
         keep: Collection[Site] = (),
-        edits: Sequence[Edit] = (),
+        edits: Sequence[Sequence[Edit]] | None = None,
         *,
         forks: bool = False,
         cancel: Cancel = None,
     ) -> None:
-        """`edits` are placed, and stay in every variant. Only with `forks` can variants start late."""
-        shape = binding.shape
-        self.binding, self.prompt, self.edits, self.cancel = binding, prompt, tuple(edits), cancel
-        self.length = len(prompt.ids)
-        with binding.using():  # or another thread's hooks would look like the user's
-            forks = (
-                forks and all(sites.PATTERN in x.paths for x in shape.layers) and not hooked_by_others(binding.parts)
-            )
-        shared = (sites.ROT_K, sites.V, sites.KEY_RANGE) if forks else ()
-        kept = {FINAL, *storage.columns_for(keep), *(Site(n, kind) for n in range(shape.n_layers) for kind in shared)}
-        held = storage.bytes_per_position(shape, storage.stored_sites(shape, None) | kept if forks else kept)
-        require_memory(2 * self.length * held, f"A run of {self.length:,} tokens", "Use a shorter prompt.")
+        """The prompts can share a pass. Each one's `edits` are placed, and stay in all its variants.
 
-        self.calls = BlockCalls(binding.parts) if forks else None
-        row = Row(prompt.ids, appliers(edits, shape), prompt.media)
-        forward = Pass(binding, [row], kept, cancel=cancel)
-        with binding.using(), nullcontext() if self.calls is None else self.calls.noting():
+        Only with `forks` can variants start late.
+        """
+        self.binding, self.prompts, self.cancel = binding, prompts, cancel
+        self.edits = [tuple(own) for own in edits or [()] * len(prompts)]
+        self.width = max(len(prompt.ids) for prompt in prompts)
+        with binding.using():  # or another thread's hooks would look like the user's
+            has_heads = all(sites.PATTERN in layer.paths for layer in binding.shape.layers)
+            forks = forks and has_heads and not hooked_by_others(binding.parts)
+        kept = kept_sites(binding, keep, forks=forks)
+        held = {device: len(prompts) * self.width * size for device, size in bytes_kept(binding, kept, forks).items()}
+        on_host = any(fitting(size, device) < 2 for device, size in held.items())  # room for a second prompt's run
+        if on_host:
+            require_memory(sum(held.values()), f"A run of {self.width:,} tokens", "Use a shorter prompt.")
+
+        self.calls = BlockCalls(binding.parts, on_host=on_host) if forks else None
+        media = joined_media(prompts)
+        rows = [Row(x.ids, appliers(own, binding.shape), media) for x, own in zip(prompts, self.edits, strict=True)]
+        forward = Pass(binding, rows, kept, cancel=cancel, keep_edited=False, on_device=not on_host)
+        with binding.using(), fast_products(binding), nullcontext() if self.calls is None else self.calls.noting():
             forward.run()
-        require_fired(row.appliers, self.length)
-        self._reader = Reader(shape, [forward.segment()], prompt.ids, lambda _: binding)
-        self._moved: dict[tuple[Site, torch.device], Tensor] = {}
+        for row in rows:
+            require_fired(row.appliers, len(row.ids))
+        columns = forward.columns
+        self.values = {site: x.flatten(0, 1) for site, x in columns.items() if site.kind != sites.KEY_RANGE}
+        """[row × pos, ...]. Never write to them."""
+        self.key_ranges = {site.layer: x[0] for site, x in columns.items() if site.kind == sites.KEY_RANGE}
+        """[pos, 2] by layer. Padding is on the right, so they hold for every prompt."""
+
+    def runs(self) -> list[Baseline]:
+        return [Baseline(self, row) for row in range(len(self.prompts))]
+
+    @cached_property
+    def reach(self) -> Tensor:
+        """[pos], on the host: one past the last key that each query sees in any layer."""
+        return torch.stack([ranges[:, 1].cpu() for ranges in self.key_ranges.values()]).amax(0)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """One prompt of a batch."""
+
+    batch: BaselineBatch
+    row: int
+
+    @property
+    def prompt(self) -> Encoded:
+        return self.batch.prompts[self.row]
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        return self.batch.edits[self.row]
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids)
+
+    @property
+    def first(self) -> int:
+        """Its first token's place in the batch's `values`."""
+        return self.row * self.batch.width
 
     def read(self, site: Site) -> Tensor:
-        """A new tensor, in the model's precision."""
-        return self._reader.read(site, 0, self.length)
+        """[pos, ...] in the model's precision, where it is kept. Never write to it."""
+        return self.batch.values[site].narrow(0, self.first, self.length)
 
-    def on(self, site: Site, device: torch.device) -> Tensor:
-        """Kept there, so never write to it."""
-        if (site, device) not in self._moved:
-            self._moved[site, device] = self.read(site).to(device)
-        return self._moved[site, device]
-
-    def logits(self, term: Term) -> Tensor:
-        """[row, vocab], of the rows that the term reads."""
-        with self.binding.using():
-            return self.binding.head(self.read(FINAL)[scoring.rows_of(self.binding, self.prompt, term)]).cpu()
-
-    def score(self, term: Term, reference: Tensor | None = None) -> Tensor:
-        normalized = self.read(FINAL)[scoring.rows_of(self.binding, self.prompt, term)]
-        return scores(self.binding, term, normalized[None], reference)[0]
+    def square(self, site: Site, queries: Sequence[int], heads: Sequence[int] | None) -> Tensor:
+        """[head, query, key] of the scores or pattern, as they are without edits. Only these rows are computed."""
+        layer = self.batch.binding.shape.layers[site.layer or 0]
+        query, key = (self.read(site.sibling(kind)).transpose(0, 1) for kind in (sites.ROT_Q, sites.ROT_K))
+        chosen = compact(range(layer.n_heads) if heads is None else heads)
+        size = 4 * len(chosen) * len(queries) * self.length
+        require_memory(size, f"This patch of {site.name}", "Patch fewer heads or positions at a time.", query.device)
+        key_range = self.batch.key_ranges[site.layer][: self.length].to(query.device)
+        square = Operands(query, key, key, key_range, 0).square(layer, chosen, compact(queries))
+        return square.cells(site.kind, [], range(self.length))
 
     def first_to_differ(self, position: int) -> int:
         """Where a change at `position` can first show: there in a causal model, earlier where tokens look both ways."""
         if self.prompt.media is None:
             return position
-        ranges = [self.on(Site(n, sites.KEY_RANGE), torch.device("cpu")) for n in range(self.binding.shape.n_layers)]
-        reach = torch.stack(ranges)[..., 1].amax(0)
-        while (earlier := int((reach > position).int().argmax())) < position:
+        while (earlier := int((self.batch.reach > position).int().argmax())) < position:
             position = earlier
         return position
 
 
-def scores(binding: Binding, term: Term, normalized: Tensor, reference: Tensor | None) -> Tensor:
-    """The final norm's output [run, row, d_model] -> [run]. Only what the term reads is unembedded."""
-    head = binding.parts.unembed
-    with binding.using():
-        if term.weights is not None and binding.has_bare_head and not head.module.weight.is_meta:
-            ids, weight = list(term.weights), parameter(head.module, "weight")
-            bias = None if head.module.bias is None else widened(parameter(head.module, "bias")[ids])
-            rows = widened(weight[ids])
-            logits = binding.readout(torch.nn.functional.linear(normalized[:, -1].to(rows), rows, bias))
-            return (logits @ logits.new_tensor([*term.weights.values()])).cpu()
-        step = max(1, _LOGITS_AT_ONCE // (normalized.shape[1] * binding.shape.vocab_size))
-        pieces = (binding.head(some.flatten(0, 1)).unflatten(0, some.shape[:2]) for some in normalized.split(step))
-        return torch.cat([term.score(logits, reference).cpu() for logits in pieces])
+def kept_sites(binding: Binding, keep: Collection[Site], *, forks: bool) -> set[Site]:
+    shared = (sites.ROT_K, sites.V, sites.KEY_RANGE) if forks else ()
+    layers = range(binding.shape.n_layers)
+    return {FINAL, *storage.columns_for(keep), *(Site(layer, kind) for layer in layers for kind in shared)}
+
+
+def bytes_kept(binding: Binding, kept: Collection[Site], inputs: bool) -> Counter[torch.device]:
+    """For each token. `inputs` counts what each block receives, too."""
+    shape, cells = binding.shape, Counter[torch.device]()
+    devices = [binding.layer_device(layer) for layer in range(shape.n_layers)]
+    for site in (site for site in kept if site.kind != sites.KEY_RANGE):
+        cells[devices[-1 if site.layer is None else site.layer]] += cells_per_token(shape, [site])
+    for device in devices if inputs else ():
+        cells[device] += shape.d_model
+    return Counter({device: n * binding.dtype.itemsize for device, n in cells.items()})
+
+
+def each_batch(
+    binding: Binding, prompts: Iterable[Encoded], keep: Collection[Site], cancel: Cancel = None
+) -> Iterator[BaselineBatch]:
+    """The unedited runs of any prompts, in order."""
+    extra = max(bytes_kept(binding, kept_sites(binding, keep, forks=False), False).values())
+    run = partial(BaselineBatch, binding, keep=keep, cancel=cancel)
+    return planning.prompts_in_batches(binding, prompts, run, extra=extra)
+
+
+def baselines(
+    binding: Binding, prompts: Iterable[Encoded], keep: Collection[Site], cancel: Cancel = None
+) -> list[Baseline]:
+    return [run for batch in each_batch(binding, prompts, keep, cancel) for run in batch.runs()]

@@ -29,8 +29,9 @@ from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.patching import STREAMS, Pairing, Patching, from_source
 from rikugan.methods.causal.sweep import rounding
 from rikugan.methods.causal.sweep.axes import unit_axis
-from rikugan.methods.causal.sweep.grid import Cell, Measured, SweepKeywords, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
 from rikugan.methods.causal.sweep.replacing import Layout, OverOption, SiteName, chosen_parts
+from rikugan.methods.causal.sweep.trials import Cell, Measured, Trial, Trials
 from rikugan.methods.descriptions.sweeps import described_sweep
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
@@ -43,6 +44,7 @@ from rikugan.methods.registry.shared import (
     LayersOption,
     NeuronsOption,
     PositionsOption,
+    ToleranceOption,
     UnevenOption,
 )
 from rikugan.model import sites
@@ -56,6 +58,7 @@ _EXACT = (
     "normalized",
     "normalized_low",
     "normalized_high",
+    "count",
     "rounding",
     "within_rounding",
 )
@@ -88,6 +91,7 @@ class AttributionPatching(Patching):
         *,
         bos: bool | None = None,
         edits: Edits = None,
+        tolerance: float | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
@@ -102,6 +106,8 @@ class AttributionPatching(Patching):
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            tolerance: Stop taking examples once every estimate's interval is at most this wide, as a share of the gap.
+                Each confirmed cell stops by itself. By default all are taken.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
@@ -113,7 +119,7 @@ class AttributionPatching(Patching):
             >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
             >>> p.causal.attribution_patch(confirm=3).run(pair).top(3)
         """
-        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
+        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
         examples, layout = self.prepare(x, source, metric, bos, "attribution_patch")
         if examples.direction == "noise" and any(isinstance(example.metric, KL) for example in examples):
             raise ArgumentError("The clean run's KL from itself has no gradient. Denoise, or use another metric.")
@@ -121,7 +127,9 @@ class AttributionPatching(Patching):
         with reporting(options.get("progress", True), "Examples") as report:
             options["progress"] = lambda state: report(state._replace(total=n * phases))
             facts = layout.grid.facts | {"estimated": True}
-            grid = replace(layout.grid, facts=facts, null_scores=partial(self._null_scores, layout))
+            grid = replace(
+                layout.grid, facts=facts, null_scores=lambda trials: [self._null_scores(layout, x) for x in trials]
+            )
             guessed = run_grid(self.binding, examples, grid, partial(self._estimate, layout), **options)
             if self.kind in (sites.EMBED, *STREAMS):
                 warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=3)
@@ -132,8 +140,8 @@ class AttributionPatching(Patching):
             best = size.flatten().topk(min(self.confirm, int((size >= 0).sum()))).indices
             cells = [tuple(int(index) for index in torch.unravel_index(flat, size.shape)) for flat in best]
             options["progress"] = lambda state: report(Progress(n + state.done, 2 * n, "Confirming", lambda: guessed))
-            confirming = partial(self.experiment, layout, only=set(cells))
-            exact = run_grid(self.binding, examples, replace(layout.grid, reach=None), confirming, **options)
+            grid = replace(layout.grid, reach=None, only=cells)
+            exact = run_grid(self.binding, examples, grid, partial(self.experiment, layout), **options)
         copied = [name for name in _EXACT if name in exact.tensors]
         both = replace(
             guessed,
@@ -143,9 +151,10 @@ class AttributionPatching(Patching):
         )
         return described_sweep(both)
 
-    def _estimate(self, layout: Layout, trial: Trial) -> Measured:
-        cells, effects = self._effects(layout, trial, ())
-        yield cells, trial.base.score(trial.case.term, trial.reference) + effects
+    def _estimate(self, layout: Layout, trials: Trials) -> Measured:
+        for trial in trials:
+            cells, effects = self._effects(layout, trial, ())
+            yield trial, cells, trial.target.score + effects
 
     def _null_scores(self, layout: Layout, trial: Trial) -> Tensor:
         """[cells, repeat]: the unedited score, plus how far each estimate moves when the run is rounded otherwise."""
@@ -154,15 +163,23 @@ class AttributionPatching(Patching):
         index = torch.tensor(cells, dtype=torch.long).reshape(len(cells), len(layout.grid.shape)).unbind(1)
         for repeat, nudge in enumerate(rounding.nudges(self.binding, len(trial.case.base.ids), _NULL_ESTIMATES)):
             moves[..., repeat][index] = self._effects(layout, trial, trial.placed(nudge))[1] - effects
-        return trial.base.score(trial.case.term, trial.reference) + moves
+        return trial.target.score + moves
 
     def _effects(self, layout: Layout, trial: Trial, nudges: Sequence[Edit]) -> tuple[list[Cell], Tensor]:
         case, base, wanted = trial.case, trial.base, list(self.layers.present.values())
         edits = (*base.edits, *nudges)
-        found = slopes(self.binding, case.base, case.term, wanted, edits, reference=trial.reference, cancel=base.cancel)
+        found = slopes(
+            self.binding,
+            case.base,
+            case.term,
+            wanted,
+            edits,
+            reference=trial.target.reference,
+            cancel=base.batch.cancel,
+        )
         gains = {}
         for site in wanted:
-            change = (from_source(trial, site) - found.values[site]).nan_to_num(0)  # masked scores
+            change = (from_source(trial, site).cpu() - found.values[site]).nan_to_num(0)  # masked scores
             gain = (change * found.gradients[site]).transpose(0, site.position_axis)
             gains[site] = (
                 gain.flatten(2).sum(2) if gain.ndim == 3 else gain if unit_axis(site) else gain.sum(1, True)
@@ -209,6 +226,7 @@ class AttributionPatchOptions(MethodOptions):
     uneven: UnevenOption = "end"
     confirm: int = 10
     """How many of the largest cells to patch exactly."""
+    tolerance: ToleranceOption = None
 
     def build(self, p: Runner) -> AttributionPatching:
         pairing, parts = Pairing(self.direction, self.align, self.uneven), chosen_parts(self)

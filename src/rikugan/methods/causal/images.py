@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Annotated, Literal
 
 import torch
+from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, PromptError, at_least, option_name
@@ -22,7 +23,8 @@ from rikugan.jobs.choosing import Cluster
 from rikugan.methods.attention.layout import image_facts
 from rikugan.methods.attention.observed import Observed
 from rikugan.methods.causal.inputs.examples import Metrics, gather
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.trials import Cell, Grid, Measured, Trial, Trials
 from rikugan.methods.causal.visual_steering import why_no_visual_answers, without_image
 from rikugan.methods.descriptions.sweeps import described_answers, described_sweep
 from rikugan.methods.layers import stream_site
@@ -34,10 +36,12 @@ from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.up_to_date import UpToDate
+from rikugan.model.indexing import compact
 from rikugan.model.inputs.chat import turn_end_ids
 from rikugan.model.inputs.media import Box, TokenLayout
 from rikugan.model.inputs.prompts import Input, Prompt, encode
 from rikugan.model.sites import Site
+from rikugan.model.squares import Square
 from rikugan.recording.recipe import Sampling
 
 _MOST_REGIONS_ACROSS = 16
@@ -115,11 +119,15 @@ class Regions:
         seen, row = Observed(binding, prompt, options.get("cancel")), 0 if binding.classifies else len(prompt.ids) - 1
         choice = int(seen.logits.argmax())
         target = f"the log-odds of {binding.vocabulary.label(choice)!r}" if metric is None else repr(metric)
-        rows = [next(seen.rows(layer, [row]))[1][:, 0, layout.visual].mean(0) for layer in self._layers]
+
+        def on_image(piece: Square) -> Tensor:
+            return piece.cells(sites.PATTERN, [], compact(layout.visual))[:, 0].mean(0).cpu()
+
+        rows = [next(seen.pieces(layer, on_image, [row])) for layer in self._layers]
         regions = _regions(layout, self.across, seen.sinks)
 
-        def experiment(trial: Trial) -> Measured:
-            return trial.measure(self._removals(trial, layout, list(regions.values())))
+        def experiment(trials: Trials) -> Measured:
+            return trials.each(lambda trial: self._removals(trial, layout, list(regions.values())))
 
         labels = {"region": [f"{box[0]:.0f}, {box[1]:.0f}" for box in regions]}
         facts = {
@@ -180,11 +188,10 @@ class Regions:
     def _removals(
         self, trial: Trial, layout: TokenLayout, regions: list[list[int]]
     ) -> Iterator[tuple[Cell, list[Edit]]]:
-        means = {site: widened(trial.base.read(site))[list(layout.visual)].mean(0) for site in self._entries}
+        means = {site: widened(trial.base.read(site))[list(layout.visual)].mean(0).cpu() for site in self._entries}
         for index, positions in enumerate(regions):
-            first = (
-                0 if self.binding.classifies or trial.base.calls is None else trial.base.first_to_differ(positions[0])
-            )
+            whole = self.binding.classifies or trial.base.batch.calls is None
+            first = 0 if whole else trial.base.first_to_differ(positions[0])
             others = [position for position in range(first, trial.base.length) if position not in positions]
             hiding = (Edit.set(Site(n, sites.SCORES).name, -math.inf, others, keys=positions) for n in self._layers)
             blurring = (Edit.set(site.name, mean, positions) for site, mean in means.items())

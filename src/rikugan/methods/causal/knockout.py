@@ -29,12 +29,13 @@ from rikugan.engine.runs import Cancel, Edits
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.trials import Cell, Grid, Trial
 from rikugan.methods.layers import Layers, chosen_positions
 from rikugan.methods.registry.catalog import register_method
-from rikugan.methods.registry.options import InJson, MethodOptions, Placeholder
+from rikugan.methods.registry.options import InJson, MethodOptions, Placeholder, in_library
 from rikugan.methods.registry.recording import records_call
-from rikugan.methods.registry.shared import ALL, HeadsOption, JointOption, LayersOption, TokensOption
+from rikugan.methods.registry.shared import ALL, HeadsOption, JointOption, LayersOption, TokensOption, ToleranceOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.chat import TemplateOptions
@@ -177,6 +178,7 @@ class AttentionEdit:
         *,
         bos: bool | None = None,
         edits: Edits = None,
+        tolerance: float | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
@@ -191,6 +193,8 @@ class AttentionEdit:
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment.
+            tolerance: A cell stops taking examples once its interval is at most this wide, in the metric's units.
+                `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
@@ -202,7 +206,7 @@ class AttentionEdit:
         Example:
             >>> p.causal.knockout([1, 2]).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
         """
-        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
+        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
         binding = self.prober.binding
         examples = gather(binding, x, None, metric, bos=bos, notices=self._leaks() if self.joint else ())
         labels = {} if self.joint else {"layer": self.layers.labels}
@@ -215,9 +219,9 @@ class AttentionEdit:
         facts |= {"joint": self.joint, "missing": self.layers.missing, "layers": [s.layer for s in self.layers.sites]}
         facts |= {} if tokens is None else tokens.facts("key")
         grid = Grid(self.method, labels, facts | {"units": self._heads and list(self._heads)})
-        return run_grid(binding, examples, grid, partial(self._experiment, tokens), **options)
+        return run_grid(binding, examples, grid, lambda trials: trials.each(partial(self._cells, tokens)), **options)
 
-    def _experiment(self, tokens: TokenAxis | None, trial: Trial) -> Measured:
+    def _cells(self, tokens: TokenAxis | None, trial: Trial) -> Iterator[tuple[Cell, list[Edit]]]:
         prompt, present, heads = trial.example.base, self.layers.present, self._heads and list(self._heads)
         rows = [((), list(present.values()))] if self.joint else [((row,), [site]) for row, site in present.items()]
         columns: list[tuple[Cell, Any, Sequence[int] | None]] = [((), heads, self._keys_in(prompt))]
@@ -227,12 +231,8 @@ class AttentionEdit:
             columns = [((n,), heads, at) for n, at in enumerate(tokens.positions[trial.number]) if at and at[0] < last]
         elif self.over == "head":
             columns = [((n,), [head], columns[0][2]) for n, head in enumerate(heads or ())]
-
-        def experiments() -> Iterator[tuple[Cell, list[Edit]]]:
-            for (row, chosen), (column, own, keys) in product(rows, columns):
-                yield (*row, *column), self._edits(chosen, own, prompt, keys)
-
-        return trial.measure(experiments())
+        for (row, chosen), (column, own, keys) in product(rows, columns):
+            yield (*row, *column), self._edits(chosen, own, prompt, keys)
 
     def _leaks(self) -> list[str]:
         """For all layers at once, which reads as cutting the keys off."""
@@ -289,6 +289,9 @@ class _EditOptions(MethodOptions):
         patterned = any(sites.PATTERN in layer.paths for layer in layers)
         return None if patterned else layers[0].missing.get(sites.PATTERN, "no layer has an attention pattern")
 
+    def _configuring(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name, field in type(self).model_fields.items() if in_library(field)}
+
     def configuring_call(self, path: str) -> Call:
         options = dict(vars(self))
         each_key = "keys" in options and options["keys"] is None and options["over"] == "layer"
@@ -317,9 +320,10 @@ class KnockoutOptions(_EditOptions):
     over: _OverOption = "layer"
     heads: HeadsOption = None
     joint: JointOption = False
+    tolerance: ToleranceOption = None
 
     def build(self, p: Runner) -> AttentionEdit:
-        return AttentionEdit(p, "knockout", 0.0, **vars(self))
+        return AttentionEdit(p, "knockout", 0.0, **self._configuring())
 
 
 @register_method(
@@ -346,9 +350,10 @@ class ReweightOptions(_EditOptions):
     over: _OverOption = "layer"
     heads: HeadsOption = None
     joint: JointOption = False
+    tolerance: ToleranceOption = None
 
     def build(self, p: Runner) -> AttentionEdit:
-        options = dict(vars(self))
+        options = self._configuring()
         return AttentionEdit(p, "reweight", options.pop("factor"), **options)
 
 
@@ -377,7 +382,8 @@ class TemperatureOptions(_EditOptions):
     """What each column is."""
     heads: HeadsOption = None
     joint: JointOption = False
+    tolerance: ToleranceOption = None
 
     def build(self, p: Runner) -> AttentionEdit:
-        options = dict(vars(self))
+        options = self._configuring()
         return AttentionEdit(p, "temperature", options.pop("temperature"), None, **options)

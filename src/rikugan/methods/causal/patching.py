@@ -8,31 +8,36 @@ for each layer patches the whole stream there, to show how much is within reach.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from torch import Tensor
 
+from rikugan.core.edit import Edit
 from rikugan.core.errors import AlignmentError
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.engine.sweep.forks import setting
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.alignment import Align, Uneven
 from rikugan.methods.causal.inputs.examples import Direction, Examples, Metrics, gather
-from rikugan.methods.causal.sweep.grid import Measured, SweepKeywords, Trial, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
 from rikugan.methods.causal.sweep.replacing import (
+    EditOf,
     Layout,
     Over,
     OverOption,
     Replacing,
     SiteName,
     chosen_parts,
+    from_values,
     replacing_edit,
 )
+from rikugan.methods.causal.sweep.trials import Trial
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
@@ -46,10 +51,10 @@ from rikugan.methods.registry.shared import (
     LayersOption,
     NeuronsOption,
     PositionsOption,
+    ToleranceOption,
     UnevenOption,
 )
 from rikugan.model import sites
-from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 
@@ -86,6 +91,7 @@ class Patching(Replacing):
         *,
         bos: bool | None = None,
         edits: Edits = None,
+        tolerance: float | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
@@ -100,6 +106,8 @@ class Patching(Replacing):
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            tolerance: A cell stops taking examples once its interval is at most this wide, as a share of the gap.
+                `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
@@ -112,7 +120,7 @@ class Patching(Replacing):
             >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
             >>> p.causal.patch("z", layers=[9]).run(pair).top(3)
         """
-        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
+        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
         examples, layout = self.prepare(x, source, metric, bos, "patch")
         return run_grid(self.binding, examples, layout.grid, partial(self.experiment, layout), **options)
 
@@ -129,8 +137,10 @@ class Patching(Replacing):
         reach = partial(_whole_streams, [streams] if self.joint else [[stream] for stream in streams])
         return examples, replace(layout, grid=replace(layout.grid, reach=reach))
 
-    def replacement(self, trial: Trial, site: Site) -> Tensor:
-        return from_source(trial, site)
+    def replacement(self, trial: Trial) -> EditOf:
+        if self.kind in sites.SQUARE:
+            return partial(_square_edit, trial)
+        return from_values(partial(from_source, trial), joint=self.joint)
 
     def unchanged_until(self, trial: Trial) -> int:
         return shared_prefix(trial)
@@ -143,20 +153,28 @@ def _stream_of(site: Site) -> Site:
     return Site(site.layer, sites.RESID_POST)
 
 
-def _whole_streams(rows: Sequence[Sequence[Site]], trial: Trial) -> Measured:
+def _whole_streams(rows: Sequence[Sequence[Site]], trial: Trial) -> Iterator[Sequence[Edit]]:
     """Each row's streams, patched at every position that has a match."""
     assert trial.case.alignment is not None
     matched = trial.case.alignment.matched
-    return trial.measure(
-        ((row,), [replacing_edit(site, from_source(trial, site), matched, None) for site in streams])
-        for row, streams in enumerate(rows)
-    )
+    for streams in rows:
+        edits = [replacing_edit(site, from_source(trial, site), matched, None) for site in streams]
+        yield trial.placed(edits) if streams[0].kind == sites.EMBED else edits
+
+
+def _square_edit(trial: Trial, site: Site, queries: Sequence[int], heads: Sequence[int] | None) -> Edit:
+    assert trial.source is not None
+    heads = None if heads is None else sorted(heads)
+    return setting(site, trial.source.square(site, queries, heads), queries, heads=heads, keys=range(trial.base.length))
 
 
 def from_source(trial: Trial, site: Site) -> Tensor:
+    """The whole site at this prompt's positions, in the model's precision and on its device."""
     assert trial.source is not None
     assert trial.case.alignment is not None
-    return trial.case.alignment.carry(widened(trial.source.read(site)))
+    if site.kind in sites.SQUARE:
+        return trial.source.square(site, range(trial.source.length), None)
+    return trial.case.alignment.carry(trial.source.read(site))
 
 
 def shared_prefix(trial: Trial) -> int:
@@ -208,6 +226,7 @@ class PatchOptions(MethodOptions):
     joint: JointOption = False
     align: AlignOption = "auto"
     uneven: UnevenOption = "end"
+    tolerance: ToleranceOption = None
 
     def build(self, p: Runner) -> Patching:
         pairing = Pairing(self.direction, self.align, self.uneven)

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
+from itertools import product
 from typing import Annotated, Any
 
 from rikugan.core.edit import Edit
@@ -22,17 +23,17 @@ from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
-from rikugan.engine.scoring import rows_of
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Examples, Metrics
 from rikugan.methods.causal.patching import Pairing, from_source, shared_prefix
 from rikugan.methods.causal.sweep.axes import positions_in
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, SweepKeywords, Trial, run_grid
-from rikugan.methods.causal.sweep.replacing import replacing_edit
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.replacing import from_values, replacing_edit
+from rikugan.methods.causal.sweep.trials import Cell, Grid, Measured, Trial, Trials
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import InJson, MethodOptions
 from rikugan.methods.registry.recording import records_call
-from rikugan.methods.registry.shared import AlignOption, DirectionOption, PositionsOption, UnevenOption
+from rikugan.methods.registry.shared import AlignOption, DirectionOption, PositionsOption, ToleranceOption, UnevenOption
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.up_to_date import UpToDate
@@ -87,6 +88,7 @@ class PathPatching:
         *,
         bos: bool | None = None,
         edits: Edits = None,
+        tolerance: float | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
@@ -101,6 +103,8 @@ class PathPatching:
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            tolerance: A cell stops taking examples once its interval is at most this wide, as a share of the gap.
+                `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
@@ -113,7 +117,7 @@ class PathPatching:
             >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
             >>> p.causal.path("2.1.q").sweep(pair).top(3)
         """
-        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
+        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
         counts = [layer.n_heads for layer in self.binding.shape.layers[: self._depth]]
         labels = {"layer": list(map(str, range(self._depth))), "head": list(map(str, range(max(counts))))}
         cells: Senders = {(layer, head): {layer: [head]} for layer, count in enumerate(counts) for head in range(count)}
@@ -129,6 +133,7 @@ class PathPatching:
         senders: Head | Iterable[Head],
         bos: bool | None = None,
         edits: Edits = None,
+        tolerance: float | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
@@ -144,6 +149,8 @@ class PathPatching:
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
+            tolerance: A cell stops taking examples once its interval is at most this wide, as a share of the gap.
+                `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
@@ -155,7 +162,7 @@ class PathPatching:
             >>> pair = rk.Pair("The Eiffel Tower is in", "The Sears Tower is in", " Paris", " Chicago")
             >>> p.causal.path().run(pair, senders=["9.9", "9.6"])["normalized"]
         """
-        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
+        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
         heads: dict[int, list[int]] = {}
         for layer, head, _ in dict.fromkeys(_parsed(self.binding.shape, sender, 2) for sender in _several(senders)):
             if layer >= self._depth:
@@ -174,31 +181,33 @@ class PathPatching:
         grid = Grid("path", labels, facts, [*heads, *self.receivers], heads[: self._depth])
         return run_grid(self.binding, examples, grid, partial(self._experiment, cells), **options)
 
-    def _experiment(self, cells: Senders, trial: Trial) -> Measured:
+    def _experiment(self, cells: Senders, trials: Trials) -> Measured:
+        wanted = {cell: heads for cell, heads in cells.items() if trials.wants(cell)}
+        positions = {trial: self._positions_in(trial) for trial in trials}
+
+        def sending() -> Iterator[tuple[Trial, Cell, list[Edit]]]:
+            for trial, at in positions.items():
+                edit_of = from_values(partial(from_source, trial))
+                for cell, heads in wanted.items():
+                    yield trial, cell, [edit_of(Site(layer, sites.Z), at, own) for layer, own in heads.items() if at]
+
+        if not self.receivers:
+            return trials.measure(sending(), frozen=True)
+        arrived = trials.sweep(frozen=True).values(((x.base, edits) for x, _, edits in sending()), self.receivers)
+
+        def receiving() -> Iterator[tuple[Trial, Cell, list[Edit]]]:
+            for (trial, (cell, heads)), seen in zip(product(trials, wanted.items()), arrived, strict=True):
+                later, at = [site for site in self.receivers if (site.layer or 0) > min(heads)], positions[trial]
+                yield trial, cell, [replacing_edit(x, seen[x], at, self.receivers[x]) for x in later if seen]
+
+        return trials.measure(receiving())
+
+    def _positions_in(self, trial: Trial) -> list[int]:
         assert trial.case.alignment is not None
         chosen = set(positions_in(trial.case, self.positions)) & set(trial.case.alignment.matched)
         if not self.receivers:
-            chosen &= set(rows_of(self.binding, trial.case.base, trial.case.term))
-        positions = sorted(chosen - set(range(shared_prefix(trial))))
-        donors = {site: from_source(trial, site) for site in (Site(layer, sites.Z) for layer in range(self._depth))}
-
-        def sending(heads: dict[int, list[int]]) -> list[Edit]:
-            picked = ((Site(layer, sites.Z), listed) for layer, listed in heads.items() if positions)
-            return [replacing_edit(site, donors[site], positions, listed) for site, listed in picked]
-
-        if not self.receivers:
-            return trial.measure(((cell, sending(heads)) for cell, heads in cells.items()), frozen=True)
-        arrived = trial.sweep(frozen=True).values((trial.placed(sending(h)) for h in cells.values()), self.receivers)
-
-        def receiving() -> Iterator[tuple[Cell, list[Edit]]]:
-            for (cell, heads), seen in zip(cells.items(), arrived, strict=True):
-                later = [site for site in self.receivers if (site.layer or 0) > min(heads)]
-                yield (
-                    cell,
-                    [replacing_edit(site, seen[site], positions, self.receivers[site]) for site in later if seen],
-                )
-
-        return trial.measure(receiving())
+            chosen &= set(trial.target.every)
+        return sorted(chosen - set(range(shared_prefix(trial))))
 
 
 def _several(given: Any) -> Sequence[Any]:
@@ -248,6 +257,7 @@ class PathOptions(MethodOptions):
     direction: DirectionOption = "noise"
     align: AlignOption = "auto"
     uneven: UnevenOption = "end"
+    tolerance: ToleranceOption = None
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:

@@ -21,12 +21,13 @@ from rikugan.engine.runs import Cancel, Edits
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.sweep.axes import LayerAxis
-from rikugan.methods.causal.sweep.grid import Cell, Grid, SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.trials import Cell, Grid
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
-from rikugan.methods.registry.shared import IndicesOption, JointOption, NumbersOption, TokensOption
+from rikugan.methods.registry.shared import IndicesOption, JointOption, NumbersOption, TokensOption, ToleranceOption
 from rikugan.methods.vectors import SteeringVector
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.up_to_date import UpToDate
@@ -88,6 +89,7 @@ class Steering:
         *,
         bos: bool | None = None,
         edits: Edits = None,
+        tolerance: float | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
         cluster: Cluster = None,
@@ -102,6 +104,8 @@ class Steering:
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment.
+            tolerance: A cell stops taking examples once its interval is at most this wide, in the metric's units.
+                `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
@@ -113,7 +117,7 @@ class Steering:
             >>> vector = p.steering_vector("I love it", "I hate it", layers=[6])
             >>> p.causal.steer(vector).run("The Eiffel Tower is in", rk.LogProb(" Paris"))["effect"]
         """
-        options = SweepKeywords(edits=edits, progress=progress, cancel=cancel, cluster=cluster)
+        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
         every = list(self._vectors)
         rows: list[tuple[Cell, list[int]]] = [((), every)] if self.joint else [((n,), [n]) for n in every]
         cells = [
@@ -126,7 +130,7 @@ class Steering:
         facts |= {"layers": [site.layer for site in self.layers.sites], "positions": repr(self.positions)}
         grid = Grid("steer", labels | {"strength": [f"{strength:g}" for strength in self.strengths]}, facts)
         examples = gather(self.binding, x, None, metric, bos=bos)
-        return run_grid(self.binding, examples, grid, lambda trial: trial.measure(cells), **options)
+        return run_grid(self.binding, examples, grid, lambda trials: trials.each(lambda _: cells), **options)
 
 
 def _one_each(vector: Any, present: Mapping[int, Site], binding: Binding) -> list[Tensor]:
@@ -186,6 +190,7 @@ class SteerOptions(MethodOptions):
     positions: Annotated[TokensOption, OptionUse.ADVANCED] = slice(1, None)
     """Only these positions, or this span. By default every one but the first."""
     joint: JointOption = False
+    tolerance: ToleranceOption = None
     towards: Annotated[str, OptionUse.REQUEST] = "I love it"
     """A text to steer towards."""
     away: Annotated[str, OptionUse.REQUEST] = "I hate it"

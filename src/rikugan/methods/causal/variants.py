@@ -10,7 +10,8 @@ from rikugan.core.limits import bounded
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Edits
 from rikugan.methods.causal.inputs.examples import Metrics, gather
-from rikugan.methods.causal.sweep.grid import Grid, SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.trials import Grid
 from rikugan.model.binding.binding import Binding
 
 Variants = Iterable[Edits] | Mapping[str, Edits]
@@ -28,4 +29,4 @@ def sweep_variants(
     grid = Grid("sweep", {"variant": list(map(str, variants if isinstance(variants, Mapping) else listed))})
     cells = [((index,), edits) for index, edits in enumerate(listed)]
     examples = gather(binding, x, None, metric, bos=bos)
-    return run_grid(binding, examples, grid, lambda trial: trial.measure(cells, strict=True), **options)
+    return run_grid(binding, examples, grid, lambda trials: trials.each(lambda _: cells, strict=True), **options)

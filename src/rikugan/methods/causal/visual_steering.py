@@ -15,11 +15,12 @@ from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner, Sites
 from rikugan.engine.runs import Cancel, Edits
-from rikugan.engine.sweep.baseline import Baseline
+from rikugan.engine.sweep.baseline import baselines
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.causal.steering import listed_strengths
-from rikugan.methods.causal.sweep.grid import Grid, SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
+from rikugan.methods.causal.sweep.trials import Grid
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
@@ -86,8 +87,8 @@ class VisualSteering:
             >>> p.causal.visual_steering().vectors(x)  # doctest: +SKIP
         """
         binding = self.prober.binding
-        blind, seeing = (Baseline(binding, encode(binding, one), self.sites) for one in (without_image(binding, x), x))
-        return {site: widened(seeing.read(site)[-1]) - widened(blind.read(site)[-1]) for site in self.sites}
+        blind, seeing = baselines(binding, [encode(binding, one) for one in (without_image(binding, x), x)], self.sites)
+        return {site: widened(seeing.read(site)[-1].cpu()) - blind.read(site)[-1].cpu() for site in self.sites}
 
     def edits(self, x: Prompt) -> list[Edit]:
         """Steer all the chosen layers at once.
@@ -206,7 +207,9 @@ class VisualSteering:
         grid = Grid(
             "visual_steering", {"strength": [f"{s:g}" for s in tried]}, {"layers": [s.layer for s in self.sites]}
         )
-        return run_grid(binding, gather(binding, x, None, metric), grid, lambda trial: trial.measure(cells), **options)
+        return run_grid(
+            binding, gather(binding, x, None, metric), grid, lambda trials: trials.each(lambda _: cells), **options
+        )
 
 
 def _steering(vectors: Mapping[Site, Tensor], strength: float) -> list[Edit]:

@@ -30,7 +30,7 @@ _NOT_ABLATED = {"key", "span", "strength"}
 
 def described_sweep(result: ProbeResult) -> ProbeResult:
     facts, n = result.metadata, len(result["baseline"])
-    quantities, finished = _quantities(result), facts.get("n_finished", n)
+    quantities = _quantities(result)
     findings = [each.name for each in quantities if each.role == "finding" and each.tensor in result.tensors]
     figures = [FigureSpec(name="sweep", quantities=findings)]
     if "region" in result.labels:
@@ -48,9 +48,18 @@ def described_sweep(result: ProbeResult) -> ProbeResult:
         targets=[facts["target"]] * n if "target" in facts else [],
         prompts=facts["source_ids" if facts["direction"] == "denoise" else "token_ids"],
         paired=facts["direction"] is not None or facts.get("mode") in ("mean", "resample"),
-        coverage=Coverage(finished=finished, begun=finished < n and bool(result["effect"][finished].isfinite().any())),
+        coverage=_coverage(result),
     )
     return replace(result, description=description)
+
+
+def _coverage(result: ProbeResult) -> Coverage:
+    n, order = len(result["baseline"]), result.metadata.get("order")
+    finished, fewest = result.metadata.get("n_finished", n), None
+    begun = finished < n and bool(result["effect"][order[finished] if order else finished].isfinite().any())
+    if order and "significant" in result.tensors:
+        fewest = int(result["count"].where(result["count"] > 0, finished).min())
+    return Coverage(finished=finished, begun=begun, order=order, fewest=None if fewest == n else fewest)
 
 
 def described_answers(result: ProbeResult) -> ProbeResult:
@@ -206,6 +215,9 @@ def _facts(result: ProbeResult) -> list[Fact]:
         "Receivers": ", ".join(facts.get("receivers", ())),
         "Layers": facts.get("joint") and "all edited at once",
         "Estimated": facts.get("estimated") and "from one gradient; confirmed cells are exact",
+        "Tolerance": "tolerance" in facts
+        and f"each cell took examples, in a shuffled order, until its interval was at most {facts['tolerance']:g} "
+        + ("of the gap wide" if facts["direction"] else "wide"),
     }
     metric = Fact(title="Metric", text=facts["target"]) if "target" in facts else metric_fact(result)
     return [metric, *(Fact(title=title, text=text) for title, text in lines.items() if text)]

@@ -23,7 +23,7 @@ class Stack:
         what, streams = f"A window of {len(ids):,} tokens", 12 * shape.n_layers * shape.d_model
         require_pass(binding, len(ids), what, "Use a shorter window.", logits=0.5, extra=streams)
         self._binding, self._ids, self._cancel = binding, torch.tensor(ids), cancel
-        self._calls = BlockCalls(binding.parts, local=False)
+        self._calls = BlockCalls(binding.parts)
         with binding.using(), self._calls.noting():
             Pass(binding, [Row(ids)], (), cancel=cancel).run()
         self.streams = [self._calls.inputs[layer] for layer in range(shape.n_layers + 1)]

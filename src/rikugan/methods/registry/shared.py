@@ -36,3 +36,9 @@ AlignOption = Annotated[
 UnevenOption = Annotated[
     Uneven, Field(description="For spans of different lengths: pair them from the end, use the mean, or refuse.")
 ]
+ToleranceOption = Annotated[
+    float | None,
+    OptionUse.RUN,
+    Placeholder("exact"),
+    Field(description="With many examples, a cell stops taking them once its interval is this narrow, such as 0.01."),
+]

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from rikugan.model import sites
@@ -36,16 +35,15 @@ def hooked_by_others(parts: Parts) -> bool:
 
 
 class BlockCalls:
-    def __init__(self, parts: Parts, *, local: bool = True) -> None:
-        """`local` notes what `computing_only` needs."""
-        self._parts = parts
-        self._local = local
+    def __init__(self, parts: Parts, *, on_host: bool = False) -> None:
+        """The pass may have several rows, padded on the right."""
+        self._parts, self._on_host = parts, on_host
         self._thread = threading.get_ident()
         self._calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
+        self._output: Tensor | None = None
+        self._added: dict[int, Tensor] = {}
         self.inputs: dict[int, Tensor] = {}
-        """[pos, d_model], before any edit there. The one after the last block's is the final norm's."""
-        self.outputs: dict[nn.Module, Tensor] = {}
-        """[pos, ...] of each block and each of its `local_parts`."""
+        """[row × pos, d_model], before any edit there. The one after the last block's is the final norm's."""
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -55,51 +53,56 @@ class BlockCalls:
                 note = partial(self._note_call, layer)
                 hooks.enter_context(part.module.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
             for block in self._parts.blocks:
-                hooks.enter_context(block.whole.module.register_forward_hook(self._note_output))
-                for part, _ in local_parts(block) if self._local else ():
-                    hooks.enter_context(part.module.register_forward_hook(self._note_output, prepend=True))
+                hooks.enter_context(block.whole.module.register_forward_hook(partial(self._note_output, block)))
             yield
 
     def _note_call(self, layer: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if threading.get_ident() == self._thread:
-            rest = dict(kwargs)
-            self.inputs[layer] = (args[0] if args else rest.pop("hidden_states"))[0].clone()
-            self._calls[layer] = (args[1:], rest)
+            rest, given, self._output = dict(kwargs), self._output, None
+            stream = args[0] if args else rest.pop("hidden_states")
+            self.inputs[layer], self._calls[layer] = self._kept(stream), (args[1:], rest)
+            if given is not None and given is not stream:
+                self._added[layer - 1] = self._kept(stream - given.to(stream.device))
 
-    def _note_output(self, module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() == self._thread and (found := _first(output)).ndim == 3:
-            self.outputs[module] = found[0].clone()
+    def _note_output(self, block: Block, module: nn.Module, args: Any, output: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._output = _first(output).clone() if block.deepstack else _first(output)
 
-    def call(self, layer: int, stream: Tensor, positions: Tensor) -> Tensor:
-        """A block on a stream [token, d_model] of tokens at `positions`, with what the model adds after it."""
+    def _kept(self, stream: Tensor) -> Tensor:
+        return stream.flatten(0, 1).to("cpu" if self._on_host else stream.device, copy=True)
+
+    def call(self, layer: int, stream: Tensor, positions: Tensor, places: Tensor | None = None) -> Tensor:
+        """A block on a stream [token, d_model] of tokens at `positions`, with what the model adds after it.
+
+        With several rows, `places` says where each token is in `inputs`.
+        """
         module, (args, kwargs) = self._parts.blocks[layer].whole.module, self._calls[layer]
         names = _parameter_names(type(module).forward)
         placed = [_at(name, value, positions) for name, value in zip(names[1:], args, strict=False)]
         output = _first(module(stream[None], *placed, **{k: _at(k, v, positions) for k, v in kwargs.items()}))[0]
-        given, received = self.outputs[module], self.inputs[layer + 1].to(output.device)
-        return output if torch.equal(given, received) else output + (received - given)[positions.to(output.device)]
+        if (added := self._added.get(layer)) is None:
+            return output
+        return output + added[(positions if places is None else places).to(added.device)].to(output.device)
 
-    @contextmanager
-    def computing_only(self, part: Part, tokens: Tensor, positions: Tensor) -> Iterator[None]:
-        """Run a local part on these of its tokens alone. The others get what it gave at their position before."""
-        known = self.outputs.get(part.module)
 
-        def ours(change: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda _, *given: change(*given) if threading.get_ident() == self._thread else None
+@contextmanager
+def computing_only(part: Part, tokens: Tensor, stand_ins: Tensor) -> Iterator[None]:
+    """Run a local part on these of its tokens alone. `stand_ins` says which of the results each token then gets."""
+    thread = threading.get_ident()
 
-        def narrow(args: tuple[Any, ...]) -> tuple[Any, ...]:
-            return (args[0][:, tokens.to(args[0].device)], *args[1:])
+    def narrow(module: nn.Module, args: tuple[Any, ...]) -> Any:
+        if threading.get_ident() != thread:
+            return None
+        return (args[0].index_select(-2, tokens.to(args[0].device)), *args[1:])
 
-        def widen(args: Any, output: Any) -> Any:
-            assert known is not None
-            whole = known[positions.to(known.device)].index_copy_(0, tokens.to(known.device), _first(output)[0])[None]
-            return (whole, *output[1:]) if isinstance(output, tuple) else whole
+    def widen(module: nn.Module, args: Any, output: Any) -> Any:
+        if threading.get_ident() != thread:
+            return None
+        whole = _first(output).index_select(-2, stand_ins.to(_first(output).device))
+        return (whole, *output[1:]) if isinstance(output, tuple) else whole
 
-        with ExitStack() as hooks:
-            if known is not None:
-                hooks.enter_context(part.module.register_forward_pre_hook(ours(narrow)))
-                hooks.enter_context(part.module.register_forward_hook(ours(widen), prepend=True))
-            yield
+    with part.module.register_forward_pre_hook(narrow), part.module.register_forward_hook(widen, prepend=True):
+        yield
 
 
 def _first(output: Any) -> Tensor:
@@ -116,4 +119,6 @@ def _at(name: str, value: Any, positions: Tensor) -> Any:
         return value
     if isinstance(value, tuple):
         return tuple(_at(name, part, positions) for part in value)
-    return value.index_select(_POSITION_AXES[name], positions.to(value.device))
+    axis = _POSITION_AXES[name]
+    of_one_row = value.narrow(axis - 1, 0, 1) if value.ndim > -axis else value
+    return of_one_row.index_select(axis, positions.to(value.device))

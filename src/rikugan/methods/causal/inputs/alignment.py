@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rikugan.core.errors import Advice, AlignmentError, ArgumentError
 from rikugan.core.text import visible
+from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import MESSAGE, TURN, Encoded
 
@@ -55,7 +56,15 @@ class Alignment:
         """The source's values [source pos, ...] at this prompt's positions, with zeros where there is no match."""
         if self.one_to_one:
             return source
-        return torch.stack([source[list(at)].mean(0) if at else torch.zeros_like(source[0]) for at in self.sources])
+        pieces, places = [], enumerate(self.sources)
+        for (several, _), run in groupby(places, lambda x: (None, x[1][0] - x[0]) if len(x[1]) == 1 else (x[1], 0)):
+            own = [at for _, at in run]
+            if several is None:
+                pieces.append(source.narrow(0, own[0][0], len(own)))
+                continue
+            mean = widened(source[list(several)]).mean(0).to(source.dtype) if several else torch.zeros_like(source[0])
+            pieces.append(mean.expand(len(own), *mean.shape))
+        return torch.cat(pieces)
 
 
 def parts_of(prompt: Encoded) -> list[PromptPart]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from rikugan.core.files import Reserved, make_folder
 from rikugan.core.version import __version__
 from rikugan.jobs.checkpoints import Checkpoint, checkpointing
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
+from rikugan.methods.causal.sweep import rounding, stopping
+from rikugan.methods.causal.sweep.trials import Scored
 from rikugan.model.binding.binding import Binding
 from rikugan.store.artifacts import SWEEPS, Store
 
@@ -36,15 +39,53 @@ def sweeps_checkpointed(store: Store, request: str) -> Iterator[None]:
         _SCOPE.reset(token)
 
 
-@dataclass
 class SweepState:
-    """The rows of examples from `n_finished` on mean nothing."""
+    """The first `n_finished` examples of `order` are complete. Later ones hold what there is to show of them so far."""
 
-    score: Tensor
-    ends: Tensor
-    controls: dict[str, Tensor]
-    facts: dict[str, Any]
-    n_finished: int = 0
+    def __init__(self, shape: tuple[int, ...], order: list[int], facts: dict[str, Any]) -> None:
+        self.order, self.facts, self.n_finished = order, facts, 0
+        self._places = {number: place for place, number in enumerate(order)}
+        self.score = torch.full((len(order), *shape), torch.nan)
+        self.ends = torch.full((2, len(order)), torch.nan)
+        """Each example's unedited score, and its source's."""
+        self.controls: dict[str, Tensor] = {}
+        """Each example's limit of rounding, and its reach."""
+        self.offered = torch.zeros(shape, dtype=torch.long)
+        """How many examples each cell has asked for."""
+
+    def effect(self) -> Tensor:
+        return self.score - self.ends[0].reshape(-1, *[1] * (self.score.ndim - 1))
+
+    def gap(self) -> Tensor | None:
+        """Clean − corrupt, for pairs."""
+        direction, (baseline, source) = self.facts["direction"], self.ends
+        return None if direction is None else source - baseline if direction == "denoise" else baseline - source
+
+    def settled(self, n: int, tolerance: float) -> Tensor:
+        """The cells for which the first `n` examples are enough."""
+        taken, gap = self.order[:n], self.gap()
+        return stopping.settled(self.effect()[taken], None if gap is None else gap[taken], tolerance)
+
+    def show(self, number: int, share: float, found: Scored | None) -> float:
+        """Put in what is known of an example, and give the sweep's progress."""
+        if found is not None:
+            self.score[number], self.ends[:, number] = found.score, found.ends
+            self.facts["edits"] = self.facts["edits"] or found.edits
+        self.facts["n_finished"] = self._places[number] + int(share >= 1)
+        return self._places[number] + share
+
+    def finish(self, numbers: Sequence[int], each: Sequence[Scored]) -> None:
+        """The next examples in the order."""
+        for number, found in zip(numbers, each, strict=True):
+            self.show(number, 1, found)
+            self.facts["engine"] = self.facts["engine"] if found.packed else "whole"
+            for name, scores in found.controls.items():
+                effects = scores - found.ends[0]
+                kept = rounding.limit_of(effects) if name == "null" else effects
+                if name not in self.controls:
+                    self.controls[name] = torch.full((len(self.order), *kept.shape), torch.nan)
+                self.controls[name][number] = kept
+        self.n_finished += len(numbers)
 
     def restore(self, checkpoint: Checkpoint, binding: Binding) -> None:
         """A file that is damaged, or was saved under other hooks, is passed over."""
@@ -54,18 +95,18 @@ class SweepState:
             saved, tensors = tensorfile.read(checkpoint.earlier, _KIND, _VERSION)
             now = job_stamp(binding)
             require_same_outputs(replace(now, outputs=saved["outputs"]), now, binding, "")
-            n = self.n_finished = saved["n_finished"]
-            self.score[:n], self.ends[:, :n] = tensors.pop("score"), tensors.pop("ends")
+            self.n_finished = saved["n_finished"]
+            taken = self.order[: self.n_finished]
+            self.score[taken], self.ends[:, taken] = tensors.pop("score"), tensors.pop("ends")
             self.controls.update(tensors)
-            self.facts.update(edits=saved["edits"], engine=saved["engine"], n_finished=n)
+            self.facts.update(edits=saved["edits"], engine=saved["engine"], n_finished=self.n_finished)
 
     def write(self, binding: Binding, file: Reserved) -> None:
-        n, facts = self.n_finished, {name: self.facts[name] for name in ("edits", "engine")}
-        tensors = {"score": self.score[:n], "ends": self.ends[:, :n], **self.controls}
+        taken, facts = self.order[: self.n_finished], {name: self.facts[name] for name in ("edits", "engine")}
+        tensors = {"score": self.score[taken], "ends": self.ends[:, taken], **self.controls}
+        facts |= {"n_finished": self.n_finished, "outputs": job_stamp(binding).outputs}
         with suppress(FileError):  # a full disk costs the checkpoint, and not the sweep
-            tensorfile.write(
-                file, _KIND, _VERSION, {**facts, "n_finished": n, "outputs": job_stamp(binding).outputs}, tensors
-            )
+            tensorfile.write(file, _KIND, _VERSION, facts, tensors)
 
 
 @contextmanager

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from functools import lru_cache
+from itertools import chain, product
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -17,16 +18,20 @@ from rikugan.core.edit import Edit, Indices, neurons_or_experts
 from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, option_name
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.core.results.notices import CodedText
+from rikugan.engine.sweep.forks import setting
 from rikugan.methods.causal.inputs.examples import Examples
 from rikugan.methods.causal.sweep.axes import LayerAxis, TokenAxis, chosen_units, positions_in, unit_axis, unit_count
 from rikugan.methods.causal.sweep.columns import spans_move
-from rikugan.methods.causal.sweep.grid import Cell, Grid, Measured, Trial
+from rikugan.methods.causal.sweep.trials import Cell, Grid, Measured, Trial, Trials
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.options import InJson, MethodOptions
+from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.up_to_date import UpToDate
 from rikugan.model.sites import Site
 
+EditOf = Callable[[Site, Sequence[int], Sequence[int] | None], Edit]
+"""(site, positions, units) -> the placed edit that replaces them."""
 Over = str | Sequence[str]
 OverOption = Annotated[
     Over,
@@ -137,30 +142,26 @@ class Replacing(ABC):
         if layout.tokens is not None:
             own = layout.tokens.positions[trial.number]
             columns = [((index,), [p for p in at if p in allowed]) for index, at in enumerate(own)]
-        for (row, sites), (unit, chosen), (column, positions) in product(rows, units, columns):
-            exists = chosen is None or all(max(chosen) < unit_count(self.binding.shape, site) for site in sites)
+        for (row, edited), (unit, chosen), (column, positions) in product(rows, units, columns):
+            exists = chosen is None or all(max(chosen) < unit_count(self.binding.shape, site) for site in edited)
             if positions and exists:
-                yield ReplacedPart((*row, *unit, *column), sites, chosen, positions)
+                yield ReplacedPart((*row, *unit, *column), edited, chosen, positions)
 
-    def experiment(self, layout: Layout, trial: Trial, only: Container[Cell] | None = None) -> Measured:
-        values: dict[Site, Tensor | None] = {}
-        unchanged = self.unchanged_until(trial)
+    def experiment(self, layout: Layout, trials: Trials) -> Measured:
+        def experiments(trial: Trial) -> Iterator[tuple[Trial, Cell, Sequence[Edit]]]:
+            unchanged, edit_of = self.unchanged_until(trial), self.replacement(trial)
+            for part in self.parts(trial, layout):
+                if trials.wants(part.cell):
+                    positions = [position for position in part.positions if position >= unchanged]
+                    edits = [edit_of(site, positions, part.units) for site in part.sites if positions]
+                    # Placing refuses the embeddings of an image's tokens.
+                    yield trial, part.cell, trial.placed(edits) if self.kind == sites.EMBED else edits
 
-        def edits(part: ReplacedPart) -> Iterator[Edit]:
-            positions = [position for position in part.positions if position >= unchanged]
-            for site in part.sites if positions else ():
-                if site not in values:
-                    if not self.joint:
-                        values.clear()
-                    values[site] = self.replacement(trial, site)
-                yield replacing_edit(site, values[site], positions, part.units)
-
-        wanted = (part for part in self.parts(trial, layout) if only is None or part.cell in only)
-        return trial.measure((part.cell, list(edits(part))) for part in wanted)
+        return trials.measure(chain.from_iterable(map(experiments, trials)))
 
     @abstractmethod
-    def replacement(self, trial: Trial, site: Site) -> Tensor | None:
-        """The whole site's new values, or None for zeros."""
+    def replacement(self, trial: Trial) -> EditOf:
+        """What makes this trial's edits."""
 
     def unchanged_until(self, trial: Trial) -> int:
         """Before this position, replacing changes nothing."""
@@ -172,16 +173,24 @@ def chosen_parts(options: MethodOptions) -> dict[str, Any]:
     return {name: getattr(options, name) for name in ("positions", "heads", "neurons", "experts", "joint")}
 
 
-def selected(site: Site, value: Tensor, positions: Sequence[int], units: Sequence[int] | None) -> Tensor:
-    if units is not None:
-        value = value.index_select(site.axes.index(unit_axis(site) or ""), torch.tensor(units))
-    return value.index_select(site.position_axis, torch.tensor(positions))
+def from_values(values_of: Callable[[Site], Tensor | None], *, joint: bool = False) -> EditOf:
+    """`values_of` gives a whole site, or None for zeros. Unless they are `joint`, cells come a layer at a time."""
+    latest = lru_cache(maxsize=None if joint else 1)(values_of)
+    return lambda site, positions, units: replacing_edit(site, latest(site), positions, units)
 
 
 def replacing_edit(site: Site, value: Tensor | None, positions: Sequence[int], units: Sequence[int] | None) -> Edit:
-    """`value` is the whole site, or None for zeros."""
+    """Placed. `value` is the whole site [pos, ...], of which the edit holds a part where it is; or None for zeros."""
     ordered = None if units is None else sorted(units)
     selectors = {} if ordered is None else {f"{unit_axis(site)}s": ordered}
     if value is None:
         return Edit.zero(site.name, positions, **selectors)
-    return Edit.set(site.name, selected(site, value, positions, ordered), positions, **selectors)
+    value = _along(value, 0, positions)
+    return setting(site, value if ordered is None else _along(value, 1, ordered), positions, **selectors)
+
+
+def _along(value: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
+    """A view where it can be, since an index would have to be copied to the device."""
+    if list(indices) == list(range(indices[0], indices[0] + len(indices))):
+        return value.narrow(axis, indices[0], len(indices))
+    return value.index_select(axis, torch.tensor(indices, device=value.device))
