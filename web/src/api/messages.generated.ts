@@ -265,6 +265,8 @@ export interface CorpusEntry {
 export interface Coverage {
   finished: number;
   begun: boolean;
+  order: number[] | null;
+  fewest: number | null;
 }
 
 export interface DescribedEdit {
