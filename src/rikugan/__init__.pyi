@@ -55,6 +55,7 @@ from .model.inputs.prompts import Prompt as Prompt
 from .model.specs.families import register_spec as register_spec
 from .model.specs.spec import ModelSpec as ModelSpec
 from .recording.recording import Recording as Recording
+from .recording.saving import SavePlan as SavePlan
 from .store.investigations import Investigation as Investigation
 
 __all__: list[str]

@@ -55,4 +55,158 @@ def test_every_site_is_as_in_a_full_recording(name):
 def test_float32_is_computed_in_fewer_passes(name):
     p = rk.Prober(*families.build(name))
     for lean, full in zip(recordings(p, True), recordings(p, False), strict=True):
+        assert lean.lean
         tiny.same_everywhere(lean, full)
+
+
+@pytest.fixture(scope="module")
+def p():
+    return rk.Prober(tiny.llama(max_position_embeddings=1024), tiny.tokenizer())
+
+
+def blocks_run(p, monkeypatch):
+    """How many tokens each call of an MLP gets, from now on. A hook would not be called."""
+    seen, kind = [], type(p.model.model.layers[0].mlp)
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: seen.append(x.shape[1]) or forward(self, x))
+    return seen
+
+
+def test_what_wont_fit_in_full_is_lean_and_as_plain_hooks_see_it(p, monkeypatch):
+    ids = [3 + 7 * n % 290 for n in range(600)]
+    full, lean = (p.estimate(600, lean=lean).n_bytes for lean in (False, True))
+    assert not p.run(ids).lean
+    monkeypatch.setenv("RIKUGAN_MEMORY_MB", str(0.9 * full / 1e6))
+    rec = p.run(ids)
+    assert (rec.lean, rec.nbytes) == (True, pytest.approx(lean, rel=0.1))
+    with pytest.raises(rk.MemoryBudgetError, match="made lean"):
+        p.run(ids, lean=False)
+    monkeypatch.setenv("RIKUGAN_MEMORY_MB", str(0.9 * lean / 1e6))
+    with pytest.raises(rk.MemoryBudgetError, match="even lean"):
+        p.run(ids)
+    monkeypatch.delenv("RIKUGAN_MEMORY_MB")
+
+    plain, site = [], "blocks.1.mlp.hook_post"
+    with p.model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, given: plain.append(given[0][0])):
+        p.model(torch.tensor([ids], device=p.model.device))
+        ran = blocks_run(p, monkeypatch)
+        tiny.close(rec.read(site, [599, 1]), plain[0][[599, 1]].detach())
+        rec.read("blocks.1.attn.hook_z", [598])
+        rec.reader.heat(2, 0, 600)
+        assert [n for n in ran if n > 1] == [256, 88]
+        tiny.close(rec[site], plain[0].detach())
+        assert len(plain) == 1, "the user's hook saw the block being run again"
+        assert not p.run(IDS, lean=True).lean
+
+
+def test_each_row_of_a_lean_batch_is_as_in_a_full_one(p):
+    prompts = [IDS, IDS[:4]]
+    for lean, full in zip(p.generate(prompts, 3, lean=True), p.generate(prompts, 3), strict=True):
+        assert lean.lean
+        tiny.same_everywhere(lean, full)
+
+
+def test_the_cache_is_bounded_and_changes_no_number(p, monkeypatch):
+    rec, site = p.generate(IDS, 40, lean=True), "blocks.2.hook_mlp_out"
+    first = rec[site]
+    monkeypatch.setattr("rikugan.recording.lean.cache.MOST_BYTES", 10_000)
+    for name in rec.sites:
+        rec.read(name, [20])
+    assert 0 < sum(x.nbytes for segment in rec.segments for x in segment.lean.cached.values()) <= 10_000
+    assert torch.equal(rec[site], first)
+
+
+def test_longrope_is_rotated_as_the_whole_prompt_was():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    config = families.text_config("phi3", head_dim=8, original_max_position_embeddings=270, rope_parameters=rope)
+    p, ids = rk.Prober(tiny.build(config)), [3 + n % 290 for n in range(280)]
+    site = "blocks.1.attn.hook_rot_q"
+    tiny.close(p.generate(ids, 3, lean=True)[site], p.generate(ids, 3)[site])
+
+
+def test_in_bfloat16_a_branch_differs_from_its_parent_only_where_it_was_edited(tmp_path):
+    p = rk.Prober(tiny.llama(hidden_size=128, intermediate_size=512).to(torch.bfloat16), tiny.tokenizer())
+    parent, site = p.generate(IDS * 4, 6, lean=True), "blocks.2.mlp.hook_post"
+    p.branch(parent, 19, max_tokens=2).save(tmp_path / "cut", lean=True)
+    assert torch.equal(p.attach(rk.Recording.load(tmp_path / "cut"))[site][:19], parent[site][:19])
+    edited = p.rerun(parent, rk.Edit.zero("blocks.0.hook_mlp_out", positions=[38]))
+    assert (edited[site] != parent[site]).any(1).tolist() == [False] * 38 + [True] * 3
+    unchanged = p.rerun(parent, rk.Edit.set(site, parent[site]))
+    assert torch.equal(unchanged.logits(), parent.logits())
+
+
+def test_an_edit_may_read_a_lean_recording_in_the_middle_of_a_pass(p):
+    other, site = p.run(IDS[::-1], lean=True), "blocks.1.hook_mlp_out"
+    patched = p.run(IDS, rk.Edit.fn(site, lambda x: other[site].to(x)))
+    tiny.same_everywhere(patched, p.run(IDS, rk.Edit.set(site, p.run(IDS[::-1])[site])))
+
+
+def test_a_changed_block_is_refused_and_a_detached_recording_loses_nothing(tmp_path):
+    p = rk.Prober(tiny.llama(), tiny.tokenizer())
+    full, kept = p.generate(IDS, 3), p.generate(IDS, 3, lean=True).detach()
+    rec = list(p.lens.logit().stream(IDS, 3))[-1].recording
+    assert (full.lean, kept.lean, rec.lean) == (False, False, True)
+    mlp = p.model.model.layers[1].mlp
+    mlp.up_proj.weight.data[5] *= 2  # the block's output stays as it was, and PyTorch counts no write
+    mlp.down_proj.weight.data[:, 5] /= 2
+    for site in ("blocks.1.mlp.hook_post", "blocks.1.attn.hook_pattern"):
+        with pytest.raises(rk.OtherModelError, match=r"lean recording.*lean=False"):
+            rec[site]
+    for site in ("blocks.2.mlp.hook_post", "blocks.1.hook_resid_post"):
+        tiny.close(rec[site], full[site])
+    tiny.close(kept["blocks.1.mlp.hook_post"], full["blocks.1.mlp.hook_post"])
+    with pytest.warns(rk.RikuganWarning, match="is lean.*has changed"):
+        assert not rec.save(tmp_path / "a").opens_whole
+    mlp.up_proj.weight.data[5] /= 2
+    mlp.down_proj.weight.data[:, 5] *= 2
+    tiny.close(rec["blocks.1.mlp.hook_post"], full["blocks.1.mlp.hook_post"])
+    p.model.model.rotary_emb.inv_freq *= 3  # no part of the model's identity
+    with pytest.raises(rk.OtherModelError, match="no longer computes"):
+        rec["blocks.0.attn.hook_z"]
+
+
+@pytest.mark.parametrize("build", [tiny.gpt2, tiny.llama])
+def test_a_saved_lean_recording_opens_whole_or_says_that_it_wont(build, tmp_path, monkeypatch):
+    p = rk.Prober(build(), tiny.tokenizer())
+    edits = [rk.Edit.scale("blocks.1.attn.hook_rot_k", 2.0), rk.Edit.zero("blocks.2.attn.hook_pattern", keys=[1])]
+    rec, full = (p.branch(p.generate(IDS * 5, 4, edits=edits, lean=lean), 40, max_tokens=9) for lean in (True, False))
+    full.save(tmp_path / "full")
+    plan, expected = rec.save(tmp_path / "whole"), rk.Recording.load(tmp_path / "full")
+    assert plan.opens_whole
+    assert (tmp_path / "whole").stat().st_size == pytest.approx(plan.n_bytes, rel=0.15)
+    tiny.same_everywhere(whole := rk.Recording.load(tmp_path / "whole"), expected)
+    tiny.close(whole.head_norms(2), full.head_norms(2))
+
+    monkeypatch.setattr("rikugan.recording.saving.MOST_WHOLE_BYTES", plan.whole_bytes * 1.5)
+    with pytest.warns(rk.RikuganWarning, match="1 of its 2 recordings are lean.*Whole, it would take"):
+        rk.Investigation({"old": rec, "new": rec}).save(tmp_path / "both")
+    old, new = rk.Investigation.load(tmp_path / "both").recordings.values()
+    assert (old.lean, new.lean, old.predictions()) == (True, False, rec.predictions())
+    tiny.close(old.reader.heat(1, 0, 48), full.reader.heat(1, 0, 48))
+    with pytest.raises(rk.DetachedError, match=r"lean recording.*p\.attach"):
+        old["blocks.0.attn.hook_pattern"]
+    tiny.same_everywhere(p.attach(old), full)
+
+
+def test_what_is_too_large_for_memory_stays_on_disk(p, tmp_path, monkeypatch):
+    ids = IDS * 30
+    rec, other, full = p.run(ids, lean=True), p.run(ids, lean=True), p.run(ids)
+    full.save(file := tmp_path / "a")
+    with monkeypatch.context() as short:
+        short.setattr("rikugan.recording.saving.fitting", lambda _: 1000)
+        short.setattr("rikugan.recording.fileformat.fitting", lambda _: 1000)
+        spilled, loaded = rec.detach(), rk.Recording.load(file)
+        short.setattr("rikugan.recording.saving.MOST_WHOLE_BYTES", 1000)
+        with pytest.warns(rk.RikuganWarning, match="stays lean"):
+            assert other.detach().lean
+        (tmp_path / "damaged").write_bytes(file.read_bytes()[:-9000] + bytes(9000))
+        with pytest.raises(rk.FileError, match="checksum"):
+            rk.Recording.load(tmp_path / "damaged")
+    full.detach()
+    for each in (spilled, loaded):
+        assert each.nbytes < full.nbytes / 10
+        tiny.same_everywhere(each, full)
+    with file.open("ab") as opened:
+        opened.write(b"more")
+    with pytest.raises(rk.FileError, match="changed while it was open"):
+        loaded["blocks.0.hook_resid_post"]

@@ -262,7 +262,9 @@ class Prober(Runner):
         """
         return check(self.binding)
 
-    def estimate(self, n_tokens: int, sites: Sites | None = None, layers: Layers = None) -> Estimate:
+    def estimate(
+        self, n_tokens: int, sites: Sites | None = None, layers: Layers = None, *, lean: bool = False
+    ) -> Estimate:
         """Work out the memory that a recording would take, without making it.
 
         Args:
@@ -270,6 +272,7 @@ class Prober(Runner):
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers.
+            lean: Whether it keeps only the stream and the cache.
 
         Returns:
             An `Estimate`, with `n_bytes`, `free_bytes` and `fits`.
@@ -277,12 +280,14 @@ class Prober(Runner):
         Example:
             >>> p.estimate(1000, sites="hook_resid_post").fits
         """
-        per_position = storage.bytes_per_position(
-            self.shape, storage.stored_sites(self.shape, self._names(sites, layers))
-        )
+        names = self._names(sites, layers)
+        storage.require_choice(lean, names)
+        kept = storage.lean_sites(self.binding) if lean else storage.stored_sites(self.shape, names)
+        per_position = storage.bytes_per_position(self.shape, kept)
         if whole_number(n_tokens, "n_tokens") < 1:
             raise ArgumentError(f"n_tokens is {n_tokens}, but it must be at least 1.")
         advice = "Use fewer tokens, or record less with sites= or layers=."
+        advice = advice if lean or names else f"By default it would be made lean: see lean=True. {advice}"
         return Estimate(f"Recording {n_tokens:,} tokens", n_tokens * per_position, free_memory(), advice)
 
     def weights(self, layer: int) -> LayerWeights:

@@ -40,6 +40,13 @@ def run(
         bool | None, typer.Option(help="Whether to cut the image into tiles. By default as the model does.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Save the recording to this file.")] = None,
+    lean: Annotated[
+        bool | None,
+        typer.Option(
+            "--lean/--full",
+            help="Whether to record and save only the stream and the cache. By default, if more wouldn't fit.",
+        ),
+    ] = None,
     replace: Replace = False,
     as_json: AsJson = False,
     loading: LoadOptions = USUAL,
@@ -54,15 +61,20 @@ def run(
     options = template_options(template_option)
     with nullcontext() if out is None else output_file(out, replace) as file:
         from rikugan.model.inputs.prompts import Prompt
+        from rikugan.recording import saving
 
         prober = load(model, loading)
         x: Any = [{"role": "user", "content": prompt}] if chat else prompt
         x = x if image is None and not chat else Prompt(x, image, tiles=tiles, template_options=options)
-        recording: Any = prober.run(x) if max_tokens is None else prober.generate(x, max_tokens, temperature, seed)
+        sampling = (max_tokens or 1, temperature, seed)
+        recording: Any = prober.run(x, lean=lean) if max_tokens is None else prober.generate(x, *sampling, lean=lean)
         reply = {"reply": prober.reply(recording)} if chat and max_tokens else {}
         show(json.dumps(_as_json(recording) | reply, indent=1) if as_json else _as_text(recording))
         if file is not None:
-            recording.save(file)
+            plan = saving.plan([recording], lean, file)
+            if recording.lean:
+                say(plan.message + ("" if plan.reason is None else " --full records and saves it whole."))
+            recording.save(file, lean=not plan.opens_whole)
             say(f"Saved {out} ({size_text(file.path.stat().st_size)}).")
 
 

@@ -40,8 +40,9 @@ def serve(
         typer.Option("--dir", help="A folder that clients may use; by default the current one. May be repeated."),
     ] = None,
     ring_mb: Annotated[
-        float, typer.Option(min=0, help="Memory for recordings. Past it, the oldest keep only their recipe.")
-    ] = 2000,
+        float | None,
+        typer.Option(min=0, help="Memory for recordings that aren't on show. By default a quarter of what is free."),
+    ] = None,
     store_mb: Annotated[
         float, typer.Option(min=0, help="Disk for results and recordings. Past it, the least recently used go.")
     ] = DEFAULT_BUDGET_BYTES // 10**6,
@@ -51,7 +52,7 @@ def serve(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Load a model and open it in the browser."""
-    finite_number(ring_mb, "--ring-mb")
+    finite_number(ring_mb or 0, "--ring-mb")
     finite_number(store_mb, "--store-mb")
     finite_number(ack_timeout, "--ack-timeout")
     asked = Settings(
@@ -62,7 +63,7 @@ def serve(
         token=token,
         allowed_origins=tuple(allow_origin or ()),
         folders=tuple(folder.expanduser() for folder in folders or [Path.cwd()]),
-        ring_bytes=int(ring_mb * 1e6),
+        ring_bytes=None if ring_mb is None else int(ring_mb * 1e6),
         store_bytes=int(store_mb * 1e6),
         ack_timeout=ack_timeout,
     )

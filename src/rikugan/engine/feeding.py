@@ -62,6 +62,8 @@ class Feeder:
         self._known = Summary()
         self._keep, self._lean = storage.plan(binding, recipe, horizon, [applier.site for applier in self._appliers])
         self.recipe = replace(self.recipe, lean=self._lean or recipe.lean)
+        if self._lean:  # what it holds is too little to show, later on, which weights made it
+            self.binding = binding.latest(read=True)
 
     @property
     def _appliers(self) -> list[Applier]:

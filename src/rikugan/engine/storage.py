@@ -35,10 +35,7 @@ _proved: WeakKeyDictionary[Binding, bool] = WeakKeyDictionary()
 def plan(binding: Binding, recipe: Recipe, horizon: int, edited: Sequence[Site]) -> tuple[set[Site], bool]:
     """The sites to store at up to `horizon` positions, and whether that is lean. What can't fit is refused."""
     shape, asked = binding.shape, recipe.lean
-    if asked not in (None, True, False):
-        raise ArgumentError(f"lean is {asked!r:.40}, but it must be True, False, or None to let memory decide.")
-    if asked and recipe.sites is not None:
-        raise ArgumentError("A lean recording has every site, so lean=True can't go with sites= or layers=.")
+    require_choice(asked, recipe.sites)
 
     def size(kept: set[Site]) -> int:
         return horizon * bytes_per_position(shape, kept | set(edited))
@@ -57,6 +54,13 @@ def plan(binding: Binding, recipe: Recipe, horizon: int, edited: Sequence[Site])
         advice += Advice(" Without sites=, layers= and lean=False, a recording that won't fit is made lean.")
     require_memory(size(kept), f"Recording {horizon:,} positions" + (", even lean," if lean else ""), advice)
     return kept, lean
+
+
+def require_choice(lean: bool | None, names: Iterable[str] | None) -> None:
+    if lean not in (None, True, False):
+        raise ArgumentError(f"lean is {lean!r:.40}, but it must be True, False, or None to let memory decide.")
+    if lean and names is not None:
+        raise ArgumentError("A lean recording has every site, so lean=True can't go with sites= or layers=.")
 
 
 @contextmanager

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,28 +13,38 @@ from torch import Tensor
 
 from rikugan.core import tensorfile
 from rikugan.core.files import PathLike
+from rikugan.core.memory import fitting
+from rikugan.core.tensorfile import MappedFile
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
 from rikugan.model.squares import Rewrite
+from rikugan.recording.lean.completing import Completion
 from rikugan.recording.recipe import Recipe
-from rikugan.recording.segment import Segment
+from rikugan.recording.segment import LeanPasses, Segment
 from rikugan.recording.summary import Prediction, Summary
 
 FORMAT_VERSION = 2
+_LARGEST_HELD = 1_000_000_000
 
 
 def write(
-    path: PathLike, shape: ModelShape, recipe: Recipe, segments: Sequence[Segment], known: Summary, n_positions: int
+    path: PathLike,
+    shape: ModelShape,
+    recipe: Recipe,
+    segments: Sequence[Segment],
+    known: Summary,
+    n_positions: int,
+    completion: Completion | None = None,
 ) -> None:
+    """With `completion`, lean segments are written whole, each layer as it is computed."""
     described, tensors = recipe.pack()
-    listed, rewrites = [], _pack_rewrites(segments, tensors)
-    for number, segment in enumerate(segments):
-        names: dict[int, str] = {}
-        for site, column in segment.columns.items():
-            tensors[names.setdefault(id(column), f"segment/{number}/{site.name}")] = column
-        columns = {site.name: names[id(column)] for site, column in segment.columns.items()}
-        own = [rewrites[each][0] for each in segment.rewrites]
-        listed.append({"start": segment.start, "stop": segment.stop, "columns": columns, "rewrites": own})
+    rewrites = _pack_rewrites(segments, tensors)
+    listed: list[dict[str, Any]] = [
+        _pack_segment(number, segment, tensors, whole=completion is not None)
+        | {"rewrites": [rewrites[each][0] for each in segment.rewrites]}
+        for number, segment in enumerate(segments)
+    ]
 
     predicted = [position for position in range(n_positions) if position in known.predictions]
     rows = [known.predictions[position] for position in predicted]
@@ -51,7 +64,31 @@ def write(
         "continuation": known.continuation,
         "top_labels": {p.id: p.token for row in rows for p in row},
     }
-    tensorfile.write(path, "recording", FORMAT_VERSION, document, tensors)
+    if completion is None:
+        return tensorfile.write(path, "recording", FORMAT_VERSION, document, tensors)
+    names = [_column_name(number, site) for number, site in completion.lacking]
+    for (number, site), name in zip(completion.lacking, names, strict=True):
+        listed[number]["columns"][site.name] = name
+    for number, site, twin in completion.twins:
+        listed[number]["columns"][site.name] = listed[number]["columns"][twin.name]
+    return tensorfile.write_in_turn(path, "recording", FORMAT_VERSION, document, tensors, names, completion.columns())
+
+
+def _column_name(number: int, site: Site) -> str:
+    return f"segment/{number}/{site.name}"
+
+
+def _pack_segment(number: int, segment: Segment, tensors: dict[str, Tensor], *, whole: bool) -> dict[str, Any]:
+    """Its JSON. Its columns are added to `tensors`: a lean one's uncut, since its passes are repeated whole."""
+    passes, names = None if whole else segment.lean, dict[int, str]()
+    columns = dict(segment.columns if passes is None else passes.columns)
+    for site, column in columns.items():
+        tensors[names.setdefault(id(column), _column_name(number, site))] = column
+    described: dict[str, Any] = {"start": segment.start, "stop": segment.stop}
+    described["columns"] = {site.name: names[id(column)] for site, column in columns.items()}
+    if passes is not None:
+        described["lean"] = {"ends": passes.ends, "token_ids": passes.token_ids, "exact": passes.exact}
+    return described
 
 
 def _pack_rewrites(segments: Sequence[Segment], tensors: dict[str, Tensor]) -> dict[Rewrite, tuple[int, Any]]:
@@ -66,21 +103,33 @@ def _pack_rewrites(segments: Sequence[Segment], tensors: dict[str, Tensor]) -> d
     return packed
 
 
-def read(path: PathLike) -> tuple[ModelShape, Recipe, list[Segment], Summary]:
-    with tensorfile.reading(path, "recording", FORMAT_VERSION) as (document, tensors):
+def read(path: PathLike, *, mapped: bool = False) -> tuple[ModelShape, Recipe, list[Segment], Summary]:
+    """The columns of a large file stay on disk. With `mapped`, those of any."""
+    file, source = Path(path).expanduser().absolute(), None
+    with suppress(OSError):  # reading says what is wrong
+        if (found := file.stat()).st_size > min(_LARGEST_HELD, fitting(2)) or mapped:
+            source = MappedFile(file, found)
+    with tensorfile.reading(path, "recording", FORMAT_VERSION, mapped=source is not None) as (document, tensors):
+        if source is not None:
+            tensors |= {name: value.clone() for name, value in tensors.items() if not name.startswith("segment/")}
         described = document.get("rewrites", [])  # version 1 has columns of edited scores and patterns instead
         rewrites = [Rewrite.from_dict(each, each["value"] and tensors[each["value"]]) for each in described]
-        segments = [
-            Segment(
-                part["start"],
-                part["stop"],
-                {sites.split(site): tensors[key] for site, key in part["columns"].items()},
-                tuple(rewrites[number] for number in part.get("rewrites", [])),
-            )
-            for part in document["segments"]
-        ]
+        segments = [_segment(part, tensors, rewrites, source) for part in document["segments"]]
         shape, recipe = ModelShape.from_dict(document["model"]), Recipe.unpack(document["recipe"], tensors)
+        if any(segment.lean for segment in segments):
+            recipe = replace(recipe, lean=True)
         return shape, recipe, segments, _summary(document, tensors)
+
+
+def _segment(
+    part: Mapping[str, Any], tensors: Mapping[str, Tensor], rewrites: Sequence[Rewrite], file: MappedFile | None
+) -> Segment:
+    columns = {sites.split(site): tensors[key] for site, key in part["columns"].items()}
+    own = tuple(rewrites[number] for number in part.get("rewrites", []))
+    if (lean := part.get("lean")) is None:
+        return Segment(part["start"], part["stop"], columns, own, file=file)
+    passes = LeanPasses(part["start"], tuple(lean["ends"]), tuple(lean["token_ids"]), lean["exact"], columns)
+    return Segment(passes.start, passes.stop, columns, own, lean=passes, file=file).until(part["stop"])
 
 
 def _summary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Summary:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -35,13 +35,17 @@ from rikugan.model.inputs.labels import Vocabulary
 from rikugan.model.inputs.media import TokenLayout
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
-from rikugan.recording import fileformat, summary
+from rikugan.recording import fileformat, saving, summary
+from rikugan.recording.lean.completing import Completion
 from rikugan.recording.lean.listener import RECOMPUTED
 from rikugan.recording.reader import Reader, maker_of
 from rikugan.recording.recipe import Recipe, StopReason
+from rikugan.recording.saving import SavePlan
 from rikugan.recording.segment import Segment, prefix, storages
 from rikugan.recording.source import Needs, Source
 from rikugan.recording.summary import TOP, Prediction, Summary
+
+_LONGEST_GAP = 32
 
 
 class Recording:
@@ -207,11 +211,12 @@ class Recording:
         chosen = None if heads is None else self._heads(site, heads)
         if site.kind in sites.SQUARE:
             return self.reader.rows(site, rows, chosen)
-        start, stop = min(rows), max(rows) + 1
-        values = widened(self.reader.read(site, start, stop, chosen))
-        if rows == list(range(start, stop)):
-            return values
-        return values.index_select(site.position_axis, torch.tensor(rows) - start)
+        reader, runs = self.reader, _runs(rows)
+        pieces = [widened(reader.read(site, run.start, run.stop, chosen)) for run in runs]
+        if len(runs) == 1 and rows == list(runs[0]):
+            return pieces[0]
+        places = {position: place for place, position in enumerate(chain.from_iterable(runs))}
+        return torch.cat(pieces)[[places[position] for position in rows]]
 
     @property
     def sites(self) -> list[str]:
@@ -246,6 +251,8 @@ class Recording:
                 return self._tie(f"{site.name}, which a lean recording computes again").block_for(self, site)
             return self.binding(site.name, lambda parts: [maker_of(site, parts)])
 
+        for file in {segment.file for segment in self.segments if segment.file is not None}:
+            file.require_unchanged()
         return Reader(self.shape, self.segments, self.recipe.token_ids, binding, self.recipe.media)
 
     @property
@@ -432,8 +439,12 @@ class Recording:
         if self.source is None or self.source.binding is not binding:
             self.shape, self.source = binding.shape, Source(binding, confirmed=False)
 
-    def detach(self) -> Recording:
+    def detach(self, *, lean: bool | None = None) -> Recording:
         """Let go of the model, first keeping what is needed to view the recording without it.
+
+        Args:
+            lean: Whether a lean recording stays so. By default its other sites are computed: into memory, or if they
+                don't fit, into a temporary file of up to 4 GB. Beyond that it stays lean, with a warning.
 
         Returns:
             The same recording.
@@ -441,7 +452,9 @@ class Recording:
         Example:
             >>> kept = p.run("The Eiffel Tower is in").detach()
         """
-        self._complete_summary()
+        if self.lean and self.attached:
+            self.segments = saving.for_detaching(self, lean)
+        self._complete_summary(with_outputs=not self.lean)
         self.source = self._last_logits = None
         return self
 
@@ -456,13 +469,33 @@ class Recording:
         extras += [] if self._last_logits is None else [self._last_logits]
         extras += [] if self.recipe.media is None else self.recipe.media.inputs.values()
         extras += [each.value for part in self.segments for each in part.rewrites if each.value is not None]
-        return storages([*extras, *(column for segment in self.segments for column in segment.columns.values())])
+        held = (segment for segment in self.segments if segment.file is None)
+        return storages([*extras, *(column for segment in held for column in segment.columns.values())])
 
-    def save(self, path: PathLike) -> None:
+    def save_plan(self, *, lean: bool | None = None) -> SavePlan:
+        """Find out what `save` would write.
+
+        Args:
+            lean: As for `save`.
+
+        Returns:
+            A `SavePlan`, with `n_bytes`, `whole_bytes` and `opens_whole`. It prints as a sentence.
+
+        Example:
+            >>> rec.save_plan().opens_whole
+        """
+        return saving.plan([self], lean)
+
+    def save(self, path: PathLike, *, lean: bool | None = None) -> SavePlan:
         """Write the recording to one file, which can be viewed without the model.
 
         Args:
             path: By custom, with the suffix .rikugan.
+            lean: Whether a lean recording is written as it is, so that its attention and neurons need the model. By
+                default it is written whole, up to 4 GB; beyond that it is written lean, after a warning.
+
+        Returns:
+            What the file holds.
 
         Raises:
             FileError: It can't be written, or another kind of file is there.
@@ -470,8 +503,11 @@ class Recording:
         Example:
             >>> rec.save("mine.rikugan")
         """
-        self._complete_summary()
-        fileformat.write(path, self.shape, self.recipe, self.segments, self._summary, self.n_positions)
+        plan = saving.announced(saving.plan([self], lean, path))
+        self._complete_summary(with_outputs=plan.opens_whole)
+        completion = Completion(self.reader, self.recipe.edits) if self.lean and plan.opens_whole else None
+        fileformat.write(path, self.shape, self.recipe, self.segments, self._summary, self.n_positions, completion)
+        return plan
 
     @classmethod
     def load(cls, path: PathLike) -> Recording:
@@ -481,7 +517,7 @@ class Recording:
             path: The file.
 
         Returns:
-            The recording, with no model. `p.attach(rec)` gives it one.
+            The recording, with no model. `p.attach(rec)` gives it one. A large file is read as it is used.
 
         Raises:
             FileError: The file is missing, damaged or of another kind.
@@ -521,10 +557,11 @@ class Recording:
     def __repr__(self) -> str:
         return (
             f"<Recording of {self.shape.name}: {len(self.recipe.token_ids)} tokens, {self.n_frames} frames, "
-            f"{len(self.recipe.edits)} edits, {size_text(self.nbytes)}>"
+            f"{len(self.recipe.edits)} edits, {size_text(self.nbytes)}{', lean' if self.lean else ''}>"
         )
 
-    def _complete_summary(self) -> None:
+    def _complete_summary(self, *, with_outputs: bool) -> None:
+        """`with_outputs` takes in what each head wrote, for which a lean recording runs every block again."""
         if self.source is None:
             return
         self.source.settle(self)
@@ -533,7 +570,7 @@ class Recording:
             with suppress(OtherModelError):  # the rest is still worth keeping
                 self.predict(positions)
         for layer in range(self.shape.n_layers):
-            for keep in (self.neuron_norms, self.value_norms, self.head_norms):
+            for keep in (self.neuron_norms, self.value_norms, *[self.head_norms] * with_outputs):
                 with suppress(SiteError, UnsupportedModelError, OtherModelError):  # views say why it is missing
                     keep(layer)
 
@@ -558,3 +595,11 @@ class Recording:
             raise ArgumentError(f"{site.name} has no head axis: its axes are {', '.join(site.axes)}.")
         n_heads = self.shape.dims(site)[site.axes.index("head")] or 0
         return [index_in(head, n_heads, "head") for head in selection.indices(heads, "heads")]
+
+
+def _runs(positions: Sequence[int]) -> list[range]:
+    """Stretches that hold the positions, so that what lies far from all of them is neither copied nor computed."""
+    ordered = sorted(positions)
+    gaps = [(before + 1, after) for before, after in pairwise(ordered) if after - before > _LONGEST_GAP]
+    edges = [ordered[0], *chain.from_iterable(gaps), ordered[-1] + 1]
+    return list(map(range, edges[::2], edges[1::2]))

@@ -9,6 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from rikugan.core.tensorfile import MappedFile
 from rikugan.model import sites
 from rikugan.model.sites import Site
 from rikugan.model.squares import Rewrite
@@ -42,6 +43,8 @@ class Segment:
     """The edits of scores and patterns at these positions, in order. Those sites have no columns."""
     lean: LeanPasses | None = field(default=None, kw_only=True)
     """Set if the sites inside the blocks were left out, to be computed again."""
+    file: MappedFile | None = field(default=None, kw_only=True)
+    """Set if the columns lie in a file, and so take no memory."""
 
     def until(self, stop: int) -> Segment:
         """The positions before `stop`, sharing memory."""

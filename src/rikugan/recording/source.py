@@ -72,7 +72,7 @@ class Source:
 
         state = self._compared_with = self.binding.watch.look(read=True)
         named = self.binding.shape.fingerprint
-        may_be_later = named in state.unseen_since and not (self.confirmed or rec.recipe.reused)
+        may_be_later = named in state.unseen_since and not (self.confirmed or rec.recipe.reused or rec.lean)
         if state.identity.fingerprint != named and may_be_later and made_just_so(self.binding.latest(), rec):
             self.binding, self.confirmed, self._refuted = self.binding.latest(), True, False
         rec.shape = self.binding.shape

@@ -49,6 +49,8 @@ class Run(Work):
     stop_at_eos: bool = True
     plan: PlanSpec | None = None
     """Preview a pruned model: the plan's edits come before `edits`."""
+    lean: bool | None = None
+    """Whether to keep only the stream and the cache, and compute other sites as they are viewed. None: if large."""
 
 
 class Rerun(Work):
@@ -88,6 +90,8 @@ class Chat(Spoken):
     seed: int = 0
     plan: PlanSpec | None = None
     """Preview a pruned model."""
+    lean: bool | None = None
+    """Whether to keep only the stream and the cache, and compute other sites as they are viewed. None: if safe."""
 
 
 class Rethink(Spoken):
@@ -408,6 +412,22 @@ class InvestigationEntry(BaseModel):
     name: str
     size_bytes: int
     modified: float
+
+
+class SaveQuery(Strict):
+    recordings: list[RecordingId] = Field(max_length=10_000)
+
+
+class SaveForecast(BaseModel):
+    """What a file of some recordings would hold, if `lean` is left out when it is written."""
+
+    size_bytes: int
+    whole_bytes: int
+    opens_whole: bool
+    """Whether every site could be read without the model."""
+    can_be_whole: bool
+    """Whether `lean=false` could be asked for: it needs the models of lean recordings."""
+    message: str
 
 
 class SavedInvestigation(InvestigationEntry):

@@ -12,9 +12,10 @@ from rikugan.api.streaming import stream
 from rikugan.core.call import Reference
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, PromptError, for_page
 from rikugan.core.progress import Progress
-from rikugan.engine import runs
+from rikugan.engine import runs, storage
 from rikugan.methods.lenses.transcripts import Transcript, stored_words
 from rikugan.recording.recording import Recording
+from rikugan.recording.ring import default_budget
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore import requests
 from rikugan.server.jobs.job import Job
@@ -42,7 +43,8 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = Store(settings.store_bytes)
-        self.ring = StoredRing(settings.ring_bytes, self.store, self._is_busy)
+        budget = default_budget() if settings.ring_bytes is None else settings.ring_bytes
+        self.ring = StoredRing(budget, self.store, self._is_busy)
         self.tabs = TabStore(self.store, settings.folders[0])
         self.jobs = JobQueue(self.store)
         self.models = ModelHolder(settings, self.jobs, self.ring, self.store, self.announce)
@@ -88,6 +90,7 @@ class Session:
             if job.result is not None:
                 return job.result
             await job.changed.wait()
+        self.ring.touch(key)
         if (entry := self.ring.get(key)) is None or entry.recording is None:
             entry = await asyncio.to_thread(self.ring.recall, key, self.models.attach)
         if entry is None:
@@ -150,11 +153,15 @@ class Session:
             "plan": lambda _: plan,
             "value": lambda named: named.value,
         }
-        return await asyncio.to_thread(
-            lambda: stream(
-                requests.call_of(asked), prober, lambda named: supplies[named.kind](named), cancel=job.cancel
+        made = await asyncio.to_thread(requests.call_of, asked)
+        with storage.lean_above(self._largest_full(held, job)):
+            return await asyncio.to_thread(
+                stream, made, prober, lambda named: supplies[named.kind](named), cancel=job.cancel
             )
-        )
+
+    def _largest_full(self, held: HeldModel, job: Job[Recording]) -> int:
+        """A chat reads only the stream, so it is faster lean. Not if a script may change the model, though."""
+        return 0 if job.kind == "chat" and held.prober.binding.watch.private else self.ring.largest_full
 
     async def start(self, asked: RecordingRequest) -> Job[Recording]:
         held = await self.model_for(asked.model, None if isinstance(asked, Run | Chat) else asked.recording)
@@ -182,6 +189,7 @@ class Session:
         """`transcripts` are what a chat reads from the recording as it grows."""
         times = list[float]()
 
+        @storage.lean_above(self._largest_full(held, job))
         def work() -> Recording:
             try:
                 for recording in states:

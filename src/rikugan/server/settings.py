@@ -33,7 +33,8 @@ class Settings:
     open_browser: bool = False
     allowed_origins: tuple[str, ...] = ()
     folders: tuple[Path, ...] = field(default_factory=lambda: (Path.cwd(),))
-    ring_bytes: int = 2_000_000_000
+    ring_bytes: int | None = None
+    """None: a quarter of the memory that is free as the server starts."""
     store_bytes: int = DEFAULT_BUDGET_BYTES
     ack_timeout: float = 30.0
 

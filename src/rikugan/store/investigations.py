@@ -10,7 +10,9 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,8 +24,10 @@ from rikugan.core.files import PathLike, replacing, require_version, starting_wi
 from rikugan.core.limits import parse_json
 from rikugan.core.results.result import ProbeResult
 from rikugan.model.inputs.images import read_image
+from rikugan.recording import saving
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Entry
+from rikugan.recording.saving import SavePlan
 from rikugan.store.artifacts import JOBS, Store
 from rikugan.store.images import get_image, put_image
 from rikugan.store.migrations import migrated
@@ -78,11 +82,16 @@ class Investigation:
         earlier = _checked(list[list[SavedTurn]], chat.get("earlier", []), "chats")
         return [turns for turns in [*earlier, _checked(list[SavedTurn], chat.get("turns", []), "chats")] if turns]
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, lean: bool | None = None) -> SavePlan:
         """Write it as one file, which the page opens from a folder of its server.
 
         Args:
             path: By custom it ends in `.investigation`. Only an earlier investigation there is replaced.
+            lean: Whether lean recordings are written as they are. By default they are made whole, the last first, up
+                to 4 GB in all, and a warning says beforehand if any can't be.
+
+        Returns:
+            What the file holds.
 
         Example:
             >>> rk.Investigation(recordings={"first": rec}).save("work.investigation")
@@ -95,20 +104,21 @@ class Investigation:
         except ValidationError as error:
             found = error.errors()[0]["input"]
             raise ArgumentError(f"{found!r:.80} can't be an id. Use up to 64 letters, digits and dashes.") from None
+        plan = saving.announced(saving.plan(list(self.recordings.values()), lean, path))
         with (
             replacing(path, _KIND) as temporary,
             zipfile.ZipFile(temporary, "w") as archive,
-            tempfile.TemporaryDirectory(prefix="rikugan-") as folder,
+            tempfile.TemporaryDirectory(prefix=".rikugan-", dir=temporary.parent) as folder,
         ):
 
-            def pack(name: str, write: Callable[[T, Path], None], value: T) -> None:
+            def pack(name: str, write: Callable[[T, Path], object], value: T) -> None:
                 write(value, scratch := Path(folder) / "part")
                 archive.write(scratch, name)
                 scratch.unlink()
 
             archive.writestr(_MANIFEST, json.dumps(manifest))
-            for key, recording in self.recordings.items():
-                pack(f"{key}.rikugan", Recording.save, recording)
+            for (key, recording), is_lean in zip(self.recordings.items(), plan.lean, strict=True):
+                pack(f"{key}.rikugan", partial(Recording.save, lean=is_lean), recording)
             for key, entry in self.recipes.items():
                 pack(f"recipes/{key}.recipe", write_recipe, entry)
             for key, result in self.results.items():
@@ -117,6 +127,7 @@ class Investigation:
                 archive.writestr(f"jobs/{key}.json", json.dumps(record))
             for key, data in self.image_files.items():
                 archive.writestr(f"images/{key}", data)
+        return plan
 
     @classmethod
     def load(cls, path: PathLike) -> Investigation:
@@ -126,7 +137,7 @@ class Investigation:
             path: The `.investigation` file.
 
         Returns:
-            Its recordings, results and images, all in memory.
+            Its recordings, results and images. A large recording stays in a temporary file.
 
         Raises:
             FileError: The file is missing, damaged, or of a later format.
@@ -139,22 +150,27 @@ class Investigation:
         if not file.is_file():
             raise FileError(f"There is no file {file}. Check the path.")
         try:
-            with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
-                return cls._read(archive, Path(folder) / "part", file.name)
+            scratch = tempfile.TemporaryDirectory(prefix="rikugan-", ignore_cleanup_errors=True)
+            with scratch as folder, zipfile.ZipFile(file) as archive:
+                return cls._read(archive, Path(folder), file.name)
         except FileError:
             raise
         except (*_DAMAGE, zlib.error) as error:
             raise FileError(f"{file.name} is truncated or damaged ({error!s:.200}). Restore it from a copy.") from error
 
     @classmethod
-    def _read(cls, archive: zipfile.ZipFile, scratch: Path, name: str) -> Investigation:
+    def _read(cls, archive: zipfile.ZipFile, folder: Path, name: str) -> Investigation:
         def unpack(member: str, read: Callable[[Path], T]) -> T:
+            scratch = folder / secrets.token_hex(6)  # one that is still in use is never written over
             with archive.open(member) as packed, scratch.open("wb") as unpacked:
                 shutil.copyfileobj(packed, unpacked)
             try:
                 return read(scratch)
             except FileError as error:
                 raise FileError(str(error).replace(str(scratch), f"{member} in {name}")) from error
+            finally:
+                with suppress(OSError):
+                    scratch.unlink()
 
         document = parse_json(archive.read(_MANIFEST))
         require_version(document["format_version"], FORMAT_VERSION, name)

@@ -14,6 +14,7 @@ from copy import copy
 from rikugan.core import tensorfile
 from rikugan.core.errors import FileError
 from rikugan.core.files import PathLike
+from rikugan.model.precision import HALVES
 from rikugan.model.shape import ModelShape
 from rikugan.recording.recipe import Recipe
 from rikugan.recording.recording import Recording
@@ -24,6 +25,8 @@ log = logging.getLogger("rikugan")
 RECIPE_VERSION = 1
 _QUIET_SECONDS = 1.0
 _CLOSING_SECONDS = 10
+_SMALL_BYTES = 500_000_000
+"""A lean recording is written whole if that is cheap. In half precision it never is: each token takes a pass."""
 _SHARE_FOR_RESULTS = 0.1
 """Of the budget, which recordings leave free: open tabs could otherwise pin all of it."""
 
@@ -73,6 +76,13 @@ class StoredRing(Ring):
         except FileError as error:
             self._warn(error)
             return
+        self._write_later(key)
+
+    def update(self, key: str) -> None:
+        super().update(key)
+        self._write_later(key)
+
+    def _write_later(self, key: str) -> None:
         with self._queue_lock:
             self._unwritten.append(key)
             if self._writer is None and not self._closing.is_set():
@@ -118,9 +128,14 @@ class StoredRing(Ring):
     def _write(self, key: str) -> None:
         try:
             entry, reserve = self.get(key), int(self._store.budget_bytes * _SHARE_FOR_RESULTS)
-            if entry and entry.recording is not None and self._store.make_room(entry.recording.nbytes + reserve):
+            if entry is None or entry.recording is None:
+                return
+            recording = _safe_to_save(entry.recording)
+            plan = recording.save_plan(lean=True)
+            lean = not (recording.attached and plan.whole_bytes <= _SMALL_BYTES and entry.shape.dtype not in HALVES)
+            if self._store.make_room((plan.n_bytes if lean else plan.whole_bytes) + reserve):
                 with self._store.writing(RECORDINGS, key) as draft:
-                    _safe_to_save(entry.recording).save(draft)
+                    recording.save(draft, lean=lean)
         except Exception as error:  # its recipe is there, and nobody is waiting for an answer
             self._warn(error)
 

@@ -162,6 +162,7 @@ export interface Chat {
   temperature?: number;
   seed?: number;
   plan?: PlanSpec | null;
+  lean?: boolean | null;
 }
 
 export interface ChatExport {
@@ -972,6 +973,7 @@ export interface Run {
   seed?: number;
   stop_at_eos?: boolean;
   plan?: PlanSpec | null;
+  lean?: boolean | null;
 }
 
 export interface RunBody {
@@ -988,6 +990,7 @@ export interface RunBody {
   seed?: number;
   stop_at_eos?: boolean;
   plan?: PlanSpec | null;
+  lean?: boolean | null;
   wait?: boolean | null;
 }
 
@@ -995,6 +998,18 @@ export interface Sample {
   prompt: string;
   original: string;
   pruned: string;
+}
+
+export interface SaveForecast {
+  size_bytes: number;
+  whole_bytes: number;
+  opens_whole: boolean;
+  can_be_whole: boolean;
+  message: string;
+}
+
+export interface SaveQuery {
+  recordings: string[];
 }
 
 export interface SavedInvestigation {
@@ -1339,12 +1354,16 @@ export interface Routes {
     request: { body: ChatExport };
     answer: never;
   };
+  "POST /export/forecast": {
+    request: { body: SaveQuery };
+    answer: SaveForecast;
+  };
   "POST /export/python": {
     request: { body: ScriptRequest };
     answer: never;
   };
   "GET /export/recording": {
-    request: { format?: "rikugan" | "html"; max_mb?: number; recording?: string | null; model?: string | null };
+    request: { format?: "rikugan" | "html"; max_mb?: number; lean?: boolean | null; recording?: string | null; model?: string | null };
     answer: never;
   };
   "GET /health": {
@@ -1412,7 +1431,7 @@ export interface Routes {
     answer: InvestigationEntry[];
   };
   "PUT /investigations/{name}": {
-    request: { name: string; replace?: boolean; over?: number | null; body: TabState };
+    request: { name: string; replace?: boolean; over?: number | null; lean?: boolean | null; body: TabState };
     answer: SavedInvestigation;
   };
   "POST /investigations/{name}/open": {

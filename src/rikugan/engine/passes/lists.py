@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from rikugan.core.errors import CancelledError, EditError, NumericalError, PromptError, RikuganWarning, text_of
@@ -99,7 +99,9 @@ def _begun(
     binding: Binding, batch: Sequence[Planned], cancel: Cancel, after: Recording | None = None
 ) -> dict[int, Feeder]:
     """With their prompts fed."""
-    feeders = {each.number: Feeder(binding, each.recipe, each.horizon, cancel=cancel) for each in batch}
+    binding = binding.latest(read=True) if batch[0].recipe.lean else binding
+    with binding.watch.alone() if batch[0].recipe.lean else nullcontext():  # or each row would read the weights
+        feeders = {each.number: Feeder(binding, each.recipe, each.horizon, cancel=cancel) for each in batch}
     if len(batch) == 1:
         feeders[batch[0].number].catch_up(after, comparable=False)
     else:

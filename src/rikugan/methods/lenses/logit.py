@@ -7,6 +7,7 @@ has a direction in the stream, which can be pushed, removed or exchanged.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -93,6 +94,7 @@ class LogitLens(Lens):
         bos: bool | None = None,
         sites: Sites | None = None,
         layers: Iterable[int] | None = None,
+        lean: bool | None = None,
         template_options: TemplateOptions | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
@@ -113,6 +115,8 @@ class LogitLens(Lens):
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers. They must include those that the lens reads.
+            lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. That
+                is faster, and the default unless `sites` or `layers` is given.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
             after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
             cancel: A `threading.Event` that stops the work once it is set.
@@ -127,23 +131,25 @@ class LogitLens(Lens):
             ...     print(step.token, step.top_tokens[-1])
         """
         self.require_current()
-        recordings = self.prober.stream(
-            x,
-            max_tokens,
-            temperature,
-            seed,
-            stop_at_eos,
-            edits,
-            top_k=top_k,
-            top_p=top_p,
-            stop_tokens=stop_tokens,
-            bos=bos,
-            sites=sites,
-            layers=layers,
-            template_options=template_options,
-            after=after,
-            cancel=cancel,
-        )
+        with self.prober.binding.watch.alone() if after is None else nullcontext():  # the weights were just read
+            recordings = self.prober.stream(
+                x,
+                max_tokens,
+                temperature,
+                seed,
+                stop_at_eos,
+                edits,
+                top_k=top_k,
+                top_p=top_p,
+                stop_tokens=stop_tokens,
+                bos=bos,
+                sites=sites,
+                layers=layers,
+                lean=True if lean is None and sites is None and layers is None else lean,
+                template_options=template_options,
+                after=after,
+                cancel=cancel,
+            )
         return live.steps(self, recordings, cancel)
 
     # Changing a thought

@@ -63,6 +63,7 @@ def block_arguments(binding: Binding, feeds: Iterable[Feed]) -> list[list[BlockA
                 blank, held = torch.zeros(1, 1, feed.start - held, 1), feed.start
                 for layer in binding.cached_layers:
                     lengths.update(blank, blank, layer)
+                lengths.get_seq_length = lambda *_, n=held, **__: n  # or a linear-attention layer would answer 0
             with suppress(_LastBlockReachedError):
                 binding.plain_forward(Feed(feed.ids, feed.start, feed.media, lengths))
             if len(noted) < len(blocks):

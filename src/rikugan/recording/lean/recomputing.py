@@ -68,7 +68,7 @@ class Recomputation:
         missing = [span for span in spans if any(held[chunk] is None for chunk in chunks[span])]
         for span, seen in self._computed(passes, missing):
             near = range(chunks[span][0].start, chunks[span][-1].stop)
-            values = self._keep(passes, span, seen, site, near, scanning=stop - start >= _CHUNK)
+            values = self._keep(passes, span, seen, site, near, scanning=stop - start > 1)
             held.update(zip(chunks[span], values.split(_CHUNK), strict=True))
         first = next(iter(held)).start
         return torch.cat([values for values in held.values() if values is not None])[start - first : stop - first]

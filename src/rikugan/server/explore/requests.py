@@ -63,7 +63,7 @@ def _run(asked: Run) -> Call:
         prompt = [each.as_dict() if isinstance(each, ChatMessage) else each for each in prompt]
     if (image := asked.image) is not None:
         prompt = call("rk.Prompt", prompt, image=Reference("image", image.id, image.name), tiles=image.tiles)
-    options = {"template_options": asked.template_options, "edits": _edits(asked.plan, asked.edits)}
+    options = {"template_options": asked.template_options, "edits": _edits(asked.plan, asked.edits), "lean": asked.lean}
     if (max_tokens := max_tokens_of(asked)) is None:
         return call("p.run", prompt, **options)
     sampling = {"max_tokens": max_tokens, "temperature": asked.temperature, "seed": asked.seed}
@@ -83,6 +83,7 @@ def _chat(asked: Chat) -> Call:
         seed=asked.seed,
         template_options=asked.template_options,
         edits=_edits(asked.plan, []),
+        lean=asked.lean,
         after=asked.after and recording(asked.after),
     )
 

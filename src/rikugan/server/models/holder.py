@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
@@ -10,7 +11,16 @@ from dataclasses import replace
 
 from rikugan.api import Prober
 from rikugan.check import CheckReport, check
-from rikugan.core.errors import Advice, CancelledError, MemoryBudgetError, PromptError, Remedy, RikuganError
+from rikugan.core.errors import (
+    Advice,
+    CancelledError,
+    FileError,
+    MemoryBudgetError,
+    OtherModelError,
+    PromptError,
+    Remedy,
+    RikuganError,
+)
 from rikugan.core.files import size_text
 from rikugan.core.memory import release_memory
 from rikugan.core.progress import Progress
@@ -20,6 +30,7 @@ from rikugan.model.loading import loader
 from rikugan.model.loading.catalog import full_id
 from rikugan.model.loading.options import LoadOptions
 from rikugan.model.shape import ModelShape
+from rikugan.recording import saving
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
 from rikugan.server.errors import BusyError, NoModelError, log
@@ -30,6 +41,8 @@ from rikugan.server.messages import LoadModel
 from rikugan.server.models.held import HeldModel
 from rikugan.server.settings import OPENING_PROMPT, Settings
 from rikugan.store.artifacts import Store
+
+_SECONDS_TO_COMPLETE = 30
 
 
 class ModelHolder:
@@ -215,11 +228,24 @@ class ModelHolder:
             self.presented, self._current = held.latest, None
         for handle in held.handles:
             self._jobs.stop(handle)
-        for key, entry in self._ring.entries().items():
-            source = None if entry.recording is None else entry.recording.source
+        self._detach_from(held)
+
+    def _detach_from(self, held: HeldModel) -> None:
+        """Lean recordings are made whole while there is time and room: those on show first, and then the newest."""
+        pinned, deadline = self._ring.pinned(), time.monotonic() + _SECONDS_TO_COMPLETE
+        entries, room = self._ring.entries(), saving.MOST_WHOLE_BYTES
+        newest_first = list(entries)[::-1]
+        for key in sorted(newest_first, key=lambda key: key not in pinned):
+            rec = entries[key].recording
+            if rec is None or rec.source is None or rec.source.binding.watch is not held.prober.binding.watch:
+                continue
             try:
-                if entry.recording is not None and source and source.binding.watch is held.prober.binding.watch:
-                    entry.recording.detach()
+                if rec.lean and (size := rec.save_plan(lean=True).whole_bytes) <= room:
+                    with suppress(CancelledError, OtherModelError, FileError, MemoryBudgetError):  # it stays lean
+                        rec.segments = saving.made_whole(rec, self._ring.largest_full, deadline)
+                        room -= size
+                        self._ring.update(key)
+                rec.detach(lean=True)
             except RikuganError as error:
                 log.warning("The recording %s still holds its model: %s", key, error)
 

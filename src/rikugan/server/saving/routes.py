@@ -13,6 +13,7 @@ from fastapi import APIRouter
 from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
+from rikugan.recording import saving
 from rikugan.server.dependencies import RecordingKey, SessionDep
 from rikugan.server.messages import ScriptRequest
 from rikugan.server.saving.script import TabScript
@@ -44,12 +45,19 @@ async def export_recording(
     recording: RecordingKey,
     format: Literal["rikugan", "html"] = "rikugan",
     max_mb: float = html.DEFAULT_MB,
+    lean: bool | None = None,
 ) -> FileResponse:
-    """For HTML, the header Rikugan-Notes lists what was left out to stay within `max_mb`."""
+    """The header Rikugan-Notes lists what was left out: of HTML to stay within `max_mb`, or of a lean file."""
     rec = await session.recording(recording)
-    return await download(
-        f"recording.{format}", rec.save if format == "rikugan" else lambda path: html.write_file(rec, path, max_mb)
-    )
+
+    def write(path: Path) -> list[str]:
+        if format == "html":
+            return html.write_file(rec, path, max_mb)
+        plan = saving.plan([rec], lean, path)
+        rec.save(path, lean=not plan.opens_whole)
+        return [] if plan.opens_whole else [plan.message]
+
+    return await download(f"recording.{format}", write)
 
 
 @router.post("/export/python", response_class=Response, responses={200: {"content": {"text/x-python": {}}}})

@@ -5,16 +5,18 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fastapi import APIRouter, Response
 
 from rikugan.core.errors import OtherModelError, did_you_mean
 from rikugan.core.files import reserved
+from rikugan.recording import saving
 from rikugan.server.dependencies import SessionDep
 from rikugan.server.errors import ExistsError, ForbiddenError, NoModelError, NotFoundError
 from rikugan.server.folders import within
-from rikugan.server.messages import InvestigationEntry, SavedInvestigation
+from rikugan.server.messages import InvestigationEntry, SavedInvestigation, SaveForecast, SaveQuery
 from rikugan.store.investigations import Investigation, gathered, investigation_file, investigations_in, unpacked
 from rikugan.store.schema import ArtifactId, TabEntry, TabState, TabUpdate, TabWork
 
@@ -28,9 +30,17 @@ async def list_investigations(session: SessionDep) -> list[InvestigationEntry]:
 
 @router.put("/investigations/{name:path}")
 async def save_investigation(
-    name: str, body: TabState, session: SessionDep, replace: bool = False, over: float | None = None
+    name: str,
+    body: TabState,
+    session: SessionDep,
+    replace: bool = False,
+    over: float | None = None,
+    lean: bool | None = None,
 ) -> SavedInvestigation:
-    """`replace` overwrites any investigation of that name, and `over` only the one that was `modified` at that time."""
+    """`replace` overwrites any investigation of that name, and `over` only the one that was `modified` at that time.
+
+    `lean` says whether lean recordings are written as they are. `POST /export/forecast` tells what the default does.
+    """
     path = _file(name, session.settings.folders)
     with reserved(path) as file:
         if path.exists() and not replace and _entry(path).modified != over:
@@ -44,9 +54,26 @@ async def save_investigation(
                 if (entry := await asyncio.to_thread(session.ring.recipe, key)) is None:
                     raise
                 saved.recipes[key] = entry
-        await asyncio.to_thread(saved.save, file)
+        await asyncio.to_thread(lambda: saved.save(file, lean=lean))
         missing = [key for key in (*body.results, *body.images) if key not in {*saved.results, *saved.image_files}]
         return SavedInvestigation(**dict(_entry(path)), missing=missing)
+
+
+@router.post("/export/forecast")
+async def forecast(body: SaveQuery, session: SessionDep) -> SaveForecast:
+    """What a file of these recordings would hold. Those that are saved as recipes take next to nothing."""
+    recordings = []
+    for key in body.recordings:
+        with suppress(NoModelError, OtherModelError):
+            recordings.append(await session.recording(key))
+    plan = await asyncio.to_thread(saving.plan, recordings, None, session.settings.folders[0] / "a")
+    return SaveForecast(
+        size_bytes=plan.n_bytes,
+        whole_bytes=plan.whole_bytes,
+        opens_whole=plan.opens_whole,
+        can_be_whole=all(rec.attached for rec in recordings if rec.lean),
+        message=plan.message,
+    )
 
 
 @router.post("/investigations/{name:path}/open", response_model_exclude_defaults=True)

@@ -60,6 +60,8 @@ class Connection:
             await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._session.watchers.discard(changed)
+            for role in ("viewed", "made"):
+                self._session.ring.pin((self, role), ())
             for task in (*duties, *self._open):
                 task.cancel()
 
@@ -115,7 +117,7 @@ class Connection:
         elif isinstance(message, View):
             await self._view(message)
         elif isinstance(message, Follow):
-            key = session.resolve(message.recording, message.model)
+            self._show(key := session.resolve(message.recording, message.model))
             if (job := session.making(key)) is not None:
                 await self._follow.levels(job, message.request)
             else:
@@ -127,15 +129,23 @@ class Connection:
         elif isinstance(message, FollowJob):
             await self._follow.job(message.id, message.request)
         elif isinstance(message, FollowWords):
+            session.ring.pin((self, "made"), [session.resolve(message.recording, message.model)])
             await self._follow.reply(message)
         else:
             async with self._starting:
                 job = await session.start(message)
+            session.ring.pin((self, "made"), [job.id])
             if isinstance(message, Spoken):
                 held = session.models.get(job.model)
                 await self._follow.words(held, job, held.lenses.transcripts(job.id, message.lenses), message.request)
             else:
                 await self._follow.levels(job, message.request)
+
+    def _show(self, key: str, against: str | None = None) -> None:
+        """Keep what this client has on show in memory. A view of one side of a comparison doesn't end it."""
+        ring, owner = self._session.ring, (self, "viewed")
+        if against is not None or key not in ring.pinned(owner):
+            ring.pin(owner, [key] if against is None else [key, against])
 
     async def _view(self, message: View) -> None:
         session, slot = self._session, message.slot or message.view
@@ -152,7 +162,7 @@ class Connection:
             return wire.payload(batch)
 
         try:
-            key = session.resolve(message.recording, message.model)
+            self._show(key := session.resolve(message.recording, message.model), message.against)
             recording = await session.recording(key)
             against = None if message.against is None else await session.recording(message.against)
             await self._channel.send_batch(produce)

@@ -3,11 +3,13 @@
 import { Refusal } from "../../api/source";
 import { chartSvg } from "../../charts/chartSvg";
 import { indexIn, requireLoaded } from "../../shell/commands/arguments";
-import { download, downloadFrom, fileName } from "../../shell/commands/files";
+import { announceFile, download, downloadFrom, fileName } from "../../shell/commands/files";
 import { getState } from "../../shell/state/store";
 import type { Exporter } from "../../shell/workspaces";
 import { chartCsv, chartsOf } from "../charts";
 import { scene } from "../state/scene";
+
+const RECORDING_FORMS = ["rikugan", "lean", "whole", "html"] as const;
 
 const stem = (): string => {
   const { id, model } = requireLoaded().info;
@@ -40,13 +42,16 @@ export const exploreExporters: Exporter[] = [
   },
   {
     name: "recording",
-    usage: "[rikugan|html]",
-    complete: () => ["rikugan", "html"],
-    run(args) {
-      const format = args.left ? args.choice("a format", ["rikugan", "html"]) : "rikugan";
+    usage: "[rikugan|lean|whole|html]",
+    complete: () => [...RECORDING_FORMS],
+    async run(args) {
+      const form = args.left ? args.choice("a format", RECORDING_FORMS) : "rikugan";
       args.end();
       const recording = requireLoaded().info.id;
-      return ofOneRun(downloadFrom(`${stem()}.${format}`, "GET /export/recording", { recording, format }));
+      const format = form === "html" ? form : "rikugan";
+      const lean = form === "lean" || form === "whole" ? form === "lean" : null;
+      if (form === "rikugan") await announceFile([recording], "export recording whole");
+      return ofOneRun(downloadFrom(`${stem()}.${format}`, "GET /export/recording", { recording, format, lean }));
     },
   },
   {

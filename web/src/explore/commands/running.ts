@@ -70,6 +70,8 @@ async function start(
   const { edits, specs, left } =
     args.flag("no_edits") === undefined ? carriedEdits() : { edits: [], specs: [], left: [] };
   const plan = previewPlan(getState());
+  const lean = args.flag("lean");
+  if (lean !== undefined && lean !== "on" && lean !== "off") throw new Refusal(`--lean is on or off, not "${lean}".`);
   const job = {
     type: "run" as const,
     ...options,
@@ -78,6 +80,7 @@ async function start(
     ...((chat || options.image) && thinkingOptions(getState())),
     edits: specs,
     ...(plan && { plan }),
+    ...(lean && { lean: lean === "on" }),
   };
   const label = options.max_tokens ? "Generating" : "Running";
   const info = await perform(
@@ -142,9 +145,9 @@ export const runCommands: Command[] = [
   {
     name: "run",
     group,
-    usage: 'run "<prompt>" [--chat] [--no_edits] [--tiles on|off]',
+    usage: 'run "<prompt>" [--chat] [--no_edits] [--tiles on|off] [--lean on|off]',
     summary: "Run one forward pass. --chat sends the prompt through the model's chat template.",
-    flags: { chat: "switch", no_edits: "switch", tiles: "value" },
+    flags: { chat: "switch", no_edits: "switch", tiles: "value", lean: "value" },
     async run(args) {
       const text = promptOf(args);
       args.end();
@@ -157,7 +160,8 @@ export const runCommands: Command[] = [
   {
     name: "generate",
     group,
-    usage: 'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat] [--no_edits] [--tiles on|off]',
+    usage:
+      'generate "<prompt>" [--max_tokens N] [--temperature T] [--seed N] [--chat] [--no_edits] [--tiles on|off] [--lean on|off]',
     summary: `Continue a prompt, recording a frame for each token: ${DEFAULT_TOKENS} of them, greedily, unless told otherwise.`,
     flags: {
       max_tokens: "value",
@@ -166,6 +170,7 @@ export const runCommands: Command[] = [
       chat: "switch",
       no_edits: "switch",
       tiles: "value",
+      lean: "value",
     },
     async run(args) {
       const text = promptOf(args);

@@ -25,6 +25,18 @@ export async function downloadFrom<R extends Route>(name: string, route: R, ...r
   return [download(await response.blob(), name), ...notes].join("\n");
 }
 
+const LARGE_FILE = 200e6;
+
+/** Say what a file of recordings will hold before it is written, unless it is small and whole. Returns any caveat. */
+export async function announceFile(recordings: string[], forWhole: string): Promise<string> {
+  const { message, opens_whole, can_be_whole, size_bytes } = await server().json("POST /export/forecast", {
+    body: { recordings },
+  });
+  const text = !opens_whole && can_be_whole ? `${message} \`${forWhole}\` writes all of it.` : message;
+  if (!opens_whole || size_bytes > LARGE_FILE) setState({ notice: text });
+  return opens_whole ? "" : `\n${text}`;
+}
+
 export const fileName = (model: string): string => model.replace(/.*\//, "").replace(/[^\w.-]/g, "_");
 
 /** Report how the opening of a picked or dropped file ends. */

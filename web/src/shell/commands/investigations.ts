@@ -10,6 +10,7 @@ import { parseWork, storage, workOf } from "../state/saved";
 import { server } from "../state/sources";
 import { type Actor, getState, setState, type Work } from "../state/store";
 import { requireLoaded } from "./arguments";
+import { announceFile } from "./files";
 import type { Command } from "./registry";
 
 const group = "Keep";
@@ -41,14 +42,16 @@ export const investigationCommands: Command[] = [
   {
     name: "save",
     group,
-    usage: "save <name> [--replace]",
+    usage: "save <name> [--replace] [--lean|--whole]",
     summary:
       "Write this tab's runs, edits, chats, results, images and plans to one file on the server, which Python opens too.",
-    flags: { replace: "switch" },
+    flags: { replace: "switch", lean: "switch", whole: "switch" },
     complete: (typed, { investigations }) => (typed.length ? [] : investigations),
     async run(args, actor) {
       const name = args.text("a name");
       args.end();
+      const [asIs, whole] = [args.flag("lean") !== undefined, args.flag("whole") !== undefined];
+      if (asIs && whole) throw new Refusal("Choose one of --lean and --whole.");
       const [live, state] = [server(), getState()];
       requireLoaded();
       const wanted = referencesOf(state);
@@ -56,7 +59,9 @@ export const investigationCommands: Command[] = [
       const seen = lastSeen(name).read();
       const over = state.investigation === name && typeof seen === "number" ? seen : null;
       const body: TabState = { ...wanted, recordings, page: { ...workOf(state), investigation: name } };
-      const put = (replace: boolean) => live.json("PUT /investigations/{name}", { name, replace, over, body });
+      const lean = asIs || whole ? asIs : null;
+      const caveat = lean === null ? await announceFile(recordings, `save ${name} --whole`) : "";
+      const put = (replace: boolean) => live.json("PUT /investigations/{name}", { name, replace, over, lean, body });
       const saved = await put(args.flag("replace") !== undefined).catch((error: unknown) => {
         if (!hasCode(error, "ExistsError")) throw error;
         if (actor !== "click") throw new Refusal(`${messageOf(error)} To replace it, type \`save ${name} --replace\`.`);
@@ -69,7 +74,7 @@ export const investigationCommands: Command[] = [
       const missing = saved.missing.length + wanted.recordings.length - recordings.length;
       const gaps = `Saved without the data of ${plural(missing, "item")} that the server doesn't have: a result that is unfinished, or a recording, result or image that it has lost.`;
       if (missing) setState({ notice: gaps });
-      return `Saved ${contentsOf(state)} as ${saved.name} (${bytes(saved.size_bytes)}). \`open ${name}\` brings them back.${missing ? `\n${gaps}` : ""}`;
+      return `Saved ${contentsOf(state)} as ${saved.name} (${bytes(saved.size_bytes)}). \`open ${name}\` brings them back.${caveat}${missing ? `\n${gaps}` : ""}`;
     },
   },
   {
