@@ -18,7 +18,7 @@ from rikugan.engine import storage
 from rikugan.engine.edits.applying import Applier, appliers, require_fired
 from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.forward import Pass, Row
-from rikugan.engine.passes.keeping import separated, unpacked
+from rikugan.engine.passes.tokens import TokenPacker, separated, unpacked
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.precision import HALVES
@@ -57,6 +57,7 @@ class Feeder:
         self._required = appliers(recipe.edits[inherited:], binding.shape)
         self._segments: list[Segment] = []
         self._unmerged: list[Segment] = []
+        self._packer = TokenPacker(binding.shape.widths)
         self._cache: Any = None
         self._logits: Tensor | None = None
         self._known = Summary()
@@ -159,7 +160,7 @@ class Feeder:
             padding=self.recipe.batch and padding,
         )
         edited = any(row.appliers for row in rows)  # edits write to the cache
-        logits = forward.record(inference=width - start == 1 and self.binding.resumable and not edited)
+        logits = forward.record(self._packer, inference=width - start == 1 and self.binding.resumable and not edited)
         for row, feeder in feeders.items():
             segment = forward.segment(row)
             feeder._take(

@@ -14,7 +14,8 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, UnsupportedModelError
 from rikugan.engine.edits.applying import Applier
 from rikugan.engine.edits.attending import Attending
-from rikugan.engine.passes.keeping import Kept, KeptToken, length_of
+from rikugan.engine.passes.keeping import Kept, length_of
+from rikugan.engine.passes.tokens import TokenPacker
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding, Feed
 from rikugan.model.binding.tap import AttentionCall, require_no_gaps
@@ -106,7 +107,11 @@ class Pass:
         self._measured = {_measured(site): site for site in keep if site.kind in _MEASURES}
         self._wanted = {*keep, *self._edits, *differentiate, *self._measured}
         self._kept = Kept(overwritten=binding.overwrites, on_device=on_device)
-        self._one_token = False
+        self._packer: TokenPacker | None = None
+        self._token: dict[Site, Tensor] = {}
+        """With a packer, the values seen, in whatever shape the model has them."""
+        self._as_they_come: Collection[Site] = ()
+        self._blocks: list[Tensor] = []
         self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor]] = {}
         self._stored_ranges: dict[int, Site] = {}
         self._sliced: tuple[Any, Any] = (None, None)
@@ -124,14 +129,17 @@ class Pass:
         self._fetch()
         return logits
 
-    def record(self, *, inference: bool = False) -> Tensor:
+    def record(self, packer: TokenPacker, *, inference: bool = False) -> Tensor:
         """`run`, for a recording: the logits [row, vocab] come to the host with the sites, in one copy."""
         if self._length == 1:
-            self._kept = KeptToken(self._binding.shape.widths, overwritten=self._binding.overwrites)
-            self._one_token, self._kept_rows = True, range(len(self._rows))
-        return self._fetch(self._forward(inference)[:, -1])[0]
+            self._packer, self._as_they_come = packer, self._wanted - self._edits.keys()
+        logits = self._forward(inference)[:, -1]
+        blocks = packer.pack(self._token, self._keep, self._measured, self._edits) if self._packer else []
+        logits, *self._blocks = self._fetch(logits, *blocks)
+        return logits
 
     def _forward(self, inference: bool) -> Tensor:
+        self._stop_if_cancelled()
         ids = [
             [*[row.ids[0]] * place.first, *row.ids, *[row.ids[-1]] * (self._length - place.stop)]
             for row, place in zip(self._rows, self._places, strict=True)
@@ -178,21 +186,21 @@ class Pass:
     def segment(self, row: int = 0) -> Segment:
         """Views of what was kept of one row, without its padding."""
         start, first, stop = self._places[row]
-        columns = self._kept.columns(self._kept_rows.index(row), first, stop)
+        columns = (
+            self._packer.columns(self._blocks, row)
+            if self._packer
+            else self._kept.columns(self._kept_rows.index(row), first, stop)
+        )
         return Segment(start, start + stop - first, columns, self._attending.rewrites(row) if self._keep_edited else ())
 
     # The listener
 
     def visit(self, site: Site, value: Tensor) -> Tensor:
-        if self._cancel is not None and self._cancel.is_set():
-            raise CancelledError("The run was cancelled.")
-        if site not in self._wanted:
+        if site in self._as_they_come:
+            self._token[site] = value.clone() if self._binding.overwrites else value
             return value
-        if self._one_token and site not in self._edits:
-            if site in self._keep:
-                self._kept.add(site, value)
-            if site in self._measured:
-                self._kept.add_length(self._measured[site], value)
+        self._stop_if_cancelled()
+        if site not in self._wanted:
             return value
         shaped = value
         if site.kind == sites.Z or value.ndim == 2:  # heads side by side, or tokens of all rows in one list
@@ -202,7 +210,7 @@ class Pass:
             self._normalized = result
         if site in self._keep or (self._keep_edited and site in self._edits):
             self._store(site, result)
-        if site in self._measured:
+        if site in self._measured and not self._packer:
             self._store(self._measured[site], length_of(result))
         return value if result is shaped else result if shaped is value else result.reshape(value.shape)
 
@@ -212,6 +220,7 @@ class Pass:
         return rotation(*args, **kwargs)
 
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
+        self._stop_if_cancelled()
         self._tapped.add(layer)
         own = _attended(layer, self._binding.shape.layers[layer].rotary)
         call.query = self._visit_heads(call.query, own.query)
@@ -223,12 +232,16 @@ class Pass:
             return call.run()
         return self._attending.output(layer, call, self._key_ranges_of(call)), None
 
+    def _stop_if_cancelled(self) -> None:
+        if self._cancel is not None and self._cancel.is_set():
+            raise CancelledError("The run was cancelled.")
+
     # Attention
 
     def _visit_heads(self, heads_first: Tensor, own: Sequence[Site]) -> Tensor:
         if self._wanted.isdisjoint(own):
             return heads_first
-        if self._one_token and self._edits.keys().isdisjoint(own):
+        if self._packer and self._edits.keys().isdisjoint(own):
             for site in own:
                 self.visit(site, heads_first)
             return heads_first
@@ -267,7 +280,9 @@ class Pass:
         return self._key_ranges[identity][1]
 
     def _store_key_ranges(self, site: Site, ranges: Tensor) -> None:
-        if (first := self._stored_ranges.setdefault(id(ranges), site)) == site:
+        if self._packer:
+            self._token[site] = ranges
+        elif (first := self._stored_ranges.setdefault(id(ranges), site)) == site:
             self._kept.add(site, self._of_kept_rows(ranges))
         else:
             self._kept.share(site, first)
@@ -294,7 +309,10 @@ class Pass:
         return self.live[site]
 
     def _store(self, site: Site, value: Tensor) -> None:
-        self._kept.add(site, self._of_kept_rows(value))
+        if self._packer:
+            self._token[site] = value.clone() if self._binding.overwrites else value
+        else:
+            self._kept.add(site, self._of_kept_rows(value))
 
     def _of_kept_rows(self, value: Tensor) -> Tensor:
         """The same tensor for the same value, so that two sites can still share it."""

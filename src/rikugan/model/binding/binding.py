@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import compress
+from operator import itemgetter
 from typing import Any
 from weakref import WeakSet
 
@@ -85,6 +87,7 @@ class Binding:
             else Vocabulary(getattr(processor, "tokenizer", processor))
         )
         self._modules = list(model.modules())
+        self._attributes = [vars(module) for module in self._modules]  # read for each token, and faster so
         self._hooks = Hooks(self.parts, rotary_namespaces([block.attn.module for block in self.parts.blocks]))
         self._has_inference_weights = any(weight.is_inference() for weight in model.state_dict().values())
         self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
@@ -124,7 +127,7 @@ class Binding:
     def holding(self, *, grad: bool = False) -> Iterator[None]:
         """Hold the model alone, in evaluation mode, whether or not it has changed. Training flags are put back."""
         with explaining_exhaustion(), self.watch.holding(), torch.inference_mode(False), torch.set_grad_enabled(grad):
-            training = [module for module in self._modules if module.training]
+            training = list(compress(self._modules, map(itemgetter("training"), self._attributes)))
             try:
                 for module in training:
                     module.training = False

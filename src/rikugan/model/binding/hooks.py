@@ -23,6 +23,8 @@ from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Block, Part, Parts
 
 Change = Callable[[Tensor], Tensor]
+_Entry = tuple[dict[str, Any], str, int, Any]
+"""A module's attributes, the name of one of its tables of hooks, and a key and a value for it."""
 
 
 class Listener(Protocol):
@@ -33,7 +35,7 @@ class Listener(Protocol):
         """Stand in for the layer's attention kernel."""
 
     def rotate(self, layer: int, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Stand in for the layer's rotation of Q and K."""
+        """Stand in for the layer's rotation of Q and K, if either is wanted."""
 
 
 class _Hook(NamedTuple):
@@ -43,6 +45,15 @@ class _Hook(NamedTuple):
     function: Callable[..., Any]
     before: bool
 
+    def entries(self) -> list[_Entry]:
+        attributes, key = vars(self.module), id(self.function)
+        if not self.before:
+            return [(attributes, "_forward_hooks", key, self.function)]
+        return [
+            (attributes, "_forward_pre_hooks_with_kwargs", key, True),
+            (attributes, "_forward_pre_hooks", key, self.function),
+        ]
+
 
 class Hooks:
     """Those of one model. Hold the model while they listen."""
@@ -50,36 +61,41 @@ class Hooks:
     def __init__(self, parts: Parts, namespaces: list[Namespace]) -> None:
         self._parts = parts
         self._namespaces = namespaces
-        self._idle: list[tuple[_Relay, list[_Hook]]] = []
+        self._idle: list[_HookSet] = []
 
     @contextmanager
     def listening(self, listener: Listener, wanted: Container[Site]) -> Iterator[None]:
         """The stream between blocks and the attention calls are always shown; other sites only if `wanted`."""
-        relay, hooks = self._idle.pop() if self._idle else self._made()
-        needed = [hook for hook in hooks if hook.site is None or hook.site in wanted]
-        relay.reset(listener)
+        hooks = self._idle.pop() if self._idle else _HookSet(self._parts, rotary=bool(self._namespaces))
+        entries = [(attributes[table], key, value) for attributes, table, key, value in hooks.entries_for(wanted)]
+        hooks.relay.reset(listener)
         try:
-            for _, module, function, before in needed:
-                if before:
-                    module._forward_pre_hooks_with_kwargs[id(function)] = True
-                    module._forward_pre_hooks[id(function)] = function
-                else:
-                    module._forward_hooks[id(function)] = function
-            with tapping(relay, self._namespaces):
+            for table, key, value in entries:
+                table[key] = value
+            with tapping(hooks.relay, self._namespaces):
                 yield
         finally:
-            relay.reset(None)
-            for _, module, function, before in needed:
-                if before:
-                    module._forward_pre_hooks.pop(id(function), None)
-                    module._forward_pre_hooks_with_kwargs.pop(id(function), None)
-                else:
-                    module._forward_hooks.pop(id(function), None)
-            self._idle.append((relay, hooks))
+            hooks.relay.reset(None)
+            for table, key, _ in reversed(entries):
+                table.pop(key, None)
+            self._idle.append(hooks)
 
-    def _made(self) -> tuple[_Relay, list[_Hook]]:
-        relay = _Relay(self._parts)
-        return relay, list(relay.hooks(rotary=bool(self._namespaces)))
+
+class _HookSet:
+    """Every hook that a pass may need. A pass inside another has a set of its own."""
+
+    def __init__(self, parts: Parts, *, rotary: bool) -> None:
+        self.relay = _Relay(parts)
+        self._hooks = list(self.relay.hooks(rotary=rotary))
+        self._sites = [hook.site for hook in self._hooks if hook.site is not None]
+        self._asked: list[bool] | None = None
+        self._entries: list[_Entry] = []
+
+    def entries_for(self, wanted: Container[Site]) -> list[_Entry]:
+        if (asked := list(map(wanted.__contains__, self._sites))) != self._asked:
+            needed = (hook for hook in self._hooks if hook.site is None or hook.site in wanted)
+            self._asked, self._entries = asked, [entry for hook in needed for entry in hook.entries()]
+        return self._entries
 
 
 def count_foreign(modules: Iterable[nn.Module]) -> int:
@@ -119,7 +135,8 @@ class _Relay:
             yield self._on_input(block.whole, None, partial(self._enter, layer))
             yield from self._of_block(layer, block)
             if rotary:
-                yield self._on_input(block.attn, None, self._begin_attention)
+                begin = self._on_input(block.attn, None, self._begin_attention)
+                yield from (begin._replace(site=Site(layer, kind)) for kind in (sites.Q, sites.K))
         yield self._on_input(parts.final_norm, None, partial(self._enter, len(parts.blocks)))
         yield self._on_output(parts.final_norm, Site(None, sites.FINAL_NORM))
 
@@ -131,7 +148,8 @@ class _Relay:
         if block.o_proj:
             yield self._on_input(block.o_proj, site(sites.Z))
         for part, added in ((block.attn_out, site(sites.ATTN_OUT)), (block.mlp_out, site(sites.MLP_OUT))):
-            yield self._on_output(part, added, partial(self._visit_scaled, added, block.multiplier))
+            scaled = None if block.multiplier == 1 else partial(self._visit_scaled, added, block.multiplier)
+            yield self._on_output(part, added, scaled)
         if block.mid:
             yield self._on_input(block.mid, site(sites.RESID_MID), partial(self._visit_in_place, site(sites.RESID_MID)))
         if block.mlp:
@@ -145,9 +163,6 @@ class _Relay:
             yield _Hook(site(sites.ROUTER), block.experts.module, partial(self._visit_routing, layer), before=True)
         if block.deepstack:
             yield self._on_output(block.whole, site(sites.DEEPSTACK), self._hold_output)
-
-    def _visit(self, site: Any, value: Tensor) -> Tensor:
-        return self._listener.visit(site, value)
 
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
         """`resid_post` is read where the next block receives it, so that it holds anything added in between."""
@@ -194,8 +209,6 @@ class _Relay:
 
     def _visit_scaled(self, site: Site, multiplier: float, output: Tensor) -> Tensor:
         """The site is what is really added, after the block's multiplier."""
-        if multiplier == 1:
-            return self._listener.visit(site, output)
         added = output * multiplier
         edited = self._listener.visit(site, added)
         return output if edited is added else _where_changed(added, edited, output, edited / multiplier)
@@ -213,29 +226,30 @@ class _Relay:
         after = self._listener.visit(Site(layer, sites.ROUTER), before)
         return None if after is before else ((stream, *routing.sparse(after, chosen)), kwargs)
 
-    def _on_input(self, part: Part, site: Site | None, change: Change | None = None) -> _Hook:
-        """By default it shows the listener the input as `site`."""
-        changed = change or partial(self._visit, site)
+    def _on_input(self, part: Part, site: Any, change: Change | None = None) -> _Hook:
+        """With no `change`, it shows the listener the input as `site`."""
 
         def hook(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
             if get_ident() != self._thread:  # another thread may come as the hook goes, and then gives no kwargs
                 return None
-            if args:
-                found = changed(args[0])
-                return None if found is args[0] else ((found, *args[1:]), kwargs)
-            name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
-            found = changed(kwargs[name])
-            return None if found is kwargs[name] else (args, {**kwargs, name: found})
+            name = None if args else "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+            given = args[0] if args else kwargs[name]
+            found = self._listener.visit(site, given) if change is None else change(given)
+            if found is given:
+                return None
+            return ((found, *args[1:]), kwargs) if args else (args, {**kwargs, name: found})
 
         return _Hook(site, part.module, hook, before=True)
 
     def _on_output(self, part: Part, site: Site, change: Change | None = None) -> _Hook:
-        changed = change or partial(self._visit, site)
-
         def hook(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             if get_ident() != self._thread:
                 return None
-            return (changed(output[0]), *output[1:]) if isinstance(output, tuple) else changed(output)
+            given = output[0] if isinstance(output, tuple) else output
+            found = self._listener.visit(site, given) if change is None else change(given)
+            if found is given:
+                return None
+            return (found, *output[1:]) if isinstance(output, tuple) else found
 
         return _Hook(site, part.module, hook, before=False)
 
