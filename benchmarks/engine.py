@@ -42,12 +42,35 @@ def figures() -> Iterator[Figure]:
         30,
         1.10,
     )
+    yield from _lists(p)
     yield from _identity(p)
     rec = p.generate(IDS, max_tokens=200, stop_at_eos=False)
     yield Figure("Recording of 128 + 200 tokens", rec.nbytes / 1e6, " MB", at_most=150)
     with tempfile.TemporaryDirectory() as folder:
         p.generate("The Eiffel Tower is in", max_tokens=40).to_html(file := Path(folder) / "replay.html")
         yield Figure("HTML replay of 40 tokens", file.stat().st_size / 1e6, " MB", at_most=15)
+
+
+def _lists(p: rk.Prober) -> Iterator[Figure]:
+    prompts = [IDS[first : first + length] for first, length in enumerate(range(9, 17))]
+    ids = torch.tensor([[0] * (16 - len(prompt)) + prompt for prompt in prompts], device=p.model.device)
+
+    def plain() -> object:
+        options = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        return p.model.generate(ids, attention_mask=ids > 0, **options)[:, 16:].tolist()
+
+    def recorded() -> list[rk.Recording]:
+        return p.generate(prompts, 20, stop_at_eos=False)
+
+    assert [rec.token_ids[rec.prompt_length :] for rec in recorded()] == plain()
+    yield ratio("Recorded generation of 20 tokens for 8 prompts, over a plain batch", recorded, plain, 10, 1.15)
+    yield ratio(
+        "A run of those 8 prompts, over one at a time",
+        partial(p.run, prompts),
+        lambda: [p.run(prompt) for prompt in prompts],
+        10,
+        1,
+    )
 
 
 def _identity(p: rk.Prober) -> Iterator[Figure]:

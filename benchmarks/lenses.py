@@ -55,7 +55,7 @@ def _speed(p: rk.Prober) -> Iterator[Figure]:
         return written.cpu()
 
     name = "Tokens a second with nine live depths, over model.generate's"
-    yield ratio(f"{name}: library", plain, lambda: list(lens.stream(CHAT, TOKENS)), 6, at_least=0.75)
+    yield ratio(f"{name}: library", plain, lambda: list(lens.stream(CHAT, TOKENS)), 6, at_least=0.88)
     with Server(p, None, Settings(port=0, ring_bytes=1)) as server:
         address = server.url.replace("http", "ws", 1).replace("/?", "/ws?")
         with connect(address, max_size=None, proxy=None) as socket:
@@ -68,4 +68,4 @@ def _speed(p: rk.Prober) -> Iterator[Figure]:
                     pass
                 assert answer["stop_reason"] == "max_tokens"
 
-            yield ratio(f"{name}: server, to the socket", plain, served, 6, at_least=0.75)
+            yield ratio(f"{name}: server, to the socket", plain, served, 6, at_least=0.88)

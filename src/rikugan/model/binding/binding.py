@@ -184,7 +184,11 @@ class Binding:
             given |= {"attention_mask": feed.mask.to(device), "position_ids": feed.positions.to(device)}
         if self.parts.rope_index is not None:
             given["position_ids"] = self._positions(feed, given.get("position_ids"))
-        return self.model(input_ids=feed.ids.to(device), **given).logits[:, -1:]
+        if feed.ids.shape == (1, 1) and feed.ids.is_cpu:  # a copy would wait for the device, and this doesn't
+            ids = torch.full_like(feed.ids, int(feed.ids), device=device)
+        else:
+            ids = feed.ids.to(device)
+        return self.model(input_ids=ids, **given).logits[:, -1:]
 
     def _image_inputs(self, media: Media, length: int) -> dict[str, Tensor]:
         def fitted(name: str, value: Tensor) -> Tensor:
