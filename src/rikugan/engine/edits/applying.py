@@ -44,6 +44,7 @@ class Applier:
         units = {"head": edit.heads, "neuron": edit.neurons, "expert": edit.neurons}
         by_name = units | {"pos": self.positions, "query": self.positions, "key": selection.resolve(edit.keys, 0, {})}
         self._chosen = [compact(by_name.get(name)) for name in site.axes]
+        self._end = max(self.positions) + 1 if isinstance(self.positions, tuple) else EVERY.stop
         self._operation = edit.operation()
         self._witness = witness
         self._resident: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
@@ -68,15 +69,11 @@ class Applier:
             self._masks.append((key_range, rows, keys))
 
     def reaches(self, start: int, stop: int) -> bool:
-        return bool(overlap(self._chosen[self.site.position_axis], range(start, stop))[0])
+        chosen = self._chosen[self.site.position_axis]
+        return start < self._end and bool(overlap(chosen, range(start, stop))[0])
 
-    def apply(self, x: Tensor, start: int, visible: Tensor | None = None) -> Tensor:
+    def apply(self, x: Tensor, start: int) -> Tensor:
         """`x` has no batch axis and begins at position `start`. Scores and patterns go through `attending.py`."""
-        if visible is not None:
-            tokens = {1: range(start, start + x.shape[1]), 2: range(x.shape[2])}
-            at = [overlap(*pair)[0] for pair in zip(self._chosen, [range(len(x)), *tokens.values()], strict=True)]
-            self._fired = self._fired or bool(take(take(visible, 0, at[1]), 1, at[2]).any())
-            return rewritten(x, [*enumerate(at)], lambda own: self.change(own, tokens)) if all(at) else x
         present = [range(start, start + len(x)), *map(range, x.shape[1:])]
         picks = [(axis, overlap(*pair)[0]) for axis, pair in enumerate(zip(self._chosen, present, strict=True))]
         if not picks[0][1]:
@@ -101,18 +98,17 @@ class Applier:
         heads, queries, keys = self._chosen
         return Rewrite(self.site, self.edit.op, heads, queries, keys, self.edit.tensors.get("value"))
 
-    def rewrite_on(self, device: torch.device) -> Rewrite:
+    def rewrite_on(self, device: torch.device, dtype: torch.dtype) -> Rewrite:
         value = self.rewrite.value
         if value is None or value.numel() > _MOST_RESIDENT:
             return self.rewrite
-        dtype = value.dtype if device.type == "cpu" else torch.float32
         return replace(self.rewrite, value=self._tensors_on(device, dtype)["value"])
 
     @cached_property
     def may_mask(self) -> bool:
         """Whether it could take a score down to the lowest there is."""
-        extremes = (abs(float(end)) for value in self.edit.tensors.values() for end in value.aminmax())
-        return not self.edit.cellwise or any(end > _HUGE for end in extremes)
+        value = self.rewrite.value
+        return not self.edit.cellwise or (value is not None and max(-value.min(), value.max()).item() > _HUGE)
 
     def _tensors_on(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
         dtype = torch.float32 if self.edit.params.get("float32") else dtype
@@ -146,7 +142,7 @@ class SourceReader(Applier):
 
     seen: Tensor
 
-    def apply(self, x: Tensor, start: int, visible: Tensor | None = None) -> Tensor:
+    def apply(self, x: Tensor, start: int) -> Tensor:
         self.fired, self.seen = True, x.clone()
         return x
 

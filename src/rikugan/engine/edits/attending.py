@@ -91,7 +91,8 @@ class EditedAttention:
         if applier.site.kind == sites.SCORES and applier.may_mask and overlap(keys, queries)[0]:
             self._may_empty_rows = applier.site  # otherwise each query still has itself to attend to
         if applier.edit.cellwise:
-            self._rewrites.append(applier.rewrite_on(operands.query.device))
+            dtype = torch.promote_types(operands.query.dtype, torch.float32)
+            self._rewrites.append(applier.rewrite_on(operands.query.device, dtype))
             self.made.append(whole)
             return
         heads = overlap(whole.heads, range(self._layer.n_heads))[0]
@@ -157,25 +158,9 @@ def _require_a_key(site: Site, raw: Tensor, edited: Tensor) -> None:
         raise EditError(f"The edits of {site.name} leave a query with no key to attend to.")
 
 
-def softmax_of_edited(layer: int, raw: Tensor, edited: Tensor, sinks: Sequence[float] | None) -> Tensor:
-    if edited is not raw:
-        _require_a_key(Site(layer, sites.SCORES), raw, edited)
-    return attention.pattern(edited, sinks)
-
-
 def edited_output(layer: LayerShape, appliers: Sequence[Applier], operands: Operands, unedited: Tensor) -> Tensor:
     """Unedited attention's output [query, head, d] -> what the edits of its scores and pattern make of it."""
     return EditedAttention(layer, appliers, operands).output(unedited)
-
-
-def plain_output(layer: LayerShape, operands: Operands) -> Tensor:
-    """Unedited attention [query, head, d], in pieces. Unlike PyTorch's own, it knows soft caps and sinks."""
-
-    def mixed(piece: Square) -> Tensor:
-        return attention.grouped_product(piece.stages().pattern, attention.widened(operands.values_for(piece)))
-
-    pieces = [found for _, found in operands.square(layer).pieces(mixed)]
-    return torch.cat(pieces, 1).transpose(0, 1).to(operands.query.dtype)
 
 
 class Attending:
