@@ -46,6 +46,9 @@ def figures() -> Iterator[Figure]:
     yield from _identity(p)
     rec = p.generate(IDS, max_tokens=200, stop_at_eos=False)
     yield Figure("Recording of 128 + 200 tokens", rec.nbytes / 1e6, " MB", at_most=150)
+    lean = p.generate(IDS, max_tokens=200, stop_at_eos=False, lean=True)
+    yield Figure("Lean recording of 128 + 200 tokens", lean.nbytes / 1e6, " MB", at_most=40)
+    assert torch.allclose(lean["blocks.5.mlp.hook_post"], rec["blocks.5.mlp.hook_post"], atol=1e-3)
     with tempfile.TemporaryDirectory() as folder:
         p.generate("The Eiffel Tower is in", max_tokens=40).to_html(file := Path(folder) / "replay.html")
         yield Figure("HTML replay of 40 tokens", file.stat().st_size / 1e6, " MB", at_most=15)

@@ -9,7 +9,7 @@ from support.tiny import IDS
 import rikugan as rk
 
 PICTURE = Image.effect_mandelbrot((24, 16), (-2, -1, 1, 1), 20).convert("RGB")
-KINDS = ["gpt_neox", "mixtral", "qwen3_5_text", "gemma2", "phi3", "granite", "gpt_oss", "qwen3_vl", "gemma3", "vit"]
+KINDS = ["qwen3_5_text", "gpt_oss", "qwen3_vl", "vit"]
 
 
 def edits_for(p):

@@ -20,11 +20,11 @@ def kept(http):
 def test_of_two_saves_at_once_one_is_refused(http, monkeypatch, replace):
     write, writing, go_on = rk.Investigation.save, threading.Event(), threading.Event()
 
-    def slowly(*arguments):
+    def slowly(*arguments, **options):
         if not writing.is_set():
             writing.set()
             go_on.wait(60)
-        write(*arguments)
+        write(*arguments, **options)
 
     monkeypatch.setattr(rk.Investigation, "save", slowly)
     with ThreadPoolExecutor(1) as pool:
