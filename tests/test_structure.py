@@ -1,6 +1,7 @@
 """The shape of the source: small folders, one class to a name, and methods that don't know the facade."""
 
 import ast
+import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -44,3 +45,15 @@ def test_no_method_imports_the_facade():
     }
     assert ("methods/steering.py", "rikugan.engine.runner.Runner") in found
     assert [(file, name) for file, name in found if name.endswith(".Prober") or name.startswith("rikugan.api")] == []
+
+
+def test_only_the_planner_says_how_much_is_done_at_once():
+    budget = re.compile(r"AT_ONCE|(TOKENS|CELLS|ROWS)_(PER|ON|IN)_|_PER_(PASS|BATCH)|SHARD_(TOKENS|CELLS)")
+    found = defaultdict(list)
+    for file, module in MODULES.items():
+        for node in ast.walk(module):
+            named = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and budget.search(node.id)
+            divides = isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv)
+            if named or (divides and "free_memory(" in ast.unparse(node.left)):
+                found[file.relative_to(PACKAGE).as_posix()].append(node.lineno)
+    assert set(found) == {"core/memory.py", "engine/planning.py"}, found

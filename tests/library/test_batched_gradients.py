@@ -49,3 +49,30 @@ def test_a_function_sees_no_padding_and_a_mistake_names_its_input(llama):
         llama.grad(PROMPTS, [rk.Logit(3), rk.Logit(4)], MLP)
     with pytest.raises(rk.RikuganError, match="Input 1: "):
         llama.grad(PROMPTS, rk.Logit(3), MLP, edits=rk.Edit.zero(MLP, 5))
+
+
+def test_a_users_hook_never_sees_padding(llama):
+    def at_the_end(module, args, output):
+        return torch.cat([output[:, :-1], 3 * output[:, -1:]], 1)
+
+    with llama.model.model.layers[0].mlp.register_forward_hook(at_the_end):
+        plain = [llama.model(torch.tensor([ids], device=tiny.DEVICE)).logits[0, -1, 3] for ids in PROMPTS]
+        tiny.close(llama.grad(PROMPTS, rk.Logit(3), MLP)["score"], torch.stack(plain).detach())
+
+
+@pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
+def test_attribution_patching_takes_all_pairs_in_one_backward_pass(llama, monkeypatch):
+    others = [[*ids[:2], 9, *ids[3:]] for ids in PROMPTS]
+    real, passes = torch.autograd.grad, []
+    monkeypatch.setattr(torch.autograd, "grad", lambda *given, **named: passes.append(1) or real(*given, **named))
+    method = llama.causal.attribution_patch(
+        "mlp_post", ["neuron", "position"], [1], neurons=[30, 2], align="end", confirm=0
+    )
+    found = method.run(PROMPTS, others, rk.Logit(3))["effect"][:, 0]
+    assert len(passes) == 1
+    for effect, ids, other in zip(found, PROMPTS, others, strict=True):
+        seen = []
+        with llama.model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, x, s=seen: s.append(x[0])):
+            scores = [llama.model(torch.tensor([x], device=tiny.DEVICE)).logits[0, -1, 3] for x in (ids, other)]
+        expected = ((seen[1] - seen[0]) * real(scores[0], seen[0])[0])[0, :, [30, 2]].T.detach()
+        tiny.close(effect[~effect.isnan()].reshape(2, -1), expected)

@@ -66,6 +66,11 @@ JOBS = {
     "dictionary": trained,
     "jacobian lens": lambda p: dict(p.lens.jacobian([0, 1]).fit(rk.Corpus(WINDOWS[:2]), skip_first=2).matrices),
     "steering vector": lambda p: p.steering_vector(PROMPTS, OTHERS, [0, 2], positions=slice(1, None)).vectors,
+    "patchscope": lambda p: {"probs": p.lens.patchscope([1], slice(None), target="a a").run(PROMPTS[0])["top_probs"]},
+    "attribution patching": lambda p: {
+        "effect": p.causal.attribution_patch(confirm=0).run(PROMPTS, OTHERS, METRIC)["effect"]
+    },
+    "sweep": lambda p: {"effect": p.sweep(PROMPTS, [rk.Edit.skip(1)], METRIC)["effect"]},
     "circuit": lambda p: (
         p.causal.eap_ig(3).discover(PROMPTS, OTHERS, METRIC, held_out=0, sizes=[0, 1.0], selection="magnitude").tensors
         | {"order": None, "joins": None}

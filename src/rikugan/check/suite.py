@@ -18,8 +18,9 @@ from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.core.metrics import ClassScore, Logit
 from rikugan.engine import runs, scoring
 from rikugan.engine.capture import collect
-from rikugan.engine.gradients import slopes
+from rikugan.engine.gradients import GradientRow, each_gradient
 from rikugan.model import attention, sites
+from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding, Feed
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.prompts import Encoded, Prompt, encode
@@ -209,8 +210,8 @@ def _gradients(subject: _Subject) -> Comparisons:
     binding, first = subject.binding, Site(0, sites.RESID_PRE)
     token = int(subject.plain_logits[0].abs().argmin())  # the furthest from any soft cap
     (term,) = scoring.terms_of(binding, ClassScore(token) if binding.classifies else Logit(token), subject.prompt)
-    found = slopes(binding, subject.prompt, term, [first])
-    gradient, stream = found.gradients[first], found.values[first]
+    ((_, found),) = each_gradient(binding, [GradientRow(subject.prompt, term)], [first], lambda _, found: found)
+    gradient, stream = (widened(each[first].cpu()) for each in (found.gradients, found.values))
     if binding.rounding not in ("float32", "float64") or any(layer.n_experts for layer in subject.shape.layers):
         # A step would be lost in rounding, or cross to another expert.
         yield "", (gradient.isfinite().all() & gradient.any()).view(1, 1), torch.ones(1, 1)

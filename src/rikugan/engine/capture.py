@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,6 +27,7 @@ from rikugan.engine import planning, sinks, storage
 from rikugan.engine.edits.applying import appliers, require_fired
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import Pass, Row
+from rikugan.engine.passes.copying import to_host
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model import sites
@@ -63,7 +64,9 @@ class _Capturing(Pass):
         self._vectors, self._watched, self._sources = {*wanted} - squares, watched, storage.columns_for(squares)
         self._waiting = {*self._vectors, *watched}
         kept = self._waiting | self._sources
-        super().__init__(binding, rows, kept, differentiate=differentiate, cancel=cancel, keep_edited=bool(squares))
+        super().__init__(
+            binding, rows, kept, differentiate=differentiate, cancel=cancel, keep_edited=bool(squares), on_device=True
+        )
         self._ends_early = not squares and not any(row.appliers for row in rows)
         longest = max(len(row.ids) for row in rows)
         self._tokens = [row * longest + position for row, own in enumerate(chosen) for position in own]
@@ -79,7 +82,7 @@ class _Capturing(Pass):
             self.lengths.append(sinks.lengths_of(value.detach()))
         if site in self._vectors:
             self.values[site] = self._chosen(value.flatten(0, 1))
-        if site in self._sources or site.kind in sites.SQUARE:
+        if site in self._sources:
             super()._store(site, value)
         if self._ends_early and not self._waiting:
             raise _Reached
@@ -96,7 +99,7 @@ class _Capturing(Pass):
 class Captured:
     prompts: Sequence[Encoded]
     values: dict[Site, Tensor]
-    """The chosen tokens of all the inputs along one axis: [token, ...], or [head, token, key] for a pattern."""
+    """All the inputs' chosen tokens along one axis: [token, ...]. A pattern is [head, token, key], on the host."""
     lengths: list[Tensor]
     """[row, pos] for each watched stream."""
     probes: dict[Site, Tensor]
@@ -106,7 +109,7 @@ class Captured:
 
     def sinks(self) -> Tensor:
         """[row, pos], on the CPU: the attention sinks. With an image, whose tokens may be long, only the first."""
-        lengths = [each.cpu() for each in self.lengths]
+        lengths = to_host(self.lengths)
         found = torch.zeros(len(self.prompts), max(len(prompt.ids) for prompt in self.prompts), dtype=torch.bool)
         for row, length in enumerate(len(prompt.ids) for prompt in self.prompts):
             found[row, :length] = sinks.find_sinks(length, (each[row, :length] for each in lengths))
@@ -162,10 +165,8 @@ def _squares(
     pieces: dict[Site, list[Tensor]] = {site: [] for site in wanted if site.kind in sites.SQUARE}
     for row, prompt in enumerate(prompts if pieces else ()):
         reader = Reader(binding.shape, [forward.segment(row)], prompt.ids, lambda _: binding)
-        for _, pairs in groupby(enumerate(chosen[row]), lambda pair: pair[1] - pair[0]):
-            run = [position for _, position in pairs]
-            for site, found in pieces.items():
-                found.append(reader.read(site, run[0], run[-1] + 1))
+        for site, found in pieces.items():
+            found.append(reader.rows(site, chosen[row]))
     return {site: join(site, found) for site, found in pieces.items()}
 
 

@@ -21,6 +21,7 @@ from rikugan.engine import planning, scoring
 from rikugan.engine.capture import TokenTable, capture, cells_per_token
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.forward import FINAL
+from rikugan.engine.passes.copying import to_host
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.model.attention import widened
@@ -115,24 +116,6 @@ def _of_batch(
     ]
 
 
-def slopes(
-    binding: Binding,
-    fed: Encoded,
-    term: Term,
-    wanted: Sequence[Site],
-    placed: Sequence[Edit] = (),
-    *,
-    reference: Tensor | None = None,
-    cancel: Cancel = None,
-) -> SiteGradients:
-    """One row's, in float32 on the host."""
-
-    def on_host(_: int, found: SiteGradients) -> SiteGradients:
-        return SiteGradients(found.score.cpu(), *({site: widened(x[site].cpu()) for site in wanted} for x in found[1:]))
-
-    return next(each_gradient(binding, [GradientRow(fed, term, placed, reference)], wanted, on_host, cancel))[1]
-
-
 def within_prompt(site: Site, value: Tensor, length: int) -> Tensor:
     """Without the positions of an answer, or of padding."""
     return value[tuple(slice(length if axis in ("pos", "query", "key") else None) for axis in site.axes)]
@@ -165,7 +148,7 @@ def gradients(
 
     def on_host(row: int, found: SiteGradients) -> list[Tensor]:
         length = len(prompts[owners[row]].ids)
-        return [found.score.cpu(), *(within_prompt(site, found.gradients[site], length).cpu() for site in wanted)]
+        return to_host([found.score, *(within_prompt(site, found.gradients[site], length) for site in wanted)])
 
     n_terms, terms, scores = Counter(owners), dict[int, list[list[Tensor]]](), dict[int, Tensor]()
     for row, found in each_gradient(binding, rows, wanted, on_host, cancel):

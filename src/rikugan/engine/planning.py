@@ -93,6 +93,11 @@ def in_batches(
 ) -> Iterator[Result]:
     """`work` on runs of consecutive items that can share a pass, under `halving`. Items are read as they are needed."""
     most = cache(partial(tokens_per_pass, binding, graph=graph, logits=logits, extra=extra))
+    hooked = binding.hooked
+
+    def go_together(one: Encoded, other: Encoded) -> bool:
+        """A hook of the user's may take the last position of a padded row for the end of its prompt."""
+        return share_a_pass(binding, one, other) and not (hooked and len(one.ids) != len(other.ids))
 
     def batches() -> Iterator[Sequence[Item]]:
         batch, longest = list[Item](), 0
@@ -101,7 +106,7 @@ def in_batches(
             longest = max(longest, len(prompt.ids))
             # Lengths are rounded up to a power of two, so that the devices are asked only a few times.
             crowded = batch and (len(batch) + 1) * longest > most(1 << (longest - 1).bit_length())
-            if crowded or (batch and not share_a_pass(binding, prompt_of(batch[0]), prompt)):
+            if crowded or (batch and not go_together(prompt_of(batch[0]), prompt)):
                 yield batch
                 batch, longest = [], len(prompt.ids)
             batch.append(item)

@@ -18,6 +18,7 @@ from rikugan.core.errors import Advice, SiteError
 from rikugan.core.memory import rows_at_once, slices
 from rikugan.model import attention, sites
 from rikugan.model.binding.binding import Binding
+from rikugan.model.indexing import compact, take
 from rikugan.model.inputs.media import Media
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -62,7 +63,7 @@ class Reader:
             else:
                 pieces.append(self._derive(site, left, right))
                 continue
-            pieces.append(piece if heads is None else piece.index_select(site.axes.index("head"), torch.tensor(heads)))
+            pieces.append(piece if heads is None else take(piece, site.axes.index("head"), compact(heads)))
         return join(site, pieces)
 
     def rows(self, site: Site, queries: Sequence[int], heads: Sequence[int] | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -21,17 +21,18 @@ from rikugan.core.metrics import KL
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine.gradients import slopes
+from rikugan.engine.gradients import GradientRow, SiteGradients, each_gradient
+from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.patching import STREAMS, Pairing, Patching, from_source
 from rikugan.methods.causal.sweep import rounding
-from rikugan.methods.causal.sweep.axes import unit_axis
+from rikugan.methods.causal.sweep.axes import unit_count
 from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
 from rikugan.methods.causal.sweep.replacing import Layout, OverOption, SiteName, chosen_parts
-from rikugan.methods.causal.sweep.trials import Cell, Measured, Trial, Trials
+from rikugan.methods.causal.sweep.trials import Measured, Trial, Trials
 from rikugan.methods.descriptions.sweeps import described_sweep
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
@@ -48,6 +49,9 @@ from rikugan.methods.registry.shared import (
     UnevenOption,
 )
 from rikugan.model import sites
+from rikugan.model.attention import widened
+from rikugan.model.indexing import compact, take
+from rikugan.model.sites import Site
 
 _EXACT = (
     "score",
@@ -127,9 +131,7 @@ class AttributionPatching(Patching):
         with reporting(options.get("progress", True), "Examples") as report:
             options["progress"] = lambda state: report(state._replace(total=n * phases))
             facts = layout.grid.facts | {"estimated": True}
-            grid = replace(
-                layout.grid, facts=facts, null_scores=lambda trials: [self._null_scores(layout, x) for x in trials]
-            )
+            grid = replace(layout.grid, facts=facts, null_scores=partial(self._null_scores, layout))
             guessed = run_grid(self.binding, examples, grid, partial(self._estimate, layout), **options)
             if self.kind in (sites.EMBED, *STREAMS):
                 warnings.warn(_FAR_FROM_LINEAR, RikuganWarning, stacklevel=3)
@@ -152,44 +154,75 @@ class AttributionPatching(Patching):
         return described_sweep(both)
 
     def _estimate(self, layout: Layout, trials: Trials) -> Measured:
-        for trial in trials:
-            cells, effects = self._effects(layout, trial, ())
-            yield trial, cells, trial.target.score + effects
+        for trial, effects in zip(trials, self._effects(layout, trials), strict=True):
+            cells = self._present(layout, trial)
+            yield trial, cells.nonzero(), trial.target.score + effects[cells]
 
-    def _null_scores(self, layout: Layout, trial: Trial) -> Tensor:
-        """[cells, repeat]: the unedited score, plus how far each estimate moves when the run is rounded otherwise."""
-        cells, effects = self._effects(layout, trial, ())
-        moves = torch.zeros(*layout.grid.shape, _NULL_ESTIMATES)
-        index = torch.tensor(cells, dtype=torch.long).reshape(len(cells), len(layout.grid.shape)).unbind(1)
-        for repeat, nudge in enumerate(rounding.nudges(self.binding, len(trial.case.base.ids), _NULL_ESTIMATES)):
-            moves[..., repeat][index] = self._effects(layout, trial, trial.placed(nudge))[1] - effects
-        return trial.target.score + moves
+    def _null_scores(self, layout: Layout, trials: Trials) -> list[Tensor]:
+        """For each trial, [cells, repeat]: the unedited score, plus how far each estimate moves with other rounding."""
+        nudges = [list(rounding.nudges(self.binding, trial.base.length, _NULL_ESTIMATES)) for trial in trials]
+        repeats = [self._effects(layout, trials, each) for each in zip(*nudges, strict=True)]
+        return [
+            trial.target.score + torch.stack(moved, -1) - effects[..., None]
+            for trial, effects, *moved in zip(trials, self._effects(layout, trials), *repeats, strict=True)
+        ]
 
-    def _effects(self, layout: Layout, trial: Trial, nudges: Sequence[Edit]) -> tuple[list[Cell], Tensor]:
-        case, base, wanted = trial.case, trial.base, list(self.layers.present.values())
-        edits = (*base.edits, *nudges)
-        found = slopes(
-            self.binding,
-            case.base,
-            case.term,
-            wanted,
-            edits,
-            reference=trial.target.reference,
-            cancel=base.batch.cancel,
-        )
-        gains = {}
-        for site in wanted:
-            change = (from_source(trial, site).cpu() - found.values[site]).nan_to_num(0)  # masked scores
-            gain = (change * found.gradients[site]).transpose(0, site.position_axis)
-            gains[site] = (
-                gain.flatten(2).sum(2) if gain.ndim == 3 else gain if unit_axis(site) else gain.sum(1, True)
-            ).numpy()
-        cells, effects = [], []
-        for part in self.parts(trial, layout):
-            units = slice(None) if part.units is None else list(part.units)
-            cells.append(part.cell)
-            effects.append(float(gains[part.sites[0]][:, units][list(part.positions)].sum()))
-        return cells, torch.tensor(effects)
+    def _effects(self, layout: Layout, trials: Trials, nudges: Sequence[Edit] | None = None) -> list[Tensor]:
+        """Each trial's grid, with zeros in the cells that it lacks. Only those numbers leave the devices."""
+        listed, present = list(trials), self.layers.present
+        own = [() if nudges is None else trial.placed(nudges[number]) for number, trial in enumerate(listed)]
+        rows = [
+            GradientRow(trial.case.base, trial.case.term, (*trial.base.edits, *nudge), trial.target.reference)
+            for trial, nudge in zip(listed, own, strict=True)
+        ]
+
+        def summed(number: int, found: SiteGradients) -> Tensor:
+            trial, grid = listed[number], torch.zeros(self._sizes(layout))
+            # Before the prompts differ a patch changes nothing, though two batches may round their values apart.
+            unchanged, columns = self.unchanged_until(trial), self.columns(trial, layout)
+            pairs = [(column, at) for column, positions in enumerate(columns) for at in positions if at >= unchanged]
+            index = cache(torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T.to)
+            sums = []
+            for site in present.values():
+                gains = self._gains(site, from_source(trial, site), found)
+                column, position = index(gains.device)
+                sums.append(gains.new_zeros(len(columns), gains.shape[1]).index_add_(0, column, gains[position]))
+            for row, by_column in zip(present, to_host(sums), strict=True):
+                grid[row, self._units_in(present[row])] = by_column.T.float()
+            return grid.reshape(layout.grid.shape)
+
+        found = dict(each_gradient(self.binding, rows, list(present.values()), summed, trials.cancel))
+        return [found[number] for number in range(len(listed))]
+
+    def _gains(self, site: Site, source: Tensor, found: SiteGradients) -> Tensor:
+        """[pos, unit], of the swept units that the site has; or [pos, 1], summed over the chosen ones."""
+        value, gradient = widened(found.values[site]), found.gradients[site]
+        change = (source.to(value) - value).nan_to_num(0)  # masked scores
+        gains = (change * gradient).transpose(0, site.position_axis)
+        gains = gains.flatten(2).sum(2) if gains.ndim == 3 else gains
+        if self.units is not None:
+            gains = take(gains, 1, compact(unit for unit in self.units if unit < gains.shape[1]))
+        return gains if self.unit in self.over else gains.sum(1, True)
+
+    def _sizes(self, layout: Layout) -> tuple[int, int, int]:
+        """The grid as layers, units and columns, with 1 for an axis that it doesn't have."""
+        n_units = len(self.units or ()) if self.unit in self.over else 1
+        return len(self.layers.sites), n_units, 1 if layout.tokens is None else len(layout.tokens.labels)
+
+    def _units_in(self, site: Site) -> Tensor:
+        """Which entries along the grid's units this layer has. A sum over chosen units needs them all."""
+        if self.units is None:
+            return torch.tensor([True])
+        exists = torch.tensor(self.units) < unit_count(self.binding.shape, site)
+        return exists if self.unit in self.over else exists.all()[None]
+
+    def _present(self, layout: Layout, trial: Trial) -> Tensor:
+        """Which cells of the grid the trial has."""
+        found = torch.zeros(self._sizes(layout), dtype=torch.bool)
+        columns = torch.tensor([bool(positions) for positions in self.columns(trial, layout)])
+        for row, site in self.layers.present.items():
+            found[row] = self._units_in(site)[:, None] & columns
+        return found.reshape(layout.grid.shape)
 
 
 @register_method(

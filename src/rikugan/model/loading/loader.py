@@ -18,7 +18,7 @@ from transformers.utils import logging
 from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
 from rikugan.core.files import PathLike
 from rikugan.core.limits import parse_json
-from rikugan.core.memory import free_memory, release_memory
+from rikugan.core.memory import free_memory, raise_if_out_of_memory, release_memory
 from rikugan.core.text import first_line
 from rikugan.model.loading import hub, origin, refusals, snapshot
 from rikugan.model.loading.catalog import full_id
@@ -275,6 +275,7 @@ def _reading(checkpoint: ModelCheckpoint) -> Iterator[None]:
     except RikuganError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         if refusals.is_the_hubs(error):
             raise ModelLoadError(refusals.explain(error, checkpoint.name, checkpoint.revision)) from error
         raise ModelLoadError(f"Can't load {checkpoint.name}: {first_line(error)}.") from error

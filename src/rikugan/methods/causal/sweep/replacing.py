@@ -130,18 +130,21 @@ class Replacing(ABC):
         own |= {"layers": [site.layer for site in self.layers.sites], "positions": repr(self.positions)}
         return Layout(Grid(method, labels, own | facts, source_sites=source_sites), tokens)
 
-    def parts(self, trial: Trial, layout: Layout) -> Iterator[ReplacedPart]:
-        present, alignment = self.layers.present, trial.case.alignment
-        allowed = set(positions_in(trial.case, self.positions))
+    def columns(self, trial: Trial, layout: Layout) -> list[list[int]]:
+        """The positions of each entry of the grid's axis over tokens; with no such axis, one list of them all."""
+        allowed, alignment = set(positions_in(trial.case, self.positions)), trial.case.alignment
         allowed &= allowed if alignment is None else set(alignment.matched)
+        if layout.tokens is None:
+            return [sorted(allowed)]
+        return [[position for position in at if position in allowed] for at in layout.tokens.positions[trial.number]]
+
+    def parts(self, trial: Trial, layout: Layout) -> Iterator[ReplacedPart]:
+        present = self.layers.present
         rows = [((), list(present.values()))] if self.joint else [((row,), [site]) for row, site in present.items()]
         units: list[tuple[Cell, Sequence[int] | None]] = [((), self.units)]
         if self.unit in self.over:
             units = [((index,), [unit]) for index, unit in enumerate(self.units or ())]
-        columns: list[tuple[Cell, Sequence[int]]] = [((), sorted(allowed))]
-        if layout.tokens is not None:
-            own = layout.tokens.positions[trial.number]
-            columns = [((index,), [p for p in at if p in allowed]) for index, at in enumerate(own)]
+        columns = [(() if layout.tokens is None else (n,), at) for n, at in enumerate(self.columns(trial, layout))]
         for (row, edited), (unit, chosen), (column, positions) in product(rows, units, columns):
             exists = chosen is None or all(max(chosen) < unit_count(self.binding.shape, site) for site in edited)
             if positions and exists:

@@ -30,8 +30,8 @@ from rikugan.model.sites import Site
 
 Cell = tuple[Any, ...]
 """An index into the grid."""
-Measured = Iterator[tuple["Trial", list[Cell], Tensor]]
-"""Some cells of a trial and their scores, on the host. Trials come in order."""
+Measured = Iterator[tuple["Trial", list[Cell] | Tensor, Tensor]]
+"""Some cells of a trial, as a list or as [cell, axis], and their scores, on the host. Trials come in order."""
 Experiment = Callable[["Trials"], Measured]
 Numbered = tuple[int, Example]
 
@@ -248,9 +248,9 @@ class SweepJob:
             yield "reach", trials.scores(self.grid.reach)
 
 
-def _put(grid: Tensor, cells: list[Cell], scores: Tensor) -> None:
-    if cells:
-        index = torch.tensor(cells, dtype=torch.long).reshape(len(cells), grid.ndim)
+def _put(grid: Tensor, cells: list[Cell] | Tensor, scores: Tensor) -> None:
+    if len(cells):
+        index = torch.as_tensor(cells, dtype=torch.long).reshape(len(cells), grid.ndim)
         grid.view(-1)[index @ torch.tensor(grid.stride(), dtype=torch.long)] = scores.float()
 
 
