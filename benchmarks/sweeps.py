@@ -135,7 +135,7 @@ def _rates_of_products() -> tuple[float, float]:
 
 @contextmanager
 def _without_onednn() -> Iterator[None]:
-    with mock.patch("rikugan.engine.sweep.products.LEAST_WIDTH", math.inf):
+    with mock.patch("rikugan.engine.sweep.kernels.LEAST_WIDTH", math.inf):
         yield
 
 

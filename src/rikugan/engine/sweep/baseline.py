@@ -22,7 +22,7 @@ from rikugan.engine.edits.applying import appliers, require_fired
 from rikugan.engine.edits.attending import Operands
 from rikugan.engine.forward import FINAL, Pass, Row
 from rikugan.engine.runs import Cancel
-from rikugan.engine.sweep.products import fast_products
+from rikugan.engine.sweep.kernels import fast_kernels
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.blockcalls import BlockCalls, hooked_by_others
@@ -62,7 +62,7 @@ class BaselineBatch:
         media = joined_media(prompts)
         rows = [Row(x.ids, appliers(own, binding.shape), media) for x, own in zip(prompts, self.edits, strict=True)]
         forward = Pass(binding, rows, kept, cancel=cancel, keep_edited=False, on_device=not on_host)
-        with binding.using(), fast_products(binding), nullcontext() if self.calls is None else self.calls.noting():
+        with binding.using(), fast_kernels(binding), nullcontext() if self.calls is None else self.calls.noting():
             forward.run()
         for row in rows:
             require_fired(row.appliers, len(row.ids))

@@ -19,8 +19,8 @@ from rikugan.core.errors import CancelledError
 from rikugan.engine.edits import attending
 from rikugan.engine.edits.applying import Applier
 from rikugan.engine.sweep.forks import ORDER, Fork, Seen, moment_of
+from rikugan.engine.sweep.kernels import fast_kernels
 from rikugan.engine.sweep.layout import PackLayout
-from rikugan.engine.sweep.products import fast_products
 from rikugan.model import sites
 from rikugan.model.binding.blockcalls import computing_only, local_parts
 from rikugan.model.binding.tap import AttentionCall
@@ -58,7 +58,7 @@ class Pack:
         """For each fork, the observed sites at its `rows`."""
         n_layers, stream = self._shape.n_layers, None
         last = max(moment_of(site, n_layers)[0] for site in self._observed)
-        with self._binding.observing(self, self._wanted), fast_products(self._binding):
+        with self._binding.observing(self, self._wanted), fast_kernels(self._binding):
             for layer in range(self._forks[0].moment[0], last + 1):
                 stream = self._join(layer, stream)
                 if layer == n_layers:

@@ -14,7 +14,7 @@ from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.engine.sweep.forks import Fork, Seen, setting
-from rikugan.engine.sweep.products import fast_products
+from rikugan.engine.sweep.kernels import fast_kernels
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.sites import Site
@@ -42,7 +42,7 @@ def _one_pass(forks: Sequence[Fork], observed: Collection[Site], frozen: bool) -
         Row(base.prompt.ids, [*appliers(_standing(base, frozen), binding.shape), *own], media) for base, own in runs
     ]
     forward = Pass(binding, rows, observed, cancel=batch.cancel, keep_edited=False, on_device=True)
-    with fast_products(binding):
+    with binding.using(), fast_kernels(binding):
         forward.run()
     columns = forward.columns
 
