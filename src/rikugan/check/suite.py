@@ -169,11 +169,19 @@ def _self_patch(subject: _Subject) -> Comparisons:
 
 
 def _edits_land(subject: _Subject) -> Comparisons:
-    """For each kind of site, once: the edit reads back, and the logits move."""
+    """For each kind of site, once: the edit reads back, and the logits move.
+
+    An untrained model's attention is so even that zeroing its scores is lost in rounding, so they are magnified too.
+    """
+
+    def moved(edited: Recording) -> bool:
+        return not torch.equal(edited.logits([-1]), subject.plain_logits.float())
+
     first_of_kind = {site.kind: site for site in reversed(subject.shape.sites)}
     for site in first_of_kind.values():
         edited = subject.run([Edit.zero(site.name)], (site.name,))
-        if torch.equal(edited.logits([-1]), subject.plain_logits.float()) and subject.recorded[site.name].any():
+        unmoved = not moved(edited) and subject.recorded[site.name].any()
+        if unmoved and not moved(subject.run([Edit.scale(site.name, 1000)], (site.name,))):
             raise _FailedError(f"zeroing {site.name} left the logits as they were")
         found = edited[site.name].nan_to_num(neginf=0)
         yield site.name, found + 1, torch.ones_like(found)
