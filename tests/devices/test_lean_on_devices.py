@@ -1,10 +1,10 @@
 """A lean recording's blocks are run again where they lie."""
 
 import torch
-
-import rikugan as rk
 from support import tiny
 from support.tiny import IDS
+
+import rikugan as rk
 
 EDITS = [rk.Edit.scale("blocks.1.attn.hook_v", 2.0, positions=[2]), rk.Edit.zero("blocks.2.attn.hook_z", heads=[1])]
 

@@ -31,8 +31,10 @@ from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 
 Reduced = TypeVar("Reduced")
-_BYTES_PER_CELL = 20
-"""Of a differentiated site: its probe, value and gradient, and two working copies, in float32 at most."""
+_KEPT_BYTES = 12
+"""For each cell of a differentiated site: its probe, value and gradient, in float32 at most."""
+_WORKING_BYTES = 8
+"""Two more copies of one site at a time."""
 
 
 class GradientRow(NamedTuple):
@@ -69,7 +71,8 @@ def each_gradient(
         raise ArgumentError("A run's KL from itself is at its minimum, so its gradient is zero. Use another metric.")
     longest = max(len(row.fed.ids) for row in rows)
     logits = max(len(scoring.rows_of(binding, row.fed, row.term)) / len(row.fed.ids) for row in rows)
-    extra = _BYTES_PER_CELL * cells_per_token(binding.shape, wanted, longest)
+    cells = [cells_per_token(binding.shape, [site], longest) for site in wanted]
+    extra = _KEPT_BYTES * sum(cells) + _WORKING_BYTES * max(cells)
     planning.require_pass(
         binding, longest, "This gradient", "Use fewer tokens.", graph=True, logits=logits, extra=extra
     )

@@ -118,10 +118,14 @@ class EditedAttention:
         """The kernel's output [query, head, d] -> what the edits make of it."""
         output = unedited
         for rows, heads in self._touched():
-            pieces = [found for _, found in self._operands.square(self._layer, heads, rows).pieces(self._mixed)]
-            own, changed = (torch.cat(parts, 1).transpose(0, 1) for parts in zip(*pieces, strict=True))
-            choose = partial(torch.where, changed, own.to(output.dtype))
-            output = rewritten(output, [(0, rows), (1, heads)], choose)
+            # Made first: small results left between ever larger pieces would keep the host's freed memory from reuse.
+            own, done = output.new_empty(len(rows), len(heads), output.shape[2]), 0
+            changed = output.new_empty(len(rows), len(heads), 1, dtype=torch.bool)
+            for piece, found in self._operands.square(self._layer, heads, rows).pieces(self._mixed):
+                for whole, part in zip((own, changed), found, strict=True):
+                    whole[done : done + len(piece.queries)] = part.transpose(0, 1)
+                done += len(piece.queries)
+            output = rewritten(output, [(0, rows), (1, heads)], partial(torch.where, changed, own))
         return output
 
     def _touched(self) -> Iterator[tuple[IndexList, IndexList]]:

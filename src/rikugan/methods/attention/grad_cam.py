@@ -6,7 +6,7 @@ A plain pass, and a backward one for each answer.
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class GradCam(GradientMap):
     def explain(self, question: Question, found: Graded, matrix: bool, work: RunControl) -> Finding:
         weights, rows = {}, {}
         for layer in self.patterned:
-            totals, counts = (torch.stack(each).sum(0) for each in zip(*found.pieces(layer, _summed), strict=True))
+            totals, counts = reduce(torch.add, found.pieces(layer, _summed))
             weights[layer] = totals / counts
             nothing = totals.new_zeros(found.tree.prompt_length)
             rows[layer] = sum(found.pieces(layer, partial(_weighed, found, weights[layer]), only_read=True), nothing)
@@ -49,10 +49,11 @@ class GradCam(GradientMap):
         return Finding(named, notices=[] if by_layer.nansum() > 0 else [CodedText("empty_map", empty)])
 
 
-def _summed(links: Links) -> tuple[Tensor, Tensor]:
-    """Each head's gradient, summed over the visible cells; and how many those are."""
+def _summed(links: Links) -> Tensor:
+    """[2, head]: the gradient, summed over the visible cells; and how many those are."""
     visible = links.square.visible
-    return (links.gradient * visible).sum((1, 2)), visible.sum()
+    totals = (links.gradient * visible).sum((1, 2))
+    return torch.stack([totals, visible.sum().to(totals.dtype).expand_as(totals)])
 
 
 def _weighed(found: Graded, weights: Tensor, links: Links) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Annotated, Any
 
 import torch
@@ -104,7 +104,7 @@ class HeadScores(AttentionMethod):
         repeats = len(ids) - len(set(ids))
         seen, sums = Observed(self.binding, prompt, work.cancel), {}
         for layer in self.patterned:
-            sums[layer] = torch.stack([*seen.pieces(layer, partial(_sums, ids))]).sum(0)
+            sums[layer] = reduce(torch.add, seen.pieces(layer, partial(_sums, ids)))
             work.report(len(sums) / (len(self.patterned) + 1), f"layer {layer}")
         means = self.by_layer(sums) / torch.tensor([repeats, len(ids) - 1, repeats])  # 0 / 0 where nothing was scored
         scores = dict(zip(KINDS, means.unbind(-1), strict=True))

@@ -9,7 +9,7 @@ So a patch counts too if most of the later text, in most layers, gives it far mo
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
@@ -167,7 +167,7 @@ class Observed:
             return (weights > PATCH_SHARE * even).sum(0)
 
         device = self.device(self._layers[0])
-        counts = [torch.stack([*self.pieces(layer, favoured, words)]).sum(0).to(device) for layer in self._layers]
+        counts = [reduce(torch.add, self.pieces(layer, favoured, words)).to(device) for layer in self._layers]
         votes = (2 * torch.stack(counts).cpu() > len(words)).sum(0)
         return torch.tensor(visual)[2 * votes > len(self._layers)].tolist()
 
