@@ -61,7 +61,8 @@ def stopped(effects, tolerance):
     """[example, cell], with NaN for what the rule would never have measured."""
     seen, order = torch.full_like(effects, torch.nan), stopping.order_of(len(effects), tolerance)
     for places in stopping.rounds(len(effects), tolerance):
-        done = stopping.settled(seen[order[: places.start]], None, tolerance) if places.start else torch.tensor(False)
+        so_far = seen[order[: places.start]]
+        done = stopping.settled(so_far, None, tolerance, len(effects)) if places.start else torch.tensor(False)
         rows = order[places.start : places.stop]
         seen[rows] = effects[rows].masked_fill(done, torch.nan)
     return seen

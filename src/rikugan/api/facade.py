@@ -434,7 +434,7 @@ class Prober(Runner):
             metric: Such as `rk.LogProb`, or a list with one for each input.
             bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
             edits: In force in the baseline, and in every variant.
-            tolerance: A variant stops taking inputs once its interval is at most this wide, in the metric's units.
+            tolerance: A variant stops taking inputs once its interval is within ± this, in the metric's units.
                 `count` says how many it took. By default every variant takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.

@@ -56,7 +56,7 @@ def patch(
     ] = None,
     tolerance: Annotated[
         float | None,
-        typer.Option(help="A cell stops taking pairs once its normalized interval is this narrow, such as 0.01."),
+        typer.Option(help="A cell stops taking pairs once its normalized interval is within ± this, such as 0.01."),
     ] = None,
     column: probe.Columns = None,
     answers: probe.Answers = probe.AnswerForm.auto,

@@ -110,7 +110,7 @@ class AttributionPatching(Patching):
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
-            tolerance: Stop taking examples once every estimate's interval is at most this wide, as a share of the gap.
+            tolerance: Stop taking examples once every estimate's interval is within ± this, as a share of the gap.
                 Each confirmed cell stops by itself. By default all are taken.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.

@@ -193,7 +193,7 @@ class AttentionEdit:
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment.
-            tolerance: A cell stops taking examples once its interval is at most this wide, in the metric's units.
+            tolerance: A cell stops taking examples once its interval is within ± this, in the metric's units.
                 `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.

@@ -103,7 +103,7 @@ class PathPatching:
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
-            tolerance: A cell stops taking examples once its interval is at most this wide, as a share of the gap.
+            tolerance: A cell stops taking examples once its interval is within ± this, as a share of the gap.
                 `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
@@ -149,7 +149,7 @@ class PathPatching:
             bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
                 decides.
             edits: In force in the baseline and in every experiment, but not in the run that values are taken from.
-            tolerance: A cell stops taking examples once its interval is at most this wide, as a share of the gap.
+            tolerance: A cell stops taking examples once its interval is within ± this, as a share of the gap.
                 `count` says how many it took. By default every cell takes all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.

@@ -216,8 +216,8 @@ def _facts(result: ProbeResult) -> list[Fact]:
         "Layers": facts.get("joint") and "all edited at once",
         "Estimated": facts.get("estimated") and "from one gradient; confirmed cells are exact",
         "Tolerance": "tolerance" in facts
-        and f"each cell took examples, in a shuffled order, until its interval was at most {facts['tolerance']:g} "
-        + ("of the gap wide" if facts["direction"] else "wide"),
+        and f"each cell took examples, in a shuffled order, until its interval was within ±{facts['tolerance']:g}"
+        + (" of the gap" if facts["direction"] else ""),
     }
     metric = Fact(title="Metric", text=facts["target"]) if "target" in facts else metric_fact(result)
     return [metric, *(Fact(title=title, text=text) for title, text in lines.items() if text)]

@@ -40,5 +40,5 @@ ToleranceOption = Annotated[
     float | None,
     OptionUse.RUN,
     Placeholder("exact"),
-    Field(description="With many examples, a cell stops taking them once its interval is this narrow, such as 0.01."),
+    Field(description="With many examples, a cell stops taking them once its mean is this sure, such as 0.01."),
 ]

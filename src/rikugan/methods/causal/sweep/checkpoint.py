@@ -64,7 +64,7 @@ class SweepState:
     def settled(self, n: int, tolerance: float) -> Tensor:
         """The cells for which the first `n` examples are enough."""
         taken, gap = self.order[:n], self.gap()
-        return stopping.settled(self.effect()[taken], None if gap is None else gap[taken], tolerance)
+        return stopping.settled(self.effect()[taken], None if gap is None else gap[taken], tolerance, len(self.order))
 
     def show(self, number: int, share: float, found: Scored | None) -> float:
         """Put in what is known of an example, and give the sweep's progress."""

@@ -1,9 +1,13 @@
 """With `tolerance=`, a cell stops taking examples once its mean is known well enough.
 
 Examples are taken in a shuffled order, since files come sorted, and in rounds whose sizes depend on nothing else. After
-each round a cell stops if its 95% interval is at most the tolerance wide, from end to end. A mean is then off by the
-tolerance only at four standard errors, which allows for the many cells, and for looking more than once. The rule looks
-at the spread alone, so it favours neither sign nor size.
+a round, a cell that has n of the N examples stops if
+
+- its 95% interval lies within the tolerance of its mean, on both sides; and
+- the interval's whole width × √(1 − n/N) is at most the tolerance.
+
+The second keeps it near the mean of all N, which only the examples not taken can move. That mean is then off by the
+tolerance only at four standard errors, which allows for the many cells, and for looking more than once.
 
 An effect that is rare shows no spread until it is met. So a cell must also have had some effect in eight
 examples, or else go on to 300, by when an effect in one example of a hundred has shown nineteen times in twenty.
@@ -18,14 +22,13 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, finite_number, option_name
-from rikugan.core.intervals import ratio_of_means
+from rikugan.core.intervals import IntervalEstimate, ratio_of_means
 
 LEAST_EXAMPLES = 16
 _LEAST_AFFECTED = 8
 _LEAST_WITHOUT_EFFECT = 300
 _NO_EFFECT = 1e-3
 """As a share of the tolerance."""
-_LEAST_ROUND = 8
 
 
 def checked_tolerance(given: float | None) -> float | None:
@@ -49,20 +52,24 @@ def rounds(n: int, tolerance: float | None) -> Iterator[range]:
     start, stop = 0, n if tolerance is None else LEAST_EXAMPLES
     while start < n:
         yield range(start, min(stop, n))
-        start, stop = stop, stop + max(_LEAST_ROUND, stop // 4)
+        start, stop = stop, stop + stop // 4
 
 
-def settled(effect: Tensor, gap: Tensor | None, tolerance: float) -> Tensor:
-    """effect [example, ...], with NaN where a cell didn't take an example -> the cells that need no more.
+def settled(effect: Tensor, gap: Tensor | None, tolerance: float, n_examples: int) -> Tensor:
+    """effect [example so far, ...], with NaN where a cell didn't take one -> the cells that need no more.
 
     With each example's `gap`, the tolerance is a share of the mean gap, for the effect and for its ratio to the gap.
     """
     present, unit = ~effect.isnan(), torch.tensor(1.0)
-    mean, narrow = ratio_of_means(effect), torch.tensor(True)
+    count = present.sum(0)
+
+    def narrow(mean: IntervalEstimate, limit: Tensor | float) -> Tensor:
+        within = torch.maximum(mean.high - mean.value, mean.value - mean.low) <= limit
+        return within & ((mean.high - mean.low) * (1 - count / n_examples).sqrt() <= limit)
+
     if gap is not None:
         unit = gap.reshape(-1, *[1] * (effect.ndim - 1)).where(present, torch.nan).nanmean(0).abs()
-        ratio = ratio_of_means(effect, gap)
-        narrow = ratio.high - ratio.low <= tolerance
     affected = (effect.abs() > _NO_EFFECT * tolerance * unit).sum(0)
-    enough = present.sum(0) >= torch.where(affected >= _LEAST_AFFECTED, LEAST_EXAMPLES, _LEAST_WITHOUT_EFFECT)
-    return enough & narrow & (mean.high - mean.low <= tolerance * unit)
+    enough = count >= torch.where(affected >= _LEAST_AFFECTED, LEAST_EXAMPLES, _LEAST_WITHOUT_EFFECT)
+    found = enough & narrow(ratio_of_means(effect), tolerance * unit)
+    return found if gap is None else found & narrow(ratio_of_means(effect, gap), tolerance)
