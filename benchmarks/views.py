@@ -42,7 +42,7 @@ def figures() -> Iterator[Figure]:
         ("The same as the page asks for it, on a lean recording", "window", True),
     ):
         run = partial(p.run, ids, lean=lean)
-        unread = [run() for _ in range(_PAIRS + 1)]
+        unread = [p.run(ids, lean=lean) for _ in range(_PAIRS + 1)]
         yield ratio(name, partial(_view, unread, last.model_copy(update={"keys": keys})), run, _PAIRS, at_most=1)
 
 

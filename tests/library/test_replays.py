@@ -72,6 +72,13 @@ def test_a_large_models_replay_is_built_once_and_keeps_all_three_levels(monkeypa
     assert rounded == (f"Predictions are kept for tokens {min(built.predictions)} to {length - 1}" in notes)
 
 
+def test_a_lean_recording_without_its_model_says_why_its_replay_has_no_detail(llama, tmp_path):
+    llama.run(IDS, lean=True).save(tmp_path / "a.rikugan", lean=True)
+    built = replay.build(rk.Recording.load(tmp_path / "a.rikugan"), 10**6)
+    assert ("heat" in built.arrays, "mlp/1" in built.arrays) == (True, False)
+    assert "needs its model" in " ".join(built.omitted)
+
+
 def test_a_classifiers_replay_keeps_the_class_token_longest():
     rec = rk.Prober(*families.build("vit")).run(sample_image())
     built = replay.build(rec, 10**6)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import align_module_device
@@ -75,7 +75,8 @@ def parameter(module: nn.Module, name: str) -> Tensor:
 
 def is_plain(part: Part) -> bool:
     """False for quantised layers and adapters, whose `weight` is not what they multiply by."""
-    return type(part.module) in (nn.Linear, Conv1D) and part.module.get_parameter("weight").element_size() >= 2
+    module: Any = part.module
+    return type(module) in (nn.Linear, Conv1D) and module.weight.element_size() >= 2
 
 
 def stored(part: Part) -> Linear:

@@ -203,6 +203,9 @@ def _notes(rec: Recording, plan: _Plan, layers: Sequence[int], linked: Sequence[
     n_layers, connected = rec.shape.n_layers, {each.unit.layer for each in linked}
     where = "each layer" if len(connected) == n_layers else _listed(connected)
     notes = {
+        "Levels 2 and 3 lack what this lean recording needs its model for. Load the model, and export it again.": (
+            rec.lean and not rec.attached
+        ),
         "To fit the size budget, levels 2 and 3 are rounded to float16 (3 significant digits).": plan.half,
         "The streams behind `cut coronal` were left out.": not plan.streams,
         f"Levels 2 and 3 hold tokens {kept[0]} to {kept[-1]} only.": len(kept) < rec.n_positions,

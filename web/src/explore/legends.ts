@@ -6,6 +6,9 @@ import { number } from "../charts/text";
 import { layerOf } from "./state/select";
 import type { State } from "../shell/state/store";
 
+/** As `MOST_EXACT` in views/quantities.py. */
+const MOST_EXACT_TOKENS = 512;
+
 export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "details" | "compare">): Scale[] {
   const { loaded, view, display, details, compare } = state;
   if (!loaded) return [];
@@ -22,10 +25,14 @@ export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "det
     : undefined;
   const showsHeads = view.block !== "mlp" && !layer?.no_attention;
   const showsNeurons = (view.level === 2 ? view.block !== "attn" : view.block === "mlp") && !layer?.no_neurons;
-  return [
+  const scales: Scale[] = [
     ...(showsHeads ? [{ ...attention, threshold: 0, note }] : []),
     ...(showsNeurons ? [neuronScale(display, comparing, Boolean(layer?.n_experts))] : []),
   ];
+  const last = scales.at(-1);
+  if (last && loaded.info.n_positions > MOST_EXACT_TOKENS)
+    last.note = [last.note, "z-scores use a sample of the tokens"].filter(Boolean).join("; ");
+  return scales;
 }
 
 export function captionOf({ loaded, view }: Pick<State, "loaded" | "view">): string {
