@@ -33,9 +33,9 @@ def recordings(p, lean):
         first = p.run(PICTURE, edits_for(p), lean=lean)
         return [first, p.rerun(first, [])]
     prompt = rk.Prompt("abc", image=PICTURE) if p.shape.task == "vision-language" else IDS
-    first = p.generate(prompt, 4, edits=edits_for(p), lean=lean)
+    first = p.generate(prompt, 3, edits=edits_for(p), lean=lean)
     late = rk.Edit.zero("blocks.1.hook_mlp_out", positions=[-1])
-    return [first, p.branch(first, first.prompt_length + 2, late, 2), p.branch(first, first.prompt_length - 1, [], 2)]
+    return [p.branch(first, first.prompt_length + 2, late, 2), p.branch(first, first.prompt_length - 1, [], 1)]
 
 
 @pytest.mark.parametrize("name", families.ALL)
@@ -43,6 +43,7 @@ def test_every_site_is_as_in_a_full_recording(name):
     """In bfloat16 every bit is, which shows that the passes are the same ones."""
     model, processor = families.build(name)
     p = rk.Prober(model.to(torch.bfloat16), processor)
+    p.binding.watch.private = True
     for lean, full in zip(recordings(p, True), recordings(p, False), strict=True):
         assert (lean.lean, full.lean, lean.token_ids) == (True, False, full.token_ids)
         assert lean.sites == full.sites

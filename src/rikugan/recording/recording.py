@@ -505,8 +505,9 @@ class Recording:
         """
         plan = saving.announced(saving.plan([self], lean, path))
         self._complete_summary(with_outputs=plan.opens_whole)
-        completion = Completion(self.reader, self.recipe.edits) if self.lean and plan.opens_whole else None
-        fileformat.write(path, self.shape, self.recipe, self.segments, self._summary, self.n_positions, completion)
+        lean, reader = self.lean, self.reader  # once, since another thread may detach the recording
+        completion = Completion(reader, self.recipe.edits) if lean and plan.opens_whole else None
+        fileformat.write(path, self.shape, self.recipe, reader.segments, self._summary, self.n_positions, completion)
         return plan
 
     @classmethod

@@ -12,7 +12,7 @@ from contextlib import suppress
 from copy import copy
 
 from rikugan.core import tensorfile
-from rikugan.core.errors import FileError
+from rikugan.core.errors import DetachedError, FileError
 from rikugan.core.files import PathLike
 from rikugan.model.precision import HALVES
 from rikugan.model.shape import ModelShape
@@ -136,6 +136,8 @@ class StoredRing(Ring):
             if self._store.make_room((plan.n_bytes if lean else plan.whole_bytes) + reserve):
                 with self._store.writing(RECORDINGS, key) as draft:
                     recording.save(draft, lean=lean)
+        except DetachedError:  # its model was unloaded meanwhile
+            self._unwritten.append(key)
         except Exception as error:  # its recipe is there, and nobody is waiting for an answer
             self._warn(error)
 

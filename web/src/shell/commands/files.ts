@@ -25,7 +25,7 @@ export async function downloadFrom<R extends Route>(name: string, route: R, ...r
   return [download(await response.blob(), name), ...notes].join("\n");
 }
 
-const LARGE_FILE = 200e6;
+const LARGE_FILE = 500e6;
 
 /** Say what a file of recordings will hold before it is written, unless it is small and whole. Returns any caveat. */
 export async function announceFile(recordings: string[], forWhole: string): Promise<string> {
@@ -33,7 +33,8 @@ export async function announceFile(recordings: string[], forWhole: string): Prom
     body: { recordings },
   });
   const text = !opens_whole && can_be_whole ? `${message} \`${forWhole}\` writes all of it.` : message;
-  if (!opens_whole || size_bytes > LARGE_FILE) setState({ notice: text });
+  if (!opens_whole) setState({ notice: text });
+  else if (size_bytes > LARGE_FILE) print({ kind: "result", text });
   return opens_whole ? "" : `\n${text}`;
 }
 
