@@ -112,6 +112,8 @@ class Pass:
         """With a packer, the values seen, in whatever shape the model has them."""
         self._as_they_come: Collection[Site] = ()
         self._blocks: list[Tensor] = []
+        self._later_layers: Collection[int] = ()
+        self._later_calls: list[tuple[int, AttentionCall]] = []
         self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor]] = {}
         self._stored_ranges: dict[int, Site] = {}
         self._sliced: tuple[Any, Any] = (None, None)
@@ -133,7 +135,13 @@ class Pass:
         """`run`, for a recording: the logits [row, vocab] come to the host with the sites, in one copy."""
         if self._length == 1:
             self._packer, self._as_they_come = packer, self._wanted - self._edits.keys()
+            # Each layer's weights push Python out of the processor's cache, so this is faster in one go at the end.
+            if self._cache is not None and not self._binding.overwrites:
+                edited = {site.layer for site in self._edits} | set(self._attending.layers)
+                self._later_layers = self._binding.cached_layers - edited
         logits = self._forward(inference)[:, -1]
+        while self._later_calls:
+            self._visit_attention(*self._later_calls.pop())
         blocks = packer.pack(self._token, self._keep, self._measured, self._edits) if self._packer else []
         logits, *self._blocks = self._fetch(logits, *blocks)
         return logits
@@ -222,12 +230,10 @@ class Pass:
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
         self._stop_if_cancelled()
         self._tapped.add(layer)
-        own = _attended(layer, self._binding.shape.layers[layer].rotary)
-        call.query = self._visit_heads(call.query, own.query)
-        call.key = self._visit_cached(call.key, own.key)
-        call.value = self._visit_cached(call.value, own.value)
-        if own.key_range in self._keep:
-            self._store_key_ranges(own.key_range, self._key_ranges_of(call))
+        if layer in self._later_layers:
+            self._later_calls.append((layer, call))
+            return call.run()
+        self._visit_attention(layer, call)
         if layer not in self._attending.layers:
             return call.run()
         return self._attending.output(layer, call, self._key_ranges_of(call)), None
@@ -237,6 +243,14 @@ class Pass:
             raise CancelledError("The run was cancelled.")
 
     # Attention
+
+    def _visit_attention(self, layer: int, call: AttentionCall) -> None:
+        own = _attended(layer, self._binding.shape.layers[layer].rotary)
+        call.query = self._visit_heads(call.query, own.query)
+        call.key = self._visit_cached(call.key, own.key)
+        call.value = self._visit_cached(call.value, own.value)
+        if own.key_range in self._keep:
+            self._store_key_ranges(own.key_range, self._key_ranges_of(call))
 
     def _visit_heads(self, heads_first: Tensor, own: Sequence[Site]) -> Tensor:
         if self._wanted.isdisjoint(own):
@@ -256,7 +270,8 @@ class Pass:
             return self._visit_heads(whole, own)
         new = whole.narrow(2, -self._length, self._length)
         if self._edits.keys().isdisjoint(own):
-            self._visit_heads(new, own)
+            # A view would keep alive all of a K or V that was expanded from the cache for this call alone.
+            self._visit_heads(new if own[0].layer in self._binding.cached_layers else new.clone(), own)
         elif own[0].layer in self._binding.cached_layers:
             new.copy_(self._visit_heads(new.clone(), own))
         else:

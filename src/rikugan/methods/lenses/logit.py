@@ -68,9 +68,10 @@ class LogitLens(Lens):
 
     def _decode(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
         """One product for all layers and positions: the unembedding is bound by memory, not arithmetic."""
-        stream = stream.to(self.prober.binding.device)
+        binding = self.prober.binding
+        stream = stream.to(binding.device)
         moved = torch.stack([self.transport(rows, layer) for rows, layer in zip(stream, layers, strict=True)])
-        return self.prober.binding.decode(moved.flatten(0, 1)).unflatten(0, moved.shape[:2])
+        return binding.decode(moved.flatten(0, 1)).unflatten(0, moved.shape[:2])
 
     # Chat
 

@@ -356,4 +356,5 @@ def _suits_onednn(module: nn.Module, rows: Tensor) -> bool:
         module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     )
     fits = rows.is_cpu and rows.dtype == torch.float32 and len(rows) > 1 and not torch.is_grad_enabled()
-    return plain and fits and torch.backends.mkldnn.is_available()
+    dense = plain and type(module.weight) is nn.Parameter and module.weight.is_contiguous()
+    return dense and fits and torch.backends.mkldnn.is_available()
