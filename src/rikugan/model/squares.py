@@ -148,13 +148,13 @@ class Square:
 
     def _rows(self, rows: range) -> Square:
         first, stop = take(self._ranges_on_host, 0, rows).unbind(1)
-        seen, _ = overlap(range(int(first.min()), int(stop.max())), self.keys)
+        keys = range(max(int(first.min()), self.keys.start), min(int(stop.max()), self.keys.stop))
         return replace(
             self,
             queries=picked(self.queries, rows),
-            keys=self.keys[seen.start : seen.stop],
+            keys=keys,
             query=take(self.query, 1, rows),
-            key=take(self.key, 1, seen),
+            key=take(self.key, 1, overlap(keys, self.keys)[0]),
             key_range=take(self.key_range, 0, rows),
         )
 

@@ -125,7 +125,7 @@ class EditedAttention:
                 for whole, part in zip((own, changed), found, strict=True):
                     whole[done : done + len(piece.queries)] = part.transpose(0, 1)
                 done += len(piece.queries)
-            output = rewritten(output, [(0, rows), (1, heads)], partial(torch.where, changed, own))
+            output = rewritten(output, [(0, rows), (1, heads)], partial(own.where, changed))
         return output
 
     def _touched(self) -> Iterator[tuple[IndexList, IndexList]]:

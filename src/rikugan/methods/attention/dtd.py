@@ -74,7 +74,7 @@ class DeepTaylor(Relevance):
         normalized = seen[Site(None, sites.FINAL_NORM)].float()
         relevance = torch.zeros_like(normalized)
         with binding.using():
-            (label,) = question.terms[0].weights or ()
+            label = next(iter(question.terms[0].weights or ()))
             column = weights.stored(binding.parts.unembed)[0][:, label, None].to(normalized)
             relevance[:1] = through_linear(normalized.new_ones(1, 1), normalized[:1], column)
             for done, layer in enumerate(reversed(range(n_layers)), 1):
