@@ -1,5 +1,6 @@
 """Every registered method and every other kind of work, in each placement, gives what it gives on the CPU."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -50,5 +51,10 @@ def test_no_registered_method_is_left_out():
 
 
 @pytest.mark.parametrize("name", [*OF_TEXT, *OF_IMAGES, *WORKLOADS])
-def test_it_gives_the_cpus_results(name, placed, on_the_cpu, tmp_path):
-    alike(perform(name, placed, tmp_path), on_the_cpu(name))
+def test_it_gives_the_cpus_results(name, placed, placement, device, on_the_cpu, tmp_path, request):
+    """On one simulated device, it must also leave under 1% of its products to the CPU."""
+    counted = (placement, device.type) == ("one", "fake")
+    with request.getfixturevalue("counting")(cpu=True) if counted else nullcontext() as n:
+        found = perform(name, placed, tmp_path)
+    alike(found, on_the_cpu(name))
+    assert not counted or n.cpu_flops < n.device_flops / 100, n.where["cpu_flops"]

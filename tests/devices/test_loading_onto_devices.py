@@ -28,7 +28,11 @@ def leave_free(rules, n_bytes):
     rules.memory = torch.accelerator.memory_allocated(0) + n_bytes
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.parametrize(
+    ("family", "placement"),
+    [("gpt2", "mps"), ("gpt2", "split"), ("gpt2", "offloaded"), ("mixtral", "offloaded")],
+    indirect=["placement"],
+)
 def test_a_model_loads_into_each_placement_and_is_pruned_there(family, placement, device, tmp_path):
     model, tokenizer = families.build(family)
     for part in (model, tokenizer):
@@ -39,6 +43,7 @@ def test_a_model_loads_into_each_placement_and_is_pruned_there(family, placement
     on_the_cpu = rk.load(tmp_path / "model", device="cpu")
     assert [p.binding.layer_device(layer).index for layer in range(4)] == [0, *[int(placement == "split")] * 3]
     assert not p.model.use_kernels
+    assert p.check().ok
     assert p.shape.fingerprint == on_the_cpu.shape.fingerprint
     alike(p.generate(tiny.IDS, 2), on_the_cpu.generate(tiny.IDS, 2))
 

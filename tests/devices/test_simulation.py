@@ -14,10 +14,13 @@ def test_it_refuses_what_cuda_and_mps_refuse(rules):
         x.numpy()
     with pytest.raises(RuntimeError, match="generator"):
         x.normal_(generator=torch.Generator())
+    with pytest.raises(NotImplementedError, match="int64"):
+        x.long()[None] @ x.long()[:, None]
     assert (x.double() * torch.tensor(2))[torch.tensor([0])].tolist() == [2]
     rules.mps = True
-    with pytest.raises(TypeError, match="float64"):
-        x.double()
+    for device in ("fake", "cpu"):
+        with pytest.raises(TypeError, match="float64"):
+            x.to(device, torch.float64)
 
 
 def test_a_copy_that_does_not_block_arrives_when_its_own_device_is_waited_for(counting):

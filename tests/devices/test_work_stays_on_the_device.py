@@ -30,11 +30,13 @@ def weight_bytes(p):
     return sum(weight.nbytes for weight in p.model.parameters())
 
 
+@pytest.mark.parametrize("placement", ["split", "offloaded"], indirect=True)
 def test_a_pruned_model_is_built_and_evaluated_where_the_original_is(place, counting):
     p = rk.Prober(place(wide()), tiny.tokenizer())
     plan = rk.PrunePlan([2], {1: torch.eye(WIDTH) / 10})
     with counting(cpu=True) as n:
-        p.prune.evaluate(plan, WINDOWS[:1], quick=True)
+        found = p.prune.evaluate(plan, WINDOWS[:1])
+    alike(found, rk.Prober(wide().cpu(), tiny.tokenizer()).prune.evaluate(plan, WINDOWS[:1], quick=True))
     assert n.cpu_flops == 0, n.where["cpu_flops"]
 
 

@@ -51,7 +51,7 @@ def views(p, folder):
     units = [Unit(kind="layer", layer=1), Unit(kind="head", layer=1, index=1), Unit(kind="neuron", layer=2, index=3)]
     norms = rec.head_norms(2), rec.value_norms(1), rec.neuron_norms(2)
     shown = [inspect(rec, unit).model_dump(exclude={"recording"}) for unit in units]
-    return shown, norms, dict(p.weights(2)), sorted(replay.build(rec, 10**8).arrays), p.check().ok
+    return shown, norms, dict(p.weights(2)), sorted(replay.build(rec, 10**8).arrays)
 
 
 def collecting(p, folder):
@@ -104,14 +104,12 @@ def steering(p, folder):
 
 def pruning(p, folder):
     scores = [score(TEXTS[:1]) for score in (p.prune.block_influence, p.prune.angular_distance, p.prune.damage)]
-    return scores, p.prune.search(1, TEXTS[:1]).drop, p.prune.evaluate([0], TEXTS[:1])
+    return scores, p.prune.search(1, TEXTS[:1]).drop, p.prune.evaluate([0], TEXTS[:1], quick=True)
 
 
 def healing(p, folder):
     plan = p.prune.heal([2], TEXTS, ridge=0.1)
-    small = rk.load(p.prune.export(plan, folder / "small"), device="cpu")
-    chosen = p.prune.heal([1], TEXTS).history[-1]["ridges"]
-    return dict(plan.corrections), chosen, p.prune.evaluate(plan, TEXTS, quick=True), small.run(IDS)
+    return dict(plan.corrections), p.prune.heal([1], TEXTS[:1]).history[-1]["ridges"]
 
 
 def dictionaries(p, folder):

@@ -151,6 +151,8 @@ def _on_the_cpu(func, args, kwargs):
         if operation is aten.histc and not args[0].is_floating_point():  # only CUDA has it for integers
             return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         if operation in PRODUCTS:
+            if not args[0].is_floating_point():
+                raise NotImplementedError(f"CUDA has no {operation} for {args[0].dtype}.")
             note("device_flops", flops(operation, args))
             if (rules.rounding or rules.tf32) and not kwargs:
                 return _rounded_product(func, args)
@@ -160,7 +162,7 @@ def _on_the_cpu(func, args, kwargs):
 def _rounded_product(func, args):
     at = PRODUCTS[func.overloadpacket]
     left, right = args[at : at + 2]
-    if left.dtype != right.dtype or right.ndim == 1 or not left.is_floating_point() or left.dtype == torch.float64:
+    if left.dtype != right.dtype or right.ndim == 1 or left.dtype == torch.float64:
         return func(*args)
     x, y = left.float(), right.float()
     if rules.tf32:

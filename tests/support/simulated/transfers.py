@@ -22,6 +22,8 @@ def copied(result, source, target, non_blocking):
     """Count a copy, whose values are now in the CPU tensor `result`."""
     if source == target:
         return
+    if rules.mps and result.dtype == torch.float64:
+        raise TypeError("MPS can't convert to float64, not even in a copy to the host. Use .cpu().double().")
     way = "d2h" if target.type == "cpu" else "h2d" if source.type == "cpu" else "d2d"
     note(f"{way}_bytes", result.nbytes)
     note(f"{way}_copies")
