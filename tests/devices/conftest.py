@@ -10,6 +10,7 @@ from support import placements, tiny
 KIND = "fake" if tiny.DEVICE == "cpu" else torch.device(tiny.DEVICE).type
 if KIND == "fake":
     from support import simulated
+torch.backends.cudnn.allow_tf32 = False  # or on CUDA, a float32 convolution is further from the CPU's than we allow
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,9 @@ def test_no_registered_method_is_left_out():
 
 @pytest.mark.parametrize("name", [*OF_TEXT, *OF_IMAGES, *WORKLOADS])
 def test_it_gives_the_cpus_results(name, placed, placement, device, on_the_cpu, tmp_path, request):
-    """On one simulated device, it must also leave under 1% of its products to the CPU."""
+    """On one simulated device, it must also leave under 1% of its products to the CPU. Two round as cuBLAS does."""
+    if (placement, device.type) == ("split", "fake"):
+        request.getfixturevalue("rules").rounding = True
     counted = (placement, device.type) == ("one", "fake")
     with request.getfixturevalue("counting")(cpu=True) if counted else nullcontext() as n:
         found = perform(name, placed, tmp_path)
