@@ -59,4 +59,5 @@ def test_it_gives_the_cpus_results(name, placed, placement, device, on_the_cpu, 
     with request.getfixturevalue("counting")(cpu=True) if counted else nullcontext() as n:
         found = perform(name, placed, tmp_path)
     alike(found, on_the_cpu(name))
-    assert not counted or n.cpu_flops < n.device_flops / 100, n.where["cpu_flops"]
+    share = 0.05 if name == "views" else 0.01  # a view rebuilds patterns from the recording, which is on the host
+    assert not counted or n.cpu_flops < share * n.device_flops, n.where["cpu_flops"]

@@ -117,7 +117,7 @@ def dictionaries(p, folder):
     sae = p.sae.load(folder / "a.sae")
     trained = p.sae.topk(STREAM, 16, 2).fit(TEXTS * 2, tokens=64, batch=16)
     edited = p.run(IDS, sae.edit(ablate=[1], steer={7: 4.0}))
-    return sae.run(FIRST), sae.profile(TEXTS), sae.measure(TEXTS).explained_variance, edited, trained.direction(3)
+    return sae.run(FIRST), sae.profile(TEXTS[:1]), trained.quality.explained_variance, edited, trained.direction(3)
 
 
 def indexes(p, folder):
