@@ -76,7 +76,8 @@ def test_work_that_wont_fit_is_refused_before_it_starts(llama, monkeypatch):
     rec = llama.run(list(range(60)))
     monkeypatch.setenv("RIKUGAN_MEMORY_MB", "0.1")
     with pytest.raises(rk.MemoryBudgetError, match="sites="):
-        llama.run(list(range(60)))
+        llama.run(list(range(60)), lean=False)
+    assert llama.run(list(range(60))).lean
     with pytest.raises(rk.MemoryBudgetError, match="heads="):
         rec["blocks.0.attn.hook_pattern"]
     assert rec.read("blocks.0.attn.hook_pattern", heads=[1]).shape == (1, 60, 60)
