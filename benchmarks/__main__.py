@@ -9,13 +9,13 @@ import tempfile
 import torch
 import transformers
 
-from benchmarks import circuits, engine, index, lenses, manual, page, pruning, sae, sweeps, views
+from benchmarks import circuits, engine, index, lenses, manual, page, pruning, results, sae, sweeps, views
 from benchmarks.measure import HEADER
 from benchmarks.sizes import memory
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite.figures
-    for suite in (engine, lenses, sweeps, circuits, pruning, sae, index, views, page, manual)
+    for suite in (engine, lenses, sweeps, circuits, pruning, sae, index, views, results, page, manual)
 }
 SUITES["sweeps-batch"] = sweeps.batch
 SUITES["sweeps-tolerance"] = sweeps.with_tolerance

@@ -99,3 +99,12 @@ def test_the_largest_are_found_across_pieces_with_ties_in_order(count, monkeypat
     values[::7], values[150] = torch.nan, -torch.inf
     expected = sorted((at for at in range(200) if not values[at].isnan()), key=lambda at: -abs(values[at]))
     assert ranking.largest(values, count).tolist() == expected[:count]
+
+
+def test_a_figure_keeps_the_largest_of_more_cells_than_it_has_pixels(served):
+    result = served[1]["neurons"]
+    plot = result.plot(example=0).axes[0]
+    drawn = np.abs(plot.images[0].get_array())
+    assert drawn.shape[1] <= 400
+    assert drawn.max(1).tolist() == result["effect"][0].abs().amax(1).tolist()
+    assert plot.get_xlim() == (-0.5, NEURONS - 0.5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from rikugan.core.results.description import Quantity
+from rikugan.core.results.ranking import largest_in_boxes
 from rikugan.core.results.result import ProbeResult
 from rikugan.core.results.sheets import Sheet, sheet_of
 from rikugan.core.results.view import ResultView
@@ -21,6 +23,10 @@ from rikugan.plots.labelling import MUTED, axis_title, extremes, legend_of, name
 
 _MOST_MARKED = 2000
 _MOST_WORDED_COLUMNS = 32
+_TALL = 40
+"""Past so many rows of words, they are set closer, and the columns are named at the top as well."""
+_MOST_BOXES = (200, 400)
+"""Rows and columns. A figure has two pixels or more for each."""
 _LONGEST_WORD = 11
 _FADED = 0.3
 _OUTLIER = 4
@@ -28,9 +34,9 @@ _OUTLIER = 4
 
 
 def size_for(sheet: Sheet) -> tuple[float, float]:
-    if sheet.quantity.worded and len(sheet.axes) == 2:
+    if sheet.quantity.worded and len(sheet.axes) == 2 and sheet.values.shape[1] <= _MOST_WORDED_COLUMNS:
         rows, columns = sheet.values.shape
-        return max(6, 2.2 + 0.85 * columns) if columns <= _MOST_WORDED_COLUMNS else 12, 2.8 + 0.27 * rows
+        return max(6, 2.2 + 0.85 * columns), 2.8 + (0.27 if rows <= _TALL else 0.17) * rows
     tokens = len(sheet.axes[-1].indices) if sheet.axes and sheet.axes[-1].entries.tokens else 0
     return min(12, max(8, 2.5 + 0.3 * tokens)), 5
 
@@ -52,12 +58,11 @@ def draw(plot: Axes, sheet: Sheet, words: list[str], *, titled: bool = False, re
     grid, (palette, scale) = sheet.values.flatten(1).numpy(), _colours(sheet, reach)
     rows, *across = sheet.axes
     plot.patch.set(hatch="///", edgecolor=MUTED)
-    upwards = rows.coordinate.kind == "layer"
-    image = plot.imshow(
-        grid, colormaps[palette], scale, aspect="auto", interpolation="nearest", origin="lower" if upwards else "upper"
-    )
-    plot.figure.colorbar(image, ax=plot, label=sheet.quantity.units if titled else legend_of(sheet))
-    notes = notes_on(sheet, "faded") + _mark(plot, image, sheet)
+    image, cells, notes = _image(plot, sheet, palette, scale)
+    tall = bool(words) and len(grid) > _TALL
+    label = sheet.quantity.units if titled else legend_of(sheet)
+    plot.figure.colorbar(image, ax=plot, label=label, shrink=0.3 if tall else 1)
+    notes += notes_on(sheet, "faded") + _mark(plot, image, sheet, cells)
     if np.isnan(grid).any():
         notes.append("hatched: no such cell")
     else:
@@ -74,8 +79,33 @@ def draw(plot: Axes, sheet: Sheet, words: list[str], *, titled: bool = False, re
         colour = "white" if scale(grid[row, column]) < 0.6 else "black"
         plot.text(column, row, word, ha="center", va="center", size=8, color=colour)
     plot.set(ylabel=axis_title([rows]), xlabel="\n".join([axis_title(across), *notes]))
-    name_ticks(plot.yaxis, [rows])
+    plot.tick_params(top=tall, labeltop=tall)
+    name_ticks(plot.yaxis, [rows], every=bool(words))
     name_ticks(plot.xaxis, across, turn=not words)
+
+
+def _image(plot: Axes, sheet: Sheet, palette: str, scale: Normalize) -> tuple[AxesImage, torch.Tensor, list[str]]:
+    """With the cell that each of its boxes shows, and a note if that is the largest of several.
+
+    Left to itself, Matplotlib would drop the cells that fall between pixels.
+    """
+    grid = sheet.values.flatten(1)
+    (rows, columns), upwards = grid.shape, sheet.axes[0].coordinate.kind == "layer"
+    tall, wide = (math.ceil(size / most) for size, most in zip(grid.shape, _MOST_BOXES, strict=True))
+    cells = largest_in_boxes(grid, (tall, wide)) if grid.numel() else torch.zeros(grid.shape, dtype=torch.long)
+    order = 1 if upwards else -1
+    low, high = (-0.5, len(cells) * tall - 0.5)[::order]
+    image = plot.imshow(
+        torch.take(grid, cells).numpy(),
+        colormaps[palette],
+        scale,
+        aspect="auto",
+        interpolation="nearest",
+        origin="lower" if upwards else "upper",
+        extent=(-0.5, cells.shape[1] * wide - 0.5, low, high),
+    )
+    plot.set(xlim=(-0.5, columns - 0.5), ylim=(-0.5, rows - 0.5)[::order])
+    return image, cells, [f"each box shows the largest of {tall * wide} cells"] if tall * wide > 1 else []
 
 
 def strongest(sheet: Sheet, count: int) -> Figure:
@@ -108,18 +138,18 @@ def _colours(sheet: Sheet, reach: float | None) -> tuple[str, Normalize]:
     return "viridis", Normalize(min(0, least), 1 if scale == "share" else size)
 
 
-def _mark(plot: Axes, image: AxesImage, sheet: Sheet) -> list[str]:
+def _mark(plot: Axes, image: AxesImage, sheet: Sheet, cells: torch.Tensor) -> list[str]:
     """~ marks a cell within rounding, a dot one that differs from zero, and a ring one that was measured exactly."""
     marks, few, notes = {k: v.flatten(1) for k, v in sheet.marks.items()}, sheet.values.numel() <= _MOST_MARKED, []
     if "rounded" in marks and marks["rounded"].any():
-        image.set_alpha(np.where(marks["rounded"].numpy(), _FADED, 1.0))
+        image.set_alpha(np.where(torch.take(marks["rounded"], cells).numpy(), _FADED, 1.0))
         if few:
             _scatter(plot, marks["rounded"], s=20, marker=r"$\sim$", color="0.5", linewidths=0)
-    if "significant" in marks and marks["significant"].any() and few:
-        _scatter(plot, marks["significant"], s=5, color="black", edgecolors="white", linewidths=0.4)
+    if "significant" in marks and 0 < marks["significant"].sum() <= _MOST_MARKED:
+        _scatter(plot, marks["significant"], s=5 if few else 3, color="black", edgecolors="white", linewidths=0.4)
         notes.append("dot: differs from 0 at the 5% level, allowing for the number of cells")
     if "confirmed" in marks:
-        _scatter(plot, marks["confirmed"].isfinite(), s=90, facecolors="none", edgecolors="black")
+        _scatter(plot, marks["confirmed"].isfinite(), s=90 if few else 36, facecolors="none", edgecolors="black")
         notes.append("ring: patched exactly")
     return notes
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from rikugan.core.results.ranking import finite_range
 from rikugan.core.results.sheets import Sheet, SheetAxis
 from rikugan.core.text import printable
 
@@ -26,15 +27,15 @@ def axis_title(axes: Sequence[SheetAxis]) -> str:
     return " × ".join(", ".join(filter(None, [axis.coordinate.title, axis.coordinate.note])) for axis in axes)
 
 
-def name_ticks(ticks: Any, axes: Sequence[SheetAxis], *, turn: bool = False) -> None:
-    """Every entry's label; or of many, those of some at round steps. Long labels are turned upright if `turn`.
+def name_ticks(ticks: Any, axes: Sequence[SheetAxis], *, turn: bool = False, every: bool = False) -> None:
+    """Every entry's label; or of many, unless `every`, some at round steps. Long labels are turned upright if `turn`.
 
     Several axes lie side by side, the last changing fastest.
     """
     each = [axis.labels for axis in axes]
     sizes = list(map(len, each))
     places = list(range(count := math.prod(sizes)))
-    if count > _MOST_TICKS or (turn and count > 16 and all(map(str.isdecimal, each[-1]))):
+    if (count > _MOST_TICKS and not every) or (turn and count > 16 and all(map(str.isdecimal, each[-1]))):
         rounded = MaxNLocator(10, integer=True).tick_values(0, count - 1)
         places = [int(place) for place in rounded if 0 <= place < count]
     cells = (zip(each, np.unravel_index(place, sizes), strict=True) for place in places)
@@ -45,10 +46,8 @@ def name_ticks(ticks: Any, axes: Sequence[SheetAxis], *, turn: bool = False) -> 
 
 def extremes(sheet: Sheet) -> tuple[float, float]:
     """Of the finite values, without attention sinks unless there is nothing else."""
-    finite = sheet.values.isfinite()
-    ordinary = finite & ~sheet.sinks
-    values = sheet.values[ordinary if ordinary.any() else finite]
-    return (float(values.min()), float(values.max())) if values.numel() else (0.0, 0.0)
+    ordinary = finite_range(sheet.values.masked_fill(sheet.sinks, math.nan))
+    return ordinary or finite_range(sheet.values) or (0.0, 0.0)
 
 
 def notes_on(sheet: Sheet, rounding_mark: str) -> list[str]:

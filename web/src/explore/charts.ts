@@ -80,11 +80,11 @@ function layerChange(change: Batch, position: number): Bars {
 
 function pattern({ header, data }: Batch, head: Unit, tokens: string[], state: ChartInputs): Heatmap {
   const [{ start }, [, queries = 0, keys = 0]] = [header, header.shape];
-  const which = queries < keys ? `, queries ${start}–${start + queries - 1}` : "";
+  const name = unitName({ ...head, kind: "head" });
   return {
     kind: "heatmap",
     name: "pattern",
-    title: `Pattern of ${unitName({ ...head, kind: "head" })}${which}`,
+    title: queries < keys ? `Queries ${start}–${start + queries - 1} of ${name}` : `Pattern of ${name}`,
     rowAxis: "query",
     columnAxis: "key",
     rows: tokens.slice(start, start + queries),

@@ -55,6 +55,11 @@ export function Rows({ bench, layout, score, scale, hovered }: Props): ReactNode
   const { stack, pitch, rem, labelEvery } = layout;
   const kept = keptLayers(bench);
   const marked = [selected, hovered].map((layer) => kept.indexOf(layer ?? -1)).filter((row) => row >= 0);
+  const named = kept.reduce(
+    (rows, layer, row) =>
+      layer % labelEvery || rows.some((other) => Math.abs(other - row) * pitch < 0.95 * rem) ? rows : [...rows, row],
+    marked,
+  );
   const option = (layer: number, row: number) => {
     const value = score?.[layer] ?? null;
     const known = scale && value !== null;
@@ -64,8 +69,7 @@ export function Rows({ bench, layout, score, scale, hovered }: Props): ReactNode
       proposal?.layers.includes(layer) && "proposed for removal",
       subject.fixed.includes(layer) && "can't be removed",
     ];
-    const crowded = marked.some((other) => Math.abs(other - row) * pitch < 0.95 * rem);
-    const labelled = marked.includes(row) || (row % labelEvery === 0 && !crowded);
+    const labelled = named.includes(row);
     const length = known ? 0.03 + 0.97 * Math.max(0, placeOf(scale, value)) : 0;
     return (
       <div

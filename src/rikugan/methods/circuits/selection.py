@@ -25,6 +25,8 @@ Selection = Literal["connected", "magnitude", "grown"]
 Sizes = Iterable[int | float] | None
 Tokens = tuple[tuple[int, ...], tuple[int, ...]]
 """A pair's clean and corrupt ids."""
+_READABLE_SIZES = (50, 200)
+"""Measured too in a graph so large that its smallest fraction can't be drawn."""
 _FRACTIONS = (0.0, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.3, 1.0)
 
 
@@ -129,6 +131,8 @@ def counts(graph: Graph, sizes: Sizes) -> list[int]:
                 f"{graph.n_edges:,}, or a fraction from 0.0 to 1.0."
             )
         found.add(math.floor(float(size) * (1 if whole else graph.n_edges) + 1e-6))
+    if sizes is None and min(found - {0}, default=0) > max(_READABLE_SIZES):
+        found |= set(_READABLE_SIZES)
     return sorted(found)
 
 

@@ -10,7 +10,7 @@ import { useFields, useSelect } from "../../shell/widgets/useFields";
 
 const HINTS = {
   1: "Each layer is two rows: attention, and the MLP above it. Click a cell to inspect it. Scroll or pinch to zoom into a layer, and on into its neurons or a head. Drag to turn.",
-  2: "An arc joins a token to one that a head attends to. Click a head or a neuron to inspect it, and double-click to go there.",
+  2: "An arc joins a token to one that a head attends to. Of more than 16 heads, the eight around the selected one have arcs. Click a head or a neuron to inspect it, and double-click to go there.",
   3: "Hover for a number, and click to inspect. Scroll or pinch to zoom out to the layer.",
 };
 

@@ -16,6 +16,7 @@ export interface BlockInputs extends Marks {
 
 const EDGES = 12;
 const SOURCES = 20;
+const CLEAR_OF_MINIMAP = 0.88;
 const FIGURES = 10;
 const [LEFT, BOTTOM, TOP] = [-MICRO.width / 2, -MICRO.height / 2, MICRO.height / 2];
 const STREAM_Y = TOP - 0.15;
@@ -164,7 +165,7 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
       ? Array.from({ length: reach }, (_, key) => key)
       : largest(contributions, SOURCES).sort((a, b) => a - b);
   const most = Math.abs(contributions[largest(contributions, 1)[0] ?? 0] ?? 0) || 1;
-  const pitch = Math.min(1.2, MICRO.width / Math.max(1, keys.length));
+  const pitch = Math.min(1.2, (MICRO.width * (reach > SOURCES ? CLEAR_OF_MINIMAP : 1)) / Math.max(1, keys.length));
   const picture = emptyPicture();
   const { shapes, labels } = picture;
   const [floor, figured] = [BOTTOM + 0.25, largest(contributions, FIGURES)];

@@ -13,18 +13,27 @@ export interface GridInputs extends Marks {
   /** Of each matrix. */
   queries: number;
   columns: number;
-  left: number;
 }
 
 const [RIGHT, BOTTOM] = [OPENED.width / 2, -OPENED.height / 2];
 
-/** Of many heads, a row holds those that have lanes together, and is named as a whole. */
+const WIDEST = 9.8;
+
+/** Where the lanes end and the matrices begin, and of many heads how many stand in a row. Its name needs room too. */
+export function divideOf(heads: number): { lanes: number; left: number; inRow: number | null } {
+  if (!hasManyHeads(heads)) return { lanes: 4.2, left: 4.7, inRow: null };
+  const inRow = heads > 5 * LANES ? LANES : LANES / 2;
+  const left = RIGHT - Math.min(WIDEST, (inRow * OPENED.height) / Math.ceil(heads / inRow));
+  return { lanes: left - 1.8, left, inRow };
+}
+
+/** Of many heads, a row is named as a whole, and those that have lanes are framed. */
 export function headGrid({ shapes, labels }: Picture, inputs: GridInputs): Quad[] {
-  const { layer, heads, lanes, queries, columns, left } = inputs;
-  const many = hasManyHeads(heads);
+  const { layer, heads, lanes, queries, columns } = inputs;
+  const [many, { left, inRow }] = [hasManyHeads(heads), divideOf(heads)];
   const pitchFor = (across: number) => Math.min((RIGHT - left) / across, OPENED.height / Math.ceil(heads / across));
   const best = range(1, heads + 1).reduce((so, count) => (pitchFor(count) > pitchFor(so) ? count : so));
-  const across = many ? LANES : best;
+  const across = inRow ?? best;
   const [pitch, rows] = [pitchFor(across), Math.ceil(heads / across)];
   const [size, rise] = [pitch * 0.92, Math.min(pitch * (many ? 1.35 : 1.2), OPENED.height / rows)];
   return range(0, heads).map((head) => {

@@ -7,7 +7,7 @@ import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { frameEnd, hasManyHeads, LANES } from "../state/select";
 import type { Display, View } from "../state/types";
-import { headGrid } from "./headGrid";
+import { divideOf, headGrid } from "./headGrid";
 import { OPENED, type Point } from "./layout";
 import { COLOUR, curve, emptyPicture, type Hit, isHead, markFor, type Marks, type Picture, unitOf } from "./picture";
 
@@ -31,12 +31,6 @@ interface Column {
 
 const [LEFT, RIGHT, BOTTOM, TOP] = [-OPENED.width / 2, OPENED.width / 2, -OPENED.height / 2, OPENED.height / 2];
 const RAKE = 0.22;
-/** Where the lanes end and the matrices begin. Many heads need more room, and some for the names of their rows. */
-const [DIVIDE, DIVIDE_OF_MANY] = [
-  { lanes: 4.2, grid: 4.7 },
-  { lanes: 0.4, grid: 2.2 },
-];
-const divideOf = (heads = 0) => (hasManyHeads(heads) ? DIVIDE_OF_MANY : DIVIDE);
 const BANDS_PER_UNIT = 16;
 
 /** The stage on which tokens run across and whatever is further up is further back. */
@@ -88,7 +82,7 @@ export function layerPicture(inputs: LayerInputs): Picture {
   const later = looksAhead ? [{ from: stop, to: keys }] : [];
   const stage = new Stage(
     [...earlier, ...range(start, stop).map((from) => ({ from, to: from + 1 })), ...later],
-    attention ? divideOf(header.shape[0]).lanes : RIGHT,
+    attention ? divideOf(header.shape[0] ?? 0).lanes : RIGHT,
   );
   const split = attention && mlp ? TOP - 3.3 : attention ? TOP : BOTTOM;
   if (attention) drawHeads(picture, inputs, stage, attention, mlp ? split - 0.35 : split);
@@ -107,7 +101,7 @@ export function layerPicture(inputs: LayerInputs): Picture {
       ...place,
       text,
       tone: focus ? "accent" : to > from + 1 ? "faint" : "text",
-      priority: focus ? 4 : 2,
+      priority: focus ? 4 : to > from + 1 ? 3 : 2,
     });
   });
   return picture;
@@ -230,7 +224,7 @@ function drawHeads(
     exists(row % queries) ? drawn(weight(Math.floor(row / queries), row % queries, column)) : null,
   );
   const columns = stage.columns.length;
-  const quads = headGrid(picture, { ...inputs, heads, lanes, queries, columns, left: divideOf(heads).grid });
+  const quads = headGrid(picture, { ...inputs, heads, lanes, queries, columns });
   picture.sheets.push({
     cells,
     quads,

@@ -79,7 +79,9 @@ export function poseOf(
       polar: radians(50),
     };
   const target: Point = [x + spine / 2, MODEL_HEIGHT / 2 + y, 0];
-  if (isDeep(layers)) return { target, distance, azimuth: 0, polar: radians(90) };
+  // No slant takes the output end away from the edge, so it is moved in.
+  if (isDeep(layers))
+    return { target: [target[0] + shift(40), target[1], 0], distance, azimuth: 0, polar: radians(90) };
   return {
     target,
     distance: distance * 1.03,

@@ -143,7 +143,7 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
       (unit) => unit.layer === layer && (unit.kind === "layer" || inMlp(unit) === (slab.block === "mlp")),
     );
     if (mark) shapes.outline(-edge, bottom, edge, top, 0.02, Math.min(LINE * 1.2, pitch * 0.14), mark);
-    if (layer === layers - 1 && !deep) {
+    if (layer === layers - 1 && layers <= MOST_NUMBERED) {
       labels.push({
         text: slab.name,
         at: [-edge, (bottom + top) / 2, 0],

@@ -3,6 +3,7 @@
 import { scaleLinear, scaleLog, scaleSymlog } from "d3-scale";
 import type { ReactNode } from "react";
 
+import { roundStep } from "../../charts/statistics";
 import { number, shorten } from "../../charts/text";
 import { click } from "../../shell/widgets/controls";
 import { pageZoom } from "../../shell/widgets/pageZoom";
@@ -39,6 +40,7 @@ interface CurveProps {
 const [LEFT, RIGHT, TOP, BOTTOM] = [46, 10, 20, 32];
 
 const TICKS = 4;
+const MANY = 32;
 
 function scalesOf({ points, rules = [], heights = "linear", logAcross }: CurveProps, width: number, height: number) {
   const values = [...points.flatMap(({ value, low, high }) => [value, low ?? NaN, high ?? NaN]), ...rules];
@@ -57,8 +59,11 @@ function scalesOf({ points, rules = [], heights = "linear", logAcross }: CurvePr
   return { pitch, x, y, ticks: y.ticks(TICKS).filter((tick) => format(tick)) };
 }
 
-/** Those whose labels have room, from the left. */
-function labelled(points: Point[], x: (at: number) => number): Point[] {
+/** Those whose labels have room, from the left. Of many, only those at round steps. */
+function labelled(all: Point[], x: (at: number) => number, width: number): Point[] {
+  const longest = all.reduce((most, { label }) => Math.max(most, Math.min(12, label.length)), 1);
+  const step = all.length > MANY ? roundStep(all.length / Math.min(MANY / 2, width / (6.4 * longest + 6))) : 1;
+  const points = all.filter((_, index) => index % step === 0);
   let edge = -Infinity;
   return points.filter((point) => {
     const half = Math.min(12, point.label.length) * 3.2 + 3;
@@ -98,7 +103,7 @@ export function Curve(props: CurveProps): ReactNode {
           {rules.map((rule) => (
             <line key={rule} className="rule" x1={LEFT} x2={width - RIGHT} y1={y(rule)} y2={y(rule)} />
           ))}
-          {labelled(points, x).map((each, index) => (
+          {labelled(points, x, width - LEFT - RIGHT).map((each, index) => (
             <text key={index} x={x(each.x)} y={height - 18} textAnchor="middle">
               {shorten(each.label, 12)}
             </text>

@@ -1,6 +1,6 @@
 /** A graph: its nodes by layer, from the input up to the logits, and the edges between them. */
 
-import { type MouseEvent, type ReactNode, useMemo, useState } from "react";
+import { type MouseEvent, type ReactNode, useEffect, useMemo, useRef, useState } from "react";
 
 import { css } from "../../charts/palettes";
 import { levelOf, spanText } from "../results/cells";
@@ -133,12 +133,21 @@ function Drawing({ graph: { edges, weight }, placed, picked, scale }: GraphProps
     onMouseEnter: (event: MouseEvent) => (setHovered(name), point(event, tip())),
     onMouseLeave: (event: MouseEvent) => (setHovered(null), point(event, null)),
   });
+  const svg = useRef<SVGSVGElement>(null);
+  useEffect(() => {
+    svg.current?.querySelector(".node.selected")?.scrollIntoView({ block: "nearest" });
+  }, [picked]);
   const heights = [...placed].flatMap(([{ kind, layer }, [, y]]) => (kind === "head" ? [{ layer, y }] : []));
   const wrapped = new Set(heights.map(({ y }) => y)).size - new Set(heights.map(({ layer }) => layer)).size;
   const rows = new Set([...placed.keys()].map((node) => node.layer)).size + wrapped + 2;
   return (
     <div className="diagram" ref={measure} style={{ minHeight: `${rows * ROW_REM}rem` }}>
-      <svg viewBox={`0 0 ${width} ${height}`} role="img" aria-label={`Circuit of ${plural(edges.length, "edge")}`}>
+      <svg
+        ref={svg}
+        viewBox={`0 0 ${width} ${height}`}
+        role="img"
+        aria-label={`Circuit of ${plural(edges.length, "edge")}`}
+      >
         {edges.toReversed().map((edge) => (
           <g key={edge.name} {...common("edge", edge.name, lit(edge), () => edgeTip(edge, weight))}>
             <EdgeLine edge={edge} path={pathOf(edge, at, width)} scale={scale} />

@@ -100,7 +100,7 @@ function paintBoxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Fram
     if (pending) context.fillRect(x + width / 2 - 1, y + height / 2 - 1, 2, 2);
     else context.fillRect(left, top, Math.round(x + width) - left - gap, Math.round(y + height) - top - gap);
     context.globalAlpha = 1;
-    if (!colour || height < 7) continue;
+    if (!colour) continue;
     context.fillStyle = rounding ? INK.faint : inkOn(colour);
     const text = height >= 12 && roomy ? (rounding ? "~" : marks.textOf(cell)) : "";
     const letters = Math.floor((width - 3) / LETTER);
@@ -109,7 +109,8 @@ function paintBoxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Fram
       text.length <= letters ? text : Number.isNaN(Number(text)) && letters > 3 ? shorten(text, letters) : "";
     if (isSink(sheet, cell) && roomy) context.fillText("×", x + width / 2, y + height / 2);
     else if (fitted) context.fillText(fitted, x + width / 2, y + height / 2);
-    if (isSignificant(sheet, cell)) context.fillRect(left + 2 * gap, top + 2, 2 + gap, 2 + gap);
+    const dot = roomy ? 3 : Math.min(width, height) >= 4 ? 2 : 1;
+    if (isSignificant(sheet, cell)) context.fillRect(left + 1 + gap, top + 1 + gap, dot, dot);
     if (marks.isConfirmed(cell)) confirmed.push([left, top]);
   }
   context.strokeStyle = INK.text;
