@@ -24,6 +24,7 @@ from rikugan.plots.labelling import NEGATIVE, POSITIVE
 
 _DEFAULT_EDGES = 60
 _MOST_EDGES = 2000
+_MOST_IN_ROW = 12
 _WIDEST = 6.0
 _PORTS = {"q": -0.17, "k": 0.0, "v": 0.17}
 _HALF_WIDTH, _HALF_HEIGHT = 0.29, 0.2
@@ -75,11 +76,12 @@ def draw_diagram(result: ProbeResult, size: int | None, selection: str | None) -
 
 
 def _places(nodes: Sequence[GraphNode], lines: Sequence[_Line]) -> dict[int, Point]:
-    """One row for a layer's heads and one for its MLP. Rows are staggered, so that few edges pass behind a node."""
+    """Rows for a layer's heads, and one for its MLP. They are staggered, so that few edges pass behind a node."""
     shown = sorted({0, len(nodes) - 1, *(line.source for line in lines), *(line.target for line in lines)})
     places = dict[int, Point]()
-    for y, (_, group) in enumerate(groupby(shown, lambda index: (nodes[index].layer, nodes[index].kind))):
-        row = list(group)
+    groups = (list(group) for _, group in groupby(shown, lambda index: (nodes[index].layer, nodes[index].kind)))
+    rows = (group[at : at + _MOST_IN_ROW] for group in groups for at in range(0, len(group), _MOST_IN_ROW))
+    for y, row in enumerate(rows):
         shift = {"mlp": -2.6 - 0.5 * (y % 3), "head": 1.3 * (y % 3 - 0.6)}.get(nodes[row[0]].kind, 0.0)
         places |= {index: (1.15 * (x - (len(row) - 1) / 2) + shift, float(y)) for x, index in enumerate(row)}
     return places

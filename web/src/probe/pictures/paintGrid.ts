@@ -82,6 +82,9 @@ function hatching(context: CanvasRenderingContext2D): CanvasPattern | string {
   return context.createPattern(tile, "repeat") ?? INK.plate;
 }
 
+/** Two boxes work out the edge between them differently, and half a pixel must round the same way for both. */
+const snapped = (edge: number): number => Math.round(edge + 1e-6);
+
 function paintBoxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Frame, scale: Scale, marks: Marks): void {
   const { grid, width, height } = frame;
   const [hatch, roomy] = [hatching(context), Math.min(width, height) >= 7];
@@ -94,11 +97,11 @@ function paintBoxes(context: CanvasRenderingContext2D, sheet: Sheet, frame: Fram
     const colour = Number.isFinite(value) ? colourOf(scale, value) : null;
     const pending = !colour && marks.isPending(cell);
     context.fillStyle = colour ? css(colour) : pending ? INK.line : hatch;
-    const [left, top] = [Math.round(x), Math.round(y)];
+    const [left, top] = [snapped(x), snapped(y)];
     const rounding = colour !== null && isRounding(sheet, cell);
     context.globalAlpha = rounding ? FADED : 1;
     if (pending) context.fillRect(x + width / 2 - 1, y + height / 2 - 1, 2, 2);
-    else context.fillRect(left, top, Math.round(x + width) - left - gap, Math.round(y + height) - top - gap);
+    else context.fillRect(left, top, snapped(x + width) - left - gap, snapped(y + height) - top - gap);
     context.globalAlpha = 1;
     if (!colour) continue;
     context.fillStyle = rounding ? INK.faint : inkOn(colour);
