@@ -24,7 +24,7 @@ from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import Finding, Named, Question, RunControl
 from rikugan.methods.attention.chain import keeps_matrix
-from rikugan.methods.attention.graded import Graded, GradientMap, Links, backward
+from rikugan.methods.attention.graded import AttentionLinks, Graded, GradientMap, backward
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
@@ -114,7 +114,7 @@ def _attribute(
     Only the first term's links lie within the prompt, and they are consecutive.
     """
 
-    def summed(links: Links) -> tuple[Tensor, Tensor, slice, slice, Tensor]:
+    def summed(links: AttentionLinks) -> tuple[Tensor, Tensor, slice, slice, Tensor]:
         own, prompt = links.pattern * links.gradient, range(found.tree.prompt_length)
         queries, keys = (overlap(nodes, prompt)[0] for nodes in (links.queries, links.keys))
         within = own[:, : len(queries), : len(keys)]

@@ -18,7 +18,7 @@ from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, PrefixOption, Question, RunControl
 from rikugan.methods.attention.chain import Block, FullOption
 from rikugan.methods.attention.direct import unreadable
-from rikugan.methods.attention.graded import Graded, Links
+from rikugan.methods.attention.graded import AttentionLinks, Graded
 from rikugan.methods.attention.relevance import Relevance, carried
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions
@@ -108,7 +108,7 @@ class DeepTaylor(Relevance):
         at_z = through_linear(branch, z.flatten(1), self._matrix(layer, "O", device).flatten(0, 1))
         at_z = at_z.view_as(z).transpose(0, 1)
 
-        def shared(links: Links) -> tuple[Block, list[Tensor]]:
+        def shared(links: AttentionLinks) -> tuple[Block, list[Tensor]]:
             at_pattern, at_v = through_product(take(at_z, 1, links.queries), links.pattern.float(), links.value.float())
             at_q, at_k = through_product(at_pattern, links.square.query.float(), links.square.key.float().mT)
             return carried(links, at_pattern), [at_q, at_k.mT, at_v]

@@ -14,7 +14,7 @@ from torch import Tensor
 from rikugan.core.results.notices import CodedText
 from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, Question, RunControl
-from rikugan.methods.attention.graded import Graded, GradientMap, Links
+from rikugan.methods.attention.graded import AttentionLinks, Graded, GradientMap
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions
@@ -49,14 +49,14 @@ class GradCam(GradientMap):
         return Finding(named, notices=[] if by_layer.nansum() > 0 else [CodedText("empty_map", empty)])
 
 
-def _summed(links: Links) -> Tensor:
+def _summed(links: AttentionLinks) -> Tensor:
     """[2, head]: the gradient, summed over the visible cells; and how many those are."""
     visible = links.square.visible
     totals = (links.gradient * visible).sum((1, 2))
     return torch.stack([totals, visible.sum().to(totals.dtype).expand_as(totals)])
 
 
-def _weighed(found: Graded, weights: Tensor, links: Links) -> Tensor:
+def _weighed(found: Graded, weights: Tensor, links: AttentionLinks) -> Tensor:
     return found.row(links, (weights[:, None, None] * links.pattern).mean(0).relu())
 
 

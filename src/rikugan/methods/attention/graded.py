@@ -119,7 +119,7 @@ def graph_tokens(binding: Binding, fed: Encoded, first_layer: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Links:
+class AttentionLinks:
     """Some queries of one layer, with the keys that they see. Both are nodes of the tree."""
 
     queries: IndexList
@@ -164,7 +164,7 @@ class Graded:
     def pieces(
         self,
         layer: int,
-        work: Callable[[Links], Found],
+        work: Callable[[AttentionLinks], Found],
         *,
         gradients: Sequence[Tensor] | None = None,
         only_read: bool = False,
@@ -178,7 +178,7 @@ class Graded:
         def linked(nodes: IndexList, operands: Operands, piece: Square) -> Found:
             check_cancel(self._cancel)
             queries, keys = picked(nodes, piece.queries), picked(nodes, piece.keys)
-            return work(Links(queries, keys, piece, operands.values_for(piece), take(at_output, 1, queries)))
+            return work(AttentionLinks(queries, keys, piece, operands.values_for(piece), take(at_output, 1, queries)))
 
         for term, nodes, fresh in zip(self._terms, self.tree.nodes, self.tree.fresh, strict=True):
             rows = picked(fresh, overlap(compact(self.read), picked(nodes, fresh))[0]) if only_read else fresh
@@ -186,7 +186,7 @@ class Graded:
                 square = term.operands[layer].square(self._shape.layers[layer], rows=rows)
                 yield from (found for _, found in square.pieces(partial(linked, nodes, term.operands[layer])))
 
-    def row(self, links: Links, block: Tensor) -> Tensor:
+    def row(self, links: AttentionLinks, block: Tensor) -> Tensor:
         """A block [query, key] at those links -> what it adds to a map over the prompt."""
         whole = block.new_zeros(self.tree.size)
         rows = as_tensor(overlap(compact(self.read), links.queries)[0], block.device)

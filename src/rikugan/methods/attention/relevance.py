@@ -12,7 +12,7 @@ from torch import Tensor
 from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, PrefixOption, Question, RunControl
 from rikugan.methods.attention.chain import Block, Chain, FullOption, broken_chain, keeps_matrix
-from rikugan.methods.attention.graded import Graded, GradientMap, Links
+from rikugan.methods.attention.graded import AttentionLinks, Graded, GradientMap
 from rikugan.methods.layers import Layers
 from rikugan.methods.registry.catalog import Starter, register_method
 from rikugan.methods.registry.options import MethodOptions
@@ -47,7 +47,7 @@ class Relevance(GradientMap):
         return Chain(len(self.layers), found.tree.size, found.read, n_rows, residual=True)
 
 
-def carried(links: Links, weights: Tensor) -> Block:
+def carried(links: AttentionLinks, weights: Tensor) -> Block:
     """C at those links, with `weights` for A."""
     return links.queries, links.keys, (weights * links.gradient).relu_().mean(0)
 

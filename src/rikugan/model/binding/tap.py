@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from rikugan.core.errors import Advice, UnsupportedModelError
+from rikugan.core.memory import rows_at_once
 
 _ROTATE = "apply_rotary_pos_emb"
 Kernel = Callable[..., tuple[Tensor, Any]]
@@ -96,10 +97,15 @@ class AttentionCall:
                 + Advice("Load the model with attn_implementation='sdpa' or 'eager'.", page="Choose another model.")
             )
         rows = mask[:n_rows, 0, :, :n_keys].expand(n_rows, n_queries, n_keys)
-        visible = (rows if rows.dtype == torch.bool else rows > torch.finfo(rows.dtype).min / 2).int()
-        start, stop = visible.argmax(2), n_keys - visible.flip(2).argmax(2)
-        stop = torch.where(stop - start == visible.sum(2), stop, start)
-        return (torch.stack([start, stop], 2) + (end - n_keys)).int()
+        size = 1 if n_queries == 1 else rows_at_once(n_rows * n_keys, rows.device)
+        return (torch.cat([_ranges_in(piece) for piece in rows.split(size, 1)], 1) + (end - n_keys)).int()
+
+
+def _ranges_in(mask: Tensor) -> Tensor:
+    """[row, query, key] -> [row, query, 2]"""
+    visible = (mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2).int()
+    start, stop = visible.argmax(2), mask.shape[2] - visible.flip(2).argmax(2)
+    return torch.stack([start, torch.where(stop - start == visible.sum(2), stop, start)], 2)
 
 
 def require_no_gaps(ranges: Tensor) -> None:
