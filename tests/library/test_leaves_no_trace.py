@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -48,6 +49,14 @@ def test_no_hook_stands_while_a_stream_is_paused(p):
     before, stream = state_of(p.model), p.stream(IDS, max_tokens=5, edits=[rk.Edit.skip(0)])
     next(stream)
     assert state_of(p.model) == before
+
+
+def test_a_stream_goes_on_after_the_user_has_cleared_all_hooks(llama):
+    expected, stream = llama.generate(IDS, 4), llama.stream(IDS, 4)
+    next(stream), next(stream)
+    for module in llama.model.modules():
+        module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
+    tiny.same_everywhere(list(stream)[-1], expected, 0)
 
 
 def test_another_model_or_thread_passes_through_untouched(llama):

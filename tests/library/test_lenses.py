@@ -11,6 +11,7 @@ from support.tiny import IDS, close
 
 import rikugan as rk
 from rikugan.methods.lenses import live, locations, words
+from rikugan.methods.lenses.base import largest
 from rikugan.model.inputs.images import sample_image
 
 DATA = Path(__file__).parents[1] / "data"
@@ -237,3 +238,9 @@ def test_a_published_lens_is_silent_only_on_the_revision_that_it_was_fitted_on(l
         rk.Prober(llama.model, revision="final").lens.jacobian().fetch("gpt2")
     with pytest.warns(rk.RikuganWarning, match="can't tell whether these weights are"):
         rk.Prober(llama.model, revision="step1000").lens.jacobian().fetch("gpt2")
+
+
+def test_the_top_of_a_large_vocabulary_is_what_topk_finds():
+    scores = torch.randn(2, 3, 5003, generator=torch.Generator().manual_seed(0))
+    scores[0, 0, 5001], scores[0, 1, 130:135] = 9, torch.arange(5.0, 10)  # past the last block, and all in one
+    assert all(map(torch.equal, largest(scores, 5), scores.topk(5)))

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import LARGEST, ArgumentError, at_least, whole_number
+from rikugan.core.errors import LARGEST, ArgumentError, at_least, index_in, whole_number
 from rikugan.model.inputs.media import Media
 
 StopReason = Literal["max_tokens", "stop_token", "context", "rotation", "cancelled"]
@@ -51,6 +51,11 @@ class BatchRow(NamedTuple):
     row: int
     padding: tuple[int, ...]
     """How many places came before each row's first token."""
+
+    @classmethod
+    def unpack(cls, data: Mapping[str, Any]) -> BatchRow:
+        padding = tuple(at_least(n, 0, "padding") for n in data["padding"])
+        return cls(index_in(data["row"], len(padding), "row"), padding)
 
 
 @dataclass(frozen=True)
@@ -117,7 +122,7 @@ class Recipe:
             stop_reason=data["stop_reason"],
             spans={name: tuple(positions) for name, positions in data["spans"].items()},
             bos=data["bos"],
-            batch=batch and BatchRow(batch["row"], tuple(batch["padding"])),
+            batch=batch and BatchRow.unpack(batch),
             hooked=data.get("hooked", False),
             sites=data["sites"] and tuple(data["sites"]),
             media=Media.unpack(data["media"], tensors) if data.get("media") else None,

@@ -21,6 +21,8 @@ from rikugan.recording.segment import Segment, merged
 _MOST_ROWS = 64
 """In half precision, a branch of one row is computed in a batch of the same size."""
 _TOLERANCE = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
+_LAYERS_IN_HALF = 8
+"""Rounding grows with depth, and every kind of layer comes among the first few."""
 _proved: WeakKeyDictionary[Binding, bool] = WeakKeyDictionary()
 
 
@@ -110,8 +112,9 @@ def pads_rightly(binding: Binding) -> bool:
 
 def _trial(binding: Binding, padding: tuple[int, ...]) -> Segment:
     """The first row's streams and masks."""
-    kinds, layers = (sites.RESID_POST, sites.KEY_RANGE), range(binding.shape.n_layers)
-    keep, cache = {Site(layer, kind) for layer in layers for kind in kinds}, binding.new_cache()
+    layers, cache = range(binding.shape.n_layers), binding.new_cache()
+    compared = layers[:_LAYERS_IN_HALF] if binding.rounding in HALVES else layers
+    keep = {Site(layer, sites.KEY_RANGE) for layer in layers} | {Site(layer, sites.RESID_POST) for layer in compared}
     width, segments = 3 + padding[0], []
     for start, rows in ((0, [Row(range(3, 3 + width - n)) for n in padding]), (width, [Row([6]) for _ in padding])):
         forward = Pass(binding, rows, keep, start=start, cache=cache, padding=padding)
