@@ -24,6 +24,7 @@ from rikugan.engine.forward import FINAL
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.differentiable import no_gradient
@@ -31,10 +32,8 @@ from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 
 Reduced = TypeVar("Reduced")
-_KEPT_BYTES = 12
-"""For each cell of a differentiated site: its probe, value and gradient, in float32 at most."""
 _WORKING_BYTES = 8
-"""Two more copies of one site at a time."""
+"""For each cell of the largest site: two more copies, in float32."""
 
 
 class GradientRow(NamedTuple):
@@ -71,8 +70,7 @@ def each_gradient(
         raise ArgumentError("A run's KL from itself is at its minimum, so its gradient is zero. Use another metric.")
     longest = max(len(row.fed.ids) for row in rows)
     logits = max(len(scoring.rows_of(binding, row.fed, row.term)) / len(row.fed.ids) for row in rows)
-    cells = [cells_per_token(binding.shape, [site], longest) for site in wanted]
-    extra = _KEPT_BYTES * sum(cells) + _WORKING_BYTES * max(cells)
+    extra = _held_bytes(binding, wanted, longest)
     planning.require_pass(
         binding, longest, "This gradient", "Use fewer tokens.", graph=True, logits=logits, extra=extra
     )
@@ -86,6 +84,17 @@ def each_gradient(
         binding, by_length, lambda number: rows[number].fed, work, graph=True, logits=logits, extra=extra
     ):
         yield from reduced
+
+
+def _held_bytes(binding: Binding, wanted: Sequence[Site], n_keys: int) -> dict[torch.device, int]:
+    """For each token: every site's probe, value and gradient, on that site's device."""
+    held, largest = Counter[torch.device](), 0
+    for site in wanted:
+        cells = cells_per_token(binding.shape, [site], n_keys)
+        size = max(binding.dtype.itemsize, 4 if site.kind in sites.SQUARE else 0)
+        held[binding.layer_device(-1 if site == FINAL else site.layer or 0)] += 3 * size * cells
+        largest = max(largest, cells)
+    return {device: size + _WORKING_BYTES * largest for device, size in held.items()}
 
 
 def _of_batch(

@@ -7,7 +7,7 @@ runs under `halving`, and what is computed never depends on how its work was cut
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ from rikugan.model.shape import LayerShape
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Extra = int | Mapping[torch.device, int]
 
 TOKENS_ON_A_CPU = 1024
 """More would fall out of the processor's cache."""
@@ -34,7 +35,7 @@ def usual_tokens(binding: Binding) -> int:
 
 
 def bytes_per_token(
-    binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: int = 0
+    binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: Extra = 0
 ) -> dict[torch.device, int]:
     """What one token of a pass takes on each of the model's devices.
 
@@ -42,12 +43,13 @@ def bytes_per_token(
         length: Of the longest row.
         graph: Whether a backward pass follows.
         logits: The share of positions that are unembedded.
-        extra: The bytes that the caller keeps for each token. Any one device may have to hold them all.
+        extra: The bytes that the caller keeps for each token: by device, or one number that any may have to hold.
     """
     shape, blocks = binding.shape, dict[torch.device, list[int]]()
     for index, layer in enumerate(shape.layers):
         blocks.setdefault(binding.layer_device(index), []).append(_block_bytes(binding, layer, length))
-    found = {device: max(sizes) + graph * sum(sizes) + extra for device, sizes in blocks.items()}
+    kept = dict.fromkeys(blocks, extra) if isinstance(extra, int) else extra
+    found = {device: max(sizes) + graph * sum(sizes) + kept.get(device, 0) for device, sizes in blocks.items()}
     last = binding.layer_device(shape.n_layers - 1)
     found[last] += int(logits * _BYTES_PER_LOGIT * shape.vocab_size)
     return found
@@ -61,20 +63,20 @@ def _block_bytes(binding: Binding, layer: LayerShape, length: int) -> int:
     return size * cells + 16 * width + eager * (4 + 2 * size) * layer.n_heads * length
 
 
-def tokens_per_pass(binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: int = 0) -> int:
+def tokens_per_pass(binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: Extra = 0) -> int:
     """How many tokens, padding included, should share a pass. The arguments are those of `bytes_per_token`."""
     sizes = bytes_per_token(binding, length, graph=graph, logits=logits, extra=extra)
     most = max(1, usual_tokens(binding) // (2 if graph else 1))
     return min(most, *(fitting(size, device) for device, size in sizes.items()))
 
 
-def rows_per_pass(binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: int = 0) -> int:
+def rows_per_pass(binding: Binding, length: int, *, graph: bool = False, logits: float = 0, extra: Extra = 0) -> int:
     """How many rows of `length` tokens should share a pass. It is at least one."""
     return max(1, tokens_per_pass(binding, length, graph=graph, logits=logits, extra=extra) // length)
 
 
 def require_pass(
-    binding: Binding, length: int, what: str, advice: str, *, graph: bool = False, logits: float = 0, extra: int = 0
+    binding: Binding, length: int, what: str, advice: str, *, graph: bool = False, logits: float = 0, extra: Extra = 0
 ) -> None:
     """Refuse work whose single row of `length` tokens won't fit on one of the model's devices."""
     for device, size in bytes_per_token(binding, length, graph=graph, logits=logits, extra=extra).items():
@@ -89,7 +91,7 @@ def in_batches(
     *,
     graph: bool = False,
     logits: float = 0,
-    extra: int = 0,
+    extra: Extra = 0,
 ) -> Iterator[Result]:
     """`work` on runs of consecutive items that can share a pass, under `halving`. Items are read as they are needed."""
     most = cache(partial(tokens_per_pass, binding, graph=graph, logits=logits, extra=extra))
@@ -117,7 +119,7 @@ def in_batches(
 
 
 def prompts_in_batches(
-    binding: Binding, prompts: Iterable[Encoded], work: Callable[[Sequence[Encoded]], Result], *, extra: int = 0
+    binding: Binding, prompts: Iterable[Encoded], work: Callable[[Sequence[Encoded]], Result], *, extra: Extra = 0
 ) -> Iterator[Result]:
     return in_batches(binding, prompts, lambda prompt: prompt, work, extra=extra)
 

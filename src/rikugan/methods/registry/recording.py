@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from rikugan.core.call import Call, Reference, item
 from rikugan.core.errors import require_known
 from rikugan.core.limits import bounded
+from rikugan.core.memory import explaining_exhaustion
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.arguments import as_argument
 
@@ -39,7 +40,8 @@ def records_call(method: Callable[Concatenate[_Self, _P], _R]) -> Callable[Conca
         given = [*map(_reusable, names, args), *args[len(names) :]]
         named = {name: _reusable(name, value) for name, value in kwargs.items()}
         before = getattr(self, "_made_by", None)
-        returned = method(self, *given, **named)
+        with explaining_exhaustion():
+            returned = method(self, *given, **named)
         if before is None:
             return returned
         kept = {name: _argument(name, value) for name, value in named.items() if name not in _NO_EFFECT_ON_NUMBERS}
