@@ -78,7 +78,7 @@ def put(x: Tensor, axis: int, indices: IndexList, values: Tensor) -> None:
     if isinstance(indices, range):
         x.narrow(axis, indices.start, len(indices)).copy_(values)
     else:
-        x[(*[slice(None)] * axis, constant(indices, x.device))] = values
+        x[(slice(None),) * axis + (constant(indices, x.device),)] = values
 
 
 def add_at(x: Tensor, axis: int, indices: IndexList, values: Tensor) -> None:
