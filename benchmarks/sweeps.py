@@ -22,7 +22,7 @@ from unittest import mock
 
 import psutil
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.overrides import TorchFunctionMode
 
 import rikugan as rk
 from benchmarks.measure import Figure, Work, ratio
@@ -57,12 +57,12 @@ def batch(n: int = 16) -> Iterator[Figure]:
     torch.testing.assert_close(found["score"].flatten(1), expected, atol=1e-3, rtol=0)
     with _without_onednn():
         plain, _ = _timed(partial(sweep, some))
-        with FlopCounterMode(display=False) as counter:
+        with _ProductCounter() as counter:
             sweep(some[:1])
     name = f"Head sweep over {n} pairs, three names changed: TransformerLens's time for one batch over ours"
     note = f"{theirs:.0f} s over {ours:.1f} s; {theirs / plain:.2g}× without oneDNN"
     yield Figure(name, theirs / ours, "×", at_least=4, note=note)
-    rates, done = _rates_of_products(), n * counter.get_total_flops()
+    rates, done = _rates_of_products(), n * counter.operations
     note = (
         f"{done / ours / 1e9:.0f} of {max(rates) / 1e9:.0f} GFLOP/s; "
         f"without oneDNN, {done / plain / 1e9:.0f} of {rates[0] / 1e9:.0f}"
@@ -121,6 +121,17 @@ def _function_metric(p: rk.Prober) -> Figure:
     own = partial(sweep, lambda logits: logits[-1, right] - logits[-1, wrong])
     name = "A head sweep with a function of the last position as its metric, over a built-in one"
     return ratio(name, own, partial(sweep, rk.LogitDiff(right, wrong)), 4, at_most=1.5)
+
+
+class _ProductCounter(TorchFunctionMode):
+    """Of GPT-2's layers. PyTorch's own counter hooks every module, which would make the sweep run whole."""
+
+    operations = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.addmm:
+            self.operations += 2 * len(args[1]) * args[2].numel()
+        return func(*args, **kwargs or {})
 
 
 def _rates_of_products() -> tuple[float, float]:

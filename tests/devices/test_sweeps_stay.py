@@ -51,3 +51,20 @@ def test_a_sweep_that_runs_out_of_memory_goes_on_in_halves(device, rules, monkey
     monkeypatch.setattr("rikugan.core.memory.free_memory", lambda device=None: 10**10)  # the estimate is wrong
     rules.memory = torch.accelerator.memory_allocated(0) + 90_000
     close(p.causal.patch("z", "head").run(PAIRS)["score"], expected)
+
+
+def test_a_prompt_whose_baseline_would_crowd_the_device_is_kept_on_the_host(device, counting, monkeypatch):
+    p = rk.Prober(tiny.llama().to(device), tiny.tokenizer())
+    methods = (
+        p.causal.patch("z", "head").run,
+        p.causal.patch("pattern").run,
+        p.causal.path("2.1.q").sweep,
+        p.causal.ablate(mode="mean").run,
+    )
+    expected = [run(PAIRS[:2], metric=rk.KL())["score"] for run in methods]
+    monkeypatch.setattr("rikugan.engine.sweep.baseline.fitting", lambda size, device: 1)
+    for run, scores in zip(methods, expected, strict=True):
+        with counting() as n:
+            found = run(PAIRS[:2], metric=rk.KL())
+        close(found["score"], scores)
+        assert (found.metadata["engine"], n.d2h_bytes > 5000) == ("packed", True)

@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, product
 
 import psutil
 import pytest
@@ -107,6 +107,29 @@ def test_a_stopped_sweep_goes_on_after_a_restart(method, hooked, stop_at, run_ag
         whole = downloaded(http, ended(http, start(http, request))["id"], tmp_path)
         assert ran[0] == 0
         resumed = downloaded(http, "sweep", tmp_path)
+    torch.testing.assert_close(resumed.tensors, whole.tensors, rtol=0, atol=0, equal_nan=True)
+    assert resumed.metadata == whole.metadata
+
+
+def test_a_sweep_with_a_tolerance_is_resumed_in_its_own_order(tmp_path, monkeypatch):
+    p, ran, begin = rk.Prober(tiny.llama(), tiny.tokenizer()), [], Trials.__init__
+    pairs = [PAIRS[0] | {"clean": " ".join(words)} for words in product("ab", repeat=5)][:24]
+    request = {"method": "ablate", "options": {"layers": [2], "tolerance": 0.1}, "pairs": pairs}
+
+    def noted(trials, worker, job, tasks):
+        ran.append(len(tasks))
+        if len(ran) == 3:
+            http.delete("/jobs/sweep")
+        begin(trials, worker, job, tasks)
+
+    monkeypatch.setattr(Trials, "__init__", noted)
+    with serving(p) as http:
+        assert ended(http, start(http, request, id="sweep"))["state"] == "cancelled"
+        assert http.post("/jobs/sweep/resume").status_code == 200
+        resumed = downloaded(http, ended(http, "sweep")["id"], tmp_path)
+        assert ran == [16, 4, 4, 4]
+        whole = downloaded(http, ended(http, start(http, request))["id"], tmp_path)
+    assert resumed["count"].min() < 24 == resumed["count"].max()
     torch.testing.assert_close(resumed.tensors, whole.tensors, rtol=0, atol=0, equal_nan=True)
     assert resumed.metadata == whole.metadata
 
