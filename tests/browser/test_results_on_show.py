@@ -76,6 +76,15 @@ def test_a_stopped_sweep_counts_the_examples_that_it_measured(tab, monkeypatch):
     assert "1 of 8 examples" in tab.page.get_by_role("region", name="About this result").inner_text()
 
 
+def test_a_sweep_with_a_tolerance_says_which_examples_it_took(tab):
+    tab.do(*["pairs add"] * 17, "probe ablate --tolerance 100")
+    choices = tab.page.get_by_label("Example", exact=True).locator("option")
+    assert choices.first.inner_text() == "mean of 16 of 20 examples"
+    taken = tab.p.causal.ablate().run(PAIRS[:1] * 20, tolerance=100)["baseline"].isfinite().tolist()
+    assert choices.evaluate_all("all => all.slice(1).map(choice => !choice.disabled)") == taken
+    assert "within ±100" in tab.page.get_by_role("region", name="About this result").inner_text()
+
+
 def test_the_chosen_example_and_quantity_are_downloaded(tab, tmp_path, capsys):
     whole, alone = (tab.p.causal.patch("z").run(pairs) for pairs in (PAIRS, PAIRS[2]))
     tab.do("probe patch --site z", "quantity normalized", "example 2")

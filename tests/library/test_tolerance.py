@@ -82,3 +82,11 @@ def test_means_stay_within_the_tolerance(kind):
 def test_a_tolerance_is_a_number_above_zero(weak, given):
     with pytest.raises(rk.ArgumentError, match="tolerance"):
         weak.sweep(PROMPTS, [rk.Edit.skip(1)], METRIC, tolerance=given)
+
+
+def test_the_command_says_how_many_pairs_each_cell_took(weak, rikugan, tmp_path):
+    folder, file = tiny.save(tmp_path / "model", weak.model), tmp_path / "pairs.csv"
+    file.write_text("clean,corrupt,answer,wrong\n" + "a b c,b a d, a, b\n" * 20)
+    code, out, _ = rikugan("patch", folder, file, "--tolerance", 0.01, "--top", 1)
+    heading, names, cell = out.splitlines()
+    assert (code, names.split()[-1], cell.split()[-1], "nan" in heading) == (0, "count", "16", False)

@@ -27,8 +27,8 @@ from rikugan.core.intervals import IntervalEstimate, ratio_of_means
 LEAST_EXAMPLES = 16
 _LEAST_AFFECTED = 8
 _LEAST_WITHOUT_EFFECT = 300
-_NO_EFFECT = 1e-3
-"""As a share of the tolerance."""
+_NO_EFFECT = 1e-5
+"""About what float32 rounding makes. Under a very fine tolerance, it is a thousandth of that instead."""
 
 
 def checked_tolerance(given: float | None) -> float | None:
@@ -69,7 +69,7 @@ def settled(effect: Tensor, gap: Tensor | None, tolerance: float, n_examples: in
 
     if gap is not None:
         unit = gap.reshape(-1, *[1] * (effect.ndim - 1)).where(present, torch.nan).nanmean(0).abs()
-    affected = (effect.abs() > _NO_EFFECT * tolerance * unit).sum(0)
+    affected = (effect.abs() > min(_NO_EFFECT, tolerance / 1000) * unit).sum(0)
     enough = count >= torch.where(affected >= _LEAST_AFFECTED, LEAST_EXAMPLES, _LEAST_WITHOUT_EFFECT)
     found = enough & narrow(ratio_of_means(effect), tolerance * unit)
     return found if gap is None else found & narrow(ratio_of_means(effect, gap), tolerance)
