@@ -21,6 +21,9 @@ OVERLAPS = """selector => {
 }"""
 OVERFLOWING = """() => [...document.querySelectorAll('html, main, .toolbar, .panel, .legend, .result > header')]
     .filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.className || each.tagName)"""
+LAID_OUT = """async () => {  // a picture is measured in one frame, and drawn to that size in a later one
+    for (let frame = 0; frame < 4; frame++) await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+}"""
 FETCHED = """() => performance.getEntriesByType('resource').filter(each => /probe.*(page|cell)$/.test(each.name))
     .map(each => each.decodedBodySize)"""
 
@@ -45,6 +48,12 @@ def test_layers_and_heads_can_be_found_and_large_results_are_paged(open_tab, sit
         assert len(found) <= MOST_LABELS
         return set(found)
 
+    def apart(selector):
+        page.evaluate(LAID_OUT)
+        count, overlapping = page.evaluate(OVERLAPS, selector)
+        assert (overlapping, page.evaluate(OVERFLOWING)) == (0, [])
+        return count
+
     assert labels("tour off", 'run "a bad cab"', "inspect layer 33") >= {"0", "10", "33", "70", "79", "<s>"}
     lanes = {f"41.{head}" for head in range(32, 40)}
     assert labels("goto layer 41", "inspect head 41.37") >= {*lanes, "0–7", "56–63", "37"}
@@ -52,16 +61,12 @@ def test_layers_and_heads_can_be_found_and_large_results_are_paged(open_tab, sit
     assert toolbar["height"] < 50
     assert labels("goto head 41.37") >= {"<s>"}
 
-    tab.do("workspace prune", "prune select 61")
-    count, overlapping = page.evaluate(OVERLAPS, ".layer-row b")
-    assert (10 < count <= 20, overlapping, page.evaluate(OVERFLOWING)) == (True, 0, [])
-
     tab.do("workspace probe", 'pair "a"', "probe large --kind circuit", "circuit 500")
-    count, overlapping = page.evaluate(OVERLAPS, ".node text")
-    assert (count > 500, overlapping, page.evaluate(OVERFLOWING)) == (True, 0, [])
+    assert apart(".node text") > 500
 
     word = f"·w{int(results['words']['ids'][20, 1500, 0])} "
     assert tab.do("probe large --kind words", "cell 20 1500").splitlines()[-1].startswith(word)
+    page.evaluate(LAID_OUT)
     plot, foot = (page.locator(part).bounding_box() for part in (".plot", ".heatmap .foot"))
     assert foot["y"] + foot["height"] <= plot["y"] + plot["height"] + 1
 
@@ -74,4 +79,8 @@ def test_layers_and_heads_can_be_found_and_large_results_are_paged(open_tab, sit
     button(tab, "Deselect").wait_for()
     assert float(page.locator(".figure .colour-bar").get_attribute("data-high")) == float(effect[1].abs().max())
     assert value(tab.do("cell")) == pytest.approx(float(effect[1, 40, 9000]), rel=1e-3)
+
+    tab.do("workspace prune", "prune select 61")
+    page.locator("#layer-61").wait_for()
+    assert 10 < apart(".layer-row b") <= 20
     page.goto("about:blank")
