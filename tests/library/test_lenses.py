@@ -244,3 +244,21 @@ def test_the_top_of_a_large_vocabulary_is_what_topk_finds():
     scores = torch.randn(2, 3, 5003, generator=torch.Generator().manual_seed(0))
     scores[0, 0, 5001], scores[0, 1, 130:135] = 9, torch.arange(5.0, 10)  # past the last block, and all in one
     assert all(map(torch.equal, largest(scores, 5), scores.topk(5)))
+
+
+def test_a_live_lens_shows_nothing_that_a_changed_model_wrote(llama, monkeypatch):
+    def change(*_):
+        with torch.no_grad():
+            llama.model.model.layers[0].mlp.up_proj.weight.mul_(2)
+        return 5
+
+    steps = llama.lens.logit().stream(IDS, 6)
+    assert [next(steps).position for _ in IDS] == list(range(len(IDS)))
+    change()
+    with pytest.raises(rk.OtherModelError, match="mixture of two models"):
+        next(steps)
+    steps = llama.lens.logit().stream(IDS, 6)
+    assert [next(steps).position for _ in IDS] == list(range(len(IDS)))
+    monkeypatch.setattr("rikugan.engine.runs.choose", change)  # between two tokens, as another thread might
+    with pytest.raises(rk.OtherModelError, match="mixture of two models"):
+        next(steps)

@@ -79,13 +79,11 @@ def is_due(rec: Recording, waiting: int, since: float) -> bool:
 def steps(lens: LogitLens, states: Iterator[Recording], cancel: Cancel = None) -> Iterator[LensStep]:
     """Once cancelled, it reads no more of the prompt, but still gives the few tokens that were written and wait."""
     layers, label = lens.live_layers, lens.prober.binding.vocabulary.label
-    position, since = None, 0.0
-    for rec in states:
-        position = turn_of(rec).start if position is None else position
-        if not is_due(rec, (stop := settled(rec)) - position, since):
-            continue
+    rec = next(states)
+    position = turn_of(rec).start
+    while True:
         tokens = rec.tokens
-        for scores in lens.score_pieces(rec, layers, range(position, stop)):
+        for scores in lens.score_pieces(rec, layers, range(position, settled(rec))):
             ids, probs, *_ = summarize(scores, lens.top_k, ())
             for own_ids, own_probs in zip(ids.unbind(1), probs.unbind(1), strict=True):
                 phase, words = phase_at(rec, position), [list(map(label, row)) for row in own_ids.tolist()]
@@ -94,4 +92,13 @@ def steps(lens: LogitLens, states: Iterator[Recording], cancel: Cancel = None) -
                 position += 1
             if cancel is not None and cancel.is_set() and phase_at(rec, position) == "reading":
                 return
-        since = time.monotonic()
+        if rec.stop_reason is not None:
+            return
+        rec = _next_due(states, rec, position)
+
+
+def _next_due(states: Iterator[Recording], last: Recording, position: int) -> Recording:
+    assert last.source is not None
+    since = time.monotonic()
+    with last.source.binding.checking_around():
+        return next(rec for rec in states if is_due(rec, settled(rec) - position, since))

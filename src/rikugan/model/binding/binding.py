@@ -140,17 +140,29 @@ class Binding:
     def using(self, *, grad: bool = False) -> Iterator[None]:
         """Hold the model, which must be as it was bound."""
         with self.watch.lock, ExitStack() as held:
-            if not self.watch.look().equals(self.state):
-                raise OtherModelError(
-                    f"{self.model.config.name_or_path or type(self.model).__name__} has changed since this work was "
-                    "begun or set up, and the result would be a mixture of two models. Start it again."
-                )
+            self._require_unchanged()
             held.enter_context(self.holding(grad=grad))
             if grad:
                 held.enter_context(differentiable.guarded(self.parts))
             if self._has_inference_weights:
                 held.enter_context(differentiable.ordinary_weights(self._modules))
             yield
+
+    @contextmanager
+    def checking_around(self) -> Iterator[None]:
+        """Look for a change before and after several passes whose results nobody sees meanwhile, and not at each."""
+        self._require_unchanged()
+        with self.watch.deferring():
+            yield
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        with self.watch.lock:
+            if not self.watch.look().equals(self.state):
+                raise OtherModelError(
+                    f"{self.model.config.name_or_path or type(self.model).__name__} has changed since this work was "
+                    "begun or set up, and the result would be a mixture of two models. Start it again."
+                )
 
     @property
     def hooked(self) -> bool:

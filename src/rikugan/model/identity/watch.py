@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from threading import get_ident
 from typing import Any
 
 from torch import nn
@@ -62,6 +63,7 @@ class Watch:
         self._model = model
         self.lock = ModelLock()
         self._depth = 0
+        self._deferring: list[int] = []
         self._digests: dict[Slot, Digests] = {} if sharing is None else sharing._digests_for(model)
         self._marks: dict[Slot, Any] = {}
         self._outline = Outline(model)
@@ -95,12 +97,21 @@ class Watch:
             finally:
                 self.private = private
 
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """This thread doesn't look at the outline meanwhile. It must look afterwards, before it shows what it made."""
+        self._deferring.append(get_ident())
+        try:
+            yield
+        finally:
+            self._deferring.remove(get_ident())
+
     def look(self, *, read: bool = False) -> ModelState:
         """The present state, going by the outline; with `read`, by every weight's values too.
 
         During a pass, which looked as it began, there is nothing new to see.
         """
-        if not self.private and self.lock.acquire(blocking=read):
+        if not self.private and (read or get_ident() not in self._deferring) and self.lock.acquire(blocking=read):
             try:
                 if not self._depth:
                     self._update(read)
