@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ from rikugan.model.binding.blockcalls import BlockCalls, hooked_by_others
 from rikugan.model.indexing import compact
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
+
+Item = TypeVar("Item")
 
 
 class BaselineBatch:
@@ -152,7 +155,13 @@ def each_batch(
     """The unedited runs of any prompts, in order."""
     extra = max(bytes_kept(binding, kept_sites(binding, keep, forks=False), False).values())
     run = partial(BaselineBatch, binding, keep=keep, cancel=cancel)
-    return planning.prompts_in_batches(binding, prompts, run, extra=extra)
+    for some in may_share_passes(binding, prompts):
+        yield from planning.prompts_in_batches(binding, some, run, extra=extra)
+
+
+def may_share_passes(binding: Binding, items: Iterable[Item]) -> Iterable[Iterable[Item]]:
+    """A hook of the user's could take the last position of a padded row for the end of its prompt."""
+    return ([item] for item in items) if binding.hooked else [items]
 
 
 def baselines(

@@ -18,7 +18,7 @@ from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine import planning
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.runs import Edits
-from rikugan.engine.sweep.baseline import Baseline, BaselineBatch, baselines, bytes_kept, kept_sites
+from rikugan.engine.sweep.baseline import Baseline, BaselineBatch, baselines, bytes_kept, kept_sites, may_share_passes
 from rikugan.engine.sweep.forks import Variant
 from rikugan.engine.sweep.sweeping import Sweep
 from rikugan.engine.sweep.targets import Target, baseline_logits, score_baselines
@@ -203,8 +203,7 @@ class SweepJob:
         held = bytes_kept(binding, kept_sites(binding, self.grid.base_sites, forks=True), True)
         held += bytes_kept(binding, self.grid.source_sites, False)
         work, extra = partial(self._batch, worker, found), max(held.values())
-        # A hook of the user's may take the last position of a padded row for the end of its prompt.
-        for alike in ([task] for task in tasks) if binding.hooked else [tasks]:
+        for alike in may_share_passes(binding, tasks):
             for batch in planning.in_batches(binding, alike, lambda task: task.case.base, work, extra=extra):
                 for number, scored in batch:
                     found[number] = scored.plus(found.get(number))
