@@ -38,7 +38,7 @@ def stages(device: str, *, tiny: bool) -> list[Stage]:
     pytest = ["-m", "pytest", "-q", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
     pytest += [] if tiny else ["--numprocesses", str(min(8, os.cpu_count() or 1))]
     conformance = ["tests/library/test_conformance.py", *(["-k", "gpt2"] if tiny else [])]
-    methods = ["tests/devices", *(["-k", "method and one"] if tiny else [])]
+    methods = ["tests/devices/test_every_method.py", "-k", "one and patch"] if tiny else ["tests/devices"]
     speed = ["-m", "benchmarks.sizes.speed", *(["--tiny"] if tiny else [])]
     return [
         Stage("Machine", ["-c", _MACHINE, device], 1),

@@ -69,7 +69,7 @@ class Measures:
             lambda: (self._forward(self.prompts), self._forward(self.prompts)),
             _PAIRS,
         )
-        pairs = [rk.Pair(*self.prompts[at : at + 2], 5, 6) for at in range(0, 8, 2)]
+        pairs = [rk.Pair(self.prompts[at], self.prompts[at + 1], 5, 6) for at in range(0, 8, 2)]
         sweep, heads = p.causal.patch("z", "head"), sum(layer.n_heads for layer in p.shape.layers)
         one_pass = statistics.median(seconds(lambda: self._forward(self.prompts[:4])) for _ in range(5))
         swept = seconds(lambda: sweep.run(pairs, progress=False))
