@@ -1,5 +1,8 @@
 """A lean recording gives what a full one stores, and never a wrong number."""
 
+import threading
+from dataclasses import replace
+
 import pytest
 import torch
 from PIL import Image
@@ -7,6 +10,9 @@ from support import families, tiny
 from support.tiny import IDS
 
 import rikugan as rk
+from rikugan.recording.source import Source
+from rikugan.views.inspector import inspect
+from rikugan.views.schema import Unit
 
 PICTURE = Image.effect_mandelbrot((24, 16), (-2, -1, 1, 1), 20).convert("RGB")
 KINDS = ["qwen3_5_text", "gpt_oss", "qwen3_vl", "vit"]
@@ -58,6 +64,9 @@ def test_float32_is_computed_in_fewer_passes(name):
     for lean, full in zip(recordings(p, True), recordings(p, False), strict=True):
         assert lean.lean
         tiny.same_everywhere(lean, full)
+        alone = replace(lean.reader, alone=True)
+        for site in (site for site in p.shape.sites if site.kind == "hook_mlp_out"):
+            tiny.close(alone.read(site, 2, 3), full.read(site.name, [2]))
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +131,30 @@ def test_longrope_is_rotated_as_the_whole_prompt_was():
     config = families.text_config("phi3", head_dim=8, original_max_position_embeddings=270, rope_parameters=rope)
     p, ids = rk.Prober(tiny.build(config)), [3 + n % 290 for n in range(280)]
     site = "blocks.1.attn.hook_rot_q"
-    tiny.close(p.generate(ids, 3, lean=True)[site], p.generate(ids, 3)[site])
+    lean, full = p.generate(ids, 3, lean=True), p.generate(ids, 3)[site]
+    for at in (200, 275):
+        tiny.close(replace(lean.reader, alone=True).read(p.shape.site(site), at, at + 1)[0], full[at])
+    tiny.close(lean[site], full)
+
+
+@pytest.mark.parametrize("kind", ["head", "neuron"])
+def test_a_click_in_the_inspector_runs_the_other_blocks_on_one_token(kind, monkeypatch):
+    p = rk.Prober(tiny.llama(max_position_embeddings=128).to(torch.bfloat16), tiny.tokenizer())
+    lean, full = (p.run(IDS * 11, lean=lean) for lean in (True, False))
+    unit, ran = Unit(kind=kind, layer=1, index=2), blocks_run(p, monkeypatch)
+    inspect(lean, unit, 96)
+    ran.clear()
+    inspect(lean, unit.model_copy(update={"index": 3}), 96)
+    assert ran in ([], [1]), "only a head's source is new"
+    ours, theirs = inspect(lean, unit, 40), inspect(full, unit, 40)
+    assert 1 in ran
+    assert ran.count(99) <= 1, "only its own block is repeated whole"
+    assert (ours.series, ours.connections.promoted) == (theirs.series, theirs.connections.promoted)
+    groups = ([*found.connections.upstream, *found.connections.downstream] for found in (ours, theirs))
+    for group, expected in zip(*groups, strict=True):
+        sizes = [abs(link.value) for link in expected.links]
+        assert [abs(link.value) for link in group.links] == pytest.approx(sizes, abs=0.03 * sizes[0])
+    assert torch.equal(lean["blocks.0.mlp.hook_post"], full["blocks.0.mlp.hook_post"])
 
 
 def test_in_bfloat16_a_branch_differs_from_its_parent_only_where_it_was_edited(tmp_path):
@@ -140,6 +172,25 @@ def test_an_edit_may_read_a_lean_recording_in_the_middle_of_a_pass(p):
     other, site = p.run(IDS[::-1], lean=True), "blocks.1.hook_mlp_out"
     patched = p.run(IDS, rk.Edit.fn(site, lambda x: other[site].to(x)))
     tiny.same_everywhere(patched, p.run(IDS, rk.Edit.set(site, p.run(IDS[::-1])[site])))
+
+
+def test_a_thread_that_holds_the_model_reads_while_another_waits_for_it(monkeypatch):
+    """As the inspector and a view do."""
+    p = rk.Prober(tiny.llama(), tiny.tokenizer())
+    rec, waits, block_for = p.run(IDS, lean=True), threading.Event(), Source.block_for
+    monkeypatch.setattr(Source, "block_for", lambda *given: waits.set() or block_for(*given))
+    view = threading.Thread(target=rec.read, args=["blocks.0.hook_mlp_out"], daemon=True)
+
+    def click():
+        with p.binding.using():
+            view.start()
+            waits.wait(60)
+            rec.read("blocks.1.hook_mlp_out")
+
+    (inspector := threading.Thread(target=click, daemon=True)).start()
+    for thread in (inspector, view):
+        thread.join(60)
+        assert not thread.is_alive()
 
 
 def test_a_changed_block_is_refused_and_a_detached_recording_loses_nothing(tmp_path):

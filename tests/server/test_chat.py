@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from support import tiny
 from support.serving import serving, socket_to, wait_for
 
 import rikugan as rk
+from rikugan.methods.lenses.words import WordReader
 
 HELLO = [{"role": "user", "content": "a b"}]
 
@@ -59,6 +61,31 @@ def test_words_come_before_the_end_and_a_cancelled_reply_is_kept(http, request):
         http.post("/inference/cancel")
         gate.release(100)
         assert hear(client)[-1]["stop_reason"] == "cancelled"
+
+
+def test_stopping_halts_the_reading_of_a_long_message(http, monkeypatch):
+    read, begun, stopped, sizes = WordReader.read, threading.Event(), threading.Event(), []
+
+    def held(self, rec, positions):
+        sizes.append(len(positions))
+        begun.set()
+        stopped.wait(60)
+        return read(self, rec, positions)
+
+    monkeypatch.setattr(WordReader, "read", held)
+    with socket_to(http) as client:
+        client.send(type="chat", id="long", messages=[{"role": "user", "content": "c" * 30}], max_tokens=9)
+        begun.wait(60)
+        http.post("/inference/cancel")
+        stopped.set()
+        heard = hear(client)
+        assert (sizes, heard[-1]["stop_reason"]) == ([16], "cancelled")
+        again = speak(client, type="words", recording="long")
+    some, every = columns(heard), columns(again)
+    assert some[:16] == every[:16]
+    assert some[16:] == [column | {"words": [[], [], []]} for column in every[16:]]
+    assert all(cell for column in every for cell in column["words"])
+    assert (f"had read {len(every) - 16} of" in heard[-1]["notice"], again[-1]["notice"]) == (True, None)
 
 
 def test_the_exported_script_repeats_turns_thoughts_and_controls(tmp_path):

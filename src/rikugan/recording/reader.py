@@ -46,6 +46,8 @@ class Reader:
     binding: Callable[[Site], Binding]
     """Gives the model to derive a site with, or explains why there is none."""
     media: Media | None = None
+    alone: bool = False
+    """Whether a lean recording computes a single position by itself: cheaply, but equal only within rounding."""
 
     def read(self, site: Site, start: int, stop: int, heads: Sequence[int] | None = None) -> Tensor:
         """A new tensor over positions [start, stop), in stored precision. Only the given heads are computed."""
@@ -59,7 +61,10 @@ class Reader:
                 piece = column.narrow(site.position_axis, left - segment.start, right - left)
             elif segment.lean is not None and site.kind in RECOMPUTED:
                 again = again or self.recomputation(site)
-                piece = again.read(segment.lean, site, left, right)
+                if self.alone and right - left == 1:
+                    piece = again.read_alone(segment.lean, site, left)
+                else:
+                    piece = again.read(segment.lean, site, left, right)
             else:
                 pieces.append(self._derive(site, left, right))
                 continue

@@ -25,7 +25,7 @@ class LeanPasses:
     exact: bool
     """Whether only these very passes give the same numbers again."""
     columns: Mapping[Site, Tensor]
-    cached: dict[tuple[Site, int], Tensor] = field(default_factory=dict)
+    cached: dict[tuple[Site, range, int], Tensor] = field(default_factory=dict)
     """It belongs to `lean/cache.py`."""
 
     @property

@@ -4,6 +4,7 @@ A unit writes a vector to the stream. A later unit reads it through its norm, fr
 input weights. These are linear effects with nothing recomputed in between: they only suggest what to ablate.
 
 It takes one pass over the weights, in float32 on their own devices. Only the strongest few links come to the host.
+A lean recording runs the other layers' blocks on that one token, since repeating their whole passes would cost a run.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import time
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites, weights
 from rikugan.model.norms import FrozenNorm, freeze
 from rikugan.model.precision import float32_rows, linear_in_float32
+from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
 from rikugan.views import quantities
 from rikugan.views.overrides import overridden
@@ -36,7 +39,7 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         raise UnsupportedModelError(
             "An expert's own output isn't recorded, so it has no connections. Ablate it to see its effect."
         )
-    paths = _Paths(rec)
+    paths = _Paths(rec, unit.layer)
     binding = paths.binding
     with binding.using():
         written = paths.written_by(unit, position) * (not is_overridden(unit, paths.overridden))
@@ -89,8 +92,8 @@ class _Input(NamedTuple):
 class _Paths:
     """Whatever is of a layer lies on that layer's device."""
 
-    def __init__(self, rec: Recording) -> None:
-        self.rec = rec
+    def __init__(self, rec: Recording, own_layer: int) -> None:
+        self.rec, self.own_layer = rec, own_layer
         self.binding = rec.binding("connections")
         self.overridden = overridden(rec)
 
@@ -105,7 +108,10 @@ class _Paths:
                     work(waiting.popleft())
 
     def at(self, layer: int, kind: str, position: int) -> Tensor:
-        return quantities.read(self.rec, layer, kind, [position])[0].float().to(self.binding.layer_device(layer))
+        """In the unit's own layer, the very values that the rest of the inspector shows."""
+        reader = replace(self.rec.reader, alone=layer != self.own_layer)
+        site = self.rec.shape.site(Site(layer, kind).name)
+        return reader.read(site, position, position + 1)[0].float().to(self.binding.layer_device(layer))
 
     def has(self, layer: int, kind: str) -> bool:
         return kind in self.rec.shape.layers[layer].paths

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -31,6 +31,7 @@ _TITLES = {"jacobian": "Jacobian lens", "tuned": "Tuned lens", "logit": "Logit l
 _UNFITTED = "The model's own unembedding, with nothing fitted. It reads little before the last layers."
 _COLUMNS_OF_A_READ = 16
 """The page is told after each read, and a generation can be stopped."""
+_STOPPED_EARLY = "Stopped before the lens had read {:,} of the tokens, so they show no words. Reload to read them."
 _WORDS = ArtifactKind("words", ".json", evictable=True)
 
 
@@ -62,6 +63,7 @@ class Transcript:
         self._store, self._stored = store, False
         self._lock = threading.Lock()
         self._read_at = 0.0
+        self._n_unread = 0
 
     def missing(self, rec: Recording) -> range:
         return range(live.turn_of(rec).start + len(self.columns), live.settled(rec))
@@ -73,12 +75,26 @@ class Transcript:
     def read_some(self, rec: Recording) -> None:
         with self._lock:
             if positions := self.missing(rec)[:_COLUMNS_OF_A_READ]:
-                self.columns = [*self.columns, *self._columns(rec, positions)]
+                self.columns = [*self.columns, *self._columns(rec, positions, self.reader.read(rec, positions))]
                 self._read_at = time.monotonic()
+
+    def given_up(self, rec: Recording) -> Transcript:
+        """For a client that has pressed Stop: if more than one read is left, a copy with no words in those columns."""
+        with self._lock:
+            columns, positions = self.columns, self.missing(rec)
+        if len(positions) <= _COLUMNS_OF_A_READ:
+            return self
+        copy = Transcript(self.key, self.reader, self._store)
+        nothing: list[list[Shown]] = [[] for _ in self.reader.layers]
+        copy.columns = [*columns, *self._columns(rec, positions, [nothing] * len(positions))]
+        copy._n_unread = len(positions)
+        return copy
 
     def store(self, rec: Recording) -> None:
         """Once, when every column of a recording that has ended is read."""
-        if not self._stored and not self.missing(rec) and (rec.stop_reason or rec.recipe.sampling is None):
+        if self._stored or self._n_unread:
+            return
+        if not self.missing(rec) and (rec.stop_reason or rec.recipe.sampling is None):
             with suppress(FileError):  # they can be read again for as long as the model is held
                 name, words = _stored_as(self.key, rec, self.reader.lens.kind), self.message(rec)
                 self._store.put_bytes(_WORDS, name, words.model_dump_json().encode(), rec.shape.fingerprint)
@@ -96,6 +112,7 @@ class Transcript:
         whole = live.turn_of(rec).start + len(columns) == rec.n_positions
         reply = "".join(column.text for column in columns)
         sections = [Section(kind=part.kind, text=part.text) for part in live.reply_parts(rec, reply)]
+        notice = _STOPPED_EARLY.format(self._n_unread) if self._n_unread else stop_notice(rec.shape, rec.recipe)
         return Words(
             recording=self.key,
             lens=lens_info(self.reader),
@@ -105,15 +122,15 @@ class Transcript:
             edited_layers=_edited_layers(rec),
             reused=rec.recipe.reused,
             stop_reason=rec.stop_reason if whole else None,
-            notice=stop_notice(rec.shape, rec.recipe) if whole else None,
+            notice=notice if whole else None,
             final=False,
         )
 
-    def _columns(self, rec: Recording, positions: range) -> Iterator[Column]:
+    def _columns(self, rec: Recording, positions: range, words: Iterable[list[list[Shown]]]) -> Iterator[Column]:
         tokens, turn = rec.tokens, live.turn_of(rec)
         message = rec.recipe.spans.get(MESSAGE) or turn
         additions = live.reply_pieces(rec)
-        for position, cells in zip(positions, self.reader.read(rec, positions), strict=True):
+        for position, cells in zip(positions, words, strict=True):
             phase, index = live.phase_at(rec, position), position + 1 - turn.stop
             says = phase == "generating" and position + 1 < len(tokens)
             yield Column(

@@ -13,8 +13,8 @@ from rikugan.model.sites import Site
 from rikugan.recording.segment import LeanPasses
 
 MOST_BYTES = 600_000_000
-Place = tuple[Site, int]
-"""A site, and the first of some consecutive positions."""
+Place = tuple[Site, range, int]
+"""A site, the positions of the pass that computed it, and the first of some consecutive ones among those."""
 
 _lock = threading.Lock()
 _order: OrderedDict[tuple[ref[LeanPasses], Place], int] = OrderedDict()

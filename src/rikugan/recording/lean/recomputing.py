@@ -3,6 +3,8 @@
 In half precision a pass that is cut differently rounds differently, so the very passes that made the recording are
 repeated, and give the same bits. In float32 the cuts are fixed by the segment alone, so a position always reads the
 same, in a parent and in its branches. Every pass is checked against the stored lengths of what the block added.
+
+A reader of one position in every layer may do without the same bits: `read_alone` costs it one token, not the run.
 """
 
 from __future__ import annotations
@@ -51,10 +53,14 @@ class Recomputation:
         self._layer, self._media, self._model, self._stored = layer, media, model, stored
         self._cache: Any = None
         self._n_cached = 0
+        self._bound: Binding | None = None
 
-    @cached_property
+    @property
     def _binding(self) -> Binding:
-        return self._model()
+        """No `cached_property`: in Python 3.11 all instances share its lock, which would deadlock with the model's."""
+        if self._bound is None:
+            self._bound = self._model()
+        return self._bound
 
     @cached_property
     def _budget(self) -> int:
@@ -63,8 +69,20 @@ class Recomputation:
     def read(self, passes: LeanPasses, site: Site, start: int, stop: int) -> Tensor:
         """[pos, ...] on the CPU."""
         spans = [span for span in self._spans(passes) if span.start < stop and span.stop > start]
+        return self._read_from(passes, spans, site, start, stop)
+
+    def read_alone(self, passes: LeanPasses, site: Site, position: int) -> Tensor:
+        """[1, ...] on the CPU, from a pass of that token alone, which differs from `read` by one block's rounding."""
+        span = next(span for span in self._spans(passes) if position in span)
+        with_image = self._media is not None and span.start == 0
+        rotates_alike = self._binding.stable_length(position + 1) == self._binding.stable_length(span.stop)
+        if rotates_alike and not with_image:
+            span = range(position, position + 1)
+        return self._read_from(passes, [span], site, position, position + 1)
+
+    def _read_from(self, passes: LeanPasses, spans: Sequence[range], site: Site, start: int, stop: int) -> Tensor:
         chunks = {span: [c for c in slices(span, _CHUNK) if c.start < stop and c.stop > start] for span in spans}
-        held = {chunk: cache.get(passes, (site, chunk.start)) for span in spans for chunk in chunks[span]}
+        held = {chunk: cache.get(passes, (site, span, chunk.start)) for span in spans for chunk in chunks[span]}
         missing = [span for span in spans if any(held[chunk] is None for chunk in chunks[span])]
         for span, seen in self._computed(passes, missing):
             near = range(chunks[span][0].start, chunks[span][-1].stop)
@@ -98,7 +116,7 @@ class Recomputation:
             kept[site] = (span, seen[site])
         kept = {each: (positions, values.cpu()) for each, (positions, values) in kept.items()}
         chunks = {
-            (each, first): chunk.clone()
+            (each, span, first): chunk.clone()
             for each, (positions, values) in kept.items()
             if values.nbytes <= self._budget
             for first, chunk in zip(positions[::_CHUNK], values.split(_CHUNK), strict=True)

@@ -59,26 +59,31 @@ class Follower:
         self, held: HeldModel, job: Job[Recording] | None, transcripts: list[Transcript], request: int | None
     ) -> None:
         """Each lens's new columns as they come. Its last message says why the generation stopped."""
-        session, sent = self._session, dict.fromkeys(transcripts, 0)
+        session, sent = self._session, dict.fromkeys((each.reader for each in transcripts), 0)
 
         async def send(transcript: Transcript, rec: Recording, *, ending: bool) -> None:
-            stop = min(len(transcript.columns), sent[transcript] + _COLUMNS_PER_MESSAGE)
-            words = transcript.message(rec, sent[transcript], stop)
-            words.request, words.final, sent[transcript] = request, ending and transcript is transcripts[-1], stop
+            start = sent[transcript.reader]
+            stop = sent[transcript.reader] = min(len(transcript.columns), start + _COLUMNS_PER_MESSAGE)
+            words = transcript.message(rec, start, stop)
+            words.request, words.final = request, ending and transcript is transcripts[-1]
             await self._channel.tell(words)
 
         while True:
             changed, finished = job and job.changed, job is None or job.finished
             rec = await session.readable(held, transcripts[0].key) if job is None else job.result
+            stopped = job is not None and job.cancel.is_set()
+            if stopped and finished and rec is not None:
+                transcripts = [await session.compute(partial(each.given_up, rec)) for each in transcripts]
             behind = False
             for transcript in transcripts if rec is not None else ():
                 assert rec is not None
-                if not transcript.driven and (finished or transcript.is_due(rec)):
+                ours = not transcript.driven and (finished or not stopped)
+                if ours and (finished or transcript.is_due(rec)):
                     await session.compute(partial(transcript.read_some, rec))
-                if sent[transcript] < len(transcript.columns):
+                if sent[transcript.reader] < len(transcript.columns):
                     await send(transcript, rec, ending=False)
-                unread = not transcript.driven and (transcript.missing(rec) if finished else transcript.is_due(rec))
-                behind = behind or bool(unread) or sent[transcript] < len(transcript.columns)
+                unread = ours and (transcript.missing(rec) if finished else transcript.is_due(rec))
+                behind = behind or bool(unread) or sent[transcript.reader] < len(transcript.columns)
             if finished and not behind:
                 break
             if changed is not None and not behind:
