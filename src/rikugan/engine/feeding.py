@@ -140,6 +140,9 @@ class Feeder:
 
         Any remaining rows of the batch are idle, so that the pass has the shape that the batch always had.
         """
+        if self._lean and self.binding.hooked:
+            for feeder in (self, *others):
+                feeder._go_on_in_full()
         batch = self.recipe.batch or BatchRow(0, (0,))
         width = batch.padding[batch.row] + stop
         start = width - (stop - self.n_fed) if self.n_fed else 0
@@ -166,6 +169,11 @@ class Feeder:
             feeder._take(
                 segment if len(rows) == 1 else replace(segment, columns=separated(segment.columns)), logits[row]
             )
+
+    def _go_on_in_full(self) -> None:
+        """The user has added a hook since this began, and what it does can't be computed again."""
+        self.recipe, edited = replace(self.recipe, hooked=True), [applier.site for applier in self._appliers]
+        self._keep, self._lean = storage.plan(self.binding, self.recipe, self._horizon - self.n_fed, edited)
 
     def _row(self, stop: int) -> Row:
         return Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +16,16 @@ _PIECES_OF_A_WEIGHT = 4
 """A widened piece is used once, straight away, so it is this much smaller than usual and stays in the cache."""
 _ROUNDS_AS = {"tf32": "float16", "bf16": "bfloat16"}
 """TF32 keeps as many digits as float16."""
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Under the caller's `torch.autocast`, numbers would be rounded to a precision that no recording names."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def rounding_of(dtype: str, device: torch.device) -> str:

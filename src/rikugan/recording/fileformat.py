@@ -52,8 +52,9 @@ def write(
     tensors["top/ids"] = torch.tensor([[p.id for p in row] for row in rows])
     tensors["top/probs"] = torch.tensor([[p.prob for p in row] for row in rows])
     tensors["top/logits"] = torch.tensor([[p.logit for p in row] for row in rows])
-    tensors.update({f"neuron_norms/{layer}": norms for layer, norms in known.neuron_norms.items()})
-    tensors.update({f"head_norms/{site.name}": norms for site, norms in known.head_norms.items()})
+    neuron_norms, head_norms = known.neuron_norms.copy(), known.head_norms.copy()  # a view may add to them meanwhile
+    tensors.update({f"neuron_norms/{layer}": norms for layer, norms in neuron_norms.items()})
+    tensors.update({f"head_norms/{site.name}": norms for site, norms in head_norms.items()})
     document = {
         "model": shape.to_dict(),
         "recipe": described,

@@ -173,7 +173,8 @@ class Recording:
             stop_reason=None,
         )
         whole = self._summary
-        known = Summary(dict(whole.predictions), whole.neuron_norms, {n: v[:stop] for n, v in whole.head_norms.items()})
+        head_norms = {site: norms[:stop] for site, norms in whole.head_norms.copy().items()}
+        known = Summary(dict(whole.predictions), whole.neuron_norms, head_norms)
         if self.source is None:
             known.tokens = self.tokens[: stop + 1]
             known.text, known.continuation = "".join(known.tokens), "".join(known.tokens[self.prompt_length :])

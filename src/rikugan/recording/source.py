@@ -59,12 +59,13 @@ class Source:
         """Find out which state of the model made the recording, if that is not known yet."""
         from rikugan.engine.replaying import continues
 
-        if self.confirmed or self.binding.watch.look() is self._compared_with:
+        if self.confirmed:
             return
-        if self.catch_up(rec) and not self.confirmed:
-            present = self.binding.latest()
-            self.confirmed = rec.recipe.hooked or present.hooked or continues(present, rec)  # hooks would explain a gap
-            self._refuted = not self.confirmed
+        with self.binding.watch.lock:  # or another thread would go on before the answer is in
+            if self.binding.watch.look() is not self._compared_with and self.catch_up(rec) and not self.confirmed:
+                present = self.binding.latest()
+                self.confirmed = rec.recipe.hooked or present.hooked or continues(present, rec)  # hooks explain a gap
+                self._refuted = not self.confirmed
 
     def catch_up(self, rec: Recording) -> bool:
         """Read the weights. Returns whether they are those that the recording names, which may only now be the case."""

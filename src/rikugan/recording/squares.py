@@ -13,6 +13,7 @@ from rikugan.core.errors import Advice
 from rikugan.core.memory import require_memory
 from rikugan.model import attention, sites
 from rikugan.model.indexing import IndexList, compact, overlap, picked, put, take
+from rikugan.model.precision import without_autocast
 from rikugan.model.sites import Site
 from rikugan.model.squares import Rewrite, Square, key_heads
 from rikugan.recording.segment import Segment, fit_keys, overlapping
@@ -24,8 +25,11 @@ _LARGEST_PIECE = 256_000_000
 """About what one piece takes while it is worked on, in bytes."""
 
 
+@without_autocast()
 def read_rows(reader: Reader, site: Site, queries: Sequence[int], heads: Sequence[int] | None) -> Tensor:
     """[head, query, key] in float32 or wider, with a key for every position. Nothing else is computed."""
+    if heads is not None and len(distinct := list(dict.fromkeys(heads))) < len(heads):  # an edit finds a head once
+        return read_rows(reader, site, queries, distinct)[[distinct.index(head) for head in heads]]
     n_keys, rows = reader.segments[-1].stop, compact(queries)
     chosen = compact(range(reader.shape.layers[site.layer or 0].n_heads) if heads is None else heads)
     cells = len(chosen) * len(rows) * n_keys

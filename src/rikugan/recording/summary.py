@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rikugan.model import attention
 from rikugan.model.binding.binding import Binding
-from rikugan.model.precision import float32_rows
+from rikugan.model.precision import float32_rows, without_autocast
 from rikugan.model.sites import Site
 from rikugan.model.weights import stored
 
@@ -89,6 +89,7 @@ def neuron_norms(binding: Binding, layer: int) -> Tensor:
         return torch.cat([torch.linalg.vector_norm(piece, dim=1) for _, piece in pieces]).cpu()
 
 
+@without_autocast()
 def head_norms(binding: Binding, layer: int, pieces: Iterable[Tensor]) -> Tensor:
     """Pieces of V or Z [pos, head, d] -> [pos, head]. Through W_O W_Oᵀ, so no [pos, head, d_model] tensor is built."""
     out, n_heads = binding.parts.blocks[layer].o_proj, binding.shape.layers[layer].n_heads

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from weakref import WeakKeyDictionary
 
 _SECONDS_OF_WAITING = 2.0
 _SECONDS_OF_WORK = 0.5
@@ -53,6 +54,14 @@ class ModelLock:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+_locks: WeakKeyDictionary[object, ModelLock] = WeakKeyDictionary()
+
+
+def lock_of(model: object) -> ModelLock:
+    """One for all who bind a model, since each would take the others' hooks and patches for changes to it."""
+    return _locks.setdefault(model, ModelLock())
 
 
 def _give_way() -> None:
