@@ -23,7 +23,10 @@ Supply = Callable[[Reference], Any]
 
 _PUBLIC_PACKAGES = tuple(
     f"rikugan.{name}"
-    for name in ("api", "methods", "engine.runner", "recording.recording", "data", "model.inputs.prompts", "core")
+    for name in (
+        *("api", "methods", "engine.runner", "engine.calls", "recording.recording"),
+        *("data", "model.inputs.prompts", "core"),
+    )
 )
 _NEVER = {"serve", "register_operation", "register_spec", "register_method", "load_plugin", "fn", "binding"}
 _NEVER_OF_PACKAGE = {"load", "estimate"}
