@@ -24,7 +24,7 @@ Supply = Callable[[Reference], Any]
 _PUBLIC_PACKAGES = tuple(
     f"rikugan.{name}"
     for name in (
-        *("api", "methods", "engine.runner", "engine.calls", "recording.recording"),
+        *("api", "methods", "engine.runner", "engine.calls", "recording.recording", "recording.contents"),
         *("data", "model.inputs.prompts", "core"),
     )
 )
