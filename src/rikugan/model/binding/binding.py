@@ -31,7 +31,7 @@ from rikugan.model.inputs.media import PER_TOKEN, Media, TokenLayout
 from rikugan.model.inputs.vision import blank_image
 from rikugan.model.loading.origin import commit_of
 from rikugan.model.placement import execution_device
-from rikugan.model.precision import linear_in_float32, rounding_of
+from rikugan.model.precision import linear_in_float32, rounding_of, without_autocast
 from rikugan.model.readout import Readout, find_readout, probe_like
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -125,13 +125,14 @@ class Binding:
 
     @contextmanager
     def holding(self, *, grad: bool = False) -> Iterator[None]:
-        """Hold the model alone, in evaluation mode, whether or not it has changed. Training flags are put back."""
+        """Hold the model alone, in evaluation mode and its own precision, whether or not it has changed."""
         with explaining_exhaustion(), self.watch.holding(), torch.inference_mode(False), torch.set_grad_enabled(grad):
             training = list(compress(self._modules, map(itemgetter("training"), self._attributes)))
             try:
                 for module in training:
                     module.training = False
-                yield
+                with without_autocast():
+                    yield
             finally:
                 for module in training:
                     module.training = True

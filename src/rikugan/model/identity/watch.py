@@ -13,7 +13,7 @@ from torch import nn
 from rikugan.model.identity.digests import Digests, digests_of, still_has
 from rikugan.model.identity.fingerprint import Identity, sampled_fingerprint
 from rikugan.model.identity.inventory import Inventory, Place, config_fields, inventory
-from rikugan.model.identity.lock import ModelLock
+from rikugan.model.identity.lock import lock_of
 from rikugan.model.identity.outline import Outline, mark_of
 from rikugan.model.loading import origin
 from rikugan.model.precision import HALVES
@@ -61,7 +61,7 @@ class Watch:
         self.private = False
         """Set when nobody else holds the model, so that nothing can change it."""
         self._model = model
-        self.lock = ModelLock()
+        self.lock = lock_of(model)
         self._depth = 0
         self._deferring: list[int] = []
         self._digests: dict[Slot, Digests] = {} if sharing is None else sharing._digests_for(model)
