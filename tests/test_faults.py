@@ -29,6 +29,7 @@ plain = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_si
 values = st.recursive(plain, lambda v: st.lists(v, max_size=3) | st.dictionaries(st.text(max_size=4), v), max_leaves=4)
 READERS = {
     "format-1.rikugan": rk.Recording.load,
+    "format-2-lean.rikugan": rk.Recording.load,
     "format-1.plan": rk.PrunePlan.load,
     "format-1-jacobian.lens": LensData.read,
     "format-1-result/result.safetensors": rk.ProbeResult.load,
