@@ -51,9 +51,18 @@ def test_a_function_sees_no_padding_and_a_mistake_names_its_input(llama):
         llama.grad(PROMPTS, rk.Logit(3), MLP, edits=rk.Edit.zero(MLP, 5))
 
 
-def test_a_users_hook_never_sees_padding(llama):
+def test_a_function_may_write_into_its_logits(llama):
+    def without_five(logits):
+        logits[:, 5] = -1e9
+        return logits[-1].log_softmax(-1)[3]
+
+    plain = [without_five(llama.model(torch.tensor([ids], device=tiny.DEVICE)).logits[0]) for ids in PROMPTS]
+    tiny.close(llama.grad(PROMPTS, without_five, MLP)["score"], torch.stack(plain).detach())
+
+
+def test_a_users_hook_sees_one_row_and_no_padding(llama):
     def at_the_end(module, args, output):
-        return torch.cat([output[:, :-1], 3 * output[:, -1:]], 1)
+        output[0, -1] *= 3
 
     with llama.model.model.layers[0].mlp.register_forward_hook(at_the_end):
         plain = [llama.model(torch.tensor([ids], device=tiny.DEVICE)).logits[0, -1, 3] for ids in PROMPTS]

@@ -80,6 +80,30 @@ def test_a_hook_of_the_users_never_sees_padding(llama):
     close(found["score"][:, 0, 1], torch.stack(expected))
 
 
+def test_a_hook_that_changes_only_the_first_row_reaches_every_variant(llama):
+    with llama.model.model.layers[1].register_forward_hook(lambda _, __, y: torch.cat([y[:1] + 1, y[1:]])):
+        found = llama.causal.ablate("z", layers=[0]).run(PROMPTS[0], rk.Logit(2))
+        expected = [without_head(llama.model, projection_of(llama.model, 0), PROMPTS[0], n)[-1, 2] for n in range(4)]
+    close(found["score"][0, 0], torch.stack(expected))
+
+
+def test_the_model_is_not_looked_over_for_each_cell(llama, monkeypatch):
+    looks, counts = calls_of(monkeypatch, Binding, "latest"), []
+    for neurons in ([0, 1], None):
+        looks.clear()
+        llama.causal.attribution_patch("mlp_post", neurons=neurons, confirm=2).run([5, 6, 7], [5, 8, 7], rk.Logit(2))
+        counts.append(len(looks))
+    assert counts[0] == counts[1]
+
+
+def test_logits_that_a_function_keeps_are_of_the_model_as_it_was():
+    p, kept = rk.Prober(tiny.llama()), []
+    p.sweep(PROMPTS[0], [rk.Edit.skip(1)], lambda logits: kept.append(logits.detach().cpu()) or logits[-1, 3])
+    expected = p.run(PROMPTS[0]).logits()
+    tiny.randomized(p.model, seed=1)
+    close(kept[0][:-1], expected[:-1])
+
+
 def test_wide_models_multiply_as_plain_transformers_does():
     for model in (tiny.gpt2(n_embd=256, n_layer=2), tiny.llama(hidden_size=256, num_hidden_layers=2)):
         found = rk.Prober(model).causal.ablate("z", layers=[0]).run(PROMPTS[:2], rk.Logit(2))
@@ -91,6 +115,24 @@ def written_to(logits):
     row = logits[-1]
     row[3] = -9.0
     return logits[-1, 3] + logits.sum(0)[3] + logits[-1, 4]
+
+
+def copied_and_then_written_to(logits):
+    before, log_probs = logits.clone(), logits.log_softmax(-1)
+    logits /= 2
+    return before[-1, 5] - logits[-1, 5] + log_probs[-1, 3]
+
+
+def written_to_under_a_view(logits):
+    last = logits[-1]
+    logits[:, 5] = 9.0
+    return last.log_softmax(-1)[3]
+
+
+def written_to_through_an_old_view(logits):
+    last, first = logits[-1], logits[0]
+    last -= first
+    return logits[-1, 3]
 
 
 LAST_ONLY = [
@@ -107,6 +149,9 @@ OTHERS = [
     lambda logits: logits[int(logits[-1].argmax()) % 8, 3],
     lambda logits: float(np.asarray(logits.cpu())[4, 3]),
     written_to,
+    copied_and_then_written_to,
+    written_to_under_a_view,
+    written_to_through_an_old_view,
 ]
 
 
@@ -116,5 +161,8 @@ def test_a_function_gets_what_a_plain_tensor_holds_and_pays_for_what_it_reads(ll
     found = llama.causal.ablate("z").run(PROMPTS[0], function)
     plain = (without_head(llama.model, projection_of(llama.model, n // 4), PROMPTS[0], n % 4) for n in range(12))
     close(found["score"].flatten(), torch.tensor([float(function(logits)) for logits in plain]))
+    with torch.no_grad():
+        unedited = llama.model(torch.tensor(PROMPTS[:1], device=tiny.DEVICE)).logits[0]
+    close(found["baseline"], torch.tensor([float(function(unedited))]))
     if function in LAST_ONLY:
         assert [len(rows) for _, rows in unembedded] == [1, 12]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -107,10 +107,7 @@ def _of_batch(
         logits = binding.head(run.values[FINAL])
         if not logits.requires_grad:
             raise no_gradient(f"what follows {wanted[-1].name}")
-        scores = [
-            row.term.score(own[None], None if row.reference is None else row.reference.clone())[0]
-            for row, own in zip(rows, logits.split([*map(len, reads)]), strict=True)
-        ]
+        scores = [_score(row, own) for row, own in zip(rows, logits.split([*map(len, reads)]), strict=True)]
         if not all(score.requires_grad for score in scores):
             raise ArgumentError(
                 "The metric's number must be computed from the logits. Leave out .item() and .detach()."
@@ -126,6 +123,12 @@ def _of_batch(
         )
         for index, fed in enumerate(prompts)
     ]
+
+
+def _score(row: GradientRow, logits: Tensor) -> Tensor:
+    """A function may write into its logits, which autograd forbids in a view."""
+    runs: Any = [logits.clone()] if row.term.every_row else logits[None]
+    return row.term.score(runs, None if row.reference is None else row.reference.clone())[0]
 
 
 def within_prompt(site: Site, value: Tensor, length: int) -> Tensor:

@@ -98,8 +98,11 @@ def in_batches(
     hooked = binding.hooked
 
     def go_together(one: Encoded, other: Encoded) -> bool:
-        """A hook of the user's may take the last position of a padded row for the end of its prompt."""
-        return share_a_pass(binding, one, other) and not (hooked and len(one.ids) != len(other.ids))
+        """A hook of the user's may take the last position of a padded row for the end of its prompt.
+
+        Gradients are taken for one row, since the hook may also change no other.
+        """
+        return share_a_pass(binding, one, other) and not (hooked and (graph or len(one.ids) != len(other.ids)))
 
     def batches() -> Iterator[Sequence[Item]]:
         batch, longest = list[Item](), 0

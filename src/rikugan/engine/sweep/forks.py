@@ -21,6 +21,7 @@ Seen = dict[Site, Tensor]
 Moment = tuple[int, int]
 """A block, and a kind of site's place in the order of a pass."""
 ORDER = {kind: index for index, kind in enumerate(sites.AXES)}
+_TOLERANCE = {"bfloat16": 0.08, "float16": 0.08, "float32": 2e-4, "float64": 1e-6}
 
 
 def moment_of(site: Site, n_layers: int) -> Moment:
@@ -61,6 +62,11 @@ class Fork:
 
     def unedited(self, site: Site) -> Tensor:
         return self.base.read(site)[self.rows.start : self.rows.stop]
+
+    def is_unedited(self, site: Site, value: Tensor) -> bool:
+        """Whether a site at its `rows` is the baseline's, but for rounding."""
+        expected = self.unedited(site).to(value.device).float()
+        return bool((value.float() - expected).norm() <= _TOLERANCE[self.base.batch.binding.rounding] * expected.norm())
 
 
 def fork_of(base: Baseline, variant: Variant, rows: range, *, frozen: bool, final: bool) -> Fork | None:

@@ -2,11 +2,16 @@
 
 Indexing by position computes those positions. A softmax over the vocabulary, a cast or a choice of columns is put off
 until then. Anything else computes every row, so a function always gets the numbers that a plain tensor would give.
+
+Rows computed at different times share no memory, so a write would miss some, or reach what was put off from before it.
+A function that both writes and reads that way is called again with a plain tensor.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,29 +33,61 @@ def _hull(one: range, other: range) -> range:
     return range(min(one.start, other.start), max(one.stop, other.stop))
 
 
-class LazyLogits(Tensor):
-    read: range | None
-    """The positions from the first that was read to the last."""
+@dataclass
+class _Use:
+    """What one call of a function has done with its logits, and with those that it made of them."""
 
-    def __new__(cls, length: int, span: range, values: Tensor, compute: Callable[[range], Tensor]) -> LazyLogits:
+    read: range | None = None
+    """The positions from the first that was read to the last."""
+    given: list[tuple[Tensor, int]] = field(default_factory=list)
+    """The rows that it was given views of, with their count of writes before that."""
+    made: list[weakref.ref[LazyLogits]] = field(default_factory=list)
+
+
+def scored_lazily(
+    score: Callable[[Tensor], Tensor], length: int, span: range, values: Tensor, compute: Callable[[range], Tensor]
+) -> tuple[Tensor, range]:
+    """The score, and the positions that it read.
+
+    `values` are the rows in `span`, which is a guess at what will be read. `compute` gives any others.
+    """
+    every, use = range(length), _Use()
+    if span == every:
+        return score(values), every
+    found = score(LazyLogits(length, span, values, compute, use))
+    for reference in use.made:
+        if (kept := reference()) is not None:
+            kept.complete()
+    if len(use.given) > 1 and any(rows._version != version for rows, version in use.given):
+        return score(compute(every)), every
+    return found, use.read or span
+
+
+class LazyLogits(Tensor):
+    def __new__(cls, length: int, span: range, values: Tensor, *_: Any) -> LazyLogits:
         shape = (length, *values.shape[1:])
         made: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=values.dtype, device=values.device)
         return made
 
-    def __init__(self, length: int, span: range, values: Tensor, compute: Callable[[range], Tensor]) -> None:
-        """`values` are the rows in `span`, which is a guess at what will be read. `compute` gives any others."""
+    def __init__(self, length: int, span: range, values: Tensor, compute: Callable[[range], Tensor], use: _Use) -> None:
         self._length, self._span, self._known, self._compute = length, span, values, compute
-        self.read = None
+        self._use, self._was_read = use, False
+        use.made.append(weakref.ref(self))
+
+    def complete(self) -> None:
+        """For one that the function has kept. Later the model may have changed, and the runs should be freed."""
+        whole = self._whole()
+        self._compute = lambda rows: whole[rows.start : rows.stop]
 
     def _rows(self, wanted: range) -> Tensor:
         """A view, so that what the function writes into one row it finds there again."""
-        span, known = self._span, self._known
-        if wanted.start < span.start or wanted.stop > span.stop:
-            self._span = wanted if self.read is None else _hull(span, wanted)
-            self._known = self._compute(self._span).to(known.device)
-            if self.read is not None:
-                self._known[span.start - self._span.start : span.stop - self._span.start] = known
-        self.read = _hull(self.read or wanted, wanted)
+        if lacking := wanted.start < self._span.start or wanted.stop > self._span.stop:
+            span = _hull(self._span, wanted) if self._was_read else wanted
+            with torch.inference_mode(False):  # whose tensors don't count their writes
+                self._span, self._known = span, self._compute(span).to(self._known.device)
+        if lacking or not self._was_read:
+            self._use.given.append((self._known, self._known._version))
+        self._was_read, self._use.read = True, _hull(self._use.read or wanted, wanted)
         return self._known[wanted.start - self._span.start : wanted.stop - self._span.start]
 
     def _whole(self) -> Tensor:
@@ -59,7 +96,7 @@ class LazyLogits(Tensor):
     def _later(self, change: Callable[[Tensor], Tensor]) -> LazyLogits:
         """`change` treats each row alone."""
         sample = change(self._known.new_zeros(1, *self._known.shape[1:]))[:0]
-        return LazyLogits(self._length, range(0), sample, lambda rows: change(self._rows(rows)))
+        return LazyLogits(self._length, range(0), sample, lambda rows: change(self._rows(rows)), self._use)
 
     def _indexed(self, index: Any) -> Tensor:
         parts = index if isinstance(index, tuple) else (index,)

@@ -26,7 +26,6 @@ from rikugan.model import sites
 from rikugan.model.sites import Site
 
 _MOST_VARIANTS = 4096
-_TOLERANCE = {"bfloat16": 0.08, "float16": 0.08, "float32": 2e-4, "float64": 1e-6}
 Result = TypeVar("Result")
 
 
@@ -131,17 +130,13 @@ class Sweep:
         try:
             with explaining_exhaustion():
                 first, seen, *rest = Pack([forks[0], proof, *forks[1:]], observed, self._frozen).run()
-            self._can_pack = all(self._agrees(value, proof.unedited(site)) for site, value in seen.items())
+            self._can_pack = all(proof.is_unedited(site, value) for site, value in seen.items())
         except RikuganError:
             raise
         except (RuntimeError, TypeError, IndexError, ValueError):  # a fault of the user's own comes again when whole
             self._can_pack = False
         self._proved_from = layer
         return [first, *rest] if self._can_pack else None
-
-    def _agrees(self, value: Tensor, unedited: Tensor) -> bool:
-        expected = unedited.to(value.device).float()
-        return bool((value.float() - expected).norm() <= _TOLERANCE[self._binding.rounding] * expected.norm())
 
 
 class _Size(NamedTuple):

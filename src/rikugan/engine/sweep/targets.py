@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from rikugan.core.metrics import Term
 from rikugan.engine import scoring
 from rikugan.engine.forward import FINAL
 from rikugan.engine.sweep.baseline import Baseline
-from rikugan.engine.sweep.logits import LazyLogits
+from rikugan.engine.sweep.logits import scored_lazily
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.weights import parameter
@@ -102,13 +101,16 @@ def _from_logits(binding: Binding, runs: Sequence[ScoredRun]) -> Iterator[tuple[
             if not target.term.every_row:
                 yield target.term.score(known, target.reference), [rows] * len(own)
                 continue
-            lazy = [
-                LazyLogits(len(target.every), rows, values, partial(_other_logits, binding, run))
-                for run, values in zip(own, known, strict=True)
-            ]
-            yield target.term.score(lazy, None), [each.read or rows for each in lazy]
+            scored = [_by_function(binding, run, values) for run, values in zip(own, known, strict=True)]
+            yield torch.cat([score for score, _ in scored]), [read for _, read in scored]
 
 
-def _other_logits(binding: Binding, run: ScoredRun, rows: range) -> Tensor:
-    with binding.using():
-        return binding.head(run.others(rows))
+def _by_function(binding: Binding, run: ScoredRun, known: Tensor) -> tuple[Tensor, range]:
+    def score(logits: Tensor) -> Tensor:
+        return run.target.term.score([logits], None)  # type: ignore[arg-type]
+
+    def compute(rows: range) -> Tensor:
+        with binding.using():
+            return binding.head(run.others(rows))
+
+    return scored_lazily(score, len(run.target.every), run.rows, known, compute)

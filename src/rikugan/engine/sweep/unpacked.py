@@ -28,14 +28,18 @@ def run_whole(forks: Sequence[Fork], observed: Collection[Site], frozen: bool) -
         yield from found
 
 
-def _one_pass(forks: Sequence[Fork], observed: Collection[Site], frozen: bool) -> list[Seen]:
+def _one_pass(forks: Sequence[Fork], observed: Collection[Site], frozen: bool, alone: bool = False) -> list[Seen]:
     """Kernels round by the shape of their batch. So in half precision the pass also runs its prompts unedited, and a
     variant is the baseline plus its difference from that row.
+
+    A hook of the user's may change only the first row. If an unedited row shows that, each variant runs alone.
     """
     batch = forks[0].base.batch
-    binding, alone = batch.binding, forks[0].base.prompt.media is not None and not batch.binding.classifies
-    coarse = binding.dtype.itemsize < 4 and not alone
-    controls = list(dict.fromkeys(fork.base for fork in forks if coarse))
+    binding = batch.binding
+    alone = alone or (forks[0].base.prompt.media is not None and not binding.classifies)
+    coarse, hooked = binding.dtype.itemsize < 4 and not alone, not alone and binding.hooked
+    by_base = {fork.base: fork for fork in forks if coarse or (hooked and len(forks) > 1)}
+    controls = list(by_base)
     runs = [*((fork.base, fork.own) for fork in forks), *((base, ()) for base in controls)]
     media = joined_media([base.prompt for base, _ in runs])
     rows = [
@@ -45,6 +49,9 @@ def _one_pass(forks: Sequence[Fork], observed: Collection[Site], frozen: bool) -
     with binding.using(), fast_kernels(binding):
         forward.run()
     columns = forward.columns
+    for row, fork in enumerate(by_base.values() if hooked else (), len(forks)):
+        if not all(fork.is_unedited(site, columns[site][row, fork.rows.start : fork.rows.stop]) for site in observed):
+            return [_one_pass([each], observed, frozen, alone=True)[0] for each in forks]
 
     def of_fork(index: int, site: Site) -> Tensor:
         fork, values = forks[index], columns[site][:, forks[index].rows.start : forks[index].rows.stop]

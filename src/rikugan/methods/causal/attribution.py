@@ -29,7 +29,6 @@ from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.patching import STREAMS, Pairing, Patching, from_source
 from rikugan.methods.causal.sweep import rounding
-from rikugan.methods.causal.sweep.axes import unit_count
 from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
 from rikugan.methods.causal.sweep.replacing import Layout, OverOption, SiteName, chosen_parts
 from rikugan.methods.causal.sweep.trials import Measured, Trial, Trials
@@ -85,6 +84,10 @@ class AttributionPatching(Patching):
                 + Advice("Use patch(joint=True).", page="Use activation patching, with “joint” on.")
             )
         self.confirm = at_least(confirm, 0, "confirm")
+        units, counts = self.units or [], set(self._unit_counts.values())
+        self._exists = {count: torch.tensor(units) < count for count in counts}
+        """Which of the chosen units a layer has, by how many it has in all."""
+        self._taken = {count: compact(unit for unit in units if unit < count) for count in counts}
 
     @records_call
     def run(
@@ -201,7 +204,7 @@ class AttributionPatching(Patching):
         gains = (change * gradient).transpose(0, site.position_axis)
         gains = gains.flatten(2).sum(2) if gains.ndim == 3 else gains
         if self.units is not None:
-            gains = take(gains, 1, compact(unit for unit in self.units if unit < gains.shape[1]))
+            gains = take(gains, 1, self._taken[self._unit_counts[site]])
         return gains if self.unit in self.over else gains.sum(1, True)
 
     def _sizes(self, layout: Layout) -> tuple[int, int, int]:
@@ -213,7 +216,7 @@ class AttributionPatching(Patching):
         """Which entries along the grid's units this layer has. A sum over chosen units needs them all."""
         if self.units is None:
             return torch.tensor([True])
-        exists = torch.tensor(self.units) < unit_count(self.binding.shape, site)
+        exists = self._exists[self._unit_counts[site]]
         return exists if self.unit in self.over else exists.all()[None]
 
     def _present(self, layout: Layout, trial: Trial) -> Tensor:

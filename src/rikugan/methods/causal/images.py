@@ -190,7 +190,7 @@ class Regions:
     ) -> Iterator[tuple[Cell, list[Edit]]]:
         means = {site: widened(trial.base.read(site))[list(layout.visual)].mean(0).cpu() for site in self._entries}
         for index, positions in enumerate(regions):
-            whole = self.binding.classifies or trial.base.batch.calls is None
+            whole = trial.binding.classifies or trial.base.batch.calls is None
             first = 0 if whole else trial.base.first_to_differ(positions[0])
             others = [position for position in range(first, trial.base.length) if position not in positions]
             hiding = (Edit.set(Site(n, sites.SCORES).name, -math.inf, others, keys=positions) for n in self._layers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, product
@@ -109,6 +109,7 @@ class Replacing(ABC):
         swept = chosen is not None or self.unit in self.over
         self._units = chosen_units(binding.shape, self.layers, chosen) if swept else None
         self.units = None if self._units is None else list(self._units)
+        self._unit_counts = {site: unit_count(binding.shape, site) for site in self.layers.present.values() if swept}
 
     def lay_out(
         self, examples: Examples, method: str, facts: dict[str, Any], source_sites: Collection[Site] = ()
@@ -138,27 +139,27 @@ class Replacing(ABC):
             return [sorted(allowed)]
         return [[position for position in at if position in allowed] for at in layout.tokens.positions[trial.number]]
 
-    def parts(self, trial: Trial, layout: Layout) -> Iterator[ReplacedPart]:
-        present = self.layers.present
-        rows = [((), list(present.values()))] if self.joint else [((row,), [site]) for row, site in present.items()]
-        units: list[tuple[Cell, Sequence[int] | None]] = [((), self.units)]
-        if self.unit in self.over:
-            units = [((index,), [unit]) for index, unit in enumerate(self.units or ())]
-        columns = [(() if layout.tokens is None else (n,), at) for n, at in enumerate(self.columns(trial, layout))]
-        for (row, edited), (unit, chosen), (column, positions) in product(rows, units, columns):
-            exists = chosen is None or all(max(chosen) < unit_count(self.binding.shape, site) for site in edited)
-            if positions and exists:
-                yield ReplacedPart((*row, *unit, *column), edited, chosen, positions)
+    def parts(self, trial: Trial, layout: Layout, cells: Iterable[Cell]) -> Iterator[ReplacedPart]:
+        """Those of `cells` that the trial has."""
+        present, columns = self.layers.present, self.columns(trial, layout)
+        for cell in cells:
+            edited = list(present.values()) if self.joint else [present[cell[0]]] if cell[0] in present else []
+            chosen = [self.units[cell[0 if self.joint else 1]]] if self.units and self.unit in self.over else self.units
+            positions = columns[0 if layout.tokens is None else cell[-1]]
+            exists = chosen is None or all(max(chosen) < self._unit_counts[site] for site in edited)
+            if edited and positions and exists:
+                yield ReplacedPart(cell, edited, chosen, positions)
 
     def experiment(self, layout: Layout, trials: Trials) -> Measured:
+        cells = list(filter(trials.wants, product(*map(range, layout.grid.shape))))
+
         def experiments(trial: Trial) -> Iterator[tuple[Trial, Cell, Sequence[Edit]]]:
             unchanged, edit_of = self.unchanged_until(trial), self.replacement(trial)
-            for part in self.parts(trial, layout):
-                if trials.wants(part.cell):
-                    positions = [position for position in part.positions if position >= unchanged]
-                    edits = [edit_of(site, positions, part.units) for site in part.sites if positions]
-                    # Placing refuses the embeddings of an image's tokens.
-                    yield trial, part.cell, trial.placed(edits) if self.kind == sites.EMBED else edits
+            for part in self.parts(trial, layout, cells):
+                positions = [position for position in part.positions if position >= unchanged]
+                edits = [edit_of(site, positions, part.units) for site in part.sites if positions]
+                # Placing refuses the embeddings of an image's tokens.
+                yield trial, part.cell, trial.placed(edits) if self.kind == sites.EMBED else edits
 
         return trials.measure(chain.from_iterable(map(experiments, trials)))
 
