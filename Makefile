@@ -26,7 +26,7 @@ test-all: .venv/dev
 
 # The simulated device changes torch for the whole process, so its tests have one of their own.
 test-devices: .venv/dev page
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/devices
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "$(CHOSEN)" tests/devices
 
 test-gpu: .venv/dev page
 	RIKUGAN_TEST_DEVICE=cuda $(BIN)/pytest tests/devices tests/library/test_conformance.py $(ARGS)

@@ -3,11 +3,13 @@
 import webbrowser
 from urllib.parse import urlsplit
 
+import pytest
 from support.serving import wait_for
 
 OPEN = "() => window.rikugan && rikugan.debug.state().connection === 'open' && rikugan.debug.state().loaded"
 
 
+@pytest.mark.slow
 def test_the_owner_never_types_the_token(open_tab, llama, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(webbrowser, "open", (opened := []).append)

@@ -84,6 +84,7 @@ def on_show(tab):
     return shown | {"words": tab.state(WORDS), "replies": tab.state(REPLIES), "cell": tab.do("cell 1.2")}
 
 
+@pytest.mark.slow
 def test_work_on_two_models_survives_a_restart_and_downloads_saves_and_exports(open_tab, models, tmp_path):
     with serving(models.base, folders=(tmp_path,)) as http:
         tab = open_tab(str(http.base_url), refusals=True, reduced_motion="reduce")

@@ -37,6 +37,7 @@ def back(tab):
     tab.do("info")
 
 
+@pytest.mark.slow
 def test_unsaved_work_survives_a_restart_and_a_closed_browser_and_is_saved_whole(open_tab, p, tmp_path):
     sample_image().save(image := io.BytesIO(), "PNG")
     with serving(p, folders=(tmp_path,)) as http:

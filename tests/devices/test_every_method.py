@@ -50,7 +50,7 @@ def test_no_registered_method_is_left_out():
     assert not WORKLOADS.keys() & {*OF_TEXT, *OF_IMAGES}
 
 
-@pytest.mark.parametrize("name", [*OF_TEXT, *OF_IMAGES, *WORKLOADS])
+@pytest.mark.parametrize("name", [*OF_TEXT, *OF_IMAGES, *(pytest.param(x, marks=pytest.mark.slow) for x in WORKLOADS)])
 def test_it_gives_the_cpus_results(name, placed, placement, device, on_the_cpu, tmp_path, request):
     """On one simulated device, it must also leave under 1% of its products to the CPU. Two round as cuBLAS does."""
     if (placement, device.type) == ("split", "fake"):

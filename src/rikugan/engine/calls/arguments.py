@@ -70,10 +70,10 @@ class RunnerBase:
     ) -> list[Encoded]:
         if not is_many(inputs):
             return [encode(self.binding, inputs, bos, template_options)]
-        encoded = []
+        binding, encoded = self.binding, []
         for number, x in enumerate(inputs):
             try:
-                encoded.append(encode(self.binding, x, bos, template_options))
+                encoded.append(encode(binding, x, bos, template_options))
             except PromptError as error:
                 raise PromptError(f"Input {number}: " + text_of(error)) from None
         return encoded
