@@ -32,6 +32,10 @@ class LeanPasses:
     def stop(self) -> int:
         return self.ends[-1]
 
+    def __reduce__(self) -> tuple[type[LeanPasses], tuple[object, ...]]:
+        """A copy has nothing cached, since the cache wouldn't know of it."""
+        return LeanPasses, (self.start, self.ends, self.token_ids, self.exact, self.columns)
+
 
 @dataclass(frozen=True)
 class Segment:

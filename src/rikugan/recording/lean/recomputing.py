@@ -84,7 +84,7 @@ class Recomputation:
         chunks = {span: [c for c in slices(span, _CHUNK) if c.start < stop and c.stop > start] for span in spans}
         held = {chunk: cache.get(passes, (site, span, chunk.start)) for span in spans for chunk in chunks[span]}
         missing = [span for span in spans if any(held[chunk] is None for chunk in chunks[span])]
-        for span, seen in self._computed(passes, missing):
+        for span, seen in self._computed(passes, missing, stop):
             near = range(chunks[span][0].start, chunks[span][-1].stop)
             values = self._keep(passes, span, seen, site, near, scanning=stop - start > 1)
             held.update(zip(chunks[span], values.split(_CHUNK), strict=True))
@@ -94,7 +94,7 @@ class Recomputation:
     def everything(self, passes: LeanPasses, stop: int) -> dict[Site, Tensor]:
         """Each site that the passes lack, up to `stop`, on the CPU. Nothing is cached."""
         pieces: dict[Site, list[Tensor]] = {}
-        for span, seen in self._computed(passes, [span for span in self._spans(passes) if span.start < stop]):
+        for span, seen in self._computed(passes, [span for span in self._spans(passes) if span.start < stop], stop):
             for site, values in seen.items():
                 pieces.setdefault(site, []).append(values[: stop - span.start].cpu())
         return {site: torch.cat(found) for site, found in pieces.items()}
@@ -125,7 +125,9 @@ class Recomputation:
         positions, values = kept[site]
         return values[near.start - positions.start : near.stop - positions.start]
 
-    def _computed(self, passes: LeanPasses, spans: Sequence[range]) -> Iterator[tuple[range, dict[Site, Tensor]]]:
+    def _computed(
+        self, passes: LeanPasses, spans: Sequence[range], stop: int
+    ) -> Iterator[tuple[range, dict[Site, Tensor]]]:
         """The model is held for a pass of many tokens, or for some of one token each, so that others get their turn."""
         short = all(len(span) == 1 for span in spans)
         for batch in slices(spans, _CHUNK if short else 1):
@@ -137,6 +139,8 @@ class Recomputation:
                     for span, given in zip(batch, arguments, strict=True):
                         self._call(passes, span, given[self._layer], listener)
                         found.append(listener.seen)
+            if self._n_cached > stop:  # past there, the keys and values may be a parent's and not this recording's
+                self._n_cached = 0
             self._verify(passes, batch, found)
             for span, seen in zip(batch, found, strict=True):
                 yield span, {site: values for site, values in seen.items() if site not in passes.columns}
