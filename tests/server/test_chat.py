@@ -35,7 +35,8 @@ def test_a_turn_is_read_then_written_and_is_a_recording(llama, http):
     with socket_to(http) as client:
         heard = speak(client, type="chat", id="one", messages=HELLO, max_tokens=12, request=4)
         again = speak(client, type="words", recording="one")
-        assert client.ask(type="view", view="heat", recording="one")[1].shape[0] == 3
+        header, heat = client.ask(type="view", view="heat", recording="one")
+        assert (header["info"]["lean"], heat.shape[0]) == (False, 3)
     rec, found = llama.chat(HELLO, 12), columns(heard)
     assert columns(again) == found
     assert "".join(c["token"] for c in found if not c["template"] and c["phase"] == "reading") == "a b"

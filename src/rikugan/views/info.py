@@ -117,6 +117,7 @@ def recording_info(key: str, rec: Recording, *, with_image: bool = True) -> Reco
         prompt_length=rec.prompt_length,
         n_positions=rec.n_positions,
         n_frames=rec.n_frames,
+        lean=rec.lean,
         edits=[repr(edit) for edit in rec.edits],
         described_edits=[DescribedEdit(op=edit.op, text=in_words(edit)) for edit in rec.edits],
         overridden=sorted(overridden(rec)),

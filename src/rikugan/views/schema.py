@@ -86,6 +86,7 @@ class RecordingInfo(BaseModel):
     prompt_length: int
     n_positions: int
     n_frames: int
+    lean: bool = False
     edits: list[str]
     """As Python."""
     described_edits: list[DescribedEdit] = Field(default_factory=list)

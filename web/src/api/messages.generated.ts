@@ -822,6 +822,7 @@ export interface RecordingInfo {
   prompt_length: number;
   n_positions: number;
   n_frames: number;
+  lean: boolean;
   edits: string[];
   described_edits: DescribedEdit[];
   overridden: string[];

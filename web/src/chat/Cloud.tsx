@@ -6,7 +6,7 @@ import { wordArgument } from "./commands/thoughts";
 import { FAINTEST, litWords, type Placed, placeWords } from "./picture/cloud";
 import { plural, printable } from "../charts/text";
 import { chance, depthOf } from "../charts/words";
-import { playheadOf } from "./state/select";
+import { isUnread, playheadOf } from "./state/select";
 import type { Heard } from "./state/types";
 import { click } from "../shell/widgets/controls";
 import { pageZoom } from "../shell/widgets/pageZoom";
@@ -56,6 +56,8 @@ export function Cloud({ heard: { lens, columns } }: { heard: Heard }): ReactNode
   const measure = (text: string) => widthOf(printable(text));
   const rail = { width: width - label, smallest: Math.min(11.5 * zoom, largest), largest, measure };
   const wordsOn = (layer: number, number: number) => {
+    const here = columns[index];
+    if (here && isUnread(here)) return <span className="rail-empty">not read</span>;
     const lit = litWords(columns, index, number, damping);
     const habitual = litWords(columns, index, number, false).length > 0;
     if (!lit.length)

@@ -12,6 +12,7 @@ import {
   editionOf,
   furthest,
   heardOf,
+  isUnread,
   readable,
   readerOf,
   shownLenses,
@@ -71,7 +72,8 @@ function wordsQuery(state: State, { recording, ending, model }: Reply, lens: Len
 
 function traceQuery(state: State, lens: LensInfo): Queries {
   const [heard, { word, shown }, held] = [heardOf(state, lens), state.chat, state.traces[lens.id]];
-  const key = heard?.complete && traceKey(state, heard);
+  // A trace reads every token, which is what Stop was pressed to end.
+  const key = heard?.complete && !heard.columns.some(isUnread) && traceKey(state, heard);
   if (!key || !word || !shown || (held?.key === key && held.trace)) return {};
   const traced = query({
     key: ["trace", lens.id, key, readerOf(state)?.handle],

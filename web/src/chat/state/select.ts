@@ -88,6 +88,9 @@ export const columnsOf = (state: Pick<State, "chat" | "heard">): Column[] => fur
 
 export const tokensSaid = (columns: Column[]): number => columns.filter(({ said }) => said !== null).length;
 
+/** Whether the reply was stopped before the lens had read this token. */
+export const isUnread = ({ words }: Column): boolean => words.every((cell) => !cell.length);
+
 /** The playhead, within the columns that have arrived. */
 export function playheadOf(state: Pick<State, "chat" | "heard">): number {
   const columns = columnsOf(state);

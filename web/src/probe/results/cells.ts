@@ -97,14 +97,16 @@ export const isRounding = ({ rounded }: Sheet, cell: number): boolean => rounded
 /** What to make of a cell's value, in sentences. */
 export function verdicts(sheet: Sheet, cell: number): string[] {
   const reach = sheet.reach?.[cell] ?? NaN;
-  const reached = Number.isNaN(reach)
-    ? []
-    : [`This layer's reach, with every matched token patched, is ${signed(reach, 3)}.`];
+  const count = sheet.taken?.counts[cell];
+  const facts = [
+    ...(count ? [`It took ${count} of the ${sheet.taken?.of} examples.`] : []),
+    ...(Number.isNaN(reach) ? [] : [`This layer's reach, with every matched token patched, is ${signed(reach, 3)}.`]),
+  ];
   if (isRounding(sheet, cell))
-    return ["Within the model's rounding. Only a model in float32 can measure it.", ...reached];
-  if (!sheet.significant || !sheet.values[cell]) return reached;
+    return ["Within the model's rounding. Only a model in float32 can measure it.", ...facts];
+  if (!sheet.significant || !sheet.values[cell]) return facts;
   const allowing = sheet.values.length > 1 ? ", allowing for the number of cells" : "";
-  return [`${isSignificant(sheet, cell) ? "Differs from zero" : "May be chance"}${allowing}.`, ...reached];
+  return [`${isSignificant(sheet, cell) ? "Differs from zero" : "May be chance"}${allowing}.`, ...facts];
 }
 
 export const hasGaps = ({ fetched, values }: Sheet): boolean =>

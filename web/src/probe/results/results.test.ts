@@ -12,6 +12,7 @@ import {
   spanText,
   spelled,
   topCells,
+  verdicts,
   wordsAt,
 } from "./cells";
 import { measuredCell, places } from "./graph";
@@ -254,4 +255,20 @@ test("without an order of its own, a graph holds its strongest edges, and a neur
   expect(graph.edges.map(({ name }) => name)).toEqual(["in->out", "n->out"]);
   expect([...places(graph).values()].map(([, y]) => Math.sign(y) + Math.floor(y))).toEqual([0, 1, 2]);
   expect(partOfNode(graph.nodes[1])).toMatchObject({ unit: { kind: "neuron", layer: 0, index: 12 }, position: 1 });
+});
+
+test("a cell that could stop at a tolerance says how many examples it took", () => {
+  const tensors: Given = {
+    each: [{ example: 3, across: 2 }, [1, 1, 1, 1, NaN, 1]],
+    centre: [{ across: 2 }, [1, 1]],
+    took: [{ across: 2 }, [2, 3]],
+  };
+  const stopping = result(tensors, {
+    quantities: [quantity("each", { mean: "centre", count: "took" })],
+    coordinates: { across: coordinate("head") },
+    coverage: { finished: 3, begun: false, order: [1, 0, 2], fewest: 2 },
+    prompts: [[], [], []],
+  });
+  expect(verdicts(sheet(stopping, "each"), 0)).toEqual(["It took 2 of the 3 examples."]);
+  expect(verdicts(sheet(stopping, "each", 1), 0)).toEqual([]);
 });

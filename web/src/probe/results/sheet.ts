@@ -53,6 +53,8 @@ export interface Sheet {
   reach: ArrayLike<number> | null;
   /** For an estimate, a number where the cell was also measured exactly. */
   confirmed: ArrayLike<number> | null;
+  /** Where cells stop at a tolerance: how many of the examples each one's mean is over. */
+  taken: { counts: ArrayLike<number>; of: number } | null;
   /** On an image: each cell's box and crop. */
   layout: ImageLayout | null;
   /** Of a result that is `paged`, whose arrays then hold only the cells that have arrived. */
@@ -189,6 +191,7 @@ function build(result: Result, quantity: Quantity, asked: number | null): Sheet 
         ...marksOf(result, quantity, example, cellsOf),
         fetched: null,
       };
+  const counts = example === null && result.description.coverage?.order && tensorNamed(result, quantity.count);
   return {
     quantity,
     title: quantity.example_titles[example ?? 0] ?? quantity.title,
@@ -197,6 +200,7 @@ function build(result: Result, quantity: Quantity, asked: number | null): Sheet 
     averages,
     axes,
     ...cells,
+    taken: counts ? { counts: cellsOf(counts), of: examplesIn(result) } : null,
     layout: form === "image" && image ? (boxes ? { ...image, boxes, tiles: [] } : image) : null,
     cellsOf,
   };

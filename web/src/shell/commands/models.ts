@@ -119,7 +119,8 @@ export const modelCommands: Command[] = [
         lines.push(`Device ${status.device}, handle ${status.model.fingerprint}`, ...alsoHeld(getState()));
       if (loaded)
         lines.push(
-          `Recording ${loaded.info.id}: ${plural(loaded.info.tokens.length, "token")}, ${plural(loaded.info.n_frames, "frame")}`,
+          `Recording ${loaded.info.id}: ${plural(loaded.info.tokens.length, "token")}, ${plural(loaded.info.n_frames, "frame")}` +
+            (loaded.info.lean && getState().connection !== "replay" ? ", recorded lean" : ""),
         );
       return [...lines, ...omitted].join("\n");
     },
