@@ -40,6 +40,7 @@ def test_what_is_on_show_is_never_evicted_and_lean_views_are_the_same(llama):
             np.testing.assert_allclose(found, expected, atol=1e-4)
         sizes = {key: http.post("export/forecast", json={"recordings": [key]}).json() for key in ("a", "b")}
         assert all(size["opens_whole"] for size in sizes.values())
+        assert all(0 < size["computed_bytes"] < size["size_bytes"] for size in sizes.values())
         notes = http.get("export/recording", params={"recording": "a", "lean": True}).headers["Rikugan-Notes"]
         assert "It is lean" in notes
         client.socket.close()

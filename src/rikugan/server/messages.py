@@ -423,6 +423,8 @@ class SaveForecast(BaseModel):
 
     size_bytes: int
     whole_bytes: int
+    computed_bytes: int
+    """How much of it lean recordings must first compute again."""
     opens_whole: bool
     """Whether every site could be read without the model."""
     can_be_whole: bool

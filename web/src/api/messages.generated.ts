@@ -1004,6 +1004,7 @@ export interface Sample {
 export interface SaveForecast {
   size_bytes: number;
   whole_bytes: number;
+  computed_bytes: number;
   opens_whole: boolean;
   can_be_whole: boolean;
   message: string;

@@ -67,9 +67,11 @@ async def forecast(body: SaveQuery, session: SessionDep) -> SaveForecast:
         with suppress(NoModelError, OtherModelError):
             recordings.append(await session.recording(key))
     plan = await asyncio.to_thread(saving.plan, recordings, None, session.settings.folders[0] / "a")
+    stored = await asyncio.to_thread(saving.plan, recordings, True)
     return SaveForecast(
         size_bytes=plan.n_bytes,
         whole_bytes=plan.whole_bytes,
+        computed_bytes=plan.n_bytes - stored.n_bytes,
         opens_whole=plan.opens_whole,
         can_be_whole=all(rec.attached for rec in recordings if rec.lean),
         message=plan.message,

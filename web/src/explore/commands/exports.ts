@@ -50,7 +50,7 @@ export const exploreExporters: Exporter[] = [
       const recording = requireLoaded().info.id;
       const format = form === "html" ? form : "rikugan";
       const lean = form === "lean" || form === "whole" ? form === "lean" : null;
-      if (form === "rikugan") await announceFile([recording], "export recording whole");
+      if (form === "rikugan") await announceFile([recording], "export recording whole", "export recording lean");
       return ofOneRun(downloadFrom(`${stem()}.${format}`, "GET /export/recording", { recording, format, lean }));
     },
   },

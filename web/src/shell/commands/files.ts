@@ -26,15 +26,17 @@ export async function downloadFrom<R extends Route>(name: string, route: R, ...r
 }
 
 const LARGE_FILE = 500e6;
+const MUCH_TO_COMPUTE = 100e6;
 
 /** Say what a file of recordings will hold before it is written, unless it is small and whole. Returns any caveat. */
-export async function announceFile(recordings: string[], forWhole: string): Promise<string> {
-  const { message, opens_whole, can_be_whole, size_bytes } = await server().json("POST /export/forecast", {
-    body: { recordings },
-  });
+export async function announceFile(recordings: string[], forWhole: string, forLean: string): Promise<string> {
+  const forecast = await server().json("POST /export/forecast", { body: { recordings } });
+  const { message, opens_whole, can_be_whole, size_bytes, computed_bytes } = forecast;
+  const wait = `Lean runs are computed again first, which takes longer than running them did. \`${forLean}\` skips that.`;
   const text = !opens_whole && can_be_whole ? `${message} \`${forWhole}\` writes all of it.` : message;
   if (!opens_whole) setState({ notice: text });
   else if (size_bytes > LARGE_FILE) print({ kind: "result", text });
+  if (computed_bytes > MUCH_TO_COMPUTE) print({ kind: "result", text: wait });
   return opens_whole ? "" : `\n${text}`;
 }
 

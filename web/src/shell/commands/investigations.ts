@@ -60,7 +60,7 @@ export const investigationCommands: Command[] = [
       const over = state.investigation === name && typeof seen === "number" ? seen : null;
       const body: TabState = { ...wanted, recordings, page: { ...workOf(state), investigation: name } };
       const lean = asIs || whole ? asIs : null;
-      const caveat = lean === null ? await announceFile(recordings, `save ${name} --whole`) : "";
+      const caveat = lean === null ? await announceFile(recordings, `save ${name} --whole`, `save ${name} --lean`) : "";
       const put = (replace: boolean) => live.json("PUT /investigations/{name}", { name, replace, over, lean, body });
       const saved = await put(args.flag("replace") !== undefined).catch((error: unknown) => {
         if (!hasCode(error, "ExistsError")) throw error;
