@@ -8,6 +8,7 @@ from support import tiny
 from support.serving import serving, socket_to, wait_for
 
 import rikugan as rk
+from rikugan.core.files import data_folder
 from rikugan.methods.lenses.words import WordReader
 
 HELLO = [{"role": "user", "content": "a b"}]
@@ -73,6 +74,10 @@ def test_stopping_halts_the_reading_of_a_long_message(http, monkeypatch):
         stopped.wait(60)
         return read(self, rec, positions)
 
+    def stored():
+        """What is left to show without the model."""
+        return [json.loads(file.read_text()) for file in data_folder("cache").rglob("*-long-*-logit.json")]
+
     monkeypatch.setattr(WordReader, "read", held)
     with socket_to(http) as client:
         client.send(type="chat", id="long", messages=[{"role": "user", "content": "c" * 30}], max_tokens=9)
@@ -81,7 +86,9 @@ def test_stopping_halts_the_reading_of_a_long_message(http, monkeypatch):
         stopped.set()
         heard = hear(client)
         assert (sizes, heard[-1]["stop_reason"]) == ([16], "cancelled")
+        assert columns(stored()) == columns(heard)
         again = speak(client, type="words", recording="long")
+        assert columns(stored()) == columns(again)
     some, every = columns(heard), columns(again)
     assert some[:16] == every[:16]
     assert some[16:] == [column | {"words": [[], [], []]} for column in every[16:]]

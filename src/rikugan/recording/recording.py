@@ -88,7 +88,8 @@ class Recording(RecordedOutputs):
     def reader(self) -> Reader:
         def binding(site: Site) -> Binding:
             if site.kind in RECOMPUTED:
-                return self._tie(f"{site.name}, which a lean recording computes again").block_for(self, site)
+                lacking = f"layer {site.layer}'s attention and neurons, which a lean recording computes again"
+                return self._tie(lacking).block_for(self, site)
             return self.binding(site.name, lambda parts: [maker_of(site, parts)])
 
         for file in {segment.file for segment in self.segments if segment.file is not None}:

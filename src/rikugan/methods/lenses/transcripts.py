@@ -31,7 +31,7 @@ _TITLES = {"jacobian": "Jacobian lens", "tuned": "Tuned lens", "logit": "Logit l
 _UNFITTED = "The model's own unembedding, with nothing fitted. It reads little before the last layers."
 _COLUMNS_OF_A_READ = 16
 """The page is told after each read, and a generation can be stopped."""
-_STOPPED_EARLY = "Stopped before the lens had read {:,} of the tokens, so they show no words. Reload to read them."
+_STOPPED_EARLY = "Stopped before the lens had read {:,} of the tokens. To read them, reload while the model is loaded."
 _WORDS = ArtifactKind("words", ".json", evictable=True)
 
 
@@ -92,9 +92,7 @@ class Transcript:
 
     def store(self, rec: Recording) -> None:
         """Once, when every column of a recording that has ended is read."""
-        if self._stored or self._n_unread:
-            return
-        if not self.missing(rec) and (rec.stop_reason or rec.recipe.sampling is None):
+        if not self._stored and not self.missing(rec) and (rec.stop_reason or rec.recipe.sampling is None):
             with suppress(FileError):  # they can be read again for as long as the model is held
                 name, words = _stored_as(self.key, rec, self.reader.lens.kind), self.message(rec)
                 self._store.put_bytes(_WORDS, name, words.model_dump_json().encode(), rec.shape.fingerprint)
