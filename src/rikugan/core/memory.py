@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import os
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 
 _SETTING = "RIKUGAN_MEMORY_MB"
 _ALWAYS_FITS = 32_000_000
+_LONG_WORK_SECONDS = 0.5
 _SHARE = 0.5
 """Of what is free, for one batch or piece. The rest is for the estimate's error, and for fragmentation."""
 CELLS_ON_A_CPU = 2**23
@@ -162,5 +164,20 @@ def release_memory() -> None:
     gc.collect()
     if torch.accelerator.is_available():
         torch.get_device_module().empty_cache()
+    _return_freed_pages()
+
+
+@contextmanager
+def leaving_no_pages() -> Iterator[None]:
+    """For work on one of many threads. Each keeps what it has freed for itself, so their peaks would add up."""
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        if time.monotonic() - start > _LONG_WORK_SECONDS:
+            _return_freed_pages()
+
+
+def _return_freed_pages() -> None:
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # glibc keeps freed memory from the system until asked

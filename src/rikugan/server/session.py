@@ -11,6 +11,7 @@ from typing import TypeVar
 from rikugan.api.streaming import stream
 from rikugan.core.call import Reference
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, PromptError, for_page
+from rikugan.core.memory import leaving_no_pages
 from rikugan.core.progress import Progress
 from rikugan.engine import runs, storage
 from rikugan.methods.lenses.transcripts import Transcript, stored_words
@@ -67,7 +68,7 @@ class Session:
 
     async def compute(self, work: Callable[[], T]) -> T:
         """Views have threads of their own, so that scrubbing goes on during a generation or a download."""
-        return await self._loop.run_in_executor(self._viewer, work)
+        return await self._loop.run_in_executor(self._viewer, leaving_no_pages()(work))
 
     def status(self, request: int | None = None) -> Status:
         return current_status(self.models, request)

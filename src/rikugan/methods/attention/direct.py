@@ -180,9 +180,10 @@ class DirectLogits(ScoredReading):
         if all(term.centered is None for term in terms):
             used = compact(sorted({token for term in terms for token in term.weights or ()}))
         mixed, shares = mix.new_zeros(len(mix), binding.shape.d_model), take(mix, 1, used)
+        common = mix.median(1, keepdim=True).values  # a product over the whole vocabulary rounds far worse than a sum
         with binding.using():
             for rows, piece in float32_rows(take(weights.stored(unembed)[0].T, 0, used), mix.device):
-                mixed += shares[:, rows] @ piece
+                mixed += (shares[:, rows] - common) @ piece + common * piece.sum(0)
         return binding.readout.uncapped(mixed), binding.readout.uncapped(mix @ self._offset(unembed, mix.device))
 
     def _units(

@@ -27,7 +27,7 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, require_rule
-from rikugan.methods.causal.inputs.examples import Example, Examples, Metrics, gather, listed
+from rikugan.methods.causal.inputs.examples import Examples, Metrics, gather, listed
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.circuits.batches import CaseRow, PairBatch, PassCounter, over_batches, rows_of, tokens_at_once
 from rikugan.methods.circuits.faithfulness import CircuitTrial, prefixes
@@ -177,7 +177,7 @@ class EdgeAttribution:
                     "The answers in metric= can't serve the held-out pairs. Put all answers in rk.Pair objects."
                 )
             return examples, self._gather(given, None, metric, bos)
-        distinct = list(dict.fromkeys(map(_identity, examples)))  # copies of a pair stay on one side
+        distinct = list(dict.fromkeys(x.prompts_key for x in examples))  # copies of a pair stay on one side
         n = len(distinct)
         if held_out is None and n < _FEWEST_TO_SPLIT:
             notice = CodedText(
@@ -196,7 +196,7 @@ class EdgeAttribution:
                 "pairs or more. Give 0 to test on the same pairs."
             )
         aside = set(random.Random(0).sample(distinct, min(n - 1, max(1, round(share * n)))))
-        kept, tested = (tuple(x for x in examples if (_identity(x) in aside) == side) for side in (False, True))
+        kept, tested = (tuple(x for x in examples if (x.prompts_key in aside) == side) for side in (False, True))
         return replace(examples, items=kept), replace(examples, items=tested)
 
     def _scored(
@@ -258,13 +258,6 @@ class EdgeAttribution:
             labels | ({"edge": graph.names(slice(None))} if graph.n_edges <= _MOST_LABELS else {}),
             examples.metadata(self._binding, "circuit.scores") | graph.metadata() | settings,
         )
-
-
-def _identity(example: Example) -> tuple[object, ...]:
-    """Different images can have the same tokens, so a pair with one is only ever itself."""
-    assert example.source is not None
-    with_image = example.base.media is not None or example.source.media is not None
-    return (example,) if with_image else (example.base.ids, example.source.ids)
 
 
 def _joined(scored: ProbeResult, ranking: Ranking, selection: str, curve: ProbeResult) -> ProbeResult:

@@ -81,6 +81,7 @@ class WordReader:
         self.lens = lens
         self.layers = lens.live_layers
         self._last_read: tuple[Sequence[int], Echoes] | None = None
+        self._weights: Tensor | None = None
 
     @cached_property
     def _words(self) -> dict[int, str]:
@@ -100,6 +101,8 @@ class WordReader:
     def read(self, rec: Recording, positions: range) -> Iterator[list[list[Shown]]]:
         """For each position and layer, the likeliest words and the strongest after damping, by falling probability."""
         echoes, position = self._echoes(rec.recipe.token_ids), positions.start
+        if self._weights is None:
+            self._weights = self._damping()
         shown, weights = min(SHOWN, len(self._ids)), self._weights[:, None]
         for probs in self._word_probs(rec, positions):
             weights = weights.to(probs.device)
@@ -125,9 +128,8 @@ class WordReader:
             rows = probs.flatten(0, 1).index_select(1, self._ids)  # five times as fast on two axes
             yield rows.unflatten(0, probs.shape[:2]).float()
 
-    @cached_property
-    def _weights(self) -> Tensor:
-        """[layer, word]"""
+    def _damping(self) -> Tensor:
+        """[layer, word]. It waits for the model, so it can't be a `cached_property`, whose lock all readers share."""
         prober, counts, n_prompts = self.lens.prober, torch.zeros(len(self.layers), len(self._ids)), 0
         chats = prober.binding.chat_template_owner is not None
         for text in neutral.SENTENCES:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from rikugan.core.errors import ArgumentError
+from rikugan.core.memory import leaving_no_pages
 from rikugan.model.identity.lock import work_in_background
 from rikugan.server.errors import BusyError
 from rikugan.server.jobs.job import Job
@@ -105,7 +106,8 @@ class JobQueue:
             return
         if waiting.recorded is not None:
             wait([waiting.recorded])
-        job.perform(waiting.work)
+        with leaving_no_pages():
+            job.perform(waiting.work)
         try:
             if waiting.settle is not None:
                 waiting.settle()

@@ -50,6 +50,12 @@ class Example:
     cases: tuple[Case, ...]
     label: str
 
+    @property
+    def prompts_key(self) -> tuple[object, ...]:
+        """Equal for copies. Different images can have the same tokens, so an example with one is only ever itself."""
+        prompts = [self.base] if self.source is None else [self.base, self.source]
+        return (self,) if any(x.media is not None for x in prompts) else tuple(x.ids for x in prompts)
+
 
 @dataclass(frozen=True, eq=False)
 class Examples:

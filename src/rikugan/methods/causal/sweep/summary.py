@@ -47,7 +47,7 @@ def summarize(examples: Examples, grid: Grid, state: SweepState, *, finished: bo
     summed["count"] = count
     if finished:
         notices += _missing_cells(count, state.offered)
-        summed["significant"] = intervals.significant(effect)
+        summed["significant"] = intervals.significant(effect.where(_beyond_copies(examples, effect), torch.nan))
     if limit is not None:
         limit = (limit if grid.null_scores else limit.reshape(-1, *[1] * len(cells))).expand_as(effect)
         named["rounding"], axes["rounding"] = limit.where(~effect.isnan(), torch.nan), axes["effect"]
@@ -57,6 +57,14 @@ def summarize(examples: Examples, grid: Grid, state: SweepState, *, finished: bo
     labels = {"example": [example.label for example in examples], **grid.labels}
     metadata = facts | {"notices": notices, "interval": {"level": intervals.LEVEL, "method": "t"}}
     return described_sweep(ProbeResult(named | summed, axes | dict.fromkeys(summed, cells), labels, metadata))
+
+
+def _beyond_copies(examples: Examples, effect: Tensor) -> Tensor:
+    """The cells that two different examples have. Copies of one differ by rounding, which is no spread to judge by."""
+    numbers = dict[object, int]()
+    own = [numbers.setdefault((x.prompts_key, repr(x.metric)), len(numbers)) for x in examples]
+    which, absent = torch.tensor(own, dtype=torch.int32).reshape(-1, *[1] * (effect.ndim - 1)), effect.isnan()
+    return which.masked_fill(absent, len(numbers)).amin(0) < which.masked_fill(absent, -1).amax(0)
 
 
 def _missing_cells(count: Tensor, offered: Tensor) -> list[str]:
