@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -48,6 +49,16 @@ def stages(device: str, *, tiny: bool) -> list[Stage]:
     ]
 
 
+def install(site: Path) -> None:
+    """The wheels, and Rikugan with a blank page: building the real one needs a network, and no stage opens it."""
+    if wheels := sorted(ROOT.glob(".wheels/*.whl")):
+        options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--target", str(site)]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *map(str, wheels)], check=True)
+    shutil.copytree(ROOT / "src" / "rikugan", site / "rikugan", ignore=shutil.ignore_patterns("static"))
+    (site / "rikugan" / "static" / "assets").mkdir(parents=True)
+    (site / "rikugan" / "static" / "index.html").touch()
+
+
 def run(stage: Stage, seconds: float, environment: dict[str, str]) -> tuple[bool, str]:
     """Whether it passed, and its section of the report. A stage that is stopped keeps what it had printed."""
     start = time.monotonic()
@@ -78,11 +89,8 @@ def main(arguments: list[str] | None = None) -> int:
     given = parser.parse_args(arguments)
     deadline, left = time.monotonic() + 60 * given.minutes, stages(given.device, tiny=given.tiny)
     with tempfile.TemporaryDirectory(prefix="rikugan-") as site, given.out.open("w", encoding="utf-8") as report:
-        if wheels := sorted(ROOT.glob(".wheels/*.whl")):
-            install = ["install", "--quiet", "--no-index", "--no-deps", "--no-compile", "--target", site]
-            subprocess.run([sys.executable, "-m", "pip", *install, *map(str, wheels)], check=True)
-        environment = os.environ | {"RIKUGAN_TEST_DEVICE": given.device, "HF_HUB_OFFLINE": "1"}
-        environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), site])
+        install(Path(site))
+        environment = os.environ | {"PYTHONPATH": site, "RIKUGAN_TEST_DEVICE": given.device, "HF_HUB_OFFLINE": "1"}
         print("# GPU report\n", file=report)
         all_passed = True
         for index, stage in enumerate(left):

@@ -56,15 +56,14 @@ class Measures:
         )
         yield ratio("The same for 8 prompts at once", lambda: p.generate(many, n), lambda: self._generate(many), _PAIRS)
         lens = p.lens.logit(torch.linspace(0, self.layer, 9).long().unique().tolist())
-        chat = [{"role": "user", "content": models.text(self.short)}]
         yield ratio(
-            "The same with a live lens", lambda: list(lens.stream(chat, n)), lambda: self._generate([one]), _PAIRS
+            "The same with a live lens", lambda: list(lens.stream(one, n)), lambda: self._generate([one]), _PAIRS
         )
 
     def sweeps(self) -> Iterator[Figure]:
         p, edit = self.p, rk.Edit.zero("blocks.0.hook_mlp_out")
         yield ratio(
-            "32 prompts with one edit, over two batched passes",
+            "32 prompts with one edit and eight runs to measure rounding, over two batched passes",
             lambda: p.sweep(self.prompts, [edit], _METRIC, progress=False),
             lambda: (self._forward(self.prompts), self._forward(self.prompts)),
             _PAIRS,
