@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from benchmarks.sizes import report
+import rikugan as rk
+from benchmarks.sizes import models, report
 
 
 @pytest.mark.slow
@@ -24,3 +25,7 @@ def test_a_stage_that_fails_or_is_stopped_keeps_what_it_printed():
         report.Stage("Endless", ["-c", "import time; time.sleep(600)"], 1), 0.1, dict(os.environ)
     )
     assert (passed, "OUT OF TIME" in section) == (False, True)
+
+
+def test_the_self_check_passes_with_a_tokenizer_that_knows_no_english():
+    assert rk.Prober(*models.build("Llama-3.1-8B", "cpu", tiny=True)).check().ok

@@ -124,7 +124,7 @@ def test_weights_and_connections_add_up(p, x, monkeypatch):
     normed = norm.module(stream.to(DEVICE)).detach().cpu() if norm else stream
     close(torch.einsum("pm,hmd->phd", normed, w.W_V) + w.get("b_V", 0), rec["blocks.3.attn.hook_v"], 3e-4)
     assert w.W_Q.shape == (layer.n_heads, p.shape.d_model, layer.d_head)
-    paths = connections._Paths(rec)
+    paths = connections._Paths(rec, 3)
     heads = sum(paths.written_by(Unit(kind="head", layer=3, index=head), 5) for head in range(layer.n_heads))
     bias = w.get("b_O", heads * 0).to(heads)
     close(heads + paths.after(3, "attn.hook_z", 5)(bias), rec["blocks.3.hook_attn_out"][5], 1e-3)

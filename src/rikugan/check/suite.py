@@ -169,19 +169,11 @@ def _self_patch(subject: _Subject) -> Comparisons:
 
 
 def _edits_land(subject: _Subject) -> Comparisons:
-    """For each kind of site, once: the edit reads back, and the logits move.
-
-    An untrained model's attention is so even that zeroing its scores is lost in rounding, so they are magnified too.
-    """
-
-    def moved(edited: Recording) -> bool:
-        return not torch.equal(edited.logits([-1]), subject.plain_logits.float())
-
+    """For each kind of site, once: the edit reads back, and the logits move."""
     first_of_kind = {site.kind: site for site in reversed(subject.shape.sites)}
     for site in first_of_kind.values():
         edited = subject.run([Edit.zero(site.name)], (site.name,))
-        unmoved = not moved(edited) and subject.recorded[site.name].any()
-        if unmoved and not moved(subject.run([Edit.scale(site.name, 1000)], (site.name,))):
+        if torch.equal(edited.logits([-1]), subject.plain_logits.float()) and subject.recorded[site.name].any():
             raise _FailedError(f"zeroing {site.name} left the logits as they were")
         found = edited[site.name].nan_to_num(neginf=0)
         yield site.name, found + 1, torch.ones_like(found)
@@ -288,7 +280,8 @@ def _short_input(binding: Binding) -> Encoded:
     shape, tokenizer = binding.shape, binding.vocabulary.tokenizer
     length = min(_LENGTH, (shape.context_length or _LENGTH + 1) - 1)
     ids = [] if tokenizer is None else tokenizer.encode(_TEXT)[:length]
-    if len(ids) < length or max(ids) >= shape.vocab_size:
+    # A tokenizer for proteins, say, makes one unknown token of every word, and then attention changes nothing.
+    if len(ids) < length or max(ids) >= shape.vocab_size or 2 * len(set(ids)) < length:
         ids = [(3 + 7 * position) % shape.vocab_size for position in range(length)]
     return Encoded(tuple(ids))
 
