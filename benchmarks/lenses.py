@@ -9,13 +9,15 @@ from itertools import count
 from websockets.sync.client import connect
 
 import rikugan as rk
-from benchmarks.measure import SHARED, Figure, ratio
+from benchmarks.measure import SHARED, Figure, Work, ratio
 from rikugan.methods.lenses.base import Lens
 from rikugan.server.background import Server
 from rikugan.server.settings import Settings
+from tests.support.serving import server_process
 
 CHAT = [{"role": "user", "content": "Tell me a long story about a fox."}]
 TOKENS = 64
+_PAIRS = 10
 
 
 def pass_at_ten(lens: Lens, name: str) -> float:
@@ -46,7 +48,7 @@ def figures() -> Iterator[Figure]:
 
 
 def _speed(p: rk.Prober) -> Iterator[Figure]:
-    lens, keys = p.lens.jacobian().load(), count()
+    lens = p.lens.jacobian().load()
     inputs = p.processor.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt").to(p.model.device)
 
     def plain() -> object:
@@ -55,17 +57,21 @@ def _speed(p: rk.Prober) -> Iterator[Figure]:
         return written.cpu()
 
     name = "Tokens a second with nine live depths, over model.generate's"
-    yield ratio(f"{name}: library", plain, lambda: list(lens.stream(CHAT, TOKENS)), 6, at_least=0.88)
+    yield ratio(f"{name}: library", plain, lambda: list(lens.stream(CHAT, TOKENS)), _PAIRS, at_least=0.88)
+    with server_process("serve", p.shape.name) as url:
+        yield _served(f"{name}: `rikugan serve`, to the socket", url, plain)
     with Server(p, None, Settings(port=0, ring_bytes=1)) as server:
-        address = server.url.replace("http", "ws", 1).replace("/?", "/ws?")
-        with connect(address, max_size=None, proxy=None) as socket:
+        yield _served(f"{name}: `p.serve`, to the socket", server.url, plain)
 
-            def served() -> None:
-                socket.send(
-                    json.dumps({"type": "chat", "id": f"t{next(keys)}", "messages": CHAT, "max_tokens": TOKENS})
-                )
-                while not (answer := json.loads(socket.recv()))["final"]:
-                    pass
-                assert answer["stop_reason"] == "max_tokens"
 
-            yield ratio(f"{name}: server, to the socket", plain, served, 6, at_least=0.88)
+def _served(name: str, url: str, plain: Work) -> Figure:
+    keys, address = count(), url.replace("http", "ws", 1).replace("/?", "/ws?")
+    with connect(address, max_size=None, proxy=None) as socket:
+
+        def served() -> None:
+            socket.send(json.dumps({"type": "chat", "id": f"t{next(keys)}", "messages": CHAT, "max_tokens": TOKENS}))
+            while not (answer := json.loads(socket.recv()))["final"]:
+                pass
+            assert answer["stop_reason"] == "max_tokens"
+
+        return ratio(name, plain, served, _PAIRS, at_least=0.88)
