@@ -74,4 +74,4 @@ def _served(name: str, url: str, plain: Work) -> Figure:
                 pass
             assert answer["stop_reason"] == "max_tokens"
 
-        return ratio(name, plain, served, _PAIRS, at_least=0.88)
+        return ratio(name, plain, served, _PAIRS, at_least=0.88, quiet=True)

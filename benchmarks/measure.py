@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 """Other people's data, beside the project and no part of it."""
 Work = Callable[[], object]
+_IDLE_PERCENT = 20
 HEADER = "| Measure | Result | Target | Detail |\n|---|---|---|---|"
 
 
@@ -43,11 +46,28 @@ def seconds(work: Work) -> float:
 
 
 def ratio(
-    name: str, over: Work, under: Work, pairs: int, at_most: float | None = None, at_least: float | None = None
+    name: str,
+    over: Work,
+    under: Work,
+    pairs: int,
+    at_most: float | None = None,
+    at_least: float | None = None,
+    *,
+    quiet: bool = False,
 ) -> Figure:
-    """One time over another: the median of pairs run back to back in alternating order, so that drift hits both."""
+    """One time over another: the median of pairs run back to back in alternating order, so that drift hits both.
+
+    With `quiet`, each waits for an idle machine: a server stores a run after answering, which would slow the next.
+    """
+
+    def timed(work: Work) -> float:
+        for _ in range(100 if quiet else 0):
+            if psutil.cpu_percent(0.3) < _IDLE_PERCENT:
+                break
+        return seconds(work)
+
     over(), under()
-    timings = [{work: seconds(work) for work in (over, under)[:: 1 if pair % 2 else -1]} for pair in range(pairs)]
+    timings = [{work: timed(work) for work in (over, under)[:: 1 if pair % 2 else -1]} for pair in range(pairs)]
     low, median, high = statistics.quantiles((timing[over] / timing[under] for timing in timings), n=4)
     times = " over ".join(f"{statistics.median(t[work] for t in timings) * 1000:.0f} ms" for work in (over, under))
     note = f"quartiles {low:.2f} to {high:.2f} over {pairs} pairs; {times}"
