@@ -24,7 +24,7 @@ from rikugan.server.probe import page_messages
 from rikugan.server.prune import messages as prune_messages
 from rikugan.server.saving import work
 from rikugan.server.settings import Settings
-from rikugan.views import chat_schema, schema
+from rikugan.views import chat_schema, schema, why_schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
 _PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
@@ -35,6 +35,7 @@ def typescript() -> str:
     modules = (
         schema,
         chat_schema,
+        why_schema,
         common_messages,
         messages,
         probe_messages,

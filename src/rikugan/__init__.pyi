@@ -50,6 +50,7 @@ from .methods.pruning.plan import PrunePlan as PrunePlan
 from .methods.registry.catalog import load_plugin as load_plugin
 from .methods.registry.catalog import register_method as register_method
 from .methods.registry.options import MethodOptions as MethodOptions
+from .methods.why.result import Why as Why
 from .model.inputs.images import sample_image as sample_image
 from .model.inputs.prompts import Prompt as Prompt
 from .model.specs.families import register_spec as register_spec
@@ -57,5 +58,6 @@ from .model.specs.spec import ModelSpec as ModelSpec
 from .recording.recording import Recording as Recording
 from .recording.saving import SavePlan as SavePlan
 from .store.investigations import Investigation as Investigation
+from .views.why_schema import WhyPart as WhyPart
 
 __all__: list[str]

@@ -38,6 +38,9 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae.facade import Dictionaries
 from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
+from rikugan.methods.why.asking import explain
+from rikugan.methods.why.result import Why
+from rikugan.methods.why.subject import Spelled, subject_of
 from rikugan.model.inputs.prompts import Input, is_many
 from rikugan.model.inputs.replies import message_of
 from rikugan.model.loading.sizing import Estimate
@@ -118,6 +121,46 @@ class Prober(Runner):
     def prune(self) -> Pruning:
         """Score layers, choose some to drop, heal the cuts, evaluate, and export."""
         return Pruning(self.binding)
+
+    @records_call
+    def why(
+        self,
+        x: Input | Recording,
+        target: Spelled | None = None,
+        against: Spelled | None = None,
+        position: int | None = None,
+        prove: bool = True,
+        *,
+        edits: Edits = None,
+        bos: bool | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> Why:
+        """Find the words, heads and neurons that made the model say something, and test them by removing them.
+
+        Args:
+            x: Text, token ids, chat messages, an image or a `Prompt`; or a recording, which is explained under its
+                edits.
+            target: Text of one token or several, their ids, or a classifier's class. By default the model's own
+                choice: the token that it generated there, or else the likeliest.
+            against: A rival answer. The scores then say why the target, and not that.
+            position: The token after which the target is predicted. By default the last that the model read.
+            prove: False gives the scores alone.
+            edits: An `Edit` or a list of them, applied after a recording's own.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A `Why`, with the scores `token` [pos], `head` [layer, pos, head] and `neuron` [layer, pos, neuron].
+            Positive speaks for the target.
+
+        Example:
+            >>> why = p.why("The Eiffel Tower is in")
+            >>> without = p.run("The Eiffel Tower is in", edits=why.edits).predictions()
+        """
+        subject = subject_of(self.binding, x, target, against, position, edits, bos)
+        return explain(subject, prove=prove, progress=progress, cancel=cancel)
 
     def index(
         self,

@@ -63,6 +63,12 @@ export interface Attachment {
   tiles?: boolean | null;
 }
 
+export interface AttendedToken {
+  position: number;
+  weight: number;
+  score: number;
+}
+
 export interface BatchHeader {
   model: string;
   hook: string;
@@ -424,6 +430,12 @@ export interface GraphPage {
   total: number;
 }
 
+export interface HeadStory {
+  read: AttendedToken[];
+  query_causes: ScoredPart[];
+  key_causes: ScoredPart[];
+}
+
 export interface HeldEntry {
   handle: string;
   model: ModelInfo;
@@ -643,6 +655,11 @@ export interface ModelInfo {
   layers: LayerInfo[];
 }
 
+export interface NodeGroup {
+  name: string;
+  nodes: string[];
+}
+
 export interface Notice {
   code: string;
   text: string;
@@ -689,6 +706,21 @@ export interface PairSpec {
   corrupt?: string | number[] | ChatMessage[] | null;
   answer?: string | string[] | null;
   wrong?: string | string[] | null;
+}
+
+export interface PartExample {
+  tokens: string[];
+  peak: number;
+  activation: number;
+}
+
+export interface PartReading {
+  words: string[];
+  source: "jacobian" | "push" | "unembedding" | null;
+  noise: boolean;
+  label: string | null;
+  examples: PartExample[];
+  examples_from: "index" | "scan" | null;
 }
 
 export interface PlanSpec {
@@ -839,6 +871,11 @@ export interface ReferenceLine {
 export interface RemedyInfo {
   action: "rebuild_index" | "fit_lens" | "load_model" | "new_chat";
   subject: string;
+}
+
+export interface RemovalTrial {
+  size: number;
+  prob: number;
 }
 
 export interface Replay {
@@ -1021,6 +1058,11 @@ export interface SavedInvestigation {
   missing: string[];
 }
 
+export interface ScoredPart {
+  part: WhyPart;
+  score: number;
+}
+
 export interface ScriptRequest {
   steps: Step[];
   probes?: ProbeStep[];
@@ -1185,6 +1227,12 @@ export interface ThinkingChoice {
   template_options: Record<string, boolean | string>;
 }
 
+export interface TokenChance {
+  id: number;
+  token: string;
+  prob: number;
+}
+
 export interface TokenEffect {
   token: string;
   effect: number;
@@ -1296,6 +1344,79 @@ export interface ViewQuery {
   position?: number | null;
   normalization?: "none" | "zscore_intra_layer" | null;
   keys?: "all" | "window";
+}
+
+export interface WhyDiagram {
+  nodes: WhyNode[];
+  edges: WhyEdge[];
+  unexplained: number;
+  groups: NodeGroup[];
+}
+
+export interface WhyEdge {
+  source: string;
+  target: string;
+  weight: number;
+  effect: number;
+}
+
+export interface WhyNode {
+  id: string;
+  part: WhyPart;
+  score: number;
+  activation: number | null;
+  culprit: boolean;
+  unexplained: number | null;
+  reading: PartReading | null;
+  story: HeadStory | null;
+}
+
+export interface WhyPart {
+  kind: "token" | "head" | "neuron" | "expert" | "feature" | "error" | "answer";
+  position: number;
+  layer: number | null;
+  index: number | null;
+  site: string | null;
+}
+
+export interface WhyProof {
+  found: boolean;
+  culprits: WhyPart[];
+  candidates: number;
+  tried: number;
+  prob_without: number;
+  instead: TokenChance[];
+  curve: RemovalTrial[];
+  random_probs: number[];
+  unrelated_kl: number | null;
+}
+
+export interface WhyQuestion {
+  position: number;
+  target_ids: number[];
+  target: string;
+  prob: number;
+  against_ids: number[] | null;
+  against: string | null;
+  against_prob: number | null;
+  likeliest: TokenChance[];
+  part: WhyPart | null;
+  units: string;
+  value: number;
+}
+
+export interface WhyReport {
+  stage: "scores" | "proof" | "graph" | "names";
+  question: WhyQuestion;
+  tokens: string[];
+  token_scores: number[];
+  token_shares: number[];
+  heads: ScoredPart[];
+  neurons: ScoredPart[];
+  proof: WhyProof | null;
+  diagram: WhyDiagram | null;
+  sentences: string[];
+  notices: Notice[];
 }
 
 export interface Word {

@@ -1,0 +1,15 @@
+"""`p.why`: scores, and then their proof."""
+
+from __future__ import annotations
+
+from rikugan.core.progress import Reporting
+from rikugan.engine.runs import Cancel
+from rikugan.methods.why.result import Why
+from rikugan.methods.why.scores import scores_of
+from rikugan.methods.why.subject import Subject
+from rikugan.methods.why.tables import result_fields
+
+
+def explain(subject: Subject, *, prove: bool, progress: Reporting, cancel: Cancel) -> Why:
+    scores = scores_of(subject, cancel)
+    return Why(**result_fields(scores), _subject=scores.subject)

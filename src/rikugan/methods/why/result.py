@@ -1,0 +1,81 @@
+"""`Why`: the result of `p.why`, from which its proof and its graph are made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from rikugan.core.edit import Edit
+from rikugan.core.errors import Advice, DetachedError
+from rikugan.core.results.result import ProbeResult
+from rikugan.methods.why import parts
+from rikugan.methods.why.sentences import sentences
+from rikugan.methods.why.subject import Subject
+from rikugan.views.why_schema import WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
+
+_LISTED = 12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Why(ProbeResult):
+    """Made by `p.why`. It is a `ProbeResult` that prints as a few sentences."""
+
+    _subject: Subject | None = field(default=None, kw_only=True)
+
+    @property
+    def question(self) -> WhyQuestion:
+        """What was asked: the `target`, its `prob`, and the `position` at which it is predicted."""
+        return WhyQuestion.model_validate(self.metadata["question"])
+
+    @property
+    def proof(self) -> WhyProof | None:
+        """What the real model did without the culprits, and the controls. None with `prove=False`."""
+        return WhyProof.model_validate(self.metadata["proof"]) if "proof" in self.metadata else None
+
+    @property
+    def culprits(self) -> list[WhyPart]:
+        """The fewest parts found that make the target ten times less likely. Empty if no small set does."""
+        return [] if (proof := self.proof) is None else proof.culprits
+
+    @property
+    def edits(self) -> list[Edit]:
+        """Edits that remove the culprits."""
+        return parts.removal(self.culprits)
+
+    def report(self, diagram: WhyDiagram | None = None) -> WhyReport:
+        """Sum it up as plain data, which is what the page draws.
+
+        Args:
+            diagram: That of its graph.
+
+        Returns:
+            A pydantic model with the tokens' shares, the strongest parts, the proof and the sentences.
+
+        Example:
+            >>> p.why("The Eiffel Tower is in", prove=False).report().token_shares
+        """
+        scores, proof = self["token"], self.proof
+        named = diagram is not None and any(node.reading for node in diagram.nodes)
+        report = WhyReport(
+            stage="names" if named else "graph" if diagram else "proof" if proof else "scores",
+            question=self.question,
+            tokens=self.labels["pos"],
+            token_scores=scores.tolist(),
+            token_shares=(scores / scores.abs().sum()).nan_to_num(0).tolist(),
+            heads=parts.strongest(self.tensors, ["head"], _LISTED),
+            neurons=parts.strongest(self.tensors, ["neuron", "expert"], _LISTED),
+            proof=proof,
+            diagram=diagram,
+            sentences=[],
+            notices=self.description.notices,
+        )
+        return report.model_copy(update={"sentences": sentences(report)})
+
+    def _live(self, needed_for: str) -> Subject:
+        if self._subject is None:
+            raise DetachedError(
+                f"This why was read from a file, and {needed_for} needs its model." + Advice(" Call p.why again.")
+            )
+        return self._subject
+
+    def __str__(self) -> str:
+        return "\n".join(self.report().sentences)

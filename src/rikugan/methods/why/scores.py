@@ -1,0 +1,77 @@
+"""Every part's score: its activation × the linearised gradient of what is explained. One forward and one backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import ArgumentError, NumericalError
+from rikugan.engine.forward import FINAL
+from rikugan.engine.linear.passes import LinearPass, linearised
+from rikugan.engine.passes.copying import to_host
+from rikugan.engine.runs import Cancel
+from rikugan.methods.why.subject import Subject
+from rikugan.model import sites
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+
+UNIT_KINDS = {sites.Z: "head", sites.MLP_POST: "neuron", sites.ROUTER: "expert"}
+_OUTPUTS = (sites.ATTN_OUT, sites.MLP_OUT)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """On the CPU, in float32. Position 0 is still in them."""
+
+    subject: Subject
+    """With its target."""
+    logits: Tensor
+    """[row, vocab]"""
+    tokens: Tensor
+    """[pos]"""
+    parts: dict[Site, Tensor]
+    """[pos, unit] for heads, neurons and experts; [pos] for all that attention or an MLP adds."""
+    bias: float
+    linear: float
+    """What is explained, in the linearised model: the sum of `tokens` and `bias`."""
+
+
+def scored_sites(shape: ModelShape) -> list[Site]:
+    return [site for site in shape.sites if site.kind in UNIT_KINDS or site.kind in _OUTPUTS]
+
+
+def scores_of(subject: Subject, cancel: Cancel = None, wanted: Sequence[Site] | None = None) -> Scores:
+    wanted = scored_sites(subject.binding.shape) if wanted is None else wanted
+    with linearised(subject.binding, subject.fed, wanted, subject.edits, cancel) as run:
+        subject, logits, seed = answer_seed(subject, run)
+        pulled = run.pull({FINAL: seed[None]}, wanted)
+        parts = [per_unit(site, pulled.gradients[site][0], run.values[site]) for site in wanted]
+        linear = (seed * run.values[FINAL]).sum()
+        logits, tokens, bias, linear, *parts = to_host([logits, pulled.tokens[0], pulled.bias[0], linear, *parts])
+    if not (logits.isfinite().any() and tokens.isfinite().all()):
+        raise NumericalError("The model's values or gradients aren't finite on this input, so it can't be explained.")
+    return Scores(subject, logits, tokens, dict(zip(wanted, parts, strict=True)), float(bias), float(linear))
+
+
+def answer_seed(subject: Subject, run: LinearPass) -> tuple[Subject, Tensor, Tensor]:
+    """The subject with its target; its logits [row, vocab]; and its score's gradient at `FINAL`, [pos, d_model]."""
+    final, rows = run.values[FINAL], slice(subject.rows.start, subject.rows.stop)
+    read = final[rows].clone().requires_grad_()
+    logits = subject.binding.head(read)
+    if not subject.target:
+        subject = replace(subject, target=(int(logits[0].argmax()),))
+        if subject.target[0] == subject.rival:
+            label = subject.binding.vocabulary.label(subject.target[0])
+            raise ArgumentError(f"{label!r} is the model's own choice, so it can't be its rival too. Name a target.")
+    seed = torch.zeros_like(final, dtype=torch.float32)
+    seed[rows] = torch.autograd.grad(subject.score(logits), read)[0]
+    return subject, logits.detach(), seed
+
+
+def per_unit(site: Site, gradient: Tensor, value: Tensor) -> Tensor:
+    """Gradient × value, summed over the width of a head or of the stream."""
+    product = gradient.float() * value.float()
+    return product.sum(-1) if site.axes[-1] in ("d_head", "d_model") else product

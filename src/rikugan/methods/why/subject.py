@@ -1,0 +1,160 @@
+"""What a why is about: the tokens that the model reads, the edits in force, the target and its rival."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.edit import Edit
+from rikugan.core.errors import Advice, ArgumentError, PromptError, index_in
+from rikugan.core.metrics import Answer, LogProb
+from rikugan.core.results.notices import CodedText
+from rikugan.engine import replaying, scoring
+from rikugan.engine.edits.applying import appliers
+from rikugan.engine.edits.placing import place_all
+from rikugan.engine.runs import Edits
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded, encode, is_many
+from rikugan.recording.recording import Recording
+from rikugan.views.why_schema import WhyPart
+
+Spelled = Answer | Sequence[int]
+"""Text, one token's id, or several ids. For a classifier, a class's name or number."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    binding: Binding
+    fed: Encoded
+    """The prompt up to `position`, and all of the target but its last token."""
+    position: int
+    """Where the target's first token is predicted."""
+    target: tuple[int, ...]
+    """Empty until the first pass, if it is the model's own choice."""
+    rival: int | None = None
+    """In place of the target's last token."""
+    edits: tuple[Edit, ...] = ()
+    """Placed. Each reaches some of `fed`, and may name later positions too."""
+    notices: tuple[str, ...] = ()
+    part: WhyPart | None = None
+    """Given if what is explained is this part's activation."""
+
+    @property
+    def rows(self) -> range:
+        """The positions whose predictions are read."""
+        return range(self.position, self.position + max(1, len(self.target)))
+
+    @property
+    def first_blamed(self) -> int:
+        """Breaking the attention sink explains nothing. A classifier has none, and its answer is read at position 0."""
+        return 0 if self.binding.classifies else 1
+
+    @property
+    def units(self) -> str:
+        return "log-odds" if self.rival is None else "logit difference"
+
+    def score(self, logits: Tensor) -> Tensor:
+        """What is explained: logits [..., row, vocab] -> [...]."""
+        if self.rival is not None:
+            return logits[..., -1, self.target[-1]] - logits[..., -1, self.rival]
+        others = logits.scatter(-1, self._index(logits), -torch.inf).logsumexp(-1)
+        return (logits.gather(-1, self._index(logits))[..., 0] - others).sum(-1)
+
+    def log_prob(self, logits: Tensor) -> Tensor:
+        """Of the whole target: logits [..., row, vocab] -> [...]."""
+        return logits.log_softmax(-1).gather(-1, self._index(logits))[..., 0].sum(-1)
+
+    def _index(self, logits: Tensor) -> Tensor:
+        return torch.tensor(self.target, device=logits.device)[:, None].expand(*logits.shape[:-1], 1)
+
+
+def subject_of(
+    binding: Binding,
+    x: Any,
+    target: Spelled | None,
+    against: Spelled | None,
+    position: int | None,
+    edits: Edits = None,
+    bos: bool | None = None,
+) -> Subject:
+    binding, whole, length, own = _read(binding, x, bos)
+    at = _position(binding, whole, length, position)
+    prompt = whole if binding.classifies else _cut(whole, at + 1)
+    notices: list[str] = []
+    generated = isinstance(x, Recording) and x.prompt_length <= at + 1 < len(whole.ids) and not binding.classifies
+    said = whole.ids[at + 1 : at + 2] if generated else ()
+    ids = said if target is None else _ids(binding, target, prompt, notices)
+    rival = None
+    if against is not None:
+        ids, rival = _parting(binding, ids, _ids(binding, against, prompt, notices), notices)
+    fed = replace(prompt, ids=prompt.ids + ids[:-1])
+    if (limit := binding.shape.context_length) is not None and len(fed.ids) > limit:
+        raise PromptError(f"With its answer, the prompt has {len(fed.ids)} tokens; {binding.shape.name} reads {limit}.")
+    placed = (*own, *place_all(edits, binding.shape, prompt, len(fed.ids)))
+    reaching = (e for e in placed if any(each.reaches(0, len(fed.ids)) for each in appliers([e], binding.shape)))
+    return Subject(binding, fed, at, ids, rival, tuple(reaching), tuple(notices))
+
+
+def _read(binding: Binding, x: Any, bos: bool | None) -> tuple[Binding, Encoded, int, tuple[Edit, ...]]:
+    """The model, all the tokens, how many of them have a prediction, and the edits that came with them."""
+    if isinstance(x, Recording):
+        if bos is not None:
+            raise ArgumentError("A recording's tokens are fixed, so bos= can't change them. Leave it out.")
+        recipe = x.recipe
+        whole = Encoded(recipe.token_ids, recipe.spans, recipe.bos, recipe.media)
+        return replaying.own_binding(binding, x, reuse=True), whole, x.n_positions, recipe.edits
+    if is_many(x):
+        raise PromptError("A why is about one input, and this is a list of them. Ask once for each.")
+    prompt = encode(binding, x, bos)
+    return binding, prompt, len(prompt.ids), ()
+
+
+def _position(binding: Binding, whole: Encoded, length: int, position: int | None) -> int:
+    if binding.classifies:
+        if position not in (None, 0):
+            raise ArgumentError("A classifier gives one answer for the whole image." + Advice(" Leave position= out."))
+        return 0
+    at = length - 1 if position is None else index_in(position, length, "position", negative=True)
+    if whole.media is not None and at < whole.media.end - 1:
+        raise ArgumentError(
+            f"An image is read whole, so nothing is predicted before its last token, {whole.media.end - 1}. "
+            "Ask about a token after it."
+        )
+    return at
+
+
+def _cut(prompt: Encoded, length: int) -> Encoded:
+    spans = {name: tuple(at for at in own if at < length) for name, own in prompt.spans.items()}
+    return replace(prompt, ids=prompt.ids[:length], spans=spans)
+
+
+def _ids(binding: Binding, answer: Spelled, prompt: Encoded, notices: list[str]) -> tuple[int, ...]:
+    vocabulary, size = binding.vocabulary, binding.shape.vocab_size
+    if isinstance(answer, str):
+        scoring.terms_of(binding, LogProb(answer), prompt, notices)
+        return vocabulary.answer_ids(answer, size)
+    ids = tuple(vocabulary.token_id(each, size) for each in (answer if isinstance(answer, list | tuple) else [answer]))  # type: ignore[arg-type]
+    if not ids or (binding.classifies and len(ids) > 1):
+        raise ArgumentError(f"{answer!r:.80} names {len(ids)} {'classes' if binding.classifies else 'tokens'}.")
+    return ids
+
+
+def _parting(
+    binding: Binding, target: tuple[int, ...], rival: tuple[int, ...], notices: list[str]
+) -> tuple[tuple[int, ...], int]:
+    """The choice between two answers is made at the first token in which they differ."""
+    labels = binding.vocabulary.labels
+    at = next((n for n, (a, b) in enumerate(zip(target, rival, strict=False)) if a != b), None) if target else 0
+    if at is None:
+        raise ArgumentError(
+            f"The target {labels(target)} and its rival {labels(rival)} never differ in a token, so there is no choice "
+            "between them to explain."
+        )
+    if max(len(target), len(rival)) > at + 1:
+        text = f"The rival is {labels(rival)}. The two answers are compared at the first token in which they differ."
+        notices.append(CodedText("first_difference", text))
+    return target[: at + 1], rival[at]
