@@ -6,5 +6,6 @@ import { features } from "./features/part";
 import { probe } from "./probe/workspace";
 import { prune } from "./prune/workspace";
 import { install } from "./shell/install";
+import { why } from "./why/part";
 
-install(explore, features, chat, probe, prune);
+install(explore, why, features, chat, probe, prune);

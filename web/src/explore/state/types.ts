@@ -16,6 +16,8 @@ const edit = z.object({
   spec: z.nullable(spec),
   /** For a mean or a sample: the edits that are sent in place of `spec`, which then says only where they apply. */
   replacements: z.optional(z.array(spec)),
+  /** For one that Why made: the names of the parts that it sets to zero. */
+  removes: z.optional(z.array(z.string())),
   /** Whether the run's tokens were generated under it. These come first. */
   own: z.boolean(),
 });
