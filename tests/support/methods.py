@@ -11,6 +11,7 @@ PAIRS = [rk.Pair("a b a", "b b a", " a", " b"), rk.Pair("b a a", "a a a", " b", 
 FIRST, ITS_METRIC, A = "a b a", rk.LogitDiff(" a", " b"), rk.LogProb("a")
 
 OF_TEXT = {
+    "why": ("", lambda p: p.causal.why().run(FIRST, ITS_METRIC)),
     "patch": ("", lambda p: p.causal.patch().run(PAIRS)),
     "attribution_patch": ("--confirm 2", lambda p: p.causal.attribution_patch(confirm=2).run(PAIRS)),
     "path": ("--to 2.1.q", lambda p: p.causal.path("2.1.q").sweep(PAIRS)),

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from rikugan.api.measuring import MeasuringCalls
 from rikugan.check import CheckReport, check
 from rikugan.check.admission import bind
 from rikugan.check.capabilities import Description, describe
 from rikugan.core.errors import ArgumentError, index_in, whole_number
 from rikugan.core.files import PathLike
 from rikugan.core.memory import free_memory
-from rikugan.core.metrics import Metric, Score
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Reporting
-from rikugan.core.results.result import ProbeResult
-from rikugan.engine import capture, gradients, runs, storage
-from rikugan.engine.runner import Layers, Many, Runner, Sites
-from rikugan.engine.runs import Cancel, Edits
+from rikugan.engine import runs, storage
+from rikugan.engine.runner import Layers, Runner, Sites
+from rikugan.engine.runs import Cancel
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.attention.facade import Attention
 from rikugan.methods.causal.facade import Causal
-from rikugan.methods.causal.inputs.examples import Metrics
-from rikugan.methods.causal.sweep.grid import SweepKeywords
-from rikugan.methods.causal.variants import Variants, sweep_variants
 from rikugan.methods.index import building
 from rikugan.methods.index.reading import Index, find_indexes
 from rikugan.methods.index.tally import IndexSettings
@@ -38,10 +33,6 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae.facade import Dictionaries
 from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
-from rikugan.methods.why.asking import explain
-from rikugan.methods.why.result import Why
-from rikugan.methods.why.subject import Spelled, subject_of
-from rikugan.model.inputs.prompts import Input, is_many
 from rikugan.model.inputs.replies import message_of
 from rikugan.model.loading.sizing import Estimate
 from rikugan.model.specs.spec import ModelSpec
@@ -52,7 +43,7 @@ if TYPE_CHECKING:
     from rikugan.server.background import Server
 
 
-class Prober(Runner):
+class Prober(MeasuringCalls):
     """A model with named sites. The model is never altered: hooks exist only while one of these methods runs.
 
     Args:
@@ -121,46 +112,6 @@ class Prober(Runner):
     def prune(self) -> Pruning:
         """Score layers, choose some to drop, heal the cuts, evaluate, and export."""
         return Pruning(self.binding)
-
-    @records_call
-    def why(
-        self,
-        x: Input | Recording,
-        target: Spelled | None = None,
-        against: Spelled | None = None,
-        position: int | None = None,
-        prove: bool = True,
-        *,
-        edits: Edits = None,
-        bos: bool | None = None,
-        progress: Reporting = True,
-        cancel: Cancel = None,
-    ) -> Why:
-        """Find the words, heads and neurons that made the model say something, and test them by removing them.
-
-        Args:
-            x: Text, token ids, chat messages, an image or a `Prompt`; or a recording, which is explained under its
-                edits.
-            target: Text of one token or several, their ids, or a classifier's class. By default the model's own
-                choice: the token that it generated there, or else the likeliest.
-            against: A rival answer. The scores then say why the target, and not that.
-            position: The token after which the target is predicted. By default the last that the model read.
-            prove: False gives the scores alone.
-            edits: An `Edit` or a list of them, applied after a recording's own.
-            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
-            progress: False hides the progress bar. A function gets each report instead.
-            cancel: A `threading.Event` that stops the work once it is set.
-
-        Returns:
-            A `Why`, with the scores `token` [pos], `head` [layer, pos, head] and `neuron` [layer, pos, neuron].
-            Positive speaks for the target.
-
-        Example:
-            >>> why = p.why("The Eiffel Tower is in")
-            >>> without = p.run("The Eiffel Tower is in", edits=why.edits).predictions()
-        """
-        subject = subject_of(self.binding, x, target, against, position, edits, bos)
-        return explain(subject, prove=prove, progress=progress, cancel=cancel)
 
     def index(
         self,
@@ -383,115 +334,6 @@ class Prober(Runner):
         self._require_own(original)
         self._require_own(changed)
         return runs.last(stream_control(self, original, changed, seed, max_tokens, cancel))
-
-    @records_call
-    def collect(
-        self,
-        inputs: Input | Many,
-        sites: Sites,
-        positions: PositionsLike = None,
-        *,
-        edits: Edits = None,
-        bos: bool | None = None,
-        cancel: Cancel = None,
-    ) -> ProbeResult:
-        """Read some sites of many inputs in batches, and keep nothing else.
-
-        Args:
-            inputs: One input, or a list of them.
-            sites: Full names, patterns with `*`, or kinds such as "hook_resid_post".
-            positions: Which tokens of each input to keep. By default all.
-            edits: An `Edit` or a list of them, applied in order.
-            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
-            cancel: A `threading.Event` that stops the work once it is set.
-
-        Returns:
-            A tensor under each site's name, such as [token, d_model], with the tokens of all inputs along one axis.
-            `example` and `position` [token] say where each came from.
-
-        Example:
-            >>> found = p.collect(["Hello", "The Eiffel Tower is in"], "hook_resid_post", positions="last")
-            >>> found["blocks.6.hook_resid_post"], found["example"]
-        """
-        prompts = self._encode_all(list(inputs) if isinstance(inputs, Iterator) else inputs, bos)
-        return capture.collect(self.binding, prompts, self.shape.matching(sites), positions, edits, cancel)
-
-    @records_call
-    def grad(
-        self,
-        x: Input | Many,
-        metric: Metric | Score | Sequence[Metric | Score],
-        sites: Sites,
-        *,
-        edits: Edits = None,
-        bos: bool | None = None,
-        cancel: Cancel = None,
-    ) -> ProbeResult:
-        """Differentiate a metric with respect to some sites.
-
-        Args:
-            x: Text, token ids, chat messages, an image or a `Prompt`; or a list of them, which are run in batches.
-            metric: Such as `rk.LogitDiff`, or a function from the logits [pos, vocab] to a scalar tensor; or a list
-                with one for each input.
-            sites: Full names, patterns with `*`, or kinds such as "attn.hook_z".
-            edits: An `Edit` or a list of them, applied in order.
-            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
-            cancel: A `threading.Event` that stops the work once it is set.
-
-        Returns:
-            The gradient under each site's name, shaped like the site; and the metric's value, `score`. For a list,
-            the tokens of all inputs lie along one axis, as `collect` gives them, and `score` has one for each input.
-
-        Example:
-            >>> found = p.grad("The Eiffel Tower is in", rk.LogitDiff(" Paris", " London"), "attn.hook_z")
-            >>> found["blocks.9.attn.hook_z"], found["score"]
-            >>> metrics = [rk.LogProb(" Italy"), rk.LogProb(" France")]
-            >>> both = p.grad(["Rome is in", "Paris is in"], metrics, "hook_embed")
-            >>> both["hook_embed"][both["example"] == 1], both["score"][1]
-        """
-        x = list(x) if isinstance(x, Iterator) else x
-        prompts, wanted = self._encode_all(x, bos), self.shape.matching(sites)
-        metrics: list[Any] = list(metric) if isinstance(metric, list | tuple) else [metric] * len(prompts)
-        found = gradients.gradients(self.binding, prompts, metrics, wanted, edits, cancel)
-        return found if is_many(x) else gradients.of_one_prompt(found, wanted)
-
-    @records_call
-    def sweep(
-        self,
-        x: Any,
-        variants: Variants,
-        metric: Metrics = None,
-        *,
-        bos: bool | None = None,
-        edits: Edits = None,
-        tolerance: float | None = None,
-        progress: Reporting = True,
-        cancel: Cancel = None,
-        cluster: Cluster = None,
-    ) -> ProbeResult:
-        """Measure a metric under each of many edits. Each costs only what lies after its first edit.
-
-        Args:
-            x: One input, or a list of them.
-            variants: A list, of which each item is an edit or a list of edits; or a mapping that names them.
-            metric: Such as `rk.LogProb`, or a list with one for each input.
-            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
-            edits: In force in the baseline, and in every variant.
-            tolerance: A variant stops taking inputs once its interval is within ± this, in the metric's units.
-                `count` says how many it took. By default every variant takes all.
-            progress: False hides the progress bar. A function gets each report instead.
-            cancel: A `threading.Event` that stops the work once it is set.
-            cluster: A Dask scheduler's address, or a client, whose workers do the work.
-
-        Returns:
-            `score` [example, variant], and `effect`: how far that is from the baseline's.
-
-        Example:
-            >>> variants = {"no 9.9": rk.Edit.zero("blocks.9.attn.hook_z", heads=[9]), "no layer 3": rk.Edit.skip(3)}
-            >>> p.sweep("The Eiffel Tower is in", variants, rk.LogProb(" Paris"))["effect"]
-        """
-        options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
-        return sweep_variants(self.binding, x, variants, metric, bos, **options)
 
     def serve(
         self,

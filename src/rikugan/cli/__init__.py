@@ -22,6 +22,7 @@ from rikugan.cli.run import run
 from rikugan.cli.serve import serve
 from rikugan.cli.site import site
 from rikugan.cli.view import view
+from rikugan.cli.why import why
 from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__
 
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, run, view, site, check, methods, patch, prune, index):
+for command in (serve, why, run, view, site, check, methods, patch, prune, index):
     app.command()(command)
 app.add_typer(probe.app, name="probe")
 app.add_typer(lens.app, name="lens")

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import wraps
-from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import printable
@@ -39,7 +35,6 @@ Cluster = Annotated[
     typer.Option(metavar="ADDRESS", help="Run on the workers of this Dask scheduler, as in tcp://host:8786."),
 ]
 USUAL = LoadOptions()
-_WIDEST_TABLE = 100_000
 _LOAD_OPTIONS = {
     "device": Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. By default the best there is.")],
     "dtype": Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default float32 if it fits.")],
@@ -101,18 +96,6 @@ def show(text: str) -> None:
 def say(text: str) -> None:
     """A message about the work, kept out of the result."""
     print(printable(text), file=sys.stderr, flush=True)
-
-
-def table(rows: Iterable[Sequence[str]], *, numbers: Container[int] = ()) -> str:
-    """Rows in aligned columns, never wrapped or cut. The columns at the places `numbers` align to the right."""
-    cells = [[Text(printable(cell)) for cell in row] for row in rows]
-    grid = Table.grid(padding=(0, 2))
-    for place in range(max(map(len, cells), default=0)):
-        grid.add_column(justify="right" if place in numbers else "left", no_wrap=True)
-    for row in cells:
-        grid.add_row(*row)
-    Console(file=(drawn := StringIO()), width=_WIDEST_TABLE, color_system=None).print(grid)
-    return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
 
 
 def number_list(text: str | None, option: str, also: str = "") -> list[int] | None:

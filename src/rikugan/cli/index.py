@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, Cluster, Model, load, loads_a_model, say, show, table
+from rikugan.cli.common import USUAL, Cluster, Model, load, loads_a_model, say, show
 from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus
 from rikugan.core.errors import ArgumentError
-from rikugan.core.text import visible
+from rikugan.core.text import table, visible
 from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:

@@ -23,6 +23,9 @@ TemplateOption = Annotated[
         help="For the chat template, as in enable_thinking=false. A value is JSON or a word. Repeat it for more.",
     ),
 ]
+Chat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn, through the chat template.")]
+ImageFile = Annotated[Path | None, typer.Option(help="An image, for a vision-language model.")]
+Tiles = Annotated[bool | None, typer.Option(help="Whether to cut the image into tiles. By default as the model does.")]
 Window = Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")]
 _CORPUS_OPTIONS = {
     "column": Annotated[str | None, typer.Option(help="The column or field that holds the text.")],
@@ -69,6 +72,20 @@ reads_a_corpus = option_group("reading", USUAL_READING, _CORPUS_OPTIONS)
 def sources(names: list[str]) -> list[Path | str]:
     """On a command line each names a file, a folder or a dataset, and is never the text itself."""
     return [name if name.startswith("hf:") else Path(name) for name in names]
+
+
+def typed_prompt(prompt: str, chat: bool, options: list[str] | None, image: Path | None, tiles: bool | None) -> Any:
+    if tiles is not None and image is None:
+        raise ArgumentError("--tiles and --no-tiles are for a vision-language model's image. Add --image FILE.")
+    if options and not chat and image is None:
+        raise ArgumentError("--template-option is for a prompt that goes through the chat template. Add --chat.")
+    variables = template_options(options)
+    if image is None and not chat:
+        return prompt
+    from rikugan.model.inputs.prompts import Prompt
+
+    text: Any = [{"role": "user", "content": prompt}] if chat else prompt
+    return Prompt(text, image, tiles=tiles, template_options=variables)
 
 
 def template_options(given: list[str] | None) -> dict[str, Any] | None:

@@ -17,9 +17,10 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show, table
+from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show
 from rikugan.cli.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError, FileError, UnsupportedModelError
+from rikugan.core.text import table
 from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Cluster, Model, load, loads_a_model, number_list, say, show, table
+from rikugan.cli.common import USUAL, AsJson, Cluster, Model, load, loads_a_model, number_list, say, show
 from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import locked
+from rikugan.core.text import table
 from rikugan.model.loading.options import LoadOptions
 
 _SEARCH_WINDOWS = 4

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
-from rikugan.cli.inputs import TemplateOption, template_options
+from rikugan.cli.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_prompt
 from rikugan.cli.output import Replace, output_file
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import size_text
@@ -31,14 +31,10 @@ def run(
     ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     seed: Annotated[int, typer.Option(help="For sampling.")] = 0,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Send the prompt as a user's turn, through the chat template.")
-    ] = False,
+    chat: Chat = False,
     template_option: TemplateOption = None,
-    image: Annotated[Path | None, typer.Option(help="An image, for a vision-language model.")] = None,
-    tiles: Annotated[
-        bool | None, typer.Option(help="Whether to cut the image into tiles. By default as the model does.")
-    ] = None,
+    image: ImageFile = None,
+    tiles: Tiles = None,
     out: Annotated[Path | None, typer.Option(help="Save the recording to this file.")] = None,
     lean: Annotated[
         bool | None,
@@ -54,18 +50,11 @@ def run(
     """Run a prompt and print what the model predicts, or what it writes."""
     if temperature and max_tokens is None:
         raise ArgumentError("--temperature is for generating. Add --max-tokens N.")
-    if tiles is not None and image is None:
-        raise ArgumentError("--tiles and --no-tiles are for a vision-language model's image. Add --image FILE.")
-    if template_option and not chat and image is None:
-        raise ArgumentError("--template-option is for a prompt that goes through the chat template. Add --chat.")
-    options = template_options(template_option)
+    x = typed_prompt(prompt, chat, template_option, image, tiles)
     with nullcontext() if out is None else output_file(out, replace) as file:
-        from rikugan.model.inputs.prompts import Prompt
         from rikugan.recording import saving
 
         prober = load(model, loading)
-        x: Any = [{"role": "user", "content": prompt}] if chat else prompt
-        x = x if image is None and not chat else Prompt(x, image, tiles=tiles, template_options=options)
         sampling = (max_tokens or 1, temperature, seed)
         recording: Any = prober.run(x, lean=lean) if max_tokens is None else prober.generate(x, *sampling, lean=lean)
         reply = {"reply": prober.reply(recording)} if chat and max_tokens else {}

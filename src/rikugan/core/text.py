@@ -5,7 +5,14 @@ from __future__ import annotations
 import html
 import re
 import unicodedata
+from collections.abc import Container, Iterable, Sequence
+from io import StringIO
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_WIDEST_TABLE = 100_000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKDOWN = re.compile(
     r"""[\\`*\[\]|~$@]                   # anywhere
@@ -32,6 +39,18 @@ def markdown_text(text: object) -> str:
     return html.escape(_MARKDOWN.sub(r"\\\g<0>", line), quote=False)
 
 
+def table(rows: Iterable[Sequence[str]], *, numbers: Container[int] = ()) -> str:
+    """Rows in aligned columns, never wrapped or cut. The columns at the places `numbers` align to the right."""
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    grid = Table.grid(padding=(0, 2))
+    for place in range(max(map(len, cells), default=0)):
+        grid.add_column(justify="right" if place in numbers else "left", no_wrap=True)
+    for row in cells:
+        grid.add_row(*row)
+    Console(file=(drawn := StringIO()), width=_WIDEST_TABLE, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in drawn.getvalue().splitlines())
+
+
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote inside a sentence."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
@@ -40,6 +59,10 @@ def first_line(error: BaseException) -> str:
 def lacks_space(ending: str, answer: str) -> bool:
     """Whether an answer would be joined to the last character of its prompt, in a script that puts spaces there."""
     return _in_a_word(answer[:1]) and (_in_a_word(ending) or ending in tuple(".,:;!?)"))
+
+
+def continues_word(before: str, token: str) -> bool:
+    return _in_a_word(before[-1:]) and _in_a_word(token[:1])
 
 
 def _in_a_word(character: str) -> bool:

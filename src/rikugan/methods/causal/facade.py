@@ -20,6 +20,7 @@ from rikugan.methods.circuits.selection import Circuit, Selection, select
 from rikugan.methods.circuits.wiring import Wiring
 from rikugan.methods.registry.library import Namespace, library_call
 from rikugan.methods.registry.recording import records_call
+from rikugan.methods.why.method import WhyOptions
 
 
 class Causal(Namespace):
@@ -27,6 +28,7 @@ class Causal(Namespace):
 
     _made_by = "p.causal"
 
+    why = library_call("why", WhyOptions)
     patch = library_call("patch", PatchOptions)
     attribution_patch = library_call("attribution_patch", AttributionPatchOptions)
     ablate = library_call("ablate", AblateOptions)

@@ -1,4 +1,4 @@
-"""Parts of the model at single tokens: the strongest in a why's tensors, their sites, and the edits that remove them."""
+"""Parts of the model at single tokens: the strongest of a why, their sites, and the edits that remove them."""
 
 from __future__ import annotations
 

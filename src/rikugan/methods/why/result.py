@@ -8,9 +8,10 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, DetachedError
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.why import parts
+from rikugan.methods.why.printing import as_text
 from rikugan.methods.why.sentences import sentences
 from rikugan.methods.why.subject import Subject
-from rikugan.views.why_schema import WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
+from rikugan.views.why_schema import ScoredPart, WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
 
 _LISTED = 12
 
@@ -68,7 +69,24 @@ class Why(ProbeResult):
             sentences=[],
             notices=self.description.notices,
         )
-        return report.model_copy(update={"sentences": sentences(report)})
+        image = self.description.coordinates["pos"].entries.image
+        return report.model_copy(update={"sentences": sentences(report, image.positions if image else ())})
+
+    def score_of(self, part: WhyPart) -> float:
+        """Look up one part's score.
+
+        Args:
+            part: A token, head, neuron or expert at one position.
+
+        Returns:
+            Its score. Positive speaks for the target.
+
+        Example:
+            >>> why = p.why("The Eiffel Tower is in", prove=False)
+            >>> why.score_of(rk.WhyPart(kind="head", layer=9, index=9, position=2))
+        """
+        cell = (part.position,) if part.kind == "token" else (part.layer, part.position, part.index)
+        return float(self[part.kind][cell])
 
     def _live(self, needed_for: str) -> Subject:
         if self._subject is None:
@@ -78,4 +96,4 @@ class Why(ProbeResult):
         return self._subject
 
     def __str__(self) -> str:
-        return "\n".join(self.report().sentences)
+        return as_text(self.report(), [ScoredPart(part=part, score=self.score_of(part)) for part in self.culprits])

@@ -2,9 +2,107 @@
 
 from __future__ import annotations
 
-from rikugan.views.why_schema import WhyReport
+from collections.abc import Collection, Sequence
+from statistics import median
+
+from rikugan.core.text import continues_word, visible
+from rikugan.views.why_schema import WhyPart, WhyProof, WhyQuestion, WhyReport
+
+_MOST_WORDS = 3
+_LEAST_SHARE = 0.05
+_DAMAGING_KL = 0.5
+"""Nats a token. Past this, a removal harms the model whatever it reads."""
 
 
-def sentences(report: WhyReport) -> list[str]:
-    question = report.question
-    return [f"The model gives {question.target!r} {question.prob:.0%}."]
+def sentences(report: WhyReport, visual: Collection[int] = ()) -> list[str]:
+    """`visual` are the positions of an image."""
+    question, proof = report.question, report.proof
+    found = [_asked(question), *_words(report, visual)]
+    if proof is None:
+        return found
+    return [*found, *([_proved(question, proof), *_controls(question, proof)] if proof.found else [_diffuse(proof)])]
+
+
+def quoted(text: str, beside: str | None = None) -> str:
+    """A word without its leading space, unless that is all that tells it from `beside`."""
+    bare = text.removeprefix(" ")
+    plain = bare.strip() == bare != "" and (beside in (None, text) or bare != beside.removeprefix(" "))
+    return "“" + (visible(bare).replace("␣", " ") if plain else visible(text)) + "”"
+
+
+def percent(prob: float) -> str:
+    """Never rounded to 0% or 100%."""
+    if not 1e-5 <= prob <= 0.999:
+        return "over 99.9%" if prob > 0.5 else "under 0.001%"
+    return f"{prob:.1%}" if prob > 0.99 else f"{100 * prob:.2g}%"
+
+
+def counted(parts: Sequence[WhyPart]) -> str:
+    """Such as "3 neurons", or "2 neurons (at 3 places)" if one is removed at several tokens."""
+    units = {(part.kind, part.layer, part.index, part.site) for part in parts}
+    kinds = [kind for kind, *_ in units]
+    named = [f"{kinds.count(kind)} {kind}{'s' if kinds.count(kind) > 1 else ''}" for kind in sorted(set(kinds))]
+    return _listed(named) + (f" (at {len(parts)} places)" if len(parts) > len(units) else "")
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _asked(question: WhyQuestion) -> str:
+    first = question.likeliest[0]
+    said = f"The model gives {quoted(question.target, question.against)} a probability of {percent(question.prob)}"
+    if question.against is not None and question.against_prob is not None:
+        return f"{said}, against {percent(question.against_prob)} for {quoted(question.against, question.target)}."
+    if first.id == question.target_ids[0]:
+        return f"{said}."
+    return f"{said}; its first choice is {quoted(first.token, question.target)} ({percent(first.prob)})."
+
+
+def _words(report: WhyReport, visual: Collection[int]) -> list[str]:
+    words: list[tuple[str, float]] = []
+    for position, (token, share) in enumerate(zip(report.tokens, report.token_shares, strict=True)):
+        if position in visual:
+            continue
+        joined = words and position - 1 not in visual and continues_word(words[-1][0], token)
+        before, so_far = words.pop() if joined else ("", 0.0)
+        words.append((before + token, so_far + share))
+    named = [(quoted(word), share) for word, share in words]
+    if visual and len(words) > 1:
+        named.append(("the image", sum(report.token_shares[position] for position in visual)))
+    best = sorted((each for each in named if each[1] >= _LEAST_SHARE), key=lambda each: -each[1])[:_MOST_WORDS]
+    if not best or (visual and len(words) == 1):
+        return []
+    return [f"By a linear estimate, it draws most on {_listed([f'{word} ({share:.0%})' for word, share in best])}."]
+
+
+def _proved(question: WhyQuestion, proof: WhyProof) -> str:
+    first = proof.instead[0]
+    fell = f"Without {counted(proof.culprits)}, of {proof.candidates:,}, that falls to {percent(proof.prob_without)}"
+    if first.id == question.target_ids[0]:
+        return f"{fell}, though the first choice is still {quoted(first.token)}."
+    choice = f"{quoted(first.token, question.target)} ({percent(first.prob)})"
+    if first.id == question.likeliest[0].id:
+        return f"{fell}, and the first choice is still {choice}."
+    return f"{fell}, and the model says {choice} instead."
+
+
+def _controls(question: WhyQuestion, proof: WhyProof) -> list[str]:
+    found = []
+    if proof.random_probs:
+        typical = median(proof.random_probs)
+        verdict = ", so these are not special" if typical < question.prob / 3 else ""
+        found.append(f"Without as many random ones of like size, it is {percent(typical)}{verdict}.")
+    if (kl := proof.unrelated_kl) is not None:
+        verdict = ", so it harms the model in general" if kl > _DAMAGING_KL else ""
+        found.append(f"On unrelated input, the same removal moves predictions by a KL of {kl:.2g}{verdict}.")
+    return found
+
+
+def _diffuse(proof: WhyProof) -> str:
+    if not proof.tried:
+        return "There is no part to remove here, so nothing was tested."
+    return (
+        "No small set of parts was found that makes it ten times less likely: "
+        f"without the {proof.tried:,} best candidates, it is still {percent(proof.prob_without)}."
+    )

@@ -1,0 +1,53 @@
+"""`rikugan why`"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
+from rikugan.cli.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_prompt
+from rikugan.cli.output import Replace, output_folder
+from rikugan.cli.probe import Bos
+from rikugan.model.loading.options import LoadOptions
+
+_FILES = ("result.safetensors", "graph.png")
+
+
+@loads_a_model
+def why(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to run. For an image classifier, the image's file.")],
+    target: Annotated[
+        str | None, typer.Option(help="What to explain, with its leading space; or a class. By default its own choice.")
+    ] = None,
+    against: Annotated[str | None, typer.Option(help="A rival answer.")] = None,
+    position: Annotated[
+        int | None, typer.Option(help="The token after which the target is predicted. By default the last.")
+    ] = None,
+    prove: Annotated[bool, typer.Option(help="Whether to test the parts by removing them.")] = True,
+    chat: Chat = False,
+    template_option: TemplateOption = None,
+    image: ImageFile = None,
+    tiles: Tiles = None,
+    bos: Bos = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for the result and a figure of its graph.")] = None,
+    replace: Replace = False,
+    as_json: AsJson = False,
+    loading: LoadOptions = USUAL,
+) -> None:
+    """Print the words, heads and neurons that made the model say its next token, and what it says without them."""
+    x = typed_prompt(prompt, chat, template_option, image, tiles)
+    with nullcontext() if out is None else output_folder(out, _FILES, replace) as folder:
+        prober = load(model, loading)
+        answers = (int(a) if a and a.isdecimal() and prober.binding.classifies else a for a in (target, against))
+        found = prober.why(x, next(answers), next(answers), position, prove, bos=bos)
+        show(found.report().model_dump_json(indent=1) if as_json else str(found))
+        if folder is not None:
+            found.save(folder)
+            found.graph().plot().savefig(folder / "graph.png", dpi=150)
+    if out is not None:
+        say(f"Saved result.safetensors and graph.png in {out}.")
