@@ -15,6 +15,8 @@ from rikugan.core.results.description import Notice
 PartKind = Literal["token", "head", "neuron", "expert", "feature", "error", "answer"]
 WhyStage = Literal["scores", "proof", "graph", "names"]
 """The last that is done. They come in this order."""
+ProofFailure = Literal["no_small_set", "unlikely", "no_parts"]
+"""The largest set tried fell short; the target is very unlikely as it is, or the part is off; nothing may be blamed."""
 
 
 class WhyPart(BaseModel):
@@ -86,21 +88,35 @@ class RemovalTrial(BaseModel):
 
 
 class WhyProof(BaseModel):
+    """For a question about a part, every `prob` outside `instead` is the share of its activation that is left."""
+
     found: bool
     """Whether a small set was found. If not, `culprits` is empty and the rest describes the largest set tried."""
+    failure: ProofFailure | None = None
     culprits: list[WhyPart]
+    """The most needed first."""
+    each_needed: bool = False
+    """Whether every culprit was put back in turn, and the others then fell short."""
     candidates: int
     """How many cells there were to choose from."""
     tried: int
     """The size of the largest set that was removed."""
     prob_without: float
+    against_prob_without: float | None = None
     instead: list[TokenChance]
     """The model's first choices without them."""
+    instead_at: int = 0
+    """In place of which of the target's tokens: the one that lost the most."""
     curve: list[RemovalTrial]
+    """Without the first 0, 1, 2, 4… of them, and without all."""
     random_probs: list[float]
-    """The target's probability without as many random parts of like size, for each draw."""
+    """The target's probability without as many random parts of like size, for each draw. Empty if there are too few."""
+    random_size: float | None = None
+    """The summed lengths of what those write to the stream, over the culprits'."""
     unrelated_kl: float | None
     """How far the same units, off at every token, move the predictions on unrelated text, in nats a token."""
+    random_unrelated_kl: float | None = None
+    """The same for the first draw of random parts."""
 
 
 class PartExample(BaseModel):

@@ -43,11 +43,12 @@ class BaselineBatch:
         edits: Sequence[Sequence[Edit]] | None = None,
         *,
         forks: bool = False,
+        cut_short: bool = False,
         cancel: Cancel = None,
     ) -> None:
         """The prompts can share a pass. Each one's `edits` are placed, and stay in all its variants.
 
-        Only with `forks` can variants start late.
+        Only with `forks` can variants start late. With `cut_short`, the edits may name positions past a prompt's end.
         """
         self.binding, self.prompts, self.cancel = binding, prompts, cancel
         self.edits = [tuple(own) for own in edits or [()] * len(prompts)]
@@ -67,7 +68,7 @@ class BaselineBatch:
         forward = Pass(binding, rows, kept, cancel=cancel, keep_edited=False, on_device=not on_host)
         with binding.using(), fast_kernels(binding), nullcontext() if self.calls is None else self.calls.noting():
             forward.run()
-        for row in rows:
+        for row in () if cut_short else rows:
             require_fired(row.appliers, len(row.ids))
         columns = forward.columns
         self.values = {site: x.flatten(0, 1) for site, x in columns.items() if site.kind != sites.KEY_RANGE}

@@ -50,14 +50,16 @@ class Sweep:
         planned = (_Planned(self._fork(target.base, edits, target.rows), target) for target, edits in variants)
         return self._in_passes(planned, self._scored)
 
-    def values(self, variants: Iterable[tuple[Baseline, Variant]], observed: Collection[Site]) -> Iterator[Seen | None]:
-        """Each variant's sites at every position; None for one with no edits. The baselines must hold those sites."""
+    def values(
+        self, variants: Iterable[tuple[Baseline, Variant]], observed: Collection[Site], rows: range | None = None
+    ) -> Iterator[Seen | None]:
+        """Each variant's sites at `rows`, by default all; None for one with no edits. The baselines must hold them."""
 
         def work(planned: Sequence[_Planned]) -> list[Seen | None]:
             found = self._run([fork for fork, _ in planned if fork], observed)
             return [None if fork is None else found[fork] for fork, _ in planned]
 
-        forks = (self._fork(base, edits, range(base.length), final=False) for base, edits in variants)
+        forks = (self._fork(base, edits, rows or range(base.length), final=False) for base, edits in variants)
         for found in self._in_passes(map(_Planned, forks), work):
             yield from found
 

@@ -12,4 +12,5 @@ from rikugan.methods.why.tables import result_fields
 
 def explain(subject: Subject, *, prove: bool, progress: Reporting, cancel: Cancel) -> Why:
     scores = scores_of(subject, cancel)
-    return Why(**result_fields(scores), _subject=scores.subject)
+    why = Why(**result_fields(scores), _subject=scores.subject)
+    return why.prove(progress=progress, cancel=cancel) if prove else why

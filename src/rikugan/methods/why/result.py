@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, DetachedError
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runs import Cancel
 from rikugan.methods.why import parts
 from rikugan.methods.why.printing import as_text
+from rikugan.methods.why.proof.proving import proof_metadata, proof_of
+from rikugan.methods.why.proof.units import PartChoice, own_units
 from rikugan.methods.why.sentences import sentences
 from rikugan.methods.why.subject import Subject
 from rikugan.views.why_schema import ScoredPart, WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
@@ -41,6 +45,28 @@ class Why(ProbeResult):
     def edits(self) -> list[Edit]:
         """Edits that remove the culprits."""
         return parts.removal(self.culprits)
+
+    def prove(self, parts: PartChoice = "neurons", *, progress: Reporting = True, cancel: Cancel = None) -> Why:
+        """Search for the fewest parts whose removal makes the target ten times less likely, by running the model.
+
+        Args:
+            parts: What may be blamed: "neurons", with experts in the layers that have none, or "heads".
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A `Why` with the same scores, and with `proof`, `culprits` and `edits`. This one is left as it is.
+
+        Raises:
+            DetachedError: This why was read from a file.
+
+        Example:
+            >>> heads = p.why("The Eiffel Tower is in", prove=False).prove(parts="heads").culprits
+        """
+        subject = self._live("its proof")
+        proof = proof_of(subject, own_units(subject.binding, parts), self.tensors, progress=progress, cancel=cancel)
+        call = self.call and self.call.then("prove", parts=None if parts == "neurons" else parts)
+        return replace(self, metadata=self.metadata | proof_metadata(proof), call=call)
 
     def report(self, diagram: WhyDiagram | None = None) -> WhyReport:
         """Sum it up as plain data, which is what the page draws.
