@@ -24,6 +24,7 @@ from rikugan.server.probe import page_messages
 from rikugan.server.prune import messages as prune_messages
 from rikugan.server.saving import work
 from rikugan.server.settings import Settings
+from rikugan.server.why import messages as why_messages
 from rikugan.views import chat_schema, schema, why_schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
@@ -38,6 +39,7 @@ def typescript() -> str:
         why_schema,
         common_messages,
         messages,
+        why_messages,
         probe_messages,
         page_messages,
         prune_messages,

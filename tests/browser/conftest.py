@@ -25,6 +25,14 @@ def gpt2_url(gpt2, server_folder, tmp_path_factory):
 
 
 @pytest.fixture
+def gpt2_default_url(gpt2, tmp_path):
+    """A new server just as a user gets it, which opens on a why."""
+    own_home = os.environ | {"RIKUGAN_HOME": str(tmp_path / "home")}
+    with server_process("serve", "--device", "cpu", why=True, cwd=tmp_path, env=own_home) as url:
+        yield url
+
+
+@pytest.fixture
 def open_tab(browser):
     """Opens tabs as the server's owner, and afterwards holds each to no console error and no outside request."""
     tabs = []

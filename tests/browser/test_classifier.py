@@ -6,7 +6,7 @@ from support.serving import serving
 
 import rikugan as rk
 from rikugan.model.inputs.images import sample_image
-from rikugan.views import replay
+from rikugan.views.export import replay
 
 from .test_replays import drop
 

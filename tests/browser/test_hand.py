@@ -11,7 +11,7 @@ from support.serving import serving
 
 import rikugan as rk
 from rikugan.views.bundle import page_folder
-from rikugan.views.html import single_file, write_site
+from rikugan.views.export.html import single_file, write_site
 
 MEDIA = Path(__file__).parents[3] / "shared" / "media"
 CAMERA = ("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream")

@@ -10,7 +10,7 @@ from support import tiny
 from support.serving import serving
 
 import rikugan as rk
-from rikugan.views import html
+from rikugan.views.export import html
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.replay.json"
 

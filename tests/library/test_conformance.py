@@ -8,7 +8,8 @@ from support.tiny import DEVICE, close, same_everywhere
 import rikugan as rk
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.specs import families as table
-from rikugan.views import connections, replay
+from rikugan.views import connections
+from rikugan.views.export import replay
 from rikugan.views.inspector import inspect
 from rikugan.views.schema import Unit
 

@@ -12,7 +12,7 @@ from support import indexing, tiny
 
 import rikugan as rk
 from rikugan.methods.sae.formats.card import model_card
-from rikugan.views.html import write_site
+from rikugan.views.export.html import write_site
 
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 

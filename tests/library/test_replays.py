@@ -11,7 +11,7 @@ from support.tiny import IDS
 
 import rikugan as rk
 from rikugan.model.inputs.images import sample_image
-from rikugan.views import html, replay
+from rikugan.views.export import html, replay
 
 
 def values(array):

@@ -14,7 +14,7 @@ import tiny
 
 import rikugan as rk
 from rikugan.server import corpora
-from rikugan.views.activations import write_activations
+from rikugan.views.export.activations import write_activations
 
 folder = Path(sys.argv[1])
 os.environ["RIKUGAN_HOME"] = str(folder / "upload")

@@ -57,17 +57,18 @@ def client_for(url):
 @contextmanager
 def serving(prober, **settings):
     """An HTTP client for a server in this process."""
-    with Server(prober, None, Settings(**{"port": 0, **settings})) as server:
+    with Server(prober, None, Settings(**{"port": 0, "opening_why": False, **settings})) as server:
         del prober
         with client_for(server.url) as http:
             yield http
 
 
 @contextmanager
-def server_process(*arguments, command=COMMAND, ready=True, **options):
-    """The address of `rikugan ARGUMENTS`, run as a user would."""
+def server_process(*arguments, command=COMMAND, ready=True, why=False, **options):
+    """The address of `rikugan ARGUMENTS`, run as a user would. Only with `why` does it open on a why."""
     port = [] if "--port" in arguments else ["--port", "0"]
-    line = [*command, *map(str, arguments), *port, "--no-browser"]
+    plain = ["--no-why"] if "serve" in arguments and not why else []
+    line = [*command, *map(str, arguments), *port, *plain, "--no-browser"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             url = process.stdout.readline().split()[-1]

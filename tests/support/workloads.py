@@ -3,7 +3,7 @@
 import torch
 
 import rikugan as rk
-from rikugan.views import replay
+from rikugan.views.export import replay
 from rikugan.views.inspector import inspect
 from rikugan.views.schema import Unit
 from support import indexing

@@ -49,6 +49,9 @@ def serve(
     ack_timeout: Annotated[
         float, typer.Option(min=0.1, help="Seconds until a client that doesn't acknowledge is dropped.")
     ] = 30,
+    no_why: Annotated[
+        bool, typer.Option("--no-why", help="Open on a plain run, without working out why it says what it says.")
+    ] = False,
     loading: LoadOptions = USUAL,
 ) -> None:
     """Load a model and open it in the browser."""
@@ -66,6 +69,7 @@ def serve(
         ring_bytes=None if ring_mb is None else int(ring_mb * 1e6),
         store_bytes=int(store_mb * 1e6),
         ack_timeout=ack_timeout,
+        opening_why=not no_why,
     )
     listener, settings = claim(asked)
     say("Starting…")

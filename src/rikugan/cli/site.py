@@ -25,7 +25,7 @@ def site(
         if files.setdefault(name, file) != file:
             raise ArgumentError(f"{files[name]} and {file} would both be published as {name}. Rename one.")
     from rikugan.recording.recording import Recording
-    from rikugan.views.html import write_site
+    from rikugan.views.export.html import write_site
 
     loaded = {name: Recording.load(file) for name, file in files.items()}
     for name, notes in write_site(folder, loaded, max_mb, replace=replace).items():

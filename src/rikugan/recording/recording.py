@@ -241,13 +241,13 @@ class Recording(RecordedOutputs):
         Example:
             >>> rec.to_html("replay.html")  # doctest: +SKIP
         """
-        from rikugan.views.html import write_file
+        from rikugan.views.export.html import write_file
 
         return write_file(self, path, max_mb)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, the replay itself. None leaves the plain description, where it would be too large."""
-        from rikugan.views.html import notebook_frame
+        from rikugan.views.export.html import notebook_frame
 
         try:
             return notebook_frame(self)

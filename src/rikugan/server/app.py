@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 
@@ -33,6 +34,8 @@ from rikugan.server.transport.address import url_of
 from rikugan.server.transport.browser import opened_in_browser
 from rikugan.server.transport.mediatypes import PageFiles, media_type
 from rikugan.server.transport.socket import Connection
+from rikugan.server.why import routes as whys
+from rikugan.server.why.service import open_on_why
 from rikugan.views.bundle import page_folder
 
 _PAGE_HEADERS = {
@@ -52,16 +55,18 @@ def create_app(settings: Settings, on_start: Callable[[Session], None]) -> FastA
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.session = session = Session(settings)
+        opening = asyncio.create_task(open_on_why(session))
         on_start(session)
         try:
             with opened_in_browser(url_of(settings)) if settings.open_browser else nullcontext():
                 yield
         finally:
+            opening.cancel()
             session.close()
 
     # FastAPI's documentation pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Rikugan", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
-    for module in (models, inference, recordings, chat, probe, prune, indexes, jobs, files, work):
+    for module in (models, inference, recordings, chat, whys, probe, prune, indexes, jobs, files, work):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     folder = page_folder()
     app.mount("/assets", PageFiles(directory=folder / "assets"))

@@ -21,6 +21,7 @@ from rikugan.server.features.messages import BuildIndex
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.probe.messages import Probe
 from rikugan.server.prune.messages import Prune
+from rikugan.server.why.messages import AskWhy
 from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice
 from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
 
@@ -193,7 +194,7 @@ def _by_default_a_method(body: Any) -> Any:
 
 RecordingRequest = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control
 JobRequest = Annotated[
-    RecordingRequest | Probe | Prune | BuildIndex | FitRequest | LoadModel,
+    RecordingRequest | AskWhy | Probe | Prune | BuildIndex | FitRequest | LoadModel,
     Field(discriminator="type"),
     BeforeValidator(_by_default_a_method),
 ]
@@ -251,6 +252,8 @@ class ChatExport(Strict):
     turns: list[ChatTurn] = Field(min_length=1, max_length=1000)
     lenses: list[LensId] = Field(default=[], max_length=3)
     max_mb: float = 15.0
+    whys: list[RecordingId] = Field(default=[], max_length=1000)
+    """Those that are about one of its replies go in."""
 
 
 class HeldEntry(BaseModel):
@@ -280,6 +283,8 @@ class Status(BaseModel):
     load_error: str | None
     opening: str | None
     """The id of the example run that was made when the model arrived."""
+    opening_why: AskWhy | None
+    """The question to open on. Asking it joins the job that has been started. None: open on the plain run."""
     latest: str | None
     lenses: list[LensInfo]
     """Those that Chat can read the model with, best first. Empty for a model that can't chat."""
@@ -406,6 +411,7 @@ class ScriptRequest(Strict):
     readings: list[Reading] = Field(default=[], max_length=10_000)
     recordings: list[RecordingId] = Field(default=[], max_length=10_000)
     """Any more that the script should make, such as one that another client started."""
+    whys: list[RecordingId] = Field(default=[], max_length=1000)
 
 
 class InvestigationEntry(BaseModel):

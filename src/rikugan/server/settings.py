@@ -15,7 +15,6 @@ MOST_BODY_BYTES = 32_000_000
 MOST_QUEUED_JOBS = 64
 MOST_OPEN_REQUESTS = 256
 ACK_WINDOW = 16
-OPENING_PROMPT = "The Eiffel Tower is located in the city of"
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class Settings:
     """None: a quarter of the memory that is free as the server starts."""
     store_bytes: int = DEFAULT_BUDGET_BYTES
     ack_timeout: float = 30.0
+    opening_why: bool = True
+    """Whether the example that a model opens on is explained."""
 
 
 def is_loopback(host: str) -> bool:

@@ -14,8 +14,9 @@ from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp
 from rikugan.recording.recording import Recording
 from rikugan.recording.summary import TOP
-from rikugan.views import quantities
+from rikugan.views import contributions, quantities
 from rikugan.views.alignment import align
+from rikugan.views.contributions import ReportedWhy
 from rikugan.views.info import candidates, recording_info
 from rikugan.views.schema import BatchHeader, ViewName, ViewQuery
 
@@ -84,8 +85,13 @@ _VIEWS: dict[ViewName, _View] = {
 }
 
 
-def render(key: str, rec: Recording, query: ViewQuery, against: Recording | None = None) -> Batch:
-    """With `against`, every value is this recording's minus the other's at the matching position."""
+def render(
+    key: str, rec: Recording, query: ViewQuery, against: Recording | None = None, why: ReportedWhy | None = None
+) -> Batch:
+    """With `against`, every value is this recording's minus the other's at the matching position.
+
+    With `why`, it is that why's score.
+    """
     view = _VIEWS[query.view]
     layer, positions = _layer(rec, query, view), _positions(rec, query, view)
     site = rec.shape.site(
@@ -106,6 +112,13 @@ def render(key: str, rec: Recording, query: ViewQuery, against: Recording | None
         start=positions[0],
         parts=view.parts,
     )
+    if why is not None:
+        if against is not None or query.normalization not in (None, "none"):
+            raise ArgumentError("A why's scores are shown as they are, so they can't be compared or z-scored.")
+        data = contributions.scores(why, rec, query.view, layer, positions, query.head)
+        header.why, header.units = why.id, why.result.metadata["question"]["units"]
+        header.shape, header.normalization = list(data.shape), "none"
+        return Batch(header, data.float().contiguous())
     if against is not None:
         header.aligned = _aligned(rec, against, query)
 

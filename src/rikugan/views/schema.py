@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from rikugan.model.specs.spec import Task
 from rikugan.recording.recipe import StopReason
 from rikugan.views.chat_schema import ChatReplay
+from rikugan.views.why_schema import WhyReport
 
 ViewName = Literal["heat", "predictions", "attention", "heads", "mlp", "neurons", "sources", "stream"]
 Normalization = Literal["none", "zscore_intra_layer"]
@@ -111,6 +112,8 @@ class ViewQuery(Strict):
     """By default only `mlp` is z-scored."""
     keys: Literal["all", "window"] = "all"
     """For `attention`. With "window", the keys outside [start, stop) are summed, except for token 0."""
+    why: str | None = Field(default=None, max_length=40)
+    """The id of a why, whose scores are then shown in the same layout."""
 
 
 class BatchHeader(BaseModel):
@@ -140,6 +143,9 @@ class BatchHeader(BaseModel):
     predictions: dict[int, list[Candidate]] | None = None
     aligned: list[int | None] | None = None
     """In a comparison: for each position, the matching one of the other recording."""
+    why: str | None = None
+    units: str | None = None
+    """Of that why's scores."""
     request: int | None = None
     final: bool = True
 
@@ -210,6 +216,16 @@ class ReplayConnections(BaseModel):
     connections: Connections
 
 
+class ReplayWhy(BaseModel):
+    id: str
+    """Its scores are the arrays `why/{id}/heat`, `why/{id}/heads/{layer}` and `why/{id}/mlp/{layer}`."""
+    recording: str
+    """The replay's own, or a reply of its chat."""
+    drawn: bool
+    """Whether it is of the recording whose views the replay holds. Only then has it scores."""
+    report: WhyReport
+
+
 class Replay(BaseModel):
     """A recording's views, complete enough to be explored with no server."""
 
@@ -223,3 +239,4 @@ class Replay(BaseModel):
     """What was left out or rounded to fit the size budget, in sentences."""
     chat: ChatReplay | None = None
     """For a chat: its turns. The other fields are then those of the reply that it ends on."""
+    whys: list[ReplayWhy] = []

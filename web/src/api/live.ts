@@ -6,7 +6,15 @@ import { JobClient, type Listener, underWay } from "./jobs";
 import type * as Wire from "./messages.generated";
 import type { FromWorker, ToWorker } from "./socket.worker";
 import SocketWorker from "./socket.worker?worker&inline";
-import { type Batch, type DataSource, hasCode, Refusal, type ViewRequest } from "./source";
+import {
+  type Batch,
+  type DataSource,
+  hasCode,
+  Refusal,
+  type ViewRequest,
+  type WhyListener,
+  type WhyNews,
+} from "./source";
 import { rememberToken } from "./tokens";
 import { type Asking, type Route, type RouteAnswer, spell } from "./routes";
 
@@ -37,6 +45,7 @@ const RETRY_MS = [200, 500, 1000, 2000];
 
 export class LiveSource implements DataSource {
   readonly jobs = new JobClient((message, onStatus) => this.ask(message, { onStatus }));
+  readonly heldWhys = null;
   private readonly worker = new SocketWorker();
   private readonly pending = new Map<number, Pending>();
   private requests = 0;
@@ -65,6 +74,24 @@ export class LiveSource implements DataSource {
 
   async follow(recording: string, onBatch: (batch: Batch) => void): Promise<void> {
     await this.ask({ type: "follow", recording }, { onBatch });
+  }
+
+  async why(ask: Wire.AskWhy, onNews?: WhyListener, signal?: AbortSignal): Promise<WhyNews> {
+    const { id } = await this.json("POST /jobs", { body: { ...ask, type: "why" } });
+    const cancel = () => void this.jobs.cancel(id);
+    if (signal?.aborted) cancel();
+    signal?.addEventListener("abort", cancel);
+    return this.followWhy(id, onNews).finally(() => signal?.removeEventListener("abort", cancel));
+  }
+
+  async followWhy(id: string, onNews?: WhyListener): Promise<WhyNews> {
+    let news: WhyNews = { id, report: null, state: "queued", detail: "" };
+    await this.jobs.follow(id, ({ state, detail, result }) => {
+      const report = result && "stage" in result ? result : news.report;
+      if (state !== "failed") news = { id, report, state, detail };
+      onNews?.(news);
+    });
+    return news;
   }
 
   /** Make a recording, reporting its level 1 batches as they come. */

@@ -57,6 +57,23 @@ export interface AskStatus {
   type: "status";
 }
 
+export interface AskWhy {
+  request?: number | null;
+  model?: string | null;
+  type?: "why";
+  id?: string | null;
+  recording: string;
+  position?: number | null;
+  target?: string | number[] | null;
+  against?: string | number[] | null;
+  part?: WhyPart | null;
+  nodes?: number;
+  proof_by?: "neuron" | "head";
+  dictionaries?: string[];
+  until?: "scores" | "proof" | "graph" | "names";
+  again?: boolean;
+}
+
 export interface Attachment {
   id: string;
   name?: string;
@@ -90,6 +107,8 @@ export interface BatchHeader {
   info: RecordingInfo | null;
   predictions: Record<string, Candidate[]> | null;
   aligned: (number | null)[] | null;
+  why: string | null;
+  units: string | null;
   request: number | null;
   final: boolean;
 }
@@ -175,6 +194,7 @@ export interface ChatExport {
   turns: ChatTurn[];
   lenses?: ("jacobian" | "tuned" | "logit")[];
   max_mb?: number;
+  whys?: string[];
 }
 
 export interface ChatMessage {
@@ -530,8 +550,8 @@ export interface JobStatus {
   type: "job";
   request: number | null;
   id: string;
-  kind: "run" | "chat" | "probe" | "prune" | "index" | "fit" | "load" | "unload" | "check";
-  lane: "model" | "probe" | "measure" | "prune" | "index" | "fit" | "load";
+  kind: "run" | "chat" | "why" | "probe" | "prune" | "index" | "fit" | "load" | "unload" | "check";
+  lane: "model" | "why" | "probe" | "measure" | "prune" | "index" | "fit" | "load";
   model: string | null;
   subject: string;
   state: "queued" | "running" | "complete" | "cancelled" | "failed";
@@ -544,7 +564,7 @@ export interface JobStatus {
   error_code: string | null;
   remedy: RemedyInfo | null;
   resumable: boolean;
-  result: ResultData | PruneResult | IndexEntry | null;
+  result: ResultData | PruneResult | IndexEntry | WhyReport | null;
 }
 
 export interface Label {
@@ -887,6 +907,7 @@ export interface Replay {
   connections: ReplayConnections[];
   omitted: string[];
   chat: ChatReplay | null;
+  whys: ReplayWhy[];
 }
 
 export interface ReplayArray {
@@ -899,6 +920,13 @@ export interface ReplayConnections {
   unit: Unit;
   position: number;
   connections: Connections;
+}
+
+export interface ReplayWhy {
+  id: string;
+  recording: string;
+  drawn: boolean;
+  report: WhyReport;
 }
 
 export interface RequestedEdit {
@@ -1058,6 +1086,11 @@ export interface SavedInvestigation {
   missing: string[];
 }
 
+export interface ScaleParts {
+  parts: WhyPart[];
+  factor?: number;
+}
+
 export interface ScoredPart {
   part: WhyPart;
   score: number;
@@ -1069,6 +1102,7 @@ export interface ScriptRequest {
   tasks?: TaskStep[];
   readings?: Reading[];
   recordings?: string[];
+  whys?: string[];
 }
 
 export interface Section {
@@ -1116,7 +1150,7 @@ export interface SparseGraph {
 export interface StartJob {
   type: "start";
   request?: number | null;
-  job: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | Probe | Prune | BuildIndex | FitRequest | LoadModel;
+  job: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | AskWhy | Probe | Prune | BuildIndex | FitRequest | LoadModel;
 }
 
 export interface Starter {
@@ -1139,6 +1173,7 @@ export interface Status {
   loading: JobStatus | null;
   load_error: string | null;
   opening: string | null;
+  opening_why: AskWhy | null;
   latest: string | null;
   lenses: LensInfo[];
   published_lens: boolean;
@@ -1327,6 +1362,7 @@ export interface View {
   position?: number | null;
   normalization?: "none" | "zscore_intra_layer" | null;
   keys?: "all" | "window";
+  why?: string | null;
   request?: number | null;
   model?: string | null;
   type: "view";
@@ -1344,6 +1380,7 @@ export interface ViewQuery {
   position?: number | null;
   normalization?: "none" | "zscore_intra_layer" | null;
   keys?: "all" | "window";
+  why?: string | null;
 }
 
 export interface WhyDiagram {
@@ -1442,7 +1479,7 @@ export interface Words {
   final: boolean;
 }
 
-export type JobBody = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | Probe | Prune | BuildIndex | FitRequest | LoadModel;
+export type JobBody = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | AskWhy | Probe | Prune | BuildIndex | FitRequest | LoadModel;
 
 export interface Routes {
   "GET /chat/recommended": {
@@ -1700,5 +1737,25 @@ export interface Routes {
   "GET /tokens": {
     request: { text: string; model?: string | null };
     answer: string[];
+  };
+  "GET /whys/{key}/circuit": {
+    request: { key: string };
+    answer: never;
+  };
+  "POST /whys/{key}/edits": {
+    request: { key: string; body: ScaleParts };
+    answer: EditSpec[];
+  };
+  "GET /whys/{key}/figure": {
+    request: { key: string; format?: "png" | "svg"; name?: string | null };
+    answer: never;
+  };
+  "GET /whys/{key}/file": {
+    request: { key: string };
+    answer: never;
+  };
+  "GET /whys/{key}/table": {
+    request: { key: string; name?: string };
+    answer: never;
   };
 }

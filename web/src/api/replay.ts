@@ -2,12 +2,27 @@
 
 import { histogram, moments } from "../charts/statistics";
 import { plural } from "../charts/text";
-import type { BatchHeader, Inspection, Unit } from "./messages.generated";
+import type { AskWhy, BatchHeader, Inspection, ReplayWhy, Unit } from "./messages.generated";
 import type { OpenedReplay } from "./replayFile";
-import { type Batch, type DataSource, Refusal, type ViewRequest } from "./source";
+import { type Batch, type DataSource, Refusal, type ViewRequest, type WhyListener, type WhyNews } from "./source";
+import { heldWhy, sourceScores, whyNamed } from "./replayWhys";
 
 export class ReplaySource implements DataSource {
   constructor(private readonly replay: OpenedReplay) {}
+
+  get heldWhys(): readonly ReplayWhy[] {
+    return this.replay.whys;
+  }
+
+  async why(ask: AskWhy, onNews?: WhyListener): Promise<WhyNews> {
+    return this.followWhy(heldWhy(this.replay, ask).id, onNews);
+  }
+
+  async followWhy(id: string, onNews?: WhyListener): Promise<WhyNews> {
+    const news: WhyNews = { id, report: whyNamed(this.replay, id).report, state: "complete", detail: "" };
+    onNews?.(news);
+    return news;
+  }
 
   async follow(_recording: string, onBatch: (batch: Batch) => void): Promise<void> {
     const { header, data } = this.array("heat");
@@ -18,6 +33,7 @@ export class ReplaySource implements DataSource {
     const { view, start = 0 } = request;
     const [layer, length] = [request.layer ?? 0, this.replay.info.n_positions];
     const [stop, position] = [request.stop ?? length, request.position ?? length - 1];
+    if (request.why) return this.scores(whyNamed(this.replay, request.why), request, start, stop, position);
     if (view === "neurons") return this.neurons(layer, position);
     if (view === "sources") return this.sources(layer, request.head ?? 0, position);
     if (view === "attention") return this.attention(layer, request.head ?? null, start, stop);
@@ -57,7 +73,7 @@ export class ReplaySource implements DataSource {
   private array(name: string): Batch {
     const found = this.replay.arrays.get(name);
     if (found) return found;
-    const prefix = `${name.split("/")[0]}/`;
+    const prefix = `${name.replace(/\/\d+$/, "")}/`;
     const layers = [...this.replay.arrays.keys()]
       .filter((key) => key.startsWith(prefix))
       .map((key) => Number(key.slice(prefix.length)))
@@ -65,6 +81,29 @@ export class ReplaySource implements DataSource {
     throw leftOut(
       layers.length ? ` The replay has it in ${plural(layers.length, "layer")}: ${layers.join(", ")}.` : "",
     );
+  }
+
+  private scores(why: ReplayWhy, request: ViewRequest, start: number, stop: number, position: number): Batch {
+    const [view, layer, head] = [request.view, request.layer ?? 0, request.head ?? 0];
+    const heat = this.array(`why/${why.id}/heat`);
+    const rows = (name: string, first: number, last: number): Batch => {
+      const held = this.array(`why/${why.id}/${name}/${layer}`);
+      const [count = 0, width = 0] = held.header.shape;
+      if (first < held.header.start + count) return this.rows(held, first, last);
+      const header = { ...held.header, start: first, shape: [last - first, width] };
+      return { header, data: new Float32Array((last - first) * width).fill(-Infinity) };
+    };
+    if (view === "heat") return heat;
+    if (view === "heads" || view === "mlp") return rows(view, start, stop);
+    if (view !== "neurons" && view !== "sources") throw new Refusal(`The view ${view} has no scores.`);
+    const { header, data } = view === "neurons" ? this.neurons(layer, position) : this.sources(layer, head, position);
+    const [width, firstBlamed] = [header.shape[1] ?? 0, this.replay.info.model.task === "classify" ? 0 : 1];
+    const scores =
+      view === "neurons"
+        ? rows("mlp", position, position + 1).data
+        : sourceScores(why, layer, head, position, width, firstBlamed);
+    data.set(scores, data.length - width);
+    return { header: { ...header, why: why.id, units: heat.header.units }, data };
   }
 
   /** Rows [start, stop) of an array [pos, …]. Those that the replay left out have no value. */

@@ -7,7 +7,7 @@ import { type Batch, Refusal } from "./source";
 
 export const REPLAY_ELEMENT = "rikugan-replay";
 export const MOST_REPLAY_BYTES = 500e6;
-const FORMAT_VERSION = 1;
+const FORMAT_VERSION = 2;
 
 export interface OpenedReplay extends Omit<Replay, "arrays"> {
   arrays: Map<string, Batch>;
@@ -47,7 +47,27 @@ const chat = z.object({
     }),
   ),
 });
+const part = z.object({ kind: z.string(), position: count });
+const scored = z.array(z.object({ part, score: z.number() }));
+const chances = z.array(z.object({ token: z.string(), prob: z.number() }));
+const report = z.object({
+  question: z.object({ position: count, target: z.string(), target_ids: z.array(count), likeliest: chances }),
+  tokens: z.array(z.string()),
+  token_shares: z.array(z.number()),
+  heads: scored,
+  neurons: scored,
+  proof: z.nullable(z.object({ culprits: z.array(part), instead: chances })),
+  diagram: z.nullable(
+    z.object({
+      nodes: z.array(z.object({ id: z.string(), part })),
+      edges: z.array(z.object({ source: z.string(), target: z.string() })),
+    }),
+  ),
+  sentences: z.array(z.string()),
+  notices: z.array(z.object({ text: z.string() })),
+});
 const outline = z.object({
+  whys: z.optional(z.array(z.object({ id: z.string(), recording: z.string(), drawn: z.boolean(), report }))),
   chat: z.nullish(chat),
   info: z.object({
     id: z.string(),
@@ -105,7 +125,7 @@ export async function readReplay(text: string, name: string): Promise<OpenedRepl
       throw damaged(`the values of ${key} don't match their checksum`);
     arrays.set(key, { header: array.header, data });
   }
-  return { ...replay, arrays };
+  return { ...replay, arrays, whys: replay.whys ?? [] }; // version 1 has no whys
 }
 
 /** Found by text, so that no part of someone else's HTML is ever parsed, let alone run. */

@@ -1,6 +1,15 @@
 /** The one interface through which the page reads recordings, whether a model is there or not. */
 
-import type { BatchHeader, Inspection, RemedyInfo, Unit, ViewQuery } from "./messages.generated";
+import type {
+  AskWhy,
+  BatchHeader,
+  Inspection,
+  RemedyInfo,
+  ReplayWhy,
+  Unit,
+  ViewQuery,
+  WhyReport,
+} from "./messages.generated";
 
 export interface Batch {
   header: BatchHeader;
@@ -15,11 +24,28 @@ export interface ViewRequest extends ViewQuery {
   slot?: string;
 }
 
+/** How far a why has come. Its scores can be viewed as soon as it has a report. */
+export interface WhyNews {
+  id: string;
+  report: WhyReport | null;
+  state: "queued" | "running" | "complete" | "cancelled";
+  /** What is being worked out now. */
+  detail: string;
+}
+
+export type WhyListener = (news: WhyNews) => void;
+
 export interface DataSource {
+  /** The only whys that a replay can give. Null for a server, which can be asked about any token. */
+  readonly heldWhys: readonly ReplayWhy[] | null;
   view(request: ViewRequest): Promise<Batch>;
   inspect(recording: string, unit: Unit, position: number): Promise<Inspection>;
   /** A recording's level 1 batches, until its generation ends. */
   follow(recording: string, onBatch: (batch: Batch) => void): Promise<void>;
+  /** Resolves when it is complete, or with the stages that it has when `signal` cancels it. */
+  why(ask: AskWhy, onNews?: WhyListener, signal?: AbortSignal): Promise<WhyNews>;
+  /** The same for one that was asked earlier, which needs no model once it has ended. */
+  followWhy(id: string, onNews?: WhyListener): Promise<WhyNews>;
   close(): void;
 }
 

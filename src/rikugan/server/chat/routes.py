@@ -21,8 +21,8 @@ from rikugan.server.errors import NoModelError
 from rikugan.server.messages import ChatExport, Recommendation, Status
 from rikugan.server.saving.routes import download
 from rikugan.server.session import Session
-from rikugan.views import html
 from rikugan.views.chat_schema import ChatReplay, LensId, Trace, Words
+from rikugan.views.export import html
 
 router = APIRouter()
 _ROOM_TO_RUN = 1.3

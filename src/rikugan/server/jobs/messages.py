@@ -10,10 +10,11 @@ from rikugan.server.common_messages import RemedyInfo
 from rikugan.server.features.messages import IndexEntry
 from rikugan.server.probe.page_messages import ResultData
 from rikugan.server.prune.messages import PruneResult
+from rikugan.views.why_schema import WhyReport
 
-JobKind = Literal["run", "chat", "probe", "prune", "index", "fit", "load", "unload", "check"]
+JobKind = Literal["run", "chat", "why", "probe", "prune", "index", "fit", "load", "unload", "check"]
 JobState = Literal["queued", "running", "complete", "cancelled", "failed"]
-Lane = Literal["model", "probe", "measure", "prune", "index", "fit", "load"]
+Lane = Literal["model", "why", "probe", "measure", "prune", "index", "fit", "load"]
 """A lane runs its jobs in order, and lanes run side by side. `model` is for what a user waits on: runs and chats."""
 
 
@@ -26,7 +27,7 @@ class JobStatus(BaseModel):
     model: str | None
     """The fingerprint of the model that it works on."""
     subject: str
-    """What it is of: a method, a pruning task, a site or dictionary, a lens, or the model to load."""
+    """What it is of: a method, a pruning task, a site or dictionary, a lens, a why's recording, or a model to load."""
     state: JobState
     done: float
     total: int | None
@@ -39,5 +40,5 @@ class JobStatus(BaseModel):
     remedy: RemedyInfo | None = None
     resumable: bool
     """Whether it stopped short and has a checkpoint, from which `POST /jobs/{id}/resume` goes on."""
-    result: ResultData | PruneResult | IndexEntry | None = None
-    """While a sweep runs, its means so far, or null if nothing is new. If it was cancelled, as far as it came."""
+    result: ResultData | PruneResult | IndexEntry | WhyReport | None = None
+    """While a sweep or a why runs, what it has so far, or null if nothing is new. If cancelled, as far as it came."""

@@ -1,7 +1,7 @@
 """The lanes in which jobs run, a thread for each, so that the event loop always answers.
 
 A job holds its model only for a pass at a time, so the jobs of different lanes take turns on it. While
-there is a job in the lane `model`, for which a user waits, the others take few turns.
+there is a job in the lanes `model` or `why`, for which a user waits, the others take few turns.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from rikugan.server.settings import MOST_QUEUED_JOBS
 from rikugan.store.artifacts import Store
 
 T = TypeVar("T")
+_AWAITED = ("model", "why")
 
 
 class _Waiting(NamedTuple):
@@ -43,7 +44,7 @@ class JobQueue:
         self._closing = False
 
     def _thread_for(self, lane: Lane) -> ThreadPoolExecutor:
-        giving_way = None if lane in ("model", "load") else partial(work_in_background, self._nobody_waits)
+        giving_way = None if lane in (*_AWAITED, "load") else partial(work_in_background, self._nobody_waits)
         return ThreadPoolExecutor(1, f"rikugan-{lane}", initializer=giving_way)
 
     def active(self) -> list[Job[Any]]:
@@ -66,7 +67,7 @@ class JobQueue:
                 )
             recorded = None if job.request is None else self.records.begin(job)
             self._active[job.id], self._waiting[job] = job, _Waiting(work, settle, recorded)
-            if job.lane == "model":
+            if job.lane in _AWAITED:
                 self._nobody_waits.clear()
         self._lanes[job.lane].submit(self._perform, job)
         job.announce()
@@ -118,6 +119,6 @@ class JobQueue:
         del waiting  # its closures hold the model
         with self._lock:
             del self._active[job.id]
-            if not any(other.lane == "model" for other in self._active.values()):
+            if not any(other.lane in _AWAITED for other in self._active.values()):
                 self._nobody_waits.set()
             job.end()

@@ -18,6 +18,9 @@ from rikugan.server.probe.outline import result_data
 from rikugan.server.probe.service import start_probe
 from rikugan.server.prune.messages import Prune
 from rikugan.server.session import Session
+from rikugan.server.why.messages import AskWhy
+from rikugan.server.why.service import start_why
+from rikugan.views.contributions import ReportedWhy
 
 _REQUESTS: TypeAdapter[JobRequest] = TypeAdapter(JobRequest)
 
@@ -26,6 +29,8 @@ async def start(session: Session, asked: JobRequest) -> Job[Any]:
     """What can be seen to be wrong with the request is raised here, and makes no job."""
     if isinstance(asked, LoadModel):
         return session.models.load(asked.name, keep=asked.keep, key=asked.id)
+    if isinstance(asked, AskWhy):
+        return await start_why(session, asked)
     if not isinstance(asked, Probe | Prune | BuildIndex | FitRequest):
         return await session.start(asked)
     held = session.models.get(asked.model)
@@ -55,7 +60,9 @@ async def resume(session: Session, key: str) -> Job[Any]:
 
 async def described(status: JobStatus, result: Any) -> JobStatus:
     """The status with what the job has made, if that travels as JSON."""
-    if isinstance(result, ProbeResult):
+    if ReportedWhy.is_in(result):
+        result = ReportedWhy(status.id, result).report
+    elif isinstance(result, ProbeResult):
         result = await asyncio.to_thread(result_data, result)
     shown = isinstance(result, BaseModel) and status.state != "failed"
     return status.model_copy(update={"result": result}) if shown else status

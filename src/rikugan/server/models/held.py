@@ -14,6 +14,7 @@ from rikugan.server.chat.lenses import LensService
 from rikugan.server.features.service import Indexes
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.prune.service import Pruner
+from rikugan.server.why.messages import AskWhy
 from rikugan.store.artifacts import Store
 
 
@@ -32,6 +33,7 @@ class HeldModel:
         self.prober = prober
         self.opening = opening
         """The id of the example run made when the model arrived, so that the page never opens empty."""
+        self.opening_why: AskWhy | None = None
         self.latest = opening
         """The newest recording that a client asked of it."""
         self.handles: list[str] = []
@@ -54,6 +56,7 @@ class HeldModel:
             if self.lenses.fit is not None:
                 self._jobs.cancel(self.lenses.fit.id)
             self._renew()
+            self.opening_why = None
             self._on_change()
         return self
 

@@ -17,15 +17,12 @@ from rikugan.core.errors import (
     FileError,
     MemoryBudgetError,
     OtherModelError,
-    PromptError,
     Remedy,
     RikuganError,
 )
 from rikugan.core.files import size_text
 from rikugan.core.memory import release_memory
 from rikugan.core.progress import Progress
-from rikugan.model.inputs.images import sample_image
-from rikugan.model.inputs.vision import blank_image
 from rikugan.model.loading import loader
 from rikugan.model.loading.catalog import full_id
 from rikugan.model.loading.options import LoadOptions
@@ -39,7 +36,9 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.messages import LoadModel
 from rikugan.server.models.held import HeldModel
-from rikugan.server.settings import OPENING_PROMPT, Settings
+from rikugan.server.models.opening import OpeningExample, opening_example
+from rikugan.server.settings import Settings
+from rikugan.server.why.messages import AskWhy
 from rikugan.store.artifacts import Store
 
 _SECONDS_TO_COMPLETE = 30
@@ -109,6 +108,10 @@ class ModelHolder:
             with suppress(RikuganError):
                 self.maker(recording.shape).prober.attach(recording)
         return recording
+
+    def opening_whys(self) -> list[AskWhy]:
+        """Of the models that the server loaded itself."""
+        return [x.opening_why for x in self._held if x.opening_why is not None and x.prober.binding.watch.private]
 
     def holds(self, held: HeldModel) -> bool:
         return held in self._held
@@ -197,8 +200,11 @@ class ModelHolder:
 
     def _install(self, prober: Prober, opening: Recording | None, report: CheckReport | None) -> None:
         self._release([x for x in self._held if x.handle == prober.shape.fingerprint])
-        key = self._kept(_opening_run(prober) if opening is None else copy(opening))
+        explained = self._settings.opening_why
+        example = opening_example(prober, explained=explained) if opening is None else OpeningExample(copy(opening))
+        key = self._kept(example.recording)
         held = HeldModel(prober, key, self._jobs, self._store, self._settings.folders, self._changed)
+        held.opening_why = example.until and AskWhy(recording=key, until=example.until)
         held.check, self._held = report, [*self._held, held]
         for entry in self._ring.entries().values():
             if entry.recording is not None:
@@ -271,11 +277,3 @@ def _require_room(
             f"{needed.what} would take about {size_text(needed.n_bytes)}, and {free} is free while {_names(kept)} "
             f"loaded, in {taken}. Unload a model first."
         ) from None
-
-
-def _opening_run(prober: Prober) -> Recording:
-    classifies = prober.binding.classifies
-    try:
-        return prober.run(sample_image() if classifies else OPENING_PROMPT)
-    except PromptError:  # no processor, or a tiny context
-        return prober.run({"pixel_values": blank_image(prober.binding.config)} if classifies else [0, 1])

@@ -26,6 +26,7 @@ def current_status(models: ModelHolder, request: int | None) -> Status:
         loading=None if (loading := models.loading) is None else loading.status(),
         load_error=None if load is None else load.status().error,
         opening=models.presented if held is None else held.opening,
+        opening_why=None if held is None else held.opening_why,
         latest=models.presented if held is None else held.latest,
         lenses=[] if lenses is None else lenses.infos,
         published_lens=lenses is not None and lenses.can_fetch,

@@ -18,7 +18,7 @@ from rikugan.server.dependencies import RecordingKey, SessionDep
 from rikugan.server.messages import ScriptRequest
 from rikugan.server.saving.script import TabScript
 from rikugan.server.transport.mediatypes import media_type
-from rikugan.views import activations, html
+from rikugan.views.export import activations, html
 
 router = APIRouter()
 NOTES_HEADER = "Rikugan-Notes"

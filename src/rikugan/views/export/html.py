@@ -15,9 +15,9 @@ from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.files import PathLike, make_folder, replacing, reserved, starting_with
 from rikugan.core.text import printable
 from rikugan.recording.recording import Recording
-from rikugan.views import replay
 from rikugan.views.bundle import HAND_TRACKER, page_folder
 from rikugan.views.chat_schema import ChatReplay
+from rikugan.views.export import replay
 
 DEFAULT_MB = 15.0
 NOTEBOOK_MB = 6.0

@@ -1,0 +1,55 @@
+"""The example that a model opens on, and how much of its why is worked out unasked."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+from rikugan.api import Prober
+from rikugan.core.errors import PromptError
+from rikugan.model.inputs.images import sample_image
+from rikugan.model.inputs.vision import blank_image
+from rikugan.recording.recording import Recording
+from rikugan.views.why_schema import WhyStage
+
+PROMPTS = ("The Eiffel Tower is located in the city of", "The capital of Germany is Berlin. The capital of France is")
+"""The first is the plain example. To be explained, it is the first of them that the model answers well."""
+_ANSWER, _LEAST_PROB = "Paris", 0.2
+_MOST_SECONDS: dict[WhyStage, float] = {"names": 3, "scores": 10}
+"""Of one forward pass. The whole why takes some fifty, and its scores three."""
+
+
+class OpeningExample(NamedTuple):
+    recording: Recording
+    until: WhyStage | None = None
+    """The last stage of its why. None if it gets none."""
+
+
+def opening_example(prober: Prober, *, explained: bool) -> OpeningExample:
+    started = time.monotonic()
+    rec = _first_run(prober)
+    seconds = time.monotonic() - started
+    until = next((stage for stage, most in _MOST_SECONDS.items() if explained and seconds <= most), None)
+    if until == "names" and not prober.binding.classifies and not _reads_well(rec):
+        rec = _other_run(prober) or rec
+    return OpeningExample(rec, until)
+
+
+def _first_run(prober: Prober) -> Recording:
+    classifies = prober.binding.classifies
+    try:
+        return prober.run(sample_image() if classifies else PROMPTS[0])
+    except PromptError:  # no processor, or a tiny context
+        return prober.run({"pixel_values": blank_image(prober.binding.config)} if classifies else [0, 1])
+
+
+def _other_run(prober: Prober) -> Recording | None:
+    try:
+        return next(filter(_reads_well, map(prober.run, PROMPTS[1:])), None)
+    except PromptError:
+        return None
+
+
+def _reads_well(rec: Recording) -> bool:
+    best = rec.predictions()[0]
+    return best.token.strip() == _ANSWER and best.prob >= _LEAST_PROB

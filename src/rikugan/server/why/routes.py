@@ -1,0 +1,60 @@
+"""What is made of a why: downloads, and edits of its parts. A why is asked for as a job."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends
+from starlette.responses import FileResponse
+
+from rikugan.core.edit import Edit
+from rikugan.methods.why.parts import removal
+from rikugan.server.common_messages import EditSpec
+from rikugan.server.dependencies import SessionDep
+from rikugan.server.saving.routes import download
+from rikugan.server.why.messages import ScaleParts
+from rikugan.server.why.service import why_named
+from rikugan.views.contributions import ReportedWhy
+
+router = APIRouter(prefix="/whys/{key}")
+
+
+async def _why(key: str, session: SessionDep) -> ReportedWhy:
+    return await why_named(session, key)
+
+
+Named = Annotated[ReportedWhy, Depends(_why)]
+
+
+@router.get("/file", response_class=FileResponse)
+async def why_file(why: Named) -> FileResponse:
+    """`rk.Why.load` opens it."""
+    return await download("result.safetensors", lambda path: why.result.save(path.parent))
+
+
+@router.get("/table", response_class=FileResponse)
+async def why_table(why: Named, name: str = "token") -> FileResponse:
+    """One of its tensors, such as `token`, `head` or `neuron`."""
+    return await download("why.csv", lambda path: why.result.to_csv(path, name))
+
+
+@router.get("/figure", response_class=FileResponse)
+async def why_figure(why: Named, format: Literal["png", "svg"] = "png", name: str | None = None) -> FileResponse:
+    return await download(f"why.{format}", lambda path: why.result.plot(name).savefig(path, dpi=150))
+
+
+@router.get("/circuit", response_class=FileResponse)
+async def why_circuit(why: Named) -> FileResponse:
+    """Its graph as circuit-tracer's JSON."""
+    return await download("circuit.json", lambda path: path.write_text(why.report.model_dump_json()) and None)
+
+
+@router.post("/edits")
+async def why_edits(why: Named, body: ScaleParts) -> list[EditSpec]:
+    """The edits that scale just these parts, for `rerun` or `branch`."""
+    edits = removal(body.parts)
+    if body.factor:
+        edits = [
+            Edit.scale(e.site, body.factor, positions=e.positions, heads=e.heads, neurons=e.neurons) for e in edits
+        ]
+    return [EditSpec.model_validate(edit.to_dict()) for edit in edits]

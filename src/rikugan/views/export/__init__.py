@@ -1,0 +1,1 @@
+"""What the page draws, as files: replays, sites, and activations for other tools."""
