@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from support.serving import complaint, socket_to
 
 import rikugan as rk

@@ -116,7 +116,7 @@ def _description(subject: Subject, question: WhyQuestion, tokens: list[str]) -> 
     ]
     target = repr(question.target) + ("" if question.against is None else f" and not {question.against!r}")
     return ResultDescription(
-        title=f"Why {target}?",
+        title="Scores",
         quantities=quantities,
         coordinates={"pos": Coordinate(kind="position", title="token", entries=Entries(tokens=tokens, image=image))},
         figures=[

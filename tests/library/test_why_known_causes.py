@@ -1,0 +1,27 @@
+"""On real models, a why finds the causes that are known."""
+
+import pytest
+
+from benchmarks import known_causes as known
+from benchmarks.measure import SHARED
+
+
+def test_the_name_movers_speak_for_mary_and_the_negative_one_against(gpt2):
+    ranks = known.head_ranks(gpt2)
+    assert (set(ranks[:2]), ranks[-1]) == ({"9.9", "9.6"}, "10.7")
+
+
+@pytest.mark.slow
+def test_a_copied_word_ranks_first(gpt2):
+    copied = [each for each in (known.copy_of(gpt2, *case) for case in known.lists(20)) if each.copies]
+    assert len(copied) >= 5
+    assert sum(each.first for each in copied) >= 0.9 * len(copied)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SHARED.is_dir(), reason="The photographs are no part of the project.")
+def test_the_regions_follow_the_class(real):
+    vit = real("google/vit-base-patch16-224")
+    (cat, not_cat), (not_coffee, coffee) = known.halves(vit, known.CAT), known.halves(vit, known.ESPRESSO)
+    assert cat > max(0, not_cat)
+    assert coffee > max(0, not_coffee)
