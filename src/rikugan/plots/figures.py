@@ -18,6 +18,7 @@ from rikugan.plots import bars, curves, heatmap
 from rikugan.plots.diagram import draw_diagram
 from rikugan.plots.labelling import legend_of
 from rikugan.plots.overlay import paint_regions
+from rikugan.plots.token_graph import draw_token_graph
 
 _COUNTED = ("ranking", "strongest")
 _USUAL_COUNT = 20
@@ -41,6 +42,8 @@ def figure_of(result: ProbeResult, view: ResultView, selection: str | None = Non
         sheet = tensor_sheet(sliced(result, view.example), view.name or "")
         which = "" if view.example is None else ", mean" if view.example == "mean" else f", example {view.example}"
         figure = _titled(_single(result, sheet), description.title + which)
+    elif is_graph and graph is not None and graph.tokens and selection is None:
+        figure = draw_token_graph(result, view.size)
     elif is_graph:
         figure = draw_diagram(result, view.size, selection)
     else:

@@ -145,7 +145,7 @@ class AttendedToken(BaseModel):
     weight: float
     """In the pattern."""
     score: float
-    """The share of the head's score that came from this token."""
+    """The part of the head's score that came from this token."""
 
 
 class HeadStory(BaseModel):
@@ -160,6 +160,7 @@ class WhyNode(BaseModel):
     part: WhyPart
     score: float
     activation: float | None = None
+    """For a head or an expert, its output along the answer's gradient."""
     culprit: bool = False
     unexplained: float | None = None
     """The share of its input that comes from parts outside the graph."""
@@ -185,6 +186,9 @@ class WhyDiagram(BaseModel):
     nodes: list[WhyNode]
     """In forward order, with the answer last."""
     edges: list[WhyEdge]
+    """Each node's strongest in and out come first, and then the others by their effect."""
+    drawn: int = 0
+    """How many of the first edges are worth drawing."""
     unexplained: float
     groups: list[NodeGroup] = []
 

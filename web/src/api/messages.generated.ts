@@ -441,6 +441,9 @@ export interface GraphNode {
   layer: number | null;
   index: number | null;
   position: number | null;
+  words: string[];
+  marked: boolean;
+  group: string | null;
 }
 
 export interface GraphPage {
@@ -1145,6 +1148,9 @@ export interface SparseGraph {
   curve: string | null;
   opening: number;
   note: string;
+  tokens: string[];
+  node_weight: string | null;
+  marks: string;
 }
 
 export interface StartJob {
@@ -1386,6 +1392,7 @@ export interface ViewQuery {
 export interface WhyDiagram {
   nodes: WhyNode[];
   edges: WhyEdge[];
+  drawn: number;
   unexplained: number;
   groups: NodeGroup[];
 }
@@ -1418,14 +1425,20 @@ export interface WhyPart {
 
 export interface WhyProof {
   found: boolean;
+  failure: "no_small_set" | "unlikely" | "no_parts" | null;
   culprits: WhyPart[];
+  each_needed: boolean;
   candidates: number;
   tried: number;
   prob_without: number;
+  against_prob_without: number | null;
   instead: TokenChance[];
+  instead_at: number;
   curve: RemovalTrial[];
   random_probs: number[];
+  random_size: number | null;
   unrelated_kl: number | null;
+  random_unrelated_kl: number | null;
 }
 
 export interface WhyQuestion {

@@ -222,6 +222,9 @@ class GraphNode(_Described):
         layer: None for the input and the logits.
         index: Of a head, neuron, expert or feature, in its layer.
         position: Its token, if it has one.
+        words: What it seems to mean, the best first.
+        marked: Whether it is outlined.
+        group: Nodes of one group are drawn as one, under this name.
 
     Example:
         >>> node = rk.GraphNode(name="9.9", kind="head", layer=9, index=9)
@@ -232,6 +235,9 @@ class GraphNode(_Described):
     layer: int | None = None
     index: int | None = None
     position: int | None = None
+    words: list[str] = []
+    marked: bool = False
+    group: str | None = None
 
 
 class GraphInput(_Described):
@@ -256,6 +262,9 @@ class SparseGraph(_Described):
         curve: A quantity that was measured on subgraphs, along an axis of their sizes.
         opening: The size that the page shows first.
         note: How the curve was measured.
+        tokens: Given if every node has a position. Nodes are then drawn above these.
+        node_weight: The tensor of each node's score.
+        marks: What the legend calls a marked node.
 
     Example:
         >>> ends = [rk.GraphNode(name="in", kind="embed"), rk.GraphNode(name="out", kind="logits")]
@@ -271,6 +280,9 @@ class SparseGraph(_Described):
     curve: str | None = None
     opening: int = 60
     note: str = ""
+    tokens: list[str] = []
+    node_weight: str | None = None
+    marks: str = ""
 
 
 class TopWords(_Described):

@@ -15,6 +15,8 @@ from rikugan.core.results.ranking import largest
 if TYPE_CHECKING:
     from rikugan.core.results.result import ProbeResult
 
+_EDGES_FOR_A_NODE = 2.25
+
 
 def graph_of(result: ProbeResult) -> SparseGraph:
     if result.description.graph is None:
@@ -45,6 +47,17 @@ def edges_at(result: ProbeResult, size: int, most: int | None = None) -> Tensor:
 def _strongest(weights: Tensor, count: int) -> Tensor:
     """An edge with no weight counts as one of 0."""
     return largest(weights.nan_to_num(0) if weights.isnan().any() else weights, min(count, len(weights)))
+
+
+def drawing_order(source: Tensor, target: Tensor, weights: Tensor) -> tuple[Tensor, int]:
+    """Edges' indices: each node's strongest in and out, then the others by size. And how many are worth drawing."""
+    order = weights.abs().argsort(descending=True, stable=True)
+    needed = torch.zeros_like(order, dtype=torch.bool)
+    for ends in (source, target):
+        firsts = {node: rank for rank, node in reversed(list(enumerate(ends[order].tolist())))}
+        needed[list(firsts.values())] = True
+    usual = int(_EDGES_FOR_A_NODE * len(torch.cat([source, target]).unique()))
+    return torch.cat([order[needed], order[~needed]]), min(len(order), max(usual, int(needed.sum())))
 
 
 def subgraph(result: ProbeResult, size: int) -> ProbeResult:

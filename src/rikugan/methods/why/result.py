@@ -10,6 +10,9 @@ from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.why import parts
+from rikugan.methods.why.graph.building import build_graph
+from rikugan.methods.why.graph.result import WhyGraph
+from rikugan.methods.why.graph.tables import graph_fields
 from rikugan.methods.why.printing import as_text
 from rikugan.methods.why.proof.proving import proof_metadata, proof_of
 from rikugan.methods.why.proof.units import PartChoice, own_units
@@ -67,6 +70,30 @@ class Why(ProbeResult):
         proof = proof_of(subject, own_units(subject.binding, parts), self.tensors, progress=progress, cancel=cancel)
         call = self.call and self.call.then("prove", parts=None if parts == "neurons" else parts)
         return replace(self, metadata=self.metadata | proof_metadata(proof), call=call)
+
+    def graph(self, nodes: int = 30, *, progress: Reporting = True, cancel: Cancel = None) -> WhyGraph:
+        """Join the input tokens to the answer through a few parts, by what each adds to each directly.
+
+        Args:
+            nodes: How many parts of the model it has, besides the tokens and the answer. The culprits are always among
+                them, and if there are more of those, it has just the culprits.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A `WhyGraph`, with its `nodes`, its `edges` and the share that it leaves `unexplained`.
+
+        Raises:
+            DetachedError: This why was read from a file.
+
+        Example:
+            >>> graph = p.why("The Eiffel Tower is in", prove=False).graph(nodes=10)
+            >>> graph.plot().savefig("why.png")
+        """
+        built = build_graph(self._live("its graph"), self.culprits, nodes, progress=progress, cancel=cancel)
+        about = (built.diagram, self.question, self.labels["pos"], built.accounts)
+        fields = graph_fields(*about, self.metadata, self.description.notices)
+        return WhyGraph(**fields, call=self.call and self.call.then("graph", nodes=int(nodes)))
 
     def report(self, diagram: WhyDiagram | None = None) -> WhyReport:
         """Sum it up as plain data, which is what the page draws.

@@ -1,0 +1,48 @@
+"""A why's graph as text: a line for each node, from the answer down to the tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rikugan.core.text import printable, visible
+from rikugan.methods.why.graph.tables import subject_text, words_of
+from rikugan.views.why_schema import WhyDiagram, WhyNode, WhyQuestion
+
+_SOURCES, _WORDS = 2, 3
+
+
+def listing(diagram: WhyDiagram, question: WhyQuestion, tokens: Sequence[str]) -> str:
+    groups = {name: group.name for group in diagram.groups for name in group.nodes}
+    rows = [["", "node", "token", "score", "outside", "most from", ""]]
+    for node in reversed(diagram.nodes):
+        into = sorted((edge for edge in diagram.edges if edge.target == node.id), key=lambda edge: -abs(edge.effect))
+        rows.append(
+            [
+                "*" if node.culprit else "",
+                node.id,
+                visible(tokens[node.part.position]),
+                f"{node.score:+.2f}",
+                "" if node.unexplained is None else f"{node.unexplained:.0%}",
+                ", ".join(f"{edge.source} {edge.effect:+.2f}" for edge in into[:_SOURCES]),
+                "; ".join(_remarks(node, groups.get(node.id), tokens)),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>><<", widths, strict=True)).rstrip()
+        for row in rows
+    ]
+    title = f"Why {printable(subject_text(question))}? {len(diagram.nodes)} nodes and {len(diagram.edges):,} edges"
+    ending = f"{diagram.unexplained:.0%} of the nodes' input comes from parts outside the graph."
+    marks = " * is a culprit." if any(node.culprit for node in diagram.nodes) else ""
+    return "\n".join([f"{title}, in {question.units}.", *lines, ending + marks])
+
+
+def _remarks(node: WhyNode, group: str | None, tokens: Sequence[str]) -> list[str]:
+    remarks = [] if group is None else [f"in {group!r}"]
+    if node.story is not None:
+        read = node.story.read[0]
+        remarks.append(f"reads {visible(tokens[read.position])}@{read.position} ({read.weight:.0%})")
+    if words := words_of(node)[:_WORDS]:
+        remarks.append(", ".join(map(repr, words)))
+    return remarks

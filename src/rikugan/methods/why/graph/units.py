@@ -1,0 +1,179 @@
+"""The model's own kinds of node: neurons, heads and experts.
+
+A neuron's activation is its value. A head or an expert writes a vector, so its activation is the part of that vector
+that lies along the answer's gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rikugan.engine.linear.rules import Linearising
+from rikugan.engine.passes.copying import to_host
+from rikugan.methods.why.graph.kinds import Inflow, NodeKind, NodeTarget
+from rikugan.methods.why.graph.trace import Seed, Stops, Trace
+from rikugan.methods.why.parts import site_of
+from rikugan.methods.why.scores import UNIT_KINDS, per_unit
+from rikugan.model import sites
+from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site
+from rikugan.views.why_schema import ScoredPart, WhyPart
+
+
+def own_kinds(shape: ModelShape) -> list[NodeKind]:
+    return [kind for kind in (HeadNodes(shape), NeuronNodes(shape), ExpertNodes(shape)) if kind.sites]
+
+
+def cell_of(part: WhyPart) -> tuple[int, int]:
+    return part.position, part.index or 0
+
+
+def top_cells(scores: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+    """[..., pos, unit] -> the scores [..., 2 · count] of the highest and the lowest cells, and their flat indices."""
+    flat = scores[..., first:, :].flatten(-2)
+    both = [flat.topk(min(count, flat.shape[-1]), largest=largest) for largest in (True, False)]
+    values = torch.cat([both[0].values.clamp(min=0), both[1].values.clamp(max=0)], -1)
+    return values, torch.cat([each.indices for each in both], -1) + first * scores.shape[-1]
+
+
+def scored_cells(site: Site, width: int, values: Tensor, indices: Tensor, count: int) -> list[ScoredPart]:
+    """One row of `top_cells`, without zeros, as at most `count` parts."""
+    kind: Any = UNIT_KINDS[site.kind]
+    found = sorted(zip(values.tolist(), indices.tolist(), strict=True), key=lambda pair: -abs(pair[0]))[:count]
+    return [
+        ScoredPart(part=WhyPart(kind=kind, layer=site.layer, position=at // width, index=at % width), score=score)
+        for score, at in found
+        if score
+    ]
+
+
+class _UnitNodes:
+    site_kind: ClassVar[str]
+
+    def __init__(self, shape: ModelShape) -> None:
+        self.names = (UNIT_KINDS[self.site_kind],)
+        self.unit_sites = [site for site in shape.sites if site.kind == self.site_kind]
+        self.sites = self.unit_sites
+
+    def candidates(self, trace: Trace, count: int) -> list[ScoredPart]:
+        first, values = trace.subject.first_blamed, trace.run.values
+        tops = [
+            top_cells(per_unit(site, trace.gradients[site], values[site]), first, count) for site in self.unit_sites
+        ]
+        copied = to_host([x for top in tops for x in top])
+        scores = torch.cat(copied[::2]).sort().values
+        lowest, highest = scores[:count], scores[-count:]
+        found = []
+        for site, own, indices in zip(self.unit_sites, copied[::2], copied[1::2], strict=True):
+            kept = torch.isin(own, lowest) | torch.isin(own, highest)
+            found += scored_cells(site, values[site].shape[1], own[kept], indices[kept], 2 * count)
+        return found
+
+    def _edges(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> list[Tensor]:
+        cells = [(site_of(part), cell_of(part)) for part in parts]
+        return [per_unit(site, gradients[site][:, *cell], trace.run.values[site][cell]) for site, cell in cells]
+
+    def _rest(self, site: Site, whole: Tensor, parts: Sequence[WhyPart], edges: Sequence[Tensor]) -> Tensor:
+        for part, edge in zip(parts, edges, strict=True):
+            if part.layer == site.layer:
+                whole[:, part.position].sub_(edge)
+        return whole
+
+
+class NeuronNodes(_UnitNodes):
+    site_kind = sites.MLP_POST
+
+    def target(self, trace: Trace, part: WhyPart) -> NodeTarget:
+        site, cell = site_of(part), cell_of(part)
+        activation = trace.run.values[site][cell].float()
+        seed = Seed(site, cell, torch.ones_like(activation))
+        return NodeTarget(seed, activation, trace.gradients[site][cell].float())
+
+    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+        return dict.fromkeys(self.sites)
+
+    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+        edges = self._edges(trace, parts, gradients)
+        sums = {site: _summed(gradients[site], trace.run.values[site]) for site in self.sites}
+        return Inflow(edges, [self._rest(site, whole, parts, edges) for site, whole in sums.items()])
+
+
+class HeadNodes(_UnitNodes):
+    """A head that is no node lets everything through, as a part of the edges that cross it."""
+
+    site_kind = sites.Z
+
+    def target(self, trace: Trace, part: WhyPart) -> NodeTarget:
+        site, cell = site_of(part), cell_of(part)
+        direction, slope = _unit_and_length(trace.gradients[site][cell])
+        seed = Seed(site, cell, direction)
+        return NodeTarget(seed, trace.value_of(seed), slope)
+
+    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+        masks = {site: trace.run.values[site][..., :1] for site in map(site_of, parts)}
+        masks = {site: torch.zeros_like(like, dtype=torch.bool) for site, like in masks.items()}
+        for part in parts:
+            masks[site_of(part)][cell_of(part)].fill_(True)
+        return masks
+
+    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+        return Inflow(self._edges(trace, parts, gradients))
+
+
+class ExpertNodes(_UnitNodes):
+    """An expert's output is no site, so its seed is at the MLP's input, and comes from running it on that token."""
+
+    site_kind = sites.ROUTER
+
+    def __init__(self, shape: ModelShape) -> None:
+        super().__init__(shape)
+        kinds = (sites.ROUTER, sites.MLP_IN, sites.MLP_OUT)
+        self.sites = [site.sibling(kind) for site in self.unit_sites for kind in kinds]
+
+    def target(self, trace: Trace, part: WhyPart) -> NodeTarget:
+        site, cell = site_of(part), cell_of(part)
+        direction, slope = _unit_and_length(trace.gradients[site.sibling(sites.MLP_OUT)][part.position])
+        score = per_unit(site, trace.gradients[site][cell], trace.run.values[site][cell])
+        activation = (score / slope).nan_to_num(0, 0, 0)
+        return NodeTarget(expert_seed(trace, part, direction, activation), activation, slope)
+
+    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+        return dict.fromkeys(site for site in self.sites if site.kind != sites.MLP_OUT)
+
+    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+        edges, rest, constants = self._edges(trace, parts, gradients), [], []
+        for site in self.unit_sites:
+            ends = (site.sibling(kind) for kind in (sites.MLP_IN, sites.MLP_OUT))
+            before, after = (_summed(gradients[end], trace.run.values[end]) for end in ends)
+            constants.append((before - after).sum(1))  # an expert's biases are in its output, and the pass counts them
+            rest.append(self._rest(site, after, parts, edges))
+        return Inflow(edges, rest, constants)
+
+
+def expert_seed(trace: Trace, part: WhyPart, direction: Tensor, activation: Tensor) -> Seed:
+    """The linearised gradient, at the MLP's input, of what one expert writes along `direction`."""
+    site, (position, index) = site_of(part), cell_of(part)
+    experts = trace.subject.binding.parts.blocks[part.layer or 0].experts
+    assert experts is not None
+    stream = trace.run.values[site.sibling(sites.MLP_IN)][position : position + 1].clone().requires_grad_()
+    weight = trace.run.values[site][position : position + 1, index : index + 1]
+    with Linearising():
+        output = experts.module(stream, torch.full_like(weight, index, dtype=torch.long), weight)
+    written = (output.float() * direction).sum()
+    (gradient,) = torch.autograd.grad(written, stream)
+    multiplier = (activation / written.detach()).nan_to_num(0, 0, 0)  # between the experts and the stream
+    return Seed(site.sibling(sites.MLP_IN), (position,), gradient[0].float() * multiplier)
+
+
+def _unit_and_length(vector: Tensor) -> tuple[Tensor, Tensor]:
+    length = vector.float().norm()
+    return (vector.float() / length).nan_to_num(0), length
+
+
+def _summed(gradient: Tensor, value: Tensor) -> Tensor:
+    """[seed, pos, unit] by [pos, unit] -> [seed, pos]"""
+    return (gradient.float() * value.float()).sum(-1)
