@@ -15,7 +15,7 @@ from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_cor
 from rikugan.cli.output import Replace, output_file, output_folder
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import require_writable
-from rikugan.core.text import table, visible
+from rikugan.core.text import markdown_text, table, visible
 from rikugan.model.loading.options import LoadOptions
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ app = typer.Typer(help="Train, import, read and export sparse autoencoders.", no
 
 Source = Annotated[
     str,
-    typer.Argument(help="A .sae file, a folder of SAELens, sparsify, dictionary_learning or Gemma Scope, or a hub id."),
+    typer.Argument(help="A .sae file, a hub id, or a folder of SAELens, sparsify, circuit-tracer and the like."),
 ]
 Texts = Annotated[list[str], typer.Argument(help="Files or folders of text or images, or hf:owner/dataset.")]
 Stated = Annotated[str | None, typer.Option(help="Its site, if the file doesn't say, or says wrongly.")]
@@ -109,8 +109,18 @@ def check(
     loading: LoadOptions = USUAL,
 ) -> None:
     """Measure how well a dictionary fits a model, and print its card. A poor fit exits with 1."""
+    from rikugan.methods.sae.sets.transcoders import TranscoderSet
+
     prober = load(model, loading)
-    sae = _open(prober, dictionary, site, center, scale, _corpus(prober, corpus, reading, window))
+    texts = _corpus(prober, corpus, reading, window)
+    sae = prober.sae.load(dictionary, site=site, center=center or None, scale=scale, corpus=texts)
+    if isinstance(sae, TranscoderSet):
+        layers = [fit.to_dict() for fit in sae.layer_quality]
+        rows = [(str(n), f"{fit['explained_variance']:.1%}", f"{fit['l0']:.1f}") for n, fit in enumerate(layers)]
+        text = f"{markdown_text(sae.origin)}\n{table([('layer', 'explained', 'L0'), *rows], numbers=range(3))}"
+        whole = {"kind": sae.kind, "features": sae.n_features, "layers": layers} | sae.quality.to_dict()
+        show(json.dumps(whole) if as_json else f"{text}\nMean: {sae.quality}")
+        raise typer.Exit(int(sae.quality.warning is not None))
     facts = {"kind": sae.kind, "site": sae.site, "features": sae.n_features, "digest": sae.digest}
     show(json.dumps(facts | sae.quality.to_dict()) if as_json else f"{sae.card}\nNow: {sae.quality}")
     raise typer.Exit(int(sae.quality.warning is not None))
@@ -203,10 +213,15 @@ def convert(
     show(f"{out}: {sae.n_features:,} features at {sae.output_site}. {sae.quality}")
 
 
-def _open(
-    prober: Prober, source: str, site: str | None, center: bool, scale: float | None, corpus: Any = None
-) -> SparseAutoencoder:
-    return prober.sae.load(source, site=site, center=center or None, scale=scale, corpus=corpus)
+def _open(prober: Prober, source: str, site: str | None, center: bool, scale: float | None) -> SparseAutoencoder:
+    from rikugan.methods.sae.sets.transcoders import TranscoderSet
+
+    found = prober.sae.load(source, site=site, center=center or None, scale=scale)
+    if isinstance(found, TranscoderSet):
+        raise ArgumentError(
+            f"{source} holds a transcoder for every layer. Pick one, as with --site {found.coders[0].site}."
+        )
+    return found
 
 
 def _corpus(

@@ -18,7 +18,7 @@ def described_features(result: ProbeResult) -> ProbeResult:
 
 
 def _of_prompt(result: ProbeResult) -> ResultDescription:
-    signed = result.metadata["kind"] == "abstopk"
+    signed = result.metadata["kind"] in ("abstopk", "rawtopk")
     left_out = (~result["ordinary"]).nonzero().flatten().tolist()
     tokens = Entries(tokens=result.labels["pos"], sinks=left_out)
     return ResultDescription(

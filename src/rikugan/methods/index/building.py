@@ -102,6 +102,10 @@ def _scan_of(shape: ModelShape, units: Any, settings: IndexSettings) -> Scan:
         site = shape.site(units)
         return Scan(site, None, width_of(shape, site), True, settings)
     dictionary = getattr(units, "dictionary", units)
+    if hasattr(units, "coders"):
+        raise ArgumentError(
+            "An index is of one layer of a per-layer transcoder set: load it with site=, or use layer()."
+        )
     if not isinstance(dictionary, Dictionary):
         raise ArgumentError(
             f"An index is of a site, such as 'blocks.0.mlp.hook_post', or a dictionary of p.sae, not {units!r:.80}."

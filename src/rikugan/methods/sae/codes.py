@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 THRESHOLDED = ("jumprelu", "batchtopk", "matryoshka")
-COMPETING = ("topk", "abstopk", "groupmax")
+COMPETING = ("topk", "abstopk", "rawtopk", "groupmax")
 """Whether one of their features is active depends on all the others."""
+SIGNED = ("abstopk", "rawtopk")
+"""Their codes can be negative. The second is circuit-tracer's TopK, which doesn't rectify the k largest."""
 KINDS = ("relu", "gated", *COMPETING, *THRESHOLDED)
 NORMALIZATIONS = ("none", "center", "layer_norm", "constant_norm")
 PER_FEATURE = ("W_enc", "b_enc", "threshold", "b_gate", "r_mag")
@@ -41,6 +43,13 @@ def normalized(x: Tensor, how: str) -> Normalized:
     return Normalized((x - mean) / (spread + _EPSILON), spread, mean)
 
 
+def encoder_of(tensors: Mapping[str, Tensor], features: Any = None) -> dict[str, Tensor]:
+    """Those that `encoded` reads, for all features or for some."""
+    needed = slice(None) if features is None else features
+    own = {name: tensors[name][..., needed] for name in PER_FEATURE if name in tensors}
+    return own | ({"b_in": tensors["b_in"]} if "b_in" in tensors else {})
+
+
 def encoded(x: Tensor, kind: str, k: int | None, tensors: Mapping[str, Tensor]) -> Tensor:
     """Normalised activations [..., width] -> codes [..., feature]."""
     product = (x - tensors["b_in"] if "b_in" in tensors else x) @ tensors["W_enc"]
@@ -57,4 +66,4 @@ def encoded(x: Tensor, kind: str, k: int | None, tensors: Mapping[str, Tensor]) 
         return torch.zeros_like(groups).scatter(-1, where, best.relu()).flatten(-2)
     where = (a.abs() if kind == "abstopk" else a).topk(k, sorted=False).indices
     values = a.gather(-1, where)
-    return torch.zeros_like(a).scatter_(-1, where, values if kind == "abstopk" else values.relu())
+    return torch.zeros_like(a).scatter_(-1, where, values if kind in SIGNED else values.relu())

@@ -19,7 +19,8 @@ from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
 from rikugan.engine.capture import width_of
 from rikugan.methods.sae import codes
-from rikugan.methods.sae.editing import AFTER_FIRST, Values, feature_edit
+from rikugan.methods.sae.coder import Features
+from rikugan.methods.sae.editing import AFTER_FIRST, Values, feature_edits
 from rikugan.model.shape import ModelShape
 from rikugan.model.stamp import ModelStamp
 
@@ -77,12 +78,16 @@ class Dictionary:
     @property
     def signed(self) -> bool:
         """Whether codes can be negative."""
-        return self.kind == "abstopk"
+        return self.kind in codes.SIGNED
 
     @property
     def output_site(self) -> str:
         """Where its reconstruction belongs, and where its edits act."""
         return self.target or self.site
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return (self.output_site,)
 
     @cached_property
     def digest(self) -> str:
@@ -103,7 +108,7 @@ class Dictionary:
         if self.kind in codes.COMPETING:
             return self.encode(acts)[..., feature]
         x = self._input(acts)
-        own = {name: t[..., [feature]] if name in codes.PER_FEATURE else t for name, t in self._on(x.device).items()}
+        own = self.encoder(x.device, [feature])
         return codes.encoded(codes.normalized(x, self.normalize).values, self.kind, None, own)[..., 0]
 
     def decode(self, z: Any, acts: Any = None) -> Tensor:
@@ -128,6 +133,15 @@ class Dictionary:
         """[width]: what one unit of the feature adds at `output_site`."""
         return self.tensors["W_dec"][index_in(feature, self.n_features, "feature")].clone()
 
+    def encoder(self, device: torch.device, features: Features | None = None) -> Mapping[str, Tensor]:
+        return codes.encoder_of(self._on(device), features)
+
+    def decoder(self, features: Features) -> Tensor:
+        return self.tensors["W_dec"][torch.as_tensor(features).cpu(), None]
+
+    def offsets(self, device: torch.device) -> Mapping[str, Tensor]:
+        return {name: tensor for name, tensor in self._on(device).items() if name in ("b_dec", "W_skip")}
+
     def edit(
         self,
         ablate: Indices = None,
@@ -137,7 +151,7 @@ class Dictionary:
         positions: PositionsLike = AFTER_FIRST,
     ) -> Edit:
         """Set features to zero, hold them at values, or add to them. By default at every position after the first."""
-        return feature_edit(self, ablate, clamp, steer, positions)
+        return feature_edits(self, ablate, clamp, steer, positions)[0]
 
     def moved(self, **changes: Any) -> Dictionary:
         """With other fields but the same tensors, which are not checked or copied to a device again."""

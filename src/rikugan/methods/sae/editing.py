@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from rikugan.core.edit import Edit, Indices, register_operation
 from rikugan.core.errors import EditError, finite_number, index_in
 from rikugan.core.positions import PositionsLike, indices
 from rikugan.methods.sae import codes
-
-if TYPE_CHECKING:
-    from rikugan.methods.sae.dictionary import Dictionary
+from rikugan.methods.sae.coder import Coder
 
 Values = Mapping[int, float] | None
 AFTER_FIRST = slice(1, None)
@@ -30,45 +28,67 @@ def _edit_features(x: Tensor, params: Mapping[str, Any], tensors: Mapping[str, T
         )
     given = codes.normalized(source, params["normalize"])
     change = tensors["push"] if "push" in tensors else source.new_zeros(())
-    if "targets" in tensors:
+    if "directions" in tensors:
         z = codes.encoded(given.values, params["kind"], params["k"], tensors)
         z = z[:, params["features"]] if params["kind"] in codes.COMPETING else z
-        change = change + (tensors["targets"] - z) @ tensors["directions"]
+        moved = (
+            tensors["gains"][tensors["value"].flatten().long()] * z if "gains" in tensors else tensors["targets"] - z
+        )
+        change = change + moved @ tensors["directions"]
     return (x.flatten(1) + change * given.scale).reshape(x.shape).to(x.dtype)
 
 
 register_operation("features", _edit_features)
 
 
-def feature_edit(
-    dictionary: Dictionary, ablate: Indices, clamp: Values, steer: Values, positions: PositionsLike
-) -> Edit:
+def feature_edits(coder: Coder, ablate: Indices, clamp: Values, steer: Values, positions: PositionsLike) -> list[Edit]:
+    """One for each site that the features write to."""
     zeroed = [] if ablate is None else [(feature, 0.0) for feature in indices(ablate, "ablate", EditError)]
-    held = _checked(dictionary, [*zeroed, *_pairs(clamp, "clamp")])
-    pushed = _checked(dictionary, _pairs(steer, "steer"))
+    held = _checked(coder, [*zeroed, *_pairs(clamp, "clamp")])
+    pushed = _checked(coder, _pairs(steer, "steer"))
     if not held and not pushed:
         raise EditError("Say what to change, as in ablate=[12], clamp={12: 8.0} or steer={12: 4.0}.")
-    own, tensors = dictionary.tensors, {}
+    shared = {"targets": torch.tensor(list(held.values()))} if held else {}
+    return _edits(coder, list(held), pushed, positions, shared)
+
+
+def cell_edits(coder: Coder, axes: int, factors: Mapping[tuple[int, int], float]) -> list[Edit]:
+    """Multiply each (position, feature) by its factor. `axes` counts those of the site that is written to.
+
+    All positions share an edit, since one of a TopK holds the whole encoder. Its "value" is each one's row of gains.
+    """
+    positions = sorted({position for position, _ in factors})
+    features = sorted({index_in(feature, coder.n_features, "feature") for _, feature in factors})
+    gains = torch.zeros(len(positions), len(features))
+    for (position, feature), factor in factors.items():
+        gains[positions.index(position), features.index(feature)] = factor - 1
+    rows = torch.arange(len(positions)).view(-1, *[1] * (axes - 1))
+    return _edits(coder, features, {}, positions, {"gains": gains, "value": rows})
+
+
+def _edits(
+    coder: Coder, held: list[int], pushed: Mapping[int, float], positions: PositionsLike, shared: Mapping[str, Tensor]
+) -> list[Edit]:
     params: dict[str, Any] = {
-        "dictionary": dictionary.digest,
-        "kind": dictionary.kind,
-        "k": dictionary.k,
-        "normalize": dictionary.normalize,
-        "widths": [dictionary.d_in, dictionary.d_out],
-        "features": list(held),
+        "dictionary": coder.digest,
+        "kind": coder.kind,
+        "k": coder.k,
+        "normalize": coder.normalize,
+        "widths": [coder.d_in, coder.d_out],
+        "features": held,
         "steered": list(pushed),
         "float32": True,
     }
-    if dictionary.target is not None:
-        params["reads"] = dictionary.site
-    if pushed:
-        tensors["push"] = torch.tensor(list(pushed.values())) @ own["W_dec"][list(pushed)]
+    if coder.writes != (coder.site,):
+        params["reads"] = coder.site
     if held:
-        needed = slice(None) if dictionary.kind in codes.COMPETING else list(held)
-        tensors |= {name: own[name][..., needed] for name in codes.PER_FEATURE if name in own}
-        tensors |= {"b_in": own["b_in"]} if "b_in" in own else {}
-        tensors |= {"targets": torch.tensor(list(held.values())), "directions": own["W_dec"][list(held)]}
-    return Edit(dictionary.output_site, "features", positions, params=params, tensors=tensors)
+        shared = {**coder.encoder(torch.device("cpu"), None if coder.kind in codes.COMPETING else held), **shared}
+    edits = []
+    for site, rows in zip(coder.writes, coder.decoder([*held, *pushed]).unbind(1), strict=True):
+        tensors = {"push": torch.tensor(list(pushed.values())) @ rows[len(held) :]} if pushed else {}
+        tensors |= {**shared, "directions": rows[: len(held)]} if held else {}
+        edits.append(Edit(site, "features", positions, params=params, tensors=tensors))
+    return edits
 
 
 def _pairs(values: Values, name: str) -> list[tuple[int, float]]:
@@ -77,10 +97,10 @@ def _pairs(values: Values, name: str) -> list[tuple[int, float]]:
     return [(feature, finite_number(value, f"{name}[{feature}]")) for feature, value in (values or {}).items()]
 
 
-def _checked(dictionary: Dictionary, pairs: Iterable[tuple[int, float]]) -> dict[int, float]:
+def _checked(coder: Coder, pairs: Iterable[tuple[int, float]]) -> dict[int, float]:
     found: dict[int, float] = {}
     for feature, value in pairs:
-        if (index := index_in(feature, dictionary.n_features, "feature")) in found:
+        if (index := index_in(feature, coder.n_features, "feature")) in found:
             raise EditError(f"Feature {index} is named twice in ablate= and clamp=. Give it one value.")
         found[index] = value
     return found

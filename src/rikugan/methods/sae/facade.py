@@ -11,7 +11,6 @@ from rikugan.core.files import PathLike
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.engine.runs import Cancel
 from rikugan.methods.registry.recording import records_call
-from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.learners.abstopk import AbsTopK
 from rikugan.methods.sae.learners.base import Learner
 from rikugan.methods.sae.learners.batchtopk import BatchTopK
@@ -260,14 +259,14 @@ class Dictionaries:
         other_model: bool = False,
         progress: Reporting = True,
         cancel: Cancel = None,
-    ) -> SparseAutoencoder:
-        """Load a dictionary of ours, or one of SAELens, sparsify, dictionary_learning or Gemma Scope.
+    ) -> Any:
+        """Load a dictionary of ours, or one of SAELens, sparsify, dictionary_learning, Gemma Scope or circuit-tracer.
 
         Its fit to this model is measured, and a poor one is warned of.
 
         Args:
             source: A path, or "owner/repository/folder" on the Hugging Face hub.
-            site: The site that it reads, if the file doesn't say.
+            site: The site that it reads, if the file doesn't say. Of a per-layer set, this picks one layer's.
             center: Whether it was trained on each token minus its mean, if the file doesn't say.
             scale: The constant that its inputs were multiplied by, if the file doesn't say.
             corpus: What to measure the fit on. By default a built-in sample.
@@ -277,7 +276,7 @@ class Dictionaries:
             cancel: A `threading.Event` that stops the work once it is set.
 
         Returns:
-            The dictionary, with the measured fit in `quality`.
+            The dictionary, with the measured fit in `quality`. circuit-tracer's files give a `TranscoderSet`.
 
         Raises:
             FileError: It can't be read, or is of an unknown kind.

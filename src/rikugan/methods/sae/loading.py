@@ -22,9 +22,10 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.sae import quality
 from rikugan.methods.sae.autoencoder import SparseAutoencoder
 from rikugan.methods.sae.dictionary import Dictionary
-from rikugan.methods.sae.formats import dictionary_learning, gemma_scope, saelens, sparsify
+from rikugan.methods.sae.formats import circuit_tracer, dictionary_learning, gemma_scope, saelens, sparsify
 from rikugan.methods.sae.formats.files import Folder, locate
-from rikugan.methods.sae.inputs import inputs_of, usual_sample
+from rikugan.methods.sae.inputs import Inputs, inputs_of, usual_sample
+from rikugan.methods.sae.sets.transcoders import NOT_ALONE, TranscoderSet, layer_fits
 from rikugan.model.binding.binding import Binding
 from rikugan.model.loading.hub import Progress
 from rikugan.model.shape import ModelShape
@@ -54,15 +55,19 @@ def load(
     other_model: bool,
     progress: Progress | None,
     cancel: Cancel,
-) -> SparseAutoencoder:
+) -> SparseAutoencoder | TranscoderSet:
     binding = binding.latest(read=True)
     shape = binding.shape
     stated = None if site is None else shape.site(site)
     if scale is not None and finite_number(scale, "scale") <= 0:
         raise ArgumentError(f"scale is {scale}, but it must be above 0.")
     inputs = None if corpus is None else inputs_of(binding, corpus)
-    found = locate(source, revision, progress, _READERS)
+    found = locate(source, revision, progress, (*_READERS, circuit_tracer.CONFIG))
     try:
+        if stated is None and isinstance(found, Folder) and _is_a_set(found):
+            if center is not None or scale is not None:
+                raise ArgumentError("center= and scale= don't apply to a set of transcoders. Leave them out.")
+            return _load_set(binding, found, inputs or usual_sample(binding, images=False), cancel)
         read = _foreign(binding, found, stated) if isinstance(found, Folder) else _moved(Dictionary.read(found), stated)
         dictionary = _scaled(_centred(read, center), scale)
         dictionary.require_widths(shape)
@@ -103,7 +108,42 @@ def _foreign(binding: Binding, folder: Folder, site: Site | None) -> Dictionary:
     for name, read in _READERS.items():
         if folder.find(name) is not None:
             return read(binding, folder, site)
-    raise FileError(f"It holds none of {', '.join(_READERS)}. {folder.advice(_READERS)}")
+    if site is not None and _is_a_set(folder):
+        return _one_of_a_set(binding, folder, site)
+    if folder.repository is None and any(map(folder.find, circuit_tracer.FIRST_FILES)):
+        raise FileError(
+            "It has circuit-tracer's weights but no config.yaml. Write one beside them, with model_kind, "
+            "feature_input_hook and feature_output_hook."
+        )
+    known = (*_READERS, circuit_tracer.CONFIG)
+    raise FileError(f"It holds none of {', '.join(known)}. {folder.advice(known)}")
+
+
+def _is_a_set(folder: Folder) -> bool:
+    """Other formats' folders may hold a config.yaml too."""
+    return not any(map(folder.find, _READERS)) and folder.find(circuit_tracer.CONFIG) is not None
+
+
+def _load_set(binding: Binding, folder: Folder, inputs: Inputs, cancel: Cancel) -> TranscoderSet:
+    config, shape, layers = circuit_tracer.read_config(binding, folder), binding.shape, []
+    for layer in range(shape.n_layers):
+        layers.append(own := circuit_tracer.read_layer(binding, folder, config, layer))
+        require_transcodable(shape, shape.site(own.site), shape.site(own.writes[0]))
+    fits = layer_fits(binding, layers, islice(inputs.read(), _MOST_INPUTS), inputs.description, cancel)
+    loaded = TranscoderSet(binding, layers, fits, config.origin(folder), config.scan_of(folder))
+    if loaded.quality.warning:
+        warnings.warn(loaded.quality.warning, RikuganWarning, stacklevel=4)
+    return loaded
+
+
+def _one_of_a_set(binding: Binding, folder: Folder, site: Site) -> Dictionary:
+    config = circuit_tracer.read_config(binding, folder)
+    if config.cross_layer:
+        raise ArgumentError(NOT_ALONE)
+    own = circuit_tracer.read_layer(binding, folder, config, site.layer or 0)
+    if site.name not in (own.site, *own.writes):
+        raise SiteError(f"Its transcoder reads {own.site} and predicts {own.writes[0]}. Name one of those.")
+    return own.whole({"origin": config.origin(folder)})
 
 
 def _moved(dictionary: Dictionary, site: Site | None) -> Dictionary:
