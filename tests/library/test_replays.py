@@ -10,8 +10,10 @@ from support import families, tiny
 from support.tiny import IDS
 
 import rikugan as rk
+from rikugan.methods.why.presenting import reported
 from rikugan.model.inputs.images import sample_image
 from rikugan.views.export import html, replay
+from rikugan.views.schema import Replay
 
 
 def values(array):
@@ -47,8 +49,8 @@ def test_a_replay_gives_things_up_in_order_and_says_so():
 def test_a_large_models_replay_is_built_once_and_keeps_all_three_levels(monkeypatch, length, budget, tokens):
     sizes = {"num_hidden_layers": 24, "num_attention_heads": 16, "head_dim": 2, "intermediate_size": 1000}
     p = rk.Prober(tiny.llama(max_position_embeddings=512, **sizes))
-    rec, packed, pack = p.run([at % 250 + 3 for at in range(length)], lean=length > 20), [], replay._pack
-    monkeypatch.setattr(replay, "_pack", lambda batch, half: packed.append(batch) or pack(batch, half=half))
+    rec, packed, pack = p.run([at % 250 + 3 for at in range(length)], lean=length > 20), [], replay.pack
+    monkeypatch.setattr(replay, "pack", lambda batch, half: packed.append(batch) or pack(batch, half=half))
     monkeypatch.setattr(replay, "_WEIGHTS_FOR_CONNECTIONS", p.shape.n_parameters)
     built = replay.build(rec, budget)
     assert 0.7 * budget < len(built.model_dump_json().encode()) <= budget
@@ -108,3 +110,55 @@ def test_a_site_adds_to_itself_and_never_overwrites_another(llama, tmp_path):
     with pytest.raises(rk.FileError, match="left as it is"):
         html.write_site(tmp_path, {})
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+def embedded(file):
+    return Replay.model_validate_json(file.read_text().rpartition('id="rikugan-replay">')[2].partition("</script>")[0])
+
+
+def test_a_replay_holds_the_why_of_its_last_prediction_or_those_that_it_is_given(llama, tmp_path):
+    rec, file = llama.generate(IDS[:6], 3), tmp_path / "a.html"
+    rec.to_html(file)
+    (held,) = embedded(file).whys
+    assert (held.report.question.position, held.report.question.target_ids) == (7, rec.token_ids[8:])
+    assert None not in (held.report.proof, held.report.diagram)
+    why = llama.why(rec, position=4, prove=False)
+    rec.to_html(file, why=why)
+    built = embedded(file)
+    assert [each.report for each in built.whys] == [why.report()]
+    assert torch.equal(values(built.arrays["why/why-1/mlp/2"])[1:], why["neuron"][2, 1:])
+    assert torch.equal(values(built.arrays["why/why-1/heat"])[:, 1, 1:5], why["attention"][:, 1:])
+    rec.to_html(file, why=False)
+    assert embedded(file).whys == []
+    edited = llama.run(rec.token_ids, edits=rk.Edit.skip(1))
+    for other, cause in ((llama.run(IDS[1:]), "another input"), (edited, "other edits")):
+        with pytest.raises(rk.ArgumentError, match=cause):
+            other.to_html(file, why=why)
+    with pytest.raises(rk.ArgumentError, match="other edits"):
+        rec.to_html(file, why=llama.why(edited, position=4, prove=False))
+
+
+def test_a_whys_scores_give_way_to_the_budget_and_its_report_stays():
+    p = rk.Prober(tiny.llama(intermediate_size=512))
+    rec, seen = p.run(list(range(30))), []
+    why = p.why(rec, prove=False)
+    for budget in (1_000_000, 450_000, 150_000, 35_000):
+        built = replay.build(rec, budget, whys=[reported("w", why, rec)])
+        assert len(built.model_dump_json().encode()) <= budget
+        assert built.whys[0].report == why.report()
+        mlp, notes = built.arrays.get("why/w/mlp/1"), " ".join(note for note in built.omitted if "why" in note)
+        seen.append(mlp and (mlp.stored_as, mlp.header.start > 0))
+        assert (seen[-1] == ("float32", False)) == (not notes)
+        if mlp and (start := mlp.header.start):
+            assert torch.equal(values(mlp), why["neuron"][1, start:].half().float())
+            assert f"tokens {start} to 29" in notes
+    assert seen == [("float32", False), ("float16", False), ("float16", True), None]
+
+
+def test_a_why_of_one_image_is_not_shown_on_another(tmp_path):
+    p = rk.Prober(*families.build("vit"))
+    why = p.why(sample_image(), prove=False)
+    p.run(sample_image()).to_html(tmp_path / "a.html", why=why)
+    assert values(embedded(tmp_path / "a.html").arrays["why/why-1/heat"])[:, :3].isfinite().all()
+    with pytest.raises(rk.ArgumentError, match="another input"):
+        p.run(sample_image().rotate(90)).to_html(tmp_path / "a.html", why=why)

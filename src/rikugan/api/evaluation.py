@@ -25,7 +25,7 @@ _PUBLIC_PACKAGES = tuple(
     f"rikugan.{name}"
     for name in (
         *("api", "methods", "engine.runner", "engine.calls", "recording.recording", "recording.contents"),
-        *("data", "model.inputs.prompts", "core"),
+        *("data", "model.inputs.prompts", "core", "views.why_schema"),
     )
 )
 _NEVER = {"serve", "register_operation", "register_spec", "register_method", "load_plugin", "fn", "binding"}

@@ -33,6 +33,8 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.sae.facade import Dictionaries
 from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
+from rikugan.methods.why.presenting import recording_of
+from rikugan.methods.why.result import Why
 from rikugan.model.inputs.replies import message_of
 from rikugan.model.loading.sizing import Estimate
 from rikugan.model.specs.spec import ModelSpec
@@ -337,7 +339,7 @@ class Prober(MeasuringCalls):
 
     def serve(
         self,
-        rec: Recording | None = None,
+        rec: Recording | Why | None = None,
         *,
         host: str = "127.0.0.1",
         port: int | None = None,
@@ -348,7 +350,7 @@ class Prober(MeasuringCalls):
         """Open the page on this model.
 
         Args:
-            rec: A recording to show.
+            rec: A recording to show, or a why, whose question the page then opens on.
             host: The address to listen on.
             port: The port to listen on. By default 8080, or the next that is free.
             token: What clients must present. By default `RIKUGAN_TOKEN`, or else one that is made for you.
@@ -365,7 +367,8 @@ class Prober(MeasuringCalls):
         from rikugan.server.settings import Settings
 
         settings = Settings(host=host, port=port, token=token, open_browser=open_browser)
-        server = Server(self, None if rec is None else self.attach(rec), settings)
+        why, shown = (rec, recording_of(rec, "the page")) if isinstance(rec, Why) else (None, rec)
+        server = Server(self, None if shown is None else self.attach(shown), settings, why)
         print(f"Rikugan is at {server.url}", flush=True)
         if block is None:
             block = not (hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules)

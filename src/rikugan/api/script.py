@@ -88,6 +88,15 @@ class Script:
         self.write(f"{(name := f'{stem}{self._counts[stem]}')} = {source}")
         return name
 
+    def reassign(self, name: str, made: Call) -> str:
+        self.write(f"{name} = {self.source(made)}")
+        return name
+
+    def variable(self, name: str) -> Reference:
+        """One that `assign` made, for later calls to name."""
+        self._variables[self._model, "value", name] = name
+        return Reference("value", name, name)
+
     def record(self, key: str, made: Call) -> str:
         """Make the recording that later calls know by `key`, and print its predictions."""
         self.write("")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -32,6 +33,9 @@ from rikugan.recording.saving import SavePlan
 from rikugan.recording.segment import Segment, prefix, storages
 from rikugan.recording.source import Needs, Source
 from rikugan.recording.summary import Summary
+
+if TYPE_CHECKING:
+    from rikugan.methods.why.result import Why
 
 
 class Recording(RecordedOutputs):
@@ -228,12 +232,16 @@ class Recording(RecordedOutputs):
         shape, recipe, segments, known = fileformat.read(path)
         return cls(shape, recipe, segments, None, known)
 
-    def to_html(self, path: PathLike, *, max_mb: float = 15) -> list[str]:
+    def to_html(
+        self, path: PathLike, *, max_mb: float = 15, why: Why | Sequence[Why] | bool | None = None
+    ) -> list[str]:
         """Write a replay: one file that opens in a browser, with no server or network.
 
         Args:
             path: The file to write.
             max_mb: Its largest size. Detail is left out to stay within it.
+            why: What `p.why` gave for this recording, or a list of those. True works out the why of the last
+                prediction, and False leaves it out. By default it is worked out if that is cheap.
 
         Returns:
             What was left out, in words.
@@ -241,9 +249,9 @@ class Recording(RecordedOutputs):
         Example:
             >>> rec.to_html("replay.html")  # doctest: +SKIP
         """
-        from rikugan.views.export.html import write_file
+        from rikugan.methods.why.presenting import write_replay
 
-        return write_file(self, path, max_mb)
+        return write_replay(self, path, max_mb, why)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, the replay itself. None leaves the plain description, where it would be too large."""

@@ -8,24 +8,27 @@ from types import TracebackType
 
 from rikugan.api import Prober
 from rikugan.core.errors import ServerError
+from rikugan.methods.why.result import Why
 from rikugan.recording.recording import Recording
 from rikugan.server.jobs.job import Job
 from rikugan.server.session import Session
 from rikugan.server.settings import Settings
 from rikugan.server.transport.address import claim, url_of
 from rikugan.server.transport.running import build
+from rikugan.server.why.calls import question_of
 
 
 class Server:
     """Running until `stop`, or until the process ends. A script that has nothing else to do calls `wait`."""
 
-    def __init__(self, prober: Prober, recording: Recording | None, settings: Settings) -> None:
+    def __init__(self, prober: Prober, recording: Recording | None, settings: Settings, why: Why | None = None) -> None:
+        """The page opens on `recording`, and on the question of `why`, which is about it."""
         listener, settings = claim(settings)
         self.url = url_of(settings)
         """The address to open, with the token."""
         self.token = settings.token
         adopting: list[Job[None]] = []
-        waiting = [(prober, recording)]  # emptied on use, so that `unload` can free the model
+        waiting = [(prober, recording, why and question_of(why))]  # emptied on use, so that `unload` can free the model
 
         def on_start(session: Session) -> None:
             adopting.append(session.models.adopt(*waiting.pop()))

@@ -37,7 +37,7 @@ class Settings:
     store_bytes: int = DEFAULT_BUDGET_BYTES
     ack_timeout: float = 30.0
     opening_why: bool = True
-    """Whether the example that a model opens on is explained."""
+    """Whether a why is worked out unasked: for the example that a model opens on, and for a replay."""
 
 
 def is_loopback(host: str) -> bool:

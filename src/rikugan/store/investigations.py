@@ -34,6 +34,8 @@ from rikugan.store.migrations import migrated
 from rikugan.store.recordings import put_recipe, read_recipe, write_recipe
 from rikugan.store.results import get_result, put_result, write_result
 from rikugan.store.schema import InvestigationManifest, SavedRun, SavedTurn, TabState
+from rikugan.views.contributions import ReportedWhy
+from rikugan.views.why_schema import WhyReport
 
 T = TypeVar("T")
 FORMAT_VERSION = 2
@@ -51,7 +53,7 @@ class Investigation:
 
     Attributes:
         recordings: By id, those of the runs and the chats. Each has its exact `edits`, and no model until `p.attach`.
-        results: Probe's results by id, oldest first.
+        results: Probe's results and the scores of whys, by id, oldest first.
         image_files: The bytes of each attached image by id, as it was uploaded.
         recipes: By id, recordings that were saved without their numbers, because their model was not loaded.
         jobs: By id, the record of the job that made each result.
@@ -69,6 +71,11 @@ class Investigation:
     def images(self) -> dict[str, Image]:
         """The attached images by id, upright and in RGB, as a model is given them."""
         return {key: read_image(data) for key, data in self.image_files.items()}
+
+    @property
+    def whys(self) -> dict[str, WhyReport]:
+        """By id, each why's question, proof, graph and sentences. `results` has its scores under the same id."""
+        return {key: ReportedWhy(key, each).report for key, each in self.results.items() if ReportedWhy.is_in(each)}
 
     @property
     def runs(self) -> list[SavedRun]:

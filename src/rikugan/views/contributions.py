@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, SiteError, index_in
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.edits.applying import appliers
 from rikugan.model import sites
 from rikugan.recording.recording import Recording
 from rikugan.views import quantities
@@ -46,10 +47,22 @@ class ReportedWhy:
         metadata = self.result.metadata
         pairs = zip(metadata["token_ids"][0], rec.token_ids[: rec.n_positions], strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        same_model = metadata["model"] == rec.shape.name or metadata["fingerprint"] == rec.shape.fingerprint
-        if not same_model or shared <= metadata["question"]["position"]:
-            raise ArgumentError("This why is about other tokens, or another model, than this recording's. Ask again.")
+        if rec.shape.fingerprint not in (metadata["fingerprint"], metadata.get("recorded_by")):
+            raise ArgumentError("This why is about another model than this recording's. Ask why of this recording.")
+        if shared <= metadata["question"]["position"] or not self._has_image_of(rec):
+            raise ArgumentError("This why is about another input than this recording's. Ask why of this recording.")
         return range(0 if rec.shape.task == "classify" else 1, shared)
+
+    def require_about(self, rec: Recording) -> None:
+        """The same model, tokens and edits, as far as the why reads."""
+        stop, edits = self.scored(rec).stop, set(self.result.metadata["edits"])
+        reaching = (e for e in rec.edits if any(each.reaches(0, stop) for each in appliers([e], rec.shape)))
+        if not set(map(repr, reaching)) <= edits <= set(map(repr, rec.edits)):
+            raise ArgumentError("This why was made under other edits than this recording's. Ask why of this recording.")
+
+    def _has_image_of(self, rec: Recording) -> bool:
+        image, media = self.result.description.coordinates["pos"].entries.image, rec.recipe.media
+        return image is None or (media is not None and media.layout.preview == image.preview)
 
 
 def scores(why: ReportedWhy, rec: Recording, view: str, layer: int, at: Sequence[int], head: int | None) -> Tensor:

@@ -1536,7 +1536,7 @@ export interface Routes {
     answer: never;
   };
   "GET /export/recording": {
-    request: { format?: "rikugan" | "html"; max_mb?: number; lean?: boolean | null; recording?: string | null; model?: string | null };
+    request: { format?: "rikugan" | "html"; max_mb?: number; lean?: boolean | null; why?: string[] | null; recording?: string | null; model?: string | null };
     answer: never;
   };
   "GET /health": {

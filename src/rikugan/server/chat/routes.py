@@ -21,6 +21,8 @@ from rikugan.server.errors import NoModelError
 from rikugan.server.messages import ChatExport, Recommendation, Status
 from rikugan.server.saving.routes import download
 from rikugan.server.session import Session
+from rikugan.server.why.exporting import of_replies
+from rikugan.server.why.finding import whys_named
 from rikugan.views.chat_schema import ChatReplay, LensId, Trace, Words
 from rikugan.views.export import html
 
@@ -70,8 +72,12 @@ async def export_chat(body: ChatExport, session: SessionDep) -> FileResponse:
     recordings = {key: await session.recording(key) for key in keys}
     words = [each for key in keys for each in await _whole_words(session, key, body.lenses)]
     chat = ChatReplay(turns=body.turns, words=words, models={key: rec.shape.name for key, rec in recordings.items()})
-    last = recordings[body.turns[-1].replies[body.turns[-1].chosen].recording]
-    return await download("chat.html", lambda path: html.write_file(last, path, body.max_mb, chat))
+    last = body.turns[-1].replies[body.turns[-1].chosen].recording
+    named, missing = await whys_named(session.jobs, body.whys)
+    drawn, others = of_replies(recordings, last, named)
+    return await download(
+        "chat.html", lambda path: html.write_file(recordings[last], path, body.max_mb, chat, drawn, others) + missing
+    )
 
 
 async def _whole_words(session: Session, key: str, kinds: Sequence[str]) -> list[Words]:

@@ -43,6 +43,8 @@ class HeldModel:
         self._renew()
 
     def _renew(self) -> None:
+        self.latest_why: dict[tuple[str, str], object] = {}
+        """What each step of the latest why gave, from which a larger graph, or the why of a part, goes on."""
         self.check: CheckReport | None = None
         self.lenses = LensService(self.prober, self._jobs, self._store, self._on_change)
         self.pruner = Pruner(self.prober, self._jobs, self._folders)

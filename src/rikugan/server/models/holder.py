@@ -153,13 +153,13 @@ class ModelHolder:
 
         return self._begin(job, work)
 
-    def adopt(self, prober: Prober, opening: Recording | None) -> Job[None]:
+    def adopt(self, prober: Prober, opening: Recording | None, question: AskWhy | None = None) -> Job[None]:
         """Serve a model that is already in memory."""
         job = Job[None]("load", "load", subject=prober.shape.name, on_change=self._on_change)
 
         def work() -> None:
             job.report(Progress(0, None, "Running the first prompt"))
-            self._install(prober, opening, None)
+            self._install(prober, opening, None, question)
 
         return self._begin(job, work)
 
@@ -198,13 +198,18 @@ class ModelHolder:
         if self._current not in self._held:
             self._current = self._held[-1] if self._held else None
 
-    def _install(self, prober: Prober, opening: Recording | None, report: CheckReport | None) -> None:
+    def _install(
+        self, prober: Prober, opening: Recording | None, report: CheckReport | None, question: AskWhy | None = None
+    ) -> None:
         self._release([x for x in self._held if x.handle == prober.shape.fingerprint])
         explained = self._settings.opening_why
         example = opening_example(prober, explained=explained) if opening is None else OpeningExample(copy(opening))
         key = self._kept(example.recording)
         held = HeldModel(prober, key, self._jobs, self._store, self._settings.folders, self._changed)
-        held.opening_why = example.until and AskWhy(recording=key, until=example.until)
+        if question is not None:
+            held.opening_why = question.model_copy(update={"recording": key})
+        elif example.until is not None:
+            held.opening_why = AskWhy(recording=key, until=example.until)
         held.check, self._held = report, [*self._held, held]
         for entry in self._ring.entries().values():
             if entry.recording is not None:

@@ -7,17 +7,20 @@ import json
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
+from rikugan.methods.why.presenting import last_why
 from rikugan.recording import saving
 from rikugan.server.dependencies import RecordingKey, SessionDep
 from rikugan.server.messages import ScriptRequest
 from rikugan.server.saving.script import TabScript
 from rikugan.server.transport.mediatypes import media_type
+from rikugan.server.why.exporting import about
+from rikugan.server.why.finding import whys_named
 from rikugan.views.export import activations, html
 
 router = APIRouter()
@@ -46,13 +49,20 @@ async def export_recording(
     format: Literal["rikugan", "html"] = "rikugan",
     max_mb: float = html.DEFAULT_MB,
     lean: bool | None = None,
+    why: Annotated[list[str] | None, Query(max_length=1000)] = None,
 ) -> FileResponse:
-    """The header Rikugan-Notes lists what was left out: of HTML to stay within `max_mb`, or of a lean file."""
+    """The header Rikugan-Notes lists what was left out: of HTML to stay within `max_mb`, or of a lean file.
+
+    HTML holds each `why` that is about this recording. Failing that, one of its last prediction, if that is cheap.
+    """
     rec = await session.recording(recording)
+    named, missing = await whys_named(session.jobs, why or [])
 
     def write(path: Path) -> list[str]:
         if format == "html":
-            return html.write_file(rec, path, max_mb)
+            whys, notes = about(rec, named)
+            own, more = last_why(rec) if session.settings.opening_why and not whys else ([], [])
+            return [*html.write_file(rec, path, max_mb, whys=whys or own), *missing, *notes, *more]
         plan = saving.plan([rec], lean, path)
         rec.save(path, lean=not plan.opens_whole)
         return [] if plan.opens_whole else [plan.message]
@@ -63,7 +73,9 @@ async def export_recording(
 @router.post("/export/python", response_class=Response, responses={200: {"content": {"text/x-python": {}}}})
 async def export_python(body: ScriptRequest, session: SessionDep) -> PlainTextResponse:
     """The header Rikugan-Notes lists what the script leaves out or needs."""
-    script = await asyncio.to_thread(TabScript, body, session)
+    whys, missing = await whys_named(session.jobs, body.whys)
+    script = await asyncio.to_thread(TabScript, body, session, whys)
+    script.notes += missing
     return PlainTextResponse(
         str(script), media_type="text/x-python", headers={NOTES_HEADER: json.dumps(script.notes[:_MOST_NOTES])}
     )

@@ -19,12 +19,15 @@ from rikugan.server.messages import Chat, LoggedStep, ProbeStep, Run, ScriptRequ
 from rikugan.server.prune import calls as pruning
 from rikugan.server.prune.messages import Prune
 from rikugan.server.session import Session
+from rikugan.server.why.calls import after, steps_of
+from rikugan.server.why.exporting import repeated
+from rikugan.views.contributions import ReportedWhy
 
 
 class TabScript(Script):
     """A step that can't be repeated is left out with a note, and doesn't cost the user the rest."""
 
-    def __init__(self, asked: ScriptRequest, session: Session) -> None:
+    def __init__(self, asked: ScriptRequest, session: Session, whys: Sequence[ReportedWhy]) -> None:
         super().__init__(self._folder_of_index)
         self._session, self._readings = session, asked.readings
         logged = {step.job.id for step in asked.steps}
@@ -33,6 +36,7 @@ class TabScript(Script):
                 self._from_recipe(key, needed=False)
         parts: list[tuple[Callable[[Any], None], Sequence[Any]]] = [
             (self._step, asked.steps),
+            (self._why, whys),
             (self._probe, asked.probes),
             (self._task, asked.tasks),
         ]
@@ -77,6 +81,24 @@ class TabScript(Script):
         name = self.record(key, made)
         read = (self.read(name, each.unit, each.position) for each in self._readings if each.recording == key)
         self.write(*dict.fromkeys(read))
+
+    def _why(self, why: ReportedWhy) -> None:
+        asked, metadata = repeated(why), why.result.metadata
+        if not self.has(asked.recording):
+            self._from_recipe(asked.recording, needed=True)
+        if not self.has(asked.recording):
+            self.leave_out(f"The why of {why.report.question.target!r} is left out, as its recording is.")
+            return
+        self._use(ModelName(metadata["model"], metadata["revision"], metadata["precision"]))
+        self.write("")
+        names: dict[str, str] = {}
+        earlier = None
+        for stage, step in steps_of(asked):
+            stem = "why" if stage in ("scores", "proof") else "graph"
+            made = after(step, earlier)
+            names[stem] = self.assign(stem, made) if stem not in names else self.reassign(names[stem], made)
+            earlier = self.variable(names[stem])
+        self.write(*(f"print({name})" for name in names.values()))
 
     def _probe(self, step: ProbeStep) -> None:
         self._use(_model_of(step))

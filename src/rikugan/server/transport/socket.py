@@ -31,7 +31,7 @@ from rikugan.server.session import Session
 from rikugan.server.settings import MOST_BODY_BYTES, MOST_OPEN_REQUESTS
 from rikugan.server.transport.channel import Channel, ChannelClosedError
 from rikugan.server.transport.nesting import require_shallow_json
-from rikugan.server.why.service import why_named
+from rikugan.server.why.finding import why_named
 from rikugan.views import wire
 from rikugan.views.batches import render
 
@@ -166,7 +166,7 @@ class Connection:
             self._show(key := session.resolve(message.recording, message.model), message.against)
             recording = await session.recording(key)
             against = None if message.against is None else await session.recording(message.against)
-            why = None if message.why is None else await why_named(session, message.why)
+            why = None if message.why is None else await why_named(session.jobs, message.why)
             await self._channel.send_batch(produce)
         finally:
             if self._newest.get(slot) is message:

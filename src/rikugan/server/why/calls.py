@@ -3,14 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
 
-from rikugan.core.call import Call, call
+from rikugan.core.call import Call, Reference, call
+from rikugan.methods.why.result import Why
 from rikugan.server.explore.requests import recording
 from rikugan.server.why.messages import AskWhy
 from rikugan.views.why_schema import WhyStage
 
+STAGES: tuple[WhyStage, ...] = get_args(WhyStage)
 
-def stages_of(asked: AskWhy) -> Iterator[tuple[WhyStage, Call]]:
-    """Each stage's call. One that goes on from an earlier stage names it as a `Reference`, with the stage as its id."""
-    rec = recording(asked.recording)
-    yield "scores", call("p.why", rec, target=asked.target, against=asked.against, position=asked.position, prove=False)
+
+def steps_of(asked: AskWhy) -> Iterator[tuple[WhyStage, Call]]:
+    """Each call with the stage that it belongs to. All but the first are methods of what the one before returned."""
+    for stage, step in _steps(asked):
+        if STAGES.index(stage) <= STAGES.index(asked.until):
+            yield stage, step
+
+
+def after(step: Call, earlier: Call | Reference | None) -> Call:
+    """A step as a method of `earlier`. The first step stands alone."""
+    return step if step.on is None else replace(step, on=earlier)
+
+
+def question_of(why: Why) -> AskWhy:
+    """The request for the same why, but for the id of its recording."""
+    asked = why.question
+    return AskWhy(
+        recording="unknown",
+        position=asked.position,
+        target=asked.target_ids,
+        against=asked.against_ids,
+        part=asked.part,
+        proof_by="head" if any(part.kind == "head" for part in why.culprits) else "neuron",
+    )
+
+
+def _steps(asked: AskWhy) -> Iterator[tuple[WhyStage, Call]]:
+    question = {"target": asked.target, "against": asked.against, "position": asked.position}
+    first = call("p.why", recording(asked.recording), **question, prove=False)
+    yield "scores", first
+    yield "proof", first.then("prove", parts="heads" if asked.proof_by == "head" else None)
+    yield "graph", first.then("graph", nodes=asked.nodes)

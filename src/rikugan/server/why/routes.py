@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends
 from starlette.responses import FileResponse
 
 from rikugan.core.edit import Edit
+from rikugan.methods.why.graph.result import WhyGraph
 from rikugan.methods.why.parts import removal
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.dependencies import SessionDep
 from rikugan.server.saving.routes import download
+from rikugan.server.why.finding import why_named
 from rikugan.server.why.messages import ScaleParts
-from rikugan.server.why.service import why_named
 from rikugan.views.contributions import ReportedWhy
 
 router = APIRouter(prefix="/whys/{key}")
 
 
 async def _why(key: str, session: SessionDep) -> ReportedWhy:
-    return await why_named(session, key)
+    return await why_named(session.jobs, key)
 
 
 Named = Annotated[ReportedWhy, Depends(_why)]
@@ -40,7 +42,14 @@ async def why_table(why: Named, name: str = "token") -> FileResponse:
 
 @router.get("/figure", response_class=FileResponse)
 async def why_figure(why: Named, format: Literal["png", "svg"] = "png", name: str | None = None) -> FileResponse:
-    return await download(f"why.{format}", lambda path: why.result.plot(name).savefig(path, dpi=150))
+    """By default its graph, or until it has one, its tokens' scores. `name` is one of its result's figures."""
+
+    def draw(path: Path) -> None:
+        report = why.report
+        figure = why.result.plot(name) if name or report.diagram is None else WhyGraph.from_report(report).plot()
+        figure.savefig(path, dpi=150)
+
+    return await download(f"why.{format}", draw)
 
 
 @router.get("/circuit", response_class=FileResponse)

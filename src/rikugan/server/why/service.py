@@ -1,4 +1,4 @@
-"""Starting the job of a why, unless it is running or the store has it, and finding a why by its id."""
+"""Starting the job of a why, unless it is running or the store has it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,10 @@ from rikugan.recording.recording import Recording
 from rikugan.server.errors import NotFoundError
 from rikugan.server.features.discovery import dictionary_at
 from rikugan.server.jobs.job import Job
-from rikugan.server.probe.service import latest_result
 from rikugan.server.session import Session
+from rikugan.server.why.finding import why_named
 from rikugan.server.why.messages import AskWhy
 from rikugan.server.why.stages import StagedWhy
-from rikugan.views.contributions import ReportedWhy
 
 
 async def start_why(session: Session, asked: AskWhy) -> Job[ProbeResult]:
@@ -28,13 +27,14 @@ async def start_why(session: Session, asked: AskWhy) -> Job[ProbeResult]:
     if rec.shape.task != "classify":
         at = -1 if asked.position is None else asked.position
         asked = asked.model_copy(update={"position": index_in(at, rec.n_positions, "position", negative=True)})
-    digest = await asyncio.to_thread(_digest, session, asked, rec)
+    inputs = await asyncio.to_thread(_digest_of_inputs, session, asked, rec)
+    digest = _digest(inputs, asked.model_dump(mode="json", exclude={"id", "request", "model", "again"}))
     key, earlier = asked.id or f"why-{digest}", None
     while (running := session.jobs.get(key)) is not None and running.cancel.is_set():
         await running.changed.wait()
     if running is None and not asked.again:
         with suppress(NotFoundError, FileError):
-            stored = (await why_named(session, key)).result
+            stored = (await why_named(session.jobs, key)).result
             earlier = stored if stored.metadata.get("digest") == digest else None
     job = Job[ProbeResult]("why", "why", key=key, model=rec.shape.fingerprint, subject=asked.recording, request=asked)
     job.result = earlier
@@ -45,7 +45,7 @@ async def start_why(session: Session, asked: AskWhy) -> Job[ProbeResult]:
     if (running := session.jobs.get(key)) is not None and running.kind == "why" and asked.id is None:
         return running
     job.model = held.handle
-    stages = StagedWhy(job, asked, digest, held, held.prober.attach(rec), session.settings.folders)
+    stages = StagedWhy(job, asked, held, held.prober.attach(rec), session.settings.folders, digest, inputs)
     return session.jobs.submit(job, stages.run)
 
 
@@ -65,22 +65,17 @@ async def open_on_why(session: Session) -> None:
                     await start_why(session, asked)
 
 
-async def why_named(session: Session, key: str) -> ReportedWhy:
-    """As far as it has come, or came."""
-    if not ReportedWhy.is_in(result := await latest_result(session.jobs, key)):
-        raise NotFoundError(f"The job {key:.40} is no why.")
-    return ReportedWhy(key, result)
-
-
-def _digest(session: Session, asked: AskWhy, rec: Recording) -> str:
-    """Of all that the answer follows from. A recording's id is not enough, since a client may choose it again."""
+def _digest_of_inputs(session: Session, asked: AskWhy, rec: Recording) -> str:
+    """A recording's id is not enough, since a client may choose it again."""
     recipe, tensors = rec.recipe.pack()
     files = [dictionary_at(name, session.settings.folders) for name in asked.dictionaries]
-    facts = [
-        asked.model_dump(mode="json", exclude={"id", "request", "model", "again"}),
-        rec.token_ids[: (asked.position or 0) + 2],
-        [recipe["edits"], recipe["prompt_length"], {name: as_argument(x).id for name, x in tensors.items()}],
+    return _digest(
+        [rec.token_ids[: (asked.position or 0) + 2], recipe["edits"], recipe["prompt_length"]],
+        {name: as_argument(tensor).id for name, tensor in tensors.items()},
         [[each.stat().st_mtime_ns for each in (file, *sorted(file.glob("*")))] for file in files],
         [rec.shape.fingerprint, __version__],
-    ]
+    )
+
+
+def _digest(*facts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, default=str).encode())

@@ -7,7 +7,7 @@ import html
 import json
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -17,7 +17,10 @@ from rikugan.core.text import printable
 from rikugan.recording.recording import Recording
 from rikugan.views.bundle import HAND_TRACKER, page_folder
 from rikugan.views.chat_schema import ChatReplay
+from rikugan.views.contributions import ReportedWhy
 from rikugan.views.export import replay
+from rikugan.views.export.packing import script_safe
+from rikugan.views.schema import ReplayWhy
 
 DEFAULT_MB = 15.0
 NOTEBOOK_MB = 6.0
@@ -46,20 +49,33 @@ copy it again, or export it again.</p></div>
 """
 
 
-def single_file(rec: Recording, max_mb: float = DEFAULT_MB, chat: ChatReplay | None = None) -> tuple[str, list[str]]:
+def single_file(
+    rec: Recording,
+    max_mb: float = DEFAULT_MB,
+    chat: ChatReplay | None = None,
+    whys: Sequence[ReportedWhy] = (),
+    others: Sequence[ReplayWhy] = (),
+) -> tuple[str, list[str]]:
     """The HTML, of at most `max_mb` megabytes, and what was left out of it."""
     budget, assets = _budget(max_mb), page_folder() / "assets"
     script, style = (next(assets.glob(pattern)).read_text("utf-8") for pattern in ("index-*.js", "*.css"))
     # These would end or confuse the script element. They occur only in strings, where \x3c means the same.
     script = re.sub(r"<(?=/?script|!--)", r"\\x3c", script, flags=re.IGNORECASE)
     parts = {"title": html.escape(title_of(rec, chat)), "style": style, "script": script}
-    built = replay.build(rec, budget - len(_TEMPLATE.format(**parts, replay="").encode()), chat)
-    return _TEMPLATE.format(**parts, replay=replay.script_safe(built.model_dump_json())), built.omitted
+    built = replay.build(rec, budget - len(_TEMPLATE.format(**parts, replay="").encode()), chat, whys, others)
+    return _TEMPLATE.format(**parts, replay=script_safe(built.model_dump_json())), built.omitted
 
 
-def write_file(rec: Recording, path: PathLike, max_mb: float = DEFAULT_MB, chat: ChatReplay | None = None) -> list[str]:
+def write_file(
+    rec: Recording,
+    path: PathLike,
+    max_mb: float = DEFAULT_MB,
+    chat: ChatReplay | None = None,
+    whys: Sequence[ReportedWhy] = (),
+    others: Sequence[ReplayWhy] = (),
+) -> list[str]:
     with replacing(path, _REPLAY) as temporary:
-        text, omitted = single_file(rec, max_mb, chat)
+        text, omitted = single_file(rec, max_mb, chat, whys, others)
         temporary.write_bytes(text.encode())
     return omitted
 
@@ -92,7 +108,7 @@ def write_site(
             with replacing(target / files[name]) as temporary:
                 temporary.write_bytes(built.model_dump_json().encode())
             listed[quote(files[name])], omitted[name] = title_of(rec), built.omitted
-        entries = replay.script_safe(json.dumps([{"title": title, "url": url} for url, title in listed.items()]))
+        entries = script_safe(json.dumps([{"title": title, "url": url} for url, title in listed.items()]))
         listing = f'<script type="application/json" {_SITE_MARK}>{entries}</script></body>'
         with replacing(index) as temporary:
             temporary.write_text((page_folder() / "index.html").read_text("utf-8").replace("</body>", listing), "utf-8")

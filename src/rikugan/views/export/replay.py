@@ -8,15 +8,11 @@ what it gave up.
 
 from __future__ import annotations
 
-import base64
-import zlib
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-from pydantic import BaseModel
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, DetachedError, SiteError, UnsupportedModelError
@@ -27,11 +23,13 @@ from rikugan.views import quantities
 from rikugan.views.batches import Batch, render
 from rikugan.views.chat_schema import ChatReplay
 from rikugan.views.connections import connections
+from rikugan.views.contributions import ReportedWhy
+from rikugan.views.export.packing import HEADER_BYTES, REPLAY_ID, pack, size_of, size_of_arrays
+from rikugan.views.export.whys import scores_within
 from rikugan.views.info import candidates, recording_info
-from rikugan.views.schema import Replay, ReplayArray, ReplayConnections, Unit, ViewQuery
+from rikugan.views.schema import Replay, ReplayArray, ReplayConnections, ReplayWhy, Unit, ViewQuery
 
-FORMAT_VERSION = 1
-_ID = "replay"
+FORMAT_VERSION = 2
 _UNAVAILABLE = (SiteError, DetachedError, UnsupportedModelError)
 _FEW_TOKENS = 8
 _FEW_LAYERS = 3
@@ -39,8 +37,8 @@ _MOST_CONNECTED_LAYERS = 12
 _WEIGHTS_FOR_CONNECTIONS = 6e9
 """Each connection takes a pass over the weights, so a larger model gets them in fewer layers."""
 _NOTES_BYTES = 1500
+_SHARE_FOR_WHYS = 0.4
 _PREDICTIONS_BYTES = 450
-_HEADER_BYTES = 700
 _CONNECTIONS_BYTES = 9000
 
 
@@ -52,14 +50,27 @@ class _Plan:
     """The positions with detail."""
 
 
-def build(rec: Recording, budget_bytes: int, chat: ChatReplay | None = None) -> Replay:
+def build(
+    rec: Recording,
+    budget_bytes: int,
+    chat: ChatReplay | None = None,
+    whys: Sequence[ReportedWhy] = (),
+    others: Sequence[ReplayWhy] = (),
+) -> Replay:
+    """`whys` are about this recording, and `others` about its chat's other replies."""
     replay = _level_1(rec, budget_bytes, chat)
-    if (room := budget_bytes - _NOTES_BYTES - (least := _size(replay))) < 0:
+    own = REPLAY_ID if chat is None else chat.turns[-1].replies[chat.turns[-1].chosen].recording
+    replay.whys = [*(ReplayWhy(id=why.id, recording=own, drawn=True, report=why.report) for why in whys), *others]
+    if (room := budget_bytes - _NOTES_BYTES - (least := size_of(replay))) < 0:
         raise ArgumentError(
-            f"Level 1 of this recording{' and its chat' if chat else ''} alone needs {size_text(least)} beside the "
-            f"page itself, and the budget leaves {size_text(max(0, budget_bytes))}. "
-            "Raise max_mb, or export a shorter recording."
+            f"Level 1 of this recording{' and its chat' if chat else ''}{' and whys' if replay.whys else ''} alone "
+            f"needs {size_text(least)} beside the page itself, and the budget leaves "
+            f"{size_text(max(0, budget_bytes))}. Raise max_mb, or export a shorter recording."
         )
+    scores, notes = scores_within(rec, whys, int(room * _SHARE_FOR_WHYS))
+    replay.arrays |= scores
+    replay.omitted += notes
+    room -= size_of_arrays(scores) + sum(len(note) + 3 for note in notes)
     order = _spread(rec.shape.n_layers)
     n_connected = min(_MOST_CONNECTED_LAYERS, max(1, int(_WEIGHTS_FOR_CONNECTIONS / rec.shape.n_parameters)))
     connected = order[:n_connected] if rec.attached else []
@@ -69,7 +80,7 @@ def build(rec: Recording, budget_bytes: int, chat: ChatReplay | None = None) -> 
             break
         arrays = dict(_details(rec, plan, layer))
         linked = list(_connections(rec, layer)) if layer in connected else []
-        room -= sum(len(name) + 4 + _size(array) for name, array in arrays.items()) + sum(1 + _size(x) for x in linked)
+        room -= size_of_arrays(arrays) + sum(1 + size_of(x) for x in linked)
         if room < 0:  # values past float16's range, which stay in float32
             break
         replay.arrays |= arrays
@@ -82,33 +93,24 @@ def build(rec: Recording, budget_bytes: int, chat: ChatReplay | None = None) -> 
 def _level_1(rec: Recording, budget_bytes: int, chat: ChatReplay | None) -> Replay:
     """Where it would crowd out the detail, it is rounded, and has the predictions of only its last positions."""
     length = rec.n_positions
-    heat = render(_ID, rec, ViewQuery(view="heat"))
+    heat = render(REPLAY_ID, rec, ViewQuery(view="heat"))
     heat.header.info = heat.header.predictions = None
     crowds = heat.data.nbytes * 4 / 3 + length * _PREDICTIONS_BYTES > budget_bytes / 2
     predicted = _nearest(rec, max(1, budget_bytes // 10 // _PREDICTIONS_BYTES) if crowds else length)
-    packed = _pack(heat, half=crowds and heat.data.nbytes > budget_bytes / 10)
+    packed = pack(heat, half=crowds and heat.data.nbytes > budget_bytes / 10)
     notes = {
         "To fit the size budget, level 1 is rounded to float16 (3 significant digits).": packed.stored_as == "float16",
         f"Predictions are kept for tokens {predicted[0]} to {predicted[-1]} alone.": len(predicted) < length,
     }
     return Replay(
         format_version=FORMAT_VERSION,
-        info=recording_info(_ID, rec),
+        info=recording_info(REPLAY_ID, rec),
         predictions=candidates(rec, predicted, 5),
         arrays={"heat": packed},
         connections=[],
         omitted=[note for note, applies in notes.items() if applies],
         chat=chat,
     )
-
-
-def _size(part: BaseModel) -> int:
-    return len(script_safe(part.model_dump_json()).encode())
-
-
-def script_safe(json_text: str) -> str:
-    """JSON that can't end the script element that holds it."""
-    return json_text.replace("<", "\\u003c")
 
 
 def _nearest(rec: Recording, count: int) -> range:
@@ -152,7 +154,7 @@ def _layer_bytes(rec: Recording, plan: _Plan, layer: int, connected: Sequence[in
     per_position = (shape.n_experts or shape.d_mlp) + n_heads * visible + rec.shape.d_model * plan.streams
     cells = len(rows) * per_position + shape.d_mlp + 2 * n_heads * length
     in_base64 = int(cells * (2 if plan.half else 4) * 4 / 3)
-    return in_base64 + (5 + plan.streams) * _HEADER_BYTES + (layer in connected) * _CONNECTIONS_BYTES
+    return in_base64 + (5 + plan.streams) * HEADER_BYTES + (layer in connected) * _CONNECTIONS_BYTES
 
 
 def _details(rec: Recording, plan: _Plan, layer: int) -> Iterator[tuple[str, ReplayArray]]:
@@ -160,26 +162,17 @@ def _details(rec: Recording, plan: _Plan, layer: int) -> Iterator[tuple[str, Rep
         span = {} if view == "heads" else {"start": plan.detailed.start, "stop": plan.detailed.stop}
         query = ViewQuery.model_validate({"view": view, "layer": layer, "normalization": "none", **span})
         with suppress(*_UNAVAILABLE):
-            batch = render(_ID, rec, query)
-            yield f"{view}/{layer}", _pack(batch, half=plan.half)
+            batch = render(REPLAY_ID, rec, query)
+            yield f"{view}/{layer}", pack(batch, half=plan.half)
             if view == "attention":
-                yield f"value_norms/{layer}", _pack(_beside(batch, rec.value_norms(layer)), half=plan.half)
+                yield f"value_norms/{layer}", pack(_beside(batch, rec.value_norms(layer)), half=plan.half)
             elif view == "mlp" and not rec.shape.layers[layer].n_experts:
-                yield f"neuron_norms/{layer}", _pack(_beside(batch, rec.neuron_norms(layer)), half=plan.half)
+                yield f"neuron_norms/{layer}", pack(_beside(batch, rec.neuron_norms(layer)), half=plan.half)
 
 
 def _beside(batch: Batch, norms: Tensor) -> Batch:
     """What level 3 multiplies a batch by."""
     return Batch(batch.header.model_copy(update={"shape": list(norms.shape), "start": 0, "axes": []}), norms)
-
-
-def _pack(batch: Batch, *, half: bool) -> ReplayArray:
-    values = batch.data.numpy()
-    half = half and not (np.isfinite(values) & (np.abs(values) > np.finfo(np.float16).max)).any()
-    packed = zlib.compress(values.astype("<f2" if half else "<f4").tobytes(), 1)
-    return ReplayArray(
-        header=batch.header, stored_as="float16" if half else "float32", data=base64.b64encode(packed).decode()
-    )
 
 
 def _connections(rec: Recording, layer: int) -> Iterator[ReplayConnections]:
