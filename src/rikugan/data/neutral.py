@@ -1,5 +1,7 @@
 """A few unrelated sentences and images, for methods that need to know what a model does on any input."""
 
+from pathlib import Path
+
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
@@ -21,6 +23,11 @@ SENTENCES = (
     "She planted tulips along the fence behind the school.",
     "Is it safe to run with a sore knee?",
 )
+
+
+def passages() -> list[str]:
+    """Short model-written passages on many topics, with names, numbers, dialogue and code."""
+    return Path(__file__).with_name("varied.txt").read_text("utf-8").strip().split("\n\n")
 
 
 def images(count: int = 8) -> list[Image.Image]:

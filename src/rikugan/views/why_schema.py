@@ -129,15 +129,25 @@ class PartExample(BaseModel):
 class PartReading(BaseModel):
     """What a part seems to mean. Unlike a proof, it is only a reading."""
 
+    caption: str = ""
+    """Its best short name. It is never made of noise."""
+    caption_from: Literal["label", "words", "attention", "usual", "examples", "prompt"] | None = None
+    """The first of these that there is. "usual": it is often as active as here. "prompt": only its token is known."""
     words: list[str] = []
-    """What it writes, strongest first."""
+    """What it writes, strongest first. Empty if they are noise."""
     source: Literal["jacobian", "push", "unembedding"] | None = None
     noise: bool = False
-    """Whether those words stand out no more than a random direction's."""
+    """Whether its words stand out no more than a random direction's."""
+    standout: float | None = None
+    """How far its three strongest words stand above all others, in standard deviations."""
+    threshold: float | None = None
+    """The standout that it had to pass."""
     label: str | None = None
     """From an index."""
     examples: list[PartExample] = []
     examples_from: Literal["index", "scan"] | None = None
+    examples_weak: bool = False
+    """Whether none reaches half of its activation here, so that they may not show why it is active."""
 
 
 class AttendedToken(BaseModel):

@@ -738,12 +738,17 @@ export interface PartExample {
 }
 
 export interface PartReading {
+  caption: string;
+  caption_from: "label" | "words" | "attention" | "usual" | "examples" | "prompt" | null;
   words: string[];
   source: "jacobian" | "push" | "unembedding" | null;
   noise: boolean;
+  standout: number | null;
+  threshold: number | null;
   label: string | null;
   examples: PartExample[];
   examples_from: "index" | "scan" | null;
+  examples_weak: boolean;
 }
 
 export interface PlanSpec {

@@ -45,26 +45,32 @@ def promoted(binding: Binding, dictionary: Dictionary, features: Sequence[int], 
     chosen = torch.tensor([index_in(feature, dictionary.n_features, "feature") for feature in features])
     k, pieces, device = min(top_k, shape.vocab_size), [], binding.layer_device(shape.n_layers - 1)
     for some in chosen.split(rows_at_once(shape.vocab_size, device)):
-        directions = _in_stream(binding, site, dictionary.tensors["W_dec"][some].to(device))
+        directions = in_stream(binding, site, dictionary.tensors["W_dec"][some].to(device))
         if site.kind != sites.FINAL_NORM:
-            directions = _through_norm(binding, binding.parts.final_norm, directions)
-        logits = binding.readout.uncapped(_linear_part(binding, binding.parts.unembed, directions))
+            directions = through_norm(binding, binding.parts.final_norm, directions)
+        logits = logit_effects(binding, directions)
         logits -= logits.mean(-1, keepdim=True)
         high, low = logits.topk(k), logits.topk(k, largest=False)
         pieces.append((high.indices, high.values, low.indices, low.values))
     return Promoted(*(torch.cat(found).cpu() for found in zip(*pieces, strict=True)))
 
 
-def _in_stream(binding: Binding, site: Site, directions: Tensor) -> Tensor:
+def logit_effects(binding: Binding, directions: Tensor) -> Tensor:
+    """What directions [n, d_model] after the final norm add to the logits, before any soft cap."""
+    return binding.readout.uncapped(_linear_part(binding, binding.parts.unembed, directions))
+
+
+def in_stream(binding: Binding, site: Site, directions: Tensor) -> Tensor:
+    """What directions [n, width] at a site add to the stream, where any post-norm's input has RMS 1."""
     if site.layer is None or site.kind not in (sites.Z, sites.MLP_POST):
         return directions
     block = binding.parts.blocks[site.layer]
     projection, norm = (block.o_proj, block.attn_post) if site.kind == sites.Z else (block.mlp_down, block.mlp_post)
     assert projection is not None
-    return _through_norm(binding, norm, _linear_part(binding, projection, directions)) * block.multiplier
+    return through_norm(binding, norm, _linear_part(binding, projection, directions)) * block.multiplier
 
 
-def _through_norm(binding: Binding, norm: Part | None, directions: Tensor) -> Tensor:
+def through_norm(binding: Binding, norm: Part | None, directions: Tensor) -> Tensor:
     signs = 1 - 2 * (torch.arange(directions.shape[1], device=directions.device) % 2)
     return freeze(binding, norm, signs.float())(directions)
 

@@ -47,4 +47,4 @@ def _parts(title: str, parts: Sequence[ScoredPart], report: WhyReport, readings:
 
 
 def _meaning(reading: PartReading | None) -> str:
-    return "" if reading is None or reading.noise else ", ".join(reading.words[:3])
+    return "" if reading is None else reading.caption

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, DetachedError
+from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
@@ -13,12 +16,13 @@ from rikugan.methods.why import parts
 from rikugan.methods.why.graph.building import build_graph
 from rikugan.methods.why.graph.result import WhyGraph
 from rikugan.methods.why.graph.tables import graph_fields
+from rikugan.methods.why.naming.reading import readings_of
 from rikugan.methods.why.printing import as_text
 from rikugan.methods.why.proof.proving import proof_metadata, proof_of
 from rikugan.methods.why.proof.units import PartChoice, own_units
 from rikugan.methods.why.sentences import sentences
 from rikugan.methods.why.subject import Subject
-from rikugan.views.why_schema import ScoredPart, WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
+from rikugan.views.why_schema import PartReading, ScoredPart, WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
 
 _LISTED = 12
 
@@ -93,7 +97,45 @@ class Why(ProbeResult):
         built = build_graph(self._live("its graph"), self.culprits, nodes, progress=progress, cancel=cancel)
         about = (built.diagram, self.question, self.labels["pos"], built.accounts)
         fields = graph_fields(*about, self.metadata, self.description.notices)
-        return WhyGraph(**fields, call=self.call and self.call.then("graph", nodes=int(nodes)))
+        return WhyGraph(**fields, call=self.call and self.call.then("graph", nodes=int(nodes)), _subject=self._subject)
+
+    def readings(
+        self,
+        parts: Iterable[WhyPart] | None = None,
+        corpus: Any = None,
+        *,
+        examples: bool = True,
+        folders: Iterable[PathLike] = (),
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> dict[WhyPart, PartReading]:
+        """Read what some parts seem to mean: the words that they write, and the text that they are active on.
+
+        Args:
+            parts: Heads, neurons, experts or features at tokens of this input. By default the culprits, or if there
+                are none, the strongest neurons.
+            corpus: Text to scan for their examples: a `Corpus`, or anything that makes one. By default an index of the
+                part's site gives them, or else a short text that comes with Rikugan.
+            examples: False reads only the words that they write, which is quicker.
+            folders: Where to look for indexes, besides the data folder.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            For each part its `caption`, its `words` unless they are `noise`, and its `examples`.
+
+        Raises:
+            DetachedError: This why was read from a file.
+
+        Example:
+            >>> readings = p.why("The Eiffel Tower is in", prove=False).readings(examples=False)
+            >>> {part.name: reading.caption for part, reading in readings.items()}
+        """
+        if parts is None:
+            parts = self.culprits or [each.part for each in self.report().neurons]
+        return readings_of(
+            self._live("a reading"), parts, corpus, examples=examples, folders=folders, progress=progress, cancel=cancel
+        )
 
     def report(self, diagram: WhyDiagram | None = None) -> WhyReport:
         """Sum it up as plain data, which is what the page draws.

@@ -43,6 +43,8 @@ def _remarks(node: WhyNode, group: str | None, tokens: Sequence[str]) -> list[st
     if node.story is not None:
         read = node.story.read[0]
         remarks.append(f"reads {visible(tokens[read.position])}@{read.position} ({read.weight:.0%})")
-    if words := words_of(node)[:_WORDS]:
+    if node.reading is not None and node.reading.caption_from not in (None, "label", "words"):
+        remarks += [] if node.reading.caption_from == "attention" else [node.reading.caption]
+    elif words := words_of(node)[:_WORDS]:
         remarks.append(", ".join(map(repr, words)))
     return remarks

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from rikugan.core.errors import ArgumentError, did_you_mean
+from rikugan.core.errors import Advice, ArgumentError, DetachedError, did_you_mean
+from rikugan.core.files import PathLike
+from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.runs import Cancel
+from rikugan.methods.arguments import as_argument
 from rikugan.methods.why.graph.listing import listing
 from rikugan.methods.why.graph.tables import graph_fields
+from rikugan.methods.why.naming.reading import readings_of
+from rikugan.methods.why.subject import Subject
 from rikugan.views.why_schema import (
     NodeGroup,
     PartReading,
@@ -25,7 +32,9 @@ _MOST_EDGES_IN_A_DIAGRAM = 2000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WhyGraph(ProbeResult):
-    """Made by `why.graph`. It is a `ProbeResult` that prints as a list of its nodes, and needs no model."""
+    """Made by `why.graph`. It is a `ProbeResult` that prints as a list of its nodes. Only `named` needs the model."""
+
+    _subject: Subject | None = field(default=None, kw_only=True)
 
     @classmethod
     def from_report(cls, report: WhyReport) -> WhyGraph:
@@ -89,6 +98,54 @@ class WhyGraph(ProbeResult):
         left = {each.name: [x for x in each.nodes if x not in members] for each in diagram.groups} | {name: members}
         grouped = self._with(diagram, groups=[NodeGroup(name=key, nodes=ids) for key, ids in left.items() if ids])
         return replace(grouped, call=self.call and self.call.then("group", name, members))
+
+    def named(
+        self,
+        corpus: Any = None,
+        *,
+        examples: bool = True,
+        folders: Iterable[PathLike] = (),
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> WhyGraph:
+        """Name the nodes by the words that they write and the text that they are active on.
+
+        Args:
+            corpus: Text to scan for their examples: a `Corpus`, or anything that makes one. By default an index of the
+                part's site gives them, or else a short text that comes with Rikugan.
+            examples: False reads only the words that they write, which is quicker.
+            folders: Where to look for indexes, besides the data folder.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The same graph, with a `reading` for each part of the model. Its `caption` is the node's name.
+
+        Raises:
+            DetachedError: This graph was read from a file.
+
+        Example:
+            >>> graph = p.why("The Eiffel Tower is in", prove=False).graph(4).named()
+            >>> [node.reading.caption for node in graph.nodes if node.reading]
+        """
+        if self._subject is None:
+            raise DetachedError(
+                "This graph was read from a file, and its names need its model." + Advice(" Call p.why again.")
+            )
+        nodes = self.nodes
+        found = readings_of(
+            self._subject,
+            [node.part for node in nodes],
+            corpus,
+            examples=examples,
+            folders=folders,
+            attended={node.part: node.story.read[0].position for node in nodes if node.story and node.story.read},
+            progress=progress,
+            cancel=cancel,
+        )
+        named = self.with_readings({node.id: found[node.part] for node in nodes if node.part in found})
+        given = {"corpus": as_argument(corpus), "examples": None if examples else False}
+        return replace(named, call=self.call and self.call.then("named", **given))
 
     def with_readings(self, readings: Mapping[str, PartReading]) -> WhyGraph:
         """Give nodes the words that are printed and drawn with them.

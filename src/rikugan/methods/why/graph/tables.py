@@ -59,9 +59,11 @@ def subject_text(question: WhyQuestion) -> str:
 
 
 def words_of(node: WhyNode) -> list[str]:
-    """None where the reading is only noise."""
+    """Never words that are only noise."""
     if (reading := node.reading) is None:
         return []
+    if reading.caption_from in ("attention", "examples"):
+        return [reading.caption]
     return [reading.label] if reading.label else [] if reading.noise else [word.strip() for word in reading.words]
 
 

@@ -1,0 +1,130 @@
+"""The text that a part is most active on, with the sign that it has here: from an index, or else from a scan.
+
+The package's own text is scanned once for all of a model's neurons, heads and experts. Any other is scanned for just
+the parts asked about. Either way the model runs without edits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rikugan.core.files import PathLike
+from rikugan.core.progress import Progress, Report
+from rikugan.data import neutral
+from rikugan.data.corpus import Corpus
+from rikugan.engine.runs import Cancel
+from rikugan.methods.index.reading import Index, find_indexes
+from rikugan.methods.why.naming.keeping import Remembered
+from rikugan.methods.why.naming.scanning import KEPT, QuickScan, Scanned, scan
+from rikugan.methods.why.naming.writes import Written
+from rikugan.methods.why.parts import site_of
+from rikugan.methods.why.scores import UNIT_KINDS
+from rikugan.model import sites
+from rikugan.model.binding.binding import Binding
+from rikugan.model.sites import Site
+from rikugan.views.why_schema import PartExample, PartReading
+
+_WINDOW = 96
+_BEFORE, _AFTER = 8, 3
+_NEAR = 0.5
+"""Of the part's activation here. An example below it may show nothing of why it is active."""
+_USUAL_SIGMAS = 1.5
+
+
+class Exemplified(NamedTuple):
+    reading: PartReading
+    """With only the label and the examples."""
+    usual: bool = False
+    """Whether it is often as active as here."""
+
+
+def examples_of(
+    binding: Binding, parts: Sequence[Written], corpus: Any, folders: Iterable[PathLike], report: Report, cancel: Cancel
+) -> list[Exemplified]:
+    indexes = sorted(find_indexes(binding.shape, folders), key=lambda index: -index.info.n_tokens)
+    found = [_from_index(indexes, each) for each in parts]
+    has_text = not binding.classifies and binding.vocabulary.tokenizer is not None
+    waiting = [n for n, each in enumerate(found) if corpus is not None or (has_text and each.examples_from is None)]
+    results = [Exemplified(reading) for reading in found]
+    scanned = _from_scan(binding, [parts[n] for n in waiting], corpus, report, cancel) if waiting else []
+    for n, (reading, usual) in zip(waiting, scanned, strict=True):
+        results[n] = Exemplified(reading.model_copy(update={"label": found[n].label}), usual)
+    return results
+
+
+def _reading(written: Written, examples: list[PartExample], source: Any, label: str | None = None) -> PartReading:
+    weak = not examples or abs(examples[0].activation) < _NEAR * abs(written.activation)
+    return PartReading(label=label, examples=examples, examples_from=source, examples_weak=weak)
+
+
+def _example(tokens: Sequence[str], peak: int, activation: float) -> PartExample:
+    first = max(0, peak - _BEFORE)
+    return PartExample(tokens=list(tokens[first : peak + _AFTER + 1]), peak=peak - first, activation=activation)
+
+
+def _from_index(indexes: Sequence[Index], written: Written) -> PartReading:
+    """An index of z is of its single dimensions, so it says nothing of a head."""
+    part = written.part
+    own = [x for x in indexes if part.kind != "head" and (x.info.site, x.info.dictionary) == (site_of(part).name, None)]
+    if not own or part.index is None:
+        return PartReading()
+    unit, label = own[0].unit(part.index), next(filter(None, (x.labels.get(part.index) for x in own)), None)
+    listed = (unit.bottom if written.activation < 0 else unit.top)[:KEPT]
+    return _reading(written, [_example(x.tokens, x.peak, x.activation) for x in listed], "index", label)
+
+
+def _from_scan(
+    binding: Binding, parts: Sequence[Written], corpus: Any, report: Report, cancel: Cancel
+) -> list[Exemplified]:
+    def run(units: dict[Hashable, Scanned], text: Corpus) -> QuickScan:
+        total = text.count(binding, _WINDOW) if text.repeatable else text.max_windows
+        report(Progress(0, total, "examples"))
+        windows = text.windows(binding, _WINDOW)
+        by_length = sorted(windows, key=len) if corpus is None else windows
+        return scan(binding, units, by_length, lambda done: report(Progress(done, total, "examples")), cancel)
+
+    if corpus is None:
+        kept = Remembered(binding, "scan")
+        every: dict[Hashable, Scanned] = {x: _units(binding, x) for x in binding.shape.sites if x.kind in UNIT_KINDS}
+        found = kept.get() or kept.put(run(every, Corpus(neutral.passages())))
+        return [_of_unit(binding, each, found, site_of(each.part), each.part.index or 0) for each in parts]
+    chosen: dict[Site, list[int]] = {}
+    for each in parts:
+        chosen.setdefault(site_of(each.part), []).append(each.part.index or 0)
+    units: dict[Hashable, Scanned] = {site: _units(binding, site, own) for site, own in chosen.items()}
+    found = run(units, corpus if isinstance(corpus, Corpus) else Corpus(corpus))
+    keys = [site_of(each.part) for each in parts]
+    return [
+        _of_unit(binding, x, found, key, chosen[key].index(x.part.index or 0))
+        for x, key in zip(parts, keys, strict=True)
+    ]
+
+
+def _units(binding: Binding, site: Site, chosen: list[int] | None = None) -> Scanned:
+    n_heads = binding.shape.layers[site.layer or 0].n_heads if site.kind == sites.Z else None
+    return Scanned(site, partial(_activations, n_heads, chosen))
+
+
+def _activations(n_heads: int | None, chosen: list[int] | None, x: Tensor) -> Tensor:
+    x = x if n_heads is None else x.float().unflatten(1, (n_heads, -1)).norm(dim=-1)
+    return x if chosen is None else x[:, chosen]
+
+
+def _of_unit(binding: Binding, written: Written, found: QuickScan, key: Hashable, column: int) -> Exemplified:
+    if not found.n_tokens:
+        return Exemplified(_reading(written, [], "scan"))
+    extremes, sign = found.extremes[key], -1 if written.activation < 0 else 1
+    places = zip(*(x[int(sign < 0), :, column].tolist() for x in extremes[:3]), strict=True)
+    examples = [
+        _example(binding.vocabulary.labels(found.windows[window]), position, sign * peak)
+        for peak, window, position in places
+        if peak > 0
+    ]
+    mean, square = (extremes.sums[:, column] / found.n_tokens).tolist()
+    usual = sign * (written.activation - mean) < _USUAL_SIGMAS * math.sqrt(max(0, square - mean**2))
+    return Exemplified(_reading(written, examples, "scan"), usual)

@@ -1,0 +1,71 @@
+"""Readings of some parts of a why: their words, their examples and their captions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.files import PathLike
+from rikugan.core.progress import Reporting, reporting
+from rikugan.engine.capture import capture
+from rikugan.engine.runs import Cancel
+from rikugan.methods.why.naming.captions import captioned
+from rikugan.methods.why.naming.examples import Exemplified, examples_of
+from rikugan.methods.why.naming.wording import words_of
+from rikugan.methods.why.naming.writes import NAMED_KINDS, Written, sites_read, written_by
+from rikugan.methods.why.parts import site_of
+from rikugan.methods.why.subject import Subject
+from rikugan.views.why_schema import PartReading, WhyPart
+
+
+def readings_of(
+    subject: Subject,
+    parts: Iterable[WhyPart],
+    corpus: Any = None,
+    *,
+    examples: bool = True,
+    folders: Iterable[PathLike] = (),
+    attended: Mapping[WhyPart, int] | None = None,
+    progress: Reporting = True,
+    cancel: Cancel = None,
+) -> dict[WhyPart, PartReading]:
+    """Tokens, errors and the answer get none. `attended` is the position that each head's score mostly comes from."""
+    if corpus is not None and not examples:
+        raise ArgumentError("A corpus is read only for examples, and examples=False asks for none. Leave one out.")
+    if not (named := list(dict.fromkeys(_checked(subject, parts)))):
+        return {}
+    binding = subject.binding
+    binding.latest(read=True)  # after which a changed model refuses to run
+    tokens, found = binding.labels(subject.fed.ids, subject.fed.media), {}
+    with reporting(progress, "Naming") as report:
+        written = _written(subject, named, cancel)
+        worded = words_of(binding, written, report, cancel)
+        unread = [Exemplified(PartReading())] * len(written)
+        seen = examples_of(binding, written, corpus, folders, report, cancel) if examples else unread
+    for each, words, (shown, usual) in zip(written, worded, seen, strict=True):
+        reading = words.model_copy(update={name: getattr(shown, name) for name in shown.model_fields_set})
+        key = (attended or {}).get(each.part)
+        read = None if key is None else tokens[key]
+        found[each.part] = captioned(reading, each, usual=usual, token=tokens[each.part.position], attended=read)
+    return found
+
+
+def _checked(subject: Subject, parts: Iterable[WhyPart]) -> Iterable[WhyPart]:
+    shape = subject.binding.shape
+    for part in [parts] if isinstance(parts, WhyPart | str) else parts:
+        if not isinstance(part, WhyPart):
+            raise ArgumentError(f"A part is a rk.WhyPart, such as one of why.culprits, not {part!r:.80}.")
+        if part.kind in NAMED_KINDS:
+            index_in(part.layer, shape.n_layers, "layer")
+            index_in(part.position, len(subject.fed.ids), "position")
+            index_in(part.index, shape.dims(shape.site(site_of(part).name))[1] or 0, part.kind)
+            yield part
+
+
+def _written(subject: Subject, parts: list[WhyPart], cancel: Cancel) -> list[Written]:
+    positions = sorted({part.position for part in parts})
+    values = capture(
+        subject.binding, [subject.fed], sites_read(parts), positions=[positions], edits=[subject.edits], cancel=cancel
+    ).values
+    return written_by(subject.binding, parts, lambda site, position: values[site][positions.index(position)])
