@@ -7,6 +7,8 @@ runs under `halving`, and what is computed never depends on how its work was cut
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import TypeVar
@@ -17,6 +19,7 @@ from rikugan.core.memory import fitting, halving, require_memory
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import LayerShape
+from rikugan.model.sites import FINAL_NORM, Site
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -81,6 +84,29 @@ def require_pass(
     """Refuse work whose single row of `length` tokens won't fit on one of the model's devices."""
     for device, size in bytes_per_token(binding, length, graph=graph, logits=logits, extra=extra).items():
         require_memory(length * size, what, advice, device)
+
+
+def graph_fits(binding: Binding, length: int, *, extra: Extra = 0) -> bool:
+    """Whether one row's whole graph can be kept. It would hold every offloaded weight on its device too."""
+    sizes = bytes_per_token(binding, length, graph=True, extra=extra)
+    for layer, block in enumerate(binding.parts.blocks):
+        if offloaded := sum(weight.nbytes for weight in block.whole.module.parameters() if weight.is_meta):
+            sizes[binding.layer_device(layer)] += offloaded // length
+    return all(fitting(size, device) >= length for device, size in sizes.items())
+
+
+def device_of(binding: Binding, site: Site) -> torch.device:
+    return binding.layer_device(-1 if site.kind == FINAL_NORM else site.layer or 0)
+
+
+def site_bytes(binding: Binding, held: Iterable[Site]) -> dict[torch.device, int]:
+    """What one token of these sites takes on each device. None of them is a pattern."""
+    by_layer, found = Counter[int](), Counter[torch.device]()
+    for site in held:
+        by_layer[-1 if site.kind == FINAL_NORM else site.layer or 0] += math.prod(binding.shape.widths[site])
+    for layer, cells in by_layer.items():
+        found[binding.layer_device(layer)] += cells * binding.dtype.itemsize
+    return found
 
 
 def in_batches(

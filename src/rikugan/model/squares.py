@@ -24,7 +24,7 @@ from rikugan.model.sites import Site
 
 Found = TypeVar("Found")
 MASKED = {sites.SCORES: -torch.inf, sites.PATTERN: 0.0}
-_BYTES_PER_CELL = 40
+BYTES_PER_CELL = 40
 """Scores and weights, each before and after its edits, and what is computed from them."""
 _CELLWISE = {name: OPERATIONS[name] for name in ("zero", "set", "add", "scale")}
 
@@ -139,7 +139,7 @@ class Square:
                 return piece, checkpoint(lambda: work(replace(piece)), use_reentrant=False, preserve_rng_state=False)
             return piece, work(piece)
 
-        size = rows_at_once(len(self.heads) * len(self.keys), self.query.device, _BYTES_PER_CELL)
+        size = rows_at_once(len(self.heads) * len(self.keys), self.query.device, BYTES_PER_CELL)
         return halving(on_rows, slices(range(n_queries), size))
 
     @cached_property

@@ -1,138 +1,236 @@
 """One forward pass of the real model, after which any number of linearised backward passes can be taken.
 
 Every norm's scale, every attention pattern and every activation's gain is held at its observed value: see `rules.py`.
-A backward pass costs about one forward, and a batch of them much less than one each.
+A backward pass costs about one forward, and a batch of them much less than one each. If the graph won't fit, each
+batch also runs the blocks again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError, MemoryBudgetError
+from rikugan.core.memory import explaining_exhaustion, halving, slices
 from rikugan.engine import planning
 from rikugan.engine.edits.applying import appliers
-from rikugan.engine.forward import FINAL, Pass, Row
-from rikugan.engine.linear.rules import Linearising
+from rikugan.engine.forward import FINAL, Row
+from rikugan.engine.linear import conservation
+from rikugan.engine.linear.listening import EMBED, GATES, LinearListener
+from rikugan.engine.linear.reading import Reduce, Stops, sum_and_size
+from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.tap import AttentionCall
+from rikugan.model.indexing import IndexList
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
+from rikugan.model.squares import Rewrite, Square
 
-EMBED, FIRST_STREAM = Site(None, sites.EMBED), Site(0, sites.RESID_PRE)
+_FLOAT16_PEAKS = (2.0**8, 1.0, 2.0**-8)
+"""A seed is scaled so that its largest cell is the first of these at which no gradient overflows."""
 
 
 class Pulled(NamedTuple):
-    """What a batch of backward passes gives. For each seed, `tokens` and `bias` sum to seed · value."""
+    """What a batch of backward passes gives. With no stops, `tokens` and `bias` sum to seed · value for each seed."""
 
     gradients: dict[Site, Tensor]
-    """[seed, pos, ...] at each wanted site, in the model's precision and on the site's device."""
+    """[seed, pos, ...] at each wanted site, on its device. In the model's precision, but for float16 in float32."""
     tokens: Tensor
     """[seed, pos]: gradient × embedding for each input token, an image's too."""
     bias: Tensor
     """[seed]: what all the constants add, such as biases, position embeddings and values that an edit put in."""
 
 
-class _Linear(Pass):
-    def __init__(self, binding: Binding, row: Row, watched: Collection[Site], cancel: Cancel) -> None:
-        super().__init__(binding, [row], (), differentiate=watched, cancel=cancel, keep_edited=False, on_device=True)
-        self.arriving: dict[Site, Tensor] = {}
-        """Each watched site before its stop, which is where a seed starts."""
-        self.stops: Mapping[Site, Tensor | None] = {}
-
-    def _probe(self, site: Site, value: Tensor) -> Tensor:
-        if site not in self._differentiate:
-            return value
-        self.arriving[site], passing = value, value.view_as(value)
-        if passing.requires_grad:
-            passing.register_hook(partial(self._stopped, site))
-        self.probes[site] = torch.zeros_like(value, requires_grad=True)
-        with torch._C.DisableTorchFunction():  # the probe is no bias, and the value it is added to is none either
-            self.live[site] = passing + self.probes[site]
-        return self.live[site]
-
-    def _stopped(self, site: Site, gradient: Tensor) -> Tensor:
-        if site not in self.stops:
-            return gradient
-        return gradient * 0 if (cells := self.stops[site]) is None else gradient * ~cells.to(gradient.device)
-
-    def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
-        call.query, call.key = call.query.detach(), call.key.detach()
-        return super().attend(layer, call)
+class _Request(NamedTuple):
+    wanted: Sequence[Site]
+    stops: Stops
+    reduce: Reduce | None
+    check: bool
 
 
 class LinearPass:
     """Use it only inside the `linearised` block that made it."""
 
-    def __init__(self, forward: _Linear, mode: Linearising, prompt: Encoded) -> None:
-        self._forward, self._mode, self._prompt = forward, mode, prompt
-        self.values = {site: value.detach()[0] for site, value in forward.live.items()}
+    def __init__(self, binding: Binding, listener: LinearListener, length: int) -> None:
+        self._binding, self._listener, self._length = binding, listener, length
+        self.values = {site: value.detach()[0] for site, value in listener.values.items()}
         """[pos, ...] of each watched site and of `FINAL`, after the edits: in the model's precision, on its device."""
+        self.notices = listener.notices
+        """Coded texts, about edits that hide their work and about checked scores that don't quite add up."""
+
+    def square(
+        self, layer: int, heads: IndexList | None = None, queries: IndexList | None = None
+    ) -> tuple[Square, Sequence[Rewrite]]:
+        """Some rows of a layer's attention as they were in this pass, and the edits that were made to them."""
+        held = self._listener.patterns[layer]
+        return held.operands.square(held.layer, heads, queries), held.rewrites
 
     def pull(
-        self, seeds: Mapping[Site, Tensor], wanted: Sequence[Site], stops: Mapping[Site, Tensor | None] | None = None
+        self,
+        seeds: Mapping[Site, Tensor],
+        wanted: Sequence[Site],
+        stops: Stops | None = None,
+        *,
+        reduce: Reduce | None = None,
+        check: bool = False,
     ) -> Pulled:
         """The linearised gradients of a batch of targets. Target n is the sum over sites of seeds[site][n] · value.
 
         Args:
             seeds: [seed, pos, ...] at some watched sites.
-            wanted: Watched sites at which to read the gradients.
-            stops: By watched site, the cells that pass nothing further back: a mask that broadcasts to the value, or
+            wanted: Watched or read sites, at which to read the gradients. An expert that wasn't chosen has none.
+            stops: By such a site, the cells that pass nothing further back: a mask that broadcasts to the value, or
                 None for all. Their own gradients are still read, and a seed that starts at one is not stopped.
-        """
-        forward = self._forward
-        inputs = [site for site in (EMBED, FIRST_STREAM) if site in forward.probes]
-        read = list(dict.fromkeys([*wanted, *inputs]))
-        leaves = [*(forward.probes[site] for site in read), *self._mode.counters.values()]
-        outputs = [forward.arriving[site] for site in seeds]
-        given = [seed[:, None].to(y) for seed, y in zip(seeds.values(), outputs, strict=True)]
-        count, forward.stops = len(given[0]), stops or {}
-        found = torch.autograd.grad(
-            outputs,
-            leaves,
-            given if count > 1 else [seed[0] for seed in given],
-            retain_graph=True,
-            allow_unused=True,
-            is_grads_batched=count > 1,
-        )
-        whole = [
-            leaf.new_zeros(count, *leaf.shape) if x is None else x if count > 1 else x[None]
-            for leaf, x in zip(leaves, found, strict=True)
-        ]
-        gradients = {site: x[:, 0] for site, x in zip(read, whole, strict=False)}
-        tokens = self._tokens(gradients, inputs)
-        bias = sum((x.to(tokens.device) for x in whole[len(read) :]), tokens.new_zeros(count))
-        return Pulled({site: gradients[site] for site in wanted}, tokens, bias)
+            reduce: What to keep of each gradient as it arrives, in its place.
+            check: Make sure that the scores add up in every block. There must be no stops.
 
-    def _tokens(self, gradients: Mapping[Site, Tensor], inputs: Sequence[Site]) -> Tensor:
-        """An image's tokens join the stream after the embedding."""
-        scores = [(gradients[site].float() * self.values[site].float()).sum(-1) for site in inputs]
-        if self._prompt.media is not None:
-            visual = list(self._prompt.media.layout.visual)
-            scores[0][:, visual] = scores[-1][:, visual].to(scores[0].device)
-        return scores[0]
+        Raises:
+            UnsupportedModelError: They don't add up. A small difference is added to `notices` instead.
+        """
+        if held := [site.name for site in (*seeds, *(stops or ())) if site.kind in GATES]:
+            raise ArgumentError(f"{held[0]} is held at its value, so no gradient starts or stops there.")
+        request, count = _Request(wanted, stops or {}, reduce, check), len(next(iter(seeds.values())))
+        kept = planning.site_bytes(self._binding, () if reduce else wanted)
+        size = 1 if count == 1 else planning.rows_per_pass(self._binding, self._length, extra=kept)
+
+        def work(rows: range) -> list[Tensor]:
+            return self._batch({site: seed[rows.start : rows.stop] for site, seed in seeds.items()}, request)
+
+        found = [
+            x[0] if len(x) == 1 else torch.cat(x) for x in zip(*halving(work, slices(range(count), size)), strict=True)
+        ]
+        tokens, bias, *rest = found
+        if check:
+            self._check(seeds, *rest[len(wanted) :])
+        return Pulled(dict(zip(wanted, rest, strict=False)), tokens, bias)
+
+    def _batch(self, seeds: Mapping[Site, Tensor], request: _Request) -> list[Tensor]:
+        """In float16, most gradients would be too small to hold without a scale."""
+        if self._binding.dtype != torch.float16:
+            return self._mapped(seeds, None, request)
+        device = self.values[FINAL].device
+        largest = torch.stack([x.flatten(1).abs().amax(1).float().to(device) for x in seeds.values()]).amax(0)
+        for peak in _FLOAT16_PEAKS:
+            found = self._mapped(seeds, (peak / largest.where(largest > 0, 1)).log2().floor().exp2(), request)
+            if torch.stack([x.isfinite().all().to(device) for x in found]).all():
+                break
+        return found
+
+    def _mapped(self, seeds: Mapping[Site, Tensor], scales: Tensor | None, request: _Request) -> list[Tensor]:
+        def one(seeds: Mapping[Site, Tensor], scale: Tensor | None) -> list[Tensor]:
+            return self._backward(seeds, scale, request)
+
+        if len(next(iter(seeds.values()))) > 1:
+            return list(torch.vmap(one, (0, None if scales is None else 0))(dict(seeds), scales))
+        return [x[None] for x in one({site: x[0] for site, x in seeds.items()}, None if scales is None else scales[0])]
+
+    def _backward(self, seeds: Mapping[Site, Tensor], scale: Tensor | None, request: _Request) -> list[Tensor]:
+        """For one seed: tokens, bias, each wanted site, and for a check the streams and what enters each block."""
+        listener, reader, tally = self._listener, self._listener.reader, self._listener.tally
+        starts = [listener.values[site] for site in seeds]
+        scaled = (x if scale is None else x.float() * scale.to(x.device) for x in seeds.values())
+        given = [x[None].to(start) for x, start in zip(scaled, starts, strict=True)]
+        reader.begin({*request.wanted}, request.stops, request.reduce, scale, measuring=request.check)
+        tally.clear()
+        with ExitStack() as stack:
+            stack.callback(reader.begin, (), {}, None, None, measuring=False)
+            if listener.recomputed is not None:  # a block runs under this thread's lock and hooks
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                stack.callback(listener.recomputed.drop_block)
+            torch.autograd.grad(starts, tally.anchor, given, retain_graph=True, allow_unused=True)
+            found, streams = reader.found, reader.streams
+        zero = self.values[FINAL].new_zeros((), dtype=torch.float32)
+        tokens = sum((x.to(zero.device) for _, x in tally.tokens), zero.expand(self._length))
+        blocks = range(self._binding.shape.n_layers + 1)
+        biases = torch.stack([tally.biases.get(block, zero).to(zero) for block in blocks])
+        unit = 1 if scale is None else scale
+        results = [tokens / unit, biases.sum() / unit]
+        results += [found[site] if site in found else self._unreached(site, request.reduce) for site in request.wanted]
+        if request.check:
+            entering = list(biases)
+            for block, x in tally.tokens:
+                entering[block] = entering[block] + x.sum().to(zero)
+            measured = [streams.get(block, zero.expand(2)).to(zero) for block in blocks]
+            results += [torch.stack(measured), torch.stack(entering) / unit]
+        return results
+
+    def _unreached(self, site: Site, reduce: Reduce | None) -> Tensor:
+        binding = self._binding
+        dtype = torch.float32 if binding.dtype == torch.float16 else binding.dtype
+        device = planning.device_of(binding, site)
+        zeros = torch.zeros(self._length, *binding.shape.widths[site], dtype=dtype, device=device)
+        return zeros if reduce is None else reduce(site, zeros, zeros)
+
+    def _check(self, seeds: Mapping[Site, Tensor], streams: Tensor, entering: Tensor) -> None:
+        listener, last = self._listener, self._binding.shape.n_layers
+        started = [torch.stack([sum_and_size(x, self.values[site]) for x in seed]) for site, seed in seeds.items()]
+        streams, entering, *started = to_host([streams, entering, *started])
+        seeded, nodes = torch.zeros_like(streams), dict(listener.block_ends)
+        for site, amounts in zip(seeds, started, strict=True):
+            block = 0 if site == EMBED else last if site.layer is None else site.layer
+            seeded[:, block] += amounts
+            nodes.setdefault(block, listener.values[site].grad_fn)
+        for own in zip(streams, seeded, entering, strict=True):
+            if (found := conservation.imbalance(*own, self._binding.rounding)) is not None:
+                block, share = found
+                where = "the final norm" if block == last else f"layer {block}"
+                unruled = conservation.unruled(nodes[block], listener.block_ends)
+                cutting = listener.tally.uncounted.get(block, set())
+                self.notices.append(conservation.notice_of(where, share, unruled, cutting))
 
 
 @contextmanager
 def linearised(
-    binding: Binding, prompt: Encoded, watched: Collection[Site], edits: Sequence[Edit] = (), cancel: Cancel = None
+    binding: Binding,
+    prompt: Encoded,
+    watched: Collection[Site],
+    edits: Sequence[Edit] = (),
+    cancel: Cancel = None,
+    *,
+    read: Collection[Site] = (),
 ) -> Iterator[LinearPass]:
     """Run the model, and hold it while backward passes are taken. `edits` are placed.
 
-    `watched` are the sites that will be seeded, read or stopped. `FINAL` always is.
+    `watched` are the sites that will be seeded, read or stopped, and whose values are kept. `FINAL` always is one.
+    Those in `read` can only be read or stopped, and so cost no memory when blocks are computed again.
     """
-    planning.require_pass(binding, len(prompt.ids), "This explanation", "Use fewer tokens.", graph=True)
-    inputs = [site for site in (EMBED, FIRST_STREAM) if site in binding.shape.sites]
-    row = Row(prompt.ids, appliers(edits, binding.shape), prompt.media)
-    forward = _Linear(binding, row, {*watched, *inputs, FINAL}, cancel)
+    if squares := [site.name for site in (*watched, *read) if site.kind in sites.SQUARE]:
+        raise ArgumentError(f"{squares[0]} is held at its value, and has no linearised gradient.")
+    length, watched = len(prompt.ids), {*watched, FINAL}
+    whole = planning.graph_fits(binding, length, extra=planning.site_bytes(binding, [*watched, *read]))
     with binding.using(grad=True):
-        with Linearising() as mode:
-            forward.run()
-        yield LinearPass(forward, mode, prompt)
+        for by_block in (False, True) if whole else (True,):
+            if by_block:
+                kept = planning.site_bytes(binding, [*watched, *_kept_by_block(binding)])
+                planning.require_pass(binding, length, "This explanation", "Use fewer tokens.", extra=kept)
+            row = Row(prompt.ids, appliers(edits, binding.shape), prompt.media)
+            listener = LinearListener(binding, row, watched, read, cancel)
+            try:
+                if _built(listener, by_block=by_block):
+                    yield LinearPass(binding, listener, length)
+                    return
+            finally:
+                listener.close()
+
+
+def _built(listener: LinearListener, *, by_block: bool) -> bool:
+    """The plan is an estimate, so a whole graph may still not fit."""
+    try:
+        with explaining_exhaustion():
+            listener.build(by_block=by_block)
+    except MemoryBudgetError:
+        if by_block:
+            raise
+        return False
+    return True
+
+
+def _kept_by_block(binding: Binding) -> list[Site]:
+    kinds = (sites.RESID_PRE, sites.RESID_POST, sites.ROT_Q, sites.ROT_K, sites.V)
+    return [site for site in binding.shape.sites if site.kind in kinds]

@@ -19,7 +19,7 @@ from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
 UNIT_KINDS = {sites.Z: "head", sites.MLP_POST: "neuron", sites.ROUTER: "expert"}
-_OUTPUTS = (sites.ATTN_OUT, sites.MLP_OUT)
+_OUTPUTS = (sites.ATTN_OUT, sites.MLP_OUT, sites.RESID_POST)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Scores:
     tokens: Tensor
     """[pos]"""
     parts: dict[Site, Tensor]
-    """[pos, unit] for heads, neurons and experts; [pos] for all that attention or an MLP adds."""
+    """[pos, unit] for heads, neurons and experts; [pos] for all that attention or an MLP adds, and for the stream."""
     bias: float
     linear: float
     """What is explained, in the linearised model: the sum of `tokens` and `bias`."""
@@ -45,14 +45,15 @@ def scored_sites(shape: ModelShape) -> list[Site]:
 
 def scores_of(subject: Subject, cancel: Cancel = None, wanted: Sequence[Site] | None = None) -> Scores:
     wanted = scored_sites(subject.binding.shape) if wanted is None else wanted
-    with linearised(subject.binding, subject.fed, wanted, subject.edits, cancel) as run:
+    with linearised(subject.binding, subject.fed, (), subject.edits, cancel, read=wanted) as run:
         subject, logits, seed = answer_seed(subject, run)
-        pulled = run.pull({FINAL: seed[None]}, wanted)
-        parts = [per_unit(site, pulled.gradients[site][0], run.values[site]) for site in wanted]
+        pulled = run.pull({FINAL: seed[None]}, wanted, reduce=per_unit, check=True)
+        parts = [pulled.gradients[site][0] for site in wanted]
         linear = (seed * run.values[FINAL]).sum()
         logits, tokens, bias, linear, *parts = to_host([logits, pulled.tokens[0], pulled.bias[0], linear, *parts])
     if not (logits.isfinite().any() and tokens.isfinite().all()):
         raise NumericalError("The model's values or gradients aren't finite on this input, so it can't be explained.")
+    subject = replace(subject, notices=tuple(dict.fromkeys([*run.notices, *subject.notices])))
     return Scores(subject, logits, tokens, dict(zip(wanted, parts, strict=True)), float(bias), float(linear))
 
 

@@ -24,7 +24,7 @@ from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.views.why_schema import TokenChance, WhyQuestion
 
-_TENSORS = {**UNIT_KINDS, sites.ATTN_OUT: "attention", sites.MLP_OUT: "mlp"}
+_TENSORS = {**UNIT_KINDS, sites.ATTN_OUT: "attention", sites.MLP_OUT: "mlp", sites.RESID_POST: "stream"}
 _LIKELIEST = 5
 
 
@@ -109,6 +109,7 @@ def _description(subject: Subject, question: WhyQuestion, tokens: list[str]) -> 
         *([part("token", "input tokens", over="text", ablatable=False)] if words or not image else []),
         part("mlp", "MLPs", block="mlp"),
         part("attention", "attention layers", block="attn"),
+        part("stream", "the stream after each layer", role="detail", ablatable=False),
         *(part(name, f"{name}s") for name in UNIT_KINDS.values()),
         total("sink", "Position 0", subject.units),
         total("bias", "Biases", subject.units),

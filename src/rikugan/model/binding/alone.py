@@ -56,7 +56,7 @@ def block_arguments(binding: Binding, feeds: Iterable[Feed]) -> list[list[BlockA
 
     with ExitStack() as stack:
         for block in blocks:
-            stack.enter_context(_forward_replaced(block, partial(note, block.forward)))
+            stack.enter_context(forward_replaced(block, partial(note, block.forward)))
         for feed in feeds:
             if feed.start > held:  # positions and masks follow from the cache's length, so it needs no real values
                 lengths = binding.new_cache() if lengths is None else lengths
@@ -74,7 +74,7 @@ def block_arguments(binding: Binding, feeds: Iterable[Feed]) -> list[list[BlockA
 
 
 @contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     own = vars(module)
     before = own.get("forward")  # accelerate keeps its wrapper there
     own["forward"] = forward

@@ -177,9 +177,11 @@ class Binding:
             return self.plain_forward(feed)
 
     @contextmanager
-    def observing(self, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Iterator[None]:
+    def observing(
+        self, listener: Listener, wanted: Container[Site], *, grad: bool = False, inside: int | None = None
+    ) -> Iterator[None]:
         """Show the listener whatever of the model is called meanwhile."""
-        with self.using(grad=grad), self._hooks.listening(listener, wanted):
+        with self.using(grad=grad), self._hooks.listening(listener, wanted, inside):
             yield
 
     def plain_forward(self, feed: Feed) -> Tensor:

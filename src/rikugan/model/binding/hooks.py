@@ -64,11 +64,14 @@ class Hooks:
         self._idle: list[_HookSet] = []
 
     @contextmanager
-    def listening(self, listener: Listener, wanted: Container[Site]) -> Iterator[None]:
-        """The stream between blocks and the attention calls are always shown; other sites only if `wanted`."""
+    def listening(self, listener: Listener, wanted: Container[Site], inside: int | None = None) -> Iterator[None]:
+        """The stream between blocks and the attention calls are always shown; other sites only if `wanted`.
+
+        `inside` is the layer whose block's `forward` will be called directly.
+        """
         hooks = self._idle.pop() if self._idle else _HookSet(self._parts, rotary=bool(self._namespaces))
         entries = [(attributes[table], key, value) for attributes, table, key, value in hooks.entries_for(wanted)]
-        hooks.relay.reset(listener)
+        hooks.relay.reset(listener, inside)
         try:
             for table, key, value in entries:
                 table[key] = value
@@ -117,11 +120,11 @@ class _Relay:
         ]
         self.reset(None)
 
-    def reset(self, listener: Any) -> None:
+    def reset(self, listener: Any, layer: int | None = None) -> None:
         """With None, the hooks do nothing, and keep nothing of the last pass alive."""
         self._listener: Listener = listener
         self._thread = None if listener is None else get_ident()
-        self._layer: int | None = None
+        self._layer = layer
         self._attending = False
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
@@ -269,4 +272,5 @@ class _Relay:
 
 def _where_changed(before: Tensor, after: Tensor, original: Tensor, recomputed: Tensor) -> Tensor:
     """Working back from a site rounds, so cells that no edit changed keep the model's own bits."""
-    return recomputed if after.requires_grad else torch.where(after == before, original, recomputed)
+    with torch.no_grad():  # written in place, so that a gradient still goes through the site
+        return recomputed.copy_(torch.where(after == before, original, recomputed))
