@@ -146,7 +146,7 @@ class LinearListener(Pass):
             own, crossing = value.detach(), partial(self.reader.crossing, site)
             if site.kind in GATES:
                 return rules.as_gate(replaced(self.tally.anchor, own, partial(_read_only, crossing), own))
-            passing = replaced(value, own.clone(), crossing, own)
+            passing = replaced(value, own.clone(), crossing, own, idle=partial(self.reader.joining, site))
             if site.kind == sites.RESID_POST:
                 self.block_ends[self._mode.block] = passing.grad_fn
                 self._mode.block += 1

@@ -14,20 +14,25 @@ Pull = Callable[..., Tensor | None]
 
 class _Replaced(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, made: Sequence[Tensor], pull: Pull) -> Tensor:
+    def forward(context: Any, x: Tensor, made: Sequence[Tensor], pull: Pull, idle: Pull | None) -> Tensor:
         context.set_materialize_grads(False)
         context.save_for_backward(*made[1:])
-        context.pull = pull
+        context.pull, context.idle = pull, idle
         return made[0].detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:  # type: ignore[override]
-        return None if gradient is None else context.pull(gradient, *context.saved_tensors), None, None
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None, None]:  # type: ignore[override]
+        if gradient is None:
+            return context.idle and context.idle(), None, None, None
+        return context.pull(gradient, *context.saved_tensors), None, None, None
 
 
-def replaced(x: Tensor, y: Tensor, pull: Pull, *saved: Tensor) -> Tensor:
-    """`y`, as a node of the graph that follows `x`. Large tensors go in `saved`, so that they can be computed again."""
-    found: Tensor = _Replaced.apply(x, (y, *saved), pull)
+def replaced(x: Tensor, y: Tensor, pull: Pull, *saved: Tensor, idle: Pull | None = None) -> Tensor:
+    """`y`, as a node of the graph that follows `x`. Large tensors go in `saved`, so that they can be computed again.
+
+    `idle` is called in place of `pull` if no gradient arrives.
+    """
+    found: Tensor = _Replaced.apply(x, (y, *saved), pull, idle)
     return found
 
 

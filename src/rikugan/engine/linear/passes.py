@@ -22,7 +22,7 @@ from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import FINAL, Row
 from rikugan.engine.linear import conservation
 from rikugan.engine.linear.listening import EMBED, GATES, LinearListener
-from rikugan.engine.linear.reading import Reduce, Stops, sum_and_size
+from rikugan.engine.linear.reading import Detours, PullOptions, Reduce, Stops, sum_and_size
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
 from rikugan.model import sites
@@ -45,13 +45,6 @@ class Pulled(NamedTuple):
     """[seed, pos]: gradient × embedding for each input token, an image's too."""
     bias: Tensor
     """[seed]: what all the constants add, such as biases, position embeddings and values that an edit put in."""
-
-
-class _Request(NamedTuple):
-    wanted: Sequence[Site]
-    stops: Stops
-    reduce: Reduce | None
-    check: bool
 
 
 class LinearPass:
@@ -77,6 +70,7 @@ class LinearPass:
         wanted: Sequence[Site],
         stops: Stops | None = None,
         *,
+        detours: Detours | None = None,
         reduce: Reduce | None = None,
         check: bool = False,
     ) -> Pulled:
@@ -87,20 +81,22 @@ class LinearPass:
             wanted: Watched or read sites, at which to read the gradients. An expert that wasn't chosen has none.
             stops: By such a site, the cells that pass nothing further back: a mask that broadcasts to the value, or
                 None for all. Their own gradients are still read, and a seed that starts at one is not stopped.
+            detours: By site, an earlier one and a linear function of a gradient [1, pos, ...]. Its result goes on
+                from the earlier site as a seed would.
             reduce: What to keep of each gradient as it arrives, in its place.
             check: Make sure that the scores add up in every block. There must be no stops.
 
         Raises:
             UnsupportedModelError: They don't add up. A small difference is added to `notices` instead.
         """
-        if held := [site.name for site in (*seeds, *(stops or ())) if site.kind in GATES]:
-            raise ArgumentError(f"{held[0]} is held at its value, so no gradient starts or stops there.")
-        request, count = _Request(wanted, stops or {}, reduce, check), len(next(iter(seeds.values())))
+        if held := [site.name for site in seeds if site.kind in GATES]:
+            raise ArgumentError(f"{held[0]} is held at its value, so no gradient starts there.")
+        options, count = PullOptions(wanted, stops or {}, detours or {}, reduce, check), len(next(iter(seeds.values())))
         kept = planning.site_bytes(self._binding, () if reduce else wanted)
         size = 1 if count == 1 else planning.rows_per_pass(self._binding, self._length, extra=kept)
 
         def work(rows: range) -> list[Tensor]:
-            return self._batch({site: seed[rows.start : rows.stop] for site, seed in seeds.items()}, request)
+            return self._batch({site: seed[rows.start : rows.stop] for site, seed in seeds.items()}, options)
 
         found = [
             x[0] if len(x) == 1 else torch.cat(x) for x in zip(*halving(work, slices(range(count), size)), strict=True)
@@ -110,36 +106,36 @@ class LinearPass:
             self._check(seeds, *rest[len(wanted) :])
         return Pulled(dict(zip(wanted, rest, strict=False)), tokens, bias)
 
-    def _batch(self, seeds: Mapping[Site, Tensor], request: _Request) -> list[Tensor]:
+    def _batch(self, seeds: Mapping[Site, Tensor], options: PullOptions) -> list[Tensor]:
         """In float16, most gradients would be too small to hold without a scale."""
         if self._binding.dtype != torch.float16:
-            return self._mapped(seeds, None, request)
+            return self._mapped(seeds, None, options)
         device = self.values[FINAL].device
         largest = torch.stack([x.flatten(1).abs().amax(1).float().to(device) for x in seeds.values()]).amax(0)
         for peak in _FLOAT16_PEAKS:
-            found = self._mapped(seeds, (peak / largest.where(largest > 0, 1)).log2().floor().exp2(), request)
+            found = self._mapped(seeds, (peak / largest.where(largest > 0, 1)).log2().floor().exp2(), options)
             if torch.stack([x.isfinite().all().to(device) for x in found]).all():
                 break
         return found
 
-    def _mapped(self, seeds: Mapping[Site, Tensor], scales: Tensor | None, request: _Request) -> list[Tensor]:
+    def _mapped(self, seeds: Mapping[Site, Tensor], scales: Tensor | None, options: PullOptions) -> list[Tensor]:
         def one(seeds: Mapping[Site, Tensor], scale: Tensor | None) -> list[Tensor]:
-            return self._backward(seeds, scale, request)
+            return self._backward(seeds, scale, options)
 
         if len(next(iter(seeds.values()))) > 1:
             return list(torch.vmap(one, (0, None if scales is None else 0))(dict(seeds), scales))
         return [x[None] for x in one({site: x[0] for site, x in seeds.items()}, None if scales is None else scales[0])]
 
-    def _backward(self, seeds: Mapping[Site, Tensor], scale: Tensor | None, request: _Request) -> list[Tensor]:
+    def _backward(self, seeds: Mapping[Site, Tensor], scale: Tensor | None, options: PullOptions) -> list[Tensor]:
         """For one seed: tokens, bias, each wanted site, and for a check the streams and what enters each block."""
         listener, reader, tally = self._listener, self._listener.reader, self._listener.tally
         starts = [listener.values[site] for site in seeds]
         scaled = (x if scale is None else x.float() * scale.to(x.device) for x in seeds.values())
         given = [x[None].to(start) for x, start in zip(scaled, starts, strict=True)]
-        reader.begin({*request.wanted}, request.stops, request.reduce, scale, measuring=request.check)
+        reader.begin(options, scale)
         tally.clear()
         with ExitStack() as stack:
-            stack.callback(reader.begin, (), {}, None, None, measuring=False)
+            stack.callback(reader.begin, PullOptions())
             if listener.recomputed is not None:  # a block runs under this thread's lock and hooks
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.callback(listener.recomputed.drop_block)
@@ -151,8 +147,8 @@ class LinearPass:
         biases = torch.stack([tally.biases.get(block, zero).to(zero) for block in blocks])
         unit = 1 if scale is None else scale
         results = [tokens / unit, biases.sum() / unit]
-        results += [found[site] if site in found else self._unreached(site, request.reduce) for site in request.wanted]
-        if request.check:
+        results += [found[site] if site in found else self._unreached(site, options.reduce) for site in options.wanted]
+        if options.check:
             entering = list(biases)
             for block, x in tally.tokens:
                 entering[block] = entering[block] + x.sum().to(zero)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rikugan.engine.linear.rules import Linearising
+from rikugan.engine.linear.mode import Linearising
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.graph.kinds import Inflow, NodeKind, NodeTarget
 from rikugan.methods.why.graph.trace import Seed, Stops, Trace
