@@ -3,6 +3,7 @@
 import { type ReactNode, useEffect, useState } from "react";
 import { useStore } from "zustand";
 
+import { COLOURING_FIELDS } from "./state/colouring";
 import { scene } from "./state/scene";
 import { Features } from "../features/Features";
 import { Placeholder } from "../shell/Placeholder";
@@ -13,6 +14,7 @@ import { Legend } from "./Legend";
 import { captionOf } from "./legends";
 import { Minimap } from "./Minimap";
 import { RunTimeline } from "./RunTimeline";
+import { TokenOffer } from "./scene/circuit/TokenOffer";
 import { hover } from "./scene/pointer";
 import { Scene } from "./scene/Scene";
 import { Toolbar } from "./Toolbar";
@@ -47,11 +49,16 @@ function Tooltip(): ReactNode {
 }
 
 export function Explore(): ReactNode {
-  const { loaded, view, detailProblems } = useFields("loaded", "view", "detailProblems");
+  const state = useFields("loaded", "detailProblems", ...COLOURING_FIELDS);
+  const { loaded, view, detailProblems } = state;
   const [webGl] = useState(hasWebGl);
   const covered = useSelect(({ features }) => features.open);
   if (!loaded) return <Placeholder />;
-  const slots = { 1: ["stream"], 2: ["attention", "mlp"], 3: [view.block === "mlp" ? "neurons" : "sources"] } as const;
+  const slots = {
+    1: ["stream", "scores"],
+    2: ["attention", "mlp", "headScores"],
+    3: [view.block === "mlp" ? "neurons" : "sources"],
+  } as const;
   const problem =
     !covered && [...slots[view.level], "difference" as const].map((slot) => detailProblems[slot]).find(Boolean);
   return (
@@ -59,7 +66,7 @@ export function Explore(): ReactNode {
       <div className="stage">
         {webGl ? (
           <Guard instead={(error) => <NoScene why={`It failed (${error.message}); reloading may mend it.`} />}>
-            <Scene loaded={loaded} description={captionOf({ loaded, view })} />
+            <Scene loaded={loaded} description={captionOf(state)} />
           </Guard>
         ) : (
           <NoScene why="This browser has WebGL 2 turned off; enable hardware acceleration in its settings." />
@@ -72,6 +79,7 @@ export function Explore(): ReactNode {
           </p>
         )}
         <Tooltip />
+        <TokenOffer loaded={loaded} />
       </div>
       <Tour />
       {!covered && <Legend />}

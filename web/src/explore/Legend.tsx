@@ -3,16 +3,27 @@
 import type { ReactNode } from "react";
 
 import { PALETTE_NAMES, paletteFor } from "../charts/palettes";
-import { quantityOf } from "./state/select";
+import { circuitOnShow, COLOURING_FIELDS, colouredBy, quantityOf } from "./state/colouring";
 import { ColourBar } from "../shell/widgets/ColourBar";
 import { click, NumberField } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
+import { CircuitKey } from "./scene/circuit/CircuitKey";
 import { scalesOf } from "./legends";
 
 export function Legend(): ReactNode {
-  const state = useFields("loaded", "view", "display", "details", "compare");
+  const state = useFields("loaded", "details", ...COLOURING_FIELDS);
   const { display, view } = state;
   const scales = scalesOf(state);
+  const why = view.level === 1 && circuitOnShow(state);
+  if (why)
+    return (
+      <div className="legend">
+        {scales.map((scale) => (
+          <ColourBar key={scale.quantity} scale={scale} />
+        ))}
+        <CircuitKey report={why.report} display={display} />
+      </div>
+    );
   // Level 3 draws weights, so a threshold in z-scores does nothing there.
   const inOtherUnits = view.level === 3 && view.block !== "mlp" && display.zScoredAttention;
   const overruled =
@@ -33,7 +44,7 @@ export function Legend(): ReactNode {
           </span>
           <span>
             <i className="mark masked" />
-            {state.compare !== null ? "no match" : "masked"}
+            {state.compare !== null ? "no match" : colouredBy(state) ? "no score" : "masked"}
           </span>
           <span>
             <i className="mark nan" />
@@ -55,8 +66,8 @@ export function Legend(): ReactNode {
         {!inOtherUnits && (
           <NumberField
             label="threshold"
-            value={display.thresholds[quantityOf(view)]}
-            step={view.level === 1 ? 1 : 0.05}
+            value={display.thresholds[quantityOf(state)]}
+            step={view.level === 1 && !colouredBy(state) ? 1 : 0.05}
             command={(value) => `threshold ${value}`}
           />
         )}

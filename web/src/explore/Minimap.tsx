@@ -5,9 +5,10 @@ import { useStore } from "zustand";
 
 import { INK, parseColour } from "../charts/palettes";
 import { Mark, paint } from "../charts/scale";
-import { heatScale } from "./scales";
+import { blockScoreScale, heatScale } from "./scales";
 import { strongest, windowOf } from "../charts/statistics";
-import { heatAt, LAYER_WINDOW, MODEL_WINDOW } from "./state/select";
+import { heatAt, LAYER_WINDOW, MODEL_WINDOW, scoreAt } from "./state/select";
+import { circuitOnShow, COLOURING_FIELDS, colouredBy } from "./state/colouring";
 import type { Loaded } from "../shell/state/store";
 import { click } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
@@ -19,7 +20,8 @@ const NAN = parseColour(INK.nan);
 const unit = (value: number) => Math.min(1, Math.max(0, value));
 
 export function Minimap({ loaded }: { loaded: Loaded }): ReactNode {
-  const { display, view, position } = useFields("display", "view", "position");
+  const state = useFields("position", "details", ...COLOURING_FIELDS);
+  const [{ display, view, position }, { scores }, report] = [state, state.details, colouredBy(state)?.report];
   const camera = useStore(sight);
   const canvas = useRef<HTMLCanvasElement>(null);
   const [layers, length] = [loaded.info.model.n_layers, loaded.info.n_positions];
@@ -27,20 +29,17 @@ export function Minimap({ loaded }: { loaded: Loaded }): ReactNode {
   const columns = Math.ceil(length / group);
 
   useEffect(() => {
-    const { rgba } = paint(
-      columns,
-      layers,
-      { ...heatScale(loaded, undefined, display), threshold: 0 },
-      (column, row) => {
-        const heat = (at: number) => heatAt(loaded, layers - 1 - row, 0, at);
-        return heat(strongest(column * group, Math.min(length, (column + 1) * group), heat));
-      },
-    );
+    const scale = report && scores ? blockScoreScale(report, scores, display) : heatScale(loaded, undefined, display);
+    const { rgba } = paint(columns, layers, { ...scale, threshold: 0 }, (column, row) => {
+      const heat = (at: number) =>
+        scores ? scoreAt(scores, layers - 1 - row, 0, at) : heatAt(loaded, layers - 1 - row, 0, at);
+      return heat(strongest(column * group, Math.min(length, (column + 1) * group), heat));
+    });
     const opaque = Uint8ClampedArray.from(rgba, (value, index) =>
       index % 4 === 3 ? 255 : rgba[index | 3] === Mark.nan ? (NAN[index % 4] ?? 0) : value,
     );
     canvas.current?.getContext("2d")?.putImageData(new ImageData(opaque, columns, layers), 0, 0);
-  }, [loaded, display, columns, layers, group, length]);
+  }, [loaded, display, columns, layers, group, length, report, scores]);
 
   const [start, stop] =
     view.level === 3
@@ -67,8 +66,14 @@ export function Minimap({ loaded }: { loaded: Loaded }): ReactNode {
     if (token < start || token >= stop) click(`token ${token}`);
     click(`goto layer ${layer}`);
   };
+  // A circuit shows the whole model itself, and its last words stand here.
   return (
-    <div className="minimap" onClick={jump} title="The whole model: layers up, tokens across. Click to open a layer.">
+    <div
+      className="minimap"
+      hidden={view.level === 1 && circuitOnShow(state) !== null}
+      onClick={jump}
+      title="The whole model: layers up, tokens across. Click to open a layer."
+    >
       <canvas ref={canvas} width={columns} height={layers} />
       <div className="minimap-view" style={frame} />
     </div>

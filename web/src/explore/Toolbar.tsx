@@ -3,6 +3,8 @@
 import type { ReactNode } from "react";
 
 import { range } from "../charts/statistics";
+import { shownWhy } from "../why/state/select";
+import { COLOURING_FIELDS } from "./state/colouring";
 import { comparedRuns, hasManyHeads, inHead } from "./state/select";
 import type { Loaded } from "../shell/state/store";
 import type { View } from "./state/types";
@@ -39,6 +41,27 @@ function Picker({
   );
 }
 
+/** What colours the scene, while a why is on show. */
+function Colouring(): ReactNode {
+  const state = useFields(...COLOURING_FIELDS);
+  const { view, display, compare } = state;
+  if (!shownWhy(state) || compare !== null || view.cut !== null) return null;
+  const whole = view.level === 1;
+  const shown = display.colour === "circuit" && !whole ? "contribution" : display.colour;
+  return (
+    <select
+      aria-label="Colour"
+      title="colour"
+      value={shown}
+      onChange={(event) => click(`colour ${event.target.value}`)}
+    >
+      {whole && <option value="circuit">Circuit</option>}
+      <option value="contribution">Contribution</option>
+      <option value="size">Size</option>
+    </select>
+  );
+}
+
 export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
   const state = useFields("view", "display", "compare", "run", "runs", "connection", "detailProblems", "selection");
   const { view, display, compare, connection, selection } = state;
@@ -65,6 +88,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
         count={loaded.info.model.n_layers}
         command={(next) => atLayer(view, next, loaded)}
       />
+      <Colouring />
       {level === 1 && (
         <Action line={cut === null ? `cut coronal ${layer}` : "cut off"} pressed={cut !== null}>
           Cut

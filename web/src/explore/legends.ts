@@ -1,18 +1,31 @@
 /** The scales that the scene is drawn with, and a caption for it. */
 
 import type { Scale } from "../charts/scale";
-import { attentionScale, differenceOf, heatScale, neuronScale, streamScale } from "./scales";
+import {
+  attentionScale,
+  blockScoreScale,
+  circuitScale,
+  differenceOf,
+  heatScale,
+  neuronScale,
+  partScoreScale,
+  streamScale,
+} from "./scales";
 import { number } from "../charts/text";
+import { circuitOnShow, colouredBy, type ColouringInputs } from "./state/colouring";
 import { layerOf } from "./state/select";
 import type { State } from "../shell/state/store";
 
 /** As `MOST_EXACT` in views/quantities.py. */
 const MOST_EXACT_TOKENS = 512;
 
-export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "details" | "compare">): Scale[] {
+export function scalesOf(state: ColouringInputs & Pick<State, "loaded" | "details">): Scale[] {
   const { loaded, view, display, details, compare } = state;
   if (!loaded) return [];
   const difference = differenceOf(loaded, details.difference);
+  const report = colouredBy(state)?.report;
+  if (view.level === 1 && view.cut === null && report)
+    return [circuitOnShow(state) ? circuitScale(report, display) : blockScoreScale(report, details.scores, display)];
   if (view.level === 1)
     return [
       view.cut === null ? heatScale(loaded, difference, display) : streamScale(loaded, view.cut, difference, display),
@@ -25,6 +38,18 @@ export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "det
     : undefined;
   const showsHeads = view.block !== "mlp" && !layer?.no_attention;
   const showsNeurons = (view.level === 2 ? view.block !== "attn" : view.block === "mlp") && !layer?.no_neurons;
+  if (report) {
+    const [weights, scores] = [
+      view.level === 2 || !details.sources?.query?.why,
+      partScoreScale(report, "heads", display),
+    ];
+    const untold = view.level === 3 ? { note: "only heads in the graph have scores by token" } : { note };
+    return [
+      ...(showsHeads && weights ? [{ ...attention, threshold: 0, ...untold }] : []),
+      ...(showsHeads && (view.level === 2 || !weights) ? [scores] : []),
+      ...(showsNeurons ? [partScoreScale(report, "neurons", display)] : []),
+    ];
+  }
   const scales: Scale[] = [
     ...(showsHeads ? [{ ...attention, threshold: 0, note }] : []),
     ...(showsNeurons ? [neuronScale(display, comparing, Boolean(layer?.n_experts))] : []),
@@ -35,7 +60,9 @@ export function scalesOf(state: Pick<State, "loaded" | "view" | "display" | "det
   return scales;
 }
 
-export function captionOf({ loaded, view }: Pick<State, "loaded" | "view">): string {
+export function captionOf(state: ColouringInputs & Pick<State, "loaded">): string {
+  const [{ loaded, view }, why] = [state, circuitOnShow(state)];
+  if (why && view.level === 1) return `${loaded?.info.model.id}: ${why.report.sentences[0] ?? "a circuit"}`;
   const { level, layer, block, head, cut } = view;
   const opened =
     level === 3 ? (block === "mlp" ? `the neurons of layer ${layer}` : `head ${layer}.${head}`) : `layer ${layer}`;

@@ -1,15 +1,22 @@
 /** The colour scale of each quantity. Ranges come from the whole recording or are fixed, so they hold still in playback. */
 
+import type { ScoredPart, WhyReport } from "../api/messages.generated";
 import type { Batch } from "../api/source";
 import { changeAt, HEAT_PARTS, heatAt } from "./state/select";
 import type { Loaded } from "../shell/state/store";
 import type { Details, Display, Quantity } from "./state/types";
 import type { Scale } from "../charts/scale";
 import { range, robustRange } from "../charts/statistics";
+import { shorten, visible } from "../charts/text";
+import { partName } from "../why/names";
 
 const TAIL = 0.01;
 const Z_REACH = 8;
 const NEURON_REACH = 16;
+/** A few scores dwarf the rest, so their colours go by the square root. */
+const SCORE_CONTRAST = 0.5;
+/** So many of the model's strongest heads or neurons may lie past the range. */
+const CLIPPED_PARTS = 2;
 
 const styled = ({ palette, contrast, thresholds }: Display, quantity: Quantity) => ({
   palette,
@@ -80,6 +87,40 @@ export function neuronScale(display: Display, comparing: boolean, routed: boolea
     quantity,
     units: comparing ? "layer σ, B − A" : "z-score in the layer",
   };
+}
+
+function scoreScale({ question }: WhyReport, display: Display, whose: string, reach: number): Scale {
+  const { part, target, against, units } = question;
+  const name = (token: string) => shorten(visible(token), 14);
+  const answer = part ? partName(part) : name(target) + (against === null ? "" : ` over ${name(against)}`);
+  return {
+    ...styled(display, "contribution"),
+    ...centred(Number((reach || 1).toPrecision(2))),
+    contrast: display.contrast * SCORE_CONTRAST,
+    quantity: `${whose} to ${answer}`,
+    units,
+  };
+}
+
+/** Level 1 by contribution. Its range waits for the scores. */
+export function blockScoreScale(report: WhyReport, scores: Batch | undefined, display: Display): Scale {
+  const reach = scores ? heatRange(scores.data, scores.header.shape, true)[1] : 1;
+  return scoreScale(report, display, "Contribution", reach);
+}
+
+/** The range is that of the whole model, so that layers compare. */
+export function partScoreScale(report: WhyReport, parts: "heads" | "neurons", display: Display): Scale {
+  const listed: ScoredPart[] = report[parts];
+  const reach = Math.abs((listed[CLIPPED_PARTS] ?? listed[0])?.score ?? 0);
+  return scoreScale(report, display, parts === "heads" ? "Head's contribution" : "Contribution", reach);
+}
+
+/** The circuit's nodes. None is clipped or hidden. */
+export function circuitScale(report: WhyReport, display: Display): Scale {
+  const parts = [...report.heads, ...report.neurons, ...(report.diagram?.nodes.slice(0, -1) ?? [])];
+  const most = Math.max(0, ...parts.map(({ part, score }) => (part.layer === null ? 0 : Math.abs(score))));
+  const digit = 10 ** (Math.floor(Math.log10(most || 1)) - 1);
+  return { ...scoreScale(report, display, "Contribution", Math.ceil(most / digit) * digit), threshold: 0 };
 }
 
 /** Five times the typical size of one coordinate of the stream, or of its change. */

@@ -61,7 +61,7 @@ export const explore: Workspace = {
   },
   queries: detailQueries,
   ready: sceneStarted,
-  settled: () => sceneStarted().then(() => scene.settled()),
+  settled: (actor) => sceneStarted().then(() => scene.settled(actor === "script")),
   stop() {
     if (stopReplacing()) return true;
     // A generation that this tab only follows, as after a reload.

@@ -7,7 +7,7 @@ import type { ScriptRequest, Status } from "../api/messages.generated";
 import type { OpenedReplay } from "../api/replayFile";
 import type { Arguments } from "./commands/arguments";
 import type { Command } from "./commands/registry";
-import type { State, Work } from "./state/store";
+import type { Actor, State, Work } from "./state/store";
 import type { Track } from "./state/track";
 import type { Queries } from "../api/queries";
 
@@ -50,7 +50,7 @@ export interface Part {
   /** What a command waits for before it runs. */
   ready?(): Promise<unknown>;
   /** What a command waits for after it has run, besides the queries. */
-  settled?(): Promise<unknown>;
+  settled?(actor: Actor): Promise<unknown>;
   /** For `cancel`: stops a job of its own that doesn't make the page `busy`. Returns whether there was one. */
   stop?(): boolean;
   /** Its view in the address's fragment. A field that is null is left out. */

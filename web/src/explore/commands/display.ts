@@ -1,19 +1,42 @@
 /** Commands for how numbers become colours. */
 
 import { PALETTE_NAMES } from "../../charts/palettes";
-import { quantityOf } from "../state/select";
+import { Refusal } from "../../api/source";
+import { shownWhy } from "../../why/state/select";
+import { quantityOf } from "../state/colouring";
+import { fly } from "../state/reducers";
 import { getState, setState } from "../../shell/state/store";
-import type { Display, Quantity } from "../state/types";
+import { COLOURINGS, type Display, type Quantity } from "../state/types";
 import { atFirst, numberIn } from "../../shell/commands/arguments";
 import type { Command } from "../../shell/commands/registry";
 
 const group = "Display";
-const QUANTITIES: Quantity[] = ["heat", "attention", "mlp", "stream"];
+const QUANTITIES: Quantity[] = ["heat", "attention", "mlp", "stream", "contribution"];
 
 const change = (changes: Partial<Display>): void =>
   setState(({ display }) => ({ display: { ...display, ...changes } }));
 
 export const displayCommands: Command[] = [
+  {
+    name: "colour",
+    group,
+    usage: `colour <${COLOURINGS.join("|")}>`,
+    summary:
+      "With a why on show: draw its circuit, colour every level by contribution to its answer, or colour by size.",
+    complete: atFirst(COLOURINGS),
+    run(args) {
+      const colour = args.choice("a colouring", COLOURINGS);
+      args.end();
+      const state = getState();
+      if (colour !== "size" && !shownWhy(state))
+        throw new Refusal("Contributions are to an answer, and no why is on show. Ask `why` first.");
+      if (colour !== "size" && state.compare !== null)
+        throw new Refusal("A comparison has colours of its own. End it with `compare off` first.");
+      change({ colour });
+      if (colour !== "size" && state.view.cut !== null) setState(fly(getState(), { cut: null }));
+      return "";
+    },
+  },
   {
     name: "contrast",
     group,
@@ -46,9 +69,9 @@ export const displayCommands: Command[] = [
     summary: "Hide what is smaller than a value, in the legend's units. By default it applies to what is in view.",
     complete: (typed) => (typed.length === 1 ? QUANTITIES : []),
     run(args) {
-      const { view, display } = getState();
+      const { display } = getState();
       const text = args.next("a value");
-      const quantity = args.left ? args.choice("a quantity", QUANTITIES) : quantityOf(view);
+      const quantity = args.left ? args.choice("a quantity", QUANTITIES) : quantityOf(getState());
       const value = numberIn(
         text,
         "The threshold",

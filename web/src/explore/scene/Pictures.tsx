@@ -3,8 +3,19 @@
 import { useThree } from "@react-three/fiber";
 import { type ReactNode, useEffect, useLayoutEffect, useMemo, useState } from "react";
 
-import { attentionScale, cutOf, differenceOf, heatScale, neuronScale } from "../scales";
+import {
+  attentionScale,
+  blockScoreScale,
+  circuitScale,
+  cutOf,
+  differenceOf,
+  heatScale,
+  neuronScale,
+  partScoreScale,
+} from "../scales";
 import type { Batch } from "../../api/source";
+import { removedParts, shownWhy } from "../../why/state/select";
+import { COLOURING_FIELDS, colouredBy } from "../state/colouring";
 import { headInFocus, plannedLength, predictionsAt } from "../state/select";
 import type { Loaded } from "../../shell/state/store";
 import type { Details, View } from "../state/types";
@@ -35,15 +46,18 @@ function Drawn({ picture, place }: { picture: Picture; place: () => Placement })
   return <primitive object={shown} />;
 }
 
+/** How much of the model a circuit leaves in view. */
+const uncovered = () => 1 - fades.circuit * (1 - fades.opened);
+
 /** The model parts around the opened layer, and all above a cut is lifted away. */
 const around = (side: -1 | 0 | 1, layers: number) => (): Placement => {
   const [opened, cut] = [eased(fades.opened), eased(fades.cut)];
   const behind = side === 0 ? 1 - opened : (1 - 0.84 * opened) * (1 - fades.micro);
   const lifted = side > 0 ? cut : 0;
   return {
-    opacity: behind * (1 - lifted) * (1 - 0.55 * cut),
+    opacity: behind * (1 - lifted) * (1 - 0.55 * cut) * uncovered(),
     y: side * opened * (OPENED.clearance - pitchOf(layers) / 2) + lifted * 8,
-    active: opened < 0.5 && cut < 0.5,
+    active: opened < 0.5 && cut < 0.5 && fades.circuit < 0.5,
   };
 };
 
@@ -64,24 +78,18 @@ interface Staging {
 }
 
 function WholeModel({ loaded, width, narrow }: Staging): ReactNode {
-  const { position, view, display, details, selection, highlights, busy } = useFields(
-    "position",
-    "view",
-    "display",
-    "details",
-    "selection",
-    "highlights",
-    "busy",
-  );
+  const state = useFields("position", "details", "selection", "highlights", "busy", ...COLOURING_FIELDS);
+  const { position, view, display, details, selection, highlights, busy } = state;
+  const [report, scores] = [colouredBy(state)?.report, details.scores];
   const { layer, level, cut } = view;
   const [layers, planned] = [loaded.info.model.n_layers, plannedLength(loaded.info, busy)];
   const [difference, stream] = [differenceOf(loaded, details.difference), details.stream];
   const predictions = predictionsAt({ loaded, position, details });
 
   const model = useMemo((): ModelInputs => {
-    const scale = heatScale(loaded, difference, display);
-    return { loaded, difference, scale, position, planned, width, selection, highlights };
-  }, [loaded, difference, display, position, planned, width, selection, highlights]);
+    const scale = report && scores ? blockScoreScale(report, scores, display) : heatScale(loaded, difference, display);
+    return { loaded, difference, scores, scale, position, planned, width, selection, highlights };
+  }, [loaded, difference, report, scores, display, position, planned, width, selection, highlights]);
   const [tokens, below, at, above] = useMemo(
     () =>
       [
@@ -106,7 +114,7 @@ function WholeModel({ loaded, width, narrow }: Staging): ReactNode {
       <Drawn picture={below} place={around(-1, layers)} />
       <Drawn
         picture={at}
-        place={level > 1 && !detail ? () => ({ opacity: 1, y: 0, active: false }) : around(0, layers)}
+        place={level > 1 && !detail ? () => ({ opacity: uncovered(), y: 0, active: false }) : around(0, layers)}
       />
       <Drawn picture={above} place={around(1, layers)} />
       <Drawn picture={narrow ? EMPTY : output} place={around(1, layers)} />
@@ -116,20 +124,20 @@ function WholeModel({ loaded, width, narrow }: Staging): ReactNode {
 }
 
 function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
-  const {
-    position: focus,
-    view,
-    display,
-    details,
-    selection,
-    highlights,
-  } = useFields("position", "view", "display", "details", "selection", "highlights");
+  const state = useFields("position", "details", "selection", "highlights", ...COLOURING_FIELDS);
+  const { position: focus, view, display, details, selection, highlights } = state;
   const [{ info }, { layer, level, block }] = [loaded, view];
   const [attention, mlp, micro] = [
     ofLayer(details.attention, layer),
     ofLayer(details.mlp, layer),
     microBatch(details, view),
   ];
+  const [report, removed, selected] = [shownWhy(state)?.report, removedParts(state), state.why.node];
+  const nodes = useMemo(
+    () => (report ? { report, removed, selected, scale: circuitScale(report, display) } : null),
+    [report, removed, selected, display],
+  );
+  const byHead = ofLayer(details.headScores, layer);
   const head = headInFocus({ selection, view });
   const routed = Boolean(info.model.layers[layer]?.n_experts);
   // At other levels this picture only fades, so scrubbing needn't build it again.
@@ -141,7 +149,10 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
       ? { batch: attention, scale: attentionScale(display, comparing, display.zScoredAttention) }
       : null;
     const inStep = !attention || mlp?.header.start === attention.header.start;
-    const neurons = mlp && inStep ? { batch: mlp, scale: neuronScale(display, comparing, routed) } : null;
+    const scale =
+      report && mlp?.query?.why ? partScoreScale(report, "neurons", display) : neuronScale(display, comparing, routed);
+    const neurons = mlp && inStep ? { batch: mlp, scale } : null;
+    const scored = report && byHead && byHead.header.start === attention?.header.start;
     return layerPicture({
       info,
       layer,
@@ -153,15 +164,34 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
       highlights,
       attention: heads,
       mlp: neurons,
+      headScores: scored ? { batch: byHead, scale: partScoreScale(report, "heads", display) } : null,
+      nodes,
     });
-  }, [info, layer, head, block, position, display, selection, highlights, attention, mlp, routed]);
+  }, [
+    info,
+    layer,
+    head,
+    block,
+    position,
+    display,
+    selection,
+    highlights,
+    attention,
+    mlp,
+    routed,
+    report,
+    byHead,
+    nodes,
+  ]);
   const inside = useMemo(() => {
     if (!micro) return EMPTY;
-    const [comparing, common] = [Boolean(micro.query?.against), { info, batch: micro, selection, highlights }];
+    const [comparing, common] = [Boolean(micro.query?.against), { info, batch: micro, selection, highlights, nodes }];
+    const scores =
+      report && micro.query?.why ? partScoreScale(report, block === "mlp" ? "neurons" : "heads", display) : null;
     return block === "mlp"
-      ? neuronsPicture({ ...common, scale: neuronScale(display, comparing, routed) })
-      : sourcesPicture({ ...common, scale: attentionScale(display, comparing) });
-  }, [micro, info, block, display, selection, highlights, routed]);
+      ? neuronsPicture({ ...common, scale: scores ?? neuronScale(display, comparing, routed) })
+      : sourcesPicture({ ...common, scale: scores ?? attentionScale(display, comparing) });
+  }, [micro, info, block, display, selection, highlights, routed, report, nodes]);
 
   const y = layerCentre(layer, info.model.n_layers);
   const microShare = () => (micro ? fades.micro : 0);

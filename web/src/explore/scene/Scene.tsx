@@ -9,12 +9,15 @@ import { INK } from "../../charts/palettes";
 import { getState, type Loaded, store } from "../../shell/state/store";
 import { pageZoom } from "../../shell/widgets/pageZoom";
 import { captureStage } from "../screenshot";
+import { circuitOnShow } from "../state/colouring";
+import { Circuit } from "./circuit/Circuit";
+import { circuitOverlay } from "./circuit/overlay";
 import { paintLabels } from "./labels";
-import { FIELD_OF_VIEW, isNarrow, modelWidth } from "./layout";
+import { circuitPose, FIELD_OF_VIEW, isNarrow, modelWidth } from "./layout";
 import { Pictures } from "./Pictures";
 import { watchPointer } from "./pointer";
 import { Rig, sight } from "./rig";
-import { onStage } from "./stage";
+import { fades, onStage } from "./stage";
 import { renderStats } from "./stats";
 
 const LONGEST_WAIT_MS = 3000;
@@ -23,6 +26,7 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
   const { gl, camera, size, invalidate, advance, get } = useThree();
   const rig = useRef<Rig | null>(null);
   const waiting = useRef<(() => void)[]>([]);
+  const blank = useRef(false);
   const viewport = { ...size, zoom: pageZoom() };
   const width = modelWidth(viewport);
 
@@ -30,17 +34,28 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
     const own = (rig.current = new Rig(camera as THREE.PerspectiveCamera, gl.domElement, invalidate));
     const stops = [
       watchPointer(gl.domElement, camera, own),
-      store.subscribe((state, before) => state.flights !== before.flights && own.fly(true)),
+      store.subscribe((state, before) => {
+        const [circuit, had] = [state, before].map((each) => circuitOnShow(each) !== null);
+        if (state.flights !== before.flights || (circuit !== had && state.view.level === 1)) own.fly(true);
+        if (circuit && state.why.node && state.why.node !== before.why.node && !own.calm.matches)
+          circuitOverlay.flowOnce();
+        if (circuit !== had || (circuit && (state.whyHover !== before.whyHover || state.why !== before.why)))
+          invalidate();
+      }),
     ];
     // It asks for no frame of its own. The delay lets React commit the change, and a hidden tab draws no frames.
-    lent.settled = () =>
+    lent.settled = (still) =>
       new Promise((resolve) => {
         setTimeout(resolve, document.hidden ? 0 : LONGEST_WAIT_MS);
-        setTimeout(() =>
-          get().internal.frames > 0 || !renderStats.frames ? waiting.current.push(resolve) : resolve(),
-        );
+        setTimeout(() => {
+          if (still) circuitOverlay.stopFlow();
+          if (get().internal.frames > 0 || !renderStats.frames) waiting.current.push(resolve);
+          else resolve();
+        });
       });
     lent.screenshot = () => {
+      circuitOverlay.stopFlow();
+      blank.current = false;
       advance(performance.now());
       return captureStage([gl.domElement, overlay.current], getState());
     };
@@ -54,6 +69,7 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
   useEffect(() => {
     if (overlay.current)
       Object.assign(overlay.current, { width: size.width * devicePixelRatio, height: size.height * devicePixelRatio });
+    blank.current = false;
     sight.setState({ modelWidth: width });
     rig.current?.resize({ width: size.width, height: size.height, zoom: pageZoom() });
     invalidate();
@@ -64,19 +80,35 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
     if (!rig.current || !context) return;
     const moving = rig.current.advance();
     onStage.forEach((shown) => shown.update());
-    gl.render(scene, camera);
+    // A circuit is all on the overlay. Clearing the canvas behind it again would cost more than drawing it.
+    const empty = ![...onStage].some(({ visible }) => visible);
+    if (empty && blank.current) camera.updateMatrixWorld();
+    else gl.render(scene, camera);
+    blank.current = empty;
     const labels = paintLabels(context, camera, rig.current.viewport);
+    const state = getState();
+    if (!fades.circuit && !circuitOnShow(state)) circuitOverlay.clear();
+    const [home, opacity] = [circuitPose(rig.current.viewport), fades.circuit * (1 - fades.opened)];
+    labels.push(
+      ...circuitOverlay.paint(context, { camera, home, opacity, selected: state.why.node, hovered: state.whyHover }),
+    );
     Object.assign(renderStats, {
       frames: renderStats.frames + 1,
       drawCalls: gl.info.render.calls,
       ...gl.info.memory,
       labels,
+      places: circuitOverlay.places(),
     });
-    if (moving) invalidate();
-    else waiting.current.splice(0).forEach((resolve) => resolve());
+    if (moving || circuitOverlay.moving) invalidate();
+    if (!moving && !circuitOverlay.changing) waiting.current.splice(0).forEach((resolve) => resolve());
   }, 1);
 
-  return <Pictures loaded={loaded} width={width} narrow={isNarrow(viewport)} />;
+  return (
+    <>
+      <Pictures loaded={loaded} width={width} narrow={isNarrow(viewport)} />
+      <Circuit loaded={loaded} viewport={viewport} />
+    </>
+  );
 }
 
 export function Scene({ loaded, description }: { loaded: Loaded; description: string }): ReactNode {

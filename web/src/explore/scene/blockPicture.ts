@@ -5,13 +5,15 @@ import { largest } from "../../charts/statistics";
 import { mlpUnit, number, shorten, signed, visible } from "../../charts/text";
 import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
+import { markNodes, type NodeMarks } from "./circuit/marks";
 import { MICRO, type Point } from "./layout";
-import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, unitOf } from "./picture";
+import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, scoreLine, unitOf } from "./picture";
 
 export interface BlockInputs extends Marks {
   info: RecordingInfo;
   batch: Batch;
   scale: Scale;
+  nodes: NodeMarks | null;
 }
 
 const EDGES = 12;
@@ -57,7 +59,8 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
   const [activations, scores, contributions] = [part(batch, 0), part(batch, 1), part(batch, 2)];
   const [count, room] = [activations.length, MICRO.height * 0.64];
   const kind = mlpUnit(info.model.layers[layer]);
-  const drawn = kind === "expert" ? activations : scores;
+  const scored = Boolean(batch.query?.why);
+  const drawn = scored ? contributions : kind === "expert" ? activations : scores;
   const across = Math.ceil(Math.sqrt((count * MICRO.width) / room) / 8) * 8;
   const [rows, cell] = [Math.ceil(count / across), MICRO.width / across];
   const centre = (neuron: number): Point => [
@@ -70,7 +73,9 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
     lines: [
       `token ${position}  ${visible(info.tokens[position])}`,
       `${comparing ? "change" : kind === "expert" ? "routing weight" : "activation"} ${number(activations[neuron])}   z ${signed(scores[neuron] ?? NaN, 3)}`,
-      `${comparing ? "change in " : ""}contribution ${number(contributions[neuron])}`,
+      scored
+        ? scoreLine(contributions[neuron], scale)
+        : `${comparing ? "change in " : ""}contribution ${number(contributions[neuron])}`,
     ],
     unit: unitOf(kind, layer, neuron),
     position,
@@ -107,7 +112,7 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
       );
       shapes.disc(centre(neuron), Math.max(cell * 0.46, 0.06), colourOf(scale, drawn[neuron] ?? 0), () => hit(neuron));
       const place = { at: [x, STREAM_Y, LIFT] as Point, backed: true, priority: 2 + Math.abs(size) / most };
-      const [name, figure] = [`#${neuron}`, (comparing ? signed : number)(size, 3)];
+      const [name, figure] = [`#${neuron}`, (comparing || scored ? signed : number)(size, 3)];
       labels.push(
         { ...place, text: name, partner: figure, offset: [0, 16] },
         { ...place, text: figure, partner: name, offset: [0, 31], tone: "text" },
@@ -136,6 +141,9 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
       priority: 5,
     });
   }
+  markNodes(picture, inputs.nodes, 0.06, (own) =>
+    own.kind === kind && own.layer === layer && own.position === position ? centre(own.index ?? 0) : null,
+  );
   labels.push({
     text: `${kind} 0 is at the bottom left; ${across} to a row, ${count} in all`,
     at: [0, BOTTOM, 0],
@@ -144,9 +152,11 @@ export function neuronsPicture(inputs: BlockInputs): Picture {
   const routing = `${comparing ? "Change in where" : "Where"} layer ${layer} routes ${shorten(visible(info.tokens[position]), 14)}: each expert's weight`;
   drawStream(
     picture,
-    kind === "expert"
-      ? routing
-      : `${comparing ? "Change in what" : "What"} layer ${layer}'s neurons write at ${shorten(visible(info.tokens[position]), 14)}: ‖activation × W_out‖${before(info, layer, "mlp")}`,
+    scored
+      ? `${scale.quantity} of layer ${layer}'s ${kind}s at ${shorten(visible(info.tokens[position]), 14)}: activation × linearised gradient`
+      : kind === "expert"
+        ? routing
+        : `${comparing ? "Change in what" : "What"} layer ${layer}'s neurons write at ${shorten(visible(info.tokens[position]), 14)}: ‖activation × W_out‖${before(info, layer, "mlp")}`,
   );
   return picture;
 }
@@ -155,6 +165,7 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
   const { info, batch, scale } = inputs;
   const [layer, head, position] = [batch.query?.layer ?? 0, batch.query?.head ?? 0, batch.query?.position ?? 0];
   const [weights, contributions, comparing] = [part(batch, 0), part(batch, 1), Boolean(batch.query?.against)];
+  const scored = Boolean(batch.query?.why);
   const reach =
     Math.max(
       position,
@@ -179,17 +190,17 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
       lines: [
         `${position} ${visible(info.tokens[position])}  →  ${key} ${visible(info.tokens[key])}`,
         `${comparing ? "change in " : ""}weight ${number(weight)}`,
-        `${comparing ? "change in " : ""}contribution ${number(size)}`,
+        scored ? scoreLine(size, scale) : `${comparing ? "change in " : ""}contribution ${number(size)}`,
       ],
       unit: weight === -Infinity ? unitOf("head", layer, head) : unitOf("edge", layer, head, key),
       position,
       block: "attn",
     });
-    const valued = Number.isFinite(weight);
+    const drawn = scored ? size : weight;
     shapes.rect(x - half, floor - 0.4, x + half, floor, 0, COLOUR.background, hit); // a low bar is reached by its label
-    shapes.rect(x - half, floor, x + half, top, 0, valued ? colourOf(scale, weight) : COLOUR.line, hit);
-    if (markOf(scale, weight) >= Mark.clipped)
-      shapes.ribbon(rising([x, top, LIFT], x * 0.12), 0.012 + 0.1 * share, colourOf(scale, weight), hit);
+    shapes.rect(x - half, floor, x + half, top, 0, Number.isFinite(drawn) ? colourOf(scale, drawn) : COLOUR.line, hit);
+    if (markOf(scale, drawn) >= Mark.clipped)
+      shapes.ribbon(rising([x, top, LIFT], x * 0.12), 0.012 + 0.1 * share, colourOf(scale, drawn), hit);
     const mark = markFor(
       inputs,
       (unit) => unit.kind === "edge" && unit.layer === layer && unit.index === head && unit.key === key,
@@ -208,7 +219,7 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
     });
     if (share > 0.02 && figured.includes(key))
       labels.push({
-        text: (comparing ? signed : number)(size, 3),
+        text: (comparing || scored ? signed : number)(size, 3),
         at: [x, top, 0],
         offset: [0, -11],
         tone: "text",
@@ -219,7 +230,9 @@ export function sourcesPicture(inputs: BlockInputs): Picture {
   const which = reach <= SOURCES ? "" : `, the ${keys.length} largest`;
   drawStream(
     picture,
-    `${comparing ? "Change in what" : "What"} head ${layer}.${head} copies to ${shorten(visible(info.tokens[position]), 14)}: ‖weight × v W_O‖${before(info, layer, "attn", head)}${which}`,
+    scored
+      ? `What head ${layer}.${head} contributes at ${shorten(visible(info.tokens[position]), 14)}, by the tokens that matter most to it`
+      : `${comparing ? "Change in what" : "What"} head ${layer}.${head} copies to ${shorten(visible(info.tokens[position]), 14)}: ‖weight × v W_O‖${before(info, layer, "attn", head)}${which}`,
   );
   return picture;
 }

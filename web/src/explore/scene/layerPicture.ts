@@ -7,9 +7,22 @@ import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { frameEnd, hasManyHeads, LANES } from "../state/select";
 import type { Display, View } from "../state/types";
+import { markNodes, type NodeMarks } from "./circuit/marks";
 import { divideOf, headGrid } from "./headGrid";
 import { OPENED, type Point } from "./layout";
-import { COLOUR, curve, emptyPicture, type Hit, isHead, markFor, type Marks, type Picture, unitOf } from "./picture";
+import {
+  COLOUR,
+  curve,
+  emptyPicture,
+  type Hit,
+  isHead,
+  markFor,
+  type Marks,
+  type Picture,
+  scoreLine,
+  type Sheet,
+  unitOf,
+} from "./picture";
 
 export interface LayerInputs extends Marks {
   info: RecordingInfo;
@@ -20,7 +33,11 @@ export interface LayerInputs extends Marks {
   position: number;
   display: Display;
   attention: { batch: Batch; scale: Scale } | null;
+  /** Its activations, or with a why its scores. */
   mlp: { batch: Batch; scale: Scale } | null;
+  /** A why's, which colour the lanes. */
+  headScores: { batch: Batch; scale: Scale } | null;
+  nodes: NodeMarks | null;
 }
 
 /** A column is one token, or all the tokens between the first and the window, summed. */
@@ -168,9 +185,9 @@ function drawHeads(
       unit: unitOf("head", layer, head),
       block: "attn",
     });
-    shapes.rect(LEFT, floor, stage.right, floor + lane * 0.94, z, COLOUR.plate, whole);
     const focus = stage.columnOf(position);
-    if (focus >= 0)
+    if (!inputs.headScores) shapes.rect(LEFT, floor, stage.right, floor + lane * 0.94, z, COLOUR.plate, whole);
+    if (focus >= 0 && !inputs.headScores)
       shapes.rect(
         stage.x(focus) - stage.cell / 2,
         floor,
@@ -220,6 +237,15 @@ function drawHeads(
     }
   }
 
+  const floorOf = (head: number) => BOTTOM + (head - first) * lane;
+  if (inputs.headScores)
+    picture.sheets.push(scoredLanes(inputs, inputs.headScores, stage, lanes, floorOf, lane * 0.94));
+  markNodes(picture, inputs.nodes, Math.min(0.13, lane * 0.25), ({ kind, layer: own, index, position: at }) => {
+    const [column, floor] = [stage.columnOf(at), floorOf(index ?? 0)];
+    const here = kind === "head" && own === layer && lanes.includes(index ?? 0) && column >= 0;
+    return here ? [stage.x(column), floor + lane * 0.47, stage.z(floor) + 0.02] : null;
+  });
+
   const cells = paint(stage.columns.length, heads * queries, { ...shown.scale, threshold: 0 }, (column, row) =>
     exists(row % queries) ? drawn(weight(Math.floor(row / queries), row % queries, column)) : null,
   );
@@ -232,7 +258,40 @@ function drawHeads(
   });
 }
 
-/** There are more neurons than pixels, so each band shows its neuron with the largest z-score, and says which. */
+/** Behind each head's arcs, its score at each token. */
+function scoredLanes(
+  { info, layer }: LayerInputs,
+  { batch: { header, data }, scale }: NonNullable<LayerInputs["headScores"]>,
+  stage: Stage,
+  lanes: number[],
+  floorOf: (head: number) => number,
+  height: number,
+): Sheet {
+  const [count = 0, heads = 0] = header.shape;
+  const left = stage.x(stage.columnOf(header.start)) - stage.cell / 2;
+  return {
+    cells: paint(count, heads, scale, (column, head) => data[column * heads + head]),
+    quads: lanes.map((head) => ({
+      origin: stage.at(left, floorOf(head), -0.01),
+      across: [count * stage.cell, 0, 0],
+      up: [0, height, 0],
+      columns: [0, count],
+      rows: [head, head + 1],
+    })),
+    hit: (column, head) => ({
+      title: `head ${layer}.${head}`,
+      lines: [
+        `token ${header.start + column}  ${visible(info.tokens[header.start + column])}`,
+        scoreLine(data[column * heads + head], scale),
+      ],
+      unit: unitOf("head", layer, head),
+      position: header.start + column,
+      block: "attn",
+    }),
+  };
+}
+
+/** There are more neurons than pixels, so each band shows its neuron with the largest z-score or score, and says which. */
 function drawMlp(
   picture: Picture,
   inputs: LayerInputs,
@@ -246,21 +305,18 @@ function drawMlp(
   const perBand = Math.ceil(neurons / ((TOP - bottom) * BANDS_PER_UNIT));
   const [bands, left] = [Math.ceil(neurons / perBand), stage.x(stage.columnOf(header.start)) - stage.cell / 2];
   const kind = mlpUnit(info.model.layers[layer]);
+  const scored = Boolean(shown.batch.query?.why);
+  const raw = scored || kind === "expert";
   const find = (column: number, band: number) => {
     if (header.start + column > frameEnd(info, position)) return null;
     const zScore = (neuron: number) =>
       ((data[column * neurons + neuron] ?? NaN) - (header.mean ?? 0)) / (header.std || 1);
-    const drawn = kind === "expert" ? (at: number) => data[column * neurons + at] ?? NaN : zScore;
+    const drawn = raw ? (at: number) => data[column * neurons + at] ?? NaN : zScore;
     const neuron = strongest(band * perBand, Math.min(neurons, (band + 1) * perBand), drawn);
     return { neuron, z: zScore(neuron), value: data[column * neurons + neuron] };
   };
   picture.sheets.push({
-    cells: paint(
-      count,
-      bands,
-      shown.scale,
-      (column, band) => find(column, band)?.[kind === "expert" ? "value" : "z"] ?? null,
-    ),
+    cells: paint(count, bands, shown.scale, (column, band) => find(column, band)?.[raw ? "value" : "z"] ?? null),
     quads: [
       {
         origin: stage.at(left, bottom),
@@ -275,7 +331,9 @@ function drawMlp(
       if (!found) return null;
       const lines = [
         `token ${at}  ${visible(info.tokens[at])}`,
-        `${header.aligned ? "change" : kind === "expert" ? "routing weight" : "activation"} ${number(found.value)}   z ${signed(found.z, 3)}`,
+        scored
+          ? scoreLine(found.value, shown.scale)
+          : `${header.aligned ? "change" : kind === "expert" ? "routing weight" : "activation"} ${number(found.value)}   z ${signed(found.z, 3)}`,
         ...(perBand > 1 ? [`the largest of the ${perBand} ${kind}s in this band`] : []),
       ];
       return {
@@ -290,6 +348,11 @@ function drawMlp(
 
   const { shapes, labels } = picture;
   const heightOf = (neuron: number) => bottom + ((TOP - bottom) * (Math.floor(neuron / perBand) + 0.5)) / bands;
+  markNodes(picture, inputs.nodes, 0.11, (part) => {
+    const column = stage.columnOf(part.position);
+    const here = part.kind === kind && part.layer === layer && column >= 0;
+    return here ? stage.at(stage.x(column), heightOf(part.index ?? 0), 0.05) : null;
+  });
   const beside = (text: string, y: number) => ({
     text,
     at: stage.at(left, y),

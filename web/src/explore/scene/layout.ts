@@ -90,6 +90,12 @@ export function poseOf(
   };
 }
 
+/** A circuit is faced squarely, so that its words stand on a level line. */
+export function circuitPose(viewport: Viewport): Pose {
+  const { distance } = poseOf({ level: 1, layer: 0, cut: null }, 1, viewport);
+  return { target: [0, MODEL_HEIGHT / 2, 0], distance, azimuth: 0, polar: radians(90) };
+}
+
 /** The level that a camera distance calls for. Coming out takes a little more than going in, so it never flickers. */
 export function levelAt(distance: number, current: View["level"], layers: number, viewport: Viewport): View["level"] {
   const at = (level: View["level"]) => poseOf({ level, layer: 0, cut: null }, layers, viewport).distance;

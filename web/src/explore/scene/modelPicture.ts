@@ -7,14 +7,27 @@ import { moments, range, roundStep, windowOf } from "../../charts/statistics";
 import { number, percent, shorten, signed, unitName, visible } from "../../charts/text";
 import type { Candidate } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
-import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW } from "../state/select";
+import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW, scoreAt } from "../state/select";
 import type { Loaded } from "../../shell/state/store";
 import { isDeep, MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
-import { COLOUR, curve, emptyPicture, type Hit, markFor, type Marks, type Picture, type Quad, unitOf } from "./picture";
+import {
+  COLOUR,
+  curve,
+  emptyPicture,
+  type Hit,
+  markFor,
+  type Marks,
+  type Picture,
+  type Quad,
+  scoreLine,
+  unitOf,
+} from "./picture";
 
 export interface ModelInputs extends Marks {
   loaded: Loaded;
   difference: Batch | undefined;
+  /** A why's, in place of the norms. */
+  scores: Batch | undefined;
   scale: Scale;
   position: number;
   /** How many positions there will be, so that the columns hold still while tokens arrive. */
@@ -39,7 +52,8 @@ export function columnsOf({ position, planned, width }: Pick<ModelInputs, "posit
 const depthOf = (layers: number) => Math.min(1.4, pitchOf(layers) * 0.5);
 const spineLeft = (width: number) => width / 2 + SPINE_GAP;
 
-function valueOf({ loaded, difference }: ModelInputs, layer: number, part: number, position: number): number {
+function valueOf({ loaded, difference, scores }: ModelInputs, layer: number, part: number, position: number): number {
+  if (scores) return scoreAt(scores, layer, part, position);
   return difference ? changeAt(difference, layer, part, position) : heatAt(loaded, layer, part, position);
 }
 
@@ -51,13 +65,15 @@ function hitAt(inputs: ModelInputs, layer: number, slab: (typeof SLABS)[number] 
   );
   const { mean, std } = moments(others);
   const reading = inputs.difference ? `change in norm ${signed(value)}` : `norm ${number(value)}`;
+  const lines = inputs.scores
+    ? [scoreLine(value, inputs.scale)]
+    : [
+        value === -Infinity ? "no matching token" : `${reading}   z ${signed((value - mean) / (std || 1), 3)}`,
+        ...(slab || inputs.difference ? [] : [`stream norm ${number(heatAt(inputs.loaded, layer, 3, position))}`]),
+      ];
   return {
     title: slab ? `blocks.${layer}.${slab.site}` : `blocks.${layer}: resid_post − resid_pre`,
-    lines: [
-      `token ${position}  ${visible(info.tokens[position])}`,
-      value === -Infinity ? "no matching token" : `${reading}   z ${signed((value - mean) / (std || 1), 3)}`,
-      ...(slab || inputs.difference ? [] : [`stream norm ${number(heatAt(inputs.loaded, layer, 3, position))}`]),
-    ],
+    lines: [`token ${position}  ${visible(info.tokens[position])}`, ...lines],
     unit: unitOf("layer", layer),
     position,
     block: slab?.block,

@@ -1,19 +1,25 @@
 /** A picture as plain data: sheets of coloured cells, flat shapes, and labels. Each sheet and all shapes are one draw call. */
 
 import { INK, parseColour, type Rgb } from "../../charts/palettes";
-import type { Cells } from "../../charts/scale";
+import type { Cells, Scale } from "../../charts/scale";
 import type { Unit } from "../../api/messages.generated";
+import { signed } from "../../charts/text";
 import { inHead } from "../state/select";
 import type { Point } from "./layout";
 
 /** What the pointer is over. */
 export interface Hit {
+  /** With none there is no tooltip. */
   title: string;
   lines: string[];
-  unit: Unit;
+  unit?: Unit;
   position?: number;
   /** The block that zooming in here should open. */
   block?: "attn" | "mlp";
+  /** In a why: the node's name, what a click dispatches in place of `inspect`, and the token that it offers "Why?" for. */
+  node?: string;
+  line?: string;
+  token?: number;
 }
 
 /** A parallelogram that shows the cells [columns) × [rows) of its sheet. */
@@ -67,6 +73,10 @@ export const COLOUR = {
 };
 
 export const unitOf = (kind: Unit["kind"], layer: number, index = 0, key = 0): Unit => ({ kind, layer, index, key });
+
+/** A why's score in a tooltip. */
+export const scoreLine = (score: number | undefined, { units }: Scale): string =>
+  score === -Infinity ? "no score at this token" : `contribution ${signed(score ?? NaN)} ${units}`;
 
 /** Triangles with one colour each. Later shapes cover earlier ones. */
 export class Shapes {

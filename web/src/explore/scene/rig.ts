@@ -4,9 +4,10 @@ import CameraControls from "camera-controls";
 import * as THREE from "three";
 import { createStore } from "zustand/vanilla";
 
-import { getState, setState } from "../../shell/state/store";
+import { getState, setState, type State } from "../../shell/state/store";
+import { circuitOnShow } from "../state/colouring";
 import type { View } from "../state/types";
-import { FIELD_OF_VIEW, levelAt, MODEL_HEIGHT, pitchOf, type Pose, poseOf, type Viewport } from "./layout";
+import { circuitPose, FIELD_OF_VIEW, levelAt, MODEL_HEIGHT, pitchOf, type Pose, poseOf, type Viewport } from "./layout";
 import type { Hit } from "./picture";
 import { fades } from "./stage";
 
@@ -25,7 +26,7 @@ export class Rig {
   private lastInput = 0;
   private lastFrame = 0;
   private untouched = true;
-  private readonly calm = matchMedia("(prefers-reduced-motion: reduce)");
+  readonly calm = matchMedia("(prefers-reduced-motion: reduce)");
 
   constructor(
     private readonly camera: THREE.PerspectiveCamera,
@@ -49,12 +50,11 @@ export class Rig {
 
   /** Frame the present view. */
   fly(eased: boolean): void {
-    const { view, loaded } = getState();
-    const pose = poseOf(view, loaded?.info.model.n_layers ?? 1, this.viewport);
+    const pose = this.pose();
     this.untouched = true;
     this.face(pose, eased);
     void this.controls.dollyTo(pose.distance, eased && !this.calm.matches);
-    if (!eased) Object.assign(fades, goals(view));
+    if (!eased) Object.assign(fades, goals(getState()));
   }
 
   resize(viewport: Viewport): void {
@@ -70,13 +70,19 @@ export class Rig {
     if (now - this.lastInput > LONGEST_MOVE_MS || this.calm.matches) this.arrive();
     const moved = this.controls.update(elapsed / 1000);
     let fading = false;
-    for (const [name, goal] of Object.entries(goals(getState().view)) as [keyof typeof fades, number][]) {
+    for (const [name, goal] of Object.entries(goals(getState())) as [keyof typeof fades, number][]) {
       const step = this.calm.matches ? 1 : elapsed / FADE_MS;
       fades[name] += Math.min(step, Math.max(-step, goal - fades[name]));
       fading ||= Math.abs(goal - fades[name]) > 1e-6;
     }
     if (moved) this.report();
     return moved || fading;
+  }
+
+  private pose(): Pose {
+    const state = getState();
+    if (state.view.level === 1 && circuitOnShow(state)) return circuitPose(this.viewport);
+    return poseOf(state.view, state.loaded?.info.model.n_layers ?? 1, this.viewport);
   }
 
   private wake(): void {
@@ -125,15 +131,15 @@ export class Rig {
     const { pointed } = this;
     if (view.level === 1) {
       const height = Math.min(MODEL_HEIGHT - 1e-6, Math.max(0, this.controls.getTarget(new THREE.Vector3(), true).y));
-      Object.assign(next, { layer: pointed?.unit.layer ?? Math.floor(height / pitchOf(layers)), head: 0 });
+      Object.assign(next, { layer: pointed?.unit?.layer ?? Math.floor(height / pitchOf(layers)), head: 0 });
     }
     if (level === 3) {
       next.block = pointed?.block ?? view.block ?? (loaded.info.model.layers[next.layer]?.no_neurons ? "attn" : "mlp");
-      if (pointed?.unit.kind === "head" || pointed?.unit.kind === "edge") next.head = pointed.unit.index;
+      if (pointed?.unit?.kind === "head" || pointed?.unit?.kind === "edge") next.head = pointed.unit.index;
     } else next.block = null;
     this.pointed = null;
     setState({ view: next });
-    this.face(poseOf(next, layers, this.viewport), true);
+    this.face(this.pose(), true);
   }
 
   private report(): void {
@@ -143,8 +149,9 @@ export class Rig {
   }
 }
 
-const goals = ({ level, cut }: View): typeof fades => ({
-  opened: Number(level > 1),
-  micro: Number(level === 3),
-  cut: Number(level === 1 && cut !== null),
+const goals = (state: State): typeof fades => ({
+  opened: Number(state.view.level > 1),
+  micro: Number(state.view.level === 3),
+  cut: Number(state.view.level === 1 && state.view.cut !== null),
+  circuit: Number(circuitOnShow(state) !== null),
 });

@@ -2,11 +2,12 @@
 
 import * as THREE from "three";
 
+import { circuitOverlay } from "./circuit/overlay";
 import { PictureMesh } from "./meshes";
 import type { Hit, Label, Picture } from "./picture";
 
 /** Each runs from 0 to 1 as that view takes over. */
-export const fades = { opened: 0, micro: 0, cut: 0 };
+export const fades = { opened: 0, micro: 0, cut: 0, circuit: 0 };
 
 export interface Placement {
   opacity: number;
@@ -48,6 +49,8 @@ const raycaster = new THREE.Raycaster();
 
 /** `x` and `y` run from −1 to 1 across the canvas. */
 export function hitAt(camera: THREE.Camera, x: number, y: number): Hit | null {
+  const inCircuit = circuitOverlay.hitAt(x, y);
+  if (inCircuit) return inCircuit;
   raycaster.setFromCamera(new THREE.Vector2(x, y), camera);
   const meshes = activePictures().flatMap((shown) => shown.children.filter((child) => child.visible));
   const found = raycaster.intersectObjects<PictureMesh>(meshes, false);

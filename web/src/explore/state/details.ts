@@ -10,7 +10,7 @@ import type { Details } from "./types";
 type Slot = keyof Details;
 
 /** The scene's own slots keep their last values, to fade out with. */
-const FADING: Slot[] = ["attention", "mlp", "neurons", "sources"];
+const FADING: Slot[] = ["attention", "mlp", "neurons", "sources", "headScores"];
 
 const put = (slot: Slot, answer?: Answer<Details[Slot]>): void =>
   setState(({ details, detailProblems }) => ({

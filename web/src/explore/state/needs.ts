@@ -4,6 +4,7 @@ import type { Unit } from "../../api/messages.generated";
 import type { ViewRequest } from "../../api/source";
 import { windowOf } from "../../charts/statistics";
 import type { State } from "../../shell/state/store";
+import { colouredBy, hasStory } from "./colouring";
 import { against, contrasted, inHead, LAYER_WINDOW, layerOf, MODEL_WINDOW } from "./select";
 import type { BatchSlot, Details } from "./types";
 
@@ -24,7 +25,9 @@ export function needs(state: State): Needs {
   const [other, contrast] = [against(state), contrasted(state)];
   const layer = layerOf(state);
   const inLayer = { recording, against: other, layer: view.layer };
-  const found: Needs = {};
+  const why = colouredBy(state);
+  const scored = why ? { why: why.id } : {};
+  const found: Needs = why ? { scores: { view: "heat", recording, ...scored } } : {};
 
   if (!loaded.predictions[position]) {
     const start = position - (position % PREDICTED_TOGETHER);
@@ -44,12 +47,14 @@ export function needs(state: State): Needs {
   if (view.level === 2) {
     const [start, stop] = windowOf(position, length, LAYER_WINDOW);
     if (!layer?.no_attention) found.attention = { ...inLayer, view: "attention", start, stop, keys: "window" };
-    if (!layer?.no_neurons) found.mlp = { ...inLayer, view: "mlp", start, stop, normalization: "none" };
+    if (!layer?.no_attention && why) found.headScores = { ...inLayer, ...scored, view: "heads", start, stop };
+    if (!layer?.no_neurons) found.mlp = { ...inLayer, ...scored, view: "mlp", start, stop, normalization: "none" };
   }
   if (view.level === 3 && view.block === "mlp" && !layer?.no_neurons)
-    found.neurons = { ...inLayer, view: "neurons", position };
+    found.neurons = { ...inLayer, ...scored, view: "neurons", position };
   if (view.level === 3 && view.block !== "mlp" && !layer?.no_attention) {
-    found.sources = { ...inLayer, view: "sources", head: view.head, position };
+    const told = why && hasStory(why.report, view.layer, view.head, position);
+    found.sources = { ...inLayer, ...(told && scored), view: "sources", head: view.head, position };
   }
 
   const causal = loaded.info.model.task === "text";
@@ -63,14 +68,15 @@ export function needs(state: State): Needs {
   return found;
 }
 
-/** Whether a detail is of another recording or comparison than the one on show, so that it would pass for this one's. */
+/** Whether a detail is of another recording, comparison or why than the one on show, so that it would pass for this one's. */
 export function isOutdated(state: State, slot: keyof Details): boolean {
   const { details, loaded } = state;
   if (!details[slot]) return false;
   if (slot === "inspection") return details.inspection?.recording !== loaded?.info.id;
-  const { recording, against: subtracted = null } = details[slot].query ?? {};
+  const { recording, against: subtracted = null, why } = details[slot].query ?? {};
   if (slot === "before") return recording !== contrasted(state);
   if (recording !== loaded?.info.id) return true;
+  if ((why || slot === "mlp" || slot === "neurons") && why !== colouredBy(state)?.id) return true;
   if (slot === "predictions" || slot === "pattern") return false;
   return subtracted !== (slot === "change" ? contrasted(state) : against(state));
 }

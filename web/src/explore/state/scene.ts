@@ -1,7 +1,12 @@
 import { getState } from "../../shell/state/store";
 
 /** What the scene lends to commands. It is `absent` once the page knows that it can't draw one. */
-export const scene: { settled(): Promise<void>; screenshot: (() => Promise<Blob>) | null; absent: boolean } = {
+export const scene: {
+  /** `still` ends a circuit's flow too, for a caller that may read pixels next. */
+  settled(still: boolean): Promise<void>;
+  screenshot: (() => Promise<Blob>) | null;
+  absent: boolean;
+} = {
   settled: () => Promise.resolve(),
   screenshot: null,
   absent: false,

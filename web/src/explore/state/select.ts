@@ -4,7 +4,7 @@ import type { Candidate, EditSpec, Inspection, LayerInfo, RecordingInfo, Unit } 
 import type { Batch } from "../../api/source";
 import { oneLine, plural, sameUnit, shorten } from "../../charts/text";
 import type { Loaded, State } from "../../shell/state/store";
-import type { PageEdit, Quantity, Run, View } from "./types";
+import type { PageEdit, Run } from "./types";
 
 export const HEAT_PARTS = 4;
 export const MODEL_WINDOW = 96;
@@ -72,6 +72,12 @@ export const heatAt = ({ heat, info }: Loaded, layer: number, part: number, posi
 export const changeAt = ({ header, data }: Batch, layer: number, part: number, position: number): number =>
   data[(layer * (HEAT_PARTS + 1) + part) * (header.shape[2] ?? 0) + position] ?? NaN;
 
+/** Level 1 of a why. Tokens that were generated since it was fetched have no score. */
+export function scoreAt({ header, data }: Batch, layer: number, part: number, position: number): number {
+  const length = header.shape[2] ?? 0;
+  return position < length ? (data[(layer * HEAT_PARTS + part) * length + position] ?? NaN) : -Infinity;
+}
+
 export const layerOf = (state: Pick<State, "loaded" | "view">): LayerInfo | undefined =>
   state.loaded?.info.model.layers[state.view.layer];
 
@@ -115,12 +121,6 @@ export const patternOf = ({ selection, details: { pattern } }: Selecting): Batch
 
 export const inspectionOf = ({ selection, details: { inspection } }: Selecting): Inspection | undefined =>
   selection && inspection && sameUnit(inspection.unit, selection) ? inspection : undefined;
-
-/** What the legend's threshold applies to. */
-export function quantityOf({ level, block, cut }: View): Quantity {
-  if (level === 1) return cut === null ? "heat" : "stream";
-  return block === "mlp" ? "mlp" : "attention";
-}
 
 function rootOf(runs: Run[], run: Run): Run {
   const parent = run.parent === null ? undefined : runs.find((other) => other.number === run.parent);

@@ -7,6 +7,8 @@ import type { Batch } from "../../api/source";
 import { PALETTE_NAMES } from "../../charts/palettes";
 import { amount, field, group, id, index, list, maybe, message } from "../../shell/state/fields";
 
+export const COLOURINGS = ["circuit", "contribution", "size"] as const;
+
 const unit = z.object({ kind: z.enum(["layer", "head", "neuron", "expert", "edge"]), layer: index, index, key: index });
 const spec = message<EditSpec>({ site: z.string(), op: z.string() });
 
@@ -75,7 +77,10 @@ export const saved = z.object({
       attention: field(amount, 0.1),
       mlp: field(amount, 0),
       stream: field(amount, 0),
+      contribution: field(amount, 0),
     }),
+    /** While a why is on show. With "circuit", an opened layer is coloured by contribution. */
+    colour: field(z.enum(COLOURINGS), "circuit"),
     dimSink: field(z.boolean(), true),
     zScoredAttention: field(z.boolean(), false),
   }),
@@ -101,6 +106,6 @@ export type Level = View["level"];
 export type Display = z.infer<typeof saved.shape.display>;
 export type Quantity = keyof Display["thresholds"];
 
-type SceneSlot = "attention" | "mlp" | "neurons" | "sources" | "stream";
+type SceneSlot = "attention" | "mlp" | "neurons" | "sources" | "stream" | "scores" | "headScores";
 export type BatchSlot = SceneSlot | "difference" | "change" | "predictions" | "before" | "pattern";
 export type Details = Partial<Record<BatchSlot, Batch> & { inspection: Inspection & { recording: string } }>;

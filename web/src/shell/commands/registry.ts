@@ -43,8 +43,8 @@ const MOST_LOGGED = 2000;
 const commands = new Map<string, Command>();
 const listeners = new Set<(output: Output) => void>();
 
-async function everyPart(stage: "ready" | "settled"): Promise<void> {
-  for (const part of parts) await part[stage]?.();
+async function everyPart(stage: "ready" | "settled", actor: Actor): Promise<void> {
+  for (const part of parts) await part[stage]?.(actor);
 }
 
 export function register(...added: Command[]): void {
@@ -61,7 +61,7 @@ async function runInItsWorkspace(command: Command, args: Arguments, actor: Actor
   if (!to || to === from || actor === "agent") return command.run(args, actor);
   setState({ workspace: to, playing: false });
   try {
-    await everyPart("ready");
+    await everyPart("ready", actor);
     return await command.run(args, actor);
   } catch (error) {
     setState({ workspace: from });
@@ -103,7 +103,7 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
     command = findCommand(name.text);
     if (actor === "agent" && !command.forAgents?.(words.map(({ text }) => text.toLowerCase())))
       throw new Refusal("An agent may only stage or clear a proposal, and open or close the export drawer.");
-    if (!command.immediate || actor === "script") await ready().then(() => everyPart("ready"));
+    if (!command.immediate || actor === "script") await ready().then(() => everyPart("ready", actor));
     if (getState().notice && actor !== "agent") setState({ notice: null });
     if (getState().undoable && !command.unlogged) setState({ undoable: null });
     if (command.ready) await command.ready();
@@ -121,7 +121,7 @@ export async function dispatch(line: string, actor: Actor, quiet = false): Promi
   if (result.text && !quiet) print({ kind: result.ok ? "result" : "error", text: result.text });
   if (refused?.offer) setState({ offer: { ...refused.offer, message: refused.message } });
   if (refused && !quiet && !["terminal", "script", "agent"].includes(actor)) setState({ notice: refused.message });
-  if (result.ok && !getState().playing) await queriesSettled().then(() => everyPart("settled"));
+  if (result.ok && !getState().playing) await queriesSettled().then(() => everyPart("settled", actor));
   return result;
 }
 

@@ -1,0 +1,116 @@
+/** The circuit's two ends as plain data: the prompt's words and image at the bottom, and the answer at the top. */
+
+import type { ImageInfo, WhyReport } from "../../../api/messages.generated";
+import type { Rgb } from "../../../charts/palettes";
+import { colourOf, type Scale } from "../../../charts/scale";
+import { number, percent, shorten, visible } from "../../../charts/text";
+import { partName } from "../../../why/names";
+import type { Box } from "./callouts";
+import type { Column } from "./columns";
+import { FONTS, type Measure } from "./fonts";
+import { addressOf, tokenPart } from "./graph";
+import { shareText, total } from "./hits";
+
+export interface Word extends Column {
+  name: string;
+  text: string;
+  /** Its share, if that is worth printing. */
+  figure: string;
+  /** Null if it has no share to speak of. */
+  colour: Rgb | null;
+}
+
+export interface Region {
+  name: string;
+  position: number;
+  /** As shares of the image's width and height. */
+  box: Box;
+  colour: Rgb;
+  /** From 0 to 1. */
+  strength: number;
+}
+
+export interface Headline {
+  caption: string;
+  text: string;
+  figure: string;
+  note: string;
+  width: number;
+}
+
+const LEAST_SHARE = 0.025;
+export const HEADLINE_PADDING = 14;
+export const FIGURE_GAP = 10;
+
+const largestOf = (values: number[]) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
+const relative = (scale: Scale): Scale => ({ ...scale, low: -1, high: 1 });
+
+export const wordText = (token: string | undefined): string => shorten(visible(token), 14);
+
+/** `pictured` are the positions that the image shows. Their columns stay dark, so that nothing is counted twice. */
+export function wordsOf(report: WhyReport, columns: Column[], scale: Scale, pictured: Set<number>): Word[] {
+  const most = largestOf(report.token_shares);
+  return columns.map((column) => {
+    const share = pictured.has(column.from) ? 0 : total(report.token_shares, column);
+    const notable = Math.abs(share) >= Math.min(LEAST_SHARE, most / 3);
+    return {
+      ...column,
+      name: partName(tokenPart(column.from)),
+      text: column.folded ? `⋯${column.to - column.from}` : wordText(report.tokens[column.from]),
+      figure: notable ? shareText(share) : "",
+      colour:
+        share && !column.folded ? colourOf(relative(scale), (share / most) * Math.abs(share / most) ** 0.6) : null,
+    };
+  });
+}
+
+export function regionsOf({ token_shares }: WhyReport, image: ImageInfo, scale: Scale): Region[] {
+  const most = largestOf(image.positions.map((position) => token_shares[position] ?? 0));
+  const area = ({ box }: Region) => (box[2] - box[0]) * (box[3] - box[1]);
+  return image.positions
+    .map((position, index): Region => {
+      const [left = 0, top = 0, right = 0, bottom = 0] = image.boxes[index] ?? [];
+      const share = (token_shares[position] ?? 0) / most;
+      return {
+        name: partName(tokenPart(position)),
+        position,
+        box: [left / image.width, top / image.height, right / image.width, bottom / image.height],
+        colour: colourOf(relative(scale), Math.sign(share) * 0.45),
+        strength: Math.abs(share),
+      };
+    })
+    .sort((a, b) => Math.round(1e4 * (area(b) - area(a)))); // a tiled image comes twice, and its tiles go on top
+}
+
+const spoken = (token: string) => shorten(visible(token).replace(/^·(?=[^·])/, ""), 22);
+
+function measured(headline: Omit<Headline, "width">, font: string, measure: Measure): Headline {
+  const main = measure(headline.text, font) + FIGURE_GAP + measure(headline.figure, FONTS.figure);
+  return { ...headline, width: main + 2 * HEADLINE_PADDING };
+}
+
+export function answerOf({ question }: WhyReport, measure: Measure): Headline {
+  const { part, target, prob, against, against_prob, value } = question;
+  const note = against === null ? "" : `against ${spoken(against)} ${percent(against_prob)}`;
+  const [text, figure] = part ? [addressOf(part), number(value, 3)] : [spoken(target), percent(prob)];
+  return measured({ caption: "", text, figure, note: part ? "" : note }, FONTS.answer, measure);
+}
+
+/** What the real model did without the culprits. Null until that has been tried. */
+export function outcomeOf({ question, proof }: WhyReport, measure: Measure): Headline | null {
+  if (!proof?.tried) return null;
+  const [first, left, count] = [proof.instead[0], percent(proof.prob_without), proof.culprits.length];
+  const kinds = new Set(proof.culprits.map(({ kind }) => kind));
+  const noun = kinds.size === 1 ? [...kinds].join() : "part";
+  const without = count === 1 ? `without the ringed ${noun}` : `without the ${count} ringed ${noun}s`;
+  const caption = proof.found ? without : `no small set: without the best ${proof.tried}`;
+  const changed = proof.found && first && !question.target_ids.includes(first.id);
+  const shown = question.part
+    ? { text: left, figure: "is left", note: "" }
+    : changed
+      ? { text: spoken(first.token), figure: percent(first.prob), note: `${spoken(question.target)} falls to ${left}` }
+      : { text: spoken(question.target), figure: left, note: "" };
+  const headline = measured({ caption, ...shown }, FONTS.outcome, measure);
+  const small = Math.max(measure(caption, FONTS.caption), measure(shown.note, FONTS.caption));
+  return { ...headline, width: Math.max(headline.width - 2 * HEADLINE_PADDING, small) };
+}

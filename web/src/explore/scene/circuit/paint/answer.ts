@@ -1,0 +1,74 @@
+/** The answer above a circuit, and beside it what the model says without the culprits. */
+
+import { INK } from "../../../../charts/palettes";
+import { boxAround } from "../callouts";
+import { ANSWER_HEIGHT, type CircuitPicture, OUTCOME_GAP } from "../circuitPicture";
+import { FIGURE_GAP, type Headline, HEADLINE_PADDING } from "../ends";
+import { FONTS } from "../fonts";
+import { answerHit } from "../hits";
+import { type Brush, isLight, rgba, trace, write } from "./brush";
+
+function writeHeadline(
+  brush: Brush,
+  { text, figure }: Headline,
+  x: number,
+  y: number,
+  font: string,
+  colours: [string, string],
+) {
+  brush.context.textBaseline = "alphabetic";
+  write(brush, text, [x, y], { font, colour: colours[0], align: "left" });
+  const after = x + brush.context.measureText(text).width + FIGURE_GAP;
+  write(brush, figure, [after, y], { font: FONTS.figure, colour: colours[1], align: "left" });
+  brush.context.textBaseline = "middle";
+}
+
+export function paintAnswer(brush: Brush, { answer, outcome, report }: CircuitPicture): void {
+  const { context } = brush;
+  const [x, bottom] = brush.project(answer.at);
+  const [left, right, y] = [x - answer.width / 2, x + answer.width / 2, bottom - ANSWER_HEIGHT / 2];
+  context.globalAlpha = brush.opacity;
+  context.beginPath();
+  context.roundRect(left, bottom - ANSWER_HEIGHT, answer.width, ANSWER_HEIGHT, 9);
+  context.fillStyle = rgba(answer.colour);
+  context.fill();
+  if (brush.selected === answer.name) {
+    Object.assign(context, { strokeStyle: INK.accent, lineWidth: 2 });
+    context.stroke();
+  }
+  const ink: [string, string] = isLight(answer.colour) ? ["#15110c", "#4d3a20"] : ["#ffffff", INK.text];
+  writeHeadline(brush, answer, left + HEADLINE_PADDING, y + 10, FONTS.answer, ink);
+  write(brush, answer.note, [left - 10, y], { font: FONTS.name, colour: INK.faint, align: "right" });
+  brush.targets.push({
+    name: answer.name,
+    box: boxAround([x, y], answer.width, ANSWER_HEIGHT),
+    hit: () => answerHit(report),
+  });
+  if (!outcome) return;
+
+  const [start, tip] = [right + OUTCOME_GAP, right + OUTCOME_GAP - 12];
+  context.globalAlpha = brush.opacity * outcome.presence;
+  context.beginPath();
+  trace(
+    context,
+    [
+      [right + 10, y],
+      [tip, y],
+    ],
+    false,
+  );
+  trace(
+    context,
+    [
+      [tip - 5, y - 4],
+      [tip, y],
+      [tip - 5, y + 4],
+    ],
+    false,
+  );
+  Object.assign(context, { strokeStyle: INK.faint, lineWidth: 1.2 });
+  context.stroke();
+  write(brush, outcome.caption, [start, y - 19], { font: FONTS.caption, colour: INK.text, align: "left" });
+  writeHeadline(brush, outcome, start, y + 8, FONTS.outcome, [INK.text, INK.faint]);
+  write(brush, outcome.note, [start, y + 21], { font: FONTS.caption, colour: INK.faint, align: "left" });
+}

@@ -1,0 +1,83 @@
+/** The prompt below a circuit: its words and its image, lit by their shares. */
+
+import { INK, type Rgb } from "../../../../charts/palettes";
+import { shorten } from "../../../../charts/text";
+import { type Box, boxAround, type Xy } from "../callouts";
+import { type CircuitPicture, WORD_HEIGHT, wordsTop } from "../circuitPicture";
+import { FONTS } from "../fonts";
+import { tokenHit } from "../hits";
+import { type Brush, isLight, rgba, trace, write } from "./brush";
+
+const PLAIN: Rgb = [30, 33, 40];
+
+export function paintWords(brush: Brush, { words, frame, wordFont, report }: CircuitPicture): void {
+  const { context, project, lit } = brush;
+  for (const word of words) {
+    const [left = 0, right = 0] = [frame.across[word.from], frame.across[word.to]];
+    const side = (x: number) => project([x, wordsTop(frame), 0]);
+    const [[x, top], width] = [side((left + right) / 2), Math.abs(side(right)[0] - side(left)[0]) - 4];
+    if (width < 2) continue;
+    const middle: Xy = [x, top + WORD_HEIGHT / 2];
+    const colour = word.colour ?? PLAIN;
+    context.globalAlpha = brush.opacity * (lit && !lit.nodes.has(word.name) ? 0.45 : 1);
+    context.beginPath();
+    context.roundRect(x - width / 2, top, width, WORD_HEIGHT, 5);
+    if (word.folded) {
+      Object.assign(context, { strokeStyle: INK.line, lineWidth: 1 });
+      context.setLineDash([2, 3]);
+      context.stroke();
+      context.setLineDash([]);
+    } else {
+      context.fillStyle = rgba(colour);
+      context.fill();
+    }
+    if (brush.selected === word.name && !word.folded) {
+      Object.assign(context, { strokeStyle: INK.accent, lineWidth: 2 });
+      context.stroke();
+    }
+    const font = word.folded ? FONTS.address : wordFont;
+    context.font = font;
+    const room = Math.floor((1.25 * (width - 2)) / context.measureText("m").width);
+    const ink = word.folded ? INK.faint : isLight(colour) ? "#15110c" : word.figure ? "#ffffff" : "#aab0bb";
+    if (room > 1) write(brush, shorten(word.text, room), [x, middle[1] + 1], { font, colour: ink, most: width - 2 });
+    if (width > 22) write(brush, word.figure, [x, top + WORD_HEIGHT + 11], { font: FONTS.caption, colour: INK.faint });
+    const box = boxAround(middle, width + 4, WORD_HEIGHT);
+    brush.targets.push({ name: word.folded ? "" : word.name, box, hit: () => tokenHit(report, word) });
+  }
+}
+
+/** The image is dimmed, and each region shines through by its share. */
+export function paintImage(brush: Brush, { image, report }: CircuitPicture, photo: HTMLImageElement | null): void {
+  if (!image) return;
+  const [{ context, project }, [left, top, right, bottom]] = [brush, image.box];
+  const [origin, across, down] = [project([left, top, 0]), project([right, top, 0]), project([left, bottom, 0])];
+  const [a, b, c, d] = [across[0] - origin[0], across[1] - origin[1], down[0] - origin[0], down[1] - origin[1]];
+  const at = (u: number, v: number): Xy => [origin[0] + a * u + c * v, origin[1] + b * u + d * v];
+  const outline = ([u0, v0, u1, v1]: Box) => {
+    context.beginPath();
+    trace(context, [at(u0, v0), at(u1, v0), at(u1, v1), at(u0, v1)]);
+  };
+  const show = ([u0, v0, u1, v1]: Box, alpha: number) => {
+    if (!photo?.naturalWidth) return;
+    const [width, height] = [photo.naturalWidth, photo.naturalHeight];
+    context.save();
+    context.transform(a, b, c, d, ...origin);
+    context.globalAlpha = brush.opacity * alpha;
+    context.drawImage(photo, u0 * width, v0 * height, (u1 - u0) * width, (v1 - v0) * height, u0, v0, u1 - u0, v1 - v0);
+    context.restore();
+  };
+  show([0, 0, 1, 1], 0.42);
+  for (const { name, position, box, colour, strength } of image.regions) {
+    if (strength > 0.08) show(box, Math.min(1, 1.5 * strength));
+    context.globalAlpha = brush.opacity;
+    outline(box);
+    context.fillStyle = rgba(colour, 0.55 * strength);
+    context.fill();
+    if (strength > 0.3 || brush.selected === name) {
+      Object.assign(context, { strokeStyle: brush.selected === name ? INK.accent : rgba(colour), lineWidth: 1.2 });
+      context.stroke();
+    }
+    const hit = () => tokenHit(report, { from: position, to: position + 1, folded: false });
+    brush.targets.push({ name, box: [...at(box[0], box[1]), ...at(box[2], box[3])], hit });
+  }
+}
