@@ -98,7 +98,7 @@ def unrelated_kl(trials: Trials, sets: Sequence[Sequence[WhyPart]]) -> list[floa
     binding, first = trials.subject.binding, trials.subject.first_blamed
     if not (inputs := unrelated_inputs(binding)):
         return []
-    trials.spend(4, "unrelated input")
+    trials.spend(3, "unrelated input")
     variants = [[], *(trials.pool.removal(parts, slice(first, None)) for parts in sets)]
 
     def work(runs: Sequence[tuple[Encoded, list[Edit]]]) -> Tensor:

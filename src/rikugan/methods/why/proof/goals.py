@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -39,6 +40,9 @@ class Goal(Protocol):
         The first is a score in which the effects of parts roughly add up. The second is the log of what must fall.
         """
 
+    def decisive(self, score: float) -> float:
+        """How far that score must drop."""
+
 
 @dataclass(frozen=True)
 class TargetGoal:
@@ -52,6 +56,10 @@ class TargetGoal:
     def measure(self, values: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.subject.binding.head(values.flatten(0, 1)).unflatten(0, values.shape[:2])
         return replace(self.subject, rival=None).score(logits), self.subject.log_prob(logits)
+
+    def decisive(self, score: float) -> float:
+        """Log-odds above zero must be used up before the probability falls much."""
+        return max(0, score) + math.log(FALL)
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,9 @@ class PartGoal:
         length = before.norm().clamp(min=torch.finfo(torch.float32).tiny)
         along = (self.activation.read(values[:, 0]).float().reshape(len(values), -1) * (before / length)).sum(-1)
         return along, (along / length).clamp(min=0).log()
+
+    def decisive(self, score: float) -> float:
+        return score * (1 - 1 / FALL)
 
 
 def own_activation(part: WhyPart) -> PartActivation:

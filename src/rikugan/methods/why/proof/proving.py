@@ -15,8 +15,8 @@ from rikugan.methods.why.parts import strongest
 from rikugan.methods.why.proof import controls
 from rikugan.methods.why.proof.goals import PartActivation, own_activation
 from rikugan.methods.why.proof.ranking import MOST_CULPRITS, ranking, usable
-from rikugan.methods.why.proof.search import search
-from rikugan.methods.why.proof.trials import Outcome, Trials, prefixes
+from rikugan.methods.why.proof.search import CulpritSearch
+from rikugan.methods.why.proof.trials import BUDGET, Outcome, Trials, prefixes
 from rikugan.methods.why.proof.units import LayerUnits, UnitPool
 from rikugan.methods.why.subject import Subject
 from rikugan.methods.why.tables import likeliest
@@ -25,6 +25,8 @@ from rikugan.views.why_schema import ProofFailure, RemovalTrial, WhyPart, WhyPro
 _UNLIKELY = 1e-4
 """For each of the target's tokens. Almost any harm to the model moves so small a probability tenfold."""
 _MOST_CHECKS = 4
+_CONTROLS_COST = 7
+"""In forwards, with the ordinary run."""
 
 
 def proof_of(
@@ -48,16 +50,20 @@ def proof_of(
         activation = own_activation(subject.part)
     with reporting(progress, "Proving") as report:
         trials = Trials(subject, UnitPool(units), activation, report, cancel)
-        if not (units and trials.blamable.any()):
+        if not (units and trials.blamable.positions.any()):
             return _described(trials, [], trials.before, trials.unedited_logits(), "no_parts")
         if trials.before.log_level < math.log(_UNLIKELY) * (1 if subject.part else len(subject.target)):
             return _described(trials, [], trials.before, trials.unedited_logits(), "unlikely")
         given = strongest(scores or {}, {each.part(0, 0).kind for each in units}, 2 * MOST_CULPRITS)
         linear = usable(trials, {each.part: each.score for each in given}) or ranking(trials, [], linear=True)
-        for parts in search(trials, linear)[:_MOST_CHECKS]:  # in half precision, a packed run rounds differently
+        search = CulpritSearch(trials, BUDGET - _CONTROLS_COST)
+        search.run(linear)
+        # In half precision a packed run rounds differently, so the smallest set may fall just short.
+        for parts in search.sufficient[::-1][:_MOST_CHECKS] or [search.largest]:
             outcome, logits = trials.run_whole(parts)
             if trials.suffices(outcome):
-                return _described(trials, parts, outcome, logits, None)
+                each_needed = search.each_needed and parts is search.sufficient[-1]
+                return _described(trials, parts, outcome, logits, None).model_copy(update={"each_needed": each_needed})
         return _described(trials, parts, outcome, logits, "no_small_set" if parts else "no_parts")
 
 
@@ -107,4 +113,6 @@ def _most_changed(trials: Trials, logits: Tensor) -> int:
 def _count(trials: Trials) -> int:
     """How many cells there were to choose from."""
     nothing = {site: trials.base.read(site)[:0] for site in trials.pool.sites}
-    return int(trials.blamable.sum()) * sum(units.scores(nothing, nothing).shape[1] for units in trials.pool.layers)
+    return int(trials.blamable.positions.sum()) * sum(
+        units.scores(nothing, nothing).shape[1] for units in trials.pool.layers
+    )

@@ -21,7 +21,7 @@ from rikugan.views.why_schema import WhyPart
 Ranking = dict[WhyPart, float]
 """Positive scores, highest first."""
 MOST_CULPRITS = 256
-GRADIENT_COST = 2.5
+GRADIENT_COST = 2.0
 """In forwards."""
 
 
@@ -35,7 +35,7 @@ def ranking(trials: Trials, removed: Collection[WhyPart], *, linear: bool) -> Ra
     for units in trials.pool.layers:
         scores = units.scores(values, gradients)
         if scores.device not in blamable:
-            blamable[scores.device] = trials.blamable[:, None].to(scores.device)
+            blamable[scores.device] = trials.blamable.positions[:, None].to(scores.device)
         flat = scores.where(blamable[scores.device], 0).nan_to_num(0, 0, 0).flatten()
         tops += flat.topk(min(MOST_CULPRITS, len(flat)), sorted=False)
         widths.append(scores.shape[1])
@@ -51,12 +51,17 @@ def ranking(trials: Trials, removed: Collection[WhyPart], *, linear: bool) -> Ra
 
 
 def usable(trials: Trials, scores: Ranking) -> Ranking:
-    """Without the parts that speak against the goal, or may not be blamed."""
-    blamable = trials.blamable.tolist()
+    """Without the parts that speak against the goal, or may not be blamed.
+
+    A massive neuron stays only if its score says that it carries the answer by itself.
+    """
+    positions, massive = trials.blamable.positions.tolist(), trials.blamable.massive
+    decisive = trials.goal.decisive(trials.before.score)
     return {
         part: score
         for part, score in sorted(scores.items(), key=lambda each: -each[1])
-        if score > 0 and part in trials.pool and blamable[part.position] and part != trials.subject.part
+        if part in trials.pool and positions[part.position] and part != trials.subject.part
+        if score > (decisive if part in massive else 0)
     }
 
 

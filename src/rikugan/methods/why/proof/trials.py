@@ -15,10 +15,10 @@ from rikugan.core.progress import Progress, Report, stop_if_cancelled
 from rikugan.engine import sinks
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import FINAL, Pass, Row
-from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sweep.baseline import BaselineBatch
 from rikugan.engine.sweep.sweeping import Sweep
+from rikugan.methods.why.proof.blaming import blamable_cells
 from rikugan.methods.why.proof.goals import FALL, Goal, PartActivation, PartGoal, TargetGoal
 from rikugan.methods.why.proof.units import UnitPool
 from rikugan.methods.why.subject import Subject
@@ -42,8 +42,7 @@ class Trials:
     ) -> None:
         self.subject, self.pool, self.cancel, self._report = subject, pool, cancel, report
         self.spent = 0.0
-        binding, length = subject.binding, len(subject.fed.ids)
-        streams = [] if subject.fed.media else sinks.every_stream(binding.shape)
+        binding, streams = subject.binding, sinks.every_stream(subject.binding.shape)
         kept = [*pool.sites, *streams, *([activation.site] if activation else [])]
         self.spend(1, "the run as it is")
         batch = BaselineBatch(binding, [subject.fed], kept, [subject.edits], forks=True, cut_short=True, cancel=cancel)
@@ -51,11 +50,7 @@ class Trials:
         self.goal: Goal = TargetGoal(subject)
         if subject.part and activation:
             self.goal = PartGoal(subject.part, activation, self.base.read(activation.site)[subject.part.position, None])
-        lengths = to_host([sinks.lengths_of(self.base.read(site)) for site in streams])
-        self.blamable = ~sinks.find_sinks(length, lengths)
-        """[pos], on the host."""
-        self.blamable[0] = subject.first_blamed == 0
-        self.blamable[_last_blamed(subject, length) + 1 :] = False
+        self.blamable = blamable_cells(subject, pool, self.base)
         self.before = self._measured([self.base.read(self.goal.site)[self.goal.rows.start : self.goal.rows.stop]])[0]
         self.known: dict[frozenset[WhyPart], Outcome] = {frozenset(): self.before}
 
@@ -112,13 +107,6 @@ class Trials:
             with binding.using():
                 found.append(torch.stack(self.goal.measure(torch.stack([x.to(device) for x in some])), 1))
         return [Outcome(*pair) for pair in torch.cat(found).tolist()]
-
-
-def _last_blamed(subject: Subject, length: int) -> int:
-    """An answer is explained by its prompt, and not by its own first tokens, unless its rival shares those."""
-    if subject.binding.classifies or subject.rival is not None or subject.part is not None:
-        return length - 1
-    return subject.position
 
 
 def prefixes(parts: Sequence[WhyPart], sizes: Iterable[int]) -> list[Sequence[WhyPart]]:
