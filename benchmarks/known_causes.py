@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice
+from statistics import mean
 
-import torch
 from PIL import Image
 
 import rikugan as rk
@@ -18,37 +18,42 @@ _FRAMES = {
     "has a": "dog cat horse bike boat piano camera guitar",
     "likes": "tea coffee cheese rice pizza milk bread soup",
 }
-_LISTS = 150
+_LISTS = 50
+_LEAST_PROB = 0.2
 IOI = "When Mary and John went to the store, John gave a drink to"
 CAT, ESPRESSO = 285, 967
 
 
-class Copy(NamedTuple):
-    copies: bool
-    """Whether the word is the model's own first choice."""
-    first: bool
-    first_by_gradient: bool
+def lists(seed: int = 1) -> Iterator[tuple[str, str]]:
+    """Such as "Anna lives in Paris. Tom lives in Rome. Tom lives in", with its answer.
 
-
-def lists(count: int, seed: int = 1) -> Iterator[tuple[str, str]]:
-    """Such as "Anna lives in Paris. Tom lives in Rome. Tom lives in", with its answer."""
+    Up to two other entries come a second time first. Without that, a small model nearly always expects a new word.
+    """
     chance = random.Random(seed)
-    for _ in range(count):
+    while True:
         frame, length = chance.choice([*_FRAMES]), chance.randint(2, 5)
-        pairs = [
-            *zip(chance.sample(_NAMES.split(), length), chance.sample(_FRAMES[frame].split(), length), strict=True)
-        ]
-        name, word = chance.choice(pairs)
-        yield "".join(f"{who} {frame} {what}. " for who, what in pairs) + f"{name} {frame}", f" {word}"
+        names, words = chance.sample(_NAMES.split(), length), chance.sample(_FRAMES[frame].split(), length)
+        entries = list(zip(names, words, strict=True))
+        (name, word), *again = chance.sample(entries, min(length, chance.randint(1, 3)))
+        yield "".join(f"{who} {frame} {what}. " for who, what in entries + again) + f"{name} {frame}", f" {word}"
 
 
-def copy_of(p: rk.Prober, text: str, word: str) -> Copy:
-    why = p.why(text, word, prove=False)
-    tokens = why.labels["pos"]
-    gradient = p.grad(text, rk.LogOdds(word), "hook_embed")["hook_embed"]
-    plain = (gradient * p.collect(text, "hook_embed")["hook_embed"]).sum(-1)
-    firsts = (tokens[1 + int(scores[1:].argmax())] == word for scores in (why["token"], plain))
-    return Copy(why.question.likeliest[0].token == word, *firsts)
+def copied(p: rk.Prober) -> Iterator[tuple[str, str]]:
+    """The lists in which the model does copy the word."""
+    for text, word in lists():
+        first = p.run(text, sites="ln_final.hook_normalized").predictions(k=1)[0]
+        if first.token == word and first.prob >= _LEAST_PROB:
+            yield text, word
+
+
+def ranks_first(p: rk.Prober, text: str, word: str, *, plain: bool = False) -> bool:
+    """By a why's scores, or by the plain gradient × embedding."""
+    if not plain:
+        why = p.why(text, word, prove=False)
+        return why.labels["pos"][int(why["token"].argmax())] == word
+    found = p.collect(text, "hook_embed")
+    scores = (p.grad(text, rk.LogOdds(word), "hook_embed")["hook_embed"] * found["hook_embed"]).sum(-1)
+    return found.labels["token"][1 + int(scores[1:].argmax())] == word
 
 
 def head_ranks(gpt2: rk.Prober) -> list[str]:
@@ -69,12 +74,11 @@ def halves(vit: rk.Prober, label: int, *, mirrored: bool = False) -> list[float]
 def figures() -> Iterator[Figure]:
     for name in ("smollm2", "gpt2"):
         p = rk.load(name)
-        found = torch.tensor([copy_of(p, text, word) for text, word in lists(_LISTS)]).float()
-        copied = found[found[:, 0] == 1]
-        note = f"of the {len(copied)} lists that it copies in; the plain gradient {copied[:, 2].mean():.2f}"
-        yield Figure(f"The copied word ranks first: {name}", float(copied[:, 1].mean()), at_least=0.9, note=note)
-        note = f"the plain gradient {found[:, 2].mean():.2f}"
-        yield Figure(f"The same in all {_LISTS} lists, copied or not: {name}", float(found[:, 1].mean()), note=note)
+        for which, source, least in (("it copies", copied(p), 0.9), ("it may not copy", lists(), None)):
+            cases = list(islice(source, _LISTS))
+            ours, plain = (mean(ranks_first(p, *case, plain=plain) for case in cases) for plain in (False, True))
+            title = f"The word ranks first, in {_LISTS} lists where {which}: {name}"
+            yield Figure(title, ours, at_least=least, note=f"the plain gradient {plain:.2f}")
     ranks = head_ranks(p)
     yield Figure(
         "Mary against John: the worse rank of 9.9 and 9.6", 1 + max(map(ranks.index, ("9.9", "9.6"))), at_most=3

@@ -1,5 +1,7 @@
 """On real models, a why finds the causes that are known."""
 
+from itertools import islice
+
 import pytest
 
 from benchmarks import known_causes as known
@@ -13,9 +15,7 @@ def test_the_name_movers_speak_for_mary_and_the_negative_one_against(gpt2):
 
 @pytest.mark.slow
 def test_a_copied_word_ranks_first(gpt2):
-    copied = [each for each in (known.copy_of(gpt2, *case) for case in known.lists(20)) if each.copies]
-    assert len(copied) >= 5
-    assert sum(each.first for each in copied) >= 0.9 * len(copied)
+    assert sum(known.ranks_first(gpt2, *case) for case in islice(known.copied(gpt2), 10)) >= 9
 
 
 @pytest.mark.slow
