@@ -72,7 +72,7 @@ def test_a_dropped_replay_opens_and_a_damaged_one_says_what_to_do(tab, llama, tm
         (whole[:100_000], "export the replay again"),
         ("<p>hello</p>", "not a replay"),
         (json.dumps(flipped), "checksum"),
-        (json.dumps(replay | {"format_version": 2}), "Upgrade"),
+        (json.dumps(replay | {"format_version": 99}), "Upgrade"),
         (json.dumps(replay | {"info": None}), "missing"),
     ]
     for number, (text, message) in enumerate(cases):

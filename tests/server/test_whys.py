@@ -12,7 +12,6 @@ import rikugan as rk
 
 IDS = [5, 17, 40, 3, 88, 21, 9]
 ZEROED = {"site": "blocks.0.attn.hook_z", "op": "zero", "heads": [1]}
-LAST_STAGE = "graph"
 
 
 def run(http, key="r", **body):
@@ -21,7 +20,7 @@ def run(http, key="r", **body):
 
 def ask(http, **body):
     with socket_to(http) as client:
-        return client.perform(**{"type": "why", "recording": "r", **body})
+        return client.perform(**{"type": "why", "recording": "r", "until": "graph", **body})
 
 
 def test_views_give_the_librarys_scores_under_the_runs_edits(http, llama):
@@ -62,6 +61,7 @@ def passes(prober):
     return seen
 
 
+@pytest.mark.slow
 def test_stages_come_in_turn_and_are_worked_out_once(http, llama):
     seen = passes(llama)
     run(http, max_tokens=3, temperature=2.0, seed=3)
@@ -71,13 +71,13 @@ def test_stages_come_in_turn_and_are_worked_out_once(http, llama):
         while told[-1]["state"] in ("queued", "running"):
             told.append(client.receive())
     stages = [each["result"]["stage"] for each in told if each["result"]]
-    assert (stages[0], stages[-1], told[-1]["lane"]) == ("scores", LAST_STAGE, "why")
+    assert (stages[0], stages[-1], told[-1]["lane"]) == ("scores", "names", "why")
     assert stages == sorted(stages, key=["scores", "proof", "graph", "names"].index)
     report = told[-1]["result"]
     said = llama.generate(IDS, 3, temperature=2.0, seed=3).token_ids
     assert (report["question"]["position"], report["question"]["target_ids"]) == (8, said[9:])
     before = len(seen)
-    assert ask(http, nodes=6, position=8)["result"] == report
+    assert ask(http, nodes=6, position=8, until="names")["result"] == report
     assert len(seen) == before
     larger = ask(http, nodes=100)["result"]
     assert larger["proof"] == report["proof"]
@@ -157,6 +157,7 @@ def test_a_why_belongs_to_its_model(http, llama, tmp_path):
     assert ask(http, until="scores")["result"] == first["result"]
 
 
+@pytest.mark.slow
 def test_whys_outlive_their_server_and_go_whole_into_an_investigation(llama, tmp_path, monkeypatch):
     with serving(llama, folders=(tmp_path,)) as http:
         run(http)
@@ -211,7 +212,7 @@ def test_a_model_that_the_server_loads_opens_on_a_why_and_a_scripts_model_waits_
         (started,) = wait_for(lambda: [job for job in http.get("/jobs").json() if job["kind"] == "why"])
         status = http.get("/status").json()
         assert status["opening_why"]["recording"] == status["opening"]
-        assert ask(http, **status["opening_why"])["id"] == started["id"]
+        assert http.post("/jobs", json=status["opening_why"]).json()["id"] == started["id"]
 
 
 def test_serving_a_why_opens_on_its_question(llama):
@@ -221,6 +222,7 @@ def test_serving_a_why_opens_on_its_question(llama):
     assert report["token_scores"] == pytest.approx(why["token"].tolist(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_exported_replays_hold_the_whys_that_are_true_of_them(http):
     def held(answer):
         return json.loads(answer.text.rpartition('id="rikugan-replay">')[2].partition("</script>")[0])["whys"]

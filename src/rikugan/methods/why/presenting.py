@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rikugan.core.errors import ArgumentError, RikuganError
+from rikugan.core.errors import Advice, ArgumentError, DetachedError, RikuganError
 from rikugan.core.files import PathLike
 from rikugan.engine import runs
 from rikugan.methods.why.asking import explain
@@ -22,36 +22,38 @@ _ACCELERATORS_ARE_FASTER = 30
 
 
 def write_replay(rec: Recording, path: PathLike, max_mb: float, why: Why | Sequence[Why] | bool | None) -> list[str]:
-    if why is None or why is True:
-        found, notes = last_why(rec, whatever_it_costs=bool(why))
-    else:
-        listed = [] if why is False else why if isinstance(why, list | tuple) else [why]
-        found, notes = [reported(f"why-{n}", each, rec) for n, each in enumerate(listed, 1)], []
-    return html.write_file(rec, path, max_mb, whys=found) + notes
+    """As `Recording.to_html`."""
+    html.budget_of(max_mb)
+    if why is None:
+        return _with_a_cheap_why(rec, path, max_mb)
+    given = [_last_why(rec, prove=True)] if why is True else why if isinstance(why, list | tuple) else [why]
+    found = [] if why is False else [reported(f"why-{n}", each, rec) for n, each in enumerate(given, 1)]
+    return html.write_file(rec, path, max_mb, whys=found)
 
 
-def last_why(rec: Recording, *, whatever_it_costs: bool = False) -> tuple[list[ReportedWhy], list[str]]:
-    """Of a recording's last prediction, as far as that is cheap; and a note if there is none."""
+def _with_a_cheap_why(rec: Recording, path: PathLike, max_mb: float) -> list[str]:
+    """Nobody asked for this why, so it never costs the replay, and never calls a user's function again."""
+    if rec.source is None or not rec.repeatable:
+        return html.write_file(rec, path, max_mb)
+    room = _CHEAP * (1 if rec.source.binding.device.type == "cpu" else _ACCELERATORS_ARE_FASTER)
+    cost, reason = rec.shape.n_parameters * rec.n_positions, "One would take long here, so ask for it first."
+    if cost <= room * _SCORES_ARE_CHEAPER:
+        try:
+            why = reported("why-1", _last_why(rec, prove=cost <= room), rec)
+            return html.write_file(rec, path, max_mb, whys=[why])
+        except (RikuganError, RuntimeError) as error:
+            reason = str(error)
+    return [*html.write_file(rec, path, max_mb), f"It holds no why. {reason}"]
+
+
+def _last_why(rec: Recording, *, prove: bool) -> Why:
     if rec.source is None:
-        if whatever_it_costs:
-            raise ArgumentError("A why needs the recording's model. Call p.attach(rec) first.")
-        return [], []
-    binding = rec.source.binding
-    room = _CHEAP * (1 if binding.device.type == "cpu" else _ACCELERATORS_ARE_FASTER)
-    cost = 0 if whatever_it_costs else rec.shape.n_parameters * rec.n_positions
-    if cost > room * _SCORES_ARE_CHEAPER:
-        return [], ["It holds no why, which would take long for this recording. Ask for one first."]
-    try:
-        why = explain(subject_of(binding, rec, None, None, None), prove=cost <= room, progress=True, cancel=None)
-        return [reported("why-1", why, rec)], []
-    except RikuganError as error:
-        if whatever_it_costs:
-            raise
-        return [], [f"It holds no why. {error}"]
+        raise DetachedError("A why needs the recording's model." + Advice(" Call p.attach(rec) first."))
+    return explain(subject_of(rec.source.binding, rec, None, None, None), prove=prove, progress=True, cancel=None)
 
 
-def reported(key: str, why: Why, rec: Recording) -> ReportedWhy:
-    """A why that has its proof and its model also gets a graph. One that is not about `rec` is refused."""
+def reported(key: str, why: object, rec: Recording) -> ReportedWhy:
+    """A why that has its proof and its model also gets a named graph. One that is not about `rec` is refused."""
     if not isinstance(why, Why):
         raise ArgumentError(f"why= takes what p.why returns, a list of those, True or False, not {why!r:.60}.")
     subject = why._subject
@@ -63,7 +65,7 @@ def reported(key: str, why: Why, rec: Recording) -> ReportedWhy:
     found.require_about(rec)
     if subject is None or why.proof is None:
         return found
-    return ReportedWhy.of(key, found.result, why.report(why.graph().diagram))
+    return ReportedWhy.of(key, found.result, why.report(why.graph().named(examples=False).diagram))
 
 
 def recording_of(why: Why, needed_for: str) -> Recording:

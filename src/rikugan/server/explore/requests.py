@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from rikugan.model.inputs.messages import checked
 from rikugan.server.common_messages import AblationRequest, ChatMessage, EditSpec, PlanSpec, RequestedEdit
 from rikugan.server.messages import Branch, Chat, Control, RecordingRequest, Rerun, Rethink, Run, SteerUnit
 from rikugan.server.prune.calls import plan_of
+from rikugan.views.why_schema import WhyPart
 
 GENERATED_BY_DEFAULT = 40
 INDEXED = "indexed"
@@ -38,6 +40,14 @@ def call_of(asked: RecordingRequest) -> Call:
 
 def recording(key: str) -> Reference:
     return Reference("recording", key, "rec")
+
+
+def dictionaries_of(names: Sequence[str]) -> list[Reference] | None:
+    return [Reference("dictionary", x, x, call("p.sae.load", Reference("file", x, x))) for x in names] or None
+
+
+def part_of(part: WhyPart) -> Call:
+    return call("rk.WhyPart", **part.model_dump())
 
 
 def max_tokens_of(asked: Run) -> int | None:

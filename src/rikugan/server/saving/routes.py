@@ -13,7 +13,6 @@ from fastapi import APIRouter, Query
 from starlette.background import BackgroundTask
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
-from rikugan.methods.why.presenting import last_why
 from rikugan.recording import saving
 from rikugan.server.dependencies import RecordingKey, SessionDep
 from rikugan.server.messages import ScriptRequest
@@ -61,8 +60,9 @@ async def export_recording(
     def write(path: Path) -> list[str]:
         if format == "html":
             whys, notes = about(rec, named)
-            own, more = last_why(rec) if session.settings.opening_why and not whys else ([], [])
-            return [*html.write_file(rec, path, max_mb, whys=whys or own), *missing, *notes, *more]
+            if whys or not session.settings.opening_why:
+                return [*html.write_file(rec, path, max_mb, whys=whys), *missing, *notes]
+            return [*rec.to_html(path, max_mb=max_mb), *missing, *notes]
         plan = saving.plan([rec], lean, path)
         rec.save(path, lean=not plan.opens_whole)
         return [] if plan.opens_whole else [plan.message]

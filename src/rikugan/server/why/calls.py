@@ -8,7 +8,7 @@ from typing import get_args
 
 from rikugan.core.call import Call, Reference, call
 from rikugan.methods.why.result import Why
-from rikugan.server.explore.requests import recording
+from rikugan.server.explore.requests import dictionaries_of, part_of, recording
 from rikugan.server.why.messages import AskWhy
 from rikugan.views.why_schema import WhyStage
 
@@ -42,7 +42,12 @@ def question_of(why: Why) -> AskWhy:
 
 def _steps(asked: AskWhy) -> Iterator[tuple[WhyStage, Call]]:
     question = {"target": asked.target, "against": asked.against, "position": asked.position}
-    first = call("p.why", recording(asked.recording), **question, prove=False)
+    first = call(
+        "p.why", recording(asked.recording), **question, prove=False, dictionaries=dictionaries_of(asked.dictionaries)
+    )
     yield "scores", first
+    if asked.part is not None:
+        yield "scores", first.then("of", part_of(asked.part), prove=False)
     yield "proof", first.then("prove", parts="heads" if asked.proof_by == "head" else None)
     yield "graph", first.then("graph", nodes=asked.nodes)
+    yield "names", first.then("named")

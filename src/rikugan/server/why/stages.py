@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rikugan.api.evaluation import Evaluator, evaluate
+from rikugan.api.evaluation import evaluate
 from rikugan.core.call import Call, Reference
 from rikugan.core.errors import CancelledError
 from rikugan.core.progress import Progress, stop_if_cancelled
@@ -19,7 +17,7 @@ from rikugan.engine.replaying import own_binding
 from rikugan.methods.why.result import Why
 from rikugan.recording.recording import Recording
 from rikugan.server.errors import problem
-from rikugan.server.features.discovery import dictionary_at
+from rikugan.server.features import discovery
 from rikugan.server.jobs.job import Job
 from rikugan.server.models.held import HeldModel
 from rikugan.server.why.calls import STAGES, after, steps_of
@@ -46,57 +44,68 @@ class StagedWhy:
     """Of the question and its inputs."""
     inputs: str
     """A digest of the recording and the dictionaries alone."""
+    _stage: WhyStage = "scores"
 
     def run(self) -> ProbeResult:
         """Only the scores can fail the job. A later stage that fails ends it with a notice."""
-        job, planned = self.job, [*steps_of(self.asked)]
+        job = self.job
+        try:
+            for why, report in self._reports():
+                if job.result is None or _reached(ReportedWhy(job.id, job.result).report) <= _reached(report):
+                    job.result = self._stored(why, report, whole=False)  # it may begin with a cancelled job's
+                    job.announce()
+        except Exception as error:
+            if self._stage == "scores" or isinstance(error, CancelledError):
+                raise
+            text = f"This why stops before its {self._stage}. {problem(error).detail}"
+            notices = [*report.notices, Notice(code="stage_failed", text=text)]
+            return self._stored(why, report.model_copy(update={"notices": notices}), whole=False)
+        return self._stored(why, report, whole=True)
+
+    def _reports(self) -> Iterator[tuple[Why, WhyReport]]:
         earlier = {} if self.asked.again else self.held.latest_why
         if earlier:  # a user's hook since then is in no fingerprint
             own_binding(self.held.prober.binding, self.rec, reuse=True)
-        self.held.latest_why = kept = {}
+        kept: dict[tuple[str, str], object] = {}
         whole: Call | None = None
         made: Any = None
-        for stage, steps in groupby(planned, lambda each: each[0]):
-            job.report(Progress(0, None, _DOING[stage]))
-            try:
-                for _, step in steps:
-                    whole = after(step, whole)
-                    made = earlier.get(key := (self.inputs, repr(whole))) or self._evaluated(step, made, stage)
-                    kept[key] = made
-            except Exception as error:
-                if stage == "scores" or isinstance(error, CancelledError):
-                    raise
-                return self._stopped(stage, error)
-            if isinstance(made, Why):
-                self._why, self._report = replace(made, call=whole), made.report()
+        why: Any = None
+        for stage, step in steps_of(self.asked):
+            self._stage = stage
+            self.job.report(Progress(0, None, _DOING[stage]))
+            if stage == "names":  # words come sooner than examples, and both follow the lenses and indexes
+                yield why, why.report(self._evaluated(step, made, examples=False).diagram)
+                made = self._evaluated(step, made, folders=discovery.index_folders(self.folders))
             else:
-                self._report = self._why.report(made.diagram)
-            if job.result is None or STAGES.index(ReportedWhy(job.id, job.result).report.stage) <= STAGES.index(stage):
-                job.result = self._reported(self._report, whole=False)
-        return self._reported(self._report, whole=True)
+                whole = after(step, whole)
+                made = earlier.get(key := (self.inputs, repr(whole))) or self._evaluated(step, made)
+                kept[key] = made
+                self.held.latest_why = kept
+            if not isinstance(made, Why):
+                yield why, why.report(made.diagram)
+            elif self.asked.part is None or step.on is not None:  # not the why that a part was taken from
+                why = replace(made, call=whole)
+                yield why, why.report()
 
-    def _evaluated(self, step: Call, earlier: Any, stage: WhyStage) -> Any:
+    def _evaluated(self, step: Call, earlier: object, **more: Any) -> Any:
         def report(progress: Progress) -> None:
-            self.job.report(progress._replace(detail=_DOING[stage], partial=None))
+            self.job.report(progress._replace(detail=_DOING[self._stage], partial=None))
 
         stop_if_cancelled(self.job.cancel)
         made = after(step, Reference("value", "", "earlier", value=earlier))
-        takes = inspect.signature(Evaluator(self.held.prober).target(made)).parameters
-        more = {name: value for name, value in {"progress": report, "cancel": self.job.cancel}.items() if name in takes}
-        return evaluate(made, self.held.prober, self._supply, **more)
+        return evaluate(made, self.held.prober, self._supply, **more, progress=report, cancel=self.job.cancel)
 
     def _supply(self, named: Reference) -> Any:
         if named.kind == "file":
-            return dictionary_at(named.id, self.folders)
+            return discovery.dictionary_at(named.id, self.folders)
         return self.rec if named.kind == "recording" else None
 
-    def _stopped(self, stage: WhyStage, error: Exception) -> ProbeResult:
-        text = f"This why stops before its {stage}. {problem(error).detail}"
-        notices = [*self._report.notices, Notice(code="stage_failed", text=text)]
-        return self._reported(self._report.model_copy(update={"notices": notices}), whole=False)
-
-    def _reported(self, report: WhyReport, *, whole: bool) -> ProbeResult:
+    def _stored(self, why: Why, report: WhyReport, *, whole: bool) -> ProbeResult:
         """Only a `whole` one answers the same question from the store."""
         asked = self.asked.model_dump(mode="json", exclude={"id", "request", "model", "again"})
         notes = {"request": asked, "digest": self.digest, "whole": whole, "recorded_by": self.rec.shape.fingerprint}
-        return ReportedWhy.of(self.job.id, self._why, report, **notes).result
+        return ReportedWhy.of(self.job.id, why, report, **notes).result
+
+
+def _reached(report: WhyReport) -> int:
+    return STAGES.index(report.stage)

@@ -57,7 +57,7 @@ def single_file(
     others: Sequence[ReplayWhy] = (),
 ) -> tuple[str, list[str]]:
     """The HTML, of at most `max_mb` megabytes, and what was left out of it."""
-    budget, assets = _budget(max_mb), page_folder() / "assets"
+    budget, assets = budget_of(max_mb), page_folder() / "assets"
     script, style = (next(assets.glob(pattern)).read_text("utf-8") for pattern in ("index-*.js", "*.css"))
     # These would end or confuse the script element. They occur only in strings, where \x3c means the same.
     script = re.sub(r"<(?=/?script|!--)", r"\\x3c", script, flags=re.IGNORECASE)
@@ -91,7 +91,7 @@ def write_site(
     folder: PathLike, recordings: Mapping[str, Recording], max_mb: float = DEFAULT_MB, *, replace: bool = False
 ) -> dict[str, list[str]]:
     """The page with a replay for each name, added to those that the folder has. Returns what each left out."""
-    budget, target, omitted = _budget(max_mb), make_folder(folder), {}
+    budget, target, omitted = budget_of(max_mb), make_folder(folder), {}
     files = {name: f"replays/{name}.json" for name in recordings}
     with reserved(target / "index.html") as index:
         try:
@@ -126,7 +126,7 @@ def _require_free(target: Path, replays: Iterable[str]) -> None:
         raise FileError(f"{taken[0]} exists already, and was left as it is. Choose another name, or add --replace.")
 
 
-def _budget(max_mb: float) -> int:
+def budget_of(max_mb: float) -> int:
     if not isinstance(max_mb, int | float) or not 0 < max_mb <= MOST_MB:
         raise ArgumentError(
             f"max_mb is {max_mb!r:.40}, but it must be a positive number of megabytes, up to {MOST_MB}."
