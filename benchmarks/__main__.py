@@ -9,7 +9,21 @@ import tempfile
 import torch
 import transformers
 
-from benchmarks import circuits, engine, index, known_causes, lenses, manual, page, pruning, results, sae, sweeps, views
+from benchmarks import (
+    circuits,
+    engine,
+    index,
+    known_causes,
+    lenses,
+    manual,
+    page,
+    pruning,
+    results,
+    sae,
+    sweeps,
+    views,
+    why,
+)
 from benchmarks.measure import HEADER
 from benchmarks.sizes import memory
 
@@ -20,6 +34,7 @@ SUITES = {
 SUITES["sweeps-batch"] = sweeps.batch
 SUITES["sweeps-tolerance"] = sweeps.with_tolerance
 SUITES["sae-quality"] = sae.quality
+SUITES["why"] = why.figures
 SUITES["known-causes"] = known_causes.figures
 SUITES["sizes"] = memory.figures
 

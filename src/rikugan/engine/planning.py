@@ -28,6 +28,8 @@ Extra = int | Mapping[torch.device, int]
 TOKENS_ON_A_CPU = 1024
 """More would fall out of the processor's cache."""
 TOKENS_ON_AN_ACCELERATOR = 16_384
+CELLS_IN_A_TABLE = 2**26
+"""A result with more float32 cells is too large to store and send as a matter of course."""
 _BYTES_PER_LOGIT = 16
 """A float32 logit, its log-probability, and a gradient or working copy of each."""
 
@@ -93,6 +95,11 @@ def graph_fits(binding: Binding, length: int, *, extra: Extra = 0) -> bool:
         if offloaded := sum(weight.nbytes for weight in block.whole.module.parameters() if weight.is_meta):
             sizes[binding.layer_device(layer)] += offloaded // length
     return all(fitting(size, device) >= length for device, size in sizes.items())
+
+
+def table_fits(binding: Binding, n_cells: int) -> bool:
+    """Whether a float32 result may be kept whole. It is made on a device, and copied twice on its way into a table."""
+    return n_cells <= min(CELLS_IN_A_TABLE, fitting(8, binding.device), fitting(12))
 
 
 def device_of(binding: Binding, site: Site) -> torch.device:

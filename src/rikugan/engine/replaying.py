@@ -12,10 +12,13 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.errors import OtherModelError
+from rikugan.engine.edits.applying import appliers
 from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.feeding import Feeder
+from rikugan.engine.forward import FINAL, Pass, Row
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.precision import HALVES
 from rikugan.model.stamp import ModelStamp
 from rikugan.recording.recording import Recording
@@ -65,6 +68,17 @@ def makes(binding: Binding, rec: Recording) -> bool:
     """Whether every position comes out as stored, within what another device would round differently."""
     stop = _repeatable_length(rec)
     return not stop or _error(binding, rec, stop) <= _ANOTHER_DEVICE[binding.rounding]
+
+
+def predicts_alike(binding: Binding, rec: Recording, fed: Encoded, position: int) -> bool:
+    """Whether one pass over `fed` agrees with the recording at `position`. Only an edit's function may differ."""
+    edits = [edit for edit in rec.recipe.edits if selection.first(positions_of(edit)) <= position]
+    if all(edit.cellwise for edit in edits) or not rec.reader.holds(FINAL, with_weights=True):
+        return True
+    again = Pass(binding, [Row(fed.ids, appliers(edits, binding.shape), fed.media)], [FINAL], keep_edited=False)
+    again.run()
+    pair = (again.columns[FINAL][0, position : position + 1], rec.reader.read(FINAL, position, position + 1))
+    return float(_errors(pair)) <= _ANOTHER_DEVICE[binding.rounding]
 
 
 def _repeatable_length(rec: Recording) -> int:

@@ -19,6 +19,8 @@ from rikugan.views import quantities
 from rikugan.views.why_schema import WhyPart, WhyReport
 
 SCORED_VIEWS = ("heat", "heads", "mlp", "neurons", "sources")
+STRONGEST = ("strongest_score", "strongest_pos", "strongest_neuron")
+"""The tensors [layer, rank] that a why holds in place of "neuron" when that would not fit."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,13 @@ def _at(values: Tensor, scored: range, at: Sequence[int]) -> Tensor:
 
 
 def _units(why: ReportedWhy, rec: Recording, name: str, layer: int, at: Sequence[int], width: int) -> Tensor:
+    if name == "neuron" and STRONGEST[0] in why.result.tensors:
+        kept, positions, neurons = (why.result[each][layer] for each in STRONGEST)
+        found, scored = torch.full((len(at), width), -torch.inf), why.scored(rec)
+        for row, position in enumerate(at):
+            here = (positions == position) & (kept != 0) & (position in scored)
+            found[row, neurons[here].long()] = kept[here]
+        return found
     if name not in why.result.tensors:
         raise SiteError(f"This why has no scores for {name}s.")
     return _at(why.result[name][layer, :, :width], why.scored(rec), at)

@@ -38,12 +38,13 @@ def imbalance(streams: Tensor, seeded: Tensor, entering: Tensor, rounding: str) 
     """
     leaving = streams + seeded
     before = torch.cat([torch.zeros_like(streams[:1]), streams[:-1]])
-    sizes = leaving[:, 1] + before[:, 1] + entering.abs() * _ROUNDING[rounding]
-    lost = (leaving[:, 0] - before[:, 0] - entering).abs()
-    lost = lost.where(lost > _ROUNDING[rounding] * sizes, 0)
-    if not lost.any():
+    allowed = _ROUNDING[rounding] * (leaving[:, 1] + before[:, 1] + entering.abs() * _ROUNDING[rounding])
+    lost = leaving[:, 0] - before[:, 0] - entering
+    beyond = lost.abs() > allowed
+    total = lost[beyond].sum().abs()  # a path that goes round the stream is lost in one block and found in another
+    if total <= allowed[beyond].sum():
         return None
-    return int(lost.argmax()), float(lost.sum() / (leaving[:, 0].abs().max() + leaving[:, 1].max()))
+    return int((lost.abs() * beyond).argmax()), float(total / (leaving[:, 0].abs().max() + leaving[:, 1].max()))
 
 
 def unruled(node: Any, ends: Mapping[int, Any]) -> set[str]:

@@ -81,7 +81,8 @@ def written(mode: Linearising, rule: Rule, func: Function, x: Tensor, *args: Any
             whole.copy_(mode.constant(cut_by(cause_of(whole), whole.clone())))
         if rule in (_joined, _filled):
             return rule(mode, func, x, *args, **kwargs)
-    y = rule(mode, lambda x, *rest, **named: func(x.clone(), *rest, **named), x, *args, **kwargs)
+    others = (each.clone() if isinstance(each, Tensor) and each._base is whole else each for each in args)
+    y = rule(mode, lambda x, *rest, **named: func(x.clone(), *rest, **named), x, *others, **kwargs)
     with torch.set_grad_enabled(y.requires_grad):
         x.copy_(y)
     return x if y.requires_grad else y

@@ -12,6 +12,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.methods.why.scores import UNIT_KINDS
 from rikugan.model.sites import Site
+from rikugan.views.contributions import STRONGEST
 from rikugan.views.why_schema import ScoredPart, WhyPart
 
 _SITE_KINDS = {name: kind for kind, name in UNIT_KINDS.items()}
@@ -27,10 +28,17 @@ def site_of(part: WhyPart) -> Site:
 def strongest(tensors: Mapping[str, Tensor], kinds: Iterable[Any], count: int) -> list[ScoredPart]:
     """The cells of these kinds with the largest scores, for or against, and none that is zero."""
     found: list[ScoredPart] = []
-    for kind in (kind for kind in kinds if kind in tensors):
-        flat = tensors[kind].flatten()
+    for kind in kinds:
+        thinned = kind == "neuron" and STRONGEST[0] in tensors
+        if not thinned and kind not in tensors:
+            continue
+        scores = tensors[STRONGEST[0] if thinned else kind]
+        flat = scores.flatten()
         chosen = flat.abs().topk(min(count, len(flat))).indices
-        cells = torch.stack(torch.unravel_index(chosen, tensors[kind].shape), 1).tolist()
+        places = torch.unravel_index(chosen, scores.shape)
+        if thinned:
+            places = (places[0], *(tensors[name][places] for name in STRONGEST[1:]))
+        cells = torch.stack(places, 1).tolist()
         found += [
             ScoredPart(part=WhyPart(kind=kind, layer=layer, position=position, index=index), score=score)
             for (layer, position, index), score in zip(cells, flat[chosen].tolist(), strict=True)

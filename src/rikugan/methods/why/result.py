@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
+
 from rikugan.core.edit import Edit
-from rikugan.core.errors import Advice, DetachedError
+from rikugan.core.errors import Advice, DetachedError, SiteError
 from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
@@ -22,6 +24,7 @@ from rikugan.methods.why.proof.proving import proof_metadata, proof_of
 from rikugan.methods.why.proof.units import PartChoice, own_units
 from rikugan.methods.why.sentences import sentences
 from rikugan.methods.why.subject import Subject
+from rikugan.views.contributions import STRONGEST
 from rikugan.views.why_schema import PartReading, ScoredPart, WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
 
 _LISTED = 12
@@ -32,6 +35,14 @@ class Why(ProbeResult):
     """Made by `p.why`. It is a `ProbeResult` that prints as a few sentences."""
 
     _subject: Subject | None = field(default=None, kw_only=True)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name == "neuron" and STRONGEST[0] in self.tensors:
+            raise SiteError(
+                f"This input is too long to keep every neuron's score at every token. Each layer's strongest are in "
+                f"{', '.join(map(repr, STRONGEST))} [layer, rank], and the sums of all in 'neuron_total' [layer, pos]."
+            )
+        return super().__getitem__(name)
 
     @property
     def question(self) -> WhyQuestion:
@@ -174,12 +185,15 @@ class Why(ProbeResult):
             part: A token, head, neuron or expert at one position.
 
         Returns:
-            Its score. Positive speaks for the target.
+            Its score. Positive speaks for the target. Where only the strongest neurons were kept, another's is 0.
 
         Example:
             >>> why = p.why("The Eiffel Tower is in", prove=False)
             >>> why.score_of(rk.WhyPart(kind="head", layer=9, index=9, position=2))
         """
+        if part.kind == "neuron" and STRONGEST[0] in self.tensors:
+            scores, positions, neurons = (self[name][part.layer] for name in STRONGEST)
+            return float(scores[(positions == part.position) & (neurons == part.index)].sum())
         cell = (part.position,) if part.kind == "token" else (part.layer, part.position, part.index)
         return float(self[part.kind][cell])
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, NumericalError
+from rikugan.engine import planning
 from rikugan.engine.forward import FINAL
 from rikugan.engine.linear.passes import LinearPass, linearised
 from rikugan.engine.passes.copying import to_host
@@ -20,6 +22,18 @@ from rikugan.model.sites import Site
 
 UNIT_KINDS = {sites.Z: "head", sites.MLP_POST: "neuron", sites.ROUTER: "expert"}
 _OUTPUTS = (sites.ATTN_OUT, sites.MLP_OUT, sites.RESID_POST)
+STRONGEST_NEURONS = 4096
+"""The cells of each layer that are kept where all would not fit."""
+
+
+class StrongestCells(NamedTuple):
+    """Of one layer's neurons, largest first, for or against. None is at position 0, unless that can be blamed."""
+
+    scores: Tensor
+    positions: Tensor
+    neurons: Tensor
+    totals: Tensor
+    """[pos]: the sum of all the layer's neurons."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,8 @@ class Scores:
     bias: float
     linear: float
     """What is explained, in the linearised model: the sum of `tokens` and `bias`."""
+    strongest: dict[Site, StrongestCells] = field(default_factory=dict)
+    """In place of the neurons in `parts`, if those would not fit."""
 
 
 def scored_sites(shape: ModelShape) -> list[Site]:
@@ -44,17 +60,40 @@ def scored_sites(shape: ModelShape) -> list[Site]:
 
 
 def scores_of(subject: Subject, cancel: Cancel = None, wanted: Sequence[Site] | None = None) -> Scores:
-    wanted = scored_sites(subject.binding.shape) if wanted is None else wanted
-    with linearised(subject.binding, subject.fed, (), subject.edits, cancel, read=wanted) as run:
+    binding, length, first = subject.binding, len(subject.fed.ids), subject.first_blamed
+    wanted = scored_sites(binding.shape) if wanted is None else wanted
+    neurons = {site for site in wanted if site.kind == sites.MLP_POST}
+    n_cells = length * sum(binding.shape.widths[site][0] for site in neurons)
+    thinned = set() if planning.table_fits(binding, n_cells) else neurons
+
+    def reduce(site: Site, gradient: Tensor, value: Tensor) -> Tensor:
+        scores = per_unit(site, gradient, value)
+        return _packed(scores, first) if site in thinned else scores
+
+    with linearised(binding, subject.fed, (), subject.edits, cancel, read=wanted) as run:
         subject, logits, seed = answer_seed(subject, run)
-        pulled = run.pull({FINAL: seed[None]}, wanted, reduce=per_unit, check=True)
-        parts = [pulled.gradients[site][0] for site in wanted]
+        pulled = run.pull({FINAL: seed[None]}, wanted, reduce=reduce, check=True)
+        found = [pulled.gradients[site][0] for site in wanted]
         linear = (seed * run.values[FINAL]).sum()
-        logits, tokens, bias, linear, *parts = to_host([logits, pulled.tokens[0], pulled.bias[0], linear, *parts])
+        logits, tokens, bias, linear, *found = to_host([logits, pulled.tokens[0], pulled.bias[0], linear, *found])
     if not (logits.isfinite().any() and tokens.isfinite().all()):
         raise NumericalError("The model's values or gradients aren't finite on this input, so it can't be explained.")
     subject = replace(subject, notices=tuple(dict.fromkeys([*run.notices, *subject.notices])))
-    return Scores(subject, logits, tokens, dict(zip(wanted, parts, strict=True)), float(bias), float(linear))
+    parts = dict(zip(wanted, found, strict=True))
+    strongest = {site: _unpacked(parts.pop(site), length) for site in wanted if site in thinned}
+    return Scores(subject, logits, tokens, parts, float(bias), float(linear), strongest)
+
+
+def _packed(scores: Tensor, first: int) -> Tensor:
+    """[pos, neuron] -> `StrongestCells`, end to end."""
+    flat, width = scores[first:].flatten(), scores.shape[1]
+    cells = flat.abs().topk(min(STRONGEST_NEURONS, len(flat))).indices
+    return torch.cat([flat[cells], (cells // width + first).float(), (cells % width).float(), scores.sum(1)])
+
+
+def _unpacked(packed: Tensor, length: int) -> StrongestCells:
+    scores, positions, neurons = packed[:-length].view(3, len(packed[:-length]) // 3)
+    return StrongestCells(scores, positions.int(), neurons.int(), packed[-length:])
 
 
 def answer_seed(subject: Subject, run: LinearPass) -> tuple[Subject, Tensor, Tensor]:

@@ -94,9 +94,27 @@ def subject_of(
     fed = replace(prompt, ids=prompt.ids + ids[:-1])
     if (limit := binding.shape.context_length) is not None and len(fed.ids) > limit:
         raise PromptError(f"With its answer, the prompt has {len(fed.ids)} tokens; {binding.shape.name} reads {limit}.")
+    _require_same_prediction(binding, x, fed, length, at)
     placed = (*own, *place_all(edits, binding.shape, prompt, len(fed.ids)))
     reaching = (e for e in placed if any(each.reaches(0, len(fed.ids)) for each in appliers([e], binding.shape)))
     return Subject(binding, fed, at, ids, rival, tuple(reaching), tuple(notices))
+
+
+def _require_same_prediction(binding: Binding, x: Any, fed: Encoded, length: int, at: int) -> None:
+    """A why runs just `fed`, in one pass. That must predict what all `length` tokens did at `at`."""
+    ours, theirs = binding.stable_length(len(fed.ids)), binding.stable_length(length)
+    if ours != theirs:
+        raise ArgumentError(
+            f"Past {ours or theirs} tokens, {binding.shape.name} rotates every position differently. This input has "
+            f"{length} tokens and its why would read {len(fed.ids)}, so it would explain another prediction. "
+            + ("Run the text up to that token by itself, and ask why of that." if ours else "Name a shorter target.")
+        )
+    if isinstance(x, Recording) and not replaying.predicts_alike(binding, x, fed, at):
+        raise ArgumentError(
+            f"An edit of this recording calls a function, which gives something else when just these {len(fed.ids)} "
+            "tokens are run in one pass. So a why would explain another prediction. Run the text up to that token by "
+            "itself with the edit, and ask why of that."
+        )
 
 
 def _read(binding: Binding, x: Any, bos: bool | None) -> tuple[Binding, Encoded, int, tuple[Edit, ...]]:

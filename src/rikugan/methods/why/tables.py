@@ -16,12 +16,14 @@ from rikugan.core.results.description import (
     Quantity,
     ResultDescription,
 )
+from rikugan.core.results.notices import CodedText
 from rikugan.engine.provenance import provenance
 from rikugan.methods.descriptions.common import total
-from rikugan.methods.why.scores import UNIT_KINDS, Scores
+from rikugan.methods.why.scores import STRONGEST_NEURONS, UNIT_KINDS, Scores
 from rikugan.methods.why.subject import Subject
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
+from rikugan.views.contributions import STRONGEST
 from rikugan.views.why_schema import TokenChance, WhyQuestion
 
 _TENSORS = {**UNIT_KINDS, sites.ATTN_OUT: "attention", sites.MLP_OUT: "mlp", sites.RESID_POST: "stream"}
@@ -35,6 +37,13 @@ def result_fields(scores: Scores) -> dict[str, Any]:
     tensors = {"token": scores.tokens.clone(), **_by_layer(scores)}
     tensors["token"][:first] = 0
     axes = {name: ("layer", "pos", name)[: x.ndim] for name, x in tensors.items()} | {"token": ("pos",)}
+    notices = list(subject.notices)
+    if scores.strongest:
+        kept = _strongest_neurons(scores)
+        tensors |= kept
+        axes |= dict.fromkeys(STRONGEST, ("layer", "rank")) | {"neuron_total": ("layer", "pos")}
+        text = f"There are too many neuron scores to keep, so only each layer's {STRONGEST_NEURONS:,} strongest are."
+        notices.append(CodedText("strongest_only", text))
     totals = {"sink": float(scores.tokens[:first].sum()), "bias": scores.bias, "linear": scores.linear}
     tensors |= {name: torch.tensor(value) for name, value in totals.items()}
     question, tokens = _question(scores), binding.labels(subject.fed.ids, subject.fed.media)
@@ -42,7 +51,7 @@ def result_fields(scores: Scores) -> dict[str, Any]:
         "target_id": subject.target[0],
         "prob": question.prob,
         "question": question.model_dump(),
-        "notices": list(subject.notices),
+        "notices": notices,
     }
     return {
         "tensors": tensors,
@@ -69,6 +78,19 @@ def _by_layer(scores: Scores) -> dict[str, Tensor]:
             found[name] = torch.zeros(scores.subject.binding.shape.n_layers, *max(x.shape for x in own.values()))
             for layer, x in own.items():
                 found[name][(layer, slice(first, None), *map(slice, x.shape[1:]))] = x[first:]
+    return found
+
+
+def _strongest_neurons(scores: Scores) -> dict[str, Tensor]:
+    """A layer with fewer cells, or none, has scores of zero there."""
+    found, subject = {}, scores.subject
+    for index, name in enumerate((*STRONGEST, "neuron_total")):
+        own = {site.layer: cells[index] for site, cells in scores.strongest.items()}
+        longest = max(own.values(), key=len)
+        found[name] = longest.new_zeros(subject.binding.shape.n_layers, len(longest))
+        for layer, x in own.items():
+            found[name][layer, : len(x)] = x
+    found["neuron_total"][:, : subject.first_blamed] = 0
     return found
 
 
@@ -111,6 +133,8 @@ def _description(subject: Subject, question: WhyQuestion, tokens: list[str]) -> 
         part("attention", "attention layers", block="attn"),
         part("stream", "the stream after each layer", role="detail", ablatable=False),
         *(part(name, f"{name}s") for name in UNIT_KINDS.values()),
+        part("neuron_total", "all of a layer's neurons", role="detail", block="mlp"),
+        part(STRONGEST[0], "the strongest neurons", role="detail", ablatable=False),
         total("sink", "Position 0", subject.units),
         total("bias", "Biases", subject.units),
         total("linear", "Tokens, position 0 and biases together", subject.units),
