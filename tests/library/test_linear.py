@@ -212,7 +212,7 @@ def test_any_activations_gain_is_held(activation):
 @SLOW
 def test_an_adapter_gives_the_scores_of_the_merged_model():
     adapted = changing.with_lora(tiny.llama())
-    why = why_of(rk.Prober(adapted))
+    why = why_of(rk.Prober(adapted.get_base_model()))
     same(why, why_of(rk.Prober(adapted.merge_and_unload())), 1e-4)
 
 
