@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from rikugan.engine import sinks
 from rikugan.engine.passes.copying import to_host
@@ -15,30 +14,36 @@ from rikugan.methods.why.subject import Subject
 from rikugan.views.why_schema import WhyPart
 
 _EARLY = 0.1
-"""Of the model's depth."""
+"""Of the model's depth. Later, massive neurons are looked for only at a sink."""
 _MASSIVE = 1 / 3
 
 
 class Blamable(NamedTuple):
-    positions: Tensor
-    """[pos], on the host: false for attention sinks, and for the answer's own tokens."""
+    positions: tuple[bool, ...]
+    """False for attention sinks, and for the answer's own tokens."""
     massive: set[WhyPart]
-    """Early neurons that write over a third of their token's stream. They stand for the token itself."""
+    """Neurons that write over a third of their token's stream, and so stand for the token itself or make it a sink."""
 
 
 def blamable_cells(subject: Subject, pool: UnitPool, base: Baseline) -> Blamable:
     """`base` holds every stream, and the pool's sites."""
     binding, n_layers = subject.binding, subject.binding.shape.n_layers
     lengths = [sinks.lengths_of(base.read(site)) for site in sinks.every_stream(binding.shape)]
-    positions = ~sinks.find_sinks(base.length, [] if subject.fed.media else to_host(lengths))
+    sunk = sinks.find_sinks(base.length, [] if subject.fed.media else to_host(lengths))
+    positions, asked = ~sunk, subject.position if subject.part is None else subject.part.position
+    positions[asked] = True  # a long stream there may be the very cause
     positions[0] = subject.first_blamed == 0
     if not (binding.classifies or subject.rival is not None or subject.part):
         positions[subject.position + 1 :] = False  # a rival may share the first tokens, and lose only after them
     massive = set[WhyPart]()
     for units in pool.layers:
-        if (first := units.part(0, 0)).kind == "neuron" and (layer := first.layer or 0) < _EARLY * n_layers:
-            sizes = units.sizes({site: base.read(site) for site in units.sites})
+        first = units.part(0, 0)
+        early = (layer := first.layer or 0) < _EARLY * n_layers
+        if first.kind == "neuron" and (early or (asked and sunk[asked])):
+            rows = slice(0, None) if early else slice(asked, asked + 1)
+            sizes = units.sizes({site: base.read(site)[rows] for site in units.sites})
             # Some families normalise the MLP's output, so that sizes may dwarf the stream.
-            whole = torch.maximum(lengths[layer].to(sizes.device), sizes.norm(dim=-1))
-            massive |= {units.part(*cell) for cell in (sizes > _MASSIVE * whole[:, None]).nonzero().tolist()}
-    return Blamable(positions, massive)
+            whole = torch.maximum(lengths[layer][rows].to(sizes.device), sizes.norm(dim=-1))
+            cells = (sizes > _MASSIVE * whole[:, None]).nonzero().tolist()
+            massive |= {units.part(rows.start + row, index) for row, index in cells}
+    return Blamable(tuple(positions.tolist()), massive)

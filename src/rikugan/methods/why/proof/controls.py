@@ -24,7 +24,8 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.views.why_schema import WhyPart
 
-DRAWS = 5
+_DRAWS, _FEWEST_DRAWS, _DRAWS_COST = 5, 3, 3
+"""There are fewer where they would cost more than so many forwards."""
 _NEAREST = 8
 """A stand-in is one of so many cells that are nearest in size."""
 _NEARBY_LAYERS = 2
@@ -53,7 +54,8 @@ def random_sets(trials: Trials, parts: Sequence[WhyPart]) -> RandomSets:
         nearest = _nearest({n: sizes[n][row] for n in near[part]}, own[-1], _NEAREST + 2 * rivals)
         alike.append([(pool.layers[n].part(part.position, index), size) for n, index, size in nearest])
     draws = list[dict[WhyPart, float]]()
-    for seed in range(DRAWS):
+    costly = trials.cost([options[0][0] for options in alike if options]) * _DRAWS > _DRAWS_COST
+    for seed in range(_FEWEST_DRAWS if costly else _DRAWS):
         chooser, drawn = random.Random(seed), dict[WhyPart, float]()
         for options in alike:
             if free := [each for each in options if each[0] not in removed and each[0] not in drawn][:_NEAREST]:
@@ -93,12 +95,16 @@ def unrelated_inputs(binding: Binding) -> list[Encoded]:
     return [encode(binding, ids)] if len(ids) > 1 and max(ids) < binding.shape.vocab_size else []
 
 
-def unrelated_kl(trials: Trials, sets: Sequence[Sequence[WhyPart]]) -> list[float]:
-    """For each set, the mean KL from the unedited model, with its units off at every token but a sink at position 0."""
+def unrelated_kl(trials: Trials, parts: Sequence[WhyPart], drawn: RandomSets) -> list[float]:
+    """The mean KL from the unedited model, with the parts' units off at every token but a sink at position 0.
+
+    For text the same follows for the first random set. For images that would cost too much.
+    """
     binding, first = trials.subject.binding, trials.subject.first_blamed
     if not (inputs := unrelated_inputs(binding)):
         return []
     trials.spend(3, "unrelated input")
+    sets = [parts] if binding.classifies else [parts, *drawn.draws[:1]]
     variants = [[], *(trials.pool.removal(parts, slice(first, None)) for parts in sets)]
 
     def work(runs: Sequence[tuple[Encoded, list[Edit]]]) -> Tensor:

@@ -14,19 +14,19 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.why.parts import strongest
 from rikugan.methods.why.proof import controls
 from rikugan.methods.why.proof.goals import PartActivation, own_activation
-from rikugan.methods.why.proof.ranking import MOST_CULPRITS, ranking, usable
+from rikugan.methods.why.proof.ranking import MOST_CULPRITS, linear_ranking, usable
 from rikugan.methods.why.proof.search import CulpritSearch
-from rikugan.methods.why.proof.trials import BUDGET, Outcome, Trials, prefixes
+from rikugan.methods.why.proof.trials import BUDGET, Outcome, Parts, Trials
 from rikugan.methods.why.proof.units import LayerUnits, UnitPool
 from rikugan.methods.why.subject import Subject
 from rikugan.methods.why.tables import likeliest
-from rikugan.views.why_schema import ProofFailure, RemovalTrial, WhyPart, WhyProof
+from rikugan.views.why_schema import ProofFailure, RemovalTrial, WhyProof
 
 _UNLIKELY = 1e-4
 """For each of the target's tokens. Almost any harm to the model moves so small a probability tenfold."""
-_MOST_CHECKS = 4
 _CONTROLS_COST = 7
 """In forwards, with the ordinary run."""
+_CURVE_COST = 1.5
 
 
 def proof_of(
@@ -50,20 +50,19 @@ def proof_of(
         activation = own_activation(subject.part)
     with reporting(progress, "Proving") as report:
         trials = Trials(subject, UnitPool(units), activation, report, cancel)
-        if not (units and trials.blamable.positions.any()):
+        if not (units and any(trials.blamable.positions)):
             return _described(trials, [], trials.before, trials.unedited_logits(), "no_parts")
         if trials.before.log_level < math.log(_UNLIKELY) * (1 if subject.part else len(subject.target)):
             return _described(trials, [], trials.before, trials.unedited_logits(), "unlikely")
         given = strongest(scores or {}, {each.part(0, 0).kind for each in units}, 2 * MOST_CULPRITS)
-        linear = usable(trials, {each.part: each.score for each in given}) or ranking(trials, [], linear=True)
+        linear = usable(trials, {each.part: each.score for each in given}) or linear_ranking(trials, [])
         search = CulpritSearch(trials, BUDGET - _CONTROLS_COST)
         search.run(linear)
-        # In half precision a packed run rounds differently, so the smallest set may fall just short.
-        for parts in search.sufficient[::-1][:_MOST_CHECKS] or [search.largest]:
+        for spares, parts in enumerate(search.candidates()):
             outcome, logits = trials.run_whole(parts)
             if trials.suffices(outcome):
-                each_needed = search.each_needed and parts is search.sufficient[-1]
-                return _described(trials, parts, outcome, logits, None).model_copy(update={"each_needed": each_needed})
+                proof = _described(trials, parts, outcome, logits, None)
+                return proof.model_copy(update={"each_needed": search.each_needed and not spares})
         return _described(trials, parts, outcome, logits, "no_small_set" if parts else "no_parts")
 
 
@@ -73,15 +72,16 @@ def proof_metadata(proof: WhyProof) -> dict[str, Any]:
 
 
 def _described(
-    trials: Trials, parts: Sequence[WhyPart], outcome: Outcome, logits: Tensor, failure: ProofFailure | None
+    trials: Trials, parts: Parts, outcome: Outcome, logits: Tensor, failure: ProofFailure | None
 ) -> WhyProof:
     subject = trials.subject
     drawn = controls.random_sets(trials, parts) if parts else controls.RandomSets([], None)
-    steps = [x for x in prefixes(parts, [0, *(2**n for n in range(len(parts).bit_length()))]) if len(x) < len(parts)]
+    steps = [parts[:size] for size in (0, *(2**n for n in range(len(parts).bit_length()))) if size < len(parts)]
+    steps = trials.affordable(steps, _CURVE_COST)
     probs = [math.exp(each.log_level) for each in trials.run([*steps, *drawn.draws], "random parts")]
     curve = [RemovalTrial(size=len(x), prob=prob) for x, prob in zip(steps, probs, strict=False)]
     curve.append(RemovalTrial(size=len(parts), prob=math.exp(outcome.log_level)))
-    divergences = controls.unrelated_kl(trials, [parts, *drawn.draws[:1]]) if parts else []
+    divergences = controls.unrelated_kl(trials, parts, drawn) if parts else []
     at = _most_changed(trials, logits)
     rival = None if subject.rival is None else replace(subject, target=(*subject.target[:-1], subject.rival))
     return WhyProof(
@@ -113,6 +113,4 @@ def _most_changed(trials: Trials, logits: Tensor) -> int:
 def _count(trials: Trials) -> int:
     """How many cells there were to choose from."""
     nothing = {site: trials.base.read(site)[:0] for site in trials.pool.sites}
-    return int(trials.blamable.positions.sum()) * sum(
-        units.scores(nothing, nothing).shape[1] for units in trials.pool.layers
-    )
+    return sum(trials.blamable.positions) * sum(units.scores(nothing, nothing).shape[1] for units in trials.pool.layers)

@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
+from rikugan.core.errors import MemoryBudgetError
+from rikugan.core.memory import explaining_exhaustion
 from rikugan.engine import planning
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.linear.passes import linearised
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.proof.trials import Trials
-from rikugan.methods.why.proof.units import BySite
-from rikugan.model.sites import Site
+from rikugan.methods.why.proof.units import BySite, LayerUnits
+from rikugan.model.indexing import constant
+from rikugan.model.sites import ROUTER, Site
 from rikugan.views.why_schema import WhyPart
 
 Ranking = dict[WhyPart, float]
@@ -25,29 +28,41 @@ GRADIENT_COST = 2.0
 """In forwards."""
 
 
-def ranking(trials: Trials, removed: Collection[WhyPart], *, linear: bool) -> Ranking:
-    """By the linearised gradient, or by the plain one."""
+def linear_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking:
     trials.spend(GRADIENT_COST, "ranking the parts")
-    edits = [*trials.subject.edits, *trials.pool.removal(removed)]
-    values, gradients = (_linearised if linear else _plain)(trials, edits)
-    blamable, tops = dict[torch.device, Tensor](), list[Tensor]()
-    widths = list[int]()
-    for units in trials.pool.layers:
-        scores = units.scores(values, gradients)
-        if scores.device not in blamable:
-            blamable[scores.device] = trials.blamable.positions[:, None].to(scores.device)
-        flat = scores.where(blamable[scores.device], 0).nan_to_num(0, 0, 0).flatten()
-        tops += flat.topk(min(MOST_CULPRITS, len(flat)), sorted=False)
-        widths.append(scores.shape[1])
-    tops = to_host(tops)
-    scores, places = torch.cat(tops[::2]), torch.cat(tops[1::2])
-    layers = torch.repeat_interleave(torch.tensor([len(top) for top in tops[::2]]))
-    order = scores.argsort(descending=True, stable=True)[:MOST_CULPRITS]
-    found = {
-        trials.pool.layers[layer].part(*divmod(place, widths[layer])): score
-        for score, place, layer in zip(*(x[order].tolist() for x in (scores, places, layers)), strict=True)
-    }
-    return usable(trials, {part: score for part, score in found.items() if part not in removed})
+    subject, goal, pool = trials.subject, trials.goal, trials.pool
+    edits = [*subject.edits, *pool.removal(removed)]
+    alone = {units.sites[0]: units for units in pool.layers if len(units.sites) == 1}
+    streaming = len(alone) == len(pool.layers)  # then no value or gradient need outlive its block
+    watched, read = ([goal.site], pool.sites) if streaming else ([goal.site, *pool.sites], [])
+
+    def reduce(site: Site, gradient: Tensor, value: Tensor) -> Tensor:
+        return _highest(trials, alone[site], {site: value}, {site: gradient})
+
+    with linearised(subject.binding, subject.fed, watched, edits, trials.cancel, read=read) as run:
+        value = run.values[goal.site].clone().requires_grad_()
+        (seed,) = torch.autograd.grad(_score(trials, value), value)
+        pulled = run.pull({goal.site: seed[None]}, pool.sites, reduce=reduce if streaming else None)
+        found = {site: x[0] for site, x in pulled.gradients.items()}
+        tops = [found[x.sites[0]] if streaming else _highest(trials, x, run.values, found) for x in pool.layers]
+    return _merged(trials, tops, removed)
+
+
+def plain_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking | None:
+    """None if its graph won't fit, or for experts: a plain gradient at a router runs every one of them."""
+    binding, pool = trials.subject.binding, trials.pool
+    held = {device: 3 * size for device, size in planning.site_bytes(binding, pool.sites).items()}
+    if any(site.kind == ROUTER for site in pool.sites) or not planning.graph_fits(
+        binding, trials.base.length, extra=held
+    ):
+        return None
+    trials.spend(GRADIENT_COST, "ranking the parts")
+    try:
+        with explaining_exhaustion():
+            values, gradients = _plain(trials, [*trials.subject.edits, *pool.removal(removed)])
+    except MemoryBudgetError:
+        return None
+    return _merged(trials, [_highest(trials, units, values, gradients) for units in pool.layers], removed)
 
 
 def usable(trials: Trials, scores: Ranking) -> Ranking:
@@ -55,7 +70,7 @@ def usable(trials: Trials, scores: Ranking) -> Ranking:
 
     A massive neuron stays only if its score says that it carries the answer by itself.
     """
-    positions, massive = trials.blamable.positions.tolist(), trials.blamable.massive
+    positions, massive = trials.blamable
     decisive = trials.goal.decisive(trials.before.score)
     return {
         part: score
@@ -65,19 +80,25 @@ def usable(trials: Trials, scores: Ranking) -> Ranking:
     }
 
 
-def _linearised(trials: Trials, edits: Sequence[Edit]) -> tuple[BySite, BySite]:
-    subject, goal, wanted = trials.subject, trials.goal, trials.pool.sites
-    with linearised(subject.binding, subject.fed, {*wanted, goal.site}, edits, trials.cancel) as run:
-        value = run.values[goal.site].clone().requires_grad_()
-        (seed,) = torch.autograd.grad(_score(trials, value), value)
-        gradients = run.pull({goal.site: seed[None]}, wanted).gradients
-        return {site: run.values[site] for site in wanted}, {site: gradients[site][0] for site in wanted}
+def _highest(trials: Trials, units: LayerUnits, values: BySite, gradients: BySite) -> Tensor:
+    """[3, cell]: the score, position and unit of one layer's best cells."""
+    scores = units.scores(values, gradients).nan_to_num(0, 0, 0)
+    flat = scores.where(constant(trials.blamable.positions, scores.device, torch.bool)[:, None], 0).flatten()
+    top, places = flat.topk(min(MOST_CULPRITS, len(flat)), sorted=False)
+    return torch.stack([top.float(), (places // scores.shape[1]).float(), (places % scores.shape[1]).float()])
+
+
+def _merged(trials: Trials, tops: Sequence[Tensor], removed: Collection[WhyPart]) -> Ranking:
+    numbered = [torch.cat([top, torch.full_like(top[:1], number)]) for number, top in enumerate(to_host(tops))]
+    cells = torch.cat(numbered, 1).T
+    best = cells[cells[:, 0].argsort(descending=True, stable=True)[:MOST_CULPRITS]].tolist()
+    found = {trials.pool.layers[int(number)].part(int(at), int(unit)): score for score, at, unit, number in best}
+    return usable(trials, {part: score for part, score in found.items() if part not in removed})
 
 
 def _plain(trials: Trials, edits: Sequence[Edit]) -> tuple[BySite, BySite]:
     subject, goal, wanted = trials.subject, trials.goal, trials.pool.sites
     binding, watched = subject.binding, {*wanted, goal.site}
-    planning.require_pass(binding, len(subject.fed.ids), "This proof", "Use fewer tokens.", graph=True)
     row = Row(subject.fed.ids, appliers(edits, binding.shape), subject.fed.media)
     forward = Pass(binding, [row], (), differentiate=watched, cancel=trials.cancel, keep_edited=False, on_device=True)
     with binding.using(grad=True):

@@ -24,6 +24,7 @@ from rikugan.methods.why.proof.units import UnitPool
 from rikugan.methods.why.subject import Subject
 from rikugan.views.why_schema import WhyPart
 
+Parts = Sequence[WhyPart]
 BUDGET = 26
 """Plain forwards, for a whole proof. They are estimated and not timed, so that the answer is the same anywhere."""
 _PASS_OVERHEAD = 32
@@ -65,10 +66,20 @@ class Trials:
             return 0
         length, n_layers = self.base.length, self.subject.binding.shape.n_layers
         tokens = float(length)
-        if self.base.batch.calls is not None:
-            first = 0 if self.subject.binding.classifies else min(part.position for part in parts)
+        if self._sweep.packed:
+            whole = self.subject.binding.classifies or not all(edit.cellwise for edit in self.subject.edits)
+            first = 0 if whole else min(part.position for part in parts)
             tokens = (length - first) * (1 - min(part.layer or 0 for part in parts) / n_layers)
         return (tokens + 1) / (length + _PASS_OVERHEAD)
+
+    def affordable(self, sets: Iterable[Parts], forwards: float) -> list[Parts]:
+        """As many of the sets as so many forwards pay for, the earlier first."""
+        found = []
+        for parts in sets:
+            if (cost := self.cost(parts)) <= max(0, forwards):
+                found.append(parts)
+                forwards -= cost
+        return found
 
     def suffices(self, outcome: Outcome) -> bool:
         return outcome.log_level <= self.before.log_level - math.log(FALL)
@@ -107,7 +118,3 @@ class Trials:
             with binding.using():
                 found.append(torch.stack(self.goal.measure(torch.stack([x.to(device) for x in some])), 1))
         return [Outcome(*pair) for pair in torch.cat(found).tolist()]
-
-
-def prefixes(parts: Sequence[WhyPart], sizes: Iterable[int]) -> list[Sequence[WhyPart]]:
-    return [parts[:size] for size in sorted({min(size, len(parts)) for size in sizes})]
