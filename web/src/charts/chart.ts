@@ -20,7 +20,7 @@ export interface Bars extends Named {
 export interface Ranking extends Named {
   kind: "ranking";
   columns: string[];
-  rows: { token: string; probs: (number | null)[] }[];
+  rows: { id: number; token: string; probs: (number | null)[] }[];
 }
 
 export interface Heatmap extends Named {

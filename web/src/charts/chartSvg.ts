@@ -9,14 +9,18 @@ import { number, percent, printable, shorten, visible } from "./text";
 const WIDTH = 372;
 const MOST_CELLS = 96;
 const MOST_BARS = 160;
+/** The heights of a ranking's heading, if it has two columns, and of each row. */
+export const RANKING_HEAD = 14;
+export const RANKING_PITCH = 18;
 const BAR = "#79828f";
 
 type Drawn = [body: string, height: number];
 type Attributes = Record<string, string | number>;
 
-const escape = (text: string): string => printable(text).replace(/[&<>"']/g, (char) => `&#${char.charCodeAt(0)};`);
+export const escape = (text: string): string =>
+  printable(text).replace(/[&<>"']/g, (char) => `&#${char.charCodeAt(0)};`);
 
-function tag(name: string, attributes: Attributes, inner = ""): string {
+export function tag(name: string, attributes: Attributes, inner = ""): string {
   const spelled = Object.entries(attributes).map(
     ([key, value]) => ` ${key}="${typeof value === "number" ? Number(value.toFixed(2)) : escape(value)}"`,
   );
@@ -33,7 +37,7 @@ function ranking({ columns, rows, title }: Ranking): Drawn {
   if (!rows.length)
     return [text(0, 12, "The logits are NaN. The scene marks where that begins.", { fill: INK.nan }), 18];
   const classes = title === "Class"; // names, where spaces needn't show
-  const [left, top, pitch, column] = [classes ? 170 : 104, columns.length > 1 ? 14 : 0, 18, 62];
+  const [left, top, pitch, column] = [classes ? 170 : 104, columns.length > 1 ? RANKING_HEAD : 0, RANKING_PITCH, 62];
   const room = WIDTH - left - columns.length * column;
   const most = Math.max(1e-9, ...rows.flatMap(({ probs }) => probs.map((prob) => prob ?? 0)));
   const right = (index: number) => WIDTH - (columns.length - 1 - index) * column;

@@ -6,6 +6,7 @@ import { columnAt, columnsOf, playheadOf, shownIsWithheld, shownLenses, shownPla
 import { Placeholder } from "../shell/Placeholder";
 import { Timeline } from "../shell/Timeline";
 import { useFields } from "../shell/widgets/useFields";
+import { FocusWhy, TokenWhy } from "../why/Asking";
 import { Composer } from "./Composer";
 import { Conversation } from "./Conversation";
 import { CloudLegend, TraceLegend } from "./legends";
@@ -23,7 +24,16 @@ function ChatTimeline(): ReactNode {
   // While the playhead follows the words, the strip doesn't run ahead of it.
   const last = state.following ? playhead : columns.at(-1)?.position;
   if (last === undefined || !columns.length) return <div className="timeline waiting" />;
-  return <Timeline subject={`${state.chat.shown} ${shownIsWithheld(state)}`} stop={last + 1} marksAt={marksAt} />;
+  return (
+    <Timeline
+      subject={`${state.chat.shown} ${shownIsWithheld(state)}`}
+      stop={last + 1}
+      marksAt={marksAt}
+      actions={<FocusWhy next />}
+    >
+      <TokenWhy />
+    </Timeline>
+  );
 }
 
 function Lenses(): ReactNode {

@@ -11,6 +11,8 @@ import { planOfRecording, planText } from "../prune/state/select";
 import { shortName } from "../shell/state/sources";
 import { Action, click } from "../shell/widgets/controls";
 import { useFields, useSelect } from "../shell/widgets/useFields";
+import { LitMessage, type LitTurn, useLitTurns } from "../why/LitChat";
+import type { LitPiece } from "../why/text";
 import { SpokenText, WrittenText } from "./ReplyText";
 
 const KINDS = { original: "Original", changed: "Changed", control: "Control" };
@@ -25,7 +27,7 @@ function captionOf(place: select.Place, base: Reply | undefined): string {
 const usePieces = (text: string, against: string | undefined): Piece[] =>
   useMemo(() => (against === undefined ? [{ text, differs: false }] : differences(text, against)), [text, against]);
 
-function ReplyCard(place: select.Place): ReactNode {
+function ReplyCard({ lit, ...place }: select.Place & { lit?: LitPiece[] | null }): ReactNode {
   const { turn, reply, address } = place;
   const state = useFields("chat", "connection", "busy", "following");
   const plan = useSelect(({ steps }) => planOfRecording(steps, reply.recording));
@@ -85,6 +87,10 @@ function ReplyCard(place: select.Place): ReactNode {
           <p className="reply-text faint">Held back until the playhead reaches the end.</p>
         ) : shown ? (
           <SpokenText pieces={pieces} sections={reply.sections} />
+        ) : lit && chosen && !reply.sections.length ? (
+          <p className="reply-text" dir="auto">
+            <LitMessage pieces={lit} />
+          </p>
         ) : (
           <WrittenText pieces={pieces} sections={reply.sections} />
         )}
@@ -97,17 +103,24 @@ function ReplyCard(place: select.Place): ReactNode {
   );
 }
 
-const UserMessage = ({ text }: { text: string }): ReactNode => (
+const UserMessage = ({ text, lit }: { text: string; lit?: LitPiece[] | null }): ReactNode => (
   <p className="user-message" dir="auto">
-    {printable(text)}
+    {lit ? <LitMessage pieces={lit} /> : printable(text)}
   </p>
 );
 
+interface TurnProps {
+  turn: Turn;
+  before: Turn | undefined;
+  number: number;
+  lit: LitTurn | undefined;
+}
+
 /** The original stays in the first column, and each change and its control take the two beside it. */
-function TurnView({ turn, before, number }: { turn: Turn; before: Turn | undefined; number: number }): ReactNode {
+function TurnView({ turn, before, number, lit }: TurnProps): ReactNode {
   const source = before && before.replies.length > 1 && select.chosenOf(before);
   const card = (reply: Reply, index: number) => (
-    <ReplyCard key={reply.recording} turn={turn} reply={reply} address={`${number}.${index + 1}`} />
+    <ReplyCard key={reply.recording} turn={turn} reply={reply} address={`${number}.${index + 1}`} lit={lit?.reply} />
   );
   return (
     <li>
@@ -116,7 +129,7 @@ function TurnView({ turn, before, number }: { turn: Turn; before: Turn | undefin
           Goes on from reply {number - 1}.{before.chosen + 1} ({KINDS[source.kind]})
         </p>
       )}
-      <UserMessage text={turn.user} />
+      <UserMessage text={turn.user} lit={lit?.user} />
       <div className={turn.replies.length > 1 ? "replies branched" : "replies"}>{turn.replies.map(card)}</div>
     </li>
   );
@@ -125,6 +138,7 @@ function TurnView({ turn, before, number }: { turn: Turn; before: Turn | undefin
 export function Conversation(): ReactNode {
   const { chat, sending, following, playing } = useFields("chat", "sending", "following", "playing");
   const list = useRef<HTMLOListElement>(null);
+  const lit = useLitTurns();
   const moving = following || playing ? chat.position : null;
   useEffect(() => {
     const card = list.current?.querySelector("[aria-current=true]");
@@ -135,7 +149,13 @@ export function Conversation(): ReactNode {
   return (
     <ol className="conversation" aria-label="Conversation" ref={list}>
       {chat.turns.map((turn, index) => (
-        <TurnView key={turn.replies[0]?.recording} turn={turn} before={chat.turns[index - 1]} number={index + 1} />
+        <TurnView
+          key={turn.replies[0]?.recording}
+          turn={turn}
+          before={chat.turns[index - 1]}
+          number={index + 1}
+          lit={lit.get(turn)}
+        />
       ))}
       {sending !== null && (
         <li>

@@ -8,10 +8,11 @@ import type { Section } from "../api/messages.generated";
 import * as select from "./state/select";
 import { click } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
+import { type Look, useLook } from "../why/LitChat";
 
 interface Span extends Piece {
   /** For a token of the reply on show: where it was chosen, and how that stands to the playhead. */
-  token?: { position: number; when: "past" | "now" | "future" };
+  token?: { position: number; when: "past" | "now" | "future"; look: Look };
 }
 
 interface Props {
@@ -36,6 +37,8 @@ function drawn({ text, differs, token }: Span, index: number): ReactNode {
     <Tag
       key={token.position}
       className={token.when}
+      data-token={token.position + 1}
+      {...token.look}
       onClick={() => getSelection()?.isCollapsed !== false && click(`token ${token.position}`)}
     >
       {printable(text)}
@@ -73,6 +76,7 @@ export const WrittenText = memo(function WrittenText({ pieces, sections }: Props
 export function SpokenText({ pieces, sections }: Props): ReactNode {
   const state = useFields("chat", "heard", "following");
   const [columns, playhead] = [select.columnsOf(state), select.playheadOf(state)];
+  const lookAt = useLook();
   if (!columns.length) return sectioned(pieces, sections);
   const cuts = recut(
     pieces,
@@ -81,7 +85,7 @@ export function SpokenText({ pieces, sections }: Props): ReactNode {
   const spans = columns.flatMap(({ position, text }, index): Span[] => {
     if (!text || (state.following && position > playhead)) return [];
     const when = position > playhead ? "future" : position === playhead ? "now" : "past";
-    return [{ text, differs: cuts[index]?.differs ?? false, token: { position, when } }];
+    return [{ text, differs: cuts[index]?.differs ?? false, token: { position, when, look: lookAt(position + 1) } }];
   });
   return sectioned(spans, sections);
 }

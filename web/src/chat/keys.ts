@@ -5,6 +5,7 @@ import { strongestOf } from "../charts/words";
 import { columnAt, heardOf, playheadOf, shownLenses } from "./state/select";
 import type { State } from "../shell/state/store";
 import type { Keys } from "../shell/workspaces";
+import { WHY_KEYS, whyKey } from "../why/keys";
 
 /** The next of each rail's strongest words, up or down from the picked one. */
 function neighbour(state: State, by: 1 | -1): string | null {
@@ -22,6 +23,7 @@ export const chatKeys: Keys = {
     ["T", "The word's trace, or the cloud"],
     ["R", "Raw or damped"],
     ["Esc", "Deselect the word"],
+    ...WHY_KEYS,
   ],
   lineFor(key, state) {
     const { word, view, damping } = state.chat;
@@ -29,8 +31,8 @@ export const chatKeys: Keys = {
     const lines: Record<string, string | null> = {
       t: `view ${view === "cloud" ? "trace" : "cloud"}`,
       r: `damping ${damping ? "off" : "on"}`,
-      Escape: word && "word off",
+      Escape: whyKey(key, state) ?? (word && "word off"),
     };
-    return lines[key] ?? null;
+    return lines[key] ?? whyKey(key, state);
   },
 };

@@ -7,6 +7,7 @@ import { alterationsOf, familyOf, frameEnd } from "./state/select";
 import { Action } from "../shell/widgets/controls";
 import { Timeline } from "../shell/Timeline";
 import { useFields, useSelect } from "../shell/widgets/useFields";
+import { FocusWhy, TokenWhy } from "../why/Asking";
 import { CompareWith } from "./panel/Runs";
 
 function Branches(): ReactNode {
@@ -52,8 +53,15 @@ export function RunTimeline(): ReactNode {
       Branch here
     </Action>
   );
+  const actions = (
+    <>
+      {info.model.task !== "classify" && <FocusWhy />}
+      {branch}
+    </>
+  );
   return (
-    <Timeline subject={info} stop={info.tokens.length} marksAt={marksAt} actions={branch}>
+    <Timeline subject={info} stop={info.tokens.length} marksAt={marksAt} actions={actions}>
+      <TokenWhy />
       <Branches />
     </Timeline>
   );

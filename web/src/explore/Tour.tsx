@@ -2,41 +2,34 @@
 
 import type { ReactNode } from "react";
 
-import { tourSteps } from "./commands/tour";
+import { TOUR } from "./commands/tour";
 import { Action } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
 
 export function Tour(): ReactNode {
-  const { tourStep, loaded, connection, busy, status } = useFields(
-    "status",
-    "tourStep",
-    "loaded",
-    "connection",
-    "busy",
-  );
+  const { tourStep, connection, busy, status } = useFields("status", "tourStep", "connection", "busy");
   if (tourStep === null || connection !== "open" || !status?.model || status.model.task === "classify") return null;
-  const steps = tourSteps({ loaded });
-  const step = steps[tourStep - 1];
+  const step = TOUR[tourStep - 1];
   return (
     <div className="tour row" role="region" aria-label="Tour">
       <span className="grow">
         {step ? (
           <>
             <b>
-              {tourStep} of {steps.length}.
+              {tourStep} of {TOUR.length}.
             </b>{" "}
             {step.text}
           </>
         ) : (
-          "New here? Five steps take you from the whole model to switching off one head."
+          "New here? Five steps take you from an answer to the few parts that caused it."
         )}
       </span>
-      {tourStep < steps.length && (
+      {tourStep < TOUR.length && (
         <Action line={`tour ${tourStep + 1}`} className="primary" disabled={busy !== null}>
           {step ? "Next" : "Take the tour"}
         </Action>
       )}
-      <Action line="tour off">{tourStep < steps.length ? "Dismiss" : "Done"}</Action>
+      <Action line="tour off">{tourStep < TOUR.length ? "Dismiss" : "Done"}</Action>
     </div>
   );
 }

@@ -25,6 +25,7 @@ function ranking(
   const lists = before ? [before, now] : [now];
   const listed = before ? [...now.slice(0, count), ...before.slice(0, 2)] : now.slice(0, count);
   const rows = [...new Map(listed.map(({ id, token }) => [id, token]))].map(([id, token]) => ({
+    id,
     token,
     probs: lists.map((list) => list.find((candidate) => candidate.id === id)?.prob ?? null),
   }));

@@ -1,6 +1,7 @@
 /** Explore's own keys. */
 
 import type { Keys } from "../shell/workspaces";
+import { WHY_KEYS, whyKey } from "../why/keys";
 import { atLayer } from "./Toolbar";
 
 export const exploreKeys: Keys = {
@@ -10,8 +11,10 @@ export const exploreKeys: Keys = {
     ["F", "Go to the selection"],
     ["U or Ctrl+Z", "Undo the last edit"],
     ["Esc", "Close the Features view, or deselect"],
+    ...WHY_KEYS,
   ],
-  lineFor(key, { loaded, view, selection, features }) {
+  lineFor(key, state) {
+    const { loaded, view, selection, features } = state;
     if (!loaded) return null;
     const layer = view.layer + (view.level === 1 && view.cut === null ? 0 : key === "ArrowUp" ? 1 : -1);
     const otherLayer = layer >= 0 && layer < loaded.info.model.n_layers ? atLayer(view, layer, loaded) : null;
@@ -24,8 +27,8 @@ export const exploreKeys: Keys = {
       f: "focus",
       u: "undo",
       Undo: "undo",
-      Escape: features.open ? "features off" : selection ? "deselect" : null,
+      Escape: features.open ? "features off" : (whyKey(key, state) ?? (selection && "deselect")),
     };
-    return lines[key] ?? null;
+    return lines[key] ?? whyKey(key, state);
   },
 };

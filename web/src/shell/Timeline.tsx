@@ -44,7 +44,8 @@ const Token = memo(function Token({
       tabIndex={-1}
       className={`token ${classes}`}
       title={line ? `token ${position}` : "Sampled last, and not fed to the model"}
-      disabled={!line}
+      aria-disabled={!line}
+      data-token={classes === "more" ? undefined : position}
       onClick={() => line && click(line)}
     >
       {classes === "more" ? text : visible(text)}

@@ -1,8 +1,67 @@
 /** Parts by name, as the library spells them: "neuron 9.120@3", "token@2". */
 
-import type { WhyPart } from "../api/messages.generated";
+import type { WhyNode, WhyPart, WhyReport } from "../api/messages.generated";
+import { plural, printable, shorten, visible } from "../charts/text";
 
 export function partName({ kind, layer, index, position }: WhyPart): string {
   const address = [layer, index].filter((each) => each !== null && each !== undefined).join(".");
   return `${`${kind} ${address}`.trim()}@${position}`;
+}
+
+const NAME = /^(token|head|neuron|expert|feature|error|answer)(?: (\d{1,7})(?:\.(\d{1,9}))?)?@(\d{1,7})$/;
+
+/** Null if it is no part's name. A feature's site isn't in its name. */
+export function partNamed(name: string): WhyPart | null {
+  const [, kind, layer, index, position] = NAME.exec(name) ?? [];
+  const whole = (text: string | undefined) => (text === undefined ? null : Number(text));
+  if (!kind) return null;
+  return {
+    kind: kind as WhyPart["kind"],
+    layer: whole(layer),
+    index: whole(index),
+    position: Number(position),
+    site: null,
+  };
+}
+
+/** Without its token: "neuron 9.120". */
+export const unitOf = (part: WhyPart): string => partName(part).replace(/@\d+$/, "");
+
+export const groupKey = (name: string): string => `group ${name}`;
+
+export const isEditable = ({ kind }: WhyPart): boolean => ["head", "neuron", "expert", "feature"].includes(kind);
+
+/** "3 neurons". One that is there at several tokens counts once, as in the report's sentences. */
+export function counted(parts: WhyPart[]): string {
+  const kinds = [...new Map(parts.map((part) => [unitOf(part), part.kind])).values()];
+  const each = [...new Set(kinds)].sort().map((kind) => plural(kinds.filter((other) => other === kind).length, kind));
+  return each.join(" and ");
+}
+
+/** A word without its leading space, unless that is all that tells it from `beside`. */
+export function wordOf(token: string, beside: string | null = null): string {
+  const bare = token.replace(/^ /, "");
+  const plain = bare !== "" && bare.trim() === bare && (beside === token || bare !== beside?.replace(/^ /, ""));
+  return plain ? visible(bare).replaceAll("·", " ") : visible(token);
+}
+
+export const quoted = (token: string, beside: string | null = null): string =>
+  `“${shorten(wordOf(token, beside), 48)}”`;
+
+export function titleOf({ question: { target, against, part }, tokens }: WhyReport): string {
+  if (part) return `Why is ${unitOf(part)} active at ${quoted(tokens[part.position] ?? "")}?`;
+  return `Why ${quoted(target, against)}${against === null ? "" : ` rather than ${quoted(against, target)}`}?`;
+}
+
+/** As the report's sentences print it: never rounded to 0% or 100%. */
+export function chance(prob: number): string {
+  if (prob < 1e-5 || prob > 0.999) return prob > 0.5 ? ">99.9%" : "<0.001%";
+  return `${prob > 0.99 ? (100 * prob).toFixed(1) : Number((100 * prob).toPrecision(2))}%`;
+}
+
+/** A node's label or first words. Nothing for a reading that is only noise. */
+export function gistOf({ reading }: Pick<WhyNode, "reading">, count: number): string {
+  if (reading?.label) return printable(reading.label);
+  const words = reading && !reading.noise ? reading.words.map((word) => wordOf(word)) : [];
+  return [...new Set(words)].slice(0, count).join(", ");
 }

@@ -81,7 +81,7 @@ export function explorable({ connection, chat }: Pick<State, "connection" | "cha
   return connection !== "replay" || chosenOf(chat.turns.at(-1)) === reply;
 }
 
-async function explore({ reply }: Place): Promise<string> {
+export async function exploreReply({ reply }: Place): Promise<string> {
   const state = getState();
   if (isWithheld(state, reply))
     throw offering("That reply is held back until it has played to its end.", "Show it now", "hold off");
@@ -168,7 +168,7 @@ export const chatCommands: Command[] = [
       const place = placeAt(args.next("a reply"));
       const action = args.left ? args.choice("something to do with a reply", ["continue", "explore"]) : null;
       args.end();
-      if (action) return action === "explore" ? explore(place) : continueFrom(place);
+      if (action) return action === "explore" ? exploreReply(place) : continueFrom(place);
       show(place);
       return "";
     },

@@ -6,6 +6,7 @@ import { requireIdle, restore } from "../../shell/state/recordings";
 import { server } from "../../shell/state/sources";
 import { getState } from "../../shell/state/store";
 import type { Exporter } from "../../shell/workspaces";
+import { answeredAbout } from "../../why/state/select";
 import { requireChat } from "../state/select";
 import { LENS_IDS } from "../state/types";
 
@@ -26,8 +27,9 @@ export const chatExporter: Exporter = {
         position,
       })),
     }));
-    for (const { recording } of turns.flatMap((turn) => turn.replies)) await restore(recording);
-    const body: ChatExport = { turns, lenses: [...LENS_IDS] };
+    const recordings = turns.flatMap((turn) => turn.replies.map(({ recording }) => recording));
+    for (const recording of recordings) await restore(recording);
+    const body: ChatExport = { turns, lenses: [...LENS_IDS], whys: answeredAbout(getState(), recordings) };
     return downloadFrom(`${fileName(shown.model)}-chat-${shown.recording}.html`, "POST /export/chat", { body });
   },
 };

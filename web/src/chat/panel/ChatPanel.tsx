@@ -7,6 +7,7 @@ import { heardOf, shownLenses } from "../state/select";
 import { pickedUnit } from "../../features/state/select";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
+import { WhyPanel } from "../../why/panel/WhyPanel";
 import { Recommended } from "../Welcome";
 import { Ledger } from "./Ledger";
 import { LensCard } from "./LensCard";
@@ -30,7 +31,7 @@ function EarlierChats(): ReactNode {
   );
 }
 
-export function ChatPanel(): ReactNode {
+function LensPanel(): ReactNode {
   const state = useFields("chat", "heard", "status");
   const heard = shownLenses(state).flatMap((lens) => heardOf(state, lens) ?? []);
   const { word, turns } = state.chat;
@@ -49,3 +50,9 @@ export function ChatPanel(): ReactNode {
     </>
   );
 }
+
+export const ChatPanel = (): ReactNode => (
+  <WhyPanel other="Lens">
+    <LensPanel />
+  </WhyPanel>
+);

@@ -6,6 +6,8 @@ import { indexIn, requireLoaded } from "../../shell/commands/arguments";
 import { announceFile, download, downloadFrom, fileName } from "../../shell/commands/files";
 import { getState } from "../../shell/state/store";
 import type { Exporter } from "../../shell/workspaces";
+import { whyExporter } from "../../why/commands/exports";
+import { answeredAbout } from "../../why/state/select";
 import { chartCsv, chartsOf } from "../charts";
 import { scene } from "../state/scene";
 
@@ -51,7 +53,8 @@ export const exploreExporters: Exporter[] = [
       const format = form === "html" ? form : "rikugan";
       const lean = form === "lean" || form === "whole" ? form === "lean" : null;
       if (form === "rikugan") await announceFile([recording], "export recording whole", "export recording lean");
-      return ofOneRun(downloadFrom(`${stem()}.${format}`, "GET /export/recording", { recording, format, lean }));
+      const why = form === "html" ? answeredAbout(getState(), [recording]) : [];
+      return ofOneRun(downloadFrom(`${stem()}.${format}`, "GET /export/recording", { recording, format, lean, why }));
     },
   },
   {
@@ -88,4 +91,5 @@ export const exploreExporters: Exporter[] = [
       return download(file, `${stem()}-${name}.${format}`);
     },
   },
+  whyExporter,
 ];

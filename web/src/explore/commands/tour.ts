@@ -1,53 +1,77 @@
 /** Examples, and a tour that is made of real commands. */
 
+import { Refusal } from "../../api/source";
 import { quote } from "../../charts/text";
 import { wholeIn } from "../../shell/commands/arguments";
 import { type Command, dispatch } from "../../shell/commands/registry";
 import { storage } from "../../shell/state/saved";
-import { getState, setState, type State } from "../../shell/state/store";
+import { type Actor, getState, setState, type State } from "../../shell/state/store";
+import { isEditable, partName } from "../../why/names";
+import { rankedNodes } from "../../why/state/nodes";
+import { askedInView, laidSince, runOf, shownWhy } from "../../why/state/select";
 
 export const tourSeen = storage("localStorage", "tourSeen");
 
 const IOI = "When Mary and John went to the store, John gave a drink to";
+const LIST = "Anna lives in Paris. Tom lives in Rome. Kate lives in Berlin. Tom lives in";
 
 export const EXAMPLES = [
-  { title: "A fact", line: 'run "The Eiffel Tower is located in the city of"' },
-  { title: "Who gets the drink?", line: `run ${quote(IOI)}` },
-  { title: "A repeated list", line: 'generate "cobalt, fern, anvil, moth, cobalt, fern," --max_tokens 12' },
+  { title: "A fact", lines: ['run "The Eiffel Tower is located in the city of"', "why Paris"] },
+  { title: "Who gets the drink?", lines: [`run ${quote(IOI)}`, "why Mary --against John"] },
+  { title: "A copied word", lines: [`run ${quote(LIST)}`, "why Rome"] },
 ];
+
+/** Each command waits for the one before it, and one that is refused ends them. */
+export async function inTurn(lines: string[], actor: Actor): Promise<void> {
+  for (const line of lines) if (!(await dispatch(line, actor)).ok) break;
+}
 
 export interface TourStep {
   text: string;
-  lines: string[];
+  /** They depend on what the why on show has found. */
+  lines(state: State): string[];
 }
 
-/** On GPT-2 the tour visits heads whose roles are known; on another model, heads at the same depths. */
-export function tourSteps({ loaded }: Pick<State, "loaded">): TourStep[] {
-  const model = loaded?.info.model;
-  const known = /(^|\/)gpt2$/.test(model?.id ?? "");
-  const layers = (model?.layers ?? []).flatMap((layer, index) => (layer.no_attention ? [] : [index]));
-  const at = (depth: number) => layers[Math.floor(layers.length * depth)] ?? 0;
-  const [early, late] = known ? ["4.11", "9.9"] : [`${at(0.35)}.0`, `${at(0.75)}.0`];
-  return [
-    {
-      text: "Each column is a token and each storey a layer. Colour is how much it adds to the stream. Watch the model write.",
-      lines: ["zoom macro", 'generate "The Eiffel Tower is in" --max_tokens 20 --no_edits'],
-    },
-    { text: "Every token was recorded. Play it back, or drag the timeline.", lines: ["play"] },
-    {
-      text: `Open a layer to see its heads.${known ? " Head 4.11 always looks at the previous token." : ""}`,
-      lines: [`run ${quote(IOI)} --no_edits`, `goto layer ${parseInt(early)}`, `inspect head ${early}`],
-    },
-    {
-      text: `Go down to one head, and see which tokens it reads from.${known ? " Head 9.9 fetches the name." : ""}`,
-      lines: [`goto head ${late}`],
-    },
-    {
-      text: "A picture is only a hint. Switch the head off, and see what the prediction does. Undo, in the panel, brings it back.",
-      lines: [`ablate head ${late}`],
-    },
-  ];
+const reportOf = (state: State) => shownWhy(state)?.report;
+
+/** The first culprit, or failing that the strongest part. */
+function leadOf(state: State): string {
+  const report = reportOf(state);
+  const part = report && rankedNodes(report).find(({ part }) => isEditable(part))?.part;
+  return part ? partName(part) : "off";
 }
+
+function puttingBack(state: State): string[] {
+  const asked = askedInView(state);
+  return asked && laidSince(runOf(state), asked).length ? ["why restore"] : [];
+}
+
+export const TOUR: TourStep[] = [
+  {
+    text: "Why did it say that? The words that pushed it there are lit, and the circuit runs from them up to the answer.",
+    lines: () => ["why view model"],
+  },
+  {
+    text: "Click any part of the circuit to see what it writes, and which parts it reads from.",
+    lines: (state) => [`why node ${leadOf(state)}`],
+  },
+  {
+    text: "A picture is only a hint. Now the parts are removed from the real model, and the panel shows what it says.",
+    lines: (state) => [
+      "why node off",
+      ...puttingBack(state),
+      reportOf(state)?.proof?.found ? "why remove" : `why remove ${leadOf(state)}`,
+    ],
+  },
+  {
+    text: "They are back. This is the same circuit as a graph, for exact work: point at an edge for its weight.",
+    lines: (state) => [...puttingBack(state), "why view graph"],
+  },
+  {
+    text: "Any token can be asked about. Point at one in the timeline and press “Why?”, or type a prompt of your own above.",
+    lines: () => ["why view model", 'generate "The Eiffel Tower is in" --max_tokens 12 --no_edits', "rewind", "why"],
+  },
+];
 
 export const tourCommand: Command = {
   group: "Page",
@@ -57,13 +81,16 @@ export const tourCommand: Command = {
   usage: "tour [1-5|off]",
   summary: "Take a step of the tour, which is made of real commands.",
   async run(args) {
-    const steps = tourSteps(getState());
     const word = args.left ? args.next("a step") : "1";
     args.end();
-    const number = word === "off" ? null : wholeIn(word, "The step", 1, steps.length);
+    const number = word === "off" ? null : wholeIn(word, "The step", 1, TOUR.length);
     tourSeen.write(true);
     setState({ tourStep: number });
-    for (const line of steps[(number ?? 0) - 1]?.lines ?? []) if (!(await dispatch(line, "tour")).ok) break;
+    const step = TOUR[(number ?? 0) - 1];
+    // A step needs the whole answer, and `why on` waits for it.
+    const ready = step && (await dispatch("why on", "tour", true));
+    if (ready && !ready.ok) throw new Refusal(ready.text);
+    if (step && getState().tourStep === number) await inTurn(step.lines(getState()), "tour");
     return "";
   },
 };

@@ -7,13 +7,15 @@ import { chartsOf } from "../charts";
 import { visible } from "../../charts/text";
 import { ChartView } from "../../shell/widgets/ChartView";
 import { useFields } from "../../shell/widgets/useFields";
+import { NextWhy, PredictionWhys } from "../../why/Asking";
+import { WhyPanel } from "../../why/panel/WhyPanel";
 import { Edits } from "./Edits";
 import { ImageGrid } from "./ImageGrid";
 import { Inspector } from "./Inspector";
 import { Runs } from "./Runs";
-import { Starters } from "./Starters";
+import { Examples, Starters } from "./Starters";
 
-export function Panel(): ReactNode {
+function Numbers(): ReactNode {
   const state = useFields("loaded", "details", "position", "selection", "display", "compare", "run", "view");
   const { loaded, selection, position } = state;
   if (!loaded) return null;
@@ -30,7 +32,10 @@ export function Panel(): ReactNode {
               ? "Class"
               : `Next token after ${visible(loaded.info.tokens[position])}`
           }
-        />
+          action={<NextWhy className="why-main" />}
+        >
+          {chart.kind === "ranking" && <PredictionWhys chart={chart} />}
+        </ChartView>
       ))}
       <Edits />
       <LayerFeatures />
@@ -45,5 +50,22 @@ export function Panel(): ReactNode {
         <Starters />
       )}
     </>
+  );
+}
+
+export function Panel(): ReactNode {
+  if (!useFields("loaded").loaded) return null;
+  return (
+    <WhyPanel
+      other="Predictions and numbers"
+      after={
+        <>
+          <Edits />
+          <Examples />
+        </>
+      }
+    >
+      <Numbers />
+    </WhyPanel>
   );
 }

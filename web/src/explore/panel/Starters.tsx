@@ -2,10 +2,10 @@
 
 import type { ReactNode } from "react";
 
-import { EXAMPLES } from "../commands/tour";
+import { EXAMPLES, inTurn } from "../commands/tour";
 import { quote } from "../../charts/text";
 import { mayReplacePrompt } from "../PromptBox";
-import { Action, click } from "../../shell/widgets/controls";
+import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 
 const HINTS = {
@@ -14,26 +14,35 @@ const HINTS = {
   3: "Hover for a number, and click to inspect. Scroll or pinch to zoom out to the layer.",
 };
 
+export function Examples(): ReactNode {
+  const offered = useSelect(({ connection, status }) => connection !== "replay" && status?.model?.task !== "classify");
+  if (!offered) return null;
+  return (
+    <section aria-label="Examples">
+      <header>
+        <h2>Try an example</h2>
+      </header>
+      <div className="row wrap">
+        {EXAMPLES.map(({ title, lines }) => (
+          <Action
+            key={title}
+            line={lines.join("; ")}
+            perform={() => void (mayReplacePrompt() && inTurn(lines, "click"))}
+          >
+            {title}
+          </Action>
+        ))}
+      </div>
+    </section>
+  );
+}
+
 export function Starters(): ReactNode {
-  const { connection, omitted, replays } = useFields("connection", "omitted", "replays");
-  const readsText = useSelect((state) => state.status?.model?.task !== "classify");
+  const { omitted, replays } = useFields("omitted", "replays");
   const hint = useSelect(({ view, features }) => (features.open ? null : HINTS[view.level]));
   return (
     <>
-      {connection !== "replay" && readsText && (
-        <section aria-label="Examples">
-          <header>
-            <h2>Try an example</h2>
-          </header>
-          <div className="row wrap">
-            {EXAMPLES.map(({ title, line }) => (
-              <Action key={title} line={line} perform={() => mayReplacePrompt() && click(line)}>
-                {title}
-              </Action>
-            ))}
-          </div>
-        </section>
-      )}
+      <Examples />
       {replays.length > 0 && (
         <section aria-label="Replays">
           <header>

@@ -96,7 +96,7 @@ function inBranch(edit: PageEdit, start: number, stop: number): PageEdit {
   const { spec } = edit;
   if (!spec) return edit;
   if (!Array.isArray(spec.positions)) return { ...edit, spec: { ...spec, positions: spec.positions ?? { start } } };
-  if (edit.replacements && spec.positions.length > 1) return resampledWithin(edit, spec, start, stop);
+  if (edit.replacements && !edit.removes && spec.positions.length > 1) return resampledWithin(edit, spec, start, stop);
   if (spec.positions.some((position) => position >= stop))
     throw new Refusal(
       `The branch would end before "${describeEdit(edit)}". Undo that edit, or make a later or longer branch.`,

@@ -2,28 +2,23 @@
 
 import * as z from "zod/mini";
 
-import type { JobStatus, WhyPart, WhyReport } from "../../api/messages.generated";
+import type { AskWhy, Candidate, WhyReport } from "../../api/messages.generated";
+import type { WhyNews } from "../../api/source";
 import { field, group, id, index, list, maybe, message } from "../../shell/state/fields";
 
 export const DEFAULT_NODES = 30;
 
 const asked = z.object({
-  /** Of its job, under which the server keeps the answer. */
-  id,
-  recording: id,
-  /** The run or reply that it belongs to, which is `recording` without the edits laid over it; and all its edits in words. */
+  number: index,
+  ask: message<AskWhy>({ recording: id }),
+  /** What the server keeps the answer under. Null until it has taken the question. */
+  id: maybe(z.string()),
+  /** The run or reply that it belongs to: its recording without the edits that were laid over it. */
   origin: id,
-  edits: list(z.string()),
-  /** Where the prediction is made. */
-  position: index,
-  /** Text, or token ids. Null for the model's own choice. */
-  target: maybe(z.union([z.string(), z.array(index)])),
-  against: maybe(z.union([z.string(), index])),
-  /** For the why of a part: the part, and the why in which it was found. */
-  part: maybe(message<WhyPart>({ kind: z.string(), position: index })),
-  parent: maybe(id),
-  dictionary: maybe(z.string()),
-  nodes: field(index, DEFAULT_NODES),
+  /** The run's edits at the time, in words. Null if a link said only that they were others. */
+  edits: maybe(z.array(z.string())),
+  /** For the why of a part: the why in which that was found. */
+  parent: maybe(index),
   /** The question in words, once it has been answered. */
   title: field(z.string(), ""),
   /** The user's, by the names of their parts. Null until they have made one. */
@@ -35,26 +30,37 @@ export const saved = z.object({
     on: field(z.boolean(), false),
     asked: list(asked),
     /** If it belongs to another run, the latest why of the run on show stands in. */
-    shown: maybe(id),
-    /** The selected part's name, and those that were added to it for a group. */
+    shown: maybe(index),
+    /** The name of the selected part, or `groupKey` of a group. */
     node: maybe(z.string()),
-    marked: list(z.string()),
     view: field(z.enum(["model", "graph"]), "model"),
     collapsed: field(z.boolean(), true),
+    /** Which half of the side panel is on show while Why is on. */
+    panel: field(z.enum(["why", "numbers"]), "why"),
   }),
 });
 
 export interface Progress {
+  id: string | null;
   report: WhyReport | null;
-  /** Null until the server has taken the job. */
-  status: Pick<JobStatus, "state" | "detail"> | null;
-  problem: string | null;
+  /** A "paused" one gave way to another question, or lost its connection. It goes on when it is shown again. */
+  state: WhyNews["state"] | "paused" | "failed";
+  /** What is being worked out, or why it failed. */
+  detail: string;
 }
 
 export const transient = {
-  /** By the id of what was asked. */
-  whyAnswers: {} as Record<string, Progress | undefined>,
+  /** By the number of what was asked. */
+  whyAnswers: {} as Record<number, Progress | undefined>,
   whyHover: null as string | null,
+  /** What the run on show predicts at the why's token, once its edits have changed. */
+  whyNow: null as {
+    recording: string;
+    position: number;
+    candidates: Candidate[] | null;
+    problem: string | null;
+  } | null,
+  whyDictionaries: [] as string[],
 };
 
 declare module "../../shell/state/store" {

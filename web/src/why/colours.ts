@@ -1,0 +1,28 @@
+/** Orange speaks for the answer and blue against it, in the text, the graph and the scene alike. */
+
+import { css, INK } from "../charts/palettes";
+import { colourOf, type Scale } from "../charts/scale";
+
+export const largest = (values: readonly number[]): number =>
+  values.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
+
+export const signedScale = (most: number, quantity = "", units = ""): Scale => ({
+  quantity,
+  units,
+  low: -most,
+  high: most,
+  mapping: "signed",
+  palette: "diverging",
+  contrast: 1,
+  threshold: 0,
+});
+
+/** A value's colour, and that of text which can be read on it. */
+export function inkOf(value: number, most: number): { backgroundColor: string; color: string } {
+  const colour = colourOf(signedScale(most), value);
+  const light = 0.299 * colour[0] + 0.587 * colour[1] + 0.114 * colour[2] > 135;
+  return { backgroundColor: css(colour), color: light ? INK.background : "#fff" };
+}
+
+/** For a mark whose size shows the amount. */
+export const signColour = (value: number): string => css(colourOf(signedScale(1), value < 0 ? -2 / 3 : 2 / 3));

@@ -1,0 +1,97 @@
+/** Parts as rows that select them: each with its token, its reading and a bar for its figure. */
+
+import type { ReactNode } from "react";
+
+import type { WhyPart, WhyReport } from "../../api/messages.generated";
+import { signed, visible } from "../../charts/text";
+import { Action } from "../../shell/widgets/controls";
+import { useSelect } from "../../shell/widgets/useFields";
+import { largest, signColour } from "../colours";
+import { selectLine } from "../lines";
+import { gistOf, partName, unitOf, wordOf } from "../names";
+import { hoverNode } from "../state/hover";
+import { type Known, nodesOf } from "../state/nodes";
+import { removedParts } from "../state/select";
+
+export interface Listed {
+  part: WhyPart;
+  score: number | null;
+}
+
+/** Where a part has no words, what it is known to respond to or to read. */
+function remark(node: Known | undefined, { tokens }: WhyReport): string {
+  const read = node?.story?.read[0];
+  if (read) return `reads ${wordOf(tokens[read.position] ?? "")}`;
+  const peaks = node?.reading?.examples.map((each) => wordOf(each.tokens[each.peak] ?? "")) ?? [];
+  if (peaks.length) return `fires on ${[...new Set(peaks)].slice(0, 2).join(", ")}`;
+  return node?.reading?.noise ? "no clear words" : "";
+}
+
+function Row({ part, score, most, report }: Listed & { most: number; report: WhyReport }): ReactNode {
+  const name = partName(part);
+  const node = nodesOf(report).get(name);
+  const [hovered, removed] = useSelect((state) => [
+    state.whyHover === name,
+    state.workspace === "explore" && removedParts(state).has(name),
+  ]);
+  const token = part.kind === "answer" ? report.question.target : (report.tokens[part.position] ?? "");
+  const gist = node ? gistOf(node, 3) : "";
+  return (
+    <li onPointerEnter={() => hoverNode(name)} onPointerLeave={() => hoverNode(null)}>
+      <Action
+        line={selectLine(name)}
+        disabled={!node}
+        className={`why-part${hovered ? " hovered" : ""}${removed ? " removed" : ""}`}
+      >
+        <span className="mono clip address">{unitOf(part)}</span>
+        <span className="clip faint" title={`token ${part.position} ${visible(token)}`}>
+          {wordOf(token)}
+        </span>
+        <span className={gist ? "clip gist" : "clip faint"}>{gist || remark(node, report)}</span>
+        <span className="mono figure">
+          {score === null ? "…" : signed(Number(score.toFixed(Math.abs(score) < 0.01 ? 4 : 2)), 3)}
+          <i style={{ width: `${(100 * Math.abs(score ?? 0)) / most}%`, background: signColour(score ?? 0) }} />
+        </span>
+      </Action>
+    </li>
+  );
+}
+
+interface Props {
+  title: string;
+  /** What the figures are. */
+  figure?: string;
+  parts: Listed[];
+  report: WhyReport;
+  /** How many show until more are asked for. */
+  first?: number;
+}
+
+export function PartList({ title, figure = "score", parts, report, first = 8 }: Props): ReactNode {
+  if (!parts.length) return null;
+  const most = largest(parts.map(({ score }) => score ?? 0));
+  const rows = (some: Listed[]) => (
+    <ol className="why-parts">
+      {some.map(({ part, score }) => (
+        <Row key={partName(part)} part={part} score={score} most={most} report={report} />
+      ))}
+    </ol>
+  );
+  return (
+    <section aria-label={title}>
+      <div className="why-part heading faint">
+        <h2 className="clip">{title}</h2>
+        <span>at</span>
+        <span>writes</span>
+        <span className="figure">{figure}</span>
+      </div>
+      {rows(parts.slice(0, first))}
+      {parts.length > first && (
+        <details>
+          <summary className="faint">{parts.length - first} more</summary>
+          {rows(parts.slice(first))}
+        </details>
+      )}
+    </section>
+  );
+}
