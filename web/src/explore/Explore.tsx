@@ -10,6 +10,9 @@ import { Placeholder } from "../shell/Placeholder";
 import { Tour } from "./Tour";
 import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Guard, hasWebGl } from "../shell/widgets/webGl";
+import { WhySwitch } from "../why/Asking";
+import { GraphView } from "../why/graph/GraphView";
+import { askedInView } from "../why/state/select";
 import { Legend } from "./Legend";
 import { captionOf } from "./legends";
 import { Minimap } from "./Minimap";
@@ -53,6 +56,8 @@ export function Explore(): ReactNode {
   const { loaded, view, detailProblems } = state;
   const [webGl] = useState(hasWebGl);
   const covered = useSelect(({ features }) => features.open);
+  // Without WebGL, the graph stands in for the scene.
+  const graph = useSelect((now) => !covered && askedInView(now) !== undefined && (now.why.view === "graph" || !webGl));
   if (!loaded) return <Placeholder />;
   const slots = {
     1: ["stream", "scores"],
@@ -60,7 +65,9 @@ export function Explore(): ReactNode {
     3: [view.block === "mlp" ? "neurons" : "sources"],
   } as const;
   const problem =
-    !covered && [...slots[view.level], "difference" as const].map((slot) => detailProblems[slot]).find(Boolean);
+    !covered &&
+    !graph &&
+    [...slots[view.level], "difference" as const].map((slot) => detailProblems[slot]).find(Boolean);
   return (
     <>
       <div className="stage">
@@ -71,8 +78,16 @@ export function Explore(): ReactNode {
         ) : (
           <NoScene why="This browser has WebGL 2 turned off; enable hardware acceleration in its settings." />
         )}
-        {covered ? <Features /> : <Toolbar loaded={loaded} />}
-        {!covered && <Minimap loaded={loaded} />}
+        {graph && <GraphView note={webGl ? undefined : "WebGL 2 is off, so this graph stands in for the 3D view"} />}
+        {covered ? (
+          <Features />
+        ) : (
+          <div className="toolbar">
+            {!graph && <Toolbar loaded={loaded} />}
+            <WhySwitch webGl={webGl} />
+          </div>
+        )}
+        {!covered && !graph && <Minimap loaded={loaded} />}
         {problem && (
           <p className="stage-problem" role="alert">
             {problem}
@@ -82,7 +97,7 @@ export function Explore(): ReactNode {
         <TokenOffer loaded={loaded} />
       </div>
       <Tour />
-      {!covered && <Legend />}
+      {!covered && !graph && <Legend />}
       <RunTimeline />
     </>
   );

@@ -70,7 +70,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
   const found = loaded.info.model.layers[layer];
   const showsHeads = level > 1 && block !== "mlp" && !found?.no_attention;
   return (
-    <div className="toolbar">
+    <>
       <div className="segments" role="group" aria-label="Zoom level">
         <Action line="zoom macro" pressed={level === 1} hint="1">
           Model
@@ -144,6 +144,6 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
           {state.detailProblems.difference ? "Can't compare" : sides} ✕
         </Action>
       )}
-    </div>
+    </>
   );
 }

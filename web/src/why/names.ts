@@ -59,9 +59,8 @@ export function chance(prob: number): string {
   return `${prob > 0.99 ? (100 * prob).toFixed(1) : Number((100 * prob).toPrecision(2))}%`;
 }
 
-/** A node's label or first words. Nothing for a reading that is only noise. */
-export function gistOf({ reading }: Pick<WhyNode, "reading">, count: number): string {
-  if (reading?.label) return printable(reading.label);
-  const words = reading && !reading.noise ? reading.words.map((word) => wordOf(word)) : [];
-  return [...new Set(words)].slice(0, count).join(", ");
+/** A node's caption, if that says something of the part itself, and not only where it was active here. */
+export function gistOf({ reading }: Pick<WhyNode, "reading">): string {
+  const telling = reading && reading.caption_from !== "usual" && reading.caption_from !== "prompt";
+  return telling ? printable(reading.caption) : "";
 }

@@ -33,7 +33,7 @@ export function select(args: Arguments): string {
       activation !== null && `activation ${number(activation, 3)}`,
     ];
     const token = part.kind === "answer" ? shown.report.question.target : shown.report.tokens[part.position];
-    return `${partName(part)} ${quoted(token ?? "")}: ${[...figures, gistOf(node, 4)].filter(Boolean).join(", ")}`;
+    return `${partName(part)} ${quoted(token ?? "")}: ${[...figures, gistOf(node)].filter(Boolean).join(", ")}`;
   });
   return lines.join("\n");
 }

@@ -39,6 +39,9 @@ export const TOKEN_LEVEL = -1;
 const levelOf = ({ kind, layer }: WhyPart): number =>
   kind === "answer" ? Infinity : layer === null ? TOKEN_LEVEL : 2 * layer + Number(kind !== "head");
 
+/** The first word of a caption such as "French, France" or "on “city”, “town”". */
+const briefly = (caption: string): string => caption.split(", ")[0]?.replace(/^(on|reads) (?=“)/, "") ?? "";
+
 function single(node: Known, { question, tokens }: WhyReport, group: string | null): GraphNode {
   const { part, score, culprit } = node;
   const { kind, position } = part;
@@ -52,7 +55,7 @@ function single(node: Known, { question, tokens }: WhyReport, group: string | nu
     : kind === "neuron"
       ? `${part.layer}.${part.index}`
       : unitOf(part).replace("feature ", "f");
-  const [key, gist] = [partName(part), plain ? words[kind] : gistOf(node, 1)];
+  const [key, gist] = [partName(part), plain ? words[kind] : briefly(gistOf(node))];
   return { key, kind, level: levelOf(part), position, address, gist, group, score: score ?? 0, culprit, parts: [key] };
 }
 
@@ -107,7 +110,7 @@ export function edgesCsv(report: WhyReport, groups: NodeGroup[]): string {
   const groupOf = (name: string) => groups.find(({ nodes }) => nodes.includes(name))?.name ?? "";
   const rows = graphOf(report, [], false).edges.map(({ source, target, weight, effect }) => {
     const node = nodesOf(report).get(source);
-    const about = [report.tokens[node?.part.position ?? 0] ?? "", node?.score ?? null, node ? gistOf(node, 5) : ""];
+    const about = [report.tokens[node?.part.position ?? 0] ?? "", node?.score ?? null, node ? gistOf(node) : ""];
     return [source, target, weight, effect, ...about, groupOf(source), groupOf(target)];
   });
   const head = "source target weight effect source_token source_score source_reading source_group target_group";

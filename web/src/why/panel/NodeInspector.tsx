@@ -23,22 +23,22 @@ const SOURCES = {
 
 function Reading({ reading, working }: { reading: PartReading | null; working: boolean }): ReactNode {
   if (!reading) return working && <section className="faint">Reading what it writes…</section>;
-  const { words, source, noise, label, examples, examples_from } = reading;
+  const { words, source, noise, label, examples, examples_from, examples_weak } = reading;
   return (
     <section aria-label="Reading">
       {label && <p>Labelled “{printable(label)}”</p>}
+      {source && (
+        <h3>
+          Writes <span className="faint">{SOURCES[source]}</span>
+        </h3>
+      )}
+      {noise && <p>No clear words: what it writes stands out no more than a random direction does.</p>}
       {words.length > 0 && (
-        <>
-          <h3>
-            Writes <span className="faint">{source && SOURCES[source]}</span>
-          </h3>
-          {noise && <p>This is only noise: these words stand out no more than a random direction's.</p>}
-          <p className={noise ? "why-words faint" : "why-words"}>
-            {words.map((word, at) => (
-              <span key={at}>{wordOf(word)}</span>
-            ))}
-          </p>
-        </>
+        <p className="why-words">
+          {words.map((word, at) => (
+            <span key={at}>{wordOf(word)}</span>
+          ))}
+        </p>
       )}
       {examples.length > 0 && (
         <>
@@ -46,6 +46,7 @@ function Reading({ reading, working }: { reading: PartReading | null; working: b
             Most active on{" "}
             <span className="faint">{examples_from === "index" ? "from an index" : "from a quick scan"}</span>
           </h3>
+          {examples_weak && <p>Nothing in that text came near its activation here, so these say little.</p>}
           <ol className="examples">
             {examples.map(({ tokens, peak, activation }, at) => (
               <li key={at}>

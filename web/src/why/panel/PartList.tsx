@@ -3,28 +3,19 @@
 import type { ReactNode } from "react";
 
 import type { WhyPart, WhyReport } from "../../api/messages.generated";
-import { signed, visible } from "../../charts/text";
+import { printable, signed, visible } from "../../charts/text";
 import { Action } from "../../shell/widgets/controls";
 import { useSelect } from "../../shell/widgets/useFields";
 import { largest, signColour } from "../colours";
 import { selectLine } from "../lines";
 import { gistOf, partName, unitOf, wordOf } from "../names";
 import { hoverNode } from "../state/hover";
-import { type Known, nodesOf } from "../state/nodes";
+import { nodesOf } from "../state/nodes";
 import { removedParts } from "../state/select";
 
 export interface Listed {
   part: WhyPart;
   score: number | null;
-}
-
-/** Where a part has no words, what it is known to respond to or to read. */
-function remark(node: Known | undefined, { tokens }: WhyReport): string {
-  const read = node?.story?.read[0];
-  if (read) return `reads ${wordOf(tokens[read.position] ?? "")}`;
-  const peaks = node?.reading?.examples.map((each) => wordOf(each.tokens[each.peak] ?? "")) ?? [];
-  if (peaks.length) return `fires on ${[...new Set(peaks)].slice(0, 2).join(", ")}`;
-  return node?.reading?.noise ? "no clear words" : "";
 }
 
 function Row({ part, score, most, report }: Listed & { most: number; report: WhyReport }): ReactNode {
@@ -35,7 +26,8 @@ function Row({ part, score, most, report }: Listed & { most: number; report: Why
     state.workspace === "explore" && removedParts(state).has(name),
   ]);
   const token = part.kind === "answer" ? report.question.target : (report.tokens[part.position] ?? "");
-  const gist = node ? gistOf(node, 3) : "";
+  const caption = printable(node?.reading?.caption ?? "");
+  const gist = node ? gistOf(node) : "";
   return (
     <li onPointerEnter={() => hoverNode(name)} onPointerLeave={() => hoverNode(null)}>
       <Action
@@ -47,7 +39,9 @@ function Row({ part, score, most, report }: Listed & { most: number; report: Why
         <span className="clip faint" title={`token ${part.position} ${visible(token)}`}>
           {wordOf(token)}
         </span>
-        <span className={gist ? "clip gist" : "clip faint"}>{gist || remark(node, report)}</span>
+        <span className={gist ? "clip gist" : "clip faint"} title={caption}>
+          {caption}
+        </span>
         <span className="mono figure">
           {score === null ? "…" : signed(Number(score.toFixed(Math.abs(score) < 0.01 ? 4 : 2)), 3)}
           <i style={{ width: `${(100 * Math.abs(score ?? 0)) / most}%`, background: signColour(score ?? 0) }} />
@@ -82,7 +76,7 @@ export function PartList({ title, figure = "score", parts, report, first = 8 }: 
       <div className="why-part heading faint">
         <h2 className="clip">{title}</h2>
         <span>at</span>
-        <span>writes</span>
+        <span>reading</span>
         <span className="figure">{figure}</span>
       </div>
       {rows(parts.slice(0, first))}

@@ -128,7 +128,13 @@ export function Removal({ asked, report, working }: { asked: Asked; report: WhyR
     return <p className="faint why-small">A replay has no model, so parts can't be removed here.</p>;
   if (proof && !proof.found) return <Otherwise proof={proof} asked={asked} />;
   if (!proof && !working)
- return asked.ask.until === "scores" && <Action line="why again" className="primary why-main">Test it on the real model</Action>;
+    return (
+      asked.ask.until === "scores" && (
+        <Action line="why again" className="primary why-main">
+          Test it on the real model
+        </Action>
+      )
+    );
   if (workspace === "explore" && proof?.culprits.every((part) => removed.has(partName(part)))) return null;
   return (
     <Action line="why remove" className="primary why-main" disabled={!proof || busy !== null}>

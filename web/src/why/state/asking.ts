@@ -157,7 +157,10 @@ export async function ask(question: Question): Promise<Progress> {
 /** Ask the same with other options, or with none afresh. If that is refused, the earlier answer stays. */
 export async function askAgain(asked: Asked, options: Partial<AskWhy> | null): Promise<Progress> {
   const { number } = asked;
-  const [before, changed] = [progressOf(number), { ...asked, id: null, ask: { ...asked.ask, until: "names" as const, ...options } }];
+  const [before, changed] = [
+    progressOf(number),
+    { ...asked, id: null, ask: { ...asked.ask, until: "names" as const, ...options } },
+  ];
   await start(changed, withAsked(getState(), number, changed), !options && before.state === "complete").ended;
   const after = progressOf(number);
   if (after.state !== "failed") return after;
