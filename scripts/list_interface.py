@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = ROOT / "tests" / "data" / "interface.txt"
 _NOT_OF_THE_LIBRARY = (
     *("agent", "architecture", "architectures", "benchmarks", "chat", "commands", "explore", "features-in-the-page"),
+    "why-in-the-page",
     *("formats", "hand", "probe", "protocol", "prune-workspace", "server"),
 )
 _INTERNAL = re.compile(

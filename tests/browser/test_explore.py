@@ -220,14 +220,12 @@ def test_a_screenshot_holds_the_scene_and_its_legend(tab, tmp_path):
 def test_the_tour_and_the_examples_are_real_commands(open_tab, gpt2_url):
     tab = open_tab(gpt2_url)
     tab.page.get_by_role("button", name="Take the tour").click()
-    tab.until("!s.busy && s.loaded.info.n_frames === 20")
-    for step in range(2, 6):
-        tab.do(f"tour {step}")
-    assert tab.state("[s.view.level, s.loaded.info.edits.length, s.notice]") == [3, 1, None]
+    tab.page.get_by_role("heading", name="Why “Paris”?").wait_for()
+    tab.do("tour 5")
+    assert tab.state("[s.loaded.info.n_frames, s.why.asked.length, s.notice]") == [12, 2, None]
     tab.page.get_by_role("button", name="Done").click()
-    tab.do("undo", "deselect")
     tab.page.get_by_role("button", name="A fact").click()
-    tab.terminal_shows("Paris 6.38%")
+    tab.page.get_by_text("The model gives “Paris” a probability of 6.4%").first.wait_for()
     assert tab.page.get_by_label("Prompt").input_value() == "The Eiffel Tower is located in the city of"
 
 

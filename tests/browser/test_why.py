@@ -15,7 +15,7 @@ PROMPT = "a cab and a bee"
 ASKED = "s.why.asked.find(each => each.number === s.why.shown)"
 PROGRESS = "s.whyAnswers[s.why.shown]"
 OVERLAPS = """() => {
-    const boxes = [...document.querySelectorAll('.why-graph .node text')].map(text => text.getBoundingClientRect());
+    const boxes = [...document.querySelectorAll('.why-node text')].map(text => text.getBoundingClientRect());
     const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
     return [boxes.length, boxes.filter((a, i) => boxes.slice(0, i).some(b => meet(a, b))).length];
 }"""

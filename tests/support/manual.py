@@ -17,6 +17,7 @@ TERMINAL_PAGES = [
     "docs/probe.md",
     "docs/features-in-the-page.md",
     "docs/prune-workspace.md",
+    "docs/why-in-the-page.md",
 ]
 """Their plain blocks are commands for the page's terminal."""
 

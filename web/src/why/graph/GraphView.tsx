@@ -35,16 +35,17 @@ function useMarks(layout: Layout | null, markup: string) {
     const [selected, lit] = [holder(why.node), holder(whyHover) ?? holder(why.node)];
     const touching = layout?.edges.filter(({ source, target }) => source === lit || target === lit) ?? [];
     const near = new Set([lit, ...touching.flatMap(({ source, target }) => [source, target])]);
-    for (const element of picture.current?.querySelectorAll<SVGElement>(".node, .edge") ?? []) {
+    for (const element of picture.current?.querySelectorAll<SVGElement>(".why-node, .why-edge") ?? []) {
       const { node, source, target } = element.dataset;
       const parts = layout?.nodes.find(({ key }) => key === node)?.parts;
       element.classList.toggle("dim", lit !== undefined && (node ? !near.has(node) : source !== lit && target !== lit));
+      element.classList.toggle("lit", lit !== undefined && (source === lit || target === lit));
       element.classList.toggle("selected", node !== undefined && node === selected);
       element.classList.toggle("removed", parts?.every((part) => removed.has(part)) ?? false);
     }
   }, [layout, markup, why.node, whyHover, removed]);
   useEffect(
-    () => picture.current?.querySelector(".selected")?.scrollIntoView({ block: "nearest", inline: "nearest" }),
+    () => void picture.current?.querySelector(".selected")?.scrollIntoView({ block: "nearest", inline: "nearest" }),
     [why.node],
   );
   return picture;

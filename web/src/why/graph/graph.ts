@@ -116,3 +116,10 @@ export function edgesCsv(report: WhyReport, groups: NodeGroup[]): string {
   const head = "source target weight effect source_token source_score source_reading source_group target_group";
   return `\ufeff${[head.split(" "), ...rows].map((row) => row.map(csvCell).join(",")).join("\r\n")}\r\n`;
 }
+
+/** As `Map.groupBy`, which Node 20 lacks. */
+export function groupBy<T, K>(items: T[], keyOf: (item: T, at: number) => K): Map<K, T[]> {
+  const groups = new Map<K, T[]>();
+  items.forEach((item, at) => groups.set(keyOf(item, at), [...(groups.get(keyOf(item, at)) ?? []), item]));
+  return groups;
+}

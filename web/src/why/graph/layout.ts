@@ -1,6 +1,6 @@
 /** Where the graph's nodes stand: tokens across and layers up, in a grid, so that no label can cover another. */
 
-import { type Graph, type GraphEdge, type GraphNode, TOKEN_LEVEL } from "./graph";
+import { type Graph, type GraphEdge, type GraphNode, groupBy, TOKEN_LEVEL } from "./graph";
 
 export const NODE_HEIGHT = 19;
 export const CHARACTER = 6.65;
@@ -23,7 +23,8 @@ export interface Layout {
   nodes: Placed[];
   edges: GraphEdge[];
   columns: { position: number; left: number; width: number }[];
-  rows: { layer: number; y: number }[];
+  /** The lowest row of each layer, and the line under it. */
+  rows: { layer: number; y: number; floor: number }[];
   width: number;
   height: number;
 }
@@ -37,9 +38,9 @@ const ascending = (values: number[]): number[] => [...new Set(values)].sort((a, 
 /** With at most `across` nodes side by side in a cell. It spreads out to fill the room, and may need more. */
 function arrange({ nodes, edges }: Graph, across: number, room: number, headroom: number): Layout {
   const strongestFirst = nodes.toSorted((a, b) => Math.abs(b.score) - Math.abs(a.score));
-  const cells = [...Map.groupBy(strongestFirst, ({ level, position }) => `${level} ${position}`).values()];
+  const cells = [...groupBy(strongestFirst, ({ level, position }) => `${level} ${position}`).values()];
   const lines = cells.flatMap((cell) =>
-    [...Map.groupBy(cell, (_, at) => Math.floor(at / across))].map(([line, members]) => {
+    [...groupBy(cell, (_, at) => Math.floor(at / across))].map(([line, members]) => {
       const { level, position } = members[0] as GraphNode;
       return { level, position, line, members, width: members.reduce((sum, each) => sum + widthOf(each) + GAP, 0) };
     }),
@@ -74,7 +75,7 @@ function arrange({ nodes, edges }: Graph, across: number, room: number, headroom
     level > TOKEN_LEVEL + 0.5 && level < Infinity ? Math.floor(level / 2) : null,
   );
   const labelled = layers.flatMap((layer, row) =>
-    layer === null || layer === layers[row - 1] ? [] : { layer, y: yOf(row) },
+    layer === null || layer === layers[row - 1] ? [] : { layer, y: yOf(row), floor: yOf(row - 0.5) },
   );
   return { nodes: placed, edges, columns, rows: labelled, width: edge, height: rows.length * pitch + FOOT };
 }

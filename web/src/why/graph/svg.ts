@@ -16,7 +16,7 @@ export const edgeText = ({ source, target, effect, weight }: GraphEdge, units: s
   `${source} → ${target}: ${signed(effect, 3)} ${units}` +
   (weight === null || target.startsWith("answer") ? "" : `, by adding ${signed(weight, 3)} to its activation`);
 
-function edge(each: GraphEdge, at: number, from: Placed, to: Placed, most: number): string {
+function edge(each: GraphEdge, at: number, from: Placed, to: Placed, most: number, weak: boolean): string {
   const side = (to.y < from.y ? -1 : 1) * (NODE_HEIGHT / 2);
   const [start, end] = [from.y + side, to.y === from.y ? to.y + side : to.y - side];
   const bend = to.y === from.y ? [start + 14, end + 14] : [(start + end) / 2, (start + end) / 2];
@@ -35,7 +35,13 @@ function edge(each: GraphEdge, at: number, from: Placed, to: Placed, most: numbe
   };
   return tag(
     "g",
-    { class: "edge", fill: "none", "data-edge": at, "data-source": each.source, "data-target": each.target },
+    {
+      class: weak ? "why-edge weak" : "why-edge",
+      fill: "none",
+      "data-edge": at,
+      "data-source": each.source,
+      "data-target": each.target,
+    },
     tag("path", { d, ...look }) + tag("path", { d, stroke: "#000", "stroke-opacity": 0, "stroke-width": 7 }),
   );
 }
@@ -54,7 +60,7 @@ function node(each: Placed, ink: { backgroundColor: string; color: string }, uni
     escape(address && words ? ` ${words}` : words);
   return tag(
     "g",
-    { class: "node", role: "button", "aria-label": key, "data-node": key },
+    { class: "why-node", role: "button", "aria-label": key, "data-node": key },
     tag("title", {}, escape(`${key} ${gist}: ${signed(score, 3)} ${units}`)) +
       behind +
       tag("rect", { ...box, fill: ink.backgroundColor, ...outline, ...dashed }) +
@@ -62,24 +68,37 @@ function node(each: Placed, ink: { backgroundColor: string; color: string }, uni
   );
 }
 
-function axes({ columns, rows, height }: Layout): string {
+function axes({ columns, rows, width: across, height }: Layout): string {
   const faint = { fill: INK.faint, "font-size": 9.5 };
   const bands = columns.map(
     ({ position, left, width }, at) =>
       tag("rect", { x: left, y: 0, width, height, fill: "#fff", opacity: at % 2 ? 0.025 : 0 }) +
       tag("text", { x: left + width / 2, y: height - 5, ...faint, ...MIDDLE }, String(position)),
   );
-  const layers = rows.map(({ layer, y }) =>
-    tag("text", { x: AXIS - 6, y: y + 3, ...faint, "text-anchor": "end" }, String(layer)),
+  const layers = rows.map(
+    ({ layer, y, floor }) =>
+      tag("path", { d: `M${AXIS / 2} ${floor.toFixed(1)}H${across.toFixed(1)}`, stroke: "#fff", opacity: 0.06 }) +
+      tag("text", { x: AXIS - 6, y: y + 3, ...faint, "text-anchor": "end" }, String(layer)),
   );
   const names =
     tag("text", { x: 0, y: 12, ...faint }, "layer") + tag("text", { x: 0, y: height - 5, ...faint }, "token");
   return [...bands, ...layers, names].join("");
 }
 
+/** Each node's strongest edge in and out, and the strongest of all. The others show only at the node under the pointer. */
+function strongEdges({ nodes, edges }: Layout): Set<GraphEdge> {
+  const sorted = edges.toSorted((a, b) => Math.abs(b.effect) - Math.abs(a.effect));
+  const own = nodes.flatMap(({ key }) =>
+    (["source", "target"] as const).flatMap((end) => sorted.find((each) => each[end] === key) ?? []),
+  );
+  return new Set([...own, ...sorted.slice(0, Math.ceil(1.5 * nodes.length))]);
+}
+
 /** The colours of parts end at this score. */
 export const scoreRange = ({ nodes }: Layout): number =>
-  largest(nodes.filter(({ kind }) => kind !== "answer" && kind !== "token").map(({ score }) => score));
+  Number(
+    largest(nodes.filter(({ kind }) => kind !== "answer" && kind !== "token").map(({ score }) => score)).toPrecision(2),
+  );
 
 /** With a title it stands alone, and carries its own legend. */
 export function graphSvg(layout: Layout, report: WhyReport, title?: string): string {
@@ -91,9 +110,11 @@ export function graphSvg(layout: Layout, report: WhyReport, title?: string): str
     scoreRange(layout),
     largest(report.token_scores),
   ];
+  const strong = strongEdges(layout);
   const drawn = edges.flatMap((each, at) => {
     const [from, to] = [placed.get(each.source), placed.get(each.target)];
-    return from && to ? edge(each, at, from, to, mostEffect) : [];
+    const weak = !strong.has(each);
+    return from && to && !(weak && title !== undefined) ? edge(each, at, from, to, mostEffect, weak) : [];
   });
   const inkFor = ({ kind, score }: Placed) =>
     kind === "answer"
@@ -104,7 +125,7 @@ export function graphSvg(layout: Layout, report: WhyReport, title?: string): str
   if (title === undefined) return tag("svg", { ...common, viewBox: `0 0 ${width} ${height}` }, body);
   const legend = [
     `Orange speaks for the answer and blue against it; a part's colour is fullest at ±${signed(mostScore, 3).slice(1)} ${units}. White outline: a culprit.`,
-    `The graph leaves ${chance(report.diagram?.unexplained ?? 0)} unexplained. Edges are a linear estimate.`,
+    `The graph leaves ${chance(report.diagram?.unexplained ?? 0)} unexplained. Edges are a linear estimate, and only the strongest are drawn.`,
   ];
   const [outerWidth, outerHeight] = [width + 32, height + 96];
   return tag(

@@ -132,7 +132,12 @@ export function LitText({ report, image, classifies }: Props): ReactNode {
         {stretches.map((each) =>
           each.kind === "token" ? <Word key={each.start} report={report} at={each.start} most={most} /> : folded(each),
         )}
-        {!question.part && <b className="why-answer">{running(rest)}</b>}
+        {!question.part && (
+          <>
+            {rest.startsWith(" ") && " "}
+            <b className="why-answer">{running(rest.replace(/^ (?=.)/, ""))}</b>
+          </>
+        )}
       </p>
       <Legend most={most} of="token" />
     </>

@@ -8,6 +8,7 @@ import { joined } from "../../features/units";
 import { Action, submitting } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { MOST_GROUP_CHARACTERS } from "../commands/grouping";
+import { groupBy } from "../graph/graph";
 import { selectLine, spelled, whyTokenLine } from "../lines";
 import { chance, groupKey, isEditable, partName, quoted, unitOf, wordOf } from "../names";
 import { type Known, nodesOf } from "../state/nodes";
@@ -103,7 +104,7 @@ function Edges({ names, report }: { names: string[]; report: WhyReport }): React
   const inside = (id: string) => names.some((name) => nodesOf(report).get(name)?.id === id);
   const ends = (own: "source" | "target", other: "source" | "target"): Listed[] => {
     const crossing = report.diagram?.edges.filter((edge) => inside(edge[own]) && !inside(edge[other])) ?? [];
-    const summed = [...Map.groupBy(crossing, (edge) => edge[other])].flatMap(([id, edges]) => {
+    const summed = [...groupBy(crossing, (edge) => edge[other])].flatMap(([id, edges]) => {
       const part = parts.get(id);
       return part ? { part, score: edges.reduce((sum, { effect }) => sum + effect, 0) } : [];
     });
@@ -249,12 +250,16 @@ export function NodeInspector({
         <header>
           <h2 className="accent">{titles[part.kind] ?? `${unitOf(part)} at ${token}`}</h2>
           {culprit && <span className="why-badge">culprit</span>}
+          {isEditable(part) && part.kind !== "feature" && (
+            <Action line={`why open ${name}`} className="small">
+              Open at level 3
+            </Action>
+          )}
         </header>
         <Figures node={node} report={report} />
         <div className="row wrap">
           <Tests subject={name} nodes={[node]} />
           {isEditable(part) && <Action line={`why of ${name}`}>Why is it active?</Action>}
-          {isEditable(part) && part.kind !== "feature" && <Action line={`why open ${name}`}>Level 3</Action>}
           {part.kind === "token" && predicted && <Action line={whyTokenLine(part.position)}>Why this token?</Action>}
         </div>
         {part.kind === "error" && <p className="faint">What the dictionary fails to reconstruct here.</p>}

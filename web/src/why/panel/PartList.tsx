@@ -43,7 +43,7 @@ function Row({ part, score, most, report }: Listed & { most: number; report: Why
           {caption}
         </span>
         <span className="mono figure">
-          {score === null ? "…" : signed(Number(score.toFixed(Math.abs(score) < 0.01 ? 4 : 2)), 3)}
+          {score === null ? "…" : signed(score, 2)}
           <i style={{ width: `${(100 * Math.abs(score ?? 0)) / most}%`, background: signColour(score ?? 0) }} />
         </span>
       </Action>
@@ -57,11 +57,12 @@ interface Props {
   figure?: string;
   parts: Listed[];
   report: WhyReport;
+  note?: string;
   /** How many show until more are asked for. */
   first?: number;
 }
 
-export function PartList({ title, figure = "score", parts, report, first = 8 }: Props): ReactNode {
+export function PartList({ title, figure = "score", parts, report, note, first = 8 }: Props): ReactNode {
   if (!parts.length) return null;
   const most = largest(parts.map(({ score }) => score ?? 0));
   const rows = (some: Listed[]) => (
@@ -86,6 +87,7 @@ export function PartList({ title, figure = "score", parts, report, first = 8 }: 
           {rows(parts.slice(first))}
         </details>
       )}
+      {note && <p className="faint why-small">{note}</p>}
     </section>
   );
 }

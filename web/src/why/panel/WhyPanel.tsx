@@ -111,7 +111,12 @@ function Answer({ asked, progress, report }: { asked: Asked; progress: Progress;
         </div>
       </section>
       <Sentences report={report} working={working && !report.proof} />
-      <PartList title="Culprits" parts={culpritsOf(report)} report={report} />
+      <PartList
+        title="Culprits"
+        parts={culpritsOf(report)}
+        report={report}
+        note="The most needed come first. They were found by removal; a score is only a linear estimate."
+      />
       {groups.length > 0 && (
         <section aria-label="Groups">
           <div className="row wrap">

@@ -2,10 +2,10 @@
 
 import { isLost } from "../../api/jobs";
 import type { AskWhy, WhyReport } from "../../api/messages.generated";
-import { isPassing, messageOf, Refusal, type WhyNews } from "../../api/source";
+import { hasCode, isPassing, messageOf, Refusal, type WhyNews } from "../../api/source";
 import { restore } from "../../shell/state/recordings";
 import { server, source } from "../../shell/state/sources";
-import { getState, setState, type State } from "../../shell/state/store";
+import { getState, setState, type State, until } from "../../shell/state/store";
 import { titleOf } from "../names";
 import { askedInView, withAsked, withWhy } from "./select";
 import type { Asked, Progress } from "./types";
@@ -47,6 +47,9 @@ function hear(state: State, number: number, { id, report, state: reached, detail
   return { ...progress, ...withAsked(state, number, { id, title, ask }) };
 }
 
+const isAble = ({ connection, status }: State): boolean =>
+  connection === "replay" || (connection === "open" && !status?.loading);
+
 async function fetchAnswer(asked: Asked, again: boolean, onNews: (news: WhyNews) => void, signal: AbortSignal) {
   const { id, ask } = asked;
   if (id && !again) {
@@ -61,8 +64,11 @@ async function fetchAnswer(asked: Asked, again: boolean, onNews: (news: WhyNews)
     if (stored && (stored.state === "complete" || signal.aborted || isLinked(asked))) return stored;
     if (isLinked(asked)) throw new Refusal("This server doesn't have the why that the link names. Ask it again.");
   }
-  await restore(ask.recording);
-  return source().why(again ? { ...ask, again } : ask, onNews, signal);
+  const put = () => restore(ask.recording).then(() => source().why({ ...ask, again }, onNews, signal));
+  // A server that was restarted meanwhile is asked once more, when its model is back.
+  return put().catch((error: unknown) =>
+    hasCode(error, "Interrupted") && !signal.aborted ? until(isAble).then(put) : Promise.reject(error),
+  );
 }
 
 /** Let go of the question that is being worked on. What it has so far stays. */
@@ -105,8 +111,8 @@ function start(asked: Asked, changes: Partial<State> = {}, again = false): Fligh
 export function keepAnswered(state: State): void {
   const asked = askedInView(state);
   const progress = asked && state.whyAnswers[asked.number];
-  const able = state.connection === "replay" || (state.connection === "open" && !state.status?.loading);
-  if (asked && able && flight?.number !== asked.number && (!progress || progress.state === "paused")) start(asked);
+  if (asked && isAble(state) && flight?.number !== asked.number && (!progress || progress.state === "paused"))
+    start(asked);
 }
 
 /** Resolves when the question on show has been answered, stopped, or left for another. */
