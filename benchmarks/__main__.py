@@ -23,6 +23,7 @@ from benchmarks import (
     sweeps,
     views,
     why,
+    why_proof,
 )
 from benchmarks.measure import HEADER
 from benchmarks.sizes import memory
@@ -36,6 +37,8 @@ SUITES["sweeps-tolerance"] = sweeps.with_tolerance
 SUITES["sae-quality"] = sae.quality
 SUITES["why"] = why.figures
 SUITES["known-causes"] = known_causes.figures
+SUITES["why-proof"] = why_proof.figures
+SUITES["why-proof-cost"] = why_proof.cost
 SUITES["sizes"] = memory.figures
 
 
