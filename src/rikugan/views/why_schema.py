@@ -162,7 +162,10 @@ class HeadStory(BaseModel):
     read: list[AttendedToken]
     query_causes: list[ScoredPart]
     key_causes: list[ScoredPart]
-    """The parts that made it look at the first of `read`, through its query and through that token's key."""
+    """What made it look at the first of `read` and not at other tokens, through its query and through the keys.
+
+    Scores are in attention logits. A cause at another token acts on that token's key.
+    """
 
 
 class WhyNode(BaseModel):

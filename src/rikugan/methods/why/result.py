@@ -15,6 +15,7 @@ from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.why import parts
+from rikugan.methods.why.asked_part import asked_part
 from rikugan.methods.why.graph.building import build_graph
 from rikugan.methods.why.graph.result import WhyGraph
 from rikugan.methods.why.graph.tables import graph_fields
@@ -22,8 +23,10 @@ from rikugan.methods.why.naming.reading import readings_of
 from rikugan.methods.why.printing import as_text
 from rikugan.methods.why.proof.proving import proof_metadata, proof_of
 from rikugan.methods.why.proof.units import PartChoice, own_units
+from rikugan.methods.why.scores import scores_of
 from rikugan.methods.why.sentences import sentences
 from rikugan.methods.why.subject import Subject
+from rikugan.methods.why.tables import result_fields
 from rikugan.views.contributions import STRONGEST
 from rikugan.views.why_schema import PartReading, ScoredPart, WhyDiagram, WhyPart, WhyProof, WhyQuestion, WhyReport
 
@@ -90,8 +93,8 @@ class Why(ProbeResult):
         """Join the input tokens to the answer through a few parts, by what each adds to each directly.
 
         Args:
-            nodes: How many parts of the model it has, besides the tokens and the answer. The culprits are always among
-                them, and if there are more of those, it has just the culprits.
+            nodes: How many parts of the model it has, besides the tokens and the answer. About a third are heads and
+                parts that speak against. If the culprits don't fit in the rest, the graph grows to hold them all.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
@@ -107,8 +110,34 @@ class Why(ProbeResult):
         """
         built = build_graph(self._live("its graph"), self.culprits, nodes, progress=progress, cancel=cancel)
         about = (built.diagram, self.question, self.labels["pos"], built.accounts)
-        fields = graph_fields(*about, self.metadata, self.description.notices)
+        fields = graph_fields(*about, self.metadata, [*self.description.notices, *built.notices])
         return WhyGraph(**fields, call=self.call and self.call.then("graph", nodes=int(nodes)), _subject=self._subject)
+
+    def of(self, part: WhyPart | str, prove: bool = True, *, progress: Reporting = True, cancel: Cancel = None) -> Why:
+        """Ask why one part was active, on the same input and under the same edits.
+
+        Args:
+            part: A head, neuron or expert at one position, or its name. What is explained is the size of a neuron's
+                activation or of a head's output, or the log of an expert's routing weight.
+            prove: False gives the scores alone.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A `Why` whose scores are in that part's units. Without its culprits, at most a tenth of the part is left.
+
+        Raises:
+            DetachedError: This why was read from a file.
+
+        Example:
+            >>> inner = p.why("The Eiffel Tower is in", prove=False).of("head 9.9@2", prove=False)
+        """
+        subject = self._live("the why of a part")
+        asked = asked_part(subject, part)
+        scores = scores_of(replace(subject, part=asked), cancel)
+        call = self.call and self.call.then("of", asked.name, prove=False)
+        why = Why(**result_fields(scores), call=call, _subject=scores.subject)
+        return why.prove(progress=progress, cancel=cancel) if prove else why
 
     def readings(
         self,

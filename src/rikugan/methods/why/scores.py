@@ -15,6 +15,7 @@ from rikugan.engine.forward import FINAL
 from rikugan.engine.linear.passes import LinearPass, linearised
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
+from rikugan.methods.why.asked_part import part_seed, seeded_sites
 from rikugan.methods.why.subject import Subject
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
@@ -70,11 +71,11 @@ def scores_of(subject: Subject, cancel: Cancel = None, wanted: Sequence[Site] | 
         scores = per_unit(site, gradient, value)
         return _packed(scores, first) if site in thinned else scores
 
-    with linearised(binding, subject.fed, (), subject.edits, cancel, read=wanted) as run:
-        subject, logits, seed = answer_seed(subject, run)
-        pulled = run.pull({FINAL: seed[None]}, wanted, reduce=reduce, check=True)
+    with linearised(binding, subject.fed, seeded_sites(subject), subject.edits, cancel, read=wanted) as run:
+        subject, logits, start, seed = explained_seed(subject, run)
+        pulled = run.pull({start: seed[None]}, wanted, reduce=reduce, check=True)
         found = [pulled.gradients[site][0] for site in wanted]
-        linear = (seed * run.values[FINAL]).sum()
+        linear = (seed * run.values[start]).sum()
         logits, tokens, bias, linear, *found = to_host([logits, pulled.tokens[0], pulled.bias[0], linear, *found])
     if not (logits.isfinite().any() and tokens.isfinite().all()):
         raise NumericalError("The model's values or gradients aren't finite on this input, so it can't be explained.")
@@ -94,6 +95,12 @@ def _packed(scores: Tensor, first: int) -> Tensor:
 def _unpacked(packed: Tensor, length: int) -> StrongestCells:
     scores, positions, neurons = packed[:-length].view(3, len(packed[:-length]) // 3)
     return StrongestCells(scores, positions.int(), neurons.int(), packed[-length:])
+
+
+def explained_seed(subject: Subject, run: LinearPass) -> tuple[Subject, Tensor, Site, Tensor]:
+    """As `answer_seed`, with the site at which the seed starts, which for a why of a part is that part's."""
+    subject, logits, seed = answer_seed(subject, run)
+    return subject, logits, *((FINAL, seed) if subject.part is None else part_seed(subject, run))
 
 
 def answer_seed(subject: Subject, run: LinearPass) -> tuple[Subject, Tensor, Tensor]:

@@ -17,6 +17,8 @@ _DAMAGING_KL = 0.5
 def sentences(report: WhyReport, visual: Collection[int] = ()) -> list[str]:
     """`visual` are the positions of an image."""
     question, proof = report.question, report.proof
+    if question.part is not None:
+        return [_active(question.part, report), *_words(report, visual), *_tested_part(question, proof)]
     found = [_asked(question), *_words(report, visual)]
     if proof is None:
         return found
@@ -57,6 +59,29 @@ def _asked(question: WhyQuestion) -> str:
     if first.id == question.target_ids[0]:
         return f"{said}."
     return f"{said}; its first choice is {quoted(first.token, question.target)} ({percent(first.prob)})."
+
+
+def _active(part: WhyPart, report: WhyReport) -> str:
+    named = f"{part.kind.capitalize()} {part.layer}.{part.index} at {quoted(report.tokens[part.position])}"
+    if part.kind == "expert":
+        return f"{named} was chosen by its router."
+    return f"{named} has {'an output' if part.kind == 'head' else 'an activation'} of size {report.question.value:.3g}."
+
+
+def _tested_part(question: WhyQuestion, proof: WhyProof | None) -> list[str]:
+    """Each of the proof's probabilities is the share of the part that is left."""
+    if proof is None:
+        return []
+    if not proof.tried:
+        return ["There is no earlier part to remove, so nothing was tested."]
+    what = "its weight" if question.part is not None and question.part.kind == "expert" else "it"
+    left = "none" if proof.prob_without == 0 else f"{proof.prob_without:.0%}"
+    if not proof.found:
+        return [f"No small set of parts turns it off: without the {proof.tried:,} best, {left} of {what} is left."]
+    found = [f"Without {counted(proof.culprits)}, of {proof.candidates:,}, {left} of {what} is left."]
+    if proof.random_probs:
+        found.append(f"Without as many random ones of like size, {median(proof.random_probs):.0%} is left.")
+    return found
 
 
 def _words(report: WhyReport, visual: Collection[int]) -> list[str]:

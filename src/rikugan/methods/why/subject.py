@@ -55,6 +55,8 @@ class Subject:
 
     @property
     def units(self) -> str:
+        if self.part is not None:
+            return "router logits" if self.part.kind == "expert" else "activation"
         return "log-odds" if self.rival is None else "logit difference"
 
     def score(self, logits: Tensor) -> Tensor:

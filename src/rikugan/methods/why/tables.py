@@ -109,7 +109,8 @@ def _question(scores: Scores) -> WhyQuestion:
         **({} if subject.rival is None else described("against", (*subject.target[:-1], subject.rival))),
         likeliest=likeliest(subject.binding, logits[0]),
         units=subject.units,
-        value=float(subject.score(logits)),
+        part=subject.part,
+        value=float(subject.score(logits)) if subject.part is None else scores.linear,
     )
 
 
@@ -149,6 +150,6 @@ def _description(subject: Subject, question: WhyQuestion, tokens: list[str]) -> 
             FigureSpec(name="layers", quantities=["attention", "mlp"], form="panels"),
             *(FigureSpec(name=f"{name}s", quantities=[name], form="ranking", count=20) for name in UNIT_KINDS.values()),
         ],
-        targets=[target],
+        targets=[target if subject.part is None else subject.part.name],
         prompts=[list(subject.fed.ids)],
     )

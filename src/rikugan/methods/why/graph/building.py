@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from rikugan.core.errors import at_least
 from rikugan.core.progress import Progress, Reporting, reporting
+from rikugan.core.results.description import Notice
 from rikugan.core.results.graphs import drawing_order
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
@@ -23,6 +24,9 @@ from rikugan.methods.why.subject import Subject
 from rikugan.views.why_schema import HeadStory, WhyDiagram, WhyEdge, WhyNode, WhyPart
 
 MOST_NODES = 500
+_CANDIDATES_FOR_A_NODE = 20
+_FED_BY_A_TOKEN = 0.25
+"""The share of a node's activation that brings a token into the graph."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class BuiltGraph:
     """With every edge."""
     accounts: dict[str, Tensor]
     """[node] each: "outside", "sink" and "bias", which with its edges sum to a node's activation. NaN for a token."""
+    notices: Sequence[Notice] = ()
 
 
 def build_graph(
@@ -45,25 +50,25 @@ def build_graph(
     count, shape = at_least(count, 1, "nodes", MOST_NODES), subject.binding.shape
     kinds = own_kinds(shape) if kinds is None else kinds
     culprits = [part for part in culprits if any(part.kind in kind.names for kind in kinds)]
-    watched = dict.fromkeys([*(site for kind in kinds for site in kind.sites), *story_sites(shape)])
-    with reporting(progress, "Graph") as report, traced(subject, watched, cancel) as trace:
+    scored = dict.fromkeys(site for kind in kinds for site in kind.sites)
+    answered_at = subject.rows if subject.part is None else [subject.part.position]
+    with reporting(progress, "Graph") as report, traced(subject, scored, cancel, others=story_sites(shape)) as trace:
         report(Progress(1, 4, "choosing nodes"))
-        candidates = [each for kind in kinds for each in kind.candidates(trace, 2 * count)]
-        heads = [part for part in (*culprits, *(each.part for each in candidates if each.score > 0)) if _is_head(part)]
-        against = sorted((each for each in candidates if each.score < 0), key=lambda each: each.score)[:count]
-        by_key = scores_by_key(trace, list(dict.fromkeys([*heads, *filter(_is_head, (x.part for x in against))])))
-        parts = chosen_parts(culprits, candidates, by_key, count, subject.rows)
+        token_scores = to_host([trace.token_scores])[0].index_fill(0, torch.tensor(0), 0)
+        candidates = [each for kind in kinds for each in kind.candidates(trace, _CANDIDATES_FOR_A_NODE * count)]
+        heads = sorted((each for each in candidates if each.part.kind == "head"), key=lambda each: -abs(each.score))
+        read = [*(part for part in culprits if part.kind == "head"), *(each.part for each in heads[: 2 * count])]
+        by_key = scores_by_key(trace, list(dict.fromkeys(read)))
+        candidates = [*heads[: 2 * count], *(each for each in candidates if each.part.kind != "head")]
+        parts = chosen_parts(culprits, candidates, by_key, token_scores, count, answered_at)
         report(Progress(2, 4, "finding edges"))
         found = direct_edges(trace, kinds, parts)
         report(Progress(3, 4, "following the heads"))
         stories = stories_of(trace, {part: by_key[part] for part in parts if part in by_key})
-        (token_scores,) = to_host([trace.token_scores])
-    answer = WhyPart(kind="answer", position=subject.rows[-1])
-    return _assembled([*parts, answer], found, token_scores, culprits, stories)
-
-
-def _is_head(part: WhyPart) -> bool:
-    return part.kind == "head"
+    answer = WhyPart(kind="answer", position=answered_at[-1])
+    text = f"It has {len(parts)} parts and not {count}, to hold {len(culprits)} culprits and still show the heads."
+    notices = [Notice(code="more_nodes", text=text)] if len(parts) > count else []
+    return replace(_assembled([*parts, answer], found, token_scores, culprits, stories), notices=notices)
 
 
 def _assembled(
@@ -74,7 +79,8 @@ def _assembled(
     stories: Mapping[WhyPart, HeadStory],
 ) -> BuiltGraph:
     from_parts = torch.nn.functional.pad(found.from_parts, (0, 1))
-    unfed = found.from_tokens.abs().amax(1) > from_parts.abs().amax(1)
+    from_one_token = found.from_tokens.abs().amax(1)
+    unfed = ~from_parts.any(1) | (from_one_token > _FED_BY_A_TOKEN * found.activation.abs())
     positions = chosen_tokens(token_scores, found.from_tokens * found.slope[:, None], unfed, len(targets) - 1)
     weights = torch.cat([found.from_tokens[:, positions], from_parts], 1)
     other_tokens = found.from_tokens.index_fill(1, torch.tensor(positions, dtype=torch.long), 0)

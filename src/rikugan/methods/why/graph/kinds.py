@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from rikugan.methods.why.graph.trace import Seed, Stops, Trace
+from rikugan.engine.linear.reading import Stops
+from rikugan.methods.why.graph.trace import Seed, Trace
 from rikugan.model.sites import Site
 from rikugan.views.why_schema import ScoredPart, WhyPart
 
@@ -45,7 +46,7 @@ class NodeKind(Protocol):
         """All that it seeds, stops or reads."""
 
     def candidates(self, trace: Trace, count: int) -> list[ScoredPart]:
-        """The `count` strongest for the answer and the `count` strongest against it."""
+        """The `count` with the largest scores, for the answer or against it."""
 
     def target(self, trace: Trace, part: WhyPart) -> NodeTarget: ...
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rikugan.core.text import printable, visible
-from rikugan.methods.why.graph.tables import subject_text, words_of
+from rikugan.core.results.description import Notice
+from rikugan.core.text import printable, table, visible
+from rikugan.methods.why.graph.tables import caption_of, title_of, words_of
 from rikugan.views.why_schema import WhyDiagram, WhyNode, WhyQuestion
 
 _SOURCES, _WORDS = 2, 3
 
 
-def listing(diagram: WhyDiagram, question: WhyQuestion, tokens: Sequence[str]) -> str:
+def listing(diagram: WhyDiagram, question: WhyQuestion, tokens: Sequence[str], notices: Sequence[Notice]) -> str:
     groups = {name: group.name for group in diagram.groups for name in group.nodes}
     rows = [["", "node", "token", "score", "outside", "most from", ""]]
     for node in reversed(diagram.nodes):
@@ -27,15 +28,12 @@ def listing(diagram: WhyDiagram, question: WhyQuestion, tokens: Sequence[str]) -
                 "; ".join(_remarks(node, groups.get(node.id), tokens)),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>><<", widths, strict=True)).rstrip()
-        for row in rows
-    ]
-    title = f"Why {printable(subject_text(question))}? {len(diagram.nodes)} nodes and {len(diagram.edges):,} edges"
-    ending = f"{diagram.unexplained:.0%} of the nodes' input comes from parts outside the graph."
+    title = f"{printable(title_of(question))} {len(diagram.nodes)} nodes and {len(diagram.edges):,} edges"
     marks = " * is a culprit." if any(node.culprit for node in diagram.nodes) else ""
-    return "\n".join([f"{title}, in {question.units}.", *lines, ending + marks])
+    notes = [f"Note: {printable(notice.text)}" for notice in notices]
+    return "\n".join(
+        [f"{title}; scores in {question.units}.", table(rows, numbers=(3, 4)), caption_of(diagram) + marks, *notes]
+    )
 
 
 def _remarks(node: WhyNode, group: str | None, tokens: Sequence[str]) -> list[str]:

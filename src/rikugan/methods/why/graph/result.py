@@ -193,4 +193,4 @@ class WhyGraph(ProbeResult):
         return replace(self, **graph_fields(changed, *self._about(), accounts, self.metadata, self.description.notices))
 
     def __str__(self) -> str:
-        return listing(self._diagram(None), *self._about())
+        return listing(self._diagram(None), *self._about(), self.description.notices)

@@ -1,13 +1,15 @@
 """What a head read, and what made it look there.
 
-With A its pattern and s its scores, what is attributed is the margin s[k] − Σ w[j] s[j], where w is A over the other
-keys. That has the gradient of the log-odds of A[k]. It is linear in the query and linear in the keys, so it is pulled
-back once through each, as far as the heads, neurons and tokens that wrote to the stream there.
+With s its scores, what is attributed is the margin s[k] − Σ w[j] s[j], where w is the pattern over the other keys. That
+has the gradient of the log-odds of key k among them. Position 0 is no rival, since a head rests there when it has
+nothing to read. The margin is linear in the query and linear in the keys, so it is pulled back once through each, as
+far as the heads, neurons and tokens that wrote to the stream there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from torch import Tensor
 from rikugan.engine.linear.passes import Pulled
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.graph.trace import Seed, Trace
-from rikugan.methods.why.graph.units import cell_of, scored_cells, top_cells
+from rikugan.methods.why.graph.units import cell_of
 from rikugan.methods.why.parts import site_of
 from rikugan.methods.why.scores import UNIT_KINDS, per_unit
 from rikugan.model import attention, sites
@@ -66,7 +68,7 @@ def stories_of(trace: Trace, by_key: Mapping[WhyPart, Tensor]) -> dict[WhyPart, 
     """Of each head that read anything but position 0."""
     first = trace.subject.first_blamed
     read = {head: keys for head, scores in by_key.items() if (keys := _keys_read(scores, first))}
-    if not read or not hasattr(trace.run, "square"):
+    if not read:
         return {}
     margins = [margin_seeds(trace, head, keys[0]) for head, keys in read.items()]
     patterns = to_host([pattern for pattern, *_ in margins])
@@ -92,39 +94,52 @@ def margin_seeds(trace: Trace, head: WhyPart, key: int) -> tuple[Tensor, Seed, S
     square, rewrites = trace.run.square(head.layer or 0, range(index, index + 1), range(position, position + 1))
     stages, layer = square.stages(rewrites), square.layer
     query, keys = attention.widened(square.query[0, 0]), attention.widened(square.key[0])
-    others = stages.scores.clone()
-    others[..., key].fill_(-torch.inf)
-    weights = -attention.pattern(others, layer.sinks and [layer.sinks[index]])[0, 0].nan_to_num(0)
+    pattern = stages.pattern[0, 0]
+    others = pattern.clone()
+    others[key].zero_()
+    first = trace.subject.first_blamed
+    others[:first].mul_(~others[first:].any())
+    weights = -(others / others.sum()).nan_to_num(0)
     weights[key].fill_(1)
     if layer.softcap is not None:
         weights *= (stages.raw[0, 0] / (keys @ query * layer.scale)).nan_to_num(1, 0, 0)
     weights *= layer.scale
     at_query = Seed(Site(head.layer, sites.ROT_Q), (position, index), weights @ keys)
     at_keys = Seed(Site(head.layer, sites.ROT_K), (slice(None), _key_head(shape, head)), weights[:, None] * query)
-    return stages.pattern[0, 0], at_query, at_keys
+    return pattern, at_query, at_keys
 
 
 def _causes(trace: Trace, seeds: Sequence[Seed]) -> list[list[ScoredPart]]:
-    """For each seed, the strongest of what the tokens and parts wrote to it straight through the stream."""
-    watched, values, first = story_sites(trace.subject.binding.shape), trace.run.values, trace.subject.first_blamed
-    units = [site for site in watched if site.kind in UNIT_KINDS]
+    """For each seed, the strongest of what the tokens and parts wrote to it straight through the stream.
+
+    A unit is summed over the keys, so what it writes to all of them alike cancels. It is named at the token where it
+    does the most.
+    """
+    shape, values, first = trace.subject.binding.shape, trace.run.values, trace.subject.first_blamed
+    units = [site for site in shape.sites if site.kind in UNIT_KINDS]
+
+    def strongest(site: Site, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        cells = per_unit(site, gradient, values[site])[:, first:]
+        indices = cells.sum(1).abs().topk(min(_CAUSES, cells.shape[2])).indices
+        cells = cells.take_along_dim(indices[:, None], 2)
+        return cells.sum(1), (cells * cells.sum(1, keepdim=True)).argmax(1) + first, indices
 
     def read(pulled: Pulled) -> list[Tensor]:
-        tops = (top_cells(per_unit(site, pulled.gradients[site], values[site]), first, _CAUSES) for site in units)
-        return [pulled.tokens, *(x for top in tops for x in top)]
+        return [pulled.tokens, *(x for site in units for x in strongest(site, pulled.gradients[site]))]
 
-    stops = dict.fromkeys(site for site in watched if site.kind in (*UNIT_KINDS, sites.MLP_IN))
+    stops = dict.fromkeys(site for site in story_sites(shape) if site.kind in (sites.Z, sites.MLP_POST, sites.MLP_IN))
     tokens, *tops = trace.pull([[seed] for seed in seeds], units, stops, read)
-    found = []
-    for row in range(len(seeds)):
-        least = torch.cat([x[row] for x in tops[::2]] + [tokens[row, 1:]]).abs().sort().values[-_CAUSES:][0]
-        parts = [
-            ScoredPart(part=WhyPart(kind="token", position=at), score=score)
-            for at, score in enumerate(tokens[row].tolist())
-            if at and score and abs(score) >= least
-        ]
-        for site, scores, indices in zip(units, tops[::2], tops[1::2], strict=True):
-            if (kept := scores[row].abs() >= least).any():
-                parts += scored_cells(site, values[site].shape[1], scores[row][kept], indices[row][kept], _CAUSES)
-        found.append(sorted(parts, key=lambda each: -abs(each.score))[:_CAUSES])
-    return found
+    tokens[:, 0] = 0
+    places = torch.arange(tokens.shape[1]).expand_as(tokens)
+    scores, positions, indices = (torch.cat([x, *tops[n::3]], 1) for n, x in enumerate((tokens, places, places)))
+    columns: list[dict[str, Any]] = [{"kind": "token"}] * tokens.shape[1]
+    for site, own in zip(units, tops[::3], strict=True):
+        columns += [{"kind": UNIT_KINDS[site.kind], "layer": site.layer}] * own.shape[1]
+
+    def cause(row: int, column: int) -> ScoredPart:
+        index = int(indices[row, column]) if "layer" in columns[column] else None
+        part = WhyPart(**columns[column], index=index, position=int(positions[row, column]))
+        return ScoredPart(part=part, score=float(scores[row, column]))
+
+    best = scores.abs().topk(min(_CAUSES, scores.shape[1])).indices.tolist()
+    return [[cause(row, column) for column in own if scores[row, column]] for row, own in enumerate(best)]

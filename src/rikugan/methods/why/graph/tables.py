@@ -17,6 +17,7 @@ from rikugan.core.results.description import (
     SparseGraph,
 )
 from rikugan.methods.descriptions.common import detail
+from rikugan.methods.why.sentences import quoted
 from rikugan.views.why_schema import WhyDiagram, WhyNode, WhyQuestion
 
 _OWN_UNITS = "the node's own"
@@ -52,10 +53,17 @@ def _column(nodes: Sequence[WhyNode], name: str) -> Tensor:
     return torch.tensor([torch.nan if (x := getattr(node, name)) is None else x for node in nodes])
 
 
-def subject_text(question: WhyQuestion) -> str:
+def title_of(question: WhyQuestion) -> str:
     if question.part is not None:
-        return question.part.name
-    return repr(question.target) + ("" if question.against is None else f" and not {question.against!r}")
+        return f"Why is {question.part.name} active?"
+    rival = "" if question.against is None else f" and not {quoted(question.against, question.target)}"
+    return f"Why {quoted(question.target, question.against)}{rival}?"
+
+
+def caption_of(diagram: WhyDiagram) -> str:
+    if not diagram.edges:
+        return "The answer reads only position 0, which is never blamed."
+    return f"{diagram.unexplained:.0%} of the nodes' input comes from parts outside the graph."
 
 
 def words_of(node: WhyNode) -> list[str]:
@@ -91,7 +99,7 @@ def _description(
         nodes=nodes, weight="effect", opening=diagram.drawn, tokens=list(tokens), node_weight="score", marks="culprit"
     )
     return ResultDescription(
-        title=f"Why {subject_text(question)}?",
+        title=title_of(question),
         quantities=[
             Quantity(name="effect", title="direct effect", units=question.units, scale="signed"),
             detail("weight", "what the source adds to the target's activation", "the target's own", "signed"),
@@ -105,5 +113,5 @@ def _description(
         figures=[FigureSpec(name="diagram", quantities=["effect"])],
         graph=graph,
         notices=list(notices),
-        caption=f"{diagram.unexplained:.0%} of the nodes' input comes from parts outside the graph.",
+        caption=caption_of(diagram),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,15 +13,14 @@ from torch import Tensor
 from rikugan.core.memory import halving, slices
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine import planning
-from rikugan.engine.forward import FINAL
 from rikugan.engine.linear.passes import LinearPass, Pulled, linearised
+from rikugan.engine.linear.reading import Stops
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
-from rikugan.methods.why.scores import answer_seed
+from rikugan.methods.why.asked_part import seeded_sites
+from rikugan.methods.why.scores import explained_seed
 from rikugan.methods.why.subject import Subject
 from rikugan.model.sites import Site
-
-Stops = Mapping[Site, Tensor | None]
 
 
 class Seed(NamedTuple):
@@ -39,7 +38,7 @@ class Trace:
     run: LinearPass
     answer: Seed
     gradients: dict[Site, Tensor]
-    """[pos, ...]: the answer's, along all paths, at every watched site."""
+    """[pos, ...]: the answer's, along all paths, at every scored site."""
     token_scores: Tensor
     """[pos]"""
     cancel: Cancel
@@ -77,9 +76,14 @@ class Trace:
 
 
 @contextmanager
-def traced(subject: Subject, watched: Collection[Site], cancel: Cancel = None) -> Iterator[Trace]:
-    with linearised(subject.binding, subject.fed, watched, subject.edits, cancel) as run:
-        subject, _, direction = answer_seed(subject, run)
-        pulled = run.pull({FINAL: direction[None]}, list(watched))
+def traced(
+    subject: Subject, scored: Collection[Site], cancel: Cancel = None, *, others: Collection[Site] = ()
+) -> Iterator[Trace]:
+    """The answer's gradients are kept at `scored`. `others` are only watched."""
+    with linearised(
+        subject.binding, subject.fed, [*scored, *others, *seeded_sites(subject)], subject.edits, cancel
+    ) as run:
+        subject, _, start, direction = explained_seed(subject, run)
+        pulled = run.pull({start: direction[None]}, list(scored))
         gradients = {site: x[0] for site, x in pulled.gradients.items()}
-        yield Trace(subject, run, Seed(FINAL, (slice(None),), direction), gradients, pulled.tokens[0], cancel)
+        yield Trace(subject, run, Seed(start, (slice(None),), direction), gradients, pulled.tokens[0], cancel)

@@ -7,21 +7,22 @@ that lies along the answer's gradient.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from rikugan.engine.linear.mode import Linearising
+from rikugan.engine.linear.reading import Stops
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.graph.kinds import Inflow, NodeKind, NodeTarget
-from rikugan.methods.why.graph.trace import Seed, Stops, Trace
+from rikugan.methods.why.graph.trace import Seed, Trace
 from rikugan.methods.why.parts import site_of
 from rikugan.methods.why.scores import UNIT_KINDS, per_unit
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
-from rikugan.views.why_schema import ScoredPart, WhyPart
+from rikugan.views.why_schema import PartKind, ScoredPart, WhyPart
 
 
 def own_kinds(shape: ModelShape) -> list[NodeKind]:
@@ -30,25 +31,6 @@ def own_kinds(shape: ModelShape) -> list[NodeKind]:
 
 def cell_of(part: WhyPart) -> tuple[int, int]:
     return part.position, part.index or 0
-
-
-def top_cells(scores: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
-    """[..., pos, unit] -> the scores [..., 2 · count] of the highest and the lowest cells, and their flat indices."""
-    flat = scores[..., first:, :].flatten(-2)
-    both = [flat.topk(min(count, flat.shape[-1]), largest=largest) for largest in (True, False)]
-    values = torch.cat([both[0].values.clamp(min=0), both[1].values.clamp(max=0)], -1)
-    return values, torch.cat([each.indices for each in both], -1) + first * scores.shape[-1]
-
-
-def scored_cells(site: Site, width: int, values: Tensor, indices: Tensor, count: int) -> list[ScoredPart]:
-    """One row of `top_cells`, without zeros, as at most `count` parts."""
-    kind: Any = UNIT_KINDS[site.kind]
-    found = sorted(zip(values.tolist(), indices.tolist(), strict=True), key=lambda pair: -abs(pair[0]))[:count]
-    return [
-        ScoredPart(part=WhyPart(kind=kind, layer=site.layer, position=at // width, index=at % width), score=score)
-        for score, at in found
-        if score
-    ]
 
 
 class _UnitNodes:
@@ -60,17 +42,19 @@ class _UnitNodes:
         self.sites = self.unit_sites
 
     def candidates(self, trace: Trace, count: int) -> list[ScoredPart]:
-        first, values = trace.subject.first_blamed, trace.run.values
-        tops = [
-            top_cells(per_unit(site, trace.gradients[site], values[site]), first, count) for site in self.unit_sites
-        ]
-        copied = to_host([x for top in tops for x in top])
-        scores = torch.cat(copied[::2]).sort().values
-        lowest, highest = scores[:count], scores[-count:]
-        found = []
-        for site, own, indices in zip(self.unit_sites, copied[::2], copied[1::2], strict=True):
-            kept = torch.isin(own, lowest) | torch.isin(own, highest)
-            found += scored_cells(site, values[site].shape[1], own[kept], indices[kept], 2 * count)
+        first, values, tops = trace.subject.first_blamed, trace.run.values, list[Tensor]()
+        for site in self.unit_sites:
+            flat = per_unit(site, trace.gradients[site], values[site])[first:].flatten()
+            places = flat.abs().topk(min(count, len(flat))).indices
+            tops += [flat[places], places]
+        tops = to_host(tops)
+        owners = [site for site, own in zip(self.unit_sites, tops[::2], strict=True) for _ in range(len(own))]
+        scores, places = torch.cat(tops[::2]), torch.cat(tops[1::2])
+        found, kind = [], cast(PartKind, self.names[0])
+        for at in scores.abs().topk(min(count, int(scores.count_nonzero()))).indices.tolist():
+            position, index = divmod(int(places[at]), values[owners[at]].shape[1])
+            part = WhyPart(kind=kind, layer=owners[at].layer, position=first + position, index=index)
+            found.append(ScoredPart(part=part, score=float(scores[at])))
         return found
 
     def _edges(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> list[Tensor]:
@@ -142,7 +126,7 @@ class ExpertNodes(_UnitNodes):
         return NodeTarget(expert_seed(trace, part, direction, activation), activation, slope)
 
     def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
-        return dict.fromkeys(site for site in self.sites if site.kind != sites.MLP_OUT)
+        return dict.fromkeys(site.sibling(sites.MLP_IN) for site in self.unit_sites)
 
     def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
         edges, rest, constants = self._edges(trace, parts, gradients), [], []
