@@ -25,9 +25,9 @@ SENTENCES = (
 )
 
 
-def passages() -> list[str]:
+def varied_text() -> str:
     """Short model-written passages on many topics, with names, numbers, dialogue and code."""
-    return Path(__file__).with_name("varied.txt").read_text("utf-8").strip().split("\n\n")
+    return Path(__file__).with_name("varied.txt").read_text("utf-8")
 
 
 def images(count: int = 8) -> list[Image.Image]:

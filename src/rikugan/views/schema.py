@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from rikugan.model.specs.spec import Task
 from rikugan.recording.recipe import StopReason
 from rikugan.views.chat_schema import ChatReplay
-from rikugan.views.why_schema import WhyReport
+from rikugan.views.why_schema import PartReading, WhyReport
 
 ViewName = Literal["heat", "predictions", "attention", "heads", "mlp", "neurons", "sources", "stream"]
 Normalization = Literal["none", "zscore_intra_layer"]
@@ -214,6 +214,7 @@ class ReplayConnections(BaseModel):
     unit: Unit
     position: int
     connections: Connections
+    reading: PartReading | None = None
 
 
 class ReplayWhy(BaseModel):

@@ -72,6 +72,12 @@ export class LiveSource implements DataSource {
     return this.json(`GET /inspect/${kind}/{layer}/{index}`, { ...at, index });
   }
 
+  async reading(recording: string, unit: Wire.Unit, position: number): Promise<Wire.PartReading | null> {
+    const { kind, layer, index } = unit;
+    if (kind === "layer" || kind === "edge") return null;
+    return this.json("GET /reading/{kind}/{layer}/{index}", { kind, layer, index, recording, position });
+  }
+
   async follow(recording: string, onBatch: (batch: Batch) => void): Promise<void> {
     await this.ask({ type: "follow", recording }, { onBatch });
   }

@@ -928,6 +928,7 @@ export interface ReplayConnections {
   unit: Unit;
   position: number;
   connections: Connections;
+  reading: PartReading | null;
 }
 
 export interface ReplayWhy {
@@ -1715,6 +1716,10 @@ export interface Routes {
   "GET /prune": {
     request: { model?: string | null };
     answer: Prunable;
+  };
+  "GET /reading/{kind}/{layer}/{index}": {
+    request: { kind: "head" | "neuron" | "expert"; layer: number; index: number; position?: number | null; recording?: string | null; model?: string | null };
+    answer: PartReading;
   };
   "GET /recording/frame/{t}": {
     request: { t: number; recording?: string | null; model?: string | null };

@@ -2,7 +2,15 @@
 
 import { histogram, moments } from "../charts/statistics";
 import { plural } from "../charts/text";
-import type { AskWhy, BatchHeader, Inspection, ReplayWhy, Unit } from "./messages.generated";
+import type {
+  AskWhy,
+  BatchHeader,
+  Inspection,
+  PartReading,
+  ReplayConnections,
+  ReplayWhy,
+  Unit,
+} from "./messages.generated";
 import type { OpenedReplay } from "./replayFile";
 import { type Batch, type DataSource, Refusal, type ViewRequest, type WhyListener, type WhyNews } from "./source";
 import { heldWhy, sourceScores, whyNamed } from "./replayWhys";
@@ -49,9 +57,7 @@ export class ReplaySource implements DataSource {
     const value = series[unit.kind === "edge" ? unit.key : position] ?? NaN;
     if (value === -Infinity)
       throw unit.kind === "edge" ? new Refusal("The mask hides that key from this token.") : leftOut();
-    const same = (other: Unit) =>
-      (["kind", "layer", "index", "key"] as const).every((field) => other[field] === unit[field]);
-    const stored = this.replay.connections.find((entry) => entry.position === position && same(entry.unit));
+    const stored = this.connected(unit, position);
     return {
       unit,
       position,
@@ -68,7 +74,17 @@ export class ReplaySource implements DataSource {
     };
   }
 
+  async reading(_recording: string, unit: Unit, position: number): Promise<PartReading | null> {
+    return this.connected(unit, position)?.reading ?? null;
+  }
+
   close(): void {}
+
+  private connected(unit: Unit, position: number): ReplayConnections | undefined {
+    const same = (other: Unit) =>
+      (["kind", "layer", "index", "key"] as const).every((field) => other[field] === unit[field]);
+    return this.replay.connections.find((entry) => entry.position === position && same(entry.unit));
+  }
 
   private array(name: string): Batch {
     const found = this.replay.arrays.get(name);

@@ -4,6 +4,7 @@ import type {
   AskWhy,
   BatchHeader,
   Inspection,
+  PartReading,
   RemedyInfo,
   ReplayWhy,
   Unit,
@@ -40,6 +41,8 @@ export interface DataSource {
   readonly heldWhys: readonly ReplayWhy[] | null;
   view(request: ViewRequest): Promise<Batch>;
   inspect(recording: string, unit: Unit, position: number): Promise<Inspection>;
+  /** The words that a head, neuron or expert writes. Null for other units, and where a replay lacks them. */
+  reading(recording: string, unit: Unit, position: number): Promise<PartReading | null>;
   /** A recording's level 1 batches, until its generation ends. */
   follow(recording: string, onBatch: (batch: Batch) => void): Promise<void>;
   /** Resolves when it is complete, or with the stages that it has when `signal` cancels it. */

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends
 
+from rikugan.methods.why.naming.inspecting import unit_readings
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Entry
 from rikugan.server.dependencies import RecordingKey, SessionDep
@@ -18,6 +19,7 @@ from rikugan.views import quantities
 from rikugan.views.info import candidates
 from rikugan.views.inspector import inspect
 from rikugan.views.schema import Inspection, Unit
+from rikugan.views.why_schema import PartReading
 
 router = APIRouter()
 
@@ -105,6 +107,20 @@ async def inspect_expert(layer: int, index: int, inspector: Inspector) -> Inspec
 async def inspect_edge(layer: int, head: int, key: int, inspector: Inspector) -> Inspection:
     """One head's attention from `position` to the position `key`."""
     return await inspector(Unit(kind="edge", layer=layer, index=head, key=key))
+
+
+@router.get("/reading/{kind}/{layer}/{index}")
+async def reading(
+    kind: Literal["head", "neuron", "expert"],
+    layer: int,
+    index: int,
+    session: SessionDep,
+    recording: RecordingKey,
+    position: int | None = None,
+) -> PartReading:
+    """The words that it writes at `position`. This may run the model, so /inspect doesn't wait for it."""
+    rec, unit = await session.recording(recording), Unit(kind=kind, layer=layer, index=index)
+    return await session.compute(lambda: unit_readings(rec, [unit], position)[0])
 
 
 def _frame(session: Session, key: str, rec: Recording, tokens: list[str], t: int) -> FrameEntry:

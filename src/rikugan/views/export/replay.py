@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, DetachedError, SiteError, UnsupportedModelError
+from rikugan.core.errors import ArgumentError, DetachedError, NumericalError, SiteError, UnsupportedModelError
 from rikugan.core.files import size_text
 from rikugan.model import sites
 from rikugan.recording.recording import Recording
@@ -86,6 +86,7 @@ def build(
         replay.arrays |= arrays
         replay.connections += linked
         kept.append(layer)
+    _add_readings(rec, replay.connections, room)
     replay.omitted += _notes(rec, plan, kept, replay.connections)
     return replay
 
@@ -187,6 +188,17 @@ def _connections(rec: Recording, layer: int) -> Iterator[ReplayConnections]:
             units.append(Unit(kind="neuron", layer=layer, index=strongest))
         for unit in units:
             yield ReplayConnections(unit=unit, position=position, connections=connections(rec, unit, position))
+
+
+def _add_readings(rec: Recording, linked: Sequence[ReplayConnections], room: int) -> None:
+    """The words that those units write, as far as there is room."""
+    from rikugan.methods.why.naming.inspecting import unit_readings
+
+    with suppress(*_UNAVAILABLE, NumericalError):
+        readings = unit_readings(rec, [each.unit for each in linked], linked[0].position) if linked else []
+        for each, reading in zip(linked, readings, strict=True):
+            if (room := room - size_of(reading)) >= 0:
+                each.reading = reading
 
 
 def _notes(rec: Recording, plan: _Plan, layers: Sequence[int], linked: Sequence[ReplayConnections]) -> list[str]:

@@ -6,10 +6,13 @@ import { NeuronSection } from "../../features/Sections";
 import type { Chart } from "../../charts/chart";
 import { number, signed, unitName, visible } from "../../charts/text";
 import type { Inspection, LinkGroup, RecordingInfo, TokenEffect, Unit } from "../../api/messages.generated";
+import { readingKey } from "../state/details";
 import { inspectionOf } from "../state/select";
+import type { Details } from "../state/types";
 import { ChartView } from "../../shell/widgets/ChartView";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
+import { Writes } from "./Writes";
 
 function Links({ group, tokens, position }: { group: LinkGroup; tokens: string[]; position: number }): ReactNode {
   return (
@@ -46,6 +49,23 @@ function Effects({ title, effects }: { title: string; effects: TokenEffect[] }):
         </div>
       ))}
     </div>
+  );
+}
+
+/** Without the model there is none, and the inspection's note says why. */
+function Written({ found }: { found: NonNullable<Details["inspection"]> }): ReactNode {
+  const { unitReading, playing } = useFields("unitReading", "playing");
+  const answer = unitReading?.of === readingKey(found) ? unitReading : null;
+  const { kind } = found.unit;
+  const expected = (kind === "head" || kind === "neuron") && found.connections && !playing;
+  if (!answer?.value && (!expected || (answer && !answer.problem))) return null;
+  return (
+    <section aria-label="Words it writes">
+      <header>
+        <h2>Words it writes</h2>
+      </header>
+      {answer?.value ? <Writes reading={answer.value} /> : <p className="faint">{answer?.problem ?? "Reading…"}</p>}
+    </section>
   );
 }
 
@@ -147,6 +167,7 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
         <ChartView key={chart.name} chart={chart} />
       ))}
       {found?.note && <section className="faint">{found.note}</section>}
+      {found && <Written found={found} />}
       {found && <Connected found={found} tokens={info.tokens} />}
     </div>
   );

@@ -1,6 +1,6 @@
 /** Keeps `state.details` in step with what the view needs. */
 
-import { type Answer, type Queries, query } from "../../api/queries";
+import { type Answer, type Queries, type Query, query } from "../../api/queries";
 import { queriesSettled } from "../../shell/state/fetching";
 import { source } from "../../shell/state/sources";
 import { getState, setState, type State, store } from "../../shell/state/store";
@@ -38,7 +38,22 @@ export function detailQueries(state: State): Queries {
       })),
     );
   }
-  return Object.fromEntries(found) as Queries;
+  return { ...(Object.fromEntries(found) as Queries), reading: readingQuery(state) };
+}
+
+export const readingKey = ({ recording, unit, position }: NonNullable<Details["inspection"]>): string =>
+  JSON.stringify([recording, unit, position]);
+
+/** It may run the model, so it follows the inspection, and no command waits for it. */
+function readingQuery({ details: { inspection }, playing, status }: State): Query | null {
+  if (!inspection || playing) return null;
+  const of = readingKey(inspection);
+  return query({
+    key: ["reading", of, status?.held.map(({ handle }) => handle)],
+    fetch: () => source().reading(inspection.recording, inspection.unit, inspection.position),
+    show: (answer) => setState({ unitReading: { ...answer, of } }),
+    background: true,
+  });
 }
 
 /** Drop at once what the view no longer needs, and what would pass for another recording's. */

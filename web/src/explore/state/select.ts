@@ -1,10 +1,10 @@
 /** What follows from the state. */
 
-import type { Candidate, EditSpec, Inspection, LayerInfo, RecordingInfo, Unit } from "../../api/messages.generated";
+import type { Candidate, EditSpec, LayerInfo, RecordingInfo, Unit } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { oneLine, plural, sameUnit, shorten } from "../../charts/text";
 import type { Loaded, State } from "../../shell/state/store";
-import type { PageEdit, Run } from "./types";
+import type { Details, PageEdit, Run } from "./types";
 
 export const HEAT_PARTS = 4;
 export const MODEL_WINDOW = 96;
@@ -119,7 +119,7 @@ export const patternOf = ({ selection, details: { pattern } }: Selecting): Batch
     ? pattern
     : undefined;
 
-export const inspectionOf = ({ selection, details: { inspection } }: Selecting): Inspection | undefined =>
+export const inspectionOf = ({ selection, details: { inspection } }: Selecting): Details["inspection"] =>
   selection && inspection && sameUnit(inspection.unit, selection) ? inspection : undefined;
 
 function rootOf(runs: Run[], run: Run): Run {

@@ -2,7 +2,8 @@
 
 import * as z from "zod/mini";
 
-import type { EditSpec, Inspection } from "../../api/messages.generated";
+import type { EditSpec, Inspection, PartReading } from "../../api/messages.generated";
+import type { Answer } from "../../api/queries";
 import type { Batch } from "../../api/source";
 import { PALETTE_NAMES } from "../../charts/palettes";
 import { amount, field, group, id, index, list, maybe, message } from "../../shell/state/fields";
@@ -89,6 +90,8 @@ export const saved = z.object({
 export const transient = {
   details: {} as Details,
   detailProblems: {} as Partial<Record<keyof Details, string>>,
+  /** The words that a unit writes, with the inspection that they go with. */
+  unitReading: null as (Answer<PartReading | null> & { of: string }) | null,
   /** Raised whenever the camera should frame the view. */
   flights: 0,
   tourStep: null as number | null,

@@ -1,13 +1,13 @@
 """The text that a part is most active on, with the sign that it has here: from an index, or else from a scan.
 
-The package's own text is scanned once for all of a model's neurons, heads and experts. Any other is scanned for just
-the parts asked about. Either way the model runs without edits.
+The package's own text is scanned once for all of a model's neurons, heads and experts. Any other text, and any
+feature, is scanned for just the parts asked about. Either way the model runs without edits.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,18 +18,19 @@ from rikugan.core.progress import Progress, Report
 from rikugan.data import neutral
 from rikugan.data.corpus import Corpus
 from rikugan.engine.runs import Cancel
+from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index, find_indexes
+from rikugan.methods.sae.coder import Coder, feature_codes
 from rikugan.methods.why.naming.keeping import Remembered
 from rikugan.methods.why.naming.scanning import KEPT, QuickScan, Scanned, scan
 from rikugan.methods.why.naming.writes import Written
-from rikugan.methods.why.parts import site_of
 from rikugan.methods.why.scores import UNIT_KINDS
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.sites import Site
 from rikugan.views.why_schema import PartExample, PartReading
 
-_WINDOW = 96
+_WINDOW = 64
 _BEFORE, _AFTER = 8, 3
 _NEAR = 0.5
 """Of the part's activation here. An example below it may show nothing of why it is active."""
@@ -46,7 +47,7 @@ class Exemplified(NamedTuple):
 def examples_of(
     binding: Binding, parts: Sequence[Written], corpus: Any, folders: Iterable[PathLike], report: Report, cancel: Cancel
 ) -> list[Exemplified]:
-    indexes = sorted(find_indexes(binding.shape, folders), key=lambda index: -index.info.n_tokens)
+    indexes = sorted(((x, x.info) for x in find_indexes(binding.shape, folders)), key=lambda pair: -pair[1].n_tokens)
     found = [_from_index(indexes, each) for each in parts]
     has_text = not binding.classifies and binding.vocabulary.tokenizer is not None
     waiting = [n for n, each in enumerate(found) if corpus is not None or (has_text and each.examples_from is None)]
@@ -67,10 +68,10 @@ def _example(tokens: Sequence[str], peak: int, activation: float) -> PartExample
     return PartExample(tokens=list(tokens[first : peak + _AFTER + 1]), peak=peak - first, activation=activation)
 
 
-def _from_index(indexes: Sequence[Index], written: Written) -> PartReading:
+def _from_index(indexes: Sequence[tuple[Index, IndexInfo]], written: Written) -> PartReading:
     """An index of z is of its single dimensions, so it says nothing of a head."""
-    part = written.part
-    own = [x for x in indexes if part.kind != "head" and (x.info.site, x.info.dictionary) == (site_of(part).name, None)]
+    part, subject = written.part, (written.site.name, written.coder.digest if written.coder else None)
+    own = [index for index, info in indexes if part.kind != "head" and (info.site, info.dictionary) == subject]
     if not own or part.index is None:
         return PartReading()
     unit, label = own[0].unit(part.index), next(filter(None, (x.labels.get(part.index) for x in own)), None)
@@ -81,31 +82,44 @@ def _from_index(indexes: Sequence[Index], written: Written) -> PartReading:
 def _from_scan(
     binding: Binding, parts: Sequence[Written], corpus: Any, report: Report, cancel: Cancel
 ) -> list[Exemplified]:
-    def run(units: dict[Hashable, Scanned], text: Corpus) -> QuickScan:
-        total = text.count(binding, _WINDOW) if text.repeatable else text.max_windows
-        report(Progress(0, total, "examples"))
-        windows = text.windows(binding, _WINDOW)
-        by_length = sorted(windows, key=len) if corpus is None else windows
-        return scan(binding, units, by_length, lambda done: report(Progress(done, total, "examples")), cancel)
-
-    if corpus is None:
-        kept = Remembered(binding, "scan")
-        every: dict[Hashable, Scanned] = {x: _units(binding, x) for x in binding.shape.sites if x.kind in UNIT_KINDS}
-        found = kept.get() or kept.put(run(every, Corpus(neutral.passages())))
-        return [_of_unit(binding, each, found, site_of(each.part), each.part.index or 0) for each in parts]
-    chosen: dict[Site, list[int]] = {}
+    chosen: dict[Hashable, list[int]] = {}
     for each in parts:
-        chosen.setdefault(site_of(each.part), []).append(each.part.index or 0)
-    units: dict[Hashable, Scanned] = {site: _units(binding, site, own) for site, own in chosen.items()}
-    found = run(units, corpus if isinstance(corpus, Corpus) else Corpus(corpus))
-    keys = [site_of(each.part) for each in parts]
+        chosen.setdefault(_key(each), []).append(each.part.index or 0)
+    units = {_key(each): _units(binding, each.site, each.coder, chosen[_key(each)]) for each in parts}
+    if corpus is not None:
+        own = _scanned(binding, units, corpus if isinstance(corpus, Corpus) else Corpus(corpus), report, cancel)
+        return [_of_unit(binding, x, own, chosen[_key(x)].index(x.part.index or 0)) for x in parts]
+
+    kept = Remembered(binding, "scan")
+    whole, wanted = kept.get(), {_key(each): units[_key(each)] for each in parts if each.coder is not None}
+    if whole is None:
+        wanted |= {x: _units(binding, x, None, None) for x in binding.shape.sites if x.kind in UNIT_KINDS}
+    own = _scanned(binding, wanted, Corpus([neutral.varied_text()]), report, cancel) if wanted else whole
+    whole = whole or kept.put(own)
     return [
-        _of_unit(binding, x, found, key, chosen[key].index(x.part.index or 0))
-        for x, key in zip(parts, keys, strict=True)
+        _of_unit(binding, x, whole, x.part.index or 0)
+        if x.coder is None
+        else _of_unit(binding, x, own, chosen[_key(x)].index(x.part.index or 0))
+        for x in parts
     ]
 
 
-def _units(binding: Binding, site: Site, chosen: list[int] | None = None) -> Scanned:
+def _scanned(
+    binding: Binding, units: Mapping[Hashable, Scanned], corpus: Corpus, report: Report, cancel: Cancel
+) -> QuickScan:
+    total = corpus.count(binding, _WINDOW)
+    report(Progress(0, total, "examples"))
+    windows = corpus.windows(binding, _WINDOW)
+    return scan(binding, units, windows, lambda done: report(Progress(done, total, "examples")), cancel)
+
+
+def _key(written: Written) -> Hashable:
+    return written.site if written.coder is None else written.coder.digest
+
+
+def _units(binding: Binding, site: Site, coder: Coder | None, chosen: list[int] | None) -> Scanned:
+    if coder is not None:
+        return Scanned(site, partial(feature_codes, coder, features=chosen or []))
     n_heads = binding.shape.layers[site.layer or 0].n_heads if site.kind == sites.Z else None
     return Scanned(site, partial(_activations, n_heads, chosen))
 
@@ -115,10 +129,10 @@ def _activations(n_heads: int | None, chosen: list[int] | None, x: Tensor) -> Te
     return x if chosen is None else x[:, chosen]
 
 
-def _of_unit(binding: Binding, written: Written, found: QuickScan, key: Hashable, column: int) -> Exemplified:
+def _of_unit(binding: Binding, written: Written, found: QuickScan, column: int) -> Exemplified:
     if not found.n_tokens:
         return Exemplified(_reading(written, [], "scan"))
-    extremes, sign = found.extremes[key], -1 if written.activation < 0 else 1
+    extremes, sign = found.extremes[_key(written)], -1 if written.activation < 0 else 1
     places = zip(*(x[int(sign < 0), :, column].tolist() for x in extremes[:3]), strict=True)
     examples = [
         _example(binding.vocabulary.labels(found.windows[window]), position, sign * peak)

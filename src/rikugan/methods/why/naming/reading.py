@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.why.naming.captions import captioned
 from rikugan.methods.why.naming.examples import Exemplified, examples_of
 from rikugan.methods.why.naming.wording import words_of
-from rikugan.methods.why.naming.writes import NAMED_KINDS, Written, sites_read, written_by
+from rikugan.methods.why.naming.writes import Coders, Written, sites_read, written_by
 from rikugan.methods.why.parts import site_of
+from rikugan.methods.why.scores import UNIT_KINDS
 from rikugan.methods.why.subject import Subject
 from rikugan.views.why_schema import PartReading, WhyPart
 
@@ -35,6 +37,7 @@ def readings_of(
         raise ArgumentError("A corpus is read only for examples, and examples=False asks for none. Leave one out.")
     if not (named := list(dict.fromkeys(_checked(subject, parts)))):
         return {}
+    folders = [folders] if isinstance(folders, str | os.PathLike) else folders
     binding = subject.binding
     binding.latest(read=True)  # after which a changed model refuses to run
     tokens, found = binding.labels(subject.fed.ids, subject.fed.media), {}
@@ -56,7 +59,7 @@ def _checked(subject: Subject, parts: Iterable[WhyPart]) -> Iterable[WhyPart]:
     for part in [parts] if isinstance(parts, WhyPart | str) else parts:
         if not isinstance(part, WhyPart):
             raise ArgumentError(f"A part is a rk.WhyPart, such as one of why.culprits, not {part!r:.80}.")
-        if part.kind in NAMED_KINDS:
+        if part.kind in UNIT_KINDS.values():
             index_in(part.layer, shape.n_layers, "layer")
             index_in(part.position, len(subject.fed.ids), "position")
             index_in(part.index, shape.dims(shape.site(site_of(part).name))[1] or 0, part.kind)
@@ -64,8 +67,8 @@ def _checked(subject: Subject, parts: Iterable[WhyPart]) -> Iterable[WhyPart]:
 
 
 def _written(subject: Subject, parts: list[WhyPart], cancel: Cancel) -> list[Written]:
-    positions = sorted({part.position for part in parts})
-    values = capture(
-        subject.binding, [subject.fed], sites_read(parts), positions=[positions], edits=[subject.edits], cancel=cancel
-    ).values
-    return written_by(subject.binding, parts, lambda site, position: values[site][positions.index(position)])
+    binding, positions = subject.binding, sorted({part.position for part in parts})
+    coders: Coders = {}
+    wanted = sites_read(parts, coders)
+    values = capture(binding, [subject.fed], wanted, positions=[positions], edits=[subject.edits], cancel=cancel).values
+    return written_by(binding, parts, lambda site, position: values[site][positions.index(position)], coders)

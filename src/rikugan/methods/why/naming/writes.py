@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rikugan.core.errors import NumericalError
 from rikugan.engine.passes.copying import to_host
-from rikugan.methods.sae.promotion import in_stream, through_norm
+from rikugan.methods.sae.coder import Coder, feature_codes
+from rikugan.methods.sae.promotion import in_stream, through_norm, why_no_promotion
 from rikugan.methods.why.parts import site_of
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
@@ -20,7 +22,9 @@ from rikugan.views.why_schema import WhyPart
 
 Reader = Callable[[Site, int], Tensor]
 """A site's value at a position."""
-NAMED_KINDS = ("head", "neuron", "expert")
+Coders = Mapping[WhyPart, Coder]
+"""Each feature's dictionary."""
+_BEFORE_THE_MLP = (sites.Z, sites.ATTN_OUT, sites.RESID_MID)
 
 
 class Written(NamedTuple):
@@ -31,23 +35,43 @@ class Written(NamedTuple):
     """The first that holds it."""
     direction: Tensor
     """[d_model] on the host. Of length 1, or 0 if it writes nothing."""
+    coder: Coder | None = None
+
+    @property
+    def site(self) -> Site:
+        """Where its activation is read."""
+        return site_of(self.part) if self.coder is None else sites.parse(self.coder.site)
 
 
-def sites_read(parts: Sequence[WhyPart]) -> set[Site]:
-    return {*map(site_of, parts), *(Site(part.layer, sites.MLP_IN) for part in parts if part.kind == "expert")}
+def sites_read(parts: Sequence[WhyPart], coders: Coders) -> set[Site]:
+    own = {sites.parse(coders[part].site) if part in coders else site_of(part) for part in parts}
+    return own | {Site(part.layer, sites.MLP_IN) for part in parts if part.kind == "expert"}
 
 
-def written_by(binding: Binding, parts: Sequence[WhyPart], read: Reader) -> list[Written]:
+def written_by(binding: Binding, parts: Sequence[WhyPart], read: Reader, coders: Coders) -> list[Written]:
     with binding.using():
-        found = to_host([x for part in parts for x in _own_output(binding, part, read)])
-    return [
-        Written(part, float(activation), _stream_after(binding.shape, site_of(part)), _of_length_one(direction))
-        for part, activation, direction in zip(parts, found[::2], found[1::2], strict=True)
-    ]
+        outputs = [
+            _feature_output(binding, part, read, coders[part]) if part in coders else _own_output(binding, part, read)
+            for part in parts
+        ]
+    copied, found = to_host([x for pair in outputs for x in pair]), []
+    for part, activation, direction in zip(parts, copied[::2], copied[1::2], strict=True):
+        if not (activation.isfinite() and direction.isfinite().all()):
+            raise NumericalError(f"{part.name} isn't finite on this input, so it can't be read.")
+        coder = coders.get(part)
+        stream = _stream_after(binding.shape, site_of(part) if coder is None else sites.parse(coder.writes[0]))
+        found.append(Written(part, float(activation), stream, (direction / direction.norm()).nan_to_num(0), coder))
+    return found
 
 
-def _of_length_one(direction: Tensor) -> Tensor:
-    return (direction / direction.norm()).nan_to_num(0, 0, 0)
+def _feature_output(binding: Binding, part: WhyPart, read: Reader, coder: Coder) -> tuple[Tensor, Tensor]:
+    """A cross-layer feature is read as if it wrote the sum of its directions at once."""
+    x, chosen = read(sites.parse(coder.site), part.position).flatten()[None], [part.index or 0]
+    code, total = feature_codes(coder, x, chosen)[0, 0], x.new_zeros(binding.shape.d_model, dtype=torch.float32)
+    for site, row in zip(map(sites.parse, coder.writes), coder.decoder(chosen)[0].to(x.device), strict=True):
+        if not why_no_promotion(site):
+            total += in_stream(binding, site, row[None])[0]
+    return code, code * total
 
 
 def _own_output(binding: Binding, part: WhyPart, read: Reader) -> tuple[Tensor, Tensor]:
@@ -71,5 +95,7 @@ def _expert_output(binding: Binding, part: WhyPart, given: Tensor) -> Tensor:
 
 
 def _stream_after(shape: ModelShape, site: Site) -> Site:
+    if site.kind in (sites.EMBED, sites.RESID_PRE):
+        return Site(site.layer or 0, sites.RESID_PRE)
     middle = site.sibling(sites.RESID_MID)
-    return middle if site.kind == sites.Z and middle in shape.sites else site.sibling(sites.RESID_POST)
+    return middle if site.kind in _BEFORE_THE_MLP and middle in shape.sites else site.sibling(sites.RESID_POST)
