@@ -150,6 +150,20 @@ def test_examples_far_below_the_activation_are_said_to_be_weak_and_name_nothing(
     assert (reading.examples_weak, reading.caption) == (True, "on “e” here")
 
 
+def test_only_a_selective_neuron_is_named_by_its_tokens():
+    model, letters = tiny.gpt2().cpu(), tiny.tokenizer().convert_tokens_to_ids(["q", "z"])
+    with torch.no_grad():  # the two letters alone carry one dimension, and neuron 0.0 reads it
+        model.transformer.wte.weight[letters, 0] = 50
+        mlp = model.transformer.h[0].mlp.c_fc
+        mlp.weight[:, 0], mlp.bias[0] = torch.eye(32)[0] * 5 / model.transformer.h[0].ln_2.weight[0], -20
+        mlp.bias[1] = 30
+    why = rk.Prober(model, tiny.tokenizer()).why("the quick fox", prove=False)
+    selective, dense = why.readings([neuron(0, 0, 6), neuron(0, 1, 3)], [*TEXTS, "hello there " * 30]).values()
+    assert selective.caption == "on “q”, “z”"
+    assert dense.examples
+    assert dense.caption_from in ("usual", "prompt")
+
+
 def test_the_packages_text_is_scanned_once_and_as_any_corpus_would_be(llama, why):
     parts, steps = [neuron(2, 9, 3), rk.WhyPart(kind="head", layer=0, index=1, position=6)], []
     first = why.readings(parts)

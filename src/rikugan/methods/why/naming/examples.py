@@ -34,7 +34,8 @@ _WINDOW = 64
 _BEFORE, _AFTER = 8, 3
 _NEAR = 0.5
 """Of the part's activation here. An example below it may show nothing of why it is active."""
-_USUAL_SIGMAS = 1.5
+_USUAL_SIGMAS, _SELECTIVE_SIGMAS = 1.5, 5.0
+"""The largest of a few thousand normal values is under four."""
 
 
 class Exemplified(NamedTuple):
@@ -42,6 +43,8 @@ class Exemplified(NamedTuple):
     """With only the label and the examples."""
     usual: bool = False
     """Whether it is often as active as here."""
+    selective: bool = True
+    """False if its top examples are just the tail of an even spread, so that their tokens mean nothing."""
 
 
 def examples_of(
@@ -53,8 +56,8 @@ def examples_of(
     waiting = [n for n, each in enumerate(found) if corpus is not None or (has_text and each.examples_from is None)]
     results = [Exemplified(reading) for reading in found]
     scanned = _from_scan(binding, [parts[n] for n in waiting], corpus, report, cancel) if waiting else []
-    for n, (reading, usual) in zip(waiting, scanned, strict=True):
-        results[n] = Exemplified(reading.model_copy(update={"label": found[n].label}), usual)
+    for n, each in zip(waiting, scanned, strict=True):
+        results[n] = each._replace(reading=each.reading.model_copy(update={"label": found[n].label}))
     return results
 
 
@@ -140,5 +143,7 @@ def _of_unit(binding: Binding, written: Written, found: QuickScan, column: int) 
         if peak > 0
     ]
     mean, square = (extremes.sums[:, column] / found.n_tokens).tolist()
-    usual = sign * (written.activation - mean) < _USUAL_SIGMAS * math.sqrt(max(0, square - mean**2))
-    return Exemplified(_reading(written, examples, "scan"), usual)
+    spread = math.sqrt(max(0, square - mean**2))
+    usual = sign * (written.activation - mean) < _USUAL_SIGMAS * spread
+    selective = bool(examples) and sign * (examples[0].activation - mean) > _SELECTIVE_SIGMAS * spread
+    return Exemplified(_reading(written, examples, "scan"), usual, selective)

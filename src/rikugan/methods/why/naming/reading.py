@@ -40,18 +40,17 @@ def readings_of(
     folders = [folders] if isinstance(folders, str | os.PathLike) else folders
     binding = subject.binding
     binding.latest(read=True)  # after which a changed model refuses to run
-    tokens, found = binding.labels(subject.fed.ids, subject.fed.media), {}
+    tokens = binding.labels(subject.fed.ids, subject.fed.media)
     with reporting(progress, "Naming") as report:
         written = _written(subject, named, cancel)
         worded = words_of(binding, written, report, cancel)
         unread = [Exemplified(PartReading())] * len(written)
         seen = examples_of(binding, written, corpus, folders, report, cancel) if examples else unread
-    for each, words, (shown, usual) in zip(written, worded, seen, strict=True):
-        reading = words.model_copy(update={name: getattr(shown, name) for name in shown.model_fields_set})
-        key = (attended or {}).get(each.part)
-        read = None if key is None else tokens[key]
-        found[each.part] = captioned(reading, each, usual=usual, token=tokens[each.part.position], attended=read)
-    return found
+    keys = {part: tokens[position] for part, position in (attended or {}).items()}
+    return {
+        each.part: captioned(words, shown, each, tokens[each.part.position], keys.get(each.part))
+        for each, words, shown in zip(written, worded, seen, strict=True)
+    }
 
 
 def _checked(subject: Subject, parts: Iterable[WhyPart]) -> Iterable[WhyPart]:
