@@ -167,6 +167,7 @@ def test_where_nothing_can_be_proved_it_says_why(llama):
     sure.model.lm_head.bias = torch.nn.Parameter(50.0 * (torch.arange(tiny.VOCAB, device=sure.model.device) == 7))
     unlikely, certain = sure.why(IDS, 9), sure.why(IDS)
     assert (unlikely.proof.failure, unlikely.proof.tried) == ("unlikely", 0)
+    assert "too unlikely" in str(unlikely)
     assert (certain.proof.found, certain.proof.failure, certain.edits) == (False, "no_small_set", [])
     assert certain.proof.tried > 100
     assert certain.metadata["prob_without"] == pytest.approx(certain.metadata["prob"])

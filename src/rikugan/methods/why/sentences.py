@@ -72,6 +72,8 @@ def _tested_part(question: WhyQuestion, proof: WhyProof | None) -> list[str]:
     """Each of the proof's probabilities is the share of the part that is left."""
     if proof is None:
         return []
+    if proof.failure == "unlikely":
+        return "That is too unlikely to prove: almost any harm to the model would move it tenfold."
     if not proof.tried:
         return ["There is no earlier part to remove, so nothing was tested."]
     what = "its weight" if question.part is not None and question.part.kind == "expert" else "it"
@@ -104,6 +106,9 @@ def _words(report: WhyReport, visual: Collection[int]) -> list[str]:
 def _proved(question: WhyQuestion, proof: WhyProof) -> str:
     first = proof.instead[0]
     fell = f"Without {counted(proof.culprits)}, of {proof.candidates:,}, that falls to {percent(proof.prob_without)}"
+    if proof.instead_at:
+        where = f"The largest loss is at the answer's token {proof.instead_at + 1}"
+        return f"{fell}. {where}, where the first choice is then {quoted(first.token)} ({percent(first.prob)})."
     if first.id == question.target_ids[0]:
         return f"{fell}, though the first choice is still {quoted(first.token)}."
     choice = f"{quoted(first.token, question.target)} ({percent(first.prob)})"
