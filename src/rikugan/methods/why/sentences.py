@@ -73,7 +73,7 @@ def _tested_part(question: WhyQuestion, proof: WhyProof | None) -> list[str]:
     if proof is None:
         return []
     if proof.failure == "unlikely":
-        return "That is too unlikely to prove: almost any harm to the model would move it tenfold."
+        return ["It is off here, so nothing was tested."]
     if not proof.tried:
         return ["There is no earlier part to remove, so nothing was tested."]
     what = "its weight" if question.part is not None and question.part.kind == "expert" else "it"
@@ -130,6 +130,8 @@ def _controls(question: WhyQuestion, proof: WhyProof) -> list[str]:
 
 
 def _diffuse(proof: WhyProof) -> str:
+    if proof.failure == "unlikely":
+        return "That is too unlikely to prove: almost any harm to the model would move it tenfold."
     if not proof.tried:
         return "There is no part to remove here, so nothing was tested."
     return (
