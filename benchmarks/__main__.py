@@ -16,6 +16,7 @@ from benchmarks import (
     known_causes,
     lenses,
     manual,
+    names,
     page,
     pruning,
     results,
@@ -39,6 +40,7 @@ SUITES["why"] = why.figures
 SUITES["known-causes"] = known_causes.figures
 SUITES["why-proof"] = why_proof.figures
 SUITES["why-proof-cost"] = why_proof.cost
+SUITES["names"] = names.figures
 SUITES["sizes"] = memory.figures
 
 
