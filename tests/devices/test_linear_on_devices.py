@@ -8,6 +8,7 @@ from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
+from rikugan.engine import planning
 from rikugan.engine.forward import FINAL
 from rikugan.engine.linear.passes import linearised
 from rikugan.methods.why.subject import subject_of
@@ -56,7 +57,7 @@ def test_thirty_seeds_take_about_as_many_launches_as_one_and_no_waits(family, de
 
 @pytest.mark.slow
 @pytest.mark.parametrize("placement", ["one", "offloaded"], indirect=True)
-def test_a_graph_that_does_not_fit_is_computed_again_by_block(place, rules):
+def test_a_graph_that_does_not_fit_is_computed_again_by_block(place, rules, monkeypatch):
     def deep():
         return tiny.llama(num_hidden_layers=10, hidden_size=64, intermediate_size=1024)
 
@@ -68,3 +69,5 @@ def test_a_graph_that_does_not_fit_is_computed_again_by_block(place, rules):
     rules.memory = held + (torch.accelerator.max_memory_allocated(0) - held) // 2
     found = why_of(p, ids)
     close((found["token"], found["head"]), (whole["token"], whole["head"]))
+    monkeypatch.setattr(planning, "graph_fits", lambda *_, **__: True)  # as when the estimate is too low
+    close(why_of(p, ids)["head"], whole["head"])

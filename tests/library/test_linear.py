@@ -152,6 +152,7 @@ def written_in_place(x):
     x[:, :3] = 2.5
     x[:, 3:9].mul_(x[:, 9:15]).add_(1).clamp_(max=1.2)
     made = torch.ones_like(x)
+    made[:, :2].copy_(x[:, 7:9])
     made[:, 5:] -= x[:, 5:].masked_fill(x[:, 5:] > 1, 0.5)
     return torch.nn.functional.relu(made, inplace=True)
 
@@ -303,6 +304,18 @@ def test_a_long_prompt_is_done_by_block_and_in_pieces_and_keeps_its_strongest_ne
     row = contributions.scores(kept, rec, "mlp", part.layer, [part.position], None)[0]
     close(row[row.isfinite()], whole["neuron"][part.layer, part.position][row.isfinite()], 1e-5)
     assert row[part.index].isfinite()
+
+
+@SLOW
+def test_a_why_with_only_its_strongest_neurons_is_proved_by_block(model, monkeypatch):
+    whole = model.why(IDS, progress=False)
+    monkeypatch.setattr(planning, "CELLS_IN_A_TABLE", 10)
+    monkeypatch.setattr(planning, "graph_fits", lambda *_, **__: False)
+    why = model.why(IDS, progress=False)
+    assert "neuron" not in why.tensors
+    assert (why.proof.found, why.proof.prob_without < why.question.prob / 10) == (whole.proof.found, True)
+    assert why.culprits[0].name in str(why)
+    assert len(why.graph(5, progress=False).nodes) > 5
 
 
 @pytest.mark.parametrize("fits", [True, False])

@@ -66,6 +66,9 @@ class LinearListener(Pass):
                 self.recomputed = RecomputedBlocks(self._again)
                 for layer, block in enumerate(self._binding.parts.blocks):
                     stack.enter_context(self._standing_in(block.whole, partial(self.recomputed.run, layer)))
+            if self._binding.has_bare_head:  # whoever needs logits takes them from `FINAL`, so these would be wasted
+                unembed: Any = self._binding.parts.unembed
+                stack.enter_context(self._standing_in(unembed, partial(_no_logits, unembed.module.out_features)))
             with self._linearising(range(self._binding.shape.n_layers)):
                 self._forward(inference=False)
         self._fetch()
@@ -197,6 +200,10 @@ def _inputs(binding: Binding, row: Row) -> set[Site]:
     known = binding.shape.sites
     found = {EMBED} & known.keys() | {site for site in known if site.kind == sites.DEEPSTACK}
     return found if EMBED in found and row.media is None else found | {FIRST_STREAM}
+
+
+def _no_logits(width: int, forward: Callable[..., Any], normalized: Tensor) -> Tensor:
+    return normalized.new_zeros(*normalized.shape[:-1], width)
 
 
 def _count_tokens(tally: Tally, block: int, gradient: Tensor, value: Tensor) -> None:

@@ -79,6 +79,7 @@ def written(mode: Linearising, rule: Rule, func: Function, x: Tensor, *args: Any
     if rule in (_joined, _filled) or whole is not x:
         if whole.is_floating_point() and not whole.requires_grad:
             whole.copy_(mode.constant(cut_by(cause_of(whole), whole.clone())))
+            x.grad_fn  # noqa: B018 - a view learns that its base has joined the graph only when it is asked
         if rule in (_joined, _filled):
             return rule(mode, func, x, *args, **kwargs)
     others = (each.clone() if isinstance(each, Tensor) and each._base is whole else each for each in args)
@@ -234,6 +235,19 @@ def _bias_first(mode: Linearising, func: Function, bias: Tensor, *args: Any, **k
     return _mixing(mode, partial(func, _promoted(mode, bias)), *args, **kwargs)
 
 
+def _addmm(mode: Linearising, func: Function, bias: Tensor, x: Tensor, weight: Tensor, **kwargs: Any) -> Any:
+    """For a few rows on the CPU, gradient @ weight.T takes three times as long as the same product turned round."""
+    if kwargs or _live(bias) or _live(weight) or cause_of(bias) or not x.is_cpu or x.dtype != torch.float32:
+        return _bias_first(mode, func, bias, x, weight, **kwargs)
+    tally, block = mode.tally, mode.block
+
+    def pull(gradient: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        tally.add_bias(block, (gradient * bias).sum())
+        return for_all_seeds(lambda x: (weight @ x.flatten(0, 1).T).T.contiguous().unflatten(0, x.shape[:2]), gradient)
+
+    return replaced(x, func(bias, x.detach(), weight), pull, weight, bias)
+
+
 _GATES = "sigmoid tanh erf softmax log_softmax softplus exp log log_sigmoid hardsigmoid logsumexp sign round floor"
 _ACTIVATIONS = (
     "silu gelu relu relu6 leaky_relu prelu elu selu celu mish hardswish hardtanh softsign hardshrink softshrink "
@@ -254,7 +268,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_JOINS.split(), _joined),
     **dict.fromkeys(["setitem", "masked_fill", "index_fill", "fill", "scatter"], _filled),
     **dict.fromkeys(["linear", "conv1d"], _bias_third),
-    **dict.fromkeys(["addmm", "baddbmm"], _bias_first),
+    "addmm": _addmm,
+    "baddbmm": _bias_first,
     "where": _chosen,
     "masked_scatter": _scattered,
     "pow": _power,
