@@ -18,7 +18,7 @@ from rikugan.engine.forward import Pass, Row
 from rikugan.engine.linear import rules
 from rikugan.engine.linear.mixing import HeldPattern
 from rikugan.engine.linear.mode import Linearising
-from rikugan.engine.linear.nodes import Tally, replaced
+from rikugan.engine.linear.nodes import InputTally, replaced
 from rikugan.engine.linear.reading import GradientReader
 from rikugan.engine.linear.recomputing import RecomputedBlocks
 from rikugan.engine.runs import Cancel
@@ -48,7 +48,7 @@ class LinearListener(Pass):
         differentiated = {*watched, *read, *streams}
         super().__init__(binding, [row], (), differentiate=differentiated, cancel=cancel, keep_edited=False)
         self._wanted |= self._inputs
-        self.tally, self.reader = Tally(), GradientReader()
+        self.tally, self.reader = InputTally(), GradientReader()
         self.values: dict[Site, Tensor] = {}
         """[1, pos, ...] after the edits and before the site's stop, which is where a seed starts."""
         self.patterns: dict[int, HeldPattern] = {}
@@ -206,7 +206,7 @@ def _no_logits(width: int, forward: Callable[..., Any], normalized: Tensor) -> T
     return normalized.new_zeros(*normalized.shape[:-1], width)
 
 
-def _count_tokens(tally: Tally, block: int, gradient: Tensor, value: Tensor) -> None:
+def _count_tokens(tally: InputTally, block: int, gradient: Tensor, value: Tensor) -> None:
     tally.tokens.append((block, (gradient[0].float() * value[0].float()).sum(-1)))
 
 

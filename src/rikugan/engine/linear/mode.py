@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rikugan.engine.linear import rules
-from rikugan.engine.linear.nodes import Tally, replaced
+from rikugan.engine.linear.nodes import InputTally, replaced
 
 _VALUES = {"T", "mT", "data"}
 """The attributes that hold a tensor's values."""
@@ -53,10 +53,10 @@ def _operation(func: rules.Function) -> _Operation | None:
 
 
 class Linearising(TorchFunctionMode):
-    def __init__(self, tally: Tally | None = None) -> None:
+    def __init__(self, tally: InputTally | None = None) -> None:
         """With no tally, the caller's own tensors that need a gradient are the input."""
         super().__init__()
-        self.tally, self._own_inputs = tally or Tally(), tally is not None
+        self.tally, self._own_inputs = tally or InputTally(), tally is not None
         self.block = 0
         """The one that is running."""
         self.exported = False
@@ -134,7 +134,7 @@ class Linearising(TorchFunctionMode):
             return replaced(self.tally.anchor, value, pull, value)
 
 
-def _count(tally: Tally, block: int, cause: str | None, gradient: Tensor, value: Tensor) -> None:
+def _count(tally: InputTally, block: int, cause: str | None, gradient: Tensor, value: Tensor) -> None:
     if cause is None:
         tally.add_bias(block, (gradient.float() * value).sum())
     else:

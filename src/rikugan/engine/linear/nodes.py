@@ -56,7 +56,7 @@ def for_all_seeds(pull: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
     return found
 
 
-class Tally:
+class InputTally:
     """What enters the linear model, by the block in which it does. The block after the last is the final norm."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from rikugan.engine.linear.nodes import Tally, for_all_seeds, replaced
+from rikugan.engine.linear.nodes import InputTally, for_all_seeds, replaced
 from rikugan.model.attention import widened
 
 if TYPE_CHECKING:
@@ -221,7 +221,9 @@ def _sum(mode: Linearising, func: Function, *args: Any, **kwargs: Any) -> Tensor
     return y
 
 
-def _count_number(tally: Tally, block: int, func: Function, numbers: Sequence[Any], gradient: Tensor | None) -> None:
+def _count_number(
+    tally: InputTally, block: int, func: Function, numbers: Sequence[Any], gradient: Tensor | None
+) -> None:
     if gradient is not None:
         zero = torch.zeros(())
         tally.add_bias(block, widened(gradient).sum() * float(func(*(zero if x is None else x for x in numbers))))
