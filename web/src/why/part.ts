@@ -22,7 +22,7 @@ export const why: Part = {
   onReplay: showReplaysWhys,
   onWork: () => (forgetFlight(), setState(transient)),
   refers(state) {
-    const asked = askedInUse(state);
+    const asked = askedInUse(state).filter(({ title }) => title);
     return { recordings: asked.map(({ ask }) => ask.recording), results: asked.flatMap(({ id }) => id ?? []) };
   },
   topic: (state) => askedInUse(state).findLast(({ groups }) => groups?.length)?.title,

@@ -2,13 +2,13 @@
 
 import { type ReactNode, useEffect, useRef } from "react";
 
-import type { WhyReport } from "../../api/messages.generated";
+import type { Notice, WhyReport } from "../../api/messages.generated";
 import { printable } from "../../charts/text";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Invitation } from "../Asking";
 import { selectLine } from "../lines";
-import { groupKey, titleOf } from "../names";
+import { groupKey, partName, titleOf } from "../names";
 import { culpritsOf, nodesOf } from "../state/nodes";
 import { askedInView, groupsOf, isWorking } from "../state/select";
 import type { Asked, Progress } from "../state/types";
@@ -41,22 +41,26 @@ function Working({ progress }: { progress: Progress | undefined }): ReactNode {
   );
 }
 
+/** The job of a why is complete even if a later stage failed, and a notice then says so. */
+const isFailure = ({ code }: Notice): boolean => code === "stage_failed";
+
 function Ended({ progress: { state, detail, report } }: { progress: Progress }): ReactNode {
-  if (state !== "failed" && state !== "cancelled") return null;
+  const { connection } = useFields("connection");
+  const problem = state === "failed" ? detail : state === "complete" && report?.notices.find(isFailure)?.text;
+  if (!problem && state !== "cancelled") return null;
   const stopped = report ? "Stopped before the end. This is what it had found." : "Stopped before it had an answer.";
   return (
-    <div
-      className={state === "failed" ? "why-ended problem" : "why-ended"}
-      role={state === "failed" ? "alert" : "status"}
-    >
-      <p className="grow">{state === "failed" ? detail : stopped}</p>
-      <Action line="why again">{state === "failed" ? "Try again" : "Go on"}</Action>
+    <div className={problem ? "why-ended problem" : "why-ended"} role={problem ? "alert" : "status"}>
+      <p className="grow">{problem || stopped}</p>
+      {connection !== "replay" && <Action line="why again">{problem ? "Try again" : "Go on"}</Action>}
     </div>
   );
 }
 
 function Sentences({ report, working }: { report: WhyReport; working: boolean }): ReactNode {
-  const [loud, quiet] = [true, false].map((kind) => report.notices.filter(({ prominent }) => prominent === kind));
+  const [loud, quiet] = [true, false].map((kind) =>
+    report.notices.filter((each) => each.prominent === kind && !isFailure(each)),
+  );
   return (
     <section aria-label="In short">
       <p className={working ? "why-sentences growing" : "why-sentences"}>{report.sentences.map(printable).join(" ")}</p>
@@ -78,13 +82,7 @@ function Answer({ asked, progress, report }: { asked: Asked; progress: Progress;
   const { loaded, workspace, connection } = useFields("loaded", "workspace", "connection");
   const [working, live, groups] = [isWorking(progress), connection !== "replay", groupsOf(asked, report)];
   const info = workspace === "explore" ? loaded?.info : undefined;
-  const others = report.neurons.filter(
-    ({ part }) =>
-      !culpritsOf(report).some(
-        (each) =>
-          each.part.layer === part.layer && each.part.index === part.index && each.part.position === part.position,
-      ),
-  );
+  const others = report.neurons.filter(({ part }) => !nodesOf(report).get(partName(part))?.culprit);
   return (
     <>
       <section aria-label="Answer" className="why-lead">

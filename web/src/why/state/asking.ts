@@ -32,7 +32,7 @@ const withProgress = ({ whyAnswers }: State, number: number, changes: Partial<Pr
 /** A link names only the answer, which then says what was asked. */
 const isLinked = ({ ask }: Asked): boolean => ask.position === undefined;
 
-function askOf({ recording }: AskWhy, { question }: WhyReport): AskWhy {
+export function askOf({ recording }: AskWhy, { question }: WhyReport): AskWhy {
   const { position, target_ids: target, against_ids: against, part } = question;
   return { recording, position, target, against, part };
 }
@@ -128,7 +128,7 @@ const sameAsk = (a: AskWhy, b: AskWhy): boolean =>
     (name) => JSON.stringify(a[name] ?? null) === JSON.stringify(b[name] ?? null),
   );
 
-export type Question = Pick<Asked, "ask" | "origin" | "edits"> & Partial<Pick<Asked, "parent" | "id">>;
+export type Question = Pick<Asked, "ask" | "origin" | "edits"> & Partial<Pick<Asked, "parent" | "id" | "title">>;
 
 /** The state with a question on show. One that was asked before keeps its place, its groups and its options. */
 export function withQuestion(state: State, question: Question): { asked: Asked; changes: Pick<State, "why"> } {
@@ -156,7 +156,7 @@ export async function ask(question: Question): Promise<Progress> {
   const { why } = getState();
   const progress = await pose(question);
   if (progress.state !== "failed") return progress;
-  if (!progress.report) setState((state) => withWhy(state, { ...why, view: state.why.view }));
+  if (!progress.report) setState({ why });
   throw new Refusal(progress.detail);
 }
 

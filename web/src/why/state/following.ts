@@ -6,7 +6,7 @@ import { source } from "../../shell/state/sources";
 import { getState, setState, type State, store } from "../../shell/state/store";
 import type { StatusChange } from "../../shell/workspaces";
 import { titleOf } from "../names";
-import { keepAnswered, pose, withQuestion } from "./asking";
+import { askOf, keepAnswered, pose, withQuestion } from "./asking";
 import { editsOf, runOf, shownWhy, withWhy } from "./select";
 
 /** A run that has just been made, and hasn't been asked about. */
@@ -56,15 +56,9 @@ export function showReplaysWhys(): void {
   setState((start) => {
     let state = start;
     for (const { id, recording, drawn, report } of held) {
-      const { position, target_ids: target, against_ids: against, part } = report.question;
       const own = drawn && run ? { origin: run.origin, edits: editsOf(run) } : { origin: recording, edits: [] };
-      const { asked, changes } = withQuestion(state, {
-        id,
-        ask: { recording, position, target, against, part },
-        ...own,
-      });
-      asked.title = titleOf(report);
-      state = { ...state, ...changes };
+      const question = { id, ask: askOf({ recording }, report), title: titleOf(report), ...own };
+      state = { ...state, ...withQuestion(state, question).changes };
     }
     const first = state.why.asked.find(({ id }) => id === held.find(({ drawn }) => drawn)?.id);
     return withWhy(state, { shown: first?.number ?? state.why.shown });
