@@ -4,6 +4,7 @@ import type { ReactNode } from "react";
 
 import { EXAMPLES, inTurn } from "../commands/tour";
 import { quote } from "../../charts/text";
+import { shownWhy } from "../../why/state/select";
 import { mayReplacePrompt } from "../PromptBox";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
@@ -39,7 +40,11 @@ export function Examples(): ReactNode {
 
 export function Starters(): ReactNode {
   const { omitted, replays } = useFields("omitted", "replays");
-  const hint = useSelect(({ view, features }) => (features.open ? null : HINTS[view.level]));
+  const hint = useSelect((state) => {
+    const { view, features, display, why } = state;
+    const drawsWhy = shownWhy(state) && (why.view === "graph" || (view.level === 1 && display.colour === "circuit"));
+    return features.open || drawsWhy ? null : HINTS[view.level];
+  });
   return (
     <>
       <Examples />

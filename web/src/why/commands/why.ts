@@ -5,6 +5,7 @@ import { type Arguments, wholeIn } from "../../shell/commands/arguments";
 import type { Command } from "../../shell/commands/registry";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
+import { trackOf } from "../../shell/state/track";
 import { isEditable, partName } from "../names";
 import { ask, askAgain, pause, stopAsking } from "../state/asking";
 import { rankedNodes } from "../state/nodes";
@@ -18,7 +19,15 @@ import { putBack, remove, scale } from "./testing";
 
 export const MOST_NODES = 200;
 
-const question = async (args: Arguments): Promise<string> => told(await ask(await questionIn(args)));
+/** The playhead goes to where the prediction is made, so that all else on the page is of that moment too. */
+async function question(args: Arguments): Promise<string> {
+  const posed = await questionIn(args);
+  const moveTo = (position: number) =>
+    setState((state) => ({ ...trackOf(state)?.moveTo(position, true), playing: false }));
+  const before = trackOf(getState())?.position ?? 0;
+  moveTo(posed.ask.position ?? before);
+  return told(await ask(posed).catch((error: unknown) => (moveTo(before), Promise.reject(error))));
+}
 
 function set(args: Arguments, changes: Partial<WhyWork>): string {
   args.end();

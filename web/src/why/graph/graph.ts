@@ -54,7 +54,7 @@ function single(node: Known, { question, tokens }: WhyReport, group: string | nu
     ? ""
     : kind === "neuron"
       ? `${part.layer}.${part.index}`
-      : unitOf(part).replace("feature ", "f");
+      : unitOf(part).replace(/^(f|h)(?:eature|ead) /, "$1");
   const [key, gist] = [partName(part), plain ? words[kind] : briefly(gistOf(node))];
   return { key, kind, level: levelOf(part), position, address, gist, group, score: score ?? 0, culprit, parts: [key] };
 }

@@ -4,43 +4,27 @@ import { type ReactNode, useState } from "react";
 
 import type { HeadStory, NodeGroup, PartReading, WhyReport } from "../../api/messages.generated";
 import { number, oneLine, percent, printable, quote, signed, visible } from "../../charts/text";
+import { Writes } from "../../explore/panel/Writes";
 import { joined } from "../../features/units";
 import { Action, submitting } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { MOST_GROUP_CHARACTERS } from "../commands/grouping";
 import { groupBy } from "../graph/graph";
 import { selectLine, spelled, whyTokenLine } from "../lines";
-import { chance, groupKey, isEditable, partName, quoted, unitOf, wordOf } from "../names";
+import { chance, groupKey, isEditable, partName, quoted, unitOf } from "../names";
 import { type Known, nodesOf } from "../state/nodes";
 import { removedParts } from "../state/select";
 import { shareText } from "./LitText";
 import { type Listed, PartList } from "./PartList";
 
-const SOURCES = {
-  jacobian: "read through the Jacobian lens",
-  push: "read by a push on ordinary text",
-  unembedding: "read through the unembedding",
-};
-
 function Reading({ reading, working }: { reading: PartReading | null; working: boolean }): ReactNode {
   if (!reading) return working && <section className="faint">Reading what it writes…</section>;
-  const { words, source, noise, label, examples, examples_from, examples_weak } = reading;
+  const { label, examples, examples_from, examples_weak } = reading;
   return (
     <section aria-label="Reading">
       {label && <p>Labelled “{printable(label)}”</p>}
-      {source && (
-        <h3>
-          Writes <span className="faint">{SOURCES[source]}</span>
-        </h3>
-      )}
-      {noise && <p>No clear words: what it writes stands out no more than a random direction does.</p>}
-      {words.length > 0 && (
-        <p className="why-words">
-          {words.map((word, at) => (
-            <span key={at}>{wordOf(word)}</span>
-          ))}
-        </p>
-      )}
+      <h3>Writes</h3>
+      <Writes reading={reading} />
       {examples.length > 0 && (
         <>
           <h3>
@@ -82,7 +66,7 @@ function Story({ story, report }: { story: HeadStory; report: WhyReport }): Reac
         {story.read.map(({ position, weight, score }) => (
           <Action key={position} line={selectLine(`token@${position}`)} className="link why-read">
             <span className="clip">
-              {visible(tokenAt(position))} <span className="faint">{position}</span>
+              {visible(tokenAt(position))} <span className="faint">at {position}</span>
             </span>
             <span>{percent(weight)}</span>
             <span>{signed(score, 3)}</span>
@@ -92,8 +76,8 @@ function Story({ story, report }: { story: HeadStory; report: WhyReport }): Reac
       {first && (story.query_causes.length > 0 || story.key_causes.length > 0) && (
         <p className="why-aside faint">What made it look at {first}:</p>
       )}
-      <PartList title="Its query" figure="effect" parts={story.query_causes} report={report} first={4} />
-      <PartList title="That key" figure="effect" parts={story.key_causes} report={report} first={4} />
+      <PartList title="Its query" figure="log-odds" parts={story.query_causes} report={report} first={4} />
+      <PartList title="That key" figure="log-odds" parts={story.key_causes} report={report} first={4} />
     </>
   );
 }

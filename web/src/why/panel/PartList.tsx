@@ -35,7 +35,7 @@ function Row({ part, score, most, report }: Listed & { most: number; report: Why
         disabled={!node}
         className={`why-part${hovered ? " hovered" : ""}${removed ? " removed" : ""}`}
       >
-        <span className="mono clip address">{unitOf(part)}</span>
+        <span className="mono clip address">{part.kind === "token" ? `token ${part.position}` : unitOf(part)}</span>
         <span className="clip faint" title={`token ${part.position} ${visible(token)}`}>
           {wordOf(token)}
         </span>

@@ -127,13 +127,8 @@ function Answer({ asked, progress, report }: { asked: Asked; progress: Progress;
           </div>
         </section>
       )}
-      <PartList title="Strongest heads" parts={report.heads} report={report} first={4} />
-      <PartList
-        title={report.proof?.found ? "Other parts" : "Strongest parts"}
-        parts={others}
-        report={report}
-        first={4}
-      />
+      <PartList title="Top heads" parts={report.heads} report={report} first={4} />
+      <PartList title={report.proof?.found ? "Other parts" : "Top parts"} parts={others} report={report} first={4} />
       {live && <OtherQuestions asked={asked} report={report} />}
     </>
   );

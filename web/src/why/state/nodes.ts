@@ -3,7 +3,7 @@
 import type { WhyNode, WhyPart, WhyReport } from "../../api/messages.generated";
 import { partName, partNamed } from "../names";
 
-/** A culprit that is in no list has no score until the graph is there. */
+/** One that is only named, as a culprit or in a head's story, has no score. */
 export type Known = Omit<WhyNode, "score"> & { score: number | null };
 
 const known = new WeakMap<WhyReport, Map<string, Known>>();
@@ -24,7 +24,9 @@ function listed(report: WhyReport): Map<string, Known> {
       story: null,
     };
   };
+  const stories = report.diagram?.nodes.flatMap(({ story }) => story ?? []) ?? [];
   const all = [
+    ...stories.flatMap((story) => [...story.query_causes, ...story.key_causes]).map(({ part }) => bare(part, null)),
     ...culprits.map((part) => bare(part, null)),
     ...report.token_scores.map((score, at) => bare(partNamed(`token@${at}`) as WhyPart, score)),
     ...[...report.heads, ...report.neurons].map(({ part, score }) => bare(part, score)),
@@ -44,6 +46,8 @@ export const culpritsOf = (report: WhyReport): Known[] =>
 
 /** The model's parts: culprits first, and then by the size of their scores. */
 export function rankedNodes(report: WhyReport): Known[] {
-  const others = [...nodesOf(report).values()].filter(({ part, culprit }) => part.layer !== null && !culprit);
+  const others = [...nodesOf(report).values()].filter(
+    ({ part, culprit, score }) => part.layer !== null && score !== null && !culprit,
+  );
   return [...culpritsOf(report), ...others.sort((a, b) => Math.abs(b.score ?? 0) - Math.abs(a.score ?? 0))];
 }
