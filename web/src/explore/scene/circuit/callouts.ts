@@ -9,9 +9,10 @@ export interface Callout {
   radius: number;
   /** Of its text. A node that wants no label has 0. */
   width: number;
+  /** It gets none once there are so many. */
+  most: number;
 }
 
-export const MOST_CALLOUTS = 30;
 export const CALLOUT_HEIGHT = 15;
 /** Right, left, above, below, and the corners. */
 const SIDES: Xy[] = [
@@ -40,11 +41,11 @@ export const boxAround = ([x, y]: Xy, width: number, height: number): Box => [
 export function placeCallouts(callouts: Callout[], bounds: Box, busy: Xy[]): Map<string, Xy> {
   const nodes = callouts.map(({ at, radius }) => boxAround(at, 2 * radius, 2 * radius));
   const [taken, offsets] = [[] as Box[], new Map<string, Xy>()];
-  callouts.forEach(({ name, at, radius, width }, index) => {
-    if (!width || offsets.size >= MOST_CALLOUTS) return;
+  callouts.forEach(({ name, at, radius, width, most }, index) => {
+    if (!width || offsets.size >= most) return;
     const options = SIDES.flatMap(([dx, dy], rank) => {
       const offset: Xy = [
-        dx * (radius + 3) + (Math.sign(dx) * width) / 2,
+        dx * (radius + 2) + (Math.sign(dx) * width) / 2,
         dy * (radius + 1) + (Math.sign(dy) * CALLOUT_HEIGHT) / 2,
       ];
       const box = boxAround([at[0] + offset[0], at[1] + offset[1]], width, CALLOUT_HEIGHT);
@@ -59,7 +60,7 @@ export function placeCallouts(callouts: Callout[], bounds: Box, busy: Xy[]): Map
     });
     const [best] = options.sort((a, b) => a.cost - b.cost);
     if (!best) return;
-    taken.push(best.box);
+    taken.push([best.box[0] - 6, best.box[1], best.box[2] + 6, best.box[3]]);
     offsets.set(name, best.offset);
   });
   return offsets;

@@ -49,7 +49,9 @@ export interface Stroke extends Edge, Present {
   width: number;
   /** From 0 to 1. */
   strength: number;
+  /** Its colour runs from the one to the other. */
   colour: Rgb;
+  tip: Rgb;
   /** Whether one of its ends is removed. */
   cut: boolean;
 }
@@ -58,7 +60,7 @@ export interface Tag extends Present {
   /** Of the node that it stands beside. */
   name: string;
   text: string;
-  kind: "meaning" | "address" | "group";
+  kind: keyof typeof TAGS;
   offset: Xy;
   width: number;
 }
@@ -82,15 +84,22 @@ export const ANSWER_HEIGHT = 44;
 export const OUTCOME_GAP = 44;
 const WORD_GAP = 16;
 const [SMALLEST, LARGEST] = [2.6, 9.5];
-const WIDEST_EDGE = 11;
+const WIDEST_EDGE = 12;
 const MOST_LARGE_WORDS = 16;
+/** Those that say more choose their places first. One is drawn only while there are fewer than `most` labels. */
+export const TAGS = {
+  group: { order: 0, most: 30, font: FONTS.name },
+  meaning: { order: 1, most: 22, font: FONTS.name },
+  example: { order: 2, most: 18, font: FONTS.lesserName },
+  address: { order: 2, most: 18, font: FONTS.address },
+};
 const OUTCOME_ROOM = 190;
 
 function marginsOf(width: number, pictured: boolean) {
   const narrow = width < 560;
-  const side = narrow ? 26 : 58;
+  const side = narrow ? 26 : 48;
   const imageWidth = pictured ? Math.round(width * 0.25) : 0;
-  return { left: side + (pictured ? imageWidth + 8 : 0), right: narrow ? 10 : 36, top: narrow ? 164 : 122, imageWidth };
+  return { left: side + (pictured ? imageWidth + 8 : 0), right: narrow ? 10 : 22, top: narrow ? 172 : 128, imageWidth };
 }
 
 /** From 0 at the front of the plate to 1 at its back. A dictionary's size isn't known, so its features stand midway. */
@@ -116,18 +125,19 @@ function tokenNeeds({ report, width, measure }: CircuitInputs, font: string, pic
   const asked = report.question.part?.position ?? report.question.position;
   return report.tokens.map((token, at) => {
     const count = counts.get(at) ?? 0;
-    const room = count ? Math.min(0.46 * width, 30 + 0.075 * width * Math.sqrt(count - 1)) : 0;
+    const room = count ? Math.min(0.5 * width, 30 + 0.04 * width * (count - 1) ** 0.85) : 0;
     const needed = count > 0 || at === asked || (sources.has(`token@${at}`) && !pictured.has(at));
     // A word reads better with its neighbours.
     const importance = pictured.has(at) ? -Infinity : size(at) + 0.3 * Math.max(size(at - 1), size(at + 1));
-    return { width: Math.max(room, measure(wordText(token), font) + 16), importance: needed ? Infinity : importance };
+    const least = Math.max(0.55 * room, measure(wordText(token), font) + 12);
+    return { width: least, wanted: room, importance: needed ? Infinity : importance };
   });
 }
 
 function layerNeeds({ report, model }: CircuitInputs): number[] {
   const counts = countBy(graphOf(report).nodes, ({ part }) => part.layer);
   return range(0, model.n_layers).map((layer) =>
-    counts.has(layer) ? 19 + 3 * Math.min(6, counts.get(layer) ?? 0) : 0,
+    counts.has(layer) ? 18 + 3.5 * Math.min(12, counts.get(layer) ?? 0) : 0,
   );
 }
 
@@ -177,7 +187,7 @@ function strokesOf(inputs: CircuitInputs, spots: Map<string, Spot>, widths: Map<
   const end = (edge: Edge, near: "source" | "target", far: "source" | "target"): Spot => {
     const [[x, y, depth] = [0, 0, 0], room] = [spots.get(edge[near]), widths.get(edge[near])];
     if (!room) return [x, y, depth];
-    const fellows = edges.filter((other) => other[near] === edge[near]);
+    const fellows = edges.filter((other) => other[near] === edge[near] && other.strong === edge.strong);
     const place = (each: Edge) => spots.get(each[far])?.[0] ?? 0;
     const rank = fellows.toSorted((a, b) => place(a) - place(b)).indexOf(edge);
     return [x + (rank + 0.5 - fellows.length / 2) * Math.min(4, room / fellows.length), y, depth];
@@ -188,9 +198,10 @@ function strokesOf(inputs: CircuitInputs, spots: Map<string, Spot>, widths: Map<
       ...edge,
       from: end(edge, "source", "target"),
       to: end(edge, "target", "source"),
-      width: 1 + WIDEST_EDGE * strength ** 0.7,
+      width: Math.max(edge.trunk ? 3 : 1, WIDEST_EDGE * Math.sqrt(strength)),
       strength,
       colour: edgeColour(inputs.scale, edge.effect),
+      tip: colourAt(inputs.scale, Number(edge.effect > 0)),
       cut: inputs.removed.has(edge.source) || inputs.removed.has(edge.target),
       presence: 1,
     };
@@ -205,15 +216,32 @@ function tagsOf({ measure, groups, width }: CircuitInputs, frame: Frame, glyphs:
   const wanted = glyphs
     .map(({ node, at: [x, y], radius }): Callout & Omit<Tag, "offset"> => {
       const [group, meaning] = [leaders.get(node.name), meaningOf(node.reading)];
-      const kind = group ? "group" : meaning ? "meaning" : "address";
+      const kind = group
+        ? "group"
+        : !meaning
+          ? "address"
+          : node.reading?.caption_from === "examples"
+            ? "example"
+            : "meaning";
       const address = node.part.kind === "error" ? "error" : addressOf(node.part).replace(/^neuron /, "");
       const text = group ? shorten(printable(group), 24) : (meaning ?? address);
-      const length = node.score === null ? 0 : measure(text, kind === "address" ? FONTS.address : FONTS.name) + 4;
+      const length = node.score === null ? 0 : measure(text, TAGS[kind].font) + 4;
       const reach = radius * 1.15 + (node.culprit ? RING : 0);
-      return { name: node.name, text, kind, at: [x, y], radius: reach, width: length, presence: 1 };
+      return {
+        name: node.name,
+        text,
+        kind,
+        at: [x, y],
+        radius: reach,
+        width: length,
+        most: TAGS[kind].most,
+        presence: 1,
+      };
     })
-    .sort((a, b) => Number(b.kind === "group") - Number(a.kind === "group"));
-  const busy = strokes.filter(({ strong }) => strong).flatMap(({ from, to }) => edgePoints(from, to, 40));
+    .sort((a, b) => TAGS[a.kind].order - TAGS[b.kind].order);
+  const busy = strokes
+    .filter(({ strong, bypass }) => strong && !bypass)
+    .flatMap(({ from, to }) => edgePoints(from, to, 40));
   const bounds: Box = [frame.across[0] ?? 0, (frame.up.at(-1) ?? 0) - 12, width - 4, (frame.up[0] ?? 0) + WORD_GAP - 2];
   const offsets = placeCallouts(wanted, bounds, busy);
   return wanted.flatMap(({ name, text, kind, width: length, presence }) => {
@@ -254,7 +282,7 @@ export function circuitPicture(inputs: CircuitInputs): CircuitPicture {
   const answer = {
     ...headline,
     name,
-    at: [Math.max(8 + headline.width / 2, x), margins.top - 26, 0] as const,
+    at: [Math.max(8 + headline.width / 2, x), margins.top - 36, 0] as const,
     colour: colourAt(scale, 1),
   };
 

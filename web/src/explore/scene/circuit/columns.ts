@@ -10,8 +10,9 @@ export interface Column {
 }
 
 export interface TokenNeed {
-  /** In pixels. */
+  /** In pixels: the least that it needs, and what it would like if there is room. */
   width: number;
+  wanted: number;
   /** Those that matter most are the last to fold. At Infinity it never does, and at −Infinity it always does. */
   importance: number;
 }
@@ -56,9 +57,13 @@ export function shareWidth(needs: TokenNeed[], left: number, right: number): { c
   const columns = runsAround(kept, needs.length).map((column) =>
     column.to === column.from + 1 && importance(column.from) > -Infinity ? { ...column, folded: false } : column,
   );
+  const extraOf = (column: Column) =>
+    column.folded ? 0 : Math.max(0, (needs[column.from]?.wanted ?? 0) - widthOf(column));
+  const spare = Math.max(0, right - left - sum(columns.map(widthOf)));
+  const granted = Math.min(1, spare / (sum(columns.map(extraOf)) || 1));
   const widths = columns.flatMap((column) => {
     const count = column.to - column.from;
-    return new Array<number>(count).fill(widthOf(column) / count);
+    return new Array<number>(count).fill((widthOf(column) + granted * extraOf(column)) / count);
   });
   return { columns, across: cumulative(widths, left, right) };
 }

@@ -3,6 +3,7 @@
 import type { ImageInfo, WhyReport } from "../../../api/messages.generated";
 import type { Rgb } from "../../../charts/palettes";
 import { colourOf, type Scale } from "../../../charts/scale";
+import { robustRange } from "../../../charts/statistics";
 import { number, percent, shorten, visible } from "../../../charts/text";
 import { partName } from "../../../why/names";
 import type { Box } from "./callouts";
@@ -43,9 +44,9 @@ export const HEADLINE_PADDING = 14;
 export const FIGURE_GAP = 10;
 
 const largestOf = (values: number[]) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
-const relative = (scale: Scale): Scale => ({ ...scale, low: -1, high: 1 });
+const relative = (scale: Scale): Scale => ({ ...scale, low: -1, high: 1, contrast: 1.4 * scale.contrast });
 
-export const wordText = (token: string | undefined): string => shorten(visible(token), 14);
+export const wordText = (token: string | undefined): string => shorten(visible(token).replace(/^▦(?=\d)/, ""), 14);
 
 /** `pictured` are the positions that the image shows. Their columns stay dark, so that nothing is counted twice. */
 export function wordsOf(report: WhyReport, columns: Column[], scale: Scale, pictured: Set<number>): Word[] {
@@ -58,14 +59,15 @@ export function wordsOf(report: WhyReport, columns: Column[], scale: Scale, pict
       name: partName(tokenPart(column.from)),
       text: column.folded ? `⋯${column.to - column.from}` : wordText(report.tokens[column.from]),
       figure: notable ? shareText(share) : "",
-      colour:
-        share && !column.folded ? colourOf(relative(scale), (share / most) * Math.abs(share / most) ** 0.6) : null,
+      colour: notable && !column.folded ? colourOf(relative(scale), share / most) : null,
     };
   });
 }
 
 export function regionsOf({ token_shares }: WhyReport, image: ImageInfo, scale: Scale): Region[] {
-  const most = largestOf(image.positions.map((position) => token_shares[position] ?? 0));
+  // A few patches that the model uses as a sink would leave the rest dark.
+  const sizes = image.positions.map((position) => Math.abs(token_shares[position] ?? 0));
+  const most = robustRange(sizes, 0.03)?.[1] || largestOf(sizes);
   const area = ({ box }: Region) => (box[2] - box[0]) * (box[3] - box[1]);
   return image.positions
     .map((position, index): Region => {
@@ -75,14 +77,20 @@ export function regionsOf({ token_shares }: WhyReport, image: ImageInfo, scale: 
         name: partName(tokenPart(position)),
         position,
         box: [left / image.width, top / image.height, right / image.width, bottom / image.height],
-        colour: colourOf(relative(scale), Math.sign(share) * 0.45),
-        strength: Math.abs(share),
+        colour: colourOf(relative(scale), Math.sign(share) * 0.55),
+        strength: Math.min(1, Math.abs(share)),
       };
     })
     .sort((a, b) => Math.round(1e4 * (area(b) - area(a)))); // a tiled image comes twice, and its tiles go on top
 }
 
-const spoken = (token: string) => shorten(visible(token).replace(/^·(?=[^·])/, ""), 22);
+const spoken = (token: string) =>
+  shorten(
+    visible(token)
+      .replace(/·(?=[^·])/g, " ")
+      .trim(),
+    22,
+  );
 
 function measured(headline: Omit<Headline, "width">, font: string, measure: Measure): Headline {
   const main = measure(headline.text, font) + FIGURE_GAP + measure(headline.figure, FONTS.figure);
@@ -99,7 +107,8 @@ export function answerOf({ question }: WhyReport, measure: Measure): Headline {
 /** What the real model did without the culprits. Null until that has been tried. */
 export function outcomeOf({ question, proof }: WhyReport, measure: Measure): Headline | null {
   if (!proof?.tried) return null;
-  const [first, left, count] = [proof.instead[0], percent(proof.prob_without), proof.culprits.length];
+  const [first, left] = [proof.instead[0], percent(proof.prob_without)];
+  const count = new Set(proof.culprits.map(addressOf)).size; // one that is removed at two tokens is still one
   const kinds = new Set(proof.culprits.map(({ kind }) => kind));
   const noun = kinds.size === 1 ? [...kinds].join() : "part";
   const without = count === 1 ? `without the ringed ${noun}` : `without the ${count} ringed ${noun}s`;

@@ -10,8 +10,9 @@ export const FONTS = {
   figure: `15px ${SANS}`,
   caption: `11.5px ${SANS}`,
   name: `12.5px ${SANS}`,
+  lesserName: `11px ${SANS}`,
   address: `10.5px ${MONOSPACE}`,
-  word: `14px ${MONOSPACE}`,
+  word: `13px ${MONOSPACE}`,
   smallWord: `11.5px ${MONOSPACE}`,
 };
 

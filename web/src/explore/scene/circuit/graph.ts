@@ -1,6 +1,6 @@
 /** The nodes and edges that a report has so far. Before its graph arrives they are its strongest parts and its culprits. */
 
-import type { PartReading, WhyNode, WhyPart, WhyReport } from "../../../api/messages.generated";
+import type { PartReading, WhyEdge, WhyNode, WhyPart, WhyReport } from "../../../api/messages.generated";
 import { printable, shorten } from "../../../charts/text";
 import { partName } from "../../../why/names";
 
@@ -16,6 +16,10 @@ export interface Edge {
   effect: number;
   /** Whether it tells the story. The rest are drawn faintly. */
   strong: boolean;
+  /** Whether it is on a main way from the prompt to the answer. Then it shows clearly, however small it is. */
+  trunk: boolean;
+  /** From a token to the answer, past every node. */
+  bypass: boolean;
 }
 
 export interface Graph {
@@ -27,8 +31,11 @@ export interface Graph {
 }
 
 const LISTED = { heads: 6, neurons: 12 };
-const MOST_EDGES = 240;
-const STRONGEST = 14;
+const MOST_EDGES = 90;
+const STRONGEST = 10;
+const LAST_STRONG = 110;
+const TRUNKS = 4;
+const LONGEST_NAME = 16;
 /** Of the largest effect. A node's best edge that is weaker than this is still no part of the story. */
 const WEAKEST_STRONG = 0.02;
 
@@ -58,20 +65,45 @@ function nodesOf(report: WhyReport, answer: string): Node[] {
     .sort((a, b) => Number(b.culprit) - Number(a.culprit) || Math.abs(b.score ?? 0) - Math.abs(a.score ?? 0));
 }
 
-/** The story is the strongest edges of all, and each node's strongest in and out. */
-function edgesOf({ diagram }: WhyReport): Edge[] {
-  const names = new Map(diagram?.nodes.map(({ id, part }) => [id, partName(part)]));
-  const sorted = (diagram?.edges ?? []).toSorted((a, b) => Math.abs(b.effect) - Math.abs(a.effect));
+/** The way from each of the strongest parts back to the prompt, and from each of the strongest tokens to the answer. */
+function trunkOf(edges: WhyEdge[], { diagram, token_shares: shares }: WhyReport): Set<WhyEdge> {
+  const [trunk, nodes] = [new Set<WhyEdge>(), diagram?.nodes ?? []];
+  const answer = nodes.at(-1)?.id;
+  const follow = (from: string, near: "source" | "target", far: "source" | "target") => {
+    const own = edges.filter((edge) => edge[near] === from);
+    // A token's own edge to the answer says least about the way there.
+    const best = (from.startsWith("token") && own.find((edge) => edge[far] !== answer)) || own[0];
+    if (!best || trunk.has(best)) return;
+    trunk.add(best);
+    follow(best[far], near, far);
+  };
+  const parts = nodes.filter(({ id, part, score }) => part.layer !== null && id !== answer && score > 0);
+  for (const { id } of parts.sort((a, b) => b.score - a.score).slice(0, TRUNKS)) follow(id, "target", "source");
+  const most = shares.reduce((so, share) => Math.max(so, Math.abs(share)), 0);
+  for (const { id, part } of nodes)
+    if (part.kind === "token" && Math.abs(shares[part.position] ?? 0) >= most / 3) follow(id, "source", "target");
+  return trunk;
+}
+
+/** The story is the trunk, the strongest edges of all, and each node's strongest in and out. */
+function edgesOf(report: WhyReport): Edge[] {
+  const names = new Map(report.diagram?.nodes.map(({ id, part }) => [id, partName(part)]));
+  const sorted = (report.diagram?.edges ?? []).toSorted((a, b) => Math.abs(b.effect) - Math.abs(a.effect));
   const [sources, targets, most] = [new Set<string>(), new Set<string>(), Math.abs(sorted[0]?.effect ?? 0)];
+  const trunk = trunkOf(sorted, report);
   return sorted
-    .map(({ source, target, effect }, rank) => {
+    .map((edge, rank) => {
+      const { source, target, effect } = edge;
       const best = !sources.has(source) || !targets.has(target);
       sources.add(source);
       targets.add(target);
-      const strong = rank < STRONGEST || (best && Math.abs(effect) >= WEAKEST_STRONG * most);
-      return { source: names.get(source) ?? source, target: names.get(target) ?? target, effect, strong };
+      const notable = best && rank < LAST_STRONG && Math.abs(effect) >= WEAKEST_STRONG * most;
+      const strong = trunk.has(edge) || rank < STRONGEST || notable;
+      const bypass = source.startsWith("token") && target === report.diagram?.nodes.at(-1)?.id;
+      const ends = { source: names.get(source) ?? source, target: names.get(target) ?? target };
+      return { ...ends, effect, strong, bypass, trunk: trunk.has(edge), kept: strong || best || rank < MOST_EDGES };
     })
-    .filter(({ strong }, rank) => strong || rank < MOST_EDGES);
+    .filter(({ kept }) => kept);
 }
 
 const graphs = new WeakMap<WhyReport, Graph>();
@@ -101,15 +133,15 @@ export function pathsThrough<E extends Edge>(edges: E[], name: string): Set<E> {
 /** As the library spells it, without the token: "neuron 9.120". */
 export const addressOf = (part: WhyPart): string => partName(part).replace(/@\d+$/, "");
 
-/** What a part seems to mean, in a word or two. Null if it has no reading, or one that is only noise. */
+/** What a part seems to mean, in a word or two. Null if its caption says no more than its place in the picture does. */
 export function meaningOf(reading: PartReading | null): string | null {
-  if (reading?.label) return shorten(printable(reading.label).replace(/\s+/g, " "), 22);
-  if (!reading || reading.noise) return null;
-  const words: string[] = [];
-  for (const word of reading.words.map((each) => printable(each).replace(/\s+/g, " ").trim())) {
-    const stem = (text: string) => text.toLowerCase().slice(0, 4);
-    const fits = !words.length || [...words, word].join(", ").length <= 16;
-    if (word && fits && words.length < 2 && !words.some((other) => stem(other) === stem(word))) words.push(word);
-  }
-  return words.length ? shorten(words.join(", "), 18) : null;
+  if (!reading?.caption || reading.caption_from === "usual" || reading.caption_from === "prompt") return null;
+  const [first = "", ...rest] = printable(reading.caption)
+    .replace(/\s+/g, " ")
+    .split(/(?=, )/);
+  // That it fires on "of" or on a comma names nothing.
+  if (reading.caption_from === "examples")
+    return /[A-Za-z]{4}|\d|[^\p{ASCII}“”]/u.test(first) ? shorten(first, LONGEST_NAME + 2) : null;
+  const fitting = rest.filter((_, index) => (first + rest.slice(0, index + 1).join("")).length <= LONGEST_NAME);
+  return shorten(first + fitting.join(""), LONGEST_NAME + 6);
 }

@@ -8,8 +8,6 @@ import { type Hit, unitOf } from "../picture";
 import type { Column } from "./columns";
 import { addressOf, answerPart, graphOf, type Node, tokenPart } from "./graph";
 
-const WORDS = 5;
-
 export const shareText = (share: number): string =>
   `${share < 0 ? "−" : ""}${Math.abs(100 * share).toFixed(Math.abs(share) < 0.0095 ? 1 : 0)}%`;
 
@@ -24,14 +22,13 @@ function unitAt({ part: { kind, layer, index } }: Node): Unit {
 export function nodeHit(report: WhyReport, node: Node, removed: boolean): Hit {
   const { part, score, activation, reading, story } = node;
   const token = (position: number) => `${position} ${visible(report.tokens[position])}`;
-  const words = reading?.words.slice(0, WORDS).map(visible).join(" ");
   const lines = [
     `token ${token(part.position)}`,
     score !== null && `contribution ${signed(score, 3)} ${report.question.units}`,
     activation !== null && `activation ${number(activation, 3)}`,
     story?.read[0] && `reads token ${token(story.read[0].position)}, weight ${number(story.read[0].weight, 2)}`,
-    reading?.label && shorten(printable(reading.label), 60),
-    words && (reading?.noise ? "what it writes reads as noise" : `seems to write ${words}`),
+    reading?.caption &&
+      `${reading.caption_from === "words" ? "seems to write " : ""}${shorten(printable(reading.caption), 60)}`,
     node.culprit && "a culprit: one of the set that the proof removed",
     removed && "removed in the run on show",
   ];

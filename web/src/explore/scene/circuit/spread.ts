@@ -17,12 +17,13 @@ export interface Tie {
 }
 
 const STEP = 8;
-const SWEEPS = 6;
+const SWEEPS = 5;
+const REACH = 130;
 const LABEL_ROOM = 96;
 const LABEL_HEIGHT = 19;
 
 function crowding(dx: number, dy: number, radii: number): number {
-  const distance = Math.hypot(dx, dy);
+  const distance = Math.sqrt(dx * dx + dy * dy);
   const touching = Math.max(0, radii + 9 - distance);
   const inRow = Math.max(0, 1 - Math.abs(dy) / LABEL_HEIGHT) * Math.max(0, 1 - Math.abs(dx) / (LABEL_ROOM + radii));
   return 30 * touching + 90 * inRow + 26 * Math.exp(-((distance / 64) ** 2));
@@ -35,12 +36,17 @@ export function spread(bodies: Body[], ties: Tie[]): Map<string, number> {
   const tiesOf = new Map(free.map(({ name }) => [name, ties.filter(({ a, b }) => a === name || b === name)]));
   for (let sweep = 0; sweep < SWEEPS; sweep++) {
     for (const { name, left, right, y, radius } of free) {
-      const near = bodies.filter((other) => other.name !== name && xs.has(other.name) && Math.abs(other.y - y) < 130);
+      const near = bodies
+        .filter((other) => other.name !== name && xs.has(other.name) && Math.abs(other.y - y) < REACH)
+        .map((other) => ({ x: xs.get(other.name) ?? 0, dy: y - other.y, radii: radius + other.radius }));
+      const pulls = (tiesOf.get(name) ?? []).flatMap(({ a, b, strength }) => {
+        const x = xs.get(a === name ? b : a);
+        return x === undefined ? [] : [{ x, strength }];
+      });
       const cost = (x: number) => {
-        let total = Math.abs(x - (left + right) / 2) / 40;
-        for (const other of near) total += crowding(x - (xs.get(other.name) ?? 0), y - other.y, radius + other.radius);
-        for (const { a, b, strength } of tiesOf.get(name) ?? [])
-          total += (strength * Math.abs(x - (xs.get(a === name ? b : a) ?? x))) / 14;
+        let total = 3 * ((2 * x - left - right) / (right - left)) ** 2;
+        for (const other of near) total += crowding(x - other.x, other.dy, other.radii);
+        for (const pull of pulls) total += (pull.strength * Math.abs(x - pull.x)) / 14;
         return total;
       };
       const steps = Math.max(2, Math.round((right - left) / STEP));

@@ -40,10 +40,12 @@ function paintPlate(brush: Brush, picture: CircuitPicture, layer: number): void 
   const [dx, dy] = [right[0] - left[0], right[1] - left[1]];
   const away = ((back[0] - left[0]) * dy - (back[1] - left[1]) * dx) / (dx * dx + dy * dy || 1);
   const shade = context.createLinearGradient(...left, left[0] + dy * away, left[1] - dx * away);
-  shade.addColorStop(0, rgba(GLASS, 0.105));
-  shade.addColorStop(1, rgba(GLASS, 0.025));
+  shade.addColorStop(0, rgba(GLASS, 0.12));
+  shade.addColorStop(1, rgba(GLASS, 0.04));
   fill(corners, shade);
-  const thickness = Math.min(2.5, pitch * 0.07);
+  Object.assign(context, { strokeStyle: rgba(GLASS, pitch < 2 * LEAST_FOR_LANES ? 0.04 : 0.1), lineWidth: 0.75 });
+  context.stroke();
+  const thickness = Math.min(3, pitch * 0.085);
   fill([left, right, [right[0], right[1] + thickness], [left[0], left[1] + thickness]], rgba(GLASS, 0.2));
 
   for (const word of words) {

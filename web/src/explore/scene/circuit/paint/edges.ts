@@ -29,7 +29,7 @@ function paintFaint({ context, lit }: Brush, stroke: Stroke, points: Xy[]): void
   context.beginPath();
   trace(context, points, false);
   context.setLineDash(stroke.cut ? [3, 4] : []);
-  context.strokeStyle = stroke.cut ? "#8a919e66" : rgba(stroke.colour, lit ? 0.07 : 0.17);
+  context.strokeStyle = stroke.cut ? "#8a919e66" : rgba(stroke.colour, lit ? 0.07 : 0.2);
   context.lineWidth = 0.8;
   context.stroke();
   context.setLineDash([]);
@@ -39,29 +39,34 @@ function paintFaint({ context, lit }: Brush, stroke: Stroke, points: Xy[]): void
 export function paintEdges(brush: Brush, { strokes, frame, answer }: CircuitPicture, flow: number | null): void {
   const { context, project, lit } = brush;
   const inFront = (stroke: Stroke) => !stroke.cut && (lit ? lit.strokes.has(stroke) : stroke.strong);
+  const height = (stroke: Stroke) => (!inFront(stroke) ? 0 : stroke.bypass ? 1 : 2);
   const [[, bottom], [, top]] = [project([frame.width / 2, frame.height, 0]), project(answer.at)];
   const middle = bottom + (top - BAND - bottom) * (flow ?? 0);
   const band = context.createLinearGradient(0, middle + BAND, 0, middle - BAND);
   [0, 0.25, 0.7, 0].forEach((alpha, stop) => band.addColorStop([0, 0.4, 0.7, 1][stop] ?? 0, rgba(WHITE, alpha)));
   context.globalAlpha = brush.opacity;
 
-  for (const stroke of strokes.toSorted((a, b) => Number(inFront(a)) - Number(inFront(b)))) {
+  for (const stroke of strokes.toSorted((a, b) => height(a) - height(b))) {
     const [from, to] = [project(stroke.from), project(stroke.to)];
     const points = edgePoints(from, to, STEPS, stroke.presence);
     if (!inFront(stroke)) {
       paintFaint(brush, stroke, points);
       continue;
     }
-    const path = ribbon(points, (t) => Math.max(0.9, stroke.width * (1 - 0.72 * t ** 1.2)) * stroke.presence);
-    const weight = Math.sqrt(stroke.strength);
-    const alpha = Math.min(1, (lit ? 0.6 : 0.36) + 0.6 * weight);
+    const path = ribbon(
+      points,
+      (t) => Math.max(stroke.trunk ? 1.5 : 0.9, stroke.width * (1 - 0.62 * t)) * stroke.presence,
+    );
+    const weight = Math.max(stroke.trunk ? 0.75 : 0, Math.sqrt(stroke.strength));
+    const alpha = Math.min(1, (lit ? 0.65 : 0.28) + 0.85 * weight) * (stroke.bypass && !lit ? 0.3 : 1);
     const shade = context.createLinearGradient(...from, ...to);
-    shade.addColorStop(0, rgba(stroke.colour, alpha * 0.62));
-    shade.addColorStop(1, rgba(towards(stroke.colour, WHITE, 0.3 * weight), alpha));
+    shade.addColorStop(0, rgba(stroke.colour, alpha * 0.8));
+    shade.addColorStop(1, rgba(towards(stroke.colour, stroke.tip, weight), alpha));
     context.fillStyle = shade;
     context.fill(path);
     if (flow === null) continue;
-    context.fillStyle = band;
+    Object.assign(context, { fillStyle: band, globalAlpha: brush.opacity * alpha });
     context.fill(path);
+    context.globalAlpha = brush.opacity;
   }
 }

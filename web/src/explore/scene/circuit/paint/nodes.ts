@@ -2,8 +2,7 @@
 
 import { INK, parseColour, type Rgb } from "../../../../charts/palettes";
 import { type Box, boxAround, CALLOUT_HEIGHT, overlap, type Xy } from "../callouts";
-import type { CircuitPicture, Glyph } from "../circuitPicture";
-import { FONTS } from "../fonts";
+import { type CircuitPicture, type Glyph, TAGS } from "../circuitPicture";
 import { outlineOf, RING } from "../glyphs";
 import { nodeHit } from "../hits";
 import { type Brush, rgba, towards, trace, write } from "./brush";
@@ -51,7 +50,7 @@ function paintGlyph(brush: Brush, { node, at, radius: full, colour, removed, pre
   }
   if (node.culprit) {
     outline(reach);
-    stroke(dimmed(removed ? parseColour(INK.faint) : WHITE), node.score === null ? 1 : 1.6);
+    stroke(dimmed(removed ? parseColour(INK.faint) : WHITE), 0.6 + full / 9);
   }
   if (brush.selected === node.name) {
     outline(reach + 4);
@@ -97,9 +96,9 @@ export function paintNodes(brush: Brush, { glyphs, tags, report }: CircuitPictur
     if (presence === 1 && taken.some((other) => overlap(box, other))) continue;
     taken.push(box);
     brush.context.globalAlpha = brush.opacity * presence * (receded(brush, name) ? 0.25 : glyph.removed ? 0.55 : 1);
-    const own = { group: rgba(GROUP), meaning: glyph.node.culprit ? "#ffffff" : INK.text, address: "#9aa1ae" }[kind];
+    const own = { group: rgba(GROUP), meaning: "#f4f6fa", example: "#aab0bb", address: "#9aa1ae" }[kind];
     const colour = brush.selected === name ? INK.accent : own;
-    write(brush, text, at, { font: kind === "address" ? FONTS.address : FONTS.name, colour, rimmed: true });
+    write(brush, text, at, { font: TAGS[kind].font, colour, rimmed: true });
     brush.targets.push(target(glyph, box));
   }
   for (const glyph of glyphs.toReversed()) {

@@ -10,6 +10,21 @@ import { type Brush, isLight, rgba, trace, write } from "./brush";
 
 const PLAIN: Rgb = [30, 33, 40];
 
+const PADDING = 22;
+const LEAST_BRACKET = 28;
+
+/** How far a busy column reaches on each side of its word. */
+function paintBracket({ context }: Brush, [x, y]: Xy, near: number, far: number): void {
+  context.beginPath();
+  for (const side of [-1, 1]) {
+    context.moveTo(x + side * near, y);
+    context.arcTo(x + side * far, y, x + side * far, y - 8, 5);
+    context.lineTo(x + side * far, y - 9);
+  }
+  Object.assign(context, { strokeStyle: INK.line, lineWidth: 1 });
+  context.stroke();
+}
+
 export function paintWords(brush: Brush, { words, frame, wordFont, report }: CircuitPicture): void {
   const { context, project, lit } = brush;
   for (const word of words) {
@@ -18,29 +33,30 @@ export function paintWords(brush: Brush, { words, frame, wordFont, report }: Cir
     const [[x, top], width] = [side((left + right) / 2), Math.abs(side(right)[0] - side(left)[0]) - 4];
     if (width < 2) continue;
     const middle: Xy = [x, top + WORD_HEIGHT / 2];
-    const colour = word.colour ?? PLAIN;
-    context.globalAlpha = brush.opacity * (lit && !lit.nodes.has(word.name) ? 0.45 : 1);
-    context.beginPath();
-    context.roundRect(x - width / 2, top, width, WORD_HEIGHT, 5);
-    if (word.folded) {
-      Object.assign(context, { strokeStyle: INK.line, lineWidth: 1 });
-      context.setLineDash([2, 3]);
-      context.stroke();
-      context.setLineDash([]);
-    } else {
-      context.fillStyle = rgba(colour);
-      context.fill();
-    }
-    if (brush.selected === word.name && !word.folded) {
-      Object.assign(context, { strokeStyle: INK.accent, lineWidth: 2 });
-      context.stroke();
-    }
     const font = word.folded ? FONTS.address : wordFont;
     context.font = font;
+    const own = Math.min(width, context.measureText(word.text).width + PADDING);
+    const chip = width - own < LEAST_BRACKET ? width : own;
+    context.globalAlpha = brush.opacity * (lit && !lit.nodes.has(word.name) ? 0.45 : 1);
+    if (chip < width) paintBracket(brush, middle, chip / 2 + 4, width / 2 - 1);
+    context.beginPath();
+    context.roundRect(x - chip / 2, top, chip, WORD_HEIGHT, 5);
+    const selected = brush.selected === word.name && !word.folded;
+    if (!word.folded) {
+      context.fillStyle = rgba(word.colour ?? PLAIN);
+      context.fill();
+    }
+    if (word.folded || selected) {
+      Object.assign(context, { strokeStyle: selected ? INK.accent : INK.line, lineWidth: selected ? 2 : 1 });
+      context.setLineDash(selected ? [] : [2, 3]);
+      context.stroke();
+      context.setLineDash([]);
+    }
     const room = Math.floor((1.25 * (width - 2)) / context.measureText("m").width);
-    const ink = word.folded ? INK.faint : isLight(colour) ? "#15110c" : word.figure ? "#ffffff" : "#aab0bb";
-    if (room > 1) write(brush, shorten(word.text, room), [x, middle[1] + 1], { font, colour: ink, most: width - 2 });
-    if (width > 22) write(brush, word.figure, [x, top + WORD_HEIGHT + 11], { font: FONTS.caption, colour: INK.faint });
+    const ink = !word.colour ? (word.folded ? INK.faint : "#aab0bb") : isLight(word.colour) ? "#15110c" : "#ffffff";
+    if (room > 1 || word.text.length === 1)
+      write(brush, shorten(word.text, room || 1), [x, middle[1] + 1], { font, colour: ink, most: width - 2 });
+    if (width > 18) write(brush, word.figure, [x, top + WORD_HEIGHT + 11], { font: FONTS.caption, colour: INK.faint });
     const box = boxAround(middle, width + 4, WORD_HEIGHT);
     brush.targets.push({ name: word.folded ? "" : word.name, box, hit: () => tokenHit(report, word) });
   }
