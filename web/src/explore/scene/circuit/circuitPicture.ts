@@ -8,13 +8,14 @@ import type { Rgb } from "../../../charts/palettes";
 import { colourAt, colourOf, type Scale } from "../../../charts/scale";
 import { range } from "../../../charts/statistics";
 import { printable, shorten } from "../../../charts/text";
+import { unitOf } from "../../../why/names";
 import { type Box, type Callout, placeCallouts, type Xy } from "./callouts";
 import { shareHeight, shareWidth, type TokenNeed } from "./columns";
 import { answerOf, type Headline, outcomeOf, type Region, regionsOf, type Word, wordsOf, wordText } from "./ends";
 import { FONTS, type Measure } from "./fonts";
 import { edgePoints, type Frame, onPlate, type Spot } from "./geometry";
 import { RING } from "./glyphs";
-import { addressOf, type Edge, graphOf, meaningOf, type Node } from "./graph";
+import { type Edge, graphOf, meaningOf, type Node } from "./graph";
 import { spread } from "./spread";
 
 export interface CircuitInputs {
@@ -223,7 +224,7 @@ function tagsOf({ measure, groups, width }: CircuitInputs, frame: Frame, glyphs:
           : node.reading?.caption_from === "examples"
             ? "example"
             : "meaning";
-      const address = node.part.kind === "error" ? "error" : addressOf(node.part).replace(/^neuron /, "");
+      const address = node.part.kind === "error" ? "error" : unitOf(node.part).replace(/^neuron /, "");
       const text = group ? shorten(printable(group), 24) : (meaning ?? address);
       const length = node.score === null ? 0 : measure(text, TAGS[kind].font) + 4;
       const reach = radius * 1.15 + (node.culprit ? RING : 0);

@@ -4,12 +4,12 @@ import type { ImageInfo, WhyReport } from "../../../api/messages.generated";
 import type { Rgb } from "../../../charts/palettes";
 import { colourOf, type Scale } from "../../../charts/scale";
 import { robustRange } from "../../../charts/statistics";
-import { number, percent, shorten, visible } from "../../../charts/text";
-import { partName } from "../../../why/names";
+import { number, shorten, visible } from "../../../charts/text";
+import { chance, counted, partName, unitOf, wordOf } from "../../../why/names";
 import type { Box } from "./callouts";
 import type { Column } from "./columns";
 import { FONTS, type Measure } from "./fonts";
-import { addressOf, tokenPart } from "./graph";
+import { tokenPart } from "./graph";
 import { shareText, total } from "./hits";
 
 export interface Word extends Column {
@@ -84,13 +84,7 @@ export function regionsOf({ token_shares }: WhyReport, image: ImageInfo, scale: 
     .sort((a, b) => Math.round(1e4 * (area(b) - area(a)))); // a tiled image comes twice, and its tiles go on top
 }
 
-const spoken = (token: string) =>
-  shorten(
-    visible(token)
-      .replace(/·(?=[^·])/g, " ")
-      .trim(),
-    22,
-  );
+const spoken = (token: string, beside: string | null = null) => shorten(wordOf(token, beside), 22);
 
 function measured(headline: Omit<Headline, "width">, font: string, measure: Measure): Headline {
   const main = measure(headline.text, font) + FIGURE_GAP + measure(headline.figure, FONTS.figure);
@@ -99,25 +93,26 @@ function measured(headline: Omit<Headline, "width">, font: string, measure: Meas
 
 export function answerOf({ question }: WhyReport, measure: Measure): Headline {
   const { part, target, prob, against, against_prob, value } = question;
-  const note = against === null ? "" : `against ${spoken(against)} ${percent(against_prob)}`;
-  const [text, figure] = part ? [addressOf(part), number(value, 3)] : [spoken(target), percent(prob)];
+  const note = against === null ? "" : `against ${spoken(against, target)} ${chance(against_prob ?? 0)}`;
+  const [text, figure] = part ? [unitOf(part), number(value, 3)] : [spoken(target, against), chance(prob)];
   return measured({ caption: "", text, figure, note: part ? "" : note }, FONTS.answer, measure);
 }
 
 /** What the real model did without the culprits. Null until that has been tried. */
 export function outcomeOf({ question, proof }: WhyReport, measure: Measure): Headline | null {
   if (!proof?.tried) return null;
-  const [first, left] = [proof.instead[0], percent(proof.prob_without)];
-  const count = new Set(proof.culprits.map(addressOf)).size; // one that is removed at two tokens is still one
-  const kinds = new Set(proof.culprits.map(({ kind }) => kind));
-  const noun = kinds.size === 1 ? [...kinds].join() : "part";
-  const without = count === 1 ? `without the ringed ${noun}` : `without the ${count} ringed ${noun}s`;
+  const [first, left] = [proof.instead[0], chance(proof.prob_without)];
+  const without = `without the ${counted(proof.culprits).replace(" ", " ringed ").replace(/^1 /, "")}`;
   const caption = proof.found ? without : `no small set: without the best ${proof.tried}`;
   const changed = proof.found && first && !question.target_ids.includes(first.id);
   const shown = question.part
     ? { text: left, figure: "is left", note: "" }
     : changed
-      ? { text: spoken(first.token), figure: percent(first.prob), note: `${spoken(question.target)} falls to ${left}` }
+      ? {
+          text: spoken(first.token, question.target),
+          figure: chance(first.prob),
+          note: `${spoken(question.target)} falls to ${left}`,
+        }
       : { text: spoken(question.target), figure: left, note: "" };
   const headline = measured({ caption, ...shown }, FONTS.outcome, measure);
   const small = Math.max(measure(caption, FONTS.caption), measure(shown.note, FONTS.caption));

@@ -1,8 +1,8 @@
 /** The nodes and edges that a report has so far. Before its graph arrives they are its strongest parts and its culprits. */
 
 import type { PartReading, WhyEdge, WhyNode, WhyPart, WhyReport } from "../../../api/messages.generated";
-import { printable, shorten } from "../../../charts/text";
-import { partName } from "../../../why/names";
+import { shorten } from "../../../charts/text";
+import { gistOf, partName } from "../../../why/names";
 
 export interface Node extends Omit<WhyNode, "id" | "score"> {
   name: string;
@@ -70,7 +70,7 @@ function trunkOf(edges: WhyEdge[], { diagram, token_shares: shares }: WhyReport)
   const [trunk, nodes] = [new Set<WhyEdge>(), diagram?.nodes ?? []];
   const answer = nodes.at(-1)?.id;
   const follow = (from: string, near: "source" | "target", far: "source" | "target") => {
-    const own = edges.filter((edge) => edge[near] === from);
+    const own = edges.filter((edge) => edge[near] === from && (near === "source" || edge.effect > 0));
     // A token's own edge to the answer says least about the way there.
     const best = (from.startsWith("token") && own.find((edge) => edge[far] !== answer)) || own[0];
     if (!best || trunk.has(best)) return;
@@ -130,17 +130,13 @@ export function pathsThrough<E extends Edge>(edges: E[], name: string): Set<E> {
   return found;
 }
 
-/** As the library spells it, without the token: "neuron 9.120". */
-export const addressOf = (part: WhyPart): string => partName(part).replace(/@\d+$/, "");
-
 /** What a part seems to mean, in a word or two. Null if its caption says no more than its place in the picture does. */
 export function meaningOf(reading: PartReading | null): string | null {
-  if (!reading?.caption || reading.caption_from === "usual" || reading.caption_from === "prompt") return null;
-  const [first = "", ...rest] = printable(reading.caption)
-    .replace(/\s+/g, " ")
-    .split(/(?=, )/);
+  const gist = gistOf({ reading });
+  if (!gist) return null;
+  const [first = "", ...rest] = gist.replace(/\s+/g, " ").split(/(?=, )/);
   // That it fires on "of" or on a comma names nothing.
-  if (reading.caption_from === "examples")
+  if (reading?.caption_from === "examples")
     return /[A-Za-z]{4}|\d|[^\p{ASCII}“”]/u.test(first) ? shorten(first, LONGEST_NAME + 2) : null;
   const fitting = rest.filter((_, index) => (first + rest.slice(0, index + 1).join("")).length <= LONGEST_NAME);
   return shorten(first + fitting.join(""), LONGEST_NAME + 6);

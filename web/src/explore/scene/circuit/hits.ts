@@ -1,12 +1,12 @@
 /** What the pointer is told about a circuit's nodes, tokens and answer, and what a click on each does. */
 
 import type { Unit, WhyReport } from "../../../api/messages.generated";
-import { number, percent, plural, printable, shorten, signed, visible } from "../../../charts/text";
+import { number, plural, printable, shorten, signed, visible } from "../../../charts/text";
 import { nodeLine } from "../../../why/lines";
-import { partName } from "../../../why/names";
+import { chance, partName, unitOf as addressOf } from "../../../why/names";
 import { type Hit, unitOf } from "../picture";
 import type { Column } from "./columns";
-import { addressOf, answerPart, graphOf, type Node, tokenPart } from "./graph";
+import { answerPart, graphOf, type Node, tokenPart } from "./graph";
 
 export const shareText = (share: number): string =>
   `${share < 0 ? "−" : ""}${Math.abs(100 * share).toFixed(Math.abs(share) < 0.0095 ? 1 : 0)}%`;
@@ -63,7 +63,7 @@ export function answerHit(report: WhyReport): Hit {
   const { part, target, prob, value, units } = report.question;
   return {
     title: part ? addressOf(part) : visible(target),
-    lines: [...(part ? [] : [`probability ${percent(prob)}`]), `${units} ${number(value, 3)}`],
+    lines: [...(part ? [] : [`probability ${chance(prob)}`]), `${units} ${number(value, 3)}`],
     node: graphOf(report).answer,
     line: nodeLine(report.diagram?.nodes.at(-1)?.part ?? answerPart(report)),
   };
