@@ -27,6 +27,7 @@ export function Legend(): ReactNode {
   // Level 3 draws weights, so a threshold in z-scores does nothing there.
   const inOtherUnits = view.level === 3 && view.block !== "mlp" && display.zScoredAttention;
   const overruled =
+    !colouredBy(state) &&
     paletteFor(display.palette, true) !== paletteFor(display.palette, false) &&
     scales.every((scale) => scale.mapping === "signed") &&
     scales.length > 0;

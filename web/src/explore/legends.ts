@@ -44,10 +44,12 @@ export function scalesOf(state: ColouringInputs & Pick<State, "loaded" | "detail
       partScoreScale(report, "heads", display),
     ];
     const untold = view.level === 3 ? { note: "only heads in the graph have scores by token" } : { note };
+    // Side by side there is no room to name the answer.
+    const named = (scale: Scale, quantity: string) => (view.level === 2 && showsHeads ? { ...scale, quantity } : scale);
     return [
       ...(showsHeads && weights ? [{ ...attention, threshold: 0, ...untold }] : []),
-      ...(showsHeads && (view.level === 2 || !weights) ? [scores] : []),
-      ...(showsNeurons ? [partScoreScale(report, "neurons", display)] : []),
+      ...(showsHeads && (view.level === 2 || !weights) ? [named(scores, "Head contribution")] : []),
+      ...(showsNeurons ? [named(partScoreScale(report, "neurons", display), "MLP contribution")] : []),
     ];
   }
   const scales: Scale[] = [

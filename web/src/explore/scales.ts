@@ -89,7 +89,7 @@ export function neuronScale(display: Display, comparing: boolean, routed: boolea
   };
 }
 
-function scoreScale({ question }: WhyReport, display: Display, whose: string, reach: number): Scale {
+function scoreScale({ question }: WhyReport, display: Display, reach: number): Scale {
   const { part, target, against, units } = question;
   const name = (token: string) => shorten(visible(token), 14);
   const answer = part ? partName(part) : name(target) + (against === null ? "" : ` over ${name(against)}`);
@@ -97,7 +97,7 @@ function scoreScale({ question }: WhyReport, display: Display, whose: string, re
     ...styled(display, "contribution"),
     ...centred(Number((reach || 1).toPrecision(2))),
     contrast: display.contrast * SCORE_CONTRAST,
-    quantity: `${whose} to ${answer}`,
+    quantity: `Contribution to ${answer}`,
     units,
   };
 }
@@ -105,14 +105,14 @@ function scoreScale({ question }: WhyReport, display: Display, whose: string, re
 /** Level 1 by contribution. Its range waits for the scores. */
 export function blockScoreScale(report: WhyReport, scores: Batch | undefined, display: Display): Scale {
   const reach = scores ? heatRange(scores.data, scores.header.shape, true)[1] : 1;
-  return scoreScale(report, display, "Contribution", reach);
+  return scoreScale(report, display, reach);
 }
 
 /** The range is that of the whole model, so that layers compare. */
 export function partScoreScale(report: WhyReport, parts: "heads" | "neurons", display: Display): Scale {
   const listed: ScoredPart[] = report[parts];
   const reach = Math.abs((listed[CLIPPED_PARTS] ?? listed[0])?.score ?? 0);
-  return scoreScale(report, display, parts === "heads" ? "Head's contribution" : "Contribution", reach);
+  return scoreScale(report, display, reach);
 }
 
 /** The circuit's nodes. None is clipped or hidden. */
@@ -120,7 +120,7 @@ export function circuitScale(report: WhyReport, display: Display): Scale {
   const parts = [...report.heads, ...report.neurons, ...(report.diagram?.nodes.slice(0, -1) ?? [])];
   const most = Math.max(0, ...parts.map(({ part, score }) => (part.layer === null ? 0 : Math.abs(score))));
   const digit = 10 ** (Math.floor(Math.log10(most || 1)) - 1);
-  return { ...scoreScale(report, display, "Contribution", Math.ceil(most / digit) * digit), threshold: 0 };
+  return { ...scoreScale(report, display, Math.ceil(most / digit) * digit), threshold: 0 };
 }
 
 /** Five times the typical size of one coordinate of the stream, or of its change. */

@@ -6,7 +6,6 @@ import { type ReactNode, useEffect, useLayoutEffect, useMemo, useState } from "r
 import {
   attentionScale,
   blockScoreScale,
-  circuitScale,
   cutOf,
   differenceOf,
   heatScale,
@@ -134,7 +133,18 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
   ];
   const [report, removed, selected] = [shownWhy(state)?.report, removedParts(state), state.why.node];
   const nodes = useMemo(
-    () => (report ? { report, removed, selected, scale: circuitScale(report, display) } : null),
+    () =>
+      report
+        ? {
+            report,
+            removed,
+            selected,
+            scales: {
+              heads: partScoreScale(report, "heads", display),
+              neurons: partScoreScale(report, "neurons", display),
+            },
+          }
+        : null,
     [report, removed, selected, display],
   );
   const byHead = ofLayer(details.headScores, layer);

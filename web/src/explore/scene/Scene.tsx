@@ -67,8 +67,15 @@ function Director({ loaded, overlay }: { loaded: Loaded; overlay: RefObject<HTML
   }, [gl, camera, invalidate, advance, get, overlay]);
 
   useEffect(() => {
-    if (overlay.current)
-      Object.assign(overlay.current, { width: size.width * devicePixelRatio, height: size.height * devicePixelRatio });
+    if (overlay.current) {
+      // In whole pixels, or the browser would stretch it and blur its text.
+      const [across, down] = [Math.round(size.width * devicePixelRatio), Math.round(size.height * devicePixelRatio)];
+      Object.assign(overlay.current, { width: across, height: down });
+      Object.assign(overlay.current.style, {
+        width: `${across / devicePixelRatio}px`,
+        height: `${down / devicePixelRatio}px`,
+      });
+    }
     blank.current = false;
     sight.setState({ modelWidth: width });
     rig.current?.resize({ width: size.width, height: size.height, zoom: pageZoom() });

@@ -20,12 +20,13 @@ export function Circuit({ loaded, viewport }: { loaded: Loaded; viewport: Viewpo
   const [width, height] = [viewport.width / viewport.zoom, viewport.height / viewport.zoom];
   useLayoutEffect(() => {
     if (!why) return;
-    const { report, groups } = why;
+    const { report, groups, edited } = why;
     const scale = circuitScale(report, display);
     const picture = circuitPicture({
       report,
       groups,
       removed,
+      edited,
       model,
       image,
       scale,

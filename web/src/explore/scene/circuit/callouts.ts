@@ -53,8 +53,10 @@ export function placeCallouts(callouts: Callout[], bounds: Box, busy: Xy[]): Map
       const inside = within(bounds, [box[0], box[1]]) && within(bounds, [box[2], box[3]]);
       if (!inside || [...others, ...taken].some((other) => overlap(box, other))) return [];
       // Close to another node, it could be taken for that one's.
-      const halo: Box = [box[0] - 9, box[1] - 2, box[2] + 9, box[3] + 2];
-      const doubtful = others.filter((other) => overlap(halo, other)).length;
+      const near = (across: number, up: number) =>
+        others.filter((other) => overlap([box[0] - across, box[1] - up, box[2] + across, box[3] + up], other)).length;
+      if (near(10, 0)) return [];
+      const doubtful = near(16, 6);
       const covered = busy.filter((point) => within(box, point)).length;
       return [{ offset, box, cost: covered + 6 * doubtful + (rank < 2 ? rank : 3 + rank / 2) }];
     });

@@ -85,7 +85,16 @@ function pictureOf(shown: WhyReport, layers: number, changes: Partial<CircuitInp
     layers: new Array<LayerInfo>(layers).fill({ n_heads: 8, d_mlp: 1000 } as LayerInfo),
   };
   return circuitPicture({
-    ...{ report: shown, model, groups: [], removed: new Set<string>(), image: null, width: 900, height: 555 },
+    ...{
+      report: shown,
+      model,
+      groups: [],
+      removed: new Set<string>(),
+      edited: false,
+      image: null,
+      width: 900,
+      height: 555,
+    },
     scale: circuitScale(shown, saved.parse({}).display),
     measure: (text) => 7.5 * text.length,
     ...changes,

@@ -22,6 +22,8 @@ export interface CircuitInputs {
   report: WhyReport;
   groups: NodeGroup[];
   removed: ReadonlySet<string>;
+  /** Whether the run has other edits now, so that the answer is no longer the model's. */
+  edited: boolean;
   model: Pick<ModelInfo, "n_layers" | "layers">;
   image: ImageInfo | null;
   scale: Scale;
@@ -84,8 +86,8 @@ export const WORD_HEIGHT = 26;
 export const ANSWER_HEIGHT = 44;
 export const OUTCOME_GAP = 44;
 const WORD_GAP = 16;
-const [SMALLEST, LARGEST] = [2.6, 9.5];
-const WIDEST_EDGE = 12;
+const [SMALLEST, LARGEST] = [3, 10];
+const WIDEST_EDGE = 14;
 const MOST_LARGE_WORDS = 16;
 /** Those that say more choose their places first. One is drawn only while there are fewer than `most` labels. */
 export const TAGS = {
@@ -166,7 +168,7 @@ function glyphsOf(inputs: CircuitInputs, frame: Frame, words: Word[], fixed: Map
     ...groups.flatMap(({ nodes: [a = "", ...others] }) => others.map((b) => ({ a, b, strength: 1 }))),
   ];
   const ends = [...fixed].map(([name, [x, y]]) => ({ name, left: x, right: x, y, radius: 0 }));
-  const xs = spread([...bodies, ...ends], ties);
+  const xs = spread([...bodies.toSorted((a, b) => b.own - a.own), ...ends], ties);
   return bodies.map(({ node, name, depth, own, y }) => ({
     node,
     at: [xs.get(name) ?? 0, y, depth],
@@ -199,7 +201,7 @@ function strokesOf(inputs: CircuitInputs, spots: Map<string, Spot>, widths: Map<
       ...edge,
       from: end(edge, "source", "target"),
       to: end(edge, "target", "source"),
-      width: Math.max(edge.trunk ? 3 : 1, WIDEST_EDGE * Math.sqrt(strength)),
+      width: Math.max(edge.trunk ? 3.6 : 1, WIDEST_EDGE * strength ** 0.45),
       strength,
       colour: edgeColour(inputs.scale, edge.effect),
       tip: colourAt(inputs.scale, Number(edge.effect > 0)),
@@ -239,7 +241,7 @@ function tagsOf({ measure, groups, width }: CircuitInputs, frame: Frame, glyphs:
         presence: 1,
       };
     })
-    .sort((a, b) => TAGS[a.kind].order - TAGS[b.kind].order);
+    .sort((a, b) => TAGS[a.kind].order - TAGS[b.kind].order || b.radius - a.radius);
   const busy = strokes
     .filter(({ strong, bypass }) => strong && !bypass)
     .flatMap(({ from, to }) => edgePoints(from, to, 40));
@@ -282,9 +284,10 @@ export function circuitPicture(inputs: CircuitInputs): CircuitPicture {
   const x = Math.min(furthest, middle(report.question.part?.position ?? report.question.position));
   const answer = {
     ...headline,
+    ...(inputs.edited && { note: "before the edit" }),
     name,
     at: [Math.max(8 + headline.width / 2, x), margins.top - 36, 0] as const,
-    colour: colourAt(scale, 1),
+    colour: colourAt(scale, inputs.edited ? 0.5 : 1),
   };
 
   const [spots, widths] = [new Map<string, Spot>([[name, answer.at]]), new Map([[name, answer.width - 36]])];

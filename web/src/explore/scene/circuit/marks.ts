@@ -10,7 +10,7 @@ import { nodeHit } from "./hits";
 
 export interface NodeMarks {
   report: WhyReport;
-  scale: Scale;
+  scales: Record<"heads" | "neurons", Scale>;
   removed: ReadonlySet<string>;
   selected: string | null;
 }
@@ -33,7 +33,9 @@ export function markNodes(
     const [[x, y, z], removed, selected] = [at, marks.removed.has(node.name), marks.selected === node.name];
     const hit = () => nodeHit(marks.report, node, removed);
     const ring = selected ? COLOUR.accent : node.culprit ? COLOUR.highlight : COLOUR.pipe;
-    const own = removed ? COLOUR.background : colourOf(marks.scale, node.score ?? 0);
+    const own = removed
+      ? COLOUR.background
+      : colourOf(marks.scales[node.part.kind === "head" ? "heads" : "neurons"], node.score ?? 0);
     const layers = [
       [1.55, ring],
       [1.25, COLOUR.background],

@@ -26,7 +26,7 @@ function crowding(dx: number, dy: number, radii: number): number {
   const distance = Math.sqrt(dx * dx + dy * dy);
   const touching = Math.max(0, radii + 9 - distance);
   const inRow = Math.max(0, 1 - Math.abs(dy) / LABEL_HEIGHT) * Math.max(0, 1 - Math.abs(dx) / (LABEL_ROOM + radii));
-  return 30 * touching + 90 * inRow + 26 * Math.exp(-((distance / 64) ** 2));
+  return 30 * touching + 90 * inRow + 22 * Math.exp(-((distance / 64) ** 2));
 }
 
 /** The x of each. Earlier bodies choose first. */
@@ -44,9 +44,9 @@ export function spread(bodies: Body[], ties: Tie[]): Map<string, number> {
         return x === undefined ? [] : [{ x, strength }];
       });
       const cost = (x: number) => {
-        let total = 3 * ((2 * x - left - right) / (right - left)) ** 2;
+        let total = 0.25 * radius ** 2 * ((2 * x - left - right) / (right - left)) ** 2;
         for (const other of near) total += crowding(x - other.x, other.dy, other.radii);
-        for (const pull of pulls) total += (pull.strength * Math.abs(x - pull.x)) / 14;
+        for (const pull of pulls) total += (pull.strength * Math.abs(x - pull.x)) / 9;
         return total;
       };
       const steps = Math.max(2, Math.round((right - left) / STEP));

@@ -40,8 +40,8 @@ function paintPlate(brush: Brush, picture: CircuitPicture, layer: number): void 
   const [dx, dy] = [right[0] - left[0], right[1] - left[1]];
   const away = ((back[0] - left[0]) * dy - (back[1] - left[1]) * dx) / (dx * dx + dy * dy || 1);
   const shade = context.createLinearGradient(...left, left[0] + dy * away, left[1] - dx * away);
-  shade.addColorStop(0, rgba(GLASS, 0.12));
-  shade.addColorStop(1, rgba(GLASS, 0.04));
+  shade.addColorStop(0, rgba(GLASS, 0.1));
+  shade.addColorStop(1, rgba(GLASS, 0.03));
   fill(corners, shade);
   Object.assign(context, { strokeStyle: rgba(GLASS, pitch < 2 * LEAST_FOR_LANES ? 0.04 : 0.1), lineWidth: 0.75 });
   context.stroke();
@@ -53,7 +53,7 @@ function paintPlate(brush: Brush, picture: CircuitPicture, layer: number): void 
     const presence = Math.max(0, ...held.map((glyph) => glyph.presence));
     const cell = () => cellCorners(brush, picture, layer, word.from, word.to);
     if (word.folded) fill(cell(), `${INK.background}99`);
-    if (presence) fill(cell(), rgba(GLASS, 0.085 * presence));
+    if (presence) fill(cell(), rgba(GLASS, 0.07 * presence));
   }
   if (pitch < LEAST_FOR_LANES) return;
   context.beginPath();

@@ -55,10 +55,10 @@ export function paintEdges(brush: Brush, { strokes, frame, answer }: CircuitPict
     }
     const path = ribbon(
       points,
-      (t) => Math.max(stroke.trunk ? 1.5 : 0.9, stroke.width * (1 - 0.62 * t)) * stroke.presence,
+      (t) => Math.max(stroke.trunk ? 1.8 : 0.9, stroke.width * (1 - 0.58 * t)) * stroke.presence,
     );
     const weight = Math.max(stroke.trunk ? 0.75 : 0, Math.sqrt(stroke.strength));
-    const alpha = Math.min(1, (lit ? 0.65 : 0.28) + 0.85 * weight) * (stroke.bypass && !lit ? 0.3 : 1);
+    const alpha = Math.min(1, (lit ? 0.65 : 0.3) + 0.95 * weight) * (stroke.bypass && !lit ? 0.55 : 1);
     const shade = context.createLinearGradient(...from, ...to);
     shade.addColorStop(0, rgba(stroke.colour, alpha * 0.8));
     shade.addColorStop(1, rgba(towards(stroke.colour, stroke.tip, weight), alpha));

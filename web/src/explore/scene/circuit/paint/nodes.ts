@@ -50,7 +50,7 @@ function paintGlyph(brush: Brush, { node, at, radius: full, colour, removed, pre
   }
   if (node.culprit) {
     outline(reach);
-    stroke(dimmed(removed ? parseColour(INK.faint) : WHITE), 0.6 + full / 9);
+    stroke(dimmed(removed ? parseColour(INK.faint) : WHITE), 0.8 + full / 11);
   }
   if (brush.selected === node.name) {
     outline(reach + 4);
