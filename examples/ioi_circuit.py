@@ -6,6 +6,9 @@ docs/tutorial.md walks through this file. It takes about half a minute on two co
 import rikugan as rk
 
 p = rk.load("gpt2")
+why = p.why("When Mary and John went to the store, John gave a drink to", " Mary", " John", prove=False, bos=True)
+print(why)
+
 answer_first = "When [[answer:{}]] and [[other:{}]] went to the store, [[again:{}]] gave a drink to"
 answer_second = "When [[other:{}]] and [[answer:{}]] went to the store, [[again:{}]] gave a drink to"
 

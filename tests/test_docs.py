@@ -172,6 +172,7 @@ def test_the_tutorial_is_the_example_and_finds_the_circuit(gpt2, tmp_path, monke
         "".join(blocks(ROOT / "docs" / "tutorial.md", "py")).split() == example.read_text().split('"""', 2)[2].split()
     )
     found = runpy.run_path(str(example))
+    assert [(cell["layer"], cell["head"]) for cell in found["why"].top(3, "head")] == [(10, 7), (9, 9), (9, 6)]
     assert {"9.9", "9.6"} <= set(found["movers"])
     assert found["opposed"][0] == "10.7"
     assert {"8.6", "8.10", "7.9"} <= set(found["inhibitors"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from rikugan.cli.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_pro
 from rikugan.cli.output import Replace, output_folder
 from rikugan.cli.probe import Bos
 from rikugan.model.loading.options import LoadOptions
+
+if TYPE_CHECKING:
+    from rikugan.methods.why.result import Why
 
 _FILES = ("result.safetensors", "graph.png")
 
@@ -29,6 +32,7 @@ def why(
         int | None, typer.Option(help="The token after which the target is predicted. By default the last.")
     ] = None,
     prove: Annotated[bool, typer.Option(help="Whether to test the parts by removing them.")] = True,
+    names: Annotated[bool, typer.Option(help="Whether to say what each of those parts seems to mean.")] = True,
     chat: Chat = False,
     template_option: TemplateOption = None,
     image: ImageFile = None,
@@ -45,9 +49,21 @@ def why(
         prober = load(model, loading)
         answers = (int(a) if a and a.isdecimal() and prober.binding.classifies else a for a in (target, against))
         found = prober.why(x, next(answers), next(answers), position, prove, bos=bos)
-        show(found.report().model_dump_json(indent=1) if as_json else str(found))
+        if as_json:
+            show(found.report().model_dump_json(indent=1))
+        else:
+            show(_named(found) if names else str(found))
         if folder is not None:
             found.save(folder)
-            found.graph().plot().savefig(folder / "graph.png", dpi=150)
+            graph = found.graph()
+            (graph.named() if names else graph).plot().savefig(folder / "graph.png", dpi=150)
     if out is not None:
         say(f"Saved result.safetensors and graph.png in {out}.")
+
+
+def _named(found: Why) -> str:
+    from rikugan.methods.why.printing import as_text
+    from rikugan.views.why_schema import ScoredPart
+
+    culprits = [ScoredPart(part=part, score=found.score_of(part)) for part in found.culprits]
+    return as_text(found.report(), culprits, found.readings())
