@@ -116,6 +116,7 @@ def embedded(file):
     return Replay.model_validate_json(file.read_text().rpartition('id="rikugan-replay">')[2].partition("</script>")[0])
 
 
+@pytest.mark.slow
 def test_a_replay_holds_the_why_of_its_last_prediction_or_those_that_it_is_given(llama, tmp_path):
     rec, file = llama.generate(IDS[:6], 3), tmp_path / "a.html"
     rec.to_html(file)

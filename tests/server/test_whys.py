@@ -247,3 +247,24 @@ def test_exported_replays_hold_the_whys_that_are_true_of_them(http):
         (keys[1], "b", True),
         (keys[0], "a", False),
     ]
+
+
+def test_a_part_and_a_proof_by_heads_go_on_from_the_why(http, llama):
+    run(http)
+    told = ask(http, proof_by="head", nodes=8)
+    why = llama.why(IDS, prove=False)
+    assert told["result"]["proof"]["tried"] == why.prove(parts="heads").proof.tried
+    node = next(node for node in told["result"]["diagram"]["nodes"] if node["story"] and node["part"]["layer"])
+    part = rk.WhyPart(**node["part"])
+    with socket_to(http) as client:
+        where = {"layer": part.layer, "head": part.index, "position": part.position}
+        by_key = client.ask(type="view", recording="r", view="sources", why=told["id"], **where)[1][1]
+        client.start(type="why", recording="r", part=node["part"], until="scores")
+        news = [client.receive()]
+        while news[-1]["state"] in ("queued", "running"):
+            news.append(client.receive())
+    read = {each["position"]: each["score"] for each in node["story"]["read"] if each["position"]}
+    assert {key: score for key, score in enumerate(by_key.tolist()) if score > -np.inf} == pytest.approx(read)
+    reports = [each["result"] for each in news if each["result"]]
+    assert {str(report["question"]["part"]) for report in reports} == {str(node["part"])}
+    assert reports[-1]["token_scores"] == pytest.approx(why.of(part, prove=False)["token"].tolist(), abs=1e-5)

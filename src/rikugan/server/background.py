@@ -28,7 +28,9 @@ class Server:
         """The address to open, with the token."""
         self.token = settings.token
         adopting: list[Job[None]] = []
-        waiting = [(prober, recording, why and question_of(why))]  # emptied on use, so that `unload` can free the model
+        waiting = [
+            (prober, recording, None if why is None else question_of(why))
+        ]  # emptied on use, so that `unload` can free the model
 
         def on_start(session: Session) -> None:
             adopting.append(session.models.adopt(*waiting.pop()))
