@@ -183,7 +183,8 @@ def test_the_hub_is_read_and_then_the_cache(tmp_path, monkeypatch):
         hub.folders = {"lab/sets": DATA, "lab/listing": listing}
         check()
         assert (
-            prober("llama").sae.load("lab/sets/llama/cross-layer", corpus=SAMPLE).scan == "lab/sets//llama/cross-layer"
+            prober("llama").sae.load("lab/sets/llama/cross-layer", corpus=SAMPLE).coders[0].scan
+            == "lab/sets//llama/cross-layer"
         )
         prober("llama").sae.load("lab/sets/llama/relu", site="blocks.1.mlp.hook_in", corpus=SAMPLE)
         assert hub.count("GET .*/relu/layer_") == 1

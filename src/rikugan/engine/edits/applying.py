@@ -30,7 +30,7 @@ class Applier:
     """One edit at one site. It notes whether it ever changed a visible cell.
 
     Two of an edit's params speak to it. "float32" keeps the tensors from being rounded to the model's precision, and
-    "reads" names an earlier site of the same block, whose values the operation gets as the tensor "read".
+    "reads" names an earlier site, whose values the operation gets as the tensor "read".
 
     Its tensors go to a device once. After that, a pass neither copies anything there nor waits for it.
     """

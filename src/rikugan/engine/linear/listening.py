@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rikugan.core.memory import rows_at_once
 from rikugan.core.results.notices import CodedText
+from rikugan.engine.edits.applying import SourceReader
 from rikugan.engine.edits.attending import Operands
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.linear import rules
@@ -119,6 +120,9 @@ class LinearListener(Pass):
             return batch
         self._mode.exported = False
         edited = super()._edit(site, batch)
+        for _, each in self._edits[site]:
+            if isinstance(each, SourceReader) and sites.split(each.edit.site).layer != site.layer:
+                each.seen = each.seen.detach()  # every path between blocks is the stream, so this one's is a bias
         if self._mode.exported and not self._repeating:
             text = (
                 f"An edit of {site.name} took its values out of torch. Whatever it computed from them is counted as a "

@@ -60,6 +60,8 @@ class SparseCodes(NamedTuple):
 
 def sparse_codes(coder: Coder, x: Tensor) -> SparseCodes:
     """Of activations [row, width], on their device."""
+    if not len(x):
+        return SparseCodes(x.new_zeros(0, dtype=torch.long), x.new_zeros(0, dtype=torch.long), x.new_zeros(0).float())
     given = codes.normalized(x.float(), coder.normalize).values
     encoder = coder.encoder(x.device)
 

@@ -15,6 +15,7 @@ SIGNED = ("abstopk", "rawtopk")
 """Their codes can be negative. The second is circuit-tracer's TopK, which doesn't rectify the k largest."""
 KINDS = ("relu", "gated", *COMPETING, *THRESHOLDED)
 NORMALIZATIONS = ("none", "center", "layer_norm", "constant_norm")
+CENTRING = ("center", "layer_norm")
 PER_FEATURE = ("W_enc", "b_enc", "threshold", "b_gate", "r_mag")
 """The encoder's tensors whose last axis runs over features."""
 _EPSILON = 1e-5
@@ -41,6 +42,13 @@ def normalized(x: Tensor, how: str) -> Normalized:
         return Normalized(x - mean, 1.0, mean)
     spread = x.std(-1, keepdim=True)
     return Normalized((x - mean) / (spread + _EPSILON), spread, mean)
+
+
+def pulled_back(gradient: Tensor, scale: Tensor, how: str) -> Tensor:
+    """From a gradient [..., width] at the normalised values to one at the activations, with the scale held."""
+    if how in CENTRING:
+        gradient = gradient - gradient.mean(-1, keepdim=True)
+    return gradient / (scale + _EPSILON if how == "layer_norm" else scale)
 
 
 def encoder_of(tensors: Mapping[str, Tensor], features: Any = None) -> dict[str, Tensor]:

@@ -66,8 +66,27 @@ def cell_edits(coder: Coder, axes: int, factors: Mapping[tuple[int, int], float]
     return _edits(coder, features, {}, positions, {"gains": gains, "value": rows})
 
 
+def trial_edits(coder: Coder, ablate: list[int], positions: PositionsLike, device: torch.device) -> list[Edit]:
+    """For a search, which makes hundreds and keeps none: they share the encoder on `device`, and hold no copy."""
+    edits = _edits(coder, ablate, {}, positions, {"targets": torch.zeros(len(ablate))}, encoding=False)
+    encoder = _needed(coder, ablate, device)
+    for edit in edits:
+        vars(edit)["tensors"] = {**edit.tensors, **encoder}
+    return edits
+
+
+def _needed(coder: Coder, held: list[int], device: torch.device) -> Mapping[str, Tensor]:
+    return coder.encoder(device, None if coder.kind in codes.COMPETING else held)
+
+
 def _edits(
-    coder: Coder, held: list[int], pushed: Mapping[int, float], positions: PositionsLike, shared: Mapping[str, Tensor]
+    coder: Coder,
+    held: list[int],
+    pushed: Mapping[int, float],
+    positions: PositionsLike,
+    shared: Mapping[str, Tensor],
+    *,
+    encoding: bool = True,
 ) -> list[Edit]:
     params: dict[str, Any] = {
         "dictionary": coder.digest,
@@ -81,8 +100,8 @@ def _edits(
     }
     if coder.writes != (coder.site,):
         params["reads"] = coder.site
-    if held:
-        shared = {**coder.encoder(torch.device("cpu"), None if coder.kind in codes.COMPETING else held), **shared}
+    if held and encoding:
+        shared = {**_needed(coder, held, torch.device("cpu")), **shared}
     edits = []
     for site, rows in zip(coder.writes, coder.decoder([*held, *pushed]).unbind(1), strict=True):
         tensors = {"push": torch.tensor(list(pushed.values())) @ rows[len(held) :]} if pushed else {}

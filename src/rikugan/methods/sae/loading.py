@@ -130,7 +130,7 @@ def _load_set(binding: Binding, folder: Folder, inputs: Inputs, cancel: Cancel) 
         layers.append(own := circuit_tracer.read_layer(binding, folder, config, layer))
         require_transcodable(shape, shape.site(own.site), shape.site(own.writes[0]))
     fits = layer_fits(binding, layers, islice(inputs.read(), _MOST_INPUTS), inputs.description, cancel)
-    loaded = TranscoderSet(binding, layers, fits, config.origin(folder), config.scan_of(folder))
+    loaded = TranscoderSet(binding, layers, fits, config.origin(folder))
     if loaded.quality.warning:
         warnings.warn(loaded.quality.warning, RikuganWarning, stacklevel=4)
     return loaded

@@ -134,8 +134,8 @@ def read_layer(binding: Binding, folder: Folder, config: SetConfig, layer: int) 
     encoder, decoder = (
         StoredMatrix(homes[name], layout[name][0], layout[name][1].index("f")) for name in ("W_enc", "W_dec")
     )
-    names = tuple(site.name for site in writes)
-    return StoredLayer(kind, config.k, source.name, names, small, encoder, decoder, gain, shape.n_layers)
+    names, scan = tuple(site.name for site in writes), config.scan_of(folder)
+    return StoredLayer(kind, config.k, source.name, names, small, encoder, decoder, gain, shape.n_layers, scan)
 
 
 def _is_layer_norm(binding: Binding, layer: int) -> bool:

@@ -97,6 +97,8 @@ class StoredLayer:
     input_gain: Tensor
     """[width]: what the stored encoder is multiplied by, to read `site`."""
     n_layers: int
+    scan: str
+    """What circuit-tracer's viewer knows the set by."""
     normalize: str = "none"
     _resident: dict[torch.device, Mapping[str, Tensor]] = field(default_factory=dict, init=False)
 

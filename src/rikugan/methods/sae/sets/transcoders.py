@@ -31,13 +31,11 @@ class TranscoderSet:
     """One transcoder for each layer, or a cross-layer one. `p.sae.load` gives it, and `p.why` takes it."""
 
     def __init__(
-        self, binding: Binding, coders: Sequence[StoredLayer], fits: Sequence[DictionaryQuality], origin: str, scan: str
+        self, binding: Binding, coders: Sequence[StoredLayer], fits: Sequence[DictionaryQuality], origin: str
     ) -> None:
         self._binding, self.coders = binding, tuple(coders)
         self.model = ModelStamp.of(binding.shape)
         self.origin = origin
-        self.scan = scan
-        """What circuit-tracer's viewer knows these features by."""
         self.layer_quality = list(fits)
         """Each layer's `explained_variance` and `l0`, as measured when it was loaded."""
         self.quality = _mean(fits, self.coders[0].site)
