@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rikugan.core.metrics import Metric, Score
@@ -18,6 +19,7 @@ from rikugan.methods.causal.sweep.grid import SweepKeywords
 from rikugan.methods.causal.variants import Variants, sweep_variants
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.why.asking import explain
+from rikugan.methods.why.features.coders import Loaded, coders_of, fit_notices
 from rikugan.methods.why.result import Why
 from rikugan.methods.why.subject import Spelled, subject_of
 from rikugan.model.inputs.prompts import Input, is_many
@@ -34,6 +36,7 @@ class MeasuringCalls(Runner):
         position: int | None = None,
         prove: bool = True,
         *,
+        dictionaries: Loaded | Sequence[Loaded] | None = None,
         edits: Edits = None,
         bos: bool | None = None,
         progress: Reporting = True,
@@ -49,6 +52,8 @@ class MeasuringCalls(Runner):
             against: A rival answer. The scores then say why the target, and not that.
             position: The token after which the target is predicted. By default the last that the model read.
             prove: False gives the scores alone.
+            dictionaries: A dictionary or a set of transcoders from `p.sae`, or a list of them. Their features stand in
+                for neurons in the proof and the graph, and have the scores `feature` [cell], beside `error`.
             edits: An `Edit` or a list of them, applied after a recording's own.
             bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
             progress: False hides the progress bar. A function gets each report instead.
@@ -63,6 +68,9 @@ class MeasuringCalls(Runner):
             >>> without = p.run("The Eiffel Tower is in", edits=why.edits).predictions()
         """
         subject = subject_of(self.binding, x, target, against, position, edits, bos)
+        if dictionaries is not None:
+            coders = coders_of(subject.binding.latest(read=True).shape, dictionaries)
+            subject = replace(subject, coders=coders, notices=(*subject.notices, *fit_notices(dictionaries)))
         return explain(subject, prove=prove, progress=progress, cancel=cancel)
 
     @records_call

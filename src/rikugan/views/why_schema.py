@@ -6,6 +6,7 @@ target.
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -27,7 +28,7 @@ class WhyPart(BaseModel):
         position: The token's position.
         layer: None for a token and the answer.
         index: Of a head, neuron, expert or feature, in its layer.
-        site: For a feature or an error: the site that its dictionary reads.
+        site: For a feature or an error in a layer that has several dictionaries: the site that its own reads.
 
     Example:
         >>> assert rk.WhyPart(kind="neuron", layer=9, index=120, position=3).name == "neuron 9.120@3"
@@ -45,7 +46,8 @@ class WhyPart(BaseModel):
     def name(self) -> str:
         """Such as "neuron 13.1033@2" or "token@2"."""
         address = ".".join(str(number) for number in (self.layer, self.index) if number is not None)
-        return f"{self.kind} {address}".strip() + f"@{self.position}"
+        where = re.sub(r"^blocks\.\d+\.", "", self.site or "")
+        return f"{where} {self.kind} {address}".strip() + f"@{self.position}"
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

@@ -122,7 +122,8 @@ class LinearListener(Pass):
         edited = super()._edit(site, batch)
         for _, each in self._edits[site]:
             if isinstance(each, SourceReader) and sites.split(each.edit.site).layer != site.layer:
-                each.seen = each.seen.detach()  # every path between blocks is the stream, so this one's is a bias
+                with self._mode.paused():  # every path between blocks is the stream, so this one's is a bias
+                    each.seen = each.seen.detach()
         if self._mode.exported and not self._repeating:
             text = (
                 f"An edit of {site.name} took its values out of torch. Whatever it computed from them is counted as a "

@@ -15,13 +15,18 @@ from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, index_in
 from rikugan.engine.linear.passes import LinearPass
+from rikugan.methods.why.features.activity import ActiveFeatures
+from rikugan.methods.why.features.coders import coder_of, known_feature
 from rikugan.methods.why.subject import Subject
 from rikugan.model import sites
 from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.sites import Site
 from rikugan.views.why_schema import WhyNode, WhyPart
 
-_NAME = re.compile(r"(?P<kind>[a-z]+) ?(?:(?P<layer>\d{1,6})(?:\.(?P<index>\d{1,9}))?)?@(?P<position>\d{1,9})")
+_NAME = re.compile(
+    r"(?:(?P<site>[a-z.]*hook_[a-z_]+) )?"
+    r"(?P<kind>[a-z]+) ?(?:(?P<layer>\d{1,6})(?:\.(?P<index>\d{1,9}))?)?@(?P<position>\d{1,9})"
+)
 _SITE_KINDS = {"head": sites.Z, "neuron": sites.MLP_POST, "expert": sites.ROUTER}
 
 
@@ -32,11 +37,14 @@ def asked_part(subject: Subject, given: WhyPart | WhyNode | str) -> WhyPart:
     fields: Any = dict(given) if isinstance(given, WhyPart) else found and found.groupdict()
     if not fields:
         raise ArgumentError(f"A part is an rk.WhyPart or a name such as 'neuron 9.120@3', and this is {given!r:.80}.")
-    if fields["kind"] not in _SITE_KINDS or None in (fields["layer"], fields["index"]):
-        raise ArgumentError(f"Only a head, a neuron or an expert has causes to show, and this is {given!r:.80}.")
+    if fields["kind"] not in (*_SITE_KINDS, "feature") or None in (fields["layer"], fields["index"]):
+        raise ArgumentError(f"Only a head, neuron, expert or feature has causes to show, and this is {given!r:.80}.")
     part, shape = WhyPart(**fields), subject.binding.shape
-    site = shape.site(Site(index_in(part.layer, shape.n_layers, "layer"), _SITE_KINDS[part.kind]).name)
-    index_in(part.index, shape.widths[site][0], part.kind)
+    if part.kind == "feature":
+        part = known_feature(subject.coders, part)
+    else:
+        site = shape.site(Site(index_in(part.layer, shape.n_layers, "layer"), _SITE_KINDS[part.kind]).name)
+        index_in(part.index, shape.widths[site][0], part.kind)
     if index_in(part.position, len(subject.fed.ids), "position") < subject.first_blamed:
         raise ArgumentError("Position 0 reads only itself and is never blamed, so a part there has no causes to show.")
     return part
@@ -46,6 +54,8 @@ def seeded_sites(subject: Subject) -> list[Site]:
     """What a pass must watch for `part_seed`."""
     if (part := subject.part) is None:
         return []
+    if part.kind == "feature":
+        return [sites.parse(coder_of(subject.coders, part).site)]
     return [Site(part.layer, sites.MLP_IN if part.kind == "expert" else _SITE_KINDS[part.kind])]
 
 
@@ -57,6 +67,12 @@ def part_seed(subject: Subject, run: LinearPass) -> tuple[Site, Tensor]:
     seed = torch.zeros_like(values, dtype=torch.float32)
     if part.kind == "expert":
         seed[part.position] = _routing_gradient(subject, part, values[part.position])
+    elif part.kind == "feature":
+        active, cell = (
+            ActiveFeatures(subject, coder_of(subject.coders, part), run.values),
+            (part.position, part.index or 0),
+        )
+        seed[part.position] = (active.direction(*cell) * active.code(*cell).sign()).view(values.shape[1:])
     else:
         own = values[part.position, part.index].float()
         seed[part.position, part.index] = (own / own.norm()).nan_to_num(0)
@@ -64,6 +80,15 @@ def part_seed(subject: Subject, run: LinearPass) -> tuple[Site, Tensor]:
         state = "wasn't chosen, or was the only choice" if part.kind == "expert" else "is zero"
         raise ArgumentError(f"{part.name} {state}, so there is nothing to explain.")
     return site, seed
+
+
+def with_own_bias(subject: Subject, run: LinearPass, seeded: Tensor) -> Tensor:
+    """What is explained, from seed · value. A feature's activation also has its encoder's bias."""
+    if (part := subject.part) is None or part.kind != "feature":
+        return seeded
+    return (
+        ActiveFeatures(subject, coder_of(subject.coders, part), run.values).code(part.position, part.index or 0).abs()
+    )
 
 
 class _Routing:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from rikugan.core.progress import Reporting
 from rikugan.engine.runs import Cancel
-from rikugan.methods.why.result import Why
+from rikugan.methods.why.result import Why, why_of
 from rikugan.methods.why.scores import scores_of
 from rikugan.methods.why.subject import Subject
-from rikugan.methods.why.tables import result_fields
 
 
 def explain(subject: Subject, *, prove: bool, progress: Reporting, cancel: Cancel) -> Why:
     scores = scores_of(subject, cancel)
-    why = Why(**result_fields(scores), _subject=scores.subject)
+    why = why_of(scores, cancel)
     return why.prove(progress=progress, cancel=cancel) if prove else why

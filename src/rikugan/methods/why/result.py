@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -16,14 +16,17 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.why import parts
 from rikugan.methods.why.asked_part import asked_part
-from rikugan.methods.why.graph.building import build_graph
+from rikugan.methods.why.features.coders import scaling
+from rikugan.methods.why.features.removing import feature_activation, feature_units
+from rikugan.methods.why.features.scoring import feature_notices, feature_score, scored_features, with_features
+from rikugan.methods.why.graph.building import build_graph, node_kinds
 from rikugan.methods.why.graph.result import WhyGraph
 from rikugan.methods.why.graph.tables import graph_fields
 from rikugan.methods.why.naming.reading import readings_of
 from rikugan.methods.why.printing import as_text
 from rikugan.methods.why.proof.proving import proof_metadata, proof_of
 from rikugan.methods.why.proof.units import PartChoice, own_units
-from rikugan.methods.why.scores import scores_of
+from rikugan.methods.why.scores import Scores, scores_of
 from rikugan.methods.why.sentences import sentences
 from rikugan.methods.why.subject import Subject
 from rikugan.methods.why.tables import result_fields
@@ -64,14 +67,23 @@ class Why(ProbeResult):
 
     @property
     def edits(self) -> list[Edit]:
-        """Edits that remove the culprits."""
+        """Edits that remove the culprits. For features they need the dictionaries, which a why's file doesn't hold."""
+        if any(part.kind == "feature" for part in self.culprits):
+            return scaling(self._live("an edit of its features").coders, dict.fromkeys(self.culprits, 0.0))
         return parts.removal(self.culprits)
 
-    def prove(self, parts: PartChoice = "neurons", *, progress: Reporting = True, cancel: Cancel = None) -> Why:
+    def prove(
+        self,
+        parts: PartChoice | Literal["features"] | None = None,
+        *,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> Why:
         """Search for the fewest parts whose removal makes the target ten times less likely, by running the model.
 
         Args:
-            parts: What may be blamed: "neurons", with experts in the layers that have none, or "heads".
+            parts: What may be blamed: "neurons", with experts in the layers that have none, "heads" or "features". By
+                default features if the why has dictionaries, and else neurons.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
@@ -85,16 +97,23 @@ class Why(ProbeResult):
             >>> heads = p.why("The Eiffel Tower is in", prove=False).prove(parts="heads").culprits
         """
         subject = self._live("its proof")
-        proof = proof_of(subject, own_units(subject.binding, parts), self.tensors, progress=progress, cancel=cancel)
-        call = self.call and self.call.then("prove", parts=None if parts == "neurons" else parts)
+        usual: Any = "features" if subject.coders else "neurons"
+        choice = usual if parts is None else parts
+        units = feature_units(subject) if choice == "features" else own_units(subject.binding, choice)
+        scores, activation = None if choice == "features" else self.tensors, feature_activation(subject)
+        proof = proof_of(subject, units, scores, activation=activation, progress=progress, cancel=cancel)
+        call = self.call and self.call.then("prove", parts=None if choice == usual else choice)
         return replace(self, metadata=self.metadata | proof_metadata(proof), call=call)
 
-    def graph(self, nodes: int = 30, *, progress: Reporting = True, cancel: Cancel = None) -> WhyGraph:
+    def graph(
+        self, nodes: int = 30, *, heads: bool = True, progress: Reporting = True, cancel: Cancel = None
+    ) -> WhyGraph:
         """Join the input tokens to the answer through a few parts, by what each adds to each directly.
 
         Args:
             nodes: How many parts of the model it has, besides the tokens and the answer. About a third are heads and
                 parts that speak against. If the culprits don't fit in the rest, the graph grows to hold them all.
+            heads: False leaves heads out, so that edges run through all attention, as circuit-tracer's do.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
@@ -108,16 +127,22 @@ class Why(ProbeResult):
             >>> graph = p.why("The Eiffel Tower is in", prove=False).graph(nodes=10)
             >>> graph.plot().savefig("why.png")
         """
-        built = build_graph(self._live("its graph"), self.culprits, nodes, progress=progress, cancel=cancel)
+        subject = self._live("its graph")
+        kinds = node_kinds(subject, heads=heads)
+        built = build_graph(subject, self.culprits, nodes, kinds, progress=progress, cancel=cancel)
         about = (built.diagram, self.question, self.labels["pos"], built.accounts)
         fields = graph_fields(*about, self.metadata, [*self.description.notices, *built.notices])
-        return WhyGraph(**fields, call=self.call and self.call.then("graph", nodes=int(nodes)), _subject=self._subject)
+        return WhyGraph(
+            **fields,
+            call=self.call and self.call.then("graph", nodes=int(nodes), heads=None if heads else False),
+            _subject=self._subject,
+        )
 
     def of(self, part: WhyPart | str, prove: bool = True, *, progress: Reporting = True, cancel: Cancel = None) -> Why:
         """Ask why one part was active, on the same input and under the same edits.
 
         Args:
-            part: A head, neuron or expert at one position, or its name. What is explained is the size of a neuron's
+            part: A head, neuron, expert or feature at one position, or its name. What is explained is the size of an
                 activation or of a head's output, or the log of an expert's routing weight.
             prove: False gives the scores alone.
             progress: False hides the progress bar. A function gets each report instead.
@@ -136,7 +161,7 @@ class Why(ProbeResult):
         asked = asked_part(subject, part)
         scores = scores_of(replace(subject, part=asked), cancel)
         call = self.call and self.call.then("of", asked.name, prove=False)
-        why = Why(**result_fields(scores), call=call, _subject=scores.subject)
+        why = replace(why_of(scores, cancel), call=call)
         return why.prove(progress=progress, cancel=cancel) if prove else why
 
     def readings(
@@ -198,7 +223,9 @@ class Why(ProbeResult):
             token_scores=scores.tolist(),
             token_shares=(scores / scores.abs().sum()).nan_to_num(0).tolist(),
             heads=parts.strongest(self.tensors, ["head"], _LISTED),
-            neurons=parts.strongest(self.tensors, ["neuron", "expert"], _LISTED),
+            neurons=scored_features(self.tensors, self.labels["dictionary"], slice(_LISTED))
+            if "feature" in self.tensors
+            else parts.strongest(self.tensors, ["neuron", "expert"], _LISTED),
             proof=proof,
             diagram=diagram,
             sentences=[],
@@ -211,7 +238,7 @@ class Why(ProbeResult):
         """Look up one part's score.
 
         Args:
-            part: A token, head, neuron or expert at one position.
+            part: A token, head, neuron, expert, feature or error at one position.
 
         Returns:
             Its score. Positive speaks for the target. Where only the strongest neurons were kept, another's is 0.
@@ -220,6 +247,8 @@ class Why(ProbeResult):
             >>> why = p.why("The Eiffel Tower is in", prove=False)
             >>> why.score_of(rk.WhyPart(kind="head", layer=9, index=9, position=2))
         """
+        if part.kind in ("feature", "error"):
+            return feature_score(self, part)
         if part.kind == "neuron" and STRONGEST[0] in self.tensors:
             scores, positions, neurons = (self[name][part.layer] for name in STRONGEST)
             return float(scores[(positions == part.position) & (neurons == part.index)].sum())
@@ -235,3 +264,9 @@ class Why(ProbeResult):
 
     def __str__(self) -> str:
         return as_text(self.report(), [ScoredPart(part=part, score=self.score_of(part)) for part in self.culprits])
+
+
+def why_of(scores: Scores, cancel: Cancel) -> Why:
+    subject = scores.subject
+    subject = replace(subject, notices=tuple(dict.fromkeys([*subject.notices, *feature_notices(subject)])))
+    return Why(**with_features(result_fields(replace(scores, subject=subject)), subject, cancel), _subject=subject)

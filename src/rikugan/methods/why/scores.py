@@ -15,7 +15,7 @@ from rikugan.engine.forward import FINAL
 from rikugan.engine.linear.passes import LinearPass, linearised
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
-from rikugan.methods.why.asked_part import part_seed, seeded_sites
+from rikugan.methods.why.asked_part import part_seed, seeded_sites, with_own_bias
 from rikugan.methods.why.subject import Subject
 from rikugan.model import sites
 from rikugan.model.shape import ModelShape
@@ -75,8 +75,10 @@ def scores_of(subject: Subject, cancel: Cancel = None, wanted: Sequence[Site] | 
         subject, logits, start, seed = explained_seed(subject, run)
         pulled = run.pull({start: seed[None]}, wanted, reduce=reduce, check=True)
         found = [pulled.gradients[site][0] for site in wanted]
-        linear = (seed * run.values[start]).sum()
-        logits, tokens, bias, linear, *found = to_host([logits, pulled.tokens[0], pulled.bias[0], linear, *found])
+        seeded = (seed * run.values[start]).sum()
+        linear = with_own_bias(subject, run, seeded)
+        bias = pulled.bias[0] + (linear - seeded).to(pulled.bias.device)
+        logits, tokens, bias, linear, *found = to_host([logits, pulled.tokens[0], bias, linear, *found])
     if not (logits.isfinite().any() and tokens.isfinite().all()):
         raise NumericalError("The model's values or gradients aren't finite on this input, so it can't be explained.")
     subject = replace(subject, notices=tuple(dict.fromkeys([*run.notices, *subject.notices])))

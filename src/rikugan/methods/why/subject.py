@@ -17,6 +17,7 @@ from rikugan.engine import replaying, scoring
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.runs import Edits
+from rikugan.methods.sae.coder import Coder
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode, is_many
 from rikugan.recording.recording import Recording
@@ -42,6 +43,8 @@ class Subject:
     notices: tuple[str, ...] = ()
     part: WhyPart | None = None
     """Given if what is explained is this part's activation."""
+    coders: tuple[Coder, ...] = ()
+    """The dictionaries whose features stand in for neurons, in forward order."""
 
     @property
     def rows(self) -> range:

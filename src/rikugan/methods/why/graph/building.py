@@ -14,6 +14,8 @@ from rikugan.core.results.description import Notice
 from rikugan.core.results.graphs import drawing_order
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
+from rikugan.methods.why.features.coders import covered_sites
+from rikugan.methods.why.features.nodes import FeatureNodes
 from rikugan.methods.why.graph.choosing import chosen_parts, chosen_tokens
 from rikugan.methods.why.graph.edges import DirectEdges, direct_edges
 from rikugan.methods.why.graph.kinds import NodeKind
@@ -21,6 +23,7 @@ from rikugan.methods.why.graph.stories import scores_by_key, stories_of, story_s
 from rikugan.methods.why.graph.trace import traced
 from rikugan.methods.why.graph.units import own_kinds
 from rikugan.methods.why.subject import Subject
+from rikugan.model import sites
 from rikugan.views.why_schema import HeadStory, WhyDiagram, WhyEdge, WhyNode, WhyPart
 
 MOST_NODES = 500
@@ -38,6 +41,12 @@ class BuiltGraph:
     notices: Sequence[Notice] = ()
 
 
+def node_kinds(subject: Subject, *, heads: bool = True) -> list[NodeKind]:
+    shape, coders = subject.binding.shape, subject.coders
+    without = covered_sites(shape, coders) | {site for site in shape.sites if site.kind == sites.Z and not heads}
+    return [*own_kinds(shape, without), *([FeatureNodes(coders)] if coders else [])]
+
+
 def build_graph(
     subject: Subject,
     culprits: Sequence[WhyPart],
@@ -48,8 +57,8 @@ def build_graph(
     cancel: Cancel = None,
 ) -> BuiltGraph:
     count, shape = at_least(count, 1, "nodes", MOST_NODES), subject.binding.shape
-    kinds = own_kinds(shape) if kinds is None else kinds
-    culprits = [part for part in culprits if any(part.kind in kind.names for kind in kinds)]
+    kinds = node_kinds(subject) if kinds is None else kinds
+    culprits = [part for part in culprits if any(kind.can_hold(part) for kind in kinds)]
     scored = dict.fromkeys(site for kind in kinds for site in kind.sites)
     answered_at = subject.rows if subject.part is None else [subject.part.position]
     with reporting(progress, "Graph") as report, traced(subject, scored, cancel, others=story_sites(shape)) as trace:

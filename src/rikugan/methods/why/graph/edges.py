@@ -15,6 +15,7 @@ from torch import Tensor
 from rikugan.core.errors import NumericalError
 from rikugan.engine.linear.passes import Pulled
 from rikugan.engine.passes.copying import to_host
+from rikugan.methods.why.asked_part import with_own_bias
 from rikugan.methods.why.graph.kinds import NodeKind, NodeTarget, kind_of
 from rikugan.methods.why.graph.trace import Trace
 from rikugan.views.why_schema import WhyPart
@@ -44,7 +45,7 @@ class DirectEdges:
 
 def direct_edges(trace: Trace, kinds: Sequence[NodeKind], parts: Sequence[WhyPart]) -> DirectEdges:
     """`parts` are no tokens, and cost the least in forward order."""
-    answer = trace.value_of(trace.answer)
+    answer = with_own_bias(trace.subject, trace.run, trace.value_of(trace.answer))
     targets = [kind_of(part, kinds).target(trace, part) for part in parts]
     targets.append(NodeTarget(trace.answer, answer, torch.ones_like(answer)))
     seeded = [each.activation if each.seed is None else trace.value_of(each.seed) for each in targets]
@@ -56,7 +57,8 @@ def direct_edges(trace: Trace, kinds: Sequence[NodeKind], parts: Sequence[WhyPar
     wanted = list(dict.fromkeys(site for kind in kinds for site in kind.sites))
     rows = [row for row, each in enumerate(targets) if each.seed is not None]
     seeds = [[each.seed] for each in targets if each.seed is not None]
-    pulled = trace.pull(seeds, wanted, stops, lambda pulled: _read(trace, kinds, own, parts, pulled))
+    detours = {site: way for kind in kinds for site, way in kind.detours(trace).items()}
+    pulled = trace.pull(seeds, wanted, stops, lambda pulled: _read(trace, kinds, own, parts, pulled), detours)
     if not all(x.isfinite().all() for x in (activation, slope, *pulled)):
         raise NumericalError("The model's gradients aren't finite on this input, so its graph can't be made.")
     edges, tokens, outside, size, sink, bias = (

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from rikugan.engine.linear.reading import Stops
+from rikugan.engine.linear.reading import Detours, Stops
 from rikugan.methods.why.graph.trace import Seed, Trace
 from rikugan.model.sites import Site
 from rikugan.views.why_schema import ScoredPart, WhyPart
@@ -52,6 +52,12 @@ class NodeKind(Protocol):
 
     def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
         """Where direct paths end."""
+
+    def detours(self, trace: Trace) -> Detours:
+        """Where direct paths go on around a stop."""
+
+    def can_hold(self, part: WhyPart) -> bool:
+        """Whether any part at all could be one of its nodes."""
 
     def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
         """From gradients [seed, pos, ...] at its sites."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from rikugan.core.errors import Advice, ArgumentError, DetachedError, did_you_mean
@@ -12,6 +13,7 @@ from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine.runs import Cancel
 from rikugan.methods.arguments import as_argument
+from rikugan.methods.why.features.export import graph_json, write_graph
 from rikugan.methods.why.graph.listing import listing
 from rikugan.methods.why.graph.tables import graph_fields
 from rikugan.methods.why.naming.reading import readings_of
@@ -164,6 +166,23 @@ class WhyGraph(ProbeResult):
         diagram = self._diagram(None)
         nodes = [node.model_copy(update={"reading": given.get(node.id, node.reading)}) for node in diagram.nodes]
         return self._with(diagram, nodes=nodes)
+
+    def to_circuit_tracer(self, path: PathLike, *, scan: str | None = None) -> Path:
+        """Write the JSON that circuit-tracer's viewer and Neuronpedia open. Groups become supernodes.
+
+        Args:
+            path: A .json file; or a folder for `circuit-tracer start-server`, whose list of graphs it joins.
+            scan: What the viewer looks features up by. By default the transcoders' name on the hub, or the model's.
+                Neuronpedia wants its own id of the model, such as "gemma-2-2b".
+
+        Returns:
+            The file that was written.
+
+        Example:
+            >>> p.why("The Eiffel Tower is in", prove=False).graph(10).to_circuit_tracer("graphs")
+        """
+        slug = Path(path).stem if Path(path).suffix == ".json" else None
+        return write_graph(path, graph_json(self._diagram(None), *self._about(), self.metadata, slug, scan))
 
     def _ids(self, parts: Iterable[WhyPart | WhyNode | str]) -> list[str]:
         known = self.labels["node"]

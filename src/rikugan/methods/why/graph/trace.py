@@ -14,7 +14,7 @@ from rikugan.core.memory import halving, slices
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine import planning
 from rikugan.engine.linear.passes import LinearPass, Pulled, linearised
-from rikugan.engine.linear.reading import Stops
+from rikugan.engine.linear.reading import Detours, Stops
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
 from rikugan.methods.why.asked_part import seeded_sites
@@ -52,6 +52,7 @@ class Trace:
         wanted: Sequence[Site],
         stops: Stops,
         read: Callable[[Pulled], Sequence[Tensor]],
+        detours: Detours | None = None,
     ) -> list[Tensor]:
         """One backward pass for each row, from the sum of its seeds. It gives what `read` does, [row, ...], on the CPU.
 
@@ -60,7 +61,7 @@ class Trace:
 
         def work(piece: Sequence[Sequence[Seed]]) -> list[Tensor]:
             stop_if_cancelled(self.cancel)
-            return to_host(read(self.run.pull(self._dense(piece), wanted, stops)))
+            return to_host(read(self.run.pull(self._dense(piece), wanted, stops, detours=detours)))
 
         size = planning.rows_per_pass(self.subject.binding, len(self.subject.fed.ids), graph=True)
         return [torch.cat(pieces) for pieces in zip(*halving(work, slices(rows, size)), strict=True)]

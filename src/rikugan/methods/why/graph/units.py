@@ -6,14 +6,14 @@ that lies along the answer's gradient.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from rikugan.engine.linear.mode import Linearising
-from rikugan.engine.linear.reading import Stops
+from rikugan.engine.linear.reading import Detours, Stops
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.graph.kinds import Inflow, NodeKind, NodeTarget
 from rikugan.methods.why.graph.trace import Seed, Trace
@@ -25,8 +25,10 @@ from rikugan.model.sites import Site
 from rikugan.views.why_schema import PartKind, ScoredPart, WhyPart
 
 
-def own_kinds(shape: ModelShape) -> list[NodeKind]:
-    return [kind for kind in (HeadNodes(shape), NeuronNodes(shape), ExpertNodes(shape)) if kind.sites]
+def own_kinds(shape: ModelShape, without: Collection[Site] = ()) -> list[NodeKind]:
+    """The units at the sites `without` are no nodes, and direct paths run through them."""
+    kinds = (HeadNodes(shape, without), NeuronNodes(shape, without), ExpertNodes(shape, without))
+    return [kind for kind in kinds if kind.sites]
 
 
 def cell_of(part: WhyPart) -> tuple[int, int]:
@@ -36,10 +38,16 @@ def cell_of(part: WhyPart) -> tuple[int, int]:
 class _UnitNodes:
     site_kind: ClassVar[str]
 
-    def __init__(self, shape: ModelShape) -> None:
+    def __init__(self, shape: ModelShape, without: Collection[Site] = ()) -> None:
         self.names = (UNIT_KINDS[self.site_kind],)
-        self.unit_sites = [site for site in shape.sites if site.kind == self.site_kind]
+        self.unit_sites = [site for site in shape.sites if site.kind == self.site_kind and site not in without]
         self.sites = self.unit_sites
+
+    def detours(self, trace: Trace) -> Detours:
+        return {}
+
+    def can_hold(self, part: WhyPart) -> bool:
+        return part.kind in self.names and site_of(part) in self.unit_sites
 
     def candidates(self, trace: Trace, count: int) -> list[ScoredPart]:
         first, values, tops = trace.subject.first_blamed, trace.run.values, list[Tensor]()
@@ -113,8 +121,8 @@ class ExpertNodes(_UnitNodes):
 
     site_kind = sites.ROUTER
 
-    def __init__(self, shape: ModelShape) -> None:
-        super().__init__(shape)
+    def __init__(self, shape: ModelShape, without: Collection[Site] = ()) -> None:
+        super().__init__(shape, without)
         kinds = (sites.ROUTER, sites.MLP_IN, sites.MLP_OUT)
         self.sites = [site.sibling(kind) for site in self.unit_sites for kind in kinds]
 

@@ -11,6 +11,7 @@ from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting, reporting
 from rikugan.engine.capture import capture
 from rikugan.engine.runs import Cancel
+from rikugan.methods.why.features.coders import coder_of
 from rikugan.methods.why.naming.captions import captioned
 from rikugan.methods.why.naming.examples import Exemplified, examples_of
 from rikugan.methods.why.naming.wording import words_of
@@ -63,11 +64,15 @@ def _checked(subject: Subject, parts: Iterable[WhyPart]) -> Iterable[WhyPart]:
             index_in(part.position, len(subject.fed.ids), "position")
             index_in(part.index, shape.dims(shape.site(site_of(part).name))[1] or 0, part.kind)
             yield part
+        elif part.kind == "feature":
+            index_in(part.position, len(subject.fed.ids), "position")
+            index_in(part.index, coder_of(subject.coders, part).n_features, "feature")
+            yield part
 
 
 def _written(subject: Subject, parts: list[WhyPart], cancel: Cancel) -> list[Written]:
     binding, positions = subject.binding, sorted({part.position for part in parts})
-    coders: Coders = {}
+    coders: Coders = {part: coder_of(subject.coders, part) for part in parts if part.kind == "feature"}
     wanted = sites_read(parts, coders)
     values = capture(binding, [subject.fed], wanted, positions=[positions], edits=[subject.edits], cancel=cancel).values
     return written_by(binding, parts, lambda site, position: values[site][positions.index(position)], coders)

@@ -1,0 +1,1 @@
+"""The features of dictionaries in place of neurons: in the scores, the proof and the graph."""
