@@ -205,7 +205,7 @@ def test_a_graph_is_saved_tabulated_and_made_again_by_its_call(tmp_path):
     assert all(node.id in str(graph) for node in graph.nodes)
 
 
-def test_bad_requests_name_their_cause(tmp_path):
+def test_bad_requests_name_their_cause():
     _, why, graph, _ = made("llama")
     stop = threading.Event()
     stop.set()
@@ -267,7 +267,8 @@ def test_the_why_of_an_expert_follows_its_routing_weight():
     first, second = weights.topk(2).values
     assert inner.question.value == pytest.approx(float(second * (first / second).log()), rel=1e-3)
     assert_adds_up(inner.graph(6))
-    assert p.run(IDS, edits=inner.edits)[site][-1, weights.argmax()] <= first / 10 or not inner.proof.found
+    assert p.run(IDS, edits=inner.edits)[site][-1, weights.argmax()] <= first / 10
+    assert not why.of(f"expert 0.{int(p.run(IDS)['blocks.0.mlp.hook_router'][-1].argmax())}@8").culprits
     with pytest.raises(rk.ArgumentError, match="wasn't chosen"):
         why.of(f"expert 2.{int(weights.argmin())}@8")
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import MemoryBudgetError
+from rikugan.core.errors import ArgumentError, MemoryBudgetError
 from rikugan.core.memory import explaining_exhaustion
 from rikugan.engine import planning
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.linear.passes import linearised
 from rikugan.engine.passes.copying import to_host
+from rikugan.methods.why.asked_part import part_seed, seeded_sites
 from rikugan.methods.why.proof.trials import Trials
 from rikugan.methods.why.proof.units import BySite, LayerUnits
 from rikugan.model.indexing import constant
@@ -34,7 +35,9 @@ def linear_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking:
     edits = [*subject.edits, *pool.removal(removed)]
     alone = {units.sites[0]: units for units in pool.layers if len(units.sites) == 1}
     streaming = len(alone) == len(pool.layers)  # then no value or gradient need outlive its block
-    watched, read = ([goal.site], pool.sites) if streaming else ([goal.site, *pool.sites], [])
+    routed = goal.site.kind == ROUTER  # it is held still, so the gradient starts at the MLP's input
+    starts = [goal.site, *(seeded_sites(subject) if routed else ())]
+    watched, read = (starts, pool.sites) if streaming else ([*starts, *pool.sites], [])
 
     def reduce(site: Site, gradient: Tensor, value: Tensor) -> Tensor:
         return _highest(trials, alone[site], {site: value}, {site: gradient})
@@ -42,7 +45,11 @@ def linear_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking:
     with linearised(subject.binding, subject.fed, watched, edits, trials.cancel, read=read) as run:
         value = run.values[goal.site].clone().requires_grad_()
         (seed,) = torch.autograd.grad(_score(trials, value), value)
-        pulled = run.pull({goal.site: seed[None]}, pool.sites, reduce=reduce if streaming else None)
+        try:
+            start, seed = part_seed(subject, run) if routed else (goal.site, seed)
+        except ArgumentError:  # the removal has turned the expert off
+            return {}
+        pulled = run.pull({start: seed[None]}, pool.sites, reduce=reduce if streaming else None)
         found = {site: x[0] for site, x in pulled.gradients.items()}
         tops = [found[x.sites[0]] if streaming else _highest(trials, x, run.values, found) for x in pool.layers]
     return _merged(trials, tops, removed)
