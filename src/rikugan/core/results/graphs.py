@@ -50,11 +50,15 @@ def _strongest(weights: Tensor, count: int) -> Tensor:
 
 
 def drawing_order(source: Tensor, target: Tensor, weights: Tensor) -> tuple[Tensor, int]:
-    """Edges' indices: each node's strongest in and out, then the others by size. And how many are worth drawing."""
+    """Edges' indices, those that keep it connected first, and how many are worth drawing.
+
+    Those are each node's strongest in, its strongest out, and its strongest to any but the last node.
+    """
     order = weights.abs().argsort(descending=True, stable=True)
-    needed = torch.zeros_like(order, dtype=torch.bool)
-    for ends in (source, target):
-        firsts = {node: rank for rank, node in reversed(list(enumerate(ends[order].tolist())))}
+    needed, ranks = torch.zeros_like(order, dtype=torch.bool), torch.arange(len(order))
+    inner = ranks[target[order] != max(target.tolist(), default=0)]
+    for ends, among in ((source, ranks), (target, ranks), (source, inner)):
+        firsts = dict(zip(ends[order[among]].flip(0).tolist(), among.flip(0).tolist(), strict=True))
         needed[list(firsts.values())] = True
     usual = int(_EDGES_FOR_A_NODE * len(torch.cat([source, target]).unique()))
     return torch.cat([order[needed], order[~needed]]), min(len(order), max(usual, int(needed.sum())))

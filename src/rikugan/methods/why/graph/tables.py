@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ def words_of(node: WhyNode) -> list[str]:
     if (reading := node.reading) is None:
         return []
     if reading.caption_from in ("attention", "examples"):
-        return [reading.caption]
+        return re.split("(?<=”), ", reading.caption)
     return [reading.label] if reading.label else [] if reading.noise else [word.strip() for word in reading.words]
 
 
