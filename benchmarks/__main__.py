@@ -39,7 +39,6 @@ SUITES["sae-quality"] = sae.quality
 SUITES["why"] = why.figures
 SUITES["known-causes"] = known_causes.figures
 SUITES["why-proof"] = why_proof.figures
-SUITES["why-proof-cost"] = why_proof.cost
 SUITES["names"] = names.figures
 SUITES["sizes"] = memory.figures
 

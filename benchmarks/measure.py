@@ -36,11 +36,11 @@ class Figure:
         return f"| {self.name} | {self.value:.3g}{self.unit}{'' if self.met else ' MISSED'} | {target} | {self.note} |"
 
 
-def seconds(work: Work) -> float:
+def seconds(work: Work, clock: Callable[[], float] = time.perf_counter) -> float:
     """Freeing what it made is not timed."""
-    start = time.perf_counter()
+    start = clock()
     kept = work()
-    elapsed = time.perf_counter() - start
+    elapsed = clock() - start
     del kept
     return elapsed
 
@@ -54,6 +54,7 @@ def ratio(
     at_least: float | None = None,
     *,
     quiet: bool = False,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> Figure:
     """One time over another: the median of pairs run back to back in alternating order, so that drift hits both.
 
@@ -64,7 +65,7 @@ def ratio(
         for _ in range(100 if quiet else 0):
             if psutil.cpu_percent(0.3) < _IDLE_PERCENT:
                 break
-        return seconds(work)
+        return seconds(work, clock)
 
     over(), under()
     timings = [{work: timed(work) for work in (over, under)[:: 1 if pair % 2 else -1]} for pair in range(pairs)]

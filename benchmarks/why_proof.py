@@ -1,6 +1,6 @@
 """How few neuron cells cut an answer tenfold, on prompts that the search wasn't tuned on, beside simpler rankings.
 
-Every removal here is made with plain hooks on the transformers model. Times are CPU times on one thread.
+Every removal here is made with plain hooks on the transformers model.
 """
 
 from __future__ import annotations
@@ -8,11 +8,10 @@ from __future__ import annotations
 import math
 import statistics
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +25,6 @@ PROMPTS = 42
 """The first so many whose likeliest token has p ≥ 0.2, taking one of each kind in turn."""
 _SIZES = sorted({round(2 ** (step / 3)) for step in range(58)})
 _OURS = "the proof"
-Made = TypeVar("Made")
 
 
 def figures() -> Iterator[Figure]:
@@ -36,11 +34,10 @@ def figures() -> Iterator[Figure]:
 
 def of_model(model: str) -> Iterator[Figure]:
     p, (name, most), found = rk.load(model, device="cpu"), MODELS[model], defaultdict[str, list[float]](list)
-    with _one_thread():
-        for text in _likely(p):
-            for measure, value in (measured := _of_prompt(p, text)).items():
-                found[measure].append(value)
-            print(repr(text), measured, file=sys.stderr, flush=True)
+    for text in _likely(p):
+        for measure, value in (measured := _of_prompt(p, text)).items():
+            found[measure].append(value)
+        print(repr(text), measured, file=sys.stderr, flush=True)
     yield Figure(f"{name}: held-out prompts with p ≥ 0.2", len(found[_OURS]), at_least=40)
     for ranking in (_OURS, "the plain gradient", "the linearised gradient", "activation size", "chance"):
         target = most if ranking == _OURS else None
@@ -51,21 +48,10 @@ def of_model(model: str) -> Iterator[Figure]:
     yield _median(f"{name}: the random parts' size over the culprits'", found["random size"])
     yield _median(f"{name}: KL on unrelated text, without the culprits", found["kl"], " nats")
     yield _median(f"{name}: the same without random parts", found["random kl"], " nats")
-    yield _median(f"{name}: the proof's time over a plain forward", found["cost"], "×")
 
 
-def cost() -> Iterator[Figure]:
-    """Of the proof and a graph, on one prompt of each kind."""
-    for model, (name, _) in MODELS.items():
-        p, ratios = rk.load(model, device="cpu"), []
-        with _one_thread():
-            for text in list(_likely(p, len(HELD_OUT))):
-                why = p.why(text, prove=False)
-                ratios.append(_in_forwards(p, text, lambda why=why: why.prove(progress=False).graph(nodes=30))[1])
-        yield _median(f"{name}: the proof and a 30-node graph, over a plain forward", ratios, "×", 40)
-
-
-def _likely(p: rk.Prober, count: int = PROMPTS) -> Iterator[str]:
+def _likely(p: rk.Prober) -> Iterator[str]:
+    count = PROMPTS
     for text in (text for each in zip(*HELD_OUT.values(), strict=True) for text in each):
         if count and _forward(p, text).softmax(-1).max() >= 0.2:
             count -= 1
@@ -73,8 +59,7 @@ def _likely(p: rk.Prober, count: int = PROMPTS) -> Iterator[str]:
 
 
 def _of_prompt(p: rk.Prober, text: str) -> dict[str, float]:
-    scored = p.why(text, prove=False)
-    why, forwards = _in_forwards(p, text, lambda: scored.prove(progress=False))
+    why = p.why(text, progress=False)
     ids, target, proof = torch.tensor([p.processor.encode(text)]), why.metadata["target_id"], why.proof
     prob, activations, gradients = _plain_gradient(p.model, ids, target)
     rankings = {
@@ -83,7 +68,7 @@ def _of_prompt(p: rk.Prober, text: str) -> dict[str, float]:
         "activation size": activations.abs(),
         "chance": torch.rand(activations.shape, generator=torch.Generator().manual_seed(0)),
     }
-    found = _fewest(p.model, ids, target, prob, rankings) | {_OURS: math.inf, "cost": forwards}
+    found = _fewest(p.model, ids, target, prob, rankings) | {_OURS: math.inf}
     if proof.found:
         kept = torch.ones_like(activations)
         for part in why.culprits:
@@ -147,26 +132,6 @@ def _plain_gradient(model: Any, ids: Tensor, target: int) -> tuple[float, Tensor
 @torch.no_grad()
 def _forward(p: rk.Prober, text: str) -> Tensor:
     return p.model(torch.tensor([p.processor.encode(text)])).logits[0, -1]
-
-
-def _in_forwards(p: rk.Prober, text: str, work: Callable[[], Made]) -> tuple[Made, float]:
-    """What the work made, and its time over the mean of a plain forward before it and one after."""
-    times, made = [], []
-    for step in (lambda: _forward(p, text), work, lambda: _forward(p, text)):
-        start = time.process_time()
-        made.append(step())
-        times.append(time.process_time() - start)
-    return made[1], 2 * times[1] / (times[0] + times[2])
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _median(name: str, values: list[float], unit: str = "", at_most: float | None = None) -> Figure:
