@@ -34,6 +34,9 @@ class LayerShape:
     sinks: list[float] | None = None
     missing: dict[str, str] = field(default_factory=dict)
     """Why each other kind of site is absent."""
+    additive: bool = True
+    """Whether `resid_post` is `resid_pre` plus `attn_out` and `mlp_out`. It isn't where the block normalises, scales
+    or mixes the stream itself, and then what a part adds doesn't reach later layers unchanged."""
 
     @property
     def mlp_source(self) -> str:
@@ -68,6 +71,11 @@ class ModelShape:
     @property
     def n_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def additive(self) -> bool:
+        """Whether every stream is just the first one plus what the parts before it added."""
+        return all(layer.additive for layer in self.layers)
 
     @cached_property
     def sites(self) -> dict[Site, str]:
