@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -12,7 +12,7 @@ from rikugan.core.errors import Advice, OtherModelError, SiteError
 from rikugan.model import sites
 from rikugan.model.identity.fingerprint import Identity
 from rikugan.model.sites import Site
-from rikugan.model.specs.spec import Task
+from rikugan.model.specs.tasks import TASKS, Task, Traits
 from rikugan.model.stamp import ModelStamp
 
 
@@ -67,6 +67,22 @@ class ModelShape:
     task: Task = "text"
     identity: Identity | None = None
     """None in a recording of format version 1, whose fingerprint only samples the weights."""
+    pooling: str | None = None
+    """How a pooled head makes one vector of all positions. None if it reads position 0, or pools nothing."""
+    mask_id: int | None = None
+    """The token that a masked language model fills in."""
+
+    @property
+    def traits(self) -> Traits:
+        return TASKS[self.task]
+
+    def answer_position(self, ids: Sequence[int]) -> int:
+        """Where the output is read by default: the last token, the first mask, or 0 if there is one for the whole."""
+        if self.traits.pooled:
+            return 0
+        if self.mask_id is not None and self.mask_id in ids:
+            return list(ids).index(self.mask_id)
+        return len(ids) - 1 if self.traits.generates else min(1, len(ids) - 1)
 
     @property
     def n_layers(self) -> int:

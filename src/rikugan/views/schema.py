@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rikugan.model.specs.spec import Task
+from rikugan.model.specs.tasks import Output, Task
 from rikugan.recording.recipe import StopReason
 from rikugan.views.chat_schema import ChatReplay
 from rikugan.views.why_schema import PartReading, WhyReport
@@ -39,11 +39,25 @@ class LayerInfo(BaseModel):
     no_neurons: str | None
 
 
+class TraitsInfo(BaseModel):
+    """See `model/specs/tasks.py`."""
+
+    noun: str
+    output: Output
+    reads_text: bool
+    reads_images: bool
+    causal: bool
+    generates: bool
+    pooled: bool
+    gives_words: bool
+
+
 class ModelInfo(BaseModel):
     id: str
     revision: str | None
     family: str
     task: Task
+    traits: TraitsInfo
     dtype: str
     fingerprint: str
     sampled_fingerprint: str | None = None
@@ -87,6 +101,8 @@ class RecordingInfo(BaseModel):
     prompt_length: int
     n_positions: int
     n_frames: int
+    answer_position: int
+    """Where the output is read by default: the last position, the first mask, or 0 for a pooled head."""
     lean: bool = False
     edits: list[str]
     """As Python."""

@@ -664,7 +664,8 @@ export interface ModelInfo {
   id: string;
   revision: string | null;
   family: string;
-  task: "text" | "vision-language" | "classify";
+  task: "text" | "vision-language" | "classify" | "fill-mask" | "classify-text" | "classify-tokens" | "embed" | "embed-image";
+  traits: TraitsInfo;
   dtype: string;
   fingerprint: string;
   sampled_fingerprint: string | null;
@@ -882,6 +883,7 @@ export interface RecordingInfo {
   prompt_length: number;
   n_positions: number;
   n_frames: number;
+  answer_position: number;
   lean: boolean;
   edits: string[];
   described_edits: DescribedEdit[];
@@ -1298,6 +1300,17 @@ export interface Trace {
   start: number;
   prob: number[][];
   rank: number[][];
+}
+
+export interface TraitsInfo {
+  noun: string;
+  output: "next_token" | "token" | "token_class" | "class" | "embedding";
+  reads_text: boolean;
+  reads_images: boolean;
+  causal: boolean;
+  generates: boolean;
+  pooled: boolean;
+  gives_words: boolean;
 }
 
 export interface Unit {

@@ -37,6 +37,7 @@ from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part, find_parts
 from rikugan.model.specs.spec import ModelSpec
+from rikugan.model.specs.tasks import TASKS
 from rikugan.model.weights import parameter
 
 
@@ -80,6 +81,7 @@ class Binding:
         self.spec = spec
         self.config = model.config.get_text_config()
         self.parts = find_parts(model, spec)
+        self.traits = TASKS[spec.task]
         self.classifies = spec.task == "classify"
         self.vocabulary = (
             ClassNames(self.config.id2label)

@@ -26,7 +26,7 @@ from rikugan.model.loading.leftovers import require_whole
 from rikugan.model.loading.processors import load_processor
 from rikugan.model.loading.sizing import Estimate, count_weights, weights_estimate
 from rikugan.model.specs import families
-from rikugan.model.specs.spec import Task
+from rikugan.model.specs.tasks import Task
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

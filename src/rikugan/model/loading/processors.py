@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from rikugan.core.errors import Advice, ModelLoadError
-from rikugan.model.specs.spec import Task
+from rikugan.model.specs.tasks import Task
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 TOKENIZER_FILES = (

@@ -17,7 +17,7 @@ from rikugan.core.errors import ModelLoadError, RikuganError
 from rikugan.model.loading import hub
 from rikugan.model.loading.processors import IMAGE_FILES, TOKENIZER_FILES, has_processor
 from rikugan.model.loading.refusals import explain
-from rikugan.model.specs.spec import Task
+from rikugan.model.specs.tasks import Task
 
 CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

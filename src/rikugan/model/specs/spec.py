@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from rikugan.model.specs.tasks import Task
+
 Path = str | tuple[str, ...] | None
 """A dotted module path, or several of which the first that exists is taken. None: the family has no such part."""
-
-Task = Literal["text", "vision-language", "classify"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,8 @@ class ModelSpec:
     Args:
         name: The family's name, for messages.
         model_types: The values of `config.model_type` that this row serves.
-        task: "text", "vision-language" or "classify".
+        task: "text", "vision-language", "classify" (images), "fill-mask", "classify-text", "classify-tokens", "embed"
+            or "embed-image".
         image_tokens: Whether the processor returns pictures, or flat patches with an `image_grid_thw`.
         tiling: The processor's switch for cutting an image into tiles.
         rope_index: The module whose `get_rope_index` gives image tokens positions in two dimensions.

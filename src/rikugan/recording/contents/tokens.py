@@ -70,6 +70,11 @@ class RecordedTokens(ABC):
         return self.recipe.prompt_length
 
     @property
+    def answer_position(self) -> int:
+        """Where the output is read by default: the last position fed, the first mask, or 0 for a pooled head."""
+        return self.shape.answer_position(self.recipe.token_ids[: self.n_positions])
+
+    @property
     def n_positions(self) -> int:
         """How many positions were fed to the model."""
         return self.recipe.n_positions
