@@ -21,6 +21,7 @@ from rikugan.views.schema import (
     LayerInfo,
     ModelInfo,
     RecordingInfo,
+    TraitsInfo,
 )
 
 SHOWN_PREDICTIONS = 10
