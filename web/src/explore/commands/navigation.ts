@@ -1,7 +1,7 @@
 /** Commands that move the camera and choose what to look at. */
 
 import { number, sameUnit, signed, unitName, visible } from "../../charts/text";
-import type { Inspection } from "../../api/messages.generated";
+import type { Inspection, Unit } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { detailsSettled } from "../state/details";
 import { withFeatures } from "../../features/state/select";
@@ -11,6 +11,8 @@ import { getState, setState } from "../../shell/state/store";
 import type { Level, View } from "../state/types";
 import { atFirst, indexIn, requireLoaded } from "../../shell/commands/arguments";
 import type { Command } from "../../shell/commands/registry";
+import { partNamed } from "../../why/names";
+import { shownWhy } from "../../why/state/select";
 
 const group = "Look";
 const LEVELS: Record<string, Level> = { macro: 1, meso: 2, micro: 3, "1": 1, "2": 2, "3": 3 };
@@ -20,6 +22,15 @@ const KINDS = ["layer", "head", "neuron", "expert", "edge"] as const;
 function go(changes: Partial<View>): string {
   setState((state) => ({ ...fly(state, changes), ...withFeatures(state, { open: false }) }));
   return "";
+}
+
+/** The part of a circuit that is selected, which zooming in then leads to. */
+function selectedNode(): Unit | null {
+  const state = getState();
+  const { kind, layer = null, index = null } = (shownWhy(state) && partNamed(state.why.node ?? "")) ?? {};
+  if (layer === null) return null;
+  const unit = (kind === "head" || kind === "neuron" || kind === "expert") && index !== null;
+  return unit ? { kind, layer, index, key: 0 } : { kind: "layer", layer, index: 0, key: 0 };
 }
 
 function report({ unit, position, quantity, value, z_score, connections }: Inspection): string {
@@ -66,7 +77,8 @@ export const navigationCommands: Command[] = [
       const level = LEVELS[args.choice("a level", Object.keys(LEVELS))] ?? 1;
       const layer = args.left ? args.index("layer", info.model.n_layers) : null;
       args.end();
-      const { view, selection } = getState();
+      const { view } = getState();
+      const selection = (view.level === 1 && selectedNode()) || getState().selection;
       const guide = selection && (view.level === 1 || selection.layer === view.layer) ? viewOf(selection) : {};
       const at =
         layer === null ? { ...view, ...guide, block: guide.block ?? view.block } : { layer, block: null, head: 0 };

@@ -11,6 +11,7 @@ const PADDING = 10;
 const GAP = 6;
 const PITCH = [25, 52] as const;
 const FOOT = 18;
+const GOLDEN_RATIO = (1 + Math.sqrt(5)) / 2;
 
 export interface Placed extends GraphNode {
   /** Of its middle. */
@@ -52,19 +53,22 @@ function arrange({ nodes, edges }: Graph, across: number, room: number, headroom
     position,
     width: Math.max(...lines.filter((each) => each.position === position).map(({ width }) => width)),
   }));
-  const spare = Math.max(0, room - AXIS - needs.reduce((sum, { width }) => sum + width, 0)) / needs.length;
+  const spare = Math.max(0, room - AXIS - needs.reduce((sum, { width }) => sum + width, 0));
   let edge = AXIS;
   const columns = needs.map(({ position, width }) => {
     const left = edge;
-    edge += width + spare;
-    return { position, left, width: width + spare };
+    edge += width + (spare * lines.filter((each) => each.position === position).length) / lines.length;
+    return { position, left, width: edge - left };
   });
   const pitch = Math.min(PITCH[1], Math.max(PITCH[0], (headroom - FOOT) / rows.length));
   const yOf = (row: number) => (rows.length - row - 0.5) * pitch;
   const placed = lines.flatMap(({ level, position, line, members, width }) => {
     const column = columns.find((each) => each.position === position) ?? { left: 0, width: 0 };
-    const y = yOf(rows.findIndex((row) => row.level === level && row.line === line));
-    let left = column.left + (column.width - width + GAP) / 2;
+    const row = rows.findIndex((each) => each.level === level && each.line === line);
+    // Lines are staggered across their column, or each would hide the edges of those above and below it.
+    const shift = level === TOKEN_LEVEL || level === Infinity ? 0.5 : (row * GOLDEN_RATIO) % 1;
+    const y = yOf(row);
+    let left = column.left + shift * (column.width - width) + GAP / 2;
     return members.map((node) => {
       const x = left + widthOf(node) / 2;
       left += widthOf(node) + GAP;

@@ -74,10 +74,10 @@ function Story({ story, report }: { story: HeadStory; report: WhyReport }): Reac
         ))}
       </section>
       {first && (story.query_causes.length > 0 || story.key_causes.length > 0) && (
-        <p className="why-aside faint">What made it look at {first}:</p>
+        <p className="why-aside faint">What made it look at {first}, and not at other tokens:</p>
       )}
       <PartList title="Its query" figure="log-odds" parts={story.query_causes} report={report} first={4} />
-      <PartList title="That key" figure="log-odds" parts={story.key_causes} report={report} first={4} />
+      <PartList title="The keys" figure="log-odds" parts={story.key_causes} report={report} first={4} />
     </>
   );
 }

@@ -19,9 +19,9 @@ import { Bars, Now, Removal } from "./Proof";
 import { EarlierWhys, OtherQuestions, RivalPicker } from "./Questions";
 
 const NEXT = {
-  scores: "Testing on the real model",
-  proof: "Tracing the circuit",
-  graph: "Naming its parts",
+  scores: "Testing",
+  proof: "Tracing",
+  graph: "Naming",
   names: "Finishing",
 };
 

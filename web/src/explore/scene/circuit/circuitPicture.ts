@@ -11,7 +11,7 @@ import { printable, shorten } from "../../../charts/text";
 import { unitOf } from "../../../why/names";
 import { type Box, type Callout, placeCallouts, type Xy } from "./callouts";
 import { shareHeight, shareWidth, type TokenNeed } from "./columns";
-import { answerOf, type Headline, outcomeOf, type Region, regionsOf, type Word, wordsOf, wordText } from "./ends";
+import { answerOf, type Headline, leadOf, outcomeOf, type Region, regionsOf, type Word, wordsOf, wordText } from "./ends";
 import { FONTS, type Measure } from "./fonts";
 import { edgePoints, type Frame, onPlate, type Spot } from "./geometry";
 import { RING } from "./glyphs";
@@ -78,7 +78,7 @@ export interface CircuitPicture {
   strokes: Stroke[];
   tags: Tag[];
   groups: NodeGroup[];
-  answer: Headline & { name: string; at: Spot; colour: Rgb };
+  answer: Headline & { name: string; at: Spot; colour: Rgb; lead: string };
   outcome: (Headline & Present) | null;
 }
 
@@ -86,23 +86,26 @@ export const WORD_HEIGHT = 26;
 export const ANSWER_HEIGHT = 44;
 export const OUTCOME_GAP = 44;
 const WORD_GAP = 16;
-const [SMALLEST, LARGEST] = [3, 10];
+const [SMALLEST, LARGEST] = [3, 12];
 const WIDEST_EDGE = 14;
 const MOST_LARGE_WORDS = 16;
 /** Those that say more choose their places first. One is drawn only while there are fewer than `most` labels. */
 export const TAGS = {
   group: { order: 0, most: 30, font: FONTS.name },
-  meaning: { order: 1, most: 22, font: FONTS.name },
-  example: { order: 2, most: 18, font: FONTS.lesserName },
-  address: { order: 2, most: 18, font: FONTS.address },
+  main: { order: 1, most: 22, font: FONTS.mainName },
+  meaning: { order: 2, most: 20, font: FONTS.name },
+  example: { order: 3, most: 18, font: FONTS.lesserName },
+  address: { order: 3, most: 18, font: FONTS.address },
 };
+/** So many of the strongest nodes have their names in larger letters. */
+const MAIN_NAMES = 4;
 const OUTCOME_ROOM = 190;
 
 function marginsOf(width: number, pictured: boolean) {
   const narrow = width < 560;
   const side = narrow ? 26 : 48;
   const imageWidth = pictured ? Math.round(width * 0.25) : 0;
-  return { left: side + (pictured ? imageWidth + 8 : 0), right: narrow ? 10 : 22, top: narrow ? 172 : 128, imageWidth };
+  return { left: side + (pictured ? imageWidth + 8 : 0), right: narrow ? 10 : 22, top: narrow ? 180 : 138, imageWidth };
 }
 
 /** From 0 at the front of the plate to 1 at its back. A dictionary's size isn't known, so its features stand midway. */
@@ -216,16 +219,17 @@ function tagsOf({ measure, groups, width }: CircuitInputs, frame: Frame, glyphs:
   const leaders = new Map(
     groups.map(({ name, nodes }) => [glyphs.find(({ node }) => nodes.includes(node.name))?.node.name, name]),
   );
+  const main = glyphs
+    .filter(({ node }) => node.reading?.caption_from === "words")
+    .sort((a, b) => b.radius - a.radius)
+    .slice(0, MAIN_NAMES)
+    .map(({ node }) => node);
   const wanted = glyphs
     .map(({ node, at: [x, y], radius }): Callout & Omit<Tag, "offset"> => {
       const [group, meaning] = [leaders.get(node.name), meaningOf(node.reading)];
-      const kind = group
-        ? "group"
-        : !meaning
-          ? "address"
-          : node.reading?.caption_from === "examples"
-            ? "example"
-            : "meaning";
+      const written = node.reading?.caption_from === "words";
+      const named = main.includes(node) ? "main" : written ? "meaning" : "example";
+      const kind = group ? "group" : meaning ? named : "address";
       const address = node.part.kind === "error" ? "error" : unitOf(node.part).replace(/^neuron /, "");
       const text = group ? shorten(printable(group), 24) : (meaning ?? address);
       const length = node.score === null ? 0 : measure(text, TAGS[kind].font) + 4;
@@ -281,12 +285,14 @@ export function circuitPicture(inputs: CircuitInputs): CircuitPicture {
   const [name, headline, outcome] = [graphOf(report).answer, answerOf(report, measure), outcomeOf(report, measure)];
   // Room is kept for the outcome from the start, so that the answer holds still when it comes.
   const furthest = width - 12 - Math.max(OUTCOME_ROOM, outcome?.width ?? 0) - OUTCOME_GAP - headline.width / 2;
-  const x = Math.min(furthest, middle(report.question.part?.position ?? report.question.position));
+  const asked = middle(report.question.part?.position ?? report.question.position);
+  const x = Math.max(8 + headline.width / 2, Math.min(furthest, asked));
   const answer = {
     ...headline,
     ...(inputs.edited && { note: "before the edit" }),
     name,
-    at: [Math.max(8 + headline.width / 2, x), margins.top - 36, 0] as const,
+    lead: pictured.size ? "" : leadOf(report, x - headline.width / 2 - 28, measure),
+    at: [x, margins.top - 30, 0] as const,
     colour: colourAt(scale, inputs.edited ? 0.5 : 1),
   };
 

@@ -4,7 +4,8 @@ import type { ImageInfo, WhyReport } from "../../../api/messages.generated";
 import type { Rgb } from "../../../charts/palettes";
 import { colourOf, type Scale } from "../../../charts/scale";
 import { robustRange } from "../../../charts/statistics";
-import { number, shorten, visible } from "../../../charts/text";
+import { number, printable, shorten, visible } from "../../../charts/text";
+import { joined } from "../../../features/units";
 import { chance, counted, partName, unitOf, wordOf } from "../../../why/names";
 import type { Box } from "./callouts";
 import type { Column } from "./columns";
@@ -36,10 +37,13 @@ export interface Headline {
   text: string;
   figure: string;
   note: string;
+  /** Of the text and the figure, and of the box around them. */
+  inner: number;
   width: number;
 }
 
 const LEAST_SHARE = 0.025;
+const LONGEST_LEAD = 16;
 export const HEADLINE_PADDING = 14;
 export const FIGURE_GAP = 10;
 
@@ -86,9 +90,9 @@ export function regionsOf({ token_shares }: WhyReport, image: ImageInfo, scale: 
 
 const spoken = (token: string, beside: string | null = null) => shorten(wordOf(token, beside), 22);
 
-function measured(headline: Omit<Headline, "width">, font: string, measure: Measure): Headline {
+function measured(headline: Omit<Headline, "inner" | "width">, font: string, measure: Measure): Headline {
   const main = measure(headline.text, font) + FIGURE_GAP + measure(headline.figure, FONTS.figure);
-  return { ...headline, width: main + 2 * HEADLINE_PADDING };
+  return { ...headline, inner: main, width: main + 2 * HEADLINE_PADDING };
 }
 
 export function answerOf({ question }: WhyReport, measure: Measure): Headline {
@@ -96,6 +100,20 @@ export function answerOf({ question }: WhyReport, measure: Measure): Headline {
   const note = against === null ? "" : `against ${spoken(against, target)} ${chance(against_prob ?? 0)}`;
   const [text, figure] = part ? [unitOf(part), number(value, 3)] : [spoken(target, against), chance(prob)];
   return measured({ caption: "", text, figure, note: part ? "" : note }, FONTS.answer, measure);
+}
+
+/** As much of the text's last line as fits in `room`, so that the answer reads on from it. */
+export function leadOf({ question, tokens }: WhyReport, room: number, measure: Measure): string {
+  if (question.part) return "";
+  const line = tokens.slice(0, question.position + 1).slice(-LONGEST_LEAD);
+  let lead = "";
+  for (let from = line.length - 1; from >= 0 && !/[\n\r]/.test(line[from] ?? ""); from--) {
+    const whole = from === 0 && line.length > question.position;
+    const longer = (whole ? "" : "… ") + printable(line.slice(from).map(joined).join("")).trim();
+    if (measure(longer, FONTS.lead) > room) break;
+    lead = longer;
+  }
+  return lead;
 }
 
 /** What the real model did without the culprits. Null until that has been tried. */
@@ -115,6 +133,6 @@ export function outcomeOf({ question, proof }: WhyReport, measure: Measure): Hea
         }
       : { text: spoken(question.target), figure: left, note: "" };
   const headline = measured({ caption, ...shown }, FONTS.outcome, measure);
-  const small = Math.max(measure(caption, FONTS.caption), measure(shown.note, FONTS.caption));
-  return { ...headline, width: Math.max(headline.width - 2 * HEADLINE_PADDING, small) };
+  const small = Math.max(measure(caption, FONTS.name), measure(shown.note, FONTS.caption));
+  return { ...headline, width: Math.max(headline.width, small) };
 }

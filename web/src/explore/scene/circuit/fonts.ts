@@ -6,13 +6,15 @@ const SANS = 'system-ui, "Segoe UI", "Liberation Sans", sans-serif';
 
 export const FONTS = {
   answer: `600 28px ${SANS}`,
-  outcome: `600 20px ${SANS}`,
+  outcome: `600 24px ${SANS}`,
+  lead: `20px ${SANS}`,
   figure: `15px ${SANS}`,
   caption: `11.5px ${SANS}`,
+  mainName: `600 14px ${SANS}`,
   name: `12.5px ${SANS}`,
   lesserName: `11px ${SANS}`,
   address: `10.5px ${MONOSPACE}`,
-  word: `13px ${MONOSPACE}`,
+  word: `14px ${MONOSPACE}`,
   smallWord: `11.5px ${MONOSPACE}`,
 };
 

@@ -8,6 +8,8 @@ import { FONTS } from "../fonts";
 import { answerHit } from "../hits";
 import { type Brush, isLight, rgba, trace, write } from "./brush";
 
+const CAPTION_OFFSET = ANSWER_HEIGHT / 2 + 10;
+
 function writeHeadline(
   brush: Brush,
   { text, figure }: Headline,
@@ -38,14 +40,19 @@ export function paintAnswer(brush: Brush, { answer, outcome, report }: CircuitPi
   }
   const ink: [string, string] = isLight(answer.colour) ? ["#15110c", "#4d3a20"] : ["#ffffff", INK.text];
   writeHeadline(brush, answer, left + HEADLINE_PADDING, y + 10, FONTS.answer, ink);
-  write(brush, answer.note, [left - 10, y], { font: FONTS.name, colour: INK.faint, align: "right" });
+  write(brush, answer.lead, [left - 12, y + 3], { font: FONTS.lead, colour: INK.text, align: "right" });
+  write(brush, answer.note, [x, y - CAPTION_OFFSET], { font: FONTS.name, colour: INK.faint });
   brush.targets.push({
     name: answer.name,
     box: boxAround([x, y], answer.width, ANSWER_HEIGHT),
     hit: () => answerHit(report),
   });
-  if (!outcome) return;
+  if (outcome) paintOutcome(brush, outcome, right, y);
+}
 
+/** It stands at the end of an arrow from `right`, outlined in white as the culprits are. */
+function paintOutcome(brush: Brush, outcome: NonNullable<CircuitPicture["outcome"]>, right: number, y: number): void {
+  const { context } = brush;
   const [start, tip] = [right + OUTCOME_GAP, right + OUTCOME_GAP - 12];
   context.globalAlpha = brush.opacity * outcome.presence;
   context.beginPath();
@@ -68,7 +75,13 @@ export function paintAnswer(brush: Brush, { answer, outcome, report }: CircuitPi
   );
   Object.assign(context, { strokeStyle: INK.faint, lineWidth: 1.2 });
   context.stroke();
-  write(brush, outcome.caption, [start, y - 19], { font: FONTS.caption, colour: INK.text, align: "left" });
-  writeHeadline(brush, outcome, start, y + 8, FONTS.outcome, [INK.text, INK.faint]);
-  write(brush, outcome.note, [start, y + 21], { font: FONTS.caption, colour: INK.faint, align: "left" });
+  context.beginPath();
+  context.roundRect(start, y - ANSWER_HEIGHT / 2, outcome.width, ANSWER_HEIGHT, 9);
+  Object.assign(context, { fillStyle: INK.plate, strokeStyle: "#ffffff", lineWidth: 1.4 });
+  context.fill();
+  context.stroke();
+  const middle = start + outcome.width / 2;
+  write(brush, outcome.caption, [middle, y - CAPTION_OFFSET], { font: FONTS.name, colour: INK.text });
+  writeHeadline(brush, outcome, middle - outcome.inner / 2, y + 9, FONTS.outcome, ["#ffffff", INK.text]);
+  write(brush, outcome.note, [middle, y + CAPTION_OFFSET + 1], { font: FONTS.caption, colour: INK.faint, rimmed: true });
 }
