@@ -12,7 +12,7 @@ from rikugan.model.inputs.vision import blank_image
 from rikugan.recording.recording import Recording
 from rikugan.views.why_schema import WhyStage
 
-PROMPTS = ("The Eiffel Tower is located in the city of", "The Mona Lisa hangs in the Louvre in")
+PROMPTS = ("The Eiffel Tower is located in the city of", "The Louvre is in central")
 """The first is the plain example. To be explained, it is the first of them that the model answers well."""
 _ANSWER, _LEAST_PROB = "Paris", 0.2
 _MOST_SECONDS: dict[WhyStage, float] = {"names": 3, "scores": 10}

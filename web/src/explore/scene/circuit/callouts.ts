@@ -57,7 +57,7 @@ export function placeCallouts(callouts: Callout[], bounds: Box, busy: Xy[]): Map
         others.filter((other) => overlap([box[0] - across, box[1] - up, box[2] + across, box[3] + up], other)).length;
       if (near(10, 0)) return [];
       const doubtful = near(16, 6);
-      const covered = busy.filter((point) => within(box, point)).length;
+      const covered = busy.filter((point) => within([box[0], box[1] - 6, box[2], box[3] + 6], point)).length;
       return [{ offset, box, cost: covered + 6 * doubtful + (rank < 2 ? rank : 3 + rank / 2) }];
     });
     const [best] = options.sort((a, b) => a.cost - b.cost);

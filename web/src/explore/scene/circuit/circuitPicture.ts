@@ -8,7 +8,7 @@ import type { Rgb } from "../../../charts/palettes";
 import { colourAt, colourOf, type Scale } from "../../../charts/scale";
 import { range } from "../../../charts/statistics";
 import { printable, shorten } from "../../../charts/text";
-import { unitOf } from "../../../why/names";
+import { quoted, unitOf } from "../../../why/names";
 import { type Box, type Callout, placeCallouts, type Xy } from "./callouts";
 import { shareHeight, shareWidth, type TokenNeed } from "./columns";
 import { answerOf, type Headline, leadOf, outcomeOf, type Region, regionsOf, type Word, wordsOf, wordText } from "./ends";
@@ -140,12 +140,18 @@ function tokenNeeds({ report, width, measure }: CircuitInputs, font: string, pic
   });
 }
 
-function layerNeeds({ report, model }: CircuitInputs): number[] {
+function layerNeeds({ report, model, height }: CircuitInputs): number[] {
   const counts = countBy(graphOf(report).nodes, ({ part }) => part.layer);
   return range(0, model.n_layers).map((layer) =>
-    counts.has(layer) ? 18 + 3.5 * Math.min(12, counts.get(layer) ?? 0) : 0,
+    counts.has(layer) ? 18 + (height / 70) * Math.min(7, counts.get(layer) ?? 0) : 0,
   );
 }
+
+const mainNodes = (nodes: Node[]): Node[] =>
+  nodes
+    .filter(({ reading }) => reading?.caption_from === "words")
+    .sort((a, b) => Math.abs(b.score ?? 0) - Math.abs(a.score ?? 0))
+    .slice(0, MAIN_NAMES);
 
 function glyphsOf(inputs: CircuitInputs, frame: Frame, words: Word[], fixed: Map<string, Spot>): Glyph[] {
   const { report, model, scale, removed, groups } = inputs;
@@ -214,16 +220,13 @@ function strokesOf(inputs: CircuitInputs, spots: Map<string, Spot>, widths: Map<
   });
 }
 
-function tagsOf({ measure, groups, width }: CircuitInputs, frame: Frame, glyphs: Glyph[], strokes: Stroke[]): Tag[] {
+function tagsOf(inputs: CircuitInputs, frame: Frame, glyphs: Glyph[], strokes: Stroke[]): Tag[] {
+  const { report, measure, groups, width } = inputs;
   // A group's name stands beside its first node, in place of that node's own.
   const leaders = new Map(
     groups.map(({ name, nodes }) => [glyphs.find(({ node }) => nodes.includes(node.name))?.node.name, name]),
   );
-  const main = glyphs
-    .filter(({ node }) => node.reading?.caption_from === "words")
-    .sort((a, b) => b.radius - a.radius)
-    .slice(0, MAIN_NAMES)
-    .map(({ node }) => node);
+  const main = mainNodes(graphOf(report).nodes);
   const wanted = glyphs
     .map(({ node, at: [x, y], radius }): Callout & Omit<Tag, "offset"> => {
       const [group, meaning] = [leaders.get(node.name), meaningOf(node.reading)];
@@ -232,7 +235,9 @@ function tagsOf({ measure, groups, width }: CircuitInputs, frame: Frame, glyphs:
       const kind = group ? "group" : meaning ? named : "address";
       const address = node.part.kind === "error" ? "error" : unitOf(node.part).replace(/^neuron /, "");
       const text = group ? shorten(printable(group), 24) : (meaning ?? address);
-      const length = node.score === null ? 0 : measure(text, TAGS[kind].font) + 4;
+      // That it fires on its own token says no more than its place does, and among names an address is clutter.
+      const idle = !group && node.reading && (!meaning || meaning === `on ${quoted(report.tokens[node.part.position] ?? "")}`);
+      const length = idle || node.score === null ? 0 : measure(text, TAGS[kind].font) + 4;
       const reach = radius * 1.15 + (node.culprit ? RING : 0);
       return {
         name: node.name,

@@ -19,14 +19,14 @@ export interface Tie {
 const STEP = 8;
 const SWEEPS = 5;
 const REACH = 130;
-const LABEL_ROOM = 96;
-const LABEL_HEIGHT = 19;
+const LABEL_ROOM = 76;
+const LABEL_HEIGHT = 16;
 
 function crowding(dx: number, dy: number, radii: number): number {
   const distance = Math.sqrt(dx * dx + dy * dy);
   const touching = Math.max(0, radii + 9 - distance);
-  const inRow = Math.max(0, 1 - Math.abs(dy) / LABEL_HEIGHT) * Math.max(0, 1 - Math.abs(dx) / (LABEL_ROOM + radii));
-  return 30 * touching + 90 * inRow + 22 * Math.exp(-((distance / 64) ** 2));
+  const inRow = Math.max(0, 1 - Math.abs(dy) / (LABEL_HEIGHT + radii / 3)) * Math.max(0, 1 - Math.abs(dx) / (LABEL_ROOM + 3 * radii));
+  return 30 * touching + 6 * radii * inRow + 22 * Math.exp(-((distance / 64) ** 2));
 }
 
 /** The x of each. Earlier bodies choose first. */
