@@ -3,6 +3,7 @@
 import type { ReactNode } from "react";
 
 import type { WhyProof, WhyReport } from "../../api/messages.generated";
+import { plural, printable } from "../../charts/text";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { whyPredictionLine } from "../lines";
@@ -59,6 +60,26 @@ export function Bars({ report, working }: { report: WhyReport; working: boolean 
   );
 }
 
+/** Without it, a why of an edited run would read as the plain model's. */
+export function UnderEdits({ asked }: { asked: Asked }): ReactNode {
+  const state = useFields("runs", "run", "busy", "connection", "workspace");
+  if (!asked.edits?.length) return null;
+  const undoable = state.workspace === "explore" && state.connection !== "replay" && !isEdited(state, asked);
+  const edits = printable(asked.edits.join("; "));
+  return (
+    <div className="why-notice why-small">
+      <p className="grow clip" title={edits}>
+        <b>Under {plural(asked.edits.length, "edit")}:</b> {edits}
+      </p>
+      {undoable && (
+        <Action line="undo" hint="U" className="small" disabled={state.busy !== null}>
+          Undo
+        </Action>
+      )}
+    </div>
+  );
+}
+
 /** The run's answer under its present edits. Null while they are those that the why was asked under. */
 export function Now({ asked, report }: { asked: Asked; report: WhyReport }): ReactNode {
   const state = useFields("runs", "run", "whyNow", "loaded", "busy", "connection", "workspace");
@@ -67,7 +88,8 @@ export function Now({ asked, report }: { asked: Asked; report: WhyReport }): Rea
   const { whyNow: now, loaded, busy } = state;
   const current = now?.recording === loaded?.info.id && now?.position === position ? now : null;
   const [first, own] = [current?.candidates?.[0], current?.candidates?.find(({ id }) => id === target_ids[0])];
-  const [laid, live] = [laidSince(runOf(state), asked).length, state.connection !== "replay"];
+  const edits = laidSince(runOf(state), asked);
+  const [laid, live] = [edits.length, state.connection !== "replay"];
   const floor = current?.candidates?.at(-1)?.prob;
   const was = likeliest.find(({ id }) => id === target_ids[0]);
   return (
@@ -92,7 +114,7 @@ export function Now({ asked, report }: { asked: Asked; report: WhyReport }): Rea
       <div className="row">
         {live && laid > 0 && (
           <Action line="why restore" className="why-main" disabled={busy !== null}>
-            Put them back
+            Put {laid === 1 && (edits[0]?.removes?.length ?? 0) <= 1 ? "it" : "them"} back
           </Action>
         )}
         {live && laid > 1 && (

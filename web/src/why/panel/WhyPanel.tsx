@@ -15,7 +15,7 @@ import type { Asked, Progress } from "../state/types";
 import { LitText } from "./LitText";
 import { GroupInspector, NodeInspector } from "./NodeInspector";
 import { PartList } from "./PartList";
-import { Bars, Now, Removal } from "./Proof";
+import { Bars, Now, Removal, UnderEdits } from "./Proof";
 import { EarlierWhys, OtherQuestions, RivalPicker } from "./Questions";
 
 const NEXT = {
@@ -90,6 +90,7 @@ function Answer({ asked, progress, report }: { asked: Asked; progress: Progress;
           <h2 dir="auto">{titleOf(report)}</h2>
           {live && !report.question.part && <RivalPicker report={report} />}
         </header>
+        <UnderEdits asked={asked} />
         <Ended progress={progress} />
         <LitText
           key={asked.number}

@@ -10,6 +10,7 @@ import { circuitPose, FIELD_OF_VIEW } from "../layout";
 import { between } from "./between";
 import { boxAround, CALLOUT_HEIGHT, overlap } from "./callouts";
 import { type CircuitInputs, circuitPicture } from "./circuitPicture";
+import { leadOf } from "./ends";
 import { onPlate, projection } from "./geometry";
 import { graphOf, meaningOf, pathsThrough, tokenPart } from "./graph";
 
@@ -191,6 +192,27 @@ test("a removed node cuts its own edges and no others, and a node against the an
   expect(glyphs.filter(({ colour }) => colour[2] > colour[0]).map(({ node: own }) => own.name)).toEqual([
     "neuron 9.150@9",
   ]);
+});
+
+test("the answer reads on from as much of the text's last line as fits", () => {
+  const lead = (shown: WhyReport, room: number) => leadOf(shown, room, (text) => text.length);
+  expect(lead(report(12, 6), 99)).toBe("w0 w1 w2 w3 w4 w5");
+  expect(lead(report(12, 1000), 12)).toBe("… w998 w999");
+  expect(lead({ ...report(12, 6), tokens: ["a", "b", "c", "\n", "d", "e", "f"] }, 99)).toBe("… de");
+});
+
+test("the strongest part keeps its name in a crowd, and one that fires on its own token gets none", () => {
+  const shown = report(12, 10);
+  shown.diagram.nodes[1].reading = reading("on “w2”, “city”", "examples");
+  const { tags } = pictureOf(shown, 12);
+  expect(tags.find(({ name }) => name === "head 11.0@9")?.kind).toBe("main");
+  expect(tags.map(({ name }) => name)).not.toContain("neuron 1.5@2");
+});
+
+test("the outcome stays when the culprits are removed, and goes with any other edit", () => {
+  const after = (...names: string[]) => pictureOf(report(12, 10), 12, { edited: true, removed: new Set(names) }).outcome;
+  expect(after("neuron 10.30@9", "neuron 1.5@2")?.text).toBe("Rome");
+  expect([after("neuron 10.30@9"), after()]).toEqual([null, null]);
 });
 
 test("a name is cut between words, and a caption that names nothing gives none", () => {

@@ -8,10 +8,20 @@ import type { Rgb } from "../../../charts/palettes";
 import { colourAt, colourOf, type Scale } from "../../../charts/scale";
 import { range } from "../../../charts/statistics";
 import { printable, shorten } from "../../../charts/text";
-import { quoted, unitOf } from "../../../why/names";
+import { partName, quoted, unitOf } from "../../../why/names";
 import { type Box, type Callout, placeCallouts, type Xy } from "./callouts";
 import { shareHeight, shareWidth, type TokenNeed } from "./columns";
-import { answerOf, type Headline, leadOf, outcomeOf, type Region, regionsOf, type Word, wordsOf, wordText } from "./ends";
+import {
+  answerOf,
+  type Headline,
+  leadOf,
+  outcomeOf,
+  type Region,
+  regionsOf,
+  type Word,
+  wordsOf,
+  wordText,
+} from "./ends";
 import { FONTS, type Measure } from "./fonts";
 import { edgePoints, type Frame, onPlate, type Spot } from "./geometry";
 import { RING } from "./glyphs";
@@ -236,7 +246,8 @@ function tagsOf(inputs: CircuitInputs, frame: Frame, glyphs: Glyph[], strokes: S
       const address = node.part.kind === "error" ? "error" : unitOf(node.part).replace(/^neuron /, "");
       const text = group ? shorten(printable(group), 24) : (meaning ?? address);
       // That it fires on its own token says no more than its place does, and among names an address is clutter.
-      const idle = !group && node.reading && (!meaning || meaning === `on ${quoted(report.tokens[node.part.position] ?? "")}`);
+      const idle =
+        !group && node.reading && (!meaning || meaning === `on ${quoted(report.tokens[node.part.position] ?? "")}`);
       const length = idle || node.score === null ? 0 : measure(text, TAGS[kind].font) + 4;
       const reach = radius * 1.15 + (node.culprit ? RING : 0);
       return {
@@ -272,6 +283,10 @@ function imageOf({ report, image, scale, height }: CircuitInputs, room: number):
     regions: regionsOf(report, image, scale),
   };
 }
+
+/** After any edit but the culprits' removal, the proof's outcome would be taken for that edit's. */
+const editedOtherwise = ({ edited, report, removed }: CircuitInputs): boolean =>
+  edited && !(report.proof?.found && report.proof.culprits.every((part) => removed.has(partName(part))));
 
 export const wordsTop = ({ up }: Frame): number => (up[0] ?? 0) + WORD_GAP;
 
@@ -322,6 +337,6 @@ export function circuitPicture(inputs: CircuitInputs): CircuitPicture {
     ...{ report, frame, words, wordFont, image, glyphs, strokes, answer },
     tags: tagsOf(inputs, frame, glyphs, strokes),
     groups: inputs.groups,
-    outcome: outcome && { ...outcome, presence: 1 },
+    outcome: outcome && !editedOtherwise(inputs) ? { ...outcome, presence: 1 } : null,
   };
 }

@@ -25,7 +25,9 @@ const LABEL_HEIGHT = 16;
 function crowding(dx: number, dy: number, radii: number): number {
   const distance = Math.sqrt(dx * dx + dy * dy);
   const touching = Math.max(0, radii + 9 - distance);
-  const inRow = Math.max(0, 1 - Math.abs(dy) / (LABEL_HEIGHT + radii / 3)) * Math.max(0, 1 - Math.abs(dx) / (LABEL_ROOM + 3 * radii));
+  const inRow =
+    Math.max(0, 1 - Math.abs(dy) / (LABEL_HEIGHT + radii / 3)) *
+    Math.max(0, 1 - Math.abs(dx) / (LABEL_ROOM + 3 * radii));
   return 30 * touching + 6 * radii * inRow + 22 * Math.exp(-((distance / 64) ** 2));
 }
 

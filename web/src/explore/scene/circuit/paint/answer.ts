@@ -83,5 +83,9 @@ function paintOutcome(brush: Brush, outcome: NonNullable<CircuitPicture["outcome
   const middle = start + outcome.width / 2;
   write(brush, outcome.caption, [middle, y - CAPTION_OFFSET], { font: FONTS.name, colour: INK.text });
   writeHeadline(brush, outcome, middle - outcome.inner / 2, y + 9, FONTS.outcome, ["#ffffff", INK.text]);
-  write(brush, outcome.note, [middle, y + CAPTION_OFFSET + 1], { font: FONTS.caption, colour: INK.faint, rimmed: true });
+  write(brush, outcome.note, [middle, y + CAPTION_OFFSET + 1], {
+    font: FONTS.caption,
+    colour: INK.faint,
+    rimmed: true,
+  });
 }

@@ -96,7 +96,9 @@ export function paintNodes(brush: Brush, { glyphs, tags, report }: CircuitPictur
     if (presence === 1 && taken.some((other) => overlap(box, other))) continue;
     taken.push(box);
     brush.context.globalAlpha = brush.opacity * presence * (receded(brush, name) ? 0.25 : glyph.removed ? 0.55 : 1);
-    const own = { group: rgba(GROUP), main: "#ffffff", meaning: "#c6cbd5", example: "#9aa1ae", address: "#9aa1ae" }[kind];
+    const own = { group: rgba(GROUP), main: "#ffffff", meaning: "#c6cbd5", example: "#9aa1ae", address: "#9aa1ae" }[
+      kind
+    ];
     const colour = brush.selected === name ? INK.accent : own;
     write(brush, text, at, { font: TAGS[kind].font, colour, rimmed: true });
     brush.targets.push(target(glyph, box));
