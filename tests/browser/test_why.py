@@ -91,6 +91,12 @@ def test_with_the_mouse_alone_from_opening_to_another_answer_and_through_the_tou
     tab.until("!s.busy && !s.runs[0].edits.length")
     assert now.count() == 0
 
+    x, y = tab.stats()["places"][strongest := name_of(report["heads"][0]["part"])]
+    page.locator(".stage").click(position={"x": x, "y": y})
+    tab.until(f"s.why.node === '{strongest}'")
+    page.get_by_role("button", name="Layer", exact=True).click()
+    tab.until(f"s.view.level === 2 && s.view.layer === {report['heads'][0]['part']['layer']}")
+
     page.get_by_role("button", name="Take the tour").click()
     for shows in (page.get_by_role("region", name="Node"), now, page.locator(".why-graph svg")):
         page.get_by_role("button", name="Next").click()
@@ -127,7 +133,11 @@ def test_a_token_is_asked_about_and_a_node_is_inspected_removed_grouped_and_expo
         expected = llama.run(PROMPT, [edit]).predictions(5)[0].prob
         assert tab.state("s.whyNow.candidates[0].prob") == pytest.approx(expected, rel=1e-4)
         assert "already" in tab.attempt(f"why remove {name_of(first)}")["text"]
-        tab.do("undo")
+        asked = tab.state("s.why.shown")
+        card.get_by_role("button", name=re.compile(r"now\?$")).click()
+        page.locator(".why-notice", has_text="Under 1 edit").get_by_role("button", name="Undo").click()
+        tab.until("!s.busy && !s.runs.at(-1).edits.length")
+        tab.do(f"why show {asked}", f"why node {name_of(first)}")
 
         card.get_by_label("Name a new group").fill("<b>pair")
         card.get_by_role("button", name="Group", exact=True).click()
