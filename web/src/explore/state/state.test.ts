@@ -67,7 +67,7 @@ test("a link and a saved tab read back as they were written, and nonsense is ign
     display: {
       ...initialWork().display,
       dimSink: false,
-      thresholds: { heat: 2.5, attention: 0, mlp: 0, stream: 1e-7 },
+      thresholds: { heat: 2.5, attention: 0, mlp: 0, stream: 1e-7, contribution: 0.25 },
     },
   };
   const state = { ...after(getState(), batch(0, 3)), ...changes };

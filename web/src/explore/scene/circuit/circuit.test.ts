@@ -210,7 +210,8 @@ test("the strongest part keeps its name in a crowd, and one that fires on its ow
 });
 
 test("the outcome stays when the culprits are removed, and goes with any other edit", () => {
-  const after = (...names: string[]) => pictureOf(report(12, 10), 12, { edited: true, removed: new Set(names) }).outcome;
+  const after = (...names: string[]) =>
+    pictureOf(report(12, 10), 12, { edited: true, removed: new Set(names) }).outcome;
   expect(after("neuron 10.30@9", "neuron 1.5@2")?.text).toBe("Rome");
   expect([after("neuron 10.30@9"), after()]).toEqual([null, null]);
 });

@@ -145,7 +145,7 @@ function tokenNeeds({ report, width, measure }: CircuitInputs, font: string, pic
     const needed = count > 0 || at === asked || (sources.has(`token@${at}`) && !pictured.has(at));
     // A word reads better with its neighbours.
     const importance = pictured.has(at) ? -Infinity : size(at) + 0.3 * Math.max(size(at - 1), size(at + 1));
-    const least = Math.max(0.55 * room, measure(wordText(token), font) + 12);
+    const least = Math.max(0.75 * room, measure(wordText(token), font) + 12);
     return { width: least, wanted: room, importance: needed ? Infinity : importance };
   });
 }
@@ -265,7 +265,7 @@ function tagsOf(inputs: CircuitInputs, frame: Frame, glyphs: Glyph[], strokes: S
   const busy = strokes
     .filter(({ strong, bypass }) => strong && !bypass)
     .flatMap(({ from, to }) => edgePoints(from, to, 40));
-  const bounds: Box = [frame.across[0] ?? 0, (frame.up.at(-1) ?? 0) - 12, width - 4, (frame.up[0] ?? 0) + WORD_GAP - 2];
+  const bounds: Box = [frame.across[0] ?? 0, (frame.up.at(-1) ?? 0) - 6, width - 4, (frame.up[0] ?? 0) + WORD_GAP - 2];
   const offsets = placeCallouts(wanted, bounds, busy);
   return wanted.flatMap(({ name, text, kind, width: length, presence }) => {
     const offset = offsets.get(name);
