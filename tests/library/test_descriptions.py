@@ -100,6 +100,8 @@ def test_a_description_and_a_call_are_saved_and_version_1_is_given_the_descripti
         result.save(tmp_path / "new")
         loaded = rk.ProbeResult.load(tmp_path / "new")
         assert (name, loaded.description, repr(loaded.call)) == (name, result.description, repr(result.call))
+        if isinstance(result, rk.Why):  # version 1 had none
+            continue
         metadata = {key: value for key, value in result.metadata.items() if key != "metric_name"}
         document = {"axes": result.axes, "labels": result.labels, "metadata": metadata}
         tensorfile.write(tmp_path / "old.safetensors", "result", 1, document, result.tensors)

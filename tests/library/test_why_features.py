@@ -207,10 +207,10 @@ def test_under_its_own_edits_the_culprits_have_no_score(proved):
     again = p.why(IDS, why.metadata["target_id"], prove=False, edits=why.edits, dictionaries=found)
     assert again.metadata["prob"] == pytest.approx(why.metadata["prob_without"], rel=1e-3)
     assert [again.score_of(part) for part in why.culprits] == [0] * len(why.culprits)
-    assert [notice.code for notice in again.description.notices] == ["poor_dictionary"]
+    assert [notice.code for notice in again.description.notices] == ["poor_fit"]
     adds_up(again.graph(10))
     zeroed = p.why(IDS, prove=False, edits=rk.Edit.zero("blocks.1.mlp.hook_post", neurons=[0]), dictionaries=found)
-    assert [notice.code for notice in zeroed.description.notices] == ["poor_dictionary", "edit_in_error"]
+    assert [notice.code for notice in zeroed.description.notices] == ["poor_fit", "edit_in_error"]
 
 
 def test_features_are_scaled_at_their_own_tokens_and_a_search_removes_them_alike():

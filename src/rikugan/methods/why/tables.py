@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -58,7 +59,7 @@ def result_fields(scores: Scores) -> dict[str, Any]:
         "axes": axes | dict.fromkeys(totals, ()),
         "labels": {"pos": tokens},
         "metadata": metadata,
-        "description": _description(subject, question, tokens),
+        "description": _description(subject, question, tokens, tensors),
     }
 
 
@@ -122,7 +123,7 @@ def _image(subject: Subject) -> ImageLayout | None:
     return ImageLayout(positions=layout["visual"], size=layout["image_size"], **own)
 
 
-def _description(subject: Subject, question: WhyQuestion, tokens: list[str]) -> ResultDescription:
+def _description(subject: Subject, question: WhyQuestion, tokens: list[str], held: Container[str]) -> ResultDescription:
     def part(name: str, title: str, **more: Any) -> Quantity:
         return Quantity(name=name, title=title, units=subject.units, scale="signed", **more)
 
@@ -140,6 +141,7 @@ def _description(subject: Subject, question: WhyQuestion, tokens: list[str]) -> 
         total("bias", "Biases", subject.units),
         total("linear", "Tokens, position 0 and biases together", subject.units),
     ]
+    units = [name for name in UNIT_KINDS.values() if name in held]
     target = repr(question.target) + ("" if question.against is None else f" and not {question.against!r}")
     return ResultDescription(
         title="Scores",
@@ -148,7 +150,7 @@ def _description(subject: Subject, question: WhyQuestion, tokens: list[str]) -> 
         figures=[
             FigureSpec(name="tokens", quantities=[quantities[0].name]),
             FigureSpec(name="layers", quantities=["attention", "mlp"], form="panels"),
-            *(FigureSpec(name=f"{name}s", quantities=[name], form="ranking", count=20) for name in UNIT_KINDS.values()),
+            *(FigureSpec(name=f"{name}s", quantities=[name], form="ranking", count=20) for name in units),
         ],
         targets=[target if subject.part is None else subject.part.name],
         prompts=[list(subject.fed.ids)],

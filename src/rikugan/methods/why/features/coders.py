@@ -64,7 +64,7 @@ def _listed(given: Any) -> Sequence[Any]:
 def fit_notices(given: Loaded | Iterable[Loaded]) -> list[str]:
     """A why that is saved or shown in a page outlives the warning that loading gave."""
     fits = [getattr(each, "quality", None) for each in _listed(given)]
-    return [CodedText("poor_dictionary", fit.warning) for fit in fits if fit and fit.warning]
+    return [CodedText("poor_fit", fit.warning) for fit in fits if fit and fit.warning]
 
 
 def _replaced(shape: ModelShape, coder: Coder) -> list[Site]:
