@@ -59,7 +59,7 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
 
 def _numbers(parts: Parts) -> list[int]:
     """The slot of the cache that each block uses."""
-    own = (getattr(block.attn.module, "layer_idx", None) for block in parts.blocks)
+    own = (getattr(block.attn and block.attn.module, "layer_idx", None) for block in parts.blocks)
     return [layer if number is None else number for layer, number in enumerate(own)]
 
 

@@ -81,7 +81,9 @@ def _logits_unchanged(subject: _Subject) -> Comparisons:
 
 def _parts_sum(subject: _Subject) -> Comparisons:
     for layer in range(subject.shape.n_layers):
-        mid = subject.read(layer, sites.RESID_PRE) + subject.read(layer, sites.ATTN_OUT)
+        mid = subject.read(layer, sites.RESID_PRE)
+        if subject.shape.layers[layer].has_attention:
+            mid = mid + subject.read(layer, sites.ATTN_OUT)
         if sites.RESID_MID in subject.shape.layers[layer].paths:
             yield f"layer {layer}, after attention", mid, subject.read(layer, sites.RESID_MID)
         added = (kind for kind in (sites.MLP_OUT, sites.DEEPSTACK) if kind in subject.shape.layers[layer].paths)

@@ -81,7 +81,7 @@ def lean_sites(binding: Binding) -> set[Site]:
     shape = binding.shape
     kept = {site for site in stored_sites(shape, None) if site.kind not in RECOMPUTED}
     kept |= {Site(layer, sites.ATTN_OUT) for layer, block in enumerate(binding.parts.blocks) if block.linear}
-    return kept | {Site(layer, length) for layer in range(shape.n_layers) for length in sites.LENGTHS.values()}
+    return kept | {site.sibling(sites.LENGTHS[site.kind]) for site in shape.sites if site.kind in sites.LENGTHS}
 
 
 def outputs_of_edited_attention(shape: ModelShape, edited: Iterable[Site]) -> set[Site]:
@@ -109,7 +109,9 @@ def why_not_lean(binding: Binding) -> str | None:
 def _recomputes_rightly(binding: Binding) -> bool:
     """A short prompt and one more token, recorded both ways. Layers with the same sites are tried once."""
     shape, blocks = binding.shape, binding.parts.blocks
-    restorable = all(block.linear or layer in binding.cached_layers for layer, block in enumerate(blocks))
+    restorable = all(
+        block.linear or not block.attn or layer in binding.cached_layers for layer, block in enumerate(blocks)
+    )
     if not binding.classifies and (binding.cache_fault is not None or not restorable):
         return False
     media = Media({"pixel_values": blank_image(binding.config)}, TokenLayout((0,))) if binding.classifies else None

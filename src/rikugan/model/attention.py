@@ -1,16 +1,48 @@
 """Attention as plain arithmetic: one definition for rebuilding a pattern, editing it and differentiating it.
 
-scores = cap(scale · Q Kᵀ), −∞ where masked; pattern = softmax(scores, with any sink as one more column).
+scores = cap(scale · Q Kᵀ) + bias, −∞ where masked; pattern = softmax(scores, with any sink as one more column).
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rikugan.model.indexing import constant
+
+
+@dataclass(frozen=True)
+class ScoreBias:
+    """What each head adds to a score for its distance, which is the key's position less the query's."""
+
+    slopes: list[float] | None = None
+    """[head]: the bias is slope × distance, as in ALiBi."""
+    edges: list[int] | None = None
+    """Or distances fall in buckets, as in T5. This is where each bucket but the first begins."""
+    table: list[list[float]] | None = None
+    """[head][bucket]"""
+
+    @classmethod
+    def from_row(cls, row: Tensor) -> ScoreBias:
+        """From the biases [head, 2n + 1] at distances −n to n. Those at the ends are taken to go on."""
+        changes = (row[:, 1:] != row[:, :-1]).any(0).nonzero()[:, 0] + 1
+        table = torch.cat([row[:, :1], row[:, changes]], 1).tolist()
+        return cls(edges=(changes - row.shape[1] // 2).tolist(), table=table)
+
+    def between(self, queries: Tensor, keys: Tensor, heads: Sequence[int] | None = None) -> Tensor:
+        """Positions [..., query] and [key] -> [..., head, query, key] in float32."""
+        distance, device = keys - queries[..., None], keys.device
+        chosen = range(len(self.slopes or self.table or ())) if heads is None else heads
+        if self.slopes is not None:
+            slopes = constant(tuple(self.slopes[head] for head in chosen), device, torch.float32)
+            return slopes[:, None, None] * distance[..., None, :, :]
+        rows, edges = self.table or [], tuple(self.edges or ())
+        table = constant(tuple(x for head in chosen for x in rows[head]), device, torch.float32)
+        buckets = torch.bucketize(distance, constant(edges, device), right=True)
+        return table.view(len(chosen), -1)[:, buckets].movedim(0, -3)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -35,11 +67,15 @@ def visible_keys(key_range: Tensor, stop: int, start: int = 0) -> Tensor:
     return (keys >= key_range[:, :1]) & (keys < key_range[:, 1:])
 
 
-def scores(query: Tensor, key: Tensor, visible: Tensor, scale: float, softcap: float | None) -> Tensor:
+def scores(
+    query: Tensor, key: Tensor, visible: Tensor, scale: float, softcap: float | None, bias: Tensor | None = None
+) -> Tensor:
     """query [..., head, pos, d] and key [..., kv head, pos, d] -> [..., head, query, key]."""
     raw = grouped_product(widened(query), widened(key).transpose(-1, -2)) * scale
     if softcap is not None:
         raw = torch.tanh(raw / softcap) * softcap
+    if bias is not None:
+        raw = raw + bias
     return raw.masked_fill_(~visible, -torch.inf)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from rikugan.core.errors import Advice, OtherModelError, SiteError
 from rikugan.model import sites
+from rikugan.model.attention import ScoreBias
 from rikugan.model.identity.fingerprint import Identity
 from rikugan.model.sites import Site
 from rikugan.model.specs.tasks import TASKS, Task, Traits
@@ -32,11 +33,30 @@ class LayerShape:
     scale: float = 1.0
     softcap: float | None = None
     sinks: list[float] | None = None
+    bias: ScoreBias | None = None
     missing: dict[str, str] = field(default_factory=dict)
     """Why each other kind of site is absent."""
     additive: bool = True
     """Whether `resid_post` is `resid_pre` plus `attn_out` and `mlp_out`. It isn't where the block normalises, scales
     or mixes the stream itself, and then what a part adds doesn't reach later layers unchanged."""
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> LayerShape:
+        return cls(**{**data, "bias": ScoreBias(**data["bias"]) if data.get("bias") else None})
+
+    @property
+    def has_attention(self) -> bool:
+        """Or something that mixes positions in its place."""
+        return sites.ATTN_OUT in self.paths
+
+    @property
+    def has_mlp(self) -> bool:
+        return sites.MLP_OUT in self.paths
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The sites of what its attention and its MLP add, of those that it has."""
+        return tuple(kind for kind in (sites.ATTN_OUT, sites.MLP_OUT) if kind in self.paths)
 
     @property
     def mlp_source(self) -> str:
@@ -163,5 +183,5 @@ class ModelShape:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ModelShape:
-        layers = tuple(LayerShape(**layer) for layer in data["layers"])
+        layers = tuple(LayerShape.from_dict(layer) for layer in data["layers"])
         return cls(**{**data, "layers": layers, "identity": Identity.from_dict(data.get("identity"))})

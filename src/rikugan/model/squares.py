@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from rikugan.core.edit import OPERATIONS
 from rikugan.core.memory import halving, rows_at_once, slices
 from rikugan.model import attention, sites
-from rikugan.model.indexing import IndexList, compact, overlap, picked, put, rewritten, take
+from rikugan.model.indexing import IndexList, as_tensor, compact, overlap, picked, put, rewritten, take
 from rikugan.model.shape import LayerShape
 from rikugan.model.sites import Site
 
@@ -102,9 +102,17 @@ class Square:
         """[query, key], true where the query may attend."""
         return attention.visible_keys(self.key_range, self.keys.stop, self.keys.start)
 
+    @property
+    def bias(self) -> Tensor | None:
+        """[head, query, key]: what the layer adds to each score for its distance."""
+        if self.layer.bias is None:
+            return None
+        queries, keys = (as_tensor(positions, self.query.device) for positions in (self.queries, self.keys))
+        return self.layer.bias.between(queries, keys, self.heads)
+
     def scores(self, rewrites: Sequence[Rewrite] = ()) -> tuple[Tensor, Tensor]:
         """Before and after their edits."""
-        raw = attention.scores(self.query, self.key, self.visible, self.layer.scale, self.layer.softcap)
+        raw = attention.scores(self.query, self.key, self.visible, self.layer.scale, self.layer.softcap, self.bias)
         return raw, self._edited(sites.SCORES, raw, rewrites)
 
     def stages(self, rewrites: Sequence[Rewrite] = ()) -> Stages:

@@ -87,6 +87,8 @@ class Reader:
             return attention.widened(self.read(Site(layer, kind), rows.start, rows.stop))
 
         def lengths(kind: str, rows: range) -> Tensor:
+            if kind not in self.shape.layers[layer].paths:
+                return torch.zeros(len(rows))
             pieces, stored = [], Site(layer, sites.LENGTHS[kind])
             for lean, group in groupby(overlapping(self.segments, rows.start, rows.stop), lambda s: bool(s.lean)):
                 run = list(group)

@@ -61,7 +61,8 @@ def _around_image(edit: Edit, prompt: Encoded, horizon: int) -> list[Edit]:
 def targets(edit: Edit, shape: ModelShape) -> list[Site]:
     """The sites that an edit changes."""
     if edit.op == "skip":
-        return [shape.site(f"{edit.site}.{kind}") for kind in (sites.ATTN_OUT, sites.MLP_OUT)]
+        block = shape.site(f"{edit.site}.{sites.RESID_PRE}")
+        return [block.sibling(kind) for kind in shape.layers[block.layer or 0].outputs]
     return [shape.site(edit.site)]
 
 

@@ -79,7 +79,9 @@ class PackLayout:
             stop = keys.shape[2] if step >= longest else int(own[..., 1].max())
             visible = attention.visible_keys(own.flatten(0, 1), stop).unflatten(0, (joined, -1))
             asking = queries[:, some.start : some.stop].transpose(1, 2)
-            pieces.append(_mixed(shape, asking, keys[:, :, :stop], values[:, :, :stop], visible).transpose(1, 2))
+            at = index.queries[:joined, some.start : some.stop]
+            bias = shape.bias.between(at, torch.arange(stop, device=at.device)) if shape.bias else None
+            pieces.append(_mixed(shape, asking, keys[:, :, :stop], values[:, :, :stop], visible, bias).transpose(1, 2))
         mixed = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
         return mixed.flatten(0, 1) if even else mixed[places]
 
@@ -89,14 +91,17 @@ class PackLayout:
         return self._steps[device, n_heads]
 
 
-def _mixed(shape: LayerShape, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+def _mixed(
+    shape: LayerShape, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, bias: Tensor | None
+) -> Tensor:
     """[fork, head, query, d]. The heads that share K and V count as more queries of one head, so neither is copied."""
     heads_first, group = query.shape[:3], query.shape[1] // key.shape[1]
     query, visible = query.reshape(*key.shape[:2], -1, query.shape[-1]), visible.repeat(1, group, 1)[:, None]
-    if not (shape.softcap or shape.sinks):
+    if not (shape.softcap or shape.sinks or shape.bias):
         mixed = torch.nn.functional.scaled_dot_product_attention(query, key, value, visible, scale=shape.scale)
     else:
-        raw = attention.scores(query, key, visible, shape.scale, shape.softcap)
+        bias = None if bias is None else bias.reshape(*query.shape[:3], -1)
+        raw = attention.scores(query, key, visible, shape.scale, shape.softcap, bias)
         weights = attention.pattern(raw.reshape(*heads_first, -1), shape.sinks).reshape(raw.shape)
         mixed = (weights @ attention.widened(value)).to(query.dtype)
     return mixed.reshape(*heads_first, -1)

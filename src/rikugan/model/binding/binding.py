@@ -90,7 +90,7 @@ class Binding:
         )
         self._modules = list(model.modules())
         self._attributes = [vars(module) for module in self._modules]  # read for each token, and faster so
-        self._hooks = Hooks(self.parts, rotary_namespaces([block.attn.module for block in self.parts.blocks]))
+        self._hooks = Hooks(self.parts, rotary_namespaces(self.parts.attention_modules))
         self._has_inference_weights = any(weight.is_inference() for weight in model.state_dict().values())
         self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
@@ -251,7 +251,8 @@ class Binding:
         return execution_device((self.parts.embed or self.parts.blocks[0].whole).module)
 
     def layer_device(self, layer: int) -> torch.device:
-        return execution_device(self.parts.blocks[layer].attn.module)
+        block = self.parts.blocks[layer]
+        return execution_device((block.attn or block.mlp or block.whole).module)
 
     def call(self, part: Part, x: Tensor) -> Tensor:
         """One module on values [pos, ...], with the result where they were. Offloaded weights are safe this way."""
@@ -348,7 +349,7 @@ class Binding:
         config, parts = self.model.config, self.parts
         limit = last.shape[1] if self.classifies else getattr(self.config, "max_position_embeddings", None)
         outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}
-        rotates = mentions_rotation([block.attn.module for block in parts.blocks])
+        rotates = mentions_rotation(parts.attention_modules)
         options = {"own_attention": self.spec.own_attention, "rotates": rotates and self.spec.own_attention}
         return ModelShape(
             name=config.name_or_path or type(self.model).__name__,

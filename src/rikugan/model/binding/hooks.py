@@ -137,7 +137,7 @@ class _Relay:
         for layer, block in enumerate(parts.blocks):
             yield self._on_input(block.whole, None, partial(self._enter, layer))
             yield from self._of_block(layer, block)
-            if rotary:
+            if rotary and block.attn:
                 begin = self._on_input(block.attn, None, self._begin_attention)
                 yield from (begin._replace(site=Site(layer, kind)) for kind in (sites.Q, sites.K))
         yield self._on_input(parts.final_norm, None, partial(self._enter, len(parts.blocks)))
@@ -152,7 +152,8 @@ class _Relay:
             yield self._on_input(block.o_proj, site(sites.Z))
         for part, added in ((block.attn_out, site(sites.ATTN_OUT)), (block.mlp_out, site(sites.MLP_OUT))):
             scaled = None if block.multiplier == 1 else partial(self._visit_scaled, added, block.multiplier)
-            yield self._on_output(part, added, scaled)
+            if part:
+                yield self._on_output(part, added, scaled)
         if block.mid:
             yield self._on_input(block.mid, site(sites.RESID_MID), partial(self._visit_in_place, site(sites.RESID_MID)))
         if block.mlp:
@@ -257,7 +258,8 @@ class _Relay:
         return _Hook(site, part.module, hook, before=False)
 
     def attend(self, call: AttentionCall) -> tuple[Tensor, Any]:
-        if self._layer is None or call.module is not self._parts.blocks[self._layer].attn.module:
+        own = None if self._layer is None else self._parts.blocks[self._layer].attn
+        if self._layer is None or own is None or call.module is not own.module:
             return call.run()
         self._attending = False
         result = self._listener.attend(self._layer, call)

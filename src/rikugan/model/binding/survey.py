@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rikugan.core.errors import Advice, UnsupportedModelError
 from rikugan.model import sites
+from rikugan.model.binding.biases import BiasFinder
 from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.shape import LayerShape
 from rikugan.model.sites import Site
@@ -24,6 +25,9 @@ _LINEAR = "It is a linear-attention or recurrent layer, which has no pattern."
 _UNTAPPED = "Its attention doesn't go through transformers' attention interface, so no pattern can be proved."
 _ROTATED = "It rotates Q and K in a way of its own, so only attn.hook_rot_q and attn.hook_rot_k can be read."
 _EXPERTS = "It is a mixture of experts, which records its routing (mlp.hook_router) in place of neurons."
+_NO_ATTENTION = "This block has no attention: it is an MLP alone."
+_NO_MLP = "This block has no MLP."
+_OF_THE_MLP = (sites.MLP_IN, sites.MLP_PRE, sites.MLP_POST, sites.ROUTER, sites.MLP_OUT)
 _PARALLEL = "Its attention and MLP read the same stream in parallel, so nothing lies between them."
 
 
@@ -39,6 +43,7 @@ class Survey:
         self._attention: dict[int, dict[str, Any]] = {}
         self._rotations: dict[int, Any] = {}
         self._rotary: set[int] = set()
+        self._biases = BiasFinder()
 
     def __contains__(self, site: object) -> bool:
         return True
@@ -66,6 +71,10 @@ class Survey:
             "softcap": call.softcap,
             "sinks": call.sinks,
         }
+        if call.bias is not None and ((bias := self._biases.rule_for(call)) or call.bias.any()):
+            if bias is None:
+                raise UnsupportedModelError(f"Layer {layer} adds a bias to its scores that isn't one of distance.")
+            self._attention[layer]["bias"] = bias
         rotated = self._rotations.get(layer)
         if isinstance(rotated, tuple) and rotated[0] is call.query and torch.equal(rotated[1], call.key):
             self._rotary.add(layer)
@@ -91,7 +100,7 @@ class Survey:
     def layer_shape(self, layer: int, block: Block, *, own_attention: bool, rotates: bool) -> LayerShape:
         """`rotates` says that the model's code mentions a rotation, so that seeing none proves nothing."""
         tapped = layer in self._attention
-        if not (tapped or block.linear or own_attention):
+        if block.attn and not (tapped or block.linear or own_attention):
             raise UnsupportedModelError(
                 f"{block.attn.path} doesn't go through transformers' attention interface, so its pattern can't be "
                 "proved."
@@ -112,9 +121,9 @@ class Survey:
             sites.RESID_POST: block.whole,
         }
         paths = {kind: part.path for kind, part in hooked.items() if part and Site(layer, kind) in self.seen}
-        paths.update(dict.fromkeys(_FROM_THE_TAP, block.attn.path))
+        paths.update(dict.fromkeys(_FROM_THE_TAP, block.attn.path) if block.attn else {})
         for kind in (sites.RESID_PRE, sites.ATTN_OUT, sites.MLP_OUT, sites.RESID_POST):
-            if kind not in paths:
+            if hooked[kind] and kind not in paths:
                 raise UnsupportedModelError(f"The model never reached {Site(layer, kind).name} where its spec puts it.")
 
         missing: dict[str, str] = {}
@@ -129,6 +138,10 @@ class Survey:
         mid, pre = self.seen.get(Site(layer, sites.RESID_MID)), self.seen[Site(layer, sites.RESID_PRE)]
         if mid is not None and self._is_parallel(layer, mid, pre):
             missing[sites.RESID_MID] = _PARALLEL
+        if not block.attn_out:
+            missing |= dict.fromkeys((*_FROM_THE_TAP, sites.Z, sites.ATTN_OUT, sites.RESID_MID), _NO_ATTENTION)
+        if not block.mlp_out:
+            missing |= dict.fromkeys((*_OF_THE_MLP, sites.RESID_MID), _NO_MLP)
         paths = {kind: path for kind, path in paths.items() if kind not in missing}
 
         def width(kind: str) -> int:

@@ -58,6 +58,11 @@ class AttentionCall:
         return self.kwargs.get("softcap")
 
     @property
+    def bias(self) -> Tensor | None:
+        """[batch or 1, head, query, key], added to the scores."""
+        return self.kwargs.get("position_bias")
+
+    @property
     def sinks(self) -> list[float] | None:
         sinks = self.kwargs.get("s_aux")
         return None if sinks is None else list(sinks.float().tolist())

@@ -19,9 +19,9 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Block:
     whole: Part
-    attn: Part
-    attn_out: Part
-    mlp_out: Part
+    attn: Part | None
+    attn_out: Part | None
+    mlp_out: Part | None
     attn_norm: Part | None
     q_proj: Part | None
     k_proj: Part | None
@@ -47,7 +47,7 @@ class Block:
     @property
     def attn_post(self) -> Part | None:
         """The norm on attention's output, if there is one."""
-        return None if self.attn_out.module is self.attn.module else self.attn_out
+        return None if self.attn_out in (self.attn, self.o_proj) else self.attn_out
 
     @property
     def mlp_post(self) -> Part | None:
@@ -56,7 +56,7 @@ class Block:
     @property
     def mid(self) -> Part | None:
         """The module that receives the stream between attention and MLP."""
-        return self.mlp_norm or self.mlp
+        return (self.mlp_norm or self.mlp) if self.attn_out and self.mlp_out else None
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,14 @@ class Parts:
     unembed: Part
     rope_index: Part | None
 
+    @property
+    def attention_modules(self) -> list[nn.Module]:
+        return [block.attn.module for block in self.blocks if block.attn]
+
 
 _OPTIONAL = [field.name for field in fields(Block) if field.type == "Part | None"]
+_OF_THE_MLP = [role for role in _OPTIONAL if role.startswith(("mlp", "expert"))]
+_OF_ATTENTION = [role for role in _OPTIONAL if role.startswith("attn") or role.endswith("_proj")]
 
 
 def find_parts(model: Any, spec: ModelSpec) -> Parts:
@@ -95,8 +101,16 @@ def find_parts(model: Any, spec: ModelSpec) -> Parts:
         linear = None if _find(whole, spec.attn) else _find(whole, spec.linear_attn)
         found |= {
             "attn": linear or require(whole, "attn"),
-            **{end: require(whole, end) for end in ("attn_out", "mlp_out")},
+            "attn_out": require(whole, "attn_out"),
+            "mlp_out": None if spec.mlp_out is None else require(whole, "mlp_out"),
         }
+        is_mlp = spec.one_sublayer and not found["o_proj"] and (found["mlp_down"] or found["experts"])
+        if is_mlp:
+            found |= dict.fromkeys(_OF_ATTENTION)
+        elif spec.one_sublayer or spec.mlp_out is None:
+            found |= dict.fromkeys(_OF_THE_MLP)
+        if spec.one_sublayer and not (is_mlp or found["o_proj"]):
+            linear = found["attn"]
         return Block(whole, **found, linear=bool(linear), multiplier=multiplier, deepstack=layer < additions)
 
     stack = require(root, "blocks")

@@ -31,6 +31,7 @@ class ModelSpec:
         blocks: The list of blocks.
         final_norm: The norm after the last block.
         unembed: The head that gives the logits.
+        one_sublayer: Whether `attn` and `mlp` name a block's only sublayer, which is the one or the other.
         attn_norm: The norm between the stream and attention.
         attn: The attention module.
         linear_attn: What stands in for attention in layers that have no pattern.
@@ -50,7 +51,7 @@ class ModelSpec:
         mlp_gate_up: One projection for both, the gate first.
         mlp_down: The down projection.
         experts: The experts, in a mixture of them.
-        mlp_out: The module whose output the MLP adds to the stream.
+        mlp_out: The module whose output the MLP adds to the stream. None if blocks have no MLP.
 
     Example:
         >>> spec = rk.ModelSpec(name="Mine", model_types=("mine",), final_norm="model.final_layernorm")
@@ -81,6 +82,7 @@ class ModelSpec:
     o_proj: Path = "self_attn.o_proj"
     attn_out: Path = "self_attn"
     multiplier: str | None = None
+    one_sublayer: bool = False
 
     mlp_norm: Path = "post_attention_layernorm"
     mlp: Path = "mlp"
