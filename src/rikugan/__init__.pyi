@@ -50,6 +50,7 @@ from .methods.pruning.plan import PrunePlan as PrunePlan
 from .methods.registry.catalog import load_plugin as load_plugin
 from .methods.registry.catalog import register_method as register_method
 from .methods.registry.options import MethodOptions as MethodOptions
+from .methods.why.features.coders import scale_features as scale_features
 from .methods.why.graph.result import WhyGraph as WhyGraph
 from .methods.why.result import Why as Why
 from .model.inputs.images import sample_image as sample_image

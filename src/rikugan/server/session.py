@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from rikugan.api.evaluation import evaluate
 from rikugan.api.streaming import stream
 from rikugan.core.call import Reference
 from rikugan.core.errors import ArgumentError, CancelledError, EditError, PromptError, for_page
@@ -27,6 +28,7 @@ from rikugan.server.models.held import HeldModel
 from rikugan.server.models.holder import ModelHolder
 from rikugan.server.models.status import current_status
 from rikugan.server.settings import Settings
+from rikugan.server.why.scaling import SCALED_FEATURES, supplying_edits
 from rikugan.store.artifacts import Store
 from rikugan.store.images import get_image
 from rikugan.store.recordings import StoredRing
@@ -151,6 +153,8 @@ class Session:
             "image": lambda named: self.image(named.id, named.name),
             "lens": lambda named: held.lenses.reader(named.id).lens,
             "index": lambda named: held.indexes.get(named.id),
+            "dictionary": lambda named: held.dictionaries.get(named.id, job.cancel),
+            SCALED_FEATURES: supplying_edits(lambda made: evaluate(made, prober, supplies["dictionary"])),
             "plan": lambda _: plan,
             "value": lambda named: named.value,
         }

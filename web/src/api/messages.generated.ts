@@ -304,6 +304,7 @@ export interface DescribedEdit {
 export interface DictionaryEntry {
   name: string;
   size_bytes: number;
+  is_set: boolean;
 }
 
 export interface Divisor {

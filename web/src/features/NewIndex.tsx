@@ -12,7 +12,7 @@ const DICTIONARY = "dictionary:";
 
 export function NewIndex(): ReactNode {
   const { status, view } = useFields("status", "view");
-  const found = useAnswer("dictionaries").value;
+  const found = useAnswer("dictionaries").value?.filter(({ is_set }) => !is_set);
   const layers = (status?.model?.layers ?? []).flatMap((layer, at) =>
     layer.no_neurons || mlpUnit(layer) !== "neuron" ? [] : [String(at)],
   );

@@ -3,16 +3,19 @@
 import type { WhyNode, WhyPart, WhyReport } from "../api/messages.generated";
 import { plural, printable, shorten, visible } from "../charts/text";
 
-export function partName({ kind, layer, index, position }: WhyPart): string {
+/** A feature or an error in a layer with several dictionaries begins with its site: "hook_mlp_out feature 6.12@3". */
+export function partName({ kind, layer, index, position, site }: WhyPart): string {
   const address = [layer, index].filter((each) => each !== null && each !== undefined).join(".");
-  return `${`${kind} ${address}`.trim()}@${position}`;
+  const where = (site ?? "").replace(/^blocks\.\d+\./, "");
+  return `${`${where} ${kind} ${address}`.trim()}@${position}`;
 }
 
-const NAME = /^(token|head|neuron|expert|feature|error|answer)(?: (\d{1,7})(?:\.(\d{1,9}))?)?@(\d{1,7})$/;
+const NAME =
+  /^(?:([a-z.]{0,9}hook_[a-z_]{1,20}) )?(token|head|neuron|expert|feature|error|answer)(?: (\d{1,7})(?:\.(\d{1,9}))?)?@(\d{1,7})$/;
 
-/** Null if it is no part's name. A feature's site isn't in its name. */
+/** Null if it is no part's name. */
 export function partNamed(name: string): WhyPart | null {
-  const [, kind, layer, index, position] = NAME.exec(name) ?? [];
+  const [, site, kind, layer, index, position] = NAME.exec(name) ?? [];
   const whole = (text: string | undefined) => (text === undefined ? null : Number(text));
   if (!kind) return null;
   return {
@@ -20,7 +23,7 @@ export function partNamed(name: string): WhyPart | null {
     layer: whole(layer),
     index: whole(index),
     position: Number(position),
-    site: null,
+    site: site ?? null,
   };
 }
 

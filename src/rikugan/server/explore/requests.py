@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from rikugan.model.inputs.messages import checked
 from rikugan.server.common_messages import AblationRequest, ChatMessage, EditSpec, PlanSpec, RequestedEdit
 from rikugan.server.messages import Branch, Chat, Control, RecordingRequest, Rerun, Rethink, Run, SteerUnit
 from rikugan.server.prune.calls import plan_of
-from rikugan.views.why_schema import WhyPart
+from rikugan.server.why.scaling import SCALED_FEATURES, scaled_edit
 
 GENERATED_BY_DEFAULT = 40
 INDEXED = "indexed"
@@ -40,14 +39,6 @@ def call_of(asked: RecordingRequest) -> Call:
 
 def recording(key: str) -> Reference:
     return Reference("recording", key, "rec")
-
-
-def dictionaries_of(names: Sequence[str]) -> list[Reference] | None:
-    return [Reference("dictionary", x, x, call("p.sae.load", Reference("file", x, x))) for x in names] or None
-
-
-def part_of(part: WhyPart) -> Call:
-    return call("rk.WhyPart", **part.model_dump())
 
 
 def max_tokens_of(asked: Run) -> int | None:
@@ -120,6 +111,8 @@ def _edits(plan: PlanSpec | None, specs: list[RequestedEdit]) -> list[Any] | Non
 
 
 def _edit(spec: RequestedEdit) -> Any:
+    if spec.op == SCALED_FEATURES:
+        return scaled_edit(spec)
     edit = edit_of(spec)
     if edit.op == INDEXED:
         change = dict(edit.params)

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from rikugan.methods.index import indexfile
+from rikugan.methods.sae.formats import circuit_tracer
 from rikugan.methods.sae.loading import WEIGHT_FILES
 from rikugan.server.errors import ForbiddenError, NotFoundError
 from rikugan.server.features.messages import DictionaryEntry
@@ -20,6 +21,7 @@ MOST_LOOKED_AT = 20_000
 """Files and folders, in each `--dir` folder."""
 _MOST_IN_A_FOLDER = 2000
 _MOST_LISTED = 500
+_MOST_READ = 65_536
 _PASSED_OVER = ("node_modules", "site-packages", "__pycache__")
 
 
@@ -34,7 +36,22 @@ def dictionaries(folders: Sequence[Path]) -> list[DictionaryEntry]:
                 with suppress(OSError, ForbiddenError, NotFoundError):
                     size = dictionary_at(str(folder / file), folders).stat().st_size
                     found.setdefault(path, DictionaryEntry(name=_name(path, root, folders), size_bytes=size))
+            if not theirs and circuit_tracer.CONFIG in names:
+                with suppress(OSError, ForbiddenError, NotFoundError):
+                    found |= _set_in(folder, names, root, folders)
     return sorted(islice(found.values(), _MOST_LISTED), key=lambda entry: entry.name)
+
+
+def _set_in(folder: Path, names: Sequence[str], root: Path, folders: Sequence[Path]) -> dict[Path, DictionaryEntry]:
+    """Many tools write a file of that name, and only circuit-tracer's has this key."""
+    config = dictionary_at(str(folder / circuit_tracer.CONFIG), folders)
+    if not config.is_file():
+        return {}
+    with config.open("rb") as file:
+        if b"feature_input_hook" not in file.read(_MOST_READ):
+            return {}
+    size = sum((folder / name).stat().st_size for name in names if name.endswith((".safetensors", ".npz")))
+    return {folder: DictionaryEntry(name=_name(folder, root, folders), size_bytes=size, is_set=True)}
 
 
 def dictionary_at(name: str, folders: Sequence[Path]) -> Path:

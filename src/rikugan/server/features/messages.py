@@ -33,6 +33,8 @@ class DictionaryEntry(BaseModel):
     name: str
     """As `BuildIndex.dictionary` takes it. Whether it fits the model is found when it is loaded."""
     size_bytes: int
+    is_set: bool = False
+    """Transcoders for every layer. A why takes them, and an index doesn't."""
 
 
 class Label(Strict):

@@ -14,6 +14,7 @@ from rikugan.server.chat.lenses import LensService
 from rikugan.server.features.service import Indexes
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.prune.service import Pruner
+from rikugan.server.why.dictionaries import LoadedDictionaries
 from rikugan.server.why.messages import AskWhy
 from rikugan.store.artifacts import Store
 
@@ -45,6 +46,7 @@ class HeldModel:
     def _renew(self) -> None:
         self.latest_why: dict[tuple[str, str], object] = {}
         """What each step of the latest why gave, from which a larger graph, or the why of a part, goes on."""
+        self.dictionaries = LoadedDictionaries(self.prober, self._folders)
         self.check: CheckReport | None = None
         self.lenses = LensService(self.prober, self._jobs, self._store, self._on_change)
         self.pruner = Pruner(self.prober, self._jobs, self._folders)

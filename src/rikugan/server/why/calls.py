@@ -8,8 +8,9 @@ from typing import get_args
 
 from rikugan.core.call import Call, Reference, call
 from rikugan.methods.why.result import Why
-from rikugan.server.explore.requests import dictionaries_of, part_of, recording
+from rikugan.server.explore.requests import recording
 from rikugan.server.why.messages import AskWhy
+from rikugan.server.why.scaling import dictionaries_of, part_of
 from rikugan.views.why_schema import WhyStage
 
 STAGES: tuple[WhyStage, ...] = get_args(WhyStage)

@@ -8,14 +8,15 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends
 from starlette.responses import FileResponse
 
-from rikugan.core.edit import Edit
+from rikugan.core.errors import ArgumentError
+from rikugan.methods.why.features.export import graph_json, write_graph
 from rikugan.methods.why.graph.result import WhyGraph
-from rikugan.methods.why.parts import removal
 from rikugan.server.common_messages import EditSpec
 from rikugan.server.dependencies import SessionDep
 from rikugan.server.saving.routes import download
 from rikugan.server.why.finding import why_named
 from rikugan.server.why.messages import ScaleParts
+from rikugan.server.why.scaling import specs_of
 from rikugan.views.contributions import ReportedWhy
 
 router = APIRouter(prefix="/whys/{key}")
@@ -55,15 +56,17 @@ async def why_figure(why: Named, format: Literal["png", "svg"] = "png", name: st
 @router.get("/circuit", response_class=FileResponse)
 async def why_circuit(why: Named) -> FileResponse:
     """Its graph as circuit-tracer's JSON."""
-    return await download("circuit.json", lambda path: path.write_text(why.report.model_dump_json()) and None)
+    if (report := why.report).diagram is None:
+        raise ArgumentError("This why has no graph yet.")
+    graph = graph_json(report.diagram, report.question, report.tokens, why.result.metadata)
+
+    def write(path: Path) -> None:
+        write_graph(path, graph)
+
+    return await download("circuit.json", write)
 
 
 @router.post("/edits")
 async def why_edits(why: Named, body: ScaleParts) -> list[EditSpec]:
     """The edits that scale just these parts, for `rerun` or `branch`."""
-    edits = removal(body.parts)
-    if body.factor:
-        edits = [
-            Edit.scale(e.site, body.factor, positions=e.positions, heads=e.heads, neurons=e.neurons) for e in edits
-        ]
-    return [EditSpec.model_validate(edit.to_dict()) for edit in edits]
+    return specs_of(why, body)

@@ -17,6 +17,7 @@ from rikugan.server.errors import NotFoundError
 from rikugan.server.features.discovery import dictionary_at
 from rikugan.server.jobs.job import Job
 from rikugan.server.session import Session
+from rikugan.server.why.dictionaries import written_at
 from rikugan.server.why.finding import why_named
 from rikugan.server.why.messages import AskWhy
 from rikugan.server.why.stages import StagedWhy
@@ -72,7 +73,7 @@ def _digest_of_inputs(session: Session, asked: AskWhy, rec: Recording) -> str:
     return _digest(
         [rec.token_ids[: (asked.position or 0) + 2], recipe["edits"], recipe["prompt_length"]],
         {name: as_argument(tensor).id for name, tensor in tensors.items()},
-        [[each.stat().st_mtime_ns for each in (file, *sorted(file.glob("*")))] for file in files],
+        [written_at(file) for file in files],
         [rec.shape.fingerprint, __version__],
     )
 

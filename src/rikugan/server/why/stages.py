@@ -66,6 +66,7 @@ class StagedWhy:
         earlier = {} if self.asked.again else self.held.latest_why
         if earlier:  # a user's hook since then is in no fingerprint
             own_binding(self.held.prober.binding, self.rec, reuse=True)
+        self.held.dictionaries.keep_only(self.asked.dictionaries)
         kept: dict[tuple[str, str], object] = {}
         whole: Call | None = None
         made: Any = None
@@ -96,8 +97,8 @@ class StagedWhy:
         return evaluate(made, self.held.prober, self._supply, **more, progress=report, cancel=self.job.cancel)
 
     def _supply(self, named: Reference) -> Any:
-        if named.kind == "file":
-            return discovery.dictionary_at(named.id, self.folders)
+        if named.kind == "dictionary":
+            return self.held.dictionaries.get(named.id, self.job.cancel)
         return self.rec if named.kind == "recording" else None
 
     def _stored(self, why: Why, report: WhyReport, *, whole: bool) -> ProbeResult:

@@ -55,9 +55,12 @@ async function list(): Promise<string> {
   return all.map(line).join("\n") || NONE_YET;
 }
 
+const indexable = (found: { name: string; is_set?: boolean }[]): string[] =>
+  found.flatMap(({ name, is_set }) => (is_set ? [] : [name]));
+
 async function dictionaryIn(args: Arguments): Promise<string> {
   if (args.left) return args.next("the dictionary's file");
-  const names = (await server().json("GET /dictionaries")).map(({ name }) => name);
+  const names = indexable(await server().json("GET /dictionaries"));
   throw new Refusal(
     names.length
       ? `Give the dictionary's file. The server's --dir has:\n${names.join("\n")}`
@@ -98,7 +101,7 @@ async function start(args: Arguments): Promise<string> {
 function complete([verb, ...rest]: string[], state: State): readonly string[] {
   if (verb === undefined) return VERBS;
   if (rest.at(-1) === "--corpus") return state.corpora.map(({ source, name }) => (source === SAMPLED ? source : name));
-  if (rest.join() === "dictionary") return (state.indexAnswers.dictionaries?.value ?? []).map(({ name }) => name);
+  if (rest.join() === "dictionary") return indexable(state.indexAnswers.dictionaries?.value ?? []);
   return rest.length ? [] : verb === "use" ? indexNames(state) : verb === "build" ? ["layer", "dictionary"] : [];
 }
 

@@ -29,9 +29,10 @@ export function requireAnswered(): Answered {
   return { asked, id, report, groups: groupsOf(asked, report) };
 }
 
-/** "neuron 9.120@3" is two words, and "token@2" one. */
+/** "neuron 9.120@3" is two words, "token@2" one, and a feature's name three if it begins with its site. */
 export function nodeIn(args: Arguments, { report }: Answered): Known {
-  const first = args.next("a part, such as neuron 9.120@3").toLowerCase();
+  const word = args.next("a part, such as neuron 9.120@3").toLowerCase();
+  const first = /hook_\w+$/.test(word) ? `${word} ${args.next("the word feature or error").toLowerCase()}` : word;
   const name = first.includes("@") ? first : `${first} ${args.next("its address and token, such as 9.120@3")}`;
   const [found, part] = [nodesOf(report).get(name), partNamed(name)];
   if (found) return found;

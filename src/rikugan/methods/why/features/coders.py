@@ -29,19 +29,12 @@ _UNITS = (sites.Z, sites.MLP_POST, sites.ROUTER)
 
 def coders_of(shape: ModelShape, given: Loaded | Iterable[Loaded] | None) -> tuple[Coder, ...]:
     """In forward order."""
-    found: list[Coder] = []
-    for each in _listed(given):
-        own: Any = each.dictionary if isinstance(each, SparseAutoencoder) else each
+    for own in _unwrapped(given):
         if isinstance(own, TranscoderSet):
             own.model.require_same(shape, "transcoder set")
-            found += own.coders
-        elif isinstance(own, Dictionary):
-            own.require_model(shape)
-            found.append(own)
         else:
-            raise ArgumentError(
-                f"dictionaries= takes what p.sae.load or a fit gives, or a list of them, and not {each!r:.80}."
-            )
+            own.require_model(shape)
+    found = _coders(given)
     order = list(shape.sites)
     for site in (shape.site(name) for coder in found for name in (coder.site, *coder.writes)):
         if site.kind in _HELD:
@@ -59,6 +52,20 @@ def coders_of(shape: ModelShape, given: Loaded | Iterable[Loaded] | None) -> tup
 
 def _listed(given: Any) -> Sequence[Any]:
     return [] if given is None else given if isinstance(given, list | tuple) else [given]
+
+
+def _unwrapped(given: Any) -> list[TranscoderSet | Dictionary]:
+    found = [each.dictionary if isinstance(each, SparseAutoencoder) else each for each in _listed(given)]
+    for each in found:
+        if not isinstance(each, TranscoderSet | Dictionary):
+            raise ArgumentError(
+                f"dictionaries= takes what p.sae.load or a fit gives, or a list of them, and not {each!r:.80}."
+            )
+    return found
+
+
+def _coders(given: Any) -> list[Coder]:
+    return [coder for own in _unwrapped(given) for coder in (own.coders if isinstance(own, TranscoderSet) else [own])]
 
 
 def fit_notices(given: Loaded | Iterable[Loaded]) -> list[str]:
@@ -137,8 +144,27 @@ def scaling(coders: Sequence[Coder], factors: Mapping[WhyPart, float]) -> list[E
         own = cells.setdefault(coder_of(coders, part), {})
         own[part.position, part.index] = finite_number(factor, f"The factor of {part.name}")
     return [
-        edit
-        for coder in coders
-        if coder in cells
-        for edit in cell_edits(coder, len(sites.parse(coder.writes[0]).axes), cells[coder])
+        edit for coder, own in cells.items() for edit in cell_edits(coder, len(sites.parse(coder.writes[0]).axes), own)
     ]
+
+
+def scale_features(dictionaries: Loaded | Sequence[Loaded], parts: Iterable[WhyPart], factor: float = 0) -> list[Edit]:
+    """Make edits that multiply some features of a why, each at its own token. The errors stay as they were.
+
+    Args:
+        dictionaries: Those that the why was given.
+        parts: Features, such as its `culprits`.
+        factor: Zero removes them.
+
+    Returns:
+        For each dictionary, in the order of `parts`, an edit of each site that it writes to.
+
+    Example:
+        >>> sae = p.sae.load("six.sae")
+        >>> strongest = p.why("The Eiffel Tower is in", prove=False, dictionaries=sae).report().neurons[:1]
+        >>> edits = rk.scale_features(sae, [each.part for each in strongest], 3)
+    """
+    parts = [parts] if isinstance(parts, WhyPart | str) else list(parts)
+    if wrong := [part for part in parts if not isinstance(part, WhyPart)]:
+        raise ArgumentError(f"A part is a rk.WhyPart, such as one of why.culprits, not {wrong[0]!r:.80}.")
+    return scaling(_coders(dictionaries), dict.fromkeys(parts, factor))
