@@ -82,7 +82,8 @@ def test_with_the_mouse_alone_from_opening_to_another_answer_and_through_the_tou
     whole, without = hooked_probs(gpt2, ids, []), hooked_probs(gpt2, ids, report["proof"]["culprits"])
     paris, other = int(whole.argmax()), int(without.argmax())
     assert without[paris] <= whole[paris] / 10
-    assert f"Now it says “{gpt2.tokenizer.decode(other).strip()}”" in now.inner_text()
+    assert report["proof"]["instead"][0]["id"] == other
+    assert "Now it says “London”" in now.inner_text()
     bars = [percentage(page.locator(f"[data-bar={kind}] output").inner_text()) for kind in ("whole", "without")]
     assert bars == pytest.approx([float(whole[paris]), float(without[paris])], rel=0.05)
     assert percentage(now.inner_text()) == pytest.approx(float(without[other]), rel=0.05)
