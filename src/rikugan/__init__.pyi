@@ -30,6 +30,7 @@ from .core.metrics import Logit as Logit
 from .core.metrics import LogitDiff as LogitDiff
 from .core.metrics import LogOdds as LogOdds
 from .core.metrics import LogProb as LogProb
+from .core.metrics import Similarity as Similarity
 from .core.results.description import Coordinate as Coordinate
 from .core.results.description import FigureSpec as FigureSpec
 from .core.results.description import GraphNode as GraphNode

@@ -14,9 +14,11 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
 from rikugan.model.specs import families
+from rikugan.model.specs.encoders import with_settings
 from rikugan.model.specs.layouts import LAYOUTS
 from rikugan.model.specs.parts import Parts, find_parts
 from rikugan.model.specs.spec import ModelSpec
+from rikugan.model.specs.tasks import TASKS
 
 _HOW = Advice(
     "To describe its layout, pass rk.Prober(model, processor, spec=rk.ModelSpec(...)), "
@@ -39,14 +41,10 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
         return Binding(model, processor, chosen, revision, watch)
 
     model_type = getattr(model.config, "model_type", "")
-    if getattr(model, "base_model", None) is model and families.listed(model_type):
-        raise UnsupportedModelError(
-            f"{type(model).__name__} has no output head. Pass the whole model, as rk.load gives it."
-        )
     given = spec or getattr(model, "rikugan_spec", None) or families.registered(model_type)
     if given is not None and not isinstance(given, ModelSpec):
         raise ArgumentError(f"A spec must be an rk.ModelSpec, not {type(given).__name__}.")
-    row = None if given else families.listed(model_type)
+    row = None if given else _row_of(model, model_type)
     if row is not None and row.task == "vision-language":
         inner = families.listed(model.config.get_text_config().model_type)
         if inner is None:
@@ -55,6 +53,27 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
     if row is not None:
         return _checked_if_altered(bound(row))
     return _proved(model, bound, [given] if given else list(LAYOUTS))
+
+
+def _row_of(model: Any, model_type: str) -> ModelSpec | None:
+    name, rows = type(model).__name__, families.rows_of(model_type)
+    if not rows:
+        return None
+    is_bare = getattr(model, "base_model", None) is model
+    own = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    row = families.row_of_class(model_type, own)
+    embeds = row is not None and TASKS[row.task].output == "embedding"
+    if is_bare and not embeds:
+        raise UnsupportedModelError(f"{name} has no output head. Pass the whole model, as rk.load gives it.")
+    if row is None or (embeds and row.output == "last_hidden_state" and not is_bare):
+        heads = ", ".join(TASKS[each.task].noun for each in rows)
+        raise UnsupportedModelError(
+            f"{name} has a head that Rikugan doesn't read. A model of its family can be: {heads}."
+            + Advice(" To look inside its encoder, pass model.base_model.")
+        )
+    if not TASKS[row.task].causal and getattr(model.config, "is_decoder", False):
+        raise UnsupportedModelError(f"{name} is an encoder whose config makes it a decoder. Set is_decoder to false.")
+    return with_settings(row, model.config)
 
 
 def _numbers(parts: Parts) -> list[int]:

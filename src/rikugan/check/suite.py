@@ -15,7 +15,7 @@ from rikugan.check.report import CheckReport, CheckRow
 from rikugan.core.edit import Edit
 from rikugan.core.errors import RikuganWarning
 from rikugan.core.memory import raise_if_out_of_memory
-from rikugan.core.metrics import ClassScore, Logit
+from rikugan.core.metrics import Logit
 from rikugan.engine import runs, scoring
 from rikugan.engine.capture import collect
 from rikugan.engine.gradients import GradientRow, each_gradient
@@ -26,6 +26,7 @@ from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.model.inputs.vision import blank_image
 from rikugan.model.precision import linear_in_float32
+from rikugan.model.shape import ANSWER_SPAN
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
 from rikugan.model.weights import is_plain, named
@@ -84,14 +85,20 @@ def _parts_sum(subject: _Subject) -> Comparisons:
         mid = subject.read(layer, sites.RESID_PRE)
         if subject.shape.layers[layer].has_attention:
             mid = mid + subject.read(layer, sites.ATTN_OUT)
+        block = subject.binding.parts.blocks[layer]
+        mid = _normed(subject.binding, block.attn_sum_norm, mid)
         if sites.RESID_MID in subject.shape.layers[layer].paths:
             yield f"layer {layer}, after attention", mid, subject.read(layer, sites.RESID_MID)
         added = (kind for kind in (sites.MLP_OUT, sites.DEEPSTACK) if kind in subject.shape.layers[layer].paths)
         yield (
             f"layer {layer}",
-            sum((subject.read(layer, kind) for kind in added), mid),
+            _normed(subject.binding, block.mlp_sum_norm, sum((subject.read(layer, kind) for kind in added), mid)),
             subject.read(layer, sites.RESID_POST),
         )
+
+
+def _normed(binding: Binding, norm: Part | None, x: Tensor) -> Tensor:
+    return x if norm is None else binding.call(norm, x.to(binding.dtype))
 
 
 def _pattern_times_v(subject: _Subject) -> Comparisons:
@@ -160,8 +167,11 @@ def _derived_sites(subject: _Subject) -> Comparisons:
 
 def _last_lens_row(subject: _Subject) -> Comparisons:
     binding = subject.binding
-    stream = subject.recorded.read(subject.final.name, [0 if binding.classifies else -1]).to(binding.dtype)
-    yield "", binding.unembed(binding.call(binding.parts.final_norm, stream)), subject.plain_logits
+    rows = None if binding.shape.pooling else [0 if binding.traits.pooled else -1]
+    stream = subject.recorded.read(subject.final.name, rows).to(binding.layer_device(-1), binding.dtype)
+    with binding.using():
+        pooled = binding.pool(binding.call(binding.parts.final_norm, stream)[None])[0]
+    yield "", binding.unembed(pooled).cpu(), subject.plain_logits
 
 
 def _self_patch(subject: _Subject) -> Comparisons:
@@ -183,7 +193,7 @@ def _edits_land(subject: _Subject) -> Comparisons:
 
 def _cached(subject: _Subject) -> Comparisons:
     """With K and V edited, since those edits have to reach the cache."""
-    if subject.binding.classifies:
+    if not subject.binding.traits.generates:
         return
     layers = sorted(subject.binding.cached_layers)[:1]
     edits = [Edit.scale(Site(layer, kind).name, -0.5, [1]) for layer in layers for kind in (sites.ROT_K, sites.V)]
@@ -199,7 +209,7 @@ def _cached(subject: _Subject) -> Comparisons:
 
 
 def _batched(subject: _Subject) -> Comparisons:
-    if subject.binding.classifies:
+    if not subject.binding.traits.reads_text:
         return
     short = Encoded(subject.prompt.ids[-2:])
     together = collect(subject.binding, [short, subject.prompt], [subject.final], None, None, None)[subject.final.name]
@@ -211,8 +221,9 @@ def _gradients(subject: _Subject) -> Comparisons:
     """The backward pass refuses a part that cuts the graph. Its slope is then set against a real step."""
     binding, first = subject.binding, Site(0, sites.RESID_PRE)
     token = int(subject.plain_logits[0].abs().argmin())  # the furthest from any soft cap
-    (term,) = scoring.terms_of(binding, ClassScore(token) if binding.classifies else Logit(token), subject.prompt)
-    ((_, found),) = each_gradient(binding, [GradientRow(subject.prompt, term)], [first], lambda _, found: found)
+    prompt = replace(subject.prompt, spans={ANSWER_SPAN: (len(subject.prompt.ids) - 1,)})
+    (term,) = scoring.terms_of(binding, Logit(token), prompt)
+    ((_, found),) = each_gradient(binding, [GradientRow(prompt, term)], [first], lambda _, found: found)
     gradient, stream = (widened(each[first].cpu()) for each in (found.gradients, found.values))
     if binding.rounding not in ("float32", "float64") or any(layer.n_experts for layer in subject.shape.layers):
         # A step would be lost in rounding, or cross to another expert.
@@ -277,14 +288,14 @@ def _rows(binding: Binding, tests: Container[object], *, images: bool) -> Iterat
 
 
 def _short_input(binding: Binding) -> Encoded:
-    if binding.classifies:
+    if not binding.traits.reads_text:
         return encode(binding, blank_image(binding.config))
     shape, tokenizer = binding.shape, binding.vocabulary.tokenizer
     length = min(_LENGTH, (shape.context_length or _LENGTH + 1) - 1)
     ids = [] if tokenizer is None else tokenizer.encode(_TEXT)[:length]
     # A tokenizer for proteins, say, makes one unknown token of every word, and then attention changes nothing.
-    if len(ids) < length or max(ids) >= shape.vocab_size or 2 * len(set(ids)) < length:
-        ids = [(3 + 7 * position) % shape.vocab_size for position in range(length)]
+    if len(ids) < length or max(ids) >= shape.n_tokens or 2 * len(set(ids)) < length:
+        ids = [(3 + 7 * position) % shape.n_tokens for position in range(length)]
     return Encoded(tuple(ids))
 
 

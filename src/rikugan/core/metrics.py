@@ -6,6 +6,7 @@ the tokens that it needs fed.
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -239,6 +240,45 @@ class KL(Metric):
             return divergence(reference.to(logits).log_softmax(-1), logits.log_softmax(-1)).sum(-1)
 
         return [Term(score, () if self.along is None else spell(self.along)[:-1], needs_reference=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Similarity(Metric):
+    """The cosine between an embedding model's output and another embedding.
+
+    Args:
+        other: Another input, which the unedited model embeds; a recording; or a vector of floats. By default it is
+            the clean input's embedding, or with no pair the unedited run's.
+
+    Example:
+        >>> metric = rk.Similarity("A cat sat on the mat.")
+    """
+
+    other: Any = None
+
+    def terms(self, spell: Spell) -> list[Term]:
+        """`engine.scoring` has put an input's embedding in its place."""
+
+        def score(logits: Tensor, reference: Tensor | None) -> Tensor:
+            other = self.other if reference is None or self.other is not None else reference[-1]
+            return torch.nn.functional.cosine_similarity(logits[:, -1], other.to(logits)[None], dim=-1)
+
+        return [Term(score, needs_reference=self.other is None)]
+
+    def __repr__(self) -> str:
+        if (vector := vector_in(self.other)) is None:
+            return f"Similarity({'' if self.other is None else repr(self.other)})"
+        return f"Similarity(vector {hashlib.sha256(vector.numpy().tobytes()).hexdigest()[:12]})"
+
+
+def vector_in(given: Any) -> Tensor | None:
+    """A recording's embedding or a row of floats, in float32 on the host. None for anything else, such as token ids."""
+    given = getattr(given, "embedding", given)
+    is_list = isinstance(given, list | tuple) and len(given) > 0 and all(isinstance(x, float) for x in given)
+    if not (is_list or getattr(given, "ndim", None) == 1):
+        return None
+    vector = torch.as_tensor(given)
+    return vector.detach().float().cpu() if vector.is_floating_point() else None
 
 
 @dataclass(frozen=True)

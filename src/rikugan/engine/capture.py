@@ -318,7 +318,7 @@ def special_ids(binding: Binding) -> set[int]:
 
 
 def _find_special(binding: Binding) -> set[int]:
-    if binding.classifies:
+    if not binding.traits.reads_text:
         return set()
     if (tokenizer := binding.vocabulary.tokenizer) is None:
         return binding.stop_ids() | ({getattr(binding.config, "bos_token_id", -1)} - {-1, None})

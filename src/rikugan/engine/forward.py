@@ -68,7 +68,7 @@ def _attended(layer: int, rotary: bool) -> _Attended:
 
 
 class Pass:
-    """Shorter rows are padded on the right, which no real position of a causal model can see.
+    """Shorter rows are padded on the right, which no real position of a causal model can see. Others get a mask.
 
     Rows that go on from one cache must end together, so they are padded on the left and masked. Then `padding` says
     how many places come before each row's position 0, and `start` counts those places too.
@@ -97,6 +97,7 @@ class Pass:
         self._start, self._cache, self._differentiate, self._cancel = start, cache, differentiate, cancel
         self._padding = padding
         self._length, self._places = _placed(rows, start, padding)
+        self._masks_right = not binding.traits.causal and any(place.stop < self._length for place in self._places)
         busy = [index for index, row in enumerate(rows) if not row.idle]
         self._kept_rows = range(busy[0], busy[-1] + 1)
         self._edits: dict[Site, list[tuple[int, Applier]]] = {}
@@ -158,6 +159,8 @@ class Pass:
             last = max(counted[index, -1] for index, row in enumerate(self._rows) if not row.idle)
             # An idle row must not run past the context, nor change how the others are rotated.
             feed = replace(feed, mask=counted >= 0, positions=counted[:, self._start :].clamp(0, int(last)))
+        if self._masks_right:
+            feed = replace(feed, mask=torch.arange(self._length) < self._stops()[:, None])
         logits = self._binding.forward(feed, self, self._wanted, grad=bool(self._differentiate))
         for layer, shape in enumerate(self._binding.shape.layers):
             if sites.PATTERN in shape.paths and layer not in self._tapped:
@@ -166,6 +169,9 @@ class Pass:
                     "Was the model changed after it was bound? Bind it again with rk.Prober(model, tokenizer)."
                 )
         return logits
+
+    def _stops(self) -> Tensor:
+        return torch.tensor([place.stop for place in self._places], dtype=torch.int32)
 
     def _fetch(self, *others: Tensor) -> list[Tensor]:
         """Masks are checked only now, so that the pass never waits for its device."""
@@ -183,8 +189,7 @@ class Pass:
         with self._binding.using(grad=bool(self._differentiate)):
             self.run()
             assert self._normalized is not None
-            chosen = self._normalized[:, list(positions)]
-            return self._binding.head(chosen.flatten(0, 1)).unflatten(0, chosen.shape[:2])
+            return self._binding.outputs(self._normalized[:, list(positions)])
 
     @property
     def columns(self) -> dict[Site, Tensor]:
@@ -288,7 +293,11 @@ class Pass:
         """
         identity = call.mask_identity
         if identity not in self._key_ranges:
-            found = call.key_ranges(self._start + self._length, padded=self._padding is not None)
+            found = call.key_ranges(self._start + self._length, padded=self._padding is not None or self._masks_right)
+            if self._masks_right:  # the padding's own queries are never read, and are given the first key
+                stops = self._stops().to(found.device)[:, None, None]
+                real = torch.arange(self._length, device=found.device)[:, None] < stops
+                found = found.minimum(stops).where(real, found.new_tensor([0, 1]))
             if self._padding is not None and any(self._padding):
                 found = (found - found.new_tensor(self._padding)[:, None, None]).clamp(min=0)
             self._key_ranges[identity] = (call.mask, found)  # holding the mask keeps its id unique

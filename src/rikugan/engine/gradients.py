@@ -104,10 +104,10 @@ def _of_batch(
     reads = [scoring.rows_of(binding, row.fed, row.term) for row in rows]
     with binding.using(grad=True):
         run = capture(binding, prompts, [FINAL], positions=reads, edits=edits, differentiate={*wanted}, cancel=cancel)
-        logits = binding.head(run.values[FINAL])
-        if not logits.requires_grad:
+        logits = binding.outputs_of_each(run.values[FINAL].split([*map(len, reads)]))
+        if not logits[0].requires_grad:
             raise no_gradient(f"what follows {wanted[-1].name}")
-        scores = [_score(row, own) for row, own in zip(rows, logits.split([*map(len, reads)]), strict=True)]
+        scores = [_score(row, own) for row, own in zip(rows, logits, strict=True)]
         if not all(score.requires_grad for score in scores):
             raise ArgumentError(
                 "The metric's number must be computed from the logits. Leave out .item() and .detach()."

@@ -164,7 +164,7 @@ def share_a_pass(binding: Binding, one: Encoded, other: Encoded) -> bool:
     """Never if one's length would change how the other is computed. Of images, only a classifier's are batched."""
     if one.media is None and other.media is None:
         return binding.stable_length(len(one.ids)) == binding.stable_length(len(other.ids))
-    if not binding.classifies or one.media is None or other.media is None:
+    if binding.traits.reads_text or one.media is None or other.media is None:
         return False
     ours, theirs = one.media.inputs, other.media.inputs
     return {*ours, *theirs} == {"pixel_values"} and ours["pixel_values"].shape == theirs["pixel_values"].shape

@@ -85,7 +85,8 @@ def _repeatable_length(rec: Recording) -> int:
     """The positions before any that a function of the user's edited, which is not to be called again."""
     own = [selection.first(positions_of(edit)) for edit in rec.recipe.edits if not edit.repeatable]
     stop = min([rec.n_positions, *own])
-    return 0 if rec.recipe.media is not None and stop < rec.recipe.media.end else stop
+    whole = rec.n_positions if not rec.shape.traits.causal else rec.recipe.media.end if rec.recipe.media else 0
+    return 0 if stop < whole else stop
 
 
 def _error(binding: Binding, rec: Recording, stop: int, *, one: bool = False) -> float:

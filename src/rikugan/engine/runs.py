@@ -113,8 +113,8 @@ def rerun(
 def horizon_of(binding: Binding, prompt_length: int, max_tokens: int) -> int:
     """The most positions that a generation will feed."""
     limit = binding.shape.context_length
-    if binding.classifies:
-        raise ArgumentError(f"{binding.shape.name} is a classifier, so it can't generate or branch. Use run.")
+    if not binding.traits.generates:
+        raise ArgumentError(f"{binding.shape.name} is {binding.traits.noun}, so it can't generate or branch. Use run.")
     if limit is not None and prompt_length >= limit:
         raise PromptError(
             f"The prompt has {prompt_length} tokens, and {binding.shape.name} holds at most {limit}, "

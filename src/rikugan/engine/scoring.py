@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from typing import Any
 
-from rikugan.core.errors import PromptError, RikuganWarning
-from rikugan.core.metrics import Answer, Metric, Score, Term, as_metric
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import Advice, ArgumentError, PromptError, RikuganWarning
+from rikugan.core.metrics import Answer, Function, Logit, Metric, Score, Similarity, Term, as_metric, vector_in
 from rikugan.core.results.notices import CodedText
 from rikugan.core.text import lacks_space
-from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.inputs.prompts import Encoded, encode
 
 
 def terms_of(binding: Binding, metric: Metric | Score, prompt: Encoded, notices: list[str] | None = None) -> list[Term]:
@@ -25,15 +29,52 @@ def terms_of(binding: Binding, metric: Metric | Score, prompt: Encoded, notices:
                 notices.append(CodedText("answer_spacing", notice))
         return ids
 
-    return as_metric(metric).terms(spell)
+    metric = as_metric(metric)
+    if isinstance(metric, Similarity):
+        if binding.traits.output != "embedding":
+            raise ArgumentError(f"A similarity is of embeddings, and {binding.shape.name} is {binding.traits.noun}.")
+        return Similarity(None if metric.other is None else embedding_of(binding, metric.other)).terms(spell)
+    if binding.traits.output == "embedding" and not isinstance(metric, Logit | Function):
+        raise ArgumentError(
+            f"{binding.shape.name} is {binding.traits.noun}, so it has no tokens or classes to score. "
+            + Advice("Use rk.Similarity(other).", page="Give another input to compare it with.")
+        )
+    terms = metric.terms(spell)
+    if not binding.traits.generates and (longer := next((term for term in terms if term.suffix), None)):
+        raise ArgumentError(
+            f"A mask stands for one token, and this answer has {len(longer.suffix) + 1}, starting with "
+            f"{binding.vocabulary.labels(longer.suffix)}. Give an answer of one token."
+        )
+    return terms
+
+
+def embedding_of(binding: Binding, other: Any) -> Tensor:
+    """[width], on the host: a vector as it is, a recording's embedding, or the unedited model's of an input."""
+    found = vector_in(other)
+    if found is None:
+        prompt = encode(binding, other)
+        with binding.using():
+            found = binding.plain_forward(Feed(torch.tensor([prompt.ids]), media=prompt.media))[0, 0].float().cpu()
+    if len(found) != binding.shape.vocab_size:
+        raise ArgumentError(f"The vector has {len(found)} numbers, and an embedding has {binding.shape.vocab_size}.")
+    if not (found.isfinite().all() and found.any()):
+        raise ArgumentError("The vector has no direction: it is all zeros, or not finite.")
+    return found
 
 
 def _missing_space(binding: Binding, answer: Answer, ids: tuple[int, ...], prompt: Encoded) -> str | None:
     vocabulary = binding.vocabulary
-    if binding.classifies or not isinstance(answer, str):
+    if not (binding.traits.gives_words and isinstance(answer, str) and vocabulary.marks_spaces):
         return None
-    ending = vocabulary.label(prompt.ids[-1])[-1]
     spaced = vocabulary.answer_ids(f" {answer}", binding.shape.vocab_size)
+    if not binding.traits.generates:
+        if ids == spaced or not answer[0].isalpha() or binding.shape.answer_position(prompt.ids, prompt.spans) < 2:
+            return None
+        return (
+            f"The answer {answer!r} has no leading space, so it is scored as {vocabulary.labels(ids)}, joined to the "
+            f"word before the mask. {f' {answer}'!r} would be {vocabulary.labels(spaced)}."
+        )
+    ending = vocabulary.label(prompt.ids[-1])[-1]
     if answer[0] == " " and " " in (ending, answer[1:2]) and answer.strip():
         return f"Two spaces come before the answer {answer!r}, so it is scored as {vocabulary.labels(ids)}."
     if ending == " " and answer[0].isalpha() and vocabulary.label(spaced[0]).strip():
@@ -58,7 +99,29 @@ def extended(binding: Binding, prompt: Encoded, term: Term) -> Encoded:
 
 
 def rows_of(binding: Binding, fed: Encoded, term: Term) -> range:
-    """The positions of the extended prompt whose logits the term reads. A classifier has only its class token's."""
-    if binding.classifies:
-        return range(1)
-    return range(0 if term.every_row else len(fed.ids) - 1 - len(term.suffix), len(fed.ids))
+    """The positions of the extended prompt from which `binding.outputs` makes the logits that the term reads."""
+    if term.every_row and not binding.traits.pooled:
+        return range(len(fed.ids))
+    rows = answer_rows(binding, fed)
+    return range(rows.start - len(term.suffix), rows.stop)
+
+
+def answer_rows(binding: Binding, prompt: Encoded) -> range:
+    """The positions from which `binding.outputs` makes the one row of the model's answer."""
+    if binding.shape.pooling:
+        return range(len(prompt.ids))
+    return range(at := answer_position(binding, prompt), at + 1)
+
+
+def answer_position(binding: Binding, prompt: Encoded) -> int:
+    if (at := binding.shape.marked_position(prompt.ids, prompt.spans)) is not None:
+        return at
+    mask = binding.shape.mask_id
+    raise PromptError(
+        f"{binding.shape.name} has an answer at every token, and this prompt doesn't say which to read. "
+        + ("Mark one" if mask is None else f"Put {binding.vocabulary.label(mask)} in it, or mark a token")
+        + Advice(
+            ' with a span called "answer", as in rk.Prompt.marked("In [[answer:Paris]].").',
+            page=" as [[answer:Paris]].",
+        )
+    )

@@ -22,7 +22,7 @@ from rikugan.model.precision import HALVES
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.recording.lean.listener import RECOMPUTED
-from rikugan.recording.reader import DERIVED, Reader
+from rikugan.recording.reader import Reader, is_derived
 from rikugan.recording.recipe import Recipe
 from rikugan.recording.segment import LeanPasses, Segment
 
@@ -112,11 +112,12 @@ def _recomputes_rightly(binding: Binding) -> bool:
     restorable = all(
         block.linear or not block.attn or layer in binding.cached_layers for layer, block in enumerate(blocks)
     )
-    if not binding.classifies and (binding.cache_fault is not None or not restorable):
+    traits = binding.traits
+    if traits.generates and (binding.cache_fault is not None or not restorable):
         return False
-    media = Media({"pixel_values": blank_image(binding.config)}, TokenLayout((0,))) if binding.classifies else None
-    passes = [[0] * (shape.context_length or 0)] if binding.classifies else [[3, 4, 5], [6]]
-    kept, cache = lean_sites(binding), None if binding.classifies else binding.new_cache()
+    media = None if traits.reads_text else Media({"pixel_values": blank_image(binding.config)}, TokenLayout((0,)))
+    passes = [[0] * (shape.context_length or 0)] if media else [[3, 4, 5], [6]][: 2 if traits.generates else 1]
+    kept, cache = lean_sites(binding), binding.new_cache() if traits.generates else None
     full, lean = list[Segment](), list[Segment]()
     for ids in passes:
         start = full[-1].stop if full else 0
@@ -156,7 +157,7 @@ def in_layers(shape: ModelShape, names: tuple[str, ...] | None, layers: Iterable
 def _named(shape: ModelShape, name: str) -> list[Site]:
     if name != DEFAULT:
         return shape.matching([name])
-    return [site for site in shape.sites if site.kind not in DERIVED or site.kind in sites.SQUARE]
+    return [site for site in shape.sites if not is_derived(shape, site) or site.kind in sites.SQUARE]
 
 
 def columns_for(wanted: Iterable[Site]) -> set[Site]:

@@ -19,6 +19,8 @@ def execution_device(module: nn.Module) -> torch.device:
             return weight.device
         if weight is not None:
             return _hooks_device(part) or _hooks_device(module) or torch.device("cpu")
+    if "beside" in vars(module):
+        return execution_device(vars(module)["beside"])
     return _hooks_device(module) or torch.device("cpu")
 
 

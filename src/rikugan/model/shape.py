@@ -16,6 +16,8 @@ from rikugan.model.sites import Site
 from rikugan.model.specs.tasks import TASKS, Task, Traits
 from rikugan.model.stamp import ModelStamp
 
+ANSWER_SPAN = "answer"
+
 
 @dataclass(frozen=True)
 class LayerShape:
@@ -91,18 +93,35 @@ class ModelShape:
     """How a pooled head makes one vector of all positions. None if it reads position 0, or pools nothing."""
     mask_id: int | None = None
     """The token that a masked language model fills in."""
+    n_input_tokens: int | None = None
+    """Given where the model reads a vocabulary that it doesn't predict, so that `vocab_size` counts its outputs."""
+    d_embed: int | None = None
+    """Given where token embeddings are narrower than the stream, and are projected to it."""
+
+    @property
+    def n_tokens(self) -> int:
+        """How many token ids the model reads."""
+        return self.n_input_tokens or self.vocab_size
 
     @property
     def traits(self) -> Traits:
         return TASKS[self.task]
 
-    def answer_position(self, ids: Sequence[int]) -> int:
-        """Where the output is read by default: the last token, the first mask, or 0 if there is one for the whole."""
-        if self.traits.pooled:
-            return 0
-        if self.mask_id is not None and self.mask_id in ids:
-            return list(ids).index(self.mask_id)
-        return len(ids) - 1 if self.traits.generates else min(1, len(ids) - 1)
+    def marked_position(self, ids: Sequence[int], spans: Mapping[str, Sequence[int]]) -> int | None:
+        """Where the output is read: 0 if there is one for the whole input, and the last token if the next is predicted.
+
+        Otherwise it is the span called "answer", or the first mask. None if the input has neither.
+        """
+        if self.traits.pooled or self.traits.generates:
+            return 0 if self.traits.pooled else len(ids) - 1
+        if marked := spans.get(ANSWER_SPAN):
+            return marked[0]
+        return list(ids).index(self.mask_id) if self.mask_id is not None and self.mask_id in ids else None
+
+    def answer_position(self, ids: Sequence[int], spans: Mapping[str, Sequence[int]] | None = None) -> int:
+        """`marked_position`, or to have something to show, the token after the opening one."""
+        marked = self.marked_position(ids, spans or {})
+        return min(1, len(ids) - 1) if marked is None else marked
 
     @property
     def n_layers(self) -> int:
@@ -158,6 +177,8 @@ class ModelShape:
 
     def dims(self, site: Site) -> tuple[int | None, ...]:
         """The site's shape, with None for the axes that run over tokens."""
+        if site.kind == sites.EMBED and self.d_embed:
+            return (None, self.d_embed)
         if site.layer is None or site.axes[-1] == "d_model":
             return (None, self.d_model)
         layer = self.layers[site.layer]

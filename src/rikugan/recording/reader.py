@@ -38,6 +38,11 @@ _SOURCES = {
 DERIVED = {*_SOURCES, *_NEEDS_WEIGHTS}
 
 
+def is_derived(shape: ModelShape, site: Site) -> bool:
+    """Whether it can be rebuilt from other sites. The stream after attention can where it is a plain sum."""
+    return site.kind in DERIVED and (site.kind != sites.RESID_MID or shape.layers[site.layer or 0].additive)
+
+
 @dataclass(frozen=True)
 class Reader:
     shape: ModelShape
@@ -108,7 +113,7 @@ class Reader:
         again = with_weights and site.kind in RECOMPUTED
         if all(site in segment.columns or (again and segment.lean) for segment in self.segments):
             return True
-        if site.kind not in DERIVED or (site.kind in _NEEDS_WEIGHTS and not with_weights):
+        if not is_derived(self.shape, site) or (site.kind in _NEEDS_WEIGHTS and not with_weights):
             return False
         return all(self.holds(site.sibling(kind), with_weights=with_weights) for kind in self._sources(site))
 
@@ -140,7 +145,7 @@ class Reader:
         part = maker_of(site, binding.parts)
         if site.kind == sites.EMBED:
             ids = torch.tensor(self.token_ids[start:stop])  # an image's placeholder may lie past the vocabulary
-            source = ids.masked_fill(ids >= self.shape.vocab_size, 0)
+            source = ids.masked_fill(ids >= self.shape.n_tokens, 0)
         elif site.kind == sites.FINAL_NORM:
             source = self.read(Site(self.shape.n_layers - 1, sites.RESID_POST), start, stop)
         else:

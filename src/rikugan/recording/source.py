@@ -40,7 +40,7 @@ class Source:
             elif needs is None:
                 unchanged = watch.look(read=True).identity.fingerprint == self.binding.shape.fingerprint
             else:
-                parts = filter(None, needs(self.binding.parts))
+                parts = (own for part in needs(self.binding.parts) if part for own in part.in_the_model)
                 unchanged = watch.private or all(map(self.binding.state.still_describes, parts))
         if not unchanged:
             raise _changed(rec, needed_for, lean=lean)

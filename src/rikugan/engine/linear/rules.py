@@ -253,7 +253,7 @@ def _addmm(mode: Linearising, func: Function, bias: Tensor, x: Tensor, weight: T
 _GATES = "sigmoid tanh erf softmax log_softmax softplus exp log log_sigmoid hardsigmoid logsumexp sign round floor"
 _ACTIVATIONS = (
     "silu gelu relu relu6 leaky_relu prelu elu selu celu mish hardswish hardtanh softsign hardshrink softshrink "
-    "threshold square expm1 log1p clamp clip clamp_min clamp_max maximum minimum normalize"
+    "threshold square expm1 log1p clamp clip clamp_min clamp_max maximum minimum normalize tanh_activation"
 )
 _JOINS = "cat concat concatenate stack hstack vstack copy index_add index_copy index_put scatter_add slice_scatter"
 

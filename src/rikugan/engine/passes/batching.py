@@ -65,7 +65,7 @@ def batches(binding: Binding, planned: Sequence[Planned]) -> Iterator[list[Plann
 
 def _may_share(binding: Binding, one: Planned) -> bool:
     recipe = one.recipe
-    if recipe.media is not None or binding.cache_fault is not None:
+    if recipe.media is not None or binding.cache_fault is not None or not binding.traits.generates:
         return False
     if not all(edit.repeatable for edit in recipe.edits):  # a function may count on the order of its calls
         return False

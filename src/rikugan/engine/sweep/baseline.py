@@ -6,10 +6,11 @@ For each token and layer it keeps the block's input, K and V. A prompt too long 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from typing import TypeVar
 
 import torch
@@ -53,6 +54,7 @@ class BaselineBatch:
         self.binding, self.prompts, self.cancel = binding, prompts, cancel
         self.edits = [tuple(own) for own in edits or [()] * len(prompts)]
         self.width = max(len(prompt.ids) for prompt in prompts)
+        assert binding.traits.causal or all(len(prompt.ids) == self.width for prompt in prompts)
         with binding.using():  # or another thread's hooks would look like the user's
             has_heads = all(sites.PATTERN in layer.paths for layer in binding.shape.layers)
             forks = forks and has_heads and not hooked_by_others(binding.parts)
@@ -126,7 +128,7 @@ class Baseline:
 
     def first_to_differ(self, position: int) -> int:
         """Where a change at `position` can first show: there in a causal model, earlier where tokens look both ways."""
-        if self.prompt.media is None:
+        if self.prompt.media is None and self.batch.binding.traits.causal:
             return position
         while (earlier := int((self.batch.reach > position).int().argmax())) < position:
             position = earlier
@@ -156,13 +158,19 @@ def each_batch(
     """The unedited runs of any prompts, in order."""
     extra = max(bytes_kept(binding, kept_sites(binding, keep, forks=False), False).values())
     run = partial(BaselineBatch, binding, keep=keep, cancel=cancel)
-    for some in may_share_passes(binding, prompts):
+    for some in may_share_passes(binding, prompts, lambda prompt: len(prompt.ids)):
         yield from planning.prompts_in_batches(binding, some, run, extra=extra)
 
 
-def may_share_passes(binding: Binding, items: Iterable[Item]) -> Iterable[Iterable[Item]]:
-    """A hook of the user's could take the last position of a padded row for the end of its prompt."""
-    return ([item] for item in items) if binding.hooked else [items]
+def may_share_passes(
+    binding: Binding, items: Iterable[Item], length: Callable[[Item], int]
+) -> Iterable[Iterable[Item]]:
+    """A hook of the user's could take the last position of a padded row for the end of its prompt. And where tokens see
+    later ones, only prompts of one length have the same mask.
+    """
+    if binding.hooked:
+        return ([item] for item in items)
+    return [items] if binding.traits.causal else (alike for _, alike in groupby(items, length))
 
 
 def baselines(

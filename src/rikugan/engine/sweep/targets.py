@@ -35,7 +35,9 @@ class Target:
 
     def __post_init__(self) -> None:
         self.every = scoring.rows_of(self.base.batch.binding, self.base.prompt, self.term)
-        self.rows = self.every[-1:] if self.term.every_row else self.every
+        self.lazy = self.term.every_row and not self.base.batch.binding.traits.pooled
+        """Whether rows are unembedded only as the function asks for them."""
+        self.rows = self.every[-1:] if self.lazy else self.every
 
     def unedited(self, rows: range) -> Tensor:
         return self.base.read(FINAL)[rows.start : rows.stop]
@@ -59,14 +61,14 @@ def score_baselines(binding: Binding, targets: Sequence[Target]) -> None:
 def baseline_logits(binding: Binding, targets: Sequence[Target]) -> Sequence[Tensor]:
     """[row, vocab] for each, on the unembedding's device."""
     with binding.using():
-        return binding.head(torch.cat([x.unedited(x.every) for x in targets])).split([len(x.every) for x in targets])
+        return binding.outputs_of_each([x.unedited(x.every) for x in targets])
 
 
 def scores(binding: Binding, runs: Sequence[ScoredRun]) -> tuple[Tensor, list[range]]:
     """[run] on the host, in one copy; and the positions that each score read."""
     head, found, read = binding.parts.unembed.module, list[Tensor](), list[range]()
     with binding.using():
-        bare = binding.has_bare_head and not head.weight.is_meta
+        bare = binding.has_bare_head and not binding.shape.pooling and not head.weight.is_meta
         for linear, alike in groupby(runs, lambda run: bare and run.target.term.weights is not None):
             some = list(alike)
             for values, rows in [_weighted_logits(binding, some)] if linear else _from_logits(binding, some):
@@ -94,11 +96,11 @@ def _from_logits(binding: Binding, runs: Sequence[ScoredRun]) -> Iterator[tuple[
     cells = max(len(run.rows) for run in runs) * binding.shape.vocab_size
     for some in slices(runs, rows_at_once(cells, binding.layer_device(binding.shape.n_layers - 1))):
         device, first = some[0].normalized.device, 0
-        logits = binding.head(torch.cat([run.normalized.to(device) for run in some]))
+        logits = binding.head(torch.cat([binding.pool(run.normalized[None].to(device))[0] for run in some]))
         for (target, rows), alike in groupby(some, lambda run: (run.target, run.rows)):
-            own = list(alike)
-            known = logits[first : (first := first + len(own) * len(rows))].unflatten(0, (len(own), -1))
-            if not target.term.every_row:
+            own, n_rows = list(alike), 1 if binding.traits.pooled else len(rows)
+            known = logits[first : (first := first + len(own) * n_rows)].unflatten(0, (len(own), -1))
+            if not target.lazy:
                 yield target.term.score(known, target.reference), [rows] * len(own)
                 continue
             scored = [_by_function(binding, run, values) for run, values in zip(own, known, strict=True)]

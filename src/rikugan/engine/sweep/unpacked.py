@@ -36,7 +36,7 @@ def _one_pass(forks: Sequence[Fork], observed: Collection[Site], frozen: bool, a
     """
     batch = forks[0].base.batch
     binding = batch.binding
-    alone = alone or (forks[0].base.prompt.media is not None and not binding.classifies)
+    alone = alone or (forks[0].base.prompt.media is not None and binding.traits.reads_text)
     coarse, hooked = binding.dtype.itemsize < 4 and not alone, not alone and binding.hooked
     by_base = {fork.base: fork for fork in forks if coarse or (hooked and len(forks) > 1)}
     controls = list(by_base)

@@ -20,13 +20,12 @@ from rikugan.core.errors import OtherModelError, UnsupportedModelError
 from rikugan.core.memory import explaining_exhaustion
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding import differentiable
+from rikugan.model.binding import differentiable, whole
 from rikugan.model.binding.hooks import Hooks, Listener, count_foreign
 from rikugan.model.binding.survey import Survey
 from rikugan.model.binding.tap import mentions_rotation, rotary_namespaces
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
-from rikugan.model.inputs.labels import ClassNames, Vocabulary
 from rikugan.model.inputs.media import PER_TOKEN, Media, TokenLayout
 from rikugan.model.inputs.vision import blank_image
 from rikugan.model.loading.origin import commit_of
@@ -53,7 +52,7 @@ class Feed:
     inference: bool = False
     """Run in inference mode, which makes every small operation cheaper. Nothing may later write to what it makes."""
     mask: Tensor | None = None
-    """[batch, start + pos], where rows are padded on the left: false for the padding."""
+    """[batch, start + pos], false for the padding. That is on the left, unless the model reads its input whole."""
     positions: Tensor | None = None
     """[batch, pos], with `mask`."""
 
@@ -83,11 +82,8 @@ class Binding:
         self.parts = find_parts(model, spec)
         self.traits = TASKS[spec.task]
         self.classifies = spec.task == "classify"
-        self.vocabulary = (
-            ClassNames(self.config.id2label)
-            if self.classifies
-            else Vocabulary(getattr(processor, "tokenizer", processor))
-        )
+        self.vocabulary = whole.vocabulary_of(self)
+        self.separator = whole.separator_of(self)
         self._modules = list(model.modules())
         self._attributes = [vars(module) for module in self._modules]  # read for each token, and faster so
         self._hooks = Hooks(self.parts, rotary_namespaces(self.parts.attention_modules))
@@ -97,7 +93,9 @@ class Binding:
         survey, self.readout, n_logits = self._survey()
         self.overwrites = survey.overwrites
         self.cached_layers = survey.cached_layers
-        self.resumable = len(survey.cached_layers) == len(self.parts.blocks) and survey.cache_is_plain
+        self.resumable = (
+            self.traits.generates and len(survey.cached_layers) == len(self.parts.blocks) and survey.cache_is_plain
+        )
         """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
         self.shape = self._measure(survey, n_logits, revision)
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
@@ -191,8 +189,8 @@ class Binding:
         given: dict[str, Any] = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
         if feed.media is not None and feed.start == 0:
             given |= self._image_inputs(feed.media, feed.ids.shape[1])
-        if self.classifies:
-            return self.model(**given).logits[:, None]
+        if not self.traits.generates:
+            return whole.forward_whole(self, feed, given)
         given |= {"use_cache": False} if feed.cache is None else {"use_cache": True, "cache": feed.cache}
         if self._keeps_logits:
             given["logits_to_keep"] = 1
@@ -228,7 +226,7 @@ class Binding:
 
     def labels(self, ids: Sequence[int], media: Media | None) -> list[str]:
         """A display label for each position. An image token's says where in the image it is."""
-        labels = ["[CLS]"] * len(ids) if self.classifies else self.vocabulary.labels(ids)
+        labels = self.vocabulary.labels(ids) if self.traits.reads_text else ["[CLS]"] * len(ids)
         for position, label in zip(media.layout.visual, media.layout.labels, strict=True) if media else ():
             labels[position] = label
         return labels
@@ -269,6 +267,20 @@ class Binding:
         norm = self.parts.final_norm.module
         with self.using(grad=grad):
             return self.head(norm(stream[None].to(execution_device(norm), self.dtype))[0])
+
+    def pool(self, normalized: Tensor) -> Tensor:
+        """[batch, pos, d_model] -> [batch, 1, width] if the head pools positions. Otherwise they stay as they are."""
+        return normalized if self.parts.pooling is None else self.parts.pooling.module(normalized)[:, None]
+
+    def outputs(self, normalized: Tensor) -> Tensor:
+        """The final norm's output at `scoring.rows_of`, [run, pos, d_model] -> logits [run, row, vocab], by `head`."""
+        rows = self.pool(normalized)
+        return self.head(rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
+
+    def outputs_of_each(self, normalized: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The same for runs of any lengths: [row, vocab] for each."""
+        rows = [self.pool(each[None].to(normalized[0].device))[0] for each in normalized]
+        return self.head(torch.cat(rows)).split([*map(len, rows)])
 
     def head(self, normalized: Tensor) -> Tensor:
         """As `unembed`, but on the model's device, and multiplied in float32. Call it inside `using`.
@@ -320,9 +332,12 @@ class Binding:
         return found
 
     def _survey(self) -> tuple[Survey, Readout, int]:
-        image = Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,))) if self.classifies else None
-        feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=None if self.classifies else self.new_cache())
+        traits = self.traits
+        image = None if traits.reads_text else Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,)))
+        feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=self.new_cache() if traits.generates else None)
         survey, probes, thread = Survey(feed.cache), [], threading.get_ident()
+        if not self.parts.linear_head or traits.output == "embedding":
+            return survey, Readout(), self.forward(feed, survey, survey).shape[-1]
 
         def probe(module: nn.Module, args: Any, raw: Tensor) -> Tensor | None:
             if threading.get_ident() != thread:
@@ -346,9 +361,10 @@ class Binding:
             raise UnsupportedModelError(
                 f"The model never called {self.parts.final_norm.path}, its supposed final norm."
             )
-        config, parts = self.model.config, self.parts
-        limit = last.shape[1] if self.classifies else getattr(self.config, "max_position_embeddings", None)
+        config, parts, output = self.model.config, self.parts, self.traits.output
+        limit = whole.context_of(self) if self.traits.reads_text else last.shape[1]
         outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}
+        embedded = survey.seen.get(Site(None, sites.EMBED), last)
         rotates = mentions_rotation(parts.attention_modules)
         options = {"own_attention": self.spec.own_attention, "rotates": rotates and self.spec.own_attention}
         return ModelShape(
@@ -365,6 +381,10 @@ class Binding:
             layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
             task=self.spec.task,
             identity=self.state.identity,
+            pooling=self.spec.pooling,
+            d_embed=None if embedded.shape[-1] == last.shape[-1] else embedded.shape[-1],
+            mask_id=getattr(self.vocabulary.tokenizer, "mask_token_id", None) if output == "token" else None,
+            n_input_tokens=self.config.vocab_size if self.traits.reads_text and not self.traits.gives_words else None,
         )
 
 

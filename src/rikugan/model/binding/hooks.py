@@ -140,6 +140,8 @@ class _Relay:
             if rotary and block.attn:
                 begin = self._on_input(block.attn, None, self._begin_attention)
                 yield from (begin._replace(site=Site(layer, kind)) for kind in (sites.Q, sites.K))
+        if parts.stack:
+            yield _Hook(None, parts.stack.module, partial(self._call_final_norm), before=False)
         yield self._on_input(parts.final_norm, None, partial(self._enter, len(parts.blocks)))
         yield self._on_output(parts.final_norm, Site(None, sites.FINAL_NORM))
 
@@ -154,7 +156,9 @@ class _Relay:
             scaled = None if block.multiplier == 1 else partial(self._visit_scaled, added, block.multiplier)
             if part:
                 yield self._on_output(part, added, scaled)
-        if block.mid:
+        if block.attn_sum_norm and block.mlp_out:
+            yield self._on_output(block.attn_sum_norm, site(sites.RESID_MID))
+        elif block.mid:
             yield self._on_input(block.mid, site(sites.RESID_MID), partial(self._visit_in_place, site(sites.RESID_MID)))
         if block.mlp:
             yield self._on_input(block.mlp, site(sites.MLP_IN))
@@ -182,6 +186,16 @@ class _Relay:
             stream = self._listener.visit(left, stream)
         self._layer = layer if layer < len(self._parts.blocks) else None
         return stream if self._layer is None else self._listener.visit(entered, stream)
+
+    def _call_final_norm(self, stack: nn.Module, args: Any, output: Any) -> Any:
+        """The one that stands in for a model that has none, so that the last stream is seen as in any other."""
+        if get_ident() != self._thread:
+            return None
+        found = self._parts.final_norm.module(output if isinstance(output, Tensor) else output[0])
+        if isinstance(output, dict):
+            output[next(iter(output))] = found
+            return output
+        return found if isinstance(output, Tensor) else (found, *output[1:])
 
     def _begin_attention(self, x: Tensor) -> Tensor:
         """A rotation names no module, so it is ours only between here and the kernel: an edit may run another model."""

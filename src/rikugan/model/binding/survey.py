@@ -111,7 +111,7 @@ class Survey:
             sites.GATE: block.q_proj,
             sites.Z: block.o_proj,
             sites.ATTN_OUT: block.attn_out,
-            sites.RESID_MID: block.mid,
+            sites.RESID_MID: block.attn_sum_norm or block.mid,
             sites.MLP_IN: block.mlp,
             sites.MLP_PRE: block.mlp_pre,
             sites.MLP_POST: block.mlp_down,
@@ -149,6 +149,8 @@ class Survey:
 
         sizes = {"d_mlp": width(sites.MLP_POST), "n_experts": width(sites.ROUTER), **self._attention.get(layer, {})}
         rescaled = bool(block.attn_post or block.mlp_post or block.multiplier != 1 or sites.GATE in paths)
+        if block.attn_sum_norm or block.mlp_sum_norm:
+            sizes["additive"] = False
         return LayerShape(paths, rotary=layer in self._rotary, rescaled=rescaled, missing=missing, **sizes)
 
     def _is_parallel(self, layer: int, mid: Tensor, pre: Tensor) -> bool:

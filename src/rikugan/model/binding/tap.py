@@ -93,9 +93,10 @@ class AttentionCall:
         n_rows = n_rows if padded else 1
         if mask is None or (padded and isinstance(mask, Tensor) and mask.ndim == 2):  # flash is told only of padding
             stop = torch.arange(end - n_queries + 1, end + 1, device=self.query.device, dtype=torch.int32)
-            stop = stop if self._causal else torch.full_like(stop, end)
             window = self.kwargs.get("sliding_window") or end
-            return torch.stack([(stop - window).clamp(min=end - n_keys), stop], 1).expand(n_rows, -1, -1)
+            start = (stop - window).clamp(min=end - n_keys)
+            stop = stop if self._causal else (stop + window - 1).clamp(max=end)
+            return torch.stack([start, stop], 1).expand(n_rows, -1, -1)
         if not isinstance(mask, Tensor) or mask.ndim != 4:
             raise UnsupportedModelError(
                 f"This attention kernel takes a mask that Rikugan can't read ({type(mask).__name__}). "

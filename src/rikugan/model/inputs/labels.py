@@ -33,6 +33,16 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
         self._alone: dict[int, str] = {}
 
+    @property
+    def tokens(self) -> Vocabulary:
+        """Of what the model reads, whatever it predicts."""
+        return self
+
+    @property
+    def marks_spaces(self) -> bool:
+        """Whether " Paris" and "Paris" are different tokens."""
+        return "WordPiece" not in self._decoders
+
     def labels(self, ids: Sequence[int]) -> list[str]:
         """One label per token of a running text."""
         pieces = [self.bytes_of(token) for token in ids]
@@ -98,6 +108,8 @@ class Vocabulary:
         """The tokens of text that continues other text, so with no space or BOS of the tokenizer's own in front."""
         if not isinstance(answer, str) or self.tokenizer is None:
             return (self.token_id(answer, vocab_size),)
+        if "WordPiece" in self._decoders and answer.startswith("##") and answer in self.tokenizer.vocab:
+            return (self.tokenizer.convert_tokens_to_ids(answer),)
         anchor, joined = (self.tokenizer.encode(text, add_special_tokens=False) for text in ("\n", f"\n{answer}"))
         apart = joined[: len(anchor)] == anchor
         ids = joined[len(anchor) :] if apart else self.tokenizer.encode(answer, add_special_tokens=False)
@@ -127,6 +139,8 @@ class Vocabulary:
             return bytes(_BYTE_OF[char] for char in piece)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes([int(piece[3:5], 16)])
+        if "WordPiece" in self._decoders:
+            return (piece[2:] if piece.startswith("##") and piece[2:] else f" {piece}").encode()
         if "▁" in piece:
             return piece.replace("▁", " ").encode()
         return str(self.tokenizer.decode([token], clean_up_tokenization_spaces=False)).encode()
@@ -150,22 +164,30 @@ def _spelt_out(text: str) -> str:
 
 
 class ClassNames(Vocabulary):
-    """A classifier's outputs, in place of tokens."""
+    """Predictions and answers are classes, or an embedding's dimensions. A running text is still the tokenizer's."""
 
-    def __init__(self, names: Mapping[int, str]) -> None:
-        super().__init__(None)
+    def __init__(self, names: Mapping[int, str], tokenizer: Any = None) -> None:
+        super().__init__(tokenizer)
+        self._tokens = Vocabulary(tokenizer)
         self._names = {int(index): str(name) for index, name in names.items()}
 
     def label(self, token: int) -> str:
         return self._names.get(token, f"#{token}")
 
     def text(self, ids: Sequence[int], *, continues: bool = False) -> str:
-        return ""
+        return "" if self.tokenizer is None else super().text(ids, continues=continues)
+
+    @property
+    def tokens(self) -> Vocabulary:
+        return self._tokens
+
+    def answer_ids(self, answer: str | int, vocab_size: int) -> tuple[int, ...]:
+        return (self.token_id(answer, vocab_size),)
 
     def token_id(self, token: str | int, vocab_size: int) -> int:
         if not isinstance(token, str):
             return super().token_id(token, vocab_size)
-        found = [index for index, name in self._names.items() if token == name or token in name.split(", ")]
+        found = [index for index, name in self._names.items() if token.strip() in (name, *name.split(", "))]
         if len(found) != 1:
             hint = did_you_mean(token, self._names.values())
             raise ArgumentError(

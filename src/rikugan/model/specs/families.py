@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from rikugan.core.errors import ArgumentError
+from rikugan.model.specs.encoders import ENCODERS
 from rikugan.model.specs.spec import BLOCK_FIELDS, ModelSpec
+from rikugan.model.specs.tasks import LOADERS, Task
 
 LLAMA = ModelSpec(name="Llama", model_types=("llama",))
 
@@ -130,8 +133,21 @@ def registered(model_type: str) -> ModelSpec | None:
     return next((spec for spec in _registered if model_type in spec.model_types), None)
 
 
-def listed(model_type: str) -> ModelSpec | None:
-    return next((spec for spec in FAMILIES if model_type in spec.model_types), None)
+def rows_of(model_type: str) -> list[ModelSpec]:
+    """One for each task that the family can have, the usual one first."""
+    return [spec for spec in (*FAMILIES, *ENCODERS) if model_type in spec.model_types]
+
+
+def listed(model_type: str, task: Task | None = None) -> ModelSpec | None:
+    return next((spec for spec in rows_of(model_type) if task in (None, spec.task)), None)
+
+
+def row_of_class(model_type: str, class_names: Iterable[str]) -> ModelSpec | None:
+    """Of a family's rows, the one whose head a model of these classes has. A family with one row has no choice."""
+    rows, names = rows_of(model_type), list(class_names)
+    if len(rows) == 1:
+        return rows[0]
+    return next((row for row in rows if any(name.endswith(LOADERS[row.task].ending) for name in names)), None)
 
 
 def with_blocks_of(outer: ModelSpec, inner: ModelSpec) -> ModelSpec:

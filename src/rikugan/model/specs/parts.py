@@ -8,12 +8,20 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from rikugan.core.errors import UnsupportedModelError
+from rikugan.model.specs.heads import FUNCTIONS, POOLINGS, Head, Step
 from rikugan.model.specs.spec import ModelSpec, Path
 
 
 class Part(NamedTuple):
     path: str
     module: nn.Module
+
+    @property
+    def in_the_model(self) -> list[Part]:
+        """Itself, or for a `Head`, the model's modules that it calls."""
+        if not isinstance(self.module, Head):
+            return [self]
+        return [Part(path, step) for path, step in self.module.steps if isinstance(step, nn.Module)]
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class Block:
     v_proj: Part | None
     qkv_proj: Part | None
     o_proj: Part | None
+    attn_sum_norm: Part | None
+    mlp_sum_norm: Part | None
     mlp_norm: Part | None
     mlp: Part | None
     mlp_gate: Part | None
@@ -64,8 +74,16 @@ class Parts:
     embed: Part | None
     blocks: tuple[Block, ...]
     final_norm: Part
+    """An empty `Head` where the model has none. It is then called on the output of `stack`."""
     unembed: Part
+    """All that follows the final norm and the pooling: the model's one matrix, or else a `Head`."""
     rope_index: Part | None
+    stack: Part | None = None
+    pooling: Part | None = None
+
+    @property
+    def linear_head(self) -> bool:
+        return not isinstance(self.unembed.module, Head)
 
     @property
     def attention_modules(self) -> list[nn.Module]:
@@ -119,7 +137,23 @@ def find_parts(model: Any, spec: ModelSpec) -> Parts:
     if not blocks:
         raise UnsupportedModelError(f"{stack.path} holds no blocks.")
     embed = None if spec.embed is None else require(root, "embed")
-    return Parts(embed, blocks, require(root, "final_norm"), require(root, "unembed"), _find(root, spec.rope_index))
+    last, owner = blocks[-1].whole, stack.path.rpartition(".")[0]
+    holder = None if spec.final_norm else Part(owner, model.get_submodule(owner))
+    final_norm = Part(last.path, Head((), last.module)) if holder else require(root, "final_norm")
+    unembed = None if spec.unembed is None else require(root, "unembed")
+    if spec.head or unembed is None:
+        steps = [*(_step(root, name, FUNCTIONS) for name in spec.head), *([unembed] if unembed else [])]
+        unembed = Part((unembed or final_norm).path, Head(steps, last.module))
+    pooling = Part(spec.pooling, Head([_step(root, spec.pooling, POOLINGS)], last.module)) if spec.pooling else None
+    return Parts(embed, blocks, final_norm, unembed, _find(root, spec.rope_index), holder, pooling)
+
+
+def _step(root: Part, name: str, known: dict[str, Step]) -> tuple[str, Step]:
+    if name in known:
+        return name, known[name]
+    if (part := _find(root, name)) is None:
+        raise UnsupportedModelError(f"Its head needs {name}, which is none of its modules, nor {' or '.join(known)}.")
+    return part
 
 
 def _find(parent: Part, path: Path) -> Part | None:

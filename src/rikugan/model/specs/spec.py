@@ -16,7 +16,7 @@ class ModelSpec:
     """Where a family of models keeps its parts. The defaults are Llama's layout.
 
     A part is a dotted module path; or several, of which the first that exists is taken; or None if the family has no
-    such part. Paths after `unembed` are relative to a block.
+    such part. Paths from `attn_norm` on are relative to a block.
 
     Args:
         name: The family's name, for messages.
@@ -29,8 +29,12 @@ class ModelSpec:
         deepstack: The vision config's list that has an entry for each block after which image features are added.
         embed: The token embedding.
         blocks: The list of blocks.
-        final_norm: The norm after the last block.
-        unembed: The head that gives the logits.
+        final_norm: The norm after the last block, if there is one.
+        pooling: How the head makes one vector of all positions: "mean", "max", "last", or a module. With None, a
+            pooled head reads position 0.
+        head: The steps before `unembed`: modules, or "tanh", "relu", "gelu" or "normalize".
+        unembed: The matrix that gives the logits. An embedding may need none.
+        output: The field of the model's output that holds them. With "last_hidden_state", Rikugan applies the head.
         one_sublayer: Whether `attn` and `mlp` name a block's only sublayer, which is the one or the other.
         attn_norm: The norm between the stream and attention.
         attn: The attention module.
@@ -44,6 +48,8 @@ class ModelSpec:
         o_proj: Attention's output projection.
         attn_out: The module whose output attention adds to the stream.
         multiplier: The config's factor on what attention and the MLP add, if it has one.
+        attn_sum_norm: In a post-norm block, the norm on the stream after attention. Its output is `resid_mid`.
+        mlp_sum_norm: The same after the MLP. Its output is `resid_post`.
         mlp_norm: The norm between the stream and the MLP. Its input is `resid_mid`.
         mlp: The MLP.
         mlp_gate: A gated MLP's gate projection.
@@ -68,7 +74,10 @@ class ModelSpec:
     embed: Path = "model.embed_tokens"
     blocks: Path = "model.layers"
     final_norm: Path = "model.norm"
+    pooling: str | None = None
+    head: tuple[str, ...] = ()
     unembed: Path = "lm_head"
+    output: str = "logits"
 
     attn_norm: Path = "input_layernorm"
     attn: Path = "self_attn"
@@ -83,6 +92,9 @@ class ModelSpec:
     attn_out: Path = "self_attn"
     multiplier: str | None = None
     one_sublayer: bool = False
+
+    attn_sum_norm: Path = None
+    mlp_sum_norm: Path = None
 
     mlp_norm: Path = "post_attention_layernorm"
     mlp: Path = "mlp"

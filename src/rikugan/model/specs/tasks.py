@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Task = Literal[
     "text", "vision-language", "classify", "fill-mask", "classify-text", "classify-tokens", "embed", "embed-image"
@@ -44,4 +44,23 @@ TASKS: dict[Task, Traits] = {
     "classify-tokens": Traits("a token classifier", "token_class"),
     "embed": Traits("a text embedding model", "embedding"),
     "embed-image": Traits("an image embedding model", "embedding", reads_text=False, reads_images=True),
+}
+
+
+class AutoClass(NamedTuple):
+    name: str
+    """The class of transformers that loads such a model."""
+    ending: str
+    """How the name of the model's own class ends."""
+
+
+LOADERS: dict[Task, AutoClass] = {
+    "text": AutoClass("AutoModelForCausalLM", "ForCausalLM"),
+    "vision-language": AutoClass("AutoModelForImageTextToText", "ForConditionalGeneration"),
+    "classify": AutoClass("AutoModelForImageClassification", "ForImageClassification"),
+    "fill-mask": AutoClass("AutoModelForMaskedLM", "ForMaskedLM"),
+    "classify-text": AutoClass("AutoModelForSequenceClassification", "ForSequenceClassification"),
+    "classify-tokens": AutoClass("AutoModelForTokenClassification", "ForTokenClassification"),
+    "embed": AutoClass("AutoModel", "Model"),
+    "embed-image": AutoClass("AutoModel", "Model"),
 }

@@ -34,7 +34,8 @@ class RecordedOutputs(RecordedActivations):
     def logits(self, position: PositionsLike = None) -> Tensor:
         """Compute the model's logits over the whole vocabulary.
 
-        A classifier has one row of class logits, read at its class token, whichever position is asked for.
+        A masked language model's are for the token at a position, and not the next. A classifier of whole inputs has
+        one row of class logits, and an embedding model its embedding, whichever position is asked for.
 
         Args:
             position: An index, a list, a slice, a span's name, "text", "visual" or "last". None is all. Negative ones
@@ -51,8 +52,8 @@ class RecordedOutputs(RecordedActivations):
         """
         binding, rows = self._bound("logits"), self.positions(position)
         single = position is not None and hasattr(position, "__index__") and getattr(position, "ndim", 0) == 0
-        if binding.classifies:
-            classes = widened(self._unembedded(self.reader.read(Site(None, sites.FINAL_NORM), 0, 1)))
+        if binding.traits.pooled:
+            classes = widened(self._unembedded(self._pooled()))
             return classes[0] if single or position is None else classes.repeat(len(rows), 1)
         if rows == [self.n_positions - 1] and self._last_logits is not None:
             found = self._last_logits[None].clone()
@@ -61,6 +62,19 @@ class RecordedOutputs(RecordedActivations):
             normalized = self.reader.read(Site(None, sites.FINAL_NORM), min(rows), max(rows) + 1)
             found = self._unembedded(normalized[torch.tensor(rows) - min(rows)])
         return widened(found[0] if single else found)
+
+    @property
+    def embedding(self) -> Tensor:
+        """[width]: what an embedding model makes of the whole input. It needs no model."""
+        if self.shape.traits.output != "embedding":
+            raise ArgumentError(f"{self.shape.name} is {self.shape.traits.noun}, so it gives no embedding.")
+        return self.logits() if self._last_logits is None else widened(self._last_logits).clone()
+
+    def _pooled(self) -> Tensor:
+        binding = self.binding("logits", lambda parts: [parts.pooling])
+        normalized = self.reader.read(Site(None, sites.FINAL_NORM), 0, self.n_positions if self.shape.pooling else 1)
+        with binding.using():
+            return binding.pool(normalized[None].to(binding.layer_device(-1)))[0].cpu()
 
     def _unembedded(self, normalized: Tensor) -> Tensor:
         return self.binding("logits", lambda parts: [parts.unembed]).unembed(normalized)
@@ -72,11 +86,11 @@ class RecordedOutputs(RecordedActivations):
         top = self._summary.predictions.get(position)
         return None if top is None else (torch.tensor([p.id for p in top]), torch.tensor([p.logit for p in top]))
 
-    def predictions(self, position: int = -1, k: int = 5) -> list[Prediction]:
-        """List the likeliest tokens to follow a position.
+    def predictions(self, position: int | None = None, k: int = 5) -> list[Prediction]:
+        """List the likeliest tokens to follow a position, or for a masked language model to stand at it; or classes.
 
         Args:
-            position: Negative ones count from the last that was fed.
+            position: Negative ones count from the last that was fed. By default that one, or the first mask.
             k: How many. Up to 20 need no model.
 
         Returns:
@@ -85,6 +99,9 @@ class RecordedOutputs(RecordedActivations):
         Example:
             >>> [(each.token, each.prob) for each in rec.predictions(k=3)]
         """
+        if self.shape.traits.output == "embedding":
+            raise ArgumentError(f"{self.shape.name} predicts nothing: it gives an embedding. Read rec.embedding.")
+        position = self.answer_position if position is None else position
         position = index_in(position, self.n_positions, "position", negative=True)
         if whole_number(k, "k") < 1:
             raise ArgumentError(f"k is {k}, but it must be at least 1.")
@@ -96,7 +113,7 @@ class RecordedOutputs(RecordedActivations):
     def predict(self, positions: range) -> None:
         """Work out the predictions of many positions together, which is faster than one by one."""
         missing = [position for position in positions if position not in self._summary.predictions]
-        if not missing:
+        if not missing or self.shape.traits.output == "embedding":
             return
         binding = self._bound("predictions")
         step = 1 if len(missing) == 1 else rows_at_once(self.shape.vocab_size, binding.layer_device(-1))
@@ -105,7 +122,7 @@ class RecordedOutputs(RecordedActivations):
 
     def _likeliest(self, binding: Binding, rows: list[int], k: int) -> list[list[Prediction]]:
         """Logits that aren't at hand never leave the model's device."""
-        if binding.classifies or (rows == [self.n_positions - 1] and self._last_logits is not None):
+        if binding.traits.pooled or (rows == [self.n_positions - 1] and self._last_logits is not None):
             return summary.top_predictions(binding, self.logits(rows), k)
         normalized = self.reader.read(Site(None, sites.FINAL_NORM), rows[0], rows[-1] + 1)
         chosen = normalized[torch.tensor(rows) - rows[0]].to(binding.layer_device(-1))

@@ -72,7 +72,7 @@ class RecordedTokens(ABC):
     @property
     def answer_position(self) -> int:
         """Where the output is read by default: the last position fed, the first mask, or 0 for a pooled head."""
-        return self.shape.answer_position(self.recipe.token_ids[: self.n_positions])
+        return self.shape.answer_position(self.recipe.token_ids[: self.n_positions], self.recipe.spans)
 
     @property
     def n_positions(self) -> int:

@@ -203,7 +203,7 @@ class SweepJob:
         held = bytes_kept(binding, kept_sites(binding, self.grid.base_sites, forks=True), True)
         held += bytes_kept(binding, self.grid.source_sites, False)
         work, extra = partial(self._batch, worker, found), max(held.values())
-        for alike in may_share_passes(binding, tasks):
+        for alike in may_share_passes(binding, tasks, lambda task: len(task.case.base.ids)):
             for batch in planning.in_batches(binding, alike, lambda task: task.case.base, work, extra=extra):
                 for number, scored in batch:
                     found[number] = scored.plus(found.get(number))

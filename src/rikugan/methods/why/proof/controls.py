@@ -113,7 +113,9 @@ def unrelated_kl(trials: Trials, parts: Sequence[WhyPart], drawn: RandomSets) ->
         with binding.using(), fast_kernels(binding):
             return capture(binding, prompts, [FINAL], positions=rows, edits=edits, cancel=trials.cancel).values[FINAL]
 
-    groups = may_share_passes(binding, [(prompt, edits) for edits in variants for prompt in inputs])
+    groups = may_share_passes(
+        binding, [(prompt, edits) for edits in variants for prompt in inputs], lambda x: len(x[0].ids)
+    )
     finals = torch.cat([x for runs in groups for x in planning.in_batches(binding, runs, lambda run: run[0], work)])
     finals, divergences = finals.unflatten(0, (len(variants), -1)), list[Tensor]()
     with binding.using():

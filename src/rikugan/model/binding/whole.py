@@ -1,0 +1,70 @@
+"""Calling a model that reads its input whole and writes no tokens: an encoder, a classifier or an embedding model."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rikugan.model.inputs.labels import ClassNames, Vocabulary
+
+if TYPE_CHECKING:
+    from rikugan.model.binding.binding import Binding, Feed
+
+STREAM = "last_hidden_state"
+"""As a spec's `output`: the model stops before the pooling and the head."""
+
+
+def vocabulary_of(binding: Binding) -> Vocabulary:
+    traits, processor = binding.traits, binding.processor
+    tokenizer = getattr(processor, "tokenizer", processor) if traits.reads_text else None
+    if traits.gives_words:
+        return Vocabulary(tokenizer)
+    return ClassNames({} if traits.output == "embedding" else binding.config.id2label, tokenizer)
+
+
+def separator_of(binding: Binding) -> int | None:
+    """The token after which the second text of a pair begins, if the model is told which text a token is of."""
+    tokenizer = binding.vocabulary.tokenizer
+    takes_types = "token_type_ids" in inspect.signature(type(binding.model).forward).parameters
+    if binding.traits.causal or tokenizer is None or not takes_types:
+        return None
+    if getattr(binding.config, "type_vocab_size", 0) < 2 or not any(tokenizer("a", "b").get("token_type_ids", ())):
+        return None
+    return tokenizer.sep_token_id  # type: ignore[no-any-return]
+
+
+def token_types(ids: Tensor, separator: int) -> Tensor:
+    """[..., pos]: 0 up to and with the first separator, and 1 after it, as the tokenizer marks a pair."""
+    is_separator = (ids == separator).long()
+    return (is_separator.cumsum(-1) - is_separator).clamp(max=1)
+
+
+def context_of(binding: Binding) -> int | None:
+    """A table of positions that has a row for padding counts from the row after that one."""
+    limit: int | None = getattr(binding.config, "max_position_embeddings", None)
+    if binding.traits.causal or binding.parts.embed is None or limit is None:
+        return limit
+    owner = binding.model.get_submodule(binding.parts.embed.path.rpartition(".")[0])
+    padding = getattr(getattr(owner, "position_embeddings", None), "padding_idx", None)
+    return limit if padding is None else limit - int(padding) - 1
+
+
+def forward_whole(binding: Binding, feed: Feed, given: dict[str, Any]) -> Tensor:
+    """[batch, 1, output]: the one row of a pooled head, or else the last position's."""
+    if binding.traits.reads_text:
+        given["input_ids"] = feed.ids.to(binding.device)
+        if feed.mask is not None:
+            given["attention_mask"] = feed.mask.to(binding.device, torch.long)
+        if binding.separator is not None:
+            given["token_type_ids"] = token_types(given["input_ids"], binding.separator)
+    found: Tensor = binding.model(**given)[binding.spec.output]
+    if binding.spec.output != STREAM:
+        return found[:, None] if found.ndim == 2 else found[:, -1:]
+    if feed.mask is None:
+        pooled = binding.pool(found)
+    else:
+        pooled = torch.cat([binding.pool(row[None, :n]) for row, n in zip(found, feed.mask.sum(1), strict=True)])
+    return binding.parts.unembed.module(pooled[:, :1])  # type: ignore[no-any-return]

@@ -1,0 +1,99 @@
+"""What a sentence-transformers checkpoint puts after its encoder: a pooling, and perhaps dense layers and a norm.
+
+They are noted in the model's config and added to its modules, so that they are part of its identity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from rikugan.core.errors import ModelLoadError, UnsupportedModelError
+from rikugan.core.limits import parse_json
+from rikugan.model.specs.encoders import EMBEDDING_HEAD
+
+MODULES = "modules.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_POOLINGS = {
+    **dict.fromkeys(("cls", "cls_token")),
+    **dict.fromkeys(("mean", "mean_tokens"), "mean"),
+    **dict.fromkeys(("max", "max_tokens"), "max"),
+    "lasttoken": "last",
+}
+_ACTIVATIONS = {"Identity": (), "Tanh": ("tanh",), "ReLU": ("relu",), "GELU": ("gelu",)}
+
+
+def _json(file: Path) -> Any:
+    try:
+        return parse_json(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelLoadError(f"{file} is missing or not valid JSON, so the embedding can't be made.") from error
+
+
+def _stages(folder: Path) -> Iterator[tuple[str, str]]:
+    """The kind and the folder of each module after the encoder."""
+    for module in _json(folder / MODULES) if (folder / MODULES).is_file() else ():
+        kind, path = str(module.get("type")).rpartition(".")[2], str(module.get("path", ""))
+        if path in (".", "..") or any(mark in path for mark in "/\\:"):
+            raise ModelLoadError(f"{folder / MODULES} names {path!r:.80}, which is no folder beside it.")
+        if kind != "Transformer":
+            yield kind, path
+
+
+def pools(folder: Path) -> bool:
+    return any(kind == "Pooling" for kind, _ in _stages(folder))
+
+
+def files_of(folder: Path) -> list[str]:
+    """Those that `attach` may read, besides the list of modules."""
+    own = {"Pooling": ("config.json",), "Dense": ("config.json", *_WEIGHTS)}
+    return [f"{path}/{file}" for kind, path in _stages(folder) for file in own.get(kind, ())]
+
+
+def attach(model: Any, folder: Path) -> None:
+    """Make a bare encoder the embedding model that its folder describes. Its pooler goes, since nothing reads that."""
+    if getattr(model, "pooler", None) is not None:
+        model.pooler = None
+    if not pools(folder):
+        return
+    pooling, steps = None, list[str]()
+    for number, (kind, path) in enumerate(_stages(folder)):
+        if kind == "Pooling" and number == 0:
+            pooling = _pooling(_json(folder / path / "config.json"))
+        elif kind == "Normalize":
+            steps.append("normalize")
+        elif kind == "Dense":
+            settings = _json(folder / path / "config.json")
+            activation = str(settings.get("activation_function", "Tanh")).rpartition(".")[2]
+            if activation not in _ACTIVATIONS:
+                raise UnsupportedModelError(f"Its dense layer ends in {activation}, which Rikugan can't repeat.")
+            model.add_module(name := f"embedding_dense_{number}", _dense(folder / path).to(model.device, model.dtype))
+            steps += [name, *_ACTIVATIONS[activation]]
+        else:
+            raise UnsupportedModelError(f"Its embedding goes through a {kind} module, which Rikugan can't repeat.")
+    setattr(model.config, EMBEDDING_HEAD, {"pooling": pooling, "steps": steps})
+
+
+def _pooling(settings: dict[str, Any]) -> str | None:
+    prefix, named = "pooling_mode_", settings.get("pooling_mode")
+    modes = [name.removeprefix(prefix) for name, on in settings.items() if name.startswith(prefix) and on]
+    modes = [named] if isinstance(named, str) else named or modes
+    if len(modes) != 1 or modes[0] not in _POOLINGS:
+        raise UnsupportedModelError(
+            f"It pools by {' and '.join(modes) or 'nothing'}. Rikugan repeats one of: the first token, the last, the "
+            "mean and the maximum."
+        )
+    return _POOLINGS[modes[0]]
+
+
+def _dense(folder: Path) -> nn.Linear:
+    safe, pickled = (folder / file for file in _WEIGHTS)
+    stored = load_file(safe) if safe.is_file() else torch.load(pickled, "cpu", weights_only=True)
+    layer = nn.Linear(*reversed(stored["linear.weight"].shape), bias="linear.bias" in stored, device="meta")
+    layer.load_state_dict({name.removeprefix("linear."): value for name, value in stored.items()}, assign=True)
+    return layer.eval()
