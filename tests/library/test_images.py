@@ -127,7 +127,7 @@ def test_huge_and_tiny_images_work(size):
         (b"<html>", "damaged"),
         ("missing.png", "no image missing.png"),
         (saved(Image.new("1", (15_000, 15_000)), format="PNG"), "150 million pixels"),
-        ([sample_image()], "one path"),
+        ([sample_image()] * 2, "one image at a time"),
     ],
     ids=range(5),
 )

@@ -148,9 +148,10 @@ class _PixtralProcessor(hf.ProcessorMixin):
 
     def __call__(self, images, text, return_tensors, add_special_tokens=True, **options):
         pixels = self.image_processor(images, patch_size=8, return_tensors="pt", **options)
-        rows, columns = (int(side) // 8 for side in pixels["image_sizes"][0])
-        grid = "[IMG_BREAK]".join(["<img>" * columns] * rows) + "[IMG_END]"
-        return {**self.tokenizer([text[0].replace("<img>", grid)], return_tensors="pt"), **pixels}
+        sizes, pieces = (pixels["image_sizes"] // 8).tolist(), text[0].split("<img>")
+        grids = ["[IMG_BREAK]".join(["<img>" * columns] * rows) + "[IMG_END]" for rows, columns in sizes]
+        whole = "".join(piece + grid for piece, grid in zip(pieces, [*grids, ""], strict=True))
+        return {**self.tokenizer([whole], return_tensors="pt"), **pixels}
 
 
 def _pixtral():

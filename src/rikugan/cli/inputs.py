@@ -24,7 +24,9 @@ TemplateOption = Annotated[
     ),
 ]
 Chat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn, through the chat template.")]
-ImageFile = Annotated[Path | None, typer.Option(help="An image, for a vision-language model.")]
+ImageFile = Annotated[
+    list[Path] | None, typer.Option(help="An image, for a vision-language model. Repeat it for more.")
+]
 Tiles = Annotated[bool | None, typer.Option(help="Whether to cut the image into tiles. By default as the model does.")]
 Window = Annotated[int | None, typer.Option(min=2, help="The most tokens in a window. By default 128.")]
 _CORPUS_OPTIONS = {
@@ -74,7 +76,14 @@ def sources(names: list[str]) -> list[Path | str]:
     return [name if name.startswith("hf:") else Path(name) for name in names]
 
 
-def typed_prompt(prompt: str, chat: bool, options: list[str] | None, image: Path | None, tiles: bool | None) -> Any:
+def one_or_all(images: list[Path] | None) -> str | list[str] | None:
+    return None if not images else str(images[0]) if len(images) == 1 else [*map(str, images)]
+
+
+def typed_prompt(
+    prompt: str, chat: bool, options: list[str] | None, images: list[Path] | None, tiles: bool | None
+) -> Any:
+    image = one_or_all(images)
     if tiles is not None and image is None:
         raise ArgumentError("--tiles and --no-tiles are for a vision-language model's image. Add --image FILE.")
     if options and not chat and image is None:

@@ -18,6 +18,7 @@ from typer.core import TyperGroup
 from typer.main import get_command
 
 from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show
+from rikugan.cli.inputs import one_or_all
 from rikugan.cli.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError, FileError, UnsupportedModelError
 from rikugan.core.text import table
@@ -170,7 +171,7 @@ def _probe(
     corrupt: Annotated[str | None, typer.Option(help="Its corrupt counterpart.")] = None,
     answer: Annotated[str | None, typer.Option(help="What to score, with its leading space; or a class.")] = None,
     wrong: Annotated[str | None, typer.Option(help="What that is set against.")] = None,
-    image: Annotated[Path | None, typer.Option(help="It goes with every prompt.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="It goes with every prompt. Repeat it for more.")] = None,
     tiles: Annotated[bool | None, typer.Option(help="Whether to also cut the image into tiles.")] = None,
     metric: Annotated[
         ProbeMetric, typer.Option(help="auto: the logit difference of two answers, or a lone one's own score.")
@@ -194,12 +195,12 @@ def _probe(
     if input_file is None and Path(model).suffix.lower() in _INPUT_SUFFIXES and Path(model).is_file():
         raise ArgumentError(f"The model comes before the file, as in: rikugan probe {method.name} gpt2 {model}")
     suffix = input_file.suffix.lower() if input_file else ""
-    if suffix in _IMAGE_SUFFIXES and image is None:
-        input_file, image = None, input_file
-    if image is not None and not image.expanduser().is_file():
-        raise FileError(f"There is no file {image}. Check the path.")
+    if suffix in _IMAGE_SUFFIXES and input_file and not image:
+        input_file, image = None, [input_file]
+    if absent := [file for file in image or () if not file.expanduser().is_file()]:
+        raise FileError(f"There is no file {absent[0]}. Check the path.")
     if input_file is None:
-        typed = (prompt, corrupt, answer, wrong, image) != (None,) * 5
+        typed = (prompt, corrupt, answer, wrong, image or None) != (None,) * 5
         pairs = [Pair(prompt or "", corrupt or "", answer, wrong, "The input")] if typed else []
     elif prompt is not None or corrupt is not None:
         raise ArgumentError(f"Give the prompts in {input_file} or with --prompt, but not in both.")
@@ -222,7 +223,7 @@ def _probe(
         found = {"method": method.name, "cells": top_cells(result, top), "notices": result.metadata.get("notices", [])}
         show(json.dumps(found | {"call": repr(result.call)}, indent=1) if as_json else _as_text(method, result, top))
 
-    inputs = RequestInputs(pairs, metric.value, image and str(image), tiles)  # type: ignore[arg-type]
+    inputs = RequestInputs(pairs, metric.value, one_or_all(image), tiles)  # type: ignore[arg-type]
     run_method(method, options, inputs, lambda: load(model, loading), report, out, replace, bos=bos, cluster=cluster)
 
 

@@ -10,7 +10,7 @@ from rikugan.core.errors import Advice, ArgumentError, RikuganError, did_you_mea
 from rikugan.core.limits import MOST_ITEMS, bounded
 
 PositionsLike = int | str | slice | Iterable[int] | None
-"""None or "all"; "last", "text" or "visual"; a span; indices; or a slice, whose open end takes in future tokens."""
+"""None or "all"; "last", "text", "visual", "image1"; a span; indices; or a slice, open to future tokens."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ def resolve(
         return position + prompt_length if position < 0 else position
 
     visual = set(spans.get("visual", ()))
+    if chosen == "image0" and chosen not in spans:
+        chosen = "visual"
     if chosen is None or chosen == "all" or (chosen == "text" and not visual):
         return Onward()
     if chosen == "visual" and not visual:

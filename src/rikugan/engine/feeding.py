@@ -21,6 +21,7 @@ from rikugan.engine.forward import Pass, Row
 from rikugan.engine.passes.tokens import TokenPacker, separated, unpacked
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.media import same_images
 from rikugan.model.precision import HALVES
 from rikugan.model.sites import Site
 from rikugan.recording.recipe import BatchRow, Recipe
@@ -97,7 +98,7 @@ class Feeder:
         """
         binding, plan = self.binding, list(self.recipe.passes)
         stable = binding.stable_length(plan[-1])
-        sensitive = (comparable and binding.rounding in HALVES) or self.recipe.media is not None
+        sensitive = comparable and (binding.rounding in HALVES or self.recipe.media is not None)
         exact = sensitive and stable == binding.stable_length(plan[0])
         self.recipe = replace(self.recipe, hooked=binding.hooked, batch=self.recipe.batch if exact else None)
         shared = 0 if parent is None else self._shared_with(parent)
@@ -245,7 +246,7 @@ class Feeder:
             return 0
         if parent.lean and not self._lean:
             return 0
-        if parent.recipe.media is not self.recipe.media or parent.recipe.sites != self.recipe.sites:
+        if not same_images(parent.recipe.media, self.recipe.media) or parent.recipe.sites != self.recipe.sites:
             return 0
         pairs = enumerate(zip(parent.recipe.token_ids, self.ids, strict=False))
         length = min(length, next((position for position, (theirs, ours) in pairs if theirs != ours), length))

@@ -64,7 +64,7 @@ class ReportedWhy:
 
     def _has_image_of(self, rec: Recording) -> bool:
         image, media = self.result.description.coordinates["pos"].entries.image, rec.recipe.media
-        return image is None or (media is not None and media.layout.preview == image.preview)
+        return image is None or (media is not None and media.layout.sheet.preview == image.preview)
 
 
 def scores(why: ReportedWhy, rec: Recording, view: str, layer: int, at: Sequence[int], head: int | None) -> Tensor:

@@ -96,7 +96,7 @@ def model_info(shape: ModelShape) -> ModelInfo:
 
 
 def recording_info(key: str, rec: Recording, *, with_image: bool = True) -> RecordingInfo:
-    layout, image = rec.layout, None
+    layout, image = rec.layout.sheet, None
     if with_image and layout.preview and layout.image_size:
         width, height = layout.image_size
         boxes = [[round(edge, 2) for edge in box] for box in layout.boxes]

@@ -490,6 +490,7 @@ export interface ImageLayout {
   size: number[];
   preview: string;
   sinks: number[];
+  frames: number[][];
 }
 
 export interface ImageReply {

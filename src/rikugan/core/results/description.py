@@ -154,6 +154,8 @@ class ImageLayout(_Described):
     preview: str
     """A JPEG, in base64."""
     sinks: list[int] = []
+    frames: list[list[float]] = []
+    """If the picture is several images side by side, the box of each."""
 
 
 class Entries(_Described):

@@ -134,7 +134,8 @@ def _sums(length: int, centres: Tensor | None, piece: Square) -> dict[str, Tenso
         "total": rows.sum(-1),
     }
     if centres is not None:
-        apart = (take(centres, 0, piece.queries)[:, None] - take(centres, 0, piece.keys)).norm(dim=-1)
+        steps = take(centres, 0, piece.queries)[:, None] - take(centres, 0, piece.keys)
+        apart = steps[..., :2].norm(dim=-1).masked_fill(steps[..., 2] != 0, torch.nan)  # none between two images
         found["pixel_distance"] = (_normalised(rows * ~apart.isnan()) * apart.nan_to_num(0)).sum(-1)
     received = torch.nn.functional.pad(rows.sum(1), (piece.keys.start, length - piece.keys.stop))
     return {name: values.sum(1) for name, values in found.items()} | {"received": received}
@@ -145,10 +146,12 @@ def _normalised(rows: Tensor) -> Tensor:
 
 
 def _centres(prompt: Encoded) -> Tensor:
-    """[pos, 2] in pixels; NaN for text."""
-    centres = torch.full((len(prompt.ids), 2), torch.nan)
-    if prompt.media and (layout := prompt.media.layout).boxes:
-        centres[list(layout.visual)] = torch.tensor(layout.boxes, dtype=centres.dtype).view(-1, 2, 2).mean(1)
+    """[pos, 3]: x and y in pixels, and the image's number; NaN for text."""
+    centres = torch.full((len(prompt.ids), 3), torch.nan)
+    for number, image in enumerate(prompt.media.layout.images if prompt.media else ()):
+        if image.boxes:
+            centres[list(image.visual), :2] = torch.tensor(image.boxes, dtype=centres.dtype).view(-1, 2, 2).mean(1)
+            centres[list(image.visual), 2] = number
     return centres
 
 

@@ -49,9 +49,9 @@ _ANSWER_TOKENS = 24
 
 
 class Regions:
-    """Cut the image into a grid, and take away one region's tokens at a time.
+    """Cut each image into a grid, and take away one region's tokens at a time.
 
-    "knockout" hides them from every other token at every layer. "mean" replaces them by the mean of the image's tokens
+    "knockout" hides them from every other token at every layer. "mean" replaces them by the mean of its image's tokens
     as they enter the first block. Either way, what the vision tower has already spread to other tokens stays.
     Attention sinks belong to no region: taking one away upsets the model whatever the picture shows there.
     """
@@ -101,7 +101,8 @@ class Regions:
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
 
         Returns:
-            `effect` [example, region], and `attention` [visual]. `metadata` has each region's box.
+            `effect` [example, region], and `attention` [visual]. `metadata` has each region's box in
+            `boxes`, and which image it lies on in `region_images`.
 
         Example:
             >>> x = rk.Prompt("What is this?", image="cat.png")  # doctest: +SKIP
@@ -124,15 +125,21 @@ class Regions:
             return piece.cells(sites.PATTERN, [], compact(layout.visual))[:, 0].mean(0).cpu()
 
         rows = [next(seen.pieces(layer, on_image, [row])) for layer in self._layers]
-        regions = _regions(layout, self.across, seen.sinks)
+        regions = {
+            (number, box): positions
+            for number, image in enumerate(layout.images)
+            for box, positions in _regions(image, self.across, seen.sinks).items()
+        }
 
         def experiment(trials: Trials) -> Measured:
-            return trials.each(lambda trial: self._removals(trial, layout, list(regions.values())))
+            return trials.each(lambda trial: self._removals(trial, layout, regions))
 
-        labels = {"region": [f"{box[0]:.0f}, {box[1]:.0f}" for box in regions]}
+        labels = {"region": [f"image {n}: " * bool(layout.several) + f"{x:.0f}, {y:.0f}" for n, (x, y, *_) in regions]}
         facts = {
             "by": self.by,
-            "boxes": list(map(list, regions)),
+            "boxes": [list(box) for _, box in regions],
+            "region_images": [number for number, _ in regions],
+            "sheet_boxes": [list(layout.on_sheet([box], number)[0]) for number, box in regions],
             "region_positions": list(regions.values()),
             "image": image_facts(prompt.media, seen.sinks),
             "target": target,
@@ -186,15 +193,16 @@ class Regions:
         return described_answers(result)
 
     def _removals(
-        self, trial: Trial, layout: TokenLayout, regions: list[list[int]]
+        self, trial: Trial, layout: TokenLayout, regions: dict[tuple[int, Box], list[int]]
     ) -> Iterator[tuple[Cell, list[Edit]]]:
-        means = {site: widened(trial.base.read(site))[list(layout.visual)].mean(0).cpu() for site in self._entries}
-        for index, positions in enumerate(regions):
+        entering = {site: widened(trial.base.read(site)) for site in self._entries}
+        means = [{site: x[list(own.visual)].mean(0).cpu() for site, x in entering.items()} for own in layout.images]
+        for index, ((image, _), positions) in enumerate(regions.items()):
             whole = trial.binding.classifies or trial.base.batch.calls is None
             first = 0 if whole else trial.base.first_to_differ(positions[0])
             others = [position for position in range(first, trial.base.length) if position not in positions]
             hiding = (Edit.set(Site(n, sites.SCORES).name, -math.inf, others, keys=positions) for n in self._layers)
-            blurring = (Edit.set(site.name, mean, positions) for site, mean in means.items())
+            blurring = (Edit.set(site.name, mean, positions) for site, mean in means[image].items())
             yield (index,), list(hiding if self.by == "knockout" else blurring)
 
 

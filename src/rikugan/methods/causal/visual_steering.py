@@ -28,7 +28,7 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import LayersOption
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.chat import TemplateOptions
+from rikugan.model.inputs.chat import TemplateOptions, is_chat
 from rikugan.model.inputs.messages import checked, has_parts
 from rikugan.model.inputs.prompts import Prompt, encode
 from rikugan.model.inputs.vision import placeholder
@@ -38,7 +38,8 @@ from rikugan.recording.recording import Recording
 
 def without_image(binding: Binding, x: Any) -> Prompt:
     """The same question, asked with nothing to look at."""
-    if not isinstance(x, Prompt) or x.image is None or binding.classifies:
+    x = Prompt(x) if is_chat(x) else x
+    if not isinstance(x, Prompt) or not x.has_images or binding.classifies:
         raise PromptError(
             "This needs a vision-language model, and " + Advice("rk.Prompt(text, image=…).", page="an attached image.")
         )
@@ -151,6 +152,7 @@ class VisualSteering:
             >>> x = rk.Prompt("What is this?", image="cat.png")  # doctest: +SKIP
             >>> p.causal.visual_steering(0.05).generate(x).continuation  # doctest: +SKIP
         """
+        x = x if isinstance(x, Prompt) else Prompt(x)
         own = self.edits(x if template_options is None else replace(x, template_options=template_options))
         return self.prober.generate(
             x,

@@ -150,7 +150,7 @@ def _coordinates(result: ProbeResult) -> dict[str, Coordinate]:
         found["head"] = Coordinate(kind="head", title="head", entries=shared)
     if "region" in labels:
         image, firsts = facts["image"], [positions[0] for positions in facts["region_positions"]]
-        regions = Entries(boxes=facts["boxes"], image=image, positions=firsts)
+        regions = Entries(boxes=facts.get("sheet_boxes", facts["boxes"]), image=image, positions=firsts)
         sinks = [index for index, position in enumerate(image["positions"]) if position in image["sinks"]]
         patches = Entries(numbers=image["positions"], image=image, sinks=sinks)
         found["region"] = Coordinate(kind="region", title="region", entries=regions)

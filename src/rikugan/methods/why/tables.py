@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from rikugan.core.results.description import (
 )
 from rikugan.core.results.notices import CodedText
 from rikugan.engine.provenance import provenance
+from rikugan.methods.attention.layout import image_facts
 from rikugan.methods.descriptions.common import total
 from rikugan.methods.why.scores import STRONGEST_NEURONS, UNIT_KINDS, Scores
 from rikugan.methods.why.subject import Subject
@@ -116,11 +117,8 @@ def _question(scores: Scores) -> WhyQuestion:
 
 
 def _image(subject: Subject) -> ImageLayout | None:
-    if (media := subject.fed.media) is None or not media.layout.boxes or media.layout.preview is None:
-        return None
-    layout = asdict(media.layout)
-    own = {name: layout[name] for name in ("boxes", "tiles", "preview")}
-    return ImageLayout(positions=layout["visual"], size=layout["image_size"], **own)
+    facts = image_facts(subject.fed.media)
+    return ImageLayout(**facts) if facts and facts["preview"] is not None else None
 
 
 def _description(subject: Subject, question: WhyQuestion, tokens: list[str], held: Container[str]) -> ResultDescription:

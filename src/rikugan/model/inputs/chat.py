@@ -126,10 +126,10 @@ def _without_channels(message: Message) -> Message:
 
 
 def last_message_span(
-    binding: Binding, messages: Messages, text: str, options: TemplateOptions | None = None
+    binding: Binding, messages: Messages, text: str, options: TemplateOptions | None = None, *, image: bool = False
 ) -> tuple[int, int]:
     """The characters of `text`, the rendered chat, that the last message's content put there."""
-    other = render(binding, [*messages[:-1], {**messages[-1], "content": _MARK}], options)
+    other = render(binding, [*messages[:-1], {**messages[-1], "content": _MARK}], options, image=image)
     start = _shared_length(text, other)
     return start, len(text) - _shared_length(text[start:][::-1], other[start:][::-1])
 

@@ -25,9 +25,9 @@ _WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 _SNAP = 0.006  # the ruler has 256 steps
 
 
-def merged_crops(inputs: Mapping[str, Any]) -> list[Crop]:
+def merged_crops(inputs: Mapping[str, Any], image: int) -> list[Crop]:
     """For processors that stretch the whole image over a grid of patches, and say which."""
-    _, rows, columns = inputs["image_grid_thw"][0].tolist()
+    _, rows, columns = inputs["image_grid_thw"][image].tolist()
     return [(_WHOLE, rows / columns)]
 
 
@@ -45,7 +45,15 @@ def measured_crops(size: tuple[int, int], process: Callable[[Image.Image], Any])
     return crops
 
 
-def lay_out(image: Image.Image, visual: tuple[int, ...], crops: list[Crop]) -> TokenLayout:
+def mark(image: int | None, tile: int | None) -> str:
+    """How a token's label starts, before its row and column. None where there is only one image, or one crop."""
+    return f"▦{'' if image is None else f'{image}/'}{'' if tile is None else f'{tile}:'}"
+
+
+def lay_out(
+    image: Image.Image, visual: tuple[int, ...], crops: list[Crop], number: int | None = None, first_tile: int = 0
+) -> TokenLayout:
+    """`number` is the image's among several, whose crops are counted on from `first_tile`."""
     per_crop, aspect = len(visual) // len(crops), crops[0][1]
     rows = max(1, round(math.sqrt(per_crop * aspect)))
     columns = per_crop // rows
@@ -55,12 +63,12 @@ def lay_out(image: Image.Image, visual: tuple[int, ...], crops: list[Crop]) -> T
     boxes, labels, tiles = [], [], []
     for tile, ((left, top, right, bottom), _) in enumerate(crops):
         xs, ys = np.linspace(left, right, columns + 1) * image.width, np.linspace(top, bottom, rows + 1) * image.height
-        name = f"▦{tile}:" if len(crops) > 1 else "▦"
+        name = mark(number, tile if len(crops) > 1 else None)
         cells = [(row, column) for row in range(rows) for column in range(columns)]
         corners = [(xs[0], ys[0], xs[-1], ys[-1])] * leading + [(xs[c], ys[r], xs[c + 1], ys[r + 1]) for r, c in cells]
         boxes += [(float(a), float(b), float(c), float(d)) for a, b, c, d in corners]
         labels += [f"{name}all"] * leading + [f"{name}{row},{column}" for row, column in cells]
-        tiles += [tile] * per_crop
+        tiles += [first_tile + tile] * per_crop
     return TokenLayout(visual, tuple(labels), tuple(boxes), tuple(tiles), image.size, preview(image))
 
 

@@ -6,6 +6,8 @@ import base64
 import io
 import os
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from rikugan.core.errors import PromptError
 MOST_PIXELS = 150_000_000
 _THUMBNAIL_SIDE = 64
 _PREVIEW_SIDE = 512
+_ROW_HEIGHT, _GAP, _IN_A_ROW = 384, 12, 3
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
@@ -54,6 +57,22 @@ def thumbnail(encoded: str) -> str:
         return preview(read_image(base64.b64decode(encoded)), _THUMBNAIL_SIDE)
     except ValueError:
         return ""
+
+
+def side_by_side(
+    images: Sequence[tuple[tuple[int, int], str]],
+) -> tuple[list[tuple[float, float, float, float]], tuple[int, int], str]:
+    """Images, each as its size and its `preview`, in rows on one sheet: where each lies, its size, and its preview."""
+    frames: list[tuple[int, int, int, int]] = []
+    for number, ((width, height), _) in enumerate(images):
+        scale = min(_ROW_HEIGHT / height, 2 * _ROW_HEIGHT / width)
+        left, top = frames[-1][2] + _GAP if number % _IN_A_ROW else 0, number // _IN_A_ROW * (_ROW_HEIGHT + _GAP)
+        frames.append((left, top, left + max(1, round(width * scale)), top + max(1, round(height * scale))))
+    sheet = Image.new("RGB", (max(frame[2] for frame in frames), max(frame[3] for frame in frames)), "#202020")
+    for (left, top, right, bottom), (_, encoded) in zip(frames, images, strict=True):
+        with suppress(ValueError):  # a damaged preview leaves its place empty
+            sheet.paste(read_image(base64.b64decode(encoded)).resize((right - left, bottom - top)), (left, top))
+    return list(frames), sheet.size, preview(sheet, min(max(sheet.size), 2 * _PREVIEW_SIDE))
 
 
 def sample_image() -> Image.Image:

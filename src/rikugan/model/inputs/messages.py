@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ Messages = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_FIELDS = ("image", "path", "url", "image_url")
 _TOOL_ROLES = ("tool", "ipython")
 
 
@@ -71,18 +74,58 @@ def require_text_only(messages: Sequence[Message], reader: str) -> None:
 
 
 def in_parts(messages: Sequence[Message], *, image: bool) -> list[Message]:
-    """Contents as the lists that processors' templates take. An unplaced image opens the last user's turn."""
-
-    def parts(message: Message) -> list[Any]:
-        return list(message["content"]) if has_parts(message) else [{"type": "text", "text": as_text(message)}]
-
-    listed = [{**message, "content": parts(message)} for message in messages]
+    """Contents as the lists that processors' templates take. `image` says whether images go with them."""
+    listed = [{**message, "content": _parts(message)} for message in messages]
     placed = any(not _is_text_part(part) for message in listed for part in message["content"])
     if placed and not image:
         raise PromptError("These messages have a place for an image. Pass it as rk.Prompt(messages, image=…).")
-    if image and not placed:
-        next((m for m in reversed(listed) if m["role"] == "user"), listed[0])["content"].insert(0, {"type": "image"})
     return listed
+
+
+def _parts(message: Message) -> list[Any]:
+    return list(message["content"]) if has_parts(message) else [{"type": "text", "text": as_text(message)}]
+
+
+def holds_images(messages: Any) -> bool:
+    """Whether any message brings an image itself, and not only a place for one."""
+    listed = (message for message in checked(messages) if has_parts(message))
+    return any(_image_in(part) is not None for message in listed for part in message["content"])
+
+
+def take_images(messages: Any, given: Sequence[Any], *, place: bool) -> tuple[list[Message], list[Any]]:
+    """The messages with a bare place for each image, and the images in that order.
+
+    Those `given` beside the messages fill the empty places. If there is none and `place` is true, they open the last
+    user's turn.
+    """
+    listed = checked(messages)
+    parts = [part for message in filter(has_parts, listed) for part in message["content"]]
+    empty = sum(part["type"] in _IMAGE_TYPES and _image_in(part) is None for part in parts)
+    if empty not in (0, len(given)):
+        raise PromptError(f"The messages have places for {empty} images that they don't hold, but {len(given)} came.")
+    if given and not empty and place:
+        last = next((message for message in reversed(listed) if message["role"] == "user"), listed[0])
+        last["content"] = [*({"type": "image"} for _ in given), *_parts(last)]
+    waiting, images = list(given), []
+    for message in filter(has_parts, listed):
+        own = [_image_in(part) for part in message["content"] if part["type"] in _IMAGE_TYPES]
+        images += [waiting.pop(0) if source is None else source for source in own]
+        message["content"] = [{"type": "image"} if x["type"] in _IMAGE_TYPES else x for x in message["content"]]
+    return listed, images + waiting
+
+
+def _image_in(part: Mapping[str, Any]) -> Any:
+    """As transformers and OpenAI's API write one. Of addresses only `data:` is read, since nothing is downloaded."""
+    if part["type"] not in _IMAGE_TYPES:
+        return None
+    source = next((part[name] for name in _IMAGE_FIELDS if part.get(name) is not None), None)
+    source = source.get("url") if isinstance(source, Mapping) else source
+    if not (isinstance(source, str) and source.startswith("data:")):
+        return source
+    try:
+        return base64.b64decode(source.partition(";base64,")[2])
+    except ValueError as error:
+        raise PromptError(f"An image's data: address is not valid base64 ({error}).") from error
 
 
 def as_text(message: Message) -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
@@ -36,12 +37,13 @@ MESSAGE, TURN = "last_message", "last_turn"
 
 @dataclass(frozen=True)
 class Prompt:
-    """Text or chat messages, with an image and named parts.
+    """Text or chat messages, with images and named parts.
 
     Args:
         text: Text or chat messages. With an image, plain text becomes a user's turn, unless it holds the model's own
             image placeholder.
-        image: A file's name, a PIL image or an array.
+        image: A file's name, a PIL image or an array; or a list of them, whose positions are "image0", "image1" and so
+            on. A message may also hold its own, as the part `{"type": "image", "image": …}`.
         spans: Names for parts of the text, which then serve as positions. Each is a piece of the text that occurs once,
             or a pair (start, stop) of character offsets.
         tiles: Whether to cut a large image into tiles. By default the processor decides.
@@ -66,7 +68,7 @@ class Prompt:
 
         Args:
             text: With each span as [[name:its text]]. A space before one joins it.
-            image: A file's name, a PIL image or an array.
+            image: A file's name, a PIL image or an array; or a list of them.
             tiles: Whether to cut a large image into tiles. By default the processor decides.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
 
@@ -91,6 +93,11 @@ class Prompt:
         return cls(plain, image, spans or None, tiles, template_options)
 
     @property
+    def has_images(self) -> bool:
+        """Whether it has any, beside its text or in its messages."""
+        return bool(_beside(self)) or (chat.is_chat(self.text) and layout.holds_images(self.text))
+
+    @property
     def with_marks(self) -> str:
         """The inverse of `marked`."""
         text = str(self.text)
@@ -98,6 +105,10 @@ class Prompt:
             start += text[start] == " "
             text = f"{text[:start]}[[{name}:{text[start:stop]}]]{text[stop:]}"
         return text
+
+
+def _beside(prompt: Prompt) -> list[Any]:
+    return list(prompt.image) if isinstance(prompt.image, list | tuple) else [prompt.image] * (prompt.image is not None)
 
 
 Input = str | Sequence[int] | Messages | Prompt | Mapping[str, Any] | Image | PathLike
@@ -138,7 +149,7 @@ def encode(
         if bos not in (None, has_bos):
             raise PromptError("With an image, the processor decides about BOS. Leave bos= out.")
         _require_fit(binding, ids, skip=set(range(len(ids)) if binding.classifies else media.layout.visual))
-        return Encoded(tuple(ids), spans | {"visual": media.layout.visual}, has_bos, media)
+        return Encoded(tuple(ids), spans | media.layout.spans, has_bos, media)
 
     bos_id = getattr(tokenizer, "bos_token_id", None) if bos is None else bos_id_of(binding)
     if bos and bos_id is None:
@@ -206,38 +217,69 @@ def _read(binding: Binding, x: Any) -> tuple[list[int], dict[str, tuple[int, ...
         prompt = Prompt(x)
     if not isinstance(prompt, Prompt):
         return _checked_ids(x), {}, None
-    return (*_tokenize(binding, prompt), None) if prompt.image is None else _tokenize_with_image(binding, prompt)
+    text_only = binding.spec.task != "vision-language" or not prompt.has_images
+    return (*_tokenize(binding, prompt), None) if text_only else _tokenize_with_images(binding, prompt)
 
 
 def _has_pixels(x: Any) -> bool:
     return isinstance(x, Mapping) and "pixel_values" in x
 
 
-def _tokenize_with_image(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tuple[int, ...]], Media]:
-    own, place = prompt.text, vision.placeholder(binding)
+def _tokenize_with_images(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tuple[int, ...]], Media]:
+    own, place, images = prompt.text, vision.placeholder(binding), _beside(prompt)
+    options, message = prompt.template_options, None
     if isinstance(own, str) and (place in own or not binding.chat_template_owner):
-        _require_no_options(prompt.template_options)
-        text = own if place in own else f"{place}{own}"
+        _require_no_options(options)
+        text = own if place in own else place * len(images) + own
     else:
         messages = [{"role": "user", "content": own}] if isinstance(own, str) else own
-        text = chat.render(binding, messages, prompt.template_options, image=True)
+        messages, images = layout.take_images(messages, images, place=binding.chat_template_owner is binding.processor)
+        text = chat.render(binding, messages, options, image=True)
+        if not isinstance(own, str) and binding.vocabulary.tokenizer.is_fast:
+            message = chat.last_message_span(binding, messages, text, options, image=True)
     _require_text(binding, text)
-    ids, media = vision.with_image(binding, text, prompt.image, prompt.tiles)
-    if not prompt.spans:
+    ids, media = vision.with_images(binding, text, images, prompt.tiles)
+    if not prompt.spans and message is None:
         return ids, {}, media
-    # The processor expands the placeholder, which moves every later token by the same amount.
     found = binding.vocabulary.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    places = [each.span() for each in re.finditer(re.escape(place), text)]
+    moved = _after_expansion(found["input_ids"], found["offset_mapping"], places, ids, media)
     typed, origin = (own, text.rfind(own)) if isinstance(own, str) and own in text else (text, 0)
     offsets = [(left - origin, right - origin) for left, right in found["offset_mapping"]]
-    spans, plain = {}, found["input_ids"]
-    for label, span in prompt.spans.items():
-        positions = _span(label, span, typed, offsets)
-        after = offsets[positions[0]][0] + origin > text.index(place)
-        shift = len(ids) - len(plain) if after else int(ids[0] != plain[0])
-        if any(ids[position + shift] != plain[position] for position in positions):
+    spans = {}
+    for label, span in (prompt.spans or {}).items():
+        if label in media.layout.spans.keys() - {"visual"}:
+            raise PromptError(f"A span can't be called {label!r}, which selects that image. Rename it.")
+        if not moved.keys() >= set(positions := _span(label, span, typed, offsets)):
             raise PromptError(f"The span {label!r} touches the image's tokens. Mark only text.")
-        spans[label] = tuple(position + shift for position in positions)
+        spans[label] = tuple(moved[position] for position in positions)
+    if message is not None and message[0] < message[1] and MESSAGE not in spans:
+        inside = _span(MESSAGE, message, text, offsets)
+        start = max((new + 1 for old, new in moved.items() if old < inside[0]), default=0)
+        stop = min((new for old, new in moved.items() if old > inside[-1]), default=len(ids))
+        spans |= {MESSAGE: tuple(range(start, stop)), TURN: tuple(range(start, len(ids)))}
     return ids, spans, media
+
+
+def _after_expansion(
+    plain: list[int], offsets: list[tuple[int, int]], places: list[tuple[int, int]], ids: list[int], media: Media
+) -> dict[int, int]:
+    """Where each token of the text lies among `ids`, once the processor has put an image's tokens at each place."""
+    taken = [[n for n, (left, right) in enumerate(offsets) if left < stop and right > start] for start, stop in places]
+    images = [image.visual for image in media.layout.images]
+    old = zip([0, *(own[-1] + 1 for own in taken)], [*(own[0] for own in taken), len(plain)], strict=True)
+    new = zip([0, *(own[-1] + 1 for own in images)], [*(own[0] for own in images), len(ids)], strict=True)
+    matcher, moved = SequenceMatcher(None, plain, ids, autojunk=False), {}
+    for (start, stop), (first, end) in zip(old, new, strict=True):
+        if start == 0:
+            shift = int(ids[0] != plain[0])
+        elif stop == len(plain):
+            shift = len(ids) - len(plain)
+        else:
+            match = matcher.find_longest_match(start, stop, first, end)
+            shift = match.b - match.a
+        moved |= {n: n + shift for n in range(start, stop) if first <= n + shift < end and ids[n + shift] == plain[n]}
+    return moved
 
 
 def _checked_ids(x: Any) -> list[int]:

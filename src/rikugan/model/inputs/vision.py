@@ -1,8 +1,8 @@
-"""Prompts with an image: through the model's own processor, with the layout of the tokens that come out."""
+"""Prompts with images: through the model's own processor, with the layout of the tokens that come out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from rikugan.core.errors import Advice, PromptError
+from rikugan.core.errors import Advice, PromptError, UnsupportedModelError, text_of
 from rikugan.model.inputs import geometry
 from rikugan.model.inputs.images import read_image
 from rikugan.model.inputs.media import Media, TokenLayout
@@ -18,6 +18,7 @@ from rikugan.model.inputs.media import Media, TokenLayout
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
 
+MOST_IMAGES = 64
 _RAW = {"do_rescale": False, "do_normalize": False}
 
 
@@ -26,43 +27,90 @@ def placeholder(binding: Binding) -> str:
     return str(_processor(binding).image_token)
 
 
-def with_image(binding: Binding, text: str, source: Any, tiles: bool | None) -> tuple[list[int], Media]:
-    """`text` holds the placeholder once."""
-    processor, image, tiling = _processor(binding), read_image(source), binding.spec.tiling
+def with_images(binding: Binding, text: str, sources: Sequence[Any], tiles: bool | None) -> tuple[list[int], Media]:
+    """`text` holds the placeholder once for each image."""
+    processor, tiling, place = _processor(binding), binding.spec.tiling, placeholder(binding)
     options = {} if tiles is None or tiling is None else {tiling: tiles}
     if tiles and tiling is None:
         raise PromptError(f"{binding.shape.name} doesn't cut images into tiles. Leave tiles out.")
-    if text.count(placeholder(binding)) != 1:
-        raise PromptError(f"The prompt must hold the image's place, {placeholder(binding)}, exactly once.")
+    if len(sources) > MOST_IMAGES:
+        raise PromptError(f"The prompt has {len(sources):,} images, and the limit is {MOST_IMAGES}.")
+    if text.count(place) != len(sources):
+        times = "exactly once" if len(sources) == 1 else f"once for each of its {len(sources)} images"
+        raise PromptError(f"The prompt must hold the image's place, {place}, {times}.")
     bos = getattr(processor.tokenizer, "bos_token", None)
     options["add_special_tokens"] = not (bos and text.startswith(bos))
 
-    def process(picture: Image, **more: Any) -> Any:
+    def process(pictures: list[Image], **more: Any) -> Any:
+        own = text if len(pictures) == len(sources) else place
         try:
-            return processor(images=[picture], text=[text], return_tensors="pt", **options, **more)
+            return processor(images=pictures, text=[own], return_tensors="pt", **options, **more)
         except (ValueError, ZeroDivisionError) as error:
-            raise PromptError(f"The processor refused this {image.width}×{image.height} image: {error}") from error
+            sizes = " and ".join(f"{picture.width}×{picture.height}" for picture in pictures)
+            what = f"this {sizes} image" if len(pictures) == 1 else f"these images of {sizes}"
+            raise PromptError(f"The processor refused {what}: {error}") from error
 
-    return _laid_out(binding, image, process)
+    return _laid_out(binding, _read_all(sources), process)
+
+
+def _read_all(sources: Sequence[Any]) -> list[Image]:
+    images: list[Image] = []
+    for source in sources:
+        try:
+            images.append(read_image(source))
+        except PromptError as error:
+            if len(sources) == 1:
+                raise
+            raise PromptError(f"Image {len(images)}: " + text_of(error)) from None
+    return images
 
 
 def to_classify(binding: Binding, source: Any) -> tuple[list[int], Media]:
+    if isinstance(source, list | tuple):
+        if len(source) != 1:
+            raise PromptError(f"{binding.shape.name} reads one image at a time. Give a list of inputs, one for each.")
+        source = source[0]
     if isinstance(source, Tensor) and source.is_floating_point():
         return from_processed(binding, {"pixel_values": source if source.ndim == 4 else source[None]})
 
-    def process(picture: Image, **options: Any) -> Any:
-        return _processor(binding)(images=[picture], return_tensors="pt", **options)
+    def process(pictures: list[Image], **options: Any) -> Any:
+        return _processor(binding)(images=pictures, return_tensors="pt", **options)
 
-    return _laid_out(binding, read_image(source), process)
+    return _laid_out(binding, [read_image(source)], process)
 
 
-def _laid_out(binding: Binding, image: Image, process: Callable[..., Any]) -> tuple[list[int], Media]:
-    ids, media = from_processed(binding, process(image))
+def _laid_out(binding: Binding, images: list[Image], process: Callable[..., Any]) -> tuple[list[int], Media]:
+    ids, media = from_processed(binding, process(images))
+    left, layouts = media.layout.visual, list[TokenLayout]()
+    for number, image in enumerate(images):
+        count, crops = _measured(binding, media, image, number, process)
+        own, left = (left[:count], left[count:]) if len(images) > 1 else (left, ())
+        if len(images) > 1 and (len(own) < count or (left and number == len(images) - 1)):
+            raise UnsupportedModelError(
+                f"{binding.shape.name} gives images other numbers of tokens together than alone, so it isn't known "
+                "which tokens are whose. Give images of one size."
+            )
+        first_tile = layouts[-1].tiles[-1] + 1 if layouts else 0
+        layouts.append(geometry.lay_out(image, own, crops, number if len(images) > 1 else None, first_tile))
+    return ids, replace(media, layout=TokenLayout.joined(layouts))
+
+
+def _measured(
+    binding: Binding, media: Media, image: Image, number: int, process: Callable[..., Any]
+) -> tuple[int, list[geometry.Crop]]:
+    """How many of a prompt's tokens are this image's, and its crops."""
     if binding.spec.image_tokens == "merged":
-        crops = geometry.merged_crops(media.inputs)
-    else:
-        crops = geometry.measured_crops(image.size, lambda ruler: process(ruler, **_RAW)["pixel_values"])
-    return ids, replace(media, layout=geometry.lay_out(image, media.layout.visual, crops))
+        patches = media.inputs["image_grid_thw"].prod(1).tolist()
+        return len(media.layout.visual) * patches[number] // sum(patches), geometry.merged_crops(media.inputs, number)
+    alone: dict[str, Any] = {}
+
+    def pixels(ruler: Image) -> Any:
+        alone.update(process([ruler], **_RAW))
+        return alone["pixel_values"]
+
+    crops = geometry.measured_crops(image.size, pixels)
+    token = getattr(binding.model.config, "image_token_id", None)
+    return int((alone["input_ids"] == token).sum()) if "input_ids" in alone else len(media.layout.visual), crops
 
 
 def from_processed(binding: Binding, processed: Mapping[str, Any]) -> tuple[list[int], Media]:
