@@ -23,6 +23,7 @@ def load(
     dequantize: bool = False,
     max_memory: Mapping[int | str, int | str] | None = None,
     offload_folder: PathLike | None = None,
+    task: str | None = None,
 ) -> Prober:
     """Load a model: on the best device, and in float32 if that fits with room to work.
 
@@ -36,6 +37,8 @@ def load(
         dequantize: Unpack MXFP4 or FP8 weights, whose kernels pass no gradients.
         max_memory: With `device_map`, the most to put on each device, as in `{0: "20GiB", "cpu": "60GiB"}`.
         offload_folder: With `device_map`, where to keep what fits on no device.
+        task: For an encoder, which head: "fill-mask", "classify-text", "classify-tokens" or "embed". By default the
+            checkpoint's own.
 
     Returns:
         The model with its tokenizer or processor, as a `Prober`.
@@ -50,7 +53,7 @@ def load(
     """
     loader.choose_device(device)  # a mistake in these should show before the network is asked
     loader.parse_dtype(dtype or "auto")
-    checkpoint = loader.locate(name, revision=revision, trust_remote_code=trust_remote_code)
+    checkpoint = loader.locate(name, revision=revision, trust_remote_code=trust_remote_code, task=task)
     loader.require_room(checkpoint, device, dtype, device_map, dequantize=dequantize)
     loader.download(checkpoint)
     loaded = loader.read(

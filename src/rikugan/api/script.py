@@ -39,6 +39,8 @@ class ModelName(NamedTuple):
     name: str
     revision: str | None
     dtype: str
+    task: str | None = None
+    """Given where the family has several heads."""
 
 
 class Script:
@@ -70,7 +72,7 @@ class Script:
             self.write("", f"p = p{list(self._loads).index(model) + 1}")
             return
         self._loads[model] = len(self._lines) + 1
-        self.write("", repr(call("rk.load", model.name, revision=model.revision, dtype=model.dtype)))
+        self.write("", repr(call("rk.load", model.name, revision=model.revision, dtype=model.dtype, task=model.task)))
         if fingerprint is not None:
             self.write(f"assert p.shape.fingerprint == {fingerprint!r}, {_IN_MEMORY!r}")
 

@@ -48,6 +48,9 @@ _LOAD_OPTIONS = {
     "offload_folder": Annotated[
         Path | None, typer.Option(help="Where --device-map puts the weights that don't fit in memory.")
     ],
+    "task": Annotated[
+        str | None, typer.Option(help="An encoder's head: fill-mask, classify-text, classify-tokens or embed.")
+    ],
     "dequantize": Annotated[
         bool, typer.Option("--dequantize", help="Unpack MXFP4 or FP8 weights, whose kernels pass no gradients.")
     ],

@@ -78,7 +78,7 @@ def serve(
     # A mistake in these ends the command here. The long download shows in the page.
     choose_device(loading.device)
     parse_dtype(loading.dtype or "auto")
-    locate(model, revision=loading.revision, trust_remote_code=loading.trust_remote_code)
+    locate(model, revision=loading.revision, trust_remote_code=loading.trust_remote_code, task=loading.task)
     reports: list[asyncio.Task[None]] = []
 
     async def load(session: Session) -> None:

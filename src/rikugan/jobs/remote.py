@@ -116,7 +116,9 @@ def _loaded(wanted: RequiredModel) -> Binding:
     source = wanted.origin
     device_map = "auto" if source.spread else None
     try:
-        checkpoint = loader.locate(source.name, revision=source.commit, trust_remote_code=source.trust_remote_code)
+        checkpoint = loader.locate(
+            source.name, revision=source.commit, trust_remote_code=source.trust_remote_code, task=source.task
+        )
         loader.require_room(checkpoint, None, source.dtype, device_map, dequantize=source.dequantize)
         loader.download(checkpoint)
         model, processor = loader.read(

@@ -20,7 +20,7 @@ ACK_WINDOW = 16
 @dataclass(frozen=True)
 class Settings:
     model: str | None = None
-    """Loaded at start. Only this model gets the `revision` and `trust_remote_code` of `options`."""
+    """Loaded at start. Only this model gets the `revision`, `task` and `trust_remote_code` of `options`."""
     options: LoadOptions = field(default_factory=LoadOptions)
     host: str = "127.0.0.1"
     port: int | None = None

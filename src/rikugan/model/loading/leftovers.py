@@ -8,15 +8,19 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from rikugan.core.errors import ModelLoadError
+from rikugan.core.errors import Advice, ModelLoadError
+from rikugan.model.loading.heads import tasks_of
 
 
 def require_whole(name: str, model: Any, report: Mapping[str, Iterable[str]]) -> None:
     """`report` is what `from_pretrained` says of the keys."""
-    if missing := sorted(report["missing_keys"]):
+    dropped = ("pooler.",) if getattr(model, "pooler", False) is None else ()
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(dropped)):
+        tasks = tasks_of(model.config.model_type)
+        others = f" Its family's tasks, for task= (--task), are: {', '.join(tasks)}." if len(tasks) > 1 else ""
         raise ModelLoadError(
             f"{name} lacks {len(missing)} of the model's weights (such as {missing[0]}), which would be "
-            "random. Is it a checkpoint for another task, or an incomplete copy?"
+            "random. Is it a checkpoint for another task, or an incomplete copy?" + Advice(others)
         )
     if unused := sorted(key for key in report["unexpected_keys"] if _belongs_inside(model, key)):
         raise ModelLoadError(

@@ -20,24 +20,18 @@ from rikugan.core.files import PathLike
 from rikugan.core.limits import parse_json
 from rikugan.core.memory import free_memory, raise_if_out_of_memory, release_memory
 from rikugan.core.text import first_line
-from rikugan.model.loading import hub, origin, refusals, snapshot
+from rikugan.model.loading import heads, hub, origin, refusals, sentences, snapshot
 from rikugan.model.loading.catalog import full_id
 from rikugan.model.loading.leftovers import require_whole
 from rikugan.model.loading.processors import load_processor
 from rikugan.model.loading.sizing import Estimate, count_weights, weights_estimate
-from rikugan.model.specs import families
-from rikugan.model.specs.tasks import Task
+from rikugan.model.specs.tasks import LOADERS, TASKS, Task
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SHARE_FOR_WEIGHTS = 0.6
 """Of an accelerator's free memory. The rest is for activations and gradients."""
 _OVER_ALL_DEVICES = ("auto", "balanced", "balanced_low_0", "sequential")
-_AUTO = {
-    "text": "AutoModelForCausalLM",
-    "vision-language": "AutoModelForImageTextToText",
-    "classify": "AutoModelForImageClassification",
-}
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,9 @@ def is_folder_name(name: str) -> bool:
     return name.startswith((".", "/", "~")) or "\\" in name or os.path.isdir(name)  # noqa: PTH112 (never raises)
 
 
-def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False) -> ModelCheckpoint:
+def locate(
+    name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False, task: str | None = None
+) -> ModelCheckpoint:
     """Find the config, and see that it is a model that can be bound. No weights are downloaded."""
     if not isinstance(name, str | os.PathLike):
         raise ArgumentError(
@@ -76,10 +72,13 @@ def locate(name: PathLike, *, revision: str | None = None, trust_remote_code: bo
     is_folder = not isinstance(name, str) or is_folder_name(name)
     source = str(Path(os.path.expanduser(name))) if is_folder else full_id(str(name))  # noqa: PTH111 (never raises)
     folder, online = (Path(source), False) if is_folder else snapshot.find(source, revision)
-    task = _task_of(source, _config_in(folder), trust_remote_code)
+    config = _config_in(folder)
+    if online and "embed" in heads.tasks_of(str(config.get("model_type"))):
+        snapshot.fetch_beside(source, revision, folder, [sentences.MODULES])
+    chosen = _task_of(source, config, folder, trust_remote_code, task)
     if is_folder and revision not in (None, folder.name):
         raise ArgumentError(f"{source} is a folder, so it has no revision {revision!r}. Leave the revision out.")
-    return ModelCheckpoint(source, folder, revision, trust_remote_code, online, task)
+    return ModelCheckpoint(source, folder, revision, trust_remote_code, online, chosen)
 
 
 def _config_in(folder: Path) -> dict[str, Any]:
@@ -94,19 +93,20 @@ def _config_in(folder: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-def _task_of(name: str, config: dict[str, Any], trust_remote_code: bool) -> Task:
+def _task_of(name: str, config: dict[str, Any], folder: Path, trust_remote_code: bool, asked: str | None) -> Task:
     model_type = str(config.get("model_type"))
-    if spec := families.registered(model_type) or families.listed(model_type):
-        return spec.task
+    if heads.tasks_of(model_type):
+        return heads.chosen_task(name, config, folder, asked)
     if "auto_map" in config and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not trust_remote_code:
         raise ModelLoadError(f"{name} brings its own Python code. If you trust it, load it with trust_remote_code.")
     if config.get("is_encoder_decoder") or not (
         model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "auto_map" in config
     ):
         raise UnsupportedModelError(
-            f"{name} is of type {model_type!r}. Rikugan runs decoder-only language models, the vision-language "
-            "families in docs/models.md, and ViT classifiers."
+            f"{name} is of type {model_type!r}. Rikugan runs decoder-only language models, and the other "
+            "families in docs/models.md."
         )
+    heads.require_task(name, asked, ["text"])
     return "text"
 
 
@@ -128,7 +128,7 @@ def _size_of(checkpoint: ModelCheckpoint, dequantize: bool) -> tuple[int | None,
         stored = config.dtype or torch.float32
         if getattr(config, "quantization_config", None) and not dequantize:
             return None, stored
-        auto_class = getattr(transformers, _AUTO[checkpoint.task])
+        auto_class = getattr(transformers, LOADERS[checkpoint.task].name)
         return count_weights(auto_class, config, trust_remote_code=checkpoint.trust_remote_code), stored
 
 
@@ -193,7 +193,7 @@ def read(
     place, folder = choose_device(device), checkpoint.folder
     count = None if dtype is not None or place.type == "cpu" else _size_of(checkpoint, dequantize)[0]
     with _reading(checkpoint), torch.inference_mode(False):
-        model, report = getattr(transformers, _AUTO[checkpoint.task]).from_pretrained(
+        model, report = getattr(transformers, LOADERS[checkpoint.task].name).from_pretrained(
             checkpoint.name,
             dtype=_precision(dtype, place, count, _room_for(place, device_map, max_memory)),
             device_map=device_map if device_map is not None or place.type == "cpu" else place,
@@ -205,13 +205,17 @@ def read(
             **(_dequantizing(checkpoint) if dequantize else {}),
             **checkpoint.options(),
         )
-        unusual = checkpoint.task != "classify" and not (folder / "tokenizer.json").exists()
+        unusual = TASKS[checkpoint.task].reads_text and not (folder / "tokenizer.json").exists()
         options = checkpoint.options(may_fetch=unusual)
         processor = load_processor(checkpoint.name, folder, checkpoint.task, model.config, options)
+        if checkpoint.task == "embed":
+            sentences.attach(model, folder)
     require_whole(checkpoint.name, model, report)
     name = str(folder.resolve()) if is_folder_name(checkpoint.name) else checkpoint.name
     spread = device_map is not None
-    source = origin.Origin(name, checkpoint.commit, str(model.dtype), checkpoint.trust_remote_code, spread, dequantize)
+    source = origin.Origin(
+        name, checkpoint.commit, str(model.dtype), checkpoint.trust_remote_code, spread, dequantize, checkpoint.task
+    )
     origin.note(model, source, folder)
     return model, processor
 

@@ -16,6 +16,7 @@ class LoadOptions:
     device_map: str | None = None
     offload_folder: Path | None = None
     dequantize: bool = False
+    task: str | None = None
 
     @property
     def placement(self) -> dict[str, Any]:

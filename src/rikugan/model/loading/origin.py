@@ -23,6 +23,7 @@ class Origin:
     spread: bool
     """Whether a device map placed it."""
     dequantize: bool
+    task: str | None = None
 
 
 _ORIGINS: WeakKeyDictionary[nn.Module, tuple[Origin, str]] = WeakKeyDictionary()

@@ -9,9 +9,16 @@ import transformers
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from rikugan.core.errors import Advice, ModelLoadError
-from rikugan.model.specs.tasks import Task
+from rikugan.model.specs.tasks import TASKS, Task
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+)
 TOKENIZER_FILES = (
     *_VOCABULARIES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -32,9 +39,9 @@ def load_processor(name: str, folder: Path, task: Task, config: Any, options: di
     """None for a checkpoint that is only a model, for which transformers would make up an empty tokenizer."""
     if not has_processor(folder):
         return None
-    if task == "text":
+    if not TASKS[task].reads_images:
         return transformers.AutoTokenizer.from_pretrained(name, **options)
-    if task == "classify":
+    if not TASKS[task].reads_text:
         return transformers.AutoImageProcessor.from_pretrained(name, **options)
     if not any(folder.glob("*processor_config.json")):
         return transformers.AutoTokenizer.from_pretrained(name, **options)

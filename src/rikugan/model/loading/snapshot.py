@@ -14,15 +14,14 @@ from pathlib import Path
 from huggingface_hub import errors
 
 from rikugan.core.errors import ModelLoadError, RikuganError
-from rikugan.model.loading import hub
+from rikugan.model.loading import hub, sentences
 from rikugan.model.loading.processors import IMAGE_FILES, TOKENIZER_FILES, has_processor
 from rikugan.model.loading.refusals import explain
-from rikugan.model.specs.tasks import Task
+from rikugan.model.specs.tasks import TASKS, Task
 
 CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TEXT_FILES = (*TOKENIZER_FILES, "generation_config.json")
-_SMALL_FILES = {"text": _TEXT_FILES, "vision-language": (*_TEXT_FILES, *IMAGE_FILES), "classify": IMAGE_FILES}
 
 
 def find(name: str, revision: str | None) -> tuple[Path, bool]:
@@ -45,6 +44,19 @@ def find(name: str, revision: str | None) -> tuple[Path, bool]:
     return config.parent, True
 
 
+def fetch_beside(name: str, revision: str | None, folder: Path, files: list[str]) -> None:
+    """Small files of the config's commit. The hub need not have them."""
+    with _explained(name, revision):
+        for file in files:
+            hub.download(name, file, folder.name, file, _unheard)
+
+
+def _small_files(task: Task, folder: Path) -> list[str]:
+    traits = TASKS[task]
+    files = [*(_TEXT_FILES if traits.reads_text else ()), *(IMAGE_FILES if traits.reads_images else ())]
+    return files + (sentences.files_of(folder) if task == "embed" else [])
+
+
 def complete(name: str, revision: str | None, folder: Path, task: Task, progress: hub.Progress | None) -> None:
     """The weights come last, so a cache that has them has the rest."""
     commit = folder.name
@@ -53,7 +65,7 @@ def complete(name: str, revision: str | None, folder: Path, task: Task, progress
         return hub.download(name, file, commit, label, progress)
 
     with _explained(name, revision):
-        for file in _SMALL_FILES[task]:
+        for file in _small_files(task, folder):
             hub.download(name, file, commit, file, progress or _unheard)
         weights = next(filter(None, (fetch(file, "weights") for file in _weights_names(folder))), None)
         if weights is None:

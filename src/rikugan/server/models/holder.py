@@ -127,7 +127,8 @@ class ModelHolder:
         settings = self._settings
         trusted = settings.model is not None and full_id(name) == full_id(settings.model)
         source = name if trusted else model_source(name, settings.folders)
-        options = settings.options if trusted else replace(settings.options, revision=None, trust_remote_code=False)
+        others = replace(settings.options, revision=None, trust_remote_code=False, task=None)
+        options = settings.options if trusted else others
         asked = LoadModel.model_construct(type="load", id=key, name=name, keep=keep)
         job = Job[None]("load", "load", subject=name, request=asked, on_change=self._on_change)
 
@@ -138,7 +139,9 @@ class ModelHolder:
 
         def work() -> None:
             report("Finding the model")
-            found = loader.locate(source, revision=options.revision, trust_remote_code=options.trust_remote_code)
+            found = loader.locate(
+                source, revision=options.revision, trust_remote_code=options.trust_remote_code, task=options.task
+            )
             replaced = [x for x in self._held if not keep and (x is self._current or x.shape.name == found.name)]
             _require_room(found, options, replaced, [x for x in self._held if x not in replaced])
             loader.download(found, lambda file, done, total: report(f"Downloading {file}", done, total))
