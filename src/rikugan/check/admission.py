@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rikugan.check.report import CheckRow
+from rikugan.check.diagnosis import obstacle
+from rikugan.check.fitting import Attempt, Fitting, failure_of
 from rikugan.check.suite import CACHE_TEST, first_failure
 from rikugan.core.errors import Advice, ArgumentError, UnsupportedModelError
-from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
@@ -40,7 +39,7 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
         _require_numbered(model, find_parts(model, chosen))
         return Binding(model, processor, chosen, revision, watch)
 
-    model_type = getattr(model.config, "model_type", "")
+    model_type, fitting = getattr(model.config, "model_type", ""), Fitting(model, bound)
     given = spec or getattr(model, "rikugan_spec", None) or families.registered(model_type)
     if given is not None and not isinstance(given, ModelSpec):
         raise ArgumentError(f"A spec must be an rk.ModelSpec, not {type(given).__name__}.")
@@ -48,11 +47,11 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
     if row is not None and row.task == "vision-language":
         inner = families.listed(model.config.get_text_config().model_type)
         if inner is None:
-            return _proved(model, bound, [families.with_blocks_of(row, layout) for layout in LAYOUTS])
+            return _proved(model, watch, fitting.best(families.with_blocks_of(row, layout) for layout in LAYOUTS))
         row = families.with_blocks_of(row, inner)
     if row is not None:
         return _checked_if_altered(bound(row))
-    return _proved(model, bound, [given] if given else list(LAYOUTS))
+    return _proved(model, watch, fitting.attempt(given) if given else fitting.best(LAYOUTS))
 
 
 def _row_of(model: Any, model_type: str) -> ModelSpec | None:
@@ -108,34 +107,21 @@ def _checked_if_altered(binding: Binding) -> Binding:
     )
     altered = _numbers(binding.parts) != list(range(len(blocks))) or any(foreign)
     if altered and (failed := first_failure(binding, essential=True)):
-        reason = f"Its blocks are not as transformers built them. {_failure(failed[1])}"
+        reason = f"Its blocks are not as transformers built them. {failure_of(failed[1])}"
         if failed[1].name != CACHE_TEST:
             raise UnsupportedModelError(f"{type(binding.model).__name__} is refused. {reason}")
         binding.cache_fault, binding.resumable = reason, False  # whole passes are still right
     return binding
 
 
-def _failure(row: CheckRow) -> str:
-    measured = "" if row.error is None else f"error {row.error:.1e}, limit {row.tolerance:.0e}; "
-    return f"It fails the test “{row.name}” ({measured}{row.detail[:200]})."
-
-
-def _proved(model: Any, bound: Callable[[ModelSpec], Binding], candidates: list[ModelSpec]) -> Binding:
-    """The first candidate that passes. The refusal names the one that came furthest."""
-    failures: list[tuple[int, str]] = []
-    for spec in candidates:
-        stage = 0
-        try:
-            find_parts(model, spec)
-            stage = 1
-            binding = bound(spec)
-        except Exception as error:  # a wrong guess can break anywhere in someone else's forward
-            raise_if_out_of_memory(error)
-            reason = str(error) if isinstance(error, UnsupportedModelError) else f"A trial run failed: {error!r:.200}."
-            failures.append((stage, reason))
-            continue
-        if (failed := first_failure(binding)) is None:
-            return binding
-        failures.append((2 + failed[0], _failure(failed[1])))
-    reason = max(failures, key=lambda failure: failure[0])[1]
-    raise UnsupportedModelError(f"{type(model).__name__} is refused. {reason}\n" + _HOW)
+def _proved(model: Any, watch: Watch, found: Attempt) -> Binding:
+    """A refusal names what the model does that no spec could describe, or else how the best spec failed."""
+    binding, cause = found.binding, None
+    writes = found.spec.task in ("text", "vision-language") and getattr(model, "can_generate", bool)()
+    if writes and not model.config.is_encoder_decoder and not (binding and binding.resumable):
+        with watch.holding():  # a layer with no K and V in the cache may keep its state in the model itself
+            cause = obstacle(model)
+    if binding is not None and cause is None:
+        return binding
+    advice = "\n" + _HOW if cause is None and found.spec_may_help else ""
+    raise UnsupportedModelError(f"{type(model).__name__} is refused. {cause or found.reason}" + advice)

@@ -80,7 +80,19 @@ def _logits_unchanged(subject: _Subject) -> Comparisons:
     yield "", subject.recorded.logits([-1]), subject.plain_logits
 
 
+def _mid_is_the_stream(subject: _Subject) -> Comparisons:
+    """Differences always sum. What they need is that nothing else of the block's input reaches its output."""
+    blocks = subject.binding.parts.blocks
+    for layer in (layer for layer in subject.layers_with(sites.RESID_MID) if blocks[layer].by_difference):
+        pre, mid, post = (Site(layer, kind).name for kind in (sites.RESID_PRE, sites.RESID_MID, sites.RESID_POST))
+        if not subject.read(layer, sites.ATTN_OUT).any():
+            raise _FailedError(f"the stream doesn't change before {mid}")
+        restored = subject.run([Edit.scale(pre, -0.5), Edit.set(mid, subject.recorded[mid])], (post,))
+        yield f"layer {layer}, from resid_mid", restored[post], subject.recorded[post]
+
+
 def _parts_sum(subject: _Subject) -> Comparisons:
+    yield from _mid_is_the_stream(subject)
     for layer in range(subject.shape.n_layers):
         mid = subject.read(layer, sites.RESID_PRE)
         if subject.shape.layers[layer].has_attention:

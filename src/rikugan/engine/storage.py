@@ -81,6 +81,7 @@ def lean_sites(binding: Binding) -> set[Site]:
     shape = binding.shape
     kept = {site for site in stored_sites(shape, None) if site.kind not in RECOMPUTED}
     kept |= {Site(layer, sites.ATTN_OUT) for layer, block in enumerate(binding.parts.blocks) if block.linear}
+    kept |= {Site(layer, kind) for layer, block in enumerate(binding.parts.blocks) for kind in block.by_difference}
     return kept | {site.sibling(sites.LENGTHS[site.kind]) for site in shape.sites if site.kind in sites.LENGTHS}
 
 

@@ -20,6 +20,8 @@ class ScoreBias:
 
     slopes: list[float] | None = None
     """[head]: the bias is slope × distance, as in ALiBi."""
+    rounded_by_key: float | None = None
+    """If given, it is this factor times slope × the key's own position, a product that is made in bfloat16."""
     edges: list[int] | None = None
     """Or distances fall in buckets, as in T5. This is where each bucket but the first begins."""
     table: list[list[float]] | None = None
@@ -38,7 +40,10 @@ class ScoreBias:
         chosen = range(len(self.slopes or self.table or ())) if heads is None else heads
         if self.slopes is not None:
             slopes = constant(tuple(self.slopes[head] for head in chosen), device, torch.float32)
-            return slopes[:, None, None] * distance[..., None, :, :]
+            if self.rounded_by_key is None:
+                return slopes[:, None, None] * distance[..., None, :, :]
+            by_key = (slopes.bfloat16()[:, None, None] * keys).float() * self.rounded_by_key
+            return by_key.expand(*distance.shape[:-2], -1, *distance.shape[-2:])
         rows, edges = self.table or [], tuple(self.edges or ())
         table = constant(tuple(x for head in chosen for x in rows[head]), device, torch.float32)
         buckets = torch.bucketize(distance, constant(edges, device), right=True)

@@ -28,6 +28,7 @@ from rikugan.model.binding import routing
 from rikugan.model.binding.alone import forward_replaced
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.differentiable import no_gradient
+from rikugan.model.binding.sublayers.scans import selection_held
 from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.indexing import constant
 from rikugan.model.sites import Site
@@ -89,7 +90,7 @@ class LinearListener(Pass):
             for layer in layers:
                 if experts := self._binding.parts.blocks[layer].experts:
                     stack.enter_context(self._standing_in(experts, partial(self._experts, layer)))
-            with self._mode:
+            with selection_held(self._binding.parts.attention_modules), self._mode:
                 yield
 
     @contextmanager

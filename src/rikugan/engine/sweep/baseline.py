@@ -57,6 +57,7 @@ class BaselineBatch:
         assert binding.traits.causal or all(len(prompt.ids) == self.width for prompt in prompts)
         with binding.using():  # or another thread's hooks would look like the user's
             has_heads = all(sites.PATTERN in layer.paths for layer in binding.shape.layers)
+            has_heads &= not any(block.spelled_out for block in binding.parts.blocks)  # it would attend across a pack
             forks = forks and has_heads and not hooked_by_others(binding.parts)
         kept = kept_sites(binding, keep, forks=forks)
         held = {device: len(prompts) * self.width * size for device, size in bytes_kept(binding, kept, forks).items()}

@@ -34,7 +34,7 @@ from rikugan.model.precision import linear_in_float32, rounding_of, without_auto
 from rikugan.model.readout import Readout, find_readout, probe_like
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
-from rikugan.model.specs.parts import Part, find_parts
+from rikugan.model.specs.parts import LayoutError, Part, find_parts
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.specs.tasks import TASKS
 from rikugan.model.weights import parameter
@@ -335,7 +335,8 @@ class Binding:
         traits = self.traits
         image = None if traits.reads_text else Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,)))
         feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=self.new_cache() if traits.generates else None)
-        survey, probes, thread = Survey(feed.cache), [], threading.get_ident()
+        headless = [layer for layer, block in enumerate(self.parts.blocks) if block.o_proj is None]
+        survey, probes, thread = Survey(feed.cache, headless), [], threading.get_ident()
         if not self.parts.linear_head or traits.output == "embedding":
             return survey, Readout(), self.forward(feed, survey, survey).shape[-1]
 
@@ -348,7 +349,7 @@ class Binding:
         with self.parts.unembed.module.register_forward_hook(probe):
             logits = self.forward(feed, survey, survey)
         if not probes:
-            raise UnsupportedModelError(f"The model never called {self.parts.unembed.path}, its supposed unembedding.")
+            raise LayoutError(f"The model never called {self.parts.unembed.path}, its supposed unembedding.")
         return (
             survey,
             find_readout(self.config, probes[-1].reshape(-1, probes[-1].shape[-1])[-1], logits),
@@ -358,9 +359,7 @@ class Binding:
     def _measure(self, survey: Survey, n_logits: int, revision: str | None) -> ModelShape:
         last = survey.seen.get(Site(len(self.parts.blocks) - 1, sites.RESID_POST))
         if last is None:
-            raise UnsupportedModelError(
-                f"The model never called {self.parts.final_norm.path}, its supposed final norm."
-            )
+            raise LayoutError(f"The model never called {self.parts.final_norm.path}, its supposed final norm.")
         config, parts, output = self.model.config, self.parts, self.traits.output
         limit = whole.context_of(self) if self.traits.reads_text else last.shape[1]
         outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}

@@ -18,6 +18,9 @@ from torch import Tensor, nn
 
 from rikugan.model import sites
 from rikugan.model.binding import routing
+from rikugan.model.binding.sublayers import differences, spelled_out
+from rikugan.model.binding.sublayers.differences import where_changed
+from rikugan.model.binding.sublayers.gates import gate_of
 from rikugan.model.binding.tap import AttentionCall, Namespace, tapping
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Block, Part, Parts
@@ -129,6 +132,7 @@ class _Relay:
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
         self._block_output: Tensor | None = None
+        self._held: dict[Any, Any] = {}
 
     def hooks(self, *, rotary: bool) -> Iterator[_Hook]:
         parts = self._parts
@@ -147,21 +151,28 @@ class _Relay:
 
     def _of_block(self, layer: int, block: Block) -> Iterator[_Hook]:
         site = partial(Site, layer)
-        if block.q_proj and block.o_proj:
-            yield self._on_output(block.q_proj, site(sites.GATE), self._hold)
-            yield self._on_input(block.o_proj, site(sites.GATE), partial(self._visit_gate, site(sites.GATE)))
+        if block.spelled_out:
+            yield from self._of_spelled_out(block)
+        if block.gate_source and block.o_proj:
+            yield self._on_output(block.gate_source, site(sites.GATE), self._hold)
+            yield self._on_input(block.o_proj, site(sites.GATE), partial(self._visit_gate, site(sites.GATE), block))
         if block.o_proj:
             yield self._on_input(block.o_proj, site(sites.Z))
         for part, added in ((block.attn_out, site(sites.ATTN_OUT)), (block.mlp_out, site(sites.MLP_OUT))):
             scaled = None if block.multiplier == 1 else partial(self._visit_scaled, added, block.multiplier)
-            if part:
+            if part and added.kind not in block.by_difference:
                 yield self._on_output(part, added, scaled)
+        if sites.ATTN_OUT in block.by_difference:
+            yield from self._between(block.attn_norm or block.whole, block.mid, block, site(sites.ATTN_OUT))
         if block.attn_sum_norm and block.mlp_out:
             yield self._on_output(block.attn_sum_norm, site(sites.RESID_MID))
         elif block.mid:
             yield self._on_input(block.mid, site(sites.RESID_MID), partial(self._visit_in_place, site(sites.RESID_MID)))
-        if block.mlp:
-            yield self._on_input(block.mlp, site(sites.MLP_IN))
+        if sites.MLP_OUT in block.by_difference:
+            yield from self._between(block.mid or block.whole, None, block, site(sites.MLP_OUT))
+        if block.mlp:  # another module may read the same tensor
+            shared = partial(self._visit_in_place, site(sites.MLP_IN)) if sites.MLP_OUT in block.by_difference else None
+            yield self._on_input(block.mlp, site(sites.MLP_IN), shared)
         if block.mlp_pre:
             half = partial(self._visit_first_half, site(sites.MLP_PRE)) if block.mlp_gate_up else None
             yield self._on_output(block.mlp_pre, site(sites.MLP_PRE), half)
@@ -172,6 +183,46 @@ class _Relay:
         if block.deepstack:
             yield self._on_output(block.whole, site(sites.DEEPSTACK), self._hold_output)
 
+    def _between(self, first: Part, last: Part | None, block: Block, site: Site) -> Iterator[_Hook]:
+        """The change of the stream from the input of `first` to that of `last`, or else to the block's output."""
+
+        def hold(stream: Tensor) -> Tensor:
+            self._held[site] = stream.clone()
+            return stream
+
+        def changed(stream: Tensor) -> Tensor:
+            return differences.changed(self._held.pop(site), stream, partial(self._listener.visit, site))
+
+        def in_place(stream: Tensor) -> Tensor:
+            return stream if (found := changed(own := stream.clone())) is own else stream.copy_(found)
+
+        yield self._on_input(first, site, hold)
+        yield self._on_output(block.whole, site, changed) if last is None else self._on_input(last, site, in_place)
+
+    def _of_spelled_out(self, block: Block) -> Iterator[_Hook]:
+        attn, output = block.attn, block.o_proj
+        projections = [block.qkv_proj] if block.qkv_proj else [block.q_proj, block.k_proj, block.v_proj]
+        if attn is None or output is None or not all(projections):
+            return
+
+        def note(module: nn.Module, args: Any, kwargs: Any = None) -> None:
+            if get_ident() == self._thread:
+                self._held[attn] = kwargs
+
+        def attend(own: Tensor) -> Tensor:
+            given, *projected = map(self._held.pop, (attn, *projections))
+            call = spelled_out.call_of(attn.module, given, projected, own, per_head=block.spelled_out == "per_head")
+            return self.attend(call)[0].flatten(2)
+
+        yield _Hook(None, attn.module, note, before=True)
+        for part in filter(None, projections):
+            yield self._on_output(part, None, partial(self._hold_as, part))
+        yield self._on_input(output, None, attend)
+
+    def _hold_as(self, key: Any, value: Tensor) -> Tensor:
+        self._held[key] = value
+        return value
+
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
         """`resid_post` is read where the next block receives it, so that it holds anything added in between."""
         self._attending = False
@@ -179,7 +230,7 @@ class _Relay:
             added, self._block_output = stream - output.to(stream.device), None
             edited = self._listener.visit(Site(layer - 1, sites.DEEPSTACK), added)
             stream = (
-                stream if edited is added else _where_changed(added, edited, stream, output.to(stream.device) + edited)
+                stream if edited is added else where_changed(added, edited, stream, output.to(stream.device) + edited)
             )
         left, entered = self._streams[layer]
         if layer > 0:
@@ -216,12 +267,10 @@ class _Relay:
         self._block_output = output
         return output
 
-    def _visit_gate(self, site: Site, gated: Tensor) -> Tensor:
-        """A Q projection of twice the width also gives each head a gate, which multiplies the kernel's output."""
-        projected, attended = self._projected, self._attended
-        if projected is None or attended is None or projected.shape[-1] != 2 * gated.shape[-1]:
+    def _visit_gate(self, site: Site, block: Block, gated: Tensor) -> Tensor:
+        projected, attended, self._attended = self._projected, self._attended, None
+        if projected is None or attended is None or (gate := gate_of(block, projected, attended)) is None:
             return gated
-        gate = projected.unflatten(-1, (attended.shape[2], 2, -1))[..., 1, :].contiguous().sigmoid()
         edited = self._listener.visit(site, gate)
         return gated if edited is gate else (attended * edited).flatten(2)
 
@@ -229,7 +278,7 @@ class _Relay:
         """The site is what is really added, after the block's multiplier."""
         added = output * multiplier
         edited = self._listener.visit(site, added)
-        return output if edited is added else _where_changed(added, edited, output, edited / multiplier)
+        return output if edited is added else where_changed(added, edited, output, edited / multiplier)
 
     def _visit_first_half(self, site: Site, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, -1)
@@ -259,7 +308,7 @@ class _Relay:
 
         return _Hook(site, part.module, hook, before=True)
 
-    def _on_output(self, part: Part, site: Site, change: Change | None = None) -> _Hook:
+    def _on_output(self, part: Part, site: Any, change: Change | None = None) -> _Hook:
         def hook(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             if get_ident() != self._thread:
                 return None
@@ -284,9 +333,3 @@ class _Relay:
         if self._layer is None or not self._attending:
             return rotation(*args, **kwargs)
         return self._listener.rotate(self._layer, rotation, *args, **kwargs)
-
-
-def _where_changed(before: Tensor, after: Tensor, original: Tensor, recomputed: Tensor) -> Tensor:
-    """Working back from a site rounds, so cells that no edit changed keep the model's own bits."""
-    with torch.no_grad():  # written in place, so that a gradient still goes through the site
-        return recomputed.copy_(torch.where(after == before, original, recomputed))

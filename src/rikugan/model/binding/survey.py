@@ -5,7 +5,7 @@ Sizes are measured rather than read from the config, whose field names and meani
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from rikugan.core.errors import Advice, UnsupportedModelError
 from rikugan.model import sites
-from rikugan.model.binding.biases import BiasFinder
+from rikugan.model.binding.sublayers import kernels
+from rikugan.model.binding.sublayers.biases import BiasFinder
 from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.shape import LayerShape
 from rikugan.model.sites import Site
-from rikugan.model.specs.parts import Block
+from rikugan.model.specs.parts import Block, LayoutError
 
 _FROM_THE_TAP = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, sites.SCORES, sites.PATTERN)
 _LINEAR = "It is a linear-attention or recurrent layer, which has no pattern."
@@ -26,6 +27,7 @@ _UNTAPPED = "Its attention doesn't go through transformers' attention interface,
 _ROTATED = "It rotates Q and K in a way of its own, so only attn.hook_rot_q and attn.hook_rot_k can be read."
 _EXPERTS = "It is a mixture of experts, which records its routing (mlp.hook_router) in place of neurons."
 _NO_ATTENTION = "This block has no attention: it is an MLP alone."
+_NO_HEADS = "What its attention adds is not its heads' outputs through one projection."
 _NO_MLP = "This block has no MLP."
 _OF_THE_MLP = (sites.MLP_IN, sites.MLP_PRE, sites.MLP_POST, sites.ROUTER, sites.MLP_OUT)
 _PARALLEL = "Its attention and MLP read the same stream in parallel, so nothing lies between them."
@@ -34,7 +36,10 @@ _PARALLEL = "Its attention and MLP read the same stream in parallel, so nothing 
 class Survey:
     """A listener that changes nothing, and wants every site."""
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: Any, headless: Container[int] = ()) -> None:
+        """`headless` are the layers with no `hook_z` for the self-check to prove their patterns by."""
+        self._headless = headless
+        self._unmodelled: dict[int, str] = {}
         self.seen: dict[Site, Tensor] = {}
         self.cached_layers: set[int] = set()
         """Those whose kernel is handed the cache's own K and V, so that an edit in place lasts."""
@@ -54,34 +59,33 @@ class Survey:
         return value
 
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
-        if layer in self._attention:
-            raise UnsupportedModelError(f"Layer {layer} attends more than once, so it has no one pattern.")
+        result = call.run()
+        try:
+            self._measure_attention(layer, call, result[0])
+        except kernels.UnmodelledError as error:
+            self._unmodelled[layer] = str(error)
+            self._attention.pop(layer, None)
+            self.cached_layers.discard(layer)
+        return result
+
+    def _measure_attention(self, layer: int, call: AttentionCall, output: Tensor) -> None:
+        if layer in self._attention or layer in self._unmodelled:
+            raise kernels.UnmodelledError(kernels.TWICE)
         first_query = call.key_range(call.query.shape[2])[0]  # refuses a mask that can't be stored
         if self._cache is not None and first_query[1] > 1:
             raise UnsupportedModelError(
                 f"In layer {layer}, text attends to later tokens. Recordings, batches and branches of a language model "
                 "rely on its being causal."
             )
-        self._attention[layer] = {
-            "n_heads": call.query.shape[1],
-            "n_kv_heads": call.key.shape[1],
-            "d_head": call.query.shape[3],
-            "d_value": call.value.shape[3],
-            "scale": call.scale,
-            "softcap": call.softcap,
-            "sinks": call.sinks,
-        }
-        if call.bias is not None and ((bias := self._biases.rule_for(call)) or call.bias.any()):
-            if bias is None:
-                raise UnsupportedModelError(f"Layer {layer} adds a bias to its scores that isn't one of distance.")
-            self._attention[layer]["bias"] = bias
+        self._attention[layer] = kernels.settings_of(call, self._biases)
+        if layer in self._headless or kernels.has_other_arguments(call):
+            kernels.require_same_output(call, self._attention[layer], output)
         rotated = self._rotations.get(layer)
         if isinstance(rotated, tuple) and rotated[0] is call.query and torch.equal(rotated[1], call.key):
             self._rotary.add(layer)
         held = [] if self._cache is None else self._cache.layers[layer : layer + 1]
         if held and _share(getattr(held[0], "keys", None), call.key) and _share(held[0].values, call.value):
             self.cached_layers.add(layer)
-        return call.run()
 
     def rotate(self, layer: int, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._rotations[layer] = rotation(*args, **kwargs)
@@ -100,7 +104,7 @@ class Survey:
     def layer_shape(self, layer: int, block: Block, *, own_attention: bool, rotates: bool) -> LayerShape:
         """`rotates` says that the model's code mentions a rotation, so that seeing none proves nothing."""
         tapped = layer in self._attention
-        if block.attn and not (tapped or block.linear or own_attention):
+        if block.attn and not (tapped or block.linear or own_attention or layer in self._unmodelled):
             raise UnsupportedModelError(
                 f"{block.attn.path} doesn't go through transformers' attention interface, so its pattern can't be "
                 "proved."
@@ -108,7 +112,7 @@ class Survey:
             )
         hooked = {
             sites.RESID_PRE: block.whole,
-            sites.GATE: block.q_proj,
+            sites.GATE: block.gate_source,
             sites.Z: block.o_proj,
             sites.ATTN_OUT: block.attn_out,
             sites.RESID_MID: block.attn_sum_norm or block.mid,
@@ -124,17 +128,22 @@ class Survey:
         paths.update(dict.fromkeys(_FROM_THE_TAP, block.attn.path) if block.attn else {})
         for kind in (sites.RESID_PRE, sites.ATTN_OUT, sites.MLP_OUT, sites.RESID_POST):
             if hooked[kind] and kind not in paths:
-                raise UnsupportedModelError(f"The model never reached {Site(layer, kind).name} where its spec puts it.")
+                raise LayoutError(f"The model never reached {Site(layer, kind).name} where its spec puts it.")
 
         missing: dict[str, str] = {}
         if not tapped:
-            missing |= dict.fromkeys((*_FROM_THE_TAP, sites.Z), _LINEAR if block.linear else _UNTAPPED)
+            reason = self._unmodelled.get(layer, _LINEAR if block.linear else _UNTAPPED)
+            missing |= dict.fromkeys((*_FROM_THE_TAP, sites.GATE, sites.Z), reason)
         elif layer not in self._rotary and (layer in self._rotations or (rotates and not self._rotations)):
             missing |= dict.fromkeys((sites.Q, sites.K), _ROTATED)
+        if sites.Z not in paths:
+            missing.setdefault(sites.Z, _NO_HEADS)
         if sites.ROUTER in paths:
             missing |= dict.fromkeys((sites.MLP_PRE, sites.MLP_POST), _EXPERTS)
         elif sites.MLP_POST not in paths:
-            missing |= dict.fromkeys((sites.MLP_PRE, sites.MLP_POST), "Its MLP has no single down projection.")
+            missing |= dict.fromkeys(
+                (sites.MLP_PRE, sites.MLP_POST), "What its MLP adds is not its neurons through one down projection."
+            )
         mid, pre = self.seen.get(Site(layer, sites.RESID_MID)), self.seen[Site(layer, sites.RESID_PRE)]
         if mid is not None and self._is_parallel(layer, mid, pre):
             missing[sites.RESID_MID] = _PARALLEL

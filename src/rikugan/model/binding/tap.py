@@ -59,8 +59,10 @@ class AttentionCall:
 
     @property
     def bias(self) -> Tensor | None:
-        """[batch or 1, head, query, key], added to the scores."""
-        return self.kwargs.get("position_bias")
+        """[batch or 1, head, query, key], added to the scores. A mask that differs by head holds one."""
+        in_mask = isinstance(self.mask, Tensor) and self.mask.ndim == 4 and self.mask.shape[1] > 1
+        given = self.kwargs.get("position_bias")
+        return self.mask if given is None and in_mask and self.mask.is_floating_point() else given
 
     @property
     def sinks(self) -> list[float] | None:
@@ -143,9 +145,9 @@ def tapping(observer: Tapped, namespaces: Sequence[Namespace]) -> Iterator[None]
     outer = getattr(_thread, "observer", None)
     with ExitStack() as stack:
         interface = ALL_ATTENTION_FUNCTIONS
-        stack.enter_context(_patched(vars(interface), "get_interface", interface.get_interface, _get_interface))
+        stack.enter_context(patched(vars(interface), "get_interface", interface.get_interface, _get_interface))
         for space in namespaces:
-            stack.enter_context(_patched(space, _ROTATE, space[_ROTATE], _rotate))
+            stack.enter_context(patched(space, _ROTATE, space[_ROTATE], _rotate))
         _thread.observer = observer
         try:
             yield
@@ -159,7 +161,7 @@ _patches: dict[tuple[int, str], list[Any]] = {}
 
 
 @contextmanager
-def _patched(space: Namespace, name: str, original: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+def patched(space: Namespace, name: str, original: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Keep `space[name]` wrapped while any thread needs it, then put back exactly what was there."""
     key = (id(space), name)
     with _patch_lock:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rikugan.core.errors import ArgumentError
 from rikugan.model.specs.encoders import ENCODERS
+from rikugan.model.specs.mixers import LFM2, MAMBA, NEMOTRON_H, OLMO_HYBRID
 from rikugan.model.specs.spec import BLOCK_FIELDS, ModelSpec
 from rikugan.model.specs.tasks import LOADERS, Task
 
@@ -66,6 +67,7 @@ VIT = ModelSpec(
 )
 
 NORMS_AFTER: dict[str, Any] = {"attn_out": "post_attention_layernorm", "mlp_out": "post_feedforward_layernorm"}
+NORMS_LIKE_GLM4: dict[str, Any] = {"attn_out": "post_self_attn_layernorm", "mlp_out": "post_mlp_layernorm"}
 _HYBRID: dict[str, Any] = {"linear_attn": "linear_attn", "attn_out": ("self_attn", "linear_attn")}
 
 
@@ -94,6 +96,14 @@ FAMILIES: list[ModelSpec] = [
     _like_llama("Gemma 3", "gemma3_text", mlp_norm="pre_feedforward_layernorm", **NORMS_AFTER),
     _like_llama("Phi-3", "phi3", qkv_proj="self_attn.qkv_proj", mlp_gate_up="mlp.gate_up_proj"),
     _like_llama("OLMo 2", "olmo2", attn_norm=None, mlp_norm=None, **NORMS_AFTER),
+    _like_llama("OLMo 3", "olmo3", attn_norm=None, mlp_norm=None, **NORMS_AFTER),
+    OLMO_HYBRID,
+    _like_llama("GLM", "glm", mlp_gate_up="mlp.gate_up_proj"),
+    _like_llama("GLM-4", "glm4", mlp_gate_up="mlp.gate_up_proj", **NORMS_LIKE_GLM4),
+    _like_llama("GLM-4 MoE", "glm4_moe"),
+    NEMOTRON_H,
+    LFM2,
+    MAMBA,
     _like_llama("Granite", "granite", multiplier="residual_multiplier"),
     _like_llama("SmolLM3", "smollm3"),
     _like_llama("gpt-oss", "gpt_oss"),

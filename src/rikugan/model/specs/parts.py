@@ -8,8 +8,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from rikugan.core.errors import UnsupportedModelError
+from rikugan.model import sites
 from rikugan.model.specs.heads import FUNCTIONS, POOLINGS, Head, Step
 from rikugan.model.specs.spec import ModelSpec, Path
+
+
+class LayoutError(UnsupportedModelError):
+    """A part isn't where the spec puts it, so another spec may do."""
 
 
 class Part(NamedTuple):
@@ -35,6 +40,7 @@ class Block:
     k_proj: Part | None
     v_proj: Part | None
     qkv_proj: Part | None
+    attn_gate: Part | None
     o_proj: Part | None
     attn_sum_norm: Part | None
     mlp_sum_norm: Part | None
@@ -48,11 +54,21 @@ class Block:
     linear: bool
     multiplier: float
     deepstack: bool
+    gate_function: str = "sigmoid"
+    by_difference: tuple[str, ...] = ()
+    """The kinds of site that are read as a difference of the stream."""
+    spelled_out: str | None = None
+    """The layout of Q, K and V, if attention is spelled out in the module's own forward."""
 
     @property
     def mlp_pre(self) -> Part | None:
         """The projection whose output meets the nonlinearity."""
         return self.mlp_gate_up or self.mlp_gate or self.mlp_up
+
+    @property
+    def gate_source(self) -> Part | None:
+        """The module whose output may hold a gate for each head."""
+        return self.attn_gate or self.q_proj
 
     @property
     def attn_post(self) -> Part | None:
@@ -98,29 +114,20 @@ _OF_ATTENTION = [role for role in _OPTIONAL if role.startswith("attn") or role.e
 def find_parts(model: Any, spec: ModelSpec) -> Parts:
     root = Part("", model)
 
-    def require(parent: Part, role: str) -> Part:
-        path = getattr(spec, role)
-        part = _find(parent, path)
-        if part is None:
-            children = ", ".join(
-                name for name, _ in parent.module.named_modules() if name and name.count(".") <= (parent is root)
-            )
-            raise UnsupportedModelError(
-                f"Its `{role}` was not found{f' at {path}' if isinstance(path, str) else ''}: "
-                f"{parent.path or type(model).__name__} has {children or 'no parts'}."
-            )
-        return part
+    def require(parent: Part, role: str, layout: ModelSpec = spec) -> Part:
+        return _required(parent, role, getattr(layout, role))
 
-    multiplier = getattr(model.config.get_text_config(), spec.multiplier or "", None) or 1.0
     additions = len(getattr(getattr(model.config, "vision_config", None), spec.deepstack or "", ()))
 
-    def block(layer: int, whole: Part) -> Block:
+    def block(layer: int, whole: Part, spec: ModelSpec = spec) -> Block:
+        if spec.linear_blocks and _find(whole, spec.linear_blocks.linear_attn):
+            return block(layer, whole, spec.linear_blocks)
         found: dict[str, Any] = {role: _find(whole, getattr(spec, role)) for role in _OPTIONAL}
         linear = None if _find(whole, spec.attn) else _find(whole, spec.linear_attn)
         found |= {
-            "attn": linear or require(whole, "attn"),
-            "attn_out": require(whole, "attn_out"),
-            "mlp_out": None if spec.mlp_out is None else require(whole, "mlp_out"),
+            "attn": linear or require(whole, "attn", spec),
+            "attn_out": require(whole, "attn_out", spec),
+            "mlp_out": None if spec.mlp_out is None else require(whole, "mlp_out", spec),
         }
         is_mlp = spec.one_sublayer and not found["o_proj"] and (found["mlp_down"] or found["experts"])
         if is_mlp:
@@ -129,7 +136,8 @@ def find_parts(model: Any, spec: ModelSpec) -> Parts:
             found |= dict.fromkeys(_OF_THE_MLP)
         if spec.one_sublayer and not (is_mlp or found["o_proj"]):
             linear = found["attn"]
-        return Block(whole, **found, linear=bool(linear), multiplier=multiplier, deepstack=layer < additions)
+        found |= _traits(spec, whole, model.config.get_text_config(), found)
+        return Block(whole, **found, linear=bool(linear), deepstack=layer < additions)
 
     stack = require(root, "blocks")
     named = (Part(f"{stack.path}.{name}", module) for name, module in stack.module.named_children())
@@ -153,6 +161,28 @@ def _step(root: Part, name: str, known: dict[str, Step]) -> tuple[str, Step]:
         return name, known[name]
     if (part := _find(root, name)) is None:
         raise UnsupportedModelError(f"Its head needs {name}, which is none of its modules, nor {' or '.join(known)}.")
+    return part
+
+
+def _traits(spec: ModelSpec, whole: Part, config: Any, parts: dict[str, Any]) -> dict[str, Any]:
+    names = (spec.multiplier,) if isinstance(spec.multiplier, str) else spec.multiplier or ()
+    factors = (getattr(owner, name, None) for name in names for owner in (whole.module, config))
+    ends = {"attn_out": sites.ATTN_OUT, "mlp_out": sites.MLP_OUT}
+    return {
+        "multiplier": next((factor for factor in factors if isinstance(factor, int | float) and factor), 1.0),
+        "gate_function": spec.gate_function,
+        "by_difference": tuple(kind for role, kind in ends.items() if role in spec.by_difference and parts[role]),
+        "spelled_out": spec.qkv_layout if spec.spelled_out else None,
+    }
+
+
+def _required(parent: Part, role: str, path: Path) -> Part:
+    if (part := _find(parent, path)) is None:
+        names = (name for name, _ in parent.module.named_modules() if name and name.count(".") <= (not parent.path))
+        raise LayoutError(
+            f"Its `{role}` was not found{f' at {path}' if isinstance(path, str) else ''}: "
+            f"{parent.path or type(parent.module).__name__} has {', '.join(names) or 'no parts'}."
+        )
     return part
 
 

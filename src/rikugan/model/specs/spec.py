@@ -40,14 +40,20 @@ class ModelSpec:
         attn: The attention module.
         linear_attn: What stands in for attention in layers that have no pattern.
         own_attention: Whether a layer may go round transformers' attention interface, and so have no head sites.
+        linear_blocks: The layout of the blocks that have its `linear_attn`, if they differ from the others.
+        spelled_out: Whether such attention is plain, with no rotation, so that its head sites can be had all the same.
         q_proj: The projection to queries.
         k_proj: The projection to keys.
         v_proj: The projection to values.
         qkv_proj: One projection for all three.
         qkv_layout: How `qkv_proj` orders its outputs: all Q, all K, all V; or Q, K, V for one head after another.
+        attn_gate: The module whose output gates each head before `o_proj`. A double-width `q_proj` needs none.
+        gate_function: "sigmoid" or "softplus" of that output; or "rms_norm" if the module is a norm over the heads.
         o_proj: Attention's output projection.
         attn_out: The module whose output attention adds to the stream.
-        multiplier: The config's factor on what attention and the MLP add, if it has one.
+        multiplier: The block's or the config's factor on what attention and the MLP add, if it has one.
+        by_difference: Which of "attn_out" and "mlp_out" are no one module's output, and are read as the stream after
+            the sublayer less the stream before it.
         attn_sum_norm: In a post-norm block, the norm on the stream after attention. Its output is `resid_mid`.
         mlp_sum_norm: The same after the MLP. Its output is `resid_post`.
         mlp_norm: The norm between the stream and the MLP. Its input is `resid_mid`.
@@ -82,15 +88,20 @@ class ModelSpec:
     attn_norm: Path = "input_layernorm"
     attn: Path = "self_attn"
     linear_attn: Path = None
+    linear_blocks: ModelSpec | None = None
     own_attention: bool = False
+    spelled_out: bool = False
     q_proj: Path = "self_attn.q_proj"
     k_proj: Path = "self_attn.k_proj"
     v_proj: Path = "self_attn.v_proj"
     qkv_proj: Path = None
     qkv_layout: Literal["stacked", "per_head"] = "stacked"
+    attn_gate: Path = None
+    gate_function: Literal["sigmoid", "softplus", "rms_norm"] = "sigmoid"
     o_proj: Path = "self_attn.o_proj"
     attn_out: Path = "self_attn"
-    multiplier: str | None = None
+    multiplier: str | tuple[str, ...] | None = None
+    by_difference: tuple[Literal["attn_out", "mlp_out"], ...] = ()
     one_sublayer: bool = False
 
     attn_sum_norm: Path = None

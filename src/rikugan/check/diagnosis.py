@@ -1,0 +1,104 @@
+"""Why a language model is refused whatever its spec. It is run plainly on a few tokens, with none of our hooks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from rikugan.core.memory import raise_if_out_of_memory
+from rikugan.model.placement import execution_device
+
+_IDS = [3, 4, 5, 6, 7]
+
+
+def obstacle(model: Any) -> str | None:
+    """None if the model does nothing that a spec couldn't describe."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            return _obstacle(model)
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _obstacle(model: Any) -> str | None:
+    try:
+        logits, streams = _watched(model)
+        other = _logits(model, [*_IDS[:-1], 8], use_cache=False)
+    except Exception as error:  # someone else's forward
+        raise_if_out_of_memory(error)
+        return f"It doesn't run on token ids alone, even without Rikugan: {error!r:.200}."
+    if logits.shape[:-1] != (1, len(_IDS)):
+        return f"It gives logits of shape {list(logits.shape)} for {len(_IDS)} tokens, and not one row for each."
+    if _differ(other[:, :-1], logits[:, :-1]):
+        return "Its tokens see later tokens, but it is built as a model that writes the next one." + (
+            " Load it with a head for masked words, or with is_decoder=True." if _may_decode(model) else ""
+        )
+    return _of_blocks(streams) or _of_cache(model, logits)
+
+
+def _may_decode(model: Any) -> bool:
+    return getattr(model.config, "is_decoder", None) is False
+
+
+def _logits(model: Any, ids: list[int], **options: Any) -> Tensor:
+    device = execution_device(model.get_input_embeddings())
+    return model(input_ids=torch.tensor([ids], device=device), return_dict=True, **options).logits
+
+
+def _differ(found: Tensor, expected: Tensor) -> bool:
+    limit = max(1e-3, 16 * torch.finfo(expected.dtype).eps)
+    return not torch.dist(found.float(), expected.float()) <= limit * expected.float().norm()
+
+
+def _watched(model: Any) -> tuple[Tensor, list[tuple[int, torch.Size]]]:
+    """The logits, and each call of a block with the shape of its stream. The blocks are the heaviest list."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    blocks = max(lists, key=lambda each: sum(map(Tensor.numel, each.parameters())), default=nn.ModuleList())
+    streams: list[tuple[int, torch.Size]] = []
+
+    def note(layer: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+        given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        streams.append((layer, torch.Size() if given is None else given.shape))
+
+    with ExitStack() as hooks:
+        for layer, block in enumerate(blocks):
+            hooks.enter_context(block.register_forward_pre_hook(partial(note, layer), with_kwargs=True))
+        return _logits(model, _IDS, use_cache=False), streams
+
+
+def _of_blocks(streams: list[tuple[int, torch.Size]]) -> str | None:
+    if not streams:
+        return "It calls no list of blocks, so it has no layers to give sites to."
+    if (most := max(Counter(layer for layer, _ in streams).values())) > 1:
+        return f"It runs the same block {most} times in one pass, so a layer's site would have several values."
+    if odd := next((shape for _, shape in streams if shape[:2] != (1, len(_IDS))), None):
+        return f"For {len(_IDS)} tokens its blocks are given a stream of shape {list(odd)}, not [batch, token, width]."
+    return None
+
+
+def _of_cache(model: Any, logits: Tensor) -> str | None:
+    """Another sequence comes between the two passes, which shows any state that is kept in the model itself."""
+    try:
+        cache, other = (DynamicCache(config=model.config) for _ in range(2))
+        _logits(model, _IDS[:-1], use_cache=True, cache=cache)
+        _logits(model, _IDS[:0:-1], use_cache=True, cache=other)
+        last = _logits(model, _IDS[-1:], use_cache=True, cache=cache)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return f"It doesn't take transformers' usual cache, which generations and branches need: {error!r:.200}."
+    if _differ(last[:, -1], logits[:, -1]):
+        return (
+            "Going on from transformers' usual cache gives other logits than one whole pass, even without Rikugan, so "
+            "generations and branches would be wrong."
+        )
+    return None

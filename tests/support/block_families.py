@@ -1,0 +1,31 @@
+"""Settings of tiny models whose blocks aren't attention and then an MLP, and of their relatives."""
+
+HYBRID = ["linear_attention"] * 3 + ["full_attention"]
+CONVOLVING = {"layer_types": ["conv", "full_attention"] * 2, "head_dim": None}
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+UNATTENDING = dict.fromkeys(
+    ("num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size", "max_position_embeddings")
+)
+
+LISTED = {
+    "nemotron_h": {
+        **ROUTED,
+        "num_hidden_layers": None,
+        "layers_block_type": ["linear_attention", "mlp", "moe", "full_attention"],
+        **{"ssm_state_size": 8, "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "chunk_size": 8},
+        **{"n_routed_experts": 5, "moe_shared_expert_intermediate_size": 16},
+    },
+    "mamba": {**UNATTENDING, "state_size": 4},
+    "mamba2": {**UNATTENDING, "state_size": 4, "num_heads": 4, "head_dim": 16, "n_groups": 2, "chunk_size": 8},
+    "lfm2": {**CONVOLVING, "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": {**CONVOLVING, **ROUTED, "num_experts": 5, "num_dense_layers": 1},
+    "olmo3": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "olmo_hybrid": {
+        "layer_types": HYBRID,
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8},
+        "linear_value_head_dim": 8,
+    },
+    "glm": {},
+    "glm4": {},
+    "glm4_moe": {**ROUTED, "n_routed_experts": 5, "use_qk_norm": True},
+}
