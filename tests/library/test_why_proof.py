@@ -15,7 +15,7 @@ from rikugan.data import neutral
 from rikugan.engine import planning
 from rikugan.methods.why.proof import controls
 from rikugan.methods.why.proof.proving import proof_of
-from rikugan.methods.why.proof.trials import Trials
+from rikugan.methods.why.proof.trials import RemovalTrials
 from rikugan.methods.why.proof.units import UnitPool, own_units
 
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
@@ -115,7 +115,7 @@ def test_random_parts_are_as_many_as_large_and_at_the_same_tokens(llama, proved)
         written = llama.model.model.layers[part.layer].mlp.down_proj.weight[:, part.index].detach()
         return float(neurons(llama, IDS, part.layer)[part.position, part.index].abs() * written.norm())
 
-    trials = Trials(proved._subject, UnitPool(own_units(llama.binding, "neurons")), None, lambda _: None, None)
+    trials = RemovalTrials(proved._subject, UnitPool(own_units(llama.binding, "neurons")), None, lambda _: None, None)
     draws, proof = controls.random_sets(trials, proved.culprits).draws, proved.proof
     assert len({frozenset(draw) for draw in draws}) == len(proof.random_probs) == 5
     for draw, prob in zip(draws, proof.random_probs, strict=True):

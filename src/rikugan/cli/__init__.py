@@ -20,8 +20,7 @@ from rikugan.cli.probe import methods
 from rikugan.cli.prune import prune
 from rikugan.cli.run import run
 from rikugan.cli.serve import serve
-from rikugan.cli.site import site
-from rikugan.cli.view import view
+from rikugan.cli.view import site, view
 from rikugan.cli.why import why
 from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__

@@ -7,7 +7,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.axes import Axes
@@ -204,11 +204,14 @@ def _draw_box(plot: Axes, box: _Box, place: Point, width: float, strongest: floa
     tint = 0.06 + 0.45 * min(1.0, abs(box.score) / strongest)
     fill = _INK if kind == "logits" else tuple(1 - tint * (1 - part) for part in to_rgb(_colour(box.score)))
     style = f"round,pad=0,rounding_size={_BOX_HEIGHT / 2 if kind == 'head' else 0.03}"
-    outline = {"edgecolor": _INK if box.marked else _FAINT, "lw": 1.4 if box.marked else 0.5}
+    outline: dict[str, Any] = {"edgecolor": _INK if box.marked else _FAINT, "lw": 1.4 if box.marked else 0.5}
     corner = (x - width / 2, y - _BOX_HEIGHT / 2)
     plot.add_patch(FancyBboxPatch(corner, width, _BOX_HEIGHT, style, facecolor=fill, zorder=3, **outline))
-    centred = {"ha": "center", "va": "center_baseline", "zorder": 4}
-    looks = {"logits": {"size": 9.5, "weight": "bold", "color": "white"}, "token": {"size": 7.5, "color": _INK}}
+    centred: dict[str, Any] = {"ha": "center", "va": "center_baseline", "zorder": 4}
+    looks: dict[str, Any] = {
+        "logits": {"size": 9.5, "weight": "bold", "color": "white"},
+        "token": {"size": 7.5, "color": _INK},
+    }
     plot.text(x, y + (0.055 if box.note else 0), box.title, **looks.get(kind, {"size": 6.8, "color": _INK}), **centred)
     if box.note:
         plot.text(x, y - 0.072, box.note, size=5.5, color="#555555", **centred)

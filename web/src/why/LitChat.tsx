@@ -25,23 +25,25 @@ const LEAST_LIT = 0.03;
 const useReport = () =>
   useSelect((state) => state.whyAnswers[askedOf(state, state.chat.shown)?.number ?? -1]?.report ?? null);
 
+function lookOf(report: ReturnType<typeof useReport>): (position: number) => Look {
+  if (!report) return () => ({});
+  const [{ token_shares: shares, question }, most] = [report, largest(report.token_shares)];
+  return (position) => {
+    const share = shares[position];
+    const asked =
+      !question.part && position > question.position && position <= question.position + question.target_ids.length;
+    return {
+      ...(share !== undefined && { title: shareText(share) }),
+      ...(share !== undefined && Math.abs(share) >= LEAST_LIT * most && { style: inkOf(share, most) }),
+      ...(asked && { "data-asked": true }),
+    };
+  };
+}
+
 /** How the token at a position looks. Nothing while no why is on show. */
 export function useLook(): (position: number) => Look {
   const report = useReport();
-  return useMemo<(position: number) => Look>(() => {
-    if (!report) return () => ({});
-    const [{ token_shares: shares, question }, most] = [report, largest(report.token_shares)];
-    return (position) => {
-      const share = shares[position];
-      const asked =
-        !question.part && position > question.position && position <= question.position + question.target_ids.length;
-      return {
-        ...(share !== undefined && { title: shareText(share) }),
-        ...(share !== undefined && Math.abs(share) >= LEAST_LIT * most && { style: inkOf(share, most) }),
-        ...(asked && { "data-asked": true }),
-      };
-    };
-  }, [report]);
+  return useMemo(() => lookOf(report), [report]);
 }
 
 /** The messages that led to the reply on show, by their turn: the user's, and the reply that the chat went on from. */

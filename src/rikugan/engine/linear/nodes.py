@@ -21,7 +21,7 @@ class _Replaced(torch.autograd.Function):
         return made[0].detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         if gradient is None:
             return context.idle and context.idle(), None, None, None
         return context.pull(gradient, *context.saved_tensors), None, None, None
@@ -32,7 +32,7 @@ def replaced(x: Tensor, y: Tensor, pull: Pull, *saved: Tensor, idle: Pull | None
 
     `idle` is called in place of `pull` if no gradient arrives.
     """
-    found: Tensor = _Replaced.apply(x, (y, *saved), pull, idle)
+    found: Tensor = _Replaced.apply(x, (y, *saved), pull, idle)  # type: ignore[no-untyped-call]
     return found
 
 
@@ -52,7 +52,7 @@ class _ForAllSeeds(torch.autograd.Function):
 
 def for_all_seeds(pull: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
     """`pull` gets the gradients of a whole batch, [seed, ...]: for work that `vmap` would loop over, or copy for."""
-    found: Tensor = _ForAllSeeds.apply(gradient, pull)
+    found: Tensor = _ForAllSeeds.apply(gradient, pull)  # type: ignore[no-untyped-call]
     return found
 
 

@@ -19,7 +19,7 @@ from rikugan.methods.why.features.activity import ActiveFeatures
 from rikugan.methods.why.features.coders import coder_of, coder_sites, part_at
 from rikugan.methods.why.features.scoring import feature_scores, scored_features
 from rikugan.methods.why.graph.kinds import Inflow, NodeTarget
-from rikugan.methods.why.graph.trace import Seed, Trace
+from rikugan.methods.why.graph.trace import GraphTrace, Seed
 from rikugan.model.sites import Site
 from rikugan.views.why_schema import ScoredPart, WhyPart
 
@@ -41,7 +41,7 @@ class FeatureNodes:
     def can_hold(self, part: WhyPart) -> bool:
         return part.kind in self.names
 
-    def candidates(self, trace: Trace, count: int) -> list[ScoredPart]:
+    def candidates(self, trace: GraphTrace, count: int) -> list[ScoredPart]:
         read, active = self._read, list(self._all(trace).values())
         found = feature_scores(active, trace.run.values, trace.gradients, trace.subject.first_blamed)
         errors = found["error"].flatten()
@@ -53,7 +53,7 @@ class FeatureNodes:
             if score
         ]
 
-    def target(self, trace: Trace, part: WhyPart) -> NodeTarget:
+    def target(self, trace: GraphTrace, part: WhyPart) -> NodeTarget:
         """An error's activation is its length."""
         own, at = self._own(trace, part), part.position
         score = sum(
@@ -67,10 +67,10 @@ class FeatureNodes:
             activation, seed = own.code(at, part.index), Seed(own.site, (at,), direction)
         return NodeTarget(seed, activation, (score / activation).nan_to_num(0, 0, 0))
 
-    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+    def stops(self, trace: GraphTrace, parts: Sequence[WhyPart]) -> Stops:
         return dict.fromkeys(own.writes[0] for own in self._all(trace).values())
 
-    def detours(self, trace: Trace) -> Detours:
+    def detours(self, trace: GraphTrace) -> Detours:
         """Through a skip matrix, and through the mean of a token that a dictionary centres."""
         found = {}
         for coder, own in self._all(trace).items():
@@ -79,7 +79,7 @@ class FeatureNodes:
                 found[own.writes[0]] = (own.site, partial(_around, own, skip, shape))
         return found
 
-    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+    def read(self, trace: GraphTrace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
         slopes, rest, constants, edges = {}, {}, [], []
         for coder, own in self._all(trace).items():
             site = own.writes[0]
@@ -94,15 +94,15 @@ class FeatureNodes:
             edges.append(torch.stack([share.to(shares[0][1].device) for _, share in shares]).sum(0))
         return Inflow(edges, list(rest.values()), constants)
 
-    def _all(self, trace: Trace) -> dict[Coder, ActiveFeatures]:
+    def _all(self, trace: GraphTrace) -> dict[Coder, ActiveFeatures]:
         if not self._active:
             self._active = {coder: ActiveFeatures(trace.subject, coder, trace.run.values) for coder in self._coders}
         return self._active
 
-    def _own(self, trace: Trace, part: WhyPart) -> ActiveFeatures:
+    def _own(self, trace: GraphTrace, part: WhyPart) -> ActiveFeatures:
         return self._all(trace)[coder_of(self._coders, part)]
 
-    def _written(self, trace: Trace, part: WhyPart) -> _Writes:
+    def _written(self, trace: GraphTrace, part: WhyPart) -> _Writes:
         if part not in self._writes:
             own, at = self._own(trace, part), part.position
             if part.index is None:
@@ -113,7 +113,7 @@ class FeatureNodes:
                 self._writes[part] = list(zip(own.writes, map(Tensor.to, rows, devices), strict=True))
         return self._writes[part]
 
-    def _note_errors(self, trace: Trace, at: int) -> None:
+    def _note_errors(self, trace: GraphTrace, at: int) -> None:
         """All at one token, since a cross-layer transcoder's depend on the features of every earlier layer."""
         left = {}
         for own in self._all(trace).values():

@@ -17,7 +17,7 @@ from rikugan.engine.linear.passes import Pulled
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.asked_part import with_own_bias
 from rikugan.methods.why.graph.kinds import NodeKind, NodeTarget, kind_of
-from rikugan.methods.why.graph.trace import Trace
+from rikugan.methods.why.graph.trace import GraphTrace
 from rikugan.views.why_schema import WhyPart
 
 
@@ -43,7 +43,7 @@ class DirectEdges:
     """[target]"""
 
 
-def direct_edges(trace: Trace, kinds: Sequence[NodeKind], parts: Sequence[WhyPart]) -> DirectEdges:
+def direct_edges(trace: GraphTrace, kinds: Sequence[NodeKind], parts: Sequence[WhyPart]) -> DirectEdges:
     """`parts` are no tokens, and cost the least in forward order."""
     answer = with_own_bias(trace.subject, trace.run, trace.value_of(trace.answer))
     targets = [kind_of(part, kinds).target(trace, part) for part in parts]
@@ -68,7 +68,11 @@ def direct_edges(trace: Trace, kinds: Sequence[NodeKind], parts: Sequence[WhyPar
 
 
 def _read(
-    trace: Trace, kinds: Sequence[NodeKind], own: Sequence[Sequence[WhyPart]], parts: Sequence[WhyPart], pulled: Pulled
+    trace: GraphTrace,
+    kinds: Sequence[NodeKind],
+    own: Sequence[Sequence[WhyPart]],
+    parts: Sequence[WhyPart],
+    pulled: Pulled,
 ) -> list[Tensor]:
     tokens, first = pulled.tokens.clone(), trace.subject.first_blamed
     edges, rest, bias = dict[WhyPart, Tensor](), [torch.zeros_like(tokens)], pulled.bias

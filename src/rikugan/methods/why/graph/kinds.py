@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from rikugan.engine.linear.reading import Detours, Stops
-from rikugan.methods.why.graph.trace import Seed, Trace
+from rikugan.methods.why.graph.trace import GraphTrace, Seed
 from rikugan.model.sites import Site
 from rikugan.views.why_schema import ScoredPart, WhyPart
 
@@ -45,21 +45,21 @@ class NodeKind(Protocol):
     def sites(self) -> Sequence[Site]:
         """All that it seeds, stops or reads."""
 
-    def candidates(self, trace: Trace, count: int) -> list[ScoredPart]:
+    def candidates(self, trace: GraphTrace, count: int) -> list[ScoredPart]:
         """The `count` with the largest scores, for the answer or against it."""
 
-    def target(self, trace: Trace, part: WhyPart) -> NodeTarget: ...
+    def target(self, trace: GraphTrace, part: WhyPart) -> NodeTarget: ...
 
-    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+    def stops(self, trace: GraphTrace, parts: Sequence[WhyPart]) -> Stops:
         """Where direct paths end."""
 
-    def detours(self, trace: Trace) -> Detours:
+    def detours(self, trace: GraphTrace) -> Detours:
         """Where direct paths go on around a stop."""
 
     def can_hold(self, part: WhyPart) -> bool:
         """Whether any part at all could be one of its nodes."""
 
-    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+    def read(self, trace: GraphTrace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
         """From gradients [seed, pos, ...] at its sites."""
 
 

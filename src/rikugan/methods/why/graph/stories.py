@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rikugan.engine.linear.passes import Pulled
 from rikugan.engine.passes.copying import to_host
-from rikugan.methods.why.graph.trace import Seed, Trace
+from rikugan.methods.why.graph.trace import GraphTrace, Seed
 from rikugan.methods.why.graph.units import cell_of
 from rikugan.methods.why.parts import site_of
 from rikugan.methods.why.scores import UNIT_KINDS, per_unit
@@ -39,7 +39,7 @@ def _key_head(shape: ModelShape, head: WhyPart) -> int:
     return (head.index or 0) // (layer.n_heads // layer.n_kv_heads)
 
 
-def scores_by_key(trace: Trace, heads: Sequence[WhyPart]) -> dict[WhyPart, Tensor]:
+def scores_by_key(trace: GraphTrace, heads: Sequence[WhyPart]) -> dict[WhyPart, Tensor]:
     """[pos] for each head whose attention can be read: the part of its score that came from each token's value.
 
     Every pull stops at V, so heads that have different values share a row.
@@ -64,7 +64,7 @@ def scores_by_key(trace: Trace, heads: Sequence[WhyPart]) -> dict[WhyPart, Tenso
     return {head: own for group, by_row in found for head, own in zip(group, by_row, strict=False)}
 
 
-def stories_of(trace: Trace, by_key: Mapping[WhyPart, Tensor]) -> dict[WhyPart, HeadStory]:
+def stories_of(trace: GraphTrace, by_key: Mapping[WhyPart, Tensor]) -> dict[WhyPart, HeadStory]:
     """Of each head that read anything but position 0."""
     first = trace.subject.first_blamed
     read = {head: keys for head, scores in by_key.items() if (keys := _keys_read(scores, first))}
@@ -88,7 +88,7 @@ def _keys_read(scores: Tensor, first: int) -> list[int]:
     return [at for at in order.tolist() if scores[at]]
 
 
-def margin_seeds(trace: Trace, head: WhyPart, key: int) -> tuple[Tensor, Seed, Seed]:
+def margin_seeds(trace: GraphTrace, head: WhyPart, key: int) -> tuple[Tensor, Seed, Seed]:
     """The head's row of its pattern [pos], and the margin of `key` as a seed at the query and as one at the keys."""
     shape, (position, index) = trace.subject.binding.shape, cell_of(head)
     square, rewrites = trace.run.square(head.layer or 0, range(index, index + 1), range(position, position + 1))
@@ -109,7 +109,7 @@ def margin_seeds(trace: Trace, head: WhyPart, key: int) -> tuple[Tensor, Seed, S
     return pattern, at_query, at_keys
 
 
-def _causes(trace: Trace, seeds: Sequence[Seed]) -> list[list[ScoredPart]]:
+def _causes(trace: GraphTrace, seeds: Sequence[Seed]) -> list[list[ScoredPart]]:
     """For each seed, the strongest of what the tokens and parts wrote to it straight through the stream.
 
     A unit is summed over the keys, so what it writes to all of them alike cancels. It is named at the token where it

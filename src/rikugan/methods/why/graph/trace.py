@@ -33,7 +33,7 @@ class Seed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
+class GraphTrace:
     subject: Subject
     run: LinearPass
     answer: Seed
@@ -79,7 +79,7 @@ class Trace:
 @contextmanager
 def traced(
     subject: Subject, scored: Collection[Site], cancel: Cancel = None, *, others: Collection[Site] = ()
-) -> Iterator[Trace]:
+) -> Iterator[GraphTrace]:
     """The answer's gradients are kept at `scored`. `others` are only watched."""
     with linearised(
         subject.binding, subject.fed, [*scored, *others, *seeded_sites(subject)], subject.edits, cancel
@@ -87,4 +87,4 @@ def traced(
         subject, _, start, direction = explained_seed(subject, run)
         pulled = run.pull({start: direction[None]}, list(scored))
         gradients = {site: x[0] for site, x in pulled.gradients.items()}
-        yield Trace(subject, run, Seed(start, (slice(None),), direction), gradients, pulled.tokens[0], cancel)
+        yield GraphTrace(subject, run, Seed(start, (slice(None),), direction), gradients, pulled.tokens[0], cancel)

@@ -16,7 +16,7 @@ from rikugan.engine.linear.mode import Linearising
 from rikugan.engine.linear.reading import Detours, Stops
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.graph.kinds import Inflow, NodeKind, NodeTarget
-from rikugan.methods.why.graph.trace import Seed, Trace
+from rikugan.methods.why.graph.trace import GraphTrace, Seed
 from rikugan.methods.why.parts import site_of
 from rikugan.methods.why.scores import UNIT_KINDS, per_unit
 from rikugan.model import sites
@@ -43,13 +43,13 @@ class _UnitNodes:
         self.unit_sites = [site for site in shape.sites if site.kind == self.site_kind and site not in without]
         self.sites = self.unit_sites
 
-    def detours(self, trace: Trace) -> Detours:
+    def detours(self, trace: GraphTrace) -> Detours:
         return {}
 
     def can_hold(self, part: WhyPart) -> bool:
         return part.kind in self.names and site_of(part) in self.unit_sites
 
-    def candidates(self, trace: Trace, count: int) -> list[ScoredPart]:
+    def candidates(self, trace: GraphTrace, count: int) -> list[ScoredPart]:
         first, values, tops = trace.subject.first_blamed, trace.run.values, list[Tensor]()
         for site in self.unit_sites:
             flat = per_unit(site, trace.gradients[site], values[site])[first:].flatten()
@@ -65,7 +65,7 @@ class _UnitNodes:
             found.append(ScoredPart(part=part, score=float(scores[at])))
         return found
 
-    def _edges(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> list[Tensor]:
+    def _edges(self, trace: GraphTrace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> list[Tensor]:
         cells = [(site_of(part), cell_of(part)) for part in parts]
         return [per_unit(site, gradients[site][:, *cell], trace.run.values[site][cell]) for site, cell in cells]
 
@@ -79,16 +79,16 @@ class _UnitNodes:
 class NeuronNodes(_UnitNodes):
     site_kind = sites.MLP_POST
 
-    def target(self, trace: Trace, part: WhyPart) -> NodeTarget:
+    def target(self, trace: GraphTrace, part: WhyPart) -> NodeTarget:
         site, cell = site_of(part), cell_of(part)
         activation = trace.run.values[site][cell].float()
         seed = Seed(site, cell, torch.ones_like(activation))
         return NodeTarget(seed, activation, trace.gradients[site][cell].float())
 
-    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+    def stops(self, trace: GraphTrace, parts: Sequence[WhyPart]) -> Stops:
         return dict.fromkeys(self.sites)
 
-    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+    def read(self, trace: GraphTrace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
         edges = self._edges(trace, parts, gradients)
         sums = {site: _summed(gradients[site], trace.run.values[site]) for site in self.sites}
         return Inflow(edges, [self._rest(site, whole, parts, edges) for site, whole in sums.items()])
@@ -99,20 +99,20 @@ class HeadNodes(_UnitNodes):
 
     site_kind = sites.Z
 
-    def target(self, trace: Trace, part: WhyPart) -> NodeTarget:
+    def target(self, trace: GraphTrace, part: WhyPart) -> NodeTarget:
         site, cell = site_of(part), cell_of(part)
         direction, slope = _unit_and_length(trace.gradients[site][cell])
         seed = Seed(site, cell, direction)
         return NodeTarget(seed, trace.value_of(seed), slope)
 
-    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+    def stops(self, trace: GraphTrace, parts: Sequence[WhyPart]) -> Stops:
         masks = {site: trace.run.values[site][..., :1] for site in map(site_of, parts)}
         masks = {site: torch.zeros_like(like, dtype=torch.bool) for site, like in masks.items()}
         for part in parts:
             masks[site_of(part)][cell_of(part)].fill_(True)
         return masks
 
-    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+    def read(self, trace: GraphTrace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
         return Inflow(self._edges(trace, parts, gradients))
 
 
@@ -126,17 +126,17 @@ class ExpertNodes(_UnitNodes):
         kinds = (sites.ROUTER, sites.MLP_IN, sites.MLP_OUT)
         self.sites = [site.sibling(kind) for site in self.unit_sites for kind in kinds]
 
-    def target(self, trace: Trace, part: WhyPart) -> NodeTarget:
+    def target(self, trace: GraphTrace, part: WhyPart) -> NodeTarget:
         site, cell = site_of(part), cell_of(part)
         direction, slope = _unit_and_length(trace.gradients[site.sibling(sites.MLP_OUT)][part.position])
         score = per_unit(site, trace.gradients[site][cell], trace.run.values[site][cell])
         activation = (score / slope).nan_to_num(0, 0, 0)
         return NodeTarget(expert_seed(trace, part, direction, activation), activation, slope)
 
-    def stops(self, trace: Trace, parts: Sequence[WhyPart]) -> Stops:
+    def stops(self, trace: GraphTrace, parts: Sequence[WhyPart]) -> Stops:
         return dict.fromkeys(site.sibling(sites.MLP_IN) for site in self.unit_sites)
 
-    def read(self, trace: Trace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
+    def read(self, trace: GraphTrace, parts: Sequence[WhyPart], gradients: Mapping[Site, Tensor]) -> Inflow:
         edges, rest, constants = self._edges(trace, parts, gradients), [], []
         for site in self.unit_sites:
             ends = (site.sibling(kind) for kind in (sites.MLP_IN, sites.MLP_OUT))
@@ -146,7 +146,7 @@ class ExpertNodes(_UnitNodes):
         return Inflow(edges, rest, constants)
 
 
-def expert_seed(trace: Trace, part: WhyPart, direction: Tensor, activation: Tensor) -> Seed:
+def expert_seed(trace: GraphTrace, part: WhyPart, direction: Tensor, activation: Tensor) -> Seed:
     """The linearised gradient, at the MLP's input, of what one expert writes along `direction`."""
     site, (position, index) = site_of(part), cell_of(part)
     experts = trace.subject.binding.parts.blocks[part.layer or 0].experts

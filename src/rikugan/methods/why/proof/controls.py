@@ -19,7 +19,7 @@ from rikugan.engine.forward import FINAL
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.sweep.baseline import may_share_passes
 from rikugan.engine.sweep.kernels import fast_kernels
-from rikugan.methods.why.proof.trials import Trials
+from rikugan.methods.why.proof.trials import RemovalTrials
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.views.why_schema import WhyPart
@@ -38,7 +38,7 @@ class RandomSets(NamedTuple):
     """Their summed sizes over the parts' own, as a mean of the draws."""
 
 
-def random_sets(trials: Trials, parts: Sequence[WhyPart]) -> RandomSets:
+def random_sets(trials: RemovalTrials, parts: Sequence[WhyPart]) -> RandomSets:
     """For each part, an active one of like size at the same token, within two layers. No draws if there are too few."""
     pool, removed = trials.pool, {*parts, trials.subject.part}
     positions = sorted({part.position for part in parts})
@@ -66,7 +66,7 @@ def random_sets(trials: Trials, parts: Sequence[WhyPart]) -> RandomSets:
     return RandomSets([list(x) for x in draws], sum(sum(x.values()) for x in draws) / len(draws) / sum(own))
 
 
-def _nearby(trials: Trials, part: WhyPart) -> list[int]:
+def _nearby(trials: RemovalTrials, part: WhyPart) -> list[int]:
     """Layers after the part that is asked about can't reach it, and would be no control."""
     asked, layers = trials.subject.part, [units.part(0, 0).layer or 0 for units in trials.pool.layers]
     last = math.inf if asked is None else max(part.layer or 0, (asked.layer or 0) - 1)
@@ -95,7 +95,7 @@ def unrelated_inputs(binding: Binding) -> list[Encoded]:
     return [encode(binding, ids)] if len(ids) > 1 and max(ids) < binding.shape.vocab_size else []
 
 
-def unrelated_kl(trials: Trials, parts: Sequence[WhyPart], drawn: RandomSets) -> list[float]:
+def unrelated_kl(trials: RemovalTrials, parts: Sequence[WhyPart], drawn: RandomSets) -> list[float]:
     """The mean KL from the unedited model, with the parts' units off at every token but a sink at position 0.
 
     For text the same follows for the first random set. For images that would cost too much.

@@ -16,7 +16,7 @@ from rikugan.methods.why.proof import controls
 from rikugan.methods.why.proof.goals import PartActivation, own_activation
 from rikugan.methods.why.proof.ranking import MOST_CULPRITS, linear_ranking, usable
 from rikugan.methods.why.proof.search import CulpritSearch
-from rikugan.methods.why.proof.trials import BUDGET, Outcome, Parts, Trials
+from rikugan.methods.why.proof.trials import BUDGET, Parts, RemovalOutcome, RemovalTrials
 from rikugan.methods.why.proof.units import LayerUnits, UnitPool
 from rikugan.methods.why.subject import Subject
 from rikugan.methods.why.tables import likeliest
@@ -49,7 +49,7 @@ def proof_of(
     if subject.part is not None and activation is None:
         activation = own_activation(subject.part)
     with reporting(progress, "Proving") as report:
-        trials = Trials(subject, UnitPool(units), activation, report, cancel)
+        trials = RemovalTrials(subject, UnitPool(units), activation, report, cancel)
         if not (units and any(trials.blamable.positions)):
             return _described(trials, [], trials.before, trials.unedited_logits(), "no_parts")
         if trials.before.log_level < math.log(_UNLIKELY) * (1 if subject.part else len(subject.target)):
@@ -72,7 +72,7 @@ def proof_metadata(proof: WhyProof) -> dict[str, Any]:
 
 
 def _described(
-    trials: Trials, parts: Parts, outcome: Outcome, logits: Tensor, failure: ProofFailure | None
+    trials: RemovalTrials, parts: Parts, outcome: RemovalOutcome, logits: Tensor, failure: ProofFailure | None
 ) -> WhyProof:
     subject = trials.subject
     drawn = controls.random_sets(trials, parts) if parts else controls.RandomSets([], None)
@@ -102,7 +102,7 @@ def _described(
     )
 
 
-def _most_changed(trials: Trials, logits: Tensor) -> int:
+def _most_changed(trials: RemovalTrials, logits: Tensor) -> int:
     """Which of the target's tokens lost the most."""
     if len(target := list(trials.subject.target)) <= 1:
         return 0
@@ -110,7 +110,7 @@ def _most_changed(trials: Trials, logits: Tensor) -> int:
     return int(change[range(len(target)), target].argmin())
 
 
-def _count(trials: Trials) -> int:
+def _count(trials: RemovalTrials) -> int:
     """How many cells there were to choose from."""
     nothing = {site: trials.base.read(site)[:0] for site in trials.pool.sites}
     return sum(trials.blamable.positions) * sum(units.scores(nothing, nothing).shape[1] for units in trials.pool.layers)

@@ -16,7 +16,7 @@ from rikugan.engine.forward import Pass, Row
 from rikugan.engine.linear.passes import linearised
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.why.asked_part import part_seed, seeded_sites
-from rikugan.methods.why.proof.trials import Trials
+from rikugan.methods.why.proof.trials import RemovalTrials
 from rikugan.methods.why.proof.units import BySite, LayerUnits
 from rikugan.model.indexing import constant
 from rikugan.model.sites import ROUTER, Site
@@ -29,7 +29,7 @@ GRADIENT_COST = 2.0
 """In forwards."""
 
 
-def linear_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking:
+def linear_ranking(trials: RemovalTrials, removed: Collection[WhyPart]) -> Ranking:
     trials.spend(GRADIENT_COST, "ranking the parts")
     subject, goal, pool = trials.subject, trials.goal, trials.pool
     edits = [*subject.edits, *pool.removal(removed)]
@@ -55,7 +55,7 @@ def linear_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking:
     return _merged(trials, tops, removed)
 
 
-def plain_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking | None:
+def plain_ranking(trials: RemovalTrials, removed: Collection[WhyPart]) -> Ranking | None:
     """None if its graph won't fit, or for experts: a plain gradient at a router runs every one of them."""
     binding, pool = trials.subject.binding, trials.pool
     held = {device: 3 * size for device, size in planning.site_bytes(binding, pool.sites).items()}
@@ -72,7 +72,7 @@ def plain_ranking(trials: Trials, removed: Collection[WhyPart]) -> Ranking | Non
     return _merged(trials, [_highest(trials, units, values, gradients) for units in pool.layers], removed)
 
 
-def usable(trials: Trials, scores: Ranking) -> Ranking:
+def usable(trials: RemovalTrials, scores: Ranking) -> Ranking:
     """Without the parts that speak against the goal, or may not be blamed.
 
     A massive neuron stays only if its score says that it carries the answer by itself.
@@ -87,7 +87,7 @@ def usable(trials: Trials, scores: Ranking) -> Ranking:
     }
 
 
-def _highest(trials: Trials, units: LayerUnits, values: BySite, gradients: BySite) -> Tensor:
+def _highest(trials: RemovalTrials, units: LayerUnits, values: BySite, gradients: BySite) -> Tensor:
     """[3, cell]: the score, position and unit of one layer's best cells."""
     scores = units.scores(values, gradients).nan_to_num(0, 0, 0)
     flat = scores.where(constant(trials.blamable.positions, scores.device, torch.bool)[:, None], 0).flatten()
@@ -95,7 +95,7 @@ def _highest(trials: Trials, units: LayerUnits, values: BySite, gradients: BySit
     return torch.stack([top.float(), (places // scores.shape[1]).float(), (places % scores.shape[1]).float()])
 
 
-def _merged(trials: Trials, tops: Sequence[Tensor], removed: Collection[WhyPart]) -> Ranking:
+def _merged(trials: RemovalTrials, tops: Sequence[Tensor], removed: Collection[WhyPart]) -> Ranking:
     numbered = [torch.cat([top, torch.full_like(top[:1], number)]) for number, top in enumerate(to_host(tops))]
     cells = torch.cat(numbered, 1).T
     best = cells[cells[:, 0].argsort(descending=True, stable=True)[:MOST_CULPRITS]].tolist()
@@ -103,7 +103,7 @@ def _merged(trials: Trials, tops: Sequence[Tensor], removed: Collection[WhyPart]
     return usable(trials, {part: score for part, score in found.items() if part not in removed})
 
 
-def _plain(trials: Trials, edits: Sequence[Edit]) -> tuple[BySite, BySite]:
+def _plain(trials: RemovalTrials, edits: Sequence[Edit]) -> tuple[BySite, BySite]:
     subject, goal, wanted = trials.subject, trials.goal, trials.pool.sites
     binding, watched = subject.binding, {*wanted, goal.site}
     row = Row(subject.fed.ids, appliers(edits, binding.shape), subject.fed.media)
@@ -116,7 +116,7 @@ def _plain(trials: Trials, edits: Sequence[Edit]) -> tuple[BySite, BySite]:
     return values, {site: gradient[0] for site, gradient in zip(wanted, found, strict=True)}
 
 
-def _score(trials: Trials, value: Tensor) -> Tensor:
+def _score(trials: RemovalTrials, value: Tensor) -> Tensor:
     """Of the goal's site, [pos, ...]."""
     rows = trials.goal.rows
     return trials.goal.measure(value[None, rows.start : rows.stop])[0][0]

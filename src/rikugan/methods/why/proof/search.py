@@ -16,7 +16,7 @@ from itertools import chain, islice, zip_longest
 import numpy as np
 
 from rikugan.methods.why.proof.ranking import GRADIENT_COST, MOST_CULPRITS, Ranking, linear_ranking, plain_ranking
-from rikugan.methods.why.proof.trials import Outcome, Parts, Trials
+from rikugan.methods.why.proof.trials import Parts, RemovalOutcome, RemovalTrials
 from rikugan.views.why_schema import WhyPart
 
 _SINGLES = 16
@@ -32,7 +32,7 @@ _ROUGHLY, _CLOSELY = 2.3, 1.05
 
 
 class CulpritSearch:
-    def __init__(self, trials: Trials, budget: float) -> None:
+    def __init__(self, trials: RemovalTrials, budget: float) -> None:
         """`budget` is how many forwards `trials` may have spent when the search ends."""
         self._trials, self._budget = trials, budget
         self._sufficient: list[Parts] = []
@@ -122,7 +122,7 @@ class CulpritSearch:
         self._try(shorter, "putting parts back")
         return True
 
-    def _try(self, sets: Sequence[Parts], detail: str) -> list[Outcome]:
+    def _try(self, sets: Sequence[Parts], detail: str) -> list[RemovalOutcome]:
         outcomes = self._trials.run(sets, detail)
         for parts, outcome in sorted(zip(sets, outcomes, strict=True), key=lambda x: (len(x[0]), x[1].log_level)):
             self._largest = parts if len(parts) >= len(self._largest) else self._largest

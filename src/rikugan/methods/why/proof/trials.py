@@ -31,13 +31,13 @@ _PASS_OVERHEAD = 32
 """Reading the weights for a pass takes about as long as computing so many tokens."""
 
 
-class Outcome(NamedTuple):
+class RemovalOutcome(NamedTuple):
     score: float
     log_level: float
     """The log of the target's probability, or of the share of the part's activation that is left."""
 
 
-class Trials:
+class RemovalTrials:
     def __init__(
         self, subject: Subject, pool: UnitPool, activation: PartActivation | None, report: Report, cancel: Cancel
     ) -> None:
@@ -53,7 +53,7 @@ class Trials:
             self.goal = PartGoal(subject.part, activation, self.base.read(activation.site)[subject.part.position, None])
         self.blamable = blamable_cells(subject, pool, self.base)
         self.before = self._measured([self.base.read(self.goal.site)[self.goal.rows.start : self.goal.rows.stop]])[0]
-        self.known: dict[frozenset[WhyPart], Outcome] = {frozenset(): self.before}
+        self.known: dict[frozenset[WhyPart], RemovalOutcome] = {frozenset(): self.before}
 
     def spend(self, forwards: float, detail: str) -> None:
         stop_if_cancelled(self.cancel)
@@ -81,10 +81,10 @@ class Trials:
                 forwards -= cost
         return found
 
-    def suffices(self, outcome: Outcome) -> bool:
+    def suffices(self, outcome: RemovalOutcome) -> bool:
         return outcome.log_level <= self.before.log_level - math.log(FALL)
 
-    def run(self, sets: Iterable[Collection[WhyPart]], detail: str) -> list[Outcome]:
+    def run(self, sets: Iterable[Collection[WhyPart]], detail: str) -> list[RemovalOutcome]:
         """The outcome without each set. None is run twice."""
         keys = [frozenset(parts) for parts in sets]
         if new := [key for key in dict.fromkeys(keys) if key not in self.known]:
@@ -94,7 +94,7 @@ class Trials:
             self.known.update(zip(new, self._measured(each[site] for each in seen if each), strict=True))
         return [self.known[key] for key in keys]
 
-    def run_whole(self, parts: Collection[WhyPart]) -> tuple[Outcome, Tensor]:
+    def run_whole(self, parts: Collection[WhyPart]) -> tuple[RemovalOutcome, Tensor]:
         """An ordinary run without them, which rounds as the user's own will. With its logits [row, vocab]."""
         subject, goal = self.subject, self.goal
         self.spend(1, "an ordinary run without them")
@@ -110,11 +110,11 @@ class Trials:
         with binding.using():
             return binding.head(self.base.read(FINAL)[rows.start : rows.stop]).cpu()
 
-    def _measured(self, values: Iterable[Tensor]) -> list[Outcome]:
+    def _measured(self, values: Iterable[Tensor]) -> list[RemovalOutcome]:
         binding, waiting, found = self.subject.binding, iter(values), list[Tensor]()
         device = binding.layer_device(binding.shape.n_layers - 1)
         at_once = rows_at_once(len(self.goal.rows) * binding.shape.vocab_size, device)
         while some := list(islice(waiting, at_once)):
             with binding.using():
                 found.append(torch.stack(self.goal.measure(torch.stack([x.to(device) for x in some])), 1))
-        return [Outcome(*pair) for pair in torch.cat(found).tolist()]
+        return [RemovalOutcome(*pair) for pair in torch.cat(found).tolist()]

@@ -10,7 +10,7 @@ import { circuitScale } from "../../scales";
 import { circuitOnShow, COLOURING_FIELDS } from "../../state/colouring";
 import type { Viewport } from "../layout";
 import { circuitPicture } from "./circuitPicture";
-import { measureText } from "./fonts";
+import { measureText } from "./paint/fonts";
 import { circuitOverlay } from "./overlay";
 
 export function Circuit({ loaded, viewport }: { loaded: Loaded; viewport: Viewport }): null {

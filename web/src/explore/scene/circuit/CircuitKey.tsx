@@ -7,7 +7,7 @@ import { css, INK } from "../../../charts/palettes";
 import { circuitScale } from "../../scales";
 import type { Display } from "../../state/types";
 import { edgeColour } from "./circuitPicture";
-import { outlineOf } from "./glyphs";
+import { outlineOf } from "./paint/glyphs";
 import { graphOf } from "./graph";
 
 const KINDS: WhyPart["kind"][] = ["neuron", "expert", "feature", "error", "head"];

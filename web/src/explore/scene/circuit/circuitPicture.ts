@@ -22,9 +22,9 @@ import {
   wordsOf,
   wordText,
 } from "./ends";
-import { FONTS, type Measure } from "./fonts";
+import { FONTS, type Measure } from "./paint/fonts";
 import { edgePoints, type Frame, onPlate, type Spot } from "./geometry";
-import { RING } from "./glyphs";
+import { RING } from "./paint/glyphs";
 import { type Edge, graphOf, meaningOf, type Node } from "./graph";
 import { spread } from "./spread";
 

@@ -9,7 +9,7 @@ import { joined } from "../../../features/units";
 import { chance, counted, partName, unitOf, wordOf } from "../../../why/names";
 import type { Box } from "./callouts";
 import type { Column } from "./columns";
-import { FONTS, type Measure } from "./fonts";
+import { FONTS, type Measure } from "./paint/fonts";
 import { tokenPart } from "./graph";
 import { shareText, total } from "./hits";
 

@@ -4,7 +4,7 @@ import type { WhyPart, WhyReport } from "../../../api/messages.generated";
 import { colourOf, type Scale } from "../../../charts/scale";
 import type { Point } from "../layout";
 import { COLOUR, type Picture } from "../picture";
-import { outlineOf } from "./glyphs";
+import { outlineOf } from "./paint/glyphs";
 import { graphOf, meaningOf } from "./graph";
 import { nodeHit } from "./hits";
 

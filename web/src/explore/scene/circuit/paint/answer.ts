@@ -4,7 +4,7 @@ import { INK } from "../../../../charts/palettes";
 import { boxAround } from "../callouts";
 import { ANSWER_HEIGHT, type CircuitPicture, OUTCOME_GAP } from "../circuitPicture";
 import { FIGURE_GAP, type Headline, HEADLINE_PADDING } from "../ends";
-import { FONTS } from "../fonts";
+import { FONTS } from "./fonts";
 import { answerHit } from "../hits";
 import { type Brush, isLight, rgba, trace, write } from "./brush";
 

@@ -4,7 +4,7 @@ import { INK, type Rgb } from "../../../../charts/palettes";
 import { range, roundStep } from "../../../../charts/statistics";
 import type { Xy } from "../callouts";
 import type { CircuitPicture } from "../circuitPicture";
-import { FONTS } from "../fonts";
+import { FONTS } from "./fonts";
 import { onPlate } from "../geometry";
 import { type Brush, rgba, trace, write } from "./brush";
 

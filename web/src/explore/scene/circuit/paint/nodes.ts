@@ -3,7 +3,7 @@
 import { INK, parseColour, type Rgb } from "../../../../charts/palettes";
 import { type Box, boxAround, CALLOUT_HEIGHT, overlap, type Xy } from "../callouts";
 import { type CircuitPicture, type Glyph, TAGS } from "../circuitPicture";
-import { outlineOf, RING } from "../glyphs";
+import { outlineOf, RING } from "./glyphs";
 import { nodeHit } from "../hits";
 import { type Brush, rgba, towards, trace, write } from "./brush";
 

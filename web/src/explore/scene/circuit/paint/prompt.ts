@@ -4,7 +4,7 @@ import { INK, type Rgb } from "../../../../charts/palettes";
 import { shorten } from "../../../../charts/text";
 import { type Box, boxAround, type Xy } from "../callouts";
 import { type CircuitPicture, WORD_HEIGHT, wordsTop } from "../circuitPicture";
-import { FONTS } from "../fonts";
+import { FONTS } from "./fonts";
 import { tokenHit } from "../hits";
 import { type Brush, isLight, rgba, trace, write } from "./brush";
 

@@ -1,8 +1,8 @@
 /** The shape of each kind of node, as a polygon about the origin with y down. All have about a unit circle's area. */
 
-import type { WhyPart } from "../../../api/messages.generated";
-import { range } from "../../../charts/statistics";
-import type { Xy } from "./callouts";
+import type { WhyPart } from "../../../../api/messages.generated";
+import { range } from "../../../../charts/statistics";
+import type { Xy } from "../callouts";
 
 const polygon = (corners: number, radius: number, turn = 0): Xy[] =>
   range(0, corners).map((corner) => {

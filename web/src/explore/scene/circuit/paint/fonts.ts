@@ -1,6 +1,6 @@
 /** The circuit's lettering. The layout measures it, and the painters write in it. */
 
-import { MONOSPACE } from "../../../charts/palettes";
+import { MONOSPACE } from "../../../../charts/palettes";
 
 const SANS = 'system-ui, "Segoe UI", "Liberation Sans", sans-serif';
 
