@@ -13,6 +13,7 @@ import { askedInView, laidSince, runOf, shownWhy } from "../../why/state/select"
 export const tourSeen = storage("localStorage", "tourSeen");
 
 const IOI = "When Mary and John went to the store, John gave a drink to";
+const BRIDGE = "The Golden Gate Bridge is in San";
 const LIST = "Anna lives in Paris. Tom lives in Rome. Kate lives in Berlin. Tom lives in";
 
 export const EXAMPLES = [
@@ -34,11 +35,13 @@ export interface TourStep {
 
 const reportOf = (state: State) => shownWhy(state)?.report;
 
-/** The first culprit, or failing that the strongest part. */
+/** The culprit with the highest score, or failing that the part. */
 function leadOf(state: State): string {
   const report = reportOf(state);
-  const part = report && rankedNodes(report).find(({ part }) => isEditable(part))?.part;
-  return part ? partName(part) : "off";
+  const [lead] = (report ? rankedNodes(report) : [])
+    .filter(({ part }) => isEditable(part))
+    .sort((a, b) => Number(b.culprit) - Number(a.culprit) || (b.score ?? 0) - (a.score ?? 0));
+  return lead ? partName(lead.part) : "off";
 }
 
 function puttingBack(state: State): string[] {
@@ -68,8 +71,8 @@ export const TOUR: TourStep[] = [
     lines: (state) => [...puttingBack(state), "why view graph"],
   },
   {
-    text: "Any token can be asked about. Point at one in the timeline and press “Why?”, or type a prompt of your own above.",
-    lines: () => ["why view model", 'generate "The Eiffel Tower is in" --max_tokens 12 --no_edits', "rewind", "why"],
+    text: "Point at any token in the timeline and press “Why?”, or type a prompt of your own above.",
+    lines: () => ["why view model", `generate ${quote(BRIDGE)} --max_tokens 12 --no_edits`, "rewind", "why"],
   },
 ];
 
