@@ -335,5 +335,5 @@ def test_an_index_of_text_is_read_on_an_images_tokens_and_a_classifier_is_offere
         assert float(tab.page.locator("[data-figure=here]").inner_text()) == printed(values.max())
         tab.do(f"ablate feature {int(values.argmax())}", "features off", "load vit", "inspect neuron 0 1")
         assert (button(tab, "Features").count(), region(tab, "What it responds to").count()) == (0, 0)
-        assert "classifies images" in tab.attempt("index build layer 0 --corpus book.txt --wait")["text"]
+        assert "is an image classifier" in tab.attempt("index build layer 0 --corpus book.txt --wait")["text"]
         tab.page.goto("about:blank")

@@ -184,7 +184,7 @@ def run_of(shape: ModelShape, recipe: Recipe, binding: Binding | None) -> Call |
         return None
     if recipe.media is None:
         return call("p.run", text_or_ids(binding, list(recipe.token_ids[: recipe.n_positions])), edits=edits)
-    if shape.task == "classify" and recipe.media.layout.preview == preview(sample_image()):
+    if not shape.traits.reads_text and recipe.media.layout.preview == preview(sample_image()):
         return call("p.run", call("rk.sample_image"), edits=edits)
     return None
 

@@ -57,13 +57,15 @@ def describe(binding: Binding) -> Description:
 
     capabilities = {
         **dict.fromkeys(("run", "edits", "collect", "grad", "weights", "check"), (True, None)),
-        **dict.fromkeys(("generate", "branch"), only_if(not binding.classifies, "a classifier writes no tokens")),
-        "images": only_if(shape.task != "text", "this model reads text only"),
+        **dict.fromkeys(
+            ("generate", "branch"), only_if(shape.traits.generates, f"{shape.traits.noun} writes no tokens")
+        ),
+        "images": only_if(shape.traits.reads_images, "this model reads text only"),
         "expert routing": only_if(any(layer.n_experts for layer in shape.layers), "no layer is a mixture of experts"),
         "text": only_if(
             tokenizer is not None,
-            "a classifier reads only images"
-            if binding.classifies
+            f"{shape.traits.noun} reads only images"
+            if not shape.traits.reads_text
             else "there is no tokenizer, so inputs must be token ids",
         ),
         "chat": only_if(binding.chat_template_owner is not None, "there is no chat template"),

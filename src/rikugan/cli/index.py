@@ -71,7 +71,7 @@ def _show_search(prober: Prober, built: Index, text: str) -> None:
     if spellings := dict.fromkeys(spelt(run) for hit in found for run in hit.matched):
         show(f"Found as: {', '.join(spellings)}")
     else:
-        tokens = tokens_of(prober.binding.vocabulary, text, prober.shape.vocab_size)
+        tokens = tokens_of(prober.binding.vocabulary, text)
         reading = f", which the model reads as {spelt(tokens)}" if tokens else ""
         show(f"No unit's top examples peak on {text!r}{reading}.")
     rows = [("Unit", "Share", "Maximum", "Density", "Peaks on")]

@@ -272,7 +272,8 @@ def run_method(
             raise UnsupportedModelError(f"{method.title} can't run on {prober.shape.name}: {reason}")
         if inputs.metric != "kl" and method.answer != "unused" and inputs.pairs:
             _check_ids(list(inputs.pairs), prober)
-        inputs = replaced(inputs, classifies=prober.binding.classifies)
+        traits = prober.shape.traits
+        inputs = replaced(inputs, classifies=not traits.reads_text, output=traits.output)
         made = call_with(method, options, inputs, bos=bos, cluster=cluster)
         if bos is not None or cluster is not None:
             taken = inspect.signature(Evaluator(prober, writes=True).target(made)).parameters

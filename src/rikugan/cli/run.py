@@ -70,16 +70,34 @@ def run(
 def _as_text(recording: Recording) -> str:
     if recording.stop_reason is not None:
         return recording.text
-    if recording.shape.task == "classify":
-        return "\n".join(f"{found.prob:7.2%}  {found.token}" for found in recording.predictions())
-    rows = (f"  {found.prob:7.2%}  {visible(found.token)}" for found in recording.predictions())
-    return "\n".join([" | ".join(map(visible, recording.tokens)), "Next token:", *rows])
+    shape, tokens = recording.shape, list(map(visible, recording.tokens))
+
+    def likeliest(title: str, position: int) -> list[str]:
+        return [title, *(f"  {found.prob:7.2%}  {visible(found.token)}" for found in recording.predictions(position))]
+
+    match shape.traits.output:
+        case "class":
+            lines = [f"{found.prob:7.2%}  {found.token}" for found in recording.predictions()]
+        case "embedding":
+            vector = recording.embedding
+            lines = [f"An embedding of {len(vector)} numbers, of length {vector.norm():.4g}. --json prints them."]
+        case "token_class":
+            best = (recording.predictions(position, 1)[0] for position in range(len(tokens)))
+            lines = [f"{found.prob:7.2%}  {found.token}  {token}" for found, token in zip(best, tokens, strict=True)]
+        case "token":
+            masks = [position for position, token in enumerate(recording.token_ids) if token == shape.mask_id]
+            filled = [line for position in masks for line in likeliest(f"Token {position}:", position)]
+            lines = [" | ".join(tokens), *(filled or ["There is no mask to fill."])]
+        case _:
+            lines = [" | ".join(tokens), *likeliest("Next token:", -1)]
+    return "\n".join(lines)
 
 
 def _as_json(recording: Recording) -> dict[str, Any]:
     def number(value: Any) -> Any:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
+    embeds = recording.shape.traits.output == "embedding"
     return {
         "model": recording.shape.name,
         "revision": recording.shape.revision,
@@ -91,4 +109,5 @@ def _as_json(recording: Recording) -> dict[str, Any]:
         "predictions": [
             {name: number(value) for name, value in found._asdict().items()} for found in recording.predictions()
         ],
+        **({"embedding": [*map(number, recording.embedding.tolist())]} if embeds else {}),
     }

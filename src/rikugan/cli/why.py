@@ -25,11 +25,13 @@ def why(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The text to run. For an image classifier, the image's file.")],
     target: Annotated[
-        str | None, typer.Option(help="What to explain, with its leading space; or a class. By default its own choice.")
+        str | None,
+        typer.Option(help="What to explain, with its leading space; a class; or a text to compare an embedding with."),
     ] = None,
     against: Annotated[str | None, typer.Option(help="A rival answer.")] = None,
     position: Annotated[
-        int | None, typer.Option(help="The token after which the target is predicted. By default the last.")
+        int | None,
+        typer.Option(help="The token after which the target is predicted. By default the last, or the mask."),
     ] = None,
     prove: Annotated[bool, typer.Option(help="Whether to test the parts by removing them.")] = True,
     names: Annotated[bool, typer.Option(help="Whether to say what each of those parts seems to mean.")] = True,
@@ -47,7 +49,8 @@ def why(
     x = typed_prompt(prompt, chat, template_option, image, tiles)
     with nullcontext() if out is None else output_folder(out, _FILES, replace) as folder:
         prober = load(model, loading)
-        answers = (int(a) if a and a.isdecimal() and prober.binding.classifies else a for a in (target, against))
+        has_classes = prober.shape.traits.output in ("class", "token_class")
+        answers = (int(a) if a and a.isdecimal() and has_classes else a for a in (target, against))
         found = prober.why(x, next(answers), next(answers), position, prove, bos=bos)
         if as_json:
             show(found.report().model_dump_json(indent=1))

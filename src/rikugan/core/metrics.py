@@ -282,6 +282,17 @@ def vector_in(given: Any) -> Tensor | None:
 
 
 @dataclass(frozen=True)
+class OneOutput(Metric):
+    """A function of one logit, for a head whose outputs don't share a softmax."""
+
+    index: int
+    squash: Score
+
+    def terms(self, spell: Spell) -> list[Term]:
+        return [Term(lambda logits, _: self.squash(logits[:, -1, self.index]))]
+
+
+@dataclass(frozen=True)
 class Function(Metric):
     """A function of the user's, which gets the logits of every position."""
 

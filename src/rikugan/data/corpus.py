@@ -16,7 +16,7 @@ from rikugan.data import records
 from rikugan.data.documents import DATASET_PREFIX, SUFFIXES, Document, ReadOptions, files_in
 from rikugan.engine.capture import special_ids
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs import chat
+from rikugan.model.inputs import chat, framing
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import NO_TOKENIZER, bos_id_of, conversation, encode, opening_id
 
@@ -132,10 +132,12 @@ class Corpus:
             >>> first = next(rk.Corpus("book.txt").windows(p, 32))
         """
         binding: Binding = getattr(model, "binding", model)
-        if binding.classifies:
-            raise ArgumentError(f"{binding.shape.name} classifies images, so it can't read a corpus of text.")
+        if not binding.traits.reads_text:
+            raise ArgumentError(f"{binding.shape.name} is {binding.traits.noun}, so it can't read a corpus of text.")
         limit = binding.shape.context_length
         size = self.window or min(window, limit or window)
+        if size < 2 + len(framing.closing(binding)):
+            raise ArgumentError(f"A window of {size} has no room for a word between its opening and closing tokens.")
         if limit is not None and size > limit:
             raise ArgumentError(
                 f"The window is {size} tokens, but {binding.shape.name} reads at most {limit} tokens. Lower it."
@@ -186,8 +188,8 @@ class Corpus:
                 unchecked = False
                 _warn_of_foreign_ids(binding, place, content)
             try:
-                for window in self._cut(binding, document, size):
-                    yield encode(binding, window).ids
+                for window in self._cut(binding, document, size - len(framing.closing(binding))):
+                    yield encode(binding, framing.closed(binding, window)).ids
             except PromptError as error:
                 raise PromptError(f"{place}: " + text_of(error)) from None
 

@@ -127,7 +127,7 @@ class Feeder:
     def repeat_last(self, parent: Recording) -> int:
         """Feed only the last planned position, after the parent's cache; if that can't be used, only the first."""
         stop, media = self.recipe.n_positions, self.recipe.media
-        first = stop if self.binding.classifies else 1 if media is None else media.end
+        first = stop if not self.binding.traits.generates else 1 if media is None else media.end
         if stop <= first or self._shared_with(parent) < stop:
             self.feed(first if self.binding.stable_length(first) == self.binding.stable_length(stop) else stop)
             return 0

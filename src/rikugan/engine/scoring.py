@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,23 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import Advice, ArgumentError, PromptError, RikuganWarning
-from rikugan.core.metrics import Answer, Function, Logit, Metric, Score, Similarity, Term, as_metric, vector_in
+from rikugan.core.metrics import (
+    KL,
+    Answer,
+    CenteredLogit,
+    ClassScore,
+    Function,
+    Logit,
+    LogOdds,
+    LogProb,
+    Metric,
+    OneOutput,
+    Score,
+    Similarity,
+    Term,
+    as_metric,
+    vector_in,
+)
 from rikugan.core.results.notices import CodedText
 from rikugan.core.text import lacks_space
 from rikugan.model.binding.binding import Binding, Feed
@@ -39,13 +56,34 @@ def terms_of(binding: Binding, metric: Metric | Score, prompt: Encoded, notices:
             f"{binding.shape.name} is {binding.traits.noun}, so it has no tokens or classes to score. "
             + Advice("Use rk.Similarity(other).", page="Give another input to compare it with.")
         )
-    terms = metric.terms(spell)
+    terms = (_judged_alone(binding, metric) if binding.shape.separate_outputs else metric).terms(spell)
     if not binding.traits.generates and (longer := next((term for term in terms if term.suffix), None)):
         raise ArgumentError(
             f"A mask stands for one token, and this answer has {len(longer.suffix) + 1}, starting with "
             f"{binding.vocabulary.labels(longer.suffix)}. Give an answer of one token."
         )
     return terms
+
+
+def _judged_alone(binding: Binding, metric: Metric) -> Metric:
+    """Where no softmax joins the outputs, each is the log-odds of its own label."""
+
+    def of(label: Any, squash: Callable[[Tensor], Tensor]) -> Metric:
+        return OneOutput(binding.vocabulary.token_id(label, binding.shape.vocab_size), squash)
+
+    match metric:
+        case LogOdds(label) | CenteredLogit(label):
+            return Logit(label)
+        case LogProb(label):
+            return of(label, torch.nn.functional.logsigmoid)
+        case ClassScore(label, True):
+            return of(label, torch.sigmoid)
+        case KL():
+            raise ArgumentError(
+                f"{binding.shape.name} scores each of its outputs alone, so they are no distribution to take a KL of. "
+                + Advice("Use rk.ClassScore.", page="Name one as the answer.")
+            )
+    return metric
 
 
 def embedding_of(binding: Binding, other: Any) -> Tensor:

@@ -21,9 +21,9 @@ _NUMBERS = 16
 def job_stamp(binding: Binding) -> ModelStamp:
     """The model's stamp, with a few numbers from its final stream on fixed tokens. It costs one short pass."""
     shape = binding.shape
-    if binding.classifies:
+    if not binding.traits.reads_text:
         return ModelStamp.of(shape)
-    ids = [(3 + 7 * position) % min(shape.vocab_size, 256) for position in range(_TOKENS)][: shape.context_length]
+    ids = [(3 + 7 * position) % min(shape.n_tokens, 256) for position in range(_TOKENS)][: shape.context_length]
     final = capture(binding, [Encoded(tuple(ids))], [FINAL]).values[FINAL]
     outputs = final.float().mean(0)[:_NUMBERS].nan_to_num(0, 0, 0)
     return replace(ModelStamp.of(shape), outputs=outputs.tolist())

@@ -190,6 +190,6 @@ def _used(
 
 def _content(binding: Binding, prompt: Encoded, lengths: Tensor) -> list[int]:
     """The positions that are no sink, by a stream's lengths. A classifier's first is its class token."""
-    if binding.classifies:
+    if not binding.traits.reads_text:
         return list(range(len(lengths)))
     return (~find_sinks(len(lengths), [] if prompt.media else [lengths])).nonzero()[:, 0].tolist()

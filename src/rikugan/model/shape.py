@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from rikugan.core.errors import Advice, OtherModelError, SiteError
 from rikugan.model import sites
 from rikugan.model.attention import ScoreBias
@@ -95,6 +97,8 @@ class ModelShape:
     """The token that a masked language model fills in."""
     n_input_tokens: int | None = None
     """Given where the model reads a vocabulary that it doesn't predict, so that `vocab_size` counts its outputs."""
+    separate_outputs: bool = False
+    """Whether each output is a score of its own, as with one label or several at once, so that no softmax applies."""
     d_embed: int | None = None
     """Given where token embeddings are narrower than the stream, and are projected to it."""
 
@@ -106,6 +110,9 @@ class ModelShape:
     @property
     def traits(self) -> Traits:
         return TASKS[self.task]
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.separate_outputs else logits.softmax(-1)
 
     def marked_position(self, ids: Sequence[int], spans: Mapping[str, Sequence[int]]) -> int | None:
         """Where the output is read: 0 if there is one for the whole input, and the last token if the next is predicted.

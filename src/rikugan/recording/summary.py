@@ -73,7 +73,8 @@ def extended(
 def top_predictions(binding: Binding, logits: Tensor, k: int) -> list[list[Prediction]]:
     """logits [pos, vocab] -> the k likeliest tokens of each position, by a softmax over the whole vocabulary."""
     top = logits.topk(min(k, logits.shape[-1]))
-    probs = (top.values - logits.logsumexp(-1, keepdim=True)).exp()
+    separate = binding.shape.separate_outputs
+    probs = top.values.sigmoid() if separate else (top.values - logits.logsumexp(-1, keepdim=True)).exp()
     rows = zip(top.indices.tolist(), probs.tolist(), top.values.tolist(), strict=True)
     label = binding.vocabulary.label
     return [

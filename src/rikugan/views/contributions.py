@@ -51,9 +51,10 @@ class ReportedWhy:
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         if rec.shape.fingerprint not in (metadata["fingerprint"], metadata.get("recorded_by")):
             raise ArgumentError("This why is about another model than this recording's. Ask why of this recording.")
-        if shared <= metadata["question"]["position"] or not self._has_image_of(rec):
+        whole = rec.shape.traits.generates or shared == len(metadata["token_ids"][0]) == rec.n_positions
+        if shared <= metadata["question"]["position"] or not whole or not self._has_image_of(rec):
             raise ArgumentError("This why is about another input than this recording's. Ask why of this recording.")
-        return range(0 if rec.shape.task == "classify" else 1, shared)
+        return range(int(rec.shape.traits.generates), shared)
 
     def require_about(self, rec: Recording) -> None:
         """The same model, tokens and edits, as far as the why reads."""

@@ -19,8 +19,7 @@ _BINS = 24
 
 
 def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspection:
-    last = 0 if rec.shape.task == "classify" else rec.n_positions - 1
-    position = last if position is None else index_in(position, rec.n_positions, "position")
+    position = rec.answer_position if position is None else index_in(position, rec.n_positions, "position")
     quantity, series, moments = _series(rec, unit, position)
     value = series[unit.key if unit.kind == "edge" else position]
     if value.isneginf():

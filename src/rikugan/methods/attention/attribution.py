@@ -85,7 +85,7 @@ class Attribution(GradientMap):
         """The mean gradient at attention's output along the path, and the score at its start."""
         binding, fed = self.binding, scoring.extended(self.binding, prompt, term)
         factors, size = [0.0, *((step + 0.5) / self.steps for step in range(self.steps))], 1
-        if fed.media is None or binding.classifies:
+        if fed.media is None or not binding.traits.reads_text:
             logits = len(scoring.rows_of(binding, fed, term)) / len(fed.ids)
             size = planning.rows_per_pass(binding, len(fed.ids), graph=True, logits=logits)
         scores, total = [], torch.zeros(())

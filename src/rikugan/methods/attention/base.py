@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, PromptError, RikuganWarning, UnsupportedModelError, text_of
+from rikugan.core.errors import Advice, ArgumentError, PromptError, RikuganWarning, UnsupportedModelError, text_of
 from rikugan.core.metrics import CenteredLogit, Logit, Metric, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.notices import CodedText, code_of
@@ -225,7 +225,12 @@ def settled(binding: Binding, question: Question, top: int) -> Question:
     """
     if question.metric is not None:
         return question
-    metric = Logit(top) if binding.classifies else CenteredLogit(top)
+    if binding.traits.output == "embedding":
+        raise ArgumentError(
+            f"{binding.shape.name} has no top prediction to explain. "
+            + Advice("Pass rk.Similarity(other).", page="Give a text to compare it with as the answer.")
+        )
+    metric = CenteredLogit(top) if binding.traits.gives_words else Logit(top)
     return Question(question.prompt, metric, tuple(metric.terms(lambda _: (top,))))
 
 
@@ -233,7 +238,7 @@ def metric_facts(binding: Binding, question: Question) -> dict[str, Any]:
     target, term = repr(question.metric), question.terms[0]
     if tokens := list(term.weights or ()) if term.centered is None else [term.centered]:
         names = map(binding.vocabulary.label, tokens)
-        target = " − ".join(repr(name.partition(", ")[0] if binding.classifies else name) for name in names)
+        target = " − ".join(repr(name if binding.traits.gives_words else name.partition(", ")[0]) for name in names)
     return {"metric": repr(question.metric), "metric_name": metric_name([type(question.metric)]), "target": target}
 
 
@@ -261,7 +266,7 @@ def _over_examples(findings: Sequence[Finding], name: str) -> Tensor:
 def _caption(binding: Binding, number: int, prompt: Encoded) -> str:
     visual = set(prompt.spans.get("visual", ()))
     words = [token for position, token in enumerate(prompt.ids) if position not in visual]
-    return f"image {number}" if binding.classifies else "".join(binding.vocabulary.labels(words))
+    return "".join(binding.vocabulary.labels(words)) if binding.traits.reads_text else f"image {number}"
 
 
 def _announced(findings: Sequence[Finding]) -> list[str]:

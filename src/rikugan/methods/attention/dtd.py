@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rikugan.core.errors import Advice, ArgumentError
 from rikugan.engine.capture import capture
+from rikugan.engine.linear.heads import is_one_matrix
 from rikugan.engine.runner import Runner
 from rikugan.methods.attention.base import Finding, PrefixOption, Question, RunControl
 from rikugan.methods.attention.chain import Block, FullOption
@@ -39,7 +40,7 @@ class DeepTaylor(Relevance):
 
     @classmethod
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
-        if not binding.classifies:
+        if binding.traits.reads_text or binding.traits.output != "class" or not is_one_matrix(binding):
             return "Its rules are defined for image classifiers built like ViT, and this is none. Use relevance."
         matrices: list[Part | None] = [binding.parts.unembed]
         for index, (block, layer) in enumerate(zip(binding.parts.blocks, binding.shape.layers, strict=True)):

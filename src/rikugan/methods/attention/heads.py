@@ -30,6 +30,7 @@ from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import LayersOption
 from rikugan.model.binding.binding import Binding
 from rikugan.model.indexing import as_tensor, constant, take
+from rikugan.model.inputs.framing import closed, closing
 from rikugan.model.inputs.prompts import encode
 from rikugan.model.squares import Square
 
@@ -55,8 +56,8 @@ class HeadScores(AttentionMethod):
 
     @classmethod
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
-        if binding.classifies:
-            return "A classifier has no tokens that could repeat. Use profile."
+        if not binding.traits.reads_text:
+            return "An image has no tokens that could repeat. Use profile."
         return super().obstacle(binding, layers)
 
     @records_call
@@ -80,7 +81,7 @@ class HeadScores(AttentionMethod):
         """
         if x is None and bos is None and self.binding.vocabulary.tokenizer is not None:
             bos = encode(self.binding, "a").bos
-        inputs, many = one_or_many(self._random_half(bool(bos)) * 2 if x is None else x)
+        inputs, many = one_or_many(closed(self.binding, self._random_half(bool(bos)) * 2) if x is None else x)
         asked = questions(self.binding, inputs, bos)
         result = self._result(asked, self._each(asked, self._read, cancel, progress), many)
         result.metadata["seed"] = self.seed if x is None else None
@@ -90,9 +91,12 @@ class HeadScores(AttentionMethod):
         shape, tokenizer, config = self.binding.shape, self.binding.vocabulary.tokenizer, self.binding.model.config
         special = {getattr(config, f"{name}_token_id", None) for name in ("bos", "image", "video")}
         special |= set(() if tokenizer is None else tokenizer.added_tokens_decoder)
-        known = shape.vocab_size if tokenizer is None else min(shape.vocab_size, len(tokenizer))
+        known = shape.n_tokens if tokenizer is None else min(shape.n_tokens, len(tokenizer))
         ordinary = [token for token in range(known) if token not in special]
-        most = len(ordinary) if shape.context_length is None else min(len(ordinary), (shape.context_length - bos) // 2)
+        added = bos + len(closing(self.binding))
+        most = (
+            len(ordinary) if shape.context_length is None else min(len(ordinary), (shape.context_length - added) // 2)
+        )
         if self.length is not None and self.length > most:
             raise ArgumentError(f"length is {self.length}, but {shape.name} can read at most {most} tokens twice.")
         return random.Random(self.seed).sample(ordinary, self.length or min(_LENGTH, most))

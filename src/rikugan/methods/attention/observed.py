@@ -92,7 +92,11 @@ class Observed:
 
         row = Row(prompt.ids, media=prompt.media)
         forward = TappedPass(binding, [row], self._layers, measure, self._hold, cancel=cancel)
-        self.logits = attention.widened(forward.run()[0, -1]).cpu()
+        by_token = not (binding.traits.generates or binding.traits.pooled)
+        logits = (
+            forward.run_for_metric([shape.answer_position(prompt.ids, prompt.spans)]) if by_token else forward.run()
+        )
+        self.logits = attention.widened(logits[0, -1]).cpu()
         self._norms = dict(zip(self._layers, torch.stack(norms).cpu(), strict=True))
         if self.logits.isnan().any():
             broken = [layer for layer, own in self._norms.items() if not own.isfinite().all()]

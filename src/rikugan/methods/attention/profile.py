@@ -84,7 +84,7 @@ class Profile(AttentionMethod):
         return described_reading(result)
 
     def _members(self, prompt: Encoded) -> dict[str, list[int]]:
-        named: dict[str, Selector] = {"text": "text"} if prompt.media and not self.binding.classifies else {}
+        named: dict[str, Selector] = {"text": "text"} if prompt.media and self.binding.traits.reads_text else {}
         named |= {name: positions for name, positions in prompt.spans.items() if positions}
         if taken := [name for name in self.groups if name in named] + [*{*named, *self.groups} & {*_BUILT_IN}]:
             raise ArgumentError(f"There is already a group called {taken[0]!r}. Give your span or group another name.")

@@ -44,7 +44,7 @@ class Rollout(AttentionMethod):
     ) -> None:
         super().__init__(binding, layers)
         self.full = bool(full)
-        self.position = (0 if binding.classifies else -1) if position is None else whole_number(position, "position")
+        self.position = None if position is None else whole_number(position, "position")
 
     @classmethod
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
@@ -70,18 +70,25 @@ class Rollout(AttentionMethod):
         inputs, many = one_or_many(x)
         asked = questions(self.binding, inputs, bos)
         lengths = [len(question.prompt.ids) for question in asked]
-        index_in(self.position, min(lengths), "position", negative=True)
+        index_in(self.position or 0, min(lengths), "position", negative=True)
         read = partial(self._read, keeps_matrix(asked, self.full))
         return described_reading(self._result(asked, self._each(asked, read, cancel, progress), many))
 
     def _read(self, matrix: bool, question: Question, work: RunControl) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel)
-        position = self.position % seen.length
-        chain = Chain(len(self.layers), seen.length, [position], seen.length if matrix else 0, residual=False)
+        shape, prompt = self.binding.shape, question.prompt
+        read = [
+            shape.answer_position(prompt.ids, prompt.spans) if self.position is None else self.position % seen.length
+        ]
+        read = list(range(seen.length)) if self.position is None and shape.pooling not in (None, "last") else read
+        read = [seen.length - 1] if self.position is None and shape.pooling == "last" else read
+        chain = Chain(len(self.layers), seen.length, read, seen.length if matrix else 0, residual=False)
         for done, layer in enumerate(reversed(self.layers), 1):
             chain.step(seen.pieces(layer, _mixing), seen.device(layer))
             work.report(done / (len(self.layers) + 1), f"layer {layer}")
-        return Finding(chain.maps(seen.length), seen.facts([position]))
+        maps = chain.maps(seen.length)
+        means = {name: (maps[name][0] / len(read), maps[name][1]) for name in ("map", "by_layer")}
+        return Finding(maps | means, seen.facts(read))
 
 
 def _mixing(piece: Square) -> Block:
@@ -109,7 +116,7 @@ class RolloutOptions(MethodOptions):
 
     layers: PrefixOption = None
     position: Annotated[int | None, OptionUse.ADVANCED] = None
-    """The token whose mixture is mapped. By default the last, or a classifier's class token."""
+    """The token whose mixture is mapped. By default where the model's answer is read."""
     full: FullOption = False
 
     @classmethod

@@ -174,7 +174,7 @@ class Ablation(Replacing):
         self._reference = AblationReference(binding, inputs, bos, wanted, self.seed, cancel, parallel=given is not None)
         if given is not None:
             return f"{len(inputs)} given prompts"
-        return "neutral images" if binding.classifies else "neutral sentences"
+        return "neutral sentences" if binding.traits.reads_text else "neutral images"
 
     def experiment(self, layout: Layout, trials: Trials) -> Measured:
         drawing = self._reference if self.mode == "resample" else None

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, RikuganWarning, at_least
-from rikugan.core.metrics import KL
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
@@ -128,8 +127,8 @@ class AttributionPatching(Patching):
         """
         options = SweepKeywords(edits=edits, tolerance=tolerance, progress=progress, cancel=cancel, cluster=cluster)
         examples, layout = self.prepare(x, source, metric, bos, "attribution_patch")
-        if examples.direction == "noise" and any(isinstance(example.metric, KL) for example in examples):
-            raise ArgumentError("The clean run's KL from itself has no gradient. Denoise, or use another metric.")
+        if examples.direction == "noise" and any(case.term.needs_reference for x in examples for case in x.cases):
+            raise ArgumentError("The clean run's distance from itself has no gradient. Denoise, or use another metric.")
         n, phases = len(examples), 1 + bool(self.confirm)
         with reporting(options.get("progress", True), "Examples") as report:
             options["progress"] = lambda state: report(state._replace(total=n * phases))

@@ -59,7 +59,7 @@ class Regions:
     binding = UpToDate[Binding]()
 
     def __init__(self, binding: Binding, across: int, by: Literal["knockout", "mean"]) -> None:
-        if binding.shape.task == "text":
+        if not binding.traits.reads_images:
             raise ArgumentError(f"{binding.shape.name} reads no images, so it has no regions.")
         if at_least(across, 1, "across") > _MOST_REGIONS_ACROSS or by not in ("knockout", "mean"):
             raise ArgumentError(
@@ -117,7 +117,7 @@ class Regions:
             )
         later = tuple(binding.vocabulary.token_id(token, binding.shape.vocab_size) for token in said)
         layout, prompt = prompt.media.layout, replace(prompt, ids=prompt.ids + later)
-        seen, row = Observed(binding, prompt, options.get("cancel")), 0 if binding.classifies else len(prompt.ids) - 1
+        seen, row = Observed(binding, prompt, options.get("cancel")), binding.shape.answer_position(prompt.ids)
         choice = int(seen.logits.argmax())
         target = f"the log-odds of {binding.vocabulary.label(choice)!r}" if metric is None else repr(metric)
 
@@ -198,7 +198,7 @@ class Regions:
         entering = {site: widened(trial.base.read(site)) for site in self._entries}
         means = [{site: x[list(own.visual)].mean(0).cpu() for site, x in entering.items()} for own in layout.images]
         for index, ((image, _), positions) in enumerate(regions.items()):
-            whole = trial.binding.classifies or trial.base.batch.calls is None
+            whole = not trial.binding.traits.causal or trial.base.batch.calls is None
             first = 0 if whole else trial.base.first_to_differ(positions[0])
             others = [position for position in range(first, trial.base.length) if position not in positions]
             hiding = (Edit.set(Site(n, sites.SCORES).name, -math.inf, others, keys=positions) for n in self._layers)
@@ -252,7 +252,7 @@ class RegionsOptions(MethodOptions):
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
-        return "this model reads text only" if binding.shape.task == "text" else None
+        return None if binding.traits.reads_images else "this model reads text only"
 
     def build(self, p: Runner) -> Regions:
         return Regions(p.binding, self.across, self.by)

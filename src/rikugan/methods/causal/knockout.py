@@ -62,7 +62,7 @@ class AttentionEdit:
         over: str = "layer",
         joint: bool = False,
     ) -> None:
-        """`queries` are by default the other tokens after the first key; for a temperature or a classifier, all."""
+        """`queries` are by default the other tokens after the first key; for a temperature or an encoder, all."""
         self.prober, self.method, self.over, self.joint = prober, method, over, joint
         self.amount = finite_number(amount, "The factor" if method != "temperature" else "The temperature")
         if self.amount < 0 or (method == "temperature" and not self.amount):
@@ -76,7 +76,7 @@ class AttentionEdit:
                 + Advice(", or sweep over='key'.", page=", or set “over” to key.")
             )
         self.keys, self.queries = selection.selector(keys, "keys"), selection.selector(queries, "queries")
-        self._classifies = prober.binding.classifies
+        self._causal = prober.binding.traits.causal
         self.layers = LayerAxis.of(prober.shape, sites.SCORES, layers)
         self._heads = chosen_units(prober.shape, self.layers, heads) if heads is not None or over == "head" else None
 
@@ -226,7 +226,7 @@ class AttentionEdit:
         rows = [((), list(present.values()))] if self.joint else [((row,), [site]) for row, site in present.items()]
         columns: list[tuple[Cell, Any, Sequence[int] | None]] = [((), heads, self._keys_in(prompt))]
         if tokens is not None:
-            unseen = self.queries is None and not trial.binding.classifies  # no later token sees the last
+            unseen = self.queries is None and self._causal  # no later token sees the last
             last = len(prompt.ids) - unseen
             columns = [((n,), heads, at) for n, at in enumerate(tokens.positions[trial.number]) if at and at[0] < last]
         elif self.over == "head":
@@ -246,7 +246,7 @@ class AttentionEdit:
 
     def _queries_in(self, prompt: Encoded, keys: Sequence[int] | None) -> list[Selector]:
         """Tokens between the keys count, such as those between an image's tiles, or they would pass the keys on."""
-        if self.queries is not None or keys is None or self._classifies:
+        if self.queries is not None or keys is None or not self._causal:
             return [self.queries]
         if max(keys) == len(prompt.ids) - 1:
             raise ArgumentError(

@@ -189,7 +189,8 @@ def shared_prefix(trial: Trial) -> int:
         return 0
     pairs = enumerate(zip(base.ids, source.ids, alignment.sources, strict=False))
     differing = (position for position, (own, other, at) in pairs if own != other or at != (position,))
-    return next(differing, min(len(base.ids), len(source.ids)))
+    shared = next(differing, min(len(base.ids), len(source.ids)))
+    return shared if trial.binding.traits.causal or shared == len(base.ids) == len(source.ids) else 0
 
 
 @register_method(

@@ -39,7 +39,7 @@ from rikugan.recording.recording import Recording
 def without_image(binding: Binding, x: Any) -> Prompt:
     """The same question, asked with nothing to look at."""
     x = Prompt(x) if is_chat(x) else x
-    if not isinstance(x, Prompt) or not x.has_images or binding.classifies:
+    if not isinstance(x, Prompt) or not x.has_images or not binding.traits.reads_text:
         raise PromptError(
             "This needs a vision-language model, and " + Advice("rk.Prompt(text, image=…).", page="an attached image.")
         )

@@ -189,7 +189,11 @@ class PairBatch:
     def _feed(self, prompts: Sequence[Encoded], copies: int) -> Feed:
         length = max(len(prompt.ids) for prompt in prompts)
         ids = torch.tensor([[*each.ids, *[each.ids[-1]] * (length - len(each.ids))] for each in prompts])
-        return Feed(ids[:, self.start :].repeat(copies, 1), self.start, prompts[0].media, self._cache(copies))
+        real = torch.arange(length) < torch.tensor([len(each.ids) for each in prompts])[:, None]
+        mask = None if self._binding.traits.causal or real.all() else real.repeat(copies, 1)
+        return Feed(
+            ids[:, self.start :].repeat(copies, 1), self.start, prompts[0].media, self._cache(copies), mask=mask
+        )
 
     def _cache(self, copies: int) -> Any:
         if self._prefix is None:
@@ -203,6 +207,11 @@ class PairBatch:
     def _logits(self, final: Tensor, reads: Sequence[range]) -> Sequence[Tensor]:
         """[copy, position read, vocab] for each row."""
         by_row = final.unflatten(0, (-1, len(reads))).unbind(1)
+        if self._binding.shape.pooling:
+            norm = self._binding.parts.final_norm.module
+            with self._binding.using(grad=final.requires_grad):
+                own = (x[:, : at.stop].to(self._binding.dtype) for x, at in zip(by_row, reads, strict=True))
+                return [self._binding.outputs(norm(x)) for x in own]
         read = torch.cat(
             [x[:, at.start - self.start : at.stop - self.start] for x, at in zip(by_row, reads, strict=True)], 1
         )

@@ -29,7 +29,9 @@ def prove(wiring: Wiring, prompt: Encoded, cancel: Cancel) -> None:
     if binding in _proved:
         return
     feed = (
-        Feed(torch.tensor([prompt.ids]), media=prompt.media) if binding.classifies else Feed(torch.tensor([[3, 4, 5]]))
+        Feed(torch.tensor([prompt.ids]), media=prompt.media)
+        if not binding.traits.reads_text
+        else Feed(torch.tensor([[3, 4, 5]]))
     )
     with binding.using():
         plain = Tracing(wiring, cancel).run(feed)

@@ -18,6 +18,7 @@ METRIC_NAMES: dict[type, str] = {
     metrics.LogOdds: "log-odds",
     metrics.ClassScore: "class score",
     metrics.KL: "KL divergence",
+    metrics.Similarity: "cosine similarity",
 }
 
 

@@ -93,7 +93,7 @@ class UnitCard(BaseModel):
 
 def card_of(binding: Binding, index: Index, unit: int, rec: Recording | None) -> UnitCard:
     found, dictionary, vocabulary = asdict(index.unit(unit)), index.dictionary, binding.vocabulary
-    if dictionary is not None and not promotion.why_no_promotion(binding.shape.site(dictionary.output_site)):
+    if dictionary is not None and not promotion.why_no_promotion(binding, binding.shape.site(dictionary.output_site)):
         effects = promotion.promoted(binding, dictionary, [unit])
         for name, (ids, logits) in (("promoted", effects[:2]), ("suppressed", effects[2:])):
             pairs = zip(ids[0].tolist(), logits[0].tolist(), strict=True)

@@ -38,10 +38,10 @@ def run_spelling(word: str, pieces: Sequence[bytes | None], peak: int) -> slice 
     return None
 
 
-def tokens_of(vocabulary: Vocabulary, text: str, vocab_size: int) -> list[str]:
+def tokens_of(vocabulary: Vocabulary, text: str) -> list[str]:
     """The labels of a text's tokens as it stands in running text, where a word follows a space."""
     if vocabulary.tokenizer is None or not text.strip():
         return []
     text = text.strip().encode(errors="replace").decode()
     spaced = text[0].lower() != text[0].upper()
-    return vocabulary.labels(vocabulary.answer_ids(f" {text}" if spaced else text, vocab_size))
+    return vocabulary.labels(vocabulary.tokens.answer_ids(f" {text}" if spaced else text, len(vocabulary.tokenizer)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core import positions as selection
-from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.errors import ArgumentError, UnsupportedModelError, at_least
 from rikugan.core.memory import halving, require_memory, rows_at_once, slices
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
@@ -24,6 +24,8 @@ from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.descriptions.lenses import described_readout
 from rikugan.methods.layers import Layers, chosen_layers, stream_site
 from rikugan.methods.registry.recording import records_call
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.labels import Vocabulary
 from rikugan.model.inputs.prompts import Encoded, is_many
 from rikugan.recording.recording import Recording
 
@@ -57,12 +59,24 @@ class Lens(ABC):
     """What `scores` gives, as it is named in results."""
 
     def __init__(self, prober: Runner, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
+        if reason := self.unavailable(prober.binding):
+            raise UnsupportedModelError(f"The {self.kind} lens can't read {prober.shape.name}: {reason}.")
         self.prober = prober
         self.tokens = selection.selector(tokens, "tokens")
-        self.top_k = min(at_least(top_k, 1, "top_k"), prober.shape.vocab_size)
+        self.top_k = min(at_least(top_k, 1, "top_k"), self._words[1])
         self._fingerprint = prober.shape.fingerprint
         self._from_weights: Tensor | None = None
         self._asked = None if layers is None else chosen_layers(layers, prober.shape.n_layers)
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        embeds = binding.traits.output == "embedding"
+        return f"{binding.traits.noun} has no tokens or classes to read a stream as" if embeds else None
+
+    @property
+    def _words(self) -> tuple[Vocabulary, int]:
+        """What it reads a stream as, and how many of those there are."""
+        return self.prober.binding.vocabulary, self.prober.shape.vocab_size
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -142,7 +156,7 @@ class Lens(ABC):
     ) -> Iterator[Tensor]:
         """`scores` of a recording on the model's device, as many positions at a time as fit there."""
         device = self.prober.binding.layer_device(rec.shape.n_layers - 1)
-        step = rows_at_once(len(layers) * rec.shape.vocab_size, device)
+        step = rows_at_once(len(layers) * self._words[1], device)
         return halving(partial(self._scores_at, rec, layers, cancel), slices(positions, step))
 
     def _scores_at(self, rec: Recording, layers: Sequence[int], cancel: Cancel, positions: Sequence[int]) -> Tensor:
@@ -158,7 +172,7 @@ class Lens(ABC):
             found.append(summarize(scores, self.top_k, tracked))
             reached((done := done + scores.shape[1]) / len(positions))
         top_ids, top_scores, rank, score = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
-        grid, label = ("layer", "pos"), binding.vocabulary.label
+        grid, label = ("layer", "pos"), self._words[0].label
         named = {
             "top_ids": (top_ids, (*grid, "k")),
             f"top_{self.quantity}": (top_scores, (*grid, "k")),
@@ -181,12 +195,14 @@ class Lens(ABC):
 
     def _tracked(self, rec: Recording, track: Tracked) -> list[int]:
         if track is None:
-            return [int(rec.logits(-1).argmax())]
+            at, own = rec.answer_position, self._words[0] is self.prober.binding.vocabulary
+            return [int(rec.logits(at).argmax()) if own else rec.token_ids[at]]
         track = track.tolist() if hasattr(track, "tolist") else track
         listed = list(track) if isinstance(track, Iterable) and not isinstance(track, str) else [track]
         if not listed:
             raise ArgumentError("track= is empty. Name at least one token, or leave it out.")
-        return [self.prober.binding.vocabulary.token_id(token, rec.shape.vocab_size) for token in listed]
+        vocabulary, size = self._words
+        return [vocabulary.token_id(token, size) for token in listed]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.prober.shape.name}: layers {list(self.layers)}>"

@@ -12,6 +12,8 @@ from torch.nn.functional import normalize
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.memory import rows_at_once, slices
 from rikugan.methods.lenses.base import Lens
+from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.labels import Vocabulary
 
 
 class EmbedLens(Lens):
@@ -20,14 +22,19 @@ class EmbedLens(Lens):
     kind = "embed"
     quantity = "cosines"
 
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return None if binding.traits.reads_text and binding.parts.embed else "it has no embeddings of words"
+
+    @property
+    def _words(self) -> tuple[Vocabulary, int]:
+        return self.prober.binding.vocabulary.tokens, self.prober.shape.n_tokens
+
     def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
         binding, shape, embed = self.prober.binding, self.prober.shape, self.prober.binding.parts.embed
-        if binding.classifies or embed is None:
-            raise UnsupportedModelError(f"{shape.name} has no embeddings of words. Use the logit lens.")
+        assert embed is not None
         units, cosines = normalize(stream.to(binding.device).float(), dim=-1), []
-        for ids in slices(
-            torch.arange(shape.vocab_size, device=units.device), rows_at_once(shape.d_model, units.device)
-        ):
+        for ids in slices(torch.arange(shape.n_tokens, device=units.device), rows_at_once(shape.d_model, units.device)):
             table = binding.call(embed, ids)
             if table.shape[1] != shape.d_model:
                 raise UnsupportedModelError(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from rikugan.core.call import Call, call
 from rikugan.engine.runner import Runner
+from rikugan.methods.lenses.base import Lens
 from rikugan.methods.lenses.embed import EmbedLens
 from rikugan.methods.lenses.jacobian import JacobianLens
 from rikugan.methods.lenses.logit import LogitLens
@@ -29,9 +30,11 @@ class _ReadoutOptions(MethodOptions):
 
 
 class _WordOptions(_ReadoutOptions):
+    _lens: ClassVar[type[Lens]]
+
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
-        return "a classifier has no words" if binding.classifies else None
+        return cls._lens.unavailable(binding)
 
 
 @register_method(
@@ -77,6 +80,8 @@ class TunedLensOptions(_WordOptions):
         >>> p.lens.tuned(layers=[6]).fit(corpus).run("The Eiffel Tower is in")["top_ids"]
     """
 
+    _lens = TunedLens
+
     def build(self, p: Runner) -> TunedLens:
         return TunedLens(p, self.layers, self.tokens, self.top_k)
 
@@ -91,6 +96,8 @@ class JacobianLensOptions(_WordOptions):
         >>> p.lens.jacobian().load().run("The Eiffel Tower is in")["top_ids"]  # doctest: +SKIP
     """
 
+    _lens = JacobianLens
+
     def build(self, p: Runner) -> JacobianLens:
         return JacobianLens(p, self.layers, self.tokens, self.top_k)
 
@@ -104,6 +111,8 @@ class EmbedLensOptions(_WordOptions):
     Example:
         >>> p.lens.embed(layers=[0]).run("The Eiffel Tower is in")["top_ids"]
     """
+
+    _lens = EmbedLens
 
     def build(self, p: Runner) -> EmbedLens:
         return EmbedLens(p, self.layers, self.tokens, self.top_k)
@@ -128,6 +137,8 @@ class PatchscopeOptions(_WordOptions):
     """The position or span of the target that it replaces."""
     target_layer: int | None = None
     """The layer of the target that it goes to. By default the one that it came from."""
+
+    _lens = Patchscope
 
     def build(self, p: Runner) -> Patchscope:
         return Patchscope(p, self.layers, self.tokens, self.top_k, self.target, self.at, self.target_layer)

@@ -30,6 +30,7 @@ from rikugan.methods.lenses.base import at_depths
 from rikugan.methods.lenses.files.lensfile import LensData
 from rikugan.methods.lenses.logit import LogitLens
 from rikugan.methods.registry.recording import records_call
+from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
 
 WINDOW = 128
@@ -41,6 +42,11 @@ class FittedLens(LogitLens):
         super().__init__(prober, layers, tokens, top_k)
         self._data: LensData | None = None
         self._resident: dict[int, Tensor] = {}
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        reason = f"it is fitted to predictions of the next token, and {binding.traits.noun} makes none"
+        return None if binding.traits.generates else reason
 
     @property
     def data(self) -> LensData:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.errors import index_in
 from rikugan.core.memory import halving, slices
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.core.progress import stop_if_cancelled
@@ -26,6 +26,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.layers import Layers, chosen_positions, stream_site
 from rikugan.methods.lenses.base import Lens, streams
 from rikugan.model.attention import widened
+from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Input, encode
 from rikugan.recording.recording import Recording
 
@@ -48,10 +49,6 @@ class Patchscope(Lens):
         target_layer: int | None,
     ) -> None:
         super().__init__(prober, layers, tokens, top_k)
-        if prober.binding.classifies:
-            raise ArgumentError(
-                f"{prober.shape.name} writes no text, so it can't describe a stream. Use the logit lens."
-            )
         self._target, self._prompt = target, encode(prober.binding, target)
         self._at = chosen_positions(selector(at, "at"), self._prompt)
         n_layers = prober.shape.n_layers
@@ -59,6 +56,10 @@ class Patchscope(Lens):
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"target_ids": list(self._prompt.ids), "at": self._at, "target_layer": self._layer}
+
+    @classmethod
+    def unavailable(cls, binding: Binding) -> str | None:
+        return None if binding.traits.generates else f"{binding.traits.noun} writes no text to describe a stream with"
 
     def scores(self, stream: Tensor, layers: Sequence[int], cancel: Cancel = None) -> Tensor:
         binding, prompt = self.prober.binding, self._prompt

@@ -106,14 +106,16 @@ class Method:
     def refusal(self, binding: Binding) -> str | None:
         """Why a request for it can't be met on this model."""
         of_texts = self.reads == "pairs" or self.needs == "text"
-        return self.options.unavailable(binding) or (_TWO_IMAGES if of_texts and binding.classifies else None)
+        return self.options.unavailable(binding) or (
+            _TWO_IMAGES if of_texts and not binding.traits.reads_text else None
+        )
 
     def info(self, binding: Binding | None = None) -> MethodInfo:
         shown = ("title", "group", "question", "returns", "reads", "corrupt", "answer", "starters", "explains_with")
         return MethodInfo(
             id=self.name,
             **{name: getattr(self, name) for name in shown},
-            needs_image=self.needs == "image" or (binding is not None and binding.classifies),
+            needs_image=self.needs == "image" or (binding is not None and not binding.traits.reads_text),
             options=self.options._listed(),
             unavailable=None if binding is None else self.refusal(binding),
         )

@@ -16,6 +16,7 @@ from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.registry.catalog import Method, method_named
 from rikugan.methods.registry.options import MethodOptions, OptionUse
 from rikugan.model.inputs.prompts import Prompt
+from rikugan.model.specs.tasks import Output
 
 MetricName = Literal["auto", "logit_diff", "log_prob", "kl"]
 
@@ -31,6 +32,13 @@ class RequestInputs:
     """A path or a `Reference`. It goes with every prompt, and a classifier reads only this."""
     tiles: bool | None = None
     classifies: bool = False
+    """Whether the model reads only images."""
+    output: Output = "next_token"
+    """What it gives. For an embedding, an answer is the text to compare with."""
+
+    @property
+    def has_classes(self) -> bool:
+        return self.output in ("class", "token_class") or (self.classifies and self.output != "embedding")
 
 
 def method_call(name: str, options: Mapping[str, Any], inputs: RequestInputs, **to_run: Any) -> Call:
@@ -96,11 +104,16 @@ def _metrics(method: Method, pairs: Sequence[Pair], inputs: RequestInputs) -> Ca
 
 def _metric(method: Method, place: str, pair: Pair, inputs: RequestInputs) -> Call | None:
     def spelled(given: Any) -> Any:
-        if isinstance(given, str) and inputs.classifies and given.isdecimal():
+        if isinstance(given, str) and inputs.has_classes and given.isdecimal():
             return int(given)
         return None if given in ("", [], ()) else list(given) if isinstance(given, tuple) else given
 
     answer, wrong = spelled(pair.answer), spelled(pair.wrong)
+    if inputs.output == "embedding":
+        if wrong is not None or isinstance(answer, list) or (answer is not None and inputs.classifies):
+            raise ArgumentError(f"{place}: an embedding is compared with one other text, or with the clean run's.")
+        compares = answer is not None or method.answer == "required"
+        return call("rk.Similarity", *([] if answer is None else [str(answer)])) if compares else None
     if inputs.metric == "kl":
         return call("rk.KL")
     if answer is None and (method.answer == "required" or wrong is not None):
@@ -113,6 +126,6 @@ def _metric(method: Method, place: str, pair: Pair, inputs: RequestInputs) -> Ca
         return call("rk.LogitDiff", answer, wrong)
     if isinstance(answer, list):
         raise ArgumentError(f"{place} has several answers, which only a logit difference can score.")
-    if inputs.metric == "auto" and (inputs.classifies or method.linear):
-        return call("rk.ClassScore" if inputs.classifies else "rk.CenteredLogit", answer)
+    if inputs.metric == "auto" and (inputs.has_classes or method.linear):
+        return call("rk.ClassScore" if inputs.has_classes else "rk.CenteredLogit", answer)
     return call("rk.LogProb", answer)

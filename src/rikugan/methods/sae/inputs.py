@@ -102,7 +102,7 @@ class _Prompts(Inputs):
     def _encoded(self, number: int) -> Encoded:
         item = self._items[number]
         if isinstance(item, Mapping) and "image" in item:  # a dataset's row
-            item = Prompt("" if self._binding.classifies else item.get("text") or "", image=item["image"])
+            item = Prompt((self._binding.traits.reads_text and item.get("text")) or "", image=item["image"])
         try:
             return after_bos(self._binding, Path(item) if _is_image_file(item) else item)
         except PromptError as error:
@@ -116,7 +116,7 @@ def inputs_of(binding: Binding, source: Any) -> Inputs:
         return _Text(binding, source)
     if source is None:
         raise ArgumentError("This needs a corpus: a file, a folder, a dataset, or a list of texts, prompts or images.")
-    if binding.shape.task != "text" and "image" in (getattr(source, "column_names", None) or ()):
+    if binding.traits.reads_images and "image" in (getattr(source, "column_names", None) or ()):
         if not hasattr(source, "__len__"):
             raise ArgumentError("Images are read in a shuffled order. Load this dataset without streaming=True.")
         return _Prompts(binding, source, f"a dataset of {len(source):,} images")
@@ -137,17 +137,19 @@ def inputs_of(binding: Binding, source: Any) -> Inputs:
 def holds_images(binding: Binding, items: Sequence[Any]) -> bool:
     def is_image(item: Any) -> bool:
         pictured = isinstance(item, Image.Image) or (isinstance(item, Prompt) and item.image is not None)
-        return binding.classifies or pictured or _is_image_file(item) or bool(_images_in(binding, item))
+        return not binding.traits.reads_text or pictured or _is_image_file(item) or bool(_images_in(binding, item))
 
     return any(map(is_image, items))
 
 
 def usual_sample(binding: Binding, *, images: bool) -> Inputs:
     """Something to measure a dictionary on when no corpus is given."""
-    if binding.classifies or (images and binding.shape.task != "text"):
+    if not binding.traits.reads_text or (images and binding.traits.reads_images):
         fractal = Image.effect_mandelbrot((224, 224), (-0.8, 0.05, -0.7, 0.15), 100)
         drawn = [sample_image(), ImageOps.colorize(ImageOps.equalize(fractal), "#203820", "#f0d8a0", "#a04828")]
         return _Prompts(binding, drawn, "two built-in drawings")
+    if binding.vocabulary.tokenizer is None and not binding.traits.generates:
+        raise ArgumentError(f"{binding.shape.name} has no tokenizer, and writes no text. Give a corpus of token ids.")
     if binding.vocabulary.tokenizer is None:
         return _Text(binding, SampledCorpus(4, min(32, binding.shape.context_length or 32)))
     text = _Text(binding, Corpus([" ".join(SENTENCES)]))
@@ -164,12 +166,12 @@ def _is_image_file(item: Any) -> bool:
 
 def _images_in(binding: Binding, item: Any) -> list[Path]:
     """A folder's image files at any depth, in order of name, for a model that sees."""
-    if binding.shape.task == "text" or not isinstance(item, str | os.PathLike):
+    if not binding.traits.reads_images or not isinstance(item, str | os.PathLike):
         return []
     if not os.path.isdir(folder := os.path.expanduser(item)):  # noqa: PTH111, PTH112 (neither raises)
         return []
     inside = (file for file in Path(folder).rglob("*") if _is_image_file(file) and file.is_file())
     found = sorted(file for file in inside if not any(part.startswith(".") for part in file.relative_to(folder).parts))
-    if binding.classifies and not found:
+    if not binding.traits.reads_text and not found:
         raise FileError(f"The folder {folder} has no file that ends in {', '.join(_IMAGE_SUFFIXES)}.")
     return found

@@ -6,16 +6,25 @@ Later layers are left out, so for an early feature this is only a hint.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.errors import ArgumentError, PromptError, index_in
 from rikugan.core.memory import rows_at_once
+from rikugan.data import neutral
+from rikugan.engine.capture import capture
+from rikugan.engine.forward import FINAL
+from rikugan.engine.linear.heads import before_the_matrix, is_one_matrix
+from rikugan.engine.scoring import answer_rows
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded, encode
+from rikugan.model.inputs.vision import blank_image
 from rikugan.model.norms import freeze
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
@@ -33,14 +42,20 @@ class Promoted(NamedTuple):
     suppressed_logits: Tensor
 
 
-def why_no_promotion(site: Site) -> str | None:
+_USUAL_ROWS = 8
+_usual: WeakKeyDictionary[Binding, Tensor] = WeakKeyDictionary()
+
+
+def why_no_promotion(binding: Binding, site: Site) -> str | None:
+    if binding.traits.output == "embedding":
+        return f"{binding.shape.name} is {binding.traits.noun}, so it has no tokens or classes to promote."
     direct = site.kind in (sites.Z, sites.MLP_POST) or (site.axes[-1] == "d_model" and site.kind != sites.MLP_IN)
     return None if direct else f"{site.name} has no linear path to the output, so its features promote no tokens."
 
 
 def promoted(binding: Binding, dictionary: Dictionary, features: Sequence[int], top_k: int = 10) -> Promoted:
     site, shape = binding.shape.site(dictionary.output_site), binding.shape
-    if reason := why_no_promotion(site):
+    if reason := why_no_promotion(binding, site):
         raise ArgumentError(reason)
     chosen = torch.tensor([index_in(feature, dictionary.n_features, "feature") for feature in features])
     k, pieces, device = min(top_k, shape.vocab_size), [], binding.layer_device(shape.n_layers - 1)
@@ -56,8 +71,27 @@ def promoted(binding: Binding, dictionary: Dictionary, features: Sequence[int], 
 
 
 def logit_effects(binding: Binding, directions: Tensor) -> Tensor:
-    """What directions [n, d_model] after the final norm add to the logits, before any soft cap."""
-    return binding.readout.uncapped(_linear_part(binding, binding.parts.unembed, directions))
+    """What directions [n, d_model] after the final norm add to the logits, before any soft cap.
+
+    Through a head that isn't linear, that is the mean over some ordinary input.
+    """
+    matrix = binding.parts.unembed
+    if not is_one_matrix(binding):
+        matrix, directions = before_the_matrix(binding, _usual_rows(binding), directions)
+    return binding.readout.uncapped(_linear_part(binding, matrix, directions))
+
+
+def _usual_rows(binding: Binding) -> Tensor:
+    """[1, pos, d_model]: the final norm's output where the head reads it."""
+    if binding not in _usual:
+        prompt = Encoded(tuple(range(3, 3 + _USUAL_ROWS)))
+        if not binding.traits.reads_text:
+            prompt = encode(binding, {"pixel_values": blank_image(binding.config)})
+        with suppress(PromptError):
+            prompt = encode(binding, neutral.SENTENCES[0] if binding.traits.reads_text else neutral.images(1)[0])
+        rows = answer_rows(binding, prompt) if binding.traits.pooled else range(1, len(prompt.ids))[:_USUAL_ROWS]
+        _usual[binding] = capture(binding, [prompt], [FINAL], positions=[rows]).values[FINAL][None]
+    return _usual[binding]
 
 
 def in_stream(binding: Binding, site: Site, directions: Tensor) -> Tensor:

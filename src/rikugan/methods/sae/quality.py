@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
@@ -20,6 +21,7 @@ from rikugan.engine import capture, planning
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.runs import Cancel
+from rikugan.engine.scoring import answer_rows
 from rikugan.engine.sinks import streams_around
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.learners.descent import TrainingBatch
@@ -43,7 +45,8 @@ class DictionaryQuality:
     n_tokens: int
     sample: str
     loss: float | None = None
-    """In nats, on the first few hundred tokens. A classifier's is against its own top class."""
+    """In nats, on the first few hundred tokens. A model that doesn't generate is held to its own first choices, and
+    an embedding's loss is 1 − cosine."""
     spliced_loss: float | None = None
     ablated_loss: float | None = None
     """With zeros in place of the site."""
@@ -154,15 +157,27 @@ def _losses(
     site = binding.shape.site(dictionary.output_site)
     shaped = values.nan_to_num().reshape(len(at), *binding.shape.widths[site])
     unscored = {0, *(prompt.media.layout.visual if prompt.media else ())}
-    read = [0] if binding.classifies else [n for n in at if n + 1 < len(prompt.ids) and n + 1 not in unscored]
-    answers = None if binding.classifies else torch.tensor([prompt.ids[n + 1] for n in read], dtype=torch.long)
-    found = []
+    read, answers = answer_rows(binding, prompt) if binding.traits.pooled else at, None
+    if binding.traits.generates:
+        read = [n for n in at if n + 1 < len(prompt.ids) and n + 1 not in unscored]
+        answers = torch.tensor([prompt.ids[n + 1] for n in read], dtype=torch.long)
+    found, unedited = list[Tensor](), torch.empty(0)
     for edits in ([], [Edit.set(site.name, shaped, at)], [Edit.zero(site.name, at)]):
         row = Row(prompt.ids, appliers(edits, binding.shape), prompt.media)
         logits = Pass(binding, [row], (), cancel=cancel, keep_edited=False).run_for_metric(read)[0]
-        answers = logits.argmax(-1) if answers is None else answers.to(logits.device)
-        found.append(torch.nn.functional.cross_entropy(logits, answers, reduction="none").cpu())
+        unedited = unedited if found else logits
+        found.append(_loss(binding, logits, unedited, answers).cpu())
     return torch.stack(found).double()
+
+
+def _loss(binding: Binding, logits: Tensor, unedited: Tensor, answers: Tensor | None) -> Tensor:
+    """[row]. With no answers, it is against what the unedited model gives."""
+    if binding.traits.output == "embedding":
+        return 1 - functional.cosine_similarity(logits, unedited, dim=-1)
+    if binding.shape.separate_outputs:
+        return functional.binary_cross_entropy_with_logits(logits, (unedited > 0).to(logits), reduction="none").mean(-1)
+    answers = unedited.argmax(-1) if answers is None else answers.to(logits.device)
+    return functional.cross_entropy(logits, answers, reduction="none")
 
 
 def _alternatives(binding: Binding, dictionary: Dictionary) -> dict[str, Dictionary]:

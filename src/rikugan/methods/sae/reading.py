@@ -73,8 +73,10 @@ def profile(
     axes: dict[str, tuple[str, ...]] = dict.fromkeys(tensors, ("feature",))
     metadata = provenance(binding, "sae.profile", []) | _facts(dictionary)
     metadata |= {"corpus": inputs.description, "n_tokens": n_tokens, "n_silent": int((counts == 0).sum())}
-    metadata["max_tokens"] = [None if token < 0 else binding.vocabulary.label(token) for token in peak_token.tolist()]
-    metadata["no_promotion"] = promotion.why_no_promotion(binding.shape.site(dictionary.output_site))
+    metadata["max_tokens"] = [
+        None if token < 0 else binding.vocabulary.tokens.label(token) for token in peak_token.tolist()
+    ]
+    metadata["no_promotion"] = promotion.why_no_promotion(binding, binding.shape.site(dictionary.output_site))
     if top_k and not metadata["no_promotion"]:
         found = promotion.promoted(binding, dictionary, features, top_k)
         for name, ids, logits in (("promoted", *found[:2]), ("suppressed", *found[2:])):

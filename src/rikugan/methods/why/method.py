@@ -45,6 +45,8 @@ def _answers(metric: Any) -> tuple[Any, Any]:
     match metric:
         case None:
             return None, None
+        case metrics.Similarity(other):
+            return other, None
         case metrics.LogProb(answer) | metrics.LogOdds(answer) | metrics.ClassScore(answer):
             return answer, None
         case metrics.LogitDiff(str() | int() as answer, str() | int() as rival):

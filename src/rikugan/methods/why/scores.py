@@ -12,6 +12,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError
 from rikugan.engine import planning
 from rikugan.engine.forward import FINAL
+from rikugan.engine.linear.heads import pulled_back
 from rikugan.engine.linear.passes import LinearPass, linearised
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
@@ -108,16 +109,29 @@ def explained_seed(subject: Subject, run: LinearPass) -> tuple[Subject, Tensor, 
 def answer_seed(subject: Subject, run: LinearPass) -> tuple[Subject, Tensor, Tensor]:
     """The subject with its target; its logits [row, vocab]; and its score's gradient at `FINAL`, [pos, d_model]."""
     final, rows = run.values[FINAL], slice(subject.rows.start, subject.rows.stop)
-    read = final[rows].clone().requires_grad_()
-    logits = subject.binding.head(read)
+
+    def score(logits: Tensor) -> Tensor:
+        nonlocal subject
+        subject = _with_target(subject, logits[0].detach())
+        return subject.score(logits[0])
+
+    logits, gradient = pulled_back(subject.binding, final[None, rows], score)
+    seed = torch.zeros_like(final, dtype=torch.float32)
+    seed[rows] = gradient[0]
+    return subject, logits[0], seed
+
+
+def _with_target(subject: Subject, logits: Tensor) -> Subject:
+    """By default it is the model's own choice, or its own embedding."""
+    if subject.compared is not None:
+        known = subject.compared.vector is not None
+        return subject if known else replace(subject, compared=subject.compared._replace(vector=logits[0].cpu()))
     if not subject.target:
         subject = replace(subject, target=(int(logits[0].argmax()),))
         if subject.target[0] == subject.rival:
             label = subject.binding.vocabulary.label(subject.target[0])
             raise ArgumentError(f"{label!r} is the model's own choice, so it can't be its rival too. Name a target.")
-    seed = torch.zeros_like(final, dtype=torch.float32)
-    seed[rows] = torch.autograd.grad(subject.score(logits), read)[0]
-    return subject, logits.detach(), seed
+    return subject
 
 
 def per_unit(site: Site, gradient: Tensor, value: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ def sentences(report: WhyReport, visual: Collection[int] = ()) -> list[str]:
     question, proof = report.question, report.proof
     if question.part is not None:
         return [_active(question.part, report), *_words(report, visual), *_tested_part(question, proof)]
+    if not question.target_ids:
+        return [_compared(question), *_words(report, visual), *_tested_similarity(proof)]
     found = [_asked(question), *_words(report, visual)]
     if proof is None:
         return found
@@ -59,6 +61,26 @@ def _asked(question: WhyQuestion) -> str:
     if first.id == question.target_ids[0]:
         return f"{said}."
     return f"{said}; its first choice is {quoted(first.token, question.target)} ({percent(first.prob)})."
+
+
+def _compared(question: WhyQuestion) -> str:
+    other = question.target if question.target.endswith(" embedding") else f"that of {quoted(question.target)}"
+    return f"The embedding has a cosine of {question.value:.2f} with {other}."
+
+
+def _tested_similarity(proof: WhyProof | None) -> list[str]:
+    """Each of the proof's probabilities is a cosine, or 0 where that is negative."""
+    if proof is None:
+        return []
+    if proof.failure == "unlikely" or not proof.tried:
+        return ["There is no likeness to take away here, so nothing was tested."]
+    left = f"{proof.prob_without:.2f}" if proof.prob_without else "zero or less"
+    if not proof.found:
+        return [f"No small set of parts cuts that tenfold: without the {proof.tried:,} best, it is still {left}."]
+    found = [f"Without {counted(proof.culprits)}, of {proof.candidates:,}, that falls to {left}."]
+    if proof.random_probs:
+        found.append(f"Without as many random ones of like size, it is {median(proof.random_probs):.2f}.")
+    return found
 
 
 def _active(part: WhyPart, report: WhyReport) -> str:

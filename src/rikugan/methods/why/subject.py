@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, PromptError, index_in
-from rikugan.core.metrics import Answer, LogProb
+from rikugan.core.metrics import Answer, LogProb, Similarity
 from rikugan.core.results.notices import CodedText
 from rikugan.engine import replaying, scoring
 from rikugan.engine.edits.applying import appliers
@@ -20,11 +20,18 @@ from rikugan.engine.runs import Edits
 from rikugan.methods.sae.coder import Coder
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode, is_many
+from rikugan.model.shape import ANSWER_SPAN
 from rikugan.recording.recording import Recording
 from rikugan.views.why_schema import WhyPart
 
 Spelled = Answer | Sequence[int]
 """Text, one token's id, or several ids. For a classifier, a class's name or number."""
+
+
+class Compared(NamedTuple):
+    name: str
+    vector: Tensor | None
+    """None until the first pass, if it is the input's own embedding."""
 
 
 @dataclass(frozen=True)
@@ -45,32 +52,50 @@ class Subject:
     """Given if what is explained is this part's activation."""
     coders: tuple[Coder, ...] = ()
     """The dictionaries whose features stand in for neurons, in forward order."""
+    compared: Compared | None = None
+    """For an embedding model, in place of the target."""
 
     @property
     def rows(self) -> range:
-        """The positions whose predictions are read."""
+        """The positions from which `binding.outputs` makes the predictions."""
+        return range(len(self.fed.ids)) if self.binding.shape.pooling else self.answered_at
+
+    @property
+    def answered_at(self) -> range:
         return range(self.position, self.position + max(1, len(self.target)))
 
     @property
     def first_blamed(self) -> int:
-        """Breaking the attention sink explains nothing. A classifier has none, and its answer is read at position 0."""
-        return 0 if self.binding.classifies else 1
+        """Breaking the attention sink explains nothing. An encoder's first token holds what it has read of the rest."""
+        return int(self.binding.traits.generates)
 
     @property
     def units(self) -> str:
         if self.part is not None:
             return "router logits" if self.part.kind == "expert" else "activation"
+        if self.compared is not None:
+            return "cosine similarity"
         return "log-odds" if self.rival is None else "logit difference"
 
     def score(self, logits: Tensor) -> Tensor:
         """What is explained: logits [..., row, vocab] -> [...]."""
+        if self.compared is not None and self.compared.vector is not None:
+            # With its length held, as a norm's is. Otherwise the scores would sum to zero.
+            own, other = logits[..., -1, :], self.compared.vector.to(logits)
+            return own @ other / (own.detach().norm(dim=-1) * other.norm())
         if self.rival is not None:
             return logits[..., -1, self.target[-1]] - logits[..., -1, self.rival]
+        if self.binding.shape.separate_outputs:
+            return logits[..., -1, self.target[-1]]
         others = logits.scatter(-1, self._index(logits), -torch.inf).logsumexp(-1)
         return (logits.gather(-1, self._index(logits))[..., 0] - others).sum(-1)
 
     def log_prob(self, logits: Tensor) -> Tensor:
-        """Of the whole target: logits [..., row, vocab] -> [...]."""
+        """Of the whole target: logits [..., row, vocab] -> [...]. A similarity stands in for a probability."""
+        if self.compared is not None:
+            return self.score(logits).clamp(min=0).log()
+        if self.binding.shape.separate_outputs:
+            return torch.nn.functional.logsigmoid(logits[..., -1, self.target[-1]])
         return logits.log_softmax(-1).gather(-1, self._index(logits))[..., 0].sum(-1)
 
     def _index(self, logits: Tensor) -> Tensor:
@@ -88,11 +113,13 @@ def subject_of(
 ) -> Subject:
     binding, whole, length, own = _read(binding, x, bos)
     at = _position(binding, whole, length, position)
-    prompt = whole if binding.classifies else _cut(whole, at + 1)
+    generates = binding.traits.generates
+    prompt = _cut(whole, at + 1) if generates else replace(whole, spans=whole.spans | {ANSWER_SPAN: (at,)})
     notices: list[str] = []
-    generated = isinstance(x, Recording) and x.prompt_length <= at + 1 < len(whole.ids) and not binding.classifies
+    generated = isinstance(x, Recording) and x.prompt_length <= at + 1 < len(whole.ids) and generates
     said = whole.ids[at + 1 : at + 2] if generated else ()
-    ids = said if target is None else _ids(binding, target, prompt, notices)
+    compared = _compared(binding, target, against) if binding.traits.output == "embedding" else None
+    ids = said if target is None or compared else _ids(binding, target, prompt, notices)
     rival = None
     if against is not None:
         ids, rival = _parting(binding, ids, _ids(binding, against, prompt, notices), notices)
@@ -102,7 +129,18 @@ def subject_of(
     _require_same_prediction(binding, x, fed, length, at)
     placed = (*own, *place_all(edits, binding.shape, prompt, len(fed.ids)))
     reaching = (e for e in placed if any(each.reaches(0, len(fed.ids)) for each in appliers([e], binding.shape)))
-    return Subject(binding, fed, at, ids, rival, tuple(reaching), tuple(notices))
+    return Subject(binding, fed, at, ids, rival, tuple(reaching), tuple(notices), compared=compared)
+
+
+def _compared(binding: Binding, target: Any, against: Any) -> Compared:
+    if against is not None:
+        raise ArgumentError(
+            "An embedding is compared with one other, so it has no rival." + Advice(" Leave against= out.")
+        )
+    other = target.other if isinstance(target, Similarity) else target
+    if other is None:
+        return Compared("its own embedding", None)
+    return Compared(other if isinstance(other, str) else "the other embedding", scoring.embedding_of(binding, other))
 
 
 def _require_same_prediction(binding: Binding, x: Any, fed: Encoded, length: int, at: int) -> None:
@@ -137,12 +175,14 @@ def _read(binding: Binding, x: Any, bos: bool | None) -> tuple[Binding, Encoded,
 
 
 def _position(binding: Binding, whole: Encoded, length: int, position: int | None) -> int:
-    if binding.classifies:
-        if position not in (None, 0):
-            raise ArgumentError("A classifier gives one answer for the whole image." + Advice(" Leave position= out."))
-        return 0
+    if binding.traits.pooled and position not in (None, 0):
+        raise ArgumentError(
+            f"{binding.shape.name} gives one answer for the whole input." + Advice(" Leave position= out.")
+        )
+    if position is None and not binding.traits.generates:
+        return scoring.answer_position(binding, whole)
     at = length - 1 if position is None else index_in(position, length, "position", negative=True)
-    if whole.media is not None and at < whole.media.end - 1:
+    if binding.traits.generates and whole.media is not None and at < whole.media.end - 1:
         raise ArgumentError(
             f"An image is read whole, so nothing is predicted before its last token, {whole.media.end - 1}. "
             "Ask about a token after it."
@@ -161,8 +201,8 @@ def _ids(binding: Binding, answer: Spelled, prompt: Encoded, notices: list[str])
         scoring.terms_of(binding, LogProb(answer), prompt, notices)
         return vocabulary.answer_ids(answer, size)
     ids = tuple(vocabulary.token_id(each, size) for each in (answer if isinstance(answer, list | tuple) else [answer]))  # type: ignore[arg-type]
-    if not ids or (binding.classifies and len(ids) > 1):
-        raise ArgumentError(f"{answer!r:.80} names {len(ids)} {'classes' if binding.classifies else 'tokens'}.")
+    if not ids or (len(ids) > 1 and not binding.traits.generates):
+        raise ArgumentError(f"{answer!r:.80} names {len(ids)} {'tokens' if binding.traits.gives_words else 'classes'}.")
     return ids
 
 
@@ -170,7 +210,10 @@ def _parting(
     binding: Binding, target: tuple[int, ...], rival: tuple[int, ...], notices: list[str]
 ) -> tuple[tuple[int, ...], int]:
     """The choice between two answers is made at the first token in which they differ."""
-    labels = binding.vocabulary.labels
+
+    def labels(ids: Sequence[int]) -> list[str]:
+        return binding.vocabulary.labels(ids) if binding.traits.gives_words else [*map(binding.vocabulary.label, ids)]
+
     at = next((n for n, (a, b) in enumerate(zip(target, rival, strict=False)) if a != b), None) if target else 0
     if at is None:
         raise ArgumentError(

@@ -50,7 +50,7 @@ def result_fields(scores: Scores) -> dict[str, Any]:
     tensors |= {name: torch.tensor(value) for name, value in totals.items()}
     question, tokens = _question(scores), binding.labels(subject.fed.ids, subject.fed.media)
     metadata = provenance(binding, "why", [subject.fed], subject.edits) | {
-        "target_id": subject.target[0],
+        "target_id": subject.target[0] if subject.target else None,
         "prob": question.prob,
         "question": question.model_dump(),
         "notices": notices,
@@ -65,8 +65,10 @@ def result_fields(scores: Scores) -> dict[str, Any]:
 
 
 def likeliest(binding: Binding, logits: Tensor) -> list[TokenChance]:
-    """Of one position's logits [vocab]."""
-    probs, ids = logits.softmax(-1).topk(min(_LIKELIEST, len(logits)))
+    """Of one position's logits [vocab]. An embedding has none."""
+    if binding.traits.output == "embedding":
+        return []
+    probs, ids = binding.shape.probabilities(logits).topk(min(_LIKELIEST, len(logits)))
     found = zip(ids.tolist(), probs.tolist(), strict=True)
     return [TokenChance(id=token, token=binding.vocabulary.label(token), prob=prob) for token, prob in found]
 
@@ -101,7 +103,10 @@ def _question(scores: Scores) -> WhyQuestion:
     vocabulary = subject.binding.vocabulary
 
     def described(name: str, ids: tuple[int, ...]) -> dict[str, Any]:
-        text = vocabulary.label(ids[0]) if len(ids) == 1 else vocabulary.text(ids, continues=True)
+        if subject.compared is not None:
+            text = subject.compared.name
+        else:
+            text = vocabulary.label(ids[0]) if len(ids) == 1 else vocabulary.text(ids, continues=True)
         prob = float(replace(subject, target=ids).log_prob(logits).exp())
         return {f"{name}_ids": list(ids), name: text, "prob" if name == "target" else f"{name}_prob": prob}
 
@@ -125,7 +130,7 @@ def _description(subject: Subject, question: WhyQuestion, tokens: list[str], hel
     def part(name: str, title: str, **more: Any) -> Quantity:
         return Quantity(name=name, title=title, units=subject.units, scale="signed", **more)
 
-    image, words = _image(subject), not subject.binding.classifies
+    image, words = _image(subject), subject.binding.traits.reads_text
     quantities = [
         *([part("image", "regions of the image", tensor="token", over="image", ablatable=False)] if image else []),
         *([part("token", "input tokens", over="text", ablatable=False)] if words or not image else []),

@@ -381,6 +381,7 @@ class Binding:
             task=self.spec.task,
             identity=self.state.identity,
             pooling=self.spec.pooling,
+            separate_outputs=whole.scores_separately(self, n_logits),
             d_embed=None if embedded.shape[-1] == last.shape[-1] else embedded.shape[-1],
             mask_id=getattr(self.vocabulary.tokenizer, "mask_token_id", None) if output == "token" else None,
             n_input_tokens=self.config.vocab_size if self.traits.reads_text and not self.traits.gives_words else None,

@@ -52,6 +52,12 @@ def context_of(binding: Binding) -> int | None:
     return limit if padding is None else limit - int(padding) - 1
 
 
+def scores_separately(binding: Binding, n_outputs: int) -> bool:
+    kind = getattr(binding.config, "problem_type", None)
+    alone = n_outputs == 1 or kind in ("regression", "multi_label_classification")
+    return alone and binding.traits.output in ("class", "token_class")
+
+
 def forward_whole(binding: Binding, feed: Feed, given: dict[str, Any]) -> Tensor:
     """[batch, 1, output]: the one row of a pooled head, or else the last position's."""
     if binding.traits.reads_text:

@@ -15,7 +15,7 @@ from PIL.Image import Image
 from rikugan.core.errors import Advice, PromptError, whole_number
 from rikugan.core.files import PathLike
 from rikugan.core.limits import bounded
-from rikugan.model.inputs import chat, vision
+from rikugan.model.inputs import chat, framing, vision
 from rikugan.model.inputs import messages as layout
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.media import Media
@@ -145,13 +145,13 @@ def encode(
     tokenizer = binding.vocabulary.tokenizer
     ids, spans, media = _read(binding, x)
     if media is not None:
-        has_bos = not binding.classifies and ids[0] == getattr(tokenizer, "bos_token_id", None)
+        has_bos = binding.traits.reads_text and ids[0] == getattr(tokenizer, "bos_token_id", None)
         if bos not in (None, has_bos):
             raise PromptError("With an image, the processor decides about BOS. Leave bos= out.")
-        _require_fit(binding, ids, skip=set(range(len(ids)) if binding.classifies else media.layout.visual))
+        _require_fit(binding, ids, skip=set(media.layout.visual if binding.traits.reads_text else range(len(ids))))
         return Encoded(tuple(ids), spans | media.layout.spans, has_bos, media)
 
-    bos_id = getattr(tokenizer, "bos_token_id", None) if bos is None else bos_id_of(binding)
+    bos_id = _added_bos(binding) if bos is None else bos_id_of(binding)
     if bos and bos_id is None:
         raise PromptError(f"bos=True, but {binding.shape.name} has no beginning-of-sequence token.")
     shift = 0 if bos is None else int(bos) - (ids[:1] == [bos_id])
@@ -161,8 +161,13 @@ def encode(
     return Encoded(tuple(ids), moved, ids[0] == bos_id)
 
 
+def _added_bos(binding: Binding) -> int | None:
+    found = framing.class_id(binding)
+    return getattr(binding.vocabulary.tokenizer, "bos_token_id", None) if found is None else found
+
+
 def bos_id_of(binding: Binding) -> int | None:
-    found = getattr(binding.vocabulary.tokenizer, "bos_token_id", None)
+    found = _added_bos(binding)
     return getattr(binding.config, "bos_token_id", None) if found is None else found
 
 
@@ -176,7 +181,7 @@ def opening_id(binding: Binding) -> int | None:
         separator = tokenizer.get_added_vocab().get(_SEPARATOR)
     ends = (getattr(source, "eos_token_id", None) for source in (binding.config, tokenizer))
     named = (separator, bos_id_of(binding), *(end[0] if isinstance(end, list) and end else end for end in ends))
-    return next((token for token in named if isinstance(token, int) and 0 <= token < binding.shape.vocab_size), None)
+    return next((token for token in named if isinstance(token, int) and 0 <= token < binding.shape.n_tokens), None)
 
 
 def _with_options(x: Any, options: TemplateOptions) -> Any:
@@ -201,18 +206,19 @@ def _require_no_options(options: TemplateOptions | None) -> None:
 
 def _read(binding: Binding, x: Any) -> tuple[list[int], dict[str, tuple[int, ...]], Media | None]:
     prompt = Prompt(image=x) if isinstance(x, Image | os.PathLike) else x
-    if binding.spec.task == "text" and (getattr(prompt, "image", None) is not None or _has_pixels(x)):
+    if not binding.traits.reads_images and (getattr(prompt, "image", None) is not None or _has_pixels(x)):
         raise PromptError(f"{binding.shape.name} reads text only, so it can't take an image.")
     if _has_pixels(x):
         ids, media = vision.from_processed(binding, x)
         return ids, {}, media
-    if binding.classifies:
+    if not binding.traits.reads_text:
         if isinstance(prompt, Prompt) and (prompt.text or prompt.image is None):
-            raise PromptError(f"{binding.shape.name} classifies images, and reads no text. Give just an image.")
+            raise PromptError(f"{binding.shape.name} is {binding.traits.noun}, and reads no text. Give just an image.")
         ids, media = vision.to_classify(binding, prompt.image if isinstance(prompt, Prompt) else x)
         return ids, {}, media
     if isinstance(x, Mapping) and "input_ids" in x:
-        return vision.unpadded_ids(x), {}, None
+        framing.require_usual_types(binding, x, ids := vision.unpadded_ids(x))
+        return ids, {}, None
     if isinstance(x, str) or chat.is_chat(x):
         prompt = Prompt(x)
     if not isinstance(prompt, Prompt):
@@ -312,7 +318,8 @@ def _tokenize(binding: Binding, prompt: Prompt) -> tuple[list[int], dict[str, tu
     )
     ids: list[int] = list(found["input_ids"])
     # The mask marks only what the tokenizer added. Its BOS goes if the text brings one.
-    doubled = int(ids[:2] == [tokenizer.bos_token_id] * 2 and found["special_tokens_mask"][0])
+    doubled = int(ids[:2] == [_added_bos(binding)] * 2 and found["special_tokens_mask"][0])
+    ids = framing.without_second_close(binding, ids, found["special_tokens_mask"])
     ids, offsets = ids[doubled:], found["offset_mapping"][doubled:] if placed else []
     spans = {label: _span(label, span, text, offsets) for label, span in (prompt.spans or {}).items()}
     if placed and not isinstance(prompt.text, str) and MESSAGE not in spans:
@@ -365,9 +372,9 @@ def _require_fit(binding: Binding, ids: list[int], skip: Container[int] = ()) ->
             too_long=True,
         )
     for position, token in enumerate(ids):
-        if not 0 <= token < shape.vocab_size and position not in skip:
+        if not 0 <= token < shape.n_tokens and position not in skip:
             raise PromptError(
-                f"Token {position} has the id {token}, but {shape.name} has ids from 0 to {shape.vocab_size - 1}."
+                f"Token {position} has the id {token}, but {shape.name} has ids from 0 to {shape.n_tokens - 1}."
             )
 
 

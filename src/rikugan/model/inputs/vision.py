@@ -118,7 +118,7 @@ def from_processed(binding: Binding, processed: Mapping[str, Any]) -> tuple[list
     inputs = {name: value.detach().cpu().clone() for name, value in processed.items() if isinstance(value, Tensor)}
     if "pixel_values" not in inputs:
         raise PromptError("The processor's output holds no tensors. Call it with return_tensors='pt'.")
-    if binding.classifies:
+    if not binding.traits.reads_text:
         expected = _pixel_shape(binding.config)
         if list(inputs["pixel_values"].shape) != expected:
             raise PromptError(f"The pixel values have shape {list(inputs['pixel_values'].shape)}, not {expected}.")

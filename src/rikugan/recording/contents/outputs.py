@@ -94,13 +94,13 @@ class RecordedOutputs(RecordedActivations):
             k: How many. Up to 20 need no model.
 
         Returns:
-            Each one's `id`, `token`, `prob` and `logit`, the likeliest first.
+            Each one's `id`, `token`, `prob` and `logit`, the likeliest first. An embedding model has none.
 
         Example:
             >>> [(each.token, each.prob) for each in rec.predictions(k=3)]
         """
         if self.shape.traits.output == "embedding":
-            raise ArgumentError(f"{self.shape.name} predicts nothing: it gives an embedding. Read rec.embedding.")
+            return []
         position = self.answer_position if position is None else position
         position = index_in(position, self.n_positions, "position", negative=True)
         if whole_number(k, "k") < 1:

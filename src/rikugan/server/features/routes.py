@@ -48,7 +48,7 @@ def search(index: Chosen, q: Annotated[str, Query(max_length=500)] = "", most: M
 @router.get("/tokens")
 def tokens(held: Held, text: Annotated[str, Query(max_length=500)]) -> list[str]:
     """How the model reads a word in running text."""
-    return tokens_of(held.prober.binding.vocabulary, text, held.prober.shape.vocab_size)
+    return tokens_of(held.prober.binding.vocabulary, text)
 
 
 @router.get("/indexes/{key}/active")

@@ -135,7 +135,9 @@ def budget_of(max_mb: float) -> int:
 
 
 def title_of(rec: Recording, chat: ChatReplay | None = None) -> str:
-    text = " ".join(printable(rec.text if chat is None else chat.turns[0].user).split()) or rec.predictions()[0].token
+    text = " ".join(printable(rec.text if chat is None else chat.turns[0].user).split()) or "".join(
+        found.token for found in rec.predictions(k=1)
+    )
     return text if len(text) <= 48 else f"{text[:47]}…"
 
 

@@ -115,9 +115,9 @@ def _level_1(rec: Recording, budget_bytes: int, chat: ChatReplay | None) -> Repl
 
 
 def _nearest(rec: Recording, count: int) -> range:
-    """So many positions, nearest to where the output is read: the last, or for a classifier the first."""
-    positions = range(rec.n_positions)
-    return positions[:count] if rec.shape.task == "classify" else positions[-count:]
+    """So many positions, nearest to where the output is read."""
+    first = max(0, min(rec.answer_position - count // 2, rec.n_positions - count))
+    return range(rec.n_positions)[first : first + count]
 
 
 def _spread(n_layers: int) -> list[int]:
@@ -151,7 +151,7 @@ def _layer_bytes(rec: Recording, plan: _Plan, layer: int, connected: Sequence[in
     shape = rec.shape.layers[layer]
     length, rows = rec.n_positions, plan.detailed
     n_heads = shape.n_heads * (sites.PATTERN in shape.paths)
-    visible = length if rec.shape.task == "classify" else (rows.start + rows.stop + 1) / 2 + length / 100
+    visible = length if not rec.shape.traits.causal else (rows.start + rows.stop + 1) / 2 + length / 100
     per_position = (shape.n_experts or shape.d_mlp) + n_heads * visible + rec.shape.d_model * plan.streams
     cells = len(rows) * per_position + shape.d_mlp + 2 * n_heads * length
     in_base64 = int(cells * (2 if plan.half else 4) * 4 / 3)
@@ -204,7 +204,8 @@ def _add_readings(rec: Recording, linked: Sequence[ReplayConnections], room: int
 def _notes(rec: Recording, plan: _Plan, layers: Sequence[int], linked: Sequence[ReplayConnections]) -> list[str]:
     if not layers:
         return ["To fit its size budget, this replay holds level 1 only."]
-    kept, output = plan.detailed, "class token" if rec.shape.task == "classify" else "last token"
+    traits, kept = rec.shape.traits, plan.detailed
+    output = "last token" if traits.generates else "class token" if traits.pooled else "token that is read"
     n_layers, connected = rec.shape.n_layers, {each.unit.layer for each in linked}
     where = "each layer" if len(connected) == n_layers else _listed(connected)
     notes = {

@@ -36,7 +36,8 @@ def _scores(rec: Recording, why: ReportedWhy, room: int) -> tuple[dict[str, Repl
     cells = sum(layer.n_heads + (layer.n_experts or layer.d_mlp) for layer in layers)
     half = 4 * cells * length > cell_bytes
     count = max(0, min(length, cell_bytes // (2 * cells)))
-    kept = range(count) if rec.shape.task == "classify" else range(length - count, length)
+    near = length if rec.shape.traits.generates else why.result.metadata["question"]["position"]
+    kept = range(first := max(0, min(near - count // 2, length - count)), first + count)
     detail = dict(_details(rec, why, kept, half=half)) if kept else {}
     if not detail or size_of_arrays(detail) > room:
         return heat, "To fit the size budget, a why has scores for level 1 only."

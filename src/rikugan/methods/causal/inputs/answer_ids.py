@@ -33,7 +33,7 @@ def require_own_ids(binding: Binding, pairs: Sequence[Any]) -> None:
     Another tokenizer's ids are random words to this model. Pairs that were made in code are taken as they are.
     """
     read = [pair for pair in pairs if getattr(pair, "place", None) and ids_in(pair.answer)]
-    if not read or binding.classifies:
+    if not (read and binding.traits.gives_words):
         return
     shape, vocabulary = binding.shape, binding.vocabulary
     for pair in read:
@@ -47,7 +47,8 @@ def require_own_ids(binding: Binding, pairs: Sequence[Any]) -> None:
             prompt = encode(binding, pair.clean)
         except PromptError as error:
             raise PromptError(f"{pair.place}: " + text_of(error)) from None
-        likely = runs.run(binding, prompt, None, kept).logits(-1).softmax(-1).topk(n_likely)
+        rec = runs.run(binding, prompt, None, kept)
+        likely = rec.logits(rec.answer_position).softmax(-1).topk(n_likely)
         masses.append(float(likely.values.sum()))
         if not set(ids_in(pair.answer)) & set(likely.indices.tolist()):
             missed.append(pair)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rikugan.core.errors import Advice, ArgumentError, RikuganError, RikuganWarning, text_of
-from rikugan.core.metrics import Metric, Score, Term, as_metric
+from rikugan.core.metrics import Metric, Score, Similarity, Term, as_metric
 from rikugan.core.results.notices import CodedText
 from rikugan.engine import scoring
 from rikugan.engine.provenance import provenance
@@ -133,6 +133,8 @@ def gather(
                 given, donor = (given.corrupt, given.clean) if direction == "denoise" else (given.clean, given.corrupt)
             if direction is not None and donor is None:
                 raise ArgumentError("This method needs a second prompt to take values from, or rk.Pair objects.")
+            if chosen is None and binding.traits.output == "embedding":
+                chosen = Similarity()
             if chosen is None:
                 raise ArgumentError(
                     "There is no answer to score. Give one" + Advice(", or a metric such as rk.LogitDiff(a, b)") + "."
@@ -154,6 +156,8 @@ def gather(
 
 
 def _case(binding: Binding, base: Encoded, source: Encoded | None, alignment: Alignment | None, term: Term) -> Case:
+    for prompt in filter(None, (base, source)):
+        scoring.rows_of(binding, prompt, term)  # refuses one with nowhere to read
     other = None if source is None else scoring.extended(binding, source, term)
     longer = None if alignment is None else alignment.extended(len(term.suffix))
     return Case(scoring.extended(binding, base, term), other, longer, term, len(base.ids))

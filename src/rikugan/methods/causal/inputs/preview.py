@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rikugan.core.errors import RikuganError, for_page
 from rikugan.core.metrics import LogProb
 from rikugan.data.pair_table import ANSWERS, PROMPTS, ROLES
-from rikugan.engine.scoring import terms_of
+from rikugan.engine.scoring import answer_position, terms_of
 from rikugan.methods.causal.inputs.alignment import Align, Uneven, aligned, parts_of
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.model.binding.binding import Binding
@@ -35,17 +35,22 @@ def preview_pair(binding: Binding, pair: Pair, align: Align, uneven: Uneven) -> 
     found, prompts = PairPreview(), dict[str, Encoded]()
     try:
         for role in PROMPTS:
-            if (text := getattr(pair, role)) and not binding.classifies:  # a classifier would take it for a path
+            if (text := getattr(pair, role)) and binding.traits.reads_text:  # or it would be taken for a path
                 prompts[role] = encode(binding, Prompt.marked(text) if isinstance(text, str) else text)
                 found.tokens[role] = binding.labels(prompts[role].ids, None)
                 found.spans[role] = {name: list(at) for name, at in parts_of(prompts[role]) if name}
         for role in ANSWERS:
             answer = getattr(pair, role)
             for text in [answer] if isinstance(answer, str) else answer or []:
-                if text and "clean" in prompts:
+                if text and binding.traits.output == "embedding":
+                    found.tokens[role] += binding.labels(encode(binding, text).ids, None) if prompts else []
+                elif text and "clean" in prompts:
                     terms_of(binding, LogProb(text), prompts["clean"], found.notices)
                     ids = binding.vocabulary.answer_ids(text, binding.shape.vocab_size)
-                    found.tokens[role] += binding.labels(ids, None)
+                    words = binding.traits.gives_words
+                    found.tokens[role] += binding.labels(ids, None) if words else [binding.vocabulary.label(ids[0])]
+        if "clean" in prompts:
+            answer_position(binding, prompts["clean"])
         del found.notices[_MOST_NOTICES:]
         if len(prompts) == 2:
             alignment = aligned(binding, prompts["corrupt"], prompts["clean"], align, uneven)

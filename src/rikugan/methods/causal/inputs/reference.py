@@ -19,6 +19,7 @@ from rikugan.engine.sinks import every_stream, find_sinks, lengths_of, streams_a
 from rikugan.engine.sweep.baseline import Baseline, BaselineBatch, each_batch
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.framing import closed
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.sites import Site
 
@@ -60,7 +61,7 @@ class AblationReference:
     def _find_means(self) -> dict[Site, tuple[Tensor, Tensor]]:
         firsts, totals = dict.fromkeys(self._wanted, torch.zeros(())), dict.fromkeys(self._wanted, torch.zeros(()))
         counts = dict.fromkeys(self._wanted, 0)
-        openings = [Encoded(x.ids[:1]) if x.media is None else x for x in self._as_run]
+        openings = [Encoded(x.ids[:1]) if x.media is None and self._binding.traits.causal else x for x in self._as_run]
         for batch in self._batches(openings):
             for site in self._wanted:
                 firsts[site] = firsts[site] + widened(torch.stack([run.read(site)[0] for run in batch.runs()])).sum(0)
@@ -115,7 +116,7 @@ def _content(run: Baseline, lengths: Sequence[Tensor]) -> Tensor:
 
 def neutral_inputs(binding: Binding, length: int, bos: bool | None) -> list[Encoded]:
     """Images for a classifier. Otherwise texts, each of which starts at another sentence."""
-    if binding.classifies:
+    if not binding.traits.reads_text:
         return [encode(binding, image) for image in neutral.images()]
     if binding.vocabulary.tokenizer is None:
         raise PromptError(
@@ -126,5 +127,7 @@ def neutral_inputs(binding: Binding, length: int, bos: bool | None) -> list[Enco
     for first in range(0, len(neutral.SENTENCES), 2):
         text = " ".join(islice(cycle(neutral.SENTENCES), first, first + 2 + length // 8))
         ids = [*opening.ids[: opening.bos], *binding.vocabulary.tokenizer.encode(text, add_special_tokens=False)]
-        found.append(encode(binding, ids[: min(max(length, 16), binding.shape.context_length or len(ids))]))
+        found.append(
+            encode(binding, closed(binding, ids, min(max(length, 16), binding.shape.context_length or len(ids))))
+        )
     return found

@@ -107,7 +107,7 @@ def _address(node: WhyNode, question: WhyQuestion, top: int, number: int) -> dic
     if kind == "token":
         return {"node_id": f"E_token_{at}", "feature": at, "layer": "E", "feature_type": "embedding"}
     if kind == "answer":
-        token, said = question.target_ids[-1], question.target if question.part is None else question.part.name
+        token, said = (question.target_ids or [0])[-1], question.target if question.part is None else question.part.name
         prob = question.prob if question.part is None else 1.0
         own = {"token_prob": prob, "is_target_logit": True, "clerp": f'Output "{said}" (p={prob:.3f})'}
         return own | {

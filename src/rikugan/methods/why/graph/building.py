@@ -60,7 +60,7 @@ def build_graph(
     kinds = node_kinds(subject) if kinds is None else kinds
     culprits = [part for part in culprits if any(kind.can_hold(part) for kind in kinds)]
     scored = dict.fromkeys(site for kind in kinds for site in kind.sites)
-    answered_at = subject.rows if subject.part is None else [subject.part.position]
+    answered_at = subject.answered_at if subject.part is None else [subject.part.position]
     with reporting(progress, "Graph") as report, traced(subject, scored, cancel, others=story_sites(shape)) as trace:
         report(Progress(1, 4, "choosing nodes"))
         token_scores = to_host([trace.token_scores])[0].index_fill(0, torch.tensor(0), 0)

@@ -57,6 +57,8 @@ def _column(nodes: Sequence[WhyNode], name: str) -> Tensor:
 def title_of(question: WhyQuestion) -> str:
     if question.part is not None:
         return f"Why is {question.part.name} active?"
+    if not question.target_ids:
+        return f"Why like {quoted(question.target)}?"
     rival = "" if question.against is None else f" and not {quoted(question.against, question.target)}"
     return f"Why {quoted(question.target, question.against)}{rival}?"
 

@@ -52,7 +52,7 @@ def examples_of(
 ) -> list[Exemplified]:
     indexes = sorted(((x, x.info) for x in find_indexes(binding.shape, folders)), key=lambda pair: -pair[1].n_tokens)
     found = [_from_index(indexes, each) for each in parts]
-    has_text = not binding.classifies and binding.vocabulary.tokenizer is not None
+    has_text = binding.vocabulary.tokenizer is not None
     waiting = [n for n, each in enumerate(found) if corpus is not None or (has_text and each.examples_from is None)]
     results = [Exemplified(reading) for reading in found]
     scanned = _from_scan(binding, [parts[n] for n in waiting], corpus, report, cancel) if waiting else []

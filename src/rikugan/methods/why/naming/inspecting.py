@@ -22,8 +22,7 @@ from rikugan.views.why_schema import PartReading, WhyPart
 def unit_readings(rec: Recording, units: Sequence[Unit], position: int | None = None) -> list[PartReading]:
     """Of heads, neurons or experts. A reading has no source if its unit writes nothing, or an edit overrides that."""
     shape, binding = rec.shape, rec.binding("the words that a part writes")
-    last = 0 if binding.classifies else rec.n_positions - 1
-    at = last if position is None else index_in(position, rec.n_positions, "position")
+    at = rec.answer_position if position is None else index_in(position, rec.n_positions, "position")
     parts = []
     for unit in units:
         kind: Any = unit.kind

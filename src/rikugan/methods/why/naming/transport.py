@@ -21,6 +21,7 @@ from rikugan.engine.capture import after_bos
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
+from rikugan.engine.scoring import answer_rows
 from rikugan.engine.sweep.baseline import BaselineBatch
 from rikugan.engine.sweep.sweeping import Sweep
 from rikugan.methods.layers import stream_site
@@ -28,6 +29,7 @@ from rikugan.methods.lenses import locations
 from rikugan.methods.why.naming.keeping import Remembered
 from rikugan.methods.why.naming.writes import Written
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.framing import closed
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.inputs.vision import blank_image
 from rikugan.store.artifacts import LENSES, Store
@@ -45,19 +47,19 @@ def ordinary_input(binding: Binding) -> Encoded:
     """Without a tokenizer it is random tokens, and without an image processor random pixels."""
     generator, shape = torch.Generator().manual_seed(0), binding.shape
     length = min(_MOST_TOKENS, shape.context_length or _MOST_TOKENS)
-    if binding.classifies:
+    if not binding.traits.reads_text:
         with suppress(PromptError):
             return encode(binding, neutral.images(1)[0])
         return encode(binding, {"pixel_values": blank_image(binding.config)})
     with suppress(PromptError):
         prompt = after_bos(binding, _TEXT)
-        return replace(prompt, ids=prompt.ids[:length], spans={})
-    return Encoded(tuple(torch.randint(shape.vocab_size, (length,), generator=generator).tolist()))
+        return replace(prompt, ids=closed(binding, prompt.ids, length), spans={})
+    return Encoded(tuple(torch.randint(shape.n_tokens, (length,), generator=generator).tolist()))
 
 
 def lens_matrices(binding: Binding) -> Mapping[int, Tensor]:
     """Those of the model's best Jacobian lens on this machine, if any. It is read again only when the files change."""
-    if binding.classifies:
+    if not binding.traits.generates:
         return {}
     kept, files = Remembered(binding, "lens"), []
     for file in Store().paths(LENSES, "jacobian"):
@@ -90,7 +92,7 @@ def pushed(binding: Binding, pushes: Sequence[Written], cancel: Cancel) -> Itera
     lengths = to_host([base.read(site)[1:].float().norm(dim=-1).median() for site in streams])
     sizes = {site: _SIZE * length for site, length in zip(streams, lengths, strict=True)}
     # Position 0 is a text's attention sink, and where a classifier's answer is read.
-    where, read = (None, slice(1)) if binding.classifies else (slice(1, None), slice(1, None))
+    where, read = (None, slice(len(answer_rows(binding, prompt)))) if binding.traits.pooled else (slice(1, None),) * 2
     edits = (Edit.add(each.stream.name, each.direction * sizes[each.stream], where) for each in pushes)
     variants = ((base, place_all(edit, binding.shape, prompt, base.length)) for edit in edits)
     for seen in Sweep(base.batch).values(variants, [last]):

@@ -27,7 +27,8 @@ _PUSHES_KEPT = 1024
 
 def words_of(binding: Binding, parts: Sequence[Written], report: Report, cancel: Cancel) -> list[PartReading]:
     found = [PartReading() for _ in parts]
-    if not (writing := [n for n, each in enumerate(parts) if each.direction.any()]):
+    writing = [n for n, each in enumerate(parts) if each.direction.any()]
+    if not writing or binding.traits.output == "embedding" or binding.shape.vocab_size == 1:
         return found
     report(Progress(0, len(parts), "words"))
     scale, matrices = word_scale(binding, cancel), lens_matrices(binding)

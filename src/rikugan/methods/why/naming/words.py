@@ -109,7 +109,7 @@ def _words(binding: Binding, cancel: Cancel) -> tuple[Tensor, Tensor | None]:
     """The tokens that may name a part, and their logits on ordinary text. With few words or none, every output may."""
     shape = binding.shape
     device = binding.layer_device(shape.n_layers - 1)
-    words = [] if binding.classifies else list(word_starts(binding.vocabulary, shape.vocab_size))
+    words = list(word_starts(binding.vocabulary, shape.vocab_size)) if binding.traits.gives_words else []
     if len(words) < _FEWEST_WORDS:
         return torch.arange(shape.vocab_size, device=device), None
     final = capture(binding, [ordinary_input(binding)], [FINAL], cancel=cancel).values[FINAL]
@@ -134,6 +134,6 @@ def _spelt(binding: Binding, ids: list[int]) -> list[str]:
     """Each word once, in its strongest spelling. A class goes by the first of its names."""
     words: dict[str, str] = {}
     for label in map(binding.vocabulary.label, ids):
-        word = label.partition(", ")[0] if binding.classifies else label.strip() or label
+        word = (label.strip() or label) if binding.traits.gives_words else label.partition(", ")[0]
         words.setdefault(word.casefold(), word)
     return list(words.values())[:_SHOWN]

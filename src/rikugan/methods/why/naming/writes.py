@@ -69,7 +69,7 @@ def _feature_output(binding: Binding, part: WhyPart, read: Reader, coder: Coder)
     x, chosen = read(sites.parse(coder.site), part.position).flatten()[None], [part.index or 0]
     code, total = feature_codes(coder, x, chosen)[0, 0], x.new_zeros(binding.shape.d_model, dtype=torch.float32)
     for site, row in zip(map(sites.parse, coder.writes), coder.decoder(chosen)[0].to(x.device), strict=True):
-        if not why_no_promotion(site):
+        if binding.traits.output == "embedding" or not why_no_promotion(binding, site):
             total += in_stream(binding, site, row[None])[0]
     return code, code * total
 

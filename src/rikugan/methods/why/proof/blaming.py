@@ -33,7 +33,7 @@ def blamable_cells(subject: Subject, pool: UnitPool, base: Baseline) -> Blamable
     positions, asked = ~sunk, subject.position if subject.part is None else subject.part.position
     positions[asked] = True  # a long stream there may be the very cause
     positions[0] = subject.first_blamed == 0
-    if not (binding.classifies or subject.rival is not None or subject.part):
+    if binding.traits.generates and not (subject.rival is not None or subject.part):
         positions[subject.position + 1 :] = False  # a rival may share the first tokens, and lose only after them
     massive = set[WhyPart]()
     for units in pool.layers:

@@ -17,10 +17,12 @@ from rikugan.engine import planning
 from rikugan.engine.capture import after_bos, capture
 from rikugan.engine.forward import FINAL
 from rikugan.engine.passes.copying import to_host
+from rikugan.engine.scoring import answer_rows
 from rikugan.engine.sweep.baseline import may_share_passes
 from rikugan.engine.sweep.kernels import fast_kernels
 from rikugan.methods.why.proof.trials import RemovalTrials
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.framing import closed
 from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.views.why_schema import WhyPart
 
@@ -85,14 +87,16 @@ def _nearest(sizes: dict[int, Tensor], size: float, count: int) -> list[tuple[in
 
 
 def unrelated_inputs(binding: Binding) -> list[Encoded]:
-    if binding.classifies:
+    if binding.traits.output == "embedding" or binding.shape.separate_outputs:
+        return []  # they give no distribution to take a KL of
+    if not binding.traits.reads_text:
         return [encode(binding, image) for image in neutral.images(_UNRELATED_IMAGES)]
     if (tokenizer := binding.vocabulary.tokenizer) is None:
         return []
     opening = after_bos(binding, "a")
     ids = [*opening.ids[: opening.bos], *tokenizer.encode(" ".join(neutral.SENTENCES[::2]), add_special_tokens=False)]
-    ids = ids[: min(_UNRELATED_TOKENS + 1, binding.shape.context_length or len(ids))]
-    return [encode(binding, ids)] if len(ids) > 1 and max(ids) < binding.shape.vocab_size else []
+    ids = list(closed(binding, ids, min(_UNRELATED_TOKENS + 1, binding.shape.context_length or len(ids))))
+    return [encode(binding, ids)] if len(ids) > 1 and max(ids) < binding.shape.n_tokens else []
 
 
 def unrelated_kl(trials: RemovalTrials, parts: Sequence[WhyPart], drawn: RandomSets) -> list[float]:
@@ -104,14 +108,15 @@ def unrelated_kl(trials: RemovalTrials, parts: Sequence[WhyPart], drawn: RandomS
     if not (inputs := unrelated_inputs(binding)):
         return []
     trials.spend(3, "unrelated input")
-    sets = [parts] if binding.classifies else [parts, *drawn.draws[:1]]
+    sets = [parts, *drawn.draws[:1]] if binding.traits.reads_text else [parts]
     variants = [[], *(trials.pool.removal(parts, slice(first, None)) for parts in sets)]
 
     def work(runs: Sequence[tuple[Encoded, list[Edit]]]) -> Tensor:
         prompts, edits = zip(*runs, strict=True)
-        rows = [range(1) if binding.classifies else range(1, len(prompt.ids)) for prompt in prompts]
+        rows = [answer_rows(binding, x) if binding.traits.pooled else range(1, len(x.ids)) for x in prompts]
         with binding.using(), fast_kernels(binding):
-            return capture(binding, prompts, [FINAL], positions=rows, edits=edits, cancel=trials.cancel).values[FINAL]
+            found = capture(binding, prompts, [FINAL], positions=rows, edits=edits, cancel=trials.cancel).values[FINAL]
+            return torch.cat([binding.pool(own[None])[0] for own in found.split([*map(len, rows)])])
 
     groups = may_share_passes(
         binding, [(prompt, edits) for edits in variants for prompt in inputs], lambda x: len(x[0].ids)

@@ -54,12 +54,12 @@ class TargetGoal:
         return self.subject.rows
 
     def measure(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.subject.binding.head(values.flatten(0, 1)).unflatten(0, values.shape[:2])
+        logits = self.subject.binding.outputs(values)
         return replace(self.subject, rival=None).score(logits), self.subject.log_prob(logits)
 
     def decisive(self, score: float) -> float:
         """Log-odds above zero must be used up before the probability falls much."""
-        return max(0, score) + math.log(FALL)
+        return score * (1 - 1 / FALL) if self.subject.compared else max(0, score) + math.log(FALL)
 
 
 @dataclass(frozen=True)

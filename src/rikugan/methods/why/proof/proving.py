@@ -52,7 +52,7 @@ def proof_of(
         trials = RemovalTrials(subject, UnitPool(units), activation, report, cancel)
         if not (units and any(trials.blamable.positions)):
             return _described(trials, [], trials.before, trials.unedited_logits(), "no_parts")
-        if trials.before.log_level < math.log(_UNLIKELY) * (1 if subject.part else len(subject.target)):
+        if trials.before.log_level < math.log(_UNLIKELY) * (1 if subject.part else len(subject.answered_at)):
             return _described(trials, [], trials.before, trials.unedited_logits(), "unlikely")
         given = strongest(scores or {}, {each.part(0, 0).kind for each in units}, 2 * MOST_CULPRITS)
         linear = usable(trials, {each.part: each.score for each in given}) or linear_ranking(trials, [])

@@ -67,7 +67,7 @@ class RemovalTrials:
         length, n_layers = self.base.length, self.subject.binding.shape.n_layers
         tokens = float(length)
         if self._sweep.packed:
-            whole = self.subject.binding.classifies or not all(edit.cellwise for edit in self.subject.edits)
+            whole = not self.subject.binding.traits.causal or not all(edit.cellwise for edit in self.subject.edits)
             first = 0 if whole else min(part.position for part in parts)
             tokens = (length - first) * (1 - min(part.layer or 0 for part in parts) / n_layers)
         return (tokens + 1) / (length + _PASS_OVERHEAD)
@@ -108,7 +108,7 @@ class RemovalTrials:
         """[row, vocab], on the host."""
         binding, rows = self.subject.binding, self.subject.rows
         with binding.using():
-            return binding.head(self.base.read(FINAL)[rows.start : rows.stop]).cpu()
+            return binding.outputs(self.base.read(FINAL)[None, rows.start : rows.stop])[0].cpu()
 
     def _measured(self, values: Iterable[Tensor]) -> list[RemovalOutcome]:
         binding, waiting, found = self.subject.binding, iter(values), list[Tensor]()
