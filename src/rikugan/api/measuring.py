@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rikugan.core.errors import SiteError
 from rikugan.core.metrics import Metric, Score
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Reporting
@@ -13,6 +14,7 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.engine import capture, gradients
 from rikugan.engine.runner import Many, Runner, Sites
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.engine.tower import reading as tower
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.sweep.grid import SweepKeywords
@@ -23,6 +25,8 @@ from rikugan.methods.why.features.coders import Loaded, coders_of, fit_notices
 from rikugan.methods.why.result import Why
 from rikugan.methods.why.subject import Spelled, subject_of
 from rikugan.model.inputs.prompts import Input, is_many
+from rikugan.model.sites import Site, TowerSite
+from rikugan.model.sites import in_tower as is_in_tower
 from rikugan.recording.recording import Recording
 
 
@@ -103,6 +107,9 @@ class MeasuringCalls(Runner):
             >>> found["blocks.6.hook_resid_post"], found["example"]
         """
         prompts = self._encode_all(list(inputs) if isinstance(inputs, Iterator) else inputs, bos)
+        sites = [sites] if isinstance(sites, str) else list(sites)
+        if in_tower := self._only_in_tower(sites):
+            return tower.collect(self.binding, prompts, in_tower, positions, edits, cancel)
         return capture.collect(self.binding, prompts, self.shape.matching(sites), positions, edits, cancel)
 
     @records_call
@@ -139,10 +146,23 @@ class MeasuringCalls(Runner):
             >>> both["hook_embed"][both["example"] == 1], both["score"][1]
         """
         x = list(x) if isinstance(x, Iterator) else x
-        prompts, wanted = self._encode_all(x, bos), self.shape.matching(sites)
+        prompts, sites = self._encode_all(x, bos), [sites] if isinstance(sites, str) else list(sites)
         metrics: list[Any] = list(metric) if isinstance(metric, list | tuple) else [metric] * len(prompts)
-        found = gradients.gradients(self.binding, prompts, metrics, wanted, edits, cancel)
+        wanted: Sequence[Site]
+        if wanted := (in_tower := self._only_in_tower(sites)):
+            found = tower.gradients(self.binding, prompts, metrics, in_tower, edits, cancel)
+        else:
+            found = gradients.gradients(
+                self.binding, prompts, metrics, wanted := self.shape.matching(sites), edits, cancel
+            )
         return found if is_many(x) else gradients.of_one_prompt(found, wanted)
+
+    def _only_in_tower(self, names: list[str]) -> list[TowerSite]:
+        if (found := self.shape.tower_sites(names)) and not all(map(is_in_tower, names)):
+            raise SiteError(
+                "A vision tower has patches for positions, and the rest has tokens. Ask for each separately."
+            )
+        return found
 
     @records_call
     def sweep(

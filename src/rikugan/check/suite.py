@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rikugan.check.report import CheckReport, CheckRow
+from rikugan.check.tower import TowerTests
 from rikugan.core.edit import Edit
 from rikugan.core.errors import RikuganWarning
 from rikugan.core.memory import raise_if_out_of_memory
@@ -277,7 +278,22 @@ class _FailedError(Exception):
 def check(binding: Binding, *, images: bool = True) -> CheckReport:
     """A vision-language model with a processor is also tested with an image, unless `images` is false."""
     rows = _rows(binding, [test for _, test, _ in _TESTS], images=images)
-    return CheckReport(binding.shape.name, binding.shape.dtype, tuple(rows))
+    return CheckReport(binding.shape.name, binding.shape.dtype, (*rows, *(_tower_rows(binding) if images else ())))
+
+
+def _tower_rows(binding: Binding) -> Iterator[CheckRow]:
+    if binding.shape.vision is None or not hasattr(binding.processor, "image_processor"):
+        return
+    tests = TowerTests(binding, encode(binding, Prompt("a", sample_image(), tiles=False)))
+    for name, test in (
+        ("the tower's parts sum to its residual", tests.parts_sum),
+        ("the tower's pattern × V gives its kernel's output", tests.pattern_times_v),
+        ("an edit of the tower reaches the text", tests.edits_reach_the_text),
+        ("the tower's boxes hold their pixels", tests.boxes_hold_the_pixels),
+    ):
+        with binding.watch.alone():
+            row = _row(name, test(), _ONE_STEP[binding.rounding])
+        yield row
 
 
 def first_failure(binding: Binding, *, essential: bool = False) -> tuple[int, CheckRow] | None:

@@ -19,6 +19,7 @@ from rikugan.engine.edits.applying import Applier, appliers, require_fired
 from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.passes.tokens import TokenPacker, separated, unpacked
+from rikugan.engine.tower.editing import watchers_for
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.media import same_images
@@ -48,7 +49,8 @@ class Feeder:
         cancel: threading.Event | None = None,
     ) -> None:
         self.binding = binding
-        self.recipe = replace(recipe, reused=0)
+        self.recipe = replace(recipe, reused=0, tower={})
+        self._watchers = watchers_for(binding, recipe.sites, recipe.media)
         self.ids = list(recipe.token_ids)
         self.passes: list[int] = []
         self.cancel = cancel
@@ -177,7 +179,7 @@ class Feeder:
         self._keep, self._lean = storage.plan(self.binding, self.recipe, self._horizon - self.n_fed, edited)
 
     def _row(self, stop: int) -> Row:
-        return Row(self.ids[self.n_fed : stop], self._appliers, self.recipe.media)
+        return Row(self.ids[self.n_fed : stop], [*self._appliers, *self._watchers], self.recipe.media)
 
     def _take(self, segment: Segment, logits: Tensor) -> None:
         self._logits, is_token = logits.clone(), segment.stop - segment.start == 1
@@ -185,6 +187,8 @@ class Feeder:
             self._merge()
         (self._unmerged if is_token else self._segments).append(self._kept(segment))
         self.passes.append(segment.stop)
+        if self._watchers and not segment.start:
+            self.recipe, self._watchers = replace(self.recipe, tower=self._watchers[0].on_host()), []
 
     def snapshot(self, **changes: Any) -> Recording:
         recipe = replace(self.recipe, token_ids=tuple(self.ids), passes=tuple(self.passes), **changes)
@@ -255,7 +259,7 @@ class Feeder:
 
     def _adopt(self, parent: Recording, stop: int) -> None:
         """Share the parent's columns, and rebuild the cache from its K and V: `crop` can't rewind every cache."""
-        self._segments = prefix(parent.segments, stop)
+        self._segments, self.recipe = prefix(parent.segments, stop), replace(self.recipe, tower=parent.recipe.tower)
         self.passes = list(parent.recipe.passes_to(stop))
         for layer in range(self.binding.shape.n_layers):
             key, value = (

@@ -16,6 +16,7 @@ from rikugan.engine.edits.applying import Applier
 from rikugan.engine.edits.attending import Attending
 from rikugan.engine.passes.keeping import Kept, length_of
 from rikugan.engine.passes.tokens import TokenPacker
+from rikugan.engine.tower.editing import in_the_tower
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding, Feed
 from rikugan.model.binding.tap import AttentionCall, require_no_gaps
@@ -161,7 +162,9 @@ class Pass:
             feed = replace(feed, mask=counted >= 0, positions=counted[:, self._start :].clamp(0, int(last)))
         if self._masks_right:
             feed = replace(feed, mask=torch.arange(self._length) < self._stops()[:, None])
-        logits = self._binding.forward(feed, self, self._wanted, grad=bool(self._differentiate))
+        grad, image = bool(self._differentiate), None if self._start else feed.media
+        with in_the_tower(self._binding, self._rows[0].appliers, image, grad=grad):
+            logits = self._binding.forward(feed, self, self._wanted, grad=grad)
         for layer, shape in enumerate(self._binding.shape.layers):
             if sites.PATTERN in shape.paths and layer not in self._tapped:
                 raise UnsupportedModelError(

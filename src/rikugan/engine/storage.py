@@ -143,7 +143,7 @@ def _recomputes_rightly(binding: Binding) -> bool:
 def stored_sites(shape: ModelShape, names: Iterable[str] | None) -> set[Site]:
     """For `sites=`. The last stream is always there, since the logits are rebuilt from it."""
     wanted = [site for name in ([DEFAULT] if names is None else names) for site in _named(shape, name)]
-    if not wanted:
+    if not wanted and not shape.tower_sites(names or ()):
         raise SiteError("sites= and layers= select nothing. Name at least one, such as 'blocks.0.hook_resid_post'.")
     return columns_for([*wanted, Site(shape.n_layers - 1, sites.RESID_POST)])
 
@@ -152,10 +152,13 @@ def in_layers(shape: ModelShape, names: tuple[str, ...] | None, layers: Iterable
     """`sites=` narrowed to some layers."""
     chosen = {index_in(layer, shape.n_layers, "layer", negative=True) for layer in layers}
     asked = {site for name in names or [DEFAULT] for site in _named(shape, name)}
-    return tuple(site.name for site in shape.sites if site in asked and site.layer in (*chosen, None))
+    own = (site.name for site in shape.sites if site in asked and site.layer in (*chosen, None))
+    return (*filter(sites.in_tower, names or ()), *own)
 
 
 def _named(shape: ModelShape, name: str) -> list[Site]:
+    if sites.in_tower(name):  # they are no columns, and `Recipe.tower` holds them
+        return []
     if name != DEFAULT:
         return shape.matching([name])
     return [site for site in shape.sites if not is_derived(shape, site) or site.kind in sites.SQUARE]

@@ -14,9 +14,11 @@ from rikugan.core.errors import Advice, OtherModelError, SiteError
 from rikugan.model import sites
 from rikugan.model.attention import ScoreBias
 from rikugan.model.identity.fingerprint import Identity
-from rikugan.model.sites import Site
+from rikugan.model.inputs.media import Media
+from rikugan.model.sites import Site, TowerSite
 from rikugan.model.specs.tasks import TASKS, Task, Traits
 from rikugan.model.stamp import ModelStamp
+from rikugan.model.towers.patches import Patches, Patching, patches_of
 
 ANSWER_SPAN = "answer"
 
@@ -101,6 +103,12 @@ class ModelShape:
     """Whether each output is a score of its own, as with one label or several at once, so that no softmax applies."""
     d_embed: int | None = None
     """Given where token embeddings are narrower than the stream, and are projected to it."""
+    vision: ModelShape | None = None
+    """The vision tower as a stack of its own, whose sites are named after "vision."."""
+    no_vision: str | None = None
+    """Why a vision-language model's tower has no sites."""
+    patching: Patching | None = None
+    """Of a tower."""
 
     @property
     def n_tokens(self) -> int:
@@ -163,6 +171,42 @@ class ModelShape:
         reason = "" if site.layer is None else self.layers[site.layer].missing.get(site.kind, "")
         raise SiteError(f"{self.name} has no {name}. {reason}".strip())
 
+    @property
+    def tower(self) -> ModelShape:
+        """`vision`, or the reason why there is none."""
+        if self.vision is None:
+            usual = (
+                "Its own blocks read the image: leave out 'vision.'."
+                if self.traits.reads_images
+                else "It reads text only."
+            )
+            older = "The recording is older than such sites: run it again."
+            reason = self.no_vision or (older if self.task == "vision-language" else usual)
+            raise SiteError(f"{self.name} has no sites under 'vision.'. {reason}")
+        return self.vision
+
+    def patches(self, media: Media | None) -> Patches:
+        """The tower's positions for a prompt's images."""
+        patching = self.tower.patching
+        if media is None or patching is None:
+            raise SiteError("The vision tower runs only on an image, and this input has none.")
+        return patches_of(patching, media)
+
+    def any_site(self, name: str) -> Site:
+        """As `site`, for callers that also know what to do with a tower's."""
+        return (
+            TowerSite.of(self.tower.site(name.removeprefix(sites.TOWER))) if sites.in_tower(name) else self.site(name)
+        )
+
+    def tower_sites(self, names: str | Iterable[str]) -> list[TowerSite]:
+        """As `matching`, for those of the names that start with "vision."."""
+        own = [
+            name.removeprefix(sites.TOWER)
+            for name in ([names] if isinstance(names, str) else names)
+            if sites.in_tower(name)
+        ]
+        return [TowerSite.of(site) for site in self.tower.matching(own)] if own else []
+
     def matching(self, names: str | Iterable[str]) -> list[Site]:
         """The sites for full names, patterns with `*`, and bare kinds, which mean every layer that has one."""
         found: list[Site] = []
@@ -184,6 +228,8 @@ class ModelShape:
 
     def dims(self, site: Site) -> tuple[int | None, ...]:
         """The site's shape, with None for the axes that run over tokens."""
+        if isinstance(site, TowerSite):
+            return self.tower.dims(site.inner)
         if site.kind == sites.EMBED and self.d_embed:
             return (None, self.d_embed)
         if site.layer is None or site.axes[-1] == "d_model":
@@ -212,4 +258,6 @@ class ModelShape:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ModelShape:
         layers = tuple(LayerShape.from_dict(layer) for layer in data["layers"])
+        nested = {"vision": cls.from_dict, "patching": lambda own: Patching(**own)}
+        data = {**data, **{name: build(data[name]) for name, build in nested.items() if data.get(name)}}
         return cls(**{**data, "layers": layers, "identity": Identity.from_dict(data.get("identity"))})

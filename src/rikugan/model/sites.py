@@ -88,6 +88,39 @@ class Site(NamedTuple):
         return Site(self.layer, kind)
 
 
+TOWER = "vision."
+
+
+class TowerSite(Site):
+    """A site of the vision tower. It lies in none of the language model's blocks, and its positions are patches."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, inner: Site) -> TowerSite:
+        return cls(None, TOWER + inner.name)
+
+    @property
+    def inner(self) -> Site:
+        """As the tower's own shape knows it."""
+        return split(self.kind.removeprefix(TOWER))
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.inner.axes
+
+    @property
+    def position_axis(self) -> int:
+        return self.inner.position_axis
+
+    def sibling(self, kind: str) -> Site:
+        return TowerSite.of(self.inner.sibling(kind))
+
+
+def in_tower(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(TOWER)
+
+
 def split(name: str) -> Site:
     """A name cut into layer and kind, with no check that either exists."""
     found = re.fullmatch(r"blocks\.([0-9]{1,6})\.(.+)", name)
@@ -97,6 +130,11 @@ def split(name: str) -> Site:
 def parse(name: str) -> Site:
     if not isinstance(name, str):
         raise SiteError(f"A site is named by text, such as 'blocks.0.hook_resid_post', but this is {name!r}.")
+    if in_tower(name):
+        raise SiteError(
+            f"{name} lies in a vision tower, whose positions are patches and not tokens, so it can't be used here. "
+            "A tower's sites can be read, edited, swept, differentiated and indexed, and take dictionaries."
+        )
     site = split(name)
     if site.kind in AXES and (site.layer is None) == (site.kind in OUTSIDE_BLOCKS):
         return site

@@ -12,6 +12,7 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import LARGEST, ArgumentError, at_least, index_in, whole_number
 from rikugan.model.inputs.media import Media
+from rikugan.model.sites import in_tower
 
 StopReason = Literal["max_tokens", "stop_token", "context", "rotation", "cancelled"]
 
@@ -82,6 +83,8 @@ class Recipe:
     """How many positions came from another recording's cache. It is not saved."""
     lean: bool | None = field(default=None, compare=False)
     """Whether to keep only the stream and the cache; None if memory is to decide. It is not saved."""
+    tower: dict[str, Tensor] = field(default_factory=dict, compare=False, repr=False)
+    """Those of a vision tower's sites that `sites` names. Like the pixels, they belong to no position of the prompt."""
 
     @property
     def n_positions(self) -> int:
@@ -98,12 +101,12 @@ class Recipe:
         }
         layout, pixels = (None, {}) if self.media is None else self.media.pack()
         return {
-            **{name: value for name, value in vars(self).items() if name not in ("reused", "lean")},
+            **{name: value for name, value in vars(self).items() if name not in ("reused", "lean", "tower")},
             "media": layout,
             "batch": self.batch and self.batch._asdict(),
             "edits": [edit.replace(tensors={}).to_dict() for edit in self.edits],
             "sampling": self.sampling and asdict(self.sampling),
-        }, tensors | pixels
+        }, tensors | pixels | self.tower
 
     @classmethod
     def unpack(cls, data: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Recipe:
@@ -126,4 +129,5 @@ class Recipe:
             hooked=data.get("hooked", False),
             sites=data["sites"] and tuple(data["sites"]),
             media=Media.unpack(data["media"], tensors) if data.get("media") else None,
+            tower={name: value for name, value in tensors.items() if in_tower(name)},
         )

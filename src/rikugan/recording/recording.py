@@ -171,6 +171,7 @@ class Recording(RecordedOutputs):
         extras = [*known.neuron_norms.values(), *known.head_norms.values()]
         extras += [] if self._last_logits is None else [self._last_logits]
         extras += [] if self.recipe.media is None else self.recipe.media.inputs.values()
+        extras += self.recipe.tower.values()
         extras += [each.value for part in self.segments for each in part.rewrites if each.value is not None]
         held = (segment for segment in self.segments if segment.file is None)
         return storages([*extras, *(column for segment in held for column in segment.columns.values())])

@@ -15,7 +15,8 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, EditError, RikuganError
 from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.engine.edits.functions import MixingDevices
-from rikugan.engine.edits.placing import positions_of, targets
+from rikugan.engine.edits.placing import positions_of, targets, without_prefix
+from rikugan.model import sites
 from rikugan.model.indexing import EVERY, IndexList, compact, overlap, rewritten, take
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -147,9 +148,24 @@ class SourceReader(Applier):
         return x
 
 
+class TowerApplier(Applier):
+    """Holds the appliers of a vision tower's edit, which `tower/editing.py` carries out. Itself it changes nothing."""
+
+    def __init__(self, edit: Edit, inner: list[Applier]) -> None:
+        super().__init__(Edit.zero(sites.EMBED, [0]), Site(None, sites.EMBED))
+        self.edit, self.inner = edit, inner
+
+    def apply(self, x: Tensor, start: int) -> Tensor:
+        self.fired = True
+        return x
+
+
 def appliers(edits: Iterable[Edit], shape: ModelShape) -> list[Applier]:
     found: list[Applier] = []
     for edit in edits:
+        if sites.in_tower(edit.site):
+            found.append(TowerApplier(edit, appliers([without_prefix(edit)], shape.tower)))
+            continue
         witnesses = [SourceReader(edit, shape.site(edit.params["reads"]))] if "reads" in edit.params else []
         found += [*witnesses, *(Applier(edit, site, *witnesses) for site in targets(edit, shape))]
     return found

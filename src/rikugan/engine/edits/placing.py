@@ -7,6 +7,7 @@ selected. Placing it again, on any prompt, changes nothing: that is what lets br
 from __future__ import annotations
 
 from collections.abc import Iterable
+from copy import copy
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
-from rikugan.core.errors import EditError, option_name
+from rikugan.core.errors import EditError, option_name, text_of
 from rikugan.core.limits import bounded
 from rikugan.core.positions import Onward, Positions
 from rikugan.model import sites
+from rikugan.model.inputs.media import Media
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -34,9 +36,34 @@ def place_all(
     for edit in listed:
         if not isinstance(edit, Edit):
             raise EditError(f"edits= takes a list of rk.Edit, but one is {edit!r:.100}.")
-    return tuple(
-        _place(part, shape, prompt, horizon) for edit in listed for part in _around_image(edit, prompt, horizon)
-    )
+    return tuple(part for edit in listed for part in _placed_parts(edit, shape, prompt, horizon))
+
+
+def _placed_parts(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) -> list[Edit]:
+    if not sites.in_tower(edit.site):
+        return [_place(part, shape, prompt, horizon) for part in _around_image(edit, prompt, horizon)]
+    seen = as_patches(shape, prompt)
+    if "text" in (edit.positions, edit.keys):
+        raise EditError(f"The positions of {edit.site} are patches, so 'text' selects none.")
+    try:
+        placed = _place(without_prefix(edit), shape.tower, seen, len(seen.ids))
+    except EditError as error:
+        raise EditError(f"In the vision tower, which has {len(seen.ids):,} positions here: " + text_of(error)) from None
+    return [placed.replace(site=sites.TOWER + placed.site, params=edit.params)]
+
+
+def as_patches(shape: ModelShape, prompt: Encoded) -> Encoded:
+    """A prompt as its tower sees it: a position for each patch, and no words."""
+    labels, layout = shape.patches(prompt.media)
+    return Encoded((0,) * len(labels), layout.spans, media=Media({}, layout))
+
+
+def without_prefix(edit: Edit) -> Edit:
+    """An edit of a tower, as one of the tower's own shape. It shares its tensors."""
+    reads = {"reads": edit.params["reads"].removeprefix(sites.TOWER)} if "reads" in edit.params else {}
+    own = copy(edit)
+    vars(own).update(site=edit.site.removeprefix(sites.TOWER), params={**edit.params, **reads})
+    return own
 
 
 def _around_image(edit: Edit, prompt: Encoded, horizon: int) -> list[Edit]:
@@ -60,6 +87,8 @@ def _around_image(edit: Edit, prompt: Encoded, horizon: int) -> list[Edit]:
 
 def targets(edit: Edit, shape: ModelShape) -> list[Site]:
     """The sites that an edit changes."""
+    if sites.in_tower(edit.site):
+        return [sites.TowerSite.of(site) for site in targets(without_prefix(edit), shape.tower)]
     if edit.op == "skip":
         block = shape.site(f"{edit.site}.{sites.RESID_PRE}")
         return [block.sibling(kind) for kind in shape.layers[block.layer or 0].outputs]
@@ -67,8 +96,8 @@ def targets(edit: Edit, shape: ModelShape) -> list[Site]:
 
 
 def positions_of(edit: Edit) -> Positions:
-    """The positions of a placed edit."""
-    return selection.resolve(edit.positions, 0, {})
+    """The positions of a placed edit. One in a vision tower counts as the prompt's first, so all may change."""
+    return (0,) if sites.in_tower(edit.site) else selection.resolve(edit.positions, 0, {})
 
 
 def _place(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) -> Edit:

@@ -88,5 +88,6 @@ def fork_of(base: Baseline, variant: Variant, rows: range, *, frozen: bool, fina
 
 def inherited(base: Baseline, *, frozen: bool) -> list[Applier]:
     """A frozen head's value is the baseline's, which has its edits in it already."""
-    kept = appliers(base.edits, base.batch.binding.shape)
+    own = [edit for edit in base.edits if not sites.in_tower(edit.site)]  # a pack starts after the tower
+    kept = appliers(own, base.batch.binding.shape)
     return [applier for applier in kept if not (frozen and applier.site.kind == sites.Z)]

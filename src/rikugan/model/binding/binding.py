@@ -37,6 +37,7 @@ from rikugan.model.sites import Site
 from rikugan.model.specs.parts import LayoutError, Part, find_parts
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.specs.tasks import TASKS
+from rikugan.model.towers.tower import with_tower
 from rikugan.model.weights import parameter
 
 
@@ -97,7 +98,7 @@ class Binding:
             self.traits.generates and len(survey.cached_layers) == len(self.parts.blocks) and survey.cache_is_plain
         )
         """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
-        self.shape = self._measure(survey, n_logits, revision)
+        self.shape, self.tower = with_tower(model, self._measure(survey, n_logits, revision))
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
 
     def latest(self, *, read: bool = False) -> Binding:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain, pairwise
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -18,10 +19,13 @@ from rikugan.core.errors import (
 from rikugan.core.positions import PositionsLike
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.sites import Site
+from rikugan.model.sites import Site, TowerSite
 from rikugan.recording import summary
 from rikugan.recording.contents.tokens import RecordedTokens
 from rikugan.recording.reader import Reader
+
+if TYPE_CHECKING:
+    from rikugan.recording.recording import Recording
 
 _LONGEST_GAP = 32
 
@@ -58,9 +62,12 @@ class RecordedActivations(RecordedTokens):
         Example:
             >>> rec.read("blocks.5.attn.hook_pattern", [-1], heads=[1])
         """
-        site = self.shape.site(name)
-        rows = self.positions(positions)
+        site = self.shape.any_site(name)
         chosen = None if heads is None else self._heads(site, heads)
+        if isinstance(site, TowerSite):
+            found = self._in_tower(site, positions)
+            return found if chosen is None else found.index_select(site.axes.index("head"), torch.tensor(chosen))
+        rows = self.positions(positions)
         if site.kind in sites.SQUARE:
             return self.reader.rows(site, rows, chosen)
         reader, runs = self.reader, _runs(rows)
@@ -70,12 +77,26 @@ class RecordedActivations(RecordedTokens):
         places = {position: place for place, position in enumerate(chain.from_iterable(runs))}
         return torch.cat(pieces)[[places[position] for position in rows]]
 
+    def _in_tower(self, site: TowerSite, positions: PositionsLike) -> Tensor:
+        labels, layout = self.shape.patches(self.recipe.media)
+        chosen = selection.resolve(selection.selector(positions, "positions"), len(labels), layout.spans)
+        rows = selection.within(chosen, len(labels))
+        if (kept := self.recipe.tower.get(site.name)) is not None:
+            return widened(kept.index_select(site.position_axis, torch.tensor(rows)))
+        from rikugan.engine.tower.reading import read_again
+
+        return widened(read_again(cast("Recording", self), site, rows)).cpu()
+
     @property
     def sites(self) -> list[str]:
-        """The names that can be read now, in forward order."""
-        return [site.name for site in self.shape.sites if self.reader.holds(site, with_weights=self.attached)]
+        """The names that can be read now, in forward order. Of a vision tower, only those that `sites=` named."""
+        own = (site.name for site in self.shape.sites if self.reader.holds(site, with_weights=self.attached))
+        return [*self.recipe.tower, *own]
 
     def __contains__(self, name: object) -> bool:
+        if isinstance(name, str) and sites.in_tower(name):
+            tower = self.shape.vision if self.attached and self.recipe.media else None
+            return name in self.recipe.tower or (tower is not None and TowerSite(None, name).inner in tower.sites)
         site = sites.split(name) if isinstance(name, str) else None
         return site is not None and site in self.shape.sites and self.reader.holds(site, with_weights=self.attached)
 
@@ -94,7 +115,8 @@ class RecordedActivations(RecordedTokens):
         Example:
             >>> rec.hf_path("blocks.5.attn.hook_z")
         """
-        return self.shape.sites[self.shape.site(name)]
+        site = self.shape.any_site(name)
+        return self.shape.tower.sites[site.inner] if isinstance(site, TowerSite) else self.shape.sites[site]
 
     def remembered(self, key: Hashable, positions: range, compute: Callable[[range], Tensor]) -> Tensor:
         """A view's values [pos, ...], kept for a while. As a generation grows, only new positions are computed."""

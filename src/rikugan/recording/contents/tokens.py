@@ -65,6 +65,11 @@ class RecordedTokens(ABC):
         return TokenLayout(()) if self.recipe.media is None else self.recipe.media.layout
 
     @property
+    def patches(self) -> TokenLayout:
+        """The same for the positions of the sites under "vision.", which are the tower's patches."""
+        return self.shape.patches(self.recipe.media).layout
+
+    @property
     def prompt_length(self) -> int:
         """How many of the tokens were given. The model wrote the rest."""
         return self.recipe.prompt_length

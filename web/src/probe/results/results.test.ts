@@ -161,7 +161,7 @@ test("a layer that lacks the site leads nowhere, and a position leads to the cle
 });
 
 test("a sink is outside the range and the ranking, and an image's patches keep their positions", () => {
-  const image = { positions: [1, 2, 3], boxes: [], tiles: [], size: [1, 1], preview: "", sinks: [2] };
+  const image = { positions: [1, 2, 3], boxes: [], tiles: [], size: [1, 1], preview: "", sinks: [2], frames: [] };
   const maps = (["image", "text"] as const).map((over) => quantity(over, { tensor: "x", over }));
   const of = along([50, 1, 99, 3, 7], coordinate("position", { tokens: [..."abcde"], sinks: [0, 2], image }), ...maps);
   const [onImage, onText] = [sheet(of, "image"), sheet(of, "text")];

@@ -1,0 +1,1 @@
+"""Editing, reading and differentiating the sites of a vision tower."""
