@@ -30,12 +30,13 @@ def require_whole(name: str, model: Any, report: Mapping[str, Iterable[str]]) ->
 
 
 def _belongs_inside(model: Any, key: str) -> bool:
-    """False for a part beside the model, such as a pooler or a value head, and for buffers such as masks."""
+    """False for a part beside the model, such as a pooler or another head, and for buffers such as masks."""
     *path, leaf = key.split(".")
     owner = model if path and path[0] in model._modules else model.base_model
+    in_a_head = owner is model and model.base_model is not model and path[:1] != [model.base_model_prefix]
     while path and owner._modules.get(path[0]) is not None:
         owner = owner._modules[path.pop(0)]
-    if isinstance(owner, PreTrainedModel):
+    if isinstance(owner, PreTrainedModel) or (in_a_head and path and not isinstance(owner, nn.ModuleList)):
         return False
     if isinstance(owner, nn.ModuleList) and path and path[0].isdigit():
         drafts = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
