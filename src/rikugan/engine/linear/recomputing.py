@@ -57,7 +57,7 @@ class RecomputedBlocks:
         with (
             temporarily_clear_interpreter_stack(),  # the seeds' vmap is none of the block's business
             self._again(layer),
-            saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda _: torch.empty(0)),
+            saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda _: Tensor()),
         ):
             call.forward(call.stream.clone(), *call.args, **call.kwargs)
         if [tuple(x.shape) for x in saved] != call.shapes:
