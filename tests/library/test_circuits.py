@@ -154,7 +154,9 @@ def test_the_embeddings_edges_sum_to_the_whole_effect(p):
     assert found["score"][found["source"] == 0].sum() == pytest.approx(float(whole), abs=0.03)
 
 
-@pytest.mark.parametrize("family", [name for name in (*families.VISION, "vit") if name not in HYBRID])
+@pytest.mark.parametrize(
+    "family", [name for name in (*families.VISION, "vit") if name not in (*HYBRID, *families.MIXED)]
+)
 def test_all_edges_give_one_and_none_zero_on_models_that_see(family):
     p = rk.Prober(*families.build(family))
     images = [Image.new("RGB", (16, 16), colour) for colour in ("red", "blue")]

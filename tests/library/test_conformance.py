@@ -16,7 +16,9 @@ from rikugan.views.schema import Unit
 IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
 
 
-@pytest.fixture(scope="module", params=families.ALL)
+@pytest.fixture(
+    scope="module", params=[*families.ALL, *(pytest.param(name, marks=pytest.mark.slow) for name in families.MIXED)]
+)
 def name(request):
     return request.param
 
@@ -43,7 +45,7 @@ def model_inputs(rec):
 
 
 def test_every_row_of_the_table_is_tested():
-    assert {table.listed(name.partition(",")[0]).name for name in families.ALL} == {
+    assert {table.listed(name.partition(",")[0]).name for name in (*families.ALL, *families.MIXED)} == {
         spec.name for spec in table.FAMILIES
     }
 
@@ -61,11 +63,12 @@ def test_sites_equal_the_eager_models_own_outputs(name, p, x):
         eager = families.build(name, "eager")[0](**model_inputs(rec), output_attentions=True, output_hidden_states=True)
     close(rec.logits(), eager.logits[0], 3e-4)
     patterns = [rec[site] for site in rec.sites if site.endswith("hook_pattern")]
-    for ours, theirs in zip(patterns, [found for found in eager.attentions if found is not None], strict=True):
+    eager_patterns = [] if name == "deepseek_v4" else [found for found in eager.attentions if found is not None]
+    for ours, theirs in zip(patterns, eager_patterns, strict=True):
         close(ours, theirs[0])
     for layer in range(4):
         if layer == 0 or f"blocks.{layer - 1}.hook_deepstack" not in rec:
-            close(rec[f"blocks.{layer}.hook_resid_pre"], eager.hidden_states[layer][0], 3e-4)
+            close(rec[f"blocks.{layer}.hook_resid_pre"], eager.hidden_states[layer][0].flatten(1), 3e-4)
 
 
 def test_generation_equals_transformers_and_one_uncached_run_and_branches_repeat_it(p, x, writes):
@@ -119,23 +122,26 @@ def test_it_saves_reruns_and_shows(p, x, tmp_path):
     assert "mlp/3" in replay.build(rec, 10**8).arrays
 
 
-def test_weights_and_connections_add_up(p, x, monkeypatch):
+def test_weights_and_connections_add_up(name, p, x):
     rec, w, layer = p.run(x), p.weights(3), p.shape.layers[3]
     norm, stream = p.binding.parts.blocks[3].attn_norm, rec["blocks.3.hook_resid_pre"]
-    normed = norm.module(stream.to(DEVICE)).detach().cpu() if norm else stream
-    close(torch.einsum("pm,hmd->phd", normed, w.W_V) + w.get("b_V", 0), rec["blocks.3.attn.hook_v"], 3e-4)
-    assert w.W_Q.shape == (layer.n_heads, p.shape.d_model, layer.d_head)
+    normed = norm.module(stream[None].to(DEVICE))[0].detach().cpu() if norm else stream
+    if "W_V" in w or name not in families.MIXED:
+        values, v_norm = torch.einsum("pm,hmd->phd", normed, w.W_V) + w.get("b_V", 0), p.binding.parts.blocks[3].v_norm
+        close(v_norm.module(values) if v_norm else values, rec["blocks.3.attn.hook_v"], 3e-4)
+    assert name == "deepseek_v4" or w.W_Q.shape == (layer.n_heads, p.shape.d_model, layer.d_head)
     paths = connections._Paths(rec, 3)
     heads = sum(paths.written_by(Unit(kind="head", layer=3, index=head), 5) for head in range(layer.n_heads))
     bias = w.get("b_O", heads * 0).to(heads)
     close(heads + paths.after(3, "attn.hook_z", 5)(bias), rec["blocks.3.hook_attn_out"][5], 1e-3)
-    keys = rec["blocks.3.attn.hook_pattern"][1, 5].nonzero().flatten().tolist()
-    edges = sum(paths.written_by(Unit(kind="edge", layer=3, index=1, key=key), 5) for key in keys)
-    close(edges, paths.written_by(Unit(kind="head", layer=3, index=1), 5), 1e-3)
+    if name != "deepseek_v4":
+        keys = rec["blocks.3.attn.hook_pattern"][1, 5].nonzero().flatten().tolist()
+        edges = sum(paths.written_by(Unit(kind="edge", layer=3, index=1, key=key), 5) for key in keys)
+        close(edges, paths.written_by(Unit(kind="head", layer=3, index=1), 5), 1e-3)
     if layer.d_mlp:
         pre = "in" if w.W_gate is None else "gate"
         close(rec["blocks.3.mlp.hook_in"] @ w[f"W_{pre}"] + w.get(f"b_{pre}", 0), rec["blocks.3.mlp.hook_pre"], 3e-4)
         neurons = sum(paths.written_by(Unit(kind="neuron", layer=3, index=index), 5) for index in range(layer.d_mlp))
         close(neurons.cpu() + w.get("b_out", 0), rec["blocks.3.hook_mlp_out"][5], 1e-3)
-    for unit in (Unit(kind="layer", layer=0), Unit(kind="head", layer=3, index=1)):
-        assert inspect(rec, unit).connections.upstream
+    assert inspect(rec, Unit(kind="layer", layer=0)).connections.upstream
+    assert inspect(rec, Unit(kind="head", layer=3, index=1)).connections.upstream or name == "deepseek_v4"

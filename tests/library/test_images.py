@@ -18,7 +18,8 @@ def prober(name):
     return rk.Prober(*families.build(name))
 
 
-@pytest.mark.parametrize("name", [*families.VISION, "vit"])
+# Gemma 4's unified model norms raw patches, so the faintest ringing moves a grey one as far as the mark does.
+@pytest.mark.parametrize("name", [name for name in (*families.VISION, "vit") if name != "gemma4_unified"])
 def test_a_mark_at_the_bottom_right_of_a_wide_image_lands_on_the_token_that_claims_its_pixels(name):
     p, plain = prober(name), Image.new("RGB", (192, 128), "grey")
     for module_name, weight in p.model.named_parameters():  # so that a tower passes each patch on in place
@@ -31,6 +32,7 @@ def test_a_mark_at_the_bottom_right_of_a_wide_image_lands_on_the_token_that_clai
     layout = base.layout
     assert max(box[2] for box in layout.boxes) == pytest.approx(160 if name == "llava" else 192, abs=2)
     for x, y in ((150, 118), (38, 76), (106, 10)):
+        x -= 7 * (name == "gemma4")  # whose tokens have edges just there
         marked = plain.copy()
         ImageDraw.Draw(marked).rectangle((x - 4, y - 4, x + 4, y + 4), fill="red")
         moved = (p.run(ask(marked))["blocks.0.hook_resid_pre"] - base["blocks.0.hook_resid_pre"]).norm(dim=1)

@@ -75,7 +75,7 @@ def test_scores_equal_a_linearisation_written_with_plain_hooks(name):
     ("name", "attention"),
     [
         pytest.param(name, attention, marks=() if name in QUICK and not attention else SLOW)
-        for name in families.ALL
+        for name in (*families.ALL, *families.MIXED)
         for attention in (None, "eager")
     ],
 )
@@ -83,8 +83,8 @@ def test_every_family_adds_up_and_keeps_its_values(name, attention, monkeypatch)
     p, x = prober(name, attention), input_for(name)
     fed = subject_of(p.binding, x, None, None, None).fed
     given = ({} if name == "vit" else {"input_ids": torch.tensor([fed.ids])}) | (fed.media.inputs if fed.media else {})
-    outputs = []
-    with torch.no_grad(), p.binding.parts.final_norm.module.register_forward_hook(lambda *x: outputs.append(x[2])):
+    outputs, last = [], p.binding.parts.final_norm.in_the_model[-1].module
+    with torch.no_grad(), last.register_forward_hook(lambda *x: outputs.append(x[2])):
         p.model(**{key: value.to(tiny.DEVICE) for key, value in given.items()})
     before, wanted = hooks_of(p.model), scores.scored_sites(p.shape)
     seeds = torch.randn(3, *outputs[0].shape[1:], generator=torch.Generator().manual_seed(0)).to(tiny.DEVICE)

@@ -8,6 +8,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rikugan.model.loading.processors import without_video
+from support import streams
 from support.tiny import VOCAB, randomized
 
 TEXT = {
@@ -64,9 +65,9 @@ LANGUAGE = {
 
 
 def text_config(model_type, **changes):
-    settings = TEXT | LANGUAGE.get(model_type, {}) | changes
+    settings = TEXT | (LANGUAGE | streams.LANGUAGE).get(model_type, {}) | changes
     return hf.AutoConfig.for_model(
-        model_type, **{k: v for k, v in settings.items() if v is not None or k == "eos_token_id"}
+        model_type.partition(",")[0], **{k: v for k, v in settings.items() if v is not None or k == "eos_token_id"}
     )
 
 
@@ -199,6 +200,18 @@ def _gemma3():
     )
 
 
+def _gemma4(model_type, tower, pooling):
+    ids = {"image_token_id": IMAGE, "boi_token_id": START, "eoi_token_id": END, "video_token_id": VIDEO}
+    text = text_config(f"{model_type}_text", use_bidirectional_attention="vision")
+    tower = tower | {"patch_size": 4, "pooling_kernel_size": pooling}
+    config = hf.AutoConfig.for_model(model_type, text_config=text, vision_config=tower, **ids)
+    words = tokenizer(boi_token="<start>", eoi_token="<end>", image_token="<img>", boa_token="<s>", eoa_token="<s>")
+    images = hf.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70, pooling_kernel_size=pooling)
+    return config, without_video(hf.Gemma4Processor)(
+        image_processor=images, tokenizer=words, chat_template=_template("<img>")
+    )
+
+
 _QWEN3_TOWER = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32, "num_position_embeddings": 16}
 _QWEN2_TEXT = {
     "head_dim": 8,
@@ -227,8 +240,13 @@ VISION = {
     "idefics3": lambda: _smolvlm("idefics3"),
     "smolvlm": lambda: _smolvlm("smolvlm"),
     "gemma3": _gemma3,
+    "gemma4": lambda: _gemma4("gemma4", TOWER | {"num_key_value_heads": 2, "head_dim": 8}, 2),
+    "gemma4_unified": lambda: _gemma4("gemma4_unified", {"mm_embed_dim": 16, "output_proj_dims": 16}, 1),
+    "qwen4": lambda: _qwen("qwen4", hf.Qwen3VLProcessor, streams.QWEN4, _QWEN3_TOWER),
 }
-ALL = [*LANGUAGE, *VISION, "vit"]
+MIXED = [*streams.LANGUAGE, *streams.WITH_IMAGES]
+"""Those whose stream is no plain sum, which many methods' tests assume."""
+ALL = [name for name in (*LANGUAGE, *VISION, "vit") if name not in MIXED]
 
 
 def build(name, attention=None):
@@ -241,4 +259,4 @@ def build(name, attention=None):
         auto, (config, processor) = hf.AutoModelForImageTextToText, VISION[name]()
     else:
         auto, config, processor = hf.AutoModelForCausalLM, text_config(name), tokenizer()
-    return randomized(auto.from_config(config, attn_implementation=attention)), processor
+    return streams.with_buffers(randomized(auto.from_config(config, attn_implementation=attention))), processor

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -26,10 +26,12 @@ from rikugan.model.binding.binding import Binding, Feed
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.model.inputs.vision import blank_image
+from rikugan.model.norms import freeze
 from rikugan.model.precision import linear_in_float32
 from rikugan.model.shape import ANSWER_SPAN
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
+from rikugan.model.streams.junctions import JOINING, junction
 from rikugan.model.weights import is_plain, named
 from rikugan.recording.recipe import Sampling
 from rikugan.recording.recording import Recording
@@ -95,23 +97,15 @@ def _mid_is_the_stream(subject: _Subject) -> Comparisons:
 def _parts_sum(subject: _Subject) -> Comparisons:
     yield from _mid_is_the_stream(subject)
     for layer in range(subject.shape.n_layers):
-        mid = subject.read(layer, sites.RESID_PRE)
-        if subject.shape.layers[layer].has_attention:
-            mid = mid + subject.read(layer, sites.ATTN_OUT)
-        block = subject.binding.parts.blocks[layer]
-        mid = _normed(subject.binding, block.attn_sum_norm, mid)
-        if sites.RESID_MID in subject.shape.layers[layer].paths:
-            yield f"layer {layer}, after attention", mid, subject.read(layer, sites.RESID_MID)
-        added = (kind for kind in (sites.MLP_OUT, sites.DEEPSTACK) if kind in subject.shape.layers[layer].paths)
-        yield (
-            f"layer {layer}",
-            _normed(subject.binding, block.mlp_sum_norm, sum((subject.read(layer, kind) for kind in added), mid)),
-            subject.read(layer, sites.RESID_POST),
-        )
-
-
-def _normed(binding: Binding, norm: Part | None, x: Tensor) -> Tensor:
-    return x if norm is None else binding.call(norm, x.to(binding.dtype))
+        shape, read = subject.shape.layers[layer], partial(subject.read, layer)
+        stream = read(sites.RESID_PRE)
+        for output in shape.outputs:
+            added = sum((read(kind) for kind in JOINING[output][1:] if kind in shape.paths), read(output))
+            stream = junction(subject.binding, layer, output, read).joined(stream, added)
+            if output == sites.ATTN_OUT and sites.RESID_MID in shape.paths:
+                yield f"layer {layer}, after attention", stream, read(sites.RESID_MID)
+        later = read(sites.DEEPSTACK) if sites.DEEPSTACK in shape.paths else 0
+        yield f"layer {layer}", stream + later, read(sites.RESID_POST)
 
 
 def _pattern_times_v(subject: _Subject) -> Comparisons:
@@ -150,7 +144,10 @@ def _values_from_the_stream(subject: _Subject) -> Comparisons:
         if getattr(binding.config, "clip_qkv", None):
             continue
         if block.v_proj is not None:
-            yield f"layer {layer}", binding.call(block.v_proj, normed), subject.read(layer, sites.V).flatten(1)
+            values = subject.read(layer, sites.V)
+            found = binding.call(block.v_proj, normed)
+            found = binding.call(block.v_norm, found.view_as(values)).flatten(1) if block.v_norm else found
+            yield f"layer {layer}", found, values.flatten(1)
         elif block.qkv_proj is not None and is_plain(block.qkv_proj):
             with binding.using():
                 projection = named(binding, layer, "V")
@@ -178,6 +175,13 @@ def _derived_sites(subject: _Subject) -> Comparisons:
             yield site.name, lean[site.name], subject.recorded[site.name]
 
 
+def _frozen_streams(subject: _Subject) -> Comparisons:
+    """Direct paths rely on a blend of the streams being linear once its gates are held."""
+    if (binding := subject.binding).shape.n_streams > 1:
+        stream = subject.recorded[subject.final.name]
+        yield "", freeze(binding, binding.parts.final_norm, stream)(stream), subject.recorded[sites.FINAL_NORM]
+
+
 def _last_lens_row(subject: _Subject) -> Comparisons:
     binding = subject.binding
     rows = None if binding.shape.pooling else [0 if binding.traits.pooled else -1]
@@ -185,6 +189,7 @@ def _last_lens_row(subject: _Subject) -> Comparisons:
     with binding.using():
         pooled = binding.pool(binding.call(binding.parts.final_norm, stream)[None])[0]
     yield "", binding.unembed(pooled).cpu(), subject.plain_logits
+    yield from _frozen_streams(subject)
 
 
 def _self_patch(subject: _Subject) -> Comparisons:

@@ -18,6 +18,7 @@ from rikugan.engine import storage
 from rikugan.engine.edits.applying import Applier, appliers, require_fired
 from rikugan.engine.edits.placing import positions_of
 from rikugan.engine.forward import Pass, Row
+from rikugan.engine.passes.sharing import is_borrowed
 from rikugan.engine.passes.tokens import TokenPacker, separated, unpacked
 from rikugan.engine.tower.editing import watchers_for
 from rikugan.model import sites
@@ -241,8 +242,10 @@ class Feeder:
     def _shared_with(self, parent: Recording) -> int:
         """How many of the parent's first positions are ours too."""
         binding, length = self.binding, self.recipe.n_positions
-        cached = (Site(layer, kind) for layer in range(binding.shape.n_layers) for kind in (sites.ROT_K, sites.V))
+        cached = (Site(layer, kind) for layer in binding.cached_layers for kind in (sites.ROT_K, sites.V))
         if not binding.resumable or not all(parent.reader.holds(site, with_weights=False) for site in cached):
+            return 0
+        if any(is_borrowed(binding.shape, applier.site) for applier in self._appliers):  # no cache holds such an edit
             return 0
         if binding.stable_length(parent.n_positions) != binding.stable_length(length):
             return 0
@@ -261,7 +264,7 @@ class Feeder:
         """Share the parent's columns, and rebuild the cache from its K and V: `crop` can't rewind every cache."""
         self._segments, self.recipe = prefix(parent.segments, stop), replace(self.recipe, tower=parent.recipe.tower)
         self.passes = list(parent.recipe.passes_to(stop))
-        for layer in range(self.binding.shape.n_layers):
+        for layer in sorted(self.binding.cached_layers):
             key, value = (
                 parent.reader.read(Site(layer, kind), 0, stop)
                 .transpose(0, 1)[None]

@@ -15,6 +15,7 @@ from rikugan.core.errors import ArgumentError, CancelledError, EditError, Unsupp
 from rikugan.engine.edits.applying import Applier
 from rikugan.engine.edits.attending import Attending
 from rikugan.engine.passes.keeping import Kept, length_of
+from rikugan.engine.passes.sharing import SharedKeys, is_borrowed
 from rikugan.engine.passes.tokens import TokenPacker
 from rikugan.engine.tower.editing import in_the_tower
 from rikugan.model import sites
@@ -117,10 +118,12 @@ class Pass:
         self._later_layers: Collection[int] = ()
         self._later_calls: list[tuple[int, AttentionCall]] = []
         self._key_ranges: dict[tuple[Any, ...], tuple[Any, Tensor]] = {}
+        self._may_have_gaps: set[tuple[Any, ...]] = set()
         self._stored_ranges: dict[int, Site] = {}
         self._sliced: tuple[Any, Any] = (None, None)
         self._normalized: Tensor | None = None
         self._tapped: set[int] = set()
+        self._shared = SharedKeys(binding.shape, cache, start + self._length)
         self.probes: dict[Site, Tensor] = {}
         """A zero added at each differentiated site. Its gradient is the site's, even in a frozen model."""
         self.live: dict[Site, Tensor] = {}
@@ -178,7 +181,8 @@ class Pass:
 
     def _fetch(self, *others: Tensor) -> list[Tensor]:
         """Masks are checked only now, so that the pass never waits for its device."""
-        masked = [ranges for mask, ranges in self._key_ranges.values() if mask is not None]
+        strict = (found for identity, found in self._key_ranges.items() if identity not in self._may_have_gaps)
+        masked = [ranges for mask, ranges in strict if mask is not None]
         self._key_ranges.clear()
         copied = self._kept.fetch([*others, *masked])
         for ranges in copied[len(others) :]:
@@ -255,10 +259,16 @@ class Pass:
     def _visit_attention(self, layer: int, call: AttentionCall) -> None:
         own = _attended(layer, self._binding.shape.layers[layer].rotary)
         call.query = self._visit_heads(call.query, own.query)
+        if self._binding.shape.layers[layer].kv_from is not None:
+            call.key, call.value = self._borrowed(own.key[-1], call.key), self._borrowed(own.value[0], call.value)
         call.key = self._visit_cached(call.key, own.key)
         call.value = self._visit_cached(call.value, own.value)
+        self._shared.lend(layer, call.key, call.value)
         if own.key_range in self._keep:
             self._store_key_ranges(own.key_range, self._key_ranges_of(call))
+
+    def _borrowed(self, site: Site, given: Tensor) -> Tensor:
+        return self._shared.borrowed(site, given)
 
     def _visit_heads(self, heads_first: Tensor, own: Sequence[Site]) -> Tensor:
         if self._wanted.isdisjoint(own):
@@ -282,6 +292,8 @@ class Pass:
             self._visit_heads(new if own[0].layer in self._binding.cached_layers else new.clone(), own)
         elif own[0].layer in self._binding.cached_layers:
             new.copy_(self._visit_heads(new.clone(), own))
+        elif is_borrowed(self._binding.shape, own[-1]):
+            return self._shared.rewritten(own[-1], whole, self._visit_heads(new.clone(), own))
         else:
             raise EditError(
                 f"Layer {own[0].layer} doesn't cache the K and V that it attends with, so they can't be edited in a "
@@ -304,6 +316,8 @@ class Pass:
             if self._padding is not None and any(self._padding):
                 found = (found - found.new_tensor(self._padding)[:, None, None]).clamp(min=0)
             self._key_ranges[identity] = (call.mask, found)  # holding the mask keeps its id unique
+            if call.picked is not None:
+                self._may_have_gaps.add(identity)
         return self._key_ranges[identity][1]
 
     def _store_key_ranges(self, site: Site, ranges: Tensor) -> None:

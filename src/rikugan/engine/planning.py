@@ -62,7 +62,7 @@ def bytes_per_token(
 
 def _block_bytes(binding: Binding, layer: LayerShape, length: int) -> int:
     """Norms work in float32, and only eager attention builds its pattern."""
-    width, size = binding.shape.d_model, binding.dtype.itemsize
+    width, size = binding.shape.d_stream, binding.dtype.itemsize
     cells = 6 * width + 6 * layer.n_heads * layer.d_head + 5 * (layer.d_mlp or 4 * width)
     eager = getattr(binding.config, "_attn_implementation", None) == "eager"
     return size * cells + 16 * width + eager * (4 + 2 * size) * layer.n_heads * length

@@ -45,6 +45,19 @@ class LayerShape:
     additive: bool = True
     """Whether `resid_post` is `resid_pre` plus `attn_out` and `mlp_out`. It isn't where the block normalises, scales
     or mixes the stream itself, and then what a part adds doesn't reach later layers unchanged."""
+    stream_scale: float | None = None
+    """The factor on the whole stream at the block's end, in a block that otherwise only adds to it."""
+    d_layer_embed: int = 0
+    """The width of the embedding that each token has for this layer alone."""
+    kv_from: int | None = None
+    """The earlier layer whose K and V it attends with."""
+    picks_keys: bool = False
+    """Whether each query attends only to the keys that an indexer picks for it, once there are many."""
+
+    @property
+    def mid_is_sum(self) -> bool:
+        """Whether `resid_mid` is `resid_pre` plus `attn_out`."""
+        return self.additive or self.stream_scale is not None
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> LayerShape:
@@ -109,11 +122,22 @@ class ModelShape:
     """Why a vision-language model's tower has no sites."""
     patching: Patching | None = None
     """Of a tower."""
+    n_streams: int = 1
 
     @property
     def n_tokens(self) -> int:
         """How many token ids the model reads."""
         return self.n_input_tokens or self.vocab_size
+
+    @property
+    def d_stream(self) -> int:
+        """The width of the stream's sites, which hold all the streams side by side."""
+        return self.n_streams * self.d_model
+
+    @cached_property
+    def lenders(self) -> frozenset[int]:
+        """The layers whose K and V later ones attend with too."""
+        return frozenset(layer.kv_from for layer in self.layers if layer.kv_from is not None)
 
     @property
     def traits(self) -> Traits:
@@ -233,8 +257,10 @@ class ModelShape:
         if site.kind == sites.EMBED and self.d_embed:
             return (None, self.d_embed)
         if site.layer is None or site.axes[-1] == "d_model":
-            return (None, self.d_model)
+            return (None, self.d_stream if site.kind in sites.STREAMS else self.d_model)
         layer = self.layers[site.layer]
+        if site.kind == sites.LAYER_EMBED:
+            return (None, layer.d_layer_embed)
         if site.kind in sites.SQUARE:
             return (layer.n_heads, None, None)
         if site.axes[-1] in ("neuron", "expert"):

@@ -9,6 +9,8 @@ from rikugan.core.errors import SiteError, did_you_mean
 
 EMBED = "hook_embed"
 RESID_PRE = "hook_resid_pre"
+LAYER_EMBED = "hook_layer_embed"
+ATTN_IN = "attn.hook_in"
 Q = "attn.hook_q"
 K = "attn.hook_k"
 V = "attn.hook_v"
@@ -25,6 +27,7 @@ MLP_PRE = "mlp.hook_pre"
 MLP_POST = "mlp.hook_post"
 ROUTER = "mlp.hook_router"
 MLP_OUT = "hook_mlp_out"
+LAYER_EMBED_OUT = "hook_layer_embed_out"
 DEEPSTACK = "hook_deepstack"
 RESID_POST = "hook_resid_post"
 FINAL_NORM = "ln_final.hook_normalized"
@@ -41,6 +44,8 @@ _SQUARE = ("head", "query", "key")
 AXES: dict[str, tuple[str, ...]] = {
     EMBED: _STREAM,
     RESID_PRE: _STREAM,
+    LAYER_EMBED: ("pos", "d_layer_embed"),
+    ATTN_IN: _STREAM,
     Q: _HEADS,
     K: _HEADS,
     V: _HEADS,
@@ -57,6 +62,7 @@ AXES: dict[str, tuple[str, ...]] = {
     MLP_POST: ("pos", "neuron"),
     ROUTER: ("pos", "expert"),
     MLP_OUT: _STREAM,
+    LAYER_EMBED_OUT: _STREAM,
     DEEPSTACK: _STREAM,
     RESID_POST: _STREAM,
     FINAL_NORM: _STREAM,
@@ -64,6 +70,8 @@ AXES: dict[str, tuple[str, ...]] = {
 """Every kind of site, in the order that a forward pass reaches it."""
 
 SQUARE = (SCORES, PATTERN)
+STREAMS = (RESID_PRE, RESID_MID, RESID_POST)
+"""In a model with several streams, these hold them all, side by side."""
 OUTSIDE_BLOCKS = (EMBED, FINAL_NORM)
 ALIASES = {"hook_resid_delta_attn": ATTN_OUT, "hook_resid_delta_mlp": MLP_OUT}
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rikugan.core.edit import OPERATIONS
+from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.memory import halving, rows_at_once, slices
 from rikugan.model import attention, sites
 from rikugan.model.indexing import IndexList, as_tensor, compact, overlap, picked, put, rewritten, take
@@ -96,6 +97,14 @@ class Square:
     """[key head, key, d], of the heads that `key_heads` gives."""
     key_range: Tensor
     """[query, 2]"""
+
+    def __post_init__(self) -> None:
+        if self.layer.picks_keys and (unknown := (self.key_range[:, 0] == self.key_range[:, 1]).nonzero()).numel():
+            raise UnsupportedModelError(
+                f"At position {self.queries[int(unknown[0])]} this layer attends only to the keys that its indexer "
+                "picks, which aren't recorded, so it has no pattern there. It has one at the first positions, until "
+                "the keys outnumber the indexer's budget. Heads' outputs can be read and edited everywhere."
+            )
 
     @cached_property
     def visible(self) -> Tensor:

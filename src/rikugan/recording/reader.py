@@ -28,9 +28,10 @@ from rikugan.recording.lean.recomputing import Recomputation
 from rikugan.recording.segment import Segment, join, overlapping
 from rikugan.recording.squares import read_rows
 
-_NEEDS_WEIGHTS = (sites.EMBED, sites.MLP_IN, sites.MLP_PRE, sites.FINAL_NORM)
+_NEEDS_WEIGHTS = (sites.EMBED, sites.ATTN_IN, sites.MLP_IN, sites.MLP_PRE, sites.FINAL_NORM)
 _SOURCES = {
     sites.RESID_MID: (sites.RESID_PRE, sites.ATTN_OUT),
+    sites.ATTN_IN: (sites.RESID_PRE,),
     sites.SCORES: (sites.ROT_Q, sites.ROT_K, sites.KEY_RANGE),
     sites.PATTERN: (sites.SCORES,),
     sites.MLP_PRE: (sites.MLP_IN,),
@@ -39,8 +40,8 @@ DERIVED = {*_SOURCES, *_NEEDS_WEIGHTS}
 
 
 def is_derived(shape: ModelShape, site: Site) -> bool:
-    """Whether it can be rebuilt from other sites. The stream after attention can where it is a plain sum."""
-    return site.kind in DERIVED and (site.kind != sites.RESID_MID or shape.layers[site.layer or 0].additive)
+    """Whether it can be rebuilt from other sites, and so needn't be stored."""
+    return shape.layers[site.layer or 0].mid_is_sum if site.kind == sites.RESID_MID else site.kind in DERIVED
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Reader:
                 pieces.append(read(stored.kind, own)[:, 0] if lean else read(kind, own).norm(dim=-1))
             return torch.cat(pieces)
 
-        pieces, width = [], 16 * self.shape.d_model  # pieces that stay in the processor's cache are nine times as fast
+        pieces, width = [], 16 * self.shape.d_stream  # pieces that stay in the processor's cache are nine times as fast
         for rows in slices(range(start, stop), rows_at_once(width) if stop - start > 1 else 1):
             pre, post = read(sites.RESID_PRE, rows), read(sites.RESID_POST, rows)
             added = [lengths(kind, rows) for kind in (sites.ATTN_OUT, sites.MLP_OUT)]
@@ -159,4 +160,4 @@ def maker_of(site: Site, parts: Parts) -> Part | None:
     if site.layer is None:
         return parts.embed if site.kind == sites.EMBED else parts.final_norm
     block = parts.blocks[site.layer]
-    return block.mlp_norm if site.kind == sites.MLP_IN else block.mlp_pre
+    return {sites.ATTN_IN: block.attn_norm, sites.MLP_IN: block.mlp_norm}.get(site.kind, block.mlp_pre)

@@ -2,6 +2,7 @@
 
 A unit writes a vector to the stream. A later unit reads it through its norm, frozen at the observed scale, and its
 input weights. These are linear effects with nothing recomputed in between: they only suggest what to ablate.
+Where blocks scale, normalise or mix the stream, the vector goes through each of those junctions, frozen too.
 
 It takes one pass over the weights, in float32 on their own devices. Only the strongest few links come to the host.
 A lean recording runs the other layers' blocks on that one token, since repeating their whole passes would cost a run.
@@ -25,6 +26,7 @@ from rikugan.model import sites, weights
 from rikugan.model.norms import FrozenNorm, freeze
 from rikugan.model.precision import float32_rows, linear_in_float32
 from rikugan.model.sites import Site
+from rikugan.model.streams.junctions import Junction, junction
 from rikugan.recording.recording import Recording
 from rikugan.views import quantities
 from rikugan.views.overrides import overridden
@@ -46,7 +48,8 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         writes = bool(written.any())
         # A classifier reads its class token only, so no other position has a direct path to the logits.
         read = writes and not (binding.classifies and position)
-        effects = paths.logit_effects(written, position) if read else torch.zeros(0)
+        streams = paths.onward(unit, written, position) if writes else {}
+        effects = paths.logit_effects(streams[None], position) if read else torch.zeros(0)
     ranked = (effects.topk(min(_SHOWN, len(effects)), largest=largest) for largest in (True, False))
     promoted, suppressed = (
         [
@@ -55,7 +58,7 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         ]
         for top in ranked
     )
-    downstream = paths.downstream(unit, written, position) if writes else []
+    downstream = paths.downstream(unit, streams, position) if writes else []
     return Connections(
         upstream=[group for group in paths.upstream(unit, position) if group.links],
         downstream=[group for group in downstream if group.links],
@@ -87,6 +90,8 @@ class _Input(NamedTuple):
     via: str
     position: int
     directions: Tensor
+    layer: int
+    """The one that reads it. Borrowed K and V are read by the layer that lends them."""
 
 
 class _Paths:
@@ -115,6 +120,21 @@ class _Paths:
 
     def has(self, layer: int, kind: str) -> bool:
         return kind in self.rec.shape.layers[layer].paths
+
+    def junction(self, layer: int, output: str, position: int) -> Junction:
+        return junction(self.binding, layer, output, lambda kind: self.at(layer, kind, position))
+
+    def onward(self, unit: Unit, written: Tensor, position: int) -> dict[Site | None, Tensor]:
+        """What the unit wrote, as part of the stream that each later sublayer reads, by its output. None is the end."""
+        layers = self.rec.shape.layers
+        later = [Site(n, output) for n in range(unit.layer, len(layers)) for output in layers[n].outputs]
+        own = Site(unit.layer, sites.ATTN_OUT if unit.kind in ("head", "edge") else layers[unit.layer].outputs[-1])
+        stream = written if unit.kind == "layer" else self.junction(unit.layer, own.kind, position).written(written)
+        found: dict[Site | None, Tensor] = {}
+        for site in later[later.index(own) + 1 :]:
+            found[site] = stream = stream.to(self.binding.layer_device(site.layer or 0))
+            stream = self.junction(site.layer or 0, site.kind, position).carried(stream)
+        return found | {None: stream}
 
     def weight(self, layer: int, name: str) -> Tensor:
         found = weights.named(self.binding, layer, name)
@@ -179,18 +199,18 @@ class _Paths:
         source = self.rec.shape.layers[layer].mlp_source
         return freeze(self.binding, self.binding.parts.blocks[layer].mlp_norm, self.at(layer, source, position))
 
-    def downstream(self, unit: Unit, written: Tensor, position: int) -> list[LinkGroup]:
+    def downstream(self, unit: Unit, streams: dict[Site | None, Tensor], position: int) -> list[LinkGroup]:
         neurons, heads = list[_Links](), list[_Links]()
         feeds_own_mlp = unit.kind in ("head", "edge") and self.has(unit.layer, sites.RESID_MID)
 
         def read_by(layer: int) -> None:
-            here = written.to(self.binding.layer_device(layer))
             if (layer > unit.layer or feeds_own_mlp) and self.has(layer, sites.MLP_POST):
-                seen = self.mlp_norm(layer, position)(here)
+                seen = self.mlp_norm(layer, position)(streams[Site(layer, sites.MLP_OUT)])
                 for via, weight in self.neuron_inputs(layer).items():
                     neurons.append(_Links("neuron", layer, position, via, linear_in_float32(seen, weight.T)))
-            if layer > unit.layer:
-                seen, n_heads = self.attn_norm(layer, position)(here), self.rec.shape.layers[layer].n_heads
+            if layer > unit.layer and self.has(layer, sites.V):
+                seen = self.attn_norm(layer, position)(streams[Site(layer, sites.ATTN_OUT)])
+                n_heads = self.rec.shape.layers[layer].n_heads
                 for via, weight in self.inputs(layer, "QKV").items():
                     added = torch.cat([(piece.mT @ seen) for _, piece in float32_rows(weight, seen.device)])
                     served = added.norm(dim=-1).repeat_interleave(n_heads // len(weight))
@@ -210,14 +230,27 @@ class _Paths:
         neurons, heads = list[_Links](), list[_Links]()
 
         def written_in(layer: int) -> None:
+            """From the last layer to the first, so that each input is taken back one junction at a time."""
             own_heads = unit.kind == "neuron" and self.has(layer, sites.RESID_MID)
-            if (layer < unit.layer or own_heads) and self.has(layer, sites.Z):
-                heads.extend(self._heads_feeding(layer, inputs))
-            kept = not is_overridden(Unit(kind="neuron", layer=layer), self.overridden)
-            if layer < unit.layer and self.has(layer, sites.MLP_POST) and kept:
-                neurons.extend(self._neurons_feeding(layer, inputs))
+            for output in reversed(self.rec.shape.layers[layer].outputs):
+                attends = output == sites.ATTN_OUT
+                fed = [n for n, each in enumerate(inputs) if layer < each.layer or (attends and own_heads)]
+                joins = {at: self.junction(layer, output, at) for at in {inputs[n].position for n in fed}}
+                pulled = []
+                for n in fed:
+                    joining, found = (
+                        joins[inputs[n].position],
+                        inputs[n].directions.to(self.binding.layer_device(layer)),
+                    )
+                    pulled.append(inputs[n]._replace(directions=joining.pull_written(found)))
+                    inputs[n] = inputs[n]._replace(directions=joining.pull_carried(found))
+                kept = not is_overridden(Unit(kind="neuron", layer=layer), self.overridden)
+                if pulled and attends and self.has(layer, sites.Z):
+                    heads.extend(self._heads_feeding(layer, pulled))
+                elif pulled and not attends and self.has(layer, sites.MLP_POST) and kept:
+                    neurons.extend(self._neurons_feeding(layer, pulled))
 
-        self.each_layer(range(unit.layer + 1) if inputs else (), written_in)
+        self.each_layer(range(unit.layer, -1, -1) if inputs else (), written_in)
         meaning = "added to this neuron's input" if unit.kind == "neuron" else "length added to this head's Q, K or V"
         return [_group("Earlier heads", meaning, heads), _group("Earlier neurons", meaning, neurons)]
 
@@ -226,7 +259,7 @@ class _Paths:
             at: self.after(layer, sites.Z, at)(self.through_output(layer, self.at(layer, sites.Z, at)))
             for at in {each.position for each in inputs}
         }
-        for via, at, directions in inputs:
+        for via, at, directions, _ in inputs:
             sizes = _size(writes[at] @ directions.to(writes[at]).T)
             for head in range(len(sizes)) if self.overridden else ():
                 if is_overridden(Unit(kind="head", layer=layer, index=head), self.overridden):
@@ -235,9 +268,9 @@ class _Paths:
 
     def _neurons_feeding(self, layer: int, inputs: list[_Input]) -> Iterator[_Links]:
         device = self.binding.layer_device(layer)
-        pulled = [self.after(layer, sites.MLP_POST, at).pull_back(found.to(device)) for _, at, found in inputs]
+        pulled = [self.after(layer, sites.MLP_POST, at).pull_back(found.to(device)) for _, at, found, _ in inputs]
         per_unit = linear_in_float32(torch.cat(pulled), self.weight(layer, "out")).split([len(x) for x in pulled])
-        for (via, at, _), found in zip(inputs, per_unit, strict=True):
+        for (via, at, *_), found in zip(inputs, per_unit, strict=True):
             yield _Links("neuron", layer, at, via, _size((found * self.at(layer, sites.MLP_POST, at)).T))
 
     def _inputs_of(self, unit: Unit, position: int) -> Iterator[_Input]:
@@ -246,14 +279,20 @@ class _Paths:
         if unit.kind == "neuron":
             norm = self.mlp_norm(layer, position)
             for via, weight in self.neuron_inputs(layer).items():
-                yield _Input(via, position, norm.pull_back(weight[:, index].to(norm.gain))[None])
+                yield _Input(via, position, norm.pull_back(weight[:, index].to(norm.gain))[None], layer)
             return
-        edge = unit.kind == "edge"
+        if not self.has(layer, sites.PATTERN):
+            return
+        edge, lender = unit.kind == "edge", self.rec.shape.layers[layer].kv_from
         source = unit.key if edge else int(quantities.sources(self.rec, layer, index, position)[1].argmax())
-        for via, weight in self.inputs(layer, "QKV").items():
-            at, own = position if via == "Q" else source, index * len(weight) // self.rec.shape.layers[layer].n_heads
-            norm = self.attn_norm(layer, at)
-            yield _Input(via, at, norm.pull_back(weight[own].T.to(norm.gain)))
+        for reader, names in ((layer, "Q"), (layer if lender is None else lender, "KV")):
+            for via, weight in self.inputs(reader, names).items():
+                at = position if via == "Q" else source
+                own, norm = (
+                    weight[index * len(weight) // self.rec.shape.layers[layer].n_heads],
+                    self.attn_norm(reader, at),
+                )
+                yield _Input(via, at, norm.pull_back(own.T.to(norm.gain)), reader)
 
     def _parts_of(self, layer: int, position: int) -> list[LinkGroup]:
         found: list[tuple[str, str, Tensor]] = []

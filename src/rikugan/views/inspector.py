@@ -62,7 +62,7 @@ def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Mom
         kind, quantity = (sites.MLP_POST, "activation") if unit.kind == "neuron" else (sites.ROUTER, "routing weight")
         index = index_in(unit.index, rec.shape.dims(rec.shape.site(Site(layer, kind).name))[1] or 0, unit.kind)
         return quantity, quantities.series(rec, layer, kind, index), quantities.moments(rec, layer, kind)
-    rec.shape.site(Site(layer, sites.PATTERN).name)
+    rec.shape.site(Site(layer, sites.Z if unit.kind == "head" else sites.PATTERN).name)
     head = index_in(unit.index, rec.shape.layers[layer].n_heads, "head")
     if unit.kind == "head":
         norms = rec.head_norms(layer)

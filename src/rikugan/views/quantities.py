@@ -86,7 +86,7 @@ def distance(rec: Recording, other: Recording, layer: int, ours: Sequence[int], 
         gap = read(rec, layer, sites.RESID_POST, ours[some]) - read(other, layer, sites.RESID_POST, theirs[some])
         return gap.norm(dim=-1)
 
-    return in_pieces(range(len(ours)), _IN_CACHE * rec.shape.d_model, lengths)
+    return in_pieces(range(len(ours)), _IN_CACHE * rec.shape.d_stream, lengths)
 
 
 def _shared_length(rec: Recording, other: Recording, site: Site) -> int:

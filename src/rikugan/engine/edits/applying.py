@@ -160,15 +160,27 @@ class TowerApplier(Applier):
         return x
 
 
+class Bypass(Applier):
+    """The end of a skipped block that would scale, normalise or mix the stream even with nothing added to it."""
+
+    def __init__(self, edit: Edit, witness: SourceReader) -> None:
+        super().__init__(edit, witness.site.sibling(sites.RESID_POST), witness)
+        self._operation = lambda x, params, tensors: tensors["read"]
+
+
 def appliers(edits: Iterable[Edit], shape: ModelShape) -> list[Applier]:
+    """A bypass reads the stream after any edits of it, and hands it on before any edits of the block's output."""
     found: list[Applier] = []
+    entries: list[SourceReader] = []
     for edit in edits:
         if sites.in_tower(edit.site):
             found.append(TowerApplier(edit, appliers([without_prefix(edit)], shape.tower)))
             continue
+        if edit.op == "skip" and not shape.layers[layer := targets(edit, shape)[0].layer or 0].additive:
+            entries.append(SourceReader(edit, Site(layer, sites.RESID_PRE)))
         witnesses = [SourceReader(edit, shape.site(edit.params["reads"]))] if "reads" in edit.params else []
         found += [*witnesses, *(Applier(edit, site, *witnesses) for site in targets(edit, shape))]
-    return found
+    return [*(Bypass(entry.edit, entry) for entry in entries), *found, *entries]
 
 
 def require_fired(used: Iterable[Applier], n_positions: int) -> None:

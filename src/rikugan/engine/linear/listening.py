@@ -15,6 +15,7 @@ from rikugan.core.memory import rows_at_once
 from rikugan.core.results.notices import CodedText
 from rikugan.engine.edits.applying import SourceReader
 from rikugan.engine.edits.attending import Operands
+from rikugan.engine.edits.placing import targets
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.linear import rules
 from rikugan.engine.linear.mixing import HeldPattern
@@ -122,7 +123,7 @@ class LinearListener(Pass):
         self._mode.exported = False
         edited = super()._edit(site, batch)
         for _, each in self._edits[site]:
-            if isinstance(each, SourceReader) and sites.split(each.edit.site).layer != site.layer:
+            if isinstance(each, SourceReader) and targets(each.edit, self._binding.shape)[0].layer != site.layer:
                 with self._mode.paused():  # every path between blocks is the stream, so this one's is a bias
                     each.seen = each.seen.detach()
         if self._mode.exported and not self._repeating:
@@ -192,6 +193,15 @@ class LinearListener(Pass):
                     self.patterns[layer] = self._held(layer, call, ranges[0], edited=edited)
             return replaced(value, output, self.patterns[layer].pull), None
 
+    def _borrowed(self, site: Site, given: Tensor) -> Tensor:
+        """What comes through a borrowed V goes round the stream: it leaves the lending block, and enters this one."""
+        with self._mode.paused():
+            found, lender = super()._borrowed(site, given), self._binding.shape.layers[site.layer or 0].kv_from
+            if site.kind != sites.V or not found.requires_grad:
+                return found
+            own = found.detach()
+            return replaced(found, own.clone(), partial(_count_lent, self.tally, lender, site.layer), own)
+
     def _held(self, layer: int, call: AttentionCall, key_range: Tensor, *, edited: bool) -> HeldPattern:
         shape, device = self._binding.shape.layers[layer], call.query.device
         if (device, shape.n_heads) not in self._whole:
@@ -204,7 +214,7 @@ class LinearListener(Pass):
 
 def _inputs(binding: Binding, row: Row) -> set[Site]:
     known = binding.shape.sites
-    found = {EMBED} & known.keys() | {site for site in known if site.kind == sites.DEEPSTACK}
+    found = {EMBED} & known.keys() | {site for site in known if site.kind in (sites.DEEPSTACK, sites.LAYER_EMBED)}
     return found if EMBED in found and row.media is None else found | {FIRST_STREAM}
 
 
@@ -214,6 +224,13 @@ def _no_logits(width: int, forward: Callable[..., Any], normalized: Tensor) -> T
 
 def _count_tokens(tally: InputTally, block: int, gradient: Tensor, value: Tensor) -> None:
     tally.tokens.append((block, (gradient[0].float() * value[0].float()).sum(-1)))
+
+
+def _count_lent(tally: InputTally, lender: int, borrower: int, gradient: Tensor, value: Tensor) -> Tensor:
+    amount = (gradient.float() * value).sum()
+    tally.add_bias(borrower, amount)
+    tally.add_bias(lender, -amount)
+    return gradient
 
 
 def _read_only(crossing: Callable[[Tensor, Tensor], Any], gradient: Tensor, value: Tensor) -> None:

@@ -213,6 +213,12 @@ def _scattered(mode: Linearising, func: Function, x: Tensor, mask: Tensor, sourc
     return mode.constant(cut_by(cause_of(source), func(x.detach(), mask, source))).where(mask, x)
 
 
+def _windows(mode: Linearising, func: Function, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    """The same values as a copy, since autograd's own backward would take the seeds one at a time."""
+    axis, places = axis % x.ndim, func(torch.arange(x.shape[axis], device=x.device), 0, size, step)
+    return x.index_select(axis, places.flatten()).unflatten(axis, places.shape).movedim(axis + 1, -1)
+
+
 def _sum(mode: Linearising, func: Function, *args: Any, **kwargs: Any) -> Tensor:
     y: Tensor = _joined(mode, func, *args, **kwargs)
     if any(isinstance(x, int | float) and x for x in args):
@@ -274,6 +280,7 @@ RULES: dict[str, Rule] = {
     "baddbmm": _bias_first,
     "where": _chosen,
     "masked_scatter": _scattered,
+    "unfold": _windows,
     "pow": _power,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,

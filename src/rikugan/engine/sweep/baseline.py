@@ -56,9 +56,9 @@ class BaselineBatch:
         self.width = max(len(prompt.ids) for prompt in prompts)
         assert binding.traits.causal or all(len(prompt.ids) == self.width for prompt in prompts)
         with binding.using():  # or another thread's hooks would look like the user's
-            has_heads = all(sites.PATTERN in layer.paths for layer in binding.shape.layers)
+            has_heads = all(sites.PATTERN in layer.paths and not layer.picks_keys for layer in binding.shape.layers)
             has_heads &= not any(block.spelled_out for block in binding.parts.blocks)  # it would attend across a pack
-            forks = forks and has_heads and not hooked_by_others(binding.parts)
+            forks = forks and has_heads and binding.shape.n_streams == 1 and not hooked_by_others(binding.parts)
         kept = kept_sites(binding, keep, forks=forks)
         held = {device: len(prompts) * self.width * size for device, size in bytes_kept(binding, kept, forks).items()}
         on_host = any(fitting(size, device) < 2 for device, size in held.items())  # room for a second prompt's run
@@ -149,7 +149,7 @@ def bytes_kept(binding: Binding, kept: Collection[Site], inputs: bool) -> Counte
     for site in (site for site in kept if site.kind != sites.KEY_RANGE):
         cells[devices[-1 if site.layer is None else site.layer]] += cells_per_token(shape, [site])
     for device in devices if inputs else ():
-        cells[device] += shape.d_model
+        cells[device] += shape.d_stream
     return Counter({device: n * binding.dtype.itemsize for device, n in cells.items()})
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Edit
-from rikugan.engine.edits.applying import Applier, appliers
+from rikugan.engine.edits.applying import Applier, Bypass, appliers
 from rikugan.engine.sweep.baseline import Baseline
 from rikugan.model import sites
 from rikugan.model.sites import Site
@@ -76,6 +76,10 @@ def fork_of(base: Baseline, variant: Variant, rows: range, *, frozen: bool, fina
     shape = base.batch.binding.shape
     own = appliers(variant, shape)
     moment = min(moment_of(applier.site, shape.n_layers) for applier in own)
+    kept = inherited(base, frozen=frozen)
+    for bypass in sorted((each.site for each in kept if isinstance(each, Bypass)), reverse=True):
+        if moment_of(bypass, shape.n_layers)[0] == moment[0]:  # it needs the stream from before its block
+            moment = moment_of(bypass.sibling(sites.RESID_PRE), shape.n_layers)
     start = min(selection.first(applier.positions) for applier in own)
     if base.batch.calls is None or not all(edit.cellwise for edit in base.edits):
         start = 0
@@ -83,7 +87,7 @@ def fork_of(base: Baseline, variant: Variant, rows: range, *, frozen: bool, fina
         start = max(start, rows.start)  # from here on, nothing moves between positions
     else:
         start = base.first_to_differ(start)
-    return Fork(base, variant, inherited(base, frozen=frozen), own, moment, start, rows)
+    return Fork(base, variant, kept, own, moment, start, rows)
 
 
 def inherited(base: Baseline, *, frozen: bool) -> list[Applier]:

@@ -53,6 +53,7 @@ class Pack:
         self._joined = 0
         self._seen: Seen = {}
         self._changed: dict[int, Tensor] = {}
+        self._lent: dict[Site, Tensor] = {}
 
     def run(self) -> list[Seen]:
         """For each fork, the observed sites at its `rows`."""
@@ -129,7 +130,8 @@ class Pack:
         return both[: len(first)], both[len(first) :]
 
     def _skips_attention(self, layer: int) -> bool:
-        return self._frozen and not any(Site(layer, kind) in self._watched for kind in _BEFORE_ATTENTION)
+        needless = self._frozen and layer not in self._shape.lenders
+        return needless and not any(Site(layer, kind) in self._watched for kind in _BEFORE_ATTENTION)
 
     def _edits_at(self, site: Site) -> list[tuple[int, Applier]]:
         """Of the forks that have joined. The others get this site from the baseline, its edits included."""
@@ -173,11 +175,22 @@ class Pack:
             tokens = self.visit(Site(layer, kind), tokens)
         return tokens
 
+    def _borrowed(self, lent: Site, query: Tensor) -> Tensor:
+        """[1, head, token, d]. The forks that joined after the lending layer have the baseline's."""
+        known = self._batch.values[lent]
+        own = self._lent.get(lent, known[:0]).to(query.device)
+        later = known.index_select(0, self._layout.on(known.device).kept[len(own) : len(query)])
+        return torch.cat([own, later.to(query.device)]).transpose(0, 1)[None]
+
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
         shape = self._shape.layers[layer]
         query = self._visit_heads(layer, call.query, *([] if shape.rotary else [sites.Q]), sites.ROT_Q)
+        if shape.kv_from is not None:
+            call.key, call.value = (self._borrowed(Site(shape.kv_from, kind), query) for kind in (sites.ROT_K, sites.V))
         key = self._visit_heads(layer, call.key, *([] if shape.rotary else [sites.K]), sites.ROT_K)
         value = self._visit_heads(layer, call.value, sites.V)
+        if layer in self._shape.lenders:
+            self._lent |= {Site(layer, sites.ROT_K): key, Site(layer, sites.V): value}
         if self._skips_attention(layer):
             return query.new_zeros(1, len(query), shape.n_heads, shape.d_value), None
         keys, values = (

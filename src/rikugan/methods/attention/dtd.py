@@ -46,7 +46,14 @@ class DeepTaylor(Relevance):
         for index, (block, layer) in enumerate(zip(binding.parts.blocks, binding.shape.layers, strict=True)):
             projections = [block.qkv_proj] if block.qkv_proj else [block.q_proj, block.k_proj, block.v_proj]
             matrices += [*projections, block.o_proj, block.mlp_up, block.mlp_down]
-            unusual = block.mlp_gate or block.mlp_gate_up or layer.rescaled or layer.rotary or layer.sinks
+            unusual = (
+                not layer.additive
+                or block.mlp_gate
+                or block.mlp_gate_up
+                or layer.rescaled
+                or layer.rotary
+                or layer.sinks
+            )
             whole = all(matrices) and block.attn_norm and set(_NEEDED) <= layer.paths.keys()
             if unusual or not whole or layer.n_heads != layer.n_kv_heads:
                 return (

@@ -70,7 +70,10 @@ class Regions:
             )
         self.binding, self.across, self.by = binding, across, by
         self._layers = [n for n, layer in enumerate(binding.shape.layers) if sites.PATTERN in layer.paths]
-        self._entries = [Site(0, sites.RESID_PRE), *(s for s in binding.shape.sites if s.kind == sites.DEEPSTACK)]
+        self._entries = [
+            Site(0, sites.RESID_PRE),
+            *(s for s in binding.shape.sites if s.kind in (sites.DEEPSTACK, sites.LAYER_EMBED)),
+        ]
         if by == "knockout" and len(self._layers) < binding.shape.n_layers:
             raise ArgumentError(
                 "Some layers have no attention to knock out, so the image would leak. "

@@ -109,6 +109,7 @@ def _direct_logits(result: ProbeResult) -> _Own:
         part("mlp", "MLPs", block="mlp"),
         part("attention", "attention layers", block="attn"),
         part("neuron", "neurons"),
+        part("layer_embed", "each layer's own embedding of the token", ablatable=False),
         part("deepstack", "image features added between blocks", ablatable=False),
         part("attention_bias", "attention's bias", role="detail"),
         part("mlp_bias", "MLP's bias", role="detail"),
@@ -119,7 +120,9 @@ def _direct_logits(result: ProbeResult) -> _Own:
     advice = "Run it again with the option neurons turned on."
     return quantities, [
         FigureSpec(name="heads", quantities=["head"]),
-        FigureSpec(name="layers", quantities=["attention", "mlp", "deepstack", "embedding", "bias"], form="sum"),
+        FigureSpec(
+            name="layers", quantities=["attention", "mlp", "layer_embed", "deepstack", "embedding", "bias"], form="sum"
+        ),
         FigureSpec(name="neurons", quantities=["neuron"], form="ranking", count=20, absent=advice),
     ]
 

@@ -71,7 +71,7 @@ def is_ordinary(index: Index, binding: Binding, rec: Recording, position: int) -
 
     def lengths_at(stream: Site) -> Tensor:
         def compute(new: range) -> Tensor:
-            return in_pieces(new, rec.shape.d_model, lambda some: sinks.lengths_of(rec.read(stream.name, some)))
+            return in_pieces(new, rec.shape.d_stream, lambda some: sinks.lengths_of(rec.read(stream.name, some)))
 
         return rec.remembered(("length", stream), range(rec.n_positions), compute)
 

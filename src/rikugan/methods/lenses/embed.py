@@ -1,5 +1,5 @@
 """The embedding lens: the cosine of the stream with every input embedding. It needs no readout, so it suits the
-tokens of an image, which predict nothing."""
+tokens of an image, which predict nothing. Several streams each begin as the embedding, so their sum is read."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ class EmbedLens(Lens):
     def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
         binding, shape, embed = self.prober.binding, self.prober.shape, self.prober.binding.parts.embed
         assert embed is not None
-        units, cosines = normalize(stream.to(binding.device).float(), dim=-1), []
+        summed = stream.to(binding.device).float().unflatten(-1, (shape.n_streams, -1)).sum(-2)
+        units, cosines = normalize(summed, dim=-1), []
         for ids in slices(torch.arange(shape.n_tokens, device=units.device), rows_at_once(shape.d_model, units.device)):
             table = binding.call(embed, ids)
             if table.shape[1] != shape.d_model:

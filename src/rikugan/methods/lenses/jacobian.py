@@ -205,7 +205,7 @@ class JacobianLens(FittedLens):
         return locations.fetch(None, self.prober.shape)
 
     def _blank(self, layers: tuple[int, ...], settings: Mapping[str, Any]) -> LensData:
-        width = self.prober.shape.d_model
+        width = self.prober.shape.d_stream
         require_memory(16 * len(layers) * width**2, "This lens", "Fit fewer layers.")
         zeros = {layer: torch.zeros(width, width) for layer in layers}
         blank = self._empty(zeros, {"skip_first": at_least(settings["skip_first"], 0, "skip_first")})
@@ -278,14 +278,14 @@ def jacobians(
         kept.append(graph)
         return rows, pieces
 
-    found = [torch.empty(shape.d_model, shape.d_model) for _ in layers]
+    found = [torch.empty(shape.d_stream, shape.d_stream) for _ in layers]
     count = planning.rows_per_pass(binding, len(ids), graph=True, extra=extra)
     within(0)
-    for rows, pieces in halving(work, slices(range(shape.d_model), count)):
+    for rows, pieces in halving(work, slices(range(shape.d_stream), count)):
         for matrix, piece in zip(found, pieces, strict=True):
             matrix[rows.start : rows.stop] = piece
-        if rows.stop < shape.d_model:
-            within(rows.stop / shape.d_model)
+        if rows.stop < shape.d_stream:
+            within(rows.stop / shape.d_stream)
     if not all(matrix.isfinite().all() for matrix in found):
         raise NumericalError(f"A prompt's Jacobian is not finite in {shape.dtype}. Fit in float32 or bfloat16.")
     return dict(zip(layers, found, strict=True))

@@ -68,7 +68,7 @@ class Thought:
             return Plan(start, [_clamped(layer, v, v, 0.0, onward) for layer, v in directions.items()])
         strength = finite_number(self.strength, "strength")
         later = range(min(1, rec.n_positions - 1), rec.n_positions)
-        pieces = slices(later, rows_at_once(len(band) * rec.shape.d_model))
+        pieces = slices(later, rows_at_once(len(band) * rec.shape.d_stream))
         norms = torch.cat([streams(rec, band, some).norm(dim=-1) for some in pieces], 1).median(1).values
         steps = zip(directions.items(), norms * strength, strict=True)
         return Plan(start, [Edit.add(stream_site(layer).name, length * v, onward) for (layer, v), length in steps])

@@ -64,7 +64,7 @@ class TunedLens(FittedLens):
 
     def with_data(self, data: LensData) -> TunedLens:
         """The last layer is the model's own output, so it is always there and needs no translator."""
-        last, width = self.prober.shape.n_layers - 1, self.prober.shape.d_model
+        last, width = self.prober.shape.n_layers - 1, self.prober.shape.d_stream
         if data.kind == self.kind and last not in data.matrices:
             matrices, biases = (
                 data.matrices | {last: torch.zeros(width, width)},
@@ -186,7 +186,7 @@ class TunedLens(FittedLens):
         if (rate := finite_number(settings["lr"], "lr")) <= 0:
             raise ArgumentError(f"lr is {rate}, but it must be above 0.")
         shape = self.prober.shape
-        width, layers = shape.d_model, tuple({*layers, shape.n_layers - 1})
+        width, layers = shape.d_stream, tuple({*layers, shape.n_layers - 1})
         require_memory(24 * len(layers) * width**2, "This lens", "Fit fewer layers.")
         return self._empty(
             {layer: torch.zeros(width, width) for layer in layers},
@@ -274,7 +274,7 @@ def _errors(binding: Binding, streams: Sequence[Tensor], last: Tensor) -> tuple[
 def _homes(binding: Binding, layers: Sequence[int]) -> dict[int, torch.device]:
     """Where each layer's W and momentum stay between steps: on its device, or on the host if they would crowd that."""
     devices = {layer: binding.layer_device(layer) for layer in layers}
-    each = 16 * binding.shape.d_model**2  # both, before and after a step
+    each = 16 * binding.shape.d_stream**2  # both, before and after a step
     roomy = {device for device, n in Counter(devices.values()).items() if 2 * n * each <= free_memory(device)}
     return {layer: device if device in roomy else torch.device("cpu") for layer, device in devices.items()}
 

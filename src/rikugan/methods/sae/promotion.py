@@ -42,6 +42,7 @@ class Promoted(NamedTuple):
     suppressed_logits: Tensor
 
 
+_READ = (sites.ATTN_IN, sites.MLP_IN)
 _USUAL_ROWS = 8
 _usual: WeakKeyDictionary[Binding, Tensor] = WeakKeyDictionary()
 
@@ -49,7 +50,7 @@ _usual: WeakKeyDictionary[Binding, Tensor] = WeakKeyDictionary()
 def why_no_promotion(binding: Binding, site: Site) -> str | None:
     if binding.traits.output == "embedding":
         return f"{binding.shape.name} is {binding.traits.noun}, so it has no tokens or classes to promote."
-    direct = site.kind in (sites.Z, sites.MLP_POST) or (site.axes[-1] == "d_model" and site.kind != sites.MLP_IN)
+    direct = site.kind in (sites.Z, sites.MLP_POST) or (site.axes[-1] == "d_model" and site.kind not in _READ)
     return None if direct else f"{site.name} has no linear path to the output, so its features promote no tokens."
 
 
@@ -96,6 +97,11 @@ def _usual_rows(binding: Binding) -> Tensor:
 
 def in_stream(binding: Binding, site: Site, directions: Tensor) -> Tensor:
     """What directions [n, width] at a site add to the stream, where any post-norm's input has RMS 1."""
+    found, n_streams = _as_added(binding, site, directions), binding.shape.n_streams
+    return found if site.kind in (*sites.STREAMS, sites.FINAL_NORM) else found.tile(n_streams)  # in equal shares
+
+
+def _as_added(binding: Binding, site: Site, directions: Tensor) -> Tensor:
     if site.layer is None or site.kind not in (sites.Z, sites.MLP_POST):
         return directions
     block = binding.parts.blocks[site.layer]

@@ -45,6 +45,8 @@ def asked_part(subject: Subject, given: WhyPart | WhyNode | str) -> WhyPart:
     else:
         site = shape.site(Site(index_in(part.layer, shape.n_layers, "layer"), _SITE_KINDS[part.kind]).name)
         index_in(part.index, shape.widths[site][0], part.kind)
+        if part.kind == "expert":
+            shape.site(site.sibling(sites.MLP_IN).name)
     if index_in(part.position, len(subject.fed.ids), "position") < subject.first_blamed:
         raise ArgumentError("Position 0 reads only itself and is never blamed, so a part there has no causes to show.")
     return part

@@ -94,9 +94,8 @@ class Binding:
         survey, self.readout, n_logits = self._survey()
         self.overwrites = survey.overwrites
         self.cached_layers = survey.cached_layers
-        self.resumable = (
-            self.traits.generates and len(survey.cached_layers) == len(self.parts.blocks) and survey.cache_is_plain
-        )
+        all_cached = len(survey.cached_layers | survey.borrowing) == len(self.parts.blocks)
+        self.resumable = self.traits.generates and all_cached and survey.cache_is_plain
         """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
         self.shape, self.tower = with_tower(model, self._measure(survey, n_logits, revision))
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
@@ -193,9 +192,10 @@ class Binding:
         if not self.traits.generates:
             return whole.forward_whole(self, feed, given)
         given |= {"use_cache": False} if feed.cache is None else {"use_cache": True, "cache": feed.cache}
-        if self._keeps_logits:
-            given["logits_to_keep"] = 1
         device = self.device
+        if self._keeps_logits:  # given a number, a model may leave the other positions out of its last layers
+            borrows = getattr(self.config, "num_kv_shared_layers", 0)
+            given["logits_to_keep"] = torch.full((1,), feed.ids.shape[1] - 1, device=device) if borrows else 1
         if feed.mask is not None and feed.positions is not None:
             given |= {"attention_mask": feed.mask.to(device), "position_ids": feed.positions.to(device)}
         if self.parts.rope_index is not None:
@@ -374,7 +374,8 @@ class Binding:
             dtype=str(last.dtype).removeprefix("torch."),
             fingerprint=self.state.identity.fingerprint,
             n_parameters=sum(weight.numel() for weight in self.model.parameters()),
-            d_model=last.shape[-1],
+            d_model=last.shape[-1] // parts.n_streams,
+            n_streams=parts.n_streams,
             vocab_size=n_logits,
             context_length=limit if limit and limit > 0 else None,
             paths={kind: part.path for kind, part in outside.items() if part and Site(None, kind) in survey.seen},

@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from rikugan.model import sites
 from rikugan.model.binding.hooks import count_foreign
 from rikugan.model.specs.parts import Block, Part, Parts
+from rikugan.model.streams.chains import first_of
 
 _POSITION_AXES = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1}
 
 
 def local_parts(block: Block) -> list[tuple[Part, str]]:
     """The costly modules that treat each position alone, each with the last kind of site that comes before it."""
-    reading = [(part, sites.RESID_PRE) for part in (block.q_proj, block.k_proj, block.v_proj, block.qkv_proj)]
+    projections = dict.fromkeys((block.q_proj, block.k_proj, block.v_proj, block.qkv_proj))  # K's may be V's too
+    reading = [(part, sites.RESID_PRE) for part in projections]
     inner = [(part, sites.MLP_IN) for part in (block.mlp, block.mlp_gate, block.mlp_up, block.mlp_gate_up)]
     return [(part, kind) for part, kind in (*reading, (block.o_proj, sites.Z), *inner) if part is not None]
 
@@ -42,6 +44,7 @@ class BlockCalls:
         self._calls: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
         self._output: Tensor | None = None
         self._added: dict[int, Tensor] = {}
+        self._stream_shape: tuple[int, ...] = (-1,)
         self.inputs: dict[int, Tensor] = {}
         """[row × pos, d_model], before any edit there. The one after the last block's is the final norm's."""
 
@@ -51,7 +54,8 @@ class BlockCalls:
             wholes = [*(block.whole for block in self._parts.blocks), self._parts.final_norm]
             for layer, part in enumerate(wholes):
                 note = partial(self._note_call, layer)
-                hooks.enter_context(part.module.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
+                receiver = first_of(part.module)
+                hooks.enter_context(receiver.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
             for block in self._parts.blocks:
                 hooks.enter_context(block.whole.module.register_forward_hook(partial(self._note_output, block)))
             yield
@@ -60,6 +64,7 @@ class BlockCalls:
         if threading.get_ident() == self._thread:
             rest, given, self._output = dict(kwargs), self._output, None
             stream = args[0] if args else rest.pop("hidden_states")
+            self._stream_shape = stream.shape[2:]
             self.inputs[layer], self._calls[layer] = self._kept(stream), (args[1:], rest)
             if given is not None and given is not stream:
                 self._added[layer - 1] = self._kept(stream - given.to(stream.device))
@@ -69,7 +74,7 @@ class BlockCalls:
             self._output = _first(output).clone() if block.deepstack else _first(output)
 
     def _kept(self, stream: Tensor) -> Tensor:
-        return stream.flatten(0, 1).to("cpu" if self._on_host else stream.device, copy=True)
+        return stream.flatten(0, 1).flatten(1).to("cpu" if self._on_host else stream.device, copy=True)
 
     def call(self, layer: int, stream: Tensor, positions: Tensor, places: Tensor | None = None) -> Tensor:
         """A block on a stream [token, d_model] of tokens at `positions`, with what the model adds after it.
@@ -79,7 +84,11 @@ class BlockCalls:
         module, (args, kwargs) = self._parts.blocks[layer].whole.module, self._calls[layer]
         names = _parameter_names(type(module).forward)
         placed = [_at(name, value, positions) for name, value in zip(names[1:], args, strict=False)]
-        output = _first(module(stream[None], *placed, **{k: _at(k, v, positions) for k, v in kwargs.items()}))[0]
+        if self._parts.blocks[layer].layer_embed_out:
+            own = args[0].flatten(0, 1)
+            placed[0] = own[(positions if places is None else places).to(own.device)][None]
+        given = stream.unflatten(1, self._stream_shape)[None]
+        output = _first(module(given, *placed, **{k: _at(k, v, positions) for k, v in kwargs.items()}))[0].flatten(1)
         if (added := self._added.get(layer)) is None:
             return output
         return output + added[(positions if places is None else places).to(added.device)].to(output.device)
@@ -117,6 +126,8 @@ def _parameter_names(forward: Callable[..., Any]) -> list[str]:
 def _at(name: str, value: Any, positions: Tensor) -> Any:
     if name not in _POSITION_AXES or value is None:
         return value
+    if isinstance(value, dict):  # one for each kind of layer
+        return {kind: _at(name, part, positions) for kind, part in value.items()}
     if isinstance(value, tuple):
         return tuple(_at(name, part, positions) for part in value)
     axis = _POSITION_AXES[name]

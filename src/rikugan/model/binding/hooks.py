@@ -24,6 +24,7 @@ from rikugan.model.binding.sublayers.gates import gate_of
 from rikugan.model.binding.tap import AttentionCall, Namespace, tapping
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Block, Part, Parts
+from rikugan.model.streams.chains import first_of, last_of
 
 Change = Callable[[Tensor], Tensor]
 _Entry = tuple[dict[str, Any], str, int, Any]
@@ -129,6 +130,7 @@ class _Relay:
         self._thread = None if listener is None else get_ident()
         self._layer = layer
         self._attending = False
+        self._unrotated = [sites.K, sites.Q]
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
         self._block_output: Tensor | None = None
@@ -139,18 +141,23 @@ class _Relay:
         if parts.embed:
             yield self._on_output(parts.embed, Site(None, sites.EMBED))
         for layer, block in enumerate(parts.blocks):
-            yield self._on_input(block.whole, None, partial(self._enter, layer))
+            yield self._on_input(block.whole, None, self._flat(partial(self._enter, layer)))
             yield from self._of_block(layer, block)
             if rotary and block.attn:
                 begin = self._on_input(block.attn, None, self._begin_attention)
                 yield from (begin._replace(site=Site(layer, kind)) for kind in (sites.Q, sites.K))
         if parts.stack:
             yield _Hook(None, parts.stack.module, partial(self._call_final_norm), before=False)
-        yield self._on_input(parts.final_norm, None, partial(self._enter, len(parts.blocks)))
+        yield self._on_input(parts.final_norm, None, self._flat(partial(self._enter, len(parts.blocks))))
         yield self._on_output(parts.final_norm, Site(None, sites.FINAL_NORM))
 
     def _of_block(self, layer: int, block: Block) -> Iterator[_Hook]:
         site = partial(Site, layer)
+        if block.layer_embed_out:
+            yield _Hook(site(sites.LAYER_EMBED), block.whole.module, partial(self._visit_embed, layer), before=True)
+            yield self._on_output(block.layer_embed_out, site(sites.LAYER_EMBED_OUT))
+        if block.attn and self._parts.n_streams > 1:
+            yield self._on_input(block.attn, site(sites.ATTN_IN))
         if block.spelled_out:
             yield from self._of_spelled_out(block)
         if block.gate_source and block.o_proj:
@@ -167,7 +174,8 @@ class _Relay:
         if block.attn_sum_norm and block.mlp_out:
             yield self._on_output(block.attn_sum_norm, site(sites.RESID_MID))
         elif block.mid:
-            yield self._on_input(block.mid, site(sites.RESID_MID), partial(self._visit_in_place, site(sites.RESID_MID)))
+            in_place = self._flat(partial(self._visit_in_place, site(sites.RESID_MID)))
+            yield self._on_input(block.mid, site(sites.RESID_MID), in_place)
         if sites.MLP_OUT in block.by_difference:
             yield from self._between(block.mid or block.whole, None, block, site(sites.MLP_OUT))
         if block.mlp:  # another module may read the same tensor
@@ -248,9 +256,24 @@ class _Relay:
             return output
         return found if isinstance(output, Tensor) else (found, *output[1:])
 
+    def _flat(self, change: Change) -> Change:
+        """Streams that have an axis of their own are shown side by side."""
+
+        def on_flat(streams: Tensor) -> Tensor:
+            found = change(flat := streams.flatten(2))
+            return streams if found is flat else found.reshape(streams.shape).contiguous()
+
+        return change if self._parts.n_streams == 1 else on_flat
+
+    def _visit_embed(self, layer: int, block: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        if get_ident() != self._thread:
+            return None
+        found = self._listener.visit(Site(layer, sites.LAYER_EMBED), args[1])
+        return None if found is args[1] else ((args[0], found, *args[2:]), kwargs)
+
     def _begin_attention(self, x: Tensor) -> Tensor:
         """A rotation names no module, so it is ours only between here and the kernel: an edit may run another model."""
-        self._attending = True
+        self._attending, self._unrotated = True, [sites.K, sites.Q]
         return x
 
     def _visit_in_place(self, site: Site, stream: Tensor) -> Tensor:
@@ -306,7 +329,7 @@ class _Relay:
                 return None
             return ((found, *args[1:]), kwargs) if args else (args, {**kwargs, name: found})
 
-        return _Hook(site, part.module, hook, before=True)
+        return _Hook(site, first_of(part.module), hook, before=True)
 
     def _on_output(self, part: Part, site: Any, change: Change | None = None) -> _Hook:
         def hook(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -318,13 +341,15 @@ class _Relay:
                 return None
             return (found, *output[1:]) if isinstance(output, tuple) else found
 
-        return _Hook(site, part.module, hook, before=False)
+        return _Hook(site, last_of(part.module), hook, before=False)
 
     def attend(self, call: AttentionCall) -> tuple[Tensor, Any]:
         own = None if self._layer is None else self._parts.blocks[self._layer].attn
         if self._layer is None or own is None or call.module is not own.module:
             return call.run()
         self._attending = False
+        if self._parts.blocks[self._layer].compressed_keys:
+            return call.run()
         result = self._listener.attend(self._layer, call)
         self._attended = result[0]
         return result
@@ -332,4 +357,11 @@ class _Relay:
     def rotate(self, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._layer is None or not self._attending:
             return rotation(*args, **kwargs)
+        if (block := self._parts.blocks[self._layer]).compressed_keys:
+            return rotation(*args, **kwargs)
+        if block.rotates_each:
+            return rotation(
+                self._listener.visit(Site(self._layer, self._unrotated.pop()), args[0]), *args[1:], **kwargs
+            )
+        self._attending = False  # a later one is an indexer's
         return self._listener.rotate(self._layer, rotation, *args, **kwargs)

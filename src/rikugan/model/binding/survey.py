@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from rikugan.core.errors import Advice, UnsupportedModelError
 from rikugan.model import sites
@@ -20,6 +20,7 @@ from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.shape import LayerShape
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Block, LayoutError
+from rikugan.model.streams import measuring
 
 _FROM_THE_TAP = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, sites.SCORES, sites.PATTERN)
 _LINEAR = "It is a linear-attention or recurrent layer, which has no pattern."
@@ -48,6 +49,7 @@ class Survey:
         self._attention: dict[int, dict[str, Any]] = {}
         self._rotations: dict[int, Any] = {}
         self._rotary: set[int] = set()
+        self._handed: dict[int, tuple[Tensor, Tensor]] = {}
         self._biases = BiasFinder()
 
     def __contains__(self, site: object) -> bool:
@@ -78,18 +80,29 @@ class Survey:
                 "rely on its being causal."
             )
         self._attention[layer] = kernels.settings_of(call, self._biases)
+        self._attention[layer]["picks_keys"] = call.picked is not None
         if layer in self._headless or kernels.has_other_arguments(call):
             kernels.require_same_output(call, self._attention[layer], output)
         rotated = self._rotations.get(layer)
         if isinstance(rotated, tuple) and rotated[0] is call.query and torch.equal(rotated[1], call.key):
             self._rotary.add(layer)
+        if Site(layer, sites.Q) in self.seen:  # it was rotated by itself
+            self._rotary.add(layer)
         held = [] if self._cache is None else self._cache.layers[layer : layer + 1]
         if held and _share(getattr(held[0], "keys", None), call.key) and _share(held[0].values, call.value):
             self.cached_layers.add(layer)
+            self._handed[layer] = (call.key, call.value)
+        else:
+            self._attention[layer]["kv_from"] = measuring.lender(self._handed, call.key, call.value)
 
     def rotate(self, layer: int, rotation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._rotations[layer] = rotation(*args, **kwargs)
         return self._rotations[layer]
+
+    @property
+    def borrowing(self) -> set[int]:
+        """The layers that attend with an earlier one's K and V."""
+        return {layer for layer, found in self._attention.items() if found.get("kv_from") is not None}
 
     @property
     def overwrites(self) -> bool:
@@ -99,12 +112,13 @@ class Survey:
     @property
     def cache_is_plain(self) -> bool:
         """Whether the cache holds no other state, such as a convolution's."""
-        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in self._cache.layers)
+        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer) for layer in self._cache.layers)
 
     def layer_shape(self, layer: int, block: Block, *, own_attention: bool, rotates: bool) -> LayerShape:
         """`rotates` says that the model's code mentions a rotation, so that seeing none proves nothing."""
         tapped = layer in self._attention
-        if block.attn and not (tapped or block.linear or own_attention or layer in self._unmodelled):
+        unread = block.linear or block.compressed_keys or own_attention or layer in self._unmodelled
+        if block.attn and not (tapped or unread):
             raise UnsupportedModelError(
                 f"{block.attn.path} doesn't go through transformers' attention interface, so its pattern can't be "
                 "proved."
@@ -112,6 +126,8 @@ class Survey:
             )
         hooked = {
             sites.RESID_PRE: block.whole,
+            sites.LAYER_EMBED: block.whole,
+            sites.ATTN_IN: block.attn,
             sites.GATE: block.gate_source,
             sites.Z: block.o_proj,
             sites.ATTN_OUT: block.attn_out,
@@ -121,6 +137,7 @@ class Survey:
             sites.MLP_POST: block.mlp_down,
             sites.ROUTER: block.experts,
             sites.MLP_OUT: block.mlp_out,
+            sites.LAYER_EMBED_OUT: block.layer_embed_out,
             sites.DEEPSTACK: block.whole,
             sites.RESID_POST: block.whole,
         }
@@ -160,7 +177,8 @@ class Survey:
         rescaled = bool(block.attn_post or block.mlp_post or block.multiplier != 1 or sites.GATE in paths)
         if block.attn_sum_norm or block.mlp_sum_norm:
             sizes["additive"] = False
-        return LayerShape(paths, rotary=layer in self._rotary, rescaled=rescaled, missing=missing, **sizes)
+        shape = LayerShape(paths, rotary=layer in self._rotary, rescaled=rescaled, missing=missing, **sizes)
+        return measuring.completed(shape, block, {site.kind: x for site, x in self.seen.items() if site.layer == layer})
 
     def _is_parallel(self, layer: int, mid: Tensor, pre: Tensor) -> bool:
         same = torch.equal(mid.flatten().cpu(), pre.flatten().cpu())  # a block may be given another device's stream

@@ -70,6 +70,11 @@ class AttentionCall:
         return None if sinks is None else list(sinks.float().tolist())
 
     @property
+    def picked(self) -> Tensor | None:
+        """[batch, query, n]: the keys that an indexer chose, and −1 for none. Any mask already leaves out the rest."""
+        return self.kwargs.get("indices")
+
+    @property
     def mask_identity(self) -> tuple[Any, ...]:
         """Equal for two calls of one forward pass that mask alike."""
         return (id(self.mask), self.key.shape[2], self.kwargs.get("sliding_window"), self._causal, self.query.device)
@@ -82,7 +87,7 @@ class AttentionCall:
     def key_range(self, end: int) -> Tensor:
         """[query, 2]: the absolute keys that each query sees, when the pass ends at position `end`."""
         found = self.key_ranges(end)[0]
-        if self.mask is not None:
+        if self.mask is not None and self.picked is None:
             require_no_gaps(found)
         return found
 
@@ -98,6 +103,8 @@ class AttentionCall:
             window = self.kwargs.get("sliding_window") or end
             start = (stop - window).clamp(min=end - n_keys)
             stop = stop if self._causal else (stop + window - 1).clamp(max=end)
+            if self.picked is not None:  # it picks all of a query's keys for as long as they fit
+                stop = stop.where(stop - start <= (self.picked >= 0).sum(-1).amax(0), start)
             return torch.stack([start, stop], 1).expand(n_rows, -1, -1)
         if not isinstance(mask, Tensor) or mask.ndim != 4:
             raise UnsupportedModelError(

@@ -31,6 +31,12 @@ def merged_crops(inputs: Mapping[str, Any], image: int) -> list[Crop]:
     return [(_WHOLE, rows / columns)]
 
 
+def positioned_crops(places: Any) -> list[Crop]:
+    """The same, where each patch comes with its column and row, [patch, 2]."""
+    columns, rows = (places.amax(0) + 1).tolist()
+    return [(_WHOLE, rows / columns)]
+
+
 def measured_crops(size: tuple[int, int], process: Callable[[Image.Image], Any]) -> list[Crop]:
     """`process` returns pixel values [..., 3, height, width], neither rescaled nor normalised."""
     ruler = np.full((size[1], size[0], 3), 255, np.uint8)  # full blue tells the image from any padding

@@ -102,6 +102,10 @@ def _measured(
     if binding.spec.image_tokens == "merged":
         patches = media.inputs["image_grid_thw"].prod(1).tolist()
         return len(media.layout.visual) * patches[number] // sum(patches), geometry.merged_crops(media.inputs, number)
+    if binding.spec.image_tokens == "positioned":
+        places = media.inputs["image_position_ids"]
+        patches = (places[..., 0] >= 0).sum(1).tolist()
+        return len(media.layout.visual) * patches[number] // sum(patches), geometry.positioned_crops(places[number])
     alone: dict[str, Any] = {}
 
     def pixels(ruler: Image) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from rikugan.core.errors import Advice, ModelLoadError
 from rikugan.model.specs.tasks import TASKS, Task
 
+_UNUSED = ("feature_extractor", "video_processor")
 _VOCABULARIES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -62,5 +65,14 @@ def load_processor(name: str, folder: Path, task: Task, config: Any, options: di
 
 def without_video(processor_class: Any) -> Any:
     """Video processors need torchvision, and images don't need them."""
-    attributes = classmethod(lambda cls: ["image_processor", "tokenizer"])
-    return type(processor_class.__name__, (processor_class,), {"get_attributes": attributes})
+    own: dict[str, Any] = {"get_attributes": classmethod(lambda cls: ["image_processor", "tokenizer"])}
+    if "feature_extractor" in inspect.signature(processor_class.__init__).parameters:
+        own["__init__"] = partialmethod(processor_class.__init__, **dict.fromkeys(_UNUSED))
+    return type(processor_class.__name__, (processor_class, _ImagesOnly), own)
+
+
+class _ImagesOnly(transformers.ProcessorMixin):
+    """For a processor that requires parts for sound and video, and hands them on by name."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{name: value for name, value in kwargs.items() if name not in _UNUSED})

@@ -77,10 +77,36 @@ def _like_llama(name: str, *model_types: str, **changes: Any) -> ModelSpec:
 
 def _seeing(name: str, *model_types: str, under: str = "model.language_model", **changes: Any) -> ModelSpec:
     paths = {"embed": f"{under}.embed_tokens", "blocks": f"{under}.layers", "final_norm": f"{under}.norm"}
-    return _like_llama(name, *model_types, task="vision-language", **paths, **changes)
+    return _like_llama(name, *model_types, task="vision-language", **paths | changes)
 
 
 _QWEN_IMAGES: dict[str, Any] = {"image_tokens": "merged", "rope_index": "model"}
+_GEMMA4: dict[str, Any] = NORMS_AFTER | {
+    "mlp_norm": "pre_feedforward_layernorm",
+    "v_proj": ("self_attn.v_proj", "self_attn.k_proj"),
+    "v_norm": "self_attn.v_norm",
+    "rotates_each": True,
+    "experts": "experts",
+    "experts_norm": "pre_feedforward_layernorm_2",
+    "layer_embed_out": "post_per_layer_input_norm",
+    "layer_scale": "layer_scalar",
+}
+_QWEN4: dict[str, Any] = _HYBRID | {
+    "streams": "hc_count",
+    "attn_mixer": "attn_hyper_connection",
+    "mlp_mixer": "mlp_hyper_connection",
+    **dict.fromkeys(("collapse", "final_norm"), "model.hyper_connection_mixer"),
+    **dict.fromkeys(("attn_norm", "mlp_norm")),
+}
+_QWEN4_END: dict[str, Any] = dict.fromkeys(("collapse", "final_norm"), "model.language_model.hyper_connection_mixer")
+HYPER_CONNECTED: dict[str, Any] = {
+    "streams": "hc_mult",
+    "stream_layout": "stacked",
+    "attn_mixer": "attn_hc",
+    "mlp_mixer": "ffn_hc",
+    "collapse": ("model.hc_head", "model.language_model.hc_head"),
+}
+_DEEPSEEK4: dict[str, Any] = {"compressed_keys": True, "o_groups": "self_attn.o_a_proj", "o_proj": "self_attn.o_b_proj"}
 
 FAMILIES: list[ModelSpec] = [
     GPT2,
@@ -92,8 +118,11 @@ FAMILIES: list[ModelSpec] = [
     _like_llama("Qwen3", "qwen3", "qwen3_vl_text"),
     _like_llama("Qwen3-MoE", "qwen3_moe"),
     _like_llama("Qwen3.5", "qwen3_5_text", **_HYBRID),
+    _like_llama("Qwen4", "qwen4_text", "qwen4_moe_text", **_QWEN4),
+    _like_llama("DeepSeek V4", "deepseek_v4", **HYPER_CONNECTED, **_DEEPSEEK4),
     _like_llama("Gemma 2", "gemma2", mlp_norm="pre_feedforward_layernorm", **NORMS_AFTER),
     _like_llama("Gemma 3", "gemma3_text", mlp_norm="pre_feedforward_layernorm", **NORMS_AFTER),
+    _like_llama("Gemma 4", "gemma4_text", "gemma4_unified_text", **_GEMMA4),
     _like_llama("Phi-3", "phi3", qkv_proj="self_attn.qkv_proj", mlp_gate_up="mlp.gate_up_proj"),
     _like_llama("OLMo 2", "olmo2", attn_norm=None, mlp_norm=None, **NORMS_AFTER),
     _like_llama("OLMo 3", "olmo3", attn_norm=None, mlp_norm=None, **NORMS_AFTER),
@@ -111,11 +140,13 @@ FAMILIES: list[ModelSpec] = [
     _seeing("Qwen2.5-VL", "qwen2_5_vl", **_QWEN_IMAGES),
     _seeing("Qwen3-VL", "qwen3_vl", deepstack="deepstack_visual_indexes", **_QWEN_IMAGES),
     _seeing("Qwen3.5 (vision)", "qwen3_5", **_QWEN_IMAGES),
+    _seeing("Qwen4 (vision)", "qwen4", "qwen4_moe", **_QWEN_IMAGES, **_QWEN4_END),
     _seeing("InternVL", "internvl", tiling="crop_to_patches"),
     _seeing("LLaVA", "llava"),
     _seeing("Pixtral", "mistral3"),
     _seeing("SmolVLM", "idefics3", "smolvlm", under="model.text_model", tiling="do_image_splitting"),
     _seeing("Gemma 3 (vision)", "gemma3", tiling="do_pan_and_scan"),
+    _seeing("Gemma 4 (vision)", "gemma4", "gemma4_unified", image_tokens="positioned"),
     VIT,
 ]
 

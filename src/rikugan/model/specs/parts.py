@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,6 +12,7 @@ from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.specs.heads import FUNCTIONS, POOLINGS, Head, Step
 from rikugan.model.specs.spec import ModelSpec, Path
+from rikugan.model.streams.chains import GroupedOutput, ModuleChain, StreamBlend
 
 
 class LayoutError(UnsupportedModelError):
@@ -23,7 +25,9 @@ class Part(NamedTuple):
 
     @property
     def in_the_model(self) -> list[Part]:
-        """Itself, or for a `Head`, the model's modules that it calls."""
+        """Itself, or for a `Head` or a chain, the model's modules that it calls."""
+        if isinstance(self.module, ModuleChain):
+            return [Part(*link) for link in self.module.links]
         if not isinstance(self.module, Head):
             return [self]
         return [Part(path, step) for path, step in self.module.steps if isinstance(step, nn.Module)]
@@ -51,6 +55,9 @@ class Block:
     mlp_gate_up: Part | None
     mlp_down: Part | None
     experts: Part | None
+    v_norm: Part | None
+    experts_norm: Part | None
+    layer_embed_out: Part | None
     linear: bool
     multiplier: float
     deepstack: bool
@@ -59,6 +66,9 @@ class Block:
     """The kinds of site that are read as a difference of the stream."""
     spelled_out: str | None = None
     """The layout of Q, K and V, if attention is spelled out in the module's own forward."""
+    rotates_each: bool = False
+    compressed_keys: bool = False
+    layer_scale: str | None = None
 
     @property
     def mlp_pre(self) -> Part | None:
@@ -96,6 +106,7 @@ class Parts:
     rope_index: Part | None
     stack: Part | None = None
     pooling: Part | None = None
+    n_streams: int = 1
 
     @property
     def linear_head(self) -> bool:
@@ -153,7 +164,8 @@ def find_parts(model: Any, spec: ModelSpec) -> Parts:
         steps = [*(_step(root, name, FUNCTIONS) for name in spec.head), *([unembed] if unembed else [])]
         unembed = Part((unembed or final_norm).path, Head(steps, last.module))
     pooling = Part(spec.pooling, Head([_step(root, spec.pooling, POOLINGS)], last.module)) if spec.pooling else None
-    return Parts(embed, blocks, final_norm, unembed, _find(root, spec.rope_index), holder, pooling)
+    parts = Parts(embed, blocks, final_norm, unembed, _find(root, spec.rope_index), holder, pooling)
+    return _with_streams(parts, model, spec, require)
 
 
 def _step(root: Part, name: str, known: dict[str, Step]) -> tuple[str, Step]:
@@ -184,6 +196,29 @@ def _required(parent: Part, role: str, path: Path) -> Part:
             f"{parent.path or type(parent.module).__name__} has {', '.join(names) or 'no parts'}."
         )
     return part
+
+
+def _with_streams(parts: Parts, model: Any, spec: ModelSpec, require: Callable[[Part, str], Part]) -> Parts:
+    """Where several modules do a part's job, a chain of them takes its place."""
+    n_streams = getattr(model.config.get_text_config(), spec.streams or "", 1)
+
+    def blend(parent: Part, role: str, norm: Part | None) -> Part:
+        mixer, stacked = require(parent, role), spec.stream_layout == "stacked"
+        return Part(mixer.path, StreamBlend(mixer, norm, n_streams, stacked=stacked))
+
+    def chained(block: Block) -> Block:
+        found: dict[str, Any] = {
+            name: getattr(spec, name) for name in ("rotates_each", "compressed_keys", "layer_scale")
+        }
+        if spec.streams:
+            found["attn_norm"] = blend(block.whole, "attn_mixer", block.attn_norm)
+            found["mlp_norm"] = blend(block.whole, "mlp_mixer", block.mlp_norm)
+        if block.o_proj and (groups := _find(block.whole, spec.o_groups)):
+            found["o_proj"] = Part(groups.path, GroupedOutput(groups, block.o_proj))
+        return replace(block, **found)
+
+    final = blend(Part("", model), "collapse", parts.final_norm) if spec.streams else parts.final_norm
+    return replace(parts, blocks=tuple(map(chained, parts.blocks)), final_norm=final, n_streams=n_streams)
 
 
 def _find(parent: Part, path: Path) -> Part | None:

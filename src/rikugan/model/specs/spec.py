@@ -23,12 +23,14 @@ class ModelSpec:
         model_types: The values of `config.model_type` that this row serves.
         task: "text", "vision-language", "classify" (images), "fill-mask", "classify-text", "classify-tokens", "embed"
             or "embed-image".
-        image_tokens: Whether the processor returns pictures, or flat patches with an `image_grid_thw`.
+        image_tokens: Whether the processor returns pictures, or flat patches with an `image_grid_thw` ("merged") or
+            with `image_position_ids` ("positioned").
         tiling: The processor's switch for cutting an image into tiles.
         rope_index: The module whose `get_rope_index` gives image tokens positions in two dimensions.
         deepstack: The vision config's list that has an entry for each block after which image features are added.
         embed: The token embedding.
         blocks: The list of blocks.
+        collapse: The module that makes one stream of several, after the last block. It may be the final norm too.
         final_norm: The norm after the last block, if there is one.
         pooling: How the head makes one vector of all positions: "mean", "max", "last", or a module. With None, a
             pooled head reads position 0.
@@ -64,6 +66,17 @@ class ModelSpec:
         mlp_down: The down projection.
         experts: The experts, in a mixture of them.
         mlp_out: The module whose output the MLP adds to the stream. None if blocks have no MLP.
+        v_norm: A norm on each head's V.
+        rotates_each: Whether Q and K are rotated by a call each, as [batch, pos, head, d].
+        compressed_keys: Whether attention also has keys that stand for several tokens, and so no pattern over tokens.
+        o_groups: A projection of each group of heads, which comes before `o_proj`.
+        experts_norm: The norm through which experts read the stream, if they stand beside the MLP and not in it.
+        layer_embed_out: The module whose output is added for the block's own embedding, its second argument.
+        layer_scale: The block's buffer by which it multiplies the stream at its end.
+        streams: The config's number of residual streams, if there are several.
+        stream_layout: Whether they lie side by side in the last axis, or have an axis of their own before it.
+        attn_mixer: The hyper-connection that blends them for attention, and shares out what it gives.
+        mlp_mixer: The same for the MLP. Its input is `resid_mid`.
 
     Example:
         >>> spec = rk.ModelSpec(name="Mine", model_types=("mine",), final_norm="model.final_layernorm")
@@ -72,13 +85,14 @@ class ModelSpec:
     name: str
     model_types: tuple[str, ...] = ()
     task: Task = "text"
-    image_tokens: Literal["crops", "merged"] = "crops"
+    image_tokens: Literal["crops", "merged", "positioned"] = "crops"
     tiling: str | None = None
     rope_index: Path = None
     deepstack: str | None = None
 
     embed: Path = "model.embed_tokens"
     blocks: Path = "model.layers"
+    collapse: Path = None
     final_norm: Path = "model.norm"
     pooling: str | None = None
     head: tuple[str, ...] = ()
@@ -115,6 +129,18 @@ class ModelSpec:
     mlp_down: Path = "mlp.down_proj"
     experts: Path = "mlp.experts"
     mlp_out: Path = "mlp"
+
+    v_norm: Path = None
+    rotates_each: bool = False
+    compressed_keys: bool = False
+    o_groups: Path = None
+    experts_norm: Path = None
+    layer_embed_out: Path = None
+    layer_scale: str | None = None
+    streams: str | None = None
+    stream_layout: Literal["flat", "stacked"] = "flat"
+    attn_mixer: Path = None
+    mlp_mixer: Path = None
 
 
 _NAMES = [field.name for field in fields(ModelSpec)]

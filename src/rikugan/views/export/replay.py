@@ -152,7 +152,7 @@ def _layer_bytes(rec: Recording, plan: _Plan, layer: int, connected: Sequence[in
     length, rows = rec.n_positions, plan.detailed
     n_heads = shape.n_heads * (sites.PATTERN in shape.paths)
     visible = length if not rec.shape.traits.causal else (rows.start + rows.stop + 1) / 2 + length / 100
-    per_position = (shape.n_experts or shape.d_mlp) + n_heads * visible + rec.shape.d_model * plan.streams
+    per_position = (shape.n_experts or shape.d_mlp) + n_heads * visible + rec.shape.d_stream * plan.streams
     cells = len(rows) * per_position + shape.d_mlp + 2 * n_heads * length
     in_base64 = int(cells * (2 if plan.half else 4) * 4 / 3)
     return in_base64 + (5 + plan.streams) * HEADER_BYTES + (layer in connected) * _CONNECTIONS_BYTES

@@ -32,7 +32,7 @@ def is_coarse(binding: Binding) -> bool:
 def nudges(binding: Binding, length: int, count: int = _NULL_EXPERIMENTS) -> Iterator[Edit]:
     site, step = Site(0, sites.RESID_PRE).name, torch.finfo(binding.dtype).eps
     for seed in range(count):
-        signs = torch.randint(-1, 2, (length, binding.shape.d_model), generator=torch.Generator().manual_seed(seed))
+        signs = torch.randint(-1, 2, (length, binding.shape.d_stream), generator=torch.Generator().manual_seed(seed))
         yield Edit.scale(site, 1 + step * signs, range(length))
 
 

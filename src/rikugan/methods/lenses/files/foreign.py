@@ -88,7 +88,7 @@ def read_tuned(folder: Path, binding: Binding) -> LensData:
     for layer in range(shape.n_layers - 1):
         weight, bias = (f"{layer + 1}.{name}" for name in ("weight", "bias"))
         matrices[layer] = _tensor(file, weight, content.get(weight), shape, 2)
-        unbiased = None if config.get("bias", True) else torch.zeros(shape.d_model)
+        unbiased = None if config.get("bias", True) else torch.zeros(shape.d_stream)
         biases[layer] = _tensor(file, bias, content.get(bias, unbiased), shape, 1)
     origin = f"Imported from the tuned-lens folder {folder.resolve().name}."
     return LensData("tuned", ModelStamp.of(shape), matrices, None, origin, biases)
@@ -109,9 +109,9 @@ def _unpickled(file: Path) -> dict[Any, Any]:
 def _tensor(file: Path, name: str, value: Any, shape: ModelShape, ndim: int) -> Tensor:
     if not isinstance(value, Tensor):
         raise FileError(f"{file} lacks the tensor {name}.")
-    if value.shape != (shape.d_model,) * ndim:
+    if value.shape != (shape.d_stream,) * ndim:
         raise FileError(
-            f"{name} in {file} has shape {list(value.shape)}, but {shape.name} is {shape.d_model} wide. "
+            f"{name} in {file} has shape {list(value.shape)}, but {shape.name} is {shape.d_stream} wide. "
             "It is another model's lens."
         )
     if not value.isfinite().all():

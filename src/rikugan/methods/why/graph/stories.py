@@ -31,6 +31,7 @@ _CAUSES = 6
 
 def story_sites(shape: ModelShape) -> list[Site]:
     routed = [site.sibling(sites.MLP_IN) for site in shape.sites if site.kind == sites.ROUTER]
+    routed = [site for site in routed if site in shape.sites]
     return [*(site for site in shape.sites if site.kind in (*UNIT_KINDS, sites.ROT_Q, sites.ROT_K, sites.V)), *routed]
 
 

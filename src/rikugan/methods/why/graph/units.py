@@ -122,7 +122,7 @@ class ExpertNodes(_UnitNodes):
     site_kind = sites.ROUTER
 
     def __init__(self, shape: ModelShape, without: Collection[Site] = ()) -> None:
-        super().__init__(shape, without)
+        super().__init__(shape, [*without, *(site for site in shape.sites if not _has_one_input(shape, site))])
         kinds = (sites.ROUTER, sites.MLP_IN, sites.MLP_OUT)
         self.sites = [site.sibling(kind) for site in self.unit_sites for kind in kinds]
 
@@ -144,6 +144,10 @@ class ExpertNodes(_UnitNodes):
             constants.append((before - after).sum(1))  # an expert's biases are in its output, and the pass counts them
             rest.append(self._rest(site, after, parts, edges))
         return Inflow(edges, rest, constants)
+
+
+def _has_one_input(shape: ModelShape, site: Site) -> bool:
+    return site.sibling(sites.MLP_IN) in shape.sites
 
 
 def expert_seed(trace: GraphTrace, part: WhyPart, direction: Tensor, activation: Tensor) -> Seed:

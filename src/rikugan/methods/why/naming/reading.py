@@ -73,6 +73,6 @@ def _checked(subject: Subject, parts: Iterable[WhyPart]) -> Iterable[WhyPart]:
 def _written(subject: Subject, parts: list[WhyPart], cancel: Cancel) -> list[Written]:
     binding, positions = subject.binding, sorted({part.position for part in parts})
     coders: Coders = {part: coder_of(subject.coders, part) for part in parts if part.kind == "feature"}
-    wanted = sites_read(parts, coders)
+    wanted = sites_read(binding.shape, parts, coders)
     values = capture(binding, [subject.fed], wanted, positions=[positions], edits=[subject.edits], cancel=cancel).values
     return written_by(binding, parts, lambda site, position: values[site][positions.index(position)], coders)

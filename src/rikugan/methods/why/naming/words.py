@@ -87,7 +87,7 @@ def word_scale(binding: Binding, cancel: Cancel) -> WordScale:
 
 
 def _measured(binding: Binding, cancel: Cancel) -> WordScale:
-    width, generator = binding.shape.d_model, torch.Generator().manual_seed(0)
+    width, generator = binding.shape.d_stream, torch.Generator().manual_seed(0)
     ids, usual = _words(binding, cancel)
     # Orthogonal directions estimate a length better than independent ones, and exactly if they span the stream.
     probes = torch.linalg.qr(torch.randn(width, min(width, _FITTED_ON), generator=generator))[0].T

@@ -43,9 +43,13 @@ class Written(NamedTuple):
         return site_of(self.part) if self.coder is None else sites.parse(self.coder.site)
 
 
-def sites_read(parts: Sequence[WhyPart], coders: Coders) -> set[Site]:
+def sites_read(shape: ModelShape, parts: Sequence[WhyPart], coders: Coders) -> set[Site]:
     own = {sites.parse(coders[part].site) if part in coders else site_of(part) for part in parts}
-    return own | {Site(part.layer, sites.MLP_IN) for part in parts if part.kind == "expert"}
+    return own | {_read_by_experts(shape, part.layer or 0) for part in parts if part.kind == "expert"}
+
+
+def _read_by_experts(shape: ModelShape, layer: int) -> Site:
+    return Site(layer, sites.MLP_IN if sites.MLP_IN in shape.layers[layer].paths else sites.RESID_MID)
 
 
 def written_by(binding: Binding, parts: Sequence[WhyPart], read: Reader, coders: Coders) -> list[Written]:
@@ -67,7 +71,7 @@ def written_by(binding: Binding, parts: Sequence[WhyPart], read: Reader, coders:
 def _feature_output(binding: Binding, part: WhyPart, read: Reader, coder: Coder) -> tuple[Tensor, Tensor]:
     """A cross-layer feature is read as if it wrote the sum of its directions at once."""
     x, chosen = read(sites.parse(coder.site), part.position).flatten()[None], [part.index or 0]
-    code, total = feature_codes(coder, x, chosen)[0, 0], x.new_zeros(binding.shape.d_model, dtype=torch.float32)
+    code, total = feature_codes(coder, x, chosen)[0, 0], x.new_zeros(binding.shape.d_stream, dtype=torch.float32)
     for site, row in zip(map(sites.parse, coder.writes), coder.decoder(chosen)[0].to(x.device), strict=True):
         if binding.traits.output == "embedding" or not why_no_promotion(binding, site):
             total += in_stream(binding, site, row[None])[0]
@@ -80,7 +84,9 @@ def _own_output(binding: Binding, part: WhyPart, read: Reader) -> tuple[Tensor, 
     values = read(site, part.position).float().to(binding.layer_device(site.layer or 0))
     own = values[part.index]
     if part.kind == "expert":
-        return own, own * _expert_output(binding, part, read(site.sibling(sites.MLP_IN), part.position)).to(own.device)
+        given = read(_read_by_experts(binding.shape, site.layer or 0), part.position)
+        output = _expert_output(binding, part, given).to(own.device)
+        return own, own * in_stream(binding, site.sibling(sites.MLP_OUT), output[None])[0]
     alone = torch.zeros_like(values)
     alone[part.index] = own
     return own.norm() if part.kind == "head" else own, in_stream(binding, site, alone.flatten()[None])[0]
@@ -90,6 +96,7 @@ def _expert_output(binding: Binding, part: WhyPart, given: Tensor) -> Tensor:
     block = binding.parts.blocks[part.layer or 0]
     assert block.experts is not None
     x = given[None].to(execution_device(block.experts.module), binding.dtype)
+    x = binding.call(block.experts_norm, x) if block.experts_norm else x
     output = block.experts.module(x, torch.full((1, 1), part.index or 0, device=x.device), x.new_ones(1, 1))
     return through_norm(binding, block.mlp_post, output.float())[0]
 

@@ -1,0 +1,1 @@
+"""Streams that are several, scaled or normalised, and how a sublayer reads and writes them."""

@@ -1,0 +1,68 @@
+"""Several of a model's modules that do the job of one part. A chain is no module of the model, which never calls it.
+
+So a hook on a part's input goes on its `first` module, and one on its output on its `last`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+Link = tuple[str, nn.Module]
+"""A module with its path."""
+
+
+class ModuleChain(nn.Module):
+    def __init__(self, first: Link, last: Link) -> None:
+        super().__init__()
+        self.links = (first, last)
+        self.first, self.last = first[1], last[1]
+
+
+def first_of(module: nn.Module) -> nn.Module:
+    return module.first if isinstance(module, ModuleChain) else module
+
+
+def last_of(module: nn.Module) -> nn.Module:
+    return module.last if isinstance(module, ModuleChain) else module
+
+
+class Mixed(NamedTuple):
+    """What a hyper-connection makes of the streams."""
+
+    read: Tensor
+    """[..., d_model]: their blend, for the sublayer."""
+    shares: Tensor | None
+    """[..., stream]: the factor with which each stream gets the sublayer's output."""
+    exchange: Tensor | None
+    """[..., from, to]: how the streams pass into each other. None if each just goes on."""
+
+
+class StreamBlend(ModuleChain):
+    """A hyper-connection and any norm after it, in a norm's place: [batch, pos, streams × d_model] -> d_model."""
+
+    def __init__(self, mixer: Link, norm: Link | None, n_streams: int, *, stacked: bool) -> None:
+        """`stacked` says that the model gives its streams an axis of their own."""
+        super().__init__(mixer, mixer if norm is None else norm)
+        self.n_streams, self._stacked = n_streams, stacked
+
+    def mixed(self, streams: Tensor) -> Mixed:
+        """Families order a hyper-connection's outputs differently, so they are told apart by their shapes."""
+        n, given = self.n_streams, streams.contiguous()
+        found: Any = self.first(given.unflatten(-1, (n, -1)) if self._stacked else given)
+        by_shape = {tuple(x.shape[2:]): x for x in (found if isinstance(found, tuple) else (found,))}
+        return Mixed(by_shape[streams.shape[-1] // n,], by_shape.get((n,)), by_shape.get((n, n)))
+
+    def forward(self, streams: Tensor) -> Tensor:
+        read = self.mixed(streams).read
+        return read if self.last is self.first else self.last(read)
+
+
+class GroupedOutput(ModuleChain):
+    """Attention's output in two steps: each group of heads to a few dimensions, and all of those to the stream."""
+
+    def forward(self, z: Tensor) -> Tensor:
+        width = self.first.get_parameter("weight").shape[-1]
+        found: Tensor = self.last(self.first(z.unflatten(-1, (-1, width))).flatten(-2))
+        return found

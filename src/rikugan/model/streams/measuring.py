@@ -1,0 +1,61 @@
+"""What a survey's pass shows of a layer's streams, its own embedding, and keys that aren't plainly its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.model import sites
+from rikugan.model.shape import LayerShape
+from rikugan.model.specs.parts import Block
+from rikugan.model.weights import parameter
+
+_BORROWED = "It attends with layer {0}'s K and V, so K before its rotation is blocks.{0}.attn.hook_k."
+_COMPRESSED = (
+    "Its heads use one vector as both K and V, and may attend to summaries of many tokens, so it has no pattern over "
+    "tokens. What each head gives is attn.hook_z."
+)
+_BESIDE = "Its router, its experts and its dense MLP each read hook_resid_mid through a norm of their own."
+_BEFORE_Z = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, *sites.SQUARE)
+
+
+def lender(handed: Mapping[int, tuple[Tensor, Tensor]], key: Tensor, value: Tensor) -> int | None:
+    """The layer whose kernel was handed this very K and V. The model may have copied them to another device."""
+
+    def same(theirs: Tensor, ours: Tensor) -> bool:
+        return theirs.shape == ours.shape and torch.equal(theirs.to(ours), ours)
+
+    return next((layer for layer, (k, v) in reversed(list(handed.items())) if same(k, key) and same(v, value)), None)
+
+
+def completed(shape: LayerShape, block: Block, seen: Mapping[str, Tensor]) -> LayerShape:
+    """`seen` has the layer's sites, by kind."""
+    found: dict[str, Any] = {}
+    scale = float(parameter(block.whole.module, block.layer_scale)) if block.layer_scale else 1.0
+    if sites.LAYER_EMBED in seen:
+        found["d_layer_embed"] = seen[sites.LAYER_EMBED].shape[-1]
+    if sites.ATTN_IN in seen:
+        found |= {"additive": False, "rescaled": True}
+    elif found or scale != 1:
+        found |= {"additive": False, "stream_scale": scale}
+    if shape.kv_from is not None and shape.rotary:
+        shape = _without(shape, sites.K, _BORROWED.format(shape.kv_from))
+    if block.compressed_keys and block.o_proj:
+        attention: Any = block.attn.module
+        found["paths"] = shape.paths | {sites.Z: block.o_proj.path}
+        found["missing"] = {kind: why for kind, why in shape.missing.items() if kind != sites.Z}
+        found["missing"] |= dict.fromkeys(_BEFORE_Z, _COMPRESSED)
+        found |= {"n_heads": attention.num_heads, "n_kv_heads": 1} | dict.fromkeys(
+            ("d_head", "d_value"), attention.head_dim
+        )
+    shape = replace(shape, **found)
+    return _without(shape, sites.MLP_IN, _BESIDE) if block.experts_norm else shape
+
+
+def _without(shape: LayerShape, kind: str, reason: str) -> LayerShape:
+    paths = {each: path for each, path in shape.paths.items() if each != kind}
+    return replace(shape, paths=paths, missing=shape.missing | {kind: reason})
