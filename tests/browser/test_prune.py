@@ -403,7 +403,7 @@ def test_the_stack_closes_over_several_frames_and_then_draws_no_more(open_tab, s
 
 @pytest.mark.slow
 def test_a_replay_and_a_model_that_cannot_be_pruned_say_so(open_tab, site, monkeypatch):
-    monkeypatch.setattr(site.p.binding.model.config, "quantization_config", {"bits": 4}, raising=False)
+    monkeypatch.setattr("rikugan.model.adapted.merging.needs_merging", lambda module: True)
     tab = open_tab(site.url)
     tab.page.get_by_text("its weights are quantised").wait_for()
     assert "can't be pruned" in tab.attempt("prune hold 1")["text"]

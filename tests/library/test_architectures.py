@@ -124,7 +124,7 @@ def test_offloading_to_disk_changes_no_number(tmp_path):
     assert whole.attach(ours.detach()).attached
 
 
-def test_quantised_weights_are_never_cast_or_read_as_a_matrix():
+def test_quantised_weights_are_never_cast_and_are_read_as_what_they_stand_for():
     class Int8(torch.nn.Linear):
         def forward(self, x):
             return x @ self.weight.to(x.dtype).T / 100
@@ -136,8 +136,7 @@ def test_quantised_weights_are_never_cast_or_read_as_a_matrix():
     assert p.check().ok
     assert p.run(IDS).detach().predictions()
     assert down.weight.dtype == torch.int8
-    with pytest.raises(rk.UnsupportedModelError, match="unquantised"):
-        p.weights(1)
+    close(p.weights(1).W_out, down.weight.T / 100, 1e-6)
 
 
 def test_nan_in_the_padding_token_never_reaches_a_batch(llama):

@@ -366,9 +366,10 @@ def test_offloaded_weights_give_the_same_numbers_and_unreadable_ones_are_refused
     for method in ("direct_logits", "dtd"):
         close(*(getattr(each.attention, method)().run(sample_image()).tensors for each in (offloaded, p)))
     model = tiny.llama()
-    model.model.layers[1].mlp.down_proj.__class__ = type("Quantised", (torch.nn.Linear,), {})
+    model.model.layers[1].mlp.down_proj.__class__ = type("Other", (torch.nn.Linear,), {"in_features": None})
+    del model.model.layers[1].mlp.down_proj.in_features
     rk.Prober(model).attention.direct_logits().run(IDS)
-    with pytest.raises(rk.UnsupportedModelError, match="down_proj is not a plain matrix"):
+    with pytest.raises(rk.UnsupportedModelError, match="down_proj is not one projection"):
         rk.Prober(model).attention.direct_logits(neurons=True)
 
 

@@ -35,6 +35,7 @@ from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
 from rikugan.methods.why.presenting import recording_of
 from rikugan.methods.why.result import Why
+from rikugan.model.adapted import wrappers
 from rikugan.model.inputs.replies import message_of
 from rikugan.model.loading.sizing import Estimate
 from rikugan.model.specs.spec import ModelSpec
@@ -49,7 +50,7 @@ class Prober(MeasuringCalls):
     """A model with named sites. The model is never altered: hooks exist only while one of these methods runs.
 
     Args:
-        model: A transformers model that is already in memory. To load one by name, use `rk.load`.
+        model: A transformers or PEFT model that is already in memory. To load one by name, use `rk.load`.
         processor: Its tokenizer or processor. Without one, inputs must be token ids or tensors.
         spec: Where the model keeps its parts, if its family isn't listed.
         revision: Noted in recordings and results, since a model in memory doesn't know its own.
@@ -72,13 +73,21 @@ class Prober(MeasuringCalls):
             )
         if isinstance(processor, str):
             raise ArgumentError(f"The processor must be a loaded tokenizer or processor, not the name {processor!r}.")
-        model = getattr(model, "_orig_mod", model)  # torch.compile's graphs may not see hooks that come and go
+        model = getattr(model, "_orig_mod", model)
+        self._peft_model = model if wrappers.is_peft_model(model) else None
+        model = wrappers.unwrapped(model)
+        wrappers.require_supported(model)
         super().__init__(bind(model, processor, spec, revision))
 
     @property
     def model(self) -> Any:
         """The transformers model itself."""
         return Runner.binding.held_by(self).model  # also of a model that is now refused, so that it can be mended
+
+    @property
+    def peft_model(self) -> Any:
+        """The PEFT model around `model`, which switches its adapters. None unless one was loaded or given."""
+        return self._peft_model
 
     @property
     def processor(self) -> Any:

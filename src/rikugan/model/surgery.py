@@ -2,10 +2,12 @@
 
 Slicing the list of blocks reloads without error and is wrong, so the model is built anew from a config that describes
 just the kept layers. Each rebuilt block must then have the settings of the block whose weights it gets.
+An adapted or quantised layer becomes a plain one, with new weights that compute the same.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
@@ -15,11 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.core.errors import UnsupportedModelError
+from rikugan.core.memory import require_memory
+from rikugan.model.adapted import merging
+from rikugan.model.adapted.effective import innermost
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import has_effect
 from rikugan.model.placement import execution_device, place_like, replace_weights
 from rikugan.model.specs.parts import Part, find_parts
-from rikugan.model.weights import is_plain, parameter
+from rikugan.model.weights import parameter
 
 _BY_INDEX = "scale_attn_by_inverse_layer_idx"
 
@@ -27,8 +32,9 @@ _BY_INDEX = "scale_attn_by_inverse_layer_idx"
 def why_not_prunable(binding: Binding) -> str | None:
     if binding.classifies:
         return "damage is measured on text, and this model classifies images"
-    if getattr(binding.model.config, "quantization_config", None) or not is_plain(binding.parts.unembed):
-        return "its weights are quantised or adapted"
+    for path, module in binding.model.named_modules():
+        if merging.needs_merging(module) and not merging.can_merge(module):
+            return f"its weights are quantised or adapted in {path}, which is not one matrix that can be read"
     return None
 
 
@@ -38,6 +44,8 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
     if any(block.deepstack and layer not in kept for layer, block in enumerate(blocks)):
         raise UnsupportedModelError("Image features are added after the first blocks by number, so those must stay.")
     config = deepcopy(source.config)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
     _keep_settings(config.get_text_config(), binding, kept)
     try:
         with torch.device("meta"):
@@ -52,9 +60,8 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
         _require_alike(
             blocks[layer].whole, block.whole.module, ("layer_idx", "scaling") if rescaled else ("layer_idx",)
         )
-    _share_weights(
-        source, model, {new.whole.path: blocks[old].whole.path for new, old in zip(rebuilt, kept, strict=True)}
-    )
+    old_blocks = {new.whole.path: blocks[old].whole.path for new, old in zip(rebuilt, kept, strict=True)}
+    _share_weights(source, model, old_blocks, binding.dtype)
     for index, (block, layer) in enumerate(zip(rebuilt, kept, strict=True)):
         if rescaled and block.qkv_proj is not None and index != layer:
             factors = torch.ones(3, binding.shape.d_model).index_fill(0, torch.tensor(0), (index + 1) / (layer + 1))
@@ -78,12 +85,14 @@ def _keep_settings(config: Any, binding: Binding, kept: Sequence[int]) -> None:
 
 
 def _require_alike(old: Part, new: nn.Module, ignored: Sequence[str]) -> None:
+    replaced = tuple(f"{path}." for path, module in old.module.named_modules() if merging.is_replaced(module))
+
     def settings(block: nn.Module) -> dict[str, Any]:
         found: dict[str, Any] = {name: tuple(weight.shape) for name, weight in block.named_parameters()}
         for path, module in block.named_modules():
             plain = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | None)}
             found |= {f"{path}.{k}".lstrip("."): v for k, v in plain.items() if k not in ignored and has_effect(k)}
-        return found
+        return {name: value for name, value in found.items() if not name.startswith(replaced)}
 
     before, after = settings(old.module), settings(new)
     if differing := sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name)):
@@ -94,19 +103,52 @@ def _require_alike(old: Part, new: nn.Module, ignored: Sequence[str]) -> None:
         )
 
 
-def _share_weights(source: nn.Module, model: nn.Module, old_blocks: Mapping[str, str]) -> None:
+def _share_weights(source: nn.Module, model: Any, old_blocks: Mapping[str, str], dtype: torch.dtype) -> None:
     """Each stays where it is, on its device or offloaded, so that the two models run alike and nothing is copied."""
-    old_paths, shared = {}, dict[int, nn.Parameter]()
+    old_paths, shared, to_merge = {}, dict[int, nn.Parameter](), list[tuple[Part, nn.Module]]()
+    path_of = {module: path for path, module in source.named_modules()}
     for path, module in model.named_modules():
         block = next((new for new in old_blocks if f"{path}.".startswith(f"{new}.")), None)
-        old_paths[path] = path if block is None else old_blocks[block] + path.removeprefix(block)
-        old = source.get_submodule(old_paths[path])
+        old_path = path if block is None else old_blocks[block] + path.removeprefix(block)
+        old = merging.in_effect(source.get_submodule(old_path))
+        old_paths[path] = path_of[innermost(old)]
+        if merged := merging.needs_merging(old):
+            to_merge.append((Part(old_path, old), module))
         for name, _ in list(module.named_parameters(recurse=False)):
+            if merged:  # it only says where the weight will be
+                weight = torch.empty(0, dtype=dtype, device=next(iter(innermost(old).state_dict().values())).device)
+                setattr(module, name, nn.Parameter(weight, requires_grad=False))
+                continue
             weight = getattr(old, name)  # tied weights stay one
             setattr(module, name, shared.setdefault(id(weight), nn.Parameter(weight.detach(), requires_grad=False)))
         for name, _ in list(module.named_buffers(recurse=False)):
-            setattr(module, name, getattr(old, name).detach())
+            setattr(module, name, getattr(innermost(old), name).detach())
     place_like(model, source, old_paths)
+    _merge(to_merge, dtype)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if ends[1] is not None and ends[0].weight is not ends[1].weight and any(map(merging.is_replaced, source.modules())):
+        _untie(model)
+
+
+def _merge(layers: Sequence[tuple[Part, nn.Module]], dtype: torch.dtype) -> None:
+    sizes = Counter[torch.device]()
+    for old, new in layers:
+        device = torch.device("cpu") if new.weight.is_meta else execution_device(old.module)
+        sizes[device] += merging.n_weights(new) * dtype.itemsize
+    for device, size in sizes.items():
+        advice = "Previews and scores need none. To build or export the model, use a machine with more memory."
+        require_memory(size, "Plain copies of the adapted or quantised layers", advice, device)
+    for old, new in layers:
+        replace_weights(new, merging.merged_weights(old, new, dtype))
+
+
+def _untie(model: Any) -> None:
+    """Or saving would drop the head, where an adapter has made it differ from the embeddings."""
+    for config in (model.config, model.config.get_text_config()):
+        if getattr(config, "tie_word_embeddings", False):
+            config.tie_word_embeddings = False
+            for module in model.modules():
+                getattr(module, "all_tied_weights_keys", {}).clear()
 
 
 def _scaled(factors: Tensor, x: Tensor) -> Tensor:

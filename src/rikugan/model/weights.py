@@ -1,6 +1,7 @@
 """A layer's matrices in one orientation for every family: activations multiply from the left, as in TransformerLens.
 
 They are views of the model's own, in its precision and on its device. `precision.float32_rows` computes with one.
+Those of an adapted or quantised layer are measured whenever they are asked for, so hold one no longer than it is used.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
+from rikugan.model.adapted.effective import is_packed, measured, widths
+from rikugan.model.identity.inventory import own_forward
 from rikugan.model.specs.parts import Part
 
 if TYPE_CHECKING:
@@ -76,17 +79,19 @@ def parameter(module: nn.Module, name: str) -> Tensor:
 def is_plain(part: Part) -> bool:
     """False for quantised layers and adapters, whose `weight` is not what they multiply by."""
     module: Any = part.module
-    return type(module) in (nn.Linear, Conv1D) and module.weight.element_size() >= 2
+    return type(module) in (nn.Linear, Conv1D) and not is_packed(module.weight) and own_forward(module) is None
+
+
+def is_projection(part: Part) -> bool:
+    """Whether `stored` can be asked for it. That still refuses one that turns out not to be linear."""
+    return widths(part.module) is not None
 
 
 def stored(part: Part) -> Linear:
-    """A projection as the model holds it, so never write to it. An offloaded one is read to the CPU."""
+    """What a projection multiplies by and adds. Never write to it. An offloaded one is read to the CPU."""
     module = part.module
     if not is_plain(part):
-        raise UnsupportedModelError(
-            f"{part.path} is a {type(module).__name__}, not a plain matrix, so its weights can't be read. "
-            "Load the model unquantised, with any adapters merged. Activations and edits work as it is."
-        )
+        return measured(part.path, module)
     weight, bias = parameter(module, "weight"), None if module.bias is None else parameter(module, "bias")
     return (weight if isinstance(module, Conv1D) else weight.T), bias
 

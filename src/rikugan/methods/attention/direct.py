@@ -270,8 +270,8 @@ def _mix_of(terms: Sequence[Term], logits: Tensor) -> Tensor:
 def unreadable(parts: Sequence[Part | None]) -> str | None:
     """Why one of these matrices can't be read."""
     for part in parts:
-        if part is not None and not weights.is_plain(part):
-            return f"{part.path} is not a plain matrix. Load the model unquantised, with any adapters merged."
+        if part is not None and not weights.is_projection(part):
+            return f"{part.path} is not one projection, so it has no matrix."
     return None
 
 

@@ -11,17 +11,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.methods.circuits.graph import Graph
 from rikugan.model import sites
+from rikugan.model.adapted import effective
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.norms import FrozenNorm, freeze
 from rikugan.model.shape import LayerShape
 from rikugan.model.specs.parts import Block, Part
-from rikugan.model.weights import is_plain, parameter
+from rikugan.model.weights import is_projection, stored
 
 
 def refusal(binding: Binding) -> str | None:
@@ -40,16 +40,16 @@ def _layer_refusal(block: Block, layer: LayerShape) -> str | None:
     projections = _projections(block)
     if not projections or block.o_proj is None:
         return "doesn't make Q, K and V by projections of a known layout."
-    if odd := next((part for part in (*projections, block.o_proj) if not is_plain(part)), None):
-        return f"has a {type(odd.module).__name__} at {odd.path}. Load the model unquantised, with adapters merged."
+    if odd := next((part for part in (*projections, block.o_proj) if not is_projection(part)), None):
+        return f"has a {type(odd.module).__name__} at {odd.path}, which is not one projection."
     widths = [layer.n_heads * layer.d_head, layer.n_kv_heads * layer.d_head, layer.n_kv_heads * layer.d_value]
     widths[0] *= 1 + (sites.GATE in layer.paths)
-    if [_oriented(part, part.module.get_parameter("weight")).shape[1] for part in projections] not in (
+    if [(effective.widths(part.module) or (0, 0))[1] for part in projections] not in (
         widths,
         [sum(widths)],
     ):
         return "has Q, K or V projections whose columns are not its heads."
-    if block.attn_post and block.o_proj.module.bias is not None:
+    if block.attn_post and getattr(block.o_proj.module, "bias", None) is not None:
         return "norms its attention's output together with a bias, so its heads' shares don't sum to it."
     return None
 
@@ -58,10 +58,6 @@ def _projections(block: Block) -> list[Part]:
     if block.q_proj and block.k_proj and block.v_proj:
         return [block.q_proj, block.k_proj, block.v_proj]
     return [block.qkv_proj] if block.qkv_proj else []
-
-
-def _oriented(part: Part, weight: Tensor) -> Tensor:
-    return weight if isinstance(part.module, Conv1D) else weight.T
 
 
 @dataclass(frozen=True)
@@ -85,7 +81,7 @@ class ResidualReader:
     def weight(self) -> Tensor:
         """[input, d_model, width]"""
         assert self.projection is not None
-        return self.heads(_oriented(self.projection, parameter(self.projection.module, "weight"))).transpose(0, 1)
+        return self.heads(stored(self.projection)[0]).transpose(0, 1)
 
     def normed(self, stream: Tensor) -> Tensor:
         """[..., row, pos, d_model] through the model's own norm."""
@@ -94,11 +90,11 @@ class ResidualReader:
     def project(self, streams: Tensor, chosen: Tensor) -> Tensor:
         """[chosen input, row, pos, d_model], each through its own columns -> [row, pos, chosen input, width]."""
         assert self.projection is not None
-        normed, module = self.normed(streams), self.projection.module
-        weight = self.weight()
+        normed, (whole, bias) = self.normed(streams), stored(self.projection)
+        weight = self.heads(whole).transpose(0, 1)
         weight = (weight if len(chosen) == len(weight) else weight[chosen]).to(normed)
         found = (normed.flatten(1, 2) @ weight).unflatten(1, streams.shape[1:3]).permute(1, 2, 0, 3)
-        return found if module.bias is None else found + self.heads(parameter(module, "bias"))[chosen].to(found)
+        return found if bias is None else found + self.heads(bias)[chosen].to(found)
 
     def pull_back(self, gradient: Tensor, stream: Tensor) -> Tensor:
         """The gradient at the projection's output, or at the norm's, as one [row, pos, d_model] for each input."""
@@ -138,7 +134,7 @@ class LayerWiring:
         """A change of the rescaled z -> the change [head or chosen head, row, pos, d_model] of what each adds."""
         part = self.block.o_proj
         assert part is not None
-        weight = _oriented(part, parameter(part.module, "weight")).unflatten(0, (len(self.heads), -1))
+        weight = stored(part)[0].unflatten(0, (len(self.heads), -1))
         per_head = change.flatten(0, 1).unflatten(1, (len(self.heads), -1)).transpose(0, 1)
         if chosen is not None and len(chosen) < len(weight):
             weight, per_head = weight[chosen], per_head[chosen]

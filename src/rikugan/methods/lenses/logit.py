@@ -12,7 +12,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
+from rikugan.core.errors import ArgumentError, index_in
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
@@ -26,7 +26,7 @@ from rikugan.methods.steering import GenerationOptions, Plan, SteeringResult, st
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Input
 from rikugan.model.precision import float32_rows
-from rikugan.model.weights import is_plain, parameter
+from rikugan.model.weights import stored
 from rikugan.recording.recording import Recording
 
 
@@ -166,7 +166,7 @@ class LogitLens(Lens):
             A unit vector [d_model].
 
         Raises:
-            UnsupportedModelError: The unembedding is quantised or adapted.
+            UnsupportedModelError: The unembedding is not linear.
 
         Example:
             >>> p.lens.logit().direction("Paris", layer=6)
@@ -174,20 +174,24 @@ class LogitLens(Lens):
         self.require_current()
         binding = self.prober.binding
         token = binding.vocabulary.word_id(word, binding.shape.vocab_size)
-        if (mean := self._from_weights) is None:
-            mean = self._from_weights = self._mean_row()
-        row = parameter(binding.parts.unembed.module, "weight")[token].to("cpu", torch.float32)
+        row, mean = self._row_and_mean(token)
         found = self.pull_back(row - mean, index_in(layer, binding.shape.n_layers, "layer", negative=True)).cpu()
         if not found.norm() > 0:
             raise ArgumentError(f"This lens gives {word!r} no direction at layer {layer}. Choose another word.")
         return found / found.norm()
 
-    def _mean_row(self) -> Tensor:
-        head = self.prober.binding.parts.unembed
-        if not is_plain(head):
-            raise UnsupportedModelError(f"{head.path} is quantised or adapted, so words' directions can't be read.")
-        weight = parameter(head.module, "weight")
-        return torch.stack([rows.sum(0) for _, rows in float32_rows(weight, weight.device)]).sum(0).cpu() / len(weight)
+    def _row_and_mean(self, token: int) -> tuple[Tensor, Tensor]:
+        """Of the unembedding. They are kept, since an adapted one is measured anew whenever it is read."""
+        binding = self.prober.binding
+        known = self._from_weights = {} if self._from_weights is None else self._from_weights
+        if token not in known:
+            with binding.holding():
+                weight = stored(binding.parts.unembed)[0].T
+            if None not in known:
+                sums = [rows.sum(0) for _, rows in float32_rows(weight, weight.device)]
+                known[None] = torch.stack(sums).sum(0).cpu() / len(weight)
+            known[token] = weight[token].to("cpu", torch.float32, copy=True)
+        return known[token], known[None]
 
     def steer(
         self,

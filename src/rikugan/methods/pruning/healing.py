@@ -36,7 +36,7 @@ from rikugan.model.inputs.prompts import Encoded, encode, opening_id
 from rikugan.model.placement import device_for_sums
 from rikugan.model.sites import Site
 from rikugan.model.stamp import ModelStamp
-from rikugan.model.weights import is_plain
+from rikugan.model.weights import is_projection
 
 RIDGES = (0.1, 1.0, 10.0, 100.0)
 """In medians of the diagonal of MᵀM."""
@@ -56,8 +56,8 @@ def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
     block = binding.parts.blocks[cut[0] - 1]
     if block.mlp_post is not None:
         return "a norm follows the MLP before it, and a correction can't be folded through a norm"
-    if block.experts is not None or block.mlp_down is None or not is_plain(block.mlp_down):
-        return "the MLP before it has no single plain down projection to fold a correction into"
+    if block.experts is not None or block.mlp_down is None or not is_projection(block.mlp_down):
+        return "the MLP before it has no single down projection to fold a correction into"
     return None
 
 

@@ -80,8 +80,13 @@ def _plain(weight: Any) -> Iterator[Tensor]:
     if hasattr(weight, "__tensor_flatten__"):
         for name in weight.__tensor_flatten__()[0]:
             yield from _plain(getattr(weight, name))
-    else:
-        yield weight
+        return
+    yield weight
+    state = getattr(weight, "quant_state", None)  # bitsandbytes keeps the scales beside the codes
+    inner = getattr(state, "state2", None)
+    for scales in (getattr(state, "absmax", None), getattr(inner, "absmax", None), getattr(state, "offset", None)):
+        if isinstance(scales, Tensor):
+            yield scales
 
 
 def _bytes(flat: Tensor) -> memoryview:

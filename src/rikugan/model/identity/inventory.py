@@ -48,6 +48,9 @@ def inventory(module: nn.Module, path: str = "") -> Inventory:
 def _add(module: nn.Module, path: str, found: Inventory) -> None:
     if isinstance(module, nn.Dropout):
         return
+    if "token_adapter" in module._modules and hasattr(module, "disable_adapters"):
+        _add(module.token_adapter, f"{path}.token_adapter", found)  # type: ignore[arg-type]
+        return
     wrapped = next((name for name in ("base_layer", "original_module") if name in module._modules), None)
     if wrapped is not None and hasattr(module, "disable_adapters"):
         _add(getattr(module, wrapped), f"{path}.{wrapped}", found)
@@ -77,7 +80,7 @@ def _add_adapters(layer: Any, path: str, found: Inventory) -> None:
                 _add(entry, f"{path}.{kind}", found)
             elif isinstance(entry, Tensor) and isinstance(table, nn.Module):
                 found.weights.append(Place(f"{path}.{kind}", table, adapter))
-            elif isinstance(entry, int | float | str):
+            elif isinstance(entry, int | float | str | list):
                 found.settings.append((path, f"{kind}={entry!r}"))
 
 

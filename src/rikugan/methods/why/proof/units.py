@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import ArgumentError
+from rikugan.core.errors import ArgumentError, UnsupportedModelError
 from rikugan.methods.why.scores import UNIT_KINDS, per_unit
 from rikugan.model import sites, weights
 from rikugan.model.binding.binding import Binding
@@ -63,10 +64,11 @@ class SiteUnits:
         """An expert's is its routing weight. Where the output matrix can't be read, it is the activation's own size."""
         value, block = values[self.site], self.binding.parts.blocks[self.site.layer or 0]
         output = {sites.Z: block.o_proj, sites.MLP_POST: block.mlp_down}.get(self.site.kind)
-        if output is None or not weights.is_plain(output):
+        matrix = None
+        with self.binding.using(), suppress(UnsupportedModelError):
+            matrix = None if output is None else weights.stored(output)[0]
+        if matrix is None:
             return value.float().norm(dim=-1) if self.site.kind == sites.Z else value.float().abs()
-        with self.binding.using():
-            matrix = weights.stored(output)[0]
         value = value.to(matrix.device)
         if self.site.kind == sites.Z:
             by_head = matrix.unflatten(0, value.shape[1:])
