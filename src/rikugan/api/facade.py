@@ -243,7 +243,7 @@ class Prober(MeasuringCalls):
         Example:
             >>> p.sites()["blocks.0.attn.hook_z"]
         """
-        return {site.name: path for site, path in self.shape.sites.items()}
+        return {self.shape.name_of(site): path for site, path in self.shape.sites.items()}
 
     def describe(self) -> Description:
         """Say which methods work on this model, and why the others don't. It takes no forward pass.

@@ -155,7 +155,9 @@ class MeasuringCalls(Runner):
             found = gradients.gradients(
                 self.binding, prompts, metrics, wanted := self.shape.matching(sites), edits, cancel
             )
-        return found if is_many(x) else gradients.of_one_prompt(found, wanted)
+        return (
+            found if is_many(x) else gradients.of_one_prompt(found, {self.shape.name_of(each): each for each in wanted})
+        )
 
     def _only_in_tower(self, names: list[str]) -> list[TowerSite]:
         if (found := self.shape.tower_sites(names)) and not all(map(is_in_tower, names)):

@@ -56,8 +56,14 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
 
 def _row_of(model: Any, model_type: str) -> ModelSpec | None:
     name, rows = type(model).__name__, families.rows_of(model_type)
-    if not rows:
+    if not rows or (rows[0].encoder is not None and not model.config.is_encoder_decoder):  # one stack, used alone
         return None
+    if rows[0].encoder is not None:
+        if not hasattr(model, "lm_head"):
+            raise UnsupportedModelError(
+                f"{name} has no head that writes text, which is the one that Rikugan reads on an encoder-decoder."
+            )
+        return rows[0]
     is_bare = getattr(model, "base_model", None) is model
     own = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
     row = families.row_of_class(model_type, own)
@@ -77,6 +83,12 @@ def _row_of(model: Any, model_type: str) -> ModelSpec | None:
 
 def _numbers(parts: Parts) -> list[int]:
     """The slot of the cache that each block uses."""
+    if parts.seam is not None:  # each stack counts from 0
+        n = parts.seam.n_encoder
+        own = (
+            getattr(block.attn and block.attn.module, "layer_idx", at // 2) for at, block in enumerate(parts.blocks[n:])
+        )
+        return [*range(n), *(n + 2 * number + at % 2 for at, number in enumerate(own))]
     own = (getattr(block.attn and block.attn.module, "layer_idx", None) for block in parts.blocks)
     return [layer if number is None else number for layer, number in enumerate(own)]
 

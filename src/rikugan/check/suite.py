@@ -17,6 +17,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import RikuganWarning
 from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.core.metrics import Logit
+from rikugan.core.positions import ENCODER
 from rikugan.engine import runs, scoring
 from rikugan.engine.capture import collect
 from rikugan.engine.gradients import GradientRow, each_gradient
@@ -76,7 +77,13 @@ class _Subject:
             return self.binding.plain_forward(Feed(torch.tensor([self.prompt.ids]), media=self.prompt.media))[0].cpu()
 
     def read(self, layer: int, kind: str) -> Tensor:
-        return self.recorded[Site(layer, kind).name]
+        """Without the positions at which it is idle."""
+        return self.working(self.recorded, Site(layer, kind))
+
+    def working(self, rec: Recording, site: Site) -> Tensor:
+        own, keys = (self.shape.working(each, self.prompt.ids) for each in (site, site.sibling(sites.K)))
+        found = rec.read(site.name, own)
+        return found[..., keys.start : keys.stop] if site.kind in sites.SQUARE else found
 
 
 def _logits_unchanged(subject: _Subject) -> Comparisons:
@@ -141,6 +148,8 @@ def _values_from_the_stream(subject: _Subject) -> Comparisons:
     for layer in subject.layers_with(sites.V):
         block, stream = binding.parts.blocks[layer], subject.read(layer, sites.RESID_PRE).to(binding.dtype)
         normed = binding.call(block.attn_norm, stream) if block.attn_norm else stream
+        if subject.shape.layers[layer].role == "cross":
+            normed = subject.recorded.read(Site(layer, sites.RESID_PRE).name, ENCODER).to(binding.dtype)
         if getattr(binding.config, "clip_qkv", None):
             continue
         if block.v_proj is not None:
@@ -200,12 +209,13 @@ def _self_patch(subject: _Subject) -> Comparisons:
 
 def _edits_land(subject: _Subject) -> Comparisons:
     """For each kind of site, once: the edit reads back, and the logits move."""
-    first_of_kind = {site.kind: site for site in reversed(subject.shape.sites)}
+    layers = subject.shape.layers
+    first_of_kind = {(site.kind, layers[site.layer or 0].role): site for site in reversed(subject.shape.sites)}
     for site in first_of_kind.values():
         edited = subject.run([Edit.zero(site.name)], (site.name,))
         if torch.equal(edited.logits([-1]), subject.plain_logits.float()) and subject.recorded[site.name].any():
             raise _FailedError(f"zeroing {site.name} left the logits as they were")
-        found = edited[site.name].nan_to_num(neginf=0)
+        found = subject.working(edited, site).nan_to_num(neginf=0)
         yield site.name, found + 1, torch.ones_like(found)
 
 
@@ -215,7 +225,9 @@ def _cached(subject: _Subject) -> Comparisons:
         return
     layers = sorted(subject.binding.cached_layers)[:1]
     edits = [Edit.scale(Site(layer, kind).name, -0.5, [1]) for layer in layers for kind in (sites.ROT_K, sites.V)]
-    prompt = subject.prompt
+    prompt, stacks = subject.prompt, subject.shape.stacks
+    for layer in () if stacks is None else (stacks.n_encoder, stacks.n_encoder + 1):
+        edits += [Edit.scale(Site(layer, kind).name, -0.5) for kind in (sites.ROT_K, sites.V)]
     start = prompt if prompt.media else Encoded(prompt.ids[: len(prompt.ids) // 2])
     generated = runs.last(
         runs.generate(subject.binding, start, Sampling(max(3, len(prompt.ids) - len(start.ids))), edits, None)
@@ -229,10 +241,14 @@ def _cached(subject: _Subject) -> Comparisons:
 def _batched(subject: _Subject) -> Comparisons:
     if not subject.binding.traits.reads_text:
         return
-    short = Encoded(subject.prompt.ids[-2:])
-    together = collect(subject.binding, [short, subject.prompt], [subject.final], None, None, None)[subject.final.name]
-    yield "short row", together[:2], runs.run(subject.binding, short, None, (subject.final.name,))[subject.final.name]
-    yield "long row", together[2:], subject.recorded[subject.final.name]
+    ids = subject.prompt.ids
+    short = Encoded(ids[-2:] if subject.shape.stacks is None else (*ids[:-2], ids[-1], ids[-2]))
+    n = len(short.ids)
+    together = collect(subject.binding, [short, subject.prompt], [subject.final], None, None, None)[
+        subject.shape.name_of(subject.final)
+    ]
+    yield "short row", together[:n], runs.run(subject.binding, short, None, (subject.final.name,))[subject.final.name]
+    yield "long row", together[n:], subject.recorded[subject.final.name]
 
 
 def _gradients(subject: _Subject) -> Comparisons:
@@ -329,6 +345,9 @@ def _short_input(binding: Binding) -> Encoded:
     # A tokenizer for proteins, say, makes one unknown token of every word, and then attention changes nothing.
     if len(ids) < length or max(ids) >= shape.n_tokens or 2 * len(set(ids)) < length:
         ids = [(3 + 7 * position) % shape.n_tokens for position in range(length)]
+    if (stacks := shape.stacks) is not None:
+        words = [token for token in ids if token != stacks.start_id]
+        return encode(binding, {"input_ids": words[:4], "decoder_input_ids": words[4:]})
     return Encoded(tuple(ids))
 
 

@@ -11,6 +11,8 @@ from rikugan.core.limits import MOST_ITEMS, bounded
 
 PositionsLike = int | str | slice | Iterable[int] | None
 """None or "all"; "last", "text", "visual", "image1"; a span; indices; or a slice, open to future tokens."""
+ENCODER, DECODER = "encoder", "decoder"
+"""The two spans of an encoder-decoder's prompt. The decoder's takes in future tokens."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ def resolve(
         return Onward()
     if chosen == "visual" and not visual:
         raise error('"visual" selects the tokens of an image, and this prompt has none.')
+    if chosen == DECODER and has_decoder(spans):
+        return Onward(len(spans[ENCODER]))
     if isinstance(chosen, str):
         named = {"last": [prompt_length - 1], "text": [p for p in range(prompt_length) if p not in visual], **spans}
         if chosen not in named:
@@ -91,6 +95,10 @@ def resolve(
     if len(set(found)) < len(found):
         raise error(f"The positions {list(found)} name one token twice. List each once.")
     return found
+
+
+def has_decoder(spans: Mapping[str, Sequence[int]]) -> bool:
+    return ENCODER in spans and tuple(spans.get(DECODER, ())[:1]) == (len(spans[ENCODER]),)
 
 
 def first(positions: Positions) -> int:

@@ -19,6 +19,7 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs import chat, framing
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import NO_TOKENIZER, bos_id_of, conversation, encode, opening_id
+from rikugan.model.seq2seq.inputs import windows_of
 
 Window = tuple[int, ...]
 _MOST_COUNTED = 300_000
@@ -203,6 +204,9 @@ class Corpus:
         options = {**({"tools": document.tools} if document.tools else {}), **(self.template_options or {})}
         pieces = [chat.render(binding, content, options, transcript=True)] if is_chat else content
         tokens = iter(content) if is_ids else _tokenized(binding.vocabulary.tokenizer, pieces)
+        if binding.stacks is not None:
+            yield from windows_of(binding, binding.stacks, tokens, size)
+            return
         if (first := next(tokens, None)) is None:
             return
         has_bos = first == bos_id_of(binding)

@@ -189,7 +189,7 @@ def capture_ordinary(
     found = capture(
         binding, prompts, wanted, watch=sinks.streams_around(wanted) if watch is None else watch, cancel=cancel
     )
-    usable = ordinary(binding, prompts, found.sinks(), first=first, special=special)
+    usable = ordinary(binding, prompts, found.sinks(), first=first, special=special, at=wanted)
     index = torch.cat([row[: len(prompt.ids)] for row, prompt in zip(usable, prompts, strict=True)]).nonzero()[:, 0]
     return {site: x.flatten(1).index_select(0, index.to(x.device)) for site, x in found.values.items()}, usable
 
@@ -221,8 +221,9 @@ class TokenTable:
         columns.index_copy_(site.position_axis, index, values.cpu().to(columns.dtype))
 
     def result(self, metadata: dict[str, Any]) -> ProbeResult:
-        tensors = {site.name: tensor for site, tensor in self._tensors.items()}
-        axes = {x.name: tuple("token" if axis in ("pos", "query") else axis for axis in x.axes) for x in self._tensors}
+        name = self._binding.shape.name_of
+        tensors = {name(site): tensor for site, tensor in self._tensors.items()}
+        axes = {name(x): tuple("token" if axis in ("pos", "query") else axis for axis in x.axes) for x in self._tensors}
         tensors["example"] = torch.tensor([number for number, own in enumerate(self._chosen) for _ in own])
         tensors["position"] = torch.tensor([position for own in self._chosen for position in own])
         labelled = zip((self._binding.labels(x.ids, x.media) for x in self._prompts), self._chosen, strict=True)
@@ -294,11 +295,13 @@ def ordinary(
     *,
     first: bool = False,
     special: bool = False,
+    at: Collection[Site] = (),
 ) -> Tensor:
     """[row, pos], on the CPU: False for padding, and unless asked for, attention sinks and special tokens.
 
     Before the model has run there are no `sinks`, and only position 0 is known to be one.
-    An image's positions are ordinary, whatever token stands in for them.
+    An image's positions are ordinary, whatever token stands in for them. An encoder-decoder has no sinks but special
+    tokens, and there the positions at which the sites `at` are idle are left out.
     """
     left_out = set() if special else special_ids(binding)
     chosen = torch.zeros(len(prompts), max(len(prompt.ids) for prompt in prompts), dtype=torch.bool)
@@ -306,8 +309,23 @@ def ordinary(
         row[: len(prompt.ids)] = torch.tensor([token not in left_out for token in prompt.ids])
         if prompt.media is not None:
             row[list(prompt.media.layout.visual)] = True
+    if binding.stacks is not None:
+        return chosen & _working(binding.shape, prompts, at)
     chosen[:, 0] &= first
     return chosen if first or sinks is None else chosen & ~sinks
+
+
+def _working(shape: ModelShape, prompts: Sequence[Encoded], wanted: Collection[Site]) -> Tensor:
+    """[row, pos]: where none of the sites is idle."""
+    found = torch.ones(len(prompts), max(len(prompt.ids) for prompt in prompts), dtype=torch.bool)
+    for row, prompt in zip(found, prompts, strict=True):
+        for own in {shape.working(site, prompt.ids) for site in wanted}:
+            row[: own.start] = row[own.stop :] = False
+    if not found.any():
+        raise ArgumentError(
+            "Some of these sites work at the source's tokens and others at the decoder's. Choose one side."
+        )
+    return found
 
 
 def special_ids(binding: Binding) -> set[int]:

@@ -110,6 +110,8 @@ class Feeder:
             shared = max((end for end in plan if end <= shared), default=0)
         if self.recipe.media is not None and shared < self.recipe.media.end:
             shared = 0
+        if shared <= binding.shape.source_length(self.ids):
+            shared = 0
         ends = [end for end in (plan if exact else plan[-1:]) if end > shared]
         if shared or len(ends) > 1 or self._horizon > plan[-1]:
             self._cache = binding.new_cache()
@@ -131,6 +133,8 @@ class Feeder:
         """Feed only the last planned position, after the parent's cache; if that can't be used, only the first."""
         stop, media = self.recipe.n_positions, self.recipe.media
         first = stop if not self.binding.traits.generates else 1 if media is None else media.end
+        if self.binding.stacks is not None:
+            first = self.binding.shape.source_length(self.ids) + 1
         if stop <= first or self._shared_with(parent) < stop:
             self.feed(first if self.binding.stable_length(first) == self.binding.stable_length(stop) else stop)
             return 0
@@ -271,7 +275,11 @@ class Feeder:
                 .to(self.binding.layer_device(layer))
                 for kind in (sites.ROT_K, sites.V)
             )
-            self._cache.update(self._as_in_batch(key), self._as_in_batch(value), layer)
+            key, value = self._as_in_batch(key), self._as_in_batch(value)
+            if (stacks := self.binding.stacks) is None:
+                self._cache.update(key, value, layer)
+            else:
+                self._cache.restore(stacks, self.ids, layer, key, value)
         for applier in self._required:
             applier.fired = applier.reaches(0, stop)
 

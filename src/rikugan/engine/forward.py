@@ -102,10 +102,12 @@ class Pass:
         self._masks_right = not binding.traits.causal and any(place.stop < self._length for place in self._places)
         busy = [index for index, row in enumerate(rows) if not row.idle]
         self._kept_rows = range(busy[0], busy[-1] + 1)
+        self._n_source = _source_length(binding, [rows[index] for index in busy], start, cache)
         self._edits: dict[Site, list[tuple[int, Applier]]] = {}
         for index, (row, place) in enumerate(zip(rows, self._places, strict=True)):
             for applier in row.appliers:
-                if applier.reaches(place.start, place.start + len(row.ids)):
+                own = self._working(applier.site, place)
+                if applier.reaches(own.start, own.start + own.stop - own.first):
                     self._edits.setdefault(applier.site, []).append((index, applier))
         self._measured = {_measured(site): site for site in keep if site.kind in _MEASURES}
         self._wanted = {*keep, *self._edits, *differentiate, *self._measured}
@@ -157,7 +159,9 @@ class Pass:
             [*[row.ids[0]] * place.first, *row.ids, *[row.ids[-1]] * (self._length - place.stop)]
             for row, place in zip(self._rows, self._places, strict=True)
         ]
-        feed = Feed(torch.tensor(ids), self._start, self._rows[0].media, self._cache, inference)
+        feed = Feed(
+            torch.tensor(ids), self._start, self._rows[0].media, self._cache, inference, n_source=self._n_source
+        )
         if self._padding is not None and any(self._padding):
             counted = torch.arange(self._start + self._length) - torch.tensor(self._padding)[:, None]
             last = max(counted[index, -1] for index, row in enumerate(self._rows) if not row.idle)
@@ -335,18 +339,31 @@ class Pass:
             return batch
         rows = list(batch.unbind())
         for index, applier in self._edits[site]:
-            (start, first, stop), row = self._places[index], rows[index]
+            (start, first, stop), row = self._working(site, self._places[index]), rows[index]
             if stop - first == self._length:
                 rows[index] = applier.apply(row, start)
             else:
                 rows[index] = torch.cat([row[:first], applier.apply(row[first:stop], start), row[stop:]])
         return torch.stack(rows)
 
+    def _working(self, site: Site, place: _Place) -> _Place:
+        """The part of a row's place at which a site isn't idle."""
+        if not self._n_source:
+            return place
+        own = self._binding.shape.own_positions(site, self._n_source)
+        kept = range(place.start, place.start + place.stop - place.first)
+        kept = kept[max(0, own.start - kept.start) : max(0, own.stop - kept.start)]
+        first = place.first + kept.start - place.start
+        return _Place(kept.start, first, first + len(kept))
+
     def _probe(self, site: Site, value: Tensor) -> Tensor:
         if site not in self._differentiate:
             return value
-        self.probes[site] = torch.zeros_like(value, requires_grad=True)
-        self.live[site] = value + self.probes[site]
+        self.probes[site] = probe = torch.zeros_like(value, requires_grad=True)
+        _, first, stop = self._working(site, _Place(self._start, 0, self._length))
+        if stop - first < self._length:  # no edit reaches an idle cell, so it has no gradient
+            probe = torch.cat([probe[:, :first].detach(), probe[:, first:stop], probe[:, stop:].detach()], 1)
+        self.live[site] = value + probe
         return self.live[site]
 
     def _store(self, site: Site, value: Tensor) -> None:
@@ -362,6 +379,13 @@ class Pass:
         if self._sliced[0] is not value:
             self._sliced = (value, value[self._kept_rows.start : self._kept_rows.stop])
         return self._sliced[1]
+
+
+def _source_length(binding: Binding, rows: Sequence[Row], start: int, cache: Any) -> int:
+    if binding.stacks is None:
+        return 0
+    (n_source,) = {cache.n_source} if start else {binding.stacks.source_length(row.ids) for row in rows}
+    return int(n_source)
 
 
 def _placed(rows: Sequence[Row], start: int, padding: Sequence[int] | None) -> tuple[int, list[_Place]]:

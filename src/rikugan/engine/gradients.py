@@ -6,7 +6,7 @@ The rows of a batch never meet, so one backward pass from the sum of their score
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -179,11 +179,15 @@ def gradients(
     return replace(result, tensors=result.tensors | {"score": score}, axes=result.axes | {"score": ("input",)})
 
 
-def of_one_prompt(found: ProbeResult, wanted: Sequence[Site]) -> ProbeResult:
+def of_one_prompt(found: ProbeResult, wanted: Mapping[str, Site]) -> ProbeResult:
     """The `gradients` of a single prompt, shaped like the sites."""
     return ProbeResult(
-        {site.name: found[site.name] for site in wanted} | {"score": found["score"][0]},
-        {site.name: site.axes for site in wanted} | {"score": ()},
-        {axis: found.labels["token"] for axis in ("pos", "query", "key") if any(axis in x.axes for x in wanted)},
+        {name: found[name] for name in wanted} | {"score": found["score"][0]},
+        {name: site.axes for name, site in wanted.items()} | {"score": ()},
+        {
+            axis: found.labels["token"]
+            for axis in ("pos", "query", "key")
+            if any(axis in x.axes for x in wanted.values())
+        },
         found.metadata,
     )

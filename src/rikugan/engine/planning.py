@@ -162,6 +162,8 @@ def prompts_in_batches(
 
 def share_a_pass(binding: Binding, one: Encoded, other: Encoded) -> bool:
     """Never if one's length would change how the other is computed. Of images, only a classifier's are batched."""
+    if binding.stacks is not None:
+        return len({(len(x.ids), binding.shape.source_length(x.ids)) for x in (one, other)}) == 1
     if one.media is None and other.media is None:
         return binding.stable_length(len(one.ids)) == binding.stable_length(len(other.ids))
     if binding.traits.reads_text or one.media is None or other.media is None:

@@ -23,4 +23,5 @@ def provenance(binding: Binding, method: str, prompts: Sequence[Encoded], edits:
         "bos": [prompt.bos for prompt in prompts],
         "edits": [repr(edit) for edit in edits],
         "rikugan": __version__,
+        **({"layer_names": [shape.layer_name(n) for n in range(shape.n_layers)]} if shape.stacks else {}),
     }

@@ -86,6 +86,8 @@ def _repeatable_length(rec: Recording) -> int:
     own = [selection.first(positions_of(edit)) for edit in rec.recipe.edits if not edit.repeatable]
     stop = min([rec.n_positions, *own])
     whole = rec.n_positions if not rec.shape.traits.causal else rec.recipe.media.end if rec.recipe.media else 0
+    if rec.shape.stacks is not None:
+        whole = rec.shape.source_length(rec.recipe.token_ids) + 1
     return 0 if stop < whole else stop
 
 

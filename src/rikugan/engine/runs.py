@@ -59,7 +59,7 @@ def generate(
     lean: bool | None = None,
 ) -> Iterator[Recording]:
     """The recording after each new token. The last one has a `stop_reason`. It shares what it can with `after`."""
-    horizon = horizon_of(binding, len(prompt.ids), sampling.max_tokens)
+    horizon = horizon_of(binding, prompt.ids, sampling.max_tokens)
     recipe = replace(recipe_of(binding, prompt, edits, sites, horizon), sampling=sampling, lean=lean)
     return _sample(Feeder(binding, recipe, horizon, cancel=cancel), sampling, after, comparable=False)
 
@@ -73,7 +73,11 @@ def branch(
         raise ArgumentError(
             f"A branch at {at} is outside the recording. Keep from 1 to {len(old.token_ids)} of its tokens."
         )
-    horizon = horizon_of(binding, at, sampling.max_tokens)
+    if at <= (n_source := binding.shape.source_length(old.token_ids)):
+        raise ArgumentError(
+            f"A branch at {at} cuts into the source. Keep at least {n_source + 1} tokens, up to the decoder's first."
+        )
+    horizon = horizon_of(binding, old.token_ids[:at], sampling.max_tokens)
     if old.media is not None and at < old.media.end:
         raise ArgumentError(f"A branch at {at} cuts into the image. Keep at least {old.media.end} tokens.")
     prompt = Encoded(old.token_ids[:at], old.spans, old.bos, old.media)
@@ -110,9 +114,9 @@ def rerun(
     )
 
 
-def horizon_of(binding: Binding, prompt_length: int, max_tokens: int) -> int:
+def horizon_of(binding: Binding, ids: Sequence[int], max_tokens: int) -> int:
     """The most positions that a generation will feed."""
-    limit = binding.shape.context_length
+    limit, prompt_length = binding.shape.most_tokens(ids), len(ids)
     if not binding.traits.generates:
         raise ArgumentError(f"{binding.shape.name} is {binding.traits.noun}, so it can't generate or branch. Use run.")
     if limit is not None and prompt_length >= limit:
@@ -205,6 +209,6 @@ def _stop_reason(feeder: Feeder, sampling: Sampling) -> StopReason | None:
         return "stop_token"
     if length - feeder.recipe.prompt_length >= sampling.max_tokens:
         return "max_tokens"
-    if length == feeder.binding.shape.context_length:
+    if length == feeder.binding.shape.most_tokens(feeder.ids):
         return "context"
     return "rotation" if feeder.n_fed == feeder.binding.stable_length(feeder.n_fed) else None

@@ -130,7 +130,7 @@ def _missing_space(binding: Binding, answer: Answer, ids: tuple[int, ...], promp
 
 def extended(binding: Binding, prompt: Encoded, term: Term) -> Encoded:
     """The prompt with the term's suffix."""
-    length, limit = len(prompt.ids) + len(term.suffix), binding.shape.context_length
+    length, limit = len(prompt.ids) + len(term.suffix), binding.shape.most_tokens(prompt.ids)
     if limit is not None and length > limit:
         raise PromptError(f"With its answer, the prompt has {length} tokens; {binding.shape.name} reads {limit}.")
     return replace(prompt, ids=prompt.ids + term.suffix)
@@ -139,7 +139,7 @@ def extended(binding: Binding, prompt: Encoded, term: Term) -> Encoded:
 def rows_of(binding: Binding, fed: Encoded, term: Term) -> range:
     """The positions of the extended prompt from which `binding.outputs` makes the logits that the term reads."""
     if term.every_row and not binding.traits.pooled:
-        return range(len(fed.ids))
+        return range(binding.shape.source_length(fed.ids), len(fed.ids))
     rows = answer_rows(binding, fed)
     return range(rows.start - len(term.suffix), rows.stop)
 

@@ -105,6 +105,8 @@ def why_not_lean(binding: Binding) -> str | None:
         return "its last layers attend with earlier ones' K and V, and so can't be run again by themselves"
     if any(layer.picks_keys for layer in binding.shape.layers) or any(x.compressed_keys for x in binding.parts.blocks):
         return "its attention keeps compressed keys, which aren't recorded, so its blocks can't be run again"
+    if binding.stacks is not None:
+        return "an encoder-decoder's layers can't be run again by themselves"
     if binding not in _proved:
         with binding.using():
             _proved[binding] = _recomputes_rightly(binding)

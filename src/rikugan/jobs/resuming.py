@@ -10,7 +10,7 @@ from rikugan.core.errors import OtherModelError
 from rikugan.engine.capture import capture
 from rikugan.engine.forward import FINAL
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.inputs.prompts import Encoded, encode
 from rikugan.model.precision import HALVES
 from rikugan.model.stamp import ModelStamp
 
@@ -24,7 +24,9 @@ def job_stamp(binding: Binding) -> ModelStamp:
     if not binding.traits.reads_text:
         return ModelStamp.of(shape)
     ids = [(3 + 7 * position) % min(shape.n_tokens, 256) for position in range(_TOKENS)][: shape.context_length]
-    final = capture(binding, [Encoded(tuple(ids))], [FINAL]).values[FINAL]
+    final = capture(binding, [encode(binding, ids[:-2]) if shape.stacks else Encoded(tuple(ids))], [FINAL]).values[
+        FINAL
+    ]
     outputs = final.float().mean(0)[:_NUMBERS].nan_to_num(0, 0, 0)
     return replace(ModelStamp.of(shape), outputs=outputs.tolist())
 

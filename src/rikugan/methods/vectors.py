@@ -24,6 +24,7 @@ from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.prompts import Encoded, Input, encode, is_many
+from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
 
 _LAST = ((-1,), "last")
@@ -49,12 +50,14 @@ class SteeringVector:
         positions: PositionsLike = -1,
         bos: bool | None = None,
     ) -> SteeringVector:
-        """By default at the middle layer, from each prompt's last token.
+        """By default at the middle layer, of the decoder if there are two stacks, from each prompt's last token.
 
         Attention sinks are left out, and text is read after BOS so that its first word isn't one. `positions` count
         the tokens that `run` would give it.
         """
-        chosen = chosen_layers(prober.shape.n_layers // 2 if layers is None else layers, prober.shape.n_layers)
+        n_layers, stacks = prober.shape.n_layers, prober.shape.stacks
+        middle = (n_layers + (stacks.n_encoder if stacks else 0)) // 2
+        chosen = chosen_layers(middle if layers is None else layers, n_layers)
         picked = selection.selector(positions, "positions")
         towards, away = (_mean_streams(prober.binding, side, chosen, picked, bos) for side in (positive, negative))
         vectors = {layer: (towards[layer] - away[layer]).float() for layer in chosen}
@@ -156,7 +159,7 @@ def _mean_streams(
         batch, own = [prompts[number] for number in numbers], None if picked in _LAST else candidates
         found, sums = capture.capture(binding, batch, wanted.values()).values, {}
         for layer, site in wanted.items():
-            used = _used(binding, dict(zip(numbers, batch, strict=True)), lengths_of(found[site]).cpu(), own)
+            used = _used(binding, dict(zip(numbers, batch, strict=True)), lengths_of(found[site]).cpu(), own, site)
             sums[layer] = widened(found[site][used]).sum(0).cpu().double(), len(used)
         return sums
 
@@ -169,12 +172,16 @@ def _mean_streams(
 
 
 def _used(
-    binding: Binding, batch: dict[int, Encoded], lengths: Tensor, candidates: Sequence[Sequence[int]] | None
+    binding: Binding, batch: dict[int, Encoded], lengths: Tensor, candidates: Sequence[Sequence[int]] | None, site: Site
 ) -> list[int]:
     """Which of a batch's tokens count: of each input's candidates those that are no sink, or else its last such."""
     found, start = [], 0
     for number, prompt in batch.items():
         content = _content(binding, prompt, lengths[start : start + len(prompt.ids)])
+        if binding.stacks is not None:
+            content = list(binding.shape.working(site, prompt.ids))
+            if candidates is not None and {*content}.isdisjoint(candidates[number]):
+                raise ArgumentError(f"Input {number}: layer {site.layer} is idle at those positions.")
         if not (used := content[-1:] if candidates is None else sorted({*content} & {*candidates[number]})):
             raise ArgumentError(
                 f"Input {number} has only an attention sink at those positions, which says nothing of its text. "

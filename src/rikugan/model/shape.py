@@ -10,11 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from rikugan.core.errors import Advice, OtherModelError, SiteError
+from rikugan.core.errors import Advice, OtherModelError, SiteError, did_you_mean
 from rikugan.model import sites
 from rikugan.model.attention import ScoreBias
 from rikugan.model.identity.fingerprint import Identity
+from rikugan.model.indexing import EVERY
 from rikugan.model.inputs.media import Media
+from rikugan.model.seq2seq.stacks import Role, Stacks
 from rikugan.model.sites import Site, TowerSite
 from rikugan.model.specs.tasks import TASKS, Task, Traits
 from rikugan.model.stamp import ModelStamp
@@ -40,6 +42,8 @@ class LayerShape:
     softcap: float | None = None
     sinks: list[float] | None = None
     bias: ScoreBias | None = None
+    role: Role | None = None
+    """In an encoder-decoder. Such a layer is idle at some positions, where its queries see no key."""
     missing: dict[str, str] = field(default_factory=dict)
     """Why each other kind of site is absent."""
     additive: bool = True
@@ -108,6 +112,8 @@ class ModelShape:
     """None in a recording of format version 1, whose fingerprint only samples the weights."""
     pooling: str | None = None
     """How a pooled head makes one vector of all positions. None if it reads position 0, or pools nothing."""
+    stacks: Stacks | None = None
+    """Of an encoder-decoder: how its two stacks make one."""
     mask_id: int | None = None
     """The token that a masked language model fills in."""
     n_input_tokens: int | None = None
@@ -162,6 +168,35 @@ class ModelShape:
         marked = self.marked_position(ids, spans or {})
         return min(1, len(ids) - 1) if marked is None else marked
 
+    def source_length(self, ids: Sequence[int]) -> int:
+        """How many of the tokens an encoder-decoder's encoder reads. 0 for any other model."""
+        return 0 if self.stacks is None else self.stacks.source_length(ids)
+
+    def most_tokens(self, ids: Sequence[int]) -> int | None:
+        """How long a sequence that begins so may be. An encoder and its decoder each have the whole context."""
+        return self.context_length and self.context_length + self.source_length(ids)
+
+    def own_positions(self, site: Site, n_source: int) -> range:
+        """Those at which a site isn't idle, future ones too."""
+        return EVERY if self.stacks is None else self.stacks.positions(site, n_source)
+
+    def working(self, site: Site, ids: Sequence[int]) -> range:
+        """The positions of these tokens at which a site isn't idle."""
+        own = self.own_positions(site, self.source_length(ids))
+        return range(len(ids))[own.start : own.stop]
+
+    def layer_name(self, layer: int) -> str:
+        """Its number, or in an encoder-decoder its stack and block, such as "dec 0 cross"."""
+        return str(layer) if self.stacks is None else self.stacks.layer_name(layer)
+
+    def name_of(self, site: Site) -> str:
+        """As users know it. `site.name` is always understood too."""
+        return site.name if self.stacks is None else self.stacks.site_name(site)
+
+    @cached_property
+    def named_sites(self) -> dict[str, Site]:
+        return {self.name_of(site): site for site in self.sites}
+
     @property
     def n_layers(self) -> int:
         return len(self.layers)
@@ -187,6 +222,10 @@ class ModelShape:
 
     def site(self, name: str) -> Site:
         """The site called `name`, if this model has it."""
+        if self.stacks is not None and isinstance(name, str) and name.startswith(("encoder.", "decoder.")):
+            if name not in self.named_sites:
+                raise SiteError(f"{self.name} has no {name}.{did_you_mean(name, self.named_sites)}")
+            return self.named_sites[name]
         site = sites.parse(name)
         if site in self.sites:
             return site
@@ -237,12 +276,16 @@ class ModelShape:
         for name in [names] if isinstance(names, str) else names:
             in_block = name in sites.ALIASES or (name in sites.AXES and name not in sites.OUTSIDE_BLOCKS)
             pattern = f"blocks.*.{name}" if in_block else name
+            if isinstance(name, str) and name.startswith(("cross_attn.", "hook_cross_")):
+                pattern = f"decoder.blocks.*.{name}"
             if not isinstance(pattern, str) or "*" not in pattern:
                 found.append(self.site(pattern))
                 continue
             for alias, kind in sites.ALIASES.items():
                 pattern = pattern.replace(alias, kind)
-            matches = [site for site in self.sites if fnmatchcase(site.name, pattern)]
+            matches = [
+                site for own, site in self.named_sites.items() if any(fnmatchcase(x, pattern) for x in {own, site.name})
+            ]
             if not matches:
                 raise SiteError(f"No site of {self.name} matches {name!r}." + Advice(" `p.sites()` lists them."))
             found += matches
@@ -286,4 +329,5 @@ class ModelShape:
         layers = tuple(LayerShape.from_dict(layer) for layer in data["layers"])
         nested = {"vision": cls.from_dict, "patching": lambda own: Patching(**own)}
         data = {**data, **{name: build(data[name]) for name, build in nested.items() if data.get(name)}}
-        return cls(**{**data, "layers": layers, "identity": Identity.from_dict(data.get("identity"))})
+        stacks = Stacks(**data["stacks"]) if data.get("stacks") else None
+        return cls(**{**data, "layers": layers, "stacks": stacks, "identity": Identity.from_dict(data.get("identity"))})

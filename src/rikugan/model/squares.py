@@ -127,6 +127,8 @@ class Square:
     def stages(self, rewrites: Sequence[Rewrite] = ()) -> Stages:
         raw, scores = self.scores(rewrites)
         weights = attention.pattern(scores, self.layer.sinks and [self.layer.sinks[head] for head in self.heads])
+        if self.layer.role is not None:
+            weights = weights.masked_fill(~self.visible, 0)  # an idle query's softmax is of nothing
         return Stages(raw, scores, weights, self._edited(sites.PATTERN, weights, rewrites))
 
     def _edited(self, kind: str, x: Tensor, rewrites: Sequence[Rewrite]) -> Tensor:
@@ -166,6 +168,7 @@ class Square:
     def _rows(self, rows: range) -> Square:
         first, stop = take(self._ranges_on_host, 0, rows).unbind(1)
         keys = range(max(int(first.min()), self.keys.start), min(int(stop.max()), self.keys.stop))
+        keys = keys if self.layer.role is None else self.keys  # a piece's keys must still hold its queries
         return replace(
             self,
             queries=picked(self.queries, rows),

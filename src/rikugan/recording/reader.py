@@ -72,7 +72,7 @@ class Reader:
                 else:
                     piece = again.read(segment.lean, site, left, right)
             else:
-                pieces.append(self._derive(site, left, right))
+                pieces.append(self._with_idle(site, left, self._derive(site, left, right)))
                 continue
             pieces.append(piece if heads is None else take(piece, site.axes.index("head"), compact(heads)))
         return join(site, pieces)
@@ -132,6 +132,17 @@ class Reader:
                     page="Run the prompt again here, which records every site.",
                 )
             )
+
+    def _with_idle(self, site: Site, start: int, derived: Tensor) -> Tensor:
+        """Where a layer is idle its modules never ran: the stream passes, and all else is zero."""
+        if self.shape.stacks is None:
+            return derived
+        own, stop = self.shape.working(site, self.token_ids), start + len(derived)
+        passes = site.kind == sites.RESID_MID
+        found = self.read(site.sibling(sites.RESID_PRE), start, stop) if passes else torch.zeros_like(derived)
+        rows = slice(max(0, own.start - start), max(0, own.stop - start))
+        found[rows] = derived[rows]
+        return found
 
     def _derive(self, site: Site, start: int, stop: int) -> Tensor:
         self._require(site)

@@ -69,7 +69,7 @@ def _square(reader: Reader, site: Site, heads: IndexList, queries: IndexList) ->
     layer, start, stop = reader.shape.layers[site.layer or 0], min(queries), max(queries) + 1
     rows = compact(query - start for query in queries)
     key_range = take(reader.read(site.sibling(sites.KEY_RANGE), start, stop), 0, rows)
-    keys = range(int(key_range[:, 0].min()), min(int(key_range[:, 1].max()), reader.segments[-1].stop))
+    keys = range(int(key_range[:, 0].min()), min(int(key_range[:, 1].max()), reader.segments[-1].stop)) or range(1)
     query = take(reader.read(site.sibling(sites.ROT_Q), start, stop, heads), 0, rows)
     key = reader.read(site.sibling(sites.ROT_K), keys.start, keys.stop, key_heads(layer, heads))
     return Square(layer, heads, queries, keys, query.transpose(0, 1), key.transpose(0, 1), key_range)

@@ -45,7 +45,7 @@ class _View:
 
 
 def _probs(rec: Recording, layer: int, at: Sequence[int], head: int | None) -> Tensor:
-    return torch.tensor([found.prob for found in rec.predictions(at[0], TOP)])
+    return torch.tensor([found.prob for found in rec.predictions(at[0], TOP)] if at[0] >= rec.source_length else [])
 
 
 def _sources(rec: Recording, layer: int, at: Sequence[int], head: int | None) -> Tensor:
@@ -99,7 +99,7 @@ def render(
     )
     header = BatchHeader(
         model=rec.shape.name,
-        hook=site.name if view.level > 1 else f"blocks.*.{view.kind}",
+        hook=rec.shape.name_of(site) if view.level > 1 else f"blocks.*.{view.kind}",
         hook_hf=rec.shape.sites[site] if view.level > 1 else rec.shape.sites[site].rpartition(".")[0] + ".*",
         shape=[],
         axes=list(view.axes),

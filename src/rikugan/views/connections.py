@@ -33,6 +33,7 @@ from rikugan.views.overrides import overridden
 from rikugan.views.schema import Connections, Link, LinkGroup, TokenEffect, Unit
 
 _SHOWN = 8
+_HEAD_INPUTS = {"Q": sites.Q, "K": sites.K, "V": sites.V}
 _SECONDS_OF_A_TURN = 0.25
 
 
@@ -49,6 +50,7 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         # A classifier reads its class token only, so no other position has a direct path to the logits.
         read = writes and not (binding.classifies and position)
         streams = paths.onward(unit, written, position) if writes else {}
+        read = read and position >= rec.source_length  # nor has any of a source's positions
         effects = paths.logit_effects(streams[None], position) if read else torch.zeros(0)
     ranked = (effects.topk(min(_SHOWN, len(effects)), largest=largest) for largest in (True, False))
     promoted, suppressed = (
@@ -192,8 +194,13 @@ class _Paths:
         return effects - effects.mean()
 
     def attn_norm(self, layer: int, position: int) -> FrozenNorm:
-        norm = self.binding.parts.blocks[layer].attn_norm
+        norm, seam = self.binding.parts.blocks[layer].attn_norm, self.binding.parts.seam
+        if seam is not None and position < self.rec.source_length and layer >= seam.n_encoder:  # for cross-attention
+            return freeze(self.binding, seam.encoder_norm, self.at(seam.n_encoder - 1, sites.RESID_POST, position))
         return freeze(self.binding, norm, self.at(layer, sites.RESID_PRE, position))
+
+    def works(self, layer: int, kind: str, position: int) -> bool:
+        return position in self.rec.shape.own_positions(Site(layer, kind), self.rec.source_length)
 
     def mlp_norm(self, layer: int, position: int) -> FrozenNorm:
         source = self.rec.shape.layers[layer].mlp_source
@@ -204,14 +211,19 @@ class _Paths:
         feeds_own_mlp = unit.kind in ("head", "edge") and self.has(unit.layer, sites.RESID_MID)
 
         def read_by(layer: int) -> None:
-            if (layer > unit.layer or feeds_own_mlp) and self.has(layer, sites.MLP_POST):
+            if (
+                (layer > unit.layer or feeds_own_mlp)
+                and self.has(layer, sites.MLP_POST)
+                and self.works(layer, sites.MLP_POST, position)
+            ):
                 seen = self.mlp_norm(layer, position)(streams[Site(layer, sites.MLP_OUT)])
                 for via, weight in self.neuron_inputs(layer).items():
                     neurons.append(_Links("neuron", layer, position, via, linear_in_float32(seen, weight.T)))
             if layer > unit.layer and self.has(layer, sites.V):
                 seen = self.attn_norm(layer, position)(streams[Site(layer, sites.ATTN_OUT)])
                 n_heads = self.rec.shape.layers[layer].n_heads
-                for via, weight in self.inputs(layer, "QKV").items():
+                reading = (via for via, kind in _HEAD_INPUTS.items() if self.works(layer, kind, position))
+                for via, weight in self.inputs(layer, reading).items():
                     added = torch.cat([(piece.mT @ seen) for _, piece in float32_rows(weight, seen.device)])
                     served = added.norm(dim=-1).repeat_interleave(n_heads // len(weight))
                     heads.append(_Links("head", layer, position, via, served))

@@ -54,7 +54,7 @@ class ReportedWhy:
         whole = rec.shape.traits.generates or shared == len(metadata["token_ids"][0]) == rec.n_positions
         if shared <= metadata["question"]["position"] or not whole or not self._has_image_of(rec):
             raise ArgumentError("This why is about another input than this recording's. Ask why of this recording.")
-        return range(int(rec.shape.traits.generates), shared)
+        return range(int(rec.shape.traits.causal), shared)
 
     def require_about(self, rec: Recording) -> None:
         """The same model, tokens and edits, as far as the why reads."""

@@ -85,6 +85,8 @@ def model_info(shape: ModelShape) -> ModelInfo:
         context_length=shape.context_length,
         layers=[
             LayerInfo(
+                name=shape.stacks and shape.layer_name(index),
+                role=layer.role,
                 n_heads=layer.n_heads,
                 n_kv_heads=layer.n_kv_heads,
                 d_mlp=layer.d_mlp,
@@ -93,7 +95,7 @@ def model_info(shape: ModelShape) -> ModelInfo:
                 no_attention=absent(layer, sites.PATTERN),
                 no_neurons=absent(layer, layer.mlp_units),
             )
-            for layer in shape.layers
+            for index, layer in enumerate(shape.layers)
         ],
     )
 
@@ -120,6 +122,7 @@ def recording_info(key: str, rec: Recording, *, with_image: bool = True) -> Reco
         text=rec.text,
         continuation=rec.continuation,
         prompt_length=rec.prompt_length,
+        source_length=rec.source_length,
         n_positions=rec.n_positions,
         n_frames=rec.n_frames,
         answer_position=rec.answer_position,
@@ -184,7 +187,8 @@ def _tokens(chosen: Selector, preposition: str) -> str:
 def candidates(rec: Recording, positions: range, k: int = SHOWN_PREDICTIONS) -> dict[int, list[Candidate]]:
     """A position whose logits are NaN has none: their order would mean nothing."""
     rec.predict(positions)
-    return {
+    in_source = {position: list[Candidate]() for position in positions if position < rec.source_length}
+    return in_source | {
         position: [Candidate(**found._asdict()) for found in rec.predictions(position, k) if math.isfinite(found.prob)]
-        for position in positions
+        for position in positions[len(in_source) :]
     }

@@ -24,13 +24,18 @@ def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspecti
     value = series[unit.key if unit.kind == "edge" else position]
     if value.isneginf():
         raise ArgumentError(f"Position {position} can't attend to position {unit.key}: the mask hides it.")
+    own = rec.shape.working(Site(unit.layer, sites.RESID_POST), rec.recipe.token_ids)
     try:
+        if position not in own:
+            whose = "the decoder's" if own.start else "the source's"
+            raise UnsupportedModelError(f"This layer works only at {whose} tokens, so it does nothing at this one.")
         found, note = connections(rec, unit, position), _caveat(rec, unit)
     except DetachedError:
         found, note = None, f"Connections need the weights of {rec.shape.name}, which isn't loaded."
     except UnsupportedModelError as error:
         found, note = None, for_page(error)
-    counts, edges = np.histogram(series[series.isfinite()].double().numpy(), _BINS)
+    counted = series if unit.kind == "edge" else series[own.start : own.stop]
+    counts, edges = np.histogram(counted[counted.isfinite()].double().numpy(), _BINS)
     return Inspection(
         unit=unit,
         position=position,
@@ -57,7 +62,7 @@ def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Mom
     layer = index_in(unit.layer, rec.shape.n_layers, "layer")
     if unit.kind == "layer":
         heat = quantities.layer_heat(rec, layer, range(rec.n_positions))[0]
-        return "‖resid_post − resid_pre‖", heat, quantities.moments_past_first(heat)
+        return "‖resid_post − resid_pre‖", heat, quantities.moments_past_first(rec, layer, heat)
     if unit.kind in ("neuron", "expert"):
         kind, quantity = (sites.MLP_POST, "activation") if unit.kind == "neuron" else (sites.ROUTER, "routing weight")
         index = index_in(unit.index, rec.shape.dims(rec.shape.site(Site(layer, kind).name))[1] or 0, unit.kind)
@@ -66,7 +71,7 @@ def _series(rec: Recording, unit: Unit, position: int) -> tuple[str, Tensor, Mom
     head = index_in(unit.index, rec.shape.layers[layer].n_heads, "head")
     if unit.kind == "head":
         norms = rec.head_norms(layer)
-        return "‖z W_O‖", norms[:, head], quantities.moments_past_first(norms)
+        return "‖z W_O‖", norms[:, head], quantities.moments_past_first(rec, layer, norms)
     index_in(unit.key, rec.n_positions, "position")
     return (
         "attention weight",

@@ -172,13 +172,13 @@ def moments(rec: Recording, layer: int, kind: str) -> Moments:
         width, count = n_heads * length, n_heads * int((key_range[:, 1] - key_range[:, 0]).sum())
     else:
         width = rec.shape.dims(site)[1] or 0
-        count = width * length
+        count = width * len(rec.shape.working(site, rec.recipe.token_ids[:length]))  # idle cells are zero
 
     def sums(some: Sequence[int]) -> Tensor:
         """[pos, 3]: how many values are not finite, and the sum and the sum of squares of the others."""
         if kind == sites.PATTERN:
             key_range = _key_range(rec, layer, some)
-            seen = attention.visible_keys(key_range, int(key_range[:, 1].max()))
+            seen = attention.visible_keys(key_range, max(1, int(key_range[:, 1].max())))
             values = read(rec, layer, kind, some)[..., : seen.shape[1]].masked_fill(~seen, 0).transpose(0, 1).flatten(1)
         else:
             values = read(rec, layer, kind, some)
@@ -214,7 +214,9 @@ def _sample(length: int) -> Iterator[tuple[range, float]]:
         yield range(start, start + size), ((length if last == edges[-1] else last) - first) / size
 
 
-def moments_past_first(values: Tensor) -> Moments:
-    """For norms [pos, ...]. Position 0 is left out: models park a huge activation there."""
+def moments_past_first(rec: Recording, layer: int, values: Tensor) -> Moments:
+    """For a layer's norms [pos, ...]. Its first position is left out: models park a huge activation there."""
+    own = rec.shape.working(Site(layer, sites.RESID_POST), rec.recipe.token_ids)
+    values = values[own.start : own.stop]
     rest = values[1:] if len(values) > 1 else values
     return Moments(float(rest.mean()), float(rest.std(correction=0)))

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rikugan.model.seq2seq.stacks import Role
 from rikugan.model.specs.tasks import Output, Task
 from rikugan.recording.recipe import StopReason
 from rikugan.views.chat_schema import ChatReplay
@@ -29,6 +30,9 @@ class Candidate(BaseModel):
 
 
 class LayerInfo(BaseModel):
+    name: str | None = None
+    """In an encoder-decoder, such as "dec 0 cross"."""
+    role: Role | None = None
     n_heads: int
     n_kv_heads: int
     d_mlp: int
@@ -99,6 +103,8 @@ class RecordingInfo(BaseModel):
     text: str
     continuation: str
     prompt_length: int
+    source_length: int = 0
+    """How many of the first tokens are an encoder-decoder's source."""
     n_positions: int
     n_frames: int
     answer_position: int

@@ -582,6 +582,8 @@ export interface LayerEntry {
 }
 
 export interface LayerInfo {
+  name: string | null;
+  role: "encoder" | "decoder" | "cross" | null;
   n_heads: number;
   n_kv_heads: number;
   d_mlp: number;
@@ -666,7 +668,7 @@ export interface ModelInfo {
   id: string;
   revision: string | null;
   family: string;
-  task: "text" | "vision-language" | "classify" | "fill-mask" | "classify-text" | "classify-tokens" | "embed" | "embed-image";
+  task: "text" | "vision-language" | "classify" | "fill-mask" | "classify-text" | "classify-tokens" | "embed" | "embed-image" | "seq2seq";
   traits: TraitsInfo;
   dtype: string;
   fingerprint: string;
@@ -883,6 +885,7 @@ export interface RecordingInfo {
   text: string;
   continuation: string;
   prompt_length: number;
+  source_length: number;
   n_positions: number;
   n_frames: number;
   answer_position: number;

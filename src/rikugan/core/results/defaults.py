@@ -61,6 +61,7 @@ def completed(result: ProbeResult) -> ResultDescription:
     given, held = result.description, result.tensors.keys()
     axes = dict.fromkeys(axis for own in result.axes.values() for axis in own)
     coordinates = {axis: given.coordinates.get(axis) or coordinate_of(axis, result.labels.get(axis)) for axis in axes}
+    coordinates |= _with_layer_names(result, coordinates)
     quantities = [each for each in given.quantities if each.tensor in held or each.mean in held]
     named = given.model_copy(update={"quantities": quantities}).tensor_names()
     rest = _plain_quantities(result, [name for name in result.tensors if name not in named], alone=not quantities)
@@ -73,6 +74,18 @@ def completed(result: ProbeResult) -> ResultDescription:
             "notices": notices.merged(given.notices, texts if isinstance(texts, list) else ()),
         }
     )
+
+
+def _with_layer_names(result: ProbeResult, coordinates: dict[str, Coordinate]) -> dict[str, Coordinate]:
+    """Where layers are more than their numbers, as in "9 · dec 0 cross"."""
+    names, own = result.metadata.get("layer_names"), coordinates.get("layer")
+    if not isinstance(names, list) or own is None or own.kind != "layer" or own.entries.labels:
+        return {}
+    size = next(result[name].shape[axes.index("layer")] for name, axes in result.axes.items() if "layer" in axes)
+    named = {str(int(n)): f"{int(n)} · {names[int(n)]}" for n in own.entries.numbers or range(size)}
+    entries = own.entries.model_copy(update={"labels": list(named.values())})
+    missing = own.missing | {named[layer]: why for layer, why in own.missing.items() if layer in named}
+    return {"layer": own.model_copy(update={"entries": entries, "missing": missing})}
 
 
 def _plain_quantities(result: ProbeResult, names: Sequence[str], alone: bool) -> list[Quantity]:

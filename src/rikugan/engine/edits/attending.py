@@ -88,7 +88,11 @@ class EditedAttention:
             return
         applier.note_mask(operands.key_range, rows, keys)
         queries = picked(operands.queries, rows)
-        if applier.site.kind == sites.SCORES and applier.may_mask and overlap(keys, queries)[0]:
+        if (
+            applier.site.kind == sites.SCORES
+            and applier.may_mask
+            and (self._layer.role == "cross" or overlap(keys, queries)[0])
+        ):
             self._may_empty_rows = applier.site  # otherwise each query still has itself to attend to
         if applier.edit.cellwise:
             dtype = torch.promote_types(operands.query.dtype, torch.float32)

@@ -19,6 +19,7 @@ from rikugan.core.errors import EditError, option_name, text_of
 from rikugan.core.limits import bounded
 from rikugan.core.positions import Onward, Positions
 from rikugan.model import sites
+from rikugan.model.indexing import compact, overlap
 from rikugan.model.inputs.media import Media
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import ModelShape
@@ -119,6 +120,8 @@ def _place(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) -> Edit
             f"{edit} would never fire at an image's positions, whose embeddings are replaced. "
             "Edit blocks.0.hook_resid_pre."
         )
+    if reason := why_idle(site, chosen, shape, shape.source_length(prompt.ids)):
+        raise EditError(f"{edit} would never fire: {reason}")
     tensors = dict(edit.tensors)
     if "value" in tensors:
         if site.kind != sites.SCORES and not tensors["value"].isfinite().all():
@@ -130,6 +133,27 @@ def _place(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) -> Edit
         keys=_as_selector(chosen.get("key")),
         tensors=tensors,
     )
+
+
+def why_idle(site: Site, chosen: Chosen, shape: ModelShape, n_source: int) -> str | None:
+    """In an encoder-decoder, why all the chosen positions of a site, or all its chosen keys, are idle."""
+    for axis, own in (("pos", site), ("query", site), ("key", site.sibling(sites.K))):
+        working = shape.own_positions(own, n_source)
+        if shape.stacks is not None and axis in chosen and not overlap(compact(chosen[axis]), working)[0]:
+            whose = f"the decoder's tokens, from {n_source} on"
+            whose = whose if working.start else f"the source's tokens, 0 to {n_source - 1}"
+            return f"{shape.name_of(site)} {'attends only to' if axis == 'key' else 'works only at'} {whose}."
+    return None
+
+
+def without_idle(edits: list[Edit], shape: ModelShape, prompt: Encoded) -> list[Edit]:
+    """For a method that edits many layers alike: those that reach some cell at which their layer works."""
+
+    def is_idle(edit: Edit) -> bool:
+        site = targets(edit, shape)[0]
+        return bool(why_idle(site, _choose(edit, site, shape, prompt), shape, shape.source_length(prompt.ids)))
+
+    return edits if shape.stacks is None else [edit for edit in edits if not is_idle(edit)]
 
 
 def _choose(edit: Edit, site: Site, shape: ModelShape, prompt: Encoded) -> Chosen:

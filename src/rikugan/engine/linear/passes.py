@@ -202,6 +202,11 @@ def linearised(
     whole = planning.graph_fits(binding, length, extra=planning.site_bytes(binding, [*watched, *read]))
     with binding.using(grad=True):
         for by_block in (False, True) if whole else (True,):
+            if by_block and binding.stacks is not None:
+                raise MemoryBudgetError(
+                    "This explanation's graph won't fit, and an encoder-decoder's layers can't be run again one at a "
+                    "time. Use fewer tokens."
+                )
             if by_block:
                 kept = planning.site_bytes(binding, [*watched, *_kept_by_block(binding)])
                 planning.require_pass(binding, length, "This explanation", "Use fewer tokens.", extra=kept)

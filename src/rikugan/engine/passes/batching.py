@@ -87,6 +87,8 @@ def _may_join(binding: Binding, longest: Planned, other: Planned) -> bool:
         return False
     if binding.stable_length(longest.length) != binding.stable_length(other.length):
         return False
+    if binding.stacks is not None:
+        return not padding and len({binding.shape.source_length(x.recipe.token_ids) for x in (longest, other)}) == 1
     limit = binding.shape.context_length
     return not padding or ((limit is None or padding + other.horizon <= limit) and pads_rightly(binding))
 

@@ -79,7 +79,7 @@ def _planned(
     for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):
         with _naming(number):
             length = len(prompt.ids)
-            horizon = length if sampling is None else runs.horizon_of(binding, length, sampling.max_tokens)
+            horizon = length if sampling is None else runs.horizon_of(binding, prompt.ids, sampling.max_tokens)
             recipe = replace(runs.recipe_of(binding, prompt, edits, sites, horizon), sampling=sampling, lean=lean)
         planned.append(Planned(number, recipe, horizon))
     if storage.plan(binding, planned[0].recipe, sum(each.horizon for each in planned), [])[1]:

@@ -58,7 +58,13 @@ class BaselineBatch:
         with binding.using():  # or another thread's hooks would look like the user's
             has_heads = all(sites.PATTERN in layer.paths and not layer.picks_keys for layer in binding.shape.layers)
             has_heads &= not any(block.spelled_out for block in binding.parts.blocks)  # it would attend across a pack
-            forks = forks and has_heads and binding.shape.n_streams == 1 and not hooked_by_others(binding.parts)
+            forks = (
+                forks
+                and binding.stacks is None
+                and has_heads
+                and binding.shape.n_streams == 1
+                and not hooked_by_others(binding.parts)
+            )
         kept = kept_sites(binding, keep, forks=forks)
         held = {device: len(prompts) * self.width * size for device, size in bytes_kept(binding, kept, forks).items()}
         on_host = any(fitting(size, device) < 2 for device, size in held.items())  # room for a second prompt's run

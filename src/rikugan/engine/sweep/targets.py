@@ -113,6 +113,11 @@ def _by_function(binding: Binding, run: ScoredRun, known: Tensor) -> tuple[Tenso
 
     def compute(rows: range) -> Tensor:
         with binding.using():
-            return binding.head(run.others(rows))
+            return binding.head(run.others(moved(rows, first)))
 
-    return scored_lazily(score, len(run.target.every), run.rows, known, compute)
+    def moved(rows: range, by: int) -> range:
+        return range(rows.start + by, rows.stop + by)
+
+    first = run.target.every.start  # the function's row 0
+    found, read = scored_lazily(score, len(run.target.every), moved(run.rows, -first), known, compute)
+    return found, moved(read, first)

@@ -58,6 +58,8 @@ class HeadScores(AttentionMethod):
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
         if not binding.traits.reads_text:
             return "An image has no tokens that could repeat. Use profile."
+        if binding.stacks is not None:
+            return "Its scores are of one causal sequence, and this model reads two. Use profile."
         return super().obstacle(binding, layers)
 
     @records_call

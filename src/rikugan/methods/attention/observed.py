@@ -144,8 +144,12 @@ class Observed:
     @cached_property
     def sinks(self) -> list[int]:
         found = torch.zeros(self.length, dtype=torch.bool)
-        for layer, norms in self._norms.items():
-            if len(suspects := ((norms > SINK_NORM * norms.median()) & ~found).nonzero().flatten()):
+        for layer, every in self._norms.items():
+            own = self._shape.working(Site(layer, sites.K), self.prompt.ids)
+            norms = torch.nn.functional.pad(
+                every[own.start : own.stop], (own.start, self.length - own.stop), value=torch.nan
+            )
+            if len(suspects := ((norms > SINK_NORM * norms.nanmedian()) & ~found).nonzero().flatten()):
                 drawn, seen = sum(
                     self.pieces(layer, partial(_votes, compact(suspects.tolist()))), torch.zeros(())
                 ).cpu()

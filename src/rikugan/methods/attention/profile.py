@@ -27,9 +27,11 @@ from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import InJson, MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.registry.shared import LayersOption, TokensOption
+from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.indexing import as_tensor, take
 from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.sites import Site
 from rikugan.model.squares import Square
 
 _FIRST, _SELF, _SINKS, _LEARNED = _BUILT_IN = ("position 0", "self", "sinks", "learned sink")
@@ -90,6 +92,11 @@ class Profile(AttentionMethod):
             raise ArgumentError(f"There is already a group called {taken[0]!r}. Give your span or group another name.")
         return {name: chosen_positions(chosen, prompt) for name, chosen in (named | self.groups).items()}
 
+    def _working_queries(self, prompt: Encoded, queries: Sequence[int]) -> Tensor:
+        """[layer]: how many of them aren't idle."""
+        working = (self.binding.shape.working(Site(layer, sites.PATTERN), prompt.ids) for layer in self.layers)
+        return torch.tensor([sum(query in own for query in queries) for own in working])
+
     def _read(self, names: Sequence[str], question: Question, work: RunControl) -> Finding:
         prompt = question.prompt
         seen, queries = Observed(self.binding, prompt, work.cancel), chosen_positions(self.queries, prompt)
@@ -101,7 +108,12 @@ class Profile(AttentionMethod):
             found[layer] = _statistics(seen, layer, queries, on_device)
             work.report(len(found) / (len(self.patterned) + 1), f"layer {layer}")
         stats = {name: self.by_layer({n: own[name] for n, own in found.items()}) for name in found[self.patterned[0]]}
-        stats = {name: sums / (on_image if name == "pixel_distance" else len(queries)) for name, sums in stats.items()}
+        counts = self._working_queries(prompt, queries)
+        stats = {
+            name: (sums.movedim(0, -1) / (on_image if name == "pixel_distance" else counts)).movedim(-1, 0)
+            for name, sums in stats.items()
+        }
+        stats["distance"][[self.binding.shape.layers[layer].role == "cross" for layer in self.layers]] = torch.nan
         received, itself, total = stats.pop("received"), stats.pop(_SELF), stats.pop("total")
         members = {_FIRST: [0], _SINKS: seen.sinks} | self._members(prompt)
         mass = {name: received[..., keys].sum(-1) + 0 * total for name, keys in members.items()}  # NaN stays NaN

@@ -15,13 +15,15 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, whole_number
-from rikugan.core.positions import Onward, resolve, within
+from rikugan.core.positions import ENCODER, Onward, resolve, within
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.edits.placing import without_idle
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics, gather, listed
+from rikugan.methods.causal.inputs.joint_reference import JointReference
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.causal.inputs.reference import AblationReference, neutral_inputs
 from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
@@ -73,7 +75,7 @@ class Ablation(Replacing):
         if self.kind == sites.SCORES:
             raise ArgumentError("Scores of zero mean even attention, not none. Use knockout, or temperature.")
         self.mode, self.seed = mode, whole_number(seed, "seed")
-        self._reference: AblationReference | None = None
+        self._reference: AblationReference | JointReference | None = None
 
     @records_call
     def run(
@@ -152,17 +154,19 @@ class Ablation(Replacing):
         self._refer(reference, length, bos, None)
         drawing = self._reference if self.mode == "resample" else None
         with nullcontext() if drawing is None else drawing.drawn([(0, length)]):
-            n = max(2, length) if drawing is None else length
-            by_site = {site: self._values(site, n, 0) for site in self.layers.present.values()}
+            n = length + 1 if drawing is None else length
+            by_site = {site: self._values(site, prompt, n, 0) for site in self.layers.present.values()}
         edits = []
         for site, values in by_site.items():
             if not isinstance(chosen, Onward) or self.mode == "resample":
                 edits.append(replacing_edit(site, values, sorted(within(chosen, length)), self.units))
                 continue
-            edits += [replacing_edit(site, values, [0], self.units)] * (chosen.start == 0)
-            edits.append(
-                replacing_edit(site, values, [1], self.units).replace(positions=slice(max(1, chosen.start), None))
-            )
+            later = self.binding.shape.source_length(prompt.ids) + 1
+            if first := range(chosen.start, later):
+                edits.append(replacing_edit(site, values, first, self.units))
+            onward = slice(max(later, chosen.start), None)
+            edits.append(replacing_edit(site, values, [later], self.units).replace(positions=onward))
+        edits = without_idle(edits, self.binding.shape, prompt) or edits
         return [edit.replace() for edit in edits]  # each with a copy of its own, on the host
 
     def _refer(self, given: Any, length: int, bos: bool | None, cancel: Cancel) -> str | None:
@@ -171,7 +175,10 @@ class Ablation(Replacing):
         binding = self.binding
         inputs = neutral_inputs(binding, length, bos) if given is None else listed(given)
         wanted = list(self.layers.present.values())
-        self._reference = AblationReference(binding, inputs, bos, wanted, self.seed, cancel, parallel=given is not None)
+        taken = (binding, inputs, bos, wanted, self.seed, cancel)
+        self._reference = (
+            JointReference(*taken) if binding.stacks else AblationReference(*taken, parallel=given is not None)
+        )
         if given is not None:
             return f"{len(inputs)} given prompts"
         return "neutral sentences" if binding.traits.reads_text else "neutral images"
@@ -183,11 +190,14 @@ class Ablation(Replacing):
 
     def replacement(self, trial: Trial) -> EditOf:
         sizes = (trial.base.length, trial.number, len(trial.case.term.suffix))
-        return from_values(lambda site: self._values(site, *sizes), joint=self.joint)
+        return from_values(lambda site: self._values(site, trial.base.prompt, *sizes), joint=self.joint)
 
-    def _values(self, site: Site, length: int, number: int, answer: int = 0) -> Tensor | None:
+    def _values(self, site: Site, prompt: Encoded, length: int, number: int, answer: int = 0) -> Tensor | None:
         if self._reference is None:
             return None
+        if isinstance(self._reference, JointReference):
+            place = (site, len(prompt.spans[ENCODER]), length)
+            return self._reference.mean(*place) if self.mode == "mean" else self._reference.draw(*place, number)
         return (
             self._reference.mean(site, length)
             if self.mode == "mean"

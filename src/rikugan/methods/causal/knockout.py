@@ -24,6 +24,7 @@ from rikugan.core.positions import PositionsLike, Selector
 from rikugan.core.progress import Reporting
 from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
+from rikugan.engine.edits.placing import without_idle
 from rikugan.engine.runner import Runner, Sites
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.jobs.choosing import Cluster
@@ -76,7 +77,7 @@ class AttentionEdit:
                 + Advice(", or sweep over='key'.", page=", or set “over” to key.")
             )
         self.keys, self.queries = selection.selector(keys, "keys"), selection.selector(queries, "queries")
-        self._causal = prober.binding.traits.causal
+        self._causal = prober.binding.traits.generates
         self.layers = LayerAxis.of(prober.shape, sites.SCORES, layers)
         self._heads = chosen_units(prober.shape, self.layers, heads) if heads is not None or over == "head" else None
 
@@ -104,7 +105,8 @@ class AttentionEdit:
         heads = None if self._heads is None else list(self._heads)
         for notice in self._leaks():
             warnings.warn(notice, RikuganWarning, stacklevel=3)
-        return self._edits(self.layers.present.values(), heads, prompt, self._keys_in(prompt))
+        edits = self._edits(self.layers.present.values(), heads, prompt, self._keys_in(prompt))
+        return without_idle(edits, self.prober.shape, prompt) or edits  # which then say why they never fire
 
     def generate(
         self,
@@ -232,7 +234,8 @@ class AttentionEdit:
         elif self.over == "head":
             columns = [((n,), [head], columns[0][2]) for n, head in enumerate(heads or ())]
         for (row, chosen), (column, own, keys) in product(rows, columns):
-            yield (*row, *column), self._edits(chosen, own, prompt, keys)
+            if edits := without_idle(self._edits(chosen, own, prompt, keys), trial.binding.shape, prompt):
+                yield (*row, *column), edits
 
     def _leaks(self) -> list[str]:
         """For all layers at once, which reads as cutting the keys off."""
@@ -248,6 +251,8 @@ class AttentionEdit:
         """Tokens between the keys count, such as those between an image's tiles, or they would pass the keys on."""
         if self.queries is not None or keys is None or not self._causal:
             return [self.queries]
+        if selection.has_decoder(prompt.spans) and min(keys) < len(prompt.spans[selection.ENCODER]):
+            return [None]  # the source is seen from both sides
         if max(keys) == len(prompt.ids) - 1:
             raise ArgumentError(
                 "No token comes after the last key. Say whose attention to change with " + option_name("queries") + "."

@@ -78,7 +78,8 @@ def is_ordinary(index: Index, binding: Binding, rec: Recording, position: int) -
     fed = Encoded(rec.recipe.token_ids[: rec.n_positions], media=rec.recipe.media)
     watched = set() if fed.media else sinks.streams_around([binding.shape.site(index.info.site)])
     lengths = (lengths_at(stream) for stream in watched if stream.name in rec)
-    return bool(capture.ordinary(binding, [fed], sinks.find_sinks(rec.n_positions, lengths)[None])[0, position])
+    sunk, site = sinks.find_sinks(rec.n_positions, lengths), binding.shape.site(index.info.site)
+    return bool(capture.ordinary(binding, [fed], sunk[None], at=[site])[0, position])
 
 
 def edit_of(index: Index, unit: int, clamp: float | None, steer: float | None, positions: PositionsLike) -> Edit:

@@ -57,6 +57,8 @@ class Lens(ABC):
     kind: str
     quantity = "probs"
     """What `scores` gives, as it is named in results."""
+    predicts = True
+    """Whether it reads a stream as the next token, which an encoder-decoder's encoder never stands for."""
 
     def __init__(self, prober: Runner, layers: Layers = None, tokens: PositionsLike = "all", top_k: int = 5) -> None:
         if reason := self.unavailable(prober.binding):
@@ -67,6 +69,11 @@ class Lens(ABC):
         self._fingerprint = prober.shape.fingerprint
         self._from_weights: Tensor | None = None
         self._asked = None if layers is None else chosen_layers(layers, prober.shape.n_layers)
+        if self._asked and min(self._asked) < self._first_layer:
+            raise ArgumentError(
+                f"Layer {min(self._asked)} is the encoder's, whose stream is never unembedded. Choose the decoder's, "
+                f"from {self._first_layer} on, or use the embedding lens."
+            )
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
@@ -81,7 +88,15 @@ class Lens(ABC):
     @property
     def layers(self) -> tuple[int, ...]:
         """The layers that it reads."""
-        return self._asked or tuple(range(self.prober.shape.n_layers))
+        return self._asked or tuple(range(self._first_layer, self.prober.shape.n_layers))
+
+    @property
+    def _first_layer(self) -> int:
+        stacks = self.prober.shape.stacks
+        return stacks.n_encoder if stacks and self.predicts else 0
+
+    def _positions_in(self, rec: Recording, positions: PositionsLike) -> list[int]:
+        return rec.predicting(positions) if self.predicts else rec.positions(positions)
 
     def require_current(self) -> None:
         """Read the model's weights, and forget what was worked out from any earlier ones."""
@@ -165,7 +180,7 @@ class Lens(ABC):
 
     def _read(self, rec: Recording, track: Tracked, reached: Callable[[float], None], cancel: Cancel) -> ProbeResult:
         binding, layers, recipe = self.prober.binding, self.layers, rec.recipe
-        positions, tracked = rec.positions(self.tokens), self._tracked(rec, track)
+        positions, tracked = self._positions_in(rec, self.tokens), self._tracked(rec, track)
         require_memory(24 * len(layers) * len(positions) * self.top_k, "This readout", "Lower top_k, or read less.")
         found, done = [], 0
         for scores in self.score_pieces(rec, layers, positions, cancel):

@@ -21,6 +21,7 @@ class EmbedLens(Lens):
 
     kind = "embed"
     quantity = "cosines"
+    predicts = False
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:

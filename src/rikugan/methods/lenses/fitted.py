@@ -45,6 +45,8 @@ class FittedLens(LogitLens):
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
+        if binding.stacks is not None:
+            return "it runs the model on plain text, and an encoder-decoder's decoder needs a source too"
         reason = f"it is fitted to predictions of the next token, and {binding.traits.noun} makes none"
         return None if binding.traits.generates else reason
 

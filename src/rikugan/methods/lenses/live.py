@@ -44,6 +44,8 @@ class LensStep:
 def turn_of(rec: Recording) -> range:
     """The prompt's part of the turn: for a chat, from its last message on. A branch keeps its parent's."""
     span = [position for position in rec.recipe.spans.get(TURN, ()) if position < rec.prompt_length]
+    if rec.shape.stacks is not None:  # nothing is predicted at the source
+        return range(rec.source_length, span[-1] + 1 if span else rec.prompt_length)
     return range(rec.prompt_length) if not span else range(span[0], span[-1] + 1)
 
 

@@ -59,6 +59,8 @@ class Patchscope(Lens):
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
+        if binding.stacks is not None:
+            return "it runs the model on plain text, and an encoder-decoder's decoder needs a source too"
         return None if binding.traits.generates else f"{binding.traits.noun} writes no text to describe a stream with"
 
     def scores(self, stream: Tensor, layers: Sequence[int], cancel: Cancel = None) -> Tensor:

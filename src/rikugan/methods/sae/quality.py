@@ -160,6 +160,8 @@ def _losses(
     read, answers = answer_rows(binding, prompt) if binding.traits.pooled else at, None
     if binding.traits.generates:
         read = [n for n in at if n + 1 < len(prompt.ids) and n + 1 not in unscored]
+        if (n_source := binding.shape.source_length(prompt.ids)) > at[0]:  # any of the decoder's tokens may read them
+            read = list(range(n_source, len(prompt.ids) - 1))
         answers = torch.tensor([prompt.ids[n + 1] for n in read], dtype=torch.long)
     found, unedited = list[Tensor](), torch.empty(0)
     for edits in ([], [Edit.set(site.name, shaped, at)], [Edit.zero(site.name, at)]):
@@ -191,7 +193,7 @@ def _alternatives(binding: Binding, dictionary: Dictionary) -> dict[str, Diction
     for other in shape.sites:
         kinds_alike = other.axes == site.axes and shape.dims(other) == shape.dims(site)
         near = other.layer == layer or (other.kind == site.kind and other.layer in (layer - 1, layer + 1))
-        if other == site or not (near and kinds_alike):
+        if other == site or not (near and kinds_alike) or shape.own_positions(other, 1) != shape.own_positions(site, 1):
             continue
         target = None if dictionary.target is None else other.sibling(shape.site(dictionary.target).kind)
         order = list(shape.sites)

@@ -29,12 +29,14 @@ def per_token(
 ) -> ProbeResult:
     require_memory(12 * len(prompt.ids) * dictionary.n_features, "The codes of this prompt", "Use a shorter one.")
     names = (dictionary.site, dictionary.output_site)
-    wanted = binding.shape.matching(names)
+    wanted, name_of = binding.shape.matching(names), binding.shape.name_of
     watched = () if prompt.media else streams_around(wanted)
     found = capture.collect(binding, [prompt], list({*wanted, *watched}), None, edits, cancel)
-    sinks = find_sinks(len(prompt.ids), (lengths_of(found[site.name]) for site in watched))
-    x, y = (found[name].flatten(1).float() for name in names)
-    z = dictionary.encode(x)
+    sinks = find_sinks(len(prompt.ids), (lengths_of(found[name_of(site)]) for site in watched))
+    x, y = (found[name_of(binding.shape.site(name))].flatten(1).float() for name in names)
+    z, own = dictionary.encode(x), binding.shape.working(wanted[0], prompt.ids)
+    idle = torch.tensor([position not in own for position in range(len(x))])
+    z[idle], y[idle] = 0, torch.nan
     strongest = z.abs().topk(min(top_k, dictionary.n_features)).indices
     values = z.gather(1, strongest)
     tensors = {
@@ -43,7 +45,7 @@ def per_token(
         "top_values": values,
         "l0": z.count_nonzero(1),
         "error": (y - dictionary.decode(z, x)).norm(dim=1) / y.norm(dim=1),
-        "ordinary": capture.ordinary(binding, [prompt], sinks[None])[0],
+        "ordinary": capture.ordinary(binding, [prompt], sinks[None], at=wanted)[0],
     }
     axes: dict[str, tuple[str, ...]] = {**dict.fromkeys(tensors, ("pos",)), "codes": ("pos", "feature")}
     axes |= dict.fromkeys(("top_features", "top_values"), ("pos", "k"))

@@ -203,7 +203,9 @@ class _Feed:
 
     def _size(self, prompt: Encoded) -> int:
         owner = self._owner
-        return int(capture.ordinary(owner.binding, [prompt], first=owner.first, special=owner.special).sum())
+        return int(
+            capture.ordinary(owner.binding, [prompt], first=owner.first, special=owner.special, at=owner.sites).sum()
+        )
 
 
 def require_finite(binding: Binding, site: Site, rows: Tensor) -> Tensor:

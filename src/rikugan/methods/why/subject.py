@@ -67,7 +67,7 @@ class Subject:
     @property
     def first_blamed(self) -> int:
         """Breaking the attention sink explains nothing. An encoder's first token holds what it has read of the rest."""
-        return int(self.binding.traits.generates)
+        return int(self.binding.traits.causal)
 
     @property
     def units(self) -> str:
@@ -124,7 +124,7 @@ def subject_of(
     if against is not None:
         ids, rival = _parting(binding, ids, _ids(binding, against, prompt, notices), notices)
     fed = replace(prompt, ids=prompt.ids + ids[:-1])
-    if (limit := binding.shape.context_length) is not None and len(fed.ids) > limit:
+    if (limit := binding.shape.most_tokens(fed.ids)) is not None and len(fed.ids) > limit:
         raise PromptError(f"With its answer, the prompt has {len(fed.ids)} tokens; {binding.shape.name} reads {limit}.")
     _require_same_prediction(binding, x, fed, length, at)
     placed = (*own, *place_all(edits, binding.shape, prompt, len(fed.ids)))
@@ -182,6 +182,10 @@ def _position(binding: Binding, whole: Encoded, length: int, position: int | Non
     if position is None and not binding.traits.generates:
         return scoring.answer_position(binding, whole)
     at = length - 1 if position is None else index_in(position, length, "position", negative=True)
+    if at < (n_source := binding.shape.source_length(whole.ids)):
+        raise ArgumentError(
+            f"Nothing is predicted at the source. Ask about one of the decoder's tokens, from {n_source} on."
+        )
     if binding.traits.generates and whole.media is not None and at < whole.media.end - 1:
         raise ArgumentError(
             f"An image is read whole, so nothing is predicted before its last token, {whole.media.end - 1}. "

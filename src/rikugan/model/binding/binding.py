@@ -32,6 +32,8 @@ from rikugan.model.loading.origin import commit_of
 from rikugan.model.placement import execution_device
 from rikugan.model.precision import linear_in_float32, rounding_of, without_autocast
 from rikugan.model.readout import Readout, find_readout, probe_like
+from rikugan.model.seq2seq import joining, surveying
+from rikugan.model.seq2seq.calls import JointCache
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import LayoutError, Part, find_parts
@@ -56,6 +58,8 @@ class Feed:
     """[batch, start + pos], false for the padding. That is on the left, unless the model reads its input whole."""
     positions: Tensor | None = None
     """[batch, pos], with `mask`."""
+    n_source: int = 0
+    """For an encoder-decoder, the length of every row's source. By default it is read from the first row."""
 
 
 Admit = Callable[[Watch, str | None], "Binding"]
@@ -82,6 +86,7 @@ class Binding:
         self.config = model.config.get_text_config()
         self.parts = find_parts(model, spec)
         self.traits = TASKS[spec.task]
+        self.stacks = surveying.stacks_of(model, self.parts)
         self.classifies = spec.task == "classify"
         self.vocabulary = whole.vocabulary_of(self)
         self.separator = whole.separator_of(self)
@@ -99,6 +104,9 @@ class Binding:
         """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
         self.shape, self.tower = with_tower(model, self._measure(survey, n_logits, revision))
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
+        if self.stacks is not None:
+            self.shape = surveying.completed(self.shape, self.stacks, self.parts, self.dtype)
+            self.cached_layers, self.resumable = set(range(self.shape.n_layers)), True
 
     def latest(self, *, read: bool = False) -> Binding:
         """The binding of the model as it is now. `read` looks at every weight's values, and so also finds a write
@@ -173,8 +181,10 @@ class Binding:
 
     def forward(self, feed: Feed, listener: Listener, wanted: Container[Site], *, grad: bool = False) -> Tensor:
         """One observed pass."""
-        with self.observing(listener, wanted, grad=grad), torch.inference_mode() if feed.inference else nullcontext():
-            return self.plain_forward(feed)
+        joiner = self.stacks and joining.Joiner(self, self.stacks, feed, listener, wanted)
+        mode = torch.inference_mode() if feed.inference else nullcontext()
+        with self.observing(joiner or listener, wanted, grad=grad), mode:
+            return joiner.forward() if joiner else self.plain_forward(feed)
 
     @contextmanager
     def observing(
@@ -192,6 +202,8 @@ class Binding:
         if not self.traits.generates:
             return whole.forward_whole(self, feed, given)
         given |= {"use_cache": False} if feed.cache is None else {"use_cache": True, "cache": feed.cache}
+        if self.stacks is not None:
+            return self.model(**given, **joining.model_inputs(self, self.stacks, feed)).logits[:, -1:]
         device = self.device
         if self._keeps_logits:  # given a number, a model may leave the other positions out of its last layers
             borrows = getattr(self.config, "num_kv_shared_layers", 0)
@@ -242,6 +254,8 @@ class Binding:
         """For this model, or for one made from it."""
         if self.cache_fault is not None:
             raise UnsupportedModelError(f"{self.shape.name} can be run, but not with a cache. {self.cache_fault}")
+        if self.stacks is not None:
+            return JointCache()
         return DynamicCache(config=(self.model if model is None else model).config)
 
     @property
@@ -336,14 +350,19 @@ class Binding:
         traits = self.traits
         image = None if traits.reads_text else Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,)))
         feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=self.new_cache() if traits.generates else None)
+        if self.stacks is not None:
+            feed = Feed(torch.tensor([surveying.trial_ids(self.stacks)]))
         headless = [layer for layer, block in enumerate(self.parts.blocks) if block.o_proj is None]
         survey, probes, thread = Survey(feed.cache, headless), [], threading.get_ident()
         if not self.parts.linear_head or traits.output == "embedding":
             return survey, Readout(), self.forward(feed, survey, survey).shape[-1]
 
+        given = list[Tensor]()
+
         def probe(module: nn.Module, args: Any, raw: Tensor) -> Tensor | None:
             if threading.get_ident() != thread:
                 return None
+            given.append(args[0])
             probes.append(probe_like(raw))
             return probes[-1].clone()
 
@@ -351,11 +370,10 @@ class Binding:
             logits = self.forward(feed, survey, survey)
         if not probes:
             raise LayoutError(f"The model never called {self.parts.unembed.path}, its supposed unembedding.")
-        return (
-            survey,
-            find_readout(self.config, probes[-1].reshape(-1, probes[-1].shape[-1])[-1], logits),
-            logits.shape[-1],
-        )
+        readout = find_readout(self.config, probes[-1].reshape(-1, probes[-1].shape[-1])[-1], logits)
+        if self.stacks is not None:
+            readout = surveying.with_input_scale(readout, survey.seen[Site(None, sites.FINAL_NORM)], given[-1])
+        return survey, readout, logits.shape[-1]
 
     def _measure(self, survey: Survey, n_logits: int, revision: str | None) -> ModelShape:
         last = survey.seen.get(Site(len(self.parts.blocks) - 1, sites.RESID_POST))

@@ -15,11 +15,13 @@ from PIL.Image import Image
 from rikugan.core.errors import Advice, PromptError, whole_number
 from rikugan.core.files import PathLike
 from rikugan.core.limits import bounded
+from rikugan.core.positions import ENCODER
 from rikugan.model.inputs import chat, framing, vision
 from rikugan.model.inputs import messages as layout
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.inputs.media import Media
 from rikugan.model.inputs.messages import Messages
+from rikugan.model.seq2seq.inputs import joined
 
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
@@ -48,6 +50,7 @@ class Prompt:
             or a pair (start, stop) of character offsets.
         tiles: Whether to cut a large image into tiles. By default the processor decides.
         template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+        decoder: For an encoder-decoder, the text or the token ids that its decoder has written so far.
 
     Example:
         >>> prompt = rk.Prompt("The Eiffel Tower is in", spans={"subject": "Eiffel Tower"})
@@ -59,6 +62,7 @@ class Prompt:
     spans: Mapping[str, str | tuple[int, int]] | None = None
     tiles: bool | None = None
     template_options: TemplateOptions | None = None
+    decoder: str | Sequence[int] | None = None
 
     @classmethod
     def marked(
@@ -156,9 +160,23 @@ def encode(
         raise PromptError(f"bos=True, but {binding.shape.name} has no beginning-of-sequence token.")
     shift = 0 if bos is None else int(bos) - (ids[:1] == [bos_id])
     ids = [bos_id, *ids] if shift > 0 and bos_id is not None else ids[max(0, -shift) :]
-    _require_fit(binding, ids)
     moved = {name: tuple(p + shift for p in positions if p + shift >= 0) for name, positions in spans.items()}
+    decoder = _decoder_of(binding, x)
+    if binding.stacks is None or not ids:
+        _require_fit(binding, ids)
+    else:
+        tokenized = isinstance(x, str) or (isinstance(x, Prompt) and isinstance(x.text, str))
+        ids, moved = joined(binding, binding.stacks, ids, moved, decoder, tokenized=tokenized)
+        _require_fit(binding, ids[: len(moved[ENCODER])])
+        _require_fit(binding, ids[len(moved[ENCODER]) :])
     return Encoded(tuple(ids), moved, ids[0] == bos_id)
+
+
+def _decoder_of(binding: Binding, x: Any) -> str | list[int] | None:
+    given = x.get("decoder_input_ids") if isinstance(x, Mapping) else x.decoder if isinstance(x, Prompt) else None
+    if given is not None and binding.stacks is None:
+        raise PromptError(f"{binding.shape.name} is {binding.traits.noun}, so it has no decoder to give text to.")
+    return given if given is None or isinstance(given, str) else _checked_ids(given)
 
 
 def _added_bos(binding: Binding) -> int | None:
@@ -176,6 +194,8 @@ def opening_id(binding: Binding) -> int | None:
 
     Where the tokenizer adds no BOS the separator comes first, since the BOS of some chat models opens a turn.
     """
+    if binding.stacks is not None:
+        return None
     tokenizer, separator = binding.vocabulary.tokenizer, None
     if tokenizer is not None and tokenizer("a")["input_ids"][0] != tokenizer.bos_token_id:
         separator = tokenizer.get_added_vocab().get(_SEPARATOR)

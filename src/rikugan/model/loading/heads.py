@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,10 @@ def chosen_task(name: str, config: dict[str, Any], folder: Path, asked: str | No
     model_type, saved = str(config.get("model_type")), [str(each) for each in config.get("architectures") or ()]
     possible = tasks_of(model_type)
     require_task(name, asked, possible)
+    if possible == ["seq2seq"] and saved and saved[0].endswith("ForCausalLM"):  # a decoder that was saved alone
+        return "text"
+    if possible == ["seq2seq"] and saved and re.search("Classification|QuestionAnswering|EncoderModel", saved[0]):
+        raise UnsupportedModelError(f"{name} is a {saved[0]}. Of its family, Rikugan reads models that write text.")
     own = families.row_of_class(model_type, saved)
     if asked is not None or len(possible) == 1:
         task = next(task for task in possible if asked in (None, task))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rikugan.core.errors import ArgumentError
+from rikugan.model.specs.encoder_decoders import ENCODER_DECODERS
 from rikugan.model.specs.encoders import ENCODERS
 from rikugan.model.specs.mixers import LFM2, MAMBA, NEMOTRON_H, OLMO_HYBRID
 from rikugan.model.specs.spec import BLOCK_FIELDS, ModelSpec
@@ -176,7 +177,7 @@ def registered(model_type: str) -> ModelSpec | None:
 
 def rows_of(model_type: str) -> list[ModelSpec]:
     """One for each task that the family can have, the usual one first."""
-    return [spec for spec in (*FAMILIES, *ENCODERS) if model_type in spec.model_types]
+    return [spec for spec in (*FAMILIES, *ENCODER_DECODERS, *ENCODERS) if model_type in spec.model_types]
 
 
 def listed(model_type: str, task: Task | None = None) -> ModelSpec | None:

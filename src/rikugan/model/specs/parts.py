@@ -95,6 +95,15 @@ class Block:
         return (self.mlp_norm or self.mlp) if self.attn_out and self.mlp_out else None
 
 
+class Seam(NamedTuple):
+    """Where an encoder meets its decoder."""
+
+    n_encoder: int
+    encoder_norm: Part | None
+    decoder: Part
+    decoder_embed: Part
+
+
 @dataclass(frozen=True)
 class Parts:
     embed: Part | None
@@ -107,6 +116,7 @@ class Parts:
     stack: Part | None = None
     pooling: Part | None = None
     n_streams: int = 1
+    seam: Seam | None = None
 
     @property
     def linear_head(self) -> bool:
@@ -123,6 +133,27 @@ _OF_ATTENTION = [role for role in _OPTIONAL if role.startswith("attn") or role.e
 
 
 def find_parts(model: Any, spec: ModelSpec) -> Parts:
+    parts = _of_one_stack(model, spec)
+    if spec.logit_bias is not None and (bias := getattr(model, spec.logit_bias)).any():
+        steps = (parts.unembed, (spec.logit_bias, lambda logits: logits + bias[0].to(logits.device)))
+        parts = replace(parts, unembed=Part(parts.unembed.path, Head(steps, parts.unembed.module)))
+    return parts if spec.encoder is None else _with_encoder(model, spec, parts)
+
+
+def _with_encoder(model: Any, spec: ModelSpec, decoder: Parts) -> Parts:
+    """A layer of cross-attention begins inside its block, at the module that first receives the stream."""
+    if spec.encoder is None or spec.cross is None or decoder.embed is None:
+        raise UnsupportedModelError("The spec of an encoder-decoder needs `encoder`, `cross` and `embed`.")
+    encoder, blocks = _of_one_stack(model, spec.encoder), list[Block]()
+    for own, cross in zip(decoder.blocks, _of_one_stack(model, spec.cross).blocks, strict=True):
+        blocks += [own, replace(cross, whole=cross.attn_norm or cross.attn or cross.whole)]
+    owner = decoder.blocks[0].whole.path.rsplit(".", 2)[0]
+    norm = encoder.final_norm if spec.encoder.final_norm else None
+    seam = Seam(len(encoder.blocks), norm, Part(owner, model.get_submodule(owner)), decoder.embed)
+    return replace(decoder, embed=encoder.embed, blocks=(*encoder.blocks, *blocks), seam=seam)
+
+
+def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
     root = Part("", model)
 
     def require(parent: Part, role: str, layout: ModelSpec = spec) -> Part:

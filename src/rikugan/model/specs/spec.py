@@ -28,6 +28,9 @@ class ModelSpec:
         tiling: The processor's switch for cutting an image into tiles.
         rope_index: The module whose `get_rope_index` gives image tokens positions in two dimensions.
         deepstack: The vision config's list that has an entry for each block after which image features are added.
+        encoder: For the task "seq2seq", a spec of the encoder. This one is then of the decoder's self-attention.
+        cross: With `encoder`, a spec of the decoder's cross-attention and its MLP.
+        logit_bias: The model's attribute that it adds to its logits.
         embed: The token embedding.
         blocks: The list of blocks.
         collapse: The module that makes one stream of several, after the last block. It may be the final norm too.
@@ -89,6 +92,10 @@ class ModelSpec:
     tiling: str | None = None
     rope_index: Path = None
     deepstack: str | None = None
+
+    encoder: ModelSpec | None = None
+    cross: ModelSpec | None = None
+    logit_bias: str | None = None
 
     embed: Path = "model.embed_tokens"
     blocks: Path = "model.layers"

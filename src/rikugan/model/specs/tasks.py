@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Task = Literal[
-    "text", "vision-language", "classify", "fill-mask", "classify-text", "classify-tokens", "embed", "embed-image"
+    "text",
+    "vision-language",
+    "classify",
+    "fill-mask",
+    "classify-text",
+    "classify-tokens",
+    "embed",
+    "embed-image",
+    "seq2seq",
 ]
 Output = Literal["next_token", "token", "token_class", "class", "embedding"]
 
@@ -39,6 +47,7 @@ TASKS: dict[Task, Traits] = {
     "text": Traits("a language model", "next_token", causal=True, generates=True),
     "vision-language": Traits("a vision-language model", "next_token", reads_images=True, causal=True, generates=True),
     "classify": Traits("an image classifier", "class", reads_text=False, reads_images=True),
+    "seq2seq": Traits("an encoder-decoder", "next_token", generates=True),
     "fill-mask": Traits("a masked language model", "token"),
     "classify-text": Traits("a text classifier", "class"),
     "classify-tokens": Traits("a token classifier", "token_class"),
@@ -58,6 +67,7 @@ LOADERS: dict[Task, AutoClass] = {
     "text": AutoClass("AutoModelForCausalLM", "ForCausalLM"),
     "vision-language": AutoClass("AutoModelForImageTextToText", "ForConditionalGeneration"),
     "classify": AutoClass("AutoModelForImageClassification", "ForImageClassification"),
+    "seq2seq": AutoClass("AutoModelForSeq2SeqLM", "ForConditionalGeneration"),
     "fill-mask": AutoClass("AutoModelForMaskedLM", "ForMaskedLM"),
     "classify-text": AutoClass("AutoModelForSequenceClassification", "ForSequenceClassification"),
     "classify-tokens": AutoClass("AutoModelForTokenClassification", "ForTokenClassification"),

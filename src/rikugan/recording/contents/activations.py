@@ -90,14 +90,16 @@ class RecordedActivations(RecordedTokens):
     @property
     def sites(self) -> list[str]:
         """The names that can be read now, in forward order. Of a vision tower, only those that `sites=` named."""
-        own = (site.name for site in self.shape.sites if self.reader.holds(site, with_weights=self.attached))
+        own = (
+            name for name, site in self.shape.named_sites.items() if self.reader.holds(site, with_weights=self.attached)
+        )
         return [*self.recipe.tower, *own]
 
     def __contains__(self, name: object) -> bool:
         if isinstance(name, str) and sites.in_tower(name):
             tower = self.shape.vision if self.attached and self.recipe.media else None
             return name in self.recipe.tower or (tower is not None and TowerSite(None, name).inner in tower.sites)
-        site = sites.split(name) if isinstance(name, str) else None
+        site = self.shape.named_sites.get(name) or sites.split(name) if isinstance(name, str) else None
         return site is not None and site in self.shape.sites and self.reader.holds(site, with_weights=self.attached)
 
     def __iter__(self) -> Iterator[str]:

@@ -50,7 +50,7 @@ class RecordedOutputs(RecordedActivations):
         Example:
             >>> rec.logits(-1).softmax(-1)
         """
-        binding, rows = self._bound("logits"), self.positions(position)
+        binding, rows = self._bound("logits"), self.predicting(position)
         single = position is not None and hasattr(position, "__index__") and getattr(position, "ndim", 0) == 0
         if binding.traits.pooled:
             classes = widened(self._unembedded(self._pooled()))
@@ -75,6 +75,18 @@ class RecordedOutputs(RecordedActivations):
         normalized = self.reader.read(Site(None, sites.FINAL_NORM), 0, self.n_positions if self.shape.pooling else 1)
         with binding.using():
             return binding.pool(normalized[None].to(binding.layer_device(-1)))[0].cpu()
+
+    def predicting(self, positions: PositionsLike) -> list[int]:
+        """As `positions`, but an encoder-decoder predicts nothing at its source, so there all are the decoder's."""
+        rows, first = self.positions(positions), self.source_length
+        if positions is None or (isinstance(positions, str) and positions == "all"):
+            return rows[first:]
+        if min(rows) < first:
+            raise ArgumentError(
+                f"Position {min(rows)} is of the source, where {self.shape.name} predicts nothing. "
+                f"Its decoder's positions begin at {first}."
+            )
+        return rows
 
     def _unembedded(self, normalized: Tensor) -> Tensor:
         return self.binding("logits", lambda parts: [parts.unembed]).unembed(normalized)
@@ -102,7 +114,7 @@ class RecordedOutputs(RecordedActivations):
         if self.shape.traits.output == "embedding":
             return []
         position = self.answer_position if position is None else position
-        position = index_in(position, self.n_positions, "position", negative=True)
+        (position,) = self.predicting(index_in(position, self.n_positions, "position", negative=True))
         if whole_number(k, "k") < 1:
             raise ArgumentError(f"k is {k}, but it must be at least 1.")
         if k > TOP:
@@ -112,7 +124,8 @@ class RecordedOutputs(RecordedActivations):
 
     def predict(self, positions: range) -> None:
         """Work out the predictions of many positions together, which is faster than one by one."""
-        missing = [position for position in positions if position not in self._summary.predictions]
+        first, known = self.source_length, self._summary.predictions
+        missing = [position for position in positions if position >= first and position not in known]
         if not missing or self.shape.traits.output == "embedding":
             return
         binding = self._bound("predictions")

@@ -52,7 +52,8 @@ class RecordedTokens(ABC):
         """Only what the model added."""
         if self._summary.continuation is None:
             added = self.recipe.token_ids[self.prompt_length :]
-            self._summary.continuation = self.vocabulary.text(added, continues=True)
+            begins = self.prompt_length == self.source_length + 1 and self.shape.stacks is not None
+            self._summary.continuation = self.vocabulary.text(added, continues=not begins)
         return self._summary.continuation
 
     @property
@@ -78,6 +79,11 @@ class RecordedTokens(ABC):
     def answer_position(self) -> int:
         """Where the output is read by default: the last position fed, the first mask, or 0 for a pooled head."""
         return self.shape.answer_position(self.recipe.token_ids[: self.n_positions], self.recipe.spans)
+
+    @property
+    def source_length(self) -> int:
+        """How many of the tokens an encoder-decoder's encoder read. The rest are its decoder's. Otherwise 0."""
+        return self.shape.source_length(self.recipe.token_ids)
 
     @property
     def n_positions(self) -> int:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import Advice, AlignmentError, ArgumentError
+from rikugan.core.positions import DECODER, ENCODER, has_decoder
 from rikugan.core.text import visible
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
@@ -69,7 +70,8 @@ class Alignment:
 
 def parts_of(prompt: Encoded) -> list[PromptPart]:
     """The user's spans in order, with the stretches before, between and after them, which may be empty."""
-    spans = sorted(((at, name) for name, at in prompt.spans.items() if name not in _AUTOMATIC))
+    sides = (ENCODER, DECODER) if has_decoder(prompt.spans) else ()
+    spans = sorted(((at, name) for name, at in prompt.spans.items() if name not in sides and name not in _AUTOMATIC))
     for (first, name), (second, other) in pairwise(spans):
         if first[-1] >= second[0]:
             raise AlignmentError(f"The spans {name!r} and {other!r} share a token, so they can't align prompts.")
@@ -89,6 +91,18 @@ def require_rule(align: str, uneven: str) -> None:
 def aligned(
     binding: Binding, base: Encoded, source: Encoded, align: Align = "auto", uneven: Uneven = "end"
 ) -> Alignment:
+    found = _aligned(binding, base, source, align, uneven)
+    ours, theirs = (binding.shape.source_length(prompt.ids) for prompt in (base, source))
+    if any((at < ours) != (other < theirs) for at, own in enumerate(found.sources) for other in own):
+        raise AlignmentError(
+            f"The sources have {ours} and {theirs} tokens, and the decoders {len(base.ids) - ours} and "
+            f"{len(source.ids) - theirs}, so one's source would stand for the other's decoder. Give both decoders as "
+            "many tokens."
+        )
+    return found
+
+
+def _aligned(binding: Binding, base: Encoded, source: Encoded, align: Align, uneven: Uneven) -> Alignment:
     require_rule(align, uneven)
     lengths = len(base.ids), len(source.ids)
 

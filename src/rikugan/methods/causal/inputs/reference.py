@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rikugan.core.errors import Advice, ArgumentError, PromptError
 from rikugan.data import neutral
+from rikugan.data.corpus import Corpus
 from rikugan.engine.capture import after_bos
 from rikugan.engine.runs import Cancel
 from rikugan.engine.sinks import every_stream, find_sinks, lengths_of, streams_around
@@ -123,6 +124,9 @@ def neutral_inputs(binding: Binding, length: int, bos: bool | None) -> list[Enco
             f"{binding.shape.name} can't read neutral text here. "
             + Advice("Give reference= some inputs of your own.", page="Ablate to zero instead.")
         )
+    if binding.stacks is not None:
+        size = min(2 * max(length, 16), binding.shape.context_length or 2**31)
+        return [encode(binding, ids) for ids in Corpus([" ".join(neutral.SENTENCES)], size).windows(binding)]
     found, opening = [], encode(binding, "a", bos)
     for first in range(0, len(neutral.SENTENCES), 2):
         text = " ".join(islice(cycle(neutral.SENTENCES), first, first + 2 + length // 8))

@@ -37,6 +37,10 @@ class LayerAxis:
         """`name` is a short name such as "z", a kind such as "attn.hook_z", or one layer's site."""
         if not isinstance(name, str):
             raise SiteError(f"site= takes a name such as 'z' or 'resid_pre', not {name!r:.80}.")
+        if shape.stacks is not None and name.startswith(("encoder.", "decoder.", "cross_attn.", "hook_cross_")):
+            if layers is None:
+                return cls(tuple(_of_one_kind(shape, name)), {})
+            raise ArgumentError(f"{name} names its layers, so " + option_name("layers") + " can't. Leave it out.")
         layer, kind = sites.split(SHORT_NAMES.get(name, sites.ALIASES.get(name, name)))
         if kind not in sites.AXES:
             raise SiteError(
@@ -64,6 +68,13 @@ class LayerAxis:
     @property
     def labels(self) -> list[str]:
         return [site.kind if site.layer is None else str(site.layer) for site in self.sites]
+
+
+def _of_one_kind(shape: ModelShape, name: str) -> list[Site]:
+    found = shape.matching(name)
+    if len({site.kind for site in found}) > 1:
+        raise SiteError(f"{name} matches several kinds of site, and a sweep is of one.")
+    return found
 
 
 def unit_axis(site: Site) -> str | None:

@@ -147,6 +147,9 @@ class Replacing(ABC):
             chosen = [self.units[cell[0 if self.joint else 1]]] if self.units and self.unit in self.over else self.units
             positions = columns[0 if layout.tokens is None else cell[-1]]
             exists = chosen is None or all(max(chosen) < self._unit_counts[site] for site in edited)
+            if (shape := trial.binding.shape).stacks is not None:  # an idle cell is no experiment
+                ids = trial.case.base.ids
+                edited = [site for site in edited if not set(positions).isdisjoint(shape.working(site, ids))]
             if edited and positions and exists:
                 yield ReplacedPart(cell, edited, chosen, positions)
 

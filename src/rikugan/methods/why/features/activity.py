@@ -36,7 +36,11 @@ class ActiveFeatures:
     def cells(self) -> SparseCodes:
         """Without those that an edit holds or scales: a transcoder would still read them as they were."""
         found, edited = sparse_codes(self.coder, self.x), edited_cells(self._subject, self.coder)
-        if not edited or len(self.x) != len(self._subject.fed.ids):
+        if len(self.x) != len(self._subject.fed.ids):
+            return found
+        if len(own := self._subject.binding.shape.working(self.site, self._subject.fed.ids)) < len(self.x):
+            found = SparseCodes(*(each[(found.rows >= own.start) & (found.rows < own.stop)] for each in found))
+        if not edited:
             return found
         numbers = found.rows * self.coder.n_features + found.features
         gone = torch.tensor([at * self.coder.n_features + feature for at, feature in edited], device=numbers.device)

@@ -63,7 +63,8 @@ def build_graph(
     answered_at = subject.answered_at if subject.part is None else [subject.part.position]
     with reporting(progress, "Graph") as report, traced(subject, scored, cancel, others=story_sites(shape)) as trace:
         report(Progress(1, 4, "choosing nodes"))
-        token_scores = to_host([trace.token_scores])[0].index_fill(0, torch.tensor(0), 0)
+        token_scores = to_host([trace.token_scores])[0].clone()
+        token_scores[: shape.stacks is None] = 0
         candidates = [each for kind in kinds for each in kind.candidates(trace, _CANDIDATES_FOR_A_NODE * count)]
         heads = sorted((each for each in candidates if each.part.kind == "head"), key=lambda each: -abs(each.score))
         read = [*(part for part in culprits if part.kind == "head"), *(each.part for each in heads[: 2 * count])]

@@ -82,7 +82,8 @@ def _read(
         rest += [x.to(tokens.device) for x in inflow.rest]
         bias = sum((x.to(tokens.device) for x in inflow.constants), bias)
     left = torch.stack(rest, 1)
-    sink = tokens[:, 0] + left[..., :first].sum((1, 2))
-    tokens[:, 0].zero_()
+    n_unshown = int(trace.subject.binding.stacks is None)  # a source's first token is a word like any other
+    sink = tokens[:, :n_unshown].sum(1) + left[..., :first].sum((1, 2))
+    tokens[:, :n_unshown].zero_()
     matrix = torch.cat([tokens[:, :0], *(edges[part].to(tokens.device)[:, None] for part in parts)], 1)
     return [matrix, tokens, left[..., first:].sum((1, 2)), left[..., first:].abs().sum((1, 2)), sink, bias]

@@ -79,6 +79,18 @@ def scan(
 def _of_batch(
     binding: Binding, units: Mapping[Hashable, Scanned], cancel: Cancel, batch: Sequence[tuple[int, Encoded]]
 ) -> QuickScan:
+    """An encoder-decoder's units are scanned a side at a time."""
+    sides: dict[range, dict[Hashable, Scanned]] = {}
+    for key, each in units.items():
+        sides.setdefault(binding.shape.own_positions(each.site, 1), {})[key] = each
+    found = [_of_one_side(binding, own, cancel, batch) for own in sides.values()]
+    extremes = {key: x for each in found for key, x in each.extremes.items()}
+    return QuickScan(extremes, found[0].windows, found[0].n_tokens)
+
+
+def _of_one_side(
+    binding: Binding, units: Mapping[Hashable, Scanned], cancel: Cancel, batch: Sequence[tuple[int, Encoded]]
+) -> QuickScan:
     numbers, prompts = torch.tensor([number for number, _ in batch]), [prompt for _, prompt in batch]
     with binding.using(), fast_kernels(binding):
         values, usable = capture_ordinary(binding, prompts, {each.site for each in units.values()}, cancel)

@@ -17,6 +17,7 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import FileError, PromptError, RikuganWarning
 from rikugan.data import neutral
+from rikugan.data.corpus import Corpus
 from rikugan.engine.capture import after_bos
 from rikugan.engine.edits.placing import place_all
 from rikugan.engine.passes.copying import to_host
@@ -51,6 +52,9 @@ def ordinary_input(binding: Binding) -> Encoded:
         with suppress(PromptError):
             return encode(binding, neutral.images(1)[0])
         return encode(binding, {"pixel_values": blank_image(binding.config)})
+    if binding.stacks is not None:
+        text = _TEXT if binding.vocabulary.tokenizer else [3 + n % (shape.vocab_size - 3) for n in range(length)]
+        return encode(binding, next(Corpus([text], length).windows(binding)))
     with suppress(PromptError):
         prompt = after_bos(binding, _TEXT)
         return replace(prompt, ids=closed(binding, prompt.ids, length), spans={})
@@ -89,10 +93,15 @@ def pushed(binding: Binding, pushes: Sequence[Written], cancel: Cancel) -> Itera
     prompt, last = ordinary_input(binding), stream_site(binding.shape.n_layers - 1)
     streams = list({each.stream for each in pushes})
     (base,) = BaselineBatch(binding, [prompt], {last, *streams}, forks=True, cancel=cancel).runs()
-    lengths = to_host([base.read(site)[1:].float().norm(dim=-1).median() for site in streams])
+    working = {site: binding.shape.working(site, prompt.ids)[1:] for site in streams}
+    lengths = to_host(
+        [base.read(site)[own.start : own.stop].float().norm(dim=-1).median() for site, own in working.items()]
+    )
     sizes = {site: _SIZE * length for site, length in zip(streams, lengths, strict=True)}
     # Position 0 is a text's attention sink, and where a classifier's answer is read.
     where, read = (None, slice(len(answer_rows(binding, prompt)))) if binding.traits.pooled else (slice(1, None),) * 2
+    if binding.stacks is not None:
+        read = slice(binding.shape.source_length(prompt.ids) + 1, None)
     edits = (Edit.add(each.stream.name, each.direction * sizes[each.stream], where) for each in pushes)
     variants = ((base, place_all(edit, binding.shape, prompt, base.length)) for edit in edits)
     for seen in Sweep(base.batch).values(variants, [last]):

@@ -112,9 +112,12 @@ def _words(binding: Binding, cancel: Cancel) -> tuple[Tensor, Tensor | None]:
     words = list(word_starts(binding.vocabulary, shape.vocab_size)) if binding.traits.gives_words else []
     if len(words) < _FEWEST_WORDS:
         return torch.arange(shape.vocab_size, device=device), None
-    final = capture(binding, [ordinary_input(binding)], [FINAL], cancel=cancel).values[FINAL]
+    prompt = ordinary_input(binding)
+    final = capture(binding, [prompt], [FINAL], cancel=cancel).values[FINAL]
     ids = torch.tensor(words, device=device)
-    usual = logit_effects(binding, final[1:].float().mean(0, keepdim=True).to(device))[0, ids]
+    usual = logit_effects(
+        binding, final[1 + shape.source_length(prompt.ids) :].float().mean(0, keepdim=True).to(device)
+    )[0, ids]
     chosen = usual.argsort()[int(_RAREST * len(words)) :].sort().values
     return ids[chosen], usual[chosen]
 

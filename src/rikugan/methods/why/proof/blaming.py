@@ -29,7 +29,7 @@ def blamable_cells(subject: Subject, pool: UnitPool, base: Baseline) -> Blamable
     """`base` holds every stream, and the pool's sites."""
     binding, n_layers = subject.binding, subject.binding.shape.n_layers
     lengths = [sinks.lengths_of(base.read(site)) for site in sinks.every_stream(binding.shape)]
-    sunk = sinks.find_sinks(base.length, [] if subject.fed.media else to_host(lengths))
+    sunk = sinks.find_sinks(base.length, [] if subject.fed.media or binding.stacks else to_host(lengths))
     positions, asked = ~sunk, subject.position if subject.part is None else subject.part.position
     positions[asked] = True  # a long stream there may be the very cause
     positions[0] = subject.first_blamed == 0

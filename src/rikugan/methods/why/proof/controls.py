@@ -13,6 +13,7 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.memory import rows_at_once
 from rikugan.data import neutral
+from rikugan.data.corpus import Corpus
 from rikugan.engine import planning
 from rikugan.engine.capture import after_bos, capture
 from rikugan.engine.forward import FINAL
@@ -93,6 +94,9 @@ def unrelated_inputs(binding: Binding) -> list[Encoded]:
         return [encode(binding, image) for image in neutral.images(_UNRELATED_IMAGES)]
     if (tokenizer := binding.vocabulary.tokenizer) is None:
         return []
+    if binding.stacks is not None:
+        size = min(_UNRELATED_TOKENS, binding.shape.context_length or _UNRELATED_TOKENS)
+        return [encode(binding, ids) for ids in Corpus([" ".join(neutral.SENTENCES[::2])], size, 1).windows(binding)]
     opening = after_bos(binding, "a")
     ids = [*opening.ids[: opening.bos], *tokenizer.encode(" ".join(neutral.SENTENCES[::2]), add_special_tokens=False)]
     ids = list(closed(binding, ids, min(_UNRELATED_TOKENS + 1, binding.shape.context_length or len(ids))))
@@ -113,7 +117,12 @@ def unrelated_kl(trials: RemovalTrials, parts: Sequence[WhyPart], drawn: RandomS
 
     def work(runs: Sequence[tuple[Encoded, list[Edit]]]) -> Tensor:
         prompts, edits = zip(*runs, strict=True)
-        rows = [answer_rows(binding, x) if binding.traits.pooled else range(1, len(x.ids)) for x in prompts]
+        rows = [
+            answer_rows(binding, x)
+            if binding.traits.pooled
+            else range(binding.shape.source_length(x.ids) or 1, len(x.ids))
+            for x in prompts
+        ]
         with binding.using(), fast_kernels(binding):
             found = capture(binding, prompts, [FINAL], positions=rows, edits=edits, cancel=trials.cancel).values[FINAL]
             return torch.cat([binding.pool(own[None])[0] for own in found.split([*map(len, rows)])])

@@ -1,0 +1,1 @@
+"""Encoder-decoders, shown to the rest of Rikugan as one sequence and one stack."""
