@@ -27,6 +27,8 @@ from rikugan.model.specs.parts import Part, find_parts
 from rikugan.model.weights import parameter
 
 _BY_INDEX = "scale_attn_by_inverse_layer_idx"
+_MAY_CHANGE = ("layer_idx", "store_full_length_kv")
+"""The second offers a layer's K and V to later ones, and a model in which any takes them isn't pruned."""
 
 
 def why_not_prunable(binding: Binding) -> str | None:
@@ -35,6 +37,10 @@ def why_not_prunable(binding: Binding) -> str | None:
     for path, module in binding.model.named_modules():
         if merging.needs_merging(module) and not merging.can_merge(module):
             return f"its weights are quantised or adapted in {path}, which is not one matrix that can be read"
+    if binding.shape.lenders:
+        return "its last layers attend with earlier ones' K and V, and which ones goes by their numbers"
+    if any(layer.d_layer_embed for layer in binding.shape.layers):
+        return "one table holds the embeddings of all its layers, and is read by a layer's number"
     return None
 
 
@@ -57,9 +63,7 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
         raise UnsupportedModelError(f"{binding.shape.name} doesn't take its depth from num_hidden_layers.")
     rescaled = bool(getattr(binding.config, _BY_INDEX, False))
     for block, layer in zip(rebuilt, kept, strict=True):
-        _require_alike(
-            blocks[layer].whole, block.whole.module, ("layer_idx", "scaling") if rescaled else ("layer_idx",)
-        )
+        _require_alike(blocks[layer].whole, block.whole.module, (*_MAY_CHANGE, "scaling") if rescaled else _MAY_CHANGE)
     old_blocks = {new.whole.path: blocks[old].whole.path for new, old in zip(rebuilt, kept, strict=True)}
     _share_weights(source, model, old_blocks, binding.dtype)
     for index, (block, layer) in enumerate(zip(rebuilt, kept, strict=True)):
@@ -78,6 +82,8 @@ def _keep_settings(config: Any, binding: Binding, kept: Sequence[int]) -> None:
         if isinstance(value, list | tuple) and len(value) == n_layers and "layer" in name:
             setattr(config, name, [value[layer] for layer in kept])
     config.num_hidden_layers = len(kept)
+    if own := {int(layer): x for layer, x in (binding.config.to_dict().get("per_layer_config") or {}).items()}:
+        config.per_layer_config = {new: own[old] for new, old in enumerate(kept) if old in own}
     if hasattr(config, "mlp_only_layers"):
         config.mlp_only_layers, config.decoder_sparse_step = [n for n, plain in enumerate(dense) if plain], 1
     if hasattr(config, "first_k_dense_replace"):

@@ -126,8 +126,10 @@ def _by_head(binding: Binding, layer: int, which: int) -> Linear | None:
     block, shape = binding.parts.blocks[layer], binding.shape.layers[layer]
     heads, sizes = (shape.n_heads, shape.n_kv_heads, shape.n_kv_heads), (shape.d_head, shape.d_head, shape.d_value)
     widths = [count * size for count, size in zip(heads, sizes, strict=True)]
-    if block.q_proj and block.k_proj and block.v_proj:
-        whole = stored((block.q_proj, block.k_proj, block.v_proj)[which])
+    if (block.q_proj and block.k_proj and block.v_proj) or shape.kv_from is not None:
+        if (projection := (block.q_proj, block.k_proj, block.v_proj)[which]) is None:
+            return None
+        whole = stored(projection)
         gated = which == 0 and sites.GATE in shape.paths  # each head's Q, then its gate
         if whole[0].shape[1] != widths[which] * (1 + gated):
             return None

@@ -2,6 +2,7 @@
 
 With the final norm frozen at its observed scale, the logit is a bias plus d · stream, and the stream is a sum of parts.
 A post-norm is frozen likewise, so a head gives (z W_O) · d′ and a neuron a (W_out d′). One batched forward pass.
+Where blocks scale, normalise or mix the stream itself, d is pulled back through each of them, frozen too.
 
 A part can move every logit alike, which changes no probability. So by default d is a token's direction less the mean of
 all tokens'.
@@ -45,6 +46,7 @@ from rikugan.model.norms import freeze
 from rikugan.model.precision import float32_rows, linear_in_float32
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Part
+from rikugan.model.streams.junctions import pulled_back, sources_of_junctions
 
 _ROUNDINGS = 16
 _SLACK = 1e-4
@@ -60,6 +62,12 @@ class _Sublayer(NamedTuple):
 
 _ATTENTION = _Sublayer("attention", "head", sites.ATTN_OUT, sites.Z)
 _MLP = _Sublayer("mlp", "neuron", sites.MLP_OUT, sites.MLP_POST)
+_ADDED = {
+    "attention": sites.ATTN_OUT,
+    "mlp": sites.MLP_OUT,
+    "layer_embed": sites.LAYER_EMBED_OUT,
+    "deepstack": sites.DEEPSTACK,
+}
 
 
 class DirectLogits(ScoredReading):
@@ -135,19 +143,22 @@ class DirectLogits(ScoredReading):
         mix = _mix_of(terms, logits)
         outputs, constant = self._readout(terms, mix)
         directions = freeze(binding, norm, seen[Site(self.layers[-1], sites.RESID_POST)]).pull_back(outputs)
+        pulled, carried_bias = pulled_back(binding, directions, seen)
         score = (logits * mix).sum(1)
         named: Named = {
             "logit": (score if binding.readout.cap is None else (normalized * outputs).sum(1) + constant, ()),
             "score": (score, ()),
-            "embedding": ((seen[Site(0, sites.RESID_PRE)] * directions).sum(1), ()),
-            "bias": (outputs @ self._offset(norm, outputs.device) + constant, ()),
+            "embedding": ((seen[Site(0, sites.RESID_PRE)] * pulled[Site(0, sites.RESID_PRE)]).sum(1), ()),
+            "bias": (outputs @ self._offset(norm, outputs.device) + constant + carried_bias, ()),
         }
-        for name, kind in (("attention", sites.ATTN_OUT), ("mlp", sites.MLP_OUT), ("deepstack", sites.DEEPSTACK)):
+        for name, kind in _ADDED.items():
             if any(site.kind == kind for site in seen):
-                added = [(seen.get(Site(layer, kind), 0) * directions).sum(1) for layer in self.layers]
+                places = (Site(layer, kind) for layer in self.layers)
+                added = [(seen[at] * pulled[at]).sum(1) if at in seen else score * 0 for at in places]
                 named[name] = torch.stack(added, 1), ("layer",)
         for sublayer in self._split:
-            units, biases = zip(*(self._units(n, sublayer, seen, directions) for n in self.layers), strict=True)
+            own = (self._units(n, sublayer, seen, pulled.get(Site(n, sublayer.output), outputs)) for n in self.layers)
+            units, biases = zip(*own, strict=True)
             named[sublayer.unit] = padded_stack(units).transpose(0, 1), ("layer", sublayer.unit)
             named[f"{sublayer.name}_bias"] = torch.stack(biases, 1), ("layer",)
         rounding = _ROUNDINGS * torch.finfo(logits.dtype).eps * (logits * mix).abs().sum(1).cpu()
@@ -163,9 +174,10 @@ class DirectLogits(ScoredReading):
         ]
 
     def _wanted(self) -> list[Site]:
-        kinds = {sites.ATTN_OUT, sites.MLP_OUT, sites.DEEPSTACK, sites.FINAL_NORM, *(sub.units for sub in self._split)}
+        kinds = {*_ADDED.values(), sites.FINAL_NORM, *(sub.units for sub in self._split)}
         wanted = [site for site in self.binding.shape.sites if site.kind in kinds]
-        return [*wanted, Site(0, sites.RESID_PRE), Site(self.layers[-1], sites.RESID_POST)]
+        ends = (Site(0, sites.RESID_PRE), Site(self.layers[-1], sites.RESID_POST))
+        return list(dict.fromkeys([*wanted, *ends, *sources_of_junctions(self.binding.shape)]))
 
     def _collect(self, asked: Sequence[Question], cancel: Cancel) -> dict[Site, Tensor]:
         """At the position that is read, in float32 and on the last layer's device."""
@@ -207,7 +219,8 @@ class DirectLogits(ScoredReading):
 
     def _offset(self, part: Part, device: torch.device) -> Tensor:
         """What a norm or the unembedding makes of zeros."""
-        zeros = torch.zeros(1, self.binding.shape.d_model, dtype=self.binding.dtype, device=device)
+        shape, is_last = self.binding.shape, part is self.binding.parts.final_norm
+        zeros = torch.zeros(1, shape.d_stream if is_last else shape.d_model, dtype=self.binding.dtype, device=device)
         return self.binding.call(part, zeros)[0].float()
 
     def _check(
@@ -217,7 +230,7 @@ class DirectLogits(ScoredReading):
 
         `rounding` is that of the logits themselves, which may be far larger than their difference.
         """
-        names = [name for name in ("embedding", "bias", "attention", "mlp", "deepstack") if name in found]
+        names = [name for name in ("embedding", "bias", *_ADDED) if name in found]
         parts = torch.cat([found[name].view(len(directions), -1) for name in names], 1)
         gaps = [(parts.sum(1) - found["logit"])[:, None]]
         for sub in self._split:

@@ -33,6 +33,12 @@ def refusal(binding: Binding) -> str | None:
 
 
 def _layer_refusal(block: Block, layer: LayerShape) -> str | None:
+    if not layer.additive:
+        return (
+            "scales, normalises or mixes the stream, and an edge needs a part's output to reach later ones unchanged."
+        )
+    if layer.kv_from is not None or block.v_norm:
+        return "borrows its K and V or normalises V, so its heads' inputs aren't projections of the stream."
     if lacking := next((kind for kind in (sites.V, sites.Z) if kind not in layer.paths), None):
         return f"has no head sites. {layer.missing.get(lacking, '')}".strip()
     if sites.MLP_IN not in layer.paths:

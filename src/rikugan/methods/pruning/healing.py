@@ -54,6 +54,8 @@ def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
     if cut[0] == 0:
         return "no MLP comes before it"
     block = binding.parts.blocks[cut[0] - 1]
+    if not binding.shape.layers[cut[0] - 1].additive:
+        return "the block before it scales, normalises or mixes the stream, so its MLP can't stand in for what went"
     if block.mlp_post is not None:
         return "a norm follows the MLP before it, and a correction can't be folded through a norm"
     if block.experts is not None or block.mlp_down is None or not is_projection(block.mlp_down):

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from rikugan.model.adapted.effective import innermost
+
 Link = tuple[str, nn.Module]
 """A module with its path."""
 
@@ -62,7 +64,12 @@ class StreamBlend(ModuleChain):
 class GroupedOutput(ModuleChain):
     """Attention's output in two steps: each group of heads to a few dimensions, and all of those to the stream."""
 
+    def __init__(self, groups: Link, projection: Link) -> None:
+        super().__init__(groups, projection)
+        first: Any = innermost(self.first)
+        self._n_groups = first.n_groups
+        self.in_features, self.out_features = first.n_groups * first.in_features, innermost(self.last).out_features
+
     def forward(self, z: Tensor) -> Tensor:
-        width = self.first.get_parameter("weight").shape[-1]
-        found: Tensor = self.last(self.first(z.unflatten(-1, (-1, width))).flatten(-2))
+        found: Tensor = self.last(self.first(z.unflatten(-1, (self._n_groups, -1))).flatten(-2))
         return found
