@@ -210,7 +210,7 @@ def test_every_method_runs_or_says_why_not(name):
         except (rk.UnsupportedModelError, rk.SiteError):
             refused.add(method)
     assert refused == set(methods.OF_TEXT) - set(p.describe()["methods"])
-    assert refused >= REFUSED.get(name, {"circuit", "path", "rollout"})
+    assert refused >= REFUSED.get(name, {"circuit", "rollout"})
 
 
 @SLOW

@@ -48,7 +48,7 @@ _INPUTS = {"q": sites.Q, "k": sites.K, "v": sites.V}
 
 
 def why_no_paths(shape: ModelShape) -> str | None:
-    lacking = [str(n) for n, layer in enumerate(shape.layers) if not {sites.Z, sites.PATTERN} <= layer.paths.keys()]
+    lacking = [str(n) for n, layer in enumerate(shape.layers) if sites.Z not in layer.paths]
     return f"layers {', '.join(lacking)} have no attention heads to freeze" if lacking else None
 
 

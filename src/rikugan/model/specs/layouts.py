@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rikugan.model.specs.families import NORMS_AFTER, NORMS_LIKE_GLM4
+from rikugan.model.specs.families import HYPER_CONNECTED, NORMS_AFTER, NORMS_LIKE_GLM4
 from rikugan.model.specs.spec import ModelSpec
 
 
@@ -92,6 +92,7 @@ LAYOUTS = (
         head=("lm_head",),
         unembed="decoder",
     ),
+    replace(_BEFORE, name="unlisted, with hyper-connections", **HYPER_CONNECTED),
 )
 
 # What `check/fitting.py` may change in a layout.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.shape import LayerShape
 from rikugan.model.specs.parts import Block
@@ -39,6 +40,7 @@ def completed(shape: LayerShape, block: Block, seen: Mapping[str, Tensor]) -> La
     if sites.LAYER_EMBED in seen:
         found["d_layer_embed"] = seen[sites.LAYER_EMBED].shape[-1]
     if sites.ATTN_IN in seen:
+        _require_no_other_writer(block)
         found |= {"additive": False, "rescaled": True}
     elif found or scale != 1:
         found |= {"additive": False, "stream_scale": scale}
@@ -54,6 +56,16 @@ def completed(shape: LayerShape, block: Block, seen: Mapping[str, Tensor]) -> La
         )
     shape = replace(shape, **found)
     return _without(shape, sites.MLP_IN, _BESIDE) if block.experts_norm else shape
+
+
+def _require_no_other_writer(block: Block) -> None:
+    parts = (block.attn, block.mlp, block.attn_norm, block.mlp_norm)
+    known = {own.module for part in parts if part for own in part.in_the_model}
+    for name, module in block.whole.module.named_children():
+        if module not in known and next(module.parameters(), None) is not None:
+            raise UnsupportedModelError(
+                f"{block.whole.path}.{name} writes to the streams beside attention and the MLP, and has no site."
+            )
 
 
 def _without(shape: LayerShape, kind: str, reason: str) -> LayerShape:

@@ -64,7 +64,7 @@ def of_module(binding: Binding, path: str, side: str = "output") -> Site:
         ],
     }
     for part, kind in meanings[side]:
-        if part is not None and part.path == block.whole.path + named[2]:
+        if part is not None and part.in_the_model[-1 if side == "output" else 0].path == block.whole.path + named[2]:
             return binding.shape.site(Site(layer, kind).name)
     raise FileError(f"It belongs at the {side} of {path}, and no site of {binding.shape.name} holds exactly that.")
 

@@ -18,6 +18,7 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.placement import execution_device
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
+from rikugan.model.streams.junctions import junction, sources_of_junctions
 from rikugan.views.why_schema import WhyPart
 
 Reader = Callable[[Site, int], Tensor]
@@ -45,6 +46,8 @@ class Written(NamedTuple):
 
 def sites_read(shape: ModelShape, parts: Sequence[WhyPart], coders: Coders) -> set[Site]:
     own = {sites.parse(coders[part].site) if part in coders else site_of(part) for part in parts}
+    if shape.n_streams > 1:
+        own |= {site for site in sources_of_junctions(shape) if site.layer in {part.layer for part in parts}}
     return own | {_read_by_experts(shape, part.layer or 0) for part in parts if part.kind == "expert"}
 
 
@@ -86,10 +89,20 @@ def _own_output(binding: Binding, part: WhyPart, read: Reader) -> tuple[Tensor, 
     if part.kind == "expert":
         given = read(_read_by_experts(binding.shape, site.layer or 0), part.position)
         output = _expert_output(binding, part, given).to(own.device)
-        return own, own * in_stream(binding, site.sibling(sites.MLP_OUT), output[None])[0]
+        return own, own * _in_shares(binding, part, in_stream(binding, site.sibling(sites.MLP_OUT), output[None]), read)
     alone = torch.zeros_like(values)
     alone[part.index] = own
-    return own.norm() if part.kind == "head" else own, in_stream(binding, site, alone.flatten()[None])[0]
+    written = _in_shares(binding, part, in_stream(binding, site, alone.flatten()[None]), read)
+    return own.norm() if part.kind == "head" else own, written
+
+
+def _in_shares(binding: Binding, part: WhyPart, equal: Tensor, read: Reader) -> Tensor:
+    """[1, d_stream], the same for each stream -> [d_stream], with the share that each got at the part's token."""
+    if binding.shape.n_streams == 1:
+        return equal[0]
+    layer, output = part.layer or 0, sites.ATTN_OUT if part.kind == "head" else sites.MLP_OUT
+    joining = junction(binding, layer, output, lambda kind: read(Site(layer, kind), part.position).to(equal))
+    return joining.written(equal[0, : binding.shape.d_model])
 
 
 def _expert_output(binding: Binding, part: WhyPart, given: Tensor) -> Tensor:
