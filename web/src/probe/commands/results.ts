@@ -152,7 +152,7 @@ function goTo({ unit, block, position }: Part): void {
 }
 
 function restoreInputs(entry: Entry): string {
-  if (requireModelOf(entry).model.task !== taskOf(getState()))
+  if (taskOf({ status: requireModelOf(entry) }) !== taskOf(getState()))
     throw new Refusal(`The current model takes other inputs than ${entry.model}. Switch to that one first.`);
   const { probe, attached } = getState();
   const [pairs = [], { image }] = [probe.sets[entry.set], entry.request];

@@ -39,4 +39,20 @@ export const FIRST_PAIRS = {
   text: EXAMPLE_PAIRS.names.pairs,
   "vision-language": [{ clean: "What is in this picture? Answer briefly." }] as PairSpec[],
   classify: [{ clean: "" }] as PairSpec[],
+  "fill-mask": [
+    {
+      clean: "The capital of France is [[answer:Paris]].",
+      corrupt: "The capital of Italy is [[answer:Paris]].",
+      answer: " Paris",
+      wrong: " Rome",
+    },
+  ] as PairSpec[],
+  "classify-text": [{ clean: "The film was very good.", corrupt: "The film was very bad." }] as PairSpec[],
+  "classify-tokens": [
+    { clean: "She flew to [[answer:Jordan]] today.", corrupt: "She spoke to [[answer:Jordan]] today." },
+  ] as PairSpec[],
+  embed: [
+    { clean: "A dog sat on the mat.", corrupt: "A bank sat on the loan.", answer: "A puppy lay on the rug." },
+  ] as PairSpec[],
+  "embed-image": [{ clean: "" }] as PairSpec[],
 };

@@ -8,7 +8,20 @@ import type { Entry, Outcome, ProbeWork, Task } from "./types";
 
 type Inputs = Pick<State, "probe" | "status">;
 
-export const taskOf = ({ status }: Pick<State, "status">): Task => status?.model?.task ?? "text";
+const TEXT_TASKS = {
+  next_token: "text",
+  token: "fill-mask",
+  token_class: "classify-tokens",
+  class: "classify-text",
+  embedding: "embed",
+} as const;
+
+/** Models that read and give the same kinds of thing share their pairs. */
+export function taskOf({ status }: { status: { model: ModelInfo | null } | null }): Task {
+  const { output = "next_token", reads_text = true, reads_images = false } = status?.model?.traits ?? {};
+  if (!reads_text) return output === "embedding" ? "embed-image" : "classify";
+  return reads_images ? "vision-language" : TEXT_TASKS[output];
+}
 
 export const pairsOf = (state: Inputs): PairSpec[] => state.probe.pairs[taskOf(state)];
 

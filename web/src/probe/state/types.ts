@@ -13,6 +13,9 @@ const pair = message<Wire.PairSpec>({ clean: prompt, corrupt: z.nullish(prompt),
 const pairs = z.array(pair).check(z.minLength(1));
 const options = z.record(z.string(), z.union([z.boolean(), z.number(), z.string(), z.array(z.number())]));
 
+const byTask = <T>(make: (task: Task) => T) =>
+  Object.fromEntries(Object.keys(FIRST_PAIRS).map((task) => [task, make(task as Task)])) as Record<Task, T>;
+
 /** How a result is being looked at. Null is the result's own default. */
 export const look = z.object({
   quantity: maybe(z.string()),
@@ -48,21 +51,13 @@ const entry = z.object({
 export const saved = z.object({
   probe: group({
     /** Each kind of model has inputs of its own: an image's class is no answer to a sentence. */
-    pairs: group({
-      text: field(pairs, FIRST_PAIRS.text),
-      "vision-language": field(pairs, FIRST_PAIRS["vision-language"]),
-      classify: field(pairs, FIRST_PAIRS.classify),
-    }),
+    pairs: group(byTask((task) => field(pairs, FIRST_PAIRS[task]))),
     /** Lists of the user's own pairs that an example, a file or a removal has replaced, oldest first. */
     replaced: list(z.object({ task: z.string(), pairs })),
     /** The pair in the form. */
     pair: field(index, 0),
     /** Empty until the user chooses. */
-    method: group({
-      text: field(z.string(), ""),
-      "vision-language": field(z.string(), ""),
-      classify: field(z.string(), ""),
-    }),
+    method: group(byTask(() => field(z.string(), ""))),
     options: field(z.record(z.string(), options), {}),
     /** Each list of pairs that was run, once: a long one under every result would fill the tab's storage. */
     sets: list(z.array(pair)),
@@ -93,7 +88,7 @@ export type ProbeWork = z.infer<typeof saved.shape.probe>;
 export type Entry = z.infer<typeof entry>;
 export type Look = z.infer<typeof look>;
 export type Options = z.infer<typeof options>;
-export type Task = Wire.ModelInfo["task"];
+export type Task = keyof typeof FIRST_PAIRS;
 
 export interface Outcome extends Pick<Wire.JobStatus, "done" | "total" | "detail" | "seconds"> {
   final: boolean;
