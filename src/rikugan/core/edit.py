@@ -265,7 +265,7 @@ class Edit:
 
     @classmethod
     def skip(cls, layer: int, positions: PositionsLike = None) -> Edit:
-        """Let the stream pass a block unchanged: its attention and MLP add zero.
+        """Let the stream pass a block unchanged: its attention and MLP add zero, and it scales and mixes nothing.
 
         Args:
             layer: The block's number.
