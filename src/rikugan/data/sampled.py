@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rikugan.core.errors import PromptError, at_least, whole_number
+from rikugan.core.errors import ArgumentError, PromptError, at_least, whole_number
 from rikugan.core.limits import MOST_ITEMS
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.data.corpus import Corpus, Window
@@ -59,6 +59,8 @@ class SampledCorpus(Corpus):
         return self.max_windows
 
     def _windows(self, binding: Binding, size: int) -> Iterator[Window]:
+        if not binding.traits.generates:
+            raise ArgumentError(f"{binding.shape.name} is {binding.traits.noun}, so it writes no text. Give a corpus.")
         for number in range(self.max_windows or 0):
             key = (binding.shape.fingerprint, binding.shape.dtype, self._seed, size, number)
             if key not in self._written:

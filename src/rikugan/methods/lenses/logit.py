@@ -12,10 +12,11 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, index_in
+from rikugan.core.errors import ArgumentError, UnsupportedModelError, index_in
 from rikugan.core.memory import require_memory
 from rikugan.core.metrics import Answer
 from rikugan.core.positions import PositionsLike
+from rikugan.engine.linear.heads import is_one_matrix
 from rikugan.engine.runner import Sites
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.methods.layers import Layers
@@ -45,7 +46,7 @@ class LogitLens(Lens):
 
     def scores(self, stream: Tensor, layers: Sequence[int]) -> Tensor:
         logits = self._decode(stream, layers)
-        return torch.softmax(logits, -1, out=logits)
+        return logits.sigmoid_() if self.prober.shape.separate_outputs else torch.softmax(logits, -1, out=logits)
 
     def logits(self, rec: Recording, positions: PositionsLike = None) -> Tensor:
         """Read a recording through the lens, over the whole vocabulary.
@@ -173,6 +174,10 @@ class LogitLens(Lens):
         """
         self.require_current()
         binding = self.prober.binding
+        if not is_one_matrix(binding):
+            raise UnsupportedModelError(
+                f"The head of {binding.shape.name} is not linear, so no word has one direction."
+            )
         token = binding.vocabulary.word_id(word, binding.shape.vocab_size)
         row, mean = self._row_and_mean(token)
         found = self.pull_back(row - mean, index_in(layer, binding.shape.n_layers, "layer", negative=True)).cpu()

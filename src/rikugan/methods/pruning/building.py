@@ -13,6 +13,7 @@ from rikugan.engine import runs
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model import surgery
 from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.whole import token_types
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.placement import execution_device
 
@@ -44,19 +45,22 @@ def verify(binding: Binding, plan: PrunePlan, model: Any) -> float:
         return float((logits.cpu().float() - wanted).norm() / (wanted - wanted.mean(-1, keepdim=True)).norm())
 
     try:
-        gaps = [distance(model(ids, use_cache=False).logits[0])]
-        cache, steps = binding.new_cache(model), []
-        for piece in ids.split([length - _STEPS, *[1] * _STEPS], 1):
-            steps.append(model(piece, use_cache=True, cache=cache).logits[0])
-        gaps.append(distance(torch.cat(steps)))
+        if binding.traits.generates:
+            gaps = [distance(model(ids, use_cache=False).logits[0])]
+            cache, pieces = binding.new_cache(model), ids.split([length - _STEPS, *[1] * _STEPS], 1)
+            gaps.append(distance(torch.cat([model(x, use_cache=True, cache=cache).logits[0] for x in pieces])))
+        else:
+            types = {} if binding.separator is None else {"token_type_ids": token_types(ids, binding.separator)}
+            gaps = [distance(model(ids, **types).logits[0])]
     except Exception as error:  # a family may need one of the dropped layers in any number of ways
         raise_if_out_of_memory(error)
         raise UnsupportedModelError(
             f"{shape.name} doesn't run without the layers {list(plan.drop)}: {error}"
         ) from error
     if not all(gap <= _TOLERANCE[binding.rounding] for gap in gaps):
+        cached = "".join(f" and {gap:.1%} with the cache" for gap in gaps[1:])
         raise UnsupportedModelError(
             f"Without the layers {list(plan.drop)}, {shape.name} doesn't compute what the preview does (off by "
-            f"{gaps[0]:.1%} in one pass and {gaps[1]:.1%} with the cache), so it can't be pruned safely."
+            f"{gaps[0]:.1%} in one pass{cached}), so it can't be pruned safely."
         )
     return max(gaps)

@@ -23,8 +23,10 @@ from rikugan.methods.pruning.building import build
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.predictions import WindowPredictions
+from rikugan.methods.pruning.quiz import quiz_of
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.watch import Watch
+from rikugan.model.inputs.framing import closed
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recipe import Sampling
 
@@ -43,12 +45,12 @@ def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> 
     made_on = {digest for step in plan.history for digest in step.get("windows", [step.get("first_window")])}
 
     def work(worker: TaskContext, ids: Sequence[int]) -> Sums:
-        openings.extend([tuple(ids[:_OPENING])] * (len(openings) < _SAMPLES))
+        openings.extend([closed(whole, ids, _OPENING)] * (len(openings) < _SAMPLES))
         shared.update({window_digest(ids)} & made_on)
         return _compared(whole, pruned, ids, worker.cancel)
 
     sums = reading.total(work)
-    n = sums["tokens"] - sums["windows"]
+    n = sums["answers"]
     tensors = {"perplexity": (sums["after"] / n).exp(), "original_perplexity": (sums["before"] / n).exp()}
     tensors |= {"kl": sums["kl"] / n, "top1_agreement": sums["same"] / n}
     held_out = not shared and all(step.get("corpus_digest") != reading.facts["corpus_digest"] for step in plan.history)
@@ -65,33 +67,45 @@ def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> 
 
 def _compared(whole: Binding, pruned: Binding, ids: Sequence[int], cancel: runs.Cancel) -> Sums:
     """Over one window: the loss "before" and "after", the KL, and how often the top token is the "same"."""
-    sides = [WindowPredictions.of(side, ids, cancel) for side in (whole, pruned)]
+    quiz = quiz_of(whole, ids)
+    sides = [WindowPredictions.of(side, quiz.ids, cancel) for side in (whole, pruned)]
 
     def measure(positions: range) -> Tensor:
         before, after = (side.log_probs(positions) for side in sides)
-        following = torch.tensor(ids[positions.start + 1 : positions.stop + 1], device=before.device)[:, None]
-        losses = [-x.gather(1, following).sum() for x in (before, after)]
+        first = quiz.positions.index(positions.start)
+        answers = torch.tensor(quiz.answers[first : first + len(positions)], device=before.device)[:, None]
+        losses = [-x.gather(1, answers).sum() for x in (before, after)]
         same = (before.argmax(-1) == after.argmax(-1)).sum(dtype=before.dtype)
         return torch.stack([*losses, divergence(before, after).sum(), same])
 
-    sums = sides[0].summed(measure, range(len(ids) - 1)).cpu()
-    return dict(zip(("before", "after", "kl", "same"), sums, strict=True))
+    sums = sides[0].summed(measure, quiz.positions).cpu()
+    return dict(zip(("before", "after", "kl", "same"), sums, strict=True)) | {
+        "answers": torch.tensor(len(quiz.answers))
+    }
 
 
 def _writing(whole: Binding, pruned: Binding, openings: Sequence[Window], cancel: runs.Cancel) -> dict[str, Any]:
-    """Greedy continuations by both, back to back. The speed-up is the median ratio of their times."""
+    """Greedy continuations or filled masks by both, back to back. The speed-up is the median ratio of their times."""
     samples, ratios = [], []
     for ids in openings:
-        texts, seconds = {"prompt": whole.vocabulary.text(ids)}, []
+        fed = ids if whole.traits.generates else quiz_of(whole, ids).ids
+        texts, seconds = {"prompt": whole.vocabulary.text(fed)}, []
         for name, side in (("original", whole), ("pruned", pruned)):
-            started, keep = time.perf_counter(), (stream_site(side.shape.n_layers - 1).name,)
-            *_, written = runs.generate(side, Encoded(ids), Sampling(_WRITTEN), None, keep, cancel)
+            started = time.perf_counter()
+            texts[name] = _written(side, fed, cancel)
             stop_if_cancelled(cancel)
             seconds.append(time.perf_counter() - started)
-            texts[name] = written.continuation
         samples.append(texts)
         ratios.append(seconds[0] / seconds[1])
     return {"samples": samples, "speedup": statistics.median(ratios)}
+
+
+def _written(binding: Binding, ids: Window, cancel: runs.Cancel) -> str:
+    keep = (stream_site(binding.shape.n_layers - 1).name,)
+    if binding.traits.generates:
+        return runs.last(runs.generate(binding, Encoded(ids), Sampling(_WRITTEN), None, keep, cancel)).continuation
+    rec = runs.run(binding, Encoded(ids), None, keep, cancel)
+    return "".join(rec.predictions(at)[0].token for at, token in enumerate(ids) if token == binding.shape.mask_id)
 
 
 def _mechanisms(whole: Binding, pruned: Binding, plan: PrunePlan, cancel: runs.Cancel) -> list[dict[str, Any]]:

@@ -36,7 +36,7 @@ class WindowPredictions:
     def log_probs(self, positions: range) -> Tensor:
         """[pos, vocab]"""
         with self.binding.using():
-            return self.binding.head(self.normalized[positions.start : positions.stop]).log_softmax(-1)
+            return self.binding.head(self.normalized[positions.start : positions.stop : positions.step]).log_softmax(-1)
 
     def summed(self, measure: Callable[[range], Tensor], positions: range) -> Tensor:
         """The sum of `measure` over runs of the positions that are short enough for their logits to fit."""

@@ -21,6 +21,7 @@ from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums
 from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.pruning.quiz import quiz_of
 from rikugan.methods.pruning.stack import Stack
 from rikugan.model.inputs.prompts import opening_id
 
@@ -63,22 +64,28 @@ def removals(
     kept: Sequence[int], candidates: Sequence[int], worker: TaskContext, ids: Sequence[int], *, with_kl: bool = False
 ) -> Sums:
     """The loss of the `kept` layers, and without each candidate too. Each starts from the stream before its cut."""
-    stack = Stack(worker.binding, ids, worker.cancel)
-    original = stack.log_probs(stack.streams[-1]) if with_kl else None
+    quiz = quiz_of(worker.binding, ids)
+    stack = Stack(worker.binding, quiz.ids, worker.cancel)
+    original = stack.log_probs(stack.streams[-1], quiz) if with_kl else None
     stream, found = stack.streams[0], {}
     for index, layer in enumerate(kept):
         if layer in candidates:
-            found[layer] = stack.losses(stack.through(stream, kept[index + 1 :]), original)
+            found[layer] = stack.losses(stack.through(stream, kept[index + 1 :]), quiz, original)
         stream = stack.streams[layer + 1] if index == layer else stack.through(stream, [layer])
     loss, kl = torch.stack([found[layer] for layer in candidates], 1)
-    return {"loss": loss, "kl": kl, "present_loss": stack.losses(stream)[0]}
+    return {
+        "loss": loss,
+        "kl": kl,
+        "present_loss": stack.losses(stream, quiz)[0],
+        "answers": torch.tensor(len(quiz.answers)),
+    }
 
 
 def damage(reading: CorpusPasses, without: PrunePlan) -> Measured:
     shape = reading.binding.shape
     layers = without.kept(shape)
     sums = reading.total(partial(removals, layers, layers, with_kl=True))
-    n = sums["tokens"] - sums["windows"]
+    n = sums["answers"]
     found = {"score": sums["kl"] / n, "perplexity": (sums["loss"] / n).exp()}
     blank = torch.full((shape.n_layers,), math.nan, dtype=torch.float64)
     tensors = {name: blank.index_copy(0, torch.tensor(layers), values) for name, values in found.items()}

@@ -28,7 +28,7 @@ def search(reading: CorpusPasses, count: int, shortlist: int | None, without: Pr
     for step in range(count):
         tried = sorted(harm, key=harm.__getitem__)[: shortlist if step else None]
         sums = reading.total(partial(removals, kept, tried), step, count, f"choosing layer {step + 1} of {count}")
-        n, best = sums["tokens"] - sums["windows"], int(sums["loss"].argmin())
+        n, best = sums["answers"], int(sums["loss"].argmin())
         harm |= dict(zip(tried, ((sums["loss"] - sums["present_loss"]) / n).tolist(), strict=True))
         rounds.append({"layer": tried[best], "perplexity": float((sums["loss"][best] / n).exp())})
         kept.remove(tried[best])

@@ -13,6 +13,7 @@ from rikugan.core.progress import stop_if_cancelled
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.planning import require_pass
 from rikugan.engine.runs import Cancel
+from rikugan.methods.pruning.quiz import Quiz
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.blockcalls import BlockCalls
 
@@ -36,24 +37,26 @@ class Stack:
                 stream = self._calls.call(layer, stream.to(self.streams[layer].device), torch.arange(len(self._ids)))
         return stream
 
-    def log_probs(self, last: Tensor) -> Tensor:
-        """[pos − 1, vocab], at each position that has a next token."""
-        return torch.cat(self._in_pieces(last, lambda _, log_probs: log_probs))
+    def log_probs(self, last: Tensor, quiz: Quiz) -> Tensor:
+        """[answer, vocab]"""
+        return torch.cat(self._in_pieces(last, quiz, lambda _, log_probs: log_probs))
 
-    def losses(self, last: Tensor, original: Tensor | None = None) -> Tensor:
-        """Summed over the next tokens: the loss, and the KL from the `original` log-probabilities, or else 0."""
+    def losses(self, last: Tensor, quiz: Quiz, original: Tensor | None = None) -> Tensor:
+        """Summed over the answers: the loss, and the KL from the `original` log-probabilities, or else 0."""
 
         def summed(rows: slice, log_probs: Tensor) -> Tensor:
-            loss = -log_probs.gather(1, self._ids[1:][rows, None].to(log_probs.device)).sum()
+            loss = -log_probs.gather(1, torch.tensor(quiz.answers[rows], device=log_probs.device)[:, None]).sum()
             kl = torch.zeros_like(loss) if original is None else divergence(original[rows], log_probs).sum()
             return torch.stack([loss, kl])
 
-        return torch.stack(self._in_pieces(last, summed)).sum(0)
+        return torch.stack(self._in_pieces(last, quiz, summed)).sum(0)
 
-    def _in_pieces(self, last: Tensor, reduce: Callable[[slice, Tensor], Tensor]) -> list[Tensor]:
+    def _in_pieces(self, last: Tensor, quiz: Quiz, reduce: Callable[[slice, Tensor], Tensor]) -> list[Tensor]:
+        read = last[quiz.positions.start : quiz.positions.stop : quiz.positions.step]
+
         def work(positions: range) -> Tensor:
             rows = slice(positions.start, positions.stop)
-            return reduce(rows, self._binding.decode(last[rows]).log_softmax(-1))
+            return reduce(rows, self._binding.decode(read[rows]).log_softmax(-1))
 
         step = rows_at_once(self._binding.shape.vocab_size, last.device)
-        return list(halving(work, slices(range(len(last) - 1), step)))
+        return list(halving(work, slices(range(len(read)), step)))

@@ -58,6 +58,14 @@ def scores_separately(binding: Binding, n_outputs: int) -> bool:
     return alone and binding.traits.output in ("class", "token_class")
 
 
+def why_no_loss(binding: Binding) -> str | None:
+    if not binding.traits.gives_words:
+        return f"damage is measured on the words of a text, and {binding.traits.noun} predicts none"
+    if not binding.traits.generates and binding.shape.mask_id is None:
+        return "damage is measured on masked words, and its tokenizer has no mask"
+    return None
+
+
 def forward_whole(binding: Binding, feed: Feed, given: dict[str, Any]) -> Tensor:
     """[batch, 1, output]: the one row of a pooled head, or else the last position's."""
     if binding.traits.reads_text:
