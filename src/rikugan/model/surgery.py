@@ -34,6 +34,8 @@ _MAY_CHANGE = ("layer_idx", "store_full_length_kv")
 def why_not_prunable(binding: Binding) -> str | None:
     if binding.classifies:
         return "damage is measured on text, and this model classifies images"
+    if binding.stacks is not None:
+        return "damage is measured on the next token of plain text, which an encoder-decoder isn't trained to predict"
     for path, module in binding.model.named_modules():
         if merging.needs_merging(module) and not merging.can_merge(module):
             return f"its weights are quantised or adapted in {path}, which is not one matrix that can be read"

@@ -124,6 +124,8 @@ class _Paths:
         return kind in self.rec.shape.layers[layer].paths
 
     def junction(self, layer: int, output: str, position: int) -> Junction:
+        if not self.works(layer, output, position):
+            return Junction()
         return junction(self.binding, layer, output, lambda kind: self.at(layer, kind, position))
 
     def onward(self, unit: Unit, written: Tensor, position: int) -> dict[Site | None, Tensor]:

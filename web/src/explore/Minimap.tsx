@@ -13,6 +13,7 @@ import type { Loaded } from "../shell/state/store";
 import { click } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
 import { MODEL_HEIGHT } from "./scene/layout";
+import { isIdle } from "./state/stacks";
 import { sight } from "./scene/rig";
 
 const MOST_COLUMNS = 120;
@@ -33,7 +34,8 @@ export function Minimap({ loaded }: { loaded: Loaded }): ReactNode {
     const { rgba } = paint(columns, layers, { ...scale, threshold: 0 }, (column, row) => {
       const heat = (at: number) =>
         scores ? scoreAt(scores, layers - 1 - row, 0, at) : heatAt(loaded, layers - 1 - row, 0, at);
-      return heat(strongest(column * group, Math.min(length, (column + 1) * group), heat));
+      const at = strongest(column * group, Math.min(length, (column + 1) * group), heat);
+      return isIdle(loaded.info, layers - 1 - row, at) && !heat(at) ? null : heat(at);
     });
     const opaque = Uint8ClampedArray.from(rgba, (value, index) =>
       index % 4 === 3 ? 255 : rgba[index | 3] === Mark.nan ? (NAN[index % 4] ?? 0) : value,

@@ -6,6 +6,7 @@ import { range } from "../charts/statistics";
 import { shownWhy } from "../why/state/select";
 import { COLOURING_FIELDS } from "./state/colouring";
 import { comparedRuns, hasManyHeads, inHead } from "./state/select";
+import { layerLabel } from "./state/stacks";
 import type { Loaded } from "../shell/state/store";
 import type { View } from "./state/types";
 import { Action, click } from "../shell/widgets/controls";
@@ -25,17 +26,19 @@ function Picker({
   value,
   count,
   command,
+  named = String,
 }: {
   label: string;
   value: number | null;
   count: number;
   command: (value: number) => string;
+  named?: (value: number) => string;
 }): ReactNode {
   return (
     <select aria-label={label} value={value ?? ""} onChange={(event) => click(command(Number(event.target.value)))}>
       {value === null && <option value="">{label}…</option>}
       {range(0, count).map((index) => (
-        <option key={index} value={index}>{`${label} ${index}`}</option>
+        <option key={index} value={index}>{`${label} ${named(index)}`}</option>
       ))}
     </select>
   );
@@ -87,6 +90,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
         value={level > 1 || cut !== null ? layer : null}
         count={loaded.info.model.n_layers}
         command={(next) => atLayer(view, next, loaded)}
+        named={(each) => layerLabel(loaded.info.model, each)}
       />
       <Colouring />
       {level === 1 && (
@@ -130,9 +134,11 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
       )}
       {level === 2 && showsHeads && (
         <>
-          <Action line={`sink ${display.dimSink ? "show" : "dim"}`} pressed={display.dimSink}>
-            Dim sink
-          </Action>
+          {!found?.role && (
+            <Action line={`sink ${display.dimSink ? "show" : "dim"}`} pressed={display.dimSink}>
+              Dim sink
+            </Action>
+          )}
           <Action line={`attention ${display.zScoredAttention ? "raw" : "zscore"}`} pressed={display.zScoredAttention}>
             z-score
           </Action>

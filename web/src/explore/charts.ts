@@ -1,6 +1,7 @@
 /** The 2D charts on show, as data. The panel draws them, and `export chart` writes them, from this one description. */
 
-import type { Candidate, Inspection, Unit } from "../api/messages.generated";
+import type { Candidate, Inspection, RecordingInfo, Unit } from "../api/messages.generated";
+import { indicesIn, sidesOf } from "./state/stacks";
 import type { Batch } from "../api/source";
 import { changeAt, HEAT_PARTS, inspectionOf, patternOf, predictionsAt } from "./state/select";
 import type { State } from "../shell/state/store";
@@ -79,18 +80,26 @@ function layerChange(change: Batch, position: number): Bars {
   };
 }
 
-function pattern({ header, data }: Batch, head: Unit, tokens: string[], state: ChartInputs): Heatmap {
-  const [{ start }, [, queries = 0, keys = 0]] = [header, header.shape];
+/** Without the queries and keys at which an encoder-decoder's layer is idle. */
+function pattern({ header, data }: Batch, head: Unit, info: RecordingInfo, state: ChartInputs): Heatmap {
+  const [{ tokens }, [, sent = 0, width = 0], sides] = [info, header.shape, sidesOf(info, head.layer)];
+  const [top, bottom] = indicesIn(range(header.start, header.start + sent), sides.queries);
+  const [left, right] = indicesIn(range(0, width), sides.keys);
+  const [start, queries] = [header.start + top, bottom - top];
+  const cells = new Float32Array(queries * (right - left));
+  for (const row of range(top, bottom))
+    cells.set(data.subarray(row * width + left, row * width + right), (row - top) * (right - left));
   const name = unitName({ ...head, kind: "head" });
+  const what = info.model.layers[head.layer]?.role === "cross" ? "Cross-attention" : "Pattern";
   return {
     kind: "heatmap",
     name: "pattern",
-    title: queries < keys ? `Queries ${start}–${start + queries - 1} of ${name}` : `Pattern of ${name}`,
+    title: sent < width ? `Queries ${start}–${start + queries - 1} of ${name}` : `${what} of ${name}`,
     rowAxis: "query",
     columnAxis: "key",
     rows: tokens.slice(start, start + queries),
-    columns: tokens.slice(0, keys),
-    data,
+    columns: tokens.slice(left, right),
+    data: cells,
     scale: { ...attentionScale(state.display, false), threshold: 0 },
     markedRow: state.position >= start && state.position < start + queries ? state.position - start : undefined,
   };
@@ -122,7 +131,7 @@ export function chartsOf(state: ChartInputs, all = false): Chart[] {
   const change = differenceOf(loaded, details.difference ?? details.change);
   const [now, theirs] = [predictionsAt(state), change?.header.aligned?.[position]];
   const before = typeof theirs === "number" ? details.before?.header.predictions?.[theirs] : undefined;
-  if (now) {
+  if (now && !(position < loaded.info.source_length)) {
     const columns = typeof compare === "number" ? [`A: run ${compare}`, `B: run ${state.run}`] : ["unedited", "edited"];
     const count = all ? now.length : selection && !before ? 3 : 5;
     charts.push(ranking(model.task === "classify" ? "Class" : "Next token", now, before, columns, count));
@@ -130,7 +139,7 @@ export function chartsOf(state: ChartInputs, all = false): Chart[] {
   if (change && typeof theirs === "number") charts.push(layerChange(change, position));
 
   const [weights, inspection] = [patternOf(state), inspectionOf(state)];
-  if (selection && weights) charts.push(pattern(weights, selection, tokens, state));
+  if (selection && weights) charts.push(pattern(weights, selection, loaded.info, state));
   if (inspection) charts.push(...inspected(inspection, tokens));
   const cut = cutOf(loaded, details, view.cut, display);
   if (cut) charts.push(stream(cut.batch, cut.scale, tokens, position));

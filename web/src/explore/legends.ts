@@ -68,5 +68,6 @@ export function captionOf(state: ColouringInputs & Pick<State, "loaded">): strin
   const { level, layer, block, head, cut } = view;
   const opened =
     level === 3 ? (block === "mlp" ? `the neurons of layer ${layer}` : `head ${layer}.${head}`) : `layer ${layer}`;
-  return `${loaded?.info.model.id}: ${level > 1 ? opened : cut === null ? "every layer and token" : `the stream after layer ${cut}`}`;
+  const name = loaded?.info.model.layers[layer]?.name;
+  return `${loaded?.info.model.id}: ${level > 1 ? opened + (name ? ` (${name})` : "") : cut === null ? "every layer and token" : `the stream after layer ${cut}`}`;
 }

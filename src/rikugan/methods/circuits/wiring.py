@@ -26,6 +26,8 @@ from rikugan.model.weights import is_projection, stored
 
 def refusal(binding: Binding) -> str | None:
     """Why this model has no circuits, or None. No forward pass."""
+    if binding.stacks is not None:
+        return "its edges are of one stream, and an encoder-decoder's cross-attention reads another. Use path or why."
     for index, (block, layer) in enumerate(zip(binding.parts.blocks, binding.shape.layers, strict=True)):
         if reason := _layer_refusal(block, layer):
             return f"layer {index} {reason}"

@@ -116,7 +116,8 @@ def pulled_back(binding: Binding, direction: Tensor, seen: Mapping[Site, Tensor]
         own = {site.kind: value for site, value in seen.items() if site.layer == layer}
         found[Site(layer, sites.DEEPSTACK)] = direction
         for output in reversed(shape.outputs):
-            joining = junction(binding, layer, output, own.__getitem__)
+            idle = shape.role == "encoder"  # the rows are the decoder's
+            joining = Junction() if idle else junction(binding, layer, output, own.__getitem__)
             found |= dict.fromkeys((Site(layer, kind) for kind in JOINING[output]), joining.pull_written(direction))
             bias = bias if joining.offset is None else bias + direction @ joining.offset
             direction = joining.pull_carried(direction)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from rikugan.api import Prober
@@ -14,6 +15,8 @@ from rikugan.views.why_schema import WhyStage
 
 PROMPTS = ("The Eiffel Tower is located in the city of", "The Louvre is in central")
 """The first is the plain example. To be explained, it is the first of them that the model answers well."""
+TRANSLATION = "translate English to German: The house is wonderful."
+"""For an encoder-decoder, which continues no text."""
 _ANSWER, _LEAST_PROB = "Paris", 0.2
 _MOST_SECONDS: dict[WhyStage, float] = {"names": 3, "scores": 10}
 """Of one forward pass. The whole why takes some fifty, and its scores three."""
@@ -27,7 +30,7 @@ class OpeningExample(NamedTuple):
 
 def opening_example(prober: Prober, *, explained: bool) -> OpeningExample:
     started = time.monotonic()
-    rec = _first_run(prober)
+    rec = _translation(prober) or _first_run(prober)
     seconds = time.monotonic() - started
     until = next((stage for stage, most in _MOST_SECONDS.items() if explained and seconds <= most), None)
     if until == "names" and not prober.binding.classifies and not _reads_well(rec):
@@ -43,7 +46,15 @@ def _first_run(prober: Prober) -> Recording:
         return prober.run({"pixel_values": blank_image(prober.binding.config)} if classifies else [0, 1])
 
 
+def _translation(prober: Prober) -> Recording | None:
+    with suppress(PromptError):
+        return prober.generate(TRANSLATION, 2, stop_at_eos=False) if prober.shape.stacks else None
+    return None
+
+
 def _other_run(prober: Prober) -> Recording | None:
+    if prober.shape.stacks is not None:
+        return None
     try:
         return next(filter(_reads_well, map(prober.run, PROMPTS[1:])), None)
     except PromptError:

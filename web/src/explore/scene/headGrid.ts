@@ -2,6 +2,7 @@
 
 import { range } from "../../charts/statistics";
 import { hasManyHeads, LANES } from "../state/select";
+import type { Stretch } from "../state/stacks";
 import { OPENED } from "./layout";
 import { COLOUR, isHead, markFor, type Marks, type Picture, type Quad } from "./picture";
 
@@ -12,7 +13,9 @@ export interface GridInputs extends Marks {
   lanes: number[];
   /** Of each matrix. */
   queries: number;
-  columns: number;
+  /** Those of its rows and columns that are drawn. */
+  rows: Stretch;
+  columns: Stretch;
 }
 
 const [RIGHT, BOTTOM] = [OPENED.width / 2, -OPENED.height / 2];
@@ -60,8 +63,8 @@ export function headGrid({ shapes, labels }: Picture, inputs: GridInputs): Quad[
       origin: [x, y + size, 0],
       across: [size, 0, 0],
       up: [0, -size, 0],
-      columns: [0, columns],
-      rows: [head * queries, (head + 1) * queries],
+      columns,
+      rows: [head * queries + inputs.rows[0], head * queries + inputs.rows[1]],
     };
   });
 }

@@ -6,6 +6,7 @@ import { mlpUnit, number, shorten, signed, visible } from "../../charts/text";
 import type { RecordingInfo } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { frameEnd, hasManyHeads, LANES } from "../state/select";
+import { indicesIn, sidesOf } from "../state/stacks";
 import type { Display, View } from "../state/types";
 import { markNodes, type NodeMarks } from "./circuit/marks";
 import { divideOf, headGrid } from "./headGrid";
@@ -213,7 +214,7 @@ function drawHeads(
     // An arc to a summed column says little, and would drown the rest. The matrix has its value.
     const faded = ({ column }: { column: number }) => {
       const { from = 0, to = 0 } = stage.columns[column] ?? {};
-      return to > from + 1 || (display.dimSink && from === 0);
+      return to > from + 1 || (display.dimSink && from === 0 && !info.source_length);
     };
     const visibleArcs = arcs.filter(
       ({ value }) => markOf(shown.scale, drawn(value)) >= Mark.clipped && Math.abs(value) > 1e-3,
@@ -249,8 +250,13 @@ function drawHeads(
   const cells = paint(stage.columns.length, heads * queries, { ...shown.scale, threshold: 0 }, (column, row) =>
     exists(row % queries) ? drawn(weight(Math.floor(row / queries), row % queries, column)) : null,
   );
-  const columns = stage.columns.length;
-  const quads = headGrid(picture, { ...inputs, heads, lanes, queries, columns });
+  const sides = sidesOf(info, layer);
+  const columns = indicesIn(
+    stage.columns.map(({ from }) => from),
+    sides.keys,
+  );
+  const rows = indicesIn(range(header.start, header.start + queries), sides.queries);
+  const quads = headGrid(picture, { ...inputs, heads, lanes, queries, rows, columns });
   picture.sheets.push({
     cells,
     quads,

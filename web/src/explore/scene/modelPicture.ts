@@ -8,6 +8,7 @@ import { number, percent, shorten, signed, unitName, visible } from "../../chart
 import type { Candidate } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW, scoreAt } from "../state/select";
+import { isIdle, layerLabel } from "../state/stacks";
 import type { Loaded } from "../../shell/state/store";
 import { isDeep, MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
 import {
@@ -60,10 +61,10 @@ function valueOf({ loaded, difference, scores }: ModelInputs, layer: number, par
 function hitAt(inputs: ModelInputs, layer: number, slab: (typeof SLABS)[number] | null, position: number): Hit {
   const { info } = inputs.loaded;
   const value = valueOf(inputs, layer, slab?.part ?? 0, position);
-  const others = range(info.n_positions > 1 ? 1 : 0, info.n_positions).map((at) =>
-    valueOf(inputs, layer, slab?.part ?? 0, at),
-  );
-  const { mean, std } = moments(others);
+  const others = range(info.n_positions > 1 ? 1 : 0, info.n_positions)
+    .filter((at) => !isIdle(info, layer, at))
+    .map((at) => valueOf(inputs, layer, slab?.part ?? 0, at));
+  const [{ mean, std }, name] = [moments(others), info.model.layers[layer]?.name];
   const reading = inputs.difference ? `change in norm ${signed(value)}` : `norm ${number(value)}`;
   const lines = inputs.scores
     ? [scoreLine(value, inputs.scale)]
@@ -73,7 +74,7 @@ function hitAt(inputs: ModelInputs, layer: number, slab: (typeof SLABS)[number] 
       ];
   return {
     title: slab ? `blocks.${layer}.${slab.site}` : `blocks.${layer}: resid_post − resid_pre`,
-    lines: [`token ${position}  ${visible(info.tokens[position])}`, ...lines],
+    lines: [...(name ? [name] : []), `token ${position}  ${visible(info.tokens[position])}`, ...lines],
     unit: unitOf("layer", layer),
     position,
     block: slab?.block,
@@ -96,7 +97,7 @@ export function storeys(inputs: ModelInputs, from: number, to: number): Picture 
   });
   const cells = paint(count + 1, 2 * (to - from), scale, (column, row) => {
     const { layer, slab, at } = locate(column, row);
-    return at > end ? null : valueOf(inputs, layer, slab?.part ?? 0, at);
+    return at > end || isIdle(loaded.info, layer, at) ? null : valueOf(inputs, layer, slab?.part ?? 0, at);
   });
   const quads: Quad[] = [];
   const box = (left: number, right: number, bottom: number, top: number, columns: Quad["columns"], row: number) => {
@@ -125,7 +126,7 @@ export function storeys(inputs: ModelInputs, from: number, to: number): Picture 
   }
   const hit = (column: number, row: number) => {
     const { layer, slab, at } = locate(column, row);
-    return at > end ? null : hitAt(inputs, layer, slab, at);
+    return at > end || isIdle(loaded.info, layer, at) ? null : hitAt(inputs, layer, slab, at);
   };
   picture.sheets.push({ cells, quads, hit });
   return picture;
@@ -139,7 +140,9 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
   const tone =
     selection?.layer === layer ? "accent" : highlights.some((unit) => unit.layer === layer) ? "text" : "faint";
   const step = roundStep(layers / (deep ? MOST_NUMBERED_IF_DEEP : MOST_NUMBERED));
-  const numbered = layer % step === 0 || layer === layers - 1 || tone !== "faint";
+  // Counting down from the top names an encoder-decoder's cross-attention, and not only its self-attention.
+  const counted = loaded.info.source_length ? layers - 1 - layer : layer;
+  const numbered = counted % step === 0 || layer === layers - 1 || tone !== "faint";
   for (const slab of SLABS) {
     const [bottom, top] = [floor + slab.bottom * pitch, floor + slab.top * pitch];
     const [inset, reach] = [(top - bottom) * 0.25, pitch * 0.13];
@@ -180,7 +183,7 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
   const marked = [...(selection ? [selection] : []), ...highlights].filter(
     (unit) => unit.layer === layer && unit.kind !== "layer",
   );
-  const text = [String(layer), ...new Set(marked.slice(0, 2).map(unitName))].join("  ");
+  const text = [layerLabel(loaded.info.model, layer), ...new Set(marked.slice(0, 2).map(unitName))].join("  ");
   if (numbered) {
     labels.push({
       text,

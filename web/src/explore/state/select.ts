@@ -149,6 +149,10 @@ export function typedPrompt(state: State): { origin: string | null; text: string
 /** How many positions a recording will have once its generation is over. */
 export function plannedLength(info: RecordingInfo, busy: State["busy"]): number {
   const growing = busy?.recording === info.id && info.stop_reason === null;
-  const most = Math.min(info.prompt_length + (busy?.maxTokens ?? 0), info.model.context_length ?? Infinity) - 1;
+  const most =
+    Math.min(
+      info.prompt_length + (busy?.maxTokens ?? 0),
+      (info.source_length || 0) + (info.model.context_length ?? Infinity),
+    ) - 1;
   return growing ? Math.max(info.n_positions, most) : info.n_positions;
 }

@@ -39,6 +39,14 @@ export const FIRST_PAIRS = {
   text: EXAMPLE_PAIRS.names.pairs,
   "vision-language": [{ clean: "What is in this picture? Answer briefly." }] as PairSpec[],
   classify: [{ clean: "" }] as PairSpec[],
+  seq2seq: [
+    {
+      clean: "translate English to German: house",
+      corrupt: "translate English to German: car",
+      answer: " Haus",
+      wrong: " Auto",
+    },
+  ] as PairSpec[],
   "fill-mask": [
     {
       clean: "The capital of France is [[answer:Paris]].",

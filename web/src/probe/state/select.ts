@@ -19,6 +19,7 @@ const TEXT_TASKS = {
 /** Models that read and give the same kinds of thing share their pairs. */
 export function taskOf({ status }: { status: { model: ModelInfo | null } | null }): Task {
   const { output = "next_token", reads_text = true, reads_images = false } = status?.model?.traits ?? {};
+  if (status?.model?.task === "seq2seq") return "seq2seq";
   if (!reads_text) return output === "embedding" ? "embed-image" : "classify";
   return reads_images ? "vision-language" : TEXT_TASKS[output];
 }
