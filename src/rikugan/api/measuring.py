@@ -52,9 +52,10 @@ class MeasuringCalls(Runner):
             x: Text, token ids, chat messages, an image or a `Prompt`; or a recording, which is explained under its
                 edits.
             target: Text of one token or several, their ids, or a classifier's class. By default the model's own
-                choice: the token that it generated there, or else the likeliest.
+                choice: the token that it generated there, or else the likeliest. For an embedding model, another input.
             against: A rival answer. The scores then say why the target, and not that.
-            position: The token after which the target is predicted. By default the last that the model read.
+            position: The token after which the target is predicted. By default the last that the model read. For a
+                masked language model or a token classifier, the token that is asked about: by default the first mask.
             prove: False gives the scores alone.
             dictionaries: A dictionary or a set of transcoders from `p.sae`, or a list of them. Their features stand in
                 for neurons in the proof and the graph, and have the scores `feature` [cell], beside `error`.

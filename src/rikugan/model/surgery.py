@@ -21,6 +21,7 @@ from rikugan.core.memory import require_memory
 from rikugan.model.adapted import merging
 from rikugan.model.adapted.effective import innermost
 from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.whole import why_no_loss
 from rikugan.model.identity.inventory import has_effect
 from rikugan.model.placement import execution_device, place_like, replace_weights
 from rikugan.model.specs.parts import Part, find_parts
@@ -32,8 +33,8 @@ _MAY_CHANGE = ("layer_idx", "store_full_length_kv")
 
 
 def why_not_prunable(binding: Binding) -> str | None:
-    if binding.classifies:
-        return "damage is measured on text, and this model classifies images"
+    if reason := why_no_loss(binding):
+        return reason
     if binding.stacks is not None:
         return "damage is measured on the next token of plain text, which an encoder-decoder isn't trained to predict"
     for path, module in binding.model.named_modules():
@@ -74,7 +75,8 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
             _rewrite(block.qkv_proj, partial(_scaled, factors.flatten()))
         if layer in corrections and block.mlp_down is not None:
             _rewrite(block.mlp_down, partial(_corrected, corrections[layer]))
-    model.generation_config = deepcopy(source.generation_config)
+    if binding.traits.generates:
+        model.generation_config = deepcopy(source.generation_config)
     return model.eval()
 
 

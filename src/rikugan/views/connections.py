@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import UnsupportedModelError
+from rikugan.engine.linear.heads import before_the_matrix, is_one_matrix
 from rikugan.model import sites, weights
 from rikugan.model.norms import FrozenNorm, freeze
 from rikugan.model.precision import float32_rows, linear_in_float32
@@ -47,8 +48,9 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
     with binding.using():
         written = paths.written_by(unit, position) * (not is_overridden(unit, paths.overridden))
         writes = bool(written.any())
-        # A classifier reads its class token only, so no other position has a direct path to the logits.
-        read = writes and not (binding.classifies and position)
+        # Where the head reads the class token only, no other position has a direct path to the logits.
+        unread = binding.traits.pooled and position and not rec.shape.pooling
+        read = writes and not unread and binding.traits.output != "embedding"
         streams = paths.onward(unit, written, position) if writes else {}
         read = read and position >= rec.source_length  # nor has any of a source's positions
         effects = paths.logit_effects(streams[None], position) if read else torch.zeros(0)
@@ -190,10 +192,16 @@ class _Paths:
         binding = self.binding
         stream = self.at(self.rec.shape.n_layers - 1, sites.RESID_POST, position)
         normed = freeze(binding, binding.parts.final_norm, stream)(written.to(stream))
+        matrix = binding.parts.unembed
+        if not is_one_matrix(binding):
+            at, rows = (position, None) if binding.shape.pooling else (None, [position])
+            matrix, (normed,) = before_the_matrix(
+                binding, self.rec.read(sites.FINAL_NORM, rows)[None], normed[None], at
+            )
         given = torch.stack([normed, normed * 0]).to(binding.dtype)
-        with_it, without = binding.call(binding.parts.unembed, given).float()
+        with_it, without = binding.call(matrix, given).float()
         effects = binding.readout.uncapped(with_it - without)
-        return effects - effects.mean()
+        return effects if binding.shape.separate_outputs else effects - effects.mean()
 
     def attn_norm(self, layer: int, position: int) -> FrozenNorm:
         norm, seam = self.binding.parts.blocks[layer].attn_norm, self.binding.parts.seam

@@ -34,10 +34,13 @@ def pulled_back(binding: Binding, normalized: Tensor, score: Callable[[Tensor], 
         return logits.detach(), torch.autograd.grad(score(logits), read)[0]
 
 
-def before_the_matrix(binding: Binding, observed: Tensor, directions: Tensor) -> tuple[Part, Tensor]:
+def before_the_matrix(
+    binding: Binding, observed: Tensor, directions: Tensor, at: int | None = None
+) -> tuple[Part, Tensor]:
     """The head's last matrix, and how its input changes for each direction [n, d_model] after the final norm.
 
-    That is measured around `observed` [run, pos, d_model], as a mean over its rows.
+    That is measured around `observed` [run, pos, d_model], as a mean over its rows. The direction is added `at` one
+    position, or at all.
     """
     whole = binding.parts.unembed
     if is_one_matrix(binding):
@@ -46,9 +49,12 @@ def before_the_matrix(binding: Binding, observed: Tensor, directions: Tensor) ->
     before, observed = Head(steps, whole.module), observed.to(execution_device(whole.module))
     lengths = directions.norm(dim=-1, keepdim=True).clamp(min=1e-20).to(observed.device)
     size, found = _STEP * observed.float().norm(dim=-1).mean(), []
+    size_at = size if at is None else size * (torch.arange(observed.shape[1], device=size.device) == at)[:, None]
     with binding.using():
         for some in (directions.to(observed.device) / lengths).split(max(1, 4096 // observed.shape[:2].numel())):
-            moved = ((observed + sign * size * some[:, None, None]).flatten(0, 1).to(binding.dtype) for sign in (1, -1))
+            moved = (
+                (observed + sign * size_at * some[:, None, None]).flatten(0, 1).to(binding.dtype) for sign in (1, -1)
+            )
             up, down = (before(binding.pool(x)).float() for x in moved)
             found.append((up - down).reshape(len(some), -1, up.shape[-1]).mean(1))
     return whole.in_the_model[-1], (torch.cat(found) * lengths / (2 * size)).to(directions.device)

@@ -23,8 +23,9 @@ from rikugan.core.metrics import Logit, Term
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.notices import CodedText
 from rikugan.core.results.result import ProbeResult
-from rikugan.engine import planning
+from rikugan.engine import planning, scoring
 from rikugan.engine.capture import capture, kept_bytes
+from rikugan.engine.linear import heads
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.attention.base import (
@@ -83,8 +84,13 @@ class DirectLogits(ScoredReading):
 
     @classmethod
     def obstacle(cls, binding: Binding, layers: Sequence[int]) -> str | None:
+        if binding.traits.output == "embedding":
+            return f"It is {binding.traits.noun}, so it has no logits. Use Why, or ablation."
+        if binding.shape.pooling:
+            return "Its head pools several positions, so no one stream sums to a logit. Use Why, or ablation."
+        unembed = [binding.parts.unembed] if binding.parts.linear_head else []
         headed = [layer for layer in layers if sites.Z in binding.shape.layers[layer].paths]
-        return unreadable([binding.parts.unembed, *(binding.parts.blocks[layer].o_proj for layer in headed)])
+        return unreadable([*unembed, *(binding.parts.blocks[layer].o_proj for layer in headed)])
 
     def settings(self) -> dict[str, Any]:
         shape = self.binding.shape
@@ -141,7 +147,7 @@ class DirectLogits(ScoredReading):
         asked = [settled(binding, question, top) for question, top in zip(asked, tops, strict=True)]
         terms = [question.terms[0] for question in asked]
         mix = _mix_of(terms, logits)
-        outputs, constant = self._readout(terms, mix)
+        outputs, constant = self._readout(terms, mix) if binding.parts.linear_head else self._held_head(normalized, mix)
         directions = freeze(binding, norm, seen[Site(self.layers[-1], sites.RESID_POST)]).pull_back(outputs)
         pulled, carried_bias = pulled_back(binding, directions, seen)
         score = (logits * mix).sum(1)
@@ -182,7 +188,7 @@ class DirectLogits(ScoredReading):
     def _collect(self, asked: Sequence[Question], cancel: Cancel) -> dict[Site, Tensor]:
         """At the position that is read, in float32 and on the last layer's device."""
         binding, prompts = self.binding, [question.prompt for question in asked]
-        read = [[0 if binding.classifies else len(prompt.ids) - 1] for prompt in prompts]
+        read = [scoring.answer_rows(binding, prompt) for prompt in prompts]
         found = capture(binding, prompts, self._wanted(), positions=read, cancel=cancel).values
         return {site: value.to(binding.layer_device(self.layers[-1])).float() for site, value in found.items()}
 
@@ -197,6 +203,13 @@ class DirectLogits(ScoredReading):
             for rows, piece in float32_rows(take(weights.stored(unembed)[0].T, 0, used), mix.device):
                 mixed += (shares[:, rows] - common) @ piece + common * piece.sum(0)
         return binding.readout.uncapped(mixed), binding.readout.uncapped(mix @ self._offset(unembed, mix.device))
+
+    def _held_head(self, normalized: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_readout`, for a head of several steps, whose norms' scales and activations' gains are held."""
+        rows = normalized[:, None].to(self.binding.dtype)
+        logits, outputs = heads.pulled_back(self.binding, rows, lambda found: (found[:, 0].to(mix) * mix).sum())
+        outputs = outputs[:, 0].to(mix)
+        return outputs, (logits[:, 0].to(mix) * mix).sum(1) - (normalized * outputs).sum(1)
 
     def _units(
         self, layer: int, sublayer: _Sublayer, seen: dict[Site, Tensor], directions: Tensor
@@ -259,7 +272,7 @@ class DirectLogits(ScoredReading):
         return [CodedText("soft_cap", text)]
 
     def _offset_notice(self, question: Question) -> list[str]:
-        if self.binding.classifies or not isinstance(question.metric, Logit):
+        if not self.binding.traits.gives_words or not isinstance(question.metric, Logit):
             return []
         text = (
             "rk.Logit also counts what a part adds to all logits alike, which changes no probability and can outweigh "

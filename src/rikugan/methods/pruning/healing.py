@@ -51,6 +51,8 @@ def cuts_of(drop: Sequence[int]) -> list[list[int]]:
 
 
 def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
+    if not binding.traits.generates:
+        return f"a repair is judged on the next tokens of a text, and {binding.traits.noun} predicts none"
     if cut[0] == 0:
         return "no MLP comes before it"
     block = binding.parts.blocks[cut[0] - 1]

@@ -65,7 +65,7 @@ def promoted(binding: Binding, dictionary: Dictionary, features: Sequence[int], 
         if site.kind != sites.FINAL_NORM:
             directions = through_norm(binding, binding.parts.final_norm, directions)
         logits = logit_effects(binding, directions)
-        logits -= logits.mean(-1, keepdim=True)
+        logits -= 0 if shape.separate_outputs else logits.mean(-1, keepdim=True)
         high, low = logits.topk(k), logits.topk(k, largest=False)
         pieces.append((high.indices, high.values, low.indices, low.values))
     return Promoted(*(torch.cat(found).cpu() for found in zip(*pieces, strict=True)))
@@ -98,6 +98,10 @@ def _usual_rows(binding: Binding) -> Tensor:
 def in_stream(binding: Binding, site: Site, directions: Tensor) -> Tensor:
     """What directions [n, width] at a site add to the stream, where any post-norm's input has RMS 1."""
     found, n_streams = _as_added(binding, site, directions), binding.shape.n_streams
+    if site.layer is not None and site.kind in (sites.Z, sites.ATTN_OUT, sites.MLP_POST, sites.MLP_OUT):
+        block = binding.parts.blocks[site.layer]
+        norm = block.attn_sum_norm if site.kind in (sites.Z, sites.ATTN_OUT) else block.mlp_sum_norm
+        found = found if norm is None else through_norm(binding, norm, found)
     return found if site.kind in (*sites.STREAMS, sites.FINAL_NORM) else found.tile(n_streams)  # in equal shares
 
 

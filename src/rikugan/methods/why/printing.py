@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from rikugan.core.text import printable, table, visible
-from rikugan.views.why_schema import PartReading, ScoredPart, WhyPart, WhyReport
+from rikugan.views.why_schema import PartReading, ScoredPart, WhyPart, WhyQuestion, WhyReport
 
 _TOKENS, _HEADS, _UNITS = 8, 6, 12
 _BAR = 24
@@ -24,6 +25,11 @@ def as_text(
     return printable("\n\n".join(filter(None, blocks)))
 
 
+def score_text(question: WhyQuestion, score: float) -> str:
+    """A cosine is shared among so many parts that each has very little of it."""
+    return f"{score:+.2f}" if question.target_ids or question.part else f"{score:+.4f}"
+
+
 def _tokens(report: WhyReport) -> str:
     shares = report.token_shares
     chosen = sorted((at for at, share in enumerate(shares) if share), key=lambda at: -abs(shares[at]))[:_TOKENS]
@@ -39,8 +45,9 @@ def _bar(fraction: float) -> str:
 
 
 def _parts(title: str, parts: Sequence[ScoredPart], report: WhyReport, readings: Mapping[WhyPart, PartReading]) -> str:
+    spelled = partial(score_text, report.question)
     rows = [
-        ["", x.part.name, visible(report.tokens[x.part.position]), f"{x.score:+.2f}", _meaning(readings.get(x.part))]
+        ["", x.part.name, visible(report.tokens[x.part.position]), spelled(x.score), _meaning(readings.get(x.part))]
         for x in parts
     ]
     return f"{title}\n" + table(rows, numbers=(3,)) if rows else ""

@@ -19,7 +19,7 @@ from rikugan.methods.why.features.nodes import FeatureNodes
 from rikugan.methods.why.graph.choosing import chosen_parts, chosen_tokens
 from rikugan.methods.why.graph.edges import DirectEdges, direct_edges
 from rikugan.methods.why.graph.kinds import NodeKind
-from rikugan.methods.why.graph.stories import scores_by_key, stories_of, story_sites
+from rikugan.methods.why.graph.stories import first_word, scores_by_key, stories_of, story_sites
 from rikugan.methods.why.graph.trace import traced
 from rikugan.methods.why.graph.units import own_kinds
 from rikugan.methods.why.subject import Subject
@@ -64,7 +64,7 @@ def build_graph(
     with reporting(progress, "Graph") as report, traced(subject, scored, cancel, others=story_sites(shape)) as trace:
         report(Progress(1, 4, "choosing nodes"))
         token_scores = to_host([trace.token_scores])[0].clone()
-        token_scores[: shape.stacks is None] = 0
+        token_scores[: first_word(subject)] = 0
         candidates = [each for kind in kinds for each in kind.candidates(trace, _CANDIDATES_FOR_A_NODE * count)]
         heads = sorted((each for each in candidates if each.part.kind == "head"), key=lambda each: -abs(each.score))
         read = [*(part for part in culprits if part.kind == "head"), *(each.part for each in heads[: 2 * count])]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rikugan.core.results.description import Notice
 from rikugan.core.text import printable, table, visible
 from rikugan.methods.why.graph.tables import caption_of, title_of, words_of
+from rikugan.methods.why.printing import score_text
 from rikugan.views.why_schema import WhyDiagram, WhyNode, WhyQuestion
 
 _SOURCES, _WORDS = 2, 3
@@ -22,9 +23,9 @@ def listing(diagram: WhyDiagram, question: WhyQuestion, tokens: Sequence[str], n
                 "*" if node.culprit else "",
                 node.id,
                 visible(tokens[node.part.position]),
-                f"{node.score:+.2f}",
+                score_text(question, node.score),
                 "" if node.unexplained is None else f"{node.unexplained:.0%}",
-                ", ".join(f"{edge.source} {edge.effect:+.2f}" for edge in into[:_SOURCES]),
+                ", ".join(f"{edge.source} {score_text(question, edge.effect)}" for edge in into[:_SOURCES]),
                 "; ".join(_remarks(node, groups.get(node.id), tokens)),
             ]
         )
