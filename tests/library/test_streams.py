@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from support import families, methods, tiny
+from support import families, methods, streams, tiny
 from support.tiny import DEVICE, close, same_everywhere
 
 import rikugan as rk
@@ -226,16 +226,64 @@ def test_a_pruned_model_is_its_preview_and_its_measured_damage(name):
 
 def test_what_needs_a_plain_stack_is_refused_by_its_cause():
     p = prober("gemma4_text")
-    with pytest.raises(rk.UnsupportedModelError, match="K and V"):
-        p.prune.build([1])
+    for refused in (lambda: p.prune.build([1]), lambda: p.prune.damage([IDS])):
+        with pytest.raises(rk.UnsupportedModelError, match="K and V"):
+            refused()
     with pytest.raises(rk.UnsupportedModelError, match="scales, normalises or mixes"):
         p.causal.eap_ig(2).discover(methods.PAIRS, held_out=0)
 
 
 @SLOW
-@pytest.mark.parametrize("name", ["gemma4_text", "qwen4_text"])
-def test_fitted_lenses_are_as_wide_as_the_stream(name):
-    p, texts = prober(name), ["a b a b b a a b a b b b a a b a b a a a b b a b"] * 2
-    for lens in (p.lens.jacobian().fit(texts), p.lens.tuned().fit(texts)):
-        assert lens.matrices[1].shape == (p.shape.d_stream,) * 2
-        assert lens.run(IDS)["top_ids"].shape[1] == len(IDS)
+@pytest.mark.parametrize("name", ["gemma4_text", "deepseek_v4"])
+def test_a_jacobian_lens_is_the_slope_of_all_the_streams(name):
+    p, valid, last = prober(name), slice(3, len(IDS) - 1), []
+    layers, shift = p.model.model.layers, torch.zeros(len(IDS), p.shape.d_stream, device=DEVICE, requires_grad=True)
+    shifting = layers[1].register_forward_pre_hook(lambda _, args: (args[0] + shift.view_as(args[0]), *args[1:]))
+    with shifting, layers[3].register_forward_hook(lambda *call: last.append(call[2][0, valid].flatten(1).sum(0))):
+        p.model(torch.tensor([IDS], device=DEVICE), use_cache=False)
+    row = torch.autograd.grad(last[0][-2], shift)[0][valid].mean(0)
+    close(p.lens.jacobian(layers=[0]).fit([IDS], skip_first=3).matrices[0][-2], row, 1e-3)
+
+
+@SLOW
+def test_a_tuned_lens_a_dictionary_and_a_why_by_features_take_several_streams():
+    p, corpus = prober("qwen4_text"), [IDS, IDS[::-1]] * 3
+    assert p.lens.tuned().fit(corpus).matrices[1].shape == (96, 96)
+    sae = p.sae.topk(site="blocks.1.hook_resid_post", features=16, k=4).fit(corpus, tokens=200)
+    why = p.why(IDS, 3, against=4, prove=False, dictionaries=sae)
+    close(why["token"].sum() + why["sink"] + why["bias"], why["linear"], 1e-3)
+    assert "feature" in {node.part.kind for node in why.graph(60).nodes}
+
+
+@SLOW
+def test_a_block_with_a_third_writer_is_refused_by_name_and_one_without_is_accepted():
+    def built(**changes):
+        config = families.text_config("qwen4_exp_text", **streams.LANGUAGE["qwen4_moe_text"], **changes)
+        return families.randomized(families.hf.AutoModelForCausalLM.from_config(config))
+
+    assert rk.Prober(built()).check().ok
+    with pytest.raises(rk.UnsupportedModelError, match=r"layers\.0\.ple writes to the streams"):
+        rk.Prober(built(ple_layer_ids=[1], ngram_vocab_size_base=50, split_ngram_parts=1, eos_token_id=2))
+
+
+@SLOW
+def test_gemma_4_loads_with_its_processor_and_takes_a_published_lens(tmp_path):
+    for part in families.build("gemma4"):
+        part.save_pretrained(tmp_path)
+    p, prompt = rk.load(tmp_path), rk.Prompt("a", [rk.sample_image(), rk.sample_image().resize((40, 160))])
+    assert p.run(prompt).layout.images[1].labels[-1] == "▦1/15,3"
+    matrices = {layer: torch.randn(32, 32, generator=torch.Generator().manual_seed(layer)) for layer in range(3)}
+    torch.save({"J": matrices, "n_prompts": 1, "source_layers": [0, 1, 2], "d_model": 32}, tmp_path / "lens.pt")
+    with torch.no_grad():
+        hidden = p.model(torch.tensor([IDS], device=p.model.device), output_hidden_states=True).hidden_states[2][0]
+        read = p.model.lm_head(p.model.model.language_model.norm(hidden @ matrices[1].T.to(hidden)))
+    found = p.lens.jacobian(top_k=1).load(tmp_path / "lens.pt").run(IDS)
+    assert found["top_ids"][1, :, 0].tolist() == read.argmax(1).tolist()
+
+
+@SLOW
+def test_a_scaled_stream_is_recorded_lean():
+    p, skip = prober("gemma4_text, experts"), rk.Edit.skip(1, [4])
+    rec = p.generate(IDS, 3, lean=True, edits=skip)
+    assert rec.lean
+    same_everywhere(rec, p.generate(IDS, 3, edits=skip), 1e-3)

@@ -10,6 +10,7 @@ QWEN4 = {
     "layer_types": ["linear_attention", "indexed_attention"] * 2,
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
     **{"hc_count": 3, "hc_lowrank": 5, "indexer_n_heads": 2, "indexer_head_dim": 8, "indexer_budget": 128},
+    **{"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 1e4,

@@ -69,10 +69,9 @@ class PathPatching:
             layer, head, letter = _parsed(binding.shape, receiver, 3)
             sizes = binding.shape.layers[layer]
             group = 1 if letter == "q" else sizes.n_heads // sizes.n_kv_heads
-            site, served = (
-                binding.shape.site(Site(layer, _INPUTS[letter]).name),
-                range(head - head % group, head - head % group + group),
-            )
+            kind = sites.ROT_K if letter == "k" and sizes.kv_from is not None else _INPUTS[letter]
+            site = binding.shape.site(Site(layer, kind).name)
+            served = range(head - head % group, head - head % group + group)
             self.receivers[site] = sorted({*self.receivers.get(site, []), head // group})
             self._names.append(f"{layer}.{head}.{letter}" + f" (shared by heads {list(served)})" * (group > 1))
         self._depth = max((site.layer or 0 for site in self.receivers), default=binding.shape.n_layers)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.memory import halving, rows_at_once, slices
 from rikugan.core.metrics import divergence
 from rikugan.core.progress import stop_if_cancelled
@@ -21,7 +22,7 @@ from rikugan.model.binding.blockcalls import BlockCalls
 class Stack:
     def __init__(self, binding: Binding, ids: Sequence[int], cancel: Cancel = None) -> None:
         shape = binding.shape
-        what, streams = f"A window of {len(ids):,} tokens", 12 * shape.n_layers * shape.d_model
+        what, streams = f"A window of {len(ids):,} tokens", 12 * shape.n_layers * shape.d_stream
         require_pass(binding, len(ids), what, "Use a shorter window.", logits=0.5, extra=streams)
         self._binding, self._ids, self._cancel = binding, torch.tensor(ids), cancel
         self._calls = BlockCalls(binding.parts)
@@ -31,6 +32,10 @@ class Stack:
         """[pos, d_model]: what each block receives in the whole model, and then the final norm."""
 
     def through(self, stream: Tensor, layers: Iterable[int]) -> Tensor:
+        if (shape := self._binding.shape).lenders:
+            raise UnsupportedModelError(
+                f"{shape.name} can't be run without some layers: its last ones attend with earlier ones' K and V."
+            )
         with self._binding.using():
             for layer in layers:
                 stop_if_cancelled(self._cancel)

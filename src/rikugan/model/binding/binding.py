@@ -206,8 +206,7 @@ class Binding:
             return self.model(**given, **joining.model_inputs(self, self.stacks, feed)).logits[:, -1:]
         device = self.device
         if self._keeps_logits:  # given a number, a model may leave the other positions out of its last layers
-            borrows = getattr(self.config, "num_kv_shared_layers", 0)
-            given["logits_to_keep"] = torch.full((1,), feed.ids.shape[1] - 1, device=device) if borrows else 1
+            given["logits_to_keep"] = slice(-1, None) if getattr(self.config, "num_kv_shared_layers", 0) else 1
         if feed.mask is not None and feed.positions is not None:
             given |= {"attention_mask": feed.mask.to(device), "position_ids": feed.positions.to(device)}
         if self.parts.rope_index is not None:
