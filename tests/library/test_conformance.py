@@ -17,7 +17,11 @@ IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
 
 
 @pytest.fixture(
-    scope="module", params=[*families.ALL, *(pytest.param(name, marks=pytest.mark.slow) for name in families.MIXED)]
+    scope="module",
+    params=[
+        *families.ALL,
+        *(pytest.param(name, marks=pytest.mark.slow) for name in (*families.MIXED, *families.BLOCKS)),
+    ],
 )
 def name(request):
     return request.param
@@ -45,9 +49,9 @@ def model_inputs(rec):
 
 
 def test_every_row_of_the_table_is_tested():
-    assert {table.listed(name.partition(",")[0]).name for name in (*families.ALL, *families.MIXED)} == {
-        spec.name for spec in table.FAMILIES
-    }
+    assert {
+        table.listed(name.partition(",")[0]).name for name in (*families.ALL, *families.MIXED, *families.BLOCKS)
+    } == {spec.name for spec in table.FAMILIES}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -63,9 +67,12 @@ def test_sites_equal_the_eager_models_own_outputs(name, p, x):
         eager = families.build(name, "eager")[0](**model_inputs(rec), output_attentions=True, output_hidden_states=True)
     close(rec.logits(), eager.logits[0], 3e-4)
     patterns = [rec[site] for site in rec.sites if site.endswith("hook_pattern")]
-    eager_patterns = [] if name == "deepseek_v4" else [found for found in eager.attentions if found is not None]
+    unpatterned = name in ("deepseek_v4", "mamba", "mamba2")
+    eager_patterns = [] if unpatterned else [found for found in eager.attentions if found is not None]
     for ours, theirs in zip(patterns, eager_patterns, strict=True):
         close(ours, theirs[0])
+    if name.startswith("mamba"):  # its hidden states begin after the first block
+        eager.hidden_states = (p.model.get_input_embeddings()(model_inputs(rec)["input_ids"]), *eager.hidden_states)
     for layer in range(4):
         if layer == 0 or f"blocks.{layer - 1}.hook_deepstack" not in rec:
             close(rec[f"blocks.{layer}.hook_resid_pre"], eager.hidden_states[layer][0].flatten(1), 3e-4)
@@ -82,7 +89,7 @@ def test_generation_equals_transformers_and_one_uncached_run_and_branches_repeat
     p.run(
         rk.Prompt("other", sample_image().resize((30, 90))) if rec.layout.visual else IDS[:3]
     )  # must leave no state behind
-    edit = rk.Edit.scale("blocks.1.hook_mlp_out", 1.0, [rec.prompt_length - 2])
+    edit = rk.Edit.scale(f"blocks.1.{p.shape.layers[1].outputs[-1]}", 1.0, [rec.prompt_length - 2])
     for edits in ([], [edit]):
         branch = p.branch(rec, rec.prompt_length + 3, edits)
         assert branch.token_ids == rec.token_ids
@@ -119,11 +126,14 @@ def test_it_saves_reruns_and_shows(p, x, tmp_path):
     assert (loaded.layout, loaded.tokens) == (rec.layout, rec.tokens)
     edits = [rk.Edit.skip(2)]
     same_everywhere(p.rerun(loaded, edits), p.run(x, edits), 0)
-    assert "mlp/3" in replay.build(rec, 10**8).arrays
+    assert ("mlp/3" in replay.build(rec, 10**8).arrays) == p.shape.layers[3].has_mlp
 
 
 def test_weights_and_connections_add_up(name, p, x):
     rec, w, layer = p.run(x), p.weights(3), p.shape.layers[3]
+    if name.startswith("mamba"):
+        assert not w
+        return
     norm, stream = p.binding.parts.blocks[3].attn_norm, rec["blocks.3.hook_resid_pre"]
     normed = norm.module(stream[None].to(DEVICE))[0].detach().cpu() if norm else stream
     if "W_V" in w or name not in families.MIXED:
@@ -143,5 +153,5 @@ def test_weights_and_connections_add_up(name, p, x):
         close(rec["blocks.3.mlp.hook_in"] @ w[f"W_{pre}"] + w.get(f"b_{pre}", 0), rec["blocks.3.mlp.hook_pre"], 3e-4)
         neurons = sum(paths.written_by(Unit(kind="neuron", layer=3, index=index), 5) for index in range(layer.d_mlp))
         close(neurons.cpu() + w.get("b_out", 0), rec["blocks.3.hook_mlp_out"][5], 1e-3)
-    assert inspect(rec, Unit(kind="layer", layer=0)).connections.upstream
+    assert inspect(rec, Unit(kind="layer", layer=0)).connections.upstream or name == "nemotron_h"
     assert inspect(rec, Unit(kind="head", layer=3, index=1)).connections.upstream or name == "deepseek_v4"

@@ -75,7 +75,7 @@ def test_scores_equal_a_linearisation_written_with_plain_hooks(name):
     ("name", "attention"),
     [
         pytest.param(name, attention, marks=() if name in QUICK and not attention else SLOW)
-        for name in (*families.ALL, *families.MIXED)
+        for name in (*families.ALL, *families.MIXED, *families.BLOCKS)
         for attention in (None, "eager")
     ],
 )

@@ -29,3 +29,25 @@ LISTED = {
     "glm4": {},
     "glm4_moe": {**ROUTED, "n_routed_experts": 5, "use_qk_norm": True},
 }
+
+_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_OWN_HEADS = {"num_key_value_heads": None, "head_dim": None, "intermediate_size": None}
+UNLISTED = {
+    "bloom": _OWN_HEADS,
+    "mpt": {**_OWN_HEADS, "max_seq_len": 512},
+    "falcon": {**_OWN_HEADS, "alibi": True, "multi_query": False, "parallel_attn": False, "num_attention_heads": 16},
+    "gpt_neo": {**_OWN_HEADS, "num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 4},
+    "afmoe": {**ROUTED, "num_experts": 5, "sliding_window": 4},
+    "bitnet": {"head_dim": None},
+    "granitemoehybrid": {
+        **_MAMBA2,
+        **{"layer_types": HYBRID, "num_local_experts": 5, "num_experts_per_tok": 2, "shared_intermediate_size": 16},
+        **{"residual_multiplier": 0.3, "head_dim": None},
+    },
+    "falcon_h1": {
+        **_MAMBA2,
+        **{"mamba_d_ssm": 64, "attention_in_multiplier": 0.7, "attention_out_multiplier": 0.4},
+        **{"ssm_out_multiplier": 0.6, "mlp_multipliers": [0.8, 0.3], "lm_head_multiplier": 0.5},
+    },
+}
+SETTINGS = LISTED | UNLISTED

@@ -158,7 +158,7 @@ class DirectLogits(ScoredReading):
             "bias": (outputs @ self._offset(norm, outputs.device) + constant + carried_bias, ()),
         }
         for name, kind in _ADDED.items():
-            if any(site.kind == kind for site in seen):
+            if kind in (sites.ATTN_OUT, sites.MLP_OUT) or any(site.kind == kind for site in seen):
                 places = (Site(layer, kind) for layer in self.layers)
                 added = [(seen[at] * pulled[at]).sum(1) if at in seen else score * 0 for at in places]
                 named[name] = torch.stack(added, 1), ("layer",)
