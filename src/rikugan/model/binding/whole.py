@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rikugan.model.inputs.labels import ClassNames, Vocabulary
 
@@ -66,6 +68,16 @@ def why_no_loss(binding: Binding) -> str | None:
     return None
 
 
+def _last_row_only(binding: Binding) -> AbstractContextManager[Any]:
+    """These models have no `logits_to_keep`, and every position's logits would take more memory than all the rest."""
+    thread = threading.get_ident()
+
+    def narrow(module: nn.Module, args: tuple[Any, ...]) -> Any:
+        return (args[0][:, -1:], *args[1:]) if threading.get_ident() == thread else None
+
+    return binding.parts.unembed.in_the_model[0].module.register_forward_pre_hook(narrow)
+
+
 def forward_whole(binding: Binding, feed: Feed, given: dict[str, Any]) -> Tensor:
     """[batch, 1, output]: the one row of a pooled head, or else the last position's."""
     if binding.traits.reads_text:
@@ -74,7 +86,8 @@ def forward_whole(binding: Binding, feed: Feed, given: dict[str, Any]) -> Tensor
             given["attention_mask"] = feed.mask.to(binding.device, torch.long)
         if binding.separator is not None:
             given["token_type_ids"] = token_types(given["input_ids"], binding.separator)
-    found: Tensor = binding.model(**given)[binding.spec.output]
+    with _last_row_only(binding) if binding.traits.gives_words else nullcontext():
+        found: Tensor = binding.model(**given)[binding.spec.output]
     if binding.spec.output != STREAM:
         return found[:, None] if found.ndim == 2 else found[:, -1:]
     if feed.mask is None:
