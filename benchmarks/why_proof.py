@@ -61,6 +61,7 @@ def _likely(p: rk.Prober) -> Iterator[str]:
 def _of_prompt(p: rk.Prober, text: str) -> dict[str, float]:
     why = p.why(text, progress=False)
     ids, target, proof = torch.tensor([p.processor.encode(text)]), why.metadata["target_id"], why.proof
+    assert proof is not None
     prob, activations, gradients = _plain_gradient(p.model, ids, target)
     rankings = {
         "the plain gradient": activations * gradients,
@@ -75,8 +76,8 @@ def _of_prompt(p: rk.Prober, text: str) -> dict[str, float]:
             kept[part.layer, part.position, part.index] = 0
         without = float(_probs(p.model, ids, target, kept[None]))
         found[_OURS] = len(why.culprits) if without <= prob / 10 else math.inf
-        found |= {"error": abs(proof.prob_without / without - 1), "kl": proof.unrelated_kl}
-    if proof.found and proof.random_probs:
+        found |= {"error": abs(proof.prob_without / without - 1), "kl": proof.unrelated_kl or 0}
+    if proof.found and proof.random_size is not None and proof.random_unrelated_kl is not None:
         found |= {"random": statistics.mean(proof.random_probs) / prob, "random size": proof.random_size}
         found["random kl"] = proof.random_unrelated_kl
     return found

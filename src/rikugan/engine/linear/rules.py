@@ -244,14 +244,15 @@ def _bias_first(mode: Linearising, func: Function, bias: Tensor, *args: Any, **k
 
 
 def _addmm(mode: Linearising, func: Function, bias: Tensor, x: Tensor, weight: Tensor, **kwargs: Any) -> Any:
-    """For a few rows on the CPU, gradient @ weight.T takes three times as long as the same product turned round."""
-    if kwargs or _live(bias) or _live(weight) or cause_of(bias) or not x.is_cpu or x.dtype != torch.float32:
+    """For a few rows on some CPUs, the default kernel takes three times as long as oneDNN over gradient @ weight.T."""
+    suits = x.is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and torch.backends.mkldnn.is_available()
+    if kwargs or _live(bias) or _live(weight) or cause_of(bias) or not suits:
         return _bias_first(mode, func, bias, x, weight, **kwargs)
     tally, block = mode.tally, mode.block
 
     def pull(gradient: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         tally.add_bias(block, (gradient * bias).sum())
-        return for_all_seeds(lambda x: (weight @ x.flatten(0, 1).T).T.contiguous().unflatten(0, x.shape[:2]), gradient)
+        return for_all_seeds(lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""), gradient)
 
     return replaced(x, func(bias, x.detach(), weight), pull, weight, bias)
 
