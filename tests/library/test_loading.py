@@ -57,8 +57,8 @@ def test_broken_folders_are_refused(tmp_path):
     weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(rk.ModelLoadError, match="Can't load"):
         rk.load(folder)
-    (folder / "config.json").write_text(json.dumps({"model_type": "t5"}))
-    with pytest.raises(rk.UnsupportedModelError, match="'t5'"):
+    (folder / "config.json").write_text(json.dumps({"model_type": "wav2vec2"}))
+    with pytest.raises(rk.UnsupportedModelError, match="'wav2vec2'"):
         rk.load(folder)
     with pytest.raises(rk.ModelLoadError, match=r"config\.json is missing"):
         rk.load(tmp_path / "nowhere")

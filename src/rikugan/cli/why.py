@@ -69,4 +69,4 @@ def _named(found: Why) -> str:
     from rikugan.views.why_schema import ScoredPart
 
     culprits = [ScoredPart(part=part, score=found.score_of(part)) for part in found.culprits]
-    return as_text(found.report(), culprits, found.readings())
+    return as_text(found.report(), culprits, found.readings(), found.metadata.get("layer_names", ()))

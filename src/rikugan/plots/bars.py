@@ -34,12 +34,18 @@ def running_sum(sheets: Sequence[Sheet]) -> Figure:
     return figure
 
 
+def _address(labels: list[str]) -> str:
+    """Such as "9.6", or where the layer has a name, "9.6 · dec 0 cross"."""
+    layer, mark, name = labels[0].partition(" · ")
+    return ".".join([layer, *labels[1:]]) + mark + name
+
+
 def ranking(sheet: Sheet, count: int) -> Figure:
     cells = sheet.values.flatten()
     best = cells.nan_to_num().abs().topk(min(count, int(cells.isfinite().sum()))).indices
     values, labels = cells[best].tolist(), [axis.labels for axis in sheet.axes]
     addresses = zip(*np.unravel_index(best.numpy(), sheet.values.shape), strict=True)
-    names = [".".join(own[at] for own, at in zip(labels, address, strict=True)) for address in addresses]
+    names = [_address([own[at] for own, at in zip(labels, address, strict=True)]) for address in addresses]
     figure = Figure(figsize=(7, 1.8 + 0.22 * len(values)), layout="constrained")
     plot = figure.subplots()
     plot.barh(range(len(values)), values, color=[POSITIVE if value > 0 else NEGATIVE for value in values])

@@ -219,6 +219,8 @@ class DirectLogits(ScoredReading):
         part, norm = (block.o_proj, block.attn_post) if sublayer is _ATTENTION else (block.mlp_down, block.mlp_post)
         if units is None or part is None:
             return torch.full_like(directions[:, :1], torch.nan), torch.full_like(directions[:, 0], torch.nan)
+        if binding.shape.layers[layer].role == "encoder":  # idle here, so not even its bias is added
+            return directions.new_zeros(units.shape[:2]), directions.new_zeros(len(units))
         device = binding.layer_device(layer)
         with binding.using():
             (matrix, own), inputs = weights.stored(part), units.flatten(1).to(device)

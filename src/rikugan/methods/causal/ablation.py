@@ -162,7 +162,7 @@ class Ablation(Replacing):
                 edits.append(replacing_edit(site, values, sorted(within(chosen, length)), self.units))
                 continue
             later = self.binding.shape.source_length(prompt.ids) + 1
-            if first := range(chosen.start, later):
+            if first := [at for at in self.binding.shape.working(site, prompt.ids) if chosen.start <= at < later]:
                 edits.append(replacing_edit(site, values, first, self.units))
             onward = slice(max(later, chosen.start), None)
             edits.append(replacing_edit(site, values, [later], self.units).replace(positions=onward))

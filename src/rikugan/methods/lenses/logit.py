@@ -62,7 +62,7 @@ class LogitLens(Lens):
             >>> p.lens.logit().logits(rec, positions=[-1])
         """
         self.require_current()
-        chosen = self.prober.attach(rec).positions(positions)
+        chosen = self.prober.attach(rec).predicting(positions)
         size = 8 * len(self.layers) * len(chosen) * rec.shape.vocab_size
         require_memory(size, "These logits", "Ask for fewer positions at a time.")
         return self._decode(streams(rec, self.layers, chosen), self.layers).cpu()

@@ -13,15 +13,20 @@ _BAR = 24
 
 
 def as_text(
-    report: WhyReport, culprits: Sequence[ScoredPart], readings: Mapping[WhyPart, PartReading] | None = None
+    report: WhyReport,
+    culprits: Sequence[ScoredPart],
+    readings: Mapping[WhyPart, PartReading] | None = None,
+    layer_names: Sequence[str] = (),
 ) -> str:
     units = report.question.units
     blocks = ["\n".join([*report.sentences, *(f"Note: {notice.text}" for notice in report.notices)]), _tokens(report)]
     shown = culprits or report.neurons
     title = "Culprits, tested together" if culprits else "Strongest parts, not tested"
     more = f"\n  and {len(shown) - _UNITS} more" if len(shown) > _UNITS else ""
-    blocks.append(_parts(f"{title} (score in {units})", shown[:_UNITS], report, readings or {}) + more)
-    blocks.append(_parts(f"Strongest heads, not tested (score in {units})", report.heads[:_HEADS], report, {}))
+    blocks.append(_parts(f"{title} (score in {units})", shown[:_UNITS], report, readings or {}, layer_names) + more)
+    blocks.append(
+        _parts(f"Strongest heads, not tested (score in {units})", report.heads[:_HEADS], report, {}, layer_names)
+    )
     return printable("\n\n".join(filter(None, blocks)))
 
 
@@ -44,10 +49,19 @@ def _bar(fraction: float) -> str:
     return ("+" if fraction > 0 else "-") * round(_BAR * abs(fraction))
 
 
-def _parts(title: str, parts: Sequence[ScoredPart], report: WhyReport, readings: Mapping[WhyPart, PartReading]) -> str:
+def _parts(
+    title: str,
+    parts: Sequence[ScoredPart],
+    report: WhyReport,
+    readings: Mapping[WhyPart, PartReading],
+    layer_names: Sequence[str],
+) -> str:
+    def named(part: WhyPart) -> str:
+        return f"{part.name} ({layer_names[part.layer]})" if layer_names and part.layer is not None else part.name
+
     spelled = partial(score_text, report.question)
     rows = [
-        ["", x.part.name, visible(report.tokens[x.part.position]), spelled(x.score), _meaning(readings.get(x.part))]
+        ["", named(x.part), visible(report.tokens[x.part.position]), spelled(x.score), _meaning(readings.get(x.part))]
         for x in parts
     ]
     return f"{title}\n" + table(rows, numbers=(3,)) if rows else ""

@@ -263,7 +263,8 @@ class Why(ProbeResult):
         return self._subject
 
     def __str__(self) -> str:
-        return as_text(self.report(), [ScoredPart(part=part, score=self.score_of(part)) for part in self.culprits])
+        culprits = [ScoredPart(part=part, score=self.score_of(part)) for part in self.culprits]
+        return as_text(self.report(), culprits, layer_names=self.metadata.get("layer_names", ()))
 
 
 def why_of(scores: Scores, cancel: Cancel) -> Why:

@@ -66,8 +66,9 @@ export function cellName(sheet: Sheet, cell: number): string {
   const parts = entries
     .filter((entry) => entry !== layer)
     .map(({ axis, label }) => {
-      const inLayer = layer && isUnit(axis.kind) ? layer.label + (axis.kind === "head" ? "." : " ") : "";
-      return `${axis.title} ${inLayer}${label}`;
+      if (!layer || !isUnit(axis.kind)) return `${axis.title} ${label}`;
+      const [at, ...name] = layer.label.split(" · ");
+      return [`${axis.title} ${at}${axis.kind === "head" ? "." : " "}${label}`, ...name].join(" · ");
     });
   return parts.join(", ") || "all together";
 }
