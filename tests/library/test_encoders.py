@@ -112,7 +112,8 @@ def saved(folder, task):
 def test_a_checkpoint_loads_with_its_own_head_and_never_a_random_one(tmp_path):
     model, ids = saved(tmp_path, "classify-text")
     close(rk.load(tmp_path).run(TEXT).logits(), encoders.plain(model, ids))
-    close(rk.load(tmp_path, task="embed").run(TEXT).embedding, encoders.plain(model.bert, ids))
+    rk.load(tmp_path, task="embed").run(TEXT).save(tmp_path / "a.rikugan")
+    close(rk.Recording.load(tmp_path / "a.rikugan").embedding, encoders.plain(model.bert, ids))
     with pytest.raises(rk.ModelLoadError, match="would be random"):
         rk.load(tmp_path, task="fill-mask")
     with pytest.raises(rk.ArgumentError, match="no head for 'classify-tokens'"):

@@ -52,6 +52,7 @@ def write(
     tensors["top/ids"] = torch.tensor([[p.id for p in row] for row in rows])
     tensors["top/probs"] = torch.tensor([[p.prob for p in row] for row in rows])
     tensors["top/logits"] = torch.tensor([[p.logit for p in row] for row in rows])
+    tensors |= {} if known.embedding is None else {"embedding": known.embedding}
     neuron_norms, head_norms = known.neuron_norms.copy(), known.head_norms.copy()  # a view may add to them meanwhile
     tensors.update({f"neuron_norms/{layer}": norms for layer, norms in neuron_norms.items()})
     tensors.update({f"head_norms/{site.name}": norms for site, norms in head_norms.items()})
@@ -147,4 +148,4 @@ def _summary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Summ
     texts = (document[name] for name in ("tokens", "text", "continuation"))
     neuron_norms = {int(layer): norms for layer, norms in group("neuron_norms/").items()}
     head_norms = {sites.split(name): norms for name, norms in group("head_norms/").items()}
-    return Summary(predictions, neuron_norms, head_norms, *texts)
+    return Summary(predictions, neuron_norms, head_norms, *texts, embedding=tensors.get("embedding"))

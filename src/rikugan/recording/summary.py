@@ -45,6 +45,7 @@ class Summary:
     tokens: list[str] | None = None
     text: str | None = None
     continuation: str | None = None
+    embedding: Tensor | None = None
     recent: LRUCache[Hashable, Tensor] = field(default_factory=lambda: LRUCache(_RECENT_BYTES, _size_of))
     """What views worked out by position. It is not saved."""
 

@@ -68,7 +68,9 @@ class RecordedOutputs(RecordedActivations):
         """[width]: what an embedding model makes of the whole input. It needs no model."""
         if self.shape.traits.output != "embedding":
             raise ArgumentError(f"{self.shape.name} is {self.shape.traits.noun}, so it gives no embedding.")
-        return self.logits() if self._last_logits is None else widened(self._last_logits).clone()
+        if self._summary.embedding is None:
+            self._summary.embedding = self.logits() if self._last_logits is None else widened(self._last_logits)
+        return self._summary.embedding.clone()
 
     def _pooled(self) -> Tensor:
         binding = self.binding("logits", lambda parts: [parts.pooling])
@@ -126,7 +128,10 @@ class RecordedOutputs(RecordedActivations):
         """Work out the predictions of many positions together, which is faster than one by one."""
         first, known = self.source_length, self._summary.predictions
         missing = [position for position in positions if position >= first and position not in known]
-        if not missing or self.shape.traits.output == "embedding":
+        if self.shape.traits.output == "embedding":
+            _ = self.embedding  # it is kept in their place
+            return
+        if not missing:
             return
         binding = self._bound("predictions")
         step = 1 if len(missing) == 1 else rows_at_once(self.shape.vocab_size, binding.layer_device(-1))

@@ -205,7 +205,13 @@ def _notes(rec: Recording, plan: _Plan, layers: Sequence[int], linked: Sequence[
     if not layers:
         return ["To fit its size budget, this replay holds level 1 only."]
     traits, kept = rec.shape.traits, plan.detailed
-    output = "last token" if traits.generates else "class token" if traits.pooled else "token that is read"
+    output = (
+        "last token"
+        if traits.generates
+        else "class token"
+        if traits.pooled and not rec.shape.pooling
+        else "token that is read"
+    )
     n_layers, connected = rec.shape.n_layers, {each.unit.layer for each in linked}
     where = "each layer" if len(connected) == n_layers else _listed(connected)
     notes = {
