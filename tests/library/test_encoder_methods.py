@@ -199,7 +199,9 @@ def test_the_other_methods_run_and_those_of_the_next_token_say_why_not(c):
     p = c.p
     assert p.attention.head_scores().run().metadata["token_ids"][0][-1] == 3
     assert p.attention.profile().run(c.x)["entropy"].isfinite().all()
-    steered = p.causal.steer(p.steering_vector("good", "bad"), strengths=[0, 2]).run(c.x, c.metric)["score"]
+    vector, site = p.steering_vector("good", "bad", [1]), "blocks.1.hook_resid_post"
+    close(vector.vectors[1], p.run("good")[site][1] - p.run("bad")[site][1])
+    steered = p.causal.steer(vector, strengths=[0, 2]).run(c.x, c.metric)["score"]
     close(steered[0, 0, 0], c.score(c.x), 2e-4)
     assert p.causal.path("2.1.q").sweep(rk.Pair(c.x, c.other), metric=c.metric)["effect"].nan_to_num(0).any()
     assert p.causal.ablate(mode="resample").run(c.x, c.metric)["effect"].any()

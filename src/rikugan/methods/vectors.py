@@ -23,6 +23,7 @@ from rikugan.methods.steering import GenerationOptions, Plan, SteeringResult, fi
 from rikugan.model.attention import widened
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.chat import TemplateOptions
+from rikugan.model.inputs.framing import closing
 from rikugan.model.inputs.prompts import Encoded, Input, encode, is_many
 from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
@@ -196,7 +197,8 @@ def _used(
 
 
 def _content(binding: Binding, prompt: Encoded, lengths: Tensor) -> list[int]:
-    """The positions that are no sink, by a stream's lengths. A classifier's first is its class token."""
+    """The positions that are no sink, by a stream's lengths, and no separator. An image's first is its class token."""
     if not binding.traits.reads_text:
         return list(range(len(lengths)))
-    return (~find_sinks(len(lengths), [] if prompt.media else [lengths])).nonzero()[:, 0].tolist()
+    found: list[int] = (~find_sinks(len(lengths), [] if prompt.media else [lengths])).nonzero()[:, 0].tolist()
+    return [position for position in found if prompt.ids[position] not in closing(binding)]

@@ -145,7 +145,7 @@ def _summary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Summ
         position: [Prediction(token, labels[str(token)], prob, logit) for token, prob, logit in zip(*row, strict=True)]
         for position, row in zip(predicted.tolist(), rows, strict=True)
     }
-    texts = (document[name] for name in ("tokens", "text", "continuation"))
+    tokens, text, continuation = (document[name] for name in ("tokens", "text", "continuation"))
     neuron_norms = {int(layer): norms for layer, norms in group("neuron_norms/").items()}
     head_norms = {sites.split(name): norms for name, norms in group("head_norms/").items()}
-    return Summary(predictions, neuron_norms, head_norms, *texts, embedding=tensors.get("embedding"))
+    return Summary(predictions, neuron_norms, head_norms, tokens, text, continuation, tensors.get("embedding"))

@@ -94,6 +94,7 @@ def _pooling(settings: dict[str, Any]) -> str | None:
 def _dense(folder: Path) -> nn.Linear:
     safe, pickled = (folder / file for file in _WEIGHTS)
     stored = load_file(safe) if safe.is_file() else torch.load(pickled, "cpu", weights_only=True)
-    layer = nn.Linear(*reversed(stored["linear.weight"].shape), bias="linear.bias" in stored, device="meta")
+    n_out, n_in = stored["linear.weight"].shape
+    layer = nn.Linear(n_in, n_out, bias="linear.bias" in stored, device="meta")
     layer.load_state_dict({name.removeprefix("linear."): value for name, value in stored.items()}, assign=True)
     return layer.eval()

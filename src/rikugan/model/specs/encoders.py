@@ -103,8 +103,10 @@ def _like_bert(name: str, model_type: str, under: str, layout: dict[str, Any] = 
     return _family(name, (model_type,), under, layout, _BERT_WORDS, (f"{under}.pooler.dense", "tanh", "classifier"))
 
 
-def _like_roberta(name: str, model_type: str, under: str = "roberta", **changes: Any) -> list[ModelSpec]:
-    return _family(name, (model_type,), under, _BERT | changes, *_ROBERTA_HEADS)
+def _like_roberta(
+    name: str, model_type: str, under: str = "roberta", layout: dict[str, Any] = _BERT
+) -> list[ModelSpec]:
+    return _family(name, (model_type,), under, layout, *_ROBERTA_HEADS)
 
 
 ENCODERS: list[ModelSpec] = [
@@ -122,18 +124,19 @@ ENCODERS: list[ModelSpec] = [
     *_like_roberta("XLM-RoBERTa", "xlm-roberta"),
     *_like_roberta("CamemBERT", "camembert"),
     *_like_roberta("data2vec (text)", "data2vec-text", "data2vec_text"),
-    *_like_roberta("MPNet", "mpnet", "mpnet", **_MPNET),
+    *_like_roberta("MPNet", "mpnet", "mpnet", _MPNET),
     *_like_roberta(
         "RoBERTa-PreLayerNorm",
         "roberta-prelayernorm",
         "roberta_prelayernorm",
-        **_NORMS_FIRST
+        _NORMS_FIRST
         | {"attn_norm": "attention.LayerNorm", "mlp_norm": "intermediate.LayerNorm", "final_norm": "LayerNorm"},
     ),
     *_like_roberta(
         "XLM-RoBERTa-XL",
         "xlm-roberta-xl",
-        **_NORMS_FIRST
+        "roberta",
+        _NORMS_FIRST
         | {"attn_norm": "attention.self_attn_layer_norm", "mlp_norm": "LayerNorm", "final_norm": "encoder.LayerNorm"},
     ),
     *_family(
