@@ -31,6 +31,7 @@ from rikugan.methods.registry.catalog import register_method
 from rikugan.methods.registry.options import MethodOptions, OptionUse
 from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
+from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.squares import Square
 
 
@@ -74,14 +75,18 @@ class Rollout(AttentionMethod):
         read = partial(self._read, keeps_matrix(asked, self.full))
         return described_reading(self._result(asked, self._each(asked, read, cancel, progress), many))
 
+    def _rows(self, prompt: Encoded) -> list[int]:
+        """The tokens whose mixtures are averaged. By default those that the head reads."""
+        shape, length = self.binding.shape, len(prompt.ids)
+        if self.position is not None:
+            return [self.position % length]
+        if shape.pooling is None:
+            return [shape.answer_position(prompt.ids, prompt.spans)]
+        return [length - 1] if shape.pooling == "last" else list(range(length))
+
     def _read(self, matrix: bool, question: Question, work: RunControl) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel)
-        shape, prompt = self.binding.shape, question.prompt
-        read = [
-            shape.answer_position(prompt.ids, prompt.spans) if self.position is None else self.position % seen.length
-        ]
-        read = list(range(seen.length)) if self.position is None and shape.pooling not in (None, "last") else read
-        read = [seen.length - 1] if self.position is None and shape.pooling == "last" else read
+        read = self._rows(question.prompt)
         chain = Chain(len(self.layers), seen.length, read, seen.length if matrix else 0, residual=False)
         for done, layer in enumerate(reversed(self.layers), 1):
             chain.step(seen.pieces(layer, _mixing), seen.device(layer))
