@@ -27,9 +27,9 @@ SETTINGS = {
 }
 
 
-def tokenizer(opens):
-    pieces = ["<s>", "<pad>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+def tokenizer(opens, merges=()):
+    pieces = ["<s>", "<pad>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, list(merges)))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.post_processor = processors.TemplateProcessing(
         single="<s> $A </s>" if opens else "$A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]

@@ -135,7 +135,8 @@ class Joiner:
         """The same values, but so that their gradient goes back along the stream, through each layer between."""
         if self._feed.start or not self._idle.requires_grad:
             return None
-        return args, {**kwargs, "key_value_states": self._idle.to(kwargs["key_value_states"])}
+        (name,) = kwargs.keys() & {"key_value_states", "encoder_hidden_states"}
+        return args, {**kwargs, name: self._idle.to(kwargs[name])}
 
     # The listener
 
