@@ -24,11 +24,14 @@ def load(
     max_memory: Mapping[int | str, int | str] | None = None,
     offload_folder: PathLike | None = None,
     task: str | None = None,
+    base: PathLike | None = None,
+    quantization_config: Any = None,
 ) -> Prober:
     """Load a model: on the best device, and in float32 if that fits with room to work.
 
     Args:
-        name: A Hugging Face id, a short name such as "gpt2", or a folder.
+        name: A Hugging Face id, a short name such as "gpt2", or a folder: of a model, or of a PEFT adapter.
+            An id may end in its revision, as in "pythia-70m@step1000".
         device: Such as "cpu" or "cuda:1". By default the best that there is.
         dtype: Such as "bfloat16". By default float32, or on a crowded accelerator the checkpoint's own.
         device_map: How to spread a large model over devices and the disk, as in transformers, such as "auto".
@@ -39,6 +42,8 @@ def load(
         offload_folder: With `device_map`, where to keep what fits on no device.
         task: For an encoder, which head: "fill-mask", "classify-text", "classify-tokens" or "embed". By default the
             checkpoint's own.
+        base: An adapter's base model, in place of the one that it names.
+        quantization_config: To quantise it while it loads: "nf4", "fp4" or "int8", or a config of transformers.
 
     Returns:
         The model with its tokenizer or processor, as a `Prober`.
@@ -53,8 +58,10 @@ def load(
     """
     loader.choose_device(device)  # a mistake in these should show before the network is asked
     loader.parse_dtype(dtype or "auto")
-    checkpoint = loader.locate(name, revision=revision, trust_remote_code=trust_remote_code, task=task)
-    loader.require_room(checkpoint, device, dtype, device_map, dequantize=dequantize)
+    checkpoint = loader.locate(name, revision=revision, trust_remote_code=trust_remote_code, task=task, base=base)
+    loader.require_room(
+        checkpoint, device, dtype, device_map, dequantize=dequantize, quantization_config=quantization_config
+    )
     loader.download(checkpoint)
     loaded = loader.read(
         checkpoint,
@@ -62,6 +69,7 @@ def load(
         dtype=dtype,
         device_map=device_map,
         dequantize=dequantize,
+        quantization_config=quantization_config,
         max_memory=max_memory,
         offload_folder=offload_folder,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -39,8 +40,8 @@ class ModelName(NamedTuple):
     name: str
     revision: str | None
     dtype: str
-    task: str | None = None
-    """Given where the family has several heads."""
+    others: str = "{}"
+    """JSON of its other arguments, such as an adapter's base."""
 
 
 class Script:
@@ -72,7 +73,10 @@ class Script:
             self.write("", f"p = p{list(self._loads).index(model) + 1}")
             return
         self._loads[model] = len(self._lines) + 1
-        self.write("", repr(call("rk.load", model.name, revision=model.revision, dtype=model.dtype, task=model.task)))
+        self.write(
+            "",
+            repr(call("rk.load", model.name, revision=model.revision, dtype=model.dtype, **json.loads(model.others))),
+        )
         if fingerprint is not None:
             self.write(f"assert p.shape.fingerprint == {fingerprint!r}, {_IN_MEMORY!r}")
 

@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,7 +21,7 @@ from rikugan.server.settings import TOKEN_VARIABLE
 if TYPE_CHECKING:
     from rikugan.api import Prober
 
-Model = Annotated[str, typer.Argument(help="A hub id, a short name such as gpt2, or a folder.")]
+Model = Annotated[str, typer.Argument(help="A hub id, a short name such as gpt2, or a folder; also of an adapter.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int | None, typer.Option(help="By default the first free one from 8080; 0 takes any.")]
@@ -51,6 +51,8 @@ _LOAD_OPTIONS = {
     "task": Annotated[
         str | None, typer.Option(help="An encoder's head: fill-mask, classify-text, classify-tokens or embed.")
     ],
+    "base": Annotated[str | None, typer.Option(help="An adapter's base model, in place of the one that it names.")],
+    "quantize": Annotated[str | None, typer.Option(help="Quantise while loading, by bitsandbytes: nf4, fp4 or int8.")],
     "dequantize": Annotated[
         bool, typer.Option("--dequantize", help="Unpack MXFP4 or FP8 weights, whose kernels pass no gradients.")
     ],
@@ -87,7 +89,7 @@ loads_a_model = option_group("loading", USUAL, _LOAD_OPTIONS)
 def load(model: str, loading: LoadOptions) -> Prober:
     from rikugan import api
 
-    return api.load(model, **asdict(loading))
+    return api.load(model, **loading.source, **loading.placement)
 
 
 def show(text: str) -> None:

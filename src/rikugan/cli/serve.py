@@ -73,12 +73,15 @@ def serve(
     )
     listener, settings = claim(asked)
     say("Starting…")
+    from rikugan.model.adapted.quantising import settings_of
     from rikugan.model.loading.loader import choose_device, locate, parse_dtype
 
     # A mistake in these ends the command here. The long download shows in the page.
     choose_device(loading.device)
     parse_dtype(loading.dtype or "auto")
-    locate(model, revision=loading.revision, trust_remote_code=loading.trust_remote_code, task=loading.task)
+    if loading.quantize is not None:
+        settings_of(loading.quantize)
+    locate(model, **loading.source)
     reports: list[asyncio.Task[None]] = []
 
     async def load(session: Session) -> None:

@@ -16,6 +16,7 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ClusterError, ModelLoadError
 from rikugan.core.version import __version__
 from rikugan.jobs.executor import TaskContext
+from rikugan.model.adapted.wrappers import unwrapped
 from rikugan.model.binding.binding import Binding
 from rikugan.model.loading import loader, origin
 from rikugan.model.specs.spec import ModelSpec
@@ -115,21 +116,24 @@ def _loaded(wanted: RequiredModel) -> Binding:
     import_module("rikugan.api")  # the methods register their edits' operations
     source = wanted.origin
     device_map = "auto" if source.spread else None
+    rounding = {"dequantize": source.dequantize, "quantization_config": source.arguments.get("quantization_config")}
     try:
         checkpoint = loader.locate(
-            source.name, revision=source.commit, trust_remote_code=source.trust_remote_code, task=source.task
+            source.name,
+            revision=source.commit,
+            trust_remote_code=source.trust_remote_code,
+            task=source.task,
+            base=source.base,
         )
-        loader.require_room(checkpoint, None, source.dtype, device_map, dequantize=source.dequantize)
+        loader.require_room(checkpoint, None, source.dtype, device_map, **rounding)
         loader.download(checkpoint)
-        model, processor = loader.read(
-            checkpoint, dtype=source.dtype, device_map=device_map, dequantize=source.dequantize
-        )
+        model, processor = loader.read(checkpoint, dtype=source.dtype, device_map=device_map, **rounding)
     except ModelLoadError as error:
         raise ClusterError(
             f"A worker can't load {source.name}. Each needs a folder at the same path, or a model of the hub in its "
             f"cache or within reach. It says: {error}"
         ) from error
-    binding = Binding(model, processor, wanted.spec, source.commit)
+    binding = Binding(unwrapped(model), processor, wanted.spec, source.commit)
     if binding.state.identity.weights["exact"] != wanted.digest:
         raise ClusterError(
             f"The weights that a worker loads from {source.name} are not the ones in this process: the files have "

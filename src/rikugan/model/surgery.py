@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -124,9 +125,10 @@ def _share_weights(source: nn.Module, model: Any, old_blocks: Mapping[str, str],
         old_paths[path] = path_of[innermost(old)]
         if merged := merging.needs_merging(old):
             to_merge.append((Part(old_path, old), module))
-        for name, _ in list(module.named_parameters(recurse=False)):
+        for name, unset in list(module.named_parameters(recurse=False)):
             if merged:  # it only says where the weight will be
-                weight = torch.empty(0, dtype=dtype, device=next(iter(innermost(old).state_dict().values())).device)
+                device = next(chain(innermost(old).parameters(), innermost(old).buffers())).device
+                weight = torch.empty(unset.shape if device.type == "meta" else (0,), dtype=dtype, device=device)
                 setattr(module, name, nn.Parameter(weight, requires_grad=False))
                 continue
             weight = getattr(old, name)  # tied weights stay one

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from rikugan.model.loading.catalog import full_id
+from rikugan.model.loading.catalog import full_id, split_revision
 from rikugan.model.loading.loader import is_folder_name
 from rikugan.server.errors import ForbiddenError
 
@@ -42,7 +42,7 @@ def model_source(name: str, folders: Sequence[Path]) -> str:
     if existing is not None:
         return str(existing)
     # transformers prefers a folder of the same name in the working directory to the hub, for an alias's id too
-    if not inside or is_folder_name(full_id(name)):
+    if not inside or is_folder_name(name) or is_folder_name(full_id(split_revision(name)[0])):
         raise ForbiddenError(
             f"{name} is not a folder inside those that this server may read, or it is hidden. "
             "Choose one inside them. Whoever starts the server sets them, with --dir."

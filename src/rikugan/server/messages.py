@@ -185,7 +185,12 @@ class LoadModel(Request):
     type: Literal["load"]
     id: RecordingId | None = None
     name: str = Field(min_length=1, max_length=1000)
+    """A hub id, a short name or a folder: of a model or a PEFT adapter. An id may end in @ and a revision."""
     keep: bool = False
+    base: str | None = Field(None, min_length=1, max_length=1000)
+    """An adapter's base model, in place of the one that it names."""
+    like: str | None = Field(None, max_length=1000)
+    """The handle or name of a model that was loaded before, whose revision, base and quantisation it gets."""
 
 
 def _by_default_a_method(body: Any) -> Any:
@@ -263,6 +268,10 @@ class HeldEntry(BaseModel):
     device: str
     size_bytes: int
     lenses: list[LensInfo]
+    revision_name: str | None = None
+    """The branch or tag that it was loaded by, such as step1000."""
+    base: str | None = None
+    """The model under it, if it is an adapter."""
 
 
 class Status(BaseModel):

@@ -49,6 +49,7 @@ JOBS = ArtifactKind("jobs", ".json", evictable=True)
 RESULTS = ArtifactKind("results", ".safetensors", evictable=True)
 SWEEPS = ArtifactKind("sweeps", ".safetensors", evictable=True)
 FITS = ArtifactKind("fits", ".json", evictable=True)
+LOADS = ArtifactKind("loads", ".json", evictable=True)
 RECIPES = ArtifactKind("recipes", ".recipe", evictable=True)
 RECORDINGS = ArtifactKind("recordings", ".rikugan", evictable=True)
 

@@ -466,6 +466,8 @@ export interface HeldEntry {
   device: string;
   size_bytes: number;
   lenses: LensInfo[];
+  revision_name: string | null;
+  base: string | null;
 }
 
 export interface Histogram {
@@ -628,6 +630,8 @@ export interface LoadModel {
   id?: string | null;
   name: string;
   keep?: boolean;
+  base?: string | null;
+  like?: string | null;
 }
 
 export interface Mechanism {
@@ -1680,7 +1684,7 @@ export interface Routes {
     answer: LayerEntry[];
   };
   "POST /models/{model_id}/load": {
-    request: { model_id: string; keep?: boolean };
+    request: { model_id: string; keep?: boolean; base?: string | null };
     answer: ModelInfo;
   };
   "POST /models/{model_id}/unload": {

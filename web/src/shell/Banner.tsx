@@ -36,8 +36,10 @@ function OtherModel(): ReactNode {
           ? `This ${noun} was made by ${version}${name}, which isn't loaded. It can be explored, but not changed.`
           : `No model is loaded. This ${noun} can be explored, but not changed.`}
       </span>
-      <Action line={`load ${quote(model)}`}>Load {name}</Action>
-      {current && <Action line={`load ${quote(model)} --keep`}>Load it beside {current}</Action>}
+      <Action line={`load ${quote(model)} --like ${quote(handle)}`}>Load {name}</Action>
+      {current && (
+        <Action line={`load ${quote(model)} --like ${quote(handle)} --keep`}>Load it beside {current}</Action>
+      )}
     </div>
   );
 }

@@ -2,6 +2,7 @@
 
 import type { ReactNode } from "react";
 
+import type { HeldEntry } from "../api/messages.generated";
 import { bytes, quote } from "../charts/text";
 import { heldName, shortName } from "./state/sources";
 import { click } from "./widgets/controls";
@@ -9,13 +10,30 @@ import { useFields } from "./widgets/useFields";
 
 /** Each option's value is a command. This stands in it for a name that is still to be asked for. */
 const OTHER = "…";
+const QUESTIONS = [
+  "A model or an adapter: its Hugging Face id, or a folder on the server. An id may end in a revision, as in pythia-70m@step1000.",
+  "The adapter's base model: a Hugging Face id, or a folder on the server.",
+];
 
 const argument = (name: string): string => (/[\s"']/.test(name) ? quote(name) : name);
 
 function choose(line: string): void {
   if (!line.startsWith(`load ${OTHER}`)) return click(line);
-  const name = prompt("A Hugging Face model id, or a folder on the server:")?.trim();
-  if (name) click(line.replace(OTHER, () => argument(name)));
+  let rest = line;
+  for (const question of QUESTIONS.slice(0, line.split(OTHER).length - 1)) {
+    const name = prompt(question)?.trim();
+    if (!name) return;
+    rest = rest.replace(OTHER, () => argument(name));
+  }
+  click(rest);
+}
+
+/** Revisions of one model are told apart by their names, and other namesakes by their handles. */
+function titled(held: HeldEntry[], each: HeldEntry): string {
+  const named = ({ model, revision_name }: HeldEntry) =>
+    shortName(model.id) + (revision_name ? `@${revision_name}` : "");
+  const twin = held.some((other) => other !== each && other.model.id === each.model.id && named(other) === named(each));
+  return twin ? each.handle : named(each);
 }
 
 function Loads({ label, flag = "" }: { label: string; flag?: string }): ReactNode {
@@ -29,7 +47,8 @@ function Loads({ label, flag = "" }: { label: string; flag?: string }): ReactNod
             {[id, `${bytes(size_mb * 1e6)}${on_disk ? ", on disk" : " to download"}`, note].filter(Boolean).join(" · ")}
           </option>
         ))}
-      <option value={`load ${OTHER}${flag}`}>Another model…</option>
+      <option value={`load ${OTHER}${flag}`}>Another model or adapter…</option>
+      <option value={`load ${OTHER} --base ${OTHER}${flag}`}>An adapter, on a base that you name…</option>
     </optgroup>
   );
 }
@@ -37,7 +56,8 @@ function Loads({ label, flag = "" }: { label: string; flag?: string }): ReactNod
 export function ModelPicker(): ReactNode {
   const { status } = useFields("status");
   const [held, current] = [status?.held ?? [], status?.model];
-  const name = current && shortName(current.id);
+  const entry = held.find(({ handle }) => handle === current?.fingerprint);
+  const name = current && shortName(current.id) + (entry?.revision_name ? `@${entry.revision_name}` : "");
   const others = held.length > 1 ? ` (1 of ${held.length})` : "";
   return (
     <select
@@ -56,14 +76,14 @@ export function ModelPicker(): ReactNode {
             const [called, isCurrent] = [heldName(held, each), each.handle === current.fingerprint];
             return (
               <option key={each.handle} value={`load ${argument(called)}`} disabled={isCurrent}>
-                {isCurrent ? "✓" : "Switch to"} {shortName(called)} · {bytes(each.size_bytes)} on {each.device}
+                {isCurrent ? "✓" : "Switch to"} {titled(held, each)} · {bytes(each.size_bytes)} on {each.device}
               </option>
             );
           })}
           <option value="info">Describe {name}</option>
           {held.map((each) => (
             <option key={each.handle} value={`unload ${argument(heldName(held, each))}`}>
-              Unload {shortName(heldName(held, each))}
+              Unload {titled(held, each)}
             </option>
           ))}
         </optgroup>

@@ -34,7 +34,7 @@ _RESERVED = {
     *("self", "x", "run", "build", "unavailable", "metric", "tiles", "prompt", "corrupt", "answer", "wrong", "image"),
     *("model", "input_file", "column", "answers", "tokenizer", "add_spaces", "encoding", "bos", "cluster", "help"),
     *("top", "out", "replace", "json", "as_json", "loading", "device", "dtype", "revision", "trust_remote_code"),
-    *("device_map", "offload_folder", "dequantize", "task"),
+    *("device_map", "offload_folder", "dequantize", "task", "base", "quantize"),
 }
 """The page and the command line have options of these names for every method."""
 _TWO_IMAGES = "a classifier's pair is two images, which only the library takes"

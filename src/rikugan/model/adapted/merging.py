@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.memory import rows_at_once
 from rikugan.model.adapted.effective import innermost, is_packed, widths, wrapped_layers
+from rikugan.model.identity.inventory import copy_in_use
 from rikugan.model.placement import execution_device
 from rikugan.model.specs.parts import Part
 from rikugan.model.weights import is_projection, stored
@@ -22,8 +23,7 @@ def in_effect(module: Any) -> nn.Module:
     if inner is None or not hasattr(module, "disable_adapters"):
         return module
     if "modules_to_save" in module._modules:
-        copies = [module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save]
-        return in_effect(copies[0] if copies and not module.disable_adapters else inner)
+        return in_effect(copy_in_use(module))
     merged = bool(getattr(module, "merged", False))
     return in_effect(inner) if module.disable_adapters != merged else module
 

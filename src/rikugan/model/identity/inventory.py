@@ -51,6 +51,9 @@ def _add(module: nn.Module, path: str, found: Inventory) -> None:
     if "token_adapter" in module._modules and hasattr(module, "disable_adapters"):
         _add(module.token_adapter, f"{path}.token_adapter", found)  # type: ignore[arg-type]
         return
+    if "modules_to_save" in module._modules and hasattr(module, "disable_adapters"):
+        _add(copy_in_use(module), path, found)
+        return
     wrapped = next((name for name in ("base_layer", "original_module") if name in module._modules), None)
     if wrapped is not None and hasattr(module, "disable_adapters"):
         _add(getattr(module, wrapped), f"{path}.{wrapped}", found)
@@ -65,6 +68,13 @@ def _add(module: nn.Module, path: str, found: Inventory) -> None:
     for name, child in module._modules.items():
         if child is not None:
             _add(child, f"{path}.{name}".lstrip("."), found)
+
+
+def copy_in_use(wrapper: Any) -> nn.Module:
+    """Of a module that adapters train whole: the active one's copy, or else the original."""
+    copies, active = wrapper.modules_to_save, [] if wrapper.disable_adapters else wrapper.active_adapters
+    found: nn.Module = copies[active[0]] if active and all(x in copies for x in active) else wrapper.original_module
+    return found
 
 
 def _add_adapters(layer: Any, path: str, found: Inventory) -> None:

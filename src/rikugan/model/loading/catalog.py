@@ -33,5 +33,11 @@ CATALOG = (
 ALIASES = {entry.alias: entry.id for entry in CATALOG} | {"gpt2-small": DEFAULT_MODEL}
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A hub id or a short name may end in @ and a revision, as in pythia-70m@step1000."""
+    model, _, revision = name.partition("@")
+    return model, revision or None
+
+
 def full_id(name: str) -> str:
     return ALIASES.get(name.lower(), name)

@@ -63,6 +63,18 @@ def commit_of(name: str, file: str, revision: str | None, *, patient: bool, repo
     return found.commit_hash
 
 
+def has_file(name: str, file: str, commit: str) -> bool:
+    """Nothing is downloaded, so the commit's folder in the cache stays as it is."""
+    try:
+        url = hf_hub_url(name, file, revision=commit)
+        get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=True)
+    except Exception as error:
+        if not is_absence(error):
+            raise
+        return False
+    return True
+
+
 def download(name: str, file: str, revision: str | None, label: str, progress: Progress | None) -> Path | None:
     """None if there is no such file. Errors are the library's own, for `explain`."""
     if is_commit(revision) and was_missing(name, file, revision):

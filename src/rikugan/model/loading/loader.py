@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +12,23 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import logging
 
-from rikugan.core.errors import ArgumentError, MemoryBudgetError, ModelLoadError, RikuganError, UnsupportedModelError
+from rikugan.core.errors import (
+    ArgumentError,
+    MemoryBudgetError,
+    ModelLoadError,
+    RikuganError,
+    UnsupportedModelError,
+    text_of,
+)
 from rikugan.core.files import PathLike
 from rikugan.core.limits import parse_json
 from rikugan.core.memory import free_memory, raise_if_out_of_memory, release_memory
 from rikugan.core.text import first_line
+from rikugan.model.adapted import attaching, quantising
 from rikugan.model.loading import heads, hub, origin, refusals, sentences, snapshot
-from rikugan.model.loading.catalog import full_id
+from rikugan.model.loading.catalog import full_id, split_revision
 from rikugan.model.loading.leftovers import require_whole
 from rikugan.model.loading.processors import load_processor
 from rikugan.model.loading.sizing import Estimate, count_weights, weights_estimate
@@ -45,6 +52,13 @@ class ModelCheckpoint:
     online: bool
     """False for a folder, and for a copy in the cache when the hub doesn't answer."""
     task: Task
+    base: ModelCheckpoint | None = None
+    """Given for an adapter."""
+
+    @property
+    def address(self) -> str:
+        """Its name, as it would be understood in any working folder."""
+        return str(self.folder.resolve()) if is_folder_name(self.name) else self.name
 
     @property
     def commit(self) -> str | None:
@@ -62,22 +76,68 @@ def is_folder_name(name: str) -> bool:
 
 
 def locate(
-    name: PathLike, *, revision: str | None = None, trust_remote_code: bool = False, task: str | None = None
+    name: PathLike,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    task: str | None = None,
+    base: PathLike | None = None,
+    reach: Callable[[str], str] = str,
 ) -> ModelCheckpoint:
-    """Find the config, and see that it is a model that can be bound. No weights are downloaded."""
+    """Find the config, and see that it is a model that can be bound. No weights are downloaded.
+
+    `reach` is given the name of an adapter's base, and may refuse it or say where it is.
+    """
+    source, folder, revision, online = _find(name, revision)
+    if not snapshot.is_adapter(folder):
+        whole = _whole_model(source, folder, revision, online, trust_remote_code, task)
+        if base is not None:
+            raise ArgumentError(f"{source} is a whole model and no adapter, so it has no base. Leave the base out.")
+        return whole
+    settings = attaching.settings_in(source, folder)
+    named, at = attaching.base_of(source, settings) if base is None else (os.fspath(base), None)
+    try:
+        found = _find(reach(named), at)
+        if not found[1].is_dir():
+            raise ModelLoadError("That folder is not on this machine.")
+        if snapshot.is_adapter(found[1]):
+            raise ModelLoadError("That is an adapter itself. Merge it into its own base, and save that.")
+        under = _whole_model(*found, trust_remote_code, task or attaching.task_of(settings))
+    except RikuganError as error:
+        if isinstance(error, ArgumentError | UnsupportedModelError):
+            raise
+        said = f"{source} is an adapter for {named:.300}, which can't be loaded. " + text_of(error)
+        raise ModelLoadError(said + " " + attaching.NAME_THE_BASE) from error
+    return ModelCheckpoint(source, folder, revision, trust_remote_code, online, under.task, under)
+
+
+def _find(name: PathLike, revision: str | None) -> tuple[str, Path, str | None, bool]:
+    """Its full name, its folder, its revision, and whether the hub answers."""
     if not isinstance(name, str | os.PathLike):
         raise ArgumentError(
             f"rk.load takes a name or a folder, not {type(name).__name__}. For a model in memory, use rk.Prober."
         )
-    is_folder = not isinstance(name, str) or is_folder_name(name)
-    source = str(Path(os.path.expanduser(name))) if is_folder else full_id(str(name))  # noqa: PTH111 (never raises)
-    folder, online = (Path(source), False) if is_folder else snapshot.find(source, revision)
+    if not isinstance(name, str) or is_folder_name(name):
+        folder = Path(os.path.expanduser(name))  # noqa: PTH111 (never raises)
+        if revision not in (None, folder.name):
+            raise ArgumentError(f"{folder} is a folder, so it has no revision {revision!r}. Leave the revision out.")
+        return str(folder), folder, revision, False
+    model, own = split_revision(name)
+    if own is not None and revision not in (None, own):
+        raise ArgumentError(f"{name} names a revision, and {revision!r} is another. Give one of them.")
+    if is_folder_name(model):
+        return _find(model, own)
+    folder, online = snapshot.find(full_id(model), own or revision)
+    return full_id(model), folder, own or revision, online
+
+
+def _whole_model(
+    source: str, folder: Path, revision: str | None, online: bool, trust_remote_code: bool, task: str | None
+) -> ModelCheckpoint:
     config = _config_in(folder)
     if online and "embed" in heads.tasks_of(str(config.get("model_type"))):
         snapshot.fetch_beside(source, revision, folder, [sentences.MODULES])
     chosen = _task_of(source, config, folder, trust_remote_code, task)
-    if is_folder and revision not in (None, folder.name):
-        raise ArgumentError(f"{source} is a folder, so it has no revision {revision!r}. Leave the revision out.")
     return ModelCheckpoint(source, folder, revision, trust_remote_code, online, chosen)
 
 
@@ -122,7 +182,8 @@ def estimate(
 
 
 def _size_of(checkpoint: ModelCheckpoint, dequantize: bool) -> tuple[int | None, torch.dtype]:
-    """How many weights it has, and in what precision they are stored."""
+    """How many weights it has, and in what precision they are stored. An adapter's own are too few to count."""
+    checkpoint = checkpoint.base or checkpoint
     with _reading(checkpoint):
         config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options())
         stored = config.dtype or torch.float32
@@ -139,17 +200,28 @@ def require_room(
     device_map: Any,
     *,
     dequantize: bool = False,
+    quantization_config: Any = None,
     to_be_freed: int = 0,
 ) -> None:
     _require_one_place(device, device_map)
+    if quantization_config is not None:
+        quantising.settings_of(quantization_config)
+        if dequantize:
+            raise ArgumentError("A model can be quantised or dequantised, but not both at once. Leave one out.")
     if choose_device(device).type != "cpu":
         release_memory()  # a model that was dropped may still hold the device, until its cycles are collected
-    needed = estimate(checkpoint, device, dtype, dequantize=dequantize) if device_map is None else None
+    sized = device_map is None and quantization_config is None
+    needed = estimate(checkpoint, device, dtype, dequantize=dequantize) if sized else None
+    if needed is not None and needed.n_bytes > needed.free_bytes / 4:
+        release_memory()  # so may the revision before it, in a loop over many
+        needed = estimate(checkpoint, device, dtype, dequantize=dequantize)
     if needed is not None and needed.n_bytes > needed.free_bytes + to_be_freed:
         raise MemoryBudgetError(needed.message)
 
 
 def download(checkpoint: ModelCheckpoint, progress: hub.Progress | None = None) -> None:
+    if checkpoint.base is not None:
+        download(checkpoint.base, progress)
     if checkpoint.online:
         snapshot.complete(checkpoint.name, checkpoint.revision, checkpoint.folder, checkpoint.task, progress)
 
@@ -185,53 +257,76 @@ def read(
     dtype: Any = None,
     device_map: Any = None,
     dequantize: bool = False,
+    quantization_config: Any = None,
     max_memory: Any = None,
     offload_folder: PathLike | None = None,
 ) -> tuple[Any, Any]:
-    """The model and its processor."""
+    """The model and its processor. For an adapter, that is the PEFT model."""
     _require_one_place(device, device_map)
-    place, folder = choose_device(device), checkpoint.folder
-    count = None if dtype is not None or place.type == "cpu" else _size_of(checkpoint, dequantize)[0]
+    place, whole = choose_device(device), checkpoint.base or checkpoint
+    stored = _config_in(whole.folder).get("quantization_config")
+    quantization = quantising.applicable(whole.name, stored, quantization_config)
+    unsized = dtype is not None or place.type == "cpu" or quantization is not None
+    count = None if unsized else _size_of(whole, dequantize)[0]
+    precision = _precision(dtype, place, count, _room_for(place, device_map, max_memory))
+    placement = {
+        "device_map": device_map if device_map is not None or (place.type, quantization) == ("cpu", None) else place,
+        "max_memory": max_memory,
+        "offload_folder": offload_folder and str(offload_folder),
+    }
     with _reading(checkpoint), torch.inference_mode(False):
+        options = placement | {"dtype": precision} | (quantising.undoing(whole.name, stored) if dequantize else {})
+        if quantization is not None:
+            computing = precision if isinstance(precision, torch.dtype) else _size_of(whole, dequantize)[1]
+            options["quantization_config"] = quantising.settings_of(quantization, computing)
+        if checkpoint.base is None:
+            model, processor = _read_whole(whole, options, {})
+            given = model
+        else:
+            name, folder = checkpoint.name, checkpoint.folder
+            shapes = attaching.shapes_in(name, folder)
+            model, processor = _read_whole(whole, options | attaching.head_options(folder, shapes), shapes)
+            given = attaching.attach(model, name, folder, shapes)
+            processor = attaching.own_processor(folder, whole.task, model, processor, whole.trust_remote_code)
+    source = origin.Origin(
+        checkpoint.address,
+        checkpoint.commit,
+        str(model.dtype),
+        checkpoint.trust_remote_code,
+        spread=device_map is not None,
+        dequantize=dequantize,
+        task=checkpoint.task,
+        base=checkpoint.base and _pinned(checkpoint.base),
+        quantization=quantising.as_text(quantization),
+    )
+    origin.note(model, source, [each.commit or each.folder for each in (checkpoint, checkpoint.base) if each])
+    return given, processor
+
+
+def _read_whole(checkpoint: ModelCheckpoint, options: dict[str, Any], adapter: attaching.Shapes) -> tuple[Any, Any]:
+    """`adapter` has the weights that will be put on it, which it may lack."""
+    with _reading(checkpoint):
         model, report = getattr(transformers, LOADERS[checkpoint.task].name).from_pretrained(
             checkpoint.name,
-            dtype=_precision(dtype, place, count, _room_for(place, device_map, max_memory)),
-            device_map=device_map if device_map is not None or place.type == "cpu" else place,
-            max_memory=max_memory,
-            offload_folder=offload_folder and str(offload_folder),
             output_loading_info=True,
             use_kernels=False,  # or on a GPU, layers are replaced by code from the hub, some of it without gradients
-            adapter_kwargs={"local_files_only": True},  # or with peft installed, the hub is asked once more
-            **(_dequantizing(checkpoint) if dequantize else {}),
+            adapter_kwargs={"local_files_only": True},  # or the hub is asked once more
+            **options,
             **checkpoint.options(),
         )
-        unusual = TASKS[checkpoint.task].reads_text and not (folder / "tokenizer.json").exists()
-        options = checkpoint.options(may_fetch=unusual)
-        processor = load_processor(checkpoint.name, folder, checkpoint.task, model.config, options)
-        if checkpoint.task == "embed":
+        quantising.keep_as_loaded(model)
+        folder, task = checkpoint.folder, checkpoint.task
+        unusual = TASKS[task].reads_text and not (folder / "tokenizer.json").exists()
+        processor = load_processor(checkpoint.name, folder, task, model.config, checkpoint.options(may_fetch=unusual))
+        if task == "embed":
             sentences.attach(model, folder)
-    require_whole(checkpoint.name, model, report)
-    name = str(folder.resolve()) if is_folder_name(checkpoint.name) else checkpoint.name
-    spread = device_map is not None
-    source = origin.Origin(
-        name, checkpoint.commit, str(model.dtype), checkpoint.trust_remote_code, spread, dequantize, checkpoint.task
-    )
-    origin.note(model, source, folder)
+    require_whole(checkpoint.name, model, attaching.still_missing(model, report, adapter) if adapter else report)
     return model, processor
 
 
-def _dequantizing(checkpoint: ModelCheckpoint) -> dict[str, Any]:
-    stored = _config_in(checkpoint.folder).get("quantization_config")
-    if not stored:
-        return {}
-    settings = AutoQuantizationConfig.from_dict(stored)
-    if not hasattr(settings, "dequantize"):
-        raise ModelLoadError(
-            f"{checkpoint.name} is quantised by {stored.get('quant_method')}, which transformers can't undo while "
-            "loading. Load it as it is, or load the checkpoint that it was made from."
-        )
-    settings.dequantize = True
-    return {"quantization_config": settings}
+def _pinned(checkpoint: ModelCheckpoint) -> str:
+    at_a_commit = checkpoint.commit and not is_folder_name(checkpoint.name)
+    return f"{checkpoint.name}@{checkpoint.commit}" if at_a_commit else checkpoint.address
 
 
 def choose_device(device: Any) -> torch.device:

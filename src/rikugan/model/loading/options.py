@@ -17,7 +17,16 @@ class LoadOptions:
     offload_folder: Path | None = None
     dequantize: bool = False
     task: str | None = None
+    base: str | None = None
+    quantize: Any = None
 
     @property
     def placement(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("device", "dtype", "device_map", "offload_folder", "dequantize")}
+        """What any model is read with."""
+        names = ("device", "dtype", "device_map", "offload_folder", "dequantize")
+        return {name: getattr(self, name) for name in names} | {"quantization_config": self.quantize}
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """What finds the one model that these options came with."""
+        return {name: getattr(self, name) for name in ("revision", "trust_remote_code", "task", "base")}

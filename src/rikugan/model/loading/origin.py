@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,14 +26,28 @@ class Origin:
     """Whether a device map placed it."""
     dequantize: bool
     task: str | None = None
+    base: str | None = None
+    """Of an adapter: a folder's whole path, or a hub id with @ and its commit."""
+    quantization: str | None = None
+    """JSON of the `quantization_config` that it was loaded with."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What `rk.load` needs to give this model again, beyond its name, revision, precision and task."""
+        quantization = self.quantization and json.loads(self.quantization)
+        given = {"base": self.base, "quantization_config": quantization, "dequantize": self.dequantize}
+        return {name: value for name, value in given.items() if value}
 
 
 _ORIGINS: WeakKeyDictionary[nn.Module, tuple[Origin, str]] = WeakKeyDictionary()
 _FIRST: WeakKeyDictionary[nn.Module, Identity] = WeakKeyDictionary()
 
 
-def note(model: nn.Module, origin: Origin, folder: Path) -> None:
-    _ORIGINS[model] = (origin, origin.commit or _files_in(folder))
+def note(model: nn.Module, origin: Origin, sources: Sequence[str | Path]) -> None:
+    """`sources` are the commits or folders that were read."""
+    read = [each if isinstance(each, str) else _files_in(each) for each in sources]
+    read += filter(None, [origin.quantization])
+    _ORIGINS[model] = (origin, read[0] if len(read) == 1 else combined(each.encode() for each in read))
 
 
 def _files_in(folder: Path) -> str:
@@ -44,6 +60,10 @@ def _files_in(folder: Path) -> str:
 
 def origin_of(model: nn.Module) -> Origin | None:
     return _ORIGINS[model][0] if model in _ORIGINS else None
+
+
+def arguments_of(model: nn.Module) -> dict[str, Any]:
+    return found.arguments if (found := origin_of(model)) else {}
 
 
 def commit_of(model: nn.Module, present: Identity) -> str | None:

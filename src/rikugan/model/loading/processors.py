@@ -14,7 +14,7 @@ from rikugan.core.errors import Advice, ModelLoadError
 from rikugan.model.specs.tasks import TASKS, Task
 
 _UNUSED = ("feature_extractor", "video_processor")
-_VOCABULARIES = (
+VOCABULARIES = (
     "tokenizer.json",
     "tokenizer.model",
     "spiece.model",
@@ -23,7 +23,7 @@ _VOCABULARIES = (
     "sentencepiece.bpe.model",
 )
 TOKENIZER_FILES = (
-    *_VOCABULARIES,
+    *VOCABULARIES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
 )
 IMAGE_FILES = (
@@ -35,7 +35,7 @@ IMAGE_FILES = (
 
 
 def has_processor(folder: Path) -> bool:
-    return any((folder / file).exists() for file in (*_VOCABULARIES, "tokenizer_config.json", *IMAGE_FILES[:2]))
+    return any((folder / file).exists() for file in (*VOCABULARIES, "tokenizer_config.json", *IMAGE_FILES[:2]))
 
 
 def load_processor(name: str, folder: Path, task: Task, config: Any, options: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 from rikugan.api import Prober
 from rikugan.check import CheckReport, check
@@ -23,7 +24,7 @@ from rikugan.core.errors import (
 from rikugan.core.files import size_text
 from rikugan.core.memory import release_memory
 from rikugan.core.progress import Progress
-from rikugan.model.loading import loader
+from rikugan.model.loading import hub, loader
 from rikugan.model.loading.catalog import full_id
 from rikugan.model.loading.options import LoadOptions
 from rikugan.model.shape import ModelShape
@@ -36,6 +37,7 @@ from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.messages import LoadModel
 from rikugan.server.models.held import HeldModel
+from rikugan.server.models.history import LoadHistory, PastLoad
 from rikugan.server.models.opening import OpeningExample, opening_example
 from rikugan.server.settings import Settings
 from rikugan.server.why.messages import AskWhy
@@ -55,6 +57,8 @@ class ModelHolder:
         """The recording that a page opens on while no model is current."""
         self.altered: dict[tuple[str, str | None, str], str] = {}
         """By name, revision and precision, the fingerprint of a served model that `rk.load` may not give again."""
+        self.history = LoadHistory(store)
+        self._of_the_command_line: PastLoad | None = None
         self._held: list[HeldModel] = []
         self._current: HeldModel | None = None
         self._settings, self._jobs, self._ring, self._store, self._on_change = settings, jobs, ring, store, on_change
@@ -122,14 +126,12 @@ class ModelHolder:
         self._current = held
         self._on_change()
 
-    def load(self, name: str, *, keep: bool = False, key: str | None = None) -> Job[None]:
+    def load(
+        self, name: str, *, keep: bool = False, key: str | None = None, base: str | None = None, like: str | None = None
+    ) -> Job[None]:
         """The new model becomes the current one. Without `keep`, it replaces that one and any of its own name."""
-        settings = self._settings
-        trusted = settings.model is not None and full_id(name) == full_id(settings.model)
-        source = name if trusted else model_source(name, settings.folders)
-        others = replace(settings.options, revision=None, trust_remote_code=False, task=None)
-        options = settings.options if trusted else others
-        asked = LoadModel.model_construct(type="load", id=key, name=name, keep=keep)
+        source, options, reach = self._how_to_load(name, base, like)
+        asked = LoadModel.model_construct(type="load", id=key, name=name, keep=keep, base=base, like=like)
         job = Job[None]("load", "load", subject=name, request=asked, on_change=self._on_change)
 
         def report(stage: str, done: int = 0, total: int | None = None) -> None:
@@ -139,9 +141,7 @@ class ModelHolder:
 
         def work() -> None:
             report("Finding the model")
-            found = loader.locate(
-                source, revision=options.revision, trust_remote_code=options.trust_remote_code, task=options.task
-            )
+            found = loader.locate(source, **options.source, reach=reach)
             replaced = [x for x in self._held if not keep and (x is self._current or x.shape.name == found.name)]
             _require_room(found, options, replaced, [x for x in self._held if x not in replaced])
             loader.download(found, lambda file, done, total: report(f"Downloading {file}", done, total))
@@ -152,9 +152,39 @@ class ModelHolder:
             report("Checking every site")
             checked = check(prober.binding, images=False)
             report("Running the first prompt")
+            self.history.note(prober, None if hub.is_commit(found.revision) else found.revision)
+            if options is self._settings.options:
+                self._of_the_command_line = self.history.of(prober.shape.fingerprint)
             self._install(prober, None, checked)
 
         return self._begin(job, work)
+
+    def _how_to_load(
+        self, name: str, base: str | None, like: str | None
+    ) -> tuple[str, LoadOptions, Callable[[str], str]]:
+        """Its source, its options, and what finds an adapter's base.
+
+        Only the model of the command line, just as it was named there, may run code or lie outside the folders.
+        """
+        settings, reach = self._settings, partial(model_source, folders=self._settings.folders)
+        named = settings.model is not None and full_id(name) == full_id(settings.model)
+        source = name if named else reach(name)
+        past = None if like is None else self.history.of(like) or next(iter(self.history.named(like)), None)
+        if named and base is None and (past is None or past == self._of_the_command_line):
+            return source, settings.options, str
+        options = replace(settings.options, revision=None, trust_remote_code=False, task=None, base=base)
+        if past is not None:
+            given = past.arguments
+            options = replace(
+                options,
+                revision=past.revision,
+                dtype=past.dtype,
+                task=given.get("task"),
+                base=base or given.get("base"),
+                quantize=given.get("quantization_config"),
+                dequantize=given.get("dequantize", False),
+            )
+        return source, options, reach
 
     def adopt(self, prober: Prober, opening: Recording | None, question: AskWhy | None = None) -> Job[None]:
         """Serve a model that is already in memory."""
@@ -162,6 +192,7 @@ class ModelHolder:
 
         def work() -> None:
             job.report(Progress(0, None, "Running the first prompt"))
+            self.history.note(prober, None)
             self._install(prober, opening, None, question)
 
         return self._begin(job, work)
@@ -274,7 +305,13 @@ def _require_room(
     freed = sum(each.n_bytes for each in replaced)
     try:
         loader.require_room(
-            found, options.device, options.dtype, options.device_map, dequantize=options.dequantize, to_be_freed=freed
+            found,
+            options.device,
+            options.dtype,
+            options.device_map,
+            dequantize=options.dequantize,
+            quantization_config=options.quantize,
+            to_be_freed=freed,
         )
     except MemoryBudgetError:
         needed = loader.estimate(found, options.device, options.dtype, dequantize=options.dequantize)

@@ -73,12 +73,13 @@ async def unload_named(model_id: str, session: SessionDep) -> Status:
 
 
 @router.post("/models/{model_id:path}/load")
-async def load(model_id: str, session: SessionDep, keep: bool = False) -> ModelInfo:
+async def load(model_id: str, session: SessionDep, keep: bool = False, base: str | None = None) -> ModelInfo:
     """Answers when the model is ready and current. It replaces the current one, unless `keep` is given.
 
+    An id may end in @ and a revision. `base` names an adapter's base model.
     If it can't be fetched, or doesn't fit, the present ones stay.
     """
-    await session.models.load(model_id, keep=keep).wait()
+    await session.models.load(model_id, keep=keep, base=base or None).wait()
     return model_info(session.models.get().shape)
 
 

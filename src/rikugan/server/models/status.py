@@ -5,6 +5,7 @@ from __future__ import annotations
 from rikugan.model.inputs.chat import thinking_choices
 from rikugan.server.messages import CheckedRow, HeldEntry, Status
 from rikugan.server.models.held import HeldModel
+from rikugan.server.models.history import PastLoad
 from rikugan.server.models.holder import ModelHolder
 from rikugan.views.chat_schema import ThinkingChoice
 from rikugan.views.info import model_info
@@ -17,7 +18,7 @@ def current_status(models: ModelHolder, request: int | None) -> Status:
     return Status(
         request=request,
         model=None if prober is None else model_info(prober.shape),
-        held=list(map(_entry, models.held)),
+        held=[_entry(each, models.history.of(each.handle)) for each in models.held],
         device=None if prober is None else str(prober.binding.device),
         chat=bool(prober and prober.binding.chat_template_owner is not None),
         thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
@@ -35,6 +36,14 @@ def current_status(models: ModelHolder, request: int | None) -> Status:
     )
 
 
-def _entry(held: HeldModel) -> HeldEntry:
+def _entry(held: HeldModel, past: PastLoad | None) -> HeldEntry:
     shown, device = model_info(held.shape), str(held.prober.binding.device)
-    return HeldEntry(handle=held.handle, model=shown, device=device, size_bytes=held.n_bytes, lenses=held.lenses.infos)
+    return HeldEntry(
+        handle=held.handle,
+        model=shown,
+        device=device,
+        size_bytes=held.n_bytes,
+        lenses=held.lenses.infos,
+        revision_name=past and past.label,
+        base=past and past.arguments.get("base"),
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -77,7 +78,7 @@ class TabScript(Script):
             self._record(key, model, call("p.attach", call("rk.Recording.load", Reference("file", key, file))))
 
     def _record(self, key: str, model: ModelName, made: Call) -> None:
-        self._use(model)
+        self._use(model, key)
         name = self.record(key, made)
         read = (self.read(name, each.unit, each.position) for each in self._readings if each.recording == key)
         self.write(*dict.fromkeys(read))
@@ -89,7 +90,7 @@ class TabScript(Script):
         if not self.has(asked.recording):
             self.leave_out(f"The why of {why.report.question.target!r} is left out, as its recording is.")
             return
-        self._use(ModelName(metadata["model"], metadata["revision"], metadata["precision"]))
+        self._use(ModelName(metadata["model"], metadata["revision"], metadata["precision"]), asked.recording)
         self.write("")
         names: dict[str, str] = {}
         earlier = None
@@ -120,8 +121,14 @@ class TabScript(Script):
             name = self.assign("fitted", lenses.call_of(asked))
         self.write(f"print({name})")
 
-    def _use(self, model: ModelName) -> None:
-        self.use(model, self._session.models.altered.get(model))
+    def _use(self, model: ModelName, recording: str | None = None) -> None:
+        """A recording tells which of several it was, such as a model and its quantised copy. Otherwise, the latest."""
+        models, named = self._session.models, (model.name, model.revision, model.dtype)
+        entry = None if recording is None else self._session.ring.recipe(recording)
+        loads = [entry and models.history.of(entry.shape.fingerprint), *models.history.named(model.name)]
+        past = next((each for each in loads if each and (each.name, each.revision, each.dtype) == named), None)
+        others = json.dumps({} if past is None else past.arguments)
+        self.use(model._replace(others=others), models.altered.get(named))
 
     def _folder_of_index(self, reference: Reference) -> Call | None:
         if reference.kind != "index":

@@ -45,9 +45,18 @@ function describe(model: ModelInfo): string[] {
 /** By its handle, its id, its short name or the end of its folder's path. */
 function heldCalled(name: string): HeldEntry | undefined {
   const state = getState();
-  const id = state.models.find(({ alias }) => alias === name)?.id ?? name;
-  const ending = state.status?.held.findLast(({ model }) => model.id.endsWith(`/${id}`));
-  return heldAs(state, id) ?? heldAs(state, ending?.model.id);
+  const [given = name, revision] = heldAs(state, name) ? [name] : name.split("@");
+  const id = state.models.find(({ alias }) => alias === given)?.id ?? given;
+  const isAsked = ({ handle, revision_name, model }: HeldEntry) =>
+    handle === name ||
+    (revision ? [revision_name, model.revision].includes(revision) : (revision_name ?? "main") === "main");
+  const among = { status: state.status && { ...state.status, held: state.status.held.filter(isAsked) } };
+  const ending = among.status?.held.findLast(({ model }) => model.id.endsWith(`/${id}`));
+  return heldAs(among, id) ?? heldAs(among, ending?.model.id);
+}
+
+function titleOf({ model, revision_name, base }: HeldEntry): string {
+  return `${model.id}${revision_name ? `@${revision_name}` : ""}${base ? `, an adapter on ${base.replace(/@[0-9a-f]{40}$/, "")}` : ""}`;
 }
 
 const heldNames = ({ status }: State): string[] => status?.held.map((each) => heldName(status.held, each)) ?? [];
@@ -55,7 +64,7 @@ const heldNames = ({ status }: State): string[] => status?.held.map((each) => he
 /** A line about the held models other than the current one, if there are any. */
 function alsoHeld({ status }: State): string[] {
   const others = status?.held.filter(({ handle }) => handle !== status.model?.fingerprint) ?? [];
-  const named = others.map(({ handle, model }) => `${model.id} (handle ${handle})`);
+  const named = others.map((each) => `${titleOf(each)} (handle ${each.handle})`);
   return others.length ? [`Also loaded: ${named.join(", ")}.`] : [];
 }
 
@@ -63,10 +72,10 @@ export const modelCommands: Command[] = [
   {
     name: "load",
     group,
-    usage: "load <model> [--keep]",
+    usage: "load <model>[@<revision>] [--keep] [--base <model>] [--like <handle>]",
     summary:
-      "Load a model by its hub id, short name or folder, in place of the current one; with --keep, beside it. If it is held beside the current one already, switch to it.",
-    flags: { keep: "switch" },
+      "Load a model or a PEFT adapter by its hub id, short name or folder, in place of the current one; with --keep, beside it. If it is held beside the current one already, switch to it. --base names an adapter's base model. --like repeats the revision, base and precision of an earlier load.",
+    flags: { keep: "switch", base: "value", like: "value" },
     complete(typed, state) {
       const listed = state.models.flatMap(({ id, alias }) => (alias ? [alias, id] : [id]));
       return typed.length ? [] : [...new Set([...listed, ...heldNames(state)])];
@@ -74,14 +83,16 @@ export const modelCommands: Command[] = [
     async run(args) {
       const [name, keep] = [args.next("a model's name"), args.flag("keep") !== undefined];
       args.end();
-      const held = heldCalled(name);
+      const [base, like] = [args.flag("base"), args.flag("like")];
+      const held = (base ?? like) === undefined ? heldCalled(name) : undefined;
       // The current model's own name reads it again, since its folder may have changed.
       const switching = held && (name === held.handle || held.handle !== getState().status?.model?.fingerprint);
       if (switching) await server().json("POST /models/{model_id}/use", { model_id: held.handle });
-      else if ((await server().jobs.start({ type: "load", id: newId(), name, keep })).state === "cancelled")
+      else if ((await server().jobs.start({ type: "load", id: newId(), name, keep, base, like })).state === "cancelled")
         throw new Refusal(`Loading ${name} was cancelled.`);
       await refreshStatus();
-      const done = `${switching ? "Switched to" : "Loaded"} ${getState().status?.model?.id ?? name}.`;
+      const now = heldAs(getState(), getState().status?.model?.fingerprint);
+      const done = `${switching ? "Switched to" : "Loaded"} ${now ? titleOf(now) : name}.`;
       return [done, ...alsoHeld(getState())].join("\n");
     },
   },
@@ -115,6 +126,8 @@ export const modelCommands: Command[] = [
       const { status, loaded, omitted, connection } = getState();
       if (connection === "open" && !status?.model) throw noModel();
       const lines = describe(status?.model ?? requireLoaded().info.model);
+      const held = heldAs(getState(), status?.model?.fingerprint);
+      if (held && titleOf(held) !== held.model.id) lines.push(`Loaded as ${titleOf(held)}`);
       if (status?.model)
         lines.push(`Device ${status.device}, handle ${status.model.fingerprint}`, ...alsoHeld(getState()));
       if (loaded)

@@ -1,0 +1,57 @@
+"""How each model was loaded. It is kept in the store, so that scripts and reloads give that model after a restart."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rikugan.api import Prober
+from rikugan.core.errors import FileError
+from rikugan.model.loading import heads, origin
+from rikugan.store.artifacts import LOADS, Store
+
+
+class PastLoad(BaseModel):
+    name: str
+    revision: str | None
+    """The hub's commit."""
+    label: str | None
+    """The branch or tag that it was asked for by."""
+    dtype: str
+    arguments: dict[str, Any]
+    """The rest of what `rk.load` needs."""
+
+
+class LoadHistory:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._own: dict[str, PastLoad] = {}
+        """By handle, oldest first. It serves also where the store can't be written."""
+
+    def note(self, prober: Prober, label: str | None) -> None:
+        shape, source = prober.shape, origin.origin_of(prober.model)
+        if source is None or shape.identity is None or shape.identity.checkpoint is None:
+            return
+        several_heads = len(heads.tasks_of(prober.model.config.model_type)) > 1
+        arguments = source.arguments | ({"task": source.task} if several_heads else {})
+        label = label or ((before := self.of(shape.fingerprint)) and before.label)
+        past = PastLoad(name=shape.name, revision=shape.revision, label=label, dtype=shape.dtype, arguments=arguments)
+        self._own.pop(shape.fingerprint, None)
+        self._own[shape.fingerprint] = past
+        with suppress(FileError):
+            self._store.put_json(LOADS, shape.fingerprint, past.model_dump())
+
+    def of(self, handle: str) -> PastLoad | None:
+        with suppress(ValidationError):
+            return self._own.get(handle) or PastLoad.model_validate(self._store.get_json(LOADS, handle))
+        return None
+
+    def named(self, name: str) -> list[PastLoad]:
+        """The newest first."""
+        with suppress(OSError):  # another process may evict one meanwhile
+            files = sorted(self._store.paths(LOADS), key=lambda file: file.stat().st_mtime_ns)
+            stored = [file.stem for file in files if file.stem not in self._own]
+            return [past for key in reversed([*stored, *self._own]) if (past := self.of(key)) and past.name == name]
+        return []
