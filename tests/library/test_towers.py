@@ -7,7 +7,8 @@ from support.tiny import close
 import rikugan as rk
 
 WIDE, TALL = rk.sample_image(), rk.sample_image().rotate(90, expand=True).resize((60, 120))
-EVERY = ["idefics3", *(pytest.param(name, marks=pytest.mark.slow) for name in families.VISION if name != "idefics3")]
+OTHERS = [name for name in families.VISION if name not in ("idefics3", "gemma4_unified", "llava, padded", "smolvlm")]
+EVERY = ["idefics3", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 X, MLP, METRIC = rk.Prompt("a", [WIDE, TALL]), "vision.blocks.0.hook_mlp_out", rk.Logit(40)
 
 

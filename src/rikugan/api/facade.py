@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -38,8 +39,10 @@ from rikugan.methods.why.result import Why
 from rikugan.model.adapted import wrappers
 from rikugan.model.inputs.replies import message_of
 from rikugan.model.loading.sizing import Estimate
+from rikugan.model.sites import TowerSite
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.weights import LayerWeights, layer_weights
+from rikugan.model.zero_shot import classifier_of
 from rikugan.recording.recording import Recording
 
 if TYPE_CHECKING:
@@ -123,6 +126,25 @@ class Prober(MeasuringCalls):
     def prune(self) -> Pruning:
         """Score layers, choose some to drop, heal the cuts, evaluate, and export."""
         return Pruning(self.binding)
+
+    def zero_shot(self, labels: Sequence[str], template: str = "a photo of {}") -> Prober:
+        """Make CLIP or SigLIP an image classifier whose classes are texts. It shares this model's image side.
+
+        Args:
+            labels: The classes, such as "a cat".
+            template: What the text tower reads for each, with {} for the label.
+
+        Returns:
+            A `Prober` whose logits are the model's own for an image and each text.
+
+        Raises:
+            ArgumentError: The model has no text tower.
+
+        Example:
+            >>> p.zero_shot(["a cat", "a dog"]).run("cat.png").predictions()  # doctest: +SKIP
+        """
+        model, spec = classifier_of(self.binding, labels, template)
+        return Prober(model, self.processor, spec=spec)
 
     def index(
         self,
@@ -243,7 +265,9 @@ class Prober(MeasuringCalls):
         Example:
             >>> p.sites()["blocks.0.attn.hook_z"]
         """
-        return {self.shape.name_of(site): path for site, path in self.shape.sites.items()}
+        tower = self.shape.vision.sites if self.shape.vision else {}
+        own = {self.shape.name_of(site): path for site, path in self.shape.sites.items()}
+        return {TowerSite.of(site).name: path for site, path in tower.items()} | own
 
     def describe(self) -> Description:
         """Say which methods work on this model, and why the others don't. It takes no forward pass.

@@ -14,6 +14,7 @@ from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
 from rikugan.model.specs import families
 from rikugan.model.specs.encoders import with_settings
+from rikugan.model.specs.image_encoders import with_parts_of
 from rikugan.model.specs.layouts import LAYOUTS
 from rikugan.model.specs.parts import Parts, find_parts
 from rikugan.model.specs.spec import ModelSpec
@@ -64,7 +65,7 @@ def _row_of(model: Any, model_type: str) -> ModelSpec | None:
                 f"{name} has no head that writes text, which is the one that Rikugan reads on an encoder-decoder."
             )
         return rows[0]
-    is_bare = getattr(model, "base_model", None) is model
+    is_bare = getattr(model, "base_model", None) is model and not hasattr(model, "classifier")
     own = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
     row = families.row_of_class(model_type, own)
     embeds = row is not None and TASKS[row.task].output == "embedding"
@@ -78,7 +79,7 @@ def _row_of(model: Any, model_type: str) -> ModelSpec | None:
         )
     if not TASKS[row.task].causal and getattr(model.config, "is_decoder", False):
         raise UnsupportedModelError(f"{name} is an encoder whose config makes it a decoder. Set is_decoder to false.")
-    return with_settings(row, model.config)
+    return with_parts_of(with_settings(row, model.config), model)
 
 
 def _numbers(parts: Parts) -> list[int]:

@@ -31,6 +31,7 @@ from rikugan.core.metrics import (
 from rikugan.core.results.notices import CodedText
 from rikugan.core.text import lacks_space
 from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.inputs import captions
 from rikugan.model.inputs.prompts import Encoded, encode
 
 
@@ -89,6 +90,8 @@ def _judged_alone(binding: Binding, metric: Metric) -> Metric:
 def embedding_of(binding: Binding, other: Any) -> Tensor:
     """[width], on the host: a vector as it is, a recording's embedding, or the unedited model's of an input."""
     found = vector_in(other)
+    if found is None and not binding.traits.reads_text and (text := captions.caption_in(other)) is not None:
+        found = captions.embedded(binding, [text])[0]
     if found is None:
         prompt = encode(binding, other)
         with binding.using():

@@ -16,8 +16,8 @@ from rikugan.core.memory import free_memory, require_memory
 from rikugan.engine.forward import Pass, Row
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.media import Media, TokenLayout
-from rikugan.model.inputs.vision import blank_image
+from rikugan.model.inputs.media import Media
+from rikugan.model.inputs.vision import blank_image, from_processed
 from rikugan.model.precision import HALVES
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -122,8 +122,10 @@ def _recomputes_rightly(binding: Binding) -> bool:
     traits = binding.traits
     if traits.generates and (binding.cache_fault is not None or not restorable):
         return False
-    media = None if traits.reads_text else Media({"pixel_values": blank_image(binding.config)}, TokenLayout((0,)))
-    passes = [[0] * (shape.context_length or 0)] if media else [[3, 4, 5], [6]][: 2 if traits.generates else 1]
+    patches, media = (
+        ([], None) if traits.reads_text else from_processed(binding, {"pixel_values": blank_image(binding.config)})
+    )
+    passes = [patches] if media else [[3, 4, 5], [6]][: 2 if traits.generates else 1]
     kept, cache = lean_sites(binding), binding.new_cache() if traits.generates else None
     full, lean = list[Segment](), list[Segment]()
     for ids in passes:

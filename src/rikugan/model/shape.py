@@ -127,7 +127,7 @@ class ModelShape:
     no_vision: str | None = None
     """Why a vision-language model's tower has no sites."""
     patching: Patching | None = None
-    """Of a tower."""
+    """Of a tower, or an image encoder."""
     n_streams: int = 1
 
     @property

@@ -285,6 +285,6 @@ RULES: dict[str, Rule] = {
     "pow": _power,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
-    "scaled_dot_product_attention": _attention,
+    **dict.fromkeys(["scaled_dot_product_attention", "multi_head_attention_forward"], _attention),
 }
 """By the name of torch's function, without its underscores. Any other operation keeps its own gradient."""

@@ -110,10 +110,11 @@ def _metric(method: Method, place: str, pair: Pair, inputs: RequestInputs) -> Ca
 
     answer, wrong = spelled(pair.answer), spelled(pair.wrong)
     if inputs.output == "embedding":
-        if wrong is not None or isinstance(answer, list) or (answer is not None and inputs.classifies):
+        if wrong is not None or isinstance(answer, list):
             raise ArgumentError(f"{place}: an embedding is compared with one other text, or with the clean run's.")
         compares = answer is not None or method.answer == "required"
-        return call("rk.Similarity", *([] if answer is None else [str(answer)])) if compares else None
+        other = call("rk.Prompt", str(answer)) if inputs.classifies else str(answer)  # never taken for a path
+        return call("rk.Similarity", *([] if answer is None else [other])) if compares else None
     if inputs.metric == "kl":
         return call("rk.KL")
     if answer is None and (method.answer == "required" or wrong is not None):

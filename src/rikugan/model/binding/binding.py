@@ -27,7 +27,7 @@ from rikugan.model.binding.tap import mentions_rotation, rotary_namespaces
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
 from rikugan.model.inputs.media import PER_TOKEN, Media, TokenLayout
-from rikugan.model.inputs.vision import blank_image
+from rikugan.model.inputs.vision import blank_image, patching_of
 from rikugan.model.loading.origin import commit_of
 from rikugan.model.placement import execution_device
 from rikugan.model.precision import linear_in_float32, rounding_of, without_autocast
@@ -83,7 +83,7 @@ class Binding:
         self.model = model
         self.processor = processor
         self.spec = spec
-        self.config = model.config.get_text_config()
+        self.config = model.config.get_text_config() if TASKS[spec.task].reads_text else model.config
         self.parts = find_parts(model, spec)
         self.traits = TASKS[spec.task]
         self.stacks = surveying.stacks_of(model, self.parts)
@@ -238,7 +238,7 @@ class Binding:
 
     def labels(self, ids: Sequence[int], media: Media | None) -> list[str]:
         """A display label for each position. An image token's says where in the image it is."""
-        labels = self.vocabulary.labels(ids) if self.traits.reads_text else ["[CLS]"] * len(ids)
+        labels = self.vocabulary.labels(ids) if self.traits.reads_text else whole.before_patches(len(ids))
         for position, label in zip(media.layout.visual, media.layout.labels, strict=True) if media else ():
             labels[position] = label
         return labels
@@ -280,7 +280,9 @@ class Binding:
         """Any stream [rows, d_model] as if it were the last: float32 logits [rows, vocab], on the model's device."""
         norm = self.parts.final_norm.module
         with self.using(grad=grad):
-            return self.head(norm(stream[None].to(execution_device(norm), self.dtype))[0])
+            rows = norm(stream[None].to(execution_device(norm), self.dtype))[0]
+            # A head that reads the class token beside the patches' mean is given the row as both.
+            return self.head(rows.repeat(1, 2) if self.spec.pooling == "first_and_patch_mean" else rows)
 
     def pool(self, normalized: Tensor) -> Tensor:
         """[batch, pos, d_model] -> [batch, 1, width] if the head pools positions. Otherwise they stay as they are."""
@@ -379,7 +381,7 @@ class Binding:
         if last is None:
             raise LayoutError(f"The model never called {self.parts.final_norm.path}, its supposed final norm.")
         config, parts, output = self.model.config, self.parts, self.traits.output
-        limit = whole.context_of(self) if self.traits.reads_text else last.shape[1]
+        limit = whole.context_of(self) if self.traits.reads_text else None if self.spec.any_size else last.shape[1]
         outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}
         embedded = survey.seen.get(Site(None, sites.EMBED), last)
         rotates = mentions_rotation(parts.attention_modules)
@@ -400,6 +402,7 @@ class Binding:
             task=self.spec.task,
             identity=self.state.identity,
             pooling=self.spec.pooling,
+            patching=None if self.traits.reads_text else patching_of(self.config, last.shape[1]),
             separate_outputs=whole.scores_separately(self, n_logits),
             d_embed=None if embedded.shape[-1] == last.shape[-1] else embedded.shape[-1],
             mask_id=getattr(self.vocabulary.tokenizer, "mask_token_id", None) if output == "token" else None,

@@ -27,6 +27,11 @@ def vocabulary_of(binding: Binding) -> Vocabulary:
     return ClassNames({} if traits.output == "embedding" else binding.config.id2label, tokenizer)
 
 
+def before_patches(length: int) -> list[str]:
+    """Labels for an image encoder's positions, of which those of patches are then replaced."""
+    return ["[CLS]", *(f"[REG{number}]" for number in range(length - 1))]
+
+
 def separator_of(binding: Binding) -> int | None:
     """The token after which the second text of a pair begins, if the model is told which text a token is of."""
     tokenizer = binding.vocabulary.tokenizer
@@ -86,8 +91,9 @@ def forward_whole(binding: Binding, feed: Feed, given: dict[str, Any]) -> Tensor
             given["attention_mask"] = feed.mask.to(binding.device, torch.long)
         if binding.separator is not None:
             given["token_type_ids"] = token_types(given["input_ids"], binding.separator)
+    entry = binding.model.get_image_features if binding.spec.compares else binding.model
     with _last_row_only(binding) if binding.traits.gives_words else nullcontext():
-        found: Tensor = binding.model(**given)[binding.spec.output]
+        found: Tensor = entry(**given)[binding.spec.output]
     if binding.spec.output != STREAM:
         return found[:, None] if found.ndim == 2 else found[:, -1:]
     if feed.mask is None:

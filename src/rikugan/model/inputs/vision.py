@@ -14,11 +14,15 @@ from rikugan.core.errors import Advice, PromptError, UnsupportedModelError, text
 from rikugan.model.inputs import geometry
 from rikugan.model.inputs.images import read_image
 from rikugan.model.inputs.media import Media, TokenLayout
+from rikugan.model.specs import families
+from rikugan.model.towers.patches import Patching
 
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
 
 MOST_IMAGES = 64
+_MOST_ACROSS = 16
+"""The patches along a side of a trial image, where the model leaves the choice."""
 _RAW = {"do_rescale": False, "do_normalize": False}
 
 
@@ -123,10 +127,8 @@ def from_processed(binding: Binding, processed: Mapping[str, Any]) -> tuple[list
     if "pixel_values" not in inputs:
         raise PromptError("The processor's output holds no tensors. Call it with return_tensors='pt'.")
     if not binding.traits.reads_text:
-        expected = _pixel_shape(binding.config)
-        if list(inputs["pixel_values"].shape) != expected:
-            raise PromptError(f"The pixel values have shape {list(inputs['pixel_values'].shape)}, not {expected}.")
-        ids, visual = [0] * (binding.shape.context_length or 0), tuple(range(1, binding.shape.context_length or 0))
+        ids, visual = _patch_positions(binding, list(inputs["pixel_values"].shape))
+        inputs = {"pixel_values": inputs["pixel_values"]}
     else:
         ids = unpadded_ids(inputs)
         visual = tuple(position for position, token in enumerate(ids) if token == binding.model.config.image_token_id)
@@ -134,6 +136,29 @@ def from_processed(binding: Binding, processed: Mapping[str, Any]) -> tuple[list
         raise PromptError("There are pixel values, but no image token among the ids to receive them.")
     kept = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
     return ids, Media(kept, TokenLayout(visual, tuple(f"▦{index}" for index in range(len(visual)))))
+
+
+def _patch_positions(binding: Binding, given: list[int]) -> tuple[list[int], tuple[int, ...]]:
+    """An image encoder's stand-in ids for pixel values of this shape, and which of them are patches."""
+    expected, patching = _pixel_shape(binding.config), binding.shape.patching
+    length, leading = binding.shape.context_length or 0, patching.leading if patching else 1
+    if binding.spec.any_size and patching and len(given) == 4:
+        sides = (patching.height, patching.width)
+        expected[2:] = (max(side, n // side * side) for n, side in zip(given[2:], sides, strict=True))
+        length = leading + (expected[2] // patching.height) * (expected[3] // patching.width)
+    if given != expected:
+        raise PromptError(f"The pixel values have shape {given}, not {expected}.")
+    return [0] * length, tuple(range(leading, length))
+
+
+def patching_of(config: Any, length: int) -> Patching | None:
+    """Of an image encoder that has `length` positions for a `blank_image`. What is no patch comes first."""
+    size = getattr(getattr(config, "vision_config", config), "patch_size", None)
+    if size is None:
+        return None
+    (height, width), (*_, rows, columns) = (size, size) if isinstance(size, int) else size, _pixel_shape(config)
+    leading = length - (rows // height) * (columns // width)
+    return Patching("crops", height, width, leading) if 0 <= leading < length else None
 
 
 def unpadded_ids(processed: Mapping[str, Any]) -> list[int]:
@@ -149,17 +174,25 @@ def blank_image(config: Any) -> Tensor:
 
 
 def _pixel_shape(config: Any) -> list[int]:
-    size = config.image_size
-    return [1, config.num_channels, *((size, size) if isinstance(size, int) else size)]
+    own, row = getattr(config, "vision_config", config), families.listed(config.model_type)
+    sides = (own.image_size,) * 2 if isinstance(own.image_size, int) else own.image_size
+    if row is not None and row.any_size and isinstance(own.patch_size, int):
+        sides = (min(side // own.patch_size, _MOST_ACROSS) * own.patch_size for side in sides)
+    return [1, own.num_channels, *sides]
 
 
 def _processor(binding: Binding) -> Any:
     wanted = "image_processor" if binding.spec.task == "vision-language" else "preprocess"
-    if not hasattr(binding.processor, wanted):
+    own = (
+        binding.processor
+        if binding.traits.reads_text
+        else getattr(binding.processor, "image_processor", binding.processor)
+    )
+    if not hasattr(own, wanted):
         raise PromptError(
             Advice(
                 "This Prober has no image processor. Use rk.Prober(model, processor), or pass its output.",
                 page="This model came without an image processor, so it can't read an image. Load another.",
             )
         )
-    return binding.processor
+    return own

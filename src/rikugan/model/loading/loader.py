@@ -306,7 +306,7 @@ def read(
 def _read_whole(checkpoint: ModelCheckpoint, options: dict[str, Any], adapter: attaching.Shapes) -> tuple[Any, Any]:
     """`adapter` has the weights that will be put on it, which it may lack."""
     with _reading(checkpoint):
-        model, report = getattr(transformers, LOADERS[checkpoint.task].name).from_pretrained(
+        model, report = _class_of(checkpoint).from_pretrained(
             checkpoint.name,
             output_loading_info=True,
             use_kernels=False,  # or on a GPU, layers are replaced by code from the hub, some of it without gradients
@@ -378,3 +378,12 @@ def _reading(checkpoint: ModelCheckpoint) -> Iterator[None]:
         if refusals.is_the_hubs(error):
             raise ModelLoadError(refusals.explain(error, checkpoint.name, checkpoint.revision)) from error
         raise ModelLoadError(f"Can't load {checkpoint.name}: {first_line(error)}.") from error
+
+
+def _class_of(checkpoint: ModelCheckpoint) -> Any:
+    """AutoModel would leave out the projection that a tower was saved with, and so give another embedding."""
+    if checkpoint.task == "embed-image":
+        saved = _config_in(checkpoint.folder).get("architectures") or [""]
+        if str(saved[0]).endswith("WithProjection") and hasattr(transformers, saved[0]):
+            return getattr(transformers, saved[0])
+    return getattr(transformers, LOADERS[checkpoint.task].name)

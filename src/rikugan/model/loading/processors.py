@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import suppress
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,10 @@ def load_processor(name: str, folder: Path, task: Task, config: Any, options: di
     if not TASKS[task].reads_images:
         return transformers.AutoTokenizer.from_pretrained(name, **options)
     if not TASKS[task].reads_text:
+        if hasattr(config, "text_config"):
+            with suppress(ImportError, OSError, ValueError):  # without it, images can still be read
+                if any((folder / file).exists() for file in _VOCABULARIES):
+                    return transformers.AutoProcessor.from_pretrained(name, **options)
         return transformers.AutoImageProcessor.from_pretrained(name, **options)
     if not any(folder.glob("*processor_config.json")):
         return transformers.AutoTokenizer.from_pretrained(name, **options)

@@ -82,7 +82,10 @@ def fetch_beside(name: str, revision: str | None, folder: Path, files: list[str]
 
 def _small_files(task: Task, folder: Path) -> list[str]:
     traits = TASKS[task]
-    files = [*(_TEXT_FILES if traits.reads_text else ()), *(IMAGE_FILES if traits.reads_images else ())]
+    files = [
+        *(_TEXT_FILES if traits.reads_text or traits.output == "embedding" else ()),
+        *(IMAGE_FILES if traits.reads_images else ()),
+    ]
     return files + (sentences.files_of(folder) if task == "embed" else [])
 
 

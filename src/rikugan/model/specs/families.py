@@ -9,6 +9,7 @@ from typing import Any
 from rikugan.core.errors import ArgumentError
 from rikugan.model.specs.encoder_decoders import ENCODER_DECODERS
 from rikugan.model.specs.encoders import ENCODERS
+from rikugan.model.specs.image_encoders import IMAGE_ENCODERS
 from rikugan.model.specs.mixers import LFM2, MAMBA, NEMOTRON_H, OLMO_HYBRID
 from rikugan.model.specs.spec import BLOCK_FIELDS, ModelSpec
 from rikugan.model.specs.tasks import LOADERS, Task
@@ -177,7 +178,8 @@ def registered(model_type: str) -> ModelSpec | None:
 
 def rows_of(model_type: str) -> list[ModelSpec]:
     """One for each task that the family can have, the usual one first."""
-    return [spec for spec in (*FAMILIES, *ENCODER_DECODERS, *ENCODERS) if model_type in spec.model_types]
+    rows = (*FAMILIES, *ENCODER_DECODERS, *ENCODERS, *IMAGE_ENCODERS)
+    return [spec for spec in rows if model_type in spec.model_types]
 
 
 def listed(model_type: str, task: Task | None = None) -> ModelSpec | None:
@@ -189,7 +191,7 @@ def row_of_class(model_type: str, class_names: Iterable[str]) -> ModelSpec | Non
     rows, names = rows_of(model_type), list(class_names)
     if len(rows) == 1:
         return rows[0]
-    return next((row for row in rows if any(name.endswith(LOADERS[row.task].ending) for name in names)), None)
+    return next((row for name in names for row in rows if name.endswith(LOADERS[row.task].ending)), None)
 
 
 def with_blocks_of(outer: ModelSpec, inner: ModelSpec) -> ModelSpec:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,15 @@ POOLINGS: dict[str, Step] = {
     "last": lambda x: x[:, -1],
 }
 """[batch, pos, d_model] -> [batch, width]"""
+
+
+def poolings_for(config: Any) -> dict[str, Step]:
+    """Also those that leave out an image's class token and its registers."""
+    first = 1 + getattr(config, "num_register_tokens", 0)
+    return POOLINGS | {
+        "patch_mean": lambda x: x[:, first:].mean(1),
+        "first_and_patch_mean": lambda x: torch.cat([x[:, 0], x[:, first:].mean(1)], -1),
+    }
 
 
 @torch.overrides.wrap_torch_function(lambda x: (x,))

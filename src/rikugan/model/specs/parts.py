@@ -10,7 +10,7 @@ from torch import nn
 
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
-from rikugan.model.specs.heads import FUNCTIONS, POOLINGS, Head, Step
+from rikugan.model.specs.heads import FUNCTIONS, Head, Step, poolings_for
 from rikugan.model.specs.spec import ModelSpec, Path
 from rikugan.model.streams.chains import GroupedOutput, ModuleChain, StreamBlend
 
@@ -194,7 +194,11 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
     if spec.head or unembed is None:
         steps = [*(_step(root, name, FUNCTIONS) for name in spec.head), *([unembed] if unembed else [])]
         unembed = Part((unembed or final_norm).path, Head(steps, last.module))
-    pooling = Part(spec.pooling, Head([_step(root, spec.pooling, POOLINGS)], last.module)) if spec.pooling else None
+    pooling = (
+        Part(spec.pooling, Head([_step(root, spec.pooling, poolings_for(model.config))], last.module))
+        if spec.pooling
+        else None
+    )
     parts = Parts(embed, blocks, final_norm, unembed, _find(root, spec.rope_index), holder, pooling)
     return _with_streams(parts, model, spec, require)
 

@@ -26,6 +26,8 @@ class ModelSpec:
         image_tokens: Whether the processor returns pictures, or flat patches with an `image_grid_thw` ("merged") or
             with `image_position_ids` ("positioned").
         tiling: The processor's switch for cutting an image into tiles.
+        any_size: Whether an image encoder takes images of any size, and not only that of its config.
+        compares: Whether it has a text tower, as CLIP has, and reads a text's "tokens" as they are or "padded".
         rope_index: The module whose `get_rope_index` gives image tokens positions in two dimensions.
         deepstack: The vision config's list that has an entry for each block after which image features are added.
         encoder: For the task "seq2seq", a spec of the encoder. This one is then of the decoder's self-attention.
@@ -35,8 +37,8 @@ class ModelSpec:
         blocks: The list of blocks.
         collapse: The module that makes one stream of several, after the last block. It may be the final norm too.
         final_norm: The norm after the last block, if there is one.
-        pooling: How the head makes one vector of all positions: "mean", "max", "last", or a module. With None, a
-            pooled head reads position 0.
+        pooling: How the head makes one vector of all positions: "mean", "max", "last", "patch_mean",
+            "first_and_patch_mean", or a module. With None, a pooled head reads position 0.
         head: The steps before `unembed`: modules, or "tanh", "relu", "gelu" or "normalize".
         unembed: The matrix that gives the logits. An embedding may need none.
         output: The field of the model's output that holds them. With "last_hidden_state", Rikugan applies the head.
@@ -90,6 +92,8 @@ class ModelSpec:
     task: Task = "text"
     image_tokens: Literal["crops", "merged", "positioned"] = "crops"
     tiling: str | None = None
+    any_size: bool = False
+    compares: Literal["tokens", "padded"] | None = None
     rope_index: Path = None
     deepstack: str | None = None
 

@@ -41,6 +41,7 @@ class TowerSpec:
     """The block's own parameters that multiply what attention and the MLP add."""
 
 
+WITHOUT_BLOCKS = ("gemma4_unified_vision",)
 _PLAIN = TowerSpec()
 _QWEN = TowerSpec(
     arrangement="merged",
@@ -58,7 +59,7 @@ TOWERS: dict[str, TowerSpec] = {
     **dict.fromkeys(("siglip_vision_model", "idefics3_vision", "smolvlm_vision"), _PLAIN),
     **{
         f"{name}_vision": _QWEN
-        for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+        for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4")
     },
     "internvl_vision": TowerSpec(
         leading=1,

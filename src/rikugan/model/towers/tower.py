@@ -81,6 +81,10 @@ def with_tower(model: Any, shape: ModelShape) -> tuple[ModelShape, tuple[TowerBl
 
 def _found(model: Any, config: Any) -> tuple[rows.TowerSpec, tuple[TowerBlock, ...]]:
     kind = getattr(config, "model_type", None)
+    if kind in rows.WITHOUT_BLOCKS:
+        raise UnsupportedModelError(
+            "It has no tower: patches are embedded one by one, and enter at blocks.0.hook_resid_pre."
+        )
     if (spec := rows.TOWERS.get(kind or "")) is None:
         raise UnsupportedModelError(f"The layout of its tower ({kind or 'of no known type'}) isn't listed.")
     stack = _require(_require(Part("", model), rows.HOMES), rows.BLOCKS)
