@@ -91,3 +91,17 @@ def test_dinov2_small_has_the_streams_that_plain_hooks_see():
         close(rec[f"blocks.{layer}.hook_resid_post"], stream)
     close(rec.embedding, embedding)
     assert (len(seen), rec.tokens[-1]) == (12, "▦15,15")
+
+
+@pytest.mark.slow
+def test_a_head_that_reads_the_class_token_beside_the_patches_has_circuits_a_lens_and_views(tmp_path):
+    p, metric = rk.Prober(*image_encoders.build("registers, classes")), rk.ClassScore("cup")
+    rec = p.run(IMAGE)
+    circuit = p.causal.eap_ig(2).discover(IMAGE, OTHER, metric, held_out=0, progress=False)
+    assert float(circuit["faithfulness"].flatten()[-1]) == pytest.approx(1, abs=1e-3)
+    last = rec["blocks.2.hook_resid_post"][5]
+    with torch.no_grad():
+        close(
+            p.binding.decode(last[None])[0], p.model.classifier(p.model.dinov2_with_registers.layernorm(last).repeat(2))
+        )
+    assert rec.to_html(tmp_path / "a.html") is not None

@@ -113,3 +113,31 @@ def test_what_a_tower_cant_do_is_refused_with_its_cause(p):
     model.config.vision_feature_layer = -2
     with pytest.raises(rk.SiteError, match="earlier block"):
         rk.Prober(model, processor).run(X, rk.Edit.zero(MLP))
+
+
+def test_regions_can_be_taken_away_before_the_tower_mixes_them(p):
+    x, first = rk.Prompt("a", [WIDE, TALL], tiles=False), "vision.blocks.0.hook_resid_pre"
+    found, rec = p.causal.regions(2, by="patches").run(x, METRIC, progress=False), p.run(x)
+    corner = rec.patches.inside((30, 60, 60, 120), image=1)
+    assert found.metadata["region_patches"][-1] == corner
+    assert found.metadata["region_positions"][-1] == rec.layout.at(45, 90, image=1)
+    close(found["score"][0, -1], p.run(x, rk.Edit.set(first, rec.read(first, "image1").mean(0), corner)).logits(-1)[40])
+
+
+@pytest.mark.slow
+def test_smolvlm_with_two_images_and_a_tower_edit_is_what_a_plain_hook_gives():
+    p, site = rk.load("smolvlm", dtype="float32"), "vision.blocks.5.hook_mlp_out"
+    rec = p.run(rk.Prompt("Compare them", [WIDE, TALL], tiles=False), rk.Edit.zero(site, "image1"))
+    parts = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": "Compare them"}]
+    text = p.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    given = p.processor(text=text, images=[WIDE, TALL], do_image_splitting=False, return_tensors="pt")
+    mlp = p.model.model.vision_model.encoder.layers[5].mlp
+    with (
+        mlp.register_forward_hook(lambda _, args, output: output * torch.tensor([1, 0])[:, None, None]),
+        torch.no_grad(),
+    ):
+        expected = p.model(**given, logits_to_keep=1).logits[0, -1]
+    torch.testing.assert_close(rec.logits(-1), expected, atol=2e-3, rtol=0)
+    assert [(len(a.visual), len(b.visual)) for a, b in zip(rec.layout.images, rec.patches.images, strict=True)] == [
+        (64, 1024)
+    ] * 2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli.common import USUAL, Cluster, Model, load, loads_a_model, say, show
-from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus
+from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, sources
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import table, visible
 from rikugan.model.loading.options import LoadOptions
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 @reads_a_corpus
 def index(
     model: Model,
-    corpus: Annotated[list[str], typer.Option(help="A file, a folder or hf:owner/dataset. Repeat it for more.")],
+    corpus: Annotated[
+        list[str], typer.Option(help="A file or folder of text or images, or hf:owner/dataset. Repeat it for more.")
+    ],
     site: Annotated[
         str | None, typer.Option(help="Whose neurons to index, such as blocks.6.mlp.hook_post. With --sae, its site.")
     ] = None,
@@ -46,8 +48,14 @@ def index(
         raise ArgumentError("Say what to index: --site, such as blocks.6.mlp.hook_post, or --sae and a dictionary.")
     if center and sae is None:
         raise ArgumentError("--center describes a dictionary, so it needs --sae.")
-    texts = reading.corpus(corpus, window, windows)
+    from rikugan.methods.sae.inputs import holds_images
+
+    texts: Any = reading.corpus(corpus, window, windows)
     prober = load(model, loading)
+    if prober.binding.traits.reads_images and holds_images(prober.binding, sources(corpus)):
+        if window is not None or windows is not None:
+            raise ArgumentError("--window and --windows cut text. For fewer images, name fewer files.")
+        texts = sources(corpus)
     stated: dict[str, Any] = {name: value for name, value in (("site", site), ("center", center)) if value}
     units = site if sae is None else prober.sae.load(sae, **stated)
     built = prober.index(units, texts, out, rebuild=rebuild, cluster=cluster, top=top, samples=samples, seed=seed)

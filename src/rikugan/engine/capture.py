@@ -22,14 +22,16 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, SiteError, UnsupportedModelError
 from rikugan.core.memory import require_memory
 from rikugan.core.positions import PositionsLike
+from rikugan.core.progress import stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine import planning, sinks, storage
 from rikugan.engine.edits.applying import appliers, require_fired
-from rikugan.engine.edits.placing import place_all
+from rikugan.engine.edits.placing import as_patches, place_all
 from rikugan.engine.forward import Pass, Row
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.engine.tower import reading as tower
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.chat import is_chat
@@ -186,6 +188,14 @@ def capture_ordinary(
     """
     for site in wanted:
         width_of(binding.shape, site)
+    if in_tower := [site for site in wanted if isinstance(site, sites.TowerSite)]:
+        stop_if_cancelled(cancel)
+        usable = ordinary(binding, prompts, first=first, special=special, at=wanted)
+        each = [
+            tower.read(binding, prompt, in_tower, rows=row.nonzero()[:, 0].tolist())
+            for prompt, row in zip(prompts, usable, strict=True)
+        ]
+        return {site: torch.cat([own[site].flatten(1) for own in each]) for site in in_tower}, usable
     found = capture(
         binding, prompts, wanted, watch=sinks.streams_around(wanted) if watch is None else watch, cancel=cancel
     )
@@ -303,6 +313,8 @@ def ordinary(
     An image's positions are ordinary, whatever token stands in for them. An encoder-decoder has no sinks but special
     tokens, and there the positions at which the sites `at` are idle are left out.
     """
+    if not binding.traits.reads_text or any(isinstance(site, sites.TowerSite) for site in at):
+        return _patches([seen_at(binding, prompt, at) for prompt in prompts], first=first, special=special)
     left_out = set() if special else special_ids(binding)
     chosen = torch.zeros(len(prompts), max(len(prompt.ids) for prompt in prompts), dtype=torch.bool)
     for row, prompt in zip(chosen, prompts, strict=True):
@@ -313,6 +325,20 @@ def ordinary(
         return chosen & _working(binding.shape, prompts, at)
     chosen[:, 0] &= first
     return chosen if first or sinks is None else chosen & ~sinks
+
+
+def seen_at(binding: Binding, prompt: Encoded, at: Collection[Site]) -> Encoded:
+    """The prompt, or for sites of a vision tower its patches."""
+    return as_patches(binding.shape, prompt) if any(isinstance(site, sites.TowerSite) for site in at) else prompt
+
+
+def _patches(prompts: Sequence[Encoded], *, first: bool, special: bool) -> Tensor:
+    """[row, pos]. Class tokens and registers are the special ones."""
+    chosen = torch.zeros(len(prompts), max(len(prompt.ids) for prompt in prompts), dtype=torch.bool)
+    for row, prompt in zip(chosen, prompts, strict=True):
+        row[: len(prompt.ids)], row[0] = special, first
+        row[list(prompt.media.layout.visual) if prompt.media else []] = True
+    return chosen
 
 
 def _working(shape: ModelShape, prompts: Sequence[Encoded], wanted: Collection[Site]) -> Tensor:
@@ -345,6 +371,6 @@ def _find_special(binding: Binding) -> set[int]:
 
 
 def width_of(shape: ModelShape, site: Site) -> int:
-    if site.kind in sites.SQUARE:
+    if "key" in site.axes:
         raise SiteError(f"{site.name} has a value for each pair of tokens. Choose a site with a vector for each token.")
     return math.prod(n or 1 for n in shape.dims(site))

@@ -1354,6 +1354,7 @@ export interface UnitExample {
   peak: number;
   window: number;
   position: number;
+  image: UnitImage | null;
 }
 
 export interface UnitHistogram {
@@ -1361,6 +1362,13 @@ export interface UnitHistogram {
   counts: number[];
   below: number;
   above: number;
+}
+
+export interface UnitImage {
+  thumbnail: string;
+  size: number[];
+  box: number[];
+  name: string;
 }
 
 export interface UnitQuantile {

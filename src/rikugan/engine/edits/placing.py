@@ -25,6 +25,8 @@ from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
+USUAL_POSITIONS = "usual_positions"
+"""A param of an edit whose positions were left to spare the first token. Placing takes it off."""
 Chosen = dict[str, Positions | None]
 """By axis name: the selected indices, or None for the whole of a fixed axis."""
 
@@ -41,6 +43,11 @@ def place_all(
 
 
 def _placed_parts(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) -> list[Edit]:
+    if USUAL_POSITIONS in edit.params:
+        edit, on_patches = copy(edit), sites.in_tower(edit.site) or not shape.traits.reads_text
+        params = {name: value for name, value in edit.params.items() if name != USUAL_POSITIONS}
+        usual = on_patches and edit.positions == slice(1, None)
+        vars(edit).update(params=params, positions="visual" if usual else edit.positions)
     if not sites.in_tower(edit.site):
         return [_place(part, shape, prompt, horizon) for part in _around_image(edit, prompt, horizon)]
     seen = as_patches(shape, prompt)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import Advice, ArgumentError, PromptError, at_least, option_name
-from rikugan.core.metrics import LogOdds
+from rikugan.core.metrics import LogOdds, Similarity
 from rikugan.core.progress import Progress, Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine import runs
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel, Edits
+from rikugan.engine.tower import reading as tower
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.attention.layout import image_facts
 from rikugan.methods.attention.observed import Observed
@@ -40,12 +41,13 @@ from rikugan.model.indexing import compact
 from rikugan.model.inputs.chat import turn_end_ids
 from rikugan.model.inputs.media import Box, TokenLayout
 from rikugan.model.inputs.prompts import Input, Prompt, encode
-from rikugan.model.sites import Site
+from rikugan.model.sites import Site, TowerSite
 from rikugan.model.squares import Square
 from rikugan.recording.recipe import Sampling
 
 _MOST_REGIONS_ACROSS = 16
 _ANSWER_TOKENS = 24
+By = Literal["mean", "knockout", "patches"]
 
 
 class Regions:
@@ -53,20 +55,21 @@ class Regions:
 
     "knockout" hides them from every other token at every layer. "mean" replaces them by the mean of its image's tokens
     as they enter the first block. Either way, what the vision tower has already spread to other tokens stays.
+    "patches" comes before that: it replaces the region's patches by their image's mean as they enter the tower.
     Attention sinks belong to no region: taking one away upsets the model whatever the picture shows there.
     """
 
     binding = UpToDate[Binding]()
 
-    def __init__(self, binding: Binding, across: int, by: Literal["knockout", "mean"]) -> None:
+    def __init__(self, binding: Binding, across: int, by: By) -> None:
         if not binding.traits.reads_images:
             raise ArgumentError(f"{binding.shape.name} reads no images, so it has no regions.")
-        if at_least(across, 1, "across") > _MOST_REGIONS_ACROSS or by not in ("knockout", "mean"):
+        if at_least(across, 1, "across") > _MOST_REGIONS_ACROSS or by not in get_args(By):
             raise ArgumentError(
                 option_name("across")
                 + f" is at most {_MOST_REGIONS_ACROSS}, and "
                 + option_name("by")
-                + " is 'knockout' or 'mean'."
+                + " is 'mean', 'knockout' or 'patches'."
             )
         self.binding, self.across, self.by = binding, across, by
         self._layers = [n for n, layer in enumerate(binding.shape.layers) if sites.PATTERN in layer.paths]
@@ -74,6 +77,9 @@ class Regions:
             Site(0, sites.RESID_PRE),
             *(s for s in binding.shape.sites if s.kind in (sites.DEEPSTACK, sites.LAYER_EMBED)),
         ]
+        self._in_tower: TowerSite | None = None
+        if by == "patches" and binding.traits.reads_text:  # an image encoder's tokens are its patches
+            (self._in_tower,) = binding.shape.tower_sites(TowerSite.of(Site(0, sites.RESID_PRE)).name)
         if by == "knockout" and len(self._layers) < binding.shape.n_layers:
             raise ArgumentError(
                 "Some layers have no attention to knock out, so the image would leak. "
@@ -96,7 +102,8 @@ class Regions:
 
         Args:
             x: An image, or an `rk.Prompt` with one.
-            metric: By default the log-odds of the model's next choice.
+            metric: By default the log-odds of the model's next choice, or for an embedding its cosine with the
+                unedited one.
             said: The ids of the answer so far.
             edits: In force in the baseline and in every experiment.
             progress: False hides the progress bar. A function gets each report instead.
@@ -123,19 +130,23 @@ class Regions:
         seen, row = Observed(binding, prompt, options.get("cancel")), binding.shape.answer_position(prompt.ids)
         choice = int(seen.logits.argmax())
         target = f"the log-odds of {binding.vocabulary.label(choice)!r}" if metric is None else repr(metric)
+        if metric is None and binding.traits.output == "embedding":
+            metric, target = Similarity(), "the cosine with the whole image's embedding"
+        queries = range(len(prompt.ids)) if binding.shape.pooling else range(row, row + 1)
 
         def on_image(piece: Square) -> Tensor:
-            return piece.cells(sites.PATTERN, [], compact(layout.visual))[:, 0].mean(0).cpu()
+            return piece.cells(sites.PATTERN, [], compact(layout.visual)).sum(1).mean(0).cpu() / len(queries)
 
-        rows = [next(seen.pieces(layer, on_image, [row])) for layer in self._layers]
+        rows = [torch.stack(list(seen.pieces(layer, on_image, queries))).sum(0) for layer in self._layers]
+        cut = binding.shape.patches(prompt.media).layout if self._in_tower else layout
         regions = {
             (number, box): positions
-            for number, image in enumerate(layout.images)
-            for box, positions in _regions(image, self.across, seen.sinks).items()
+            for number, image in enumerate(cut.images)
+            for box, positions in _regions(image, self.across, () if self._in_tower else seen.sinks).items()
         }
 
         def experiment(trials: Trials) -> Measured:
-            return trials.each(lambda trial: self._removals(trial, layout, regions))
+            return trials.each(lambda trial: self._removals(trial, cut, regions))
 
         labels = {"region": [f"image {n}: " * bool(layout.several) + f"{x:.0f}, {y:.0f}" for n, (x, y, *_) in regions]}
         facts = {
@@ -143,7 +154,10 @@ class Regions:
             "boxes": [list(box) for _, box in regions],
             "region_images": [number for number, _ in regions],
             "sheet_boxes": [list(layout.on_sheet([box], number)[0]) for number, box in regions],
-            "region_positions": list(regions.values()),
+            "region_positions": [_tokens_on(layout, *key) for key in regions]
+            if self._in_tower
+            else list(regions.values()),
+            **({"region_patches": list(regions.values())} if self._in_tower else {}),
             "image": image_facts(prompt.media, seen.sinks),
             "target": target,
         }
@@ -198,15 +212,26 @@ class Regions:
     def _removals(
         self, trial: Trial, layout: TokenLayout, regions: dict[tuple[int, Box], list[int]]
     ) -> Iterator[tuple[Cell, list[Edit]]]:
-        entering = {site: widened(trial.base.read(site)) for site in self._entries}
-        means = [{site: x[list(own.visual)].mean(0).cpu() for site, x in entering.items()} for own in layout.images]
+        entering: dict[Any, Tensor] = {site: trial.base.read(site) for site in self._entries}
+        if self._in_tower:
+            entering = tower.read(trial.binding, trial.base.prompt, [self._in_tower], trial.base.edits)
+        means = [
+            {site: widened(x[list(own.visual)]).mean(0).cpu() for site, x in entering.items()} for own in layout.images
+        ]
         for index, ((image, _), positions) in enumerate(regions.items()):
-            whole = not trial.binding.traits.causal or trial.base.batch.calls is None
+            whole = self._in_tower or not trial.binding.traits.causal or trial.base.batch.calls is None
             first = 0 if whole else trial.base.first_to_differ(positions[0])
             others = [position for position in range(first, trial.base.length) if position not in positions]
             hiding = (Edit.set(Site(n, sites.SCORES).name, -math.inf, others, keys=positions) for n in self._layers)
             blurring = (Edit.set(site.name, mean, positions) for site, mean in means[image].items())
             yield (index,), list(hiding if self.by == "knockout" else blurring)
+
+
+def _tokens_on(layout: TokenLayout, image: int, box: Box) -> list[int]:
+    """Those whose centres lie in a region, or if it is smaller than one, the nearest."""
+    own, x, y = layout.images[image], box[0] + box[2], box[1] + box[3]
+    distances = [math.hypot(left + right - x, top + bottom - y) for left, top, right, bottom in own.boxes]
+    return layout.inside(box, image) or [own.visual[distances.index(min(distances))]]
 
 
 def _regions(layout: TokenLayout, across: int, sinks: Sequence[int]) -> dict[Box, list[int]]:
@@ -248,8 +273,8 @@ class RegionsOptions(MethodOptions):
 
     across: int = 4
     """Regions on each side."""
-    by: Literal["mean", "knockout"] = "mean"
-    """Replace a region's tokens by the image's mean, or hide them."""
+    by: By = "mean"
+    """Replace a region's tokens by the image's mean, hide them, or replace its patches before the vision tower."""
     said: Annotated[list[int] | None, OptionUse.RUN] = None
     """The ids of the answer's earlier tokens."""
 

@@ -29,12 +29,20 @@ def refusal(binding: Binding) -> str | None:
     if binding.stacks is not None:
         return "its edges are of one stream, and an encoder-decoder's cross-attention reads another. Use path or why."
     for index, (block, layer) in enumerate(zip(binding.parts.blocks, binding.shape.layers, strict=True)):
-        if reason := _layer_refusal(block, layer):
+        if reason := _layer_refusal(binding, block, layer):
             return f"layer {index} {reason}"
     return None
 
 
-def _layer_refusal(block: Block, layer: LayerShape) -> str | None:
+def _only_scales(binding: Binding, part: Part) -> bool:
+    """Whether it multiplies by a gain, as DINOv2's LayerScale does, where a norm would also divide by a length."""
+    one, two = binding.call(
+        part, torch.linspace(-1, 1, binding.shape.d_model).outer(torch.tensor([1, 2.0])).T.to(binding.dtype)
+    )
+    return torch.allclose(2 * one, two) and bool(one.any())
+
+
+def _layer_refusal(binding: Binding, block: Block, layer: LayerShape) -> str | None:
     if not layer.additive:
         return (
             "scales, normalises or mixes the stream, and an edge needs a part's output to reach later ones unchanged."
@@ -57,7 +65,11 @@ def _layer_refusal(block: Block, layer: LayerShape) -> str | None:
         [sum(widths)],
     ):
         return "has Q, K or V projections whose columns are not its heads."
-    if block.attn_post and getattr(block.o_proj.module, "bias", None) is not None:
+    if (
+        block.attn_post
+        and getattr(block.o_proj.module, "bias", None) is not None
+        and not _only_scales(binding, block.attn_post)
+    ):
         return "norms its attention's output together with a bias, so its heads' shares don't sum to it."
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial, reduce
@@ -22,14 +23,16 @@ from rikugan.jobs.checkpoints import Checkpoint, OtherCorpusError, checkpointing
 from rikugan.jobs.choosing import Cluster, executor_for
 from rikugan.jobs.executor import Executor
 from rikugan.jobs.resuming import job_stamp, require_same_outputs
-from rikugan.methods.index import indexfile
+from rikugan.methods.index import indexfile, pictures
 from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index
 from rikugan.methods.index.scanning import Scan
 from rikugan.methods.index.tally import Findings, IndexSettings, Tally
 from rikugan.methods.sae.dictionary import Dictionary
+from rikugan.methods.sae.inputs import Inputs, inputs_of
 from rikugan.model.binding.binding import Binding
 from rikugan.model.shape import ModelShape
+from rikugan.model.sites import Site, TowerSite
 from rikugan.store.artifacts import INDEXES, Store
 
 WINDOW = 128
@@ -54,9 +57,10 @@ def build(
     cancel: Cancel = None,
 ) -> Index:
     scan = _scan_of(binding.shape, units, settings)
-    corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+    corpus = _read_as(binding, corpus, scan.site)
     digest, kind = (None, "neurons") if scan.dictionary is None else (scan.dictionary.digest, scan.dictionary.kind)
     info = IndexInfo(job_stamp(binding), scan.site.name, digest, kind, scan.n_units, scan.signed, scan.settings)
+    info = info if isinstance(corpus, Corpus) else replace(info, image_id=_spare_id(binding))
     size = 3 * scan.n_units * scan.settings.bytes_per_unit(signed=scan.signed)
     require_memory(size, f"An index of {scan.n_units:,} units", "Keep fewer examples, or less context around them.")
     folder = _own_folder(info) if out is None else Path(out).expanduser()
@@ -83,8 +87,25 @@ def build(
     return Index(folder)
 
 
+def _read_as(binding: Binding, given: Any, site: Site) -> Corpus | Inputs:
+    if binding.traits.reads_images and not isinstance(given, Corpus) and (found := inputs_of(binding, given)).images:
+        return found
+    if isinstance(site, TowerSite) or not binding.traits.reads_text:
+        raise ArgumentError(
+            f"{site.name} of {binding.shape.name} reads only images. Give image files or a folder of them."
+        )
+    return given if isinstance(given, Corpus) else Corpus(given)
+
+
+def _spare_id(binding: Binding) -> int:
+    """One past every token's."""
+    tokenizer = binding.vocabulary.tokenizer
+    return max(binding.shape.n_tokens, 0 if tokenizer is None else len(tokenizer))
+
+
 def _own_folder(info: IndexInfo) -> Path:
-    return Store().path(INDEXES, f"{info.site}-{info.dictionary or 'neurons'}", info.model.fingerprint)
+    name = f"{info.site}-{info.dictionary or 'neurons'}{'-images' * info.images}"
+    return Store().path(INDEXES, name, info.model.fingerprint)
 
 
 def _inherit_labels(folder: Path, info: IndexInfo, shape: ModelShape, *, asked: bool) -> None:
@@ -99,7 +120,7 @@ def _inherit_labels(folder: Path, info: IndexInfo, shape: ModelShape, *, asked: 
 
 def _scan_of(shape: ModelShape, units: Any, settings: IndexSettings) -> Scan:
     if isinstance(units, str):
-        site = shape.site(units)
+        site = shape.any_site(units)
         return Scan(site, None, width_of(shape, site), True, settings)
     dictionary = getattr(units, "dictionary", units)
     if hasattr(units, "coders"):
@@ -111,7 +132,7 @@ def _scan_of(shape: ModelShape, units: Any, settings: IndexSettings) -> Scan:
             f"An index is of a site, such as 'blocks.0.mlp.hook_post', or a dictionary of p.sae, not {units!r:.80}."
         )
     dictionary.require_model(shape)
-    return Scan(shape.site(dictionary.site), dictionary, dictionary.n_features, dictionary.signed, settings)
+    return Scan(shape.any_site(dictionary.site), dictionary, dictionary.n_features, dictionary.signed, settings)
 
 
 def _require_nothing_in_the_way(folder: Path, scan: Scan) -> None:
@@ -146,7 +167,7 @@ def _saved(folder: Path, wanted: IndexInfo, shape: ModelShape, rebuild: bool) ->
         return None
     if saved.warning:
         raise ArgumentError(f"The index in {folder} can't be extended or reused. {saved.warning} " + _REBUILD)
-    theirs, ours = ({"precision": x.model.dtype, **asdict(x.settings)} for x in (saved, wanted))
+    theirs, ours = ({"precision": x.model.dtype, "images": x.images, **asdict(x.settings)} for x in (saved, wanted))
     for name in (name for name in ours if theirs[name] != ours[name]):
         raise ArgumentError(f"The index in {folder} has {name} {theirs[name]}, not {ours[name]}. " + _REBUILD)
     return saved
@@ -172,13 +193,21 @@ def _merged(tally: Tally, parts: list[Findings]) -> Tally:
 
 
 def _extend(
-    checkpoint: Checkpoint, start: IndexInfo, scan: Scan, corpus: Corpus, executor: Executor, report: Report
+    checkpoint: Checkpoint, start: IndexInfo, scan: Scan, corpus: Corpus | Inputs, executor: Executor, report: Report
 ) -> None:
     assert checkpoint.file is not None
     binding, cursor, folder = executor.binding, start.ledger, checkpoint.file.path.parent
-    total, windows = corpus.count(binding, WINDOW), corpus.windows(binding, WINDOW)
+    windows: Iterable[Sequence[int]]
+    if isinstance(corpus, Corpus):
+        total, windows = corpus.count(binding, WINDOW), corpus.windows(binding, WINDOW)
+    else:
+        total, windows = corpus.count(), pictures.windows_of(binding, corpus, scan.site, start.image_id or 0)
     blank = not start.n_windows
-    tally = Tally.blank(scan.n_units, scan.settings, signed=scan.signed) if blank else indexfile.read_tally(folder)
+    tally = (
+        Tally.blank(scan.n_units, scan.settings, signed=scan.signed, images=start.images)
+        if blank
+        else indexfile.read_tally(folder)
+    )
     uncopied = scan.dictionary
 
     def write(file: Reserved, *, complete: bool = False) -> None:

@@ -15,6 +15,7 @@ from rikugan.methods.index import using
 from rikugan.methods.index.reading import Index
 from rikugan.methods.sae import promotion
 from rikugan.model.binding.binding import Binding
+from rikugan.model.sites import in_tower
 from rikugan.recording.recording import Recording
 from rikugan.views.schema import TokenEffect
 
@@ -47,6 +48,15 @@ class ActiveUnits(BaseModel):
     """The largest in magnitude."""
 
 
+class UnitImage(BaseModel):
+    thumbnail: str
+    """A small JPEG, in base64."""
+    size: list[int]
+    """Of the image itself, in whose pixels the box is."""
+    box: list[float]
+    name: str
+
+
 class UnitExample(BaseModel):
     activation: float
     tokens: list[str]
@@ -54,6 +64,7 @@ class UnitExample(BaseModel):
     peak: int
     window: int
     position: int
+    image: UnitImage | None = None
 
 
 class UnitQuantile(BaseModel):
@@ -93,17 +104,20 @@ class UnitCard(BaseModel):
 
 def card_of(binding: Binding, index: Index, unit: int, rec: Recording | None) -> UnitCard:
     found, dictionary, vocabulary = asdict(index.unit(unit)), index.dictionary, binding.vocabulary
-    if dictionary is not None and not promotion.why_no_promotion(binding, binding.shape.site(dictionary.output_site)):
+    if dictionary is not None and not promotion.why_no_promotion(
+        binding, binding.shape.any_site(dictionary.output_site)
+    ):
         effects = promotion.promoted(binding, dictionary, [unit])
         for name, (ids, logits) in (("promoted", effects[:2]), ("suppressed", effects[2:])):
             pairs = zip(ids[0].tolist(), logits[0].tolist(), strict=True)
             found[name] = [TokenEffect(token=vocabulary.label(token), effect=effect) for token, effect in pairs]
-    if rec is not None:
+    if rec is not None and not in_tower(index.info.site):
         found["series"] = [_finite(value) for value in using.series_of(index, rec, unit)]
     return UnitCard(**found)
 
 
 def active_units(binding: Binding, index: Index, rec: Recording, position: int | None, most: int) -> ActiveUnits:
+    using.require_tokens(index)
     (at,) = rec.positions(-1 if position is None else position)
     (values,), error = using.values_on(index, rec, [at])
     if not values.isfinite().all():

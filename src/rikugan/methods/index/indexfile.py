@@ -18,6 +18,7 @@ from rikugan.core.errors import Advice, FileError
 from rikugan.core.files import Reserved, require_version
 from rikugan.core.limits import parse_json
 from rikugan.jobs.checkpoints import CorpusCursor
+from rikugan.methods.index import pictures
 from rikugan.methods.index.bins import BINS
 from rikugan.methods.index.tally import TOP, IndexSettings, Tally
 from rikugan.model.inputs.labels import Vocabulary
@@ -47,6 +48,12 @@ class IndexInfo:
     complete: bool = False
     """False if the run that wrote it had not reached the end of its corpus."""
     format_version: int = FORMAT_VERSION
+    image_id: int | None = None
+    """In an index of images, the id that stands for a patch."""
+
+    @property
+    def images(self) -> bool:
+        return self.image_id is not None
 
     @property
     def warning(self) -> str | None:
@@ -69,6 +76,7 @@ class IndexInfo:
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> IndexInfo:
+        document = {"image_id": None, **document}
         given = {name: document[name] for name in cls.__dataclass_fields__}
         nested = {"model": ModelStamp, "settings": IndexSettings, "ledger": CorpusCursor}
         return cls(**given | {name: kind(**given[name]) for name, kind in nested.items()})
@@ -92,7 +100,7 @@ def write(file: Reserved, info: IndexInfo, tally: Tally, vocabulary: Vocabulary)
     units["counts"] = tally.counts.int() if tally.n_tokens < 2**31 else tally.counts
     used = torch.cat([(table["ids"].flatten() + 1).bincount().nonzero()[:, 0] - 1 for table in tally.lists.values()])
     ids = used[used >= 0].unique()
-    spelt = [vocabulary.bytes_of(token) for token in ids.tolist()]
+    spelt = [pictures.MARK.encode() if token == info.image_id else vocabulary.bytes_of(token) for token in ids.tolist()]
     rows = [x.numpy() for _, x in sorted(units.items())]
     top = tally.lists[TOP]
     shared = {
@@ -104,8 +112,11 @@ def write(file: Reserved, info: IndexInfo, tally: Tally, vocabulary: Vocabulary)
         "positive": tally.counts[:, :BINS].sum(1),
         "checksums": torch.tensor([_checksum(x[unit] for x in rows) for unit in range(info.n_units)]),
     }
+    tally.drop_unused_pictures()
+    shared |= pictures.to_tensors(tally.pictures) if info.images else {}
+    thumbnails = {pictures.BYTES: shared.pop(pictures.BYTES)} if info.images else {}
     document = asdict(info) | {"shared_crc32": _checksum(x.numpy() for _, x in sorted(shared.items()))}
-    tensors = {f"{_PER_UNIT}{name}": x for name, x in units.items()} | shared
+    tensors = {f"{_PER_UNIT}{name}": x for name, x in units.items()} | shared | thumbnails
     tensorfile.write(file, "index", FORMAT_VERSION, document, tensors)
 
 
@@ -113,7 +124,9 @@ def read_tally(folder: Path) -> Tally:
     """All of it, to go on from."""
     with tensorfile.reading(folder / INDEX, "index", FORMAT_VERSION) as (document, tensors):
         units = {name.removeprefix(_PER_UNIT): x for name, x in tensors.items() if name.startswith(_PER_UNIT)}
-        return Tally(lists_in(units), units["counts"].long(), document["n_tokens"])
+        return Tally(
+            lists_in(units), units["counts"].long(), document["n_tokens"], pictures=pictures.from_tensors(tensors)
+        )
 
 
 def lists_in(units: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -139,13 +152,22 @@ class Opened:
 
     def shared(self) -> dict[str, Tensor]:
         """What is small enough to hold: token spellings, and each unit's peaks."""
-        names = sorted(name for name in self._handle.keys() if not name.startswith(_PER_UNIT))  # noqa: SIM118
+        names = sorted(name for name in self._handle.keys() if not name.startswith((_PER_UNIT, pictures.BYTES)))  # noqa: SIM118
         return self._checked({name: self._handle.get_tensor(name) for name in names}, self._shared_crc32)
 
     def unit(self, unit: int, checksum: int) -> dict[str, Tensor]:
         names = sorted(name for name in self._handle.keys() if name.startswith(_PER_UNIT))  # noqa: SIM118
         rows = {name.removeprefix(_PER_UNIT): self._handle.get_slice(name)[unit] for name in names}
         return self._checked(rows, checksum)
+
+    def pictures(self, shared: Mapping[str, Tensor], rows: Mapping[str, Tensor]) -> dict[int, bytes]:
+        """Those of one unit's examples."""
+        used = [x for name, x in rows.items() if name.endswith("/picture")]
+        if not used:
+            return {}
+        keys, ends, whole = shared[pictures.KEYS], shared[pictures.ENDS], self._handle.get_slice(pictures.BYTES)
+        places = torch.isin(keys, torch.cat(used)).nonzero()[:, 0].tolist()
+        return {int(keys[n]): whole[int(ends[n - 1]) if n else 0 : int(ends[n])].numpy().tobytes() for n in places}
 
     def top_tokens(self, places: Tensor) -> Tensor:
         """[place, context]: the token ids of top examples, each given by its unit and its rank there."""

@@ -29,6 +29,7 @@ from rikugan.methods.sae.editing import AFTER_FIRST
 from rikugan.methods.steering import GenerationOptions, SteeringResult, steered
 from rikugan.model.inputs.chat import TemplateOptions
 from rikugan.model.shape import ModelShape
+from rikugan.model.sites import TowerSite
 from rikugan.recording.recording import Recording
 from rikugan.store.artifacts import INDEXES, Store
 
@@ -128,9 +129,16 @@ class Index:
         with indexfile.opened(self.folder) as file:
             edition, number = self._edition(file), index_in(unit, file.info.n_units, "unit")
             rows = file.unit(number, int(edition.tensors["checksums"][number]))
+            pictures = file.pictures(edition.tensors, rows)
         label = self.labels.get(number)
         return unit_from(
-            number, rows, edition.info, edition.spelling, label, at_least(quantiles, 1, "quantiles", MOST_STEPS)
+            number,
+            rows,
+            edition.info,
+            edition.spelling,
+            label,
+            at_least(quantiles, 1, "quantiles", MOST_STEPS),
+            pictures,
         )
 
     @property
@@ -336,7 +344,8 @@ def find_indexes(shape: ModelShape, elsewhere: Iterable[PathLike] = ()) -> list[
     places = [Store().folder(INDEXES), *(Path(place).expanduser() for place in elsewhere)]
     patterns = (indexfile.INDEX, f"*/{indexfile.INDEX}")
     files = (file for place in places for pattern in patterns for file in sorted(place.glob(pattern)))
-    order, found = [site.name for site in shape.sites], []
+    tower = (TowerSite.of(site) for site in (shape.vision.sites if shape.vision else ()))
+    order, found = [site.name for site in (*tower, *shape.sites)], []
     for folder in dict.fromkeys(file.parent.resolve() for file in files):
         try:
             index = Index(folder)

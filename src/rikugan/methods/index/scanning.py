@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,13 +13,25 @@ from torch.nn.functional import pad
 
 from rikugan.core.errors import NumericalError
 from rikugan.core.memory import halving
-from rikugan.engine.capture import capture_ordinary
+from rikugan.engine.capture import capture_ordinary, seen_at
 from rikugan.engine.planning import prompts_in_batches
 from rikugan.jobs.executor import Shard, TaskContext
 from rikugan.methods.index.bins import BINS, bins_of
-from rikugan.methods.index.tally import BOTTOM, SAMPLES, TOP, Entries, Findings, IndexSettings, places_in_group, rank_of
+from rikugan.methods.index.pictures import PictureWindow
+from rikugan.methods.index.tally import (
+    BOTTOM,
+    SAMPLES,
+    TOP,
+    Entries,
+    Findings,
+    IndexSettings,
+    places_in_group,
+    rank_of,
+    windows_of,
+)
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.inputs.vision import MOST_IMAGES
 from rikugan.model.sites import Site
 
 _UNITS_IN_CACHE = 64
@@ -77,7 +89,8 @@ class Scan:
         offers[SAMPLES] = self._samples(seen, floors[SAMPLES], cells)
         slots = self.settings.slots(signed=self.signed)
         lists = {name: self._entries(seen, found, slots[name]) for name, found in offers.items()}
-        return Findings(lists, *self._count(seen.values, cells), len(seen.values))
+        pictures = _with_pictures(shard, lists.values())
+        return Findings(lists, *self._count(seen.values, cells), len(seen.values), pictures)
 
     def _values(self, worker: TaskContext, first: int, batch: Sequence[Encoded]) -> tuple[Tensor, list[list[bool]]]:
         """[token, unit], and for each window, which of its tokens those are."""
@@ -88,15 +101,17 @@ class Scan:
                 f"{self.site.name} holds NaN or infinity in {worker.binding.shape.dtype}, in the windows from "
                 f"{first} on. Load the model in float32 or bfloat16."
             )
-        rows = [row[: len(prompt.ids)] for row, prompt in zip(usable.tolist(), batch, strict=True)]
+        lengths = (len(seen_at(worker.binding, prompt, [self.site]).ids) for prompt in batch)
+        rows = [row[:length] for row, length in zip(usable.tolist(), lengths, strict=True)]
         return values if self.dictionary is None else self.dictionary.encode(values).float(), rows
 
     def _see(self, worker: TaskContext, shard: Shard) -> ShardTokens:
         binding, gap = worker.binding, [-1] * self.settings.context
         found, chosen = [], list[bool]()
         order = sorted(range(len(shard.windows)), key=lambda n: len(shard.windows[n]))  # so that little is padded
-        windows = [shard.windows[n] for n in order]
-        prompts, work = (Encoded(tuple(window)) for window in windows), partial(self._values, worker, shard.first)
+        given, work = [shard.windows[n] for n in order], partial(self._values, worker, shard.first)
+        prompts = (each.prompt if isinstance(each, PictureWindow) else Encoded(tuple(each)) for each in given)
+        windows = [each[:-1] if isinstance(each, PictureWindow) else each for each in given]
         for values, usable in prompts_in_batches(binding, prompts, work, extra=self.bytes_per_token):
             found.append(values)
             for row in usable:
@@ -162,6 +177,21 @@ class Scan:
             found.append(torch.stack([used + number * step * width, counts[used].long()]))
         used, counts = torch.cat(found, 1).cpu()
         return used, counts
+
+
+def _with_pictures(shard: Shard, lists: Iterable[Entries]) -> dict[int, bytes]:
+    """Give each entry its `picture` and its `box`, and return those pictures."""
+    windows = [each for each in shard.windows if isinstance(each, PictureWindow)]
+    if not windows:
+        return {}
+    places = [window.places(number) for number, window in enumerate(windows, shard.first)]
+    keys, boxes = (torch.cat(each) for each in zip(*places, strict=True))
+    starts, used = torch.tensor([0, *(len(own) for own, _ in places)]).cumsum(0), set[int]()
+    for entries in lists:
+        at = starts[windows_of(entries["rank"]) - shard.first] + entries["position"]
+        entries |= {"picture": keys[at], "box": boxes[at]}
+        used |= set(keys[at].unique().tolist())
+    return {key: windows[key // MOST_IMAGES - shard.first].packed(key) for key in used - {-1}}
 
 
 def _peaks(seen: ShardTokens, floor: Tensor, largest: bool) -> Offers:

@@ -6,7 +6,7 @@ hash) followed by the window's number reversed, so no two tie and the order of m
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from rikugan.methods.index.bins import BINS
 TOP, BOTTOM, SAMPLES = "top", "bottom", "samples"
 _LAST_WINDOW = 2**32 - 1
 Entries = dict[str, Tensor]
-"""`rank` (0 in an empty slot), `position`, and around it `ids` (−1 past the window) and `values` (NaN if left out)."""
+"""`rank` (0 in an empty slot), `position`, and around it `ids` (−1 past the window) and `values` (NaN if left out).
+An index of images adds the peak's `box`, and the key of its `picture` (−1 for a word)."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class IndexSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self)):
+        for name in (each.name for each in fields(self)):
             most = 2**64 if name == "seed" else LARGEST
             object.__setattr__(self, name, at_least(getattr(self, name), int(name in (TOP, SAMPLES)), name, most))
 
@@ -55,6 +56,7 @@ class Findings:
     """Flat indices into the table of counts."""
     counts: Tensor
     n_tokens: int
+    pictures: dict[int, bytes] = field(default_factory=dict)
 
 
 def rank_of(keys: Tensor, windows: Tensor) -> Tensor:
@@ -63,6 +65,10 @@ def rank_of(keys: Tensor, windows: Tensor) -> Tensor:
 
 def window_of(rank: int) -> int:
     return _LAST_WINDOW - (rank & _LAST_WINDOW)
+
+
+def windows_of(ranks: Tensor) -> Tensor:
+    return _LAST_WINDOW - (ranks & _LAST_WINDOW)
 
 
 def places_in_group(groups: Tensor) -> Tensor:
@@ -79,11 +85,15 @@ class Tally:
     n_tokens: int = 0
     torn: bool = False
     """True from the start of a merge until its caller has noted the shard, so that half of one is never saved."""
+    pictures: dict[int, bytes] = field(default_factory=dict)
 
     @classmethod
-    def blank(cls, n_units: int, settings: IndexSettings, *, signed: bool) -> Tally:
+    def blank(cls, n_units: int, settings: IndexSettings, *, signed: bool, images: bool = False) -> Tally:
         def table(slots: int) -> Entries:
-            return {
+            places = (
+                {"picture": torch.full((n_units, slots), -1), "box": torch.zeros(n_units, slots, 4)} if images else {}
+            )
+            return places | {
                 "rank": torch.zeros(n_units, slots, dtype=torch.long),
                 "position": torch.zeros(n_units, slots, dtype=torch.int32),
                 "ids": torch.full((n_units, slots, settings.context), -1, dtype=torch.int32),
@@ -103,7 +113,14 @@ class Tally:
             _admit(self.lists[name], entries)
         self.counts.view(-1).index_add_(0, found.cells, found.counts)
         self.n_tokens += found.n_tokens
+        self.pictures |= found.pictures
         return self
+
+    def drop_unused_pictures(self) -> None:
+        used = {
+            key for table in self.lists.values() if "picture" in table for key in table["picture"].unique().tolist()
+        }
+        self.pictures = {key: packed for key, packed in self.pictures.items() if key in used}
 
     def sort(self) -> None:
         """Best first, in place."""

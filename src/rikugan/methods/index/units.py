@@ -11,6 +11,7 @@ from torch import Tensor
 from rikugan.core.text import printable
 from rikugan.methods.index import bins
 from rikugan.methods.index.indexfile import IndexInfo, lists_in
+from rikugan.methods.index.pictures import MARK, ExampleImage, example_image
 from rikugan.methods.index.tally import BOTTOM, SAMPLES, TOP, Entries, window_of
 from rikugan.model.inputs.labels import Vocabulary
 
@@ -30,13 +31,18 @@ class ActivatingExample:
     """Which of `tokens` this is an example of."""
     window: int
     position: int
-    """Of that token in its window."""
+    """Of that token in its window. In an index of images, a window is one input."""
+    image: ExampleImage | None = None
+    """If the token is part of an image: a thumbnail, and its box."""
 
     @property
     def token(self) -> str:
         return self.tokens[self.peak]
 
     def __str__(self) -> str:
+        if self.image is not None:
+            box = ", ".join(f"{edge:.0f}" for edge in self.image.box)
+            return f"{self.activation:9.3g}  {printable(self.image.name) or f'input {self.window}'} at ({box})"
         text = "".join(f"«{token}»" if n == self.peak else token for n, token in enumerate(self.pieces))
         return f"{self.activation:9.3g}  " + printable(text).replace("\n", "↵").replace("\t", "⇥")
 
@@ -96,9 +102,17 @@ class IndexedUnit:
 
 
 def unit_from(
-    number: int, rows: Mapping[str, Tensor], info: IndexInfo, spelling: Vocabulary, label: str | None, n_quantiles: int
+    number: int,
+    rows: Mapping[str, Tensor],
+    info: IndexInfo,
+    spelling: Vocabulary,
+    label: str | None,
+    n_quantiles: int,
+    pictures: Mapping[int, bytes],
 ) -> IndexedUnit:
-    found = {name: _examples(entries, info.settings.before, spelling) for name, entries in lists_in(rows).items()}
+    found = {
+        name: _examples(entries, info.settings.before, spelling, pictures) for name, entries in lists_in(rows).items()
+    }
     top, bottom, counts = found[TOP], found.get(BOTTOM, []), rows["counts"].long()
     positive, negative = int(counts[: bins.BINS].sum()), int(counts[bins.BINS :].sum())
     maximum, minimum = (examples[0].activation if examples else 0.0 for examples in (top, bottom))
@@ -131,11 +145,19 @@ def _robust(extremes: Sequence[ActivatingExample]) -> float:
     return next(value for value in values if abs(value) <= _OUTLIER * usual)
 
 
-def _examples(entries: Entries, before: int, spelling: Vocabulary) -> list[ActivatingExample]:
+def _examples(
+    entries: Entries, before: int, spelling: Vocabulary, pictures: Mapping[int, bytes]
+) -> list[ActivatingExample]:
     found = []
     columns = (entries[name].tolist() for name in ("rank", "position", "ids", "values"))
-    for rank, position, ids, values in zip(*columns, strict=True):
-        if rank:
+    for slot, (rank, position, ids, values) in enumerate(zip(*columns, strict=True)):
+        key = int(entries["picture"][slot]) if "picture" in entries else -1
+        if rank and key in pictures:  # its neighbours in reading order would say nothing
+            image, value = example_image(pictures[key], key, entries["box"][slot].tolist()), values[before]
+            found.append(
+                ActivatingExample(value, [MARK], [MARK], [ids[before]], [value], 0, window_of(rank), position, image)
+            )
+        elif rank:
             peak = min(position, before)
             kept = [token for token in ids if token >= 0]
             shown = [None if math.isnan(value) else value for value in values[before - peak :][: len(kept)]]

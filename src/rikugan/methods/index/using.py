@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from rikugan.core.edit import Edit, register_operation
-from rikugan.core.errors import ArgumentError, EditError, finite_number, index_in
+from rikugan.core.errors import Advice, ArgumentError, EditError, finite_number, index_in
 from rikugan.core.memory import require_memory
 from rikugan.core.positions import PositionsLike
 from rikugan.engine import capture, sinks
+from rikugan.methods.sae.editing import spared
 from rikugan.methods.steering import Plan, first_edited
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
-from rikugan.model.sites import Site
+from rikugan.model.sites import Site, in_tower
 from rikugan.recording.recording import Recording
 from rikugan.views.quantities import in_pieces
 
@@ -45,8 +46,8 @@ class Values(NamedTuple):
 def values_on(index: Index, rec: Recording, positions: PositionsLike) -> Values:
     info, dictionary = index.info, index.dictionary
     info.model.require_same(rec.settled_shape(), "index")
-    require_memory(12 * len(rec.positions(positions)) * info.n_units, "These values", "Read fewer positions.")
     x = rec.read(info.site, positions).flatten(1).float()
+    require_memory(12 * len(x) * info.n_units, "These values", "Read fewer positions.")
     if dictionary is None:
         return Values(x, None)
     codes, y = dictionary.encode(x), rec.read(dictionary.output_site, positions).flatten(1).float()
@@ -90,11 +91,22 @@ def edit_of(index: Index, unit: int, clamp: float | None, steer: float | None, p
     unit, value = index_in(unit, info.n_units, "unit"), finite_number(value, name)
     if dictionary is not None:
         return dictionary.edit(None, positions=positions, **{name: {unit: value}})
-    return Edit(info.site, "unit", positions, params={"unit": unit, "width": info.n_units, name: value})
+    return Edit(
+        info.site, "unit", positions, params={"unit": unit, "width": info.n_units, name: value} | spared(positions)
+    )
+
+
+def require_tokens(index: Index) -> None:
+    if in_tower(site := index.info.site):
+        raise ArgumentError(
+            f"{site} lies in the vision tower, so its units have values at patches, and none at a prompt's tokens."
+            + Advice(" Use the index's values() and edit().")
+        )
 
 
 def steering_plan(index: Index, rec: Recording, unit: int, strength: float, position: int | None) -> Plan:
     index.info.model.require_same(rec.settled_shape(), "index")
+    require_tokens(index)
     card, start = index.unit(unit), first_edited(rec, position)
     if not (usual := card.robust_maximum or -card.robust_minimum):
         raise ArgumentError(f"Unit {unit} was never active on this corpus, so it has no strength to go by.")

@@ -162,7 +162,7 @@ class Dictionary:
 
     def require_widths(self, shape: ModelShape) -> None:
         for name, site, width in (("W_enc", self.site, self.d_in), ("W_dec", self.output_site, self.d_out)):
-            if (expected := width_of(shape, shape.site(site))) != width:
+            if (expected := width_of(shape, shape.any_site(site))) != width:
                 raise FileError(
                     f"This dictionary's {name} is for {width} values, but {site} of {shape.name} has {expected}. "
                     "It was made for another model or another site."

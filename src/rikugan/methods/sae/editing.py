@@ -11,11 +11,17 @@ from torch import Tensor
 from rikugan.core.edit import Edit, Indices, register_operation
 from rikugan.core.errors import EditError, finite_number, index_in
 from rikugan.core.positions import PositionsLike, indices
+from rikugan.engine.edits.placing import USUAL_POSITIONS
 from rikugan.methods.sae import codes
 from rikugan.methods.sae.coder import Coder
 
 Values = Mapping[int, float] | None
 AFTER_FIRST = slice(1, None)
+
+
+def spared(positions: PositionsLike) -> dict[str, bool]:
+    """A param for the default positions. On patches, where the first may be one too, placing makes them "visual"."""
+    return {USUAL_POSITIONS: True} if positions is AFTER_FIRST else {}
 
 
 def _edit_features(x: Tensor, params: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
@@ -98,6 +104,7 @@ def _edits(
         "steered": list(pushed),
         "float32": True,
     }
+    params |= spared(positions)
     if coder.writes != (coder.site,):
         params["reads"] = coder.site
     if held and encoding:

@@ -201,7 +201,7 @@ class Dictionaries:
             >>> trainer = p.sae.of_kind("gated", "blocks.6.hook_resid_post", features=64, k=4)
         """
         learner = _learner(kind, features, k, penalty, prefixes)
-        return DictionaryTrainer(self._binding, learner, [self._binding.shape.site(site)])
+        return DictionaryTrainer(self._binding, learner, [self._binding.shape.any_site(site)])
 
     @records_call
     def transcoder(
@@ -237,12 +237,13 @@ class Dictionaries:
         shape = self._binding.shape
         if not isinstance(site, str):
             site = f"blocks.{index_in(site, shape.n_layers, 'layer', negative=True)}.{sites.MLP_IN}"
-        source = shape.site(site)
-        if source.layer is None:
+        source = shape.any_site(site)
+        own = source.inner if isinstance(source, sites.TowerSite) else source
+        if own.layer is None:
             raise SiteError(f"A transcoder stands in for a part of one block, and {site} is in none.")
-        if source.kind == sites.MLP_OUT and target is None:
-            source = shape.site(source.sibling(sites.MLP_IN).name)
-        ends = [source, shape.site(target or source.sibling(sites.MLP_OUT).name)]
+        if own.kind == sites.MLP_OUT and target is None:
+            source = shape.any_site(source.sibling(sites.MLP_IN).name)
+        ends = [source, shape.any_site(target or source.sibling(sites.MLP_OUT).name)]
         require_transcodable(shape, *ends)
         return DictionaryTrainer(self._binding, _learner(kind, features, k, penalty, prefixes), ends, skip=bool(skip))
 

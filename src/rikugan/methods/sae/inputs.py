@@ -19,11 +19,10 @@ from rikugan.data.neutral import SENTENCES
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.capture import after_bos
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.images import sample_image
+from rikugan.model.inputs.images import SUFFIXES, sample_image
 from rikugan.model.inputs.prompts import Encoded, Prompt
 
 WINDOW = 128
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 _SHUFFLED_TOKENS = 2**20
 _SORTED_TOGETHER = 128
 _RESERVED = range(31, 32 * 16, 32)
@@ -46,6 +45,10 @@ class Inputs(ABC):
 
     @abstractmethod
     def count(self) -> int | None: ...
+
+    def name(self, number: int) -> str:
+        """An input's file, if it came from one."""
+        return ""
 
     def reported(self, report: Report) -> Iterator[Encoded]:
         """`read`, telling how many have been taken."""
@@ -99,6 +102,11 @@ class _Prompts(Inputs):
     def count(self) -> int | None:
         return len(self._items)
 
+    def name(self, number: int) -> str:
+        item = self._items[number] if isinstance(self._items, list) else None
+        item = item.image if isinstance(item, Prompt) else item
+        return Path(item).name if item is not None and _is_image_file(item) else ""
+
     def _encoded(self, number: int) -> Encoded:
         item = self._items[number]
         if isinstance(item, Mapping) and "image" in item:  # a dataset's row
@@ -136,7 +144,7 @@ def inputs_of(binding: Binding, source: Any) -> Inputs:
 
 def holds_images(binding: Binding, items: Sequence[Any]) -> bool:
     def is_image(item: Any) -> bool:
-        pictured = isinstance(item, Image.Image) or (isinstance(item, Prompt) and item.image is not None)
+        pictured = isinstance(item, Image.Image) or (isinstance(item, Prompt) and item.has_images)
         return not binding.traits.reads_text or pictured or _is_image_file(item) or bool(_images_in(binding, item))
 
     return any(map(is_image, items))
@@ -159,7 +167,7 @@ def usual_sample(binding: Binding, *, images: bool) -> Inputs:
 
 def _is_image_file(item: Any) -> bool:
     named = isinstance(item, os.PathLike) or (isinstance(item, str) and "\n" not in item and len(item) < 4096)
-    if not named or Path(item).suffix.lower() not in _IMAGE_SUFFIXES:
+    if not named or Path(item).suffix.lower() not in SUFFIXES:
         return False
     return isinstance(item, os.PathLike) or " " not in item or os.path.exists(item)  # noqa: PTH110 (never raises)
 
@@ -173,5 +181,5 @@ def _images_in(binding: Binding, item: Any) -> list[Path]:
     inside = (file for file in Path(folder).rglob("*") if _is_image_file(file) and file.is_file())
     found = sorted(file for file in inside if not any(part.startswith(".") for part in file.relative_to(folder).parts))
     if not binding.traits.reads_text and not found:
-        raise FileError(f"The folder {folder} has no file that ends in {', '.join(_IMAGE_SUFFIXES)}.")
+        raise FileError(f"The folder {folder} has no file that ends in {', '.join(SUFFIXES)}.")
     return found

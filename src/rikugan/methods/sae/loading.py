@@ -29,7 +29,7 @@ from rikugan.methods.sae.sets.transcoders import NOT_ALONE, TranscoderSet, layer
 from rikugan.model.binding.binding import Binding
 from rikugan.model.loading.hub import Progress
 from rikugan.model.shape import ModelShape
-from rikugan.model.sites import Site
+from rikugan.model.sites import TOWER, Site, TowerSite
 from rikugan.model.stamp import ModelStamp
 
 _READERS = {
@@ -58,7 +58,7 @@ def load(
 ) -> SparseAutoencoder | TranscoderSet:
     binding = binding.latest(read=True)
     shape = binding.shape
-    stated = None if site is None else shape.site(site)
+    stated = None if site is None else shape.any_site(site)
     if scale is not None and finite_number(scale, "scale") <= 0:
         raise ArgumentError(f"scale is {scale}, but it must be above 0.")
     inputs = None if corpus is None else inputs_of(binding, corpus)
@@ -72,7 +72,7 @@ def load(
         dictionary = _scaled(_centred(read, center), scale)
         dictionary.require_widths(shape)
         if dictionary.target is not None:
-            require_transcodable(shape, shape.site(dictionary.site), shape.site(dictionary.target))
+            require_transcodable(shape, shape.any_site(dictionary.site), shape.any_site(dictionary.target))
     except (FileError, SiteError) as error:
         raise type(error)(f"Can't load {source}. " + text_of(error)) from None
     if dictionary.model is None or (other_model and not dictionary.model.matches(shape)):
@@ -86,7 +86,7 @@ def load(
             + ".",
         )
     training = dictionary.card.get("training", {})
-    inputs = inputs or usual_sample(binding, images=training.get("images", False))
+    inputs = inputs or usual_sample(binding, images=training.get("images", False) or dictionary.site.startswith(TOWER))
     prompts = islice(inputs.read(), _MOST_INPUTS)
     measured = quality.measure(binding, dictionary, prompts, inputs.description, diagnose=True, cancel=cancel)
     if measured.warning:
@@ -97,8 +97,10 @@ def load(
 
 
 def require_transcodable(shape: ModelShape, source: Site, target: Site) -> None:
+    if isinstance(source, TowerSite) and isinstance(target, TowerSite):
+        shape, source, target = shape.tower, source.inner, target.inner
     order = list(shape.sites)
-    if source.layer != target.layer or order.index(source) >= order.index(target):
+    if source.layer != target.layer or not {source, target} <= {*order} or order.index(source) >= order.index(target):
         raise SiteError(
             f"A transcoder predicts a later site of the same block, but this reads {source.name} for {target.name}."
         )
@@ -128,7 +130,7 @@ def _load_set(binding: Binding, folder: Folder, inputs: Inputs, cancel: Cancel) 
     config, shape, layers = circuit_tracer.read_config(binding, folder), binding.shape, []
     for layer in range(shape.n_layers):
         layers.append(own := circuit_tracer.read_layer(binding, folder, config, layer))
-        require_transcodable(shape, shape.site(own.site), shape.site(own.writes[0]))
+        require_transcodable(shape, shape.any_site(own.site), shape.any_site(own.writes[0]))
     fits = layer_fits(binding, layers, islice(inputs.read(), _MOST_INPUTS), inputs.description, cancel)
     loaded = TranscoderSet(binding, layers, fits, config.origin(folder))
     if loaded.quality.warning:

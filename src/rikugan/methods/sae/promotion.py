@@ -50,12 +50,14 @@ _usual: WeakKeyDictionary[Binding, Tensor] = WeakKeyDictionary()
 def why_no_promotion(binding: Binding, site: Site) -> str | None:
     if binding.traits.output == "embedding":
         return f"{binding.shape.name} is {binding.traits.noun}, so it has no tokens or classes to promote."
+    if isinstance(site, sites.TowerSite):
+        return f"{site.name} lies in the vision tower, which has no linear path to the output."
     direct = site.kind in (sites.Z, sites.MLP_POST) or (site.axes[-1] == "d_model" and site.kind not in _READ)
     return None if direct else f"{site.name} has no linear path to the output, so its features promote no tokens."
 
 
 def promoted(binding: Binding, dictionary: Dictionary, features: Sequence[int], top_k: int = 10) -> Promoted:
-    site, shape = binding.shape.site(dictionary.output_site), binding.shape
+    site, shape = binding.shape.any_site(dictionary.output_site), binding.shape
     if reason := why_no_promotion(binding, site):
         raise ArgumentError(reason)
     chosen = torch.tensor([index_in(feature, dictionary.n_features, "feature") for feature in features])

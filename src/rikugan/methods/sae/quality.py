@@ -28,7 +28,7 @@ from rikugan.methods.sae.learners.descent import TrainingBatch
 from rikugan.methods.sae.stream import require_finite
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
-from rikugan.model.sites import Site
+from rikugan.model.sites import Site, TowerSite
 
 POOR = 0.5
 """The least explained variance, and recovered loss, that passes without a warning."""
@@ -125,7 +125,9 @@ def measure(
     own, shape = _Sums(dictionary), binding.shape
     others = {advice: _Sums(other) for advice, other in _alternatives(binding, dictionary).items()} if diagnose else {}
     tried = [own, *others.values()]
-    wanted = {name: shape.site(name) for sums in tried for name in (sums.dictionary.site, sums.dictionary.output_site)}
+    wanted = {
+        name: shape.any_site(name) for sums in tried for name in (sums.dictionary.site, sums.dictionary.output_site)
+    }
     watch = streams_around(wanted[name] for name in (dictionary.site, dictionary.output_site))
     losses, scored, spliced = torch.zeros(3, dtype=torch.float64), 0, 0
 
@@ -154,13 +156,15 @@ def _losses(
     binding: Binding, dictionary: Dictionary, prompt: Encoded, at: Sequence[int], values: Tensor, cancel: Cancel
 ) -> Tensor:
     """[as it is, spliced, zeroed] × the predictions of text that are made at `at`."""
-    site = binding.shape.site(dictionary.output_site)
-    shaped = values.nan_to_num().reshape(len(at), *binding.shape.widths[site])
+    site = binding.shape.any_site(dictionary.output_site)
+    shaped = values.nan_to_num().reshape(len(at), *(n or -1 for n in binding.shape.dims(site)[1:]))
     unscored = {0, *(prompt.media.layout.visual if prompt.media else ())}
     read, answers = answer_rows(binding, prompt) if binding.traits.pooled else at, None
     if binding.traits.generates:
         read = [n for n in at if n + 1 < len(prompt.ids) and n + 1 not in unscored]
-        if (n_source := binding.shape.source_length(prompt.ids)) > at[0]:  # any of the decoder's tokens may read them
+        if isinstance(site, TowerSite) and prompt.media:  # `at` are patches, which all the text after them may read
+            read = list(range(prompt.media.end - 1, len(prompt.ids) - 1))
+        elif (n_source := binding.shape.source_length(prompt.ids)) > at[0]:  # any of the decoder's tokens may read them
             read = list(range(n_source, len(prompt.ids) - 1))
         answers = torch.tensor([prompt.ids[n + 1] for n in read], dtype=torch.long)
     found, unedited = list[Tensor](), torch.empty(0)
@@ -185,17 +189,19 @@ def _loss(binding: Binding, logits: Tensor, unedited: Tensor, answers: Tensor | 
 def _alternatives(binding: Binding, dictionary: Dictionary) -> dict[str, Dictionary]:
     """By the option of `load` that gives each."""
     shape, found = binding.shape, {}
-    site = shape.site(dictionary.site)
+    site = shape.any_site(dictionary.site)
     if dictionary.target is None and dictionary.normalize in ("none", "center"):
         centred = dictionary.normalize == "none"
         found[f"center={centred}"] = dictionary.moved(normalize="center" if centred else "none")
+    if isinstance(site, TowerSite):
+        return found
     layer = site.layer if site.layer is not None else 0 if site == next(iter(shape.sites)) else shape.n_layers - 1
     for other in shape.sites:
         kinds_alike = other.axes == site.axes and shape.dims(other) == shape.dims(site)
         near = other.layer == layer or (other.kind == site.kind and other.layer in (layer - 1, layer + 1))
         if other == site or not (near and kinds_alike) or shape.own_positions(other, 1) != shape.own_positions(site, 1):
             continue
-        target = None if dictionary.target is None else other.sibling(shape.site(dictionary.target).kind)
+        target = None if dictionary.target is None else other.sibling(shape.any_site(dictionary.target).kind)
         order = list(shape.sites)
         if target is None or (target in order and order.index(other) < order.index(target)):
             found[f"site={other.name!r}"] = dictionary.moved(site=other.name, target=target and target.name)

@@ -16,6 +16,7 @@ from rikugan.engine import capture, planning
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.engine.sinks import find_sinks, lengths_of, streams_around
+from rikugan.engine.tower import reading as tower
 from rikugan.methods.sae import promotion
 from rikugan.methods.sae.dictionary import Dictionary
 from rikugan.methods.sae.inputs import Inputs
@@ -27,14 +28,19 @@ from rikugan.model.inputs.prompts import Encoded
 def per_token(
     binding: Binding, dictionary: Dictionary, prompt: Encoded, top_k: int, edits: Edits, cancel: Cancel
 ) -> ProbeResult:
-    require_memory(12 * len(prompt.ids) * dictionary.n_features, "The codes of this prompt", "Use a shorter one.")
-    names = (dictionary.site, dictionary.output_site)
-    wanted, name_of = binding.shape.matching(names), binding.shape.name_of
+    names, shape = (dictionary.site, dictionary.output_site), binding.shape
+    in_tower = shape.tower_sites(names)
+    labels = list(shape.patches(prompt.media).labels) if in_tower else binding.labels(prompt.ids, prompt.media)
+    require_memory(12 * len(labels) * dictionary.n_features, "The codes of this prompt", "Use a shorter one.")
+    wanted, name_of = in_tower or shape.matching(names), shape.name_of
     watched = () if prompt.media else streams_around(wanted)
-    found = capture.collect(binding, [prompt], list({*wanted, *watched}), None, edits, cancel)
-    sinks = find_sinks(len(prompt.ids), (lengths_of(found[name_of(site)]) for site in watched))
-    x, y = (found[name_of(binding.shape.site(name))].flatten(1).float() for name in names)
-    z, own = dictionary.encode(x), binding.shape.working(wanted[0], prompt.ids)
+    if in_tower:
+        found = tower.collect(binding, [prompt], in_tower, None, edits, cancel)
+    else:
+        found = capture.collect(binding, [prompt], list({*wanted, *watched}), None, edits, cancel)
+    sinks = find_sinks(len(labels), (lengths_of(found[name_of(site)]) for site in watched))
+    x, y = (found[name_of(shape.any_site(name))].flatten(1).float() for name in names)
+    z, own = dictionary.encode(x), range(len(x)) if in_tower else shape.working(wanted[0], prompt.ids)
     idle = torch.tensor([position not in own for position in range(len(x))])
     z[idle], y[idle] = 0, torch.nan
     strongest = z.abs().topk(min(top_k, dictionary.n_features)).indices
@@ -50,7 +56,7 @@ def per_token(
     axes: dict[str, tuple[str, ...]] = {**dict.fromkeys(tensors, ("pos",)), "codes": ("pos", "feature")}
     axes |= dict.fromkeys(("top_features", "top_values"), ("pos", "k"))
     metadata = provenance(binding, "sae.run", [prompt]) | {"edits": found.metadata["edits"]} | _facts(dictionary)
-    return ProbeResult(tensors, axes, {"pos": binding.labels(prompt.ids, prompt.media)}, metadata)
+    return ProbeResult(tensors, axes, {"pos": labels}, metadata)
 
 
 def profile(
@@ -78,7 +84,7 @@ def profile(
     metadata["max_tokens"] = [
         None if token < 0 else binding.vocabulary.tokens.label(token) for token in peak_token.tolist()
     ]
-    metadata["no_promotion"] = promotion.why_no_promotion(binding, binding.shape.site(dictionary.output_site))
+    metadata["no_promotion"] = promotion.why_no_promotion(binding, binding.shape.any_site(dictionary.output_site))
     if top_k and not metadata["no_promotion"]:
         found = promotion.promoted(binding, dictionary, features, top_k)
         for name, ids, logits in (("promoted", *found[:2]), ("suppressed", *found[2:])):
@@ -103,12 +109,12 @@ def _activity(
     binding: Binding, dictionary: Dictionary, inputs: Inputs, features: Tensor, report: Report, cancel: Cancel
 ) -> Iterator[_Activity]:
     """At ordinary positions."""
-    site, total, done = binding.shape.site(dictionary.site), inputs.count(), 0
+    site, total, done = binding.shape.any_site(dictionary.site), inputs.count(), 0
 
     def of_batch(batch: Sequence[Encoded]) -> tuple[int, list[_Activity]]:
         found, chosen = capture.capture_ordinary(binding, batch, [site], cancel)
         ids = torch.full(chosen.shape, -1)
-        for row, prompt in zip(ids, batch, strict=True):
+        for row, prompt in zip(ids, (capture.seen_at(binding, x, [site]) for x in batch), strict=True):
             row[: len(prompt.ids)] = torch.tensor(prompt.ids)
             row[list(prompt.media.layout.visual) if prompt.media else []] = -1
         x, tokens = require_finite(binding, site, found[site]), ids[chosen]
