@@ -40,7 +40,7 @@ def separator_of(binding: Binding) -> int | None:
         return None
     if getattr(binding.config, "type_vocab_size", 0) < 2 or not any(tokenizer("a", "b").get("token_type_ids", ())):
         return None
-    return tokenizer.sep_token_id  # type: ignore[no-any-return]
+    return tokenizer.sep_token_id
 
 
 def token_types(ids: Tensor, separator: int) -> Tensor:
@@ -100,4 +100,4 @@ def forward_whole(binding: Binding, feed: Feed, given: dict[str, Any]) -> Tensor
         pooled = binding.pool(found)
     else:
         pooled = torch.cat([binding.pool(row[None, :n]) for row, n in zip(found, feed.mask.sum(1), strict=True)])
-    return binding.parts.unembed.module(pooled[:, :1])  # type: ignore[no-any-return]
+    return binding.parts.unembed.module(pooled[:, :1])

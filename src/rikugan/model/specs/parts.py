@@ -192,7 +192,10 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
     final_norm = Part(last.path, Head((), last.module)) if holder else require(root, "final_norm")
     unembed = None if spec.unembed is None else require(root, "unembed")
     if spec.head or unembed is None:
-        steps = [*(_step(root, name, FUNCTIONS) for name in spec.head), *([unembed] if unembed else [])]
+        steps: list[tuple[str, Step]] = [
+            *(_step(root, name, FUNCTIONS) for name in spec.head),
+            *([unembed] if unembed else []),
+        ]
         unembed = Part((unembed or final_norm).path, Head(steps, last.module))
     pooling = (
         Part(spec.pooling, Head([_step(root, spec.pooling, poolings_for(model.config))], last.module))
