@@ -169,7 +169,17 @@ class ModelShape:
         return min(1, len(ids) - 1) if marked is None else marked
 
     def source_length(self, ids: Sequence[int]) -> int:
-        """How many of the tokens an encoder-decoder's encoder reads. 0 for any other model."""
+        """Count the tokens that an encoder-decoder's encoder reads.
+
+        Args:
+            ids: The one sequence, as in `rec.token_ids`.
+
+        Returns:
+            The decoder's first position. 0 for any other model.
+
+        Example:
+            >>> p.shape.source_length(rec.token_ids)
+        """
         return 0 if self.stacks is None else self.stacks.source_length(ids)
 
     def most_tokens(self, ids: Sequence[int]) -> int | None:
@@ -186,7 +196,17 @@ class ModelShape:
         return range(len(ids))[own.start : own.stop]
 
     def layer_name(self, layer: int) -> str:
-        """Its number, or in an encoder-decoder its stack and block, such as "dec 0 cross"."""
+        """Name a layer.
+
+        Args:
+            layer: Its number.
+
+        Returns:
+            That number, or in an encoder-decoder its stack and block, such as "dec 0 cross".
+
+        Example:
+            >>> p.shape.layer_name(9)
+        """
         return str(layer) if self.stacks is None else self.stacks.layer_name(layer)
 
     def name_of(self, site: Site) -> str:

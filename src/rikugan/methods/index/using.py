@@ -51,7 +51,14 @@ def values_on(index: Index, rec: Recording, positions: PositionsLike) -> Values:
     if dictionary is None:
         return Values(x, None)
     codes, y = dictionary.encode(x), rec.read(dictionary.output_site, positions).flatten(1).float()
+    codes[_idle(index, rec, rec.positions(positions))] = 0
     return Values(codes, (y - dictionary.decode(codes, x)).norm(dim=1) / y.norm(dim=1))
+
+
+def _idle(index: Index, rec: Recording, positions: Sequence[int]) -> Tensor:
+    """[pos]: where the site is idle, so that a dictionary would read what its layer never saw."""
+    own = rec.shape.own_positions(rec.shape.site(index.info.site), rec.source_length)
+    return torch.tensor([position not in own for position in positions])
 
 
 def series_of(index: Index, rec: Recording, unit: int) -> list[float]:
@@ -61,7 +68,8 @@ def series_of(index: Index, rec: Recording, unit: int) -> list[float]:
 
     def column(positions: Sequence[int]) -> Tensor:
         x = rec.read(info.site, positions).flatten(1).float()
-        return (x[:, unit] if dictionary is None else dictionary.code_of(x, unit)).clone()
+        found = x[:, unit] if dictionary is None else dictionary.code_of(x, unit)
+        return found.masked_fill(_idle(index, rec, positions).to(found.device), 0)
 
     key = ("unit", info.site, info.dictionary, unit)
     return rec.remembered(key, range(rec.n_positions), lambda new: in_pieces(new, info.n_units, column)).tolist()

@@ -16,7 +16,7 @@ from rikugan.model.indexing import constant
 from rikugan.model.seq2seq.stacks import Role, Stacks
 
 
-class JointCache(EncoderDecoderCache):
+class JointCache(EncoderDecoderCache):  # type: ignore[misc]
     """The model's own cache, and the length of the source that it is of."""
 
     def __init__(self) -> None:

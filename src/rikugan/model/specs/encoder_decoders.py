@@ -54,7 +54,7 @@ def _like_bart(
 
 
 def _row(name: str, model_types: tuple[str, ...], encoder: Fields, decoder: Fields, cross: Fields) -> ModelSpec:
-    others = {"encoder": ModelSpec(name=name, **encoder), "cross": ModelSpec(name=name, **cross)}
+    others: Fields = {"encoder": ModelSpec(name=name, **encoder), "cross": ModelSpec(name=name, **cross)}
     return ModelSpec(name=name, model_types=model_types, task="seq2seq", **others, **decoder | _NO_MLP)
 
 

@@ -21,8 +21,8 @@ class ModelSpec:
     Args:
         name: The family's name, for messages.
         model_types: The values of `config.model_type` that this row serves.
-        task: "text", "vision-language", "classify" (images), "fill-mask", "classify-text", "classify-tokens", "embed"
-            or "embed-image".
+        task: "text", "vision-language", "classify" (images), "fill-mask", "classify-text", "classify-tokens", "embed",
+            "embed-image" or "seq2seq".
         image_tokens: Whether the processor returns pictures, or flat patches with an `image_grid_thw` ("merged") or
             with `image_position_ids` ("positioned").
         tiling: The processor's switch for cutting an image into tiles.

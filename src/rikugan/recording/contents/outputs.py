@@ -79,7 +79,17 @@ class RecordedOutputs(RecordedActivations):
             return binding.pool(normalized[None].to(binding.layer_device(-1)))[0].cpu()
 
     def predicting(self, positions: PositionsLike) -> list[int]:
-        """As `positions`, but an encoder-decoder predicts nothing at its source, so there all are the decoder's."""
+        """List the positions that a selection stands for, of those at which the model predicts.
+
+        Args:
+            positions: As for `positions`. An encoder-decoder predicts nothing at its source, so None is its decoder's.
+
+        Returns:
+            The positions, which are the rows of `logits`.
+
+        Example:
+            >>> rec.predicting(None)
+        """
         rows, first = self.positions(positions), self.source_length
         if positions is None or (isinstance(positions, str) and positions == "all"):
             return rows[first:]
