@@ -287,3 +287,25 @@ def test_a_scaled_stream_is_recorded_lean():
     rec = p.generate(IDS, 3, lean=True, edits=skip)
     assert rec.lean
     same_everywhere(rec, p.generate(IDS, 3, edits=skip), 1e-3)
+
+
+def test_post_norms_are_frozen_too():
+    sizes = {name: families.TEXT[name] for name in ("vocab_size", "hidden_size", "intermediate_size")}
+    config = families.hf.BertConfig(**sizes, num_hidden_layers=3, num_attention_heads=4, num_labels=5)
+    p = rk.Prober(families.randomized(families.hf.BertForTokenClassification(config)), families.tokenizer())
+    direct, at = p.attention.direct_logits().run(rk.Prompt("abcdef", spans={"answer": "d"}), rk.ClassScore(3)), 3
+    assert direct.metadata["sum_error"] < 1e-4
+    paths = connections._Paths(p.run("abcdef"), 0)
+    arrived = paths.onward(Unit(kind="neuron", layer=0), paths.at(0, "hook_mlp_out", at), at)[None]
+    close(direct["mlp"][0], arrived @ p.model.classifier.weight[3].detach())
+
+
+@SLOW
+def test_an_unlisted_model_with_hyper_connections_is_accepted_and_its_why_adds_up():
+    sizes = {"q_lora_rank": 12, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 10}
+    experts = {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = families.text_config("hy_v4", head_dim=None, index_head_dim=8, index_n_heads=2, **sizes, **experts)
+    p = rk.Prober(families.randomized(families.hf.AutoModelForCausalLM.from_config(config)))
+    why, logits = p.why(IDS, 3, against=4, prove=False), logits_under(p)[-1]
+    assert (p.shape.n_streams, list(why.description.notices)) == (4, [])
+    close(why["token"].sum() + why["sink"] + why["bias"], logits[3] - logits[4], 1e-3)

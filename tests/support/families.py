@@ -207,9 +207,7 @@ def _gemma4(model_type, tower, pooling):
     config = hf.AutoConfig.for_model(model_type, text_config=text, vision_config=tower, **ids)
     words = tokenizer(boi_token="<start>", eoi_token="<end>", image_token="<img>", boa_token="<s>", eoa_token="<s>")
     images = hf.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70, pooling_kernel_size=pooling)
-    return config, without_video(hf.Gemma4Processor)(
-        image_processor=images, tokenizer=words, chat_template=_template("<img>")
-    )
+    return config, without_video(hf.Gemma4Processor)(None, images, words, None, _template("<img>"))
 
 
 _QWEN3_TOWER = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32, "num_position_embeddings": 16}

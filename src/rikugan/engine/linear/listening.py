@@ -200,7 +200,7 @@ class LinearListener(Pass):
             if site.kind != sites.V or not found.requires_grad:
                 return found
             own = found.detach()
-            return replaced(found, own.clone(), partial(_count_lent, self.tally, lender, site.layer), own)
+            return replaced(found, own.clone(), partial(_count_lent, self.tally, lender or 0, site.layer or 0), own)
 
     def _held(self, layer: int, call: AttentionCall, key_range: Tensor, *, edited: bool) -> HeldPattern:
         shape, device = self._binding.shape.layers[layer], call.query.device

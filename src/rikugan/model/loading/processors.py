@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from contextlib import suppress
-from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +46,7 @@ def load_processor(name: str, folder: Path, task: Task, config: Any, options: di
     if not TASKS[task].reads_text:
         if hasattr(config, "text_config"):
             with suppress(ImportError, OSError, ValueError):  # without it, images can still be read
-                if any((folder / file).exists() for file in _VOCABULARIES):
+                if any((folder / file).exists() for file in VOCABULARIES):
                     return transformers.AutoProcessor.from_pretrained(name, **options)
         return transformers.AutoImageProcessor.from_pretrained(name, **options)
     if not any(folder.glob("*processor_config.json")):
@@ -70,14 +68,17 @@ def load_processor(name: str, folder: Path, task: Task, config: Any, options: di
 
 def without_video(processor_class: Any) -> Any:
     """Video processors need torchvision, and images don't need them."""
-    own: dict[str, Any] = {"get_attributes": classmethod(lambda cls: ["image_processor", "tokenizer"])}
-    if "feature_extractor" in inspect.signature(processor_class.__init__).parameters:
-        own["__init__"] = partialmethod(processor_class.__init__, **dict.fromkeys(_UNUSED))
-    return type(processor_class.__name__, (processor_class, _ImagesOnly), own)
+    attributes = classmethod(lambda cls: ["image_processor", "tokenizer"])
+    return type(processor_class.__name__, (processor_class, _ImagesOnly), {"get_attributes": attributes})
 
 
-class _ImagesOnly(transformers.ProcessorMixin):
+class _ImagesOnly(transformers.ProcessorMixin):  # type: ignore[misc]
     """For a processor that requires parts for sound and video, and hands them on by name."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{name: value for name, value in kwargs.items() if name not in _UNUSED})
+
+    @classmethod
+    def from_dict(cls, processor_dict: dict[str, Any], **kwargs: Any) -> Any:
+        required = cls.__init__.__code__.co_varnames
+        return super().from_dict(processor_dict | {name: None for name in _UNUSED if name in required}, **kwargs)

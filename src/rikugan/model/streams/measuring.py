@@ -46,7 +46,7 @@ def completed(shape: LayerShape, block: Block, seen: Mapping[str, Tensor]) -> La
         found |= {"additive": False, "stream_scale": scale}
     if shape.kv_from is not None and shape.rotary:
         shape = _without(shape, sites.K, _BORROWED.format(shape.kv_from))
-    if block.compressed_keys and block.o_proj:
+    if block.compressed_keys and block.attn and block.o_proj:
         attention: Any = block.attn.module
         found["paths"] = shape.paths | {sites.Z: block.o_proj.path}
         found["missing"] = {kind: why for kind, why in shape.missing.items() if kind != sites.Z}
