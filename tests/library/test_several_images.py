@@ -87,3 +87,10 @@ def test_regions_say_which_image_and_figures_paint_them_side_by_side(p):
     colours = [sheet.getpixel(((a + c) // 2, (b + d) // 2)) for a, b, c, d in facts["sheet_boxes"]]
     assert [blue > 240 and red < 20 for red, _, blue in colours] == [False] * 4 + [True] * 4
     assert p.causal.regions().answers([turn("user", WIDE, "a", TALL)], 2, progress=False).metadata["image"]["frames"]
+
+
+def test_two_prompts_with_several_images_are_patched_position_by_position(p):
+    clean, corrupt = (rk.Prompt("a", [WIDE, last], tiles=False) for last in (TALL, WIDE))
+    found, rec = p.causal.patch("resid_pre").run(clean, corrupt, rk.Logit(40), progress=False), p.run(clean)
+    moved = found["effect"][0, 0].abs() > 1e-5
+    assert moved.nonzero().flatten().tolist() == list(rec.layout.images[1].visual)

@@ -61,6 +61,7 @@ def describe(binding: Binding) -> Description:
             ("generate", "branch"), only_if(shape.traits.generates, f"{shape.traits.noun} writes no tokens")
         ),
         "images": only_if(shape.traits.reads_images, "this model reads text only"),
+        **({"vision tower": unless(shape.no_vision)} if shape.vision or shape.no_vision else {}),
         "expert routing": only_if(any(layer.n_experts for layer in shape.layers), "no layer is a mixture of experts"),
         "text": only_if(
             tokenizer is not None,

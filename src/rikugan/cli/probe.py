@@ -196,7 +196,7 @@ def _probe(
         raise ArgumentError(f"The model comes before the file, as in: rikugan probe {method.name} gpt2 {model}")
     suffix = input_file.suffix.lower() if input_file else ""
     if suffix in _IMAGE_SUFFIXES and input_file and not image:
-        input_file, image = None, [input_file]
+        image, input_file = [input_file], None
     if absent := [file for file in image or () if not file.expanduser().is_file()]:
         raise FileError(f"There is no file {absent[0]}. Check the path.")
     if input_file is None:

@@ -347,7 +347,7 @@ class ModelShape:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ModelShape:
         layers = tuple(LayerShape.from_dict(layer) for layer in data["layers"])
-        nested = {"vision": cls.from_dict, "patching": lambda own: Patching(**own)}
+        nested: dict[str, Any] = {"vision": cls.from_dict, "patching": lambda own: Patching(**own)}
         data = {**data, **{name: build(data[name]) for name, build in nested.items() if data.get(name)}}
         stacks = Stacks(**data["stacks"]) if data.get("stacks") else None
         return cls(**{**data, "layers": layers, "stacks": stacks, "identity": Identity.from_dict(data.get("identity"))})

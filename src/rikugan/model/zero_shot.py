@@ -22,7 +22,7 @@ from rikugan.model.weights import parameter
 MOST_LABELS = 50_000
 
 
-class ZeroShotClassifier(PreTrainedModel):
+class ZeroShotClassifier(PreTrainedModel):  # type: ignore[misc]
     """It shares the image side's modules, and gives the whole model's `logits_per_image`."""
 
     main_input_name = "pixel_values"

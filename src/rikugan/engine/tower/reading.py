@@ -167,7 +167,7 @@ def _table(
     *,
     gradients: bool,
 ) -> ProbeResult:
-    tensors, axes = {}, {"example": ("token",), "position": ("token",)}
+    tensors, axes = {}, dict[str, tuple[str, ...]](example=("token",), position=("token",))
     for site in found[0]:
         width, unseen = max(own[site].shape[-1] for own in found), site.inner.kind == sites.SCORES and not gradients
         padded = (

@@ -295,7 +295,7 @@ def _after_expansion(
     images = [image.visual for image in media.layout.images]
     old = zip([0, *(own[-1] + 1 for own in taken)], [*(own[0] for own in taken), len(plain)], strict=True)
     new = zip([0, *(own[-1] + 1 for own in images)], [*(own[0] for own in images), len(ids)], strict=True)
-    matcher, moved = SequenceMatcher(None, plain, ids, autojunk=False), {}
+    matcher, moved = SequenceMatcher(None, plain, ids, autojunk=False), dict[int, int]()
     for (start, stop), (first, end) in zip(old, new, strict=True):
         if start == 0:
             shift = int(ids[0] != plain[0])

@@ -40,13 +40,17 @@ def _dino(name: str, model_type: str) -> list[ModelSpec]:
 
 def _clip(model_type: str, under: str, **changes: Any) -> ModelSpec:
     """It normalises only its class token, so that norm is a step of the head."""
-    own = {**_EMBEDS, "blocks": f"{under}encoder.layers", "final_norm": None, "head": (f"{under}post_layernorm",)}
-    return ModelSpec(name="CLIP", model_types=(model_type,), **_CLIP, **own | changes)
+    own: dict[str, Any] = {"blocks": f"{under}encoder.layers", "final_norm": None, "head": (f"{under}post_layernorm",)}
+    return ModelSpec(name="CLIP", model_types=(model_type,), **_CLIP, **_EMBEDS | own | changes)
 
 
 def _siglip(model_type: str, under: str, **changes: Any) -> ModelSpec:
-    own = {**_EMBEDS, "blocks": f"{under}encoder.layers", "final_norm": f"{under}post_layernorm"}
-    return ModelSpec(name="SigLIP", model_types=(model_type,), **_CLIP, **own | {"pooling": f"{under}head"} | changes)
+    own: dict[str, Any] = {
+        "blocks": f"{under}encoder.layers",
+        "final_norm": f"{under}post_layernorm",
+        "pooling": f"{under}head",
+    }
+    return ModelSpec(name="SigLIP", model_types=(model_type,), **_CLIP, **_EMBEDS | own | changes)
 
 
 _PROJECTING = _clip("clip_vision_model", "vision_model.", unembed="visual_projection", output="image_embeds")

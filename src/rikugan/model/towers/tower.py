@@ -55,7 +55,7 @@ def with_tower(model: Any, shape: ModelShape) -> tuple[ModelShape, tuple[TowerBl
     """The shape with its `vision`, or with the reason why it has none; and the tower's blocks."""
     if not (shape.traits.reads_images and shape.traits.reads_text):
         return shape, ()
-    config = getattr(model.config, "vision_config", None)
+    config: Any = getattr(model.config, "vision_config", None)
     try:
         spec, blocks = _found(model, config)
     except UnsupportedModelError as error:

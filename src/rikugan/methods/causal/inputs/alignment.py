@@ -71,7 +71,8 @@ class Alignment:
 def parts_of(prompt: Encoded) -> list[PromptPart]:
     """The user's spans in order, with the stretches before, between and after them, which may be empty."""
     sides = (ENCODER, DECODER) if has_decoder(prompt.spans) else ()
-    spans = sorted(((at, name) for name, at in prompt.spans.items() if name not in sides and name not in _AUTOMATIC))
+    automatic = {*sides, *_AUTOMATIC, *(prompt.media.layout.spans if prompt.media else ())}
+    spans = sorted((at, name) for name, at in prompt.spans.items() if name not in automatic)
     for (first, name), (second, other) in pairwise(spans):
         if first[-1] >= second[0]:
             raise AlignmentError(f"The spans {name!r} and {other!r} share a token, so they can't align prompts.")
