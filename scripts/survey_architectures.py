@@ -1,125 +1,228 @@
-"""Try every causal-LM class in the installed transformers as a tiny random model, and write docs/architectures.md.
+"""Try the classes of the installed transformers as tiny random models, and write docs/architectures.md.
 
-With model types as arguments, it only prints their verdicts.
+A class is accepted if Rikugan binds it, `check()` passes, and its outputs, streams and patterns are those of
+transformers' own eager model. With model types as arguments, it only prints their verdicts.
 """
 
 from __future__ import annotations
 
 import re
+import signal
 import sys
+import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from torch import Tensor
+from transformers.models.auto import modeling_auto
 
 import rikugan as rk
+from rikugan.model.specs import families
+from rikugan.model.specs.tasks import LOADERS, TASKS, Task
+from scripts.tiny_models import IMAGE_SIZE, tiny_model
 
 TARGET = Path(__file__).resolve().parent.parent / "docs" / "architectures.md"
-_LAYERS = 4
-_MOST_PARAMETERS = 20_000_000
-_SIZES = {
-    300: "vocab_size vocab_size_per_layer_input",
-    64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim lru_width",
-    48: "intermediate_size n_inner ffn_dim ffn_hidden_size decoder_ffn_dim dff intermediate_size_mlp",
-    32: "moe_intermediate_size shared_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size",
-    16: "head_dim kv_lora_rank q_lora_rank v_head_dim linear_key_head_dim linear_value_head_dim mamba_d_head",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_d_state mamba_chunk_size",
-    _LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
-    "num_heads decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "linear_num_value_heads sliding_window",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads",
-    1: "n_group topk_group first_k_dense_replace",
+Outcome = Literal["accepted", "wrong", "refused", "not built"]
+_MOST_SECONDS = 40
+"""Of the processor's time, for one class."""
+_TOLERANCE = 1e-3
+_IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
+_N_SOURCE = 7
+_CLASSES: dict[Task, Any] = {
+    "text": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "fill-mask": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "classify": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
 }
-_SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 
 
-def tiny_model(model_type: str) -> Any:
-    """Raises if the class can't be built small, or doesn't run by itself."""
-    default = transformers.AutoConfig.for_model(model_type)
-    known = default.to_dict()
-    settings: dict[str, Any] = {name: size for name, size in _SMALL.items() if isinstance(known.get(name), int)}
-    if "kv_lora_rank" in settings:  # latent attention has a key for every head, and only part of it is rotated
-        settings |= {"num_key_value_heads": _LAYERS, "head_dim": 8}
-    depth = getattr(default, "num_hidden_layers", None)
-    for name, value in known.items():
-        if isinstance(value, list) and len(value) == depth:  # one entry per layer: keep every kind
-            settings[name] = (list({repr(kind): kind for kind in value}.values()) * _LAYERS)[:_LAYERS]
-        elif name.endswith("_token_id") and isinstance(value, int | list):
-            settings[name] = 1
-    config = transformers.AutoConfig.for_model(
-        model_type, **settings, **{"is_decoder": True} if "is_decoder" in known else {}
-    )
-    with torch.device("meta"):
-        if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > _MOST_PARAMETERS:
-            raise MemoryError
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.normal_(*((1, 0.2) if weight.ndim == 1 and name.endswith("weight") else (0, 0.15)))
-        if not model(input_ids=torch.tensor([[3, 4, 5]])).logits.isfinite().all():
-            raise FloatingPointError
-    return model
+class Verdict(NamedTuple):
+    model_type: str
+    task: Task
+    outcome: Outcome
+    detail: str
 
 
-def verdict(model_type: str) -> tuple[str, str]:
+class _OutOfTime(BaseException):
+    """No handler of ordinary errors may swallow it."""
+
+
+def candidates() -> list[tuple[str, Task]]:
+    """Every class with one of the four heads, and every other type that is listed. Convolutional nets are left out."""
+    found = [(name, task) for task, names in _CLASSES.items() for name in names]
+    found = [(name, task) for name, task in found if task != "classify" or _has_attention(name)]
+    seen = {name for name, _ in found}
+    for name in modeling_auto.MODEL_MAPPING_NAMES.keys() | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        if name not in seen and (row := families.listed(name)) and row.task != "text":
+            found.append((name, row.task))
+    return sorted(found)
+
+
+def _has_attention(model_type: str) -> bool:
+    kind = transformers.CONFIG_MAPPING[model_type]
+    return any(hasattr(kind, name) for name in ("num_attention_heads", "num_heads", "vision_config"))
+
+
+def _inputs(config: Any, task: Task) -> dict[str, Tensor]:
+    if not TASKS[task].reads_text:
+        return {"pixel_values": torch.randn(1, 3, IMAGE_SIZE, IMAGE_SIZE, generator=torch.Generator().manual_seed(0))}
+    if task != "seq2seq":
+        return {"input_ids": torch.tensor([_IDS])}
+    start = getattr(config, "decoder_start_token_id", None) or 0
+    return {"input_ids": torch.tensor([_IDS[:_N_SOURCE]]), "decoder_input_ids": torch.tensor([[start, *_IDS[-4:]]])}
+
+
+def _built(model_type: str, task: Task) -> tuple[Any, bool]:
+    """A model that runs by itself, and whether sizes had to be filled in for it."""
+
+    def attempt(generous: bool) -> tuple[Any, bool]:
+        model = tiny_model(model_type, getattr(transformers, LOADERS[task].name), generous=generous)
+        with torch.no_grad():
+            if not model(**_inputs(model.config, task))[0].isfinite().all():
+                raise FloatingPointError("Its outputs aren't finite")
+        return model, generous
+
     try:
-        model = tiny_model(model_type)
+        return attempt(generous=False)
     except Exception:
-        return "not built", ""
+        return attempt(generous=True)
+
+
+def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Rikugan's recording beside what the eager model gives when asked for its states and patterns."""
+    given, shape = _inputs(eager.config, task), p.shape
+    x = given["pixel_values"] if "pixel_values" in given else torch.cat([*given.values()], 1)[0].tolist()
+    rec = p.run(x)
+    with torch.no_grad():
+        theirs = eager(**given, output_hidden_states=True, output_attentions=True)
+    source, target = slice(0, _N_SOURCE), slice(_N_SOURCE, None)
+    if "logits" in theirs:
+        logits = rec.logits()[target] if task == "seq2seq" else rec.logits()
+        yield "logits", logits, theirs.logits.reshape(-1, shape.vocab_size)
+    elif p.binding.spec.output != "last_hidden_state":
+        yield "embedding", rec.embedding.flatten(), theirs[p.binding.spec.output].flatten()
+    stacks = {None: ("hidden_states", "attentions", slice(None), slice(None))}
+    stacks |= {
+        "encoder": ("encoder_hidden_states", "encoder_attentions", source, source),
+        "decoder": ("decoder_hidden_states", "decoder_attentions", target, target),
+        "cross": ("", "cross_attentions", target, source),
+    }
+    for role, (states, patterns, queries, keys) in stacks.items():
+        layers = [layer for layer, own in enumerate(shape.layers) if own.role == role]
+        for layer, state in zip(layers, theirs.get(states) or (), strict=False):
+            name = f"blocks.{layer}.hook_resid_pre"
+            if type(eager).__name__.removesuffix("ForCausalLM") in _STATES_AFTER:
+                name = f"blocks.{layer}.hook_resid_post"
+            yield name, rec[name][queries], state[0].flatten(1)
+        squares = [x for x in theirs.get(patterns) or () if x is not None]
+        names = [name for layer in layers if (name := f"blocks.{layer}.attn.hook_pattern") in rec]
+        for name, square in zip(names, squares, strict=True) if names else ():
+            yield name, rec[name][:, queries, keys], square[0]
+
+
+_STATES_AFTER = ("Mamba", "Mamba2", "FalconMamba")
+"""Their `hidden_states` start after the first block, not before it."""
+
+
+def disagreement(p: rk.Prober, eager: Any, task: Task) -> str | None:
+    for name, ours, theirs in _comparisons(p, eager, task):
+        if ours.shape != theirs.shape:
+            return f"{name} has the shape {list(ours.shape)}, not {list(theirs.shape)}."
+        if not (error := float(torch.dist(ours, theirs) / theirs.norm())) <= _TOLERANCE:
+            return f"{name} is off by {error:.1e}."
+    return None
+
+
+def _judged(model_type: str, task: Task) -> tuple[Outcome, str]:
+    try:
+        model, generous = _built(model_type, task)
+    except Exception as error:
+        return "not built", " ".join(f"{type(error).__name__}: {error}".split())[:160]
     try:
         p = rk.Prober(model)
     except rk.UnsupportedModelError as error:
         return "refused", re.sub(r"^\w+ is refused\. |: [\w.]+ has .*", "", str(error).splitlines()[0])
     if failed := p.check().failed:
-        return "refused", f"It fails the test “{failed[0].name}”."
-    capabilities = p.describe()["capabilities"]
-    lacking = [name for name in ("attention patterns", "neurons") if not capabilities[name]["available"]]
+        return "wrong", f"It is bound, but fails the test “{failed[0].name}” ({failed[0].detail[:120]})."
+    eager = tiny_model(model_type, getattr(transformers, LOADERS[task].name), generous=generous, attention="eager")
+    if found := disagreement(p, eager, task):
+        return "wrong", found
+    layers = p.shape.layers
+    lacking = ["attention patterns"] * (not any("attn.hook_pattern" in layer.paths for layer in layers))
+    lacking += ["neurons"] * (not any(layer.d_mlp or layer.d_expert for layer in layers))
     return "accepted", p.shape.family + (f"; no {' or '.join(lacking)}" if lacking else "")
 
 
-def table(verdicts: dict[str, tuple[str, str]]) -> str:
-    def having(outcome: str) -> list[str]:
-        return [name for name, (found, _) in verdicts.items() if found == outcome]
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    def stop(*_: Any) -> None:
+        raise _OutOfTime
 
-    def rows(outcome: str) -> str:
-        return "\n".join(f"| `{name}` | {verdicts[name][1].replace('|', '/')} |" for name in having(outcome))
+    before = signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
 
-    counts = {outcome: len(having(outcome)) for outcome in ("accepted", "refused", "not built")}
-    return f"""# Every causal language model
 
-Written by `python scripts/survey_architectures.py` on transformers {transformers.__version__}.
-It builds each class as a tiny random model and hands it to `rk.Prober`.
-**{counts["accepted"]} are accepted** and pass `check()`, {counts["refused"]} are refused, and
-{counts["not built"]} couldn't be built tiny. Your own checkpoint is checked again when it is loaded.
+def verdict(model_type: str, task: Task) -> Verdict:
+    """A fault of Rikugan's own, such as an error that names no cause, counts as wrong."""
+    try:
+        with _time_limit(), warnings.catch_warnings(action="ignore"):
+            return Verdict(model_type, task, *_judged(model_type, task))
+    except _OutOfTime:
+        return Verdict(model_type, task, "not built", f"It takes over {_MOST_SECONDS} seconds.")
+    except Exception as error:
+        return Verdict(model_type, task, "wrong", " ".join(repr(error).split())[:200])
 
-## Accepted
 
-| Model type | Layout |
-|---|---|
-{rows("accepted")}
+def table(verdicts: list[Verdict]) -> str:
+    def having(outcome: Outcome) -> list[Verdict]:
+        return [each for each in verdicts if each.outcome == outcome]
 
-## Refused
+    def section(title: str, outcome: Outcome, column: str) -> str:
+        rows = [f"| `{x.model_type}` | {x.task} | {x.detail.replace('|', '/')} |\n" for x in having(outcome)]
+        return f"\n## {title}\n\n| Model type | Task | {column} |\n|---|---|---|\n{''.join(rows)}" if rows else ""
 
-| Model type | Why |
-|---|---|
-{rows("refused")}
+    n_types = len({each.model_type for each in having("accepted")})
+    return f"""# Every architecture
 
-## Not built
+Written by `python -m scripts.survey_architectures` on transformers {transformers.__version__}. It builds every causal
+and masked language model, encoder-decoder and image transformer as a tiny random model, and hands it to `rk.Prober`.
+To count as accepted, it must pass `check()`. Its logits, streams and attention patterns must also be those of
+transformers' own eager model, within {_TOLERANCE:.1%}. Vision-language models are given text only.
 
-{", ".join(f"`{name}`" for name in having("not built"))}
-"""
+**{n_types} model types are accepted.** A type can have a class for several tasks. Of the {len(verdicts)} classes,
+{len(having("accepted"))} are accepted, {len(having("wrong"))} are bound but wrong, {len(having("refused"))} are refused,
+and {len(having("not built"))} couldn't be built tiny. Your own checkpoint is checked again when it is loaded.
+""" + "".join(
+        (
+            section("Accepted", "accepted", "Layout"),
+            section("Bound but wrong", "wrong", "How"),
+            section("Refused", "refused", "Why"),
+            section("Not built", "not built", "What transformers says"),
+        )
+    )
+
+
+def main(chosen: list[str]) -> None:
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    verdicts = []
+    for model_type, task in candidates():
+        if not chosen or model_type in chosen:
+            began = time.process_time()
+            verdicts.append(verdict(model_type, task))
+            print(*verdicts[-1], f"{time.process_time() - began:.1f} s", sep=" | ", flush=True)
+    if not chosen:
+        TARGET.write_text(table(verdicts))
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    results = {}
-    for each in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        results[each] = verdict(each)
-        print(each, *results[each], flush=True)
-    if not sys.argv[1:]:
-        TARGET.write_text(table(results))
+    main(sys.argv[1:])

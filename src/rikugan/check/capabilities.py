@@ -73,6 +73,10 @@ def describe(binding: Binding) -> Description:
         "attention patterns": lacking(sites.PATTERN),
         "heads": lacking(sites.Z),
         "neurons": lacking(sites.MLP_POST),
+        "neurons in experts": only_if(
+            any(layer.d_expert for layer in shape.layers),
+            max(shape.layers, key=lambda layer: layer.n_experts).why_no(sites.expert_kind(0)),
+        ),
         **{path: unless(options.unavailable(binding)) for path, options in library_calls().items()},
         "sweep": (True, None),
         "sae": (True, None),

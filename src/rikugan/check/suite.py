@@ -11,6 +11,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from rikugan.check.experts import experts_sum
 from rikugan.check.report import CheckReport, CheckRow
 from rikugan.check.tower import TowerTests
 from rikugan.core.edit import Edit
@@ -175,6 +176,7 @@ def _neurons_sum(subject: _Subject) -> Comparisons:
         found = binding.call(projection, subject.read(layer, sites.MLP_POST).to(binding.dtype))
         total = _added(binding, layer, binding.parts.blocks[layer].mlp_post, found)
         yield f"layer {layer}", total, subject.read(layer, sites.MLP_OUT)
+    yield from experts_sum(binding, subject.prompt, subject.recorded)
 
 
 def _derived_sites(subject: _Subject) -> Comparisons:

@@ -160,7 +160,7 @@ def in_layers(shape: ModelShape, names: tuple[str, ...] | None, layers: Iterable
     """`sites=` narrowed to some layers."""
     chosen = {index_in(layer, shape.n_layers, "layer", negative=True) for layer in layers}
     asked = {site for name in names or [DEFAULT] for site in _named(shape, name)}
-    own = (site.name for site in shape.sites if site in asked and site.layer in (*chosen, None))
+    own = (site.name for site in shape.in_order(asked) if site.layer in (*chosen, None))
     return (*filter(sites.in_tower, names or ()), *own)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from rikugan.core.errors import Advice, OtherModelError, SiteError, did_you_mean
 from rikugan.model import sites
 from rikugan.model.attention import ScoreBias
+from rikugan.model.experts.tables import SiteTable
 from rikugan.model.identity.fingerprint import Identity
 from rikugan.model.indexing import EVERY
 from rikugan.model.inputs.media import Media
@@ -57,6 +58,24 @@ class LayerShape:
     """The earlier layer whose K and V it attends with."""
     picks_keys: bool = False
     """Whether each query attends only to the keys that an indexer picks for it, once there are many."""
+    d_expert: int = 0
+    """The neurons in each routed expert, if they have sites."""
+    d_shared: int = 0
+    """Those of the expert that every token goes through."""
+    expert_source: str | None = None
+    """The kind of site from which, with the routing, an expert's neurons can be computed again."""
+
+    def has(self, kind: str) -> bool:
+        expert = sites.expert_of(kind)
+        return kind in self.paths if expert is None else bool(self.d_expert) and expert < self.n_experts
+
+    def why_no(self, kind: str) -> str:
+        """Why it has no such site, where that is known."""
+        if sites.expert_of(kind) is None:
+            return self.missing.get(kind, "")
+        numbers = f"It has experts 0 to {self.n_experts - 1}."
+        older = "The recording is older than such sites: run it again." if self.n_experts else "It has no experts."
+        return numbers if self.d_expert else self.missing.get(sites.EXPERT_POST, older)
 
     @property
     def mid_is_sum(self) -> bool:
@@ -228,17 +247,38 @@ class ModelShape:
 
     @cached_property
     def sites(self) -> dict[Site, str]:
-        """Every site with its module path, in forward order."""
+        """Every site with its module path, in forward order. Those inside experts are found in it, but not listed."""
         found = {Site(None, sites.EMBED): self.paths.get(sites.EMBED)}
         for index, layer in enumerate(self.layers):
             found.update({Site(index, kind): layer.paths.get(kind) for kind in sites.AXES})
         found[Site(None, sites.FINAL_NORM)] = self.paths.get(sites.FINAL_NORM)
-        return {site: path for site, path in found.items() if path is not None}
+        inside = {n: (x.n_experts, x.paths[sites.ROUTER]) for n, x in enumerate(self.layers) if x.d_expert}
+        listed = {site: path for site, path in found.items() if path is not None}
+        return SiteTable(listed, inside) if inside else listed
+
+    @property
+    def expert_sites(self) -> list[Site]:
+        counts = (layer.n_experts if layer.d_expert else 0 for layer in self.layers)
+        return [Site(layer, sites.expert_kind(n)) for layer, count in enumerate(counts) for n in range(count)]
+
+    def in_order(self, chosen: Iterable[Site]) -> list[Site]:
+        """Those of them that the model has, experts' included, as a pass reaches them."""
+        kinds, ends = list(sites.AXES), {sites.EMBED: -1, sites.FINAL_NORM: self.n_layers}
+
+        def place(site: Site) -> tuple[int, int, int]:
+            layer = ends[site.kind] if site.layer is None else site.layer
+            return layer, kinds.index(sites.listed_like(site.kind)), sites.expert_of(site.kind) or 0
+
+        return sorted((site for site in {*chosen} if site in self.sites), key=place)
 
     @cached_property
     def widths(self) -> dict[Site, tuple[int, ...]]:
         """Each site's sizes after its position axis, ready for the hooks."""
-        return {site: tuple(n or -1 for n in self.dims(site)[1:]) for site in self.sites}
+        listed = {site: tuple(n or -1 for n in self.dims(site)[1:]) for site in self.sites}
+        inside: dict[int, tuple[int, tuple[int, ...]]] = {
+            n: (layer.n_experts, (layer.d_expert,)) for n, layer in enumerate(self.layers) if layer.d_expert
+        }
+        return SiteTable(listed, inside) if inside else listed
 
     def site(self, name: str) -> Site:
         """The site called `name`, if this model has it."""
@@ -251,7 +291,7 @@ class ModelShape:
             return site
         if site.layer is not None and site.layer >= self.n_layers:
             raise SiteError(f"There is no {name}: {self.name} has layers 0 to {self.n_layers - 1}.")
-        reason = "" if site.layer is None else self.layers[site.layer].missing.get(site.kind, "")
+        reason = "" if site.layer is None else self.layers[site.layer].why_no(site.kind)
         raise SiteError(f"{self.name} has no {name}. {reason}".strip())
 
     @property
@@ -295,7 +335,7 @@ class ModelShape:
         found: list[Site] = []
         for name in [names] if isinstance(names, str) else names:
             in_block = name in sites.ALIASES or (name in sites.AXES and name not in sites.OUTSIDE_BLOCKS)
-            pattern = f"blocks.*.{name}" if in_block else name
+            pattern = f"blocks.*.{name}" if in_block or str(name).startswith("mlp.experts.") else name
             if isinstance(name, str) and name.startswith(("cross_attn.", "hook_cross_")):
                 pattern = f"decoder.blocks.*.{name}"
             if not isinstance(pattern, str) or "*" not in pattern:
@@ -306,6 +346,8 @@ class ModelShape:
             matches = [
                 site for own, site in self.named_sites.items() if any(fnmatchcase(x, pattern) for x in {own, site.name})
             ]
+            if ".experts." in pattern:
+                matches = [site for site in self.expert_sites if fnmatchcase(site.name, pattern)]
             if not matches:
                 raise SiteError(f"No site of {self.name} matches {name!r}." + Advice(" `p.sites()` lists them."))
             found += matches
@@ -326,6 +368,8 @@ class ModelShape:
             return (None, layer.d_layer_embed)
         if site.kind in sites.SQUARE:
             return (layer.n_heads, None, None)
+        if sites.listed_like(site.kind) == sites.SHARED_POST:
+            return (None, layer.d_shared if site.kind == sites.SHARED_POST else layer.d_expert)
         if site.axes[-1] in ("neuron", "expert"):
             return (None, layer.n_experts or layer.d_mlp)
         heads = layer.n_kv_heads if site.kind in (sites.K, sites.ROT_K, sites.V) else layer.n_heads

@@ -26,11 +26,16 @@ MLP_IN = "mlp.hook_in"
 MLP_PRE = "mlp.hook_pre"
 MLP_POST = "mlp.hook_post"
 ROUTER = "mlp.hook_router"
+SHARED_POST = "mlp.hook_shared_post"
 MLP_OUT = "hook_mlp_out"
 LAYER_EMBED_OUT = "hook_layer_embed_out"
 DEEPSTACK = "hook_deepstack"
 RESID_POST = "hook_resid_post"
 FINAL_NORM = "ln_final.hook_normalized"
+
+EXPERT_POST = "mlp.experts.*.hook_post"
+"""Each expert's neurons are a site, with its number for the star. There may be 20,000, so no list of sites has them."""
+_EXPERT = re.compile(r"mlp\.experts\.(0|[1-9][0-9]{0,5})\.hook_post")
 
 KEY_RANGE = "attn.key_range"
 """Not a site, but stored like one: the layer's mask, as each query's first visible key and the one past its last."""
@@ -61,6 +66,7 @@ AXES: dict[str, tuple[str, ...]] = {
     MLP_PRE: ("pos", "neuron"),
     MLP_POST: ("pos", "neuron"),
     ROUTER: ("pos", "expert"),
+    SHARED_POST: ("pos", "neuron"),
     MLP_OUT: _STREAM,
     LAYER_EMBED_OUT: _STREAM,
     DEEPSTACK: _STREAM,
@@ -76,6 +82,21 @@ OUTSIDE_BLOCKS = (EMBED, FINAL_NORM)
 ALIASES = {"hook_resid_delta_attn": ATTN_OUT, "hook_resid_delta_mlp": MLP_OUT}
 
 
+def expert_kind(expert: int) -> str:
+    return EXPERT_POST.replace("*", str(expert))
+
+
+def expert_of(kind: str) -> int | None:
+    """The expert whose neurons this kind of site holds, if any."""
+    found = None if kind in AXES else _EXPERT.fullmatch(kind)
+    return None if found is None else int(found[1])
+
+
+def listed_like(kind: str) -> str:
+    """The kind in `AXES` that has its axes and its place in a pass."""
+    return kind if expert_of(kind) is None else SHARED_POST
+
+
 class Site(NamedTuple):
     layer: int | None
     kind: str
@@ -86,7 +107,7 @@ class Site(NamedTuple):
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return AXES[self.kind]
+        return AXES.get(self.kind) or AXES[listed_like(self.kind)]
 
     @property
     def position_axis(self) -> int:
@@ -144,9 +165,9 @@ def parse(name: str) -> Site:
             "A tower's sites can be read, edited, swept, differentiated and indexed, and take dictionaries."
         )
     site = split(name)
-    if site.kind in AXES and (site.layer is None) == (site.kind in OUTSIDE_BLOCKS):
+    if listed_like(site.kind) in AXES and (site.layer is None) == (site.kind in OUTSIDE_BLOCKS):
         return site
-    inside = [kind for kind in (*AXES, *ALIASES) if kind not in OUTSIDE_BLOCKS]
+    inside = [kind for kind in (*AXES, expert_kind(0), *ALIASES) if kind not in OUTSIDE_BLOCKS]
     known = [*OUTSIDE_BLOCKS, *(f"blocks.{site.layer or 0}.{kind}" for kind in inside)]
     ending = [full for full in known if full.endswith(f".{site.kind}")]
     hint = f" Did you mean {ending[0]!r}?" if ending else did_you_mean(name, known)

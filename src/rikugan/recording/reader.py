@@ -18,6 +18,7 @@ from rikugan.core.errors import Advice, SiteError
 from rikugan.core.memory import rows_at_once, slices
 from rikugan.model import attention, sites
 from rikugan.model.binding.binding import Binding
+from rikugan.model.experts.reading import expert_neurons
 from rikugan.model.indexing import compact, take
 from rikugan.model.inputs.media import Media
 from rikugan.model.shape import ModelShape
@@ -41,6 +42,8 @@ DERIVED = {*_SOURCES, *_NEEDS_WEIGHTS}
 
 def is_derived(shape: ModelShape, site: Site) -> bool:
     """Whether it can be rebuilt from other sites, and so needn't be stored."""
+    if sites.expert_of(site.kind) is not None:
+        return shape.layers[site.layer or 0].expert_source is not None
     return shape.layers[site.layer or 0].mid_is_sum if site.kind == sites.RESID_MID else site.kind in DERIVED
 
 
@@ -114,13 +117,16 @@ class Reader:
         again = with_weights and site.kind in RECOMPUTED
         if all(site in segment.columns or (again and segment.lean) for segment in self.segments):
             return True
-        if not is_derived(self.shape, site) or (site.kind in _NEEDS_WEIGHTS and not with_weights):
+        needs_weights = site.kind in _NEEDS_WEIGHTS or sites.expert_of(site.kind) is not None
+        if not is_derived(self.shape, site) or (needs_weights and not with_weights):
             return False
         return all(self.holds(site.sibling(kind), with_weights=with_weights) for kind in self._sources(site))
 
     def _sources(self, site: Site) -> tuple[str, ...]:
         if site.layer is not None and site.kind == sites.MLP_IN:
             return (self.shape.layers[site.layer].mlp_source,)
+        if sites.expert_of(site.kind) is not None:
+            return (self.shape.layers[site.layer or 0].expert_source or "", sites.ROUTER)
         return _SOURCES.get(site.kind, ())
 
     def _require(self, site: Site) -> None:
@@ -154,6 +160,8 @@ class Reader:
             return sibling(sites.RESID_PRE) + sibling(sites.ATTN_OUT)
 
         binding = self.binding(site)
+        if sites.expert_of(site.kind) is not None:
+            return expert_neurons(binding, site, *map(sibling, self._sources(site)))
         part = maker_of(site, binding.parts)
         if site.kind == sites.EMBED:
             ids = torch.tensor(self.token_ids[start:stop])  # an image's placeholder may lie past the vocabulary
@@ -171,4 +179,6 @@ def maker_of(site: Site, parts: Parts) -> Part | None:
     if site.layer is None:
         return parts.embed if site.kind == sites.EMBED else parts.final_norm
     block = parts.blocks[site.layer]
+    if sites.expert_of(site.kind) is not None:
+        return block.experts
     return {sites.ATTN_IN: block.attn_norm, sites.MLP_IN: block.mlp_norm}.get(site.kind, block.mlp_pre)

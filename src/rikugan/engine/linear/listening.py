@@ -50,7 +50,7 @@ class LinearListener(Pass):
         self._watched, self._inputs = {*watched}, _inputs(binding, row)
         differentiated = {*watched, *read, *streams}
         super().__init__(binding, [row], (), differentiate=differentiated, cancel=cancel, keep_edited=False)
-        self._wanted |= self._inputs
+        self._wanted |= self._inputs | {site for site in binding.shape.sites if site.kind == sites.ROUTER}
         self.tally, self.reader = InputTally(), GradientReader()
         self.values: dict[Site, Tensor] = {}
         """[1, pos, ...] after the edits and before the site's stop, which is where a seed starts."""
@@ -72,7 +72,7 @@ class LinearListener(Pass):
             if self._binding.has_bare_head:  # whoever needs logits takes them from `FINAL`, so these would be wasted
                 unembed: Any = self._binding.parts.unembed
                 stack.enter_context(self._standing_in(unembed, partial(_no_logits, unembed.module.out_features)))
-            with self._linearising(range(self._binding.shape.n_layers)):
+            with self._linearising():
                 self._forward(inference=False)
         self._fetch()
 
@@ -86,18 +86,14 @@ class LinearListener(Pass):
             self.recomputed = None
 
     @contextmanager
-    def _linearising(self, layers: Collection[int]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for layer in layers:
-                if experts := self._binding.parts.blocks[layer].experts:
-                    stack.enter_context(self._standing_in(experts, partial(self._experts, layer)))
-            with selection_held(self._binding.parts.attention_modules), self._mode:
-                yield
+    def _linearising(self) -> Iterator[None]:
+        with selection_held(self._binding.parts.attention_modules), self._mode:
+            yield
 
     @contextmanager
     def _again(self, layer: int) -> Iterator[None]:
         self._repeating = True
-        with self._binding.observing(self, self._wanted, grad=True, inside=layer), self._linearising([layer]):
+        with self._binding.observing(self, self._wanted, grad=True, inside=layer), self._linearising():
             yield
 
     def _standing_in(self, part: Part, stand_in: Callable[..., Any]) -> Any:
@@ -150,8 +146,8 @@ class LinearListener(Pass):
             return value
         if site in self._watched and not self._repeating:
             self.values[site] = value
-        if site.kind == sites.ROUTER:  # `_experts` reads it, where only the chosen experts have weights
-            return value
+        if site.kind == sites.ROUTER and not self._binding.parts.blocks[site.layer or 0].weighs_input:
+            return value  # `routed` reads it, where only the chosen experts have weights
         with self._mode.paused():
             own, crossing = value.detach(), partial(self.reader.crossing, site)
             if site.kind in GATES:
@@ -162,18 +158,16 @@ class LinearListener(Pass):
                 self._mode.block += 1
         return passing
 
-    def _experts(self, layer: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def routed(self, layer: int, chosen: Tensor, weights: Tensor) -> Tensor:
         """An expert's weight × that weight's gradient is what the expert adds."""
-        if not routing.is_routing(args):
-            return forward(*args, **kwargs)
-        (stream, chosen, weights), site = args, Site(layer, sites.ROUTER)
+        site = Site(layer, sites.ROUTER)
         with self._mode.paused():
             weights = weights.detach()
             if site in self._differentiate:
                 n_experts = self._binding.shape.layers[layer].n_experts
                 pull = partial(_read_routing, partial(self.reader.crossing, site), n_experts)
                 weights = rules.as_gate(replaced(self.tally.anchor, weights, pull, weights, chosen))
-        return forward(stream, chosen, weights, **kwargs)
+        return weights
 
     # Attention
 

@@ -28,7 +28,7 @@ def moment_of(site: Site, n_layers: int) -> Moment:
     """A block's output is seen where the next block receives it."""
     if site.layer is None:
         return (n_layers if site.kind == sites.FINAL_NORM else 0, ORDER[site.kind])
-    return (site.layer + 1, 0) if site.kind == sites.RESID_POST else (site.layer, ORDER[site.kind])
+    return (site.layer + 1, 0) if site.kind == sites.RESID_POST else (site.layer, ORDER[sites.listed_like(site.kind)])
 
 
 def setting(site: Site, value: Tensor, positions: Sequence[int], **selectors: Any) -> Edit:

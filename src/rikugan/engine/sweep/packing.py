@@ -27,7 +27,7 @@ from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.sites import Site
 
 _BEFORE_ATTENTION = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, *sites.SQUARE, sites.GATE)
-_INSIDE_MLP = (sites.MLP_PRE, sites.MLP_POST, sites.ROUTER)
+_INSIDE_MLP = (sites.MLP_PRE, sites.MLP_POST, sites.ROUTER, sites.SHARED_POST)
 UNPACKABLE = (sites.EMBED, sites.DEEPSTACK)
 """These lie outside the blocks."""
 
@@ -50,6 +50,7 @@ class Pack:
                 self._edits.setdefault(applier.site, []).append((index, applier))
         self._watched = {*observed, *self._edits}
         self._wanted = self._watched | {Site(layer, sites.Z) for layer in range(self._shape.n_layers) if frozen}
+        self._watched_mlps = {site.layer for site in self._watched if sites.listed_like(site.kind) in _INSIDE_MLP}
         self._joined = 0
         self._seen: Seen = {}
         self._changed: dict[int, Tensor] = {}
@@ -93,7 +94,7 @@ class Pack:
     @contextmanager
     def _sparing(self, layer: int) -> Iterator[None]:
         block, device = self._binding.parts.blocks[layer], self._binding.layer_device(layer)
-        inside = any(Site(layer, kind) in self._watched for kind in _INSIDE_MLP)
+        inside = layer in self._watched_mlps
         last, plans = layer == self._shape.n_layers - 1, dict[tuple[int, bool, bool], tuple[Tensor, Tensor] | None]()
         with ExitStack() as hooks:
             for part, kind in local_parts(block):

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.model import sites
-from rikugan.model.binding import routing
 from rikugan.model.binding.sublayers import differences, spelled_out
 from rikugan.model.binding.sublayers.differences import where_changed
 from rikugan.model.binding.sublayers.gates import gate_of
 from rikugan.model.binding.tap import AttentionCall, Namespace, tapping
+from rikugan.model.experts.tapping import ExpertTap, wanted_experts
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Block, Part, Parts
 from rikugan.model.streams.chains import first_of, last_of
@@ -65,6 +65,7 @@ class Hooks:
     def __init__(self, parts: Parts, namespaces: list[Namespace]) -> None:
         self._parts = parts
         self._namespaces = namespaces
+        self._has_experts = any(block.experts for block in parts.blocks)
         self._idle: list[_HookSet] = []
 
     @contextmanager
@@ -74,8 +75,10 @@ class Hooks:
         `inside` is the layer whose block's `forward` will be called directly.
         """
         hooks = self._idle.pop() if self._idle else _HookSet(self._parts, rotary=bool(self._namespaces))
-        entries = [(attributes[table], key, value) for attributes, table, key, value in hooks.entries_for(wanted)]
-        hooks.relay.reset(listener, inside)
+        experts = wanted_experts(wanted) if self._has_experts else {}
+        needed = hooks.entries_for(wanted, experts)
+        entries = [(attributes[table], key, value) for attributes, table, key, value in needed]
+        hooks.relay.reset(listener, inside, experts)
         try:
             for table, key, value in entries:
                 table[key] = value
@@ -95,12 +98,14 @@ class _HookSet:
         self.relay = _Relay(parts)
         self._hooks = list(self.relay.hooks(rotary=rotary))
         self._sites = [hook.site for hook in self._hooks if hook.site is not None]
-        self._asked: list[bool] | None = None
+        self._asked: list[Any] | None = None
         self._entries: list[_Entry] = []
 
-    def entries_for(self, wanted: Container[Site]) -> list[_Entry]:
-        if (asked := list(map(wanted.__contains__, self._sites))) != self._asked:
-            needed = (hook for hook in self._hooks if hook.site is None or hook.site in wanted)
+    def entries_for(self, wanted: Container[Site], experts: Iterable[int]) -> list[_Entry]:
+        """`experts` are the layers in which some expert's neurons are wanted."""
+        also = {None, *(Site(layer, sites.EXPERT_POST) for layer in experts)}
+        if (asked := [also, *map(wanted.__contains__, self._sites)]) != self._asked:
+            needed = (hook for hook in self._hooks if hook.site in also or hook.site in wanted)
             self._asked, self._entries = asked, [entry for hook in needed for entry in hook.entries()]
         return self._entries
 
@@ -124,7 +129,7 @@ class _Relay:
         ]
         self.reset(None)
 
-    def reset(self, listener: Any, layer: int | None = None) -> None:
+    def reset(self, listener: Any, layer: int | None = None, experts: dict[int, list[int]] | None = None) -> None:
         """With None, the hooks do nothing, and keep nothing of the last pass alive."""
         self._listener: Listener = listener
         self._thread = None if listener is None else get_ident()
@@ -135,6 +140,7 @@ class _Relay:
         self._attended: Tensor | None = None
         self._block_output: Tensor | None = None
         self._held: dict[Any, Any] = {}
+        self._experts = ExpertTap(listener, experts or {})
 
     def hooks(self, *, rotary: bool) -> Iterator[_Hook]:
         parts = self._parts
@@ -165,6 +171,7 @@ class _Relay:
             yield self._on_input(block.o_proj, site(sites.GATE), partial(self._visit_gate, site(sites.GATE), block))
         if block.o_proj:
             yield self._on_input(block.o_proj, site(sites.Z))
+        yield from self._of_experts(layer, block)  # before the hook on the MLP's output, which must see their edits
         for part, added in ((block.attn_out, site(sites.ATTN_OUT)), (block.mlp_out, site(sites.MLP_OUT))):
             scaled = None if block.multiplier == 1 else partial(self._visit_scaled, added, block.multiplier)
             if part and added.kind not in block.by_difference:
@@ -186,10 +193,25 @@ class _Relay:
             yield self._on_output(block.mlp_pre, site(sites.MLP_PRE), half)
         if block.mlp_down:
             yield self._on_input(block.mlp_down, site(sites.MLP_POST))
-        if block.experts:
-            yield _Hook(site(sites.ROUTER), block.experts.module, partial(self._visit_routing, layer), before=True)
         if block.deepstack:
             yield self._on_output(block.whole, site(sites.DEEPSTACK), self._hold_output)
+
+    def _of_experts(self, layer: int, block: Block) -> Iterator[_Hook]:
+        def hook(kind: str, part: Part, step: Callable[..., Any], *, before: bool = False) -> _Hook:
+            def function(module: nn.Module, args: tuple[Any, ...], last: Any = None) -> Any:
+                return step(self._experts, layer, block, args, last) if get_ident() == self._thread else None
+
+            return _Hook(Site(layer, kind), part.module, function, before)
+
+        if block.router:
+            yield hook(sites.ROUTER, block.router, ExpertTap.after_router)
+            yield hook(sites.EXPERT_POST, block.router, ExpertTap.note_routing)
+        elif block.experts:
+            yield hook(sites.ROUTER, block.experts, ExpertTap.before_experts, before=True)
+        if block.mixed_by:
+            yield hook(sites.EXPERT_POST, block.mixed_by, ExpertTap.after_experts)
+        if block.shared_down:
+            yield self._on_input(block.shared_down, Site(layer, sites.SHARED_POST))
 
     def _between(self, first: Part, last: Part | None, block: Block, site: Site) -> Iterator[_Hook]:
         """The change of the stream from the input of `first` to that of `last`, or else to the block's output."""
@@ -307,14 +329,6 @@ class _Relay:
         gate, up = gate_and_up.chunk(2, -1)
         edited = self._listener.visit(site, gate)
         return gate_and_up if edited is gate else torch.cat([edited, up], -1)
-
-    def _visit_routing(self, layer: int, experts: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
-        if get_ident() != self._thread or not routing.is_routing(args) or not hasattr(experts, "num_experts"):
-            return None
-        stream, chosen, weights = args
-        before = routing.dense(chosen, weights, experts.num_experts)
-        after = self._listener.visit(Site(layer, sites.ROUTER), before)
-        return None if after is before else ((stream, *routing.sparse(after, chosen)), kwargs)
 
     def _on_input(self, part: Part, site: Any, change: Change | None = None) -> _Hook:
         """With no `change`, it shows the listener the input as `site`."""

@@ -13,6 +13,18 @@ def is_routing(args: tuple[Any, ...]) -> bool:
     return len(args) == 3 and all(isinstance(arg, Tensor) for arg in args) and not args[1].is_floating_point()
 
 
+def places_in(output: list[Any]) -> tuple[int, int] | None:
+    """Where a router's output has the chosen experts and their weights, both [token, k]."""
+    tensors = [(place, x) for place, x in enumerate(output) if isinstance(x, Tensor) and x.ndim == 2]
+    pairs = [
+        (first, second)
+        for first, chosen in tensors
+        for second, weights in tensors
+        if not chosen.is_floating_point() and weights.is_floating_point() and chosen.shape == weights.shape
+    ]
+    return pairs[0] if len(pairs) == 1 else None
+
+
 def dense(chosen: Tensor, weights: Tensor, n_experts: int) -> Tensor:
     return weights.new_zeros(len(weights), n_experts).scatter(1, chosen, weights)
 

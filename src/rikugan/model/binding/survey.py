@@ -17,6 +17,7 @@ from rikugan.model import sites
 from rikugan.model.binding.sublayers import kernels
 from rikugan.model.binding.sublayers.biases import BiasFinder
 from rikugan.model.binding.tap import AttentionCall
+from rikugan.model.experts.proving import ExpertsRun, with_experts
 from rikugan.model.shape import LayerShape
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Block, LayoutError
@@ -26,7 +27,10 @@ _FROM_THE_TAP = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, sites.SCOR
 _LINEAR = "It is a linear-attention or recurrent layer, which has no pattern."
 _UNTAPPED = "Its attention doesn't go through transformers' attention interface, so no pattern can be proved."
 _ROTATED = "It rotates Q and K in a way of its own, so only attn.hook_rot_q and attn.hook_rot_k can be read."
-_EXPERTS = "It is a mixture of experts, which records its routing (mlp.hook_router) in place of neurons."
+_EXPERTS = (
+    "It is a mixture of experts, which records its routing (mlp.hook_router) in place of neurons. Each expert's own "
+    "are a site such as mlp.experts.0.hook_post."
+)
 _NO_ATTENTION = "This block has no attention: it is an MLP alone."
 _NO_HEADS = "What its attention adds is not its heads' outputs through one projection."
 _NO_MLP = "This block has no MLP."
@@ -51,6 +55,7 @@ class Survey:
         self._rotary: set[int] = set()
         self._handed: dict[int, tuple[Tensor, Tensor]] = {}
         self._biases = BiasFinder()
+        self._experts: dict[int, ExpertsRun] = {}
 
     def __contains__(self, site: object) -> bool:
         return True
@@ -59,6 +64,9 @@ class Survey:
         self.seen[site] = value
         self._versions[site] = value._version
         return value
+
+    def experts_ran(self, layer: int, run: ExpertsRun) -> None:
+        self._experts[layer] = run
 
     def attend(self, layer: int, call: AttentionCall) -> tuple[Tensor, Any]:
         result = call.run()
@@ -136,6 +144,7 @@ class Survey:
             sites.MLP_PRE: block.mlp_pre,
             sites.MLP_POST: block.mlp_down,
             sites.ROUTER: block.experts,
+            sites.SHARED_POST: block.shared_down,
             sites.MLP_OUT: block.mlp_out,
             sites.LAYER_EMBED_OUT: block.layer_embed_out,
             sites.DEEPSTACK: block.whole,
@@ -178,7 +187,8 @@ class Survey:
         if block.attn_sum_norm or block.mlp_sum_norm:
             sizes["additive"] = False
         shape = LayerShape(paths, rotary=layer in self._rotary, rescaled=rescaled, missing=missing, **sizes)
-        return measuring.completed(shape, block, {site.kind: x for site, x in self.seen.items() if site.layer == layer})
+        own = {site.kind: x for site, x in self.seen.items() if site.layer == layer}
+        return measuring.completed(with_experts(shape, block, self._experts.get(layer), own), block, own)
 
     def _is_parallel(self, layer: int, mid: Tensor, pre: Tensor) -> bool:
         same = torch.equal(mid.flatten().cpu(), pre.flatten().cpu())  # a block may be given another device's stream

@@ -109,6 +109,15 @@ HYPER_CONNECTED: dict[str, Any] = {
     "collapse": ("model.hc_head", "model.language_model.hc_head"),
 }
 _DEEPSEEK4: dict[str, Any] = {"compressed_keys": True, "o_groups": "self_attn.o_a_proj", "o_proj": "self_attn.o_b_proj"}
+_LLAMA4: dict[str, Any] = {
+    **dict.fromkeys(("mlp", "mlp_out"), "feed_forward"),
+    **{f"mlp_{name}": f"feed_forward.{name}_proj" for name in ("gate", "up", "down")},
+    "experts": "feed_forward.experts",
+    "router": "feed_forward.router",
+    "weighs_input": True,
+    "shared_down": "feed_forward.shared_expert.down_proj",
+    "counts_tokens": True,
+}
 
 FAMILIES: list[ModelSpec] = [
     GPT2,
@@ -121,6 +130,9 @@ FAMILIES: list[ModelSpec] = [
     _like_llama("Qwen3-MoE", "qwen3_moe"),
     _like_llama("Qwen3.5", "qwen3_5_text", **_HYBRID),
     _like_llama("Qwen4", "qwen4_text", "qwen4_moe_text", "qwen4_exp_text", **_QWEN4),
+    _like_llama("Llama 4", "llama4_text", **_LLAMA4),
+    _like_llama("DeepSeek V2", "deepseek_v2"),
+    _like_llama("DeepSeek V3", "deepseek_v3", "deepseek_v32"),
     _like_llama("DeepSeek V4", "deepseek_v4", **HYPER_CONNECTED, **_DEEPSEEK4),
     _like_llama("Gemma 2", "gemma2", mlp_norm="pre_feedforward_layernorm", **NORMS_AFTER),
     _like_llama("Gemma 3", "gemma3_text", mlp_norm="pre_feedforward_layernorm", **NORMS_AFTER),

@@ -59,6 +59,8 @@ _BEFORE = ModelSpec(
     mlp_gate_up=_GATE_UP,
     mlp_down=_DOWN,
     experts=_under(_MLP, "experts"),
+    router=_under(_MLP, "gate", "router"),
+    shared_down=_under(_under(_MLP, "shared_experts", "shared_expert", "shared_mlp"), "down_proj"),
     mlp_out=_MLP,
 )
 _SANDWICHED: dict[str, Any] = {

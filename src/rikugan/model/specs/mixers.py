@@ -34,6 +34,7 @@ NEMOTRON_H = ModelSpec(
     mlp_up="mixer.up_proj",
     mlp_down="mixer.down_proj",
     experts="mixer.experts",
+    shared_down="mixer.shared_experts.down_proj",
     mlp_out="mixer",
 )
 

@@ -55,6 +55,8 @@ class Block:
     mlp_gate_up: Part | None
     mlp_down: Part | None
     experts: Part | None
+    router: Part | None
+    shared_down: Part | None
     v_norm: Part | None
     experts_norm: Part | None
     layer_embed_out: Part | None
@@ -69,6 +71,12 @@ class Block:
     rotates_each: bool = False
     compressed_keys: bool = False
     layer_scale: str | None = None
+    weighs_input: bool = False
+
+    @property
+    def mixed_by(self) -> Part | None:
+        """The module that is given the experts' input, and whose output holds what they add."""
+        return self.mlp if self.router else self.experts
 
     @property
     def mlp_pre(self) -> Part | None:
@@ -128,7 +136,7 @@ class Parts:
 
 
 _OPTIONAL = [field.name for field in fields(Block) if field.type == "Part | None"]
-_OF_THE_MLP = [role for role in _OPTIONAL if role.startswith(("mlp", "expert"))]
+_OF_THE_MLP = [role for role in _OPTIONAL if role.startswith(("mlp", "expert", "router", "shared"))]
 _OF_ATTENTION = [role for role in _OPTIONAL if role.startswith("attn") or role.endswith("_proj")]
 
 
@@ -178,7 +186,7 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
             found |= dict.fromkeys(_OF_THE_MLP)
         if spec.one_sublayer and not (is_mlp or found["o_proj"]):
             linear = found["attn"]
-        found |= _traits(spec, whole, model.config.get_text_config(), found)
+        found |= _traits(spec, whole, model.config.get_text_config(), found) | _of_experts(spec, found)
         return Block(whole, **found, linear=bool(linear), deepstack=layer < additions)
 
     stack = require(root, "blocks")
@@ -223,6 +231,18 @@ def _traits(spec: ModelSpec, whole: Part, config: Any, parts: dict[str, Any]) ->
         "gate_function": spec.gate_function,
         "by_difference": tuple(kind for role, kind in ends.items() if role in spec.by_difference and parts[role]),
         "spelled_out": spec.qkv_layout if spec.spelled_out else None,
+    }
+
+
+def _of_experts(spec: ModelSpec, parts: dict[str, Any]) -> dict[str, Any]:
+    """A dense MLP beside the experts is a shared one."""
+    if (experts := parts["experts"]) is None:
+        return {"router": None, "shared_down": None}
+    uncalled = type(experts.module).forward is nn.ModuleList.forward
+    return {
+        "router": parts["router"] if parts["mlp"] and (uncalled or spec.weighs_input) else None,
+        "shared_down": parts["shared_down"] or parts["mlp_down"],
+        "weighs_input": spec.weighs_input,
     }
 
 

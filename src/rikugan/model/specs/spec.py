@@ -69,10 +69,14 @@ class ModelSpec:
         mlp_up: The up projection.
         mlp_gate_up: One projection for both, the gate first.
         mlp_down: The down projection.
-        experts: The experts, in a mixture of them.
+        experts: The experts, in a mixture of them: fused, or a list of MLPs.
+        router: Where the experts aren't called with their routing, the module that gives the chosen ones and weights.
+        weighs_input: Whether it gives instead a weight for every expert, which multiplies that expert's input.
+        shared_down: The down projection of an expert that every token goes through.
         mlp_out: The module whose output the MLP adds to the stream. None if blocks have no MLP.
         v_norm: A norm on each head's V.
         rotates_each: Whether Q and K are rotated by a call each, as [batch, pos, head, d].
+        counts_tokens: Whether attention takes a token's position from its place in the pass, whatever it is told.
         compressed_keys: Whether attention also has keys that stand for several tokens, and so no pattern over tokens.
         o_groups: A projection of each group of heads, which comes before `o_proj`.
         experts_norm: The norm through which experts read the stream, if they stand beside the MLP and not in it.
@@ -139,10 +143,14 @@ class ModelSpec:
     mlp_gate_up: Path = None
     mlp_down: Path = "mlp.down_proj"
     experts: Path = "mlp.experts"
+    router: Path = ("mlp.gate", "mlp.router")
+    weighs_input: bool = False
+    shared_down: Path = ("mlp.shared_experts.down_proj", "mlp.shared_expert.down_proj")
     mlp_out: Path = "mlp"
 
     v_norm: Path = None
     rotates_each: bool = False
+    counts_tokens: bool = False
     compressed_keys: bool = False
     o_groups: Path = None
     experts_norm: Path = None

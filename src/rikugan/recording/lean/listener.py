@@ -17,7 +17,8 @@ from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
-RECOMPUTED = (sites.Q, sites.K, sites.ROT_Q, sites.GATE, sites.Z, sites.ATTN_OUT, sites.MLP_POST, sites.MLP_OUT)
+RECOMPUTED: tuple[str, ...] = (sites.Q, sites.K, sites.ROT_Q, sites.GATE, sites.Z, sites.ATTN_OUT, sites.MLP_POST, sites.MLP_OUT)
+RECOMPUTED += (sites.SHARED_POST,)
 """The kinds of site that a full recording stores and a lean one doesn't."""
 _NOT_INSIDE = (sites.RESID_PRE, sites.DEEPSTACK, sites.RESID_POST, *sites.SQUARE)
 
@@ -27,6 +28,7 @@ class Restoring:
 
     def __init__(self, shape: ModelShape, layer: int, columns: Mapping[Site, Tensor]) -> None:
         inside = [Site(layer, kind) for kind in shape.layers[layer].paths if kind not in _NOT_INSIDE]
+        inside += [site for site in columns if site.layer == layer and sites.expert_of(site.kind) is not None]
         self._shape = shape
         self._stored = {site: columns[site] for site in inside if site in columns}
         self._rows = slice(0)

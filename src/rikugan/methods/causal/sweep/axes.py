@@ -42,7 +42,7 @@ class LayerAxis:
                 return cls(tuple(_of_one_kind(shape, name)), {})
             raise ArgumentError(f"{name} names its layers, so " + option_name("layers") + " can't. Leave it out.")
         layer, kind = sites.split(SHORT_NAMES.get(name, sites.ALIASES.get(name, name)))
-        if kind not in sites.AXES:
+        if sites.listed_like(kind) not in sites.AXES:
             raise SiteError(
                 f"There is no site {name!r}.{did_you_mean(name, SHORT_NAMES)} Use: {', '.join(SHORT_NAMES)}."
             )
@@ -54,8 +54,8 @@ class LayerAxis:
             return cls((shape.site(Site(layer, kind).name),), {})
         if layers is not None:
             return cls(tuple(shape.site(Site(n, kind).name) for n in chosen_layers(layers, shape.n_layers)), {})
-        lacking = (n for n, found in enumerate(shape.layers) if kind not in found.paths)
-        missing = {str(n): shape.layers[n].missing.get(kind, "This layer has no such site.") for n in lacking}
+        lacking = (n for n, found in enumerate(shape.layers) if not found.has(kind))
+        missing = {str(n): shape.layers[n].why_no(kind) or "This layer has no such site." for n in lacking}
         if len(missing) == shape.n_layers:
             shape.site(Site(0, kind).name)
         return cls(tuple(Site(n, kind) for n in range(shape.n_layers)), missing)

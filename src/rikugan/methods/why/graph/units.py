@@ -20,6 +20,7 @@ from rikugan.methods.why.graph.trace import GraphTrace, Seed
 from rikugan.methods.why.parts import site_of
 from rikugan.methods.why.scores import UNIT_KINDS, per_unit
 from rikugan.model import sites
+from rikugan.model.experts.mixture import expert_output
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 from rikugan.views.why_schema import PartKind, ScoredPart, WhyPart
@@ -153,12 +154,11 @@ def _has_one_input(shape: ModelShape, site: Site) -> bool:
 def expert_seed(trace: GraphTrace, part: WhyPart, direction: Tensor, activation: Tensor) -> Seed:
     """The linearised gradient, at the MLP's input, of what one expert writes along `direction`."""
     site, (position, index) = site_of(part), cell_of(part)
-    experts = trace.subject.binding.parts.blocks[part.layer or 0].experts
-    assert experts is not None
+    block = trace.subject.binding.parts.blocks[part.layer or 0]
     stream = trace.run.values[site.sibling(sites.MLP_IN)][position : position + 1].clone().requires_grad_()
-    weight = trace.run.values[site][position : position + 1, index : index + 1]
+    weight = trace.run.values[site][position : position + 1, index]
     with Linearising():
-        output = experts.module(stream, torch.full_like(weight, index, dtype=torch.long), weight)
+        output = expert_output(block, index, stream, weight)
     written = (output.float() * direction).sum()
     (gradient,) = torch.autograd.grad(written, stream)
     multiplier = (activation / written.detach()).nan_to_num(0, 0, 0)  # between the experts and the stream

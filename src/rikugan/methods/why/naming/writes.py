@@ -15,6 +15,7 @@ from rikugan.methods.sae.promotion import in_stream, through_norm, why_no_promot
 from rikugan.methods.why.parts import site_of
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
+from rikugan.model.experts.mixture import expert_output
 from rikugan.model.placement import execution_device
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -88,8 +89,8 @@ def _own_output(binding: Binding, part: WhyPart, read: Reader) -> tuple[Tensor, 
     own = values[part.index]
     if part.kind == "expert":
         given = read(_read_by_experts(binding.shape, site.layer or 0), part.position)
-        output = _expert_output(binding, part, given).to(own.device)
-        return own, own * _in_shares(binding, part, in_stream(binding, site.sibling(sites.MLP_OUT), output[None]), read)
+        output = _expert_output(binding, part, given, own).to(own.device)
+        return own, _in_shares(binding, part, in_stream(binding, site.sibling(sites.MLP_OUT), output[None]), read)
     alone = torch.zeros_like(values)
     alone[part.index] = own
     written = _in_shares(binding, part, in_stream(binding, site, alone.flatten()[None]), read)
@@ -105,12 +106,12 @@ def _in_shares(binding: Binding, part: WhyPart, equal: Tensor, read: Reader) -> 
     return joining.written(equal[0, : binding.shape.d_model])
 
 
-def _expert_output(binding: Binding, part: WhyPart, given: Tensor) -> Tensor:
+def _expert_output(binding: Binding, part: WhyPart, given: Tensor, weight: Tensor) -> Tensor:
     block = binding.parts.blocks[part.layer or 0]
     assert block.experts is not None
     x = given[None].to(execution_device(block.experts.module), binding.dtype)
     x = binding.call(block.experts_norm, x) if block.experts_norm else x
-    output = block.experts.module(x, torch.full((1, 1), part.index or 0, device=x.device), x.new_ones(1, 1))
+    output = expert_output(block, part.index or 0, x, weight.to(x)[None])
     return through_norm(binding, block.mlp_post, output.float())[0]
 
 

@@ -1,0 +1,1 @@
+"""The neurons inside a mixture of experts."""

@@ -1,0 +1,31 @@
+"""Tables by site that list the ordinary sites, and also answer for each expert's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from rikugan.model.sites import Site, expert_of
+
+T = TypeVar("T")
+
+
+class SiteTable(dict[Site, T]):
+    def __init__(self, listed: Mapping[Site, T], experts: Mapping[int, tuple[int, T]]) -> None:
+        """`experts` has, by layer, the number of experts and what holds for each."""
+        super().__init__(listed)
+        self._experts = experts
+
+    def __contains__(self, site: object) -> bool:
+        return super().__contains__(site) or (isinstance(site, Site) and self._unlisted(site) is not None)
+
+    def __missing__(self, site: Site) -> T:
+        if (found := self._unlisted(site)) is None:
+            raise KeyError(site)
+        return found
+
+    def _unlisted(self, site: Site) -> T | None:
+        if site.layer is None or site.layer not in self._experts or (expert := expert_of(site.kind)) is None:
+            return None
+        count, value = self._experts[site.layer]
+        return value if expert < count else None

@@ -1,0 +1,133 @@
+"""The neurons inside experts, against plain hooks and changed weights in transformers' own models."""
+
+import copy
+
+import pytest
+import torch
+from support import experts, families
+from support.tiny import DEVICE, close
+
+import rikugan as rk
+
+IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
+OTHER = [45, 117, 12, 42, 88, 200, 211, 60, 31, 99, 140, 77]
+LAYER = 1
+ROUTER, SHARED = f"blocks.{LAYER}.mlp.hook_router", f"blocks.{LAYER}.mlp.hook_shared_post"
+KINDS = ["deepseek_v3", "listed", "llama4_text"]
+KINDS += [pytest.param(name, marks=pytest.mark.slow) for name in ("gpt_oss", "gemma4_text, experts", "qwen4_moe_text")]
+
+
+def site(expert, layer=LAYER):
+    return f"blocks.{layer}.mlp.experts.{expert}.hook_post"
+
+
+def build(name):
+    model, tokenizer = families.build("deepseek_v3" if name == "listed" else name)
+    return experts.unfused(model) if name == "listed" else model, tokenizer
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def p(request):
+    return rk.Prober(*build(request.param))
+
+
+@pytest.fixture(scope="module")
+def deepseek():
+    return rk.Prober(*build("deepseek_v3"))
+
+
+def busiest(rec):
+    return int((rec[ROUTER] != 0).sum(0).argmax())
+
+
+def logits_with_weights_scaled(p, expert, neurons, factor):
+    """Scaling a neuron's row of the down projection is scaling the neuron."""
+    model = copy.deepcopy(p.model)
+    bank = model.get_submodule(p.sites()[ROUTER])
+    with torch.no_grad():
+        if isinstance(bank, torch.nn.ModuleList):
+            rows = bank[expert].down_proj.weight.T
+        else:
+            rows = bank.down_proj[expert] if getattr(bank, "is_transposed", True) else bank.down_proj[expert].T
+        rows[neurons] *= factor
+        return model(torch.tensor([IDS], device=DEVICE)).logits[0].cpu()
+
+
+def test_neurons_equal_plain_hooks_and_sum_to_the_mlps_output(deepseek):
+    model, rec, seen = build("listed")[0], deepseek.run(IDS), {}
+    mlp = model.model.layers[LAYER].mlp
+    downs = {site(n): expert.down_proj for n, expert in enumerate(mlp.experts)} | {SHARED: mlp.shared_experts.down_proj}
+    for name, down in downs.items():
+        down.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args[0]}))
+    with torch.no_grad():
+        model(torch.tensor([IDS], device=DEVICE))
+        seen, hooked = {}, seen
+        total = downs[SHARED](rec[SHARED].to(DEVICE)).cpu()
+        close(rec[SHARED], hooked[SHARED][0])
+        for n, weight in enumerate(rec[ROUTER].T):
+            assert not rec[site(n)][weight == 0].any()
+            if weight.any():
+                close(rec[site(n)][weight != 0], hooked[site(n)])
+            total += weight[:, None] * downs[site(n)](rec[site(n)].to(DEVICE)).cpu()
+    close(total, rec[f"blocks.{LAYER}.hook_mlp_out"])
+
+
+def test_an_edit_equals_changed_weights_and_has_a_true_gradient(p):
+    rec = p.run(IDS)
+    expert, neurons = busiest(rec), [1, 4, 7]
+    name = site(expert)
+    edited = p.run(IDS, [rk.Edit.scale(name, -2, neurons=neurons)])
+    close(edited.logits(), logits_with_weights_scaled(p, expert, neurons, -2), 3e-4)
+    assert not torch.allclose(edited.logits(), rec.logits(), atol=1e-3)
+    close(edited[name][:, neurons], -2 * rec[name][:, neurons])
+    assert torch.equal(p.run(IDS, [rk.Edit.scale(name, 1)]).logits(), rec.logits())
+    slope = p.grad(IDS, lambda logits: logits[-1, 3], [name])[name]
+    up, down = (logits_with_weights_scaled(p, expert, neurons, factor)[-1, 3] for factor in (1.01, 0.99))
+    assert float((slope * rec[name])[:, neurons].sum()) == pytest.approx(float(up - down) / 0.02, rel=0.03, abs=1e-3)
+
+
+def test_sweeps_equal_single_runs(p):
+    base, source = p.run(IDS), p.run(OTHER)
+    for name in (site(busiest(base)), SHARED)[: 2 if p.shape.layers[LAYER].d_shared else 1]:
+        swept = p.causal.ablate(name, ["neuron"], neurons=[2, 5]).run(IDS, rk.Logit(3))
+        single = [p.run(IDS, [rk.Edit.zero(name, neurons=[n])]).logits(-1)[3] for n in (2, 5)]
+        close(swept["effect"].flatten(), torch.stack(single) - base.logits(-1)[3], 3e-4)
+        close(p.collect([IDS, OTHER], name)[name], torch.cat([base[name], source[name]]), 3e-4)
+
+
+def test_they_are_stored_only_if_asked_for_or_edited(deepseek, tmp_path):
+    rec = deepseek.run(IDS)
+    name = site(busiest(rec))
+    assert name in rec
+    assert not [own for own in rec.segments[0].columns if ".experts." in own.kind]
+    deepseek.run(IDS, sites=[f"blocks.{LAYER}.mlp.experts.*.hook_post"]).save(tmp_path / "a.rikugan")
+    close(rk.Recording.load(tmp_path / "a.rikugan")[name], rec[name])
+    edits = [rk.Edit.add(name, 1.0, neurons=[0])]
+    full, lean = (deepseek.generate(IDS[:8], max_tokens=4, edits=edits, lean=lean) for lean in (False, True))
+    whole = deepseek.run(full.token_ids[:-1], edits)
+    for each in (name, site(0, 2), SHARED, f"blocks.{LAYER}.hook_mlp_out"):
+        close(full[each], whole[each], 3e-4)
+        close(lean[each], whole[each], 3e-4)
+
+
+def test_what_has_no_such_site_says_why(deepseek):
+    with pytest.raises(rk.SiteError, match="experts 0 to 5"):
+        deepseek.run(IDS)[site(6)]
+    with pytest.raises(rk.SiteError, match="has no experts"):
+        deepseek.run(IDS)[site(0, 0)]
+
+
+def test_experts_that_compute_something_else_get_no_sites():
+    model, tokenizer = build("deepseek_v3")
+    model.model.layers[LAYER].mlp.experts.register_forward_hook(lambda module, args, output: output * 1.01)
+    p = rk.Prober(model, tokenizer)
+    with pytest.raises(rk.SiteError, match="not their neurons"):
+        p.run(IDS, [rk.Edit.zero(site(0))])
+    assert p.run(IDS)[site(0, 2)].shape == (12, 16)
+
+
+@pytest.mark.slow
+def test_the_self_check_covers_them(p):
+    report = p.check()
+    assert report.ok, report
+    assert next(row for row in report.rows if row.name.startswith("neurons sum")).error is not None
