@@ -28,19 +28,23 @@ _SIZES = {
     "num_heads decoder_attention_heads encoder_attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_value_heads linear_num_heads sliding_window index_n_heads",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads encoder_layers depth "
-    "num_encoder_layers num_decoder_layers hc_sinkhorn_iters",
+    "index_num_heads num_encoder_layers num_decoder_layers hc_sinkhorn_iters",
     1: "n_group topk_group first_k_dense_replace n_groups",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
 """Some classes have None for these by default, and can't be built so."""
 _HYBRID = ["linear_attention", "full_attention"] * 2
+_KINDS = ("full_attention", "sliding_attention")
 _MAMBA = {"mamba_d_head": 16}
 _SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 _INDEXED = {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 128}
+_EXPERIMENTAL = _INDEXED | {"indexer_kv_heads": 1, "indexer_compress_ratio": 4}
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "blenderbot": {"encoder_layers": 2, "decoder_layers": 2},
+    "cohere_compass_text": {"rope_parameters": dict.fromkeys(_KINDS, _SECTIONS["rope_parameters"])},
+    "dots3_note_vision": {"adapter_in_dim": 64, "adapter_out_dim": 64},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v4": {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8},
     "dots1": {"n_shared_experts": 1},
@@ -50,12 +54,13 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": _EXPERIMENTAL,
     "reformer": {"axial_pos_embds": False, "attention_head_size": 16, "attn_layers": ["local"] * 4},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": LAYERS},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"), _SECTIONS),
-    **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), _INDEXED),
+    **dict.fromkeys(("qwen4_text", "qwen4_moe_text"), _INDEXED),
 }
 
 

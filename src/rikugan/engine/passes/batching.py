@@ -67,6 +67,8 @@ def _may_share(binding: Binding, one: Planned) -> bool:
     recipe = one.recipe
     if recipe.media is not None or binding.cache_fault is not None or not binding.traits.generates:
         return False
+    if binding.spec.counts_tokens:  # padding would move its tokens
+        return False
     if not all(edit.repeatable for edit in recipe.edits):  # a function may count on the order of its calls
         return False
     if binding.rounding in HALVES:

@@ -64,6 +64,7 @@ class BaselineBatch:
                 and has_heads
                 and binding.shape.n_streams == 1
                 and not hooked_by_others(binding.parts)
+                and not binding.spec.counts_tokens
             )
         kept = kept_sites(binding, keep, forks=forks)
         held = {device: len(prompts) * self.width * size for device, size in bytes_kept(binding, kept, forks).items()}
