@@ -44,7 +44,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "blenderbot": {"encoder_layers": 2, "decoder_layers": 2},
     "cohere_compass_text": {"rope_parameters": dict.fromkeys(_KINDS, _SECTIONS["rope_parameters"])},
-    "dots3_note_vision": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+    "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v4": {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8},
     "dots1": {"n_shared_experts": 1},

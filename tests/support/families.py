@@ -8,7 +8,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rikugan.model.loading.processors import without_video
-from support import block_families, streams
+from support import block_families, experts, streams
 from support.tiny import VOCAB, randomized
 
 TEXT = {
@@ -65,7 +65,8 @@ LANGUAGE = {
 
 
 def text_config(model_type, **changes):
-    settings = TEXT | (LANGUAGE | block_families.SETTINGS | streams.LANGUAGE).get(model_type, {}) | changes
+    settings = TEXT | (LANGUAGE | block_families.SETTINGS | experts.LANGUAGE | streams.LANGUAGE).get(model_type, {})
+    settings |= changes
     return hf.AutoConfig.for_model(
         model_type.partition(",")[0], **{k: v for k, v in settings.items() if v is not None or k == "eos_token_id"}
     )
@@ -244,7 +245,7 @@ VISION = {
 }
 MIXED = [*streams.LANGUAGE, *streams.WITH_IMAGES]
 """Those whose stream is no plain sum, which many methods' tests assume."""
-BLOCKS = [*block_families.LISTED]
+BLOCKS = [*block_families.LISTED, *experts.LANGUAGE]
 """Those with other kinds of block, and their relatives."""
 ALL = [name for name in (*LANGUAGE, *VISION, "vit") if name not in MIXED]
 
