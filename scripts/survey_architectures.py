@@ -33,6 +33,10 @@ _MOST_SECONDS = 40
 _TOLERANCE = 1e-3
 _IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
 _N_SOURCE = 7
+_NO_MODEL_ALONE = {
+    **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), "It drafts from another model's K and V."),
+    **dict.fromkeys(("musicgen", "musicgen_melody"), "It reads several codebooks of sound, and no text."),
+}
 _CLASSES: dict[Task, Any] = {
     "text": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "fill-mask": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -54,8 +58,8 @@ class _OutOfTime(BaseException):
 
 def candidates() -> list[tuple[str, Task]]:
     """Every class with one of the four heads, and every other type that is listed. Convolutional nets are left out."""
-    found = [(name, task) for task, names in _CLASSES.items() for name in names]
-    found = [(name, task) for name, task in found if task != "classify" or _has_attention(name)]
+    tasks = {(name, kind): task for task, names in _CLASSES.items() for name, kind in names.items()}  # the last holds
+    found = [(name, task) for (name, _), task in tasks.items() if task != "classify" or _has_attention(name)]
     seen = {name for name, _ in found}
     for name in modeling_auto.MODEL_MAPPING_NAMES.keys() | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         if name not in seen and (row := families.listed(name)) and row.task != "text":
@@ -71,7 +75,7 @@ def _has_attention(model_type: str) -> bool:
 def _inputs(config: Any, task: Task) -> dict[str, Tensor]:
     if not TASKS[task].reads_text:
         return {"pixel_values": torch.randn(1, 3, IMAGE_SIZE, IMAGE_SIZE, generator=torch.Generator().manual_seed(0))}
-    if task != "seq2seq":
+    if task != "seq2seq" or not config.is_encoder_decoder:
         return {"input_ids": torch.tensor([_IDS])}
     start = getattr(config, "decoder_start_token_id", None) or 0
     return {"input_ids": torch.tensor([_IDS[:_N_SOURCE]]), "decoder_input_ids": torch.tensor([[start, *_IDS[-4:]]])}
@@ -102,8 +106,7 @@ def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Te
         theirs = eager(**given, output_hidden_states=True, output_attentions=True)
     source, target = slice(0, _N_SOURCE), slice(_N_SOURCE, None)
     if "logits" in theirs:
-        logits = rec.logits()[target] if task == "seq2seq" else rec.logits()
-        yield "logits", logits, theirs.logits.reshape(-1, shape.vocab_size)
+        yield "logits", rec.logits(), theirs.logits.reshape(-1, shape.vocab_size)
     elif p.binding.spec.output != "last_hidden_state":
         yield "embedding", rec.embedding.flatten(), theirs[p.binding.spec.output].flatten()
     stacks = {None: ("hidden_states", "attentions", slice(None), slice(None))}
@@ -139,6 +142,8 @@ def disagreement(p: rk.Prober, eager: Any, task: Task) -> str | None:
 
 
 def _judged(model_type: str, task: Task) -> tuple[Outcome, str]:
+    if model_type in _NO_MODEL_ALONE:
+        return "not built", _NO_MODEL_ALONE[model_type]
     try:
         model, generous = _built(model_type, task)
     except Exception as error:
@@ -200,14 +205,15 @@ To count as accepted, it must pass `check()`. Its logits, streams and attention 
 transformers' own eager model, within {_TOLERANCE:.1%}. Vision-language models are given text only.
 
 **{n_types} model types are accepted.** A type can have a class for several tasks. Of the {len(verdicts)} classes,
-{len(having("accepted"))} are accepted, {len(having("wrong"))} are bound but wrong, {len(having("refused"))} are refused,
-and {len(having("not built"))} couldn't be built tiny. Your own checkpoint is checked again when it is loaded.
+{len(having("accepted"))} are accepted, {len(having("wrong"))} are bound but wrong,
+{len(having("refused"))} are refused, and {len(having("not built"))} couldn't be built tiny.
+Your own checkpoint is checked again when it is loaded.
 """ + "".join(
         (
             section("Accepted", "accepted", "Layout"),
             section("Bound but wrong", "wrong", "How"),
             section("Refused", "refused", "Why"),
-            section("Not built", "not built", "What transformers says"),
+            section("Not built", "not built", "Why"),
         )
     )
 

@@ -24,17 +24,27 @@ _SIZES = {
     "linear_head_dim index_head_dim router_hidden_size global_head_dim hidden_size_per_layer_input d_head dim_head",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_d_state mamba_chunk_size patch_size "
     "state_size ssm_state_size chunk_size mamba_head_dim mamba_num_heads hc_lowrank laurel_rank",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
+    LAYERS: "num_hidden_layers n_layer n_layers num_layers num_attention_heads n_head n_heads "
     "num_heads decoder_attention_heads encoder_attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_value_heads linear_num_heads sliding_window index_n_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads encoder_layers depth "
-    "index_num_heads num_encoder_layers num_decoder_layers hc_sinkhorn_iters",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads encoder_layers decoder_layers "
+    "depth index_num_heads num_encoder_layers num_decoder_layers hc_sinkhorn_iters",
     1: "n_group topk_group first_k_dense_replace n_groups",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
-_NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+_NEEDED = (
+    "vocab_size",
+    "head_dim",
+    "num_key_value_heads",
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "n_group",
+    "topk_group",
+)
 """Some classes have None for these by default, and can't be built so."""
 _HYBRID = ["linear_attention", "full_attention"] * 2
+_SLIDING_LATENT = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), LAYERS) | {"qk_nope_head_dim": 8}
+_SLIDING_LATENT |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "head_dim", "v_head_dim"), 16)
 _KINDS = ("full_attention", "sliding_attention")
 _MAMBA = {"mamba_d_head": 16}
 _SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
@@ -42,9 +52,14 @@ _INDEXED = {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 128}
 _EXPERIMENTAL = _INDEXED | {"indexer_kv_heads": 1, "indexer_compress_ratio": 4}
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
-    "blenderbot": {"encoder_layers": 2, "decoder_layers": 2},
     "cohere_compass_text": {"rope_parameters": dict.fromkeys(_KINDS, _SECTIONS["rope_parameters"])},
-    "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+    "dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64, "pyramid_num_routed": [-1, 4]},
+    "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+    "dots3_note_text": {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
+    "blt": {"num_hidden_layers": LAYERS},
+    "dory": {"sliding_window": 64},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2},
+    "esmc": {"num_key_value_heads": LAYERS},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v4": {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8},
     "dots1": {"n_shared_experts": 1},
@@ -85,6 +100,8 @@ def _settings(config: Any, *, generous: bool) -> dict[str, Any]:
             found[name] = (list({repr(kind): kind for kind in value}.values()) * LAYERS)[:LAYERS]
         elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int | list):
             found[name] = 2 if name.startswith(("image", "video", "audio")) else 1
+    if isinstance(known.get("num_heads"), list | tuple) and "depths" in known:  # stages, as in Swin
+        found |= {"depths": [1, 1], "num_heads": [2, 2], "patch_size": 4, "window_size": 4}
     return found | _PARTICULAR.get(config.model_type, {})
 
 

@@ -136,10 +136,11 @@ def test_weights_and_connections_add_up(name, p, x):
         return
     norm, stream = p.binding.parts.blocks[3].attn_norm, rec["blocks.3.hook_resid_pre"]
     normed = norm.module(stream[None].to(DEVICE))[0].detach().cpu() if norm else stream
-    if "W_V" in w or name not in families.MIXED:
+    latent = name.startswith("deepseek")  # no one matrix gives its Q, K or V
+    if "W_V" in w or not (name in families.MIXED or latent):
         values, v_norm = torch.einsum("pm,hmd->phd", normed, w.W_V) + w.get("b_V", 0), p.binding.parts.blocks[3].v_norm
         close(v_norm.module(values) if v_norm else values, rec["blocks.3.attn.hook_v"], 3e-4)
-    assert name == "deepseek_v4" or w.W_Q.shape == (layer.n_heads, p.shape.d_model, layer.d_head)
+    assert latent or w.W_Q.shape == (layer.n_heads, p.shape.d_model, layer.d_head)
     paths = connections._Paths(rec, 3)
     heads = sum(paths.written_by(Unit(kind="head", layer=3, index=head), 5) for head in range(layer.n_heads))
     bias = w.get("b_O", heads * 0).to(heads)

@@ -110,6 +110,40 @@ def test_they_are_stored_only_if_asked_for_or_edited(deepseek, tmp_path):
         close(lean[each], whole[each], 3e-4)
 
 
+def test_a_why_scores_them_and_they_sum_to_their_experts_score(p):
+    why = p.why(IDS, 3, against=4, prove=False)
+    found = why.expert_neurons(10**6)
+    assert abs(found[0].score) >= abs(found[-1].score) > 0
+    assert why.score_of(found[0].part) == pytest.approx(found[0].score, rel=1e-4)
+    if p.shape.family != "gpt-oss":  # whose experts add biases too
+        expert = int(why["expert"][LAYER, -1].abs().argmax())
+        own = [each.score for each in found if (each.part.site, each.part.position) == (site(expert), 11)]
+        assert sum(own) == pytest.approx(float(why["expert"][LAYER, -1, expert]), rel=1e-3)
+
+
+def test_a_proof_removes_them_from_the_real_model(deepseek):
+    why = deepseek.why(IDS, prove=False).prove("expert neurons")
+    assert any(".experts." in (part.site or "") for part in why.culprits)
+    left = deepseek.run(IDS, why.edits).logits(-1).softmax(-1)[why.question.target_ids[0]]
+    assert float(left) == pytest.approx(why.proof.prob_without, rel=1e-3)
+    assert left < why.question.prob / 10
+    with pytest.raises(rk.ArgumentError, match="takes experts whole"):
+        why.graph()
+
+
+@pytest.mark.slow
+def test_patching_and_an_index_take_them(deepseek, tmp_path):
+    p, name = deepseek, "mlp.experts.1.hook_post"
+    base, source = p.run(IDS), p.run(OTHER)
+    swept = p.causal.patch(name, ["layer"]).run(IDS, source=OTHER, metric=rk.Logit(3))
+    for layer in (1, 2, 3):
+        patched = p.run(IDS, [rk.Edit.set(site(1, layer), source[site(1, layer)])])
+        close(swept["effect"].flatten()[layer], (patched.logits(-1) - base.logits(-1))[3], 3e-4)
+    texts = ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen liquor jugs"]
+    index = p.index(site(1), texts, out=tmp_path / "index")
+    assert index.info.site == site(1)
+
+
 def test_what_has_no_such_site_says_why(deepseek):
     with pytest.raises(rk.SiteError, match="experts 0 to 5"):
         deepseek.run(IDS)[site(6)]

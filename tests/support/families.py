@@ -4,6 +4,8 @@ Each has fewer KV heads than query heads, a head size other than width / heads, 
 soft cap small enough to bite, wherever its family allows them.
 """
 
+import re
+
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -211,6 +213,31 @@ def _gemma4(model_type, tower, pooling):
     return config, without_video(hf.Gemma4Processor)(None, images, words, None, _template("<img>"))
 
 
+class _Halves(hf.ViTImageProcessorPil):
+    """For Llama 4's own, which needs torchvision: two tiles side by side, and then the whole image."""
+
+    def __call__(self, images, **options):
+        boxes = ((0, 0.5), (0.5, 1), (0, 1))
+        tiles = [x.crop((left * x.width, 0, right * x.width, x.height)) for x in images for left, right in boxes]
+        found = super().__call__(tiles, **options)
+        found["aspect_ratios"] = [(1, 2)] * len(images)
+        return found
+
+
+def _llama4():
+    widths = dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 32)
+    tower = TOWER | widths | {"image_size": 16, "intermediate_size": 64}
+    config = hf.Llama4Config(text_config=text_config("llama4_text"), vision_config=tower, image_token_index=IMAGE)
+
+    class Processor(hf.Llama4Processor):
+        def _prompt_split_image(self, *args):
+            text = super()._prompt_split_image(*args).replace("<|patch|>", "<img>")
+            return re.sub(r"<\|\w+\|>", "<end>", text)
+
+    images = _Halves(size=SQUARE)
+    return config, Processor(images, tokenizer(), 4, image_token="<image>", chat_template=_template("<image>"))
+
+
 _QWEN3_TOWER = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32, "num_position_embeddings": 16}
 _QWEN2_TEXT = {
     "head_dim": 8,
@@ -232,6 +259,7 @@ VISION = {
     ),
     "qwen3_vl": lambda: _qwen("qwen3_vl", hf.Qwen3VLProcessor, {}, _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}),
     "qwen3_5": lambda: _qwen("qwen3_5", hf.Qwen3VLProcessor, LINEAR, _QWEN3_TOWER),
+    "llama4": _llama4,
     "internvl": _internvl,
     "llava": _llava,
     "llava, padded": lambda: _llava(do_pad=True),
@@ -245,9 +273,9 @@ VISION = {
 }
 MIXED = [*streams.LANGUAGE, *streams.WITH_IMAGES]
 """Those whose stream is no plain sum, which many methods' tests assume."""
-BLOCKS = [*block_families.LISTED, *experts.LANGUAGE]
+BLOCKS = [*block_families.LISTED, *experts.LANGUAGE, "llama4"]
 """Those with other kinds of block, and their relatives."""
-ALL = [name for name in (*LANGUAGE, *VISION, "vit") if name not in MIXED]
+ALL = [name for name in (*LANGUAGE, *VISION, "vit") if name not in (*MIXED, *BLOCKS)]
 
 
 def build(name, attention=None):

@@ -48,7 +48,6 @@ _PARTS = {
     sites.PATTERN: "the attention pattern of ",
     sites.GATE: "the gate of ",
     sites.MLP_PRE: "the input of ",
-    sites.SHARED_POST: "the shared expert's ",
 }
 _CHANGES = {
     "zero": "set to zero",

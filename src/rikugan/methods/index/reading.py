@@ -345,7 +345,7 @@ def find_indexes(shape: ModelShape, elsewhere: Iterable[PathLike] = ()) -> list[
     patterns = (indexfile.INDEX, f"*/{indexfile.INDEX}")
     files = (file for place in places for pattern in patterns for file in sorted(place.glob(pattern)))
     tower = (TowerSite.of(site) for site in (shape.vision.sites if shape.vision else ()))
-    order, found = [site.name for site in (*tower, *shape.sites)], []
+    order, found = [site.name for site in (*tower, *shape.sites, *shape.expert_sites)], []
     for folder in dict.fromkeys(file.parent.resolve() for file in files):
         try:
             index = Index(folder)

@@ -40,6 +40,8 @@ def asked_part(subject: Subject, given: WhyPart | WhyNode | str) -> WhyPart:
     if fields["kind"] not in (*_SITE_KINDS, "feature") or None in (fields["layer"], fields["index"]):
         raise ArgumentError(f"Only a head, neuron, expert or feature has causes to show, and this is {given!r:.80}.")
     part, shape = WhyPart(**fields), subject.binding.shape
+    if part.kind == "neuron" and part.site is not None:
+        raise ArgumentError(f"{part.name} lies inside an expert, and only a whole expert has causes to show.")
     if part.kind == "feature":
         part = known_feature(subject.coders, part)
     else:

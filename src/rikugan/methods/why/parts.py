@@ -11,6 +11,7 @@ from torch import Tensor
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError
 from rikugan.methods.why.scores import UNIT_KINDS
+from rikugan.model import sites
 from rikugan.model.sites import Site
 from rikugan.views.contributions import STRONGEST
 from rikugan.views.why_schema import ScoredPart, WhyPart
@@ -22,7 +23,8 @@ def site_of(part: WhyPart) -> Site:
     """Of a head, neuron or expert."""
     if part.kind not in _SITE_KINDS:
         raise ArgumentError(f"{part.name} is no head, neuron or expert.")
-    return Site(part.layer, _SITE_KINDS[part.kind])
+    inside = part.kind == "neuron" and part.site is not None  # an expert
+    return Site(part.layer, sites.split(part.site or "").kind if inside else _SITE_KINDS[part.kind])
 
 
 def strongest(tensors: Mapping[str, Tensor], kinds: Iterable[Any], count: int) -> list[ScoredPart]:

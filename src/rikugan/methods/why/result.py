@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from rikugan.core.edit import Edit
-from rikugan.core.errors import Advice, DetachedError, SiteError
+from rikugan.core.errors import Advice, DetachedError, SiteError, at_least
 from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
@@ -24,6 +24,7 @@ from rikugan.methods.why.graph.result import WhyGraph
 from rikugan.methods.why.graph.tables import graph_fields
 from rikugan.methods.why.naming.reading import readings_of
 from rikugan.methods.why.printing import as_text
+from rikugan.methods.why.proof import experts
 from rikugan.methods.why.proof.proving import proof_metadata, proof_of
 from rikugan.methods.why.proof.units import PartChoice, own_units
 from rikugan.methods.why.scores import Scores, scores_of
@@ -74,7 +75,7 @@ class Why(ProbeResult):
 
     def prove(
         self,
-        parts: PartChoice | Literal["features"] | None = None,
+        parts: PartChoice | Literal["features", "expert neurons"] | None = None,
         *,
         progress: Reporting = True,
         cancel: Cancel = None,
@@ -83,7 +84,8 @@ class Why(ProbeResult):
 
         Args:
             parts: What may be blamed: "neurons", with experts in the layers that have none, "heads" or "features". By
-                default features if the why has dictionaries, and else neurons.
+                default features if the why has dictionaries, and else neurons. "expert neurons" are those that
+                `expert_neurons` scores, with the neurons of the layers that have no experts.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
@@ -99,11 +101,36 @@ class Why(ProbeResult):
         subject = self._live("its proof")
         usual: Any = "features" if subject.coders else "neurons"
         choice = usual if parts is None else parts
-        units = feature_units(subject) if choice == "features" else own_units(subject.binding, choice)
-        scores, activation = None if choice == "features" else self.tensors, feature_activation(subject)
+        if choice == "expert neurons":
+            units = experts.with_dense(subject, experts.opened_sites(subject.binding.shape, self.tensors))
+        else:
+            units = feature_units(subject) if choice == "features" else own_units(subject.binding, choice)
+        scores, activation = self.tensors if choice in ("neurons", "heads") else None, feature_activation(subject)
         proof = proof_of(subject, units, scores, activation=activation, progress=progress, cancel=cancel)
         call = self.call and self.call.then("prove", parts=None if choice == usual else choice)
         return replace(self, metadata=self.metadata | proof_metadata(proof), call=call)
+
+    def expert_neurons(self, count: int = 20, *, cancel: Cancel = None) -> list[ScoredPart]:
+        """Score the neurons inside the 32 experts with the largest scores, and inside every shared expert.
+
+        Args:
+            count: How many to give.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The strongest, for or against, each with its `part` and its `score`. A part's `site` names its expert.
+
+        Raises:
+            DetachedError: This why was read from a file.
+            UnsupportedModelError: The model has no experts, or their neurons can't be read.
+
+        Example:
+            >>> why = p.why("The Eiffel Tower is in", prove=False)
+            >>> strongest = why.expert_neurons(5) if "expert" in why.tensors else []
+        """
+        subject = self._live("the neurons inside its experts")
+        opened = experts.opened_sites(subject.binding.shape, self.tensors)
+        return experts.strongest_inside(subject, opened, at_least(count, 1, "count"), cancel)
 
     def graph(
         self, nodes: int = 30, *, heads: bool = True, progress: Reporting = True, cancel: Cancel = None
@@ -128,6 +155,7 @@ class Why(ProbeResult):
             >>> graph.plot().savefig("why.png")
         """
         subject = self._live("its graph")
+        experts.require_none_inside(self.culprits, "a graph")
         kinds = node_kinds(subject, heads=heads)
         built = build_graph(subject, self.culprits, nodes, kinds, progress=progress, cancel=cancel)
         about = (built.diagram, self.question, self.labels["pos"], built.accounts)
@@ -198,6 +226,7 @@ class Why(ProbeResult):
         """
         if parts is None:
             parts = self.culprits or [each.part for each in self.report().neurons]
+        experts.require_none_inside((parts := list(parts)), "a reading")
         return readings_of(
             self._live("a reading"), parts, corpus, examples=examples, folders=folders, progress=progress, cancel=cancel
         )
@@ -249,6 +278,10 @@ class Why(ProbeResult):
         """
         if part.kind in ("feature", "error"):
             return feature_score(self, part)
+        if experts.is_inside(part):
+            subject = self._live("the score of a neuron inside an expert")
+            site = subject.binding.shape.site(parts.site_of(part).name)
+            return float(scores_of(subject, wanted=[site]).parts[site][part.position, part.index])
         if part.kind == "neuron" and STRONGEST[0] in self.tensors:
             scores, positions, neurons = (self[name][part.layer] for name in STRONGEST)
             return float(scores[(positions == part.position) & (neurons == part.index)].sum())

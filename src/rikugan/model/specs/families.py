@@ -155,6 +155,7 @@ FAMILIES: list[ModelSpec] = [
     _seeing("Qwen3-VL", "qwen3_vl", deepstack="deepstack_visual_indexes", **_QWEN_IMAGES),
     _seeing("Qwen3.5 (vision)", "qwen3_5", **_QWEN_IMAGES),
     _seeing("Qwen4 (vision)", "qwen4", "qwen4_moe", "qwen4_exp", **_QWEN_IMAGES, **_QWEN4_END),
+    _seeing("Llama 4 (vision)", "llama4", under="language_model.model", unembed="language_model.lm_head"),
     _seeing("InternVL", "internvl", tiling="crop_to_patches"),
     _seeing("LLaVA", "llava"),
     _seeing("Pixtral", "mistral3"),

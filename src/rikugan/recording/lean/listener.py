@@ -17,7 +17,16 @@ from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
-RECOMPUTED: tuple[str, ...] = (sites.Q, sites.K, sites.ROT_Q, sites.GATE, sites.Z, sites.ATTN_OUT, sites.MLP_POST, sites.MLP_OUT)
+RECOMPUTED: tuple[str, ...] = (
+    sites.Q,
+    sites.K,
+    sites.ROT_Q,
+    sites.GATE,
+    sites.Z,
+    sites.ATTN_OUT,
+    sites.MLP_POST,
+    sites.MLP_OUT,
+)
 RECOMPUTED += (sites.SHARED_POST,)
 """The kinds of site that a full recording stores and a lean one doesn't."""
 _NOT_INSIDE = (sites.RESID_PRE, sites.DEEPSTACK, sites.RESID_POST, *sites.SQUARE)
