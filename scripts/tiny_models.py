@@ -58,6 +58,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "dots3_note_text": {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
     "blt": {"num_hidden_layers": LAYERS},
     "dory": {"sliding_window": 64},
+    "hiera": {"embed_dim": 16},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": LAYERS},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -99,7 +100,7 @@ def _settings(config: Any, *, generous: bool) -> dict[str, Any]:
         elif isinstance(value, list) and len(value) == depth and value:  # one entry per layer: keep every kind
             found[name] = (list({repr(kind): kind for kind in value}.values()) * LAYERS)[:LAYERS]
         elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int | list):
-            found[name] = 2 if name.startswith(("image", "video", "audio")) else 1
+            found[name] = {"pad": 0, "image": 2, "video": 2, "audio": 2}.get(name.partition("_")[0], 1)
     if isinstance(known.get("num_heads"), list | tuple) and "depths" in known:  # stages, as in Swin
         found |= {"depths": [1, 1], "num_heads": [2, 2], "patch_size": 4, "window_size": 4}
     return found | _PARTICULAR.get(config.model_type, {})

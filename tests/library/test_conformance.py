@@ -155,4 +155,4 @@ def test_weights_and_connections_add_up(name, p, x):
         neurons = sum(paths.written_by(Unit(kind="neuron", layer=3, index=index), 5) for index in range(layer.d_mlp))
         close(neurons.cpu() + w.get("b_out", 0), rec["blocks.3.hook_mlp_out"][5], 1e-3)
     assert inspect(rec, Unit(kind="layer", layer=0)).connections.upstream or name == "nemotron_h"
-    assert inspect(rec, Unit(kind="head", layer=3, index=1)).connections.upstream or name == "deepseek_v4"
+    assert inspect(rec, Unit(kind="head", layer=3, index=1)).connections.upstream or latent

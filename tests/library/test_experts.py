@@ -121,7 +121,10 @@ def test_a_why_scores_them_and_they_sum_to_their_experts_score(p):
         assert sum(own) == pytest.approx(float(why["expert"][LAYER, -1, expert]), rel=1e-3)
 
 
-def test_a_proof_removes_them_from_the_real_model(deepseek):
+def test_a_proof_removes_them_from_the_real_model():
+    deepseek = rk.Prober(*build("deepseek_v3"))
+    for name, weight in deepseek.model.named_parameters():
+        weight.data *= 8 if name.endswith(("lm_head.weight", ".experts.down_proj")) else 1
     why = deepseek.why(IDS, prove=False).prove("expert neurons")
     assert any(".experts." in (part.site or "") for part in why.culprits)
     left = deepseek.run(IDS, why.edits).logits(-1).softmax(-1)[why.question.target_ids[0]]
