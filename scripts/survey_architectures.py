@@ -33,6 +33,7 @@ _MOST_SECONDS = 40
 _TOLERANCE = 1e-3
 _IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
 _N_SOURCE = 7
+_PATTERN = "attn.hook_pattern"
 _NO_MODEL_ALONE = {
     **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), "It drafts from another model's K and V."),
     **dict.fromkeys(("musicgen", "musicgen_melody"), "It reads several codebooks of sound, and no text."),
@@ -123,12 +124,15 @@ def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Te
                 name = f"blocks.{layer}.hook_resid_post"
             yield name, rec[name][queries], state[0].flatten(1)
         squares = [x for x in theirs.get(patterns) or () if x is not None]
-        names = [name for layer in layers if (name := f"blocks.{layer}.attn.hook_pattern") in rec]
-        for name, square in zip(names, squares, strict=True) if names else ():
-            yield name, rec[name][:, queries, keys], square[0]
+        attending = [layer for layer in layers if _PATTERN in shape.layers[layer].paths]
+        for layer, square in zip(attending, squares, strict=True) if attending else ():
+            ours = rec[name := f"blocks.{layer}.{_PATTERN}"][:, queries, keys]
+            if shape.layers[layer].sinks and (square.sum(-1) > 1 - 1e-5).all():  # reported before the sink's share
+                ours = ours / ours.sum(-1, keepdim=True)
+            yield name, ours, square[0]
 
 
-_STATES_AFTER = ("Mamba", "Mamba2", "FalconMamba")
+_STATES_AFTER = ("Mamba", "FalconMamba")
 """Their `hidden_states` start after the first block, not before it."""
 
 
@@ -158,7 +162,7 @@ def _judged(model_type: str, task: Task) -> tuple[Outcome, str]:
     if found := disagreement(p, eager, task):
         return "wrong", found
     layers = p.shape.layers
-    lacking = ["attention patterns"] * (not any("attn.hook_pattern" in layer.paths for layer in layers))
+    lacking = ["attention patterns"] * (not any(_PATTERN in layer.paths for layer in layers))
     lacking += ["neurons"] * (not any(layer.d_mlp or layer.d_expert for layer in layers))
     return "accepted", p.shape.family + (f"; no {' or '.join(lacking)}" if lacking else "")
 
