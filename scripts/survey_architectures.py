@@ -107,7 +107,7 @@ def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Te
         theirs = eager(**given, output_hidden_states=True, output_attentions=True)
     source, target = slice(0, _N_SOURCE), slice(_N_SOURCE, None)
     if "logits" in theirs:
-        yield "logits", rec.logits(), theirs.logits.reshape(-1, shape.vocab_size)
+        yield "logits", rec.logits().reshape(-1, shape.vocab_size), theirs.logits.reshape(-1, shape.vocab_size)
     elif p.binding.spec.output != "last_hidden_state":
         yield "embedding", rec.embedding.flatten(), theirs[p.binding.spec.output].flatten()
     stacks = {None: ("hidden_states", "attentions", slice(None), slice(None))}

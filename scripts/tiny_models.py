@@ -58,6 +58,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "dots3_note_text": {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
     "blt": {"num_hidden_layers": LAYERS},
     "dory": {"sliding_window": 64},
+    "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 2},
     "hiera": {"embed_dim": 16},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": LAYERS},
@@ -111,6 +112,8 @@ def tiny_config(model_type: str, auto: Any, *, generous: bool) -> Any:
     settings = _settings(default, generous=generous)
     if auto is transformers.AutoModelForCausalLM and hasattr(default, "is_decoder"):
         settings["is_decoder"] = True
+    if default.is_encoder_decoder:
+        settings.setdefault("decoder_start_token_id", 1)
     return transformers.AutoConfig.for_model(model_type, **settings)
 
 
