@@ -168,3 +168,10 @@ def test_the_self_check_covers_them(p):
     report = p.check()
     assert report.ok, report
     assert next(row for row in report.rows if row.name.startswith("neurons sum")).error is not None
+
+
+def test_latent_keys_are_edited_in_a_run_and_refused_in_a_generation(deepseek):
+    edits = [rk.Edit.zero("blocks.1.attn.hook_v", [2])]
+    assert not deepseek.run(IDS, edits)["blocks.1.attn.hook_v"][2].any()
+    with pytest.raises(rk.EditError, match="doesn't cache"):
+        deepseek.generate(IDS, max_tokens=2, edits=edits)
