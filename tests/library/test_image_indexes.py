@@ -7,8 +7,10 @@ import torch
 from PIL import Image
 from support import families, image_encoders
 from support.tiny import close
+from typer.testing import CliRunner
 
 import rikugan as rk
+from rikugan.cli import app
 from rikugan.methods.index.cards import card_of
 
 TOWER = "vision.blocks.0.mlp.hook_post"
@@ -57,6 +59,7 @@ def test_an_index_of_images_gives_each_units_best_patches_with_their_pictures_an
         p.index(site, files[::-1], tmp_path, top=3, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This dictionary fits poorly")
 def test_a_dictionary_is_trained_read_edited_and_indexed_in_a_tower(files, tmp_path):
     p, site = rk.Prober(*families.build("llava")), "vision.blocks.0.hook_resid_post"
@@ -74,3 +77,14 @@ def test_a_dictionary_is_trained_read_edited_and_indexed_in_a_tower(files, tmp_p
     assert sae.profile(files, progress=False).metadata["n_tokens"] == 5 * 16
     coder = p.sae.transcoder("vision.blocks.0.hook_mlp_out", features=8, k=2).fit(files, tokens=256, progress=False)
     assert not p.run(files[0], coder.edit(clamp={0: 5.0})).logits(-1).equal(rec.logits(-1))
+
+
+@pytest.mark.slow
+def test_the_command_line_indexes_a_folder_of_images(files, tmp_path):
+    for part in image_encoders.build("dinov2"):
+        part.save_pretrained(tmp_path / "model")
+    options = ["--corpus", files[0].parent, "--site", "blocks.1.mlp.hook_post", "--out", tmp_path / "out", "--unit", 3]
+    ran = CliRunner().invoke(app, ["index", *map(str, [tmp_path / "model", *options])])
+    assert ran.exit_code == 0, ran.exception
+    assert "over 80 tokens" in ran.output
+    assert ".png at (" in ran.output

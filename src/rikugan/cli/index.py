@@ -48,14 +48,17 @@ def index(
         raise ArgumentError("Say what to index: --site, such as blocks.6.mlp.hook_post, or --sae and a dictionary.")
     if center and sae is None:
         raise ArgumentError("--center describes a dictionary, so it needs --sae.")
-    from rikugan.methods.sae.inputs import holds_images
+    from rikugan.methods.sae.inputs import holds_images, names_images
 
-    texts: Any = reading.corpus(corpus, window, windows)
+    # Text is checked before the model is loaded. Whether images are read depends on the model.
+    texts: Any = None if names_images(sources(corpus)) else reading.corpus(corpus, window, windows)
     prober = load(model, loading)
-    if prober.binding.traits.reads_images and holds_images(prober.binding, sources(corpus)):
+    if prober.shape.traits.reads_images and holds_images(prober.binding, sources(corpus)):
         if window is not None or windows is not None:
             raise ArgumentError("--window and --windows cut text. For fewer images, name fewer files.")
         texts = sources(corpus)
+    elif texts is None:
+        texts = reading.corpus(corpus, window, windows)
     stated: dict[str, Any] = {name: value for name, value in (("site", site), ("center", center)) if value}
     units = site if sae is None else prober.sae.load(sae, **stated)
     built = prober.index(units, texts, out, rebuild=rebuild, cluster=cluster, top=top, samples=samples, seed=seed)

@@ -150,6 +150,14 @@ def holds_images(binding: Binding, items: Sequence[Any]) -> bool:
     return any(map(is_image, items))
 
 
+def names_images(sources: Sequence[Any]) -> bool:
+    """Whether any is an image's file, or a folder that holds one."""
+    folders = (Path(source).expanduser() for source in sources)
+    return any(
+        _is_image_file(path) or (path.is_dir() and any(map(_is_image_file, path.rglob("*")))) for path in folders
+    )
+
+
 def usual_sample(binding: Binding, *, images: bool) -> Inputs:
     """Something to measure a dictionary on when no corpus is given."""
     if not binding.traits.reads_text or (images and binding.traits.reads_images):

@@ -8,7 +8,7 @@ from typing import Any
 
 from rikugan.core import positions as selection
 from rikugan.core.edit import Indices
-from rikugan.core.errors import AlignmentError, ArgumentError, SiteError, did_you_mean, index_in, option_name
+from rikugan.core.errors import Advice, AlignmentError, ArgumentError, SiteError, did_you_mean, index_in, option_name
 from rikugan.core.positions import Selector
 from rikugan.methods.causal.inputs.examples import Case, Example, Examples
 from rikugan.methods.causal.sweep.columns import parted, shared_word, span_at
@@ -41,6 +41,13 @@ class LayerAxis:
             if layers is None:
                 return cls(tuple(_of_one_kind(shape, name)), {})
             raise ArgumentError(f"{name} names its layers, so " + option_name("layers") + " can't. Leave it out.")
+        if sites.in_tower(name):
+            raise SiteError(
+                f"{name} lies in the vision tower, and this runs over the language model's layers and tokens. "
+                + Advice(
+                    "Use p.causal.regions(by='patches'), or p.sweep with edits of it.", page="Use Regions, by patches."
+                )
+            )
         layer, kind = sites.split(SHORT_NAMES.get(name, sites.ALIASES.get(name, name)))
         if sites.listed_like(kind) not in sites.AXES:
             raise SiteError(
