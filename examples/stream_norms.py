@@ -23,7 +23,7 @@ class StreamNorms(rk.MethodOptions):
 
     @classmethod
     def unavailable(cls, binding):
-        return "a classifier reads no tokens" if binding.classifies else None
+        return None if binding.traits.reads_text else "it reads no tokens"
 
     def run(self, p, x, metric, progress, cancel):
         rec = p.run(x, sites=f"hook_{self.site}", cancel=cancel)

@@ -149,7 +149,7 @@ def test_a_method_in_one_file_is_everywhere(probe, rikugan, llama, tmp_path, mon
         with pytest.raises(rk.ArgumentError, match="must be one of resid_post, resid_pre"):
             llama.methods.stream_norms(site="z")
         vit = rk.Prober(*families.build("vit"))
-        assert vit.describe()["capabilities"]["methods.stream_norms"]["reason"] == "a classifier reads no tokens"
+        assert vit.describe()["capabilities"]["methods.stream_norms"]["reason"] == "it reads no tokens"
 
         with serving(llama) as http:
             [listed] = [method for method in http.get("/probe/methods").json() if method["id"] == "stream_norms"]

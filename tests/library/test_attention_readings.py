@@ -34,7 +34,7 @@ def input_for(name):
 def eager(p, x, score=lambda logits: logits[-1, 3]):
     """The score, and each softmax layer's pattern and gradient."""
     recipe = p.run(x).recipe
-    given = {} if p.binding.classifies else {"input_ids": torch.tensor([recipe.token_ids]), "use_cache": False}
+    given = {} if p.shape.task == "classify" else {"input_ids": torch.tensor([recipe.token_ids]), "use_cache": False}
     output = p.model(**given, **(recipe.media.inputs if recipe.media else {}), output_attentions=True)
     value = score(output.logits.view(-1, output.logits.shape[-1]))
     patterns = [pattern for pattern in output.attentions if pattern is not None]
