@@ -209,6 +209,9 @@ def test_every_method_runs_or_says_why_not(name):
             call(p)
         except (rk.UnsupportedModelError, rk.SiteError):
             refused.add(method)
+    if name == "deepseek_v4":  # its heads have no Q for a path to end at, but paths to the logits can be tested
+        refused.remove("path")
+        assert p.causal.path().sweep(methods.PAIRS)["effect"].any()
     assert refused == set(methods.OF_TEXT) - set(p.describe()["methods"])
     assert refused >= REFUSED.get(name, {"circuit", "rollout"})
 
@@ -286,6 +289,7 @@ def test_a_scaled_stream_is_recorded_lean():
     p, skip = prober("gemma4_text, experts"), rk.Edit.skip(1, [4])
     rec = p.generate(IDS, 3, lean=True, edits=skip)
     assert rec.lean
+    assert "blocks.1.mlp.hook_shared_post" in rec
     same_everywhere(rec, p.generate(IDS, 3, edits=skip), 1e-3)
 
 
