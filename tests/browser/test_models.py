@@ -60,7 +60,7 @@ def test_smolvlm_answers_in_the_page(open_tab, real, picture):
     with serving(real("smolvlm")) as http:
         tab = open_tab(str(http.base_url), refusals=True)
         attach(tab, picture)
-        tab.until("s.attached")
+        tab.until("s.attached.length")
         tab.do(f'generate "{question}" --tiles off --max_tokens 10')
         assert answer.lower() in tab.state("s.loaded.info.continuation").lower()
         assert tab.page.locator(".image-grid g").count() == 64

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from rikugan.core.errors import RemedyAction
+from rikugan.core.call import Reference
+from rikugan.core.errors import ArgumentError, RemedyAction
 from rikugan.views.schema import Strict
 
 RecordingId = Annotated[str, Field(pattern=r"^[0-9a-zA-Z_-]{1,40}$")]
@@ -77,6 +79,41 @@ class Attachment(Strict):
     id: str = Field(max_length=64)
     name: str = Field(default="image.png", max_length=255)
     tiles: bool | None = None
+
+
+Attachments = Attachment | Annotated[list[Attachment], Field(min_length=1, max_length=64)]
+"""One image, or several in the order in which the model reads them."""
+
+
+def listed(given: Attachments | None) -> list[Attachment]:
+    return given if isinstance(given, list) else [] if given is None else [given]
+
+
+def images_of(given: Attachments | None) -> Reference | list[Reference] | None:
+    """As `rk.Prompt` takes them."""
+    named = [Reference("image", each.id, each.name) for each in listed(given)]
+    return named if len(named) > 1 else next(iter(named), None)
+
+
+def tiling_of(images: Iterable[Attachment]) -> bool | None:
+    chosen = {each.tiles for each in images} - {None}
+    if len(chosen) > 1:
+        raise ArgumentError("The images of one prompt are all cut into tiles, or none is. Give them the same `tiles`.")
+    return next(iter(chosen), None)
+
+
+class PicturedMessage(ChatMessage):
+    image: Attachments | None = None
+    """The model reads these before the message's text."""
+
+    def as_dict(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_none=True, exclude={"image"})
+        if self.image is None:
+            return message
+        content = message.get("content", [])
+        text = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        images = [{"type": "image", "image": images_of(each)} for each in listed(self.image)]
+        return message | {"content": [*images, *text]}
 
 
 class CorpusChoice(Strict):

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from rikugan.core.results.view import ResultView
+from rikugan.model.specs.tasks import Task
 from rikugan.recording.recipe import StopReason
 from rikugan.server.common_messages import (
-    Attachment,
-    ChatMessage,
+    Attachments,
+    PicturedMessage,
     PlanSpec,
     RecordingId,
     RemedyInfo,
@@ -40,10 +41,10 @@ class Run(Work):
     """One forward pass, or with `max_tokens` a generation."""
 
     type: Literal["run", "generate"] = "run"
-    prompt: str | list[int] | list[ChatMessage]
+    prompt: str | list[int] | list[PicturedMessage]
     template_options: dict[str, Any] | None = None
     """Variables of the chat template, such as `enable_thinking`, and `tools`."""
-    image: Attachment | None = None
+    image: Attachments | None = None
     max_tokens: Count | None = None
     temperature: float = 0.0
     seed: int = 0
@@ -81,7 +82,7 @@ class Chat(Spoken):
     """The next reply. `messages` is the whole chat; a model with no template continues their joined text."""
 
     type: Literal["chat"]
-    messages: list[ChatMessage] = Field(min_length=1, max_length=10_000)
+    messages: list[PicturedMessage] = Field(min_length=1, max_length=10_000)
     template_options: dict[str, Any] | None = None
     """Variables of the chat template, such as `enable_thinking`, and `tools`."""
     after: RecordingId | None = None
@@ -287,6 +288,8 @@ class Status(BaseModel):
     thinking: list[ThinkingChoice]
     """How much the chat template lets the model reason, least first. Empty if it offers no choice."""
     tiling: bool
+    mask: str | None = None
+    """The text of the token that a masked language model fills in."""
     check: list[CheckedRow] | None
     loading: JobStatus | None
     load_error: str | None
@@ -402,6 +405,8 @@ class ProbeStep(LoggedStep):
     """One entry of a tab's log that ran a method."""
 
     probe: Probe
+    task: Task | None = None
+    """Of that model."""
     view: ResultView | None = None
 
 

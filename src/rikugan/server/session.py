@@ -144,8 +144,8 @@ class Session:
             asked = asked.model_copy(update={"recording": (key := asked.recording or held.latest)})
             keys = [asked.original, key] if isinstance(asked, Control) else [key]
             parents = {each: await self.readable(held, each) for each in keys}
-        elif asked.image is None and prober.binding.classifies:  # never let a client's text be taken for a path
-            raise PromptError(f"{prober.shape.name} classifies images. Attach one first.")
+        elif asked.image is None and not prober.shape.traits.reads_text:  # never take a client's text for a path
+            raise PromptError(f"{prober.shape.name} reads only images. Attach one first.")
         spec = asked.plan if isinstance(asked, Run | Chat) else None
         plan = None if spec is None else await held.pruner.plan(spec, job.id)
         supplies: dict[str, Callable[[Reference], object]] = {

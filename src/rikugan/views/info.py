@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 
 from rikugan.core.edit import Edit
@@ -83,6 +85,8 @@ def model_info(shape: ModelShape) -> ModelInfo:
         d_mlp=max(layer.d_mlp for layer in shape.layers),
         vocab_size=shape.vocab_size,
         context_length=shape.context_length,
+        n_streams=shape.n_streams,
+        tower=[] if shape.vision is None else model_info(shape.vision).layers,
         layers=[
             LayerInfo(
                 name=shape.stacks and shape.layer_name(index),
@@ -94,6 +98,8 @@ def model_info(shape: ModelShape) -> ModelInfo:
                 rescaled=layer.rescaled,
                 no_attention=absent(layer, sites.PATTERN),
                 no_neurons=absent(layer, layer.mlp_units),
+                lacks="attn" if not layer.has_attention else None if layer.has_mlp else "mlp",
+                has_heads=sites.Z in layer.paths,
             )
             for index, layer in enumerate(shape.layers)
         ],
@@ -138,6 +144,9 @@ def recording_info(key: str, rec: Recording, *, with_image: bool = True) -> Reco
 
 def in_words(edit: Edit) -> str:
     """What an edit does, such as "head 9.9 set to zero at token 3"."""
+    if sites.in_tower(edit.site):
+        own = in_words(replace(edit, site=edit.site.removeprefix(sites.TOWER)))
+        return f"in the vision tower, {re.sub(' (at|towards) token(s?) ', _of_patches, own)}"
     where = _tokens(edit.positions, "at") + _tokens(edit.keys, "towards")
     if edit.op == "skip":
         return f"layer {edit.site.removeprefix('blocks.')} skipped (it adds zero){where}"
@@ -155,6 +164,10 @@ def in_words(edit: Edit) -> str:
     if edit.op in _BY_NUMBER and value is not None and value.numel() == 1:
         return f"{place} {_BY_NUMBER[edit.op].format(value.item())}{where}"
     return f"{place} {_CHANGES.get(edit.op, f'changed by the operation “{edit.op}”')}{where}"
+
+
+def _of_patches(found: re.Match[str]) -> str:
+    return f" {found[1]} patch{'es' if found[2] else ''} "
 
 
 def _place(edit: Edit) -> str:

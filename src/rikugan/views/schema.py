@@ -41,6 +41,10 @@ class LayerInfo(BaseModel):
     no_attention: str | None
     """Why the layer has no pattern, if it has none."""
     no_neurons: str | None
+    lacks: Literal["attn", "mlp"] | None = None
+    """The half that the block doesn't have."""
+    has_heads: bool = False
+    """Whether its heads' outputs can be read and edited, as they may be with no pattern."""
 
 
 class TraitsInfo(BaseModel):
@@ -74,6 +78,10 @@ class ModelInfo(BaseModel):
     vocab_size: int
     context_length: int | None
     layers: list[LayerInfo]
+    n_streams: int = 1
+    """The stream's sites hold so many, side by side."""
+    tower: list[LayerInfo] = []
+    """The layers of its vision tower, if that has sites."""
 
 
 class ImageInfo(BaseModel):

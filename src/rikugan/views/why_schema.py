@@ -12,12 +12,15 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from rikugan.core.results.description import Notice
+from rikugan.model.specs.tasks import Output
 
 PartKind = Literal["token", "head", "neuron", "expert", "feature", "error", "answer"]
 WhyStage = Literal["scores", "proof", "graph", "names"]
 """The last that is done. They come in this order."""
 ProofFailure = Literal["no_small_set", "unlikely", "no_parts"]
 """The largest set tried fell short; the target is very unlikely as it is, or the part is off; nothing may be blamed."""
+OWN_EMBEDDING, OTHER_EMBEDDING = UNNAMED_EMBEDDINGS = ("its own embedding", "the other embedding")
+"""The `target` of an embedding that is compared with no text."""
 
 
 class WhyPart(BaseModel):
@@ -66,7 +69,7 @@ class TokenChance(BaseModel):
 
 class WhyQuestion(BaseModel):
     position: int
-    """Where the prediction is made. The target is what follows it."""
+    """Where the prediction is made. A language model's target is what follows it."""
     target_ids: list[int]
     target: str
     prob: float
@@ -80,6 +83,8 @@ class WhyQuestion(BaseModel):
     units: str
     value: float
     """What is explained, in those units."""
+    output: Output = "next_token"
+    """What the model gives. Of an embedding, `target` is what it is compared with, and every `prob` a cosine."""
 
 
 class RemovalTrial(BaseModel):

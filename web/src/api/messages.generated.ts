@@ -65,6 +65,7 @@ export interface AskWhy {
   recording: string;
   position?: number | null;
   target?: string | number[] | null;
+  like?: string | null;
   against?: string | number[] | null;
   part?: WhyPart | null;
   nodes?: number;
@@ -180,7 +181,7 @@ export interface Chat {
   id?: string | null;
   lenses?: ("jacobian" | "tuned" | "logit")[];
   type: "chat";
-  messages: ChatMessage[];
+  messages: PicturedMessage[];
   template_options?: Record<string, unknown> | null;
   after?: string | null;
   max_tokens?: number;
@@ -593,6 +594,8 @@ export interface LayerInfo {
   rescaled: boolean;
   no_attention: string | null;
   no_neurons: string | null;
+  lacks: "attn" | "mlp" | null;
+  has_heads: boolean;
 }
 
 export interface LayerScores {
@@ -685,6 +688,8 @@ export interface ModelInfo {
   vocab_size: number;
   context_length: number | null;
   layers: LayerInfo[];
+  n_streams: number;
+  tower: LayerInfo[];
 }
 
 export interface NodeGroup {
@@ -760,6 +765,16 @@ export interface PartReading {
   examples_weak: boolean;
 }
 
+export interface PicturedMessage {
+  role: string;
+  content?: string | TextPart[] | null;
+  reasoning_content?: string | null;
+  tool_calls?: (Record<string, unknown>)[] | null;
+  name?: string | null;
+  tool_call_id?: string | null;
+  image?: Attachment | Attachment[] | null;
+}
+
 export interface PlanSpec {
   drop?: number[];
   heal?: CorpusChoice | null;
@@ -773,7 +788,7 @@ export interface Probe {
   method: string;
   options?: Record<string, boolean | number | string | number[]>;
   pairs?: PairSpec[];
-  image?: Attachment | null;
+  image?: Attachment | Attachment[] | null;
   metric?: "auto" | "logit_diff" | "log_prob" | "kl";
 }
 
@@ -782,6 +797,7 @@ export interface ProbeStep {
   revision: string | null;
   dtype: string;
   probe: Probe;
+  task?: "text" | "vision-language" | "classify" | "fill-mask" | "classify-text" | "classify-tokens" | "embed" | "embed-image" | "seq2seq" | null;
   view?: ResultView | null;
 }
 
@@ -1051,9 +1067,9 @@ export interface Run {
   id?: string | null;
   edits?: RequestedEdit[];
   type?: "run" | "generate";
-  prompt: string | number[] | ChatMessage[];
+  prompt: string | number[] | PicturedMessage[];
   template_options?: Record<string, unknown> | null;
-  image?: Attachment | null;
+  image?: Attachment | Attachment[] | null;
   max_tokens?: number | null;
   temperature?: number;
   seed?: number;
@@ -1068,9 +1084,9 @@ export interface RunBody {
   id?: string | null;
   edits?: RequestedEdit[];
   type?: "run" | "generate";
-  prompt: string | number[] | ChatMessage[];
+  prompt: string | number[] | PicturedMessage[];
   template_options?: Record<string, unknown> | null;
-  image?: Attachment | null;
+  image?: Attachment | Attachment[] | null;
   max_tokens?: number | null;
   temperature?: number;
   seed?: number;
@@ -1192,6 +1208,7 @@ export interface Status {
   chat: boolean;
   thinking: ThinkingChoice[];
   tiling: boolean;
+  mask: string | null;
   check: CheckedRow[] | null;
   loading: JobStatus | null;
   load_error: string | null;
@@ -1489,6 +1506,7 @@ export interface WhyQuestion {
   part: WhyPart | null;
   units: string;
   value: number;
+  output: "next_token" | "token" | "token_class" | "class" | "embedding";
 }
 
 export interface WhyReport {

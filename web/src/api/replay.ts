@@ -113,7 +113,7 @@ export class ReplaySource implements DataSource {
     if (view === "heads" || view === "mlp") return rows(view, start, stop);
     if (view !== "neurons" && view !== "sources") throw new Refusal(`The view ${view} has no scores.`);
     const { header, data } = view === "neurons" ? this.neurons(layer, position) : this.sources(layer, head, position);
-    const [width, firstBlamed] = [header.shape[1] ?? 0, this.replay.info.model.task === "classify" ? 0 : 1];
+    const [width, firstBlamed] = [header.shape[1] ?? 0, Number(this.replay.info.model.traits.causal)];
     const scores =
       view === "neurons"
         ? rows("mlp", position, position + 1).data

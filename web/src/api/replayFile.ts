@@ -2,7 +2,7 @@
 
 import * as z from "zod/mini";
 
-import type { Replay, ReplayArray } from "./messages.generated";
+import type { ModelInfo, RecordingInfo, Replay, ReplayArray, ReplayWhy } from "./messages.generated";
 import { type Batch, Refusal } from "./source";
 
 export const REPLAY_ELEMENT = "rikugan-replay";
@@ -125,7 +125,35 @@ export async function readReplay(text: string, name: string): Promise<OpenedRepl
       throw damaged(`the values of ${key} don't match their checksum`);
     arrays.set(key, { header: array.header, data });
   }
-  return { ...replay, arrays, whys: replay.whys ?? [] }; // version 1 has no whys
+  const whys = (replay.whys ?? []).map((why) => withOutput(why, info.model)); // version 1 has no whys
+  return { ...replay, info: withTraits(info), arrays, whys };
+}
+
+/** An early replay names only its model's task, which was one of three. */
+function traitsOf({ traits, task }: ModelInfo): ModelInfo["traits"] {
+  const writes = task !== "classify";
+  return (
+    traits ?? {
+      noun: writes ? "a language model" : "an image classifier",
+      output: writes ? "next_token" : "class",
+      reads_text: writes,
+      reads_images: task === "classify" || task === "vision-language",
+      causal: writes,
+      generates: writes,
+      pooled: !writes,
+      gives_words: writes,
+    }
+  );
+}
+
+function withTraits(info: RecordingInfo): RecordingInfo {
+  const model = { ...info.model, traits: traitsOf(info.model), n_streams: info.model.n_streams ?? 1 };
+  return { ...info, model, answer_position: info.answer_position ?? (model.traits.pooled ? 0 : info.n_positions - 1) };
+}
+
+function withOutput(why: ReplayWhy, model: ModelInfo): ReplayWhy {
+  const question = { ...why.report.question, output: traitsOf(model).output };
+  return { ...why, report: { ...why.report, question } };
 }
 
 /** Found by text, so that no part of someone else's HTML is ever parsed, let alone run. */

@@ -15,7 +15,7 @@ export function whyNamed({ whys }: OpenedReplay, id: string): ReplayWhy {
 
 export function heldWhy({ whys, info }: OpenedReplay, ask: AskWhy): ReplayWhy {
   const own = whys.filter((why) => why.recording === ask.recording || (why.drawn && ask.recording === info.id));
-  const position = ask.position ?? (info.model.task === "classify" ? 0 : info.n_positions - 1);
+  const position = ask.position ?? info.answer_position;
   const matching = own.filter(({ report: { question } }) => {
     const rival = ask.against ?? null;
     const sameRival = rival === null ? !question.against_ids : names(rival, question.against, question.against_ids);
@@ -26,7 +26,7 @@ export function heldWhy({ whys, info }: OpenedReplay, ask: AskWhy): ReplayWhy {
   if (found) return found;
   const listed = own.slice(0, MOST_LISTED).map(({ report: { question } }) => {
     const rival = question.against === null ? "" : ` and not ${visible(question.against)}`;
-    return `${visible(question.target)}${rival} after token ${question.position}`;
+    return `${visible(question.target)}${rival} ${info.model.traits.generates ? "after" : "at"} token ${question.position}`;
   });
   const held = listed.length
     ? `It explains only ${[...new Set(listed)].join(", ")}`

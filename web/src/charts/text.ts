@@ -24,7 +24,7 @@ export const visible = (token: string | undefined): string =>
 export const oneLine = (tokens: string[]): string =>
   printable(tokens.join(""))
     .replaceAll("\n", "↵")
-    .replace(/(▦[\d:,]+)+/g, "[image]");
+    .replace(/(▦[\d:,/]+)+/g, "[image]");
 
 export function shorten(text: string, most: number): string {
   const chars = [...text];

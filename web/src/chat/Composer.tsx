@@ -9,6 +9,7 @@ import { setState } from "../shell/state/store";
 import { Action, NumberField, submitting } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
 import { ThinkingSwitch } from "./ThinkingSwitch";
+import { Attachment } from "../shell/Attachment";
 
 const SETTINGS = [
   { name: "max_tokens", label: "tokens", step: 1 },
@@ -26,6 +27,7 @@ export function Composer(): ReactNode {
   return (
     <div className="composer row">
       <form className="row grow" onSubmit={submit}>
+        {status?.model?.traits.reads_images && status.lenses.length > 0 && <Attachment />}
         <textarea
           rows={1}
           className="grow"

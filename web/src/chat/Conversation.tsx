@@ -129,6 +129,13 @@ function TurnView({ turn, before, number, lit }: TurnProps): ReactNode {
           Goes on from reply {number - 1}.{before.chosen + 1} ({KINDS[source.kind]})
         </p>
       )}
+      {turn.images && (
+        <p className="user-images">
+          {turn.images.map(({ name, preview }, at) => (
+            <img key={at} alt={name} title={name} src={`data:image/jpeg;base64,${preview}`} />
+          ))}
+        </p>
+      )}
       <UserMessage text={turn.user} lit={lit?.user} />
       <div className={turn.replies.length > 1 ? "replies branched" : "replies"}>{turn.replies.map(card)}</div>
     </li>

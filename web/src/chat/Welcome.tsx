@@ -46,7 +46,10 @@ function Obstacle({ model, load_error }: Status): ReactNode {
   return model ? (
     <>
       <h2>This model can't chat</h2>
-      <p>{model.id} doesn't write text. Explore can show it; for Chat, load a language model.</p>
+      <p>
+        {model.id} {model.traits.generates ? "has no tokenizer" : `is ${model.traits.noun}, and doesn't write text`}.
+        Explore can show it; for Chat, load a language model.
+      </p>
     </>
   ) : (
     <>

@@ -57,6 +57,7 @@ export const chat: Workspace = {
   onWork: () => setState(({ recommended }) => ({ ...transient, recommended })),
   refers: ({ chat }) => ({
     recordings: placesOf([...chat.earlier.flat(), ...chat.turns]).map(({ reply }) => reply.recording),
+    images: [...chat.earlier.flat(), ...chat.turns].flatMap(({ images = [] }) => images),
   }),
   topic: ({ chat }) => (chat.turns[0] ?? chat.earlier.at(-1)?.[0])?.user ?? chat.draft,
   summary({ chat }) {

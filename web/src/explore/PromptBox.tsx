@@ -1,6 +1,6 @@
 /** Explore's part of the header: a prompt to run or continue. */
 
-import { type ReactNode, type SyntheticEvent, useEffect, useState } from "react";
+import { type ReactNode, type RefObject, type SyntheticEvent, useEffect, useRef, useState } from "react";
 
 import { ThinkingSwitch } from "../chat/ThinkingSwitch";
 import { DEFAULT_TOKENS } from "./commands/running";
@@ -9,6 +9,7 @@ import { typedPrompt } from "./state/select";
 import { Attachment } from "../shell/Attachment";
 import { Action, click } from "../shell/widgets/controls";
 import { useFields, useSelect } from "../shell/widgets/useFields";
+import { imagesOf } from "../shell/state/images";
 
 let unsent = false;
 
@@ -35,6 +36,37 @@ function Check(props: { name: string; meaning: string; on: boolean; set(on: bool
   );
 }
 
+const Stop = ({ label }: { label: string }): ReactNode => (
+  <Action line="cancel" className="working">
+    {label}… Stop
+  </Action>
+);
+
+interface MaskProps {
+  mask: string;
+  box: RefObject<HTMLTextAreaElement | null>;
+  write(text: string): void;
+}
+
+/** Puts the mask in place of the selected words, or at the cursor. */
+function MaskButton({ mask, box, write }: MaskProps): ReactNode {
+  const insert = () => {
+    const field = box.current;
+    if (!field) return;
+    const { value, selectionStart: start, selectionEnd: end } = field;
+    const [before, after] = [value.slice(0, start), value.slice(end)];
+    const spaced = (/[\p{L}\p{N}]$/u.test(before) ? " " : "") + mask + (/^[\p{L}\p{N}]/u.test(after) ? " " : "");
+    field.setRangeText(spaced, start, end, "end");
+    field.focus();
+    write(field.value);
+  };
+  return (
+    <button type="button" title="In place of the selected words, or at the cursor" onClick={insert}>
+      Insert {mask}
+    </button>
+  );
+}
+
 /** `prompt` is the command's arguments, or null if there is nothing to continue. */
 function Generate({ prompt }: { prompt: string | null }): ReactNode {
   const { busy } = useFields("busy");
@@ -42,9 +74,7 @@ function Generate({ prompt }: { prompt: string | null }): ReactNode {
   return (
     <>
       {busy ? (
-        <Action line="cancel" className="working">
-          {busy.label}… Stop
-        </Action>
+        <Stop label={busy.label} />
       ) : (
         <Action line={`generate ${prompt ?? '""'} --max_tokens ${tokens}`} disabled={prompt === null}>
           Generate
@@ -70,40 +100,43 @@ const CHAT = "Send the prompt as a user's turn, through the chat template";
 export function PromptBox(): ReactNode {
   const { status, busy, attached } = useFields("status", "busy", "attached");
   const [[draft, change], [tiles, setTiles]] = [useDraft(), useState(false)];
-  const task = status?.model?.task ?? "text";
-  const [image, classifies] = [task === "text" ? null : attached, task === "classify"];
-  const [text, chats] = [classifies ? "" : (draft.text ?? ""), status?.chat && !image];
+  const { reads_text = true, reads_images = false, generates = true } = status?.model?.traits ?? {};
+  const [image, box] = [imagesOf({ status, attached }).length > 0, useRef<HTMLTextAreaElement>(null)];
+  const [text, chats] = [reads_text ? (draft.text ?? "") : "", status?.chat && !image];
   const tiling = image && status?.tiling ? ` --tiles ${tiles ? "on" : "off"}` : "";
-  const prompt = classifies ? "" : `${quote(text)}${draft.chat && chats ? " --chat" : ""}${tiling}`;
-  const able = Boolean(image ?? text) && busy === null;
+  const prompt = !reads_text ? "" : `${quote(text)}${draft.chat && chats ? " --chat" : ""}${tiling}`;
+  const able = (image || text !== "") && busy === null;
+  const hint = status?.mask ? `Type a text with ${status.mask} in it` : "Type a prompt, and press Enter";
   const submit = (event: SyntheticEvent) => {
     event.preventDefault();
     if (able) click(`run ${prompt}`);
   };
   return (
     <form className="row grow prompt-box" onSubmit={submit}>
-      {task !== "text" && <Attachment image={image} />}
+      {reads_images && <Attachment />}
       {tiling && <Check name="tiles" meaning={TILES} on={tiles} set={setTiles} />}
       <textarea
+        ref={box}
         rows={1}
         className={draft.touched ? "grow mono" : "grow mono one-line"}
         onKeyDown={(event) =>
           event.key === "Enter" && !event.shiftKey && !event.nativeEvent.isComposing && submit(event)
         }
         aria-label="Prompt"
-        disabled={classifies}
-        placeholder={classifies ? "Attach or drop an image, and press Run" : "Type a prompt, and press Enter"}
+        disabled={!reads_text}
+        placeholder={reads_text ? hint : "Attach or drop an image, and press Run"}
         value={text}
         onChange={({ target }) => change({ text: target.value })}
         onFocus={() => change({ typing: true, touched: true })}
         onBlur={() => change({ typing: false })}
       />
+      {status?.mask && <MaskButton mask={status.mask} box={box} write={(text) => change({ text })} />}
       {chats && <Check name="chat" meaning={CHAT} on={draft.chat} set={(chat) => change({ chat })} />}
-      {(image ?? (chats && draft.chat)) && <ThinkingSwitch />}
+      {(image || (chats && draft.chat)) && <ThinkingSwitch />}
       <button type="submit" className="primary" disabled={!able}>
         Run
       </button>
-      <Generate prompt={able && !classifies ? prompt : null} />
+      {generates ? <Generate prompt={able ? prompt : null} /> : busy && <Stop label={busy.label} />}
     </form>
   );
 }

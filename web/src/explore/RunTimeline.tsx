@@ -48,14 +48,14 @@ export function RunTimeline(): ReactNode {
     at > frameEnd(info, position) && "future",
     aligned?.[at] === null && "unmatched",
   ];
-  const branch = connection !== "replay" && info.model.task !== "classify" && (
+  const branch = connection !== "replay" && info.model.traits.generates && (
     <Action line={`branch ${position + 1}`} disabled={busy !== null}>
       Branch here
     </Action>
   );
   const actions = (
     <>
-      {info.model.task !== "classify" && <FocusWhy />}
+      {!info.model.traits.pooled && <FocusWhy />}
       {branch}
     </>
   );

@@ -81,7 +81,12 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
         <Action line="zoom meso" pressed={level === 2} hint="2">
           Layer
         </Action>
-        <Action line="zoom micro" pressed={level === 3} hint="3">
+        <Action
+          line="zoom micro"
+          pressed={level === 3}
+          hint="3"
+          disabled={level === 2 && Boolean(found?.no_attention && found.no_neurons)}
+        >
           Detail
         </Action>
       </div>
@@ -98,7 +103,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
           Cut
         </Action>
       )}
-      {level === 2 && (
+      {level === 2 && !found?.lacks && (
         <div className="segments" role="group" aria-label="Block">
           <Action line={`goto layer ${layer}`} pressed={block === null}>
             Both
@@ -144,7 +149,7 @@ export function Toolbar({ loaded }: { loaded: Loaded }): ReactNode {
           </Action>
         </>
       )}
-      {connection !== "replay" && loaded.info.model.task !== "classify" && <Action line="features on">Features</Action>}
+      {connection !== "replay" && <Action line="features on">Features</Action>}
       {compare !== null && (
         <Action line="compare off" pressed={!state.detailProblems.difference}>
           {state.detailProblems.difference ? "Can't compare" : sides} ✕

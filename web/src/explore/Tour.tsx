@@ -8,7 +8,7 @@ import { useFields } from "../shell/widgets/useFields";
 
 export function Tour(): ReactNode {
   const { tourStep, connection, busy, status } = useFields("status", "tourStep", "connection", "busy");
-  if (tourStep === null || connection !== "open" || !status?.model || status.model.task === "classify") return null;
+  if (tourStep === null || connection !== "open" || !status?.model?.traits.generates) return null;
   const step = TOUR[tourStep - 1];
   return (
     <div className="tour row" role="region" aria-label="Tour">

@@ -10,6 +10,7 @@ import { attentionScale, cutOf, differenceOf } from "./scales";
 import { range } from "../charts/statistics";
 import { number, unitName } from "../charts/text";
 import type { Bars, Chart, Heatmap, Ranking } from "../charts/chart";
+import { embeds, outputTitle } from "../shell/state/traits";
 
 export type ChartInputs = Pick<
   State,
@@ -129,12 +130,12 @@ export function chartsOf(state: ChartInputs, all = false): Chart[] {
   const charts: Chart[] = [];
 
   const change = differenceOf(loaded, details.difference ?? details.change);
-  const [now, theirs] = [predictionsAt(state), change?.header.aligned?.[position]];
+  const [now, theirs] = [embeds(model) ? null : predictionsAt(state), change?.header.aligned?.[position]];
   const before = typeof theirs === "number" ? details.before?.header.predictions?.[theirs] : undefined;
   if (now && !(position < loaded.info.source_length)) {
     const columns = typeof compare === "number" ? [`A: run ${compare}`, `B: run ${state.run}`] : ["unedited", "edited"];
     const count = all ? now.length : selection && !before ? 3 : 5;
-    charts.push(ranking(model.task === "classify" ? "Class" : "Next token", now, before, columns, count));
+    charts.push(ranking(outputTitle(model), now, before, columns, count));
   }
   if (change && typeof theirs === "number") charts.push(layerChange(change, position));
 

@@ -6,6 +6,7 @@ import {
   blockScoreScale,
   circuitScale,
   differenceOf,
+  headOutputScale,
   heatScale,
   neuronScale,
   partScoreScale,
@@ -13,7 +14,7 @@ import {
 } from "./scales";
 import { number } from "../charts/text";
 import { circuitOnShow, colouredBy, type ColouringInputs } from "./state/colouring";
-import { layerOf } from "./state/select";
+import { isBare, layerOf } from "./state/select";
 import type { State } from "../shell/state/store";
 
 /** As `MOST_EXACT` in views/quantities.py. */
@@ -24,9 +25,12 @@ export function scalesOf(state: ColouringInputs & Pick<State, "loaded" | "detail
   if (!loaded) return [];
   const difference = differenceOf(loaded, details.difference);
   const report = colouredBy(state)?.report;
-  if (view.level === 1 && view.cut === null && report)
-    return [circuitOnShow(state) ? circuitScale(report, display) : blockScoreScale(report, details.scores, display)];
-  if (view.level === 1)
+  const bare = view.level === 2 && isBare(layerOf(state));
+  if ((bare || (view.level === 1 && view.cut === null)) && report)
+    return [
+      !bare && circuitOnShow(state) ? circuitScale(report, display) : blockScoreScale(report, details.scores, display),
+    ];
+  if (view.level === 1 || bare)
     return [
       view.cut === null ? heatScale(loaded, difference, display) : streamScale(loaded, view.cut, difference, display),
     ];
@@ -38,6 +42,7 @@ export function scalesOf(state: ColouringInputs & Pick<State, "loaded" | "detail
     : undefined;
   const showsHeads = view.block !== "mlp" && !layer?.no_attention;
   const showsNeurons = (view.level === 2 ? view.block !== "attn" : view.block === "mlp") && !layer?.no_neurons;
+  const outputs = view.level === 2 && view.block !== "mlp" && layer?.no_attention && layer.has_heads;
   if (report) {
     const [weights, scores] = [
       view.level === 2 || !details.sources?.query?.why,
@@ -48,12 +53,13 @@ export function scalesOf(state: ColouringInputs & Pick<State, "loaded" | "detail
     const named = (scale: Scale, quantity: string) => (view.level === 2 && showsHeads ? { ...scale, quantity } : scale);
     return [
       ...(showsHeads && weights ? [{ ...attention, threshold: 0, ...untold }] : []),
-      ...(showsHeads && (view.level === 2 || !weights) ? [named(scores, "Head contribution")] : []),
+      ...(outputs || (showsHeads && (view.level === 2 || !weights)) ? [named(scores, "Head contribution")] : []),
       ...(showsNeurons ? [named(partScoreScale(report, "neurons", display), "MLP contribution")] : []),
     ];
   }
   const scales: Scale[] = [
     ...(showsHeads ? [{ ...attention, threshold: 0, note }] : []),
+    ...(outputs && details.headScores ? [headOutputScale(details.headScores, display)] : []),
     ...(showsNeurons ? [neuronScale(display, comparing, Boolean(layer?.n_experts))] : []),
   ];
   const last = scales.at(-1);

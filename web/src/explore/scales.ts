@@ -89,6 +89,17 @@ export function neuronScale(display: Display, comparing: boolean, routed: boolea
   };
 }
 
+/** What each head writes, in a layer that has no pattern to show. */
+export function headOutputScale({ data, query }: Batch, display: Display): Scale {
+  const most = Number(
+    (data.reduce((a, b) => (Number.isFinite(b) ? Math.max(a, Math.abs(b)) : a), 0) || 1).toPrecision(2),
+  );
+  const common = { ...styled(display, "heat"), threshold: 0 };
+  if (query?.against)
+    return { ...common, ...centred(most), quantity: "Change in head output", units: "‖z W_O‖, B − A" };
+  return { ...common, low: 0, high: most, mapping: "linear", quantity: "Head output", units: "‖z W_O‖" };
+}
+
 function scoreScale({ question }: WhyReport, display: Display, reach: number): Scale {
   const { part, target, against, units } = question;
   const name = (token: string) => shorten(visible(token), 14);
@@ -129,7 +140,7 @@ export function streamScale(loaded: Loaded, layer: number, difference: Batch | u
   const norm = (position: number) =>
     difference ? changeAt(difference, layer, HEAT_PARTS, position) : heatAt(loaded, layer, 3, position);
   const typical = robustRange(range(length > 1 ? 1 : 0, length).map(norm), difference ? 0 : 0.5 - 1e-9)?.[1] || 1;
-  const reach = Number(((5 * typical) / Math.sqrt(model.d_model)).toPrecision(2));
+  const reach = Number(((5 * typical) / Math.sqrt(model.d_model * model.n_streams)).toPrecision(2));
   return {
     ...styled(display, "stream"),
     ...centred(reach),

@@ -70,7 +70,7 @@ function Empty(): ReactNode {
   const { value, problem } = useAnswer("indexes");
   const { status } = useFields("status");
   if (!status?.model) return <p className="faint">An index belongs to a model. Load one to see its indexes.</p>;
-  if (status.model.task === "classify")
+  if (!status.model.traits.reads_text)
     return <p className="faint">An index is built from text, and this model reads only images.</p>;
   if (!value) return <Awaited problem={problem} />;
   return (

@@ -33,8 +33,8 @@ function Indexed({ entry, unit }: { entry: IndexEntry; unit: number }): ReactNod
 export function NeuronSection({ unit }: { unit: Unit }): ReactNode {
   const [entry, own] = [useSelect(select.neuronIndex), useSelect(select.ownRecording)];
   const { value, problem } = useAnswer("indexes");
-  const classifies = useSelect(({ status }) => status?.model?.task === "classify");
-  if (!own || classifies) return null;
+  const readsText = useSelect(({ status }) => status?.model?.traits.reads_text);
+  if (!own || !readsText) return null;
   return (
     <section aria-label="What it responds to">
       {entry ? (

@@ -8,7 +8,7 @@ import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "./state/examples";
 import { lastReplaced } from "./state/reducers";
 import { withPair } from "./state/reducers";
 import { readsAll } from "./state/request";
-import { imageOf, methodOf, pairIndex, pairsOf, taskOf } from "./state/select";
+import { methodOf, pairIndex, pairsOf, readsImages, readsText, taskOf } from "./state/select";
 import { setState } from "../shell/state/store";
 import { Attachment } from "../shell/Attachment";
 import { Action } from "../shell/widgets/controls";
@@ -16,6 +16,8 @@ import { useFields, useSelect } from "../shell/widgets/useFields";
 import { AlignedTokens } from "./AlignedTokens";
 import { PairColumns } from "./PairColumns";
 import { commit, runForm } from "./runForm";
+import { imagesOf } from "../shell/state/images";
+import type { Task } from "./state/types";
 
 interface BoxProps {
   field: keyof PairSpec;
@@ -61,6 +63,7 @@ function Box({ field, label, hint, idle }: BoxProps): ReactNode {
 function PairPicker(): ReactNode {
   const [count, index] = [useSelect((state) => pairsOf(state).length), useSelect(pairIndex)];
   const [method, replaced] = [useSelect(methodOf), useSelect(lastReplaced)];
+  const continues = useSelect(({ status }) => status?.model?.traits.generates);
   return (
     <div className="row pair-picker">
       {count > 1 && (
@@ -93,8 +96,8 @@ function PairPicker(): ReactNode {
         </Action>
       )}
       <span className="grow" />
-      <span className="faint">Examples</span>
-      {EXAMPLE_NAMES.map((name) => (
+      {continues && <span className="faint">Examples</span>}
+      {(continues ? EXAMPLE_NAMES : []).map((name) => (
         <Action key={name} line={`pairs example ${name}`} className="small">
           {EXAMPLE_PAIRS[name].title}
         </Action>
@@ -103,40 +106,49 @@ function PairPicker(): ReactNode {
   );
 }
 
+const CLASS = { label: "Class", hint: "A name or number" };
+const CORRUPT = { label: "Corrupt", hint: "The same prompt, changed so that the answer changes" };
+const AGAINST = { label: "Against", hint: "Another class, if any" };
+const WORDS = {
+  clean: { label: "Clean", hint: "A prompt. [[name:some words]] marks a span" },
+  answer: { label: "Answer", hint: "with its space" },
+  corrupt: CORRUPT,
+  wrong: { label: "Wrong", hint: "optional" },
+};
+const MARKED = { label: "Clean", hint: "A text. [[answer:word]] marks the token to read" };
+
+/** The boxes of each kind of model, in their order. */
+const BOXES: Record<Task, Partial<Record<keyof PairSpec, Pick<BoxProps, "label" | "hint">>>> = {
+  text: WORDS,
+  "vision-language": WORDS,
+  seq2seq: WORDS,
+  classify: { answer: { label: "Class", hint: "A name or number; by default the top one" }, wrong: AGAINST },
+  "fill-mask": { ...WORDS, clean: { label: "Clean", hint: "A text with the mask token in it" } },
+  "classify-text": { ...WORDS, answer: CLASS, wrong: AGAINST },
+  "classify-tokens": { ...WORDS, clean: MARKED, answer: CLASS, wrong: AGAINST },
+  embed: { clean: WORDS.clean, answer: { label: "Like", hint: "A text to compare with" }, corrupt: CORRUPT },
+  "embed-image": {},
+};
+
 export function PairForm(): ReactNode {
   const state = useFields("status", "attached");
-  const [task, method] = [taskOf(state), useSelect(methodOf)];
-  const unscored = method?.answer === "unused";
-  const unpaired = method?.corrupt === "unused";
+  const [task, text, method] = [taskOf(state), readsText(state), useSelect(methodOf)];
+  const [unscored, unpaired] = [method?.answer === "unused", method?.corrupt === "unused"];
+  const idle: Record<string, boolean> = { answer: unscored, wrong: unscored, corrupt: unpaired };
   return (
     <>
-      {task !== "classify" && <PairPicker />}
-      {task !== "classify" && <PairColumns />}
+      {text && <PairPicker />}
+      {text && <PairColumns />}
       <div className="row">
-        {task !== "text" && <Attachment image={imageOf(state)} />}
+        {readsImages(state) && <Attachment />}
         <form className={`pair grow ${task}`} aria-label="Pair">
-          {task === "classify" ? (
-            <>
-              <Box field="answer" label="Class" hint="A name or number; by default the top one" idle={unscored} />
-              <Box field="wrong" label="Against" hint="Another class, if any" idle={unscored} />
-            </>
-          ) : (
-            <>
-              <Box field="clean" label="Clean" hint="A prompt. [[name:some words]] marks a span" />
-              <Box field="answer" label="Answer" hint="with its space" idle={unscored} />
-              <Box
-                field="corrupt"
-                label="Corrupt"
-                hint="The same prompt, changed so that the answer changes"
-                idle={unpaired}
-              />
-              <Box field="wrong" label="Wrong" hint="optional" idle={unscored} />
-            </>
-          )}
+          {Object.entries(BOXES[task]).map(([field, words]) => (
+            <Box key={field} field={field as keyof PairSpec} {...words} idle={idle[field]} />
+          ))}
         </form>
       </div>
       {/* With an image the prompt goes through the model's template, so its tokens are other than these. */}
-      {task !== "classify" && !imageOf(state) && <AlignedTokens />}
+      {text && !imagesOf(state).length && <AlignedTokens />}
     </>
   );
 }

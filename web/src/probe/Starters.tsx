@@ -3,23 +3,24 @@
 import type { ReactNode } from "react";
 
 import { spelledOptions } from "./state/request";
-import { imageOf, runningEntry, startersOf, taskOf } from "./state/select";
+import { readsImages, runningEntry, startersOf } from "./state/select";
 import { Action } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
+import { imagesOf } from "../shell/state/images";
 
 export function Starters(): ReactNode {
   const state = useFields("methods", "status", "attached", "connection", "probe", "outcomeProblems");
-  const [task, image] = [taskOf(state), imageOf(state)];
-  const starters = image || task === "text" ? startersOf(state.methods, image ? "image" : "text") : [];
+  const [textOnly, image] = [!readsImages(state), imagesOf(state).length > 0];
+  const starters = image || textOnly ? startersOf(state.methods, image ? "image" : "text") : [];
   return (
     <div className="starters">
       <h2>What causes this answer?</h2>
       <p className="faint">
-        {image || task === "text"
+        {image || textOnly
           ? "Ask one of these about the input above, or choose a method at the top."
           : "Attach an image, or drop one on the page."}
       </p>
-      {!image && task !== "text" && (
+      {!image && !textOnly && (
         <Action line="attach" className="primary">
           Choose an image…
         </Action>

@@ -16,6 +16,7 @@ import { probeSteps, shownEntry } from "./state/select";
 import { probeQueries } from "./state/sync";
 import { hasOwnPairs } from "./state/reducers";
 import { saved, transient } from "./state/types";
+import { imagesIn } from "../shell/state/images";
 
 export const probe: Workspace = {
   name: "probe",
@@ -43,7 +44,7 @@ export const probe: Workspace = {
   onWork: () => setState({ outcomes: {}, outcomeProblems: {}, refusal: null, pairFile: null }),
   refers: ({ probe: { entries } }) => ({
     results: entries.map(({ request }) => request.id),
-    images: entries.map(({ request }) => request.image),
+    images: entries.flatMap(({ request }) => imagesIn(request.image)),
   }),
   topic: (state) =>
     state.probe.entries.at(-1)?.title ?? (state.probe.replaced.length || hasOwnPairs(state) ? "Pairs for Probe" : null),

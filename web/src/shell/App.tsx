@@ -2,7 +2,7 @@
 
 import type { DragEvent, ReactNode } from "react";
 
-import { attachImage } from "./commands/models";
+import { attachImages, attachPicked } from "./commands/attaching";
 import { openReplayFile } from "./state/opening";
 import { getState } from "./state/store";
 import { Banner } from "./Banner";
@@ -13,8 +13,9 @@ import { useFields } from "./widgets/useFields";
 import { workspaceNamed, workspaces } from "./workspaces";
 import { reportOpening } from "./commands/files";
 
-function openFile(file: File | undefined): void {
-  if (file?.type.startsWith("image/")) reportOpening(attachImage(file, file.name));
+function openFiles(files: FileList | null): void {
+  const [file, images] = [files?.[0], [...(files ?? [])].filter(({ type }) => type.startsWith("image/"))];
+  if (images.length) reportOpening(attachImages(images));
   else if (file) reportOpening(openReplayFile(file, file.name).then(() => `Opened ${file.name}.`));
 }
 
@@ -24,7 +25,8 @@ function onDrag(event: DragEvent): void {
   const file = event.dataTransfer.files[0];
   if (event.type !== "drop" || !file) return;
   const shown = workspaceNamed(getState().workspace);
-  if (!shown.takeFile?.(file, true) && !workspaces().some((each) => each.takeFile?.(file, false))) openFile(file);
+  if (!shown.takeFile?.(file, true) && !workspaces().some((each) => each.takeFile?.(file, false)))
+    openFiles(event.dataTransfer.files);
 }
 
 export function App(): ReactNode {
@@ -50,7 +52,18 @@ export function App(): ReactNode {
         type="file"
         accept=".html,.json,image/*"
         hidden
-        onChange={({ target }) => (openFile(target.files?.[0]), (target.value = ""))}
+        onChange={({ target }) => (openFiles(target.files), (target.value = ""))}
+      />
+      <input
+        id="image-picker"
+        type="file"
+        accept="image/*"
+        multiple
+        hidden
+        onChange={({ target }) => {
+          if (target.files?.length) reportOpening(attachPicked([...target.files]));
+          target.value = "";
+        }}
       />
     </div>
   );

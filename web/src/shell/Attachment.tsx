@@ -1,19 +1,31 @@
 import type { ReactNode } from "react";
 
-import type { Work } from "./state/store";
+import { imagesOf } from "./state/images";
 import { Action } from "./widgets/controls";
+import { useFields } from "./widgets/useFields";
 
-/** The button that chooses an image for the next prompts, or takes it off. */
-export function Attachment({ image }: { image: Work["attached"] }): ReactNode {
+/** The images for the next prompts, each of which a click takes off, and the button that chooses more. */
+export function Attachment(): ReactNode {
+  const state = useFields("status", "attached");
+  const images = imagesOf(state);
+  if (!images.length)
+    return (
+      <Action line="attach" className="attachment">
+        Attach image
+      </Action>
+    );
   return (
-    <Action line={image ? "attach off" : "attach"} className="attachment">
-      {image ? (
-        <>
-          <img alt={image.name} src={`data:image/jpeg;base64,${image.preview}`} /> ✕
-        </>
-      ) : (
-        "Attach image"
+    <div className="attachments" role="group" aria-label="Attached images">
+      {images.map(({ name, preview }, at) => (
+        <Action key={at} line={images.length > 1 ? `attach off ${at}` : "attach off"} className="attachment">
+          <img alt={name} src={`data:image/jpeg;base64,${preview}`} /> ✕
+        </Action>
+      ))}
+      {state.status?.model?.traits.reads_text && (
+        <Action line="attach --add" label="Attach another image">
+          +
+        </Action>
       )}
-    </Action>
+    </div>
   );
 }

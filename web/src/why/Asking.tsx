@@ -13,18 +13,24 @@ import { useFields, useSelect } from "../shell/widgets/useFields";
 import { whyNextLine, whyPredictionLine, whyRangeLine, whyTokenLine } from "./lines";
 import { quoted } from "./names";
 import { askedInView } from "./state/select";
+import { answeredAt, embeds } from "../shell/state/traits";
+import { Likeness } from "./panel/Likeness";
 
 /** The timeline's tokens and a reply's words carry their positions. */
 const TOKENS = ".tokens [data-token], .reply-text [data-token]";
 const positionOf = (element: Element): number => Number(element.getAttribute("data-token"));
 
-/** A replay answers only what was asked before it was made, and a classifier predicts no token. */
+/** A replay answers only what was asked before it was made, and a pooled head predicts no token. */
 function canAsk(state: State, position: number): boolean {
   const info = state.workspace === "explore" ? state.loaded?.info : undefined;
-  if (position < 0 || info?.model.task === "classify" || position < (info?.image?.positions.at(-1) ?? 0)) return false;
+  if (position < 0 || info?.model.traits.pooled || position < (info?.image?.positions.at(-1) ?? 0)) return false;
   const held = state.connection === "replay" ? source().heldWhys : null;
   return held?.some(({ report }) => report.question.position === position) ?? true;
 }
+
+/** Whether the token at a position can be asked about. */
+const canAskOf = (state: State, token: number): boolean =>
+  canAsk(state, answeredAt(state.workspace === "explore" ? state.loaded?.info : undefined, token));
 
 /** The selected words, if the pointer is on one of them, or else just this one. */
 function spanAt(token: Element): [number, number] {
@@ -45,9 +51,11 @@ export function TokenWhy(): ReactNode {
       if (!(target instanceof Element) || target.closest(".why-pill")) return;
       const token = buttons ? null : target.closest(TOKENS);
       const [state, box] = [getState(), token?.getClientRects()[0]];
-      if (!token || !box || !canAsk(state, positionOf(token) - 1)) return setAt(null);
+      if (!token || !box || !canAskOf(state, positionOf(token))) return setAt(null);
       const from = shiftKey ? askedInView(state)?.ask.position : null;
-      const span: [number, number] = typeof from === "number" ? [from + 1, positionOf(token)] : spanAt(token);
+      const reach: [number, number] = typeof from === "number" ? [from + 1, positionOf(token)] : spanAt(token);
+      const single = state.workspace === "explore" && !state.loaded?.info.model.traits.generates;
+      const span: [number, number] = single ? [positionOf(token), positionOf(token)] : reach;
       setAt({ span, left: box.left + box.width / 2, top: box.top });
     };
     const [stop, hide] = [new AbortController(), () => setAt(null)];
@@ -69,7 +77,7 @@ export function TokenWhy(): ReactNode {
 /** For the token in focus, where there is no pointer to hover with. In Chat that is the word being said. */
 export function FocusWhy({ next = false }: { next?: boolean }): ReactNode {
   const position = useTrack()?.position ?? 0;
-  const able = useSelect((state) => canAsk(state, next ? position : position - 1));
+  const able = useSelect((state) => (next ? canAsk : canAskOf)(state, position));
   return (
     <Action line={next ? whyNextLine(position) : whyTokenLine(position)} hint={next ? "W" : undefined} disabled={!able}>
       Why this {next ? "word" : "token"}?
@@ -80,19 +88,17 @@ export function FocusWhy({ next = false }: { next?: boolean }): ReactNode {
 /** The model's own choice after the token in focus. */
 export function NextWhy({ className }: { className: string }): ReactNode {
   const state = useFields("loaded", "position", "details");
-  const classifies = state.loaded?.info.model.task === "classify";
-  const able = useSelect((now) => classifies || canAsk(now, now.position));
+  const pooled = Boolean(state.loaded?.info.model.traits.pooled);
+  const able = useSelect((now) => pooled || canAsk(now, now.position));
   const info = state.loaded?.info;
   const said =
-    info && !classifies && state.position + 1 >= info.prompt_length ? info.tokens[state.position + 1] : undefined;
+    info?.model.traits.generates && state.position + 1 >= info.prompt_length
+      ? info.tokens[state.position + 1]
+      : undefined;
   const answer = said ?? predictionsAt(state)?.[0]?.token;
   if (!able || answer === undefined) return null;
   return (
-    <Action
-      line={classifies ? "why" : whyNextLine(state.position)}
-      hint="W"
-      className={`clip why-shrinks ${className}`}
-    >
+    <Action line={pooled ? "why" : whyNextLine(state.position)} hint="W" className={`clip why-shrinks ${className}`}>
       Why {quoted(answer)}?
     </Action>
   );
@@ -101,9 +107,9 @@ export function NextWhy({ className }: { className: string }): ReactNode {
 /** Laid over the chart of the predictions, row for row. */
 export function PredictionWhys({ chart }: { chart: Ranking }): ReactNode {
   const state = useFields("loaded", "position", "details", "connection");
-  const classifies = state.loaded?.info.model.task === "classify";
-  const able = useSelect((now) => now.connection !== "replay" && (classifies || canAsk(now, now.position)));
-  const [position, first] = [classifies ? 0 : state.position, chart.rows[0]];
+  const pooled = Boolean(state.loaded?.info.model.traits.pooled);
+  const able = useSelect((now) => now.connection !== "replay" && (pooled || canAsk(now, now.position)));
+  const [position, first] = [pooled ? 0 : state.position, chart.rows[0]];
   if (!able || !first) return null;
   return (
     <div className="why-predictions">
@@ -129,7 +135,8 @@ export function PredictionWhys({ chart }: { chart: Ranking }): ReactNode {
 
 /** While Why is on, for a run that hasn't been asked about. */
 export function Invitation(): ReactNode {
-  const { connection, busy } = useFields("connection", "busy");
+  const { connection, busy, loaded } = useFields("connection", "busy", "loaded");
+  if (embeds(loaded?.info.model) && !busy) return <Likeness />;
   const hint = "Or point at any token in the timeline, and press the “Why?” above it.";
   return (
     <section aria-label="Answer" className="why-lead">
@@ -142,7 +149,9 @@ export function Invitation(): ReactNode {
             <NextWhy className="primary why-main" />
           </div>
           <p className="faint">
-            {connection === "replay" ? "A replay holds only the whys that were asked before it was made." : hint}
+            {connection === "replay"
+              ? "A replay holds only the whys that were asked before it was made."
+              : !loaded?.info.model.traits.pooled && hint}
           </p>
         </>
       )}

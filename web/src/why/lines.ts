@@ -1,7 +1,8 @@
 /** The commands that Why's controls dispatch. */
 
-import type { WhyPart, WhyQuestion } from "../api/messages.generated";
+import type { AskWhy, WhyPart, WhyQuestion } from "../api/messages.generated";
 import { quote } from "../charts/text";
+import type { State } from "../shell/state/store";
 import { partName } from "./names";
 
 export const nodeLine = (part: WhyPart): string => `why node ${partName(part)}`;
@@ -30,3 +31,9 @@ export function rivalLine({ target_ids, position }: WhyQuestion, rival: number |
 
 /** A word from a form. Bare, the command gives it the space that it needs; anything else is taken as it stands. */
 export const typedWord = (text: string): string => (/^\p{L}+$/u.test(text) ? text : quote(text));
+
+/** An embedding's question, for the run on show. */
+export function likenessLine({ runs }: Pick<State, "runs">, { target, like }: AskWhy): string {
+  const other = runs.find(({ shown, origin }) => like === shown || like === origin);
+  return other ? `why --like ${other.number}` : typeof target === "string" ? `why ${quote(target)}` : "why";
+}

@@ -1,6 +1,6 @@
 /** Parts by name, as the library spells them: "neuron 9.120@3", "token@2". */
 
-import type { WhyNode, WhyPart, WhyReport } from "../api/messages.generated";
+import type { WhyNode, WhyPart, WhyQuestion, WhyReport } from "../api/messages.generated";
 import { plural, printable, shorten, visible } from "../charts/text";
 
 /** A feature or an error in a layer with several dictionaries begins with its site: "hook_mlp_out feature 6.12@3". */
@@ -51,8 +51,19 @@ export function wordOf(token: string, beside: string | null = null): string {
 export const quoted = (token: string, beside: string | null = null): string =>
   `“${shorten(wordOf(token, beside), 48)}”`;
 
-export function titleOf({ question: { target, against, part }, tokens }: WhyReport): string {
+/** As `UNNAMED_EMBEDDINGS` in views/why_schema.py. */
+const UNNAMED = new Map([
+  ["its own embedding", "What makes this embedding?"],
+  ["the other embedding", "Why is it like the other run?"],
+]);
+
+/** The text that an embedding is compared with, if it is compared with a text. */
+export const comparedText = ({ output, target }: WhyQuestion): string | null =>
+  output === "embedding" && !UNNAMED.has(target) ? target : null;
+
+export function titleOf({ question: { target, against, part, output }, tokens }: WhyReport): string {
   if (part) return `Why is ${unitOf(part)} active at ${quoted(tokens[part.position] ?? "")}?`;
+  if (output === "embedding") return UNNAMED.get(target) ?? `Why is it like ${quoted(target)}?`;
   return `Why ${quoted(target, against)}${against === null ? "" : ` rather than ${quoted(against, target)}`}?`;
 }
 
@@ -60,6 +71,12 @@ export function titleOf({ question: { target, against, part }, tokens }: WhyRepo
 export function chance(prob: number): string {
   if (prob < 1e-5 || prob > 0.999) return prob > 0.5 ? ">99.9%" : "<0.001%";
   return `${prob > 0.99 ? (100 * prob).toFixed(1) : Number((100 * prob).toPrecision(2))}%`;
+}
+
+/** One of a question's `prob`s. Of an embedding they are cosines, of which a negative one comes as 0. */
+export function figureOf({ output, part }: WhyQuestion, prob: number): string {
+  if (output !== "embedding" || part) return chance(prob);
+  return prob > 0 ? prob.toFixed(2) : "≤ 0";
 }
 
 /** A node's caption, if that says something of the part itself, and not only where it was active here. */

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from rikugan.core.errors import Advice, PromptError, Remedy
 from rikugan.core.metrics import Answer
@@ -34,6 +35,7 @@ class ChatCalls(GenerationCalls):
         layers: Layers = None,
         lean: bool | None = None,
         template_options: TemplateOptions | None = None,
+        tiles: bool | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
     ) -> Recording:
@@ -56,6 +58,7 @@ class ChatCalls(GenerationCalls):
             lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. By
                 default, if a full recording won't fit in memory.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            tiles: Whether to cut the messages' images into tiles. By default the processor decides.
             after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
             cancel: A `threading.Event`. Setting it ends the work within a token.
 
@@ -83,6 +86,7 @@ class ChatCalls(GenerationCalls):
             layers=layers,
             lean=lean,
             template_options=template_options,
+            tiles=tiles,
             after=after,
             cancel=cancel,
         )
@@ -105,6 +109,7 @@ class ChatCalls(GenerationCalls):
         layers: Layers = None,
         lean: bool | None = None,
         template_options: TemplateOptions | None = None,
+        tiles: bool | None = None,
         after: Recording | None = None,
         cancel: Cancel = None,
     ) -> Iterator[Recording]:
@@ -127,6 +132,7 @@ class ChatCalls(GenerationCalls):
             lean: Whether to keep only the stream and the cache, and compute other sites again as they are read. By
                 default, if a full recording won't fit in memory.
             template_options: Variables for the chat template, as in `{"enable_thinking": False}` or `{"tools": […]}`.
+            tiles: Whether to cut the messages' images into tiles. By default the processor decides.
             after: An earlier recording, such as a chat's last turn, whose cache is reused as far as the tokens agree.
             cancel: A `threading.Event`. Setting it ends the work within a token.
 
@@ -140,7 +146,7 @@ class ChatCalls(GenerationCalls):
         if template_options and self.binding.chat_template_owner is None:
             raise PromptError(f"{self.shape.name} has no chat template, so it takes no template options.")
         try:
-            prompt = conversation(self.binding, messages)
+            prompt = replace(conversation(self.binding, messages), tiles=tiles)
             return self.stream(
                 prompt,
                 max_tokens,

@@ -22,7 +22,7 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode, is_many
 from rikugan.model.shape import ANSWER_SPAN
 from rikugan.recording.recording import Recording
-from rikugan.views.why_schema import WhyPart
+from rikugan.views.why_schema import OTHER_EMBEDDING, OWN_EMBEDDING, WhyPart
 
 Spelled = Answer | Sequence[int]
 """Text, one token's id, or several ids. For a classifier, a class's name or number."""
@@ -139,8 +139,8 @@ def _compared(binding: Binding, target: Any, against: Any) -> Compared:
         )
     other = target.other if isinstance(target, Similarity) else target
     if other is None:
-        return Compared("its own embedding", None)
-    return Compared(other if isinstance(other, str) else "the other embedding", scoring.embedding_of(binding, other))
+        return Compared(OWN_EMBEDDING, None)
+    return Compared(other if isinstance(other, str) else OTHER_EMBEDDING, scoring.embedding_of(binding, other))
 
 
 def _require_same_prediction(binding: Binding, x: Any, fed: Encoded, length: int, at: int) -> None:

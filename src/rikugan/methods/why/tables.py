@@ -116,6 +116,7 @@ def _question(scores: Scores) -> WhyQuestion:
         **({} if subject.rival is None else described("against", (*subject.target[:-1], subject.rival))),
         likeliest=likeliest(subject.binding, logits[0]),
         units=subject.units,
+        output=subject.binding.traits.output,
         part=subject.part,
         value=float(subject.score(logits)) if subject.part is None else scores.linear,
     )

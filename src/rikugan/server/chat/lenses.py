@@ -50,7 +50,7 @@ class LensService:
         self._transcripts = LRUCache[tuple[str, str], Transcript](_MOST_TRANSCRIPTS)
         self._lock = threading.Lock()
         binding = prober.binding
-        if not binding.classifies and binding.vocabulary.tokenizer is not None:
+        if binding.traits.generates and binding.vocabulary.tokenizer is not None:
             self._readers["logit"] = WordReader(prober.lens.logit())
             self.look_again()
 
@@ -85,7 +85,9 @@ class LensService:
         """By default the best."""
         known, name = [info.id for info in self.infos], self._prober.shape.name
         if not known:
-            raise ArgumentError(f"{name} writes no text that can be read, so it can't chat. Load a language model.")
+            traits = self._prober.shape.traits
+            because = "has no tokenizer" if traits.generates else f"is {traits.noun}, which writes no text"
+            raise ArgumentError(f"{name} {because}, so it can't chat. Load a language model.")
         if kind is not None and kind not in known:
             said = f"{name} has no {kind} lens yet. Fit one, or choose from: {', '.join(known)}."
             raise NotFoundError(Advice(said, said, Remedy("fit_lens", kind)))

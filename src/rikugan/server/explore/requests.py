@@ -10,7 +10,17 @@ from rikugan.core.edit import Edit
 from rikugan.core.errors import EditError, PromptError, require_known
 from rikugan.methods.arguments import as_argument
 from rikugan.model.inputs.messages import checked
-from rikugan.server.common_messages import AblationRequest, ChatMessage, EditSpec, PlanSpec, RequestedEdit
+from rikugan.server.common_messages import (
+    AblationRequest,
+    Attachment,
+    EditSpec,
+    PicturedMessage,
+    PlanSpec,
+    RequestedEdit,
+    images_of,
+    listed,
+    tiling_of,
+)
 from rikugan.server.messages import Branch, Chat, Control, RecordingRequest, Rerun, Rethink, Run, SteerUnit
 from rikugan.server.prune.calls import plan_of
 from rikugan.server.why.scaling import SCALED_FEATURES, scaled_edit
@@ -41,6 +51,11 @@ def recording(key: str) -> Reference:
     return Reference("recording", key, "rec")
 
 
+def attached_to(asked: Run | Chat) -> list[Attachment]:
+    turns, own = (asked.prompt, listed(asked.image)) if isinstance(asked, Run) else (asked.messages, [])
+    return own + [each for turn in turns if isinstance(turn, PicturedMessage) for each in listed(turn.image)]
+
+
 def max_tokens_of(asked: Run) -> int | None:
     """None for a plain run."""
     return asked.max_tokens or (GENERATED_BY_DEFAULT if asked.type == "generate" else None)
@@ -61,9 +76,9 @@ def edit_of(spec: EditSpec) -> Edit:
 def _run(asked: Run) -> Call:
     prompt: Any = asked.prompt
     if not isinstance(prompt, str):
-        prompt = [each.as_dict() if isinstance(each, ChatMessage) else each for each in prompt]
-    if (image := asked.image) is not None:
-        prompt = call("rk.Prompt", prompt, image=Reference("image", image.id, image.name), tiles=image.tiles)
+        prompt = [each.as_dict() if isinstance(each, PicturedMessage) else each for each in prompt]
+    if images := attached_to(asked):
+        prompt = call("rk.Prompt", prompt, image=images_of(asked.image), tiles=tiling_of(images))
     options = {"template_options": asked.template_options, "edits": _edits(asked.plan, asked.edits), "lean": asked.lean}
     if (max_tokens := max_tokens_of(asked)) is None:
         return call("p.run", prompt, **options)
@@ -74,7 +89,7 @@ def _run(asked: Run) -> Call:
 def _chat(asked: Chat) -> Call:
     messages = [message.as_dict() for message in asked.messages]
     last = checked(messages)[-1]
-    if last["role"] == "user" and not last["content"].strip():
+    if last["role"] == "user" and isinstance(last["content"], str) and not last["content"].strip():
         raise PromptError("The message is empty. Type something first.")
     return call(
         "p.chat",
@@ -85,6 +100,7 @@ def _chat(asked: Chat) -> Call:
         template_options=asked.template_options,
         edits=_edits(asked.plan, []),
         lean=asked.lean,
+        tiles=tiling_of(attached_to(asked)),
         after=asked.after and recording(asked.after),
     )
 

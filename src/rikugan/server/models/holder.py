@@ -243,7 +243,7 @@ class ModelHolder:
         if question is not None:
             held.opening_why = question.model_copy(update={"recording": key})
         elif example.until is not None:
-            held.opening_why = AskWhy(recording=key, until=example.until)
+            held.opening_why = AskWhy(recording=key, target=example.target, until=example.until)
         held.check, self._held = report, [*self._held, held]
         for entry in self._ring.entries().values():
             if entry.recording is not None:

@@ -17,6 +17,14 @@ PROMPTS = ("The Eiffel Tower is located in the city of", "The Louvre is in centr
 """The first is the plain example. To be explained, it is the first of them that the model answers well."""
 TRANSLATION = "translate English to German: The house is wonderful."
 """For an encoder-decoder, which continues no text."""
+_MASKED = "The Eiffel Tower is located in the city of {mask}."
+_BY_OUTPUT = {
+    "class": "The film was slow at first, but the ending was wonderful.",
+    "token_class": "Marie Curie moved from Warsaw to Paris.",
+    "embedding": "A dog is running through the park.",
+}
+_LIKE = "A puppy plays outside."
+"""What the example's embedding is compared with."""
 _ANSWER, _LEAST_PROB = "Paris", 0.2
 _MOST_SECONDS: dict[WhyStage, float] = {"names": 3, "scores": 10}
 """Of one forward pass. The whole why takes some fifty, and its scores three."""
@@ -26,6 +34,12 @@ class OpeningExample(NamedTuple):
     recording: Recording
     until: WhyStage | None = None
     """The last stage of its why. None if it gets none."""
+    target: str | None = None
+
+
+def mask_of(prober: Prober) -> str | None:
+    mask, vocabulary = prober.shape.mask_id, prober.binding.vocabulary
+    return None if mask is None or vocabulary.tokenizer is None else vocabulary.label(mask).strip()
 
 
 def opening_example(prober: Prober, *, explained: bool) -> OpeningExample:
@@ -33,17 +47,25 @@ def opening_example(prober: Prober, *, explained: bool) -> OpeningExample:
     rec = _translation(prober) or _first_run(prober)
     seconds = time.monotonic() - started
     until = next((stage for stage, most in _MOST_SECONDS.items() if explained and seconds <= most), None)
-    if until == "names" and not prober.binding.classifies and not _reads_well(rec):
+    traits = prober.shape.traits
+    if until == "names" and traits.causal and not _reads_well(rec):
         rec = _other_run(prober) or rec
-    return OpeningExample(rec, until)
+    compares = traits.output == "embedding" and traits.reads_text and prober.binding.vocabulary.tokenizer is not None
+    return OpeningExample(rec, until, _LIKE if compares else None)
+
+
+def _first_prompt(prober: Prober) -> str:
+    if (mask := mask_of(prober)) is not None and prober.shape.traits.output == "token":
+        return _MASKED.format(mask=mask)
+    return _BY_OUTPUT.get(prober.shape.traits.output, PROMPTS[0])
 
 
 def _first_run(prober: Prober) -> Recording:
-    classifies = prober.binding.classifies
+    reads_text = prober.shape.traits.reads_text
     try:
-        return prober.run(sample_image() if classifies else PROMPTS[0])
+        return prober.run(_first_prompt(prober) if reads_text else sample_image())
     except PromptError:  # no processor, or a tiny context
-        return prober.run({"pixel_values": blank_image(prober.binding.config)} if classifies else [0, 1])
+        return prober.run([0, 1] if reads_text else {"pixel_values": blank_image(prober.binding.config)})
 
 
 def _translation(prober: Prober) -> Recording | None:

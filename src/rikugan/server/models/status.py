@@ -7,6 +7,7 @@ from rikugan.server.messages import CheckedRow, HeldEntry, Status
 from rikugan.server.models.held import HeldModel
 from rikugan.server.models.history import PastLoad
 from rikugan.server.models.holder import ModelHolder
+from rikugan.server.models.opening import mask_of
 from rikugan.views.chat_schema import ThinkingChoice
 from rikugan.views.info import model_info
 
@@ -23,6 +24,7 @@ def current_status(models: ModelHolder, request: int | None) -> Status:
         chat=bool(prober and prober.binding.chat_template_owner is not None),
         thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
         tiling=bool(prober and prober.binding.spec.tiling),
+        mask=None if prober is None else mask_of(prober),
         check=None if report is None else [CheckedRow(**vars(row)) for row in report],
         loading=None if (loading := models.loading) is None else loading.status(),
         load_error=None if load is None else load.status().error,

@@ -6,11 +6,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from rikugan.core.call import Call, Reference
+from rikugan.core.call import Call
 from rikugan.methods.causal.inputs.pairs import Pair
 from rikugan.methods.registry.options import OptionValue
 from rikugan.methods.registry.requests import MetricName, RequestInputs, method_call
-from rikugan.server.common_messages import Attachment, ChatMessage, RecordingId, Request
+from rikugan.model.specs.tasks import Traits
+from rikugan.server.common_messages import Attachments, ChatMessage, RecordingId, Request, images_of, listed, tiling_of
 from rikugan.views.schema import Strict
 
 MOST_PAIRS = 5000
@@ -23,7 +24,8 @@ class PairSpec(Strict):
     corrupt: Text | None = None
     """Methods that read one prompt take `clean`, and need no `corrupt`."""
     answer: str | list[str] | None = None
-    """For a classifier, a class's name or number. Of a list of answers, a logit difference takes the mean."""
+    """For a classifier, a class's name or number; for an embedding model, the text to compare with. Of a list of
+    answers, a logit difference takes the mean."""
     wrong: str | list[str] | None = None
 
     def as_pair(self) -> Pair:
@@ -63,14 +65,13 @@ class Probe(Request):
     options: dict[str, OptionValue] = Field(default={}, max_length=40)
     """By the names in its `MethodInfo`. One that is left out has its default."""
     pairs: list[PairSpec] = Field(default=[], max_length=MOST_PAIRS)
-    image: Attachment | None = None
-    """It goes with every prompt. A classifier reads only this, so `clean` is then empty."""
+    image: Attachments | None = None
+    """It goes with every prompt. For a model that reads only images, `clean` is empty."""
     metric: MetricName = "auto"
 
-    def call(self, *, classifies: bool) -> Call:
-        image = None if self.image is None else Reference("image", self.image.id, self.image.name)
-        tiles = None if self.image is None else self.image.tiles
-        inputs = RequestInputs([pair.as_pair() for pair in self.pairs], self.metric, image, tiles, classifies)
+    def call(self, traits: Traits) -> Call:
+        pairs, tiles = [pair.as_pair() for pair in self.pairs], tiling_of(listed(self.image))
+        inputs = RequestInputs(pairs, self.metric, images_of(self.image), tiles, not traits.reads_text, traits.output)
         return method_call(self.method, self.options, inputs)
 
 

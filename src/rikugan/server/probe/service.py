@@ -10,6 +10,7 @@ from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
 from rikugan.core.results.result import ProbeResult
 from rikugan.methods.causal.sweep.checkpoint import sweeps_checkpointed
+from rikugan.server.common_messages import listed
 from rikugan.server.errors import NotFoundError
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.queue import JobQueue
@@ -18,13 +19,13 @@ from rikugan.server.session import Session
 
 
 def start_probe(session: Session, prober: Prober, probe: Probe) -> Job[ProbeResult]:
-    made = probe.call(classifies=prober.binding.classifies)
+    made = probe.call(prober.shape.traits)
     job = Job[ProbeResult]("probe", "probe", model=prober.shape.fingerprint, subject=probe.method, request=probe)
 
     def work() -> ProbeResult:
-        image = probe.image and session.image(probe.image.id, probe.image.name)
+        images = {each.id: session.image(each.id, each.name) for each in listed(probe.image)}
         with sweeps_checkpointed(session.store, json.dumps(made.to_json())):
-            result = evaluate(made, prober, lambda _: image, progress=job.report, cancel=job.cancel)
+            result = evaluate(made, prober, lambda named: images.get(named.id), progress=job.report, cancel=job.cancel)
         return replace(result, call=made)  # which names the image, where the library's would hold its bytes
 
     return session.jobs.submit(job, work)

@@ -12,6 +12,7 @@ from rikugan.core.call import Call, Reference, call
 from rikugan.core.errors import RikuganError, for_page
 from rikugan.methods.registry.catalog import method_named
 from rikugan.model.binding.binding import Binding
+from rikugan.model.specs.tasks import TASKS
 from rikugan.server.chat import lenses
 from rikugan.server.explore import requests
 from rikugan.server.features import service as indexes
@@ -85,9 +86,11 @@ class TabScript(Script):
 
     def _why(self, why: ReportedWhy) -> None:
         asked, metadata = repeated(why), why.result.metadata
-        if not self.has(asked.recording):
-            self._from_recipe(asked.recording, needed=True)
-        if not self.has(asked.recording):
+        needed = [asked.recording, *filter(None, [asked.like])]
+        for key in needed:
+            if not self.has(key):
+                self._from_recipe(key, needed=True)
+        if not all(map(self.has, needed)):
             self.leave_out(f"The why of {why.report.question.target!r} is left out, as its recording is.")
             return
         self._use(ModelName(metadata["model"], metadata["revision"], metadata["precision"]), asked.recording)
@@ -103,8 +106,9 @@ class TabScript(Script):
 
     def _probe(self, step: ProbeStep) -> None:
         self._use(_model_of(step))
-        classifies = step.probe.image is not None and not any(pair.clean for pair in step.probe.pairs)
-        self.result(step.probe.call(classifies=classifies), method_named(step.probe.method).setup, step.view)
+        wordless = step.probe.image is not None and not any(pair.clean for pair in step.probe.pairs)
+        traits = TASKS[step.task or ("classify" if wordless else "text")]
+        self.result(step.probe.call(traits), method_named(step.probe.method).setup, step.view)
 
     def _task(self, step: TaskStep) -> None:
         self._use(_model_of(step))

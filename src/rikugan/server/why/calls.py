@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import get_args
 
-from rikugan.core.call import Call, Reference, call
+from rikugan.core.call import Call, Reference, attribute, call
 from rikugan.methods.why.result import Why
 from rikugan.server.explore.requests import recording
 from rikugan.server.why.messages import AskWhy
 from rikugan.server.why.scaling import dictionaries_of, part_of
-from rikugan.views.why_schema import WhyStage
+from rikugan.views.why_schema import UNNAMED_EMBEDDINGS, WhyStage
 
 STAGES: tuple[WhyStage, ...] = get_args(WhyStage)
 
@@ -34,7 +34,7 @@ def question_of(why: Why) -> AskWhy:
     return AskWhy(
         recording="unknown",
         position=asked.position,
-        target=asked.target_ids,
+        target=asked.target_ids or (None if asked.target in UNNAMED_EMBEDDINGS else asked.target),
         against=asked.against_ids,
         part=asked.part,
         proof_by="head" if any(part.kind == "head" for part in why.culprits) else "neuron",
@@ -42,7 +42,8 @@ def question_of(why: Why) -> AskWhy:
 
 
 def _steps(asked: AskWhy) -> Iterator[tuple[WhyStage, Call]]:
-    question = {"target": asked.target, "against": asked.against, "position": asked.position}
+    target = asked.target if asked.like is None else attribute(recording(asked.like), "embedding")
+    question = {"target": target, "against": asked.against, "position": asked.position}
     first = call(
         "p.why", recording(asked.recording), **question, prove=False, dictionaries=dictionaries_of(asked.dictionaries)
     )

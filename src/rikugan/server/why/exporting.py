@@ -36,7 +36,7 @@ def of_replies(
 def repeated(why: ReportedWhy) -> AskWhy:
     """The request that gives what this why holds. A script may only read a sampled token, so that is named."""
     asked, report = _request(why), why.report
-    said = asked.target is None and report.question.target_ids != [report.question.likeliest[0].id]
+    said = asked.target is None and report.question.target_ids != [first.id for first in report.question.likeliest[:1]]
     return asked.model_copy(update={"until": report.stage} | ({"target": report.question.target_ids} if said else {}))
 
 

@@ -22,9 +22,12 @@ class AskWhy(Request):
     """By default a digest of the question, so that asking again finds the answer."""
     recording: RecordingId
     position: int | None = None
-    """Where the prediction is made. By default the last token that the model read."""
+    """Where the prediction is made. By default the last token that the model read, or the first mask."""
     target: _Answer | None = None
-    """Text or token ids; for a classifier, a class's name or number. By default what the model said."""
+    """Text or token ids; for a classifier, a class's name or number. By default what the model said. For an
+    embedding model, the text to compare with, and by default the recording's own embedding."""
+    like: RecordingId | None = None
+    """For an embedding model: the recording whose embedding it is compared with, in place of a `target`."""
     against: _Answer | None = None
     part: WhyPart | None = None
     """Explain why this part of the why was active, and not why the target was said."""

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 import xxhash
 
-from rikugan.core.errors import FileError, RikuganError, index_in
+from rikugan.core.errors import ArgumentError, FileError, RikuganError, index_in
 from rikugan.core.results.result import ProbeResult
 from rikugan.core.version import __version__
 from rikugan.methods.arguments import as_argument
+from rikugan.model.inputs.captions import caption_in
 from rikugan.recording.recording import Recording
 from rikugan.server.errors import NotFoundError
 from rikugan.server.features.discovery import dictionary_at
@@ -25,10 +26,12 @@ from rikugan.server.why.stages import StagedWhy
 
 async def start_why(session: Session, asked: AskWhy) -> Job[ProbeResult]:
     rec = await session.recording(asked.recording)
-    if rec.shape.task != "classify":
-        at = -1 if asked.position is None else asked.position
-        asked = asked.model_copy(update={"position": index_in(at, rec.n_positions, "position", negative=True)})
-    inputs = await asyncio.to_thread(_digest_of_inputs, session, asked, rec)
+    at = rec.answer_position if asked.position is None else asked.position
+    asked = asked.model_copy(update={"position": index_in(at, rec.n_positions, "position", negative=True)})
+    if not rec.shape.traits.reads_text and rec.shape.traits.output == "embedding":
+        _require_no_file(asked.target)
+    like = None if asked.like is None else await _compared_with(session, asked, rec)
+    inputs = await asyncio.to_thread(_digest_of_inputs, session, asked, rec, like)
     digest = _digest(inputs, asked.model_dump(mode="json", exclude={"id", "request", "model", "again"}))
     key, earlier = asked.id or f"why-{digest}", None
     while (running := session.jobs.get(key)) is not None and running.cancel.is_set():
@@ -46,7 +49,7 @@ async def start_why(session: Session, asked: AskWhy) -> Job[ProbeResult]:
     if (running := session.jobs.get(key)) is not None and running.kind == "why" and asked.id is None:
         return running
     job.model = held.handle
-    stages = StagedWhy(job, asked, held, held.prober.attach(rec), session.settings.folders, digest, inputs)
+    stages = StagedWhy(job, asked, held, held.prober.attach(rec), session.settings.folders, digest, inputs, like)
     return session.jobs.submit(job, stages.run)
 
 
@@ -66,12 +69,28 @@ async def open_on_why(session: Session) -> None:
                     await start_why(session, asked)
 
 
-def _digest_of_inputs(session: Session, asked: AskWhy, rec: Recording) -> str:
+def _require_no_file(target: object) -> None:
+    """The library would read a text that ends like an image's name as that file, which a client may not ask for."""
+    if isinstance(target, str) and caption_in(target) is None:
+        raise ArgumentError("A page can't name a file. Run the other image, and compare the two runs.")
+
+
+async def _compared_with(session: Session, asked: AskWhy, rec: Recording) -> Recording:
+    if rec.shape.traits.output != "embedding":
+        raise ArgumentError(f"Only embeddings are compared so, and {rec.shape.name} is {rec.shape.traits.noun}.")
+    if asked.target is not None:
+        raise ArgumentError("An embedding is compared with a text or with another run, and this names both.")
+    return await session.readable(await session.model_for(asked.model, asked.recording), asked.like)
+
+
+def _digest_of_inputs(session: Session, asked: AskWhy, rec: Recording, like: Recording | None) -> str:
     """A recording's id is not enough, since a client may choose it again."""
     recipe, tensors = rec.recipe.pack()
     files = [dictionary_at(name, session.settings.folders) for name in asked.dictionaries]
+    read = rec.token_ids[: (asked.position or 0) + 2] if rec.shape.traits.generates else rec.token_ids
     return _digest(
-        [rec.token_ids[: (asked.position or 0) + 2], recipe["edits"], recipe["prompt_length"]],
+        *([] if like is None else [like.embedding.tolist()]),
+        [read, recipe["edits"], recipe["prompt_length"]],
         {name: as_argument(tensor).id for name, tensor in tensors.items()},
         [written_at(file) for file in files],
         [rec.shape.fingerprint, __version__],

@@ -44,6 +44,8 @@ class StagedWhy:
     """Of the question and its inputs."""
     inputs: str
     """A digest of the recording and the dictionaries alone."""
+    like: Recording | None = None
+    """The one that `asked.like` names."""
     _stage: WhyStage = "scores"
 
     def run(self) -> ProbeResult:
@@ -99,7 +101,9 @@ class StagedWhy:
     def _supply(self, named: Reference) -> Any:
         if named.kind == "dictionary":
             return self.held.dictionaries.get(named.id, self.job.cancel)
-        return self.rec if named.kind == "recording" else None
+        if named.kind != "recording":
+            return None
+        return self.like if named.id == self.asked.like else self.rec
 
     def _stored(self, why: Why, report: WhyReport, *, whole: bool) -> ProbeResult:
         """Only a `whole` one answers the same question from the store."""

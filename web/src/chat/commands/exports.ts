@@ -17,9 +17,10 @@ export const chatExporter: Exporter = {
     server();
     const { reply: shown } = requireChat(getState());
     requireIdle();
-    const turns = getState().chat.turns.map((turn) => ({
-      ...turn,
-      replies: turn.replies.map(({ recording, kind, label, parent, position }) => ({
+    const turns = getState().chat.turns.map(({ user, chosen, replies }) => ({
+      user,
+      chosen,
+      replies: replies.map(({ recording, kind, label, parent, position }) => ({
         recording,
         kind,
         label,

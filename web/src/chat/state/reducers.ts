@@ -50,8 +50,8 @@ export function hear(state: Pick<State, "chat" | "heard">, words: Words, heard: 
 }
 
 /** Add a reply to the turn that holds its parent, or else as a new turn that answers `user`. */
-export function addReply({ turns }: ChatWork, reply: Reply, user: string): Turn[] {
-  if (reply.parent === null) return [...turns, { user, replies: [reply], chosen: 0 }];
+export function addReply({ turns }: ChatWork, reply: Reply, user: string, images: Turn["images"] = []): Turn[] {
+  if (reply.parent === null) return [...turns, { user, ...(images.length && { images }), replies: [reply], chosen: 0 }];
   return turns.map((turn) =>
     turn.replies.some((other) => other.recording === reply.parent)
       ? { ...turn, replies: [...turn.replies, reply] }

@@ -1,7 +1,7 @@
 /** Making replies: the next turn, or a changed thought with its control. */
 
 import type { SpokenJob } from "../../api/live";
-import type { ChatMessage, ChatReply, HeldEntry, Rethink, SteerUnit, Words } from "../../api/messages.generated";
+import type { ChatReply, HeldEntry, PicturedMessage, Rethink, SteerUnit, Words } from "../../api/messages.generated";
 import { isPassing, messageOf, offering, Refusal } from "../../api/source";
 import { planOfRecording, previewPlan, samePlan } from "../../prune/state/select";
 import { newId, requireIdle, undertake } from "../../shell/state/recordings";
@@ -21,28 +21,33 @@ import {
   unfinishedReply,
 } from "./select";
 import type { Reply, Sampling, Turn } from "./types";
+import { attachments, imagesOf } from "../../shell/state/images";
 
 /** What a replay of one turn can hold. */
 const MOST_REPLIES = 100;
 
 export function requireChatModel(): HeldEntry {
-  const { id, fingerprint } = requireModel();
+  const { id, fingerprint, traits } = requireModel();
   const held = heldAs(getState(), fingerprint);
-  if (!held?.lenses.length) throw new Refusal(`${id} doesn't write text, so it can't chat. Load a language model.`);
+  if (!held?.lenses.length)
+    throw new Refusal(`${id}, ${traits.noun}, doesn't write text, so it can't chat. Load a language model.`);
   return held;
 }
 
-function arrive(state: State, reply: Reply, user: string): Partial<State> {
+type Said = Pick<Turn, "user" | "images">;
+
+function arrive(state: State, reply: Reply, { user, images = [] }: Said): Partial<State> {
   const { chat } = state;
   const changes = {
-    turns: addReply(chat, reply, user),
+    turns: addReply(chat, reply, user, images),
     withheld: chat.hold ? [...chat.withheld, reply.recording] : [],
     draft: reply.parent === null && chat.draft === user ? "" : chat.draft,
   };
   // A control is written beside the change, which stays on show.
   if (reply.kind === "control") return withChat(state, changes);
   const shown = { ...showing(state, reply), position: reply.position ?? 0 };
-  return { ...withChat(state, { ...changes, ...shown }), following: true, playing: false, sending: null };
+  const attached = state.attached.filter((each) => !images.includes(each));
+  return { ...withChat(state, { ...changes, ...shown }), attached, following: true, playing: false, sending: null };
 }
 
 /** The reply joins the chat with its first words, so one that the server refuses leaves no mark. */
@@ -51,7 +56,7 @@ async function speak(
   job: SpokenJob & { id: string },
   label: string,
   about: Omit<ChatReply, "recording">,
-  user = "",
+  said: Said = { user: "" },
 ): Promise<Reply> {
   const lenses = shownLenses(getState(), offered).map((lens) => lens.id);
   const blank = { text: "", sections: [], ending: null, notice: null };
@@ -60,7 +65,7 @@ async function speak(
   const listener = () => {
     const take = collector();
     return (words: Words) => {
-      if (!arrived) setState((state) => arrive(state, reply, user));
+      if (!arrived) setState((state) => arrive(state, reply, said));
       arrived = true;
       take(words);
     };
@@ -81,8 +86,14 @@ async function speak(
   return placesOf(getState().chat.turns).find((place) => place.reply.recording === job.id)?.reply ?? reply;
 }
 
-const historyOf = (turns: Turn[]): ChatMessage[] =>
-  turns.flatMap((turn) => [{ role: "user", content: turn.user }, asMessage(chosenOf(turn))]);
+/** Images are never cut into tiles here, which would make a turn many times longer. */
+function messageFrom({ user, images = [] }: Said): PicturedMessage {
+  const image = attachments(images, getState().status?.tiling ? false : null);
+  return { role: "user", content: user, ...(image && { image }) };
+}
+
+const historyOf = (turns: Turn[]): PicturedMessage[] =>
+  turns.flatMap((turn) => [messageFrom(turn), asMessage(chosenOf(turn))]);
 
 const caughtUp = (): Promise<void> => until((state) => !state.following);
 
@@ -93,7 +104,8 @@ export async function send(text: string, sampling: Sampling): Promise<Reply> {
   const last = chosenOf(chat.turns.at(-1));
   if (last && isUnderWay(getState(), last))
     throw offering("The last reply is still being written. Wait for it, or stop it.", "Stop it", "cancel");
-  const messages = [...historyOf(chat.turns), { role: "user", content: text }];
+  const said = { user: text, images: imagesOf(getState()) };
+  const messages = [...historyOf(chat.turns), messageFrom(said)];
   const plan = previewPlan(getState());
   const continues = last?.model === held.model.id && samePlan(plan, planOfRecording(getState().steps, last.recording));
   const after = continues ? last.recording : null;
@@ -107,7 +119,7 @@ export async function send(text: string, sampling: Sampling): Promise<Reply> {
       job,
       "Replying",
       { kind: "original", label: "", parent: null, position: null },
-      text,
+      said,
     );
     await caughtUp();
     return reply;

@@ -4,6 +4,7 @@ import * as z from "zod/mini";
 
 import type * as Wire from "../../api/messages.generated";
 import { amount, field, group, id, index, list, maybe } from "../../shell/state/fields";
+import { picture } from "../../shell/state/store";
 
 /** Best first. */
 export const LENS_IDS = ["jacobian", "tuned", "logit"] as const;
@@ -28,7 +29,7 @@ const reply = z.object({
 });
 
 const turn = z
-  .object({ user: z.string(), replies: z.array(reply), chosen: index })
+  .object({ user: z.string(), images: z.optional(z.array(picture)), replies: z.array(reply), chosen: index })
   .check(z.refine(({ chosen, replies }) => chosen < replies.length));
 
 export const saved = z.object({

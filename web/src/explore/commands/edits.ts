@@ -4,7 +4,7 @@ import type { Part } from "../../probe/results/parts";
 import { plural, unitName } from "../../charts/text";
 import type { AblationRequest, EditSpec, Unit } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
-import { branch, describeEdit, requireRun, setEdits } from "../state/editing";
+import { branch, describeEdit, requireRun, setEdits, TOWER } from "../state/editing";
 import { newId, requireIdle, restore } from "../../shell/state/recordings";
 import { server, serverWithModel } from "../../shell/state/sources";
 import { getState, setState } from "../../shell/state/store";
@@ -29,6 +29,8 @@ export interface Change extends Pick<Part, "heads" | "block"> {
   /** Null to ablate. */
   factor: number | null;
   mode: (typeof MODES)[number];
+  /** Whether the unit is one of the vision tower's. */
+  tower?: boolean;
 }
 
 export function ablationMode(args: Arguments): Change["mode"] {
@@ -49,11 +51,12 @@ function specFor({ unit: { kind, layer, index }, heads = [index], block, factor 
   return { site: `blocks.${layer}.attn.hook_z`, heads, ...operation };
 }
 
-function textFor({ unit, heads, block, factor, mode }: Change): string {
+function textFor({ unit, heads, block, factor, mode, tower }: Change): string {
   const half = block ? `'s ${block === "mlp" ? "MLP" : "attention"}` : "";
-  const name = heads ? `heads ${heads.map((head) => `${unit.layer}.${head}`).join(", ")}` : unitName(unit) + half;
+  const own = heads ? `heads ${heads.map((head) => `${unit.layer}.${head}`).join(", ")}` : unitName(unit) + half;
+  const name = tower ? `the vision tower's ${own}` : own;
   if (factor !== null) return `${name} scaled by ${factor}`;
-  const input = requireLoaded().info.model.task === "classify" ? "image" : "sentence";
+  const input = requireLoaded().info.model.traits.reads_text ? "sentence" : "image";
   if (mode === "mean") return `${name} set to its mean over built-in neutral ${input}s`;
   if (mode === "resample") return `${name} resampled from a neutral ${input}, in this recording only,`;
   return `${name} ${unit.kind === "layer" && !block ? "skipped (it adds zero)" : "set to zero"}`;
@@ -99,10 +102,21 @@ async function replaced(
 }
 
 export async function addEdit(change: Change): Promise<string> {
-  const { token, mode } = change;
-  const spec = { ...specFor(change), ...(token !== null && { positions: [token] }) };
+  const [{ token, mode, tower }, own] = [change, specFor(change)];
+  const spec = { ...own, site: tower ? TOWER + own.site : own.site, ...(token !== null && { positions: [token] }) };
   const edit = { text: textFor(change), own: false, ...(mode === "zero" ? { spec } : await replaced(spec, mode)) };
-  return layEdit(edit);
+  return layEdit(edit, tower ? "at every patch" : undefined);
+}
+
+/** A unit of the model, or with --tower of its vision tower. */
+function unitIn(args: Arguments, kinds: readonly Unit["kind"][]): Unit {
+  if (args.flag("tower") === undefined) return args.unit(kinds);
+  const { model, image } = requireLoaded().info;
+  if (!model.tower.length) throw new Refusal(`${model.id} has no vision tower with sites. Leave --tower out.`);
+  if (!image) throw new Refusal("The vision tower runs only on an image, and this run has none. Attach one, and run.");
+  if ((args.flag("token") ?? args.flag("with")) !== undefined)
+    throw args.mistake("An edit of the tower reaches every patch, and takes no --token or --with.");
+  return args.unit(kinds, { layers: model.tower });
 }
 
 function add(args: Arguments, unit: Unit, factor: number | null): Promise<string> {
@@ -110,7 +124,7 @@ function add(args: Arguments, unit: Unit, factor: number | null): Promise<string
   const token = given === undefined ? null : indexIn(given, "token", requireLoaded().info.n_positions);
   const block = unit.kind === "layer" && args.left ? args.choice("a block", ["attn", "mlp"]) : undefined;
   args.end();
-  return addEdit({ unit, block, token, factor, mode: ablationMode(args) });
+  return addEdit({ unit, block, token, factor, mode: ablationMode(args), tower: args.flag("tower") !== undefined });
 }
 
 export const editCommands: Command[] = [
@@ -118,10 +132,10 @@ export const editCommands: Command[] = [
     name: "ablate",
     group,
     usage:
-      "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> [attn|mlp] | feature <N> [--index <site or id>] | word <word> [--token N] [--with zero|mean|resample]",
+      "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> [attn|mlp] | feature <N> [--index <site or id>] | word <word> [--token N] [--with zero|mean|resample] [--tower]",
     summary:
-      "Set a part's output to zero, its mean or another text's value, at every token or at one, and run the same tokens again. A feature is one of the index in use. In Chat, project a word out of the stream and let the reply branch.",
-    flags: { token: "value", with: "value", index: "value" },
+      "Set a part's output to zero, its mean or another text's value, at every token or at one, and run the same tokens again. With --tower the part is one of the vision tower's. A feature is one of the index in use. In Chat, project a word out of the stream and let the reply branch.",
+    flags: { token: "value", with: "value", index: "value", tower: "switch" },
     complete(typed, state) {
       if (typed.at(-1) === "--index") return indexNames(state);
       return typed.at(-1) === "--with" ? MODES : typed.length ? [] : [...KINDS, "feature", "word"];
@@ -131,7 +145,8 @@ export const editCommands: Command[] = [
       serverWithModel();
       const kind = args.peek()?.text.toLowerCase();
       if (kind !== "feature" && args.flag("index") !== undefined) throw args.mistake("--index goes with a feature.");
-      if (kind !== "word" && kind !== "feature") return add(args, args.unit(KINDS), null);
+      if (kind !== "word" && kind !== "feature") return add(args, unitIn(args, KINDS), null);
+      if (args.flag("tower") !== undefined) throw args.mistake("--tower goes with a layer, a head or a neuron.");
       if (args.flag("with") !== undefined)
         throw args.mistake(`A ${kind} is ${kind === "word" ? "projected out" : "set to zero"}, so it takes no --with.`);
       args.next(kind);
@@ -141,13 +156,13 @@ export const editCommands: Command[] = [
   {
     name: "scale",
     group,
-    usage: "scale head <L>.<H> <factor> | scale neuron <L> <i> <factor> [--token N]",
+    usage: "scale head <L>.<H> <factor> | scale neuron <L> <i> <factor> [--token N] [--tower]",
     summary: "Multiply a part's output, and run the same tokens again.",
-    flags: { token: "value" },
+    flags: { token: "value", tower: "switch" },
     complete: atFirst(KINDS.slice(0, 3)),
     run: (args) => (
       serverWithModel(),
-      add(args, args.unit(KINDS.slice(0, 3)), numberIn(args.next("a factor"), "The factor", -1e6, 1e6))
+      add(args, unitIn(args, KINDS.slice(0, 3)), numberIn(args.next("a factor"), "The factor", -1e6, 1e6))
     ),
   },
   {
@@ -191,7 +206,8 @@ export const editCommands: Command[] = [
     flags: { max_tokens: "value" },
     async run(args) {
       serverWithModel();
-      const { tokens } = requireLoaded().info;
+      const { tokens, model } = requireLoaded().info;
+      if (!model.traits.generates) throw new Refusal(`${model.id} is ${model.traits.noun}, so it can't run on.`);
       const at = args.left
         ? wholeIn(args.next("N"), "The number of tokens to keep", 1, tokens.length)
         : getState().position + 1;

@@ -14,6 +14,7 @@ import type { Arguments } from "../../shell/commands/arguments";
 import { replyText } from "../../chat/commands/chat";
 import { nextTokens } from "./running";
 import { positionIn, requireTrack } from "../../shell/commands/timeline";
+import { embeds } from "../../shell/state/traits";
 
 /** `everywhere` says where it applies, if it names no positions. */
 export async function layEdit(edit: PageEdit, everywhere = "at every token"): Promise<string> {
@@ -27,7 +28,8 @@ export async function layEdit(edit: PageEdit, everywhere = "at every token"): Pr
   await setEdits([...requireRun().edits, edit]);
   await detailsSettled();
   const was = before ? `\nBefore: ${visible(before.token)} ${percent(before.prob)}` : "";
-  return `Edit: ${describeEdit(edit)}${edit.spec?.positions ? "" : `, ${everywhere}`}.${was}\nNow: ${nextTokens(3)}`;
+  const now = embeds(getState().loaded?.info.model) ? "" : `\nNow: ${nextTokens(3)}`;
+  return `Edit: ${describeEdit(edit)}${edit.spec?.positions ? "" : `, ${everywhere}`}.${was}${now}`;
 }
 
 /**

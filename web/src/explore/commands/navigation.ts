@@ -13,6 +13,7 @@ import { atFirst, indexIn, requireLoaded } from "../../shell/commands/arguments"
 import type { Command } from "../../shell/commands/registry";
 import { partNamed } from "../../why/names";
 import { shownWhy } from "../../why/state/select";
+import { looksOnlyBack } from "../../shell/state/traits";
 
 const group = "Look";
 const LEVELS: Record<string, Level> = { macro: 1, meso: 2, micro: 3, "1": 1, "2": 2, "3": 3 };
@@ -62,7 +63,8 @@ export const navigationCommands: Command[] = [
       const block = unit.kind === "layer" && args.left ? { block: args.choice("a block", ["attn", "mlp"]) } : {};
       args.end();
       if (unit.kind !== "layer") setState({ selection: unit });
-      return go({ ...viewOf(unit), ...block, ...(unit.kind === "head" && { level: 3 }) });
+      const hasSources = unit.kind === "head" && !requireLoaded().info.model.layers[unit.layer]?.no_attention;
+      return go({ ...viewOf(unit), ...block, ...(hasSources && { level: 3 }) });
     },
   },
   {
@@ -82,7 +84,10 @@ export const navigationCommands: Command[] = [
       const guide = selection && (view.level === 1 || selection.layer === view.layer) ? viewOf(selection) : {};
       const at =
         layer === null ? { ...view, ...guide, block: guide.block ?? view.block } : { layer, block: null, head: 0 };
-      const block = at.block ?? (info.model.layers[at.layer]?.no_neurons ? "attn" : "mlp");
+      const { no_attention, no_neurons } = info.model.layers[at.layer] ?? {};
+      if (level === 3 && no_attention && no_neurons)
+        throw new Refusal(`Layer ${at.layer} has no detail to show. ${no_attention} ${no_neurons}`);
+      const block = no_attention ? "mlp" : no_neurons ? "attn" : (at.block ?? "mlp");
       return go({ ...at, level, block: level === 3 ? block : null, cut: null });
     },
   },
@@ -112,7 +117,7 @@ export const navigationCommands: Command[] = [
       const before = getState();
       const position = indexIn(args.flag("token") ?? String(before.position), "token", info.n_positions);
       args.end();
-      if (unit.kind === "edge" && unit.key > position && info.model.task === "text")
+      if (unit.kind === "edge" && unit.key > position && looksOnlyBack(info.model))
         throw new Refusal(`Token ${position} can't attend to the later token ${unit.key}. Give --token.`);
       const follows = inHead(unit) && unit.layer === before.view.layer;
       setState({

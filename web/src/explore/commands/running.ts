@@ -6,17 +6,19 @@ import { Refusal } from "../../api/source";
 import { thinkingOptions } from "../../chat/state/reasoning";
 import type { Sampling } from "../../chat/state/types";
 import { detailsSettled } from "../state/details";
-import { addBaseline, carriedEdits, describeEdit, requireRun } from "../state/editing";
+import { addBaseline, carriedEdits, describeEdit, requireRun, TOWER } from "../state/editing";
 import { planText, previewPlan } from "../../prune/state/select";
 import { addRun, showing, showRun } from "../state/recordings";
 import { newId, perform, restore } from "../../shell/state/recordings";
 import { updateRun } from "../state/reducers";
-import { removeRun, restoreRun } from "../state/runs";
+import { removeRun, restoreRun, runNumbered } from "../state/runs";
 import { comparedRuns, MOST_NAME_CHARACTERS, predictionsAt, titleOf } from "../state/select";
 import { getState, setState } from "../../shell/state/store";
 import type { Run } from "../state/types";
 import { type Arguments, atFirst, numberIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
 import type { Command } from "../../shell/commands/registry";
+import { attachments, imagesOf } from "../../shell/state/images";
+import { answersInPlace, embeds, outputTitle } from "../../shell/state/traits";
 
 const group = "Run";
 export const DEFAULT_TOKENS = 40;
@@ -49,17 +51,20 @@ export function generated(info: RecordingInfo): string {
   return `${info.text}\n${info.notice ?? `${plural(info.tokens.length - info.prompt_length, "token")} generated${ending}.`}`;
 }
 
-/** The attached image, if the model reads images. */
-function imageFor(tiles: string | undefined): RunJob["image"] {
-  const { attached, status } = getState();
-  if (tiles !== undefined && tiles !== "on" && tiles !== "off")
-    throw new Refusal(`--tiles is on or off, not "${tiles}".`);
-  return attached && status?.model?.task !== "text"
-    ? { id: attached.id, name: attached.name, tiles: tiles ? tiles === "on" : null }
-    : null;
+function outcomeOf({ model, tokens, answer_position: at }: RecordingInfo): string {
+  if (embeds(model)) return `An embedding of ${plural(model.vocab_size, "dimension")}.`;
+  const where = answersInPlace(model) ? ` at token ${at} (${visible(tokens[at])})` : "";
+  return `${model.traits.generates ? "Next" : outputTitle(model)}${where}: ${nextTokens()}`;
 }
 
-const promptOf = (args: Arguments): string => (getState().attached && !args.left ? "" : args.text("a prompt"));
+/** The attached images, if the model reads images. */
+function imageFor(tiles: string | undefined): RunJob["image"] {
+  if (tiles !== undefined && tiles !== "on" && tiles !== "off")
+    throw new Refusal(`--tiles is on or off, not "${tiles}".`);
+  return attachments(imagesOf(getState()), tiles ? tiles === "on" : null);
+}
+
+const promptOf = (args: Arguments): string => (imagesOf(getState()).length && !args.left ? "" : args.text("a prompt"));
 
 async function start(
   text: string,
@@ -92,16 +97,14 @@ async function start(
   await detailsSettled();
   const carried = edits.length ? `\nWith ${plural(edits.length, "edit")} still on; see \`edits\`.` : "";
   const pruned = plan ? `\nBy the pruned model, ${planText(plan)}.` : "";
-  const why = left.every(({ spec }) => spec) ? "tied to a token" : "made elsewhere or tied to a token";
+  const towered = left.every(({ spec }) => spec?.site.startsWith(TOWER));
+  const why = towered
+    ? "of the vision tower"
+    : left.every(({ spec }) => spec)
+      ? "tied to a token"
+      : "made elsewhere or tied to a token";
   const without = left.length ? `\nWithout the last run's ${plural(left.length, "edit")} ${why}.` : "";
   return { info, note: pruned + carried + without };
-}
-
-function runNumbered(text: string): Run {
-  const { runs } = getState();
-  const found = runs.find((run) => String(run.number) === text.replace(/^#/, ""));
-  if (!found) throw new Refusal(`There is no run ${text}. \`runs\` lists them; a prompt goes in quotes.`);
-  return found;
 }
 
 const RUNS_ACTIONS = ["name", "remove", "restore"] as const;
@@ -154,7 +157,7 @@ export const runCommands: Command[] = [
       const { info, note } = await start(text, args, {
         image: imageFor(args.flag("tiles")),
       });
-      return `${plural(info.n_positions, "token")}. ${info.model.task === "classify" ? "Class" : "Next"}: ${nextTokens()}${note}`;
+      return `${plural(info.n_positions, "token")}. ${outcomeOf(info)}${note}`;
     },
   },
   {

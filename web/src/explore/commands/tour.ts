@@ -1,5 +1,6 @@
 /** Examples, and a tour that is made of real commands. */
 
+import type { Status } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
 import { quote } from "../../charts/text";
 import { wholeIn } from "../../shell/commands/arguments";
@@ -16,11 +17,39 @@ const IOI = "When Mary and John went to the store, John gave a drink to";
 const BRIDGE = "The Golden Gate Bridge is in San";
 const LIST = "Anna lives in Paris. Tom lives in Rome. Kate lives in Berlin. Tom lives in";
 
-export const EXAMPLES = [
-  { title: "A fact", lines: ['run "The Eiffel Tower is located in the city of"', "why Paris"] },
-  { title: "Who gets the drink?", lines: [`run ${quote(IOI)}`, "why Mary --against John"] },
-  { title: "A copied word", lines: [`run ${quote(LIST)}`, "why Rome"] },
-];
+const example = (title: string, prompt: string, question = "why") => ({
+  title,
+  lines: [`run ${quote(prompt)}`, question],
+});
+
+/** Those that suit the current model. */
+export function examplesFor({ model, mask }: Status): { title: string; lines: string[] }[] {
+  if (!model?.traits.reads_text || (model.traits.output === "token" && !mask)) return [];
+  return {
+    next_token: [
+      example("A fact", "The Eiffel Tower is located in the city of", "why Paris"),
+      example("Who gets the drink?", IOI, "why Mary --against John"),
+      example("A copied word", LIST, "why Rome"),
+    ],
+    token: [
+      example("A fact", `The capital of Japan is ${mask}.`),
+      example("A clue that comes later", `The ${mask} barked at the postman.`),
+      example("Agreement", `The keys to the cabinet ${mask} on the table.`, "why are --against is"),
+    ],
+    class: [
+      example("Praise", "A warm and clever film that I would gladly see again."),
+      example("A negation", "The plot is not good at all."),
+    ],
+    token_class: [
+      example("A person", "Washington was the first president of the country."),
+      example("A place", "Washington is a rainy state in the north."),
+    ],
+    embedding: [
+      example("A paraphrase", "How do I reset my password?", 'why "I cannot log in to my account."'),
+      example("The same word", "We sat on the bank of the river.", 'why "The bank raised its rates."'),
+    ],
+  }[model.traits.output];
+}
 
 /** Each command waits for the one before it, and one that is refused ends them. */
 export async function inTurn(lines: string[], actor: Actor): Promise<void> {
@@ -87,6 +116,9 @@ export const tourCommand: Command = {
     const word = args.left ? args.next("a step") : "1";
     args.end();
     const number = word === "off" ? null : wholeIn(word, "The step", 1, TOUR.length);
+    const model = getState().status?.model;
+    if (number !== null && model && !model.traits.generates)
+      throw new Refusal(`The tour is of a language model, and this is ${model.traits.noun}. Load gpt2 to take it.`);
     tourSeen.write(true);
     setState({ tourStep: number });
     const step = TOUR[(number ?? 0) - 1];

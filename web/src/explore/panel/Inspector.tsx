@@ -13,6 +13,7 @@ import { ChartView } from "../../shell/widgets/ChartView";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Writes } from "./Writes";
+import { looksOnlyBack } from "../../shell/state/traits";
 
 function Links({ group, tokens, position }: { group: LinkGroup; tokens: string[]; position: number }): ReactNode {
   return (
@@ -137,7 +138,7 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
   const [{ detailProblems, connection, highlights, position }, found] = [state, useSelect(inspectionOf)];
   const part = unitName(unit.kind === "edge" ? { ...unit, kind: "head" } : unit);
   const waiting =
-    unit.kind === "edge" && unit.key > position && info.model.task === "text"
+    unit.kind === "edge" && unit.key > position && looksOnlyBack(info.model)
       ? "The token in focus comes before this edge's key."
       : "Reading…";
   return (

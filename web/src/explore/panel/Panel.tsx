@@ -14,12 +14,14 @@ import { ImageGrid } from "./ImageGrid";
 import { Inspector } from "./Inspector";
 import { Runs } from "./Runs";
 import { Examples, Starters } from "./Starters";
+import { embeds } from "../../shell/state/traits";
+import { Likeness } from "../../why/panel/Likeness";
 
 function Numbers(): ReactNode {
   const state = useFields("loaded", "details", "position", "selection", "display", "compare", "run", "view");
   const { loaded, selection, position } = state;
   if (!loaded) return null;
-  const charts = chartsOf(state);
+  const [charts, { pooled, generates }] = [chartsOf(state), loaded.info.model.traits];
   const named = (...names: string[]) => names.flatMap((name) => charts.filter((chart) => chart.name === name));
   return (
     <>
@@ -28,15 +30,14 @@ function Numbers(): ReactNode {
           key={chart.name}
           chart={chart}
           title={
-            loaded.info.model.task === "classify"
-              ? "Class"
-              : `Next token after ${visible(loaded.info.tokens[position])}`
+            chart.title + (pooled ? "" : ` ${generates ? "after" : "at"} ${visible(loaded.info.tokens[position])}`)
           }
           action={<NextWhy className="why-main" />}
         >
           {chart.kind === "ranking" && <PredictionWhys chart={chart} />}
         </ChartView>
       ))}
+      {embeds(loaded.info.model) && <Likeness />}
       <Edits />
       <LayerFeatures />
       {loaded.info.image && <ImageGrid loaded={loaded} image={loaded.info.image} />}

@@ -8,6 +8,7 @@ import {
   blockScoreScale,
   cutOf,
   differenceOf,
+  headOutputScale,
   heatScale,
   neuronScale,
   partScoreScale,
@@ -15,7 +16,7 @@ import {
 import type { Batch } from "../../api/source";
 import { removedParts, shownWhy } from "../../why/state/select";
 import { COLOURING_FIELDS, colouredBy } from "../state/colouring";
-import { headInFocus, plannedLength, predictionsAt } from "../state/select";
+import { headInFocus, isBare, plannedLength, predictionsAt } from "../state/select";
 import type { Loaded } from "../../shell/state/store";
 import type { Details, View } from "../state/types";
 import { useFields } from "../../shell/widgets/useFields";
@@ -23,7 +24,7 @@ import { neuronsPicture, sourcesPicture } from "./blockPicture";
 import { cutPicture } from "./cutPicture";
 import { layerPicture } from "./layerPicture";
 import { layerCentre, OPENED, pitchOf } from "./layout";
-import { type ModelInputs, predictionsEnd, storeys, tokensEnd } from "./modelPicture";
+import { type ModelInputs, openedStorey, predictionsEnd, storeys, tokensEnd } from "./modelPicture";
 import { emptyPicture, type Picture } from "./picture";
 import { fades, onStage, type Placement, Shown } from "./stage";
 
@@ -99,6 +100,8 @@ function WholeModel({ loaded, width, narrow }: Staging): ReactNode {
       ] as const,
     [model, layer, layers],
   );
+  const bare = level === 2 && isBare(loaded.info.model.layers[layer]);
+  const alone = useMemo(() => (bare ? openedStorey(model, layer) : null), [bare, model, layer]);
   const output = useMemo(() => predictionsEnd(model, predictions), [model, predictions]);
   const plane = useMemo(() => {
     const found = cutOf(loaded, { stream, difference }, cut, display);
@@ -106,14 +109,20 @@ function WholeModel({ loaded, width, narrow }: Staging): ReactNode {
   }, [model, stream, loaded, cut, difference, display]);
 
   // The layer stays until there is something to show in its place.
-  const detail = ofLayer(details.mlp, layer) ?? ofLayer(details.attention, layer) ?? microBatch(details, view);
+  const detail =
+    ofLayer(details.mlp, layer) ??
+    ofLayer(details.attention, layer) ??
+    ofLayer(details.headScores, layer) ??
+    microBatch(details, view);
   return (
     <>
       <Drawn picture={tokens} place={around(-1, layers)} />
       <Drawn picture={below} place={around(-1, layers)} />
       <Drawn
-        picture={at}
-        place={level > 1 && !detail ? () => ({ opacity: uncovered(), y: 0, active: false }) : around(0, layers)}
+        picture={alone ?? at}
+        place={
+          level > 1 && (bare || !detail) ? () => ({ opacity: uncovered(), y: 0, active: bare }) : around(0, layers)
+        }
       />
       <Drawn picture={above} place={around(1, layers)} />
       <Drawn picture={narrow ? EMPTY : output} place={around(1, layers)} />
@@ -162,7 +171,10 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
     const scale =
       report && mlp?.query?.why ? partScoreScale(report, "neurons", display) : neuronScale(display, comparing, routed);
     const neurons = mlp && inStep ? { batch: mlp, scale } : null;
-    const scored = report && byHead && byHead.header.start === attention?.header.start;
+    const start = info.model.layers[layer]?.no_attention ? (mlp ?? byHead)?.header.start : attention?.header.start;
+    const scored = byHead?.query?.why ? report && partScoreScale(report, "heads", display) : null;
+    const byHeadScale =
+      scored ?? (byHead && !attention && !byHead.query?.why ? headOutputScale(byHead, display) : null);
     return layerPicture({
       info,
       layer,
@@ -174,7 +186,7 @@ function OpenedLayer({ loaded }: { loaded: Loaded }): ReactNode {
       highlights,
       attention: heads,
       mlp: neurons,
-      headScores: scored ? { batch: byHead, scale: partScoreScale(report, "heads", display) } : null,
+      headScores: byHead && byHeadScale && byHead.header.start === start ? { batch: byHead, scale: byHeadScale } : null,
       nodes,
     });
   }, [

@@ -1,7 +1,7 @@
 /** The coronal cut: the stream after one layer, as a plane through the model with tokens across and dimensions in depth. */
 
 import { paint, type Scale } from "../../charts/scale";
-import { moments, strongest } from "../../charts/statistics";
+import { moments, range, strongest } from "../../charts/statistics";
 import { number, signed, visible } from "../../charts/text";
 import type { Batch } from "../../api/source";
 import { frameEnd } from "../state/select";
@@ -16,6 +16,7 @@ export function cutPicture(inputs: ModelInputs, { header, data, query }: Batch, 
   const [layer, { start, stop, x, cell }] = [query?.layer ?? 0, columnsOf(inputs)];
   const [count = 0, dims = 0] = header.shape;
   const [y, front] = [(layer + 1) * pitchOf(loaded.info.model.n_layers), CUT_DEPTH / 2];
+  const { n_streams, d_model } = loaded.info.model;
   const perBand = Math.ceil(dims / MOST_BANDS);
   const bands = Math.ceil(dims / perBand);
   const find = (column: number, band: number) => {
@@ -44,6 +45,7 @@ export function cutPicture(inputs: ModelInputs, { header, data, query }: Batch, 
       const { mean, std } = moments(found.values);
       const lines = [
         `token ${start + column}  ${visible(loaded.info.tokens[start + column])}`,
+        ...(n_streams > 1 ? [`stream ${Math.floor(found.dim / d_model)}, dimension ${found.dim % d_model}`] : []),
         `value ${number(found.value)}   z ${signed((found.value - mean) / (std || 1), 3)}`,
         ...(perBand > 1 ? [`the largest of the ${perBand} dimensions in this band`] : []),
       ];
@@ -64,8 +66,18 @@ export function cutPicture(inputs: ModelInputs, { header, data, query }: Batch, 
       COLOUR.accent,
     );
   }
-  for (const share of [0, 0.25, 0.5, 0.75, 1]) {
-    const text = `${share ? "" : "dim "}${Math.min(dims - 1, Math.round(share * dims))}`;
+  const shares = n_streams > 1 ? range(0, n_streams).map((each) => (each + 0.5) / n_streams) : [0, 0.25, 0.5, 0.75, 1];
+  for (const edge of range(1, n_streams).map((each) => front - (each * CUT_DEPTH) / n_streams))
+    picture.shapes.quad(
+      [-width / 2, y + 0.02, edge + 0.06],
+      [width / 2, y + 0.02, edge + 0.06],
+      [width / 2, y + 0.02, edge - 0.06],
+      [-width / 2, y + 0.02, edge - 0.06],
+      COLOUR.background,
+    );
+  for (const share of shares) {
+    const dim = `${share ? "" : "dim "}${Math.min(dims - 1, Math.round(share * dims))}`;
+    const text = n_streams > 1 ? `stream ${Math.floor(share * n_streams)}` : dim;
     picture.labels.push({
       text,
       at: [width / 2, y, front - share * CUT_DEPTH],

@@ -36,7 +36,7 @@ export interface LayerInputs extends Marks {
   attention: { batch: Batch; scale: Scale } | null;
   /** Its activations, or with a why its scores. */
   mlp: { batch: Batch; scale: Scale } | null;
-  /** A why's, which colour the lanes. */
+  /** A why's, which colour the lanes; or what heads with no pattern write. */
   headScores: { batch: Batch; scale: Scale } | null;
   nodes: NodeMarks | null;
 }
@@ -69,6 +69,9 @@ class Stage {
     this.columns.findIndex(({ from, to }) => from === position && to === from + 1);
 }
 
+/** A label has one line. The panel has the whole reason. */
+const gistOf = (reason: string): string => shorten(reason.replace(/(?<=\.) [A-Z].*/, ""), 96);
+
 export function layerPicture(inputs: LayerInputs): Picture {
   const { info, layer, block, position } = inputs;
   const picture = emptyPicture();
@@ -77,17 +80,21 @@ export function layerPicture(inputs: LayerInputs): Picture {
   const absent = [block !== "mlp" && no_attention, block !== "attn" && no_neurons].filter(
     (reason) => typeof reason === "string",
   );
-  absent.forEach((text, row) =>
-    picture.labels.push({
-      text,
-      at: [0, TOP, 0],
-      offset: [0, -4 - 16 * row],
-      tone: "text",
-      priority: 9,
-      backed: true,
-    }),
-  );
-  const header = (attention ?? mlp)?.batch.header;
+  absent
+    .map(gistOf)
+    .reverse()
+    .forEach((text, row) =>
+      picture.labels.push({
+        text,
+        at: [0, TOP, 0],
+        offset: [0, absent.length > 1 ? 30 - 16 * row : -4],
+        tone: "text",
+        priority: 9,
+        backed: true,
+      }),
+    );
+  const outputs = no_attention && block !== "mlp" ? inputs.headScores : null;
+  const header = (attention ?? mlp ?? outputs)?.batch.header;
   if (!header) return picture;
 
   const [start, stop] = [header.start, header.start + (header.shape.at(-2) ?? 0)];
@@ -102,8 +109,9 @@ export function layerPicture(inputs: LayerInputs): Picture {
     [...earlier, ...range(start, stop).map((from) => ({ from, to: from + 1 })), ...later],
     attention ? divideOf(header.shape[0] ?? 0).lanes : RIGHT,
   );
-  const split = attention && mlp ? TOP - 3.3 : attention ? TOP : BOTTOM;
+  const split = (attention ?? outputs) ? (mlp ? TOP - 3.3 : TOP) : BOTTOM;
   if (attention) drawHeads(picture, inputs, stage, attention, mlp ? split - 0.35 : split);
+  if (outputs) drawOutputs(picture, inputs, stage, outputs, mlp ? split - 0.35 : split);
   if (mlp) drawMlp(picture, inputs, stage, mlp, split);
 
   stage.columns.forEach(({ from, to }, column) => {
@@ -173,6 +181,10 @@ function drawHeads(
     };
   };
 
+  // A text encoder parks its attention on the closing token too.
+  const { generates, reads_text } = info.model.traits;
+  const isSink = (at: number) =>
+    !info.source_length && (at === 0 || (!generates && reads_text && at === info.n_positions - 1));
   const { shapes, labels } = picture;
   const count = hasManyHeads(heads) ? LANES : heads;
   const first = count * Math.floor(Math.min(heads - 1, inputs.head) / count);
@@ -214,7 +226,7 @@ function drawHeads(
     // An arc to a summed column says little, and would drown the rest. The matrix has its value.
     const faded = ({ column }: { column: number }) => {
       const { from = 0, to = 0 } = stage.columns[column] ?? {};
-      return to > from + 1 || (display.dimSink && from === 0 && !info.source_length);
+      return to > from + 1 || (display.dimSink && isSink(from));
     };
     const visibleArcs = arcs.filter(
       ({ value }) => markOf(shown.scale, drawn(value)) >= Mark.clipped && Math.abs(value) > 1e-3,
@@ -264,10 +276,37 @@ function drawHeads(
   });
 }
 
+/** Heads that have no pattern get a row each, of what they write. */
+function drawOutputs(
+  picture: Picture,
+  inputs: LayerInputs,
+  stage: Stage,
+  shown: NonNullable<LayerInputs["headScores"]>,
+  top: number,
+): void {
+  const heads = range(0, shown.batch.header.shape[1] ?? 0);
+  const lane = (top - BOTTOM) / heads.length;
+  const floorOf = (head: number) => BOTTOM + head * lane;
+  picture.sheets.push(scoredLanes(inputs, shown, stage, heads, floorOf, lane * 0.94));
+  for (const head of heads) {
+    const [floor, mark] = [floorOf(head), markFor(inputs, isHead(inputs.layer, head))];
+    const z = stage.z(floor);
+    if (mark) picture.shapes.outline(LEFT, floor, stage.right, floor + lane * 0.94, z + 0.01, 0.035, mark);
+    picture.labels.push({
+      text: `${inputs.layer}.${head}`,
+      at: [LEFT, floor + lane / 2, z],
+      align: "right",
+      offset: [-6, 0],
+      tone: mark ? "accent" : "faint",
+      priority: mark ? 4 : 1,
+    });
+  }
+}
+
 /** Behind each head's arcs, its score at each token. */
 function scoredLanes(
   { info, layer }: LayerInputs,
-  { batch: { header, data }, scale }: NonNullable<LayerInputs["headScores"]>,
+  { batch: { header, data, query }, scale }: NonNullable<LayerInputs["headScores"]>,
   stage: Stage,
   lanes: number[],
   floorOf: (head: number) => number,
@@ -288,7 +327,9 @@ function scoredLanes(
       title: `head ${layer}.${head}`,
       lines: [
         `token ${header.start + column}  ${visible(info.tokens[header.start + column])}`,
-        scoreLine(data[column * heads + head], scale),
+        query?.why
+          ? scoreLine(data[column * heads + head], scale)
+          : `${scale.units} ${number(data[column * heads + head])}`,
       ],
       unit: unitOf("head", layer, head),
       position: header.start + column,

@@ -10,7 +10,7 @@ import type { Batch } from "../../api/source";
 import { changeAt, frameEnd, heatAt, inMlp, MODEL_WINDOW, scoreAt } from "../state/select";
 import { isIdle, layerLabel } from "../state/stacks";
 import type { Loaded } from "../../shell/state/store";
-import { isDeep, MODEL_HEIGHT, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
+import { isDeep, MODEL_HEIGHT, OPENED, pitchOf, type Point, SPINE_GAP, SPINE_WIDTH } from "./layout";
 import {
   COLOUR,
   curve,
@@ -23,6 +23,7 @@ import {
   scoreLine,
   unitOf,
 } from "./picture";
+import { embeds } from "../../shell/state/traits";
 
 export interface ModelInputs extends Marks {
   loaded: Loaded;
@@ -40,6 +41,9 @@ const SLABS = [
   { part: 1, block: "attn", name: "attn", site: "hook_attn_out", bottom: 0.06, top: 0.41 },
   { part: 2, block: "mlp", name: "MLP", site: "hook_mlp_out", bottom: 0.45, top: 0.8 },
 ] as const;
+/** A block may lack one of the two. */
+const slabsOf = ({ info }: Loaded, layer: number) =>
+  SLABS.filter(({ block }) => block !== info.model.layers[layer]?.lacks);
 const LINE = 0.1;
 const MOST_NUMBERED = 16;
 const MOST_NUMBERED_IF_DEEP = 10;
@@ -118,9 +122,10 @@ export function storeys(inputs: ModelInputs, from: number, to: number): Picture 
   };
   for (const layer of range(from, to)) {
     const [floor, row] = [layer * pitch, 2 * (layer - from)];
-    SLABS.forEach((slab, index) =>
-      box(-width / 2, width / 2, floor + slab.bottom * pitch, floor + slab.top * pitch, [0, count], row + index),
-    );
+    for (const slab of slabsOf(loaded, layer)) {
+      const [bottom, top] = [floor + slab.bottom * pitch, floor + slab.top * pitch];
+      box(-width / 2, width / 2, bottom, top, [0, count], row + SLABS.indexOf(slab));
+    }
     box(spineLeft(width), spineLeft(width) + SPINE_WIDTH, floor, floor + pitch, [count, count + 1], row);
     drawStorey(picture, inputs, layer);
   }
@@ -143,7 +148,11 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
   // Counting down from the top names an encoder-decoder's cross-attention, and not only its self-attention.
   const counted = loaded.info.source_length ? layers - 1 - layer : layer;
   const numbered = counted % step === 0 || layer === layers - 1 || tone !== "faint";
-  for (const slab of SLABS) {
+  const { no_attention, has_heads } = loaded.info.model.layers[layer] ?? {};
+  const uniform = loaded.info.model.layers.every(
+    (each) => !each.lacks && Boolean(each.no_attention) === Boolean(no_attention),
+  );
+  for (const slab of slabsOf(loaded, layer)) {
     const [bottom, top] = [floor + slab.bottom * pitch, floor + slab.top * pitch];
     const [inset, reach] = [(top - bottom) * 0.25, pitch * 0.13];
     const pipes = [
@@ -162,15 +171,20 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
       (unit) => unit.layer === layer && (unit.kind === "layer" || inMlp(unit) === (slab.block === "mlp")),
     );
     if (mark) shapes.outline(-edge, bottom, edge, top, 0.02, Math.min(LINE * 1.2, pitch * 0.14), mark);
-    if (layer === layers - 1 && layers <= MOST_NUMBERED) {
+    if ((layer === layers - 1 || !uniform) && layers <= MOST_NUMBERED) {
       labels.push({
-        text: slab.name,
+        text: slab.block === "attn" && no_attention && !has_heads ? "mixer" : slab.name,
         at: [-edge, (bottom + top) / 2, 0],
         align: "right",
         offset: [-6, 0],
         priority: -1,
       });
     }
+  }
+  // The strands share one colour, which is that of all the streams together.
+  for (const strand of range(1, loaded.info.model.n_streams)) {
+    const at = spine + (strand * SPINE_WIDTH) / loaded.info.model.n_streams;
+    shapes.rect(at - 0.03, floor, at + 0.03, floor + pitch, 0.02, COLOUR.background);
   }
   // Where pipes have no room, one line leads from a layer that is numbered to its place on the spine.
   if (deep && numbered) {
@@ -194,6 +208,14 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
       priority: tone === "faint" ? 1 : 3,
     });
   }
+}
+
+/** One layer by itself, narrow enough for the camera of level 2, with its tokens under it. */
+export function openedStorey(whole: ModelInputs, layer: number): Picture {
+  const inputs = { ...whole, width: OPENED.width - 2 * (SPINE_GAP + SPINE_WIDTH) };
+  const picture = storeys(inputs, layer, layer + 1);
+  picture.labels.push(...tokensEnd(inputs, layer * pitchOf(inputs.loaded.info.model.n_layers)).labels);
+  return picture;
 }
 
 /** The input end: a label under each column. */
@@ -222,7 +244,7 @@ export function tokensEnd(inputs: ModelInputs, y = 0, z = 0): Picture {
     });
   if (y === 0)
     picture.labels.push({
-      text: "stream",
+      text: loaded.info.model.n_streams > 1 ? `${loaded.info.model.n_streams} streams` : "stream",
       at: [spineLeft(width) + SPINE_WIDTH / 2, 0, 0],
       offset: [0, 12],
       priority: 2,
@@ -243,7 +265,8 @@ export function predictionsEnd({ width, loaded, position }: ModelInputs, predict
     COLOUR.accent,
   );
   const place = (row: number) => ({ at: tip, align: "left" as const, offset: [18, row * 21] as const, priority: 5 });
-  const chosen = loaded.info.model.task === "classify" ? null : loaded.info.token_ids[position + 1];
+  const chosen = loaded.info.model.traits.generates ? loaded.info.token_ids[position + 1] : null;
+  if (embeds(loaded.info.model)) picture.labels.push({ ...place(0), text: "embedding", tone: "text" });
   predictions?.slice(0, 5).forEach(({ id, token, prob }, row) => {
     const text = `${percent(prob).padStart(6)} ${shorten(visible(token), 12)}`;
     picture.labels.push({ ...place(row), text, bar: prob, tone: id === chosen ? "accent" : "text" });

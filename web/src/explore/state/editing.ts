@@ -9,6 +9,10 @@ import { addRun, showing, showRun } from "./recordings";
 import { updateRun } from "./reducers";
 import { currentRun, serverEdits, specsOf } from "./select";
 import type { PageEdit, Run } from "./types";
+import { imagesOf } from "../../shell/state/images";
+
+/** How the sites of a vision tower begin. Their positions are patches, and not tokens. */
+export const TOWER = "vision.";
 
 function firstPosition(positions: EditSpec["positions"]): number {
   if (Array.isArray(positions)) return Math.min(...positions);
@@ -33,12 +37,12 @@ export function carriedEdits(): { edits: PageEdit[]; specs: EditSpec[]; left: Pa
   const state = getState();
   const run = currentRun(state);
   const kept = run && run.model === state.status?.model?.id ? run.edits : [];
+  const reaches = (spec: EditSpec) =>
+    !Array.isArray(spec.positions) && (!spec.site.startsWith(TOWER) || imagesOf(state).length > 0);
   const edits = kept.flatMap((edit) =>
-    edit.spec && !Array.isArray(edit.spec.positions)
-      ? [{ ...edit, spec: { ...edit.spec, positions: null }, own: true }]
-      : [],
+    edit.spec && reaches(edit.spec) ? [{ ...edit, spec: { ...edit.spec, positions: null }, own: true }] : [],
   );
-  const left = kept.filter(({ spec }) => !spec || Array.isArray(spec.positions));
+  const left = kept.filter(({ spec }) => !spec || !reaches(spec));
   return { edits, specs: specsOf(edits), left };
 }
 
@@ -95,6 +99,10 @@ function resampledWithin(edit: PageEdit, spec: EditSpec, start: number, stop: nu
 function inBranch(edit: PageEdit, start: number, stop: number): PageEdit {
   const { spec } = edit;
   if (!spec) return edit;
+  if (spec.site.startsWith(TOWER))
+    throw new Refusal(
+      `The image was read before the branch, so "${edit.text}" can't begin there. Generate anew under it.`,
+    );
   if (!Array.isArray(spec.positions)) return { ...edit, spec: { ...spec, positions: spec.positions ?? { start } } };
   if (edit.replacements && !edit.removes && spec.positions.length > 1) return resampledWithin(edit, spec, start, stop);
   if (spec.positions.some((position) => position >= stop))

@@ -7,6 +7,7 @@ import type { State } from "../../shell/state/store";
 import { colouredBy, hasStory } from "./colouring";
 import { against, contrasted, inHead, LAYER_WINDOW, layerOf, MODEL_WINDOW } from "./select";
 import type { BatchSlot, Details } from "./types";
+import { looksOnlyBack } from "../../shell/state/traits";
 
 export type Needs = Partial<
   Record<BatchSlot, ViewRequest> & { inspection: { recording: string; unit: Unit; position: number } }
@@ -47,7 +48,8 @@ export function needs(state: State): Needs {
   if (view.level === 2) {
     const [start, stop] = windowOf(position, length, LAYER_WINDOW);
     if (!layer?.no_attention) found.attention = { ...inLayer, view: "attention", start, stop, keys: "window" };
-    if (!layer?.no_attention && why) found.headScores = { ...inLayer, ...scored, view: "heads", start, stop };
+    if (layer?.no_attention ? layer.has_heads : why)
+      found.headScores = { ...inLayer, ...scored, view: "heads", start, stop };
     if (!layer?.no_neurons) found.mlp = { ...inLayer, ...scored, view: "mlp", start, stop, normalization: "none" };
   }
   if (view.level === 3 && view.block === "mlp" && !layer?.no_neurons)
@@ -57,10 +59,10 @@ export function needs(state: State): Needs {
     found.sources = { ...inLayer, ...(told && scored), view: "sources", head: view.head, position };
   }
 
-  const causal = loaded.info.model.task === "text";
+  const causal = looksOnlyBack(loaded.info.model);
   if (selection && !(causal && selection.kind === "edge" && selection.key > position))
     found.inspection = { recording, unit: selection, position };
-  if (selection && inHead(selection)) {
+  if (selection && inHead(selection) && !loaded.info.model.layers[selection.layer]?.no_attention) {
     const [start, stop] = windowOf(position, length, LAYER_WINDOW);
     const rows = length > MOST_PATTERN_TOKENS ? { start, stop } : {};
     found.pattern = { view: "attention", recording, layer: selection.layer, head: selection.index, ...rows };

@@ -11,6 +11,7 @@ import type { StatusChange } from "../../shell/workspaces";
 import { cutShort, receive } from "./reducers";
 import { currentRun, serverEdits } from "./select";
 import type { PageEdit, Run } from "./types";
+import { namesOf } from "../../shell/state/images";
 
 /** A changed reply's limit counts the whole reply, not its frames, so Chat cuts those itself. */
 function noteCancelled({ id, n_frames }: RecordingInfo): void {
@@ -46,7 +47,7 @@ export const editsInWords = (info: RecordingInfo): string[] =>
 
 function imageOf({ steps }: State, { id, image }: RecordingInfo): Run["image"] {
   const job = steps.find((step) => step.job.id === id)?.job;
-  const name = (job && "image" in job && job.image?.name) || "";
+  const name = job && "image" in job ? namesOf(job.image) : "";
   return image?.thumbnail ? { name, thumbnail: image.thumbnail, wordsFrom: (image.positions.at(-1) ?? -1) + 1 } : null;
 }
 
@@ -84,7 +85,7 @@ export async function adopt(id: string): Promise<void> {
       .map((text) => ({ text, spec: null, own: true }));
     const { id: model, revision, dtype } = info.model;
     const plain =
-      info.tokens.length === info.n_positions && !info.edits.length && !info.image && info.model.task !== "classify";
+      info.tokens.length === info.n_positions && !info.edits.length && !info.image && info.model.traits.reads_text;
     const steps = plain
       ? [...state.steps, { model, revision, dtype, job: { type: "run" as const, id, prompt: info.token_ids } }]
       : state.steps;

@@ -3,7 +3,7 @@
 import type { ModelInfo, Step, Unit } from "../../api/messages.generated";
 import type { Batch } from "../../api/source";
 import type { Loaded, State } from "../../shell/state/store";
-import { HEAT_PARTS, outputPosition } from "./select";
+import { HEAT_PARTS } from "./select";
 import type { Run, View } from "./types";
 
 /** Level 1 after one more batch, which holds the positions from `header.start` on. */
@@ -40,7 +40,7 @@ export function receive(state: State, batch: Batch, position: "end" | "keep"): P
   const next = {
     loaded,
     runs,
-    position: atEnd ? outputPosition(info) : Math.min(state.position, info.n_positions - 1),
+    position: atEnd ? info.answer_position : Math.min(state.position, info.n_positions - 1),
   };
   return growing ? next : { ...next, ...fitTo(state, info.model, info.n_positions) };
 }

@@ -9,6 +9,13 @@ import type { Run } from "./types";
 
 const MOST_REMOVED = 50;
 
+export function runNumbered(text: string): Run {
+  const { runs } = getState();
+  const found = runs.find((run) => String(run.number) === text.replace(/^#/, ""));
+  if (!found) throw new Refusal(`There is no run ${text}. \`runs\` lists them; a prompt goes in quotes.`);
+  return found;
+}
+
 /** If it is on show, the latest other run takes its place. Its branches stay. */
 export async function removeRun(run: Run): Promise<void> {
   const other = getState().runs.findLast(({ number }) => number !== run.number);

@@ -84,10 +84,6 @@ export const layerOf = (state: Pick<State, "loaded" | "view">): LayerInfo | unde
 export const inHead = ({ kind }: Unit): boolean => kind === "head" || kind === "edge";
 export const inMlp = ({ kind }: Unit): boolean => kind === "neuron" || kind === "expert";
 
-/** Where the output is read: a classifier's class token, or else the last position. */
-export const outputPosition = (info: RecordingInfo): number =>
-  info.model.task === "classify" ? 0 : info.n_positions - 1;
-
 /** The recording that the pictures subtract, if a comparison is on. */
 export function against(state: State): string | null {
   if (state.compare === null) return null;
@@ -156,3 +152,7 @@ export function plannedLength(info: RecordingInfo, busy: State["busy"]): number 
     ) - 1;
   return growing ? Math.max(info.n_positions, most) : info.n_positions;
 }
+
+/** Whether a layer has nothing to open, as a Mamba block: level 2 then shows what it adds at each token. */
+export const isBare = (layer: LayerInfo | undefined): boolean =>
+  Boolean(layer?.no_attention && layer.no_neurons && !layer.has_heads);

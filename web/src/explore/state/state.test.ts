@@ -13,7 +13,7 @@ import { windowOf } from "../../charts/statistics";
 import { getState, setState, type State, store } from "../../shell/state/store";
 import type { Details } from "./types";
 
-const model = { n_layers: 2, layers: [0, 1].map(() => ({ n_heads: 12, d_mlp: 8 })) };
+const model = { traits: { causal: true }, n_layers: 2, layers: [0, 1].map(() => ({ n_heads: 12, d_mlp: 8 })) };
 
 /** Level 1 for positions [start, stop), in which a value spells its layer, part and position. */
 function batch(start: number, stop: number, id = "a"): Batch {
@@ -22,7 +22,7 @@ function batch(start: number, stop: number, id = "a"): Batch {
     { length: 8 * count },
     (_, at) => Math.floor(at / count) * 1000 + start + (at % count),
   );
-  const info = { id, model, n_positions: stop, prompt_length: 3, tokens: [] };
+  const info = { id, model, n_positions: stop, answer_position: stop - 1, prompt_length: 3, tokens: [] };
   return { header: { start, shape: [2, 4, count], info, predictions: { [stop - 1]: [] } }, data } as unknown as Batch;
 }
 

@@ -6,19 +6,21 @@ import { Refusal } from "../../api/source";
 import { EXAMPLE_NAMES, EXAMPLE_PAIRS } from "../state/examples";
 import { probeSettled } from "../state/sync";
 import { lastReplaced, withEditedPairs, withPair, withPairs, withPairsBack, withProbe } from "../state/reducers";
-import { pairIndex, pairsOf, taskOf } from "../state/select";
+import { pairIndex, pairsOf, readsText } from "../state/select";
 import { type ColumnChoice, PAIR_PARTS } from "../state/types";
 import { getState, setState } from "../../shell/state/store";
 import type { Arguments } from "../../shell/commands/arguments";
 import { columnChoice, readPairFile, requirePairFile } from "./pairFiles";
 import type { Command } from "../../shell/commands/registry";
+import { embeds } from "../../shell/state/traits";
 
 const group = "Probe";
 const MOST_LISTED = 20;
 
 function requireText(): void {
-  if (taskOf(getState()) === "classify")
-    throw new Refusal("A classifier reads an image, not prompts. Attach one, and name a class as the answer.");
+  if (readsText(getState())) return;
+  const answer = embeds(getState().status?.model) ? "" : ", and name a class as the answer";
+  throw new Refusal(`This model reads an image, not prompts. Attach one${answer}.`);
 }
 
 /** What is wrong with the pair in the form, and how many others have a problem. */

@@ -8,7 +8,7 @@ import { methodsSettled, probeSettled } from "../state/sync";
 import { withProbe } from "../state/reducers";
 import { chosenOptions, optionsOf, requestFor, spelledOptions, valueText } from "../state/request";
 import { requireModelOf, requireNoneRunning, runProbe } from "../state/running";
-import { answerOf, imageOf, methodOf, requestOf, taskOf } from "../state/select";
+import { answerOf, methodOf, readsText, requestOf, taskOf } from "../state/select";
 import type { Options } from "../state/types";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
@@ -17,6 +17,7 @@ import { choicesOf, flagsOf, readOption } from "./options";
 import { summary } from "./summary";
 import { didYouMean } from "../../shell/commands/parser";
 import type { Command } from "../../shell/commands/registry";
+import { imagesOf } from "../../shell/state/images";
 
 const common = { group: "Probe", ready: methodsSettled };
 
@@ -84,7 +85,7 @@ export const probeCommands: Command[] = [
         return text === undefined ? [] : [[option.name, readOption(option, text)] as const];
       });
       const options = { ...(id === undefined && chosenOptions(method, state)), ...Object.fromEntries(given) };
-      if ((method.needs_image || taskOf(state) === "classify") && !imageOf(state))
+      if ((method.needs_image || !readsText(state)) && !imagesOf(state).length)
         throw new Refusal(`${method.title} needs an image here. Attach one, or drop one on the page.`);
       requireNoneRunning();
       choose(method, options);

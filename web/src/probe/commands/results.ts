@@ -18,12 +18,12 @@ import type { Entry, Look } from "../state/types";
 import { addRun, showing } from "../../explore/state/recordings";
 import { newId, perform } from "../../shell/state/recordings";
 import { fly, viewOf } from "../../explore/state/reducers";
-import { outputPosition } from "../../explore/state/select";
 import { getState, setState, type State } from "../../shell/state/store";
 import { type Arguments, atFirst, indexIn, requireLoaded, wholeIn } from "../../shell/commands/arguments";
 import { ablationMode, addEdit } from "../../explore/commands/edits";
 import { summary } from "./summary";
 import type { Command } from "../../shell/commands/registry";
+import { imagesIn, namesOf, sameImages } from "../../shell/state/images";
 
 const common = { group: "Results", unlogged: true };
 
@@ -146,7 +146,7 @@ function goTo({ unit, block, position }: Part): void {
   setState((state) => ({
     ...fly(state, view),
     selection: unit,
-    position: position ?? outputPosition(info),
+    position: position ?? info.answer_position,
     compare: null,
   }));
 }
@@ -157,9 +157,11 @@ function restoreInputs(entry: Entry): string {
   const { probe, attached } = getState();
   const [pairs = [], { image }] = [probe.sets[entry.set], entry.request];
   if (!pairs.length) throw new Refusal(`Result ${entry.number} was made from no prompt of yours.`);
-  setState((state) => ({ ...withPairs(state, pairs), attached: image ? attached : null }));
-  if (image && image.id !== attached?.id)
-    throw new Refusal(`Its text is back. Attach its image, ${image.name}, again.`);
+  setState((state) => ({ ...withPairs(state, pairs), attached: image ? attached : [] }));
+  if (image && !sameImages(image, attached))
+    throw new Refusal(
+      `Its text is back. Attach its ${imagesIn(image).length > 1 ? "images" : "image"}, ${namesOf(image)}, again.`,
+    );
   return `${plural(pairs.length, "pair")}.`;
 }
 
@@ -281,7 +283,7 @@ export const resultCommands: Command[] = [
       const where = `${examplesIn(shown.result) > 1 ? `example ${example}'s` : "the"} clean prompt (${plural(info.n_positions, "token")})`;
       if (!ablating || !unit) return `Showing ${unit ? unitName(unit) : `token ${position}`} on ${where}.`;
       // The effect is read where the answer is, wherever the edit lies.
-      setState({ position: outputPosition(info) });
+      setState({ position: info.answer_position });
       return `On ${where}:\n${await addEdit({ ...part, unit, token: position, factor: null, mode })}`;
     },
   },

@@ -12,6 +12,7 @@ import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Cells } from "./Cells";
 import { CircuitPanel } from "./CircuitPanel";
+import { namesOf } from "../../shell/state/images";
 
 const DOWNLOADS = [
   ["PNG", "figure"],
@@ -40,7 +41,7 @@ function rowsOf({ result, entry, outcome, sheet, graph }: Shown, pairs: PairSpec
   return [
     ["Prompt", text(pair?.clean)],
     ["Corrupt", paired && text(pair?.corrupt)],
-    ["Image", entry.request.image?.name ?? null],
+    ["Image", namesOf(entry.request.image) || null],
     ...facts.map(({ title, text, by_example }): Row => [title, by_example[example ?? -1] ?? text]),
     graph?.curve ? ["Tested on", done && measured] : ["Measured", measured],
     ...(done ? totalsOf(result, example) : []),

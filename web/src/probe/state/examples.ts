@@ -49,15 +49,17 @@ export const FIRST_PAIRS = {
   ] as PairSpec[],
   "fill-mask": [
     {
-      clean: "The capital of France is [[answer:Paris]].",
-      corrupt: "The capital of Italy is [[answer:Paris]].",
+      clean: "The capital of France is [MASK].",
+      corrupt: "The capital of Italy is [MASK].",
       answer: " Paris",
       wrong: " Rome",
     },
   ] as PairSpec[],
-  "classify-text": [{ clean: "The film was very good.", corrupt: "The film was very bad." }] as PairSpec[],
+  "classify-text": [
+    { clean: "The film was very good.", corrupt: "The film was very bad.", answer: "1", wrong: "0" },
+  ] as PairSpec[],
   "classify-tokens": [
-    { clean: "She flew to [[answer:Jordan]] today.", corrupt: "She spoke to [[answer:Jordan]] today." },
+    { clean: "She flew to [[answer:Jordan]] today.", corrupt: "She spoke to [[answer:Jordan]] today.", answer: "1" },
   ] as PairSpec[],
   embed: [
     { clean: "A dog sat on the mat.", corrupt: "A bank sat on the loan.", answer: "A puppy lay on the rug." },

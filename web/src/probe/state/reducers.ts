@@ -26,7 +26,7 @@ export const withEditedPairs = (state: State, pairs: PairSpec[], pair = pairInde
 export function hasOwnPairs(state: State, others: PairSpec[] = []): boolean {
   const examples = [...Object.values(EXAMPLE_PAIRS).map(({ pairs }) => pairs), ...Object.values(FIRST_PAIRS)];
   const known = new Set([...examples.flat(), ...others].map(spelling));
-  return pairsOf(state).some((pair) => !known.has(spelling(pair)));
+  return state.probe.pairs[taskOf(state)].some((pair) => !known.has(spelling(pair)));
 }
 
 const spelling = (pair: PairSpec): string => JSON.stringify(PAIR_PARTS.map((part) => pair[part] ?? null));

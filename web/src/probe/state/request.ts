@@ -3,8 +3,10 @@
 import type { MethodInfo, OptionInfo, PairSpec, Probe } from "../../api/messages.generated";
 import { quote } from "../../charts/text";
 import type { State } from "../../shell/state/store";
-import { imageOf, openingOf, pairIndex, pairsOf, taskOf } from "./select";
+import { openingOf, pairIndex, pairsOf, readsText } from "./select";
 import type { Entry, Options } from "./types";
+import { attachments, imagesOf, sameImages } from "../../shell/state/images";
+import { embeds } from "../../shell/state/traits";
 
 type Inputs = Pick<State, "probe" | "status" | "attached">;
 type Form = Pick<State, "probe" | "status" | "methods">;
@@ -32,8 +34,8 @@ const PROMPT = switchNamed("prompt", "Read the clean prompt, in place of the met
 
 export const optionsOf = (method: MethodInfo, state: Pick<State, "status">): OptionInfo[] => [
   ...method.options,
-  ...(method.answer === "unused" ? [] : [METRIC]),
-  ...(method.reads === "nothing" && taskOf(state) !== "classify" ? [PROMPT] : []),
+  ...(method.answer === "unused" || embeds(state.status?.model) ? [] : [METRIC]),
+  ...(method.reads === "nothing" && readsText(state) ? [PROMPT] : []),
   ...(state.status?.tiling ? [TILES] : []),
 ];
 
@@ -78,16 +80,15 @@ export const readsAll = ({ reads }: MethodInfo): boolean => reads === "pairs" ||
 
 export function requestFor(state: Inputs, method: MethodInfo, chosen: Options) {
   const { metric = "auto", tiles = false, prompt = false, ...options } = chosen;
-  const [all, image] = [pairsOf(state), imageOf(state)];
-  const idle = method.reads === "nothing" && !prompt && taskOf(state) !== "classify";
+  const [all, images] = [pairsOf(state), imagesOf(state)];
+  const idle = method.reads === "nothing" && !prompt && readsText(state);
   const pairs = idle ? [] : readsAll(method) ? all : all.slice(pairIndex(state), pairIndex(state) + 1);
   const request = {
     type: "probe" as const,
     method: method.id,
     options,
     metric: metric as Probe["metric"],
-    image:
-      image && !idle ? { id: image.id, name: image.name, tiles: state.status?.tiling ? tiles === true : null } : null,
+    image: idle ? null : attachments(images, state.status?.tiling ? tiles === true : null),
   };
   return { request, pairs: pairs.map(tidied) };
 }
@@ -106,7 +107,7 @@ export function inForm(state: Inputs, { set, request }: Entry): boolean {
     );
   };
   return (
-    !used.length || (request.image?.id === imageOf(state)?.id && used.length === offered.length && used.every(same))
+    !used.length || (sameImages(request.image, imagesOf(state)) && used.length === offered.length && used.every(same))
   );
 }
 

@@ -65,12 +65,12 @@ async function perform(
 export type Asked = Pick<Entry, "title" | "settings" | "parent"> & { request: Omit<Probe, "pairs">; pairs: PairSpec[] };
 
 export async function runProbe({ pairs, request, ...named }: Asked, on = requireModel()): Promise<void> {
-  const { id: model, revision, dtype, fingerprint } = on;
+  const { id: model, revision, dtype, task, fingerprint } = on;
   requireNoneRunning();
   const before = getState().probe;
   const [sets, set] = withSet(before.sets, pairs);
   const number = 1 + Math.max(0, ...before.entries.map((entry) => entry.number));
-  const made = { number, model, revision, dtype, set, ending: null, look: look.parse({}) };
+  const made = { number, model, revision, dtype, task, set, ending: null, look: look.parse({}) };
   const entry: Entry = { ...named, ...made, request: { ...request, id: newId(), model: fingerprint } };
   await perform(entry, { sets, entries: [...before.entries, entry], shown: number }, (state) =>
     withProbe(state, {

@@ -1,12 +1,16 @@
 /** What follows from Probe's state. */
 
 import type { ImageReply, MethodInfo, ModelInfo, PairSpec, ProbeStep, Starter } from "../../api/messages.generated";
+import { quote } from "../../charts/text";
 import type { State } from "../../shell/state/store";
 import { findingsOf, type Result } from "../results/result";
 import { type Viewed, viewed } from "../results/view";
+import { FIRST_PAIRS } from "./examples";
 import type { Entry, Outcome, ProbeWork, Task } from "./types";
 
 type Inputs = Pick<State, "probe" | "status">;
+
+const FIRST_MASKED = JSON.stringify(FIRST_PAIRS["fill-mask"]);
 
 const TEXT_TASKS = {
   next_token: "text",
@@ -19,18 +23,29 @@ const TEXT_TASKS = {
 /** Models that read and give the same kinds of thing share their pairs. */
 export function taskOf({ status }: { status: { model: ModelInfo | null } | null }): Task {
   const { output = "next_token", reads_text = true, reads_images = false } = status?.model?.traits ?? {};
-  if (status?.model?.task === "seq2seq") return "seq2seq";
+  if (status?.model?.layers[0]?.role) return "seq2seq";
   if (!reads_text) return output === "embedding" ? "embed-image" : "classify";
   return reads_images ? "vision-language" : TEXT_TASKS[output];
 }
 
-export const pairsOf = (state: Inputs): PairSpec[] => state.probe.pairs[taskOf(state)];
+const inOwnSpelling = new Map<string, PairSpec[]>();
+
+/** The first pair of a masked language model is written with the model's own mask, such as <mask>. */
+export function pairsOf(state: Inputs): PairSpec[] {
+  const [pairs, mask] = [state.probe.pairs[taskOf(state)], state.status?.mask];
+  if (!mask || pairs.length > 1 || JSON.stringify(pairs) !== FIRST_MASKED) return pairs;
+  const spelled =
+    inOwnSpelling.get(mask) ??
+    (JSON.parse(FIRST_MASKED.replaceAll("[MASK]", () => quote(mask).slice(1, -1))) as PairSpec[]);
+  inOwnSpelling.set(mask, spelled);
+  return spelled;
+}
 
 export const pairIndex = (state: Inputs): number => Math.min(state.probe.pair, pairsOf(state).length - 1);
 
-/** The attached image, if the model reads images. */
-export const imageOf = (state: Pick<State, "status" | "attached">): State["attached"] =>
-  taskOf(state) === "text" ? null : state.attached;
+export const readsText = ({ status }: Pick<State, "status">): boolean => status?.model?.traits.reads_text ?? true;
+
+export const readsImages = ({ status }: Pick<State, "status">): boolean => status?.model?.traits.reads_images ?? false;
 
 /** The questions that the usable methods offer about a text or an image, best first. */
 export const startersOf = (methods: MethodInfo[], of: Starter["of"]): (Starter & { method: MethodInfo })[] =>
@@ -41,7 +56,7 @@ export const startersOf = (methods: MethodInfo[], of: Starter["of"]): (Starter &
 
 /** What the form holds until the user chooses. */
 export const openingOf = (state: Pick<State, "status" | "methods">) =>
-  startersOf(state.methods, taskOf(state) === "text" ? "text" : "image")[0];
+  startersOf(state.methods, readsImages(state) ? "image" : "text")[0];
 
 export function methodOf(state: Inputs & Pick<State, "methods">): MethodInfo | undefined {
   const usable = state.methods.filter((method) => !method.unavailable);
@@ -96,8 +111,8 @@ export const probeSteps = (state: Pick<State, "probe" | "outcomes">): ProbeStep[
   state.probe.entries
     .filter((entry) => entry.ending === "done")
     .map((entry) => {
-      const [{ model, revision, dtype, look }, shown] = [entry, shownOf(state, entry)];
+      const [{ model, revision, dtype, task, look }, shown] = [entry, shownOf(state, entry)];
       // Of a result that this tab no longer holds, only what the user chose is known.
       const view = shown?.view ?? { quantity: look.quantity, example: look.example, size: look.size };
-      return { model, revision, dtype, probe: requestOf(state.probe, entry), view };
+      return { model, revision, dtype, task, probe: requestOf(state.probe, entry), view };
     });

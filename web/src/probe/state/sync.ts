@@ -8,7 +8,7 @@ import { getState, setState, type State } from "../../shell/state/store";
 import { pageQueries } from "./pages";
 import { chosenOptions, tidied } from "./request";
 import { outcomeQueries } from "./running";
-import { methodOf, pairsOf, taskOf } from "./select";
+import { methodOf, pairsOf, readsText } from "./select";
 
 function methodsQuery({ status, workspace }: State) {
   const depends = [status?.model?.id, status?.model?.fingerprint, status?.lenses.map(({ id }) => id)];
@@ -45,7 +45,7 @@ function alignmentQuery(state: State) {
 
 export function probeQueries(state: State): Queries {
   if (state.connection !== "open") return {};
-  const aligns = state.workspace === "probe" && Boolean(state.status?.model) && taskOf(state) !== "classify";
+  const aligns = state.workspace === "probe" && Boolean(state.status?.model) && readsText(state);
   return {
     "probe/methods": methodsQuery(state),
     "probe/tokens": aligns && alignmentQuery(state),

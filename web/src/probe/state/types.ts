@@ -35,6 +35,7 @@ const entry = z.object({
   model: z.string(),
   revision: maybe(z.string()),
   dtype: z.string(),
+  task: maybe(z.string() as unknown as z.ZodMiniType<Wire.ModelInfo["task"], Wire.ModelInfo["task"]>),
   request: message<Omit<Wire.Probe, "pairs"> & { id: string }>({
     id,
     method: z.string(),

@@ -80,16 +80,18 @@ export class Arguments {
   }
 
   /** `layer L`, `head L.H`, `neuron L i` or `edge L.H K`. */
-  unit(kinds: readonly Unit["kind"][]): Unit {
+  unit(kinds: readonly Unit["kind"][], { layers }: Layered = requireLoaded().info.model): Unit {
     const { info } = requireLoaded();
     const kind = this.choice("a part of the model", kinds);
     const [first = "", second, extra] = this.next(`the ${kind}'s address`).split(".");
     if (extra !== undefined || (kind === "layer" && second !== undefined))
       throw this.mistake(`That is not the address of a ${kind}.`);
-    const layer = indexIn(first, "layer", info.model.n_layers);
+    const layer = indexIn(first, "layer", layers.length);
     if (kind === "layer") return { kind, layer, index: 0, key: 0 };
     const noun = kind === "edge" ? "head" : kind;
-    const index = indexIn(second ?? this.next(`the ${noun}'s number too`), noun, unitsIn(info.model, layer, noun));
+    const index = indexIn(second ?? this.next(`the ${noun}'s number too`), noun, unitsIn({ layers }, layer, noun));
+    const noPattern = kind === "edge" && layers[layer]?.no_attention;
+    if (noPattern) throw new Refusal(`Layer ${layer} has no pattern, so no edges. ${noPattern}`);
     return { kind, layer, index, key: kind === "edge" ? this.index("token", info.n_positions) : 0 };
   }
 
@@ -104,9 +106,11 @@ export class Arguments {
   }
 }
 
-export function unitsIn(model: ModelInfo, layer: number, noun: "head" | "neuron" | "expert"): number {
+type Layered = Pick<ModelInfo, "layers">;
+
+export function unitsIn(model: Layered, layer: number, noun: "head" | "neuron" | "expert"): number {
   const found = model.layers[layer];
-  const absent = noun === "head" ? found?.no_attention : found?.no_neurons;
+  const absent = noun === "head" ? !found?.has_heads && found?.no_attention : found?.no_neurons;
   if (absent) throw new Refusal(`Layer ${layer} has no ${noun}s to show. ${absent}`);
   if (noun !== "head" && noun !== mlpUnit(found))
     throw new Refusal(`Layer ${layer} has ${mlpUnit(found)}s, not ${noun}s. Use: ${mlpUnit(found)} ${layer} 0`);

@@ -9,36 +9,26 @@ import { hasCode, Refusal } from "../../api/source";
 import { knownToken } from "../../api/tokens";
 import { openReplayAt, openServer, ready, refreshStatus } from "../state/opening";
 import { storage } from "../state/saved";
-import { heldAs, heldName, noModel, requireModel, server, serverWithModel } from "../state/sources";
-import { getState, setState, type State } from "../state/store";
-import { atFirst, requireLoaded } from "./arguments";
+import { heldAs, heldName, noModel, server, serverWithModel } from "../state/sources";
+import { getState, type State } from "../state/store";
+import { requireLoaded } from "./arguments";
+import { attachCommand } from "./attaching";
 import type { Command } from "./registry";
+import { embeds } from "../state/traits";
 
 const group = "Model";
 export const lastAddress = storage("sessionStorage", "address");
-
-function requireImageModel(): void {
-  const model = requireModel();
-  if (model.task === "text")
-    throw new Refusal(`${model.id} reads text only. For images, choose a model such as smolvlm or vit.`);
-}
-
-export async function attachImage(file: Blob, name: string): Promise<string> {
-  requireImageModel();
-  const image = await server().json("PUT /images", { body: file });
-  setState({ attached: { ...image, name } });
-  return `Attached ${name}, ${image.width}×${image.height}. It goes with each prompt until \`attach off\`.`;
-}
 
 function describe(model: ModelInfo): string[] {
   const size =
     model.n_parameters >= 1e9
       ? `${(model.n_parameters / 1e9).toFixed(1)}B`
       : `${Number((model.n_parameters / 1e6).toPrecision(3))}M`;
+  const outputs = model.traits.gives_words ? "Vocabulary" : embeds(model) ? "Embedding of" : "Classes";
   return [
     `${model.id} (${model.family}, ${size} parameters, ${model.dtype})`,
     `${plural(model.n_layers, "layer")}, ${plural(model.n_heads, "head")}, d_model ${model.d_model}, d_mlp ${model.d_mlp}`,
-    `Vocabulary ${model.vocab_size}, context ${model.context_length ?? "unlimited"}`,
+    `${outputs} ${model.vocab_size}, context ${model.context_length ?? "unlimited"}`,
   ];
 }
 
@@ -157,23 +147,7 @@ export const modelCommands: Command[] = [
       return [...report, `All ${rows.length} tests passed.`].join("\n");
     },
   },
-  {
-    name: "attach",
-    group,
-    usage: "attach [<data URL>|off]",
-    summary: "Choose an image for the next prompts, or drop one on the page. A script gives a data: URL.",
-    complete: atFirst(["off"]),
-    async run(args) {
-      const word = args.left ? args.next("an image") : null;
-      args.end();
-      if (word === "off") return (setState({ attached: null }), "");
-      requireImageModel();
-      if (word === null) return (document.querySelector<HTMLElement>("#file-picker")?.click(), "");
-      if (!word.startsWith("data:"))
-        throw new Refusal("A page can't open a path. Type `attach` alone to choose a file, or drop one on the page.");
-      return attachImage(await (await fetch(word)).blob(), "image.png");
-    },
-  },
+  attachCommand,
   {
     name: "connect",
     group,

@@ -15,6 +15,7 @@ import { newId, recordingIds } from "./recordings";
 import { parseWork, storage, workOf } from "./saved";
 import { server } from "./sources";
 import { getState, setState, type State, store, type Work } from "./store";
+import { imagesInSteps } from "./images";
 
 const SEND_AFTER_MS = 1000;
 const RENEW_AFTER_MS = 3_600_000;
@@ -48,13 +49,12 @@ function keepAt(base: string, place: Place = { id: newId(), over: [] }, awaited 
 
 /** The ids of all that the tab's work refers to. */
 export function referencesOf(state: State): Required<Omit<TabState, "page">> {
-  const own = { images: [state.attached, ...state.steps.map(({ job }) => ("image" in job ? job.image : null))] };
   const found = parts.flatMap((part) => part.refers?.(state) ?? []);
-  const images = [...own.images, ...found.flatMap((each) => each.images ?? [])].flatMap((image) => image?.id ?? []);
+  const images = [...state.attached, ...imagesInSteps(state), ...found.flatMap((each) => each.images ?? [])];
   return {
     recordings: recordingIds(state),
     results: [...new Set(found.flatMap((each) => each.results ?? []))],
-    images: [...new Set(images)],
+    images: [...new Set(images.map(({ id }) => id))],
   };
 }
 
@@ -64,7 +64,7 @@ export const contentsOf = (work: Work): string =>
 /** What a person would know the work by. Null while it holds nothing of theirs. */
 function titleOf(state: State): string | null {
   const words = [workspaceNamed(state.workspace), ...parts].map((part) => part.topic?.(state)).find(Boolean);
-  const name = state.investigation ?? words ?? state.attached?.name;
+  const name = state.investigation ?? words ?? state.attached[0]?.name;
   return name ? `${shorten(printable(name).trim(), 40)} (${contentsOf(state)})` : null;
 }
 

@@ -21,13 +21,24 @@ export interface Loaded {
   predictions: Record<string, Wire.Candidate[]>;
 }
 
+export const picture = z.object({ id, width: index, height: index, preview: z.string(), name: z.string() });
+
 export const shellSaved = z.object({
   /** The name that the work was last saved or opened under. */
   investigation: maybe(z.string()),
   /** The name of the workspace on show. An unknown one stands for the first. */
   workspace: field(z.string(), ""),
-  /** The image that the next prompt runs with. */
-  attached: maybe(z.object({ id, width: index, height: index, preview: z.string(), name: z.string() })),
+  /** The images that the next prompt runs with. Earlier work holds one or none, in no list. */
+  attached: z._default(
+    z.union([
+      z.array(picture),
+      z.pipe(
+        z.nullable(picture),
+        z.transform((one) => (one ? [one] : [])),
+      ),
+    ]),
+    [],
+  ),
   steps: list(message<Wire.Step>({ model: z.string(), job: z.looseObject({ id }) })),
   log: list(z.object({ line: z.string(), actor, ok: z.boolean(), time: z.number() })),
 });

@@ -11,6 +11,8 @@ import { source } from "../../shell/state/sources";
 import { getState } from "../../shell/state/store";
 import type { Question } from "../state/asking";
 import { askedInView, editsOf } from "../state/select";
+import { runNumbered } from "../../explore/state/runs";
+import { answersInPlace, embeds } from "../../shell/state/traits";
 
 interface Subject extends Pick<Question, "origin" | "edits"> {
   info: RecordingInfo;
@@ -47,18 +49,21 @@ async function subjectInView(): Promise<Subject> {
 
 /** A bare word follows a space, as words do, unless the text ends in one. One in quotes stands as it is. */
 function answerIn({ text, quoted }: Word, { model, tokens }: RecordingInfo, position: number): string | number[] {
-  if (/^#\d+(,\d+)*$/.test(text)) {
+  if (!embeds(model) && /^#\d+(,\d+)*$/.test(text)) {
     const ids = text.slice(1).split(",");
-    return ids.map((each) => indexIn(each, model.task === "classify" ? "class" : "token id", model.vocab_size));
+    return ids.map((each) => indexIn(each, model.traits.gives_words ? "token id" : "class", model.vocab_size));
   }
   if (!text) throw new Refusal("An answer needs some text.");
-  return quoted || model.task === "classify" || /\s$/.test(tokens[position] ?? "") ? text : ` ${text}`;
+  const before = tokens[model.traits.generates ? position : position - 1];
+  return quoted || !model.traits.gives_words || /\s$/.test(before ?? "") ? text : ` ${text}`;
 }
 
 /** "7" is the token at position 7, and "7-9" is three of them. What was generated is the server's own default. */
 function tokensIn(span: string, info: RecordingInfo): Pick<AskWhy, "position" | "target"> {
-  if (info.model.task === "classify")
+  if (embeds(info.model)) throw new Refusal("An embedding is of the whole input. Put the text to compare in quotes.");
+  if (info.model.traits.pooled)
     throw new Refusal("A classifier predicts no tokens. Give a class by its name, or by its number as #285.");
+  if (answersInPlace(info.model)) return { position: indexIn(span, "token", info.n_positions) };
   const [from = "", to = from] = span.split(/[-–]/);
   if (from === "0") throw new Refusal("Nothing comes before token 0, so the model didn't predict it.");
   const last = info.tokens.length - 1;
@@ -70,6 +75,12 @@ function tokensIn(span: string, info: RecordingInfo): Pick<AskWhy, "position" | 
   return { position: first - 1, target: info.token_ids.slice(first, stop) };
 }
 
+async function recordingOfRun(text: string): Promise<string> {
+  const { shown } = runNumbered(text);
+  await restore(shown);
+  return shown;
+}
+
 export async function questionIn(args: Arguments): Promise<Question> {
   const [word, at, against] = [args.peek(), args.flag("at"), args.flag("against")];
   const typed = word && { text: args.text("a token"), quoted: word.quoted };
@@ -78,13 +89,13 @@ export async function questionIn(args: Arguments): Promise<Question> {
   const span = typed && !typed.quoted && /^\d+([-–]\d+)?$/.test(typed.text) ? typed.text : null;
   if (span && at !== undefined)
     throw args.mistake(`${span} is a position already. To ask about the number as text, put it in quotes.`);
-  const classifies = info.model.task === "classify";
-  const given = at === undefined ? (classifies ? 0 : focus) : indexIn(at, "token", info.n_positions);
+  const given = at === undefined ? (info.model.traits.pooled ? 0 : focus) : indexIn(at, "token", info.n_positions);
   const own = span ? tokensIn(span, info) : { position: given, target: typed ? answerIn(typed, info, given) : null };
   const position = own.position ?? given;
   const rival = against === undefined ? null : { text: against, quoted: !/^[\p{L}\p{N}]/u.test(against) };
   // A user who has turned to features or heads goes on with them.
   const { nodes, dictionaries } = askedInView(getState())?.ask ?? {};
   const ask = { recording: info.id, nodes, dictionaries, ...own, against: rival && answerIn(rival, info, position) };
-  return { ask, origin, edits };
+  const like = args.flag("like");
+  return { ask: like === undefined ? ask : { ...ask, like: await recordingOfRun(like) }, origin, edits };
 }

@@ -130,6 +130,7 @@ export const whyCommand: Command = {
   group: "Why",
   usage: [
     'why [<N> | <N>-<M> | <word> | "<text>" | #<id>] [--against <word>] [--at N]',
+    "why --like <run>",
     "why on|off|stop|again|list",
     "why show|forget <number>",
     "why node <part>|off",
@@ -147,8 +148,8 @@ export const whyCommand: Command = {
     "why panel why|numbers",
   ].join(" | "),
   summary:
-    'Ask why the model predicts a token: its own choice after the token in focus (or after --at), the token at position N, several of them, or any word, perhaps against a rival. The other forms act on the why on show. A part is written as neuron 9.120@3, head 9.9@7, token@2 or group "<name>"; `why remove` alone removes the culprits.',
-  flags: { against: "value", at: "value", name: "value" },
+    'Ask why the model predicts a token: its own choice after the token in focus (or after --at), the token at position N, several of them, or any word, perhaps against a rival. A masked language model is asked about the token in focus itself. An embedding is compared with a text, or with --like with another run. The other forms act on the why on show. A part is written as neuron 9.120@3, head 9.9@7, token@2 or group "<name>"; `why remove` alone removes the culprits.',
+  flags: { against: "value", like: "value", at: "value", name: "value" },
   complete,
   workspace: (first) =>
     getState().workspace === "chat" || ["off", "list", "show", "forget"].includes(first ?? "") ? null : "explore",
@@ -156,9 +157,9 @@ export const whyCommand: Command = {
     const first = args.peek();
     const word = first && !first.quoted ? first.text.toLowerCase() : undefined;
     // "why of --at 3" can only be about the word.
-    const asks = args.flag("at") !== undefined || args.flag("against") !== undefined;
+    const asks = ["at", "against", "like"].some((name) => args.flag(name) !== undefined);
     const verb = asks && args.left === 1 ? undefined : verbOf(word);
-    if (verb && asks) throw args.mistake("--at and --against go with a question.");
+    if (verb && asks) throw args.mistake("--at, --against and --like go with a question.");
     if (args.flag("name") !== undefined && verb !== group) throw args.mistake("--name goes with `why group`.");
     if (!verb) return question(args);
     args.next("a verb");

@@ -2,7 +2,7 @@
 
 import { type MouseEvent, type ReactNode, useState } from "react";
 
-import type { ImageInfo, WhyReport } from "../../api/messages.generated";
+import type { ImageInfo, WhyQuestion, WhyReport } from "../../api/messages.generated";
 import { plural, printable, visible } from "../../charts/text";
 import { joined } from "../../features/units";
 import { click } from "../../shell/widgets/controls";
@@ -31,6 +31,12 @@ function Legend({ most, of }: { most: number; of: string }): ReactNode {
   );
 }
 
+/** An answer's own first tokens follow the position, and the token that an encoder is asked about is at it. */
+function markOf({ output, position }: WhyQuestion, at: number): string {
+  if (output === "next_token") return at > position ? " answer" : "";
+  return at === position && (output === "token" || output === "token_class") ? " asked" : "";
+}
+
 function Word({ report, at, most }: { report: WhyReport; at: number; most: number }): ReactNode {
   const [name, token, share] = [`token@${at}`, report.tokens[at] ?? "", report.token_shares[at] ?? 0];
   const marked = useSelect(({ why, whyHover }) => why.node === name || whyHover === name);
@@ -40,7 +46,7 @@ function Word({ report, at, most }: { report: WhyReport; at: number; most: numbe
     <>
       {text.slice(0, text.length - word.length)}
       <span
-        className={`why-word${marked ? " marked" : ""}${at > report.question.position ? " answer" : ""}`}
+        className={`why-word${marked ? " marked" : ""}${markOf(report.question, at)}`}
         style={inkOf(share, most)}
         title={`token ${at} ${visible(token)}: ${shareText(share)}`}
         data-share={share}
@@ -101,13 +107,13 @@ function Regions({ image, report }: { image: ImageInfo; report: WhyReport }): Re
 interface Props {
   report: WhyReport;
   image: ImageInfo | null;
-  classifies: boolean;
+  wordless: boolean;
 }
 
-export function LitText({ report, image, classifies }: Props): ReactNode {
+export function LitText({ report, image, wordless }: Props): ReactNode {
   const [whole, setWhole] = useState(false);
   const regions = image && <Regions image={image} report={report} />;
-  if (classifies) return regions;
+  if (wordless) return regions;
   const { question, tokens } = report;
   const stretches = stretchesOf(report, image?.positions ?? [], whole);
   const most = largest(stretches.filter(({ kind }) => kind === "token").map(({ share }) => share));
@@ -132,7 +138,13 @@ export function LitText({ report, image, classifies }: Props): ReactNode {
         {stretches.map((each) =>
           each.kind === "token" ? <Word key={each.start} report={report} at={each.start} most={most} /> : folded(each),
         )}
-        {!question.part && (
+        {!question.part && question.output !== "next_token" && question.output !== "embedding" && (
+          <>
+            {" → "}
+            <b className="why-answer">{running(question.target.trim())}</b>
+          </>
+        )}
+        {!question.part && question.output === "next_token" && (
           <>
             {rest.startsWith(" ") && " "}
             <b className="why-answer">{running(rest.replace(/^ (?=.)/, ""))}</b>

@@ -222,9 +222,7 @@ export function NodeInspector({
   const [name, token] = [partName(part), quoted(report.tokens[part.position] ?? "")];
   const predicted = useSelect(
     ({ loaded }) =>
-      part.position > 0 &&
-      loaded?.info.model.task !== "classify" &&
-      !loaded?.info.image?.positions.includes(part.position),
+      part.position > 0 && !loaded?.info.model.traits.pooled && !loaded?.info.image?.positions.includes(part.position),
   );
   const titles: Record<string, string> = { token: `Token ${part.position}, ${token}`, answer: "The answer" };
   const drawn = report.diagram?.nodes.some(({ id }) => id === node.id) ?? true;

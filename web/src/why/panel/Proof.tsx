@@ -6,8 +6,8 @@ import type { WhyProof, WhyReport } from "../../api/messages.generated";
 import { plural, printable } from "../../charts/text";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
-import { whyPredictionLine } from "../lines";
-import { chance, counted, partName, quoted } from "../names";
+import { likenessLine, whyPredictionLine } from "../lines";
+import { chance, counted, figureOf, partName, quoted } from "../names";
 import { isEdited, laidSince, removedParts, runOf } from "../state/select";
 import type { Asked } from "../state/types";
 
@@ -29,7 +29,9 @@ function rowsOf({
       kind: "random",
       label: "Without random ones",
       prob: draws.length ? median(draws) : null,
-      title: draws.length ? `As many parts of like size. The median of ${draws.map(chance).join(", ")}` : undefined,
+      title: draws.length
+        ? `As many parts of like size. The median of ${draws.map((each) => figureOf(question, each)).join(", ")}`
+        : undefined,
     },
   ];
 }
@@ -39,11 +41,12 @@ export function Bars({ report, working }: { report: WhyReport; working: boolean 
   const { question, proof } = report;
   if (proof ? !proof.tried : !working) return null;
   const rows = rowsOf(report);
+  const measure = question.output === "embedding" ? "Cosine similarity" : `Probability of ${quoted(question.target)}`;
   const most = Math.max(...rows.map(({ prob }) => prob ?? 0)) || 1;
   return (
     <figure className="why-bars">
       <figcaption className="faint clip">
-        {question.part ? "Its activation" : `Probability of ${quoted(question.target)}`}, tested on the real model
+        {question.part ? "Its activation" : measure}, tested on the real model
       </figcaption>
       {rows.map(({ kind, label, prob, title }) => (
         <div key={kind} data-bar={kind} title={title}>
@@ -52,7 +55,13 @@ export function Bars({ report, working }: { report: WhyReport; working: boolean 
             <i style={{ width: `${(100 * (prob ?? 0)) / most}%` }} />
           </span>
           <output>
-            {prob === null ? (proof ? "not run" : "…") : prob === 1 && question.part ? "100%" : chance(prob)}
+            {prob === null
+              ? proof
+                ? "not run"
+                : "…"
+              : prob === 1 && question.part
+                ? "100%"
+                : figureOf(question, prob)}
           </output>
         </div>
       ))}
@@ -91,6 +100,7 @@ export function Now({ asked, report }: { asked: Asked; report: WhyReport }): Rea
   const edits = laidSince(runOf(state), asked);
   const [laid, live] = [edits.length, state.connection !== "replay"];
   const floor = current?.candidates?.at(-1)?.prob;
+  const again = report.question.output === "embedding" && likenessLine(state, asked.ask);
   const was = likeliest.find(({ id }) => id === target_ids[0]);
   return (
     <div className="why-now" role="status" aria-label="The answer now">
@@ -107,6 +117,8 @@ export function Now({ asked, report }: { asked: Asked; report: WhyReport }): Rea
             )}
             {first === own && was && <span className="faint"> · it was {chance(was.prob)}</span>}
           </>
+        ) : again ? (
+          "The embedding has changed. Ask again for its similarity now."
         ) : (
           (current?.problem ?? (current ? "The logits are NaN." : "Reading the new answer…"))
         )}
@@ -122,6 +134,7 @@ export function Now({ asked, report }: { asked: Asked; report: WhyReport }): Rea
             Undo
           </Action>
         )}
+        {live && again && <Action line={again}>Ask again</Action>}
         {live && first && (
           <Action line={whyPredictionLine(position, first.id)} className="clip why-shrinks">
             Why {quoted(first.token)} now?

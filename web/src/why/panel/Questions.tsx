@@ -10,6 +10,7 @@ import { rivalLine, typedWord, whyPredictionLine } from "../lines";
 import { chance, quoted, wordOf } from "../names";
 import { askedInUse, askedInView } from "../state/select";
 import type { Asked } from "../state/types";
+import { Likeness } from "./Likeness";
 
 const MOST_LISTED = 5;
 
@@ -31,7 +32,7 @@ export function RivalPicker({ report: { question } }: { report: WhyReport }): Re
 
 function AnyAnswer({ report: { question } }: { report: WhyReport }): ReactNode {
   const [[target, setTarget], [rival, setRival]] = [useState(""), useState("")];
-  const classifies = useSelect(({ loaded }) => loaded?.info.model.task === "classify");
+  const classifies = question.output === "class" || question.output === "token_class";
   const spelled = (text: string) => (classifies ? quote(text.trim()) : typedWord(text));
   const own = target.trim() ? spelled(target) : `#${question.target_ids.join(",")}`;
   const line = `why ${own} --at ${question.position}${rival.trim() ? ` --against ${spelled(rival)}` : ""}`;
@@ -81,6 +82,15 @@ function Parts({ asked: { ask } }: { asked: Asked }): ReactNode {
 export function OtherQuestions({ asked, report }: { asked: Asked; report: WhyReport }): ReactNode {
   const { question } = report;
   const others = question.likeliest.filter(({ id }) => id !== question.target_ids[0]).slice(0, MOST_LISTED);
+  if (question.output === "embedding")
+    return (
+      <>
+        <Likeness key={asked.number} />
+        <section>
+          <Parts asked={asked} />
+        </section>
+      </>
+    );
   return (
     <section aria-label="Ask about another answer">
       <h2>Ask about another answer</h2>

@@ -88,7 +88,7 @@ function Answer({ asked, progress, report }: { asked: Asked; progress: Progress;
       <section aria-label="Answer" className="why-lead">
         <header>
           <h2 dir="auto">{titleOf(report)}</h2>
-          {live && !report.question.part && <RivalPicker report={report} />}
+          {live && !report.question.part && report.question.likeliest.length > 1 && <RivalPicker report={report} />}
         </header>
         <UnderEdits asked={asked} />
         <Ended progress={progress} />
@@ -96,7 +96,7 @@ function Answer({ asked, progress, report }: { asked: Asked; progress: Progress;
           key={asked.number}
           report={report}
           image={info?.image ?? null}
-          classifies={info?.model.task === "classify"}
+          wordless={info?.model.traits.reads_text === false}
         />
         <Bars report={report} working={working} />
         <Now asked={asked} report={report} />

@@ -6,7 +6,7 @@ import { hasCode, isPassing, messageOf, Refusal, type WhyNews } from "../../api/
 import { restore } from "../../shell/state/recordings";
 import { server, source } from "../../shell/state/sources";
 import { getState, setState, type State, until } from "../../shell/state/store";
-import { titleOf } from "../names";
+import { comparedText, titleOf } from "../names";
 import { askedInView, withAsked, withWhy } from "./select";
 import type { Asked, Progress } from "./types";
 
@@ -33,8 +33,8 @@ const withProgress = ({ whyAnswers }: State, number: number, changes: Partial<Pr
 const isLinked = ({ ask }: Asked): boolean => ask.position === undefined;
 
 export function askOf({ recording }: AskWhy, { question }: WhyReport): AskWhy {
-  const { position, target_ids: target, against_ids: against, part } = question;
-  return { recording, position, target, against, part };
+  const { position, target_ids, against_ids: against, part } = question;
+  return { recording, position, target: target_ids.length ? target_ids : comparedText(question), against, part };
 }
 
 function hear(state: State, number: number, { id, report, state: reached, detail }: WhyNews): Partial<State> {
@@ -124,7 +124,7 @@ export function stopAsking(): boolean {
 }
 
 const sameAsk = (a: AskWhy, b: AskWhy): boolean =>
-  (["recording", "position", "target", "against", "part"] as const).every(
+  (["recording", "position", "target", "like", "against", "part"] as const).every(
     (name) => JSON.stringify(a[name] ?? null) === JSON.stringify(b[name] ?? null),
   );
 

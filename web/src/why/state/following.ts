@@ -8,6 +8,7 @@ import type { StatusChange } from "../../shell/workspaces";
 import { titleOf } from "../names";
 import { askOf, keepAnswered, pose, withQuestion } from "./asking";
 import { editsOf, runOf, shownWhy, withWhy } from "./select";
+import { embeds } from "../../shell/state/traits";
 
 /** A run that has just been made, and hasn't been asked about. */
 let fresh: number | null = null;
@@ -21,8 +22,9 @@ function askAboutFresh(state: State): void {
   const own = info.model.fingerprint === state.status?.model?.fingerprint && info.id !== state.status.opening;
   if (!wanted || !own || info.tokens.length > info.n_positions) return;
   if (state.why.asked.some(({ origin }) => origin === run.origin)) return;
-  const position = info.model.task === "classify" ? 0 : info.n_positions - 1;
-  void pose({ ask: { recording: run.shown, position }, origin: run.origin, edits: editsOf(run) });
+  // An embedding has no answer to explain until it is compared with something.
+  if (embeds(info.model)) return;
+  void pose({ ask: { recording: run.shown, position: info.answer_position }, origin: run.origin, edits: editsOf(run) });
 }
 
 export function followThePage(): void {
@@ -43,7 +45,7 @@ export async function followOpening({ status, link }: StatusChange): Promise<voi
   const [run, ask, { on, asked }] = [runOf(state), status.opening_why, state.why];
   if (!ask || !run || run.shown !== status.opening || link?.has("recording")) return;
   if (asked.some(({ origin }) => origin === run.origin) || (asked.length > 0 && !on)) return;
-  const position = ask.position ?? (status.model?.task === "classify" ? 0 : run.tokens.length - 1);
+  const position = ask.position ?? state.loaded?.info.answer_position;
   void pose({ ask: { ...ask, position }, origin: run.origin, edits: [] }).then(({ state: ending, report }) => {
     const alone = getState().why.asked.length === 1;
     if (ending === "failed" && !report && alone) setState((now) => withWhy(now, { on: false }));

@@ -25,7 +25,8 @@ export function TokenOffer({ loaded: { info } }: { loaded: Loaded }): ReactNode 
   }, []);
   // Nothing is predicted before an image has been read whole.
   const first = info.image ? Math.max(...info.image.positions) : 0;
-  if (token === null || token < first || token >= info.n_positions || info.model.task === "classify") return null;
+  if (token === null || token < first || token >= info.n_positions || info.model.traits.pooled) return null;
+  const { generates } = info.model.traits;
   const ask = (line: string) => (close(), click(line));
   const place = (box: HTMLElement | null) => {
     if (!box) return;
@@ -35,13 +36,13 @@ export function TokenOffer({ loaded: { info } }: { loaded: Loaded }): ReactNode 
   };
   return (
     <div className="token-offer segments" role="group" aria-label="Ask about this token" ref={place}>
-      {token > first && (
+      {generates && token > first && (
         <Action line={whyTokenLine(token)} perform={ask}>
           Why <code>{wordText(info.tokens[token])}</code>?
         </Action>
       )}
       <Action line={whyNextLine(token)} perform={ask}>
-        Why its guess after it?
+        Why its guess {generates ? "after it" : "here"}?
       </Action>
     </div>
   );

@@ -53,6 +53,7 @@ function report(layers: number, length: number): WhyReport {
     question: {
       position: last,
       target: " Paris",
+      output: "next_token",
       target_ids: [7],
       prob: 0.8,
       against: null,

@@ -6,7 +6,7 @@ import { colourOf, type Scale } from "../../../charts/scale";
 import { robustRange } from "../../../charts/statistics";
 import { number, printable, shorten, visible } from "../../../charts/text";
 import { joined } from "../../../features/units";
-import { chance, counted, partName, unitOf, wordOf } from "../../../why/names";
+import { chance, counted, figureOf, partName, unitOf, wordOf } from "../../../why/names";
 import type { Box } from "./callouts";
 import type { Column } from "./columns";
 import { FONTS, type Measure } from "./paint/fonts";
@@ -98,13 +98,14 @@ function measured(headline: Omit<Headline, "inner" | "width">, font: string, mea
 export function answerOf({ question }: WhyReport, measure: Measure): Headline {
   const { part, target, prob, against, against_prob, value } = question;
   const note = against === null ? "" : `against ${spoken(against, target)} ${chance(against_prob ?? 0)}`;
-  const [text, figure] = part ? [unitOf(part), number(value, 3)] : [spoken(target, against), chance(prob)];
+  const said = question.output === "embedding" ? ["cosine", value.toFixed(2)] : [spoken(target, against), chance(prob)];
+  const [text = "", figure = ""] = part ? [unitOf(part), number(value, 3)] : said;
   return measured({ caption: "", text, figure, note: part ? "" : note }, FONTS.answer, measure);
 }
 
 /** As much of the text's last line as fits in `room`, so that the answer reads on from it. */
 export function leadOf({ question, tokens }: WhyReport, room: number, measure: Measure): string {
-  if (question.part) return "";
+  if (question.part || question.output !== "next_token") return "";
   const line = tokens.slice(0, question.position + 1).slice(-LONGEST_LEAD);
   let lead = "";
   for (let from = line.length - 1; from >= 0 && !/[\n\r]/.test(line[from] ?? ""); from--) {
@@ -119,7 +120,7 @@ export function leadOf({ question, tokens }: WhyReport, room: number, measure: M
 /** What the real model did without the culprits. Null until that has been tried. */
 export function outcomeOf({ question, proof }: WhyReport, measure: Measure): Headline | null {
   if (!proof?.tried) return null;
-  const [first, left] = [proof.instead[0], chance(proof.prob_without)];
+  const [first, left] = [proof.instead[0], figureOf(question, proof.prob_without)];
   const without = `without the ${counted(proof.culprits).replace(" ", " ringed ").replace(/^1 /, "")}`;
   const caption = proof.found ? without : `no small set: without the best ${proof.tried}`;
   const changed = proof.found && first && !question.target_ids.includes(first.id);
@@ -131,7 +132,7 @@ export function outcomeOf({ question, proof }: WhyReport, measure: Measure): Hea
           figure: chance(first.prob),
           note: `${spoken(question.target)} falls to ${left}`,
         }
-      : { text: spoken(question.target), figure: left, note: "" };
+      : { text: question.output === "embedding" ? "cosine" : spoken(question.target), figure: left, note: "" };
   const headline = measured({ caption, ...shown }, FONTS.outcome, measure);
   const small = Math.max(measure(caption, FONTS.name), measure(shown.note, FONTS.caption));
   return { ...headline, width: Math.max(headline.width, small) };

@@ -63,7 +63,10 @@ export function answerHit(report: WhyReport): Hit {
   const { part, target, prob, value, units } = report.question;
   return {
     title: part ? addressOf(part) : visible(target),
-    lines: [...(part ? [] : [`probability ${chance(prob)}`]), `${units} ${number(value, 3)}`],
+    lines: [
+      ...(part || report.question.output === "embedding" ? [] : [`probability ${chance(prob)}`]),
+      `${units} ${number(value, 3)}`,
+    ],
     node: graphOf(report).answer,
     line: nodeLine(report.diagram?.nodes.at(-1)?.part ?? answerPart(report)),
   };

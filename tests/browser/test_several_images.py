@@ -1,0 +1,63 @@
+"""Several images in a prompt and in a chat, and edits of the vision tower."""
+
+import runpy
+
+import pytest
+from PIL import Image
+from support import families
+from support.serving import serving
+
+import rikugan as rk
+from rikugan.model.inputs.images import sample_image
+
+TOP_LOGIT = "s.loaded.predictions[s.loaded.info.n_positions - 1][0].logit"
+
+
+def choose(tab, button, *files):
+    count = tab.state("s.attached.length") + len(files)
+    with tab.page.expect_file_chooser() as chooser:
+        tab.page.get_by_role("button", name=button).click()
+    chooser.value.set_files(files)
+    tab.until(f"s.attached.length === {count}")
+
+
+def top_logit(rec):
+    return pytest.approx(rec.predictions()[0].logit, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_they_are_attached_removed_chatted_about_saved_and_repeated_by_the_script(open_tab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in families.build("idefics3"):
+        part.save_pretrained("model")
+    sample_image().save("a.png")
+    for name, colour in (("b.png", "red"), ("c.png", "blue")):
+        Image.new("RGB", (40, 30), colour).save(name)
+    p = rk.load(tmp_path / "model")
+    both = rk.Prompt("ab", ["a.png", "c.png"], tiles=False)
+    with serving(p, folders=(tmp_path,)) as http:
+        tab = open_tab(str(http.base_url), refusals=True)
+        choose(tab, "Attach image", "a.png", "b.png")
+        choose(tab, "Attach another image", "c.png")
+        tab.page.get_by_role("button", name="b.png").click()
+        tab.until("s.attached.length === 2")
+        tab.do('run "ab" --tiles off')
+        assert tab.state(TOP_LOGIT) == top_logit(p.run(both))
+
+        assert "the vision tower's head 0.1" in tab.do("ablate head 0.1 --tower")
+        edited = p.run(both, rk.Edit.zero("vision.blocks.0.attn.hook_z", heads=[1]))
+        assert tab.state(TOP_LOGIT) == top_logit(edited) != p.run(both).predictions()[0].logit
+        assert "read before the branch" in tab.attempt("branch")["text"]
+        tab.do("undo", 'pair "ab"', "probe regions --where tower")
+
+        tab.do("workspace chat", 'chat "ab" --max_tokens 2')
+        choose(tab, "Attach image", "b.png")
+        tab.do('chat "cd" --max_tokens 2', "save pictured", "chat new", "open pictured")
+        shown = tab.page.locator(".user-images img").evaluate_all("all => all.map(x => x.alt)")
+        assert (shown, tab.state("s.attached")) == (["a.png", "c.png", "b.png"], [])
+        said = tab.state("s.chat.turns[1].replies[0].text")
+        tab.download("export chat", tmp_path)
+        script = runpy.run_path(str(tab.download("export python", tmp_path)))
+    last = script[max((name for name in script if name[3:].isdigit() and name[:3] == "rec"), key=lambda x: int(x[3:]))]
+    assert (len(last.layout.images), last.continuation) == (3, said)
+    assert len(rk.Investigation.load(tmp_path / "pictured.investigation").image_files) == 3
