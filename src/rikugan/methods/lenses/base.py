@@ -67,7 +67,7 @@ class Lens(ABC):
         self.tokens = selection.selector(tokens, "tokens")
         self.top_k = min(at_least(top_k, 1, "top_k"), self._words[1])
         self._fingerprint = prober.shape.fingerprint
-        self._from_weights: Tensor | None = None
+        self._from_weights: dict[int | None, Tensor] | None = None
         self._asked = None if layers is None else chosen_layers(layers, prober.shape.n_layers)
         if self._asked and min(self._asked) < self._first_layer:
             raise ArgumentError(
