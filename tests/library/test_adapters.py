@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 import transformers
-from support import adapters, encoders, hub, tiny
+from support import adapters, encoders, families, hub, tiny
 from support.adapters import ENDS, adapted, lora
-from support.methods import same
+from support.methods import PAIRS, same
 from support.tiny import IDS, close
 
 import rikugan as rk
@@ -95,6 +95,7 @@ def test_a_stale_base_is_named_and_can_be_replaced(saved, base, tmp_path, rikuga
         rk.load(folder, base=base)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     "changes",
@@ -134,6 +135,22 @@ def test_an_adapter_brings_a_classifiers_head(tmp_path):
     rec = p.run("a b")
     close(rec.logits().flatten(), logits_of(model, rec.token_ids))
     assert from_a_worker(p) == p.shape.fingerprint
+
+
+@pytest.mark.slow
+def test_a_lora_on_experts_gives_the_merged_models_numbers_or_is_refused():
+    config = lora(
+        target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"], lora_dropout=0
+    )
+    model, words = families.build("qwen3_moe")
+    model = adapted(config, model)
+    p, whole = rk.Prober(model, words), rk.Prober(adapters.merged(model), words)
+    before = p.shape.fingerprint
+    tiny.same_everywhere(p.run(IDS), whole.run(IDS), 1e-3)
+    same(*(each.why(IDS, 7, prove=False) for each in (p, whole)), 1e-3)
+    assert (p.check().ok, p.shape.fingerprint) == (True, before)
+    with pytest.raises(rk.UnsupportedModelError, match=r"adapted in .*experts"):
+        p.prune.build([1])
 
 
 def test_prompt_tuning_is_refused_before_its_base_is_read(fresh, tmp_path):
@@ -226,16 +243,21 @@ def test_a_quantised_model_is_read_as_its_unpacked_weights(kind, tolerance, wide
     p = rk.load(wide, quantization_config=kind)
     plain, rec = rk.Prober(unpacked(p, wide), p.processor), p.run(IDS)
     assert p.check().ok
+    marked = "within_rounding" in p.causal.patch().run(PAIRS).tensors
+    assert (p.binding.rounding, marked) == (("bfloat16", True) if kind == "int8" else ("float32", False))
     assert from_a_worker(p) == p.shape.fingerprint != rk.load(wide).shape.fingerprint
     close(dict(p.weights(1)), dict(plain.weights(1)), 1e-3)
     close(rec.logits(), plain.run(IDS).logits(), tolerance)
     for method in (
         lambda each: each.attention.direct_logits(neurons=True).run(IDS),
         lambda each: each.grad(IDS, rk.LogProb(7), "blocks.0.hook_mlp_out"),
-        lambda each: each.causal.eap().run([rk.Pair("a b a", "b b a", " a", " b")]),
+        lambda each: each.causal.eap().run(PAIRS),
+        lambda each: each.why(IDS, 7, prove=False),
     ):
-        same(method(p), method(plain), tolerance)
-    assert p.why(IDS, prove=False)["head"].abs().sum() > 0
+        found, expected = method(p), method(plain)
+        for name in (name for name in expected.tensors if expected[name].nan_to_num().float().norm() > 1e-3):
+            gap = (found[name].float() - expected[name].float()).nan_to_num().norm()
+            assert gap <= 2 * tolerance * expected[name].nan_to_num().float().norm(), name
     exported = rk.load(p.prune.export([1], tmp_path / "out"))
     close(exported.run(IDS).logits(), plain.run(IDS, [rk.Edit.skip(1)]).logits(), 1e-2)
     assert p.branch(rec).shape == rec.shape

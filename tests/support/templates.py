@@ -80,7 +80,10 @@ def prober(template):
 
 def scripted(template, reply):
     """A Prober whose model answers a prompt's text with `reply(prompt)`, and then with what it likes."""
-    p = prober(template)
+    return script(prober(template), reply)
+
+
+def script(p, reply):
     vocabulary, scripts, next_token = p.binding.vocabulary, {}, []
 
     def read(module, args, kwargs):

@@ -8,7 +8,7 @@ is taken as a slice, so a LoRA costs what merging it would.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ _PROBES = 8
 _TOLERANCE = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 _TOLERANCE_IF_QUANTISED = 0.1
 """Some quantised layers round their inputs too, which in FP8 moves an output by about 4%."""
+_ROUNDS_AS_BFLOAT16 = 1.5e-3
 _HEADROOM = 1024
 """How many times the usual weight the largest may be, without overflowing once it is scaled."""
 
@@ -119,6 +120,22 @@ def _by_identity(module: nn.Module, n_in: int, n_out: int) -> tuple[Tensor, Tens
     product = probes @ weight if wide == torch.float64 else linear_in_float32(probes, weight.T)
     missed = (product + bias - outputs[1:]).norm()
     return weight, bias, float(missed / outputs[1:].to(wide).norm().clamp(min=1e-30))
+
+
+@torch.no_grad()
+def coarse_rounding(layers: Iterable[nn.Module]) -> str | None:
+    """The half precision that the first quantised layer rounds as, where that is coarser than what it is given.
+
+    Some round their inputs to 8 bits, and some multiply in half precision. Either shows in f(a) + f(b) - f(a + b).
+    """
+    layer = next((x for x in layers if isinstance(x, nn.Linear) and any(map(is_packed, x.parameters(False)))), None)
+    if layer is None or (dtype := _precision(layer)) == torch.bfloat16:
+        return None
+    a, b = torch.randn(2, _PROBES, layer.in_features, generator=torch.Generator().manual_seed(0), device="cpu")
+    rows = torch.stack([a, b, a + b, 0 * a]).to(execution_device(layer), dtype)
+    of_a, of_b, of_both, of_zero = layer.forward(rows).float()
+    error = float((of_a + of_b - of_both - of_zero).norm() / of_both.norm().clamp(min=1e-30))
+    return "bfloat16" if error > _ROUNDS_AS_BFLOAT16 else "float16" if error > _TOLERANCE["float32"] else None
 
 
 def _scale(bias: Tensor, usual: Tensor, dtype: torch.dtype) -> float:

@@ -19,6 +19,7 @@ from transformers import DynamicCache
 from rikugan.core.errors import OtherModelError, UnsupportedModelError
 from rikugan.core.memory import explaining_exhaustion
 from rikugan.model import sites
+from rikugan.model.adapted.effective import coarse_rounding
 from rikugan.model.attention import widened
 from rikugan.model.binding import differentiable, whole
 from rikugan.model.binding.hooks import Hooks, Listener, count_foreign
@@ -104,6 +105,9 @@ class Binding:
         """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
         self.shape, self.tower = with_tower(model, self._measure(survey, n_logits, revision))
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
+        with self.holding():
+            self.quantised_rounding = coarse_rounding(self._modules)
+            """The half precision that its quantised layers round as, if that is coarser than its own."""
         if self.stacks is not None:
             self.shape = surveying.completed(self.shape, self.stacks, self.parts, self.dtype)
             self.cached_layers, self.resumable = set(range(self.shape.n_layers)), True
@@ -321,8 +325,8 @@ class Binding:
 
     @property
     def rounding(self) -> str:
-        """The precision whose tolerances apply: the model's, or a lower one that PyTorch was told to multiply in."""
-        return rounding_of(self.shape.dtype, self.device)
+        """The precision whose tolerances apply: the model's, or a lower one that it really multiplies in."""
+        return self.quantised_rounding or rounding_of(self.shape.dtype, self.device)
 
     def stable_length(self, length: int) -> int | None:
         """How far a sequence of `length` tokens can grow before its earlier positions change; None for any length."""

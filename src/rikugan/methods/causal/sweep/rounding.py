@@ -26,11 +26,12 @@ _LEAST_GAP = 1e-5
 
 def is_coarse(binding: Binding) -> bool:
     """In float32, rounding lies orders of magnitude below any effect worth reading."""
-    return binding.dtype.itemsize < 4
+    return binding.dtype.itemsize < 4 or binding.quantised_rounding is not None
 
 
 def nudges(binding: Binding, length: int, count: int = _NULL_EXPERIMENTS) -> Iterator[Edit]:
-    site, step = Site(0, sites.RESID_PRE).name, torch.finfo(binding.dtype).eps
+    precision = getattr(torch, binding.quantised_rounding or "", binding.dtype)
+    site, step = Site(0, sites.RESID_PRE).name, torch.finfo(precision).eps
     for seed in range(count):
         signs = torch.randint(-1, 2, (length, binding.shape.d_stream), generator=torch.Generator().manual_seed(seed))
         yield Edit.scale(site, 1 + step * signs, range(length))
