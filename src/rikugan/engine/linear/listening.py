@@ -17,7 +17,7 @@ from rikugan.engine.edits.applying import SourceReader
 from rikugan.engine.edits.attending import Operands
 from rikugan.engine.edits.placing import targets
 from rikugan.engine.forward import Pass, Row
-from rikugan.engine.linear import rules
+from rikugan.engine.linear import quantised, rules
 from rikugan.engine.linear.mixing import HeldPattern
 from rikugan.engine.linear.mode import Linearising
 from rikugan.engine.linear.nodes import InputTally, replaced
@@ -72,7 +72,7 @@ class LinearListener(Pass):
             if self._binding.has_bare_head:  # whoever needs logits takes them from `FINAL`, so these would be wasted
                 unembed: Any = self._binding.parts.unembed
                 stack.enter_context(self._standing_in(unembed, partial(_no_logits, unembed.module.out_features)))
-            with self._linearising():
+            with self._linearising(Part("", self._binding.model)):
                 self._forward(inference=False)
         self._fetch()
 
@@ -86,14 +86,17 @@ class LinearListener(Pass):
             self.recomputed = None
 
     @contextmanager
-    def _linearising(self) -> Iterator[None]:
-        with selection_held(self._binding.parts.attention_modules), self._mode:
-            yield
+    def _linearising(self, running: Part) -> Iterator[None]:
+        with ExitStack() as stack:
+            for part in quantised.with_hidden_bias(running):
+                stack.enter_context(self._standing_in(part, partial(quantised.counting_bias, self._mode, part)))
+            with selection_held(self._binding.parts.attention_modules), self._mode:
+                yield
 
     @contextmanager
     def _again(self, layer: int) -> Iterator[None]:
-        self._repeating = True
-        with self._binding.observing(self, self._wanted, grad=True, inside=layer), self._linearising():
+        self._repeating, block = True, self._binding.parts.blocks[layer].whole
+        with self._binding.observing(self, self._wanted, grad=True, inside=layer), self._linearising(block):
             yield
 
     def _standing_in(self, part: Part, stand_in: Callable[..., Any]) -> Any:

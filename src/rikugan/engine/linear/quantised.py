@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rikugan.engine.linear.mode import Linearising
-from rikugan.model.adapted.effective import innermost, is_quantised, widths
+from rikugan.model.adapted.effective import is_quantised, widths
 from rikugan.model.specs.parts import Part
 from rikugan.model.weights import parameter
 
 
-def with_hidden_bias(block: Part) -> Iterator[Part]:
-    for path, module in block.module.named_modules(prefix=block.path):
-        biased = module._parameters.get("bias") is not None and innermost(module) is module
+def with_hidden_bias(whole: Part) -> Iterator[Part]:
+    for path, module in whole.module.named_modules(prefix=whole.path):
+        biased = type(module) is not nn.Linear and module._parameters.get("bias") is not None
         if biased and widths(module) and is_quantised(module):
             yield Part(path, module)
 

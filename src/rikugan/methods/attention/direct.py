@@ -253,7 +253,8 @@ class DirectLogits(ScoredReading):
             gaps.append(gap[:, [Site(layer, sub.units) in seen for layer in self.layers]])
         errors = torch.cat(gaps, 1).abs().amax(1)
         size = parts.abs().sum(1) + (seen[Site(self.layers[-1], sites.RESID_POST)] * directions).norm(dim=1).cpu()
-        if not (errors <= rounding + max(_SLACK, 4 * torch.finfo(self.binding.dtype).eps) * size).all():
+        precision = getattr(torch, self.binding.quantised_rounding or "", self.binding.dtype)
+        if not (errors <= rounding + max(_SLACK, 4 * torch.finfo(precision).eps) * size).all():
             raise NumericalError(
                 f"The parts miss the logit by {float(errors.max()):.3g}, which rounding doesn't explain, so they can't "
                 "be trusted."
