@@ -36,6 +36,8 @@ _N_SOURCE = 7
 _PATTERN = "attn.hook_pattern"
 _NO_MODEL_ALONE = {
     **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), "It drafts from another model's K and V."),
+    "shieldgemma2": "It classifies an image with a text, through a vision-language model.",
+    "voxtral_realtime": "It needs sound with every input.",
     **dict.fromkeys(("musicgen", "musicgen_melody"), "It reads several codebooks of sound, and no text."),
 }
 _CLASSES: dict[Task, Any] = {
@@ -74,6 +76,9 @@ def _has_attention(model_type: str) -> bool:
 
 
 def _inputs(config: Any, task: Task) -> dict[str, Tensor]:
+    if config.model_type == "siglip2":  # it takes patches, and no picture
+        grid = {"pixel_attention_mask": torch.ones(1, 16, dtype=torch.long), "spatial_shapes": torch.tensor([[4, 4]])}
+        return {"pixel_values": torch.ones(1, 16, 192), **grid}
     if not TASKS[task].reads_text:
         return {"pixel_values": torch.randn(1, 3, IMAGE_SIZE, IMAGE_SIZE, generator=torch.Generator().manual_seed(0))}
     if task != "seq2seq" or not config.is_encoder_decoder:
@@ -101,8 +106,7 @@ def _built(model_type: str, task: Task) -> tuple[Any, bool]:
 def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Rikugan's recording beside what the eager model gives when asked for its states and patterns."""
     given, shape = _inputs(eager.config, task), p.shape
-    x = given["pixel_values"] if "pixel_values" in given else torch.cat([*given.values()], 1)[0].tolist()
-    rec = p.run(x)
+    rec = p.run(given.get("pixel_values", given))
     with torch.no_grad():
         theirs = eager(**given, output_hidden_states=True, output_attentions=True)
     source, target = slice(0, _N_SOURCE), slice(_N_SOURCE, None)

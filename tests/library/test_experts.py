@@ -147,6 +147,34 @@ def test_patching_and_an_index_take_them(deepseek, tmp_path):
     assert index.info.site == site(1)
 
 
+@pytest.mark.slow
+def test_offloaded_and_half_precision_experts_give_the_same_neurons(deepseek, tmp_path):
+    deepseek.model.save_pretrained(tmp_path / "model")
+    placed = {"model.layers.1": "disk"} | {f"model.layers.{n}": "cpu" for n in (0, 2, 3)}
+    placed |= dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    offloaded = rk.load(tmp_path / "model", device_map=placed, offload_folder=tmp_path / "offload")
+    rec = deepseek.run(IDS)
+    name = site(busiest(rec))
+    edits = [rk.Edit.zero(name, neurons=[1, 4])]
+    close(offloaded.run(IDS)[name], rec[name])
+    close(offloaded.run(IDS, edits).logits(), deepseek.run(IDS, edits).logits())
+    model, tokenizer = build("deepseek_v3")
+    half = rk.Prober(model.bfloat16(), tokenizer)
+    assert all(layer.d_expert == 16 for layer in half.shape.layers[1:])
+    late = half.run(IDS, [rk.Edit.zero(name, [8])])
+    assert torch.equal(late.logits()[:8], half.run(IDS).logits()[:8])
+
+
+@pytest.mark.slow
+def test_a_recording_refuses_to_compute_them_with_changed_experts():
+    p = rk.Prober(*build("deepseek_v3"))
+    rec = p.run(IDS)
+    with torch.no_grad():
+        p.model.model.layers[LAYER].mlp.experts.gate_up_proj.mul_(2)
+    with pytest.raises(rk.OtherModelError):
+        rec[site(0)]
+
+
 def test_what_has_no_such_site_says_why(deepseek):
     with pytest.raises(rk.SiteError, match="experts 0 to 5"):
         deepseek.run(IDS)[site(6)]
