@@ -106,7 +106,8 @@ def _built(model_type: str, task: Task) -> tuple[Any, bool]:
 def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Rikugan's recording beside what the eager model gives when asked for its states and patterns."""
     given, shape = _inputs(eager.config, task), p.shape
-    rec = p.run(given.get("pixel_values", given))
+    x: Any = given.get("pixel_values", given)
+    rec = p.run(x)
     with torch.no_grad():
         theirs = eager(**given, output_hidden_states=True, output_attentions=True)
     source, target = slice(0, _N_SOURCE), slice(_N_SOURCE, None)
@@ -114,8 +115,8 @@ def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Te
         yield "logits", rec.logits().reshape(-1, shape.vocab_size), theirs.logits.reshape(-1, shape.vocab_size)
     elif p.binding.spec.output != "last_hidden_state":
         yield "embedding", rec.embedding.flatten(), theirs[p.binding.spec.output].flatten()
-    stacks = {None: ("hidden_states", "attentions", slice(None), slice(None))}
-    stacks |= {
+    stacks = {
+        None: ("hidden_states", "attentions", slice(None), slice(None)),
         "encoder": ("encoder_hidden_states", "encoder_attentions", source, source),
         "decoder": ("decoder_hidden_states", "decoder_attentions", target, target),
         "cross": ("", "cross_attentions", target, source),

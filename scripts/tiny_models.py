@@ -59,6 +59,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "blt": {"num_hidden_layers": LAYERS},
     "dory": {"sliding_window": 64},
     "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 2},
+    "levit": {"patch_size": 16, "hidden_sizes": [16, 16, 16], "depths": [1, 1, 1]},
     "hiera": {"embed_dim": 16},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": LAYERS},
@@ -113,8 +114,8 @@ def tiny_config(model_type: str, auto: Any, *, generous: bool) -> Any:
     if auto is transformers.AutoModelForCausalLM and hasattr(default, "is_decoder"):
         settings["is_decoder"] = True
     if default.is_encoder_decoder:
-        settings.setdefault("decoder_start_token_id", 1)
-    return transformers.AutoConfig.for_model(model_type, **settings)
+        settings["decoder_start_token_id"] = 2
+    return transformers.AutoConfig.for_model(model_type, architectures=[], **settings)
 
 
 def tiny_model(model_type: str, auto: Any, *, generous: bool = False, attention: str | None = None) -> Any:

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import experts, families
+from support import experts, families, tiny
 from support.tiny import DEVICE, close
 
 import rikugan as rk
@@ -142,6 +142,9 @@ def test_patching_and_an_index_take_them(deepseek, tmp_path):
     for layer in (1, 2, 3):
         patched = p.run(IDS, [rk.Edit.set(site(1, layer), source[site(1, layer)])])
         close(swept["effect"].flatten()[layer], (patched.logits(-1) - base.logits(-1))[3], 3e-4)
+    estimated = p.causal.attribution(name, ["layer"]).run(IDS, source=OTHER, metric=rk.Logit(3))
+    slope = p.grad(IDS, rk.Logit(3), site(1))[site(1)]
+    close(estimated["effect"].flatten()[1], (slope * (source[site(1)] - base[site(1)])).sum(), 3e-4)
     texts = ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen liquor jugs"]
     index = p.index(site(1), texts, out=tmp_path / "index")
     assert index.info.site == site(1)
@@ -173,6 +176,16 @@ def test_a_recording_refuses_to_compute_them_with_changed_experts():
         p.model.model.layers[LAYER].mlp.experts.gate_up_proj.mul_(2)
     with pytest.raises(rk.OtherModelError):
         rec[site(0)]
+
+
+@pytest.mark.slow
+def test_experts_that_read_a_projection_are_derived_and_are_nodes_of_a_graph():
+    p = rk.Prober(tiny.build(families.text_config("nemotron_h", moe_latent_size=12)))
+    name = site(1, 2)
+    close(p.run(IDS)[name], p.run(IDS, sites=[name])[name])
+    why = p.why(IDS, 3, prove=False)
+    assert "expert" in {node.part.kind for node in why.graph(30).nodes}
+    assert why.readings([rk.WhyPart(kind="expert", layer=2, index=1, position=11)], examples=False)
 
 
 def test_what_has_no_such_site_says_why(deepseek):

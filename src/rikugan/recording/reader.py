@@ -131,10 +131,11 @@ class Reader:
 
     def _require(self, site: Site) -> None:
         if not self.holds(site, with_weights=True):
+            only_if_named = sites.expert_of(site.kind) is not None and not is_derived(self.shape, site)
             raise SiteError(
                 f"{site.name} was not recorded. "
                 + Advice(
-                    "Run again with it in sites=, or with no sites= at all.",
+                    "Run again with it in sites=" + ("." if only_if_named else ", or with no sites= at all."),
                     page="Run the prompt again here, which records every site.",
                 )
             )

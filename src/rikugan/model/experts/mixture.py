@@ -56,9 +56,19 @@ def chosen_in(weights: Tensor) -> list[int]:
 
 
 def expert_output(block: Block, expert: int, x: Tensor, weight: Tensor) -> Tensor:
-    """What one expert adds. Where the experts take the routing themselves this is their own kernel."""
+    """What one expert adds to the MLP's output. Where the experts take the routing, this is their own kernel."""
     assert block.experts is not None
+    x = block.experts_in.module(x) if block.experts_in else x
     if block.router is None:
-        return block.experts.module(x, torch.full((len(x), 1), expert, device=x.device), weight[:, None])
+        chosen = torch.full((len(x), 1), expert, device=x.device)
+        return projected_back(block, block.experts.module(x, chosen, weight[:, None]))
     mixture = Mixture(block)
-    return mixture.added(expert, mixture.neurons(expert, x, weight), weight)
+    return projected_back(block, mixture.added(expert, mixture.neurons(expert, x, weight), weight))
+
+
+def projected_back(block: Block, output: Tensor) -> Tensor:
+    """Without that projection's bias, which is no expert's."""
+    if block.experts_out is None:
+        return output
+    found: Tensor = block.experts_out.module(output) - block.experts_out.module(torch.zeros_like(output))
+    return found

@@ -75,5 +75,7 @@ def _source(block: Block, run: ExpertsRun, seen: Mapping[str, Tensor]) -> str | 
     if block.experts_norm:
         return sites.RESID_MID
     mlp_in = seen.get(sites.MLP_IN)
+    if block.experts_in and mlp_in is not None:
+        return sites.MLP_IN
     same = mlp_in is not None and torch.equal(mlp_in.flatten().to(run.given), run.given.flatten())
     return sites.MLP_IN if same else None

@@ -16,6 +16,7 @@ def expert_neurons(binding: Binding, site: Site, source: Tensor, routing: Tensor
     block, expert = binding.parts.blocks[site.layer or 0], sites.expert_of(site.kind) or 0
     assert block.experts is not None
     given = binding.call(block.experts_norm, source) if block.experts_norm else source
+    given = binding.call(block.experts_in, given) if block.experts_in else given
     device = execution_device(block.experts.module)
     with binding.holding():
         return Mixture(block).neurons(expert, given.to(device), routing[:, expert].to(device)).to(source.device)

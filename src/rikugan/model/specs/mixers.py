@@ -34,6 +34,8 @@ NEMOTRON_H = ModelSpec(
     mlp_up="mixer.up_proj",
     mlp_down="mixer.down_proj",
     experts="mixer.experts",
+    experts_in="mixer.fc1_latent_proj",
+    experts_out="mixer.fc2_latent_proj",
     shared_down="mixer.shared_experts.down_proj",
     mlp_out="mixer",
 )

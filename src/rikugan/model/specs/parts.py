@@ -56,6 +56,8 @@ class Block:
     mlp_down: Part | None
     experts: Part | None
     router: Part | None
+    experts_in: Part | None
+    experts_out: Part | None
     shared_down: Part | None
     v_norm: Part | None
     experts_norm: Part | None

@@ -72,6 +72,8 @@ class ModelSpec:
         experts: The experts, in a mixture of them: fused, or a list of MLPs.
         router: Where the experts aren't called with their routing, the module that gives the chosen ones and weights.
         weighs_input: Whether it gives instead a weight for every expert, which multiplies that expert's input.
+        experts_in: A projection of the MLP's input, if the routed experts read that.
+        experts_out: The projection back, of their sum.
         shared_down: The down projection of an expert that every token goes through.
         mlp_out: The module whose output the MLP adds to the stream. None if blocks have no MLP.
         v_norm: A norm on each head's V.
@@ -145,6 +147,8 @@ class ModelSpec:
     experts: Path = "mlp.experts"
     router: Path = ("mlp.gate", "mlp.router")
     weighs_input: bool = False
+    experts_in: Path = None
+    experts_out: Path = None
     shared_down: Path = ("mlp.shared_experts.down_proj", "mlp.shared_expert.down_proj")
     mlp_out: Path = "mlp"
 

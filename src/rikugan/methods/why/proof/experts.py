@@ -16,6 +16,7 @@ from rikugan.methods.why.scores import scores_of
 from rikugan.methods.why.subject import Subject
 from rikugan.model import sites
 from rikugan.model.experts.banks import bank_of
+from rikugan.model.experts.mixture import projected_back
 from rikugan.model.placement import execution_device
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -72,8 +73,11 @@ class ExpertUnits(SiteUnits):
         assert part is not None
         alone = torch.eye(width + 1, width, dtype=self.binding.dtype, device=execution_device(part.module))
         with self.binding.using():
-            written = (part.module(alone) if expert is None else bank_of(part.module).output(expert, alone)).float()
-        return (written[:-1] - written[-1]).norm(dim=1)
+            if expert is None:
+                written = part.module(alone)
+            else:
+                written = projected_back(block, bank_of(part.module).output(expert, alone))
+        return (written[:-1].float() - written[-1]).norm(dim=1)
 
     def sizes(self, values: BySite) -> Tensor:
         found = values[self.site].float().abs().to(self._lengths.device) * self._lengths
