@@ -89,7 +89,7 @@ def model_info(shape: ModelShape) -> ModelInfo:
         tower=[] if shape.vision is None else model_info(shape.vision).layers,
         layers=[
             LayerInfo(
-                name=shape.stacks and shape.layer_name(index),
+                name=shape.layer_name(index) if shape.stacks else None,
                 role=layer.role,
                 n_heads=layer.n_heads,
                 n_kv_heads=layer.n_kv_heads,

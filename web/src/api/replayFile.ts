@@ -148,7 +148,12 @@ function traitsOf({ traits, task }: ModelInfo): ModelInfo["traits"] {
 
 function withTraits(info: RecordingInfo): RecordingInfo {
   const model = { ...info.model, traits: traitsOf(info.model), n_streams: info.model.n_streams ?? 1 };
-  return { ...info, model, answer_position: info.answer_position ?? (model.traits.pooled ? 0 : info.n_positions - 1) };
+  return {
+    ...info,
+    model,
+    source_length: info.source_length ?? 0,
+    answer_position: info.answer_position ?? (model.traits.pooled ? 0 : info.n_positions - 1),
+  };
 }
 
 function withOutput(why: ReplayWhy, model: ModelInfo): ReplayWhy {

@@ -106,7 +106,8 @@ export function PromptBox(): ReactNode {
   const tiling = image && status?.tiling ? ` --tiles ${tiles ? "on" : "off"}` : "";
   const prompt = !reads_text ? "" : `${quote(text)}${draft.chat && chats ? " --chat" : ""}${tiling}`;
   const able = (image || text !== "") && busy === null;
-  const hint = status?.mask ? `Type a text with ${status.mask} in it` : "Type a prompt, and press Enter";
+  const plain = status?.model?.layers[0]?.role ? "Type a source, and press Generate" : "Type a prompt, and press Enter";
+  const hint = status?.mask ? `Type a text with ${status.mask} in it` : plain;
   const submit = (event: SyntheticEvent) => {
     event.preventDefault();
     if (able) click(`run ${prompt}`);

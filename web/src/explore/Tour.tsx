@@ -9,6 +9,7 @@ import { useFields } from "../shell/widgets/useFields";
 export function Tour(): ReactNode {
   const { tourStep, connection, busy, status } = useFields("status", "tourStep", "connection", "busy");
   if (tourStep === null || connection !== "open" || !status?.model?.traits.generates) return null;
+  if (status.model.layers[0]?.role) return null; // its example is a text to continue
   const step = TOUR[tourStep - 1];
   return (
     <div className="tour row" role="region" aria-label="Tour">

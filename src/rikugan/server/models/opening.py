@@ -75,8 +75,6 @@ def _translation(prober: Prober) -> Recording | None:
 
 
 def _other_run(prober: Prober) -> Recording | None:
-    if prober.shape.stacks is not None:
-        return None
     try:
         return next(filter(_reads_well, map(prober.run, PROMPTS[1:])), None)
     except PromptError:

@@ -34,6 +34,8 @@ export const samplingOf = (args: Arguments, fallback: Sampling): Sampling => ({
 
 export function nextTokens(count = 5): string {
   const found = predictionsAt(getState()) ?? [];
+  const { position, loaded } = getState();
+  if (position < (loaded?.info.source_length ?? 0)) return "nothing is predicted at a token of the source";
   if (predictionsAt(getState())?.length === 0) return "none, since the logits are NaN";
   return found
     .slice(0, count)

@@ -25,6 +25,11 @@ const example = (title: string, prompt: string, question = "why") => ({
 /** Those that suit the current model. */
 export function examplesFor({ model, mask }: Status): { title: string; lines: string[] }[] {
   if (!model?.traits.reads_text || (model.traits.output === "token" && !mask)) return [];
+  if (model.layers[0]?.role)
+    return [
+      example("A translation", "translate English to German: The house is wonderful."),
+      example("A summary", "summarize: The river rose all night, and by dawn the old bridge was gone."),
+    ];
   return {
     next_token: [
       example("A fact", "The Eiffel Tower is located in the city of", "why Paris"),
