@@ -71,7 +71,7 @@ def test_sites_equal_the_eager_models_own_outputs(name, p, x):
     eager_patterns = [] if unpatterned else [found for found in eager.attentions if found is not None]
     for ours, theirs in zip(patterns, eager_patterns, strict=True):
         close(ours, theirs[0])
-    if name.startswith("mamba"):  # its hidden states begin after the first block
+    if name == "mamba":  # its hidden states begin after the first block
         eager.hidden_states = (p.model.get_input_embeddings()(model_inputs(rec)["input_ids"]), *eager.hidden_states)
     for layer in range(4):
         if layer == 0 or f"blocks.{layer - 1}.hook_deepstack" not in rec:

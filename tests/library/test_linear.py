@@ -89,7 +89,8 @@ def test_every_family_adds_up_and_keeps_its_values(name, attention, monkeypatch)
     before, wanted = hooks_of(p.model), scores.scored_sites(p.shape)
     seeds = torch.randn(3, *outputs[0].shape[1:], generator=torch.Generator().manual_seed(0)).to(tiny.DEVICE)
     with linearised(p.binding, fed, wanted) as run:
-        assert torch.equal(run.values[FINAL], outputs[0][0])
+        # torch multiplies Mamba's step in another order once the weight needs no gradient
+        assert torch.allclose(run.values[FINAL], outputs[0][0], rtol=0, atol=1e-5 if name == "mamba" else 0)
         batch = run.pull({FINAL: seeds}, wanted, check=True)
         close(batch.tokens.sum(1) + batch.bias, (seeds * outputs[0]).sum((1, 2)), 1e-3)
         close(run.pull({FINAL: seeds[1:2]}, wanted).tokens[0], batch.tokens[1])

@@ -38,6 +38,8 @@ UNLISTED = {
     "falcon": {**_OWN_HEADS, "alibi": True, "multi_query": False, "parallel_attn": False, "num_attention_heads": 16},
     "gpt_neo": {**_OWN_HEADS, "num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 4},
     "afmoe": {**ROUTED, "num_experts": 5, "sliding_window": 4},
+    "nanochat": {},
+    "bamba": {**_MAMBA2, "attn_layer_indices": [1, 3], "head_dim": None},
     "bitnet": {"head_dim": None},
     "granitemoehybrid": {
         **_MAMBA2,

@@ -58,7 +58,8 @@ def describe(binding: Binding) -> Description:
     capabilities = {
         **dict.fromkeys(("run", "edits", "collect", "grad", "weights", "check"), (True, None)),
         **dict.fromkeys(
-            ("generate", "branch"), only_if(shape.traits.generates, f"{shape.traits.noun} writes no tokens")
+            ("generate", "branch"),
+            unless(binding.cache_fault if shape.traits.generates else f"{shape.traits.noun} writes no tokens"),
         ),
         "images": only_if(shape.traits.reads_images, "this model reads text only"),
         **({"vision tower": unless(shape.no_vision)} if shape.vision or shape.no_vision else {}),

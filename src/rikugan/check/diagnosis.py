@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,16 @@ from rikugan.model.placement import execution_device
 _IDS = [3, 4, 5, 6, 7]
 
 
-def obstacle(model: Any) -> str | None:
+class Obstacle(NamedTuple):
+    reason: str
+    only_cached: bool = False
+    """Whether whole passes are still right."""
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def obstacle(model: Any) -> Obstacle | None:
     """None if the model does nothing that a spec couldn't describe."""
     training = [module for module in model.modules() if module.training]
     try:
@@ -30,29 +40,39 @@ def obstacle(model: Any) -> str | None:
             module.training = True
 
 
-def _obstacle(model: Any) -> str | None:
+def _obstacle(model: Any) -> Obstacle | None:
     try:
         logits, streams = _watched(model)
         other = _logits(model, [*_IDS[:-1], 8], use_cache=False)
     except Exception as error:  # someone else's forward
         raise_if_out_of_memory(error)
-        return f"It doesn't run on token ids alone, even without Rikugan: {error!r:.200}."
+        return Obstacle(f"It doesn't run on token ids alone, even without Rikugan: {error!r:.200}.")
+    if reason := _of_logits(model, logits, other) or _of_blocks(streams):
+        return Obstacle(reason)
+    return Obstacle(reason, only_cached=True) if (reason := _of_cache(model, logits)) else None
+
+
+def _of_logits(model: Any, logits: Tensor, other: Tensor) -> str | None:
+    """`other` is for the same tokens but the last."""
     if logits.shape[:-1] != (1, len(_IDS)):
         return f"It gives logits of shape {list(logits.shape)} for {len(_IDS)} tokens, and not one row for each."
     if _differ(other[:, :-1], logits[:, :-1]):
         return "Its tokens see later tokens, but it is built as a model that writes the next one." + (
             " Load it with a head for masked words, or with is_decoder=True." if _may_decode(model) else ""
         )
-    return _of_blocks(streams) or _of_cache(model, logits)
+    return None
 
 
 def _may_decode(model: Any) -> bool:
     return getattr(model.config, "is_decoder", None) is False
 
 
+def _device(model: Any) -> torch.device:
+    return execution_device(model.get_input_embeddings())
+
+
 def _logits(model: Any, ids: list[int], **options: Any) -> Tensor:
-    device = execution_device(model.get_input_embeddings())
-    return model(input_ids=torch.tensor([ids], device=device), return_dict=True, **options).logits
+    return model(input_ids=torch.tensor([ids], device=_device(model)), return_dict=True, **options).logits
 
 
 def _differ(found: Tensor, expected: Tensor) -> bool:
@@ -61,19 +81,20 @@ def _differ(found: Tensor, expected: Tensor) -> bool:
 
 
 def _watched(model: Any) -> tuple[Tensor, list[tuple[int, torch.Size]]]:
-    """The logits, and each call of a block with the shape of its stream. The blocks are the heaviest list."""
+    """The logits, and each block's calls with their streams' shapes. The blocks are the heaviest list that runs."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    blocks = max(lists, key=lambda each: sum(map(Tensor.numel, each.parameters())), default=nn.ModuleList())
-    streams: list[tuple[int, torch.Size]] = []
+    calls: dict[nn.Module, list[tuple[int, torch.Size]]] = {}
 
-    def note(layer: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def note(blocks: nn.Module, layer: int, module: nn.Module, args: Any, kwargs: Any) -> None:
         given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        streams.append((layer, torch.Size() if given is None else given.shape))
+        calls.setdefault(blocks, []).append((layer, torch.Size() if given is None else given.shape))
 
     with ExitStack() as hooks:
-        for layer, block in enumerate(blocks):
-            hooks.enter_context(block.register_forward_pre_hook(partial(note, layer), with_kwargs=True))
-        return _logits(model, _IDS, use_cache=False), streams
+        for blocks in lists:
+            for layer, block in enumerate(blocks.children()):
+                hooks.enter_context(block.register_forward_pre_hook(partial(note, blocks, layer), with_kwargs=True))
+        logits = _logits(model, _IDS, use_cache=False)
+    return logits, calls[max(calls, key=lambda each: sum(map(Tensor.numel, each.parameters())))] if calls else []
 
 
 def _of_blocks(streams: list[tuple[int, torch.Size]]) -> str | None:
@@ -92,13 +113,12 @@ def _of_cache(model: Any, logits: Tensor) -> str | None:
         cache, other = (DynamicCache(config=model.config) for _ in range(2))
         _logits(model, _IDS[:-1], use_cache=True, cache=cache)
         _logits(model, _IDS[:0:-1], use_cache=True, cache=other)
-        last = _logits(model, _IDS[-1:], use_cache=True, cache=cache)
+        takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        told = {"position_ids": torch.tensor([[len(_IDS) - 1]], device=_device(model))} if takes_positions else {}
+        last = _logits(model, _IDS[-1:], use_cache=True, cache=cache, **told)
     except Exception as error:
         raise_if_out_of_memory(error)
-        return f"It doesn't take transformers' usual cache, which generations and branches need: {error!r:.200}."
+        return f"It doesn't take transformers' usual cache: {error!r:.200}."
     if _differ(last[:, -1], logits[:, -1]):
-        return (
-            "Going on from transformers' usual cache gives other logits than one whole pass, even without Rikugan, so "
-            "generations and branches would be wrong."
-        )
+        return "Going on from transformers' usual cache gives other logits than one whole pass, even without Rikugan."
     return None

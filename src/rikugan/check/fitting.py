@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rikugan.check.report import CheckRow
-from rikugan.check.suite import first_failure
+from rikugan.check.suite import CACHE_TEST, first_failure
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.model import sites
@@ -31,9 +31,10 @@ _MENDINGS: dict[str, Sequence[dict[str, Any]]] = {
     "V comes from the normed stream": (layouts.NO_VALUE_WEIGHTS,),
     "neurons sum to the MLP output": (layouts.NO_NEURONS,),
     "derived sites equal hooked ones": (layouts.FUSED_MLP,),
+    CACHE_TEST: ({"needs_positions": True},),
 }
 """By the test that failed."""
-_OF_THE_LAYOUT = {*_MENDINGS, "the last lens row equals the logits", "a real edit changes the logits"}
+_OF_THE_LAYOUT = {*_MENDINGS, "the last lens row equals the logits", "a real edit changes the logits"} - {CACHE_TEST}
 """The tests that a wrong path can fail. The others fail because of what the model does."""
 
 
@@ -60,12 +61,14 @@ class Fitting:
     def attempt(self, spec: ModelSpec) -> Attempt:
         progress = 0
         try:
-            find_parts(self._model, spec)
+            blocks = find_parts(self._model, spec).blocks
+            if spec.attn_sum_norm and not any(block.attn_sum_norm for block in blocks):
+                raise LayoutError(f"Its `attn_sum_norm` was not found in {blocks[0].whole.path}.")
             progress = 1
             binding = self._bound(spec)
         except UnsupportedModelError as error:
-            of_layout = progress == 0 or isinstance(error, LayoutError)
-            return Attempt(spec, progress=progress, reason=str(error), spec_may_help=of_layout)
+            of_layout = isinstance(error, LayoutError)
+            return Attempt(spec, None, progress if of_layout else 1, str(error), spec_may_help=of_layout)
         except Exception as error:  # a wrong guess can break anywhere in someone else's forward
             raise_if_out_of_memory(error)
             return Attempt(spec, progress=progress, reason=f"A trial run failed: {error!r:.200}.")
@@ -73,6 +76,10 @@ class Fitting:
             return Attempt(spec, binding)
         passed, row = failed
         return Attempt(spec, None, _CHECKED + passed, failure_of(row), row.name, row.name in _OF_THE_LAYOUT)
+
+    def only(self, given: Sequence[ModelSpec]) -> Attempt:
+        """A user's own spec is never mended."""
+        return self.attempt(given[0])
 
     def best(self, guesses: Iterable[ModelSpec]) -> Attempt:
         """The first that passes, or else the one that came furthest."""

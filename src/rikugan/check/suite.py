@@ -223,7 +223,7 @@ def _edits_land(subject: _Subject) -> Comparisons:
 
 def _cached(subject: _Subject) -> Comparisons:
     """With K and V edited, since those edits have to reach the cache."""
-    if not subject.binding.traits.generates:
+    if not (subject.binding.traits.generates and subject.binding.spec.takes_cache):
         return
     layers = sorted(subject.binding.cached_layers)[:1]
     edits = [Edit.scale(Site(layer, kind).name, -0.5, [1]) for layer in layers for kind in (sites.ROT_K, sites.V)]

@@ -7,7 +7,8 @@ reproduces the model's own output on a probe that is large enough for a cap to b
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -22,10 +23,18 @@ class Readout:
     times: float = 1.0
     over: float = 1.0
     cap: float | None = None
+    divides_first: bool = False
+    """Whether the model divides the unembedding's input by `over`, which is the same but for rounding."""
 
     def __call__(self, raw: Tensor) -> Tensor:
         logits = self.uncapped(raw)
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def through(self, unembed: Callable[[Tensor], Tensor], normalized: Tensor) -> Tensor:
+        """The logits, rounded as the model rounds them."""
+        if self.divides_first:
+            return replace(self, over=1.0)(unembed(normalized / self.over))
+        return self(unembed(normalized))
 
     def uncapped(self, raw: Tensor) -> Tensor:
         return raw if self.times == self.over == 1 else raw * self.times / self.over
@@ -33,6 +42,18 @@ class Readout:
 
 def probe_like(raw: Tensor) -> Tensor:
     return torch.linspace(-60, 60, raw.shape[-1]).to(raw).expand_as(raw).clone()
+
+
+def with_divisor(readout: Readout, config: Any, normalized: Tensor, given: Tensor) -> Readout:
+    """`given` is what an unembedding with no bias received when the final norm gave `normalized`."""
+    normalized, given = (x.reshape(-1, x.shape[-1])[-1].to(given) for x in (normalized, given))
+    if readout.over != 1 or torch.equal(normalized, given):
+        return readout
+    numbers = (value for value in config.to_dict().values() if type(value) in (int, float) and value > 0)
+    divisor = next((number for number in numbers if torch.equal(normalized / number, given)), None)
+    if divisor is None and type(named := getattr(config, "logits_scaling", None)) is float:  # which may be computed
+        divisor = named if torch.equal(normalized / named, given) else None
+    return readout if divisor is None else replace(readout, over=divisor, divides_first=True)
 
 
 def find_readout(config: Any, probe: Tensor, logits: Tensor) -> Readout:

@@ -130,7 +130,7 @@ def _by_head(binding: Binding, layer: int, which: int) -> Linear | None:
         if (projection := (block.q_proj, block.k_proj, block.v_proj)[which]) is None:
             return None
         whole = stored(projection)
-        gated = which == 0 and sites.GATE in shape.paths  # each head's Q, then its gate
+        gated = which == 0 and sites.GATE in shape.paths and not block.attn_gate  # each head's Q, then its gate
         if whole[0].shape[1] != widths[which] * (1 + gated):
             return None
         weight, bias = _each(whole, lambda x: x.unflatten(-1, (heads[which], -1))[..., : sizes[which]])

@@ -90,6 +90,9 @@ class LinearListener(Pass):
         with ExitStack() as stack:
             for part in quantised.with_hidden_bias(running):
                 stack.enter_context(self._standing_in(part, partial(quantised.counting_bias, self._mode, part)))
+            for block in self._binding.parts.blocks:
+                if block.mlp_activation:
+                    stack.enter_context(self._standing_in(block.mlp_activation, self._activation))
             with selection_held(self._binding.parts.attention_modules), self._mode:
                 yield
 
@@ -106,6 +109,11 @@ class LinearListener(Pass):
             return stand_in(own, *args, **kwargs) if threading.get_ident() == thread else own(*args, **kwargs)
 
         return forward_replaced(part.module, forward)
+
+    def _activation(self, forward: Callable[..., Any], x: Tensor) -> Any:
+        """The mode doesn't see a function that brings its own backward pass."""
+        with self._mode.paused():
+            return rules.RULES["gelu"](self._mode, forward, x)
 
     # Sites
 

@@ -39,6 +39,11 @@ def broken_chain(binding: Binding, layers: Sequence[int]) -> str | None:
             f"It multiplies the patterns of all layers from the first, and can't cross layer {first}. {reason} "
             f"{advice} grad_cam or attribution, which read one layer at a time."
         )
+    if beside := [layer for layer in range(max(layers) + 1) if binding.parts.blocks[layer].mixes_otherwise]:
+        return (
+            f"It takes the patterns for the only way between tokens, and layer {beside[0]} adds more than its "
+            "attention. Use grad_cam or attribution, which read one layer at a time."
+        )
     if len(layers) <= max(layers):
         raise ArgumentError(
             f"The layers {list(layers)} leave out layers that the tokens pass through on the way. "

@@ -78,6 +78,7 @@ class AttentionEdit:
             )
         self.keys, self.queries = selection.selector(keys, "keys"), selection.selector(queries, "queries")
         self._causal = prober.binding.traits.generates
+        self._mixing = [str(index) for index, block in enumerate(prober.binding.parts.blocks) if block.mixes_otherwise]
         self.layers = LayerAxis.of(prober.shape, sites.SCORES, layers)
         self._heads = chosen_units(prober.shape, self.layers, heads) if heads is not None or over == "head" else None
 
@@ -239,6 +240,9 @@ class AttentionEdit:
 
     def _leaks(self) -> list[str]:
         """For all layers at once, which reads as cutting the keys off."""
+        if self.method == "knockout" and self._mixing:
+            text = f"Layers {', '.join(self._mixing)} add more than their attention, so the keys may get through them."
+            return [CodedText("keys_leak", text)]
         if self.method != "knockout" or not self.layers.missing:
             return []
         text = f"Layers {', '.join(self.layers.missing)} have no scores to edit, so the keys get through them."

@@ -53,6 +53,8 @@ def _layer_refusal(binding: Binding, block: Block, layer: LayerShape) -> str | N
         return f"has no head sites. {layer.missing.get(lacking, '')}".strip()
     if sites.MLP_IN not in layer.paths:
         return "has no one module that receives its MLP's input."
+    if block.attn_gate and sites.GATE in layer.paths:
+        return f"gates its heads by {block.attn_gate.path}, which is an input that no edge stands for."
     projections = _projections(block)
     if not projections or block.o_proj is None:
         return "doesn't make Q, K and V by projections of a known layout."

@@ -6,7 +6,8 @@ import inspect
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from operator import itemgetter
 from typing import Any
@@ -32,7 +33,7 @@ from rikugan.model.inputs.vision import blank_image, patching_of
 from rikugan.model.loading.origin import commit_of
 from rikugan.model.placement import execution_device
 from rikugan.model.precision import linear_in_float32, rounding_of, without_autocast
-from rikugan.model.readout import Readout, find_readout, probe_like
+from rikugan.model.readout import Readout, find_readout, probe_like, with_divisor
 from rikugan.model.seq2seq import joining, surveying
 from rikugan.model.seq2seq.calls import JointCache
 from rikugan.model.shape import ModelShape
@@ -76,7 +77,7 @@ class Binding:
         self.watch = watch or Watch(model)
         self.state = self.watch.state
         self.admit: Admit | None = None
-        self.cache_fault: str | None = None
+        self.cache_fault = None if spec.takes_cache else "It can't go on from transformers' usual cache."
         """Why passes that go on from a cache would be wrong."""
         revision = revision or commit_of(model, self.state.identity)
         self._revisions = {self.state.identity.fingerprint: revision}
@@ -105,6 +106,10 @@ class Binding:
         """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
         self.shape, self.tower = with_tower(model, self._measure(survey, n_logits, revision))
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
+        precision = str(self.dtype).removeprefix("torch.")
+        self.widens_stream = self.stacks is None and self.shape.dtype != precision
+        if self.widens_stream:
+            self.shape = replace(self.shape, dtype=precision)
         with self.holding():
             self.quantised_rounding = coarse_rounding(self._modules)
             """The half precision that its quantised layers round as, if that is coarser than its own."""
@@ -213,6 +218,8 @@ class Binding:
             given["logits_to_keep"] = slice(-1, None) if getattr(self.config, "num_kv_shared_layers", 0) else 1
         if feed.mask is not None and feed.positions is not None:
             given |= {"attention_mask": feed.mask.to(device), "position_ids": feed.positions.to(device)}
+        elif self.spec.needs_positions:
+            given["position_ids"] = torch.arange(feed.start, feed.start + feed.ids.shape[1], device=device)[None]
         if self.parts.rope_index is not None:
             given["position_ids"] = self._positions(feed, given.get("position_ids"))
         if feed.ids.shape == (1, 1) and feed.ids.is_cpu:  # a copy would wait for the device, and this doesn't
@@ -278,7 +285,7 @@ class Binding:
 
     def unembed(self, normalized: Tensor) -> Tensor:
         """The final norm's output [pos, d_model] -> logits [pos, vocab]."""
-        return self.readout(self.call(self.parts.unembed, normalized))
+        return self.readout.through(partial(self.call, self.parts.unembed), self._as_the_head_takes(normalized))
 
     def decode(self, stream: Tensor, *, grad: bool = False) -> Tensor:
         """Any stream [rows, d_model] as if it were the last: float32 logits [rows, vocab], on the model's device."""
@@ -308,13 +315,17 @@ class Binding:
         Logits of 1,000 in float16 are whole numbers, so every metric and lens takes its logits from here.
         """
         module = self.parts.unembed.module
-        given = normalized.to(execution_device(module))
+        given = self._as_the_head_takes(normalized).to(execution_device(module))
         if _suits_onednn(module, given):
             return self.readout(torch.ops.mkldnn._linear_pointwise(given, module.weight, module.bias, "none", [], ""))
         if self.dtype.itemsize < 4 and self.has_bare_head:
             bias = None if module.bias is None else parameter(module, "bias")
             return self.readout(linear_in_float32(given, parameter(module, "weight"), bias))
         return widened(self.readout(module(given[None])[0]))
+
+    def _as_the_head_takes(self, normalized: Tensor) -> Tensor:
+        """A model in half precision may keep its stream in float32, as Mamba does."""
+        return normalized.to(self.dtype) if self.widens_stream else normalized
 
     @property
     def has_bare_head(self) -> bool:
@@ -352,9 +363,9 @@ class Binding:
         return found
 
     def _survey(self) -> tuple[Survey, Readout, int]:
-        traits = self.traits
+        traits, cached = self.traits, self.traits.generates and self.spec.takes_cache
         image = None if traits.reads_text else Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,)))
-        feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=self.new_cache() if traits.generates else None)
+        feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=self.new_cache() if cached else None)
         if self.stacks is not None:
             feed = Feed(torch.tensor([surveying.trial_ids(self.stacks)]))
         headless = [layer for layer, block in enumerate(self.parts.blocks) if block.o_proj is None]
@@ -378,6 +389,9 @@ class Binding:
         readout = find_readout(self.config, probes[-1].reshape(-1, probes[-1].shape[-1])[-1], logits)
         if self.stacks is not None:
             readout = surveying.with_input_scale(readout, survey.seen[Site(None, sites.FINAL_NORM)], given[-1])
+        elif (final := survey.seen.get(Site(None, sites.FINAL_NORM))) is not None and traits.generates:
+            unbiased = getattr(self.parts.unembed.module, "bias", None) is None
+            readout = with_divisor(readout, self.config, final, given[-1]) if unbiased else readout
         return survey, readout, logits.shape[-1]
 
     def _measure(self, survey: Survey, n_logits: int, revision: str | None) -> ModelShape:

@@ -136,6 +136,7 @@ class _Relay:
         self._layer = layer
         self._attending = False
         self._unrotated = [sites.K, sites.Q]
+        self._before_blocks = False
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
         self._block_output: Tensor | None = None
@@ -154,8 +155,13 @@ class _Relay:
                 yield from (begin._replace(site=Site(layer, kind)) for kind in (sites.Q, sites.K))
         if parts.stack:
             yield _Hook(None, parts.stack.module, partial(self._call_final_norm), before=False)
-        yield self._on_input(parts.final_norm, None, self._flat(partial(self._enter, len(parts.blocks))))
-        yield self._on_output(parts.final_norm, Site(None, sites.FINAL_NORM))
+        if parts.embed and parts.seam is None:
+            yield self._on_output(parts.embed, None, self._embedded)
+        leave, final = self._flat(partial(self._enter, len(parts.blocks))), Site(None, sites.FINAL_NORM)
+        yield self._on_input(parts.final_norm, None, lambda x: x if self._before_blocks else leave(x))
+        yield self._on_output(
+            parts.final_norm, final, lambda x: x if self._before_blocks else self._listener.visit(final, x)
+        )
 
     def _of_block(self, layer: int, block: Block) -> Iterator[_Hook]:
         site = partial(Site, layer)
@@ -253,9 +259,14 @@ class _Relay:
         self._held[key] = value
         return value
 
+    def _embedded(self, embedding: Tensor) -> Tensor:
+        """A model may put its embeddings through the final norm too, and that is not the end of the pass."""
+        self._before_blocks = self._layer is None
+        return embedding
+
     def _enter(self, layer: int, stream: Tensor) -> Tensor:
         """`resid_post` is read where the next block receives it, so that it holds anything added in between."""
-        self._attending = False
+        self._attending = self._before_blocks = False
         if (output := self._block_output) is not None:
             added, self._block_output = stream - output.to(stream.device), None
             edited = self._listener.visit(Site(layer - 1, sites.DEEPSTACK), added)
@@ -349,10 +360,12 @@ class _Relay:
         def hook(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             if get_ident() != self._thread:
                 return None
-            given = output[0] if isinstance(output, tuple) else output
+            given = output[0] if isinstance(output, tuple | list) else output
             found = self._listener.visit(site, given) if change is None else change(given)
             if found is given:
                 return None
+            if isinstance(output, list):
+                return [found, *output[1:]]
             return (found, *output[1:]) if isinstance(output, tuple) else found
 
         return _Hook(site, last_of(part.module), hook, before=False)

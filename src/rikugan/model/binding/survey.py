@@ -24,7 +24,7 @@ from rikugan.model.specs.parts import Block, LayoutError
 from rikugan.model.streams import measuring
 
 _FROM_THE_TAP = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, sites.SCORES, sites.PATTERN)
-_LINEAR = "It is a linear-attention or recurrent layer, which has no pattern."
+_LINEAR = "It is a linear-attention, recurrent or convolution layer, which has no pattern."
 _UNTAPPED = "Its attention doesn't go through transformers' attention interface, so no pattern can be proved."
 _ROTATED = "It rotates Q and K in a way of its own, so only attn.hook_rot_q and attn.hook_rot_k can be read."
 _EXPERTS = (

@@ -31,13 +31,15 @@ _SECOND_NORM = _names(
 )
 _FINAL_NORM = _names("norm ln_f final_layernorm final_layer_norm layer_norm norm_f embedding_norm final_norm layernorm")
 _OUTPUT = _under(_ATTN, "o_proj", "out_proj", "c_proj", "dense", "Wo")
-_DOWN = _under(_MLP, "down_proj", "w2", "c_proj", "fc2", "fc_out", "dense_4h_to_h", "output_linear", "Wo", "2")
-_UP = _under(_MLP, "up_proj", "w3", "c_fc", "fc1", "fc_in", "dense_h_to_4h", "0")
-_GATE_UP = _under(_MLP, "gate_up_proj", "input_linear", "Wi")
+_DOWN = _under(_MLP, "down_proj", "w2", "c_proj", "fc2", "fc_out", "dense_4h_to_h", "Wo") + _names(
+    "shared_mlp.output_linear ffn.2"
+)
+_UP = _under(_MLP, "up_proj", "w3", "c_fc", "fc1", "fc_in", "dense_h_to_4h") + _names("ffn.0")
+_GATE_UP = _under(_MLP, "gate_up_proj", "Wi") + _names("shared_mlp.input_linear")
 
 _BEFORE = ModelSpec(
     name="unlisted, with norms before",
-    embed=_under(_ROOTS, "embed_tokens", "wte", "word_embeddings", "embed_in", "embeddings", "w"),
+    embed=_under(_ROOTS, "embed_tokens", "wte", "word_embeddings", "embed_in", "embeddings", "w", "tokens_embed"),
     blocks=_under(_ROOTS, "layers", "h", "blocks"),
     final_norm=_under(_ROOTS, *_FINAL_NORM),
     unembed=("lm_head", "embed_out", "output_projection", "proj_out"),
@@ -57,6 +59,7 @@ _BEFORE = ModelSpec(
     mlp_gate=_under(_MLP, "gate_proj", "w1"),
     mlp_up=_UP,
     mlp_gate_up=_GATE_UP,
+    mlp_activation="mlp.gelu_impl",
     mlp_down=_DOWN,
     experts=_under(_MLP, "experts"),
     router=_under(_MLP, "gate", "router"),
@@ -69,6 +72,7 @@ _SANDWICHED: dict[str, Any] = {
     "mlp_out": ("post_norm2", "post_ffn_norm", "post_feedforward_layernorm", "post_mlp_layernorm"),
 }
 _FLAT_MLP: dict[str, Any] = {"mlp": "fc1", "mlp_up": "fc1", "mlp_down": "fc2", "mlp_out": "fc2"}
+_MAMBA = ("mamba", "mamba_decoder.mamba")
 _OPT = replace(_BEFORE, name="unlisted, like OPT", mlp_norm="final_layer_norm", **_FLAT_MLP)
 _SUMS_NORMED: dict[str, Any] = {
     "attn_norm": None,
@@ -85,6 +89,7 @@ LAYOUTS = (
     replace(_BEFORE, name="unlisted, like GLM-4", **NORMS_LIKE_GLM4),
     _OPT,
     replace(_OPT, name="unlisted, like BART", **_SUMS_NORMED),
+    replace(_BEFORE, name="unlisted, like the first GPT", **_SUMS_NORMED),
     replace(_OPT, name="unlisted, like BigBird-Pegasus", final_norm="model.decoder.layernorm_embedding"),
     replace(_BEFORE, name="unlisted, adding inside its sublayers", attn_out=_OUTPUT, mlp=_UP, mlp_out=_DOWN),
     replace(
@@ -93,6 +98,13 @@ LAYOUTS = (
         embed="model.embeddings",
         head=("lm_head",),
         unembed="decoder",
+    ),
+    replace(
+        _BEFORE,
+        name="unlisted, with sites for its Mamba mixers alone",
+        linear_attn=_MAMBA,
+        attn_out=_MAMBA,
+        mlp_out=None,
     ),
     replace(_BEFORE, name="unlisted, with hyper-connections", **HYPER_CONNECTED),
 )

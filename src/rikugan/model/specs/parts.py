@@ -53,6 +53,7 @@ class Block:
     mlp_gate: Part | None
     mlp_up: Part | None
     mlp_gate_up: Part | None
+    mlp_activation: Part | None
     mlp_down: Part | None
     experts: Part | None
     router: Part | None
@@ -84,6 +85,11 @@ class Block:
     def mlp_pre(self) -> Part | None:
         """The projection whose output meets the nonlinearity."""
         return self.mlp_gate_up or self.mlp_gate or self.mlp_up
+
+    @property
+    def mixes_otherwise(self) -> bool:
+        """Whether tokens may reach each other beside the pattern, as through a Mamba mixer next to the attention."""
+        return sites.ATTN_OUT in self.by_difference and self.o_proj is None
 
     @property
     def gate_source(self) -> Part | None:
@@ -195,7 +201,7 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
     named = (Part(f"{stack.path}.{name}", module) for name, module in stack.module.named_children())
     blocks = tuple(block(layer, whole) for layer, whole in enumerate(named))
     if not blocks:
-        raise UnsupportedModelError(f"{stack.path} holds no blocks.")
+        raise LayoutError(f"{stack.path} holds no blocks.")
     embed = None if spec.embed is None else require(root, "embed")
     last, owner = blocks[-1].whole, stack.path.rpartition(".")[0]
     holder = None if spec.final_norm else Part(owner, model.get_submodule(owner))
@@ -220,7 +226,7 @@ def _step(root: Part, name: str, known: dict[str, Step]) -> tuple[str, Step]:
     if name in known:
         return name, known[name]
     if (part := _find(root, name)) is None:
-        raise UnsupportedModelError(f"Its head needs {name}, which is none of its modules, nor {' or '.join(known)}.")
+        raise LayoutError(f"Its head needs {name}, which is none of its modules, nor {' or '.join(known)}.")
     return part
 
 
@@ -255,6 +261,8 @@ def _required(parent: Part, role: str, path: Path) -> Part:
             f"Its `{role}` was not found{f' at {path}' if isinstance(path, str) else ''}: "
             f"{parent.path or type(parent.module).__name__} has {', '.join(names) or 'no parts'}."
         )
+    if role == "attn" and isinstance(part.module, nn.ModuleList):
+        raise UnsupportedModelError(f"{parent.path} has {len(part.module)} attentions, and a layer has sites for one.")
     return part
 
 

@@ -33,6 +33,8 @@ class ModelSpec:
         encoder: For the task "seq2seq", a spec of the encoder. This one is then of the decoder's self-attention.
         cross: With `encoder`, a spec of the decoder's cross-attention and its MLP.
         logit_bias: The model's attribute that it adds to its logits.
+        needs_positions: Whether the model, unless told, counts positions from 0 even when it goes on from a cache.
+        takes_cache: False if the model can't go on from transformers' usual cache. It is then run, and never generates.
         embed: The token embedding.
         blocks: The list of blocks.
         collapse: The module that makes one stream of several, after the last block. It may be the final norm too.
@@ -68,6 +70,7 @@ class ModelSpec:
         mlp_gate: A gated MLP's gate projection.
         mlp_up: The up projection.
         mlp_gate_up: One projection for both, the gate first.
+        mlp_activation: The nonlinearity, where it has a backward pass of its own, which Why must replace.
         mlp_down: The down projection.
         experts: The experts, in a mixture of them: fused, or a list of MLPs.
         router: Where the experts aren't called with their routing, the module that gives the chosen ones and weights.
@@ -107,6 +110,8 @@ class ModelSpec:
     cross: ModelSpec | None = None
     logit_bias: str | None = None
 
+    needs_positions: bool = False
+    takes_cache: bool = True
     embed: Path = "model.embed_tokens"
     blocks: Path = "model.layers"
     collapse: Path = None
@@ -143,6 +148,7 @@ class ModelSpec:
     mlp_gate: Path = "mlp.gate_proj"
     mlp_up: Path = "mlp.up_proj"
     mlp_gate_up: Path = None
+    mlp_activation: Path = None
     mlp_down: Path = "mlp.down_proj"
     experts: Path = "mlp.experts"
     router: Path = ("mlp.gate", "mlp.router")
