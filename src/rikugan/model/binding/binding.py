@@ -89,7 +89,6 @@ class Binding:
         self.parts = find_parts(model, spec)
         self.traits = TASKS[spec.task]
         self.stacks = surveying.stacks_of(model, self.parts)
-        self.classifies = spec.task == "classify"
         self.vocabulary = whole.vocabulary_of(self)
         self.separator = whole.separator_of(self)
         self._modules = list(model.modules())
