@@ -60,7 +60,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "dory": {"sliding_window": 64},
     "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 2},
     "levit": {"patch_size": 16, "hidden_sizes": [16, 16, 16], "depths": [1, 1, 1]},
-    "hiera": {"embed_dim": 16},
+    "hiera": {"embed_dim": 16, "patch_size": [7, 7], "image_size": [IMAGE_SIZE] * 2},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": LAYERS},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},

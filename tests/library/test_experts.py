@@ -142,7 +142,7 @@ def test_patching_and_an_index_take_them(deepseek, tmp_path):
     for layer in (1, 2, 3):
         patched = p.run(IDS, [rk.Edit.set(site(1, layer), source[site(1, layer)])])
         close(swept["effect"].flatten()[layer], (patched.logits(-1) - base.logits(-1))[3], 3e-4)
-    estimated = p.causal.attribution(name, ["layer"]).run(IDS, source=OTHER, metric=rk.Logit(3))
+    estimated = p.causal.attribution_patch(name, ["layer"]).run(IDS, source=OTHER, metric=rk.Logit(3))
     slope = p.grad(IDS, rk.Logit(3), site(1))[site(1)]
     close(estimated["effect"].flatten()[1], (slope * (source[site(1)] - base[site(1)])).sum(), 3e-4)
     texts = ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen liquor jugs"]

@@ -32,6 +32,7 @@ class WhyPart(BaseModel):
         layer: None for a token and the answer.
         index: Of a head, neuron, expert or feature, in its layer.
         site: For a feature or an error in a layer that has several dictionaries: the site that its own reads.
+            For a neuron inside an expert: its site.
 
     Example:
         >>> assert rk.WhyPart(kind="neuron", layer=9, index=120, position=3).name == "neuron 9.120@3"
