@@ -1,4 +1,4 @@
-"""Why in the page: the first minute on GPT-2, and the rest on tiny models, each number against the library's own run."""
+"""Why in the page: the first minute on GPT-2, and the rest on tiny models, each number against the library's."""
 
 import csv
 import re

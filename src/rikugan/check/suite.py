@@ -24,7 +24,8 @@ from rikugan.engine.capture import collect
 from rikugan.engine.gradients import GradientRow, each_gradient
 from rikugan.model import attention, sites
 from rikugan.model.attention import widened
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.feed import Feed
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.model.inputs.vision import blank_image

@@ -19,7 +19,8 @@ from rikugan.engine.passes.sharing import SharedKeys, is_borrowed
 from rikugan.engine.passes.tokens import TokenPacker
 from rikugan.engine.tower.editing import in_the_tower
 from rikugan.model import sites
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.feed import Feed
 from rikugan.model.binding.tap import AttentionCall, require_no_gaps
 from rikugan.model.inputs.media import Media
 from rikugan.model.sites import Site

@@ -30,7 +30,8 @@ from rikugan.core.metrics import (
 )
 from rikugan.core.results.notices import CodedText
 from rikugan.core.text import lacks_space
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.feed import Feed
 from rikugan.model.inputs import captions
 from rikugan.model.inputs.prompts import Encoded, encode
 

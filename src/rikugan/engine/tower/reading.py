@@ -25,8 +25,9 @@ from rikugan.engine.tower.editing import AllSeen, TowerWatcher, in_the_tower, re
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.alone import hooks_muted
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.differentiable import no_gradient
+from rikugan.model.binding.feed import Feed
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import TowerSite
 

@@ -25,7 +25,8 @@ from rikugan.methods.causal.inputs.alignment import Alignment
 from rikugan.methods.causal.inputs.examples import Case, Examples
 from rikugan.methods.circuits.passes import FINAL, Trace, Tracing
 from rikugan.methods.circuits.wiring import Wiring
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.feed import Feed
 from rikugan.model.inputs.prompts import Encoded
 
 Result = TypeVar("Result")

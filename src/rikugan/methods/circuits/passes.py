@@ -20,7 +20,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.circuits.wiring import LayerWiring, ResidualReader, Wiring
 from rikugan.model import sites
 from rikugan.model.attention import widened
-from rikugan.model.binding.binding import Feed
+from rikugan.model.binding.feed import Feed
 from rikugan.model.binding.tap import AttentionCall
 from rikugan.model.sites import Site
 

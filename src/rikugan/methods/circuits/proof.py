@@ -16,7 +16,8 @@ from rikugan.engine.runs import Cancel
 from rikugan.methods.circuits.passes import EMBEDDING, FINAL, Differentiating, Tracing, differences
 from rikugan.methods.circuits.wiring import Wiring
 from rikugan.model.attention import widened
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.feed import Feed
 from rikugan.model.inputs.prompts import Encoded
 
 _TOLERANCE = {"float16": 3e-2, "bfloat16": 2e-1}

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.core.errors import UnsupportedModelError
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.feed import Feed
 
 
 class BlockArguments(NamedTuple):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from operator import itemgetter
@@ -23,46 +22,24 @@ from rikugan.model import sites
 from rikugan.model.adapted.effective import coarse_rounding
 from rikugan.model.attention import widened
 from rikugan.model.binding import differentiable, whole
+from rikugan.model.binding.feed import Feed
 from rikugan.model.binding.hooks import Hooks, Listener, count_foreign
-from rikugan.model.binding.survey import Survey
-from rikugan.model.binding.tap import mentions_rotation, rotary_namespaces
+from rikugan.model.binding.measuring import shape_of, trial_pass
+from rikugan.model.binding.tap import rotary_namespaces
 from rikugan.model.identity.inventory import own_forward
 from rikugan.model.identity.watch import Watch
-from rikugan.model.inputs.media import PER_TOKEN, Media, TokenLayout
-from rikugan.model.inputs.vision import blank_image, patching_of
+from rikugan.model.inputs.media import PER_TOKEN, Media
 from rikugan.model.loading.origin import commit_of
 from rikugan.model.placement import execution_device
 from rikugan.model.precision import linear_in_float32, rounding_of, without_autocast
-from rikugan.model.readout import Readout, find_readout, probe_like, with_divisor
 from rikugan.model.seq2seq import joining, surveying
 from rikugan.model.seq2seq.calls import JointCache
-from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
-from rikugan.model.specs.parts import LayoutError, Part, find_parts
+from rikugan.model.specs.parts import Part, find_parts
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.specs.tasks import TASKS
 from rikugan.model.towers.tower import with_tower
 from rikugan.model.weights import parameter
-
-
-@dataclass(frozen=True)
-class Feed:
-    """What one forward pass is given."""
-
-    ids: Tensor
-    """[batch, pos]"""
-    start: int = 0
-    media: Media | None = None
-    cache: Any = None
-    inference: bool = False
-    """Run in inference mode, which makes every small operation cheaper. Nothing may later write to what it makes."""
-    mask: Tensor | None = None
-    """[batch, start + pos], false for the padding. That is on the left, unless the model reads its input whole."""
-    positions: Tensor | None = None
-    """[batch, pos], with `mask`."""
-    n_source: int = 0
-    """For an encoder-decoder, the length of every row's source. By default it is read from the first row."""
-
 
 Admit = Callable[[Watch, str | None], "Binding"]
 """Binds a model whose modules or config have changed, checking it as the first binding did."""
@@ -97,13 +74,13 @@ class Binding:
         self._has_inference_weights = any(weight.is_inference() for weight in model.state_dict().values())
         self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
 
-        survey, self.readout, n_logits = self._survey()
+        survey, self.readout, n_logits = trial_pass(self)
         self.overwrites = survey.overwrites
         self.cached_layers = survey.cached_layers
         all_cached = len(survey.cached_layers | survey.borrowing) == len(self.parts.blocks)
         self.resumable = self.traits.generates and all_cached and survey.cache_is_plain
         """Whether the cache is just each layer's K and V, so that it can be rebuilt from a recording."""
-        self.shape, self.tower = with_tower(model, self._measure(survey, n_logits, revision))
+        self.shape, self.tower = with_tower(model, shape_of(self, survey, n_logits, revision))
         self.dtype = survey.seen[Site(0, sites.RESID_PRE)].dtype
         precision = str(self.dtype).removeprefix("torch.")
         self.widens_stream = self.stacks is None and self.shape.dtype != precision
@@ -360,71 +337,6 @@ class Binding:
             if declared is not None:
                 found.update([declared] if isinstance(declared, int) else declared)
         return found
-
-    def _survey(self) -> tuple[Survey, Readout, int]:
-        traits, cached = self.traits, self.traits.generates and self.spec.takes_cache
-        image = None if traits.reads_text else Media({"pixel_values": blank_image(self.config)}, TokenLayout((0,)))
-        feed = Feed(torch.tensor([[3, 4, 5]]), media=image, cache=self.new_cache() if cached else None)
-        if self.stacks is not None:
-            feed = Feed(torch.tensor([surveying.trial_ids(self.stacks)]))
-        headless = [layer for layer, block in enumerate(self.parts.blocks) if block.o_proj is None]
-        survey, probes, thread = Survey(feed.cache, headless), [], threading.get_ident()
-        if not self.parts.linear_head or traits.output == "embedding":
-            return survey, Readout(), self.forward(feed, survey, survey).shape[-1]
-
-        given = list[Tensor]()
-
-        def probe(module: nn.Module, args: Any, raw: Tensor) -> Tensor | None:
-            if threading.get_ident() != thread:
-                return None
-            given.append(args[0])
-            probes.append(probe_like(raw))
-            return probes[-1].clone()
-
-        with self.parts.unembed.module.register_forward_hook(probe):
-            logits = self.forward(feed, survey, survey)
-        if not probes:
-            raise LayoutError(f"The model never called {self.parts.unembed.path}, its supposed unembedding.")
-        readout = find_readout(self.config, probes[-1].reshape(-1, probes[-1].shape[-1])[-1], logits)
-        if self.stacks is not None:
-            readout = surveying.with_input_scale(readout, survey.seen[Site(None, sites.FINAL_NORM)], given[-1])
-        elif (final := survey.seen.get(Site(None, sites.FINAL_NORM))) is not None and traits.generates:
-            unbiased = getattr(self.parts.unembed.module, "bias", None) is None
-            readout = with_divisor(readout, self.config, final, given[-1]) if unbiased else readout
-        return survey, readout, logits.shape[-1]
-
-    def _measure(self, survey: Survey, n_logits: int, revision: str | None) -> ModelShape:
-        last = survey.seen.get(Site(len(self.parts.blocks) - 1, sites.RESID_POST))
-        if last is None:
-            raise LayoutError(f"The model never called {self.parts.final_norm.path}, its supposed final norm.")
-        config, parts, output = self.model.config, self.parts, self.traits.output
-        limit = whole.context_of(self) if self.traits.reads_text else None if self.spec.any_size else last.shape[1]
-        outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}
-        embedded = survey.seen.get(Site(None, sites.EMBED), last)
-        rotates = mentions_rotation(parts.attention_modules)
-        options = {"own_attention": self.spec.own_attention, "rotates": rotates and self.spec.own_attention}
-        return ModelShape(
-            name=config.name_or_path or type(self.model).__name__,
-            revision=revision,
-            family=self.spec.name,
-            dtype=str(last.dtype).removeprefix("torch."),
-            fingerprint=self.state.identity.fingerprint,
-            n_parameters=sum(weight.numel() for weight in self.model.parameters()),
-            d_model=last.shape[-1] // parts.n_streams,
-            n_streams=parts.n_streams,
-            vocab_size=n_logits,
-            context_length=limit if limit and limit > 0 else None,
-            paths={kind: part.path for kind, part in outside.items() if part and Site(None, kind) in survey.seen},
-            layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
-            task=self.spec.task,
-            identity=self.state.identity,
-            pooling=self.spec.pooling,
-            patching=None if self.traits.reads_text else patching_of(self.config, last.shape[1]),
-            separate_outputs=whole.scores_separately(self, n_logits),
-            d_embed=None if embedded.shape[-1] == last.shape[-1] else embedded.shape[-1],
-            mask_id=getattr(self.vocabulary.tokenizer, "mask_token_id", None) if output == "token" else None,
-            n_input_tokens=self.config.vocab_size if self.traits.reads_text and not self.traits.gives_words else None,
-        )
 
 
 def _suits_onednn(module: nn.Module, rows: Tensor) -> bool:

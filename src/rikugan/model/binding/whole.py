@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from rikugan.model.inputs.labels import ClassNames, Vocabulary
 
 if TYPE_CHECKING:
-    from rikugan.model.binding.binding import Binding, Feed
+    from rikugan.model.binding.binding import Binding
+    from rikugan.model.binding.feed import Feed
 
 STREAM = "last_hidden_state"
 """As a spec's `output`: the model stops before the pooling and the head."""

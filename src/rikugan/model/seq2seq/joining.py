@@ -25,7 +25,8 @@ from rikugan.model.seq2seq.stacks import STREAMS, Stacks
 from rikugan.model.sites import Site
 
 if TYPE_CHECKING:
-    from rikugan.model.binding.binding import Binding, Feed
+    from rikugan.model.binding.binding import Binding
+    from rikugan.model.binding.feed import Feed
 
 _EMBED = Site(None, sites.EMBED)
 _OF_THE_KERNEL = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, sites.SCORES)

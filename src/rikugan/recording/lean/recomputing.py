@@ -23,7 +23,8 @@ from rikugan.core.memory import slices
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.alone import BlockArguments, block_arguments, hooks_muted
-from rikugan.model.binding.binding import Binding, Feed
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.feed import Feed
 from rikugan.model.inputs.media import Media
 from rikugan.model.sites import Site
 from rikugan.recording.lean import cache
