@@ -116,7 +116,10 @@ def _loaded(wanted: RequiredModel) -> Binding:
     import_module("rikugan.api")  # the methods register their edits' operations
     source = wanted.origin
     device_map = "auto" if source.spread else None
-    rounding = {"dequantize": source.dequantize, "quantization_config": source.arguments.get("quantization_config")}
+    rounding: dict[str, Any] = {
+        "dequantize": source.dequantize,
+        "quantization_config": source.arguments.get("quantization_config"),
+    }
     try:
         checkpoint = loader.locate(
             source.name,

@@ -296,7 +296,7 @@ def read(
         spread=device_map is not None,
         dequantize=dequantize,
         task=checkpoint.task,
-        base=checkpoint.base and _pinned(checkpoint.base),
+        base=None if checkpoint.base is None else _pinned(checkpoint.base),
         quantization=quantising.as_text(quantization),
     )
     origin.note(model, source, [each.commit or each.folder for each in (checkpoint, checkpoint.base) if each])

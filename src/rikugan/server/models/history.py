@@ -36,7 +36,8 @@ class LoadHistory:
             return
         several_heads = len(heads.tasks_of(prober.model.config.model_type)) > 1
         arguments = source.arguments | ({"task": source.task} if several_heads else {})
-        label = label or ((before := self.of(shape.fingerprint)) and before.label)
+        if label is None and (before := self.of(shape.fingerprint)) is not None:
+            label = before.label
         past = PastLoad(name=shape.name, revision=shape.revision, label=label, dtype=shape.dtype, arguments=arguments)
         self._own.pop(shape.fingerprint, None)
         self._own[shape.fingerprint] = past
