@@ -33,7 +33,7 @@ def test_an_image_encoder_gives_its_own_streams_and_output_and_knows_its_patches
     moved = (p.run(marked)["blocks.0.hook_resid_pre"] - rec["blocks.0.hook_resid_pre"]).norm(dim=1)
     assert [int(moved.argmax())] == rec.layout.at(45, 11)
     close(p.run(IMAGE, lean=True)["blocks.2.mlp.hook_post"], rec["blocks.2.mlp.hook_post"])
-    why = p.why(IMAGE, None if "classes" in name else OTHER, progress=False)
+    why = p.why(IMAGE, None if "classes" in name else OTHER, prove=name == "siglip", progress=False)
     assert why["token"].shape == (len(rec.tokens),)
     assert not [notice for notice in why.metadata.get("notices", ()) if "rule" in notice]
 
@@ -59,7 +59,7 @@ def test_texts_are_compared_through_the_models_own_text_tower(name, tmp_path):
     assert top.prob == pytest.approx(
         float((logits.sigmoid() if name == "siglip" else logits.softmax(0)).max()), rel=1e-3
     )
-    assert classifier.why(IMAGE, "a ball", progress=False).metadata["target_id"] == 1
+    assert classifier.why(IMAGE, "a ball", prove=False, progress=False).metadata["target_id"] == 1
     assert classifier.shape.fingerprint != p.zero_shot(labels).shape.fingerprint
     with pytest.raises(rk.PromptError, match="reads at most 32"):
         p.grad(IMAGE, rk.Similarity("a" * 40), "hook_resid_pre")

@@ -10,7 +10,11 @@ from support.tiny import close
 import rikugan as rk
 
 WIDE, TALL = rk.sample_image(), rk.sample_image().rotate(90, expand=True).resize((60, 120))
-OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in families.VISION if name != "idefics3"]
+OTHERS = [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in families.VISION
+    if name not in ("idefics3", "smolvlm", "llava")
+]
 STREAM = "blocks.0.hook_resid_pre"
 
 

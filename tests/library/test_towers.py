@@ -5,6 +5,7 @@ from support import families
 from support.tiny import close
 
 import rikugan as rk
+from rikugan.model.towers import hooks
 
 WIDE, TALL = rk.sample_image(), rk.sample_image().rotate(90, expand=True).resize((60, 120))
 OTHERS = [name for name in families.VISION if name not in ("idefics3", "gemma4_unified", "llava, padded", "smolvlm")]
@@ -77,7 +78,8 @@ def test_a_towers_edits_are_part_of_the_recipe_in_branches_files_sweeps_and_whys
     assert why.metadata["prob"] == pytest.approx(float(lean.logits(-1).softmax(0).max()), rel=1e-3)
 
 
-def test_a_towers_pattern_is_the_eager_kernels_and_its_gradients_are_autograds():
+def test_a_towers_pattern_is_the_eager_kernels_and_its_gradients_are_autograds(monkeypatch):
+    monkeypatch.setattr(hooks, "rows_at_once", lambda *_: 5)
     p = rk.Prober(*families.build("idefics3", "eager"))
     x, pattern = rk.Prompt("a", [WIDE, TALL], tiles=False), "vision.blocks.0.attn.hook_pattern"
     rec, seen = p.run(x), []

@@ -20,6 +20,7 @@ from rikugan.model.inputs.prompts import Encoded, Prompt, encode
 from rikugan.model.sites import Site, TowerSite
 
 _Comparisons = Iterator[tuple[str, Tensor, Tensor]]
+_QUERIES = 16
 _MARKS = ((44, 13), (73, 55))
 """Pixels of the sample image: inside any central crop, and on no line of symmetry."""
 
@@ -35,7 +36,7 @@ class TowerTests:
 
     @cached_property
     def _seen(self) -> dict[Site, Tensor]:
-        wanted = [site for site in self._sites if site.inner.kind != sites.SCORES]
+        wanted = [site for site in self._sites if site.inner.kind not in sites.SQUARE]
         return {site.inner: widened(x).cpu() for site, x in reading.read(self._binding, self._prompt, wanted).items()}
 
     def parts_sum(self) -> _Comparisons:
@@ -47,11 +48,13 @@ class TowerTests:
             yield f"layer {layer}", mid + self._seen[Site(layer, sites.MLP_OUT)], post
 
     def pattern_times_v(self) -> _Comparisons:
-        patches = list(self._binding.shape.patches(self._prompt.media).layout.visual)
-        for layer in self._layers:
-            pattern, values = self._seen[Site(layer, sites.PATTERN)], self._seen[Site(layer, sites.V)].transpose(0, 1)
-            z = pattern @ values.repeat_interleave(len(pattern) // len(values), 0)
-            yield f"layer {layer}", z.transpose(0, 1)[patches], self._seen[Site(layer, sites.Z)][patches]
+        patches = self._binding.shape.patches(self._prompt.media).layout.visual
+        rows = patches[:: max(1, len(patches) // _QUERIES)]
+        wanted = [site for site in self._sites if site.inner.kind == sites.PATTERN]
+        for site, pattern in reading.read(self._binding, self._prompt, wanted, rows=rows).items():
+            values, z = (self._seen[site.inner.sibling(kind)].transpose(0, 1) for kind in (sites.V, sites.Z))
+            found = pattern @ values.repeat_interleave(len(pattern) // len(values), 0)
+            yield f"layer {site.inner.layer}", found.transpose(0, 1), z[:, list(rows)].transpose(0, 1)
 
     def edits_reach_the_text(self) -> _Comparisons:
         """Skipping a block is the same as handing its input on, and both change what the language model is given."""

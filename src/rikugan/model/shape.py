@@ -21,7 +21,7 @@ from rikugan.model.seq2seq.stacks import Role, Stacks
 from rikugan.model.sites import Site, TowerSite
 from rikugan.model.specs.tasks import TASKS, Task, Traits
 from rikugan.model.stamp import ModelStamp
-from rikugan.model.towers.patches import Patches, Patching, patches_of
+from rikugan.model.towers.patches import Patches, PatchGrid, patches_of
 
 ANSWER_SPAN = "answer"
 
@@ -145,7 +145,7 @@ class ModelShape:
     """The vision tower as a stack of its own, whose sites are named after "vision."."""
     no_vision: str | None = None
     """Why a vision-language model's tower has no sites."""
-    patching: Patching | None = None
+    patching: PatchGrid | None = None
     """Of a tower, or an image encoder."""
     n_streams: int = 1
 
@@ -391,7 +391,7 @@ class ModelShape:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ModelShape:
         layers = tuple(LayerShape.from_dict(layer) for layer in data["layers"])
-        nested: dict[str, Any] = {"vision": cls.from_dict, "patching": lambda own: Patching(**own)}
+        nested: dict[str, Any] = {"vision": cls.from_dict, "patching": lambda own: PatchGrid(**own)}
         data = {**data, **{name: build(data[name]) for name, build in nested.items() if data.get(name)}}
         stacks = Stacks(**data["stacks"]) if data.get("stacks") else None
         return cls(**{**data, "layers": layers, "stacks": stacks, "identity": Identity.from_dict(data.get("identity"))})

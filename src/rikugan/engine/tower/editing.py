@@ -6,7 +6,7 @@ To everything that plans passes, one looks like an edit of the first embedding: 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -46,21 +46,21 @@ class TowerWatcher(TowerApplier):
     ) -> None:
         super().__init__(Edit.zero(sites.EMBED), [])
         self.wanted, self.fired = wanted, True
-        self.pieces: dict[Site, list[tuple[Tensor, range]]] = {site: [] for site in wanted}
+        self.pieces: dict[Site, list[tuple[Tensor, range, range]]] = {site: [] for site in wanted}
         self._all, self._rows = range(n_positions), compact(range(n_positions) if rows is None else rows)
         self._differentiate, self._ends_the_pass, self._waiting = differentiate, ends_the_pass, set(wanted)
 
-    def see(self, site: Site, value: Tensor, positions: range) -> Tensor:
+    def see(self, site: Site, value: Tensor, positions: range, keys: range) -> Tensor:
         if site not in self.pieces:
             return value
         if positions.start == 0:
             self.pieces[site] = []
         if self._differentiate:
-            self.pieces[site].append((probe := torch.zeros_like(value, requires_grad=True), positions))
+            self.pieces[site].append((probe := torch.zeros_like(value, requires_grad=True), positions, keys))
             return value + probe
         here = torch.tensor(overlap(self._rows, positions)[0], dtype=torch.long, device=value.device)
         kept = value.detach().index_select(site.position_axis, here)
-        self.pieces[site].append((kept.cpu() if site.kind in sites.SQUARE else kept, positions))
+        self.pieces[site].append((kept.cpu() if site.kind in sites.SQUARE else kept, positions, keys))
         if positions.stop == self._all.stop:
             self._waiting.discard(site)
         if self._ends_the_pass and not self._waiting:
@@ -69,13 +69,13 @@ class TowerWatcher(TowerApplier):
 
     def whole(self, site: Site, gradients: Sequence[Tensor] | None = None) -> Tensor:
         """The site at the chosen rows, or these gradients of its pieces. Crops don't see each other."""
-        pieces = list(gradients or (piece for piece, _ in self.pieces[site]))
+        pieces = list(gradients or (piece for piece, *_ in self.pieces[site]))
         if site.kind not in sites.SQUARE:
             return pieces[0]
         unseen = -torch.inf if site.kind == sites.SCORES and gradients is None else 0.0
         found = torch.full((len(pieces[0]), len(self._rows), len(self._all)), unseen, dtype=pieces[0].dtype)
-        for piece, (_, positions) in zip(pieces, self.pieces[site], strict=True):
-            found[:, list(overlap(self._rows, positions)[1]), positions.start : positions.stop] = piece.cpu()
+        for piece, (_, positions, keys) in zip(pieces, self.pieces[site], strict=True):
+            found[:, list(overlap(self._rows, positions)[1]), keys.start : keys.stop] = piece.cpu()
         return found
 
     def on_host(self) -> dict[str, Tensor]:
@@ -111,30 +111,27 @@ class _TowerPass:
     def visit(self, site: Site, value: Tensor) -> Tensor:
         for applier in self.edits.get(site, ()):
             value = applier.apply(value, 0)
-        return self._shown(site, value, range(len(value)))
+        return self._shown(site, value, range(len(value)), range(0))
 
-    def visit_square(self, site: Site, piece: Tensor, positions: range) -> Tensor:
+    def visit_square(self, site: Site, piece: Tensor, queries: range, keys: range) -> Tensor:
         for applier in self.edits.get(site, ()):
-            piece = _apply_to_square(applier, piece, positions)
-        return self._shown(site, piece, positions)
+            piece = _apply_to_square(applier, piece, queries, keys)
+        return self._shown(site, piece, queries, keys)
 
-    def _shown(self, site: Site, value: Tensor, positions: range) -> Tensor:
+    def _shown(self, site: Site, value: Tensor, positions: range, keys: range) -> Tensor:
         for watcher in self._watchers:
-            value = watcher.see(site, value, positions)
+            value = watcher.see(site, value, positions, keys)
         return value
 
 
-def _apply_to_square(applier: Applier, piece: Tensor, positions: range) -> Tensor:
+def _apply_to_square(applier: Applier, piece: Tensor, queries: range, keys: range) -> Tensor:
     chosen = (applier.edit.heads, applier.positions, selection.resolve(applier.edit.keys, 0, {}))
-    present = (range(len(piece)), positions, positions)
-    picks = [
-        (axis, overlap(compact(own), here)[0]) for axis, (own, here) in enumerate(zip(chosen, present, strict=True))
-    ]
+    present = enumerate(zip(chosen, (range(len(piece)), queries, keys), strict=True))
+    picks = [(axis, overlap(compact(own), here)[0]) for axis, (own, here) in present]
     if not all(indices for _, indices in picks):
         return piece
     applier.fired = True
-    in_pass: Mapping[int, range] = {1: positions, 2: positions}
-    return rewritten(piece, picks, lambda selected: applier.change(selected, in_pass))
+    return rewritten(piece, picks, lambda selected: applier.change(selected, {1: queries, 2: keys}))
 
 
 @contextmanager

@@ -148,7 +148,7 @@ def gradient(
                 raise ArgumentError(
                     "The metric's number must be computed from the logits. Leave out .item() and .detach()."
                 )
-            probes = [probe for site in wanted for probe, _ in watcher.pieces[site.inner]]
+            probes = [probe for site in wanted for probe, *_ in watcher.pieces[site.inner]]
             pieces = iter(torch.autograd.grad(score, probes, allow_unused=True))
         total = total + widened(score.detach()).cpu()
         for site in wanted:

@@ -20,7 +20,7 @@ def no_gradient(where: str) -> UnsupportedModelError:
         f"No gradient passes through {where}, so gradients before it would be wrong. Fused kernels for quantised "
         "weights, such as MXFP4's, do that"
         + Advice(": load the model with dequantize=True (--dequantize)")
-        + ". Patching and ablation need no gradients."
+        + ". PatchGrid and ablation need no gradients."
     )
 
 

@@ -15,7 +15,7 @@ from rikugan.model.inputs import geometry
 from rikugan.model.inputs.images import read_image
 from rikugan.model.inputs.media import Media, TokenLayout
 from rikugan.model.specs import families
-from rikugan.model.towers.patches import Patching
+from rikugan.model.towers.patches import PatchGrid
 
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
@@ -151,14 +151,14 @@ def _patch_positions(binding: Binding, given: list[int]) -> tuple[list[int], tup
     return [0] * length, tuple(range(leading, length))
 
 
-def patching_of(config: Any, length: int) -> Patching | None:
+def patching_of(config: Any, length: int) -> PatchGrid | None:
     """Of an image encoder that has `length` positions for a `blank_image`. What is no patch comes first."""
     size = getattr(getattr(config, "vision_config", config), "patch_size", None)
     if size is None:
         return None
     (height, width), (*_, rows, columns) = (size, size) if isinstance(size, int) else size, _pixel_shape(config)
     leading = length - (rows // height) * (columns // width)
-    return Patching("crops", height, width, leading) if 0 <= leading < length else None
+    return PatchGrid("crops", height, width, leading) if 0 <= leading < length else None
 
 
 def unpadded_ids(processed: Mapping[str, Any]) -> list[int]:

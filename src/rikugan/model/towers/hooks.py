@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rikugan.core.errors import Advice, UnsupportedModelError
-from rikugan.core.memory import require_memory
+from rikugan.core.memory import rows_at_once
 from rikugan.model import sites
 from rikugan.model.attention import widened
 from rikugan.model.binding.tap import AttentionCall, tapping
@@ -32,8 +32,8 @@ class TowerListener(Protocol):
     def visit(self, site: Site, value: Tensor) -> Tensor:
         """See a site [pos, ...], and return it or its replacement."""
 
-    def visit_square(self, site: Site, piece: Tensor, positions: range) -> Tensor:
-        """The same for the scores or pattern [head, query, key] among positions that see no others."""
+    def visit_square(self, site: Site, piece: Tensor, queries: range, keys: range) -> Tensor:
+        """The same for scores or a pattern [head, query, key]. The queries see no other keys."""
 
 
 @contextmanager
@@ -134,27 +134,30 @@ class _TowerRelay:
 
     def attend(self, call: AttentionCall) -> tuple[Tensor, Any]:
         n_rows, n_heads, length, _ = call.query.shape
-        require_memory(16 * n_heads * length**2, "A pattern of this image's patches", "Use a smaller image.")
-        visible, replaced = _visible(call), {}
+        visible, step = _visible(call).expand(-1, -1, length, -1), rows_at_once(n_heads * length, call.query.device)
+        replaced: list[tuple[int, int, Tensor]] = []
         for row in range(n_rows):
-            positions, self._attended = range(self._attended, self._attended + length), self._attended + length
+            keys, self._attended = range(self._attended, self._attended + length), self._attended + length
             key, value = (widened(x[row]).repeat_interleave(n_heads // x.shape[1], 0) for x in (call.key, call.value))
-            pattern = self._edited(widened(call.query[row]) @ key.mT * call.scale, visible[row], positions)
-            if pattern is not None:
-                replaced[row] = (pattern @ value).transpose(0, 1).to(call.query.dtype)
-        if len(replaced) == n_rows:
-            return torch.stack(list(replaced.values())), None
+            for start in range(0, length, step):
+                some = slice(start, start + step)
+                scores = widened(call.query[row, :, some]) @ key.mT * call.scale
+                if (pattern := self._edited(scores, visible[row, :, some], keys[some], keys)) is not None:
+                    replaced.append((row, start, (pattern @ value).transpose(0, 1)))
         output, weights = call.run()
-        return (torch.stack([replaced.get(row, output[row]) for row in range(n_rows)]) if replaced else output), weights
+        output = output.clone() if replaced else output
+        for row, start, own in replaced:
+            output[row, start : start + step] = own
+        return output, weights
 
-    def _edited(self, scores: Tensor, visible: Tensor, positions: range) -> Tensor | None:
+    def _edited(self, scores: Tensor, visible: Tensor, queries: range, keys: range) -> Tensor | None:
         """The pattern, if the listener changed it. No edit can open what the mask hides."""
         own = scores.masked_fill(~visible, -torch.inf)
-        scores = self._listener.visit_square(Site(self._layer, sites.SCORES), own, positions)
+        scores = self._listener.visit_square(Site(self._layer, sites.SCORES), own, queries, keys)
         masked = own if scores is own else scores.masked_fill(~visible, -torch.inf)
         blind = masked.isneginf().all(-1, keepdim=True)
         weights = masked.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        pattern = self._listener.visit_square(Site(self._layer, sites.PATTERN), weights, positions)
+        pattern = self._listener.visit_square(Site(self._layer, sites.PATTERN), weights, queries, keys)
         return None if scores is own and pattern is weights else pattern.masked_fill(~visible, 0)
 
 

@@ -22,7 +22,7 @@ _CLASS, _PADDING = "[CLS]", "[PAD]"
 
 
 @dataclass(frozen=True)
-class Patching:
+class PatchGrid:
     """How a tower cuts up what the processor gives."""
 
     arrangement: Arrangement
@@ -53,7 +53,7 @@ class _Grid(NamedTuple):
 
 
 @lru_cache(maxsize=2)
-def patches_of(patching: Patching, media: Media) -> Patches:
+def patches_of(patching: PatchGrid, media: Media) -> Patches:
     grids, whole = iter(_grids(patching, media.inputs)), media.layout
     if not whole.boxes:  # a processor's output, which doesn't say where its crops came from
         labels = [cell if isinstance(cell, str) else "" for grid in grids for cell in grid.cells]
@@ -90,7 +90,7 @@ def _box(crop: Box, grid: _Grid, row: int, column: int) -> Box:
     return left + column * width, top + row * height, left + (column + 1) * width, top + (row + 1) * height
 
 
-def _grids(patching: Patching, inputs: Mapping[str, Tensor]) -> Iterator[_Grid]:
+def _grids(patching: PatchGrid, inputs: Mapping[str, Tensor]) -> Iterator[_Grid]:
     if patching.arrangement == "merged":
         for _, rows, columns in inputs["image_grid_thw"].tolist():
             yield _Grid(rows, columns, list(_in_tokens(patching, rows, columns)))
@@ -108,7 +108,7 @@ def _grids(patching: Patching, inputs: Mapping[str, Tensor]) -> Iterator[_Grid]:
             yield _Grid(rows, columns, [*[_CLASS] * patching.leading, *cells, *[_CLASS] * patching.trailing])
 
 
-def _in_tokens(patching: Patching, rows: int, columns: int) -> Iterator[tuple[int, int]]:
+def _in_tokens(patching: PatchGrid, rows: int, columns: int) -> Iterator[tuple[int, int]]:
     merge, side = patching.merge, patching.window or max(rows, columns)
     tokens = product(range(rows // merge), range(columns // merge))
     for row, column in sorted(tokens, key=lambda token: (token[0] // side, token[1] // side)):

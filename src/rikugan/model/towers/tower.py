@@ -15,7 +15,7 @@ from rikugan.model.shape import LayerShape, ModelShape
 from rikugan.model.specs.parts import Part
 from rikugan.model.specs.spec import Path
 from rikugan.model.towers import rows
-from rikugan.model.towers.patches import Patching
+from rikugan.model.towers.patches import PatchGrid
 
 _ROLES = [field.name for field in fields(rows.TowerSpec) if field.type == "Path"]
 _ROTATED = "In a tower, attn.hook_q and attn.hook_k come before any rotation, and the pattern after it."
@@ -64,7 +64,7 @@ def with_tower(model: Any, shape: ModelShape) -> tuple[ModelShape, tuple[TowerBl
     layers = [_layer(block, config) for block in blocks[:n_read]]
     unread = LayerShape({}, missing=dict.fromkeys(sites.AXES, _UNREAD))
     width = getattr(config, "embed_dim", None) or config.hidden_size
-    own = (f"The vision tower of {shape.name}", shape.revision, config.model_type, shape.dtype, shape.fingerprint)
+    own = (f"The vision tower of {shape.name}", shape.revision, type(config).model_type, shape.dtype, shape.fingerprint)
     tower = ModelShape(
         *own,
         n_parameters=sum(weight.numel() for block in blocks for weight in block.whole.module.parameters()),
@@ -80,7 +80,7 @@ def with_tower(model: Any, shape: ModelShape) -> tuple[ModelShape, tuple[TowerBl
 
 
 def _found(model: Any, config: Any) -> tuple[rows.TowerSpec, tuple[TowerBlock, ...]]:
-    kind = getattr(config, "model_type", None)
+    kind = getattr(type(config), "model_type", None)  # a saved config often has the whole model's in its place
     if kind in rows.WITHOUT_BLOCKS:
         raise UnsupportedModelError(
             "It has no tower: patches are embedded one by one, and enter at blocks.0.hook_resid_pre."
@@ -141,9 +141,9 @@ def _in_features(part: Part) -> int:
     )
 
 
-def _patching(spec: rows.TowerSpec, config: Any) -> Patching:
+def _patching(spec: rows.TowerSpec, config: Any) -> PatchGrid:
     size = config.patch_size
     height, width = (size, size) if isinstance(size, int) else size
     merge = config.spatial_merge_size if spec.arrangement == "merged" else 1
     window = getattr(config, "window_size", 0) // merge // height if spec.arrangement == "merged" else 0
-    return Patching(spec.arrangement, height, width, spec.leading, spec.trailing, merge, window)
+    return PatchGrid(spec.arrangement, height, width, spec.leading, spec.trailing, merge, window)
