@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -48,11 +50,11 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
     if row is not None and row.task == "vision-language":
         inner = families.listed(model.config.get_text_config().model_type)
         if inner is None:
-            return _proved(model, watch, fitting.best(families.with_blocks_of(row, layout) for layout in LAYOUTS))
+            return _proved(model, watch, fitting.best, [families.with_blocks_of(row, layout) for layout in LAYOUTS])
         row = families.with_blocks_of(row, inner)
     if row is not None:
         return _checked_if_altered(bound(row))
-    return _proved(model, watch, fitting.attempt(given) if given else fitting.best(LAYOUTS))
+    return _proved(model, watch, fitting.only, [given]) if given else _proved(model, watch, fitting.best, LAYOUTS)
 
 
 def _row_of(model: Any, model_type: str) -> ModelSpec | None:
@@ -128,14 +130,24 @@ def _checked_if_altered(binding: Binding) -> Binding:
     return binding
 
 
-def _proved(model: Any, watch: Watch, found: Attempt) -> Binding:
+def _proved(
+    model: Any, watch: Watch, fit: Callable[[Sequence[ModelSpec]], Attempt], specs: Sequence[ModelSpec]
+) -> Binding:
     """A refusal names what the model does that no spec could describe, or else how the best spec failed."""
-    binding, cause = found.binding, None
+    found, cause = fit(specs), None
     writes = found.spec.task in ("text", "vision-language") and getattr(model, "can_generate", bool)()
-    if writes and not model.config.is_encoder_decoder and not (binding and binding.resumable):
+    if writes and not model.config.is_encoder_decoder and not (found.binding and found.binding.resumable):
         with watch.holding():  # a layer with no K and V in the cache may keep its state in the model itself
             cause = obstacle(model)
-    if binding is not None and cause is None:
-        return binding
-    advice = "\n" + _HOW if cause is None and found.spec_may_help else ""
-    raise UnsupportedModelError(f"{type(model).__name__} is refused. {cause or found.reason}" + advice)
+    if cause is not None and cause.only_cached:
+        found = fit([replace(spec, takes_cache=False) for spec in specs])
+        if found.binding is not None:
+            found.binding.cache_fault = cause.reason
+    elif cause is not None:
+        raise UnsupportedModelError(f"{type(model).__name__} is refused. {cause.reason}")
+    if found.binding is None:
+        advice = "\n" + _HOW if found.spec_may_help else ""
+        if len(specs) > 1 and not writes:
+            advice = " The layouts that are tried are those of models that write text.\n" + _HOW
+        raise UnsupportedModelError(f"{type(model).__name__} is refused. {found.reason}" + advice)
+    return found.binding

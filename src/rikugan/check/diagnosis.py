@@ -23,9 +23,6 @@ class Obstacle(NamedTuple):
     only_cached: bool = False
     """Whether whole passes are still right."""
 
-    def __str__(self) -> str:
-        return self.reason
-
 
 def obstacle(model: Any) -> Obstacle | None:
     """None if the model does nothing that a spec couldn't describe."""

@@ -31,7 +31,7 @@ def guarded(parts: Parts) -> Iterator[None]:
 
     def check(path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         given = args[0] if args else kwargs.get("hidden_states")
-        made = output[0] if isinstance(output, tuple) else output
+        made = output[0] if isinstance(output, tuple | list) else output
         ours = threading.get_ident() == thread and torch.is_grad_enabled()
         if ours and isinstance(given, Tensor) and given.requires_grad and not made.requires_grad:
             raise no_gradient(path)
