@@ -309,7 +309,17 @@ class ModelShape:
         return self.vision
 
     def patches(self, media: Media | None) -> Patches:
-        """The tower's positions for a prompt's images."""
+        """Lay out the tower's positions. `rec.patches` is the usual way to them.
+
+        Args:
+            media: A prompt's images, as the model receives them.
+
+        Returns:
+            A label for every position, and the layout of those that are patches.
+
+        Example:
+            >>> p.shape.patches(rec.recipe.media).labels  # doctest: +SKIP
+        """
         patching = self.tower.patching
         if media is None or patching is None:
             raise SiteError("The vision tower runs only on an image, and this input has none.")
