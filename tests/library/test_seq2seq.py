@@ -8,6 +8,9 @@ from support.seq2seq import EOS, PAD, inputs_of, with_hook
 from support.tiny import close, same_everywhere
 
 import rikugan as rk
+from rikugan.methods.sae.promotion import why_no_promotion
+from rikugan.methods.why.naming.reading import readings_of
+from rikugan.methods.why.subject import subject_of
 from rikugan.views import batches
 from rikugan.views.export import replay
 from rikugan.views.inspector import inspect
@@ -228,6 +231,19 @@ def test_an_index_and_a_dictionary_see_only_the_tokens_that_a_site_works_at(p, s
     codes = dictionary.run(X)["codes"]
     assert codes[:N].any() == (side == "encoder") != codes[N:].any()
     assert p.why(X, dictionaries=dictionary).graph(nodes=4).tensors
+
+
+def test_an_encoders_direction_is_never_read_as_if_it_were_unembedded(p):
+    parts = [rk.WhyPart(kind="head", layer=layer, index=1, position=at) for layer, at in ((2, 1), (6, N + 2))]
+    of_encoder, of_decoder = readings_of(subject_of(p.binding, X, None, None, None), parts, examples=False).values()
+    assert (of_encoder.source, of_decoder.source is None) == ("push", False)
+    for site, promotes in (("encoder.blocks.2.hook_resid_post", False), ("decoder.blocks.0.hook_resid_post", True)):
+        assert (why_no_promotion(p.binding, p.shape.site(site)) is None) == promotes
+
+
+def test_an_estimate_is_of_the_full_recording_that_lean_gives(p):
+    assert not p.run(X, lean=True).lean
+    assert p.estimate(100, lean=True).n_bytes == p.estimate(100).n_bytes
 
 
 def test_it_saves_and_shows(p, tmp_path):

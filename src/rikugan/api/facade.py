@@ -301,7 +301,7 @@ class Prober(MeasuringCalls):
             sites: What to record: full names, patterns with `*`, or kinds such as "hook_resid_post". By default the
                 usual set.
             layers: Record only these layers.
-            lean: Whether it keeps only the stream and the cache.
+            lean: Whether it keeps only the stream and the cache, if the model allows that.
 
         Returns:
             An `Estimate`, with `n_bytes`, `free_bytes` and `fits`.
@@ -311,13 +311,18 @@ class Prober(MeasuringCalls):
         """
         names = self._names(sites, layers)
         storage.require_choice(lean, names)
-        kept = storage.lean_sites(self.binding) if lean else storage.stored_sites(self.shape, names)
-        per_position = storage.bytes_per_position(self.shape, kept)
         if whole_number(n_tokens, "n_tokens") < 1:
             raise ArgumentError(f"n_tokens is {n_tokens}, but it must be at least 1.")
+        n_bytes = n_tokens * storage.bytes_per_position(self.shape, storage.stored_sites(self.shape, names))
         advice = "Use fewer tokens, or record less with sites= or layers=."
-        advice = advice if lean or names else f"By default it would be made lean: see lean=True. {advice}"
-        return Estimate(f"Recording {n_tokens:,} tokens", n_tokens * per_position, free_memory(), advice)
+        if lean or (not names and n_bytes > free_memory()):
+            if obstacle := storage.why_not_lean(self.binding):
+                advice = f"It can't be lean, since {obstacle}. {advice}"
+            elif lean:
+                n_bytes = n_tokens * storage.bytes_per_position(self.shape, storage.lean_sites(self.binding))
+            else:
+                advice = f"By default it would be made lean: see lean=True. {advice}"
+        return Estimate(f"Recording {n_tokens:,} tokens", n_bytes, free_memory(), advice)
 
     def weights(self, layer: int) -> LayerWeights:
         """Copy a layer's matrices, oriented so that activations multiply from the left.

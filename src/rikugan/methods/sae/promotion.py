@@ -52,8 +52,23 @@ def why_no_promotion(binding: Binding, site: Site) -> str | None:
         return f"{binding.shape.name} is {binding.traits.noun}, so it has no tokens or classes to promote."
     if isinstance(site, sites.TowerSite):
         return f"{site.name} lies in the vision tower, which has no linear path to the output."
-    direct = site.kind in (sites.Z, sites.MLP_POST) or (site.axes[-1] == "d_model" and site.kind not in _READ)
-    return None if direct else f"{site.name} has no linear path to the output, so its features promote no tokens."
+    name = binding.shape.name_of(site)
+    if in_the_encoder(binding, site):
+        return f"{name} reaches the output only through cross-attention, so its features promote no tokens."
+    direct = joins_the_stream(binding, site)
+    return None if direct else f"{name} has no linear path to the output, so its features promote no tokens."
+
+
+def in_the_encoder(binding: Binding, site: Site) -> bool:
+    """Of an encoder-decoder, whose unembedding never reads that stream."""
+    return binding.shape.stacks is not None and binding.shape.stacks.of_source(site)
+
+
+def joins_the_stream(binding: Binding, site: Site) -> bool:
+    """Whether `in_stream` can take its directions."""
+    if isinstance(site, sites.TowerSite) or (site.kind == sites.EMBED and binding.shape.d_embed):
+        return False
+    return site.kind in (sites.Z, sites.MLP_POST) or (site.axes[-1] == "d_model" and site.kind not in _READ)
 
 
 def promoted(binding: Binding, dictionary: Dictionary, features: Sequence[int], top_k: int = 10) -> Promoted:

@@ -2,6 +2,7 @@
 
 Every part is read straight through the unembedding, and through a Jacobian lens if one has a layer near it; the reading
 that stands out more is kept. One that is still noise, with no lens and with layers after it, is pushed.
+The encoder of an encoder-decoder is never unembedded, so its parts are only pushed.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch import Tensor
 from rikugan.core.progress import Progress, Report
 from rikugan.engine.runs import Cancel
 from rikugan.methods.layers import stream_site
+from rikugan.methods.sae.promotion import in_the_encoder
 from rikugan.methods.why.naming.keeping import Remembered
 from rikugan.methods.why.naming.transport import lens_matrices, pushed, through_lens
 from rikugan.methods.why.naming.words import word_scale
@@ -41,10 +43,10 @@ def words_of(binding: Binding, parts: Sequence[Written], report: Report, cancel:
                 found[n] = PartReading.model_validate({"words": words, "source": source, **verdict})
 
     lensed = {n: change for n in writing if (change := through_lens(matrices, parts[n])) is not None}
-    read({n: parts[n].direction for n in writing}, "unembedding")
+    read({n: parts[n].direction for n in writing if not in_the_encoder(binding, parts[n].stream)}, "unembedding")
     read(lensed, "jacobian")
     last = stream_site(binding.shape.n_layers - 1)
-    unread = [n for n in writing if found[n].noise and n not in lensed and parts[n].stream != last]
+    unread = [n for n in writing if not found[n].words and n not in lensed and parts[n].stream != last]
     read(dict(zip(unread, _pushed(binding, [parts[n] for n in unread], report, cancel), strict=True)), "push")
     return found
 

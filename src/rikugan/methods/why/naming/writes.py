@@ -11,7 +11,7 @@ from torch import Tensor
 from rikugan.core.errors import NumericalError
 from rikugan.engine.passes.copying import to_host
 from rikugan.methods.sae.coder import Coder, feature_codes
-from rikugan.methods.sae.promotion import in_stream, through_norm, why_no_promotion
+from rikugan.methods.sae.promotion import in_stream, joins_the_stream, through_norm
 from rikugan.methods.why.parts import site_of
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
@@ -77,7 +77,7 @@ def _feature_output(binding: Binding, part: WhyPart, read: Reader, coder: Coder)
     x, chosen = read(sites.parse(coder.site), part.position).flatten()[None], [part.index or 0]
     code, total = feature_codes(coder, x, chosen)[0, 0], x.new_zeros(binding.shape.d_stream, dtype=torch.float32)
     for site, row in zip(map(sites.parse, coder.writes), coder.decoder(chosen)[0].to(x.device), strict=True):
-        if binding.traits.output == "embedding" or not why_no_promotion(binding, site):
+        if joins_the_stream(binding, site):
             total += in_stream(binding, site, row[None])[0]
     return code, code * total
 
