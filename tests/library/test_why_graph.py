@@ -6,12 +6,14 @@ from functools import cache
 
 import pytest
 import torch
-from support import families, tiny
+from support import encoders, families, image_encoders, tiny
 from support.frozen import Frozen
 
 import rikugan as rk
 from rikugan.api.evaluation import evaluate
 from rikugan.engine import planning
+from rikugan.methods.why.graph.choosing import chosen_parts
+from rikugan.views.why_schema import ScoredPart
 
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 IDS, TARGET, RIVAL = tiny.IDS, 7, 9
@@ -282,3 +284,23 @@ def test_on_gpt2_a_name_mover_is_steered_by_the_s_inhibition_heads(gpt2):
     raising = {cause.part.name for cause in story.query_causes if cause.score > 0}
     assert raising >= {f"head {name}@14" for name in ("7.3", "7.9", "8.6", "8.10")}
     assert nodes["head 9.6@14"].score > 0 > nodes["head 10.7@14"].score
+
+
+@pytest.mark.parametrize("name", ["bert", "siglip, classes", "dinov2, classes"])
+def test_an_encoders_first_word_or_patch_is_a_cause_like_any_other(name):
+    if name == "bert":
+        p, x = rk.Prober(*encoders.build("bert", "classify-text")), [7, 8]
+    else:
+        p, x = rk.Prober(*image_encoders.build(name)), rk.sample_image()
+    graph = p.why(x, prove=False).graph(6)
+    assert_adds_up(graph)
+    assert graph["sink"].nan_to_num().any() == (name == "dinov2, classes")
+    assert name != "bert" or [part.position for part in parts_of(graph, "token")] == [0, 1]
+
+
+@pytest.mark.parametrize(("first", "chosen"), [(0, 0), (1, 1)])
+def test_a_head_that_carries_a_sources_first_word_counts(first, chosen):
+    heads = [rk.WhyPart(kind="head", layer=1, index=n, position=2) for n in range(2)]
+    by_key = dict(zip(heads, torch.tensor([[5.0, 0, 0], [0, 1, 0]]), strict=True))
+    candidates = [ScoredPart(part=head, score=float(scores.sum())) for head, scores in by_key.items()]
+    assert chosen_parts([], candidates, by_key, torch.ones(3), 1, [2], first) == [heads[chosen]]

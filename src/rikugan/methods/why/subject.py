@@ -70,6 +70,13 @@ class Subject:
         return int(self.binding.traits.causal)
 
     @property
+    def first_shown(self) -> int:
+        """The first token that a graph may show as a cause. An image's class token is the same for every image."""
+        if self.binding.traits.reads_text or self.fed.media is None:
+            return self.first_blamed
+        return int(0 not in self.fed.media.layout.visual)
+
+    @property
     def units(self) -> str:
         if self.part is not None:
             return "router logits" if self.part.kind == "expert" else "activation"

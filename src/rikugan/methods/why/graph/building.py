@@ -19,7 +19,7 @@ from rikugan.methods.why.features.nodes import FeatureNodes
 from rikugan.methods.why.graph.choosing import chosen_parts, chosen_tokens
 from rikugan.methods.why.graph.edges import DirectEdges, direct_edges
 from rikugan.methods.why.graph.kinds import NodeKind
-from rikugan.methods.why.graph.stories import first_word, scores_by_key, stories_of, story_sites
+from rikugan.methods.why.graph.stories import scores_by_key, stories_of, story_sites
 from rikugan.methods.why.graph.trace import traced
 from rikugan.methods.why.graph.units import own_kinds
 from rikugan.methods.why.subject import Subject
@@ -64,13 +64,13 @@ def build_graph(
     with reporting(progress, "Graph") as report, traced(subject, scored, cancel, others=story_sites(shape)) as trace:
         report(Progress(1, 4, "choosing nodes"))
         token_scores = to_host([trace.token_scores])[0].clone()
-        token_scores[: first_word(subject)] = 0
+        token_scores[: subject.first_shown] = 0
         candidates = [each for kind in kinds for each in kind.candidates(trace, _CANDIDATES_FOR_A_NODE * count)]
         heads = sorted((each for each in candidates if each.part.kind == "head"), key=lambda each: -abs(each.score))
         read = [*(part for part in culprits if part.kind == "head"), *(each.part for each in heads[: 2 * count])]
         by_key = scores_by_key(trace, list(dict.fromkeys(read)))
         candidates = [*heads[: 2 * count], *(each for each in candidates if each.part.kind != "head")]
-        parts = chosen_parts(culprits, candidates, by_key, token_scores, count, answered_at)
+        parts = chosen_parts(culprits, candidates, by_key, token_scores, count, answered_at, subject.first_shown)
         report(Progress(2, 4, "finding edges"))
         found = direct_edges(trace, kinds, parts)
         report(Progress(3, 4, "following the heads"))

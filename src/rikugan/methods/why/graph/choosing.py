@@ -31,12 +31,13 @@ def chosen_parts(
     token_scores: Tensor,
     count: int,
     answered_at: Collection[int],
+    first: int,
 ) -> list[WhyPart]:
     """In forward order: `count` parts, or more if the culprits would leave no room for heads and for parts against.
 
-    `by_key` has the heads' scores by the token that they read.
+    `by_key` has the heads' scores by the token that they read. Tokens before `first` are never shown.
     """
-    moved = {head: _moved(head, scores) for head, scores in by_key.items()}
+    moved = {head: _moved(head, scores, first) for head, scores in by_key.items()}
     scores = {each.part: moved.get(each.part, each.score) for each in candidates if each.part not in culprits}
     ranked = sorted(scores, key=lambda part: -abs(scores[part]))
     heads = [part for part in ranked if part.kind == "head" and scores[part] > 0]
@@ -78,9 +79,9 @@ def _strongest(sizes: Tensor, most: int, least: float) -> list[int]:
     return list(positions[values > max(least, 0)].tolist())
 
 
-def _moved(head: WhyPart, scores: Tensor) -> float:
-    """What it brings from other tokens than its own. Position 0 gives every prompt the same."""
-    return float(scores[1:].sum() - (scores[head.position] if head.position else 0))
+def _moved(head: WhyPart, scores: Tensor, first: int) -> float:
+    """What it brings from other tokens than its own. Those before `first` give every prompt the same."""
+    return float(scores[first:].sum() - (scores[head.position] if head.position >= first else 0))
 
 
 def _carriers(
@@ -102,7 +103,7 @@ def chosen_tokens(token_scores: Tensor, effects: Tensor, unfed: Tensor, count: i
     """Positions: those that score highest, and those that feed the nodes most.
 
     Args:
-        token_scores: [pos], along all paths, with zero at position 0.
+        token_scores: [pos], along all paths, with zero at a token that is never shown.
         effects: [target, pos], along direct paths.
         unfed: [target], true where the strongest token must be shown.
         count: Of the graph's parts.

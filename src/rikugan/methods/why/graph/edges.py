@@ -32,7 +32,7 @@ class DirectEdges:
     from_parts: Tensor
     """[target, part]"""
     from_tokens: Tensor
-    """[target, pos], with zeros at position 0."""
+    """[target, pos], with zeros at position 0 if that is never shown."""
     outside: Tensor
     """[target]: from the parts that are no nodes."""
     outside_size: Tensor
@@ -82,7 +82,7 @@ def _read(
         rest += [x.to(tokens.device) for x in inflow.rest]
         bias = sum((x.to(tokens.device) for x in inflow.constants), bias)
     left = torch.stack(rest, 1)
-    n_unshown = int(trace.subject.binding.stacks is None)  # a source's first token is a word like any other
+    n_unshown = trace.subject.first_shown
     sink = tokens[:, :n_unshown].sum(1) + left[..., :first].sum((1, 2))
     tokens[:, :n_unshown].zero_()
     matrix = torch.cat([tokens[:, :0], *(edges[part].to(tokens.device)[:, None] for part in parts)], 1)

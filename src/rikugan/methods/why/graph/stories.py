@@ -20,7 +20,6 @@ from rikugan.methods.why.graph.trace import GraphTrace, Seed
 from rikugan.methods.why.graph.units import cell_of
 from rikugan.methods.why.parts import site_of
 from rikugan.methods.why.scores import UNIT_KINDS, per_unit
-from rikugan.methods.why.subject import Subject
 from rikugan.model import attention, sites
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
@@ -28,11 +27,6 @@ from rikugan.views.why_schema import AttendedToken, HeadStory, ScoredPart, WhyPa
 
 _TOKENS_READ = 6
 _CAUSES = 6
-
-
-def first_word(subject: Subject) -> int:
-    """The first token that may be shown as a cause. An image's class token is the same for every image."""
-    return subject.first_blamed if subject.binding.traits.reads_text else 1
 
 
 def story_sites(shape: ModelShape) -> list[Site]:
@@ -136,7 +130,7 @@ def _causes(trace: GraphTrace, seeds: Sequence[Seed]) -> list[list[ScoredPart]]:
 
     stops = dict.fromkeys(site for site in story_sites(shape) if site.kind in (sites.Z, sites.MLP_POST, sites.MLP_IN))
     tokens, *tops = trace.pull([[seed] for seed in seeds], units, stops, read)
-    tokens[:, : first_word(trace.subject)] = 0
+    tokens[:, : trace.subject.first_shown] = 0
     places = torch.arange(tokens.shape[1]).expand_as(tokens)
     scores, positions, indices = (torch.cat([x, *tops[n::3]], 1) for n, x in enumerate((tokens, places, places)))
     columns: list[dict[str, Any]] = [{"kind": "token"}] * tokens.shape[1]
