@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from PIL import Image
-from support import families, tiny
+from support import encoders, families, tiny
 from support.tiny import IDS
 
 import rikugan as rk
@@ -44,7 +44,7 @@ def recordings(p, lean):
     return [p.branch(first, first.prompt_length + 2, late, 2), p.branch(first, first.prompt_length - 1, [], 1)]
 
 
-@pytest.mark.parametrize("name", families.ALL)
+@pytest.mark.parametrize("name", [*families.ALL, "nemotron_h"])
 def test_every_site_is_as_in_a_full_recording(name):
     """In bfloat16 every bit is, which shows that the passes are the same ones."""
     model, processor = families.build(name)
@@ -262,3 +262,14 @@ def test_what_is_too_large_for_memory_stays_on_disk(p, tmp_path, monkeypatch):
         opened.write(b"more")
     with pytest.raises(rk.FileError, match="changed while it was open"):
         loaded["blocks.0.hook_resid_post"]
+
+
+@pytest.mark.parametrize("length", [9, 300])
+def test_an_encoder_is_repeated_whole_since_its_tokens_see_later_ones(length):
+    p = rk.Prober(*encoders.build("bert", max_position_embeddings=300))
+    lean, full = (p.run([5 + n % 40 for n in range(length)], lean=lean) for lean in (True, False))
+    assert lean.lean
+    found, expected = (inspect(rec, Unit(kind="head", layer=2, index=1), 4).connections for rec in (lean, full))
+    for ours, theirs in zip(found.upstream, expected.upstream, strict=True):
+        assert [x.value for x in ours.links] == pytest.approx([x.value for x in theirs.links], abs=1e-4)
+    tiny.same_everywhere(lean, full)

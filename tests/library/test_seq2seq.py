@@ -246,6 +246,22 @@ def test_an_estimate_is_of_the_full_recording_that_lean_gives(p):
     assert p.estimate(100, lean=True).n_bytes == p.estimate(100).n_bytes
 
 
+def test_a_units_edit_takes_the_sources_first_word_too(p, rec, tmp_path):
+    site = "encoder.blocks.1.mlp.hook_post"
+    edit = p.index(site, rk.Corpus(CORPUS[:1], window=24), tmp_path / "index").edit(3, clamp=7.0)
+    assert p.run(X, edit)[site][:, 3].tolist() == [7] * N + [0] * 3
+
+
+@pytest.mark.parametrize(("layer", "position"), [(1, None), (4, 0)])
+def test_a_steered_reply_and_its_control_move_each_working_token_alike(p, layer, position):
+    vector, site = p.steering_vector("ab", "cd", [layer]), f"blocks.{layer}.hook_resid_post"
+    found = vector.steer(X, position=position, max_tokens=2, stop_at_eos=False)
+    own = slice(N) if layer == 1 else slice(N, N + 3)
+    for each in (found.changed, found.control):
+        moved = (each[site] - found.original[site])[own].norm(dim=-1)
+        close(moved, vector.vectors[layer].norm().expand(len(moved)), 1e-3)
+
+
 def test_it_saves_and_shows(p, tmp_path):
     written = p.generate(X, 3, stop_at_eos=False)
     written.save(tmp_path / "a.rikugan")

@@ -94,7 +94,8 @@ def outputs_of_edited_attention(shape: ModelShape, edited: Iterable[Site]) -> se
 def as_lean(binding: Binding, segment: Segment, ids: Sequence[int], media: Media | None) -> Segment:
     """The segment of one pass, with what it takes to repeat that pass."""
     rotates_alike = binding.stable_length(segment.start + 1) == binding.stable_length(segment.stop)
-    exact = binding.rounding in HALVES or (media is not None and segment.start == 0) or not rotates_alike
+    whole = not binding.traits.causal or (media is not None and segment.start == 0)
+    exact = binding.rounding in HALVES or whole or not rotates_alike
     return replace(segment, lean=LeanPasses(segment.start, (segment.stop,), tuple(ids), exact, segment.columns))
 
 

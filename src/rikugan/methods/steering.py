@@ -81,9 +81,11 @@ def stream_control(
 
     def edits(ids: Sequence[int]) -> list[Edit]:
         def push(site: str, moved: Tensor) -> Edit:
-            lengths = torch.cat([moved, moved.mean().expand(len(ids))])[: len(ids) - start]
+            own = prober.shape.working(prober.shape.site(site), ids)  # only these were measured
+            at = range(max(start, own.start), own.stop)
+            lengths = torch.cat([moved, moved.mean().expand(len(ids))])[: len(at)]
             tensors = {"value": lengths.view(-1, *[1] * directions[site].ndim), "direction": directions[site]}
-            return Edit(site, "push", range(start, len(ids)), tensors=tensors)
+            return Edit(site, "push", at, tensors=tensors)
 
         return [push(site, moved) for site, moved in distances.items()]
 

@@ -106,7 +106,8 @@ class SteeringVector:
         Args:
             x: A generation; or a prompt, which is continued first. A generation keeps its own sampling.
             strength: How many times to add the vector.
-            position: The first position that is changed. By default the start of the last message, and never 0.
+            position: The first position that is changed. By default the start of the last message, and never 0;
+                for a vector in an encoder-decoder's encoder, the source's first token.
             max_tokens: The length of the whole reply. By default a generation's own, or 48.
             control: Whether to make the control too: the same size of change, in a random direction.
             seed: Draws the control's direction, and a prompt's samples.
@@ -128,7 +129,8 @@ class SteeringVector:
         """
 
         def plan(rec: Recording) -> Plan:
-            start = first_edited(rec, position)
+            in_encoder = any(rec.shape.layers[layer].role == "encoder" for layer in self.vectors)
+            start = first_edited(rec, 0 if in_encoder and position is None else position)
             return Plan(start, self.edits(strength, slice(start, None)))
 
         generation = GenerationOptions(temperature, top_k, top_p, stop_at_eos, stop_tokens, bos, template_options)

@@ -46,8 +46,9 @@ def _placed_parts(edit: Edit, shape: ModelShape, prompt: Encoded, horizon: int) 
     if USUAL_POSITIONS in edit.params:
         edit, on_patches = copy(edit), sites.in_tower(edit.site) or not shape.traits.reads_text
         params = {name: value for name, value in edit.params.items() if name != USUAL_POSITIONS}
-        usual = on_patches and edit.positions == slice(1, None)
-        vars(edit).update(params=params, positions="visual" if usual else edit.positions)
+        opens_with_a_word = shape.stacks is not None and not prompt.bos  # a source has no sink to spare
+        usual = "visual" if on_patches else None if opens_with_a_word else edit.positions
+        vars(edit).update(params=params, positions=usual if edit.positions == slice(1, None) else edit.positions)
     if not sites.in_tower(edit.site):
         return [_place(part, shape, prompt, horizon) for part in _around_image(edit, prompt, horizon)]
     seen = as_patches(shape, prompt)

@@ -75,9 +75,9 @@ class Recomputation:
     def read_alone(self, passes: LeanPasses, site: Site, position: int) -> Tensor:
         """[1, ...] on the CPU, from a pass of that token alone, which differs from `read` by one block's rounding."""
         span = next(span for span in self._spans(passes) if position in span)
-        with_image = self._media is not None and span.start == 0
+        whole = not self._binding.traits.causal or (self._media is not None and span.start == 0)
         rotates_alike = self._binding.stable_length(position + 1) == self._binding.stable_length(span.stop)
-        if rotates_alike and not with_image:
+        if rotates_alike and not whole:
             span = range(position, position + 1)
         return self._read_from(passes, [span], site, position, position + 1)
 
@@ -172,9 +172,9 @@ class Recomputation:
 
     def _verify(self, passes: LeanPasses, spans: Sequence[range], found: Sequence[dict[Site, Tensor]]) -> None:
         rows = [position - passes.start for span in spans for position in span]
-        for kind, length in sites.LENGTHS.items():
+        for kind in self._binding.shape.layers[self._layer].outputs:
             added = torch.cat([seen[Site(self._layer, kind)] for seen in found])
-            stored = passes.columns[Site(self._layer, length)][rows, 0]
+            stored = passes.columns[Site(self._layer, sites.LENGTHS[kind])][rows, 0]
             measured = widened(added).norm(dim=-1).cpu()
             if not torch.allclose(measured, stored, _TOLERANCE[self._binding.rounding], 1e-6, equal_nan=True):
                 raise OtherModelError(
