@@ -67,7 +67,7 @@ def _row_of(model: Any, model_type: str) -> ModelSpec | None:
                 f"{name} has no head that writes text, which is the one that Rikugan reads on an encoder-decoder."
             )
         return rows[0]
-    has_head = hasattr(model, "classifier") or hasattr(model, "lm_head")
+    has_head = any(path.rpartition(".")[2] in ("classifier", "lm_head") for path, _ in model.named_modules())
     is_bare = getattr(model, "base_model", None) is model and not has_head
     own = (kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
     row = families.row_of_class(model_type, own)

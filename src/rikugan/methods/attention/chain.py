@@ -35,9 +35,11 @@ def broken_chain(binding: Binding, layers: Sequence[int]) -> str | None:
     if missing := lacking(binding.shape, range(max(layers) + 1), sites.PATTERN):
         first, reason = next(iter(missing.items()))
         advice = f"Stop before it with the layers 0 to {int(first) - 1}, or use" if first != "0" else "Use"
+        advice += " grad_cam or attribution, which read one layer at a time."
+        if not any(sites.PATTERN in layer.paths for layer in binding.shape.layers):
+            advice = "Use Why, or patching."
         return (
-            f"It multiplies the patterns of all layers from the first, and can't cross layer {first}. {reason} "
-            f"{advice} grad_cam or attribution, which read one layer at a time."
+            f"It multiplies the patterns of all layers from the first, and can't cross layer {first}. {reason} {advice}"
         )
     if beside := [layer for layer in range(max(layers) + 1) if binding.parts.blocks[layer].mixes_otherwise]:
         return (

@@ -194,6 +194,11 @@ def _position(binding: Binding, whole: Encoded, length: int, position: int | Non
             f"Nothing is predicted at the source. Ask about one of the decoder's tokens, from {n_source} on."
         )
     if binding.traits.generates and whole.media is not None and at < whole.media.end - 1:
+        if whole.media.layout.several:
+            raise ArgumentError(
+                f"A prompt's images are fed together, so a why can't stop before token {whole.media.end - 1}, the last "
+                "of theirs. Ask about a later token, or run the earlier part by itself and ask why of that."
+            )
         raise ArgumentError(
             f"An image is read whole, so nothing is predicted before its last token, {whole.media.end - 1}. "
             "Ask about a token after it."
