@@ -4,6 +4,7 @@
 """
 
 import pytest
+import torch
 from support import families, tiny
 from support.workloads import alike
 
@@ -26,3 +27,19 @@ def test_a_family_gives_the_cpus_results(family, place):
     x = rk.Prompt("what?", rk.sample_image()) if family in families.VISION else tiny.IDS
     (model, processor), (reference, _) = families.build(family), families.build(family)
     alike(work(place(model), processor, x), work(reference.cpu(), processor, x))
+
+
+def inside_experts(model, processor):
+    p, site = rk.Prober(model, processor), "blocks.3.mlp.experts.1.hook_post"
+    edit = rk.Edit.scale(site, 3.0, neurons=[2])
+    scores = [each.score for each in p.why(tiny.IDS, 3, prove=False).expert_neurons(3)]
+    return p.run(tiny.IDS)[site], p.sweep(tiny.IDS, [edit], rk.Logit(7)), torch.tensor(scores), p.check().ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "placement"), [("deepseek_v3", "split"), ("llama4_text", "offloaded")], indirect=["placement"]
+)
+def test_the_neurons_inside_experts_are_the_cpus(family, place):
+    (model, processor), (reference, _) = families.build(family), families.build(family)
+    alike(inside_experts(place(model), processor), inside_experts(reference.cpu(), processor))
