@@ -241,6 +241,8 @@ def test_mistakes_are_refused_and_change_nothing(model, tmp_path):
 def test_version_1_opens_and_damage_is_refused(tmp_path):
     index = rk.Index(shutil.copytree(FIXTURE, tmp_path / "index"))
     expected = json.loads((FIXTURE / "unit-1.json").read_text())
+    for examples in (expected["top"], *(part["examples"] for part in expected["quantiles"])):
+        examples[:] = [example | {"image": None} for example in examples]
     assert (asdict(index.unit(1)), index.dictionary.n_features) == (expected, len(index))
     file = index.folder / "index.safetensors"
     whole = file.read_bytes()
