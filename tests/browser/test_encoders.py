@@ -21,7 +21,7 @@ def explained(tab):
 @pytest.mark.slow
 def test_bert_fills_a_mask_and_says_why(open_tab, real):
     p = real("bert")
-    ids = p.tokenizer("The [MASK] barked at the postman.", return_tensors="pt")
+    ids = p.processor("The [MASK] barked at the postman.", return_tensors="pt")
     with torch.no_grad():
         expected = p.model(**ids).logits[0, 2].softmax(-1).max(-1)
     with serving(p) as http:
@@ -69,7 +69,7 @@ def test_a_masked_model_is_read_at_its_mask_in_explore_probe_and_a_replay(open_t
 
 
 @pytest.mark.slow
-def test_an_embedding_is_compared_with_a_text_or_another_run_and_the_script_repeats_it(open_tab, tmp_path, capsys):
+def test_an_embedding_is_compared_with_a_text_or_another_run_and_the_script_repeats_it(open_tab, tmp_path):
     model, tokenizer = encoders.build("bert", "embed")
     model.save_pretrained(tmp_path / "embedder")
     tokenizer.save_pretrained(tmp_path / "embedder")

@@ -313,7 +313,7 @@ def test_a_transcoder_is_picked_from_the_list_indexed_ablated_and_steered_with(o
 
 
 @pytest.mark.slow
-def test_an_index_of_text_is_read_on_an_images_tokens_and_a_classifier_is_offered_none(open_tab, tmp_path):
+def test_an_index_of_text_is_read_on_an_images_tokens_and_a_classifier_is_offered_images(open_tab, tmp_path):
     for family in ("idefics3", "vit"):
         for part in families.build(family):
             part.save_pretrained(tmp_path / family)
@@ -334,6 +334,6 @@ def test_an_index_of_text_is_read_on_an_images_tokens_and_a_classifier_is_offere
         tab.do(f"feature {int(values.argmax())}")
         assert float(tab.page.locator("[data-figure=here]").inner_text()) == printed(values.max())
         tab.do(f"ablate feature {int(values.argmax())}", "features off", "load vit", "inspect neuron 0 1")
-        assert (button(tab, "Features").count(), region(tab, "What it responds to").count()) == (0, 0)
-        assert "is an image classifier" in tab.attempt("index build layer 0 --corpus book.txt --wait")["text"]
+        region(tab, "What it responds to").get_by_label("Folder of images").wait_for()
+        assert "reads only images" in tab.attempt("index build layer 0 --corpus book.txt --wait")["text"]
         tab.page.goto("about:blank")

@@ -11,19 +11,22 @@ from typing import Any
 from rikugan.api import Prober
 from rikugan.api.evaluation import evaluate
 from rikugan.core.call import Reference, call
+from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress
 from rikugan.data.documents import SUFFIXES
 from rikugan.data.records import suffix_of
 from rikugan.data.sampled import Written
 from rikugan.engine.runs import Cancel
+from rikugan.model.inputs import images
 from rikugan.server.common_messages import CorpusChoice
-from rikugan.server.errors import NotFoundError
+from rikugan.server.errors import ForbiddenError, NotFoundError
 from rikugan.server.folders import within
 from rikugan.server.prune.messages import CorpusEntry
 from rikugan.store.artifacts import Store
 from rikugan.store.corpora import put_corpus, remove_corpus, uploaded_corpora
 
 SAMPLED = "sampled"
+IMAGES = "images:"
 _MOST_LISTED = 200
 
 
@@ -69,6 +72,20 @@ def path_of(source: str, folders: Sequence[Path]) -> Path:
     found = next((path for path in within(source.removeprefix("file:"), folders) if path.is_file()), None)
     if found is None or suffix_of(found) not in SUFFIXES:
         raise NotFoundError(f"This server's folders have no text file {source.removeprefix('file:')}. Choose another.")
+    return found
+
+
+def folder_of_images(name: str, prober: Prober, folders: Sequence[Path]) -> Path:
+    if not prober.shape.traits.reads_images:
+        raise ArgumentError(f"{prober.shape.name} reads text only, so it can't index images. Choose a text.")
+    found = next((path for path in within(name, folders) if path.is_dir()), None)
+    if found is None:
+        raise NotFoundError(f"This server's folders have no folder {name:.200}. Name one inside its --dir.")
+    files = [file for file in found.rglob("*") if file.suffix.lower() in images.SUFFIXES]
+    if not files:
+        raise NotFoundError(f"The folder {name:.200} has no file that ends in {', '.join(images.SUFFIXES)}.")
+    if link := next((file for file in files if file.is_symlink() and not within(str(file), folders)), None):
+        raise ForbiddenError(f"{link.name} is a link to somewhere hidden, or outside the server's folders.")
     return found
 
 

@@ -290,6 +290,8 @@ class Status(BaseModel):
     tiling: bool
     mask: str | None = None
     """The text of the token that a masked language model fills in."""
+    captions: bool = False
+    """Whether it is an image encoder with a text tower, so that its embedding can be compared with a text's."""
     check: list[CheckedRow] | None
     loading: JobStatus | None
     load_error: str | None

@@ -95,6 +95,7 @@ def model_info(shape: ModelShape) -> ModelInfo:
                 n_kv_heads=layer.n_kv_heads,
                 d_mlp=layer.d_mlp,
                 n_experts=layer.n_experts,
+                d_expert=layer.d_expert,
                 rescaled=layer.rescaled,
                 no_attention=absent(layer, sites.PATTERN),
                 no_neurons=absent(layer, layer.mlp_units),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError, DetachedError, UnsupportedModelError, for_page, index_in
+from rikugan.core.errors import ArgumentError, DetachedError, SiteError, UnsupportedModelError, for_page, index_in
 from rikugan.model import sites
 from rikugan.model.sites import Site
 from rikugan.recording.recording import Recording
@@ -46,7 +48,15 @@ def inspect(rec: Recording, unit: Unit, position: int | None = None) -> Inspecti
         histogram=Histogram(edges=edges.tolist(), counts=counts.tolist()),
         connections=found,
         note=note,
+        neurons=_inside(rec, unit, position) if unit.kind == "expert" and value != 0 else None,
     )
+
+
+def _inside(rec: Recording, unit: Unit, position: int) -> list[float] | None:
+    """None if the expert's neurons have no site, or can't be computed again without the model."""
+    with suppress(SiteError, DetachedError):
+        return rec.read(Site(unit.layer, sites.expert_kind(unit.index)).name, [position])[0].float().tolist()
+    return None
 
 
 def _caveat(rec: Recording, unit: Unit) -> str | None:

@@ -37,6 +37,8 @@ class LayerInfo(BaseModel):
     n_kv_heads: int
     d_mlp: int
     n_experts: int
+    d_expert: int = 0
+    """The neurons in each expert, if they have sites."""
     rescaled: bool
     no_attention: str | None
     """Why the layer has no pattern, if it has none."""
@@ -231,6 +233,8 @@ class Inspection(BaseModel):
     connections: Connections | None
     note: str | None
     """Why there are no connections, or what they leave out."""
+    neurons: list[float] | None = None
+    """For an expert that this token is routed to: the activations of its own neurons."""
 
 
 class ReplayArray(BaseModel):

@@ -517,6 +517,7 @@ export interface IndexEntry {
   corpus: string;
   n_tokens: number;
   complete: boolean;
+  images: boolean;
   explained_variance: number | null;
   l0: number | null;
   warning: string | null;
@@ -540,6 +541,7 @@ export interface Inspection {
   histogram: Histogram;
   connections: Connections | null;
   note: string | null;
+  neurons: number[] | null;
 }
 
 export interface Interval {
@@ -591,6 +593,7 @@ export interface LayerInfo {
   n_kv_heads: number;
   d_mlp: number;
   n_experts: number;
+  d_expert: number;
   rescaled: boolean;
   no_attention: string | null;
   no_neurons: string | null;

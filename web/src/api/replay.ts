@@ -67,6 +67,7 @@ export class ReplaySource implements DataSource {
       // A masked key has no weight, but a token that the replay left out has no value at all.
       series: series.map((each) => (each === -Infinity && unit.kind === "edge" ? 0 : each)),
       histogram: histogram(series),
+      neurons: null,
       connections: stored?.connections ?? null,
       note: stored
         ? null

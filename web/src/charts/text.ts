@@ -26,6 +26,9 @@ export const oneLine = (tokens: string[]): string =>
     .replaceAll("\n", "↵")
     .replace(/(▦[\d:,/]+)+/g, "[image]");
 
+/** Which of a prompt's images a token such as "▦1/2,3" belongs to. */
+export const imageNumber = (token: string | undefined): number => Number(/^▦(\d+)\//.exec(token ?? "")?.[1] ?? 0);
+
 export function shorten(text: string, most: number): string {
   const chars = [...text];
   return chars.length <= most ? text : `${chars.slice(0, most - 1).join("")}…`;

@@ -15,8 +15,9 @@ import { listCorpora } from "../prune/state/sync";
 import { setState } from "../shell/state/store";
 import { Action, submitting } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
+import { TOWER } from "../explore/state/editing";
 
-export type Target = { layer: number } | { dictionary: string };
+export type Target = { layer: number; tower?: boolean } | { dictionary: string };
 
 export function Progress(): ReactNode {
   const { features, indexing, connection } = useFields("features", "indexing", "connection");
@@ -79,22 +80,79 @@ function shellLine(model: string, target: Target, corpus: CorpusEntry | undefine
   return ["rikugan", "index", model, ...units, "--corpus", text].map(shellWord).join(" ");
 }
 
+function named(target: Target): [what: string, subject: string] {
+  if (!("layer" in target)) return [`dictionary ${quote(target.dictionary)}`, target.dictionary];
+  const site = (target.tower ? TOWER : "") + neuronSite(target.layer);
+  return [target.tower ? site : `layer ${target.layer}`, site];
+}
+
+function Failure({ subject, line, able }: { subject: string; line: string; able: boolean }): ReactNode {
+  const { indexFailure } = useFields("indexFailure");
+  if (indexFailure?.of !== subject) return null;
+  return (
+    <p className="failure problem" role="alert">
+      {printable(indexFailure.problem)}{" "}
+      {indexFailure.canRebuild && (
+        <Action line={`${line} --rebuild`} disabled={!able}>
+          Start again, keeping the labels
+        </Action>
+      )}
+    </p>
+  );
+}
+
+function FromImages({ target }: { target: Target }): ReactNode {
+  const { features, connection } = useFields("features", "connection");
+  const [[folder, setFolder], [what, subject]] = [useState(""), named(target)];
+  const line = `index build ${what} --images ${quote(folder.trim())}`;
+  const able = subject !== "" && folder.trim() !== "" && !features.building && connection === "open";
+  return (
+    <form className="builder" aria-label="Build an index of images" onSubmit={submitting(able && line)}>
+      <div className="row">
+        <input
+          className="grow"
+          aria-label="Folder of images"
+          placeholder="A folder of images in the server's folders, such as photos"
+          value={folder}
+          onChange={({ target }) => setFolder(target.value)}
+        />
+        <button type="submit" className="primary" disabled={!able}>
+          Index the images
+        </button>
+      </div>
+      <Failure subject={subject} line={line} able={able} />
+    </form>
+  );
+}
+
 export function Builder({ target }: { target: Target }): ReactNode {
-  const state = useFields("corpora", "status", "features", "indexFailure", "connection");
+  const { reads_text, reads_images } = useFields("status").status?.model?.traits ?? { reads_text: true };
+  const [chosen, choose] = useState(false);
+  const either = reads_text && reads_images && !("tower" in target && target.tower);
+  return (
+    <>
+      {either && (
+        <label className="row faint">
+          <input type="checkbox" checked={chosen} onChange={({ target }) => choose(target.checked)} /> Over images
+        </label>
+      )}
+      {(either ? chosen : reads_images) ? <FromImages target={target} /> : <FromText target={target} />}
+    </>
+  );
+}
+
+function FromText({ target }: { target: Target }): ReactNode {
+  const state = useFields("corpora", "status", "features", "connection");
   const [chosen, setSource] = useState<string | null>(null);
   const [typed, setTyped] = useState<string | null>(null);
-  const { corpora, status, connection, indexFailure } = state;
+  const { corpora, status, connection } = state;
   useEffect(() => void (connection === "open" && listCorpora().catch(() => undefined)), [connection]);
   const source = chosen ?? corpora.find(({ kind }) => kind !== "sampled")?.source ?? SAMPLED;
   const usual = usualExtent(source, state);
   const windows = typed ?? String(usual.windows);
-  const [what, subject] =
-    "layer" in target
-      ? [`layer ${target.layer}`, neuronSite(target.layer)]
-      : [`dictionary ${quote(target.dictionary)}`, target.dictionary];
+  const [what, subject] = named(target);
   const line = `index build ${what} --corpus ${quote(source)} --windows ${windows}`;
   const able = subject !== "" && windows !== "" && !state.features.building && connection === "open";
-  const problem = indexFailure?.of === subject && indexFailure.problem;
   return (
     <form className="builder" aria-label="Build an index" onSubmit={submitting(able && line)}>
       <CorpusField source={source} choose={setSource} />
@@ -112,16 +170,7 @@ export function Builder({ target }: { target: Target }): ReactNode {
           Build the index
         </button>
       </div>
-      {problem && (
-        <p className="failure problem" role="alert">
-          {printable(problem)}{" "}
-          {indexFailure.canRebuild && (
-            <Action line={`${line} --rebuild`} disabled={!able}>
-              Start again, keeping the labels
-            </Action>
-          )}
-        </p>
-      )}
+      <Failure subject={subject} line={line} able={able} />
       <p className="faint small-print">
         For a bigger job:{" "}
         <code>

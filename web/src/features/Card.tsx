@@ -15,6 +15,7 @@ import { useFields } from "../shell/widgets/useFields";
 import { Histogram } from "./Histogram";
 import { useAnswer, useIndexFlag } from "./hooks";
 import { Examples, Token } from "./Tokens";
+import { inTower } from "./state/select";
 
 /** Saved on Enter, and on leaving the field. */
 function LabelField({ entry, card }: { entry: IndexEntry; card: UnitCard }): ReactNode {
@@ -152,7 +153,9 @@ export function Card({ entry, slot }: { entry: IndexEntry; slot: "card" | "neuro
         </div>
         <Histogram histogram={card.histogram} scale={scale} />
       </div>
-      {slot === "card" && (series || !current || busy) && <OnThisPrompt series={series} scale={scale} />}
+      {slot === "card" && !inTower(entry) && (series || !current || busy) && (
+        <OnThisPrompt series={series} scale={scale} />
+      )}
       {slot === "card" && problem && <p className="faint">No values on this prompt. {problem}</p>}
       <Effects title="Promotes" effects={card.promoted} />
       <Effects title="Suppresses" effects={card.suppressed} />

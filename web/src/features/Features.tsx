@@ -22,11 +22,21 @@ function Picked({ entry, unit }: { entry: IndexEntry; unit: number }): ReactNode
     <>
       <header className="row">
         <h2 className="accent grow">{`${noun} ${unit}`}</h2>
+        {entry.images && (
+          <>
+            <Action line={`feature ${unit - 1} ${flag}`} label={`Previous ${noun}`} disabled={unit === 0}>
+              ‹
+            </Action>
+            <Action line={`feature ${unit + 1} ${flag}`} label={`Next ${noun}`} disabled={unit === entry.n_units - 1}>
+              ›
+            </Action>
+          </>
+        )}
         {inScene && own && <Action line={`goto neuron ${entry.layer} ${unit}`}>Go there</Action>}
         <Action line={`ablate feature ${unit} ${flag}`} className="primary" disabled={!own || busy !== null || ablated}>
           {ablated ? "Ablated" : `Ablate this ${noun}`}
         </Action>
-        {Boolean(status?.lenses.length) && (
+        {Boolean(status?.lenses.length) && !select.inTower(entry) && (
           <Action line={`feature ${unit} --chat ${flag}`} className="primary">
             Steer in Chat
           </Action>
@@ -50,12 +60,24 @@ function Browser({ entry }: { entry: IndexEntry }): ReactNode {
     <div className="browser">
       <nav aria-label="Units">
         <Search entry={entry} />
-        {own ? <Active entry={entry} /> : <p className="faint">Run a prompt on this model to see what is active.</p>}
+        {select.inTower(entry) ? (
+          <p className="faint">A tower's units are active at patches, and not at this run's tokens.</p>
+        ) : own ? (
+          <Active entry={entry} />
+        ) : (
+          <p className="faint">Run a prompt on this model to see what is active.</p>
+        )}
       </nav>
       <article aria-label="Card" key={unit}>
         {unit === null ? (
           <>
-            <p>Search for a word, or click a {select.nounOf(entry)} that is active on this prompt, to see its card.</p>
+            {select.inTower(entry) ? (
+              <Action line="feature 0">Open {select.nounOf(entry)} 0</Action>
+            ) : (
+              <p>
+                Search for a word, or click a {select.nounOf(entry)} that is active on this prompt, to see its card.
+              </p>
+            )}
             <NewIndex />
           </>
         ) : (
@@ -70,8 +92,6 @@ function Empty(): ReactNode {
   const { value, problem } = useAnswer("indexes");
   const { status } = useFields("status");
   if (!status?.model) return <p className="faint">An index belongs to a model. Load one to see its indexes.</p>;
-  if (!status.model.traits.reads_text)
-    return <p className="faint">An index is built from text, and this model reads only images.</p>;
   if (!value) return <Awaited problem={problem} />;
   return (
     <>

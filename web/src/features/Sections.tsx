@@ -29,19 +29,21 @@ function Indexed({ entry, unit }: { entry: IndexEntry; unit: number }): ReactNod
   );
 }
 
-/** A replay, another model's run and a model that reads no text have no index to look in. */
+/** A replay and another model's run have no index to look in. */
 export function NeuronSection({ unit }: { unit: Unit }): ReactNode {
   const [entry, own] = [useSelect(select.neuronIndex), useSelect(select.ownRecording)];
   const { value, problem } = useAnswer("indexes");
-  const readsText = useSelect(({ status }) => status?.model?.traits.reads_text);
-  if (!own || !readsText) return null;
+  const corpus = useSelect(({ status }) => (status?.model?.traits.reads_text ? "a text" : "some images"));
+  if (!own) return null;
   return (
     <section aria-label="What it responds to">
       {entry ? (
         <Indexed entry={entry} unit={unit.index} />
       ) : value ? (
         <>
-          <p>Index layer {unit.layer} over a text, to see what each of its neurons responds to.</p>
+          <p>
+            Index layer {unit.layer} over {corpus}, to see what each of its neurons responds to.
+          </p>
           <Progress />
           <Builder target={{ layer: unit.layer }} />
         </>

@@ -6,7 +6,7 @@ import { css, INK } from "../charts/palettes";
 import { colourOf, Mark, markOf, type Scale } from "../charts/scale";
 import { number, printable, quote, visible } from "../charts/text";
 import { joined, promptOf } from "./units";
-import type { UnitExample } from "../api/messages.generated";
+import type { UnitExample, UnitImage } from "../api/messages.generated";
 import { Action } from "../shell/widgets/controls";
 
 interface TokenProps {
@@ -57,6 +57,28 @@ function Example({ example, scale, runnable }: { example: UnitExample; scale: Sc
   );
 }
 
+/** The image, with a frame around the patch on which the unit is so active. */
+function Pictured({ example, image }: { example: UnitExample; image: UnitImage }): ReactNode {
+  const [[width = 1, height = 1], [left = 0, top = 0, right = 0, bottom = 0]] = [image.size, image.box];
+  const name = printable(image.name) || `Input ${example.window}`;
+  const box = { x: left, y: top, width: right - left, height: bottom - top };
+  return (
+    <li className="pictured" title={`${name}, patch ${example.position}`}>
+      <svg role="img" aria-label={name} viewBox={`0 0 ${width} ${height}`}>
+        <image
+          href={`data:image/jpeg;base64,${image.thumbnail}`}
+          width={width}
+          height={height}
+          preserveAspectRatio="none"
+        />
+        <rect {...box} className="rim" />
+        <rect {...box} />
+      </svg>
+      <span className="figure">{number(example.activation, 3)}</span>
+    </li>
+  );
+}
+
 interface ExamplesProps {
   title: string;
   note?: string;
@@ -70,9 +92,13 @@ interface ExamplesProps {
 export function Examples({ title, note, examples, scale, first, runnable = true }: ExamplesProps): ReactNode {
   const list = (some: UnitExample[]) => (
     <ol className="examples">
-      {some.map((each) => (
-        <Example key={`${each.window} ${each.position}`} example={each} scale={scale} runnable={runnable} />
-      ))}
+      {some.map((each) =>
+        each.image ? (
+          <Pictured key={`${each.window} ${each.position}`} example={each} image={each.image} />
+        ) : (
+          <Example key={`${each.window} ${each.position}`} example={each} scale={scale} runnable={runnable} />
+        ),
+      )}
     </ol>
   );
   return (

@@ -17,8 +17,8 @@ export const placeText = (entry: IndexEntry): string =>
 export const indexTitle = (entry: IndexEntry): string =>
   `${placeText(entry)} · ${count(entry.n_units)} ${nounOf(entry) === "neuron" ? "neurons" : `${entry.units} features`}`;
 
-export const coverageText = ({ n_tokens, corpus, complete }: IndexEntry): string =>
-  `${count(n_tokens)} tokens of ${printable(corpus)}${complete ? "" : " (unfinished)"}`;
+export const coverageText = ({ n_tokens, corpus, complete, images }: IndexEntry): string =>
+  `${count(n_tokens)} ${images ? "positions" : "tokens"} of ${printable(corpus)}${complete ? "" : " (unfinished)"}`;
 
 export const fitText = ({ explained_variance, l0 }: IndexEntry): string =>
   [
@@ -55,8 +55,10 @@ export function promptOf({ tokens, peak }: UnitExample): string | null {
   return /<0x[0-9A-F]{2}>|▦/.test(text) ? null : text;
 }
 
-export const exampleText = ({ activation, tokens, peak }: UnitExample): string =>
-  `${number(activation, 3)}  ${oneLine(tokens.map((token, at) => (at === peak ? `«${token}»` : joined(token))).slice(Math.max(0, peak - 6), peak + 4))}`;
+export const exampleText = ({ activation, tokens, peak, image, window }: UnitExample): string =>
+  image
+    ? `${number(activation, 3)}  ${printable(image.name) || `input ${window}`} at (${image.box.map(Math.round).join(", ")})`
+    : `${number(activation, 3)}  ${oneLine(tokens.map((token, at) => (at === peak ? `«${token}»` : joined(token))).slice(Math.max(0, peak - 6), peak + 4))}`;
 
 /** One scale for a whole card, so that a weak example looks weak. */
 export function unitScale({ robust_maximum, robust_minimum }: UnitCard): Scale {

@@ -127,7 +127,7 @@ const BOXES: Record<Task, Partial<Record<keyof PairSpec, Pick<BoxProps, "label" 
   "classify-text": { ...WORDS, answer: CLASS, wrong: AGAINST },
   "classify-tokens": { ...WORDS, clean: MARKED, answer: CLASS, wrong: AGAINST },
   embed: { clean: WORDS.clean, answer: { label: "Like", hint: "A text to compare with" }, corrupt: CORRUPT },
-  "embed-image": {},
+  "embed-image": { answer: { label: "Like", hint: "A text to compare with" } },
 };
 
 export function PairForm(): ReactNode {
@@ -142,9 +142,11 @@ export function PairForm(): ReactNode {
       <div className="row">
         {readsImages(state) && <Attachment />}
         <form className={`pair grow ${task}`} aria-label="Pair">
-          {Object.entries(BOXES[task]).map(([field, words]) => (
-            <Box key={field} field={field as keyof PairSpec} {...words} idle={idle[field]} />
-          ))}
+          {Object.entries(task === "embed-image" && !state.status?.captions ? {} : BOXES[task]).map(
+            ([field, words]) => (
+              <Box key={field} field={field as keyof PairSpec} {...words} idle={idle[field]} />
+            ),
+          )}
         </form>
       </div>
       {/* With an image the prompt goes through the model's template, so its tokens are other than these. */}

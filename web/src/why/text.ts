@@ -2,6 +2,7 @@
 
 import type { WhyReport } from "../api/messages.generated";
 import { range } from "../charts/statistics";
+import { imageNumber } from "../charts/text";
 import { joined } from "../features/units";
 
 /** One token, or a run of them that is folded away. */
@@ -29,9 +30,15 @@ function kept(shares: number[], words: number[]): Set<number> {
 }
 
 /** Every token is in exactly one stretch, so the shares still add up. `image` are the positions of an image. */
-export function stretchesOf({ token_shares: shares }: WhyReport, image: readonly number[], whole: boolean): Stretch[] {
-  const [first = Infinity, last = -1] = [image[0], image.at(-1)];
-  const inImage = (at: number) => at >= first && at <= last;
+export function stretchesOf(
+  { token_shares: shares, tokens }: WhyReport,
+  image: readonly number[],
+  whole: boolean,
+): Stretch[] {
+  // Marks between one image's tiles belong to it, and the words between two images don't.
+  const extents = new Map<number, [number, number]>();
+  for (const at of image) extents.set(imageNumber(tokens[at]), [extents.get(imageNumber(tokens[at]))?.[0] ?? at, at]);
+  const inImage = (at: number) => [...extents.values()].some(([first, last]) => at >= first && at <= last);
   const words = range(0, shares.length).filter((at) => !inImage(at));
   const shown = whole ? new Set(words) : kept(shares, words);
   const found: Stretch[] = [];

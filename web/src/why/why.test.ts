@@ -90,3 +90,14 @@ test("messages are found at tokens' boundaries, and not inside the template", ()
     null,
   ]);
 });
+
+test("the words between two images are not taken for a part of either", () => {
+  const tokens = ["▦0/0,0", "<row>", "▦0/1,0", "and", "▦1/0,0", "?"];
+  const report = { tokens, token_shares: tokens.map(() => 0.1) } as WhyReport;
+  expect(stretchesOf(report, [0, 2, 4], false).map(({ kind, start }) => `${kind} ${start}`)).toEqual([
+    "image 0",
+    "token 3",
+    "image 4",
+    "token 5",
+  ]);
+});

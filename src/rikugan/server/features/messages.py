@@ -23,6 +23,8 @@ class IndexEntry(BaseModel):
     corpus: str
     n_tokens: int
     complete: bool
+    images: bool = False
+    """Whether its corpus held images, whose patches are then its examples."""
     explained_variance: float | None
     l0: float | None
     warning: str | None
@@ -52,4 +54,5 @@ class BuildIndex(Request):
     dictionary: str | None = Field(default=None, max_length=1000)
     """A file or folder inside the server's `--dir` folders."""
     corpus: CorpusChoice
+    """Its `source` may also be "images:" and a folder inside the server's `--dir` folders, which is read whole."""
     rebuild: bool = False

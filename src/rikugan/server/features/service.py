@@ -54,7 +54,10 @@ class Indexes:
     def build(self, asked: BuildIndex) -> Job[IndexEntry]:
         prober, made, subject = self._prober, call_of(asked), asked.site or asked.dictionary or ""
         job = Job[IndexEntry]("index", "index", model=prober.shape.fingerprint, subject=subject, request=asked)
-        corpus = corpora.corpus_of(corpora.reference_to(asked.corpus), prober, self._folders, job.cancel, self._written)
+        if (named := _corpus_of(asked)).kind == "corpus":
+            corpus = corpora.corpus_of(named, prober, self._folders, job.cancel, self._written)
+        else:
+            corpus = corpora.folder_of_images(named.name, prober, self._folders)
         file = None if asked.dictionary is None else discovery.dictionary_at(asked.dictionary, self._folders)
 
         def supply(named: Reference) -> Any:
@@ -83,6 +86,7 @@ class Indexes:
             **{name: quality.get(name) for name in ("explained_variance", "l0")},
             warning=" ".join(filter(None, (info.warning, doubt, quality.get("warning")))) or None,
             id=key,
+            images=info.images,
             output_site=info.site if dictionary is None else dictionary.output_site,
             layer=sites.split(info.site).layer,
         )
@@ -94,7 +98,13 @@ def call_of(asked: BuildIndex) -> Call:
     units: Any = asked.site
     if (name := asked.dictionary) is not None:
         units = Reference("dictionary", name, name, call("p.sae.load", Reference("file", name, name)))
-    return call("p.index", units, corpora.reference_to(asked.corpus), rebuild=asked.rebuild or None)
+    return call("p.index", units, _corpus_of(asked), rebuild=asked.rebuild or None)
+
+
+def _corpus_of(asked: BuildIndex) -> Reference:
+    if (source := asked.corpus.source).startswith(corpora.IMAGES):
+        return Reference("file", source, source.removeprefix(corpora.IMAGES))
+    return corpora.reference_to(asked.corpus)
 
 
 def folder_of(store: Store, key: str) -> str:

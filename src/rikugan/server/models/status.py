@@ -24,6 +24,7 @@ def current_status(models: ModelHolder, request: int | None) -> Status:
         chat=bool(prober and prober.binding.chat_template_owner is not None),
         thinking=[ThinkingChoice(name=name, template_options=options) for name, options in thinking.items()],
         tiling=bool(prober and prober.binding.spec.tiling),
+        captions=bool(prober and prober.binding.spec.compares),
         mask=None if prober is None else mask_of(prober),
         check=None if report is None else [CheckedRow(**vars(row)) for row in report],
         loading=None if (loading := models.loading) is None else loading.status(),

@@ -31,6 +31,8 @@ export interface Change extends Pick<Part, "heads" | "block"> {
   mode: (typeof MODES)[number];
   /** Whether the unit is one of the vision tower's. */
   tower?: boolean;
+  /** For an expert: one of its own neurons, in place of its routing weight. */
+  neuron?: number;
 }
 
 export function ablationMode(args: Arguments): Change["mode"] {
@@ -40,21 +42,23 @@ export function ablationMode(args: Arguments): Change["mode"] {
   return mode;
 }
 
-function specFor({ unit: { kind, layer, index }, heads = [index], block, factor }: Change): EditSpec {
+function specFor({ unit: { kind, layer, index }, heads = [index], block, factor, neuron }: Change): EditSpec {
   const operation = factor === null ? { op: "zero" } : { op: "scale", tensors: { value: factor } };
   if (kind === "layer")
     return block
       ? { site: `blocks.${layer}.hook_${block}_out`, ...operation }
       : { site: `blocks.${layer}`, op: "skip" };
+  if (neuron !== undefined)
+    return { site: `blocks.${layer}.mlp.experts.${index}.hook_post`, neurons: [neuron], ...operation };
   if (kind === "expert") return { site: `blocks.${layer}.mlp.hook_router`, neurons: [index], ...operation };
   if (kind === "neuron") return { site: `blocks.${layer}.mlp.hook_post`, neurons: [index], ...operation };
   return { site: `blocks.${layer}.attn.hook_z`, heads, ...operation };
 }
 
-function textFor({ unit, heads, block, factor, mode, tower }: Change): string {
+function textFor({ unit, heads, block, factor, mode, tower, neuron }: Change): string {
   const half = block ? `'s ${block === "mlp" ? "MLP" : "attention"}` : "";
   const own = heads ? `heads ${heads.map((head) => `${unit.layer}.${head}`).join(", ")}` : unitName(unit) + half;
-  const name = tower ? `the vision tower's ${own}` : own;
+  const name = tower ? `the vision tower's ${own}` : neuron === undefined ? own : `neuron ${neuron} of ${own}`;
   if (factor !== null) return `${name} scaled by ${factor}`;
   const input = requireLoaded().info.model.traits.reads_text ? "sentence" : "image";
   if (mode === "mean") return `${name} set to its mean over built-in neutral ${input}s`;
@@ -119,12 +123,28 @@ function unitIn(args: Arguments, kinds: readonly Unit["kind"][]): Unit {
   return args.unit(kinds, { layers: model.tower });
 }
 
+function neuronIn(args: Arguments, { kind, layer }: Unit): number | undefined {
+  const [given, count] = [args.flag("neuron"), requireLoaded().info.model.layers[layer]?.d_expert];
+  if (given === undefined) return undefined;
+  if (kind !== "expert") throw args.mistake("--neuron goes with an expert.");
+  if (!count) throw new Refusal(`The neurons inside layer ${layer}'s experts have no sites.`);
+  return indexIn(given, "neuron", count);
+}
+
 function add(args: Arguments, unit: Unit, factor: number | null): Promise<string> {
   const given = args.flag("token");
   const token = given === undefined ? null : indexIn(given, "token", requireLoaded().info.n_positions);
   const block = unit.kind === "layer" && args.left ? args.choice("a block", ["attn", "mlp"]) : undefined;
   args.end();
-  return addEdit({ unit, block, token, factor, mode: ablationMode(args), tower: args.flag("tower") !== undefined });
+  return addEdit({
+    unit,
+    neuron: neuronIn(args, unit),
+    block,
+    token,
+    factor,
+    mode: ablationMode(args),
+    tower: args.flag("tower") !== undefined,
+  });
 }
 
 export const editCommands: Command[] = [
@@ -132,10 +152,10 @@ export const editCommands: Command[] = [
     name: "ablate",
     group,
     usage:
-      "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> | layer <L> [attn|mlp] | feature <N> [--index <site or id>] | word <word> [--token N] [--with zero|mean|resample] [--tower]",
+      "ablate head <L>.<H> | neuron <L> <i> | expert <L> <i> [--neuron N] | layer <L> [attn|mlp] | feature <N> [--index <site or id>] | word <word> [--token N] [--with zero|mean|resample] [--tower]",
     summary:
       "Set a part's output to zero, its mean or another text's value, at every token or at one, and run the same tokens again. With --tower the part is one of the vision tower's. A feature is one of the index in use. In Chat, project a word out of the stream and let the reply branch.",
-    flags: { token: "value", with: "value", index: "value", tower: "switch" },
+    flags: { token: "value", with: "value", index: "value", tower: "switch", neuron: "value" },
     complete(typed, state) {
       if (typed.at(-1) === "--index") return indexNames(state);
       return typed.at(-1) === "--with" ? MODES : typed.length ? [] : [...KINDS, "feature", "word"];
@@ -146,7 +166,8 @@ export const editCommands: Command[] = [
       const kind = args.peek()?.text.toLowerCase();
       if (kind !== "feature" && args.flag("index") !== undefined) throw args.mistake("--index goes with a feature.");
       if (kind !== "word" && kind !== "feature") return add(args, unitIn(args, KINDS), null);
-      if (args.flag("tower") !== undefined) throw args.mistake("--tower goes with a layer, a head or a neuron.");
+      if ((args.flag("tower") ?? args.flag("neuron")) !== undefined)
+        throw args.mistake(`A ${kind} takes no --tower or --neuron.`);
       if (args.flag("with") !== undefined)
         throw args.mistake(`A ${kind} is ${kind === "word" ? "projected out" : "set to zero"}, so it takes no --with.`);
       args.next(kind);
@@ -156,9 +177,10 @@ export const editCommands: Command[] = [
   {
     name: "scale",
     group,
-    usage: "scale head <L>.<H> <factor> | scale neuron <L> <i> <factor> [--token N] [--tower]",
+    usage:
+      "scale head <L>.<H> <factor> | scale neuron <L> <i> <factor> | scale expert <L> <i> <factor> [--neuron N] [--token N] [--tower]",
     summary: "Multiply a part's output, and run the same tokens again.",
-    flags: { token: "value", tower: "switch" },
+    flags: { token: "value", tower: "switch", neuron: "value" },
     complete: atFirst(KINDS.slice(0, 3)),
     run: (args) => (
       serverWithModel(),

@@ -5,7 +5,7 @@ import { type ReactNode, useState } from "react";
 import { css } from "../../charts/palettes";
 import { colourOf } from "../../charts/scale";
 import { attentionScale } from "../scales";
-import { number, unitName, visible } from "../../charts/text";
+import { imageNumber, number, unitName, visible } from "../../charts/text";
 import type { ImageInfo } from "../../api/messages.generated";
 import { patternOf } from "../state/select";
 import type { Loaded } from "../../shell/state/store";
@@ -24,11 +24,19 @@ export function ImageGrid({ loaded: { info }, image }: { loaded: Loaded; image: 
 
   // A tiled image comes twice, in pieces and whole, and the two grids would cover each other.
   const area = (box: number[]) => ((box[2] ?? 0) - (box[0] ?? 0)) * ((box[3] ?? 0) - (box[1] ?? 0));
-  const coarsest = cells.reduce((best, cell) => (area(cell.box) > area(best.box) ? cell : best)).tile;
-  const tiled = cells.some((cell) => cell.tile !== coarsest);
-  const focused = cells.find((cell) => cell.at === position);
-  const whole = !tiled || (focused ? focused.tile === coarsest : showWhole);
-  const shown = cells.filter((cell) => (cell.tile === coarsest) === whole);
+  const [wholes, pieces] = [new Set<number>(), new Set<number>()];
+  for (const each of new Set(cells.map(({ at }) => imageNumber(info.tokens[at])))) {
+    const own = cells.filter(({ at }) => imageNumber(info.tokens[at]) === each);
+    const coarsest = own.reduce((best, cell) => (area(cell.box) > area(best.box) ? cell : best)).tile;
+    for (const { tile } of own.filter((cell) => cell.tile !== coarsest)) {
+      wholes.add(coarsest);
+      pieces.add(tile);
+    }
+  }
+  const tiled = pieces.size > 0;
+  const focused = cells.find(({ at, tile }) => at === position && (wholes.has(tile) || pieces.has(tile)));
+  const whole = focused ? wholes.has(focused.tile) : showWhole;
+  const shown = cells.filter(({ tile }) => !(whole ? pieces : wholes).has(tile));
 
   const pattern = patternOf({ selection, details });
   const keys = pattern?.header.shape[2] ?? 0;

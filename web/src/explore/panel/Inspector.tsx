@@ -14,6 +14,7 @@ import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Writes } from "./Writes";
 import { looksOnlyBack } from "../../shell/state/traits";
+import { largest } from "../../charts/statistics";
 
 function Links({ group, tokens, position }: { group: LinkGroup; tokens: string[]; position: number }): ReactNode {
   return (
@@ -101,6 +102,41 @@ function Connected({ found, tokens }: { found: Inspection; tokens: string[] }): 
   );
 }
 
+const MOST_INSIDE = 6;
+
+/** The neurons of an expert, at a token that is routed to it. */
+function Inside({ found: { unit, neurons, position }, info }: { found: Inspection; info: RecordingInfo }): ReactNode {
+  if (!neurons) return null;
+  const title = `Its ${neurons.length} neurons at ${visible(info.tokens[position])}`;
+  const labels = neurons.map((_, at) => String(at));
+  return (
+    <>
+      <ChartView
+        chart={{
+          kind: "bars",
+          name: "neurons",
+          title,
+          axis: "neuron",
+          quantity: "activation",
+          labels,
+          values: neurons,
+        }}
+      />
+      <section aria-label="Its strongest neurons">
+        {largest(Float32Array.from(neurons), MOST_INSIDE).map((neuron) => (
+          <div className="row" key={neuron}>
+            <span className="grow">neuron {neuron}</span>
+            <span className="mono">{signed(neurons[neuron] ?? NaN, 3)}</span>
+            <Action line={`ablate ${unitName(unit)} --neuron ${neuron}`} className="small">
+              Ablate
+            </Action>
+          </div>
+        ))}
+      </section>
+    </>
+  );
+}
+
 const Readings = ({ found, tokens }: { found: Inspection; tokens: string[] }): ReactNode => (
   <dl className="readings">
     <div>
@@ -164,6 +200,7 @@ export function Inspector({ unit, info, charts }: { unit: Unit; info: RecordingI
         {connection !== "replay" && <Tests part={part} scalable={unit.kind !== "layer"} />}
       </section>
       {unit.kind === "neuron" && <NeuronSection unit={unit} />}
+      {found && <Inside found={found} info={info} />}
       {charts.map((chart) => (
         <ChartView key={chart.name} chart={chart} />
       ))}

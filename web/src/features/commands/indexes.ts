@@ -13,9 +13,11 @@ import { type Arguments, type Flags, unitsIn, wholeIn } from "../../shell/comman
 import { didYouMean } from "../../shell/commands/parser";
 import { corpusNamed } from "../../prune/commands/corpora";
 import { type Command, print } from "../../shell/commands/registry";
+import { TOWER } from "../../explore/state/editing";
 
 const VERBS = ["list", "use", "build", "cancel"] as const;
 const NONE_YET = "This model has no index yet. Build one in the Features view.";
+const IMAGES = "images:";
 export const MOST_WINDOWS = 4096;
 
 /** Sampled text is slow to make, so it gets less. */
@@ -75,6 +77,14 @@ async function readRecipe(args: Arguments): Promise<Recipe> {
   if (layer !== null) unitsIn(model, layer, "neuron");
   const dictionary = word === "dictionary" ? await dictionaryIn(args) : null;
   args.end();
+  const [site, folder] = [dictionary !== null ? null : layer === null ? word : neuronSite(layer), args.flag("images")];
+  if (folder !== undefined) {
+    if (["corpus", "window", "windows"].some((name) => args.flag(name) !== undefined))
+      throw args.mistake("A folder of images is read whole, so --images takes no --corpus, --window or --windows.");
+    return { site, dictionary, corpus: { source: IMAGES + folder, window: 2, windows: 1 } };
+  }
+  if (!model.traits.reads_text || site?.startsWith(TOWER))
+    throw new Refusal("That reads only images. Name a folder of them in the server's --dir, with --images.");
   const { source } = await corpusNamed(args.flag("corpus") ?? SAMPLED);
   const [usual, longest] = [usualExtent(source, getState()), Math.min(32_768, model.context_length ?? Infinity)];
   const corpus = {
@@ -82,7 +92,7 @@ async function readRecipe(args: Arguments): Promise<Recipe> {
     window: wholeIn(args.flag("window") ?? String(usual.window), "--window", 2, longest),
     windows: wholeIn(args.flag("windows") ?? String(usual.windows), "--windows", 1, MOST_WINDOWS),
   };
-  return { site: dictionary !== null ? null : layer === null ? word : neuronSite(layer), dictionary, corpus };
+  return { site, dictionary, corpus };
 }
 
 async function start(args: Arguments): Promise<string> {
@@ -109,12 +119,12 @@ export const indexCommand: Command = {
   name: "index",
   group: "Features",
   usage:
-    "index [list] | index use <site or id> | index build layer <L> | dictionary <file> | <site> [--corpus NAME] [--window N] [--windows N] [--rebuild] [--wait] | index cancel",
+    "index [list] | index use <site or id> | index build layer <L> | dictionary <file> | <site> [--corpus NAME] [--window N] [--windows N] [--images FOLDER] [--rebuild] [--wait] | index cancel",
   summary:
-    "List the model's indexes, choose one, or build one: it finds what each neuron of a site, or each feature of a dictionary in the server's --dir, responds to in a corpus. Building again resumes.",
+    "List the model's indexes, choose one, or build one: it finds what each neuron of a site, or each feature of a dictionary in the server's --dir, responds to in a corpus, or in a folder of images. Building again resumes.",
   flagsFor: (first): Flags =>
     first?.toLowerCase() === "build"
-      ? { corpus: "value", window: "value", windows: "value", rebuild: "switch", wait: "switch" }
+      ? { corpus: "value", window: "value", windows: "value", images: "value", rebuild: "switch", wait: "switch" }
       : {},
   complete,
   async run(args) {

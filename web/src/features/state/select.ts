@@ -23,6 +23,7 @@ export const toScene = (state: State): Partial<State> => ({
 
 export const nounOf = ({ units }: IndexEntry): "neuron" | "feature" => (units === "neurons" ? "neuron" : "feature");
 export const isTranscoder = ({ site, output_site }: IndexEntry): boolean => site !== output_site;
+export const inTower = ({ site }: IndexEntry): boolean => site.startsWith("vision.");
 export const neuronSite = (layer: number): string => `blocks.${layer}.mlp.hook_post`;
 
 const fingerprintOf = ({ status }: State): string | undefined => status?.model?.fingerprint;
@@ -118,7 +119,7 @@ const QUESTIONS: { [S in Slot]: (state: State) => Question<Values[S]> | null } =
   },
   active(state) {
     const [entry, recording] = [activeIndex(state), ownRecording(state)];
-    if (!entry || !recording || state.workspace !== "explore") return null;
+    if (!entry || inTower(entry) || !recording || state.workspace !== "explore") return null;
     return question(state, entry.id, "GET /indexes/{key}/active", {
       key: entry.id,
       recording,

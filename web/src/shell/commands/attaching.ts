@@ -39,7 +39,8 @@ export async function attachImages(files: File[], adding = false): Promise<strin
   });
   setState({ attached });
   const they = attached.length > 1 ? `These ${plural(attached.length, "image")} go` : "It goes";
-  return `Attached ${told.join("; ")}. ${they} with each prompt until \`attach off\`, or with one message of a chat.`;
+  const chat = requireModel().traits.generates ? ", or with one message of a chat" : "";
+  return `Attached ${told.join("; ")}. ${they} with each prompt until \`attach off\`${chat}.`;
 }
 
 export function attachPicked(files: File[]): Promise<string> {

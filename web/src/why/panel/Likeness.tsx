@@ -10,11 +10,12 @@ import { useFields } from "../../shell/widgets/useFields";
 const MOST_RUNS = 5;
 
 export function Likeness(): ReactNode {
-  const { loaded, runs, run, connection } = useFields("loaded", "runs", "run", "connection");
+  const { loaded, runs, run, connection, status } = useFields("loaded", "runs", "run", "connection", "status");
   const [text, setText] = useState("");
   if (!loaded) return null;
   const { id, vocab_size, traits } = loaded.info.model;
   const others = runs.filter(({ number, model }) => number !== run && model === id).slice(-MOST_RUNS);
+  const takesText = traits.reads_text || (status?.captions && status.model?.id === id);
   const live = connection !== "replay";
   return (
     <section aria-label="Compare the embedding" className="likeness">
@@ -22,9 +23,9 @@ export function Likeness(): ReactNode {
       <p className="faint">
         The output is an embedding of {plural(vocab_size, "dimension")}.{" "}
         {live &&
-          `A why explains its cosine with another. ${others.length || traits.reads_text ? "" : "Run a second image to compare."}`}
+          `A why explains its cosine with another. ${others.length || takesText ? "" : "Run a second image to compare."}`}
       </p>
-      {live && traits.reads_text && (
+      {live && takesText && (
         <form className="row" onSubmit={submitting(text.trim() !== "" && `why ${quote(text.trim())}`)}>
           <input
             className="grow"
