@@ -34,7 +34,7 @@ def test_bert_fills_a_mask_and_says_why(open_tab, real):
         tab.page.get_by_role("button", name="Insert [MASK]").click()
         box.press("Enter")
         tab.terminal_shows("Word at token 2")
-        tab.page.get_by_role("button", name="Why “dog”?").first.click()
+        tab.page.locator(".why-main", has_text="Why “dog”?").click()
         question = explained(tab)
         assert (question["position"], question["target_ids"]) == (2, [int(expected.indices)])
         assert question["prob"] == pytest.approx(float(expected.values), abs=1e-4)

@@ -1212,6 +1212,7 @@ export interface Status {
   thinking: ThinkingChoice[];
   tiling: boolean;
   mask: string | null;
+  captions: boolean;
   check: CheckedRow[] | null;
   loading: JobStatus | null;
   load_error: string | null;

@@ -71,7 +71,7 @@ test("a collapsed group has the sum of its members' outer edges, and no weight f
 
 test("a long text keeps its strong tokens and its end, and folds the rest without losing a share", () => {
   const shares = Array.from({ length: 300 }, (_, at) => (at === 150 ? -0.5 : 0.001));
-  const stretches = stretchesOf({ token_shares: shares } as WhyReport, [10, 11, 12], false);
+  const stretches = stretchesOf({ token_shares: shares, tokens: shares.map(String) } as WhyReport, [10, 11, 12], false);
   const shown = stretches.filter(({ kind }) => kind === "token").map(({ start }) => start);
   expect([shown.length, shown.slice(0, 5), shown.at(-1)]).toEqual([15, [148, 149, 150, 151, 152], 299]);
   expect(stretches.filter(({ kind }) => kind === "image")).toMatchObject([{ start: 10, stop: 13 }]);
