@@ -216,3 +216,9 @@ def test_latent_keys_are_edited_in_a_run_and_refused_in_a_generation(deepseek):
     assert not deepseek.run(IDS, edits)["blocks.1.attn.hook_v"][2].any()
     with pytest.raises(rk.EditError, match="doesn't cache"):
         deepseek.generate(IDS, max_tokens=2, edits=edits)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_llama_4_keeps_its_experts_in_the_layers_that_move_up(step):
+    p = rk.Prober(tiny.build(families.text_config("llama4_text", interleave_moe_layer_step=step)))
+    close(rk.Prober(p.prune.build([0])).run(IDS).logits(), p.run(IDS, rk.PrunePlan([0]).edits).logits(), 3e-4)

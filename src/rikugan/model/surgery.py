@@ -91,6 +91,8 @@ def _keep_settings(config: Any, binding: Binding, kept: Sequence[int]) -> None:
         config.per_layer_config = {new: own[old] for new, old in enumerate(kept) if old in own}
     if hasattr(config, "mlp_only_layers"):
         config.mlp_only_layers, config.decoder_sparse_step = [n for n, plain in enumerate(dense) if plain], 1
+    if hasattr(config, "moe_layers"):
+        config.moe_layers = [n for n, plain in enumerate(dense) if not plain]
     if hasattr(config, "first_k_dense_replace"):
         config.first_k_dense_replace = sum(layer < config.first_k_dense_replace for layer in kept)
 

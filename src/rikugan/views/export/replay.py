@@ -214,6 +214,7 @@ def _notes(rec: Recording, plan: _Plan, layers: Sequence[int], linked: Sequence[
     )
     n_layers, connected = rec.shape.n_layers, {each.unit.layer for each in linked}
     where = "each layer" if len(connected) == n_layers else _listed(connected)
+    has_units = any(site.kind in (sites.PATTERN, sites.MLP_POST) for site in rec.shape.sites)
     notes = {
         "Levels 2 and 3 lack what this lean recording needs its model for. Load the model, and export it again.": (
             rec.lean and not rec.attached
@@ -223,7 +224,7 @@ def _notes(rec: Recording, plan: _Plan, layers: Sequence[int], linked: Sequence[
         f"Levels 2 and 3 hold tokens {kept[0]} to {kept[-1]} only.": len(kept) < rec.n_positions,
         f"Levels 2 and 3 hold {len(layers)} of the {n_layers} layers: {_listed(layers)}.": len(layers) < n_layers,
         f"Connections are kept only for the strongest head and neuron of {where}, at the {output}.": linked,
-        "Connections were left out, since they need the model's weights.": not linked,
+        "Connections were left out, since they need the model's weights.": has_units and not linked,
     }
     return [note for note, applies in notes.items() if applies]
 
