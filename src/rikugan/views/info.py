@@ -149,7 +149,6 @@ def in_words(edit: Edit) -> str:
         own = in_words(replace(edit, site=edit.site.removeprefix(sites.TOWER)))
         return f"in the vision tower, {re.sub(' (at|towards) token(s?) ', _of_patches, own)}"
     where = _tokens(edit.positions, "at") + _tokens(edit.keys, "towards")
-    where = where.replace("token", "position") if sites.in_tower(edit.site) else where  # a tower has no tokens
     if edit.op == "skip":
         return f"layer {edit.site.removeprefix('blocks.')} skipped (it adds zero){where}"
     place, params, value = _place(edit), edit.params, edit.tensors.get("value")

@@ -31,7 +31,7 @@ _CLASSIFIES: dict[str, Any] = {"task": "classify", "embed": None, "unembed": "cl
 
 def _dino(name: str, model_type: str) -> list[ModelSpec]:
     row = ModelSpec(name=name, model_types=(model_type,), **_DINO)
-    under = {"blocks": f"{model_type}.encoder.layer", "final_norm": f"{model_type}.layernorm"}
+    under: dict[str, Any] = {"blocks": f"{model_type}.encoder.layer", "final_norm": f"{model_type}.layernorm"}
     return [
         replace(row, **_EMBEDS, blocks="encoder.layer", final_norm="layernorm"),
         replace(row, **_CLASSIFIES, **under, pooling="first_and_patch_mean"),
