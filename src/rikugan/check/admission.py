@@ -143,6 +143,8 @@ def _proved(
         found = fit([replace(spec, takes_cache=False) for spec in specs])
         if found.binding is not None:
             found.binding.cache_fault = cause.reason
+        else:
+            found = replace(found, reason=f"{cause.reason} Nor does it fit a layout without one. {found.reason}")
     elif cause is not None:
         raise UnsupportedModelError(f"{type(model).__name__} is refused. {cause.reason}")
     if found.binding is None:

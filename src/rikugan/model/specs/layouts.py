@@ -115,7 +115,7 @@ GATES: tuple[dict[str, Any], ...] = (
     {"gate_function": "softplus"},
     {"gate_function": "rms_norm", "attn_gate": _under(_ATTN, "attn_sub_norm")},
 )
-SPELLED_OUT = tuple(
+SPELLED_OUT: tuple[dict[str, Any], ...] = tuple(
     {"spelled_out": True, "qkv_proj": _under(_ATTN, "query_key_value", "Wqkv", "c_attn"), "qkv_layout": layout}
     for layout in ("stacked", "per_head")
 )
