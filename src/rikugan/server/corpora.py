@@ -18,6 +18,7 @@ from rikugan.data.records import suffix_of
 from rikugan.data.sampled import Written
 from rikugan.engine.runs import Cancel
 from rikugan.model.inputs import images
+from rikugan.model.loading.snapshot import is_adapter
 from rikugan.server.common_messages import CorpusChoice
 from rikugan.server.errors import ForbiddenError, NotFoundError
 from rikugan.server.folders import within
@@ -102,10 +103,12 @@ def _uploaded(source: str) -> Path:
 
 
 def _in_folders(folders: Sequence[Path]) -> Iterator[CorpusEntry]:
-    """Two levels deep. JSON files are left out, since most are settings."""
+    """Two levels deep. JSON files are left out, since most are settings, and so is an adapter's card."""
     for folder in folders:
         for file in chain(sorted(folder.glob("[!.]*")), sorted(folder.glob("[!.]*/[!.]*"))):
             name = file.relative_to(folder).as_posix()
+            if file.name == "README.md" and is_adapter(file.parent):
+                continue
             with suppress(OSError, NotFoundError):
                 if suffix_of(file) in set(SUFFIXES) - {".json"} and path_of(f"file:{name}", folders) == file.resolve():
                     yield CorpusEntry(source=f"file:{name}", name=name, kind="file", size_bytes=file.stat().st_size)

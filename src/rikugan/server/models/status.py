@@ -47,6 +47,6 @@ def _entry(held: HeldModel, past: PastLoad | None) -> HeldEntry:
         device=device,
         size_bytes=held.n_bytes,
         lenses=held.lenses.infos,
-        revision_name=past and past.label,
-        base=past and past.arguments.get("base"),
+        revision_name=None if past is None else past.label,
+        base=None if past is None else past.arguments.get("base"),
     )
