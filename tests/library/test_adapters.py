@@ -279,6 +279,16 @@ def test_a_lora_on_a_quantised_base_and_a_checkpoint_that_is_stored_quantised(wi
     close(stored.run(IDS).logits(), rk.load(tmp_path / "lora", quantization_config="nf4").run(IDS).logits())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_doubled_matrix_has_the_same_codes_and_is_another_model(kind, wide, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(wide)
+    model.model.layers[1].mlp.down_proj.weight.data *= 2
+    first, doubled = (rk.load(x, quantization_config=kind) for x in (wide, tiny.save(tmp_path / "doubled", model)))
+    assert torch.equal(*(each.model.model.layers[1].mlp.down_proj.weight.data for each in (first, doubled)))
+    assert first.shape.fingerprint != doubled.shape.fingerprint
+
+
 def test_a_mistake_in_the_quantisation_is_named(base):
     with pytest.raises(rk.ArgumentError, match="nf4, fp4, int8"):
         rk.load(base, quantization_config="4bit")

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rikugan.model.identity.digests import digests_of
+
 _NO_EFFECT = re.compile(
     r"^_|^training$|cache|checkpointing|drop(out)?$|dropout|^padding_idx$|^(bos|eos|pad|sep|decoder_start)_token_id$"
     r"|^output_(attentions|hidden_states|router_logits)$|^return_dict$|dtype$|^transformers_version$|^architectures$"
@@ -60,7 +62,7 @@ def _add(module: nn.Module, path: str, found: Inventory) -> None:
         _add_adapters(module, path, found)
         return
     if not isinstance(module, PreTrainedModel):  # its attributes say how it was loaded
-        found.settings.append((path, _settings_of(module)))
+        found.settings.append((path, _settings_of(module) + _row_scales(module)))
     saved = [name for name in module._buffers if name not in module._non_persistent_buffers_set]
     for name in (*module._parameters, *saved):
         if getattr(module, name) is not None:
@@ -97,6 +99,13 @@ def _add_adapters(layer: Any, path: str, found: Inventory) -> None:
 def _settings_of(module: nn.Module) -> str:
     plain = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
     return f"{type(module).__name__}{sorted(pair for pair in plain if has_effect(pair[0]))}{own_forward(module) or ''}"
+
+
+def _row_scales(module: nn.Module) -> str:
+    """Their digest, for bitsandbytes' int8. Its first pass moves them from the weight to the layer's state."""
+    owners = (module._parameters.get("weight"), vars(module).get("state"))
+    held = (scales for owner in owners if (scales := getattr(owner, "SCB", None)) is not None)
+    return next((digests_of(scales).exact.hex() for scales in held), "")
 
 
 def own_forward(module: nn.Module) -> str | None:
