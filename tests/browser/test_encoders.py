@@ -21,27 +21,28 @@ def explained(tab):
 @pytest.mark.slow
 def test_bert_fills_a_mask_and_says_why(open_tab, real):
     p = real("bert")
-    ids = p.processor("The [MASK] barked at the postman.", return_tensors="pt")
+    ids = p.processor("The Eiffel Tower is located in the city of [MASK].", return_tensors="pt")
     with torch.no_grad():
-        expected = p.model(**ids).logits[0, 2].softmax(-1).max(-1)
+        expected = p.model(**ids).logits[0, 12].softmax(-1).max(-1)
     with serving(p) as http:
         tab = open_tab(str(http.base_url))
         tab.until("s.loaded")
         assert tab.state("s.loaded.info.tokens[s.position]").strip() == "[MASK]"
         box = tab.page.get_by_label("Prompt")
-        box.fill("The fox barked at the postman.")
-        box.evaluate("box => box.setSelectionRange(4, 7)")
+        box.fill("The Eiffel Tower is located in the city of Rome.")
+        box.evaluate("box => box.setSelectionRange(43, 47)")
         tab.page.get_by_role("button", name="Insert [MASK]").click()
         box.press("Enter")
-        tab.terminal_shows("Word at token 2")
-        tab.page.locator(".why-main", has_text="Why “dog”?").click()
+        tab.terminal_shows("Word at token 12")
+        tab.page.locator(".why-main", has_text="Why “paris”?").click()
         question = explained(tab)
-        assert (question["position"], question["target_ids"]) == (2, [int(expected.indices)])
+        assert (question["position"], question["target_ids"]) == (12, [int(expected.indices)])
         assert question["prob"] == pytest.approx(float(expected.values), abs=1e-4)
         shares = tab.page.locator(".why-word").evaluate_all("all => all.map(x => [x.innerText, +x.dataset.share])")
-        assert "barked" in [word for word, _ in sorted(shares, key=lambda each: -each[1])[:2]]
+        assert max(shares, key=lambda each: each[1])[0] in "eiffel"
         tab.do("why remove")
         tab.page.get_by_label("The answer now").get_by_text("Now it says").wait_for()
+        tab.page.goto("about:blank")
 
 
 @pytest.mark.slow

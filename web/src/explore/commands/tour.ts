@@ -38,7 +38,7 @@ export function examplesFor({ model, mask }: Status): { title: string; lines: st
     ],
     token: [
       example("A fact", `The capital of Japan is ${mask}.`),
-      example("A clue that comes later", `The ${mask} barked at the postman.`),
+      example("A clue that comes later", `The ${mask} barked at the postman.`, "why dog"),
       example("Agreement", `The keys to the cabinet ${mask} on the table.`, "why are --against is"),
     ],
     class: [
