@@ -128,7 +128,8 @@ def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Te
             if type(eager).__name__.removesuffix("ForCausalLM") in _STATES_AFTER:
                 name = f"blocks.{layer}.hook_resid_post"
             yield name, rec[name][queries], state[0].flatten(1)
-        squares = [x for x in theirs.get(patterns) or () if x is not None]
+        n_keys = len(range(rec.n_positions)[keys])  # a linear-attention layer gives None, or its state
+        squares = [x for x in theirs.get(patterns) or () if x is not None and x.shape[-1] == n_keys]
         attending = [layer for layer in layers if _PATTERN in shape.layers[layer].paths]
         for layer, square in zip(attending, squares, strict=True) if attending else ():
             ours = rec[name := f"blocks.{layer}.{_PATTERN}"][:, queries, keys]

@@ -15,7 +15,7 @@ _SIZES = {
     300: "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size decoder_vocab_size entity_vocab_size "
     "shape_vocab_size pronunciation_vocab_size encoder_hash_byte_group_vocab ngram_vocab_size_base",
     64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim lru_width dim emb_dim embedding_size "
-    "embedding_dim hidden_size_global pooler_hidden_size out_hidden_size",
+    "embedding_dim hidden_size_global pooler_hidden_size audio_hidden_size out_hidden_size",
     48: "intermediate_size n_inner ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dff d_ff d_inner "
     "intermediate_size_mlp hidden_dim mlp_only_intermediate_size dense_intermediate_size feed_forward_size dim_ff",
     32: "moe_intermediate_size shared_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size "
@@ -28,7 +28,7 @@ _SIZES = {
     "num_heads decoder_attention_heads encoder_attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_value_heads linear_num_heads sliding_window index_n_heads",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads encoder_layers decoder_layers "
-    "depth index_num_heads num_encoder_layers num_decoder_layers hc_sinkhorn_iters",
+    "depth index_num_heads num_encoder_layers num_decoder_layers hc_sinkhorn_iters num_filters",
     1: "n_group topk_group first_k_dense_replace n_groups",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -60,7 +60,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "dory": {"sliding_window": 64},
     "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 2},
     "levit": {"patch_size": 16, "hidden_sizes": [16, 16, 16], "depths": [1, 1, 1]},
-    "hiera": {"embed_dim": 16, "patch_size": [7, 7], "image_size": [IMAGE_SIZE] * 2},
+    "hiera": {"embed_dim": 16, "num_query_pool": 1, "patch_size": [7, 7], "image_size": [IMAGE_SIZE] * 2},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": LAYERS},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
