@@ -157,7 +157,7 @@ def _judged(model_type: str, task: Task) -> tuple[Outcome, str]:
     try:
         model, generous = _built(model_type, task)
     except Exception as error:
-        return "not built", " ".join(f"{type(error).__name__}: {error}".split())[:160]
+        return "not built", " ".join(f"{type(error).__name__}: {error}".split()).partition(". ")[0][:160]
     try:
         p = rk.Prober(model)
     except rk.UnsupportedModelError as error:
