@@ -13,8 +13,8 @@ IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
 OTHER = [45, 117, 12, 42, 88, 200, 211, 60, 31, 99, 140, 77]
 LAYER = 1
 ROUTER, SHARED = f"blocks.{LAYER}.mlp.hook_router", f"blocks.{LAYER}.mlp.hook_shared_post"
-KINDS = ["deepseek_v3", "listed", "llama4_text"]
-KINDS += [pytest.param(name, marks=pytest.mark.slow) for name in ("gpt_oss", "gemma4_text, experts", "qwen4_moe_text")]
+SLOW_KINDS = ("listed", "gpt_oss", "gemma4_text, experts", "qwen4_moe_text")
+KINDS = ["deepseek_v3", "llama4_text", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_KINDS)]
 
 
 def site(expert, layer=LAYER):
@@ -121,6 +121,7 @@ def test_a_why_scores_them_and_they_sum_to_their_experts_score(p):
         assert sum(own) == pytest.approx(float(why["expert"][LAYER, -1, expert]), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_proof_removes_them_from_the_real_model():
     deepseek = rk.Prober(*build("deepseek_v3"))
     for name, weight in deepseek.model.named_parameters():

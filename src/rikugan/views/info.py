@@ -50,6 +50,7 @@ _PARTS = {
     sites.PATTERN: "the attention pattern of ",
     sites.GATE: "the gate of ",
     sites.MLP_PRE: "the input of ",
+    sites.SHARED_POST: "the shared expert's ",
 }
 _CHANGES = {
     "zero": "set to zero",
@@ -178,7 +179,8 @@ def _place(edit: Edit) -> str:
     unit = next(axis for axis in ("head", "neuron", "expert") if axis in site.axes)
     if edit.heads:
         return _PARTS.get(kind, "") + _named(unit, [f"{layer}.{head}" for head in edit.heads])
-    return f"{_PARTS.get(kind, '')}{_named(unit, edit.neurons) if edit.neurons else f'the {unit}s'} of layer {layer}"
+    every = f"{unit}s" if kind == sites.SHARED_POST else f"the {unit}s"
+    return f"{_PARTS.get(kind, '')}{_named(unit, edit.neurons) if edit.neurons else every} of layer {layer}"
 
 
 def _named(noun: str, items: Sequence[object]) -> str:
