@@ -82,11 +82,6 @@ def _plain(weight: Any) -> Iterator[Tensor]:
             yield from _plain(getattr(weight, name))
         return
     yield weight
-    state = getattr(weight, "quant_state", None)  # bitsandbytes keeps the scales beside the codes
-    inner = getattr(state, "state2", None)
-    for scales in (getattr(state, "absmax", None), getattr(inner, "absmax", None), getattr(state, "offset", None)):
-        if isinstance(scales, Tensor):
-            yield scales
 
 
 def _bytes(flat: Tensor) -> memoryview:

@@ -62,7 +62,7 @@ def _add(module: nn.Module, path: str, found: Inventory) -> None:
         _add_adapters(module, path, found)
         return
     if not isinstance(module, PreTrainedModel):  # its attributes say how it was loaded
-        found.settings.append((path, _settings_of(module) + _row_scales(module)))
+        found.settings.append((path, _settings_of(module) + _scales_of(module)))
     saved = [name for name in module._buffers if name not in module._non_persistent_buffers_set]
     for name in (*module._parameters, *saved):
         if getattr(module, name) is not None:
@@ -101,11 +101,15 @@ def _settings_of(module: nn.Module) -> str:
     return f"{type(module).__name__}{sorted(pair for pair in plain if has_effect(pair[0]))}{own_forward(module) or ''}"
 
 
-def _row_scales(module: nn.Module) -> str:
-    """Their digest, for bitsandbytes' int8. Its first pass moves them from the weight to the layer's state."""
-    owners = (module._parameters.get("weight"), vars(module).get("state"))
-    held = (scales for owner in owners if (scales := getattr(owner, "SCB", None)) is not None)
-    return next((digests_of(scales).exact.hex() for scales in held), "")
+def _scales_of(module: nn.Module) -> str:
+    """Digests of those that bitsandbytes keeps beside its codes. A first pass moves int8's to the layer's state."""
+    weight: Any = module._parameters.get("weight")
+    blocks = getattr(weight, "quant_state", None)
+    rows = [getattr(owner, "SCB", None) for owner in (weight, vars(module).get("state"))]
+    held = [x for x in rows if x is not None][:1]
+    if blocks is not None:
+        held += [blocks.absmax, *((blocks.state2.absmax, blocks.offset) if blocks.nested else ())]
+    return "".join(digests_of(scales.reshape(-1)).exact.hex() for scales in held)
 
 
 def own_forward(module: nn.Module) -> str | None:
