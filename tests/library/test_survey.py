@@ -45,3 +45,23 @@ def test_another_model_is_told_apart(weight, where):
     assert survey.disagreement(p, eager, "text") is None
     eager.get_submodule(weight).weight.data *= 1.05
     assert f"{where} is off by" in survey.disagreement(p, eager, "text")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "auto", "cause", "advised"),
+    [
+        ("albert", "AutoModelForMaskedLM", "runs the same block", False),
+        ("deberta-v2", "AutoModelForMaskedLM", "`deberta-v2` has no row", True),
+        ("t5gemma", "AutoModelForSeq2SeqLM", "encoder-decoder family `t5gemma`", False),
+    ],
+)
+def test_a_refusal_names_its_cause_and_advises_a_spec_only_if_one_can_help(model_type, auto, cause, advised):
+    with pytest.raises(rk.UnsupportedModelError, match=cause) as raised:
+        rk.Prober(tiny_model(model_type, getattr(hf, auto)))
+    assert ("ModelSpec" in str(raised.value)) == advised
+
+
+def test_a_model_that_merges_its_patches_is_refused_for_that():
+    config = hf.SwinConfig(image_size=32, embed_dim=8, depths=[1, 1], num_heads=[1, 2], window_size=2)
+    with pytest.raises(rk.UnsupportedModelError, match="changes shape between blocks"):
+        rk.Prober(hf.SwinForImageClassification(config))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rikugan.check.diagnosis import obstacle
+from rikugan.check.diagnosis import encoder_obstacle, obstacle
 from rikugan.check.fitting import Attempt, Fitting, failure_of
 from rikugan.check.suite import CACHE_TEST, first_failure
 from rikugan.core.errors import Advice, ArgumentError, UnsupportedModelError
@@ -147,9 +147,15 @@ def _proved(
             found = replace(found, reason=f"{cause.reason} Nor does it fit a layout without one. {found.reason}")
     elif cause is not None:
         raise UnsupportedModelError(f"{type(model).__name__} is refused. {cause.reason}")
-    if found.binding is None:
-        advice = "\n" + _HOW if found.spec_may_help else ""
-        if len(specs) > 1 and not writes:
-            advice = " The layouts that are tried are those of models that write text.\n" + _HOW
-        raise UnsupportedModelError(f"{type(model).__name__} is refused. {found.reason}" + advice)
-    return found.binding
+    if found.binding is not None:
+        return found.binding
+    reason, spec_may_help = found.reason, found.spec_may_help
+    unlisted = f"family `{model.config.model_type}` has no row, and layouts are guessed only for models that"
+    if len(specs) > 1 and model.config.is_encoder_decoder:
+        reason, spec_may_help = f"The encoder-decoder {unlisted} have one stack.", False
+    elif len(specs) > 1 and not writes:
+        with watch.holding():
+            hindrance = encoder_obstacle(model)
+        reason, spec_may_help = hindrance or f"The {unlisted} write text.", hindrance is None
+    advice = "\n" + _HOW if spec_may_help else ""
+    raise UnsupportedModelError(f"{type(model).__name__} is refused. {reason}" + advice)

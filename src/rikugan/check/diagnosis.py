@@ -1,10 +1,11 @@
-"""Why a language model is refused whatever its spec. It is run plainly on a few tokens, with none of our hooks."""
+"""Why a model is refused whatever its spec. It is run plainly on a small input, with none of our hooks."""
 
 from __future__ import annotations
 
 import inspect
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from rikugan.core.memory import raise_if_out_of_memory
+from rikugan.model.inputs.vision import blank_image
 from rikugan.model.placement import execution_device
 
 _IDS = [3, 4, 5, 6, 7]
@@ -25,13 +27,46 @@ class Obstacle(NamedTuple):
 
 
 def obstacle(model: Any) -> Obstacle | None:
-    """None if the model does nothing that a spec couldn't describe."""
+    """Of a model that writes text. None if it does nothing that a spec couldn't describe."""
+    with _evaluating(model):
+        return _obstacle(model)
+
+
+def encoder_obstacle(model: Any) -> str | None:
+    """The same of a model that reads a text or an image whole."""
+    sees = model.main_input_name == "pixel_values"
+    given = _image_for(model.config).to(model.dtype) if sees else torch.tensor([_IDS])
+    try:
+        with _evaluating(model):
+            _, streams = _watched(model, lambda: model(**{model.main_input_name: given.to(model.device)}))
+    except Exception as error:  # someone else's forward
+        raise_if_out_of_memory(error)
+        return f"It doesn't run on {'an image' if sees else 'token ids'} alone, even without Rikugan: {error!r:.200}."
+    shapes = list(dict.fromkeys(shape for _, shape in streams))
+    if len(shapes) > 1:
+        return f"Its stream changes shape between blocks, from {list(shapes[0])} to {list(shapes[1])}."
+    if shapes and len(shapes[0]) != 3:
+        return f"Its blocks are given a stream of shape {list(shapes[0])}, not [batch, token, width]."
+    return _of_calls(streams)
+
+
+def _image_for(config: Any) -> Tensor:
+    own = getattr(config, "vision_config", config)
+    return (
+        blank_image(config)
+        if hasattr(own, "image_size") and hasattr(own, "num_channels")
+        else torch.zeros(1, 3, 224, 224)
+    )
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:
             module.training = False
         with torch.no_grad():
-            return _obstacle(model)
+            yield
     finally:
         for module in training:
             module.training = True
@@ -39,12 +74,12 @@ def obstacle(model: Any) -> Obstacle | None:
 
 def _obstacle(model: Any) -> Obstacle | None:
     try:
-        logits, streams = _watched(model)
+        logits, streams = _watched(model, lambda: _logits(model, _IDS, use_cache=False))
         other = _logits(model, [*_IDS[:-1], 8], use_cache=False)
     except Exception as error:  # someone else's forward
         raise_if_out_of_memory(error)
         return Obstacle(f"It doesn't run on token ids alone, even without Rikugan: {error!r:.200}.")
-    if reason := _of_logits(model, logits, other) or _of_blocks(streams):
+    if reason := _of_logits(model, logits, other) or _of_calls(streams) or _of_blocks(streams):
         return Obstacle(reason)
     return Obstacle(reason, only_cached=True) if (reason := _of_cache(model, logits)) else None
 
@@ -77,8 +112,8 @@ def _differ(found: Tensor, expected: Tensor) -> bool:
     return not torch.dist(found.float(), expected.float()) <= limit * expected.float().norm()
 
 
-def _watched(model: Any) -> tuple[Tensor, list[tuple[int, torch.Size]]]:
-    """The logits, and each block's calls with their streams' shapes. The blocks are the heaviest list that runs."""
+def _watched(model: Any, run: Callable[[], Any]) -> tuple[Any, list[tuple[int, torch.Size]]]:
+    """The result, and each block's calls with their streams' shapes. The blocks are the heaviest list that runs."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     calls: dict[nn.Module, list[tuple[int, torch.Size]]] = {}
 
@@ -90,15 +125,19 @@ def _watched(model: Any) -> tuple[Tensor, list[tuple[int, torch.Size]]]:
         for blocks in lists:
             for layer, block in enumerate(blocks.children()):
                 hooks.enter_context(block.register_forward_pre_hook(partial(note, blocks, layer), with_kwargs=True))
-        logits = _logits(model, _IDS, use_cache=False)
-    return logits, calls[max(calls, key=lambda each: sum(map(Tensor.numel, each.parameters())))] if calls else []
+        found = run()
+    return found, calls[max(calls, key=lambda each: sum(map(Tensor.numel, each.parameters())))] if calls else []
 
 
-def _of_blocks(streams: list[tuple[int, torch.Size]]) -> str | None:
+def _of_calls(streams: list[tuple[int, torch.Size]]) -> str | None:
     if not streams:
         return "It calls no list of blocks, so it has no layers to give sites to."
     if (most := max(Counter(layer for layer, _ in streams).values())) > 1:
         return f"It runs the same block {most} times in one pass, so a layer's site would have several values."
+    return None
+
+
+def _of_blocks(streams: list[tuple[int, torch.Size]]) -> str | None:
     if odd := next((shape for _, shape in streams if shape[:2] != (1, len(_IDS))), None):
         return f"For {len(_IDS)} tokens its blocks are given a stream of shape {list(odd)}, not [batch, token, width]."
     return None
