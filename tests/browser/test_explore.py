@@ -219,6 +219,7 @@ def test_a_screenshot_holds_the_scene_and_its_legend(tab, tmp_path):
 @pytest.mark.slow
 def test_the_tour_and_the_examples_are_real_commands(open_tab, gpt2_url):
     tab = open_tab(gpt2_url)
+    tab.do('run "The Louvre is in central"')
     tab.page.get_by_role("button", name="Take the tour").click()
     tab.page.get_by_role("heading", name="Why “Paris”?").wait_for()
     tab.do("tour 5")

@@ -173,7 +173,14 @@ def test_nothing_is_drawn_while_idle(tab):
 def test_the_manual_lists_every_command(tab):
     manual = "".join(
         (Path(__file__).parents[2] / "docs" / name).read_text()
-        for name in ("explore.md", "chat.md", "probe.md", "prune-workspace.md", "features-in-the-page.md")
+        for name in (
+            "explore.md",
+            "chat.md",
+            "probe.md",
+            "prune-workspace.md",
+            "features-in-the-page.md",
+            "why-in-the-page.md",
+        )
     )
     commands = tab.page.evaluate("() => rikugan.commands()")
     assert [c["name"] for c in commands if not re.search(rf"`{c['name']}[ `]", manual)] == []

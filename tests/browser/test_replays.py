@@ -10,6 +10,7 @@ from support import tiny
 from support.serving import serving
 
 import rikugan as rk
+from rikugan.views.bundle import page_folder
 from rikugan.views.export import html
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1.replay.json"
@@ -118,7 +119,8 @@ def test_a_recording_displays_itself_in_a_notebook(open_tab, llama, tmp_path):
 
 def test_what_a_replay_left_out_has_no_value_rather_than_zero(open_tab, tmp_path):
     rec = rk.Prober(tiny.llama(intermediate_size=2048)).run(list(range(60)))
-    assert "only" in " ".join(rec.to_html(tmp_path / "a.html", max_mb=2.3))
+    page_mb = sum(file.stat().st_size for file in (page_folder() / "assets").glob("*.*s")) / 1e6
+    assert "only" in " ".join(rec.to_html(tmp_path / "a.html", max_mb=page_mb + 0.3))
     tab = open_tab((tmp_path / "a.html").as_uri())
     tab.do("inspect neuron 1 5")
     first, *_, last = tab.state("s.details.inspection.series")
@@ -155,7 +157,7 @@ def test_a_narrow_window_reaches_every_control_and_a_tap_gives_the_number(open_t
             if url.startswith("http"):
                 tab.do("index build layer 1 --window 8 --windows 2 --wait", "feature 3")
                 assert tab.page.evaluate(MISPLACED) == []
-            tab.do("deselect", "features off")
+            tab.do("deselect", "features off", "why off")
             scene = tab.page.locator(".scene")
             scene.tap(position={"x": 200, "y": scene.bounding_box()["height"] * 0.56})
             tip = tab.page.get_by_role("tooltip")
