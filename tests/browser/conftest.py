@@ -49,7 +49,9 @@ def open_tab(browser):
         logged_by_browser = (
             ("Failed to load resource", "WebSocket connection to", "Access to fetch") if refusals else ()
         )
-        assert [error for error in tab.errors if not error.startswith(logged_by_browser)] == []
+        # A test's own server stops before its tabs close.
+        errors = [error for error in tab.errors if not error.endswith("net::ERR_CONNECTION_REFUSED")]
+        assert [error for error in errors if not error.startswith(logged_by_browser)] == []
         assert tab.outside_requests() == []
 
 
