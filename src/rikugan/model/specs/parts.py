@@ -179,7 +179,7 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
 
     def block(layer: int, whole: Part, spec: ModelSpec = spec) -> Block:
         if spec.linear_blocks and _find(whole, spec.linear_blocks.linear_attn):
-            return block(layer, whole, spec.linear_blocks)
+            spec = spec.linear_blocks
         found: dict[str, Any] = {role: _find(whole, getattr(spec, role)) for role in _OPTIONAL}
         linear = None if _find(whole, spec.attn) else _find(whole, spec.linear_attn)
         found |= {
