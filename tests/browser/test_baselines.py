@@ -31,6 +31,7 @@ def moved(tab):
 
 
 @pytest.mark.parametrize("mode", ["zero", "mean", "resample"])
+@pytest.mark.slow
 def test_a_branch_differs_from_its_parent_only_from_the_fork_on(tab, mode):
     tab.do(f'generate "{PROMPT}" --max_tokens 12', "token 10", f"ablate head 1.2 --with {mode}")
     assert "1 edit moved here from run 2." in tab.do("branch --max_tokens 3")
@@ -57,6 +58,7 @@ def test_a_run_with_edits_is_never_called_the_original(tab):
     assert button(tab, "Run 3 − run 2 (1 edit) ✕").is_visible()
 
 
+@pytest.mark.slow
 def test_a_second_change_says_what_it_adds_to_and_is_compared_with_that(tab):
     def card(address):
         return tab.page.get_by_role("article", name=f"Reply {address}").inner_text()
@@ -83,6 +85,7 @@ def test_a_second_change_says_what_it_adds_to_and_is_compared_with_that(tab):
     assert "It adds to the random change in reply 1.3." in changes.inner_text()
 
 
+@pytest.mark.slow
 def test_a_change_to_a_whole_turn_spares_position_0(open_tab):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = None

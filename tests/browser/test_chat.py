@@ -65,6 +65,7 @@ def finished(tab, turns=1):
     tab.until(f"s.chat.turns.length === {turns} && !s.busy && !s.following && s.chat.turns.at(-1).replies[0].ending")
 
 
+@pytest.mark.slow
 def test_words_arrive_before_the_reply_ends_a_scrub_is_exact_and_a_swap_changes_the_reply(open_tab, smollm2):
     expected = smollm2.generate([{"role": "user", "content": QUESTION}], 30)
     with serving(smollm2) as http:
@@ -135,6 +136,7 @@ def test_a_chat_goes_on_from_any_reply_and_the_script_repeats_it(chat, roomy, tm
         assert tab.state(REPLIES) == [first, [second]]
 
 
+@pytest.mark.slow
 def test_a_held_reply_shows_nowhere_until_it_ends_and_a_stop_keeps_what_was_said(chat, roomy):
     with serving(roomy) as http:
         tab = chat(http)
@@ -158,6 +160,7 @@ def test_a_held_reply_shows_nowhere_until_it_ends_and_a_stop_keeps_what_was_said
         assert tab.state("s.steps.at(-1).job.max_tokens") == tab.state(f"{COLUMNS}.filter(c => c.said).length") < 60
 
 
+@pytest.mark.slow
 def test_a_reply_survives_a_dropped_socket_and_a_reload(chat, roomy, monkeypatch):
     from rikugan.server.transport.socket import Connection
 
@@ -207,6 +210,7 @@ def test_a_chat_outlives_its_server_and_is_saved_with_the_investigation(chat, op
         fresh.do("steer a")
 
 
+@pytest.mark.slow
 def test_a_chat_that_outgrows_the_context_says_so_and_keeps_its_history_and_draft(chat, llama, tmp_path):
     with serving(llama, folders=(tmp_path,)) as http:
         tab = chat(http)
@@ -276,6 +280,7 @@ def test_a_model_with_only_the_logit_lens_says_so_and_can_fit_one(chat, tmp_path
         button(tab, "Resume").wait_for()
 
 
+@pytest.mark.slow
 def test_keys_drive_it_and_a_mistake_names_its_fix_and_changes_nothing(chat, roomy):
     with serving(roomy) as http:
         tab = chat(http)

@@ -14,6 +14,7 @@ PROMPT = "a cat sat"
 ANSWER = "Object.values(s.whyAnswers)[0]"
 
 
+@pytest.mark.slow
 def test_nodes_stand_where_the_report_says_and_levels_show_its_scores(open_tab):
     p = rk.Prober(tiny.llama(), tiny.tokenizer())
     why = p.why(PROMPT, prove=False)

@@ -11,6 +11,7 @@ from rikugan.views.export import replay
 from .test_replays import drop
 
 
+@pytest.mark.slow
 def test_its_parts_are_set_to_their_mean_or_resampled_and_a_small_replay_holds_the_class_token(open_tab):
     p = rk.Prober(*families.build("vit"))
     rec = p.run(sample_image())

@@ -19,6 +19,7 @@ def folder(tmp_path):
     return tiny.save(tmp_path / "tiny")
 
 
+@pytest.mark.slow
 def test_a_dropped_socket_is_picked_up_in_mid_generation(open_tab, llama, monkeypatch):
     from rikugan.server.transport.socket import Connection
 
@@ -88,6 +89,7 @@ def test_unload_and_load_reach_every_tab(open_tab, folder, tmp_path):
         tab.page.get_by_text("This run was made by").wait_for()
 
 
+@pytest.mark.slow
 def test_a_page_without_its_token_says_so_and_the_token_leaves_the_address(open_tab, llama):
     with llama.serve(llama.generate("a", 4), port=0, token="secret", open_browser=False, block=False) as server:
         without = open_tab(server.url.partition("?")[0], refusals=True)
@@ -101,6 +103,7 @@ def test_a_page_without_its_token_says_so_and_the_token_leaves_the_address(open_
         assert "secret" not in tab.page.url
 
 
+@pytest.mark.slow
 def test_a_format_1_investigation_still_opens(open_tab, llama):
     with serving(llama, folders=(Path(__file__).parents[1] / "data",)) as http:
         tab = open_tab(str(http.base_url), refusals=True)
@@ -111,6 +114,7 @@ def test_a_format_1_investigation_still_opens(open_tab, llama):
         assert tab.state("s.details.inspection.value") == 0
 
 
+@pytest.mark.slow
 def test_a_reload_in_mid_generation_follows_it_and_one_straight_after_a_run_keeps_that_run(open_tab, llama):
     permits = threading.Semaphore(3)
     with serving(llama) as http:

@@ -74,6 +74,7 @@ def test_prune_by_keyboard_alone_and_on_a_short_text(served):
     tab.page.get_by_text("Use a longer text, or fewer or shorter windows.").first.wait_for()
 
 
+@pytest.mark.slow
 def test_chat_says_where_a_change_acts_and_what_a_turn_goes_on_from(served):
     p, tab = served
     tab.page.set_viewport_size({"width": 1280, "height": 800})
@@ -93,6 +94,7 @@ def test_chat_says_where_a_change_acts_and_what_a_turn_goes_on_from(served):
     assert button(tab, "Steer").count() == 0
 
 
+@pytest.mark.slow
 def test_nothing_covers_a_button_of_the_header_at_any_width(served):
     _, tab = served
     for workspace in ("explore", "chat", "probe", "prune"):

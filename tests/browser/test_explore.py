@@ -126,6 +126,7 @@ def test_the_inspector_equals_the_library_and_its_connections_are_links(tab, gpt
     tab.page.get_by_role("heading", name=name, exact=True).wait_for()
 
 
+@pytest.mark.slow
 def test_ablating_9_9_changes_the_prediction_as_the_library_says_and_the_script_repeats_it(tab, gpt2, tmp_path):
     ablation = rk.Edit.zero("blocks.9.attn.hook_z", heads=[9])
     base, ablated = gpt2.run(IOI), gpt2.run(IOI, [ablation])
@@ -160,6 +161,7 @@ def test_ablating_9_9_changes_the_prediction_as_the_library_says_and_the_script_
     tab.until("s.details.difference && s.details.difference.data[0] === 0")
 
 
+@pytest.mark.slow
 def test_compare_subtracts_and_marks_unmatched_tokens(tab, gpt2):
     a, b = "The capital of France is", "The very old capital of Italy is"
     assert "2 tokens without a match" in tab.do(f'compare "{a}" "{b}"')
@@ -179,6 +181,7 @@ def test_compare_subtracts_and_marks_unmatched_tokens(tab, gpt2):
         assert not any(tab.state("Object.values(s.detailProblems)"))
 
 
+@pytest.mark.slow
 def test_the_address_carries_the_view_and_runs_nothing(tab, open_tab):
     tab.do(f'run "{IOI}"', "ablate head 9.9")
     tab.do("token 9", "goto head 9.6", "highlight head 4.11", "palette magma", "threshold 0.3")
@@ -193,6 +196,7 @@ def test_the_address_carries_the_view_and_runs_nothing(tab, open_tab):
     assert "1 edit made elsewhere" in other.do('run "a"')
 
 
+@pytest.mark.slow
 def test_hostile_text_stays_text_everywhere(tab, open_tab, tmp_path):
     hostile = r"""\u001b[2J</script><img src=x onerror=window.pwned=1><!-- \"'=1+1"""
     tab.do("info", f'generate "{hostile}" --max_tokens 1', "inspect head 0.0")

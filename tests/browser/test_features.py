@@ -75,6 +75,7 @@ def assert_active(tab, values):
     assert [float(value) for _, _, value in shown] == [printed(values[int(unit)]) for unit, _, _ in shown]
 
 
+@pytest.mark.slow
 def test_a_feature_is_found_at_level_3_read_labelled_ablated_and_steered_with(open_tab, site):
     tab, index = with_features(open_tab, site)
     rec = site.p.run(PROMPT)

@@ -46,6 +46,7 @@ def repository_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel_by_way_of_the_sdist, pytest.param(repository_url, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_installed_command_serves_the_page(source, open_tab, tmp_path):
     home = tmp_path / "venv"
     venv.create(home)

@@ -24,6 +24,7 @@ def button(tab, name):
     return tab.page.get_by_role("button", name=name, exact=True)
 
 
+@pytest.mark.slow
 def test_a_reload_follows_each_job_and_chat_answers_during_a_sweep(site, tmp_path, monkeypatch):
     (tab, http, _), report = site, Job.report
 

@@ -123,6 +123,7 @@ def test_experts_linear_layers_and_the_badge(open_tab, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
+@pytest.mark.slow
 def test_nan_is_shown_as_nan_at_every_level(open_tab, llama):
     llama.model.model.layers[1].mlp.up_proj.weight.data[3] = float("nan")
     with serving(llama) as http:

@@ -16,6 +16,7 @@ def choose(tab, file):
     chooser.value.set_files(file)
 
 
+@pytest.mark.slow
 def test_a_files_columns_are_chosen_and_its_spaces_added_by_clicks(llama, open_tab, tmp_path):
     rows = [f"café {n % 9},café {n % 9 + 1},a,b,{A},{B}" for n in range(500)]
     (file := tmp_path / "mine.csv").write_bytes("\r\n".join(["one,corrupt,yes,no,a_idx,b_idx", *rows]).encode("cp1252"))

@@ -241,6 +241,7 @@ def test_a_word_of_an_answer_leads_to_its_regions(open_tab, tmp_path):
         assert len(run_every_method(tab, http, {"regions", "dtd", "grad_cam", "ablate", "lens", "head_scores"})) >= 5
 
 
+@pytest.mark.slow
 def test_mean_and_resample_ablation_in_explore(open_tab, llama):
     with serving(llama) as http:
         tab = open_tab(str(http.base_url), refusals=True)

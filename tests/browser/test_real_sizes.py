@@ -36,6 +36,7 @@ def site():
         yield http, results
 
 
+@pytest.mark.slow
 def test_layers_and_heads_can_be_found_and_large_results_are_paged(open_tab, site):
     http, results = site
     tab = open_tab(str(http.base_url), refusals=True)

@@ -1,8 +1,10 @@
 """Two tabs on one investigation."""
 
+import pytest
 from support.serving import serving
 
 
+@pytest.mark.slow
 def test_a_tab_doesnt_save_over_what_another_has_saved_since(open_tab, llama, tmp_path):
     with serving(llama, folders=(tmp_path,)) as http:
         first, second = (open_tab(str(http.base_url), refusals=True) for _ in range(2))

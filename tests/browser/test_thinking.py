@@ -23,6 +23,7 @@ def shown(tab, address):
     return [card.locator(part).all_inner_texts() for part in (".reasoning .reply-text", "div > .reply-text")]
 
 
+@pytest.mark.slow
 def test_thinking_is_switched_shown_apart_saved_and_exported(chat, tmp_path, monkeypatch):
     def reply(prompt):
         return f"a greeting\n</think>\n\n{ANSWER}" if prompt.endswith("<think>\n") else ANSWER

@@ -91,6 +91,7 @@ def test_unsaved_work_survives_a_restart_and_a_closed_browser_and_is_saved_whole
         assert "Saved without the data of 3 items" in tab.do("save rest")
 
 
+@pytest.mark.slow
 def test_nothing_that_replaces_work_loses_it(open_tab, llama, tmp_path):
     with serving(llama, folders=(tmp_path,)) as http:
         tab = open_tab(str(http.base_url), refusals=True, reduced_motion="reduce")

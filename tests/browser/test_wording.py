@@ -32,6 +32,7 @@ def test_a_search_names_the_tokens_that_it_read(tab):
     assert results.locator("button.unit-row").count() == 0
 
 
+@pytest.mark.slow
 def test_lost_heads_are_counted_and_so_are_kept_ones_that_fail(tab):
     tab.do("prune corpus book.txt", "prune heal off", "prune propose 0,11", "prune accept")
     assert "induction heads: lost 1 of 12 (head 11.10); 11 kept but under half as strong" in tab.do("prune evaluate")

@@ -372,6 +372,7 @@ def test_mistakes_are_named(llama, monkeypatch):
         causal.eap().run(CLEAN, CORRUPT, METRIC)
 
 
+@pytest.mark.slow
 def test_three_percent_of_gpt2s_edges_find_the_indirect_object(gpt2):
     train, held_out = ioi_pairs(6, 0, "swap"), ioi_pairs(6, 0, "swap", "held_out")
     found = gpt2.causal.eap_ig(3).discover(train, held_out=held_out, sizes=[0, 0.03, 1.0])

@@ -107,6 +107,7 @@ def test_ids_that_numpy_cut_short_are_refused(tmp_path):
         contents(tmp_path / "a.csv")
 
 
+@pytest.mark.slow
 def test_one_long_json_list_is_streamed(tmp_path):
     rows = [{"text": f"{number} " + "word " * 2000} for number in range(2500)]
     (tmp_path / "a.json").write_text(json.dumps(rows))

@@ -146,6 +146,7 @@ def test_a_processors_output_without_tensors_and_a_malformed_message_are_explain
         prober("llava").run([{"role": "user", "content": ["a"]}])
 
 
+@pytest.mark.slow
 def test_real_vit_gives_transformers_own_top_five(real):
     p, image = real("vit"), CAT if CAT.exists() else sample_image()
     logits = p.model(**p.processor(read_image(image), return_tensors="pt")).logits[0].detach()
@@ -159,6 +160,7 @@ def test_real_vit_gives_transformers_own_top_five(real):
         assert (rec.predictions()[0].id, round(rec.predictions()[0].prob, 3)) == (285, 0.977)
 
 
+@pytest.mark.slow
 def test_real_smolvlm_names_what_it_sees(real):
     question, answer = (
         ("What animal is this? Answer in one word.", "cat") if CAT.exists() else ("What colour is the circle?", "red")

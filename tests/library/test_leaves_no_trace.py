@@ -86,6 +86,7 @@ def test_two_probers_can_work_at_once():
     assert state_of(probers[0].model) == before
 
 
+@pytest.mark.slow
 def test_200_runs_leave_nothing_behind_with_the_cycle_collector_off(p):
     def tensors():
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())

@@ -43,6 +43,7 @@ def test_a_cancelled_fit_is_usable_and_resumes_to_the_same_lens(llama, kind, tmp
     assert file.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_lens(tmp_path, rikugan):
     folder, file = tiny.save(tmp_path / "model"), tmp_path / "a.lens"
     (corpus := tmp_path / "book.txt").write_text("".join(TEXTS * 25))
@@ -58,6 +59,7 @@ def test_a_killed_fit_resumes_to_the_same_lens(tmp_path, rikugan):
     same(p.lens.jacobian().load(file), p.lens.jacobian().fit(rk.Corpus(corpus, 40)), 1e-6)
 
 
+@pytest.mark.slow
 def test_with_no_corpus_the_model_samples_a_seeded_one_and_says_so(tmp_path, rikugan):
     p = rk.load(folder := tiny.save(tmp_path))
     with pytest.warns(rk.RikuganWarning, match="sampled from the model itself"):

@@ -29,6 +29,7 @@ def test_the_logit_lens_agrees_with_the_reference(name, request):
         assert found["top_probs"][:, -1, 0].tolist() == pytest.approx(probs, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_jacobian_fit_and_readout_agree_with_the_reference(gpt2):
     reference = json.loads((DATA / "gpt2_jacobian.json").read_text())
     lens = gpt2.lens.jacobian(layers=[9, 10]).fit(rk.Corpus(reference["fit_prompts"], bos=False))
@@ -153,6 +154,7 @@ def test_mistakes_are_named(llama, call, message):
         call(llama)
 
 
+@pytest.mark.slow
 def test_the_live_path_reads_as_an_uncached_one_on_a_real_chat(smollm2):
     lens = smollm2.lens.jacobian().load()
     assert (lens.layers, lens.n_prompts >= 16) == ((4, 7, 10, 13, 16, 19, 22, 25, 27), True)
@@ -206,6 +208,7 @@ def test_an_echo_is_a_whole_word_that_the_text_already_holds(gpt2):
     ]
 
 
+@pytest.mark.slow
 def test_shown_words_keep_their_whole_vocabulary_probability_and_constant_ones_are_damped(smollm2):
     lens, rec = smollm2.lens.jacobian().load(), smollm2.chat(TOWER, 1)
     reader = words.WordReader(lens)

@@ -13,6 +13,7 @@ from support.serving import COMMAND
 import rikugan as rk
 
 
+@pytest.mark.slow
 def test_with_no_network_the_command_prints_one_message(tmp_path, monkeypatch):
     with running(monkeypatch, tmp_path):
         unplug(monkeypatch)

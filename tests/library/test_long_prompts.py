@@ -57,6 +57,7 @@ class Plain:
 
 @pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 @torch.no_grad()
+@pytest.mark.slow
 def test_one_cell_is_patched_and_one_edge_knocked_out_in_600_mb(monkeypatch):
     sizes = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 8, "max_position_embeddings": LENGTH}
     model = tiny.llama(num_hidden_layers=1, **sizes).cpu()

@@ -24,6 +24,7 @@ def agrees(found, name):
     torch.testing.assert_close(found, torch.tensor(REFERENCE[name]), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_head_residual_and_path_patching_agree_with_the_reference(gpt2):
     clean, corrupt, metrics = zip(*((x.clean, x.corrupt, x.metric) for x in PAIRS), strict=True)
     heads = gpt2.causal.patch(site="z", over="head").run(corrupt, source=clean, metric=metrics)

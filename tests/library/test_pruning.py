@@ -38,6 +38,7 @@ def perplexity(p, edits, texts=TEXTS):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the books are not part of this project")
+@pytest.mark.slow
 def test_block_influence_and_perplexities_agree_with_the_reference(smollm2):
     reference = json.loads((DATA / "smollm2_pruning.json").read_text())
     books = [
@@ -120,6 +121,7 @@ def test_healing_on_a_short_text_does_no_harm_on_other_text(llama):
     assert kl(llama.prune.heal([1], TEXTS[:2])) <= kl([1]) < kl(llama.prune.heal([1], TEXTS[:2], ridge=0.1))
 
 
+@pytest.mark.slow
 def test_healing_tries_its_ridges_on_the_same_windows_in_any_order(llama):
     texts = torch.randint(30, 250, (60, 30), generator=torch.Generator().manual_seed(1)).tolist()
     plans = [llama.prune.heal([1], texts[start:] + texts[:start]) for start in range(4)]
@@ -136,6 +138,7 @@ def test_a_cut_that_cant_be_healed_says_so(name, drop, reason):
 
 
 @pytest.mark.filterwarnings("ignore:The cut of layers")
+@pytest.mark.slow
 def test_every_familys_export_loads_in_transformers_alone_and_equals_the_preview(tmp_path):
     previews = {}
     for name in families.LANGUAGE:

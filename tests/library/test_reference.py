@@ -55,6 +55,7 @@ def test_greedy_tokens_are_those_of_generate_and_the_recording_equals_one_uncach
     same_everywhere(rec, p.run(rec.token_ids[:-1]), 2e-3)
 
 
+@pytest.mark.slow
 def test_the_self_check_passes_and_the_revision_is_known(case):
     p, _ = case
     assert p.check().ok
@@ -71,6 +72,7 @@ def test_a_chat_uses_the_template_and_ends_on_its_stop_token(smollm2):
     assert (rec.stop_reason, rec.tokens[-1]) == ("stop_token", "<|im_end|>")
 
 
+@pytest.mark.slow
 def test_in_bfloat16_a_branch_repeats_its_parent_exactly(real):
     p = real("smollm2", dtype="bfloat16")
     parent = p.generate("Once upon a time there was", max_tokens=12, temperature=0.9, seed=3)
@@ -94,6 +96,7 @@ def test_a_long_generation_fits_150_mb_with_every_site_readable_at_every_frame(g
     assert rec.nbytes <= 150e6
 
 
+@pytest.mark.slow
 def test_gpt2s_context_limit_is_named(gpt2):
     with pytest.raises(rk.PromptError, match=r"empty.*1024"):
         gpt2.run("")

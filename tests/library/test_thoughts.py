@@ -112,6 +112,7 @@ def test_half_precision_swaps_too():
     assert not torch.equal(found.changed[SITE][1], found.original[SITE][1])
 
 
+@pytest.mark.slow
 def test_swapping_a_country_changes_its_capital_and_the_control_does_not(smollm2):
     rec = smollm2.chat(turns("What is the capital of the country where the Eiffel Tower stands?"), 20)
     replies = smollm2.lens.jacobian().load().swap(rec, "France", "China").replies

@@ -124,7 +124,7 @@ def test_a_saved_why_opens_whole_without_its_model(llama, tmp_path):
 
 
 def test_the_command_prints_what_the_library_does(rikugan, llama, monkeypatch, tmp_path):
-    monkeypatch.setattr("rikugan.cli.why.load", lambda *_: llama)
+    monkeypatch.setattr("rikugan.api.load", lambda *_, **__: llama)
     why = llama.why("a b\x1b[2J a", " a", " b")
     code, out, err = rikugan("why", "model", "a b\x1b[2J a", "--target", " a", "--against", " b", "--out", tmp_path)
     assert (code, "\x1b" in out) == (0, False), err

@@ -198,14 +198,15 @@ def test_a_later_attention_sink_is_not_blamed():
     assert 4 not in [part.position for part in why.culprits]
 
 
-def test_a_massive_early_neuron_is_not_blamed_though_its_removal_does_much():
+def test_a_massive_early_neuron_is_not_blamed_though_its_removal_does_much(monkeypatch):
     p, edit, cell = planted(0, 8, 15.0, lambda model: model.model.embed_tokens.weight[9])
     why = p.why(IDS, edits=edit)
     without = p.run(IDS, edits=[edit, rk.Edit.zero(edit.site, [8], neurons=[0])]).logits(-1).softmax(-1)
     assert without[why.metadata["target_id"]] < why.metadata["prob"] / 5
     assert why.score_of(cell) > 0
-    assert why.proof.found
     assert cell not in why.culprits
+    monkeypatch.setattr("rikugan.methods.why.proof.blaming._MASSIVE", torch.inf)
+    assert cell in why.prove().culprits
 
 
 @pytest.mark.parametrize(("family", "kinds"), [("mixtral", {"expert"}), ("qwen3_5_text", {"neuron"})])

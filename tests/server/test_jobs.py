@@ -134,6 +134,7 @@ def test_a_sweep_with_a_tolerance_is_resumed_in_its_own_order(tmp_path, monkeypa
     assert resumed.metadata == whole.metadata
 
 
+@pytest.mark.slow
 def test_a_killed_server_loses_nothing_that_had_finished(tmp_path):
     folder = tiny.save(tmp_path / "other")
     with server_process("serve", folder, "--device", "cpu", cwd=tmp_path) as url, client_for(url) as http:

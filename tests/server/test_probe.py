@@ -27,6 +27,7 @@ def tensor(update, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "llava", "vit"])
+@pytest.mark.slow
 def test_every_method_runs_draws_and_exports_to_the_same_numbers(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     p = rk.Prober(tiny.llama(), tiny.tokenizer()) if name == "llama" else rk.Prober(*families.build(name))
