@@ -1,4 +1,4 @@
-"""The calls of a `Prober` that give a result directly: why, collect, grad and sweep."""
+"""The calls of a `Prober` that give a result directly: why, collect, grad, forward and sweep."""
 
 from __future__ import annotations
 
@@ -8,23 +8,27 @@ from typing import Any
 
 from rikugan.core.errors import SiteError
 from rikugan.core.metrics import Metric, Score
-from rikugan.core.positions import PositionsLike
+from rikugan.core.positions import PositionsLike, selector
 from rikugan.core.progress import Reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.engine import capture, gradients
-from rikugan.engine.runner import Many, Runner, Sites
+from rikugan.engine.passes import differentiable
+from rikugan.engine.passes.differentiable import ForwardOutput
+from rikugan.engine.runner import Layers, Many, Runner, Sites
 from rikugan.engine.runs import Cancel, Edits
 from rikugan.engine.tower import reading as tower
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.sweep.grid import SweepKeywords
 from rikugan.methods.causal.variants import Variants, sweep_variants
+from rikugan.methods.layers import chosen_layers
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.why.asking import explain
 from rikugan.methods.why.features.coders import Loaded, coders_of, fit_notices
 from rikugan.methods.why.result import Why
 from rikugan.methods.why.subject import Spelled, subject_of
 from rikugan.model.inputs.prompts import Input, is_many
+from rikugan.model.low_rank import LowRank, low_rank
 from rikugan.model.sites import Site, TowerSite
 from rikugan.model.sites import in_tower as is_in_tower
 from rikugan.recording.recording import Recording
@@ -159,6 +163,71 @@ class MeasuringCalls(Runner):
         return (
             found if is_many(x) else gradients.of_one_prompt(found, {self.shape.name_of(each): each for each in wanted})
         )
+
+    def forward(
+        self,
+        inputs: Input | Many,
+        edits: Edits = None,
+        sites: Sites = (),
+        *,
+        positions: PositionsLike = None,
+        weights: LowRank | None = None,
+        bos: bool | None = None,
+        cancel: Cancel = None,
+    ) -> ForwardOutput:
+        """Run inputs in batches, as a function that can be trained. The model's own weights get no gradient.
+
+        Args:
+            inputs: One input, or a list of them.
+            edits: An `Edit` or a list of them. Gradients reach their tensors, and whatever an `Edit.fn` computes with.
+            sites: What to keep besides the logits: full names, patterns with `*`, or kinds such as "hook_resid_post".
+            positions: Where to make logits, such as `slice(None)` for everywhere. By default at each input's last
+                token, or wherever else the model gives its answer.
+            weights: A change from `p.low_rank`, which is in force for this call alone.
+            bos: True makes sure that the input starts with BOS, and False removes it. By default the tokenizer decides.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `logits` [example, vocab], and each site as `out[site]` [example, pos, …], on the model's devices. With
+            `positions`, the rows of all inputs lie along one axis, and `example` and `position` say whose each is.
+
+        Raises:
+            MemoryBudgetError: The inputs' graphs wouldn't all fit. Under `torch.no_grad()` there are none.
+
+        Example:
+            >>> import torch
+            >>> push = torch.nn.Parameter(torch.zeros(p.shape.d_model))
+            >>> out = p.forward(["Rome is in", "Paris is in"], rk.Edit.add("blocks.6.hook_resid_post", push))
+            >>> out.logits.log_softmax(-1)[:, 7].sum().backward()
+        """
+        prompts = self._encode_all(list(inputs) if isinstance(inputs, Iterator) else inputs, bos)
+        names = [sites] if isinstance(sites, str) else list(sites)
+        wanted, chosen = self.shape.matching(names) if names else [], selector(positions, "positions")
+        return differentiable.forward(self.binding, prompts, edits, wanted, chosen, weights, cancel)
+
+    def low_rank(
+        self, rank: int = 4, layers: Layers = None, matrices: str | Sequence[str] = ("O", "out"), *, seed: int = 0
+    ) -> LowRank:
+        """Make a low-rank change of some matrices, to train through `p.forward`. It starts as no change.
+
+        Args:
+            rank: Of each matrix's change.
+            layers: By default all.
+            matrices: Of "Q", "K", "V", "O", "in", "gate" and "out". A fused projection is changed whole, and a layer
+                that lacks one is passed over.
+            seed: For the random half of each change.
+
+        Returns:
+            A `LowRank`, with `parameters()` and `factors`.
+
+        Example:
+            >>> change = p.low_rank(rank=2, layers=[5, 6])
+            >>> p.forward("Rome is in", weights=change).logits[0, 7].backward()
+        """
+        names = [matrices] if isinstance(matrices, str) else list(matrices)
+        n_layers = self.shape.n_layers
+        chosen = chosen_layers(range(n_layers) if layers is None else layers, n_layers)
+        return low_rank(self.binding.latest(read=True), rank, chosen, names, seed)
 
     def _only_in_tower(self, names: list[str]) -> list[TowerSite]:
         if (found := self.shape.tower_sites(names)) and not all(map(is_in_tower, names)):

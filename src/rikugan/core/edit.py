@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rikugan.core import edit_values
 from rikugan.core.errors import EditError, did_you_mean, whole_number
-from rikugan.core.limits import bounded, require_shallow
+from rikugan.core.limits import require_shallow
 from rikugan.core.positions import PositionsLike, Selector, indices, selector
 
 Indices = int | Iterable[int] | None
@@ -68,7 +69,8 @@ class Edit:
         experts: Which experts, at a router. By default all.
         keys: On scores or a pattern, which tokens are attended to. By default all.
         params: Plain JSON for the operation.
-        tensors: Numbers or tensors for the operation, by name. They are copied.
+        tensors: Numbers or tensors for the operation, by name. They are copied, but a parameter that needs a
+            gradient is read again at each use, and `p.forward` gives it one.
         function: For "fn" only.
 
     Raises:
@@ -87,6 +89,7 @@ class Edit:
     params: Mapping[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     function: Callable[[Tensor], Tensor] | None = None
+    _kept = staticmethod(edit_values.kept)
 
     def __init__(
         self,
@@ -118,7 +121,7 @@ class Edit:
             neurons=None if neurons is None else indices(neurons, "neurons", EditError),
             keys=selector(keys, "keys", EditError),
             params=params,
-            tensors={name: _own(value) for name, value in (tensors or {}).items()},
+            tensors=self._kept(tensors or {}),
             function=function,
         )
 
@@ -346,7 +349,13 @@ class Edit:
 
     def replace(self, **changes: Any) -> Edit:
         """A copy with some fields changed."""
-        return Edit(**{**self.__dict__, **changes})
+        return type(self)(**{**self.__dict__, **changes})
+
+    def _in_the_graph(self) -> Edit:
+        """For `p.forward`: the same edit, through which gradients reach the tensors that it was given."""
+        if not isinstance(self.tensors, edit_values.TrainedValues):
+            return self
+        return _EditInTheGraph(**{**self.__dict__, "tensors": self.tensors.in_the_graph()})
 
     def to_dict(self) -> dict[str, Any]:
         """Turn the edit into plain JSON.
@@ -412,19 +421,10 @@ class Edit:
         return f"Edit.{self.op}({', '.join(parts)})"
 
 
-def _own(value: Any) -> Tensor:
-    """A private copy, so that changing the caller's tensor later can't change a recipe."""
-    require_shallow(value, "An edit's value", EditError)
-    if isinstance(value, range):
-        value = bounded(value, "values", EditError)
-    try:
-        tensor = torch.as_tensor(value).detach()
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise EditError(f"An edit's value must be a number or a tensor, but it is {type(value).__name__}.") from error
-    tensor = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
-    if tensor.isnan().any():
-        raise EditError("The edit's value holds NaN, which would spread through every later layer.")
-    return tensor
+class _EditInTheGraph(Edit):
+    """Its tensors are the caller's own, also once it is placed. It never reaches a recording."""
+
+    _kept = staticmethod(dict)
 
 
 def _selector_to_json(chosen: Selector) -> Any:

@@ -88,6 +88,13 @@ def require_pass(
         require_memory(length * size, what, advice, device)
 
 
+def require_graphs(binding: Binding, n_tokens: int, length: int, *, logits: float, extra: Extra) -> None:
+    """Refuse inputs whose graphs won't all fit at once. `length` is that of the longest."""
+    advice = "Give fewer inputs at a time, or turn gradients off with torch.no_grad()."
+    for device, size in bytes_per_token(binding, length, graph=True, logits=logits, extra=extra).items():
+        require_memory(n_tokens * size, f"The gradients of these {n_tokens:,} tokens", advice, device)
+
+
 def graph_fits(binding: Binding, length: int, *, extra: Extra = 0) -> bool:
     """Whether one row's whole graph can be kept. It would hold every offloaded weight on its device too."""
     sizes = bytes_per_token(binding, length, graph=True, extra=extra)

@@ -107,7 +107,8 @@ def rerun(
     listed = list(old.edits if edits is None else [edits] if isinstance(edits, Edit) else edits)
     placed: tuple[Edit, ...] = ()
     for edit in listed:
-        placed += (edit,) if edit in old.edits else place_all([edit], binding.shape, prompt, old.n_positions)
+        known = next((each for each in old.edits if each == edit), None)
+        placed += place_all([edit], binding.shape, prompt, old.n_positions) if known is None else (known,)
     inherited = next((index for index, edit in enumerate(placed) if edit not in old.edits), len(placed))
     return Feeder(binding, replace(old, edits=placed), old.n_positions, inherited=inherited, cancel=cancel).record(
         parent

@@ -227,7 +227,7 @@ def _fit_value(edit: Edit, site: Site, shape: ModelShape, chosen: Chosen, prompt
             continue
         if picked is None or not may_be_whole or found not in whole or max(picked) >= found:
             raise problem
-        value = value.index_select(index, torch.tensor(picked))
+        value = value.index_select(index, torch.tensor(picked, device=value.device))
     return value
 
 
