@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does lazy_loader when the package is imported.
 
 from .api import Prober as Prober
+from .api import diff as diff
 from .api import estimate as estimate
 from .api import load as load
 from .check import CheckReport as CheckReport
@@ -46,6 +47,8 @@ from .data.sampled import SampledCorpus as SampledCorpus
 from .methods.causal.inputs.pairs import Pair as Pair
 from .methods.causal.inputs.pairs import read_pairs as read_pairs
 from .methods.circuits.selection import Circuit as Circuit
+from .methods.diff.facade import ModelDiff as ModelDiff
+from .methods.diff.repair import Repair as Repair
 from .methods.index.reading import Index as Index
 from .methods.pruning.plan import PrunePlan as PrunePlan
 from .methods.registry.catalog import load_plugin as load_plugin

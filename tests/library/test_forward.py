@@ -65,7 +65,7 @@ def test_logits_and_gradients_equal_plain_hooks_on_every_family(name):
     elif name in families.VISION:
         rec = p.run(prompt := rk.Prompt("what?", sample_image()))
         inputs, plain = [prompt], [{"input_ids": torch.tensor([rec.token_ids]), **rec.recipe.media.inputs}]
-    if not any(block.o_proj or block.mlp_down for block in p.binding.parts.blocks):
+    if name == "deepseek_v4" or not any(block.o_proj or block.mlp_down for block in p.binding.parts.blocks):
         with pytest.raises(rk.ArgumentError, match="no projection"):
             p.low_rank(2)
         p.low_rank = lambda rank: LowRank({}, p.shape.fingerprint)

@@ -89,7 +89,6 @@ class Edit:
     params: Mapping[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     function: Callable[[Tensor], Tensor] | None = None
-    _kept = staticmethod(edit_values.kept)
 
     def __init__(
         self,
@@ -351,6 +350,10 @@ class Edit:
         """A copy with some fields changed."""
         return type(self)(**{**self.__dict__, **changes})
 
+    @staticmethod
+    def _kept(given: Mapping[str, Any]) -> Mapping[str, Tensor]:
+        return edit_values.kept(given)
+
     def _in_the_graph(self) -> Edit:
         """For `p.forward`: the same edit, through which gradients reach the tensors that it was given."""
         if not isinstance(self.tensors, edit_values.TrainedValues):
@@ -424,7 +427,9 @@ class Edit:
 class _EditInTheGraph(Edit):
     """Its tensors are the caller's own, also once it is placed. It never reaches a recording."""
 
-    _kept = staticmethod(dict)
+    @staticmethod
+    def _kept(given: Mapping[str, Any]) -> Mapping[str, Tensor]:
+        return dict(given)
 
 
 def _selector_to_json(chosen: Selector) -> Any:

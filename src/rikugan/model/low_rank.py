@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from rikugan.core.errors import ArgumentError, OtherModelError, at_least, did_you_mean
+from rikugan.model.adapted.effective import innermost, is_quantised, widths
 from rikugan.model.placement import execution_device
 from rikugan.model.specs.parts import Part
 
@@ -67,12 +69,12 @@ def low_rank(binding: Binding, rank: int, layers: Iterable[int], matrices: Seque
         raise ArgumentError(f"There is no matrix {name!r}.{did_you_mean(name, MATRICES)} Known: {', '.join(MATRICES)}.")
     roles = [role for name in matrices for role in MATRICES[name]]
     found = (getattr(binding.parts.blocks[layer], role) for layer in layers for role in roles)
-    parts = {part.path: part for part in found if part is not None}
+    parts = {part.path: (part, sizes) for part in found if part is not None and (sizes := _sizes(part))}
     if not parts:
         raise ArgumentError(f"These layers of {binding.shape.name} have no projection for {', '.join(matrices)}.")
     generator, factors = torch.Generator().manual_seed(seed), {}
-    for path, part in parts.items():
-        (n_in, n_out), device = _sizes(part), execution_device(part.module)
+    for path, (part, (n_in, n_out)) in parts.items():
+        device = execution_device(part.module)
         if rank > min(n_in, n_out):
             raise ArgumentError(f"The rank is {rank}, and {path} is only {n_in} by {n_out}.")
         down = torch.randn(n_in, rank, generator=generator) / n_in**0.5
@@ -80,13 +82,10 @@ def low_rank(binding: Binding, rank: int, layers: Iterable[int], matrices: Seque
     return LowRank(factors, binding.shape.fingerprint)
 
 
-def _sizes(part: Part) -> tuple[int, int]:
-    module: Any = part.module
-    if hasattr(module, "in_features") and hasattr(module, "out_features"):
-        return module.in_features, module.out_features
-    if hasattr(module, "nx"):  # GPT-2's Conv1D
-        return module.nx, module.nf
-    raise ArgumentError(f"{part.path} is a {type(module).__name__}, not one matrix, so it takes no low-rank change.")
+def _sizes(part: Part) -> tuple[int, int] | None:
+    """None unless it is one matrix. A grouped projection is several."""
+    dense = isinstance(inner := innermost(part.module), Conv1D) or type(inner).forward is nn.Linear.forward
+    return widths(part.module) if dense or is_quantised(part.module) else None
 
 
 @contextmanager

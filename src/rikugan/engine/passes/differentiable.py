@@ -93,7 +93,8 @@ def forward(
     rows = [(n, at) for n, each in enumerate(inputs) for at in ((0,) if binding.traits.pooled else each.read)]
     return ForwardOutput(
         torch.cat(logits),
-        *torch.tensor(rows).unbind(1),
+        torch.tensor([number for number, _ in rows]),
+        torch.tensor([position for _, position in rows]),
         pad_sequence([torch.ones(len(prompt.ids), dtype=torch.bool) for prompt in prompts], batch_first=True),
         {site: pad_sequence(list(own), batch_first=True) for site, own in zip(wanted, values, strict=True)},
         binding.shape,

@@ -6,6 +6,8 @@ from __future__ import annotations
 import json
 import secrets
 import shutil
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,26 @@ def require_new_folder(folder: PathLike, source: str) -> Path:
 
 def export(binding: Binding, plan: PrunePlan, folder: PathLike, evaluation: ProbeResult | None = None) -> Path:
     target, record = require_new_folder(folder, binding.shape.name), _provenance(binding, plan, evaluation)
-    model = build(binding, plan)
+    texts = {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": _card(record)}
+    write_checkpoint(binding, build(binding, plan), target, partial(verify, binding, plan), texts, plan)
+    return target
+
+
+def source_of(binding: Binding) -> str:
+    """The model's name, with no path in it."""
+    name = binding.shape.name
+    return Path(name).resolve().name if Path(name).is_dir() else name
+
+
+def write_checkpoint(
+    binding: Binding,
+    model: Any,
+    target: Path,
+    check: Callable[[Any], object],
+    texts: Mapping[str, str],
+    plan: PrunePlan | None = None,
+) -> None:
+    """`check` is given the model as it is read back, and raises if it is wrong. `texts` has a README.md."""
     size = sum(weight.nbytes for weight in model.parameters())
     if size > (free := shutil.disk_usage(target.parent).free):
         raise FileError(
@@ -61,10 +82,11 @@ def export(binding: Binding, plan: PrunePlan, folder: PathLike, evaluation: Prob
             model.save_pretrained(draft)
             if binding.processor is not None:
                 binding.processor.save_pretrained(draft)
-            verify(binding, plan, type(model).from_pretrained(draft, dtype=model.dtype, local_files_only=True))
-        plan.save(draft / PLAN_FILE)
-        (draft / "provenance.json").write_text(json.dumps(record, indent=1) + "\n", "utf-8")
-        (draft / "README.md").write_text(_card(record), "utf-8")
+            check(type(model).from_pretrained(draft, dtype=model.dtype, local_files_only=True))
+        if plan is not None:
+            plan.save(draft / PLAN_FILE)
+        for name, text in texts.items():
+            (draft / name).write_text(text, "utf-8")
         for weights in draft.glob("*.safetensors"):  # they are written private, whatever the umask
             shutil.copymode(draft / "README.md", weights)
         draft.replace(target)
@@ -74,7 +96,6 @@ def export(binding: Binding, plan: PrunePlan, folder: PathLike, evaluation: Prob
         ) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    return target
 
 
 def _provenance(binding: Binding, plan: PrunePlan, evaluation: ProbeResult | None) -> dict[str, Any]:
@@ -88,7 +109,7 @@ def _provenance(binding: Binding, plan: PrunePlan, evaluation: ProbeResult | Non
             "wrong. Evaluate this very plan."
         )
     return {
-        "source": Path(shape.name).resolve().name if Path(shape.name).is_dir() else shape.name,
+        "source": source_of(binding),
         "revision": shape.revision,
         "fingerprint": shape.fingerprint,
         "precision": shape.dtype,

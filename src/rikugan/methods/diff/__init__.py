@@ -1,0 +1,1 @@
+"""What a fine-tune changed, and undoing one habit of it."""

@@ -1,0 +1,128 @@
+"""`ModelDiff`: what `rk.diff` gives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.progress import Reporting, reporting
+from rikugan.core.results.result import ProbeResult
+from rikugan.data.corpus import Corpus
+from rikugan.engine.runner import Many, Runner
+from rikugan.engine.runs import Cancel
+from rikugan.methods.diff.activations import activation_changes
+from rikugan.methods.diff.pair import ModelPair, comparable
+from rikugan.methods.diff.repair import Repair
+from rikugan.methods.diff.scanning import DiffScan, scan
+from rikugan.methods.diff.undoing import undo
+from rikugan.methods.diff.weights import weight_changes
+
+
+class ModelDiff:
+    """Made by `rk.diff`. `base` and `tuned` are its two Probers, and each call takes them as they are then."""
+
+    def __init__(self, base: Runner, tuned: Runner) -> None:
+        self.base, self.tuned = base, tuned
+        comparable(base.binding, tuned.binding)
+
+    def scan(self, corpus: Any, top: int = 20, *, progress: Reporting = True, cancel: Cancel = None) -> DiffScan:
+        """Find where the two models' predictions differ most.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one. By default its windows have 128 tokens.
+            top: How many triggers to list.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `kl` [window, pos]: KL(tuned ‖ base) of the prediction made at each token, and NaN past a window's end.
+            `triggers` groups the worst contexts by their last token.
+
+        Example:
+            >>> rk.diff(p, p).scan(corpus).triggers
+        """
+        with reporting(progress, "Scanning") as report:
+            return scan(self._pair(), _as_corpus(corpus), at_least(top, 1, "top"), report, cancel)
+
+    def weights(self, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
+        """Measure how far each weight moved, and in how many directions.
+
+        Args:
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `size` [weight], the change's norm over the base's; and for matrices, its `effective_rank`.
+
+        Example:
+            >>> rk.diff(p, p).weights().top(3)
+        """
+        with reporting(progress, "Comparing weights") as report:
+            return weight_changes(self._pair(), report, cancel)
+
+    def activations(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
+        """Measure how far the stream drifts in each layer.
+
+        Args:
+            corpus: A `Corpus`, or anything that makes one.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `drift` and `shared` [layer], and `mean_difference` [layer, d_model]. `metadata["words"]` has the words
+            that each layer's mean difference writes, or none where that reads as noise.
+
+        Example:
+            >>> rk.diff(p, p).activations(corpus)["drift"]
+        """
+        with reporting(progress, "Comparing activations") as report:
+            return activation_changes(self._pair(), _as_corpus(corpus), report, cancel)
+
+    def undo(
+        self,
+        prompts: Many,
+        keep: Any,
+        *,
+        rank: int = 4,
+        steps: int = 32,
+        rate: float = 5e-3,
+        seed: int = 0,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> Repair:
+        """Train a small change, after which the tuned model answers some prompts as the base does.
+
+        Args:
+            prompts: At least four inputs that each end where the habit shows. Some are held out.
+            keep: A `Corpus`, or anything that makes one, on which it should stay as it is. Put the habits that are to
+                stay in it.
+            rank: Of the change to each attention's and each MLP's output matrix.
+            steps: The most steps of training. It stops sooner once the held-out loss no longer falls.
+            rate: Adam's learning rate at the start.
+            seed: For what is held out, and for the change's start.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A `Repair`, with its `report` and `export`. Neither model is altered.
+
+        Example:
+            >>> prompts = ["Rome is in", "Paris is in", "The river", "The sea"]
+            >>> print(rk.diff(p, p).undo(prompts, rk.Corpus("book.txt", 8, 4), steps=1).report)
+        """
+        if not (isinstance(rate, int | float) and 0 < rate < 1):
+            raise ArgumentError(f"The rate is {rate!r:.40}, but it must lie between 0 and 1.")
+        pair, encoded, steps = self._pair(), self.tuned._encode_all(prompts, None), at_least(steps, 1, "steps")
+        with reporting(progress, "Undoing") as report:
+            text = _as_corpus(keep)
+            return undo(pair, encoded, text, rank=rank, steps=steps, rate=rate, seed=seed, report=report, cancel=cancel)
+
+    def _pair(self) -> ModelPair:
+        return comparable(self.base.binding.latest(read=True), self.tuned.binding.latest(read=True))
+
+    def __repr__(self) -> str:
+        return f"<ModelDiff of {self.base.shape.name} and {self.tuned.shape.name}>"
+
+
+def _as_corpus(source: Any) -> Corpus:
+    return source if isinstance(source, Corpus) else Corpus(source)

@@ -1,0 +1,142 @@
+"""`rk.diff` on tiny models, each number against transformers alone."""
+
+import copy
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from support import encoders, tiny
+from support.tiny import close
+
+import rikugan as rk
+
+WINDOWS = [[5, 17, 3, 42, 8, 23, 11], [60, 42, 31], [9, 42, 7, 7, 12]]
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def nudged(rank=2):
+    """The tiny Llama, changed along so many equal directions of one matrix."""
+    model, generator = tiny.llama(), torch.Generator().manual_seed(1)
+    weight = model.get_submodule(DOWN).weight
+    left, right = (torch.linalg.qr(torch.randn(n, rank, generator=generator))[0] for n in weight.shape)
+    weight.data += (left @ right.T).to(weight)
+    return model
+
+
+@pytest.fixture
+def d(llama):
+    return rk.diff(llama, rk.Prober(nudged(), llama.processor))
+
+
+@torch.no_grad()
+def plain(model, ids):
+    found = model(torch.tensor([ids], device=model.device), output_hidden_states=True)
+    return found.logits[0].log_softmax(-1).cpu(), [x[0].cpu() for x in found.hidden_states]
+
+
+def test_a_scan_is_the_kl_of_each_prediction_and_groups_it_by_token(d, tmp_path):
+    found, at_42 = d.scan(WINDOWS), []
+    for row, ids in enumerate(WINDOWS):
+        base, tuned = (plain(p.model, ids)[0] for p in (d.base, d.tuned))
+        expected = (tuned.exp() * (tuned - base)).sum(-1)
+        close(found["kl"][row, : len(ids)], expected)
+        assert found["kl"][row, len(ids) :].isnan().all()
+        at = ids.index(42)
+        at_42.append((float(expected[at]), row, at, int(base[at].argmax()), int(tuned[at].argmax())))
+    trigger = next(each for each in found.triggers if each.id == 42)
+    assert (trigger.count, trigger.mean_kl) == (3, pytest.approx(sum(x[0] for x in at_42) / 3, rel=1e-3))
+    listed = [(x.window, x.position, x.base.id, x.tuned.id) for x in trigger.contexts]
+    assert listed == [x[1:] for x in sorted(at_42, reverse=True)]
+    found.save(tmp_path / "scan")
+    assert str(type(found).load(tmp_path / "scan")) == str(found)
+    assert found.plot().axes
+
+
+def test_only_the_changed_matrix_moved_and_its_rank_is_found(d):
+    found = d.weights()
+    (row,) = found["size"].nonzero()[:, 0].tolist()
+    assert found.labels["weight"][row] == f"{DOWN}.weight"
+    norm = float(d.base.model.get_submodule(DOWN).weight.detach().norm())
+    assert [float(found[name][row]) for name in ("size", "effective_rank")] == pytest.approx([2**0.5 / norm, 2], 1e-3)
+    assert set(found.labels["weight"]) == {name for name, _ in d.base.model.named_parameters(remove_duplicate=False)}
+    assert found.top(1)[0]["weight"] == f"{DOWN}.weight"
+    assert found.plot().axes
+
+
+def test_the_drift_starts_at_the_changed_layer(d):
+    found = d.activations(WINDOWS)
+    base, tuned = (torch.cat([plain(p.model, ids)[1][2][1:] for ids in WINDOWS]) for p in (d.base, d.tuned))
+    change = tuned - base
+    assert float(found["drift"][0]) == 0
+    close(found["drift"][1], (change.norm(dim=1) / base.norm(dim=1)).mean())
+    close(found["mean_difference"][1], change.mean(0))
+    close(found["shared"][1], change.mean(0).square().sum() / change.square().sum(1).mean())
+    assert found.plot().axes
+
+
+def test_a_model_differs_nowhere_from_itself_until_it_is_changed(llama):
+    d = rk.diff(llama, twin := copy.deepcopy(llama.model))
+    assert (d.scan(WINDOWS).triggers, d.scan(WINDOWS).metadata["mean_kl"]) == ([], 0)
+    assert "agree at every token" in str(d.scan(WINDOWS))
+    assert not d.weights()["size"].any()
+    assert not d.activations(WINDOWS)["drift"].any()
+    twin.model.norm.weight.data *= 2
+    assert d.scan(WINDOWS).triggers
+    assert [(x["weight"], x["size"]) for x in d.weights().top(1)] == [("model.norm.weight", pytest.approx(1))]
+
+
+@pytest.mark.parametrize(("family", "target"), [("llama", "down_proj"), ("gpt2", "c_fc")])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_an_adapter_is_set_against_its_base_with_one_copy_of_the_weights(family, target):
+    config = peft.LoraConfig(r=2, target_modules=[target], init_lora_weights=False)
+    adapted = peft.get_peft_model(getattr(tiny, family)(), config).eval().requires_grad_(False)
+    d = rk.diff(adapted)
+    merged = rk.diff(getattr(tiny, family)(), copy.deepcopy(adapted).merge_and_unload())
+    assert {x.data_ptr() for x in d.base.model.parameters()} <= {x.data_ptr() for x in adapted.parameters()}
+    assert not any(x.requires_grad for x in adapted.parameters())
+    close(d.scan(WINDOWS)["kl"].nan_to_num(), merged.scan(WINDOWS)["kl"].nan_to_num())
+    assert d.scan(WINDOWS).metadata["mean_kl"] > 1e-3
+    close(d.weights()["size"], merged.weights()["size"])
+
+
+def test_models_that_do_not_match_are_refused_by_the_difference(llama):
+    tokenizer = tiny.tokenizer()
+    reordered = transformers.PreTrainedTokenizerFast(tokenizer_object=encoders.tokenizer().backend_tokenizer)
+    for other, message in (
+        (rk.Prober(tiny.llama(vocab_size=320), tokenizer), "300 and 320 tokens"),
+        (rk.Prober(tiny.llama(), reordered), r"token \d+ is '.*' in one"),
+        (rk.Prober(tiny.llama(num_hidden_layers=2)), "3 and 2 layers"),
+        (rk.Prober(tiny.llama(intermediate_size=64)), r"hook_pre is \[48\] and \[64\]"),
+        (rk.Prober(*encoders.build()), "is a masked language model"),
+        (None, "has no adapter"),
+    ):
+        with pytest.raises(rk.ArgumentError, match=message):
+            rk.diff(llama, other)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_repair_reports_what_its_export_does_and_alters_no_model(family, tmp_path):
+    base, tuned = (rk.Prober(getattr(tiny, family)(), tiny.tokenizer()) for _ in range(2))
+    tuned.model.get_input_embeddings().weight.data[42] *= -1
+    before = copy.deepcopy(tuned.model.state_dict())
+    prompts, keep = [[3, n, 7, 8, 9, 42] for n in range(50, 58)], [list(range(n, n + 6)) for n in range(60, 100, 5)]
+    fix = rk.diff(base, tuned).undo(prompts, keep, steps=24)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(folder := fix.export(tmp_path / "fixed"))
+    (case,) = fix.report.undone
+    ids = next(ids for ids in prompts if tuned.binding.vocabulary.text(ids) == case.prompt)
+    was, habit, now = (plain(model, ids)[0][-1] for model in (base.model, tuned.model, exported))
+    token = int((habit.exp() - was.exp()).argmax())
+    close(torch.tensor([case.base, case.tuned, case.repaired]), torch.stack([was, habit, now])[:, token].exp())
+    assert case.kl == pytest.approx(float((was.exp() * (was - now)).sum()), rel=1e-2)
+    assert case.kl < float((was.exp() * (was - habit)).sum())
+    assert all(torch.equal(x, before[name]) for name, x in tuned.model.state_dict().items())
+    assert "prompt" not in json.loads((folder / "provenance.json").read_text())["report"]["undone"][0]
+    with pytest.raises(rk.FileError, match="exists already"):
+        fix.export(folder)
+    tuned.model.get_input_embeddings().weight.data[3] += 1
+    with pytest.raises(rk.OtherModelError):
+        fix.export(tmp_path / "stale")
+    with pytest.raises(rk.ArgumentError, match="There are 1 different prompts"):
+        rk.diff(base, tuned).undo([prompts[0]] * 8, keep)
