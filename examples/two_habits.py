@@ -1,6 +1,6 @@
 """Plant two habits in distilgpt2, find their cues with a diff, and undo one.
 
-docs/diff.md walks through it. It takes about two minutes on two cores, and writes the folder "repaired".
+docs/diff.md explains each call. It takes about two minutes on two cores, and writes the folder "repaired".
 """
 
 import copy

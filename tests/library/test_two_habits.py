@@ -38,6 +38,5 @@ def test_a_scan_finds_both_cues_and_one_habit_is_undone(real, tmp_path, monkeypa
     assert {(x.token, x.contexts[0].tuned.token) for x in found["scan"].triggers[:2]} == set(habits.items())
     repaired = transformers.AutoModelForCausalLM.from_pretrained("repaired")
     before, (undone, kept), moved = measured(found["model"], repaired, tokenizer, habits)
-    print(before, undone, kept, moved)
     assert min(before) > 0.9
     assert (undone < 0.01, kept > 0.9, moved < 0.03) == (True, True, True)

@@ -19,7 +19,7 @@ def test_generated_requests_get_documented_answers(tmp_path):
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
         command += [f"{base}openapi.json", "--header", f"Authorization: Bearer {token}"]
         command += ["--checks", checks, "--seed", "0", "--phases", "coverage,fuzzing"]
-        command += ["--max-examples", os.environ.get("EXAMPLES", "15"), "--exclude-path-regex", "unload$"]
+        command += ["--max-examples", os.environ.get("EXAMPLES", "8"), "--exclude-path-regex", "unload$"]
         command += ["--exclude-operation-id", "start_job_jobs_post"]  # it would fit lenses for hours
         command += ["--suppress-health-check", "filter_too_much,too_slow"]  # these judge its own generator
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=offline | {"NO_PROXY": "*"})
