@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rikugan.core.edit import Edit
 from rikugan.core.errors import ArgumentError, MemoryBudgetError
-from rikugan.core.memory import explaining_exhaustion, halving, slices
+from rikugan.core.memory import explaining_exhaustion, halving, release_memory, slices
 from rikugan.engine import planning
 from rikugan.engine.edits.applying import appliers
 from rikugan.engine.forward import FINAL, Row
@@ -218,6 +218,8 @@ def linearised(
                     return
             finally:
                 listener.close()
+            del listener
+            release_memory()  # the failed pass's frames still hold its graph
 
 
 def _built(listener: LinearListener, *, by_block: bool) -> bool:
