@@ -75,11 +75,7 @@ def test_the_lines_that_install_name_real_targets_and_extras():
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "README.md"))
-        for page in PAGES
-        if "```python" in page.read_text()
-    ],
+    [pytest.param(page, id=page.name, marks=pytest.mark.slow) for page in PAGES if "```python" in page.read_text()],
 )
 def test_the_snippets_run(page, gpt2, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -42,6 +42,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("parsed")
 
 
+@pytest.mark.slow
 def test_a_kill_or_a_full_disk_during_any_save_loses_nothing(tmp_path):
     script = Path(__file__).parent / "support" / "failing_saves.py"
     single = os.environ | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}

@@ -109,6 +109,7 @@ def test_extra_arguments_are_refused(tab):
         assert '"layer"' in error["message"]
 
 
+@pytest.mark.slow
 def test_the_tools_give_the_librarys_numbers_and_only_a_person_commits(tab, prober):
     chosen = tab.state(f"{BENCH}.corpus")
     corpus = rk.Corpus([TEXT], chosen["window"], chosen["windows"])

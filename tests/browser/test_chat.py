@@ -328,6 +328,7 @@ def test_keys_drive_it_and_a_mistake_names_its_fix_and_changes_nothing(chat, roo
         tab.page.get_by_role("heading", name="No model is loaded").wait_for()
 
 
+@pytest.mark.slow
 def test_a_classifier_says_that_it_cant_chat(chat):
     with serving(rk.Prober(*families.build("vit"))) as http:
         tab = chat(http)

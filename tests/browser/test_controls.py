@@ -27,6 +27,7 @@ def served(open_tab, tmp_path):
         yield p, tab
 
 
+@pytest.mark.slow
 def test_pressing_twice_does_it_once_and_a_speed_starts_nothing(served):
     p, tab = served
     opened = threading.Event()
@@ -53,6 +54,7 @@ def test_pressing_twice_does_it_once_and_a_speed_starts_nothing(served):
     tab.until("s.runs.at(-1).edits.length === 3")
 
 
+@pytest.mark.slow
 def test_prune_by_keyboard_alone_and_on_a_short_text(served):
     _, tab = served
     tab.do("workspace prune", BOOK, "workspace explore")

@@ -41,6 +41,7 @@ def test_the_wheel_reaches_each_level_and_comes_back(tab):
     assert levels == [1, 2, 3, 2, 1]
 
 
+@pytest.mark.slow
 def test_commands_keys_and_the_minimap_reach_each_level(tab):
     tab.do(f'run "{IOI}"', "goto layer 7 attn")
     assert {"7.0", "7.11", "·Mary"} <= set(tab.stats()["labels"])

@@ -82,6 +82,7 @@ def test_a_reload_follows_each_job_and_chat_answers_during_a_sweep(site, tmp_pat
     tab.until("!s.status.loading && s.status.model")
 
 
+@pytest.mark.slow
 def test_a_change_gets_its_control_though_the_page_was_reloaded_meanwhile(site):
     tab, _, p = site
     tab.do("sampling --max_tokens 60", "chat a", "seek 1")

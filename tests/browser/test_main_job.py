@@ -104,6 +104,7 @@ def test_the_terminal_has_history_completion_help_and_suggestions(tab):
     assert 2 < tab.state("s.loaded.info.n_frames") < 200
 
 
+@pytest.mark.slow
 def test_controls_and_keys_do_it_all_and_echo_their_commands(tab):
     page = tab.page
     page.get_by_label("Prompt").fill('She said "hi" and')
@@ -160,6 +161,7 @@ def test_a_mistake_names_its_fix_and_changes_nothing(tab, cases):
     assert tab.state(snapshot) == before
 
 
+@pytest.mark.slow
 def test_nothing_is_drawn_while_idle(tab):
     for line in ("zoom macro", "goto layer 3", "zoom micro"):
         tab.do(line)

@@ -25,6 +25,7 @@ def test_an_effect_within_rounding_is_marked_wherever_it_is_read(open_tab):
         assert "~" in tab.page.get_by_role("region", name="Top cells").inner_text()
 
 
+@pytest.mark.slow
 def test_dots_reach_and_defaults_are_the_librarys(open_tab):
     p = rk.Prober(tiny.llama(), tiny.tokenizer())
     with serving(p) as http:

@@ -10,6 +10,7 @@ from support.serving import serving
 import rikugan as rk
 
 
+@pytest.mark.slow
 def test_a_method_in_one_file_has_a_form_a_picture_and_a_script(open_tab, tmp_path):
     p = rk.load(tiny.save(tmp_path / "model"))
     truth = float(p.run("a b a")["blocks.1.hook_resid_pre"][2].abs().sum())

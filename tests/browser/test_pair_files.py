@@ -39,6 +39,7 @@ def test_a_files_columns_are_chosen_and_its_spaces_added_by_clicks(llama, open_t
         assert not tab.attempt("pairs columns")["ok"]
 
 
+@pytest.mark.slow
 def test_lists_of_answers_are_scored_and_outlast_a_reload(llama, open_tab, tmp_path):
     file = tmp_path / "task.json"
     file.write_text('{"prompts": [{"clean": "x", "corrupt": "y", "answers": [" a"], "wrong_answers": [" b", " "]}]}')

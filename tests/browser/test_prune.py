@@ -114,6 +114,7 @@ def assert_perplexity(tab, site, plan):
     assert float(tab.page.locator("[data-figure=perplexity]").inner_text()) == pytest.approx(expected, rel=0.005)
 
 
+@pytest.mark.slow
 def test_mouse_touch_and_keys_lift_layers_and_a_reload_loses_nothing(open_tab, site):
     tab = pruning(open_tab, site, has_touch=True)
     page, scores = tab.page, site.p.prune.block_influence(site.measured)["score"]

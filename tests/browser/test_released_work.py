@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import pytest
 from support import tiny
 from support.serving import serving
 
@@ -22,6 +23,7 @@ def holds(found, saved):
     return found == saved
 
 
+@pytest.mark.slow
 def test_released_work_opens_whole_and_a_bench_under_a_sampled_fingerprint_is_found_again(open_tab, tmp_path):
     p = rk.load(tiny.save(tmp_path / "tiny"))
     with serving(p, folders=(tmp_path,)) as http:

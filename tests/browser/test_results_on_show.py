@@ -85,6 +85,7 @@ def test_a_sweep_with_a_tolerance_says_which_examples_it_took(tab):
     assert "within ±100" in tab.page.get_by_role("region", name="About this result").inner_text()
 
 
+@pytest.mark.slow
 def test_the_chosen_example_and_quantity_are_downloaded(tab, tmp_path, capsys):
     whole, alone = (tab.p.causal.patch("z").run(pairs) for pairs in (PAIRS, PAIRS[2]))
     tab.do("probe patch --site z", "quantity normalized", "example 2")
@@ -113,6 +114,7 @@ def test_the_chosen_example_and_quantity_are_downloaded(tab, tmp_path, capsys):
     assert "<!-- rank of " in picture(tab, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_page_its_csv_and_its_scripts_figure_hold_the_same_numbers(tab, tmp_path):
     length = len(tab.p.run(FACTS[0][0]).tokens)
     heads, layers = [f"1.{head}" for head in range(4)], ["0", "1", "2"]

@@ -23,6 +23,7 @@ def row(tab, number):
     return tab.page.get_by_role("group", name=f"Run {number}", exact=True)
 
 
+@pytest.mark.slow
 def test_a_run_shows_its_edits_in_words_and_is_named_removed_and_put_back(open_tab, llama, tmp_path):
     with serving(llama, folders=(tmp_path,)) as http:
         tab = opened(open_tab, http)

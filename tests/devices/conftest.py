@@ -39,7 +39,9 @@ def rules(simulation):
     vars(simulation.rules).update(before)
 
 
-@pytest.fixture(scope="module", params=placements.PLACEMENTS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(x, marks=[pytest.mark.slow] * (x != "one")) for x in placements.PLACEMENTS]
+)
 def placement(request):
     if request.param == "split" and torch.get_device_module(KIND).device_count() < 2:
         pytest.skip("It needs two devices.")

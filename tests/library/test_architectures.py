@@ -165,6 +165,7 @@ def test_one_head_of_4000_tokens_fits_where_all_are_refused(monkeypatch):
     assert rec.read("blocks.0.attn.hook_pattern", heads=[2]).shape == (1, 4000, 4000)
 
 
+@pytest.mark.slow
 def test_pythia_with_real_weights(real):
     p = real("pythia-70m")
     assert p.check().ok

@@ -92,6 +92,7 @@ def test_lens_fits_are_the_same(model, client, kind):
     tiny.close(dict(there.matrices), dict(here.matrices))
 
 
+@pytest.mark.slow
 def test_pruning_is_the_same(model, client):
     for method in (model.prune.block_influence, model.prune.angular_distance, model.prune.damage):
         here, there = method(DOCS), method(DOCS, cluster=client)
@@ -257,6 +258,7 @@ def test_a_worker_that_its_model_leaves_paused_is_not_waited_for_for_ever(model,
         model.prune.block_influence(DOCS, cluster=cluster)
 
 
+@pytest.mark.slow
 def test_results_are_the_same_when_a_worker_is_killed(model, client, tmp_path, small_shards):
     docs, pids = documents(200), list(client.run(os.getpid).values())
 

@@ -14,13 +14,14 @@ from rikugan.views.inspector import inspect
 from rikugan.views.schema import Unit
 
 IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
+ONE_OF_EACH_KIND = ("gpt2", "gpt_neox", "llama", "gemma2", "gpt_oss", "qwen3_5_text", "llava", "qwen3_vl", "vit")
 
 
 @pytest.fixture(
     scope="module",
     params=[
-        *families.ALL,
-        *(pytest.param(name, marks=pytest.mark.slow) for name in (*families.MIXED, *families.BLOCKS)),
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ONE_OF_EACH_KIND))
+        for name in (*families.ALL, *families.MIXED, *families.BLOCKS)
     ],
 )
 def name(request):

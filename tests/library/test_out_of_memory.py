@@ -94,6 +94,7 @@ def test_a_growing_circuit_halves_its_batch_and_counts_each_pass_once(model, ful
 
 
 @pytest.mark.parametrize("units", [SITE, dictionary()], ids=["neurons", "features"])
+@pytest.mark.slow
 def test_an_index_halves_its_passes_and_its_shards_and_resumes(model, full_above, units, tmp_path):
     docs = documents()
     expected = model.index(units, rk.Corpus(docs), tmp_path / "whole")
@@ -104,6 +105,7 @@ def test_an_index_halves_its_passes_and_its_shards_and_resumes(model, full_above
     assert shards
 
 
+@pytest.mark.slow
 def test_a_dictionarys_codes_and_prunings_logits_are_made_in_smaller_pieces(model, full_above):
     sae = model.sae.topk(STREAM, 16, 3).fit(rk.Corpus(WINDOWS), tokens=64, batch=32)
 

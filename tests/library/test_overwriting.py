@@ -42,6 +42,7 @@ def contents(folder):
 pytestmark = pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")
 
 
+@pytest.mark.slow
 def test_a_save_replaces_only_a_file_of_its_own_kind(saves, tmp_path):
     for name, save in saves.items():
         (tmp_path / name).touch()  # as tempfile makes one

@@ -230,6 +230,7 @@ def test_ctrl_c_within_a_step_keeps_that_step(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_5_text", "qwen3_vl", "vit"])
+@pytest.mark.slow
 def test_every_site_with_a_vector_can_be_trained_loaded_and_edited(name, tmp_path):
     p = rk.Prober(*families.build(name))
     pictures = [Image.effect_mandelbrot((16, 16), (-2, -1, 1, top), 30).convert("RGB") for top in (1, 2)]

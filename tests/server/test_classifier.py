@@ -15,6 +15,7 @@ def vit():
     return rk.Prober(*families.build("vit"))
 
 
+@pytest.mark.slow
 def test_a_classifiers_parts_are_set_to_their_mean_or_resampled_over_neutral_images(vit):
     seen = torch.stack([vit.run(image)[SITE][:, 1] for image in neutral.images()])
     assert (seen[0] - seen[1]).abs().max() > 1e-2

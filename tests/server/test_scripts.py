@@ -75,6 +75,7 @@ def tab(tab_on, tmp_path):
     return tab_on(tiny.save(tmp_path / "tiny", tiny.llama(num_hidden_layers=3)))
 
 
+@pytest.mark.slow
 def test_every_way_to_make_a_recording_repeats(tab):
     index = tab.do([], type="index", site="blocks.1.mlp.hook_post", corpus=BOOK)["id"]
     tab.do([], type="fit", prompts=1)
@@ -108,6 +109,7 @@ def test_every_way_to_make_a_recording_repeats(tab):
     assert response.text.count("p.prune.heal(") == 1
 
 
+@pytest.mark.slow
 def test_pruning_an_index_and_a_fit_repeat(tab, tmp_path):
     def prune(task, **more):
         return tab.do(tab.tasks, type="prune", task=task, corpus=BOOK | {"skip": 4}, **more)

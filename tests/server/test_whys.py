@@ -181,6 +181,7 @@ def test_whys_outlive_their_server_and_go_whole_into_an_investigation(llama, tmp
             assert rk.Why.load(file).report().token_scores == told["result"]["token_scores"]
 
 
+@pytest.mark.slow
 def test_the_script_and_the_edits_give_the_whys_numbers(tmp_path):
     with serving(rk.load(tiny.save(tmp_path / "tiny")), folders=(tmp_path,)) as http:
         run(http, max_tokens=3, temperature=3.0, seed=1, edits=[ZEROED])
