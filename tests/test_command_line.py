@@ -12,7 +12,7 @@ from support import tiny
 from support.serving import COMMAND, client_for, server_process, socket_to, wait_for
 
 import rikugan as rk
-from rikugan.cli.common import table
+from rikugan.core.text import table
 
 
 @pytest.fixture(scope="module")
