@@ -117,7 +117,7 @@ def test_a_signal_ends_a_busy_server_quietly(tmp_path, signals):
         "0",
         "--no-browser",
     ]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=tmp_path) as process:
         try:
             with client_for(process.stdout.readline().split()[-1]) as http:
                 wait_for(lambda: http.get("health").json()["ready"])
