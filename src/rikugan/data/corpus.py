@@ -278,3 +278,7 @@ def _tokenized(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:
             text, start = text[-2 * _CONTEXT :], _CONTEXT
         text += piece
     yield from between(text, start, len(text) + 1)
+
+
+def as_corpus(source: Any) -> Corpus:
+    return source if isinstance(source, Corpus) else Corpus(source)

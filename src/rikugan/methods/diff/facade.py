@@ -7,7 +7,7 @@ from typing import Any
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
-from rikugan.data.corpus import Corpus
+from rikugan.data.corpus import as_corpus
 from rikugan.engine.runner import Many, Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.diff.activations import activation_changes
@@ -42,7 +42,7 @@ class ModelDiff:
             >>> rk.diff(p, p).scan(corpus).triggers
         """
         with reporting(progress, "Scanning") as report:
-            return scan(self._pair(), _as_corpus(corpus), at_least(top, 1, "top"), report, cancel)
+            return scan(self._pair(), as_corpus(corpus), at_least(top, 1, "top"), report, cancel)
 
     def weights(self, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
         """Measure how far each weight moved, and in how many directions.
@@ -76,7 +76,7 @@ class ModelDiff:
             >>> rk.diff(p, p).activations(corpus)["drift"]
         """
         with reporting(progress, "Comparing activations") as report:
-            return activation_changes(self._pair(), _as_corpus(corpus), report, cancel)
+            return activation_changes(self._pair(), as_corpus(corpus), report, cancel)
 
     def undo(
         self,
@@ -114,7 +114,7 @@ class ModelDiff:
             raise ArgumentError(f"The rate is {rate!r:.40}, but it must lie between 0 and 1.")
         pair, encoded, steps = self._pair(), self.tuned._encode_all(prompts, None), at_least(steps, 1, "steps")
         with reporting(progress, "Undoing") as report:
-            text = _as_corpus(keep)
+            text = as_corpus(keep)
             return undo(pair, encoded, text, rank=rank, steps=steps, rate=rate, seed=seed, report=report, cancel=cancel)
 
     def _pair(self) -> ModelPair:
@@ -122,7 +122,3 @@ class ModelDiff:
 
     def __repr__(self) -> str:
         return f"<ModelDiff of {self.base.shape.name} and {self.tuned.shape.name}>"
-
-
-def _as_corpus(source: Any) -> Corpus:
-    return source if isinstance(source, Corpus) else Corpus(source)

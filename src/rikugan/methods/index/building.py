@@ -15,7 +15,7 @@ from rikugan.core.files import PathLike, Reserved, make_folder, require_writable
 from rikugan.core.memory import fitting, require_memory
 from rikugan.core.progress import Progress, Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
-from rikugan.data.corpus import Corpus
+from rikugan.data.corpus import Corpus, as_corpus
 from rikugan.engine.capture import width_of
 from rikugan.engine.planning import usual_tokens
 from rikugan.engine.runs import Cancel
@@ -94,7 +94,7 @@ def _read_as(binding: Binding, given: Any, site: Site) -> Corpus | Inputs:
         raise ArgumentError(
             f"{site.name} of {binding.shape.name} reads only images. Give image files or a folder of them."
         )
-    return given if isinstance(given, Corpus) else Corpus(given)
+    return as_corpus(given)
 
 
 def _spare_id(binding: Binding) -> int:

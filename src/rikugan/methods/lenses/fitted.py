@@ -16,7 +16,7 @@ from rikugan.core.files import PathLike
 from rikugan.core.positions import PositionsLike
 from rikugan.core.progress import Report, Reporting, reporting
 from rikugan.core.tensorfile import file_kind
-from rikugan.data.corpus import Corpus
+from rikugan.data.corpus import Corpus, as_corpus
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.runner import Runner
 from rikugan.engine.runs import Cancel
@@ -184,7 +184,7 @@ class FittedLens(LogitLens):
         if corpus is None:
             corpus = SampledCorpus(SAMPLED_PROMPTS, cancel=cancel)
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=3)
-        corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        corpus = as_corpus(corpus)
         shape = self.prober.binding.latest(read=True).shape
         start = self._blank(self._asked or tuple(range(max(1, shape.n_layers - 1))), settings)
         with checkpointing(checkpoint, file_kind("lens"), seconds=0) as saving:

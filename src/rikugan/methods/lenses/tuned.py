@@ -23,7 +23,7 @@ from rikugan.core.memory import free_memory, halving, require_memory, rows_at_on
 from rikugan.core.metrics import divergence
 from rikugan.core.progress import Progress, Report, Reporting, reporting, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
-from rikugan.data.corpus import Corpus, Window
+from rikugan.data.corpus import Corpus, Window, as_corpus
 from rikugan.engine.capture import capture_ordinary
 from rikugan.engine.provenance import provenance
 from rikugan.engine.runs import Cancel
@@ -164,7 +164,7 @@ class TunedLens(FittedLens):
         """
         self.require_current()
         binding, layers = self.prober.binding, self.layers
-        corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        corpus = as_corpus(corpus)
         totals, n_tokens, total = torch.zeros(2, len(layers)), 0, corpus.count(binding, WINDOW, least=2)
         with reporting(progress, "Evaluating the lens") as report:
             for done, window in enumerate(_windows(binding, corpus), 1):

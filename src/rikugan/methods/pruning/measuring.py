@@ -14,7 +14,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning
 from rikugan.core.progress import Progress, Report
 from rikugan.core.results.result import ProbeResult
-from rikugan.data.corpus import Corpus
+from rikugan.data.corpus import as_corpus
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.provenance import provenance
 from rikugan.jobs.checkpoints import CorpusCursor
@@ -46,7 +46,7 @@ class CorpusPasses:
         if corpus is None:
             corpus = SampledCorpus(SAMPLED_WINDOWS, cancel=self.cancel)
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=4)
-        self.corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+        self.corpus = as_corpus(corpus)
         self.facts: dict[str, Any] = {"corpus": self.corpus.description, "self_sampled": self._sampled}
         self._windows: set[str] = set()
         self._count = self.corpus.count(self.binding, WINDOW, least=2)

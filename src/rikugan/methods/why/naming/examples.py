@@ -16,7 +16,7 @@ from torch import Tensor
 from rikugan.core.files import PathLike
 from rikugan.core.progress import Progress, Report
 from rikugan.data import neutral
-from rikugan.data.corpus import Corpus
+from rikugan.data.corpus import Corpus, as_corpus
 from rikugan.engine.runs import Cancel
 from rikugan.methods.index.indexfile import IndexInfo
 from rikugan.methods.index.reading import Index, find_indexes
@@ -90,7 +90,7 @@ def _from_scan(
         chosen.setdefault(_key(each), []).append(each.part.index or 0)
     units = {_key(each): _units(binding, each.site, each.coder, chosen[_key(each)]) for each in parts}
     if corpus is not None:
-        own = _scanned(binding, units, corpus if isinstance(corpus, Corpus) else Corpus(corpus), report, cancel)
+        own = _scanned(binding, units, as_corpus(corpus), report, cancel)
         return [_of_unit(binding, x, own, chosen[_key(x)].index(x.part.index or 0)) for x in parts]
 
     kept = Remembered(binding, "scan")
