@@ -153,16 +153,16 @@ class MeasuringCalls(Runner):
         x = list(x) if isinstance(x, Iterator) else x
         prompts, sites = self._encode_all(x, bos), [sites] if isinstance(sites, str) else list(sites)
         metrics: list[Any] = list(metric) if isinstance(metric, list | tuple) else [metric] * len(prompts)
-        wanted: Sequence[Site]
-        if wanted := (in_tower := self._only_in_tower(sites)):
+        if len(metrics) != len(prompts):
+            raise ArgumentError(f"There are {len(prompts)} inputs and {len(metrics)} metrics. Give one, or one each.")
+        edits = list(edits) if isinstance(edits, Iterator) else edits
+        in_tower = self._only_in_tower(sites)
+        wanted: Sequence[Site] = in_tower or self.shape.matching(sites)
+        if in_tower:
             found = tower.gradients(self.binding, prompts, metrics, in_tower, edits, cancel)
         else:
-            found = gradients.gradients(
-                self.binding, prompts, metrics, wanted := self.shape.matching(sites), edits, cancel
-            )
-        return (
-            found if is_many(x) else gradients.of_one_prompt(found, {self.shape.name_of(each): each for each in wanted})
-        )
+            found = gradients.gradients(self.binding, prompts, metrics, wanted, edits, cancel)
+        return found if is_many(x) else gradients.of_one_prompt(found, {self.shape.name_of(s): s for s in wanted})
 
     def forward(
         self,

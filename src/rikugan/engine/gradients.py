@@ -145,9 +145,6 @@ def gradients(
     cancel: Cancel,
 ) -> ProbeResult:
     """As `collect` lays out the values, with `score` [example]. `metrics` has one for each prompt."""
-    if len(metrics) != len(prompts):
-        raise ArgumentError(f"There are {len(prompts)} inputs and {len(metrics)} metrics. Give one, or one for each.")
-    edits = list(edits) if isinstance(edits, Iterator) else edits
     owners, rows = list[int](), list[GradientRow]()
     for number, (prompt, metric) in enumerate(zip(prompts, metrics, strict=True)):
         try:

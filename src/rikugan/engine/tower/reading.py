@@ -103,9 +103,6 @@ def gradients(
     cancel: Cancel,
 ) -> ProbeResult:
     """As `gradients.gradients`, with patches for tokens."""
-    if len(metrics) != len(prompts):
-        raise ArgumentError(f"There are {len(prompts)} inputs and {len(metrics)} metrics. Give one, or one for each.")
-    edits = list(edits) if isinstance(edits, Iterator) else edits
     placed = [place_all(edits, binding.shape, prompt, len(prompt.ids)) for prompt in prompts]
     scores, found = zip(
         *(gradient(binding, *own, wanted, cancel) for own in zip(prompts, metrics, placed, strict=True)), strict=True
