@@ -48,12 +48,12 @@ from .methods.causal.inputs.pairs import Pair as Pair
 from .methods.causal.inputs.pairs import read_pairs as read_pairs
 from .methods.circuits.selection import Circuit as Circuit
 from .methods.diff.facade import ModelDiff as ModelDiff
-from .methods.diff.repair import Repair as Repair
 from .methods.index.reading import Index as Index
 from .methods.pruning.plan import PrunePlan as PrunePlan
 from .methods.registry.catalog import load_plugin as load_plugin
 from .methods.registry.catalog import register_method as register_method
 from .methods.registry.options import MethodOptions as MethodOptions
+from .methods.repair.repair import Repair as Repair
 from .methods.why.features.coders import scale_features as scale_features
 from .methods.why.graph.result import WhyGraph as WhyGraph
 from .methods.why.result import Why as Why

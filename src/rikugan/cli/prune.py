@@ -54,7 +54,7 @@ def prune(
         raise ArgumentError("There is nothing to export. Add --remove N or --drop LAYERS.")
     from rikugan.data.corpus import Corpus
     from rikugan.data.sampled import SampledCorpus
-    from rikugan.methods.pruning.export import require_new_folder
+    from rikugan.methods.exporting.folders import require_new_folder
     from rikugan.methods.pruning.plan import PrunePlan
 
     def text(names: list[str] | None, count: int, seed: int = 0, skip: int = 0) -> Corpus:

@@ -12,10 +12,10 @@ from rikugan.engine.runner import Many, Runner
 from rikugan.engine.runs import Cancel
 from rikugan.methods.diff.activations import activation_changes
 from rikugan.methods.diff.pair import ModelPair, comparable
-from rikugan.methods.diff.repair import Repair
 from rikugan.methods.diff.scanning import DiffScan, scan
-from rikugan.methods.diff.undoing import undo
 from rikugan.methods.diff.weights import weight_changes
+from rikugan.methods.repair.repair import Repair
+from rikugan.methods.repair.undoing import undo
 
 
 class ModelDiff:

@@ -4,25 +4,19 @@ nothing."""
 from __future__ import annotations
 
 import json
-import secrets
-import shutil
-from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
-from rikugan.core.errors import ArgumentError, FileError
-from rikugan.core.files import PathLike, size_text
-from rikugan.core.memory import require_memory
+from rikugan.core.errors import ArgumentError
+from rikugan.core.files import PathLike
 from rikugan.core.results.result import ProbeResult
 from rikugan.core.text import markdown_text
 from rikugan.core.version import __version__
+from rikugan.methods.exporting.folders import require_new_folder, source_of, write_checkpoint
 from rikugan.methods.pruning.building import build, verify
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model.binding.binding import Binding
-from rikugan.model.loading.loader import quietly
 
 PLAN_FILE = "rikugan.plan"
 _STABLE = (
@@ -37,65 +31,12 @@ _STABLE = (
 )
 
 
-def require_new_folder(folder: PathLike, source: str) -> Path:
-    target = Path(folder).expanduser().resolve()
-    if Path(source).is_dir() and target.is_relative_to(Path(source).resolve()):
-        raise FileError(f"{target} is the model's own folder, or inside it. Choose another.")
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise FileError(f"{target} exists already, and was left as it is. Choose a new folder.")
-    if not target.parent.is_dir():
-        raise FileError(f"Can't write {target}: the folder {target.parent} doesn't exist. Create it first.")
-    return target
-
-
 def export(binding: Binding, plan: PrunePlan, folder: PathLike, evaluation: ProbeResult | None = None) -> Path:
     target, record = require_new_folder(folder, binding.shape.name), _provenance(binding, plan, evaluation)
     texts = {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": _card(record)}
-    write_checkpoint(binding, build(binding, plan), target, partial(verify, binding, plan), texts, plan)
+    files = {PLAN_FILE: plan.save}
+    write_checkpoint(binding, build(binding, plan), target, partial(verify, binding, plan), texts, files)
     return target
-
-
-def source_of(binding: Binding) -> str:
-    """The model's name, with no path in it."""
-    name = binding.shape.name
-    return Path(name).resolve().name if Path(name).is_dir() else name
-
-
-def write_checkpoint(
-    binding: Binding,
-    model: Any,
-    target: Path,
-    check: Callable[[Any], object],
-    texts: Mapping[str, str],
-    plan: PrunePlan | None = None,
-) -> None:
-    """`check` is given the model as it is read back, and raises if it is wrong. `texts` has a README.md."""
-    size = sum(weight.nbytes for weight in model.parameters())
-    if size > (free := shutil.disk_usage(target.parent).free):
-        raise FileError(
-            f"The model takes {size_text(size)}, and the disk of {target.parent} has {size_text(free)} free."
-        )
-    require_memory(size, "Reloading the export to verify it", "Export on a machine with more memory.")
-    draft = target.parent / f".rikugan-{secrets.token_hex(6)}.tmp"
-    try:
-        with quietly():
-            model.save_pretrained(draft)
-            if binding.processor is not None:
-                binding.processor.save_pretrained(draft)
-            check(type(model).from_pretrained(draft, dtype=model.dtype, local_files_only=True))
-        if plan is not None:
-            plan.save(draft / PLAN_FILE)
-        for name, text in texts.items():
-            (draft / name).write_text(text, "utf-8")
-        for weights in draft.glob("*.safetensors"):  # they are written private, whatever the umask
-            shutil.copymode(draft / "README.md", weights)
-        draft.replace(target)
-    except (OSError, SafetensorError) as error:
-        raise FileError(
-            f"Can't write {target}: {getattr(error, 'strerror', None) or error}. Nothing was left."
-        ) from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _provenance(binding: Binding, plan: PrunePlan, evaluation: ProbeResult | None) -> dict[str, Any]:

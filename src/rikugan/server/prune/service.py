@@ -19,7 +19,7 @@ from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress, stop_if_cancelled
 from rikugan.core.results.result import ProbeResult
 from rikugan.data.sampled import Written
-from rikugan.methods.pruning.export import require_new_folder
+from rikugan.methods.exporting.folders import require_new_folder
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.search import CAVEAT
 from rikugan.server import corpora

@@ -22,7 +22,7 @@ from rikugan.engine.passes.differentiable import forward
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.training import train
 from rikugan.methods.diff.pair import ModelPair, kl
-from rikugan.methods.diff.repair import Repair, RepairReport, UndoneCase
+from rikugan.methods.repair.repair import Repair, RepairReport, UndoneCase
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, opening_id
 from rikugan.model.low_rank import LowRank, low_rank

@@ -10,22 +10,21 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
-from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.files import PathLike
 from rikugan.core.text import markdown_text, printable, table, visible
 from rikugan.core.version import __version__
 from rikugan.engine.passes.differentiable import forward
-from rikugan.methods.pruning.export import require_new_folder, source_of, write_checkpoint
+from rikugan.methods.exporting.folders import require_new_folder, source_of, write_checkpoint
+from rikugan.methods.exporting.verifying import verify
 from rikugan.methods.why.sentences import percent
 from rikugan.model import surgery
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.low_rank import LowRank
-from rikugan.model.placement import execution_device, replace_weights
+from rikugan.model.placement import replace_weights
 from rikugan.model.weights import parameter
 
-_TOKENS, _SHOWN_CHARACTERS = 24, 48
-_TOLERANCE = {"bfloat16": 0.1, "float16": 0.1, "float32": 1e-3, "float64": 1e-3}
+_SHOWN_CHARACTERS = 48
 
 
 class UndoneCase(BaseModel):
@@ -121,17 +120,10 @@ class Repair:
 
     @torch.no_grad()
     def _verify(self, model: Any) -> None:
-        shape, generator = self._binding.shape, torch.Generator().manual_seed(0)
-        length = min(_TOKENS, shape.context_length or _TOKENS)
-        ids = torch.randint(shape.vocab_size // 4, shape.vocab_size // 2, (1, length), generator=generator)
-        prompts = [Encoded(tuple(ids[0].tolist()))]
-        expected = forward(self._binding, prompts, positions=slice(0, None), weights=self.change).logits.cpu()
-        found = model(ids.to(execution_device(model.get_input_embeddings())), use_cache=False).logits[0].float().cpu()
-        gap = float((found - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm())
-        if not gap <= _TOLERANCE[self._binding.rounding]:
-            raise UnsupportedModelError(
-                f"The export's logits are off by {gap:.1%} from the repair's, so it was not kept."
-            )
+        def reference(prompt: Encoded) -> torch.Tensor:
+            return forward(self._binding, [prompt], positions=slice(0, None), weights=self.change).logits
+
+        verify(self._binding, model, reference, "The export", "the repair")
 
     def __repr__(self) -> str:
         return f"<Repair of {self._binding.shape.name}, after {self.report.steps} steps>"

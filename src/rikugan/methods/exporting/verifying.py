@@ -1,0 +1,71 @@
+"""Proof that a plain transformers model computes what it should: in one pass, and token by token with its cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rikugan.core.errors import UnsupportedModelError
+from rikugan.core.memory import raise_if_out_of_memory
+from rikugan.model.binding.binding import Binding
+from rikugan.model.binding.whole import token_types
+from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.placement import execution_device
+
+_TOKENS = 24
+_STEPS = 3
+_TOLERANCE = {"bfloat16": 0.1, "float16": 0.1, "float32": 1e-3, "float64": 1e-6}
+
+
+@torch.no_grad()
+def plain_logits(binding: Binding, model: Any, prompt: Encoded) -> Tensor:
+    """[pos, vocab], by the model's own forward. `binding` is of the model that it was made from."""
+    ids = torch.tensor([prompt.ids]).to(execution_device(model.get_input_embeddings()))
+    if binding.traits.generates:
+        return model(ids, use_cache=False).logits[0].cpu().float()  # type: ignore[no-any-return]
+    types = {} if binding.separator is None else {"token_type_ids": token_types(ids, binding.separator)}
+    return model(ids, **types).logits[0].cpu().float()  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def verify(
+    binding: Binding,
+    model: Any,
+    reference: Callable[[Encoded], Tensor],
+    subject: str,
+    against: str,
+    verb: str = "exported",
+) -> float:
+    """The logits' distance from the reference's [pos, vocab], as a share of their spread. Too far is refused.
+
+    The refusal reads "`subject` doesn't compute what `against` does".
+    """
+    shape, generator = binding.shape, torch.Generator().manual_seed(0)
+    length = min(_TOKENS, shape.context_length or _TOKENS)
+    ids = torch.randint(shape.vocab_size // 4, shape.vocab_size // 2, (1, length), generator=generator)
+    prompt = Encoded(tuple(ids[0].tolist()))
+    expected = reference(prompt).cpu().float()
+
+    def distance(logits: Tensor) -> float:
+        wanted = expected[-len(logits) :]
+        return float((logits.cpu().float() - wanted).norm() / (wanted - wanted.mean(-1, keepdim=True)).norm())
+
+    try:
+        gaps = [distance(plain_logits(binding, model, prompt))]
+        if binding.traits.generates:
+            ids = ids.to(execution_device(model.get_input_embeddings()))
+            cache, pieces = binding.new_cache(model), ids.split([length - _STEPS, *[1] * _STEPS], 1)
+            gaps.append(distance(torch.cat([model(x, use_cache=True, cache=cache).logits[0] for x in pieces])))
+    except Exception as error:  # a family may need what was changed in any number of ways
+        raise_if_out_of_memory(error)
+        raise UnsupportedModelError(f"{subject} doesn't run: {error}") from error
+    if not all(gap <= _TOLERANCE[binding.rounding] for gap in gaps):
+        cached = "".join(f" and {gap:.1%} with the cache" for gap in gaps[1:])
+        raise UnsupportedModelError(
+            f"{subject} doesn't compute what {against} does (off by {gaps[0]:.1%} in one pass{cached}), so it can't "
+            f"be {verb} safely."
+        )
+    return max(gaps)
