@@ -18,10 +18,14 @@ from rikugan.methods.registry.catalog import MethodInfo, Starter
 from rikugan.methods.registry.options import OptionInfo
 from rikugan.server import common_messages, messages
 from rikugan.server.app import create_app
+from rikugan.server.chat import messages as chat_messages
+from rikugan.server.explore import messages as explore_messages
 from rikugan.server.features import messages as index_messages
+from rikugan.server.models import messages as model_messages
 from rikugan.server.probe import messages as probe_messages
 from rikugan.server.probe import page_messages
 from rikugan.server.prune import messages as prune_messages
+from rikugan.server.saving import messages as saving_messages
 from rikugan.server.saving import work
 from rikugan.server.settings import Settings
 from rikugan.server.why import messages as why_messages
@@ -29,7 +33,7 @@ from rikugan.views import chat_schema, schema, why_schema
 
 TARGET = Path(__file__).resolve().parent.parent / "web" / "src" / "api" / "messages.generated.ts"
 _PLAIN = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
-_BASES = (BaseModel, schema.Strict, common_messages.Request, messages.Work, messages.Spoken, messages.LoggedStep)
+_BASES = (BaseModel, schema.Strict, common_messages.Request, messages.Work, messages.Spoken, saving_messages.LoggedStep)
 
 
 def typescript() -> str:
@@ -39,6 +43,10 @@ def typescript() -> str:
         why_schema,
         common_messages,
         messages,
+        model_messages,
+        explore_messages,
+        chat_messages,
+        saving_messages,
         why_messages,
         probe_messages,
         page_messages,

@@ -1,4 +1,4 @@
-"""The messages between the page and the server. The page's TypeScript is generated from these."""
+"""The socket's messages, and the requests that start jobs. The page's TypeScript is generated from these."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from rikugan.core.results.view import ResultView
-from rikugan.model.specs.tasks import Task
-from rikugan.recording.recipe import StopReason
 from rikugan.server.common_messages import (
     Attachments,
     PicturedMessage,
@@ -19,12 +16,11 @@ from rikugan.server.common_messages import (
     RequestedEdit,
 )
 from rikugan.server.features.messages import BuildIndex
-from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.probe.messages import Probe
 from rikugan.server.prune.messages import Prune
 from rikugan.server.why.messages import AskWhy
-from rikugan.views.chat_schema import ChatTurn, LensId, LensInfo, ThinkingChoice
-from rikugan.views.schema import Candidate, ModelInfo, Strict, Unit, ViewQuery
+from rikugan.views.chat_schema import LensId
+from rikugan.views.schema import Strict, ViewQuery
 
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 
@@ -228,88 +224,6 @@ ClientMessage = Annotated[
 ]
 
 
-class UploadedImage(BaseModel):
-    id: str
-    width: int
-    height: int
-    preview: str
-
-
-class CheckedRow(BaseModel):
-    name: str
-    ok: bool
-    error: float | None
-    tolerance: float
-    detail: str
-
-
-class Recommendation(BaseModel):
-    """The chat model that suits this machine."""
-
-    id: str
-    size_mb: int
-    on_disk: bool
-    note: str
-    fetch_lens: bool
-    """Whether its lens is a download too: `POST /lenses/fetch`, once it is loaded."""
-
-
-class ChatExport(Strict):
-    turns: list[ChatTurn] = Field(min_length=1, max_length=1000)
-    lenses: list[LensId] = Field(default=[], max_length=3)
-    max_mb: float = 15.0
-    whys: list[RecordingId] = Field(default=[], max_length=1000)
-    """Those that are about one of its replies go in."""
-
-
-class HeldEntry(BaseModel):
-    handle: str
-    """What a request's `model` takes: the model's fingerprint, which is the same after a restart."""
-    model: ModelInfo
-    device: str
-    size_bytes: int
-    lenses: list[LensInfo]
-    revision_name: str | None = None
-    """The branch or tag that it was loaded by, such as step1000."""
-    base: str | None = None
-    """The model under it, if it is an adapter."""
-
-
-class Status(BaseModel):
-    """Sent to every client when the models or their lenses change. All but `held` is of the current model."""
-
-    type: Literal["status"] = "status"
-    request: int | None = None
-    model: ModelInfo | None
-    held: list[HeldEntry]
-    """Every model in memory, in the order in which they were loaded."""
-    device: str | None
-    chat: bool
-    thinking: list[ThinkingChoice]
-    """How much the chat template lets the model reason, least first. Empty if it offers no choice."""
-    tiling: bool
-    mask: str | None = None
-    """The text of the token that a masked language model fills in."""
-    captions: bool = False
-    """Whether it is an image encoder with a text tower, so that its embedding can be compared with a text's."""
-    check: list[CheckedRow] | None
-    loading: JobStatus | None
-    load_error: str | None
-    opening: str | None
-    """The id of the example run that was made when the model arrived."""
-    opening_why: AskWhy | None
-    """The question to open on. Asking it joins the job that has been started. None: open on the plain run."""
-    latest: str | None
-    lenses: list[LensInfo]
-    """Those that Chat can read the model with, best first. Empty for a model that can't chat."""
-    published_lens: bool
-    """Whether the model has a published lens that is not on this machine yet."""
-    lens_problem: str | None
-    """Why a lens file on this machine couldn't be used."""
-    fit: JobStatus | None
-    """The current model's latest."""
-
-
 class Problem(BaseModel):
     """The body of every REST error too."""
 
@@ -323,137 +237,3 @@ class Problem(BaseModel):
 class Done(BaseModel):
     type: Literal["cancelled", "superseded"]
     request: int | None
-
-
-class RunBody(Run):
-    wait: bool | None = None
-    """Whether to answer only when the work is done. By default a run waits and a generation doesn't."""
-
-
-class InferenceState(BaseModel):
-    state: Literal["idle", "running", "complete", "cancelled", "failed"]
-    recording: str | None = None
-    n_frames: int = 0
-    stop_reason: StopReason | None = None
-    error: str | None = None
-
-
-class ModelEntry(BaseModel):
-    id: str
-    alias: str | None
-    note: str
-    size_mb: int
-    on_disk: bool
-    loaded: bool
-
-
-class SiteEntry(BaseModel):
-    hook: str
-    hook_hf: str
-    axes: list[str]
-    shape: list[int | None]
-
-
-class LayerEntry(BaseModel):
-    layer: int
-    sites: list[SiteEntry]
-
-
-class RecordingEntry(BaseModel):
-    id: str
-    model: str
-    n_tokens: int
-    stored: bool
-    """Whether it is in memory. If not, a request for it reads it from disk, or runs its recipe again."""
-
-
-class FrameEntry(BaseModel):
-    timestep: int
-    seq_position: int
-    timestamp: float | None
-    """When the frame was computed, in seconds since 1970; None if that was before this server started."""
-    token: str
-    generated_token: str | None
-
-
-class FrameDetail(FrameEntry):
-    recording: str
-    tokens: list[str]
-    predictions: list[Candidate]
-    block_heat: list[float]
-
-
-class LoggedStep(Strict):
-    """An entry of a tab's log names the model that it ran on."""
-
-    model: str
-    revision: str | None
-    dtype: str
-
-
-class Step(LoggedStep):
-    """One entry of a tab's log that made a recording, and the model that it ran on."""
-
-    job: Annotated[RecordingRequest, Field(discriminator="type")]
-
-
-class TaskStep(LoggedStep):
-    """A pruning task, the build of an index or the fit of a lens, and the model that it ran on."""
-
-    job: Annotated[Prune | BuildIndex | FitRequest, Field(discriminator="type")]
-
-
-class ProbeStep(LoggedStep):
-    """One entry of a tab's log that ran a method."""
-
-    probe: Probe
-    task: Task | None = None
-    """Of that model."""
-    view: ResultView | None = None
-
-
-class Reading(Strict):
-    """Something that was inspected."""
-
-    recording: RecordingId
-    unit: Unit
-    position: int
-
-
-class ScriptRequest(Strict):
-    steps: list[Step] = Field(max_length=10_000)
-    probes: list[ProbeStep] = Field(default=[], max_length=1000)
-    tasks: list[TaskStep] = Field(default=[], max_length=1000)
-    readings: list[Reading] = Field(default=[], max_length=10_000)
-    recordings: list[RecordingId] = Field(default=[], max_length=10_000)
-    """Any more that the script should make, such as one that another client started."""
-    whys: list[RecordingId] = Field(default=[], max_length=1000)
-
-
-class InvestigationEntry(BaseModel):
-    name: str
-    size_bytes: int
-    modified: float
-
-
-class SaveQuery(Strict):
-    recordings: list[RecordingId] = Field(max_length=10_000)
-
-
-class SaveForecast(BaseModel):
-    """What a file of some recordings would hold, if `lean` is left out when it is written."""
-
-    size_bytes: int
-    whole_bytes: int
-    computed_bytes: int
-    """How much of it lean recordings must first compute again."""
-    opens_whole: bool
-    """Whether every site could be read without the model."""
-    can_be_whole: bool
-    """Whether `lean=false` could be asked for: it needs the models of lean recordings."""
-    message: str
-
-
-class SavedInvestigation(InvestigationEntry):
-    missing: list[str]
-    """The results and images that were left out, because they were unfinished or the server doesn't have them."""

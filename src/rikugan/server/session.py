@@ -20,12 +20,14 @@ from rikugan.recording.recording import Recording
 from rikugan.recording.ring import default_budget
 from rikugan.server.errors import NotFoundError
 from rikugan.server.explore import requests
+from rikugan.server.explore.messages import InferenceState
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobKind
 from rikugan.server.jobs.queue import JobQueue
-from rikugan.server.messages import Chat, Control, InferenceState, RecordingRequest, Run, Spoken, Status
+from rikugan.server.messages import Chat, Control, RecordingRequest, Run, Spoken
 from rikugan.server.models.held import HeldModel
 from rikugan.server.models.holder import ModelHolder
+from rikugan.server.models.messages import Status
 from rikugan.server.models.status import current_status
 from rikugan.server.settings import Settings
 from rikugan.server.why.scaling import SCALED_FEATURES, supplying_edits

@@ -16,9 +16,10 @@ from rikugan.methods.lenses import locations, transcripts
 from rikugan.methods.lenses.files.published import published_for
 from rikugan.model.loading import catalog, hub
 from rikugan.model.loading.loader import choose_device
+from rikugan.server.chat.messages import ChatExport, Recommendation
 from rikugan.server.dependencies import Held, Maker, SessionDep
 from rikugan.server.errors import NoModelError
-from rikugan.server.messages import ChatExport, Recommendation, Status
+from rikugan.server.models.messages import Status
 from rikugan.server.saving.routes import download
 from rikugan.server.session import Session
 from rikugan.server.why.exporting import of_replies

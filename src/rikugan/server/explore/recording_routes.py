@@ -13,7 +13,7 @@ from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Entry
 from rikugan.server.dependencies import RecordingKey, SessionDep
 from rikugan.server.errors import NotFoundError
-from rikugan.server.messages import FrameDetail, FrameEntry, RecordingEntry
+from rikugan.server.explore.messages import FrameDetail, FrameEntry, RecordingEntry
 from rikugan.server.session import Session
 from rikugan.views import quantities
 from rikugan.views.info import candidates

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request
 
 from rikugan.model.inputs.images import preview, read_image
 from rikugan.server.dependencies import SessionDep
+from rikugan.server.explore.messages import InferenceState, RunBody, UploadedImage
 from rikugan.server.explore.requests import max_tokens_of
-from rikugan.server.messages import InferenceState, RunBody, UploadedImage
 from rikugan.server.session import inference_state
 from rikugan.store.images import put_image
 

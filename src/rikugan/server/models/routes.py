@@ -11,8 +11,8 @@ from rikugan.model.loading.catalog import CATALOG
 from rikugan.server.dependencies import Held, SessionDep
 from rikugan.server.errors import NotFoundError
 from rikugan.server.jobs.job import Job
-from rikugan.server.messages import LayerEntry, ModelEntry, SiteEntry, Status
 from rikugan.server.models.held import HeldModel
+from rikugan.server.models.messages import LayerEntry, ModelEntry, SiteEntry, Status
 from rikugan.server.session import Session
 from rikugan.views.info import model_info
 from rikugan.views.schema import ModelInfo

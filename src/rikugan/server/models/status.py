@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from rikugan.model.inputs.chat import thinking_choices
-from rikugan.server.messages import CheckedRow, HeldEntry, Status
 from rikugan.server.models.held import HeldModel
 from rikugan.server.models.history import PastLoad
 from rikugan.server.models.holder import ModelHolder
+from rikugan.server.models.messages import CheckedRow, HeldEntry, Status
 from rikugan.server.models.opening import mask_of
 from rikugan.views.chat_schema import ThinkingChoice
 from rikugan.views.info import model_info

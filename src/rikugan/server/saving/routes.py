@@ -15,7 +15,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 
 from rikugan.recording import saving
 from rikugan.server.dependencies import RecordingKey, SessionDep
-from rikugan.server.messages import ScriptRequest
+from rikugan.server.saving.messages import ScriptRequest
 from rikugan.server.saving.script import TabScript
 from rikugan.server.transport.mediatypes import media_type
 from rikugan.server.why.exporting import about

@@ -17,9 +17,10 @@ from rikugan.server.chat import lenses
 from rikugan.server.explore import requests
 from rikugan.server.features import service as indexes
 from rikugan.server.features.messages import BuildIndex
-from rikugan.server.messages import Chat, LoggedStep, ProbeStep, Run, ScriptRequest, Step, TaskStep
+from rikugan.server.messages import Chat, Run
 from rikugan.server.prune import calls as pruning
 from rikugan.server.prune.messages import Prune
+from rikugan.server.saving.messages import LoggedStep, ProbeStep, ScriptRequest, Step, TaskStep
 from rikugan.server.session import Session
 from rikugan.server.why.calls import after, steps_of
 from rikugan.server.why.exporting import repeated

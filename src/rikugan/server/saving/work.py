@@ -16,7 +16,7 @@ from rikugan.recording import saving
 from rikugan.server.dependencies import SessionDep
 from rikugan.server.errors import ExistsError, ForbiddenError, NoModelError, NotFoundError
 from rikugan.server.folders import within
-from rikugan.server.messages import InvestigationEntry, SavedInvestigation, SaveForecast, SaveQuery
+from rikugan.server.saving.messages import InvestigationEntry, SavedInvestigation, SaveForecast, SaveQuery
 from rikugan.store.investigations import Investigation, gathered, investigation_file, investigations_in, unpacked
 from rikugan.store.schema import ArtifactId, TabEntry, TabState, TabUpdate, TabWork
 
