@@ -9,7 +9,7 @@ import time
 import httpx
 import pytest
 from support import tiny
-from support.serving import COMMAND, client_for, server_process, socket_to, wait_for
+from support.serving import COMMAND, client_for, forked_command, server_process, socket_to, wait_for
 
 import rikugan as rk
 from rikugan.core.text import table
@@ -110,7 +110,7 @@ def test_serving_from_a_script_leaves_its_log_open_and_frees_the_port(llama, tmp
 @pytest.mark.parametrize("signals", [[signal.SIGINT], [signal.SIGINT] * 2, [signal.SIGTERM]], ids=["1", "2", "term"])
 def test_a_signal_ends_a_busy_server_quietly(tmp_path, signals):
     line = [
-        *COMMAND,
+        *forked_command(),
         "serve",
         tiny.save(tmp_path, tiny.llama(max_position_embeddings=9000)),
         "--port",

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import tiny
+from support import forked, tiny
 from support.hub import free_port, running
 from support.manual import BOOK, ROOT, blocks, shell_lines
-from support.serving import wait_for
+from support.serving import forked_command, wait_for
 
 import rikugan as rk
 from rikugan.jobs.executor import Executor
@@ -69,7 +69,8 @@ def run_block(block):
         for words in starting:
             daemons.append(psutil.Popen([word for word in words if word != "&"]))
             wait_for(lambda: ("127.0.0.1", port) in listening(daemons))
-        done = subprocess.run(job, capture_output=True, text=True)
+        assert job[0] == "rikugan"
+        done = subprocess.run([*forked_command(), *job[1:]], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert {address.ip for address in listening(daemons)} == {"127.0.0.1"}
         return done.stdout
@@ -103,7 +104,7 @@ def test_the_slurm_script_builds_the_same_index_as_this_process(machine, monkeyp
     monkeypatch.setenv("JOBS", str(jobs := machine / "jobs"))
     monkeypatch.setenv("DASK_JOBQUEUE__SLURM__INTERFACE", "lo" if sys.platform == "linux" else "lo0")
     try:
-        subprocess.run([sys.executable, "-c", SLURM.replace("/shared", str(machine))], check=True, timeout=300)
+        subprocess.run([forked.python(), "-c", SLURM.replace("/shared", str(machine))], check=True, timeout=300)
     finally:
         left = [job.stem for job in jobs.glob("*.job") if not job.with_suffix(".cancelled").exists()]
         for job in left:

@@ -5,7 +5,6 @@ import os
 import signal
 import struct
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import tiny
+from support import forked, tiny
 
 import rikugan as rk
 from rikugan.core import tensorfile
@@ -46,7 +45,7 @@ def scratch(tmp_path_factory):
 def test_a_kill_or_a_full_disk_during_any_save_loses_nothing(tmp_path):
     script = Path(__file__).parent / "support" / "failing_saves.py"
     single = os.environ | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-    report = json.loads(subprocess.run([sys.executable, script, tmp_path], stdout=-1, check=True, env=single).stdout)
+    report = json.loads(subprocess.run([forked.python(), script, tmp_path], stdout=-1, check=True, env=single).stdout)
     assert len(report) >= 24
     assert report == {name: [3 if name.endswith("full") else -signal.SIGXFSZ, True] for name in report}
 

@@ -1,15 +1,18 @@
 """`make gpu-report` runs on the CPU with tiny models, so that it still works on the day that there is a GPU."""
 
 import os
+import sys
 
 import pytest
+from support import forked
 
 import rikugan as rk
 from benchmarks.sizes import models, report
 
 
 @pytest.mark.slow
-def test_every_stage_passes_and_is_written_to_one_file(tmp_path):
+def test_every_stage_passes_and_is_written_to_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", forked.python())
     code = report.main(["--device", "cpu", "--tiny", "--minutes", "60", "--out", str(file := tmp_path / "report.md")])
     written = file.read_text("utf-8")
     assert (code, written.count(": passed, ")) == (0, 5), written

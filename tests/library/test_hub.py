@@ -16,7 +16,7 @@ import torch
 from huggingface_hub import constants
 from support import tiny
 from support.hub import TOKEN, running, unplug
-from support.serving import COMMAND, wait_for
+from support.serving import forked_command, wait_for
 
 import rikugan as rk
 from rikugan.methods.lenses import locations
@@ -295,7 +295,7 @@ def test_a_stalled_download_can_be_cancelled_and_made_again(hub, monkeypatch, xe
 def test_ctrl_c_ends_a_server_whose_download_has_stalled(hub, xet):
     hub.xet, stalled = xet, "GET /xet/block" if xet else LARGE_FILE
     hub.fail(stalled, "stalled")
-    line = [*COMMAND, "serve", "lab/tiny", "--port", "0", "--no-browser"]
+    line = [*forked_command(), "serve", "lab/tiny", "--port", "0", "--no-browser"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             wait_for(lambda: hub.count(stalled))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import tiny
+from support import forked, tiny
 from support.hub import running, unplug
-from support.serving import COMMAND, wait_for
+from support.serving import forked_command, wait_for
 from support.tiny import IDS, close
 
 import rikugan as rk
@@ -48,9 +48,10 @@ def test_a_killed_fit_resumes_to_the_same_lens(tmp_path, rikugan):
     folder, file = tiny.save(tmp_path / "model"), tmp_path / "a.lens"
     (corpus := tmp_path / "book.txt").write_text("".join(TEXTS * 25))
     arguments = ["lens", "fit", folder, corpus, "--window", "40"]
-    with subprocess.Popen([*COMMAND, *map(str, arguments), "--out", file], stdout=subprocess.DEVNULL) as process:
+    line = [*forked_command(), *map(str, arguments), "--out", file]
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL) as process:
         wait_for(file.exists)
-        process.kill()
+        forked.kill(process)
     p = rk.load(folder)
     stopped_at = p.lens.jacobian().load(file).n_prompts
     code, out, err = rikugan(*arguments, "--out", file)

@@ -7,7 +7,7 @@ from itertools import count, product
 import psutil
 import pytest
 import torch
-from support import tiny
+from support import forked, tiny
 from support.serving import client_for, server_process, serving, socket_to, wait_for
 
 import rikugan as rk
@@ -149,7 +149,7 @@ def test_a_killed_server_loses_nothing_that_had_finished(tmp_path):
         search = start(http, REQUESTS["prune"], corpus={"window": 32, "windows": 4096})
         wait_for(lambda: http.get(f"/jobs/{search}").json()["state"] == "running")
         (server,) = (x for x in psutil.Process().children() if str(folder) in (x.as_dict(["cmdline"])["cmdline"] or ()))
-        server.kill()
+        forked.kill(server)
 
     with serving(rk.load(folder, device="cpu"), folders=(tmp_path,)) as http, socket_to(http) as client:
         for status in before.values():

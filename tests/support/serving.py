@@ -14,10 +14,16 @@ from websockets.sync.client import connect
 
 from rikugan.server.background import Server
 from rikugan.server.settings import Settings
+from support import forked
 
 COMMAND = [sys.executable, "-m", "rikugan"]
+"""In a new interpreter, for tests of how it starts. `forked_command()` is much quicker."""
 TOKENS = {}
 """Of the servers that `serving` and `server_process` started, by port."""
+
+
+def forked_command():
+    return [forked.python(), *COMMAND[1:]]
 
 
 def wait_for(condition, seconds=120):
@@ -64,11 +70,11 @@ def serving(prober, **settings):
 
 
 @contextmanager
-def server_process(*arguments, command=COMMAND, ready=True, why=False, **options):
+def server_process(*arguments, command=None, ready=True, why=False, **options):
     """The address of `rikugan ARGUMENTS`, run as a user would. Only with `why` does it open on a why."""
     port = [] if "--port" in arguments else ["--port", "0"]
     plain = ["--no-why"] if "serve" in arguments and not why else []
-    line = [*command, *map(str, arguments), *port, *plain, "--no-browser"]
+    line = [*(command or forked_command()), *map(str, arguments), *port, *plain, "--no-browser"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             url = process.stdout.readline().split()[-1]
