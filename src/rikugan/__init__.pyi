@@ -48,6 +48,8 @@ from .methods.causal.inputs.pairs import Pair as Pair
 from .methods.causal.inputs.pairs import read_pairs as read_pairs
 from .methods.circuits.selection import Circuit as Circuit
 from .methods.diff.facade import ModelDiff as ModelDiff
+from .methods.diff.results import DiffReport as DiffReport
+from .methods.diff.scanning import DiffScan as DiffScan
 from .methods.index.reading import Index as Index
 from .methods.pruning.plan import PrunePlan as PrunePlan
 from .methods.registry.catalog import load_plugin as load_plugin

@@ -83,6 +83,18 @@ def test_an_index_is_the_same_and_each_worker_loads_the_model_once(model, client
     assert (n_loads(client), client.status) == (loads, "running")
 
 
+def test_a_scan_is_the_same_also_where_workers_make_the_base(model, client, tmp_path):
+    fitted = rk.load(tiny.save(tmp_path / "fitted", tiny.llama(vocab_size=len(model.processor))))
+    tuned = rk.load(tiny.save(tmp_path / "tuned", tiny.llama(seed=1)))
+    for d in (rk.diff(model, tuned), rk.diff(model, fitted)):
+        here, there = d.scan(DOCS), d.scan(DOCS, cluster=client)
+        torch.testing.assert_close(there.tensors, here.tensors, atol=1e-4, rtol=1e-4, equal_nan=True)
+        assert [x.id for x in there.triggers] == [x.id for x in here.triggers] != []
+        assert there.call == here.call
+    with pytest.raises(rk.ClusterError, match="only in memory"):
+        rk.diff(tiny.llama(), tuned).scan(DOCS, cluster=client)
+
+
 @pytest.mark.parametrize("kind", ["jacobian", "tuned"])
 def test_lens_fits_are_the_same(model, client, kind):
     options = {"skip_first": 2} if kind == "jacobian" else {}

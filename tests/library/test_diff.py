@@ -7,10 +7,12 @@ import peft
 import pytest
 import torch
 import transformers
-from support import encoders, tiny
+from support import adapters, encoders, families, tiny
 from support.tiny import close
 
 import rikugan as rk
+from rikugan.api.evaluation import evaluate
+from rikugan.core.call import call
 
 WINDOWS = [[5, 17, 3, 42, 8, 23, 11], [60, 42, 31], [9, 42, 7, 7, 12]]
 DOWN = "model.layers.1.mlp.down_proj"
@@ -50,8 +52,47 @@ def test_a_scan_is_the_kl_of_each_prediction_and_groups_it_by_token(d, tmp_path)
     listed = [(x.window, x.position, x.base.id, x.tuned.id) for x in trigger.contexts]
     assert listed == [x[1:] for x in sorted(at_42, reverse=True)]
     found.save(tmp_path / "scan")
-    assert str(type(found).load(tmp_path / "scan")) == str(found)
+    again = rk.ProbeResult.load(tmp_path / "scan")
+    assert (type(again), str(again), again.triggers) == (rk.DiffScan, str(found), found.triggers)
     assert found.plot().axes
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_at_one_prompt_each_part_drifts_as_hooks_say(family):
+    base, chat = families.build(family)[0], [{"role": "user", "content": "a cab"}]
+    tuned, seen = copy.deepcopy(base), []
+    width = tuned.model.layers[1].self_attn.head_dim
+    tuned.model.layers[1].self_attn.o_proj.weight.data[:, width : 2 * width] *= -1
+    found = rk.diff(base, rk.Prober(tuned, tiny.tokenizer())).at(chat)
+    (ids,) = found.description.prompts
+    assert ids == tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    for block in (model.model.layers[1] for model in (base, tuned)):
+        for module in (block.post_attention_layernorm if family == "gemma2" else block.self_attn.o_proj, block):
+            module.register_forward_hook(lambda _, x, y: seen.append(y[0]))
+    was, now = plain(base, ids)[0], plain(tuned, ids)[0]
+    attn, stream = ((seen[n + 2] - seen[n]).norm(dim=-1) / seen[1].norm(dim=-1) for n in (0, 1))
+    close(found["kl"], (now.exp() * (now - was)).sum(-1))
+    close(found["drift"][1], stream)
+    close(found["attn_drift"][1], attn)
+    assert not found["head_drift"][0].any()
+    if family == "llama":
+        close(found["head_drift"][1], attn * torch.tensor([0, 1, 0, 0])[:, None].to(attn))
+    assert (found["head_drift"][1].sum(0) >= attn.cpu() - 1e-4).all()
+    assert [x["id"] for x in found.metadata["base_predictions"]] == was[-1].topk(5).indices.tolist()
+    assert "Tuned says" in str(found)
+
+
+def test_a_result_has_the_call_that_makes_it_again(tmp_path):
+    base, tuned = (rk.load(tiny.save(tmp_path / name, x)) for name, x in (("a", tiny.llama()), ("b", nudged())))
+    found = (d := rk.diff(base, tuned)).scan(WINDOWS, top=2, progress=False)
+    assert str(eval(repr(found.call), {"rk": rk})) == str(found)
+    assert str(evaluate(found.call, tuned, lambda x: base if x.id == base.shape.fingerprint else None)) == str(found)
+    with pytest.raises(rk.ArgumentError, match="needs the model base"):
+        evaluate(found.call, tuned)
+    with pytest.raises(rk.ArgumentError, match="may not load a model"):
+        evaluate(call("rk.diff", str(tmp_path / "a"), str(tmp_path / "b")), tuned)
+    tuned.model.model.norm.weight.data *= 2
+    assert repr(d.at("a").call) == f"rk.diff(rk.load({base.shape.name!r}, dtype='float32'), tuned).at('a')"
 
 
 def test_only_the_changed_matrix_moved_and_its_rank_is_found(d):
@@ -99,6 +140,43 @@ def test_an_adapter_is_set_against_its_base_with_one_copy_of_the_weights(family,
     close(d.scan(WINDOWS)["kl"].nan_to_num(), merged.scan(WINDOWS)["kl"].nan_to_num())
     assert d.scan(WINDOWS).metadata["mean_kl"] > 1e-3
     close(d.weights()["size"], merged.weights()["size"])
+
+
+def test_an_adapter_on_a_quantised_base_shares_its_codes(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    folder = tiny.save(tmp_path / "base", tiny.llama(hidden_size=64, intermediate_size=128, head_dim=16))
+    base, other = (rk.load(folder, quantization_config="nf4") for _ in range(2))
+    d = rk.diff(rk.Prober(adapters.adapted(model=other.model), other.processor))
+    assert {x.data_ptr() for x in d.base.model.parameters()} <= {x.data_ptr() for x in other.model.parameters()}
+    assert torch.equal(plain(d.base.model, WINDOWS[0])[0], plain(base.model, WINDOWS[0])[0])
+    assert d.scan(WINDOWS).metadata["mean_kl"] > 1e-3
+
+
+def test_an_adapter_that_cannot_be_switched_off_is_refused():
+    d = rk.diff(adapted := adapters.adapted())
+    assert repr(d.at([5, 17]).call) == "rk.diff(tuned).at([5, 17])"
+    adapted.merge_adapter()
+    with pytest.raises(rk.ArgumentError, match="is merged"):
+        d.scan(WINDOWS)
+    for settings, cause in (({"bias": "all"}, "biases"), ({"init_lora_weights": "pissa"}, "rewrites its base")):
+        with pytest.raises(rk.ArgumentError, match=cause):
+            rk.diff(adapters.adapted(adapters.lora(**settings)))
+
+
+@pytest.mark.parametrize(("family", "added"), [("gpt2", 20), ("llama", 20), ("llama", 0)])
+def test_a_resized_vocabulary_is_compared_with_the_base_as_the_fine_tune_began(family, added):
+    base, tokenizer = rk.Prober(getattr(tiny, family)(), tiny.tokenizer()), tiny.tokenizer()
+    tokenizer.add_tokens([f"<new{n}>" for n in range(added)])
+    (begun := copy.deepcopy(base.model)).resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for table in (begun.get_input_embeddings(), begun.get_output_embeddings()):
+        table.weight.data[tiny.VOCAB :] = table.weight.data[: tiny.VOCAB].mean(0)
+    (tuned := copy.deepcopy(begun)).get_output_embeddings().weight.data[-1] += 1
+    ids, fingerprint = [5, len(tokenizer) - 1, 17], base.shape.fingerprint
+    found = rk.diff(base, rk.Prober(tuned, tokenizer)).at(ids)
+    was, now = plain(begun, ids)[0], plain(tuned, ids)[0]
+    close(found["kl"], (now.exp() * (now - was)).sum(-1))
+    assert [x.code for x in found.description.notices] == ["resized_vocabulary"]
+    assert base.binding.latest(read=True).shape.fingerprint == fingerprint
 
 
 def test_models_that_do_not_match_are_refused_by_the_difference(llama):

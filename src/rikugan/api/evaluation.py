@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from os import PathLike
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ def evaluate(made: Call, prober: Prober, supply: Supply | None = None, *, writes
     Args:
         made: The call.
         prober: What it knows as `p`.
-        supply: Gives the images, recordings and values that it names.
+        supply: Gives the images, recordings, values and other models that it names.
         writes: Whether it may write files or use a cluster. Never allow that to a call from a file or a client.
         more: Further arguments of the last function called, such as `progress` and `cancel`.
     """
@@ -92,6 +93,8 @@ class Evaluator:
         if not (inspect.isroutine(function) or _is_public(function)):
             raise ArgumentError(f"{made.path} is not one of the library's functions.")
         args, kwargs = self.arguments(made)
+        if function is rikugan.diff and any(isinstance(x, str | PathLike) for x in (*args, *kwargs.values())):
+            raise ArgumentError("This call may not load a model, so it can't give rk.diff a name.")
         try:
             inspect.signature(function).bind(*args, **kwargs, **more)
         except TypeError as error:
@@ -103,7 +106,9 @@ class Evaluator:
         found = reference.value if found is None else found
         if found is not None:
             return found
-        if reference.made_by is None:
+        if reference.kind == "model" and self._prober.shape.fingerprint == reference.id:
+            return self._prober
+        if reference.made_by is None or reference.made_by.path == "rk.load":
             raise ArgumentError(f"This call needs the {reference.kind} {reference.name:.200}, which it doesn't hold.")
         return self.value(reference.made_by)
 

@@ -17,7 +17,7 @@ from rikugan.core.errors import ArgumentError
 
 ITEM, UNPACK = "[]", "*"
 """The two paths that are not names: `on[key]`, and `*on` inside a list."""
-VARIABLES = ("recording", "value")
+VARIABLES = ("recording", "value", "model")
 """The kinds of reference that Python knows by a variable. It knows the others by the name of a file."""
 _PUBLIC_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
@@ -27,7 +27,7 @@ class Reference:
     """Something that a call names and doesn't hold. Whoever evaluates the call supplies it, by `kind` and `id`."""
 
     kind: str
-    """Such as "image", "corpus", "index", "recording", or "value" for one too large to print."""
+    """Such as "image", "corpus", "index", "recording", "model", or "value" for one too large to print."""
     id: str
     name: str
     """A variable for the kinds in `VARIABLES`, and otherwise a file."""

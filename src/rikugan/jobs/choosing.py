@@ -17,7 +17,10 @@ Cluster = Any
 
 
 @contextmanager
-def executor_for(binding: Binding, cluster: Cluster, cancel: threading.Event | None = None) -> Iterator[Executor]:
+def executor_for(
+    binding: Binding, cluster: Cluster, cancel: threading.Event | None = None, *, beside: Binding | None = None
+) -> Iterator[Executor]:
+    """`beside` is a second model that the work holds, which workers then load too."""
     if cluster is None:
         yield Executor(binding, cancel)
         return
@@ -26,6 +29,6 @@ def executor_for(binding: Binding, cluster: Cluster, cancel: threading.Event | N
     from rikugan.jobs.cluster import ClusterExecutor, connected
     from rikugan.jobs.remote import RequiredModel
 
-    wanted = RequiredModel.of(binding)
+    wanted = {each: RequiredModel.of(each) for each in (binding, beside) if each is not None}
     with connected(cluster) as client:
         yield ClusterExecutor(binding, cancel, client, wanted)

@@ -91,9 +91,12 @@ async def _greet(address: str) -> None:
 
 
 class ClusterExecutor(Executor):
-    def __init__(self, binding: Binding, cancel: threading.Event | None, client: Any, wanted: RequiredModel) -> None:
+    def __init__(
+        self, binding: Binding, cancel: threading.Event | None, client: Any, wanted: dict[Binding, RequiredModel]
+    ) -> None:
         super().__init__(binding, cancel)
-        self._client, self._wanted, self._address = client, dumps(wanted), client.scheduler.address
+        self._client, self._address = client, client.scheduler.address
+        self._bindings, self._wanted = list(wanted), dumps(list(wanted.values()))
         try:
             self._patience = max(_POLL_SECONDS, float(setting := os.environ.get(_PATIENCE) or 60))
         except ValueError as error:
@@ -108,7 +111,7 @@ class ClusterExecutor(Executor):
         self, work: Callable[[TaskContext, Item], Part], shards: Iterable[Item], within: Within | None = None
     ) -> Generator[tuple[Item, Part]]:
         job, remaining, flying = secrets.token_hex(8), iter(shards), deque[_Sent]()
-        shared = self._submit(bytes, packed(work, self.binding))  # unlike scattered data, a task outlives its worker
+        shared = self._submit(bytes, packed(work, self._bindings))  # unlike scattered data, a task outlives its worker
         try:
             while True:
                 workers = self._workers()
@@ -116,7 +119,7 @@ class ClusterExecutor(Executor):
                     busy = Counter(sent.worker for sent in flying if not sent.future.done())
                     given = Counter(sent.worker for sent in flying)
                     worker = min(workers, key=lambda name: (given[name] > 0, busy[name]))
-                    arguments = (job, self._wanted, shared, packed(shard, self.binding))
+                    arguments = (job, self._wanted, shared, packed(shard, self._bindings))
                     future = self._submit(_entry(), *arguments, workers=[worker], allow_other_workers=True)
                     flying.append(_Sent(shard, worker, future))
                 if not flying:

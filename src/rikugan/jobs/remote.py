@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -25,12 +26,12 @@ _SAVE_IT = (
     "Save it with save_pretrained, tokenizer too, to a folder that every worker can read, and rk.load that folder; "
     "or leave out cluster=."
 )
-_BINDING, _NOTHING = "binding", "nothing"
+_NOTHING = "nothing"
 
 
 @dataclass(frozen=True)
 class RequiredModel:
-    """The model that each worker must hold."""
+    """A model that each worker must hold."""
 
     origin: origin.Origin
     spec: ModelSpec
@@ -56,27 +57,29 @@ class RequiredModel:
         return cls(found, binding.spec, now.weights["exact"], __version__)
 
 
-def packed(value: Any, binding: Binding) -> bytes:
-    """The binding is left for the worker to fill in, and the event that cancels stays here."""
+def packed(value: Any, bindings: Sequence[Binding]) -> bytes:
+    """The bindings are left for the worker to fill in, and the event that cancels stays here."""
 
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, part: Any) -> str | None:
+        def persistent_id(self, part: Any) -> int | str | None:
             if isinstance(part, nn.Module) or (isinstance(part, Edit) and part.function is not None):
                 raise ClusterError(
                     "This job holds a Python function or module of yours, as in rk.Edit.fn, which may rest on things "
                     "that workers don't have. Use the built-in edits, or leave out cluster=."
                 )
-            return _BINDING if part is binding else _NOTHING if isinstance(part, threading.Event) else None
+            if isinstance(part, Binding) and part in bindings:
+                return bindings.index(part)
+            return _NOTHING if isinstance(part, threading.Event) else None
 
     buffer = io.BytesIO()
     Packer(buffer).dump(value)
     return buffer.getvalue()
 
 
-def _unpacked(data: bytes, binding: Binding) -> Any:
+def _unpacked(data: bytes, bindings: Sequence[Binding]) -> Any:
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, name: Any) -> Binding | None:
-            return binding if name == _BINDING else None
+            return None if name == _NOTHING else bindings[name]
 
     return Unpacker(io.BytesIO(data)).load()
 
@@ -86,7 +89,7 @@ class _Held:
     """What a worker process keeps between shards, and between jobs."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    model: tuple[RequiredModel, Binding] | None = None
+    models: list[tuple[RequiredModel, Binding]] = field(default_factory=list)
     work: tuple[str, Any] | None = None
     n_loads: int = 0
 
@@ -97,19 +100,23 @@ held = _Held()
 def run_shard(job: str, wanted: bytes, work: bytes, shard: bytes) -> bytes:
     """One at a time in a process, however many threads it has."""
     with held.lock:
-        binding = _binding_for(pickle.loads(wanted))
+        bindings = _bindings_for(pickle.loads(wanted))
         if held.work is None or held.work[0] != job:
-            held.work = (job, _unpacked(work, binding))
-        return pickle.dumps(held.work[1](TaskContext(binding), _unpacked(shard, binding)))
+            held.work = (job, _unpacked(work, bindings))
+        return pickle.dumps(held.work[1](TaskContext(bindings[0]), _unpacked(shard, bindings)))
 
 
-def _binding_for(wanted: RequiredModel) -> Binding:
-    if wanted.version != __version__:
-        raise ClusterError(f"A worker has Rikugan {__version__}, and this is {wanted.version}. Install the same.")
-    if held.model is None or held.model[0] != wanted:
-        held.model = held.work = None
-        held.model, held.n_loads = (wanted, _loaded(wanted)), held.n_loads + 1
-    return held.model[1]
+def _bindings_for(wanted: Sequence[RequiredModel]) -> list[Binding]:
+    """Models that this job doesn't need are let go before any is loaded."""
+    if wanted[0].version != __version__:
+        raise ClusterError(f"A worker has Rikugan {__version__}, and this is {wanted[0].version}. Install the same.")
+    if any(model not in wanted for model, _ in held.models):
+        held.models, held.work = [each for each in held.models if each[0] in wanted], None
+    for model in wanted:
+        if all(model != known for known, _ in held.models):
+            held.models.append((model, _loaded(model)))
+            held.n_loads += 1
+    return [next(binding for known, binding in held.models if known == model) for model in wanted]
 
 
 def _loaded(wanted: RequiredModel) -> Binding:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -51,6 +52,8 @@ class ProbeResult:
     metadata: dict[str, Any] = field(default_factory=dict)
     description: ResultDescription = field(default_factory=ResultDescription)
     call: Call | None = None
+    _public_name: ClassVar[str | None] = None
+    """Its name in `rk`, for a subclass that is whole without a model. A saved one then opens as that class."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "description", completed(self))
@@ -206,6 +209,7 @@ class ProbeResult:
         document: dict[str, Any] = {"axes": self.axes, "labels": self.labels, "metadata": self.metadata}
         document["description"] = self.description.model_dump(exclude_defaults=True)
         document["call"] = self.call and self.call.to_json()
+        document |= {"class": self._public_name} if self._public_name else {}
         tensorfile.write(make_folder(folder) / _FILE, "result", FORMAT_VERSION, document, self.tensors)
 
     @classmethod
@@ -229,7 +233,9 @@ class ProbeResult:
         file = path if path.is_file() else path / _FILE
         with tensorfile.reading(file, "result", FORMAT_VERSION) as (document, tensors):
             axes = {name: tuple(names) for name, names in document["axes"].items()}
-            result = cls({name: tensors[name] for name in axes}, axes, document["labels"], document["metadata"])
+            own = getattr(import_module("rikugan"), str(document.get("class")), None) if "class" in document else None
+            kind = own if isinstance(own, type) and issubclass(own, cls) else cls
+            result = kind({name: tensors[name] for name in axes}, axes, document["labels"], document["metadata"])
             if document["format_version"] == 1:
                 from rikugan.methods.descriptions.version1 import migrated
 

@@ -4,33 +4,58 @@ from __future__ import annotations
 
 from typing import Any
 
-from rikugan.core.errors import ArgumentError, at_least
+from rikugan.core.call import Call, call
+from rikugan.core.errors import ArgumentError, UnsupportedModelError, at_least
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
 from rikugan.data.corpus import as_corpus
 from rikugan.engine.runner import Many, Runner
 from rikugan.engine.runs import Cancel
+from rikugan.jobs.choosing import Cluster
 from rikugan.methods.diff.activations import activation_changes
-from rikugan.methods.diff.pair import ModelPair, comparable
+from rikugan.methods.diff.at import at_prompt
+from rikugan.methods.diff.pair import ModelPair, StandIn, comparable, fitted_size, model_reference
+from rikugan.methods.diff.results import DiffReport
 from rikugan.methods.diff.scanning import DiffScan, scan
 from rikugan.methods.diff.weights import weight_changes
+from rikugan.methods.registry.recording import records_call
 from rikugan.methods.repair.repair import Repair
 from rikugan.methods.repair.undoing import undo
+from rikugan.model.inputs.prompts import Input
 
 
 class ModelDiff:
     """Made by `rk.diff`. `base` and `tuned` are its two Probers, and each call takes them as they are then."""
 
-    def __init__(self, base: Runner, tuned: Runner) -> None:
-        self.base, self.tuned = base, tuned
-        comparable(base.binding, tuned.binding)
+    def __init__(self, base: Runner, tuned: Runner | None = None) -> None:
+        self._source, self._alone, self.tuned = base, tuned is None, base if tuned is None else tuned
+        self._made: tuple[StandIn, Runner] | None = None
+        comparable(self.base.binding, self.tuned.binding)
 
-    def scan(self, corpus: Any, top: int = 20, *, progress: Reporting = True, cancel: Cancel = None) -> DiffScan:
+    @property
+    def base(self) -> Runner:
+        """The first model. With an adapter off or its vocabulary resized, it is a second one on the same weights."""
+        if (wanted := self._stand_in()) is None:
+            return self._source
+        if self._made is None or self._made[0] != wanted:
+            kind: Any = type(self._source)
+            model, processor = wanted.model(), self.tuned.binding.processor
+            try:
+                self._made = wanted, kind(model, processor, revision=wanted.source.shape.revision)
+            except UnsupportedModelError:  # the source was given a spec
+                self._made = wanted, kind(model, processor, spec=wanted.source.spec)
+        return self._made[1]
+
+    @records_call
+    def scan(
+        self, corpus: Any, top: int = 20, *, cluster: Cluster = None, progress: Reporting = True, cancel: Cancel = None
+    ) -> DiffScan:
         """Find where the two models' predictions differ most.
 
         Args:
             corpus: A `Corpus`, or anything that makes one. By default its windows have 128 tokens.
             top: How many triggers to list.
+            cluster: A Dask scheduler's address, or a client. Each of its workers loads both models.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
@@ -42,8 +67,30 @@ class ModelDiff:
             >>> rk.diff(p, p).scan(corpus).triggers
         """
         with reporting(progress, "Scanning") as report:
-            return scan(self._pair(), as_corpus(corpus), at_least(top, 1, "top"), report, cancel)
+            pair, count = self._pair(), at_least(top, 1, "top")
+            return scan(pair, self._stand_in(), as_corpus(corpus), count, cluster, report, cancel)
 
+    @records_call
+    def at(self, prompt: Input, *, progress: Reporting = True, cancel: Cancel = None) -> DiffReport:
+        """Run both models on one input, and measure where they part.
+
+        Args:
+            prompt: Text, token ids, chat messages or a `Prompt`.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `kl` [pos]; `drift`, `attn_drift` and `mlp_drift` [layer, pos]; and `head_drift` [layer, head, pos]. A drift
+            is the length of tuned − base over that of the base's stream. `metadata` has `base_predictions` and
+            `tuned_predictions`, after the last token.
+
+        Example:
+            >>> print(rk.diff(p, p).at("The Eiffel Tower is in"))
+        """
+        with reporting(progress, "Comparing"):
+            return at_prompt(self._pair(), self.tuned._encode(prompt, None), cancel)
+
+    @records_call
     def weights(self, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
         """Measure how far each weight moved, and in how many directions.
 
@@ -60,6 +107,7 @@ class ModelDiff:
         with reporting(progress, "Comparing weights") as report:
             return weight_changes(self._pair(), report, cancel)
 
+    @records_call
     def activations(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
         """Measure how far the stream drifts in each layer.
 
@@ -118,7 +166,20 @@ class ModelDiff:
             return undo(pair, encoded, text, rank=rank, steps=steps, rate=rate, seed=seed, report=report, cancel=cancel)
 
     def _pair(self) -> ModelPair:
-        return comparable(self.base.binding.latest(read=True), self.tuned.binding.latest(read=True))
+        for runner in dict.fromkeys((self._source, self.tuned)):
+            runner.binding.latest(read=True)
+        base = self.base
+        return comparable(base.binding.latest(read=base is not self._source), self.tuned.binding)
+
+    def _stand_in(self) -> StandIn | None:
+        source = self._source.binding
+        size = None if self._alone else fitted_size(source, self.tuned.binding)
+        return StandIn(source, size) if self._alone or size else None
+
+    @property
+    def _made_by(self) -> Call:
+        given = {"tuned": self.tuned} if self._alone else {"base": self._source, "tuned": self.tuned}
+        return call("rk.diff", *(model_reference(runner.binding, name) for name, runner in given.items()))
 
     def __repr__(self) -> str:
         return f"<ModelDiff of {self.base.shape.name} and {self.tuned.shape.name}>"

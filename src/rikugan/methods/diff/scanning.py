@@ -6,28 +6,34 @@ was seen once needs twice the disagreement of one that is always followed by it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from rikugan.core.errors import NumericalError
 from rikugan.core.memory import rows_at_once
-from rikugan.core.progress import Report
+from rikugan.core.progress import Progress, Report
 from rikugan.core.results.description import Quantity, ResultDescription
-from rikugan.core.results.result import ProbeResult
-from rikugan.core.text import printable, table, visible
+from rikugan.core.text import visible
 from rikugan.data.corpus import Corpus
+from rikugan.engine import planning
 from rikugan.engine.capture import capture
 from rikugan.engine.forward import FINAL
 from rikugan.engine.passes.copying import to_host
 from rikugan.engine.runs import Cancel
-from rikugan.methods.diff.pair import ModelPair, kl
+from rikugan.jobs.checkpoints import CorpusCursor
+from rikugan.jobs.choosing import Cluster, executor_for
+from rikugan.jobs.executor import Shard, TaskContext
+from rikugan.methods.diff.pair import WINDOW, ModelPair, StandIn
+from rikugan.methods.diff.results import DiffReport, summary
+from rikugan.methods.lenses.base import largest
+from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.views.why_schema import TokenChance
 
@@ -58,41 +64,72 @@ class Trigger(BaseModel):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DiffScan(ProbeResult):
+class DiffScan(DiffReport):
     """Made by `d.scan`. It is a `ProbeResult` that prints as a table of its triggers."""
+
+    _public_name = "DiffScan"
 
     @property
     def triggers(self) -> list[Trigger]:
         """The tokens after which the models disagree most, each with its worst `contexts` and both predictions."""
         return [Trigger.model_validate(each) for each in self.metadata["triggers"]]
 
-    def __str__(self) -> str:
-        facts = self.metadata
-        head = f"Over {facts['n_tokens']:,} tokens of {facts['corpus']}, the mean KL is {facts['mean_kl']:.3g} nats."
-        notes = [f"Note: {notice.text}" for notice in self.description.notices]
-        rows = [("After", "Seen", "Mean KL", "Worst context", "Base says", "Tuned says")]
-        for each in self.triggers:
-            worst = each.contexts[0]
-            said = (f"{visible(x.token)} {x.prob:.0%}" for x in (worst.base, worst.tuned))
-            context = " ".join(worst.text.split())[-_SHOWN_CHARACTERS:]
-            rows.append((visible(each.token), str(each.count), f"{each.mean_kl:.3g}", context, *said))  # type: ignore[arg-type]
-        found = table(rows, numbers=(1, 2)) if rows[1:] else "The two models agree at every token."
-        return printable("\n".join([head, *notes, found]))
+
+class _Scanner:
+    """The work on one shard. A worker makes its own base, where that stands on another model's weights."""
+
+    def __init__(self, base: Binding | StandIn, cancel: Cancel) -> None:
+        self._base, self._cancel = base, cancel
+
+    def __call__(self, worker: TaskContext, shard: Shard) -> list[Tensor]:
+        """`_COLUMNS` and the ids, each [token], and then the windows' lengths."""
+        if isinstance(made := self._base, StandIn):
+            self._base = Binding(made.model(), worker.binding.processor, made.source.spec)
+            self._base.watch.private = True
+        assert isinstance(self._base, Binding)
+        work = partial(_of_batch, ModelPair(self._base, worker.binding), self._cancel)
+        found = planning.prompts_in_batches(worker.binding, (Encoded(tuple(x)) for x in shard.windows), work)
+        ids = torch.tensor(list(chain(*shard.windows)), dtype=torch.int32)
+        return [*map(torch.cat, zip(*found, strict=True)), ids, torch.tensor([*map(len, shard.windows)])]
 
 
-def scan(pair: ModelPair, corpus: Corpus, count: int, report: Report, cancel: Cancel) -> DiffScan:
-    rows: dict[str, list[Tensor]] = {name: [] for name in (*_COLUMNS, "token_id")}
-    for batch, columns in pair.over_corpus(corpus, partial(_of_batch, pair, cancel), report):
-        rows["token_id"] += [torch.tensor(window.ids, dtype=torch.int32) for window in batch]
-        for name, column in zip(_COLUMNS, columns, strict=True):
-            rows[name] += column.split([len(window.ids) for window in batch])
-    tensors = {
-        name: pad_sequence(own, batch_first=True, padding_value=torch.nan if own[0].is_floating_point() else -1)
-        for name, own in rows.items()
-    }
-    real = tensors["kl"][tensors["token_id"] >= 0]
+class _Columns:
+    """Each grows in one block. Small tensors that stayed among a pass's large ones would pin the pages around them."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[torch.dtype, bytearray]] = []
+
+    def add(self, columns: Sequence[Tensor]) -> _Columns:
+        self._blocks = self._blocks or [(column.dtype, bytearray()) for column in columns]
+        for (_, block), column in zip(self._blocks, columns, strict=True):
+            block.extend(column.numpy().tobytes())
+        return self
+
+    def padded(self) -> Iterator[Tensor]:
+        """[window, pos]"""
+        *columns, lengths = (torch.frombuffer(block, dtype=dtype) for dtype, block in self._blocks)
+        real = torch.arange(int(lengths.max())) < lengths[:, None]
+        for column in columns:
+            yield column.new_full(real.shape, torch.nan if column.is_floating_point() else -1).masked_scatter_(
+                real, column
+            )
+
+
+def scan(
+    pair: ModelPair, made: StandIn | None, corpus: Corpus, count: int, cluster: Cluster, report: Report, cancel: Cancel
+) -> DiffScan:
+    """`made` says how the base was made, if it wasn't loaded."""
+    base, columns = pair.base if made is None or cluster is None else made, _Columns()
+    beside = pair.base if made is None else made.source
+    with executor_for(pair.tuned, cluster, cancel, beside=beside) as executor:
+        total, windows = corpus.count(pair.tuned, WINDOW), corpus.windows(pair.tuned, WINDOW)
+        work, size = _Scanner(base, cancel), planning.usual_tokens(pair.tuned)
+        for _, cursor in executor.map_reduce(windows, work, _Columns.add, columns, CorpusCursor(), tokens=size):
+            report(Progress(cursor.shards, total))
+    tensors = dict(zip((*_COLUMNS, "token_id"), columns.padded(), strict=True))
+    real, triggers = tensors["kl"][tensors["token_id"] >= 0], _triggers(pair, tensors, count)
     facts: dict[str, Any] = {"corpus": corpus.description, "n_tokens": len(real), "mean_kl": float(real.mean())}
-    facts |= {"triggers": [each.model_dump() for each in _triggers(pair, tensors, count)], "notices": pair.notices()}
+    facts |= {"triggers": [each.model_dump() for each in triggers]} | _summary(facts, triggers)
     quantity = Quantity(name="kl", title="KL(tuned ‖ base)", units="nats", scale="positive", ablatable=False)
     return DiffScan(
         tensors,
@@ -102,22 +139,44 @@ def scan(pair: ModelPair, corpus: Corpus, count: int, report: Report, cancel: Ca
     )
 
 
+def _summary(facts: dict[str, Any], triggers: Sequence[Trigger]) -> dict[str, Any]:
+    head = "Over {n_tokens:,} tokens of {corpus}, the mean KL is {mean_kl:.3g} nats.".format_map(facts)
+    rows = [["After", "Seen", "Mean KL", "Worst context", "Base says", "Tuned says"]]
+    for each in triggers:
+        worst = each.contexts[0]
+        said = (f"{visible(x.token)} {x.prob:.0%}" for x in (worst.base, worst.tuned))
+        context = " ".join(worst.text.split())[-_SHOWN_CHARACTERS:]
+        rows.append([visible(each.token), str(each.count), f"{each.mean_kl:.3g}", context, *said])
+    return summary([head] if triggers else [head, "The two models agree at every token."], rows, (1, 2))
+
+
 def _of_batch(pair: ModelPair, cancel: Cancel, batch: Sequence[Encoded]) -> list[Tensor]:
-    """`_COLUMNS`, each [token] over the whole batch."""
-    finals = [capture(binding, batch, [FINAL], cancel=cancel).values[FINAL] for binding in pair]
+    return compared(pair, *(capture(binding, batch, [FINAL], cancel=cancel).values[FINAL] for binding in pair))
+
+
+def compared(pair: ModelPair, *finals: Tensor) -> list[Tensor]:
+    """Each model's final norm's output [token, d_model] -> `_COLUMNS`, each [token] and on the host."""
     size, pieces = rows_at_once(pair.tuned.shape.vocab_size, finals[1].device), []
     for rows in zip(*(final.split(size) for final in finals), strict=True):
-        log_probs = []
+        logits = []
         for binding, own in zip(pair, rows, strict=True):
             with binding.using():
-                log_probs.append(binding.head(own).log_softmax(-1).to(finals[1].device))
-        best = (each.max(-1) for each in log_probs)
-        choices = (x for top in best for x in (top.indices.int(), top.values.exp().float()))
-        pieces.append([kl(log_probs[1], log_probs[0]).clamp(min=0).float(), *choices])
+                logits.append(binding.head(own))
+        pieces.append(_of_logits(logits[0].to(logits[1]), logits[1]))
     columns = to_host([torch.cat(column) for column in zip(*pieces, strict=True)])
     if not all(column.isfinite().all() for column in columns):
-        raise NumericalError("One model's logits aren't finite on this corpus. Load both in bfloat16 or float32.")
+        raise NumericalError("One model's logits aren't finite on this text. Load both in bfloat16 or float32.")
     return columns
+
+
+def _of_logits(base: Tensor, tuned: Tensor) -> list[Tensor]:
+    """It works in place, since on a small model each copy of the logits costs as much as a block."""
+    choices = []
+    for logits in (base, tuned):
+        top, choice = largest(torch.log_softmax(logits, -1, out=logits), 1)
+        choices += [choice[:, 0].int(), top[:, 0].exp().float()]
+    terms = torch.sub(tuned, base, out=base).mul_(tuned.exp_())
+    return [terms.nansum(-1).clamp(min=0).float(), *choices]
 
 
 def _triggers(pair: ModelPair, tensors: dict[str, Tensor], count: int) -> list[Trigger]:

@@ -42,6 +42,8 @@ def records_call(method: Callable[Concatenate[_Self, _P], _R]) -> Callable[Conca
         before = getattr(self, "_made_by", None)
         with explaining_exhaustion():
             returned = method(self, *given, **named)
+        if isinstance(getattr(type(self), "_made_by", None), property):  # only the work reads what a model now is
+            before = self._made_by
         if before is None:
             return returned
         kept = {name: _argument(name, value) for name, value in named.items() if name not in _NO_EFFECT_ON_NUMBERS}
