@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rikugan.core.errors import SiteError
+from rikugan.core.errors import ArgumentError, SiteError
 from rikugan.core.metrics import Metric, Score
 from rikugan.core.positions import PositionsLike, selector
 from rikugan.core.progress import Reporting
