@@ -43,6 +43,7 @@ from .core.results.description import SparseGraph as SparseGraph
 from .core.results.result import ProbeResult as ProbeResult
 from .core.version import __version__ as __version__
 from .data.corpus import Corpus as Corpus
+from .data.neutral import sample_text as sample_text
 from .data.sampled import SampledCorpus as SampledCorpus
 from .methods.causal.inputs.pairs import Pair as Pair
 from .methods.causal.inputs.pairs import read_pairs as read_pairs

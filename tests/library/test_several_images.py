@@ -98,3 +98,24 @@ def test_two_prompts_with_several_images_are_patched_position_by_position(p):
     found, rec = p.causal.patch("resid_pre").run(clean, corrupt, rk.Logit(40), progress=False), p.run(clean)
     moved = found["effect"][0, 0].abs() > 1e-5
     assert moved.nonzero().flatten().tolist() == list(rec.layout.images[1].visual)
+
+
+def test_a_token_between_two_images_has_the_why_of_the_text_up_to_it(p):
+    rec = p.run(rk.Prompt([turn("user", WIDE, "ab", TALL, "which?")], tiles=False))
+    first, second = rec.layout.images
+    at = first.visual[-1] + 2
+    alone = p.run(rk.Prompt([turn("user", WIDE, "ab")], tiles=False))
+    assert alone.token_ids[: at + 1] == rec.token_ids[: at + 1]
+    found, expected = p.why(rec, position=at), p.why(alone, position=at, prove=False)
+    close(found["neuron"][:, : at + 1], expected["neuron"])
+    close(found["token"][: at + 1], expected["token"])
+    assert not found["token"][at + 1 :].any()
+    without = p.rerun(rec, found.edits).logits(at).softmax(-1)[found.metadata["target_id"]]
+    assert found.metadata["prob_without"] == pytest.approx(float(without), rel=1e-3)
+    assert max(part.position for part in found.culprits) <= at
+    assert found.graph(nodes=4) is not None
+    assert p.why(rec, position=0, prove=False).metadata["prob"] == pytest.approx(rec.predictions(0)[0].prob, rel=1e-3)
+    with pytest.raises(rk.RikuganError, match="read whole"):
+        p.why(rec, position=second.visual[0])
+    with pytest.raises(rk.RikuganError, match="An image comes later"):
+        p.why(rec, [5, 6], position=at)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rikugan.api.facade import Prober
@@ -10,6 +10,8 @@ from rikugan.core.errors import ArgumentError
 from rikugan.core.files import PathLike
 from rikugan.model.loading import loader
 from rikugan.model.loading.sizing import Estimate
+from rikugan.model.specs.tasks import TASKS
+from rikugan.model.zero_shot import loaded_classifier
 
 
 def load(
@@ -26,6 +28,7 @@ def load(
     task: str | None = None,
     base: PathLike | None = None,
     quantization_config: Any = None,
+    zero_shot: Sequence[str] | None = None,
 ) -> Prober:
     """Load a model: on the best device, and in float32 if that fits with room to work.
 
@@ -44,6 +47,7 @@ def load(
             checkpoint's own.
         base: An adapter's base model, in place of the one that it names.
         quantization_config: To quantise it while it loads: "nf4", "fp4" or "int8", or a config of transformers.
+        zero_shot: For CLIP or SigLIP, labels that make it a classifier, as `p.zero_shot` does.
 
     Returns:
         The model with its tokenizer or processor, as a `Prober`.
@@ -59,6 +63,7 @@ def load(
     loader.choose_device(device)  # a mistake in these should show before the network is asked
     loader.parse_dtype(dtype or "auto")
     checkpoint = loader.locate(name, revision=revision, trust_remote_code=trust_remote_code, task=task, base=base)
+    require_text_tower(checkpoint, zero_shot)
     loader.require_room(
         checkpoint, device, dtype, device_map, dequantize=dequantize, quantization_config=quantization_config
     )
@@ -73,7 +78,24 @@ def load(
         max_memory=max_memory,
         offload_folder=offload_folder,
     )
-    return Prober(*loaded, revision=checkpoint.commit)
+    return prober_of(checkpoint, loaded, zero_shot)
+
+
+def require_text_tower(checkpoint: loader.ModelCheckpoint, labels: Sequence[str] | None) -> None:
+    """So that labels for the wrong kind of model cost no download, and no model that is held."""
+    if labels is not None and checkpoint.task != "embed-image":
+        raise ArgumentError(
+            f"Zero-shot labels are for CLIP and SigLIP, and {checkpoint.name} is {TASKS[checkpoint.task].noun}."
+        )
+
+
+def prober_of(checkpoint: loader.ModelCheckpoint, loaded: tuple[Any, Any], labels: Sequence[str] | None) -> Prober:
+    """`loaded` is what `loader.read` gave."""
+    whole = Prober(*loaded, revision=checkpoint.commit)
+    if labels is None:
+        return whole
+    classifier, spec = loaded_classifier(whole.binding, labels)
+    return Prober(classifier, whole.processor, spec=spec, revision=checkpoint.commit)
 
 
 def estimate(name: PathLike, *, device: Any = None, dtype: Any = None, revision: str | None = None) -> Estimate:

@@ -56,6 +56,10 @@ _LOAD_OPTIONS = {
     "dequantize": Annotated[
         bool, typer.Option("--dequantize", help="Unpack MXFP4 or FP8 weights, whose kernels pass no gradients.")
     ],
+    "zero_shot": Annotated[
+        list[str] | None,
+        typer.Option(metavar="LABELS", help="Make CLIP or SigLIP a classifier of these, as in 'a cat, a dog'."),
+    ],
 }
 
 
@@ -89,7 +93,7 @@ loads_a_model = option_group("loading", USUAL, _LOAD_OPTIONS)
 def load(model: str, loading: LoadOptions) -> Prober:
     from rikugan import api
 
-    return api.load(model, **loading.source, **loading.placement)
+    return api.load(model, **loading.source, **loading.placement, zero_shot=loading.labels)
 
 
 def show(text: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -69,7 +70,8 @@ def index(
         _show_search(prober, built, search)
     if unit is not None:
         show(built.unit(unit).text())
-    say(f"To browse it: rikugan serve {model}" + ("" if out is None else f" --dir {built.folder}"))
+    folders = [] if out is None else ["--dir", str(built.folder)]
+    say(f"To browse it: {shlex.join(['rikugan', 'serve', model, *loading.flags, *folders])}")
 
 
 def _show_search(prober: Prober, built: Index, text: str) -> None:

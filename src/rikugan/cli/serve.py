@@ -73,6 +73,7 @@ def serve(
     )
     listener, settings = claim(asked)
     say("Starting…")
+    from rikugan.api.loading import require_text_tower
     from rikugan.model.adapted.quantising import settings_of
     from rikugan.model.loading.loader import choose_device, locate, parse_dtype
 
@@ -81,7 +82,7 @@ def serve(
     parse_dtype(loading.dtype or "auto")
     if loading.quantize is not None:
         settings_of(loading.quantize)
-    locate(model, **loading.source)
+    require_text_tower(locate(model, **loading.source), loading.labels)
     reports: list[asyncio.Task[None]] = []
 
     async def load(session: Session) -> None:

@@ -48,10 +48,7 @@ def why(
     """Print the words, heads and neurons that made the model say its next token, and what it says without them."""
     x = typed_prompt(prompt, chat, template_option, image, tiles)
     with nullcontext() if out is None else output_folder(out, _FILES, replace) as folder:
-        prober = load(model, loading)
-        has_classes = prober.shape.traits.output in ("class", "token_class")
-        answers = (int(a) if a and a.isdecimal() and has_classes else a for a in (target, against))
-        found = prober.why(x, next(answers), next(answers), position, prove, bos=bos)
+        found = load(model, loading).why(x, target, against, position, prove, bos=bos)
         if as_json:
             show(found.report().model_dump_json(indent=1))
         else:

@@ -25,9 +25,21 @@ SENTENCES = (
 )
 
 
+def sample_text() -> Path:
+    """Find the text that the page measures on where a model can't write its own: 1,000 model-written words.
+
+    Returns:
+        Its file, to read as a corpus.
+
+    Example:
+        >>> p.prune.block_influence(rk.Corpus(rk.sample_text(), window=32, max_windows=2))
+    """
+    return Path(__file__).with_name("varied.txt")
+
+
 def varied_text() -> str:
     """Short model-written passages on many topics, with names, numbers, dialogue and code."""
-    return Path(__file__).with_name("varied.txt").read_text("utf-8")
+    return sample_text().read_text("utf-8")
 
 
 def images(count: int = 8) -> list[Image.Image]:

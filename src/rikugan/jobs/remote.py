@@ -20,7 +20,9 @@ from rikugan.jobs.executor import TaskContext
 from rikugan.model.adapted.wrappers import unwrapped
 from rikugan.model.binding.binding import Binding
 from rikugan.model.loading import loader, origin
+from rikugan.model.specs import families
 from rikugan.model.specs.spec import ModelSpec
+from rikugan.model.zero_shot import loaded_classifier
 
 _SAVE_IT = (
     "Save it with save_pretrained, tokenizer too, to a folder that every worker can read, and rk.load that folder; "
@@ -143,7 +145,10 @@ def _loaded(wanted: RequiredModel) -> Binding:
             f"A worker can't load {source.name}. Each needs a folder at the same path, or a model of the hub in its "
             f"cache or within reach. It says: {error}"
         ) from error
-    binding = Binding(unwrapped(model), processor, wanted.spec, source.commit)
+    model = unwrapped(model)
+    if source.zero_shot and (whole := families.listed(model.config.model_type, checkpoint.task)):
+        model = loaded_classifier(Binding(model, processor, whole, source.commit), source.zero_shot)[0]
+    binding = Binding(model, processor, wanted.spec, source.commit)
     if binding.state.identity.weights["exact"] != wanted.digest:
         raise ClusterError(
             f"The weights that a worker loads from {source.name} are not the ones in this process: the files have "

@@ -15,11 +15,13 @@ from transformers.modeling_outputs import ImageClassifierOutput
 from rikugan.core.errors import ArgumentError
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs import captions
+from rikugan.model.loading import origin
 from rikugan.model.placement import execution_device
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.weights import parameter
 
 MOST_LABELS = 50_000
+TEMPLATE = "a photo of {}"
 
 
 class ZeroShotClassifier(PreTrainedModel):  # type: ignore[misc]
@@ -66,3 +68,11 @@ def classifier_of(binding: Binding, labels: Sequence[str], template: str) -> tup
     steps = (*spec.head, *([spec.unembed] if isinstance(spec.unembed, str) else []), "normalize")
     own = replace(spec, task="classify", head=steps, unembed="classifier", output="logits", compares=None)
     return ZeroShotClassifier(config, whole, head), own
+
+
+def loaded_classifier(binding: Binding, labels: Sequence[str]) -> tuple[ZeroShotClassifier, ModelSpec]:
+    """Of a model that was just loaded. It keeps that name, by which a script or a worker can load it again."""
+    classifier, spec = classifier_of(binding, labels, TEMPLATE)
+    classifier.config.name_or_path = binding.shape.name
+    origin.note_labelled(classifier, binding.model, list(classifier.config.id2label.values()))
+    return classifier, spec

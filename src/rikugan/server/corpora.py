@@ -14,6 +14,7 @@ from rikugan.core.call import Reference, call
 from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress
 from rikugan.data.documents import SUFFIXES
+from rikugan.data.neutral import sample_text
 from rikugan.data.records import suffix_of
 from rikugan.data.sampled import Written
 from rikugan.engine.runs import Cancel
@@ -27,6 +28,8 @@ from rikugan.store.artifacts import Store
 from rikugan.store.corpora import put_corpus, remove_corpus, uploaded_corpora
 
 SAMPLED = "sampled"
+BUILT_IN = "built-in"
+"""For a model that can't write its own."""
 IMAGES = "images:"
 _MOST_LISTED = 200
 
@@ -42,7 +45,8 @@ def reference_to(choice: CorpusChoice) -> Reference:
         made = call("rk.SampledCorpus", choice.windows, choice.window, seed=choice.skip)
     else:
         kind, _, name = choice.source.partition(":")
-        file = Reference("file", choice.source, name if kind == "file" else name.rpartition("/")[2])
+        named = Reference("file", choice.source, name if kind == "file" else name.rpartition("/")[2])
+        file = call("rk.sample_text") if choice.source == BUILT_IN else named
         made = call("rk.Corpus", file, window=choice.window, max_windows=choice.windows, skip=choice.skip or None)
     return Reference("corpus", choice.model_dump_json(), "corpus", made)
 
@@ -50,7 +54,8 @@ def reference_to(choice: CorpusChoice) -> Reference:
 def corpus_of(named: Reference, prober: Prober, folders: Sequence[Path], cancel: Cancel, written: Written) -> Any:
     """What `reference_to` names. `written` keeps the text that the model has sampled, for the next job."""
     assert named.made_by is not None
-    more: dict[str, Any] = {} if named.made_by.references() else {"cancel": cancel, "written": written}
+    sampled = CorpusChoice.model_validate_json(named.id).source == SAMPLED
+    more: dict[str, Any] = {"cancel": cancel, "written": written} if sampled else {}
     return evaluate(named.made_by, prober, lambda file: path_of(file.id, folders), **more)
 
 
@@ -68,6 +73,8 @@ def remove(source: str) -> None:
 
 
 def path_of(source: str, folders: Sequence[Path]) -> Path:
+    if source == BUILT_IN:
+        return sample_text()
     if not source.startswith("file:"):
         return _uploaded(source)
     found = next((path for path in within(source.removeprefix("file:"), folders) if path.is_file()), None)

@@ -188,6 +188,8 @@ class LoadModel(Request):
     """An adapter's base model, in place of the one that it names."""
     like: str | None = Field(None, max_length=1000)
     """The handle or name of a model that was loaded before, whose revision, base and quantisation it gets."""
+    zero_shot: list[str] | None = Field(None, max_length=50_000)
+    """Labels that make CLIP or SigLIP a classifier. One text is cut at its commas, and an empty list means none."""
 
 
 def _by_default_a_method(body: Any) -> Any:

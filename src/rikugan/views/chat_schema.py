@@ -114,10 +114,23 @@ class ChatReply(BaseModel):
     """The first position that was edited."""
 
 
+class ChatImage(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    id: str = Field(pattern=r"^[0-9a-zA-Z_-]{1,40}$")
+    name: str = Field(max_length=1000)
+    width: int = Field(ge=1)
+    height: int = Field(ge=1)
+    preview: str = Field(pattern=r"^[0-9a-zA-Z+/=]*$")
+    """A small JPEG, in base64."""
+
+
 class ChatTurn(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     user: str
+    images: list[ChatImage] | None = None
+    """Those of the user's message."""
     replies: list[ChatReply] = Field(min_length=1, max_length=100)
     chosen: int = Field(ge=0)
     """The reply that the chat goes on from."""

@@ -59,8 +59,9 @@ def connections(rec: Recording, unit: Unit, position: int) -> Connections:
         [
             TokenEffect(token=binding.vocabulary.label(token), effect=effect)
             for effect, token in zip(top.values.tolist(), top.indices.tolist(), strict=True)
+            if effect * sign >= 0  # with few classes, each is among both the highest and the lowest
         ]
-        for top in ranked
+        for sign, top in zip((1, -1), ranked, strict=True)
     )
     downstream = paths.downstream(unit, streams, position) if writes else []
     return Connections(

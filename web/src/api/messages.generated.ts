@@ -198,6 +198,14 @@ export interface ChatExport {
   whys?: string[];
 }
 
+export interface ChatImage {
+  id: string;
+  name: string;
+  width: number;
+  height: number;
+  preview: string;
+}
+
 export interface ChatMessage {
   role: string;
   content?: string | TextPart[] | null;
@@ -223,6 +231,7 @@ export interface ChatReply {
 
 export interface ChatTurn {
   user: string;
+  images: ChatImage[] | null;
   replies: ChatReply[];
   chosen: number;
 }
@@ -469,6 +478,8 @@ export interface HeldEntry {
   lenses: LensInfo[];
   revision_name: string | null;
   base: string | null;
+  labels: string[] | null;
+  command_words: string[] | null;
 }
 
 export interface Histogram {
@@ -638,6 +649,7 @@ export interface LoadModel {
   keep?: boolean;
   base?: string | null;
   like?: string | null;
+  zero_shot?: string[] | null;
 }
 
 export interface Mechanism {

@@ -16,10 +16,11 @@ export interface OpenedReplay extends Omit<Replay, "arrays"> {
 const count = z.int().check(z.minimum(0));
 const word = z.object({ id: count, text: z.string(), prob: z.nullable(z.number()), weight: z.number() });
 const reply = z.object({ recording: z.string(), label: z.string(), kind: z.string() });
+const image = z.object({ name: z.string(), preview: z.string() });
 const chat = z.object({
   turns: z.array(
     z
-      .object({ user: z.string(), chosen: count, replies: z.array(reply) })
+      .object({ user: z.string(), images: z.nullish(z.array(image)), chosen: count, replies: z.array(reply) })
       .check(z.refine((turn) => turn.chosen < turn.replies.length)),
   ),
   words: z.array(

@@ -10,9 +10,10 @@ import type { CorpusEntry } from "../api/messages.generated";
 import { messageOf } from "../api/source";
 import { subjectOf } from "./state/building";
 import { neuronSite } from "./state/select";
-import { SAMPLED, SAMPLED_NAME } from "../prune/state/acting";
+import { usualText } from "../prune/state/acting";
 import { listCorpora } from "../prune/state/sync";
-import { setState } from "../shell/state/store";
+import { commandLine } from "../shell/state/commandLine";
+import { setState, type State } from "../shell/state/store";
 import { Action, submitting } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
 import { TOWER } from "../explore/state/editing";
@@ -40,7 +41,8 @@ export function Progress(): ReactNode {
 }
 
 function CorpusField({ source, choose }: { source: string; choose(source: string): void }): ReactNode {
-  const { corpora } = useFields("corpora");
+  const { corpora, status } = useFields("corpora", "status");
+  const usual = usualText(status?.model);
   const picker = useRef<HTMLInputElement>(null);
   const upload = (file: File | undefined) =>
     void (file && putCorpus(file, file.name))?.then(
@@ -50,7 +52,7 @@ function CorpusField({ source, choose }: { source: string; choose(source: string
   return (
     <div className="row">
       <select className="grow" aria-label="Corpus" value={source} onChange={({ target }) => choose(target.value)}>
-        <option value={SAMPLED}>{SAMPLED_NAME}</option>
+        <option value={usual.source}>{usual.name}</option>
         {corpora
           .filter(({ kind }) => kind !== "sampled")
           .map((each) => (
@@ -72,12 +74,10 @@ function CorpusField({ source, choose }: { source: string; choose(source: string
   );
 }
 
-const shellWord = (word: string): string => (/^[\w./:@-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-
-function shellLine(model: string, target: Target, corpus: CorpusEntry | undefined): string {
+function shellLine(status: State["status"], target: Target, corpus: CorpusEntry | undefined): string {
   const units = "layer" in target ? ["--site", neuronSite(target.layer)] : ["--sae", target.dictionary || "FILE"];
   const text = corpus && corpus.kind !== "sampled" ? corpus.name : "TEXT";
-  return ["rikugan", "index", model, ...units, "--corpus", text].map(shellWord).join(" ");
+  return commandLine(status, "index", [...units, "--corpus", text]);
 }
 
 function named(target: Target): [what: string, subject: string] {
@@ -147,7 +147,7 @@ function FromText({ target }: { target: Target }): ReactNode {
   const [typed, setTyped] = useState<string | null>(null);
   const { corpora, status, connection } = state;
   useEffect(() => void (connection === "open" && listCorpora().catch(() => undefined)), [connection]);
-  const source = chosen ?? corpora.find(({ kind }) => kind !== "sampled")?.source ?? SAMPLED;
+  const source = chosen ?? corpora.find(({ kind }) => kind !== "sampled")?.source ?? usualText(status?.model).source;
   const usual = usualExtent(source, state);
   const windows = typed ?? String(usual.windows);
   const [what, subject] = named(target);
@@ -175,7 +175,7 @@ function FromText({ target }: { target: Target }): ReactNode {
         For a bigger job:{" "}
         <code>
           {shellLine(
-            status?.model?.id ?? "MODEL",
+            status,
             target,
             corpora.find((each) => each.source === source),
           )}

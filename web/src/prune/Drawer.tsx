@@ -7,7 +7,7 @@ import { messageOf } from "../api/source";
 import { dispatch } from "../shell/commands";
 import { type DocumentName, DOCUMENTS } from "./commands/pruneWork";
 import { bytes, plural, quote } from "../charts/text";
-import { SAMPLED } from "./state/acting";
+import { isUsualText } from "./state/acting";
 import { defaultFolder, pythonQuery } from "./state/documents";
 import { isExporting, planSpec, planText } from "./state/select";
 import type { Bench } from "./state/types";
@@ -89,7 +89,7 @@ function Forms({ bench, folder }: { bench: Bench; folder: string }): ReactNode {
       <pre className="mono" tabIndex={0} aria-label={TITLES[name]}>
         {text}
       </pre>
-      {name !== "plan" && bench.corpus.source !== SAMPLED && (
+      {name !== "plan" && !isUsualText(bench.corpus.source) && (
         <p className="faint note">Run it in the folder that has {bench.corpus.name}.</p>
       )}
     </>

@@ -3,7 +3,7 @@
 import { type ReactNode, useRef } from "react";
 
 import { bytes, quote } from "../charts/text";
-import { SAMPLED, SAMPLED_NAME } from "./state/acting";
+import { usualText } from "./state/acting";
 import { benchOf, isExporting } from "./state/select";
 import type { Corpus } from "./state/types";
 import { useFields, useSelect } from "../shell/widgets/useFields";
@@ -11,10 +11,11 @@ import { openCorpus } from "./corpusFile";
 import { Do, perform } from "./input";
 
 function CorpusPicker({ corpus }: { corpus: Corpus }): ReactNode {
-  const { corpora } = useFields("corpora");
+  const { corpora, status } = useFields("corpora", "status");
+  const usual = usualText(status?.model);
   const picker = useRef<HTMLInputElement>(null);
   const texts = corpora.filter(({ kind }) => kind !== "sampled");
-  const listed = corpus.source === SAMPLED || texts.some(({ source }) => source === corpus.source);
+  const listed = corpus.source === usual.source || texts.some(({ source }) => source === corpus.source);
   return (
     <>
       <select
@@ -24,7 +25,7 @@ function CorpusPicker({ corpus }: { corpus: Corpus }): ReactNode {
         value={corpus.source}
         onChange={({ target }) => perform(`prune corpus ${quote(target.value)}`)}
       >
-        <option value={SAMPLED}>{SAMPLED_NAME}</option>
+        <option value={usual.source}>{usual.name}</option>
         {!listed && <option value={corpus.source}>{corpus.name}</option>}
         {texts.map(({ source, name, size_bytes }) => (
           <option key={source} value={source}>

@@ -4,12 +4,16 @@ import type { ReactNode } from "react";
 
 import type { HeldEntry } from "../api/messages.generated";
 import { bytes, quote } from "../charts/text";
-import { heldName, shortName } from "./state/sources";
+import { heldAs, heldName, shortName } from "./state/sources";
+import { getState } from "./state/store";
 import { click } from "./widgets/controls";
 import { useFields } from "./widgets/useFields";
 
 /** Each option's value is a command. This stands in it for a name that is still to be asked for. */
 const OTHER = "…";
+const LABELS = "labels";
+const LABELS_QUESTION =
+  "The classes, with commas between them. Each is read as “a photo of …”. With none, the model gives its embedding.";
 const QUESTIONS = [
   "A model or an adapter: its Hugging Face id, or a folder on the server. An id may end in a revision, as in pythia-70m@step1000.",
   "The adapter's base model: a Hugging Face id, or a folder on the server.",
@@ -17,7 +21,17 @@ const QUESTIONS = [
 
 const argument = (name: string): string => (/[\s"']/.test(name) ? quote(name) : name);
 
+/** Loads the current model again: as a classifier of the labels that are typed, or with none as it was saved. */
+export function askForLabels(): void {
+  const state = getState();
+  const held = heldAs(state, state.status?.model?.fingerprint);
+  const labels = held && prompt(LABELS_QUESTION, held.labels?.join(", ") ?? "a cat, a dog, a ball");
+  if (held && typeof labels === "string")
+    click(`load ${argument(held.model.id)} --like ${held.handle} --zero_shot ${quote(labels)}`);
+}
+
 function choose(line: string): void {
+  if (line === LABELS) return askForLabels();
   if (!line.startsWith(`load ${OTHER}`)) return click(line);
   let rest = line;
   for (const question of QUESTIONS.slice(0, line.split(OTHER).length - 1)) {
@@ -81,6 +95,7 @@ export function ModelPicker(): ReactNode {
             );
           })}
           <option value="info">Describe {name}</option>
+          {(status?.captions || entry?.labels) && <option value={LABELS}>Classify by your labels…</option>}
           {held.map((each) => (
             <option key={each.handle} value={`unload ${argument(heldName(held, each))}`}>
               Unload {titled(held, each)}

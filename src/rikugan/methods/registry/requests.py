@@ -104,8 +104,6 @@ def _metrics(method: Method, pairs: Sequence[Pair], inputs: RequestInputs) -> Ca
 
 def _metric(method: Method, place: str, pair: Pair, inputs: RequestInputs) -> Call | None:
     def spelled(given: Any) -> Any:
-        if isinstance(given, str) and inputs.has_classes and given.isdecimal():
-            return int(given)
         return None if given in ("", [], ()) else list(given) if isinstance(given, tuple) else given
 
     answer, wrong = spelled(pair.answer), spelled(pair.wrong)

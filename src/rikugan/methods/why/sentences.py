@@ -65,7 +65,7 @@ def _asked(question: WhyQuestion) -> str:
 
 def _compared(question: WhyQuestion) -> str:
     other = question.target if question.target.endswith(" embedding") else f"that of {quoted(question.target)}"
-    return f"The embedding has a cosine of {question.value:.2f} with {other}."
+    return f"The embedding has a cosine of {question.value:z.2f} with {other}."
 
 
 def _tested_similarity(proof: WhyProof | None) -> list[str]:
@@ -79,7 +79,7 @@ def _tested_similarity(proof: WhyProof | None) -> list[str]:
         return [f"No small set of parts cuts that tenfold: without the {proof.tried:,} best, it is still {left}."]
     found = [f"Without {counted(proof.culprits)}, of {proof.candidates:,}, that falls to {left}."]
     if proof.random_probs:
-        found.append(f"Without as many random ones of like size, it is {median(proof.random_probs):.2f}.")
+        found.append(f"Without as many random ones of like size, it is {median(proof.random_probs):z.2f}.")
     return found
 
 

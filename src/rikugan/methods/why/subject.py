@@ -38,7 +38,7 @@ class Compared(NamedTuple):
 class Subject:
     binding: Binding
     fed: Encoded
-    """The prompt up to `position`, and all of the target but its last token."""
+    """The prompt up to `position`, and all of the target but its last token. If an image comes later, on to its end."""
     position: int
     """Where the target's first token is predicted."""
     target: tuple[int, ...]
@@ -130,7 +130,7 @@ def subject_of(
     rival = None
     if against is not None:
         ids, rival = _parting(binding, ids, _ids(binding, against, prompt, notices), notices)
-    fed = replace(prompt, ids=prompt.ids + ids[:-1])
+    fed = _with_all_images(whole, replace(prompt, ids=prompt.ids + ids[:-1]))
     if (limit := binding.shape.most_tokens(fed.ids)) is not None and len(fed.ids) > limit:
         raise PromptError(f"With its answer, the prompt has {len(fed.ids)} tokens; {binding.shape.name} reads {limit}.")
     _require_same_prediction(binding, x, fed, length, at)
@@ -193,17 +193,25 @@ def _position(binding: Binding, whole: Encoded, length: int, position: int | Non
         raise ArgumentError(
             f"Nothing is predicted at the source. Ask about one of the decoder's tokens, from {n_source} on."
         )
-    if binding.traits.generates and whole.media is not None and at < whole.media.end - 1:
-        if whole.media.layout.several:
+    for image in whole.media.layout.images if binding.traits.generates and whole.media is not None else ():
+        if image.visual[0] <= at < image.visual[-1]:
             raise ArgumentError(
-                f"A prompt's images are fed together, so a why can't stop before token {whole.media.end - 1}, the last "
-                "of theirs. Ask about a later token, or run the earlier part by itself and ask why of that."
+                f"An image is read whole, so nothing is predicted before its last token, {image.visual[-1]}. "
+                "Ask about a token after it."
             )
-        raise ArgumentError(
-            f"An image is read whole, so nothing is predicted before its last token, {whole.media.end - 1}. "
-            "Ask about a token after it."
-        )
     return at
+
+
+def _with_all_images(whole: Encoded, fed: Encoded) -> Encoded:
+    """A prompt's images are fed together. Those that come later change nothing before them, and so score zero."""
+    if whole.media is None or ((end := whole.media.end) <= len(fed.ids) and fed.ids[:end] == whole.ids[:end]):
+        return fed
+    if fed.ids != whole.ids[: len(fed.ids)]:
+        raise ArgumentError(
+            "An image comes later, so a target of several tokens must be the prompt's own next ones. "
+            "Name one token, or run the earlier part by itself and ask why of that."
+        )
+    return replace(fed, ids=whole.ids[:end], spans=_cut(whole, end).spans)
 
 
 def _cut(prompt: Encoded, length: int) -> Encoded:

@@ -188,6 +188,8 @@ class ClassNames(Vocabulary):
         if not isinstance(token, str):
             return super().token_id(token, vocab_size)
         found = [index for index, name in self._names.items() if token.strip() in (name, *name.split(", "))]
+        if not found and token.strip().isdecimal():  # a name comes first, since classes may be called "1" to "5"
+            return super().token_id(int(token), vocab_size)
         if len(found) != 1:
             hint = did_you_mean(token, self._names.values())
             raise ArgumentError(

@@ -64,6 +64,10 @@ class Prompt:
     template_options: TemplateOptions | None = None
     decoder: str | Sequence[int] | None = None
 
+    def __repr__(self) -> str:
+        named = (f"{name}={value!r}" for name, value in vars(self).items() if name != "text" and value is not None)
+        return f"Prompt({', '.join([repr(self.text), *named])})"
+
     @classmethod
     def marked(
         cls, text: str, *, image: Any = None, tiles: bool | None = None, template_options: TemplateOptions | None = None

@@ -19,6 +19,24 @@ class LoadOptions:
     task: str | None = None
     base: str | None = None
     quantize: Any = None
+    zero_shot: list[str] | None = None
+    """As they were typed: see `labels`."""
+
+    @property
+    def labels(self) -> list[str] | None:
+        """One text is cut at its commas. Several are a label each, so those may hold commas."""
+        typed = self.zero_shot or []
+        labels = (label.strip() for label in (typed[0].split(",") if len(typed) == 1 else typed))
+        return [label for label in labels if label] or None
+
+    @property
+    def flags(self) -> list[str]:
+        """As the command line takes them."""
+        words: list[str] = []
+        for name, value in vars(self).items():
+            for each in (value if isinstance(value, list) else [value]) if value else ():
+                words += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
+        return words
 
     @property
     def placement(self) -> dict[str, Any]:

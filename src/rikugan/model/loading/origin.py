@@ -30,12 +30,15 @@ class Origin:
     """Of an adapter: a folder's whole path, or a hub id with @ and its commit."""
     quantization: str | None = None
     """JSON of the `quantization_config` that it was loaded with."""
+    zero_shot: tuple[str, ...] = ()
+    """The labels that made it a classifier."""
 
     @property
     def arguments(self) -> dict[str, Any]:
         """What `rk.load` needs to give this model again, beyond its name, revision, precision and task."""
         quantization = self.quantization and json.loads(self.quantization)
         given = {"base": self.base, "quantization_config": quantization, "dequantize": self.dequantize}
+        given["zero_shot"] = list(self.zero_shot)
         return {name: value for name, value in given.items() if value}
 
 
@@ -48,6 +51,12 @@ def note(model: nn.Module, origin: Origin, sources: Sequence[str | Path]) -> Non
     read = [each if isinstance(each, str) else _files_in(each) for each in sources]
     read += filter(None, [origin.quantization])
     _ORIGINS[model] = (origin, read[0] if len(read) == 1 else combined(each.encode() for each in read))
+
+
+def note_labelled(classifier: nn.Module, whole: nn.Module, labels: Sequence[str]) -> None:
+    """`classifier` was made of `whole`, just as that was loaded."""
+    origin, read = _ORIGINS[whole]
+    _ORIGINS[classifier] = (replace(origin, zero_shot=tuple(labels)), combined([json.dumps([read, *labels]).encode()]))
 
 
 def _files_in(folder: Path) -> str:

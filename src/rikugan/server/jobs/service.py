@@ -28,7 +28,9 @@ _REQUESTS: TypeAdapter[JobRequest] = TypeAdapter(JobRequest)
 async def start(session: Session, asked: JobRequest) -> Job[Any]:
     """What can be seen to be wrong with the request is raised here, and makes no job."""
     if isinstance(asked, LoadModel):
-        return session.models.load(asked.name, keep=asked.keep, key=asked.id, base=asked.base, like=asked.like)
+        return session.models.load(
+            asked.name, keep=asked.keep, key=asked.id, base=asked.base, like=asked.like, zero_shot=asked.zero_shot
+        )
     if isinstance(asked, AskWhy):
         return await start_why(session, asked)
     if not isinstance(asked, Probe | Prune | BuildIndex | FitRequest):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from rikugan.api import Prober
 from rikugan.core.errors import FileError
 from rikugan.model.loading import heads, origin
+from rikugan.model.loading.options import LoadOptions
 from rikugan.store.artifacts import LOADS, Store
 
 
@@ -22,6 +23,21 @@ class PastLoad(BaseModel):
     dtype: str
     arguments: dict[str, Any]
     """The rest of what `rk.load` needs."""
+
+    def is_of_same_files(self, other: PastLoad | None) -> bool:
+        """Whether the two differ in nothing but their zero-shot labels."""
+        own, theirs = (
+            x and x.model_copy(update={"arguments": x.arguments | {"zero_shot": None}}) for x in (self, other)
+        )
+        return own == theirs
+
+    @property
+    def words(self) -> list[str] | None:
+        """Its name and options on a command line. None for a quantisation that only Python can spell."""
+        given = dict(self.arguments)
+        if not isinstance(quantize := given.pop("quantization_config", None), str | None):
+            return None
+        return [self.name, *LoadOptions(revision=self.revision, dtype=self.dtype, quantize=quantize, **given).flags]
 
 
 class LoadHistory:

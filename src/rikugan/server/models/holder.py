@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from rikugan.api import Prober
+from rikugan.api.loading import prober_of, require_text_tower
 from rikugan.check import CheckReport, check
 from rikugan.core.errors import (
     Advice,
@@ -127,11 +128,21 @@ class ModelHolder:
         self._on_change()
 
     def load(
-        self, name: str, *, keep: bool = False, key: str | None = None, base: str | None = None, like: str | None = None
+        self,
+        name: str,
+        *,
+        keep: bool = False,
+        key: str | None = None,
+        base: str | None = None,
+        like: str | None = None,
+        zero_shot: list[str] | None = None,
     ) -> Job[None]:
         """The new model becomes the current one. Without `keep`, it replaces that one and any of its own name."""
         source, options, reach = self._how_to_load(name, base, like)
-        asked = LoadModel.model_construct(type="load", id=key, name=name, keep=keep, base=base, like=like)
+        labels = (options if zero_shot is None else replace(options, zero_shot=zero_shot)).labels
+        asked = LoadModel.model_construct(
+            type="load", id=key, name=name, keep=keep, base=base, like=like, zero_shot=zero_shot
+        )
         job = Job[None]("load", "load", subject=name, request=asked, on_change=self._on_change)
 
         def report(stage: str, done: int = 0, total: int | None = None) -> None:
@@ -142,12 +153,13 @@ class ModelHolder:
         def work() -> None:
             report("Finding the model")
             found = loader.locate(source, **options.source, reach=reach)
+            require_text_tower(found, labels)
             replaced = [x for x in self._held if not keep and (x is self._current or x.shape.name == found.name)]
             _require_room(found, options, replaced, [x for x in self._held if x not in replaced])
             loader.download(found, lambda file, done, total: report(f"Downloading {file}", done, total))
             report("Reading the weights")
             self._release(replaced)  # only now, so that a misspelt name costs nothing
-            prober = Prober(*loader.read(found, **options.placement), revision=found.commit)
+            prober = prober_of(found, loader.read(found, **options.placement), labels)
             prober.binding.watch.private = True
             report("Checking every site")
             checked = check(prober.binding, images=False)
@@ -170,9 +182,12 @@ class ModelHolder:
         named = settings.model is not None and full_id(name) == full_id(settings.model)
         source = name if named else reach(name)
         past = None if like is None else self.history.of(like) or next(iter(self.history.named(like)), None)
-        if named and base is None and (past is None or past == self._of_the_command_line):
-            return source, settings.options, str
-        options = replace(settings.options, revision=None, trust_remote_code=False, task=None, base=base)
+        if named and base is None and (past is None or past.is_of_same_files(self._of_the_command_line)):
+            own = settings.options
+            return source, own if past is None else replace(own, zero_shot=past.arguments.get("zero_shot")), str
+        options = replace(
+            settings.options, revision=None, trust_remote_code=False, task=None, base=base, zero_shot=None
+        )
         if past is not None:
             given = past.arguments
             options = replace(
@@ -183,6 +198,7 @@ class ModelHolder:
                 base=base or given.get("base"),
                 quantize=given.get("quantization_config"),
                 dequantize=given.get("dequantize", False),
+                zero_shot=given.get("zero_shot"),
             )
         return source, options, reach
 

@@ -31,6 +31,10 @@ class HeldEntry(BaseModel):
     """The branch or tag that it was loaded by, such as step1000."""
     base: str | None = None
     """The model under it, if it is an adapter."""
+    labels: list[str] | None = None
+    """Its zero-shot labels, if it was loaded with some."""
+    command_words: list[str] | None = None
+    """Its name and options, as a command takes them. Null if no command loads this very model."""
 
 
 class Status(BaseModel):

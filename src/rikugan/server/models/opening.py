@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rikugan.api import Prober
 from rikugan.core.errors import PromptError
+from rikugan.model.inputs import captions
 from rikugan.model.inputs.images import sample_image
 from rikugan.model.inputs.vision import blank_image
 from rikugan.recording.recording import Recording
@@ -25,6 +26,8 @@ _BY_OUTPUT = {
 }
 _LIKE = "A puppy plays outside."
 """What the example's embedding is compared with."""
+_CAPTION = "a red ball on the grass"
+"""The same for the example image, where the model has a text tower."""
 _ANSWER, _LEAST_PROB = "Paris", 0.2
 _MOST_SECONDS: dict[WhyStage, float] = {"names": 3, "scores": 10}
 """Of one forward pass. The whole why takes some fifty, and its scores three."""
@@ -50,8 +53,17 @@ def opening_example(prober: Prober, *, explained: bool) -> OpeningExample:
     traits = prober.shape.traits
     if until == "names" and traits.causal and not _reads_well(rec):
         rec = _other_run(prober) or rec
-    compares = traits.output == "embedding" and traits.reads_text and prober.binding.vocabulary.tokenizer is not None
-    return OpeningExample(rec, until, _LIKE if compares else None)
+    return OpeningExample(rec, until, _compared_with(prober))
+
+
+def _compared_with(prober: Prober) -> str | None:
+    binding = prober.binding
+    if binding.spec.compares is not None:
+        with suppress(PromptError):  # no tokenizer, or a tiny context
+            captions.embedded(binding, [_CAPTION])
+            return _CAPTION
+    compares = binding.traits.output == "embedding" and binding.traits.reads_text
+    return _LIKE if compares and binding.vocabulary.tokenizer is not None else None
 
 
 def _first_prompt(prober: Prober) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rikugan.model.inputs.chat import thinking_choices
+from rikugan.model.loading.origin import origin_of
 from rikugan.server.models.held import HeldModel
 from rikugan.server.models.history import PastLoad
 from rikugan.server.models.holder import ModelHolder
@@ -49,4 +50,13 @@ def _entry(held: HeldModel, past: PastLoad | None) -> HeldEntry:
         lenses=held.lenses.infos,
         revision_name=None if past is None else past.label,
         base=None if past is None else past.arguments.get("base"),
+        labels=None if past is None else past.arguments.get("zero_shot"),
+        command_words=_command_words(held, past),
     )
+
+
+def _command_words(held: HeldModel, past: PastLoad | None) -> list[str] | None:
+    if past is None or (words := past.words) is None:
+        return None
+    source = origin_of(held.prober.model)
+    return words + ["--trust-remote-code"] * bool(source and source.trust_remote_code)

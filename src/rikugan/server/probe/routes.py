@@ -51,7 +51,7 @@ def _aligned(binding: Binding, pair: PairSpec, rule: AlignRequest) -> AlignedPai
         sources=found.sources,
         notices=found.notices,
         problem=found.problem,
-        spaced=None if spaced == pair else spaced,
+        spaced=spaced if spaced != pair and binding.traits.gives_words else None,
     )
 
 

@@ -22,6 +22,7 @@ from rikugan.data.sampled import Written
 from rikugan.methods.exporting.folders import require_new_folder
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.search import CAVEAT
+from rikugan.model.specs.tasks import LOADERS
 from rikugan.server import corpora
 from rikugan.server.common_messages import CorpusChoice, PlanSpec
 from rikugan.server.folders import new_folder
@@ -141,7 +142,7 @@ class Pruner:
         held = {"plan": plan, "evaluation": evaluation, "folder": folder}
         files = sorted(evaluate(made, self._prober, lambda named: held[named.kind], writes=True).iterdir())
         size = sum(file.stat().st_size for file in files)
-        loading = f"AutoModelForCausalLM.from_pretrained({str(folder)!r})"
+        loading = f"{LOADERS[self._prober.shape.task].name}.from_pretrained({str(folder)!r})"
         exported = Exported(folder=str(folder), files=[file.name for file in files], size_bytes=size, python=loading)
         return self._evaluated(plan, evaluation).model_copy(update={"exported": exported})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -106,13 +107,13 @@ class TabScript(Script):
         self.write(*(f"print({name})" for name in names.values()))
 
     def _probe(self, step: ProbeStep) -> None:
-        self._use(_model_of(step))
+        self._use(_model_of(step), job=step.probe.id)
         wordless = step.probe.image is not None and not any(pair.clean for pair in step.probe.pairs)
         traits = TASKS[step.task or ("classify" if wordless else "text")]
         self.result(step.probe.call(traits), method_named(step.probe.method).setup, step.view)
 
     def _task(self, step: TaskStep) -> None:
-        self._use(_model_of(step))
+        self._use(_model_of(step), job=step.job.id)
         self.write("")
         if isinstance(asked := step.job, Prune):
             name = self.assign("pruned", made := pruning.call_of(asked))
@@ -126,14 +127,20 @@ class TabScript(Script):
             name = self.assign("fitted", lenses.call_of(asked))
         self.write(f"print({name})")
 
-    def _use(self, model: ModelName, recording: str | None = None) -> None:
-        """A recording tells which of several it was, such as a model and its quantised copy. Otherwise, the latest."""
+    def _use(self, model: ModelName, recording: str | None = None, *, job: str | None = None) -> None:
+        """A recording or a job tells which namesake it was, such as a model or its quantised copy. Else, the latest."""
         models, named = self._session.models, (model.name, model.revision, model.dtype)
         entry = None if recording is None else self._session.ring.recipe(recording)
-        loads = [entry and models.history.of(entry.shape.fingerprint), *models.history.named(model.name)]
+        handle = self._model_of_job(job) if entry is None else entry.shape.fingerprint
+        loads = [handle and models.history.of(handle), *models.history.named(model.name)]
         past = next((each for each in loads if each and (each.name, each.revision, each.dtype) == named), None)
         others = json.dumps({} if past is None else past.arguments)
         self.use(model._replace(others=others), models.altered.get(named))
+
+    def _model_of_job(self, key: str | None) -> str | None:
+        with suppress(RikuganError):
+            return None if key is None else self._session.jobs.records.get(key).status.model
+        return None
 
     def _folder_of_index(self, reference: Reference) -> Call | None:
         if reference.kind != "index":

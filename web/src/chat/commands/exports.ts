@@ -17,8 +17,9 @@ export const chatExporter: Exporter = {
     server();
     const { reply: shown } = requireChat(getState());
     requireIdle();
-    const turns = getState().chat.turns.map(({ user, chosen, replies }) => ({
+    const turns = getState().chat.turns.map(({ user, images, chosen, replies }) => ({
       user,
+      images: images ?? null,
       chosen,
       replies: replies.map(({ recording, kind, label, parent, position }) => ({
         recording,

@@ -83,6 +83,7 @@ export function chatOfReplay({ turns, words, models }: ChatReplay, model: string
   const blank = { text: "", sections: [], ending: "max_tokens", notice: null };
   const filled = turns.map((turn) => ({
     ...turn,
+    images: turn.images ?? undefined,
     replies: turn.replies.map((reply) => ({ ...reply, ...blank, model: models?.[reply.recording] ?? model })),
   }));
   const shown = chosenOf(filled.at(-1))?.recording ?? null;

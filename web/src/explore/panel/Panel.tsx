@@ -14,7 +14,7 @@ import { ImageGrid } from "./ImageGrid";
 import { Inspector } from "./Inspector";
 import { Runs } from "./Runs";
 import { Examples, Starters } from "./Starters";
-import { embeds } from "../../shell/state/traits";
+import { TokenClasses } from "./TokenClasses";
 import { Likeness } from "../../why/panel/Likeness";
 
 function Numbers(): ReactNode {
@@ -37,7 +37,8 @@ function Numbers(): ReactNode {
           {chart.kind === "ranking" && <PredictionWhys chart={chart} />}
         </ChartView>
       ))}
-      {embeds(loaded.info.model) && <Likeness />}
+      <Likeness />
+      <TokenClasses />
       <Edits />
       <LayerFeatures />
       {loaded.info.image && <ImageGrid loaded={loaded} image={loaded.info.image} />}
@@ -61,6 +62,8 @@ export function Panel(): ReactNode {
       other="Predictions and numbers"
       after={
         <>
+          <Likeness />
+          <TokenClasses />
           <Edits />
           <Examples />
         </>

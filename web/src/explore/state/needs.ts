@@ -30,7 +30,7 @@ export function needs(state: State): Needs {
   const scored = why ? { why: why.id } : {};
   const found: Needs = why ? { scores: { view: "heat", recording, ...scored } } : {};
 
-  if (!loaded.predictions[position]) {
+  if (!loaded.predictions[position] || loaded.info.model.traits.output === "token_class") {
     const start = position - (position % PREDICTED_TOGETHER);
     found.predictions = { view: "predictions", recording, start, stop: Math.min(length, start + PREDICTED_TOGETHER) };
   }

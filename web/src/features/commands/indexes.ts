@@ -6,7 +6,7 @@ import { messageOf, Refusal } from "../../api/source";
 import { build, type Recipe, stopBuilding, subjectOf } from "../state/building";
 import { listIndexes, lookAgain } from "../state/sync";
 import { chosenIndex, indexesOf, nameOf, neuronSite, nounOf, withFeatures } from "../state/select";
-import { SAMPLED } from "../../prune/state/acting";
+import { isUsualText, SAMPLED } from "../../prune/state/acting";
 import { requireModel, server } from "../../shell/state/sources";
 import { getState, setState, type State, until } from "../../shell/state/store";
 import { type Arguments, type Flags, unitsIn, wholeIn } from "../../shell/commands/arguments";
@@ -22,8 +22,8 @@ export const MOST_WINDOWS = 4096;
 
 /** Sampled text is slow to make, so it gets less. */
 export const usualExtent = (source: string, { status }: Pick<State, "status">) => ({
-  window: Math.min(source === SAMPLED ? 64 : 128, status?.model?.context_length ?? Infinity),
-  windows: source === SAMPLED ? 32 : 200,
+  window: Math.min(isUsualText(source) ? 64 : 128, status?.model?.context_length ?? Infinity),
+  windows: isUsualText(source) ? 32 : 200,
 });
 
 export const indexNames = (state: State): string[] => indexesOf(state).map((entry) => nameOf(state, entry));

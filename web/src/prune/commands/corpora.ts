@@ -3,7 +3,7 @@
 import { bytes, plural } from "../../charts/text";
 import type { CorpusEntry } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
-import { act, corpusFor, openBench, requireBench, SAMPLED, SAMPLED_NAME } from "../state/acting";
+import { act, corpusFor, isUsualText, openBench, requireBench, SAMPLED, usualText } from "../state/acting";
 import { listCorpora } from "../state/sync";
 import { forget as forgetFindings } from "../state/measuring";
 import type { Corpus, Input } from "../state/types";
@@ -29,7 +29,7 @@ export async function uploadCorpus(file: Blob, name: string, input: Input): Prom
 }
 
 export async function corpusNamed(name: string): Promise<Pick<Corpus, "source" | "name">> {
-  if (name === SAMPLED) return { source: SAMPLED, name: SAMPLED_NAME };
+  if (isUsualText(name)) return usualText(getState().status?.model);
   const listed = await listCorpora();
   const found = listed.find(({ source }) => source === name) ?? listed.findLast((entry) => entry.name === name);
   if (found) return found;
@@ -42,8 +42,11 @@ const corpus: Verb = async (args, { corpus: now }, input) => {
   args.end();
   const [window, windows, healWindows] = ["window", "windows", "heal_windows"].map((flag) => args.flag(flag));
   if ([name, window, windows, healWindows].every((given) => given === null || given === undefined)) {
+    const usual = usualText(getState().status?.model).source;
     const line = ({ source, name, size_bytes }: CorpusEntry) =>
-      `${source === now.source ? "*" : " "} ${source === SAMPLED ? SAMPLED : `${name}  ${bytes(size_bytes ?? 0)}`}`;
+      source === SAMPLED
+        ? `${usual === now.source ? "*" : " "} ${usual}`
+        : `${source === now.source ? "*" : " "} ${name}  ${bytes(size_bytes ?? 0)}`;
     return [...(await listCorpora()).map(line), corpusText(now)].join("\n");
   }
   const model = requireModel();

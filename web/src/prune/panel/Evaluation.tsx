@@ -14,7 +14,7 @@ import { Pending, useFinding } from "../Pending";
 const Findings = ({ speedup, mechanisms, samples }: Behaviour): ReactNode => (
   <>
     <p>
-      Generates <b>{speedup.toFixed(2)}×</b> as fast <span className="faint">(a rough timing)</span>
+      Runs <b>{speedup.toFixed(2)}×</b> as fast <span className="faint">(a rough timing)</span>
     </p>
     {mechanisms.length > 0 && (
       <table className="mechanisms">
@@ -64,7 +64,7 @@ export function Evaluation({ bench }: { bench: Bench }): ReactNode {
   const question = planQuestion(bench, "evaluate");
   const finding = useFinding(question);
   const requested = useSelect((state) => state.prune.requested.includes(keyOf(state, question)));
-  const { busy } = useFields("busy");
+  const { busy, status } = useFields("busy", "status");
   const { behaviour, quality } = resultOf(finding) ?? {};
   const empty = !bench.plan.drop.length;
   return (
@@ -77,9 +77,11 @@ export function Evaluation({ bench }: { bench: Bench }): ReactNode {
         <Do line="prune open explore" disabled={empty || busy !== null}>
           {busy ? `${busy.label}…` : "Open in Explore"}
         </Do>
-        <Do line="prune open chat" disabled={empty}>
-          Open in Chat
-        </Do>
+        {status?.model?.traits.generates && (
+          <Do line="prune open chat" disabled={empty}>
+            Open in Chat
+          </Do>
+        )}
       </header>
       {behaviour ? (
         <>

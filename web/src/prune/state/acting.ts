@@ -11,7 +11,15 @@ import { benchOf } from "./select";
 import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
 
 export const SAMPLED = "sampled";
-export const SAMPLED_NAME = "Self-sampled text";
+export const BUILT_IN = "built-in";
+
+/** What is read until the user chooses a text. Only a model that continues plain text can write its own. */
+export const usualText = (model: ModelInfo | null | undefined): Pick<Corpus, "source" | "name"> =>
+  !model || (model.traits.generates && !model.layers[0]?.role)
+    ? { source: SAMPLED, name: "Self-sampled text" }
+    : { source: BUILT_IN, name: "Built-in sample text" };
+
+export const isUsualText = (source: string): boolean => source === SAMPLED || source === BUILT_IN;
 
 export const withPrune = ({ prune }: State, changes: Partial<PruneWork>): Pick<State, "prune"> => ({
   prune: { ...prune, ...changes },
@@ -24,7 +32,7 @@ const withBench = (state: State, bench: Bench) =>
 export function corpusFor(
   { context_length, d_model }: ModelInfo,
   { source, name }: Pick<CorpusEntry, "source" | "name">,
-  window = Math.min(source === SAMPLED ? 64 : 256, context_length ?? Infinity),
+  window = Math.min(isUsualText(source) ? 64 : 256, context_length ?? Infinity),
 ): Corpus {
   const healWindows = Math.min(4096, Math.ceil(((source === SAMPLED ? 3 : 10) * d_model) / window));
   return { source, name, window, windows: 4, healWindows };
@@ -55,7 +63,7 @@ export function benchQuery(state: State): Query<Prunable> | null {
     if (!value) return setState({ benchProblem: problem });
     const { benches } = now.prune;
     const older = benches[fingerprint] ?? benches[model.sampled_fingerprint ?? ""]; // its choices hold; all is measured anew
-    const corpus = corpusFor(model, { source: SAMPLED, name: SAMPLED_NAME });
+    const corpus = corpusFor(model, usualText(model));
     const bench = older
       ? { ...older, subject: { ...older.subject, fingerprint } }
       : initialBench({ id, fingerprint, layers, fixed: value.fixed, corpus });

@@ -3,9 +3,10 @@
 import type { Act, ModelInfo } from "../../api/messages.generated";
 import { fetchQuery, type Query } from "../../api/queries";
 import { Refusal } from "../../api/source";
+import { commandLine } from "../../shell/state/commandLine";
 import { server } from "../../shell/state/sources";
 import type { State } from "../../shell/state/store";
-import { SAMPLED } from "./acting";
+import { BUILT_IN, SAMPLED } from "./acting";
 import { benchOf, keptLayers, measuredText, planQuestion, planSpec } from "./select";
 import type { Bench } from "./types";
 
@@ -47,21 +48,17 @@ export function defaultFolder({ subject, plan }: Bench): string {
   return `${name}-${subject.layers - plan.drop.length}-layers`;
 }
 
-const shellWord = (text: string): string =>
-  /^[\w./:,=@+-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
-
 export function shellCommand(state: Inputs, folder?: string): string {
-  const [bench, { id, revision, dtype }] = subjectOf(state);
+  const [bench] = subjectOf(state);
   const { plan, corpus } = bench;
   const words = [
-    ...["rikugan", "prune", id, "--drop", plan.drop.join(",")],
-    ...(corpus.source === SAMPLED ? [] : ["--corpus", corpus.name]),
+    ...["--drop", plan.drop.join(",")],
+    ...(corpus.source === SAMPLED ? [] : ["--corpus", corpus.source === BUILT_IN ? "TEXT" : corpus.name]),
     ...["--window", corpus.window, "--skip", corpus.windows],
     ...(plan.heal ? ["--heal-windows", corpus.healWindows] : ["--no-heal"]),
-    ...(revision ? ["--revision", revision] : []),
-    ...["--dtype", dtype, "--out", folder || defaultFolder(bench)],
+    ...["--out", folder || defaultFolder(bench)],
   ];
-  return words.map((word) => shellWord(String(word))).join(" ") + "\n";
+  return commandLine(state.status, "prune", words.map(String)) + "\n";
 }
 
 /** The server writes it, from the call that an export would run. */

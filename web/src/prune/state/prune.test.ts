@@ -23,7 +23,10 @@ const after = (actions: Action[], bench = initialBench(SUBJECT), stamp = PERSON)
 function stateOf(bench: Bench, fingerprint = "f1", dtype = "float32"): State {
   return {
     ...getState(),
-    status: { model: { id: "org/tiny", revision: null, fingerprint, dtype, n_layers: 5 } } as Status,
+    status: {
+      model: { id: "org/tiny", revision: null, fingerprint, dtype, n_layers: 5 },
+      held: [{ handle: fingerprint, command_words: ["org/tiny", "--base", "my base"] }],
+    } as Status,
     prunable: { fingerprint, problem: null, fixed: [], layer_parameters: [], export_folder: "" },
     prune: { ...initialWork().prune, benches: { f1: bench } },
   };
@@ -166,6 +169,7 @@ test("the exported plan doesn't depend on the time, and the command quotes its w
   const [early, late] = [1, 2e12].map((time) => stateOf(after(remove(3, 1), undefined, { ...PERSON, time })));
   expect(planJson(early as State)).toBe(planJson(late as State));
   expect(JSON.parse(planJson(early as State))).toMatchObject({ drop: [1, 3], keep: [0, 2, 4] });
+  expect(shellCommand(early as State)).toMatch(/^rikugan prune org\/tiny --drop 1,3 .* --base 'my base'\n$/);
   expect(shellCommand(early as State, "it's $x")).toContain("--corpus 'a b.txt'");
   expect(shellCommand(early as State, "it's $x")).toContain("--out 'it'\\''s $x'");
 });

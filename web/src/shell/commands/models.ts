@@ -45,8 +45,9 @@ function heldCalled(name: string): HeldEntry | undefined {
   return heldAs(among, id) ?? heldAs(among, ending?.model.id);
 }
 
-function titleOf({ model, revision_name, base }: HeldEntry): string {
-  return `${model.id}${revision_name ? `@${revision_name}` : ""}${base ? `, an adapter on ${base.replace(/@[0-9a-f]{40}$/, "")}` : ""}`;
+function titleOf({ model, revision_name, base, labels }: HeldEntry): string {
+  const classes = labels ? `, with ${plural(labels.length, "label")}` : "";
+  return `${model.id}${revision_name ? `@${revision_name}` : ""}${classes}${base ? `, an adapter on ${base.replace(/@[0-9a-f]{40}$/, "")}` : ""}`;
 }
 
 const heldNames = ({ status }: State): string[] => status?.held.map((each) => heldName(status.held, each)) ?? [];
@@ -62,10 +63,10 @@ export const modelCommands: Command[] = [
   {
     name: "load",
     group,
-    usage: "load <model>[@<revision>] [--keep] [--base <model>] [--like <handle>]",
+    usage: "load <model>[@<revision>] [--keep] [--base <model>] [--like <handle>] [--zero_shot <labels>]",
     summary:
-      "Load a model or a PEFT adapter by its hub id, short name or folder, in place of the current one; with --keep, beside it. If it is held beside the current one already, switch to it. --base names an adapter's base model. --like repeats the revision, base and precision of an earlier load.",
-    flags: { keep: "switch", base: "value", like: "value" },
+      "Load a model or a PEFT adapter by its hub id, short name or folder, in place of the current one; with --keep, beside it. If it is held beside the current one already, switch to it. --base names an adapter's base model. --like repeats the revision, base and precision of an earlier load. --zero_shot makes CLIP or SigLIP a classifier of labels with commas between them.",
+    flags: { keep: "switch", base: "value", like: "value", zero_shot: "value" },
     complete(typed, state) {
       const listed = state.models.flatMap(({ id, alias }) => (alias ? [alias, id] : [id]));
       return typed.length ? [] : [...new Set([...listed, ...heldNames(state)])];
@@ -73,12 +74,13 @@ export const modelCommands: Command[] = [
     async run(args) {
       const [name, keep] = [args.next("a model's name"), args.flag("keep") !== undefined];
       args.end();
-      const [base, like] = [args.flag("base"), args.flag("like")];
-      const held = (base ?? like) === undefined ? heldCalled(name) : undefined;
+      const [base, like, labels] = [args.flag("base"), args.flag("like"), args.flag("zero_shot")];
+      const job = { name, keep, base, like, zero_shot: labels === undefined ? null : [labels] };
+      const held = (base ?? like ?? labels) === undefined ? heldCalled(name) : undefined;
       // The current model's own name reads it again, since its folder may have changed.
       const switching = held && (name === held.handle || held.handle !== getState().status?.model?.fingerprint);
       if (switching) await server().json("POST /models/{model_id}/use", { model_id: held.handle });
-      else if ((await server().jobs.start({ type: "load", id: newId(), name, keep, base, like })).state === "cancelled")
+      else if ((await server().jobs.start({ type: "load", id: newId(), ...job })).state === "cancelled")
         throw new Refusal(`Loading ${name} was cancelled.`);
       await refreshStatus();
       const now = heldAs(getState(), getState().status?.model?.fingerprint);

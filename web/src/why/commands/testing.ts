@@ -14,9 +14,10 @@ import { counted, isEditable, partName, partNamed, quoted, unitOf } from "../nam
 import { isWorking, laidSince, removedParts } from "../state/select";
 import { type Answered, type Chosen, chosenIn, requireAnswered, requireAsked } from "./shown";
 
-/** A part after the question's token read the answer's own first tokens, which the run may not have. */
+/** In a model that writes, a part after the question's token read the answer's first tokens, which the run may lack. */
 function requireInRun({ report: { question } }: Answered, parts: WhyPart[]): void {
-  const { token_ids, n_positions } = requireLoaded().info;
+  const { token_ids, n_positions, model } = requireLoaded().info;
+  if (!model.traits.generates) return;
   const last = Math.max(...parts.map(({ position }) => position));
   const read = question.target_ids.slice(0, Math.max(0, last - question.position));
   if (last >= n_positions || read.some((id, step) => token_ids[question.position + 1 + step] !== id))

@@ -4,6 +4,8 @@ import { type ReactNode, useState } from "react";
 
 import { plural, quote } from "../../charts/text";
 import { titleOf } from "../../explore/state/select";
+import { askForLabels } from "../../shell/ModelPicker";
+import { embeds } from "../../shell/state/traits";
 import { Action, submitting } from "../../shell/widgets/controls";
 import { useFields } from "../../shell/widgets/useFields";
 
@@ -12,7 +14,7 @@ const MOST_RUNS = 5;
 export function Likeness(): ReactNode {
   const { loaded, runs, run, connection, status } = useFields("loaded", "runs", "run", "connection", "status");
   const [text, setText] = useState("");
-  if (!loaded) return null;
+  if (!loaded || !embeds(loaded.info.model)) return null;
   const { id, vocab_size, traits } = loaded.info.model;
   const others = runs.filter(({ number, model }) => number !== run && model === id).slice(-MOST_RUNS);
   const takesText = traits.reads_text || (status?.captions && status.model?.id === id);
@@ -48,6 +50,11 @@ export function Likeness(): ReactNode {
             </Action>
           ))}
           <Action line="why">Itself</Action>
+          {takesText && !traits.reads_text && (
+            <button type="button" onClick={askForLabels}>
+              Classify by your labels…
+            </button>
+          )}
         </div>
       )}
     </section>

@@ -98,7 +98,10 @@ function measured(headline: Omit<Headline, "inner" | "width">, font: string, mea
 export function answerOf({ question }: WhyReport, measure: Measure): Headline {
   const { part, target, prob, against, against_prob, value } = question;
   const note = against === null ? "" : `against ${spoken(against, target)} ${chance(against_prob ?? 0)}`;
-  const said = question.output === "embedding" ? ["cosine", value.toFixed(2)] : [spoken(target, against), chance(prob)];
+  const said =
+    question.output === "embedding"
+      ? ["cosine", Number(value.toFixed(2)).toFixed(2)]
+      : [spoken(target, against), chance(prob)];
   const [text = "", figure = ""] = part ? [unitOf(part), number(value, 3)] : said;
   return measured({ caption: "", text, figure, note: part ? "" : note }, FONTS.answer, measure);
 }
