@@ -3,9 +3,13 @@
 import { spelled } from "./results/cells";
 import type { Sheet } from "./results/sheet";
 import { asWord } from "./state/request";
-import type { Shown } from "./state/select";
+import type { Drawable } from "./state/select";
 
 /** A cell as `cell` and `explore` take it, with its quantity if that isn't the one on show. */
-export const cellWords = (shown: Shown, sheet: Sheet, cell: number): string =>
+export const cellWords = (shown: Drawable, sheet: Sheet, cell: number): string =>
   spelled(sheet, cell) +
   (sheet.quantity.name === shown.sheet?.quantity.name ? "" : ` --of ${asWord(sheet.quantity.name)}`);
+
+/** The command that selects a cell. Empty where cells can't be selected. */
+export const cellLine = (shown: Drawable, sheet: Sheet, cell: number): string =>
+  shown.command === null ? "" : `${shown.command ?? "cell"} ${cellWords(shown, sheet, cell)}`;

@@ -31,7 +31,7 @@ import { fades, onStage, type Placement, Shown } from "./stage";
 const EMPTY = emptyPicture();
 const eased = (t: number) => t * t * (3 - 2 * t);
 
-function Drawn({ picture, place }: { picture: Picture; place: () => Placement }): ReactNode {
+export function Drawn({ picture, place }: { picture: Picture; place: () => Placement }): ReactNode {
   const [shown] = useState(() => new Shown());
   const invalidate = useThree((three) => three.invalidate);
   useLayoutEffect(() => {

@@ -72,7 +72,7 @@ function requireSheet({ sheet, entry }: Shown): Sheet {
 }
 
 /** The cell that the arguments name, or else the selected one. */
-function readCell(args: Arguments, sheet: Sheet, selected: Look["cell"]): number {
+export function readCell(args: Arguments, sheet: Sheet, selected: Look["cell"]): number {
   const { axes } = sheet;
   const nouns = axes.map(({ title }) => title).join(", ");
   if (!args.left) {

@@ -117,7 +117,7 @@ export function Curve(props: CurveProps): ReactNode {
               key={index}
               className={["point", selected && "selected", rounding && "rounding"].filter(Boolean).join(" ")}
               data-line={line}
-              onClick={() => click(line)}
+              onClick={() => line && click(line)}
               onMouseMove={(event) => point(event, tip)}
             >
               <rect className="reach" x={x(at) - pitch / 2} y={TOP} width={pitch} height={height - TOP - BOTTOM} />

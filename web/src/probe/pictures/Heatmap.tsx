@@ -7,23 +7,23 @@ import { extentOf, type Grid } from "../results/grid";
 import type { Sheet } from "../results/sheet";
 import { placeOf, type Scale } from "../../charts/scale";
 import { number, visible } from "../../charts/text";
-import type { Shown } from "../state/select";
+import type { Drawable } from "../state/select";
 import { Action, click } from "../../shell/widgets/controls";
 import { pageZoom } from "../../shell/widgets/pageZoom";
 import { useSize } from "../../shell/widgets/useSize";
-import { cellWords } from "../lines";
+import { cellLine, cellWords } from "../lines";
 import { cellUnder, cornerOf, frameOf, type Marks, paintGrid } from "./paintGrid";
 import { useTooltip } from "./useTooltip";
 
 export interface PictureProps {
-  shown: Shown;
+  shown: Drawable;
   sheet: Sheet;
   scale: Scale;
 }
 
 const WORD_ROW_REM = 1.05;
 
-function marksOf(result: Shown["result"], sheet: Sheet, scale: Scale, running: boolean): Marks {
+function marksOf(result: Drawable["result"], sheet: Sheet, scale: Scale, running: boolean): Marks {
   const figure = (cell: number) => {
     const value = sheet.values[cell] ?? NaN;
     if (sheet.quantity.scale === "rank") return String(value);
@@ -38,7 +38,7 @@ function marksOf(result: Shown["result"], sheet: Sheet, scale: Scale, running: b
 }
 
 /** What hovering says of a cell. */
-export function tipOf({ result, outcome }: Shown, sheet: Sheet, cell: number): string[] {
+export function tipOf({ result, outcome }: Drawable, sheet: Sheet, cell: number): string[] {
   const missing = missingAt(sheet, cell);
   if (Number.isNaN(sheet.values[cell]) && (missing || !outcome.final))
     return [cellName(sheet, cell), missing ?? "not measured yet"];
@@ -54,7 +54,7 @@ function Pager({ shown, sheet, grid }: Pick<PictureProps, "shown" | "sheet"> & {
   if (grid.columns === columns) return null;
   const turn = (column: number, label: string, symbol: string) => (
     <Action
-      line={`cell ${cellWords(shown, sheet, (rows - 1) * columns + column)}`}
+      line={cellLine(shown, sheet, (rows - 1) * columns + column)}
       label={label}
       className="small"
       disabled={column < 0 || column >= columns}
@@ -104,9 +104,9 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
     const { left, top } = currentTarget.getBoundingClientRect();
     return frame && cellUnder(frame, (clientX - left) / zoom, (clientY - top) / zoom);
   };
-  const act = (command: string) => (event: MouseEvent) => {
+  const act = (lineOf: (cell: number) => string) => (event: MouseEvent) => {
     const cell = under(event);
-    if (cell !== null) click(`${command} ${cellWords(shown, sheet, cell)}`);
+    if (cell !== null) click(lineOf(cell));
   };
   const [x, y] = frame && selected !== null ? cornerOf(frame, sheet, selected) : [];
   const largest = topCells(sheet)
@@ -127,8 +127,8 @@ export function Heatmap({ shown, sheet, scale }: PictureProps): ReactNode {
           point(event, cell === null ? null : tipOf(shown, sheet, cell));
         }}
         onMouseLeave={(event) => point(event, null)}
-        onClick={act("cell")}
-        onDoubleClick={act("explore")}
+        onClick={act((cell) => cellLine(shown, sheet, cell))}
+        onDoubleClick={"command" in shown ? undefined : act((cell) => `explore ${cellWords(shown, sheet, cell)}`)}
       />
       {frame && x !== undefined && y !== undefined && (
         <div

@@ -10,7 +10,7 @@ import { range } from "../../charts/statistics";
 import { visible } from "../../charts/text";
 import { click } from "../../shell/widgets/controls";
 import { type PictureProps, tipOf } from "./Heatmap";
-import { cellWords } from "../lines";
+import { cellLine } from "../lines";
 import { inkOn } from "./paintGrid";
 import { useTooltip } from "./useTooltip";
 
@@ -29,7 +29,7 @@ export function TokenMap({ shown, sheet, scale }: PictureProps): ReactNode {
             key={cell}
             className={cell === selected ? "selected" : undefined}
             style={colour ? { background: css(colour), color: inkOn(colour) } : undefined}
-            onClick={() => click(`cell ${cellWords(shown, sheet, cell)}`)}
+            onClick={() => click(cellLine(shown, sheet, cell))}
             onMouseMove={(event) => point(event, tipOf(shown, sheet, cell))}
           >
             {visible(token)}
@@ -95,7 +95,7 @@ export function ImageMap({ shown, sheet, scale }: PictureProps): ReactNode {
       <g
         key={cell}
         className={[cell === selected && "selected", rounding && "rounding"].filter(Boolean).join(" ")}
-        onClick={() => click(`cell ${cellWords(shown, sheet, cell)}`)}
+        onClick={() => click(cellLine(shown, sheet, cell))}
         onMouseMove={(event) => point(event, tipOf(shown, sheet, cell))}
       >
         <rect

@@ -6,13 +6,13 @@ import { css } from "../../charts/palettes";
 import { axisTitle, cellAt, indicesOf, isRounding } from "../results/cells";
 import type { Sheet } from "../results/sheet";
 import { colourOf, type Scale } from "../../charts/scale";
-import type { Shown } from "../state/select";
+import type { Drawable } from "../state/select";
 import { Curve } from "./Curve";
 import { tipOf } from "./Heatmap";
-import { cellWords } from "../lines";
+import { cellLine } from "../lines";
 
 interface Props {
-  shown: Shown;
+  shown: Drawable;
   sheet: Sheet;
   cells: number[];
   /** The place of the axis that they run along. */
@@ -33,7 +33,7 @@ export function SheetCurve({ shown, sheet, cells, along, scale }: Props): ReactN
       low: sheet.low?.[cell],
       high: sheet.high?.[cell],
       tip: tipOf(shown, sheet, cell),
-      line: `cell ${cellWords(shown, sheet, cell)}`,
+      line: cellLine(shown, sheet, cell),
       selected: cell === selected,
       rounding: isRounding(sheet, cell),
       fill: scale && Number.isFinite(value) ? css(colourOf(scale, value)) : undefined,

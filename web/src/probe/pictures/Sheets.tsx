@@ -17,12 +17,12 @@ import {
 import { findingsOf } from "../results/result";
 import { type Sheet, sheetOf } from "../results/sheet";
 import { range } from "../../charts/statistics";
-import type { Shown } from "../state/select";
+import type { Drawable } from "../state/select";
 import { ColourBar } from "../../shell/widgets/ColourBar";
 import { Action } from "../../shell/widgets/controls";
 import { useFields } from "../../shell/widgets/useFields";
 import { Heatmap, type PictureProps } from "./Heatmap";
-import { cellWords } from "../lines";
+import { cellLine } from "../lines";
 import { ImageMap, TokenMap } from "./Maps";
 import { SheetCurve } from "./SheetCurve";
 
@@ -91,7 +91,7 @@ function Legend({ shown: { outcome }, sheet, scale }: PictureProps): ReactNode {
   );
 }
 
-function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: boolean }): ReactNode {
+function Figure({ shown, sheet, beside }: { shown: Drawable; sheet: Sheet; beside: boolean }): ReactNode {
   const { display } = useFields("display");
   const scale = useMemo(() => scaleOf(sheet, display), [sheet, display]);
   const Form = FORMS[sheet.form];
@@ -107,7 +107,7 @@ function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: 
           {topCells(sheet)
             .slice(0, 3)
             .map((cell) => (
-              <Action key={cell} line={`cell ${cellWords(shown, sheet, cell)}`} className="small mono">
+              <Action key={cell} line={cellLine(shown, sheet, cell)} className="small mono">
                 {cellName(sheet, cell).replace("head ", "")}: {valueText(sheet, cell, 2)}
               </Action>
             ))}
@@ -130,13 +130,13 @@ function Figure({ shown, sheet, beside }: { shown: Shown; sheet: Sheet; beside: 
 }
 
 /** The findings of the sheet's group. */
-function together({ result, entry }: Shown, sheet: Sheet): Sheet[] {
+function together({ result, entry }: Drawable, sheet: Sheet): Sheet[] {
   const { group } = sheet.quantity;
   const members = findingsOf(result).filter((quantity) => quantity.group === group);
   return group === null ? [sheet] : members.map((quantity) => sheetOf(result, quantity, entry.look.example));
 }
 
-export function Sheets({ shown, sheet }: { shown: Shown; sheet: Sheet }): ReactNode {
+export function Sheets({ shown, sheet }: { shown: Drawable; sheet: Sheet }): ReactNode {
   const sheets = together(shown, sheet);
   const layout = sheets.length === 1 ? "" : sheets[0]?.form === "tokens" ? "stacked" : "beside";
   return (

@@ -77,7 +77,15 @@ export const shownEntry = ({ probe }: Pick<State, "probe">): Entry | undefined =
 export const runningEntry = ({ probe, outcomeProblems }: Pick<State, "probe" | "outcomeProblems">): Entry | undefined =>
   probe.entries.find(({ ending, request }) => ending === null && !outcomeProblems[request.id]);
 
-export interface Shown extends Viewed {
+/** All that the pictures read, so that another workspace can draw a result too. */
+export interface Drawable extends Viewed {
+  entry: Pick<Entry, "look">;
+  outcome: Pick<Outcome, "final">;
+  /** What selects a cell in that workspace, in place of `cell`. With null, nothing does. */
+  command?: string | null;
+}
+
+export interface Shown extends Drawable {
   entry: Entry;
   outcome: Outcome;
 }

@@ -12,7 +12,7 @@ import { neededMeasurements } from "./needs";
 import { MOST_REASON } from "./reducer";
 import { benchOf, resultOf } from "./select";
 
-const CORPORA = routeQuery("GET /corpora", {}, null, ({ value }) => value && setState({ corpora: value }));
+export const CORPORA = routeQuery("GET /corpora", {}, null, ({ value }) => value && setState({ corpora: value }));
 
 export const listCorpora = (): Promise<CorpusEntry[]> => refetch(CORPORA);
 
