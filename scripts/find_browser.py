@@ -1,6 +1,7 @@
 """Find a Chromium for the browser tests and benchmarks, installing one if there is none. Prints its path.
 
-In order: RIKUGAN_BROWSER, PATH, Debian's package (as root), Playwright's own build.
+In order: RIKUGAN_BROWSER, PATH, Debian's package (as root), Playwright's own build. The headless shell comes first: it
+draws the same pixels, and with no window of its own to draw it needs a quarter less of the processor.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-_NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
+_PACKAGES = ("chromium-headless-shell", "chromium")
+_NAMES = (*_PACKAGES, "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 _MAC_CHROME = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
 
 _FEATURES_OFF = (
@@ -42,8 +44,10 @@ def install() -> None:
     if hasattr(os, "geteuid") and os.geteuid() == 0 and Path("/etc/debian_version").exists():
         environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
         subprocess.run(["apt-get", "update", "-qq"], env=environment, check=False)
-        packages = ["--no-install-recommends", "chromium", "fonts-dejavu-core"]
-        subprocess.run(["apt-get", "install", "-y", "-qq", *packages], env=environment, check=False)
+        for package in _PACKAGES:
+            line = ["apt-get", "install", "-y", "-qq", "--no-install-recommends", package, "fonts-dejavu-core"]
+            if subprocess.run(line, env=environment, check=False).returncode == 0:
+                break
     if installed() is None:
         subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=False)
 
