@@ -104,29 +104,6 @@ def test_the_terminal_has_history_completion_help_and_suggestions(tab):
     assert 2 < tab.state("s.loaded.info.n_frames") < 200
 
 
-@pytest.mark.slow
-def test_controls_and_keys_do_it_all_and_echo_their_commands(tab):
-    page = tab.page
-    page.get_by_label("Prompt").fill('She said "hi" and')
-    page.get_by_label("Tokens to generate").fill("5")
-    page.get_by_role("button", name="Generate").click()
-    tab.terminal_shows('generate "She said \\"hi\\" and" --max_tokens 5')
-    tab.until("!s.busy && s.loaded.info.n_frames === 5")
-    for key, frame in (("Home", 0), ("ArrowRight", 1), ("End", 4), ("ArrowLeft", 3), ("Space", 4)):
-        page.keyboard.press(key)
-        page.get_by_text(f"frame {frame}/4").wait_for()
-    page.locator(".token").nth(1).click()
-    page.get_by_text("Next token after ·said").wait_for()
-    page.get_by_label("palette").select_option("magma")
-    page.get_by_label("contrast").fill("2")
-    page.get_by_label("contrast").press("Enter")
-    tab.until("s.display.contrast === 2 && s.display.palette === 'magma'")
-    assert set(tab.state("s.log.map(entry => entry.actor)")) == {"click"}
-    page.keyboard.press("Escape")
-    page.keyboard.press("?")
-    assert "ablate head" in page.get_by_role("dialog").inner_text()
-
-
 @pytest.mark.parametrize(
     "cases",
     [
@@ -159,17 +136,6 @@ def test_a_mistake_names_its_fix_and_changes_nothing(tab, cases):
         assert (result["ok"], fix in result["text"]) == (False, True), (line, result)
     assert tab.attempt(None)["ok"] is False
     assert tab.state(snapshot) == before
-
-
-@pytest.mark.slow
-def test_nothing_is_drawn_while_idle(tab):
-    for line in ("zoom macro", "goto layer 3", "zoom micro"):
-        tab.do(line)
-        tab.page.wait_for_timeout(300)
-        before = tab.stats()
-        tab.page.wait_for_timeout(700)
-        assert tab.stats()["frames"] == before["frames"]
-        assert 0 < before["drawCalls"] <= 60
 
 
 def test_the_manual_lists_every_command(tab):

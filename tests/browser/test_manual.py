@@ -3,7 +3,7 @@ from support import tiny
 from support.manual import BOOK, ROOT, TERMINAL_PAGES, blocks
 from support.serving import server_process
 
-PRUNE = "docs/prune-workspace.md"
+PRUNE, WHY = "docs/prune-workspace.md", "docs/why-in-the-page.md"
 
 
 def lines_of(page):
@@ -14,9 +14,11 @@ def lines_of(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in TERMINAL_PAGES if page != PRUNE])
-def test_the_manuals_terminal_commands_run(page, tab, server_folder):
+def test_the_manuals_terminal_commands_run(page, open_tab, server_folder, request):
+    """A why needs a model that knows the answer. The other commands need only GPT-2's layers, heads and tokens."""
     (server_folder / "book.txt").write_text(BOOK)
-    tab.do(*lines_of(page))
+    tab = open_tab(request.getfixturevalue("gpt2_url" if page == WHY else "slim_url"))
+    tab.do("tour off", "sampling --max_tokens 8", "workspace explore", *lines_of(page))
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ def test_experts_linear_layers_and_the_badge(open_tab, tmp_path):
 def test_nan_is_shown_as_nan_at_every_level(open_tab, llama):
     llama.model.model.layers[1].mlp.up_proj.weight.data[3] = float("nan")
     with serving(llama) as http:
-        tab = open_tab(str(http.base_url), refusals=True)
+        tab = open_tab(str(http.base_url), refusals=True, antialias=True)
         tab.do('run "a b"')
         assert (255, 61, 242) in {colour for _, colour in tab.pixels().crop((100, 100, 600, 400)).getcolors(10**6)}
         assert "NaN" in tab.page.locator("[data-chart=predictions]").inner_text()

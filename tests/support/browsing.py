@@ -9,6 +9,12 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 FINDER = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "find_browser.py"))
+NO_ANTIALIASING = """{
+    const real = HTMLCanvasElement.prototype.getContext;
+    HTMLCanvasElement.prototype.getContext = function (kind, options) {
+        return real.call(this, kind, kind === "webgl2" ? { ...options, antialias: false } : options);
+    };
+}"""
 
 
 @contextmanager
@@ -18,11 +24,13 @@ def chromium(path, *flags):
 
 
 class Tab:
-    def __init__(self, browser, url, *, before_load=None, **options):
+    def __init__(self, browser, url, *, before_load=None, antialias=True, **options):
         # Every frame of a camera move is drawn in software, so a test asks for motion only if it is about that.
         usual = {"viewport": {"width": 1280, "height": 720}, "reduced_motion": "reduce"}
         self.context = browser.new_context(**usual | options)
         self.context.set_default_timeout(90_000)
+        if not antialias:
+            self.context.add_init_script(NO_ANTIALIASING)
         self.page = self.context.new_page()
         self.errors, self.requests = [], []
         self.context.on("console", lambda message: message.type == "error" and self.errors.append(message.text))
