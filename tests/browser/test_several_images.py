@@ -10,6 +10,8 @@ from support.serving import serving
 import rikugan as rk
 from rikugan.model.inputs.images import sample_image
 
+from .test_replays import drop
+
 TOP_LOGIT = "s.loaded.predictions[s.loaded.info.n_positions - 1][0].logit"
 
 
@@ -60,8 +62,11 @@ def test_they_are_attached_removed_chatted_about_saved_and_repeated_by_the_scrip
         shown = tab.page.locator(".user-images img").evaluate_all("all => all.map(x => x.alt)")
         assert (shown, tab.state("s.attached")) == (["a.png", "c.png", "b.png"], [])
         said = tab.state("s.chat.turns[1].replies[0].text")
-        tab.download("export chat", tmp_path)
+        replay = tab.download("export chat", tmp_path)
         script = runpy.run_path(str(tab.download("export python", tmp_path)))
+        drop(tab, replay.name, replay.read_text())
+        tab.until("s.connection === 'replay' && s.loaded")
+        assert tab.page.locator(".user-images img").evaluate_all("all => all.map(x => x.alt)") == shown
     last = script[max((name for name in script if name[3:].isdigit() and name[:3] == "rec"), key=lambda x: int(x[3:]))]
     assert (len(last.layout.images), last.continuation) == (3, said)
     assert len(rk.Investigation.load(tmp_path / "pictured.investigation").image_files) == 3

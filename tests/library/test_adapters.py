@@ -294,3 +294,17 @@ def test_a_mistake_in_the_quantisation_is_named(base):
         rk.load(base, quantization_config="4bit")
     with pytest.raises(rk.ArgumentError, match="no quantisation config"):
         rk.load(base, quantization_config={"bits": 3})
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"use_rslora": "false"}, "use_rslora is 'false'. Write true or false"),
+        ({"lora_alpha": "16"}, "lora_alpha is '16'. Write a number"),
+        ({"peft_type": "lora"}, "Did you mean.*LORA"),
+    ],
+)
+def test_a_mistyped_setting_is_named(tmp_path, change, said):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2.0} | change), "utf-8-sig")
+    with pytest.raises(rk.RikuganError, match=said):
+        rk.load(tmp_path)

@@ -89,6 +89,8 @@ def test_labels_make_clip_a_classifier_in_the_server_its_script_and_its_command_
         assert load(["c", "d, e"])[0]["labels"] == ["c", "d, e"]
         step = {"model": held["model"]["id"], "revision": None, "dtype": "float32", "task": "classify", "probe": probe}
         assert "zero_shot=['a cat', 'b']" in http.post("export/python", json={"steps": [], "probes": [step]}).text
+        assert "different texts" in complaint(client.perform(type="load", name="clip", zero_shot=["a, a"]))
+        assert http.get("health").json()["ready"]
         assert load([])[0]["model"]["traits"]["output"] == "embedding"
     name, *options = held["command_words"]
     assert f"{expected[0]:7.2%}  a cat" in CliRunner().invoke(app, ["run", name, str(image), *options]).output

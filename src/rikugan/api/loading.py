@@ -11,7 +11,7 @@ from rikugan.core.files import PathLike
 from rikugan.model.loading import loader
 from rikugan.model.loading.sizing import Estimate
 from rikugan.model.specs.tasks import TASKS
-from rikugan.model.zero_shot import loaded_classifier
+from rikugan.model.zero_shot import checked_labels, loaded_classifier
 
 
 def load(
@@ -82,8 +82,8 @@ def load(
 
 
 def require_text_tower(checkpoint: loader.ModelCheckpoint, labels: Sequence[str] | None) -> None:
-    """So that labels for the wrong kind of model cost no download, and no model that is held."""
-    if labels is not None and checkpoint.task != "embed-image":
+    """So that a mistake in the labels costs no download, and no model that is held."""
+    if labels is not None and checked_labels(labels) and checkpoint.task != "embed-image":
         raise ArgumentError(
             f"Zero-shot labels are for CLIP and SigLIP, and {checkpoint.name} is {TASKS[checkpoint.task].noun}."
         )

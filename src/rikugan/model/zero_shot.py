@@ -40,14 +40,19 @@ class ZeroShotClassifier(PreTrainedModel):  # type: ignore[misc]
         return ImageClassifierOutput(logits=self.classifier(nn.functional.normalize(embedding, dim=-1)))
 
 
+def checked_labels(labels: Sequence[str]) -> list[str]:
+    names = [] if isinstance(labels, str) else list(labels)
+    if not all(isinstance(name, str) for name in names) or not 2 <= len(set(names)) == len(names) <= MOST_LABELS:
+        raise ArgumentError(f"The labels are from 2 to {MOST_LABELS:,} different texts, not {labels!r:.80}.")
+    return names
+
+
 def classifier_of(binding: Binding, labels: Sequence[str], template: str) -> tuple[ZeroShotClassifier, ModelSpec]:
     if binding.spec.compares is None:
         raise ArgumentError(
             f"Zero-shot labels need a text tower beside the image's, and {binding.shape.name} has none."
         )
-    names = [] if isinstance(labels, str) else list(labels)
-    if not 2 <= len(set(names)) == len(names) <= MOST_LABELS or not all(isinstance(name, str) for name in names):
-        raise ArgumentError(f"The labels are from 2 to {MOST_LABELS:,} different texts, not {labels!r:.80}.")
+    names = checked_labels(labels)
     if not isinstance(template, str) or "{}" not in template:
         raise ArgumentError(f"The template must hold {{}} where the label goes, and it is {template!r:.80}.")
     whole, spec = binding.model, binding.spec

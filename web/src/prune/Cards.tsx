@@ -8,6 +8,8 @@ import type { Quality } from "../api/messages.generated";
 import { layersText } from "./state/reducer";
 import { planQuestion, planWithout, resultOf } from "./state/select";
 import type { Bench } from "./state/types";
+import { continuesText } from "../shell/state/traits";
+import { useSelect } from "../shell/widgets/useFields";
 import { Do, lastActor, perform } from "./input";
 import { Pending, useFinding } from "./Pending";
 
@@ -43,6 +45,7 @@ function PlanCard({ bench }: { bench: Bench }): ReactNode {
   const { plan, subject } = bench;
   const finding = useFinding(plan.drop.length ? planQuestion(bench, "measure") : null);
   const result = resultOf(finding);
+  const healable = useSelect(({ status }) => continuesText(status?.model));
   const toggle = ({ target }: ChangeEvent<HTMLInputElement>) => {
     perform(`prune heal ${plan.heal ? "off" : "on"}`);
     if (lastActor() !== "key") target.blur(); // or it would keep the stack's keys
@@ -53,10 +56,12 @@ function PlanCard({ bench }: { bench: Bench }): ReactNode {
         <h2 className="grow">
           {subject.layers - plan.drop.length} of {subject.layers} layers
         </h2>
-        <label className="row" title="Repair each cut by linear regression, on other text than is measured">
-          <input type="checkbox" checked={plan.heal} onChange={toggle} />
-          Heal the cuts
-        </label>
+        {(healable || plan.heal) && (
+          <label className="row" title="Repair each cut by linear regression, on other text than is measured">
+            <input type="checkbox" checked={plan.heal} onChange={toggle} />
+            Heal the cuts
+          </label>
+        )}
       </div>
       {!plan.drop.length && (
         <p className="faint">

@@ -21,7 +21,7 @@ def read(folder: Path) -> dict[int, str]:
     try:
         document = parse_json(file.read_bytes())
         require_version(document.get("format_version"), FORMAT_VERSION, str(file))
-        return {int(unit): str(text) for unit, text in document["labels"].items()}
+        return {int(unit): str(text) for unit, text in document["labels"].items() if text not in (None, "")}
     except FileNotFoundError:
         return {}
     except OSError as error:

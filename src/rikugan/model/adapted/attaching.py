@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import transformers
 from safetensors import safe_open
 from torch import nn
 
-from rikugan.core.errors import Advice, ModelLoadError
+from rikugan.core.errors import Advice, ModelLoadError, did_you_mean
 from rikugan.core.limits import parse_json
 from rikugan.model.adapted.effective import innermost
 from rikugan.model.adapted.wrappers import require_in_layers
@@ -41,12 +43,32 @@ def settings_in(name: str, folder: Path) -> dict[str, Any]:
     try:
         settings = parse_json(file.read_bytes())
     except (OSError, ValueError) as error:
-        cause = "is not valid JSON" if isinstance(error, ValueError) else f"can't be read: {error.strerror}"
+        cause = f"is not valid JSON ({error})" if isinstance(error, ValueError) else f"can't be read: {error.strerror}"
         raise ModelLoadError(f"{file} {cause}. Give a folder written by PEFT's `save_pretrained`.") from error
     if not isinstance(settings, dict) or "peft_type" not in settings:
         raise ModelLoadError(f"{file} names no peft_type. Give a folder written by PEFT's `save_pretrained`.")
     require_in_layers(name, settings)
-    return settings
+    return _well_typed(file, settings)
+
+
+def _well_typed(file: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """PEFT takes values as they come, so that the text "false" would turn a setting on."""
+    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
+
+    kinds, named = {kind.value: own for kind, own in PEFT_TYPE_TO_CONFIG_MAPPING.items()}, str(settings["peft_type"])
+    if named not in kinds:
+        hint = did_you_mean(named.upper(), kinds) or " A newer release of peft may."
+        raise ModelLoadError(f"{file} has the peft_type {named!r:.40}, which PEFT doesn't know.{hint}")
+    found = dict(settings)
+    for field in (field for field in fields(kinds[named]) if field.name in settings):
+        value, wanted = settings[field.name], getattr(field.type, "__name__", field.type)
+        if wanted == "bool" and value not in (True, False, None):
+            raise ModelLoadError(f"In {file}, {field.name} is {value!r:.40}. Write true or false, without quotes.")
+        if wanted in ("int", "float") and value is not None:
+            if not isinstance(value, int | float) or not math.isfinite(value):
+                raise ModelLoadError(f"In {file}, {field.name} is {value!r:.40}. Write a number, without quotes.")
+            found[field.name] = int(value) if wanted == "int" and value == int(value) else value
+    return found
 
 
 def base_of(name: str, settings: Mapping[str, Any]) -> tuple[str, str | None]:
@@ -78,7 +100,10 @@ def head_options(folder: Path, shapes: Shapes) -> dict[str, Any]:
     count = next((shape[0] for key, shape in shapes.items() if _CLASSES.search(key)), None)
     if count is None:
         return {}
-    names = parse_json((folder / CONFIG).read_bytes()).get("id2label") if (folder / CONFIG).is_file() else None
+    try:
+        names = parse_json((folder / CONFIG).read_bytes()).get("id2label") if (folder / CONFIG).is_file() else None
+    except ValueError as error:
+        raise ModelLoadError(f"{folder / CONFIG}, which names the classes, is not valid JSON ({error}).") from error
     labels = {n: names[str(n)] if names and len(names) == count else f"LABEL_{n}" for n in range(count)}
     return {"id2label": labels, "label2id": {x: n for n, x in labels.items()}, "ignore_mismatched_sizes": True}
 
@@ -97,7 +122,7 @@ def attach(model: Any, name: str, folder: Path, shapes: Shapes) -> Any:
     """The PEFT model."""
     from peft import PeftConfig
 
-    config, base = PeftConfig.from_pretrained(str(folder)), model.config.name_or_path
+    config, base = PeftConfig.from_peft_type(**settings_in(name, folder)), model.config.name_or_path
     _require_in_memory(model, name, config, shapes)
     added = _resize(model, shapes, getattr(config, "trainable_token_indices", None))
     try:

@@ -62,7 +62,7 @@ const evaluate: Verb = async (args, bench) => {
   if (!quality || !behaviour) return STOPPED;
   return [
     qualityText(quality),
-    `Generation is about ${behaviour.speedup.toFixed(2)} times as fast.`,
+    `It runs about ${behaviour.speedup.toFixed(2)} times as fast.`,
     ...behaviour.mechanisms.map((found) => `${kindText(found)} heads: ${lossText(found)}`),
   ].join("\n");
 };

@@ -8,6 +8,9 @@ import type { Action, AgentAction, Input } from "../state/types";
 import { retry, STOPS } from "../state/needs";
 import type { Actor, State } from "../../shell/state/store";
 import { indexIn } from "../../shell/commands/arguments";
+import { Refusal } from "../../api/source";
+import { requireModel } from "../../shell/state/sources";
+import { continuesText } from "../../shell/state/traits";
 import { CORPUS_VERBS } from "./corpora";
 import { DOCUMENTS, type Verb, WORK } from "./pruneWork";
 import type { Command } from "../../shell/commands/registry";
@@ -70,7 +73,11 @@ const VERBS: Record<string, Verb> = {
   }),
   accept: plain("accept"),
   dismiss: plain("dismiss"),
-  heal: acting((args) => ({ type: "heal", on: args.choice("a setting", ["on", "off"]) === "on" })),
+  heal: acting((args) => {
+    const on = args.choice("a setting", ["on", "off"]) === "on";
+    if (on && !continuesText(requireModel())) throw new Refusal("Only a model that continues plain text is healed.");
+    return { type: "heal", on };
+  }),
   drawer: acting((args) => ({
     type: args.choice("a setting", ["open", "close"]) === "open" ? "open_export" : "close_export",
   })),

@@ -6,6 +6,7 @@ import { Refusal } from "../../api/source";
 import { routeQuery } from "../../shell/state/fetching";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
+import { continuesText } from "../../shell/state/traits";
 import { initialBench, reduce } from "./reducer";
 import { benchOf } from "./select";
 import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
@@ -15,7 +16,7 @@ export const BUILT_IN = "built-in";
 
 /** What is read until the user chooses a text. Only a model that continues plain text can write its own. */
 export const usualText = (model: ModelInfo | null | undefined): Pick<Corpus, "source" | "name"> =>
-  !model || (model.traits.generates && !model.layers[0]?.role)
+  !model || continuesText(model)
     ? { source: SAMPLED, name: "Self-sampled text" }
     : { source: BUILT_IN, name: "Built-in sample text" };
 

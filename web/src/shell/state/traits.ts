@@ -5,6 +5,10 @@ import type { ModelInfo, RecordingInfo } from "../../api/messages.generated";
 /** Whether no token attends to a later one. An image's tokens may see each other. */
 export const looksOnlyBack = ({ traits }: ModelInfo): boolean => traits.causal && !traits.reads_images;
 
+/** Not so an encoder, nor an encoder-decoder. */
+export const continuesText = (model: ModelInfo | null | undefined): boolean =>
+  Boolean(model?.traits.generates && !model.layers[0]?.role);
+
 export const embeds = (model: ModelInfo | null | undefined): boolean => model?.traits.output === "embedding";
 
 /** Whether its outputs are words or classes of the token in focus, and not of the next one or of the whole input. */
