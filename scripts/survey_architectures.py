@@ -6,6 +6,7 @@ transformers' own eager model. With model types as arguments, it only prints the
 
 from __future__ import annotations
 
+import ast
 import re
 import signal
 import sys
@@ -34,12 +35,15 @@ _TOLERANCE = 1e-3
 _IDS = [45, 117, 63, 42, 88, 123, 211, 60, 31, 99, 140, 77]
 _N_SOURCE = 7
 _PATTERN = "attn.hook_pattern"
-_NO_MODEL_ALONE = {
-    **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), "It drafts from another model's K and V."),
-    "shieldgemma2": "It classifies an image with a text, through a vision-language model.",
-    "voxtral_realtime": "It needs sound with every input.",
-    **dict.fromkeys(("musicgen", "musicgen_melody"), "It reads several codebooks of sound, and no text."),
-}
+_NEED_MORE = (
+    "gemma4_assistant",
+    "gemma4_unified_assistant",
+    "musicgen",
+    "musicgen_melody",
+    "shieldgemma2",
+    "voxtral_realtime",
+)
+"""They take more than token ids or an image, so that failing on those says nothing of how they were built."""
 _CLASSES: dict[Task, Any] = {
     "text": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "fill-mask": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -93,7 +97,7 @@ def _built(model_type: str, task: Task) -> tuple[Any, bool]:
     def attempt(generous: bool) -> tuple[Any, bool]:
         model = tiny_model(model_type, getattr(transformers, LOADERS[task].name), generous=generous)
         with torch.no_grad():
-            if not model(**_inputs(model.config, task))[0].isfinite().all():
+            if model_type not in _NEED_MORE and not model(**_inputs(model.config, task))[0].isfinite().all():
                 raise FloatingPointError("Its outputs aren't finite")
         return model, generous
 
@@ -138,7 +142,7 @@ def _comparisons(p: rk.Prober, eager: Any, task: Task) -> Iterator[tuple[str, Te
             yield name, ours, square[0]
 
 
-_STATES_AFTER = ("Mamba", "FalconMamba")
+_STATES_AFTER = ("Mamba", "FalconMamba", "Rwkv")
 """Their `hidden_states` start after the first block, not before it."""
 
 
@@ -151,22 +155,35 @@ def disagreement(p: rk.Prober, eager: Any, task: Task) -> str | None:
     return None
 
 
+def advised_spec(refusal: Exception) -> rk.ModelSpec | None:
+    """The one that a user would copy from the message."""
+    if "ModelSpec" not in str(refusal):
+        return None
+    (line,) = re.findall(r"^ +(rk\.ModelSpec\(.*\))$", str(refusal), re.MULTILINE)
+    call: Any = ast.parse(line, mode="eval").body
+    return rk.ModelSpec(**{each.arg: ast.literal_eval(each.value) for each in call.keywords})
+
+
 def _judged(model_type: str, task: Task) -> tuple[Outcome, str]:
-    if model_type in _NO_MODEL_ALONE:
-        return "not built", _NO_MODEL_ALONE[model_type]
     try:
         model, generous = _built(model_type, task)
     except Exception as error:
         return "not built", " ".join(f"{type(error).__name__}: {error}".split()).partition(". ")[0][:160]
+    refusal = None
     try:
         p = rk.Prober(model)
     except rk.UnsupportedModelError as error:
-        return "refused", re.sub(r"^\w+ is refused\. |: [\w.]+ has .*", "", str(error).splitlines()[0])
+        refusal = re.sub(r"^\w+ is refused\. |(?<=not found): [\w.]+ has .*", "", str(error).splitlines()[0])
+        if (spec := advised_spec(error)) is None:
+            return "refused", refusal
+        p = rk.Prober(model, spec=spec)  # advice is held to the same test as an acceptance
     if failed := p.check().failed:
         return "wrong", f"It is bound, but fails the test “{failed[0].name}” ({failed[0].detail[:120]})."
     eager = tiny_model(model_type, getattr(transformers, LOADERS[task].name), generous=generous, attention="eager")
     if found := disagreement(p, eager, task):
         return "wrong", found
+    if refusal is not None:
+        return "refused", f"{refusal.rstrip('.')}. **The refusal gives a spec.**"
     layers = p.shape.layers
     lacking = ["attention patterns"] * (not any(_PATTERN in layer.paths for layer in layers))
     lacking += ["neurons"] * (not any(layer.d_mlp or layer.d_expert for layer in layers))
@@ -212,12 +229,14 @@ def table(verdicts: list[Verdict]) -> str:
 Written by `python -m scripts.survey_architectures` on transformers {transformers.__version__}. It builds every causal
 and masked language model, encoder-decoder and image transformer as a tiny random model, and hands it to `rk.Prober`.
 To count as accepted, it must pass `check()`. Its logits, streams and attention patterns must also be those of
-transformers' own eager model, within {_TOLERANCE:.1%}. Vision-language models are given text only.
+transformers' own eager model, within {_TOLERANCE:.1%}. Vision-language models are given text only, and Gemma 3n has
+another tower in place of its own, which needs timm.
 
 **{n_types} model types are accepted.** A type can have a class for several tasks. Of the {len(verdicts)} classes,
 {len(having("accepted"))} are accepted, {len(having("wrong"))} are bound but wrong,
 {len(having("refused"))} are refused, and {len(having("not built"))} couldn't be built tiny.
-Your own checkpoint is checked again when it is loaded.
+Your own checkpoint is checked again when it is loaded, unless its family is listed and unaltered. Where a refusal
+[gives a spec](models.md#adding-a-model), the model has passed the same tests with that spec.
 """ + "".join(
         (
             section("Accepted", "accepted", "Layout"),

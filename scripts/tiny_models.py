@@ -50,6 +50,7 @@ _MAMBA = {"mamba_d_head": 16}
 _SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 _INDEXED = {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 128}
 _EXPERIMENTAL = _INDEXED | {"indexer_kv_heads": 1, "indexer_compress_ratio": 4}
+_DISENTANGLED = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "position_biased_input": False}
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": dict.fromkeys(_KINDS, _SECTIONS["rope_parameters"])},
@@ -61,7 +62,11 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 2},
     "levit": {"patch_size": 16, "hidden_sizes": [16, 16, 16], "depths": [1, 1, 1]},
     "hiera": {"embed_dim": 16, "num_query_pool": 1, "patch_size": [7, 7], "image_size": [IMAGE_SIZE] * 2},
-    "esm": {"pad_token_id": 1, "mask_token_id": 2},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2, "position_embedding_type": "rotary"},
+    **{name: {"use_relative_position_bias": True} for name in ("beit", "data2vec-vision")},
+    **dict.fromkeys(("deberta", "deberta-v2"), _DISENTANGLED),
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "mllama_vision_model": {"num_global_layers": 1, "attention_heads": 4, "intermediate_layers_indices": [0]},
     "esmc": {"num_key_value_heads": LAYERS},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v4": {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8},
@@ -80,6 +85,8 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"), _SECTIONS),
     **dict.fromkeys(("qwen4_text", "qwen4_moe_text"), _INDEXED),
 }
+_WRITING_PART = {name: f"{name}_decoder" for name in ("musicgen", "musicgen_melody")}
+"""Their class for writing takes this part of the config, which the Auto class doesn't know."""
 
 
 class TooLargeError(Exception):
@@ -109,25 +116,48 @@ def _settings(config: Any, *, generous: bool) -> dict[str, Any]:
 
 
 def tiny_config(model_type: str, auto: Any, *, generous: bool) -> Any:
+    if model_type in _WRITING_PART:
+        return tiny_config(_WRITING_PART[model_type], auto, generous=generous)
+    if model_type.endswith("_assistant"):
+        return _drafting(model_type)
     default = transformers.AutoConfig.for_model(model_type)
     settings = _settings(default, generous=generous)
     if auto is transformers.AutoModelForCausalLM and hasattr(default, "is_decoder"):
         settings["is_decoder"] = True
     if default.is_encoder_decoder:
         settings["decoder_start_token_id"] = 2
-    return transformers.AutoConfig.for_model(model_type, architectures=[], **settings)
+    config = transformers.AutoConfig.for_model(model_type, architectures=[], **settings)
+    if model_type == "gemma3n":  # its own tower needs timm, and text never reaches it
+        own = {name: getattr(config.vision_config, name) for name in ("vocab_size", "vocab_offset", "rms_norm_eps")}
+        vars(config)["vision_config"] = tiny_config("siglip_vision_model", None, generous=False)
+        config.vision_config.update(own)
+    return config
+
+
+def _drafting(model_type: str) -> Any:
+    """A model that drafts for another, whose K and V all its layers borrow."""
+    text = tiny_config(model_type.replace("_assistant", "_text"), None, generous=False).to_dict()
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": LAYERS}
+    return transformers.AutoConfig.for_model(model_type, text_config=text, backbone_hidden_size=64)
+
+
+def _built(auto: Any, config: Any, **options: Any) -> Any:
+    if config.model_type in _WRITING_PART.values():
+        kind = getattr(transformers, type(config).__name__.replace("DecoderConfig", "ForCausalLM"))
+        return kind._from_config(config, **options)
+    return auto.from_config(config, **options)
 
 
 def tiny_model(model_type: str, auto: Any, *, generous: bool = False, attention: str | None = None) -> Any:
     """The same weights whenever it is asked. `auto` is the Auto class of transformers that picks the head."""
     with torch.device("meta"):
-        model = auto.from_config(tiny_config(model_type, auto, generous=generous))
+        model = _built(auto, tiny_config(model_type, auto, generous=generous))
     if model.num_parameters() > _MOST_PARAMETERS:
         name, _ = max(model.named_parameters(), key=lambda each: each[1].numel())
         raise TooLargeError(f"It has {model.num_parameters():,} parameters at its smallest, most in {name}")
     torch.manual_seed(0)
     config = tiny_config(model_type, auto, generous=generous)
-    model = auto.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
+    model = _built(auto, config, dtype=torch.float32, attn_implementation=attention).eval()
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, weight in model.named_parameters():

@@ -1,5 +1,6 @@
 """Blocks that aren't attention and then an MLP, attention that isn't the usual kernel, and what a refusal says."""
 
+from copy import deepcopy
 from functools import cache
 
 import pytest
@@ -10,6 +11,7 @@ from support.tiny import DEVICE, IDS, close, randomized
 from torch import nn
 
 import rikugan as rk
+from rikugan.methods.sae.formats import places
 from rikugan.model.attention import ScoreBias
 from rikugan.model.specs import families as table
 
@@ -54,9 +56,11 @@ def test_every_method_runs_or_says_why_not(name, monkeypatch):
     monkeypatch.setattr(methods, "PAIRS", PAIRS)
     monkeypatch.setattr(methods, "ITS_METRIC", rk.LogitDiff("a", "b"))
     p = prober(name)
-    offered, headless = p.describe()["methods"], name in ("mamba", "falcon_h1")
+    offered = p.describe()["methods"]
     for method, (_, call) in methods.OF_TEXT.items():
-        if method in offered and not (headless and method in ("ablate", "attribution_patch")):
+        if method == "path" and name == "mamba":  # its heads have no Q for a path to end at
+            assert p.causal.path().sweep(PAIRS)["effect"].any()
+        elif method in offered:
             assert call(p).tensors
         else:
             with pytest.raises((rk.UnsupportedModelError, rk.SiteError)):
@@ -91,6 +95,40 @@ def test_why_credits_the_tokens_that_a_mamba_layer_stored():
     close(p.why(IDS, 3, against=4, prove=False)["token"][1:], expected[1:], 1e-5)
 
 
+@pytest.mark.parametrize(("name", "n_heads"), [("mamba2", 4), pytest.param("mamba", 1, marks=SLOW)])
+def test_a_why_on_mamba_is_proved_by_its_mixers_heads(name, n_heads):
+    p = prober(name)
+    p = rk.Prober(deepcopy(p.model), p.processor)
+    p.model.lm_head.weight = nn.Parameter(4 * p.model.lm_head.weight.flip(1))  # tied, it would repeat the last token
+    for block in p.model.backbone.layers:
+        block.mixer.out_proj.weight.data *= 5
+    why, kept = p.why(IDS, progress=False), torch.ones(4, len(IDS), n_heads, device=DEVICE)
+    assert {part.kind for part in why.culprits} == {"head"}
+    for part in why.culprits:
+        kept[part.layer, part.position, part.index] = 0
+    for block, own in zip(p.model.backbone.layers, kept.repeat_interleave(64 // n_heads, 2), strict=True):
+        block.mixer.out_proj.register_forward_pre_hook(lambda _, args, own=own: args[0] * own)
+    without = float(logits(p.model)[-1].softmax(0)[why.metadata["target_id"]])
+    assert why.metadata["prob_without"] == pytest.approx(without, rel=1e-2)
+    assert without <= why.metadata["prob"] / 10
+
+
+@SLOW
+def test_blocks_that_text_leaves_out_are_no_layers(tmp_path):
+    tower = {"hidden_size": 8, "num_hidden_layers": 1, "num_global_layers": 1, "attention_heads": 2, "image_size": 14}
+    tower |= {"intermediate_size": 8, "intermediate_layers_indices": [0], "vision_output_dim": 16}
+    config = hf.MllamaConfig(vision_config=tower, text_config=families.text_config("mllama_text_model"))
+    whole = randomized(hf.MllamaForConditionalGeneration(config))
+    whole.save_pretrained(tmp_path), families.tokenizer().save_pretrained(tmp_path)
+    with whole.model.language_model.layers[3].mlp.register_forward_hook(lambda *call: call[2] * 0):
+        expected = logits(whole)
+    for p in (rk.load(tmp_path), rk.Prober(whole)):
+        close(p.run(IDS, rk.Edit.zero("blocks.2.hook_mlp_out")).logits(), expected, 3e-4)
+    assert places.of_module(p.binding, "layers.3.mlp").name == "blocks.2.hook_mlp_out"
+    with pytest.raises(rk.UnsupportedModelError, match="only an image would run"):
+        p.prune.build([3])
+
+
 @pytest.mark.parametrize("name", ["bloom", *slow("mpt", "falcon", "gpt_neo", "afmoe", "bitnet")])
 def test_patterns_and_edits_of_unusual_attention_equal_the_models_own(name):
     """The prompt is longer than bfloat16 can count, which Falcon's ALiBi shows."""
@@ -117,9 +155,9 @@ def test_patterns_and_edits_of_unusual_attention_equal_the_models_own(name):
 
 def test_a_bias_in_buckets_is_t5s_at_every_distance_and_is_saved(tmp_path):
     module = hf.T5Model(hf.T5Config(d_model=8, d_kv=2, d_ff=8, num_heads=3, num_layers=1, vocab_size=8))
-    attention, places = module.encoder.block[0].layer[0].SelfAttention, torch.arange(400)
+    attention, at = module.encoder.block[0].layer[0].SelfAttention, torch.arange(400)
     bias = ScoreBias.from_row(attention.compute_bias(1, 301, past_seen_tokens=150)[0, :, 0])
-    assert torch.equal(bias.between(places, places, [2, 0]), attention.compute_bias(400, 400)[0, [2, 0]])
+    assert torch.equal(bias.between(at, at, [2, 0]), attention.compute_bias(400, 400)[0, [2, 0]])
     rec, site = prober("bloom").run(IDS), "blocks.2.attn.hook_pattern"
     rec.save(tmp_path / "a.rikugan")
     assert torch.equal(rk.Recording.load(tmp_path / "a.rikugan")[site], rec[site])

@@ -133,7 +133,7 @@ def test_it_saves_reruns_and_shows(p, x, tmp_path):
 def test_weights_and_connections_add_up(name, p, x):
     rec, w, layer = p.run(x), p.weights(3), p.shape.layers[3]
     if name.startswith("mamba"):
-        assert not w
+        close(torch.einsum("phd,hdm->pm", rec["blocks.3.attn.hook_z"], w.W_O), rec["blocks.3.hook_attn_out"])
         return
     norm, stream = p.binding.parts.blocks[3].attn_norm, rec["blocks.3.hook_resid_pre"]
     normed = norm.module(stream[None].to(DEVICE))[0].detach().cpu() if norm else stream

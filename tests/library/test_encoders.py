@@ -70,6 +70,37 @@ def test_padding_is_masked_in_streams_and_patterns(model_type):
     close(together[pattern][:, 11:15, :4], alone[1][pattern])
 
 
+def test_a_head_with_no_pattern_is_the_one_that_its_values_feed():
+    p = rk.Prober(*encoders.build("deberta-v2", "classify-text"))
+    rec, values = p.run(TEXT), p.model.deberta.encoder.layer[1].attention.self.value_proj
+    with values.register_forward_hook(lambda *call: call[2] * (torch.arange(32, device=call[2].device) // 8 != 2)):
+        expected = encoders.plain(p.model, rec.token_ids)
+    close(p.causal.ablate(layers=[1]).run(TEXT, rk.Logit(1))["score"][0, 0, 2], expected[1])
+    with pytest.raises(rk.SiteError, match="no pattern can be proved"):
+        rec["blocks.1.attn.hook_pattern"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "task", "setting"),
+    [
+        ("deberta-v2", "embed", {"conv_kernel_size": 3}),
+        ("deberta-v2", "fill-mask", {"legacy": False}),
+        ("deberta", "classify-text", {"pooler_hidden_act": "tanh"}),
+        ("eurobert", "classify-text", {"classifier_pooling": "late"}),
+    ],
+)
+def test_a_setting_that_the_row_doesnt_describe_is_refused_by_name(model_type, task, setting):
+    with pytest.raises(rk.UnsupportedModelError, match=next(iter(setting))):
+        rk.Prober(*encoders.build(model_type, task, **setting))
+
+
+def test_an_encoders_blocks_that_were_trained_to_write_load_as_a_language_model(tmp_path):
+    model, tokenizer = encoders.build(task="text", is_decoder=True)
+    model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    rec = rk.load(tmp_path).generate("the cat", 3)
+    close(rec.logits(), encoders.plain(model, rec.token_ids[:-1]), 3e-4)
+
+
 def test_the_second_text_of_a_pair_has_its_own_token_type():
     model, tokenizer = encoders.build(task="classify-text")
     p, pair = rk.Prober(model, tokenizer), tokenizer("a cat sat", "the dog ran")

@@ -13,7 +13,10 @@ EVERY = ["registers", *(pytest.param(x, marks=pytest.mark.slow) for x in image_e
 def own_output(model, pixels, **options):
     with torch.no_grad():
         found = getattr(model, "get_image_features", model)(pixel_values=pixels, **options)
-    return found, next(found[name] for name in ("logits", "image_embeds", "pooler_output") if name in found)[0]
+    if name := next((name for name in ("logits", "image_embeds", "pooler_output") if name in found), None):
+        return found, found[name][0]
+    stream = found.last_hidden_state[0]
+    return found, stream.mean(0) if model.config.model_type == "ijepa" else stream[0]
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -26,7 +29,8 @@ def test_an_image_encoder_gives_its_own_streams_and_output_and_knows_its_patches
     close(rec.logits(), output)
     close(rec["blocks.1.hook_resid_post"], found.hidden_states[2][0])
     assert [row for row in p.check().rows if not row.ok] == []
-    leading = {"reg": ["[CLS]", "[REG0]", "[REG1]"], "sig": []}.get(name[:3], ["[CLS]"])
+    leading = {"reg": ["[CLS]", "[REG0]", "[REG1]"], "dei": ["[CLS]", "[DIST]"], "sig": [], "ije": []}
+    leading = leading.get(name[:3], ["[CLS]"])
     assert rec.tokens[:-15] == [*leading, "▦0,0"]
     marked = IMAGE.copy()
     ImageDraw.Draw(marked).rectangle((42, 8, 48, 14), fill="black")
@@ -34,6 +38,8 @@ def test_an_image_encoder_gives_its_own_streams_and_output_and_knows_its_patches
     assert [int(moved.argmax())] == rec.layout.at(45, 11)
     close(p.run(IMAGE, lean=True)["blocks.2.mlp.hook_post"], rec["blocks.2.mlp.hook_post"])
     why = p.why(IMAGE, None if "classes" in name else OTHER, prove=name == "siglip", progress=False)
+    if name.startswith("data2vec"):  # it has no patterns
+        assert p.causal.regions(2).run(IMAGE).plot() is not None
     assert why["token"].shape == (len(rec.tokens),)
     assert not [notice for notice in why.metadata.get("notices", ()) if "rule" in notice]
 
@@ -63,6 +69,24 @@ def test_texts_are_compared_through_the_models_own_text_tower(name, tmp_path):
     assert classifier.shape.fingerprint != p.zero_shot(labels).shape.fingerprint
     with pytest.raises(rk.PromptError, match="reads at most 32"):
         p.grad(IMAGE, rk.Similarity("a" * 40), "hook_resid_pre")
+
+
+def test_beits_gains_and_its_bias_by_rows_and_columns_are_the_models_own(tmp_path):
+    model, processor = image_encoders.build("beit, classes")
+    model.set_attn_implementation("eager")
+    p, block = rk.Prober(model, processor), model.beit.layers[1]
+    p.run(IMAGE).save(tmp_path / "a.rec")
+    rec = rk.Recording.load(tmp_path / "a.rec")
+    pixels, seen = rec.recipe.media.inputs["pixel_values"], []
+    with block.mlp.register_forward_hook(lambda *call: seen.append(call[2][0])):
+        found, _ = own_output(model, pixels, output_attentions=True)
+    close(rec["blocks.1.attn.hook_pattern"], found.attentions[1][0])
+    close(rec["blocks.1.hook_mlp_out"], seen[0] * block.lambda_2.detach())
+    with block.mlp.register_forward_hook(lambda *call: call[2] * 0):
+        close(p.run(IMAGE, rk.Edit.zero("blocks.1.hook_mlp_out")).logits(), own_output(model, pixels)[1])
+    with block.attention.o_proj.register_forward_pre_hook(lambda _, args: args[0] * (torch.arange(16) < 8)):
+        expected = own_output(model, pixels)[1]
+    close(p.causal.ablate(layers=[1]).run(IMAGE, rk.Logit(3))["score"][0, 0, 1], expected[3])
 
 
 def test_dinov2_takes_any_size_and_no_text():

@@ -40,6 +40,8 @@ def test_sites_equal_the_eager_models_own_outputs(name, p):
     with torch.no_grad():
         model = seq2seq.build(name, "eager")[0]
         eager = model(**inputs_of(rec.token_ids, n), output_attentions=True, output_hidden_states=True)
+        for half, stack in zip(inputs_of(rec.token_ids, n).values(), ("encoder", "decoder"), strict=True):
+            close(rec.read("hook_embed", stack), getattr(model, f"get_{stack}")().embed_tokens(half)[0])
     close(rec.logits(), eager.logits[0], 3e-4)
     for block in range(3):
         close(

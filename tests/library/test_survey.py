@@ -6,6 +6,7 @@ import pytest
 import transformers as hf
 
 import rikugan as rk
+from rikugan.model.specs.tasks import LOADERS
 from scripts import survey_architectures as survey
 from scripts.tiny_models import tiny_model
 
@@ -48,17 +49,35 @@ def test_another_model_is_told_apart(weight, where):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "auto", "cause", "advised"),
+    ("model_type", "auto", "cause"),
     [
-        ("albert", "AutoModelForMaskedLM", "runs the same block", False),
-        ("deberta-v2", "AutoModelForMaskedLM", "`deberta-v2` has no row", True),
-        ("t5gemma", "AutoModelForSeq2SeqLM", "encoder-decoder family `t5gemma`", False),
+        ("albert", "MaskedLM", "runs the same block"),
+        ("mvp", "Seq2SeqLM", "encoder-decoder family `mvp`"),
+        ("xlm", "MaskedLM", r"several lists \(transformer.attentions"),
+        ("longformer", "MaskedLM", "For 5 tokens its blocks work on 512 positions"),
+        ("reformer", "MaskedLM", "Beside the stream, its blocks hand on `hidden_states`"),
+        ("fnet", "MaskedLM", "padding changes its values"),
+        ("musicgen", "CausalLM", "4 tokens at each position"),
+        ("gemma3n_text", "CausalLM", "4 streams, stacked before the batch"),
     ],
 )
-def test_a_refusal_names_its_cause_and_advises_a_spec_only_if_one_can_help(model_type, auto, cause, advised):
+def test_what_no_spec_can_describe_is_named_and_no_spec_is_advised(model_type, auto, cause):
     with pytest.raises(rk.UnsupportedModelError, match=cause) as raised:
-        rk.Prober(tiny_model(model_type, getattr(hf, auto)))
-    assert ("ModelSpec" in str(raised.value)) == advised
+        rk.Prober(tiny_model(model_type, getattr(hf, f"AutoModelFor{auto}")))
+    assert "ModelSpec" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "task"), [("layoutlm", "fill-mask"), pytest.param("rwkv", "text", marks=pytest.mark.slow)]
+)
+def test_the_spec_that_a_refusal_advises_gives_the_models_own_streams_and_logits(model_type, task):
+    model = tiny_model(model_type, getattr(hf, LOADERS[task].name))
+    with pytest.raises(rk.UnsupportedModelError, match=f"`{model_type}` has no row") as raised:
+        rk.Prober(model)
+    p = rk.Prober(model, spec=survey.advised_spec(raised.value))
+    assert survey.disagreement(p, model, task) is None
+    with pytest.raises(rk.SiteError, match="takes each block whole"):
+        p.shape.site("blocks.0.hook_mlp_out")
 
 
 def test_a_model_that_merges_its_patches_is_refused_for_that():

@@ -25,6 +25,7 @@ LISTED = {
         **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8},
         "linear_value_head_dim": 8,
     },
+    "mllama_text_model": {"num_hidden_layers": 5, "cross_attention_layers": [2], "head_dim": None},
     "glm": {},
     "glm4": {},
     "glm4_moe": {**ROUTED, "n_routed_experts": 5, "use_qk_norm": True},

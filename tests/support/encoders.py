@@ -13,7 +13,12 @@ PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict.fromkeys([*WORDS, 
 PIECES += [f"##{letter}" for letter in string.ascii_lowercase]
 TASKS = ("fill-mask", "classify-text", "classify-tokens", "embed")
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
+_DISENTANGLED = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "position_biased_input": False}
 OWN = {
+    "deberta": _DISENTANGLED,
+    "deberta-v2": _DISENTANGLED | {"position_buckets": 4, "share_att_key": True, "norm_rel_ebd": "layer_norm"},
+    "esm": {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4},
+    "eurobert": {"classifier_pooling": "mean", "bos_token_id": 2, "eos_token_id": 3, "mask_token_id": 4},
     "distilbert": {"hidden_dim": 48},
     "electra": {"embedding_size": 16},
     "modernbert": {

@@ -18,7 +18,17 @@ def _registers(**more):
     return hf.Dinov2WithRegistersConfig(**DINO, num_register_tokens=2, use_swiglu_ffn=True, **more)
 
 
+def _beit(kind=hf.BeitConfig, **more):
+    return kind(**TOWER | LABELS | {"use_relative_position_bias": True, "drop_path_rate": 0.1} | more)
+
+
 MODELS = {
+    "deit, two classes": lambda: hf.DeiTForImageClassificationWithTeacher(hf.DeiTConfig(**TOWER, **LABELS)),
+    "beit, classes": lambda: hf.BeitForImageClassification(_beit()),
+    "beit": lambda: hf.BeitModel(_beit(use_shared_relative_position_bias=True, use_mean_pooling=False)),
+    "data2vec, classes": lambda: hf.Data2VecVisionForImageClassification(_beit(hf.Data2VecVisionConfig)),
+    "msn": lambda: hf.ViTMSNModel(hf.ViTMSNConfig(**TOWER)),
+    "ijepa": lambda: hf.IJepaModel(hf.IJepaConfig(**TOWER)),
     "dinov2": lambda: hf.Dinov2Model(hf.Dinov2Config(**DINO)),
     "dinov2, classes": lambda: hf.Dinov2ForImageClassification(hf.Dinov2Config(**DINO, **LABELS)),
     "registers": lambda: hf.Dinov2WithRegistersModel(_registers()),

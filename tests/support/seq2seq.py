@@ -13,7 +13,12 @@ _T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 
 _BART = _TOKENS | {"encoder_layers": 3, "encoder_attention_heads": 4, "encoder_ffn_dim": 48, "bos_token_id": BOS}
 _BART |= {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 40, "max_position_embeddings": 64}
 _BART |= {"forced_eos_token_id": None, "scale_embedding": True}
+_GEMMA = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "head_dim": 12}
+_GEMMA |= {"num_key_value_heads": 2, "sliding_window": 4, "query_pre_attn_scalar": 7, "final_logit_softcapping": 2.0}
+_GEMMA |= {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS, "attn_logit_softcapping": 1.0}
 SETTINGS = {
+    "t5gemma": {"encoder": _GEMMA | {"num_hidden_layers": 3}, "decoder": _GEMMA | {"num_hidden_layers": 2}}
+    | {"vocab_size": VOCAB},
     "t5": _T5,
     "mt5": _T5,
     "umt5": _T5,

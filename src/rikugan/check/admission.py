@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rikugan.check.diagnosis import encoder_obstacle, obstacle
+from rikugan.check import outlines
+from rikugan.check.diagnosis import encoder_obstacle, hindrance, obstacle
 from rikugan.check.fitting import Attempt, Fitting, failure_of
-from rikugan.check.suite import CACHE_TEST, first_failure
+from rikugan.check.suite import BATCH_TEST, CACHE_TEST, first_failure
 from rikugan.core.errors import Advice, ArgumentError, UnsupportedModelError
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import own_forward
@@ -46,20 +47,33 @@ def _admitted(model: Any, processor: Any, spec: ModelSpec | None, watch: Watch, 
     given = spec or getattr(model, "rikugan_spec", None) or families.registered(model_type)
     if given is not None and not isinstance(given, ModelSpec):
         raise ArgumentError(f"A spec must be an rk.ModelSpec, not {type(given).__name__}.")
-    row = None if given else _row_of(model, model_type)
-    if row is not None and row.task == "vision-language":
-        inner = families.listed(model.config.get_text_config().model_type)
+    if given is not None:
+        return _proved(model, watch, fitting, [given], guessed=False)
+    row, inner = _row_of(model, model_type), families.listed(model.config.get_text_config().model_type)
+    if row is None:
+        return _proved(model, watch, fitting, _guesses(model, inner), guessed=True)
+    if row.task == "vision-language":
         if inner is None:
-            return _proved(model, watch, fitting.best, [families.with_blocks_of(row, layout) for layout in LAYOUTS])
+            return _proved(model, watch, fitting, [families.with_blocks_of(row, x) for x in LAYOUTS], guessed=True)
         row = families.with_blocks_of(row, inner)
-    if row is not None:
-        return _checked_if_altered(bound(row))
-    return _proved(model, watch, fitting.only, [given]) if given else _proved(model, watch, fitting.best, LAYOUTS)
+    return _checked_if_altered(bound(row))
+
+
+def _guesses(model: Any, inner: ModelSpec | None) -> Sequence[ModelSpec]:
+    """`inner` is the row of its language model: an encoder's that it uses to write, or one that it wraps."""
+    if inner is None or inner.encoder is not None:
+        return LAYOUTS
+    name = f"unlisted, like {inner.name}"
+    if inner.task == "fill-mask":
+        return [replace(inner, name=name, task="text")]
+    return [*LAYOUTS, replace(families.with_blocks_of(LAYOUTS[0], inner), name=name)]
 
 
 def _row_of(model: Any, model_type: str) -> ModelSpec | None:
     name, rows = type(model).__name__, families.rows_of(model_type)
     if not rows or (rows[0].encoder is not None and not model.config.is_encoder_decoder):  # one stack, used alone
+        return None
+    if rows[0].task == "fill-mask" and getattr(model, "can_generate", bool)() and not outlines.fills_masks(model):
         return None
     if rows[0].encoder is not None:
         if not hasattr(model, "lm_head"):
@@ -130,10 +144,9 @@ def _checked_if_altered(binding: Binding) -> Binding:
     return binding
 
 
-def _proved(
-    model: Any, watch: Watch, fit: Callable[[Sequence[ModelSpec]], Attempt], specs: Sequence[ModelSpec]
-) -> Binding:
+def _proved(model: Any, watch: Watch, fitting: Fitting, specs: Sequence[ModelSpec], *, guessed: bool) -> Binding:
     """A refusal names what the model does that no spec could describe, or else how the best spec failed."""
+    fit, name = fitting.best if guessed else fitting.only, type(model).__name__
     found, cause = fit(specs), None
     writes = found.spec.task in ("text", "vision-language") and getattr(model, "can_generate", bool)()
     if writes and not model.config.is_encoder_decoder and not (found.binding and found.binding.resumable):
@@ -143,19 +156,42 @@ def _proved(
         found = fit([replace(spec, takes_cache=False) for spec in specs])
         if found.binding is not None:
             found.binding.cache_fault = cause.reason
-        else:
-            found = replace(found, reason=f"{cause.reason} Nor does it fit a layout without one. {found.reason}")
+    elif cause is not None and cause.sees_later and guessed and not found.binding and outlines.fills_masks(model):
+        writes = False  # one class serves both ends
     elif cause is not None:
-        raise UnsupportedModelError(f"{type(model).__name__} is refused. {cause.reason}")
+        raise UnsupportedModelError(f"{name} is refused. {cause.reason}")
     if found.binding is not None:
         return found.binding
-    reason, spec_may_help = found.reason, found.spec_may_help
-    unlisted = f"family `{model.config.model_type}` has no row, and layouts are guessed only for models that"
-    if len(specs) > 1 and model.config.is_encoder_decoder:
-        reason, spec_may_help = f"The encoder-decoder {unlisted} have one stack.", False
-    elif len(specs) > 1 and not writes:
-        with watch.holding():
-            hindrance = encoder_obstacle(model)
-        reason, spec_may_help = hindrance or f"The {unlisted} write text.", hindrance is None
-    advice = "\n" + _HOW if spec_may_help else ""
-    raise UnsupportedModelError(f"{type(model).__name__} is refused. {reason}" + advice)
+    if not guessed:
+        raise UnsupportedModelError(f"{name} is refused. {found.reason}" + ("\n" + _HOW if found.spec_may_help else ""))
+    raise UnsupportedModelError(f"{name} is refused. " + _why_unlisted(model, watch, fitting, found, writes=writes))
+
+
+def _why_unlisted(model: Any, watch: Watch, fitting: Fitting, nearest: Attempt, *, writes: bool) -> str:
+    """It advises a spec only after one has passed the self-check on this very model."""
+    no_row = f"family `{model.config.model_type}` has no row, and"
+    if model.config.is_encoder_decoder:
+        return f"The encoder-decoder {no_row} layouts are guessed only for models that have one stack."
+    with watch.holding():
+        if not writes and (reason := encoder_obstacle(model)):
+            return reason
+        specs = outlines.of(model, writes=writes, takes_cache=nearest.spec.takes_cache)
+    attempts = [fitting.attempt(spec) for spec in specs]
+    if not writes:
+        reason = f"The {no_row} layouts are guessed only for models that write text."
+    elif nearest.progress and not nearest.spec_may_help:
+        reason = nearest.reason
+    else:
+        reason = f"The {no_row} none of the layouts that Rikugan guesses fits it."
+        reason += "" if "`blocks`" in nearest.reason else f" With the nearest: {nearest.reason}"
+    if passed := next((each.spec for each in attempts if each.binding), None):
+        return f"{reason}\n" + Advice(f"{outlines.advice(passed)}\n") + _HOW
+    with watch.holding():
+        hindered = hindrance(model)
+    if hindered or not attempts:
+        return hindered or f"Its head is none that Rikugan reads. {reason}"
+    if attempts[0].test == BATCH_TEST:
+        return f"In a batch, padding changes its values, and sweeps and corpora rely on batches. {attempts[0].reason}"
+    if writes:
+        return reason
+    return f"The {no_row} even a spec that takes each block whole doesn't fit it. {attempts[0].reason}"

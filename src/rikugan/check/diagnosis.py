@@ -16,6 +16,7 @@ from transformers import DynamicCache
 from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.model.inputs.vision import blank_image
 from rikugan.model.placement import execution_device
+from rikugan.model.specs.tasks import LOADERS
 
 _IDS = [3, 4, 5, 6, 7]
 
@@ -24,6 +25,21 @@ class Obstacle(NamedTuple):
     reason: str
     only_cached: bool = False
     """Whether whole passes are still right."""
+    sees_later: bool = False
+
+
+class BlockCall(NamedTuple):
+    layer: int
+    given: dict[str, Tensor]
+    """Its tensors, by the names of their parameters. The first is the stream."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return next((x.shape for x in self.given.values()), torch.Size())
+
+
+ListCalls = dict[nn.Module, list[BlockCall]]
+"""The calls of each list's members, for the lists that run. The first list is the heaviest, and holds the blocks."""
 
 
 def obstacle(model: Any) -> Obstacle | None:
@@ -35,19 +51,54 @@ def obstacle(model: Any) -> Obstacle | None:
 def encoder_obstacle(model: Any) -> str | None:
     """The same of a model that reads a text or an image whole."""
     sees = model.main_input_name == "pixel_values"
-    given = _image_for(model.config).to(model.dtype) if sees else torch.tensor([_IDS])
+    if not sees and type(model).__name__.endswith(LOADERS["classify"].ending):
+        return "It classifies an image together with a text, and Rikugan's classifiers read the one or the other."
     try:
-        with _evaluating(model):
-            _, streams = _watched(model, lambda: model(**{model.main_input_name: given.to(model.device)}))
+        streams = _of_the_blocks(list_calls(model))
     except Exception as error:  # someone else's forward
         raise_if_out_of_memory(error)
         return f"It doesn't run on {'an image' if sees else 'token ids'} alone, even without Rikugan: {error!r:.200}."
-    shapes = list(dict.fromkeys(shape for _, shape in streams))
+    shapes = list(dict.fromkeys(call.shape for call in streams))
     if len(shapes) > 1:
         return f"Its stream changes shape between blocks, from {list(shapes[0])} to {list(shapes[1])}."
     if shapes and len(shapes[0]) != 3:
         return f"Its blocks are given a stream of shape {list(shapes[0])}, not [batch, token, width]."
-    return _of_calls(streams)
+    return _of_calls(streams) or (None if sees else _of_blocks(streams))
+
+
+def hindrance(model: Any) -> str | None:
+    """What a model does between its blocks. Some that do it are accepted, so ask only once every spec has failed."""
+    calls, paths = list_calls(model), {module: path for path, module in model.named_modules()}
+    blocks, streams = next(iter(calls)), _of_the_blocks(calls)
+    outermost = [each for each in calls if not any(paths[each].startswith(f"{paths[other]}.") for other in calls)]
+    if len(outermost) > 1 and sum(map(_weight, outermost)) > 1.1 * _weight(blocks):
+        named = ", ".join(paths[each] for each in paths if each in outermost)
+        return (
+            f"Its layers, or their parts, lie in several lists ({named}), and Rikugan reads one list of whole blocks."
+        )
+    first, last = streams[0], streams[-1]
+    for name, x in list(last.given.items())[1:]:
+        like_a_stream = x.ndim > 2 and (*x.shape[:2], x.shape[-1]) == tuple(last.shape)
+        if like_a_stream and not torch.equal(x.cpu(), first.given.get(name, x).cpu()):
+            return (
+                f"Beside the stream, its blocks hand on `{name}` and read it, so the stream between two blocks isn't "
+                "all that passes between them."
+            )
+    return None
+
+
+def plain_pass(model: Any) -> Any:
+    """On a few token ids, or on one image."""
+    if model.main_input_name == "pixel_values":
+        given = {"pixel_values": _image_for(model.config).to(model.device, model.dtype)}
+    else:
+        given = {"input_ids": torch.tensor([_IDS], device=model.device)}
+    with _evaluating(model):
+        return model(**given)
+
+
+def list_calls(model: Any) -> ListCalls:
+    return _watched(model, lambda: plain_pass(model))[1]
 
 
 def _image_for(config: Any) -> Tensor:
@@ -73,25 +124,30 @@ def _evaluating(model: Any) -> Iterator[None]:
 
 
 def _obstacle(model: Any) -> Obstacle | None:
+    if isinstance(tables := _embeddings(model), nn.ModuleList):
+        return Obstacle(f"It reads {len(tables)} tokens at each position, one from each of its codebooks, and not one.")
     try:
-        logits, streams = _watched(model, lambda: _logits(model, _IDS, use_cache=False))
+        logits, calls = _watched(model, lambda: _logits(model, _IDS, use_cache=False))
         other = _logits(model, [*_IDS[:-1], 8], use_cache=False)
     except Exception as error:  # someone else's forward
         raise_if_out_of_memory(error)
         return Obstacle(f"It doesn't run on token ids alone, even without Rikugan: {error!r:.200}.")
-    if reason := _of_logits(model, logits, other) or _of_calls(streams) or _of_blocks(streams):
+    if found := _of_logits(model, logits, other):
+        return found
+    if reason := _of_calls(streams := _of_the_blocks(calls)) or _of_blocks(streams):
         return Obstacle(reason)
     return Obstacle(reason, only_cached=True) if (reason := _of_cache(model, logits)) else None
 
 
-def _of_logits(model: Any, logits: Tensor, other: Tensor) -> str | None:
+def _of_logits(model: Any, logits: Tensor, other: Tensor) -> Obstacle | None:
     """`other` is for the same tokens but the last."""
     if logits.shape[:-1] != (1, len(_IDS)):
-        return f"It gives logits of shape {list(logits.shape)} for {len(_IDS)} tokens, and not one row for each."
+        shape = list(logits.shape)
+        return Obstacle(f"It gives logits of shape {shape} for {len(_IDS)} tokens, and not one row for each.")
     if _differ(other[:, :-1], logits[:, :-1]):
-        return "Its tokens see later tokens, but it is built as a model that writes the next one." + (
-            " Load it with a head for masked words, or with is_decoder=True." if _may_decode(model) else ""
-        )
+        how = " Load it with a head for masked words, or with is_decoder=True." if _may_decode(model) else ""
+        reason = f"Its tokens see later tokens, but it is built as a model that writes the next one.{how}"
+        return Obstacle(reason, sees_later=True)
     return None
 
 
@@ -99,8 +155,15 @@ def _may_decode(model: Any) -> bool:
     return getattr(model.config, "is_decoder", None) is False
 
 
+def _embeddings(model: Any) -> nn.Module:
+    try:
+        return model.get_input_embeddings() or model
+    except NotImplementedError:
+        return model
+
+
 def _device(model: Any) -> torch.device:
-    return execution_device(model.get_input_embeddings())
+    return execution_device(_embeddings(model))
 
 
 def _logits(model: Any, ids: list[int], **options: Any) -> Tensor:
@@ -112,24 +175,32 @@ def _differ(found: Tensor, expected: Tensor) -> bool:
     return not torch.dist(found.float(), expected.float()) <= limit * expected.float().norm()
 
 
-def _watched(model: Any, run: Callable[[], Any]) -> tuple[Any, list[tuple[int, torch.Size]]]:
-    """The result, and each block's calls with their streams' shapes. The blocks are the heaviest list that runs."""
+def _watched(model: Any, run: Callable[[], Any]) -> tuple[Any, ListCalls]:
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    calls: dict[nn.Module, list[tuple[int, torch.Size]]] = {}
+    calls: ListCalls = {}
 
     def note(blocks: nn.Module, layer: int, module: nn.Module, args: Any, kwargs: Any) -> None:
-        given = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        calls.setdefault(blocks, []).append((layer, torch.Size() if given is None else given.shape))
+        named = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+        given = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+        calls.setdefault(blocks, []).append(BlockCall(layer, given))
 
     with ExitStack() as hooks:
         for blocks in lists:
             for layer, block in enumerate(blocks.children()):
                 hooks.enter_context(block.register_forward_pre_hook(partial(note, blocks, layer), with_kwargs=True))
         found = run()
-    return found, calls[max(calls, key=lambda each: sum(map(Tensor.numel, each.parameters())))] if calls else []
+    return found, {each: calls[each] for each in sorted(calls, key=_weight, reverse=True)}
 
 
-def _of_calls(streams: list[tuple[int, torch.Size]]) -> str | None:
+def _weight(module: nn.Module) -> int:
+    return sum(map(Tensor.numel, module.parameters()))
+
+
+def _of_the_blocks(calls: ListCalls) -> list[BlockCall]:
+    return next(iter(calls.values()), [])
+
+
+def _of_calls(streams: list[BlockCall]) -> str | None:
     if not streams:
         return "It calls no list of blocks, so it has no layers to give sites to."
     if (most := max(Counter(layer for layer, _ in streams).values())) > 1:
@@ -137,10 +208,18 @@ def _of_calls(streams: list[tuple[int, torch.Size]]) -> str | None:
     return None
 
 
-def _of_blocks(streams: list[tuple[int, torch.Size]]) -> str | None:
-    if odd := next((shape for _, shape in streams if shape[:2] != (1, len(_IDS))), None):
-        return f"For {len(_IDS)} tokens its blocks are given a stream of shape {list(odd)}, not [batch, token, width]."
-    return None
+def _of_blocks(streams: list[BlockCall]) -> str | None:
+    n = len(_IDS)
+    if (odd := next((call.shape for call in streams if call.shape[:2] != (1, n)), None)) is None:
+        return None
+    if len(odd) == 4 and odd[1:3] == (1, n):
+        return (
+            f"It keeps {odd[0]} streams, stacked before the batch. Rikugan reads several streams only where each token "
+            "has them side by side, and a hyper-connection blends them."
+        )
+    if len(odd) == 3 and odd[0] == 1 and n not in odd:
+        return f"For {n} tokens its blocks work on {odd[1]} positions, so the rows of a site wouldn't be its tokens."
+    return f"For {n} tokens its blocks are given a stream of shape {list(odd)}, not [batch, token, width]."
 
 
 def _of_cache(model: Any, logits: Tensor) -> str | None:

@@ -26,6 +26,8 @@ class ScoreBias:
     """Or distances fall in buckets, as in T5. This is where each bucket but the first begins."""
     table: list[list[float]] | None = None
     """[head][bucket]"""
+    grid: list[int] | None = None
+    """Or a bucket is a distance down and across, as in BEiT. These are the rows and columns after a class token."""
 
     @classmethod
     def from_row(cls, row: Tensor) -> ScoreBias:
@@ -46,8 +48,19 @@ class ScoreBias:
             return by_key.expand(*distance.shape[:-2], -1, *distance.shape[-2:])
         rows, edges = self.table or [], tuple(self.edges or ())
         table = constant(tuple(x for head in chosen for x in rows[head]), device, torch.float32)
-        buckets = torch.bucketize(distance, constant(edges, device), right=True)
+        if self.grid is None:
+            buckets = torch.bucketize(distance, constant(edges, device), right=True)
+        else:
+            buckets = grid_buckets(queries, keys, *self.grid)
         return table.view(len(chosen), -1)[:, buckets].movedim(0, -3)
+
+
+def grid_buckets(queries: Tensor, keys: Tensor, rows: int, columns: int) -> Tensor:
+    """[..., query, key]. Buckets 0 to 2 are for the class token as the key, as the query, and as both."""
+    asking, asked = (queries[..., None] - 1).clamp(max=rows * columns - 1), (keys - 1).clamp(max=rows * columns - 1)
+    down, across = asked // columns - asking // columns + rows - 1, asked % columns - asking % columns + columns - 1
+    of_the_class_token = (asked < 0).long() + 2 * (asking < 0).long()
+    return torch.where(of_the_class_token > 0, of_the_class_token - 1, 3 + down * (2 * columns - 1) + across)
 
 
 def widened(x: Tensor) -> Tensor:

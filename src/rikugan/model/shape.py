@@ -171,6 +171,10 @@ class ModelShape:
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.separate_outputs else logits.softmax(-1)
 
+    def pooled_positions(self, length: int) -> range:
+        """Those that a head with a `pooling` reads."""
+        return {"last": range(length - 1, length), "first_two": range(2)}.get(self.pooling or "", range(length))
+
     def marked_position(self, ids: Sequence[int], spans: Mapping[str, Sequence[int]]) -> int | None:
         """Where the output is read: 0 if there is one for the whole input, and the last token if the next is predicted.
 
@@ -284,7 +288,9 @@ class ModelShape:
         """The site called `name`, if this model has it."""
         if self.stacks is not None and isinstance(name, str) and name.startswith(("encoder.", "decoder.")):
             if name not in self.named_sites:
-                raise SiteError(f"{self.name} has no {name}.{did_you_mean(name, self.named_sites)}")
+                absent = ((Site(n, kind), why) for n, x in enumerate(self.layers) for kind, why in x.missing.items())
+                reason = next((f" {why}" for site, why in absent if self.name_of(site) == name), None)
+                raise SiteError(f"{self.name} has no {name}.{reason or did_you_mean(name, self.named_sites)}")
             return self.named_sites[name]
         site = sites.parse(name)
         if site in self.sites:

@@ -41,6 +41,8 @@ def why_not_prunable(binding: Binding) -> str | None:
     for path, module in binding.model.named_modules():
         if merging.needs_merging(module) and not merging.can_merge(module):
             return f"its weights are quantised or adapted in {path}, which is not one matrix that can be read"
+    if binding.spec.skipped:
+        return "blocks that only an image would run lie between its layers, and go by their numbers"
     if binding.shape.lenders:
         return "its last layers attend with earlier ones' K and V, and which ones goes by their numbers"
     if any(layer.d_layer_embed for layer in binding.shape.layers):

@@ -19,10 +19,10 @@ from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.adapted.effective import is_packed, measured, widths
 from rikugan.model.identity.inventory import own_forward
-from rikugan.model.specs.parts import Part
 
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
+    from rikugan.model.specs.parts import Part
 
 Linear = tuple[Tensor, Tensor | None]
 """A weight [in, out] and its bias."""

@@ -172,7 +172,15 @@ class Reader:
         else:
             source = sibling(self._sources(site)[0])
         derived = source if part is None else binding.call(part, source)
+        if site.kind == sites.EMBED and (seam := binding.parts.seam) and binding.stacks and binding.stacks.embeds_apart:
+            first = max(0, self.shape.source_length(self.token_ids) - start)
+            derived = torch.cat([derived[:first], binding.call(seam.decoder_embed, source)[first:]])
         return derived[:, : self.shape.dims(site)[1]]  # a fused projection gives the gate first
+
+
+def makers_of(site: Site, parts: Parts) -> list[Part | None]:
+    """A decoder may have embeddings of its own."""
+    return [maker_of(site, parts), parts.seam.decoder_embed if parts.seam and site.kind == sites.EMBED else None]
 
 
 def maker_of(site: Site, parts: Parts) -> Part | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -27,7 +28,7 @@ from rikugan.recording import fileformat, saving
 from rikugan.recording.contents.outputs import RecordedOutputs
 from rikugan.recording.lean.completing import Completion
 from rikugan.recording.lean.listener import RECOMPUTED
-from rikugan.recording.reader import Reader, maker_of
+from rikugan.recording.reader import Reader, makers_of
 from rikugan.recording.recipe import Recipe
 from rikugan.recording.saving import SavePlan
 from rikugan.recording.segment import Segment, prefix, storages
@@ -94,7 +95,7 @@ class Recording(RecordedOutputs):
             if site.kind in RECOMPUTED:
                 lacking = f"layer {site.layer}'s attention and neurons, which a lean recording computes again"
                 return self._tie(lacking).block_for(self, site)
-            return self.binding(site.name, lambda parts: [maker_of(site, parts)])
+            return self.binding(site.name, partial(makers_of, site))
 
         for file in {segment.file for segment in self.segments if segment.file is not None}:
             file.require_unchanged()

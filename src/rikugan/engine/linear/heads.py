@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rikugan.engine.linear.mode import Linearising
 from rikugan.model.binding.binding import Binding
@@ -45,8 +46,9 @@ def before_the_matrix(
     whole = binding.parts.unembed
     if is_one_matrix(binding):
         return whole, directions
-    steps = whole.module.steps[:-1] if isinstance(whole.module, Head) else ()
-    before, observed = Head(steps, whole.module), observed.to(execution_device(whole.module))
+    steps: Sequence[Any] = whole.module.steps if isinstance(whole.module, Head) else (whole,)
+    last = max(place for place, (_, step) in enumerate(steps) if isinstance(step, nn.Module))  # a bias may follow it
+    before, observed = Head(steps[:last], whole.module), observed.to(execution_device(whole.module))
     lengths = directions.norm(dim=-1, keepdim=True).clamp(min=1e-20).to(observed.device)
     size, found = _STEP * observed.float().norm(dim=-1).mean(), []
     size_at = size if at is None else size * (torch.arange(observed.shape[1], device=size.device) == at)[:, None]
@@ -57,4 +59,4 @@ def before_the_matrix(
             )
             up, down = (before(binding.pool(x)).float() for x in moved)
             found.append((up - down).reshape(len(some), -1, up.shape[-1]).mean(1))
-    return whole.in_the_model[-1], (torch.cat(found) * lengths / (2 * size)).to(directions.device)
+    return Part(*steps[last]), (torch.cat(found) * lengths / (2 * size)).to(directions.device)

@@ -97,7 +97,7 @@ class Observed:
             forward.run_for_metric([shape.answer_position(prompt.ids, prompt.spans)]) if by_token else forward.run()
         )
         self.logits = attention.widened(logits[0, -1]).cpu()
-        self._norms = dict(zip(self._layers, torch.stack(norms).cpu(), strict=True))
+        self._norms = dict(zip(self._layers, torch.stack(norms).cpu() if norms else (), strict=True))
         if self.logits.isnan().any():
             broken = [layer for layer, own in self._norms.items() if not own.isfinite().all()]
             raise NumericalError(

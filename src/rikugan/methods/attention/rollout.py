@@ -82,7 +82,7 @@ class Rollout(AttentionMethod):
             return [self.position % length]
         if shape.pooling is None:
             return [shape.answer_position(prompt.ids, prompt.spans)]
-        return [length - 1] if shape.pooling == "last" else list(range(length))
+        return list(shape.pooled_positions(length))
 
     def _read(self, matrix: bool, question: Question, work: RunControl) -> Finding:
         seen = Observed(self.binding, question.prompt, work.cancel)

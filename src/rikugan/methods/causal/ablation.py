@@ -37,6 +37,7 @@ from rikugan.methods.causal.sweep.replacing import (
     chosen_parts,
     from_values,
     replacing_edit,
+    site_for,
 )
 from rikugan.methods.causal.sweep.trials import Measured, Trial, Trials
 from rikugan.methods.layers import Layers
@@ -222,7 +223,7 @@ class AblateOptions(MethodOptions):
     """
 
     site: Annotated[str, InJson(SiteName)] = "z"
-    """What to ablate."""
+    """What to ablate. By default the heads, or in a model that has none, attn_out."""
     over: OverOption = "auto"
     layers: LayersOption = None
     _: KW_ONLY
@@ -238,4 +239,5 @@ class AblateOptions(MethodOptions):
     tolerance: ToleranceOption = None
 
     def build(self, p: Runner) -> Ablation:
-        return Ablation(p.binding, self.site, self.over, self.layers, self.mode, self.seed, **chosen_parts(self))
+        site = site_for(self, p.binding)
+        return Ablation(p.binding, site, self.over, self.layers, self.mode, self.seed, **chosen_parts(self))

@@ -29,7 +29,7 @@ from rikugan.methods.causal.inputs.examples import Metrics
 from rikugan.methods.causal.patching import STREAMS, Pairing, Patching, from_source
 from rikugan.methods.causal.sweep import rounding
 from rikugan.methods.causal.sweep.grid import SweepKeywords, run_grid
-from rikugan.methods.causal.sweep.replacing import Layout, OverOption, SiteName, chosen_parts
+from rikugan.methods.causal.sweep.replacing import Layout, OverOption, SiteName, chosen_parts, site_for
 from rikugan.methods.causal.sweep.trials import Measured, Trial, Trials
 from rikugan.methods.descriptions.sweeps import described_sweep
 from rikugan.methods.registry.catalog import Starter, register_method
@@ -246,7 +246,7 @@ class AttributionPatchOptions(MethodOptions):
     """
 
     site: Annotated[str, InJson(Literal[SiteName, "pattern"])] = "z"
-    """What to patch."""
+    """What to patch. By default the heads, or in a model that has none, attn_out."""
     over: OverOption = "auto"
     layers: LayersOption = None
     _: KW_ONLY
@@ -265,4 +265,5 @@ class AttributionPatchOptions(MethodOptions):
 
     def build(self, p: Runner) -> AttributionPatching:
         pairing, parts = Pairing(self.direction, self.align, self.uneven), chosen_parts(self)
-        return AttributionPatching(p.binding, self.site, self.over, self.layers, pairing, confirm=self.confirm, **parts)
+        site = site_for(self, p.binding)
+        return AttributionPatching(p.binding, site, self.over, self.layers, pairing, confirm=self.confirm, **parts)

@@ -111,8 +111,8 @@ class Regions:
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
 
         Returns:
-            `effect` [example, region], and `attention` [visual]. `metadata` has each region's box in
-            `boxes`, and which image it lies on in `region_images`.
+            `effect` [example, region], and `attention` [visual] if the model has patterns. `metadata` has each
+            region's box in `boxes`, and which image it lies on in `region_images`.
 
         Example:
             >>> x = rk.Prompt("What is this?", image="cat.png")  # doctest: +SKIP
@@ -132,7 +132,7 @@ class Regions:
         target = f"the log-odds of {binding.vocabulary.label(choice)!r}" if metric is None else repr(metric)
         if metric is None and binding.traits.output == "embedding":
             metric, target = Similarity(), "the cosine with the whole image's embedding"
-        queries = range(len(prompt.ids)) if binding.shape.pooling else range(row, row + 1)
+        queries = binding.shape.pooled_positions(len(prompt.ids)) if binding.shape.pooling else range(row, row + 1)
 
         def on_image(piece: Square) -> Tensor:
             return piece.cells(sites.PATTERN, [], compact(layout.visual)).sum(1).mean(0).cpu() / len(queries)
@@ -163,7 +163,8 @@ class Regions:
         }
         examples = gather(binding, prompt, None, LogOdds(choice) if metric is None else metric)
         result = run_grid(binding, examples, Grid("regions", labels, facts, self._entries), experiment, **options)
-        result.tensors["attention"], result.axes["attention"] = torch.stack(rows).mean(0).float(), ("visual",)
+        if rows:
+            result.tensors["attention"], result.axes["attention"] = torch.stack(rows).mean(0).float(), ("visual",)
         return described_sweep(result)
 
     @records_call

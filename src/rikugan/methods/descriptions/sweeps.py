@@ -36,7 +36,7 @@ def described_sweep(result: ProbeResult) -> ProbeResult:
     if "region" in result.labels:
         figures = [
             FigureSpec(name="regions", quantities=findings),
-            FigureSpec(name="attention", quantities=["attention"]),
+            *([FigureSpec(name="attention", quantities=["attention"])] if "attention" in result.tensors else []),
         ]
     description = ResultDescription(
         title=_title(result),

@@ -25,6 +25,8 @@ class EmbedLens(Lens):
 
     @classmethod
     def unavailable(cls, binding: Binding) -> str | None:
+        if binding.stacks is not None and binding.stacks.embeds_apart:
+            return "its encoder and its decoder each have embeddings of their own, and this lens reads one table"
         return None if binding.traits.reads_text and binding.parts.embed else "it has no embeddings of words"
 
     @property

@@ -84,8 +84,8 @@ class Why(ProbeResult):
 
         Args:
             parts: What may be blamed: "neurons", with experts in the layers that have none, "heads" or "features". By
-                default features if the why has dictionaries, and else neurons. "expert neurons" are those that
-                `expert_neurons` scores, with the neurons of the layers that have no experts.
+                default features if the why has dictionaries, and else neurons, or heads in a model that has none.
+                "expert neurons" are those that `expert_neurons` scores, with those of the layers that have no experts.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
@@ -99,7 +99,7 @@ class Why(ProbeResult):
             >>> heads = p.why("The Eiffel Tower is in", prove=False).prove(parts="heads").culprits
         """
         subject = self._live("its proof")
-        usual: Any = "features" if subject.coders else "neurons"
+        usual: Any = "features" if subject.coders else "neurons" if own_units(subject.binding, "neurons") else "heads"
         choice = usual if parts is None else parts
         if choice == "expert neurons":
             units = experts.with_dense(subject, experts.opened_sites(subject.binding.shape, self.tensors))

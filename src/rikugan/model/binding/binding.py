@@ -35,6 +35,7 @@ from rikugan.model.precision import linear_in_float32, rounding_of, without_auto
 from rikugan.model.seq2seq import joining, surveying
 from rikugan.model.seq2seq.calls import JointCache
 from rikugan.model.sites import Site
+from rikugan.model.specs.heads import SIDE_BY_SIDE
 from rikugan.model.specs.parts import Part, find_parts
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.specs.tasks import TASKS
@@ -225,7 +226,8 @@ class Binding:
 
     def labels(self, ids: Sequence[int], media: Media | None) -> list[str]:
         """A display label for each position. An image token's says where in the image it is."""
-        labels = self.vocabulary.labels(ids) if self.traits.reads_text else whole.before_patches(len(ids))
+        words = self.traits.reads_text
+        labels = self.vocabulary.labels(ids) if words else whole.before_patches(self.spec.leading, len(ids))
         for position, label in zip(media.layout.visual, media.layout.labels, strict=True) if media else ():
             labels[position] = label
         return labels
@@ -268,8 +270,8 @@ class Binding:
         norm = self.parts.final_norm.module
         with self.using(grad=grad):
             rows = norm(stream[None].to(execution_device(norm), self.dtype))[0]
-            # A head that reads the class token beside the patches' mean is given the row as both.
-            return self.head(rows.repeat(1, 2) if self.spec.pooling == "first_and_patch_mean" else rows)
+            # A head that reads two vectors, such as the class token and the patches' mean, is given the row as both.
+            return self.head(rows.repeat(1, 2) if self.spec.pooling in SIDE_BY_SIDE else rows)
 
     def pool(self, normalized: Tensor) -> Tensor:
         """[batch, pos, d_model] -> [batch, 1, width] if the head pools positions. Otherwise they stay as they are."""

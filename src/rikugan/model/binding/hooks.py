@@ -24,7 +24,7 @@ from rikugan.model.binding.tap import AttentionCall, Namespace, tapping
 from rikugan.model.experts.tapping import ExpertTap, wanted_experts
 from rikugan.model.sites import Site
 from rikugan.model.specs.parts import Block, Part, Parts
-from rikugan.model.streams.chains import first_of, last_of
+from rikugan.model.streams.chains import CellGain, first_of, last_of
 
 Change = Callable[[Tensor], Tensor]
 _Entry = tuple[dict[str, Any], str, int, Any]
@@ -180,7 +180,10 @@ class _Relay:
         yield from self._of_experts(layer, block)  # before the hook on the MLP's output, which must see their edits
         for part, added in ((block.attn_out, site(sites.ATTN_OUT)), (block.mlp_out, site(sites.MLP_OUT))):
             scaled = None if block.multiplier == 1 else partial(self._visit_scaled, added, block.multiplier)
-            if part and added.kind not in block.by_difference:
+            if part and isinstance(part.module, CellGain):
+                yield self._on_output(part.in_the_model[0], added, partial(self._hold_as, added))
+                yield self._on_output(part, added, partial(self._visit_gained, added))
+            elif part and added.kind not in block.by_difference:
                 yield self._on_output(part, added, scaled)
         if sites.ATTN_OUT in block.by_difference:
             yield from self._between(block.attn_norm or block.whole, block.mid, block, site(sites.ATTN_OUT))
@@ -335,6 +338,9 @@ class _Relay:
         added = output * multiplier
         edited = self._listener.visit(site, added)
         return output if edited is added else where_changed(added, edited, output, edited / multiplier)
+
+    def _visit_gained(self, site: Site, product: Tensor) -> Tensor:
+        return product if self._held.pop(site, None) is None else self._listener.visit(site, product)
 
     def _visit_first_half(self, site: Site, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, -1)

@@ -17,9 +17,9 @@ from rikugan.model.inputs.media import Media, TokenLayout
 from rikugan.model.inputs.vision import blank_image, patching_of
 from rikugan.model.readout import Readout, find_readout, probe_like, with_divisor
 from rikugan.model.seq2seq import surveying
-from rikugan.model.shape import ModelShape
+from rikugan.model.shape import LayerShape, ModelShape
 from rikugan.model.sites import Site
-from rikugan.model.specs.parts import LayoutError
+from rikugan.model.specs.parts import Block, LayoutError
 
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
@@ -33,7 +33,7 @@ def trial_pass(binding: Binding) -> tuple[Survey, Readout, int]:
     if binding.stacks is not None:
         feed = Feed(torch.tensor([surveying.trial_ids(binding.stacks)]))
     headless = [layer for layer, block in enumerate(binding.parts.blocks) if block.o_proj is None]
-    survey, probes, thread = Survey(feed.cache, headless), [], threading.get_ident()
+    survey, probes, thread = Survey(feed.cache, headless, of_patches=not traits.reads_text), [], threading.get_ident()
     if not binding.parts.linear_head or traits.output == "embedding":
         return survey, Readout(), binding.forward(feed, survey, survey).shape[-1]
 
@@ -67,8 +67,13 @@ def shape_of(binding: Binding, survey: Survey, n_logits: int, revision: str | No
     limit = whole.context_of(binding) if binding.traits.reads_text else None if binding.spec.any_size else last.shape[1]
     outside = {sites.EMBED: parts.embed, sites.FINAL_NORM: parts.final_norm}
     embedded = survey.seen.get(Site(None, sites.EMBED), last)
-    rotates = mentions_rotation(parts.attention_modules)
-    options = {"own_attention": binding.spec.own_attention, "rotates": rotates and binding.spec.own_attention}
+    own_attention = binding.spec.own_attention
+    rotates = own_attention and mentions_rotation(parts.attention_modules)
+
+    def layer_shape(layer: int, block: Block) -> LayerShape:
+        unwatched = bool(parts.seam and block.attn and mentions_rotation([block.attn.module]))
+        return survey.layer_shape(layer, block, own_attention=own_attention, rotates=rotates or unwatched)
+
     return ModelShape(
         name=config.name_or_path or type(binding.model).__name__,
         revision=revision,
@@ -81,7 +86,7 @@ def shape_of(binding: Binding, survey: Survey, n_logits: int, revision: str | No
         vocab_size=n_logits,
         context_length=limit if limit and limit > 0 else None,
         paths={kind: part.path for kind, part in outside.items() if part and Site(None, kind) in survey.seen},
-        layers=tuple(survey.layer_shape(layer, block, **options) for layer, block in enumerate(parts.blocks)),
+        layers=tuple(layer_shape(layer, block) for layer, block in enumerate(parts.blocks)),
         task=binding.spec.task,
         identity=binding.state.identity,
         pooling=binding.spec.pooling,

@@ -33,6 +33,7 @@ _EXPERTS = (
 )
 _NO_ATTENTION = "This block has no attention: it is an MLP alone."
 _NO_HEADS = "What its attention adds is not its heads' outputs through one projection."
+_WHOLE = "Its spec takes each block whole, so hook_attn_out is all that the block adds."
 _NO_MLP = "This block has no MLP."
 _OF_THE_MLP = (sites.MLP_IN, sites.MLP_PRE, sites.MLP_POST, sites.ROUTER, sites.MLP_OUT)
 _PARALLEL = "Its attention and MLP read the same stream in parallel, so nothing lies between them."
@@ -41,7 +42,7 @@ _PARALLEL = "Its attention and MLP read the same stream in parallel, so nothing 
 class Survey:
     """A listener that changes nothing, and wants every site."""
 
-    def __init__(self, cache: Any, headless: Container[int] = ()) -> None:
+    def __init__(self, cache: Any, headless: Container[int] = (), *, of_patches: bool = False) -> None:
         """`headless` are the layers with no `hook_z` for the self-check to prove their patterns by."""
         self._headless = headless
         self._unmodelled: dict[int, str] = {}
@@ -54,7 +55,7 @@ class Survey:
         self._rotations: dict[int, Any] = {}
         self._rotary: set[int] = set()
         self._handed: dict[int, tuple[Tensor, Tensor]] = {}
-        self._biases = BiasFinder()
+        self._biases = BiasFinder(of_patches=of_patches)
         self._experts: dict[int, ExpertsRun] = {}
 
     def __contains__(self, site: object) -> bool:
@@ -125,7 +126,8 @@ class Survey:
     def layer_shape(self, layer: int, block: Block, *, own_attention: bool, rotates: bool) -> LayerShape:
         """`rotates` says that the model's code mentions a rotation, so that seeing none proves nothing."""
         tapped = layer in self._attention
-        unread = block.linear or block.compressed_keys or own_attention or layer in self._unmodelled
+        whole = block.attn == block.whole
+        unread = whole or block.linear or block.compressed_keys or own_attention or layer in self._unmodelled
         if block.attn and not (tapped or unread):
             raise UnsupportedModelError(
                 f"{block.attn.path} doesn't go through transformers' attention interface, so its pattern can't be "
@@ -177,6 +179,7 @@ class Survey:
             missing |= dict.fromkeys((*_FROM_THE_TAP, sites.Z, sites.ATTN_OUT, sites.RESID_MID), _NO_ATTENTION)
         if not block.mlp_out:
             missing |= dict.fromkeys((*_OF_THE_MLP, sites.RESID_MID), _NO_MLP)
+        missing = dict.fromkeys(missing, _WHOLE) if whole else missing
         paths = {kind: path for kind, path in paths.items() if kind not in missing}
 
         def width(kind: str) -> int:

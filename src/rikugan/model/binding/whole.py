@@ -28,9 +28,9 @@ def vocabulary_of(binding: Binding) -> Vocabulary:
     return ClassNames({} if traits.output == "embedding" else binding.config.id2label, tokenizer)
 
 
-def before_patches(length: int) -> list[str]:
+def before_patches(leading: tuple[str, ...], length: int) -> list[str]:
     """Labels for an image encoder's positions, of which those of patches are then replaced."""
-    return ["[CLS]", *(f"[REG{number}]" for number in range(length - 1))]
+    return [*leading, *(f"[REG{number}]" for number in range(length))][:length]
 
 
 def separator_of(binding: Binding) -> int | None:

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 from rikugan.core.errors import Advice, ArgumentError, UnsupportedModelError, did_you_mean
 from rikugan.model.loading import sentences
 from rikugan.model.specs import families
@@ -30,6 +32,8 @@ def chosen_task(name: str, config: dict[str, Any], folder: Path, asked: str | No
     require_task(name, asked, possible)
     if possible == ["seq2seq"] and saved and saved[0].endswith("ForCausalLM"):  # a decoder that was saved alone
         return "text"
+    if "fill-mask" in possible and asked is None and saved and saved[0] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return "text"  # an encoder's blocks, trained to write
     if possible == ["seq2seq"] and saved and re.search("Classification|QuestionAnswering|EncoderModel", saved[0]):
         raise UnsupportedModelError(f"{name} is a {saved[0]}. Of its family, Rikugan reads models that write text.")
     own = families.row_of_class(model_type, saved)

@@ -13,8 +13,9 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
+from transformers.modeling_outputs import BaseModelOutput
 
 from rikugan.model import sites
 from rikugan.model.binding.hooks import Listener
@@ -50,7 +51,7 @@ def model_inputs(binding: Binding, stacks: Stacks, feed: Feed) -> dict[str, Any]
     if not feed.start:
         return {"input_ids": ids[:, :n_source].contiguous(), "decoder_input_ids": ids[:, n_source:].contiguous()}
     unread = torch.zeros((), dtype=binding.dtype, device=ids.device).expand(len(ids), n_source, binding.shape.d_model)
-    return {"encoder_outputs": (unread,), "decoder_input_ids": ids}
+    return {"encoder_outputs": BaseModelOutput(last_hidden_state=unread), "decoder_input_ids": ids}
 
 
 class Joiner:
@@ -77,26 +78,29 @@ class Joiner:
         """Call it while the model's hooks speak to this."""
         with self._hooked():
             if self._feed.start:
-                self._embeddings = self._embedded(self._seam.decoder_embed.module, self._feed.ids)
+                self._embeddings = self._embedded(0)
             else:
                 self._begin()
             return self._binding.plain_forward(self._feed)
 
     def _begin(self) -> None:
         """The decoder is run as far as its first block, for the stream that is to wait."""
-        embed, n = self._binding.parts.embed, self._n_source
-        assert embed is not None
-        both = self._embedded(embed.module, self._feed.ids)
+        both = self._embedded(n := self._n_source)
         self._embeddings, self._peeking = None if both is None else both[:, n:], True
         with suppress(_DecoderReached):
             ids = self._feed.ids[:, n:].to(execution_device(self._seam.decoder_embed.module)).contiguous()
-            self._seam.decoder.module(input_ids=ids, use_cache=False)
+            unread = ids.new_zeros(len(ids), 1, 1, dtype=torch.float32)  # some decoders won't start without a source
+            self._seam.decoder.module(input_ids=ids, encoder_hidden_states=unread, use_cache=False)
         self._embeddings, self._peeking = None if both is None else both[:, :n], False
 
-    def _embedded(self, embed: nn.Module, ids: Tensor) -> Tensor | None:
+    def _embedded(self, n_source: int) -> Tensor | None:
+        """`n_source` of the tokens that are fed are the encoder's."""
         if _EMBED not in self._wanted:
             return None
-        return self._listener.visit(_EMBED, embed(ids.to(execution_device(embed))))
+        tables = (self._binding.parts.embed, self._seam.decoder_embed)
+        halves = zip(tables, self._feed.ids.tensor_split([n_source], 1), strict=True)
+        found = [part.module(ids.to(execution_device(part.module))) for part, ids in halves if part and ids.numel()]
+        return self._listener.visit(_EMBED, torch.cat([x.to(found[0].device) for x in found], 1))
 
     # Hooks of its own
 
@@ -186,7 +190,7 @@ class Joiner:
 
         for kind in (kind for kind in sites.AXES if kind in shape.layers[layer].paths and kind not in _OF_THE_KERNEL):
             if kind == sites.PATTERN and block.attn:
-                query, key, value = (nothing(each, heads_first=True) for each in (sites.Q, sites.K, sites.V))
+                query, key, value = (nothing(each, heads_first=True) for each in (sites.ROT_Q, sites.ROT_K, sites.V))
                 self._listener.attend(layer, IdleCall(_no_kernel, block.attn.module, query, key, value, (), {}))
             elif kind in (sites.RESID_PRE, sites.RESID_POST) or Site(layer, kind) in self._wanted:
                 self._listener.visit(Site(layer, kind), stream if kind in STREAMS else nothing(kind))

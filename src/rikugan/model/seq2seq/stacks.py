@@ -37,6 +37,8 @@ class Stacks:
     """The decoder's first token."""
     doubled: bool = False
     """Whether that token also closes the source, so that the decoder begins at the second of two."""
+    embeds_apart: bool = False
+    """Whether each stack has a table of embeddings of its own."""
 
     def find_start(self, ids: Sequence[int]) -> int | None:
         """The decoder's first position, if `ids` reach it."""

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from rikugan.core.errors import Advice, UnsupportedModelError
 from rikugan.model import sites
+from rikugan.model.adapted.effective import innermost
 from rikugan.model.readout import Readout
 from rikugan.model.seq2seq.stacks import Stacks
 from rikugan.model.shape import ModelShape
-from rikugan.model.specs.parts import Parts
+from rikugan.model.specs.parts import Part, Parts
+from rikugan.model.weights import parameter
 
 
 def stacks_of(model: Any, parts: Parts) -> Stacks | None:
@@ -23,15 +25,21 @@ def stacks_of(model: Any, parts: Parts) -> Stacks | None:
     named = (getattr(each, name, None) for name in ("decoder_start_token_id", "bos_token_id") for each in settings)
     if (start := next((token for token in named if isinstance(token, int)), None)) is None:
         raise UnsupportedModelError("Its config has no decoder_start_token_id, so its decoder has no first token.")
-    ours, theirs = (getattr(part and part.module, "weight", None) for part in (parts.embed, seam.decoder_embed))
-    if ours is not None and theirs is not None and not _same(ours, theirs):
-        raise UnsupportedModelError("Its encoder and its decoder have embeddings of their own, and Rikugan reads one.")
-    return Stacks(seam.n_encoder, start, doubled=start == getattr(model.config, "eos_token_id", None))
+    doubled = start == getattr(model.config, "eos_token_id", None)
+    return Stacks(seam.n_encoder, start, doubled, _embed_apart(parts.embed or seam.decoder_embed, seam.decoder_embed))
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
-    unread = one is other or one.is_meta or other.is_meta
-    return one.shape == other.shape and (unread or torch.equal(one, other.to(one.device)))
+def _embed_apart(encoder: Part, decoder: Part) -> bool:
+    tables = [innermost(part.module) for part in (encoder, decoder)]
+    if getattr(tables[0], "weight", None) is getattr(tables[1], "weight", None):
+        return False
+    one, other = (parameter(table, "weight") for table in tables)
+    if one.shape != other.shape:
+        raise UnsupportedModelError(
+            f"Its encoder's embeddings have the shape {list(one.shape)} and its decoder's {list(other.shape)}, and "
+            "Rikugan shows both stacks as one stream, of one width and one vocabulary."
+        )
+    return not torch.equal(one, other.to(one.device))
 
 
 def trial_ids(stacks: Stacks) -> list[int]:
@@ -60,7 +68,8 @@ def completed(shape: ModelShape, stacks: Stacks, parts: Parts, first: torch.dtyp
     for index, layer in enumerate(shape.layers):
         role = stacks.role(index)
         leaves = parts.blocks[index + {"encoder": 0, "decoder": 1, "cross": -1}[role]].whole.path
-        missing = dict.fromkeys(layer.missing, _WITH_CROSS_ATTENTION) if role == "decoder" else layer.missing
+        lacking = (kind for kind in layer.missing if role == "decoder" and not kind.startswith("attn."))
+        missing = layer.missing | dict.fromkeys(lacking, _WITH_CROSS_ATTENTION)
         layers.append(replace(layer, role=role, paths=layer.paths | {sites.RESID_POST: leaves}, missing=missing))
     return replace(shape, layers=tuple(layers), stacks=stacks)
 

@@ -53,6 +53,20 @@ def _like_bart(
     return _row(name, model_types, stack("encoder") | own | mlp, decoder | own | {"logit_bias": logit_bias}, cross)
 
 
+def _t5gemma() -> ModelSpec:
+    def stack(at: str) -> Fields:
+        return {"embed": f"model.{at}.embed_tokens", "blocks": f"model.{at}.layers", "final_norm": f"model.{at}.norm"}
+
+    def attention(at: str) -> Fields:
+        projections = {f"{letter}_proj": f"{at}.{letter}_proj" for letter in "qkvo"}
+        return {"attn_norm": f"pre_{at}_layernorm", "attn": at, "attn_out": f"post_{at}_layernorm", **projections}
+
+    mlp = {"mlp_norm": "pre_feedforward_layernorm", "mlp_out": "post_feedforward_layernorm"}
+    own, decoder = attention("self_attn"), stack("decoder") | {"unembed": "lm_head.out_proj"}
+    encoder = decoder | stack("encoder") | own | mlp
+    return _row("T5Gemma", ("t5gemma",), encoder, decoder | own, decoder | attention("cross_attn") | mlp)
+
+
 def _row(name: str, model_types: tuple[str, ...], encoder: Fields, decoder: Fields, cross: Fields) -> ModelSpec:
     others: Fields = {"encoder": ModelSpec(name=name, **encoder), "cross": ModelSpec(name=name, **cross)}
     return ModelSpec(name=name, model_types=model_types, task="seq2seq", **others, **decoder | _NO_MLP)
@@ -62,6 +76,7 @@ ENCODER_DECODERS: list[ModelSpec] = [
     _like_t5("T5", "t5"),
     _like_t5("mT5", "mt5"),
     _like_t5("UMT5", "umt5"),
+    _t5gemma(),
     _like_bart("BART", "bart", norms_first=False),
     _like_bart("Marian", "marian", norms_first=False),
     _like_bart("Blenderbot Small", "blenderbot-small", norms_first=False),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from rikugan.core.errors import UnsupportedModelError
 from rikugan.model.specs.spec import ModelSpec
 from rikugan.model.specs.tasks import Task
 
@@ -44,9 +45,17 @@ _DISTILBERT = _BERT | {
     "mlp_out": "ffn",
     "mlp_sum_norm": "output_layer_norm",
 }
+_NO_PATTERN: dict[str, Any] = {"own_attention": True, "head_count": "num_attention_heads"}
+_DEBERTA = _BERT | _NO_PATTERN | {"stack": ""}
+_ESM = _NORMS_FIRST | {
+    "final_norm": "encoder.emb_layer_norm_after",
+    "attn_norm": "attention.LayerNorm",
+    "q_proj": None,  # Q is scaled after it, so that its matrix isn't the one that gives `hook_q`
+    "mlp_norm": "LayerNorm",
+}
 _MPNET = _BERT | {
     "attn": "attention.attn",
-    "own_attention": True,
+    **_NO_PATTERN,
     **{f"{name}_proj": f"attention.attn.{name}" for name in "qkvo"},
     "attn_out": "attention.attn",
     "attn_sum_norm": "attention.LayerNorm",
@@ -72,6 +81,7 @@ _NOMIC: dict[str, Any] = {
 }
 
 _BERT_WORDS = ("cls.predictions.transform", "cls.predictions.decoder")
+_DEBERTA_CLASSES = ("pooler.dense", "gelu", "classifier")
 _ROBERTA_HEADS: tuple[Steps, Steps] = (
     ("lm_head.dense", "gelu", "lm_head.layer_norm", "lm_head.decoder"),
     ("classifier.dense", "tanh", "classifier.out_proj"),
@@ -90,7 +100,9 @@ def _family(
     """`under` is where a model with a head keeps the encoder. A bare one is an embedding model."""
     bare = ModelSpec(name=name, model_types=model_types, **layout)
     paths: dict[str, Any] = {
-        role: f"{under}.{layout[role]}" for role in ("embed", "blocks", "final_norm") if layout[role]
+        role: f"{under}.{layout[role]}".rstrip(".")
+        for role in ("embed", "blocks", "stack", "final_norm")
+        if layout.get(role) is not None
     }
     heads: dict[Task, Steps] = {"fill-mask": words, "classify-text": classes, "classify-tokens": tags}
     return [
@@ -117,8 +129,7 @@ ENCODERS: list[ModelSpec] = [
         "Megatron-BERT",
         "megatron-bert",
         "bert",
-        _NORMS_FIRST
-        | {"attn_norm": "attention.ln", "mlp_norm": "ln", "final_norm": "encoder.ln", "own_attention": True},
+        _NORMS_FIRST | {"attn_norm": "attention.ln", "mlp_norm": "ln", "final_norm": "encoder.ln", **_NO_PATTERN},
     ),
     *_like_roberta("RoBERTa", "roberta"),
     *_like_roberta("XLM-RoBERTa", "xlm-roberta"),
@@ -145,6 +156,21 @@ ENCODERS: list[ModelSpec] = [
         "roberta",
         _NOMIC | {"mlp_up": "mlp.fc1", "mlp_down": "mlp.fc2"},
         *_ROBERTA_HEADS,
+    ),
+    *_family("GTE", ("gte",), "gte", _NOMIC, _ROBERTA_HEADS[0], ("gte.pooler.dense", "tanh", "classifier")),
+    *_family("DeBERTa", ("deberta",), "deberta", _DEBERTA, _BERT_WORDS, _DEBERTA_CLASSES),
+    *_family("DeBERTa v2 and v3", ("deberta-v2",), "deberta", _DEBERTA, _BERT_WORDS, _DEBERTA_CLASSES),
+    *(
+        replace(row, logit_bias="lm_head.bias") if row.task == "fill-mask" else row
+        for row in _like_roberta("ESM", "esm", "esm", _ESM)
+    ),
+    *_family(
+        "EuroBERT",
+        ("eurobert",),
+        "model",
+        {"embed": "embed_tokens", "blocks": "layers", "final_norm": "norm"},
+        ("lm_head",),
+        ("dense", "activation", "classifier"),
     ),
     *_family(
         "ELECTRA",
@@ -178,9 +204,23 @@ EMBEDDING_HEAD = "embedding_head"
 
 
 def with_settings(spec: ModelSpec, config: Any) -> ModelSpec:
-    """Some heads pool as their config says."""
+    """Some heads pool as their config says, and some settings add work that no row describes."""
+    if reason := _unread_setting(spec, config):
+        raise UnsupportedModelError(f"This {spec.name} is refused. {reason}")
     if spec.task == "classify-text" and getattr(config, "classifier_pooling", None) == "mean":
         return replace(spec, pooling="mean")
     if spec.task == "embed" and (own := getattr(config, EMBEDDING_HEAD, None)):
         return replace(spec, pooling=own["pooling"], head=tuple(own["steps"]))
     return spec
+
+
+def _unread_setting(spec: ModelSpec, config: Any) -> str | None:
+    if spec.head_count and getattr(config, "conv_kernel_size", None):
+        return "A convolution adds to its stream after the first block (conv_kernel_size), and that has no site."
+    if spec.task == "fill-mask" and getattr(config, "legacy", None) is False:
+        return "Its head for masked words has no matrix of its own (legacy=False). Its other tasks can be read."
+    if spec.task == "classify-text" and getattr(config, "classifier_pooling", None) == "late":
+        return "It classifies each token and then takes the mean (classifier_pooling), and Rikugan pools first."
+    if spec.head == _DEBERTA_CLASSES[:-1] and config.pooler_hidden_act != "gelu":
+        return f"Its pooler_hidden_act is {config.pooler_hidden_act!r}, and its family's row has 'gelu'."
+    return None

@@ -9,7 +9,7 @@ from typing import Any
 from rikugan.core.errors import ArgumentError
 from rikugan.model.specs.encoder_decoders import ENCODER_DECODERS
 from rikugan.model.specs.encoders import ENCODERS
-from rikugan.model.specs.image_encoders import IMAGE_ENCODERS
+from rikugan.model.specs.image_encoders import IMAGE_ENCODERS, VIT
 from rikugan.model.specs.mixers import LFM2, MAMBA, NEMOTRON_H, OLMO_HYBRID
 from rikugan.model.specs.spec import BLOCK_FIELDS, ModelSpec
 from rikugan.model.specs.tasks import LOADERS, Task
@@ -48,24 +48,13 @@ NEOX = ModelSpec(
     mlp_down="mlp.dense_4h_to_h",
 )
 
-VIT = ModelSpec(
-    name="ViT",
-    model_types=("vit",),
-    task="classify",
-    embed=None,
-    blocks="vit.layers",
-    final_norm="vit.layernorm",
-    unembed="classifier",
-    attn_norm="layernorm_before",
-    attn="attention",
-    q_proj="attention.q_proj",
-    k_proj="attention.k_proj",
-    v_proj="attention.v_proj",
-    o_proj="attention.o_proj",
-    attn_out="attention",
-    mlp_norm="layernorm_after",
-    mlp_up="mlp.fc1",
-    mlp_down="mlp.fc2",
+MLLAMA = ModelSpec(
+    name="Llama 3.2 Vision (text)",
+    model_types=("mllama", "mllama_text_model"),
+    embed=("model.embed_tokens", "model.language_model.embed_tokens"),
+    blocks=("model.layers", "model.language_model.layers"),
+    skipped="cross_attn",
+    final_norm=("model.norm", "model.language_model.norm"),
 )
 
 NORMS_AFTER: dict[str, Any] = {"attn_out": "post_attention_layernorm", "mlp_out": "post_feedforward_layernorm"}
@@ -123,6 +112,7 @@ FAMILIES: list[ModelSpec] = [
     GPT2,
     NEOX,
     LLAMA,
+    MLLAMA,
     _like_llama("Mistral", "mistral"),
     _like_llama("Mixtral", "mixtral"),
     _like_llama("Qwen2", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text"),

@@ -19,8 +19,11 @@ POOLINGS: dict[str, Step] = {
     "mean": lambda x: x.mean(1),
     "max": lambda x: x.amax(1),
     "last": lambda x: x[:, -1],
+    "first_two": lambda x: x[:, :2].flatten(1),
 }
 """[batch, pos, d_model] -> [batch, width]"""
+SIDE_BY_SIDE = ("first_two", "first_and_patch_mean")
+"""The poolings that give two vectors."""
 
 
 def poolings_for(config: Any) -> dict[str, Step]:

@@ -12,6 +12,8 @@ MAMBA = ModelSpec(
     final_norm="backbone.norm_f",
     attn_norm="norm",
     linear_attn="mixer",
+    head_count="num_heads",
+    o_proj="mixer.out_proj",
     attn_out="mixer",
     mlp_out=None,
 )

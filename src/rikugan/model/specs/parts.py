@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.model import sites
 from rikugan.model.specs.heads import FUNCTIONS, Head, Step, poolings_for
 from rikugan.model.specs.spec import ModelSpec, Path
-from rikugan.model.streams.chains import GroupedOutput, ModuleChain, StreamBlend
+from rikugan.model.streams.chains import AveragedHeads, CellGain, GroupedOutput, ModuleChain, StreamBlend
+from rikugan.model.weights import parameter
 
 
 class LayoutError(UnsupportedModelError):
@@ -30,7 +31,8 @@ class Part(NamedTuple):
             return [Part(*link) for link in self.module.links]
         if not isinstance(self.module, Head):
             return [self]
-        return [Part(path, step) for path, step in self.module.steps if isinstance(step, nn.Module)]
+        steps = (Part(path, step) for path, step in self.module.steps if isinstance(step, nn.Module))
+        return [own for step in steps for own in step.in_the_model]
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Block:
     compressed_keys: bool = False
     layer_scale: str | None = None
     weighs_input: bool = False
+    head_count: str | None = None
 
     @property
     def mixed_by(self) -> Part | None:
@@ -150,10 +153,17 @@ _OF_ATTENTION = [role for role in _OPTIONAL if role.startswith("attn") or role.e
 
 def find_parts(model: Any, spec: ModelSpec) -> Parts:
     parts = _of_one_stack(model, spec)
-    if spec.logit_bias is not None and (bias := getattr(model, spec.logit_bias)).any():
-        steps = (parts.unembed, (spec.logit_bias, lambda logits: logits + bias[0].to(logits.device)))
-        parts = replace(parts, unembed=Part(parts.unembed.path, Head(steps, parts.unembed.module)))
+    if spec.logit_bias is not None:
+        parts = replace(parts, unembed=_biased(parts.unembed, model, spec.logit_bias))
     return parts if spec.encoder is None else _with_encoder(model, spec, parts)
+
+
+def _biased(head: Part, model: Any, path: str) -> Part:
+    owner, _, name = path.rpartition(".")
+    if not (bias := parameter(model.get_submodule(owner), name).flatten()).any():
+        return head
+    steps = head.module.steps if isinstance(head.module, Head) else (head,)
+    return Part(head.path, Head((*steps, (path, lambda logits: logits + bias.to(logits.device))), head.module))
 
 
 def _with_encoder(model: Any, spec: ModelSpec, decoder: Parts) -> Parts:
@@ -178,6 +188,8 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
     additions = len(getattr(getattr(model.config, "vision_config", None), spec.deepstack or "", ()))
 
     def block(layer: int, whole: Part, spec: ModelSpec = spec) -> Block:
+        if spec.whole_blocks:
+            return _taken_whole(whole, deepstack=layer < additions)
         if spec.linear_blocks and _find(whole, spec.linear_blocks.linear_attn):
             spec = spec.linear_blocks
         found: dict[str, Any] = {role: _find(whole, getattr(spec, role)) for role in _OPTIONAL}
@@ -195,24 +207,20 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
         if spec.one_sublayer and not (is_mlp or found["o_proj"]):
             linear = found["attn"]
         found |= _traits(spec, whole, model.config.get_text_config(), found) | _of_experts(spec, found)
+        found |= _gained(spec, whole, found)
         return Block(whole, **found, linear=bool(linear), deepstack=layer < additions)
 
     stack = require(root, "blocks")
     named = (Part(f"{stack.path}.{name}", module) for name, module in stack.module.named_children())
-    blocks = tuple(block(layer, whole) for layer, whole in enumerate(named))
+    running = (whole for whole in named if not _find(whole, spec.skipped))
+    blocks = tuple(block(layer, whole) for layer, whole in enumerate(running))
     if not blocks:
         raise LayoutError(f"{stack.path} holds no blocks.")
     embed = None if spec.embed is None else require(root, "embed")
     last, owner = blocks[-1].whole, stack.path.rpartition(".")[0]
-    holder = None if spec.final_norm else Part(owner, model.get_submodule(owner))
+    holder = None if spec.final_norm else _required(root, "stack", owner if spec.stack is None else spec.stack)
     final_norm = Part(last.path, Head((), last.module)) if holder else require(root, "final_norm")
-    unembed = None if spec.unembed is None else require(root, "unembed")
-    if spec.head or unembed is None:
-        steps: list[tuple[str, Step]] = [
-            *(_step(root, name, FUNCTIONS) for name in spec.head),
-            *([unembed] if unembed else []),
-        ]
-        unembed = Part((unembed or final_norm).path, Head(steps, last.module))
+    unembed = _head(root, spec, final_norm, last)
     pooling = (
         Part(spec.pooling, Head([_step(root, spec.pooling, poolings_for(model.config))], last.module))
         if spec.pooling
@@ -220,6 +228,22 @@ def _of_one_stack(model: Any, spec: ModelSpec) -> Parts:
     )
     parts = Parts(embed, blocks, final_norm, unembed, _find(root, spec.rope_index), holder, pooling)
     return _with_streams(parts, model, spec, require)
+
+
+def _taken_whole(whole: Part, *, deepstack: bool) -> Block:
+    parts: dict[str, Any] = dict.fromkeys(_OPTIONAL) | {"attn": whole, "attn_out": whole}
+    return Block(whole, **parts, linear=False, multiplier=1.0, deepstack=deepstack, by_difference=(sites.ATTN_OUT,))
+
+
+def _head(root: Part, spec: ModelSpec, final_norm: Part, last: Part) -> Part:
+    unembed = None if spec.unembed is None else _required(root, "unembed", spec.unembed)
+    if unembed and spec.second_unembed:
+        unembed = Part(unembed.path, AveragedHeads(unembed, _required(root, "second_unembed", spec.second_unembed)))
+    elif unembed and not spec.head:
+        return unembed
+    steps = [_step(root, name, FUNCTIONS) for name in spec.head]
+    steps += [unembed] if unembed else []
+    return Part((unembed or final_norm).path, Head(steps, last.module))
 
 
 def _step(root: Part, name: str, known: dict[str, Step]) -> tuple[str, Step]:
@@ -239,7 +263,18 @@ def _traits(spec: ModelSpec, whole: Part, config: Any, parts: dict[str, Any]) ->
         "gate_function": spec.gate_function,
         "by_difference": tuple(kind for role, kind in ends.items() if role in spec.by_difference and parts[role]),
         "spelled_out": spec.qkv_layout if spec.spelled_out else None,
+        "head_count": spec.head_count,
     }
+
+
+def _gained(spec: ModelSpec, whole: Part, parts: dict[str, Any]) -> dict[str, Part]:
+    """A config may turn the gains off."""
+    found = {}
+    for role, name in zip(("attn_out", "mlp_out"), spec.gains or (), strict=False):
+        if isinstance(getattr(whole.module, name, None), Tensor):
+            into = _required(whole, "gains_into", spec.gains_into)
+            found[role] = Part(into.path, CellGain(parts[role], into, whole.module, name))
+    return found
 
 
 def _of_experts(spec: ModelSpec, parts: dict[str, Any]) -> dict[str, Any]:

@@ -27,28 +27,34 @@ class ModelSpec:
             with `image_position_ids` ("positioned").
         tiling: The processor's switch for cutting an image into tiles.
         any_size: Whether an image encoder takes images of any size, and not only that of its config.
+        leading: Labels for the positions before an image's patches. Any further ones are registers.
         compares: Whether it has a text tower, as CLIP has, and reads a text's "tokens" as they are or "padded".
         rope_index: The module whose `get_rope_index` gives image tokens positions in two dimensions.
         deepstack: The vision config's list that has an entry for each block after which image features are added.
         encoder: For the task "seq2seq", a spec of the encoder. This one is then of the decoder's self-attention.
         cross: With `encoder`, a spec of the decoder's cross-attention and its MLP.
-        logit_bias: The model's attribute that it adds to its logits.
+        logit_bias: The path of a tensor that the model adds to its logits.
         needs_positions: Whether the model, unless told, counts positions from 0 even when it goes on from a cache.
         takes_cache: False if the model can't go on from transformers' usual cache. It is then run, and never generates.
         embed: The token embedding.
         blocks: The list of blocks.
+        skipped: A module of the blocks that the model leaves out on text alone. Those blocks are no layers.
+        stack: With no final norm, the module that returns the last stream. By default the one that holds `blocks`.
         collapse: The module that makes one stream of several, after the last block. It may be the final norm too.
         final_norm: The norm after the last block, if there is one.
-        pooling: How the head makes one vector of all positions: "mean", "max", "last", "patch_mean",
+        pooling: How the head makes one vector of all positions: "mean", "max", "last", "patch_mean", "first_two",
             "first_and_patch_mean", or a module. With None, a pooled head reads position 0.
         head: The steps before `unembed`: modules, or "tanh", "relu", "gelu" or "normalize".
         unembed: The matrix that gives the logits. An embedding may need none.
+        second_unembed: With the pooling "first_two", the matrix that reads position 1. The logits are the two's mean.
         output: The field of the model's output that holds them. With "last_hidden_state", Rikugan applies the head.
+        whole_blocks: Whether to look at no part of a block. `hook_attn_out` is then all that the block adds.
         one_sublayer: Whether `attn` and `mlp` name a block's only sublayer, which is the one or the other.
         attn_norm: The norm between the stream and attention.
         attn: The attention module.
         linear_attn: What stands in for attention in layers that have no pattern.
         own_attention: Whether a layer may go round transformers' attention interface, and so have no head sites.
+        head_count: Such a layer's attribute that counts its heads, whose outputs are then a site. Without it, one head.
         linear_blocks: The layout of the blocks that have its `linear_attn`, if they differ from the others.
         spelled_out: Whether such attention is plain, with no rotation, so that its head sites can be had all the same.
         q_proj: The projection to queries.
@@ -61,6 +67,8 @@ class ModelSpec:
         o_proj: Attention's output projection.
         attn_out: The module whose output attention adds to the stream.
         multiplier: The block's or the config's factor on what attention and the MLP add, if it has one.
+        gains: The block's two vectors that multiply what attention and the MLP give, cell by cell.
+        gains_into: The one module that each of those products then goes through, on its way to the stream.
         by_difference: Which of "attn_out" and "mlp_out" are no one module's output, and are read as the stream after
             the sublayer less the stream before it.
         attn_sum_norm: In a post-norm block, the norm on the stream after attention. Its output is `resid_mid`.
@@ -102,6 +110,7 @@ class ModelSpec:
     image_tokens: Literal["crops", "merged", "positioned"] = "crops"
     tiling: str | None = None
     any_size: bool = False
+    leading: tuple[str, ...] = ("[CLS]",)
     compares: Literal["tokens", "padded"] | None = None
     rope_index: Path = None
     deepstack: str | None = None
@@ -114,11 +123,14 @@ class ModelSpec:
     takes_cache: bool = True
     embed: Path = "model.embed_tokens"
     blocks: Path = "model.layers"
+    skipped: Path = None
+    stack: Path = None
     collapse: Path = None
     final_norm: Path = "model.norm"
     pooling: str | None = None
     head: tuple[str, ...] = ()
     unembed: Path = "lm_head"
+    second_unembed: Path = None
     output: str = "logits"
 
     attn_norm: Path = "input_layernorm"
@@ -126,6 +138,7 @@ class ModelSpec:
     linear_attn: Path = None
     linear_blocks: ModelSpec | None = None
     own_attention: bool = False
+    head_count: str | None = None
     spelled_out: bool = False
     q_proj: Path = "self_attn.q_proj"
     k_proj: Path = "self_attn.k_proj"
@@ -137,7 +150,10 @@ class ModelSpec:
     o_proj: Path = "self_attn.o_proj"
     attn_out: Path = "self_attn"
     multiplier: str | tuple[str, ...] | None = None
+    gains: tuple[str, str] | None = None
+    gains_into: Path = None
     by_difference: tuple[Literal["attn_out", "mlp_out"], ...] = ()
+    whole_blocks: bool = False
     one_sublayer: bool = False
 
     attn_sum_norm: Path = None

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from rikugan.model.adapted.effective import innermost
+from rikugan.model.adapted.effective import innermost, widths
+from rikugan.model.weights import parameter
 
 Link = tuple[str, nn.Module]
 """A module with its path."""
@@ -59,6 +60,34 @@ class StreamBlend(ModuleChain):
     def forward(self, streams: Tensor) -> Tensor:
         read = self.mixed(streams).read
         return read if self.last is self.first else self.last(read)
+
+
+class CellGain(ModuleChain):
+    """A block's own vector that multiplies a sublayer's output, in the place of a norm on that output.
+
+    The product goes through `last`, and so does the other sublayer's: it is this one's if `first` has just run.
+    """
+
+    def __init__(self, sublayer: Link, into: Link, block: nn.Module, name: str) -> None:
+        super().__init__(sublayer, into)
+        vars(self)["_block"], self._name = block, name
+
+    def forward(self, output: Tensor) -> Tensor:
+        return output * parameter(vars(self)["_block"], self._name).to(output)
+
+
+class AveragedHeads(ModuleChain):
+    """Two classifiers, each of one half of the input, and the mean of their logits."""
+
+    def __init__(self, first: Link, last: Link) -> None:
+        super().__init__(first, last)
+        each, self.out_features = widths(self.first) or (0, 0)
+        self.in_features = 2 * each
+
+    def forward(self, both: Tensor) -> Tensor:
+        one, other = both.chunk(2, -1)
+        found: Tensor = (self.first(one) + self.last(other).to(both.device)) / 2
+        return found
 
 
 class GroupedOutput(ModuleChain):

@@ -16,9 +16,10 @@ from rikugan.model.specs.parts import Block
 from rikugan.model.weights import parameter
 
 _BORROWED = "It attends with layer {0}'s K and V, so K before its rotation is blocks.{0}.attn.hook_k."
+_HAS_HEADS = "What each head gives is attn.hook_z."
 _COMPRESSED = (
     "Its heads use one vector as both K and V, and may attend to summaries of many tokens, so it has no pattern over "
-    "tokens. What each head gives is attn.hook_z."
+    f"tokens. {_HAS_HEADS}"
 )
 _BESIDE = "Its router, its experts and its dense MLP each read hook_resid_mid through a norm of their own."
 _BEFORE_Z = (sites.Q, sites.K, sites.V, sites.ROT_Q, sites.ROT_K, *sites.SQUARE)
@@ -46,14 +47,15 @@ def completed(shape: LayerShape, block: Block, seen: Mapping[str, Tensor]) -> La
         found |= {"additive": False, "stream_scale": scale}
     if shape.kv_from is not None and shape.rotary:
         shape = _without(shape, sites.K, _BORROWED.format(shape.kv_from))
-    if block.compressed_keys and block.attn and block.o_proj:
-        attention: Any = block.attn.module
+    if (block.compressed_keys or block.head_count) and block.attn and block.o_proj and not shape.n_heads:
+        n_heads = getattr(block.attn.module, block.head_count or "num_heads", 1)
         found["paths"] = shape.paths | {sites.Z: block.o_proj.path}
         found["missing"] = {kind: why for kind, why in shape.missing.items() if kind != sites.Z}
-        found["missing"] |= dict.fromkeys(_BEFORE_Z, _COMPRESSED)
-        found |= {"n_heads": attention.num_heads, "n_kv_heads": 1} | dict.fromkeys(
-            ("d_head", "d_value"), attention.head_dim
-        )
+        found["missing"] |= {
+            kind: _COMPRESSED if block.compressed_keys else f"{shape.missing[kind]} {_HAS_HEADS}" for kind in _BEFORE_Z
+        }
+        found |= {"n_heads": n_heads, "n_kv_heads": 1 if block.compressed_keys else n_heads}
+        found |= dict.fromkeys(("d_head", "d_value"), seen[sites.Z].shape[2:].numel() // n_heads)
     shape = replace(shape, **found)
     return _without(shape, sites.MLP_IN, _BESIDE) if block.experts_norm else shape
 

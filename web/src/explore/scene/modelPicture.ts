@@ -148,7 +148,8 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
   // Counting down from the top names an encoder-decoder's cross-attention, and not only its self-attention.
   const counted = loaded.info.source_length ? layers - 1 - layer : layer;
   const numbered = counted % step === 0 || layer === layers - 1 || tone !== "faint";
-  const { no_attention, has_heads } = loaded.info.model.layers[layer] ?? {};
+  const { no_attention, has_heads, lacks } = loaded.info.model.layers[layer] ?? {};
+  const mixes = no_attention && (!has_heads || lacks === "mlp");
   const uniform = loaded.info.model.layers.every(
     (each) => !each.lacks && Boolean(each.no_attention) === Boolean(no_attention),
   );
@@ -173,7 +174,7 @@ function drawStorey({ shapes, labels }: Picture, inputs: ModelInputs, layer: num
     if (mark) shapes.outline(-edge, bottom, edge, top, 0.02, Math.min(LINE * 1.2, pitch * 0.14), mark);
     if ((layer === layers - 1 || !uniform) && layers <= MOST_NUMBERED) {
       labels.push({
-        text: slab.block === "attn" && no_attention && !has_heads ? "mixer" : slab.name,
+        text: slab.block === "attn" && mixes ? "mixer" : slab.name,
         at: [-edge, (bottom + top) / 2, 0],
         align: "right",
         offset: [-6, 0],

@@ -64,7 +64,9 @@ class LayerAxis:
         lacking = (n for n, found in enumerate(shape.layers) if not found.has(kind))
         missing = {str(n): shape.layers[n].why_no(kind) or "This layer has no such site." for n in lacking}
         if len(missing) == shape.n_layers:
-            shape.site(Site(0, kind).name)
+            other = shape.layers[0].outputs[0].removeprefix("hook_")
+            instead = "" if kind in sites.SQUARE else f" Choose another site, such as {other} or resid_pre."
+            raise SiteError(f"No layer of {shape.name} has {kind}. {missing['0']}{instead}")
         return cls(tuple(Site(n, kind) for n in range(shape.n_layers)), missing)
 
     @property

@@ -175,6 +175,13 @@ class Replacing(ABC):
         return 0
 
 
+def site_for(options: MethodOptions, binding: Binding) -> str:
+    """The default, the heads' outputs, gives way to whole layers' in a model that has no heads."""
+    site: str = vars(options)["site"]
+    headless = not any(sites.Z in layer.paths for layer in binding.shape.layers)
+    return "attn_out" if headless and "site" not in options.model_fields_set else site
+
+
 def chosen_parts(options: MethodOptions) -> dict[str, Any]:
     """The keywords of `Replacing`, from options of the same names."""
     return {name: getattr(options, name) for name in ("positions", "heads", "neurons", "experts", "joint")}

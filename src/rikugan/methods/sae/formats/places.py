@@ -43,6 +43,11 @@ def of_module(binding: Binding, path: str, side: str = "output") -> Site:
     if named is None:
         raise FileError(f"{path!r} names no module of {binding.shape.name}. " + SAY_WHERE)
     layer = int(named[1])
+    if binding.spec.skipped:  # layers are numbered without the blocks that don't run
+        numbers = [block.whole.path.rpartition(".")[2] for block in binding.parts.blocks]
+        if named[1] not in numbers:
+            raise FileError(f"It belongs at {path}, in a block that {binding.shape.name} doesn't run on text.")
+        layer = numbers.index(named[1])
     binding.shape.site(f"blocks.{layer}.{sites.RESID_PRE}")
     block, source = binding.parts.blocks[layer], binding.shape.layers[layer].mlp_source
     plain = block.multiplier == 1

@@ -22,7 +22,8 @@ class Blamable(NamedTuple):
     positions: tuple[bool, ...]
     """False for attention sinks, and for the answer's own tokens."""
     massive: set[WhyPart]
-    """Neurons that write over a third of their token's stream, and so stand for the token itself or make it a sink."""
+    """Neurons, or a mixer's heads, that write over a third of their token's stream. They stand for the token itself,
+    or make it a sink."""
 
 
 def blamable_cells(subject: Subject, pool: UnitPool, base: Baseline) -> Blamable:
@@ -39,7 +40,8 @@ def blamable_cells(subject: Subject, pool: UnitPool, base: Baseline) -> Blamable
     for units in pool.layers:
         first = units.part(0, 0)
         early = (layer := first.layer or 0) < _EARLY * n_layers
-        if first.kind == "neuron" and (early or (asked and sunk[asked])):
+        is_the_block = first.kind == "head" and binding.parts.blocks[layer].linear
+        if (first.kind == "neuron" or is_the_block) and (early or (asked and sunk[asked])):
             rows = slice(0, None) if early else slice(asked, asked + 1)
             sizes = units.sizes({site: base.read(site)[rows] for site in units.sites})
             # Some families normalise the MLP's output, so that sizes may dwarf the stream.

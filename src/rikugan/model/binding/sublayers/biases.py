@@ -7,7 +7,7 @@ import inspect
 import torch
 from torch import Tensor
 
-from rikugan.model.attention import ScoreBias, widened
+from rikugan.model.attention import ScoreBias, grid_buckets, widened
 from rikugan.model.binding.tap import AttentionCall
 
 _REACH = 4096
@@ -17,7 +17,9 @@ _REACH = 4096
 class BiasFinder:
     """One layer may compute a bias that later layers are handed too."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, of_patches: bool) -> None:
+        """`of_patches` says that the positions are an image's, and so the same in every pass."""
+        self._of_patches = of_patches
         self._known: list[ScoreBias] = []
 
     def rule_for(self, call: AttentionCall) -> ScoreBias | None:
@@ -29,7 +31,22 @@ class BiasFinder:
         queries, keys = (torch.arange(n, device=given.device) for n in given.shape[2:])
         found = widened(given[0])
         fits = (rule for rule in reversed(self._known) if torch.equal(rule.between(queries, keys).to(found), found))
-        return next(fits, None) or _alibi(call, given[0])
+        return next(fits, None) or (_on_a_grid(found) if self._of_patches else _alibi(call, given[0]))
+
+
+def _on_a_grid(given: Tensor) -> ScoreBias | None:
+    """`given` is [head, query, key], for a class token and then the patches row by row."""
+    given, places = given.cpu(), torch.arange(given.shape[2])
+    n_patches = len(places) - 1
+    for rows in sorted(
+        (n for n in range(1, n_patches + 1) if n_patches % n == 0), key=lambda n: abs(n * n - n_patches)
+    ):
+        buckets = grid_buckets(places, places, rows, n_patches // rows)
+        table = given.new_zeros(len(given), int(buckets.max()) + 1)
+        table[:, buckets] = given
+        if torch.equal(table[:, buckets], given):
+            return ScoreBias(table=table.tolist(), grid=[rows, n_patches // rows])
+    return None
 
 
 def _alibi(call: AttentionCall, given: Tensor) -> ScoreBias | None:
