@@ -88,3 +88,16 @@ def test_the_command_line_indexes_a_folder_of_images(files, tmp_path):
     assert ran.exit_code == 0, ran.exception
     assert "over 80 tokens" in ran.output
     assert ".png at (" in ran.output
+
+
+def test_a_text_file_lists_images_for_a_model_that_reads_no_text(tmp_path):
+    (tmp_path / "my photos").mkdir()
+    for name, turn in (("é.JFIF", 0), ("b.png", 90), ("unlisted.png", 180)):
+        rk.sample_image().rotate(turn).save(tmp_path / "my photos" / name)
+    (listing := tmp_path / "list.txt").write_text('"my photos/é.JFIF"\r\n\r\nmy photos/b.png \r\n', "utf-16")
+    p = rk.Prober(*image_encoders.build("dinov2"))
+    built = p.index("blocks.0.mlp.hook_post", listing, tmp_path / "index")
+    assert {example.image.name for example in built.unit(0).top} == {"é.JFIF", "b.png"}
+    (tmp_path / "my photos" / "IMG_1.HEIC").touch()
+    with pytest.warns(rk.RikuganWarning, match="1 HEIC"):
+        p.index("blocks.0.mlp.hook_post", tmp_path / "my photos", tmp_path / "all")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -12,8 +13,9 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from rikugan.core.errors import ArgumentError, FileError, PromptError
+from rikugan.core.errors import ArgumentError, FileError, PromptError, RikuganWarning
 from rikugan.core.progress import Progress, Report
+from rikugan.data import records
 from rikugan.data.corpus import Corpus
 from rikugan.data.neutral import SENTENCES
 from rikugan.data.sampled import SampledCorpus
@@ -181,13 +183,26 @@ def _is_image_file(item: Any) -> bool:
 
 
 def _images_in(binding: Binding, item: Any) -> list[Path]:
-    """A folder's image files at any depth, in order of name, for a model that sees."""
+    """A folder's image files at any depth, in order of name, for a model that sees. Or those that a file lists."""
     if not binding.traits.reads_images or not isinstance(item, str | os.PathLike):
         return []
+    if not binding.traits.reads_text and Path(item).suffix.lower() == ".txt":
+        return _listed_in(Path(item).expanduser())
     if not os.path.isdir(folder := os.path.expanduser(item)):  # noqa: PTH111, PTH112 (neither raises)
         return []
     inside = (file for file in Path(folder).rglob("*") if _is_image_file(file) and file.is_file())
     found = sorted(file for file in inside if not any(part.startswith(".") for part in file.relative_to(folder).parts))
+    if phones := [file for file in Path(folder).rglob("[!.]*") if file.suffix.lower() in (".heic", ".heif")]:
+        said = f"{len(phones):,} HEIC images in {folder} are left out, such as {phones[0].name}. Save them as JPEG."
+        warnings.warn(said, RikuganWarning, stacklevel=2)
     if not binding.traits.reads_text and not found:
         raise FileError(f"The folder {folder} has no file that ends in {', '.join(SUFFIXES)}.")
+    return found
+
+
+def _listed_in(listing: Path) -> list[Path]:
+    """One on each line, from the listing's own folder. Windows copies a path with quotes around it."""
+    names = (line.strip().strip('"') for line in "".join(records.pieces(listing)).splitlines())
+    if not (found := [listing.parent / Path(name).expanduser() for name in names if name]):
+        raise FileError(f"{listing} lists no image. Write one file's name on each line.")
     return found

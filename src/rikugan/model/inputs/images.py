@@ -20,7 +20,7 @@ MOST_PIXELS = 150_000_000
 _THUMBNAIL_SIDE = 64
 _PREVIEW_SIDE = 512
 _ROW_HEIGHT, _GAP, _IN_A_ROW = 384, 12, 3
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
