@@ -12,6 +12,7 @@ import { windowOf } from "../charts/statistics";
 import { ColourBar } from "../shell/widgets/ColourBar";
 import { click, submitting } from "../shell/widgets/controls";
 import { useFields } from "../shell/widgets/useFields";
+import { OnImage } from "./OnImage";
 import { Histogram } from "./Histogram";
 import { useAnswer, useIndexFlag } from "./hooks";
 import { Examples, Token } from "./Tokens";
@@ -74,6 +75,7 @@ function Effects({ title, effects }: { title: string; effects: TokenEffect[] }):
 function OnThisPrompt({ series, scale }: { series: (number | null)[] | null; scale: Scale }): ReactNode {
   const { loaded, position } = useFields("loaded", "position");
   const tokens = loaded?.info.tokens ?? [];
+  const image = loaded?.info.model.traits.reads_text ? null : loaded?.info.image;
   const [start, stop] = windowOf(position, loaded?.info.n_positions ?? 0, LAYER_WINDOW);
   return (
     <div role="group" aria-label="On this prompt">
@@ -82,19 +84,23 @@ function OnThisPrompt({ series, scale }: { series: (number | null)[] | null; sca
         <span className="faint">
           <span data-figure="here">{series ? number(series[position]) : "…"}</span> at token {position}{" "}
           <span className="mono">{visible(tokens[position])}</span>
-          {position === 0 && ", which indexes leave out"}
+          {position === 0 && !image?.positions.includes(0) && ", which indexes leave out"}
         </span>
       </h3>
-      <p className="on-prompt" dir="auto">
-        {start > 0 && "… "}
-        {tokens.slice(start, stop).map((text, step) => {
-          const at = start + step;
-          // The first token's value is far outside what a unit does elsewhere, so it gets no colour.
-          const value = at ? (series?.[at] ?? null) : null;
-          const go = () => click(`token ${at}`);
-          return <Token key={at} text={text} value={value} scale={scale} marked={at === position} onClick={go} />;
-        })}
-      </p>
+      {image ? (
+        <OnImage image={image} series={series} position={position} scale={scale} />
+      ) : (
+        <p className="on-prompt" dir="auto">
+          {start > 0 && "… "}
+          {tokens.slice(start, stop).map((text, step) => {
+            const at = start + step;
+            // The first token's value is far outside what a unit does elsewhere, so it gets no colour.
+            const value = at ? (series?.[at] ?? null) : null;
+            const go = () => click(`token ${at}`);
+            return <Token key={at} text={text} value={value} scale={scale} marked={at === position} onClick={go} />;
+          })}
+        </p>
+      )}
     </div>
   );
 }
