@@ -20,6 +20,14 @@ _STEPS = 3
 _TOLERANCE = {"bfloat16": 0.1, "float16": 0.1, "float32": 1e-3, "float64": 1e-6}
 
 
+def trial_prompt(binding: Binding) -> Encoded:
+    """Random tokens, always the same."""
+    shape, generator = binding.shape, torch.Generator().manual_seed(0)
+    length = min(_TOKENS, shape.context_length or _TOKENS)
+    ids = torch.randint(shape.vocab_size // 4, shape.vocab_size // 2, (length,), generator=generator)
+    return Encoded(tuple(ids.tolist()))
+
+
 @torch.no_grad()
 def plain_logits(binding: Binding, model: Any, prompt: Encoded) -> Tensor:
     """[pos, vocab], by the model's own forward. `binding` is of the model that it was made from."""
@@ -43,11 +51,8 @@ def verify(
 
     The refusal reads "`subject` doesn't compute what `against` does".
     """
-    shape, generator = binding.shape, torch.Generator().manual_seed(0)
-    length = min(_TOKENS, shape.context_length or _TOKENS)
-    ids = torch.randint(shape.vocab_size // 4, shape.vocab_size // 2, (1, length), generator=generator)
-    prompt = Encoded(tuple(ids[0].tolist()))
-    expected = reference(prompt).cpu().float()
+    prompt = trial_prompt(binding)
+    expected, length = reference(prompt).cpu().float(), len(prompt.ids)
 
     def distance(logits: Tensor) -> float:
         wanted = expected[-len(logits) :]
@@ -55,8 +60,8 @@ def verify(
 
     try:
         gaps = [distance(plain_logits(binding, model, prompt))]
-        if binding.traits.generates:
-            ids = ids.to(execution_device(model.get_input_embeddings()))
+        if binding.traits.generates and binding.cache_fault is None:
+            ids = torch.tensor([prompt.ids]).to(execution_device(model.get_input_embeddings()))
             cache, pieces = binding.new_cache(model), ids.split([length - _STEPS, *[1] * _STEPS], 1)
             gaps.append(distance(torch.cat([model(x, use_cache=True, cache=cache).logits[0] for x in pieces])))
     except Exception as error:  # a family may need what was changed in any number of ways
