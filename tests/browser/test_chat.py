@@ -264,7 +264,8 @@ def test_a_replay_plays_offline_and_hostile_text_stays_text(chat, open_tab, room
 def test_a_model_with_only_the_logit_lens_says_so_and_can_fit_one(chat, tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = None
-    with serving(rk.Prober(tiny.llama(seed=7, max_position_embeddings=256), tokenizer)) as http:
+    model = tiny.llama(seed=7, max_position_embeddings=32)  # the fit samples its prompts as long as the context allows
+    with serving(rk.Prober(model, tokenizer)) as http:
         tab = chat(http)
         page = tab.page
         assert "plain continuation" in page.locator(".welcome").inner_text()
