@@ -42,18 +42,6 @@ def varied_text() -> str:
     return sample_text().read_text("utf-8")
 
 
-def sample_text() -> list[str]:
-    """Give some ordinary English to try things on: about 1,400 tokens, written by a model.
-
-    Returns:
-        Short paragraphs on many topics, which make a corpus as they are.
-
-    Example:
-        >>> p.run(rk.sample_text()[0][:40])
-    """
-    return [line for line in varied_text().splitlines() if line]
-
-
 def images(count: int = 8) -> list[Image.Image]:
     """Images of nothing in particular, always the same ones.
 
