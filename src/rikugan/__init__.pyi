@@ -49,6 +49,7 @@ from .methods.causal.inputs.pairs import Pair as Pair
 from .methods.causal.inputs.pairs import read_pairs as read_pairs
 from .methods.circuits.selection import Circuit as Circuit
 from .methods.diff.facade import ModelDiff as ModelDiff
+from .methods.diff.locating.result import DiffLocation as DiffLocation
 from .methods.diff.results import DiffReport as DiffReport
 from .methods.diff.scanning import DiffScan as DiffScan
 from .methods.index.reading import Index as Index

@@ -13,6 +13,7 @@ from support.tiny import close
 import rikugan as rk
 from rikugan.api.evaluation import evaluate
 from rikugan.core.call import call
+from rikugan.methods.diff import spectra
 
 WINDOWS = [[5, 17, 3, 42, 8, 23, 11], [60, 42, 31], [9, 42, 7, 7, 12]]
 DOWN = "model.layers.1.mlp.down_proj"
@@ -103,7 +104,64 @@ def test_only_the_changed_matrix_moved_and_its_rank_is_found(d):
     assert [float(found[name][row]) for name in ("size", "effective_rank")] == pytest.approx([2**0.5 / norm, 2], 1e-3)
     assert set(found.labels["weight"]) == {name for name, _ in d.base.model.named_parameters(remove_duplicate=False)}
     assert found.top(1)[0]["weight"] == f"{DOWN}.weight"
+    assert float(found["layer_rank"][1, found.labels["matrix"].index("mlp.down_proj")]) == pytest.approx(2, 1e-3)
+    assert [(x["weight"], x["share"]) for x in found.metadata["directions"]] == [
+        (f"{DOWN}.weight", pytest.approx(0.5, 1e-3))
+    ] * 2
     assert found.plot().axes
+
+
+@pytest.mark.parametrize("shape", [(300, 120), (120, 300)])
+@pytest.mark.parametrize("planted", [0, 1, 30])
+def test_a_wide_matrix_has_the_rank_and_directions_of_a_full_decomposition(shape, planted, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    before, noise, left, right = (torch.randn(x, generator=generator) for x in (shape, shape, *((n, 3) for n in shape)))
+    change = noise + planted * (left * torch.tensor([1, 0.5, 0.25])) @ right.T
+    reads, sizes, writes = torch.linalg.svd(change, full_matrices=False)
+    monkeypatch.setenv("RIKUGAN_MEMORY_MB", "0.2")  # in pieces
+    found = spectra.of_difference(before, before + change, before.device)
+    assert found.rank == pytest.approx(float(sizes.square().sum() ** 2 / sizes.pow(4).sum()), rel=0.05)
+    close(found.sizes[:3], sizes[:3], 0.03)
+    if planted:
+        close(torch.outer(found.reads[1], found.writes[1]), torch.outer(reads[:, 1], writes[1]))
+
+
+@pytest.fixture(scope="module")
+def wordy():
+    """Wide enough for one word to stand out, with the stream's direction for each token."""
+    p = rk.Prober(tiny.gpt2(5, n_layer=2, n_embd=128, vocab_size=1000))
+    return p, p.model.transformer.wte.weight.data, p.binding.vocabulary.label
+
+
+def test_a_direction_is_read_as_the_words_that_were_planted(wordy):
+    base, table, label = wordy
+    tuned, noise = copy.deepcopy(base.model), torch.randn(2, 512, generator=torch.Generator().manual_seed(1)).to(table)
+    block = tuned.transformer.h[1]
+    block.mlp.c_fc.weight.data += 0.1 * torch.outer(table[7] / block.ln_2.weight.data, noise[0])
+    block.mlp.c_proj.weight.data -= 0.1 * torch.outer(noise[1], table[9] / tuned.transformer.ln_f.weight.data)
+    tuned.transformer.h[0].attn.c_proj.weight.data += 0.01 * torch.outer(*noise[:, :128])
+    block.attn.c_attn.weight.data += 0.01 * torch.outer(noise[0, :128], noise[1, :384])
+    tuned.transformer.wte.weight.data[11] *= 1.01
+    found = rk.diff(base, tuned).weights(1)
+    words = {x["weight"].removeprefix("transformer."): (x["reads"], x["writes"]) for x in found.metadata["directions"]}
+    assert (words["h.1.mlp.c_fc.weight"][0][0], words["h.1.mlp.c_proj.weight"][1][0]) == (label(7), label(9))
+    assert (words["h.1.attn.c_attn.weight"], words["h.0.attn.c_proj.weight"]) == (([], None), (None, []))
+    assert words["wte.weight"][0] == words["lm_head.weight"][1] == [label(11)]
+    assert label(9) in str(found)
+
+
+def test_the_mean_difference_is_read_through_a_lens_without_its_bias(wordy, llama):
+    base, table, label = wordy
+    shift, other = table[[7, 9]] / base.model.transformer.ln_f.weight.data
+    (tuned := copy.deepcopy(base.model)).transformer.h[0].mlp.c_proj.bias.data += shift
+    d, lens = rk.diff(base, tuned), base.lens.logit([0])
+    assert d.activations(WINDOWS).metadata["words"][0][0] == label(7)
+    lens.transport = lambda stream, _: (stream.to(shift) @ shift)[..., None] * other + 1e3 * shift
+    assert [words[:1] for words in d.activations(WINDOWS, lens).metadata["words"]] == [[label(9)], []]
+    with pytest.raises(rk.OtherModelError, match="neither"):
+        d.activations(WINDOWS, llama.lens.logit())
+    with pytest.raises(rk.ArgumentError, match="no matrices yet"):
+        d.activations(WINDOWS, base.lens.jacobian())
 
 
 def test_the_drift_starts_at_the_changed_layer(d):
@@ -122,7 +180,10 @@ def test_a_model_differs_nowhere_from_itself_until_it_is_changed(llama):
     assert (d.scan(WINDOWS).triggers, d.scan(WINDOWS).metadata["mean_kl"]) == ([], 0)
     assert "agree at every token" in str(d.scan(WINDOWS))
     assert not d.weights()["size"].any()
-    assert not d.activations(WINDOWS)["drift"].any()
+    assert not any(x.any() for x in d.activations(WINDOWS).tensors.values())
+    assert not any(x.any() for x in d.at("a cab").tensors.values())
+    assert (nowhere := d.locate([*WINDOWS, [3, 4]])).verdict == "same"
+    assert not any(x.any() for x in nowhere.tensors.values())
     twin.model.norm.weight.data *= 2
     assert d.scan(WINDOWS).triggers
     assert [(x["weight"], x["size"]) for x in d.weights().top(1)] == [("model.norm.weight", pytest.approx(1))]
@@ -139,7 +200,7 @@ def test_an_adapter_is_set_against_its_base_with_one_copy_of_the_weights(family,
     assert not any(x.requires_grad for x in adapted.parameters())
     close(d.scan(WINDOWS)["kl"].nan_to_num(), merged.scan(WINDOWS)["kl"].nan_to_num())
     assert d.scan(WINDOWS).metadata["mean_kl"] > 1e-3
-    close(d.weights()["size"], merged.weights()["size"])
+    torch.testing.assert_close(d.weights(0).tensors, merged.weights(0).tensors, atol=1e-4, rtol=1e-3, equal_nan=True)
 
 
 def test_an_adapter_on_a_quantised_base_shares_its_codes(tmp_path):
@@ -149,7 +210,10 @@ def test_an_adapter_on_a_quantised_base_shares_its_codes(tmp_path):
     d = rk.diff(rk.Prober(adapters.adapted(model=other.model), other.processor))
     assert {x.data_ptr() for x in d.base.model.parameters()} <= {x.data_ptr() for x in other.model.parameters()}
     assert torch.equal(plain(d.base.model, WINDOWS[0])[0], plain(base.model, WINDOWS[0])[0])
-    assert d.scan(WINDOWS).metadata["mean_kl"] > 1e-3
+    assert int(d.weights(0)["size"].count_nonzero()) == 21
+    found = d.locate([*WINDOWS, [3, 4]], head_layers=0, directions=False)
+    assert found.metadata["gap"] > 1e-3
+    assert "not_in_the_weights" not in [x.code for x in found.description.notices]
 
 
 def test_an_adapter_that_cannot_be_switched_off_is_refused():

@@ -7,16 +7,17 @@ from typing import Any
 from rikugan.core.call import Call, call
 from rikugan.core.errors import ArgumentError, UnsupportedModelError, at_least
 from rikugan.core.progress import Reporting, reporting
-from rikugan.core.results.result import ProbeResult
 from rikugan.data.corpus import as_corpus
 from rikugan.engine.runner import Many, Runner
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.choosing import Cluster
 from rikugan.methods.diff.activations import activation_changes
 from rikugan.methods.diff.at import at_prompt
+from rikugan.methods.diff.locating.result import DiffLocation, locate, split
 from rikugan.methods.diff.pair import ModelPair, StandIn, comparable, fitted_size, model_reference
 from rikugan.methods.diff.results import DiffReport
 from rikugan.methods.diff.scanning import DiffScan, scan
+from rikugan.methods.diff.spectra import MOST_DIRECTIONS
 from rikugan.methods.diff.weights import weight_changes
 from rikugan.methods.registry.recording import records_call
 from rikugan.methods.repair.repair import Repair
@@ -91,28 +92,37 @@ class ModelDiff:
             return at_prompt(self._pair(), self.tuned._encode(prompt, None), cancel)
 
     @records_call
-    def weights(self, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
-        """Measure how far each weight moved, and in how many directions.
+    def weights(self, directions: int = 2, *, progress: Reporting = True, cancel: Cancel = None) -> DiffReport:
+        """Measure how far each weight moved, in how many directions, and which words those read and write.
 
         Args:
+            directions: How many of each matrix's leading directions to read as words, up to 16. With 0, no model runs.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
         Returns:
             `size` [weight], the change's norm over the base's; and for matrices, its `effective_rank`.
+            `layer_size` and `layer_rank` [layer, matrix] are the same for the blocks. `metadata["directions"]` has each
+            direction's `share` of its matrix's change, and the words that it `reads` and `writes`.
 
         Example:
             >>> rk.diff(p, p).weights().top(3)
         """
+        if at_least(directions, 0, "directions") > MOST_DIRECTIONS:
+            raise ArgumentError(f"directions is {directions}, and at most {MOST_DIRECTIONS} are found.")
         with reporting(progress, "Comparing weights") as report:
-            return weight_changes(self._pair(), report, cancel)
+            return weight_changes(self._pair(), directions, report, cancel)
 
     @records_call
-    def activations(self, corpus: Any, *, progress: Reporting = True, cancel: Cancel = None) -> ProbeResult:
+    def activations(
+        self, corpus: Any, lens: Any = None, *, progress: Reporting = True, cancel: Cancel = None
+    ) -> DiffReport:
         """Measure how far the stream drifts in each layer.
 
         Args:
             corpus: A `Corpus`, or anything that makes one.
+            lens: A logit, tuned or Jacobian lens of either model, to read the mean differences through. By default they
+                are read as a why's parts are.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
@@ -124,7 +134,57 @@ class ModelDiff:
             >>> rk.diff(p, p).activations(corpus)["drift"]
         """
         with reporting(progress, "Comparing activations") as report:
-            return activation_changes(self._pair(), as_corpus(corpus), report, cancel)
+            return activation_changes(self._pair(), as_corpus(corpus), lens, report, cancel)
+
+    @records_call
+    def locate(
+        self,
+        prompts: Many,
+        metric: Any = None,
+        *,
+        held_out: float | Many = 0.5,
+        head_layers: int = 3,
+        directions: bool = True,
+        seed: int = 0,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> DiffLocation:
+        """Find the weights that hold a change, by giving the tuned model the base's for a part at a time.
+
+        Args:
+            prompts: Inputs that each end where the change shows.
+            metric: Such as `rk.LogProb(" word")`; or a list with one for each prompt, the held-out ones last. By
+                default KL(run ‖ base) of the next token.
+            held_out: The share of the prompts that is only measured on, or other prompts for that.
+            head_layers: In how many layers to revert each head: those whose attention matters most.
+            directions: Whether to revert the leading singular directions of the changed matrices. It takes gradients.
+            seed: For what is held out, and for the controls.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The share of the models' gap that goes, on the held-out prompts: `removed` [layer, part], `head_removed`
+            [layer, head] and `direction_removed` [direction], with intervals. `sets` has the best small set of each
+            kind with its control, and `verdict` says whether the change is localised or diffuse.
+
+        Example:
+            >>> print(rk.diff(p, p).locate(["Rome is in", "Paris is in", "The river", "The sea"]))
+        """
+        pair, count = self._pair(), at_least(head_layers, 0, "head_layers")
+        others = held_out if isinstance(held_out, int | float) else self.tuned._encode_all(held_out, None)
+        every, places = split(self.tuned._encode_all(prompts, None), others, seed)
+        with reporting(progress, "Locating") as report:
+            return locate(
+                pair,
+                every,
+                places,
+                metric,
+                head_layers=count,
+                directions=directions,
+                seed=seed,
+                report=report,
+                cancel=cancel,
+            )
 
     def undo(
         self,

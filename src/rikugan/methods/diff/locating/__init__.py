@@ -1,0 +1,1 @@
+"""Where a change lies: patching weights from the base into the tuned model."""
