@@ -13,7 +13,7 @@ def prune_tab(browser, url, *flags, **options):
     """Afterwards it is held to no console error and no outside request."""
     arguments = [*FINDER["QUIET_FLAGS"], *flags]
     own = browser.browser_type.launch(executable_path=FINDER["installed"](), args=arguments) if flags else None
-    tab = Tab(own or browser, signed(str(url)), **options)
+    tab = Tab(own or browser, signed(str(url)), antialias=False, **options)
     try:
         tab.do("tour off", "workspace prune")
         tab.until(BENCH)

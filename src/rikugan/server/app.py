@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
+from functools import cache
 
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, JSONResponse
+from starlette.routing import BaseRoute
 
 from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__
@@ -66,8 +68,7 @@ def create_app(settings: Settings, on_start: Callable[[Session], None]) -> FastA
 
     # FastAPI's documentation pages load from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Rikugan", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
-    for module in (models, inference, recordings, chat, whys, probe, prune, indexes, jobs, files, work):
-        app.include_router(module.router, responses={"4XX": {"model": Problem}})
+    app.routes.extend(_rest_routes())
     folder = page_folder()
     app.mount("/assets", PageFiles(directory=folder / "assets"))
 
@@ -92,6 +93,15 @@ def create_app(settings: Settings, on_start: Callable[[Session], None]) -> FastA
             allow_private_network=True,
         )
     return app
+
+
+@cache
+def _rest_routes() -> list[BaseRoute]:
+    """They hold no state and take a quarter of a second to prepare, so all servers of a process share them."""
+    app = FastAPI(openapi_url=None)
+    for module in (models, inference, recordings, chat, whys, probe, prune, indexes, jobs, files, work):
+        app.include_router(module.router, responses={"4XX": {"model": Problem}})
+    return app.routes
 
 
 async def _answer_error(request: Request, error: Exception) -> JSONResponse:
