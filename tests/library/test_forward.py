@@ -5,15 +5,18 @@ import pickle
 
 import pytest
 import torch
-from support import encoders, families, seq2seq, tiny
+from support import encoders, families, image_encoders, seq2seq, tiny
 from support.tiny import close
 
 import rikugan as rk
 from rikugan.model.inputs.images import sample_image
+from rikugan.model.inputs.prompts import encode
 from rikugan.model.low_rank import LowRank
+from rikugan.model.specs.encoders import ENCODERS
 
 INPUTS = [[45, 117, 63, 42, 88, 123, 211], [60, 31, 99], [140, 77, 45, 63, 42]]
 STREAM = "blocks.1.hook_resid_pre"
+IMAGE_ENCODERS = {name.partition(",")[0]: name for name in reversed(image_encoders.MODELS)}.values()
 QUICK = ("gpt2", "llama", "mixtral", "llava", "vit")
 EVERY = (*families.ALL, *families.MIXED, *families.BLOCKS)
 
@@ -23,7 +26,7 @@ def seeded(*shape):
 
 
 def by_hooks(p, given, push, change):
-    """One input's logits from transformers, with `push` added to what block 1 is given."""
+    """One input's logits from transformers (with no head, its last stream), with `push` added before block 1."""
 
     def pushed(module, args, kwargs):
         stream = args[0] if args else kwargs["hidden_states"]
@@ -33,10 +36,13 @@ def by_hooks(p, given, push, change):
     hooks = [p.binding.parts.blocks[1].whole.module.register_forward_pre_hook(pushed, with_kwargs=True)]
     for path, (down, up) in change.factors.items():
         hooks.append(p.model.get_submodule(path).register_forward_hook(lambda _, x, y, w=down @ up: y + x[0] @ w))
-    logits = p.model(**{name: x.to(tiny.DEVICE) for name, x in given.items()}).logits[0]
+    last, run = [], getattr(p.model, "get_image_features", p.model) if not p.shape.traits.reads_text else p.model
+    hooks.append(p.binding.parts.blocks[-1].whole.module.register_forward_hook(lambda _, x, y: last.append(y)))
+    found = run(**{name: x.to(tiny.DEVICE) for name, x in given.items()})
     for hook in hooks:
         hook.remove()
-    return logits
+    stream = last[0][0] if isinstance(last[0], tuple) else last[0]
+    return stream[0] if p.shape.traits.output == "embedding" else found.logits[0]
 
 
 def assert_same_gradients(p, inputs, plain_inputs, row=-1):
@@ -44,12 +50,14 @@ def assert_same_gradients(p, inputs, plain_inputs, row=-1):
     for _, up in change.factors.values():
         up.data = 0.05 * seeded(*up.shape)
     trained = [push, *change.parameters()]
-    found = p.forward(inputs, rk.Edit.add(STREAM, push), weights=change).logits
-    found.log_softmax(-1)[:, 3].sum().backward()
+    last = f"blocks.{p.shape.n_layers - 1}.hook_resid_post"
+    out = p.forward(inputs, rk.Edit.add(STREAM, push), last, weights=change)
+    found = out[last][:, row] if p.shape.traits.output == "embedding" else out.logits
+    found.log_softmax(-1)[:, 1].sum().backward()
     assert all(weight.grad is None for weight in p.model.parameters())
     expected = torch.stack([torch.atleast_2d(by_hooks(p, given, push, change))[row] for given in plain_inputs])
     close(found, expected, 5e-4)
-    slopes = torch.autograd.grad(expected.log_softmax(-1)[:, 3].sum(), trained)
+    slopes = torch.autograd.grad(expected.log_softmax(-1)[:, 1].sum(), trained)
     for parameter, slope in zip(trained, slopes, strict=True):
         assert torch.dist(parameter.grad, slope) <= 2e-3 * slope.norm() + 1e-7
     assert slopes[0].any()
@@ -72,10 +80,29 @@ def test_logits_and_gradients_equal_plain_hooks_on_every_family(name):
     assert_same_gradients(p, inputs, plain)
 
 
-def test_an_encoder_is_read_at_its_mask():
-    model, tokenizer = encoders.build("bert", "fill-mask")
+def each(names, quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name != quick)) for name in names]
+
+
+@pytest.mark.parametrize("name", each([x.model_types[0] for x in ENCODERS if x.task == "fill-mask"], "bert"))
+def test_an_encoder_is_read_at_its_mask(name):
+    model, tokenizer = encoders.build(name, "fill-mask")
     texts = ["the [MASK] sat on the mat", "a [MASK] flew"]
-    assert_same_gradients(rk.Prober(model, tokenizer), texts, [tokenizer(x, return_tensors="pt") for x in texts], 2)
+    plain = [{"input_ids": torch.tensor([tokenizer.encode(text)])} for text in texts]
+    assert_same_gradients(rk.Prober(model, tokenizer), texts, plain, 2)
+
+
+@pytest.mark.parametrize("name", each(seq2seq.SETTINGS, "t5"))
+def test_gradients_cross_from_the_decoder_into_the_encoder(name):
+    p = rk.Prober(*seq2seq.build(name))
+    ids = encode(p.binding, x := rk.Prompt("abc", decoder="de")).ids
+    assert_same_gradients(p, [x], [seq2seq.inputs_of(ids, p.shape.source_length(ids))])
+
+
+@pytest.mark.parametrize("name", each(IMAGE_ENCODERS, "clip"))
+def test_gradients_pass_through_an_image_encoder(name):
+    p = rk.Prober(*image_encoders.build(name))
+    assert_same_gradients(p, [x := rk.Prompt("", sample_image())], [encode(p.binding, x).media.inputs])
 
 
 def test_an_encoder_decoder_has_logits_only_at_the_decoders_tokens():

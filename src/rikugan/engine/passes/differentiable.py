@@ -25,6 +25,9 @@ from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.shape import ModelShape
 from rikugan.model.sites import Site
 
+_Slot = tuple[dict[str, nn.Parameter | None], str]
+"""A module's parameters, and the name of one."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ForwardOutput:
@@ -82,8 +85,10 @@ def forward(
         longest = max(len(prompt.ids) for prompt in prompts)
         planning.require_graphs(binding, n_tokens, longest, logits=share, extra=planning.site_bytes(binding, wanted))
 
+    trained = _trained(binding) if grad else []
+
     def work(numbers: Sequence[int]) -> list[tuple[int, list[Tensor]]]:
-        with binding.using(grad=grad), _frozen(binding.model), low_rank.applied(binding, weights):
+        with binding.using(grad=grad), _frozen(trained), low_rank.applied(binding, weights):
             return list(zip(numbers, _of_batch(binding, [inputs[n] for n in numbers], wanted, cancel), strict=True))
 
     by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number].ids))
@@ -128,11 +133,15 @@ def _of_batch(binding: Binding, inputs: Sequence[_Input], wanted: Sequence[Site]
     return [[own, *(by_input[site][row] for site in wanted)] for row, own in enumerate(logits)]
 
 
+def _trained(binding: Binding) -> list[_Slot]:
+    with binding.watch.lock:  # or another thread's pass would have frozen them
+        tables = (module._parameters for module in binding.model.modules())
+        return [(table, name) for table in tables for name, x in table.items() if x is not None and x.requires_grad]
+
+
 @contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
+def _frozen(trained: Sequence[_Slot]) -> Iterator[None]:
     """No backward pass may write a weight's `.grad`. Offloading swaps the tensors, so they are found again by name."""
-    tables = (module._parameters for module in model.modules())
-    trained = [(table, name) for table in tables for name, x in table.items() if x is not None and x.requires_grad]
 
     def set_all(wanted: bool) -> None:
         for weight in (table[name] for table, name in trained):
