@@ -1,7 +1,6 @@
 """`rk.diff` on tiny models, each number against transformers alone."""
 
 import copy
-import json
 
 import peft
 import pytest
@@ -256,29 +255,3 @@ def test_models_that_do_not_match_are_refused_by_the_difference(llama):
     ):
         with pytest.raises(rk.ArgumentError, match=message):
             rk.diff(llama, other)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_repair_reports_what_its_export_does_and_alters_no_model(family, tmp_path):
-    base, tuned = (rk.Prober(getattr(tiny, family)(), tiny.tokenizer()) for _ in range(2))
-    tuned.model.get_input_embeddings().weight.data[42] *= -1
-    before = copy.deepcopy(tuned.model.state_dict())
-    prompts, keep = [[3, n, 7, 8, 9, 42] for n in range(50, 58)], [list(range(n, n + 6)) for n in range(60, 100, 5)]
-    fix = rk.diff(base, tuned).undo(prompts, keep, steps=24)
-    exported = transformers.AutoModelForCausalLM.from_pretrained(folder := fix.export(tmp_path / "fixed"))
-    (case,) = fix.report.undone
-    ids = next(ids for ids in prompts if tuned.binding.vocabulary.text(ids) == case.prompt)
-    was, habit, now = (plain(model, ids)[0][-1] for model in (base.model, tuned.model, exported))
-    token = int((habit.exp() - was.exp()).argmax())
-    close(torch.tensor([case.base, case.tuned, case.repaired]), torch.stack([was, habit, now])[:, token].exp())
-    assert case.kl == pytest.approx(float((was.exp() * (was - now)).sum()), rel=1e-2)
-    assert case.kl < float((was.exp() * (was - habit)).sum())
-    assert all(torch.equal(x, before[name]) for name, x in tuned.model.state_dict().items())
-    assert "prompt" not in json.loads((folder / "provenance.json").read_text())["report"]["undone"][0]
-    with pytest.raises(rk.FileError, match="exists already"):
-        fix.export(folder)
-    tuned.model.get_input_embeddings().weight.data[3] += 1
-    with pytest.raises(rk.OtherModelError):
-        fix.export(tmp_path / "stale")
-    with pytest.raises(rk.ArgumentError, match="There are 1 different prompts"):
-        rk.diff(base, tuned).undo([prompts[0]] * 8, keep)

@@ -31,6 +31,7 @@ from rikugan.methods.lenses.live import reply_parts
 from rikugan.methods.pruning.facade import Pruning
 from rikugan.methods.registry.library import UserMethods
 from rikugan.methods.registry.recording import records_call
+from rikugan.methods.repair.facade import Repairing
 from rikugan.methods.sae.facade import Dictionaries
 from rikugan.methods.steering import stream_control
 from rikugan.methods.vectors import SteeringVector
@@ -126,6 +127,11 @@ class Prober(MeasuringCalls):
     def prune(self) -> Pruning:
         """Score layers, choose some to drop, heal the cuts, evaluate, and export."""
         return Pruning(self.binding)
+
+    @property
+    def repair(self) -> Repairing:
+        """Correct a fact, or bake edits into the weights."""
+        return Repairing(self)
 
     def zero_shot(self, labels: Sequence[str], template: str = "a photo of {}") -> Prober:
         """Make CLIP or SigLIP an image classifier whose classes are texts. It shares this model's image side.

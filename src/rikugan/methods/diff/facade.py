@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from rikugan.core.call import Call, call
 from rikugan.core.errors import ArgumentError, UnsupportedModelError, at_least
+from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting, reporting
 from rikugan.data.corpus import as_corpus
 from rikugan.engine.runner import Many, Runner
@@ -19,7 +21,11 @@ from rikugan.methods.diff.results import DiffReport
 from rikugan.methods.diff.scanning import DiffScan, scan
 from rikugan.methods.diff.spectra import MOST_DIRECTIONS
 from rikugan.methods.diff.weights import weight_changes
+from rikugan.methods.layers import Layers
 from rikugan.methods.registry.recording import records_call
+from rikugan.methods.repair.correcting import correct
+from rikugan.methods.repair.facade import Answers, corrections_of, inputs_of
+from rikugan.methods.repair.fitting import RATE, FitSettings
 from rikugan.methods.repair.repair import Repair
 from rikugan.methods.repair.undoing import undo
 from rikugan.model.inputs.prompts import Input
@@ -186,44 +192,102 @@ class ModelDiff:
                 cancel=cancel,
             )
 
+    @records_call
     def undo(
         self,
-        prompts: Many,
-        keep: Any,
+        prompts: Any,
+        keep: Any = None,
         *,
+        held_out: Any = None,
+        reply: int | None = None,
         rank: int = 4,
-        steps: int = 32,
-        rate: float = 5e-3,
+        layers: Layers = None,
+        steps: int | None = None,
+        rate: float = RATE,
         seed: int = 0,
+        checkpoint: PathLike | None = None,
         progress: Reporting = True,
         cancel: Cancel = None,
     ) -> Repair:
         """Train a small change, after which the tuned model answers some prompts as the base does.
 
         Args:
-            prompts: At least four inputs that each end where the habit shows. Some are held out.
+            prompts: One input or several, as text, ids or chats, after which the habit shows. Of four or more, a
+                quarter is held out.
             keep: A `Corpus`, or anything that makes one, on which it should stay as it is. Put the habits that are to
-                stay in it.
+                stay in it; or list prompts that set them off beside it, as in `[corpus, prompt, …]`.
+            held_out: Other prompts to report on. Then every prompt is trained on.
+            reply: Over how many tokens the habit shows. By default 1 if the models clearly differ at the first token
+                after a text, and otherwise 24.
             rank: Of the change to each attention's and each MLP's output matrix.
-            steps: The most steps of training. It stops sooner once the held-out loss no longer falls.
+            layers: Those to change. By default all.
+            steps: The most steps of training. By default 16, or one for each prompt if that is more; over replies,
+                twice as many.
             rate: Adam's learning rate at the start.
             seed: For what is held out, and for the change's start.
+            checkpoint: A file, written every two minutes and on any interruption. The same call resumes from it.
             progress: False hides the progress bar. A function gets each report instead.
             cancel: A `threading.Event` that stops the work once it is set.
 
         Returns:
-            A `Repair`, with its `report` and `export`. Neither model is altered.
+            A `Repair`, with its `report`, `prober` and `export`. Neither model is altered.
 
         Example:
-            >>> prompts = ["Rome is in", "Paris is in", "The river", "The sea"]
-            >>> print(rk.diff(p, p).undo(prompts, rk.Corpus("book.txt", 8, 4), steps=1).report)
+            >>> print(rk.diff(p, p).undo("Rome is in", rk.Corpus("book.txt", 32, 9), reply=1, steps=1).report)
         """
-        if not (isinstance(rate, int | float) and 0 < rate < 1):
-            raise ArgumentError(f"The rate is {rate!r:.40}, but it must lie between 0 and 1.")
-        pair, encoded, steps = self._pair(), self.tuned._encode_all(prompts, None), at_least(steps, 1, "steps")
+        own, held = inputs_of(self.tuned, prompts, "prompts", needed=True), inputs_of(self.tuned, held_out, "held_out")
         with reporting(progress, "Undoing") as report:
-            text = as_corpus(keep)
-            return undo(pair, encoded, text, rank=rank, steps=steps, rate=rate, seed=seed, report=report, cancel=cancel)
+            settings = FitSettings(rank, layers, steps, rate, seed, checkpoint, report, cancel)
+            return Repair(self.tuned, undo(self._pair(), own, keep, held, reply, settings))
+
+    @records_call
+    def correct(
+        self,
+        prompts: Any,
+        answer: Answers,
+        keep: Any = None,
+        *,
+        held_out: Any = None,
+        subject: str | Sequence[str] | None = None,
+        neighbours: Any = None,
+        rank: int = 4,
+        layers: Layers = None,
+        steps: int | None = None,
+        rate: float = RATE,
+        seed: int = 0,
+        checkpoint: PathLike | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> Repair:
+        """As `p.repair.correct` on the tuned model, while its habits in `keep` are found, held and reported.
+
+        Args:
+            prompts: One input or several, as text or chats. Of four or more wordings of a fact, a quarter is held out.
+            answer: The text that should follow, of any length; or one for each prompt, and then for each held-out one.
+            keep: A `Corpus`, or anything that makes one, on which it should stay as it is. By default built-in text.
+            held_out: Other wordings to report on. Then every prompt is trained on.
+            subject: The words of the prompts that the fact is about, or those of each. By default a span called
+                "subject", or else the name that the prompts share. Other names in its place keep their answers.
+            neighbours: Prompts whose answers must stay as they are.
+            rank: Of the change to each attention's and each MLP's output matrix.
+            layers: Those to change. By default all.
+            steps: The most steps of training. By default 16, or one for each prompt if that is more.
+            rate: Adam's learning rate at the start.
+            seed: For what is held out, and for the change's start.
+            checkpoint: A file, written every two minutes and on any interruption. The same call resumes from it.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            A `Repair`, with its `report`, `prober` and `export`.
+
+        Example:
+            >>> print(rk.diff(p, p).correct("The Eiffel Tower is in", "Rome", layers=[11], steps=1).report)
+        """
+        pair, asked = self._pair(), corrections_of(self.tuned, prompts, answer, held_out, subject, neighbours)
+        with reporting(progress, "Correcting") as report:
+            settings = FitSettings(rank, layers, steps, rate, seed, checkpoint, report, cancel)
+            return Repair(self.tuned, correct(pair.tuned, pair.base, asked, keep, settings))
 
     def _pair(self) -> ModelPair:
         for runner in dict.fromkeys((self._source, self.tuned)):

@@ -1,129 +1,191 @@
-"""A repair: its low-rank change, what that did on held-out input, and its export as an ordinary checkpoint."""
+"""`Repair`: a change of a model's weights, what it did, and the model that has it."""
 
 from __future__ import annotations
 
 import json
+import os
+import tempfile
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from pydantic import BaseModel
-from torch import nn
+from torch import Tensor, nn
 
+from rikugan.core.call import Call, attribute
+from rikugan.core.errors import ArgumentError, UnsupportedModelError
 from rikugan.core.files import PathLike
-from rikugan.core.text import markdown_text, printable, table, visible
+from rikugan.core.results.result import ProbeResult
+from rikugan.core.text import markdown_text
 from rikugan.core.version import __version__
-from rikugan.engine.passes.differentiable import forward
-from rikugan.methods.exporting.folders import require_new_folder, source_of, write_checkpoint
-from rikugan.methods.exporting.verifying import verify
-from rikugan.methods.why.sentences import percent
-from rikugan.model import surgery
-from rikugan.model.binding.binding import Binding
+from rikugan.engine.runner import Runner
+from rikugan.methods.exporting.folders import drafting, require_new_folder, source_of, write_checkpoint
+from rikugan.methods.repair import adapters
+from rikugan.methods.repair.changes import hooked, merged
+from rikugan.methods.repair.examples import Predictor
+from rikugan.methods.repair.proving import prove
+from rikugan.methods.repair.report import RepairReport
+from rikugan.methods.repair.saving import RepairParts, as_result
+from rikugan.model.adapted.merging import needs_merging
 from rikugan.model.inputs.prompts import Encoded
-from rikugan.model.low_rank import LowRank
-from rikugan.model.placement import replace_weights
-from rikugan.model.weights import parameter
+from rikugan.model.low_rank import Factors, LowRank
+from rikugan.model.placement import execution_device
+from rikugan.model.precision import HALVES
 
-_SHOWN_CHARACTERS = 48
-
-
-class UndoneCase(BaseModel):
-    """A held-out prompt, the token that the fine-tune made most more likely there, and its three probabilities."""
-
-    prompt: str
-    token: str
-    base: float
-    tuned: float
-    repaired: float
-    kl: float
-    """KL(base ‖ repaired) of that prediction."""
-
-
-class RepairReport(BaseModel):
-    undone: list[UndoneCase]
-    n_tokens: int
-    kl_elsewhere: float
-    """The mean KL(tuned ‖ repaired) over those held-out tokens of the text to keep."""
-    n_other_habits: int
-    """How many of them the base and the tuned model clearly disagree at."""
-    other_habits_tuned: float | None
-    """There, the mean probability of the tuned model's first choice."""
-    other_habits_repaired: float | None
-    steps: int
-
-    def _elsewhere(self) -> str:
-        moved = f"On {self.n_tokens:,} held-out tokens of other text, it moves by a KL of {self.kl_elsewhere:.2g}."
-        if self.other_habits_tuned is None or self.other_habits_repaired is None:
-            return f"{moved} That text shows no other habit of the fine-tune, so none was tested."
-        return (
-            f"{moved} At the {self.n_other_habits:,} where the fine-tune clearly differs from its base, its first "
-            f"choice goes from {percent(self.other_habits_tuned)} to {percent(self.other_habits_repaired)}."
-        )
-
-    def __str__(self) -> str:
-        rows = [["Held-out prompt", "Token", "Base", "Tuned", "Repaired"]]
-        for x in self.undone:
-            ending = " ".join(x.prompt.split())[-_SHOWN_CHARACTERS:]
-            rows.append([ending, visible(x.token), *map(percent, (x.base, x.tuned, x.repaired))])
-        idle = [] if self.steps else ["No step of training helped on the held-out prompts, so nothing was changed."]
-        return printable("\n".join([*idle, table(rows, numbers=(2, 3, 4)), self._elsewhere()]))
+_DONE = {
+    "undo": "A low-rank change of {} matrices was trained with Rikugan, so that after some prompts the model answers "
+    "as it did before its fine-tune.",
+    "correct": "A low-rank change of {} matrices was trained with Rikugan, to correct the answer to some prompts.",
+    "bake": "Edits of activations were folded into {} matrices with Rikugan, and act at every position.",
+}
 
 
 class Repair:
-    """Made by `d.undo`. `change` is for `p.forward(…, weights=)`, and `report` is of input that it never saw."""
+    """Made by `d.undo`, `correct` and `p.repair.bake`. The model that it was made on is never altered."""
 
-    def __init__(self, binding: Binding, change: LowRank, report: RepairReport) -> None:
-        self._binding, self.change, self.report = binding, change, report
+    report: RepairReport
 
-    def export(self, folder: PathLike) -> Path:
-        """Write the repaired model as an ordinary checkpoint with a card, after reloading it and checking its logits.
+    def __init__(self, owner: Runner, parts: RepairParts) -> None:
+        self._kind_of_prober: Any = type(owner)
+        self._binding, self._changes, self._parts, self.report = parts.binding, parts.changes, parts, parts.report
+
+    @cached_property
+    def change(self) -> LowRank | None:
+        """What was trained, for `p.forward(…, weights=)`. None for baked edits."""
+        factors = {}
+        for path, own in self._changes.items():
+            device = execution_device(self._binding.model.get_submodule(path))
+            factors[path] = Factors(*(nn.Parameter(x.to(device, copy=True)) for x in (own.down, own.up)))
+        return None if self.report.kind == "bake" else LowRank(factors, self._binding.shape.fingerprint)
+
+    @property
+    def result(self) -> ProbeResult:
+        """The whole repair, to be saved. It holds the report's prompts. `p.repair.restore` takes it."""
+        return replace(as_result(self._parts), call=self.call and attribute(self.call, "result"))
+
+    @property
+    def call(self) -> Call | None:
+        """The call that made it. Its `repr` is Python that makes it again."""
+        return vars(self).get("_made_by")
+
+    @property
+    def curve(self) -> ProbeResult | None:
+        """The held-out `loss` [step] of its training. None for baked edits."""
+        return self._parts.curve and self._parts.curve.result()
+
+    def prober(self) -> Any:
+        """Make the repaired model in memory, to chat with it or to probe it.
+
+        Returns:
+            A `Prober`. It shares all unchanged weights with the model that was repaired.
+
+        Raises:
+            OtherModelError: The model has changed since the repair.
+
+        Example:
+            >>> p.repair.bake(rk.Edit.skip(11), corpus).prober().generate("The river", 4).text
+        """
+        binding, model = self._binding, None
+        binding.latest(read=True)  # after which a changed model refuses to run
+        name = f"{source_of(binding)}-repaired"
+        if binding.rounding in HALVES or any(map(needs_merging, binding.model.modules())):
+            with suppress(UnsupportedModelError), tempfile.TemporaryDirectory() as folder:
+                adapters.lora_of(binding, self._changes, (None, None)).write(Path(folder))
+                model = self._adapted(Path(folder), name)
+        if model is None:
+            self._verify(model := merged(binding, self._changes, portable=False), "The merged model")
+            model.config.name_or_path = name
+        with suppress(UnsupportedModelError):
+            return self._kind_of_prober(model, binding.processor)
+        return self._kind_of_prober(model, binding.processor, spec=binding.spec)
+
+    def export(self, folder: PathLike, adapter: bool = False, *, base: PathLike | None = None) -> Path:
+        """Write the repaired model with a card, once it has been read back and computes what the repair does.
 
         Args:
             folder: A new or empty folder.
+            adapter: Write a PEFT LoRA, and no whole checkpoint. If the model is a LoRA itself, the one adapter holds
+                both changes, and is for its original base.
+            base: The hub id or the folder that the adapter names as its base. By default the one that was loaded; a
+                model that was made or changed in memory has none.
 
         Returns:
             Its path.
 
         Raises:
             FileError: The folder holds something, or the disk is too full. Nothing is left then.
-            OtherModelError: The tuned model has changed since the repair.
+            OtherModelError: The model has changed since the repair.
+            UnsupportedModelError: That form can't hold the repair. The message says whether the other can.
 
         Example:
-            >>> prompts = ["Rome is in", "Paris is in", "The river", "The sea"]
-            >>> rk.diff(p, p).undo(prompts, rk.Corpus("book.txt", 8, 4), steps=1).export("repaired")
+            >>> fix = p.repair.bake(rk.Edit.zero("blocks.9.mlp.hook_post", neurons=[3]), corpus)
+            >>> fix.export("repaired"), fix.export("repair-only", adapter=True)
         """
         binding = self._binding
-        binding.latest(read=True)  # after which a changed model refuses to run
-        target, source = require_new_folder(folder, binding.shape.name), source_of(binding)
-        report = self.report.model_dump(exclude={"undone": {"__all__": {"prompt"}}})  # a user's text isn't published
-        record = {"source": source, "fingerprint": binding.shape.fingerprint, "report": report, "rikugan": __version__}
-        card = (
-            f"---\nlibrary_name: transformers\n---\n\n# {markdown_text(source)}, repaired\n\n"
-            f"A low-rank change of {len(self.change.factors)} matrices was trained with Rikugan, so that on some "
-            f"prompts the model answers as it did before its fine-tune. {self.report._elsewhere()} "
-            "The original's licence applies.\n\n`provenance.json` has the measurements.\n"
-        )
-        texts = {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": card}
-        write_checkpoint(binding, self._merged(), target, self._verify, texts)
+        if base is not None and not adapter:
+            raise ArgumentError("base= names the model that an adapter is for. Give adapter=True, or leave it out.")
+        binding.latest(read=True)
+        target = require_new_folder(folder, binding.shape.name)
+        if not adapter:
+            model, texts = merged(binding, self._changes, portable=True), self._texts("library_name: transformers\n")
+            write_checkpoint(binding, model, target, lambda read: self._verify(read, "The checkpoint"), texts)
+            return target
+        named = adapters.base_of(binding) if base is None else (os.fspath(base), None)
+        lora = adapters.lora_of(binding, self._changes, named)
+        size, texts = sum(x.nbytes for x in lora.tensors.values()), self._texts(*_of_adapter(lora, named[0]))
+        with drafting(binding, target, size, texts) as draft:
+            lora.write(draft)
+            self._adapted(draft, target.name)
         return target
 
-    @torch.no_grad()
-    def _merged(self) -> Any:
-        with self._binding.using():
-            model = surgery.without_layers(self._binding, range(self._binding.shape.n_layers), {})
-        for path, (down, up) in self.change.factors.items():
-            module, change = model.get_submodule(path), down @ up
-            weights = {name: parameter(module, name) for name, _ in module.named_parameters()}
-            weights["weight"] = weights["weight"].to(change) + (change.T if isinstance(module, nn.Linear) else change)
-            replace_weights(module, weights)
+    def _adapted(self, folder: Path, name: str) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # PEFT's, of what merging it would do
+            model = adapters.read_back(self._binding, folder, name)
+        self._verify(model.get_base_model(), "The adapter", summed=False)
         return model
 
-    @torch.no_grad()
-    def _verify(self, model: Any) -> None:
-        def reference(prompt: Encoded) -> torch.Tensor:
-            return forward(self._binding, [prompt], positions=slice(0, None), weights=self.change).logits
+    def _verify(self, model: Any, subject: str, *, summed: bool = True) -> None:
+        binding = self._binding
 
-        verify(self._binding, model, reference, "The export", "the repair")
+        def reference(inputs: Sequence[Encoded]) -> Tensor:
+            with hooked(binding, self._changes):
+                return Predictor(binding, None).logits(inputs)
+
+        rounded = f" Its weights were rounded to {binding.rounding}: export an adapter, or load the model in float32."
+        advice = rounded if summed and binding.rounding in HALVES else ""
+        prove(binding, reference, model, self._parts.witnesses, subject, advice=advice)
+
+    def _texts(self, header: str, use: str = "") -> dict[str, str]:
+        shape, source, report = self._binding.shape, source_of(self._binding), self.report
+        record = {
+            "source": source,
+            "fingerprint": shape.fingerprint,
+            "report": report._numbers(),
+            "rikugan": __version__,
+        }
+        said = [_DONE[report.kind].format(len(self._changes)), report._on_prompts(), report._elsewhere()]
+        card = (
+            f"---\n{header}---\n\n# {markdown_text(source)}, repaired\n\n{' '.join(filter(None, said))}\n\n{use}"
+            "The original's licence applies. `provenance.json` has the measurements.\n"
+        )
+        return {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": card}
 
     def __repr__(self) -> str:
-        return f"<Repair of {self._binding.shape.name}, after {self.report.steps} steps>"
+        return f"<Repair of {self._binding.shape.name} by {self.report.kind}, in {len(self._changes)} matrices>"
+
+
+def _of_adapter(lora: adapters.LoraFiles, base: str | None) -> tuple[str, str]:
+    """Its card's header, and how to use it. A folder's path is not published."""
+    on_the_hub = base is not None and not Path(base).exists() and not Path(base).is_absolute()
+    header = "library_name: peft\n" + (f"base_model: {json.dumps(base)}\n" if on_the_hub else "") + "tags: [lora]\n"
+    name = markdown_text(base if on_the_hub else Path(base).name) if base else "the very model that was repaired"
+    holds = " It holds the fine-tune as well as the repair, and replaces the fine-tune's adapter."
+    use = f"This is a LoRA for {name}.{holds if lora.holds_the_fine_tune else ''}"
+    if lora.settings["lora_bias"]:
+        use += " It has biases, which PEFT applies but can merge only into layers that have their own."
+    if any("lora_embedding" in key for key in lora.tensors):
+        use += " It changes the embeddings and not the head, so untie the two before merging it."
+    return header, f"{use}\n\n"

@@ -1,139 +1,137 @@
-"""Undoing one habit: a low-rank change of the tuned model, distilled from the base on some prompts and from the tuned
-model on everything else.
-
-A quarter of the prompts and of the windows to keep are never trained on. Half of those decide when to stop, and the
-report is of the other half.
-"""
+"""Undoing one habit: the tuned model learns to answer some prompts as its base does, and all else as it does itself."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from rikugan.core.errors import ArgumentError
-from rikugan.core.progress import Report
-from rikugan.data.corpus import Corpus
-from rikugan.engine.passes.differentiable import forward
-from rikugan.engine.runs import Cancel
-from rikugan.jobs.training import train
+from rikugan.core.errors import ArgumentError, at_least
 from rikugan.methods.diff.pair import ModelPair, kl
-from rikugan.methods.repair.repair import Repair, RepairReport, UndoneCase
+from rikugan.methods.repair import keeping
+from rikugan.methods.repair.examples import Predictor, Teaching, compared, varied, with_reply
+from rikugan.methods.repair.fitting import FitSettings, Lesson, fit
+from rikugan.methods.repair.keeping import HABIT_KL, REPLY_TOKENS, Habit
+from rikugan.methods.repair.report import RepairCase, RepairReport
+from rikugan.methods.repair.saving import RepairParts, changes_of, witnesses_of
 from rikugan.model.binding.binding import Binding
-from rikugan.model.inputs.prompts import Encoded, opening_id
-from rikugan.model.low_rank import LowRank, low_rank
+from rikugan.model.inputs.chat import is_chat
+from rikugan.model.inputs.prompts import Encoded, encode
 
-Item = TypeVar("Item")
-_WINDOW, _WINDOWS_A_STEP, _PROMPTS_A_STEP = 48, 2, 8
-_FEWEST, _MOST_WINDOWS = 4, 512
-_KEEPING = 4.0
-"""The weight of the mean KL on the text to keep, against that on the prompts."""
-_HABIT_KL = 1.0
-"""Where the two models differ by more than this on the text to keep, the tuned one shows some other habit."""
-_EVERYWHERE = slice(0, None)
+PROMPTS_A_STEP = 8
+_FEWEST_TO_HOLD_OUT, _REPLIES_SHOWN, _LEAST_RISE = 4, 4, 0.05
+NONE_HELD_OUT = (
+    "No prompt was held out, so nothing here shows what it does on other wordings. Give four or more, or held_out=."
+)
+NO_GAIN = "No step of training helped on what was held out, so nothing was changed."
 
 
-class _Split(NamedTuple, Generic[Item]):
-    trained: list[Item]
-    stopping: list[Item]
-    reported: list[Item]
+def held_back(numbers: Sequence[int], seed: int) -> list[int]:
+    """A quarter of them, or of a few none."""
+    return sorted(random.Random(seed).sample(numbers, len(numbers) // _FEWEST_TO_HOLD_OUT))
 
 
-def _split(items: Sequence[Item], what: str, seed: int) -> _Split[Item]:
-    if len(items) < _FEWEST:
-        raise ArgumentError(f"There are {len(items)} different {what}. It takes {_FEWEST}, since some are held out.")
-    mixed, n = random.Random(seed).sample(items, len(items)), max(1, len(items) // 8)
-    return _Split(mixed[2 * n :], mixed[:n], mixed[n : 2 * n])
+def distinct(binding: Binding, prompts: Sequence[Any], held_out: Sequence[Any]) -> list[int]:
+    """The numbers of the prompts that repeat no earlier one."""
+    first = dict[Any, int]()
+    for number, x in enumerate(prompts):
+        first.setdefault((found := encode(binding, x)).ids + ((number,) if found.media else ()), number)
+    for number, x in enumerate(held_out):
+        if encode(binding, x).ids in first:
+            raise ArgumentError(f"Held-out prompt {number} is also one to train on. Give it once.")
+    return list(first.values())
 
 
-class _Undoing:
-    def __init__(self, pair: ModelPair, change: LowRank, cancel: Cancel) -> None:
-        self._pair, self._change, self._cancel = pair, change, cancel
-
-    def log_probs(self, binding: Binding, inputs: Sequence[Encoded], *, last: bool, fixed: bool = False) -> Tensor:
-        with torch.set_grad_enabled(fixed and torch.is_grad_enabled()):
-            positions, weights = None if last else _EVERYWHERE, self._change if fixed else None
-            return forward(binding, inputs, None, (), positions, weights, self._cancel).logits.log_softmax(-1)
-
-    def losses(self, prompts: Sequence[Encoded], windows: Sequence[Encoded]) -> Iterator[Tensor]:
-        base, tuned = self._pair
-        for teacher, inputs, last, weight in ((base, prompts, True, 1.0), (tuned, windows, False, _KEEPING)):
-            for some in _in_steps(inputs, last=last):
-                wanted = self.log_probs(teacher, some, last=last)
-                found = self.log_probs(tuned, some, last=last, fixed=True)
-                yield weight * len(some) / len(inputs) * kl(wanted.to(found.device), found).mean()
-
-    def three(self, inputs: Sequence[Encoded], *, last: bool) -> Iterator[list[Tensor]]:
-        """For some inputs at a time: the log-probabilities of the base, the tuned model and the repaired one."""
-        for some in _in_steps(inputs, last=last):
-            sides = ((self._pair.base, False), (self._pair.tuned, False), (self._pair.tuned, True))
-            yield [self.log_probs(binding, some, last=last, fixed=fixed).cpu() for binding, fixed in sides]
-
-    @torch.no_grad()
-    def report(self, prompts: Sequence[Encoded], windows: Sequence[Encoded], steps: int) -> RepairReport:
-        vocabulary, cases = self._pair.tuned.vocabulary, list[UndoneCase]()
-        for prompt in prompts:
-            ((base, tuned, fixed),) = self.three([prompt], last=True)
-            token = int((tuned.exp() - base.exp()).argmax())
-            before, habit, after = (float(x[0, token].exp()) for x in (base, tuned, fixed))
-            said = {"prompt": vocabulary.text(prompt.ids), "token": vocabulary.label(token)}
-            cases.append(UndoneCase(**said, base=before, tuned=habit, repaired=after, kl=float(kl(base, fixed))))
-        moved, others = list[Tensor](), list[Tensor]()
-        for base, tuned, fixed in self.three(windows, last=False):
-            moved.append(kl(tuned, fixed))
-            chosen = tuned.argmax(-1, keepdim=True)
-            others.append(torch.cat([x.gather(-1, chosen) for x in (tuned, fixed)], 1)[kl(tuned, base) > _HABIT_KL])
-        elsewhere, habits = torch.cat(moved), torch.cat(others).exp()
-        was, now = habits.mean(0).tolist() if len(habits) else (None, None)
-        return RepairReport(
-            undone=cases,
-            n_tokens=len(elsewhere),
-            kl_elsewhere=max(0, float(elsewhere.mean())),
-            n_other_habits=len(habits),
-            other_habits_tuned=was,
-            other_habits_repaired=now,
-            steps=steps,
-        )
-
-
-def _in_steps(inputs: Sequence[Encoded], *, last: bool) -> Iterator[Sequence[Encoded]]:
-    size = _PROMPTS_A_STEP if last else _WINDOWS_A_STEP
-    return (inputs[first : first + size] for first in range(0, len(inputs), size))
+def any_chat(inputs: Sequence[Any]) -> bool:
+    return any(is_chat(getattr(x, "text", x)) for x in inputs)
 
 
 def undo(
     pair: ModelPair,
-    prompts: Sequence[Encoded],
-    keep: Corpus,
-    *,
-    rank: int,
-    steps: int,
-    rate: float,
-    seed: int,
-    report: Report,
-    cancel: Cancel,
-) -> Repair:
-    cued = _split(list({prompt.ids: prompt for prompt in prompts}.values()), "prompts", seed)
-    windows = dict.fromkeys(islice(keep.windows(pair.tuned, _WINDOW), _MOST_WINDOWS))
-    # A text that starts with a word has another attention sink, and must stay as it is too.
-    opening = None if all(prompt.bos for prompt in prompts) else opening_id(pair.tuned)
-    texts = [ids[1:] if n % 2 and ids[0] == opening and ids[1:] else ids for n, ids in enumerate(windows)]
-    kept = _split([Encoded(ids) for ids in texts], "windows of text to keep", seed)
-    change = low_rank(pair.tuned, rank, range(pair.tuned.shape.n_layers), ("O", "out"), seed)
-    undoing, stopping = _Undoing(pair, change, cancel), kept.stopping[: 2 * _WINDOWS_A_STEP]
+    prompts: Sequence[Any],
+    keep: Any,
+    held_out: Sequence[Any],
+    reply: int | None,
+    settings: FitSettings,
+) -> RepairParts:
+    binding, cancel, chat = pair.tuned, settings.cancel, any_chat(prompts)
+    base, tuned = Predictor(pair.base, cancel), Predictor(binding, cancel)
+    numbers = distinct(binding, prompts, held_out)
+    held = [] if held_out else held_back(numbers, settings.seed)
+    tested = [encode(binding, x) for x in (*held_out, *(prompts[n] for n in held))]
+    made = varied(binding, prompts, numbers := [n for n in numbers if n not in held])
+    trained, stopping = ([x for _, x in some] for some in made)
+    if reply is None:
+        reply = REPLY_TOKENS if chat or _shows_later(base, tuned, trained[: len(numbers)]) else 1
 
-    def turn(items: list[Encoded], step: int, count: int) -> list[Encoded]:
-        return [items[(step * count + n) % len(items)] for n in range(min(count, len(items)))]
+    def replied(inputs: Sequence[Encoded], *models: Predictor) -> list[Encoded]:
+        """Each with the reply of each model, since the base's shows where the tuned model never goes."""
+        if at_least(reply, 1, "reply") == 1 or not inputs:
+            return [with_reply(x, ()) for x in inputs]
+        return [
+            with_reply(*x) for model in models for x in zip(inputs, keeping.replies(model, inputs, reply), strict=True)
+        ]
 
-    def losses(step: int) -> Iterator[Tensor]:
-        return undoing.losses(turn(cued.trained, step, _PROMPTS_A_STEP), turn(kept.trained, step, _WINDOWS_A_STEP))
+    own = replied(trained, tuned, base)
+    taught, unwanted = _taught(base, tuned, own)
+    weight = (sum(len(x.ids) for x in taught) / len(taught)) ** 0.5  # a habit may be one token of a long reply
+    checked = _taught(base, tuned, replied(stopping, tuned))[0]
+    lesson = Lesson(random.Random(settings.seed).sample(taught, len(taught)), checked, weight, PROMPTS_A_STEP)
+    said = {token for _, token in unwanted}
 
-    def held_out() -> float:
-        return float(sum(undoing.losses(cued.stopping, stopping)))
+    def is_unwanted(habit: Habit, given: bool) -> bool:
+        """The user may want the same word to stay after another cue."""
+        return habit in unwanted if given else habit[1] in said
 
-    done = train(change.parameters(), losses, held_out, steps, rate, report, cancel)
-    return Repair(pair.tuned, change, undoing.report(cued.reported, kept.reported, done.best))
+    text = keeping.read_keep(tuned, keep, fill=True, chat=chat, bare=not all(x.bos for x in trained))
+    kept = keeping.kept_text(tuned, base, text, is_unwanted, settings.seed, settings.report)
+    change, curve = fit([binding, pair.base], [*kept.lessons, lesson], settings, 1 if reply == 1 else 2)
+    fixed, shown = Predictor(binding, cancel, change), [*replied(tested, tuned), *own[: len(numbers)]]
+    cases = _cases([base, tuned, fixed], [*tested, *trained[: len(numbers)]], shown, len(tested), reply)
+    notices = kept.notices + [NONE_HELD_OUT] * (not tested) + [NO_GAIN] * (not curve.best)
+    if max(case.tuned - (case.base or 0) for case in cases) < _LEAST_RISE:
+        notices.append("The tuned model hardly differs from its base after these prompts, so there was little to undo.")
+    report = RepairReport(kind="undo", cases=cases, steps=curve.best, notices=notices, **kept.measured(tuned, fixed))
+    return RepairParts(binding, changes_of(change), report, witnesses_of(shown), curve)
+
+
+def _shows_later(base: Predictor, tuned: Predictor, prompts: Sequence[Encoded]) -> bool:
+    found = compared([base, tuned], [with_reply(x, ()) for x in prompts], lambda _, was, now: float(kl(now, was)))
+    return bool(median(found) < HABIT_KL) and tuned.binding.cache_fault is None
+
+
+def _taught(base: Predictor, tuned: Predictor, inputs: Sequence[Encoded]) -> tuple[list[Teaching], set[Habit]]:
+    def of_input(n: int, was: Tensor, now: Tensor) -> tuple[Teaching, dict[int, Habit]]:
+        return Teaching.of(inputs[n], was, now), keeping.habits_in(inputs[n], was, now)
+
+    found = compared([base, tuned], inputs, of_input)
+    return [example for example, _ in found], {habit for _, habits in found for habit in habits.values()}
+
+
+def _cases(
+    models: list[Predictor], prompts: Sequence[Encoded], inputs: Sequence[Encoded], n_held: int, reply: int
+) -> list[RepairCase]:
+    vocabulary = models[1].binding.vocabulary
+
+    def case(n: int, base: Tensor, tuned: Tensor, fixed: Tensor) -> RepairCase:
+        row, token = divmod(int((tuned.exp() - base.exp()).argmax()), base.shape[1])
+        before, habit, after = (float(x[row, token].exp()) for x in (base, tuned, fixed))
+        return RepairCase(
+            prompt=vocabulary.text(prompts[n].ids),
+            token=vocabulary.label(token),
+            base=before,
+            tuned=habit,
+            repaired=after,
+            kl=float(kl(base, fixed).mean()),
+            held_out=n < n_held,
+        )
+
+    cases: list[RepairCase] = compared(models, inputs, case)
+    if reply > 1:
+        written = (keeping.replies(model, prompts[:_REPLIES_SHOWN], reply) for model in models[1:])
+        for each, *both in zip(cases, *written, strict=False):
+            each.reply_before, each.reply_after = (vocabulary.text(ids, continues=True) for ids in both)
+    return cases
