@@ -48,6 +48,12 @@ def test_another_model_is_told_apart(weight, where):
     assert f"{where} is off by" in survey.disagreement(p, eager, "text")
 
 
+def test_the_manual_has_no_refusal_that_only_says_what_was_looked_for():
+    refused = survey.TARGET.read_text().partition("## Refused")[2].partition("\n## ")[0]
+    vague = re.findall(r"^.*(?:was not found|\| It fails the test|doesn't fit it).*$", refused, re.MULTILINE)
+    assert [row for row in vague if "The refusal gives a spec" not in row] == []
+
+
 @pytest.mark.parametrize(
     ("model_type", "auto", "cause"),
     [

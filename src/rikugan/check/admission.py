@@ -10,7 +10,7 @@ from typing import Any
 from rikugan.check import outlines
 from rikugan.check.diagnosis import encoder_obstacle, hindrance, obstacle
 from rikugan.check.fitting import Attempt, Fitting, failure_of
-from rikugan.check.suite import BATCH_TEST, CACHE_TEST, first_failure
+from rikugan.check.suite import BATCH_TEST, CACHE_TEST, HEAD_TEST, first_failure
 from rikugan.core.errors import Advice, ArgumentError, UnsupportedModelError
 from rikugan.model.binding.binding import Binding
 from rikugan.model.identity.inventory import own_forward
@@ -28,6 +28,11 @@ _HOW = Advice(
     "or call rk.register_spec before rk.load: see docs/models.md.",
     page="Choose a model of another family.",
 )
+_CAUSES: dict[str | None, str] = {
+    BATCH_TEST: "In a batch, padding changes its values, and sweeps and corpora rely on batches.",
+    HEAD_TEST: "Calling the modules that follow its blocks doesn't give its logits, so Rikugan can't repeat its head.",
+}
+"""By the test that a model fails even with each block taken whole."""
 _TRUSTED = ("torch.", "transformers.", "peft.")
 
 
@@ -190,8 +195,8 @@ def _why_unlisted(model: Any, watch: Watch, fitting: Fitting, nearest: Attempt, 
         hindered = hindrance(model)
     if hindered or not attempts:
         return hindered or f"Its head is none that Rikugan reads. {reason}"
-    if attempts[0].test == BATCH_TEST:
-        return f"In a batch, padding changes its values, and sweeps and corpora rely on batches. {attempts[0].reason}"
+    if attempts[0].test in _CAUSES:
+        return _CAUSES[attempts[0].test]
     if writes:
         return reason
     return f"The {no_row} even a spec that takes each block whole doesn't fit it. {attempts[0].reason}"

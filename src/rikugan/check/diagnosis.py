@@ -32,6 +32,8 @@ class BlockCall(NamedTuple):
     layer: int
     given: dict[str, Tensor]
     """Its tensors, by the names of their parameters. The first is the stream."""
+    returned: list[torch.Size]
+    """The shape of the stream that it gives, once it has."""
 
     @property
     def shape(self) -> torch.Size:
@@ -51,6 +53,8 @@ def obstacle(model: Any) -> Obstacle | None:
 def encoder_obstacle(model: Any) -> str | None:
     """The same of a model that reads a text or an image whole."""
     sees = model.main_input_name == "pixel_values"
+    if sees and "spatial_shapes" in inspect.signature(model.forward).parameters:
+        return "It takes an image as padded patches with their grid, and Rikugan gives an image encoder a picture."
     if not sees and type(model).__name__.endswith(LOADERS["classify"].ending):
         return "It classifies an image together with a text, and Rikugan's classifiers read the one or the other."
     try:
@@ -58,7 +62,7 @@ def encoder_obstacle(model: Any) -> str | None:
     except Exception as error:  # someone else's forward
         raise_if_out_of_memory(error)
         return f"It doesn't run on {'an image' if sees else 'token ids'} alone, even without Rikugan: {error!r:.200}."
-    shapes = list(dict.fromkeys(call.shape for call in streams))
+    shapes = list(dict.fromkeys(shape for call in streams for shape in (call.shape, *call.returned)))
     if len(shapes) > 1:
         return f"Its stream changes shape between blocks, from {list(shapes[0])} to {list(shapes[1])}."
     if shapes and len(shapes[0]) != 3:
@@ -182,12 +186,17 @@ def _watched(model: Any, run: Callable[[], Any]) -> tuple[Any, ListCalls]:
     def note(blocks: nn.Module, layer: int, module: nn.Module, args: Any, kwargs: Any) -> None:
         named = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
         given = {name: x for name, x in named.items() if isinstance(x, Tensor)}
-        calls.setdefault(blocks, []).append(BlockCall(layer, given))
+        calls.setdefault(blocks, []).append(BlockCall(layer, given, []))
+
+    def note_end(blocks: nn.Module, module: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(stream := output[0] if isinstance(output, tuple) else output, Tensor):
+            calls[blocks][-1].returned.append(stream.shape)
 
     with ExitStack() as hooks:
         for blocks in lists:
             for layer, block in enumerate(blocks.children()):
                 hooks.enter_context(block.register_forward_pre_hook(partial(note, blocks, layer), with_kwargs=True))
+                hooks.enter_context(block.register_forward_hook(partial(note_end, blocks)))
         found = run()
     return found, {each: calls[each] for each in sorted(calls, key=_weight, reverse=True)}
 
@@ -203,7 +212,7 @@ def _of_the_blocks(calls: ListCalls) -> list[BlockCall]:
 def _of_calls(streams: list[BlockCall]) -> str | None:
     if not streams:
         return "It calls no list of blocks, so it has no layers to give sites to."
-    if (most := max(Counter(layer for layer, _ in streams).values())) > 1:
+    if (most := max(Counter(call.layer for call in streams).values())) > 1:
         return f"It runs the same block {most} times in one pass, so a layer's site would have several values."
     return None
 

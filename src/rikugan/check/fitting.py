@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rikugan.check.report import CheckRow
-from rikugan.check.suite import CACHE_TEST, first_failure
+from rikugan.check.suite import CACHE_TEST, HEAD_TEST, first_failure
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.model import sites
@@ -34,7 +34,7 @@ _MENDINGS: dict[str, Sequence[dict[str, Any]]] = {
     CACHE_TEST: ({"needs_positions": True},),
 }
 """By the test that failed."""
-_OF_THE_LAYOUT = {*_MENDINGS, "the last lens row equals the logits", "a real edit changes the logits"} - {CACHE_TEST}
+_OF_THE_LAYOUT = {*_MENDINGS, HEAD_TEST, "a real edit changes the logits"} - {CACHE_TEST}
 """The tests that a wrong path can fail. The others fail because of what the model does."""
 
 

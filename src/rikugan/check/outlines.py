@@ -36,7 +36,7 @@ def of(model: Any, *, writes: bool, takes_cache: bool) -> list[ModelSpec]:
         return []
     paths, blocks = {module: path for path, module in model.named_modules()}, next(iter(list_calls(model)))
     calls = _after(model, blocks)
-    norm = calls.pop(0).module if calls and "norm" in type(calls[0].module).__name__.lower() else None
+    norm = calls.pop(0).module if calls and _is_norm(calls[0].module) and calls[0].given.ndim == 3 else None
     head = [] if TASKS[task].output == "embedding" else _leading_to_the_last(calls)
     unembed = head.pop() if head and isinstance(head[-1], nn.Linear) else None
     tables = (module for module in paths if isinstance(module, nn.Embedding) and TASKS[task].reads_text)
@@ -55,7 +55,7 @@ def of(model: Any, *, writes: bool, takes_cache: bool) -> list[ModelSpec]:
     )
     if TASKS[task].output == "embedding":
         return [replace(spec, pooling="mean", output=STREAM)]
-    return [spec, replace(spec, pooling="mean")] if TASKS[task].pooled else [spec]
+    return [replace(spec, pooling=each) for each in (None, "mean", "patch_mean")] if TASKS[task].pooled else [spec]
 
 
 def advice(spec: ModelSpec) -> str:
@@ -75,14 +75,18 @@ def _task(model: Any) -> Task | None:
     """None for a head that Rikugan doesn't read."""
     if fills_masks(model):
         return "fill-mask"
-    if model.base_model is model:
-        return "embed-image" if model.main_input_name == "pixel_values" else "embed"
     names = _class_names(model)
-    return next((task for task in _CLASSIFIERS for name in names if name.endswith(LOADERS[task].ending)), None)
+    bare: Task = "embed-image" if model.main_input_name == "pixel_values" else "embed"
+    named = (task for task in _CLASSIFIERS for name in names if name.endswith(LOADERS[task].ending))
+    return next(named, bare if model.base_model is model else None)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
 
 
 def _after(model: Any, blocks: nn.Module) -> list[_LateCall]:
-    """The outermost modules with weights that run after the last block, in order."""
+    """The outermost norms and modules with weights that run after the last block, in order."""
     calls, begun, inside = list[_LateCall](), list[nn.Module](), {*blocks.modules()}
 
     def begin(module: nn.Module, args: Any) -> None:
@@ -98,7 +102,7 @@ def _after(model: Any, blocks: nn.Module) -> list[_LateCall]:
                 calls.append(_LateCall(module, args[0], output))
 
     with ExitStack() as hooks:
-        for module in (each for each in model.modules() if next(each.parameters(), None) is not None):
+        for module in (each for each in model.modules() if _is_norm(each) or next(each.parameters(), None) is not None):
             hooks.enter_context(module.register_forward_pre_hook(begin))
             hooks.enter_context(module.register_forward_hook(end))
         plain_pass(model)

@@ -44,6 +44,7 @@ Comparisons = Iterator[tuple[str, Tensor, Tensor]]
 _TEXT = "When Mary and John went to the old library, John gave a book to"
 _LENGTH = 12
 CACHE_TEST, BATCH_TEST = "cached equals uncached", "batched equals single"
+HEAD_TEST = "the last lens row equals the logits"
 _EXACT = dict.fromkeys(("float64", "float32", "float16", "bfloat16"), 0.0)
 _ONE_STEP = {"float64": 1e-5, "float32": 1e-4, "float16": 8e-3, "bfloat16": 6e-2}
 _END_TO_END = {"float64": 1e-4, "float32": 1e-3, "float16": 3e-2, "bfloat16": 2e-1}
@@ -284,7 +285,7 @@ _TESTS: tuple[tuple[str, Callable[[_Subject], Comparisons], dict[str, float]], .
     ("V comes from the normed stream", _values_from_the_stream, _ONE_STEP),
     ("neurons sum to the MLP output", _neurons_sum, _ONE_STEP),
     ("derived sites equal hooked ones", _derived_sites, _ONE_STEP),
-    ("the last lens row equals the logits", _last_lens_row, _ONE_STEP),
+    (HEAD_TEST, _last_lens_row, _ONE_STEP),
     ("a self-patch changes nothing", _self_patch, _ONE_STEP),
     ("a real edit changes the logits", _edits_land, _EXACT),
     (BATCH_TEST, _batched, _END_TO_END),

@@ -50,7 +50,7 @@ def _layer_refusal(binding: Binding, block: Block, layer: LayerShape) -> str | N
     if layer.kv_from is not None or block.v_norm:
         return "borrows its K and V or normalises V, so its heads' inputs aren't projections of the stream."
     if lacking := next((kind for kind in (sites.V, sites.Z) if kind not in layer.paths), None):
-        return f"has no head sites. {layer.missing.get(lacking, '')}".strip()
+        return f"has no {lacking if sites.Z in layer.paths else 'head sites'}. {layer.missing.get(lacking, '')}".strip()
     if sites.MLP_IN not in layer.paths:
         return "has no one module that receives its MLP's input."
     if block.attn_gate and sites.GATE in layer.paths:
