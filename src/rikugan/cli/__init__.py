@@ -14,6 +14,7 @@ import rikugan
 from rikugan.cli import lens, probe, sae
 from rikugan.cli.check import check
 from rikugan.cli.common import say
+from rikugan.cli.diff import diff
 from rikugan.cli.index import index
 from rikugan.cli.patch import patch
 from rikugan.cli.probe import methods
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, why, run, view, site, check, methods, patch, prune, index):
+for command in (serve, why, diff, run, view, site, check, methods, patch, prune, index):
     app.command()(command)
 app.add_typer(probe.app, name="probe")
 app.add_typer(lens.app, name="lens")

@@ -12,7 +12,7 @@ import typer
 
 from rikugan.cli import probe
 from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, show
-from rikugan.cli.output import Replace
+from rikugan.cli.options.output import Replace
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import table
 from rikugan.model.loading.options import LoadOptions

@@ -19,7 +19,7 @@ from typer.main import get_command
 
 from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show
 from rikugan.cli.inputs import one_or_all
-from rikugan.cli.output import Replace, output_folder
+from rikugan.cli.options.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError, FileError, UnsupportedModelError
 from rikugan.core.text import table
 from rikugan.model.loading.options import LoadOptions

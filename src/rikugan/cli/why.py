@@ -10,7 +10,7 @@ import typer
 
 from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
 from rikugan.cli.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_prompt
-from rikugan.cli.output import Replace, output_folder
+from rikugan.cli.options.output import Replace, output_folder
 from rikugan.cli.probe import Bos
 from rikugan.model.loading.options import LoadOptions
 

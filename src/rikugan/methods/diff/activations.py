@@ -28,6 +28,8 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.sites import Site
 
+_LEAST_DRIFT = 1e-5
+"""Less is the rounding of float32, as between two devices, and has no direction to read."""
 _QUANTITIES = [
     Quantity(name="drift", title="drift of the stream", units="share of its length", scale="positive"),
     Quantity(name="shared", title="share of the drift that is the same at every token", scale="share"),
@@ -45,6 +47,7 @@ def activation_changes(pair: ModelPair, corpus: Corpus, lens: Any, report: Repor
     if not total.isfinite().all():
         raise NumericalError("One model's stream isn't finite on this corpus. Load both in bfloat16 or float32.")
     means = (total / count).float()
+    means = means.where(means[:, 1:2] > _LEAST_DRIFT, 0)
     drift, mean = means[:, 1].contiguous(), means[:, 3:].contiguous()
     shared = (mean.square().sum(1) / means[:, 2]).nan_to_num(0)
     if reader is None:

@@ -1,0 +1,35 @@
+"""A file of prompts: one to a line of text, or one to a row of a table."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from rikugan.core.errors import FileError
+from rikugan.core.limits import bounded
+from rikugan.data.documents import Document, ReadOptions
+from rikugan.model.inputs.chat import is_chat
+
+
+def read_prompts(path: Path, encoding: str | None = None) -> list[Any]:
+    """Texts, token ids and chats, each once. A chat ends where its last reply would begin."""
+    try:  # where rows have a prompt, any reply beside it is left out
+        documents = _documents(path, ReadOptions("prompt", encoding))
+    except FileError:
+        documents = _documents(path, ReadOptions(None, encoding))
+    found: list[Any] = []
+    for place, content, _ in documents:
+        if not isinstance(content, list):
+            text, is_whole_file = "".join(content), Path(place).is_file()
+            found += filter(None, map(str.strip, text.split("\n"))) if is_whole_file else [text]
+        elif is_chat(content) and len(content) > 1 and content[-1].get("role") == "assistant":  # type: ignore[union-attr]
+            found.append(content[:-1])
+        else:
+            found.append(content)
+    if not found:
+        raise FileError(f"{path} holds no prompts. Put one on each line.")
+    return list({repr(prompt): prompt for prompt in found}.values())
+
+
+def _documents(path: Path, options: ReadOptions) -> list[Document]:
+    return bounded(options.of_path(path), f"prompts in {path}")
