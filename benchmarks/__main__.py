@@ -11,6 +11,7 @@ import transformers
 
 from benchmarks import (
     circuits,
+    diff,
     engine,
     index,
     known_causes,
@@ -31,7 +32,7 @@ from benchmarks.sizes import memory
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite.figures
-    for suite in (engine, lenses, sweeps, circuits, pruning, sae, index, views, results, page, manual)
+    for suite in (engine, lenses, sweeps, circuits, diff, pruning, sae, index, views, results, page, manual)
 }
 SUITES["sweeps-batch"] = sweeps.batch
 SUITES["sweeps-tolerance"] = sweeps.with_tolerance

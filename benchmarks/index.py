@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import copy
-import resource
-import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import rikugan as rk
-from benchmarks.measure import SHARED, Figure, ratio
+from benchmarks.measure import SHARED, Figure, peak_bytes, ratio
 from rikugan.methods.sae.dictionary import Dictionary
 
 BOOK = SHARED / "corpus" / "pride-and-prejudice.txt"
@@ -39,16 +36,14 @@ def figures() -> Iterator[Figure]:
         title = f"Indexing {name} at layer {LAYER}, over plain forwards that far"
         yield ratio(title, partial(_index, p, units, corpus), forwards, 3, at_most=1.3)
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-        small, large = fresh.map(peak_bytes, (WINDOWS, 10 * WINDOWS))
+        small, large = fresh.map(_peak, (WINDOWS, 10 * WINDOWS))
     note = f"{large / 1e6:.0f} MB for {10 * WINDOWS * WINDOW:,} tokens over {small / 1e6:.0f} MB; layer 0's neurons"
     yield Figure("Peak memory of indexing ten times the corpus", large / small, "×", at_most=1.05, note=note)
 
 
-def peak_bytes(n_windows: int) -> int:
+def _peak(n_windows: int) -> int:
     _index(rk.load("gpt2", device="cpu"), "blocks.0.mlp.hook_post", rk.Corpus(BOOK, WINDOW, n_windows))
-    if (status := Path("/proc/self/status")).exists():  # on Linux, getrusage starts from the parent's peak
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak_bytes()
 
 
 def _index(p: rk.Prober, units: Any, corpus: rk.Corpus) -> None:

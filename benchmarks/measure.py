@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +45,13 @@ def seconds(work: Work, clock: Callable[[], float] = time.perf_counter) -> float
     elapsed = clock() - start
     del kept
     return elapsed
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    if (status := Path("/proc/self/status")).exists():  # on Linux, getrusage starts from the parent's peak
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def ratio(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import ColumnError, FileError
 from rikugan.core.limits import bounded
 from rikugan.data.documents import Document, ReadOptions
 from rikugan.model.inputs.chat import is_chat
@@ -16,7 +16,10 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[Any]:
     try:  # where rows have a prompt, any reply beside it is left out
         documents = _documents(path, ReadOptions("prompt", encoding))
     except FileError:
-        documents = _documents(path, ReadOptions(None, encoding))
+        try:
+            documents = _documents(path, ReadOptions(None, encoding))
+        except ColumnError as error:
+            raise FileError(f"{error.cause} Call the column of prompts `prompt` or `text`.") from None
     found: list[Any] = []
     for place, content, _ in documents:
         if not isinstance(content, list):

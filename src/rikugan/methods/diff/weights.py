@@ -126,8 +126,10 @@ def _words(directions: Sequence[WeightDirection], weight: str) -> list[str]:
 
 
 def _summary(moved: Sequence[WeightChange], total: int, directions: Sequence[WeightDirection]) -> dict[str, object]:
+    """Those that moved most, and then some more that have words."""
     rows = [["Weight", "Change", "Rank", "Reads", "Writes"]]
-    for each in moved[:_LISTED]:
+    worded = [each for each in moved[_LISTED:] if any(_words(directions, each.name))]
+    for each in (*moved[:_LISTED], *worded[:_LISTED]):
         rank = "" if math.isnan(each.rank) else f"{each.rank:.3g}"
         rows.append([each.name, f"{100 * each.size:.3g}%", rank, *_words(directions, each.name)])
     return summary([f"{len(moved):,} of {total:,} weights changed." if moved else "No weight changed."], rows, (1, 2))
