@@ -1,9 +1,9 @@
 import gc
 import os
 import sys
+import tempfile
 
 import pytest
-from support import tiny
 
 import rikugan as rk
 from rikugan.cli import main
@@ -11,12 +11,13 @@ from rikugan.cli import main
 gc.set_threshold(100_000)
 
 collect_ignore = ["devices"]  # run by name, in a process of its own
-if tiny.DEVICE == "fake":
+if os.environ.get("RIKUGAN_TEST_DEVICE") == "fake":
     import support.simulated  # noqa: F401
 
 
-def pytest_collection_finish():
-    """The modules stay for good, so no `gc.collect()` needs to walk through them."""
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """What is alive between files stays for good, as modules do, so no `gc.collect()` needs to walk through it."""
     gc.collect()
     gc.freeze()
 
@@ -29,10 +30,16 @@ def shared_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    """`mktemp` lists all the folders that it has made, which is slow when there are thousands."""
+    return tmp_path_factory.mktemp("homes")
+
+
 @pytest.fixture(autouse=True)
-def own_home(tmp_path_factory, monkeypatch):
+def own_home(homes, monkeypatch):
     """Lenses that a test fits never reach the developer's own, nor another test."""
-    monkeypatch.setenv("RIKUGAN_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("RIKUGAN_HOME", tempfile.mkdtemp(dir=homes))
 
 
 @pytest.fixture(scope="session")
@@ -62,14 +69,20 @@ def smollm2(real):
     return real("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
+def tiny_prober(family):
+    from support import tiny  # only now, or the workers would wait while xdist's controller imports torch
+
+    return rk.Prober(getattr(tiny, family)(), tiny.tokenizer())
+
+
 @pytest.fixture(params=["gpt2", "llama"])
 def p(request):
-    return rk.Prober(getattr(tiny, request.param)(), tiny.tokenizer())
+    return tiny_prober(request.param)
 
 
 @pytest.fixture
 def llama():
-    return rk.Prober(tiny.llama(), tiny.tokenizer())
+    return tiny_prober("llama")
 
 
 @pytest.fixture

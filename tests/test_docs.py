@@ -113,6 +113,8 @@ def belongings(tmp_path_factory):
     p = rk.load(tiny.save(served / "model", tiny.gpt2(n_layer=10, n_head=12, n_embd=24, n_positions=256)))
     pair = {"clean": "a b a", "corrupt": "b b a", "answer": " a", "wrong": " b"}
     lens, row = published.published_for("gpt2"), json.dumps({"text": BOOK[:60]})
+    prompts = (whole := ROOT / "scripts" / "lens-prompts.jsonl").read_text().splitlines()
+    assert len(list(rk.Corpus(whole).documents())) == len(prompts)
     files = {
         own / "book.txt": BOOK[:1500],
         own / "other.txt": BOOK[:400].upper(),
@@ -121,7 +123,7 @@ def belongings(tmp_path_factory):
         own / "pairs.jsonl": json.dumps(pair),
         own / "pairs.csv": "".join(blocks(ROOT / "docs" / "causal.md", "")),
         own / "src/rikugan/methods/lenses/shipped/smollm2-135m-instruct-jacobian.lens": "",
-        own / "scripts" / "lens-prompts.jsonl": (ROOT / "scripts" / "lens-prompts.jsonl").read_text(),
+        own / "scripts" / "lens-prompts.jsonl": "\n".join(prompts[:2]),  # a text and a chat
         served / "text" / "README.md": WIKITEXT,
         served / "text" / "train.jsonl": row,
         served / "lenses" / lens.file: "",

@@ -62,7 +62,7 @@ def test_a_killed_fit_resumes_to_the_same_lens(tmp_path, rikugan):
 
 @pytest.mark.slow
 def test_with_no_corpus_the_model_samples_a_seeded_one_and_says_so(tmp_path, rikugan):
-    p = rk.load(folder := tiny.save(tmp_path))
+    p = rk.load(folder := tiny.save(tmp_path, tiny.llama(num_hidden_layers=2)))
     with pytest.warns(rk.RikuganWarning, match="sampled from the model itself"):
         lens = p.lens.jacobian().fit()
     code, _, err = rikugan("lens", "fit", folder)

@@ -1,6 +1,7 @@
 """Real servers on loopback, and a client that speaks the binary protocol independently of the product's code."""
 
 import json
+import ssl
 import struct
 import subprocess
 import sys
@@ -14,12 +15,14 @@ from websockets.sync.client import connect
 
 from rikugan.server.background import Server
 from rikugan.server.settings import Settings
-from support import forked
+
+from . import forked  # the benchmarks know this package as tests.support
 
 COMMAND = [sys.executable, "-m", "rikugan"]
 """In a new interpreter, for tests of how it starts. `forked_command()` is much quicker."""
 TOKENS = {}
 """Of the servers that `serving` and `server_process` started, by port."""
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the servers speak HTTP, and loading them takes 50 ms
 
 
 def forked_command():
@@ -53,8 +56,9 @@ def client_for(url):
     url = httpx.URL(url)
     TOKENS[url.port] = token = url.params.get("token", "")
     headers = {"Authorization": f"Bearer {token}"} if token else {}
+    plain = {"trust_env": False, "verify": _NO_CERTIFICATES}
     try:
-        with httpx.Client(base_url=url.copy_with(query=None), headers=headers, timeout=120, trust_env=False) as http:
+        with httpx.Client(base_url=url.copy_with(query=None), headers=headers, timeout=120, **plain) as http:
             yield http
     finally:
         TOKENS.pop(url.port, None)

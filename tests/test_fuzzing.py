@@ -16,7 +16,8 @@ def test_generated_requests_get_documented_answers(tmp_path):
     with server_process("serve", tiny.save(tmp_path / "tiny"), "--device", "cpu", cwd=tmp_path, env=offline) as url:
         base, _, token = url.partition("?token=")
         checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-        command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
+        start = "import gc; gc.set_threshold(100_000); from schemathesis.cli import schemathesis; schemathesis()"
+        command = [sys.executable, "-c", start, "run"]
         command += [f"{base}openapi.json", "--header", f"Authorization: Bearer {token}"]
         command += ["--checks", checks, "--seed", "0", "--phases", "coverage,fuzzing"]
         command += ["--max-examples", os.environ.get("EXAMPLES", "8"), "--exclude-path-regex", "unload$"]
