@@ -1,5 +1,7 @@
 # Each target sets up all that it needs, in .venv and web/node_modules.
 PYTHON ?= python3
+# A PYTHON that you name is used as it is.
+FOR_VENV = $(if $(filter file,$(origin PYTHON)),"$(shell $(PYTHON) scripts/choose_python.py)",$(PYTHON))
 CHOSEN ?= not slow
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
@@ -9,24 +11,27 @@ OLDEST := transformers|huggingface_hub|safetensors|fastapi|starlette|uvicorn|web
 OLDEST_TESTS := tests/server tests/test_command_line.py $(addprefix tests/library/test_,conformance.py loading.py hub.py cluster.py)
 NPM := $(BIN)/python scripts/build_page.py
 
-.PHONY: run test test-all test-devices test-gpu gpu-report gpu-wheels test-oldest test-page generated early-browser lint lint-python lint-page bench page types browser
+.PHONY: run test test-all test-python test-devices test-gpu gpu-report gpu-wheels test-oldest test-page generated early-browser lint lint-python lint-page bench page types browser
 
 run: page
 	$(BIN)/rikugan serve $(ARGS)
 
-# Files run in the order of their names, so the long browser tests come first and both processes end together.
 test:
 	$(MAKE) --jobs 2 .venv/dev early-browser
-	$(MAKE) --jobs 3 test-devices lint-python lint-page test-page browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(CHOSEN)" $(ARGS)
+	$(MAKE) --jobs 3 lint-python lint-page test-page browser
+	$(MAKE) --jobs 2 test-python test-devices
 
 test-all: .venv/dev
 	$(PIP) schemathesis dask-jobqueue cryptography
 	$(MAKE) test CHOSEN=
 
-# The simulated device changes torch for the whole process, so its tests have one of their own.
+# Files run in the order of their names, so the long browser tests come first and both processes end together.
+test-python: .venv/dev page
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(CHOSEN)" $(ARGS)
+
+# The simulated device changes torch for the whole process, so its tests have one of their own. It yields to the others.
 test-devices: .venv/dev page
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "$(CHOSEN)" tests/devices
+	OMP_NUM_THREADS=1 nice -n 5 $(BIN)/pytest -m "$(CHOSEN)" tests/devices
 
 test-gpu: .venv/dev page
 	RIKUGAN_TEST_DEVICE=cuda $(BIN)/pytest tests/devices tests/library/test_conformance.py $(ARGS)
@@ -77,7 +82,7 @@ browser: .venv/dev
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Rikugan needs Python 3.11 or later: make PYTHON=python3.12 …")'
-	$(PYTHON) -m venv .venv
+	$(FOR_VENV) -m venv .venv
 	@echo "Installing into .venv. The first time takes a few minutes."
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
