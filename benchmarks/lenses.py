@@ -13,7 +13,7 @@ from benchmarks.measure import SHARED, Figure, Work, ratio
 from rikugan.methods.lenses.base import Lens
 from rikugan.server.background import Server
 from rikugan.server.settings import Settings
-from tests.support.serving import server_process
+from tests.support.serving import COMMAND, server_process
 
 CHAT = [{"role": "user", "content": "Tell me a long story about a fox."}]
 TOKENS = 64
@@ -58,7 +58,7 @@ def _speed(p: rk.Prober) -> Iterator[Figure]:
 
     name = "Tokens a second with nine live depths, over model.generate's"
     yield ratio(f"{name}: library", plain, lambda: list(lens.stream(CHAT, TOKENS)), _PAIRS, at_least=0.88)
-    with server_process("serve", p.shape.name) as url:
+    with server_process("serve", p.shape.name, command=COMMAND) as url:
         yield _served(f"{name}: `rikugan serve`, to the socket", url, plain)
     with Server(p, None, Settings(port=0, ring_bytes=1)) as server:
         yield _served(f"{name}: `p.serve`, to the socket", server.url, plain)

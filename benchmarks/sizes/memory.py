@@ -14,7 +14,7 @@ import rikugan as rk
 from benchmarks.measure import Figure
 from benchmarks.sizes import models
 from benchmarks.sizes.walk import in_words, walk
-from tests.support.serving import client_for, server_process
+from tests.support.serving import COMMAND, client_for, server_process
 
 SHAPE, TOKENS = "Llama-3.2-3B", 512
 
@@ -23,7 +23,7 @@ def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory(prefix="rikugan-") as folder:
         weights, n_layers = _write(Path(folder) / "model")
         command = ("serve", Path(folder) / "model", "--device", "cpu", "--dtype", "bfloat16", "--dir", folder)
-        with server_process(*command) as url, client_for(url) as http, ThreadPoolExecutor(1) as pool:
+        with server_process(*command, command=COMMAND) as url, client_for(url) as http, ThreadPoolExecutor(1) as pool:
             server = next(child for child in psutil.Process().children() if "serve" in child.cmdline())
             walking, peak = pool.submit(walk, http, n_layers, TOKENS), 0
             while not wait([walking], 0.02).done:
