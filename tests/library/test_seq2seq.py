@@ -76,7 +76,6 @@ def test_what_is_idle_is_refused_with_its_cause(p, rec):
         p.branch(rec, N)
     with pytest.raises(rk.SiteError, match="Did you mean"):
         rec["decoder.blocks.0.crossattn.hook_z"]
-    assert "encoder-decoder" in p.describe()["capabilities"]["prune"]["reason"]
 
 
 def test_edits_of_cross_attention_last_through_a_generation(p):

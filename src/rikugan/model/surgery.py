@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -25,9 +26,14 @@ from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.whole import why_no_loss
 from rikugan.model.identity.inventory import has_effect
 from rikugan.model.placement import execution_device, place_like, replace_weights
-from rikugan.model.specs.parts import Part, find_parts
+from rikugan.model.seq2seq.stacks import Role, Stacks
+from rikugan.model.specs.parts import Block, Part, find_parts
 from rikugan.model.weights import parameter
 
+_DEPTHS: dict[Role, tuple[str, ...]] = {
+    "encoder": ("encoder_layers", "num_layers"),
+    "decoder": ("decoder_layers", "num_decoder_layers"),
+}
 _BY_INDEX = "scale_attn_by_inverse_layer_idx"
 _MAY_CHANGE = ("layer_idx", "store_full_length_kv")
 """The second offers a layer's K and V to later ones, and a model in which any takes them isn't pruned."""
@@ -36,8 +42,6 @@ _MAY_CHANGE = ("layer_idx", "store_full_length_kv")
 def why_not_prunable(binding: Binding) -> str | None:
     if reason := why_no_loss(binding):
         return reason
-    if binding.stacks is not None:
-        return "damage is measured on the next token of plain text, which an encoder-decoder isn't trained to predict"
     for path, module in binding.model.named_modules():
         if merging.needs_merging(module) and not merging.can_merge(module):
             return f"its weights are quantised or adapted in {path}, which is not one matrix that can be read"
@@ -58,19 +62,25 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
     config = deepcopy(source.config)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
-    _keep_settings(config.get_text_config(), binding, kept)
+    if binding.stacks is None:
+        _keep_settings(config.get_text_config(), binding, kept)
+    else:
+        _keep_depths(config, binding.stacks, kept)
     try:
         with torch.device("meta"):
             model = type(source)(config)
     except Exception as error:  # each family checks its config in its own way
         raise UnsupportedModelError(f"{binding.shape.name} can't be built with only those layers: {error}") from error
-    rebuilt = find_parts(model, binding.spec).blocks
+    rebuilt = find_parts(model, replace(binding.spec, logit_bias=None)).blocks  # that has no values yet
     if len(rebuilt) != len(kept):
         raise UnsupportedModelError(f"{binding.shape.name} doesn't take its depth from num_hidden_layers.")
     rescaled = bool(getattr(binding.config, _BY_INDEX, False))
+    of_the_stack = _of_the_stack(binding, rebuilt, kept)
     for block, layer in zip(rebuilt, kept, strict=True):
+        if any(path.startswith(f"{block.whole.path}.") for path in of_the_stack):
+            continue
         _require_alike(blocks[layer].whole, block.whole.module, (*_MAY_CHANGE, "scaling") if rescaled else _MAY_CHANGE)
-    old_blocks = {new.whole.path: blocks[old].whole.path for new, old in zip(rebuilt, kept, strict=True)}
+    old_blocks = of_the_stack | {new.whole.path: blocks[old].whole.path for new, old in zip(rebuilt, kept, strict=True)}
     _share_weights(source, model, old_blocks, binding.dtype)
     for index, (block, layer) in enumerate(zip(rebuilt, kept, strict=True)):
         if rescaled and block.qkv_proj is not None and index != layer:
@@ -81,6 +91,26 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
     if binding.traits.generates:
         model.generation_config = deepcopy(source.generation_config)
     return model.eval()
+
+
+def _keep_depths(config: Any, stacks: Stacks, kept: Sequence[int]) -> None:
+    roles = Counter(map(stacks.role, kept))
+    for role, names in _DEPTHS.items():
+        setattr(config, next(name for name in names if name in vars(config)), roles[role])
+
+
+def _of_the_stack(binding: Binding, rebuilt: Sequence[Block], kept: Sequence[int]) -> dict[str, str]:
+    """Modules that stay in the first block of a stack though that block goes, each by its own path.
+
+    T5's first block holds the position bias that all of them use.
+    """
+    found: dict[str, str] = {}
+    for block, layer in zip(rebuilt, kept, strict=True) if binding.stacks else ():
+        old = binding.parts.blocks[layer].whole
+        inside = {name for name, _ in old.module.named_modules()}
+        added = (f"{block.whole.path}.{name}" for name, _ in block.whole.module.named_modules() if name not in inside)
+        found |= {path: path for path in added}
+    return found
 
 
 def _keep_settings(config: Any, binding: Binding, kept: Sequence[int]) -> None:

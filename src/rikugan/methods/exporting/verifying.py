@@ -25,13 +25,23 @@ def trial_prompt(binding: Binding) -> Encoded:
     shape, generator = binding.shape, torch.Generator().manual_seed(0)
     length = min(_TOKENS, shape.context_length or _TOKENS)
     ids = torch.randint(shape.vocab_size // 4, shape.vocab_size // 2, (length,), generator=generator)
+    if (stacks := binding.stacks) is not None:  # the first half is the source
+        ids[ids == stacks.start_id] += 1
+        ids[length // 2 - stacks.doubled : length // 2 + 1] = stacks.start_id
     return Encoded(tuple(ids.tolist()))
 
 
 @torch.no_grad()
 def plain_logits(binding: Binding, model: Any, prompt: Encoded) -> Tensor:
-    """[pos, vocab], by the model's own forward. `binding` is of the model that it was made from."""
+    """[pos, vocab], by the model's own forward: of an encoder-decoder, the decoder's positions.
+
+    `binding` is of the model that it was made from.
+    """
     ids = torch.tensor([prompt.ids]).to(execution_device(model.get_input_embeddings()))
+    if binding.stacks is not None:
+        source, written = ids.tensor_split([binding.stacks.source_length(prompt.ids)], 1)
+        halves = {"input_ids": source.contiguous(), "decoder_input_ids": written.contiguous()}
+        return model(**halves, use_cache=False).logits[0].cpu().float()  # type: ignore[no-any-return]
     if binding.traits.generates:
         return model(ids, use_cache=False).logits[0].cpu().float()  # type: ignore[no-any-return]
     types = {} if binding.separator is None else {"token_type_ids": token_types(ids, binding.separator)}
@@ -60,8 +70,11 @@ def verify(
 
     try:
         gaps = [distance(plain_logits(binding, model, prompt))]
-        if binding.traits.generates and binding.cache_fault is None:
-            ids = torch.tensor([prompt.ids]).to(execution_device(model.get_input_embeddings()))
+        ids = torch.tensor([prompt.ids]).to(execution_device(model.get_input_embeddings()))
+        if binding.stacks is not None:
+            halves = ids.tensor_split([length // 2], 1)
+            gaps.append(distance(_decoded_in_steps(model, binding.new_cache(model), *halves)))
+        elif binding.traits.generates and binding.cache_fault is None:
             cache, pieces = binding.new_cache(model), ids.split([length - _STEPS, *[1] * _STEPS], 1)
             gaps.append(distance(torch.cat([model(x, use_cache=True, cache=cache).logits[0] for x in pieces])))
     except Exception as error:  # a family may need what was changed in any number of ways
@@ -74,3 +87,9 @@ def verify(
             f"be {verb} safely."
         )
     return max(gaps)
+
+
+def _decoded_in_steps(model: Any, cache: Any, source: Tensor, written: Tensor) -> Tensor:
+    pieces = written.split([written.shape[1] - _STEPS, *[1] * _STEPS], 1)
+    steps = (model(source.contiguous(), decoder_input_ids=x.contiguous(), use_cache=True, cache=cache) for x in pieces)
+    return torch.cat([step.logits[0] for step in steps])

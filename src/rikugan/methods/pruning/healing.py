@@ -53,6 +53,8 @@ def cuts_of(drop: Sequence[int]) -> list[list[int]]:
 def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
     if not binding.traits.generates:
         return f"a repair is judged on the next tokens of a text, and {binding.traits.noun} predicts none"
+    if binding.stacks is not None:
+        return "a repair is fitted to one stream, and an encoder-decoder has two"
     if cut[0] == 0:
         return "no MLP comes before it"
     block = binding.parts.blocks[cut[0] - 1]

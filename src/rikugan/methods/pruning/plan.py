@@ -71,6 +71,8 @@ class PrunePlan:
             index_in(layer, shape.n_layers, "layer")
         if len(self.drop) == shape.n_layers:
             raise ArgumentError(f"This would drop all {shape.n_layers} layers of {shape.name}. Keep at least one.")
+        if shape.stacks is not None and (reason := shape.stacks.why_not_without(self.drop, shape.n_layers)):
+            raise ArgumentError(reason)
         return [layer for layer in range(shape.n_layers) if layer not in self.drop]
 
     @property

@@ -19,6 +19,7 @@ import torch
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.engine.sinks import find_sinks, lengths_of
 from rikugan.jobs.executor import TaskContext
+from rikugan.methods.pruning import two_stacks
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.quiz import quiz_of
@@ -32,6 +33,9 @@ _ONE_AT_A_TIME = "Each layer was removed alone, on this corpus. Damages don't ad
 
 
 def _cosines(worker: TaskContext, ids: Sequence[int]) -> Sums:
+    if (stacks := worker.binding.stacks) is not None:
+        own = two_stacks.block_cosines(stacks, worker, ids)
+        return {"cosine": torch.stack([each.sum() for each in own]), "counted": torch.tensor([*map(len, own)])}
     first = int(ids[0] == opening_id(worker.binding))
     streams = (x[first:].float() for x in Stack(worker.binding, ids, worker.cancel).streams)
     by_layer = [torch.cosine_similarity(before.to(after.device), after, -1) for before, after in pairwise(streams)]
@@ -40,6 +44,9 @@ def _cosines(worker: TaskContext, ids: Sequence[int]) -> Sums:
 
 
 def _angles(n: int, worker: TaskContext, ids: Sequence[int]) -> Sums:
+    if (stacks := worker.binding.stacks) is not None:
+        ends = torch.stack([each[-1] for each in two_stacks.block_cosines(stacks, worker, ids)])
+        return {"angle": ends.clamp(-1, 1).arccos() / math.pi}
     streams = Stack(worker.binding, ids, worker.cancel).streams
     words = (~find_sinks(len(ids), map(lengths_of, streams[1:]))).nonzero()[:, 0].tolist()
     last = torch.stack([stream[max(words, default=-1)].cpu() for stream in streams]).double()
@@ -55,6 +62,8 @@ def block_influence(reading: CorpusPasses) -> Measured:
 def angular_distance(reading: CorpusPasses, n: int) -> Measured:
     if at_least(n, 1, "n") >= (n_layers := reading.binding.shape.n_layers):
         raise ArgumentError(f"n is {n}, but a run of blocks to drop must be shorter than all {n_layers}.")
+    if n > 1 and reading.binding.stacks is not None:
+        raise ArgumentError("An encoder-decoder's blocks are scored one at a time, since it has two streams. Use n=1.")
     sums = reading.total(partial(_angles, n))
     labels = [str(first) if n == 1 else f"{first}–{first + n - 1}" for first in range(n_layers - n + 1)]
     return reading.result("angular_distance", _DIRECTION_ONLY, {"score": sums["angle"] / sums["windows"]}, labels, n=n)
@@ -64,6 +73,8 @@ def removals(
     kept: Sequence[int], candidates: Sequence[int], worker: TaskContext, ids: Sequence[int], *, with_kl: bool = False
 ) -> Sums:
     """The loss of the `kept` layers, and without each candidate too. Each starts from the stream before its cut."""
+    if (stacks := worker.binding.stacks) is not None:
+        return two_stacks.block_removals(stacks, kept, candidates, worker, ids)
     quiz = quiz_of(worker.binding, ids)
     stack = Stack(worker.binding, quiz.ids, worker.cancel)
     original = stack.log_probs(stack.streams[-1], quiz) if with_kl else None

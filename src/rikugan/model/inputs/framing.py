@@ -9,6 +9,7 @@ import torch
 
 from rikugan.core.errors import PromptError
 from rikugan.model.binding.whole import token_types
+from rikugan.model.seq2seq.inputs import decoder_opening
 
 if TYPE_CHECKING:
     from rikugan.model.binding.binding import Binding
@@ -29,7 +30,12 @@ def closing(binding: Binding) -> tuple[int, ...]:
 
 
 def closed(binding: Binding, ids: Sequence[int], most: int | None = None) -> tuple[int, ...]:
-    """At most so many of the tokens, of which the last is the closing one, if the model has one."""
+    """At most so many of the tokens, of which the last is the closing one, if the model has one.
+
+    An encoder-decoder's source is never cut. With `most`, its decoder is left with what it always begins with.
+    """
+    if binding.stacks is not None and most is not None:
+        return (*ids[: binding.stacks.source_length(ids)], *decoder_opening(binding, binding.stacks))
     end = closing(binding)
     body = ids[: len(ids) - len(end)] if tuple(ids[-1:]) == end else ids
     return (*body[: None if most is None else most - len(end)], *end)

@@ -68,12 +68,16 @@ def _written(binding: Binding, stacks: Stacks, given: str | Sequence[int] | None
     if given is not None and not isinstance(given, str):
         return list(given) if list(given[:1]) == [stacks.start_id] else [stacks.start_id, *given]
     if not given:
-        return [stacks.start_id, *_forced(binding)]
+        return decoder_opening(binding, stacks)
     tokenizer = binding.vocabulary.tokenizer
     side = "text" if tokenizer.is_fast else "text_target"  # Marian's has a model for each language
     text = list(tokenizer(**{side: given}, add_special_tokens=False, verbose=False)["input_ids"])
     lead = _lead(binding)
     return [stacks.start_id, *([] if text[: len(lead)] == lead else lead), *text]
+
+
+def decoder_opening(binding: Binding, stacks: Stacks) -> list[int]:
+    return [stacks.start_id, *_forced(binding)]
 
 
 def _forced(binding: Binding) -> list[int]:

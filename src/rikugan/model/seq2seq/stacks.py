@@ -7,7 +7,7 @@ on its own positions. At the others it is *idle*: the stream passes unchanged, a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -59,6 +59,24 @@ class Stacks:
     def block(self, layer: int) -> int:
         """The number that a layer's block has in its own stack."""
         return layer if layer < self.n_encoder else (layer - self.n_encoder) // 2
+
+    def layers_of_block(self, layer: int) -> tuple[int, ...]:
+        """Those that are one block with it: itself, and in the decoder the other half."""
+        first = layer - (self.role(layer) == "cross")
+        return (layer,) if layer < self.n_encoder else (first, first + 1)
+
+    def why_not_without(self, dropped: Collection[int], n_layers: int) -> str | None:
+        """Why no checkpoint can lack just these layers."""
+        for layer in dropped:
+            if others := [other for other in self.layers_of_block(layer) if other not in dropped]:
+                return (
+                    f"Layers {layer} and {others[0]} are the halves of the decoder's block {self.block(layer)}, and a "
+                    "checkpoint has whole blocks. Drop both, or neither."
+                )
+        for name, layers in (("encoder", range(self.n_encoder)), ("decoder", range(self.n_encoder, n_layers))):
+            if all(layer in dropped for layer in layers):
+                return f"This would drop all of the {name}. Keep at least one of its blocks."
+        return None
 
     def of_source(self, site: Site) -> bool:
         """Whether a site is computed at the source's positions. Scores and patterns go by their queries."""

@@ -40,6 +40,7 @@ function LayerActions({ bench, layer }: { bench: Bench; layer: number }): ReactN
 function Selected({ bench, layer }: { bench: Bench; layer: number }): ReactNode {
   const scores = useSelect((state) => SCORES.map((kind) => scoresOf(state, kind)));
   const parameters = useSelect((state) => state.prunable?.layer_parameters[layer]);
+  const name = useSelect((state) => state.status?.model?.layers[layer]?.name);
   const facts = SCORES.flatMap((kind, index) => {
     const found = scores[index];
     if (typeof found?.score[layer] !== "number") return [];
@@ -50,7 +51,10 @@ function Selected({ bench, layer }: { bench: Bench; layer: number }): ReactNode 
   return (
     <section aria-label="Selected layer">
       <header>
-        <h2>Layer {layer}</h2>
+        <h2>
+          Layer {layer}
+          {name && <span className="faint"> · {name}</span>}
+        </h2>
         <LayerActions bench={bench} layer={layer} />
         {!bench.held && (
           <Do line="prune select off" hint="Esc" label="Deselect" className="small">
@@ -113,6 +117,8 @@ export function PrunePanel(): ReactNode {
           <p className="faint">
             Drag one to the tray, or select it with <kbd>↑</kbd> <kbd>↓</kbd> and press <kbd>Enter</kbd> twice. Drag the
             background to turn the stack. The loaded model is never changed.
+            {bench.subject.paired &&
+              ` The decoder starts at layer ${bench.subject.paired[0]}. Each of its blocks is two layers, which go together.`}
           </p>
         </section>
       ) : (

@@ -65,9 +65,10 @@ export function benchQuery(state: State): Query<Prunable> | null {
     const { benches } = now.prune;
     const older = benches[fingerprint] ?? benches[model.sampled_fingerprint ?? ""]; // its choices hold; all is measured anew
     const corpus = corpusFor(model, usualText(model));
+    const paired = model.layers.flatMap(({ role }, layer) => (role === "decoder" ? [layer] : []));
     const bench = older
       ? { ...older, subject: { ...older.subject, fingerprint } }
-      : initialBench({ id, fingerprint, layers, fixed: value.fixed, corpus });
+      : initialBench({ id, fingerprint, layers, fixed: value.fixed, ...(paired.length && { paired }), corpus });
     setState({ prunable: { ...value, fingerprint }, benchProblem: null, ...(!value.problem && withBench(now, bench)) });
   });
 }

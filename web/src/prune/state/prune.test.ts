@@ -184,3 +184,9 @@ test("a branch of a rerun has the plan of the run that it came from", () => {
   const steps = jobs.map((job) => ({ job }) as Step);
   expect(["c", "whole", "unknown"].map((id) => planOfRecording(steps, id))).toEqual([{ drop: [1] }, null, null]);
 });
+
+test("the halves of a decoder's block go, and come back, together", () => {
+  const cut = after(remove(2), initialBench({ ...SUBJECT, paired: [1, 3] }));
+  expect(cut.plan.drop).toEqual([1, 2]);
+  expect(after([{ type: "restore", layer: 1 }], cut).plan.drop).toEqual([]);
+});

@@ -27,6 +27,12 @@ export const ascending = (layers: readonly number[]): number[] => [...new Set(la
 export const layersText = (layers: readonly number[]): string =>
   `${layers.length === 1 ? "layer" : "layers"} ${layers.join(", ")}`;
 
+/** With the other half of each that is half a block. */
+export const wholeBlocks = ({ subject: { paired = [] } }: Bench, layers: readonly number[]): number[] =>
+  layers.flatMap((layer) =>
+    paired.includes(layer) ? [layer, layer + 1] : paired.includes(layer - 1) ? [layer - 1, layer] : [layer],
+  );
+
 function requireLayer({ subject }: Bench, layer: number): void {
   if (!Number.isInteger(layer) || layer < 0 || layer >= subject.layers)
     throw new Refusal(`There is no layer ${layer}. Choose one from 0 to ${subject.layers - 1}.`);
@@ -43,7 +49,7 @@ function requireRemovable(bench: Bench, layer: number): void {
 /** The plan with `layers` gone as well. It refuses one that can't be carried out. */
 export function without(bench: Bench, layers: readonly number[]): Plan {
   for (const layer of layers) requireRemovable(bench, layer);
-  const drop = ascending([...bench.plan.drop, ...layers]);
+  const drop = ascending([...bench.plan.drop, ...wholeBlocks(bench, layers)]);
   if (drop.length >= bench.subject.layers)
     throw new Refusal("That would remove every layer, and a model needs at least one. The plan is unchanged.");
   return { ...bench.plan, drop };
@@ -97,7 +103,7 @@ function propose(bench: Bench, layers: readonly number[], reason: string, { acto
   if (!layers.length) throw new Refusal("A proposal needs at least one layer.");
   if (reason.length > MOST_REASON) throw new Refusal(`A reason may have ${MOST_REASON} characters at most.`);
   without(bench, layers);
-  const proposal = { layers: ascending(layers), reason, by: actor };
+  const proposal = { layers: ascending(wholeBlocks(bench, layers)), reason, by: actor };
   return [{ proposal }, `proposed removing ${layersText(proposal.layers)}`];
 }
 
@@ -137,7 +143,10 @@ function step(bench: Bench, action: Action, stamp: Stamp): Step | null {
     case "restore":
       requireLayer(bench, action.layer);
       if (!plan.drop.includes(action.layer)) throw new Refusal(`Layer ${action.layer} is in the stack, not the tray.`);
-      return change(bench, { ...plan, drop: plan.drop.filter((layer) => layer !== action.layer) });
+      return change(bench, {
+        ...plan,
+        drop: plan.drop.filter((layer) => !wholeBlocks(bench, [action.layer]).includes(layer)),
+      });
     case "reset":
       return change(bench, { ...plan, drop: [] });
     case "heal":

@@ -2,7 +2,7 @@
 
 import type { CorpusChoice, LayerScores, PlanSpec, PruneResult, Step } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
-import { ascending, layersText } from "./reducer";
+import { ascending, layersText, wholeBlocks } from "./reducer";
 import type { Bench, Corpus, Finding, Plan, Question, ScoreKind } from "./types";
 
 type Model = Pick<State, "status">;
@@ -83,8 +83,9 @@ export function scoresOf(state: State, kind: ScoreKind = state.prune.score): Lay
 }
 
 /** The plan with more layers gone, or null if none would be left. */
-export function planWithout({ plan, subject }: Bench, layers: readonly number[]): Plan | null {
-  const drop = ascending([...plan.drop, ...layers]);
+export function planWithout(bench: Bench, layers: readonly number[]): Plan | null {
+  const { plan, subject } = bench;
+  const drop = ascending([...plan.drop, ...wholeBlocks(bench, layers)]);
   return drop.length < subject.layers ? { ...plan, drop } : null;
 }
 

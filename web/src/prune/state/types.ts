@@ -38,6 +38,8 @@ const logged = z.object({
     fingerprint: z.string(),
     layers: index.check(z.maximum(10_000)),
     fixed: z.array(index),
+    /** Each of these is one block with the next layer, as in a decoder with cross-attention. */
+    paired: z.optional(z.array(index)),
     corpus,
   }),
   log: z.array(z.extend(stamp, { action })),

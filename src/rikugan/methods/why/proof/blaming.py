@@ -36,6 +36,8 @@ def blamable_cells(subject: Subject, pool: UnitPool, base: Baseline) -> Blamable
     positions[0] = subject.first_blamed == 0
     if binding.traits.generates and not (subject.rival is not None or subject.part):
         positions[subject.position + 1 :] = False  # a rival may share the first tokens, and lose only after them
+    elif binding.traits.generates and subject.part is None:
+        positions[subject.answered_at.stop :] = False  # what is fed only for the sake of a later image
     massive = set[WhyPart]()
     for units in pool.layers:
         first = units.part(0, 0)
