@@ -156,7 +156,8 @@ def _of_batch(pair: ModelPair, cancel: Cancel, batch: Sequence[Encoded]) -> list
 
 def compared(pair: ModelPair, *finals: Tensor) -> list[Tensor]:
     """Each model's final norm's output [token, d_model] -> `_COLUMNS`, each [token] and on the host."""
-    size, pieces = rows_at_once(pair.tuned.shape.vocab_size, finals[1].device), []
+    # One row more takes a piece past the 32 MiB up to which glibc keeps freed blocks, which would pile up.
+    size, pieces = 1 + rows_at_once(pair.tuned.shape.vocab_size, finals[1].device), []
     for rows in zip(*(final.split(size) for final in finals), strict=True):
         logits = []
         for binding, own in zip(pair, rows, strict=True):

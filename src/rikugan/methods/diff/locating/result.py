@@ -124,7 +124,7 @@ def locate(
         doubts.append(CodedText("within_rounding", "So small a disagreement may be rounding. Load both in float32."))
     what = f"the disagreement of {gap:.3g} nats" if metric is None else f"the metric's gap of {gap:.3g}"
     judgement = judged(effects, what, doubts)
-    facts = {"verdict": judgement.verdict, "sets": [each.model_dump() for each in judgement.sets], "gap": gap}
+    facts: dict[str, Any] = {"verdict": judgement.verdict, "sets": [x.model_dump() for x in judgement.sets], "gap": gap}
     facts |= {"held_out": sorted(held_out), "metric": None if metric is None else repr(metric)}
     metadata = pair.metadata("diff_locate", prompts, [*judgement.notices, *dict.fromkeys(spacing)]) | facts
     return _result(mixture, effects, judgement, metadata)
