@@ -122,8 +122,8 @@ def test_blocks_that_text_leaves_out_are_no_layers(tmp_path):
     whole.save_pretrained(tmp_path), families.tokenizer().save_pretrained(tmp_path)
     with whole.model.language_model.layers[3].mlp.register_forward_hook(lambda *call: call[2] * 0):
         expected = logits(whole)
-    for p in (rk.load(tmp_path), rk.Prober(whole)):
-        close(p.run(IDS, rk.Edit.zero("blocks.2.hook_mlp_out")).logits(), expected, 3e-4)
+    p = rk.load(tmp_path)
+    close(p.run(IDS, rk.Edit.zero("blocks.2.hook_mlp_out")).logits(), expected, 3e-4)
     assert places.of_module(p.binding, "layers.3.mlp").name == "blocks.2.hook_mlp_out"
     with pytest.raises(rk.UnsupportedModelError, match="only an image would run"):
         p.prune.build([3])

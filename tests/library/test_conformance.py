@@ -52,7 +52,7 @@ def model_inputs(rec):
 def test_every_row_of_the_table_is_tested():
     assert {
         table.listed(name.partition(",")[0]).name for name in (*families.ALL, *families.MIXED, *families.BLOCKS)
-    } == {spec.name for spec in table.FAMILIES}
+    } == {spec.name for spec in table.FAMILIES if not spec.skipped}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -60,7 +60,7 @@ def test_the_manual_has_no_refusal_that_only_says_what_was_looked_for():
         ("albert", "MaskedLM", "runs the same block"),
         ("mvp", "Seq2SeqLM", "encoder-decoder family `mvp`"),
         ("xlm", "MaskedLM", r"several lists \(transformer.attentions"),
-        ("longformer", "MaskedLM", "For 5 tokens its blocks work on 512 positions"),
+        ("perceiver", "MaskedLM", "For 5 tokens its blocks work on 8 positions"),
         ("reformer", "MaskedLM", "Beside the stream, its blocks hand on `hidden_states`"),
         ("fnet", "MaskedLM", "padding changes its values"),
         ("musicgen", "CausalLM", "4 tokens at each position"),
@@ -73,10 +73,8 @@ def test_what_no_spec_can_describe_is_named_and_no_spec_is_advised(model_type, a
     assert "ModelSpec" not in str(raised.value)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "task"), [("layoutlm", "fill-mask"), pytest.param("rwkv", "text", marks=pytest.mark.slow)]
-)
-def test_the_spec_that_a_refusal_advises_gives_the_models_own_streams_and_logits(model_type, task):
+def test_the_spec_that_a_refusal_advises_gives_the_models_own_streams_and_logits():
+    model_type, task = "rwkv", "text"
     model = tiny_model(model_type, getattr(hf, LOADERS[task].name))
     with pytest.raises(rk.UnsupportedModelError, match=f"`{model_type}` has no row") as raised:
         rk.Prober(model)

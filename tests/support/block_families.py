@@ -25,7 +25,6 @@ LISTED = {
         **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8},
         "linear_value_head_dim": 8,
     },
-    "mllama_text_model": {"num_hidden_layers": 5, "cross_attention_layers": [2], "head_dim": None},
     "glm": {},
     "glm4": {},
     "glm4_moe": {**ROUTED, "n_routed_experts": 5, "use_qk_norm": True},
@@ -53,4 +52,6 @@ UNLISTED = {
         **{"ssm_out_multiplier": 0.6, "mlp_multipliers": [0.8, 0.3], "lm_head_multiplier": 0.5},
     },
 }
-SETTINGS = LISTED | UNLISTED
+SKIPPING = {"mllama_text_model": {"num_hidden_layers": 5, "cross_attention_layers": [2], "head_dim": None}}
+"""Its blocks that run are Llama's, so it has one test of its own."""
+SETTINGS = LISTED | UNLISTED | SKIPPING

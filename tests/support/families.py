@@ -286,10 +286,6 @@ def build(name, attention=None):
         auto, processor = hf.AutoModelForImageClassification, hf.ViTImageProcessorPil(size=SQUARE)
     elif name in VISION:
         auto, (config, processor) = hf.AutoModelForImageTextToText, VISION[name]()
-    elif name == "mllama_text_model":  # no Auto class takes its config
-        return randomized(
-            hf.MllamaForCausalLM._from_config(text_config(name), attn_implementation=attention)
-        ), tokenizer()
     else:
         auto, config, processor = hf.AutoModelForCausalLM, text_config(name), tokenizer()
     return streams.with_buffers(randomized(auto.from_config(config, attn_implementation=attention))), processor
