@@ -54,7 +54,10 @@ def drafting(binding: Binding, target: Path, size: int, texts: Mapping[str, str]
         for weights in draft.glob("*.safetensors"):  # they are written private, whatever the umask
             shutil.copymode(draft / "README.md", weights)
         draft.replace(target)
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        # The tokenizers library reports a failed write as a bare Exception.
+        if not (isinstance(error, OSError | SafetensorError) or "(os error " in str(error)):
+            raise
         raise FileError(
             f"Can't write {target}: {getattr(error, 'strerror', None) or error}. Nothing was left."
         ) from error
