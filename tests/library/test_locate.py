@@ -8,7 +8,7 @@ from support import adapters, families, tiny
 from support.tiny import close
 
 import rikugan as rk
-from rikugan.methods.diff.locating.mixture import Mixture
+from rikugan.methods.diff.locating.mixture import WeightMixture
 
 _IDS = torch.randint(3, 280, (16, 7), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPTS = [ids[: 4 + n % 4] for n, ids in enumerate(_IDS)]
@@ -166,7 +166,7 @@ def test_in_other_layouts_all_heads_are_their_attention(name):
     base, tokenizer = families.build(name)
     attention = rk.Prober(base, tokenizer).binding.parts.blocks[1].attn.path
     tuned = moved(base, lambda x, weight: weight if x.startswith(attention) and not x.endswith("bias") else None)
-    mixture = Mixture(rk.diff(base, tuned)._pair())
+    mixture = WeightMixture(rk.diff(base, tuned)._pair())
     with mixture.reverting(mixture.heads_of(1)):
         close(next_token(mixture.binding.model), next_token(base))
     assert names(located(base, tuned, directions=False), "parts") == ["attention 1"]

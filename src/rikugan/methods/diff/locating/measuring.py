@@ -22,7 +22,7 @@ from rikugan.engine import planning, scoring
 from rikugan.engine.capture import capture
 from rikugan.engine.forward import FINAL
 from rikugan.engine.runs import Cancel
-from rikugan.methods.diff.locating.mixture import DiffPart, Mixture
+from rikugan.methods.diff.locating.mixture import DiffPart, WeightMixture
 from rikugan.model.binding.alone import forward_replaced
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
@@ -63,7 +63,7 @@ class _Row(NamedTuple):
 
 
 class MixtureRuns:
-    def __init__(self, mixture: Mixture, report: Report, cancel: Cancel) -> None:
+    def __init__(self, mixture: WeightMixture, report: Report, cancel: Cancel) -> None:
         self._mixture, self._report, self._cancel = mixture, report, cancel
         self._binding, self._base = mixture.binding, mixture.pair.base
         self._resumes: bool | None = False if self._binding.shape.lenders else None

@@ -57,7 +57,7 @@ def _inside(path: str, *parts: Part | None) -> bool:
     return any(f"{path}.".startswith(f"{x.path}.") for part in filter(None, parts) for x in part.in_the_model)
 
 
-class Mixture:
+class WeightMixture:
     def __init__(self, pair: ModelPair) -> None:
         for binding in (each for each in pair if each.hooked):
             raise ArgumentError(f"{binding.shape.name} has hooks, which a mixture of weights wouldn't. Remove them.")

@@ -25,7 +25,7 @@ from rikugan.core.results.notices import CodedText, code_of
 from rikugan.engine import scoring
 from rikugan.engine.runs import Cancel
 from rikugan.methods.diff.locating.measuring import DISAGREEMENT, ScoredPrompt
-from rikugan.methods.diff.locating.mixture import DiffPart, Mixture
+from rikugan.methods.diff.locating.mixture import DiffPart, WeightMixture
 from rikugan.methods.diff.locating.search import ChangeSearch, HeldOutEffects
 from rikugan.methods.diff.locating.verdict import Judgement, LocatedSet, Verdict, judged, shares_of
 from rikugan.methods.diff.pair import ModelPair
@@ -116,7 +116,7 @@ def locate(
         for prompt, own in zip(prompts, metrics, strict=True)
     ]
     choosing, testing = ([x for n, x in enumerate(scored) if (n in held_out) == side] for side in (False, True))
-    mixture = Mixture(pair)
+    mixture = WeightMixture(pair)
     with pair.tuned.checking_around():
         effects = ChangeSearch(mixture, choosing, seed, report, cancel).run(testing, head_layers, directions=directions)
     gap, doubts = float(effects.gap.mean()), []
@@ -130,7 +130,9 @@ def locate(
     return _result(mixture, effects, judgement, metadata)
 
 
-def _result(mixture: Mixture, effects: HeldOutEffects, judgement: Judgement, metadata: dict[str, Any]) -> DiffLocation:
+def _result(
+    mixture: WeightMixture, effects: HeldOutEffects, judgement: Judgement, metadata: dict[str, Any]
+) -> DiffLocation:
     grids, directions = _grids(mixture, effects)
     tensors, axes, quantities = dict[str, Tensor](), dict[str, tuple[str, ...]](), []
     for name, removed in grids.items():
@@ -161,7 +163,7 @@ def _result(mixture: Mixture, effects: HeldOutEffects, judgement: Judgement, met
     )
 
 
-def _grids(mixture: Mixture, effects: HeldOutEffects) -> tuple[dict[str, Tensor], list[DiffPart]]:
+def _grids(mixture: WeightMixture, effects: HeldOutEffects) -> tuple[dict[str, Tensor], list[DiffPart]]:
     """[prompt, ...] for each quantity. An unchanged part has 0, and one that is absent or untried has NaN."""
     layers, zero = mixture.binding.shape.layers, torch.zeros_like(effects.gap)
 

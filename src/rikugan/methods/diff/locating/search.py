@@ -20,7 +20,7 @@ from rikugan.core.results.notices import CodedText
 from rikugan.engine.runs import Cancel
 from rikugan.methods.diff.layers import is_matrix
 from rikugan.methods.diff.locating.measuring import MixtureRuns, ScoredPrompt
-from rikugan.methods.diff.locating.mixture import DiffPart, Mixture
+from rikugan.methods.diff.locating.mixture import DiffPart, WeightMixture
 from rikugan.methods.diff.weights import changes_of
 
 SetKind = Literal["parts", "heads", "directions"]
@@ -56,7 +56,7 @@ class HeldOutEffects(NamedTuple):
 
 class ChangeSearch:
     def __init__(
-        self, mixture: Mixture, choosing: Sequence[ScoredPrompt], seed: int, report: Report, cancel: Cancel
+        self, mixture: WeightMixture, choosing: Sequence[ScoredPrompt], seed: int, report: Report, cancel: Cancel
     ) -> None:
         self._mixture, self._choosing, self._report, self._cancel = mixture, choosing, report, cancel
         self._runs, self._random = MixtureRuns(mixture, report, cancel), random.Random(seed)
