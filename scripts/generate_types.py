@@ -16,9 +16,11 @@ from rikugan.core.results import description
 from rikugan.methods.index import cards
 from rikugan.methods.registry.catalog import MethodInfo, Starter
 from rikugan.methods.registry.options import OptionInfo
+from rikugan.methods.repair import report as repair_report
 from rikugan.server import common_messages, messages
 from rikugan.server.app import create_app
 from rikugan.server.chat import messages as chat_messages
+from rikugan.server.diff import messages as diff_messages
 from rikugan.server.explore import messages as explore_messages
 from rikugan.server.features import messages as index_messages
 from rikugan.server.models import messages as model_messages
@@ -51,6 +53,8 @@ def typescript() -> str:
         probe_messages,
         page_messages,
         prune_messages,
+        diff_messages,
+        repair_report,
         index_messages,
         cards,
         work,

@@ -3,7 +3,7 @@ import hooks from "eslint-plugin-react-hooks";
 import { defineConfig } from "eslint/config";
 import ts from "typescript-eslint";
 
-const PARTS = "explore|chat|probe|prune|features|why";
+const PARTS = "explore|chat|probe|prune|diff|features|why";
 
 export default defineConfig(
   js.configs.recommended,

@@ -9,6 +9,7 @@ import "./prune/prune.css";
 import "./prune/stack.css";
 import "./features/features.css";
 import "./why/why.css";
+import "./diff/diff.css";
 
 import { createRoot } from "react-dom/client";
 

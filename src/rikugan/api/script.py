@@ -42,6 +42,8 @@ class ModelName(NamedTuple):
     dtype: str
     others: str = "{}"
     """JSON of its other arguments, such as an adapter's base."""
+    altered: str | None = None
+    """The fingerprint of a model in memory that `rk.load` may not give. The script stops unless it does."""
 
 
 class Script:
@@ -59,26 +61,35 @@ class Script:
         self._files: dict[str, None] = {}
         self._counts = Counter[str]()
         self._variables: dict[tuple[ModelName | None, str, str], str] = {}
+        self._assigned: set[str] = set()
         self._loads: dict[ModelName, int] = {}
         """By model, the line that loads it."""
         self._model: ModelName | None = None
-        self._has_tensors = False
+        self._has_tensors = self._names_models = False
 
-    def use(self, model: ModelName, fingerprint: str | None = None) -> None:
-        """Make `p` this model. With a `fingerprint`, the script stops unless loading gives that very one."""
+    def use(self, model: ModelName, making: Callable[[], Call] | None = None) -> None:
+        """Make `p` this model. The first time it is loaded, unless `making` writes what it needs and gives its call."""
         if model == self._model:
             return
-        self._model = model
         if model in self._loads:
-            self.write("", f"p = p{list(self._loads).index(model) + 1}")
+            self._model = model
+            self.write("", f"p = {self._name_of(model)}")
             return
-        self._loads[model] = len(self._lines) + 1
-        self.write(
-            "",
-            repr(call("rk.load", model.name, revision=model.revision, dtype=model.dtype, **json.loads(model.others))),
-        )
-        if fingerprint is not None:
-            self.write(f"assert p.shape.fingerprint == {fingerprint!r}, {_IN_MEMORY!r}")
+        loading = call("rk.load", model.name, revision=model.revision, dtype=model.dtype, **json.loads(model.others))
+        source = self.source(loading if making is None else making())
+        self._model, self._loads[model] = model, len(self._lines) + 1
+        self.write("", source)
+        if model.altered is not None:
+            self.write(f"assert p.shape.fingerprint == {model.altered!r}, {_IN_MEMORY!r}")
+
+    def present_model(self) -> Reference:
+        """What `p` is now, for a call that is made while it is another."""
+        assert self._model is not None
+        self._names_models = True
+        return Reference("model", name := self._name_of(self._model), name)
+
+    def _name_of(self, model: ModelName) -> str:
+        return f"p{list(self._loads).index(model) + 1}"
 
     def write(self, *lines: str) -> None:
         self._lines += lines
@@ -100,7 +111,7 @@ class Script:
 
     def variable(self, name: str) -> Reference:
         """One that `assign` made, for later calls to name."""
-        self._variables[self._model, "value", name] = name
+        self._assigned.add(name)
         return Reference("value", name, name)
 
     def record(self, key: str, made: Call) -> str:
@@ -155,13 +166,15 @@ class Script:
     def __str__(self) -> str:
         lines = list(self._lines)
         for number, line in enumerate(self._loads.values(), 1):
-            lines[line] = f"p = {f'p{number} = ' if len(self._loads) > 1 else ''}{lines[line]}"
+            lines[line] = f"p = {f'p{number} = ' if len(self._loads) > 1 or self._names_models else ''}{lines[line]}"
         head = [_TITLE, "", *(["import torch", ""] if self._has_tensors else []), "import rikugan as rk"]
         if self._files:
             head += ["", f"# Run it in a folder that holds {', '.join(map(repr, self._files))}."]
         return "\n".join([*head, *([_REPORT] if self._counts["rec"] else []), *lines, ""])
 
     def _variable(self, reference: Reference) -> str | None:
+        if reference.kind == "model" or (reference.kind == "value" and reference.id in self._assigned):
+            return reference.name
         key = (None if reference.kind == "recording" else self._model, reference.kind, reference.id)
         if key in self._variables:
             return self._variables[key]

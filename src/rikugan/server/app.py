@@ -18,6 +18,7 @@ from rikugan.core.errors import RikuganError
 from rikugan.core.version import __version__
 from rikugan.server.chat import routes as chat
 from rikugan.server.dependencies import SessionDep
+from rikugan.server.diff import routes as diff
 from rikugan.server.errors import malformed, problem, status_of
 from rikugan.server.explore import recording_routes as recordings
 from rikugan.server.explore import run_routes as inference
@@ -99,7 +100,7 @@ def create_app(settings: Settings, on_start: Callable[[Session], None]) -> FastA
 def _rest_routes() -> list[BaseRoute]:
     """They hold no state and take a quarter of a second to prepare, so all servers of a process share them."""
     app = FastAPI(openapi_url=None)
-    for module in (models, inference, recordings, chat, whys, probe, prune, indexes, jobs, files, work):
+    for module in (models, inference, recordings, chat, whys, probe, prune, diff, indexes, jobs, files, work):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     return app.routes
 

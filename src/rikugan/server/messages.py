@@ -15,6 +15,7 @@ from rikugan.server.common_messages import (
     Request,
     RequestedEdit,
 )
+from rikugan.server.diff.messages import Diff
 from rikugan.server.features.messages import BuildIndex
 from rikugan.server.probe.messages import Probe
 from rikugan.server.prune.messages import Prune
@@ -198,7 +199,7 @@ def _by_default_a_method(body: Any) -> Any:
 
 RecordingRequest = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control
 JobRequest = Annotated[
-    RecordingRequest | AskWhy | Probe | Prune | BuildIndex | FitRequest | LoadModel,
+    RecordingRequest | AskWhy | Probe | Prune | Diff | BuildIndex | FitRequest | LoadModel,
     Field(discriminator="type"),
     BeforeValidator(_by_default_a_method),
 ]

@@ -87,6 +87,12 @@ export interface AttendedToken {
   score: number;
 }
 
+export interface BakedEdit {
+  edit: string;
+  weights: string[];
+  widened: boolean;
+}
+
 export interface BatchHeader {
   model: string;
   hook: string;
@@ -254,11 +260,31 @@ export interface Column {
   words: Word[][];
 }
 
+export interface ComparedPrompt {
+  ids: number[];
+  tokens: string[];
+  base: TokenChance[];
+  tuned: TokenChance[];
+  last_kl: number;
+  first: number;
+  sinks: number[];
+  kl: TensorData;
+  drift: Record<string, TensorData>;
+}
+
 export interface Connections {
   upstream: LinkGroup[];
   downstream: LinkGroup[];
   promoted: TokenEffect[];
   suppressed: TokenEffect[];
+}
+
+export interface Continuation {
+  ids: number[];
+  tokens: string[];
+  text: string;
+  ended: boolean;
+  chances: TokenChance[];
 }
 
 export interface Control {
@@ -306,6 +332,11 @@ export interface Coverage {
   fewest: number | null;
 }
 
+export interface Derivation {
+  parent: NamedModel;
+  repair: string | null;
+}
+
 export interface DescribedEdit {
   op: string;
   text: string;
@@ -315,6 +346,53 @@ export interface DictionaryEntry {
   name: string;
   size_bytes: number;
   is_set: boolean;
+}
+
+export interface Diff {
+  request?: number | null;
+  model?: string | null;
+  type: "diff";
+  id?: string | null;
+  task: "scan" | "at" | "reply" | "weights" | "activations" | "locate" | "undo" | "correct" | "bake" | "hold" | "export";
+  base?: string | null;
+  corpus?: CorpusChoice;
+  text?: string | null;
+  prompts?: (string | number[] | ChatMessage[])[];
+  keep?: (string | number[] | ChatMessage[])[];
+  answer?: string | null;
+  recording?: string | null;
+  max_tokens?: number;
+  repair?: string | null;
+  folder?: string;
+  adapter?: boolean;
+}
+
+export interface DiffPlace {
+  export_folder: string;
+}
+
+export interface DiffResult {
+  task: "scan" | "at" | "reply" | "weights" | "activations" | "locate" | "undo" | "correct" | "bake" | "hold" | "export";
+  tuned: NamedModel;
+  base: NamedModel | null;
+  data: ResultData | null;
+  sentences: string[];
+  table: string[][];
+  scan: ScanSummary | null;
+  compared: ComparedPrompt | null;
+  reply: Continuation | null;
+  report: RepairReport | null;
+  held: NamedModel | null;
+  exported: Exported | null;
+}
+
+export interface Disagreement {
+  window: number;
+  position: number;
+  text: string;
+  kl: number;
+  base: TokenChance;
+  tuned: TokenChance;
 }
 
 export interface Divisor {
@@ -480,6 +558,9 @@ export interface HeldEntry {
   base: string | null;
   labels: string[] | null;
   command_words: string[] | null;
+  adapter: boolean;
+  chat: boolean;
+  derived: Derivation | null;
 }
 
 export interface Histogram {
@@ -571,8 +652,8 @@ export interface JobStatus {
   type: "job";
   request: number | null;
   id: string;
-  kind: "run" | "chat" | "why" | "probe" | "prune" | "index" | "fit" | "load" | "unload" | "check";
-  lane: "model" | "why" | "probe" | "measure" | "prune" | "index" | "fit" | "load";
+  kind: "run" | "chat" | "why" | "probe" | "prune" | "diff" | "repair" | "index" | "fit" | "load" | "unload" | "check";
+  lane: "model" | "why" | "probe" | "measure" | "prune" | "diff" | "repair" | "index" | "fit" | "load";
   model: string | null;
   subject: string;
   state: "queued" | "running" | "complete" | "cancelled" | "failed";
@@ -585,7 +666,7 @@ export interface JobStatus {
   error_code: string | null;
   remedy: RemedyInfo | null;
   resumable: boolean;
-  result: ResultData | PruneResult | IndexEntry | WhyReport | null;
+  result: ResultData | PruneResult | DiffResult | IndexEntry | WhyReport | null;
 }
 
 export interface Label {
@@ -705,6 +786,13 @@ export interface ModelInfo {
   layers: LayerInfo[];
   n_streams: number;
   tower: LayerInfo[];
+}
+
+export interface NamedModel {
+  handle: string;
+  name: string;
+  revision: string | null;
+  dtype: string;
 }
 
 export interface NodeGroup {
@@ -948,6 +1036,33 @@ export interface RemovalTrial {
   prob: number;
 }
 
+export interface RepairCase {
+  prompt: string;
+  token: string;
+  base: number | null;
+  tuned: number;
+  repaired: number;
+  kl: number | null;
+  held_out: boolean;
+  reply_before: string | null;
+  reply_after: string | null;
+}
+
+export interface RepairReport {
+  kind: "undo" | "correct" | "bake";
+  cases: RepairCase[];
+  neighbours: RepairCase[];
+  subjects: string[];
+  baked: BakedEdit[];
+  n_tokens: number;
+  kl_elsewhere: number;
+  n_other_habits: number | null;
+  other_habits_tuned: number | null;
+  other_habits_repaired: number | null;
+  steps: number;
+  notices: string[];
+}
+
 export interface Replay {
   kind: "replay";
   format_version: number;
@@ -1142,6 +1257,33 @@ export interface ScaleParts {
   factor?: number;
 }
 
+export interface ScanContext {
+  window: number;
+  ids: number[];
+  tokens: string[];
+  kl: number;
+}
+
+export interface ScanSummary {
+  corpus: string;
+  n_tokens: number;
+  n_windows: number;
+  windows_a_page: number;
+  mean_kl: number;
+  most_kl: number;
+  triggers: Trigger[];
+  notices: string[];
+}
+
+export interface ScanWindow {
+  number: number;
+  ids: number[];
+  tokens: string[];
+  kl: number[];
+  base: TokenChance[];
+  tuned: TokenChance[];
+}
+
 export interface ScoredPart {
   part: WhyPart;
   score: number;
@@ -1154,6 +1296,7 @@ export interface ScriptRequest {
   readings?: Reading[];
   recordings?: string[];
   whys?: string[];
+  diffs?: string[];
 }
 
 export interface Section {
@@ -1204,7 +1347,7 @@ export interface SparseGraph {
 export interface StartJob {
   type: "start";
   request?: number | null;
-  job: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | AskWhy | Probe | Prune | BuildIndex | FitRequest | LoadModel;
+  job: Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | AskWhy | Probe | Prune | Diff | BuildIndex | FitRequest | LoadModel;
 }
 
 export interface Starter {
@@ -1353,6 +1496,14 @@ export interface TraitsInfo {
   generates: boolean;
   pooled: boolean;
   gives_words: boolean;
+}
+
+export interface Trigger {
+  id: number;
+  token: string;
+  count: number;
+  mean_kl: number;
+  contexts: Disagreement[];
 }
 
 export interface Unit {
@@ -1562,7 +1713,7 @@ export interface Words {
   final: boolean;
 }
 
-export type JobBody = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | AskWhy | Probe | Prune | BuildIndex | FitRequest | LoadModel;
+export type JobBody = Run | Rerun | Branch | Chat | Rethink | SteerUnit | Control | AskWhy | Probe | Prune | Diff | BuildIndex | FitRequest | LoadModel;
 
 export interface Routes {
   "GET /chat/recommended": {
@@ -1588,6 +1739,18 @@ export interface Routes {
   "GET /dictionaries": {
     request: { body?: never };
     answer: DictionaryEntry[];
+  };
+  "GET /diff": {
+    request: { body?: never };
+    answer: DiffPlace;
+  };
+  "GET /diff/{key}/contexts": {
+    request: { key: string; token: number };
+    answer: ScanContext[];
+  };
+  "GET /diff/{key}/windows": {
+    request: { key: string; page?: number };
+    answer: ScanWindow[];
   };
   "GET /export/activations": {
     request: { first?: number; last?: number | null; format?: "safetensors" | "npz"; recording?: string | null; model?: string | null };

@@ -7,6 +7,7 @@ import { differences, type Piece } from "./picture/difference";
 import { layerRanges, printable } from "../charts/text";
 import * as select from "./state/select";
 import type { Reply, Turn } from "./state/types";
+import { BakeIn } from "../diff/BakeIn";
 import { planOfRecording, planText } from "../prune/state/select";
 import { shortName } from "../shell/state/sources";
 import { Action, click } from "../shell/widgets/controls";
@@ -96,6 +97,11 @@ function ReplyCard({ lit, ...place }: select.Place & { lit?: LitPiece[] | null }
         )}
       </div>
       {reply.label && <p className="reply-label">{printable(captionOf(place, base))}</p>}
+      {ended && shown && reply.kind === "changed" && (
+        <p>
+          <BakeIn className="small" />
+        </p>
+      )}
       {ended && notes.some(Boolean) && (
         <p className={reply.notice ? "reply-note problem" : "reply-note faint"}>{notes.filter(Boolean).join(" ")}</p>
       )}

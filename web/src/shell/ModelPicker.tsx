@@ -43,7 +43,7 @@ function choose(line: string): void {
 }
 
 /** Revisions of one model are told apart by their names, and other namesakes by their handles. */
-function titled(held: HeldEntry[], each: HeldEntry): string {
+export function titled(held: HeldEntry[], each: HeldEntry): string {
   const named = ({ model, revision_name }: HeldEntry) =>
     shortName(model.id) + (revision_name ? `@${revision_name}` : "");
   const twin = held.some((other) => other !== each && other.model.id === each.model.id && named(other) === named(each));

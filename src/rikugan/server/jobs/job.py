@@ -19,7 +19,7 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_UPDATES = 0.15
 _SECONDS_BETWEEN_BROADCASTS = 0.4
 _SHARE_FOR_DRAWING = 0.1
-CHECKPOINTED = ("index", "fit", "probe")
+CHECKPOINTED = ("index", "fit", "probe", "repair")
 
 
 class Job(Generic[T]):
@@ -27,6 +27,7 @@ class Job(Generic[T]):
 
     Args:
         key: The job's id. By default its request's, or else a random one.
+        beside: The handle of a second model that it reads. Unloading either cancels it.
         request: What a client asked for. A job that has one is recorded, and can be asked about after a restart.
         on_change: Called at each announcement, for a job that every client is shown.
     """
@@ -38,6 +39,7 @@ class Job(Generic[T]):
         *,
         key: str | None = None,
         model: str | None = None,
+        beside: str | None = None,
         subject: str = "",
         request: JobRequest | None = None,
         on_change: Callable[[], None] | None = None,
@@ -45,7 +47,7 @@ class Job(Generic[T]):
         self.id = key or (request and request.id) or secrets.token_hex(6)
         self.kind: JobKind = kind
         self.lane: Lane = lane
-        self.model, self.subject, self.request = model, subject, request
+        self.model, self.beside, self.subject, self.request = model, beside, subject, request
         self.state: JobState = "queued"
         self.progress = Progress(0, None, "waiting")
         self.result: T | None = None

@@ -7,14 +7,15 @@ from typing import Literal
 from pydantic import BaseModel
 
 from rikugan.server.common_messages import RemedyInfo
+from rikugan.server.diff.messages import DiffResult
 from rikugan.server.features.messages import IndexEntry
 from rikugan.server.probe.page_messages import ResultData
 from rikugan.server.prune.messages import PruneResult
 from rikugan.views.why_schema import WhyReport
 
-JobKind = Literal["run", "chat", "why", "probe", "prune", "index", "fit", "load", "unload", "check"]
+JobKind = Literal["run", "chat", "why", "probe", "prune", "diff", "repair", "index", "fit", "load", "unload", "check"]
 JobState = Literal["queued", "running", "complete", "cancelled", "failed"]
-Lane = Literal["model", "why", "probe", "measure", "prune", "index", "fit", "load"]
+Lane = Literal["model", "why", "probe", "measure", "prune", "diff", "repair", "index", "fit", "load"]
 """A lane runs its jobs in order, and lanes run side by side. `model` is for what a user waits on: runs and chats."""
 
 
@@ -40,5 +41,5 @@ class JobStatus(BaseModel):
     remedy: RemedyInfo | None = None
     resumable: bool
     """Whether it stopped short and has a checkpoint, from which `POST /jobs/{id}/resume` goes on."""
-    result: ResultData | PruneResult | IndexEntry | WhyReport | None = None
+    result: ResultData | PruneResult | DiffResult | IndexEntry | WhyReport | None = None
     """While a sweep or a why runs, what it has so far, or null if nothing is new. If cancelled, as far as it came."""

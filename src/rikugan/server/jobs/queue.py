@@ -84,7 +84,7 @@ class JobQueue:
 
     def stop(self, model: str | None = None) -> None:
         """Cancel the jobs of one model, by default of any, and return once they have let go of it."""
-        jobs = [job for job in self.active() if job.model is not None and model in (None, job.model)]
+        jobs = [job for job in self.active() if job.model is not None and model in (None, job.model, job.beside)]
         self._cancel(jobs)
         for job in jobs:
             job.join()

@@ -9,6 +9,9 @@ from pydantic import BaseModel, TypeAdapter
 
 from rikugan.core.errors import ArgumentError
 from rikugan.core.results.result import ProbeResult
+from rikugan.server.diff.messages import Diff
+from rikugan.server.diff.results import StoredDiff
+from rikugan.server.diff.service import derive_again, start_diff
 from rikugan.server.features.messages import BuildIndex
 from rikugan.server.jobs.job import Job
 from rikugan.server.jobs.messages import JobStatus
@@ -27,7 +30,11 @@ _REQUESTS: TypeAdapter[JobRequest] = TypeAdapter(JobRequest)
 
 async def start(session: Session, asked: JobRequest) -> Job[Any]:
     """What can be seen to be wrong with the request is raised here, and makes no job."""
+    if isinstance(asked, Diff):
+        return await start_diff(session, asked)
     if isinstance(asked, LoadModel):
+        if (how := session.models.history.derivation(asked.name)) is not None:
+            return await derive_again(session, how, asked.id)
         return session.models.load(
             asked.name, keep=asked.keep, key=asked.id, base=asked.base, like=asked.like, zero_shot=asked.zero_shot
         )
@@ -52,7 +59,7 @@ async def resume(session: Session, key: str) -> Job[Any]:
     record = await asyncio.to_thread(session.jobs.records.get, key)
     if not record.status.resumable or record.request is None:
         raise ArgumentError(
-            f"The job {key} can't be resumed: only a method, an index or a lens fit that stopped short can."
+            f"The job {key} can't be resumed: only a method, an index, a lens fit or a repair that stopped short can."
         )
     asked = _REQUESTS.validate_python(record.request | {"id": key, "model": record.status.model})
     if isinstance(asked, BuildIndex):
@@ -64,6 +71,8 @@ async def described(status: JobStatus, result: Any) -> JobStatus:
     """The status with what the job has made, if that travels as JSON."""
     if ReportedWhy.is_in(result):
         result = ReportedWhy(status.id, result).report
+    elif StoredDiff.is_in(result):
+        result = await asyncio.to_thread(StoredDiff(result).whole)
     elif isinstance(result, ProbeResult):
         result = await asyncio.to_thread(result_data, result)
     shown = isinstance(result, BaseModel) and status.state != "failed"

@@ -11,6 +11,7 @@ from rikugan.model.loading.catalog import full_id
 from rikugan.model.shape import ModelShape
 from rikugan.model.stamp import ModelStamp
 from rikugan.server.chat.lenses import LensService
+from rikugan.server.diff.messages import Derivation
 from rikugan.server.features.service import Indexes
 from rikugan.server.jobs.queue import JobQueue
 from rikugan.server.prune.service import Pruner
@@ -39,6 +40,9 @@ class HeldModel:
         """The newest recording that a client asked of it."""
         self.handles: list[str] = []
         """Every handle that it has had."""
+        self.parent: HeldModel | None = None
+        """The model whose weights it shares, and with which it is freed."""
+        self.derived: Derivation | None = None
         self.indexes = Indexes(prober, jobs, store, folders)
         self._jobs, self._store, self._folders, self._on_change = jobs, store, folders, on_change
         self._renew()
@@ -66,7 +70,11 @@ class HeldModel:
 
     @property
     def n_bytes(self) -> int:
-        return self.shape.n_parameters * self.prober.binding.dtype.itemsize
+        """What unloading it frees."""
+        if self.parent is None:
+            return self.shape.n_parameters * self.prober.binding.dtype.itemsize
+        shared = {weight.data_ptr() for weight in self.parent.prober.model.parameters()}
+        return sum(weight.nbytes for weight in self.prober.model.parameters() if weight.data_ptr() not in shared)
 
     def is_called(self, name: str) -> bool:
         """By its id, its short name, or the end of its folder's path."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel, ValidationError
 
 from rikugan.api import Prober
 from rikugan.core.errors import FileError
 from rikugan.model.loading import heads, origin
 from rikugan.model.loading.options import LoadOptions
+from rikugan.model.shape import ModelShape
+from rikugan.server.diff.messages import Derivation
 from rikugan.store.artifacts import LOADS, Store
 
 
@@ -23,6 +26,8 @@ class PastLoad(BaseModel):
     dtype: str
     arguments: dict[str, Any]
     """The rest of what `rk.load` needs."""
+    derived: Derivation | None = None
+    """For one that was not loaded, but made from another."""
 
     def is_of_same_files(self, other: PastLoad | None) -> bool:
         """Whether the two differ in nothing but their zero-shot labels."""
@@ -55,10 +60,21 @@ class LoadHistory:
         if label is None and (before := self.of(shape.fingerprint)) is not None:
             label = before.label
         past = PastLoad(name=shape.name, revision=shape.revision, label=label, dtype=shape.dtype, arguments=arguments)
-        self._own.pop(shape.fingerprint, None)
-        self._own[shape.fingerprint] = past
+        self._put(shape.fingerprint, past)
+
+    def note_derived(self, shape: ModelShape, how: Derivation) -> None:
+        """Under its name, since its export is the same model with the same handle, and is loaded."""
+        past = PastLoad(name=shape.name, revision=None, label=None, dtype=shape.dtype, arguments={}, derived=how)
+        self._put(_key_of(shape.name), past)
+
+    def derivation(self, name: str) -> Derivation | None:
+        return None if (past := self.of(_key_of(name))) is None else past.derived
+
+    def _put(self, key: str, past: PastLoad) -> None:
+        self._own.pop(key, None)
+        self._own[key] = past
         with suppress(FileError):
-            self._store.put_json(LOADS, shape.fingerprint, past.model_dump())
+            self._store.put_json(LOADS, key, past.model_dump())
 
     def of(self, handle: str) -> PastLoad | None:
         with suppress(ValidationError):
@@ -72,3 +88,7 @@ class LoadHistory:
             stored = [file.stem for file in files if file.stem not in self._own]
             return [past for key in reversed([*stored, *self._own]) if (past := self.of(key)) and past.name == name]
         return []
+
+
+def _key_of(name: str) -> str:
+    return f"derived-{xxhash.xxh3_64_hexdigest(name.encode(errors='replace'))}"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 from rikugan.api import Prober
 from rikugan.api.loading import prober_of, require_text_tower
@@ -32,6 +33,7 @@ from rikugan.model.shape import ModelShape
 from rikugan.recording import saving
 from rikugan.recording.recording import Recording
 from rikugan.recording.ring import Ring
+from rikugan.server.diff.messages import Derivation
 from rikugan.server.errors import BusyError, NoModelError, log
 from rikugan.server.folders import model_source
 from rikugan.server.jobs.job import Job
@@ -44,6 +46,7 @@ from rikugan.server.settings import Settings
 from rikugan.server.why.messages import AskWhy
 from rikugan.store.artifacts import Store
 
+T = TypeVar("T")
 _SECONDS_TO_COMPLETE = 30
 
 
@@ -53,7 +56,7 @@ class ModelHolder:
     def __init__(
         self, settings: Settings, jobs: JobQueue, ring: Ring, store: Store, on_change: Callable[[], None]
     ) -> None:
-        self.last_load: Job[None] | None = None
+        self.last_load: Job[Any] | None = None
         self.presented: str | None = None
         """The recording that a page opens on while no model is current."""
         self.altered: dict[tuple[str, str | None, str], str] = {}
@@ -75,7 +78,7 @@ class ModelHolder:
         return None if (held := self._current) is None else held.up_to_date()
 
     @property
-    def loading(self) -> Job[None] | None:
+    def loading(self) -> Job[Any] | None:
         return None if self.last_load is None or self.last_load.finished else self.last_load
 
     def find(self, handle: str | None) -> HeldModel | None:
@@ -169,7 +172,7 @@ class ModelHolder:
                 self._of_the_command_line = self.history.of(prober.shape.fingerprint)
             self._install(prober, None, checked)
 
-        return self._begin(job, work)
+        return self.begin(job, work)
 
     def _how_to_load(
         self, name: str, base: str | None, like: str | None
@@ -211,7 +214,23 @@ class ModelHolder:
             self.history.note(prober, None)
             self._install(prober, opening, None, question)
 
-        return self._begin(job, work)
+        return self.begin(job, work)
+
+    def derive(self, prober: Prober, parent: HeldModel, how: Derivation, *, switch: bool) -> HeldModel:
+        """Hold a model that shares its parent's weights, unless that very model is held. For a job of `begin`.
+
+        It gets a name of its own, by which the page tells its work from its parent's.
+        """
+        binding = prober.binding
+        if (held := next((x for x in self.held if x.handle == binding.shape.fingerprint), None)) is None:
+            binding.shape, prober.model.config.name_or_path = replace(binding.shape, name=how.name), how.name
+            binding.watch.private = parent.prober.binding.watch.private
+            self.history.note_derived(binding.shape, how)
+            held = self._add(prober, opening_example(prober, explained=False).recording)
+            held.parent, held.derived = parent, how
+        self._current = held if switch else self._current
+        self._changed()
+        return held
 
     def present(self, recording: Recording) -> None:
         """Show a recording with no model."""
@@ -239,7 +258,8 @@ class ModelHolder:
         if self.loading is not None:
             raise BusyError(f"{self.loading.subject} is loading. Wait for it, or cancel it.")
 
-    def _begin(self, job: Job[None], work: Callable[[], None]) -> Job[None]:
+    def begin(self, job: Job[T], work: Callable[[], T]) -> Job[T]:
+        """A job of the lane `load` that brings a model."""
         self._require_settled()
         self.last_load = self._jobs.submit(job, work, self._fall_back)
         return job
@@ -254,21 +274,24 @@ class ModelHolder:
         self._release([x for x in self._held if x.handle == prober.shape.fingerprint])
         explained = self._settings.opening_why
         example = opening_example(prober, explained=explained) if opening is None else OpeningExample(copy(opening))
-        key = self._kept(example.recording)
-        held = HeldModel(prober, key, self._jobs, self._store, self._settings.folders, self._changed)
+        held = self._add(prober, example.recording)
         if question is not None:
-            held.opening_why = question.model_copy(update={"recording": key})
+            held.opening_why = question.model_copy(update={"recording": held.opening})
         elif example.until is not None:
-            held.opening_why = AskWhy(recording=key, target=example.target, until=example.until)
-        held.check, self._held = report, [*self._held, held]
+            held.opening_why = AskWhy(recording=held.opening, target=example.target, until=example.until)
+        held.check, self._current = report, held
+        self._changed()
+
+    def _add(self, prober: Prober, opening: Recording) -> HeldModel:
+        held = HeldModel(prober, self._kept(opening), self._jobs, self._store, self._settings.folders, self._changed)
+        self._held = [*self._held, held]
         for entry in self._ring.entries().values():
             if entry.recording is not None:
                 self.attach(entry.recording)
-        self._current = held
-        self._changed()
+        return held
 
     def _changed(self) -> None:
-        for shape in (held.shape for held in self._held):
+        for shape in (held.shape for held in self._held if held.derived is None):
             if shape.identity is not None and shape.identity.checkpoint is None:
                 self.altered[shape.name, shape.revision, shape.dtype] = shape.fingerprint
         self._on_change()
@@ -284,6 +307,8 @@ class ModelHolder:
     def _remove(self, held: HeldModel) -> None:
         if not self.holds(held):
             return
+        for child in [each for each in self._held if each.parent is held]:
+            self._remove(child)
         self._held = [each for each in self._held if each is not held]
         if held is self._current:
             self.presented, self._current = held.latest, None

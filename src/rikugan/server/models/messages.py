@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from rikugan.server.diff.messages import Derivation
 from rikugan.server.jobs.messages import JobStatus
 from rikugan.server.why.messages import AskWhy
 from rikugan.views.chat_schema import LensInfo, ThinkingChoice
@@ -35,6 +36,11 @@ class HeldEntry(BaseModel):
     """Its zero-shot labels, if it was loaded with some."""
     command_words: list[str] | None = None
     """Its name and options, as a command takes them. Null if no command loads this very model."""
+    adapter: bool = False
+    chat: bool = False
+    """Whether it has a chat template."""
+    derived: Derivation | None = None
+    """Of a repaired model or an adapter's base, which shares another's weights. `size_bytes` is then what it adds."""
 
 
 class Status(BaseModel):

@@ -52,6 +52,9 @@ def _entry(held: HeldModel, past: PastLoad | None) -> HeldEntry:
         base=None if past is None else past.arguments.get("base"),
         labels=None if past is None else past.arguments.get("zero_shot"),
         command_words=_command_words(held, past),
+        adapter=held.prober.peft_model is not None,
+        chat=held.prober.binding.chat_template_owner is not None,
+        derived=held.derived,
     )
 
 

@@ -63,6 +63,8 @@ class ScriptRequest(Strict):
     recordings: list[RecordingId] = Field(default=[], max_length=10_000)
     """Any more that the script should make, such as one that another client started."""
     whys: list[RecordingId] = Field(default=[], max_length=1000)
+    diffs: list[RecordingId] = Field(default=[], max_length=1000)
+    """Jobs of the Diff workspace."""
 
 
 class InvestigationEntry(BaseModel):

@@ -15,6 +15,7 @@ from rikugan.methods.registry.catalog import method_named
 from rikugan.model.binding.binding import Binding
 from rikugan.model.specs.tasks import TASKS
 from rikugan.server.chat import lenses
+from rikugan.server.diff.script import DiffLines
 from rikugan.server.explore import requests
 from rikugan.server.features import service as indexes
 from rikugan.server.features.messages import BuildIndex
@@ -34,6 +35,7 @@ class TabScript(Script):
     def __init__(self, asked: ScriptRequest, session: Session, whys: Sequence[ReportedWhy]) -> None:
         super().__init__(self._folder_of_index)
         self._session, self._readings = session, asked.readings
+        self._diffs = DiffLines(self, session, asked.diffs)
         logged = {step.job.id for step in asked.steps}
         for key in dict.fromkeys(asked.recordings):
             if key not in logged:
@@ -43,6 +45,7 @@ class TabScript(Script):
             (self._why, whys),
             (self._probe, asked.probes),
             (self._task, asked.tasks),
+            (self._diffs.add, self._diffs.finished),
         ]
         for add, steps in parts:
             for step in steps:
@@ -58,12 +61,16 @@ class TabScript(Script):
         if isinstance(asked, Run) and asked.prompt and isinstance(asked.prompt[0], int):
             asked = asked.model_copy(update={"prompt": text_or_ids(self._binding(step.model), asked.prompt)})
         made = requests.call_of(asked)
-        for key in self.lacks(made):
-            self._from_recipe(key, needed=True)
-        if lacking := self.lacks(made):
+        if lacking := self.still_lacks(made):
             self.leave_out(f"The recording {asked.id} is left out, since it was made from {lacking[0] or 'another'}.")
         else:
             self._record(asked.id or "", _model_of(step), made)
+
+    def still_lacks(self, made: Call) -> list[str]:
+        """`lacks`, after making those recordings whose recipes the server has."""
+        for key in self.lacks(made):
+            self._from_recipe(key, needed=True)
+        return self.lacks(made)
 
     def _from_recipe(self, key: str, *, needed: bool) -> None:
         """For a recording that the tab didn't make."""
@@ -129,13 +136,20 @@ class TabScript(Script):
 
     def _use(self, model: ModelName, recording: str | None = None, *, job: str | None = None) -> None:
         """A recording or a job tells which namesake it was, such as a model or its quantised copy. Else, the latest."""
-        models, named = self._session.models, (model.name, model.revision, model.dtype)
         entry = None if recording is None else self._session.ring.recipe(recording)
-        handle = self._model_of_job(job) if entry is None else entry.shape.fingerprint
+        self.turn_to(model, self._model_of_job(job) if entry is None else entry.shape.fingerprint)
+
+    def turn_to(self, model: ModelName, handle: str | None) -> None:
+        """Make `p` the model, just as the server came by it."""
+        if (making := self._diffs.making(model.name)) is not None:
+            self.use(model, making)
+            return
+        models, named = self._session.models, (model.name, model.revision, model.dtype)
         loads = [handle and models.history.of(handle), *models.history.named(model.name)]
         past = next((each for each in loads if each and (each.name, each.revision, each.dtype) == named), None)
         others = json.dumps({} if past is None else past.arguments)
-        self.use(model._replace(others=others), models.altered.get(named))
+        loaded = bool(loads[0]) and handle != models.altered.get(named)  # an unchanged namesake of a model in memory
+        self.use(model._replace(others=others, altered=None if loaded else models.altered.get(named)))
 
     def _model_of_job(self, key: str | None) -> str | None:
         with suppress(RikuganError):

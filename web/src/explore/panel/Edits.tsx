@@ -2,6 +2,7 @@
 
 import type { ReactNode } from "react";
 
+import { BakeIn } from "../../diff/BakeIn";
 import { describeEdit } from "../state/editing";
 import { currentRun } from "../state/select";
 import { Action } from "../../shell/widgets/controls";
@@ -20,6 +21,7 @@ export function Edits(): ReactNode {
             Show change
           </Action>
         )}
+        <BakeIn />
         {connection !== "replay" && (
           <Action line="undo" hint="U">
             Undo

@@ -33,7 +33,7 @@ function describe(model: ModelInfo): string[] {
 }
 
 /** By its handle, its id, its short name or the end of its folder's path. */
-function heldCalled(name: string): HeldEntry | undefined {
+export function heldCalled(name: string): HeldEntry | undefined {
   const state = getState();
   const [given = name, revision] = heldAs(state, name) ? [name] : name.split("@");
   const id = state.models.find(({ alias }) => alias === given)?.id ?? given;

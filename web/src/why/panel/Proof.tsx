@@ -4,6 +4,7 @@ import type { ReactNode } from "react";
 
 import type { WhyProof, WhyReport } from "../../api/messages.generated";
 import { plural, printable } from "../../charts/text";
+import { BakeIn } from "../../diff/BakeIn";
 import { Action } from "../../shell/widgets/controls";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { likenessLine, whyPredictionLine } from "../lines";
@@ -134,6 +135,7 @@ export function Now({ asked, report }: { asked: Asked; report: WhyReport }): Rea
             Undo
           </Action>
         )}
+        {laid > 0 && <BakeIn />}
         {live && again && <Action line={again}>Ask again</Action>}
         {live && first && (
           <Action line={whyPredictionLine(position, first.id)} className="clip why-shrinks">

@@ -1,0 +1,1 @@
+"""The Diff workspace: two models compared, and the repairs of one."""
