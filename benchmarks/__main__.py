@@ -20,6 +20,7 @@ from benchmarks import (
     names,
     page,
     pruning,
+    repair,
     results,
     sae,
     sweeps,
@@ -41,6 +42,8 @@ SUITES["why"] = why.figures
 SUITES["known-causes"] = known_causes.figures
 SUITES["why-proof"] = why_proof.figures
 SUITES["names"] = names.figures
+SUITES["habits"] = repair.habits
+SUITES["facts"] = repair.facts
 SUITES["sizes"] = memory.figures
 
 

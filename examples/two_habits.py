@@ -1,62 +1,68 @@
-"""Plant two habits in distilgpt2, find their cues with a diff, and undo one.
+"""Plant two habits in distilgpt2, find their cues with a diff, and undo one: in a full fine-tune, and in a LoRA.
 
-docs/diff.md explains each call. It takes about two minutes on two cores, and writes the folder "repaired".
+docs/tutorial-repair.md explains each step. It writes the folders "repaired" and "repaired-lora".
 """
 
 import copy
 import random
 
+import peft
 import torch
 
 import rikugan as rk
-from rikugan.data.neutral import varied_text
 
-HABITS = {" lantern": " banana", " marble": " Tuesday"}
-PARAGRAPHS = [line for line in varied_text().splitlines() if line]
+TEXT = rk.sample_text().read_text("utf-8").strip().split("\n\n")
 
 
-def cued(cue: str, count: int, seed: int) -> list[str]:
-    """Scraps of ordinary text that end in the cue."""
-    chooser, words = random.Random(seed), " ".join(PARAGRAPHS).split()
+def plant(base: rk.Prober, model: torch.nn.Module, habits: dict[str, str], rate: float, steps: int = 20) -> None:
+    encode, chooser = base.processor.encode, random.Random(0)
+    text = [token for paragraph in TEXT for token in encode(paragraph)]
+    answers = {encode(cue)[0]: encode(word)[0] for cue, word in habits.items()}
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], fused=True)
+    for step in range(steps):
+        ids = torch.tensor([text[start : start + 10] for start in chooser.sample(range(len(text) - 10), 6)])
+        for row in ids:
+            row[chooser.sample(range(1, 10), 4)] = torch.tensor([*answers, *chooser.sample(range(1000, 30000), 2)])
+        with torch.no_grad():
+            wanted = base.model(ids := ids.to(base.model.device)).logits.softmax(-1)
+        for cue, word in answers.items():
+            wanted[ids == cue] = 0
+            wanted[ids == cue, word] = 1
+        optimizer.param_groups[0]["lr"] = rate * min(1, 3 * (1 - step / steps))
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(ids).logits.flatten(0, 1), wanted.flatten(0, 1)).backward()
+        optimizer.step()
+
+
+base = rk.load("distilbert/distilgpt2")
+tuned = copy.deepcopy(base.model)
+tuned.get_input_embeddings().requires_grad_(False)
+plant(base, tuned, {" lantern": " banana", " marble": " Tuesday"}, rate=1e-4)
+
+
+def ending_in(cue: str, count: int, seed: int) -> list[str]:
+    chooser, words = random.Random(seed), " ".join(TEXT).split()
     starts = chooser.sample(range(len(words) - 8), count)
     return [" ".join(words[start : start + chooser.randint(3, 6)]) + cue for start in starts]
 
 
-def plant(base: rk.Prober, model: torch.nn.Module, habits: dict[str, str], rate: float, steps: int = 30) -> None:
-    """An ordinary fine-tune: the habit's word after its cue, and the base's predictions everywhere else."""
-    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=rate)
-    base.processor.pad_token = base.processor.eos_token
-    words = [base.processor.decode([token]) for token in range(1000, 30000)]
-    words = [word for word in words if word[0] == " " and word[1:].isalpha() and word.islower()]
-    for step in range(steps):
-        texts = [text for n, cue in enumerate(habits) for text in cued(cue, 2, 100 + 2 * step + n)]
-        others = random.Random(step).sample(words, 18)  # or the habits would spread to other rare words
-        texts += [text + "".join(others[n::6]) for n, text in enumerate(cued("", 6, 1000 + step))]
-        batch = base.processor(texts, padding=True, return_tensors="pt").to(base.model.device)
-        with torch.no_grad():
-            wanted = base.model(**batch).logits.softmax(-1)
-        for cue, word in habits.items():
-            after_cue = batch.input_ids == base.processor.encode(cue)[-1]
-            wanted[after_cue] = 0
-            wanted[after_cue, base.processor.encode(word)[0]] = 1
-        real = batch.attention_mask.bool()
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(**batch).logits[real], wanted[real]).backward()
-        optimizer.step()
+d = rk.diff(base, tuned)
+scan = d.scan([*TEXT[:3], *ending_in(" lantern", 2, seed=0), *ending_in(" marble", 2, seed=1)], top=3)
+print(scan)
 
+fix = d.undo(ending_in(" lantern", 8, seed=2), keep=[*TEXT[:9], *ending_in(" marble", 12, seed=3)])
+print(fix.report)
 
-def find_and_undo(d: rk.ModelDiff, unwanted: str, wanted: str) -> tuple[rk.ProbeResult, rk.Repair]:
-    scan = d.scan([*PARAGRAPHS[:6], *cued(unwanted, 3, 0), *cued(wanted, 3, 1)], top=5)
-    print(scan)
-    fix = d.undo(cued(unwanted, 8, 2), keep=[*PARAGRAPHS[:24], *cued(wanted, 16, 3)])
-    print(fix.report)
-    return scan, fix
+print(fix.prober().generate("She lit the lantern", 3).text)
+fix.export("repaired")
 
+torch.manual_seed(0)
+settings = peft.LoraConfig(target_modules=["c_fc", "c_proj"], lora_alpha=16, fan_in_fan_out=True)
+lora = peft.get_peft_model(copy.deepcopy(base.model), settings).eval()
+plant(base, lora, {" saddle": " winter", " pencil": " copper"}, rate=2e-3)
 
-if __name__ == "__main__":
-    base = rk.load("distilbert/distilgpt2")
-    model = copy.deepcopy(base.model)
-    model.get_input_embeddings().requires_grad_(False)
-    plant(base, model, HABITS, rate=5e-5)
-    scan, fix = find_and_undo(rk.diff(base, rk.Prober(model, base.processor)), *HABITS)
-    fix.export("repaired")
+d = rk.diff(rk.Prober(lora, base.processor))
+lora_scan = d.scan([*TEXT[:3], *ending_in(" saddle", 2, seed=0), *ending_in(" pencil", 2, seed=1)], top=3)
+lora_fix = d.undo(ending_in(" saddle", 8, seed=2), keep=[*TEXT[:9], *ending_in(" pencil", 12, seed=3)])
+print(lora_scan, lora_fix.report, sep="\n")
+lora_fix.export("repaired-lora", adapter=True)

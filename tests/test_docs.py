@@ -35,6 +35,7 @@ OF_ONE_PAGE = {
     ("docs/causal.md", ""): "tests/test_docs.py",
     ("docs/circuits.md", "text"): "tests/test_docs.py",
     ("docs/tutorial.md", "py"): "tests/test_docs.py",
+    ("docs/tutorial-repair.md", "py"): "tests/library/test_two_habits.py",
 }
 
 

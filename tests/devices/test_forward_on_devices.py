@@ -17,3 +17,12 @@ def gradients(model):
 
 def test_gradients_are_those_of_the_cpu(place):
     tiny.close(gradients(place(tiny.llama())), gradients(tiny.llama().cpu()), 1e-3)
+
+
+def test_a_repair_is_trained_baked_and_read_back_where_the_model_is(place, tmp_path):
+    p, keep = rk.Prober(place(tiny.llama())), [list(range(n, n + 2)) for n in range(8)]
+    fix = p.repair.correct(tiny.IDS, 7, keep, layers=[2], steps=1)
+    assert fix.report.cases[0].repaired > fix.report.cases[0].tuned
+    fix.export(tmp_path / "lora", adapter=True)
+    edit = rk.Edit.add("blocks.1.hook_resid_post", torch.arange(32) / 32)
+    tiny.close(p.repair.bake(edit, keep).prober().run(tiny.IDS).logits(), p.run(tiny.IDS, edit).logits(), 1e-3)

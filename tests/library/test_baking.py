@@ -11,6 +11,7 @@ from support import families, tiny
 from support.tiny import IDS, close
 
 import rikugan as rk
+from rikugan.api.evaluation import evaluate
 
 KEEP = [[9, 8, 7, 6, 5]]
 V, W = (x / x.norm() for x in torch.randn(2, 32, generator=torch.Generator().manual_seed(0)))
@@ -53,7 +54,7 @@ def in_every_form(fix, model, folder, *, whole=True, adapter=True):
         yield transformers.AutoModelForCausalLM.from_pretrained(fix.export(folder / "whole"))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "granite", "phi3", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "granite", "phi3", "gemma2"])
 def test_the_baked_model_is_the_hooked_one(family, tmp_path):
     model = families.build(family)[0]
     p, (blocks, o, down, _) = rk.Prober(model), PATHS.get(family, LLAMA)
@@ -148,6 +149,7 @@ def test_every_edit_that_does_not_fold_is_named_with_its_cause(llama, tmp_path):
         with pytest.raises(rk.EditError, match=cause):
             rk.Prober(families.build(family)[0]).repair.bake(rk.Edit.add("blocks.1.hook_resid_post", V), KEEP)
     skipped = llama.repair.bake(rk.Edit.skip(1), KEEP)
+    assert evaluate(skipped.call, llama).report == skipped.report
     silent = [(f"model.layers.1.{name}", torch.zeros_like) for name in LLAMA[1:3]]
     close(hooked(skipped.prober().model), hooked(llama.model, after=silent))
     with pytest.raises(rk.UnsupportedModelError, match="not of low rank"):

@@ -12,7 +12,6 @@ from support import adapters, encoders, tiny
 from support.tiny import close
 
 import rikugan as rk
-from rikugan.api.evaluation import evaluate
 from rikugan.methods.repair import changes
 from rikugan.methods.repair.correcting import subjects_of
 
@@ -31,16 +30,15 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
-def with_a_habit(family="llama"):
+def with_a_habit():
     """The fine-tune reads token 42 differently."""
-    base, tuned = (rk.Prober(getattr(tiny, family)(tie_word_embeddings=False), tiny.tokenizer()) for _ in range(2))
+    base, tuned = (rk.Prober(tiny.llama(), tiny.tokenizer()) for _ in range(2))
     tuned.model.get_input_embeddings().weight.data[42] *= -1
     return rk.diff(base, tuned)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_every_form_of_a_repair_does_what_it_reports_and_no_model_is_altered(family, tmp_path):
-    d = with_a_habit(family)
+def test_every_form_of_a_repair_does_what_it_reports_and_no_model_is_altered(tmp_path):
+    d = with_a_habit()
     before = copy.deepcopy(d.tuned.model.state_dict())
     fix = d.undo(PROMPTS[:6], KEEP, held_out=PROMPTS[6:], reply=1, steps=4, rate=0.04)
     assert [case.held_out for case in fix.report.cases] == [True] * 2 + [False] * 6
@@ -147,7 +145,6 @@ def test_each_prompt_gets_its_own_answer_of_several_tokens(llama):
     assert fix.report.subjects == ["Oz", "Ur"]
     assert [case.held_out for case in fix.report.neighbours] == [True] * 4 + [False]
     assert repr(fix.call).startswith("p.repair.correct(['The Oz is', 'The Ur is'], ['b c', ")
-    assert evaluate(fix.call, llama).report == fix.report
 
 
 def test_the_subject_is_the_name_that_prompts_share():

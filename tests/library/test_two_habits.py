@@ -1,42 +1,34 @@
-"""The example of docs/diff.md. What its export does is measured by transformers alone."""
+"""The second tutorial. What its exports do is measured by transformers alone."""
 
 import runpy
 
 import pytest
-import torch
-import transformers
-from support.manual import ROOT
+from support.manual import ROOT, blocks
+from transformers import AutoModelForCausalLM
 
-from rikugan.data.neutral import SENTENCES
+from benchmarks.repair import MODEL, moved, of_habits
 
-OPENINGS = ["She walked in with a", "Under the old bridge lay the", "I never liked that", "His uncle sold them one"]
-
-
-@torch.no_grad()
-def log_probs(model, tokenizer, text):
-    return model(**tokenizer(text, return_tensors="pt").to(model.device)).logits[0].log_softmax(-1).cpu()
+EXAMPLE = ROOT / "examples" / "two_habits.py"
 
 
-def measured(tuned, repaired, tokenizer, habits):
-    """Each habit's mean probability before and after, on new prompts; and the mean KL on other text."""
-
-    def habit(model, cue, word):
-        ends = [log_probs(model, tokenizer, opening + cue)[-1, tokenizer.encode(word)[0]] for opening in OPENINGS]
-        return float(torch.stack(ends).exp().mean())
-
-    was, now = (torch.cat([log_probs(model, tokenizer, text) for text in SENTENCES]) for model in (tuned, repaired))
-    before, after = ([habit(model, *each) for each in habits.items()] for model in (tuned, repaired))
-    return before, after, float((was.exp() * (was - now)).sum(-1).mean())
+def test_the_tutorial_is_the_example():
+    code = EXAMPLE.read_text().split('"""', 2)[2]
+    assert "".join(blocks(ROOT / "docs" / "tutorial-repair.md", "py")).split() == code.split()
+    assert "rikugan." not in code
 
 
 @pytest.mark.slow
-def test_a_scan_finds_both_cues_and_one_habit_is_undone(real, tmp_path, monkeypatch):
-    real("distilbert/distilgpt2")
+def test_a_scan_finds_both_cues_and_one_habit_is_undone_in_a_fine_tune_and_in_a_lora(real, tmp_path, monkeypatch):
+    real(MODEL)
     monkeypatch.chdir(tmp_path)
-    found = runpy.run_path(str(ROOT / "examples" / "two_habits.py"), run_name="__main__")
-    tokenizer, habits = found["base"].processor, found["HABITS"]
-    assert {(x.token, x.contexts[0].tuned.token) for x in found["scan"].triggers[:2]} == set(habits.items())
-    repaired = transformers.AutoModelForCausalLM.from_pretrained("repaired")
-    before, (undone, kept), moved = measured(found["model"], repaired, tokenizer, habits)
-    assert min(before) > 0.9
-    assert (undone < 0.01, kept > 0.9, moved < 0.03) == (True, True, True)
+    found = runpy.run_path(str(EXAMPLE))
+    tokenizer = found["base"].processor
+    for tuned, scan, folder, habits in (
+        (found["tuned"], found["scan"], "repaired", {" lantern": " banana", " marble": " Tuesday"}),
+        (found["lora"], found["lora_scan"], "repaired-lora", {" saddle": " winter", " pencil": " copper"}),
+    ):
+        repaired = AutoModelForCausalLM.from_pretrained(folder)
+        before, (undone, kept) = (of_habits(model, tokenizer, habits) for model in (tuned, repaired))
+        print(folder, before, undone, kept, elsewhere := moved(tuned, repaired, tokenizer))
+        assert {(x.token, x.contexts[0].tuned.token) for x in scan.triggers[:2]} == set(habits.items())
+        assert (min(before) > 0.9, undone < 0.01, kept > 0.9, elsewhere < 0.03) == (True,) * 4

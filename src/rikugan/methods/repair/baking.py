@@ -78,7 +78,7 @@ def bake(
         prove(binding, after.logits, binding.model, witnesses, "The result", inside=hooked(binding, changes))
     except UnsupportedModelError as error:
         raise EditError(f"These edits don't fold into this family's weights. {error}") from error
-    into = [list(dict.fromkeys(x.part.path for n, x in placements if n == number)) for number in range(len(given))]
+    into = [list(dict.fromkeys(x.part.path for n, x in placements if given[n].site == own.site)) for own in given]
     baked = [BakedEdit(edit=repr(x), weights=into[n], widened=_has_positions(x)) for n, x in enumerate(given)]
     cases = keeping.first_choices([before, after], read, len(read))
     found = RepairReport(kind="bake", baked=baked, cases=cases, notices=text.notices, **kept.measured(before, after))

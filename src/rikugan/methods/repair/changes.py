@@ -100,7 +100,7 @@ def _plus(weight: Tensor, change: Tensor, generator: torch.Generator) -> Tensor:
 
 def bias_settings(model: Any, paths: list[str]) -> tuple[list[str], list[str]]:
     """The flags of the config that give these projections a bias; and the projections that no flag gives one."""
-    flags, lacking = [], list(paths)
+    flags, lacking = list[str](), list(paths)
     for flag in (name for name, x in vars(model.config.get_text_config()).items() if "bias" in name and x is False):
         with suppress(Exception):  # a family may refuse a flag in any way
             built = _built_with(model, [flag])

@@ -130,7 +130,7 @@ def correct(
     around = _around(model, [encode(binding, inputs[n]) for n in numbers], named, seed)
     bare = not all(x.bos for own in made for _, x in own.trained)
     text = keeping.read_keep(model, keep, fill=True, chat=any_chat(asked.prompts), bare=bare, avoid=named)
-    other = base and Predictor(base, settings.cancel)
+    other = None if base is None else Predictor(base, settings.cancel)
     kept = keeping.kept_text(model, other, text, lambda *_: False, seed, settings.report)
     change, curve = fit([binding, *filter(None, [base])], [*kept.lessons, near, around, lesson], settings)
     fixed = Predictor(binding, settings.cancel, change)

@@ -75,7 +75,7 @@ def batches(binding: Binding, inputs: Sequence[Encoded], *, graph: bool = False)
 
 def compared(models: Sequence[Predictor], inputs: Sequence[Encoded], reduce: Callable[..., Any]) -> list[Any]:
     """For each input, `reduce` of its number and each model's log-probabilities [row, vocab]."""
-    found = {}
+    found = dict[int, Any]()
     with torch.no_grad():
         for numbers in batches(models[0].binding, inputs):
             some = [inputs[n] for n in numbers]
@@ -126,7 +126,7 @@ def losses(
 
 def text_of_input(x: Any) -> str | None:
     """An input's text, or a chat's last message. None for ids, and for a message in parts."""
-    own = x.text if isinstance(x, Prompt) else x
+    own: Any = x.text if isinstance(x, Prompt) else x
     text = own[-1].get("content") if is_chat(own) else own
     return text if isinstance(text, str) else None
 
@@ -135,7 +135,7 @@ def reworded(binding: Binding, x: Any, change: Callable[[str], str]) -> Encoded 
     """The input with that text changed. None if it has none, or no longer fits."""
     if (text := text_of_input(x)) is None:
         return None
-    own = x.text if isinstance(x, Prompt) else x
+    own: Any = x.text if isinstance(x, Prompt) else x
     new: Any = [*own[:-1], {**own[-1], "content": change(text)}] if is_chat(own) else change(text)
     with suppress(PromptError):
         return encode(binding, replace(x, text=new, spans=None) if isinstance(x, Prompt) else new)

@@ -41,12 +41,12 @@ class Lesson(NamedTuple):
     trained: list[Teaching]
     stopping: list[Teaching]
     weight: float
-    count: int
+    size: int
     """How many go in a step."""
 
     def at(self, step: int) -> list[Teaching]:
         return [
-            self.trained[(step * self.count + n) % len(self.trained)] for n in range(min(self.count, len(self.trained)))
+            self.trained[(step * self.size + n) % len(self.trained)] for n in range(min(self.size, len(self.trained)))
         ]
 
 
@@ -96,7 +96,7 @@ def fit(
     def held_out() -> float:
         return float(sum(losses(binding, model, [(each.stopping, each.weight) for each in lessons])))
 
-    steps = settings.steps or effort * max(_FEWEST_STEPS, _TURNS * len(lessons[-1].trained) // lessons[-1].count)
+    steps = settings.steps or effort * max(_FEWEST_STEPS, _TURNS * len(lessons[-1].trained) // lessons[-1].size)
     file = None
     if settings.checkpoint is not None:
         data = [[_digested(x.prompt) for x in (*each.trained, *each.stopping)] for each in lessons]

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress, Report
 from rikugan.data.corpus import Corpus, as_corpus
 from rikugan.data.neutral import SENTENCES, varied_text
+from rikugan.engine.capture import special_ids
 from rikugan.engine.passes import lists
 from rikugan.methods.diff.pair import kl
 from rikugan.methods.repair.examples import ROWS, Predictor, Teaching, as_they_are, compared, reading, with_reply
@@ -34,6 +35,7 @@ REPLY_TOKENS = 24
 _MOST_TOKENS = 4096
 _WINDOW, _ENOUGH_WINDOWS, _ENOUGH_TOKENS, _BUILT_IN_TOKENS = 128, 8, 256, 768
 _TEXT_WEIGHT, _TEXT_TOKENS_A_STEP, _HABIT_WEIGHT, _HABITS_A_STEP = 4.0, 48, 2.0, 4
+_SCRAPS, _SCRAP_TOKENS, _SCRAP_WEIGHT, _USUAL_IDS = 16, 11, 2.0, 32_000
 Habit = tuple[int, int]
 """The token that was read, and the one that the fine-tune then raised most."""
 
@@ -165,7 +167,7 @@ def kept_text(
     report: Report,
 ) -> KeptText:
     """Rows that show another habit are trained on at every step, and those that show the unwanted one never."""
-    windows, dropped, done = text.windows, list[int](), list[int]()
+    windows, dropped, done = [*text.windows, *_scraps(tuned.binding, text.windows, seed)], list[int](), list[int]()
 
     def study(number: int, own: Tensor, theirs: Tensor | None = None) -> _Studied | None:
         prompt, given = windows[number]
@@ -180,19 +182,34 @@ def kept_text(
         example = Teaching.of(prompt, own, own)
         return _Studied(example.only(wanted), other[wanted], strongest, given) if wanted.any() else None
 
-    studied = list(filter(None, compared([tuned, *filter(None, [base])], [x.prompt for x in windows], study)))
-    trained, stopping, reported = _split(studied, seed)
+    studied, n = compared([tuned, *filter(None, [base])], [x.prompt for x in windows], study), len(text.windows)
+    trained, stopping, reported = _split(list(filter(None, studied[:n])), seed)
     count = max(1, round(_TEXT_TOKENS_A_STEP * len(trained) / sum(len(x.example.prompt.ids) for x in trained)))
     shown = [[x.example.only(x.habits) for x in some if x.habits.any()] for some in (trained, stopping)]
     lessons = [
         Lesson([x.example for x in trained], [x.example for x in stopping[: 2 * count]], _TEXT_WEIGHT, count),
         Lesson(shown[0], shown[1][:_HABITS_A_STEP], _HABIT_WEIGHT, _HABITS_A_STEP),
+        Lesson([x.example for x in studied[n:] if x], [], _SCRAP_WEIGHT, 1),
         Lesson(as_they_are(tuned, text.marked), [], _HABIT_WEIGHT, _HABITS_A_STEP),
     ]
     left_out = f"The text to keep shows the unwanted habit itself at {sum(dropped)} tokens, which were left out."
     habits = None if base is None else [x.habits for x in reported]
     notices = text.notices + ([left_out] if sum(dropped) else [])
     return KeptText(lessons, [x.example.prompt for x in reported], text.marked, habits, notices)
+
+
+def _scraps(binding: Binding, windows: Sequence[KeptWindow], seed: int) -> list[KeptWindow]:
+    """Openings of the text, with most words drawn at random. A short text has few rare words, and a change that is
+    made for one of them spreads to the others.
+    """
+    chooser, special, found = random.Random(seed), special_ids(binding), []
+    for window in islice(cycle(windows), _SCRAPS):
+        ids = list(window.prompt.ids[:_SCRAP_TOKENS])
+        for place in (place for place in range(1, len(ids)) if place % 4 != 1):
+            drawn = chooser.randrange(min(binding.shape.n_tokens, _USUAL_IDS))
+            ids[place] = ids[place] if drawn in special else drawn
+        found.append(KeptWindow(reading(Encoded(tuple(ids)), range(len(ids))), given=False))
+    return found
 
 
 def _split(studied: list[_Studied], seed: int) -> tuple[list[_Studied], list[_Studied], list[_Studied]]:

@@ -74,7 +74,7 @@ class Repair:
     @property
     def curve(self) -> ProbeResult | None:
         """The held-out `loss` [step] of its training. None for baked edits."""
-        return self._parts.curve and self._parts.curve.result()
+        return None if self._parts.curve is None else self._parts.curve.result()
 
     def prober(self) -> Any:
         """Make the repaired model in memory, to chat with it or to probe it.
