@@ -125,8 +125,8 @@ class Prober(MeasuringCalls):
 
     @property
     def prune(self) -> Pruning:
-        """Score layers, choose some to drop, heal the cuts, evaluate, and export."""
-        return Pruning(self.binding)
+        """Score layers, choose some to drop, heal the cuts, distil, evaluate, and export."""
+        return Pruning(self.binding, Prober)
 
     @property
     def repair(self) -> Repairing:

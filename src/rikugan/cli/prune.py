@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import json
+import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rikugan.cli import probe
 from rikugan.cli.common import USUAL, AsJson, Cluster, Model, load, loads_a_model, number_list, say, show
 from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import locked
 from rikugan.core.text import table
 from rikugan.model.loading.options import LoadOptions
+
+if TYPE_CHECKING:
+    from rikugan.api import Prober
+    from rikugan.data.corpus import Corpus
+    from rikugan.methods.pruning.distilling.distilled import Distilled
+    from rikugan.methods.pruning.facade import Pruning
+    from rikugan.methods.pruning.plan import PrunePlan
+    from rikugan.methods.registry.requests import RequestInputs
 
 _SEARCH_WINDOWS = 4
 
@@ -41,6 +53,23 @@ def prune(
     skip: Annotated[
         int, typer.Option(min=0, help="Set the corpus's first windows aside. Without --held-out, evaluate on them.")
     ] = 0,
+    distill: Annotated[
+        int | None,
+        typer.Option(min=4, metavar="TOKENS", help="Train the pruned model on so many tokens of the corpus."),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A file that --distill saves to. The same command goes on from it.")
+    ] = None,
+    pairs: Annotated[
+        Path | None, typer.Option(help="A file of pairs, as `rikugan probe` takes, to score on both models.")
+    ] = None,
+    metric: Annotated[
+        probe.ProbeMetric, typer.Option(help="For --pairs. auto is the logit difference, if there are two answers.")
+    ] = probe.ProbeMetric.auto,
+    pair_column: probe.Columns = None,
+    answers: probe.Answers = probe.AnswerForm.auto,
+    tokenizer: probe.Tokenizer = None,
+    add_spaces: probe.AddSpaces = False,
     as_json: AsJson = False,
     cluster: Cluster = None,
     reading: CorpusOptions = USUAL_READING,
@@ -50,11 +79,14 @@ def prune(
     chosen = number_list(drop, "--drop")
     if remove is not None and drop is not None:
         raise ArgumentError("Give --remove to search for layers, or --drop to name them, not both.")
-    if out is not None and not (remove or chosen):
-        raise ArgumentError("There is nothing to export. Add --remove N or --drop LAYERS.")
-    from rikugan.data.corpus import Corpus
+    for verb, given in (("export", out), ("distil", distill), ("score the pairs on", pairs)):
+        if given is not None and not (remove or chosen):
+            raise ArgumentError(f"There is nothing to {verb}. Add --remove N or --drop LAYERS.")
+    if checkpoint is not None and distill is None:
+        raise ArgumentError("--checkpoint is for a distillation. Add --distill TOKENS.")
     from rikugan.data.sampled import SampledCorpus
     from rikugan.methods.exporting.folders import require_new_folder
+    from rikugan.methods.pruning.measuring import WINDOW
     from rikugan.methods.pruning.plan import PrunePlan
 
     def text(names: list[str] | None, count: int, seed: int = 0, skip: int = 0) -> Corpus:
@@ -62,24 +94,83 @@ def prune(
 
     choosing, healing = (text(corpus, count, seed=skip, skip=skip) for count in (windows, heal_windows))
     testing = text(corpus, skip) if skip and not held_out else text(held_out, windows, seed=1)
+    options = {"answers": answers.value, "tokenizer": tokenizer, "add_spaces": add_spaces, "encoding": reading.encoding}
+    asked = None if pairs is None else _read_pairs(pairs, metric.value, probe.columns_of(pair_column), options)
     with nullcontext() if out is None else locked(require_new_folder(out, model)):
-        pruning = load(model, loading).prune
+        pruning = (prober := load(model, loading)).prune
+        score_pairs = asked and _pair_scorer(prober, asked)
         say(f"Reading {choosing.description}.")
         if not (remove or chosen):
-            influence, damage = (
-                pruning.block_influence(choosing, cluster=cluster),
-                pruning.damage(choosing, cluster=cluster),
-            )
-            scores = {"block_influence": influence["score"].tolist(), "kl": damage["score"].tolist()}
-            found = damage.metadata | scores | {"perplexity": damage["perplexity"].tolist()}
+            found = _scores(pruning, choosing, cluster)
             show(json.dumps(found, indent=1) if as_json else _scores_as_text(found))
             return
         plan = pruning.search(remove, choosing, cluster=cluster) if remove else PrunePlan(chosen or ())
         plan = pruning.heal(plan, healing, cluster=cluster) if heal else plan
-        result = pruning.evaluate(plan, testing)
-        show(json.dumps(result.metadata, indent=1) if as_json else _evaluation_as_text(result.metadata))
+        small: PrunePlan | Distilled = plan
+        if distill is not None:
+            size = window or min(WINDOW, prober.shape.context_length or WINDOW)
+            teaching = reading.corpus(corpus, window, None, skip) if corpus else text(None, distill // size + 1, skip)
+            small = pruning.distill(plan, teaching, distill, checkpoint=checkpoint)
+        result = pruning.evaluate(small, testing)
+        found = result.metadata | _distillation(small) | ({"pairs": score_pairs(small)} if score_pairs else {})
+        show(json.dumps(found, indent=1) if as_json else _evaluation_as_text(found))
         if out is not None:
-            say(f"Wrote {pruning.export(plan, out, evaluation=result)}, and verified it by loading it.")
+            say(f"Wrote {pruning.export(small, out, evaluation=result)}, and verified it by loading it.")
+
+
+def _scores(pruning: Pruning, corpus: Corpus, cluster: str | None) -> dict[str, Any]:
+    influence, damage = pruning.block_influence(corpus, cluster=cluster), pruning.damage(corpus, cluster=cluster)
+    scores = {"block_influence": influence["score"].tolist(), "kl": damage["score"].tolist()}
+    return damage.metadata | scores | {"perplexity": damage["perplexity"].tolist()}
+
+
+def _read_pairs(file: Path, metric: Any, columns: dict[str, str], options: dict[str, Any]) -> RequestInputs:
+    from rikugan.methods.causal.inputs.pairs import read_pairs
+    from rikugan.methods.registry.requests import RequestInputs
+
+    return RequestInputs(read_pairs(file, columns=columns, paired=False, **options), metric)
+
+
+def _pair_scorer(prober: Prober, asked: RequestInputs) -> Callable[[PrunePlan | Distilled], dict[str, Any]]:
+    """The pairs are checked now, so that a mistake in them doesn't cost a search or a distillation."""
+    from rikugan.api.evaluation import Evaluator
+    from rikugan.methods.causal.inputs.answer_ids import require_own_ids
+    from rikugan.methods.causal.inputs.examples import gather
+    from rikugan.methods.pruning.pairs import pair_figures
+    from rikugan.methods.registry.requests import scoring_arguments
+
+    if asked.metric != "kl":
+        require_own_ids(prober.binding, asked.pairs)
+    prompts, metrics = Evaluator(prober).value(scoring_arguments(replace(asked, output=prober.shape.traits.output)))
+    with warnings.catch_warnings(action="ignore"):  # they come again with the scores
+        gather(prober.binding, prompts, metric=metrics)
+    return lambda small: pair_figures(prober.prune.evaluate_pairs(small, prompts, metrics))
+
+
+def _distillation(small: PrunePlan | Distilled) -> dict[str, Any]:
+    from rikugan.methods.pruning.distilling.distilled import Distilled, curve_points
+
+    if not isinstance(small, Distilled):
+        return {}
+    read = {name: small.record[name] for name in ("corpus", "n_tokens", "trained_tokens")}
+    return {"distilled": read | {"curve": curve_points(small.curve)}}
+
+
+def _distillation_as_text(found: dict[str, Any]) -> list[str]:
+    rows = [(f"{x['tokens']:,}", f"{x['kl']:.4f}", f"{x['perplexity']:.1f}") for x in found["curve"]]
+    heading = "Distilled on {trained_tokens:,} tokens of {corpus}. On its held-out windows:".format(**found)
+    return [heading, table([("tokens", "KL", "perplexity"), *rows], numbers=range(3))]
+
+
+def _pairs_as_text(found: dict[str, Any]) -> list[str]:
+    def row(name: str) -> tuple[str, ...]:
+        value, low, high = (found[name][part] for part in ("mean", "low", "high"))
+        return name, f"{value:.3f}", "none" if low is None else f"{low:.3f} to {high:.3f}"
+
+    rows = [("", found["metric"], "95% interval"), *map(row, ("whole", "pruned", "change"))]
+    right = "The right answer leads in {original_n_right} on the whole model, and in {n_right} on the pruned one."
+    counted = [] if found["n_right"] is None else [right.format(**found)]
+    return [f"On your {found['n_pairs']:,} pairs:", table(rows, numbers=(1,)), *counted]
 
 
 def _scores_as_text(found: dict[str, Any]) -> str:
@@ -111,4 +202,5 @@ def _evaluation_as_text(found: dict[str, Any]) -> str:
     lines = [line.format(**found) for line in lines]
     lines += [f"  {_mechanism_as_text(kind)}" for kind in found["mechanisms"]]
     lines += [f"{name:>10}: {text!r}" for sample in found["samples"] for name, text in sample.items()]
-    return "\n".join([*lines, found["caveat"]])
+    before = _distillation_as_text(found["distilled"]) if "distilled" in found else []
+    return "\n".join([*before, *lines, *(_pairs_as_text(found["pairs"]) if "pairs" in found else [found["caveat"]])])

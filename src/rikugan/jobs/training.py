@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from rikugan.core import tensorfile
 from rikugan.core.errors import ArgumentError, NumericalError
@@ -83,9 +84,10 @@ class TrainingCurve:
 
 
 class _Training:
-    def __init__(self, parameters: Sequence[Tensor], unit: tuple[str, float]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], unit: tuple[str, float], optimizer: Optimizer | None) -> None:
         self.parameters, self.step, self.finished = list(parameters), 0, False
-        self.optimizer = torch.optim.Adam(self.parameters, fused=all(x.is_cpu or x.is_cuda for x in self.parameters))
+        fused = all(x.is_cpu or x.is_cuda for x in self.parameters)
+        self.optimizer = optimizer or torch.optim.Adam(self.parameters, fused=fused)
         self.found, self.kept = TrainingCurve(unit=unit), list[Tensor]()
         self._whole = True
         """False while an interruption would leave part of a step done."""
@@ -158,6 +160,7 @@ def train(
     check_every: int = 8,
     patience: int | None = 3,
     unit: tuple[str, float] = ("steps", 1),
+    optimizer: Optimizer | None = None,
 ) -> TrainingCurve:
     """Leave the parameters as they were at the best look. Each report's `partial` gives the curve so far.
 
@@ -174,8 +177,9 @@ def train(
         check_every: Steps between looks at the held-out data.
         patience: How many looks in a row may bring no gain. None takes every step.
         unit: What progress and the curve count, and how many of it a step has.
+        optimizer: In place of Adam: one over these parameters, in one group, whose state is all tensors.
     """
-    training, facts = _Training(parameters, unit), dict[str, Any]()
+    training, facts = _Training(parameters, unit, optimizer), dict[str, Any]()
     with checkpointing(checkpoint and checkpoint.path, tensorfile.file_kind(_KIND), SAVE_SECONDS) as saving:
         if checkpoint is not None:
             schedule = {"steps": steps, "rate": rate, "schedule": [warm_up, check_every, patience]}

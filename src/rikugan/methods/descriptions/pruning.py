@@ -1,12 +1,13 @@
-"""The description of pruning scores, and of a plan's evaluation."""
+"""The description of pruning scores, and of a plan's evaluation on a text or on pairs."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import TypeVar
 
-from rikugan.core.results.description import FigureSpec, Notice, Quantity, ResultDescription
+from rikugan.core.results.description import Coordinate, FigureSpec, Notice, Quantity, ResultDescription
 from rikugan.core.results.result import ProbeResult
+from rikugan.methods.descriptions.common import interval_of, metric_fact
 
 Result = TypeVar("Result", bound=ProbeResult)
 
@@ -39,4 +40,20 @@ def described_pruning(result: Result) -> Result:
     flattered = "The plan was made on this very text, so these figures flatter it."
     notices = [] if facts.get("held_out", True) else [Notice(code="not_held_out", text=flattered, prominent=True)]
     said = ResultDescription(title=title, quantities=quantities, figures=[figure], caption=caption, notices=notices)
+    return replace(result, description=said)
+
+
+def described_pair_cost(result: ProbeResult) -> ProbeResult:
+    titles = {"change": "pruned − whole", "original_score": "whole", "score": "pruned"}
+    units = result.metadata["metric_name"]
+    said = ResultDescription(
+        title=f"Without the layers {result.metadata['drop']}",
+        quantities=[
+            Quantity(name=name, title=title, units=units, mean=f"{name}_mean", interval=interval_of(name))
+            for name, title in titles.items()
+        ],
+        coordinates={"example": Coordinate(kind="example", title="pair")},
+        figures=[FigureSpec(name="cost", quantities=["original_score", "score", "change"], form="numbers")],
+        facts=[metric_fact(result)],
+    )
     return replace(result, description=said)

@@ -19,13 +19,11 @@ from rikugan.engine import runs
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.attention.heads import KINDS, HeadScores
 from rikugan.methods.layers import stream_site
-from rikugan.methods.pruning.building import build
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.pruning.predictions import WindowPredictions
 from rikugan.methods.pruning.quiz import quiz_of
 from rikugan.model.binding.binding import Binding
-from rikugan.model.identity.watch import Watch
 from rikugan.model.inputs.framing import closed
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recipe import Sampling
@@ -35,14 +33,10 @@ _CLEAR_SCORE = 0.4
 _OPENING, _WRITTEN, _SAMPLES = 12, 20, 3
 
 
-def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> Measured:
+def evaluate(reading: CorpusPasses, plan: PrunePlan, pruned: Binding, digest: str, *, quick: bool = False) -> Measured:
     whole = reading.binding
-    model = build(whole, plan)
-    pruned = Binding(model, whole.processor, whole.spec, watch=Watch(model, sharing=whole.watch))
     openings: list[Window] = []
-    shared = set[str]()
-    # A plan of format version 1 knows only its first window.
-    made_on = {digest for step in plan.history for digest in step.get("windows", [step.get("first_window")])}
+    shared, made_on = set[str](), plan.windows_read
 
     def work(worker: TaskContext, ids: Sequence[int]) -> Sums:
         openings.extend([closed(whole, ids, _OPENING)] * (len(openings) < _SAMPLES))
@@ -61,7 +55,7 @@ def evaluate(reading: CorpusPasses, plan: PrunePlan, *, quick: bool = False) -> 
     if not quick:
         facts |= _writing(whole, pruned, openings, reading.cancel)
         facts["mechanisms"] = _mechanisms(whole, pruned, plan, reading.cancel)
-    facts |= {"drop": list(plan.drop), "plan_digest": plan.digest(whole.shape), "held_out": held_out}
+    facts |= {"drop": list(plan.drop), "plan_digest": digest, "held_out": held_out}
     return reading.result("evaluate", _CAVEAT, tensors, (), **facts)
 
 

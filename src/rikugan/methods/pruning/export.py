@@ -14,7 +14,8 @@ from rikugan.core.results.result import ProbeResult
 from rikugan.core.text import markdown_text
 from rikugan.core.version import __version__
 from rikugan.methods.exporting.folders import require_new_folder, source_of, write_checkpoint
-from rikugan.methods.pruning.building import build, verify
+from rikugan.methods.pruning.building import build, digest_of_model, verify
+from rikugan.methods.pruning.distilling.merging import TrainedChange
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.model.binding.binding import Binding
 
@@ -31,24 +32,39 @@ _STABLE = (
 )
 
 
-def export(binding: Binding, plan: PrunePlan, folder: PathLike, evaluation: ProbeResult | None = None) -> Path:
-    target, record = require_new_folder(folder, binding.shape.name), _provenance(binding, plan, evaluation)
+def export(
+    binding: Binding,
+    plan: PrunePlan,
+    folder: PathLike,
+    evaluation: ProbeResult | None = None,
+    trained: TrainedChange | None = None,
+) -> Path:
+    """With `trained`, the last step of the plan's history is that distillation."""
+    target, record = require_new_folder(folder, binding.shape.name), _provenance(binding, plan, evaluation, trained)
     texts = {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": _card(record)}
-    files = {PLAN_FILE: plan.save}
-    write_checkpoint(binding, build(binding, plan), target, partial(verify, binding, plan), texts, files)
+    if trained is None:
+        files = {PLAN_FILE: plan.save}
+        write_checkpoint(binding, build(binding, plan), target, partial(verify, binding, plan), texts, files)
+    else:
+        cuts = PrunePlan(plan.drop, plan.corrections, plan.model, plan.history[:-1])
+        write_checkpoint(binding, trained.merged(to_save=True), target, trained.verify, texts, {PLAN_FILE: cuts.save})
     return target
 
 
-def _provenance(binding: Binding, plan: PrunePlan, evaluation: ProbeResult | None) -> dict[str, Any]:
+def _provenance(
+    binding: Binding, plan: PrunePlan, evaluation: ProbeResult | None, trained: TrainedChange | None
+) -> dict[str, Any]:
     """With no time and no path, so that it is the same on every run and safe to share."""
     shape, facts = binding.shape, None if evaluation is None else evaluation.metadata
     if facts is not None and facts.get("drop") != list(plan.drop):
         raise ArgumentError(f"The evaluation is of dropping {facts.get('drop')}, and the plan drops {list(plan.drop)}.")
-    if facts is not None and facts.get("plan_digest") != plan.digest(shape):
+    if facts is not None and facts.get("plan_digest") != digest_of_model(binding, plan, trained):
         raise ArgumentError(
-            "The evaluation is of another model, or of these cuts healed differently, so the model card would be "
-            "wrong. Evaluate this very plan."
+            "The evaluation is of another model, or of these cuts healed differently or distilled differently, so the "
+            "model card would be wrong. Evaluate this very plan, or this very distillation."
         )
+    if facts is not None and facts.get("method") != "prune.evaluate":
+        raise ArgumentError("evaluation= takes what p.prune.evaluate gives.")
     return {
         "source": source_of(binding),
         "revision": shape.revision,
@@ -56,15 +72,36 @@ def _provenance(binding: Binding, plan: PrunePlan, evaluation: ProbeResult | Non
         "precision": shape.dtype,
         "kept": plan.kept(shape),
         **{name: value for name, value in plan.describe().items() if name != "model"},
+        **({} if trained is None else {"distilled": _distilled(plan.history[-1], trained)}),
         "evaluation": None if facts is None else {name: facts[name] for name in _STABLE},
         "rikugan": __version__,
     }
 
 
+def _distilled(step: dict[str, Any], trained: TrainedChange) -> dict[str, Any]:
+    factors = trained.change.factors
+    sizes = {"n_matrices": len(factors), "rank": len(next(iter(factors.values())).up)}
+    return sizes | {"corpus": step["corpus"], "trained_tokens": step["trained_tokens"]}
+
+
+def _changes(record: dict[str, Any]) -> str:
+    said, trained = [], record.get("distilled")
+    if record["healed"]:
+        said.append(f"The MLPs of layers {record['healed']} were refitted by ridge regression to stand in for them.")
+    if trained and trained["trained_tokens"]:
+        said.append(
+            f"Then {trained['n_matrices']} matrices were distilled from the whole model, each by a change of rank "
+            f"{trained['rank']}, on {trained['trained_tokens']:,} tokens of {markdown_text(trained['corpus'])}."
+        )
+    return " ".join(said) or "Nothing else was changed."
+
+
 def _card(record: dict[str, Any]) -> str:
     source, found, n_kept = record["source"], record["evaluation"], len(record["kept"])
     base = f"base_model: {json.dumps(source)}\n" * (record["revision"] is not None)
-    healed = f"The MLPs of layers {record['healed']} were refitted by ridge regression to stand in for them."
+    repeated = (
+        "the cuts on the original, without the training" if "distilled" in record else "the change on the original"
+    )
     quality = "Its quality was not measured when it was exported."
     if found is not None:
         quality = (
@@ -76,8 +113,8 @@ def _card(record: dict[str, Any]) -> str:
     return (
         f"---\nlibrary_name: transformers\n{base}tags: [pruned]\n---\n\n# {markdown_text(source)} with {n_kept} of "
         f"its {n_kept + len(record['drop'])} layers\n\nLayers {record['drop']} were removed with Rikugan, "
-        f"counting from 0. {healed if record['healed'] else 'Nothing else was changed.'}\n\n{quality} "
+        f"counting from 0. {_changes(record)}\n\n{quality} "
         "Pruning can remove a skill, or a safety behaviour, that perplexity doesn't show. "
         "The original's licence applies.\n\n"
-        f"`provenance.json` says how the layers were chosen, and `{PLAN_FILE}` repeats the change on the original.\n"
+        f"`provenance.json` says how the layers were chosen, and `{PLAN_FILE}` repeats {repeated}.\n"
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,17 @@ from rikugan.core.errors import ArgumentError, UnsupportedModelError
 from rikugan.core.files import PathLike
 from rikugan.core.progress import Reporting, reporting
 from rikugan.core.results.result import ProbeResult
+from rikugan.data.corpus import as_corpus
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.choosing import Cluster, executor_for
+from rikugan.methods.causal.inputs.examples import Metrics, gather
 from rikugan.methods.pruning import building, evaluation, export, healing, scores, search
+from rikugan.methods.pruning.distilling.distilled import Distilled
+from rikugan.methods.pruning.distilling.merging import TrainedChange
+from rikugan.methods.pruning.distilling.reading import TOKENS
+from rikugan.methods.pruning.distilling.training import RANK, DistillSettings, distill
 from rikugan.methods.pruning.measuring import CorpusPasses
+from rikugan.methods.pruning.pairs import pair_cost
 from rikugan.methods.pruning.plan import PrunePlan
 from rikugan.methods.registry.recording import records_call
 from rikugan.model.binding.binding import Binding
@@ -31,8 +38,8 @@ class Pruning:
 
     _made_by = "p.prune"
 
-    def __init__(self, binding: Binding) -> None:
-        self._binding = binding
+    def __init__(self, binding: Binding, make_prober: Callable[..., Any]) -> None:
+        self._binding, self._make_prober = binding, make_prober
 
     @records_call
     def block_influence(
@@ -185,9 +192,52 @@ class Pruning:
             return healing.heal(reading, self._plan(plan), ridge)
 
     @records_call
-    def evaluate(
+    def distill(
         self,
         plan: Plan,
+        corpus: Any,
+        tokens: int = TOKENS,
+        *,
+        rank: int = RANK,
+        rate: float = 1.0,
+        seed: int = 0,
+        checkpoint: PathLike | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> Distilled:
+        """Train the pruned model to predict what the whole one does. The loaded model is not changed.
+
+        Args:
+            plan: A `PrunePlan`, best a healed one, or a list of layers to drop.
+            corpus: A `Corpus`, or anything that makes one, such as a file's name. It is read from its start.
+            tokens: The most that are read, each once. A few of them are held out, to choose the step that is kept.
+            rank: Of the change to each matrix. It is cut to the narrowest matrix.
+            rate: Multiplies the size of the steps, which is set from the model and the damage.
+            seed: For the order of the windows, and the change's start.
+            checkpoint: A file that is saved as it goes. The same call goes on from there.
+            progress: False hides the progress bar. A function gets each report, whose `partial()` is the curve so far.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            The distilled model, with its `curve`. `evaluate`, `build` and `export` take it in place of a plan.
+
+        Raises:
+            UnsupportedModelError: This model can't be pruned, or writes no text.
+            MemoryBudgetError: The gradients of one window don't fit.
+
+        Example:
+            >>> p.prune.distill([3, 4], rk.Corpus("book.txt", window=8), tokens=24).curve["kl"]
+        """
+        checked, settings = self._plan(plan), DistillSettings(tokens, rank, rate, seed)
+        with reporting(progress, "Distilling") as report:
+            return distill(
+                self._binding, checked, as_corpus(corpus), settings, checkpoint, self._make_prober, report, cancel
+            )
+
+    @records_call
+    def evaluate(
+        self,
+        plan: Plan | Distilled,
         corpus: Any = None,
         *,
         quick: bool = False,
@@ -198,7 +248,7 @@ class Pruning:
         """Build the pruned model, and measure it beside the original.
 
         Args:
-            plan: A `PrunePlan`, or a list of layers to drop.
+            plan: A `PrunePlan`, or a list of layers to drop; or what `distill` gave.
             corpus: Text that the plan wasn't made on. With none, the model samples its own.
             quick: Leave out the speed, the samples and the lost mechanisms.
             progress: False hides the progress bar. A function gets each report instead.
@@ -218,13 +268,55 @@ class Pruning:
         if cluster is not None:
             raise ArgumentError("evaluate builds and times the pruned model in this process. Leave out cluster=.")
         with self._reading(corpus, "Evaluating", progress, cancel, cluster) as reading:
-            return evaluation.evaluate(reading, self._plan(plan), quick=quick)
+            whole, (checked, trained) = reading.binding, self._subject(plan)
+            with building.running(whole, checked, trained) as pruned:
+                digest = building.digest_of_model(whole, checked, trained)
+                return evaluation.evaluate(reading, checked, pruned, digest, quick=quick)
 
-    def build(self, plan: Plan) -> Any:
+    @records_call
+    def evaluate_pairs(
+        self,
+        plan: Plan | Distilled,
+        pairs: Any,
+        metric: Metrics = None,
+        *,
+        bos: bool | None = None,
+        progress: Reporting = True,
+        cancel: Cancel = None,
+    ) -> ProbeResult:
+        """Score your own task on the whole model and on the pruned one, with 95% intervals.
+
+        Args:
+            plan: A `PrunePlan`, or a list of layers to drop; or what `distill` gave.
+            pairs: `Pair`s, as `rk.read_pairs` gives them, whose clean prompts are run. Or inputs, with a `metric`.
+            metric: One for all, or one for each. By default each pair's own. `rk.KL()` is from the whole model.
+            bos: True makes sure that each input starts with BOS, and False removes it. By default the tokenizer
+                decides.
+            progress: False hides the progress bar. A function gets each report instead.
+            cancel: A `threading.Event` that stops the work once it is set.
+
+        Returns:
+            `original_score`, `score` and their `change` [example], each with a `_mean`, `_low` and `_high`. For logit
+            differences, `metadata` counts those above zero in "original_n_right" and "n_right".
+
+        Raises:
+            UnsupportedModelError: This model can't be pruned.
+
+        Example:
+            >>> pairs = [rk.Pair("The Eiffel Tower is in", "The Big Ben is in", " Paris", " London")]
+            >>> p.prune.evaluate_pairs([3, 4], pairs)["change_mean"]
+        """
+        (checked, trained), whole = self._subject(plan), self._binding
+        examples = gather(whole, pairs, metric=metric, bos=bos)
+        with reporting(progress, "Scoring pairs") as report, building.running(whole, checked, trained) as pruned:
+            facts = {"drop": list(checked.drop), "plan_digest": building.digest_of_model(whole, checked, trained)}
+            return pair_cost(whole, pruned, examples, facts, report, cancel)
+
+    def build(self, plan: Plan | Distilled) -> Any:
         """Make the pruned model in memory.
 
         Args:
-            plan: A `PrunePlan`, or a list of layers to drop.
+            plan: A `PrunePlan`, or a list of layers to drop; or what `distill` gave.
 
         Returns:
             A transformers model, which shares its unchanged weights with the original.
@@ -235,14 +327,14 @@ class Pruning:
         Example:
             >>> small = rk.Prober(p.prune.build([10, 11]), p.processor)
         """
-        checked = self._plan(plan)
-        return building.build(self._binding, checked)
+        checked, trained = self._subject(plan)
+        return building.build(self._binding, checked, trained)
 
-    def export(self, plan: Plan, folder: PathLike, *, evaluation: ProbeResult | None = None) -> Path:
+    def export(self, plan: Plan | Distilled, folder: PathLike, *, evaluation: ProbeResult | None = None) -> Path:
         """Write the pruned model as a Hugging Face folder, and verify it by loading it.
 
         Args:
-            plan: A `PrunePlan`, or a list of layers to drop.
+            plan: A `PrunePlan`, or a list of layers to drop; or what `distill` gave.
             folder: A new folder. Nothing is ever replaced.
             evaluation: What `evaluate` gave for this very plan. It goes on the model card.
 
@@ -256,8 +348,13 @@ class Pruning:
         Example:
             >>> small = rk.load(p.prune.export([10, 11], "small"))
         """
-        checked = self._plan(plan)
-        return export.export(self._binding, checked, folder, evaluation)
+        checked, trained = self._subject(plan)
+        return export.export(self._binding, checked, folder, evaluation, trained)
+
+    def _subject(self, given: Plan | Distilled) -> tuple[PrunePlan, TrainedChange | None]:
+        if isinstance(given, Distilled):
+            return self._plan(given._with_history()), given._trained
+        return self._plan(given), None
 
     def _plan(self, given: Plan) -> PrunePlan:
         if reason := why_not_prunable(self._binding.latest(read=True)):
@@ -278,4 +375,6 @@ class Pruning:
 
 
 def _as_plan(given: Plan) -> PrunePlan:
+    if isinstance(given, Distilled):
+        raise ArgumentError("This takes a plan, and a distilled model is more. Give its `plan`, or use its `prober()`.")
     return given if isinstance(given, PrunePlan) else PrunePlan(given)

@@ -81,6 +81,11 @@ class PrunePlan:
         mixes = [Edit(Site(n, sites.MLP_OUT).name, "mix", tensors={"matrix": d}) for n, d in self.corrections.items()]
         return [*map(Edit.skip, self.drop), *mixes]
 
+    @property
+    def windows_read(self) -> set[str]:
+        """The digests of the windows that it was made on. A plan of format version 1 knows only its first."""
+        return {digest for step in self.history for digest in step.get("windows", [step.get("first_window")])}
+
     def digest(self, shape: ModelShape) -> str:
         """Of all that decides the pruned model."""
         total = hashlib.sha256(f"{shape.fingerprint} {self.drop} {sorted(self.corrections)}".encode())

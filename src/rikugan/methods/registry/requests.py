@@ -62,6 +62,14 @@ def call_with(method: Method, options: MethodOptions, inputs: RequestInputs, **t
     return made.then(method.run, read if len(read) > 1 else read[0], metric=_metrics(method, pairs, inputs), **to_run)
 
 
+def scoring_arguments(inputs: RequestInputs) -> tuple[list[Any], Call | list[Call | None] | None]:
+    """The clean prompts and their metrics, for a call outside the registry that scores them as ablation does."""
+    if not inputs.pairs:
+        raise PromptError("There is no prompt. Give one, or a file of pairs.")
+    prompts = [prompt_argument(pair.clean, inputs) for pair in inputs.pairs]
+    return prompts, _metrics(method_named("ablate"), inputs.pairs, inputs)
+
+
 def prompt_argument(given: Any, inputs: RequestInputs) -> Any:
     if inputs.classifies:  # never let a client's text be taken for a path
         return call("rk.Prompt", image=inputs.image)
