@@ -41,11 +41,11 @@ def plain_logits(binding: Binding, model: Any, prompt: Encoded) -> Tensor:
     if binding.stacks is not None:
         source, written = ids.tensor_split([binding.stacks.source_length(prompt.ids)], 1)
         halves = {"input_ids": source.contiguous(), "decoder_input_ids": written.contiguous()}
-        return model(**halves, use_cache=False).logits[0].cpu().float()  # type: ignore[no-any-return]
+        return model(**halves, use_cache=False).logits[0].cpu().float()
     if binding.traits.generates:
-        return model(ids, use_cache=False).logits[0].cpu().float()  # type: ignore[no-any-return]
+        return model(ids, use_cache=False).logits[0].cpu().float()
     types = {} if binding.separator is None else {"token_type_ids": token_types(ids, binding.separator)}
-    return model(ids, **types).logits[0].cpu().float()  # type: ignore[no-any-return]
+    return model(ids, **types).logits[0].cpu().float()
 
 
 @torch.no_grad()

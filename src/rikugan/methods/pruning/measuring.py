@@ -95,7 +95,7 @@ class CorpusPasses:
         """Tensors are by layer, or single numbers."""
         easier = " The text is the model's own, which it finds easier than real text." * self._sampled
         if self.binding.stacks is not None:
-            easier = " Where a document gives no output, the model's own stands in, so perplexity is near 1."
+            easier = " Where a document gives no output, the model's own stands in, so go by the KL."
         metadata = provenance(self.binding, f"prune.{method}", []) | self.facts | {"caveat": caveat + easier} | more
         result = Measured(
             {name: tensor.float() for name, tensor in tensors.items()},
