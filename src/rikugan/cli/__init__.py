@@ -13,9 +13,9 @@ import typer
 import rikugan
 from rikugan.cli import lens, probe, sae
 from rikugan.cli.check import check
-from rikugan.cli.common import say
 from rikugan.cli.diff import diff
 from rikugan.cli.index import index
+from rikugan.cli.options.common import say
 from rikugan.cli.patch import patch
 from rikugan.cli.probe import methods
 from rikugan.cli.prune import prune

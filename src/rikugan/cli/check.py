@@ -6,7 +6,7 @@ import json
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, show
+from rikugan.cli.options.common import USUAL, AsJson, Model, load, loads_a_model, show
 from rikugan.model.loading.options import LoadOptions
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, Cluster, load, loads_a_model, say, show
-from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, template_options
+from rikugan.cli.options.common import USUAL, Cluster, load, loads_a_model, say, show
+from rikugan.cli.options.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, template_options
 from rikugan.cli.options.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import locked

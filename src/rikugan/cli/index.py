@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, Cluster, Model, load, loads_a_model, say, show
-from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, sources
+from rikugan.cli.options.common import USUAL, Cluster, Model, load, loads_a_model, say, show
+from rikugan.cli.options.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, sources
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import table, visible
 from rikugan.model.loading.options import LoadOptions

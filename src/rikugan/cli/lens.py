@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import USUAL, Cluster, Model, layer_list, load, loads_a_model, say, show
-from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
+from rikugan.cli.options.common import USUAL, Cluster, Model, layer_list, load, loads_a_model, say, show
+from rikugan.cli.options.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.cli.options.output import Replace, output_file
 from rikugan.core.files import make_folder, require_writable
 from rikugan.model.loading.options import LoadOptions

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli import probe
-from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, show
+from rikugan.cli.options.common import USUAL, AsJson, Cluster, Encoding, Model, layer_list, load, loads_a_model, show
 from rikugan.cli.options.output import Replace
 from rikugan.core.errors import ArgumentError
 from rikugan.core.text import table

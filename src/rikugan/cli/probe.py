@@ -17,8 +17,8 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from rikugan.cli.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show
-from rikugan.cli.inputs import one_or_all
+from rikugan.cli.options.common import USUAL, AsJson, Cluster, Encoding, Model, load, loads_a_model, say, show
+from rikugan.cli.options.inputs import one_or_all
 from rikugan.cli.options.output import Replace, output_folder
 from rikugan.core.errors import ArgumentError, FileError, UnsupportedModelError
 from rikugan.core.text import table

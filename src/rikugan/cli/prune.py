@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rikugan.cli import probe
-from rikugan.cli.common import USUAL, AsJson, Cluster, Model, load, loads_a_model, number_list, say, show
-from rikugan.cli.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
+from rikugan.cli.options.common import USUAL, AsJson, Cluster, Model, load, loads_a_model, number_list, say, show
+from rikugan.cli.options.inputs import USUAL_READING, CorpusOptions, reads_a_corpus
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import locked
 from rikugan.core.text import table

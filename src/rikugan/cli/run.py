@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
-from rikugan.cli.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_prompt
+from rikugan.cli.options.common import USUAL, AsJson, Model, load, loads_a_model, say, show
+from rikugan.cli.options.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_prompt
 from rikugan.cli.options.output import Replace, output_file
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import size_text

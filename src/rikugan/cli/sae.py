@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, number_list, say, show
-from rikugan.cli.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, sources
+from rikugan.cli.options.common import USUAL, AsJson, Model, load, loads_a_model, number_list, say, show
+from rikugan.cli.options.inputs import USUAL_READING, CorpusOptions, Window, reads_a_corpus, sources
 from rikugan.cli.options.output import Replace, output_file, output_folder
 from rikugan.core.errors import ArgumentError
 from rikugan.core.files import require_writable

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import USUAL, Host, Model, NoBrowser, Port, Token, loads_a_model, say, show
+from rikugan.cli.options.common import USUAL, Host, Model, NoBrowser, Port, Token, loads_a_model, say, show
 from rikugan.core.errors import CancelledError, finite_number
 from rikugan.model.loading.catalog import DEFAULT_MODEL
 from rikugan.model.loading.options import LoadOptions

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rikugan.cli.common import Host, NoBrowser, Port, Token, say, show
+from rikugan.cli.options.common import Host, NoBrowser, Port, Token, say, show
 from rikugan.cli.serve import run_server
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.server.settings import Settings

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rikugan.cli.common import USUAL, AsJson, Model, load, loads_a_model, say, show
-from rikugan.cli.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_prompt
+from rikugan.cli.options.common import USUAL, AsJson, Model, load, loads_a_model, say, show
+from rikugan.cli.options.inputs import Chat, ImageFile, TemplateOption, Tiles, typed_prompt
 from rikugan.cli.options.output import Replace, output_folder
 from rikugan.cli.probe import Bos
 from rikugan.model.loading.options import LoadOptions

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rikugan.cli.common import Encoding, option_group
+from rikugan.cli.options.common import Encoding, option_group
 from rikugan.core.errors import ArgumentError
 
 if TYPE_CHECKING:
