@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -450,3 +451,46 @@ def test_dragging_the_background_turns_the_stack_and_changes_nothing(open_tab, s
     lift(tab, 3, tray(tab))
     tab.page.mouse.up()
     assert settled(tab) == [2, 3]
+
+
+def test_a_distillation_is_drawn_stopped_resumed_and_exported_for_its_own_plan_only(
+    open_tab, site, tmp_path, monkeypatch
+):
+    (tmp_path / "book.txt").write_text(" ".join(f"{n:b}".replace("0", "a").replace("1", "b") for n in range(99)))
+    real, proceed, steps = Pruning.distill, threading.Event(), []
+
+    def pausing(self, *given, progress, cancel, **options):
+        def report(state):
+            if state.partial:
+                steps.append(state.done)
+                time.sleep(0.2 * (state.done == 128))  # or its report would be thinned out
+            progress(state)
+            if state.partial and state.done == 128:
+                wait_for(lambda: proceed.is_set() or cancel.is_set(), 120)
+
+        return real(self, *given, progress=report, cancel=cancel, **options)
+
+    monkeypatch.setattr(Pruning, "distill", pausing)
+    tab = pruning(open_tab, site, 2)
+    panel = region(tab, "Distillation")
+    panel.get_by_label("tokens").fill("256")
+    button(tab, "Start").click()
+    panel.locator("circle").nth(2).wait_for()
+    assert button(tab, "Evaluate").is_disabled()
+    panel.get_by_role("button", name="Stop").click()
+    button(tab, "Resume").click()
+    panel.get_by_text("128 of 224 tokens").wait_for()
+    tab.page.reload()
+    panel.locator("circle").nth(2).wait_for()
+    proceed.set()
+    shown = float(panel.locator("[data-figure=distilled]").inner_text())
+    assert steps.count(0) == 1
+    tab.do('pairs load "data:,clean,corrupt,answer,wrong%0Aa,b,c,d%0Ab,a,d,a%0Ac,a,b,a"', "prune pairs")
+    cost = site.p.prune.evaluate_pairs([2], [rk.Pair(*row) for row in ("abcd", "bada", "caba")])
+    cells = region(tab, "Your pairs").locator("td").all_inner_texts()
+    assert (float(cells[1]), cells[3]) == (pytest.approx(float(cost["original_score_mean"]), rel=0.005), "Distilled")
+    tab.do("prune evaluate", "prune export taught", "prune hold 3", "prune drop", "prune export plain")
+    cards = [(tmp_path / name / "README.md").read_text() for name in ("taught", "plain")]
+    assert ["were distilled" in card for card in cards] == [True, False]
+    found = rk.load(tmp_path / "taught", device="cpu").prune.damage(site.measured).metadata["original_perplexity"]
+    assert shown == pytest.approx(found, rel=0.005)

@@ -163,3 +163,30 @@ def test_an_upload_is_checked_kept_and_scores_as_the_same_file_does(http, book):
         assert said in http.put(f"/corpora?name={name}", content=data).json()["detail"]
     assert http.delete("/corpora", params={"source": "file:book.txt"}).status_code == 404
     assert len(http.delete("/corpora", params={"source": entry["source"]}).json()) == 2
+
+
+def test_a_distillation_is_kept_for_its_own_plan_and_text_and_its_script_trains_once(http, llama, book, tmp_path):
+    file = tmp_path / "book.txt"
+    file.write_text(" ".join(f"{n:b}".replace("0", "a").replace("1", "b") for n in range(99)))
+    spec = {"tokens": 96, "source": "file:book.txt", "window": 16, "skip": 2}
+    asked = {"corpus": book.measured, "plan": {"drop": [1]}, "distill": spec}
+    acts, pairs = [{"actor": "person", "input": "hand", "action": "drop 1"}], [{"clean": "a", "answer": " b"}]
+    small = llama.prune.distill([1], rk.Corpus(file, 16, skip=2), 96)
+    expected = llama.prune.evaluate(small, book.first, quick=True).metadata["kl"]
+    with socket_to(http) as client:
+        done = prune(client, task="distill", **asked)["result"]
+        written = prune(client, task="export", folder="small", acts=acts, **asked)["result"]
+        cost = prune(client, task="pairs", pairs=pairs, **asked)["result"]["pairs"]
+        assert "needs the field distill" in complaint(prune(client, task="distill", plan={"drop": [1]}))
+        other = prune(client, task="distill", **asked | {"plan": {"drop": [2]}})["result"]
+    assert [point["kl"] for point in done["distillation"]["curve"]] == pytest.approx(small.curve["kl"].tolist())
+    assert [done["quality"]["kl"], written["quality"]["kl"]] == pytest.approx([expected] * 2)
+    assert other["distillation"] != done["distillation"]
+    score = llama.prune.evaluate_pairs(small, ["a"], rk.LogProb(" b"))["score_mean"]
+    assert cost["pruned"] == {"mean": pytest.approx(float(score)), "low": None, "high": None}
+    history = json.loads((tmp_path / "small/provenance.json").read_text())["history"]
+    assert [step["step"] for step in history] == ["choose", "distill"]
+    job = {"type": "prune", "task": "export", "folder": "again", **asked}
+    task = {"model": "tiny", "revision": None, "dtype": "float32", "job": job}
+    script = http.post("/export/python", json={"steps": [], "tasks": [task]}).text
+    assert (script.count("p.prune.distill("), script.count("p.prune.export(distilled1,")) == (1, 1)

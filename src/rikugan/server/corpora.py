@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -23,7 +24,7 @@ from rikugan.model.loading.snapshot import is_adapter
 from rikugan.server.common_messages import CorpusChoice
 from rikugan.server.errors import ForbiddenError, NotFoundError
 from rikugan.server.folders import within
-from rikugan.server.prune.messages import CorpusEntry
+from rikugan.server.prune.messages import CorpusEntry, DistillSpec
 from rikugan.store.artifacts import Store
 from rikugan.store.corpora import put_corpus, remove_corpus, uploaded_corpora
 
@@ -40,21 +41,25 @@ def entries(folders: Sequence[Path]) -> list[CorpusEntry]:
 
 
 def reference_to(choice: CorpusChoice) -> Reference:
+    return reference_with(choice, choice.windows)
+
+
+def reference_with(choice: CorpusChoice | DistillSpec, windows: int | None) -> Reference:
     """The model's own text has no windows to skip, so `skip` seeds other ones."""
     if choice.source == SAMPLED:
-        made = call("rk.SampledCorpus", choice.windows, choice.window, seed=choice.skip)
+        made = call("rk.SampledCorpus", windows, choice.window, seed=choice.skip)
     else:
         kind, _, name = choice.source.partition(":")
         named = Reference("file", choice.source, name if kind == "file" else name.rpartition("/")[2])
         file = call("rk.sample_text") if choice.source == BUILT_IN else named
-        made = call("rk.Corpus", file, window=choice.window, max_windows=choice.windows, skip=choice.skip or None)
+        made = call("rk.Corpus", file, window=choice.window, max_windows=windows, skip=choice.skip or None)
     return Reference("corpus", choice.model_dump_json(), "corpus", made)
 
 
 def corpus_of(named: Reference, prober: Prober, folders: Sequence[Path], cancel: Cancel, written: Written) -> Any:
     """What `reference_to` names. `written` keeps the text that the model has sampled, for the next job."""
     assert named.made_by is not None
-    sampled = CorpusChoice.model_validate_json(named.id).source == SAMPLED
+    sampled = json.loads(named.id)["source"] == SAMPLED
     more: dict[str, Any] = {"cancel": cancel, "written": written} if sampled else {}
     return evaluate(named.made_by, prober, lambda file: path_of(file.id, folders), **more)
 

@@ -16,7 +16,7 @@ import { defineTool } from "./tool";
 
 const RECENT = 10;
 const BOUNDARY =
-  "You may stage or clear a proposal, and open or close the export drawer. Only the person removes, restores, undoes or exports.";
+  "You may stage or clear a proposal, and open or close the export drawer. Only the person removes, restores, undoes, distils or exports.";
 
 export const described = <T extends z.ZodMiniType>(schema: T, description: string): T =>
   schema.check(z.describe(description));

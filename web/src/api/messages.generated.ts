@@ -332,6 +332,13 @@ export interface Coverage {
   fewest: number | null;
 }
 
+export interface CurvePoint {
+  tokens: number;
+  kl: number;
+  perplexity: number;
+  original_perplexity: number;
+}
+
 export interface Derivation {
   parent: NamedModel;
   repair: string | null;
@@ -393,6 +400,18 @@ export interface Disagreement {
   kl: number;
   base: TokenChance;
   tuned: TokenChance;
+}
+
+export interface DistillSpec {
+  tokens: number;
+  source?: string;
+  window?: number;
+  skip?: number;
+}
+
+export interface Distillation {
+  curve: CurvePoint[];
+  trained_tokens: number | null;
 }
 
 export interface Divisor {
@@ -733,6 +752,12 @@ export interface LoadModel {
   zero_shot?: string[] | null;
 }
 
+export interface MeanScore {
+  mean: number;
+  low: number | null;
+  high: number | null;
+}
+
 export interface Mechanism {
   kind: string;
   removed: string[];
@@ -833,6 +858,17 @@ export interface PairColumns {
   model: string | null;
 }
 
+export interface PairCost {
+  fingerprint: string;
+  n_pairs: number;
+  metric: string;
+  whole: MeanScore;
+  pruned: MeanScore;
+  change: MeanScore;
+  original_n_right: number | null;
+  n_right: number | null;
+}
+
 export interface PairFile {
   columns: string[];
   roles: Record<string, string>;
@@ -924,12 +960,15 @@ export interface Prune {
   model?: string | null;
   type: "prune";
   id?: string | null;
-  task: "block_influence" | "angular_distance" | "damage" | "measure" | "evaluate" | "search" | "export";
+  task: "block_influence" | "angular_distance" | "damage" | "measure" | "evaluate" | "search" | "export" | "distill" | "pairs";
   corpus?: CorpusChoice;
   plan?: PlanSpec;
   count?: number;
   folder?: string;
   acts?: Act[];
+  distill?: DistillSpec | null;
+  pairs?: PairSpec[];
+  metric?: "auto" | "logit_diff" | "log_prob" | "kl";
 }
 
 export interface PruneResult {
@@ -938,6 +977,8 @@ export interface PruneResult {
   behaviour: Behaviour | null;
   found: Found | null;
   exported: Exported | null;
+  distillation: Distillation | null;
+  pairs: PairCost | null;
   notices: string[];
 }
 

@@ -9,7 +9,7 @@ import { type DocumentName, DOCUMENTS } from "./commands/pruneWork";
 import { bytes, plural, quote } from "../charts/text";
 import { isUsualText } from "./state/acting";
 import { defaultFolder, pythonQuery } from "./state/documents";
-import { isExporting, planSpec, planText } from "./state/select";
+import { distilledBy, isDistilling, isExporting, planSpec, planText } from "./state/select";
 import type { Bench } from "./state/types";
 import { useFields, useSelect } from "../shell/widgets/useFields";
 import { Do, lastActor, perform } from "./input";
@@ -38,7 +38,7 @@ function Outcome({ bench }: { bench: Bench }): ReactNode {
   return (
     <div className="written" role="status">
       <p>
-        ✓ Wrote the model {planText(job.plan)}, and verified it by loading it.{" "}
+        ✓ Wrote the model {planText(job.plan, job.distilled)}, and verified it by loading it.{" "}
         <span className="faint" title={exported.files.join("\n")}>
           {plural(exported.files.length, "file")}, {bytes(exported.size_bytes)}
         </span>
@@ -100,11 +100,14 @@ function Contents({ bench }: { bench: Bench }): ReactNode {
   const [typed, setTyped] = useState<string | null>(null);
   const place = useSelect((state) => state.prunable?.export_folder);
   const busy = useSelect(isExporting);
+  const distilling = useSelect((state) => isDistilling(state, bench));
   const folder = (typed ?? defaultFolder(bench)).trim();
   return (
     <>
       <p>
-        {bench.subject.id} {planText(planSpec(bench.plan, bench.corpus))}.
+        {bench.subject.id} {planText(planSpec(bench.plan, bench.corpus), distilledBy(bench) !== null)}.
+        {distilling && " It can be exported when the distillation has ended."}
+        {bench.distill?.stopped && " The distillation was stopped, and is left out."}
       </p>
       <form className="row" onSubmit={(event) => (event.preventDefault(), perform(`prune export ${quote(folder)}`))}>
         <input
@@ -115,7 +118,7 @@ function Contents({ bench }: { bench: Bench }): ReactNode {
           value={typed ?? folder}
           onChange={({ target }) => setTyped(target.value)}
         />
-        <button type="submit" className="primary" disabled={busy || !folder}>
+        <button type="submit" className="primary" disabled={busy || distilling || !folder}>
           Export
         </button>
       </form>

@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from rikugan.methods.registry.requests import MetricName
 from rikugan.server.common_messages import CorpusChoice, PlanSpec, RecordingId, Request
+from rikugan.server.probe.messages import MOST_PAIRS, PairSpec
 from rikugan.views.schema import Strict
 
 Stated = Annotated[str, Field(min_length=1)]
@@ -20,14 +22,25 @@ class Act(Strict):
     action: str = Field(max_length=200)
 
 
+class DistillSpec(Strict):
+    """A budget of tokens, from a corpus that `GET /corpora` lists. The other fields are `CorpusChoice`'s."""
+
+    tokens: int = Field(ge=4, le=1_000_000_000)
+    source: str = Field(default="sampled", max_length=1000)
+    window: int = Field(default=64, ge=2, le=32_768)
+    skip: int = Field(default=0, ge=0, le=4096)
+
+
 class Prune(Request):
     """A job whose result is a `PruneResult`. What was measured before is answered at once."""
 
     type: Literal["prune"]
     id: RecordingId | None = None
     """For `cancel`."""
-    task: Literal["block_influence", "angular_distance", "damage", "measure", "evaluate", "search", "export"]
-    """`measure` is the quick part of `evaluate`. `export` evaluates too, for the model card."""
+    task: Literal[
+        "block_influence", "angular_distance", "damage", "measure", "evaluate", "search", "export", "distill", "pairs"
+    ]
+    """`measure` is the quick part of `evaluate`. `distill` measures too, and `export` evaluates for the model card."""
     corpus: CorpusChoice = CorpusChoice()
     plan: PlanSpec = PlanSpec()
     """For `damage` and `search`, the layers that are gone already. The two cosine scores ignore it."""
@@ -36,6 +49,10 @@ class Prune(Request):
     folder: str = Field(default="", max_length=255)
     """For `export`: a new folder inside the server's first `--dir`."""
     acts: list[Act] = Field(default=[], max_length=10_000)
+    distill: DistillSpec | None = None
+    """With this, `evaluate`, `pairs` and `export` are of the distilled model. What is left to train is done first."""
+    pairs: list[PairSpec] = Field(default=[], max_length=MOST_PAIRS)
+    metric: MetricName = "auto"
 
 
 class Evidence(BaseModel):
@@ -105,6 +122,40 @@ class Found(BaseModel):
     rounds: list[Round]
 
 
+class CurvePoint(BaseModel):
+    """On the held-out windows of the text that is trained on."""
+
+    tokens: int
+    kl: float
+    perplexity: float
+    original_perplexity: float
+
+
+class Distillation(BaseModel):
+    curve: list[CurvePoint]
+    trained_tokens: int | None
+    """At the point that was kept. None until it ends."""
+
+
+class MeanScore(BaseModel):
+    mean: float
+    low: float | None
+    """Of a 95% interval, which one pair doesn't have."""
+    high: float | None
+
+
+class PairCost(BaseModel):
+    fingerprint: Stated
+    n_pairs: int
+    metric: str
+    whole: MeanScore
+    pruned: MeanScore
+    change: MeanScore
+    original_n_right: int | None
+    """For logit differences, how many are above zero."""
+    n_right: int | None
+
+
 class Exported(BaseModel):
     folder: str
     files: list[str]
@@ -121,6 +172,8 @@ class PruneResult(BaseModel):
     behaviour: Behaviour | None = None
     found: Found | None = None
     exported: Exported | None = None
+    distillation: Distillation | None = None
+    pairs: PairCost | None = None
     notices: list[str] = []
     """Such as a cut that can't be healed."""
 

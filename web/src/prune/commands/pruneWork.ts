@@ -1,16 +1,19 @@
 /** The verbs of `prune` that put the server to work, or take the plan out of the page. */
 
-import { evidenceText, kindText, lossText, qualityText, SCORE_NAMES } from "../picture/damage";
+import { evidenceText, intervalText, kindText, lossText, qualityText, rightText, SCORE_NAMES } from "../picture/damage";
 import { bytes, number, plural, quote } from "../../charts/text";
-import { Refusal } from "../../api/source";
+import { offering, Refusal } from "../../api/source";
 import { toScene } from "../../features/state/select";
 import { act, requireBench, withPrune } from "../state/acting";
 import { defaultFolder, planJson, pythonCode, shellCommand } from "../state/documents";
 import { exportModel } from "../state/exporting";
+import { pairsQuestion } from "../state/pairs";
+import { requireModel } from "../../shell/state/sources";
+import { continuesText } from "../../shell/state/traits";
 import { runPromptUnder, setPreview } from "../state/previewing";
 import { layersText } from "../state/reducer";
 import * as select from "../state/select";
-import { type Bench, type Input, SCORES } from "../state/types";
+import { type Bench, type Input, METRICS, MOST_TOKENS, SCORES } from "../state/types";
 import { outcomeOf, request, type SlowWork, STOPS } from "../state/needs";
 import { getState, setState, until } from "../../shell/state/store";
 import { type Arguments, wholeIn } from "../../shell/commands/arguments";
@@ -29,6 +32,13 @@ export type DocumentName = keyof typeof DOCUMENTS;
 
 function requireCut({ plan }: Bench): void {
   if (!plan.drop.length) throw new Refusal("No layer is removed yet. Carry one to the tray, or ask for a suggestion.");
+}
+
+/** Half a distillation is neither the plan nor its result. */
+function requireSettled(bench: Bench): void {
+  requireCut(bench);
+  if (select.isDistilling(getState(), bench))
+    throw offering("The distillation has not ended. Wait for it, or stop it.", "Stop it", "prune stop distillation");
 }
 
 const score: Verb = async (args, bench) => {
@@ -55,7 +65,7 @@ const measure: Verb = async (args, bench) => {
 
 const evaluate: Verb = async (args, bench) => {
   args.end();
-  requireCut(bench);
+  requireSettled(bench);
   const question = select.planQuestion(bench, "evaluate");
   request(question);
   const { quality, behaviour } = (await outcomeOf(question)) ?? {};
@@ -64,6 +74,36 @@ const evaluate: Verb = async (args, bench) => {
     qualityText(quality),
     `It runs about ${behaviour.speedup.toFixed(2)} times as fast.`,
     ...behaviour.mechanisms.map((found) => `${kindText(found)} heads: ${lossText(found)}`),
+  ].join("\n");
+};
+
+const distill: Verb = async (args, bench, input) => {
+  const word = args.left ? args.next("a number of tokens, or off") : String(select.budgetOf(bench));
+  args.end();
+  if (word === "off")
+    return act({ type: "drop_distill" }, input) === bench ? "Nothing changed." : "The plan is no longer distilled.";
+  if (!continuesText(requireModel())) throw new Refusal("Only a model that continues plain text is distilled.");
+  const tokens = wholeIn(word, "The number of tokens", 2 * bench.corpus.window, MOST_TOKENS);
+  const question = select.distillQuestion(act({ type: "distill", tokens }, input));
+  const result = question && (await outcomeOf(question));
+  return result?.quality ? [`Distilled. ${qualityText(result.quality)}`, ...result.notices].join("\n") : STOPPED;
+};
+
+const pairs: Verb = async (args, bench) => {
+  const metric = args.left ? args.choice("a metric", METRICS) : getState().prune.metric;
+  args.end();
+  requireSettled(bench);
+  setState((state) => withPrune(state, { metric }));
+  const question = pairsQuestion(getState(), bench);
+  request(question);
+  const { pairs: cost, notices = [] } = (await outcomeOf(question)) ?? {};
+  if (!cost) return STOPPED;
+  const [whole, pruned, change] = [cost.whole, cost.pruned, cost.change].map(({ mean }) => number(mean, 3));
+  return [
+    `Mean ${cost.metric} of ${plural(cost.n_pairs, "pair")}: ${whole} → ${pruned}.`,
+    `The change is ${change}; its 95% interval is ${intervalText(cost.change)}.`,
+    ...(cost.n_right === null ? [] : [rightText(cost)]),
+    ...notices,
   ].join("\n");
 };
 
@@ -97,7 +137,7 @@ const open: Verb = async (args, bench) => {
 const write: Verb = async (args, bench, input) => {
   const folder = args.left ? args.text("a folder") : defaultFolder(bench);
   args.end();
-  requireCut(bench);
+  requireSettled(bench);
   act({ type: "open_export" }, input);
   const outcome = await exportModel(folder, input);
   if (outcome.state === "failed") throw new Refusal(outcome.problem);
@@ -106,10 +146,10 @@ const write: Verb = async (args, bench, input) => {
   return `Wrote ${quote(path)} (${plural(files.length, "file")}, ${bytes(size_bytes)}), and verified it by loading it.`;
 };
 
-const stop: Verb = (args) => {
+const stop: Verb = (args, _, input) => {
   const work = args.choice("something to stop", Object.keys(STOPS) as SlowWork[]);
   args.end();
-  return STOPS[work]() ? "" : "That isn't running.";
+  return STOPS[work](input) ? "" : "That isn't running.";
 };
 
 async function documentOf(args: Arguments, bench: Bench): Promise<{ text: string; file: string }> {
@@ -140,6 +180,8 @@ export const WORK = {
   score,
   measure,
   evaluate,
+  distill,
+  pairs,
   suggest,
   stop,
   open,

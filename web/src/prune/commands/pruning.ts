@@ -3,10 +3,10 @@
 import { SCORE_NAMES } from "../picture/damage";
 import { act, actAsAgent, openBench } from "../state/acting";
 import { layersText } from "../state/reducer";
-import { benchOf, keptLayers, planSpec, planText } from "../state/select";
-import type { Action, AgentAction, Input } from "../state/types";
+import { benchOf, distilledBy, isDistilling, keptLayers, planSpec, planText } from "../state/select";
+import { type Action, type AgentAction, type Input, METRICS } from "../state/types";
 import { retry, STOPS } from "../state/needs";
-import type { Actor, State } from "../../shell/state/store";
+import { type Actor, getState, type State } from "../../shell/state/store";
 import { indexIn } from "../../shell/commands/arguments";
 import { Refusal } from "../../api/source";
 import { requireModel } from "../../shell/state/sources";
@@ -103,6 +103,8 @@ function choices(verb: string, state: State): string[] {
     hold: kept,
     restore: [...(bench?.plan.drop.map(String) ?? []), "all"],
     heal: ["on", "off"],
+    distill: ["off"],
+    pairs: [...METRICS],
     drawer: ["open", "close"],
     score: Object.values(SCORE_NAMES).map(({ word }) => word),
     corpus: state.corpora.map(({ kind, name }) => (kind === "sampled" ? "sampled" : name)),
@@ -120,7 +122,7 @@ export const pruneCommands: Command[] = [
     name: "prune",
     group: "Prune",
     usage:
-      "prune [select <L>|off | hold <L> | restore <L>|all | drop | cancel | undo | redo | propose <L,L> | suggest <N> | accept | dismiss | score [influence|angle|damage] | corpus [<name>] | forget <name> | heal on|off | measure | evaluate | stop search|evaluation|export|damage | retry | open explore|chat|off | drawer open|close | copy|download plan|command|python | export [<folder>] | log]",
+      "prune [select <L>|off | hold <L> | restore <L>|all | drop | cancel | undo | redo | propose <L,L> | suggest <N> | accept | dismiss | score [influence|angle|damage] | corpus [<name>] | forget <name> | heal on|off | distill [<tokens>|off] | measure | evaluate | pairs [<metric>] | stop search|evaluation|pairs|distillation|export|damage | retry | open explore|chat|off | drawer open|close | copy|download plan|command|python | export [<folder>] | log]",
     summary:
       "Lift layers out of the model, measure what that breaks, and export what is left. Alone, it shows the plan.",
     flagsFor: (first = "") => FLAGS.get(first.toLowerCase()) ?? {},
@@ -134,8 +136,9 @@ export const pruneCommands: Command[] = [
       const bench = await openBench();
       if (verb) return VERBS[verb]?.(args, bench, INPUT_OF[actor]) ?? "";
       const { plan, corpus, subject, proposal } = bench;
+      const distilled = distilledBy(bench) !== null && !isDistilling(getState(), bench);
       return [
-        plan.drop.length ? `${subject.id} ${planText(planSpec(plan, corpus))}.` : "No layer is removed.",
+        plan.drop.length ? `${subject.id} ${planText(planSpec(plan, corpus), distilled)}.` : "No layer is removed.",
         ...(proposal ? [`Proposed: ${layersText(proposal.layers)}.`] : []),
       ].join("\n");
     },

@@ -5,13 +5,13 @@ import type { ReactNode } from "react";
 import { kindText, lossText } from "../picture/damage";
 import { oneLine } from "../../charts/text";
 import type { Behaviour } from "../../api/messages.generated";
-import { keyOf, planQuestion, resultOf } from "../state/select";
+import { isDistilling, keyOf, planQuestion, resultOf } from "../state/select";
 import type { Bench } from "../state/types";
 import { useFields, useSelect } from "../../shell/widgets/useFields";
 import { Do } from "../input";
 import { Pending, useFinding } from "../Pending";
 
-const Findings = ({ speedup, mechanisms, samples }: Behaviour): ReactNode => (
+const Findings = ({ speedup, mechanisms, samples, title }: Behaviour & { title: string }): ReactNode => (
   <>
     <p>
       Runs <b>{speedup.toFixed(2)}×</b> as fast <span className="faint">(a rough timing)</span>
@@ -41,7 +41,7 @@ const Findings = ({ speedup, mechanisms, samples }: Behaviour): ReactNode => (
       <thead>
         <tr>
           <th>Original</th>
-          <th>Pruned</th>
+          <th>{title}</th>
         </tr>
       </thead>
       <tbody>
@@ -66,12 +66,13 @@ export function Evaluation({ bench }: { bench: Bench }): ReactNode {
   const requested = useSelect((state) => state.prune.requested.includes(keyOf(state, question)));
   const { busy, status } = useFields("busy", "status");
   const { behaviour, quality } = resultOf(finding) ?? {};
+  const distilling = useSelect((state) => isDistilling(state, bench));
   const empty = !bench.plan.drop.length;
   return (
     <section aria-label="Evaluation">
       <header className="trials">
         <h2>Try it</h2>
-        <Do line="prune evaluate" disabled={empty || requested}>
+        <Do line="prune evaluate" disabled={empty || requested || distilling}>
           Evaluate
         </Do>
         <Do line="prune open explore" disabled={empty || busy !== null}>
@@ -85,7 +86,7 @@ export function Evaluation({ bench }: { bench: Bench }): ReactNode {
       </header>
       {behaviour ? (
         <>
-          <Findings {...behaviour} />
+          <Findings {...behaviour} title={question.distill ? "Distilled" : "Pruned"} />
           <p className="faint note">{quality?.evidence.caveat}</p>
         </>
       ) : requested ? (

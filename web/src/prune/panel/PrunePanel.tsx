@@ -9,7 +9,9 @@ import { type Bench, SCORES } from "../state/types";
 import { useSelect } from "../../shell/widgets/useFields";
 import { Do, perform } from "../input";
 import { Pending } from "../Pending";
+import { Distilling } from "./Distilling";
 import { Evaluation } from "./Evaluation";
+import { Pairs } from "./Pairs";
 import { Provenance } from "./Provenance";
 import { Sample } from "./Sample";
 
@@ -125,7 +127,9 @@ export function PrunePanel(): ReactNode {
         <Selected bench={bench} layer={bench.selected} />
       )}
       <Search bench={bench} />
+      <Distilling bench={bench} />
       <Evaluation bench={bench} />
+      <Pairs bench={bench} />
       <Sample corpus={bench.corpus} />
       <Provenance log={bench.log} />
     </>

@@ -1,6 +1,6 @@
 /** Prune's scores and measurements, as colours and as words. */
 
-import type { Evidence, LayerScores, Mechanism, Quality } from "../../api/messages.generated";
+import type { Evidence, LayerScores, MeanScore, Mechanism, PairCost, Quality } from "../../api/messages.generated";
 import type { ScoreKind } from "../state/types";
 import type { PaletteName } from "../../charts/palettes";
 import type { Scale } from "../../charts/scale";
@@ -56,3 +56,9 @@ export function lossText({ removed, weakened, of }: Mechanism): string {
   const lost = removed.length ? `lost ${removed.length} of ${of} ${named(removed)}` : `lost none of ${of}`;
   return weakened.length ? `${lost}; ${weakened.length} kept but under half as strong ${named(weakened)}` : lost;
 }
+
+export const intervalText = ({ low, high }: MeanScore): string =>
+  low === null || high === null ? "none from one pair" : `${number(low, 3)} to ${number(high, 3)}`;
+
+export const rightText = ({ original_n_right, n_right, n_pairs }: PairCost): string =>
+  `The right answer leads in ${n_right} of ${n_pairs}, and on the whole model in ${original_n_right}.`;

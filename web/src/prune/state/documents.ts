@@ -7,7 +7,7 @@ import { commandLine } from "../../shell/state/commandLine";
 import { server } from "../../shell/state/sources";
 import type { State } from "../../shell/state/store";
 import { BUILT_IN, SAMPLED } from "./acting";
-import { benchOf, keptLayers, measuredText, planQuestion, planSpec } from "./select";
+import { benchOf, distilledBy, keptLayers, measuredText, planQuestion, planSpec } from "./select";
 import type { Bench } from "./types";
 
 type Inputs = Pick<State, "status" | "prune" | "prunable">;
@@ -26,12 +26,13 @@ export const actsOf = ({ log }: Bench): Act[] =>
 
 export function planDocument(state: Inputs) {
   const [bench, { id, revision, fingerprint, dtype, n_layers }] = subjectOf(state);
-  const { drop, heal } = planSpec(bench.plan, bench.corpus);
+  const [{ drop, heal }, distill] = [planSpec(bench.plan, bench.corpus), distilledBy(bench)];
   return {
     model: { id, revision, fingerprint, dtype, n_layers },
     drop,
     keep: keptLayers(bench),
     heal,
+    ...(distill && { distill }),
     evaluate: measuredText(bench.corpus),
     acts: actsOf(bench),
   };
@@ -50,12 +51,13 @@ export function defaultFolder({ subject, plan }: Bench): string {
 
 export function shellCommand(state: Inputs, folder?: string): string {
   const [bench] = subjectOf(state);
-  const { plan, corpus } = bench;
+  const [{ plan, corpus }, distill] = [bench, distilledBy(bench)];
   const words = [
     ...["--drop", plan.drop.join(",")],
     ...(corpus.source === SAMPLED ? [] : ["--corpus", corpus.source === BUILT_IN ? "TEXT" : corpus.name]),
     ...["--window", corpus.window, "--skip", corpus.windows],
     ...(plan.heal ? ["--heal-windows", corpus.healWindows] : ["--no-heal"]),
+    ...(distill ? ["--distill", distill.tokens] : []),
     ...["--out", folder || defaultFolder(bench)],
   ];
   return commandLine(state.status, "prune", words.map(String)) + "\n";

@@ -8,7 +8,7 @@ import { requireModel, server } from "../../shell/state/sources";
 import { getState, setState } from "../../shell/state/store";
 import { actOn, requireBench, withPrune } from "./acting";
 import { actsOf } from "./documents";
-import { isExporting, planQuestion, planSpec } from "./select";
+import { distilledBy, isExporting, planQuestion, planSpec } from "./select";
 import type { Export, Input } from "./types";
 
 type Outcome = NonNullable<Export["outcome"]>;
@@ -45,7 +45,8 @@ export function exportModel(folder: string, input: Input): Promise<Outcome> {
   const [{ fingerprint }, bench] = [requireModel(), requireBench()];
   if (isExporting(getState()))
     throw offering("An export is under way. Wait for it, or stop it.", "Stop it", "prune stop export");
-  const job = { id: newId(), fingerprint, plan: planSpec(bench.plan, bench.corpus), folder, input, outcome: null };
+  const [plan, distilled] = [planSpec(bench.plan, bench.corpus), distilledBy(bench) !== null];
+  const job = { id: newId(), fingerprint, plan, distilled, folder, input, outcome: null };
   const request = { type: "prune" as const, ...planQuestion(bench, "export"), folder, acts: actsOf(bench) };
   const ending = fetchQuery(exportQuery(job, request));
   setState((state) => ({ ...withPrune(state, { lastExport: job }), exportProgress: null }));

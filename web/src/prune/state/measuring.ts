@@ -22,7 +22,9 @@ export const forget = (unwanted: (finding: Finding, key: string) => boolean): vo
 function disagree(a: Finding, b: Finding): boolean {
   if (a.state !== "done" || b.state !== "done" || a.text !== b.text) return false;
   const [first, second] = [evidenceOf(a.result), evidenceOf(b.result)];
-  return !first?.self_sampled && first?.corpus_digest !== second?.corpus_digest;
+  return (
+    first !== undefined && second !== undefined && !first.self_sampled && first.corpus_digest !== second.corpus_digest
+  );
 }
 
 function file(key: string, finding: Finding | null): void {
@@ -43,9 +45,13 @@ export function measurement(state: State, question: Question): Query<PruneResult
   async function fetch({ signal }: { signal: AbortSignal }): Promise<PruneResult> {
     const [{ jobs }, earlier] = [serverWithModel(), startedIds()[key]];
     const request = { type: "prune" as const, id: earlier ?? newId(), ...question };
+    let result: PruneResult | null = null;
     const hear = (status: JobStatus) => {
       const { done, total, detail } = status;
-      if (underWay(status) && !signal.aborted) file(key, { state: "running", done, total, detail });
+      if (!underWay(status) || signal.aborted) return;
+      result = (status.result as PruneResult | null) ?? result;
+      if (result?.distillation) setState({ curve: { key, points: result.distillation.curve } });
+      file(key, { state: "running", done, total, detail, ...(result && { result }) });
     };
     signal.addEventListener("abort", () => {
       if (getState().connection === "open") note(); // or else it goes on, and is followed again
@@ -60,9 +66,9 @@ export function measurement(state: State, question: Question): Query<PruneResult
       if (isPassing(error)) file(key, null);
       throw error;
     });
-    const result = last.result as PruneResult | null;
-    if (!result) throw new Refusal("The measurement was cancelled.", "Cancelled");
-    if (evidenceOf(result)?.fingerprint !== fingerprint)
+    result = last.result as PruneResult | null;
+    if (!result || last.state === "cancelled") throw new Refusal("The measurement was cancelled.", "Cancelled");
+    if ((evidenceOf(result) ?? result.pairs)?.fingerprint !== fingerprint)
       throw new Refusal("The model changed while it was being measured.");
     return result;
   }

@@ -4,12 +4,16 @@ import type { PruneResult } from "../../api/messages.generated";
 import { refresh } from "../../api/queries";
 import { Refusal } from "../../api/source";
 import { getState, setState, type State, until } from "../../shell/state/store";
-import { withPrune } from "./acting";
+import { act, withPrune } from "./acting";
 import { stopExport } from "./exporting";
 import { forget } from "./measuring";
+import { pairsQuestion } from "./pairs";
 import {
   benchOf,
+  distilledBy,
+  distillQuestion,
   findingOf,
+  isDistilling,
   isExporting,
   keyOf,
   planQuestion,
@@ -17,7 +21,7 @@ import {
   scoresQuestion,
   searchQuestion,
 } from "./select";
-import type { Bench, Finding, Question } from "./types";
+import type { Bench, Finding, Input, Question } from "./types";
 
 const MOST_REQUESTED = 50;
 
@@ -36,8 +40,11 @@ export function neededMeasurements(state: State): Map<string, Question> {
   ];
   const damage = scoresQuestion(bench, "damage");
   const searching = search ? [searchQuestion(bench, search.count)] : [];
+  const distilling = distilledBy(bench) && distillQuestion(bench);
+  const trials = isDistilling(state, bench) ? [] : [planQuestion(bench, "evaluate"), pairsQuestion(state, bench)];
   const slow = [
-    ...[damage, planQuestion(bench, "evaluate")].filter((question) => requested.includes(keyOf(state, question))),
+    ...(distilling ? [distilling] : []),
+    ...[damage, ...trials].filter((question) => requested.includes(keyOf(state, question))),
     ...searching.filter((question) => keyOf(state, question) === search?.key),
   ];
   // Damage on show follows the plan. It is slow, so it gives way to the plan's own figures and to what was asked for.
@@ -101,6 +108,11 @@ export const STOPS = {
     return isWanted(state, state.prune.search?.key ?? "");
   },
   evaluation: () => withdraw((bench) => planQuestion(bench, "evaluate")),
+  pairs: () => withdraw((bench) => pairsQuestion(getState(), bench)),
+  distillation(input: Input): boolean {
+    const bench = benchOf(getState());
+    return bench !== null && isDistilling(getState(), bench) && act({ type: "stop_distill" }, input) !== bench;
+  },
   export: stopExport,
   // Last, since it would start as soon as the others had stopped.
   damage: () => withdraw((bench) => scoresQuestion(bench, "damage")),
@@ -109,5 +121,5 @@ export type SlowWork = keyof typeof STOPS;
 
 export const stopSlowWork = (): boolean =>
   Object.values(STOPS)
-    .map((stop) => stop())
+    .map((stop) => stop("terminal"))
     .includes(true);

@@ -190,3 +190,14 @@ test("the halves of a decoder's block go, and come back, together", () => {
   expect(cut.plan.drop).toEqual([1, 2]);
   expect(after([{ type: "restore", layer: 1 }], cut).plan.drop).toEqual([]);
 });
+
+test("a distillation is a person's, and serves only the plan and the corpus that it began on", () => {
+  const distill: Action = { type: "distill", tokens: 64 };
+  const bench = after([...remove(1), distill]);
+  const exported = (...actions: Action[]) => planQuestion(after(actions, bench), "export").distill?.tokens;
+  expect([exported(), exported({ type: "stop_distill" }, distill)]).toEqual([64, 64]);
+  expect(reloaded(bench)?.distill).toEqual(bench.distill);
+  const others: Action[] = [{ type: "heal", on: true }, { type: "corpus", corpus }, { type: "stop_distill" }];
+  for (const change of [remove(2), ...others.map((action) => [action])]) expect(exported(...change)).toBeUndefined();
+  expect(() => after([distill], after(remove(1)), AGENT)).toThrow("for a person");
+});

@@ -17,6 +17,7 @@ export const initialBench = (subject: Subject): Bench => ({
   selected: null,
   held: null,
   proposal: null,
+  distill: null,
   exportOpen: false,
   corpus: subject.corpus,
   log: [],
@@ -60,6 +61,7 @@ function turnTo({ held, proposal }: Bench, plan: Plan): Partial<Bench> {
   const layers = proposal?.layers.filter((layer) => !plan.drop.includes(layer)) ?? [];
   return {
     plan,
+    distill: null,
     held: held && !plan.drop.includes(held.layer) ? held : null,
     proposal: proposal && layers.length ? { ...proposal, layers } : null,
   };
@@ -114,7 +116,7 @@ const corpusChange = (before: Corpus, { source, name, window, windows, healWindo
 
 /** Null where the action would change nothing. */
 function step(bench: Bench, action: Action, stamp: Stamp): Step | null {
-  const { plan, held, proposal } = bench;
+  const { plan, held, proposal, distill } = bench;
   switch (action.type) {
     case "select":
       if (action.layer !== null) requireLayer(bench, action.layer);
@@ -165,12 +167,23 @@ function step(bench: Bench, action: Action, stamp: Stamp): Step | null {
         without(bench, proposal.layers),
         `accepted the ${proposal.by === "agent" ? "agent's " : ""}proposal: `,
       );
+    case "distill":
+      if (!plan.drop.length) throw new Refusal("No layer is removed yet, so there is nothing to recover.");
+      if (distill?.tokens === action.tokens && !distill.stopped) return null;
+      return [
+        { distill: { tokens: action.tokens, stopped: false } },
+        `${distill?.tokens === action.tokens ? "resumed" : "began"} distilling on ${action.tokens} tokens`,
+      ];
+    case "stop_distill":
+      return distill?.stopped === false ? [{ distill: { ...distill, stopped: true } }, "stopped distilling"] : null;
+    case "drop_distill":
+      return distill && [{ distill: null }, "set the distillation aside"];
     case "open_export":
       return bench.exportOpen ? null : [{ exportOpen: true }, "opened the export drawer"];
     case "close_export":
       return bench.exportOpen ? [{ exportOpen: false }, "closed the export drawer"] : null;
     case "corpus":
-      return [{ corpus: action.corpus }, corpusChange(bench.corpus, action.corpus)];
+      return [{ corpus: action.corpus, distill: null }, corpusChange(bench.corpus, action.corpus)];
     case "exported":
       return [{}, `exported to ${action.folder}`];
   }

@@ -1,11 +1,13 @@
 /** Reading Prune's state, and wording the questions that the server is asked. */
 
-import type { CorpusChoice, LayerScores, PlanSpec, PruneResult, Step } from "../../api/messages.generated";
+import type { CorpusChoice, DistillSpec, LayerScores, PlanSpec, PruneResult, Step } from "../../api/messages.generated";
 import type { State } from "../../shell/state/store";
 import { ascending, layersText, wholeBlocks } from "./reducer";
 import type { Bench, Corpus, Finding, Plan, Question, ScoreKind } from "./types";
 
 type Model = Pick<State, "status">;
+
+const USUAL_TOKENS = 100_000;
 
 /** The bench of the loaded model, once the server has said that it can be pruned. */
 export function benchOf({ status, prune, prunable }: Pick<State, "status" | "prune" | "prunable">): Bench | null {
@@ -53,11 +55,46 @@ export const scoresQuestion = ({ corpus, plan }: Bench, task: ScoreKind): Questi
   plan: { drop: task === "damage" ? [...plan.drop] : [] },
 });
 
-export const planQuestion = (bench: Bench, task: "measure" | "evaluate" | "export", plan = bench.plan): Question => ({
-  task,
-  corpus: measuredText(bench.corpus),
-  plan: planSpec(plan, bench.corpus),
+const distillSpec = ({ source, window, windows }: Corpus, tokens: number): DistillSpec => ({
+  tokens,
+  source,
+  window,
+  skip: windows,
 });
+
+/** The distillation that evaluations and exports are of. */
+export const distilledBy = ({ corpus, distill }: Bench): DistillSpec | null =>
+  distill && !distill.stopped ? distillSpec(corpus, distill.tokens) : null;
+
+/** `measure` is always of the cuts alone, so that plans can be compared while one is being distilled. */
+export function planQuestion(
+  bench: Bench,
+  task: "measure" | "evaluate" | "pairs" | "export",
+  plan = bench.plan,
+): Question {
+  const distill = task !== "measure" && plan === bench.plan && distilledBy(bench);
+  return { task, corpus: measuredText(bench.corpus), plan: planSpec(plan, bench.corpus), ...(distill && { distill }) };
+}
+
+/** Also of one that is stopped. */
+export const distillQuestion = (bench: Bench): Question | null =>
+  bench.distill && {
+    ...planQuestion(bench, "measure"),
+    task: "distill",
+    distill: distillSpec(bench.corpus, bench.distill.tokens),
+  };
+
+/** Whether one was asked for, and has not ended well. */
+export function isDistilling(state: Model & Pick<State, "findings">, bench: Bench): boolean {
+  const question = distilledBy(bench) && distillQuestion(bench);
+  return question !== null && findingOf(state, question)?.state !== "done";
+}
+
+/** The budget that was last asked for, so that asking again after an undo finds its checkpoint. */
+export function budgetOf({ log }: Bench): number {
+  const last = log.findLast(({ action }) => action.type === "distill")?.action;
+  return last?.type === "distill" ? last.tokens : USUAL_TOKENS;
+}
 
 export const searchQuestion = ({ corpus, plan }: Bench, count: number): Question => ({
   task: "search",
@@ -66,9 +103,24 @@ export const searchQuestion = ({ corpus, plan }: Bench, count: number): Question
   count,
 });
 
+const digests = new WeakMap<object, string>();
+
+/** Thousands of pairs would make a key too long to save. This is FNV-1a of their JSON, in 64 bits. */
+function digestOf(pairs: object): string {
+  let digest = digests.get(pairs);
+  if (digest) return digest;
+  let hash = 0xcbf29ce484222325n;
+  for (const byte of new TextEncoder().encode(JSON.stringify(pairs)))
+    hash = BigInt.asUintN(64, (hash ^ BigInt(byte)) * 0x100000001b3n);
+  digests.set(pairs, (digest = hash.toString(36)));
+  return digest;
+}
+
 /** A finding is filed under all that it depends on, so that it can't be taken for another's. */
-export const keyOf = ({ status }: Model, { task, corpus, plan, count }: Question): string =>
-  JSON.stringify([status?.model?.fingerprint, status?.model?.dtype, task, corpus, plan, count]);
+export function keyOf({ status }: Model, { task, corpus, plan, count, distill, pairs, metric }: Question): string {
+  const more = [distill, pairs && digestOf(pairs), metric].filter(Boolean);
+  return JSON.stringify([status?.model?.fingerprint, status?.model?.dtype, task, corpus, plan, count, ...more]);
+}
 
 export const findingOf = (state: Model & Pick<State, "findings">, question: Question): Finding | undefined =>
   state.findings[keyOf(state, question)];
@@ -100,8 +152,8 @@ export function planOfRecording(steps: Step[], id: string | null | undefined): P
 
 export const samePlan = (a: PlanSpec | null, b: PlanSpec | null): boolean => JSON.stringify(a) === JSON.stringify(b);
 
-export const planText = ({ drop = [], heal }: PlanSpec): string =>
-  `without ${layersText(drop)}${heal ? ", healed" : ""}`;
+export const planText = ({ drop = [], heal }: PlanSpec, distilled = false): string =>
+  `without ${layersText(drop)}${heal ? ", healed" : ""}${distilled ? `${heal ? " and" : ","} distilled` : ""}`;
 
 /** The plan that Explore and Chat are to run, if it is the loaded model's. */
 export const previewPlan = ({ prune: { preview }, status }: Pick<State, "prune" | "status">): PlanSpec | null =>

@@ -2,13 +2,23 @@
 
 import * as z from "zod/mini";
 
-import type { CorpusEntry, JobStatus, PlanSpec, Prunable, Prune, PruneResult } from "../../api/messages.generated";
+import type {
+  CorpusEntry,
+  CurvePoint,
+  JobStatus,
+  PlanSpec,
+  Prunable,
+  Prune,
+  PruneResult,
+} from "../../api/messages.generated";
 import { field, group, id, index, list, maybe, message } from "../../shell/state/fields";
 import { reduce, replay } from "./reducer";
 
 const input = z.enum(["mouse", "touch", "keyboard", "hand", "terminal", "script", "agent"]);
 export const POINTERS: readonly Input[] = ["mouse", "touch", "hand"];
 export const SCORES = ["block_influence", "angular_distance", "damage"] as const;
+export const METRICS = ["auto", "logit_diff", "log_prob", "kl"] as const;
+export const MOST_TOKENS = 1_000_000_000;
 
 /** The first `windows` are measured. Search and healing read those after them, so what is measured is held out. */
 const corpus = z.object({ source: z.string(), name: z.string(), window: index, windows: index, healWindows: index });
@@ -25,6 +35,8 @@ const action = z.union([
   z.object({ type: z.enum(["hold", "restore"]), layer: index }),
   z.object({ type: z.enum(["drop", "cancel", "accept", "reset", "undo", "redo"]) }),
   z.object({ type: z.literal("heal"), on: z.boolean() }),
+  z.object({ type: z.literal("distill"), tokens: index }),
+  z.object({ type: z.enum(["stop_distill", "drop_distill"]) }),
   z.object({ type: z.literal("corpus"), corpus }),
   z.object({ type: z.literal("exported"), folder: z.string() }),
 ]);
@@ -80,6 +92,7 @@ const lastExport = z.object({
   id,
   fingerprint: z.string(),
   plan,
+  distilled: z.optional(z.boolean()),
   folder: z.string(),
   input,
   /** Null while it is under way. */
@@ -93,6 +106,8 @@ export const saved = z.object({
     /** By the model's fingerprint. */
     benches: field(z.pipe(z.record(z.string(), logged), z.transform(replayed)), {}),
     score: field(z.enum(SCORES), "block_influence"),
+    /** How the pairs are scored. */
+    metric: field(z.enum(METRICS), "auto"),
     /** The keys of slow findings that were asked for. They are asked for again after a reload. */
     requested: list(z.string()),
     /** The key of the damage scan that was stopped, so that it doesn't start again by itself. */
@@ -113,6 +128,8 @@ export const transient = {
   corpora: [] as CorpusEntry[],
   /** By `keyOf` their question, which names the model, the corpus and the plan. */
   findings: {} as Record<string, Finding>,
+  /** The latest distillation's curve so far, which stays on show once it is stopped. */
+  curve: null as { key: string; points: CurvePoint[] } | null,
   exportProgress: null as Progress | null,
 };
 
@@ -162,6 +179,8 @@ export interface Bench {
   readonly selected: number | null;
   readonly held: { readonly layer: number; readonly input: Input } | null;
   readonly proposal: Proposal | null;
+  /** Of this very plan and corpus: a change to either ends it. One that is stopped is not used. */
+  readonly distill: { readonly tokens: number; readonly stopped: boolean } | null;
   readonly exportOpen: boolean;
   readonly corpus: Corpus;
   readonly log: readonly Entry[];
@@ -169,7 +188,7 @@ export interface Bench {
 
 export type Question = Omit<Prune, "type" | "id" | "request">;
 
-export type Progress = { state: "running" } & Pick<JobStatus, "done" | "total" | "detail">;
+export type Progress = { state: "running"; result?: PruneResult } & Pick<JobStatus, "done" | "total" | "detail">;
 
 /** `text` says which tokens were read, so that two results with the same one must have the same digest. */
 export type Finding = Progress | { state: "done"; result: PruneResult; text: string } | Failure;
