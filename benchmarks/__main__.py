@@ -44,6 +44,7 @@ SUITES["why-proof"] = why_proof.figures
 SUITES["names"] = names.figures
 SUITES["habits"] = repair.habits
 SUITES["facts"] = repair.facts
+SUITES["distilling"] = pruning.distilling
 SUITES["sizes"] = memory.figures
 
 

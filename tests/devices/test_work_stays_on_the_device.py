@@ -40,6 +40,15 @@ def test_a_pruned_model_is_built_and_evaluated_where_the_original_is(place, coun
     assert n.cpu_flops == 0, n.where["cpu_flops"]
 
 
+@pytest.mark.parametrize("placement", ["split", "offloaded"], indirect=True)
+def test_a_distillation_is_trained_where_the_model_is_and_exported_from_there(place, counting, tmp_path):
+    p, windows = rk.Prober(place(tiny.llama()), tiny.tokenizer()), [tiny.IDS, tiny.IDS[::-1], tiny.IDS[1:]]
+    with counting(cpu=True) as n:
+        small = p.prune.distill([1], windows)
+    assert n.cpu_flops == 0, n.where["cpu_flops"]
+    small.export(tmp_path / "small", evaluation=p.prune.evaluate(small, WINDOWS[3:], quick=True))
+
+
 def test_evaluating_brings_back_no_weights_and_no_logits(p, counting):
     with counting() as one:
         p.prune.evaluate([1], WINDOWS[:1], quick=True)

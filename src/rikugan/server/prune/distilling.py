@@ -71,6 +71,10 @@ def distillation_of(curve: ProbeResult, trained_tokens: int | None = None) -> Di
 
 def _with_curve(report: Callable[[Progress], None], progress: Progress) -> None:
     """A job's result so far must be a `PruneResult`."""
-    curve = progress.partial
-    so_far: Any = curve and (lambda: PruneResult(distillation=distillation_of(curve())))
-    report(progress._replace(partial=so_far))
+    if (curve := progress.partial) is not None:
+
+        def so_far() -> Any:
+            return PruneResult(distillation=distillation_of(curve()))
+
+        progress = progress._replace(partial=so_far)
+    report(progress)

@@ -41,7 +41,9 @@ export function neededMeasurements(state: State): Map<string, Question> {
   const damage = scoresQuestion(bench, "damage");
   const searching = search ? [searchQuestion(bench, search.count)] : [];
   const distilling = distilledBy(bench) && distillQuestion(bench);
-  const trials = isDistilling(state, bench) ? [] : [planQuestion(bench, "evaluate"), pairsQuestion(state, bench)];
+  // Their key takes reading every pair, which is spared until some were asked for.
+  const scoring = requested.some((key) => key.includes('"pairs"')) ? [pairsQuestion(state, bench)] : [];
+  const trials = isDistilling(state, bench) ? [] : [planQuestion(bench, "evaluate"), ...scoring];
   const slow = [
     ...(distilling ? [distilling] : []),
     ...[damage, ...trials].filter((question) => requested.includes(keyOf(state, question))),

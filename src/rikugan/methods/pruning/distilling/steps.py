@@ -44,7 +44,7 @@ class ScaledMuon(torch.optim.Optimizer):
 
         def note(path: str, module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
             add(inputs[path], args[0] if args else next(iter(kwargs.values())))
-            output.register_hook(partial(add, gradients[path]))  # type: ignore[no-untyped-call]
+            output.register_hook(partial(add, gradients[path]))
 
         kl = 0.0
         with ExitStack() as hooks:
