@@ -56,7 +56,7 @@ const call = async (name: string, input?: unknown, signal?: AbortSignal) =>
 
 async function begin(): Promise<void> {
   Object.assign(server, { asked: [], cancelled: [], hangs: false });
-  const status = { model: MODEL } as State["status"];
+  const status = { model: { ...MODEL, traits: { generates: true }, layers: SCORE.map(() => ({})) } } as State["status"];
   setState({ ...initialState(), connection: "open", workspace: "prune", status });
   await openBench();
 }
