@@ -32,6 +32,7 @@ OF_ONE_PAGE = {
     ("docs/cluster.md", "sh"): "tests/test_docs_cluster.py",
     ("docs/cluster.md", "yaml"): "tests/test_docs_cluster.py",
     ("docs/commands.md", ""): "web/src/shell/commands/manual.test.ts",  # usage lines, generated from the registry
+    ("docs/diff-workspace.md", "text"): "tests/browser/test_diff.py",
     ("docs/causal.md", ""): "tests/test_docs.py",
     ("docs/circuits.md", "text"): "tests/test_docs.py",
     ("docs/tutorial.md", "py"): "tests/test_docs.py",

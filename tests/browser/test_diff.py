@@ -49,6 +49,7 @@ def find_and_repair(tab):
     assert second[0] == "blocks.1.hook_resid_post"
     assert float(second[2].split()[1]) > 0
 
+    tab.page.get_by_label("Text to keep").select_option("file:book.txt")
     button(tab, "Locate").click()
     tab.page.get_by_role("region", name="Result").locator(".figure").first.wait_for()
     tab.page.get_by_role("region", name="Undo a habit").get_by_role("button", name="Undo ").last.click()
@@ -100,6 +101,6 @@ def test_the_manuals_commands_run(open_tab, tmp_path):
     base, _ = planted.save(tmp_path)
     with serving(rk.load(base), folders=(tmp_path,)) as http:
         tab = open_tab(str(http.base_url))
-        tab.do("tour off", *"".join(blocks(ROOT / "docs/diff-workspace.md", "", "text")).splitlines())
+        tab.do("tour off", "diff keep book.txt", *"".join(blocks(ROOT / "docs/diff-workspace.md", "", "text")).splitlines())
         tab.page.goto("about:blank")
     assert (tmp_path / "repaired" / "config.json").exists()

@@ -97,7 +97,7 @@ function Found({
             </tbody>
           </table>
           <dl>
-            {facts.map((fact, index) => (
+            {(rows.length ? [] : facts).map((fact, index) => (
               <div key={index}>
                 <dt className="faint">{printable(fact.title)}</dt>
                 <dd dir="auto">{printable(fact.text)}</dd>

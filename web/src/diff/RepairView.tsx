@@ -91,7 +91,7 @@ function Report({ found }: { found: DiffResult }): ReactNode {
         title={found.task === "bake" ? "Prompt" : "Held-out prompts"}
         cases={cases.filter(({ held_out }) => held_out)}
       />
-      <Cases title="Neighbours, which should stay" cases={neighbours} />
+      <Cases title="What should stay" cases={neighbours} />
       <Cases
         title={found.task === "bake" ? "Prompt" : "Trained on"}
         cases={cases.filter(({ held_out }) => !held_out)}

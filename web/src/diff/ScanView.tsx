@@ -34,9 +34,14 @@ export const klScale = (most: number): Scale => ({
   threshold: 0,
 });
 
+/** A value past the legend's end is underlined. */
 export function litStyle(scale: Scale, value: number) {
   const colour = colourOf(scale, value);
-  return { background: css(colour), color: inkOn(colour) };
+  return {
+    background: css(colour),
+    color: inkOn(colour),
+    textDecoration: value > 1.01 * scale.high ? "underline" : undefined,
+  };
 }
 
 /** As running text, but with line breaks showing, since a token may be nothing else. */

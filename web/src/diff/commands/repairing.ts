@@ -212,7 +212,7 @@ const attempt: Verb = async (args) => {
 };
 
 export const defaultFolder = ({ tuned, number }: Repair, adapter: boolean): string =>
-  `${fileName(tuned.name)}-repair-${number}${adapter ? "-adapter" : ""}`;
+  `${fileName(tuned.name.split(" + ")[0] ?? "")}-repair-${number}${adapter ? "-adapter" : ""}`;
 
 const write: Verb = async (args) => {
   const [repair, adapter] = [repairIn(), args.flag("adapter") !== undefined];

@@ -10,7 +10,7 @@ const OPENING = `# Terminal commands
 <!-- Generated from the page's registry by \`make generated\`. -->
 
 Backtick opens the terminal, Tab completes, and \`help <command>\` prints these same entries. A script runs one with
-\`await rikugan.exec(line)\`. [Explore](explore.md), [Chat](chat.md), [Probe](probe.md) and [Prune](prune-workspace.md) explain what they show.
+\`await rikugan.exec(line)\`. [Explore](explore.md), [Chat](chat.md), [Probe](probe.md), [Prune](prune-workspace.md) and [Diff](diff-workspace.md) explain what they show.
 `;
 
 const entry = ({ name, usage, summary }: { name: string; usage: string; summary: string }): string =>
