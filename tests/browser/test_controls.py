@@ -99,7 +99,7 @@ def test_chat_says_where_a_change_acts_and_what_a_turn_goes_on_from(served):
 @pytest.mark.slow
 def test_nothing_covers_a_button_of_the_header_at_any_width(served):
     _, tab = served
-    for workspace in ("explore", "chat", "probe", "prune"):
+    for workspace in ("explore", "chat", "probe", "prune", "diff"):
         tab.do(f"workspace {workspace}")
         for width in (730, 768, 900, 1060):
             tab.page.set_viewport_size({"width": width, "height": 900})
