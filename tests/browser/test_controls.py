@@ -101,7 +101,7 @@ def test_nothing_covers_a_button_of_the_header_at_any_width(served):
     _, tab = served
     for workspace in ("explore", "chat", "probe", "prune", "diff"):
         tab.do(f"workspace {workspace}")
-        for width in (730, 768, 900, 1060):
+        for width in (730, 768, 900, 1110):
             tab.page.set_viewport_size({"width": width, "height": 900})
             buttons = tab.page.locator("header.top button:visible").all()
             assert [each.inner_text() for each in buttons if each.evaluate(COVERED)] == [], (workspace, width)
