@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 import torch
-from support import encoders, image_encoders
+from support import encoders, image_encoders, seq2seq
 from support.serving import complaint, serving, socket_to
 from typer.testing import CliRunner
 
@@ -101,3 +101,11 @@ def test_a_command_line_has_all_that_the_model_was_loaded_with():
     past = PastLoad(name="lora", revision=None, label=None, dtype="bfloat16", arguments=arguments)
     assert shlex.join(past.words) == "lora --dtype bfloat16 --base 'my base' --quantize nf4"
     assert past.model_copy(update={"arguments": {"quantization_config": {"load_in_4bit": True}}}).words is None
+
+
+def test_both_halves_of_a_decoders_block_count_all_its_parameters():
+    model, tokenizer = seq2seq.build("t5")
+    with serving(rk.Prober(model, tokenizer)) as http:
+        found = http.get("prune").json()
+    assert found["problem"] is None
+    assert found["layer_parameters"][5:] == [sum(x.numel() for x in model.decoder.block[1].parameters())] * 2

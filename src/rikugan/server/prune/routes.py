@@ -17,10 +17,12 @@ router = APIRouter()
 @router.get("/prune")
 async def prunable(session: SessionDep, held: Held) -> Prunable:
     binding = held.prober.binding
-    blocks = binding.parts.blocks
+    blocks, stacks = binding.parts.blocks, binding.stacks
+    # Both halves of a decoder's block count all of it, since they go together.
+    wholes = (blocks[n if stacks is None else stacks.layers_of_block(n)[0]].whole for n in range(len(blocks)))
     return Prunable(
         problem=why_not_prunable(binding),
-        layer_parameters=[sum(weight.numel() for weight in block.whole.module.parameters()) for block in blocks],
+        layer_parameters=[sum(weight.numel() for weight in whole.module.parameters()) for whole in wholes],
         fixed=[layer for layer, block in enumerate(blocks) if block.deepstack],
         export_folder=str(session.settings.folders[0].resolve()),
     )
