@@ -101,6 +101,8 @@ def test_the_manuals_commands_run(open_tab, tmp_path):
     base, _ = planted.save(tmp_path)
     with serving(rk.load(base), folders=(tmp_path,)) as http:
         tab = open_tab(str(http.base_url))
-        tab.do("tour off", "diff keep book.txt", *"".join(blocks(ROOT / "docs/diff-workspace.md", "", "text")).splitlines())
+        tab.do(
+            "tour off", "diff keep book.txt", *"".join(blocks(ROOT / "docs/diff-workspace.md", "", "text")).splitlines()
+        )
         tab.page.goto("about:blank")
     assert (tmp_path / "repaired" / "config.json").exists()
