@@ -235,3 +235,24 @@ def test_a_repair_that_rounding_would_lose_is_refused_and_an_adapter_holds_it(tm
         fix.export(tmp_path / "lost")
     assert [file.name for file in tmp_path.iterdir()] == []
     assert fix.export(tmp_path / "held", adapter=True).is_dir()
+
+
+def test_an_adapter_names_no_base_whose_weights_have_changed_since_it_was_loaded(tmp_path):
+    base = tiny.save(tmp_path / "base", tiny.llama())
+    adapters.adapted(model=load(base)).save_pretrained(tmp_path / "tuned")
+    p, edit = rk.load(tmp_path / "tuned"), rk.Edit.zero("blocks.1.mlp.hook_post", neurons=[2])
+
+    def named(prober, folder):
+        folder = prober.repair.bake(edit, KEEP[:1]).export(tmp_path / folder, adapter=True)
+        return json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+    p.model.model.layers[0].mlp.up_proj.lora_B["default"].weight.data *= 2
+    assert named(p, "trained on") == str(base)
+    assert named(rk.Prober(p.peft_model.merge_and_unload(), p.processor), "merged") is None
+
+
+def test_predictions_that_overflow_are_not_reported_as_unmoved():
+    model = tiny.llama(tie_word_embeddings=False)
+    model.get_input_embeddings().weight.data[KEEP[-1][-1]] = torch.inf
+    with pytest.raises(rk.NumericalError):
+        rk.Prober(model).repair.bake(rk.Edit.skip(1), KEEP)

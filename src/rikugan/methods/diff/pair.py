@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from rikugan.core.call import Reference, call
 from rikugan.core.errors import ArgumentError
 from rikugan.core.progress import Progress, Report
@@ -144,8 +142,3 @@ def _of_shapes(base: Binding, tuned: Binding) -> str | None:
         if (sizes := (ours.widths.get(site), theirs.widths.get(site)))[0] != sizes[1]:
             return f"{site.name} is " + " and ".join("missing" if x is None else str(list(x)) for x in sizes)
     return None
-
-
-def kl(log_probs: Tensor, others: Tensor) -> Tensor:
-    """KL(first ‖ second) along the last axis, in nats."""
-    return (log_probs.exp() * (log_probs - others.to(log_probs.device))).nansum(-1)

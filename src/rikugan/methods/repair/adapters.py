@@ -57,12 +57,20 @@ def base_of(binding: Binding) -> tuple[str | None, str | None]:
     """The name and revision of the model that an adapter is for. None for one that is known only in memory."""
     origin, identity = origin_of(binding.model), binding.shape.identity
     configs = list((getattr(binding.model, "peft_config", None) or {}).values())
+    if not binding.watch.has_first_weights(_under_adapters(binding.model)):  # as once an adapter is merged in
+        return None, None
     if origin is not None and origin.base is not None:
         name, _, commit = (origin.base, "", "") if Path(origin.base).is_dir() else origin.base.partition("@")
         return name, commit or None
-    if configs:
+    if configs and any(innermost(module) is not module for module in binding.model.modules()):
         return configs[0].base_model_name_or_path or None, configs[0].revision
     return (origin.name, origin.commit) if origin and identity and identity.checkpoint else (None, None)
+
+
+def _under_adapters(module: nn.Module) -> Iterator[nn.Module]:
+    yield (inner := innermost(module))
+    for child in inner.children():
+        yield from _under_adapters(child)
 
 
 @torch.no_grad()

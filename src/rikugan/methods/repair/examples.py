@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rikugan.core.errors import PromptError
+from rikugan.core.errors import NumericalError, PromptError
 from rikugan.engine import planning
 from rikugan.engine.passes.differentiable import forward
 from rikugan.engine.runs import Cancel, Edits
@@ -73,6 +73,12 @@ def batches(binding: Binding, inputs: Sequence[Encoded], *, graph: bool = False)
         yield batch
 
 
+def kl(log_probs: Tensor, others: Tensor) -> Tensor:
+    """KL(first ‖ second) along the last axis, in nats. A token that both rule out adds nothing."""
+    terms = log_probs.exp() * (log_probs - others.to(log_probs.device))
+    return terms.where(~log_probs.isneginf(), 0).sum(-1)
+
+
 def compared(models: Sequence[Predictor], inputs: Sequence[Encoded], reduce: Callable[..., Any]) -> list[Any]:
     """For each input, `reduce` of its number and each model's log-probabilities [row, vocab]."""
     found = dict[int, Any]()
@@ -80,6 +86,8 @@ def compared(models: Sequence[Predictor], inputs: Sequence[Encoded], reduce: Cal
         for numbers in batches(models[0].binding, inputs):
             some = [inputs[n] for n in numbers]
             first, *others = (model.rows(some) for model in models)
+            if any(x.isnan().any() for x in (first, *others)):
+                raise NumericalError("The predictions aren't finite on this text. Use bfloat16 or float32.")
             each = (x.to(first.device).split([len(y.spans[ROWS]) for y in some]) for x in (first, *others))
             found |= {number: reduce(number, *own) for number, *own in zip(numbers, *each, strict=True)}
     return [found[number] for number in range(len(inputs))]

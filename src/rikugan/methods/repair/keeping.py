@@ -18,8 +18,7 @@ from rikugan.data.corpus import Corpus, as_corpus
 from rikugan.data.neutral import SENTENCES, varied_text
 from rikugan.engine.capture import special_ids
 from rikugan.engine.passes import lists
-from rikugan.methods.diff.pair import kl
-from rikugan.methods.repair.examples import ROWS, Predictor, Teaching, as_they_are, compared, reading, with_reply
+from rikugan.methods.repair.examples import ROWS, Predictor, Teaching, as_they_are, compared, kl, reading, with_reply
 from rikugan.methods.repair.fitting import Lesson
 from rikugan.methods.repair.report import RepairCase
 from rikugan.model import low_rank, sites

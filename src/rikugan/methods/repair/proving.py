@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from rikugan.core.errors import UnsupportedModelError
-from rikugan.methods.diff.pair import kl
 from rikugan.methods.exporting.verifying import plain_logits, trial_prompt, verify
-from rikugan.methods.repair.examples import ROWS, Predictor, reading
+from rikugan.methods.repair.examples import ROWS, Predictor, kl, reading
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.precision import HALVES

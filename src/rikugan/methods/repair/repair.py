@@ -31,6 +31,7 @@ from rikugan.methods.repair.report import RepairReport
 from rikugan.methods.repair.saving import RepairParts, as_result
 from rikugan.model.adapted.merging import needs_merging
 from rikugan.model.inputs.prompts import Encoded
+from rikugan.model.loading.loader import is_folder_name
 from rikugan.model.low_rank import Factors, LowRank
 from rikugan.model.placement import execution_device
 from rikugan.model.precision import HALVES
@@ -133,7 +134,7 @@ class Repair:
             model, texts = merged(binding, self._changes, portable=True), self._texts("library_name: transformers\n")
             write_checkpoint(binding, model, target, lambda read: self._verify(read, "The checkpoint"), texts)
             return target
-        named = adapters.base_of(binding) if base is None else (os.fspath(base), None)
+        named = adapters.base_of(binding) if base is None else (os.path.expanduser(base), None)  # noqa: PTH111
         lora = adapters.lora_of(binding, self._changes, named)
         size, texts = sum(x.nbytes for x in lora.tensors.values()), self._texts(*_of_adapter(lora, named[0]))
         with drafting(binding, target, size, texts) as draft:
@@ -179,7 +180,7 @@ class Repair:
 
 def _of_adapter(lora: adapters.LoraFiles, base: str | None) -> tuple[str, str]:
     """Its card's header, and how to use it. A folder's path is not published."""
-    on_the_hub = base is not None and not Path(base).exists() and not Path(base).is_absolute()
+    on_the_hub = base is not None and not is_folder_name(base)
     header = "library_name: peft\n" + (f"base_model: {json.dumps(base)}\n" if on_the_hub else "") + "tags: [lora]\n"
     name = markdown_text(base if on_the_hub else Path(base).name) if base else "the very model that was repaired"
     holds = " It holds the fine-tune as well as the repair, and replaces the fine-tune's adapter."

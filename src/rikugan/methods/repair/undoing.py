@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
-from rikugan.methods.diff.pair import ModelPair, kl
+from rikugan.methods.diff.pair import ModelPair
 from rikugan.methods.repair import keeping
-from rikugan.methods.repair.examples import Predictor, Teaching, compared, varied, with_reply
+from rikugan.methods.repair.examples import Predictor, Teaching, compared, kl, varied, with_reply
 from rikugan.methods.repair.fitting import FitSettings, Lesson, fit
 from rikugan.methods.repair.keeping import HABIT_KL, REPLY_TOKENS, Habit
 from rikugan.methods.repair.report import RepairCase, RepairReport

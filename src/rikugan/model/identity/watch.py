@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from threading import get_ident
@@ -71,7 +71,13 @@ class Watch:
         found = inventory(model)
         self._read(found)
         self._first: Identity | None = None
+        self._first_weights = origin.first_weights(model, (each.exact for each in self._digests.values()))
         self.state = self._state_of(found)
+
+    def has_first_weights(self, modules: Iterable[nn.Module]) -> bool:
+        """Whether, at the last look, these held only weights that the model had when it was first bound."""
+        owners = set(map(id, modules))
+        return all(x.exact in self._first_weights for (owner, _), x in self._digests.items() if owner in owners)
 
     def _digests_for(self, other: nn.Module) -> dict[Slot, Digests]:
         known = {_address(place): self._digests.get(_slot(place)) for place in inventory(self._model).weights}

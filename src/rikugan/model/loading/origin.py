@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class Origin:
 
 _ORIGINS: WeakKeyDictionary[nn.Module, tuple[Origin, str]] = WeakKeyDictionary()
 _FIRST: WeakKeyDictionary[nn.Module, Identity] = WeakKeyDictionary()
+_FIRST_WEIGHTS: WeakKeyDictionary[nn.Module, frozenset[bytes]] = WeakKeyDictionary()
 
 
 def note(model: nn.Module, origin: Origin, sources: Sequence[str | Path]) -> None:
@@ -85,3 +86,8 @@ def first_identity(model: Any, present: Identity) -> Identity:
     """The identity that a model had when it was first bound. `rk.load` binds before anyone else holds the model."""
     checkpoint = _ORIGINS[model][1] if model in _ORIGINS else None
     return _FIRST.setdefault(model, replace(present, checkpoint=checkpoint))
+
+
+def first_weights(model: Any, present: Iterable[bytes]) -> frozenset[bytes]:
+    """The digests of the weights that it had then."""
+    return _FIRST_WEIGHTS.setdefault(model, frozenset(present))
