@@ -136,7 +136,14 @@ def test_a_repair_outlives_its_server_and_its_trial_export_and_script_agree(tmp_
 def test_edits_at_one_token_are_baked_in_at_all_and_a_fact_is_corrected(served, tmp_path, monkeypatch):
     edit = {"site": "blocks.1.mlp.hook_post", "op": "zero", "neurons": [3, 5], "positions": [2]}
     served.http.post("/inference/run", json={"id": "run", "prompt": "cab q", "edits": [edit]}).raise_for_status()
-    report = served.ask("bake", id="fix", recording="run", prompts=["cab q"], **KEEP)["result"]["report"]
+    keep = [[{"role": "user", "content": "a b"}], str(tmp_path / "book.txt")]
+    report = served.ask("bake", id="fix", recording="run", prompts=["cab q"], **KEEP | {"keep": keep})["result"][
+        "report"
+    ]
+    corpus, wide = rk.Corpus(rk.sample_text(), 32, 1), rk.Edit.zero(edit["site"], neurons=edit["neurons"])
+    (over_its_reply,) = rk.load(tmp_path / "tuned").repair.bake(wide, [corpus, keep[0]]).report.neighbours
+    assert report["neighbours"][0]["kl"] == pytest.approx(over_its_reply.kl, rel=1e-3)
+    assert report["neighbours"][1]["prompt"].endswith("book.txt")
     assert [x["widened"] for x in report["baked"]] == [True]
     folder = served.ask("export", repair="fix", folder="baked")["result"]["exported"]["folder"]
     matrix = transformers.AutoModelForCausalLM.from_pretrained(folder).model.layers[1].mlp.down_proj.weight

@@ -91,10 +91,9 @@ def _checked(asked: Diff, tuned: HeldModel, base: HeldModel | None) -> Diff:
     binding = tuned.prober.binding
     if base is not None and fitted_size(base.prober.binding, binding) is None:
         comparable(base.prober.binding, binding)
-    for prompt in asked.prompts:
+    for prompt in (*asked.prompts, *asked.keep):
         encode(binding, as_input(prompt))
-    keep = [list(encode(binding, as_input(each)).ids) for each in asked.keep]  # as text, one could pass for a path
-    return asked.model_copy(update={"model": tuned.handle, "base": base and base.handle, "keep": keep, "request": None})
+    return asked.model_copy(update={"model": tuned.handle, "base": base and base.handle, "request": None})
 
 
 @dataclass
