@@ -68,3 +68,23 @@ def test_a_prompt_ends_before_its_reply(tmp_path):
     ):
         (tmp_path / name).write_bytes(text.encode())
         assert read_prompts(tmp_path / name) == expected
+
+
+def test_a_markdown_fence_is_no_prompt(tmp_path):
+    def read(name, text):
+        (tmp_path / name).write_text(text)
+        return read_prompts(tmp_path / name)
+
+    assert read("a.csv", 'Here:\n```csv\nprompt\none\n"two\n```\nthree"\n```\n\n') == ["one", "two\n```\nthree"]
+    assert read("a.txt", "```text\none\ntwo\n```\n") == ["one", "two"]
+    assert read("a.txt", "```python\n```c\none") == ["```python", "```c", "one"]
+    for name, text in (
+        ("a.csv", "```\nprompt\none\n```\nEnjoy!"),
+        ("a.txt", "Here:\n```\none\n```"),
+        ("a.md", "```csv\nprompt\none\n```"),
+        ("a.jsonl", '```json\n{"prompt": "one"}\n```'),
+    ):
+        with pytest.raises(rk.FileError, match="Markdown fence"):
+            read(name, text)
+    (tmp_path / "pairs.csv").write_text("```\nclean,corrupt,answer,wrong\na,b, c, d\n```")
+    assert len(rk.read_pairs(tmp_path / "pairs.csv")) == 1

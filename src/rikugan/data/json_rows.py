@@ -12,7 +12,7 @@ from typing import Any
 
 from rikugan.core.errors import ArgumentError, FileError
 from rikugan.core.limits import MOST_DEPTH, parse_json, require_shallow
-from rikugan.data.records import MOST_LINE_CHARACTERS, lines, normal_name
+from rikugan.data.records import FENCE, MOST_LINE_CHARACTERS, lines, normal_name
 
 _OPENING = 1_000_000
 """The characters that tell the form of a file."""
@@ -25,6 +25,8 @@ def json_rows(source: Iterable[str], name: str, wanted: Collection[str]) -> Iter
     stream = _Stream(source, name)
     stream.read_to(_OPENING)
     first, _, rest = stream.text.lstrip().partition("\n")
+    if FENCE.fullmatch(first):
+        raise FileError(f"{name} starts with a Markdown fence, which is no JSON. Remove the fence.")
     if rest.strip() and _is_json(first):
         yield from _of_lines(lines(chain([stream.text], stream.source), name), name)
     elif first.startswith("[") and len(stream.text) >= _OPENING:

@@ -10,7 +10,7 @@ import math
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ _NOT_TEXT = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".pdf", ".zip", ".arrow")
 _SEPARATORS = ",;\t|"
 _STAND_IN, _GAP = "\x1f", "\x1e"
 _LINES_ABOVE_HEADER = 20
+FENCE = re.compile(r"\s*(?:`{3,}|~{3,}) *(\w*)\s*")
+"""A line that opens or closes a Markdown code block, and its language."""
 MOST_LINE_CHARACTERS = 20_000_000
 _PIECE = 65_536
 NAME_THE_ENCODING = Advice(", or name its encoding, such as cp1251")
@@ -135,7 +137,8 @@ def table_rows(
     """The rows under the first line that names one of the `wanted` columns. That line also tells the separator.
 
     With `any_header`, a table that names none is read too. Under a header typed as "a, b", one space after a separator
-    is no part of the cell; but the columns of `answers` keep theirs in a row where only they have one.
+    is no part of the cell; but the columns of `answers` keep theirs in a row where only they have one. A Markdown fence
+    around the table is no part of it.
     """
     source = iter(source)
     top = list(islice(source, _LINES_ABOVE_HEADER))
@@ -144,7 +147,7 @@ def table_rows(
     csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_CHARACTERS))
     reader, start = _reader(chain(top[above + 1 :], source), separator, spaced=spaced, strict=True), above + 2
     try:
-        for read in reader:
+        for read in _inside_fence(reader, name) if any(map(FENCE.fullmatch, top[:above])) else reader:
             place, start = f"{name}, line {start}", above + 2 + reader.line_num
             cells, gaps = _cells(read, separator)
             if not "".join(cells).replace(separator, "").strip() or list(map(normal_name, cells)) == header:
@@ -161,6 +164,12 @@ def table_rows(
             yield Record(place, dict(zip(header, cells, strict=False)))
     except csv.Error as error:
         raise FileError(f"{name}, line {start} has a stray or unclosed double quote ({error}).") from error
+
+
+def _inside_fence(rows: Iterator[list[str]], name: str) -> Iterator[list[str]]:
+    yield from takewhile(lambda row: not (len(row) == 1 and FENCE.fullmatch(row[0])), rows)
+    if any("".join(row).strip() for row in rows):
+        raise FileError(f"{name} goes on after its Markdown fence closes. Remove the fence, and all that is no row.")
 
 
 def _reader(source: Iterable[str], separator: str, *, spaced: bool, strict: bool = False) -> Any:
