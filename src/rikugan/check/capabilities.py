@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rikugan.methods.pruning.distilling.training import why_not_distillable
 from rikugan.methods.registry.catalog import all_methods
 from rikugan.methods.registry.library import library_calls
+from rikugan.methods.repair.facade import why_not_repairable
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.surgery import why_not_prunable
@@ -82,7 +84,10 @@ def describe(binding: Binding) -> Description:
         "sweep": (True, None),
         "sae": (True, None),
         "sae.transcoder": lacking(sites.MLP_IN),
-        "prune": unless(why_not_prunable(binding)),
+        "prune": unless(unprunable := why_not_prunable(binding)),
+        "prune.distill": unless(unprunable or why_not_distillable(binding)),
+        "diff": only_if(shape.traits.causal, f"{shape.traits.noun} continues no text"),
+        "repair": unless(why_not_repairable(binding)),
     }
     return Description(
         {
