@@ -1,6 +1,7 @@
 """The Diff workspace's whole path, on a tiny model with two planted habits."""
 
 import runpy
+import threading
 
 import pytest
 from support import planted
@@ -8,6 +9,7 @@ from support.manual import ROOT, blocks
 from support.serving import serving
 
 import rikugan as rk
+from rikugan.jobs.training import _Training
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")]
 
@@ -28,7 +30,21 @@ def trigger(tab, cue):
     tab.page.get_by_label("Tuned reply").get_by_role("button", name=f"Why “{planted.HABITS[cue]}”").wait_for()
 
 
-def find_and_repair(tab):
+def watch_the_training(tab, monkeypatch):
+    """It waits after its second look at the held-out data, until the curve has been seen."""
+    advance, seen = _Training.advance, threading.Event()
+
+    def held_up(self, *arguments):
+        assert self.step < 8 or seen.wait(90)
+        advance(self, *arguments)
+
+    monkeypatch.setattr(_Training, "advance", held_up)
+    tab.page.get_by_role("region", name="Undo a habit").get_by_role("button", name="Undo ").last.click()
+    tab.page.get_by_role("img", name="loss by steps").locator("circle").nth(1).wait_for()
+    seen.set()
+
+
+def find_and_repair(tab, monkeypatch):
     """By mouse. It ends with the repair's report on show."""
     button(tab, "Diff").click()
     tab.page.once("dialog", lambda dialog: dialog.accept("tuned"))
@@ -52,7 +68,7 @@ def find_and_repair(tab):
     tab.page.get_by_label("Text to keep").select_option("file:book.txt")
     button(tab, "Locate").click()
     tab.page.get_by_role("region", name="Result").locator(".figure").first.wait_for()
-    tab.page.get_by_role("region", name="Undo a habit").get_by_role("button", name="Undo ").last.click()
+    watch_the_training(tab, monkeypatch)
     tab.page.get_by_role("table", name="Held-out prompts").wait_for()
 
 
@@ -61,7 +77,7 @@ def test_a_habit_is_found_undone_tried_and_exported_and_the_work_outlives_its_se
     with serving(rk.load(base), folders=(tmp_path,)) as http:
         tab = open_tab(str(http.base_url), refusals=True)
         tab.do("tour off")
-        find_and_repair(tab)
+        find_and_repair(tab, monkeypatch)
         report = tab.page.get_by_role("region", name="Report").inner_text()
         button(tab, "Try it in Chat").click()
         tab.page.get_by_label("Repaired model").wait_for()
@@ -94,6 +110,9 @@ def test_a_habit_is_found_undone_tried_and_exported_and_the_work_outlives_its_se
         button(tab, "Bake in").click()
         tab.page.get_by_role("table", name="Prompt").wait_for()
         assert tab.state("s.diff.repairs.map(each => each.job.task)") == ["undo", "bake"]
+        tab.page.set_viewport_size({"width": 390, "height": 844})
+        assert tab.page.get_by_role("table", name="Prompt").locator("td").first.bounding_box()["width"] > 140
+        assert tab.page.get_by_label("New folder").bounding_box()["width"] > 140
         tab.page.goto("about:blank")
 
 

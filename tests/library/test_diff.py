@@ -57,6 +57,19 @@ def test_a_scan_is_the_kl_of_each_prediction_and_groups_it_by_token(d, tmp_path)
     assert found.plot().axes
 
 
+def test_where_the_first_choices_are_the_same_a_scan_shows_the_token_that_was_raised(llama):
+    tuned, ids = tiny.llama(), WINDOWS[0]
+    tuned.lm_head.weight = torch.nn.Parameter(1.5 * tuned.lm_head.weight.data)  # sharper, and in the same order
+    found, (was, now) = rk.diff(llama, tuned).scan([ids]), (plain(x, ids)[0] for x in (llama.model, tuned))
+    raised = (now.exp() * (now - was)).argmax(-1, keepdim=True)
+    assert found["raised"][0].tolist() == raised[:, 0].tolist()
+    close(found["raised_from"][0], was.gather(1, raised)[:, 0].exp())
+    close(found["raised_to"][0], now.gather(1, raised)[:, 0].exp())
+    worst = found.triggers[0].contexts[0]
+    assert (worst.base.id, worst.raised.id) == (worst.tuned.id, int(raised[worst.position]))
+    assert f"{100 * worst.raised.base:.2g}%" in str(found)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_at_one_prompt_each_part_drifts_as_hooks_say(family):
     base, chat = families.build(family)[0], [{"role": "user", "content": "a cab"}]

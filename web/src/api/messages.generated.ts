@@ -400,6 +400,7 @@ export interface Disagreement {
   kl: number;
   base: TokenChance;
   tuned: TokenChance;
+  raised: RaisedToken;
 }
 
 export interface DistillSpec {
@@ -1018,6 +1019,13 @@ export interface Quantity {
   group: string | null;
   block: "attn" | "mlp" | null;
   ablatable: boolean;
+}
+
+export interface RaisedToken {
+  id: number;
+  token: string;
+  base: number;
+  tuned: number;
 }
 
 export interface Reading {

@@ -177,7 +177,11 @@ export function RepairView(): ReactNode {
         {base && `, towards ${shortName(base.name)}`}
       </p>
       <Pending progress={progress} doing="Repairing" stops="repair" again="diff resume" />
-      {curve && <Drawing result={curve} inert />}
+      {curve && (
+        <div className="diff-training">
+          <Drawing result={curve} inert />
+        </div>
+      )}
       {found && <Report found={found} />}
       {found && <Exporting key={number} repair={repair} />}
     </section>

@@ -2,7 +2,7 @@
 
 import { memo, type MouseEvent, type ReactNode, useEffect, useMemo, useRef } from "react";
 
-import type { ScanSummary, ScanWindow, TokenChance } from "../api/messages.generated";
+import type { Disagreement, ScanSummary, ScanWindow, Trigger } from "../api/messages.generated";
 import { css } from "../charts/palettes";
 import { colourOf, type Scale } from "../charts/scale";
 import { bytes, number, percent, plural, printable, quote, visible } from "../charts/text";
@@ -18,6 +18,7 @@ import { useFields } from "../shell/widgets/useFields";
 import { Pending } from "./Pending";
 import * as select from "./state/select";
 import { BUILTIN, type Comparison } from "./state/types";
+import { chance, contrast } from "./wording";
 
 const [TYPED, UPLOAD] = ["…typed", "…upload"];
 /** The least that the legend reaches, so that rounding between two equal models isn't lit. */
@@ -47,8 +48,30 @@ export function litStyle(scale: Scale, value: number) {
 /** As running text, but with line breaks showing, since a token may be nothing else. */
 export const inText = (token: string | undefined): string => printable(token ?? "").replaceAll("\n", "↵");
 
-export const chance = (said: TokenChance | undefined): string =>
-  said ? `${visible(said.token)} ${percent(said.prob)}` : "";
+function Said({ at: { base, tuned, raised } }: { at: Disagreement }): ReactNode {
+  if (base.id === tuned.id)
+    return (
+      <span className="diff-raised">
+        <bdi className="clip">{visible(raised.token)}</bdi>
+        <span className="faint">
+          {percent(raised.base)} → {percent(raised.tuned)}
+        </span>
+      </span>
+    );
+  return (
+    <>
+      <bdi className="clip">{visible(base.token)}</bdi>
+      <bdi className="clip">{visible(tuned.token)}</bdi>
+    </>
+  );
+}
+
+function tipOf({ count, contexts: [worst] }: Trigger): string {
+  const seen = `Seen ${plural(count, "time")}.`;
+  if (!worst) return seen;
+  const same = `both say ${visible(worst.base.token)} first, and this adds most to the KL: `;
+  return `${seen} At its worst: ${worst.base.id === worst.tuned.id ? same : ""}${contrast(worst)}`;
+}
 
 function scanFile(file: File | undefined): void {
   if (file) reportOpening(putCorpus(file, file.name).then(({ source }) => (click(`diff scan ${quote(source)}`), "")));
@@ -131,15 +154,14 @@ function Triggers({ scan }: { scan: ScanSummary }): ReactNode {
             ref={each === shown ? row : undefined}
             type="button"
             aria-pressed={each === shown}
-            title={`Seen ${plural(each.count, "time")}. At its worst: ${chance(each.contexts[0]?.base)} → ${chance(each.contexts[0]?.tuned)}`}
+            title={tipOf(each)}
             onClick={() => click(`diff trigger ${rank + 1}`)}
           >
             <span className="clip">
               <bdi>{visible(each.token)}</bdi> {each.count > 1 && <span className="faint">×{each.count}</span>}
             </span>
             <span>{number(each.mean_kl, 2)}</span>
-            <bdi className="clip">{visible(each.contexts[0]?.base.token)}</bdi>
-            <bdi className="clip">{visible(each.contexts[0]?.tuned.token)}</bdi>
+            {each.contexts[0] && <Said at={each.contexts[0]} />}
           </button>
         ))}
       </div>

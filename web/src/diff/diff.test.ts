@@ -11,6 +11,7 @@ import { endingOf, file } from "./state/asking";
 import { withComparison, withMarks, withPair } from "./state/reducers";
 import { answerOf, comparisonOf, keyOf, questionOf } from "./state/select";
 import type { Comparison, Done } from "./state/types";
+import { contrast } from "./wording";
 
 const model = (handle: string, name = handle) => ({ handle, name, derived: null });
 const [base, tuned] = [model("b"), model("t")];
@@ -93,4 +94,12 @@ test("each cell of the model reads its own layer, head and token", () => {
     title: "head 1.2",
     lines: ["token 4  e", expect.stringMatching(/^drift 20 /)],
   });
+});
+
+test("where both models have the same first choice, a trigger shows the token that was raised", () => {
+  const said = (id: number, token: string, prob: number) => ({ id, token, prob });
+  const raised = { id: 3, token: "z", base: 0.01, tuned: 0.4 };
+  const at = { window: 0, position: 0, text: "", kl: 1, base: said(1, "a", 0.9), raised };
+  expect(contrast({ ...at, tuned: said(1, "a", 0.5) })).toBe("z 1.00% → 40.0%");
+  expect(contrast({ ...at, tuned: said(2, "b", 0.5) })).toBe("a 90.0% → b 50.0%");
 });

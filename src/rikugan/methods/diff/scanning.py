@@ -33,14 +33,24 @@ from rikugan.jobs.executor import Shard, TaskContext
 from rikugan.methods.diff.pair import WINDOW, ModelPair, StandIn
 from rikugan.methods.diff.results import DiffReport, summary
 from rikugan.methods.lenses.base import largest
+from rikugan.methods.why.sentences import percent
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.views.why_schema import TokenChance
 
-_COLUMNS = ("kl", "base_choice", "base_prob", "tuned_choice", "tuned_prob")
+_COLUMNS = ("kl", "base_choice", "base_prob", "tuned_choice", "tuned_prob", "raised", "raised_from", "raised_to")
 _CONTEXTS, _CONTEXT_TOKENS, _SHOWN_CHARACTERS = 3, 24, 48
 _LEAST_KL = 1e-4
 """Below this, a difference may be the rounding of float32."""
+
+
+class RaisedToken(BaseModel):
+    """The token that adds most to the KL, and each model's probability of it."""
+
+    id: int
+    token: str
+    base: float
+    tuned: float
 
 
 class Disagreement(BaseModel):
@@ -51,6 +61,8 @@ class Disagreement(BaseModel):
     kl: float
     base: TokenChance
     tuned: TokenChance
+    """Each model's first choice."""
+    raised: RaisedToken
 
 
 class Trigger(BaseModel):
@@ -144,10 +156,20 @@ def _summary(facts: dict[str, Any], triggers: Sequence[Trigger]) -> dict[str, An
     rows = [["After", "Seen", "Mean KL", "Worst context", "Base says", "Tuned says"]]
     for each in triggers:
         worst = each.contexts[0]
-        said = (f"{visible(x.token)} {x.prob:.0%}" for x in (worst.base, worst.tuned))
         context = " ".join(worst.text.split())[-_SHOWN_CHARACTERS:]
-        rows.append([visible(each.token), str(each.count), f"{each.mean_kl:.3g}", context, *said])
+        rows.append([visible(each.token), str(each.count), f"{each.mean_kl:.3g}", context, *_said(worst)])
     return summary([head] if triggers else [head, "The two models agree at every token."], rows, (1, 2))
+
+
+def _said(found: Disagreement) -> list[str]:
+    """Each model's first choice. If that is one token, it shows no difference, and the token that was raised does."""
+    if found.base.id != found.tuned.id:
+        return [f"{visible(x.token)} {x.prob:.0%}" for x in (found.base, found.tuned)]
+    before, after = (f"{visible(found.raised.token)} {percent(x)}" for x in (found.raised.base, found.raised.tuned))
+    return [
+        before,
+        after if found.raised.id == found.base.id else f"{after} (both put {visible(found.base.token)} first)",
+    ]
 
 
 def _of_batch(pair: ModelPair, cancel: Cancel, batch: Sequence[Encoded]) -> list[Tensor]:
@@ -176,8 +198,11 @@ def _of_logits(base: Tensor, tuned: Tensor) -> list[Tensor]:
     for logits in (base, tuned):
         top, choice = largest(torch.log_softmax(logits, -1, out=logits), 1)
         choices += [choice[:, 0].int(), top[:, 0].exp().float()]
-    terms = torch.sub(tuned, base, out=base).mul_(tuned.exp_())
-    return [terms.nansum(-1).clamp(min=0).float(), *choices]
+    terms = torch.sub(tuned, base, out=base).mul_(tuned.exp_()).nan_to_num_(0, torch.inf, -torch.inf)
+    term, raised = largest(terms, 1)
+    after = tuned.gather(-1, raised)
+    before = after * (-term / after).nan_to_num(0).exp()  # a term is after × log(after / before)
+    return [terms.sum(-1).clamp(min=0).float(), *choices, raised[:, 0].int(), before[:, 0].float(), after[:, 0].float()]
 
 
 def _triggers(pair: ModelPair, tensors: dict[str, Tensor], count: int) -> list[Trigger]:
@@ -192,9 +217,12 @@ def _triggers(pair: ModelPair, tensors: dict[str, Tensor], count: int) -> list[T
             return TokenChance(id=int(token), token=vocabulary.label(int(token)), prob=prob)
 
         text = vocabulary.text(ids[window, max(0, position + 1 - _CONTEXT_TOKENS) : position + 1].tolist())
-        size = float(tensors["kl"][window, position])
+        size, token, before, after = (
+            tensors[name][window, position].item() for name in ("kl", "raised", "raised_from", "raised_to")
+        )
+        raised = RaisedToken(id=int(token), token=vocabulary.label(int(token)), base=before, tuned=after)
         return Disagreement(
-            window=window, position=position, text=text, kl=size, base=said("base"), tuned=said("tuned")
+            window=window, position=position, text=text, kl=size, base=said("base"), tuned=said("tuned"), raised=raised
         )
 
     def trigger(token: int) -> Trigger:

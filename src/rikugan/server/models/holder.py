@@ -361,5 +361,6 @@ def _require_room(
         free, taken = size_text(needed.free_bytes + freed), size_text(sum(each.n_bytes for each in kept))
         raise MemoryBudgetError(
             f"{needed.what} would take about {size_text(needed.n_bytes)}, and {free} is free while {_names(kept)} "
-            f"loaded, in {taken}. Unload a model first."
+            f"loaded, in {taken}. Unload a model first. To hold both, start the server with smaller weights: "
+            "--dtype or --quantize."
         ) from None

@@ -1,8 +1,8 @@
 /** The verbs of `diff` that scan a text, compare on one prompt, and look at what moved. */
 
-import type { DiffResult, ScanSummary, TokenChance } from "../../api/messages.generated";
+import type { DiffResult, ScanSummary } from "../../api/messages.generated";
 import { Refusal } from "../../api/source";
-import { number, percent, plural, printable, visible } from "../../charts/text";
+import { number, plural, printable, visible } from "../../charts/text";
 import { addRun, showing } from "../../explore/state/recordings";
 import { toScene } from "../../features/state/select";
 import { readCell } from "../../probe/commands/results";
@@ -23,6 +23,7 @@ import { withText } from "../state/reducers";
 import * as select from "../state/select";
 import { askAgain, fellShort, outcomeOf } from "../state/sync";
 import { BUILTIN, COLOURINGS, type Done, PICTURED, type Pictured, SIDES, type Slot } from "../state/types";
+import { chance, contrast } from "../wording";
 import { change, show, STOPPED, typedExample, type Verb } from "./verb";
 
 const MOST_TYPED = 20_000;
@@ -31,8 +32,6 @@ export const textNamed = async (name: string): Promise<typeof BUILTIN> => {
   const { source, name: title } = name === BUILTIN.source ? BUILTIN : await corpusNamed(name);
   return { source, name: title };
 };
-
-const chanceText = ({ token, prob }: TokenChance): string => `${visible(token)} ${percent(prob)}`;
 
 export const sentencesOf = ({ sentences, data }: DiffResult): string[] =>
   [...new Set([...sentences, ...(data?.description.notices.map(({ text }) => text) ?? [])])].map(printable);
@@ -74,7 +73,7 @@ const scan: Verb = async (args) => {
   show({ view: "scan" });
   const found = (await answered("scan"))?.found;
   const rows = found?.scan?.triggers.slice(0, 8).map(({ token, count, mean_kl, contexts: [worst] }, rank) => {
-    const said = worst ? `${chanceText(worst.base)} → ${chanceText(worst.tuned)}` : "";
+    const said = worst ? contrast(worst) : "";
     return `${rank + 1}  ${visible(token)} ×${count}, KL ${number(mean_kl, 3)}: ${said}`;
   });
   return found ? [...sentencesOf(found), ...(rows ?? [])].join("\n") : STOPPED;
@@ -87,7 +86,7 @@ async function comparedText(): Promise<string> {
   for (const side of SIDES) {
     const reply = (await outcomeOf(side))?.found.reply;
     const first = side === "repaired" ? undefined : compared[side][0];
-    if (reply) lines.push(`${side.padEnd(9)}${first ? `${chanceText(first)}  ` : ""}${JSON.stringify(reply.text)}`);
+    if (reply) lines.push(`${side.padEnd(9)}${first ? `${chance(first)}  ` : ""}${JSON.stringify(reply.text)}`);
   }
   return printable(lines.join("\n"));
 }

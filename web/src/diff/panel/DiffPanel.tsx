@@ -8,7 +8,7 @@ import { Action, click, submitting } from "../../shell/widgets/controls";
 import { useFields } from "../../shell/widgets/useFields";
 import { TextOptions } from "../ScanView";
 import { comparisonOf, missingOf, repairsUnderWay } from "../state/select";
-import type { Comparison, Purpose } from "../state/types";
+import type { Comparison, Purpose, Repair } from "../state/types";
 
 const ADVICE = {
   undo: "Prompts that end where the habit shows. There the model is to answer as its base does. Give eight or more, since some are held out.",
@@ -110,21 +110,38 @@ function Correcting({ model, open }: { model: string; open: boolean }): ReactNod
 }
 
 function Repairs(): ReactNode {
-  const { repairs, repair, view } = useFields("diff").diff;
+  const { diff, diffAnswers } = useFields("diff", "diffAnswers");
+  const { repairs, repair, view } = diff;
   if (!repairs.length) return null;
+  const stateOf = ({ job, ended, tuned }: Repair) => {
+    const state = diffAnswers[job.id]?.state;
+    return !ended ? "under way" : state === "stopped" || state === "failed" ? state : shortName(tuned.name);
+  };
   return (
     <section aria-label="Repairs">
       <h2>Repairs</h2>
-      {repairs.toReversed().map(({ number, title, tuned, ended }) => (
-        <div key={number} className="row">
-          <Action line={`diff repair ${number}`} className="grow clip" pressed={number === repair && view === "repair"}>
-            {number} {printable(title)} <span className="faint">{ended ? shortName(tuned.name) : "under way"}</span>
-          </Action>
-          <Action line={`diff forget ${number}`} label={`Forget repair ${number}`} className="small" disabled={!ended}>
-            ✕
-          </Action>
-        </div>
-      ))}
+      {repairs.toReversed().map((each) => {
+        const { number, title, ended } = each;
+        return (
+          <div key={number} className="row">
+            <Action
+              line={`diff repair ${number}`}
+              className="grow clip"
+              pressed={number === repair && view === "repair"}
+            >
+              {number} {printable(title)} <span className="faint">{stateOf(each)}</span>
+            </Action>
+            <Action
+              line={`diff forget ${number}`}
+              label={`Forget repair ${number}`}
+              className="small"
+              disabled={!ended}
+            >
+              ✕
+            </Action>
+          </div>
+        );
+      })}
     </section>
   );
 }

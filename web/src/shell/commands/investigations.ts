@@ -1,6 +1,6 @@
 /** Commands that save a tab's work under a name, and that bring saved or earlier work back. */
 
-import { bytes, plural } from "../../charts/text";
+import { bytes, plural, quote } from "../../charts/text";
 import type { TabState } from "../../api/messages.generated";
 import { hasCode, messageOf, Refusal } from "../../api/source";
 import { contentsOf, leaveWork, listEarlierWork, referencesOf, whenOf } from "../state/keeping";
@@ -99,7 +99,7 @@ export const investigationCommands: Command[] = [
       lastSeen(name).write(listed.find((entry) => entry.name === name)?.modified ?? null);
       const model = getState().loaded?.info.model.id;
       const held = getState().status?.held.some((each) => each.model.id === model);
-      return `Opened ${name}: ${opened}${!model || held ? "" : ` To edit or run more, first \`load ${model}\`.`}`;
+      return `Opened ${name}: ${opened}${!model || held ? "" : ` To edit or run more, first \`load ${quote(model)}\`.`}`;
     },
   },
   {
