@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import adapters, encoders, tiny
+from support import adapters, encoders, planted, tiny
 from support.tiny import close
 
 import rikugan as rk
@@ -256,3 +256,19 @@ def test_predictions_that_overflow_are_not_reported_as_unmoved():
     model.get_input_embeddings().weight.data[KEEP[-1][-1]] = torch.inf
     with pytest.raises(rk.NumericalError):
         rk.Prober(model).repair.bake(rk.Edit.skip(1), KEEP)
+
+
+def test_a_habit_that_was_kept_but_could_not_be_tested_is_reported(tmp_path):
+    d, keep = rk.diff(*planted.save(tmp_path)), [planted.text(40, 0, "j"), *(planted.text(40, n) for n in range(1, 9))]
+    report = d.undo("cab q", keep, **QUICK).report
+    assert report.n_other_habits == 0
+    assert any(f"Other habits show at {keep[0].count('j')} tokens" in text for text in report.notices)
+
+
+def test_a_description_says_whether_a_model_can_be_repaired(llama):
+    for name in ("diff", "repair", "prune.distill"):
+        assert llama.describe()["capabilities"][name] == {"available": True, "reason": None}
+    encoder = rk.Prober(*encoders.build())
+    with pytest.raises(rk.UnsupportedModelError) as refusal:
+        encoder.repair.bake(rk.Edit.skip(0))
+    assert encoder.describe()["capabilities"]["repair"]["reason"] in str(refusal.value)

@@ -306,4 +306,4 @@ class ModelDiff:
         return call("rk.diff", *(model_reference(runner.binding, name) for name, runner in given.items()))
 
     def __repr__(self) -> str:
-        return f"<ModelDiff of {self.base.shape.name} and {self.tuned.shape.name}>"
+        return f"<ModelDiff of {ModelPair(self.base.binding, self.tuned.binding).names()}>"

@@ -37,6 +37,12 @@ class ModelPair(NamedTuple):
         base = {x: own[x] for x in ("model", "revision", "fingerprint")}
         return provenance(self.tuned, method, prompts) | {"base": base, "notices": [*notices, *self.notices()]}
 
+    def names(self) -> str:
+        """Two revisions of one model are told apart."""
+        shapes = [binding.shape for binding in self]
+        alike = shapes[0].name == shapes[1].name and shapes[0].revision != shapes[1].revision
+        return " and ".join(f"{x.name}@{x.revision[:8]}" if alike and x.revision else x.name for x in shapes)
+
     def notices(self) -> list[str]:
         (ours, theirs), found = (binding.shape.dtype for binding in self), list[str]()
         if ours != theirs:
@@ -105,7 +111,7 @@ def comparable(base: Binding, tuned: Binding) -> ModelPair:
             )
     if difference := _of_vocabularies(base, tuned) or _of_shapes(base, tuned):
         raise ArgumentError(
-            f"{base.shape.name} and {tuned.shape.name} can't be compared: {difference}. "
+            f"{ModelPair(base, tuned).names()} can't be compared: {difference}. "
             "A diff is of one model before and after a change."
         )
     return ModelPair(base, tuned)

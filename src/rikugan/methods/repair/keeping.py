@@ -194,6 +194,11 @@ def kept_text(
     left_out = f"The text to keep shows the unwanted habit itself at {sum(dropped)} tokens, which were left out."
     habits = None if base is None else [x.habits for x in reported]
     notices = text.notices + ([left_out] if sum(dropped) else [])
+    if (n_kept := sum(int(x.habits.sum()) for x in trained if x.given)) and not any(x.habits.any() for x in reported):
+        notices.append(
+            f"Other habits show at {n_kept:,} tokens of the text to keep. Those were trained on, and too few windows "
+            "have them to test any. Give more text that shows them."
+        )
     return KeptText(lessons, [x.example.prompt for x in reported], text.marked, habits, notices)
 
 

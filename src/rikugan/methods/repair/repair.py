@@ -136,7 +136,7 @@ class Repair:
             return target
         named = adapters.base_of(binding) if base is None else (os.path.expanduser(base), None)  # noqa: PTH111
         lora = adapters.lora_of(binding, self._changes, named)
-        size, texts = sum(x.nbytes for x in lora.tensors.values()), self._texts(*_of_adapter(lora, named[0]))
+        size, texts = sum(x.nbytes for x in lora.tensors.values()), self._texts(*_of_adapter(lora, *named))
         with drafting(binding, target, size, texts) as draft:
             lora.write(draft)
             self._adapted(draft, target.name)
@@ -178,11 +178,12 @@ class Repair:
         return f"<Repair of {self._binding.shape.name} by {self.report.kind}, in {len(self._changes)} matrices>"
 
 
-def _of_adapter(lora: adapters.LoraFiles, base: str | None) -> tuple[str, str]:
+def _of_adapter(lora: adapters.LoraFiles, base: str | None, revision: str | None) -> tuple[str, str]:
     """Its card's header, and how to use it. A folder's path is not published."""
     on_the_hub = base is not None and not is_folder_name(base)
     header = "library_name: peft\n" + (f"base_model: {json.dumps(base)}\n" if on_the_hub else "") + "tags: [lora]\n"
     name = markdown_text(base if on_the_hub else Path(base).name) if base else "the very model that was repaired"
+    name += f" at revision {markdown_text(revision)}" if on_the_hub and revision else ""
     holds = " It holds the fine-tune as well as the repair, and replaces the fine-tune's adapter."
     use = f"This is a LoRA for {name}.{holds if lora.holds_the_fine_tune else ''}"
     if lora.settings["lora_bias"]:
