@@ -201,8 +201,6 @@ def test_a_masked_model_is_pruned_by_its_loss_at_masks(model_type, tmp_path):
     close(evaluation["kl"], damage["score"][1], 1e-4)
     pruned = rk.load(p.prune.export([1], tmp_path / "pruned", evaluation=evaluation))
     close(pruned.run(TEXT).logits(), p.run(TEXT, rk.Edit.skip(1)).logits(), 3e-4)
-    with pytest.raises(rk.UnsupportedModelError, match="a text classifier predicts none"):
-        rk.Prober(*encoders.build(task="classify-text")).prune.damage([text])
 
 
 def hooked(model, module, hook, inputs):

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from rikugan.methods.pruning.plan import PrunePlan
     from rikugan.methods.registry.requests import RequestInputs
 
-_SEARCH_WINDOWS = 4
+_WINDOWS, _TEXTS = (4, 24), (32, 400)
+"""How many to score, search and evaluate on, and to heal on."""
+_BUILT_IN = "built-in"
 
 
 @loads_a_model
@@ -37,7 +39,9 @@ def prune(
     model: Model,
     corpus: Annotated[
         list[str] | None,
-        typer.Option(help="Text to choose and heal on; may be repeated. By default the model samples some."),
+        typer.Option(
+            help="Text to choose and heal on, or built-in; may be repeated. By default the model samples some."
+        ),
     ] = None,
     remove: Annotated[int | None, typer.Option(min=1, help="Search for this many layers to drop.")] = None,
     drop: Annotated[str | None, typer.Option(help="Drop these layers, such as 3,4.")] = None,
@@ -48,8 +52,13 @@ def prune(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A new folder for the pruned model.")] = None,
     window: Annotated[int | None, typer.Option(min=2, help="Tokens in a window. By default 256.")] = None,
-    windows: Annotated[int, typer.Option(min=1, help="Windows to score, search and evaluate on.")] = _SEARCH_WINDOWS,
-    heal_windows: Annotated[int, typer.Option(min=1, help="Windows to heal on.")] = 24,
+    windows: Annotated[
+        int | None,
+        typer.Option(min=1, help="Windows to score, search and evaluate on. By default 4, or a classifier's 32 texts."),
+    ] = None,
+    heal_windows: Annotated[
+        int | None, typer.Option(min=1, help="Windows to heal on. By default 24, or a classifier's 400 texts.")
+    ] = None,
     skip: Annotated[
         int, typer.Option(min=0, help="Set the corpus's first windows aside. Without --held-out, evaluate on them.")
     ] = 0,
@@ -84,20 +93,31 @@ def prune(
             raise ArgumentError(f"There is nothing to {verb}. Add --remove N or --drop LAYERS.")
     if checkpoint is not None and distill is None:
         raise ArgumentError("--checkpoint is for a distillation. Add --distill TOKENS.")
+    from rikugan.data.corpus import text_by_text
     from rikugan.data.sampled import SampledCorpus
     from rikugan.methods.exporting.folders import require_new_folder
     from rikugan.methods.pruning.measuring import WINDOW
     from rikugan.methods.pruning.plan import PrunePlan
 
-    def text(names: list[str] | None, count: int, seed: int = 0, skip: int = 0) -> Corpus:
-        return reading.corpus(names, window, count, skip) if names else SampledCorpus(count, window, seed)
+    def text(names: list[str] | None, count: int | None, seed: int = 0, skip: int = 0) -> Corpus:
+        return reading.corpus(_files(names), window, count, skip) if names else SampledCorpus(count or 1, window, seed)
 
-    choosing, healing = (text(corpus, count, seed=skip, skip=skip) for count in (windows, heal_windows))
-    testing = text(corpus, skip) if skip and not held_out else text(held_out, windows, seed=1)
+    for names in (corpus, held_out):  # so that a missing file doesn't cost the load
+        text(names, 1)
     options = {"answers": answers.value, "tokenizer": tokenizer, "add_spaces": add_spaces, "encoding": reading.encoding}
     asked = None if pairs is None else _read_pairs(pairs, metric.value, probe.columns_of(pair_column), options)
     with nullcontext() if out is None else locked(require_new_folder(out, model)):
         pruning = (prober := load(model, loading)).prune
+        words = prober.shape.traits.gives_words
+        usual = _WINDOWS if words else _TEXTS
+        windows, heal_windows = windows or usual[0], heal_windows or usual[1]
+        if not words:  # it writes no text, so up to half of the corpus is set aside to evaluate on
+            corpus = corpus or [_BUILT_IN]
+            if (remove or chosen) and not (skip or held_out):
+                skip = (text_by_text(text(corpus, 2 * windows)).count(prober.binding, WINDOW) or 0) // 2
+                held_out = None if skip else corpus
+        choosing, healing = (text(corpus, count, seed=skip, skip=skip) for count in (windows, heal_windows))
+        testing = text(corpus, skip) if skip and not held_out else text(held_out, windows, seed=1)
         score_pairs = asked and _pair_scorer(prober, asked)
         say(f"Reading {choosing.description}.")
         if not (remove or chosen):
@@ -109,7 +129,7 @@ def prune(
         small: PrunePlan | Distilled = plan
         if distill is not None:
             size = window or min(WINDOW, prober.shape.context_length or WINDOW)
-            teaching = reading.corpus(corpus, window, None, skip) if corpus else text(None, distill // size + 1, skip)
+            teaching = text(corpus, None, skip=skip) if corpus else text(None, distill // size + 1, skip)
             small = pruning.distill(plan, teaching, distill, checkpoint=checkpoint)
         result = pruning.evaluate(small, testing)
         found = result.metadata | _distillation(small) | ({"pairs": score_pairs(small)} if score_pairs else {})
@@ -118,10 +138,17 @@ def prune(
             say(f"Wrote {pruning.export(small, out, evaluation=result)}, and verified it by loading it.")
 
 
+def _files(names: list[str]) -> list[str]:
+    from rikugan.data.neutral import sample_text
+
+    return [str(sample_text()) if name == _BUILT_IN and not Path(name).exists() else name for name in names]
+
+
 def _scores(pruning: Pruning, corpus: Corpus, cluster: str | None) -> dict[str, Any]:
     influence, damage = pruning.block_influence(corpus, cluster=cluster), pruning.damage(corpus, cluster=cluster)
-    scores = {"block_influence": influence["score"].tolist(), "kl": damage["score"].tolist()}
-    return damage.metadata | scores | {"perplexity": damage["perplexity"].tolist()}
+    scores = {"block_influence": influence["score"], damage.metadata.get("measure", "kl"): damage["score"]}
+    scores |= {name: damage[name] for name in damage.tensors if name != "score"}
+    return damage.metadata | {name: values.tolist() for name, values in scores.items()}
 
 
 def _read_pairs(file: Path, metric: Any, columns: dict[str, str], options: dict[str, Any]) -> RequestInputs:
@@ -174,11 +201,19 @@ def _pairs_as_text(found: dict[str, Any]) -> list[str]:
 
 
 def _scores_as_text(found: dict[str, Any]) -> str:
-    scores = enumerate(zip(found["block_influence"], found["kl"], found["perplexity"], strict=True))
-    rows = [(str(layer), f"{influence:.4f}", f"{kl:.4f}", f"{loss:.1f}") for layer, (influence, kl, loss) in scores]
-    perplexity = f"perplexity without it (with all: {found['original_perplexity']:.1f})"
-    header = ("layer", "Block Influence", "KL without it", perplexity)
-    return f"{table([header, *rows], numbers=range(4))}\n{found['caveat']}"
+    from rikugan.methods.descriptions.pruning import MEASURES
+
+    measure = found.get("measure", "kl")
+    columns = {
+        "layer": [*map(str, range(len(found[measure])))],
+        "Block Influence": [f"{x:.4f}" for x in found["block_influence"]],
+        f"{MEASURES[measure]} without it": [f"{x:.4f}" for x in found[measure]],
+    }
+    if "perplexity" in found:
+        title = f"perplexity without it (with all: {found['original_perplexity']:.1f})"
+        columns[title] = [f"{x:.1f}" for x in found["perplexity"]]
+    rows = [tuple(columns), *zip(*columns.values(), strict=True)]
+    return f"{table(rows, numbers=range(len(columns)))}\n{found['caveat']}"
 
 
 def _mechanism_as_text(found: dict[str, Any]) -> str:
@@ -199,6 +234,17 @@ def _evaluation_as_text(found: dict[str, Any]) -> str:
         "  perplexity {original_perplexity:.1f} -> {perplexity:.1f}, KL {kl:.3f}, same top token {top1_agreement:.0%}",
         "  parameters {original_n_parameters:,} -> {n_parameters:,}, generation {speedup:.2f} times as fast",
     ]
+    if "perplexity" not in found:
+        figures = {
+            "kl": "KL {kl:.4f}, same top class {top1_agreement:.0%}",
+            "cosine_distance": "1 - cosine with the whole model's embedding {cosine_distance:.4f}",
+            "logit_change": "mean logit change {logit_change:.4f}",
+        }
+        lines = [
+            "Without layers {drop}, on {n_texts:,} texts of {corpus}:",
+            *(f"  {line}" for name, line in figures.items() if name in found),
+            "  parameters {original_n_parameters:,} -> {n_parameters:,}, {speedup:.2f} times as fast",
+        ]
     lines = [line.format(**found) for line in lines]
     lines += [f"  {_mechanism_as_text(kind)}" for kind in found["mechanisms"]]
     lines += [f"{name:>10}: {text!r}" for sample in found["samples"] for name, text in sample.items()]

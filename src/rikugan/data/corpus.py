@@ -7,6 +7,8 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -189,7 +191,8 @@ class Corpus:
                 unchecked = False
                 _warn_of_foreign_ids(binding, place, content)
             try:
-                for window in self._cut(binding, document, size - len(framing.closing(binding))):
+                cut = self._cut(binding, document, size - len(framing.closing(binding)))
+                for window in islice(cut, 1) if self._reading.by_line else cut:
                     yield encode(binding, framing.closed(binding, window)).ids
             except PromptError as error:
                 raise PromptError(f"{place}: " + text_of(error)) from None
@@ -278,6 +281,13 @@ def _tokenized(tokenizer: Any, pieces: Iterable[str]) -> Iterator[int]:
             text, start = text[-2 * _CONTEXT :], _CONTEXT
         text += piece
     yield from between(text, start, len(text) + 1)
+
+
+def text_by_text(corpus: Corpus) -> Corpus:
+    """As a classifier is used: each row, and each line of a text file, is one window. A longer one is truncated."""
+    own = copy(corpus)
+    own._reading = replace(corpus._reading, by_line=True)
+    return own
 
 
 def as_corpus(source: Any) -> Corpus:

@@ -36,6 +36,8 @@ class ReadOptions:
     column: str | None = None
     encoding: str | None = None
     split: str = "train"
+    by_line: bool = False
+    """Whether each line of a text file is a document."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -69,6 +71,9 @@ class ReadOptions:
         if suffix == ".parquet":
             beside = () if self.column else (*EXCHANGE_COLUMNS, "tools", "conversation_id", "chat_id", "thread_id")
             return self.of_items(_parquet_rows(path, (*self._telling, *beside, "attention_mask")), name)
+        if self.by_line:
+            numbered = enumerate(records.lines(text, name), 1)
+            return (Document(f"{name}, line {n}", iter([line.strip()])) for n, line in numbered if line.strip())
         return iter([Document(name, _trimmed(text))])
 
     def _with_lists(self, table: Iterable[records.Record]) -> Iterator[records.Record]:

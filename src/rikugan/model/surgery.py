@@ -25,6 +25,7 @@ from rikugan.model.adapted.effective import innermost
 from rikugan.model.binding.binding import Binding
 from rikugan.model.binding.whole import why_no_loss
 from rikugan.model.identity.inventory import has_effect
+from rikugan.model.loading import sentences
 from rikugan.model.placement import execution_device, place_like, replace_weights
 from rikugan.model.seq2seq.stacks import Role, Stacks
 from rikugan.model.specs.parts import Block, Part, find_parts
@@ -71,6 +72,8 @@ def without_layers(binding: Binding, kept: Sequence[int], corrections: Mapping[i
             model = type(source)(config)
     except Exception as error:  # each family checks its config in its own way
         raise UnsupportedModelError(f"{binding.shape.name} can't be built with only those layers: {error}") from error
+    if binding.traits.output == "embedding":
+        sentences.attach_like(model, source)
     rebuilt = find_parts(model, replace(binding.spec, logit_bias=None)).blocks  # that has no values yet
     if len(rebuilt) != len(kept):
         raise UnsupportedModelError(f"{binding.shape.name} doesn't take its depth from num_hidden_layers.")

@@ -95,7 +95,7 @@ const evaluateHeld = defineTool({
     const from = before?.perplexity ?? after.original_perplexity;
     return {
       layer,
-      perplexity_change: after.perplexity - from,
+      ...(after.perplexity && from ? { perplexity_change: after.perplexity - from } : {}),
       if_removed: after,
       current_plan: before,
       caveat: after.caveat,

@@ -104,7 +104,7 @@ const validatePlan = defineTool({
   name: "validate_current_plan",
   title: "Check the plan",
   description:
-    "Check the committed plan by running the model without its layers: perplexity, KL and top-1 agreement against " +
+    "Check the committed plan by running the model without its layers: its perplexity if it has one, and its damage against " +
     "the whole model, with warnings. Valid means that it runs and can be exported, not that the model is still good.",
   when: "always",
   input: {},

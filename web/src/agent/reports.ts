@@ -12,6 +12,12 @@ const MEANINGS: Record<ScoreKind, string> = {
   damage: "KL in nats from the whole model, with this layer gone as well as the plan's, unhealed. Lower harms less.",
 };
 
+const DAMAGES = {
+  kl: "KL of the classes in nats",
+  cosine_distance: "1 minus the cosine with the embedding",
+  logit_change: "Mean size of a logit's change",
+};
+
 export interface Row {
   layer: number;
   value: number | null;
@@ -33,12 +39,17 @@ export async function scoreReport({ bench, signal }: Call, kind: ScoreKind, choo
     rank: order.indexOf(layer) + 1 || null,
     ...(scores.perplexity && { perplexity: scores.perplexity[layer] ?? null }),
   }));
-  const context = { meaning: MEANINGS[kind], already_removed: bench.plan.drop, ranked_among: order.length };
+  const meaning =
+    kind === "damage" && scores.evidence.n_texts
+      ? MEANINGS.damage.replace("KL in nats", DAMAGES[scores.measure])
+      : MEANINGS[kind];
+  const context = { meaning, already_removed: bench.plan.drop, ranked_among: order.length };
   return { score: kind, ...context, layers, ...backing(scores.evidence) };
 }
 
 export function qualityReport({ drop, heal }: Plan, { quality, notices }: PruneResult) {
-  const { evidence, ...figures } = present(quality);
+  const { evidence, ...all } = present(quality);
+  const figures: Partial<typeof all> = Object.fromEntries(Object.entries(all).filter(([, value]) => value !== null));
   return { removed: drop, heal, ...figures, notices, ...backing(evidence) };
 }
 

@@ -455,6 +455,7 @@ export interface Evidence {
   corpus: string;
   corpus_digest: string;
   n_tokens: number;
+  n_texts: number | null;
   self_sampled: boolean;
   caveat: string;
 }
@@ -717,6 +718,7 @@ export interface LayerScores {
   evidence: Evidence;
   score: (number | null)[];
   perplexity: (number | null)[] | null;
+  measure: "kl" | "cosine_distance" | "logit_change";
 }
 
 export interface LensInfo {
@@ -985,10 +987,12 @@ export interface PruneResult {
 
 export interface Quality {
   evidence: Evidence;
-  perplexity: number;
-  original_perplexity: number;
-  kl: number;
-  top1_agreement: number;
+  perplexity: number | null;
+  original_perplexity: number | null;
+  kl: number | null;
+  top1_agreement: number | null;
+  cosine_distance: number | null;
+  logit_change: number | null;
   held_out: boolean;
   n_parameters: number;
   original_n_parameters: number;
@@ -1231,7 +1235,10 @@ export interface Rethink {
 
 export interface Round {
   layer: number;
-  perplexity: number;
+  perplexity: number | null;
+  kl: number | null;
+  cosine_distance: number | null;
+  logit_change: number | null;
 }
 
 export interface Rounding {

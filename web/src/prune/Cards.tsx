@@ -2,19 +2,19 @@
 
 import type { ChangeEvent, ReactNode } from "react";
 
-import { count, evidenceText } from "./picture/damage";
+import { count, damageOf, evidenceText, topName } from "./picture/damage";
 import { number, percent, printable } from "../charts/text";
 import type { Quality } from "../api/messages.generated";
 import { layersText } from "./state/reducer";
 import { planQuestion, planWithout, resultOf } from "./state/select";
 import type { Bench } from "./state/types";
-import { continuesText } from "../shell/state/traits";
+import { continuesText, givesWords } from "../shell/state/traits";
 import { useSelect } from "../shell/widgets/useFields";
 import { Do, lastActor, perform } from "./input";
 import { Pending, useFinding } from "./Pending";
 
 function change({ perplexity, original_perplexity }: Quality): string {
-  const ratio = perplexity / original_perplexity;
+  const ratio = (perplexity ?? NaN) / (original_perplexity ?? NaN);
   if (!Number.isFinite(ratio)) return "";
   return ratio >= 2 ? `×${number(ratio, 2)}` : `${ratio < 1 ? "−" : "+"}${Math.abs(100 * (ratio - 1)).toFixed(1)}%`;
 }
@@ -22,15 +22,32 @@ function change({ perplexity, original_perplexity }: Quality): string {
 const Figures = ({ quality }: { quality: Quality }): ReactNode => (
   <>
     <p className="headline" title={quality.evidence.caveat}>
-      <span className="faint">Perplexity {number(quality.original_perplexity, 3)} →</span>
-      <b data-figure="perplexity">{number(quality.perplexity, 3)}</b>
-      <span>{change(quality)}</span>
+      {quality.evidence.n_texts ? (
+        <>
+          <span className="faint">{damageOf(quality).title}</span>
+          <b data-figure="damage">{number(damageOf(quality).value, 3)}</b>
+        </>
+      ) : (
+        <>
+          <span className="faint">Perplexity {number(quality.original_perplexity, 3)} →</span>
+          <b data-figure="perplexity">{number(quality.perplexity, 3)}</b>
+          <span>{change(quality)}</span>
+        </>
+      )}
     </p>
     <dl className="tally">
-      <dt>KL, nats</dt>
-      <dd>{number(quality.kl, 3)}</dd>
-      <dt>Same top token</dt>
-      <dd>{percent(quality.top1_agreement)}</dd>
+      {!quality.evidence.n_texts && (
+        <>
+          <dt>KL, nats</dt>
+          <dd>{number(quality.kl, 3)}</dd>
+        </>
+      )}
+      {quality.top1_agreement !== null && (
+        <>
+          <dt>Same top {topName(quality)}</dt>
+          <dd>{percent(quality.top1_agreement)}</dd>
+        </>
+      )}
       <dt>Parameters</dt>
       <dd title={`of ${count(quality.original_n_parameters)}`}>{count(quality.n_parameters)}</dd>
     </dl>
@@ -45,7 +62,7 @@ function PlanCard({ bench }: { bench: Bench }): ReactNode {
   const { plan, subject } = bench;
   const finding = useFinding(plan.drop.length ? planQuestion(bench, "measure") : null);
   const result = resultOf(finding);
-  const healable = useSelect(({ status }) => continuesText(status?.model));
+  const healable = useSelect(({ status }) => continuesText(status?.model) || !givesWords(status?.model));
   const toggle = ({ target }: ChangeEvent<HTMLInputElement>) => {
     perform(`prune heal ${plan.heal ? "off" : "on"}`);
     if (lastActor() !== "key") target.blur(); // or it would keep the stack's keys
@@ -88,7 +105,15 @@ function IfRemoved({ bench, layers }: { bench: Bench; layers: readonly number[] 
   if (!quality) return <Pending finding={finding} doing="Measuring" />;
   return (
     <p title={`On ${evidenceText(quality.evidence)}`}>
-      <span className="faint">Perplexity would be</span> <b>{number(quality.perplexity, 3)}</b> ({change(quality)})
+      {quality.evidence.n_texts ? (
+        <>
+          <span className="faint">{damageOf(quality).title}:</span> <b>{number(damageOf(quality).value, 3)}</b>
+        </>
+      ) : (
+        <>
+          <span className="faint">Perplexity would be</span> <b>{number(quality.perplexity, 3)}</b> ({change(quality)})
+        </>
+      )}
     </p>
   );
 }

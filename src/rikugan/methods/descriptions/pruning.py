@@ -16,13 +16,18 @@ _SCORES = {
     "prune.angular_distance": ("Angular distance", "angle ÷ π"),
     "prune.damage": ("Damage", "KL from the whole model without the layer, nats"),
 }
+MEASURES = {"kl": "KL", "cosine_distance": "1 − cosine", "logit_change": "mean logit change"}
+"""What the damage to a model that predicts no words is called."""
 
 
 def described_pruning(result: Result) -> Result:
     facts = result.metadata
-    caption = f"{facts['n_tokens']:,} tokens of {facts['corpus']}. {facts['caveat']}"
+    size = f"{facts['n_texts']:,} texts" if "n_texts" in facts else f"{facts['n_tokens']:,} tokens"
+    caption = f"{size} of {facts['corpus']}. {facts['caveat']}"
     if facts["method"] in _SCORES:
         title, units = _SCORES[facts["method"]]
+        if facts.get("measure", "kl") != "kl":
+            units = f"{MEASURES[facts['measure']]}, against the whole model, without the layer"
         quantities = [
             Quantity(name="score", title="score", units=units, scale="log"),
             Quantity(name="perplexity", title="without the layer", units="perplexity", scale="log"),
@@ -37,6 +42,17 @@ def described_pruning(result: Result) -> Result:
             Quantity(name="top1_agreement", title="same top prediction", units="share of tokens", scale="share"),
         ]
         figure = FigureSpec(name="evaluation", quantities=["original_perplexity", "perplexity"], form="numbers")
+        if "perplexity" not in facts:
+            quantities = [
+                Quantity(name="kl", title="KL from the original", units="nats", scale="positive"),
+                Quantity(name="top1_agreement", title="same top class", units="share", scale="share"),
+                *(
+                    Quantity(name=name, title="from the original", units=MEASURES[name], scale="positive")
+                    for name in ("cosine_distance", "logit_change")
+                ),
+            ]
+            quantities = [each for each in quantities if each.name in facts]
+            figure = FigureSpec(name="evaluation", quantities=[quantities[0].name], form="numbers")
     flattered = "The plan was made on this very text, so these figures flatter it."
     notices = [] if facts.get("held_out", True) else [Notice(code="not_held_out", text=flattered, prominent=True)]
     said = ResultDescription(title=title, quantities=quantities, figures=[figure], caption=caption, notices=notices)

@@ -11,10 +11,11 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rikugan.core.errors import FileError
+from rikugan.core.errors import FileError, UnsupportedModelError
 from rikugan.core.files import PathLike, size_text
 from rikugan.core.memory import require_memory
 from rikugan.model.binding.binding import Binding
+from rikugan.model.loading import sentences
 from rikugan.model.loading.loader import quietly
 
 
@@ -51,7 +52,7 @@ def drafting(binding: Binding, target: Path, size: int, texts: Mapping[str, str]
             yield draft
         for name, text in texts.items():
             (draft / name).write_text(text, "utf-8")
-        for weights in draft.glob("*.safetensors"):  # they are written private, whatever the umask
+        for weights in draft.rglob("*.safetensors"):  # they are written private, whatever the umask
             shutil.copymode(draft / "README.md", weights)
         draft.replace(target)
     except Exception as error:
@@ -77,7 +78,18 @@ def write_checkpoint(
     size = sum(weight.nbytes for weight in model.parameters())
     with drafting(binding, target, size, texts) as draft:
         require_memory(size, "Reloading the export to verify it", "Export on a machine with more memory.")
-        model.save_pretrained(draft)
-        check(type(model).from_pretrained(draft, dtype=model.dtype, local_files_only=True))
+        with sentences.saved_apart(model, draft):
+            model.save_pretrained(draft)
+        read, report = type(model).from_pretrained(
+            draft, dtype=model.dtype, local_files_only=True, ignore_mismatched_sizes=True, output_loading_info=True
+        )
+        if unfit := sorted(key for key, *_ in report["mismatched_keys"]):
+            raise UnsupportedModelError(
+                f"{binding.shape.name} can't be exported: its {unfit[0]} has a size that the new config doesn't give "
+                "it, as when one weight reads all the layers."
+            )
+        if binding.traits.output == "embedding":
+            sentences.attach(read, draft)
+        check(read)
         for name, write in (files or {}).items():
             write(draft / name)

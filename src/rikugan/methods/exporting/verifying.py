@@ -11,9 +11,10 @@ from torch import Tensor
 from rikugan.core.errors import UnsupportedModelError
 from rikugan.core.memory import raise_if_out_of_memory
 from rikugan.model.binding.binding import Binding
-from rikugan.model.binding.whole import token_types
+from rikugan.model.binding.whole import STREAM, token_types
 from rikugan.model.inputs.prompts import Encoded
 from rikugan.model.placement import execution_device
+from rikugan.model.specs.parts import find_parts
 
 _TOKENS = 24
 _STEPS = 3
@@ -24,7 +25,8 @@ def trial_prompt(binding: Binding) -> Encoded:
     """Random tokens, always the same."""
     shape, generator = binding.shape, torch.Generator().manual_seed(0)
     length = min(_TOKENS, shape.context_length or _TOKENS)
-    ids = torch.randint(shape.vocab_size // 4, shape.vocab_size // 2, (length,), generator=generator)
+    n_tokens = shape.vocab_size if binding.traits.gives_words else shape.n_tokens
+    ids = torch.randint(n_tokens // 4, n_tokens // 2, (length,), generator=generator)
     if (stacks := binding.stacks) is not None:  # the first half is the source
         ids[ids == stacks.start_id] += 1
         ids[length // 2 - stacks.doubled : length // 2 + 1] = stacks.start_id
@@ -33,7 +35,8 @@ def trial_prompt(binding: Binding) -> Encoded:
 
 @torch.no_grad()
 def plain_logits(binding: Binding, model: Any, prompt: Encoded) -> Tensor:
-    """[pos, vocab], by the model's own forward: of an encoder-decoder, the decoder's positions.
+    """[pos, vocab], by the model's own forward: of an encoder-decoder, the decoder's positions. A pooled head gives
+    [output].
 
     `binding` is of the model that it was made from.
     """
@@ -45,7 +48,11 @@ def plain_logits(binding: Binding, model: Any, prompt: Encoded) -> Tensor:
     if binding.traits.generates:
         return model(ids, use_cache=False).logits[0].cpu().float()
     types = {} if binding.separator is None else {"token_type_ids": token_types(ids, binding.separator)}
-    return model(ids, **types).logits[0].cpu().float()
+    if binding.spec.output != STREAM:
+        return model(ids, **types).logits[0].cpu().float()
+    parts, stream = find_parts(model, binding.spec), model(ids, **types)[STREAM]
+    pooled = stream[:, 0] if parts.pooling is None else parts.pooling.module(stream)
+    return parts.unembed.module(pooled)[0].cpu().float()
 
 
 @torch.no_grad()
@@ -66,6 +73,9 @@ def verify(
 
     def distance(logits: Tensor) -> float:
         wanted = expected[-len(logits) :]
+        if not binding.traits.gives_words:  # a few outputs, or only one, may have no spread
+            least = 1e-12 if binding.traits.output == "embedding" else 1.0
+            return float((logits - wanted).norm() / wanted.norm().clamp(min=least))
         return float((logits.cpu().float() - wanted).norm() / (wanted - wanted.mean(-1, keepdim=True)).norm())
 
     try:

@@ -21,7 +21,14 @@ from rikugan.methods.attention.heads import KINDS, HeadScores
 from rikugan.methods.layers import stream_site
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
-from rikugan.methods.pruning.predictions import WindowPredictions
+from rikugan.methods.pruning.predictions import (
+    WindowPredictions,
+    answer_text,
+    damage_of,
+    measure_of,
+    outputs_of,
+    words_in,
+)
 from rikugan.methods.pruning.quiz import quiz_of
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.framing import closed
@@ -29,24 +36,30 @@ from rikugan.model.inputs.prompts import Encoded
 from rikugan.recording.recipe import Sampling
 
 _CAVEAT = "This is one corpus. Perplexity can hold while a skill is lost, so test the tasks that you care about."
+_NO_ANSWERS = (
+    "This is one corpus, and the figures compare with the whole model, not with right answers. Test the tasks that you "
+    "care about."
+)
 _CLEAR_SCORE = 0.4
 _OPENING, _WRITTEN, _SAMPLES = 12, 20, 3
 
 
 def evaluate(reading: CorpusPasses, plan: PrunePlan, pruned: Binding, digest: str, *, quick: bool = False) -> Measured:
-    whole = reading.binding
+    whole, words = reading.binding, reading.binding.traits.gives_words
     openings: list[Window] = []
     shared, made_on = set[str](), plan.windows_read
 
     def work(worker: TaskContext, ids: Sequence[int]) -> Sums:
-        openings.extend([closed(whole, ids, _OPENING)] * (len(openings) < _SAMPLES))
+        openings.extend([closed(whole, ids, _OPENING if words else None)] * (len(openings) < _SAMPLES))
         shared.update({window_digest(ids)} & made_on)
-        return _compared(whole, pruned, ids, worker.cancel)
+        return (_compared if words else _drifted)(whole, pruned, ids, worker.cancel)
 
     sums = reading.total(work)
-    n = sums["answers"]
-    tensors = {"perplexity": (sums["after"] / n).exp(), "original_perplexity": (sums["before"] / n).exp()}
-    tensors |= {"kl": sums["kl"] / n, "top1_agreement": sums["same"] / n}
+    n, measure = sums["answers"], measure_of(whole.shape)
+    losses = {"perplexity": "after", "original_perplexity": "before"} if words else {}
+    tensors = {name: (sums[loss] / n).exp() for name, loss in losses.items()} | {measure: sums[measure] / n}
+    if "same" in sums:
+        tensors["top1_agreement"] = sums["same"] / n
     held_out = not shared and all(step.get("corpus_digest") != reading.facts["corpus_digest"] for step in plan.history)
     if not held_out:
         warnings.warn("The plan was made on this very text, so these figures flatter it.", RikuganWarning, stacklevel=3)
@@ -56,7 +69,7 @@ def evaluate(reading: CorpusPasses, plan: PrunePlan, pruned: Binding, digest: st
         facts |= _writing(whole, pruned, openings, reading.cancel)
         facts["mechanisms"] = _mechanisms(whole, pruned, plan, reading.cancel)
     facts |= {"drop": list(plan.drop), "plan_digest": digest, "held_out": held_out}
-    return reading.result("evaluate", _CAVEAT, tensors, (), **facts)
+    return reading.result("evaluate", _CAVEAT if words else _NO_ANSWERS, tensors, (), **facts)
 
 
 def _compared(whole: Binding, pruned: Binding, ids: Sequence[int], cancel: runs.Cancel) -> Sums:
@@ -78,12 +91,21 @@ def _compared(whole: Binding, pruned: Binding, ids: Sequence[int], cancel: runs.
     }
 
 
+def _drifted(whole: Binding, pruned: Binding, ids: Sequence[int], cancel: runs.Cancel) -> Sums:
+    """Over one text: the damage, and where classes compete, how often the top one is the "same"."""
+    before, after = (outputs_of(side, ids, cancel) for side in (whole, pruned))
+    measure = measure_of(whole.shape)
+    same = {"same": (before.argmax(-1) == after.argmax(-1)).sum()} if measure == "kl" else {}
+    return {measure: damage_of(whole.shape, before, after), "answers": torch.tensor(len(before)), **same}
+
+
 def _writing(whole: Binding, pruned: Binding, openings: Sequence[Window], cancel: runs.Cancel) -> dict[str, Any]:
-    """Greedy continuations or filled masks by both, back to back. The speed-up is the median ratio of their times."""
+    """Continuations, filled masks or classes by both, back to back. The speed-up is the median ratio of their times."""
     samples, ratios = [], []
     for ids in openings:
-        fed = ids if whole.traits.generates else quiz_of(whole, ids).ids
-        texts, seconds = {"prompt": whole.vocabulary.text(fed)}, []
+        fed = quiz_of(whole, ids).ids if whole.traits.output == "token" else ids
+        shown = fed if whole.traits.gives_words else fed[words_in(whole, fed)]
+        texts, seconds = {"prompt": whole.vocabulary.text(shown)}, []
         for name, side in (("original", whole), ("pruned", pruned)):
             started = time.perf_counter()
             texts[name] = _written(side, fed, cancel)
@@ -91,10 +113,12 @@ def _writing(whole: Binding, pruned: Binding, openings: Sequence[Window], cancel
             seconds.append(time.perf_counter() - started)
         samples.append(texts)
         ratios.append(seconds[0] / seconds[1])
-    return {"samples": samples, "speedup": statistics.median(ratios)}
+    return {"samples": [] if whole.traits.output == "embedding" else samples, "speedup": statistics.median(ratios)}
 
 
 def _written(binding: Binding, ids: Window, cancel: runs.Cancel) -> str:
+    if not binding.traits.gives_words:
+        return answer_text(binding, outputs_of(binding, ids, cancel))
     keep = (stream_site(binding.shape.n_layers - 1).name,)
     if binding.traits.generates:
         return runs.last(runs.generate(binding, Encoded(ids), Sampling(_WRITTEN), None, keep, cancel)).continuation

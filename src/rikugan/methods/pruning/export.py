@@ -24,9 +24,12 @@ _STABLE = (
     "corpus",
     "corpus_digest",
     "n_tokens",
+    "n_texts",
     "perplexity",
     "original_perplexity",
     "kl",
+    "cosine_distance",
+    "logit_change",
     "top1_agreement",
     "held_out",
 )
@@ -41,7 +44,7 @@ def export(
 ) -> Path:
     """With `trained`, the last step of the plan's history is that distillation."""
     target, record = require_new_folder(folder, binding.shape.name), _provenance(binding, plan, evaluation, trained)
-    texts = {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": _card(record)}
+    texts = {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": _card(record, binding)}
     if trained is None:
         files = {PLAN_FILE: plan.save}
         write_checkpoint(binding, build(binding, plan), target, partial(verify, binding, plan), texts, files)
@@ -73,7 +76,7 @@ def _provenance(
         "kept": plan.kept(shape),
         **{name: value for name, value in plan.describe().items() if name != "model"},
         **({} if trained is None else {"distilled": _distilled(plan.history[-1], trained)}),
-        "evaluation": None if facts is None else {name: facts[name] for name in _STABLE},
+        "evaluation": None if facts is None else {name: facts[name] for name in _STABLE if name in facts},
         "rikugan": __version__,
     }
 
@@ -96,7 +99,23 @@ def _changes(record: dict[str, Any]) -> str:
     return " ".join(said) or "Nothing else was changed."
 
 
-def _card(record: dict[str, Any]) -> str:
+def _figures(found: dict[str, Any], pooled: bool) -> str:
+    if "perplexity" in found:
+        return (
+            f"perplexity is {found['perplexity']:.1f} against the original's {found['original_perplexity']:.1f}, "
+            f"and the top token agrees at {found['top1_agreement']:.0%} of positions."
+        )
+    if "cosine_distance" in found:
+        return f"1 − the cosine with the original's embedding is {found['cosine_distance']:.3g} on average."
+    if "logit_change" in found:
+        return f"a logit differs from the original's by {found['logit_change']:.3g} on average."
+    return (
+        f"the KL from the original's classes is {found['kl']:.3g} nats, and the top class is the original's for "
+        f"{found['top1_agreement']:.0%} of {'texts' if pooled else 'tokens'}."
+    )
+
+
+def _card(record: dict[str, Any], binding: Binding) -> str:
     source, found, n_kept = record["source"], record["evaluation"], len(record["kept"])
     base = f"base_model: {json.dumps(source)}\n" * (record["revision"] is not None)
     repeated = (
@@ -104,17 +123,21 @@ def _card(record: dict[str, Any]) -> str:
     )
     quality = "Its quality was not measured when it was exported."
     if found is not None:
+        size = f"{found['n_texts']:,} texts" if "n_texts" in found else f"{found['n_tokens']:,} tokens"
         quality = (
-            f"On {found['n_tokens']:,} tokens of "
+            f"On {size} of "
             f"{markdown_text(found['corpus'])}{'' if found['held_out'] else ', which made the plan'}, "
-            f"perplexity is {found['perplexity']:.1f} against the original's {found['original_perplexity']:.1f}, "
-            f"and the top token agrees at {found['top1_agreement']:.0%} of positions."
+            + _figures(found, binding.traits.pooled)
         )
+    unseen = "perplexity doesn't" if binding.traits.gives_words else "one corpus doesn't"
+    changes = _changes(record)
+    if binding.traits.output == "embedding" and getattr(binding.model, "pooler", False) is None:
+        changes += " It has no weights for the encoder's own pooler, so don't read `pooler_output`."
     return (
         f"---\nlibrary_name: transformers\n{base}tags: [pruned]\n---\n\n# {markdown_text(source)} with {n_kept} of "
         f"its {n_kept + len(record['drop'])} layers\n\nLayers {record['drop']} were removed with Rikugan, "
-        f"counting from 0. {_changes(record)}\n\n{quality} "
-        "Pruning can remove a skill, or a safety behaviour, that perplexity doesn't show. "
+        f"counting from 0. {changes}\n\n{quality} "
+        f"Pruning can remove a skill, or a safety behaviour, that {unseen} show. "
         "The original's licence applies.\n\n"
         f"`provenance.json` says how the layers were chosen, and `{PLAN_FILE}` repeats {repeated}.\n"
     )

@@ -115,7 +115,8 @@ class Pruning:
             cluster: A Dask scheduler's address, or a client, whose workers do the work.
 
         Returns:
-            `score` [layer], the KL from the whole model without that layer; and `perplexity` [layer].
+            `score` [layer], the KL from the whole model without that layer; and `perplexity` [layer]. A classifier or
+            an embedding model has no perplexity, and `metadata["measure"]` names its score.
 
         Example:
             >>> p.prune.damage(corpus, without=[3])["score"]
@@ -257,7 +258,9 @@ class Pruning:
 
         Returns:
             A result whose `metadata` has "perplexity", "original_perplexity", "kl", "top1_agreement" and
-            "n_parameters"; and unless `quick`, "speedup", "samples" and "mechanisms".
+            "n_parameters"; and unless `quick`, "speedup", "samples" and "mechanisms". A classifier or an embedding
+            model has no perplexities. An embedding's one figure is "cosine_distance", and that of a head with no
+            softmax is "logit_change".
 
         Raises:
             UnsupportedModelError: This model can't be pruned.

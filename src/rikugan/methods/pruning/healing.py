@@ -5,7 +5,8 @@ regression M D ≈ E gives a matrix that folds into the MLP's down projection. I
 
 D has d_model² entries, so a short text fits any error perfectly and harms the model elsewhere. The ridge is therefore
 chosen by the KL from the whole model on text that the fit didn't see: the last quarters of some windows, and a few
-unrelated sentences, with equal weight. No correction at all is one of the choices.
+unrelated sentences, with equal weight. No correction at all is one of the choices. A classifier or an embedding model
+reads a text whole, so about a quarter of its texts are held out whole, and its own measure of damage decides.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from rikugan.engine.runs import Cancel
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.pruning.measuring import CorpusPasses, Sums, window_digest
 from rikugan.methods.pruning.plan import PrunePlan
-from rikugan.methods.pruning.predictions import WindowPredictions
+from rikugan.methods.pruning.predictions import WindowPredictions, damage_of, outputs_of
 from rikugan.model import sites
 from rikugan.model.binding.binding import Binding
 from rikugan.model.inputs.prompts import Encoded, encode, opening_id
@@ -51,7 +52,7 @@ def cuts_of(drop: Sequence[int]) -> list[list[int]]:
 
 
 def why_not_healable(binding: Binding, cut: Sequence[int]) -> str | None:
-    if not binding.traits.generates:
+    if binding.traits.output == "token":
         return f"a repair is judged on the next tokens of a text, and {binding.traits.noun} predicts none"
     if binding.stacks is not None:
         return "a repair is fitted to one stream, and an encoder-decoder has two"
@@ -118,9 +119,14 @@ def _solve(sums: Sums, parts: Sequence[str], ridge: float) -> Tensor:
 
 def _best_ridge(reading: CorpusPasses, so_far: PrunePlan, layer: int, sums: Sums, doing: str) -> float | None:
     """None if the model is closer to the whole one with no correction at this layer."""
+    if not reading.binding.traits.gives_words and not sums["early gram"].any():  # every text is held out
+        return None
     fits = {ridge: _solve(sums, ("early",), ridge) for ridge in RIDGES}
     plans = {None: so_far} | {x: PrunePlan(so_far.drop, {**so_far.corrections, layer: d}) for x, d in fits.items()}
     tried, binding = list(plans.values()), reading.binding
+    if not binding.traits.gives_words:
+        found = reading.total(partial(_on_held_out_text, tried), detail=f"testing, after {doing}")
+        return list(plans)[int(found["damage"].argmin())] if "damage" in found else None
     windows = reading.digests[: math.ceil(_TRIAL_TOKENS * sums["windows"] / sums["tokens"])]
     found = reading.total(partial(_on_last_quarter, tried, windows), detail=f"testing, after {doing}")
     kl = found["kl"] / found["tested"]
@@ -128,6 +134,17 @@ def _best_ridge(reading: CorpusPasses, so_far: PrunePlan, layer: int, sums: Sums
         text = binding.vocabulary.tokenizer.encode(" ".join(SENTENCES))[: binding.shape.context_length]
         kl += _divergences(binding, tried, text, 1, reading.cancel) / (len(text) - 1)
     return list(plans)[int(kl.argmin())]
+
+
+def _is_held_out(ids: Sequence[int]) -> bool:
+    return int(window_digest(ids), 16) % 4 == 0
+
+
+def _on_held_out_text(plans: Sequence[PrunePlan], worker: TaskContext, ids: Sequence[int]) -> Sums:
+    if not _is_held_out(ids):
+        return {}
+    whole, *previews = (outputs_of(worker.binding, ids, worker.cancel, x.edits) for x in (PrunePlan(()), *plans))
+    return {"damage": torch.stack([damage_of(worker.binding.shape, whole, each) for each in previews])}
 
 
 def _on_last_quarter(
@@ -178,7 +195,8 @@ def _rows(so_far: PrunePlan, cut: Sequence[int], worker: TaskContext, ids: Seque
     if _is_added_bos(binding, ids[0]):  # in use, such a model makes the sink of a prompt's first word
         held = torch.cat([held, run_pruned(Encoded(prompt.ids[1:2]))[output]])
     rows = {"written": pruned[output], "original": whole.values[after].cpu(), "present": pruned[after]}
-    return {name: x[~sinks] for name, x in rows.items()} | {"held": held, "early": (~sinks[: _early(ids)]).sum()}
+    early = _early(ids) if binding.traits.gives_words else 0 if _is_held_out(ids) else len(ids)
+    return {name: x[~sinks] for name, x in rows.items()} | {"held": held, "early": (~sinks[:early]).sum()}
 
 
 def _moments(device: torch.device, rows: Sums) -> Sums:

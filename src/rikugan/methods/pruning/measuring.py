@@ -14,7 +14,7 @@ from torch import Tensor
 from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning
 from rikugan.core.progress import Progress, Report
 from rikugan.core.results.result import ProbeResult
-from rikugan.data.corpus import as_corpus
+from rikugan.data.corpus import as_corpus, text_by_text
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.provenance import provenance
 from rikugan.jobs.checkpoints import CorpusCursor
@@ -46,7 +46,7 @@ class CorpusPasses:
         if corpus is None:
             corpus = SampledCorpus(SAMPLED_WINDOWS, cancel=self.cancel)
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=4)
-        self.corpus = as_corpus(corpus)
+        self.corpus = as_corpus(corpus) if self.binding.traits.gives_words else text_by_text(as_corpus(corpus))
         self.facts: dict[str, Any] = {"corpus": self.corpus.description, "self_sampled": self._sampled}
         self._windows: set[str] = set()
         self._count = self.corpus.count(self.binding, WINDOW, least=2)
@@ -76,6 +76,8 @@ class CorpusPasses:
                 f"The model gives NaN on this corpus in {self.binding.shape.dtype}. Load it in float32."
             )
         self.facts |= {"corpus_digest": cursor.digest, "n_windows": cursor.shards, "n_tokens": int(sums["tokens"])}
+        if not self.binding.traits.gives_words:
+            self.facts["n_texts"] = cursor.shards
         return sums
 
     def _noted(self, window: Sequence[int]) -> Sequence[int]:

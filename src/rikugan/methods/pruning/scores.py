@@ -13,8 +13,10 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.engine.sinks import find_sinks, lengths_of
@@ -22,6 +24,7 @@ from rikugan.jobs.executor import TaskContext
 from rikugan.methods.pruning import two_stacks
 from rikugan.methods.pruning.measuring import CorpusPasses, Measured, Sums
 from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.pruning.predictions import damage_of, measure_of, outputs_from
 from rikugan.methods.pruning.quiz import quiz_of
 from rikugan.methods.pruning.stack import Stack
 from rikugan.model.inputs.prompts import opening_id
@@ -72,23 +75,35 @@ def angular_distance(reading: CorpusPasses, n: int) -> Measured:
 def removals(
     kept: Sequence[int], candidates: Sequence[int], worker: TaskContext, ids: Sequence[int], *, with_kl: bool = False
 ) -> Sums:
-    """The loss of the `kept` layers, and without each candidate too. Each starts from the stream before its cut."""
+    """The loss of the `kept` layers, and without each candidate too. Each starts from the stream before its cut.
+
+    For a model that predicts no words, both the "loss" and the "kl" are its damage.
+    """
     if (stacks := worker.binding.stacks) is not None:
         return two_stacks.block_removals(stacks, kept, candidates, worker, ids)
-    quiz = quiz_of(worker.binding, ids)
-    stack = Stack(worker.binding, quiz.ids, worker.cancel)
-    original = stack.log_probs(stack.streams[-1], quiz) if with_kl else None
+    binding = worker.binding
+    quiz = quiz_of(binding, ids) if binding.traits.gives_words else None
+    stack = Stack(binding, ids if quiz is None else quiz.ids, worker.cancel)
+    if quiz is None:
+        whole = outputs_from(binding, ids, stack.streams[-1])
+    original = stack.log_probs(stack.streams[-1], quiz) if quiz is not None and with_kl else None
+
+    def losses(last: Tensor, original: Tensor | None = None) -> Tensor:
+        if quiz is None:
+            return damage_of(binding.shape, whole, outputs_from(binding, ids, last)).repeat(2)
+        return stack.losses(last, quiz, original)
+
     stream, found = stack.streams[0], {}
     for index, layer in enumerate(kept):
         if layer in candidates:
-            found[layer] = stack.losses(stack.through(stream, kept[index + 1 :]), quiz, original)
+            found[layer] = losses(stack.through(stream, kept[index + 1 :]), original)
         stream = stack.streams[layer + 1] if index == layer else stack.through(stream, [layer])
     loss, kl = torch.stack([found[layer] for layer in candidates], 1)
     return {
         "loss": loss,
         "kl": kl,
-        "present_loss": stack.losses(stream, quiz)[0],
-        "answers": torch.tensor(len(quiz.answers)),
+        "present_loss": losses(stream)[0],
+        "answers": torch.tensor(len(whole if quiz is None else quiz.answers)),
     }
 
 
@@ -97,10 +112,14 @@ def damage(reading: CorpusPasses, without: PrunePlan) -> Measured:
     layers = without.kept(shape)
     sums = reading.total(partial(removals, layers, layers, with_kl=True))
     n = sums["answers"]
-    found = {"score": sums["kl"] / n, "perplexity": (sums["loss"] / n).exp()}
+    found, facts = {"score": sums["kl"] / n}, dict[str, Any]()
+    if shape.traits.gives_words:
+        found["perplexity"] = (sums["loss"] / n).exp()
+        facts["plan_perplexity" if without.drop else "original_perplexity"] = float((sums["present_loss"] / n).exp())
+    else:
+        facts["measure"] = measure_of(shape)
     blank = torch.full((shape.n_layers,), math.nan, dtype=torch.float64)
     tensors = {name: blank.index_copy(0, torch.tensor(layers), values) for name, values in found.items()}
-    before = {"plan_perplexity" if without.drop else "original_perplexity": float((sums["present_loss"] / n).exp())}
     caveat = _ONE_AT_A_TIME + f" Layers {list(without.drop)} were gone already, and not healed." * bool(without.drop)
     labels = list(map(str, range(shape.n_layers)))
-    return reading.result("damage", caveat, tensors, labels, **before, without=list(without.drop))
+    return reading.result("damage", caveat, tensors, labels, **facts, without=list(without.drop))

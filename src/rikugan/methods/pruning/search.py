@@ -1,6 +1,7 @@
 """Greedy search (SLEB, Song et al., 2024): drop the layer whose loss is least, measure again, and repeat.
 
 The first round tries every layer. Later ones try only those that were least harmful when they were last measured.
+A model that predicts no words has no loss, so its damage counts instead.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from functools import partial
 from rikugan.core.errors import ArgumentError, at_least
 from rikugan.methods.pruning.measuring import CorpusPasses
 from rikugan.methods.pruning.plan import PrunePlan
+from rikugan.methods.pruning.predictions import measure_of
 from rikugan.methods.pruning.scores import removals
 from rikugan.model.seq2seq.stacks import Stacks
 from rikugan.model.stamp import ModelStamp
@@ -38,7 +40,9 @@ def search(reading: CorpusPasses, count: int, shortlist: int | None, without: Pr
         sums = reading.total(partial(removals, kept, tried), step, count, f"choosing layer {step + 1} of {count}")
         n, best = sums["answers"], int(sums["loss"].argmin())
         harm |= dict(zip(tried, ((sums["loss"] - sums["present_loss"]) / n).tolist(), strict=True))
-        rounds.append({"layer": tried[best], "perplexity": float((sums["loss"][best] / n).exp())})
+        left, words = sums["loss"][best] / n, binding.traits.gives_words
+        figure = {"perplexity": float(left.exp())} if words else {measure_of(binding.shape): float(left)}
+        rounds.append({"layer": tried[best], **figure})
         gone = (tried[best],) if stacks is None else stacks.layers_of_block(tried[best])
         kept = [layer for layer in kept if layer not in gone]
         del harm[tried[best]]

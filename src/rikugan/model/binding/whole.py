@@ -67,9 +67,9 @@ def scores_separately(binding: Binding, n_outputs: int) -> bool:
 
 
 def why_no_loss(binding: Binding) -> str | None:
-    if not binding.traits.gives_words:
-        return f"damage is measured on the words of a text, and {binding.traits.noun} predicts none"
-    if not binding.traits.generates and binding.shape.mask_id is None:
+    if not binding.traits.reads_text:
+        return f"damage is measured on a corpus of text, and {binding.traits.noun} reads only images"
+    if binding.traits.output == "token" and binding.shape.mask_id is None:
         return "damage is measured on masked words, and its tokenizer has no mask"
     return None
 

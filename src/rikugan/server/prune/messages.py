@@ -64,6 +64,8 @@ class Evidence(BaseModel):
     corpus: Stated
     corpus_digest: Stated
     n_tokens: int = Field(ge=1)
+    n_texts: int | None = None
+    """For a classifier or an embedding model, which reads a text at a time."""
     self_sampled: bool
     caveat: Stated
 
@@ -71,17 +73,24 @@ class Evidence(BaseModel):
 class LayerScores(BaseModel):
     evidence: Evidence
     score: list[float | None]
-    """By layer of the whole model. For damage, the KL from the whole model, and None where a layer is gone."""
+    """By layer of the whole model. For damage, the `measure`, and None where a layer is gone."""
     perplexity: list[float | None] | None
-    """For damage."""
+    """For damage to a model that predicts words."""
+    measure: Literal["kl", "cosine_distance", "logit_change"] = "kl"
+    """What damage is, as in `Quality`."""
 
 
 class Quality(BaseModel):
     evidence: Evidence
-    perplexity: float
-    original_perplexity: float
-    kl: float
-    top1_agreement: float
+    perplexity: float | None = None
+    """Only a model that predicts words has one."""
+    original_perplexity: float | None = None
+    kl: float | None = None
+    top1_agreement: float | None = None
+    cosine_distance: float | None = None
+    """In place of the KL and the agreement, for an embedding: 1 − the cosine with the whole model's."""
+    logit_change: float | None = None
+    """In their place for a head with no softmax: the mean size of a logit's change."""
     held_out: bool
     n_parameters: int
     original_n_parameters: int
@@ -114,7 +123,11 @@ class Behaviour(BaseModel):
 
 class Round(BaseModel):
     layer: int
-    perplexity: float
+    perplexity: float | None = None
+    """Or else the damage, under its name in `Quality`."""
+    kl: float | None = None
+    cosine_distance: float | None = None
+    logit_change: float | None = None
 
 
 class Found(BaseModel):

@@ -166,10 +166,11 @@ class Pruner:
             step = found.history[-1]
             return PruneResult(found=Found(evidence=self._evidence(step | {"caveat": CAVEAT}), rounds=step["rounds"]))
         listed = {name: [x if math.isfinite(x) else None for x in found[name].tolist()] for name in found.tensors}
-        evidence = self._evidence(found.metadata)
-        return PruneResult(
-            scores=LayerScores(evidence=evidence, score=listed["score"], perplexity=listed.get("perplexity"))
+        evidence, measure = self._evidence(found.metadata), found.metadata.get("measure", "kl")
+        scores = LayerScores(
+            evidence=evidence, score=listed["score"], perplexity=listed.get("perplexity"), measure=measure
         )
+        return PruneResult(scores=scores)
 
     def _destination(self, asked: Prune) -> Path:
         if not asked.plan.drop:

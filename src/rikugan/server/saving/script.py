@@ -125,8 +125,9 @@ class TabScript(Script):
         if isinstance(asked := step.job, Prune):
             name = self.assign("pruned", made := pruning.call_of(asked))
             if asked.task == "export":
-                facts = f"{self.source(made.kwargs['evaluation'])}.metadata"
-                self.write(f"print('perplexity {{perplexity:.4g}}, KL {{kl:.4g}}'.format_map({facts}))")
+                found, binding = self.source(made.kwargs["evaluation"]), self._binding(step.model)
+                figures = f"'perplexity {{perplexity:.4g}}, KL {{kl:.4g}}'.format_map({found}.metadata)"
+                self.write(f"print({figures if binding and binding.traits.gives_words else found + '.tensors'})")
         elif isinstance(asked, BuildIndex):  # in a folder of its own, since the page's index may have grown since
             made = indexes.call_of(asked)
             name = self.assign("built", replace(made, kwargs={**made.kwargs, "out": f"index-{asked.id or 'built'}"}))

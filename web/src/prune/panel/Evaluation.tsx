@@ -37,26 +37,28 @@ const Findings = ({ speedup, mechanisms, samples, title }: Behaviour & { title: 
         </tbody>
       </table>
     )}
-    <table className="samples">
-      <thead>
-        <tr>
-          <th>Original</th>
-          <th>{title}</th>
-        </tr>
-      </thead>
-      <tbody>
-        {samples.map(({ prompt, original, pruned }, index) => (
-          <tr key={index}>
-            {[original, pruned].map((text, side) => (
-              <td key={side} dir="auto">
-                <span className="faint">{oneLine([prompt])}</span>
-                {oneLine([text])}
-              </td>
-            ))}
+    {samples.length > 0 && (
+      <table className="samples">
+        <thead>
+          <tr>
+            <th>Original</th>
+            <th>{title}</th>
           </tr>
-        ))}
-      </tbody>
-    </table>
+        </thead>
+        <tbody>
+          {samples.map(({ prompt, original, pruned }, index) => (
+            <tr key={index}>
+              {[original, pruned].map((text, side) => (
+                <td key={side} dir="auto">
+                  <span className="faint">{oneLine([prompt])}</span>
+                  {oneLine([text])}
+                </td>
+              ))}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    )}
   </>
 );
 

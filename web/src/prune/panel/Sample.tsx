@@ -4,6 +4,7 @@ import type { ReactNode } from "react";
 
 import { quote } from "../../charts/text";
 import type { Corpus } from "../state/types";
+import { givesWords } from "../../shell/state/traits";
 import { Action, NumberField } from "../../shell/widgets/controls";
 import { useSelect } from "../../shell/widgets/useFields";
 import { lastActor, perform } from "../input";
@@ -11,10 +12,11 @@ import { lastActor, perform } from "../input";
 export function Sample({ corpus: { source, name, window, windows, healWindows } }: { corpus: Corpus }): ReactNode {
   const uploaded = useSelect(({ corpora }) => corpora.find((entry) => entry.source === source)?.kind === "upload");
   const question = `Delete the server's copy of ${name}? To measure on it again, you will have to upload it again.`;
+  const unit = useSelect(({ status }) => (givesWords(status?.model) ? "window" : "text"));
   const fields = [
-    ["tokens in a window", window, "--window"],
-    ["windows measured", windows, "--windows"],
-    ["windows to heal", healWindows, "--heal_windows"],
+    [`tokens in a ${unit}`, window, "--window"],
+    [`${unit}s measured`, windows, "--windows"],
+    [`${unit}s to heal`, healWindows, "--heal_windows"],
   ] as const;
   return (
     <section aria-label="How much text">

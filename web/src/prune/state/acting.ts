@@ -6,13 +6,14 @@ import { Refusal } from "../../api/source";
 import { routeQuery } from "../../shell/state/fetching";
 import { serverWithModel } from "../../shell/state/sources";
 import { getState, setState, type State } from "../../shell/state/store";
-import { continuesText } from "../../shell/state/traits";
+import { continuesText, givesWords } from "../../shell/state/traits";
 import { initialBench, reduce } from "./reducer";
 import { benchOf } from "./select";
 import type { Action, AgentAction, Bench, Corpus, Input, PruneWork } from "./types";
 
 export const SAMPLED = "sampled";
 export const BUILT_IN = "built-in";
+const SHORT_TEXT = 20;
 
 /** What is read until the user chooses a text. Only a model that continues plain text can write its own. */
 export const usualText = (model: ModelInfo | null | undefined): Pick<Corpus, "source" | "name"> =>
@@ -31,12 +32,14 @@ const withBench = (state: State, bench: Bench) =>
 
 /** Healing wants several times more tokens than the model is wide. Sampled text is slow to make, so it gets fewer. */
 export function corpusFor(
-  { context_length, d_model }: ModelInfo,
+  model: ModelInfo,
   { source, name }: Pick<CorpusEntry, "source" | "name">,
-  window = Math.min(isUsualText(source) ? 64 : 256, context_length ?? Infinity),
+  window = Math.min(isUsualText(source) ? 64 : 256, model.context_length ?? Infinity),
 ): Corpus {
-  const healWindows = Math.min(4096, Math.ceil(((source === SAMPLED ? 3 : 10) * d_model) / window));
-  return { source, name, window, windows: 4, healWindows };
+  const byText = !givesWords(model); // a window is then one text, and those are often short
+  const filled = byText ? Math.min(window, SHORT_TEXT) : window;
+  const healWindows = Math.min(4096, Math.ceil(((source === SAMPLED ? 3 : 10) * model.d_model) / filled));
+  return { source, name, window, windows: !byText ? 4 : source === BUILT_IN ? 16 : 32, healWindows };
 }
 
 export function requireBench(): Bench {

@@ -54,7 +54,7 @@ export function shellCommand(state: Inputs, folder?: string): string {
   const [{ plan, corpus }, distill] = [bench, distilledBy(bench)];
   const words = [
     ...["--drop", plan.drop.join(",")],
-    ...(corpus.source === SAMPLED ? [] : ["--corpus", corpus.source === BUILT_IN ? "TEXT" : corpus.name]),
+    ...(corpus.source === SAMPLED ? [] : ["--corpus", corpus.source === BUILT_IN ? BUILT_IN : corpus.name]),
     ...["--window", corpus.window, "--skip", corpus.windows],
     ...(plan.heal ? ["--heal-windows", corpus.healWindows] : ["--no-heal"]),
     ...(distill ? ["--distill", distill.tokens] : []),

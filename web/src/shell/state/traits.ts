@@ -9,6 +9,10 @@ export const looksOnlyBack = ({ traits }: ModelInfo): boolean => traits.causal &
 export const continuesText = (model: ModelInfo | null | undefined): boolean =>
   Boolean(model?.traits.generates && !model.layers[0]?.role);
 
+/** Not so a classifier, nor an embedding model. */
+export const givesWords = (model: ModelInfo | null | undefined): boolean =>
+  model?.traits.output === "next_token" || model?.traits.output === "token";
+
 export const embeds = (model: ModelInfo | null | undefined): boolean => model?.traits.output === "embedding";
 
 /** Whether its outputs are words or classes of the token in focus, and not of the next one or of the whole input. */
