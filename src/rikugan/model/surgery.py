@@ -176,7 +176,7 @@ def _share_weights(source: nn.Module, model: Any, old_blocks: Mapping[str, str],
     _merge(to_merge, dtype)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     if ends[1] is not None and ends[0].weight is not ends[1].weight and any(map(merging.is_replaced, source.modules())):
-        _untie(model)
+        untie(model)
 
 
 def _merge(layers: Sequence[tuple[Part, nn.Module]], dtype: torch.dtype) -> None:
@@ -191,7 +191,7 @@ def _merge(layers: Sequence[tuple[Part, nn.Module]], dtype: torch.dtype) -> None
         replace_weights(new, merging.merged_weights(old, new, dtype))
 
 
-def _untie(model: Any) -> None:
+def untie(model: Any) -> None:
     """Or saving would drop the head, where an adapter has made it differ from the embeddings."""
     for config in (model.config, model.config.get_text_config()):
         if getattr(config, "tie_word_embeddings", False):

@@ -70,7 +70,7 @@ def merged(binding: Binding, changes: Changes, *, portable: bool) -> Any:
     if new := [path for path, x in changes.items() if x.bias is not None and modules[path].bias is None]:
         _add_biases(model, new, portable=portable)
     if model.get_input_embeddings() in modules.values():
-        surgery._untie(model)
+        surgery.untie(model)
     generator = torch.Generator().manual_seed(0)
     for path, (down, up, bias) in changes.items():
         module, device = modules[path], execution_device(modules[path])
