@@ -16,7 +16,7 @@ from rikugan.core.files import PathLike, size_text
 from rikugan.core.memory import require_memory
 from rikugan.model.binding.binding import Binding
 from rikugan.model.loading import sentences
-from rikugan.model.loading.loader import quietly
+from rikugan.model.loading.loader import is_folder_name, quietly
 
 
 def require_new_folder(folder: PathLike, source: str) -> Path:
@@ -31,9 +31,9 @@ def require_new_folder(folder: PathLike, source: str) -> Path:
 
 
 def source_of(binding: Binding) -> str:
-    """The model's name, with no path in it."""
+    """The model's name, with no path in it: also if its folder is gone, or the name goes on after the folder's."""
     name = binding.shape.name
-    return Path(name).resolve().name if Path(name).is_dir() else name
+    return Path(name).resolve().name if is_folder_name(name) or name.count("/") > 1 else name
 
 
 @contextmanager

@@ -4,6 +4,7 @@ nothing."""
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,13 @@ def export(
     """With `trained`, the last step of the plan's history is that distillation."""
     target, record = require_new_folder(folder, binding.shape.name), _provenance(binding, plan, evaluation, trained)
     texts = {"provenance.json": json.dumps(record, indent=1) + "\n", "README.md": _card(record, binding)}
+    stamp = plan.model and replace(plan.model, name=source_of(binding))  # with no path
+    cuts = PrunePlan(plan.drop, plan.corrections, stamp, plan.history if trained is None else plan.history[:-1])
+    files = {PLAN_FILE: cuts.save}
     if trained is None:
-        files = {PLAN_FILE: plan.save}
         write_checkpoint(binding, build(binding, plan), target, partial(verify, binding, plan), texts, files)
     else:
-        cuts = PrunePlan(plan.drop, plan.corrections, plan.model, plan.history[:-1])
-        write_checkpoint(binding, trained.merged(to_save=True), target, trained.verify, texts, {PLAN_FILE: cuts.save})
+        write_checkpoint(binding, trained.merged(to_save=True), target, trained.verify, texts, files)
     return target
 
 
