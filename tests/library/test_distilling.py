@@ -2,6 +2,7 @@
 
 import json
 import threading
+import warnings
 
 import pytest
 import torch
@@ -54,6 +55,17 @@ def test_the_export_is_closer_to_the_whole_model_and_its_card_is_true(taught, tm
     with pytest.warns(rk.RikuganWarning, match="this very text"):
         p.prune.evaluate(small, TAUGHT[20:21], quick=True)
     small.curve.plot().draw_without_rendering()
+
+
+def test_text_that_was_read_is_not_held_out_when_it_is_cut_into_other_windows(taught):
+    p, book = taught[0], [token for text in TEXTS for token in text]
+
+    def is_held_out(plan, tokens):
+        with warnings.catch_warnings(action="ignore", category=rk.RikuganWarning):
+            return p.prune.evaluate(plan, rk.Corpus([tokens], 25), quick=True).metadata["held_out"]
+
+    for plan in (p.prune.distill([1], rk.Corpus([book], 12), 96), p.prune.search(1, rk.Corpus([book], 48, 2))):
+        assert (is_held_out(plan, book[5:55]), is_held_out(plan, book[96:146])) == (False, True)
 
 
 def test_a_cancelled_run_goes_on_to_the_same_weights(taught, tmp_path):
@@ -144,3 +156,14 @@ def test_the_command_distils_scores_pairs_and_exports(rikugan, tmp_path, monkeyp
     exported = rk.load("small", device="cpu").prune.evaluate_pairs([], pairs)
     assert found["pairs"]["pruned"]["mean"] == pytest.approx(float(exported["score_mean"]), abs=1e-3)
     assert f"{found['pairs']['change']['low']:.3f} to" in rikugan(*command)[1]
+
+
+def test_no_file_of_an_export_has_the_path_of_a_folder_that_has_since_moved(tmp_path):
+    p = rk.load(folder := tiny.save(tmp_path / "checkpoint-500"))
+    folder.rename(tmp_path / "moved")
+    for written in (
+        p.prune.export(p.prune.search(1, TEXTS[:1]), tmp_path / "a"),
+        p.repair.bake(rk.Edit.skip(1), TEXTS[:1]).export(tmp_path / "b"),
+    ):
+        assert "# checkpoint" in (written / "README.md").read_text()
+        assert [file.name for file in written.iterdir() if str(tmp_path).encode() in file.read_bytes()] == []

@@ -15,6 +15,7 @@ from rikugan.core.errors import RikuganWarning
 from rikugan.core.metrics import divergence
 from rikugan.core.progress import stop_if_cancelled
 from rikugan.data.corpus import Window
+from rikugan.data.overlap import TextOverlap
 from rikugan.engine import runs
 from rikugan.jobs.executor import TaskContext
 from rikugan.methods.attention.heads import KINDS, HeadScores
@@ -47,11 +48,12 @@ _OPENING, _WRITTEN, _SAMPLES = 12, 20, 3
 def evaluate(reading: CorpusPasses, plan: PrunePlan, pruned: Binding, digest: str, *, quick: bool = False) -> Measured:
     whole, words = reading.binding, reading.binding.traits.gives_words
     openings: list[Window] = []
-    shared, made_on = set[str](), plan.windows_read
+    shared, made_on, overlap = set[str](), plan.windows_read, TextOverlap(whole, plan.history)
 
     def work(worker: TaskContext, ids: Sequence[int]) -> Sums:
         openings.extend([closed(whole, ids, _OPENING if words else None)] * (len(openings) < _SAMPLES))
         shared.update({window_digest(ids)} & made_on)
+        overlap.add(ids)
         return (_compared if words else _drifted)(whole, pruned, ids, worker.cancel)
 
     sums = reading.total(work)
@@ -60,7 +62,8 @@ def evaluate(reading: CorpusPasses, plan: PrunePlan, pruned: Binding, digest: st
     tensors = {name: (sums[loss] / n).exp() for name, loss in losses.items()} | {measure: sums[measure] / n}
     if "same" in sums:
         tensors["top1_agreement"] = sums["same"] / n
-    held_out = not shared and all(step.get("corpus_digest") != reading.facts["corpus_digest"] for step in plan.history)
+    same = any(step.get("corpus_digest") == reading.facts["corpus_digest"] for step in plan.history)
+    held_out = not (shared or overlap.found or same)
     if not held_out:
         warnings.warn("The plan was made on this very text, so these figures flatter it.", RikuganWarning, stacklevel=3)
     facts: dict[str, Any] = {name: float(value) for name, value in tensors.items()}

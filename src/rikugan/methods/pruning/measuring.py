@@ -15,6 +15,7 @@ from rikugan.core.errors import ArgumentError, NumericalError, RikuganWarning
 from rikugan.core.progress import Progress, Report
 from rikugan.core.results.result import ProbeResult
 from rikugan.data.corpus import as_corpus, text_by_text
+from rikugan.data.overlap import WindowEndings
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.provenance import provenance
 from rikugan.jobs.checkpoints import CorpusCursor
@@ -48,7 +49,7 @@ class CorpusPasses:
             warnings.warn(f"No corpus was given, so this uses {corpus.description}.", RikuganWarning, stacklevel=4)
         self.corpus = as_corpus(corpus) if self.binding.traits.gives_words else text_by_text(as_corpus(corpus))
         self.facts: dict[str, Any] = {"corpus": self.corpus.description, "self_sampled": self._sampled}
-        self._windows: set[str] = set()
+        self._windows, self._endings = set[str](), WindowEndings(self.binding)
         self._count = self.corpus.count(self.binding, WINDOW, least=2)
 
     def total(
@@ -64,6 +65,7 @@ class CorpusPasses:
                 ours[name] = ours[name].add_(value) if name in ours else value.double()
             return ours
 
+        self._endings = WindowEndings(self.binding)
         usable = (self._noted(window) for window in self.corpus.windows(self.binding, WINDOW) if len(window) > 1)
         sums, cursor = Sums(), CorpusCursor()
         for sums, cursor in self._executor.map_reduce(usable, partial(_counted, work), added, Sums(), CorpusCursor()):  # noqa: B007
@@ -82,6 +84,7 @@ class CorpusPasses:
 
     def _noted(self, window: Sequence[int]) -> Sequence[int]:
         self._windows.add(window_digest(window))
+        self._endings.add(window)
         return window
 
     @property
@@ -91,7 +94,7 @@ class CorpusPasses:
 
     def step(self, name: str) -> dict[str, Any]:
         """For a plan's history, from which an evaluation tells whether its text is held out."""
-        return {"step": name, **self.facts, "windows": self.digests}
+        return {"step": name, **self.facts, "windows": self.digests, "endings": self._endings.digests}
 
     def result(self, method: str, caveat: str, tensors: Sums, layers: Sequence[str] = (), **more: Any) -> Measured:
         """Tensors are by layer, or single numbers."""

@@ -14,6 +14,7 @@ from typing import Any
 from rikugan.core.errors import ArgumentError, RikuganWarning
 from rikugan.core.progress import Progress, Report, stop_if_cancelled
 from rikugan.data.corpus import Corpus
+from rikugan.data.overlap import WindowEndings
 from rikugan.data.sampled import SampledCorpus
 from rikugan.engine.runs import Cancel
 from rikugan.jobs.checkpoints import CorpusCursor
@@ -59,7 +60,10 @@ def deal(
     steps = [[window for _, window in step] for _, step in groupby(placed, lambda pair: pair[0] // size)]
     facts = {"corpus": corpus.description, "self_sampled": isinstance(corpus, SampledCorpus)}
     counts = {"corpus_digest": cursor.digest, "n_windows": len(windows), "n_tokens": total, "windows": sorted(windows)}
-    return DealtText(steps, list(held.values()), facts | counts, notices)
+    endings = WindowEndings(binding)
+    for window in windows.values():
+        endings.add(window)
+    return DealtText(steps, list(held.values()), facts | counts | {"endings": endings.digests}, notices)
 
 
 def _read(
