@@ -12,11 +12,11 @@ from rikugan.jobs.training import TrainingFile, train
 X, Y = torch.randn(2, 20, 8, 4, generator=torch.Generator().manual_seed(0))
 
 
-def trained(checkpoint=None, stop_at=None, seen=None, **options):
+def trained(checkpoint=None, stop_at=None, seen=None, overflowing=(), **options):
     weight, cancel = torch.zeros(4, 4, requires_grad=True), threading.Event()
 
     def losses(step):
-        yield (X[step] @ weight - X[step] - 0.1 * Y[step]).square().mean()
+        yield (X[step] @ weight - X[step] - 0.1 * Y[step]).square().mean() * (torch.inf if step in overflowing else 1)
 
     def report(progress):
         if seen is not None:
@@ -70,3 +70,11 @@ def test_other_data_another_schedule_or_another_model_is_refused(llama, tmp_path
     other.model.norm.weight.data *= 2
     with pytest.raises(rk.OtherModelError):
         trained(file._replace(models=[rk.Prober(other).binding]))
+
+
+def test_a_step_that_overflows_is_skipped_and_many_in_a_row_are_an_error():
+    weight, found = trained(overflowing={2, 9, 10})
+    assert weight.isfinite().all()
+    assert found.curve[20] < found.curve[0] / 4
+    with pytest.raises(rk.NumericalError, match="gradient wasn't finite in 5 steps"):
+        trained(overflowing=range(3, 20))

@@ -34,6 +34,8 @@ from rikugan.model.stamp import ModelStamp
 SAVE_SECONDS = 120.0
 _KIND, _FORMAT_VERSION = "training", 1
 _LONGEST_GRADIENT = 1.0
+_MOST_SKIPPED = 4
+"""Steps in a row whose gradient may overflow, as it can in float16. Such a step changes nothing."""
 _ADVICE = "Make the same call on the same model, or choose another file to save to."
 
 
@@ -89,6 +91,7 @@ class _Training:
         fused = all(x.is_cpu or x.is_cuda for x in self.parameters)
         self.optimizer = optimizer or torch.optim.Adam(self.parameters, fused=fused)
         self.found, self.kept = TrainingCurve(unit=unit), list[Tensor]()
+        self._skipped = 0
         self._whole = True
         """False while an interruption would leave part of a step done."""
 
@@ -109,9 +112,15 @@ class _Training:
         with torch.enable_grad():
             for loss in losses(self.step):
                 loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.parameters, _LONGEST_GRADIENT)
+        finite = bool(torch.nn.utils.clip_grad_norm_(self.parameters, _LONGEST_GRADIENT).isfinite())
+        self._skipped = 0 if finite else self._skipped + 1
+        if self._skipped > _MOST_SKIPPED:
+            raise NumericalError(
+                f"The gradient wasn't finite in {self._skipped} steps in a row. Lower the rate, or use more precision."
+            )
         self.optimizer.param_groups[0]["lr"], self._whole = rate, False
-        self.optimizer.step()
+        if finite:
+            self.optimizer.step()
         self.step, self._whole = self.step + 1, True
 
     def write(self, facts: Mapping[str, Any], path: PathLike) -> None:
