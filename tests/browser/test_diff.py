@@ -1,5 +1,6 @@
 """The Diff workspace's whole path, on a tiny model with two planted habits."""
 
+import math
 import runpy
 import threading
 
@@ -10,6 +11,7 @@ from support.serving import serving
 
 import rikugan as rk
 from rikugan.jobs.training import _Training
+from rikugan.server.jobs import job
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::rikugan.RikuganWarning")]
 
@@ -39,6 +41,9 @@ def watch_the_training(tab, monkeypatch):
         advance(self, *arguments)
 
     monkeypatch.setattr(_Training, "advance", held_up)
+    for name in ("_SECONDS_BETWEEN_UPDATES", "_SECONDS_BETWEEN_BROADCASTS"):  # or the last report could be passed over
+        monkeypatch.setattr(job, name, 0)
+    monkeypatch.setattr(job, "_SHARE_FOR_DRAWING", math.inf)
     tab.page.get_by_role("region", name="Undo a habit").get_by_role("button", name="Undo ").last.click()
     tab.page.get_by_role("img", name="loss by steps").locator("circle").nth(1).wait_for()
     seen.set()

@@ -146,6 +146,7 @@ def test_the_manual_lists_every_command(tab):
             "chat.md",
             "probe.md",
             "prune-workspace.md",
+            "diff-workspace.md",
             "features-in-the-page.md",
             "why-in-the-page.md",
         )
