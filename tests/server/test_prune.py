@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ from support.serving import complaint, socket_to
 import rikugan as rk
 from rikugan.methods.pruning.facade import Pruning
 
-TEXT = "a bad cab dabbed a babe and a bee bade a dab " * 12
+TEXT = " ".join(random.Random(0).choices(["a", "bad", "cab", "dabbed", "babe", "and", "bee", "bade", "dab"], k=130))
 MEASURED, LATER = {"window": 16, "windows": 2}, {"window": 16, "windows": 6, "skip": 2}
 
 
