@@ -16,7 +16,7 @@ def test_the_guide_names_real_files_and_targets():
     assert files
     assert [file for file in map("".join, files) if not (ROOT / file).exists()] == []
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"`make ([\w-]+)", GUIDE)) <= set(targets)
+    assert set(re.findall(r"`make ([a-z][\w-]*)", GUIDE)) <= set(targets)
 
 
 def test_the_family_is_added_as_the_guide_says(monkeypatch):
