@@ -102,8 +102,8 @@ def prune(
     def text(names: list[str] | None, count: int | None, seed: int = 0, skip: int = 0) -> Corpus:
         return reading.corpus(_files(names), window, count, skip) if names else SampledCorpus(count or 1, window, seed)
 
-    for names in (corpus, held_out):  # so that a missing file doesn't cost the load
-        text(names, 1)
+    for names, count in ((corpus, windows), (corpus, heal_windows), (held_out, windows)):
+        text(names, count)  # so that a missing file or too large a count doesn't cost the load
     options = {"answers": answers.value, "tokenizer": tokenizer, "add_spaces": add_spaces, "encoding": reading.encoding}
     asked = None if pairs is None else _read_pairs(pairs, metric.value, probe.columns_of(pair_column), options)
     with nullcontext() if out is None else locked(require_new_folder(out, model)):
